@@ -1,0 +1,3 @@
+//! Throughput of the kernels.
+//!
+//! Internal to `dsconform`: this API may change in any release.

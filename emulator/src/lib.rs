@@ -1,0 +1,3 @@
+//! Runs PTX on the CPU.
+//!
+//! Internal to `dsconform`: this API may change in any release.

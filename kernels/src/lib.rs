@@ -1,0 +1,8 @@
+//! CUDA and SIMD kernels, and the devices that run them.
+//!
+//! Internal to `dsconform`: this API may change in any release.
+
+pub mod cpu;
+mod error;
+
+pub use error::KernelError;

@@ -1,0 +1,3 @@
+//! Each DeepSeek block in float64.
+//!
+//! Internal to `dsconform`: this API may change in any release.

@@ -1,0 +1,3 @@
+//! Result records and the ways to show them.
+//!
+//! Internal to `dsconform`: this API may change in any release.

@@ -1,0 +1,1 @@
+//! Numerical conformance and benchmarking for DeepSeek model blocks.

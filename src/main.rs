@@ -1,0 +1,3 @@
+//! The `dsconform` command.
+
+fn main() {}

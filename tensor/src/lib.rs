@@ -1,0 +1,20 @@
+//! Strided tensors, number formats, safetensors files and the seeded generator.
+//!
+//! Internal to `dsconform`: this API may change in any release.
+
+mod atomic;
+mod call;
+mod dtype;
+mod file;
+mod minifloat;
+mod random;
+mod storage;
+mod tensor;
+
+pub use atomic::write_atomically;
+pub use call::{Call, CallError, Setting, Settings, Tensors};
+pub use dtype::DType;
+pub use file::{FileError, TensorFile};
+pub use minifloat::FloatFormat;
+pub use random::Generator;
+pub use tensor::{Tensor, TensorError};

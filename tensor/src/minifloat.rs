@@ -1,0 +1,113 @@
+//! Binary floating-point formats narrower than `f64`, with one correctly rounded conversion.
+
+/// What the all-ones exponent encodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Specials {
+    /// Infinities and NaNs, as in IEEE 754.
+    Ieee,
+    /// Ordinary numbers, except that the all-ones mantissa is NaN.
+    NanOnly,
+    /// Ordinary numbers.
+    None,
+}
+
+/// A signed binary format with subnormals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FloatFormat {
+    exponent_bits: u32,
+    mantissa_bits: u32,
+    specials: Specials,
+}
+
+fn power_of_two(exponent: i32) -> f64 {
+    f64::from_bits(((exponent + 1023) as u64) << 52)
+}
+
+impl FloatFormat {
+    /// IEEE single precision.
+    pub const F32: Self = Self { exponent_bits: 8, mantissa_bits: 23, specials: Specials::Ieee };
+    /// IEEE half precision.
+    pub const F16: Self = Self { exponent_bits: 5, mantissa_bits: 10, specials: Specials::Ieee };
+    /// bfloat16.
+    pub const BF16: Self = Self { exponent_bits: 8, mantissa_bits: 7, specials: Specials::Ieee };
+    /// FP8 with infinities; the largest value is 57344.
+    pub const E5M2: Self = Self { exponent_bits: 5, mantissa_bits: 2, specials: Specials::Ieee };
+    /// FP8 `e4m3fn`; the largest value is 448.
+    pub const E4M3: Self = Self { exponent_bits: 4, mantissa_bits: 3, specials: Specials::NanOnly };
+    /// FP4; the largest value is 6.
+    pub const E2M1: Self = Self { exponent_bits: 2, mantissa_bits: 1, specials: Specials::None };
+
+    fn least_exponent(self) -> i32 {
+        2 - (1 << (self.exponent_bits - 1))
+    }
+
+    fn sign_bit(self) -> u32 {
+        1 << (self.exponent_bits + self.mantissa_bits)
+    }
+
+    fn largest_code(self) -> u32 {
+        match self.specials {
+            Specials::Ieee => self.sign_bit() - (1 << self.mantissa_bits) - 1,
+            Specials::NanOnly => self.sign_bit() - 2,
+            Specials::None => self.sign_bit() - 1,
+        }
+    }
+
+    /// The exponent of the binade that holds `value`; subnormals share the least one.
+    fn exponent(self, value: f64) -> i32 {
+        (((value.to_bits() >> 52) & 0x7ff) as i32 - 1023).max(self.least_exponent())
+    }
+
+    /// The largest finite value.
+    pub fn largest(self) -> f64 {
+        self.decode(self.largest_code())
+    }
+
+    /// The distance from 1 to the next value.
+    pub fn epsilon(self) -> f64 {
+        power_of_two(-(self.mantissa_bits as i32))
+    }
+
+    /// The spacing of this format's values around `value`.
+    #[inline]
+    pub fn ulp(self, value: f64) -> f64 {
+        power_of_two(self.exponent(value) - self.mantissa_bits as i32)
+    }
+
+    /// The value of `code`.
+    #[inline]
+    pub fn decode(self, code: u32) -> f64 {
+        let unsigned = code & (self.sign_bit() - 1);
+        let magnitude = if unsigned <= self.largest_code() {
+            // Subnormals and the first normal binade share one spacing.
+            let binade = (unsigned >> self.mantissa_bits).saturating_sub(1);
+            let steps = unsigned - (binade << self.mantissa_bits);
+            f64::from(steps) * power_of_two(binade as i32 + self.least_exponent() - self.mantissa_bits as i32)
+        } else if self.specials == Specials::Ieee && unsigned == self.largest_code() + 1 {
+            f64::INFINITY
+        } else {
+            f64::NAN
+        };
+        if code & self.sign_bit() == 0 { magnitude } else { -magnitude }
+    }
+
+    /// The nearest code, ties to even. Overflow gives infinity, or else NaN, or else the largest value.
+    #[inline]
+    pub fn encode(self, value: f64) -> u32 {
+        let sign = if value.is_sign_negative() { self.sign_bit() } else { 0 };
+        let all_ones = self.sign_bit() - 1;
+        if value.is_nan() {
+            return sign | all_ones;
+        }
+        let binade = (self.exponent(value) - self.least_exponent()) as u64;
+        let steps = (value.abs() / self.ulp(value)).round_ties_even() as u64;
+        let overflow = (self.largest_code() + 1).min(all_ones);
+        sign | (binade << self.mantissa_bits).saturating_add(steps).min(overflow.into()) as u32
+    }
+
+    /// The nearest value of this format.
+    #[inline]
+    pub fn round(self, value: f64) -> f64 {
+        self.decode(self.encode(value))
+    }
+}

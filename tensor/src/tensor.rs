@@ -1,0 +1,196 @@
+//! A typed, strided view of bytes.
+
+use std::fmt;
+
+use bytemuck::Pod;
+
+use crate::DType;
+use crate::storage::Storage;
+
+/// Why a tensor cannot be made.
+#[derive(Debug, thiserror::Error)]
+pub enum TensorError {
+    /// The name is not that of a [`DType`].
+    #[error("unknown element type `{0}`")]
+    UnknownType(String),
+    /// The data does not fill the shape exactly.
+    #[error("{bytes} bytes do not make a {dtype} tensor of shape {shape:?}")]
+    WrongSize {
+        /// The element type.
+        dtype: DType,
+        /// The shape asked for.
+        shape: Vec<usize>,
+        /// The size of the data.
+        bytes: usize,
+    },
+}
+
+/// A view of a storage that may be larger: the rest is padding and guard bands.
+///
+/// Clones share their storage until one of them writes.
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    strides: Vec<usize>,
+    offset: usize,
+    storage: Storage,
+}
+
+impl Tensor {
+    /// A byte that reads as NaN in every float type that has one, and as -1 in every signed integer.
+    pub const POISON: u8 = 0xff;
+
+    /// A contiguous tensor of zeros.
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Self {
+        Self::laid_out(dtype, shape, 0, 0, 0)
+    }
+
+    /// A contiguous tensor whose every byte is [`Self::POISON`].
+    pub fn poisoned(dtype: DType, shape: &[usize]) -> Self {
+        Self::laid_out(dtype, shape, 0, 0, Self::POISON)
+    }
+
+    fn laid_out(dtype: DType, shape: &[usize], row_gap: usize, guard: usize, fill: u8) -> Self {
+        let mut strides = vec![1; shape.len()];
+        let mut extent = 1usize;
+        for axis in (0..shape.len()).rev() {
+            strides[axis] = extent;
+            let gap = if axis > 0 && axis + 1 == shape.len() { row_gap } else { 0 };
+            extent = extent.saturating_mul(shape[axis] + gap);
+        }
+        let storage = Storage::filled((extent + 2 * guard) * dtype.size(), fill);
+        Self { dtype, shape: shape.to_vec(), strides, offset: guard, storage }
+    }
+
+    /// The bytes that a contiguous tensor takes, or `None` if that overflows.
+    pub fn byte_size(dtype: DType, shape: &[usize]) -> Option<usize> {
+        shape.iter().try_fold(dtype.size(), |bytes, &extent| bytes.checked_mul(extent))
+    }
+
+    /// A contiguous tensor holding a copy of `bytes`.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self, TensorError> {
+        if Self::byte_size(dtype, shape) != Some(bytes.len()) {
+            return Err(TensorError::WrongSize { dtype, shape: shape.to_vec(), bytes: bytes.len() });
+        }
+        let mut tensor = Self::zeros(dtype, shape);
+        tensor.storage_mut().copy_from_slice(bytes);
+        Ok(tensor)
+    }
+
+    /// A contiguous tensor whose element `i`, in row-major order, is `value(i)` rounded to `dtype`.
+    pub fn from_fn(dtype: DType, shape: &[usize], mut value: impl FnMut(usize) -> f64) -> Self {
+        let mut tensor = Self::zeros(dtype, shape);
+        for (index, element) in tensor.storage_mut().chunks_exact_mut(dtype.size()).enumerate() {
+            dtype.encode(value(index), element);
+        }
+        tensor
+    }
+
+    /// A copy with `row_gap` poisoned elements after each row (the last axis), and `guard` at each end.
+    pub fn padded(&self, row_gap: usize, guard: usize) -> Self {
+        let mut padded = Self::laid_out(self.dtype, &self.shape, row_gap, guard, Self::POISON);
+        let targets: Vec<_> = padded.row_ranges().collect();
+        let storage = padded.storage_mut();
+        for (source, target) in self.row_ranges().zip(targets) {
+            storage[target].copy_from_slice(&self.storage()[source]);
+        }
+        padded
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The extent of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The step along each axis, in elements. The last is always 1.
+    pub fn strides(&self) -> &[usize] {
+        &self.strides
+    }
+
+    /// Where the first element sits in [`Self::storage`], in bytes.
+    pub fn byte_offset(&self) -> usize {
+        self.offset * self.dtype.size()
+    }
+
+    /// The number of elements in the view.
+    pub fn element_count(&self) -> usize {
+        if self.shape.contains(&0) { 0 } else { self.shape.iter().product() }
+    }
+
+    /// Whether the elements follow each other with no gaps.
+    pub fn is_contiguous(&self) -> bool {
+        matches!(self.shape.len(), 0 | 1) || self.strides[self.shape.len() - 2] == self.row_len()
+    }
+
+    /// The whole storage, with padding and guard bands. It starts on a 64-byte boundary.
+    pub fn storage(&self) -> &[u8] {
+        self.storage.bytes()
+    }
+
+    /// The whole storage, copied first if a clone shares it.
+    pub fn storage_mut(&mut self) -> &mut [u8] {
+        self.storage.bytes_mut()
+    }
+
+    /// The storage from the first element on, to be indexed through [`Self::strides`].
+    ///
+    /// # Panics
+    /// If `T` is not as wide as the element type.
+    pub fn elements<T: Pod>(&self) -> &[T] {
+        assert_eq!(size_of::<T>(), self.dtype.size());
+        &bytemuck::cast_slice(self.storage())[self.offset..]
+    }
+
+    /// [`Self::elements`], for writing.
+    pub fn elements_mut<T: Pod>(&mut self) -> &mut [T] {
+        assert_eq!(size_of::<T>(), self.dtype.size());
+        &mut bytemuck::cast_slice_mut(self.storage.bytes_mut())[self.offset..]
+    }
+
+    /// The extent of the last axis.
+    pub fn row_len(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    /// The bytes of [`Self::storage`] that each row takes, in row-major order.
+    pub fn row_ranges(&self) -> impl Iterator<Item = std::ops::Range<usize>> + '_ {
+        let (size, row_len) = (self.dtype.size(), self.row_len());
+        let row_stride = self.shape.len().checked_sub(2).map_or(0, |axis| self.strides[axis]);
+        (0..self.element_count().checked_div(row_len).unwrap_or(0)).map(move |row| {
+            let start = (self.offset + row * row_stride) * size;
+            start..start + row_len * size
+        })
+    }
+
+    /// The elements in row-major order, as bytes.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.row_ranges().map(|row| &self.storage()[row]).collect::<Vec<_>>().concat()
+    }
+
+    /// The elements in row-major order. Integers are exact up to 2^53.
+    pub fn to_f64(&self) -> Vec<f64> {
+        let mut values = Vec::with_capacity(self.element_count());
+        for row in self.row_ranges() {
+            let elements = self.storage()[row].chunks_exact(self.dtype.size());
+            values.extend(elements.map(|element| self.dtype.decode(element)));
+        }
+        values
+    }
+
+    /// The elements of an integer tensor in row-major order.
+    pub fn to_i64(&self) -> Vec<i64> {
+        self.to_f64().into_iter().map(|value| value as i64).collect()
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}{:?}", self.dtype, self.shape)
+    }
+}
