@@ -1,0 +1,88 @@
+//! `hc/pre`, `hc/post` and `hc/head`. All of their tensors are contiguous.
+
+use dsconform_tensor::{Call, CallError, DType};
+
+use super::{activation, check_hidden, contiguous, ensure, epsilon, optional};
+
+/// The residual streams of a token.
+pub(crate) const STREAMS: usize = 4;
+/// The rows of `hc/pre`'s projection: pre, post, then comb.
+pub(crate) const MIXES: usize = (2 + STREAMS) * STREAMS;
+const MAX_HIDDEN: usize = 8192;
+
+/// Checks `streams`, and gives its type, tokens and hidden size.
+fn check_streams(call: &Call) -> Result<(DType, usize, usize), CallError> {
+    let dtype = activation(call, "streams")?;
+    let [tokens, _, hidden] = call.inputs.dims("streams")?;
+    check_hidden(hidden, MAX_HIDDEN)?;
+    contiguous(&call.inputs, "streams", dtype, &[tokens, STREAMS, hidden])?;
+    Ok((dtype, tokens, hidden))
+}
+
+/// A valid `hc/head` call, or the part of an `hc/pre` call that is like one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HcHead {
+    pub dtype: DType,
+    pub tokens: usize,
+    pub hidden: usize,
+    pub norm_epsilon: f32,
+    pub hc_epsilon: f32,
+}
+
+impl HcHead {
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        Self::check_with(call, STREAMS, 1)
+    }
+
+    fn check_with(call: &Call, mixes: usize, alphas: usize) -> Result<Self, CallError> {
+        let (dtype, tokens, hidden) = check_streams(call)?;
+        contiguous(&call.inputs, "projection", DType::F32, &[mixes, STREAMS * hidden])?;
+        contiguous(&call.inputs, "base", DType::F32, &[mixes])?;
+        contiguous(&call.inputs, "alpha", DType::F32, &[alphas])?;
+        contiguous(&call.outputs, "out", dtype, &[tokens, hidden])?;
+        let (norm_epsilon, hc_epsilon) = (epsilon(call, "norm_epsilon")?, epsilon(call, "hc_epsilon")?);
+        Ok(Self { dtype, tokens, hidden, norm_epsilon, hc_epsilon })
+    }
+}
+
+/// A valid `hc/pre` call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HcPre {
+    /// The dimensions and epsilons.
+    pub read: HcHead,
+    /// Whether `hc/post` handed its norm factor over.
+    pub has_norm_factor: bool,
+    pub iterations: usize,
+}
+
+impl HcPre {
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        let read = HcHead::check_with(call, MIXES, 3)?;
+        contiguous(&call.outputs, "post", DType::F32, &[read.tokens, STREAMS])?;
+        contiguous(&call.outputs, "comb", DType::F32, &[read.tokens, STREAMS, STREAMS])?;
+        let iterations = call.settings.count("iterations")?;
+        ensure!(iterations >= 1, "`iterations` must be at least 1");
+        Ok(Self { read, has_norm_factor: optional(call, "norm_factor", &[read.tokens])?, iterations })
+    }
+}
+
+/// A valid `hc/post` call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HcPost {
+    pub dtype: DType,
+    pub tokens: usize,
+    pub hidden: usize,
+    pub norm_epsilon: f32,
+}
+
+impl HcPost {
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        let (dtype, tokens, hidden) = check_streams(call)?;
+        contiguous(&call.inputs, "update", dtype, &[tokens, hidden])?;
+        contiguous(&call.inputs, "post", DType::F32, &[tokens, STREAMS])?;
+        contiguous(&call.inputs, "comb", DType::F32, &[tokens, STREAMS, STREAMS])?;
+        contiguous(&call.outputs, "out", dtype, &[tokens, STREAMS, hidden])?;
+        contiguous(&call.outputs, "norm_factor", DType::F32, &[tokens])?;
+        Ok(Self { dtype, tokens, hidden, norm_epsilon: epsilon(call, "norm_epsilon")? })
+    }
+}

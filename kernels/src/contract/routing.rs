@@ -1,0 +1,99 @@
+//! `routing/topk`.
+
+use dsconform_tensor::{Call, CallError, DType};
+
+use super::{activation, choice, contiguous, ensure, finite, optional, strided};
+
+/// What turns a logit into a score.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scoring {
+    Softmax,
+    Sigmoid,
+    SqrtSoftplus,
+}
+
+/// What a group of experts is worth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Method {
+    /// There are no groups.
+    Greedy,
+    /// Its best ranking value.
+    GroupLimitedGreedy,
+    /// The sum of its best two.
+    NoAuxTc,
+}
+
+/// A valid `routing/topk` call. With [`Method::Greedy`], `groups` and `kept_groups` are 1.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RoutingTopK {
+    pub dtype: DType,
+    pub tokens: usize,
+    pub experts: usize,
+    /// At most the number of experts in the kept groups.
+    pub top_k: usize,
+    pub logits_stride: usize,
+    pub has_bias: bool,
+    pub scoring: Scoring,
+    pub method: Method,
+    /// Divides `experts`.
+    pub groups: usize,
+    pub kept_groups: usize,
+    pub normalize: bool,
+    pub scale: f32,
+}
+
+impl RoutingTopK {
+    pub const MAX_EXPERTS: usize = 384;
+    pub const MAX_GROUPS: usize = 32;
+    pub const MAX_TOP_K: usize = 32;
+
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        let dtype = activation(call, "logits")?;
+        let [tokens, experts] = call.inputs.dims("logits")?;
+        let [_, top_k] = call.outputs.dims("ids")?;
+        contiguous(&call.outputs, "ids", DType::I32, &[tokens, top_k])?;
+        contiguous(&call.outputs, "weights", DType::F32, &[tokens, top_k])?;
+
+        let scorings = [
+            ("softmax", Scoring::Softmax),
+            ("sigmoid", Scoring::Sigmoid),
+            ("sqrtsoftplus", Scoring::SqrtSoftplus),
+        ];
+        let methods = [
+            ("greedy", Method::Greedy),
+            ("group_limited_greedy", Method::GroupLimitedGreedy),
+            ("noaux_tc", Method::NoAuxTc),
+        ];
+        let method = choice(call, "method", &methods)?;
+        let (groups, kept_groups) = match method {
+            Method::Greedy => (1, 1),
+            _ => (call.settings.count("groups")?, call.settings.count("kept_groups")?),
+        };
+        check_count("the number of experts", experts, Self::MAX_EXPERTS)?;
+        check_count("`groups`", groups, Self::MAX_GROUPS)?;
+        check_count("`kept_groups`", kept_groups, groups)?;
+        ensure!(experts.is_multiple_of(groups), "{experts} experts do not make {groups} equal groups");
+        let group_size = experts / groups;
+        check_count("`top_k`", top_k, Self::MAX_TOP_K.min(kept_groups * group_size))?;
+        ensure!(method != Method::NoAuxTc || group_size >= 2, "`noaux_tc` needs two experts in a group");
+        Ok(Self {
+            dtype,
+            tokens,
+            experts,
+            top_k,
+            logits_stride: strided(&call.inputs, "logits", dtype, &[tokens, experts])?,
+            has_bias: optional(call, "bias", &[experts])?,
+            scoring: choice(call, "scoring", &scorings)?,
+            method,
+            groups,
+            kept_groups,
+            normalize: call.settings.flag("normalize")?,
+            scale: finite(call, "scale")?,
+        })
+    }
+}
+
+fn check_count(what: &str, count: usize, largest: usize) -> Result<(), CallError> {
+    ensure!((1..=largest).contains(&count), "{what} is {count}, but must be from 1 to {largest}");
+    Ok(())
+}
