@@ -1,0 +1,233 @@
+//! The launch file: one kernel run, described in JSON.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use dsconform_tensor::{DType, FileError, Tensor, TensorFile};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::{Argument, Counters, Emulator, Fault, Launch, LaunchError, Module, Options};
+
+const FORMAT: &str = "dsconform-launch-1";
+const MAX_JSON_BYTES: u64 = 1 << 20;
+const MAX_PTX_BYTES: u64 = 64 << 20;
+/// The limit on all outputs and scratch buffers together.
+const MAX_FRESH_BYTES: usize = 4 << 30;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Stored {
+    format: Option<String>,
+    ptx: String,
+    entry: String,
+    grid: Vec<u32>,
+    block: Vec<u32>,
+    #[serde(default, alias = "sharedBytes", alias = "shared-bytes")]
+    shared_bytes: u32,
+    #[serde(default)]
+    args: Vec<Map<String, Value>>,
+}
+
+#[derive(Debug)]
+enum Source {
+    Input(String),
+    Output { name: String, dtype: DType, shape: Vec<usize> },
+    Scratch(usize),
+    Scalar(Argument),
+}
+
+/// A launch file with its PTX.
+#[derive(Debug)]
+pub struct LaunchFile {
+    path: PathBuf,
+    ptx_path: PathBuf,
+    module: Module,
+    entry: String,
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+    args: Vec<Source>,
+}
+
+/// What running a launch file gave.
+#[derive(Debug)]
+pub struct Outcome {
+    /// The outputs, and each input that the kernel changed. Bytes that it did not write are poison.
+    pub outputs: TensorFile,
+    /// The counters; all zero after a fault.
+    pub counters: Counters,
+    /// What the kernel did wrong, if anything.
+    pub fault: Option<Fault>,
+}
+
+/// Reads UTF-8, or UTF-16 with a byte-order mark as PowerShell writes it.
+fn read_text(path: &Path, limit: u64) -> Result<String, FileError> {
+    let failed = |cause: &dyn ToString| FileError::new(path.display(), cause.to_string());
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+        .map_err(|error| failed(&error))?;
+    if bytes.len() as u64 > limit {
+        return Err(failed(&format!("larger than the limit of {} MiB", limit >> 20)));
+    }
+    let utf16 = |units: &[u8], decode: fn([u8; 2]) -> u16| {
+        String::from_utf16(&units.as_chunks().0.iter().copied().map(decode).collect::<Vec<_>>()).ok()
+    };
+    match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+    .ok_or_else(|| failed(&"not UTF-8 or UTF-16 text"))
+}
+
+fn dimensions(key: &str, sizes: &[u32]) -> Result<[u32; 3], String> {
+    if !(1..=3).contains(&sizes.len()) {
+        return Err(format!("`{key}` must have one to three sizes, not {}", sizes.len()));
+    }
+    Ok(std::array::from_fn(|axis| sizes.get(axis).copied().unwrap_or(1)))
+}
+
+impl Source {
+    fn parse(object: &Map<String, Value>) -> Result<Self, String> {
+        fn field<T: serde::de::DeserializeOwned>(
+            object: &Map<String, Value>,
+            key: &str,
+        ) -> Result<T, String> {
+            let value = object.get(key).ok_or_else(|| format!("`{key}` is missing"))?;
+            T::deserialize(value).map_err(|error| format!("`{key}`: {error}"))
+        }
+        // JSON has no infinity or NaN, so a float may be a string too.
+        let float = |key| match &object[key] {
+            Value::String(text) => text.parse().map_err(|_| format!("`{key}`: `{text}` is not a number")),
+            _ => field::<f64>(object, key),
+        };
+        let keys: Vec<&str> = object.keys().map(String::as_str).collect();
+        Ok(match keys[..] {
+            ["tensor"] => Self::Input(field(object, "tensor")?),
+            ["scratch"] => Self::Scratch(field(object, "scratch")?),
+            ["i32"] => Self::Scalar(Argument::I32(field(object, "i32")?)),
+            ["u32"] => Self::Scalar(Argument::U32(field(object, "u32")?)),
+            ["i64"] => Self::Scalar(Argument::I64(field(object, "i64")?)),
+            ["u64"] => Self::Scalar(Argument::U64(field(object, "u64")?)),
+            ["f32"] => Self::Scalar(Argument::F32(float("f32")? as f32)),
+            ["f64"] => Self::Scalar(Argument::F64(float("f64")?)),
+            _ if keys.contains(&"output") && keys.len() <= 3 => Self::Output {
+                name: field(object, "output")?,
+                dtype: field::<String>(object, "dtype")?.parse().map_err(|error| format!("{error}"))?,
+                shape: field(object, "shape")?,
+            },
+            _ => {
+                return Err(format!(
+                    "has the keys {keys:?}; expected `output` with `dtype` and `shape`, or just one of \
+                     `tensor`, `scratch`, `i32`, `u32`, `i64`, `u64`, `f32` and `f64`"
+                ));
+            }
+        })
+    }
+
+    fn fresh_bytes(&self) -> usize {
+        match self {
+            Self::Output { dtype, shape, .. } => Tensor::byte_size(*dtype, shape).unwrap_or(usize::MAX),
+            Self::Scratch(bytes) => *bytes,
+            Self::Input(_) | Self::Scalar(_) => 0,
+        }
+    }
+}
+
+fn parse_arguments(objects: &[Map<String, Value>]) -> Result<Vec<Source>, String> {
+    let parse = |(index, object)| Source::parse(object).map_err(|cause| format!("args[{index}]: {cause}"));
+    let args: Vec<Source> = objects.iter().enumerate().map(parse).collect::<Result<_, _>>()?;
+    if args.iter().map(Source::fresh_bytes).fold(0, usize::saturating_add) > MAX_FRESH_BYTES {
+        return Err(format!("outputs and scratch exceed the limit of {} GiB", MAX_FRESH_BYTES >> 30));
+    }
+    let mut is_output = BTreeMap::new();
+    for source in &args {
+        let (Source::Input(name) | Source::Output { name, .. }) = source else { continue };
+        let output = matches!(source, Source::Output { .. });
+        if is_output.insert(name, output).is_some_and(|earlier| earlier || output) {
+            return Err(format!("the output `{name}` shares its name with another argument"));
+        }
+    }
+    Ok(args)
+}
+
+impl LaunchFile {
+    /// Reads the launch file at `path`, and parses the PTX that it names.
+    pub fn read(path: &Path) -> Result<Self, FileError> {
+        let failed = |cause: String| FileError::new(path.display(), cause);
+        let stored: Stored = serde_json::from_str(&read_text(path, MAX_JSON_BYTES)?)
+            .map_err(|error| failed(format!("not a launch file: {error}")))?;
+        if let Some(format) = stored.format.filter(|format| format != FORMAT) {
+            return Err(failed(format!("the format is `{format}`, but this version reads `{FORMAT}`")));
+        }
+        let grid = dimensions("grid", &stored.grid).map_err(failed)?;
+        let block = dimensions("block", &stored.block).map_err(failed)?;
+        let args = parse_arguments(&stored.args).map_err(failed)?;
+        let ptx_path = path.parent().unwrap_or(path).join(stored.ptx.replace('\\', "/"));
+        let module = Module::parse(&read_text(&ptx_path, MAX_PTX_BYTES)?)
+            .map_err(|error| FileError::new(ptx_path.display(), error))?;
+        let (entry, shared_bytes) = (stored.entry, stored.shared_bytes);
+        Ok(Self { path: path.to_owned(), ptx_path, module, entry, grid, block, shared_bytes, args })
+    }
+
+    /// Runs the kernel on `inputs`. A fault is an outcome; an error means that the input is unusable.
+    pub fn run(&self, inputs: &TensorFile, options: Options) -> Result<Outcome, FileError> {
+        let failed = |cause: &dyn ToString| FileError::new(self.path.display(), cause.to_string());
+        let mut emulator = Emulator::new(options);
+        // Each tensor's address and first content. An input that is named twice is one buffer.
+        let mut tensors: BTreeMap<&str, (u64, Tensor)> = BTreeMap::new();
+        let mut args = Vec::new();
+        for (index, source) in self.args.iter().enumerate() {
+            args.push(match source {
+                Source::Scalar(scalar) => scalar.clone(),
+                Source::Scratch(bytes) => Argument::U64(emulator.allocate(&format!("args[{index}]"), *bytes)),
+                Source::Input(name) if tensors.contains_key(name.as_str()) => {
+                    Argument::U64(tensors[name.as_str()].0)
+                }
+                Source::Input(name) => {
+                    let tensor = inputs.tensors.get(name).ok_or_else(|| {
+                        let known: Vec<_> = inputs.tensors.keys().collect();
+                        failed(&format!("args[{index}]: the inputs have no tensor `{name}`, only {known:?}"))
+                    })?;
+                    let bytes = tensor.to_bytes();
+                    let address = emulator.allocate(name, bytes.len());
+                    emulator.write(address, &bytes).map_err(|error| failed(&error))?;
+                    tensors.insert(name, (address, tensor.clone()));
+                    Argument::U64(address)
+                }
+                Source::Output { name, dtype, shape } => {
+                    let address = emulator.allocate(name, source.fresh_bytes());
+                    tensors.insert(name, (address, Tensor::poisoned(*dtype, shape)));
+                    Argument::U64(address)
+                }
+            });
+        }
+
+        let Self { grid, block, shared_bytes, .. } = *self;
+        let launch = Launch { entry: &self.entry, grid, block, shared_bytes, args: &args };
+        let (counters, fault) = match emulator.launch(&self.module, &launch) {
+            Ok(counters) => (counters, None),
+            Err(LaunchError::Fault(fault)) => (Counters::default(), Some(fault)),
+            Err(error @ LaunchError::Instruction { .. }) => {
+                return Err(FileError::new(self.ptx_path.display(), error));
+            }
+            Err(error) => return Err(failed(&error)),
+        };
+
+        let mut outputs = TensorFile::default();
+        for (name, (address, before)) in tensors {
+            let mut after = Tensor::zeros(before.dtype(), before.shape());
+            emulator.read(address, after.storage_mut()).map_err(|error| failed(&error))?;
+            let is_output =
+                |source: &Source| matches!(source, Source::Output { name: output, .. } if output == name);
+            if self.args.iter().any(is_output) || after.storage() != before.to_bytes() {
+                outputs.tensors.insert(name.to_owned(), after);
+            }
+        }
+        Ok(Outcome { outputs, counters, fault })
+    }
+}

@@ -1,0 +1,71 @@
+//! Global memory: labelled buffers that know which of their bytes were written.
+
+use std::ops::Range;
+
+use dsconform_tensor::Tensor;
+
+/// Each buffer has 2^40 addresses to itself. The first such region holds the generic windows instead.
+const REGION_BITS: u32 = 40;
+/// A buffer starts mid-region, so that an underrun names it too, and has only the alignment CUDA promises.
+const START: u64 = (1 << (REGION_BITS - 1)) + 256;
+
+pub(crate) struct Buffer {
+    pub label: String,
+    pub bytes: Vec<u8>,
+    pub initialized: Vec<bool>,
+}
+
+/// Every allocation so far. Addresses are never reused, so a stale pointer always faults.
+#[derive(Default)]
+pub(crate) struct GlobalMemory {
+    buffers: Vec<Buffer>,
+}
+
+impl GlobalMemory {
+    pub fn allocate(&mut self, label: &str, size: usize) -> u64 {
+        let (bytes, initialized) = (vec![Tensor::POISON; size], vec![false; size]);
+        self.buffers.push(Buffer { label: label.to_owned(), bytes, initialized });
+        (self.buffers.len() as u64) << REGION_BITS | START
+    }
+
+    pub fn free(&mut self, address: u64) -> Result<(), String> {
+        let (buffer, _) = self.locate_mut(address, 0)?;
+        *buffer = Buffer { label: format!("{} (freed)", buffer.label), bytes: vec![], initialized: vec![] };
+        Ok(())
+    }
+
+    /// The index of the buffer whose region holds `address`, and the offset from its start.
+    #[inline]
+    pub fn split(address: u64) -> (usize, i64) {
+        let offset = address & ((1 << REGION_BITS) - 1);
+        (((address >> REGION_BITS) as usize).wrapping_sub(1), offset as i64 - START as i64)
+    }
+
+    /// The buffer and range of an access, or else where it landed.
+    #[inline]
+    pub fn locate(&self, address: u64, size: usize) -> Result<(&Buffer, Range<usize>), String> {
+        let (index, offset) = Self::split(address);
+        match (self.buffers.get(index), usize::try_from(offset)) {
+            (Some(buffer), Ok(start)) if start + size <= buffer.bytes.len() => {
+                Ok((buffer, start..start + size))
+            }
+            _ => Err(self.describe(address)),
+        }
+    }
+
+    pub fn locate_mut(&mut self, address: u64, size: usize) -> Result<(&mut Buffer, Range<usize>), String> {
+        let (_, range) = self.locate(address, size)?;
+        Ok((&mut self.buffers[Self::split(address).0], range))
+    }
+
+    #[cold]
+    pub fn describe(&self, address: u64) -> String {
+        let (index, offset) = Self::split(address);
+        match self.buffers.get(index) {
+            Some(buffer) => {
+                format!("offset {offset} of buffer `{}` ({} bytes)", buffer.label, buffer.bytes.len())
+            }
+            None => format!("address {address:#x}, which is in no buffer"),
+        }
+    }
+}
