@@ -1,0 +1,45 @@
+"""Builds an engine's pinned environments and captures its goldens again."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from environments import ENVIRONMENTS, TRANSFORMERS, Environment
+
+_DATA = Path(__file__).resolve().parent.parent / "data"
+
+
+def _capture(environment: Environment, root: Path, output: Path) -> None:
+    with tempfile.TemporaryDirectory() as witnesses:
+        if environment != TRANSFORMERS:
+            TRANSFORMERS.run(root, "worker.py", "witness", environment.name, witnesses)
+        environment.run(root, "worker.py", "capture", environment.name, witnesses, output / environment.name)
+
+
+def main() -> None:
+    """Parses the command line and runs each environment that it selects."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    engines = sorted({environment.engine for environment in ENVIRONMENTS.values()})
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", choices=[*engines, *ENVIRONMENTS], help="an engine, or one version of it")
+    parser.add_argument("--output", type=Path, default=_DATA, help="where the goldens go (default: golden/data)")
+    parser.add_argument(
+        "--environments",
+        type=Path,
+        default=cache / "dsconform" / "envs",
+        help="where the environments are kept (default: %(default)s)",
+    )
+    arguments = parser.parse_args()
+    for environment in ENVIRONMENTS.values():
+        if arguments.engine in (environment.engine, environment.name):
+            try:
+                _capture(environment, arguments.environments, arguments.output)
+            except subprocess.CalledProcessError as error:
+                sys.exit(f"error: {environment.name} was not captured: {error}")
+
+
+if __name__ == "__main__":
+    main()
