@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import models
+from cross_check import Check, agrees, shows_changed_epsilon, survives_overflow
 from environments import TRANSFORMERS, VLLM_MODELS, VLLM_V4, Environment
 from tiny_model import TinyModel
 
@@ -13,6 +14,8 @@ class Golden:
 
     model: TinyModel
     dtype: str = "float32"
+    check: Check = agrees
+    """What must hold against transformers, if another engine captures this golden."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,9 @@ SUITES: dict[Environment, Suite] = {
             Golden(models.V2),
             Golden(models.V3),
             Golden(models.V3, "bfloat16"),
-            Golden(models.V2_OVERFLOW, "float16"),
-            Golden(models.V2_SMALL, "float16"),
+            Golden(models.V2_OVERFLOW, "float16", survives_overflow),
+            Golden(models.V2_SMALL, "float16", shows_changed_epsilon),
         ),
     ),
-    VLLM_V4: Suite("engines.vllm_hyper_connections", (Golden(models.V4),)),
+    VLLM_V4: Suite("engines.vllm_hyper_connections", (Golden(models.V4, "bfloat16"),)),
 }

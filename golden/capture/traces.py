@@ -34,6 +34,11 @@ class Trace:
     conversions: tuple[str, ...] = ()
     observed: list[str] = field(default_factory=list)
 
+    def engine_stages(self) -> Stages:
+        """The stages that the engine itself computed."""
+        ours = tuple(f".{stage}" for stand_in in self.stand_ins for stage in stand_in.stages)
+        return {name: value for name, value in self.stages.items() if not name.endswith(ours)}
+
 
 def file_name(model: TinyModel, dtype: str) -> str:
     """The name of a trace within its engine's folder."""

@@ -1,7 +1,7 @@
-"""The part of a capture that runs inside an engine's environment. `run.py` starts it.
+"""The part of a capture that runs inside an engine's environment. `run.py` starts it, in one of two ways.
 
-worker.py witness ENVIRONMENT WITNESSES          transformers traces the models of another engine's goldens
-worker.py capture ENVIRONMENT WITNESSES OUTPUT   the engine captures its goldens
+`witness ENVIRONMENT WITNESSES`: transformers traces the models of another engine's goldens into a folder.
+`capture ENVIRONMENT WITNESSES OUTPUT`: the engine captures its goldens, and writes them if all pass their checks.
 """
 
 import sys
@@ -10,10 +10,12 @@ from importlib import import_module
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
-from catalogue import SUITES
+from catalogue import SUITES, Golden
+from cross_check import Witness
 from engines import Job
-from environments import ENVIRONMENTS, Environment
+from environments import ENVIRONMENTS, TRANSFORMERS, Environment
 from recording import Stages
 from tiny_model import TinyModel
 from traces import Trace, file_name, serialize, write_atomically
@@ -27,17 +29,39 @@ def _trace(environment: Environment, model: TinyModel, dtype: str, witness: Stag
     return trace
 
 
+def _write_witnesses(environment: Environment, witnesses: Path) -> None:
+    for golden in SUITES[environment].goldens:
+        for dtype in {"float32", golden.dtype}:
+            stages = _trace(TRANSFORMERS, golden.model, dtype, {}).stages
+            save_file(stages, witnesses / file_name(golden.model, dtype))
+
+
+def _checked_trace(environment: Environment, golden: Golden, witnesses: Path) -> Trace:
+    if environment == TRANSFORMERS:
+        return _trace(environment, golden.model, golden.dtype, {})
+    witness = Witness(*(load_file(witnesses / file_name(golden.model, dtype)) for dtype in ("float32", golden.dtype)))
+    trace = _trace(environment, golden.model, golden.dtype, witness.same_format)
+    trace.observed = golden.check(trace.engine_stages(), witness)
+    return trace
+
+
 def _capture(environment: Environment, witnesses: Path, output: Path) -> None:
     files = {}
     for golden in SUITES[environment].goldens:
-        model, dtype = golden.model, golden.dtype
-        name = file_name(model, dtype)
-        trace = _trace(environment, model, dtype, {})
-        files[name] = serialize(trace, model, dtype, environment)
-        print(f"{environment.name}/{name}: {len(trace.stages)} stages, {len(files[name])} bytes")
+        name = file_name(golden.model, golden.dtype)
+        print(f"{environment.name}/{name}")
+        trace = _checked_trace(environment, golden, witnesses)
+        files[name] = serialize(trace, golden.model, golden.dtype, environment)
+        print(f"  {len(trace.stages)} stages, {len(files[name])} bytes", *trace.observed, sep="\n  ")
     for name, content in files.items():
         write_atomically(output / name, content)
 
 
 if __name__ == "__main__":
-    _capture(ENVIRONMENTS[sys.argv[2]], Path(sys.argv[3]), Path(sys.argv[4]))
+    match sys.argv[1:]:
+        case ["witness", engine, witnesses]:
+            _write_witnesses(ENVIRONMENTS[engine], Path(witnesses))
+        case ["capture", engine, witnesses, output]:
+            _capture(ENVIRONMENTS[engine], Path(witnesses), Path(output))
+        case _:
+            sys.exit(__doc__)
