@@ -20,7 +20,16 @@ _COMMON: Config = {
     "num_nextn_predict_layers": 0,
 }
 
-# The widths all differ, so that a mixed-up one shows.
+# At a rotary width of 16 and a base of 1000, the ramp runs from pair 1 to pair 4 of 8.
+_SHORT_YARN: Config = {
+    "type": "yarn",
+    "factor": 8.0,
+    "original_max_position_embeddings": 256,
+    "beta_fast": 16.0,
+    "beta_slow": 2.0,
+}
+
+# The widths inside MLA all differ, so that a mixed-up one shows.
 _V2_LITE: Config = _COMMON | {
     "architectures": ["DeepseekV2ForCausalLM"],
     "model_type": "deepseek_v2",
@@ -38,16 +47,7 @@ _V2_LITE: Config = _COMMON | {
     "rms_norm_eps": 1e-6,
     "rope_theta": 1000.0,
     "max_position_embeddings": 2048,
-    # The ramp runs from pair 1 to pair 4 of 8.
-    "rope_scaling": {
-        "type": "yarn",
-        "factor": 8.0,
-        "original_max_position_embeddings": 256,
-        "beta_fast": 16.0,
-        "beta_slow": 2.0,
-        "mscale": 1.3,
-        "mscale_all_dim": 0.6,
-    },
+    "rope_scaling": _SHORT_YARN | {"mscale": 1.3, "mscale_all_dim": 0.6},
     "n_shared_experts": 2,
     "scoring_func": "softmax",
     "topk_method": "greedy",
@@ -116,13 +116,7 @@ _V4: Config = _COMMON | {
     "rope_theta": 1000.0,
     "compress_rope_theta": 4000.0,
     "max_position_embeddings": 2048,
-    "rope_scaling": {
-        "type": "yarn",
-        "factor": 8.0,
-        "original_max_position_embeddings": 256,
-        "beta_fast": 16.0,
-        "beta_slow": 2.0,
-    },
+    "rope_scaling": _SHORT_YARN,
     "n_shared_experts": 1,
     "scoring_func": "sqrtsoftplus",
     "topk_method": "noaux_tc",
