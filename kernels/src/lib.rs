@@ -2,7 +2,6 @@
 //!
 //! Internal to `dsconform`: this API may change in any release.
 
-#[allow(dead_code, unused_imports, reason = "no kernel uses the contracts yet")]
 mod contract;
 pub mod cpu;
 mod error;

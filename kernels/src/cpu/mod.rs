@@ -1,8 +1,24 @@
 //! SIMD, threaded CPU kernels.
+//!
+//! Each kernel is written once against [`simd::Isa`], and compiled for every instruction set and activation
+//! type. Arithmetic is float32. The order of every sum depends on the call and the instruction set alone, so
+//! the number of threads never changes a bit of the result.
 
-use dsconform_tensor::Call;
+mod add_norm;
+mod hyper;
+mod mla;
+mod rope;
+mod routing;
+mod simd;
+#[cfg(test)]
+mod tests;
+
+use dsconform_tensor::{Call, DType, Tensor};
+use half::{bf16, f16};
 
 use crate::KernelError;
+use crate::contract::{AddNorm, HcHead, HcPost, HcPre, MlaDecode, RopeAppend, RoutingTopK};
+use simd::{Element, Isa, Level, WithIsa};
 
 /// A CPU kernel for one operation.
 pub struct CpuKernel {
@@ -13,4 +29,75 @@ pub struct CpuKernel {
 }
 
 /// Every CPU kernel.
-pub const KERNELS: &[CpuKernel] = &[];
+pub const KERNELS: &[CpuKernel] = &[
+    CpuKernel { op: "mla/decode", run: run::<MlaDecode> },
+    CpuKernel { op: "rope/append", run: run::<RopeAppend> },
+    CpuKernel { op: "fp16/add_norm", run: run::<AddNorm> },
+    CpuKernel { op: "routing/topk", run: run::<RoutingTopK> },
+    CpuKernel { op: "hc/pre", run: run::<HcPre> },
+    CpuKernel { op: "hc/post", run: run::<HcPost> },
+    CpuKernel { op: "hc/head", run: run::<HcHead> },
+];
+
+/// The instruction set that the kernels use on this processor: `AVX-512`, `AVX2`, `NEON` or `portable`.
+pub fn instruction_set() -> &'static str {
+    Level::best().name()
+}
+
+/// A checked call that the CPU can compute.
+trait Kernel: Sized {
+    /// Checks the call, and gives its activation type.
+    fn prepare(call: &Call) -> Result<(Self, DType), KernelError>;
+
+    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError>;
+}
+
+fn run<K: Kernel>(call: &mut Call) -> Result<(), KernelError> {
+    run_at::<K>(Level::best(), call)
+}
+
+fn run_at<K: Kernel>(level: Level, call: &mut Call) -> Result<(), KernelError> {
+    let (kernel, dtype) = K::prepare(call)?;
+    level.dispatch(Job { kernel, dtype, call })
+}
+
+struct Job<'a, K> {
+    kernel: K,
+    dtype: DType,
+    call: &'a mut Call,
+}
+
+impl<K: Kernel> WithIsa for Job<'_, K> {
+    type Output = Result<(), KernelError>;
+
+    fn with<S: Isa>(self, isa: S) -> Self::Output {
+        match self.dtype {
+            DType::BF16 => self.kernel.compute::<S, bf16>(isa, self.call),
+            DType::F16 => self.kernel.compute::<S, f16>(isa, self.call),
+            DType::F32 => self.kernel.compute::<S, f32>(isa, self.call),
+            other => Err(KernelError::Unsupported(format!("{other} activations"))),
+        }
+    }
+}
+
+/// The fewest items to hand to a thread, if each costs about as much as streaming `elements` elements.
+///
+/// A task then outlasts the waking of a thread, and a tiny call stays on the caller's.
+fn items_per_task(elements: usize) -> usize {
+    const TASK_ELEMENTS: usize = 1 << 17;
+    TASK_ELEMENTS.div_ceil(elements.max(1))
+}
+
+/// An output's first `count` runs of `stride` elements, for threads to share out.
+fn runs<T: bytemuck::Pod + Send>(
+    output: &mut Tensor,
+    count: usize,
+    stride: usize,
+) -> rayon::slice::ChunksMut<'_, T> {
+    rayon::slice::ParallelSliceMut::par_chunks_mut(&mut output.elements_mut()[..count * stride], stride)
+}
+
+/// What an RMS norm multiplies by.
+fn norm_factor(sum_of_squares: f32, count: usize, epsilon: f32) -> f32 {
+    (f64::from(sum_of_squares) / count as f64 + f64::from(epsilon)).sqrt().recip() as f32
+}

@@ -1,0 +1,56 @@
+//! `fp16/add_norm`: bound by memory.
+//!
+//! A row is read from memory once. The second sweep forms the unrounded sum again from the cached inputs, which
+//! is cheaper than keeping it in float32.
+
+use dsconform_tensor::{Call, DType};
+use rayon::prelude::*;
+
+use super::simd::{Element, Isa, Vector, vectorized};
+use super::{Kernel, items_per_task, norm_factor, runs};
+use crate::KernelError;
+use crate::contract::AddNorm;
+
+impl Kernel for AddNorm {
+    fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
+        Ok(Self::check(call).map(|op| (op, op.dtype))?)
+    }
+
+    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+        let x: &[T] = call.inputs.require("x")?.elements();
+        let residual: &[T] = call.inputs.require("residual")?.elements();
+        let weight: &[T] = call.inputs.require("weight")?.elements();
+        let [out, residual_out] = call.outputs.require_mut(["out", "residual_out"])?;
+        runs(out, self.tokens, self.out_stride)
+            .zip(runs(residual_out, self.tokens, self.residual_out_stride))
+            .enumerate()
+            .with_min_len(items_per_task(2 * self.hidden))
+            .for_each(|(token, (out, residual_out))| {
+                let inputs = [&x[token * self.x_stride..], &residual[token * self.residual_stride..], weight];
+                vectorized!(isa, add_norm_row(isa, *self, inputs, [out, residual_out]));
+            });
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn add_norm_row<S: Isa, T: Element>(isa: S, op: AddNorm, inputs: [&[T]; 3], outputs: [&mut [T]; 2]) {
+    let [x, residual, weight] = inputs.map(|row| &row[..op.hidden]);
+    let [out, residual_out] = outputs.map(|row| &mut row[..op.hidden]);
+    let mut squares = isa.splat(0.0);
+    for at in isa.steps(op.hidden) {
+        let sum = scaled_sum(isa, &op, &x[at..], &residual[at..]);
+        sum.store(&mut residual_out[at..]);
+        squares = sum.mul_add(sum, squares);
+    }
+    let factor = norm_factor(squares.sum(), op.hidden, op.epsilon);
+    for at in isa.steps(op.hidden) {
+        let sum = scaled_sum(isa, &op, &x[at..], &residual[at..]);
+        (sum * factor * isa.load(&weight[at..])).store(&mut out[at..]);
+    }
+}
+
+#[inline(always)]
+fn scaled_sum<S: Isa, T: Element>(isa: S, op: &AddNorm, x: &[T], residual: &[T]) -> Vector<S> {
+    isa.load(x).mul_add(isa.splat(op.x_scale), isa.load(residual) * op.residual_scale)
+}

@@ -1,0 +1,155 @@
+//! `hc/pre` and `hc/head`: the first is bound by the projection's multiply-adds, the second by memory.
+//!
+//! A block of tokens is projected, and then collapsed while its streams are still in the cache.
+
+use dsconform_tensor::{Call, DType, Tensors};
+use rayon::prelude::*;
+
+use super::mixing::{gate, sinkhorn, to_logits};
+use super::projection::Projector;
+use super::{BLOCK, PerToken, split_streams};
+use crate::KernelError;
+use crate::contract::{HcHead, HcPre, MIXES, STREAMS};
+use crate::cpu::simd::{Element, Isa, vectorized};
+use crate::cpu::{Kernel, items_per_task, norm_factor};
+
+impl Kernel for HcHead {
+    fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
+        Ok(Self::check(call).map(|op| (op, op.dtype))?)
+    }
+
+    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+        let reader = Reader::<T, STREAMS>::new(*self, &call.inputs, false)?;
+        let [out] = call.outputs.require_mut(["out"])?;
+        out.elements_mut()[..self.tokens * self.hidden]
+            .par_chunks_mut(reader.block * self.hidden)
+            .enumerate()
+            .with_min_len(reader.blocks_per_task())
+            .for_each_init(
+                || reader.projector::<S>(),
+                |projector, (block, out)| {
+                    reader.read(isa, projector, block, out);
+                },
+            );
+        Ok(())
+    }
+}
+
+impl Kernel for HcPre {
+    fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
+        Ok(Self::check(call).map(|op| (op, op.read.dtype))?)
+    }
+
+    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+        let HcHead { tokens, hidden, hc_epsilon, .. } = self.read;
+        let reader = Reader::<T, MIXES>::new(self.read, &call.inputs, self.has_norm_factor)?;
+        let [out, post, comb] = call.outputs.require_mut(["out", "post", "comb"])?;
+        let outputs = (
+            out.elements_mut()[..tokens * hidden].par_chunks_mut(reader.block * hidden),
+            post.elements_mut().as_chunks_mut::<STREAMS>().0[..tokens].par_chunks_mut(reader.block),
+            comb.elements_mut().as_chunks_mut::<{ STREAMS * STREAMS }>().0[..tokens]
+                .par_chunks_mut(reader.block),
+        );
+        outputs.into_par_iter().enumerate().with_min_len(reader.blocks_per_task()).for_each_init(
+            || reader.projector::<S>(),
+            |projector, (block, (out, post, comb))| {
+                let mut logits = reader.read(isa, projector, block, out);
+                let (post_logits, comb_logits) = logits[STREAMS..].split_at_mut(STREAMS);
+                gate(isa, post_logits, 2.0, 0.0);
+                sinkhorn(isa, comb_logits, comb.len(), self.iterations, hc_epsilon);
+                for (token, (post, comb)) in post.iter_mut().zip(comb).enumerate() {
+                    (*post, *comb) = (of_token(post_logits, token), of_token(comb_logits, token));
+                }
+            },
+        );
+        Ok(())
+    }
+}
+
+/// What both operations do, with a projection of `ROWS` rows.
+struct Reader<'a, T, const ROWS: usize> {
+    op: HcHead,
+    streams: &'a [T],
+    projection: &'a [f32],
+    base: &'a [f32],
+    /// One for pre's rows, and in `hc/pre` one each for post's and comb's.
+    alpha: &'a [f32],
+    norm_factors: Option<&'a [f32]>,
+    /// Tokens in a block: fewer than [`BLOCK`] if threads would otherwise be idle.
+    block: usize,
+}
+
+impl<'a, T: Element, const ROWS: usize> Reader<'a, T, ROWS> {
+    fn new(op: HcHead, inputs: &'a Tensors, has_norm_factor: bool) -> Result<Self, KernelError> {
+        let alpha = inputs.require("alpha")?;
+        Ok(Self {
+            op,
+            streams: inputs.require("streams")?.elements(),
+            projection: inputs.require("projection")?.elements(),
+            base: inputs.require("base")?.elements(),
+            alpha: &alpha.elements()[..alpha.element_count()],
+            norm_factors: if has_norm_factor {
+                Some(inputs.require("norm_factor")?.elements())
+            } else {
+                None
+            },
+            block: op.tokens.div_ceil(rayon::current_num_threads()).next_power_of_two().clamp(4, BLOCK),
+        })
+    }
+
+    fn projector<S: Isa>(&self) -> Projector<'a, ROWS> {
+        Projector::new::<S>(self.projection, STREAMS * self.op.hidden)
+    }
+
+    fn blocks_per_task(&self) -> usize {
+        items_per_task(self.block * (STREAMS + ROWS / 2) * self.op.hidden)
+    }
+
+    /// Writes a block's `out`. Of the rows given back, those after pre's hold logits.
+    fn read<S: Isa>(
+        &self,
+        isa: S,
+        projector: &mut Projector<ROWS>,
+        block: usize,
+        out: &mut [T],
+    ) -> [PerToken; ROWS] {
+        let HcHead { hidden, norm_epsilon, hc_epsilon, .. } = self.op;
+        let (first, tokens, width) = (block * self.block, out.len() / hidden, STREAMS * hidden);
+        let streams = &self.streams[first * width..][..tokens * width];
+        let (mut mixes, squares) = projector.project(isa, streams);
+        let mut factors = [0.0; BLOCK];
+        for token in 0..tokens {
+            factors[token] = match self.norm_factors {
+                Some(handed_over) => handed_over[first + token],
+                None => norm_factor(squares[token], width, norm_epsilon),
+            };
+        }
+        for (rows, &alpha) in
+            [0..STREAMS, STREAMS..2 * STREAMS, 2 * STREAMS..MIXES].into_iter().zip(self.alpha)
+        {
+            to_logits(&mut mixes[rows.clone()], &factors, alpha, &self.base[rows]);
+        }
+        gate(isa, &mut mixes[..STREAMS], 1.0, hc_epsilon);
+        for (token, out) in out.chunks_exact_mut(hidden).enumerate() {
+            vectorized!(isa, collapse(isa, &streams[token * width..], of_token(&mixes, token), out));
+        }
+        mixes
+    }
+}
+
+/// One token's entries of the first `N` rows.
+fn of_token<const N: usize>(rows: &[PerToken], token: usize) -> [f32; N] {
+    std::array::from_fn(|row| rows[row][token])
+}
+
+#[inline(always)]
+fn collapse<S: Isa, T: Element>(isa: S, streams: &[T], pre: [f32; STREAMS], out: &mut [T]) {
+    let streams = split_streams(streams, out.len());
+    for at in isa.steps(out.len()) {
+        let mut sum = isa.splat(0.0);
+        for (stream, weight) in streams.iter().zip(pre) {
+            sum = isa.load(&stream[at..]).mul_add(isa.splat(weight), sum);
+        }
+        sum.store(&mut out[at..]);
+    }
+}

@@ -1,0 +1,162 @@
+//! `mla/decode`: bound by multiply-adds, 1088 for each key and head against 1152 bytes for each key.
+//!
+//! A sequence's keys are cut into parts, which threads attend to apart and which are merged in order. Within a
+//! part, a tile of keys is widened to float32 once and serves every row (a row is one head of one query):
+//! logits, an online softmax, then values. The next tile is prefetched meanwhile. Only a sequence's own keys are
+//! ever read, so nothing in an unused slot can reach an output.
+
+mod part;
+mod products;
+
+use dsconform_tensor::{Call, DType};
+use rayon::prelude::*;
+
+use super::simd::{Element, Isa, Scratch, vectorized};
+use super::{Kernel, items_per_task, runs};
+use crate::KernelError;
+use crate::contract::MlaDecode;
+use part::Part;
+
+/// The widest cache entry. As a constant stride, it lets the inner loops address a dozen keys from one register.
+const WIDTH: usize = 576;
+/// Keys widened at a time: a multiple of the height of every register tile.
+const TILE_KEYS: usize = 48;
+/// The most keys in a part when the call leaves the choice open. It must not depend on the thread count.
+const PART_KEYS: usize = 16 * TILE_KEYS;
+
+impl Kernel for MlaDecode {
+    fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
+        let op = Self::check(call)?;
+        if op.entry_width > WIDTH {
+            return Err(KernelError::Unsupported(format!("cache entries wider than {WIDTH}")));
+        }
+        Ok((op, op.dtype))
+    }
+
+    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+        let q: &[T] = call.inputs.require("q")?.elements();
+        let cache: &[T] = call.inputs.require("cache")?.elements();
+        let page_table: &[i32] = call.inputs.require("page_table")?.elements();
+        let lengths: &[i32] = &call.inputs.require("lengths")?.elements()[..self.batch];
+        let [out, lse] = call.outputs.require_mut(["out", "lse"])?;
+        let rows = self.queries * self.heads;
+        let longest = lengths.iter().max().map_or(0, |&length| length as usize);
+        // A key and a vector of rows cost about as much as streaming an entry, and so do a query's packing and output.
+        let cost = |keys: usize| (keys * rows.div_ceil(S::LANES) + 2 * rows) * self.entry_width;
+        runs(out, self.batch, rows * self.out_stride)
+            .zip(runs(lse, self.batch, rows))
+            .enumerate()
+            .with_min_len(items_per_task(cost(longest)))
+            .for_each(|(index, (out, lse))| {
+                let length = lengths[index] as usize;
+                let queries = pack_queries(isa, self, &q[index * rows * self.q_stride..]);
+                let pages = &page_table[index * self.max_pages..];
+                let sequence = Sequence { op: self, queries, cache, pages, length };
+                let splits = if self.splits == 0 { length.div_ceil(PART_KEYS) } else { self.splits };
+                let part_keys = length.div_ceil(splits.max(1)).max(1).next_multiple_of(TILE_KEYS);
+                let parts: Vec<_> = (0..length.div_ceil(part_keys))
+                    .into_par_iter()
+                    .with_min_len(items_per_task(cost(part_keys)))
+                    .map(|part| {
+                        Part::attend(isa, &sequence, part * part_keys..length.min((part + 1) * part_keys))
+                    })
+                    .collect();
+                vectorized!(isa, merge::<S, T>(isa, self, &parts, out, lse));
+            });
+        Ok(())
+    }
+}
+
+/// One sequence of the batch.
+struct Sequence<'a, T> {
+    op: &'a MlaDecode,
+    /// See [`pack_queries`].
+    queries: Scratch,
+    cache: &'a [T],
+    pages: &'a [i32],
+    length: usize,
+}
+
+impl<T> Sequence<'_, T> {
+    #[inline(always)]
+    fn entry(&self, key: usize) -> &[T] {
+        let MlaDecode { page_size, entry_width, .. } = *self.op;
+        let page = self.pages[key >> page_size.trailing_zeros()] as usize;
+        &self.cache[(page * page_size + (key & (page_size - 1))) * entry_width..][..entry_width]
+    }
+}
+
+/// Rows are taken a panel at a time: two vectors of them, or one if no more are left.
+#[derive(Clone, Copy)]
+struct Panel {
+    first_row: usize,
+    /// Padding included.
+    rows: usize,
+}
+
+fn panels<S: Isa>(op: &MlaDecode) -> impl Iterator<Item = Panel> + use<S> {
+    let padded = (op.queries * op.heads).next_multiple_of(S::LANES);
+    let panel = move |first_row| Panel { first_row, rows: (padded - first_row).min(2 * S::LANES) };
+    (0..padded).step_by(2 * S::LANES).map(panel)
+}
+
+/// The queries in float32, transposed within each panel to `[channel, row]`, so that a lane is a row.
+fn pack_queries<S: Isa, T: Element>(isa: S, op: &MlaDecode, q: &[T]) -> Scratch {
+    let (rows, width) = (op.queries * op.heads, op.entry_width);
+    let mut packed = Scratch::new(rows.next_multiple_of(S::LANES) * width);
+    let mut widened = [[0.0; WIDTH]; 4];
+    for panel in panels::<S>(op) {
+        let target = &mut packed[panel.first_row * width..][..panel.rows * width];
+        // Four rows at a time make each scattered store 16 bytes.
+        for lane in (0..panel.rows).step_by(widened.len()) {
+            for (row, widened) in (panel.first_row + lane..).zip(&mut widened) {
+                if row < rows {
+                    vectorized!(isa, widen(isa, &q[row * op.q_stride..][..width], widened));
+                } else {
+                    widened.fill(0.0);
+                }
+            }
+            for (channel, lanes) in (0..WIDTH).zip(target.chunks_exact_mut(panel.rows)) {
+                lanes[lane..lane + 4].copy_from_slice(&widened.each_ref().map(|row| row[channel]));
+            }
+        }
+    }
+    packed
+}
+
+#[inline(always)]
+fn widen<S: Isa, T: Element>(isa: S, source: &[T], target: &mut [f32; WIDTH]) {
+    for (source, target) in source.chunks(S::LANES).zip(target.chunks_exact_mut(S::LANES)) {
+        isa.load(source).store(target);
+    }
+}
+
+/// Brings the parts to one peak, sums them and normalises.
+#[inline(always)]
+fn merge<S: Isa, T: Element>(isa: S, op: &MlaDecode, parts: &[Part], out: &mut [T], lse: &mut [f32]) {
+    let mut shares = vec![0.0; parts.len()];
+    for (row, (out, lse)) in out.chunks_mut(op.out_stride).zip(lse).enumerate() {
+        let peak = f64::from(parts.iter().fold(f32::MIN, |peak, part| peak.max(part.peaks[row])));
+        let mut total = 0.0;
+        for (share, part) in shares.iter_mut().zip(parts) {
+            *share = (f64::from(part.peaks[row]) - peak).exp();
+            total += *share * f64::from(part.totals[row]);
+        }
+        *lse = (peak + total.ln()) as f32;
+
+        let out = &mut out[..op.latent_width];
+        if total == 0.0 {
+            out.fill(T::zeroed());
+            continue;
+        }
+        let normalizer = total.recip();
+        for at in isa.steps(out.len()) {
+            let mut sum = isa.splat(0.0);
+            for (share, part) in shares.iter().zip(parts) {
+                let weight = isa.splat((share * normalizer) as f32);
+                sum = isa.load(&part.values[row * WIDTH + at..]).mul_add(weight, sum);
+            }
+            sum.store(&mut out[at..]);
+        }
+    }
+}

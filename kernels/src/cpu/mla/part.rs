@@ -1,0 +1,156 @@
+//! Attention over a run of keys, with an online softmax.
+
+use std::ops::Range;
+
+use super::products::{PANEL, PanelRow, ROW_GROUP, add_logits, add_values};
+use super::{Panel, Sequence, TILE_KEYS, WIDTH, panels, widen};
+use crate::contract::MlaDecode;
+use crate::cpu::simd::{Element, Isa, Scratch, vectorized};
+
+/// Channels summed in one go. A panel's queries for them stay in the first-level cache, and the short chains
+/// round less than one long one.
+const DEPTH: usize = 96;
+
+/// The unnormalised result of some keys, for each row.
+pub(super) struct Part {
+    /// The largest logit. It is finite even for a row that saw no key, so that differences are never NaN.
+    pub peaks: Scratch,
+    /// `Σ exp(logit − peak)`.
+    pub totals: Scratch,
+    /// `Σ exp(logit − peak) · value`, as `[row, WIDTH]`.
+    pub values: Scratch,
+}
+
+/// The keys in hand.
+struct Tile<'a> {
+    /// Their places in the sequence.
+    keys: Range<usize>,
+    /// Their entries. Those after them are stale: logits are computed for them, and never read.
+    entries: &'a [[f32; WIDTH]],
+    length: usize,
+}
+
+impl Part {
+    pub fn attend<S: Isa, T: Element>(isa: S, sequence: &Sequence<T>, keys: Range<usize>) -> Self {
+        let op = sequence.op;
+        let rows = (op.queries * op.heads).next_multiple_of(S::LANES);
+        let mut part = Self {
+            peaks: Scratch::new(rows),
+            totals: Scratch::new(rows),
+            values: Scratch::new(rows * WIDTH),
+        };
+        part.peaks.fill(f32::MIN);
+        let (mut entries, mut weights) = (Scratch::new(TILE_KEYS * WIDTH), Scratch::new(TILE_KEYS * PANEL));
+        let (entries, weights) = (entries.as_chunks_mut().0, weights.as_chunks_mut().0);
+
+        for start in keys.clone().step_by(TILE_KEYS) {
+            let end = keys.end.min(start + TILE_KEYS);
+            vectorized!(isa, {
+                for (key, entry) in (start..end).zip(&mut *entries) {
+                    widen(isa, sequence.entry(key), entry);
+                }
+            });
+            let mut upcoming = end..keys.end.min(end + TILE_KEYS);
+            let mut prefetch = || {
+                if let Some(key) = upcoming.next() {
+                    isa.prefetch(sequence.entry(key));
+                }
+            };
+            let tile = Tile { keys: start..end, entries, length: sequence.length };
+            for panel in panels::<S>(op) {
+                let queries =
+                    &sequence.queries[panel.first_row * op.entry_width..][..panel.rows * op.entry_width];
+                tile.logits(isa, panel, queries, weights, &mut prefetch);
+                let rescales = part.softmax(isa, op, &tile, panel, &mut weights[..end - start]);
+                part.accumulate(isa, op, &tile, panel, (weights, &rescales), &mut prefetch);
+            }
+        }
+        part
+    }
+
+    /// Turns the logits into weights, and gives what the rows' earlier sums must be multiplied by.
+    fn softmax<S: Isa>(
+        &mut self,
+        isa: S,
+        op: &MlaDecode,
+        tile: &Tile,
+        panel: Panel,
+        weights: &mut [PanelRow],
+    ) -> PanelRow {
+        let mut rescales = [0.0; PANEL];
+        vectorized!(isa, {
+            for lane in isa.steps(panel.rows) {
+                let row = panel.first_row + lane;
+                let earlier_peak = isa.load(&self.peaks[row..]);
+                let mut peak = earlier_peak;
+                for (key, weights) in tile.keys.clone().zip(&mut *weights) {
+                    // The last keys are the queries' own: each is hidden from the queries before it.
+                    let blind_rows = (key + op.queries).saturating_sub(tile.length) * op.heads;
+                    let logit = isa.load(&weights[lane..]) * op.softmax_scale;
+                    let logit = logit.without_first(blind_rows.saturating_sub(row), f32::NEG_INFINITY);
+                    logit.store(&mut weights[lane..]);
+                    peak = peak.max(logit);
+                }
+                let mut total = isa.splat(0.0);
+                for weights in &mut *weights {
+                    let weight = (isa.load(&weights[lane..]) - peak).softmax_weight();
+                    weight.store(&mut weights[lane..]);
+                    total = total + weight;
+                }
+                let rescale = (earlier_peak - peak).softmax_weight();
+                isa.load(&self.totals[row..]).mul_add(rescale, total).store(&mut self.totals[row..]);
+                peak.store(&mut self.peaks[row..]);
+                rescale.store(&mut rescales[lane..]);
+            }
+        });
+        rescales
+    }
+
+    /// Rescales the panel's values, and adds the tile's.
+    fn accumulate<S: Isa>(
+        &mut self,
+        isa: S,
+        op: &MlaDecode,
+        tile: &Tile,
+        panel: Panel,
+        (weights, rescales): (&[PanelRow], &PanelRow),
+        prefetch: &mut dyn FnMut(),
+    ) {
+        let entries = &tile.entries[..tile.keys.len()];
+        let rows = panel.rows.min(op.queries * op.heads - panel.first_row).next_multiple_of(ROW_GROUP);
+        let sums = self.values.as_chunks_mut().0[panel.first_row..][..rows].as_chunks_mut().0;
+        let (add, vectors): (fn(_, _, _, _, _, &mut _), _) =
+            if S::MANY_REGISTERS { (add_values::<S, 4>, 4) } else { (add_values::<S, 3>, 3) };
+        for channel in (0..op.latent_width).step_by(vectors * S::LANES) {
+            for (group, sums) in sums.iter_mut().enumerate() {
+                prefetch();
+                add(isa, entries, weights, rescales, (group, channel), sums);
+            }
+        }
+    }
+}
+
+impl Tile<'_> {
+    /// Fills `logits`, as `[key, row]`, with the unscaled products.
+    fn logits<S: Isa>(
+        &self,
+        isa: S,
+        panel: Panel,
+        queries: &[f32],
+        logits: &mut [PanelRow],
+        prefetch: &mut dyn FnMut(),
+    ) {
+        logits.fill([0.0; PANEL]);
+        let (add, height): (fn(_, _, _, _, &mut _), _) = match (panel.rows / S::LANES, S::MANY_REGISTERS) {
+            (1, _) => (add_logits::<S, 12, 1>, 12),
+            (_, true) => (add_logits::<S, 12, 2>, 12),
+            (_, false) => (add_logits::<S, 6, 2>, 6),
+        };
+        for (block, queries) in queries.chunks(DEPTH * panel.rows).enumerate() {
+            for key in (0..self.keys.len()).step_by(height) {
+                prefetch();
+                add(isa, &self.entries[key..], block * DEPTH, queries, &mut logits[key..]);
+            }
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! Instruction sets, chosen at run time, and vectors of float32 on them.
+//!
+//! Vector code gets its instruction set by being inlined into [`vectorized!`]. So every function that touches a
+//! [`Vector`] is `#[inline(always)]`, and uses plain loops where a closure might be left out of line.
+
+mod element;
+mod math;
+#[cfg(test)]
+mod tests;
+mod vector;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::iter::StepBy;
+use std::ops::{Deref, DerefMut, Range};
+
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use pulp::Simd;
+
+pub(super) use element::Element;
+pub(super) use vector::Vector;
+
+/// The lanes of the widest vector. Every other width divides it.
+pub(super) const MAX_LANES: usize = 16;
+
+type Floats<S> = <<S as Isa>::Simd as Simd>::f32s;
+type Words<S> = <<S as Isa>::Simd as Simd>::u32s;
+type Mask<S> = <<S as Isa>::Simd as Simd>::m32s;
+
+/// Evaluates the expression in a function of its own, compiled for the instruction set.
+macro_rules! vectorized {
+    ($isa:expr, $body:expr) => {
+        $isa.enter(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(super) use vectorized;
+
+/// Proof that the processor has an instruction set: pulp's operations, and the few that it lacks.
+///
+/// The defaults are portable. Slices given to the conversions are one vector long.
+pub(super) trait Isa: Copy + Send + Sync {
+    type Simd: Simd;
+    const LANES: usize = Self::Simd::F32_LANES;
+    /// Whether there are 32 vector registers rather than 16, which sets the size of register tiles.
+    const MANY_REGISTERS: bool = Self::Simd::REGISTER_COUNT >= 32;
+    /// Whether a fused multiply-add is one instruction rather than a library call.
+    const HAS_FMA: bool = true;
+
+    fn simd(self) -> Self::Simd;
+
+    /// See [`vectorized!`].
+    #[inline(never)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector<Self> {
+        Vector::new(self, self.simd().splat_f32s(value))
+    }
+
+    /// The first elements of `source`; zeros follow if it is shorter than a vector.
+    #[inline(always)]
+    fn load<T: Element>(self, source: &[T]) -> Vector<Self> {
+        let lanes = match source.get(..Self::LANES) {
+            Some(whole) => T::widen(self, whole),
+            None => T::widen(self, &zero_padded(source)[..Self::LANES]),
+        };
+        Vector::new(self, lanes)
+    }
+
+    /// The first `N` vectors of `source`.
+    #[inline(always)]
+    fn load_several<const N: usize>(self, source: &[f32]) -> [Vector<Self>; N] {
+        let mut vectors = [self.splat(0.0); N];
+        for (index, vector) in vectors.iter_mut().enumerate() {
+            *vector = self.load(&source[index * Self::LANES..][..Self::LANES]);
+        }
+        vectors
+    }
+
+    /// Where each vector starts in a row of `len` elements.
+    #[inline(always)]
+    fn steps(self, len: usize) -> StepBy<Range<usize>> {
+        (0..len).step_by(Self::LANES)
+    }
+
+    /// Asks for `data` to be brought into the second-level cache.
+    #[inline(always)]
+    fn prefetch<T>(self, _data: &[T]) {}
+
+    #[inline(always)]
+    fn extend_halves(self, source: &[u16]) -> Words<Self> {
+        let mut words = [Words::<Self>::zeroed()];
+        for (word, &half) in cast_slice_mut::<_, u32>(&mut words).iter_mut().zip(source) {
+            *word = half.into();
+        }
+        words[0]
+    }
+
+    /// Stores words that are below 2^16.
+    #[inline(always)]
+    fn truncate_words(self, words: Words<Self>, target: &mut [u16]) {
+        for (half, &word) in target.iter_mut().zip(cast_slice::<_, u32>(&[words])) {
+            *half = word as u16;
+        }
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, source: &[f16]) -> Floats<Self> {
+        let mut lanes = [Floats::<Self>::zeroed()];
+        source.convert_to_f32_slice(cast_slice_mut(&mut lanes));
+        lanes[0]
+    }
+
+    #[inline(always)]
+    fn narrow_f16(self, lanes: Floats<Self>, target: &mut [f16]) {
+        target.convert_from_f32_slice(cast_slice(&[lanes]));
+    }
+
+    /// Exchanges lanes `2i` and `2i + 1`.
+    #[inline(always)]
+    fn swap_pairs(self, lanes: Floats<Self>) -> Floats<Self> {
+        let mut lanes = [lanes];
+        for pair in cast_slice_mut::<_, [f32; 2]>(&mut lanes) {
+            pair.swap(0, 1);
+        }
+        lanes[0]
+    }
+
+    /// Bit `i` says whether lane `i` is set.
+    #[inline(always)]
+    fn mask_bits(self, mask: Mask<Self>) -> u32 {
+        let simd = self.simd();
+        let flags = [simd.select_u32s(mask, simd.splat_u32s(1), simd.splat_u32s(0))];
+        cast_slice::<_, u32>(&flags).iter().rev().fold(0, |bits, flag| bits << 1 | flag)
+    }
+}
+
+#[cold]
+fn zero_padded<T: Pod>(source: &[T]) -> [T; MAX_LANES] {
+    let mut padded = [T::zeroed(); MAX_LANES];
+    padded[..source.len()].copy_from_slice(source);
+    padded
+}
+
+/// Four lanes in plain Rust.
+impl Isa for pulp::Scalar128b {
+    type Simd = Self;
+    const HAS_FMA: bool = false;
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+}
+
+/// NEON is part of every AArch64 target, so the portable defaults compile to it.
+#[cfg(target_arch = "aarch64")]
+impl Isa for pulp::aarch64::Neon {
+    type Simd = Self;
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+}
+
+/// Work that can run on any instruction set.
+pub(super) trait WithIsa {
+    type Output;
+
+    fn with<S: Isa>(self, isa: S) -> Self::Output;
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy)]
+pub(super) enum Level {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(pulp::x86::V4),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(x86::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(pulp::aarch64::Neon),
+    Portable,
+}
+
+impl Level {
+    /// The fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let levels = [
+            #[cfg(target_arch = "x86_64")]
+            pulp::x86::V4::try_new().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            x86::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            pulp::aarch64::Neon::try_new().map(Self::Neon),
+            Some(Self::Portable),
+        ];
+        levels.into_iter().flatten()
+    }
+
+    pub fn best() -> Self {
+        Self::available().next().unwrap_or(Self::Portable)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "AVX2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "NEON",
+            Self::Portable => "portable",
+        }
+    }
+
+    pub fn dispatch<W: WithIsa>(self, work: W) -> W::Output {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(isa) => work.with(isa),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(isa) => work.with(isa),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(isa) => work.with(isa),
+            Self::Portable => work.with(pulp::Scalar128b),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct CacheLine([f32; MAX_LANES]);
+
+/// Zeroed working memory that starts on a cache line, so that no vector straddles two.
+pub(super) struct Scratch(Vec<CacheLine>);
+
+impl Scratch {
+    /// Room for `len` values, rounded up to a multiple of [`MAX_LANES`].
+    pub fn new(len: usize) -> Self {
+        Self(vec![CacheLine::zeroed(); len.div_ceil(MAX_LANES)])
+    }
+}
+
+impl Deref for Scratch {
+    type Target = [f32];
+
+    #[inline(always)]
+    fn deref(&self) -> &[f32] {
+        cast_slice(&self.0)
+    }
+}
+
+impl DerefMut for Scratch {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [f32] {
+        cast_slice_mut(&mut self.0)
+    }
+}
