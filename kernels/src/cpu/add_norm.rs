@@ -1,7 +1,7 @@
 //! `fp16/add_norm`: bound by memory.
 //!
 //! A row is read from memory once. The second sweep forms the unrounded sum again from the cached inputs, which
-//! is cheaper than keeping it in float32.
+//! is cheaper than keeping it in float32, and prefetches the next row.
 
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
@@ -36,6 +36,7 @@ impl Kernel for AddNorm {
 #[inline(always)]
 fn add_norm_row<S: Isa, T: Element>(isa: S, op: AddNorm, inputs: [&[T]; 3], outputs: [&mut [T]; 2]) {
     let [x, residual, weight] = inputs.map(|row| &row[..op.hidden]);
+    let next_rows = [&inputs[0][op.x_stride..], &inputs[1][op.residual_stride..]];
     let [out, residual_out] = outputs.map(|row| &mut row[..op.hidden]);
     let mut squares = isa.splat(0.0);
     for at in isa.steps(op.hidden) {
@@ -46,6 +47,9 @@ fn add_norm_row<S: Isa, T: Element>(isa: S, op: AddNorm, inputs: [&[T]; 3], outp
     let factor = norm_factor(squares.sum(), op.hidden, op.epsilon);
     for at in isa.steps(op.hidden) {
         let sum = scaled_sum(isa, &op, &x[at..], &residual[at..]);
+        for row in next_rows {
+            isa.prefetch(row.get(at..=at).unwrap_or_default());
+        }
         (sum * factor * isa.load(&weight[at..])).store(&mut out[at..]);
     }
 }

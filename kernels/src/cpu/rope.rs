@@ -130,7 +130,15 @@ impl<'a> Rotation<'a> {
     /// Rotates the start of `source` into the start of `target`.
     #[inline(always)]
     fn apply<S: Isa, T: Element>(&self, isa: S, source: &[T], target: &mut [T]) {
-        let width = self.op.rotary_width;
+        // A head is only a few vectors, so the published width gets an unrolled copy of the loop.
+        match self.op.rotary_width {
+            64 => self.apply_at_width(isa, 64, source, target),
+            width => self.apply_at_width(isa, width, source, target),
+        }
+    }
+
+    #[inline(always)]
+    fn apply_at_width<S: Isa, T: Element>(&self, isa: S, width: usize, source: &[T], target: &mut [T]) {
         let (source, target) = (&source[..width], &mut target[..width]);
         let (cos, sin) = (&self.cos[..width], &self.sin[..width]);
         match self.op.layout {

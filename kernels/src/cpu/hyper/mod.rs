@@ -9,7 +9,7 @@ use crate::contract::STREAMS;
 use crate::cpu::simd::MAX_LANES;
 
 /// The most tokens that are projected together. Their coefficients then take a lane each.
-const BLOCK: usize = MAX_LANES;
+const BLOCK: usize = 4 * MAX_LANES;
 
 /// A number for each token of a block.
 type PerToken = [f32; BLOCK];

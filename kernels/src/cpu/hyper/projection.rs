@@ -2,15 +2,20 @@
 //!
 //! Both operands are contiguous along the sum, so a register tile holds dot products in the making and neither is
 //! transposed. The streams are widened a slab at a time, which stays in the first-level cache while the
-//! projection's rows pass over it. A token's sums do not depend on which others share its block.
+//! projection's rows pass over it. The projection may outgrow the second-level cache, so each stretch of it
+//! serves the whole block before the next is read. A token's sums do not depend on which others share its block.
+
+use std::ops::Range;
 
 use super::{BLOCK, PerToken};
 use crate::cpu::simd::{Element, Isa, Scratch, vectorized};
 
-/// Channels in a slab.
-const SLAB: usize = 384;
+const SLAB_CHANNELS: usize = 384;
+const SLAB_TOKENS: usize = 16;
 /// Tokens in a register tile.
 const TILE_TOKENS: usize = 4;
+
+type SlabRow = [f32; SLAB_CHANNELS];
 
 /// Projects blocks of tokens on `MIXES` rows.
 pub(super) struct Projector<'a, const MIXES: usize> {
@@ -18,109 +23,144 @@ pub(super) struct Projector<'a, const MIXES: usize> {
     projection: &'a [f32],
     /// A multiple of 32, and so of every vector.
     width: usize,
-    /// `[BLOCK, SLAB]`.
     slab: Scratch,
-    /// `[MIXES, BLOCK]` vectors, whose lanes are still to be summed.
+    /// For each token, a vector for each row and then one for the squares. Their lanes are summed at the end.
     sums: Scratch,
 }
 
 impl<'a, const MIXES: usize> Projector<'a, MIXES> {
-    pub fn new<S: Isa>(projection: &'a [f32], width: usize) -> Self {
-        Self {
-            projection,
-            width,
-            slab: Scratch::new(BLOCK * SLAB),
-            sums: Scratch::new(MIXES * BLOCK * S::LANES),
-        }
+    /// A projector for blocks of up to `tokens` tokens.
+    pub fn new<S: Isa>(projection: &'a [f32], width: usize, tokens: usize) -> Self {
+        let slab = Scratch::new(tokens.min(SLAB_TOKENS) * SLAB_CHANNELS);
+        Self { projection, width, slab, sums: Scratch::new(tokens * Self::sums_per_token::<S>()) }
     }
 
-    /// The products and the sums of squares of up to [`BLOCK`] tokens.
+    const fn sums_per_token<S: Isa>() -> usize {
+        (MIXES + 1) * S::LANES
+    }
+
+    /// The products and the sums of squares of one block.
     pub fn project<S: Isa, T: Element>(&mut self, isa: S, streams: &[T]) -> ([PerToken; MIXES], PerToken) {
         let (width, tokens) = (self.width, streams.len() / self.width);
-        let mut squares = [isa.splat(0.0); BLOCK];
         self.sums.fill(0.0);
-        for start in (0..width).step_by(SLAB) {
-            let end = width.min(start + SLAB);
-            let slab = self.slab.as_chunks_mut::<SLAB>().0;
-            vectorized!(isa, {
-                for ((token, widened), squares) in streams.chunks_exact(width).zip(slab).zip(&mut squares) {
-                    let mut sum = isa.splat(0.0);
-                    for (source, target) in
-                        token[start..end].chunks_exact(S::LANES).zip(widened.chunks_exact_mut(S::LANES))
-                    {
-                        let value = isa.load(source);
-                        value.store(target);
-                        sum = value.mul_add(value, sum);
+        for start in (0..width).step_by(SLAB_CHANNELS) {
+            let channels = start..width.min(start + SLAB_CHANNELS);
+            for first in (0..tokens).step_by(SLAB_TOKENS) {
+                let slab_tokens = first..tokens.min(first + SLAB_TOKENS);
+                vectorized!(isa, self.fill_slab(isa, streams, slab_tokens.clone(), channels.clone()));
+                // The next slab has the next tokens, or else the first ones' next channels.
+                let next =
+                    if slab_tokens.end < tokens { slab_tokens.end * width + start } else { channels.end };
+                let mut upcoming = streams[next..].chunks(width).take(SLAB_TOKENS);
+                let mut prefetch = |count| {
+                    for token in upcoming.by_ref().take(count) {
+                        isa.prefetch(&token[..token.len().min(SLAB_CHANNELS)]);
                     }
-                    *squares = *squares + sum;
-                    isa.prefetch(&token[end..width.min(end + SLAB)]);
-                }
-            });
-            match (MIXES.is_multiple_of(6), S::MANY_REGISTERS) {
-                (true, true) => self.add_slab::<S, 6>(isa, tokens, start, end),
-                (true, false) => self.add_slab::<S, 3>(isa, tokens, start, end),
-                (false, true) => self.add_slab::<S, 4>(isa, tokens, start, end),
-                (false, false) => self.add_slab::<S, 2>(isa, tokens, start, end),
+                };
+                let add_slab = match (MIXES.is_multiple_of(6), S::MANY_REGISTERS) {
+                    (true, true) => Self::add_slab::<S, 6>,
+                    (true, false) => Self::add_slab::<S, 3>,
+                    (false, true) => Self::add_slab::<S, 4>,
+                    (false, false) => Self::add_slab::<S, 2>,
+                };
+                add_slab(self, isa, slab_tokens, channels.clone(), &mut prefetch);
             }
         }
-        let (mut products, mut totals) = ([[0.0; BLOCK]; MIXES], [0.0; BLOCK]);
+        let (mut products, mut squares) = ([[0.0; BLOCK]; MIXES], [0.0; BLOCK]);
         vectorized!(isa, {
-            for token in 0..tokens {
-                totals[token] = squares[token].sum();
-                for (mix, products) in products.iter_mut().enumerate() {
-                    products[token] = isa.load(&self.sums[(mix * BLOCK + token) * S::LANES..]).sum();
+            for (token, sums) in self.sums.chunks_exact(Self::sums_per_token::<S>()).take(tokens).enumerate()
+            {
+                for (row, sum) in products.iter_mut().chain([&mut squares]).zip(sums.chunks_exact(S::LANES)) {
+                    row[token] = isa.load(sum).sum();
                 }
             }
         });
-        (products, totals)
+        (products, squares)
     }
 
-    fn add_slab<S: Isa, const ROWS: usize>(&mut self, isa: S, tokens: usize, start: usize, end: usize) {
-        let slab = self.slab.as_chunks().0;
-        let tiled = tokens - tokens % TILE_TOKENS;
-        for (group, sums) in self.sums.chunks_exact_mut(ROWS * BLOCK * S::LANES).enumerate() {
-            let rows =
-                std::array::from_fn(|row| &self.projection[(group * ROWS + row) * self.width..][start..end]);
-            for token in (0..tiled).step_by(TILE_TOKENS) {
-                add_tile::<S, ROWS, TILE_TOKENS>(isa, &rows, &slab[token..], &mut sums[token * S::LANES..]);
+    /// Widens a slab, and adds up its squares.
+    #[inline(always)]
+    fn fill_slab<S: Isa, T: Element>(
+        &mut self,
+        isa: S,
+        streams: &[T],
+        tokens: Range<usize>,
+        channels: Range<usize>,
+    ) {
+        for (token, row) in tokens.zip(self.slab.as_chunks_mut::<SLAB_CHANNELS>().0) {
+            let source = &streams[token * self.width..][channels.clone()];
+            let mut squares = isa.splat(0.0);
+            for (source, target) in source.chunks_exact(S::LANES).zip(row.chunks_exact_mut(S::LANES)) {
+                let value = isa.load(source);
+                value.store(target);
+                squares = value.mul_add(value, squares);
             }
-            for token in tiled..tokens {
-                add_tile::<S, ROWS, 1>(isa, &rows, &slab[token..], &mut sums[token * S::LANES..]);
+            squares.add_to(&mut self.sums[token * Self::sums_per_token::<S>() + MIXES * S::LANES..]);
+        }
+    }
+
+    /// Multiplies the slab by `ROWS` rows at a time, with a share of the prefetching before each tile.
+    fn add_slab<S: Isa, const ROWS: usize>(
+        &mut self,
+        isa: S,
+        tokens: Range<usize>,
+        channels: Range<usize>,
+        prefetch: &mut dyn FnMut(usize),
+    ) {
+        let slab = &self.slab.as_chunks().0[..tokens.len()];
+        for first_row in (0..MIXES).step_by(ROWS) {
+            let rows = std::array::from_fn(|row| {
+                &self.projection[(first_row + row) * self.width..][channels.clone()]
+            });
+            let mut done = 0;
+            while done < slab.len() {
+                let sums = &mut self.sums
+                    [(tokens.start + done) * Self::sums_per_token::<S>() + first_row * S::LANES..];
+                prefetch((TILE_TOKENS * ROWS).div_ceil(MIXES));
+                done += if slab.len() - done >= TILE_TOKENS {
+                    Self::add_tile::<S, ROWS, TILE_TOKENS>(isa, &rows, &slab[done..], sums)
+                } else {
+                    Self::add_tile::<S, ROWS, 1>(isa, &rows, &slab[done..], sums)
+                };
             }
         }
     }
-}
 
-/// Adds the lanewise products of `rows` and the slab's first `TOKENS` tokens to `sums`, `[ROWS, BLOCK]` vectors.
-fn add_tile<S: Isa, const ROWS: usize, const TOKENS: usize>(
-    isa: S,
-    rows: &[&[f32]; ROWS],
-    slab: &[[f32; SLAB]],
-    sums: &mut [f32],
-) {
-    vectorized!(isa, {
-        let (slab, depth) = (&slab[..TOKENS], rows[0].len().min(SLAB));
-        let rows = rows.map(|row| &row[..depth]);
-        let mut tile = [[isa.splat(0.0); TOKENS]; ROWS];
-        for step in 0..depth / S::LANES {
-            let lanes = step * S::LANES..(step + 1) * S::LANES;
-            let mut weights = [isa.splat(0.0); ROWS];
-            for row in 0..ROWS {
-                weights[row] = isa.load(&rows[row][lanes.clone()]);
+    /// Adds the lanewise products of `rows` and the slab's first `TOKENS` tokens to `sums`, and gives `TOKENS`.
+    fn add_tile<S: Isa, const ROWS: usize, const TOKENS: usize>(
+        isa: S,
+        rows: &[&[f32]; ROWS],
+        slab: &[SlabRow],
+        sums: &mut [f32],
+    ) -> usize {
+        vectorized!(isa, {
+            // Equal, bounded lengths let the compiler drop the loop's bounds checks.
+            let (slab, depth) = (&slab[..TOKENS], rows[0].len().min(SLAB_CHANNELS));
+            let mut rows = *rows;
+            for row in &mut rows {
+                *row = &row[..depth];
             }
-            for token in 0..TOKENS {
-                let value = isa.load(&slab[token][lanes.clone()]);
-                for row in 0..ROWS {
-                    tile[row][token] = value.mul_add(weights[row], tile[row][token]);
+            let mut tile = [[isa.splat(0.0); ROWS]; TOKENS];
+            for step in 0..depth / S::LANES {
+                let lanes = step * S::LANES..(step + 1) * S::LANES;
+                let mut weights = [isa.splat(0.0); ROWS];
+                for (weight, row) in weights.iter_mut().zip(rows) {
+                    *weight = isa.load(&row[lanes.clone()]);
+                }
+                for token in 0..TOKENS {
+                    let value = isa.load(&slab[token][lanes.clone()]);
+                    for row in 0..ROWS {
+                        tile[token][row] = value.mul_add(weights[row], tile[token][row]);
+                    }
                 }
             }
-        }
-        let sums = &mut sums[..((ROWS - 1) * BLOCK + TOKENS) * S::LANES];
-        for (row, tile) in tile.iter().enumerate() {
-            for (token, &sum) in tile.iter().enumerate() {
-                let target = &mut sums[(row * BLOCK + token) * S::LANES..];
-                (isa.load(target) + sum).store(target);
+            for (token, products) in tile.iter().enumerate() {
+                let sums = &mut sums[token * Self::sums_per_token::<S>()..][..ROWS * S::LANES];
+                for (product, sum) in products.iter().zip(sums.chunks_exact_mut(S::LANES)) {
+                    product.add_to(sum);
+                }
             }
-        }
-    });
+        });
+        TOKENS
+    }
 }

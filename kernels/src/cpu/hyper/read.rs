@@ -75,13 +75,15 @@ struct Reader<'a, T, const ROWS: usize> {
     /// One for pre's rows, and in `hc/pre` one each for post's and comb's.
     alpha: &'a [f32],
     norm_factors: Option<&'a [f32]>,
-    /// Tokens in a block: fewer than [`BLOCK`] if threads would otherwise be idle.
+    /// Tokens in a block: at most [`BLOCK`], and fewer if threads would otherwise be idle.
     block: usize,
 }
 
 impl<'a, T: Element, const ROWS: usize> Reader<'a, T, ROWS> {
     fn new(op: HcHead, inputs: &'a Tensors, has_norm_factor: bool) -> Result<Self, KernelError> {
         let alpha = inputs.require("alpha")?;
+        // The head's small projection stays in the cache, where a few tokens can stay beside it.
+        let largest_block = if ROWS == MIXES { BLOCK } else { 4 };
         Ok(Self {
             op,
             streams: inputs.require("streams")?.elements(),
@@ -93,12 +95,16 @@ impl<'a, T: Element, const ROWS: usize> Reader<'a, T, ROWS> {
             } else {
                 None
             },
-            block: op.tokens.div_ceil(rayon::current_num_threads()).next_power_of_two().clamp(4, BLOCK),
+            block: op
+                .tokens
+                .div_ceil(rayon::current_num_threads())
+                .next_multiple_of(4)
+                .clamp(4, largest_block),
         })
     }
 
     fn projector<S: Isa>(&self) -> Projector<'a, ROWS> {
-        Projector::new::<S>(self.projection, STREAMS * self.op.hidden)
+        Projector::new::<S>(self.projection, STREAMS * self.op.hidden, self.block)
     }
 
     fn blocks_per_task(&self) -> usize {

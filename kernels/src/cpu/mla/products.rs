@@ -21,12 +21,12 @@ pub(super) fn add_logits<S: Isa, const KEYS: usize, const VECTORS: usize>(
     logits: &mut [PanelRow],
 ) {
     vectorized!(isa, {
-        let entries = &entries[..KEYS];
+        let columns = entries[..KEYS].as_flattened()[first_channel..].windows((KEYS - 1) * WIDTH + 1);
         let mut sums = [[isa.splat(0.0); VECTORS]; KEYS];
-        for (channel, rows) in (first_channel..WIDTH).zip(queries.chunks_exact(VECTORS * S::LANES)) {
+        for (column, rows) in columns.zip(queries.chunks_exact(VECTORS * S::LANES)) {
             let rows = isa.load_several::<VECTORS>(rows);
             for key in 0..KEYS {
-                let entry = isa.splat(entries[key][channel]);
+                let entry = isa.splat(column[key * WIDTH]);
                 for vector in 0..VECTORS {
                     sums[key][vector] = rows[vector].mul_add(entry, sums[key][vector]);
                 }
@@ -34,7 +34,7 @@ pub(super) fn add_logits<S: Isa, const KEYS: usize, const VECTORS: usize>(
         }
         for (sums, logits) in sums.iter().zip(&mut logits[..KEYS]) {
             for (&sum, logits) in sums.iter().zip(logits.chunks_exact_mut(S::LANES)) {
-                (isa.load(logits) + sum).store(logits);
+                sum.add_to(logits);
             }
         }
     });

@@ -57,6 +57,12 @@ impl<S: Isa> Vector<S> {
         }
     }
 
+    /// Adds the lanes to the start of `target`.
+    #[inline(always)]
+    pub fn add_to(self, target: &mut [f32]) {
+        (self.isa.load(target) + self).store(target);
+    }
+
     /// `self · factor + addend`, fused where the processor can.
     #[inline(always)]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
