@@ -7,14 +7,18 @@ mod call;
 mod dtype;
 mod file;
 mod minifloat;
+mod quantize;
 mod random;
 mod storage;
 mod tensor;
+mod text;
 
 pub use atomic::write_atomically;
 pub use call::{Call, CallError, Setting, Settings, Tensors};
 pub use dtype::DType;
 pub use file::{FileError, TensorFile};
 pub use minifloat::FloatFormat;
+pub use quantize::{Quantizer, ScaleRule};
 pub use random::Generator;
 pub use tensor::{Tensor, TensorError};
+pub use text::read_text;

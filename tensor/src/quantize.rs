@@ -1,0 +1,75 @@
+//! Group quantisation to FP8 and FP4, with the float32 steps that decide the bits.
+//!
+//! ```text
+//! A = max(max|x|, floor),   s = A / largest,   optionally s ← 2^ceil(log2 s)
+//! code = round(clamp(x / s, ±largest)),   x̂ = s · value(code)
+//! ```
+
+use crate::FloatFormat;
+
+/// How a scale follows from a group's largest magnitude.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScaleRule {
+    /// `A / largest`, as V3 computes it.
+    Quotient,
+    /// `A · (1 / largest)`, as V3.2 and V4 compute it; the last bit can differ.
+    Reciprocal,
+    /// The reciprocal form, rounded up to a power of two (ue8m0).
+    PowerOfTwo,
+}
+
+/// One scale for each run of channels. The last run of a row may be shorter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Quantizer {
+    /// The format of the codes.
+    pub format: FloatFormat,
+    /// Channels to a scale.
+    pub group: usize,
+    /// How the scale is formed.
+    pub scale_rule: ScaleRule,
+    /// The least `A`, which keeps an all-zero group from dividing by 0.
+    pub floor: f32,
+}
+
+impl Quantizer {
+    /// DeepSeek's e4m3 quantiser.
+    pub const fn fp8(group: usize, scale_rule: ScaleRule) -> Self {
+        Self { format: FloatFormat::E4M3, group, scale_rule, floor: 1e-4 }
+    }
+
+    /// V4's e2m1 quantiser, with a ue8m0 scale for each 32 channels.
+    pub const fn fp4() -> Self {
+        let floor = 6.0 * f32::MIN_POSITIVE;
+        Self { format: FloatFormat::E2M1, group: 32, scale_rule: ScaleRule::PowerOfTwo, floor }
+    }
+
+    /// The scale of one group or block.
+    pub fn scale(&self, values: impl IntoIterator<Item = f64>) -> f32 {
+        let amplitude = values.into_iter().fold(self.floor, |largest, value| largest.max(value.abs() as f32));
+        let largest = self.format.largest() as f32;
+        match self.scale_rule {
+            ScaleRule::Quotient => amplitude / largest,
+            ScaleRule::Reciprocal => amplitude * largest.recip(),
+            // Any mantissa bit carries into the exponent.
+            ScaleRule::PowerOfTwo => {
+                f32::from_bits(((amplitude * largest.recip()).to_bits() + 0x7f_ffff) & !0x7f_ffff)
+            }
+        }
+    }
+
+    /// The code of `value` under `scale`.
+    pub fn code(&self, value: f64, scale: f32) -> u8 {
+        let largest = self.format.largest();
+        self.format.encode(f64::from(value as f32 / scale).clamp(-largest, largest)) as u8
+    }
+
+    /// Replaces each `x` of a row by `x̂`.
+    pub fn round_row(&self, row: &mut [f64]) {
+        for group in row.chunks_mut(self.group) {
+            let scale = self.scale(group.iter().copied());
+            for value in group {
+                *value = f64::from(scale) * self.format.decode(self.code(*value, scale).into());
+            }
+        }
+    }
+}
