@@ -1,0 +1,69 @@
+//! The core of every attention block. Query head `h` uses key head `κ = floor(h · H_kv / H)`.
+//!
+//! ```text
+//! p_{h,·} = softmax over the visible j of (τ · q_h · k_{j,κ}),   o_h = Σ_j p_{h,j} v_{j,κ}
+//! ```
+
+use candle_core::{Result, Tensor};
+
+use super::softmax::softmax;
+use crate::Probe;
+use crate::math::{matrix, tensor};
+
+/// A mask `[T, S]`: 0 where `sees(query, key)`, otherwise `-∞`.
+pub fn mask(queries: usize, keys: usize, sees: impl Fn(usize, usize) -> bool) -> Result<Tensor> {
+    matrix(queries, keys, |query, key| if sees(query, key) { 0.0 } else { f64::NEG_INFINITY })
+}
+
+/// The mask of a chunk that ends the sequence: the last query sees every key, each earlier one a key less.
+pub fn causal_mask(queries: usize, keys: usize) -> Result<Tensor> {
+    mask(queries, keys, |query, key| key + queries <= keys + query)
+}
+
+/// The mask under which each query sees only its selected keys.
+pub fn selection_mask(selection: &[Vec<usize>], keys: usize) -> Result<Tensor> {
+    let mut mask = vec![f64::NEG_INFINITY; selection.len() * keys];
+    for (query, selected) in selection.iter().enumerate() {
+        selected.iter().for_each(|key| mask[query * keys + key] = 0.0);
+    }
+    tensor(mask, (selection.len(), keys))
+}
+
+/// What the queries attend to.
+pub struct Context<'a> {
+    /// `[S, H_kv, d_k]`.
+    pub keys: &'a Tensor,
+    /// `[S, H_kv, d_v]`.
+    pub values: &'a Tensor,
+    /// `[T, S]`.
+    pub mask: &'a Tensor,
+    /// `[H]`: a logit for each head, not scaled by `τ`.
+    pub sinks: Option<&'a Tensor>,
+}
+
+/// The outputs `[T, H, d_v]` and log-sum-exps `[T, H]` of queries `[T, H, d_k]`.
+pub fn attend(at: &Probe, q: &Tensor, context: &Context, scale: f64) -> Result<(Tensor, Tensor)> {
+    let (tokens, heads, _) = q.dims3()?;
+    let (keys, key_heads, _) = context.keys.dims3()?;
+    let group = heads / key_heads;
+    // Products run with the key head as the batch: [T, H, n] ↔ [H_kv, T · group, n].
+    let by_key_head = |x: &Tensor| x.reshape((tokens, key_heads, group, ()))?.transpose(0, 1)?.flatten(1, 2);
+    let by_token = |x: Tensor| x.reshape((key_heads, tokens, group, ()))?.transpose(0, 1)?.flatten(1, 2);
+
+    let scale = at.wide().given("softmax_scale", tensor(vec![scale], 1)?)?;
+    let mask = at.given("mask", context.mask.clone())?;
+    let dots =
+        by_token(at.product("dots", &by_key_head(q)?, &context.keys.transpose(0, 1)?.contiguous()?.t()?)?)?;
+    let logits = at.value("logits", dots.broadcast_mul(&scale)?)?; // [T, H, S]
+    let logits = logits.broadcast_add(&mask.reshape((tokens, 1, keys))?)?;
+    let sinks = context.sinks.map(|sinks| sinks.reshape((1, heads, 1))).transpose()?;
+    let softmax = softmax(&at.enter("softmax"), &logits, sinks.as_ref())?;
+    let values = context.values.transpose(0, 1)?.contiguous()?;
+    let out = by_token(at.product("mix", &by_key_head(&softmax.probabilities)?, &values)?)?;
+    Ok((out, softmax.lse.squeeze(2)?))
+}
+
+/// `W_h x_h` for each head: `x` is `[T, H, in]` and `weights` is `[H, out, in]`.
+pub fn per_head(at: &Probe, leaf: &str, weights: &Tensor, x: &Tensor) -> Result<Tensor> {
+    at.product(leaf, &x.transpose(0, 1)?, &weights.contiguous()?.t()?)?.transpose(0, 1)
+}

@@ -1,0 +1,143 @@
+//! V4's attention: a sliding window plus compressed entries, with one key head whose keys are also its values.
+//!
+//! ```text
+//! c^Q = N(W_qa x; w_q),   q_h = T_t N((W_qb c^Q)_h),   v_t = T_t N(W_kv x; w_kv)        T turns the last d_r
+//! M   = the last W of the v_j, and the entries g_j closed by token t (at m = 4, the indexer's choice of them)
+//! o_h = T_t⁻¹ Σ_{v ∈ M} E_v · v / (exp(sink_h) + Σ_{v ∈ M} E_v),   E_v = exp(q_h · v / sqrt(D))
+//! y   = W_ob [A_0 ō_0; …; A_{G−1} ō_{G−1}]          ō_g: a run of heads; A_g: its rows of W_oa
+//! ```
+
+use candle_core::{Result, Tensor};
+use dsconform_tensor::Quantizer;
+use serde::Serialize;
+
+use super::attention::{Context, attend, mask, selection_mask};
+use super::compressor::Compressor;
+use super::indexer::{Indexer, IndexerInputs};
+use super::norm::{learned_norm, rms_norm};
+use super::quantize::quantized;
+use super::rope::Rotary;
+use crate::math::{join, split};
+use crate::{Chunk, LayerState, Probe, Scope};
+
+/// The settings of V4's attention in one layer.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct CompressedAttention {
+    /// `H`.
+    pub heads: usize,
+    /// `D`.
+    pub head_width: usize,
+    /// The width of `c^Q`.
+    pub query_rank: usize,
+    /// `W`.
+    pub window: usize,
+    /// `m`: 0 for the window alone, otherwise the tokens in an entry.
+    pub ratio: usize,
+    /// The rotation of everything in this layer, the window included.
+    pub rotary: Rotary,
+    /// `G`.
+    pub output_groups: usize,
+    /// The rows of each `A_g`.
+    pub output_rank: usize,
+    /// `ε` of the norms inside.
+    pub epsilon: f64,
+    /// Without one, every closed entry is visible.
+    pub indexer: Option<Indexer>,
+    /// The rounding of the unrotated channels of `v_t` and `g_j`.
+    #[serde(skip)]
+    pub cache_quantizer: Option<Quantizer>,
+}
+
+impl CompressedAttention {
+    /// This layer's compressor for entries of `width`, if it compresses.
+    pub fn compressor(&self, width: usize) -> Option<Compressor<'_>> {
+        (self.ratio > 0).then_some(Compressor {
+            ratio: self.ratio,
+            width,
+            rotary: &self.rotary,
+            epsilon: self.epsilon,
+        })
+    }
+
+    /// The output `[T, d]` for the normalised input `x`.
+    pub fn forward(
+        &self,
+        layer: &Scope,
+        x: &Tensor,
+        chunk: &Chunk,
+        state: &mut LayerState,
+    ) -> Result<Tensor> {
+        let (at, tokens) = (layer.enter("attn"), x.dim(0)?);
+        let rotation = self.rotary.at(layer, &chunk.positions)?;
+
+        let q_latent =
+            at.given("q_latent", learned_norm(&at, "q_norm", &at.linear("wq_a", x)?, self.epsilon)?)?;
+        let q = at.linear("wq_b", &q_latent)?.reshape((tokens, self.heads, ()))?;
+        let q = rotation.apply_to_last(
+            &at,
+            "q_rope",
+            &rms_norm(&at.enter("head_norm"), &q, None, self.epsilon)?,
+        )?;
+        let v = at.given("latent", learned_norm(&at, "kv_norm", &at.linear("wkv", x)?, self.epsilon)?)?;
+        let v = rotation.apply_to_last(&at, "k_rope", &v.unsqueeze(1)?)?.squeeze(1)?;
+
+        let mut keys = state.entries.append(&self.cached(&at, "cached_window", &v)?)?;
+        state.entries.keep_last(self.window - 1)?;
+        let earlier = keys.dim(0)? - tokens;
+        let mut visible = mask(tokens, keys.dim(0)?, |t, j| (j..j + self.window).contains(&(earlier + t)))?;
+        let inputs = IndexerInputs { x, q_latent: &q_latent, rotation: &rotation };
+        if let Some((entries, mask)) = self.compressed(layer, &inputs, &chunk.positions, state)? {
+            (keys, visible) = (Tensor::cat(&[keys, entries], 0)?, join(&visible, &mask)?);
+        }
+
+        let (keys, sinks) = (keys.unsqueeze(1)?, at.weight("attn_sink")?);
+        let context = Context { keys: &keys, values: &keys, mask: &visible, sinks: Some(&sinks) };
+        let (heads, _) = attend(&at, &q, &context, self.rotary.softmax_scale(self.head_width))?;
+        let heads =
+            rotation.inverse()?.apply_to_last(&at, "unrotated", &at.given("rotated_heads", heads)?)?;
+        self.output(&at, &at.given("heads", heads)?)
+    }
+
+    /// Every entry so far and its mask `[T, entries]`, if there is one.
+    fn compressed(
+        &self,
+        layer: &Scope,
+        inputs: &IndexerInputs,
+        positions: &[usize],
+        state: &mut LayerState,
+    ) -> Result<Option<(Tensor, Tensor)>> {
+        let Some(compressor) = self.compressor(self.head_width) else { return Ok(None) };
+        let (at, own) = (layer.enter("attn.compressor"), &mut state.compressor);
+        if let Some(new) = compressor.forward(&at, inputs.x, positions, own)? {
+            own.entries.append(&self.cached(&at, "cached", &new)?)?;
+        }
+        let count = own.entries.all().map_or(Ok(0), |entries| entries.dim(0))?;
+        let earlier = count * self.ratio + own.open_positions.len() - positions.len();
+        let mut visible = mask(positions.len(), count, |t, j| j < (earlier + t + 1) / self.ratio)?;
+
+        if let Some(indexer) = &self.indexer {
+            let (at, index) = (layer.enter("indexer"), &mut state.index_compressor);
+            let compressor = Compressor { width: indexer.width, ..compressor };
+            if let Some(new) = compressor.forward(&at.enter("compressor"), inputs.x, positions, index)? {
+                index.entries.append(&indexer.encode(&at, "k", new)?)?;
+            }
+            visible =
+                selection_mask(&indexer.select_entries(&at, inputs, index.entries.all(), &visible)?, count)?;
+        }
+        Ok(own.entries.all().map(|entries| (entries.clone(), visible)))
+    }
+
+    fn cached(&self, at: &Probe, leaf: &str, entries: &Tensor) -> Result<Tensor> {
+        let (plain, rotated) = split(entries, self.head_width - self.rotary.width)?;
+        join(&quantized(at, leaf, plain, self.cache_quantizer)?, &rotated)
+    }
+
+    fn output(&self, at: &Scope, heads: &Tensor) -> Result<Tensor> {
+        let (runs, down) = (heads.reshape((heads.dim(0)?, self.output_groups, ()))?, at.matrix("wo_a")?);
+        let low_rank = (0..self.output_groups).map(|group| {
+            let rows = down.rows(group * self.output_rank..(group + 1) * self.output_rank)?;
+            at.project(&format!("wo_a.{group}"), &rows, &runs.get_on_dim(1, group)?)
+        });
+        at.linear("wo_b", &Tensor::cat(&low_rank.collect::<Result<Vec<_>>>()?, 1)?)
+    }
+}

@@ -1,0 +1,100 @@
+//! V4's compressor, which pools each block of `m` tokens into one entry of width `e`.
+//!
+//! ```text
+//! u_t = W_kv x_t,   z_t = W_gate x_t + ape[t mod m]
+//! p_j = Σ_members softmax(z) ⊙ u                  one softmax for each channel
+//! g_j = T_{jm} N(p_j; w)                          T turns the last d_r channels
+//! ```
+//!
+//! The members of entry `j` are the tokens of block `j`. At `m = 4` the projections are twice as wide: a block
+//! gives its second halves to its own entry and its first halves to the next.
+
+use candle_core::{Result, Tensor};
+
+use super::norm::learned_norm;
+use super::rope::Rotary;
+use super::softmax::softmax;
+use crate::math::split;
+use crate::{Rows, Scope};
+
+/// The ratio at which blocks overlap.
+const OVERLAPPING_RATIO: usize = 4;
+
+/// The settings of a compressor.
+#[derive(Clone, Debug)]
+pub struct Compressor<'a> {
+    /// `m`.
+    pub ratio: usize,
+    /// `e`.
+    pub width: usize,
+    /// The layer's rotation.
+    pub rotary: &'a Rotary,
+    /// `ε` of the norm.
+    pub epsilon: f64,
+}
+
+/// What a compressor carries between calls.
+#[derive(Clone, Debug, Default)]
+pub struct CompressorState {
+    /// The finished entries, as their user stores them.
+    pub entries: Rows,
+    /// `[tokens, 2, width]`: `u` and `z` of the open block, which is never attended to.
+    pub open: Rows,
+    /// The positions of those tokens.
+    pub open_positions: Vec<usize>,
+    /// `[m, 2, e]`: the first halves of the last closed block.
+    pub overlap: Option<Tensor>,
+}
+
+impl Compressor<'_> {
+    /// The width of `u` and `z`.
+    pub fn projected_width(&self) -> usize {
+        if self.ratio == OVERLAPPING_RATIO { 2 * self.width } else { self.width }
+    }
+
+    /// `g_j` as `[blocks, e]` for the blocks that the tokens `x` close, if they close any.
+    pub fn forward(
+        &self,
+        at: &Scope,
+        x: &Tensor,
+        positions: &[usize],
+        state: &mut CompressorState,
+    ) -> Result<Option<Tensor>> {
+        let (wide, m) = (at.wide(), self.ratio);
+        let slots: Vec<usize> =
+            (0..positions.len()).map(|token| (state.open_positions.len() + token) % m).collect();
+        let logits = wide.add("logits", &wide.linear("wgate", x)?, &at.look_up("ape", &slots)?)?;
+        let pending = state.open.append(&Tensor::stack(&[wide.linear("wkv", x)?, logits], 1)?)?;
+        state.open_positions.extend(positions);
+
+        let blocks = state.open_positions.len() / m;
+        if blocks == 0 {
+            return Ok(None);
+        }
+        let starts: Vec<usize> = state.open_positions.drain(..blocks * m).step_by(m).collect();
+        state.open.keep_last(state.open_positions.len())?;
+
+        let mut pooled = Vec::new();
+        for block in 0..blocks {
+            let members = self.members(pending.narrow(0, block * m, m)?, &mut state.overlap)?;
+            let [values, logits] = [0, 1].map(|part| members.get_on_dim(1, part)?.t()); // [e, members]
+            let weights = softmax(&wide.enter("softmax"), &logits?, None)?.probabilities;
+            pooled.push(wide.total("pooled", &wide.value("weighted", (weights * values?)?)?)?.t()?);
+        }
+        let entries = learned_norm(at, "norm", &Tensor::cat(&pooled, 0)?, self.epsilon)?.unsqueeze(1)?;
+        let rotated = self.rotary.at(at, &starts)?.apply_to_last(at, "rotated", &entries)?;
+        Ok(Some(at.given("entries", rotated.squeeze(1)?)?))
+    }
+
+    /// `[members, 2, e]` for one closed block. The first block of a sequence has only its own.
+    fn members(&self, block: Tensor, overlap: &mut Option<Tensor>) -> Result<Tensor> {
+        if self.ratio != OVERLAPPING_RATIO {
+            return Ok(block);
+        }
+        let (first_halves, second_halves) = split(&block, self.width)?;
+        match overlap.replace(first_halves) {
+            Some(previous) => Tensor::cat(&[previous, second_halves], 0),
+            None => Ok(second_halves),
+        }
+    }
+}

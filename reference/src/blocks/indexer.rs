@@ -1,0 +1,115 @@
+//! The indexer of V3.2 and V4, which picks the `K` keys that a query attends to.
+//!
+//! ```text
+//! q^I_h = Q(Had · Rot (W_Iq c^Q)_h),   γ = W_Iw x / sqrt(H_I · d_I)
+//! I_{t,j} = Σ_h γ_h · max(0, q^I_h · k^I_j),   S_t = top_K of I_{t,·} over the visible j
+//!
+//! V3.2:   k^I_t = Q(Had · Rot LN(W_Ik x; w, b))        Rot turns the first d_r channels
+//! V4:     k^I_j = Q(Had · g_j)                         Rot turns the last; g_j is from its own compressor
+//! ```
+
+use candle_core::{Result, Tensor};
+use dsconform_tensor::Quantizer;
+use serde::Serialize;
+
+use super::attention::causal_mask;
+use super::norm::layer_norm;
+use super::quantize::{hadamard, quantized};
+use super::rope::{Layout, Rotation};
+use crate::math::top_k_rows;
+use crate::{Probe, Rows, Scope};
+
+/// `ε` of the V3.2 key's LayerNorm, which no config states.
+const KEY_NORM_EPSILON: f64 = 1e-6;
+
+/// The settings of an indexer.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Indexer {
+    /// `H_I`.
+    pub heads: usize,
+    /// `d_I`.
+    pub width: usize,
+    /// `K`: tokens in V3.2, compressed entries in V4.
+    pub top_k: usize,
+    /// Half-split in V3.2, unlike its attention; interleaved in GLM-5 and V4.
+    pub layout: Layout,
+    /// Whether `Had` is applied.
+    pub hadamard: bool,
+    /// `Q`.
+    #[serde(skip)]
+    pub quantizer: Option<Quantizer>,
+}
+
+/// What the indexer takes from its attention block.
+pub struct IndexerInputs<'a> {
+    /// `[T, d]`: the layer's normalised input.
+    pub x: &'a Tensor,
+    /// `c^Q`.
+    pub q_latent: &'a Tensor,
+    /// The attention's own angles.
+    pub rotation: &'a Rotation,
+}
+
+impl Indexer {
+    /// V3.2: `S_t` among the tokens up to `t`. Nothing forces `t` itself in.
+    pub fn select_tokens(
+        &self,
+        at: &Scope,
+        inputs: &IndexerInputs,
+        cache: &mut Rows,
+    ) -> Result<Vec<Vec<usize>>> {
+        let rotation = inputs.rotation.with_layout(self.layout);
+        let q = rotation.apply_to_first(at, "q_rope", &self.queries(at, inputs)?)?;
+        let k = layer_norm(at, "k_norm", &at.linear("wk", inputs.x)?, KEY_NORM_EPSILON)?;
+        let k = rotation.apply_to_first(at, "k_rope", &k.unsqueeze(1)?)?.squeeze(1)?;
+        let keys = cache.append(&self.encode(at, "k", k)?)?;
+        self.select(at, inputs.x, q, &keys, &causal_mask(inputs.x.dim(0)?, keys.dim(0)?)?)
+    }
+
+    /// V4: `S_t` among the encoded entries `keys` that `mask` leaves visible.
+    pub fn select_entries(
+        &self,
+        at: &Scope,
+        inputs: &IndexerInputs,
+        keys: Option<&Tensor>,
+        mask: &Tensor,
+    ) -> Result<Vec<Vec<usize>>> {
+        let Some(keys) = keys else {
+            return at.choose("ids", mask, None, vec![Vec::new(); inputs.x.dim(0)?]);
+        };
+        let q = inputs.rotation.with_layout(self.layout).apply_to_last(
+            at,
+            "q_rope",
+            &self.queries(at, inputs)?,
+        )?;
+        self.select(at, inputs.x, q, keys, mask)
+    }
+
+    /// `Q(Had · x)`.
+    pub fn encode(&self, at: &Probe, leaf: &str, x: Tensor) -> Result<Tensor> {
+        let x = if self.hadamard { hadamard(at, &format!("{leaf}_hadamard"), &x)? } else { x };
+        at.given(leaf, quantized(at, &format!("{leaf}_quantized"), x, self.quantizer)?)
+    }
+
+    fn queries(&self, at: &Scope, inputs: &IndexerInputs) -> Result<Tensor> {
+        at.linear("wq_b", inputs.q_latent)?.reshape(((), self.heads, self.width))
+    }
+
+    fn select(
+        &self,
+        at: &Scope,
+        x: &Tensor,
+        q: Tensor,
+        keys: &Tensor,
+        mask: &Tensor,
+    ) -> Result<Vec<Vec<usize>>> {
+        let q = self.encode(at, "q", q)?.flatten_to(1)?;
+        let gamma = (at.linear("weights_proj", x)? / ((self.heads * self.width) as f64).sqrt())?;
+        let dots = at.product("dots", &q, &keys.t()?)?.reshape((x.dim(0)?, self.heads, ()))?;
+        let rectified = at.given("rectified", dots.relu()?)?;
+        let scores =
+            at.product("scores", &at.value("gamma", gamma)?.unsqueeze(1)?, &rectified)?.squeeze(1)?;
+        let ranking = (scores + at.given("mask", mask.clone())?)?;
+        at.choose("ids", &ranking, None, top_k_rows(&ranking, self.top_k)?)
+    }
+}

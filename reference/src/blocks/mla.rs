@@ -1,0 +1,188 @@
+//! Multi-head latent attention (V2 to V3.2).
+//!
+//! ```text
+//! c^Q = N(W_qa x; w_q),   q = W_qb c^Q                  or q = W_q x with no query rank
+//! q_h = [q^N_h; q^R_h],   q^R_h ← R_t q^R_h
+//! [c'; k'] = W_kva x,   c_t = N(c'; w_kv),   k^R_t = R_t k'         the cache holds [c_t; k^R_t]
+//!
+//! expanded:   ℓ = τ (q^N_h · U_h c_j + q^R_h · k^R_j),      o_h = Σ_j p_j V_h c_j
+//! absorbed:   ℓ = τ (U_hᵀ q^N_h · c_j + q^R_h · k^R_j),     o_h = V_h Σ_j p_j c_j
+//! y = W_o [o_0; …; o_{H−1}]
+//! ```
+//!
+//! Head `h` owns consecutive rows of `W_kvb`: first `U_h`, then `V_h`.
+
+use candle_core::{Result, Tensor, bail};
+use dsconform_tensor::Quantizer;
+use serde::Serialize;
+
+use super::attention::{Context, attend, causal_mask, per_head, selection_mask};
+use super::indexer::{Indexer, IndexerInputs};
+use super::norm::learned_norm;
+use super::quantize::quantized;
+use super::rope::{Rotary, Rotation};
+use crate::math::{join, matrix, split};
+use crate::{Chunk, LayerState, Probe, Scope};
+
+/// Two orders of the same products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Form {
+    /// Keys and values are expanded from the latent.
+    Expanded,
+    /// The expansion is folded into the query and the output.
+    Absorbed,
+}
+
+/// Which earlier tokens a query may see.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sparsity {
+    /// All of them.
+    Dense,
+    /// Those that this layer's indexer selects.
+    Indexed(Indexer),
+    /// Those that the last layer with an indexer selected.
+    Shared,
+}
+
+/// Llama-4 scaling: the whole query grows by `1 + β · ln(1 + floor(t / length))`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct QueryGrowth {
+    /// `β`.
+    pub beta: f64,
+    /// The position of the first step.
+    pub length: usize,
+}
+
+/// The settings of latent attention.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct LatentAttention {
+    /// `H`.
+    pub heads: usize,
+    /// The width of `c^Q`.
+    pub query_rank: Option<usize>,
+    /// `d_c`, the width of `c_t`.
+    pub latent_width: usize,
+    /// `d_n`, the width of `q^N`.
+    pub plain_width: usize,
+    /// `d_v`.
+    pub value_width: usize,
+    /// The rotation, whose width is `d_r`.
+    pub rotary: Rotary,
+    /// `ε` of the two norms inside.
+    pub epsilon: f64,
+    /// Whether `W_qa`, `W_kva` and `W_o` have a bias.
+    pub biased: bool,
+    /// Llama-4 scaling.
+    pub query_growth: Option<QueryGrowth>,
+    /// Which keys are visible.
+    pub sparsity: Sparsity,
+    /// The rounding of `c_t` in an FP8 cache.
+    #[serde(skip)]
+    pub cache_quantizer: Option<Quantizer>,
+    /// The order of the products.
+    pub form: Form,
+}
+
+impl LatentAttention {
+    /// `d_qk = d_n + d_r`. It sets `τ` in both forms.
+    pub fn query_width(&self) -> usize {
+        self.plain_width + self.rotary.width
+    }
+
+    /// The output `[T, d]` for the normalised input `x`.
+    pub fn forward(
+        &self,
+        layer: &Scope,
+        x: &Tensor,
+        chunk: &mut Chunk,
+        state: &mut LayerState,
+    ) -> Result<Tensor> {
+        let (at, tokens) = (layer.enter("attn"), x.dim(0)?);
+        let rotation = self.rotary.at(layer, &chunk.positions)?;
+
+        let (q_latent, q) = if self.query_rank.is_some() {
+            let compressed = learned_norm(&at, "q_norm", &at.affine("wq_a", x, self.biased)?, self.epsilon)?;
+            let q_latent = at.given("q_latent", compressed)?;
+            (q_latent.clone(), at.linear("wq_b", &q_latent)?)
+        } else {
+            (x.clone(), at.linear("wq", x)?)
+        };
+        let (q_plain, q_rotary) = split(&q.reshape((tokens, self.heads, ()))?, self.plain_width)?;
+        let q = join(&at.given("q_nope", q_plain)?, &rotation.apply(&at, "q_rope", &q_rotary)?)?;
+        let q = self.grown(&at, q, &chunk.positions)?;
+
+        let cache = state.entries.append(&self.cache_entries(&at, x, &rotation)?)?; // [S, d_c + d_r]
+        let keys = cache.dim(0)?;
+        if let Sparsity::Indexed(indexer) = &self.sparsity {
+            let inputs = IndexerInputs { x, q_latent: &q_latent, rotation: &rotation };
+            chunk.selection =
+                Some(indexer.select_tokens(&layer.enter("indexer"), &inputs, &mut state.index_keys)?);
+        }
+        let mask = match (&self.sparsity, &chunk.selection) {
+            (Sparsity::Dense, _) => causal_mask(tokens, keys)?,
+            (_, Some(selection)) => selection_mask(selection, keys)?,
+            (_, None) => {
+                bail!("`{}` needs the keys that an earlier layer's indexer selected", at.name("mask"))
+            }
+        };
+
+        let heads = match self.form {
+            Form::Expanded => self.expanded(&at, &q, &cache, &mask)?,
+            Form::Absorbed => self.absorbed(&at, &q, &cache, &mask)?,
+        };
+        at.affine("wo", &at.given("heads", heads)?.flatten_from(1)?, self.biased)
+    }
+
+    /// `[c_t; k^R_t]` for each token.
+    fn cache_entries(&self, at: &Scope, x: &Tensor, rotation: &Rotation) -> Result<Tensor> {
+        let (latent, key) = split(&at.affine("wkv_a", x, self.biased)?, self.latent_width)?;
+        let latent = at.given("latent", learned_norm(at, "kv_norm", &latent, self.epsilon)?)?;
+        let key = rotation.apply(at, "k_rope", &key.unsqueeze(1)?)?.squeeze(1)?;
+        join(&quantized(at, "cached_latent", latent, self.cache_quantizer)?, &key)
+    }
+
+    fn grown(&self, at: &Probe, q: Tensor, positions: &[usize]) -> Result<Tensor> {
+        let Some(QueryGrowth { beta, length }) = self.query_growth else { return Ok(q) };
+        let growth =
+            matrix(positions.len(), 1, |token, _| 1.0 + beta * ((positions[token] / length) as f64).ln_1p())?;
+        at.value("q_grown", q.broadcast_mul(&at.value("growth", growth)?.unsqueeze(2)?)?)
+    }
+
+    fn expanded(&self, at: &Scope, q: &Tensor, cache: &Tensor, mask: &Tensor) -> Result<Tensor> {
+        let (latent, k_rotary) = split(cache, self.latent_width)?;
+        let expansion = at.linear("wkv_b", &latent)?.reshape((cache.dim(0)?, self.heads, ()))?;
+        let (k_plain, values) = split(&expansion, self.plain_width)?;
+        let (k_plain, values) = (at.given("k_nope", k_plain)?, at.given("values", values)?);
+        let keys = join(&k_plain, &k_rotary.unsqueeze(1)?.repeat((1, self.heads, 1))?)?;
+        let context = Context { keys: &keys, values: &values, mask, sinks: None };
+        Ok(attend(at, q, &context, self.rotary.softmax_scale(self.query_width()))?.0)
+    }
+
+    fn absorbed(&self, at: &Scope, q: &Tensor, cache: &Tensor, mask: &Tensor) -> Result<Tensor> {
+        let rows = self.plain_width + self.value_width;
+        let expansion = at.matrix("wkv_b")?.rows(0..self.heads * rows)?.reshape((self.heads, rows, ()))?;
+        let (key_rows, value_rows) = split(&expansion.t()?, self.plain_width)?; // U_hᵀ, V_hᵀ
+        let (q_plain, q_rotary) = split(q, self.plain_width)?;
+        let q = join(&per_head(at, "q_absorbed", &key_rows, &q_plain)?, &q_rotary)?;
+        let scale = self.rotary.softmax_scale(self.query_width());
+        let (latents, _) = attend_to_cache(at, &q, cache, self.latent_width, mask, scale)?;
+        per_head(at, "values_absorbed", &value_rows.t()?, &latents)
+    }
+}
+
+/// What a decode kernel computes: absorbed queries `[T, H, d_c + d_r]` over the latent cache `[S, d_c + d_r]`.
+///
+/// Returns the weighted latents `[T, H, d_c]` and the log-sum-exps `[T, H]`.
+pub fn attend_to_cache(
+    at: &Probe,
+    q: &Tensor,
+    cache: &Tensor,
+    latent_width: usize,
+    mask: &Tensor,
+    scale: f64,
+) -> Result<(Tensor, Tensor)> {
+    let keys = cache.unsqueeze(1)?;
+    attend(at, q, &Context { keys: &keys, values: &split(&keys, latent_width)?.0, mask, sinks: None }, scale)
+}

@@ -1,0 +1,110 @@
+//! Routing: which `k` of the `E` experts a token goes to, and with what weights.
+//!
+//! ```text
+//! a = softmax(z),  σ(z)  or  sqrt(ln(1 + e^z))          scores of the logits z
+//! r = a + b                                             the bias ranks, and never enters a weight
+//! a group is worth its largest r (group_limited_greedy), or the sum of its two largest (noaux_tc)
+//! S = top_k of r within the best groups                 the others rank as −∞, since r can be negative
+//! w_e = f · a_e,   divided by Σ_S a if normalised
+//! ```
+
+use candle_core::{Result, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::softmax::softmax;
+use crate::math::{matrix, sigmoid, softplus, top_k, top_k_rows};
+use crate::{GroupChoice, Probe};
+
+/// The function from logits to scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scoring {
+    /// V1 and V2.
+    Softmax,
+    /// V3 and V3.2.
+    Sigmoid,
+    /// V4.
+    SqrtSoftplus,
+}
+
+/// How groups limit the choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Method {
+    /// They do not.
+    Greedy,
+    /// A group is worth its best expert.
+    GroupLimitedGreedy,
+    /// A group is worth its two best experts.
+    NoauxTc,
+}
+
+/// The settings of a router.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Router {
+    /// The scores.
+    pub scoring: Scoring,
+    /// The rule for groups.
+    pub method: Method,
+    /// The number of equal runs of experts.
+    pub groups: usize,
+    /// How many of them a token may use.
+    pub kept_groups: usize,
+    /// `k`.
+    pub top_k: usize,
+    /// Whether the chosen scores are divided by their sum.
+    pub normalize: bool,
+    /// `f`.
+    pub scale: f64,
+}
+
+impl Router {
+    /// `a`, for logits `[T, E]`.
+    pub fn scores(&self, at: &Probe, logits: &Tensor) -> Result<Tensor> {
+        match self.scoring {
+            Scoring::Softmax => {
+                at.value("scores", softmax(&at.enter("softmax"), logits, None)?.probabilities)
+            }
+            Scoring::Sigmoid => at.function("scores", logits, sigmoid),
+            Scoring::SqrtSoftplus => at.function("scores", logits, |z| softplus(z).sqrt()),
+        }
+    }
+
+    /// `S` for each token. Ties go to the lower index.
+    pub fn select(&self, at: &Probe, scores: &Tensor, bias: Option<&Tensor>) -> Result<Vec<Vec<usize>>> {
+        let ranking = match bias {
+            Some(bias) => at.add("ranking", scores, &at.given("bias", bias.clone())?)?,
+            None => scores.clone(),
+        };
+        if self.method == Method::Greedy || self.kept_groups >= self.groups {
+            return at.choose("ids", &ranking, None, top_k_rows(&ranking, self.top_k)?);
+        }
+        let (tokens, experts) = ranking.dims2()?;
+        let (rows, size) = (ranking.to_vec2::<f64>()?, experts / self.groups);
+        let counted = if self.method == Method::NoauxTc { 2 } else { 1 };
+        let worth = matrix(tokens, self.groups, |token, group| {
+            let members = &rows[token][group * size..][..size];
+            top_k(members, counted).into_iter().map(|member| members[member]).sum()
+        })?;
+        let worth = at.value("group_worth", worth)?;
+        let kept = top_k_rows(&worth, self.kept_groups)?;
+        let eligible = matrix(tokens, experts, |token, expert| {
+            if kept[token].contains(&(expert / size)) { rows[token][expert] } else { f64::NEG_INFINITY }
+        })?;
+        let chosen = top_k_rows(&at.given("eligible", eligible)?, self.top_k)?;
+        at.choose("ids", &ranking, Some(GroupChoice { worth: &worth, kept: self.kept_groups }), chosen)
+    }
+
+    /// `w` as `[T, k]`, in the order of `chosen`.
+    pub fn weights(&self, at: &Probe, scores: &Tensor, chosen: &[Vec<usize>]) -> Result<Tensor> {
+        let rows = scores.to_vec2::<f64>()?;
+        let picked = matrix(chosen.len(), self.top_k, |token, slot| {
+            chosen[token].get(slot).map_or(f64::NAN, |&expert| rows[token][expert]) // NaN scores choose nothing
+        })?;
+        let mut weights = at.given("chosen_scores", picked)?;
+        if self.normalize {
+            weights = weights.broadcast_div(&(at.total("sum", &weights)? + 1e-20)?)?;
+        }
+        at.value("weights", (weights * self.scale)?)
+    }
+}

@@ -1,0 +1,107 @@
+//! A whole model's settings, resolved layer by layer. Each block's own settings sit beside its equations.
+
+use serde::Serialize;
+
+use crate::blocks::compressed_attention::CompressedAttention;
+use crate::blocks::hyper::HyperConnections;
+use crate::blocks::mha::MultiHeadAttention;
+use crate::blocks::mla::LatentAttention;
+use crate::blocks::moe::Experts;
+use crate::blocks::overflow::OverflowScaling;
+use crate::blocks::rope::Rotary;
+
+/// The generation of the architecture. Kimi-K2 and Mistral's MLA models are V3; GLM-5 is V3.2.
+#[allow(missing_docs, reason = "the variants are the models' names")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Family {
+    V1,
+    V2,
+    V3,
+    #[serde(rename = "V3.2")]
+    V32,
+    V4,
+}
+
+/// A layer's attention.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Attention {
+    /// V1.
+    MultiHead(MultiHeadAttention),
+    /// V2 to V3.2.
+    Latent(LatentAttention),
+    /// V4.
+    Compressed(CompressedAttention),
+}
+
+impl Attention {
+    /// The rotary embedding of this layer.
+    pub fn rotary(&self) -> &Rotary {
+        match self {
+            Self::MultiHead(attention) => &attention.rotary,
+            Self::Latent(attention) => &attention.rotary,
+            Self::Compressed(attention) => &attention.rotary,
+        }
+    }
+
+    /// `τ`, the factor of the attention logits.
+    pub fn softmax_scale(&self) -> f64 {
+        self.rotary().softmax_scale(match self {
+            Self::MultiHead(attention) => attention.head_width,
+            Self::Latent(attention) => attention.query_width(),
+            Self::Compressed(attention) => attention.head_width,
+        })
+    }
+}
+
+/// A layer's feed-forward part.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum FeedForward {
+    /// One SwiGLU.
+    Dense {
+        /// Its inner width.
+        width: usize,
+    },
+    /// A mixture of experts.
+    Experts(Experts),
+}
+
+/// One layer.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct LayerSettings {
+    /// The first sublayer.
+    pub attention: Attention,
+    /// The second sublayer.
+    pub feed_forward: FeedForward,
+}
+
+/// Everything but the weights.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ModelSettings {
+    /// The architecture, for profiles and reports. No block branches on it.
+    pub family: Family,
+    /// The number of token ids.
+    pub vocabulary: usize,
+    /// `d`, the width of the residual stream.
+    pub hidden: usize,
+    /// `ε` of the norms on the residual stream.
+    pub epsilon: f64,
+    /// Whether the embedding is also the output matrix.
+    pub tied_embeddings: bool,
+    /// The main layers.
+    pub layers: Vec<LayerSettings>,
+    /// The layer of each multi-token prediction module.
+    pub prediction_layers: Vec<LayerSettings>,
+    /// V4's streams, in place of the plain residual.
+    pub hyper_connections: Option<HyperConnections>,
+    /// The factor by which the residual stream is stored smaller.
+    pub overflow_scaling: OverflowScaling,
+}
+
+impl ModelSettings {
+    /// The main layers, then those of the prediction modules.
+    pub fn all_layers_mut(&mut self) -> impl Iterator<Item = &mut LayerSettings> {
+        self.layers.iter_mut().chain(&mut self.prediction_layers)
+    }
+}

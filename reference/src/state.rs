@@ -1,0 +1,77 @@
+//! What a sequence carries from one forward call to the next.
+
+use candle_core::{Result, Tensor};
+
+use crate::blocks::compressor::CompressorState;
+
+/// The tokens of one sequence in one forward call: a whole prompt, a piece of one, or a decode step.
+#[derive(Clone, Debug, Default)]
+pub struct Chunk {
+    /// Token ids.
+    pub tokens: Vec<usize>,
+    /// The position that each token is rotated to. Causality follows the order, not these.
+    pub positions: Vec<usize>,
+    /// The keys that the last layer with an indexer chose for each token; later layers may share them.
+    pub selection: Option<Vec<Vec<usize>>>,
+}
+
+impl Chunk {
+    /// Tokens at consecutive positions from `start`.
+    pub fn at(start: usize, tokens: &[usize]) -> Self {
+        Self { tokens: tokens.to_vec(), positions: (start..start + tokens.len()).collect(), selection: None }
+    }
+}
+
+/// A cache that grows along its first axis.
+#[derive(Clone, Debug, Default)]
+pub struct Rows(Option<Tensor>);
+
+impl Rows {
+    /// Adds `new` and returns every row so far.
+    pub fn append(&mut self, new: &Tensor) -> Result<Tensor> {
+        let all = match &self.0 {
+            Some(old) => Tensor::cat(&[old, new], 0)?,
+            None => new.clone(),
+        };
+        Ok(self.0.insert(all.contiguous()?).clone())
+    }
+
+    /// Every row so far, if there is one.
+    pub fn all(&self) -> Option<&Tensor> {
+        self.0.as_ref()
+    }
+
+    /// Forgets all but the last `count` rows.
+    pub fn keep_last(&mut self, count: usize) -> Result<()> {
+        if let Some(rows) = self.0.take().filter(|_| count > 0) {
+            let kept = count.min(rows.dim(0)?);
+            self.0 = Some(rows.narrow(0, rows.dim(0)? - kept, kept)?);
+        }
+        Ok(())
+    }
+}
+
+/// One layer's caches. Each kind of attention uses only its own.
+#[derive(Clone, Debug, Default)]
+pub struct LayerState {
+    /// V1's keys and values, MLA's latent cache, or V4's window.
+    pub entries: Rows,
+    /// V3.2's indexer keys.
+    pub index_keys: Rows,
+    /// V4's compressed entries and open block.
+    pub compressor: CompressorState,
+    /// The same for V4's indexer.
+    pub index_compressor: CompressorState,
+}
+
+/// Every layer's caches. The default is a new sequence.
+#[derive(Clone, Debug, Default)]
+pub struct State(Vec<LayerState>);
+
+impl State {
+    /// The caches of layer `index`; prediction modules follow the main layers.
+    pub fn layer(&mut self, index: usize) -> &mut LayerState {
+        self.0.resize_with(self.0.len().max(index + 1), LayerState::default);
+        &mut self.0[index]
+    }
+}
