@@ -1,3 +1,12 @@
 //! Model configs, tensor names and weights.
 //!
 //! Internal to `dsconform`: this API may change in any release.
+
+mod config;
+mod names;
+pub mod presets;
+mod seeded;
+
+pub use config::{ConfigError, parse_config};
+pub use names::published_name;
+pub use seeded::{Recipe, SeededWeights};
