@@ -2,6 +2,11 @@
 //!
 //! Internal to `dsconform`: this API may change in any release.
 
+mod check;
+mod terminal;
 mod throughput;
+mod verdict;
 
+pub use check::{Breach, CaseResult, CheckReport, Measure, Skipped};
 pub use throughput::{Platform, ThroughputReport, Timing};
+pub use verdict::Verdict;

@@ -1,0 +1,153 @@
+//! `check`: choose cases, run them, and hold the results against what was required.
+
+mod catalogue;
+mod lists;
+mod selection;
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Result, ensure};
+use dsconform_golden::Golden;
+use dsconform_reports::{CaseResult, CheckReport, Skipped, Verdict};
+
+use catalogue::{Entry, catalogue};
+pub use lists::CaseList;
+pub use selection::Shard;
+use selection::{Pattern, select};
+
+use crate::{Backend, Card, CudaKernels, Op, Outcome};
+
+/// What to check. The default is everything that can run on this machine.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CheckOptions {
+    /// Runs the cases that any of these selects; all if there are none.
+    pub filters: Vec<String>,
+    /// Runs these backends; all that are available if there are none.
+    pub backends: Vec<Backend>,
+    /// Seeds the inputs, the judge's replicas and the emulator's warp order.
+    pub seed: u64,
+    /// Runs one part of the selection.
+    pub shard: Option<Shard>,
+    /// The card that the emulator imitates; by default the one that the PTX targets.
+    pub card: Option<Card>,
+    /// Cases that must run.
+    pub required: CaseList,
+    /// Cases that are known to fail.
+    pub expected_failures: CaseList,
+}
+
+/// Runs the selected cases. `progress` is told how many are done, and of how many.
+///
+/// An error means that nothing could be judged, as with a filter that selects nothing or with stale PTX.
+pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<CheckReport> {
+    let goldens = Golden::all()?;
+    let known = catalogue(&goldens, &backends(options)?);
+    let selected = select(&known, &options.filters, &options.backends)?;
+    if selected.iter().any(|entry| matches!(entry.backend, Backend::Gpu | Backend::Emulator)) {
+        CudaKernels::on_gpu()?;
+    }
+    let (own, others) = options.shard.unwrap_or_default().split(&selected);
+    ensure!(!own.is_empty(), "this shard is empty: the selection has only {} cases", selected.len());
+
+    let (mut cases, mut skipped) = (Vec::new(), Vec::new());
+    for (entry, outcome) in own.iter().zip(run_all(&own, options, progress)) {
+        match outcome {
+            Outcome::Unsupported(reason) => {
+                skipped.push(Skipped {
+                    name: entry.name.clone(),
+                    backend: entry.backend.to_string(),
+                    reason,
+                });
+            }
+            outcome => cases.push(record(entry, outcome, options)),
+        }
+    }
+    let stale_entries = options.expected_failures.excuse(&known, &mut cases);
+    let mut report = CheckReport::new(options.seed, cases, skipped);
+    for problem in stale_entries {
+        report.add_problem(Verdict::Inconclusive, problem);
+    }
+    for problem in options.required.missing(&known, &others, &report.cases) {
+        report.add_problem(Verdict::Fail, problem);
+    }
+    // A backend that this shard was given no case for is another shard's concern.
+    for &backend in
+        options.backends.iter().filter(|&&backend| own.iter().any(|entry| entry.backend == backend))
+    {
+        if !report.cases.iter().any(|case| case.backend == backend.name()) {
+            report
+                .add_problem(Verdict::Inconclusive, format!("{backend} supports none of the selected cases"));
+        }
+    }
+    Ok(report)
+}
+
+/// Runs the cases of one operation on one backend.
+pub fn check_op(op: &dyn Op, backend: Backend, seed: u64) -> Result<CheckReport> {
+    let options = CheckOptions {
+        filters: vec![op.name().to_owned()],
+        backends: vec![backend],
+        seed,
+        ..Default::default()
+    };
+    check(&options, &|_, _| {})
+}
+
+/// A backend that was asked for must be there; a GPU that was not asked for is used if it is.
+fn backends(options: &CheckOptions) -> Result<Vec<Backend>> {
+    let mut backends = Backend::ALL.to_vec();
+    if options.backends.is_empty() {
+        backends.retain(|&backend| backend != Backend::Gpu || CudaKernels::on_gpu().is_ok());
+    } else {
+        backends.retain(|backend| options.backends.contains(backend));
+        backends.contains(&Backend::Gpu).then(CudaKernels::on_gpu).transpose()?;
+    }
+    Ok(backends)
+}
+
+/// Plain threads take cases one by one, and leave rayon's pool to the kernels inside them.
+fn run_all(
+    entries: &[&Entry],
+    options: &CheckOptions,
+    progress: &(dyn Fn(usize, usize) + Sync),
+) -> Vec<Outcome> {
+    let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+    let work = || {
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            let Some(entry) = entries.get(index) else { break };
+            let outcome = entry.run(options);
+            let mut done = done.lock().expect("progress does not panic");
+            done.push((index, outcome));
+            progress(done.len(), entries.len());
+        }
+    };
+    std::thread::scope(|scope| (0..rayon::current_num_threads()).for_each(|_| drop(scope.spawn(work))));
+    let mut done = done.into_inner().expect("progress does not panic");
+    done.sort_by_key(|&(index, _)| index);
+    done.into_iter().map(|(_, outcome)| outcome).collect()
+}
+
+fn record(entry: &Entry, outcome: Outcome, options: &CheckOptions) -> CaseResult {
+    let mut result = CaseResult::new(&entry.name, entry.backend.name(), Verdict::Fail);
+    match outcome {
+        Outcome::Held(measure) => (result.verdict, result.measure) = (Verdict::Pass, Some(measure)),
+        Outcome::Breached(measure, breach) => {
+            (result.measure, result.breach) = (Some(measure), Some(*breach))
+        }
+        Outcome::Faulted(message) => result.message = Some(message),
+        Outcome::Undecided(message) | Outcome::Unsupported(message) => {
+            (result.verdict, result.message) = (Verdict::Inconclusive, Some(message));
+        }
+    }
+    if result.verdict != Verdict::Pass {
+        let card = options.card.map(|card| format!(" --card {card}").to_lowercase()).unwrap_or_default();
+        result.replay = Some(format!(
+            "dsconform check {} --backend {} --seed {}{card}",
+            entry.name, entry.backend, options.seed
+        ));
+    }
+    result
+}

@@ -1,0 +1,99 @@
+//! What a candidate or an engine produced, under the names of the reference's probe.
+
+use dsconform_tensor::{DType, Tensor};
+
+/// The values and choices to judge.
+#[derive(Clone, Debug, Default)]
+pub struct Evidence {
+    /// Real-valued stages.
+    pub values: Vec<Observation>,
+    /// Top-k choices. What follows a choice is checked under it.
+    pub choices: Vec<ObservedChoice>,
+}
+
+impl<const N: usize> From<[Observation; N]> for Evidence {
+    fn from(values: [Observation; N]) -> Self {
+        Self { values: values.into(), choices: Vec::new() }
+    }
+}
+
+/// One stage. If the reference reaches its name several times, each visit takes the next elements.
+#[derive(Clone, Debug)]
+pub struct Observation {
+    /// The probe's name for it.
+    pub name: String,
+    /// Row-major.
+    pub values: Vec<f64>,
+    /// For reporting indices. With three axes or more, the last but one counts heads or streams.
+    pub shape: Vec<usize>,
+    /// The type that it was stored in.
+    pub dtype: DType,
+    /// The number of elements that share a budget.
+    pub row_len: usize,
+    /// Whether later stages are computed from these values rather than from the exact ones.
+    pub followed: bool,
+    /// Whether a value beyond the type's range must be infinite. Otherwise infinity fails.
+    pub overflows: bool,
+}
+
+impl Observation {
+    /// A stage whose rows are its last axis.
+    pub fn new(name: &str, tensor: &Tensor) -> Self {
+        Self {
+            name: name.to_owned(),
+            values: tensor.to_f64(),
+            shape: tensor.shape().to_vec(),
+            dtype: tensor.dtype(),
+            row_len: tensor.row_len().max(1),
+            followed: false,
+            overflows: false,
+        }
+    }
+
+    /// Gives each element its own budget, for coefficients whose small values matter as much as their large ones.
+    pub fn elementwise(self) -> Self {
+        Self { row_len: 1, ..self }
+    }
+
+    /// See [`Self::followed`].
+    pub fn follow(self) -> Self {
+        Self { followed: true, ..self }
+    }
+
+    /// The number of heads that consecutive rows cycle through.
+    pub(super) fn heads(&self) -> usize {
+        match self.shape[..] {
+            [_, .., heads, width] if width == self.row_len => heads,
+            _ => 1,
+        }
+    }
+
+    /// The index of the element at row-major `offset`.
+    pub(super) fn index(&self, mut offset: usize) -> Vec<usize> {
+        let mut index = vec![0; self.shape.len()];
+        for (coordinate, extent) in index.iter_mut().zip(&self.shape).rev() {
+            (*coordinate, offset) = (offset % extent, offset / extent);
+        }
+        index
+    }
+}
+
+/// The indices that each row chose, in any order.
+#[derive(Clone, Debug)]
+pub struct ObservedChoice {
+    /// The probe's name for it.
+    pub name: String,
+    /// One list for each row. -1 is padding.
+    pub rows: Vec<Vec<i64>>,
+}
+
+impl ObservedChoice {
+    /// A choice stored as `[rows, k]`.
+    pub fn new(name: &str, ids: &Tensor) -> Self {
+        let rows = match ids.shape() {
+            &[rows, 0] => vec![Vec::new(); rows],
+            _ => ids.to_i64().chunks(ids.row_len().max(1)).map(<[i64]>::to_vec).collect(),
+        };
+        Self { name: name.to_owned(), rows }
+    }
+}

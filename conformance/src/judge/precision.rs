@@ -1,0 +1,95 @@
+//! The precision that a candidate declares, from which its budgets follow.
+
+use dsconform_reference::profile::Profile;
+use dsconform_reference::{Family, Origin, Point};
+use dsconform_tensor::{DType, FloatFormat};
+
+/// Which values are rounded to the activation type. All others are float32.
+#[derive(Clone, Debug)]
+pub enum Storage {
+    /// A fused kernel: only the values whose names end in one of these.
+    Fused {
+        /// Results.
+        outputs: &'static [&'static str],
+        /// Values rounded on the way to them.
+        intermediates: &'static [&'static str],
+    },
+    /// An engine that runs operator by operator: every value but the wide ones, and of those the ones named here.
+    Eager {
+        /// The endings of those names.
+        narrowed: Vec<&'static str>,
+    },
+}
+
+/// What adds the terms of matrix products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accumulator {
+    /// Float32 additions, rounded to nearest, in any order.
+    Float32,
+    /// Tensor cores, which truncate.
+    TensorCore,
+}
+
+/// A declared precision.
+#[derive(Clone, Debug)]
+pub struct Precision {
+    /// The activation type.
+    pub dtype: DType,
+    /// Where it applies.
+    pub storage: Storage,
+    /// How products are summed.
+    pub accumulator: Accumulator,
+}
+
+impl Precision {
+    /// A kernel that computes in float32 and rounds only `outputs`.
+    pub fn fused(dtype: DType, outputs: &'static [&'static str]) -> Self {
+        Self {
+            dtype,
+            storage: Storage::Fused { outputs, intermediates: &[] },
+            accumulator: Accumulator::Float32,
+        }
+    }
+
+    /// An engine of `profile`, running a model of `family`.
+    pub fn of_engine(profile: &Profile, family: Family, dtype: DType) -> Self {
+        Self {
+            dtype,
+            storage: Storage::Eager { narrowed: profile.narrowed(family) },
+            accumulator: Accumulator::Float32,
+        }
+    }
+
+    /// The format of the activation type, at best float32.
+    pub(super) fn format(&self) -> FloatFormat {
+        self.dtype.float_format().unwrap_or(FloatFormat::F32)
+    }
+
+    /// The format narrower than float32 that the value at `point` is rounded to, if there is one.
+    pub(super) fn stored_as(&self, point: Point<'_>) -> Option<FloatFormat> {
+        let listed = |endings: &[&str]| endings.iter().any(|ending| has_ending(point.name, ending));
+        let narrow = match &self.storage {
+            Storage::Fused { outputs, intermediates } => listed(outputs) || listed(intermediates),
+            Storage::Eager { narrowed } => {
+                listed(narrowed) || !(point.wide || matches!(point.origin, Origin::Given | Origin::Operand))
+            }
+        };
+        Some(self.format()).filter(|&format| narrow && format != FloatFormat::F32)
+    }
+
+    /// The relative bias that rounding on the way to an output can give every row alike.
+    pub(super) fn coherent_error(&self) -> f64 {
+        let ulps = match self.storage {
+            // Equal values round the same way, such as the weights of flat attention.
+            Storage::Fused { intermediates, .. } => 0.5 * intermediates.len() as f64,
+            // Some engines truncate.
+            Storage::Eager { .. } => 1.0,
+        };
+        ulps * self.format().epsilon()
+    }
+}
+
+/// Whether the last dotted parts of `name` are `ending`.
+pub(super) fn has_ending(name: &str, ending: &str) -> bool {
+    name.strip_suffix(ending).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+}

@@ -1,0 +1,195 @@
+//! `hc/pre`, `hc/post` and `hc/head`: V4's hyper-connection steps.
+
+use anyhow::Result;
+use dsconform_reference::blocks::hyper::{HyperConnections, HyperWeights};
+use dsconform_reference::blocks::norm::norm_factor;
+use dsconform_tensor::{Call, DType};
+
+use super::case::{CallBuilder, DTYPES, Shape, exact_input};
+use super::{Case, Draw, Op, Work};
+use crate::judge::{Computation, Evidence, Observation, Precision};
+
+const STREAMS: usize = 4;
+
+/// The three operations, which share their inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    Pre,
+    Post,
+    Head,
+}
+
+#[derive(Clone, Debug)]
+struct Streams {
+    step: Step,
+    tokens: usize,
+    hidden: usize,
+    /// The size of the first stream. The others differ from it, or a transposed mix would not show.
+    magnitude: f64,
+    /// The norm's and the sigmoid's. V4 sets them equal, which hides a mix-up.
+    epsilons: (f64, f64),
+    /// The deviation of the coefficients' logits. From 3 on, Sinkhorn has not converged and its order shows.
+    spread: f64,
+    iterations: usize,
+    /// A norm factor is handed over. It is not the streams' own, so ignoring it shows.
+    handed: bool,
+}
+
+impl Shape for Streams {
+    fn build(&self, call: &mut CallBuilder) {
+        let Self { tokens, hidden, .. } = *self;
+        let (dtype, n) = (call.dtype, STREAMS);
+        call.draw("streams", dtype, &[tokens, n, hidden], 0, |index, z| {
+            self.magnitude * (z + 0.2) * [1.0, 0.5, 2.0, 1.3, 0.8][index / hidden % 5]
+        });
+        call.set("norm_epsilon", self.epsilons.0);
+        if self.step == Step::Post {
+            call.draw("update", dtype, &[tokens, hidden], 0, |_, z| self.magnitude * z);
+            call.draw("post", DType::F32, &[tokens, n], 0, |_, z| 1.0 + 0.28 * z);
+            call.draw("comb", DType::F32, &[tokens, n, n], 0, |_, z| 0.15 * z.exp());
+            call.output("out", dtype, &[tokens, n, hidden], 0);
+            call.output("norm_factor", DType::F32, &[tokens], 0);
+            return;
+        }
+        let (mixes, parts) = if self.step == Step::Pre { ((2 + n) * n, 3) } else { (n, 1) };
+        call.draw("projection", DType::F32, &[mixes, n * hidden], 0, |_, z| z / ((n * hidden) as f64).sqrt());
+        call.draw("base", DType::F32, &[mixes], 0, |_, z| 0.7 * self.spread * z);
+        call.draw("alpha", DType::F32, &[parts], 0, |part, z| {
+            self.spread * ([0.6, 0.4, 0.8][part] + 0.02 * z)
+        });
+        call.set("hc_epsilon", self.epsilons.1);
+        call.output("out", dtype, &[tokens, hidden], 0);
+        if self.step == Step::Pre {
+            if self.handed {
+                call.draw("norm_factor", DType::F32, &[tokens], 0, |_, z| (1.5 + 0.1 * z) / self.magnitude);
+            }
+            call.set("iterations", self.iterations);
+            call.output("post", DType::F32, &[tokens, n], 0);
+            call.output("comb", DType::F32, &[tokens, n, n], 0);
+        }
+    }
+}
+
+impl Step {
+    fn v4(self, tokens: usize, hidden: usize) -> Streams {
+        Streams {
+            step: self,
+            tokens,
+            hidden,
+            magnitude: 1.0,
+            epsilons: (1e-6, 1e-6),
+            spread: 1.0,
+            iterations: 20,
+            handed: false,
+        }
+    }
+}
+
+impl Op for Step {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Pre => "hc/pre",
+            Self::Post => "hc/post",
+            Self::Head => "hc/head",
+        }
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let small = self.v4(9, 520);
+        let mut shapes = vec![
+            ("v4-flash", self.v4(5, 4096)),
+            ("v4-pro", self.v4(3, 7168)),
+            ("narrow", self.v4(35, 8)),
+            ("unequal-epsilons", Streams { magnitude: 3e-3, epsilons: (1e-5, 2e-2), ..small }),
+            ("large-streams", Streams { magnitude: 1000.0, ..small }),
+        ];
+        if *self != Self::Post {
+            shapes.push(("extreme-logits", Streams { spread: 40.0, ..small }));
+        }
+        if *self == Self::Pre {
+            shapes.push(("unconverged-sinkhorn", Streams { spread: 5.0, ..small }));
+            shapes.push(("one-iteration", Streams { spread: 2.0, iterations: 1, ..small }));
+            shapes.push(("handed-norm-factor", Streams { handed: true, ..small }));
+        }
+        Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn benchmarks(&self) -> Vec<Case> {
+        let shapes = [
+            ("v4-pro-decode-32-tokens", self.v4(32, 7168)),
+            ("v4-pro-prefill-1024-tokens", self.v4(1024, 7168)),
+            ("v4-flash-prefill-1024-tokens", self.v4(1024, 4096)),
+        ];
+        Case::table(self.name(), &[DType::BF16], &shapes)
+    }
+
+    fn sample(&self, draw: &mut Draw) -> Case {
+        let shape = Streams {
+            magnitude: draw.one_of(&[1.0, 3e-3, 200.0]),
+            epsilons: (draw.one_of(&[1e-6, 1e-4]), draw.one_of(&[1e-6, 1e-2])),
+            spread: draw.one_of(&[1.0, 0.1, 6.0]),
+            iterations: draw.within(1..=20),
+            handed: draw.one_of(&[false, true]),
+            ..self.v4(draw.within(1..=10), 8 * draw.within(1..=32) * draw.one_of(&[1, 5, 32]))
+        };
+        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
+    }
+
+    fn reference(&self, call: &Call) -> Result<Computation<'static>> {
+        let input = |name| exact_input(call, name);
+        let (streams, norm_epsilon) = (input("streams")?, call.settings.number("norm_epsilon")?);
+        if *self == Self::Post {
+            let (update, post, comb) = (input("update")?, input("post")?, input("comb")?);
+            return Ok(Box::new(move |probe| {
+                let out =
+                    probe.given("out", HyperConnections::post(probe, &streams, &update, &post, &comb)?)?;
+                norm_factor(probe, &out.flatten_from(1)?, norm_epsilon).map(drop)
+            }));
+        }
+        let weights =
+            HyperWeights { projection: input("projection")?, base: input("base")?, alpha: input("alpha")? };
+        let hyper = HyperConnections {
+            streams: streams.dim(1)?,
+            norm_epsilon,
+            epsilon: call.settings.number("hc_epsilon")?,
+            iterations: if *self == Self::Pre { call.settings.count("iterations")? } else { 0 },
+        };
+        if *self == Self::Head {
+            return Ok(Box::new(move |probe| {
+                probe.given("out", hyper.head(probe, &weights, &streams)?).map(drop)
+            }));
+        }
+        let handed =
+            call.inputs.contains_key("norm_factor").then(|| anyhow::Ok(input("norm_factor")?.unsqueeze(1)?));
+        let handed = handed.transpose()?;
+        Ok(Box::new(move |probe| {
+            probe.given("out", hyper.pre(probe, &weights, &streams, handed.as_ref())?.mixed).map(drop)
+        }))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        Ok(Precision::fused(call.inputs.require("streams")?.dtype(), &["out"]))
+    }
+
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        let output = |name| anyhow::Ok(Observation::new(name, call.outputs.require(name)?));
+        Ok(match self {
+            Self::Pre => {
+                [output("post")?.elementwise(), output("comb")?.elementwise(), output("out")?].into()
+            }
+            // The norm factor is that of the kernel's own rounded output.
+            Self::Post => [output("out")?.follow(), output("norm_factor")?.elementwise()].into(),
+            Self::Head => [output("out")?].into(),
+        })
+    }
+
+    fn work(&self, call: &Call) -> Result<Work> {
+        let [tokens, n, hidden] = call.inputs.dims("streams")?;
+        // Multiply-adds for each element of the streams: its square, and its part in each product.
+        let products = 1 + match self {
+            Self::Pre => (2 + n) * n + 1,
+            Self::Post | Self::Head => n + 1,
+        };
+        Ok(Work::streaming(call, &[], 0, 2 * products * tokens * n * hidden, tokens))
+    }
+}

@@ -1,0 +1,212 @@
+//! `mla/decode`: absorbed attention over a paged latent cache.
+
+use anyhow::Result;
+use dsconform_reference::blocks::attention::causal_mask;
+use dsconform_reference::blocks::mla::attend_to_cache;
+use dsconform_reference::math::tensor;
+use dsconform_tensor::{Call, DType, Tensor};
+
+use super::case::{CallBuilder, DTYPES, Shape, exact_input};
+use super::{Case, Draw, Op, Work};
+use crate::judge::{Accumulator, Computation, Evidence, Observation, Precision, Storage};
+
+const LATENT: usize = 512;
+const ENTRY: usize = 576;
+/// V3's `τ`.
+const SOFTMAX_SCALE: f64 = 0.135_233_778_861;
+
+pub(super) struct MlaDecode;
+
+#[derive(Clone, Debug)]
+struct Decode {
+    heads: usize,
+    queries: usize,
+    lengths: Vec<usize>,
+    page_size: usize,
+    splits: usize,
+    /// The deviation of the scaled logits. At 1 a wrong scale shows; at 8 one key takes nearly all the weight.
+    spread: f64,
+    /// Added to every logit of even heads and taken from those of odd heads. Without a running maximum, ±100
+    /// overflows or underflows.
+    offset: f64,
+    row_gap: usize,
+}
+
+fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
+    Decode {
+        heads,
+        queries,
+        lengths: lengths.to_vec(),
+        page_size: 64,
+        splits: 0,
+        spread: 1.5,
+        offset: 0.0,
+        row_gap: 0,
+    }
+}
+
+impl Shape for Decode {
+    fn build(&self, call: &mut CallBuilder) {
+        let (batch, dtype) = (self.lengths.len(), call.dtype);
+        let pages_of = |length: usize| length.div_ceil(self.page_size);
+        let table_width = self.lengths.iter().copied().map(pages_of).max().unwrap_or(0) + 1;
+        // Pages are scattered, and two belong to nobody.
+        let pages = self.lengths.iter().copied().map(pages_of).sum::<usize>() + 2;
+        let mut free_pages = call.random.permutation(pages).into_iter();
+        let (mut table, mut filled) = (vec![-1; batch * table_width], vec![0; pages]);
+        for (sequence, &length) in self.lengths.iter().enumerate() {
+            for (index, page) in free_pages.by_ref().take(pages_of(length)).enumerate() {
+                table[sequence * table_width + index] = page as i64;
+                filled[page] = self.page_size.min(length - index * self.page_size);
+            }
+        }
+        // The last channel carries the offset: it is constant among the keys.
+        let carries_offset = |index: usize| self.offset != 0.0 && index % ENTRY == ENTRY - 1;
+        call.draw("cache", dtype, &[pages, self.page_size, ENTRY], 0, |index, z| match index / ENTRY {
+            slot if slot % self.page_size >= filled[slot / self.page_size] => f64::NAN,
+            _ if carries_offset(index) => 16.0,
+            _ => z,
+        });
+        call.draw("q", dtype, &[batch, self.queries, self.heads, ENTRY], self.row_gap, |index, z| {
+            let sign = if index / ENTRY % self.heads % 2 == 0 { 1.0 } else { -1.0 };
+            let logit = if carries_offset(index) {
+                sign * self.offset / 16.0
+            } else {
+                z * self.spread / (ENTRY as f64).sqrt()
+            };
+            logit / SOFTMAX_SCALE
+        });
+        call.integers("page_table", DType::I32, &[batch, table_width], &table);
+        call.integers(
+            "lengths",
+            DType::I32,
+            &[batch],
+            &Vec::from_iter(self.lengths.iter().map(|&length| length as i64)),
+        );
+        call.set("softmax_scale", SOFTMAX_SCALE);
+        call.set("splits", self.splits);
+        call.output("out", dtype, &[batch, self.queries, self.heads, LATENT], self.row_gap);
+        call.output("lse", DType::F32, &[batch, self.queries, self.heads], 0);
+    }
+}
+
+/// Each sequence's entries `[length, 576]`, gathered through the page table.
+fn gather(call: &Call) -> Result<Vec<dsconform_reference::Tensor>> {
+    let [_, page_size, width] = call.inputs.dims("cache")?;
+    let (cache, table) = (call.inputs.require("cache")?.to_f64(), call.inputs.require("page_table")?);
+    let page_lists = table.to_i64();
+    let sequence = |(pages, length): (&[i64], i64)| {
+        let slots =
+            (0..length as usize).map(|key| pages[key / page_size] as usize * page_size + key % page_size);
+        let entries = slots.flat_map(|slot| &cache[slot * width..][..width]).copied().collect();
+        Ok(tensor(entries, (length as usize, width))?)
+    };
+    page_lists.chunks(table.row_len()).zip(call.inputs.require("lengths")?.to_i64()).map(sequence).collect()
+}
+
+impl Op for MlaDecode {
+    fn name(&self) -> &'static str {
+        "mla/decode"
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let shapes = [
+            ("16-heads-ragged", decode(16, 1, &[1, 63, 64, 65, 200, 333])),
+            ("128-heads", Decode { splits: 2, ..decode(128, 1, &[131, 37]) }),
+            ("64-heads-2-queries", Decode { page_size: 32, splits: 1, ..decode(64, 2, &[97, 2]) }),
+            ("32-heads-3-queries", Decode { page_size: 16, ..decode(32, 3, &[3, 4, 66]) }),
+            // The last split is empty, or is seen by the last queries alone.
+            ("4-queries-empty-splits", Decode { splits: 5, ..decode(16, 4, &[4, 33, 66, 130]) }),
+            ("padding-rows", Decode { page_size: 1, splits: 2, ..decode(16, 2, &[0, 70, 1, 0]) }),
+            ("long", Decode { page_size: 128, ..decode(16, 1, &[1500]) }),
+            ("long-unsplit", Decode { splits: 1, ..decode(16, 1, &[700]) }),
+            ("peaked", Decode { spread: 8.0, splits: 3, ..decode(16, 1, &[290, 17]) }),
+            ("flat", Decode { spread: 0.01, splits: 2, ..decode(16, 1, &[150, 37]) }),
+            ("logits-near-100", Decode { offset: 100.0, splits: 3, ..decode(16, 1, &[170, 9]) }),
+            ("strided-20-heads", Decode { page_size: 8, row_gap: 24, ..decode(20, 2, &[75, 12]) }),
+        ];
+        // Float32 is for CPU kernels; tensor cores take the 16-bit types.
+        let single_precision =
+            Case::table(self.name(), &[DType::F32], &[shapes[0].clone(), shapes[4].clone()]);
+        [Case::table(self.name(), &[DType::BF16, DType::F16], &shapes), single_precision].concat()
+    }
+
+    fn benchmarks(&self) -> Vec<Case> {
+        let shapes = [
+            ("16-heads-batch-8-context-4096", decode(16, 1, &[4096; 8])),
+            ("128-heads-batch-1-context-4096", decode(128, 1, &[4096])),
+            ("128-heads-2-queries-batch-4-context-1024", decode(128, 2, &[1024; 4])),
+        ];
+        Case::table(self.name(), &[DType::BF16], &shapes)
+    }
+
+    fn sample(&self, draw: &mut Draw) -> Case {
+        let dtype = draw.one_of(&DTYPES[..2]);
+        let shape = Decode {
+            heads: draw.one_of(&[16, 1, 7, 24, 32, 64]),
+            queries: draw.within(1..=4),
+            page_size: 1 << draw.within(0..=7),
+            splits: draw.within(0..=6),
+            spread: draw.one_of(&[1.0, 0.1, 6.0]),
+            offset: draw.one_of(&[0.0, 40.0]),
+            row_gap: draw.one_of(&[0, 8]),
+            lengths: (0..draw.within(1..=3))
+                .map(|sequence| draw.within(usize::from(sequence == 0)..=140))
+                .collect(),
+        };
+        Case::new(self.name(), "sample", dtype, shape)
+    }
+
+    fn reference(&self, call: &Call) -> Result<Computation<'static>> {
+        let (q, sequences, scale) =
+            (exact_input(call, "q")?, gather(call)?, call.settings.number("softmax_scale")?);
+        let [_, queries, heads, _] = call.inputs.dims("q")?;
+        let latent = call.outputs.require("out")?.row_len();
+        Ok(Box::new(move |probe| {
+            for (index, cache) in sequences.iter().enumerate() {
+                let (out, lse) = match cache.dim(0)? {
+                    0 => {
+                        let rows = queries * heads;
+                        (
+                            tensor(vec![0.0; rows * latent], (rows, latent))?,
+                            tensor(vec![f64::NEG_INFINITY; rows], rows)?,
+                        )
+                    }
+                    keys => attend_to_cache(
+                        probe,
+                        &q.get(index)?,
+                        cache,
+                        latent,
+                        &causal_mask(queries, keys)?,
+                        scale,
+                    )?,
+                };
+                // Merging splits rescales both once more.
+                probe.value("out", out)?;
+                probe.value("lse", lse)?;
+            }
+            Ok(())
+        }))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        Ok(Precision {
+            dtype: call.inputs.require("q")?.dtype(),
+            storage: Storage::Fused { outputs: &["out"], intermediates: &["probabilities"] },
+            accumulator: Accumulator::TensorCore,
+        })
+    }
+
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        let output = |name| anyhow::Ok(Observation::new(name, call.outputs.require(name)?));
+        Ok([output("out")?, output("lse")?.elementwise()].into())
+    }
+
+    fn work(&self, call: &Call) -> Result<Work> {
+        let [batch, queries, heads, _] = call.inputs.dims("q")?;
+        let cache: &Tensor = call.inputs.require("cache")?;
+        let keys = call.inputs.require("lengths")?.to_i64().iter().sum::<i64>() as usize;
+        let flops = 2 * heads * queries * keys * (ENTRY + LATENT);
+        Ok(Work::streaming(call, &["cache"], keys * ENTRY * cache.dtype().size(), flops, batch * queries))
+    }
+}

@@ -1,0 +1,85 @@
+//! The operations that kernels compute. `docs/ops.md` has their contracts.
+//!
+//! One module states an operation's cases, its reference call and its work. The same module drives checks,
+//! property tests and benchmarks, so a new kernel needs no new test code.
+
+mod add_norm;
+mod case;
+mod hyper;
+mod mla_decode;
+mod rope_append;
+mod routing;
+
+use anyhow::Result;
+use dsconform_tensor::Call;
+
+pub use case::{Case, Draw};
+
+use crate::judge::{Computation, Evidence, Precision};
+
+/// Every operation.
+pub const OPS: &[&dyn Op] = &[
+    &mla_decode::MlaDecode,
+    &rope_append::RopeAppend,
+    &add_norm::AddNorm,
+    &routing::TopK,
+    &hyper::Step::Pre,
+    &hyper::Step::Post,
+    &hyper::Step::Head,
+];
+
+/// What one call costs at least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Work {
+    /// Floating-point operations; a multiply-add counts as two.
+    pub flops: u64,
+    /// Bytes that must be read or written, each counted once.
+    pub bytes: u64,
+    /// Tokens produced.
+    pub tokens: u64,
+}
+
+impl Work {
+    /// The work of a call that touches each of its tensors once, and `extra_bytes` in those that it touches in part.
+    fn streaming(call: &Call, partial: &[&str], extra_bytes: usize, flops: usize, tokens: usize) -> Self {
+        let whole = call
+            .inputs
+            .iter()
+            .chain(call.outputs.iter())
+            .filter(|(name, _)| !partial.contains(&name.as_str()));
+        let bytes: usize = whole.map(|(_, tensor)| tensor.element_count() * tensor.dtype().size()).sum();
+        Self { flops: flops as u64, bytes: (bytes + extra_bytes) as u64, tokens: tokens as u64 }
+    }
+}
+
+/// An operation.
+pub trait Op: Sync {
+    /// `AREA/NAME`.
+    fn name(&self) -> &'static str;
+
+    /// The cases that `check` runs: published widths, few tokens, and inputs chosen to expose known faults.
+    fn cases(&self) -> Vec<Case>;
+
+    /// The cases that are timed, at published shapes.
+    fn benchmarks(&self) -> Vec<Case>;
+
+    /// A small case of any valid shape, for property tests.
+    fn sample(&self, draw: &mut Draw) -> Case;
+
+    /// The reference for the inputs of `call`.
+    fn reference(&self, call: &Call) -> Result<Computation<'static>>;
+
+    /// Where the contract lets a kernel round.
+    fn precision(&self, call: &Call) -> Result<Precision>;
+
+    /// The outputs of a finished `call`, under the names of the reference's probe.
+    fn evidence(&self, call: &Call) -> Result<Evidence>;
+
+    /// The rows of `output` that the operation writes, if it does not write them all.
+    fn written_rows(&self, _call: &Call, _output: &str) -> Result<Option<Vec<usize>>> {
+        Ok(None)
+    }
+
+    /// The least work of `call`.
+    fn work(&self, call: &Call) -> Result<Work>;
+}

@@ -1,0 +1,229 @@
+//! `rope/append`: rotation, the latent's norm and the cache write, fused.
+
+use anyhow::Result;
+use dsconform_reference::blocks::norm::rms_norm;
+use dsconform_reference::blocks::rope::{Rotary, Yarn};
+use dsconform_reference::math::split;
+use dsconform_tensor::{Call, DType};
+
+use super::case::{CallBuilder, DTYPES, Shape, exact_input, variant};
+use super::{Case, Draw, Op, Work};
+use crate::judge::{Computation, Evidence, Observation, Precision};
+
+const LATENT: usize = 512;
+const ROTARY: usize = 64;
+const PAGE_SIZE: usize = 16;
+
+pub(super) struct RopeAppend;
+
+#[derive(Clone, Debug)]
+struct Append {
+    tokens: usize,
+    heads: usize,
+    layout: &'static str,
+    theta: f64,
+    factor: f64,
+    original_length: usize,
+    betas: (f64, f64),
+    /// `mscale` and `mscale_all_dim`. Published configs set them equal, which hides a mix-up.
+    mscales: (f64, f64),
+    /// Positions are spread evenly in magnitude up to this, since the budget for an angle grows with it.
+    last_position: usize,
+    /// The size of the latent. At 1e-3, epsilon matters.
+    magnitude: f64,
+    /// Every third token has slot -1.
+    padding: bool,
+    row_gap: usize,
+}
+
+const V3: Append = Append {
+    tokens: 12,
+    heads: 16,
+    layout: "interleaved",
+    theta: 10_000.0,
+    factor: 40.0,
+    original_length: 4096,
+    betas: (32.0, 1.0),
+    mscales: (1.0, 1.0),
+    last_position: 163_839,
+    magnitude: 1.0,
+    padding: false,
+    row_gap: 0,
+};
+
+impl Shape for Append {
+    fn build(&self, call: &mut CallBuilder) {
+        let (tokens, dtype) = (self.tokens, call.dtype);
+        let pages = tokens.div_ceil(PAGE_SIZE) + 2;
+        let slots = call.random.permutation(pages * PAGE_SIZE).into_iter().take(tokens).enumerate();
+        let slots = slots.map(|(token, slot)| if self.padding && token % 3 == 1 { -1 } else { slot as i64 });
+        let position = |token: usize| match token {
+            0 => self.last_position as i64,
+            1 => 0,
+            _ => (self.last_position as f64)
+                .powf((token - 2) as f64 / (tokens - 2) as f64 + call.random.uniform() / tokens as f64)
+                as i64,
+        };
+        let positions = Vec::from_iter((0..tokens).map(position));
+        call.integers("positions", DType::I64, &[tokens], &positions);
+        call.integers("slots", DType::I64, &[tokens], &Vec::from_iter(slots));
+        call.draw("q", dtype, &[tokens, self.heads, ROTARY], self.row_gap, |_, z| z);
+        // The key is far larger than the latent, so a norm that takes it in goes wrong.
+        call.draw("kv", dtype, &[tokens, LATENT + ROTARY], self.row_gap, |index, z| {
+            z * if index % (LATENT + ROTARY) < LATENT { self.magnitude } else { 3.0 }
+        });
+        call.draw("norm_weight", dtype, &[LATENT], 0, |_, z| 1.0 + 0.3 * z);
+        call.set("epsilon", 1e-6);
+        call.set("layout", self.layout);
+        call.set("theta", self.theta);
+        call.set("factor", self.factor);
+        call.set("original_length", self.original_length);
+        call.set("beta_fast", self.betas.0);
+        call.set("beta_slow", self.betas.1);
+        call.set("mscale", self.mscales.0);
+        call.set("mscale_all_dim", self.mscales.1);
+        call.output("q_out", dtype, &[tokens, self.heads, ROTARY], self.row_gap);
+        call.output("cache", dtype, &[pages, PAGE_SIZE, LATENT + ROTARY], 0);
+    }
+}
+
+fn rotary(call: &Call) -> Result<Rotary> {
+    let settings = &call.settings;
+    let yarn = Yarn {
+        factor: settings.number("factor")?,
+        original_length: settings.count("original_length")?,
+        beta_fast: settings.number("beta_fast")?,
+        beta_slow: settings.number("beta_slow")?,
+        mscale: settings.number("mscale")?,
+        mscale_all_dim: settings.number("mscale_all_dim")?,
+        amplitude: None,
+        scales_softmax: true,
+    };
+    let width = call.inputs.require("q")?.row_len();
+    Ok(Rotary { width, theta: settings.number("theta")?, layout: variant(call, "layout")?, yarn: Some(yarn) })
+}
+
+/// The tokens that write an entry, and their slots.
+fn writes(call: &Call) -> Result<Vec<(usize, usize)>> {
+    let slots = call.inputs.require("slots")?.to_i64().into_iter().enumerate();
+    Ok(slots.filter_map(|(token, slot)| Some((token, slot.try_into().ok()?))).collect())
+}
+
+impl Op for RopeAppend {
+    fn name(&self) -> &'static str {
+        "rope/append"
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let shapes = [
+            ("v3", Append { heads: 128, tokens: 7, ..V3 }),
+            ("v2-lite", Append { mscales: (0.707, 0.707), tokens: 33, ..V3 }),
+            ("unequal-mscales", Append { mscales: (1.3, 0.6), last_position: 300, ..V3 }),
+            ("half-split", Append { layout: "half_split", mscales: (1.0, 0.0), ..V3 }),
+            ("kimi-k2", Append { heads: 64, theta: 50_000.0, factor: 32.0, betas: (1.0, 1.0), ..V3 }),
+            (
+                "no-yarn",
+                Append { theta: 1e6, factor: 1.0, mscales: (1.3, 0.6), last_position: 202_751, ..V3 },
+            ),
+            (
+                "million",
+                Append {
+                    theta: 160_000.0,
+                    factor: 16.0,
+                    original_length: 65_536,
+                    last_position: 1_048_575,
+                    ..V3
+                },
+            ),
+            ("small-latent", Append { magnitude: 1e-3, ..V3 }),
+            ("padded-strided", Append { heads: 5, padding: true, row_gap: 128, layout: "half_split", ..V3 }),
+        ];
+        Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn benchmarks(&self) -> Vec<Case> {
+        let shapes = [
+            ("v3-decode-32-tokens", Append { heads: 128, tokens: 32, ..V3 }),
+            ("v3-prefill-2048-tokens", Append { heads: 128, tokens: 2048, ..V3 }),
+            ("v2-lite-prefill-2048-tokens", Append { tokens: 2048, mscales: (0.707, 0.707), ..V3 }),
+        ];
+        Case::table(self.name(), &[DType::BF16], &shapes)
+    }
+
+    fn sample(&self, draw: &mut Draw) -> Case {
+        let shape = Append {
+            tokens: draw.within(1..=20),
+            heads: draw.within(1..=128),
+            layout: draw.one_of(&["interleaved", "half_split"]),
+            theta: draw.one_of(&[1e4, 500.0, 1.6e5, 1e6]),
+            factor: draw.within(1..=64) as f64,
+            original_length: 1 << draw.within(6..=16),
+            betas: (draw.within(2..=48) as f64, draw.one_of(&[1.0, 2.0])),
+            mscales: (draw.within(0..=15) as f64 / 10.0, draw.within(0..=15) as f64 / 10.0),
+            last_position: 1 << draw.within(0..=19),
+            magnitude: draw.one_of(&[1.0, 1e-3, 300.0]),
+            padding: draw.one_of(&[false, true]),
+            row_gap: draw.one_of(&[0, 8, 128]),
+        };
+        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
+    }
+
+    fn reference(&self, call: &Call) -> Result<Computation<'static>> {
+        let (q, kv, weight) =
+            (exact_input(call, "q")?, exact_input(call, "kv")?, exact_input(call, "norm_weight")?);
+        let positions =
+            Vec::from_iter(call.inputs.require("positions")?.to_i64().iter().map(|&t| t as usize));
+        let (rotary, epsilon, writes) = (rotary(call)?, call.settings.number("epsilon")?, writes(call)?);
+        Ok(Box::new(move |probe| {
+            let rotation = rotary.at(probe, &positions)?;
+            rotation.apply(probe, "q_out", &q)?;
+            let (latent, key) = split(&kv, weight.dim(0)?)?;
+            let latent = rms_norm(probe, &latent, Some(&weight), epsilon)?;
+            let key = rotation.apply(probe, "key", &key.unsqueeze(1)?)?;
+            for &(token, _) in &writes {
+                probe.given("cache.latent", latent.get(token)?)?;
+                probe.given("cache.rotated", key.get(token)?)?;
+            }
+            Ok(())
+        }))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        Ok(Precision::fused(call.inputs.require("q")?.dtype(), &["q_out", "cache.latent", "cache.rotated"]))
+    }
+
+    /// The two parts of an entry have very different budgets, so they are stages of their own, `[write, channel]`.
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        let (cache, writes) = (Observation::new("cache", call.outputs.require("cache")?), writes(call)?);
+        let part = |name: &str, channels: std::ops::Range<usize>| Observation {
+            name: name.to_owned(),
+            values: writes
+                .iter()
+                .flat_map(|(_, slot)| &cache.values[slot * cache.row_len..][channels.clone()])
+                .copied()
+                .collect(),
+            shape: vec![writes.len(), channels.len()],
+            row_len: channels.len(),
+            ..cache
+        };
+        let latent = call.inputs.require("norm_weight")?.row_len();
+        let q = Observation::new("q_out", call.outputs.require("q_out")?);
+        Ok([q, part("cache.latent", 0..latent), part("cache.rotated", latent..cache.row_len)].into())
+    }
+
+    fn written_rows(&self, call: &Call, output: &str) -> Result<Option<Vec<usize>>> {
+        Ok(Some(writes(call)?.into_iter().map(|(_, slot)| slot).collect()).filter(|_| output == "cache"))
+    }
+
+    fn work(&self, call: &Call) -> Result<Work> {
+        let [tokens, heads, _] = call.inputs.dims("q")?;
+        let written = writes(call)?.len() * (LATENT + ROTARY) * call.inputs.require("kv")?.dtype().size();
+        Ok(Work::streaming(
+            call,
+            &["cache"],
+            written,
+            tokens * (3 * ROTARY * (heads + 1) + 4 * LATENT),
+            tokens,
+        ))
+    }
+}

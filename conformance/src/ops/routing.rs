@@ -1,0 +1,177 @@
+//! `routing/topk`: scoring, grouped top-k and weights, fused.
+
+use anyhow::Result;
+use dsconform_reference::blocks::routing::Router;
+use dsconform_tensor::{Call, DType};
+
+use super::case::{CallBuilder, DTYPES, Shape, exact_input, variant};
+use super::{Case, Draw, Op, Work};
+use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision};
+
+pub(super) struct TopK;
+
+#[derive(Clone, Debug)]
+struct Routing {
+    tokens: usize,
+    experts: usize,
+    top_k: usize,
+    scoring: &'static str,
+    method: &'static str,
+    /// How many there are, and how many are kept.
+    groups: (usize, usize),
+    normalize: bool,
+    scale: f64,
+    /// Mean and deviation.
+    logits: (f64, f64),
+    /// Mean and deviation.
+    bias: Option<(f64, f64)>,
+    /// Logits are whole numbers, so many scores are equal.
+    tied: bool,
+    row_gap: usize,
+}
+
+const V3: Routing = Routing {
+    tokens: 37,
+    experts: 256,
+    top_k: 8,
+    scoring: "sigmoid",
+    method: "noaux_tc",
+    groups: (8, 4),
+    normalize: true,
+    scale: 2.5,
+    logits: (0.0, 1.5),
+    bias: Some((0.0, 0.1)),
+    tied: false,
+    row_gap: 0,
+};
+const V2: Routing = Routing {
+    experts: 160,
+    top_k: 6,
+    scoring: "softmax",
+    method: "group_limited_greedy",
+    groups: (8, 3),
+    normalize: false,
+    scale: 16.0,
+    bias: None,
+    ..V3
+};
+const V2_LITE: Routing = Routing { experts: 64, method: "greedy", groups: (1, 1), scale: 1.0, ..V2 };
+const KIMI_K2: Routing = Routing { experts: 384, groups: (1, 1), scale: 2.827, ..V3 };
+const V4: Routing = Routing { top_k: 6, scoring: "sqrtsoftplus", scale: 2.5, ..KIMI_K2 };
+
+impl Shape for Routing {
+    fn build(&self, call: &mut CallBuilder) {
+        call.draw("logits", call.dtype, &[self.tokens, self.experts], self.row_gap, |_, z| {
+            let logit = self.logits.0 + self.logits.1 * z;
+            if self.tied { logit.round() } else { logit }
+        });
+        if let Some((mean, deviation)) = self.bias {
+            call.draw("bias", DType::F32, &[self.experts], 0, |_, z| mean + deviation * z);
+        }
+        call.set("scoring", self.scoring);
+        call.set("method", self.method);
+        call.set("groups", self.groups.0);
+        call.set("kept_groups", self.groups.1);
+        call.set("normalize", self.normalize);
+        call.set("scale", self.scale);
+        call.output("ids", DType::I32, &[self.tokens, self.top_k], 0);
+        call.output("weights", DType::F32, &[self.tokens, self.top_k], 0);
+    }
+}
+
+impl Op for TopK {
+    fn name(&self) -> &'static str {
+        "routing/topk"
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let published = [("v2-lite", V2_LITE), ("v2", V2), ("v3", V3), ("kimi-k2", KIMI_K2), ("v4-pro", V4)];
+        let exposing = [
+            // Rejected groups that rank as 0, or as the least positive float, win here.
+            ("negative-bias", Routing { bias: Some((-1.5, 0.05)), ..V3 }),
+            // Rounding the bias to 16 bits changes half the choices here.
+            ("offset-bias", Routing { bias: Some((7.0, 0.05)), ..V3 }),
+            // Recovering a score as `(score + bias) − bias` gives 0 here.
+            ("tiny-scores", Routing { logits: (-17.0, 1.0), bias: Some((12.0, 0.05)), ..V3 }),
+            ("extreme-sigmoid", Routing { logits: (0.0, 40.0), bias: Some((0.0, 2.0)), ..V3 }),
+            ("extreme-softmax", Routing { logits: (100.0, 12.0), ..V2 }),
+            ("large-softplus", Routing { logits: (20.0, 50.0), ..V4 }),
+            ("small-softplus", Routing { logits: (-30.0, 8.0), ..V4 }),
+            ("ties", Routing { tied: true, bias: None, ..V3 }),
+            ("unnormalized", Routing { normalize: false, ..V3 }),
+            ("normalized-softmax", Routing { normalize: true, ..V2 }),
+            ("greedy-ignores-groups", Routing { method: "greedy", ..V2 }),
+            ("384-experts-in-groups", Routing { experts: 384, groups: (8, 2), ..V3 }),
+            ("32-groups-top-32", Routing { groups: (32, 5), top_k: 32, ..V3 }),
+            ("strided-20-experts", Routing { experts: 20, groups: (4, 2), top_k: 3, row_gap: 4, ..V3 }),
+            ("top-1", Routing { top_k: 1, tokens: 1, ..V2_LITE }),
+        ];
+        [Case::table(self.name(), &DTYPES, &published), Case::table(self.name(), &[DType::F32], &exposing)]
+            .concat()
+    }
+
+    fn benchmarks(&self) -> Vec<Case> {
+        let shapes = [
+            ("v3-decode-32-tokens", Routing { tokens: 32, ..V3 }),
+            ("v3-prefill-4096-tokens", Routing { tokens: 4096, ..V3 }),
+            ("v2-prefill-4096-tokens", Routing { tokens: 4096, ..V2 }),
+            ("v4-pro-prefill-4096-tokens", Routing { tokens: 4096, ..V4 }),
+        ];
+        Case::table(self.name(), &[DType::F32], &shapes)
+    }
+
+    fn sample(&self, draw: &mut Draw) -> Case {
+        let groups = draw.within(1..=32);
+        let (size, kept) = (draw.within(2..=384 / groups), draw.within(1..=groups));
+        let shape = Routing {
+            tokens: draw.within(1..=9),
+            experts: groups * size,
+            top_k: draw.within(1..=32.min(kept * size)),
+            scoring: draw.one_of(&["softmax", "sigmoid", "sqrtsoftplus"]),
+            method: draw.one_of(&["greedy", "group_limited_greedy", "noaux_tc"]),
+            groups: (groups, kept),
+            normalize: draw.one_of(&[false, true]),
+            scale: draw.one_of(&[1.0, 2.5]),
+            logits: (draw.one_of(&[0.0, -10.0]), draw.one_of(&[1.0, 0.01, 8.0])),
+            bias: draw.one_of(&[None, Some((0.0, 0.1)), Some((-3.0, 0.05)), Some((7.0, 0.01))]),
+            tied: draw.one_of(&[false, true]),
+            row_gap: draw.one_of(&[0, 8]),
+        };
+        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
+    }
+
+    fn reference(&self, call: &Call) -> Result<Computation<'static>> {
+        let router = Router {
+            scoring: variant(call, "scoring")?,
+            method: variant(call, "method")?,
+            groups: call.settings.count("groups")?,
+            kept_groups: call.settings.count("kept_groups")?,
+            top_k: call.outputs.require("ids")?.row_len(),
+            normalize: call.settings.flag("normalize")?,
+            scale: call.settings.number("scale")?,
+        };
+        let logits = exact_input(call, "logits")?;
+        let bias = call.inputs.contains_key("bias").then(|| exact_input(call, "bias")).transpose()?;
+        Ok(Box::new(move |probe| {
+            let scores = router.scores(probe, &logits)?;
+            router.weights(probe, &scores, &router.select(probe, &scores, bias.as_ref())?).map(drop)
+        }))
+    }
+
+    fn precision(&self, _call: &Call) -> Result<Precision> {
+        Ok(Precision::fused(DType::F32, &[]))
+    }
+
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        Ok(Evidence {
+            values: vec![Observation::new("weights", call.outputs.require("weights")?).elementwise()],
+            choices: vec![ObservedChoice::new("ids", call.outputs.require("ids")?)],
+        })
+    }
+
+    /// Counts a score and its bias as two operations, and comparisons as none.
+    fn work(&self, call: &Call) -> Result<Work> {
+        let [tokens, experts] = call.inputs.dims("logits")?;
+        Ok(Work::streaming(call, &[], 0, 2 * tokens * experts, tokens))
+    }
+}

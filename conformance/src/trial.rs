@@ -1,0 +1,81 @@
+//! One call on one candidate: run it, see that it wrote only its outputs, and judge them.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use anyhow::Result;
+use dsconform_kernels::KernelError;
+use dsconform_tensor::{Call, Tensor};
+
+use crate::judge::judge;
+use crate::{Candidate, Op, Outcome};
+
+/// Runs `call` on `candidate` and judges what it wrote. `seed` drives the judge's replicas.
+pub fn try_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u64) -> Outcome {
+    let mut finished = call.clone();
+    match catch_unwind(AssertUnwindSafe(|| candidate.run(op.name(), &mut finished))) {
+        Ok(Ok(())) => assess(op, call, finished, seed).into(),
+        Ok(Err(KernelError::Unsupported(reason))) => Outcome::Unsupported(reason),
+        Ok(Err(KernelError::Fault(fault))) => Outcome::Faulted(fault),
+        Ok(Err(error)) => Outcome::Undecided(error.to_string()),
+        Err(panic) => {
+            let message =
+                panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Outcome::Faulted(format!("the candidate panicked: {}", message.unwrap_or("no message")))
+        }
+    }
+}
+
+fn assess(op: &dyn Op, call: &Call, finished: Call, seed: u64) -> Result<Outcome> {
+    for (name, before) in call.inputs.iter() {
+        if let Some(damage) = stray_write(before, finished.inputs.get(name), Some(&[])) {
+            return Ok(Outcome::Faulted(format!("input `{name}` {damage}")));
+        }
+    }
+    for (name, before) in call.outputs.iter() {
+        if let Some(damage) =
+            stray_write(before, finished.outputs.get(name), op.written_rows(call, name)?.as_deref())
+        {
+            return Ok(Outcome::Faulted(format!("output `{name}` {damage}")));
+        }
+    }
+    // Only the outputs come from the candidate: it has no say in what it is compared with.
+    let evidence = op.evidence(&Call { outputs: finished.outputs, ..call.clone() })?;
+    Ok(Outcome::of(&judge(&op.reference(call)?, &evidence, &op.precision(call)?, seed)?))
+}
+
+/// The first change outside the rows that may be written; `None` allows every row.
+fn stray_write(before: &Tensor, after: Option<&Tensor>, writable_rows: Option<&[usize]>) -> Option<String> {
+    let layout = |tensor: &Tensor| {
+        (
+            tensor.dtype(),
+            tensor.shape().to_vec(),
+            tensor.strides().to_vec(),
+            tensor.byte_offset(),
+            tensor.storage().len(),
+        )
+    };
+    let Some(after) = after.filter(|after| layout(after) == layout(before)) else {
+        return Some("was removed, or replaced by a tensor of another layout".to_owned());
+    };
+    let rows: Vec<_> = before.row_ranges().collect();
+    let mut allowed = before.storage().to_vec();
+    for &row in writable_rows.unwrap_or(&Vec::from_iter(0..rows.len())) {
+        allowed[rows[row].clone()].copy_from_slice(&after.storage()[rows[row].clone()]);
+    }
+    let byte = allowed.iter().zip(after.storage()).position(|(allowed, found)| allowed != found)?;
+    let size = before.dtype().size();
+    Some(match rows.iter().rposition(|row| row.start <= byte) {
+        None => {
+            format!("was written {} elements before its start", (before.byte_offset() - byte).div_ceil(size))
+        }
+        Some(row) if byte < rows[row].end => {
+            format!(
+                "was changed at element {} of row {row}, which must stay as it is",
+                (byte - rows[row].start) / size
+            )
+        }
+        Some(row) => {
+            format!("was written {} elements past the end of row {row}", (byte - rows[row].end) / size + 1)
+        }
+    })
+}

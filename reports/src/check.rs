@@ -1,0 +1,160 @@
+//! The record of one `check`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Verdict;
+
+/// Everything that one `check` found.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CheckReport {
+    /// [`Self::FORMAT`].
+    pub format: String,
+    /// The release that ran the check.
+    pub version: String,
+    /// The worst verdict of the cases and of `problems`.
+    pub verdict: Verdict,
+    /// The seed of the inputs.
+    pub seed: u64,
+    /// The cases that ran.
+    pub cases: Vec<CaseResult>,
+    /// The cases that a backend does not support.
+    pub skipped: Vec<Skipped>,
+    /// What is wrong with the run as a whole, such as a required case that did not run.
+    pub problems: Vec<String>,
+}
+
+impl CheckReport {
+    /// The name and version of this format.
+    pub const FORMAT: &str = "dsconform-check-1";
+
+    /// A report of these cases.
+    pub fn new(seed: u64, cases: Vec<CaseResult>, skipped: Vec<Skipped>) -> Self {
+        Self {
+            format: Self::FORMAT.to_owned(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            verdict: cases.iter().map(|case| case.verdict).max().unwrap_or(Verdict::Inconclusive),
+            seed,
+            cases,
+            skipped,
+            problems: Vec::new(),
+        }
+    }
+
+    /// Adds a problem, after which the verdict is at best `verdict`.
+    pub fn add_problem(&mut self, verdict: Verdict, message: String) {
+        self.verdict = self.verdict.max(verdict);
+        self.problems.push(message);
+    }
+}
+
+/// One case on one backend.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CaseResult {
+    /// The case, starting with its area.
+    pub name: String,
+    /// What was judged: `golden`, `reference`, `emulator`, `gpu` or `cpu`.
+    pub backend: String,
+    /// The verdict.
+    pub verdict: Verdict,
+    /// How close the values were, if it came to comparing them.
+    #[serde(flatten)]
+    pub measure: Option<Measure>,
+    /// Why the case did not pass, or why its failure was expected.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// The worst element of the first stage that failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub breach: Option<Breach>,
+    /// A command that runs this case alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replay: Option<String>,
+    /// Whether the case passes because it failed as it was known to.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub expected_failure: bool,
+}
+
+impl CaseResult {
+    /// A result with nothing but its verdict.
+    pub fn new(name: &str, backend: &str, verdict: Verdict) -> Self {
+        Self {
+            name: name.to_owned(),
+            backend: backend.to_owned(),
+            verdict,
+            measure: None,
+            message: None,
+            breach: None,
+            replay: None,
+            expected_failure: false,
+        }
+    }
+}
+
+/// The size of a case's error, over its finite values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Measure {
+    /// The largest share of any budget that was used. Above 1 fails.
+    pub budget_used: f64,
+    /// The largest L2 error of a row, relative to the row.
+    pub relative_error: f64,
+}
+
+impl Measure {
+    /// The worse of two, figure by figure.
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            budget_used: self.budget_used.max(other.budget_used),
+            relative_error: self.relative_error.max(other.relative_error),
+        }
+    }
+}
+
+/// Where and how a value broke its budget. In JSON, NaN and infinities are the strings `NaN`, `inf` and `-inf`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Breach {
+    /// The output or stage.
+    pub stage: String,
+    /// The index of the element.
+    pub element: Vec<usize>,
+    /// The reference's value.
+    #[serde(with = "any_number")]
+    pub expected: f64,
+    /// The candidate's value.
+    #[serde(with = "any_number")]
+    pub got: f64,
+    /// The rule that it broke.
+    pub test: String,
+    /// What that rule measured.
+    #[serde(with = "any_number")]
+    pub error: f64,
+    /// The most that the rule allows.
+    #[serde(with = "any_number")]
+    pub budget: f64,
+}
+
+/// A case that did not run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Skipped {
+    /// The case.
+    pub name: String,
+    /// The backend that does not support it.
+    pub backend: String,
+    /// Why.
+    pub reason: String,
+}
+
+/// Numbers that JSON lacks, as strings.
+mod any_number {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(value: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+        if value.is_finite() { serializer.serialize_f64(*value) } else { serializer.collect_str(value) }
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+        let value = serde_json::Value::deserialize(deserializer)?;
+        let number = value.as_f64().or_else(|| value.as_str()?.parse().ok());
+        number.ok_or_else(|| D::Error::custom(format!("{value} is not a number")))
+    }
+}

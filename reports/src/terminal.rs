@@ -1,0 +1,140 @@
+//! A `check` report as text: failures first, then a table of areas against backends.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display, Formatter};
+
+use crate::{Breach, CaseResult, CheckReport, Verdict};
+
+/// Failures beyond this many get one line each.
+const FAILURES_IN_FULL: usize = 10;
+const CELL_WIDTH: usize = 20;
+
+/// Seven digits, in scientific notation only where that is shorter. Integers, such as ids, stay integers.
+fn number(value: f64) -> String {
+    if !value.is_finite() || (value.fract() == 0.0 && value.abs() < 1e7) {
+        value.to_string()
+    } else if (1e-3..1e6).contains(&value.abs()) {
+        format!("{value:.*}", (6.0 - value.abs().log10().floor()) as usize)
+    } else {
+        format!("{value:.6e}")
+    }
+}
+
+impl Display for Breach {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self { stage, element, expected, got, test, error, budget } = self;
+        write!(f, "{stage}{element:?}: expected {}, got {}; {test}", number(*expected), number(*got))?;
+        if error.is_finite() {
+            write!(f, " is {error:.2e}, with a budget of {budget:.2e}")?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for CaseResult {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} on {}", self.verdict, self.name, self.backend)?;
+        let details = [
+            self.message.clone(),
+            self.breach.as_ref().map(Breach::to_string),
+            self.replay.as_ref().map(|command| format!("replay: {command}")),
+        ];
+        details
+            .iter()
+            .flatten()
+            .flat_map(|detail| detail.lines())
+            .try_for_each(|line| write!(f, "\n    {line}"))
+    }
+}
+
+impl Display for CheckReport {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let troubled: Vec<_> = self.cases.iter().filter(|case| case.verdict != Verdict::Pass).collect();
+        for (index, case) in troubled.iter().enumerate() {
+            let text = case.to_string();
+            writeln!(
+                f,
+                "{}",
+                if index < FAILURES_IN_FULL { &text } else { text.lines().next().unwrap_or_default() }
+            )?;
+        }
+        if !troubled.is_empty() {
+            writeln!(f)?;
+        }
+        self.table(f)?;
+        self.notes(f)?;
+        let count = |verdict| self.cases.iter().filter(|case| case.verdict == verdict).count();
+        write!(f, "{}: {} passed, {} failed, ", self.verdict, count(Verdict::Pass), count(Verdict::Fail))?;
+        if count(Verdict::Inconclusive) > 0 {
+            write!(f, "{} inconclusive, ", count(Verdict::Inconclusive))?;
+        }
+        write!(f, "{} skipped (seed {})", self.skipped.len(), self.seed)
+    }
+}
+
+fn area(case: &CaseResult) -> &str {
+    case.name.split('/').next().unwrap_or_default()
+}
+
+/// The distinct items, in order of first appearance.
+fn distinct<'a>(items: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+    items.fold(Vec::new(), |mut seen, item| {
+        if !seen.contains(&item) {
+            seen.push(item);
+        }
+        seen
+    })
+}
+
+impl CheckReport {
+    fn table(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if self.cases.is_empty() {
+            return Ok(());
+        }
+        let backends = distinct(self.cases.iter().map(|case| case.backend.as_str()));
+        let mut row = |label: &str, cells: Vec<String>| {
+            let cells: String = cells.iter().map(|cell| format!("{cell:CELL_WIDTH$}")).collect();
+            writeln!(f, "{label:12}{}", cells.trim_end())
+        };
+        row("area", backends.iter().map(|&backend| backend.to_owned()).collect())?;
+        for name in distinct(self.cases.iter().map(area)) {
+            row(name, backends.iter().map(|backend| self.cell(name, backend)).collect())?;
+        }
+        writeln!(f, "\nEach cell: cases passed, and the largest share of an error budget that any used.")
+    }
+
+    fn cell(&self, name: &str, backend: &str) -> String {
+        let cases: Vec<_> =
+            self.cases.iter().filter(|case| area(case) == name && case.backend == backend).collect();
+        let passed = cases.iter().filter(|case| case.verdict == Verdict::Pass).count();
+        let sound = cases.iter().filter(|case| !case.expected_failure);
+        let used = sound.filter_map(|case| Some(case.measure?.budget_used)).fold(0.0, f64::max);
+        match cases.iter().map(|case| case.verdict).max() {
+            None => "-".to_owned(),
+            Some(Verdict::Pass) => format!("pass {:>7} {:3.0}%", format!("{passed}/{passed}"), 100.0 * used),
+            Some(Verdict::Fail) => format!("FAIL {:>7}", format!("{passed}/{}", cases.len())),
+            Some(Verdict::Inconclusive) => format!("?    {:>7}", format!("{passed}/{}", cases.len())),
+        }
+    }
+
+    fn notes(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        for case in self.cases.iter().filter(|case| case.expected_failure) {
+            writeln!(
+                f,
+                "Known: {} on {}: {}",
+                case.name,
+                case.backend,
+                case.message.as_deref().unwrap_or_default()
+            )?;
+        }
+        let mut skipped: BTreeMap<_, Vec<&str>> = BTreeMap::new();
+        for case in &self.skipped {
+            skipped.entry((&case.backend, &case.reason)).or_default().push(&case.name);
+        }
+        for ((backend, reason), names) in skipped {
+            let more = if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
+            writeln!(f, "Skipped on {backend}: {}{more}: {reason}", names[0])?;
+        }
+        self.problems.iter().try_for_each(|problem| writeln!(f, "Problem: {problem}"))
+    }
+}
