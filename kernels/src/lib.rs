@@ -4,6 +4,9 @@
 
 mod contract;
 pub mod cpu;
+pub mod cuda;
+pub mod device;
 mod error;
+pub mod ptx;
 
 pub use error::KernelError;

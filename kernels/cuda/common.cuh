@@ -1,0 +1,162 @@
+// Element types, vector accesses and reductions. No CUDA header is included, so NVRTC alone builds the kernels.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+// Expands ENTRY(T) for each activation type. T's name ends the entry's name.
+#define FOR_HALF_TYPES(ENTRY) ENTRY(bf16) ENTRY(fp16)
+#define FOR_ALL_TYPES(ENTRY) FOR_HALF_TYPES(ENTRY) ENTRY(fp32)
+
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct bf16 { unsigned short bits; };
+struct fp16 { unsigned short bits; };
+using fp32 = float;
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+// Elements in one 16-byte access.
+template <class T> constexpr int VECTOR = 16 / sizeof(T);
+
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
+
+DEVICE float to_float(fp32 x) { return x; }
+DEVICE float to_float(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float to_float(fp16 x) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+}
+
+// Two 16-bit elements in one register. Packing rounds to nearest even and overflows to infinity.
+template <class T> DEVICE u32 pack_pair(float low, float high);
+template <> DEVICE u32 pack_pair<bf16>(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+template <> DEVICE u32 pack_pair<fp16>(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+template <class T> DEVICE float2 unpack_pair(u32 pair);
+template <> DEVICE float2 unpack_pair<bf16>(u32 pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+}
+template <> DEVICE float2 unpack_pair<fp16>(u32 pair) {
+    fp16 low, high;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low.bits), "=h"(high.bits) : "r"(pair));
+    return {to_float(low), to_float(high)};
+}
+
+// N consecutive elements, widened, in registers.
+template <int N> struct Floats {
+    float values[N];
+    DEVICE float& operator[](int i) { return values[i]; }
+    DEVICE float operator[](int i) const { return values[i]; }
+};
+
+// The same elements as memory holds them. The alignment makes each access 16 bytes wide, or 8 if that is all.
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? 8 : 16) Packed {
+    u32 words[N * sizeof(T) / 4];
+};
+
+template <class T, int N> DEVICE Packed<T, N> pack(const Floats<N>& x) {
+    Packed<T, N> packed;
+#pragma unroll
+    for (int i = 0; i < N * sizeof(T) / 4; ++i) {
+        if constexpr (sizeof(T) == 4) packed.words[i] = __float_as_uint(x[i]);
+        else packed.words[i] = pack_pair<T>(x[2 * i], x[2 * i + 1]);
+    }
+    return packed;
+}
+
+template <class T, int N> DEVICE Floats<N> unpack(Packed<T, N> packed) {
+    Floats<N> x;
+#pragma unroll
+    for (int i = 0; i < N * sizeof(T) / 4; ++i) {
+        if constexpr (sizeof(T) == 4) {
+            x[i] = __uint_as_float(packed.words[i]);
+        } else {
+            const float2 pair = unpack_pair<T>(packed.words[i]);
+            x[2 * i] = pair.x;
+            x[2 * i + 1] = pair.y;
+        }
+    }
+    return x;
+}
+
+template <int N, class T> DEVICE Floats<N> load(const T* source) {
+    return unpack(*reinterpret_cast<const Packed<T, N>*>(source));
+}
+
+// Returns what was stored, which is `x` as rounded to T.
+template <class T, int N> DEVICE Floats<N> store(T* target, const Floats<N>& x) {
+    const Packed<T, N> packed = pack<T>(x);
+    *reinterpret_cast<Packed<T, N>*>(target) = packed;
+    return unpack(packed);
+}
+
+template <int N> DEVICE float dot(const Floats<N>& a, const Floats<N>& b, float sum) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum = fmaf(a[i], b[i], sum);
+    return sum;
+}
+
+// sum += weight * x
+template <int N> DEVICE void add_scaled(Floats<N>& sum, float weight, const Floats<N>& x) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum[i] = fmaf(weight, x[i], sum[i]);
+}
+
+template <int N> DEVICE Floats<N> scaled(float weight, Floats<N> x) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) x[i] *= weight;
+    return x;
+}
+
+// Butterflies over LANES lanes that lie STEP apart. Each of those lanes gets the same bits.
+template <int LANES = WARP, int STEP = 1> DEVICE float lane_sum(float x) {
+#pragma unroll
+    for (int mask = STEP; mask < LANES * STEP; mask *= 2) x += __shfl_xor_sync(ALL_LANES, x, mask);
+    return x;
+}
+
+template <int LANES = WARP> DEVICE float lane_max(float x) {
+#pragma unroll
+    for (int mask = 1; mask < LANES; mask *= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, mask));
+    return x;
+}
+
+// The sum over a block of whole warps, in every thread. A kernel may call it once.
+DEVICE float block_sum(float x) {
+    __shared__ float s_warp_sums[WARP];
+    const u32 lane = threadIdx.x % WARP;
+    x = lane_sum(x);
+    if (lane == 0) s_warp_sums[threadIdx.x / WARP] = x;
+    __syncthreads();
+    return lane_sum(lane < blockDim.x / WARP ? s_warp_sums[lane] : 0.0f);
+}
+
+// 1 / sqrt(mean + epsilon), with correctly rounded steps: an error here would bias a whole row.
+DEVICE float inverse_rms(float squares, u32 count, float epsilon) {
+    return 1.0f / sqrtf(squares / float(count) + epsilon);
+}
+
+// weight * x * factor: the last step of an RMS norm.
+template <int N> DEVICE Floats<N> normalized(Floats<N> x, float factor, const Floats<N>& weight) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) x[i] = x[i] * factor * weight[i];
+    return x;
+}
+
+// The exponential never overflows, so both tails keep their relative accuracy.
+DEVICE float sigmoid(float z) {
+    const float tail = expf(-fabsf(z));
+    return (z >= 0.0f ? 1.0f : tail) / (1.0f + tail);
+}

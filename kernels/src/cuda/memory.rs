@@ -1,0 +1,97 @@
+//! One call's buffers on a device.
+
+use dsconform_tensor::{Call, CallError, Tensors};
+
+use crate::KernelError;
+use crate::device::{Address, Device};
+
+#[derive(Clone, Copy)]
+enum Role {
+    Input,
+    Output,
+}
+
+/// A copy of the whole storage of one of the call's tensors.
+struct Mirror {
+    role: Role,
+    name: &'static str,
+    buffer: Address,
+    bytes: usize,
+}
+
+/// Owns buffers, and frees them when dropped.
+pub(super) struct Memory<'d> {
+    pub device: &'d mut dyn Device,
+    buffers: Vec<Address>,
+    mirrors: Vec<Mirror>,
+}
+
+impl<'d> Memory<'d> {
+    pub fn new(device: &'d mut dyn Device) -> Self {
+        Self { device, buffers: Vec::new(), mirrors: Vec::new() }
+    }
+
+    /// Poisoned, uninitialised bytes.
+    pub fn workspace(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError> {
+        let buffer = self.device.allocate(label, bytes)?;
+        self.buffers.push(buffer);
+        Ok(buffer)
+    }
+
+    /// A copy of `bytes`.
+    pub fn constant(&mut self, label: &str, bytes: &[u8]) -> Result<Address, KernelError> {
+        let buffer = self.workspace(label, bytes.len())?;
+        self.device.upload(buffer, bytes)?;
+        Ok(buffer)
+    }
+
+    /// Uploads an input, and gives the address of its first element.
+    pub fn input(&mut self, call: &Call, name: &'static str) -> Result<Address, KernelError> {
+        self.mirror(Role::Input, &call.inputs, name)
+    }
+
+    /// [`Self::input`] if it is `present`, or else null.
+    pub fn input_if(
+        &mut self,
+        present: bool,
+        call: &Call,
+        name: &'static str,
+    ) -> Result<Address, KernelError> {
+        if present { self.input(call, name) } else { Ok(0) }
+    }
+
+    /// Uploads an output as it stands, and gives the address of its first element.
+    pub fn output(&mut self, call: &Call, name: &'static str) -> Result<Address, KernelError> {
+        self.mirror(Role::Output, &call.outputs, name)
+    }
+
+    fn mirror(&mut self, role: Role, tensors: &Tensors, name: &'static str) -> Result<Address, KernelError> {
+        let tensor = tensors.require(name)?;
+        let buffer = self.constant(name, tensor.storage())?;
+        self.mirrors.push(Mirror { role, name, buffer, bytes: tensor.storage().len() });
+        Ok(buffer + tensor.byte_offset() as Address)
+    }
+
+    pub fn download(&mut self, call: &mut Call) -> Result<(), KernelError> {
+        for &Mirror { role, name, buffer, bytes } in &self.mirrors {
+            let [tensor] = match role {
+                Role::Input => call.inputs.require_mut([name])?,
+                Role::Output => call.outputs.require_mut([name])?,
+            };
+            if tensor.storage().len() != bytes {
+                return Err(CallError(format!("`{name}` is not the tensor that was prepared")).into());
+            }
+            self.device.download(buffer, tensor.storage_mut())?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Memory<'_> {
+    fn drop(&mut self) {
+        for &buffer in &self.buffers {
+            // Freeing fails only on a device that a fault has ended, and that fault has been reported.
+            let _ = self.device.free(buffer);
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! The emulator as a device.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use dsconform_emulator::{self as emulator, AddressError, Argument, Counters, Emulator, LaunchError, Module};
+
+use super::{Address, Card, Device, Launch, Properties};
+use crate::{KernelError, ptx};
+
+/// Runs the committed PTX on the CPU, with sanitizers.
+pub struct EmulatedDevice {
+    card: Card,
+    emulator: Emulator,
+    counters: Vec<Counters>,
+}
+
+impl EmulatedDevice {
+    /// A stand-in for `card`, or else for the A100 that the PTX targets. `seed` picks the order of the warps.
+    pub fn new(card: Option<Card>, seed: u64) -> Self {
+        let emulator = Emulator::new(emulator::Options { card, seed, ..Default::default() });
+        Self { card: card.unwrap_or(Card::A100), emulator, counters: Vec::new() }
+    }
+
+    /// What each kernel of the latest [`Device::launch`] did.
+    pub fn counters(&self) -> &[Counters] {
+        &self.counters
+    }
+}
+
+/// Each module is parsed once, for all devices and threads.
+fn parsed(name: &'static str) -> Result<Arc<Module>, KernelError> {
+    static MODULES: Mutex<BTreeMap<&str, Arc<Module>>> = Mutex::new(BTreeMap::new());
+    let mut modules = MODULES.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(module) = modules.get(name) {
+        return Ok(Arc::clone(module));
+    }
+    let module = Module::parse(ptx::load(name)?).map_err(|error| unusable(name, &error))?;
+    Ok(Arc::clone(modules.entry(name).or_insert(Arc::new(module))))
+}
+
+fn unusable(module: &str, cause: &dyn std::error::Error) -> KernelError {
+    KernelError::Unavailable(format!("the emulator cannot run kernels/ptx/{module}.ptx: {cause}"))
+}
+
+fn bad_address(error: AddressError) -> KernelError {
+    KernelError::Unavailable(error.to_string())
+}
+
+impl Device for EmulatedDevice {
+    fn name(&self) -> String {
+        format!("emulated {}", self.card.to_string().to_uppercase())
+    }
+
+    fn properties(&self) -> Properties {
+        self.card.into()
+    }
+
+    fn allocate(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError> {
+        Ok(self.emulator.allocate(label, bytes))
+    }
+
+    fn free(&mut self, buffer: Address) -> Result<(), KernelError> {
+        self.emulator.free(buffer).map_err(bad_address)
+    }
+
+    fn upload(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError> {
+        self.emulator.write(target, bytes).map_err(bad_address)
+    }
+
+    fn download(&mut self, source: Address, bytes: &mut [u8]) -> Result<(), KernelError> {
+        self.emulator.read(source, bytes).map_err(bad_address)
+    }
+
+    fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError> {
+        self.counters.clear();
+        for launch in launches {
+            let run = emulator::Launch {
+                entry: &launch.entry,
+                grid: launch.grid,
+                block: [launch.threads, 1, 1],
+                shared_bytes: launch.shared_bytes,
+                args: &[Argument::Bytes(launch.params.clone())],
+            };
+            match self.emulator.launch(&*parsed(launch.module)?, &run) {
+                Ok(counters) => self.counters.push(counters),
+                Err(LaunchError::Fault(fault)) => return Err(KernelError::Fault(fault.to_string())),
+                Err(error) => return Err(unusable(launch.module, &error)),
+            }
+        }
+        Ok(())
+    }
+
+    fn time(&mut self, _: &[Launch]) -> Result<Duration, KernelError> {
+        Err(KernelError::Unsupported(
+            "timing needs a GPU: the emulator's speed says nothing of a card's".into(),
+        ))
+    }
+}

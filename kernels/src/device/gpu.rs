@@ -1,0 +1,224 @@
+//! A real card, through the CUDA driver, which is loaded at run time.
+//!
+//! All work goes to the default stream, so copies, fills and kernels happen in the order of the calls.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_void};
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::{CudaContext, DriverError, result};
+use dsconform_tensor::Tensor;
+
+use super::{Address, Device, Launch, Properties};
+use crate::{KernelError, ptx};
+
+/// CUDA 12.4, the first to read PTX 8.4.
+const OLDEST_DRIVER: i32 = 12040;
+/// The PTX targets `sm_80`.
+const OLDEST_ARCHITECTURE: i32 = 8;
+
+/// The first visible CUDA device.
+///
+/// CUDA makes a kernel's fault permanent for the process: after one, every call gives no verdict.
+pub struct GpuDevice {
+    context: Arc<CudaContext>,
+    name: String,
+    properties: Properties,
+    modules: BTreeMap<&'static str, sys::CUmodule>,
+    /// Overwriting this many bytes empties the L2 cache of everything else.
+    flush_bytes: usize,
+    flush_buffer: Option<Address>,
+}
+
+// SAFETY: module handles belong to the context and not to a thread, and every method binds the context first.
+unsafe impl Send for GpuDevice {}
+
+fn cannot(action: &str) -> impl Fn(DriverError) -> KernelError {
+    move |error| KernelError::Unavailable(format!("CUDA cannot {action}: {:?}", error.0))
+}
+
+fn fault(launches: &[Launch], error: DriverError) -> KernelError {
+    let entries: Vec<_> = launches.iter().map(|launch| launch.entry.as_str()).collect();
+    KernelError::Fault(format!("{:?} from {}", error.0, entries.join(" or ")))
+}
+
+fn c_string(text: &str) -> Result<CString, KernelError> {
+    CString::new(text).map_err(|_| KernelError::Unavailable("the PTX holds a NUL byte".into()))
+}
+
+fn check_driver() -> Result<(), KernelError> {
+    // SAFETY: this only tries to load the driver. Every other cudarc call panics without one.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(KernelError::Unavailable("no CUDA driver was found".into()));
+    }
+    let mut version = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(cannot("tell its version"))?;
+    if version < OLDEST_DRIVER {
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        return Err(KernelError::Unavailable(format!(
+            "the driver is for CUDA {major}.{minor}; 12.4 is needed"
+        )));
+    }
+    Ok(())
+}
+
+impl GpuDevice {
+    /// Opens the card, or says why there is none that can run the kernels.
+    pub fn open() -> Result<Self, KernelError> {
+        check_driver()?;
+        let context = CudaContext::new(0).map_err(cannot("open a card"))?;
+        let name = context.name().map_err(cannot("name the card"))?;
+        let attribute = |attribute| context.attribute(attribute).map_err(cannot("describe the card"));
+        if attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < OLDEST_ARCHITECTURE {
+            return Err(KernelError::Unavailable(format!("{name} is older than compute capability 8.0")));
+        }
+        let size = |which| attribute(which).map(|value| value as usize);
+        let properties = Properties {
+            multiprocessors: size(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes_per_block: size(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        };
+        let flush_bytes = 2 * size(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?;
+        Ok(Self { context, name, properties, modules: BTreeMap::new(), flush_bytes, flush_buffer: None })
+    }
+
+    /// Makes the context current, and sees that no earlier fault is blamed on what comes next.
+    fn enter(&self) -> Result<(), KernelError> {
+        let entered = self.context.bind_to_thread().and_then(|()| result::ctx::synchronize());
+        entered.map_err(cannot("go on after an earlier error"))
+    }
+
+    fn function(&mut self, launch: &Launch) -> Result<sys::CUfunction, KernelError> {
+        if !self.modules.contains_key(launch.module) {
+            let text = c_string(ptx::load(launch.module)?)?;
+            // SAFETY: the image is NUL-terminated PTX, which the driver copies.
+            let module = unsafe { result::module::load_data(text.as_ptr().cast()) };
+            self.modules
+                .insert(launch.module, module.map_err(cannot(&format!("load {}.ptx", launch.module)))?);
+        }
+        let entry = c_string(&launch.entry)?;
+        // SAFETY: modules stay loaded until the device is dropped.
+        let function = unsafe { result::module::get_function(self.modules[launch.module], entry) };
+        let function = function.map_err(cannot(&format!("find {}", launch.entry)))?;
+        // Without this a block gets at most 48 KiB.
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function's module is loaded.
+        unsafe { result::function::set_function_attribute(function, limit, launch.shared_bytes as i32) }
+            .map_err(cannot(&format!("give {} its shared memory", launch.entry)))?;
+        Ok(function)
+    }
+
+    /// Does all that is slow on the host, so that [`enqueue`] is quick.
+    fn functions(&mut self, launches: &[Launch]) -> Result<Vec<sys::CUfunction>, KernelError> {
+        self.enter()?;
+        launches.iter().map(|launch| self.function(launch)).collect()
+    }
+}
+
+fn enqueue(functions: &[sys::CUfunction], launches: &[Launch]) -> Result<(), DriverError> {
+    // Markers of cuda.h for passing all parameters as one buffer, whose size the driver then knows.
+    const BUFFER_POINTER: *mut c_void = ptr::without_provenance_mut(1);
+    const BUFFER_SIZE: *mut c_void = ptr::without_provenance_mut(2);
+    for (&function, launch) in functions.iter().zip(launches) {
+        let mut size = launch.params.len();
+        let buffer = launch.params.as_ptr().cast_mut().cast();
+        let mut extra = [BUFFER_POINTER, buffer, BUFFER_SIZE, (&raw mut size).cast(), ptr::null_mut()];
+        let ([x, y, z], threads, shared) = (launch.grid, launch.threads, launch.shared_bytes);
+        let (stream, no_list) = (result::stream::null(), ptr::null_mut());
+        // SAFETY: the function's module is loaded, and the driver only copies the buffer, before it returns.
+        unsafe {
+            sys::cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, stream, no_list, extra.as_mut_ptr())
+        }
+        .result()?;
+    }
+    Ok(())
+}
+
+impl Device for GpuDevice {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn properties(&self) -> Properties {
+        self.properties
+    }
+
+    fn allocate(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError> {
+        self.enter()?;
+        let action = format!("allocate {bytes} bytes for `{label}`");
+        let bytes = bytes.max(1); // The driver refuses an empty buffer.
+        // SAFETY: the host never dereferences the address.
+        let buffer = unsafe { result::malloc_sync(bytes) }.map_err(cannot(&action))?;
+        // SAFETY: the range is the buffer just allocated.
+        unsafe { result::memset_d8_sync(buffer, Tensor::POISON, bytes) }.map_err(cannot(&action))?;
+        Ok(buffer)
+    }
+
+    fn free(&mut self, buffer: Address) -> Result<(), KernelError> {
+        self.enter()?;
+        // SAFETY: no kernel is running, and the driver refuses an address that it did not hand out.
+        unsafe { result::free_sync(buffer) }.map_err(cannot("free a buffer"))
+    }
+
+    fn upload(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError> {
+        self.enter()?;
+        // SAFETY: the driver checks the device's range, and is done with `bytes` when it returns.
+        unsafe { result::memcpy_htod_sync(target, bytes) }.map_err(cannot("copy to the card"))
+    }
+
+    fn download(&mut self, source: Address, bytes: &mut [u8]) -> Result<(), KernelError> {
+        self.enter()?;
+        // SAFETY: the driver checks the device's range, and is done with `bytes` when it returns.
+        unsafe { result::memcpy_dtoh_sync(bytes, source) }.map_err(cannot("copy from the card"))
+    }
+
+    fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError> {
+        let functions = self.functions(launches)?;
+        enqueue(&functions, launches)
+            .and_then(|()| result::ctx::synchronize())
+            .map_err(|error| fault(launches, error))
+    }
+
+    fn time(&mut self, launches: &[Launch]) -> Result<Duration, KernelError> {
+        let functions = self.functions(launches)?;
+        let flush_buffer = match self.flush_buffer {
+            Some(buffer) => buffer,
+            None => self.allocate("L2 flush", self.flush_bytes)?,
+        };
+        self.flush_buffer = Some(flush_buffer);
+        let event = || self.context.new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
+        let (start, end) =
+            (event().map_err(cannot("make an event"))?, event().map_err(cannot("make an event"))?);
+        let stream = self.context.default_stream();
+
+        // The card is still busy with the flush while the host enqueues the rest, so host time is not counted.
+        // SAFETY: the range is the flush buffer, which lives as long as the device.
+        unsafe { result::memset_d8_async(flush_buffer, 0, self.flush_bytes, stream.cu_stream()) }
+            .and_then(|()| start.record(&stream))
+            .map_err(cannot("flush the L2 cache"))?;
+        let milliseconds = enqueue(&functions, launches)
+            .and_then(|()| end.record(&stream))
+            .and_then(|()| start.elapsed_ms(&end))
+            .map_err(|error| fault(launches, error))?;
+        Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
+    }
+}
+
+/// Errors are dropped: they mean that the context, and all that it held, is lost already.
+impl Drop for GpuDevice {
+    fn drop(&mut self) {
+        if let Some(buffer) = self.flush_buffer {
+            let _ = self.free(buffer);
+        }
+        if self.enter().is_ok() {
+            for &module in self.modules.values() {
+                // SAFETY: no kernel is running, and no function handle outlives the call that got it.
+                let _ = unsafe { result::module::unload(module) };
+            }
+        }
+    }
+}

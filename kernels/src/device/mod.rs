@@ -1,0 +1,73 @@
+//! Where CUDA kernels run. Launchers are written once against [`Device`], so the emulator tests a GPU's host code.
+
+mod emulated;
+mod gpu;
+
+use std::time::Duration;
+
+pub use dsconform_emulator::Card;
+pub use emulated::EmulatedDevice;
+pub use gpu::GpuDevice;
+
+use crate::KernelError;
+
+/// A place in a device's global memory. 0 is null.
+pub type Address = u64;
+
+/// What launchers need to know of a card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Properties {
+    /// Streaming multiprocessors.
+    pub multiprocessors: usize,
+    /// The most shared memory, static and dynamic, that one block may opt in to.
+    pub shared_bytes_per_block: usize,
+}
+
+impl From<Card> for Properties {
+    fn from(card: Card) -> Self {
+        Self {
+            multiprocessors: card.multiprocessors() as usize,
+            shared_bytes_per_block: card.shared_bytes_per_block() as usize,
+        }
+    }
+}
+
+/// One run of a kernel whose only parameter is a structure.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// The name of the source file, without `.cu`.
+    pub(crate) module: &'static str,
+    pub(crate) entry: String,
+    pub(crate) grid: [u32; 3],
+    pub(crate) threads: u32,
+    /// Dynamic shared memory.
+    pub(crate) shared_bytes: u32,
+    pub(crate) params: Vec<u8>,
+}
+
+/// A GPU, or a stand-in for one. Every method returns once its work is done.
+pub trait Device {
+    /// The card, in words.
+    fn name(&self) -> String;
+
+    /// The card's size.
+    fn properties(&self) -> Properties;
+
+    /// A buffer whose every byte is poison, and counts as uninitialised. Faults may call it `label`.
+    fn allocate(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError>;
+
+    /// Releases a buffer of [`Self::allocate`].
+    fn free(&mut self, buffer: Address) -> Result<(), KernelError>;
+
+    /// Copies to the device.
+    fn upload(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError>;
+
+    /// Copies from the device.
+    fn download(&mut self, source: Address, bytes: &mut [u8]) -> Result<(), KernelError>;
+
+    /// Runs kernels in order.
+    fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError>;
+
+    /// Runs kernels in order from a cold L2 cache, and gives the time between device events around them.
+    fn time(&mut self, launches: &[Launch]) -> Result<Duration, KernelError>;
+}

@@ -1,0 +1,169 @@
+//! The pinned compiler: finding it, installing it and calling it.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, ptr};
+
+use libloading::{Library, Symbol};
+
+use super::files::File;
+
+/// An old release on purpose: its PTX 8.4 loads on every driver from CUDA 12.4 on.
+pub(super) const VERSION: &str = "12.4.127";
+pub(super) const OPTIONS: [&str; 4] =
+    ["--gpu-architecture=compute_80", "--std=c++17", "--generate-line-info", "--no-source-include"];
+
+const WHEEL: &str = "nvidia-cuda-nvrtc-cu12";
+const LIBRARY: &str = if cfg!(windows) { "nvrtc64_120_0.dll" } else { "libnvrtc.so.12" };
+
+/// The library in a folder of its own, a CUDA toolkit, or a folder that the wheel was installed in.
+fn find_library(folder: &Path) -> Option<PathBuf> {
+    let places = ["", "lib", "lib64", "bin", "nvidia/cuda_nvrtc/lib", "nvidia/cuda_nvrtc/bin"];
+    places.iter().map(|place| folder.join(place).join(LIBRARY)).find(|path| path.is_file())
+}
+
+fn cache_folder() -> Result<PathBuf, String> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let base = variable("XDG_CACHE_HOME").or_else(|| variable("LOCALAPPDATA"));
+    let base = base.or_else(|| Some(variable("HOME")?.join(".cache")));
+    Ok(base
+        .ok_or("there is no cache folder for NVRTC: set XDG_CACHE_HOME, or pass --nvrtc DIR")?
+        .join("dsconform"))
+}
+
+/// The wheel's folder in the cache. It appears whole or not at all, so builds can run side by side.
+fn cached_install() -> Result<PathBuf, String> {
+    let cache = cache_folder()?;
+    let folder = cache.join(format!("nvrtc-{VERSION}"));
+    if folder.exists() {
+        return Ok(folder);
+    }
+    let failed = |cause: String| {
+        format!(
+            "cannot install {WHEEL}=={VERSION} in {}: {cause}\nInstall it elsewhere and pass --nvrtc DIR",
+            cache.display()
+        )
+    };
+    let staging = fs::create_dir_all(&cache).and_then(|()| tempfile::tempdir_in(&cache));
+    let staging = staging.map_err(|error| failed(error.to_string()))?;
+    let python = if cfg!(windows) { "python" } else { "python3" };
+    let pip = Command::new(python)
+        .args(["-m", "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:", "--target"])
+        .arg(staging.path())
+        .arg(format!("{WHEEL}=={VERSION}"))
+        .output()
+        .map_err(|error| failed(format!("cannot run {python}: {error}")))?;
+    if !pip.status.success() {
+        return Err(failed(String::from_utf8_lossy(&pip.stderr).trim().to_owned()));
+    }
+    match fs::rename(staging.path(), &folder) {
+        Err(error) if !folder.exists() => Err(failed(error.to_string())),
+        _ => Ok(folder),
+    }
+}
+
+fn c_strings<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Vec<CString>, String> {
+    let strings = texts.into_iter().map(CString::new).collect::<Result<_, _>>();
+    strings.map_err(|_| "a file in kernels/cuda holds a NUL byte; save it as UTF-8".to_owned())
+}
+
+fn pointers(strings: &[CString]) -> Vec<*const c_char> {
+    strings.iter().map(|string| string.as_ptr()).collect()
+}
+
+type Program = *mut c_void;
+type Strings = *const *const c_char;
+type Create =
+    unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int;
+type Compile = unsafe extern "C" fn(Program, c_int, Strings) -> c_int;
+type TextSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
+type Text = unsafe extern "C" fn(Program, *mut u8) -> c_int;
+type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
+
+/// NVRTC, loaded.
+pub(super) struct Nvrtc {
+    library: Library,
+    path: PathBuf,
+}
+
+#[allow(unsafe_code)]
+impl Nvrtc {
+    /// Loads it from `folder` or else from the cache, and refuses any version but the pinned one.
+    pub fn load(folder: Option<&Path>) -> Result<Self, String> {
+        let folder = folder.map_or_else(cached_install, |folder| Ok(folder.to_owned()))?;
+        let path = find_library(&folder).ok_or_else(|| format!("{} holds no {LIBRARY}", folder.display()))?;
+        // SAFETY: loading runs the library's initialisers, and NVRTC's have no preconditions.
+        let library = unsafe { Library::new(&path) };
+        let library = library.map_err(|error| format!("cannot load {}: {error:?}", path.display()))?;
+        let nvrtc = Self { library, path };
+
+        // `nvrtcVersion` leaves out the patch number, which only the output's banner gives.
+        let banner = nvrtc.compile(("version.cu", "__global__ void version() {}"), &[])?;
+        let version =
+            banner.lines().find_map(|line| Some(line.split_once(", V")?.1.trim())).unwrap_or("unknown");
+        if version != VERSION {
+            return Err(format!(
+                "{} is NVRTC {version}, but the PTX is pinned to {VERSION}",
+                nvrtc.path.display()
+            ));
+        }
+        Ok(nvrtc)
+    }
+
+    /// The PTX, or the compiler's messages with their files and lines.
+    pub fn compile(&self, (name, source): File, headers: &[File]) -> Result<String, String> {
+        let main = c_strings([source, name])?;
+        let header_names = c_strings(headers.iter().map(|header| header.0))?;
+        let header_texts = c_strings(headers.iter().map(|header| header.1))?;
+        let options = c_strings(OPTIONS)?;
+        // SAFETY: the function types are those of nvrtc.h. Each array has the length passed with it, and its
+        // strings outlive the program, which is used only between its creation and its destruction.
+        unsafe {
+            let create = self.function::<Create>("nvrtcCreateProgram")?;
+            let compile = self.function::<Compile>("nvrtcCompileProgram")?;
+            let destroy = self.function::<Destroy>("nvrtcDestroyProgram")?;
+            let mut program = ptr::null_mut();
+            let status = create(
+                &mut program,
+                main[0].as_ptr(),
+                main[1].as_ptr(),
+                headers.len() as c_int,
+                pointers(&header_texts).as_ptr(),
+                pointers(&header_names).as_ptr(),
+            );
+            if status != 0 {
+                return Err(format!("NVRTC cannot take {name}: error {status}"));
+            }
+            let result = match compile(program, options.len() as c_int, pointers(&options).as_ptr()) {
+                0 => self.text(program, "nvrtcGetPTX"),
+                _ => self.text(program, "nvrtcGetProgramLog").and_then(|log| {
+                    Err(format!("kernels/cuda/{name} does not compile:\n{}", log.trim_end()))
+                }),
+            };
+            destroy(&mut program);
+            result
+        }
+    }
+
+    /// # Safety
+    /// `F` must be the type of the function called `name`.
+    unsafe fn function<F>(&self, name: &str) -> Result<Symbol<'_, F>, String> {
+        // SAFETY: the caller vouches for the type.
+        unsafe { self.library.get(name) }.map_err(|_| format!("{} lacks {name}", self.path.display()))
+    }
+
+    /// # Safety
+    /// `program` must be alive, and `getter` one of NVRTC's text getters, which each have a `Size` twin.
+    unsafe fn text(&self, program: Program, getter: &str) -> Result<String, String> {
+        let mut size = 0;
+        // SAFETY: the getter writes as many bytes as its twin announced.
+        let bytes = unsafe {
+            let sized = self.function::<TextSize>(&format!("{getter}Size"))?(program, &mut size) == 0;
+            let mut bytes = vec![0; size];
+            (sized && self.function::<Text>(getter)?(program, bytes.as_mut_ptr()) == 0).then_some(bytes)
+        };
+        let bytes = bytes.ok_or_else(|| format!("{getter} failed"))?;
+        Ok(String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned())
+    }
+}
