@@ -48,5 +48,5 @@ template <class T> DEVICE void add_norm(const Params<T>& p) {
 }
 
 #define ENTRY(T) \
-    extern "C" __global__ void __launch_bounds__(MAX_THREADS) add_norm_##T(const Params<T> p) { add_norm(p); }
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) add_norm_##T(const Params<T> p) { add_norm(p); }
 FOR_ALL_TYPES(ENTRY)

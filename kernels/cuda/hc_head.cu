@@ -20,5 +20,6 @@ template <class T> DEVICE void hc_head(const ReadParams<T>& p) {
     reader.collapse(pre);
 }
 
-#define ENTRY(T) extern "C" __global__ void __launch_bounds__(THREADS) hc_head_##T(const ReadParams<T> p) { hc_head(p); }
+#define ENTRY(T) \
+    extern "C" __global__ void __launch_bounds__(THREADS) hc_head_##T(const ReadParams<T> p) { hc_head(p); }
 FOR_ALL_TYPES(ENTRY)

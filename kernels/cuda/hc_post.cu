@@ -50,5 +50,6 @@ template <class T> DEVICE void hc_post(const Params<T>& p) {
     if (threadIdx.x == 0) p.norm_factor[token] = inverse_rms(squares, STREAMS * p.hidden, p.norm_epsilon);
 }
 
-#define ENTRY(T) extern "C" __global__ void __launch_bounds__(MAX_THREADS) hc_post_##T(const Params<T> p) { hc_post(p); }
+#define ENTRY(T) \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS) hc_post_##T(const Params<T> p) { hc_post(p); }
 FOR_ALL_TYPES(ENTRY)

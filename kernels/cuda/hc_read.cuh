@@ -85,7 +85,9 @@ template <class T, int ROWS> struct StreamReader {
                 if (token >= tokens) break;
                 const Floats<4> x = load<4>(s_streams + token * width + column);
 #pragma unroll
-                for (int row = 0; row < WARP_ROWS; ++row) products[token][row] = dot(x, weights[row], products[token][row]);
+                for (int row = 0; row < WARP_ROWS; ++row) {
+                    products[token][row] = dot(x, weights[row], products[token][row]);
+                }
             }
         }
 #pragma unroll

@@ -74,6 +74,7 @@ template <class T, int TEAMS, int MEMBERS> struct Decoder {
     static constexpr int ROWS = TEAMS * TEAM_ROWS;
     static constexpr int KEY_STEPS = KEY_WIDTH / MEMBERS / 16;
     static constexpr int SLICE = VALUE_WIDTH / MEMBERS;
+    static constexpr int PITCH = SLICE + 8;  // of staged output rows; spreads a fragment over all banks
     static constexpr int LOGIT_BLOCKS = TILE_KEYS / 8;
     static_assert(ROWS * ENTRY_BYTES <= RING_BYTES - TILE_BYTES, "the queries borrow the ring after tile 0");
 
@@ -247,20 +248,20 @@ template <class T, int TEAMS, int MEMBERS> struct Decoder {
     }
 
     // Copies eight staged rows of this member's channels to `g_rows`, which are `stride` apart.
-    template <class Out> DEVICE void write_rows(const float* s_rows, int pitch, u32 first_row, Out* g_rows, u64 stride) {
+    template <class Out>
+    DEVICE void write_rows(const float* s_rows, u32 first_row, Out* g_rows, u64 stride) {
         constexpr int N = VECTOR<Out>;
         const u32 vectors = min(8u, rows - first_row) * (SLICE / N);
 #pragma unroll 1
         for (u32 vector = lane; vector < vectors; vector += WARP) {
             const u32 row = vector / (SLICE / N), column = vector % (SLICE / N) * N;
             store(g_rows + batch_row(first_row + row) * stride + member * SLICE + column,
-                  load<N>(s_rows + row * pitch + column));
+                  load<N>(s_rows + row * PITCH + column));
         }
     }
 
     // Normalises the rows, and turns fragments into 16-byte stores by way of the idle ring.
     DEVICE void finish() {
-        constexpr int PITCH = SLICE + 8;  // spreads the rows of a fragment over all banks
         static_assert(THREADS / WARP * 8 * PITCH * sizeof(float) <= RING_BYTES);
         float* s_rows = reinterpret_cast<float*>(s_ring) + warp * 8 * PITCH;
 #pragma unroll
@@ -279,8 +280,8 @@ template <class T, int TEAMS, int MEMBERS> struct Decoder {
                 store(s_rows + lane / 4 * PITCH + block * 8 + lane % 4 * 2, scaled(inverse, pair));
             }
             __syncwarp();
-            if (p.splits == 1) write_rows(s_rows, PITCH, first_row, p.out, p.out_stride);
-            else write_rows(s_rows, PITCH, first_row, p.split_out + u64(split) * VALUE_WIDTH, u64(p.splits) * VALUE_WIDTH);
+            if (p.splits == 1) write_rows(s_rows, first_row, p.out, p.out_stride);
+            else write_rows(s_rows, first_row, p.split_out + split * VALUE_WIDTH, p.splits * VALUE_WIDTH);
             __syncwarp();
         }
     }

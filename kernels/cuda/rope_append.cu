@@ -44,7 +44,8 @@ DEVICE void rotate(float& a, float& b, float cosine, float sine) {
 
 // Rotates channels `first` to `first + 7` of both halves of a head. They make whole pairs in either layout.
 template <class T>
-DEVICE void rotate_part(const T* g_head, T* g_out, u32 first, bool interleaved, const float* s_cos, const float* s_sin) {
+DEVICE void rotate_part(const T* g_head, T* g_out, u32 first, bool interleaved,
+                        const float* s_cos, const float* s_sin) {
     Floats<8> low = load<8>(g_head + first), high = load<8>(g_head + PAIRS + first);
     if (interleaved) {
         const Floats<4> low_cos = load<4>(s_cos + first / 2), high_cos = load<4>(s_cos + (PAIRS + first) / 2);

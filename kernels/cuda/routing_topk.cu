@@ -94,7 +94,9 @@ template <class T> DEVICE void reject_groups(const Params<T>& p, float* s_ranks)
     const u32 end = group < p.groups ? size : 0;
     // Each group starts its round at another member, or groups of 32 would all meet in the same banks.
     const u32 start = group * p.group_lanes % size;
-    const auto rank = [&](u32 i) -> float& { return s_ranks[group * size + start + i - (start + i < size ? 0 : size)]; };
+    const auto rank = [&](u32 i) -> float& {
+        return s_ranks[group * size + start + i - (start + i < size ? 0 : size)];
+    };
 
     float best = minus_infinity(), second = minus_infinity();
 #pragma unroll 1
@@ -131,12 +133,12 @@ template <class T> DEVICE u32 choose_experts(const Params<T>& p, const float* s_
         keys[i] = expert < p.experts ? make_key(s_ranks[expert], expert) : 0;
     }
     u32 choice = 0;
-    u64 last = ~0ull;
+    u64 last = 0;  // each round takes the largest key below the last one taken
 #pragma unroll 1
     for (u32 place = 0; place < p.top_k; ++place) {
         u64 best = 0;
 #pragma unroll
-        for (const u64 key : keys) best = (key < last || place == 0) && key > best ? key : best;
+        for (const u64 key : keys) best = (place == 0 || key < last) && key > best ? key : best;
         last = warp_max(best);
         if (lane == place) choice = key_index(last);
     }
