@@ -1,7 +1,13 @@
 //! The emulated device.
 
+use std::collections::HashMap;
+
+use crate::machine::Grid;
 use crate::memory::GlobalMemory;
+use crate::syntax::{Operand, Space, Variable};
 use crate::{AddressError, Card, Counters, Launch, LaunchError, Module};
+
+const MAX_VARIABLE_BYTES: usize = 1 << 30;
 
 /// How to emulate.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +31,8 @@ impl Default for Options {
 pub struct Emulator {
     options: Options,
     memory: GlobalMemory,
+    /// For each module that has run here, the addresses of its variables.
+    variables: HashMap<u64, Vec<u64>>,
 }
 
 fn outside(size: usize) -> impl Fn(String) -> AddressError {
@@ -70,7 +78,54 @@ impl Emulator {
     }
 
     /// Runs a kernel to its end, or to its first fault.
-    pub fn launch(&mut self, _module: &Module, launch: &Launch) -> Result<Counters, LaunchError> {
-        Err(LaunchError::Invalid(format!("cannot run `{}` with {:?} yet", launch.entry, self.options)))
+    pub fn launch(&mut self, module: &Module, launch: &Launch) -> Result<Counters, LaunchError> {
+        let invalid = |cause| LaunchError::Invalid(format!("cannot launch `{}`: {cause}", launch.entry));
+        let card = module.card(self.options.card)?;
+        let (function, kernel) = module.kernel(launch.entry)?;
+        launch.check_dimensions(function).map_err(invalid)?;
+        if !self.variables.contains_key(&module.id) {
+            let addresses = self.load_variables(&module.source.variables).map_err(invalid)?;
+            self.variables.insert(module.id, addresses);
+        }
+        let grid = Grid {
+            kernel,
+            card,
+            seed: self.options.seed,
+            step_limit: self.options.step_limit,
+            size: launch.grid,
+            block_size: launch.block,
+            parameters: launch.parameters(function, kernel).map_err(invalid)?,
+            shared: launch.shared_layout(kernel, card).map_err(invalid)?,
+            dynamic_shared_bytes: launch.shared_bytes,
+            variables: &self.variables[&module.id],
+        };
+        Ok(grid.run(&mut self.memory)?)
+    }
+
+    /// Gives a module's global and constant variables their memory, which lasts from launch to launch.
+    fn load_variables(&mut self, variables: &[Variable]) -> Result<Vec<u64>, String> {
+        let size =
+            |variable: &Variable| if variable.space == Space::Shared { 0 } else { variable.size as usize };
+        if variables.iter().map(size).sum::<usize>() > MAX_VARIABLE_BYTES {
+            return Err("the module's variables exceed the limit of 1 GiB".into());
+        }
+        let addresses: Vec<u64> =
+            variables.iter().map(|variable| self.allocate(&variable.name, size(variable))).collect();
+        for (variable, &address) in variables.iter().zip(&addresses) {
+            let mut bytes = Vec::new();
+            for value in &variable.initializer {
+                let bits = match value {
+                    Operand::Name(name, offset) => (variables.iter().rposition(|other| other.name == *name))
+                        .map(|index| addresses[index].wrapping_add_signed(*offset)),
+                    literal => literal.literal(variable.element),
+                };
+                let bits =
+                    bits.ok_or_else(|| format!("the emulator lacks the initialiser of `{}`", variable.name))?;
+                bytes.extend(&bits.to_le_bytes()[..variable.element.bytes() as usize]);
+            }
+            bytes.resize(size(variable), 0);
+            self.write(address, &bytes).map_err(|error| error.to_string())?;
+        }
+        Ok(addresses)
     }
 }

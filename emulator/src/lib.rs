@@ -1,15 +1,24 @@
 //! Runs PTX on the CPU, warp by warp, with sanitizers.
 //!
+//! `syntax` parses a file, `decode` turns an entry into a `kernel`, and `machine` executes that on `registers`
+//! and `memory`, with the card's arithmetic from `numeric`.
+//!
 //! Internal to `dsconform`: this API may change in any release.
 
 mod card;
 mod counters;
+mod decode;
 mod emulator;
 mod error;
+mod kernel;
 mod launch;
 mod launch_file;
+mod machine;
 mod memory;
 mod module;
+mod numeric;
+mod registers;
+mod syntax;
 
 pub use card::Card;
 pub use counters::Counters;

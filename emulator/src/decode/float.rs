@@ -1,0 +1,211 @@
+//! Floating-point arithmetic, scalar and packed.
+
+use super::Decoded;
+use super::reader::{Reader, unsupported};
+use crate::kernel::Op;
+use crate::numeric::{Format, Inexact, Rounding};
+use crate::syntax::Type;
+
+const F32: Type = Type::F32;
+
+/// The modifiers that shape a float result.
+#[derive(Clone, Copy)]
+pub(super) struct Mode {
+    pub rounding: Rounding,
+    /// `.ftz`: subnormal inputs and results become zero.
+    pub flushes: bool,
+    /// `.sat`: results are clamped to `[0, 1]`, and NaN becomes 0.
+    pub saturates: bool,
+    /// `.relu`: negative results become 0.
+    pub rectifies: bool,
+}
+
+impl Mode {
+    pub const PLAIN: Self =
+        Self { rounding: Rounding::NearestEven, flushes: false, saturates: false, rectifies: false };
+
+    pub fn take(reader: &mut Reader) -> Self {
+        use Rounding::{Down, NearestEven, Up, Zero};
+        let rounding = reader.choose(&[("rn", NearestEven), ("rz", Zero), ("rm", Down), ("rp", Up)]);
+        let (flushes, saturates, rectifies) = (reader.has("ftz"), reader.has("sat"), reader.has("relu"));
+        Self { rounding: rounding.unwrap_or(NearestEven), flushes, saturates, rectifies }
+    }
+
+    /// Whether the host's own arithmetic gives the result, `.ftz` apart.
+    pub fn is_native(self) -> bool {
+        self.rounding == Rounding::NearestEven && !self.saturates && !self.rectifies
+    }
+
+    pub fn read(self, format: Format, code: u64) -> f64 {
+        if self.flushes { format.flush(format.decode(code)) } else { format.decode(code) }
+    }
+
+    pub fn write(self, format: Format, mut value: Inexact) -> u64 {
+        let nearest = value.nearest;
+        if self.saturates && nearest > 1.0 {
+            value = 1.0.into();
+        } else if (self.saturates || self.rectifies) && nearest <= 0.0 || self.saturates && nearest.is_nan() {
+            value = 0.0.into();
+        }
+        let code = format.encode(value, self.rounding);
+        if self.flushes && self.read(format, code) == 0.0 { code & 1 << (format.bits() - 1) } else { code }
+    }
+
+    /// Applies `function` to the numbers in `codes`: once, or to each half of a packed type.
+    pub fn apply(
+        self,
+        element: Type,
+        format: Format,
+        codes: [u64; 3],
+        function: impl Fn([f64; 3]) -> Inexact,
+    ) -> u64 {
+        let part = |shift: u32| {
+            self.write(format, function(codes.map(|code| self.read(format, code >> shift)))) << shift
+        };
+        if element.bits == format.bits() { part(0) } else { part(0) | part(format.bits()) }
+    }
+}
+
+pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
+    let decoder = match reader.opcode {
+        _ if !reader.is_float() => return Ok(None),
+        "add" | "sub" | "mul" | "fma" | "mad" => arithmetic,
+        "div" | "rcp" | "sqrt" | "rsqrt" | "ex2" | "lg2" | "sin" | "cos" | "tanh" => function,
+        "min" | "max" => extreme,
+        "neg" | "abs" | "copysign" => sign,
+        "testp" => classify,
+        _ => return Ok(None),
+    };
+    let element = reader.element()?;
+    let Some(format @ (Format::F16 | Format::BF16 | Format::F32 | Format::F64)) = element.format() else {
+        return unsupported();
+    };
+    let mode = Mode::take(reader);
+    decoder(reader, Float { element, format, mode }).map(Some)
+}
+
+#[derive(Clone, Copy)]
+struct Float {
+    element: Type,
+    format: Format,
+    mode: Mode,
+}
+
+impl Float {
+    /// An operation in any format and mode.
+    fn general(
+        self,
+        reader: &mut Reader,
+        inputs: usize,
+        function: impl Fn([f64; 3]) -> Inexact + Send + Sync + 'static,
+    ) -> Decoded {
+        reader.general(&[self.element; 4][..=inputs], move |&[a, b, c, _]| {
+            self.mode.apply(self.element, self.format, [a as u64, b as u64, c as u64], &function).into()
+        })
+    }
+
+    /// If the host's `f32` will do, the function that applies `.ftz` to one.
+    fn native(self) -> Option<impl Fn(f32) -> f32 + Copy + use<>> {
+        let least = if self.mode.flushes { f32::MIN_POSITIVE } else { 0.0 };
+        let flush = move |value: f32| if value.abs() < least { 0f32.copysign(value) } else { value };
+        (self.element == F32 && self.mode.is_native()).then_some(flush)
+    }
+}
+
+fn arithmetic(reader: &mut Reader, float: Float) -> Decoded {
+    let rounding = float.mode.rounding;
+    match (reader.opcode, float.native()) {
+        ("add", Some(flush)) => reader.map2([F32; 3], move |a, b| flush(flush(a) + flush(b))),
+        ("sub", Some(flush)) => reader.map2([F32; 3], move |a, b| flush(flush(a) - flush(b))),
+        ("mul", Some(flush)) => reader.map2([F32; 3], move |a, b| flush(flush(a) * flush(b))),
+        (_, Some(flush)) => reader.map3([F32; 4], move |a, b, c| flush(flush(a).mul_add(flush(b), flush(c)))),
+        ("add", None) => float.general(reader, 2, move |[a, b, _]| Inexact::fused(a, 1.0, b, rounding)),
+        ("sub", None) => float.general(reader, 2, move |[a, b, _]| Inexact::fused(a, 1.0, -b, rounding)),
+        ("mul", None) => float.general(reader, 2, |[a, b, _]| Inexact::product(a, b)),
+        _ if float.element == Type::F64 && float.mode.is_native() => {
+            reader.map3([Type::F64; 4], f64::mul_add)
+        }
+        _ => float.general(reader, 3, move |[a, b, c]| Inexact::fused(a, b, c, rounding)),
+    }
+}
+
+/// An `.approx` instruction gives the correctly rounded value, which is within its documented error.
+fn function(reader: &mut Reader, float: Float) -> Decoded {
+    let accuracy = reader.one_of(&["approx", "full"]);
+    let exact: fn(f64) -> Inexact = match (reader.opcode, float.native()) {
+        ("div", Some(flush)) if accuracy == Some("approx") => {
+            // This multiplies by a reciprocal, which underflows for a divisor above 2^126.
+            let quotient =
+                |a: f32, b: f32| if b.abs() > 1.0 / f32::MIN_POSITIVE { a * 0f32.copysign(b) } else { a / b };
+            return reader.map2([F32; 3], move |a, b| flush(quotient(flush(a), flush(b))));
+        }
+        ("div", Some(flush)) => return reader.map2([F32; 3], move |a, b| flush(flush(a) / flush(b))),
+        ("rcp", Some(flush)) => return reader.map1([F32; 2], move |a| flush(1.0 / flush(a))),
+        ("div", None) => return float.general(reader, 2, |[a, b, _]| Inexact::quotient(a, b)),
+        ("rcp", None) => |a| Inexact::quotient(1.0, a),
+        ("sqrt", _) => Inexact::square_root,
+        ("rsqrt", _) => |a| a.sqrt().recip().into(),
+        ("ex2", _) => |a| a.exp2().into(),
+        ("lg2", _) => |a| a.log2().into(),
+        ("sin", _) => |a| a.sin().into(),
+        ("cos", _) => |a| a.cos().into(),
+        _ => |a| a.tanh().into(),
+    };
+    match float.native() {
+        Some(flush) => reader.map1([F32; 2], move |a| flush(exact(flush(a).into()).nearest as f32)),
+        None => float.general(reader, 1, move |[a, ..]| exact(a)),
+    }
+}
+
+/// The larger or the smaller, with -0 below +0. A lone NaN loses, unless it propagates.
+#[inline(always)]
+fn pick(a: f64, b: f64, larger: bool, propagates_nan: bool) -> f64 {
+    let a_wins = if a == b { a.is_sign_positive() == larger } else { (a > b) == larger };
+    let a_wins = if a.is_nan() | b.is_nan() { a.is_nan() == propagates_nan } else { a_wins };
+    if a_wins { a } else { b }
+}
+
+fn extreme(reader: &mut Reader, float: Float) -> Decoded {
+    let (larger, propagates_nan) = (reader.opcode == "max", reader.has("NaN"));
+    let pick = move |a, b| pick(a, b, larger, propagates_nan);
+    if reader.has("xorsign") {
+        reader.require("abs")?;
+        let sign = |a: f64, b: f64| if a.is_sign_negative() == b.is_sign_negative() { 1.0 } else { -1.0 };
+        return float.general(reader, 2, move |[a, b, _]| (sign(a, b) * pick(a.abs(), b.abs())).into());
+    }
+    match float.native() {
+        Some(flush) => reader.map2([F32; 3], move |a, b| pick(flush(a).into(), flush(b).into()) as f32),
+        None => float.general(reader, 2, move |[a, b, _]| pick(a, b).into()),
+    }
+}
+
+fn sign(reader: &mut Reader, float: Float) -> Decoded {
+    match (reader.opcode, float.native()) {
+        ("neg", Some(flush)) => reader.map1([F32; 2], move |a| -flush(a)),
+        ("abs", Some(flush)) => reader.map1([F32; 2], move |a| flush(a).abs()),
+        ("neg", None) => float.general(reader, 1, |[a, ..]| (-a).into()),
+        ("abs", None) => float.general(reader, 1, |[a, ..]| a.abs().into()),
+        _ => {
+            let sign_bit = 1 << (float.element.bits - 1);
+            reader.general(&[float.element; 3], move |&[a, b, ..]| a & sign_bit | b & !sign_bit)
+        }
+    }
+}
+
+fn classify(reader: &mut Reader, Float { element, format, .. }: Float) -> Decoded {
+    let class = reader.one_of(&["finite", "infinite", "number", "notanumber", "normal", "subnormal"]);
+    let class = class.ok_or("the class to test for is missing")?.to_owned();
+    reader.general(&[Type::PRED, element], move |&[code, ..]| {
+        let value = format.decode(code as u64);
+        let is_subnormal = value != 0.0 && format.flush(value) == 0.0;
+        i128::from(match class.as_str() {
+            "finite" => value.is_finite(),
+            "infinite" => value.is_infinite(),
+            "number" => !value.is_nan(),
+            "notanumber" => value.is_nan(),
+            // PTX counts zero as normal.
+            "normal" => value.is_finite() && !is_subnormal,
+            _ => is_subnormal,
+        })
+    })
+}

@@ -1,0 +1,68 @@
+//! Where lanes that a branch splits meet again: its immediate post-dominator, wherever that is laid out.
+
+use crate::kernel::{Op, Pc, Step};
+
+/// The steps that can follow each step. The index `steps.len()` stands for having exited.
+fn successors(steps: &[Step]) -> Vec<Vec<usize>> {
+    let of = |(pc, step): (usize, &Step)| {
+        let mut next = match &step.op {
+            Op::Branch(branch) => branch.targets.iter().map(|&target| target as usize).collect(),
+            // Lanes that leave under a guard hold nobody up, so they do not move the meeting point.
+            Op::Exit | Op::Trap(_) if step.guard.is_none() => vec![steps.len()],
+            _ => return vec![pc + 1],
+        };
+        next.extend(step.guard.map(|_| pc + 1));
+        next
+    };
+    steps.iter().enumerate().map(of).collect()
+}
+
+/// The steps from which the exit can be reached, in post-order of a search backwards from it.
+fn backward_post_order(successors: &[Vec<usize>]) -> Vec<usize> {
+    let exit = successors.len();
+    let mut predecessors = vec![Vec::new(); exit + 1];
+    for (pc, next) in successors.iter().enumerate() {
+        next.iter().for_each(|&next| predecessors[next].push(pc));
+    }
+    let (mut order, mut stack, mut seen) = (Vec::new(), vec![exit], vec![false; exit + 1]);
+    while let Some(&top) = stack.last() {
+        match predecessors[top].pop() {
+            Some(pc) if !std::mem::replace(&mut seen[pc], true) => stack.push(pc),
+            Some(_) => {}
+            None => order.extend(stack.pop()),
+        }
+    }
+    order
+}
+
+/// Fills in every branch's `join`, by the iteration of Cooper, Harvey and Kennedy.
+pub(super) fn assign(steps: &mut [Step]) {
+    const UNKNOWN: usize = usize::MAX;
+    let exit = steps.len();
+    let successors = successors(steps);
+    let order = backward_post_order(&successors);
+    let mut rank = vec![0; exit + 1];
+    order.iter().enumerate().for_each(|(position, &pc)| rank[pc] = position);
+
+    let mut dominator = vec![UNKNOWN; exit + 1];
+    dominator[exit] = exit;
+    let mut changed = true;
+    while std::mem::take(&mut changed) {
+        for &pc in order.iter().rev().skip(1) {
+            let known = successors[pc].iter().copied().filter(|&next| dominator[next] != UNKNOWN);
+            let common = known.reduce(|mut a, mut b| {
+                while a != b {
+                    if rank[a] < rank[b] { a = dominator[a] } else { b = dominator[b] }
+                }
+                a
+            });
+            let common = common.unwrap_or(UNKNOWN);
+            changed |= std::mem::replace(&mut dominator[pc], common) != common;
+        }
+    }
+    for (step, join) in steps.iter_mut().zip(dominator) {
+        if let Op::Branch(branch) = &mut step.op {
+            branch.join = (join < exit).then_some(join as Pc);
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! Turns an entry's syntax into a [`Kernel`], once.
+//!
+//! Each family of instructions has a module whose `decode` returns `None` for other families' opcodes.
+//! A decoder must consume every modifier and operand, so nothing that it does not know is ever ignored.
+
+mod bits;
+mod compare;
+mod convert;
+mod float;
+mod integer;
+mod joins;
+mod memory;
+mod reader;
+mod scope;
+mod warp;
+
+use crate::LaunchError;
+use crate::kernel::{Branch, Kernel, Op, Pc, Site, Step};
+use crate::registers::Place;
+use crate::syntax::{Function, Instruction, Operand, Source, Statement, Type};
+use reader::Reader;
+use scope::{Scopes, Symbol};
+
+const MAX_STEPS: usize = 1 << 20;
+const MAX_CALL_DEPTH: usize = 32;
+
+/// A value, or why the instruction cannot run.
+type Decoded<T = Op> = Result<T, String>;
+type Family = fn(&mut Reader) -> Decoded<Option<Op>>;
+
+const FAMILIES: [Family; 7] = [
+    memory::decode,
+    warp::decode,
+    compare::decode,
+    convert::decode,
+    bits::decode,
+    float::decode,
+    integer::decode,
+];
+
+pub(crate) fn decode(source: &Source, entry: &Function) -> Result<Kernel, LaunchError> {
+    let mut decoder =
+        Decoder { source, scopes: Scopes::new(source), labels: Vec::new(), returns: Vec::new() };
+    let parameters = decoder.scopes.lay_out_parameters(entry).map_err(LaunchError::Invalid)?;
+    decoder.function(entry, parameters)?;
+    let end = Site { line: 0, text: format!("the end of {}", entry.name), origin: None };
+    decoder.push(Op::Exit, None, "exit", end);
+
+    let mut kernel = decoder.scopes.finish();
+    for step in &mut kernel.steps {
+        if let Op::Branch(branch) = &mut step.op {
+            branch.targets.iter_mut().for_each(|target| *target = decoder.labels[*target as usize]);
+        }
+    }
+    joins::assign(&mut kernel.steps);
+    Ok(kernel)
+}
+
+struct Decoder<'a> {
+    source: &'a Source,
+    scopes: Scopes<'a>,
+    /// The step of each label. Until the end, branches hold indices into this.
+    labels: Vec<Pc>,
+    /// The label at the end of each function that is being inlined, the entry first.
+    returns: Vec<u32>,
+}
+
+fn jump(label: u32) -> Op {
+    Op::Branch(Branch { targets: vec![label], index: None, join: None })
+}
+
+impl<'a> Decoder<'a> {
+    fn new_label(&mut self) -> u32 {
+        self.labels.push(0);
+        self.labels.len() as u32 - 1
+    }
+
+    fn place_label(&mut self, label: u32) {
+        self.labels[label as usize] = self.scopes.kernel.steps.len() as Pc;
+    }
+
+    fn push(&mut self, op: Op, guard: Option<Place>, kind: &str, site: Site) {
+        let kernel = &mut self.scopes.kernel;
+        let kind = kernel.kinds.iter().position(|known| known == kind).unwrap_or_else(|| {
+            kernel.kinds.push(kind.to_owned());
+            kernel.kinds.len() - 1
+        });
+        kernel.steps.push(Step { guard, op, kind });
+        kernel.sites.push(site);
+    }
+
+    /// Decodes a function in place. `bindings` stand for its results and then its parameters.
+    fn function(&mut self, function: &'a Function, bindings: Vec<Symbol<'a>>) -> Result<(), LaunchError> {
+        let end = self.new_label();
+        self.returns.push(end);
+        self.scopes.open(true);
+        for (formal, actual) in function.results.iter().chain(&function.parameters).zip(bindings) {
+            self.scopes.define(&formal.name, actual);
+        }
+        self.scope(&function.body)?;
+        self.scopes.close();
+        self.returns.pop();
+        self.place_label(end);
+        Ok(())
+    }
+
+    fn scope(&mut self, body: &'a [Statement]) -> Result<(), LaunchError> {
+        self.scopes.open(false);
+        for statement in body {
+            match statement {
+                Statement::Label(name) => {
+                    let label = self.new_label();
+                    self.scopes.define(name, Symbol::Label(label));
+                }
+                Statement::BranchTargets { name, labels } => {
+                    self.scopes.define(name, Symbol::Targets(labels))
+                }
+                _ => {}
+            }
+        }
+        for statement in body {
+            match statement {
+                Statement::Scope(inner) => self.scope(inner)?,
+                Statement::Label(name) => {
+                    let label = self.scopes.label(name).map_err(LaunchError::Invalid)?;
+                    self.place_label(label);
+                }
+                Statement::BranchTargets { .. } => {}
+                Statement::Registers { name, count, element } => {
+                    self.scopes.declare_registers(name, *count, *element)
+                }
+                Statement::Variable(variable) => {
+                    self.scopes.declare(variable).map_err(LaunchError::Invalid)?
+                }
+                Statement::Instruction(instruction) => self.instruction(instruction)?,
+            }
+        }
+        self.scopes.close();
+        Ok(())
+    }
+
+    fn instruction(&mut self, instruction: &'a Instruction) -> Result<(), LaunchError> {
+        let Instruction { line, text, .. } = instruction;
+        let refuse = |reason| LaunchError::Instruction { line: *line, instruction: text.clone(), reason };
+        if self.scopes.kernel.steps.len() >= MAX_STEPS {
+            return Err(refuse(format!(
+                "with calls inlined, the kernel exceeds the limit of {MAX_STEPS} instructions"
+            )));
+        }
+        let origin = instruction.origin.map(|(file, line)| {
+            format!("{}:{line}", self.source.files.get(&file).map_or("source", String::as_str))
+        });
+        let site = Site { line: *line, text: text.clone(), origin };
+        let guard = instruction.guard.as_ref().map(|guard| self.scopes.input(guard, Type::PRED));
+        let guard = guard.transpose().map_err(refuse)?;
+
+        if !matches!(instruction.opcode.as_str(), "call" | "call.uni") {
+            let (op, kind) = self.operation(instruction).map_err(refuse)?;
+            self.push(op, guard, &kind, site);
+        } else if let Some((callee, bindings)) = self.callee(&instruction.operands).map_err(refuse)? {
+            let after = self.new_label();
+            let skip = guard.map(|guard| Place { negated: !guard.negated, ..guard });
+            self.push(if skip.is_some() { jump(after) } else { Op::Nothing }, skip, "call", site);
+            self.function(callee, bindings)?;
+            self.place_label(after);
+        } else {
+            self.push(Op::Trap("an assertion failed"), guard, "call", site);
+        }
+        Ok(())
+    }
+
+    /// The function that a call names, with its results and arguments; `None` for a failed `assert`.
+    fn callee(&mut self, operands: &'a [Operand]) -> Decoded<Option<(&'a Function, Vec<Symbol<'a>>)>> {
+        let (results, name, arguments) = match operands {
+            [Operand::List(results), Operand::Name(name, 0), Operand::List(arguments)] => {
+                (&results[..], name, &arguments[..])
+            }
+            [Operand::List(results), Operand::Name(name, 0)] => (&results[..], name, &[][..]),
+            [Operand::Name(name, 0), Operand::List(arguments)] => (&[][..], name, &arguments[..]),
+            [Operand::Name(name, 0)] => (&[][..], name, &[][..]),
+            _ => return Err("the emulator lacks indirect calls".into()),
+        };
+        if name == "__assertfail" {
+            return Ok(None);
+        }
+        let callee =
+            (self.source.functions.iter().find(|function| !function.is_entry && function.name == *name))
+                .ok_or_else(|| format!("the module does not define `{name}`"))?;
+        if self.returns.len() > MAX_CALL_DEPTH {
+            return Err(format!(
+                "the emulator lacks recursion, and calls nested deeper than {MAX_CALL_DEPTH}"
+            ));
+        }
+        if (results.len(), arguments.len()) != (callee.results.len(), callee.parameters.len()) {
+            return Err(format!("the results and arguments do not match those of `{name}`"));
+        }
+        let bind = |operand: &'a Operand| match operand {
+            Operand::Name(name, 0) => {
+                self.scopes.find(name).filter(|symbol| matches!(symbol, Symbol::Variable(..)))
+            }
+            _ => None,
+        };
+        let bindings = results.iter().chain(arguments).map(bind).collect::<Option<_>>();
+        Ok(Some((callee, bindings.ok_or("results and arguments must be `.param` variables")?)))
+    }
+
+    /// The operation, and the kind that it is counted under.
+    fn operation(&mut self, instruction: &'a Instruction) -> Decoded<(Op, String)> {
+        let mut reader = Reader::new(instruction, &mut self.scopes);
+        let op = match reader.opcode {
+            "bra" | "brx" | "ret" => {
+                reader.has("uni");
+                match (reader.opcode, &self.returns[..]) {
+                    ("bra", _) => jump(reader.label()?),
+                    ("ret", &[_, .., end]) => jump(end),
+                    ("ret", _) => Op::Exit,
+                    _ => {
+                        reader.require("idx")?;
+                        let index = Some(reader.slot(Type::U32)?);
+                        Op::Branch(Branch { targets: reader.branch_targets()?, index, join: None })
+                    }
+                }
+            }
+            "exit" => Op::Exit,
+            "trap" | "brkpt" => Op::Trap("the kernel trapped"),
+            _ => (FAMILIES.iter().find_map(|family| family(&mut reader).transpose()))
+                .ok_or("the emulator lacks this instruction")??,
+        };
+        Ok((op, reader.finish()?))
+    }
+}

@@ -1,0 +1,223 @@
+//! An entry decoded for execution: calls inlined, names resolved to slots, modifiers settled.
+
+use std::fmt;
+
+use crate::numeric::Format;
+use crate::registers::{Computation, Place, Slot};
+use crate::syntax::{Space, Type};
+
+/// An index into [`Kernel::steps`].
+pub(crate) type Pc = u32;
+
+#[derive(Default)]
+pub(crate) struct Kernel {
+    pub steps: Vec<Step>,
+    /// Where each step came from.
+    pub sites: Vec<Site>,
+    /// The names under which steps are counted.
+    pub kinds: Vec<String>,
+    pub slots: u32,
+    /// What slots hold before the first step.
+    pub presets: Vec<(Place, Preset)>,
+    pub parameter_offsets: Vec<u32>,
+    pub parameter_bytes: u32,
+    pub local_bytes: u32,
+    pub static_shared: Vec<SharedVariable>,
+    pub dynamic_shared_start: u32,
+    /// Whether blocks may communicate through global memory, and so must run one after another.
+    pub blocks_communicate: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct SharedVariable {
+    pub name: String,
+    pub start: u32,
+    pub size: u32,
+}
+
+pub(crate) struct Site {
+    pub line: u32,
+    pub text: String,
+    /// `file:line` in the source language.
+    pub origin: Option<String>,
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "PTX line {} `{}`", self.line, self.text)?;
+        self.origin.iter().try_for_each(|origin| write!(formatter, " ({origin})"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Preset {
+    Literal(u64),
+    /// The address of the module's variable with this index, plus an offset.
+    Global(usize, i64),
+    /// The start of dynamic shared memory, plus an offset.
+    DynamicShared(i64),
+    Thread(usize),
+    BlockSize(usize),
+    Block(usize),
+    GridSize(usize),
+    Lane,
+    Warp,
+    /// The lanes below, at and above this one.
+    LaneMask([bool; 3]),
+    Multiprocessor,
+    Multiprocessors,
+    DynamicSharedBytes,
+}
+
+pub(crate) struct Step {
+    pub guard: Option<Place>,
+    pub op: Op,
+    /// An index into [`Kernel::kinds`].
+    pub kind: usize,
+}
+
+pub(crate) enum Op {
+    Nothing,
+    Compute(Computation),
+    Clock(Place),
+    Load(Transfer),
+    Store(Transfer),
+    Atomic(Box<Atomic>),
+    Fence,
+    CopyAsync(Box<CopyAsync>),
+    CommitCopies,
+    /// Waits until at most this many groups of copies are pending; with `None`, for uncommitted ones too.
+    WaitCopies(Option<u32>),
+    Matrix(Box<Matrix>),
+    Collective(Box<Collective>),
+    Barrier(Box<Barrier>),
+    Branch(Branch),
+    Sleep,
+    Exit,
+    Trap(&'static str),
+}
+
+pub(crate) struct Branch {
+    pub targets: Vec<Pc>,
+    /// Picks among the targets of `brx.idx`.
+    pub index: Option<Slot>,
+    /// The first step that every way on from here passes: where split lanes meet again.
+    pub join: Option<Pc>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Address {
+    pub space: Space,
+    pub base: Place,
+    pub offset: i64,
+}
+
+/// How an access takes part in synchronisation.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Semantics {
+    /// Volatile, relaxed or stronger: it may meet other such accesses without a race.
+    pub strong: bool,
+    pub release: bool,
+}
+
+pub(crate) struct Transfer {
+    pub address: Address,
+    pub semantics: Semantics,
+    /// The elements of a vector, all of one type.
+    pub values: Vec<Place>,
+}
+
+/// The new value in memory, from the old one, the two operands and the space.
+pub(crate) type Update = Box<dyn Fn(u64, [u64; 2], Space) -> u64 + Send + Sync>;
+
+pub(crate) struct Atomic {
+    pub address: Address,
+    pub semantics: Semantics,
+    pub result: Option<Place>,
+    pub operands: [Place; 2],
+    pub update: Update,
+}
+
+pub(crate) struct CopyAsync {
+    pub destination: Address,
+    pub source: Address,
+    pub size: usize,
+    /// The bytes to read, the rest being zero; or a predicate that says to read none.
+    pub source_size: Place,
+}
+
+/// An operation on a matrix that is spread over all 32 lanes.
+pub(crate) enum Matrix {
+    Load { address: Address, fragments: Vec<Slot>, transposed: bool },
+    Transpose { result: Slot, source: Slot },
+    MultiplyAdd { input: Format, accumulator: Format, d: Vec<Slot>, a: Vec<Slot>, b: Vec<Slot>, c: Vec<Slot> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shuffle {
+    Up,
+    Down,
+    Butterfly,
+    Index,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reduction {
+    Add,
+    Min,
+    Max,
+    And,
+    Or,
+    Xor,
+}
+
+impl Reduction {
+    pub fn apply(self, a: i128, b: i128) -> i128 {
+        match self {
+            Self::Add => a + b,
+            Self::Min => a.min(b),
+            Self::Max => a.max(b),
+            Self::And => a & b,
+            Self::Or => a | b,
+            Self::Xor => a ^ b,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exchange {
+    /// `bar.warp.sync`, the only exchange that orders writes to memory.
+    Sync,
+    Shuffle(Shuffle),
+    /// `redux`; on predicates, `vote.all` and `vote.any`.
+    Reduce(Reduction, Type),
+    Uniform,
+    Ballot,
+    MatchAny,
+    MatchAll,
+}
+
+/// A `.sync` instruction among the lanes of a member mask.
+pub(crate) struct Collective {
+    pub exchange: Exchange,
+    pub members: Slot,
+    pub inputs: Vec<Place>,
+    /// The value, then perhaps a predicate.
+    pub outputs: Vec<Place>,
+}
+
+pub(crate) struct Barrier {
+    pub id: Slot,
+    /// `None` for the whole block.
+    pub threads: Option<Slot>,
+    /// False for `bar.arrive`.
+    pub waits: bool,
+    pub vote: Option<BarrierVote>,
+}
+
+/// `bar.red`: `Add` counts the predicates, `And` and `Or` combine them.
+pub(crate) struct BarrierVote {
+    pub reduction: Reduction,
+    pub predicate: Place,
+    pub result: Place,
+}

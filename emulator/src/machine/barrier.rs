@@ -1,0 +1,124 @@
+//! A block's sixteen barriers. A warp arrives once all of its threads have arrived or exited.
+
+use super::warp::Warp;
+use crate::FaultKind;
+use crate::kernel::{Barrier, Op, Pc, Reduction, Step};
+use crate::memory::{Checked, Order, VectorClock, violation};
+use crate::registers::{LANES, members};
+
+const BARRIERS: usize = 16;
+
+/// One use of a barrier, from the first arrival to the last.
+#[derive(Default)]
+struct Phase {
+    /// The warps that it needs, or `None` for all that have not exited.
+    expected: Option<u32>,
+    arrivals: u32,
+    /// The warps that wait for it, one bit each.
+    waiting: u32,
+    clock: VectorClock,
+    threads: u32,
+    true_votes: u32,
+}
+
+pub(super) struct Barriers<'a> {
+    steps: &'a [Step],
+    phases: [Phase; BARRIERS],
+}
+
+impl<'a> Barriers<'a> {
+    pub fn new(steps: &'a [Step]) -> Self {
+        Self { steps, phases: Default::default() }
+    }
+
+    fn at(&self, pc: Pc) -> Option<&'a Barrier> {
+        match &self.steps[pc as usize].op {
+            Op::Barrier(barrier) => Some(barrier),
+            _ => None,
+        }
+    }
+
+    /// Registers the warp's arrival, if its turn has left all of its lanes at one barrier.
+    pub fn arrive(&mut self, warp: &mut Warp, order: &mut Order) -> Checked {
+        let Some(&first) = warp.flow.waiting.first() else { return Ok(()) };
+        let Some(barrier) = self.at(first.pc) else { return Ok(()) };
+        let lane = first.first_lane();
+        let id = warp.registers.get(barrier.id)[lane];
+        let (mut arrived, mut true_votes) = (0, 0);
+        for path in &warp.flow.waiting {
+            if let Some(other) = self.at(path.pc)
+                && members(path.lanes).all(|lane| warp.registers.get(other.id)[lane] == id)
+            {
+                arrived |= path.lanes;
+                true_votes |=
+                    other.vote.as_ref().map_or(0, |vote| warp.registers.mask(vote.predicate) & path.lanes);
+            }
+        }
+        if arrived != warp.flow.live {
+            return Ok(());
+        }
+
+        warp.pc = first.pc;
+        let misuse = |detail| violation(FaultKind::Trap, lane, detail);
+        let Some(phase) = self.phases.get_mut(id as usize) else {
+            return misuse(format!("there is no barrier {id}"));
+        };
+        let threads = barrier.threads.map(|slot| warp.registers.get(slot)[lane]);
+        if let Some(threads) =
+            threads.filter(|threads| *threads == 0 || !threads.is_multiple_of(LANES as u32))
+        {
+            return misuse(format!(
+                "a barrier's thread count must be a positive multiple of 32, not {threads}"
+            ));
+        }
+        let expected = threads.map(|threads| threads / LANES as u32);
+        if phase.arrivals > 0 && expected.zip(phase.expected).is_some_and(|(own, earlier)| own != earlier) {
+            return misuse(format!("barrier {id} is in use with another thread count"));
+        }
+        phase.expected = expected;
+        phase.arrivals += 1;
+        phase.clock.join(&order.release(warp.index));
+        phase.threads += arrived.count_ones();
+        phase.true_votes += true_votes.count_ones();
+        if barrier.waits {
+            phase.waiting |= 1 << warp.index;
+        } else {
+            warp.flow.resume(arrived);
+        }
+        Ok(())
+    }
+
+    /// Ends each phase that has all of its arrivals.
+    pub fn release(&mut self, warps: &mut [Warp], order: &mut Order) {
+        let exited: u32 = warps.iter().map(|warp| u32::from(warp.flow.live == 0) << warp.index).sum();
+        for id in 0..BARRIERS {
+            let phase = &self.phases[id];
+            let expected = phase.expected.unwrap_or(warps.len() as u32 - exited.count_ones());
+            if phase.arrivals == 0 || phase.arrivals < expected {
+                continue;
+            }
+            let mut phase = std::mem::take(&mut self.phases[id]);
+            if phase.expected.is_none() {
+                members(exited).for_each(|warp| phase.clock.join(&order.release(warp)));
+            }
+            for index in members(phase.waiting) {
+                order.acquire(index, &phase.clock);
+                self.wake(&mut warps[index], &phase);
+            }
+        }
+    }
+
+    fn wake(&self, warp: &mut Warp, phase: &Phase) {
+        for path in &warp.flow.waiting {
+            if let Some(vote) = self.at(path.pc).and_then(|barrier| barrier.vote.as_ref()) {
+                let result = match vote.reduction {
+                    Reduction::And => (phase.true_votes == phase.threads).into(),
+                    Reduction::Or => (phase.true_votes > 0).into(),
+                    _ => phase.true_votes.into(),
+                };
+                warp.registers.write(vote.result, &[result; LANES], path.lanes);
+            }
+        }
+        warp.flow.resume(warp.flow.live);
+    }
+}

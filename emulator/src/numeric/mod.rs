@@ -1,0 +1,7 @@
+//! The card's arithmetic, apart from any instruction or register.
+
+mod float;
+mod tensor_core;
+
+pub(crate) use float::{Format, Inexact, Rounding};
+pub(crate) use tensor_core::{COLUMNS, MAX_DEPTH, ROWS, TensorCore};

@@ -1,0 +1,176 @@
+//! Tensor-core sums, as Khattak and Mikaitis measured them (arXiv 2512.07004).
+//!
+//! Products are exact and stay unnormalised. A block of them and the addend are aligned to their largest
+//! exponent, truncated towards zero, and added exactly. The sum is truncated too, and is the next block's addend.
+
+use std::array::from_fn;
+
+use super::{Format, Rounding};
+use crate::Card;
+
+pub(crate) const ROWS: usize = 16;
+pub(crate) const COLUMNS: usize = 8;
+pub(crate) const MAX_DEPTH: usize = 16;
+
+/// The exponent given to zero, which takes no part in the alignment.
+const ZERO_EXPONENT: i32 = -1000;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TensorCore {
+    input: Format,
+    accumulator: Format,
+    /// Products in one block.
+    block: usize,
+    /// Fractional bits that survive the alignment.
+    fraction_bits: u32,
+}
+
+/// Numbers as `significand * 2^exponent`, with signed fixed-point significands below 2.
+#[derive(Clone, Copy)]
+struct Split<const N: usize> {
+    significands: [i32; N],
+    exponents: [i32; N],
+    all_finite: bool,
+}
+
+impl<const N: usize> Split<N> {
+    const EMPTY: Self = Self { significands: [0; N], exponents: [0; N], all_finite: true };
+
+    /// Splits codes of `format`, giving the significands `fraction_bits` bits after the point.
+    #[inline(always)]
+    fn new(codes: &[u32; N], format: Format, fraction_bits: u32) -> Self {
+        let (exponent_bits, mantissa_bits, unused_bits) = match format {
+            Format::F16 => (5, 10, 0),
+            Format::BF16 => (8, 7, 0),
+            Format::TF32 => (8, 10, 13),
+            _ => (8, 23, 0),
+        };
+        let top = (1i32 << exponent_bits) - 1;
+        let widening = fraction_bits - mantissa_bits;
+        let mut split = Self::EMPTY;
+        for (index, code) in codes.iter().enumerate() {
+            let code = (code >> unused_bits) as i32;
+            let biased = (code >> mantissa_bits) & top;
+            let mantissa = code & ((1 << mantissa_bits) - 1);
+            let magnitude = (mantissa | i32::from(biased != 0) << mantissa_bits) << widening;
+            let negative = (code >> (exponent_bits + mantissa_bits)) & 1 == 1;
+            split.significands[index] = if negative { magnitude.wrapping_neg() } else { magnitude };
+            split.exponents[index] =
+                if magnitude == 0 { ZERO_EXPONENT } else { biased.max(1).wrapping_sub(top >> 1) };
+            split.all_finite &= biased != top;
+        }
+        split
+    }
+}
+
+/// `significand / 2^distance`, truncated towards zero.
+#[inline(always)]
+fn align(significand: i32, distance: i32) -> i32 {
+    let magnitude = significand.unsigned_abs().wrapping_shr((distance as u32).min(31)) as i32;
+    if significand < 0 { magnitude.wrapping_neg() } else { magnitude }
+}
+
+/// The `f32` towards zero from `value`; past the last binade, infinity.
+#[inline(always)]
+fn truncate(value: f64) -> u32 {
+    let nearest = value as f32;
+    let overshot = (f64::from(nearest).abs() > value.abs()) & (value.abs() < 2.0 * (1u128 << 127) as f64);
+    nearest.to_bits().wrapping_sub(overshot.into())
+}
+
+impl TensorCore {
+    /// `input` is `F16`, `BF16` or `TF32`; `accumulator` is `F32` or `F16`.
+    pub fn new(card: Card, input: Format, accumulator: Format) -> Self {
+        let (block_bits, fraction_bits) = match card {
+            Card::A100 => (128, 24),
+            Card::H100 => (256, 25),
+        };
+        Self { input, accumulator, block: (block_bits / input.bits()) as usize, fraction_bits }
+    }
+
+    /// Adds `a[k][row] * b[k][column]` over `k` to `sums[column][row]`, which are `f32` codes.
+    pub fn accumulate(self, a: &[[u32; ROWS]], b: &[[u32; COLUMNS]], sums: &mut [[u32; ROWS]; COLUMNS]) {
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || {
+                for (a, b) in a.chunks(self.block).zip(b.chunks(self.block)) {
+                    self.add_block(a, b, sums);
+                }
+            },
+        );
+    }
+
+    /// The loops over rows vectorise; wrapping operations keep overflow checks out of them.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "one index walks several arrays of lanes")]
+    fn add_block(self, a: &[[u32; ROWS]], b: &[[u32; COLUMNS]], sums: &mut [[u32; ROWS]; COLUMNS]) {
+        const RIGHT_FRACTION_BITS: u32 = 10;
+        let (mut left, mut right) = ([Split::EMPTY; MAX_DEPTH], [Split::EMPTY; MAX_DEPTH]);
+        let mut factors_finite = true;
+        for k in 0..a.len() {
+            left[k] = Split::new(&a[k], self.input, self.fraction_bits - RIGHT_FRACTION_BITS);
+            right[k] = Split::new(&b[k], self.input, RIGHT_FRACTION_BITS);
+            factors_finite &= left[k].all_finite & right[k].all_finite;
+        }
+        let (left, right) = (&left[..a.len()], &right[..a.len()]);
+
+        for (column, sums) in sums.iter_mut().enumerate() {
+            let before = *sums;
+            let addend = Split::new(&before, Format::F32, self.fraction_bits);
+            let mut largest = addend.exponents;
+            for (left, right) in left.iter().zip(right) {
+                for row in 0..ROWS {
+                    largest[row] =
+                        largest[row].max(left.exponents[row].wrapping_add(right.exponents[column]));
+                }
+            }
+            // Sixteen products below 4 * 2^25 fit an i32. With the addend they might not.
+            let mut products = [0i32; ROWS];
+            for (left, right) in left.iter().zip(right) {
+                for row in 0..ROWS {
+                    let product = left.significands[row].wrapping_mul(right.significands[column]);
+                    let exponent = left.exponents[row].wrapping_add(right.exponents[column]);
+                    products[row] =
+                        products[row].wrapping_add(align(product, largest[row].wrapping_sub(exponent)));
+                }
+            }
+            let mut exact = [0.0; ROWS];
+            for row in 0..ROWS {
+                let aligned =
+                    align(addend.significands[row], largest[row].wrapping_sub(addend.exponents[row]));
+                let unit = largest[row].wrapping_add(1023).wrapping_sub(self.fraction_bits as i32).max(1);
+                exact[row] =
+                    (f64::from(products[row]) + f64::from(aligned)) * f64::from_bits((unit as u64) << 52);
+                sums[row] = truncate(exact[row]);
+            }
+            if self.accumulator == Format::F16 {
+                let round =
+                    |sum: f64| Format::F16.decode(Format::F16.encode(sum.into(), Rounding::NearestEven));
+                *sums = from_fn(|row| (round(exact[row]) as f32).to_bits());
+            }
+            if !(factors_finite && addend.all_finite) {
+                self.apply_non_finite(a, b, column, &before, sums);
+            }
+        }
+    }
+
+    /// Overwrites the sums that involve an infinity or a NaN, which follow IEEE 754.
+    #[cold]
+    fn apply_non_finite(
+        self,
+        a: &[[u32; ROWS]],
+        b: &[[u32; COLUMNS]],
+        column: usize,
+        addends: &[u32; ROWS],
+        sums: &mut [u32; ROWS],
+    ) {
+        let value = |code: u32| self.input.decode(code.into());
+        for (row, sum) in sums.iter_mut().enumerate() {
+            let products: f64 = a.iter().zip(b).map(|(a, b)| value(a[row]) * value(b[column])).sum();
+            let total = products + Format::F32.decode(addends[row].into());
+            if !total.is_finite() {
+                *sum = Format::F32.encode(total.into(), Rounding::NearestEven) as u32;
+            }
+        }
+    }
+}

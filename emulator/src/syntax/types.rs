@@ -1,0 +1,132 @@
+//! PTX's types and state spaces.
+
+use crate::numeric::Format;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Predicate,
+    Bits,
+    Unsigned,
+    Signed,
+    /// One number, or two if the type is twice as wide as the format.
+    Float(Format),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Type {
+    pub kind: Kind,
+    pub bits: u32,
+}
+
+impl Type {
+    pub const PRED: Self = Self { kind: Kind::Predicate, bits: 1 };
+    pub const U32: Self = Self { kind: Kind::Unsigned, bits: 32 };
+    pub const U64: Self = Self { kind: Kind::Unsigned, bits: 64 };
+    pub const S32: Self = Self { kind: Kind::Signed, bits: 32 };
+    pub const F32: Self = Self { kind: Kind::Float(Format::F32), bits: 32 };
+    pub const F64: Self = Self { kind: Kind::Float(Format::F64), bits: 64 };
+
+    pub fn parse(name: &str) -> Option<Self> {
+        let float =
+            |format: Format, count| Some(Self { kind: Kind::Float(format), bits: format.bits() * count });
+        match name {
+            "pred" => Some(Self::PRED),
+            "f32" => Some(Self::F32),
+            "f64" => Some(Self::F64),
+            "f16" => float(Format::F16, 1),
+            "f16x2" => float(Format::F16, 2),
+            "bf16" => float(Format::BF16, 1),
+            "bf16x2" => float(Format::BF16, 2),
+            "tf32" => float(Format::TF32, 1),
+            "e4m3x2" => float(Format::E4M3, 2),
+            "e5m2x2" => float(Format::E5M2, 2),
+            _ => {
+                let (kind, bits) = match name.split_at_checked(1)? {
+                    ("b", bits) => (Kind::Bits, bits),
+                    ("u", bits) => (Kind::Unsigned, bits),
+                    ("s", bits) => (Kind::Signed, bits),
+                    _ => return None,
+                };
+                Some(Self { kind, bits: bits.parse().ok().filter(|bits| matches!(bits, 8 | 16 | 32 | 64))? })
+            }
+        }
+    }
+
+    pub fn bytes(self) -> u32 {
+        self.bits.div_ceil(8)
+    }
+
+    pub fn is_signed(self) -> bool {
+        self.kind == Kind::Signed
+    }
+
+    pub fn format(self) -> Option<Format> {
+        match self.kind {
+            Kind::Float(format) => Some(format),
+            _ => None,
+        }
+    }
+
+    /// The integer that the low bits of `value` stand for.
+    #[inline]
+    pub fn wrap(self, value: u64) -> i128 {
+        let unused = 64 - self.bits;
+        if self.is_signed() {
+            ((value << unused) as i64 >> unused).into()
+        } else {
+            (value << unused >> unused).into()
+        }
+    }
+
+    /// The integer of this type that is nearest to `value`.
+    pub fn saturate(self, value: i128) -> i128 {
+        let least = if self.is_signed() { -1 << (self.bits - 1) } else { 0 };
+        value.clamp(least, least + (1 << self.bits) - 1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Space {
+    Generic,
+    Global,
+    Const,
+    Shared,
+    Local,
+    Param,
+}
+
+impl Space {
+    pub fn parse(name: &str) -> Option<Self> {
+        match name {
+            "global" => Some(Self::Global),
+            "const" => Some(Self::Const),
+            "shared" | "shared::cta" => Some(Self::Shared),
+            "local" => Some(Self::Local),
+            "param" | "param::entry" | "param::func" => Some(Self::Param),
+            _ => None,
+        }
+    }
+
+    /// Where this space starts among generic addresses. Constants live in global memory.
+    pub fn window(self) -> u64 {
+        match self {
+            Self::Generic | Self::Global | Self::Const => 0,
+            Self::Shared => 1 << 36,
+            Self::Local => 2 << 36,
+            Self::Param => 3 << 36,
+        }
+    }
+
+    /// The space that an address of this space lies in, and the address there.
+    #[inline]
+    pub fn resolve(self, address: u64) -> (Self, u64) {
+        let space = match (self, address >> 36) {
+            (Self::Generic, 1) => Self::Shared,
+            (Self::Generic, 2) => Self::Local,
+            (Self::Generic, 3) => Self::Param,
+            (Self::Generic | Self::Global | Self::Const, _) => return (Self::Global, address),
+            _ => self,
+        };
+        (space, address & u64::from(u32::MAX))
+    }
+}
