@@ -1,0 +1,57 @@
+//! The SIMD kernels, by the wall clock.
+
+use std::hint::black_box;
+use std::process::Command;
+use std::time::Instant;
+
+use dsconform_conformance::{Backend, Candidate, CpuKernels};
+use dsconform_kernels::{KernelError, cpu};
+use dsconform_tensor::Call;
+
+use super::{Target, Timer};
+
+/// The CPU kernels on rayon's global pool.
+pub(crate) struct Cpu;
+
+impl Target for Cpu {
+    fn backend(&self) -> Backend {
+        Backend::Cpu
+    }
+
+    fn hardware(&self) -> String {
+        format!("{}, {}", processor(), cpu::instruction_set())
+    }
+
+    fn threads(&self) -> Option<usize> {
+        Some(rayon::current_num_threads())
+    }
+
+    fn timer(&mut self, op: &'static str, mut call: Call) -> Result<Timer<'_>, KernelError> {
+        Ok(Box::new(move |calls| {
+            // Inside the pool the caller works too, where outside it each call would wait for a hand-over.
+            rayon::scope(|_| {
+                let start = Instant::now();
+                for _ in 0..calls {
+                    CpuKernels.run(op, black_box(&mut call))?;
+                }
+                Ok(start.elapsed())
+            })
+        }))
+    }
+}
+
+/// The processor's model, or its architecture where the system does not say.
+fn processor() -> String {
+    let model = if cfg!(target_os = "macos") {
+        let output = Command::new("sysctl").args(["-n", "machdep.cpu.brand_string"]).output().ok();
+        output.map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    } else {
+        std::fs::read_to_string("/proc/cpuinfo").ok().and_then(|info| model_name(&info))
+    };
+    model.filter(|model| !model.is_empty()).unwrap_or_else(|| std::env::consts::ARCH.to_owned())
+}
+
+fn model_name(cpuinfo: &str) -> Option<String> {
+    let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
+    fields.find(|(key, _)| key.trim() == "model name").map(|(_, model)| model.trim().to_owned())
+}
