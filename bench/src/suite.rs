@@ -118,10 +118,12 @@ mod tests {
     use super::*;
     use crate::target::Timer;
 
+    type ScriptedError = Option<fn(String) -> KernelError>;
+
     /// A kernel with a given verdict, whose clock says that a call takes a second.
     struct Scripted {
         verdict: Verdict,
-        error: Option<fn(String) -> KernelError>,
+        error: ScriptedError,
         checks: usize,
     }
 
@@ -148,7 +150,7 @@ mod tests {
     }
 
     /// Runs the first routing benchmark.
-    fn run(verdict: Verdict, error: Option<fn(String) -> KernelError>) -> (Verdict, ThroughputReport) {
+    fn run(verdict: Verdict, error: ScriptedError) -> (Verdict, ThroughputReport) {
         let op = *OPS.iter().find(|op| op.name() == "routing/topk").unwrap();
         let home = TempDir::new().unwrap();
         let criterion = crate::sampling::tests::criterion(&home).with_filter(&op.benchmarks()[0].name);
@@ -166,7 +168,7 @@ mod tests {
 
     #[test]
     fn any_other_kernel_gets_no_timing_and_decides_the_run() {
-        let table: [(_, Option<fn(_) -> _>, _); 5] = [
+        let table: [(_, ScriptedError, _); 5] = [
             (Verdict::Fail, None, Verdict::Fail),
             (Verdict::Inconclusive, None, Verdict::Inconclusive),
             (Verdict::Pass, Some(KernelError::Fault), Verdict::Fail),
