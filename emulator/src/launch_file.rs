@@ -1,11 +1,9 @@
 //! The launch file: one kernel run, described in JSON.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use dsconform_tensor::{DType, FileError, Tensor, TensorFile};
+use dsconform_tensor::{DType, FileError, Tensor, TensorFile, read_text};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -61,27 +59,6 @@ pub struct Outcome {
     pub counters: Counters,
     /// What the kernel did wrong, if anything.
     pub fault: Option<Fault>,
-}
-
-/// Reads UTF-8, or UTF-16 with a byte-order mark as PowerShell writes it.
-fn read_text(path: &Path, limit: u64) -> Result<String, FileError> {
-    let failed = |cause: &dyn ToString| FileError::new(path.display(), cause.to_string());
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
-        .map_err(|error| failed(&error))?;
-    if bytes.len() as u64 > limit {
-        return Err(failed(&format!("larger than the limit of {} MiB", limit >> 20)));
-    }
-    let utf16 = |units: &[u8], decode: fn([u8; 2]) -> u16| {
-        String::from_utf16(&units.as_chunks().0.iter().copied().map(decode).collect::<Vec<_>>()).ok()
-    };
-    match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    }
-    .ok_or_else(|| failed(&"not UTF-8 or UTF-16 text"))
 }
 
 fn dimensions(key: &str, sizes: &[u32]) -> Result<[u32; 3], String> {

@@ -61,7 +61,7 @@ impl<'t, 'a> Turn<'t, 'a> {
                     if self.polls > 0 {
                         self.warp.flow.give_way();
                     }
-                    return Ok(());
+                    return self.serve_waiting();
                 }
                 path = self.step(path)?;
             }

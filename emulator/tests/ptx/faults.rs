@@ -1,0 +1,149 @@
+//! Each sanitizer finds its fault under every order of the warps, and accepts the repaired twin.
+
+use dsconform_emulator::FaultKind::{
+    self, Deadlock, Misaligned, OutOfBounds, Race, StepLimit, Trap, Uninitialized,
+};
+use dsconform_emulator::LaunchError;
+
+use crate::{Program, source};
+
+#[track_caller]
+fn assert_fault(program: &Program, kind: FaultKind, words: &str) {
+    for program in program.seeds() {
+        match program.run() {
+            Err(LaunchError::Fault(fault)) if fault.kind == kind && fault.message.contains(words) => {}
+            other => panic!("expected {kind} with `{words}`, got {:?}", other.err()),
+        }
+    }
+}
+
+/// `body` faults with `broken` in place of its `#`, and runs clean with `repaired`.
+#[track_caller]
+fn assert_twins(body: &str, [broken, repaired]: [&str; 2], kind: FaultKind, words: &str) {
+    assert_fault(&Program::new(96, &body.replace('#', broken)), kind, words);
+    for program in Program::new(96, &body.replace('#', repaired)).seeds() {
+        program.run().unwrap();
+    }
+}
+
+const FILL: &str = "st.shared.u32 [%slot], -1; bar.sync 0;";
+
+#[test]
+fn out_of_bounds() {
+    assert_twins("ld.global.u32 %r0, [%in+#];", ["1024", "1020"], OutOfBounds, "offset 1024 of buffer `in`");
+    assert_twins("st.global.u8 [%out+#], 0;", ["-1", "0"], OutOfBounds, "offset -1 of buffer `out`");
+    assert_twins("ld.u32 %r0, [#];", ["0", "%in"], OutOfBounds, "in no buffer");
+    let two_arrays = ".shared .b32 next[4]; st.shared.u32 [tile+#], 0;";
+    assert_twins(two_arrays, ["1024", "1020"], OutOfBounds, "offset 1024 of shared `tile`");
+    assert_twins(".local .b32 frame[2]; st.local.u32 [frame+#], 0;", ["8", "4"], OutOfBounds, "local memory");
+}
+
+#[test]
+fn misaligned() {
+    assert_twins("ld.global.v4.u32 {%r0, %r1, %r2, %r3}, [%in+#];", ["8", "16"], Misaligned, "offset 8");
+    assert_twins("st.shared.u32 [%slot+#], 0;", ["2", "0"], Misaligned, "shared `tile`");
+}
+
+#[test]
+fn uninitialized() {
+    assert_twins(
+        "st.global.# [%mine], 0; ld.global.u32 %r0, [%mine];",
+        ["u16", "u32"],
+        Uninitialized,
+        "`out`",
+    );
+    assert_twins(
+        "st.shared.# [%slot], 0; ld.shared.u32 %r0, [%slot];",
+        ["u16", "u32"],
+        Uninitialized,
+        "`tile`",
+    );
+}
+
+#[test]
+fn a_missing_barrier() {
+    let barrier = ["bar.warp.sync -1;", "bar.sync 0;"];
+    let (write, read) = ("st.shared.u32 [%slot], %t;", "ld.shared.u32 %r0, [tile+4];");
+    assert_twins(&format!("{FILL} {write} # {read}"), barrier, Race, "no barrier");
+    assert_twins(&format!("{FILL} {read} # {write}"), barrier, Race, "no barrier");
+    assert_twins("st.shared.u32 [tile], #;", ["%warpid", "1"], Race, "after the write");
+    assert_twins(&format!("{FILL} red.shared.add.u32 [tile+4], 1; # {read}"), barrier, Race, "no barrier");
+}
+
+#[test]
+fn a_missing_or_too_narrow_syncwarp() {
+    let body = "st.shared.u32 [%slot], %t; and.b32 %r1, %t, 16; shl.b32 %r1, 0xffff, %r1; #
+        xor.b32 %r2, %slot, 4; ld.shared.u32 %r0, [%r2];";
+    assert_twins(
+        body,
+        ["shfl.sync.idx.b32 %r0, %t, 0, 31, -1;", "bar.warp.sync %r1;"],
+        Race,
+        "after the write",
+    );
+    let across_halves = body.replace("%slot, 4", "%slot, 64");
+    assert_twins(&across_halves, ["bar.warp.sync %r1;", "bar.warp.sync -1;"], Race, "after the write");
+}
+
+#[test]
+fn a_named_barrier_orders_only_its_own_warps() {
+    let body = format!(
+        "{FILL} setp.eq.u32 %p0, %warpid, 0; setp.eq.u32 %p1, %warpid, 1; setp.eq.u32 %p2, %warpid, #;
+        @%p0 st.shared.u32 [%slot], %t; @%p0 bar.arrive 1, 64; @%p1 bar.sync 1, 64; @%p2 ld.shared.u32 %r0, [tile];"
+    );
+    assert_twins(&body, ["2", "1"], Race, "no barrier");
+}
+
+#[test]
+fn copies_touched_before_their_wait() {
+    let copies = "cp.async.ca.shared.global [%slot], [%in], 4; cp.async.commit_group;
+        cp.async.ca.shared.global [%slot+512], [%in], 4;";
+    let early = "before the wait for the asynchronous copy";
+    let first = format!(
+        "{copies} cp.async.commit_group; cp.async.wait_group #; bar.sync 0; ld.shared.u32 %r0, [tile];"
+    );
+    assert_twins(&first, ["2", "1"], Race, early);
+    let uncommitted = format!("{copies} # st.shared.u32 [%slot+512], 0;");
+    assert_twins(&uncommitted, ["cp.async.wait_group 0;", "cp.async.wait_all;"], Race, early);
+    // A wait makes the data visible only to the thread that copied it.
+    let unshared = format!("{copies} # ld.shared.u32 %r0, [tile];");
+    assert_twins(
+        &unshared,
+        ["bar.sync 0; cp.async.wait_all;", "cp.async.wait_all; bar.sync 0;"],
+        Race,
+        "`tile`",
+    );
+    let refill = format!("{FILL} ld.shared.u32 %r0, [tile]; # {copies}");
+    assert_twins(&refill, ["", "bar.sync 0;"], Race, "`tile`");
+}
+
+#[test]
+fn deadlocks_and_endless_loops() {
+    assert_twins(
+        "setp.lt.u32 %p0, %t, 32; @%p0 bar.sync #; @!%p0 bar.sync 0;",
+        ["1", "0"],
+        Deadlock,
+        "64 wait",
+    );
+    let halves = "setp.lt.u32 %p0, %laneid, 16; @%p0 bar.warp.sync #; bar.sync 0;";
+    assert_twins(halves, ["-1", "0xffff"], Deadlock, "bar.warp.sync");
+    let counting = "mov.u32 %r0, 0; top: add.u32 %r0, %r0, 2; setp.ne.u32 %p0, %r0, #; @%p0 bra top;";
+    assert_twins(counting, ["7", "8"], StepLimit, "still running");
+}
+
+#[test]
+fn broken_preconditions() {
+    assert_twins("setp.eq.u32 %p0, %t, #; @%p0 trap;", ["40", "400"], Trap, "thread (40, 0, 0)");
+    assert_twins("bar.warp.sync #;", ["0xffff", "-1"], Trap, "member mask");
+    let transpose = "setp.eq.u32 %p0, %t, #; @%p0 exit; movmatrix.sync.aligned.m8n8.trans.b16 %r0, %t;";
+    assert_twins(transpose, ["3", "300"], Trap, "all 32 lanes");
+}
+
+#[test]
+fn the_report_names_the_first_faulty_block_and_the_source_line() {
+    let body = ".loc 1 42 3\n mad.wide.u32 %d0, %ctaid.x, 256, %in; ld.global.u32 %r0, [%d0];";
+    let program = Program { source: source(".file 1 \"sum.cu\"", body), blocks: 50, ..Program::new(1, "") };
+    let expected = "block (4, 0, 0), thread (0, 0, 0) at PTX line 11 `ld.global.u32 %r0, [%d0]` (sum.cu:42): \
+        reads 4 bytes out of bounds, at offset 1024 of buffer `in` (1024 bytes)";
+    assert_fault(&program, OutOfBounds, expected);
+    assert_eq!(serde_json::to_value(OutOfBounds).unwrap(), "out-of-bounds");
+}
