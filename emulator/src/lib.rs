@@ -18,6 +18,7 @@ mod memory;
 mod module;
 mod numeric;
 mod registers;
+mod simd;
 mod syntax;
 
 pub use card::Card;

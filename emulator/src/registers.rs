@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use crate::simd;
 use crate::syntax::Type;
 
 pub(crate) const LANES: usize = 32;
@@ -154,9 +155,8 @@ pub(crate) fn vectorized<A: Word, B: Word, C: Word, D: Word>(
         T::from_register(if T::WIDE { u64::from(high[lane]) << 32 } else { 0 } | u64::from(low[lane]))
     }
 
-    let architecture = pulp::Arch::new();
     Box::new(move |registers, lanes| {
-        architecture.dispatch(
+        simd::widest(
             #[inline(always)]
             || {
                 let (a, b, c) =

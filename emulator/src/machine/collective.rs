@@ -4,10 +4,10 @@ use std::array::from_fn;
 
 use super::flow::Path;
 use super::warp::Turn;
-use crate::FaultKind;
 use crate::kernel::{Collective, Exchange, Op, Shuffle};
 use crate::memory::{Checked, violation};
 use crate::registers::{LANES, Mask, Registers, Slot, members};
+use crate::{FaultKind, simd};
 
 type Column = [u64; LANES];
 
@@ -18,8 +18,8 @@ fn shuffle_source(mode: Shuffle, lane: usize, operand: u64, control: u64) -> Opt
         [lane as u64, operand, control, control >> 8].map(|field| (field & 31) as i32);
     let bound = lane & segment | clamp & !segment;
     let source = match mode {
-        Shuffle::Up => lane - operand,
-        Shuffle::Down => lane + operand,
+        Shuffle::Up => lane.wrapping_sub(operand),
+        Shuffle::Down => lane.wrapping_add(operand),
         Shuffle::Butterfly => lane ^ operand,
         Shuffle::Index => lane & segment | operand & !segment,
     };
@@ -27,6 +27,7 @@ fn shuffle_source(mode: Shuffle, lane: usize, operand: u64, control: u64) -> Opt
 }
 
 /// The value and the predicate that each of `lanes` receives.
+#[inline(always)]
 fn evaluate(exchange: Exchange, [values, operands, controls]: &[Column; 3], lanes: Mask) -> [Column; 2] {
     let holding = |wanted: u64| {
         members(lanes).filter(|&lane| values[lane] == wanted).map(|lane| 1u64 << lane).sum::<u64>()
@@ -68,12 +69,14 @@ impl<'a> Turn<'_, 'a> {
     }
 
     /// The lanes in which `slot` holds `value`.
+    #[inline(always)]
     fn lanes_holding(&self, slot: Slot, value: u32) -> Mask {
         let values = self.warp.registers.get(slot).iter().enumerate();
         values.fold(0, |lanes, (lane, &held)| lanes | if held == value { 1 << lane } else { 0 })
     }
 
     /// Whether `lanes` are exactly the live members that each of them names.
+    #[inline(always)]
     pub fn is_self_contained(&self, collective: &Collective, lanes: Mask) -> bool {
         let named = self.warp.registers.get(collective.members)[lanes.trailing_zeros() as usize];
         named & self.warp.flow.live == lanes && lanes & !self.lanes_holding(collective.members, named) == 0
@@ -129,7 +132,10 @@ impl<'a> Turn<'_, 'a> {
                 }
             }
         }
-        let results = evaluate(exchange, &inputs, lanes);
+        let results = simd::widest(
+            #[inline(always)]
+            || evaluate(exchange, &inputs, lanes),
+        );
         for &part in parts {
             let Some(collective) = self.collective_at(part) else { continue };
             for (column, &output) in results.iter().zip(&collective.outputs) {

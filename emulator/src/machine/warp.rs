@@ -5,10 +5,10 @@ use dsconform_tensor::Tensor;
 use super::block::Block;
 use super::copies::Copies;
 use super::flow::{Flow, Path};
-use crate::FaultKind;
 use crate::kernel::{Branch, Kernel, Op, Pc, Step};
 use crate::memory::{Checked, violation};
 use crate::registers::{LANES, Mask, Registers, members};
+use crate::{FaultKind, simd};
 
 /// After this many atomics, volatile reads or sleeps in one turn, a warp may be spinning, and gives way.
 const POLLS_PER_TURN: u32 = 16;
@@ -53,6 +53,14 @@ impl<'t, 'a> Turn<'t, 'a> {
     /// Runs until the warp has made `length` steps, or cannot go on.
     pub fn take(mut self, length: u32) -> Checked {
         let end = self.block.counters.warp_instructions + u64::from(length);
+        simd::widest(
+            #[inline(always)]
+            || self.run_until(end),
+        )
+    }
+
+    #[inline(always)]
+    fn run_until(&mut self, end: u64) -> Checked {
         while let Some(mut path) = self.warp.flow.next() {
             while path.lanes != 0 && !self.warp.flow.parks(path) {
                 let is_spinning = self.polls >= POLLS_PER_TURN;

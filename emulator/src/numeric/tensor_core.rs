@@ -4,9 +4,10 @@
 //! exponent, truncated towards zero, and added exactly. The sum is truncated too, and is the next block's addend.
 
 use std::array::from_fn;
+use std::hint::black_box;
 
 use super::{Format, Rounding};
-use crate::Card;
+use crate::{Card, simd};
 
 pub(crate) const ROWS: usize = 16;
 pub(crate) const COLUMNS: usize = 8;
@@ -47,19 +48,19 @@ impl<const N: usize> Split<N> {
         };
         let top = (1i32 << exponent_bits) - 1;
         let widening = fraction_bits - mantissa_bits;
-        let mut split = Self::EMPTY;
+        let (mut split, mut highest) = (Self::EMPTY, 0);
         for (index, code) in codes.iter().enumerate() {
             let code = (code >> unused_bits) as i32;
             let biased = (code >> mantissa_bits) & top;
             let mantissa = code & ((1 << mantissa_bits) - 1);
-            let magnitude = (mantissa | i32::from(biased != 0) << mantissa_bits) << widening;
+            let magnitude = (mantissa | biased.min(1) << mantissa_bits) << widening;
             let negative = (code >> (exponent_bits + mantissa_bits)) & 1 == 1;
             split.significands[index] = if negative { magnitude.wrapping_neg() } else { magnitude };
             split.exponents[index] =
                 if magnitude == 0 { ZERO_EXPONENT } else { biased.max(1).wrapping_sub(top >> 1) };
-            split.all_finite &= biased != top;
+            highest = highest.max(biased);
         }
-        split
+        Self { all_finite: highest != top, ..split }
     }
 }
 
@@ -90,7 +91,7 @@ impl TensorCore {
 
     /// Adds `a[k][row] * b[k][column]` over `k` to `sums[column][row]`, which are `f32` codes.
     pub fn accumulate(self, a: &[[u32; ROWS]], b: &[[u32; COLUMNS]], sums: &mut [[u32; ROWS]; COLUMNS]) {
-        pulp::Arch::new().dispatch(
+        simd::widest(
             #[inline(always)]
             || {
                 for (a, b) in a.chunks(self.block).zip(b.chunks(self.block)) {
@@ -112,13 +113,14 @@ impl TensorCore {
             right[k] = Split::new(&b[k], self.input, RIGHT_FRACTION_BITS);
             factors_finite &= left[k].all_finite & right[k].all_finite;
         }
-        let (left, right) = (&left[..a.len()], &right[..a.len()]);
+        // Hiding the pointer stops the compiler from vectorising over `k` instead, with slow gathers.
+        let terms = || left[..a.len()].iter().map(black_box).zip(&right);
 
         for (column, sums) in sums.iter_mut().enumerate() {
             let before = *sums;
             let addend = Split::new(&before, Format::F32, self.fraction_bits);
             let mut largest = addend.exponents;
-            for (left, right) in left.iter().zip(right) {
+            for (left, right) in terms() {
                 for row in 0..ROWS {
                     largest[row] =
                         largest[row].max(left.exponents[row].wrapping_add(right.exponents[column]));
@@ -126,7 +128,7 @@ impl TensorCore {
             }
             // Sixteen products below 4 * 2^25 fit an i32. With the addend they might not.
             let mut products = [0i32; ROWS];
-            for (left, right) in left.iter().zip(right) {
+            for (left, right) in terms() {
                 for row in 0..ROWS {
                     let product = left.significands[row].wrapping_mul(right.significands[column]);
                     let exponent = left.exponents[row].wrapping_add(right.exponents[column]);
