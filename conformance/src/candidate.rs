@@ -2,7 +2,9 @@
 
 use std::str::FromStr;
 
-use dsconform_kernels::{KernelError, cpu};
+pub use dsconform_kernels::device::Card;
+use dsconform_kernels::device::{Device, EmulatedDevice, GpuDevice};
+use dsconform_kernels::{KernelError, cpu, cuda};
 use dsconform_tensor::Call;
 
 /// Anything that computes operations.
@@ -30,16 +32,28 @@ impl Candidate for CpuKernels {
     }
 }
 
-/// The name of a card.
-pub type Card = u8;
-
-/// The CUDA kernels, which have no device yet.
-pub struct CudaKernels;
+/// The CUDA kernels on one device.
+pub struct CudaKernels(Box<dyn Device>);
 
 impl CudaKernels {
-    /// Always an error.
+    /// On the emulator, with `card`'s tensor-core arithmetic and a warp order from `seed`.
+    pub fn emulated(card: Option<Card>, seed: u64) -> Self {
+        Self(Box::new(EmulatedDevice::new(card, seed)))
+    }
+
+    /// On the first GPU.
     pub fn on_gpu() -> Result<Self, KernelError> {
-        Err(KernelError::Unavailable("there is no CUDA device yet".to_owned()))
+        Ok(Self(Box::new(GpuDevice::open()?)))
+    }
+}
+
+impl Candidate for CudaKernels {
+    fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError> {
+        cuda::KERNELS
+            .iter()
+            .find(|kernel| kernel.op == op)
+            .ok_or_else(|| no_kernel(op))?
+            .run(&mut *self.0, call)
     }
 }
 
@@ -68,14 +82,14 @@ impl Backend {
     }
 
     /// The kernels of this backend, if it has any.
-    pub(crate) fn candidate(
-        self,
-        _card: Option<Card>,
-        _seed: u64,
-    ) -> Result<Box<dyn Candidate>, KernelError> {
+    pub(crate) fn candidate(self, card: Option<Card>, seed: u64) -> Result<Box<dyn Candidate>, KernelError> {
         Ok(match self {
+            Self::Gpu => Box::new(CudaKernels::on_gpu()?),
+            Self::Emulator => Box::new(CudaKernels::emulated(card, seed)),
             Self::Cpu => Box::new(CpuKernels),
-            _ => return Err(KernelError::Unavailable(format!("{self} has no kernels"))),
+            Self::Golden | Self::Reference => {
+                return Err(KernelError::Unavailable(format!("{self} has no kernels")));
+            }
         })
     }
 }

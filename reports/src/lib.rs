@@ -10,3 +10,14 @@ mod verdict;
 pub use check::{Breach, CaseResult, CheckReport, Measure, Skipped};
 pub use throughput::{Platform, ThroughputReport, Timing};
 pub use verdict::Verdict;
+
+/// The items in order of first appearance.
+fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {
+    let mut seen = Vec::new();
+    for item in items {
+        if !seen.contains(&item) {
+            seen.push(item);
+        }
+    }
+    seen
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Breach, CaseResult, CheckReport, Verdict};
+use crate::{Breach, CaseResult, CheckReport, Verdict, distinct};
 
 /// Failures beyond this many get one line each.
 const FAILURES_IN_FULL: usize = 10;
@@ -74,16 +74,6 @@ impl Display for CheckReport {
 
 fn area(case: &CaseResult) -> &str {
     case.name.split('/').next().unwrap_or_default()
-}
-
-/// The distinct items, in order of first appearance.
-fn distinct<'a>(items: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
-    items.fold(Vec::new(), |mut seen, item| {
-        if !seen.contains(&item) {
-            seen.push(item);
-        }
-        seen
-    })
 }
 
 impl CheckReport {

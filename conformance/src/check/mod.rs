@@ -46,7 +46,7 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     let known = catalogue(&goldens, &backends(options)?);
     let selected = select(&known, &options.filters, &options.backends)?;
     if selected.iter().any(|entry| matches!(entry.backend, Backend::Gpu | Backend::Emulator)) {
-        CudaKernels::on_gpu()?;
+        dsconform_kernels::ptx::verify()?;
     }
     let (own, others) = options.shard.unwrap_or_default().split(&selected);
     ensure!(!own.is_empty(), "this shard is empty: the selection has only {} cases", selected.len());
@@ -124,7 +124,10 @@ fn run_all(
             progress(done.len(), entries.len());
         }
     };
-    std::thread::scope(|scope| (0..rayon::current_num_threads()).for_each(|_| drop(scope.spawn(work))));
+    // A fault on a GPU poisons the whole process, so it must be clear which case was running.
+    let uses_gpu = entries.iter().any(|entry| entry.backend == Backend::Gpu);
+    let threads = if uses_gpu { 1 } else { rayon::current_num_threads() };
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
     let mut done = done.into_inner().expect("progress does not panic");
     done.sort_by_key(|&(index, _)| index);
     done.into_iter().map(|(_, outcome)| outcome).collect()

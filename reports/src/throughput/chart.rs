@@ -8,6 +8,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::{Platform, ThroughputReport, Timing, significant};
+use crate::distinct;
 
 // Lengths are in pixels.
 const MARGIN: i32 = 24;
@@ -166,15 +167,4 @@ fn heading(platform: &Platform) -> String {
 fn scaled(value: f64, units: &[&str]) -> String {
     let step = ((value.log10() / 3.0) as usize).min(units.len() - 1);
     significant(value / 1000f64.powi(step as i32), 3) + units[step]
-}
-
-/// The items in order of first appearance.
-fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {
-    let mut seen = Vec::new();
-    for item in items {
-        if !seen.contains(&item) {
-            seen.push(item);
-        }
-    }
-    seen
 }
