@@ -1,0 +1,69 @@
+//! `dsconform check`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use dsconform::{Backend, Card, CaseList, CheckOptions, Shard};
+
+use super::output::{Answer, show_progress};
+
+/// Judge the kernels against the reference, and the reference against upstream engines
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  dsconform check
+  dsconform check mla/decode routing --backend emulator --seed 7
+  dsconform check --shard 1/4 --require gate.txt --json")]
+pub struct Check {
+    /// An area (`mla`), an op (`hc/pre`), a case, or any part of a name (`.bf16`)
+    #[arg(value_name = "FILTER")]
+    filters: Vec<String>,
+    /// Run only these: golden, reference, gpu, emulator, cpu [default: all that this machine has]
+    #[arg(long = "backend", value_name = "BACKEND", value_delimiter = ',')]
+    backends: Vec<Backend>,
+    /// Seed of the inputs and of the emulator's warp order
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Run the K-th of N parts of the selection
+    #[arg(long, value_name = "K/N")]
+    shard: Option<Shard>,
+    /// Fail unless the cases listed in FILE run
+    #[arg(long, value_name = "FILE")]
+    require: Option<PathBuf>,
+    /// Excuse the failures listed in FILE, and fail if one of them passes
+    #[arg(long, value_name = "FILE")]
+    expect_fail: Option<PathBuf>,
+    /// The emulator's tensor-core arithmetic: a100 or h100 [default: the PTX's target]
+    #[arg(long)]
+    card: Option<Card>,
+}
+
+impl Check {
+    pub fn run(self) -> Result<Answer> {
+        let mut options = CheckOptions::default();
+        (options.filters, options.backends) = (self.filters, self.backends);
+        (options.seed, options.shard, options.card) = (self.seed, self.shard, self.card);
+        if let Some(path) = &self.require {
+            options.required = CaseList::required(path)?;
+        }
+        if let Some(path) = &self.expect_fail {
+            options.expected_failures = CaseList::expected_failures(path)?;
+        }
+        let mut report = dsconform_conformance::check(&options, &show_progress)?;
+        for replay in report.cases.iter_mut().filter_map(|case| case.replay.as_mut()) {
+            *replay = replay.replacen("dsconform", &program(), 1);
+        }
+        Ok(Answer { verdict: report.verdict, text: report.to_string(), json: serde_json::to_value(&report)? })
+    }
+}
+
+/// This program as it was called, so that a replay command works where `dsconform` is not on the path.
+fn program() -> String {
+    let is_plain = |path: &String| {
+        path.chars().all(|character| character.is_alphanumeric() || "/._-".contains(character))
+    };
+    std::env::args_os()
+        .next()
+        .and_then(|path| path.into_string().ok())
+        .filter(is_plain)
+        .unwrap_or("dsconform".to_owned())
+}

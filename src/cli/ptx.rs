@@ -1,0 +1,99 @@
+//! `dsconform ptx build` and `dsconform ptx run`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use dsconform::{Card, Verdict};
+use dsconform_emulator::{LaunchFile, Options};
+use dsconform_kernels::ptx::{BuildOptions, build};
+use dsconform_tensor::TensorFile;
+use serde_json::json;
+
+use super::output::Answer;
+
+#[derive(clap::Subcommand)]
+pub enum Ptx {
+    Build(Build),
+    Run(Run),
+}
+
+impl Ptx {
+    pub fn run(self) -> Result<Answer> {
+        match self {
+            Self::Build(build) => build.run(),
+            Self::Run(run) => run.run(),
+        }
+    }
+}
+
+/// Compile kernels/cuda to kernels/ptx with the pinned NVRTC; needs no GPU
+#[derive(clap::Args)]
+pub struct Build {
+    /// A folder with the pinned NVRTC [default: installed with pip into the user's cache]
+    #[arg(long, value_name = "DIR")]
+    nvrtc: Option<PathBuf>,
+    /// Write nothing, and fail if the committed PTX differs
+    #[arg(long)]
+    check: bool,
+}
+
+impl Build {
+    fn run(self) -> Result<Answer> {
+        let report = build(&BuildOptions { nvrtc: self.nvrtc, kernels_dir: None, check_only: self.check })?;
+        let verb = if self.check { "differs" } else { "written" };
+        let mut lines =
+            Vec::from_iter(report.changed.iter().map(|path| format!("{verb}: {}", path.display())));
+        lines.push(format!("{} up to date", report.unchanged.len()));
+        let texts = |paths: &[PathBuf]| Vec::from_iter(paths.iter().map(|path| path.display().to_string()));
+        Ok(Answer {
+            verdict: if self.check && !report.changed.is_empty() { Verdict::Fail } else { Verdict::Pass },
+            text: lines.join("\n"),
+            json: json!({"changed": texts(&report.changed), "unchanged": texts(&report.unchanged)}),
+        })
+    }
+}
+
+/// Run one kernel launch on the emulator, with its sanitizers
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  dsconform ptx run launch.json --inputs in.safetensors -o out.safetensors"
+)]
+pub struct Run {
+    /// The PTX file, entry, geometry and arguments
+    #[arg(value_name = "LAUNCH.json")]
+    launch: PathBuf,
+    /// The input tensors that the launch names
+    #[arg(long, value_name = "IN.safetensors")]
+    inputs: Option<PathBuf>,
+    /// Where to write the outputs; nothing is written after a fault
+    #[arg(short, long, value_name = "OUT.safetensors")]
+    output: Option<PathBuf>,
+    /// The tensor-core arithmetic: a100 or h100 [default: the PTX's target]
+    #[arg(long)]
+    card: Option<Card>,
+    /// Seed of the warp order
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+}
+
+impl Run {
+    fn run(self) -> Result<Answer> {
+        let launch = LaunchFile::read(&self.launch)?;
+        let inputs = self.inputs.as_deref().map(TensorFile::read).transpose()?.unwrap_or_default();
+        let outcome =
+            launch.run(&inputs, Options { card: self.card, seed: self.seed, ..Options::default() })?;
+        let json = json!({"fault": outcome.fault, "counters": outcome.counters});
+        if let Some(fault) = &outcome.fault {
+            return Ok(Answer { verdict: Verdict::Fail, text: format!("FAIL: {fault}"), json });
+        }
+        let mut lines = Vec::from_iter(
+            outcome.outputs.tensors.iter().map(|(name, tensor)| format!("{name}: {tensor:?}")),
+        );
+        if let Some(path) = &self.output {
+            outcome.outputs.write(path)?;
+            lines.push(format!("written to {}", path.display()));
+        }
+        lines.push(format!("pass: no fault in {} warp instructions", outcome.counters.warp_instructions));
+        Ok(Answer { verdict: Verdict::Pass, text: lines.join("\n"), json })
+    }
+}

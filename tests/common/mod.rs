@@ -1,0 +1,27 @@
+//! Runs the binary.
+
+use std::path::Path;
+
+pub struct Run {
+    pub code: i32,
+    pub json: serde_json::Value,
+    pub stderr: String,
+}
+
+/// Runs `dsconform ARGUMENTS --json` in `folder`.
+pub fn dsconform_in(folder: &Path, arguments: &[&str]) -> Run {
+    let output = assert_cmd::cargo::cargo_bin_cmd!()
+        .current_dir(folder)
+        .args(arguments)
+        .arg("--json")
+        .output()
+        .unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
+    let json = serde_json::from_slice(&output.stdout).unwrap_or_else(|error| panic!("{error}: {stderr}"));
+    Run { code: output.status.code().unwrap(), json, stderr }
+}
+
+/// The same in an empty folder.
+pub fn dsconform(arguments: &[&str]) -> Run {
+    dsconform_in(tempfile::tempdir().unwrap().path(), arguments)
+}

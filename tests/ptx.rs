@@ -1,0 +1,96 @@
+//! `dsconform ptx run`, and the refusal of stale PTX.
+
+mod common;
+
+use std::fs;
+use std::path::Path;
+
+use common::{dsconform, dsconform_in};
+use dsconform_tensor::{DType, Tensor, TensorFile};
+
+/// Thread `i` stores `2 · x[i]` in `y[i]`.
+const DOUBLE: &str = "
+.version 8.4
+.target sm_80
+.address_size 64
+.visible .entry double(.param .u64 x, .param .u64 y) {
+    .reg .b32 %r<2>;
+    .reg .b64 %rd<4>;
+    .reg .f32 %f<2>;
+    ld.param.u64 %rd1, [x];
+    ld.param.u64 %rd2, [y];
+    mov.u32 %r1, %tid.x;
+    mul.wide.u32 %rd3, %r1, 4;
+    add.s64 %rd1, %rd1, %rd3;
+    add.s64 %rd2, %rd2, %rd3;
+    ld.global.f32 %f1, [%rd1];
+    add.f32 %f1, %f1, %f1;
+    st.global.f32 [%rd2], %f1;
+    ret;
+}";
+
+const RUN: &[&str] = &["ptx", "run", "launch.json", "--inputs", "in.safetensors", "-o", "out.safetensors"];
+
+fn launch_folder(ptx: &str, outputs: usize) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let launch = serde_json::json!({
+        "ptx": "kernel.ptx", "entry": "double", "grid": [1, 1, 1], "block": [3, 1, 1], "shared_bytes": 0,
+        "args": [{"tensor": "x"}, {"output": "y", "dtype": "F32", "shape": [outputs]}],
+    });
+    fs::write(folder.path().join("launch.json"), launch.to_string()).unwrap();
+    fs::write(folder.path().join("kernel.ptx"), ptx).unwrap();
+    let mut inputs = TensorFile::default();
+    inputs.tensors.insert("x".to_owned(), Tensor::from_fn(DType::F32, &[3], |index| index as f64 + 0.5));
+    inputs.write(&folder.path().join("in.safetensors")).unwrap();
+    folder
+}
+
+#[test]
+fn a_sound_launch_writes_its_outputs() {
+    let folder = launch_folder(DOUBLE, 3);
+    let run = dsconform_in(folder.path(), RUN);
+    assert_eq!((run.code, run.json["fault"].is_null()), (0, true), "{}", run.json);
+    assert_eq!(run.json["counters"]["global_bytes_written"], 12);
+    assert_eq!(
+        TensorFile::read(&folder.path().join("out.safetensors")).unwrap().tensors["y"].to_f64(),
+        [1.0, 3.0, 5.0]
+    );
+}
+
+#[test]
+fn a_write_past_the_end_is_a_fault_and_leaves_no_file() {
+    let folder = launch_folder(DOUBLE, 2);
+    let run = dsconform_in(folder.path(), RUN);
+    assert_eq!((run.code, &run.json["fault"]["kind"]), (1, &"out-of-bounds".into()));
+    assert!(!folder.path().join("out.safetensors").exists());
+}
+
+#[test]
+fn unusable_input_is_named() {
+    let folder = launch_folder(&DOUBLE.replace("add.f32", "frobnicate.f32"), 3);
+    let run = dsconform_in(folder.path(), RUN);
+    assert!(run.code == 2 && run.stderr.contains("frobnicate"), "{}", run.stderr);
+    let run = dsconform(RUN);
+    assert!(run.code == 2 && run.stderr.contains("launch.json"), "{}", run.stderr);
+}
+
+#[test]
+fn a_source_edited_after_the_binary_was_built_never_passes() {
+    let (checkout, original) =
+        (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels"));
+    let kernels = checkout.path().join("kernels");
+    for folder in ["cuda", "ptx"] {
+        fs::create_dir_all(kernels.join(folder)).unwrap();
+        for file in fs::read_dir(original.join(folder)).unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), kernels.join(folder).join(file.file_name())).unwrap();
+        }
+    }
+    fs::copy(original.join("Cargo.toml"), kernels.join("Cargo.toml")).unwrap();
+    let check = || dsconform_in(checkout.path(), &["check", "fp16/add_norm/narrow.bf16"]);
+    assert_eq!(check().code, 0);
+
+    let source = kernels.join("cuda/add_norm.cu");
+    fs::write(&source, fs::read_to_string(&source).unwrap() + "// edited\n").unwrap();
+    let run = check();
+    assert!(run.code == 2 && run.stderr.contains("ptx build"), "{}", run.stderr);
+}
