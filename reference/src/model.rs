@@ -64,8 +64,33 @@ impl Model<'_> {
         state: &mut LayerState,
         probe: &Probe,
     ) -> Result<Tensor> {
+        let mid = self.attention(index, stream, chunk, state, probe)?;
+        self.feed_forward(index, &mid, &chunk.tokens, probe)
+    }
+
+    /// The first half of [`Self::layer`].
+    pub fn attention(
+        &self,
+        index: usize,
+        stream: &Tensor,
+        chunk: &mut Chunk,
+        state: &mut LayerState,
+        probe: &Probe,
+    ) -> Result<Tensor> {
         let at = Scope::new(self.weights, probe).enter(format_args!("layers.{index}"));
-        self.sublayers(&at, &self.settings.layers[index], index == 0, stream, chunk, state)
+        self.attention_of(&at, &self.settings.layers[index], index == 0, stream, chunk, state)
+    }
+
+    /// The second half, in which each token is on its own.
+    pub fn feed_forward(
+        &self,
+        index: usize,
+        mid: &Tensor,
+        tokens: &[usize],
+        probe: &Probe,
+    ) -> Result<Tensor> {
+        let at = Scope::new(self.weights, probe).enter(format_args!("layers.{index}"));
+        self.feed_forward_of(&at, &self.settings.layers[index], mid, tokens)
     }
 
     /// `logits = W_head N(h; w)`, after V4's streams are collapsed.
@@ -105,8 +130,8 @@ impl Model<'_> {
         };
         let (layer, state) =
             (&self.settings.prediction_layers[depth], state.layer(self.settings.layers.len() + depth));
-        let stream = self.sublayers(&at, layer, false, &stream, &mut chunk.clone(), state)?;
-        self.head_of(&root, &at, stream)
+        let mid = self.attention_of(&at, layer, false, &stream, &mut chunk.clone(), state)?;
+        self.head_of(&root, &at, self.feed_forward_of(&at, layer, &mid, &chunk.tokens)?)
     }
 
     /// The head with the norms of `at` and the output matrix of `root`.
@@ -123,7 +148,7 @@ impl Model<'_> {
         Ok(Output { logits: at.project("logits", &*matrix, &final_norm)?, final_norm, stream })
     }
 
-    fn sublayers(
+    fn attention_of(
         &self,
         at: &Scope,
         layer: &LayerSettings,
@@ -132,18 +157,28 @@ impl Model<'_> {
         chunk: &mut Chunk,
         state: &mut LayerState,
     ) -> Result<Tensor> {
-        let scaling = self.settings.overflow_scaling;
         let mid = self.residual(at, "attn", is_first, stream, |x| {
             let y = match &layer.attention {
                 Attention::MultiHead(attention) => attention.forward(at, x, chunk, state)?,
                 Attention::Latent(attention) => attention.forward(at, x, chunk, state)?,
                 Attention::Compressed(attention) => attention.forward(at, x, chunk, state)?,
             };
-            scaling.shrink(at, "attn.scaled", y)
+            self.settings.overflow_scaling.shrink(at, "attn.scaled", y)
         })?;
-        let out = self.residual(at, "ffn", false, &at.given("mid", mid)?, |x| match &layer.feed_forward {
+        at.given("mid", mid)
+    }
+
+    fn feed_forward_of(
+        &self,
+        at: &Scope,
+        layer: &LayerSettings,
+        mid: &Tensor,
+        tokens: &[usize],
+    ) -> Result<Tensor> {
+        let scaling = self.settings.overflow_scaling;
+        let out = self.residual(at, "ffn", false, mid, |x| match &layer.feed_forward {
             FeedForward::Dense { .. } => scaling.shrink(at, "ffn.scaled", swiglu(&at.enter("ffn"), x, None)?),
-            FeedForward::Experts(experts) => experts.forward(at, x, &chunk.tokens, scaling),
+            FeedForward::Experts(experts) => experts.forward(at, x, tokens, scaling),
         })?;
         at.given("out", out)
     }

@@ -1,6 +1,8 @@
 //! What a candidate or an engine produced, under the names of the reference's probe.
 
-use dsconform_tensor::{DType, Tensor};
+use std::ops::Range;
+
+use dsconform_tensor::{DType, FloatFormat, Tensor};
 
 /// The values and choices to judge.
 #[derive(Clone, Debug, Default)]
@@ -9,6 +11,24 @@ pub struct Evidence {
     pub values: Vec<Observation>,
     /// Top-k choices. What follows a choice is checked under it.
     pub choices: Vec<ObservedChoice>,
+}
+
+impl Evidence {
+    /// The real-valued stage called `name`.
+    pub fn value(&self, name: &str) -> Option<&Observation> {
+        self.values.iter().find(|observation| observation.name == name)
+    }
+
+    /// The choice called `name`.
+    pub fn choice(&self, name: &str) -> Option<&ObservedChoice> {
+        self.choices.iter().find(|choice| choice.name == name)
+    }
+
+    /// The name of every stage.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let values = self.values.iter().map(|observation| observation.name.as_str());
+        values.chain(self.choices.iter().map(|choice| choice.name.as_str()))
+    }
 }
 
 impl<const N: usize> From<[Observation; N]> for Evidence {
@@ -58,6 +78,36 @@ impl Observation {
     /// See [`Self::followed`].
     pub fn follow(self) -> Self {
         Self { followed: true, ..self }
+    }
+
+    /// The format that it was stored in, at best float32.
+    pub(super) fn format(&self) -> FloatFormat {
+        self.dtype.float_format().unwrap_or(FloatFormat::F32)
+    }
+
+    /// What should have been stored for the exact value `exact`, short of rounding it.
+    pub(super) fn expected(&self, exact: f64) -> f64 {
+        if self.overflows && self.format().round(exact).is_infinite() {
+            self.format().round(exact)
+        } else {
+            exact
+        }
+    }
+
+    /// The offsets that a visit of `count` elements covers after `seen` others, if the stage has that many.
+    pub(super) fn visit(&self, seen: usize, count: usize) -> Option<Range<usize>> {
+        // A constant, such as a table of frequencies, comes whole at every visit.
+        let start = if self.shape.len() == 1 && count == self.values.len() { 0 } else { seen };
+        Some(start..start + count).filter(|visit| visit.end <= self.values.len())
+    }
+
+    /// Puts the observed values in place of `computed` if the stage is followed, and says whether it is.
+    pub(super) fn substitute(&self, visit: Range<usize>, computed: &mut [f64]) -> bool {
+        // A NaN fails at its own stage; following it would only bury the later ones.
+        let replaced =
+            computed.iter_mut().zip(&self.values[visit]).filter(|(_, got)| self.followed && got.is_finite());
+        replaced.for_each(|(own, &got)| *own = got);
+        self.followed
     }
 
     /// The number of heads that consecutive rows cycle through.

@@ -3,11 +3,14 @@
 //! The computation runs once exactly and then as noisy replicas, which err wherever a correct implementation may.
 //! The replicas' spread is the budget, so no tolerance is picked by hand. `docs/budgets.md` has the derivation.
 
+mod bias;
 mod choices;
 mod evidence;
+mod exact;
+mod near_ties;
 mod noise;
-mod passes;
 mod precision;
+mod replica;
 mod values;
 
 use anyhow::{Result, bail};
@@ -15,12 +18,16 @@ use dsconform_reference::Probe;
 use dsconform_reports::{Breach, Measure};
 use dsconform_tensor::Generator;
 
+pub(crate) use choices::ChoiceRow;
 pub use evidence::{Evidence, Observation, ObservedChoice};
-use passes::{Ledger, Pass};
+pub(crate) use exact::{Exact, Forced};
+pub(crate) use near_ties::{Alternatives, Spread};
 pub use precision::{Accumulator, Precision, Storage};
+pub(crate) use replica::Replica;
+use values::ValueStage;
 
-/// With fewer, the estimate of a narrow row's spread gets unlucky often enough to raise false alarms.
-const REPLICAS: usize = 16;
+/// With fewer, σ is known so poorly that the budgets of narrow rows must grow to match.
+pub(crate) const REPLICAS: usize = 16;
 
 /// The reference for one case: it shows its values to the probe.
 pub type Computation<'a> = Box<dyn Fn(&Probe) -> dsconform_reference::Result<()> + 'a>;
@@ -36,6 +43,21 @@ pub struct Finding {
     pub breach: Option<Breach>,
     /// Whether all zeros would have passed too, so that passing says nothing.
     pub vacuous: bool,
+    /// Each index of the stage's first axis by itself. Empty for a choice.
+    pub tokens: Vec<TokenError>,
+}
+
+/// One token's part of a stage.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TokenError {
+    /// The L2 distance from exact.
+    pub distance: f64,
+    /// The replicas' typical distance.
+    pub sigma: f64,
+    /// The L2 norm of the exact values.
+    pub norm: f64,
+    /// The largest share of a row's or an element's budget that it used.
+    pub budget_used: f64,
 }
 
 /// Judges each stage of `evidence`, in the order that the computation reaches them.
@@ -45,12 +67,12 @@ pub fn judge(
     precision: &Precision,
     seed: u64,
 ) -> Result<Vec<Finding>> {
-    let ledger = exact_run(computation, evidence, precision)?;
-    for replica in 0..REPLICAS {
-        let generator = Generator::new(seed, &format!("replica {replica}"));
-        computation(&Probe::new(&Pass::replica(&ledger, generator)))?;
-    }
-    Ok(ledger.findings())
+    let judge = Judge { evidence, precision };
+    let exact = judge.whole_exact(computation)?;
+    let replica =
+        |index| judge.replica(&exact, Generator::new(seed, &format!("replica {index}")), computation);
+    let replicas = (0..REPLICAS).map(replica).collect::<Result<Vec<_>>>()?;
+    Ok(judge.findings(&exact, &replicas))
 }
 
 /// Compares each stage of `evidence` with the exact value, allowing each row a fixed relative error.
@@ -62,18 +84,65 @@ pub fn compare(
     precision: &Precision,
     limit: f64,
 ) -> Result<Vec<Finding>> {
-    Ok(exact_run(computation, evidence, precision)?.findings_within(limit))
+    let judge = Judge { evidence, precision };
+    let exact = judge.whole_exact(computation)?;
+    let finding = |name: &String| Some(judge.value_stage(name, &exact, &[])?.finding_within(limit));
+    Ok(exact.order.iter().filter_map(finding).collect())
 }
 
-fn exact_run<'a>(
-    computation: &Computation,
-    evidence: &'a Evidence,
-    precision: &'a Precision,
-) -> Result<Ledger<'a>> {
-    let ledger = Ledger::new(evidence, precision);
-    computation(&Probe::new(&Pass::exact(&ledger)))?;
-    if let Some(stage) = ledger.unreached() {
-        bail!("the reference does not compute all of `{stage}`, so it cannot be judged");
+/// The steps of [`judge`], for callers that run them in their own way.
+#[derive(Clone, Copy)]
+pub(crate) struct Judge<'a> {
+    pub(crate) evidence: &'a Evidence,
+    pub(crate) precision: &'a Precision,
+}
+
+impl Judge<'_> {
+    /// The verdict on each observed stage that `exact` reached.
+    ///
+    /// The replicas may stem from an earlier exact pass with a few other choices: their errors are as typical.
+    pub(crate) fn findings(&self, exact: &Exact, replicas: &[Replica]) -> Vec<Finding> {
+        let finding = |name: &String| match self.value_stage(name, exact, replicas) {
+            Some(stage) => Some(stage.finding(self.precision, exact.shares_of(name))),
+            None => Some(choices::finding(self.evidence.choice(name)?, &exact.choices[name], replicas)),
+        };
+        exact.order.iter().filter_map(finding).collect()
     }
-    Ok(ledger)
+
+    fn value_stage<'s>(
+        &'s self,
+        name: &str,
+        exact: &'s Exact,
+        replicas: &'s [Replica],
+    ) -> Option<ValueStage<'s>> {
+        let errors = replicas
+            .iter()
+            .map(|replica| replica.errors.get(name).map(Vec::as_slice))
+            .collect::<Option<_>>()?;
+        Some(ValueStage::new(self.evidence.value(name)?, exact.values.get(name)?, errors))
+    }
+
+    /// An exact pass that must reach every stage of the evidence.
+    fn whole_exact(&self, computation: &Computation) -> Result<Exact> {
+        let exact = self.exact(&Forced::new(), None, computation)?;
+        if let Some(stage) =
+            self.evidence.names().find(|&name| !exact.order.iter().any(|reached| reached == name))
+        {
+            bail!("the reference computes no stage `{stage}`, so it cannot be judged");
+        }
+        Ok(exact)
+    }
+
+    /// An engine that shows its frequencies forms `t · ω` in float32, a rounding that can be followed exactly.
+    fn rounds_angles(&self, name: &str) -> bool {
+        matches!(self.precision.storage, Storage::Eager { .. })
+            && precision::has_ending(name, "rope.angles")
+            && self.evidence.value(&name.replace("angles", "frequencies")).is_some()
+    }
+}
+
+/// The multiple of an estimated σ that is as rarely exceeded as `sigmas` of the true one: Student's `t`.
+/// For 6σ it is 6.0 with many degrees of freedom, and 12.1 with 16.
+fn student(sigmas: f64, freedom: f64) -> f64 {
+    (freedom * (sigmas * sigmas * (freedom - 1.5) / (freedom - 1.0).powi(2)).exp_m1()).sqrt()
 }

@@ -39,6 +39,8 @@ pub struct Precision {
     pub storage: Storage,
     /// How products are summed.
     pub accumulator: Accumulator,
+    /// The relative error of the coarsest quantised format of weights or activations, if there is one.
+    pub quantization: Option<f64>,
 }
 
 impl Precision {
@@ -48,6 +50,7 @@ impl Precision {
             dtype,
             storage: Storage::Fused { outputs, intermediates: &[] },
             accumulator: Accumulator::Float32,
+            quantization: None,
         }
     }
 
@@ -57,6 +60,7 @@ impl Precision {
             dtype,
             storage: Storage::Eager { narrowed: profile.narrowed(family) },
             accumulator: Accumulator::Float32,
+            quantization: None,
         }
     }
 
@@ -85,7 +89,9 @@ impl Precision {
             // Some engines truncate.
             Storage::Eager { .. } => 1.0,
         };
-        ulps * self.format().epsilon()
+        // Regressed on a quantised copy, the original is smaller by the square of the format's error, and a
+        // sublayer chains up to four such products, each of two factors.
+        ulps * self.format().epsilon() + 8.0 * self.quantization.unwrap_or(0.0).powi(2)
     }
 }
 

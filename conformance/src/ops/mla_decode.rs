@@ -194,6 +194,7 @@ impl Op for MlaDecode {
             dtype: call.inputs.require("q")?.dtype(),
             storage: Storage::Fused { outputs: &["out"], intermediates: &["probabilities"] },
             accumulator: Accumulator::TensorCore,
+            quantization: None,
         })
     }
 
