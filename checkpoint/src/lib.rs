@@ -7,6 +7,6 @@ mod names;
 pub mod presets;
 mod seeded;
 
-pub use config::{ConfigError, parse_config};
+pub use config::{Config, ConfigError, parse_config};
 pub use names::published_name;
 pub use seeded::{Recipe, SeededWeights};

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use dsconform_checkpoint::{SeededWeights, parse_config};
 use dsconform_golden::Golden;
 use dsconform_reference::blocks::mla::Form;
-use dsconform_reference::profile::Profile;
+use dsconform_reference::profile::{Profile, Quantization};
 use dsconform_reference::{Attention, Model, ModelSettings};
 use dsconform_tensor::DType;
 
@@ -44,16 +44,18 @@ impl<'a> GoldenModel<'a> {
     pub fn new(golden: &'a Golden) -> Result<Self> {
         let trace = &golden.trace;
         let (engine, dtype) = (trace.text("engine")?, trace.dtype()?);
-        let profile =
-            Profile::named(engine).with_context(|| format!("{}: no profile for `{engine}`", trace.name))?;
+        let profile = Profile::of(engine, trace.text("engine_version")?)
+            .with_context(|| format!("{}: no profile for `{engine}`", trace.name))?;
         let settings =
             parse_config(trace.text("config")?).with_context(|| format!("{}: `config`", trace.name))?;
         let weights = SeededWeights::new(&settings, &trace.json("weights")?)?;
+        let mut settings = profile.adapt(&settings, dtype);
+        Quantization::NONE.apply(&mut settings);
         Ok(Self {
             golden,
-            settings: profile.adapt(&settings, dtype),
-            weights,
             precision: Precision::of_engine(profile, settings.family, dtype),
+            settings,
+            weights,
         })
     }
 

@@ -40,7 +40,7 @@ prop_compose! {
             "q_lora_rank": query_rank.or((family == Family::V4).then_some(7)),
             "qk_nope_head_dim": plain, "qk_rope_head_dim": 2 * pairs, "v_head_dim": value,
             "first_k_dense_replace": dense_layers, "n_shared_experts": shared,
-            "rope_interleave": interleaved, "attention_bias": biased,
+            "rope_interleave": interleaved, "attention_bias": biased && family != Family::V4,
             "rope_scaling": {
                 "type": "yarn", "factor": factor, "original_max_position_embeddings": 256,
                 "mscale": mscale, "mscale_all_dim": mscale_all_dim,

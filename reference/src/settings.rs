@@ -4,8 +4,9 @@ use serde::Serialize;
 
 use crate::blocks::compressed_attention::CompressedAttention;
 use crate::blocks::hyper::HyperConnections;
+use crate::blocks::indexer::Indexer;
 use crate::blocks::mha::MultiHeadAttention;
-use crate::blocks::mla::LatentAttention;
+use crate::blocks::mla::{LatentAttention, Sparsity};
 use crate::blocks::moe::Experts;
 use crate::blocks::overflow::OverflowScaling;
 use crate::blocks::rope::Rotary;
@@ -41,6 +42,15 @@ impl Attention {
             Self::MultiHead(attention) => &attention.rotary,
             Self::Latent(attention) => &attention.rotary,
             Self::Compressed(attention) => &attention.rotary,
+        }
+    }
+
+    /// This layer's own indexer, if it has one.
+    pub fn indexer_mut(&mut self) -> Option<&mut Indexer> {
+        match self {
+            Self::Latent(LatentAttention { sparsity: Sparsity::Indexed(indexer), .. }) => Some(indexer),
+            Self::Compressed(attention) => attention.indexer.as_mut(),
+            _ => None,
         }
     }
 

@@ -1,0 +1,229 @@
+//! Typed and bounded access to a config's keys.
+
+use std::cell::RefCell;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use dsconform_reference::Family;
+use dsconform_reference::profile::Profile;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::dialect::{Dialect, Normalized};
+use super::{ConfigError, Object, Result};
+
+/// What reading a config assumed, and what it found suspect.
+#[derive(Default)]
+pub(super) struct Remarks {
+    notes: RefCell<Vec<String>>,
+    problems: RefCell<Vec<String>>,
+}
+
+impl Remarks {
+    pub(super) fn note(&self, text: String) {
+        add_once(&self.notes, text);
+    }
+
+    pub(super) fn problem(&self, text: String) {
+        add_once(&self.problems, text);
+    }
+
+    /// The notes and the problems.
+    pub(super) fn into_lists(self) -> (Vec<String>, Vec<String>) {
+        (self.notes.into_inner(), self.problems.into_inner())
+    }
+}
+
+/// Every layer reads the same keys, and would repeat the remark.
+fn add_once(list: &RefCell<Vec<String>>, text: String) {
+    const MOST: usize = 200;
+    let mut list = list.borrow_mut();
+    if list.len() < MOST && !list.contains(&text) {
+        list.push(text);
+    }
+}
+
+/// The values that a key may take.
+pub(super) trait Kind {
+    type Value;
+
+    /// The value, or what it should have been.
+    fn read(&self, value: &Value) -> std::result::Result<Self::Value, String>;
+}
+
+/// Any spelling of a number: `2`, `2.0` or `"2"`.
+pub(super) fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
+}
+
+impl Kind for RangeInclusive<usize> {
+    type Value = usize;
+
+    fn read(&self, value: &Value) -> std::result::Result<usize, String> {
+        let whole = number(value).filter(|number| *number >= 0.0 && number.fract() == 0.0);
+        (whole.map(|number| number as usize).filter(|count| self.contains(count)))
+            .ok_or_else(|| format!("a whole number from {} to {}", self.start(), self.end()))
+    }
+}
+
+impl Kind for RangeInclusive<f64> {
+    type Value = f64;
+
+    fn read(&self, value: &Value) -> std::result::Result<f64, String> {
+        (number(value).filter(|number| self.contains(number)))
+            .ok_or_else(|| format!("a number from {:?} to {:?}", self.start(), self.end()))
+    }
+}
+
+/// `true` or `false`; 1 and 0 count as those.
+pub(super) struct Flag;
+
+impl Kind for Flag {
+    type Value = bool;
+
+    fn read(&self, value: &Value) -> std::result::Result<bool, String> {
+        let numeric = || Some((0..=1usize).read(value).ok()? == 1);
+        value.as_bool().or_else(numeric).ok_or_else(|| "true or false".to_owned())
+    }
+}
+
+/// One of some names, each with its meaning.
+pub(super) struct OneOf<T: 'static>(pub(super) &'static [(&'static str, T)]);
+
+impl<T: Copy> Kind for OneOf<T> {
+    type Value = T;
+
+    fn read(&self, value: &Value) -> std::result::Result<T, String> {
+        let found = self
+            .0
+            .iter()
+            .find(|(name, _)| value.as_str().is_some_and(|text| text.eq_ignore_ascii_case(name)));
+        found.map(|&(_, meaning)| meaning).ok_or_else(|| {
+            format!(
+                "one of {}",
+                Vec::from_iter(self.0.iter().map(|(name, _)| format!("`{name}`"))).join(", ")
+            )
+        })
+    }
+}
+
+/// The start of a value, for messages.
+pub(super) fn excerpt(value: &impl Display) -> String {
+    const LENGTH: usize = 60;
+    let text = value.to_string().replace(char::is_control, " ");
+    match text.char_indices().nth(LENGTH) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text,
+    }
+}
+
+/// One object of a config. A key that is absent takes the engine's default; one that is null is unset.
+#[derive(Clone, Copy)]
+pub(super) struct Keys<'a> {
+    pub(super) object: &'a Object,
+    /// The object's name in a profile's defaults and in messages, with its dot.
+    prefix: &'static str,
+    pub(super) model: &'a Normalized,
+    pub(super) profile: Option<&'a Profile>,
+    pub(super) remarks: &'a Remarks,
+}
+
+impl<'a> Keys<'a> {
+    pub(super) fn new(model: &'a Normalized, profile: Option<&'a Profile>, remarks: &'a Remarks) -> Self {
+        Self { object: &model.keys, prefix: "", model, profile, remarks }
+    }
+
+    pub(super) fn family(self) -> Family {
+        self.model.family
+    }
+
+    pub(super) fn dialect(self) -> Dialect {
+        self.model.dialect
+    }
+
+    /// The object under `key`, whose own keys are called `PREFIXkey`.
+    pub(super) fn section(self, key: &str, prefix: &'static str) -> Result<Option<Self>> {
+        match self.object.get(key) {
+            None | Some(Value::Null) => Ok(None),
+            Some(Value::Object(object)) => Ok(Some(Self { object, prefix, ..self })),
+            Some(other) => Err(self.wrong(key, other, "an object")),
+        }
+    }
+
+    /// The key as the file spells it, in backquotes.
+    pub(super) fn name(self, key: &str) -> String {
+        format!("`{}`", self.model.spelling(&format!("{}{key}", self.prefix)))
+    }
+
+    fn wrong(self, key: &str, value: &Value, expected: &str) -> ConfigError {
+        ConfigError(format!("{} is {}, but must be {expected}", self.name(key), excerpt(value)))
+    }
+
+    pub(super) fn get<K: Kind>(self, key: &str, kind: K) -> Result<Option<K::Value>> {
+        let default = self.engine_default(key);
+        let value = self.object.get(key).or(default.as_ref()).filter(|value| !value.is_null());
+        value.map(|value| kind.read(value).map_err(|expected| self.wrong(key, value, &expected))).transpose()
+    }
+
+    fn engine_default<T: DeserializeOwned>(self, key: &str) -> Option<T> {
+        serde_json::from_str(self.profile?.default_for(self.family(), &format!("{}{key}", self.prefix))?).ok()
+    }
+
+    pub(super) fn need<K: Kind>(self, key: &str, kind: K) -> Result<K::Value> {
+        self.get(key, kind)?.ok_or_else(|| ConfigError(format!("{} is missing", self.name(key))))
+    }
+
+    /// A key whose default is the same in every engine.
+    pub(super) fn or<K: Kind>(self, key: &str, kind: K, default: K::Value) -> Result<K::Value> {
+        Ok(self.get(key, kind)?.unwrap_or(default))
+    }
+
+    /// A key whose default is not, so that its absence is worth a note.
+    pub(super) fn assume<K: Kind<Value: Display>>(
+        self,
+        key: &str,
+        kind: K,
+        default: K::Value,
+    ) -> Result<K::Value> {
+        if !self.object.contains_key(key) {
+            self.remarks.note(format!("{} is missing; assumed {default}", self.name(key)));
+        }
+        self.or(key, kind, default)
+    }
+
+    /// The entry of `layer` in a list with one for each main layer. Prediction modules may lack theirs.
+    pub(super) fn of_layer<K: Kind>(self, key: &str, layer: Layer, kind: K) -> Result<Option<K::Value>> {
+        match self.object.get(key) {
+            None | Some(Value::Null) => Ok(None),
+            Some(Value::Array(list)) if list.len() >= layer.main => {
+                let read = |value| {
+                    kind.read(value)
+                        .map_err(|expected| self.wrong(&format!("{key}[{}]", layer.index), value, &expected))
+                };
+                list.get(layer.index).map(read).transpose()
+            }
+            Some(other) => Err(self.wrong(key, other, &format!("a list for all {} layers", layer.main))),
+        }
+    }
+}
+
+/// A layer's place in its model.
+#[derive(Clone, Copy)]
+pub(super) struct Layer {
+    pub(super) index: usize,
+    /// The number of main layers. Prediction modules follow them.
+    pub(super) main: usize,
+}
+
+impl Layer {
+    pub(super) fn is_main(self) -> bool {
+        self.index < self.main
+    }
+}
+
+// The limits are far above any published model, and low enough that no size computed from them overflows.
+pub(super) const LAYERS: usize = 1 << 10;
+pub(super) const HEADS: RangeInclusive<usize> = 1..=1 << 12;
+pub(super) const WIDTH: RangeInclusive<usize> = 1..=1 << 18;
+pub(super) const LENGTH: RangeInclusive<usize> = 1..=1 << 30;
+pub(super) const EPSILON: RangeInclusive<f64> = 0.0..=1.0;

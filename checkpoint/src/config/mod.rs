@@ -1,0 +1,142 @@
+//! Model configs as people have them, and the reference's settings that they describe.
+//!
+//! `dialect` rewrites every spelling into the hub's. `model`, `attention`, `rotary` and `experts` read that through
+//! `keys`, which checks types and limits. `audit` reports what nothing read.
+
+mod attention;
+mod audit;
+mod dialect;
+mod experts;
+mod keys;
+mod model;
+mod rotary;
+mod storage;
+
+use std::path::Path;
+
+use dsconform_reference::ModelSettings;
+use dsconform_reference::profile::Profile;
+use dsconform_tensor::{DType, read_text};
+use serde_json::{Map, Value};
+
+use dialect::Normalized;
+use keys::{Keys, Remarks};
+
+/// Configs that list every quantised module reach a few megabytes.
+const MAX_BYTES: u64 = 64 << 20;
+/// Where NVIDIA's ModelOpt keeps its settings.
+const SIDECAR: &str = "hf_quant_config.json";
+
+/// What is wrong with a config.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
+
+type Result<T> = std::result::Result<T, ConfigError>;
+type Object = Map<String, Value>;
+
+/// A model's config, in any dialect.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The file, for messages.
+    file: Option<String>,
+    model: Normalized,
+    quantization: Option<Value>,
+    stored_dtype: Option<DType>,
+    notes: Vec<String>,
+    problems: Vec<String>,
+}
+
+impl Config {
+    /// Reads a config file, and the `hf_quant_config.json` beside it if there is one.
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = |path: &Path| {
+            let text = read_text(path, MAX_BYTES).map_err(|error| ConfigError(error.to_string()))?;
+            object(&text).map_err(|error| error.within(path.display()))
+        };
+        let (keys, sidecar) = (read(path)?, path.with_file_name(SIDECAR));
+        let sidecar = sidecar.exists().then(|| read(&sidecar)).transpose()?;
+        let config = Self::new(keys, sidecar).map_err(|error| error.within(path.display()))?;
+        Ok(Self { file: Some(path.display().to_string()), ..config })
+    }
+
+    /// Reads the text of a config.
+    pub fn parse(text: &str) -> Result<Self> {
+        Self::new(object(text)?, None)
+    }
+
+    fn new(keys: Object, sidecar: Option<Object>) -> Result<Self> {
+        let remarks = Remarks::default();
+        let model = Normalized::new(keys, &remarks)?;
+        let quantization = storage::quantization(&model.keys, sidecar, &remarks);
+        let stored_dtype = storage::dtype(&model.keys, &remarks);
+        audit::unknown_keys(&model, &remarks);
+        // Read here for its remarks. An error is left to `settings`, since a profile may supply what is missing.
+        drop(model::settings(Keys::new(&model, None, &remarks)));
+        let (notes, problems) = remarks.into_lists();
+        Ok(Self { file: None, model, quantization, stored_dtype, notes, problems })
+    }
+
+    /// The model. Missing keys take the defaults of `profile`, or else the values that [`Self::notes`] states.
+    pub fn settings(&self, profile: Option<&Profile>) -> Result<ModelSettings> {
+        model::settings(Keys::new(&self.model, profile, &Remarks::default())).map_err(|error| {
+            match &self.file {
+                Some(file) => error.within(file),
+                None => error,
+            }
+        })
+    }
+
+    /// The `quantization_config`, wherever it was found, with the native `dtype`, `scale_fmt` and `expert_dtype`.
+    pub fn quantization(&self) -> Option<&Value> {
+        self.quantization.as_ref()
+    }
+
+    /// The type of the weights that are not quantised.
+    pub fn stored_dtype(&self) -> Option<DType> {
+        self.stored_dtype
+    }
+
+    /// What was assumed in reading the config without a profile.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// Unknown keys that could change the numbers, conflicts between keys, and known traps.
+    pub fn problems(&self) -> &[String] {
+        &self.problems
+    }
+}
+
+/// The settings that the text of a config describes.
+pub fn parse_config(text: &str) -> Result<ModelSettings> {
+    Config::parse(text)?.settings(None)
+}
+
+impl ConfigError {
+    fn within(self, file: impl std::fmt::Display) -> Self {
+        Self(format!("{file}: {self}"))
+    }
+}
+
+fn object(text: &str) -> Result<Object> {
+    if text.starts_with("version https://git-lfs") {
+        return Err(ConfigError("this is a Git LFS pointer, not the file; run `git lfs pull`".to_owned()));
+    }
+    match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+        Ok(Value::Object(keys)) => Ok(keys),
+        Ok(_) => Err(ConfigError("a config is a JSON object, and this is not".to_owned())),
+        Err(error) => Err(ConfigError(format!("not JSON: {error}"))),
+    }
+}
+
+/// Returns a [`ConfigError`] unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::config::ConfigError(format!($($message)+)));
+        }
+    };
+}
+use require;

@@ -1,0 +1,70 @@
+//! The settings of a whole model.
+
+use dsconform_reference::blocks::hyper::HyperConnections;
+use dsconform_reference::blocks::overflow::OverflowScaling;
+use dsconform_reference::{Family, FeedForward, LayerSettings, ModelSettings};
+
+use super::attention::attention;
+use super::experts::feed_forward;
+use super::keys::{EPSILON, Flag, Keys, LAYERS, Layer, OneOf, WIDTH};
+use super::{Result, require};
+
+/// Over all layers. V4-Pro has 23,808.
+const MOST_EXPERTS: usize = 1 << 18;
+
+pub(super) fn settings(keys: Keys) -> Result<ModelSettings> {
+    keys.get("hidden_act", OneOf(&[("silu", ()), ("swish", ())]))?;
+    require!(
+        !keys.or("mlp_bias", Flag, false)?,
+        "`mlp_bias` is set, but no DeepSeek-family model has that bias"
+    );
+
+    let main = keys.need("num_hidden_layers", 1..=LAYERS)?;
+    let layer = |index| {
+        let layer = Layer { index, main };
+        Ok(LayerSettings { attention: attention(keys, layer)?, feed_forward: feed_forward(keys, layer)? })
+    };
+    let mut layers: Vec<_> = (0..main + prediction_modules(keys)?).map(layer).collect::<Result<_>>()?;
+    let experts = layers.iter().map(|layer| match &layer.feed_forward {
+        FeedForward::Dense { .. } => 0,
+        FeedForward::Experts(experts) => experts.routed,
+    });
+    require!(
+        experts.sum::<usize>() <= MOST_EXPERTS,
+        "the layers have more than {MOST_EXPERTS} experts in all"
+    );
+
+    Ok(ModelSettings {
+        family: keys.family(),
+        vocabulary: keys.need("vocab_size", 1..=1usize << 24)?,
+        hidden: keys.need("hidden_size", WIDTH)?,
+        epsilon: epsilon(keys)?,
+        tied_embeddings: keys.or("tie_word_embeddings", Flag, false)?,
+        prediction_layers: layers.split_off(main),
+        layers,
+        hyper_connections: (keys.family() == Family::V4).then(|| hyper_connections(keys)).transpose()?,
+        overflow_scaling: OverflowScaling::NONE,
+    })
+}
+
+pub(super) fn epsilon(keys: Keys) -> Result<f64> {
+    keys.assume("rms_norm_eps", EPSILON, 1e-6)
+}
+
+fn prediction_modules(keys: Keys) -> Result<usize> {
+    if keys.or("dspark_block_size", 0..=LAYERS, 0)? > 0 {
+        keys.remarks
+            .note("the DSpark drafter under `mtp.` is left out; the main model does not use it".to_owned());
+        return Ok(0);
+    }
+    keys.or("num_nextn_predict_layers", 0..=64usize, 0)
+}
+
+fn hyper_connections(keys: Keys) -> Result<HyperConnections> {
+    Ok(HyperConnections {
+        streams: keys.need("hc_mult", 1..=64usize)?,
+        norm_epsilon: epsilon(keys)?,
+        epsilon: keys.assume("hc_eps", EPSILON, 1e-6)?,
+        iterations: keys.need("hc_sinkhorn_iters", 1..=1000usize)?,
+    })
+}

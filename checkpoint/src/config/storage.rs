@@ -1,0 +1,75 @@
+//! What a config says about how its weights are stored.
+
+use dsconform_tensor::DType;
+use serde_json::{Value, json};
+
+use super::dialect::same;
+use super::keys::{Remarks, excerpt};
+use super::{Object, SIDECAR};
+
+/// Keys at the top of a config that belong with its quantisation.
+const LOOSE_KEYS: [&str; 3] = ["scale_fmt", "scale_dtype", "expert_dtype"];
+
+fn is_native_fp8(keys: &Object) -> bool {
+    keys.get("dtype").is_some_and(|dtype| dtype == "fp8")
+}
+
+/// One block with everything that the config and its sidecar say about quantisation.
+pub(super) fn quantization(keys: &Object, sidecar: Option<Object>, remarks: &Remarks) -> Option<Value> {
+    let mut block = match keys.get("quantization_config") {
+        Some(Value::Object(block)) => block.clone(),
+        None | Some(Value::Null) => Object::new(),
+        Some(other) => {
+            remarks.problem(format!("`quantization_config` is {}, but must be an object", excerpt(other)));
+            Object::new()
+        }
+    };
+    if block.is_empty() && is_native_fp8(keys) {
+        let fp8 = json!({
+            "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
+        });
+        block.extend(fp8.as_object().cloned().unwrap_or_default());
+    }
+    let mut merge = |place: &str, key: String, value: Value| {
+        if !same(block.entry(&key).or_insert(value.clone()), &value) {
+            remarks.problem(format!(
+                "`{}` in {place} differs from `quantization_config`, which is used",
+                excerpt(&key)
+            ));
+        }
+    };
+    for key in LOOSE_KEYS {
+        if let Some(value) = keys.get(key).filter(|value| !value.is_null()) {
+            merge("the config", key.to_owned(), value.clone());
+        }
+    }
+    if let Some(mut sidecar) = sidecar {
+        remarks.note(format!("quantisation settings are read from {SIDECAR}"));
+        if let Some(Value::Object(settings)) = sidecar.remove("quantization") {
+            sidecar.extend(settings);
+        }
+        sidecar.into_iter().for_each(|(key, value)| merge(SIDECAR, key, value));
+        block.entry("quant_method").or_insert("modelopt".into());
+    }
+    (!block.is_empty()).then_some(Value::Object(block))
+}
+
+/// `dtype`, or transformers 4's `torch_dtype`. Beside FP8 matrices, DeepSeek's code keeps the rest in bfloat16.
+pub(super) fn dtype(keys: &Object, remarks: &Remarks) -> Option<DType> {
+    if is_native_fp8(keys) {
+        return Some(DType::BF16);
+    }
+    let read = |key: &str| {
+        let value = keys.get(key).filter(|value| !value.is_null() && *value != "auto")?;
+        let dtype = value.as_str().and_then(|name| name.parse::<DType>().ok());
+        if dtype.is_none() {
+            remarks.problem(format!("`{key}` is {}, which is not a number format", excerpt(value)));
+        }
+        dtype
+    };
+    let (new, old) = (read("dtype"), read("torch_dtype"));
+    if new.zip(old).is_some_and(|(new, old)| new != old) {
+        remarks.problem("`torch_dtype` differs from `dtype`, which is used".to_owned());
+    }
+    new.or(old)
+}

@@ -1,0 +1,229 @@
+//! The profile of each engine.
+
+use dsconform_tensor::{Quantizer, ScaleRule};
+
+use super::{Defaults, Profile, Quantization};
+use crate::Family::{self, V1, V2, V3, V4, V32};
+
+/// Every profile.
+pub const PROFILES: [&Profile; 10] = [
+    &DEEPSEEK,
+    &DEEPSEEK_HF,
+    &TRANSFORMERS,
+    &VLLM_0_9,
+    &VLLM_0_15,
+    &VLLM,
+    &MISTRAL_RS,
+    &XLLM,
+    &VLLM_MLU,
+    &GENERIC,
+];
+
+const ALL: &[Family] = &[V1, V2, V3, V32, V4];
+const LATENT: &[Family] = &[V2, V3, V32];
+
+const FP8_BY_128: Option<Quantizer> = Some(Quantizer::fp8(128, ScaleRule::PowerOfTwo));
+const FP8_BY_64: Option<Quantizer> = Some(Quantizer::fp8(64, ScaleRule::PowerOfTwo));
+const HADAMARD_ONLY: Quantization = Quantization { hadamard: true, ..Quantization::NONE };
+
+/// An engine that computes the reference's equations with rotary tables in the model's type.
+const PLAIN: Profile = Profile {
+    name: "",
+    was_run: false,
+    narrow_router: &[],
+    narrow_values: &["rope.cos", "rope.sin"],
+    latent_epsilon: None,
+    scales_fp16: false,
+    always_groups: false,
+    always_normalizes: &[],
+    normalizes_or_scales: &[],
+    v32: Quantization::NONE,
+    v4: Quantization::NONE,
+    needs_both_mscales: false,
+    unit_factor_unscales: false,
+    defaults: &[],
+};
+
+/// DeepSeek's code and xLLM turn an incomplete config into V2-Lite.
+const V2_LITE: Defaults = Defaults {
+    families: LATENT,
+    keys: &[
+        ("vocab_size", "102400"),
+        ("hidden_size", "2048"),
+        ("intermediate_size", "10944"),
+        ("moe_intermediate_size", "1408"),
+        ("num_hidden_layers", "27"),
+        ("first_k_dense_replace", "1"),
+        ("num_attention_heads", "16"),
+        ("n_routed_experts", "64"),
+        ("n_shared_experts", "2"),
+        ("num_experts_per_tok", "6"),
+        ("routed_scaling_factor", "1"),
+        ("q_lora_rank", "0"),
+    ],
+};
+
+const PUBLISHED_HEADS: Defaults = Defaults {
+    families: LATENT,
+    keys: &[
+        ("kv_lora_rank", "512"),
+        ("qk_nope_head_dim", "128"),
+        ("qk_rope_head_dim", "64"),
+        ("v_head_dim", "128"),
+    ],
+};
+
+/// The `inference/` code that DeepSeek publishes with V3, V3.2 and V4. Rests on reading.
+pub const DEEPSEEK: Profile = Profile {
+    name: "deepseek",
+    narrow_router: &[V2, V3],
+    narrow_values: &["head_norm.squares", "head_norm.norm_factor"],
+    always_groups: true,
+    always_normalizes: ALL,
+    v32: Quantization { hadamard: true, indexer: FP8_BY_128, cache: FP8_BY_128 },
+    v4: Quantization { hadamard: true, indexer: Some(Quantizer::fp4()), cache: FP8_BY_64 },
+    defaults: &[V2_LITE, PUBLISHED_HEADS, Defaults { families: LATENT, keys: &[("mscale", "1")] }],
+    ..PLAIN
+};
+
+/// The `modeling_deepseek.py` that DeepSeek ships with V1, V2 and V3. Rests on reading.
+pub const DEEPSEEK_HF: Profile = Profile {
+    name: "deepseek-hf",
+    narrow_router: &[V1],
+    latent_epsilon: Some(1e-6),
+    normalizes_or_scales: &[V1, V2],
+    ..PLAIN
+};
+
+/// Hugging Face transformers.
+pub const TRANSFORMERS: Profile = Profile {
+    name: "transformers",
+    was_run: true,
+    narrow_router: &[V4],
+    latent_epsilon: Some(1e-6),
+    always_normalizes: &[V4],
+    needs_both_mscales: true,
+    defaults: &[
+        PUBLISHED_HEADS,
+        Defaults { families: LATENT, keys: &[("q_lora_rank", "1536")] },
+        Defaults {
+            families: &[V2],
+            keys: &[("n_routed_experts", "64"), ("n_shared_experts", "2"), ("moe_intermediate_size", "1407")],
+        },
+        Defaults {
+            families: &[V3, V32],
+            keys: &[
+                ("first_k_dense_replace", "3"),
+                ("routed_scaling_factor", "2.5"),
+                ("n_group", "8"),
+                ("topk_group", "4"),
+                ("num_experts_per_tok", "8"),
+            ],
+        },
+        Defaults {
+            families: &[V3, V32, V4],
+            keys: &[
+                ("n_routed_experts", "256"),
+                ("n_shared_experts", "1"),
+                ("moe_intermediate_size", "2048"),
+            ],
+        },
+        Defaults {
+            families: &[V4],
+            keys: &[
+                ("routed_scaling_factor", "1.5"),
+                ("num_experts_per_tok", "6"),
+                ("num_hash_layers", "3"),
+                ("swiglu_limit", "10"),
+                ("sliding_window", "128"),
+                ("compress_rope_theta", "160000"),
+                ("hc_mult", "4"),
+                ("hc_sinkhorn_iters", "20"),
+            ],
+        },
+    ],
+    ..PLAIN
+};
+
+/// vLLM before 0.15, which holds the correction bias in the model's type.
+pub const VLLM_0_9: Profile = Profile {
+    name: "vllm-0.9",
+    narrow_values: &["rope.cos", "rope.sin", "router.bias", "router.ranking", "router.group_worth"],
+    ..VLLM_0_15
+};
+
+/// vLLM from 0.15 on.
+pub const VLLM_0_15: Profile = Profile {
+    name: "vllm-0.15",
+    was_run: true,
+    narrow_router: &[V1, V2, V3, V32],
+    scales_fp16: true,
+    always_groups: true,
+    v32: Quantization { hadamard: false, indexer: FP8_BY_128, cache: None },
+    v4: Quantization { hadamard: false, indexer: FP8_BY_128, cache: FP8_BY_64 },
+    defaults: &[Defaults { families: ALL, keys: &[("q_lora_rank", "0"), ("routed_scaling_factor", "1")] }],
+    ..PLAIN
+};
+
+/// vLLM from 0.35 on.
+pub const VLLM: Profile = Profile { name: "vllm", unit_factor_unscales: true, ..VLLM_0_15 };
+
+/// mistral.rs.
+pub const MISTRAL_RS: Profile = Profile {
+    name: "mistralrs",
+    was_run: true,
+    always_normalizes: &[V3],
+    normalizes_or_scales: &[V2],
+    defaults: &[Defaults {
+        families: &[V2],
+        keys: &[("n_routed_experts", "null"), ("n_shared_experts", "null"), ("norm_topk_prob", "false")],
+    }],
+    ..PLAIN
+};
+
+/// xLLM on Cambricon's cards. Rests on reading.
+pub const XLLM: Profile = Profile {
+    name: "xllm",
+    narrow_router: ALL,
+    narrow_values: VLLM_0_9.narrow_values,
+    v32: HADAMARD_ONLY,
+    v4: HADAMARD_ONLY,
+    defaults: &[
+        Defaults { families: &[V2], ..V2_LITE },
+        PUBLISHED_HEADS,
+        Defaults { families: &[V2], keys: &[("num_nextn_predict_layers", "1")] },
+        Defaults {
+            families: LATENT,
+            keys: &[("rope.mscale", "0"), ("rope.beta_fast", "0"), ("rope.beta_slow", "0")],
+        },
+    ],
+    ..PLAIN
+};
+
+/// Cambricon's vLLM-MLU, for V4. Rests on reading.
+pub const VLLM_MLU: Profile = Profile { name: "vllm-mlu", v4: HADAMARD_ONLY, ..PLAIN };
+
+/// An unknown engine, which may hold in the model's type whatever some sound engine does.
+///
+/// It may not round the correction bias, which changes choices, and it quantises nothing.
+pub const GENERIC: Profile = Profile {
+    name: "generic",
+    narrow_router: ALL,
+    narrow_values: &[
+        "rope.cos",
+        "rope.sin",
+        "head_norm.squares",
+        "head_norm.norm_factor",
+        "attn_hc.post",
+        "attn_hc.comb",
+        "ffn_hc.post",
+        "ffn_hc.comb",
+        "compressor.wkv",
+        "compressor.wgate",
+        "compressor.logits",
+        "compressor.softmax.probabilities",
+        "compressor.weighted",
+        "compressor.pooled",
+    ],
+    ..PLAIN
+};

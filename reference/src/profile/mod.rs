@@ -1,0 +1,176 @@
+//! How each engine legitimately differs from the reference. A bug is never a profile.
+
+mod engines;
+
+use dsconform_tensor::{DType, Quantizer};
+
+pub use engines::*;
+
+use crate::blocks::indexer::Indexer;
+use crate::blocks::overflow::OverflowScaling;
+use crate::blocks::routing::{Method, Router, Scoring};
+use crate::{Attention, Family, FeedForward, ModelSettings};
+
+/// One engine's conventions.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    /// The name, which [`Self::named`] accepts.
+    pub name: &'static str,
+    /// Whether goldens vouch for this profile. Otherwise it rests on reading the engine's source.
+    pub was_run: bool,
+    /// The families whose router works in the model's type. DeepSeek's later code uses float32.
+    pub narrow_router: &'static [Family],
+    /// Other [`crate::Point::wide`] values that it holds in the model's type, by the endings of their names.
+    pub narrow_values: &'static [&'static str],
+    /// The `ε` of the two norms inside MLA, where it ignores the config.
+    pub latent_epsilon: Option<f64>,
+    /// Whether float16 stores the residual stream divided by the routed scale.
+    pub scales_fp16: bool,
+    /// Whether groups limit the choice even under `greedy`.
+    pub always_groups: bool,
+    /// The families in which scores other than a softmax are normalised, whatever `norm_topk_prob` says.
+    pub always_normalizes: &'static [Family],
+    /// The families in which routing weights are either normalised or scaled, never both.
+    pub normalizes_or_scales: &'static [Family],
+    /// What it quantises in V3.2.
+    pub v32: Quantization,
+    /// What it quantises in V4.
+    pub v4: Quantization,
+    /// Whether YaRN's amplitude is `G(1)` unless both mscale keys are given and neither is 0.
+    pub needs_both_mscales: bool,
+    /// Whether `attention_factor = 1` also takes `G²` out of the softmax scale.
+    pub unit_factor_unscales: bool,
+    /// What it takes for keys that a config lacks. The first entry that applies counts.
+    pub defaults: &'static [Defaults],
+}
+
+/// The activations that an engine quantises without being asked to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Quantization {
+    /// Whether the indexer's queries and keys pass through the Hadamard transform.
+    pub hadamard: bool,
+    /// Their rounding.
+    pub indexer: Option<Quantizer>,
+    /// The rounding of the unrotated channels in the attention cache.
+    pub cache: Option<Quantizer>,
+}
+
+/// Config keys in the hub's spelling, each with its value as JSON. YaRN's keys start with `rope.`.
+#[derive(Clone, Debug)]
+pub struct Defaults {
+    /// The families that they apply to.
+    pub families: &'static [Family],
+    /// The keys and values.
+    pub keys: &'static [(&'static str, &'static str)],
+}
+
+impl Profile {
+    /// The profile of an engine in any common spelling, with or without a version: `HF`, `mistral.rs`, `vllm==0.9.0`.
+    pub fn named(engine: &str) -> Option<&'static Self> {
+        let (name, version) =
+            engine.split_at(engine.find(|c: char| c.is_ascii_digit()).unwrap_or(engine.len()));
+        let letters = String::from_iter(name.chars().filter(char::is_ascii_alphabetic)).to_ascii_lowercase();
+        Some(match letters.strip_suffix('v').unwrap_or(&letters) {
+            "deepseek" | "native" | "deepseeknative" | "deepseekinference" => &DEEPSEEK,
+            "deepseekhf" | "dshf" | "remotecode" => &DEEPSEEK_HF,
+            "transformers" | "hf" | "huggingface" | "hftransformers" | "huggingfacetransformers" => {
+                &TRANSFORMERS
+            }
+            "vllm" => match release(version) {
+                Some(release) if release < (0, 15) => &VLLM_0_9,
+                Some(release) if release < (0, 35) => &VLLM_0_15,
+                _ => &VLLM,
+            },
+            "mistralrs" => &MISTRAL_RS,
+            "xllm" => &XLLM,
+            "vllmmlu" => &VLLM_MLU,
+            "generic" => &GENERIC,
+            _ => return None,
+        })
+    }
+
+    /// The profile of one version of an engine. An empty or unreadable version means the newest.
+    pub fn of(engine: &str, version: &str) -> Option<&'static Self> {
+        let number = version.trim_start_matches(|c: char| !c.is_ascii_digit());
+        Self::named(&format!("{engine} {number}"))
+    }
+
+    /// The JSON value that this engine takes for a missing config key.
+    pub fn default_for(&self, family: Family, key: &str) -> Option<&'static str> {
+        let applicable = self.defaults.iter().filter(|defaults| defaults.families.contains(&family));
+        applicable.flat_map(|defaults| defaults.keys).find(|(name, _)| *name == key).map(|&(_, value)| value)
+    }
+
+    /// The endings of the [`crate::Point::wide`] values that this engine holds in the model's type.
+    pub fn narrowed(&self, family: Family) -> Vec<&'static str> {
+        let mut endings = self.narrow_values.to_vec();
+        if self.narrow_router.contains(&family) {
+            endings.extend(["router.logits", "router.scores", "router.sum", "router.weights"]);
+        }
+        endings
+    }
+
+    /// The model that this engine computes from `settings` in `dtype`.
+    pub fn adapt(&self, settings: &ModelSettings, dtype: DType) -> ModelSettings {
+        let mut adapted = settings.clone();
+        let mut routed_scale = 1.0;
+        for layer in adapted.all_layers_mut() {
+            if let (Attention::Latent(mla), Some(epsilon)) = (&mut layer.attention, self.latent_epsilon) {
+                mla.epsilon = epsilon;
+            }
+            if let FeedForward::Experts(experts) = &mut layer.feed_forward {
+                routed_scale = experts.router.scale;
+                self.adapt_router(&mut experts.router, settings.family);
+            }
+        }
+        match settings.family {
+            Family::V32 => self.v32.apply(&mut adapted),
+            Family::V4 => self.v4.apply(&mut adapted),
+            _ => {}
+        }
+        if self.scales_fp16 && dtype == DType::F16 && settings.family != Family::V4 {
+            adapted.overflow_scaling = OverflowScaling(routed_scale);
+        }
+        adapted
+    }
+
+    fn adapt_router(&self, router: &mut Router, family: Family) {
+        if self.always_groups && router.method == Method::Greedy {
+            router.method = Method::GroupLimitedGreedy;
+        }
+        router.normalize |= self.always_normalizes.contains(&family) && router.scoring != Scoring::Softmax;
+        if self.normalizes_or_scales.contains(&family) {
+            router.normalize &= router.top_k > 1;
+            if router.normalize {
+                router.scale = 1.0;
+            }
+        }
+    }
+}
+
+impl Quantization {
+    /// Nothing is quantised.
+    pub const NONE: Self = Self { hadamard: false, indexer: None, cache: None };
+
+    /// Makes every layer of `settings` quantise in this way, and in no other.
+    pub fn apply(&self, settings: &mut ModelSettings) {
+        let encode = |indexer: &mut Indexer| {
+            (indexer.hadamard, indexer.quantizer) =
+                (self.hadamard && indexer.width.is_power_of_two(), self.indexer);
+        };
+        for layer in settings.all_layers_mut() {
+            layer.attention.indexer_mut().map(encode);
+            match &mut layer.attention {
+                Attention::MultiHead(_) => {}
+                Attention::Latent(attention) => attention.cache_quantizer = self.cache,
+                Attention::Compressed(attention) => attention.cache_quantizer = self.cache,
+            }
+        }
+    }
+}
+
+/// The first two numbers of a version such as `0.9.0+cpu`.
+fn release(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}
