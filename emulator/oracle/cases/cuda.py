@@ -33,7 +33,7 @@ def bulk_pipeline(random: Random) -> Iterator[Case]:
     return with_twins(
         Cuda("bulk_pipeline", "90a", (1,), (96,)),
         {"x": x, "y": Output(I32, x.cumsum(0)), "rows": len(x)},
-        SLOT_REFILLED_EARLY=Fault("race", "cp.async.bulk.shared"),
+        SLOT_FREED_EARLY=Fault("race", "cp.async.bulk.shared"),
         TOO_MANY_BYTES=Fault("deadlock", "mbarrier.try_wait"),
         NO_PROXY_FENCE=Fault("race", "cp.async.bulk.global"),
         SOURCE_REUSED=Fault("race", "st.shared"),

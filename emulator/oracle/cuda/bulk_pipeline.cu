@@ -20,11 +20,7 @@ extern "C" __global__ void bulk_pipeline(const int* x, int* y, int rows) {
 
     if (thread == WIDTH) {
         for (int row = 0; row < rows; row++) {
-#ifndef SLOT_REFILLED_EARLY
             if (row >= 2) empty[row % 2].wait((row / 2 - 1) % 2);
-#else
-            if (row >= 2) full[row % 2].wait((row / 2 - 1) % 2);
-#endif
 #ifndef TOO_MANY_BYTES
             full[row % 2].arrive_expecting(ROW_BYTES);
 #else
@@ -35,8 +31,13 @@ extern "C" __global__ void bulk_pipeline(const int* x, int* y, int rows) {
     } else if (thread < WIDTH) {
         for (int row = 0, sum = 0; row < rows; row++) {
             full[row % 2].wait(row / 2 % 2);
+#ifndef SLOT_FREED_EARLY
             sum += s_ring[row % 2][thread];
             empty[row % 2].arrive();
+#else
+            empty[row % 2].arrive();
+            sum += s_ring[row % 2][thread];
+#endif
             s_sums[thread] = sum;
 #ifndef NO_PROXY_FENCE
             fence_proxy();
