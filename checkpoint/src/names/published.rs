@@ -2,6 +2,8 @@
 
 use dsconform_reference::{Family, ModelSettings};
 
+use super::rename;
+
 /// Replacements within a layer for the hub layout of V1 to V3.2. The first whose pattern starts the name applies.
 const HUB: &[(&str, &str)] = &[
     ("attn_norm", "input_layernorm"),
@@ -41,26 +43,31 @@ const BARE_ENDINGS: &[&str] = &["bias", "_fn", "_base", "_scale", "attn_sink", "
 
 /// The name under which a published checkpoint of this model stores the reference's weight `name`.
 pub fn published_name(settings: &ModelSettings, name: &str) -> String {
-    let parts: Vec<&str> = name.splitn(3, '.').collect();
-    let stem = match (settings.family, parts.as_slice()) {
-        (Family::V4, [block @ ("layers" | "mtp"), index, rest]) => {
-            format!("{block}.{index}.{}", rename(rest, NATIVE, NATIVE_ENDINGS))
-        }
-        (Family::V4, _) => rename(name, NATIVE, NATIVE_ENDINGS),
-        (_, [block, index, rest]) => {
+    if settings.family == Family::V4 {
+        return native_name(name);
+    }
+    with_suffix(match name.splitn(3, '.').collect::<Vec<_>>().as_slice() {
+        [block, index, rest] => {
             // Prediction modules are stored as the layers after the last.
             let first = if *block == "mtp" { settings.layers.len() } else { 0 };
             format!("model.layers.{}.{}", first + index.parse().unwrap_or(0), rename(rest, HUB, HUB_ENDINGS))
         }
-        (_, ["embed"]) => "model.embed_tokens".to_owned(),
-        (_, ["head"]) => "lm_head".to_owned(),
+        ["embed"] => "model.embed_tokens".to_owned(),
+        ["head"] => "lm_head".to_owned(),
         _ => format!("model.{name}"),
-    };
-    if BARE_ENDINGS.iter().any(|ending| stem.ends_with(ending)) { stem } else { stem + ".weight" }
+    })
 }
 
-fn rename(name: &str, starts: &[(&str, &str)], endings: &[(&str, &str)]) -> String {
-    let started = starts.iter().find_map(|(old, new)| Some(format!("{new}{}", name.strip_prefix(old)?)));
-    let name = started.unwrap_or_else(|| name.to_owned());
-    endings.iter().find_map(|(old, new)| Some(format!("{}{new}", name.strip_suffix(old)?))).unwrap_or(name)
+/// The name that DeepSeek's own inference code gives to the reference's weight `name`.
+pub(crate) fn native_name(name: &str) -> String {
+    with_suffix(match name.splitn(3, '.').collect::<Vec<_>>().as_slice() {
+        [block @ ("layers" | "mtp"), index, rest] => {
+            format!("{block}.{index}.{}", rename(rest, NATIVE, NATIVE_ENDINGS))
+        }
+        _ => rename(name, NATIVE, NATIVE_ENDINGS),
+    })
+}
+
+fn with_suffix(stem: String) -> String {
+    if BARE_ENDINGS.iter().any(|ending| stem.ends_with(ending)) { stem } else { stem + ".weight" }
 }

@@ -1,0 +1,92 @@
+//! A checkpoint as a user names it.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use dsconform_reference::ModelSettings;
+
+use crate::declared::Declared;
+use crate::error::{CheckpointError, Result};
+use crate::hub::Repository;
+use crate::layout::Layout;
+use crate::store::{Folder, INDEX_ENDING, SHARD_ENDING, Store};
+use crate::{CheckpointWeights, Config};
+
+/// The hub's name for a config, and Mistral's.
+pub(crate) const CONFIG_FILES: &[&str] = &["config.json", "params.json"];
+
+/// A config, and the weights and tokenizer that go with it. Opening one reads only the config.
+pub struct Checkpoint {
+    folder: Arc<Folder>,
+    config: Config,
+    config_file: String,
+    /// The file that the user named, if not a folder.
+    named: Option<String>,
+    store: OnceLock<Result<Arc<Store>>>,
+}
+
+impl Checkpoint {
+    /// Opens a folder, a config, index or safetensors file in one, or a hub id such as `org/model@revision`.
+    pub fn open(source: &str) -> Result<Self> {
+        let path = Path::new(source);
+        let (folder, named) = match path.metadata() {
+            Ok(metadata) if metadata.is_dir() => (Folder::local(path), None),
+            Ok(_) => {
+                let name = path.file_name().map(|name| name.to_string_lossy().into_owned());
+                (Folder::local(path.parent().unwrap_or(path)), name)
+            }
+            Err(error) => match Repository::open(source)? {
+                Some(repository) => (Folder::hub(repository), None),
+                None => return Err(CheckpointError::unusable(source, error)),
+            },
+        };
+        let config_file = match named.as_deref().filter(|file| !holds_weights(file)) {
+            Some(file) => file,
+            None => folder.find(CONFIG_FILES)?.ok_or_else(|| {
+                CheckpointError::unusable(
+                    folder.describe(""),
+                    "there is no config.json, so this is not a checkpoint",
+                )
+            })?,
+        };
+        let config = Config::read(&folder.fetch(config_file)?)?;
+        let config_file = folder.describe(config_file);
+        Ok(Self { folder: Arc::new(folder), config, config_file, named, store: OnceLock::new() })
+    }
+
+    /// The config.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The ids that the checkpoint's tokenizer gives to `text`, with its start token and no chat template.
+    pub fn tokenize(&self, text: &str) -> Result<Vec<usize>> {
+        crate::tokenizer::tokenize(&self.folder, text, self.config.settings(None)?.vocabulary)
+    }
+
+    /// The weights of the model that `settings` describe. This reads the index; each shard waits until it is needed.
+    /// What is wrong with the files shows when a weight is asked for.
+    pub fn weights(&self, settings: &ModelSettings) -> CheckpointWeights {
+        CheckpointWeights(self.layout(settings))
+    }
+
+    pub(crate) fn layout(&self, settings: &ModelSettings) -> Result<Layout> {
+        let chosen = self.named.as_deref().filter(|file| holds_weights(file));
+        let store = self.store.get_or_init(|| Store::open(&self.folder, chosen).map(Arc::new));
+        Ok(Layout::new(store.clone()?, settings, Declared::new(self.config.quantization())))
+    }
+
+    /// How messages name the config.
+    pub fn config_file(&self) -> &str {
+        &self.config_file
+    }
+
+    /// Whether the user named a config, and not a folder or its weights.
+    pub fn is_named_by_config(&self) -> bool {
+        self.named.as_deref().is_some_and(|file| !holds_weights(file))
+    }
+}
+
+fn holds_weights(file: &str) -> bool {
+    file.ends_with(SHARD_ENDING) || file.ends_with(INDEX_ENDING)
+}

@@ -1,0 +1,126 @@
+//! The formats that weights are stored in, and what each one costs.
+
+use std::f64::consts::{LN_2, TAU};
+use std::fmt;
+use std::sync::LazyLock;
+
+use dsconform_tensor::{DType, FloatFormat, Generator};
+
+use crate::writer::round_trip;
+
+/// How a weight is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum WeightFormat {
+    /// The values themselves.
+    Plain(DType),
+    /// e4m3 codes, with a scale for each block.
+    Fp8 {
+        /// The rows and columns of a block.
+        block: [usize; 2],
+        /// Whether the scales are powers of two (ue8m0).
+        power_of_two: bool,
+    },
+    /// e2m1 codes, with a power-of-two scale for each 32 inputs of a row. V4's experts use it.
+    Mxfp4,
+    /// e2m1 codes, with an e4m3 scale for each 16 inputs of a row and a float32 scale for the matrix.
+    Nvfp4 {
+        /// Whether the matrix has a calibrated input scale, so that engines quantise its input too.
+        activations: bool,
+    },
+}
+
+impl WeightFormat {
+    /// bfloat16.
+    pub const BF16: Self = Self::Plain(DType::BF16);
+    /// FP8 as V3 publishes it.
+    pub const FP8: Self = Self::Fp8 { block: [128, 128], power_of_two: false };
+    /// NVFP4 for both weights and activations.
+    pub const NVFP4: Self = Self::Nvfp4 { activations: true };
+
+    /// The root-mean-square error of rounding normal weights to this format, over their root mean square.
+    pub fn relative_error(self) -> f64 {
+        static MXFP4: LazyLock<f64> = LazyLock::new(|| WeightFormat::Mxfp4.simulated_error());
+        static NVFP4: LazyLock<f64> = LazyLock::new(|| WeightFormat::NVFP4.simulated_error());
+        match self {
+            Self::Mxfp4 => *MXFP4,
+            Self::Nvfp4 { .. } => *NVFP4,
+            // The error is uniform within a step of ε, and the mean of 1/m² over a log-uniform mantissa is 3/(8 ln 2).
+            _ => self.code_format().map_or(0.0, |codes| codes.epsilon() / (32.0 * LN_2).sqrt()),
+        }
+    }
+
+    /// Whether engines quantise the input of a product with such a matrix. Some expand the weight instead.
+    pub fn quantizes_activations(self) -> bool {
+        self.activation_format().is_some()
+    }
+
+    /// The format that they quantise it to.
+    pub fn activation_format(self) -> Option<Self> {
+        match self {
+            Self::Plain(_) | Self::Nvfp4 { activations: false } => None,
+            Self::Fp8 { block: [_, group], power_of_two } => {
+                Some(Self::Fp8 { block: [1, group], power_of_two })
+            }
+            Self::Mxfp4 => Some(Self::Fp8 { block: [1, 128], power_of_two: true }),
+            Self::Nvfp4 { activations: true } => Some(self),
+        }
+    }
+
+    /// The format of one element, unless that is exact in float64.
+    pub(crate) fn code_format(self) -> Option<FloatFormat> {
+        match self {
+            Self::Plain(dtype) => dtype.float_format(),
+            Self::Fp8 { .. } => Some(FloatFormat::E4M3),
+            Self::Mxfp4 | Self::Nvfp4 { .. } => Some(FloatFormat::E2M1),
+        }
+    }
+
+    /// The rows and columns that share a scale.
+    pub(crate) fn block(self) -> Option<[usize; 2]> {
+        match self {
+            Self::Plain(_) => None,
+            Self::Fp8 { block, .. } => Some(block),
+            Self::Mxfp4 => Some([1, 32]),
+            Self::Nvfp4 { .. } => Some([1, 16]),
+        }
+    }
+
+    /// Whether a byte holds two codes, the earlier in its low half.
+    pub(crate) fn is_packed(self) -> bool {
+        matches!(self, Self::Mxfp4 | Self::Nvfp4 { .. })
+    }
+
+    /// The bytes that `columns` elements of a row take.
+    pub(crate) fn row_bytes(self, columns: usize) -> usize {
+        match self {
+            Self::Plain(dtype) => columns * dtype.size(),
+            Self::Fp8 { .. } => columns,
+            Self::Mxfp4 | Self::Nvfp4 { .. } => columns.div_ceil(2),
+        }
+    }
+
+    /// FP4 has too few binades for a closed form, so this quantises a fixed normal sample.
+    fn simulated_error(self) -> f64 {
+        const SIDE: usize = 256;
+        let mut random = Generator::new(0, "normal weights");
+        let mut normal = || (-2.0 * (1.0 - random.uniform()).ln()).sqrt() * (TAU * random.uniform()).cos();
+        let exact: Vec<f64> = (0..SIDE * SIDE).map(|_| normal()).collect();
+        let rounded = round_trip(&exact, SIDE, self);
+        let error: f64 = exact.iter().zip(rounded).map(|(exact, rounded)| (exact - rounded).powi(2)).sum();
+        (error / exact.iter().map(|value| value * value).sum::<f64>()).sqrt()
+    }
+}
+
+impl fmt::Display for WeightFormat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Plain(dtype) => write!(formatter, "{dtype}"),
+            Self::Fp8 { block: [rows, columns], power_of_two } => {
+                write!(formatter, "FP8 {rows}x{columns}{}", if power_of_two { " ue8m0" } else { "" })
+            }
+            Self::Mxfp4 => write!(formatter, "MXFP4"),
+            Self::Nvfp4 { activations: true } => write!(formatter, "NVFP4"),
+            Self::Nvfp4 { activations: false } => write!(formatter, "NVFP4 weight-only"),
+        }
+    }
+}

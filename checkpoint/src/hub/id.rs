@@ -1,0 +1,52 @@
+//! Tells a hub id from a mistyped path.
+
+use std::path::Path;
+
+/// Marks a source as a hub id, whatever exists on this machine.
+const SCHEME: &str = "hf://";
+const FILE_ENDINGS: &[&str] = &[".json", ".safetensors", ".bin", ".gguf", ".pt"];
+
+/// The repository and revision of `org/model` or `org/model@revision`, which is not a local path.
+pub(super) fn parse(source: &str) -> Option<(&str, &str)> {
+    let marked = source.strip_prefix(SCHEME);
+    let bare = marked.unwrap_or(source);
+    let (id, revision) = bare.split_once('@').unwrap_or((bare, "main"));
+    let (owner, model) = id.split_once('/')?;
+    let is_meant_as_path =
+        Path::new(owner).exists() || FILE_ENDINGS.iter().any(|ending| model.ends_with(ending));
+    let is_valid = [owner, model].into_iter().chain(revision.split('/')).all(is_name);
+    (is_valid && (marked.is_some() || !is_meant_as_path)).then_some((id, revision))
+}
+
+/// Whether `text` is safe as one segment of a URL and of a path in the cache.
+pub(super) fn is_name(text: &str) -> bool {
+    text.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+        && text.chars().all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse;
+
+    #[test]
+    fn only_what_cannot_be_a_path_is_an_id() {
+        assert_eq!(parse("deepseek-ai/DeepSeek-V3.2"), Some(("deepseek-ai/DeepSeek-V3.2", "main")));
+        assert_eq!(parse("org/model@refs/pr/3"), Some(("org/model", "refs/pr/3")));
+        assert_eq!(parse("hf://src/model"), Some(("src/model", "main")));
+        // Tests run in the package's folder, where `src` exists.
+        for path in [
+            "src/model",
+            "model",
+            "./model",
+            "../model",
+            "/models/v3",
+            "~/v3",
+            "a/b/c",
+            "a/b/",
+            "a/config.json",
+            "a/b@../c",
+        ] {
+            assert_eq!(parse(path), None, "{path}");
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Where each of the reference's weights sits among a checkpoint's tensors.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use dsconform_reference::{ModelSettings, WeightSpec, weight_specs};
+
+use crate::declared::Declared;
+use crate::error::{CheckpointError, Result};
+use crate::names::{FUSIONS, Part, parse_stored_name, split_expert};
+use crate::published_name;
+use crate::store::{Located, Store};
+use crate::stored::StoredWeight;
+
+/// Item `index` of `count`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Among {
+    pub index: usize,
+    pub count: usize,
+}
+
+/// The place of a weight within the tensors that hold it.
+#[derive(Clone, Debug)]
+pub(crate) struct Placement<'a> {
+    /// The key in [`Layout::groups`].
+    pub group: &'a str,
+    /// Its slice of a tensor of stacked experts.
+    pub expert: Option<Among>,
+    /// Its rank in a fused matrix.
+    pub member: Among,
+    /// The rows of the members before it, and those of all members.
+    pub first_row: Among,
+}
+
+/// A model's weights, matched with a checkpoint's tensors by name alone.
+pub(crate) struct Layout {
+    pub store: Arc<Store>,
+    pub settings: ModelSettings,
+    pub declared: Declared,
+    pub specs: Vec<WeightSpec>,
+    spec_numbers: HashMap<String, usize>,
+    /// The tensors that make up each stored weight, as numbers in [`Store::tensors`].
+    pub groups: HashMap<String, Vec<(Part, usize)>>,
+}
+
+impl Layout {
+    pub fn new(store: Arc<Store>, settings: &ModelSettings, declared: Declared) -> Self {
+        let mut groups: HashMap<String, Vec<(Part, usize)>> = HashMap::new();
+        for (id, (stored, _)) in store.tensors.iter().enumerate() {
+            let (name, part) = parse_stored_name(stored, settings.layers.len());
+            groups.entry(name).or_default().push((part, id));
+        }
+        let specs = weight_specs(settings);
+        let spec_numbers =
+            specs.iter().enumerate().map(|(number, spec)| (spec.name.clone(), number)).collect();
+        Self { store, settings: settings.clone(), declared, specs, spec_numbers, groups }
+    }
+
+    pub fn spec(&self, name: &str) -> Option<&WeightSpec> {
+        self.spec_numbers.get(name).map(|&number| &self.specs[number])
+    }
+
+    /// The reference's weight `name`, with its shapes and format checked.
+    pub fn named(&self, name: &str) -> Result<StoredWeight<'_>> {
+        self.weight(self.spec(name).ok_or_else(|| {
+            CheckpointError::unusable(
+                self.store.folder.describe(""),
+                format_args!("the model has no weight `{name}`"),
+            )
+        })?)
+    }
+
+    pub fn weight<'a>(&'a self, spec: &'a WeightSpec) -> Result<StoredWeight<'a>> {
+        let missing = || self.store.missing(&published_name(&self.settings, &spec.name));
+        let placement = self.place(spec).ok_or_else(missing)?;
+        StoredWeight::new(self, spec, placement)?.ok_or_else(missing)
+    }
+
+    /// Looks for a weight on its own, then in a stack of experts, and then in a fused matrix of either kind.
+    pub fn place(&self, spec: &WeightSpec) -> Option<Placement<'_>> {
+        let (parent, leaf) = spec.name.rsplit_once('.').unwrap_or(("", &spec.name));
+        let find = |leaf: &str| {
+            let own = self.groups.get_key_value(format!("{parent}.{leaf}").trim_start_matches('.'));
+            own.map(|(group, _)| (group.as_str(), None)).or_else(|| {
+                let (experts, index, _) = split_expert(&spec.name)?;
+                let (group, _) = self.groups.get_key_value(&format!("{experts}.{leaf}"))?;
+                let gate = self.spec(&format!("{}router.gate", experts.strip_suffix("ffn.experts")?))?;
+                Some((group.as_str(), Some(Among { index, count: gate.shape[0] })))
+            })
+        };
+        let placed = |whole: &str, index: usize, rows: &[usize]| {
+            let (group, expert) = find(whole)?;
+            let first_row = Among { index: rows[..index].iter().sum(), count: rows.iter().sum() };
+            Some(Placement { group, expert, member: Among { index, count: rows.len() }, first_row })
+        };
+        placed(leaf, 0, &[rows_and_columns(&spec.shape).0]).or_else(|| {
+            FUSIONS.iter().find_map(|(whole, members)| {
+                let index = members.iter().position(|member| *member == leaf)?;
+                let rows =
+                    members.iter().map(|member| Some(self.spec(&format!("{parent}.{member}"))?.shape[0]));
+                placed(whole, index, &rows.collect::<Option<Vec<_>>>()?)
+            })
+        })
+    }
+
+    /// The tensor that is `part` of `group`.
+    pub fn part(&self, group: &str, part: Part) -> Result<Option<Located<'_>>> {
+        let mut found =
+            self.groups[group].iter().filter(|(own, _)| *own == part).map(|&(_, id)| self.store.locate(id));
+        let first = found.next().transpose()?;
+        match (first, found.next().transpose()?) {
+            (Some(first), Some(second)) => Err(second
+                .defect(format_args!("is stored twice: {} has it as `{}`", first.shard.file, first.name))),
+            _ => Ok(first),
+        }
+    }
+}
+
+/// Any tensor as a matrix: its last axis is the columns.
+pub(crate) fn rows_and_columns(shape: &[usize]) -> (usize, usize) {
+    shape.split_last().map_or((1, 1), |(&columns, rest)| (rest.iter().product(), columns))
+}

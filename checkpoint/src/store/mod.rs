@@ -1,0 +1,129 @@
+//! A checkpoint's files, as a set of named tensors. A shard is touched only when one of its tensors is needed.
+
+mod folder;
+mod header;
+mod listing;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use memmap2::{Mmap, MmapOptions};
+
+use crate::error::{CheckpointError, Result};
+pub(crate) use folder::Folder;
+pub(crate) use header::{Entry, Header};
+pub(crate) use listing::{INDEX_ENDING, SHARD_ENDING};
+use listing::{Listing, list_shards};
+
+/// One safetensors file.
+pub(crate) struct Shard {
+    pub file: String,
+    folder: Arc<Folder>,
+    header: OnceLock<Result<Header>>,
+}
+
+impl Shard {
+    fn new(folder: &Arc<Folder>, file: String) -> Self {
+        Self { file, folder: folder.clone(), header: OnceLock::new() }
+    }
+
+    pub fn header(&self) -> Result<&Header> {
+        self.header
+            .get_or_init(|| header::read_header(&self.folder, &self.file))
+            .as_ref()
+            .map_err(Clone::clone)
+    }
+
+    pub fn describe(&self) -> String {
+        self.folder.describe(&self.file)
+    }
+}
+
+/// A stored tensor whose header has been read.
+#[derive(Clone, Copy)]
+pub(crate) struct Located<'a> {
+    pub name: &'a str,
+    pub entry: &'a Entry,
+    pub shard: &'a Shard,
+}
+
+impl Located<'_> {
+    /// An error that names the file and the tensor; `cause` completes the sentence.
+    pub fn defect(&self, cause: impl std::fmt::Display) -> CheckpointError {
+        CheckpointError::defect(self.shard.describe(), format_args!("tensor `{}` {cause}", self.name))
+    }
+
+    /// Maps some of the tensor's bytes. Each use has its own map, so that pages do not pile up in the process.
+    #[allow(unsafe_code, reason = "mapping a file")]
+    pub fn map(&self, bytes: Range<usize>) -> Result<Mmap> {
+        let Shard { folder, file, .. } = self.shard;
+        let opened = folder.open(file, 0)?;
+        if opened.metadata().is_ok_and(|metadata| metadata.len() < self.entry.bytes.end) {
+            return Err(self.defect("is cut off: the file shrank after its header was read"));
+        }
+        let start = self.entry.bytes.start + bytes.start as u64;
+        // SAFETY: the map is read-only, lies within the file and is read as plain bytes. As for every reader of
+        // mapped weights, the file must not be rewritten in place while it is in use.
+        let map = unsafe { MmapOptions::new().offset(start).len(bytes.len()).map(&opened) };
+        map.map_err(|error| folder.unreadable(file, error))
+    }
+}
+
+/// The tensors of a checkpoint.
+pub(crate) struct Store {
+    pub folder: Arc<Folder>,
+    /// The index file, if there is one.
+    pub index: Option<String>,
+    pub shards: Vec<Shard>,
+    /// The name of each tensor, and the number of its shard. Without an index a name can repeat.
+    pub tensors: Vec<(String, usize)>,
+}
+
+impl Store {
+    /// Reads the index, or else every header. `chosen` is the shard or index that the user named.
+    pub fn open(folder: &Arc<Folder>, chosen: Option<&str>) -> Result<Self> {
+        let mut store = Self { folder: folder.clone(), index: None, shards: Vec::new(), tensors: Vec::new() };
+        match list_shards(folder, chosen)? {
+            Listing::Indexed(index, shard_of) => {
+                let mut numbers: BTreeMap<&str, usize> =
+                    shard_of.values().map(|file| (file.as_str(), 0)).collect();
+                for (file, number) in &mut numbers {
+                    *number = store.shards.len();
+                    store.shards.push(Shard::new(folder, (*file).to_owned()));
+                }
+                store.tensors =
+                    shard_of.iter().map(|(name, file)| (name.clone(), numbers[file.as_str()])).collect();
+                store.index = Some(index);
+            }
+            Listing::Loose(files) => {
+                store.shards = files.into_iter().map(|file| Shard::new(folder, file)).collect();
+                for (number, shard) in store.shards.iter().enumerate() {
+                    let names = shard.header().into_iter().flat_map(Header::keys);
+                    store.tensors.extend(names.map(|name| (name.clone(), number)));
+                }
+            }
+        }
+        Ok(store)
+    }
+
+    /// Tensor number `id` of [`Self::tensors`].
+    pub fn locate(&self, id: usize) -> Result<Located<'_>> {
+        let (name, shard) = (&self.tensors[id].0, &self.shards[self.tensors[id].1]);
+        let entry = shard.header()?.get(name).ok_or_else(|| {
+            let cause = format!("tensor `{name}` is missing, though the index places it in this file");
+            CheckpointError::defect(shard.describe(), cause)
+        })?;
+        Ok(Located { name, entry, shard })
+    }
+
+    /// The error for a tensor that is not listed. Without an index, an unreadable shard is the likelier cause.
+    pub fn missing(&self, name: &str) -> CheckpointError {
+        let unlisted = self.shards.iter().filter(|_| self.index.is_none());
+        unlisted.filter_map(|shard| shard.header().err()).next().unwrap_or_else(|| {
+            let only_shard = (self.shards.len() == 1).then(|| &self.shards[0].file);
+            let file = self.index.as_ref().or(only_shard).map_or("", String::as_str);
+            CheckpointError::defect(self.folder.describe(file), format_args!("tensor `{name}` is missing"))
+        })
+    }
+}

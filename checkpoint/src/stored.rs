@@ -1,0 +1,199 @@
+//! One weight as the headers describe it: its format, and tensors of the right shapes.
+
+use dsconform_reference::{Role, WeightSpec};
+use dsconform_tensor::DType;
+
+use crate::WeightFormat;
+use crate::declared::refusal;
+use crate::error::{CheckpointError, Result};
+use crate::layout::{Layout, Placement, rows_and_columns};
+use crate::matrix::{Matrix, Scales};
+use crate::names::Part;
+use crate::store::Located;
+
+const DEFAULT_BLOCK: [usize; 2] = [128, 128];
+
+pub(crate) struct StoredWeight<'a> {
+    pub spec: &'a WeightSpec,
+    pub placement: Placement<'a>,
+    pub format: WeightFormat,
+    pub values: Located<'a>,
+    pub scales: Option<Located<'a>>,
+    /// NVFP4's scale of the whole matrix, and whether it divides.
+    pub global: Option<(Located<'a>, bool)>,
+}
+
+impl<'a> StoredWeight<'a> {
+    /// `None` if only its scales are there.
+    pub fn new(layout: &'a Layout, spec: &'a WeightSpec, placement: Placement<'a>) -> Result<Option<Self>> {
+        let part = |part| layout.part(placement.group, part);
+        for &(kind, id) in &layout.groups[placement.group] {
+            if let Part::Foreign(name) = kind {
+                return Err(refuse(
+                    layout.store.locate(id)?,
+                    layout.declared.refused.as_deref().unwrap_or(name),
+                ));
+            }
+        }
+        let Some(values) = part(Part::Values)? else { return Ok(None) };
+        let global = match (part(Part::GlobalFactor)?, part(Part::GlobalDivisor)?) {
+            (Some(factor), Some(divisor)) => {
+                return Err(divisor.defect(format_args!("contradicts `{}`", factor.name)));
+            }
+            (factor, divisor) => factor.or(divisor).map(|global| (global, divisor.is_some())),
+        };
+        let (scales, activations) = (part(Part::Scales)?, part(Part::InputScale)?.is_some());
+        let format = WeightFormat::Plain(values.entry.dtype);
+        let mut weight = Self { spec, placement, format, values, scales, global };
+        weight.format = weight.detect_format(layout, activations)?;
+        weight.check_shapes()?;
+        Ok(Some(weight))
+    }
+
+    fn detect_format(&self, layout: &Layout, activations: bool) -> Result<WeightFormat> {
+        let (values, declared, dtype) = (self.values, &layout.declared, self.values.entry.dtype);
+        let foreign = |name: &str| Err(refuse(values, declared.refused.as_deref().unwrap_or(name)));
+        let is_wide_float = matches!(dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16);
+        let Some(scales) = self.scales else {
+            return match dtype {
+                _ if is_wide_float || matches!(self.spec.role, Role::ExpertIds(_)) => {
+                    Ok(WeightFormat::Plain(dtype))
+                }
+                _ if declared.refused.is_some() => foreign(""),
+                DType::F8E4M3 | DType::I8 | DType::U8 if self.spec.role == Role::Matrix => {
+                    Err(values.defect(format_args!("holds {dtype} codes, but its scale tensor is missing")))
+                }
+                DType::F8E5M2 => foreign("FP8 e5m2"),
+                _ => Err(values
+                    .defect(format_args!("has the type {dtype}, but should hold floating-point values"))),
+            };
+        };
+        let columns = rows_and_columns(&self.spec.shape).1;
+        let format = match (dtype, scale_type(scales)) {
+            _ if is_wide_float => {
+                let cause = format!(
+                    "is {dtype} but still has the scale `{}`, which may or may not be applied",
+                    scales.name
+                );
+                return Err(values.defect(cause));
+            }
+            (_, scale) if !scale.is_float() => {
+                return Err(scales.defect(format_args!("has the type {scale}, which no scale has")));
+            }
+            (DType::F8E4M3, scale) => {
+                let is_blockwise = declared.block.is_some() || !scales.name.ends_with("weight_scale");
+                match scales.entry.element_count() / self.placement.expert.map_or(1, |expert| expert.count) {
+                    1 if !is_blockwise && scales.entry.shape.len() < values.entry.shape.len() => {
+                        return foreign("per-tensor FP8");
+                    }
+                    count if !is_blockwise && count == self.placement.first_row.count => {
+                        return foreign("per-channel FP8");
+                    }
+                    _ => WeightFormat::Fp8 {
+                        block: declared.block.unwrap_or(DEFAULT_BLOCK),
+                        power_of_two: declared.power_of_two || scale == DType::F8E8M0,
+                    },
+                }
+            }
+            (DType::I8 | DType::U8, DType::F8E8M0) => WeightFormat::Mxfp4,
+            (DType::I8 | DType::U8, DType::F8E4M3) if self.global.is_some() => {
+                WeightFormat::Nvfp4 { activations }
+            }
+            (DType::I8 | DType::U8, DType::F8E4M3) => {
+                let cause =
+                    "is NVFP4, but its global scale (`weight_scale_2` or `weight_global_scale`) is missing";
+                return Err(values.defect(cause));
+            }
+            (DType::I8 | DType::U8, _) if values.entry.shape.last() == Some(&columns) => {
+                return foreign("INT8");
+            }
+            (DType::F8E5M2, _) => return foreign("FP8 e5m2"),
+            (_, scale) => return foreign(&format!("packed {dtype} with {scale} scales")),
+        };
+        match self.global {
+            Some((global, _)) if !matches!(format, WeightFormat::Nvfp4 { .. }) => {
+                Err(global.defect(format_args!("is a global scale, but its matrix is {format}")))
+            }
+            _ => Ok(format),
+        }
+    }
+
+    fn check_shapes(&self) -> Result<()> {
+        let Placement { expert, member, first_row, .. } = self.placement;
+        let stacked =
+            |shape: &[usize]| expert.iter().map(|expert| expert.count).chain(shape.iter().copied()).collect();
+        let check = |tensor: Located, expected: Vec<usize>, source: &str| match &tensor.entry.shape {
+            shape if *shape == expected => Ok(()),
+            shape => Err(tensor.defect(format_args!("has shape {shape:?}, but {source} {expected:?}"))),
+        };
+        let (rows, columns) = (first_row.count, rows_and_columns(&self.spec.shape).1);
+        if self.format.is_packed() {
+            check(
+                self.values,
+                stacked(&[rows, columns.div_ceil(2)]),
+                "the config, at two codes a byte, gives",
+            )?;
+        } else if self.spec.shape.len() == 2 {
+            check(self.values, stacked(&[rows, columns]), "the config gives")?;
+        } else {
+            check(self.values, self.spec.shape.clone(), "the config gives")?;
+        }
+        if let (Some(scales), Some([height, width])) = (self.scales, self.format.block()) {
+            let grid = stacked(&[rows.div_ceil(height), columns.div_ceil(width)]);
+            check(scales, grid, &format!("blocks of {height}x{width} need"))?;
+        }
+        let experts = expert.map_or(1, |expert| expert.count);
+        match self.global {
+            Some((global, _))
+                if ![experts, experts * member.count].contains(&global.entry.element_count()) =>
+            {
+                Err(global.defect(format_args!(
+                    "has shape {:?}, but should hold one scale a matrix",
+                    global.entry.shape
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Maps the weight's own rows, and their scales.
+    pub fn matrix(&self) -> Result<Matrix> {
+        let Placement { expert, first_row, .. } = self.placement;
+        let (rows, columns) = rows_and_columns(&self.spec.shape);
+        let slice = expert.map_or(0, |expert| expert.index);
+        let (start, row_bytes) = (slice * first_row.count + first_row.index, self.format.row_bytes(columns));
+        let codes = self.values.map(start * row_bytes..(start + rows) * row_bytes)?;
+        let scales = self.scales.zip(self.format.block()).map(|(tensor, block @ [height, width])| {
+            let (dtype, per_row) = (scale_type(tensor), columns.div_ceil(width));
+            let above = slice * first_row.count.div_ceil(height);
+            let [start, end] = [first_row.index / height, (first_row.index + rows).div_ceil(height)];
+            let bytes = tensor
+                .map((above + start) * per_row * dtype.size()..(above + end) * per_row * dtype.size())?;
+            let (first_row, factor) = (first_row.index % height, self.global_factor()?);
+            Result::Ok(Scales { bytes, dtype, block, per_row, first_row, factor })
+        });
+        Ok(Matrix { rows, columns, format: self.format, codes, scales: scales.transpose()? })
+    }
+
+    fn global_factor(&self) -> Result<f64> {
+        let Some((tensor, divides)) = self.global else { return Ok(1.0) };
+        let Placement { expert, member, .. } = self.placement;
+        let each = tensor.entry.element_count() / expert.map_or(1, |expert| expert.count);
+        let index = expert.map_or(0, |expert| expert.index) * each + member.index % each;
+        let dtype = tensor.entry.dtype;
+        let value = dtype.decode(&tensor.map(index * dtype.size()..(index + 1) * dtype.size())?);
+        Ok(if divides { value.recip() } else { value })
+    }
+}
+
+/// Writers that predate the E8M0 type store its exponents as bytes.
+pub(crate) fn scale_type(scales: Located) -> DType {
+    if scales.entry.dtype == DType::U8 { DType::F8E8M0 } else { scales.entry.dtype }
+}
+
+fn refuse(tensor: Located, name: &str) -> CheckpointError {
+    CheckpointError::unusable(
+        tensor.shard.describe(),
+        format_args!("tensor `{}`: {}", tensor.name, refusal(name)),
+    )
+}

@@ -1,0 +1,76 @@
+//! A checkpoint's weights, as the reference asks for them.
+
+use std::sync::Arc;
+
+use dsconform_reference::{Linear, Tensor, Weights};
+use sha2::{Digest, Sha256};
+
+use crate::WeightFormat;
+use crate::error::Result;
+use crate::layout::Layout;
+
+/// Weights that are read from their files when they are used.
+pub struct CheckpointWeights(pub(crate) Result<Layout>);
+
+impl CheckpointWeights {
+    fn layout(&self) -> Result<&Layout> {
+        self.0.as_ref().map_err(Clone::clone)
+    }
+
+    /// How the reference's weight `name` is stored. Reads headers only.
+    pub fn format_of(&self, name: &str) -> Result<WeightFormat> {
+        Ok(self.layout()?.named(name)?.format)
+    }
+
+    /// Whether the checkpoint lists the reference's weight `name`. Prediction modules are often left out.
+    pub fn contains(&self, name: &str) -> bool {
+        self.layout().is_ok_and(|layout| layout.spec(name).is_some_and(|spec| layout.place(spec).is_some()))
+    }
+
+    /// A hash of the weights whose reference names start with `prefix`, from their shapes, formats and a sample of
+    /// their bytes. Names, shards and stacking do not change it. It tells checkpoints apart, and proves no more.
+    pub fn fingerprint(&self, prefix: &str) -> Result<String> {
+        let (layout, mut hash) = (self.layout()?, Sha256::new());
+        for spec in layout.specs.iter().filter(|spec| spec.name.starts_with(prefix)) {
+            if spec.name.starts_with("mtp.") && layout.place(spec).is_none() {
+                continue;
+            }
+            let matrix = layout.weight(spec)?.matrix()?;
+            hash.update(format!("{} {:?} {}\n", spec.name, spec.shape, matrix.format));
+            sample(&mut hash, &matrix.codes);
+            if let Some(scales) = &matrix.scales {
+                sample(&mut hash, &scales.bytes);
+                hash.update(scales.factor.to_le_bytes());
+            }
+        }
+        Ok(hexadecimal(&hash.finalize()[..16]))
+    }
+}
+
+/// Hashes all of a norm or a grid of FP8 scales, and the start, middle and end of anything larger.
+fn sample(hash: &mut Sha256, bytes: &[u8]) {
+    const WHOLE: usize = 64 << 10;
+    const WINDOW: usize = 1 << 10;
+    if bytes.len() <= WHOLE {
+        return hash.update(bytes);
+    }
+    for start in [0, bytes.len() / 2, bytes.len() - WINDOW] {
+        hash.update(&bytes[start..start + WINDOW]);
+    }
+}
+
+pub(crate) fn hexadecimal(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+impl Weights for CheckpointWeights {
+    fn tensor(&self, name: &str) -> dsconform_reference::Result<Tensor> {
+        let weight = self.layout()?.named(name)?;
+        let matrix = weight.matrix()?;
+        matrix.rows(0..matrix.rows)?.reshape(weight.spec.shape.as_slice())
+    }
+
+    fn linear(&self, name: &str) -> dsconform_reference::Result<Arc<dyn Linear + '_>> {
+        Ok(Arc::new(self.layout()?.named(name)?.matrix()?))
+    }
+}
