@@ -22,6 +22,9 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Check(cli::check::Check),
+    Record(cli::record::Record),
+    Validate(cli::validate::Validate),
+    Diff(cli::diff::Diff),
     /// Build the kernels' PTX, or run any PTX on the emulator
     #[command(subcommand)]
     Ptx(cli::ptx::Ptx),
@@ -31,6 +34,9 @@ impl Command {
     fn run(self) -> anyhow::Result<Answer> {
         match self {
             Self::Check(check) => check.run(),
+            Self::Record(record) => record.run(),
+            Self::Validate(validate) => validate.run(),
+            Self::Diff(diff) => diff.run(),
             Self::Ptx(ptx) => ptx.run(),
         }
     }

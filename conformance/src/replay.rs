@@ -45,23 +45,35 @@ pub fn evidence(trace: &Trace, settings: &ModelSettings) -> Result<Evidence> {
     let order: Vec<usize> = trace.passes.iter().flat_map(|pass| pass.rows.clone()).collect();
     let mut evidence = Evidence::default();
     for (name, stage) in &trace.stages {
-        if stage.shape().len() == 1 {
-            // A table or a scalar, whose small entries matter as much as its large ones.
-            evidence.values.push(Observation::new(name, stage).elementwise().follow());
-            continue;
-        }
-        let stage = in_order(stage, &order).with_context(|| format!("{}: `{name}`", trace.name))?;
-        if name.ends_with(".ids") {
-            evidence.choices.push(ObservedChoice::new(name, &stage));
-            continue;
-        }
-        let mut observation = Observation::new(name, &stage).follow();
-        if name.ends_with("attn.q_rope") || name.ends_with("attn.k_rope") {
-            repair(&mut observation, trace, settings)?;
-        }
-        evidence.values.push(observation);
+        let is_per_token = stage.shape().len() != 1;
+        let ordered = is_per_token.then(|| in_order(stage, &order)).transpose();
+        let ordered = ordered.with_context(|| format!("{}: `{name}`", trace.name))?;
+        observe(&mut evidence, name, ordered.as_ref().unwrap_or(stage), trace, settings)?;
     }
     Ok(evidence)
+}
+
+/// Adds one stage of `trace`, whose rows are in the order that the reference computes them.
+pub(crate) fn observe(
+    evidence: &mut Evidence,
+    name: &str,
+    stage: &Tensor,
+    trace: &Trace,
+    settings: &ModelSettings,
+) -> Result<()> {
+    if name.ends_with(".ids") {
+        evidence.choices.push(ObservedChoice::new(name, stage));
+        return Ok(());
+    }
+    let mut observation = Observation::new(name, stage).follow();
+    if stage.shape().len() == 1 {
+        // A table or a scalar, whose small entries matter as much as its large ones.
+        observation = observation.elementwise();
+    } else if name.ends_with("attn.q_rope") || name.ends_with("attn.k_rope") {
+        repair(&mut observation, trace, settings)?;
+    }
+    evidence.values.push(observation);
+    Ok(())
 }
 
 /// The rows of `stage`, one for each token, in `order`.

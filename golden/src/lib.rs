@@ -3,7 +3,11 @@
 //! Internal to `dsconform`: this API may change in any release.
 
 mod embedded;
+mod merge;
 mod trace;
+mod trace_file;
 
 pub use embedded::{Golden, StandIn};
+pub use merge::merge_parts;
 pub use trace::{Pass, TRACE_FORMAT, Trace};
+pub use trace_file::{Stored, TraceFile};

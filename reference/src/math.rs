@@ -17,6 +17,11 @@ pub fn widen(stored: &dsconform_tensor::Tensor) -> Result<Tensor> {
     tensor(stored.to_f64(), stored.shape())
 }
 
+/// The same values in float32, for keeping.
+pub fn narrow(x: &Tensor) -> Result<Tensor> {
+    x.to_dtype(DType::F32)
+}
+
 /// Applies `function` to each element.
 pub fn map(x: &Tensor, function: impl FnMut(f64) -> f64) -> Result<Tensor> {
     tensor(values(x)?.into_iter().map(function).collect(), x.shape())

@@ -3,11 +3,16 @@
 //! Internal to `dsconform`: this API may change in any release.
 
 mod check;
+mod stage_chart;
+mod stages;
 mod terminal;
 mod throughput;
 mod verdict;
 
 pub use check::{Breach, CaseResult, CheckReport, Measure, Skipped};
+pub use stages::{
+    Agreement, Diagnosis, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport,
+};
 pub use throughput::{Platform, ThroughputReport, Timing};
 pub use verdict::Verdict;
 

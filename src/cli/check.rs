@@ -52,7 +52,7 @@ impl Check {
         for replay in report.cases.iter_mut().filter_map(|case| case.replay.as_mut()) {
             *replay = replay.replacen("dsconform", &program(), 1);
         }
-        Ok(Answer { verdict: report.verdict, text: report.to_string(), json: serde_json::to_value(&report)? })
+        Answer::of(report.verdict, &report)
     }
 }
 

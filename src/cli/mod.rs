@@ -1,5 +1,8 @@
 //! One module for each command, and what they share.
 
 pub mod check;
+pub mod diff;
 pub mod output;
 pub mod ptx;
+pub mod record;
+pub mod validate;

@@ -1,8 +1,10 @@
 //! Standard output holds the answer, as text or as one JSON object. Everything else goes to standard error.
 
 use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
+use std::ops::ControlFlow;
 
 use dsconform::Verdict;
+use dsconform_conformance::Event;
 use serde_json::{Value, json};
 
 /// What a command found.
@@ -11,6 +13,16 @@ pub struct Answer {
     pub text: String,
     /// An object; the verdict is added to it.
     pub json: Value,
+}
+
+impl Answer {
+    /// The answer that is one record.
+    pub fn of(
+        verdict: Verdict,
+        report: &(impl std::fmt::Display + serde::Serialize),
+    ) -> anyhow::Result<Self> {
+        Ok(Self { verdict, text: report.to_string(), json: serde_json::to_value(report)? })
+    }
 }
 
 /// Prints the answer, and returns the verdict to exit with.
@@ -42,4 +54,26 @@ pub fn show_progress(done: usize, total: usize) {
         let line = if done < total { format!("{done}/{total}") } else { String::new() };
         let _ = write!(stderr(), "\r{line:16}\r");
     }
+}
+
+/// Shows how a long job is going. A log gets a line for each step only once the job has run for a while.
+pub fn show_event(event: Event) -> ControlFlow<()> {
+    static START: std::sync::OnceLock<std::time::Instant> = std::sync::OnceLock::new();
+    let elapsed = START.get_or_init(std::time::Instant::now).elapsed().as_secs();
+    let _ = match event {
+        Event::Estimate(time) => match time.as_secs() {
+            seconds @ ..120 => writeln!(stderr(), "Estimated time: about {} s", seconds + 1),
+            seconds @ ..7200 => writeln!(stderr(), "Estimated time: about {} min", seconds / 60),
+            seconds => writeln!(stderr(), "Estimated time: about {:.1} h", seconds as f64 / 3600.0),
+        },
+        Event::Resumed(layer) => writeln!(stderr(), "Resuming an interrupted run at layer {layer}"),
+        Event::Step(done, total) if elapsed >= 10 && !stderr().is_terminal() => {
+            writeln!(stderr(), "Step {done} of {total} after {elapsed} s")
+        }
+        Event::Step(done, total) => {
+            show_progress(done, total);
+            Ok(())
+        }
+    };
+    ControlFlow::Continue(())
 }

@@ -13,7 +13,7 @@ mod storage;
 mod tensor;
 mod text;
 
-pub use atomic::write_atomically;
+pub use atomic::{replace_atomically, write_atomically};
 pub use call::{Call, CallError, Setting, Settings, Tensors};
 pub use dtype::DType;
 pub use file::{FileError, TensorFile};

@@ -9,13 +9,13 @@ use dsconform_reference::{Error, GroupChoice, Hook, Point, Probe, Result, Tensor
 use dsconform_tensor::FloatFormat;
 
 use super::bias::Share;
-use super::{ChoiceRow, Judge, Observation};
+use super::{ChoiceRow, Evidence, Judge, Observation};
 
 /// Shares are kept for the leading tokens of a stage, up to this many elements.
 const SHARE_ELEMENTS: usize = 1 << 26;
 
-/// Choices to make in place of the exact ones where the evidence has none, by name and row.
-pub(crate) type Forced = HashMap<String, HashMap<usize, Vec<usize>>>;
+/// May pick another set for an unobserved choice, given its name, the row and its scores.
+pub(crate) type Chooser<'a> = &'a dyn Fn(&str, usize, &ChoiceRow) -> Option<Vec<usize>>;
 
 /// What the exact pass computed.
 #[derive(Default)]
@@ -31,6 +31,27 @@ pub(crate) struct Exact {
 }
 
 impl Exact {
+    /// Each token's L2 distance from its row of `stage` in `evidence`.
+    pub(crate) fn distances(&self, stage: &str, evidence: &Evidence) -> Vec<f64> {
+        evidence
+            .value(stage)
+            .map_or(Vec::new(), |observed| self.distances_from(stage, &observed.values, observed.shape[0]))
+    }
+
+    /// The same from `other`, which has `tokens` rows.
+    pub(crate) fn distances_from(&self, stage: &str, other: &[f64], tokens: usize) -> Vec<f64> {
+        let distance = |(own, other): (&[f64], &[f64])| {
+            own.iter()
+                .zip(other)
+                .map(|(own, other)| (own - other).powi(2))
+                .filter(|square| square.is_finite())
+                .sum::<f64>()
+                .sqrt()
+        };
+        let width = (other.len() / tokens.max(1)).max(1);
+        self.values[stage].chunks(width).zip(other.chunks(width)).map(distance).collect()
+    }
+
     pub(super) fn shares_of(&self, stage: &str) -> &[Share] {
         self.shares.as_ref().filter(|(name, _)| name == stage).map_or(&[], |(_, shares)| shares)
     }
@@ -41,13 +62,13 @@ impl Judge<'_> {
     /// keeps each expert's share of the one layer that it computes.
     pub(crate) fn exact(
         &self,
-        forced: &Forced,
+        chooser: Chooser,
         expert_scale: Option<f64>,
         computation: impl FnOnce(&Probe) -> Result<()>,
     ) -> anyhow::Result<Exact> {
         let hook = ExactHook {
             judge: *self,
-            forced,
+            chooser,
             expert_scale,
             exact: RefCell::default(),
             visit_start: 0.into(),
@@ -92,7 +113,7 @@ fn misfit(observation: &Observation, comparison: &str) -> String {
 
 struct ExactHook<'a> {
     judge: Judge<'a>,
-    forced: &'a Forced,
+    chooser: Chooser<'a>,
     expert_scale: Option<f64>,
     exact: RefCell<Exact>,
     /// The first row of the latest visit to a choice.
@@ -177,7 +198,7 @@ impl Hook for ExactHook<'_> {
                 .evidence
                 .choice(name)
                 .and_then(|choice| row.parse(choice.rows.get(rows.len())?).ok());
-            if let Some(choice) = observed.or_else(|| self.forced.get(name)?.get(&rows.len()).cloned()) {
+            if let Some(choice) = observed.or_else(|| (self.chooser)(name, rows.len(), &row)) {
                 row.followed = choice;
             }
             rows.push(row);

@@ -20,8 +20,8 @@ use dsconform_tensor::Generator;
 
 pub(crate) use choices::ChoiceRow;
 pub use evidence::{Evidence, Observation, ObservedChoice};
-pub(crate) use exact::{Exact, Forced};
-pub(crate) use near_ties::{Alternatives, Spread};
+pub(crate) use exact::{Chooser, Exact};
+pub(crate) use near_ties::Spread;
 pub use precision::{Accumulator, Precision, Storage};
 pub(crate) use replica::Replica;
 use values::ValueStage;
@@ -124,7 +124,7 @@ impl Judge<'_> {
 
     /// An exact pass that must reach every stage of the evidence.
     fn whole_exact(&self, computation: &Computation) -> Result<Exact> {
-        let exact = self.exact(&Forced::new(), None, computation)?;
+        let exact = self.exact(&|_, _, _| None, None, computation)?;
         if let Some(stage) =
             self.evidence.names().find(|&name| !exact.order.iter().any(|reached| reached == name))
         {

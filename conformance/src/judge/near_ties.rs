@@ -1,6 +1,7 @@
 //! The other sets that an engine may have chosen, where a trace does not say.
 
 use dsconform_reference::math::top_k;
+use dsconform_tensor::Generator;
 use serde::{Deserialize, Serialize};
 
 use super::{ChoiceRow, Exact, Replica};
@@ -15,7 +16,7 @@ pub(crate) struct Spread {
     groups: f64,
 }
 
-/// Sets that near-ties allow in place of the followed one.
+/// Sets that near-ties allow in place of the current one.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Alternatives {
     /// Each set with the share of the slack that it needs, likeliest first.
@@ -47,8 +48,26 @@ impl Exact {
 }
 
 impl ChoiceRow {
-    /// At most `limit` other sets that scores within `spread` could lead to.
-    pub(crate) fn alternatives(&self, spread: Spread, limit: usize) -> Alternatives {
+    /// The set that scores lead to when each is off by a random amount within `spread`.
+    pub(crate) fn perturbed(&self, spread: Spread, generator: &mut Generator) -> Vec<usize> {
+        let mut shaken = |scores: &[f64], slack: f64| {
+            Vec::from_iter(scores.iter().map(|score| score + slack * (2.0 * generator.uniform() - 1.0)))
+        };
+        let kept = top_k(&shaken(&self.scores[self.groups()], spread.groups), self.kept_groups);
+        top_k(&shaken(&self.within(&kept), spread.options), self.exact.len())
+    }
+
+    /// The options' scores, with those outside the `kept` groups masked.
+    fn within(&self, kept: &[usize]) -> Vec<f64> {
+        let mut eligible = self.scores[..self.options].to_vec();
+        for rejected in self.groups().filter(|index| !kept.contains(&(index - self.options))) {
+            eligible[self.members(rejected)].fill(f64::NEG_INFINITY);
+        }
+        eligible
+    }
+
+    /// At most `limit` sets besides `current` that scores within `spread` could lead to.
+    pub(crate) fn alternatives(&self, current: &[usize], spread: Spread, limit: usize) -> Alternatives {
         let mut found = Alternatives::default();
         let kept = match self.groups().is_empty() {
             true => Alternatives { sets: vec![(0.0, Vec::new())], truncated: false },
@@ -56,18 +75,14 @@ impl ChoiceRow {
         };
         found.truncated = kept.truncated;
         for (group_cost, groups) in kept.sets {
-            let mut eligible = self.scores[..self.options].to_vec();
-            for rejected in self.groups().filter(|index| !groups.contains(&(index - self.options))) {
-                eligible[self.members(rejected)].fill(f64::NEG_INFINITY);
-            }
-            let within = top_sets(&eligible, self.exact.len(), spread.options, limit + 1);
+            let within = top_sets(&self.within(&groups), self.exact.len(), spread.options, limit + 1);
             found.truncated |= within.truncated;
             found.sets.extend(within.sets.into_iter().map(|(cost, set)| (cost + group_cost, set)));
         }
         found.sets.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let mut followed = self.followed.clone();
-        followed.sort_unstable();
-        let mut seen = std::collections::HashSet::from([followed]);
+        let mut current = current.to_vec();
+        current.sort_unstable();
+        let mut seen = std::collections::HashSet::from([current]);
         found.sets.retain(|(_, set)| seen.insert(set.clone()));
         found.truncated |= found.sets.len() > limit;
         found.sets.truncate(limit);
@@ -172,6 +187,6 @@ mod tests {
     fn a_near_tie_between_groups_changes_several_options() {
         let scores = vec![0.9, 0.1, 0.6, 0.4, 1.0, 0.999];
         let row = ChoiceRow { scores, options: 4, kept_groups: 1, exact: vec![0, 1], followed: vec![0, 1] };
-        assert_eq!(sets(row.alternatives(Spread { options: 0.01, groups: 0.01 }, 9)), [[2, 3]]);
+        assert_eq!(sets(row.alternatives(&[0, 1], Spread { options: 0.01, groups: 0.01 }, 9)), [[2, 3]]);
     }
 }

@@ -1,0 +1,284 @@
+//! `diff` of two traces. With no weights nothing can be recomputed, so errors pile up from stage to stage, and a
+//! stage diverges where the difference jumps far beyond what its input had.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use dsconform_golden::TraceFile;
+use dsconform_reports::{Breach, Measure, SkippedStage, StageResult, TraceDiffReport, Verdict};
+use dsconform_tensor::{DType, FloatFormat};
+
+use crate::validate::engine::inferred_dtype;
+use crate::validate::stages::split_layer;
+use crate::validate::tokens::Tokens;
+
+/// The median token may differ this many times more than at the stage before. Sound sublayers reach about 3.
+const BULK_GROWTH: f64 = 6.0;
+/// The same for any one token.
+const TOKEN_GROWTH: f64 = 24.0;
+/// The depth that is assumed where the traces show no layer.
+const DEEPEST_MODEL: usize = 128;
+/// The share of tokens that near-ties may plausibly send to other experts or keys in one sublayer.
+const FLIPPED_SHARE: f64 = 0.4;
+
+const LAYER_STAGES: [&str; 6] = ["attn_in", "attn_out", "mid", "ffn_in", "ffn_out", "out"];
+
+/// How many sublayers come before a stage's values, and its rank among the stages at that depth.
+fn place(name: &str, layers: usize) -> Option<(usize, usize)> {
+    let Some((layer, leaf)) = split_layer(name) else {
+        let rank =
+            ["embed", "final_norm", "logits", "log_probabilities"].iter().position(|&stage| stage == name)?;
+        return Some(if rank == 0 { (0, 0) } else { (2 * layers, LAYER_STAGES.len() + rank) });
+    };
+    let rank = LAYER_STAGES.iter().position(|&stage| stage == leaf)?;
+    Some((2 * layer + [0, 1, 1, 1, 2, 2][rank], [3, 1, 2, 3, 1, 2][rank]))
+}
+
+struct Side {
+    file: TraceFile,
+    tokens: Tokens,
+    dtype: DType,
+}
+
+impl Side {
+    fn open(path: &Path) -> Result<Self> {
+        let file = TraceFile::open(path)?;
+        let dtype = if file.trace.metadata.contains_key("dtype") {
+            file.trace.dtype()?
+        } else {
+            inferred_dtype(&file)?
+        };
+        Ok(Self { tokens: Tokens::of(&file.trace), file, dtype })
+    }
+
+    /// One row for each token.
+    fn rows(&self, name: &str) -> Result<Vec<Vec<f64>>> {
+        let values = self.file.read(name, Some(&self.tokens.trace_rows))?.to_f64();
+        Ok(values.chunks((values.len() / self.tokens.len()).max(1)).map(<[f64]>::to_vec).collect())
+    }
+
+    /// Half an ulp of the coarser of the engine's type and the stage's.
+    fn rounding(&self, name: &str) -> f64 {
+        let epsilon = |dtype: DType| dtype.float_format().unwrap_or(FloatFormat::F32).epsilon();
+        epsilon(self.dtype).max(epsilon(self.file.stages[name].dtype)) / 2.0
+    }
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+struct Comparison {
+    sides: [Side; 2],
+    /// The relative difference that each token brings to the next stage.
+    carried: Vec<f64>,
+    /// The depth of the last compared stage.
+    depth: usize,
+}
+
+/// Compares the stages that both traces hold.
+pub fn diff_traces(first: &Path, second: &Path) -> Result<TraceDiffReport> {
+    let sides = [Side::open(first)?, Side::open(second)?];
+    let [a, b] = &sides;
+    let both = format!("{} and {}", a.file.trace.name, b.file.trace.name);
+    let has_ids = sides.iter().all(|side| side.file.trace.input_ids.is_some());
+    ensure!(
+        a.tokens.positions == b.tokens.positions
+            && a.tokens.sequences == b.tokens.sequences
+            && (!has_ids || a.tokens.ids == b.tokens.ids),
+        "{both} are traces of different tokens or positions"
+    );
+    let names =
+        std::collections::BTreeSet::from_iter(a.file.stages.keys().chain(b.file.stages.keys()).cloned());
+    let layers = names
+        .iter()
+        .filter_map(|name| Some(split_layer(name)?.0.min(1 << 20) + 1))
+        .max()
+        .unwrap_or(DEEPEST_MODEL);
+
+    let (mut compared, mut skipped) = (Vec::new(), Vec::new());
+    for name in names.into_iter().filter(|name| !name.ends_with(".ids")) {
+        let shapes = sides.each_ref().map(|side| side.file.stages.get(&name).map(|stored| &stored.shape));
+        let reason = match (
+            shapes,
+            place(&name, layers).filter(|_| split_layer(&name).is_none_or(|(layer, _)| layer < layers)),
+        ) {
+            ([Some(own), Some(other)], Some(place)) => {
+                ensure!(own == other, "{both}: `{name}` has the shapes {own:?} and {other:?}");
+                if own.len() > 1 && own[0] == a.tokens.len() && !own.contains(&0) {
+                    compared.push((place, name));
+                    continue;
+                }
+                "it does not have one row for each token"
+            }
+            ([Some(_), Some(_)], None) => "finer stages need `validate`",
+            _ => "only one trace has it",
+        };
+        skipped.push(SkippedStage { name, reason: reason.to_owned() });
+    }
+    ensure!(!compared.is_empty(), "{both} have no stage in common");
+    compared.sort();
+
+    let mut comparison = Comparison { carried: vec![0.0; a.tokens.len()], depth: 0, sides };
+    let stages =
+        compared.iter().map(|((depth, _), name)| comparison.stage(name, *depth)).collect::<Result<_>>()?;
+    Ok(TraceDiffReport::new(stages, skipped))
+}
+
+impl Comparison {
+    fn stage(&mut self, name: &str, depth: usize) -> Result<StageResult> {
+        let [a, b] = &self.sides;
+        let (expected, got) = (a.rows(name)?, b.rows(name)?);
+        let errors = Vec::from_iter(
+            expected.iter().zip(&got).map(|(a, b)| Vec::from_iter(b.iter().zip(a).map(|(b, a)| b - a))),
+        );
+        let relative = |(error, row): (&Vec<f64>, &Vec<f64>)| {
+            (dot(error, error) / dot(row, row).max(f64::MIN_POSITIVE)).sqrt()
+        };
+        let relative = Vec::from_iter(errors.iter().zip(&expected).map(relative));
+        let sublayers = depth - std::mem::replace(&mut self.depth, depth);
+        let bases = self.bases(name, expected[0].len(), depth, sublayers);
+        let growth = Vec::from_iter(relative.iter().zip(&bases).map(|(relative, base)| relative / base));
+
+        // Tokens that the two engines sent to other experts or keys differ for that reason.
+        let (flipped, choices_are_known) = self.flipped(depth - sublayers..depth)?;
+        let is_plausible = |count: usize| count as f64 <= (FLIPPED_SHARE * growth.len() as f64).max(1.0);
+        let excused = if is_plausible(flipped.len()) { flipped } else { Vec::new() };
+        let judged = Vec::from_iter(
+            (0..growth.len()).filter(|token| !excused.contains(token) || !growth[*token].is_finite()),
+        );
+        let worst =
+            judged.iter().copied().max_by(|&a, &b| growth[a].abs().total_cmp(&growth[b].abs())).unwrap_or(0);
+        let bulk =
+            if judged.is_empty() { 0.0 } else { median(judged.iter().map(|&token| growth[token]).collect()) };
+        let outliers = judged.iter().filter(|&&token| growth[token] > TOKEN_GROWTH).count();
+
+        let breach = |test: &str, error: f64, budget: f64| {
+            let offset = (0..errors[worst].len())
+                .max_by(|&i, &j| errors[worst][i].abs().total_cmp(&errors[worst][j].abs()))
+                .unwrap_or(0);
+            let width = a.file.stages[name].shape.last().copied().unwrap_or(1);
+            let stream = (a.file.stages[name].shape.len() > 2).then_some(offset / width);
+            let element =
+                [a.tokens.trace_rows[worst]].into_iter().chain(stream).chain([offset % width]).collect();
+            Breach {
+                stage: name.to_owned(),
+                element,
+                expected: expected[worst][offset],
+                got: got[worst][offset],
+                test: test.to_owned(),
+                error,
+                budget,
+            }
+        };
+        let typical = median(bases.clone());
+        let slope = median(
+            errors
+                .iter()
+                .zip(&expected)
+                .map(|(error, row)| dot(error, row) / dot(row, row).max(f64::MIN_POSITIVE))
+                .collect(),
+        );
+        let bias_budget = 2.0 * typical + 2.0 * median(relative.clone()) / (expected[0].len() as f64).sqrt();
+        let broken = match () {
+            () if !growth[worst].is_finite() => {
+                Some(breach("a value is NaN or infinite", f64::INFINITY, 0.0))
+            }
+            () if bulk > BULK_GROWTH => {
+                Some(breach("the median token's relative difference", bulk * typical, BULK_GROWTH * typical))
+            }
+            () if slope.abs() > bias_budget => {
+                Some(breach("the median token's relative bias", slope.abs(), bias_budget))
+            }
+            () if outliers > 0 => {
+                Some(breach("its token's relative difference", relative[worst], TOKEN_GROWTH * bases[worst]))
+            }
+            () => None,
+        };
+        let budget_used = (bulk / BULK_GROWTH)
+            .max(growth[worst] / TOKEN_GROWTH)
+            .max(slope.abs() / bias_budget)
+            .min(f64::MAX);
+        let relative_error =
+            relative.iter().copied().filter(|relative| relative.is_finite()).fold(0.0, f64::max);
+        let mut result = StageResult::new(name, Measure { budget_used, relative_error }, broken);
+        result.near_ties = excused.len();
+
+        // In float32 a near-tie is rare. In 16 bits a few tokens flip in every sublayer, and all of them over many.
+        let is_coarse = self.sides.iter().any(|side| side.dtype.size() == 2);
+        let is_outliers_only = bulk <= BULK_GROWTH && slope.abs() <= bias_budget;
+        let may_be_flips = if is_coarse {
+            (is_outliers_only && is_plausible(outliers)) || sublayers > 2
+        } else {
+            is_outliers_only && outliers == 1
+        };
+        if result.verdict == Verdict::Fail
+            && growth[worst].is_finite()
+            && sublayers > 0
+            && !choices_are_known
+            && may_be_flips
+        {
+            let message = "near-tied top-k choices could explain this as well as a fault; `validate` can tell them apart";
+            (result.verdict, result.message) = (Verdict::Inconclusive, Some(message.to_owned()));
+        }
+        // A sublayer's output only adds to the stream, which keeps what it had.
+        for (carried, &own) in self.carried.iter_mut().zip(&relative).filter(|(_, own)| own.is_finite()) {
+            *carried = if name.ends_with("_out") { carried.max(own) } else { own };
+        }
+        Ok(result)
+    }
+
+    /// The relative difference of each token that rounding and its input account for.
+    fn bases(&self, name: &str, width: usize, depth: usize, sublayers: usize) -> Vec<f64> {
+        let (unit, tokens) = (FloatFormat::F32.epsilon() / 2.0, &self.sides[0].tokens);
+        let rounding = self.sides[0].rounding(name).max(self.sides[1].rounding(name));
+        let attends = sublayers > 1 || (sublayers == 1 && depth % 2 == 1);
+        let mut earlier = 0.0f64;
+        let base = |token: usize| {
+            // Attention brings in a share of the earlier tokens' differences, and float32 angles.
+            earlier = if tokens.sequence_start(token) == token {
+                0.0
+            } else {
+                earlier.max(self.carried[token - 1])
+            };
+            let attended =
+                if attends { (earlier / 4.0).max(0.1 * unit * tokens.positions[token] as f64) } else { 0.0 };
+            let accumulation = if name == "embed" { 0.0 } else { unit * (width as f64).sqrt() };
+            rounding.max(accumulation).max(attended).max(self.carried[token])
+                * (sublayers.max(1) as f64).sqrt()
+        };
+        (0..tokens.len()).map(base).collect()
+    }
+
+    /// The tokens whose recorded choices differ in these sublayers, and whether both traces record them all.
+    fn flipped(&self, sublayers: std::ops::Range<usize>) -> Result<(Vec<usize>, bool)> {
+        let (mut flipped, mut known) = (std::collections::BTreeSet::new(), true);
+        for sublayer in sublayers {
+            let name = format!("layers.{}.{}.ids", sublayer / 2, ["indexer", "router"][sublayer % 2]);
+            let has = |side: &Side, name: &str| {
+                side.file
+                    .stages
+                    .get(name)
+                    .is_some_and(|stored| stored.shape.first() == Some(&side.tokens.len()))
+            };
+            if !self.sides.iter().all(|side| has(side, &name)) {
+                // Traces that record choices, but none here, are of a sublayer that makes none.
+                known &= self.sides.iter().all(|side| {
+                    !has(side, &name) && side.file.stages.keys().any(|key| key.ends_with(".ids"))
+                });
+                continue;
+            }
+            let set = |row: &Vec<f64>| {
+                std::collections::BTreeSet::from_iter(row.iter().map(|&id| id as i64).filter(|&id| id >= 0))
+            };
+            let rows = self.sides[0].rows(&name)?.into_iter().zip(self.sides[1].rows(&name)?).enumerate();
+            flipped.extend(rows.filter(|(_, (a, b))| set(a) != set(b)).map(|(token, _)| token));
+        }
+        Ok((flipped.into_iter().collect(), known))
+    }
+}

@@ -1,0 +1,96 @@
+//! What stays fixed during one validation, and the two kinds of pass over a step.
+
+use anyhow::{Context, Result};
+use dsconform_reference::{Model, ModelSettings, Tensor, Weights};
+use dsconform_tensor::Generator;
+
+use super::lockstep::in_lockstep;
+use super::rough_weights::{RoughWeights, Roughness};
+use super::stages::Stages;
+use super::steps::{Flow, Step};
+use super::tokens::Tokens;
+use crate::judge::{Chooser, Evidence, Exact, Judge, Precision, REPLICAS, Replica};
+
+/// From this hidden size on rows are so wide that half the replicas tell σ as well.
+const WIDE_MODEL: usize = 1024;
+
+pub(super) struct Session<'a> {
+    pub(super) settings: &'a ModelSettings,
+    pub(super) weights: &'a dyn Weights,
+    pub(super) roughness: &'a (dyn Fn(&str) -> Roughness + Sync),
+    pub(super) precision: Precision,
+    pub(super) tokens: &'a Tokens,
+    pub(super) stages: &'a Stages<'a>,
+}
+
+pub(super) fn replica_count(settings: &ModelSettings) -> usize {
+    if settings.hidden < WIDE_MODEL { REPLICAS } else { REPLICAS / 2 }
+}
+
+impl Session<'_> {
+    pub(super) fn judge<'e>(&'e self, evidence: &'e Evidence) -> Judge<'e> {
+        Judge { evidence, precision: &self.precision }
+    }
+
+    /// The exact pass over `rows`, which `flow` and `evidence` have one row each for.
+    pub(super) fn exact(
+        &self,
+        step: &Step,
+        rows: &[usize],
+        flow: &Flow,
+        evidence: &Evidence,
+        chooser: Chooser,
+    ) -> Result<(Exact, Flow)> {
+        let (model, mut out) = (Model { settings: self.settings, weights: self.weights }, None);
+        let expert_scale = matches!(step, Step::FeedForward(_)).then_some(self.settings.overflow_scaling.0);
+        let exact = self.judge(evidence).exact(chooser, expert_scale, |probe| {
+            step.run(model, self.tokens, rows, flow, probe).map(|flow| out = Some(flow))
+        })?;
+        Ok((exact, out.context("the step gave no result")?))
+    }
+
+    /// The replicas of `exact`, and how far each one's stream ends from `exact_out`.
+    ///
+    /// `deviations` are the same for the step's input; there are none where the trace's own stream is followed.
+    pub(super) fn replicas(
+        &self,
+        step: &Step,
+        (flow, deviations): (&Flow, &[Tensor]),
+        evidence: &Evidence,
+        (exact, exact_out): (&Exact, &Flow),
+    ) -> Result<(Vec<Replica>, Vec<Tensor>)> {
+        let rows = step.rows(self.tokens);
+        let results = in_lockstep(self.weights, replica_count(self.settings), |index, weights| {
+            let weights = RoughWeights { weights, roughness: self.roughness, seed: index as u64 };
+            let mut start = flow.clone();
+            if let Some(deviation) = deviations.get(index) {
+                start.stream = (&flow.stream + deviation.to_dtype(flow.stream.dtype())?)?;
+            }
+            let (start, mut deviation) = (start.gather(&rows)?, None);
+            let generator = Generator::new(index as u64, &format!("{step:?}"));
+            let replica = self.judge(evidence).replica(exact, generator, |probe| {
+                let out = step.run(
+                    Model { settings: self.settings, weights: &weights },
+                    self.tokens,
+                    &rows,
+                    &start,
+                    probe,
+                )?;
+                deviation = step
+                    .advances()
+                    .then(|| dsconform_reference::math::narrow(&(out.stream - &exact_out.stream)?))
+                    .transpose()?;
+                Ok(())
+            })?;
+            Ok((replica, deviation))
+        })?;
+        let (replicas, deviations): (Vec<_>, Vec<_>) = results.into_iter().unzip();
+        let mut deviations = Vec::from_iter(deviations.into_iter().flatten());
+        if deviations.first().map(|first| first.abs()?.max_all()?.to_scalar::<f32>()).transpose()?
+            == Some(0.0)
+        {
+            deviations.clear();
+        }
+        Ok((replicas, deviations))
+    }
+}

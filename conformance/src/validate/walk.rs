@@ -1,0 +1,193 @@
+//! The walk through a model's steps, judging each stage from the trace's own earlier values.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use dsconform_reference::Tensor;
+use dsconform_reports::{StageResult, Verdict};
+use serde::{Deserialize, Serialize};
+
+use super::agreement::AgreementTally;
+use super::gap::{Gap, Search, Witness};
+use super::session::Session;
+use super::steps::{Flow, Step};
+use crate::judge::{Evidence, Exact, Finding};
+
+/// A stage says nothing if rounding alone may move the median token by this share of its length.
+const BLUNT: f64 = 0.2;
+
+/// Everything that the walk has learnt. With the streams beside it, it is enough to resume from.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Progress {
+    pub(super) steps_done: usize,
+    pub(super) stages: Vec<StageResult>,
+    /// The experts that some token went to, by layer.
+    pub(super) reached_experts: BTreeMap<usize, BTreeSet<usize>>,
+    pub(super) agreement: AgreementTally,
+    pub(super) gap: Gap,
+    /// The undecided stage whose cause may still be in the stream.
+    doubt: Option<String>,
+}
+
+pub(super) struct Walk {
+    pub(super) progress: Progress,
+    pub(super) flow: Flow,
+    /// How far each replica's stream is from the exact one.
+    pub(super) deviations: Vec<Tensor>,
+    /// The checkpoint's stream when it follows nothing, if agreement is measured.
+    pub(super) free: Option<Flow>,
+}
+
+impl Walk {
+    pub(super) fn take(&mut self, session: &Session, step: &Step) -> Result<()> {
+        let rows = step.rows(session.tokens);
+        let (evidence, input) = (session.stages.evidence(step, &rows)?, self.flow.gather(&rows)?);
+        let (mut exact, mut out) = session.exact(step, &rows, &input, &evidence, &|_, _, _| None)?;
+        let (replicas, deviations) =
+            session.replicas(step, (&self.flow, &self.deviations), &evidence, (&exact, &out))?;
+        self.progress.gap.enter(session, step, &self.flow, &evidence, (&exact, &replicas));
+
+        let mut findings = session.judge(&evidence).findings(&exact, &replicas);
+        for index in 0..findings.len() {
+            let stage = findings[index].stage.clone();
+            let witness = Witness {
+                choices: self.progress.gap.choices_before(&stage, &exact),
+                stage: &stage,
+                evidence: &evidence,
+            };
+            let mut search = Search::default();
+            if self.can_search(&witness) {
+                search = self.progress.gap.search(session, &witness, &findings[index])?;
+            }
+            if let Some(better) = search.better.take() {
+                (exact, out) = better;
+                findings = session.judge(&evidence).findings(&exact, &replicas);
+            }
+            if step.owns(&stage) {
+                let result = self.conclude(session, &witness, &search, &findings[index], &exact)?;
+                self.record(session.stages.locate(result, &rows));
+            }
+            self.progress.gap.settle(&witness);
+        }
+        self.progress.gap.leave(&self.flow);
+        self.count_experts(step, &exact);
+        self.run_free(session, step, &evidence, &exact)?;
+        if step.advances() {
+            (self.flow, self.deviations) = (out, deviations);
+        }
+        self.progress.steps_done += 1;
+        Ok(())
+    }
+
+    fn can_search(&self, witness: &Witness) -> bool {
+        let is_per_token = witness.evidence.value(witness.stage).is_some_and(|stage| stage.shape.len() > 1);
+        let depends_on_stream = is_per_token && !witness.stage.contains("rope.");
+        depends_on_stream && self.progress.doubt.is_none() && self.progress.gap.has_ties(&witness.choices)
+    }
+
+    fn conclude(
+        &mut self,
+        session: &Session,
+        witness: &Witness,
+        search: &Search,
+        finding: &Finding,
+        exact: &Exact,
+    ) -> Result<StageResult> {
+        let (gap, stage) = (&self.progress.gap, witness.stage);
+        let mut result = StageResult::new(stage, finding.measure, finding.breach.clone());
+        result.near_ties = search.flipped_tokens;
+        // No flip gives a NaN.
+        let is_excusable = finding.breach.as_ref().is_some_and(|breach| breach.error.is_finite());
+        let doubt = match &self.progress.doubt {
+            Some(earlier) if is_excusable => {
+                Some(format!("it builds on `{earlier}`, which could not be decided"))
+            }
+            None if is_excusable && gap.has_ties(&witness.choices) => {
+                let explained = match self.can_search(witness) {
+                    true => gap.may_explain(session, witness, search, finding, exact)?,
+                    false => finding.tokens.is_empty(),
+                };
+                explained.then(|| flips_message(&gap.names(&witness.choices)))
+            }
+            _ if finding.breach.is_none() && is_blunt(finding, session) => Some(
+                "rounding alone could hide almost any fault here; record the stages before it".to_owned(),
+            ),
+            _ => None,
+        };
+        if doubt.is_some() {
+            (result.verdict, result.message) = (Verdict::Inconclusive, doubt);
+        }
+        // Following the stream itself leaves nothing of an unexplained flip.
+        if stage.ends_with(".out") || stage.ends_with(".mid") {
+            self.progress.doubt = None;
+        } else if result.verdict == Verdict::Inconclusive
+            && is_excusable
+            && gap.inherits(&witness.choices)
+            && stage.starts_with("layers")
+        {
+            self.progress.doubt.get_or_insert(stage.to_owned());
+        }
+        Ok(result)
+    }
+
+    /// The batches of the head share their stages' results.
+    fn record(&mut self, result: StageResult) {
+        match self.progress.stages.iter_mut().find(|earlier| earlier.name == result.name) {
+            Some(earlier) => earlier.absorb(result),
+            None => self.progress.stages.push(result),
+        }
+    }
+
+    fn count_experts(&mut self, step: &Step, exact: &Exact) {
+        if let Some((layer, rows)) =
+            step.layer().and_then(|layer| Some((layer, exact.choices.get(&router(layer))?)))
+        {
+            self.progress
+                .reached_experts
+                .insert(layer, rows.iter().flat_map(|row| row.followed.clone()).collect());
+        }
+    }
+
+    fn run_free(
+        &mut self,
+        session: &Session,
+        step: &Step,
+        evidence: &Evidence,
+        followed: &Exact,
+    ) -> Result<()> {
+        let Some(free) = self.free.as_ref().filter(|_| *step != Step::Predict) else { return Ok(()) };
+        let rows = step.rows(session.tokens);
+        let (own, out) =
+            session.exact(step, &rows, &free.gather(&rows)?, &Evidence::default(), &|_, _, _| None)?;
+        if let Some(name) = step.layer().map(router).filter(|name| own.choices.contains_key(name)) {
+            self.progress.agreement.add_routing(&followed.choices[&name], &own.choices[&name]);
+        }
+        match evidence.value("logits").or(evidence.value("log_probabilities")) {
+            _ if step.advances() => self.free = Some(out),
+            Some(golden) => self.progress.agreement.add_logits(&golden.values, &out.stream.to_vec2()?),
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+fn router(layer: usize) -> String {
+    format!("layers.{layer}.router.ids")
+}
+
+fn is_blunt(finding: &Finding, session: &Session) -> bool {
+    let blunt =
+        finding.tokens.iter().filter(|token| token.sigma > BLUNT * token.norm && token.norm > 0.0).count();
+    // Under a quantised format the pooled tests carry the verdict, and stay sharp.
+    let in_bulk = 2 * blunt > finding.tokens.len() && session.precision.quantization.is_none();
+    in_bulk || (finding.vacuous && finding.tokens.iter().any(|token| token.norm > 0.0))
+}
+
+fn flips_message(choices: &[&str]) -> String {
+    let more = if choices.len() > 1 {
+        format!(" and the {} choices after it", choices.len() - 1)
+    } else {
+        String::new()
+    };
+    format!("near-tied top-k choices could explain this as well as a fault; record `{}`{more}", choices[0])
+}

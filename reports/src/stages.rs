@@ -1,0 +1,170 @@
+//! The records of `validate` and of `diff` between two traces: a verdict for each stage of a model.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Breach, Measure, Verdict};
+
+/// One stage.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StageResult {
+    /// The stage's name in the trace.
+    pub name: String,
+    /// The verdict.
+    pub verdict: Verdict,
+    /// The size of its error.
+    #[serde(flatten)]
+    pub measure: Measure,
+    /// The tokens whose top-k choice was found to have gone the other way at a near-tie.
+    pub near_ties: usize,
+    /// Its worst element, if it is over budget.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub breach: Option<Breach>,
+    /// Why there is no verdict, and what would give one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+}
+
+impl StageResult {
+    /// A stage that fails if it has a breach.
+    pub fn new(name: &str, measure: Measure, breach: Option<Breach>) -> Self {
+        let verdict = if breach.is_some() { Verdict::Fail } else { Verdict::Pass };
+        Self { name: name.to_owned(), verdict, measure, near_ties: 0, breach, message: None }
+    }
+
+    /// Adds the result of further rows of the same stage.
+    pub fn absorb(&mut self, other: Self) {
+        let (measure, near_ties) = (self.measure.max(other.measure), self.near_ties + other.near_ties);
+        if other.verdict > self.verdict {
+            *self = other;
+        }
+        (self.measure, self.near_ties) = (measure, near_ties);
+    }
+}
+
+/// A tensor of a trace that was not judged.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SkippedStage {
+    /// Its name.
+    pub name: String,
+    /// Why.
+    pub reason: String,
+}
+
+/// The experts of one layer that no token went to, and that so went unchecked.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct UnreachedExperts {
+    /// The layer.
+    pub layer: usize,
+    /// Their ids.
+    pub experts: Vec<usize>,
+}
+
+/// How close a checkpoint that runs on its own ends to the golden. A figure is absent if the trace lacks its stage.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Agreement {
+    /// The mean KL divergence of its next-token distribution from the golden's, in nats.
+    pub kl_divergence: Option<f64>,
+    /// The share of tokens with the same likeliest successor.
+    pub top_1: Option<f64>,
+    /// The share of the golden's expert choices that it makes too.
+    pub routing: Option<f64>,
+}
+
+/// A known fault that explains a divergence.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Diagnosis {
+    /// The fault's id.
+    pub fault: String,
+    /// One sentence.
+    pub summary: String,
+}
+
+/// The verdict of all stages, and the first that fails.
+fn summary(stages: &[StageResult]) -> (Verdict, Option<String>) {
+    let verdict = stages.iter().map(|stage| stage.verdict).max().unwrap_or(Verdict::Inconclusive);
+    (verdict, stages.iter().find(|stage| stage.verdict == Verdict::Fail).map(|stage| stage.name.clone()))
+}
+
+/// Everything that one `validate` found.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ValidateReport {
+    /// `dsconform-validate-1`.
+    pub format: String,
+    /// The worst verdict of the stages.
+    pub verdict: Verdict,
+    /// The first stage that fails.
+    pub first_divergence: Option<String>,
+    /// Known faults that explain it, best first.
+    pub diagnosis: Vec<Diagnosis>,
+    /// The engine and its version, as the trace states them.
+    pub engine: String,
+    /// The profile that it was judged under.
+    pub profile: String,
+    /// The type that it computed in.
+    pub dtype: String,
+    /// The layers that were asked for.
+    pub layers: Range<usize>,
+    /// The number of tokens.
+    pub tokens: usize,
+    /// The stages, in the model's order.
+    pub stages: Vec<StageResult>,
+    /// The tensors that were not judged.
+    pub skipped: Vec<SkippedStage>,
+    /// The experts that were not checked.
+    pub unreached_experts: Vec<UnreachedExperts>,
+    /// For a quantised copy, how close it ends to the golden.
+    pub agreement: Option<Agreement>,
+    /// What was assumed, and hints.
+    pub notes: Vec<String>,
+}
+
+impl ValidateReport {
+    /// A report of these stages.
+    pub fn new(stages: Vec<StageResult>, layers: Range<usize>, tokens: usize) -> Self {
+        let (verdict, first_divergence) = summary(&stages);
+        Self {
+            format: "dsconform-validate-1".to_owned(),
+            verdict,
+            first_divergence,
+            diagnosis: Vec::new(),
+            engine: String::new(),
+            profile: String::new(),
+            dtype: String::new(),
+            layers,
+            tokens,
+            stages,
+            skipped: Vec::new(),
+            unreached_experts: Vec::new(),
+            agreement: None,
+            notes: Vec::new(),
+        }
+    }
+}
+
+/// Everything that one `diff` of two traces found.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TraceDiffReport {
+    /// `dsconform-trace-diff-1`.
+    pub format: String,
+    /// The worst verdict of the stages.
+    pub verdict: Verdict,
+    /// The first stage that fails.
+    pub first_divergence: Option<String>,
+    /// The stages, in the model's order. The first trace's values are the expected ones.
+    pub stages: Vec<StageResult>,
+    /// The tensors that were not compared.
+    pub skipped: Vec<SkippedStage>,
+}
+
+impl TraceDiffReport {
+    /// A report of these stages.
+    pub fn new(stages: Vec<StageResult>, skipped: Vec<SkippedStage>) -> Self {
+        let (verdict, first_divergence) = summary(&stages);
+        Self { format: "dsconform-trace-diff-1".to_owned(), verdict, first_divergence, stages, skipped }
+    }
+}

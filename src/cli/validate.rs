@@ -1,0 +1,52 @@
+//! `dsconform validate`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use dsconform_conformance::{Job, LayerRange, ValidateOptions, validate};
+
+use super::output::{Answer, show_event};
+
+/// Judge a checkpoint against a trace, stage by stage, and name the first that diverges
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  dsconform validate ./model --golden engine.safetensors
+  dsconform validate ./model-fp8 --golden bf16.safetensors --quantized
+  dsconform validate ./model --golden engine.safetensors --layers 8..16")]
+pub struct Validate {
+    /// A folder or a hub id
+    checkpoint: String,
+    /// The trace to judge it against
+    #[arg(long, value_name = "TRACE")]
+    golden: PathBuf,
+    /// The engine's conventions, such as transformers or vllm [default: the trace's engine]
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
+    /// Judge the layers from A up to but not including B; only their shards are read
+    #[arg(long, value_name = "A..B")]
+    layers: Option<LayerRange>,
+    /// The checkpoint is a quantised copy of the traced one: allow what its formats should cost
+    #[arg(long, alias = "quantised")]
+    quantized: bool,
+    /// The engine rounded the inputs of quantised matrices to FP8
+    #[arg(long)]
+    fp8_activations: bool,
+    /// The engine kept its attention cache in FP8
+    #[arg(long)]
+    fp8_cache: bool,
+}
+
+impl Validate {
+    pub fn run(self) -> Result<Answer> {
+        let Self { checkpoint, golden, profile, layers, quantized, fp8_activations, fp8_cache } = self;
+        let options = ValidateOptions {
+            profile,
+            layers: layers.unwrap_or_default(),
+            quantized,
+            fp8_activations,
+            fp8_cache,
+        };
+        let report = validate(&checkpoint, &golden, &options, &Job::new(&show_event))?;
+        Answer::of(report.verdict, &report)
+    }
+}
