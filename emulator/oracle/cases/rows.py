@@ -34,6 +34,24 @@ def layer_norm_case(random: Random) -> Case:
 
 
 @triton.jit
+def softmax(x: tl.tensor, y: tl.tensor, width: tl.tensor) -> None:
+    columns = tl.arange(0, 1024)
+    at, inside = tl.program_id(0) * width + columns, columns < width
+    row = tl.load(x + at, inside, -float("inf")).to(tl.float32)
+    weights = tl.exp(row - tl.max(row))
+    tl.store(y + at, weights / tl.sum(weights), inside)
+
+
+def softmax_case(random: Random) -> Case:
+    x, width = random.values(F16, 32, 1000), 1000
+    weights = np.exp(x.astype(F64))
+    # An exponent lies above -16 and takes three roundings, above and below the fraction bar.
+    relative = width * U + 2 * 16 * 3 * U + 3 * APPROXIMATE
+    y = Output(F32, weights / weights.sum(1, keepdims=True), relative=relative)
+    return Case("t80_softmax", Triton(softmax, 80, (len(x),)), {"x": x, "y": y, "width": width})
+
+
+@triton.jit
 def cross_entropy(logits: tl.tensor, labels: tl.tensor, losses: tl.tensor, best: tl.tensor, width: tl.tensor) -> None:
     row, columns = tl.program_id(0), tl.arange(0, 256)
     values = tl.load(logits + row * width + columns, columns < width, -float("inf")).to(tl.float32)
@@ -77,6 +95,23 @@ def argsort_case(random: Random) -> Case:
     x = random.below(40, 3, 64) - 20
     order = Output(I32, np.argsort(x, stable=True)[:, ::-1])
     return Case("t90_argsort", Triton(rank_rows, 90, (3,), options={"num_warps": 2}), {"x": x, "order": order})
+
+
+@triton.jit
+def top_k(scores: tl.tensor, chosen: tl.tensor) -> None:
+    """The indices of the 8 greatest of 256 scores, greatest first."""
+    row, experts = tl.program_id(0), tl.arange(0, 256)
+    left = tl.load(scores + row * 256 + experts)
+    for place in range(8):
+        best = tl.argmax(left, 0)
+        tl.store(chosen + row * 8 + place, best)
+        left = tl.where(experts == best, -float("inf"), left)
+
+
+def top_k_case(random: Random) -> Case:
+    scores = random.values(F32, 32, 256)
+    chosen = Output(I32, np.argsort(-scores, stable=True)[:, :8])
+    return Case("t80_top_k", Triton(top_k, 80, (len(scores),)), {"scores": scores, "chosen": chosen})
 
 
 @triton.jit
@@ -174,7 +209,8 @@ def rotate_case(random: Random) -> Case:
 
 
 def cases() -> Iterator[Case]:
-    norms, orders = (layer_norm_case, cross_entropy_case), (sort_case, argsort_case, compact_case, recurrence_case)
+    norms = (layer_norm_case, softmax_case, cross_entropy_case)
+    orders = (sort_case, argsort_case, top_k_case, compact_case, recurrence_case)
     for build in (*norms, *orders, quantize_case, rotate_case):
         yield build(Random(build.__name__))
     yield from convert_cases()
