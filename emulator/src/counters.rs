@@ -20,6 +20,14 @@ pub struct Counters {
     pub global_sectors_read: u64,
     /// The 32-byte sectors that each warp's write touched, summed.
     pub global_sectors_written: u64,
+    /// Different bytes that the launch read: the least that has to come from memory.
+    pub distinct_bytes_read: u64,
+    /// Different bytes that the launch wrote.
+    pub distinct_bytes_written: u64,
+    /// Different 32-byte sectors that the launch read.
+    pub distinct_sectors_read: u64,
+    /// Different 32-byte sectors that the launch wrote.
+    pub distinct_sectors_written: u64,
     /// Extra passes through shared memory because lanes wanted different words of one bank.
     pub shared_bank_conflicts: u64,
     /// Floating-point operations on tensor cores: two for each multiply-add.
@@ -36,6 +44,10 @@ impl AddAssign<&Self> for Counters {
         self.global_bytes_written += other.global_bytes_written;
         self.global_sectors_read += other.global_sectors_read;
         self.global_sectors_written += other.global_sectors_written;
+        self.distinct_bytes_read += other.distinct_bytes_read;
+        self.distinct_bytes_written += other.distinct_bytes_written;
+        self.distinct_sectors_read += other.distinct_sectors_read;
+        self.distinct_sectors_written += other.distinct_sectors_written;
         self.shared_bank_conflicts += other.shared_bank_conflicts;
         self.tensor_core_flops += other.tensor_core_flops;
     }

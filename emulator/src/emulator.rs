@@ -16,13 +16,16 @@ pub struct Options {
     pub card: Option<Card>,
     /// Picks the order in which warps take turns.
     pub seed: u64,
-    /// The most warp instructions that one block may run.
+    /// The most warp instructions that one block, or one cluster, may run.
     pub step_limit: u64,
+    /// Makes each approximate instruction err within its documented bound, by an amount that depends only
+    /// on its input and the seed. Otherwise it gives the rounded exact value.
+    pub perturb_approximations: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { card: None, seed: 0, step_limit: 100_000_000 }
+        Self { card: None, seed: 0, step_limit: 100_000_000, perturb_approximations: false }
     }
 }
 
@@ -87,13 +90,15 @@ impl Emulator {
             let addresses = self.load_variables(&module.source.variables).map_err(invalid)?;
             self.variables.insert(module.id, addresses);
         }
+        let cluster = launch.cluster_size(function, card).map_err(invalid)?;
         let grid = Grid {
             kernel,
             card,
-            seed: self.options.seed,
-            step_limit: self.options.step_limit,
+            options: self.options,
             size: launch.grid,
             block_size: launch.block,
+            cluster_size: cluster.unwrap_or([1; 3]),
+            has_clusters: cluster.is_some(),
             parameters: launch.parameters(function, kernel).map_err(invalid)?,
             shared: launch.shared_layout(kernel, card).map_err(invalid)?,
             dynamic_shared_bytes: launch.shared_bytes,

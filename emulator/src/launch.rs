@@ -6,6 +6,8 @@ use crate::syntax::{Function, Kind, Variable};
 
 const MAX_THREADS: u64 = 1024;
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
+/// The most blocks that every Hopper card gives a cluster.
+const MAX_CLUSTER_BLOCKS: u64 = 8;
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 
 /// One kernel argument. A pointer is a `U64`.
@@ -31,6 +33,8 @@ pub struct Launch<'a> {
     pub grid: [u32; 3],
     /// Threads of a block along x, y and z.
     pub block: [u32; 3],
+    /// Blocks of a cluster along x, y and z. `None` follows the entry, or else means no clusters.
+    pub cluster: Option<[u32; 3]>,
     /// Dynamic shared memory.
     pub shared_bytes: u32,
     /// The arguments, in the order of the entry's parameters.
@@ -74,8 +78,26 @@ impl Launch<'_> {
                 Err(format!("the block must be {required:?}, not {block:?}"))
             }
             _ if volume(block) > most => Err(format!("the block {block:?} has more than {most} threads")),
-            _ if function.uses_clusters => Err("the emulator lacks clusters".into()),
             _ => Ok(()),
+        }
+    }
+
+    /// The size of a cluster, if the launch has clusters.
+    pub(crate) fn cluster_size(&self, function: &Function, card: Card) -> Result<Option<[u32; 3]>, String> {
+        let Some(cluster) = self.cluster.or(function.required_cluster) else {
+            return if function.needs_cluster { Err("it needs a cluster size".into()) } else { Ok(None) };
+        };
+        let most = function.max_cluster_blocks.map_or(MAX_CLUSTER_BLOCKS, u64::from).min(MAX_CLUSTER_BLOCKS);
+        if let Some(required) = function.required_cluster.filter(|&required| required != cluster) {
+            Err(format!("the cluster must be {required:?}, not {cluster:?}"))
+        } else if !(1..=most).contains(&volume(cluster)) {
+            Err(format!("the cluster {cluster:?} must have 1 to {most} blocks"))
+        } else if self.grid.iter().zip(cluster).any(|(blocks, size)| !blocks.is_multiple_of(size)) {
+            Err(format!("the grid {:?} is no multiple of the cluster {cluster:?}", self.grid))
+        } else if card < Card::H100 && volume(cluster) > 1 {
+            Err(format!("an {card} has no clusters"))
+        } else {
+            Ok(Some(cluster))
         }
     }
 

@@ -7,7 +7,7 @@ use dsconform_tensor::{DType, FileError, Tensor, TensorFile, read_text};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{Argument, Counters, Emulator, Fault, Launch, LaunchError, Module, Options};
+use crate::{Argument, Counters, Emulator, Fault, Launch, LaunchError, Module, Options, TensorMap};
 
 const FORMAT: &str = "dsconform-launch-1";
 const MAX_JSON_BYTES: u64 = 1 << 20;
@@ -23,6 +23,7 @@ struct Stored {
     entry: String,
     grid: Vec<u32>,
     block: Vec<u32>,
+    cluster: Option<Vec<u32>>,
     #[serde(default, alias = "sharedBytes", alias = "shared-bytes")]
     shared_bytes: u32,
     #[serde(default)]
@@ -32,10 +33,23 @@ struct Stored {
 #[derive(Debug)]
 enum Source {
     Input(String),
-    Output { name: String, dtype: DType, shape: Vec<usize> },
+    Output {
+        name: String,
+        dtype: DType,
+        shape: Vec<usize>,
+    },
     Scratch(usize),
     Scalar(Argument),
+    /// Of an input or an output.
+    TensorMap {
+        tensor: Box<Source>,
+        box_shape: Vec<usize>,
+        swizzle: u32,
+    },
 }
+
+/// Each tensor's address and first content. An input that is named twice is one buffer.
+type Tensors<'a> = BTreeMap<&'a str, (u64, Tensor)>;
 
 /// A launch file with its PTX.
 #[derive(Debug)]
@@ -46,6 +60,7 @@ pub struct LaunchFile {
     entry: String,
     grid: [u32; 3],
     block: [u32; 3],
+    cluster: Option<[u32; 3]>,
     shared_bytes: u32,
     args: Vec<Source>,
 }
@@ -85,6 +100,16 @@ impl Source {
         let keys: Vec<&str> = object.keys().map(String::as_str).collect();
         Ok(match keys[..] {
             ["tensor"] => Self::Input(field(object, "tensor")?),
+            ["tensor_map"] => {
+                let mut map: Map<String, Value> = field(object, "tensor_map")?;
+                let box_shape = field(&map, "box")?;
+                let swizzle = if map.contains_key("swizzle") { field(&map, "swizzle")? } else { 0 };
+                map.retain(|key, _| key != "box" && key != "swizzle");
+                if !map.contains_key("tensor") && !map.contains_key("output") {
+                    return Err("`tensor_map` needs `tensor` or `output`".into());
+                }
+                Self::TensorMap { tensor: Box::new(Self::parse(&map)?), box_shape, swizzle }
+            }
             ["scratch"] => Self::Scratch(field(object, "scratch")?),
             ["i32"] => Self::Scalar(Argument::I32(field(object, "i32")?)),
             ["u32"] => Self::Scalar(Argument::U32(field(object, "u32")?)),
@@ -100,17 +125,66 @@ impl Source {
             _ => {
                 return Err(format!(
                     "has the keys {keys:?}; expected `output` with `dtype` and `shape`, or just one of \
-                     `tensor`, `scratch`, `i32`, `u32`, `i64`, `u64`, `f32` and `f64`"
+                     `tensor`, `tensor_map`, `scratch`, `i32`, `u32`, `i64`, `u64`, `f32` and `f64`"
                 ));
             }
         })
     }
 
-    fn fresh_bytes(&self) -> usize {
+    /// Puts what the argument `index` needs on the device.
+    fn pass<'a>(
+        &'a self,
+        index: usize,
+        inputs: &TensorFile,
+        emulator: &mut Emulator,
+        tensors: &mut Tensors<'a>,
+    ) -> Result<Argument, String> {
+        let (address, tensor) = match self.target() {
+            Self::Scratch(bytes) => {
+                return Ok(Argument::U64(emulator.allocate(&format!("args[{index}]"), *bytes)));
+            }
+            Self::Input(name) if tensors.contains_key(name.as_str()) => &tensors[name.as_str()],
+            Self::Input(name) => {
+                let tensor = inputs.tensors.get(name).ok_or_else(|| {
+                    format!(
+                        "the inputs have no tensor `{name}`, only {:?}",
+                        Vec::from_iter(inputs.tensors.keys())
+                    )
+                })?;
+                let bytes = tensor.to_bytes();
+                let address = emulator.allocate(name, bytes.len());
+                emulator.write(address, &bytes).map_err(|error| error.to_string())?;
+                tensors.entry(name).or_insert((address, tensor.clone()))
+            }
+            Self::Output { name, dtype, shape } => {
+                let address = emulator.allocate(name, self.fresh_bytes());
+                tensors.entry(name).or_insert((address, Tensor::poisoned(*dtype, shape)))
+            }
+            Self::Scalar(scalar) => return Ok(scalar.clone()),
+            Self::TensorMap { .. } => unreachable!("tensor maps do not nest"),
+        };
+        let Self::TensorMap { box_shape, swizzle, .. } = self else { return Ok(Argument::U64(*address)) };
+        let (dtype, shape) = (tensor.dtype(), tensor.shape());
+        let stride =
+            |axis| shape[axis..].iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
+        let strides = &Vec::from_iter((1..shape.len()).map(stride));
+        let map = TensorMap { address: *address, dtype, shape, strides, box_shape, swizzle: *swizzle };
+        Ok(Argument::Bytes(map.encode()?.into()))
+    }
+
+    /// What the argument points to, directly or through a tensor map.
+    fn target(&self) -> &Self {
         match self {
+            Self::TensorMap { tensor, .. } => tensor,
+            _ => self,
+        }
+    }
+
+    fn fresh_bytes(&self) -> usize {
+        match self.target() {
             Self::Output { dtype, shape, .. } => Tensor::byte_size(*dtype, shape).unwrap_or(usize::MAX),
             Self::Scratch(bytes) => *bytes,
-            Self::Input(_) | Self::Scalar(_) => 0,
+            _ => 0,
         }
     }
 }
@@ -122,7 +196,7 @@ fn parse_arguments(objects: &[Map<String, Value>]) -> Result<Vec<Source>, String
         return Err(format!("outputs and scratch exceed the limit of {} GiB", MAX_FRESH_BYTES >> 30));
     }
     let mut is_output = BTreeMap::new();
-    for source in &args {
+    for source in args.iter().map(Source::target) {
         let (Source::Input(name) | Source::Output { name, .. }) = source else { continue };
         let output = matches!(source, Source::Output { .. });
         if is_output.insert(name, output).is_some_and(|earlier| earlier || output) {
@@ -143,49 +217,29 @@ impl LaunchFile {
         }
         let grid = dimensions("grid", &stored.grid).map_err(failed)?;
         let block = dimensions("block", &stored.block).map_err(failed)?;
+        let cluster =
+            stored.cluster.map(|sizes| dimensions("cluster", &sizes)).transpose().map_err(failed)?;
         let args = parse_arguments(&stored.args).map_err(failed)?;
         let ptx_path = path.parent().unwrap_or(path).join(stored.ptx.replace('\\', "/"));
         let module = Module::parse(&read_text(&ptx_path, MAX_PTX_BYTES)?)
             .map_err(|error| FileError::new(ptx_path.display(), error))?;
         let (entry, shared_bytes) = (stored.entry, stored.shared_bytes);
-        Ok(Self { path: path.to_owned(), ptx_path, module, entry, grid, block, shared_bytes, args })
+        Ok(Self { path: path.to_owned(), ptx_path, module, entry, grid, block, cluster, shared_bytes, args })
     }
 
     /// Runs the kernel on `inputs`. A fault is an outcome; an error means that the input is unusable.
     pub fn run(&self, inputs: &TensorFile, options: Options) -> Result<Outcome, FileError> {
         let failed = |cause: &dyn ToString| FileError::new(self.path.display(), cause.to_string());
         let mut emulator = Emulator::new(options);
-        // Each tensor's address and first content. An input that is named twice is one buffer.
-        let mut tensors: BTreeMap<&str, (u64, Tensor)> = BTreeMap::new();
+        let mut tensors = Tensors::new();
         let mut args = Vec::new();
         for (index, source) in self.args.iter().enumerate() {
-            args.push(match source {
-                Source::Scalar(scalar) => scalar.clone(),
-                Source::Scratch(bytes) => Argument::U64(emulator.allocate(&format!("args[{index}]"), *bytes)),
-                Source::Input(name) if tensors.contains_key(name.as_str()) => {
-                    Argument::U64(tensors[name.as_str()].0)
-                }
-                Source::Input(name) => {
-                    let tensor = inputs.tensors.get(name).ok_or_else(|| {
-                        let known: Vec<_> = inputs.tensors.keys().collect();
-                        failed(&format!("args[{index}]: the inputs have no tensor `{name}`, only {known:?}"))
-                    })?;
-                    let bytes = tensor.to_bytes();
-                    let address = emulator.allocate(name, bytes.len());
-                    emulator.write(address, &bytes).map_err(|error| failed(&error))?;
-                    tensors.insert(name, (address, tensor.clone()));
-                    Argument::U64(address)
-                }
-                Source::Output { name, dtype, shape } => {
-                    let address = emulator.allocate(name, source.fresh_bytes());
-                    tensors.insert(name, (address, Tensor::poisoned(*dtype, shape)));
-                    Argument::U64(address)
-                }
-            });
+            let argument = source.pass(index, inputs, &mut emulator, &mut tensors);
+            args.push(argument.map_err(|cause| failed(&format!("args[{index}]: {cause}")))?);
         }
 
-        let Self { grid, block, shared_bytes, .. } = *self;
-        let launch = Launch { entry: &self.entry, grid, block, shared_bytes, args: &args };
+        let Self { grid, block, cluster, shared_bytes, .. } = *self;
+        let launch = Launch { entry: &self.entry, grid, block, cluster, shared_bytes, args: &args };
         let (counters, fault) = match emulator.launch(&self.module, &launch) {
             Ok(counters) => (counters, None),
             Err(LaunchError::Fault(fault)) => (Counters::default(), Some(fault)),
@@ -201,7 +255,7 @@ impl LaunchFile {
             emulator.read(address, after.storage_mut()).map_err(|error| failed(&error))?;
             let is_output =
                 |source: &Source| matches!(source, Source::Output { name: output, .. } if output == name);
-            if self.args.iter().any(is_output) || after.storage() != before.to_bytes() {
+            if self.args.iter().map(Source::target).any(is_output) || after.storage() != before.to_bytes() {
                 outputs.tensors.insert(name.to_owned(), after);
             }
         }

@@ -20,6 +20,7 @@ mod numeric;
 mod registers;
 mod simd;
 mod syntax;
+mod tensor_map;
 
 pub use card::Card;
 pub use counters::Counters;
@@ -28,3 +29,4 @@ pub use error::{AddressError, Fault, FaultKind, LaunchError, ParseError};
 pub use launch::{Argument, Launch};
 pub use launch_file::{LaunchFile, Outcome};
 pub use module::Module;
+pub use tensor_map::TensorMap;

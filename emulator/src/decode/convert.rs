@@ -4,9 +4,10 @@ use half::{bf16, f16};
 
 use super::Decoded;
 use super::float::Mode;
-use super::reader::{Reader, unsupported};
+use super::reader::{Reader, general, unsupported};
 use super::scope::Symbol;
-use crate::kernel::Op;
+use crate::kernel::{Op, Preset};
+use crate::memory::{in_block, rank_of};
 use crate::numeric::{Format, Rounding};
 use crate::syntax::{Operand, Space, Type};
 
@@ -16,6 +17,7 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
         "cvt" if reader.has("pack") => pack(reader),
         "cvt" => convert(reader),
         "cvta" | "isspacep" => address(reader),
+        "mapa" | "getctarank" => cluster_address(reader),
         _ => return Ok(None),
     }
     .map(Some)
@@ -31,6 +33,23 @@ fn address(reader: &mut Reader) -> Decoded {
     reader.require("u64")?;
     let shift = if reader.has("to") { space.window().wrapping_neg() } else { space.window() };
     reader.map1([Type::U64; 2], move |address: u64| address.wrapping_add(shift))
+}
+
+fn cluster_address(reader: &mut Reader) -> Decoded {
+    reader.require_target("sm_90")?;
+    reader.has("shared::cluster");
+    let element = reader.element()?;
+    if reader.opcode == "mapa" {
+        // The high half keeps a generic address in its window.
+        return reader.general(&[element, element, Type::U32], |&[address, rank, ..]| {
+            address >> 32 << 32 | i128::from(in_block(address as u64, rank.min(254) as usize))
+        });
+    }
+    let (output, address) = (reader.output(Type::U32)?, reader.input(element)?);
+    let inputs = vec![address, reader.scopes.preset(Preset::Rank, Type::U32)];
+    Ok(general(vec![output], inputs, |&[address, own, ..]| {
+        [rank_of(address as u64).map_or(own, |rank| rank as i128), 0, 0, 0]
+    }))
 }
 
 /// `cvt.pack`: two saturated integers, below what fits of a third operand.

@@ -1,9 +1,11 @@
 //! Floating-point arithmetic, scalar and packed.
 
 use super::Decoded;
-use super::reader::{Reader, unsupported};
-use crate::kernel::Op;
+use super::reader::{Reader, general, unsupported};
+use crate::kernel::{Op, Preset};
+use crate::numeric::approximation::{self, exp2, perturb};
 use crate::numeric::{Format, Inexact, Rounding};
+use crate::registers::vectorized;
 use crate::syntax::Type;
 
 const F32: Type = Type::F32;
@@ -129,37 +131,78 @@ fn arithmetic(reader: &mut Reader, float: Float) -> Decoded {
     }
 }
 
-/// An `.approx` instruction gives the correctly rounded value, which is within its documented error.
 fn function(reader: &mut Reader, float: Float) -> Decoded {
     let accuracy = reader.one_of(&["approx", "full"]);
-    let exact: fn(f64) -> Inexact = match (reader.opcode, float.native()) {
-        ("div", Some(flush)) if accuracy == Some("approx") => {
-            // This multiplies by a reciprocal, which underflows for a divisor above 2^126.
-            let quotient =
-                |a: f32, b: f32| if b.abs() > 1.0 / f32::MIN_POSITIVE { a * 0f32.copysign(b) } else { a / b };
-            return reader.map2([F32; 3], move |a, b| flush(quotient(flush(a), flush(b))));
-        }
-        ("div", Some(flush)) => return reader.map2([F32; 3], move |a, b| flush(flush(a) / flush(b))),
-        ("rcp", Some(flush)) => return reader.map1([F32; 2], move |a| flush(1.0 / flush(a))),
-        ("div", None) => return float.general(reader, 2, |[a, b, _]| Inexact::quotient(a, b)),
-        ("rcp", None) => |a| Inexact::quotient(1.0, a),
-        ("sqrt", _) => Inexact::square_root,
-        ("rsqrt", _) => |a| a.sqrt().recip().into(),
-        ("ex2", _) => |a| a.exp2().into(),
-        ("lg2", _) => |a| a.log2().into(),
-        ("sin", _) => |a| a.sin().into(),
-        ("cos", _) => |a| a.cos().into(),
-        _ => |a| a.tanh().into(),
-    };
-    match float.native() {
-        Some(flush) => reader.map1([F32; 2], move |a| flush(exact(flush(a).into()).nearest as f32)),
-        None => float.general(reader, 1, move |[a, ..]| exact(a)),
+    match (reader.opcode, accuracy, float.native()) {
+        ("div", None, Some(flush)) => reader.map2([F32; 3], move |a, b| flush(flush(a) / flush(b))),
+        ("rcp", None, Some(flush)) => reader.map1([F32; 2], move |a| flush(1.0 / flush(a))),
+        ("sqrt", None, Some(flush)) => reader.map1([F32; 2], move |a| flush(a).sqrt()),
+        ("div", None, _) => float.general(reader, 2, |[a, b, _]| Inexact::quotient(a, b)),
+        ("rcp", None, _) => float.general(reader, 1, |[a, ..]| Inexact::quotient(1.0, a)),
+        ("sqrt", None, _) => float.general(reader, 1, |[a, ..]| Inexact::square_root(a)),
+        (_, None, _) => Err("`.approx` is missing".into()),
+        // This multiplies by a reciprocal, which underflows for a divisor above 2^126.
+        ("div", Some("approx"), _) => approximate(reader, float, |a, b| {
+            if b.abs() > f64::from(1.0 / f32::MIN_POSITIVE) { a * 0f64.copysign(b) } else { a / b }
+        }),
+        ("div", ..) => approximate(reader, float, |a, b| a / b),
+        ("rcp", ..) => approximate(reader, float, |a, _| a.recip()),
+        ("sqrt", ..) => approximate(reader, float, |a, _| a.sqrt()),
+        ("rsqrt", ..) => approximate(reader, float, |a, _| a.sqrt().recip()),
+        ("ex2", ..) => approximate(
+            reader,
+            float,
+            #[inline(always)]
+            |a, _| exp2(a),
+        ),
+        ("lg2", ..) => approximate(reader, float, |a, _| a.log2()),
+        ("sin", ..) => approximate(reader, float, |a, _| a.sin()),
+        ("cos", ..) => approximate(reader, float, |a, _| a.cos()),
+        _ => approximate(reader, float, |a, _| a.tanh()),
     }
+}
+
+/// An instruction that gives `exact`, rounded; or, if the launch has noise, something within its bound of that.
+fn approximate(
+    reader: &mut Reader,
+    float: Float,
+    exact: impl Fn(f64, f64) -> f64 + Copy + Send + Sync + 'static,
+) -> Decoded {
+    let Float { element, format, mode } = float;
+    let (bound, count) =
+        (approximation::bound(reader.opcode, format), if reader.opcode == "div" { 2 } else { 1 });
+    let noise = reader.scopes.preset(Preset::Noise, Type::U32);
+    let noisy = move |a, b, seed| perturb(exact(a, b), [a, b], bound, format, seed);
+    let Some(flush) = float.native() else {
+        let (output, inputs) = (reader.output(element)?, reader.inputs(&vec![element; count])?);
+        return Ok(general(
+            vec![output],
+            vec![inputs[0], inputs[count - 1], noise],
+            move |&[a, b, seed, _]| {
+                let function = |[a, b, _]: [f64; 3]| {
+                    if seed == 0 { exact(a, b) } else { noisy(a, b, seed as u32) }.into()
+                };
+                [mode.apply(element, format, [a as u64, b as u64, 0], function).into(), 0, 0, 0]
+            },
+        ));
+    };
+    let (output, inputs) = reader.slots(&[F32; 3][..=count])?;
+    let (inputs, wide) = ([inputs[0], inputs[count - 1], noise.slot], move |value| f64::from(flush(value)));
+    let quiet = vectorized(
+        output,
+        inputs,
+        #[inline(always)]
+        move |a, b, _: u32| flush(exact(wide(a), wide(b)) as f32),
+    );
+    let noisy = vectorized(output, inputs, move |a, b, seed| flush(noisy(wide(a), wide(b), seed) as f32));
+    Ok(Op::Compute(Box::new(move |registers, lanes| {
+        if registers.get(noise.slot)[0] == 0 { quiet(registers, lanes) } else { noisy(registers, lanes) }
+    })))
 }
 
 /// The larger or the smaller, with -0 below +0. A lone NaN loses, unless it propagates.
 #[inline(always)]
-fn pick(a: f64, b: f64, larger: bool, propagates_nan: bool) -> f64 {
+pub(super) fn pick(a: f64, b: f64, larger: bool, propagates_nan: bool) -> f64 {
     let a_wins = if a == b { a.is_sign_positive() == larger } else { (a > b) == larger };
     let a_wins = if a.is_nan() | b.is_nan() { a.is_nan() == propagates_nan } else { a_wins };
     if a_wins { a } else { b }

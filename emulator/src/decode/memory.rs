@@ -1,30 +1,36 @@
 //! Loads, stores, atomics, fences and asynchronous copies.
 
 use super::Decoded;
-use super::float::Mode;
+use super::float::{Mode, pick};
 use super::reader::{Reader, unsupported};
 use super::warp::REDUCTIONS;
-use crate::kernel::{Address, Atomic, CopyAsync, Op, Preset, Semantics, Transfer, Update};
+use crate::kernel::{
+    Address, Atomic, CopyAsync, Op, Preset, Proxy, Reach, Reduction, Semantics, Transfer, Update,
+};
 use crate::numeric::{Inexact, Rounding};
 use crate::registers::Place;
 use crate::syntax::{Space, Type};
 
-const SCOPES: [&str; 4] = ["cta", "cluster", "gpu", "sys"];
+const SCOPES: [(&str, Reach); 5] = [
+    ("cta", Reach::Cluster),
+    ("cluster", Reach::Cluster),
+    ("gpu", Reach::Grid),
+    ("gl", Reach::Grid),
+    ("sys", Reach::Grid),
+];
+pub(super) const OPERATIONS: [&str; 10] =
+    ["add", "min", "max", "and", "or", "xor", "cas", "exch", "inc", "dec"];
 
 pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
     Ok(Some(match reader.opcode {
         "ld" | "ldu" | "st" => transfer(reader)?,
         "atom" | "red" => atomic(reader)?,
         "cp" => copy(reader)?,
-        "fence" | "membar" => {
-            reader.one_of(&["sc", "acq_rel"]);
-            reader.one_of(&SCOPES).or_else(|| reader.one_of(&["gl"]));
-            Op::Fence
-        }
+        "fence" | "membar" => fence(reader)?,
         "prefetch" | "prefetchu" => {
             let space = take_space(reader);
             take_cache_hints(reader);
-            reader.one_of(&["L1", "L2"]);
+            reader.one_of(&["L1", "L2", "tensormap"]);
             reader.address(space)?;
             Op::Nothing
         }
@@ -38,6 +44,35 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
     }))
 }
 
+fn fence(reader: &mut Reader) -> Decoded {
+    let order = reader.one_of(&["sc", "acq_rel", "acquire", "release"]);
+    let reach = reader.choose(&SCOPES).unwrap_or_default();
+    reader.one_of(&["mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"]);
+    if !reader.has("proxy") {
+        return Ok(if order == Some("acquire") { Op::Nothing } else { Op::Fence(reach) });
+    }
+    reader.kind = "fence.proxy".into();
+    if reader.has("alias") {
+        return Ok(Op::Nothing);
+    }
+    reader.require_target("sm_90")?;
+    if reader.has("tensormap::generic") {
+        if order != Some("acquire") {
+            return Ok(Op::Fence(reach));
+        }
+        reader.address(Space::Generic)?;
+        reader.integer()?;
+        return Ok(Op::ProxyFence(&[Proxy::TensorMap]));
+    }
+    reader.one_of(&["async", "async::generic"]).map_or_else(unsupported, Ok)?;
+    Ok(Op::ProxyFence(match reader.take(Space::parse) {
+        Some(Space::Shared) => &[Proxy::AsyncShared],
+        Some(Space::Global) => &[Proxy::AsyncGlobal],
+        Some(_) => return unsupported(),
+        None => &[Proxy::AsyncShared, Proxy::AsyncGlobal],
+    }))
+}
+
 /// Takes the state space, which becomes part of the instruction's kind.
 fn take_space(reader: &mut Reader) -> Space {
     let space = reader.take(Space::parse).unwrap_or(Space::Generic);
@@ -46,7 +81,7 @@ fn take_space(reader: &mut Reader) -> Space {
 }
 
 /// Takes the modifiers that only steer caches. Says whether a cache policy is the last operand.
-fn take_cache_hints(reader: &mut Reader) -> bool {
+pub(super) fn take_cache_hints(reader: &mut Reader) -> bool {
     let has_policy = reader.has("L2::cache_hint");
     let is_hint = |word: &str| {
         ["ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc"].contains(&word)
@@ -57,12 +92,23 @@ fn take_cache_hints(reader: &mut Reader) -> bool {
     has_policy
 }
 
-fn take_semantics(reader: &mut Reader) -> Semantics {
-    reader.one_of(&SCOPES);
+/// Says whether `st` or `red` is the form that signals an mbarrier.
+fn take_async(reader: &mut Reader) -> Decoded<bool> {
+    let is_async = matches!(reader.opcode, "st" | "red") && reader.has("async");
+    if is_async {
+        reader.require_target("sm_90")?;
+        reader.require("mbarrier::complete_tx::bytes")?;
+    }
+    Ok(is_async)
+}
+
+pub(super) fn take_semantics(reader: &mut Reader) -> Semantics {
+    let reach = reader.choose(&SCOPES).unwrap_or_default();
     let order = reader.one_of(&["weak", "volatile", "relaxed", "acquire", "release", "acq_rel"]);
     Semantics {
         strong: order.is_some_and(|order| order != "weak"),
         release: matches!(order, Some("release" | "acq_rel")),
+        reach,
     }
 }
 
@@ -93,64 +139,69 @@ fn transfer(reader: &mut Reader) -> Decoded {
         reader.input(Type::U64)?;
     }
     note_communication(reader, address, semantics);
-    let transfer = Transfer { address, semantics, values };
+    let mbarrier = take_async(reader)?.then(|| reader.address(space)).transpose()?;
+    let transfer = Transfer { address, semantics, values, mbarrier };
     Ok(if is_store { Op::Store(transfer) } else { Op::Load(transfer) })
 }
 
-/// The update that an atomic makes, and how many operands it has.
-fn update(reader: &mut Reader, element: Type) -> Decoded<(Update, usize)> {
-    let integer = |function: fn(i128, i128, i128) -> i128| -> Update {
-        Box::new(move |old, [b, c], _| function(element.wrap(old), element.wrap(b), element.wrap(c)) as u64)
-    };
+/// The update that an atomic or a bulk reduction makes, if `element` has that operation.
+pub(super) fn update(operation: &str, element: Type) -> Option<Update> {
+    let reduction = REDUCTIONS.iter().find(|(name, _)| *name == operation).map(|&(_, reduction)| reduction);
     if let Some(format) = element.format() {
-        reader.require("add")?;
-        reader.has("noftz");
-        let add = |[a, b, _]: [f64; 3]| Inexact::fused(a, 1.0, b, Rounding::NearestEven);
-        let update = move |old, [operand, _]: [u64; 2], space| {
-            let mode = Mode { flushes: element == Type::F32 && space == Space::Global, ..Mode::PLAIN };
-            mode.apply(element, format, [old, operand, 0], add)
+        let function: fn([f64; 3]) -> Inexact = match reduction? {
+            Reduction::Add => |[a, b, _]| Inexact::fused(a, 1.0, b, Rounding::NearestEven),
+            Reduction::Min if format.bits() == 16 => |[a, b, _]| pick(a, b, false, false).into(),
+            Reduction::Max if format.bits() == 16 => |[a, b, _]| pick(a, b, true, false).into(),
+            _ => return None,
         };
-        return Ok((Box::new(update), 1));
+        return Some(Box::new(move |old, [operand, _], space| {
+            let mode = Mode { flushes: element == Type::F32 && space == Space::Global, ..Mode::PLAIN };
+            mode.apply(element, format, [old, operand, 0], function)
+        }));
     }
-    if let Some(reduction) = reader.choose(&REDUCTIONS) {
-        return Ok((
-            Box::new(move |old, [b, _], _| reduction.apply(element.wrap(old), element.wrap(b)) as u64),
-            1,
-        ));
+    if let Some(reduction) = reduction {
+        return Some(Box::new(move |old, [b, _], _| {
+            reduction.apply(element.wrap(old), element.wrap(b)) as u64
+        }));
     }
-    Ok(match reader.one_of(&["cas", "exch", "inc", "dec"]) {
-        Some("cas") => (integer(|old, expected, new| if old == expected { new } else { old }), 2),
-        Some("exch") => (integer(|_, new, _| new), 1),
-        Some("inc") => (integer(|old, limit, _| if old >= limit { 0 } else { old + 1 }), 1),
-        Some(_) => (integer(|old, limit, _| if old == 0 || old > limit { limit } else { old - 1 }), 1),
-        None => return unsupported(),
-    })
+    let function: fn(i128, i128, i128) -> i128 = match operation {
+        "cas" => |old, expected, new| if old == expected { new } else { old },
+        "exch" => |_, new, _| new,
+        "inc" => |old, limit, _| if old >= limit { 0 } else { old + 1 },
+        _ => |old, limit, _| if old == 0 || old > limit { limit } else { old - 1 },
+    };
+    Some(Box::new(move |old, [b, c], _| function(element.wrap(old), element.wrap(b), element.wrap(c)) as u64))
 }
 
 fn atomic(reader: &mut Reader) -> Decoded {
     let (space, has_policy) = (take_space(reader), take_cache_hints(reader));
     let semantics = Semantics { strong: true, ..take_semantics(reader) };
     let element = reader.element()?;
-    if element.bits < 16 || reader.one_of(&["v2", "v4", "v8"]).is_some() {
-        return unsupported();
+    let count = reader.choose(&[("v2", 2), ("v4", 4), ("v8", 8)]).unwrap_or(1);
+    if count > 1 {
+        reader.require_target("sm_90")?;
     }
-    let (update, count) = update(reader, element)?;
-    let result = if reader.opcode == "atom" { Some(reader.output(element)?) } else { None };
+    reader.has("noftz");
+    let operation = reader.one_of(&OPERATIONS);
+    let fits = element.bits >= 16 && element.bits * count as u32 <= 128;
+    let Some(update) = operation.filter(|_| fits).and_then(|operation| update(operation, element)) else {
+        return unsupported();
+    };
+    let results = if reader.opcode == "atom" { reader.output_vector(element, count)? } else { Vec::new() };
     let address = reader.address(space)?;
-    let first = reader.input(element)?;
-    let operands = [first, if count == 2 { reader.input(element)? } else { first }];
+    let first = reader.input_vector(element, count)?;
+    let second = if operation == Some("cas") { reader.input_vector(element, count)? } else { first.clone() };
+    let operands = first.into_iter().zip(second).map(Into::into).collect();
     if has_policy {
         reader.input(Type::U64)?;
     }
     note_communication(reader, address, semantics);
-    Ok(Op::Atomic(Box::new(Atomic { address, semantics, result, operands, update })))
+    let mbarrier = take_async(reader)?.then(|| reader.address(space)).transpose()?;
+    Ok(Op::Atomic(Box::new(Atomic { address, semantics, results, operands, update, mbarrier })))
 }
 
 fn copy(reader: &mut Reader) -> Decoded {
     reader.require("async")?;
-    if let Some(other) = reader.one_of(&["bulk", "mbarrier"]) {
-        return Err(format!("the emulator lacks `cp.async.{other}`"));
-    }
     reader.kind = "cp.async".into();
     if let Some(action) = reader.one_of(&["commit_group", "wait_group", "wait_all"]) {
         reader.kind = format!("cp.async.{action}");

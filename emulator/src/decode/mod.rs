@@ -3,19 +3,21 @@
 //! Each family of instructions has a module whose `decode` returns `None` for other families' opcodes.
 //! A decoder must consume every modifier and operand, so nothing that it does not know is ever ignored.
 
+mod asynchronous;
 mod bits;
 mod compare;
 mod convert;
 mod float;
 mod integer;
 mod joins;
+mod matrix;
 mod memory;
 mod reader;
 mod scope;
 mod warp;
 
 use crate::LaunchError;
-use crate::kernel::{Branch, Kernel, Op, Pc, Site, Step};
+use crate::kernel::{Branch, Kernel, Op, Operands, Pc, Site, Step};
 use crate::registers::Place;
 use crate::syntax::{Function, Instruction, Operand, Source, Statement, Type};
 use reader::Reader;
@@ -28,7 +30,9 @@ const MAX_CALL_DEPTH: usize = 32;
 type Decoded<T = Op> = Result<T, String>;
 type Family = fn(&mut Reader) -> Decoded<Option<Op>>;
 
-const FAMILIES: [Family; 7] = [
+const FAMILIES: [Family; 9] = [
+    asynchronous::decode,
+    matrix::decode,
     memory::decode,
     warp::decode,
     compare::decode,
@@ -85,6 +89,8 @@ impl<'a> Decoder<'a> {
             kernel.kinds.push(kind.to_owned());
             kernel.kinds.len() - 1
         });
+        let operands = std::mem::take(&mut self.scopes.operands);
+        kernel.operands.push(Operands { is_move: kernel.kinds[kind] == "mov", ..operands });
         kernel.steps.push(Step { guard, op, kind });
         kernel.sites.push(site);
     }

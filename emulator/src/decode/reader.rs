@@ -2,7 +2,7 @@
 
 use super::Decoded;
 use super::scope::{Scopes, Symbol};
-use crate::kernel::{Address, Op};
+use crate::kernel::{Address, Op, Preset};
 use crate::registers::{Place, Slot, Values, Word, lane_by_lane, vectorized};
 use crate::syntax::{Instruction, Operand, Space, Type};
 
@@ -12,6 +12,8 @@ pub(super) struct Reader<'r, 'a> {
     pub scopes: &'r mut Scopes<'a>,
     /// What the instruction is counted as.
     pub kind: String,
+    /// Whether a modifier is `.shared::cluster`.
+    names_cluster: bool,
     modifiers: Vec<&'a str>,
     operands: &'a [Operand],
 }
@@ -29,6 +31,7 @@ impl<'r, 'a> Reader<'r, 'a> {
             opcode,
             scopes,
             kind: opcode.to_owned(),
+            names_cluster: instruction.opcode.contains(".shared::cluster"),
             modifiers: words.collect(),
             operands: &instruction.operands,
         }
@@ -68,6 +71,14 @@ impl<'r, 'a> Reader<'r, 'a> {
             Ok(())
         } else {
             Err(format!("the emulator runs this instruction only with `.{word}`"))
+        }
+    }
+
+    /// Checks that the module's target has an instruction of `sm_90`, or one that only `sm_90a` has.
+    pub fn require_target(&self, least: &str) -> Decoded<()> {
+        match &self.scopes.source.target {
+            target if target.starts_with(least) => Ok(()),
+            target => Err(format!("it needs the target {least}, not {target}")),
         }
     }
 
@@ -167,38 +178,60 @@ impl<'a> Reader<'_, 'a> {
         }
     }
 
+    /// The next operand if there is one, or else a constant.
+    pub fn slot_or(&mut self, default: u64) -> Decoded<Slot> {
+        if self.operands.is_empty() { Ok(self.literal(default)) } else { self.slot(Type::U32) }
+    }
+
+    pub fn literal(&mut self, value: u64) -> Slot {
+        self.scopes.preset(Preset::Literal(value), Type::U32).slot
+    }
+
+    /// What stands in the next operand's brackets.
+    pub fn bracketed(&mut self) -> Decoded<&'a [Operand]> {
+        match self.operand()? {
+            Operand::Address(parts) => Ok(parts),
+            _ => Err("expected an address in brackets".into()),
+        }
+    }
+
     pub fn address(&mut self, space: Space) -> Decoded<Address> {
-        let Operand::Address(parts) = self.operand()? else {
-            return Err("expected an address in brackets".into());
-        };
-        let (base, offset) = match &parts[..] {
-            [Operand::Name(name, offset)] => (self.scopes.resolve(name)?, *offset),
-            [literal] => {
-                return Ok(Address { space, base: self.scopes.input(literal, Type::U64)?, offset: 0 });
-            }
-            _ => return unsupported(),
-        };
-        match base {
-            Symbol::Register(slot, element) if element.bits >= 32 => Ok(Address {
+        match self.bracketed()? {
+            [operand] => self.address_from(operand, space),
+            _ => unsupported(),
+        }
+    }
+
+    pub fn address_from(&mut self, operand: &'a Operand, space: Space) -> Decoded<Address> {
+        let cluster_wide = self.names_cluster || space == Space::Generic;
+        let Operand::Name(ref name, offset) = *operand else {
+            return Ok(Address {
                 space,
-                base: Place { slot, element, wide: element.bits == 64, negated: false },
-                offset,
-            }),
+                base: self.scopes.input(operand, Type::U64)?,
+                offset: 0,
+                cluster_wide,
+            });
+        };
+        let (space, base) = match self.scopes.resolve(name)? {
+            Symbol::Register(slot, element) if element.bits >= 32 => {
+                (space, Place { slot, element, wide: element.bits == 64, negated: false })
+            }
             Symbol::Variable(home, start)
                 if home == space
                     || space == Space::Generic
                     || (home, space) == (Space::Local, Space::Param) =>
             {
-                Ok(Address { space: home, base: self.scopes.preset(start, Type::U64), offset })
+                (home, self.scopes.preset(start, Type::U64))
             }
-            _ => Err("the address is not one of this state space".into()),
-        }
+            _ => return Err("the address is not one of this state space".into()),
+        };
+        Ok(Address { space, base, offset, cluster_wide })
     }
 }
 
 /// Computations. `types` are those of the result and then of the inputs, in the operands' order.
 impl Reader<'_, '_> {
-    fn slots(&mut self, types: &[Type]) -> Decoded<(Slot, [Slot; 3])> {
+    pub fn slots(&mut self, types: &[Type]) -> Decoded<(Slot, [Slot; 3])> {
         let output = self.output(types[0])?;
         if output.wide != (types[0].bits == 64) {
             return Err("the result's register is wider than its type".into());

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use super::Decoded;
-use crate::kernel::{Kernel, Preset, SharedVariable};
-use crate::memory::SHARED_PAGE;
+use crate::kernel::{Kernel, Operands, Preset, SharedVariable};
+
 use crate::registers::{Place, Slot};
 use crate::syntax::{Function, Operand, Source, Space, Type, Variable};
 
@@ -13,6 +13,8 @@ const MAX_LOCAL_BYTES: u32 = 512 * 1024;
 const MAX_STATIC_SHARED_BYTES: u32 = 48 * 1024;
 /// Cards reserve the first KiB of shared memory, and kernels count on dynamic memory being as well aligned.
 const SHARED_START: u32 = 1024;
+/// The least gap between shared variables, and their least alignment.
+const SHARED_GAP: u32 = 256;
 
 #[derive(Clone, Copy)]
 pub(super) enum Symbol<'a> {
@@ -36,7 +38,9 @@ struct Scope<'a> {
 
 pub(super) struct Scopes<'a> {
     pub kernel: Kernel,
-    source: &'a Source,
+    /// The registers of the instruction being decoded.
+    pub operands: Operands,
+    pub source: &'a Source,
     stack: Vec<Scope<'a>>,
     presets: HashMap<(Preset, bool), Slot>,
     /// Shared variables by identity, since each inlined copy of a function must see the same one.
@@ -53,6 +57,10 @@ fn special_register(name: &str) -> Option<Preset> {
             "%ntid" => Some(Preset::BlockSize(axis)),
             "%ctaid" => Some(Preset::Block(axis)),
             "%nctaid" => Some(Preset::GridSize(axis)),
+            "%clusterid" => Some(Preset::Cluster(axis)),
+            "%nclusterid" => Some(Preset::ClusterCount(axis)),
+            "%cluster_ctaid" => Some(Preset::BlockInCluster(axis)),
+            "%cluster_nctaid" => Some(Preset::ClusterSize(axis)),
             _ => None,
         };
     }
@@ -60,6 +68,9 @@ fn special_register(name: &str) -> Option<Preset> {
         "%laneid" => Preset::Lane,
         "%warpid" => Preset::Warp,
         "%nwarpid" => Preset::Literal(64),
+        "%cluster_ctarank" => Preset::Rank,
+        "%cluster_nctarank" => Preset::Ranks,
+        "%is_explicit_cluster" => Preset::HasClusters,
         "%smid" => Preset::Multiprocessor,
         "%nsmid" => Preset::Multiprocessors,
         "%dynamic_smem_size" => Preset::DynamicSharedBytes,
@@ -85,8 +96,17 @@ fn append(end: &mut u32, variable: &Variable, limit: u32, what: &str) -> Decoded
 /// Declarations.
 impl<'a> Scopes<'a> {
     pub fn new(source: &'a Source) -> Self {
-        let (kernel, stack, presets, shared) = Default::default();
-        Self { kernel, source, stack, presets, shared, dynamic_alignment: SHARED_START, carry: None }
+        let (kernel, operands, stack, presets, shared) = Default::default();
+        Self {
+            kernel,
+            operands,
+            source,
+            stack,
+            presets,
+            shared,
+            dynamic_alignment: SHARED_START,
+            carry: None,
+        }
     }
 
     pub fn finish(mut self) -> Kernel {
@@ -148,12 +168,9 @@ impl<'a> Scopes<'a> {
 
     /// Each shared variable starts a page, after a gap, so that an overrun faults.
     fn next_shared_address(&self, alignment: u32) -> u32 {
-        let end = self
-            .kernel
-            .static_shared
-            .last()
-            .map_or(SHARED_START, |last| last.start + last.size + SHARED_PAGE);
-        end.next_multiple_of(alignment.max(SHARED_PAGE))
+        let end =
+            self.kernel.static_shared.last().map_or(SHARED_START, |last| last.start + last.size + SHARED_GAP);
+        end.next_multiple_of(alignment.max(SHARED_GAP))
     }
 
     fn shared_variable(&mut self, variable: &Variable) -> Decoded<Symbol<'a>> {
@@ -274,7 +291,11 @@ impl<'a> Scopes<'a> {
                     }
                     Symbol::Variable(_, Preset::Global(index, _)) => Preset::Global(index, offset),
                     Symbol::Variable(..) => Preset::DynamicShared(offset),
-                    _ if offset == 0 => return self.register(name, element),
+                    _ if offset == 0 => {
+                        let register = self.register(name, element)?;
+                        self.operands.read.push(register.slot);
+                        return Ok(register);
+                    }
                     _ => return Err(format!("an offset cannot be added to `{name}` here")),
                 },
             },
@@ -287,7 +308,11 @@ impl<'a> Scopes<'a> {
     pub fn output(&mut self, operand: &'a Operand, element: Type) -> Decoded<Place> {
         match operand {
             Operand::Name(name, 0) if name == "_" => Ok(place(self.new_slot(element), element)),
-            Operand::Name(name, 0) => self.register(name, element),
+            Operand::Name(name, 0) => {
+                let register = self.register(name, element)?;
+                self.operands.written.push(register.slot);
+                Ok(register)
+            }
             Operand::List(items) if items.len() == 1 => self.output(&items[0], element),
             _ => Err("the result must go to a register".into()),
         }

@@ -1,11 +1,11 @@
-//! Instructions that several threads execute together: exchanges, barriers and matrix operations.
+//! Instructions that several threads execute together: exchanges and barriers.
 
 use super::Decoded;
 use super::reader::{Reader, unsupported};
-use crate::kernel::{Barrier, BarrierVote, Collective, Exchange, Matrix, Op, Reduction, Shuffle};
-use crate::numeric::Format;
-use crate::registers::{LANES, Place, Slot};
-use crate::syntax::{Space, Type};
+use crate::kernel::{Barrier, BarrierVote, Collective, Exchange, Op, Reduction, Shuffle, Wait};
+
+use crate::registers::LANES;
+use crate::syntax::Type;
 
 const U32: Type = Type::U32;
 const PRED: Type = Type::PRED;
@@ -22,21 +22,24 @@ pub(super) const REDUCTIONS: [(&str, Reduction); 6] = [
 pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
     let opcode = reader.opcode;
     Ok(Some(match opcode {
-        "shfl" | "vote" | "match" | "redux" => collective(reader)?,
+        "shfl" | "vote" | "match" | "redux" | "elect" => collective(reader)?,
         "bar" if reader.has("warp") => {
             reader.kind = "bar.warp".into();
             collective(reader)?
         }
+        "barrier" if reader.has("cluster") => cluster_barrier(reader)?,
         "bar" | "barrier" => barrier(reader)?,
-        "ldmatrix" | "movmatrix" | "mma" => {
-            reader.require("sync")?;
-            reader.require("aligned")?;
-            Op::Matrix(Box::new(if reader.opcode == "mma" {
-                multiply_add(reader)?
-            } else {
-                move_matrix(reader)?
-            }))
+        "setmaxnreg" => {
+            reader.require_target("sm_90a")?;
+            reader.one_of(&["inc", "dec"]).ok_or("`.inc` or `.dec` is missing")?;
+            ["sync", "aligned", "u32"].into_iter().try_for_each(|word| reader.require(word))?;
+            match reader.integer()? {
+                count @ 24..=256 if count.is_multiple_of(8) => Op::Nothing,
+                _ => return Err("the count must be a multiple of 8 from 24 to 256".into()),
+            }
         }
+        // Launches never overlap here, so there is nothing to wait for.
+        "griddepcontrol" if reader.one_of(&["wait", "launch_dependents"]).is_some() => Op::Nothing,
         "activemask" => {
             reader.require("b32")?;
             let output = reader.output(U32)?.slot;
@@ -53,9 +56,10 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
 
 fn collective(reader: &mut Reader) -> Decoded {
     reader.require("sync")?;
-    let element = if reader.opcode == "bar" { U32 } else { reader.element()? };
+    let element = if matches!(reader.opcode, "bar" | "elect") { U32 } else { reader.element()? };
     let (exchange, result, inputs): (_, _, &[Type]) = match reader.opcode {
         "bar" => (Some(Exchange::Sync), None, &[]),
+        "elect" => (reader.require_target("sm_90").map(|()| Some(Exchange::Elect))?, Some(U32), &[]),
         "shfl" if element.bits == 32 => {
             let modes = [
                 ("up", Shuffle::Up),
@@ -94,7 +98,7 @@ fn barrier(reader: &mut Reader) -> Decoded {
     reader.has("cta");
     reader.has("aligned");
     let action = reader.one_of(&["sync", "arrive", "red"]);
-    if action.is_none() || reader.has("cluster") {
+    if action.is_none() {
         return unsupported();
     }
     let mut result = None;
@@ -114,40 +118,14 @@ fn barrier(reader: &mut Reader) -> Decoded {
     Ok(Op::Barrier(Box::new(Barrier { id, threads, waits: action != Some("arrive"), vote })))
 }
 
-fn slots(places: Vec<Place>) -> Vec<Slot> {
-    places.iter().map(|place| place.slot).collect()
-}
-
-fn move_matrix(reader: &mut Reader) -> Decoded<Matrix> {
-    reader.require("m8n8")?;
-    reader.require("b16")?;
-    if reader.opcode == "movmatrix" {
-        reader.require("trans")?;
-        return Ok(Matrix::Transpose { result: reader.output(U32)?.slot, source: reader.slot(U32)? });
+fn cluster_barrier(reader: &mut Reader) -> Decoded {
+    reader.require_target("sm_90")?;
+    reader.kind = "barrier.cluster".into();
+    reader.has("aligned");
+    if reader.has("wait") {
+        reader.has("acquire");
+        return Ok(Op::Wait(Box::new(Wait::Cluster)));
     }
-    let count =
-        reader.choose(&[("x1", 1), ("x2", 2), ("x4", 4)]).ok_or("`.x1`, `.x2` or `.x4` is missing")?;
-    let space =
-        if reader.one_of(&["shared", "shared::cta"]).is_some() { Space::Shared } else { Space::Generic };
-    let fragments = slots(reader.output_vector(U32, count)?);
-    Ok(Matrix::Load { fragments, address: reader.address(space)?, transposed: reader.has("trans") })
-}
-
-fn multiply_add(reader: &mut Reader) -> Decoded<Matrix> {
-    let depth = reader.choose(&[("m16n8k4", 4), ("m16n8k8", 8), ("m16n8k16", 16)]);
-    let layouts = [reader.one_of(&["row", "col"]), reader.one_of(&["row", "col"])];
-    let [d, a, b, c] = [reader.element()?, reader.element()?, reader.element()?, reader.element()?];
-    let (input, accumulator, depth) = match (a.format(), d.format(), depth) {
-        _ if a != b || c != d || layouts != [Some("row"), Some("col")] => return unsupported(),
-        (Some(input @ Format::F16), Some(sum @ (Format::F16 | Format::F32)), Some(depth @ (8 | 16)))
-        | (Some(input @ Format::BF16), Some(sum @ Format::F32), Some(depth @ (8 | 16)))
-        | (Some(input @ Format::TF32), Some(sum @ Format::F32), Some(depth @ (4 | 8))) => (input, sum, depth),
-        _ => return unsupported(),
-    };
-    let registers = |elements: usize, format: Format| elements * format.bits() as usize / 32 / LANES;
-    let sums = registers(16 * 8, accumulator);
-    let d = slots(reader.output_vector(U32, sums)?);
-    let a = slots(reader.input_vector(U32, registers(16 * depth, input))?);
-    let b = slots(reader.input_vector(U32, registers(8 * depth, input))?);
-    Ok(Matrix::MultiplyAdd { input, accumulator, d, a, b, c: slots(reader.input_vector(U32, sums)?) })
+    reader.require("arrive")?;
+    Ok(Op::ClusterArrive { releases: reader.one_of(&["release", "relaxed"]) != Some("relaxed") })
 }

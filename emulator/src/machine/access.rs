@@ -4,8 +4,8 @@ use std::array::from_fn;
 
 use super::warp::Turn;
 use crate::FaultKind;
-use crate::kernel::{Address, Atomic, Semantics, Transfer};
-use crate::memory::{Access, Checked, Manner, bad_access, traffic, violation};
+use crate::kernel::{Address, Atomic, Reach, Semantics, Transfer};
+use crate::memory::{Access, Checked, Stamp, bad_access, in_block, rank_of, traffic, violation};
 use crate::registers::{LANES, Mask, members};
 use crate::syntax::Space;
 
@@ -31,18 +31,19 @@ pub(super) struct Targets {
 }
 
 impl Targets {
+    /// Only global memory reaches other clusters.
+    fn reach(&self, semantics: Semantics) -> Reach {
+        if self.lanes_in(Space::Global) == 0 { Reach::Cluster } else { semantics.reach }
+    }
+
     pub fn lanes_in(&self, space: Space) -> Mask {
         self.spaces.iter().find(|(other, _)| *other == space).map_or(0, |&(_, lanes)| lanes)
     }
 }
 
-fn manner(semantics: Semantics) -> Manner {
-    if semantics.strong { Manner::Strong } else { Manner::Plain }
-}
-
 /// Up to eight bytes as a number.
 #[inline(always)]
-fn little_endian(bytes: &[u8]) -> u64 {
+pub(super) fn little_endian(bytes: &[u8]) -> u64 {
     let mut padded = [0; 8];
     padded[..bytes.len()].copy_from_slice(bytes);
     u64::from_le_bytes(padded)
@@ -70,6 +71,17 @@ impl Turn<'_, '_> {
             add(space, lanes);
         }
 
+        for lane in members(spaces[1].1) {
+            match rank_of(addresses[lane]) {
+                None => addresses[lane] = in_block(addresses[lane], self.warp.rank),
+                Some(rank) if rank == self.warp.rank || address.cluster_wide => {}
+                Some(_) => {
+                    let place = self.describe(Space::Shared, addresses[lane]);
+                    return bad_access(FaultKind::OutOfBounds, lane, verb, size, &place);
+                }
+            }
+        }
+
         let is_misaligned = |address: u64| address & (size as u64 - 1) != 0;
         if is_misaligned(addresses.iter().fold(0, |bits, address| bits | address)) {
             for (space, lanes) in spaces {
@@ -87,24 +99,47 @@ impl Turn<'_, '_> {
         Ok(Targets { addresses, spaces })
     }
 
+    /// The same for an address that must be in shared memory.
+    pub fn shared_targets(&self, address: Address, lanes: Mask, size: usize, verb: &str) -> Checked<Targets> {
+        let targets = self.targets(address, lanes, size, verb)?;
+        match members(lanes & !targets.lanes_in(Space::Shared)).next() {
+            Some(lane) => violation(FaultKind::OutOfBounds, lane, "points outside shared memory".into()),
+            None => Ok(targets),
+        }
+    }
+
     #[cold]
     fn describe(&self, space: Space, address: u64) -> String {
-        let kernel = self.block.grid.kernel;
+        let kernel = self.cluster.grid.kernel;
         match space {
-            Space::Shared => self.block.shared.describe(address),
+            Space::Shared => self.cluster.shared.describe(address),
             Space::Local => {
                 format!("offset {} of local memory ({} bytes)", address as i32, kernel.local_bytes)
             }
             Space::Param => {
                 format!("offset {} of the parameters ({} bytes)", address as i32, kernel.parameter_bytes)
             }
-            _ => self.block.global.describe(address),
+            _ => self.cluster.global.memory.describe(address),
         }
     }
 
+    /// An access of the current step, by lane 0.
     #[inline(always)]
-    pub fn access(&self, lane: usize, manner: Manner) -> Access {
-        Access { warp: self.warp.index, lane, pc: self.warp.pc, manner }
+    pub fn access(&self, semantics: Semantics) -> Access {
+        let (order, warp) = (&self.cluster.order, self.warp.index);
+        let flag = |holds: bool, flag: u8| if holds { flag } else { 0 };
+        let flags = flag(semantics.strong, Stamp::STRONG)
+            | flag(semantics.strong && semantics.reach < Reach::Grid, Stamp::NARROW)
+            | flag(order.follows_earlier_clusters(warp), Stamp::ACQUIRED);
+        let stamp = Stamp {
+            time: order.now(warp),
+            lanes: 1,
+            pc: self.warp.pc,
+            agent: warp as u16,
+            warp: warp as u8,
+            flags,
+        };
+        Access { stamp, proxy: None }
     }
 
     #[inline(always)]
@@ -113,54 +148,53 @@ impl Turn<'_, '_> {
         self.warp.local[lane * frame..][..frame].get_mut(address as usize..address as usize + size)
     }
 
+    #[cold]
+    fn outside(&self, space: Space, lane: usize, verb: &str, address: u64, size: usize) -> Checked {
+        bad_access(FaultKind::OutOfBounds, lane, verb, size, &self.describe(space, address))
+    }
+
     #[inline(always)]
-    fn read(&mut self, space: Space, access: Access, address: u64, bytes: &mut [u8]) -> Checked {
-        let (block, size) = (&mut *self.block, bytes.len());
+    pub fn read(&mut self, space: Space, access: &Access, address: u64, bytes: &mut [u8]) -> Checked {
+        let (cluster, lane, size) = (&mut *self.cluster, access.stamp.lane(), bytes.len());
         let source = match space {
-            Space::Shared => return block.shared.read(&block.order, access, address, bytes),
-            Space::Local => self.local(access.lane, address, size).map(|source| &*source),
-            Space::Param => block.grid.parameters.get(address as usize..address as usize + size),
-            _ => return block.overlay.read(block.global, access.lane, address, bytes),
+            Space::Shared => {
+                self.visit(access.stamp, address)?;
+                let read = self.cluster.shared.read::<true>(&self.cluster.order, access, address, bytes);
+                return read.or_else(|violation| self.cluster.suspect(access.stamp, violation));
+            }
+            Space::Local => self.local(lane, address, size).map(|source| &*source),
+            Space::Param => cluster.grid.parameters.get(address as usize..address as usize + size),
+            _ => {
+                let read = cluster.global.read(&cluster.order, access, address, bytes);
+                return read.or_else(|violation| cluster.suspect(access.stamp, violation));
+            }
         };
-        let Some(source) = source else {
-            return bad_access(
-                FaultKind::OutOfBounds,
-                access.lane,
-                "reads",
-                size,
-                &self.describe(space, address),
-            );
-        };
+        let Some(source) = source else { return self.outside(space, lane, "reads", address, size) };
         bytes.copy_from_slice(source);
         Ok(())
     }
 
     #[inline(always)]
-    fn write(&mut self, space: Space, access: Access, address: u64, bytes: &[u8]) -> Checked {
-        let (block, size) = (&mut *self.block, bytes.len());
+    pub fn write(&mut self, space: Space, access: &Access, address: u64, bytes: &[u8]) -> Checked {
+        let (lane, size) = (access.stamp.lane(), bytes.len());
         let target = match space {
-            Space::Shared => return block.shared.write(&block.order, access, address, bytes),
-            Space::Local => self.local(access.lane, address, size),
-            Space::Param => {
-                return violation(FaultKind::Trap, access.lane, "writes to the kernel's parameters".into());
+            Space::Shared => {
+                self.visit(access.stamp, address)?;
+                return self.cluster.shared.write(&self.cluster.order, access, address, bytes);
             }
-            _ => return block.overlay.write(block.global, access.lane, address, bytes),
+            Space::Local => self.local(lane, address, size),
+            Space::Param => {
+                return violation(FaultKind::Trap, lane, "writes to the kernel's parameters".into());
+            }
+            _ => return self.cluster.global.write(&self.cluster.order, access, address, bytes),
         };
-        let Some(target) = target else {
-            return bad_access(
-                FaultKind::OutOfBounds,
-                access.lane,
-                "writes",
-                size,
-                &self.describe(space, address),
-            );
-        };
+        let Some(target) = target else { return self.outside(space, lane, "writes", address, size) };
         target.copy_from_slice(bytes);
         Ok(())
     }
 
     fn count<const SIZE: usize>(&mut self, targets: &Targets, reads: bool, writes: bool) {
-        let counters = &mut self.block.counters;
+        let counters = &mut self.cluster.counters;
         let (global, shared) = (targets.lanes_in(Space::Global), targets.lanes_in(Space::Shared));
         if global != 0 {
             let bytes = u64::from(global.count_ones()) * SIZE as u64;
@@ -179,12 +213,12 @@ impl Turn<'_, '_> {
     pub fn gather<const SIZE: usize>(
         &mut self,
         targets: &Targets,
-        manner: Manner,
+        access: Access,
     ) -> Checked<[[u8; SIZE]; LANES]> {
         let mut data = [[0; SIZE]; LANES];
         for (space, lanes) in targets.spaces {
             for lane in members(lanes) {
-                self.read(space, self.access(lane, manner), targets.addresses[lane], &mut data[lane])?;
+                self.read(space, &access.by(lane), targets.addresses[lane], &mut data[lane])?;
             }
         }
         self.count::<SIZE>(targets, true, false);
@@ -195,28 +229,52 @@ impl Turn<'_, '_> {
     pub fn scatter<const SIZE: usize>(
         &mut self,
         targets: &Targets,
-        manner: Manner,
+        access: Access,
         data: &[[u8; SIZE]; LANES],
     ) -> Checked {
         for (space, lanes) in targets.spaces {
             for lane in members(lanes) {
-                self.write(space, self.access(lane, manner), targets.addresses[lane], &data[lane])?;
+                self.write(space, &access.by(lane), targets.addresses[lane], &data[lane])?;
             }
         }
         self.count::<SIZE>(targets, false, true);
         Ok(())
     }
 
-    fn before_strong_write(&mut self, semantics: Semantics) {
+    fn before_strong_write(&mut self, targets: &Targets, semantics: Semantics) {
         if semantics.release {
-            self.block.order.fence(self.warp.index);
+            self.cluster.order.fence(self.warp.index, semantics.reach);
         }
-        self.block.order.publish(self.warp.index);
+        self.cluster.order.publish(self.warp.index, targets.reach(semantics));
     }
 
-    fn after_strong_read(&mut self) {
-        self.block.order.observe(self.warp.index);
+    fn after_strong_read(&mut self, targets: &Targets, semantics: Semantics) {
+        self.cluster.order.observe(self.warp.index, targets.reach(semantics));
         self.polls += 1;
+    }
+
+    /// Does `work` for each lane. With an mbarrier, it is asynchronous and counts its `size` bytes there.
+    fn each_lane(
+        &mut self,
+        targets: &Targets,
+        access: Access,
+        mbarrier: Option<Address>,
+        size: usize,
+        mut work: impl FnMut(&mut Self, Space, &Access, usize) -> Checked,
+    ) -> Checked {
+        for (space, lanes) in targets.spaces.into_iter().filter(|&(_, lanes)| lanes != 0) {
+            let mbarriers = mbarrier.map(|mbarrier| self.mbarrier_addresses(mbarrier, lanes)).transpose()?;
+            for lane in members(lanes) {
+                let Some(mbarrier) = mbarriers.as_ref().map(|addresses| addresses[lane]) else {
+                    work(self, space, &access.by(lane), lane)?;
+                    continue;
+                };
+                let access = self.signalling(access.by(lane), mbarrier, targets.addresses[lane])?;
+                work(self, space, &access, lane)?;
+                self.complete_bytes(mbarrier, lane, size)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -232,7 +290,7 @@ impl Turn<'_, '_> {
 
     fn load_sized<const SIZE: usize>(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
         let targets = self.targets(transfer.address, lanes, SIZE, "reads")?;
-        let data = self.gather::<SIZE>(&targets, manner(transfer.semantics))?;
+        let data = self.gather::<SIZE>(&targets, self.access(transfer.semantics))?;
         for (index, &value) in transfer.values.iter().enumerate() {
             let start = index * value.element.bytes() as usize;
             let (word, shift) = (start / 8 * 8, start % 8 * 8);
@@ -240,7 +298,7 @@ impl Turn<'_, '_> {
             self.warp.registers.write(value, &column, lanes);
         }
         if transfer.semantics.strong {
-            self.after_strong_read();
+            self.after_strong_read(&targets, transfer.semantics);
         }
         Ok(())
     }
@@ -267,38 +325,59 @@ impl Turn<'_, '_> {
             );
         }
         if transfer.semantics.strong {
-            self.before_strong_write(transfer.semantics);
+            self.before_strong_write(&targets, transfer.semantics);
         }
-        self.scatter(&targets, manner(transfer.semantics), &data)
+        let access = self.access(transfer.semantics);
+        if transfer.mbarrier.is_none() {
+            return self.scatter(&targets, access, &data);
+        }
+        self.each_lane(&targets, access, transfer.mbarrier, SIZE, |turn, space, access, lane| {
+            turn.write(space, access, targets.addresses[lane], &data[lane])
+        })
     }
 
     pub fn atomic(&mut self, atomic: &Atomic, lanes: Mask) -> Checked {
-        match atomic.operands[0].element.bytes() {
-            2 => self.atomic_sized::<2>(atomic, lanes),
-            4 => self.atomic_sized::<4>(atomic, lanes),
-            _ => self.atomic_sized::<8>(atomic, lanes),
-        }
+        by_size!(
+            atomic.operands.len() * atomic.operands[0][0].element.bytes() as usize,
+            self.atomic_sized(atomic, lanes)
+        )
     }
 
     fn atomic_sized<const SIZE: usize>(&mut self, atomic: &Atomic, lanes: Mask) -> Checked {
         let targets = self.targets(atomic.address, lanes, SIZE, "updates")?;
-        let [first, second] = atomic.operands.map(|operand| self.warp.registers.read(operand));
-        self.before_strong_write(atomic.semantics);
-        let mut previous = [0; LANES];
-        for (space, lanes) in targets.spaces {
-            for lane in members(lanes) {
-                let (access, address) = (self.access(lane, Manner::Strong), targets.addresses[lane]);
-                let mut bytes = [0; SIZE];
-                self.read(space, access, address, &mut bytes)?;
-                previous[lane] = little_endian(&bytes);
-                let updated = (atomic.update)(previous[lane], [first[lane], second[lane]], space);
-                self.write(space, access, address, &updated.to_le_bytes()[..SIZE])?;
-            }
-        }
+        let operands: Vec<_> = atomic
+            .operands
+            .iter()
+            .map(|pair| pair.map(|operand| self.warp.registers.read(operand)))
+            .collect();
+        self.before_strong_write(&targets, atomic.semantics);
+        let (mut previous, part) = ([[0; SIZE]; LANES], SIZE / operands.len());
+        self.each_lane(
+            &targets,
+            self.access(atomic.semantics),
+            atomic.mbarrier,
+            SIZE,
+            |turn, space, access, lane| {
+                let address = targets.addresses[lane];
+                turn.read(space, access, address, &mut previous[lane])?;
+                let mut bytes = previous[lane];
+                for (element, [first, second]) in bytes.chunks_exact_mut(part).zip(&operands) {
+                    let updated = (atomic.update)(little_endian(element), [first[lane], second[lane]], space);
+                    element.copy_from_slice(&updated.to_le_bytes()[..part]);
+                }
+                if space == Space::Global && !atomic.results.is_empty() {
+                    turn.cluster.global.follow_strong_accesses(address, SIZE);
+                }
+                turn.write(space, access, address, &bytes)
+            },
+        )?;
         self.count::<SIZE>(&targets, true, true);
-        if let Some(result) = atomic.result {
-            self.warp.registers.write(result, &previous, lanes);
-            self.after_strong_read();
+        for (index, &result) in atomic.results.iter().enumerate() {
+            let column = from_fn(|lane| little_endian(&previous[lane][index * part..][..part]));
+            self.warp.registers.write(result, &column, lanes);
+        }
+        if !atomic.results.is_empty() {
+            self.after_strong_read(&targets, atomic.semantics);
         }
         Ok(())
     }

@@ -24,11 +24,12 @@ struct Phase {
 pub(super) struct Barriers<'a> {
     steps: &'a [Step],
     phases: [Phase; BARRIERS],
+    first_warp: usize,
 }
 
 impl<'a> Barriers<'a> {
-    pub fn new(steps: &'a [Step]) -> Self {
-        Self { steps, phases: Default::default() }
+    pub fn new(steps: &'a [Step], first_warp: usize) -> Self {
+        Self { steps, first_warp, phases: Default::default() }
     }
 
     fn at(&self, pc: Pc) -> Option<&'a Barrier> {
@@ -77,20 +78,21 @@ impl<'a> Barriers<'a> {
         }
         phase.expected = expected;
         phase.arrivals += 1;
-        phase.clock.join(&order.release(warp.index));
+        order.release(warp.index, &mut phase.clock);
         phase.threads += arrived.count_ones();
         phase.true_votes += true_votes.count_ones();
         if barrier.waits {
-            phase.waiting |= 1 << warp.index;
+            phase.waiting |= 1 << (warp.index - self.first_warp);
         } else {
             warp.flow.resume(arrived);
         }
         Ok(())
     }
 
-    /// Ends each phase that has all of its arrivals.
+    /// Ends each phase that has all of its arrivals. `warps` are the block's.
     pub fn release(&mut self, warps: &mut [Warp], order: &mut Order) {
-        let exited: u32 = warps.iter().map(|warp| u32::from(warp.flow.live == 0) << warp.index).sum();
+        let exited: u32 =
+            warps.iter().map(|warp| u32::from(warp.flow.live == 0) << (warp.index - self.first_warp)).sum();
         for id in 0..BARRIERS {
             let phase = &self.phases[id];
             let expected = phase.expected.unwrap_or(warps.len() as u32 - exited.count_ones());
@@ -99,10 +101,10 @@ impl<'a> Barriers<'a> {
             }
             let mut phase = std::mem::take(&mut self.phases[id]);
             if phase.expected.is_none() {
-                members(exited).for_each(|warp| phase.clock.join(&order.release(warp)));
+                members(exited).for_each(|warp| order.release(self.first_warp + warp, &mut phase.clock));
             }
             for index in members(phase.waiting) {
-                order.acquire(index, &phase.clock);
+                order.acquire(self.first_warp + index, &phase.clock);
                 self.wake(&mut warps[index], &phase);
             }
         }

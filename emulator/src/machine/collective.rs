@@ -50,6 +50,10 @@ fn evaluate(exchange: Exchange, [values, operands, controls]: &[Column; 3], lane
         Exchange::MatchAny => return [from_fn(|lane| holding(values[lane])), [0; LANES]],
         Exchange::MatchAll if all_agree() => (lanes.into(), true),
         Exchange::MatchAll | Exchange::Sync => (0, false),
+        Exchange::Elect => {
+            let leader = lanes.trailing_zeros() as usize;
+            return [[leader as u64; LANES], from_fn(|lane| (lane == leader).into())];
+        }
         Exchange::Uniform => (all_agree().into(), false),
         Exchange::Ballot => (holding(1), false),
         Exchange::Reduce(reduction, element) => {
@@ -145,9 +149,9 @@ impl<'a> Turn<'_, 'a> {
 
         let is_whole_warp = lanes == self.warp.flow.live;
         if exchange == Exchange::Sync {
-            self.block.order.sync_lanes(self.warp.index, lanes, is_whole_warp);
+            self.cluster.order.sync_lanes(self.warp.index, lanes, is_whole_warp);
         } else if is_whole_warp {
-            self.block.order.converge(self.warp.index);
+            self.cluster.order.converge(self.warp.index);
         }
     }
 }

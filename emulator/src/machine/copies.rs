@@ -2,10 +2,10 @@
 
 use super::warp::Turn;
 use crate::FaultKind;
-use crate::kernel::{CopyAsync, Pc};
-use crate::memory::{Access, Checked, Manner, traffic, violation};
+use crate::kernel::{CopyAsync, Pc, Semantics};
+use crate::memory::{Checked, Stamp, traffic, violation};
 use crate::registers::{LANES, Mask, members};
-use crate::syntax::Type;
+use crate::syntax::{Space, Type};
 
 /// One instruction's copies.
 struct InFlight {
@@ -20,13 +20,13 @@ struct InFlight {
 #[derive(Default)]
 pub(super) struct Copies {
     in_flight: Vec<InFlight>,
-    committed: [u32; LANES],
+    /// How many groups each lane has committed, of `cp.async` and of bulk copies.
+    pub groups: [u32; LANES],
+    pub bulk_groups: [u32; LANES],
 }
 
-impl Copies {
-    pub fn commit(&mut self, lanes: Mask) {
-        members(lanes).for_each(|lane| self.committed[lane] = self.committed[lane].wrapping_add(1));
-    }
+pub(super) fn commit(groups: &mut [u32; LANES], lanes: Mask) {
+    members(lanes).for_each(|lane| groups[lane] = groups[lane].wrapping_add(1));
 }
 
 impl Turn<'_, '_> {
@@ -46,15 +46,14 @@ impl Turn<'_, '_> {
         // A lane that reads nothing may hold any source address.
         let reading = members(lanes).filter(|&lane| lengths[lane] > 0).map(|lane| 1 << lane).sum();
         let sources = self.targets(copy.source, reading, SIZE, "reads")?.addresses;
-        let block = &mut *self.block;
-        let mut data = [[0; SIZE]; LANES];
+        let (mut access, mut data) = (self.access(Semantics::default()), [[0; SIZE]; LANES]);
         for lane in members(reading) {
             match lengths[lane] as usize {
                 length if length == SIZE => {
-                    block.overlay.read(block.global, lane, sources[lane], &mut data[lane])?
+                    self.read(Space::Global, &access.by(lane), sources[lane], &mut data[lane])?
                 }
                 length if length < SIZE => {
-                    block.overlay.read(block.global, lane, sources[lane], &mut data[lane][..length])?
+                    self.read(Space::Global, &access.by(lane), sources[lane], &mut data[lane][..length])?
                 }
                 length => {
                     return violation(
@@ -64,19 +63,20 @@ impl Turn<'_, '_> {
                     );
                 }
             }
-            block.counters.global_bytes_read += lengths[lane];
+            self.cluster.counters.global_bytes_read += lengths[lane];
         }
-        block.counters.global_sectors_read += traffic::sectors(&sources, reading);
+        self.cluster.counters.global_sectors_read += traffic::sectors(&sources, reading);
 
         let targets = self.targets(copy.destination, lanes, SIZE, "writes")?;
-        self.scatter(&targets, Manner::InFlight, &data)?;
+        access.stamp.flags |= Stamp::IN_FLIGHT;
+        self.scatter(&targets, access, &data)?;
         let (pc, copies) = (self.warp.pc, &mut self.warp.copies);
         copies.in_flight.push(InFlight {
             pc,
             lanes,
             size: SIZE,
             destinations: targets.addresses,
-            groups: copies.committed,
+            groups: copies.groups,
         });
         Ok(())
     }
@@ -84,19 +84,25 @@ impl Turn<'_, '_> {
     /// Completes all but each lane's `pending` latest groups, and nothing more.
     pub fn wait_for_copies(&mut self, pending: Option<u32>, lanes: Mask) {
         if pending.is_none() {
-            self.warp.copies.commit(lanes);
+            commit(&mut self.warp.copies.groups, lanes);
         }
-        let mut in_flight = std::mem::take(&mut self.warp.copies.in_flight);
-        for copy in &mut in_flight {
+        self.complete_copies(self.access(Semantics::default()).stamp, lanes, |age| {
+            age > pending.unwrap_or(0)
+        });
+    }
+
+    /// Counts copies as written by `stamp`, if they are `old_enough`: so many commits have followed them.
+    pub fn complete_copies(&mut self, stamp: Stamp, lanes: Mask, old_enough: impl Fn(u32) -> bool) {
+        let Copies { in_flight, groups, .. } = &mut self.warp.copies;
+        in_flight.retain_mut(|copy| {
             for lane in members(copy.lanes & lanes) {
-                if self.warp.copies.committed[lane].wrapping_sub(copy.groups[lane]) > pending.unwrap_or(0) {
-                    let access = Access { pc: copy.pc, ..self.access(lane, Manner::Plain) };
-                    self.block.shared.complete(&self.block.order, access, copy.destinations[lane], copy.size);
+                if old_enough(groups[lane].wrapping_sub(copy.groups[lane])) {
+                    let stamp = Stamp { pc: copy.pc, lanes: 1 << lane, ..stamp };
+                    self.cluster.shared.complete(stamp, copy.destinations[lane], copy.size);
                     copy.lanes &= !(1 << lane);
                 }
             }
-        }
-        in_flight.retain(|copy| copy.lanes != 0);
-        self.warp.copies.in_flight = in_flight;
+            copy.lanes != 0
+        });
     }
 }

@@ -70,6 +70,11 @@ impl Flow {
         self.waiting.retain(|path| path.lanes != 0);
     }
 
+    /// Lets the lanes that are held at the `chosen` steps try them again.
+    pub fn retry(&mut self, chosen: impl Fn(Pc) -> bool) {
+        self.waiting.extract_if(.., |path| chosen(path.pc)).for_each(|path| merge(&mut self.ready, path));
+    }
+
     /// Notes that `lanes`, which are about to split, should meet at `pc`.
     pub fn expect_at(&mut self, pc: Pc, lanes: Mask) {
         if !self.joins.iter().any(|join| join.pc == pc && lanes & !join.expected == 0) {

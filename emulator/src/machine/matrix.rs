@@ -1,16 +1,15 @@
-//! Matrix fragments: how `ldmatrix`, `movmatrix` and `mma` spread tiles over lanes.
-//!
-//! In every fragment, lane `4 * group + part` holds a piece of row `group` of a tile of eight rows.
+//! Moving matrix fragments: `ldmatrix`, `stmatrix`, `movmatrix` and the loads and stores of `wmma`.
 
 use std::array::from_fn;
 
+use super::access::little_endian;
 use super::warp::Turn;
-use crate::FaultKind;
-use crate::kernel::{Address, Matrix};
-use crate::memory::{Checked, Manner, violation};
-use crate::numeric::{COLUMNS, Format, MAX_DEPTH, ROWS, Rounding, TensorCore};
-use crate::registers::{LANES, Mask, Registers, Slot, members};
-use crate::syntax::Space;
+use crate::kernel::{Address, Fragment, Matrix, Semantics};
+use crate::memory::Checked;
+use crate::registers::{LANES, Mask, Slot};
+
+/// Rows of matrices start at multiples of this many bytes, or of a lane's fragment if that is smaller.
+const ROW_ALIGNMENT: usize = 16;
 
 /// Transposes an 8 by 8 tile of 16-bit elements.
 fn transpose(fragment: &[u32; LANES]) -> [u32; LANES] {
@@ -18,106 +17,99 @@ fn transpose(fragment: &[u32; LANES]) -> [u32; LANES] {
     from_fn(|lane| element(2 * (lane % 4), lane / 4) | element(2 * (lane % 4) + 1, lane / 4) << 16)
 }
 
-/// Stores a fragment of a factor as `tile[k][first_row + group]`. A 16-bit code may keep junk above it.
-#[inline(always)]
-fn spread<const N: usize>(fragment: &[u32; LANES], input: Format, tile: &mut [[u32; N]], first_row: usize) {
-    for (group, parts) in fragment.as_chunks::<4>().0.iter().enumerate() {
-        for (part, &word) in parts.iter().enumerate() {
-            if input == Format::TF32 {
-                tile[part][first_row + group] = word;
-            } else {
-                tile[2 * part][first_row + group] = word;
-                tile[2 * part + 1][first_row + group] = word >> 16;
-            }
-        }
-    }
-}
-
-/// Each lane's sums as four `f32` codes: two columns of its row, then the same eight rows down.
-fn read_sums(registers: &Registers, slots: &[Slot], accumulator: Format) -> [[u32; LANES]; 4] {
-    from_fn(|index| match accumulator {
-        Format::F16 => (registers.get(slots[index / 2]))
-            .map(|pair| (Format::F16.decode((pair >> (16 * (index % 2))).into()) as f32).to_bits()),
-        _ => *registers.get(slots[index]),
-    })
-}
-
-fn write_sums(registers: &mut Registers, slots: &[Slot], accumulator: Format, sums: &[[u32; LANES]; 4]) {
-    let half =
-        |code: u32| Format::F16.encode(Format::F32.decode(code.into()).into(), Rounding::NearestEven) as u32;
-    for (index, &slot) in slots.iter().enumerate() {
-        let values = match accumulator {
-            Format::F16 => {
-                from_fn(|lane| half(sums[2 * index][lane]) | half(sums[2 * index + 1][lane]) << 16)
-            }
-            _ => sums[index],
-        };
-        registers.set(slot, &values, Mask::MAX);
-    }
-}
-
 impl Turn<'_, '_> {
     /// Executes a matrix operation, for which all 32 lanes are present.
     pub fn matrix(&mut self, matrix: &Matrix) -> Checked {
-        match *matrix {
-            Matrix::Load { address, ref fragments, transposed } => {
-                self.load_matrices(address, fragments, transposed)?
+        match matrix {
+            &Matrix::Move { address, ref fragments, transposed, stores } => {
+                self.move_matrices(address, fragments, transposed, stores)?
             }
-            Matrix::Transpose { result, source } => {
+            &Matrix::Transpose { result, source } => {
                 let transposed = transpose(self.warp.registers.get(source));
                 self.warp.registers.set(result, &transposed, Mask::MAX);
             }
-            Matrix::MultiplyAdd { input, accumulator, ref d, ref a, ref b, ref c } => {
-                self.multiply_add(input, accumulator, [d, a, b, c]);
-            }
+            Matrix::Fragment(fragment) => match fragment.element.bytes() {
+                1 => self.move_fragment::<1>(fragment)?,
+                2 => self.move_fragment::<2>(fragment)?,
+                4 => self.move_fragment::<4>(fragment)?,
+                _ => self.move_fragment::<8>(fragment)?,
+            },
+            Matrix::MultiplyAdd { product, a, b } => self.multiply_add(product, a, b),
+            Matrix::Wgmma(wgmma) => self.wgmma(wgmma)?,
+            Matrix::WgmmaFence => self.warp.wgmma.fence(),
+            Matrix::WgmmaCommit => self.commit_wgmma(),
+            &Matrix::CopyTensorMap { destination, source } => self.copy_tensor_map(destination, source)?,
         }
-        self.block.order.converge(self.warp.index);
+        self.cluster.order.converge(self.warp.index);
         Ok(())
     }
 
     /// Lanes `8 * i` to `8 * i + 7` point at the rows of tile `i`.
-    fn load_matrices(&mut self, address: Address, fragments: &[Slot], transposed: bool) -> Checked {
+    fn move_matrices(
+        &mut self,
+        address: Address,
+        fragments: &[Slot],
+        transposed: bool,
+        stores: bool,
+    ) -> Checked {
         let pointing = Mask::MAX >> (LANES - 8 * fragments.len());
-        let targets = self.targets(address, pointing, 16, "reads")?;
-        if let Some(lane) = members(pointing & !targets.lanes_in(Space::Shared)).next() {
-            return violation(FaultKind::OutOfBounds, lane, "points outside shared memory".into());
+        let targets =
+            self.shared_targets(address, pointing, ROW_ALIGNMENT, if stores { "writes" } else { "reads" })?;
+        let (access, turned) =
+            (self.access(Semantics::default()), |tile| if transposed { transpose(&tile) } else { tile });
+        if stores {
+            let tiles: [[u32; LANES]; 4] = from_fn(|index| {
+                fragments.get(index).map_or([0; LANES], |&slot| turned(*self.warp.registers.get(slot)))
+            });
+            return self.scatter::<16>(&targets, access, &bytemuck::cast(tiles));
         }
-        let rows = self.gather::<16>(&targets, Manner::Plain)?;
-        for (tile, &slot) in rows.as_chunks::<8>().0.iter().zip(fragments) {
-            let words = tile.as_flattened().as_chunks().0;
-            let fragment = from_fn(|lane| u32::from_le_bytes(words[lane]));
-            self.warp.registers.set(
-                slot,
-                &if transposed { transpose(&fragment) } else { fragment },
-                Mask::MAX,
-            );
+        let tiles: [[u32; LANES]; 4] = bytemuck::cast(self.gather::<16>(&targets, access)?);
+        for (tile, &slot) in tiles.into_iter().zip(fragments) {
+            self.warp.registers.set(slot, &turned(tile), Mask::MAX);
         }
         Ok(())
     }
 
-    fn multiply_add(&mut self, input: Format, accumulator: Format, [d, a, b, c]: [&[Slot]; 4]) {
-        let registers = &mut self.warp.registers;
-        let span = if input == Format::TF32 { 4 } else { 8 };
-        let depth = span * b.len();
-        let (mut left, mut right) = ([[0; ROWS]; MAX_DEPTH], [[0; COLUMNS]; MAX_DEPTH]);
-        for (index, &slot) in a.iter().enumerate() {
-            spread(registers.get(slot), input, &mut left[span * (index / 2)..][..span], 8 * (index % 2));
-        }
-        for (index, &slot) in b.iter().enumerate() {
-            spread(registers.get(slot), input, &mut right[span * index..][..span], 0);
-        }
+    /// Moves a `wmma` fragment, an element of `SIZE` bytes at a time.
+    fn move_fragment<const SIZE: usize>(&mut self, fragment: &Fragment) -> Checked {
+        let verb = if fragment.stores { "writes" } else { "reads" };
+        let alignment = ROW_ALIGNMENT.min(1 << (fragment.elements.len() * SIZE).ilog2());
+        let mut targets = self.targets(fragment.address, Mask::MAX, alignment, verb)?;
+        let (starts, stride) = (targets.addresses, self.warp.registers.get(fragment.stride)[0] as usize);
+        let second_row = Address {
+            offset: fragment.address.offset.wrapping_add((stride * SIZE) as i64),
+            ..fragment.address
+        };
+        self.targets(second_row, Mask::MAX, alignment, verb)?;
 
-        let addends = read_sums(registers, c, accumulator);
-        let mut sums =
-            from_fn(|column| from_fn(|row| addends[row / 8 * 2 + column % 2][row % 8 * 4 + column / 2]));
-        TensorCore::new(self.block.grid.card, input, accumulator).accumulate(
-            &left[..depth],
-            &right[..depth],
-            &mut sums,
-        );
-        let results =
-            from_fn(|index| from_fn(|lane| sums[lane % 4 * 2 + index % 2][index / 2 * 8 + lane / 4]));
-        write_sums(registers, d, accumulator, &results);
-        self.block.counters.tensor_core_flops += (2 * ROWS * COLUMNS * depth) as u64;
+        let (access, mut elements) = (self.access(Semantics::default()), fragment.elements.iter().cycle());
+        for &register in &fragment.registers {
+            let mut words = if fragment.stores { self.warp.registers.read(register) } else { [0; LANES] };
+            for (shift, [across, along]) in (0..register.element.bits).step_by(8 * SIZE).zip(&mut elements) {
+                targets.addresses = from_fn(|lane| {
+                    let (across, along) = (across + lane / 4, along + lane % 4 * fragment.run);
+                    let index = if fragment.groups_are_strided {
+                        across * stride + along
+                    } else {
+                        along * stride + across
+                    };
+                    starts[lane].wrapping_add((index * SIZE) as u64)
+                });
+                if fragment.stores {
+                    let data = words.map(|word| from_fn(|byte| (word >> shift >> (8 * byte)) as u8));
+                    self.scatter::<SIZE>(&targets, access, &data)?;
+                } else {
+                    let data = self.gather::<SIZE>(&targets, access)?;
+                    words
+                        .iter_mut()
+                        .zip(&data)
+                        .for_each(|(word, bytes)| *word |= little_endian(bytes) << shift);
+                }
+            }
+            if !fragment.stores {
+                self.warp.registers.write(register, &words, Mask::MAX);
+            }
+        }
+        Ok(())
     }
 }

@@ -1,114 +1,139 @@
-//! Executes a decoded kernel: a grid of blocks, each a set of warps that take turns.
+//! Executes a decoded kernel: a grid of clusters, each a set of warps that take turns.
+//!
+//! A launch without clusters has one block in each.
 
 mod access;
 mod barrier;
-mod block;
+mod bulk;
+mod cluster;
 mod collective;
 mod copies;
 mod flow;
+mod grid;
 mod matrix;
+mod mbarrier;
+mod peers;
+mod product;
 mod warp;
+mod wgmma;
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rayon::prelude::*;
 
-use crate::kernel::{Kernel, SharedVariable};
-use crate::memory::{GlobalMemory, Overlay};
-use crate::{Card, Counters, Fault};
-use block::Block;
+use crate::kernel::Pc;
+use crate::memory::{GlobalMemory, GridRace, Lines, Overlay, Usage};
+use crate::{Counters, Fault, FaultKind};
+use cluster::Cluster;
+pub(crate) use grid::Grid;
 
-/// What all blocks of a launch have in common.
-pub(crate) struct Grid<'a> {
-    pub kernel: &'a Kernel,
-    pub card: Card,
-    pub seed: u64,
-    pub step_limit: u64,
-    pub size: [u32; 3],
-    pub block_size: [u32; 3],
-    pub parameters: Vec<u8>,
-    /// The static variables, then the dynamic memory if there is any.
-    pub shared: Vec<SharedVariable>,
-    pub dynamic_shared_bytes: u32,
-    /// The addresses of the module's variables.
-    pub variables: &'a [u64],
+/// How many clusters run side by side before their effects are merged, unless they communicate.
+const WAVE: u64 = 256;
+
+/// The first read of uninitialised memory. If an unordered write to it follows, the fault is a race instead.
+struct Suspect {
+    fault: Fault,
+    pc: Pc,
 }
 
-/// What a run of consecutive blocks did, up to the first fault.
+/// What one cluster did, or all so far, up to the first fault.
 #[derive(Default)]
 struct Effects {
-    writes: Vec<Overlay>,
+    lines: Lines,
     /// All but `instructions`, which stay a plain list by kind until the end.
     counters: Counters,
     issued: Vec<u64>,
+    suspect: Option<Suspect>,
     fault: Option<Fault>,
-}
-
-impl Effects {
-    fn then(mut self, later: Self) -> Self {
-        if self.fault.is_none() {
-            self.writes.extend(later.writes);
-            self.counters += &later.counters;
-            self.issued.resize(self.issued.len().max(later.issued.len()), 0);
-            self.issued.iter_mut().zip(later.issued).for_each(|(total, count)| *total += count);
-            self.fault = later.fault;
-        }
-        self
-    }
-
-    fn commit(&mut self, memory: &mut GlobalMemory) {
-        self.writes.drain(..).for_each(|writes| writes.commit(memory));
-    }
-}
-
-/// The x, y and z of the item at `index`, with x running fastest.
-fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u64; 3] {
-    let (x, y) = (u64::from(x), u64::from(y));
-    [index % x, index / x % y, index / x / y]
 }
 
 impl Grid<'_> {
     /// Runs every block. The result is that of the first block to fault, however the host schedules them.
     pub fn run(&self, memory: &mut GlobalMemory) -> Result<Counters, Fault> {
-        let blocks: u64 = self.size.iter().map(|&size| u64::from(size)).product();
-        let mut effects = Effects::default();
-        if self.kernel.blocks_communicate {
-            for index in 0..blocks {
-                effects = effects.then(Block::new(self, memory, index).run());
-                effects.commit(memory);
-                if effects.fault.is_some() {
-                    break;
-                }
+        let mut usage = Usage::new(memory.buffer_count());
+        let Effects { lines, mut counters, issued, suspect, fault } = loop {
+            let effects = self.attempt(memory, &usage);
+            if !usage.must_restart() {
+                break effects;
             }
-        } else {
-            effects = self.run_in_parallel(memory, blocks);
-            effects.commit(memory);
-        }
-
-        let Effects { mut counters, issued, fault, .. } = effects;
+            usage.restart();
+        };
+        let (read, written) = (usage.read_footprint(), lines.written_footprint());
+        (counters.distinct_bytes_read, counters.distinct_sectors_read) = (read.bytes, read.sectors);
+        (counters.distinct_bytes_written, counters.distinct_sectors_written) =
+            (written.bytes, written.sectors);
         let kinds = self.kernel.kinds.iter().cloned().zip(issued);
         counters.instructions = kinds.filter(|&(_, count)| count > 0).collect();
-        fault.map_or(Ok(counters), Err)
+        lines.commit(memory);
+        fault.or(suspect.map(|suspect| suspect.fault)).map_or(Ok(counters), Err)
     }
 
-    fn run_in_parallel(&self, memory: &GlobalMemory, blocks: u64) -> Effects {
-        // Blocks are handed out in order, so every block before a faulty one runs, and few after it.
-        let next = AtomicU64::new(0);
-        let work = |_| {
-            let mut done = Vec::new();
-            while let Some(index) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < blocks)
-            {
-                let effects = Block::new(self, memory, index).run();
-                if effects.fault.is_some() {
-                    next.fetch_max(blocks, Ordering::Relaxed);
+    fn attempt(&self, memory: &GlobalMemory, usage: &Usage) -> Effects {
+        let (clusters, wave) = (self.clusters(), if self.kernel.blocks_communicate { 1 } else { WAVE });
+        let mut total = Effects { issued: vec![0; self.kernel.kinds.len()], ..Effects::default() };
+        for first in (0..clusters).step_by(wave as usize) {
+            let run = |index| Cluster::new(self, Overlay::new(memory, usage, &total.lines), index).run();
+            for effects in in_parallel(first..clusters.min(first + wave), run) {
+                total.counters += &effects.counters;
+                total.issued.iter_mut().zip(effects.issued).for_each(|(total, count)| *total += count);
+                // A race comes first: it may be why the cluster went on to fault.
+                let race = total.lines.absorb(effects.lines).err();
+                let must_stop = race.is_some() || effects.fault.is_some() || usage.must_restart();
+                if let Some(suspect) = &total.suspect {
+                    total.fault = race
+                        .filter(|race| race.earlier.pc == suspect.pc)
+                        .map(|race| self.race(memory, &race));
+                } else {
+                    total.fault = race.map(|race| self.race(memory, &race)).or(effects.fault);
+                    total.suspect = effects.suspect;
                 }
-                done.push((index, effects));
+                if must_stop {
+                    return total;
+                }
             }
-            done
-        };
-        let mut done: Vec<_> =
-            (0..rayon::current_num_threads()).into_par_iter().flat_map_iter(work).collect();
-        done.sort_unstable_by_key(|&(index, _)| index);
-        done.into_iter().map(|(_, effects)| effects).fold(Effects::default(), Effects::then)
+            if total.suspect.is_some() {
+                break;
+            }
+        }
+        total
     }
+
+    fn race(&self, memory: &GlobalMemory, &GridRace { address, size, earlier, later }: &GridRace) -> Fault {
+        let [first, second] = [earlier, later].map(|stamp| {
+            let (cluster, thread) = (stamp.time.into(), stamp.thread());
+            format!("{}, {}", self.name_block(cluster, thread), self.name_thread(thread, stamp.pc))
+        });
+        let place = memory.describe(address);
+        let (verb, other_verb) = (later.verb(), earlier.verb());
+        let message = format!(
+            "{second}: {verb} {size} bytes at {place}, in no order with {first}, which {other_verb} them"
+        );
+        Fault { kind: FaultKind::Race, message }
+    }
+}
+
+/// The effects of `clusters` in order, at least up to the first that faults.
+fn in_parallel(clusters: Range<u64>, run: impl Fn(u64) -> Effects + Sync) -> Vec<Effects> {
+    // Clusters are handed out in order, so every one before a faulty one runs, and few after it.
+    let next = AtomicU64::new(clusters.start);
+    let work = |_| {
+        let mut done = Vec::new();
+        while let Some(index) =
+            Some(next.fetch_add(1, Ordering::Relaxed)).filter(|index| clusters.contains(index))
+        {
+            let effects = run(index);
+            if effects.fault.is_some() {
+                next.fetch_max(clusters.end, Ordering::Relaxed);
+            }
+            done.push((index, effects));
+        }
+        done
+    };
+    let mut done: Vec<_> = match rayon::current_num_threads().min((clusters.end - clusters.start) as usize) {
+        1 => work(0),
+        workers => (0..workers).into_par_iter().flat_map_iter(work).collect(),
+    };
+    done.sort_unstable_by_key(|&(index, _)| index);
+    done.into_iter().map(|(_, effects)| effects).collect()
 }

@@ -2,10 +2,11 @@
 
 use dsconform_tensor::Tensor;
 
-use super::block::Block;
-use super::copies::Copies;
+use super::cluster::Cluster;
+use super::copies::{Copies, commit};
 use super::flow::{Flow, Path};
-use crate::kernel::{Branch, Kernel, Op, Pc, Step};
+use super::wgmma::Pipeline;
+use crate::kernel::{Branch, Kernel, Op, Pc, Step, Wait};
 use crate::memory::{Checked, violation};
 use crate::registers::{LANES, Mask, Registers, members};
 use crate::{FaultKind, simd};
@@ -14,24 +15,36 @@ use crate::{FaultKind, simd};
 const POLLS_PER_TURN: u32 = 16;
 
 pub(super) struct Warp {
+    /// Counted through the cluster.
     pub index: usize,
+    /// Its block's place in the cluster.
+    pub rank: usize,
     pub registers: Registers,
     /// Each lane's local memory in turn.
     pub local: Vec<u8>,
     pub flow: Flow,
     pub copies: Copies,
+    pub wgmma: Pipeline,
+    /// The lanes that have arrived at the current phase of the cluster's barrier.
+    pub at_cluster_barrier: Mask,
+    /// Whether its next wait on an mbarrier gives up.
+    pub times_out: bool,
     /// The step being executed.
     pub pc: Pc,
 }
 
 impl Warp {
-    pub fn new(kernel: &Kernel, index: usize, lanes: Mask) -> Self {
+    pub fn new(kernel: &Kernel, index: usize, rank: usize, lanes: Mask) -> Self {
         Self {
             index,
+            rank,
             registers: Registers::new(kernel.slots),
             local: vec![Tensor::POISON; kernel.local_bytes as usize * LANES],
             flow: Flow::new(lanes),
             copies: Copies::default(),
+            wgmma: Pipeline::default(),
+            at_cluster_barrier: 0,
+            times_out: false,
             pc: 0,
         }
     }
@@ -39,20 +52,20 @@ impl Warp {
 
 /// A warp while it runs.
 pub(super) struct Turn<'t, 'a> {
-    pub block: &'t mut Block<'a>,
+    pub cluster: &'t mut Cluster<'a>,
     pub warp: &'t mut Warp,
     pub steps: &'a [Step],
     pub polls: u32,
 }
 
 impl<'t, 'a> Turn<'t, 'a> {
-    pub fn new(block: &'t mut Block<'a>, warp: &'t mut Warp) -> Self {
-        Self { steps: &block.grid.kernel.steps, block, warp, polls: 0 }
+    pub fn new(cluster: &'t mut Cluster<'a>, warp: &'t mut Warp) -> Self {
+        Self { steps: &cluster.grid.kernel.steps, cluster, warp, polls: 0 }
     }
 
     /// Runs until the warp has made `length` steps, or cannot go on.
     pub fn take(mut self, length: u32) -> Checked {
-        let end = self.block.counters.warp_instructions + u64::from(length);
+        let end = self.cluster.counters.warp_instructions + u64::from(length);
         simd::widest(
             #[inline(always)]
             || self.run_until(end),
@@ -64,7 +77,7 @@ impl<'t, 'a> Turn<'t, 'a> {
         while let Some(mut path) = self.warp.flow.next() {
             while path.lanes != 0 && !self.warp.flow.parks(path) {
                 let is_spinning = self.polls >= POLLS_PER_TURN;
-                if is_spinning || self.block.counters.warp_instructions >= end {
+                if is_spinning || self.cluster.counters.warp_instructions >= end {
                     self.warp.flow.make_ready(path);
                     if self.polls > 0 {
                         self.warp.flow.give_way();
@@ -83,32 +96,45 @@ impl<'t, 'a> Turn<'t, 'a> {
     fn step(&mut self, path: Path) -> Checked<Path> {
         let step = &self.steps[path.pc as usize];
         self.warp.pc = path.pc;
-        self.block.counters.warp_instructions += 1;
-        self.block.issued[step.kind] += 1;
+        self.cluster.counters.warp_instructions += 1;
+        self.cluster.issued[step.kind] += 1;
         let lanes = step.guard.map_or(path.lanes, |guard| path.lanes & self.warp.registers.mask(guard));
         let (next, active) = (Path { pc: path.pc + 1, ..path }, Path { lanes, ..path });
         let skipping = Path { lanes: path.lanes & !lanes, ..next };
 
+        if self.warp.wgmma.is_busy() && lanes != 0 {
+            self.check_claims(lanes)?;
+        }
         match &step.op {
             _ if lanes == 0 => {}
             Op::Nothing => {}
             Op::Compute(computation) => computation(&mut self.warp.registers, lanes),
             Op::Clock(result) => {
-                self.warp.registers.write(*result, &[self.block.counters.warp_instructions; LANES], lanes);
+                self.warp.registers.write(*result, &[self.cluster.counters.warp_instructions; LANES], lanes);
             }
             Op::Load(transfer) => self.load(transfer, lanes)?,
             Op::Store(transfer) => self.store(transfer, lanes)?,
             Op::Atomic(atomic) => self.atomic(atomic, lanes)?,
-            Op::Fence => self.block.order.fence(self.warp.index),
+            Op::Fence(reach) => self.cluster.order.fence(self.warp.index, *reach),
+            Op::ProxyFence(proxies) => {
+                proxies.iter().for_each(|&proxy| self.cluster.order.fence_proxy(self.warp.index, proxy))
+            }
             Op::CopyAsync(copy) => self.start_copies(copy, lanes)?,
-            Op::CommitCopies => self.warp.copies.commit(lanes),
+            Op::CommitCopies => commit(&mut self.warp.copies.groups, lanes),
             Op::WaitCopies(pending) => self.wait_for_copies(*pending, lanes),
+            Op::BulkCopy(copy) => self.bulk_copy(copy, lanes)?,
+            Op::CommitBulk => commit(&mut self.warp.copies.bulk_groups, lanes),
+            &Op::WaitBulk { pending, only_reads } => self.wait_for_bulk_groups(pending, only_reads, lanes),
+            &Op::ReplaceField { map, offset, value } => self.replace_field(map, offset, value, lanes)?,
+            Op::Mbarrier(address, signal) => self.signal(*address, signal, lanes)?,
+            &Op::ClusterArrive { releases } => self.arrive_at_cluster_barrier(releases, lanes),
+            Op::Wait(wait) if self.wait(wait, step, lanes)? => {}
             Op::Sleep => self.polls += 1,
             Op::Matrix(matrix) if lanes == Mask::MAX => self.matrix(matrix)?,
             Op::Collective(collective) if self.is_self_contained(collective, lanes) => {
                 self.exchange(&[active], lanes)
             }
-            Op::Matrix(_) | Op::Collective(_) | Op::Barrier(_) => {
+            Op::Matrix(_) | Op::Collective(_) | Op::Barrier(_) | Op::Wait(_) => {
                 if skipping.lanes != 0 {
                     self.warp.flow.expect_at(next.pc, path.lanes);
                 }
@@ -123,6 +149,20 @@ impl<'t, 'a> Turn<'t, 'a> {
             Op::Trap(reason) => return violation(FaultKind::Trap, active.first_lane(), (*reason).into()),
         }
         Ok(next)
+    }
+
+    /// Says whether the wait is over. If not, the step will run again, and counts only then.
+    fn wait(&mut self, wait: &Wait, step: &Step, lanes: Mask) -> Checked<bool> {
+        let is_over = match *wait {
+            Wait::Mbarrier { address, phase, result } => {
+                self.wait_for_phase(address, phase, result, lanes)?
+            }
+            Wait::Wgmma(pending) => self.wait_for_wgmma(pending),
+            Wait::Cluster => self.wait_for_cluster(lanes),
+        };
+        self.cluster.counters.warp_instructions -= u64::from(!is_over);
+        self.cluster.issued[step.kind] -= u64::from(!is_over);
+        Ok(is_over)
     }
 
     fn branch(&mut self, branch: &Branch, taken: Path, skipping: Path) -> Checked<Path> {

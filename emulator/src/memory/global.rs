@@ -41,16 +41,22 @@ impl GlobalMemory {
         (((address >> REGION_BITS) as usize).wrapping_sub(1), offset as i64 - START as i64)
     }
 
-    /// The buffer and range of an access, or else where it landed.
-    #[inline]
-    pub fn locate(&self, address: u64, size: usize) -> Result<(&Buffer, Range<usize>), String> {
+    pub fn buffer_count(&self) -> usize {
+        self.buffers.len()
+    }
+
+    /// The buffer and range of an access.
+    #[inline(always)]
+    pub fn find(&self, address: u64, size: usize) -> Option<(&Buffer, Range<usize>)> {
         let (index, offset) = Self::split(address);
-        match (self.buffers.get(index), usize::try_from(offset)) {
-            (Some(buffer), Ok(start)) if start + size <= buffer.bytes.len() => {
-                Ok((buffer, start..start + size))
-            }
-            _ => Err(self.describe(address)),
-        }
+        let (buffer, start) = (self.buffers.get(index)?, usize::try_from(offset).ok()?);
+        let end = start.checked_add(size).filter(|&end| end <= buffer.bytes.len())?;
+        Some((buffer, start..end))
+    }
+
+    /// The same, or else where the access landed.
+    pub fn locate(&self, address: u64, size: usize) -> Result<(&Buffer, Range<usize>), String> {
+        self.find(address, size).ok_or_else(|| self.describe(address))
     }
 
     pub fn locate_mut(&mut self, address: u64, size: usize) -> Result<(&mut Buffer, Range<usize>), String> {

@@ -3,13 +3,17 @@
 mod global;
 mod order;
 mod overlay;
+mod shadow;
 mod shared;
 pub(crate) mod traffic;
+mod usage;
 
 pub(crate) use global::GlobalMemory;
-pub(crate) use order::{Order, VectorClock};
-pub(crate) use overlay::Overlay;
-pub(crate) use shared::{Access, Manner, SHARED_PAGE, SharedMemory};
+pub(crate) use order::{Agent, Order, VectorClock};
+pub(crate) use overlay::{GridRace, Lines, Overlay};
+pub(crate) use shadow::{Access, Stamp};
+pub(crate) use shared::{SharedMemory, in_block, rank_of};
+pub(crate) use usage::Usage;
 
 use crate::FaultKind;
 use crate::kernel::Pc;
@@ -19,7 +23,7 @@ pub(crate) struct Violation {
     pub kind: FaultKind,
     pub lane: usize,
     pub detail: String,
-    /// The thread and step of the other access in a race.
+    /// The thread, counted through the cluster, and the step of the other access in a race.
     pub rival: Option<(usize, Pc)>,
 }
 

@@ -1,17 +1,50 @@
-//! The happens-before relation among a block's threads, as vector clocks over its warps.
+//! The happens-before relation within a cluster, as vector clocks.
+//!
+//! Each warp has a component. So has each [`Agent`] of asynchronous work: waiting for it advances that
+//! component, and the knowledge then spreads through barriers like any other.
 
+use std::collections::HashMap;
+
+use super::Stamp;
+use crate::kernel::{Proxy, Reach};
 use crate::registers::{LANES, Mask, members};
 
-const MAX_WARPS: usize = 32;
-
-/// For each warp, a time on its clock: what that warp did earlier is known to have happened.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct VectorClock([u32; MAX_WARPS]);
+/// For each component, a time: what happened there earlier is known. Missing components are zero.
+#[derive(Clone, Default)]
+pub(crate) struct VectorClock(Vec<u32>);
 
 impl VectorClock {
-    pub fn join(&mut self, other: &Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own = other.max(*own));
+    #[inline(always)]
+    pub fn get(&self, component: usize) -> u32 {
+        self.0.get(component).copied().unwrap_or(0)
     }
+
+    pub fn raise(&mut self, component: usize, time: u32) {
+        self.0.resize(self.0.len().max(component + 1), 0);
+        self.0[component] = self.0[component].max(time);
+    }
+
+    pub fn join(&mut self, other: &Self) {
+        self.0.resize(self.0.len().max(other.0.len()), 0);
+        self.0.iter_mut().zip(&other.0).for_each(|(own, &other)| *own = other.max(*own));
+    }
+
+    fn meet(mut self, other: &Self) -> Self {
+        self.0.iter_mut().enumerate().for_each(|(component, own)| *own = other.get(component).min(*own));
+        self
+    }
+}
+
+/// Something that accesses memory on a thread's behalf, and keeps time of its own.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Agent {
+    /// The copies that signal the mbarrier at this address. It counts phases.
+    Mbarrier(u64),
+    /// The `wgmma` of a warpgroup. It counts groups, as do the next two.
+    Wgmma(usize),
+    /// The reading half of a thread's bulk stores.
+    BulkReads(usize),
+    BulkWrites(usize),
 }
 
 #[derive(Clone, Default)]
@@ -24,19 +57,34 @@ struct Timeline {
     known_by_lane: Option<Box<[[u32; LANES]; LANES]>>,
     /// The time of the latest shuffle, vote or the like of the whole warp. Its reads before then are over.
     reads_over: u32,
-    /// What the warp knew at its latest fence.
-    fenced: Option<VectorClock>,
 }
 
+/// The components are: the warps; one that is 1 once earlier clusters have been heard from; for each
+/// [`Proxy`] the warps again, as far as a proxy fence has covered them; and the agents.
 pub(crate) struct Order {
     warps: Vec<Timeline>,
-    /// What fences followed by strong writes have made available to strong reads.
-    published: Option<VectorClock>,
+    agents: HashMap<Agent, u16>,
+    /// By [`Reach`], what fences have covered.
+    fenced: [VectorClock; 2],
+    /// By [`Reach`], what of that strong writes have made available to strong reads.
+    published: [VectorClock; 2],
 }
 
 impl Order {
     pub fn new(warps: usize) -> Self {
-        Self { warps: vec![Timeline::default(); warps], published: None }
+        let (agents, fenced, published) = Default::default();
+        Self { warps: vec![Timeline::default(); warps], agents, fenced, published }
+    }
+
+    #[inline(always)]
+    fn proxy_component(&self, proxy: usize, warp: usize) -> usize {
+        (proxy + 1) * self.warps.len() + 1 + warp
+    }
+
+    /// The component of `agent`.
+    pub fn component(&mut self, agent: Agent) -> u16 {
+        let next = self.proxy_component(Proxy::COUNT, self.agents.len());
+        *self.agents.entry(agent).or_insert(next.try_into().unwrap_or(u16::MAX))
     }
 
     #[inline(always)]
@@ -44,26 +92,53 @@ impl Order {
         self.warps[warp].now
     }
 
-    /// Those of `lanes` in the warp `other` whose access at `time` might not precede what a thread does now.
     #[inline(always)]
-    pub fn concurrent(&self, other: usize, lanes: Mask, time: u32, warp: usize, lane: usize) -> Mask {
-        let timeline = &self.warps[warp];
-        if time < timeline.known.0[other] {
+    pub fn knows(&self, warp: usize, component: u16, time: u32) -> bool {
+        time < self.warps[warp].known.get(component.into())
+    }
+
+    /// Whether all that `clock` holds of the warps precedes what `warp` does now.
+    pub fn covers(&self, warp: usize, clock: &VectorClock) -> bool {
+        let known = &self.warps[warp].known;
+        (0..self.warps.len()).all(|other| other == warp || clock.get(other) <= known.get(other))
+    }
+
+    /// Those lanes of `earlier` whose access might not precede what the thread of `later` does now.
+    #[inline(always)]
+    pub fn concurrent(&self, earlier: &Stamp, later: &Stamp) -> Mask {
+        if self.knows(later.warp.into(), earlier.agent, earlier.time) {
             return 0;
         }
-        let others = lanes & !(1 << lane);
-        match &timeline.known_by_lane {
-            _ if other != warp => lanes,
+        let others = earlier.lanes & !later.lanes;
+        match &self.warps[usize::from(later.warp)].known_by_lane {
+            _ if earlier.agent != u16::from(later.warp) => earlier.lanes,
             None => others,
-            Some(known) => {
-                members(others).filter(|&other| time >= known[lane][other]).map(|other| 1 << other).sum()
-            }
+            Some(known) => members(others)
+                .filter(|&other| earlier.time >= known[later.lane()][other])
+                .map(|other| 1 << other)
+                .sum(),
         }
+    }
+
+    /// Whether a fence for `proxy` lies between `earlier` and what `warp` does now.
+    #[inline(always)]
+    pub fn is_proxied(&self, earlier: &Stamp, proxy: Proxy, warp: usize) -> bool {
+        earlier.time < self.warps[warp].known.get(self.proxy_component(proxy as usize, earlier.warp.into()))
     }
 
     #[inline(always)]
     pub fn read_is_over(&self, warp: usize, time: u32) -> bool {
         time < self.warps[warp].reads_over
+    }
+
+    /// Whether what earlier clusters published precedes what `warp` does now.
+    #[inline(always)]
+    pub fn follows_earlier_clusters(&self, warp: usize) -> bool {
+        self.warps[warp].known.get(self.warps.len()) > 0
+    }
+
+    pub fn is_published_to_grid(&self, stamp: &Stamp) -> bool {
+        stamp.time < self.published[Reach::Grid as usize].get(stamp.agent.into())
     }
 
     fn tick(&mut self, warp: usize) -> &mut Timeline {
@@ -82,43 +157,72 @@ impl Order {
     pub fn sync_lanes(&mut self, warp: usize, lanes: Mask, is_whole_warp: bool) {
         let timeline = self.tick(warp);
         if is_whole_warp {
-            timeline.known.0[warp] = timeline.now;
+            timeline.known.raise(warp, timeline.now);
             return;
         }
         let known = timeline.known_by_lane.get_or_insert_default();
-        let mut shared = VectorClock::default();
-        members(lanes).for_each(|lane| shared.join(&VectorClock(known[lane])));
-        members(lanes).for_each(|lane| shared.0[lane] = timeline.now);
-        members(lanes).for_each(|lane| known[lane] = shared.0);
+        let mut shared: [u32; LANES] =
+            std::array::from_fn(|other| members(lanes).map(|lane| known[lane][other]).max().unwrap_or(0));
+        members(lanes).for_each(|lane| shared[lane] = timeline.now);
+        members(lanes).for_each(|lane| known[lane] = shared);
     }
 
-    /// All that the warp has done or knows of, to hand to others.
-    pub fn release(&mut self, warp: usize) -> VectorClock {
+    /// Adds all that the warp has done or knows of to `clock`, to hand to others.
+    pub fn release(&mut self, warp: usize, clock: &mut VectorClock) {
         let timeline = self.tick(warp);
-        let mut clock = timeline.known;
-        clock.0[warp] = timeline.now;
-        clock
+        clock.join(&timeline.known);
+        clock.raise(warp, timeline.now);
+    }
+
+    /// As [`Self::release`] for a relaxed operation, which hands on only what a fence has covered.
+    pub fn release_fenced(&mut self, warp: usize, reach: Reach, clock: &mut VectorClock) {
+        if !self.fenced[reach as usize].0.is_empty() {
+            let mut all = VectorClock::default();
+            self.release(warp, &mut all);
+            clock.join(&all.meet(&self.fenced[reach as usize]));
+        }
     }
 
     pub fn acquire(&mut self, warp: usize, clock: &VectorClock) {
         self.warps[warp].known.join(clock);
     }
 
-    pub fn fence(&mut self, warp: usize) {
-        self.warps[warp].fenced = Some(self.release(warp));
+    /// The warp has waited for all that `agent` did before `time`.
+    pub fn await_agent(&mut self, warp: usize, agent: Agent, time: u32) {
+        let component = self.component(agent);
+        self.warps[warp].known.raise(component.into(), time);
     }
 
-    /// A strong write: whoever reads it learns what preceded the writer's last fence.
-    pub fn publish(&mut self, warp: usize) {
-        if let Some(fenced) = &self.warps[warp].fenced {
-            self.published.get_or_insert_default().join(fenced);
+    pub fn fence(&mut self, warp: usize, reach: Reach) {
+        let mut clock = VectorClock::default();
+        self.release(warp, &mut clock);
+        self.fenced[..=reach as usize].iter_mut().for_each(|fenced| fenced.join(&clock));
+    }
+
+    pub fn fence_proxy(&mut self, warp: usize, proxy: Proxy) {
+        let (first, count) = (self.proxy_component(proxy as usize, 0), self.warps.len());
+        let Timeline { now, known, .. } = self.tick(warp);
+        for other in 0..count {
+            known.raise(first + other, if other == warp { *now } else { known.get(other) });
         }
     }
 
-    /// A strong read.
-    pub fn observe(&mut self, warp: usize) {
-        if let Some(published) = self.published {
-            self.acquire(warp, &published);
+    /// A strong write, which others as far away as `reach` can read.
+    pub fn publish(&mut self, warp: usize, reach: Reach) {
+        for &reach in &[Reach::Cluster, Reach::Grid][..=reach as usize] {
+            let mut published = std::mem::take(&mut self.published[reach as usize]);
+            self.release_fenced(warp, reach, &mut published);
+            self.published[reach as usize] = published;
+        }
+    }
+
+    /// A strong read, of what others as far away as `reach` can have written.
+    pub fn observe(&mut self, warp: usize, reach: Reach) {
+        let earlier_clusters = self.warps.len();
+        let known = &mut self.warps[warp].known;
+        known.join(&self.published[Reach::Cluster as usize]);
+        if reach == Reach::Grid {
+            known.raise(earlier_clusters, 1);
         }
     }
 }

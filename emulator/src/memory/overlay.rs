@@ -1,102 +1,207 @@
-//! A block's view of global memory: what was there when it started, under its own writes.
+//! A cluster's view of global memory: what earlier clusters left there, under its own writes.
 //!
-//! Blocks therefore run in parallel without seeing each other, and their writes land in block order.
+//! Clusters therefore run in parallel without seeing each other. Their lines are merged in order afterwards,
+//! which is when races between them are found.
 
 use std::collections::HashMap;
 
-use super::{Checked, GlobalMemory, bad_access};
+use super::shadow::{PAGE, Page};
+use super::traffic::Footprint;
+use super::{Access, Checked, GlobalMemory, Order, Stamp, Usage, bad_access};
 use crate::FaultKind;
 
-/// Accesses are aligned to their size, so none crosses a line.
-const LINE: usize = 128;
-
+/// A page of a watched buffer. The masks have a bit for each byte.
 struct Line {
     address: u64,
-    bytes: [u8; LINE],
-    written: [bool; LINE],
+    bytes: [u8; PAGE],
+    initialized: u128,
+    written: u128,
+    shadow: Page,
 }
 
+#[inline(always)]
+fn byte_mask(start: usize, size: usize) -> u128 {
+    u128::MAX >> (PAGE - size) << start
+}
+
+/// Accesses by two clusters that nothing orders. Each stamp's time is its cluster.
+pub(crate) struct GridRace {
+    pub address: u64,
+    pub size: usize,
+    pub earlier: Stamp,
+    pub later: Stamp,
+}
+
+/// The lines that one cluster, or all clusters so far, have touched.
 #[derive(Default)]
-pub(crate) struct Overlay {
+pub(crate) struct Lines {
     lines: Vec<Line>,
     index: HashMap<u64, usize>,
-    /// The latest look-up: neighbouring lanes mostly share a line.
-    recent: (u64, Option<usize>),
-    /// One bit for each written buffer, modulo 64. Reads of the others skip the look-up.
-    written_buffers: u64,
 }
 
-fn buffer_bit(address: u64) -> u64 {
-    1 << (GlobalMemory::split(address).0 % 64)
-}
-
-impl Overlay {
-    #[inline(always)]
-    fn find(&mut self, line_address: u64) -> Option<usize> {
-        if self.recent.0 != line_address {
-            self.recent = (line_address, self.index.get(&line_address).copied());
-        }
-        self.recent.1
+impl Lines {
+    fn push(&mut self, line: Line) -> usize {
+        self.index.insert(line.address, self.lines.len());
+        self.lines.push(line);
+        self.lines.len() - 1
     }
 
-    #[inline(always)]
-    pub fn read(&mut self, memory: &GlobalMemory, lane: usize, address: u64, bytes: &mut [u8]) -> Checked {
-        let size = bytes.len();
-        let fault = |kind, place: String| bad_access(kind, lane, "reads", size, &place);
-        let (buffer, range) = match memory.locate(address, size) {
-            Ok(found) => found,
-            Err(place) => return fault(FaultKind::OutOfBounds, place),
-        };
-        bytes.copy_from_slice(&buffer.bytes[range.clone()]);
-        let flags = &buffer.initialized[range][..size];
-        let mut initialized = flags.iter().fold(true, |all, flag| all & flag);
-
-        let start = address as usize % LINE;
-        if self.written_buffers & buffer_bit(address) != 0
-            && let Some(line) = self.find(address - start as u64)
-        {
-            let line = &self.lines[line];
-            let (own_bytes, written) = (&line.bytes[start..][..size], &line.written[start..][..size]);
-            initialized = true;
-            for index in 0..size {
-                bytes[index] = if written[index] { own_bytes[index] } else { bytes[index] };
-                initialized &= written[index] | flags[index];
-            }
+    /// Takes in the lines of the next cluster.
+    pub fn absorb(&mut self, later: Self) -> Result<(), GridRace> {
+        for added in later.lines {
+            let Some(&known) = self.index.get(&added.address) else {
+                self.push(added);
+                continue;
+            };
+            let Line { address, bytes, initialized, written, shadow } = &mut self.lines[known];
+            shadow.absorb(added.shadow, |range| bytes[range.clone()] == added.bytes[range]).map_err(
+                |collision| GridRace {
+                    address: *address + collision.bytes.start as u64,
+                    size: collision.bytes.len(),
+                    earlier: collision.earlier,
+                    later: collision.later,
+                },
+            )?;
+            (0..PAGE)
+                .filter(|byte| added.written >> byte & 1 == 1)
+                .for_each(|byte| bytes[byte] = added.bytes[byte]);
+            *initialized |= added.written;
+            *written |= added.written;
         }
-        if initialized { Ok(()) } else { fault(FaultKind::Uninitialized, memory.describe(address)) }
-    }
-
-    #[inline(always)]
-    pub fn write(&mut self, memory: &GlobalMemory, lane: usize, address: u64, bytes: &[u8]) -> Checked {
-        if let Err(place) = memory.locate(address, bytes.len()) {
-            return bad_access(FaultKind::OutOfBounds, lane, "writes", bytes.len(), &place);
-        }
-        let start = address as usize % LINE;
-        let line_address = address - start as u64;
-        let line = self.find(line_address).unwrap_or_else(|| self.add_line(line_address));
-        let line = &mut self.lines[line];
-        line.bytes[start..][..bytes.len()].copy_from_slice(bytes);
-        line.written[start..][..bytes.len()].fill(true);
         Ok(())
     }
 
-    fn add_line(&mut self, address: u64) -> usize {
-        let line = self.lines.len();
-        self.lines.push(Line { address, bytes: [0; LINE], written: [false; LINE] });
-        self.index.insert(address, line);
-        self.recent = (address, Some(line));
-        self.written_buffers |= buffer_bit(address);
-        line
+    pub fn written_footprint(&self) -> Footprint {
+        Footprint::of(self.lines.iter().flat_map(|line| [line.written as u64, (line.written >> 64) as u64]))
     }
 
     pub fn commit(self, memory: &mut GlobalMemory) {
         for line in self.lines {
-            let (buffer, start) = memory.locate_mut(line.address, 0).expect("writes were checked");
-            let targets = buffer.bytes[start.start..].iter_mut().zip(&mut buffer.initialized[start.start..]);
-            for ((byte, initialized), (&new, &written)) in targets.zip(line.bytes.iter().zip(&line.written)) {
-                *byte = if written { new } else { *byte };
-                *initialized |= written;
+            let (buffer, start) = memory.locate_mut(line.address, 0).expect("accesses were checked");
+            let range = start.start..buffer.bytes.len().min(start.start + PAGE);
+            buffer.bytes[range.clone()].copy_from_slice(&line.bytes[..range.len()]);
+            let flags = &mut buffer.initialized[range];
+            match line.initialized {
+                u128::MAX => flags.fill(true),
+                some => flags.iter_mut().enumerate().for_each(|(byte, flag)| *flag = some >> byte & 1 == 1),
             }
         }
+    }
+}
+
+pub(crate) struct Overlay<'a> {
+    pub memory: &'a GlobalMemory,
+    pub usage: &'a Usage,
+    earlier: &'a Lines,
+    own: Lines,
+    /// The address and index of the latest line: neighbouring lanes mostly share one.
+    recent: (u64, usize),
+}
+
+impl<'a> Overlay<'a> {
+    pub fn new(memory: &'a GlobalMemory, usage: &'a Usage, earlier: &'a Lines) -> Self {
+        Self { memory, usage, earlier, own: Lines::default(), recent: (0, 0) }
+    }
+
+    /// The lines of the cluster `index`, which has ended.
+    pub fn seal(mut self, order: &Order, index: u64) -> Lines {
+        self.own.lines.iter_mut().for_each(|line| line.shadow.seal(order, index));
+        self.own
+    }
+
+    /// The line of a valid address, and the offset in it.
+    #[inline(always)]
+    fn line(&mut self, address: u64) -> (&mut Line, usize) {
+        let start = address as usize % PAGE;
+        let address = address - start as u64;
+        if self.recent.0 != address {
+            self.recent =
+                (address, self.own.index.get(&address).copied().unwrap_or_else(|| self.fetch(address)));
+        }
+        (&mut self.own.lines[self.recent.1], start)
+    }
+
+    fn fetch(&mut self, address: u64) -> usize {
+        let mut line =
+            Line { address, bytes: [0; PAGE], initialized: 0, written: 0, shadow: Page::default() };
+        if let Some(&index) = self.earlier.index.get(&address) {
+            let earlier = &self.earlier.lines[index];
+            (line.bytes, line.initialized) = (earlier.bytes, earlier.initialized);
+        } else if let Ok((buffer, start)) = self.memory.locate(address, 0) {
+            let range = start.start..buffer.bytes.len().min(start.start + PAGE);
+            line.bytes[..range.len()].copy_from_slice(&buffer.bytes[range.clone()]);
+            let flags = &buffer.initialized[range];
+            line.initialized = match flags.iter().map(|&flag| u8::from(flag)).fold(0, u8::wrapping_add) {
+                0 => 0,
+                128 => u128::MAX,
+                _ => flags.iter().rfold(0, |mask, &flag| mask << 1 | u128::from(flag)),
+            };
+        }
+        self.own.push(line)
+    }
+
+    /// Reads any number of bytes, if they are valid and need no watching.
+    #[inline(always)]
+    pub fn read_unwatched(&self, address: u64, bytes: &mut [u8]) -> bool {
+        let Some((buffer, range)) = self.memory.find(address, bytes.len()) else { return false };
+        let index = GlobalMemory::split(address).0;
+        let is_plain = self.usage.is_read_only(index)
+            && buffer.initialized[range.clone()].iter().fold(true, |all, flag| all & flag);
+        if is_plain {
+            self.usage.note_read(index, buffer.bytes.len(), range.start, range.end);
+            bytes.copy_from_slice(&buffer.bytes[range]);
+        }
+        is_plain
+    }
+
+    /// Reads bytes that lie within one line.
+    #[inline(always)]
+    pub fn read(&mut self, order: &Order, access: &Access, address: u64, bytes: &mut [u8]) -> Checked {
+        if self.read_unwatched(address, bytes) {
+            return Ok(());
+        }
+        let (memory, size, index) = (self.memory, bytes.len(), GlobalMemory::split(address).0);
+        let fault = |kind| bad_access(kind, access.stamp.lane(), "reads", size, &memory.describe(address));
+        let Some((buffer, range)) = memory.find(address, size) else { return fault(FaultKind::OutOfBounds) };
+        self.usage.watch(index);
+        self.usage.note_read(index, buffer.bytes.len(), range.start, range.end);
+        let (line, start) = self.line(address);
+        bytes.copy_from_slice(&line.bytes[start..][..size]);
+        for cell in line.shadow.cells(start, size) {
+            if let Err(conflict) = cell.read(order, access) {
+                return conflict.report(access, "reads", size, &memory.describe(address));
+            }
+        }
+        if byte_mask(start, size) & !line.initialized == 0 { Ok(()) } else { fault(FaultKind::Uninitialized) }
+    }
+
+    /// Writes bytes that lie within one line.
+    #[inline(always)]
+    pub fn write(&mut self, order: &Order, access: &Access, address: u64, bytes: &[u8]) -> Checked {
+        let (memory, size) = (self.memory, bytes.len());
+        if memory.find(address, size).is_none() {
+            let place = memory.describe(address);
+            return bad_access(FaultKind::OutOfBounds, access.stamp.lane(), "writes", size, &place);
+        }
+        self.usage.watch(GlobalMemory::split(address).0);
+        let (line, start) = self.line(address);
+        let content = &mut line.bytes[start..][..size];
+        let same_value = content == bytes;
+        content.copy_from_slice(bytes);
+        line.initialized |= byte_mask(start, size);
+        line.written |= byte_mask(start, size);
+        for cell in line.shadow.cells(start, size) {
+            if let Err(conflict) = cell.write::<true>(order, access, same_value) {
+                return conflict.report(access, "writes", size, &memory.describe(address));
+            }
+        }
+        Ok(())
+    }
+
+    /// An atomic returns what it has just read here, so its thread may go on to reset a counter, say.
+    pub fn follow_strong_accesses(&mut self, address: u64, size: usize) {
+        self.usage.watch(GlobalMemory::split(address).0);
+        let (line, start) = self.line(address);
+        line.shadow.cells(start, size).iter_mut().for_each(|cell| cell.forget_strong());
     }
 }

@@ -2,9 +2,26 @@
 
 use crate::registers::{LANES, Mask, members};
 
-const SECTOR_BYTES: u64 = 32;
+pub(crate) const SECTOR_BYTES: u64 = 32;
 /// 32 banks of 4 bytes.
 const BANK_ROW_BYTES: usize = 128;
+
+/// How much memory was touched at all.
+#[derive(Default)]
+pub(crate) struct Footprint {
+    pub bytes: u64,
+    pub sectors: u64,
+}
+
+impl Footprint {
+    /// From words with a bit for each byte of two sectors.
+    pub fn of(words: impl Iterator<Item = u64>) -> Self {
+        words.fold(Self::default(), |Self { bytes, sectors }, word| Self {
+            bytes: bytes + u64::from(word.count_ones()),
+            sectors: sectors + u64::from(word as u32 != 0) + u64::from(word >> SECTOR_BYTES != 0),
+        })
+    }
+}
 
 /// Calls `visit` once for each distinct value of `address / unit` among `lanes`.
 #[inline(always)]

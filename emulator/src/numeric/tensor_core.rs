@@ -11,14 +11,14 @@ use crate::{Card, simd};
 
 pub(crate) const ROWS: usize = 16;
 pub(crate) const COLUMNS: usize = 8;
-pub(crate) const MAX_DEPTH: usize = 16;
+pub(crate) const MAX_DEPTH: usize = 32;
 
 /// The exponent given to zero, which takes no part in the alignment.
 const ZERO_EXPONENT: i32 = -1000;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TensorCore {
-    input: Format,
+    inputs: [Format; 2],
     accumulator: Format,
     /// Products in one block.
     block: usize,
@@ -41,12 +41,16 @@ impl<const N: usize> Split<N> {
     #[inline(always)]
     fn new(codes: &[u32; N], format: Format, fraction_bits: u32) -> Self {
         let (exponent_bits, mantissa_bits, unused_bits) = match format {
+            Format::E4M3 => (4, 3, 0),
+            Format::E5M2 => (5, 2, 0),
             Format::F16 => (5, 10, 0),
             Format::BF16 => (8, 7, 0),
             Format::TF32 => (8, 10, 13),
             _ => (8, 23, 0),
         };
         let top = (1i32 << exponent_bits) - 1;
+        // E4M3 has no infinity, and only one NaN of each sign.
+        let least_special = if format == Format::E4M3 { 0x7f } else { top << mantissa_bits };
         let widening = fraction_bits - mantissa_bits;
         let (mut split, mut highest) = (Self::EMPTY, 0);
         for (index, code) in codes.iter().enumerate() {
@@ -58,9 +62,9 @@ impl<const N: usize> Split<N> {
             split.significands[index] = if negative { magnitude.wrapping_neg() } else { magnitude };
             split.exponents[index] =
                 if magnitude == 0 { ZERO_EXPONENT } else { biased.max(1).wrapping_sub(top >> 1) };
-            highest = highest.max(biased);
+            highest = highest.max(biased << mantissa_bits | mantissa);
         }
-        Self { all_finite: highest != top, ..split }
+        Self { all_finite: highest < least_special, ..split }
     }
 }
 
@@ -79,14 +83,38 @@ fn truncate(value: f64) -> u32 {
     nearest.to_bits().wrapping_sub(overshot.into())
 }
 
+/// As [`TensorCore::accumulate`] for bytes, each side `signed` or not, and `i32` sums.
+pub(crate) fn accumulate_integers(
+    signed: [bool; 2],
+    saturates: bool,
+    a: &[[u32; ROWS]],
+    b: &[[u32; COLUMNS]],
+    sums: &mut [[u32; ROWS]; COLUMNS],
+) {
+    let value =
+        |side: usize, code: u32| if signed[side] { i32::from(code as i8) } else { (code as u8).into() };
+    for (column, sums) in sums.iter_mut().enumerate() {
+        let mut products = [0i32; ROWS];
+        for (a, b) in a.iter().zip(b) {
+            let right = value(1, b[column]);
+            products = from_fn(|row| products[row].wrapping_add(value(0, a[row]).wrapping_mul(right)));
+        }
+        let add = if saturates { i32::saturating_add } else { i32::wrapping_add };
+        *sums = from_fn(|row| add(sums[row] as i32, products[row]) as u32);
+    }
+}
+
 impl TensorCore {
-    /// `input` is `F16`, `BF16` or `TF32`; `accumulator` is `F32` or `F16`.
-    pub fn new(card: Card, input: Format, accumulator: Format) -> Self {
+    /// The sums of `mma`, or of `wgmma`. `accumulator` is `F32` or `F16`.
+    pub fn new(card: Card, inputs: [Format; 2], accumulator: Format, is_wgmma: bool) -> Self {
+        // Only `wgmma` has FP8 units. `mma` widens its factors to f16.
+        let bits = inputs[0].bits().max(if is_wgmma { 8 } else { 16 });
         let (block_bits, fraction_bits) = match card {
             Card::A100 => (128, 24),
+            Card::H100 if bits == 8 => (256, 13),
             Card::H100 => (256, 25),
         };
-        Self { input, accumulator, block: (block_bits / input.bits()) as usize, fraction_bits }
+        Self { inputs, accumulator, block: (block_bits / bits) as usize, fraction_bits }
     }
 
     /// Adds `a[k][row] * b[k][column]` over `k` to `sums[column][row]`, which are `f32` codes.
@@ -108,9 +136,11 @@ impl TensorCore {
         const RIGHT_FRACTION_BITS: u32 = 10;
         let (mut left, mut right) = ([Split::EMPTY; MAX_DEPTH], [Split::EMPTY; MAX_DEPTH]);
         let mut factors_finite = true;
+        // The low bits of an `f32` for which the adder has no room, going in or coming out.
+        let lost_bits = 23u32.saturating_sub(self.fraction_bits);
         for k in 0..a.len() {
-            left[k] = Split::new(&a[k], self.input, self.fraction_bits - RIGHT_FRACTION_BITS);
-            right[k] = Split::new(&b[k], self.input, RIGHT_FRACTION_BITS);
+            left[k] = Split::new(&a[k], self.inputs[0], self.fraction_bits - RIGHT_FRACTION_BITS);
+            right[k] = Split::new(&b[k], self.inputs[1], RIGHT_FRACTION_BITS);
             factors_finite &= left[k].all_finite & right[k].all_finite;
         }
         // Hiding the pointer stops the compiler from vectorising over `k` instead, with slow gathers.
@@ -118,7 +148,7 @@ impl TensorCore {
 
         for (column, sums) in sums.iter_mut().enumerate() {
             let before = *sums;
-            let addend = Split::new(&before, Format::F32, self.fraction_bits);
+            let addend = Split::new(&before, Format::F32, self.fraction_bits + lost_bits);
             let mut largest = addend.exponents;
             for (left, right) in terms() {
                 for row in 0..ROWS {
@@ -138,12 +168,13 @@ impl TensorCore {
             }
             let mut exact = [0.0; ROWS];
             for row in 0..ROWS {
-                let aligned =
-                    align(addend.significands[row], largest[row].wrapping_sub(addend.exponents[row]));
+                let distance =
+                    largest[row].wrapping_sub(addend.exponents[row]).wrapping_add(lost_bits as i32);
+                let aligned = align(addend.significands[row], distance);
                 let unit = largest[row].wrapping_add(1023).wrapping_sub(self.fraction_bits as i32).max(1);
                 exact[row] =
                     (f64::from(products[row]) + f64::from(aligned)) * f64::from_bits((unit as u64) << 52);
-                sums[row] = truncate(exact[row]);
+                sums[row] = truncate(exact[row]) & u32::MAX << lost_bits;
             }
             if self.accumulator == Format::F16 {
                 let round =
@@ -166,9 +197,9 @@ impl TensorCore {
         addends: &[u32; ROWS],
         sums: &mut [u32; ROWS],
     ) {
-        let value = |code: u32| self.input.decode(code.into());
+        let value = |side: usize, code: u32| self.inputs[side].decode(code.into());
         for (row, sum) in sums.iter_mut().enumerate() {
-            let products: f64 = a.iter().zip(b).map(|(a, b)| value(a[row]) * value(b[column])).sum();
+            let products: f64 = a.iter().zip(b).map(|(a, b)| value(0, a[row]) * value(1, b[column])).sum();
             let total = products + Format::F32.decode(addends[row].into());
             if !total.is_finite() {
                 *sum = Format::F32.encode(total.into(), Rounding::NearestEven) as u32;

@@ -39,7 +39,10 @@ pub(crate) struct Function {
     pub parameters: Vec<Variable>,
     pub max_threads: Option<[u32; 3]>,
     pub required_threads: Option<[u32; 3]>,
-    pub uses_clusters: bool,
+    pub required_cluster: Option<[u32; 3]>,
+    pub max_cluster_blocks: Option<u32>,
+    /// `.explicitcluster`
+    pub needs_cluster: bool,
     pub body: Vec<Statement>,
 }
 

@@ -254,9 +254,10 @@ impl Parser<'_> {
             match directive {
                 "maxntid" => function.max_threads = Some(sizes),
                 "reqntid" => function.required_threads = Some(sizes),
-                "reqnctapercluster" => function.uses_clusters = sizes != [1; 3],
-                "minnctapersm" | "maxnctapersm" | "maxnreg" | "noreturn" | "explicitcluster"
-                | "maxclusterrank" => {}
+                "reqnctapercluster" => function.required_cluster = Some(sizes),
+                "maxclusterrank" => function.max_cluster_blocks = Some(sizes[0]),
+                "explicitcluster" => function.needs_cluster = true,
+                "minnctapersm" | "maxnctapersm" | "maxnreg" | "noreturn" => {}
                 _ => return self.fail(format!("unknown directive `.{directive}`")),
             }
         }

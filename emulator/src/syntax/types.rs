@@ -38,6 +38,8 @@ impl Type {
             "bf16" => float(Format::BF16, 1),
             "bf16x2" => float(Format::BF16, 2),
             "tf32" => float(Format::TF32, 1),
+            "e4m3" => float(Format::E4M3, 1),
+            "e5m2" => float(Format::E5M2, 1),
             "e4m3x2" => float(Format::E4M3, 2),
             "e5m2x2" => float(Format::E5M2, 2),
             _ => {
@@ -100,7 +102,7 @@ impl Space {
         match name {
             "global" => Some(Self::Global),
             "const" => Some(Self::Const),
-            "shared" | "shared::cta" => Some(Self::Shared),
+            "shared" | "shared::cta" | "shared::cluster" => Some(Self::Shared),
             "local" => Some(Self::Local),
             "param" | "param::entry" | "param::func" => Some(Self::Param),
             _ => None,

@@ -55,7 +55,7 @@ fn marked_and_freed_memory_faults() {
     let buffer = emulator.allocate("x", 4);
     assert!(buffer > 1 << 32 && buffer % 256 == 0 && emulator.write(buffer, &[0; 5]).is_err());
     let args = &[Argument::U64(buffer), Argument::U64(buffer)];
-    let launch = Launch { entry: "test", grid: [1; 3], block: [1; 3], shared_bytes: 0, args };
+    let launch = Launch { entry: "test", grid: [1; 3], block: [1; 3], cluster: None, shared_bytes: 0, args };
     emulator.write(buffer, &[0; 4]).unwrap();
     emulator.launch(&module, &launch).unwrap();
     emulator.mark_uninitialized(buffer + 3, 1).unwrap();

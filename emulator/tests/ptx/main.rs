@@ -34,6 +34,7 @@ struct Program {
     source: String,
     threads: u32,
     blocks: u32,
+    cluster: Option<[u32; 3]>,
     input: Vec<u32>,
     options: Options,
 }
@@ -42,7 +43,14 @@ impl Program {
     /// One block, whose input is the numbers from 100 on.
     fn new(threads: u32, body: &str) -> Self {
         let options = Options { step_limit: 200_000, ..Options::default() };
-        Self { source: source("", body), threads, blocks: 1, input: (100..356).collect(), options }
+        Self {
+            source: source("", body),
+            threads,
+            blocks: 1,
+            cluster: None,
+            input: (100..356).collect(),
+            options,
+        }
     }
 
     fn run(&self) -> Result<(Vec<u32>, Counters), LaunchError> {
@@ -53,8 +61,10 @@ impl Program {
         emulator.write(input, bytemuck::cast_slice(&self.input)).unwrap();
         let (grid, block) = ([self.blocks, 1, 1], [self.threads, 1, 1]);
         let args = &[Argument::U64(input), Argument::U64(output)];
-        let counters =
-            emulator.launch(&module, &Launch { entry: "test", grid, block, shared_bytes: 0, args })?;
+        let counters = emulator.launch(
+            &module,
+            &Launch { entry: "test", grid, block, cluster: self.cluster, shared_bytes: 0, args },
+        )?;
         let mut words = vec![0; OUTPUT_WORDS];
         emulator.read(output, bytemuck::cast_slice_mut(&mut words)).unwrap();
         Ok((words, counters))

@@ -119,9 +119,10 @@ fn a_spin_lock_with_fences_guards_plain_accesses() {
 fn atomics_accumulate_across_blocks() {
     let body = "red.global.add.u32 [%in], 2; atom.global.max.s32 %r0, [%in+4], %ctaid.x;
         red.global.add.f32 [%in+8], 0.5; atom.global.inc.u32 %r0, [%in+12], 9;
-        bar.sync 0; ld.volatile.global.v4.u32 {%r0, %r1, %r2, %r3}, [%in]; st.global.v4.u32 [%out], {%r0, %r1, %r2, %r3};";
+        bar.sync 0; ld.volatile.global.v4.u32 {%r0, %r1, %r2, %r3}, [%in];
+        mad.wide.u32 %d0, %ctaid.x, 16, %out; st.global.v4.u32 [%d0], {%r0, %r1, %r2, %r3};";
     let (words, _) = Program { blocks: 3, input: vec![0; 4], ..Program::new(64, body) }.run().unwrap();
-    assert_eq!(words[..4], [384, 2, 96f32.to_bits(), 2]);
+    assert_eq!(words[8..12], [384, 2, 96f32.to_bits(), 2]);
 }
 
 #[test]

@@ -17,9 +17,15 @@ pub struct EmulatedDevice {
 }
 
 impl EmulatedDevice {
-    /// A stand-in for `card`, or else for the A100 that the PTX targets. `seed` picks the order of the warps.
+    /// A stand-in for `card`, or else for the A100 that the PTX targets. `seed` picks the order of the warps,
+    /// and the errors of approximate instructions.
     pub fn new(card: Option<Card>, seed: u64) -> Self {
-        let emulator = Emulator::new(emulator::Options { card, seed, ..Default::default() });
+        let emulator = Emulator::new(emulator::Options {
+            card,
+            seed,
+            perturb_approximations: true,
+            ..Default::default()
+        });
         Self { card: card.unwrap_or(Card::A100), emulator, counters: Vec::new() }
     }
 
@@ -80,6 +86,7 @@ impl Device for EmulatedDevice {
                 entry: &launch.entry,
                 grid: launch.grid,
                 block: [launch.threads, 1, 1],
+                cluster: None,
                 shared_bytes: launch.shared_bytes,
                 args: &[Argument::Bytes(launch.params.clone())],
             };

@@ -1,10 +1,14 @@
 //! An entry decoded for execution: calls inlined, names resolved to slots, modifiers settled.
 
+mod asynchronous;
+mod matrix;
+
 use std::fmt;
 
-use crate::numeric::Format;
 use crate::registers::{Computation, Place, Slot};
 use crate::syntax::{Space, Type};
+pub(crate) use asynchronous::{BulkCopy, End, Signal, Wait};
+pub(crate) use matrix::{Described, Factor, Fragment, Matrix, Product, Wgmma};
 
 /// An index into [`Kernel::steps`].
 pub(crate) type Pc = u32;
@@ -14,6 +18,8 @@ pub(crate) struct Kernel {
     pub steps: Vec<Step>,
     /// Where each step came from.
     pub sites: Vec<Site>,
+    /// The registers of each step.
+    pub operands: Vec<Operands>,
     /// The names under which steps are counted.
     pub kinds: Vec<String>,
     pub slots: u32,
@@ -26,6 +32,14 @@ pub(crate) struct Kernel {
     pub dynamic_shared_start: u32,
     /// Whether blocks may communicate through global memory, and so must run one after another.
     pub blocks_communicate: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Operands {
+    pub read: Vec<Slot>,
+    pub written: Vec<Slot>,
+    /// Whether the step is a `mov`, which a compiler may add and an assembler remove at will.
+    pub is_move: bool,
 }
 
 #[derive(Clone)]
@@ -60,6 +74,15 @@ pub(crate) enum Preset {
     BlockSize(usize),
     Block(usize),
     GridSize(usize),
+    Cluster(usize),
+    ClusterSize(usize),
+    ClusterCount(usize),
+    BlockInCluster(usize),
+    Rank,
+    Ranks,
+    HasClusters,
+    /// The seed of the approximate instructions' errors; zero for none.
+    Noise,
     Lane,
     Warp,
     /// The lanes below, at and above this one.
@@ -83,11 +106,29 @@ pub(crate) enum Op {
     Load(Transfer),
     Store(Transfer),
     Atomic(Box<Atomic>),
-    Fence,
+    Fence(Reach),
+    ProxyFence(&'static [Proxy]),
     CopyAsync(Box<CopyAsync>),
     CommitCopies,
     /// Waits until at most this many groups of copies are pending; with `None`, for uncommitted ones too.
     WaitCopies(Option<u32>),
+    BulkCopy(Box<BulkCopy>),
+    CommitBulk,
+    WaitBulk {
+        pending: u32,
+        only_reads: bool,
+    },
+    /// `tensormap.replace`, with the field's offset.
+    ReplaceField {
+        map: Address,
+        offset: usize,
+        value: Place,
+    },
+    Mbarrier(Address, Box<Signal>),
+    ClusterArrive {
+        releases: bool,
+    },
+    Wait(Box<Wait>),
     Matrix(Box<Matrix>),
     Collective(Box<Collective>),
     Barrier(Box<Barrier>),
@@ -110,6 +151,28 @@ pub(crate) struct Address {
     pub space: Space,
     pub base: Place,
     pub offset: i64,
+    /// Whether it may point into another block's shared memory.
+    pub cluster_wide: bool,
+}
+
+/// How far a fence or a strong access orders memory. `.cta` counts as `.cluster`.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reach {
+    Cluster,
+    #[default]
+    Grid,
+}
+
+/// A way to memory other than ordinary loads and stores. It sees their writes only after a proxy fence.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Proxy {
+    AsyncShared,
+    AsyncGlobal,
+    TensorMap,
+}
+
+impl Proxy {
+    pub const COUNT: usize = 3;
 }
 
 /// How an access takes part in synchronisation.
@@ -118,6 +181,7 @@ pub(crate) struct Semantics {
     /// Volatile, relaxed or stronger: it may meet other such accesses without a race.
     pub strong: bool,
     pub release: bool,
+    pub reach: Reach,
 }
 
 pub(crate) struct Transfer {
@@ -125,6 +189,8 @@ pub(crate) struct Transfer {
     pub semantics: Semantics,
     /// The elements of a vector, all of one type.
     pub values: Vec<Place>,
+    /// The mbarrier of `st.async`.
+    pub mbarrier: Option<Address>,
 }
 
 /// The new value in memory, from the old one, the two operands and the space.
@@ -133,9 +199,12 @@ pub(crate) type Update = Box<dyn Fn(u64, [u64; 2], Space) -> u64 + Send + Sync>;
 pub(crate) struct Atomic {
     pub address: Address,
     pub semantics: Semantics,
-    pub result: Option<Place>,
-    pub operands: [Place; 2],
+    /// One for each element of a vector; none for `red`.
+    pub results: Vec<Place>,
+    pub operands: Vec<[Place; 2]>,
     pub update: Update,
+    /// The mbarrier of `red.async`.
+    pub mbarrier: Option<Address>,
 }
 
 pub(crate) struct CopyAsync {
@@ -144,13 +213,6 @@ pub(crate) struct CopyAsync {
     pub size: usize,
     /// The bytes to read, the rest being zero; or a predicate that says to read none.
     pub source_size: Place,
-}
-
-/// An operation on a matrix that is spread over all 32 lanes.
-pub(crate) enum Matrix {
-    Load { address: Address, fragments: Vec<Slot>, transposed: bool },
-    Transpose { result: Slot, source: Slot },
-    MultiplyAdd { input: Format, accumulator: Format, d: Vec<Slot>, a: Vec<Slot>, b: Vec<Slot>, c: Vec<Slot> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -191,6 +253,7 @@ pub(crate) enum Exchange {
     Shuffle(Shuffle),
     /// `redux`; on predicates, `vote.all` and `vote.any`.
     Reduce(Reduction, Type),
+    Elect,
     Uniform,
     Ballot,
     MatchAny,

@@ -1,0 +1,171 @@
+//! Mbarriers, bulk copies and tensor maps.
+
+use super::Decoded;
+use super::memory::{OPERATIONS, take_cache_hints, take_semantics, update};
+use super::reader::{Reader, unsupported};
+use crate::kernel::{Address, BulkCopy, End, Matrix, Op, Signal, Wait};
+use crate::syntax::{Operand, Space, Type};
+use crate::tensor_map;
+
+const U32: Type = Type::U32;
+
+pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
+    let opcode = reader.opcode;
+    Ok(Some(match opcode {
+        "mbarrier" => mbarrier(reader)?,
+        "cp" if reader.has("mbarrier") => {
+            reader.kind = "cp.async.mbarrier".into();
+            ["async", "arrive", "b64"].into_iter().try_for_each(|word| reader.require(word))?;
+            let signal = Signal::AfterCopies { counts: reader.has("noinc") };
+            let space = take_space(reader);
+            Op::Mbarrier(reader.address(space)?, Box::new(signal))
+        }
+        "cp" if reader.has("bulk") => bulk(reader)?,
+        "tensormap" => tensor_map(reader)?,
+        _ => return Ok(None),
+    }))
+}
+
+fn take_space(reader: &mut Reader) -> Space {
+    reader.take(Space::parse).unwrap_or(Space::Generic)
+}
+
+fn mbarrier(reader: &mut Reader) -> Decoded {
+    reader.require("b64")?;
+    let (space, releases) = (take_space(reader), !reader.has("relaxed"));
+    take_semantics(reader);
+    let action = reader
+        .one_of(&["init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait", "pending_count"])
+        .or_else(|| reader.one_of(&["expect_tx", "complete_tx"]))
+        .map_or_else(unsupported, Ok)?;
+    reader.kind = format!("mbarrier.{action}");
+    let result = match action {
+        // A state has the pending count in its high half.
+        "pending_count" => return reader.map1([U32, Type::U64], |state: u64| (state >> 32) as u32),
+        "arrive" | "arrive_drop" => Some(reader.output(Type::U64)?),
+        "test_wait" | "try_wait" => Some(reader.output(Type::PRED)?),
+        _ => None,
+    };
+    let address = reader.address(space)?;
+    let signal = match (action, result) {
+        ("test_wait" | "try_wait", Some(result)) => {
+            let element = if reader.has("parity") { U32 } else { Type::U64 };
+            let phase = reader.slot(element)?;
+            // A hint at how long to wait.
+            reader.slot_or(0)?;
+            return Ok(Op::Wait(Box::new(Wait::Mbarrier { address, phase, result })));
+        }
+        (_, Some(state)) => {
+            reader.has("noComplete");
+            let expected_bytes = reader.has("expect_tx").then(|| reader.slot(U32)).transpose()?;
+            let (count, drops) = (reader.slot_or(1)?, action == "arrive_drop");
+            Signal::Arrive { count, expected_bytes, drops, releases, state }
+        }
+        ("init", _) => Signal::Init { count: reader.slot(U32)? },
+        ("inval", _) => Signal::Invalidate,
+        ("expect_tx", _) => Signal::ExpectBytes(reader.slot(U32)?),
+        _ => Signal::CompleteBytes(reader.slot(U32)?),
+    };
+    Ok(Op::Mbarrier(address, Box::new(signal)))
+}
+
+/// The end of a bulk copy that is in global memory or another block: a tensor of `rank` dimensions, if given.
+fn far_end(reader: &mut Reader, space: Space, rank: Option<usize>) -> Decoded<End> {
+    let Some(rank) = rank else { return Ok(End::Linear(reader.address(space)?)) };
+    match reader.bracketed()? {
+        [map, Operand::List(items)] if items.len() == rank && space == Space::Global => {
+            let coordinates = items.iter().map(|item| Ok(reader.scopes.input(item, Type::S32)?.slot));
+            let coordinates = coordinates.collect::<Decoded<_>>()?;
+            Ok(End::Tensor { map: reader.address_from(map, Space::Generic)?, coordinates })
+        }
+        _ => Err(format!("expected a tensor map with {rank} coordinates")),
+    }
+}
+
+fn bulk(reader: &mut Reader) -> Decoded {
+    reader.require_target("sm_90")?;
+    reader.require("async")?;
+    if let Some(action) = reader.one_of(&["commit_group", "wait_group"]) {
+        reader.kind = format!("cp.async.bulk.{action}");
+        return Ok(match action {
+            "commit_group" => Op::CommitBulk,
+            _ => Op::WaitBulk { pending: reader.integer()?, only_reads: reader.has("read") },
+        });
+    }
+    let rank = reader.has("tensor").then(|| {
+        reader.has("tile");
+        let rank = reader.choose(&[("1d", 1), ("2d", 2), ("3d", 3), ("4d", 4), ("5d", 5)]);
+        rank.ok_or("the number of dimensions is missing")
+    });
+    let (rank, has_policy) = (rank.transpose()?, take_cache_hints(reader));
+    reader.kind = if rank.is_some() { "cp.async.bulk.tensor" } else { "cp.async.bulk" }.into();
+    let op = if reader.has("prefetch") {
+        reader.kind += ".prefetch";
+        ["L2", "global"].into_iter().try_for_each(|word| reader.require(word))?;
+        far_end(reader, Space::Global, rank)?;
+        rank.is_none().then(|| reader.slot(U32)).transpose()?;
+        Op::Nothing
+    } else {
+        Op::BulkCopy(Box::new(bulk_copy(reader, rank)?))
+    };
+    if has_policy {
+        reader.input(Type::U64)?;
+    }
+    Ok(op)
+}
+
+fn bulk_copy(reader: &mut Reader, rank: Option<usize>) -> Decoded<BulkCopy> {
+    let (to, from) = (take_space(reader), take_space(reader));
+    let (near, far) = match (to, from) {
+        (Space::Shared, Space::Global) => (reader.address(to)?, far_end(reader, from, rank)?),
+        (Space::Shared | Space::Global, Space::Shared) => {
+            let far = far_end(reader, to, rank)?;
+            (Address { cluster_wide: false, ..reader.address(from)? }, far)
+        }
+        _ => return unsupported(),
+    };
+    let stores = from == Space::Shared;
+    let size = rank.is_none().then(|| reader.slot(U32)).transpose()?;
+    reader.require(if to == Space::Shared { "mbarrier::complete_tx::bytes" } else { "bulk_group" })?;
+    let mbarrier = (to == Space::Shared).then(|| reader.address(Space::Shared)).transpose()?;
+    let mask = Type { bits: 16, ..U32 };
+    let multicast = (!stores && reader.has("multicast::cluster")).then(|| reader.slot(mask)).transpose()?;
+
+    let mut updates = Vec::new();
+    if stores && reader.has("reduce") {
+        reader.has("noftz");
+        let operation = reader.one_of(&OPERATIONS).map_or_else(unsupported, Ok)?;
+        let elements = if rank.is_some() { tensor_map::ELEMENTS.to_vec() } else { vec![reader.element()?] };
+        updates
+            .extend(elements.into_iter().filter_map(|element| Some((element, update(operation, element)?))));
+        if updates.is_empty() {
+            return unsupported();
+        }
+        reader.scopes.kernel.blocks_communicate |= to == Space::Global;
+    }
+    Ok(BulkCopy { near, far, stores, size, mbarrier, multicast, updates })
+}
+
+fn tensor_map(reader: &mut Reader) -> Decoded {
+    if reader.has("cp_fenceproxy") {
+        reader.require_target("sm_90")?;
+        take_semantics(reader);
+        let words = ["global", "shared::cta", "tensormap::generic", "sync", "aligned"];
+        words.into_iter().try_for_each(|word| reader.require(word))?;
+        let (destination, source) = (reader.address(Space::Global)?, reader.address(Space::Shared)?);
+        if reader.integer()? as usize != tensor_map::BYTES {
+            return Err(format!("the size must be {}", tensor_map::BYTES));
+        }
+        return Ok(Op::Matrix(Box::new(Matrix::CopyTensorMap { destination, source })));
+    }
+    reader.require_target("sm_90a")?;
+    ["replace", "tile", "b1024"].into_iter().try_for_each(|word| reader.require(word))?;
+    let (field, space) =
+        (reader.choose(&tensor_map::FIELDS).map_or_else(unsupported, Ok)?, take_space(reader));
+    let (element, map) = (reader.element()?, reader.address(space)?);
+    let index = if field.count > 1 { reader.integer()? as usize } else { 0 };
+    if index >= field.count || element.bytes() as usize != field.bytes {
+        return Err(format!("this field has {} values of {} bits", field.count, 8 * field.bytes));
+    }
+    Ok(Op::ReplaceField { map, offset: field.offset + index * field.bytes, value: reader.input(element)? })
+}

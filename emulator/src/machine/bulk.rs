@@ -1,0 +1,257 @@
+//! Bulk copies, of plain ranges and of a tensor's boxes (TMA), and the tensor maps that kernels build.
+
+use super::access::little_endian;
+use super::warp::Turn;
+use crate::FaultKind;
+use crate::kernel::{Address, BulkCopy, End, Proxy, Reach, Semantics, Update};
+use crate::memory::traffic::SECTOR_BYTES;
+use crate::memory::{Access, Agent, Checked, Stamp, in_block, violation};
+use crate::numeric::{Format, Rounding};
+use crate::registers::{LANES, Mask, Place, members};
+use crate::syntax::{Space, Type};
+use crate::tensor_map::{self, CHUNK, Tiling, swizzled};
+
+/// The alignment of a box in shared memory.
+const BOX_ALIGNMENT: usize = 128;
+/// What a load that fills with NaN puts in every 16 bits.
+const NAN_FILL: [u8; 2] = 0x7ff7u16.to_le_bytes();
+
+/// The far end of one thread's copy.
+enum Far {
+    Range(Space, u64),
+    Box(Tiling, Vec<i64>),
+}
+
+/// One thread's copy.
+struct Route {
+    near: u64,
+    far: Far,
+    bytes: u64,
+}
+
+impl Route {
+    /// For each chunk: its near address, its far address, and how many of its bytes the far end has.
+    fn chunks(&self) -> impl Iterator<Item = (u64, u64, usize)> {
+        (0..self.bytes).step_by(CHUNK).map(|offset| match &self.far {
+            Far::Range(_, start) => (self.near + offset, start.wrapping_add(offset), CHUNK),
+            Far::Box(tiling, corner) => {
+                let (address, length) = tiling.chunk(corner, offset / CHUNK as u64);
+                (swizzled(self.near + offset, tiling.swizzle, 0), address, length)
+            }
+        })
+    }
+
+    fn tiling(&self) -> Option<&Tiling> {
+        match &self.far {
+            Far::Range(..) => None,
+            Far::Box(tiling, _) => Some(tiling),
+        }
+    }
+
+    /// The bytes and sectors of the far end.
+    fn traffic(&self) -> (u64, u64) {
+        let (mut bytes, mut sectors, mut last) = (0, 0, None);
+        for (_, address, length) in self.chunks().filter(|&(.., length)| length > 0) {
+            bytes += length as u64;
+            sectors += u64::from(last.replace(address / SECTOR_BYTES) != Some(address / SECTOR_BYTES));
+        }
+        (bytes, sectors)
+    }
+}
+
+impl Turn<'_, '_> {
+    pub fn bulk_copy(&mut self, copy: &BulkCopy, lanes: Mask) -> Checked {
+        for lane in members(lanes) {
+            let route = self.route(copy, lane)?;
+            let mbarrier = copy.mbarrier.map(|address| self.mbarrier_addresses(address, 1 << lane));
+            match mbarrier.transpose()?.map(|addresses| addresses[lane]) {
+                Some(mbarrier) if !copy.stores => self.bulk_load(copy, &route, mbarrier, lane)?,
+                mbarrier => self.bulk_store(copy, &route, mbarrier, lane)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn through(&self, proxy: Proxy, lane: usize) -> Access {
+        Access { proxy: Some(proxy), ..self.access(Semantics::default()).by(lane) }
+    }
+
+    fn route(&mut self, copy: &BulkCopy, lane: usize) -> Checked<Route> {
+        let (far, bytes, alignment) = match &copy.far {
+            End::Linear(address) => {
+                let bytes = copy.size.map_or(0, |size| self.warp.registers.get(size)[lane]);
+                if !bytes.is_multiple_of(CHUNK as u32) {
+                    return violation(
+                        FaultKind::Misaligned,
+                        lane,
+                        format!("copies {bytes} bytes, no multiple of 16"),
+                    );
+                }
+                let start = self.targets(*address, 1 << lane, CHUNK, "copies")?.addresses[lane];
+                (Far::Range(address.space, start), bytes.into(), CHUNK)
+            }
+            End::Tensor { map, coordinates } => {
+                let map = self.read_tensor_map(*map, self.through(Proxy::TensorMap, lane))?;
+                let coordinate = |&slot| i64::from(self.warp.registers.get(slot)[lane] as i32);
+                let corner: Vec<i64> = coordinates.iter().map(coordinate).collect();
+                let tiling = Tiling::read(&map)
+                    .and_then(|tiling| tiling.check(&corner, copy.stores).map(|()| tiling))
+                    .or_else(|(kind, flaw)| violation(kind, lane, flaw))?;
+                let bytes = tiling.box_bytes();
+                (Far::Box(tiling, corner), bytes, BOX_ALIGNMENT)
+            }
+        };
+        let near = self.shared_targets(copy.near, 1 << lane, alignment, "copies")?.addresses[lane];
+        Ok(Route { near, far, bytes })
+    }
+
+    fn bulk_load(&mut self, copy: &BulkCopy, route: &Route, mbarrier: u64, lane: usize) -> Checked {
+        let places: Vec<(u64, u64)> = match copy.multicast {
+            Some(ranks) => members(self.warp.registers.get(ranks)[lane] & 0xffff)
+                .map(|rank| (in_block(route.near, rank), in_block(mbarrier, rank)))
+                .collect(),
+            None => vec![(route.near, mbarrier)],
+        };
+        let fill = if route.tiling().is_some_and(|tiling| tiling.fills_with_nan) { NAN_FILL } else { [0; 2] };
+        let rounds = route.tiling().is_some_and(|tiling| tiling.element.format() == Some(Format::TF32));
+        for (start, mbarrier) in places {
+            let writing = self.signalling(self.through(Proxy::AsyncShared, lane), mbarrier, start)?;
+            let reading = Access { proxy: Some(Proxy::AsyncGlobal), ..writing };
+            for (near, far, length) in route.chunks() {
+                let mut chunk: [u8; CHUNK] = std::array::from_fn(|index| fill[index % 2]);
+                if length > 0 {
+                    self.read(Space::Global, &reading, far, &mut chunk[..length])?;
+                }
+                for word in chunk.as_chunks_mut::<4>().0.iter_mut().filter(|_| rounds) {
+                    let code = Format::TF32
+                        .encode(f64::from(f32::from_le_bytes(*word)).into(), Rounding::NearestEven);
+                    *word = (code as u32).to_le_bytes();
+                }
+                self.write(
+                    Space::Shared,
+                    &writing,
+                    near.wrapping_sub(route.near).wrapping_add(start),
+                    &chunk,
+                )?;
+            }
+            self.complete_bytes(mbarrier, lane, route.bytes as usize)?;
+        }
+        let (bytes, sectors) = route.traffic();
+        self.cluster.counters.global_bytes_read += bytes;
+        self.cluster.counters.global_sectors_read += sectors;
+        Ok(())
+    }
+
+    /// Goes to another block if it has an mbarrier, and otherwise to global memory.
+    fn bulk_store(&mut self, copy: &BulkCopy, route: &Route, mbarrier: Option<u64>, lane: usize) -> Checked {
+        let reduction = match route.tiling() {
+            Some(tiling) => copy.updates.iter().find(|(element, _)| *element == tiling.element),
+            None => copy.updates.first(),
+        };
+        if reduction.is_none() && !copy.updates.is_empty() {
+            return violation(FaultKind::Trap, lane, "the tensor's type lacks this reduction".into());
+        }
+        let (space, reading, mut writing) = match (mbarrier, &route.far) {
+            (Some(mbarrier), &Far::Range(space, start)) => {
+                let access = self.signalling(self.through(Proxy::AsyncShared, lane), mbarrier, start)?;
+                (space, access, access)
+            }
+            _ => {
+                let (thread, group) = (self.warp.index * LANES + lane, self.warp.copies.bulk_groups[lane]);
+                let [reading, writing] = [
+                    (Proxy::AsyncShared, Agent::BulkReads(thread)),
+                    (Proxy::AsyncGlobal, Agent::BulkWrites(thread)),
+                ]
+                .map(|(proxy, agent)| {
+                    self.through(proxy, lane).on(self.cluster.order.component(agent), group)
+                });
+                (Space::Global, reading, writing)
+            }
+        };
+        writing.stamp.flags |= if reduction.is_some() { Stamp::STRONG } else { 0 };
+        for (near, far, length) in route.chunks().filter(|&(.., length)| length > 0) {
+            let chunk = &mut [0; CHUNK][..length];
+            self.read(Space::Shared, &reading, near, chunk)?;
+            if let Some((element, update)) = reduction {
+                let old = &mut [0; CHUNK][..length];
+                self.read(space, &writing, far, old)?;
+                reduce(*element, update, space, old, chunk);
+            }
+            self.write(space, &writing, far, chunk)?;
+        }
+        if let Some(mbarrier) = mbarrier {
+            return self.complete_bytes(mbarrier, lane, route.bytes as usize);
+        }
+        let (bytes, sectors) = route.traffic();
+        self.cluster.counters.global_bytes_written += bytes;
+        self.cluster.counters.global_sectors_written += sectors;
+        Ok(())
+    }
+
+    pub fn wait_for_bulk_groups(&mut self, pending: u32, only_reads: bool, lanes: Mask) {
+        let warp = self.warp.index;
+        for lane in members(lanes) {
+            let (thread, done) =
+                (warp * LANES + lane, self.warp.copies.bulk_groups[lane].saturating_sub(pending));
+            self.cluster.order.await_agent(warp, Agent::BulkReads(thread), done);
+            if !only_reads {
+                self.cluster.order.await_agent(warp, Agent::BulkWrites(thread), done);
+            }
+        }
+    }
+
+    /// Where the tensor map of `lane` is.
+    fn locate_tensor_map(&self, map: Address, lane: usize) -> Checked<(Space, u64)> {
+        let targets = self.targets(map, 1 << lane, tensor_map::ALIGNMENT, "uses a tensor map: its first")?;
+        let space =
+            targets.spaces.iter().find(|(_, lanes)| *lanes != 0).map_or(map.space, |&(space, _)| space);
+        Ok((space, targets.addresses[lane]))
+    }
+
+    fn read_tensor_map(&mut self, map: Address, access: Access) -> Checked<[u8; tensor_map::BYTES]> {
+        let lane = access.stamp.lane();
+        let (space, start) = self.locate_tensor_map(map, lane)?;
+        if access.proxy.is_some() && matches!(space, Space::Shared | Space::Local) {
+            let detail = "needs its tensor map in global memory, constant memory or the parameters".into();
+            return violation(FaultKind::OutOfBounds, lane, detail);
+        }
+        let mut bytes = [0; tensor_map::BYTES];
+        for (index, part) in bytes.chunks_mut(tensor_map::ALIGNMENT).enumerate() {
+            self.read(space, &access, start + (index * tensor_map::ALIGNMENT) as u64, part)?;
+        }
+        Ok(bytes)
+    }
+
+    pub fn replace_field(&mut self, map: Address, offset: usize, value: Place, lanes: Mask) -> Checked {
+        let values = self.warp.registers.read(value);
+        for lane in members(lanes) {
+            let ((space, start), access) =
+                (self.locate_tensor_map(map, lane)?, self.access(Semantics::default()));
+            let bytes = &values[lane].to_le_bytes()[..value.element.bytes() as usize];
+            self.write(space, &access.by(lane), start + offset as u64, bytes)?;
+        }
+        Ok(())
+    }
+
+    /// `tensormap.cp_fenceproxy`, which the whole warp does as one.
+    pub fn copy_tensor_map(&mut self, destination: Address, source: Address) -> Checked {
+        let access = self.access(Semantics::default());
+        let (bytes, (space, start)) =
+            (self.read_tensor_map(source, access)?, self.locate_tensor_map(destination, 0)?);
+        for (index, part) in bytes.chunks(tensor_map::ALIGNMENT).enumerate() {
+            self.write(space, &access, start + (index * tensor_map::ALIGNMENT) as u64, part)?;
+        }
+        self.cluster.order.sync_lanes(self.warp.index, Mask::MAX, true);
+        self.cluster.order.fence(self.warp.index, Reach::Grid);
+        Ok(())
+    }
+}
+
+/// Replaces each of `operands` with its update of the element of `old`.
+fn reduce(element: Type, update: &Update, space: Space, old: &[u8], operands: &mut [u8]) {
+    let size = element.bytes() as usize;
+    for (old, operand) in old.chunks_exact(size).zip(operands.chunks_exact_mut(size)) {
+        let updated = update(little_endian(old), [little_endian(operand); 2], space);
+        operand.copy_from_slice(&updated.to_le_bytes()[..size]);
+    }
+}

@@ -1,0 +1,219 @@
+//! Mbarriers. A phase completes when its arrivals and its bytes are all in.
+//!
+//! A copy counts its bytes as soon as it starts, but stamps them with the phase, so only those who have seen
+//! that phase complete may touch them.
+
+use std::collections::BTreeMap;
+
+use super::warp::Turn;
+use crate::FaultKind;
+use crate::kernel::{Address, Reach, Semantics, Signal};
+use crate::memory::{Access, Agent, Checked, SharedMemory, VectorClock, in_block, rank_of, violation};
+use crate::registers::{LANES, Mask, Place, Slot, members};
+
+const MAX_COUNT: i64 = (1 << 20) - 1;
+/// What an mbarrier's eight bytes hold, so that overwriting them shows.
+const MARK: [u8; 8] = *b"mbarrier";
+const STRONG: Semantics = Semantics { strong: true, release: false, reach: Reach::Cluster };
+
+#[derive(Default)]
+struct Mbarrier {
+    /// The arrivals of each phase; `None` once it is invalidated.
+    count: Option<i64>,
+    pending: i64,
+    pending_bytes: i64,
+    /// Phases completed at this address, and how many of them before the latest `init`.
+    phases: u32,
+    earlier_phases: u32,
+    /// What the current phase has gathered, and whether copies take part in it; and the same of the last.
+    gathering: (VectorClock, bool),
+    completed: (VectorClock, bool),
+    /// By warp, the lanes whose last wait returned false.
+    refused: BTreeMap<usize, Mask>,
+}
+
+impl Mbarrier {
+    fn parity(&self) -> u32 {
+        (self.phases - self.earlier_phases) & 1
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Mbarriers(BTreeMap<u64, Mbarrier>);
+
+impl Mbarriers {
+    /// What each mbarrier that threads are waiting for still lacks.
+    pub fn awaited(&self, shared: &SharedMemory) -> impl Iterator<Item = String> {
+        let awaited =
+            self.0.iter().filter(|(_, mbarrier)| mbarrier.refused.values().any(|&lanes| lanes != 0));
+        awaited.map(|(&address, mbarrier @ Mbarrier { pending, pending_bytes, .. })| {
+            let (place, parity) = (shared.describe(address), mbarrier.parity());
+            format!("the mbarrier at {place} lacks {pending} arrivals and {pending_bytes} bytes for parity {parity}")
+        })
+    }
+
+    fn at(&mut self, address: u64) -> &mut Mbarrier {
+        self.0.entry(address).or_default()
+    }
+}
+
+impl Turn<'_, '_> {
+    pub fn mbarrier_addresses(&self, address: Address, lanes: Mask) -> Checked<[u64; LANES]> {
+        Ok(self.shared_targets(address, lanes, MARK.len(), "uses")?.addresses)
+    }
+
+    /// Checks that `address` holds an mbarrier whose `init` precedes this use.
+    fn check_mbarrier<const RECORDS: bool>(&mut self, address: u64, lane: usize) -> Checked {
+        let (access, mut content) = (self.access(STRONG).by(lane), [0; MARK.len()]);
+        let cluster = &mut *self.cluster;
+        cluster.shared.read::<RECORDS>(&cluster.order, &access, address, &mut content)?;
+        if content != MARK || cluster.mbarriers.at(address).count.is_none() {
+            let detail = format!("finds no valid mbarrier at {}", cluster.shared.describe(address));
+            return violation(FaultKind::Uninitialized, lane, detail);
+        }
+        if RECORDS { self.visit(access.stamp, address) } else { Ok(()) }
+    }
+
+    /// Counts arrivals and bytes, which may complete the phase.
+    fn advance(&mut self, address: u64, lane: usize, arrivals: i64, bytes: i64) -> Checked {
+        let mbarrier = self.cluster.mbarriers.at(address);
+        mbarrier.pending -= arrivals;
+        mbarrier.pending_bytes -= bytes;
+        if mbarrier.pending < 0 || mbarrier.pending_bytes.abs() > MAX_COUNT {
+            let place = self.cluster.shared.describe(address);
+            let detail =
+                format!("brings more arrivals or bytes than the phase of the mbarrier at {place} can take");
+            return violation(FaultKind::Race, lane, detail);
+        }
+        if (mbarrier.pending, mbarrier.pending_bytes) == (0, 0) {
+            mbarrier.pending = mbarrier.count.unwrap_or(0);
+            mbarrier.phases += 1;
+            mbarrier.completed.0.join(&mbarrier.gathering.0);
+            mbarrier.completed.1 = std::mem::take(&mut mbarrier.gathering.1);
+            self.cluster.has_news = true;
+        }
+        Ok(())
+    }
+
+    /// `access`, made asynchronously, to end with the current phase of the mbarrier at `address`.
+    pub fn signalling(&mut self, access: Access, address: u64, destination: u64) -> Checked<Access> {
+        if rank_of(address) != rank_of(destination) {
+            let detail = "signals an mbarrier outside the block that it writes to".into();
+            return violation(FaultKind::OutOfBounds, access.stamp.lane(), detail);
+        }
+        self.check_mbarrier::<false>(address, access.stamp.lane())?;
+        let mbarrier = self.cluster.mbarriers.at(address);
+        mbarrier.gathering.1 = true;
+        let agent = self.cluster.order.component(Agent::Mbarrier(address));
+        let access = access.on(agent, mbarrier.phases);
+        self.visit(access.stamp, address)?;
+        Ok(access)
+    }
+
+    pub fn complete_bytes(&mut self, address: u64, lane: usize, bytes: usize) -> Checked {
+        self.advance(address, lane, 0, bytes as i64)
+    }
+
+    pub fn signal(&mut self, address: Address, signal: &Signal, lanes: Mask) -> Checked {
+        let addresses = self.mbarrier_addresses(address, lanes)?;
+        members(lanes).try_for_each(|lane| self.signal_by(addresses[lane], signal, lane))
+    }
+
+    fn signal_by(&mut self, address: u64, signal: &Signal, lane: usize) -> Checked {
+        if !matches!(signal, Signal::Init { .. }) {
+            self.check_mbarrier::<true>(address, lane)?;
+        }
+        let access = self.access(Semantics::default()).by(lane);
+        let value = |slot: Slot| i64::from(self.warp.registers.get(slot)[lane]);
+        let cluster = &mut *self.cluster;
+        match *signal {
+            Signal::Init { count } if !(1..=MAX_COUNT).contains(&value(count)) => {
+                violation(FaultKind::OutOfBounds, lane, format!("the count must be from 1 to {MAX_COUNT}"))
+            }
+            Signal::Init { count } => {
+                let (mbarrier, pending) = (cluster.mbarriers.at(address), value(count));
+                let phases = mbarrier.phases;
+                *mbarrier = Mbarrier {
+                    count: Some(pending),
+                    pending,
+                    phases,
+                    earlier_phases: phases,
+                    ..Mbarrier::default()
+                };
+                cluster.shared.write(&cluster.order, &access, address, &MARK)
+            }
+            Signal::Invalidate => {
+                cluster.mbarriers.at(address).count = None;
+                Ok(())
+            }
+            Signal::ExpectBytes(bytes) => self.advance(address, lane, 0, -value(bytes)),
+            Signal::CompleteBytes(bytes) => self.advance(address, lane, 0, value(bytes)),
+            Signal::Arrive { count, expected_bytes, drops, releases, state } => {
+                let (mbarrier, count, bytes) =
+                    (cluster.mbarriers.at(address), value(count), expected_bytes.map_or(0, value));
+                if releases {
+                    cluster.order.release(self.warp.index, &mut mbarrier.gathering.0);
+                } else {
+                    cluster.order.release_fenced(self.warp.index, Reach::Cluster, &mut mbarrier.gathering.0);
+                }
+                mbarrier.count = mbarrier.count.map(|each| each - if drops { count } else { 0 });
+                let token = (mbarrier.pending as u64) << 32 | u64::from(mbarrier.parity());
+                self.warp.registers.write(state, &[token; LANES], 1 << lane);
+                self.advance(address, lane, count, -bytes)
+            }
+            Signal::AfterCopies { counts } => {
+                let stamp = self.signalling(access, address, in_block(address, self.warp.rank))?.stamp;
+                self.complete_copies(stamp, 1 << lane, |_| true);
+                self.advance(address, lane, counts.into(), 0)
+            }
+        }
+    }
+
+    /// `try_wait`, which says whether it has returned. It fails at first unless the warp can know that the
+    /// phase is over, so a kernel has to loop. A second attempt holds the lanes until the phase or a time-out.
+    pub fn wait_for_phase(
+        &mut self,
+        address: Address,
+        phase: Slot,
+        result: Place,
+        lanes: Mask,
+    ) -> Checked<bool> {
+        let (addresses, warp) = (self.mbarrier_addresses(address, lanes)?, self.warp.index);
+        let phases = *self.warp.registers.get(phase);
+        let (mut untried, mut passed, mut is_new) = (lanes, 0, false);
+        while let Some(first) = members(untried).next() {
+            let (address, parity) = (addresses[first], phases[first] & 1);
+            let alike =
+                members(untried).filter(|&lane| (addresses[lane], phases[lane] & 1) == (address, parity));
+            let group: Mask = alike.map(|lane| 1 << lane).sum();
+            untried &= !group;
+            self.check_mbarrier::<true>(address, first)?;
+
+            let (mbarrier, order) = (self.cluster.mbarriers.at(address), &mut self.cluster.order);
+            let is_over = parity != mbarrier.parity();
+            let Mbarrier { phases, completed: (clock, has_copies), refused, .. } = mbarrier;
+            let (refused, agent) =
+                (refused.entry(warp).or_default(), order.component(Agent::Mbarrier(address)));
+            let is_certain =
+                || order.covers(warp, clock) && (!*has_copies || order.knows(warp, agent, *phases - 1));
+            if is_over && (*refused & group == group || is_certain()) {
+                order.acquire(warp, clock);
+                order.await_agent(warp, Agent::Mbarrier(address), *phases);
+                passed |= group;
+                *refused &= !group;
+            } else {
+                is_new |= *refused & group != group;
+                *refused |= group;
+            }
+        }
+        let returns = std::mem::take(&mut self.warp.times_out) || passed != 0 || is_new;
+        if returns {
+            self.warp.registers.write(
+                result,
+                &std::array::from_fn(|lane| (passed >> lane & 1).into()),
+                lanes,
+            );
+        }
+        Ok(returns)
+    }
+}

@@ -1,0 +1,99 @@
+//! The blocks of a cluster among themselves: their barrier, and the lifetime of the memory that they share.
+
+use super::warp::{Turn, Warp};
+use crate::FaultKind;
+use crate::kernel::Reach;
+use crate::memory::{Checked, Order, Stamp, VectorClock, Violation, rank_of, violation};
+use crate::registers::Mask;
+
+pub(super) struct Peers {
+    /// What the arrivals at the barrier's current phase have released, and those of the last one.
+    arriving: VectorClock,
+    completed: Option<VectorClock>,
+    /// For each block that has not exited, each outside agent's last access to its memory.
+    visits: Vec<Option<Vec<Stamp>>>,
+}
+
+impl Peers {
+    pub fn new(blocks: usize) -> Self {
+        Self { arriving: VectorClock::default(), completed: None, visits: vec![Some(Vec::new()); blocks] }
+    }
+
+    /// Ends the barrier's phase if every thread has arrived or exited, and says whether it did.
+    pub fn release(&mut self, warps: &mut [Warp]) -> bool {
+        let is_complete = warps.iter().all(|warp| warp.flow.live & !warp.at_cluster_barrier == 0)
+            && warps.iter().any(|warp| warp.at_cluster_barrier != 0);
+        if is_complete {
+            warps.iter_mut().for_each(|warp| warp.at_cluster_barrier = 0);
+            self.completed = Some(std::mem::take(&mut self.arriving));
+            self.visits.iter_mut().flatten().for_each(Vec::clear);
+        }
+        is_complete
+    }
+
+    /// A block has exited, and its memory is gone. Returns an access that might have come later.
+    pub fn leave(&mut self, block: &[Warp], order: &Order) -> Result<(), (Stamp, Violation)> {
+        let rank = block[0].rank;
+        let is_over =
+            |visit: &Stamp| block.iter().any(|warp| order.knows(warp.index, visit.agent, visit.time));
+        match self.visits[rank].take().into_iter().flatten().find(|visit| !is_over(visit)) {
+            Some(visit) => {
+                let detail = outlives(rank);
+                Err((visit, Violation { kind: FaultKind::Race, lane: visit.lane(), detail, rival: None }))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+fn outlives(rank: usize) -> String {
+    format!("uses the shared memory of rank {rank}, which exits without waiting for that")
+}
+
+impl Turn<'_, '_> {
+    pub fn arrive_at_cluster_barrier(&mut self, releases: bool, lanes: Mask) {
+        let (order, arriving) = (&mut self.cluster.order, &mut self.cluster.peers.arriving);
+        if releases {
+            order.release(self.warp.index, arriving);
+        } else {
+            order.release_fenced(self.warp.index, Reach::Cluster, arriving);
+        }
+        self.warp.at_cluster_barrier |= lanes;
+    }
+
+    pub fn wait_for_cluster(&mut self, lanes: Mask) -> bool {
+        let clock =
+            self.cluster.peers.completed.as_ref().filter(|_| self.warp.at_cluster_barrier & lanes == 0);
+        clock.inspect(|clock| self.cluster.order.acquire(self.warp.index, clock)).is_some()
+    }
+
+    /// Notes an access to shared memory, if that is another block's.
+    #[inline(always)]
+    pub fn visit(&mut self, stamp: Stamp, address: u64) -> Checked {
+        match rank_of(address) {
+            Some(rank) if rank != self.warp.rank => self.visit_peer(stamp, rank),
+            _ => Ok(()),
+        }
+    }
+
+    fn visit_peer(&mut self, stamp: Stamp, rank: usize) -> Checked {
+        let Peers { completed, visits, .. } = &mut self.cluster.peers;
+        let fault = |kind, detail| violation(kind, stamp.lane(), detail);
+        match visits.get_mut(rank) {
+            // The access itself reports this.
+            None => Ok(()),
+            Some(None) => fault(FaultKind::Race, outlives(rank)),
+            Some(_) if completed.is_none() => fault(
+                FaultKind::Race,
+                format!(
+                    "uses the shared memory of rank {rank} before a cluster barrier shows that it has started"
+                ),
+            ),
+            Some(Some(visits)) => {
+                visits.retain(|visit| visit.agent != stamp.agent);
+                visits.push(stamp);
+                Ok(())
+            }
+        }
+    }
+}

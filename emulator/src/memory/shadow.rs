@@ -1,0 +1,336 @@
+//! The record of past accesses from which races are found, in shared and global memory alike.
+//!
+//! A cell keeps the last write, and each agent's last read since. A conflicting access must be ordered after
+//! them, so a race is found whichever way the warps happened to take turns.
+
+use std::iter::repeat_n;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::{Checked, Order, Violation};
+use crate::FaultKind;
+use crate::kernel::{Pc, Proxy};
+use crate::registers::{LANES, Mask};
+
+/// Bytes that share one cell size. A page's cells are as large as its smallest access so far.
+pub(crate) const PAGE: usize = 128;
+
+/// Who made an access, when and how.
+#[derive(Clone, Copy)]
+pub(crate) struct Stamp {
+    /// On the agent's clock. Once the cluster has ended, the cluster's index.
+    pub time: u32,
+    pub lanes: Mask,
+    pub pc: Pc,
+    /// A component of [`Order`]: the warp's own, unless the access is asynchronous.
+    pub agent: u16,
+    pub warp: u8,
+    pub flags: u8,
+}
+
+impl Stamp {
+    const WRITE: u8 = 1;
+    /// Atomic or volatile: no race with another such access.
+    pub const STRONG: u8 = 2;
+    /// Strong only within its cluster.
+    pub const NARROW: u8 = 4;
+    /// The start of a `cp.async`. Nothing may touch the bytes until it is completed.
+    pub const IN_FLIGHT: u8 = 8;
+    /// A write that followed a read of what the cluster found there.
+    const UPDATE: u8 = 16;
+    /// Ordered after what earlier clusters published.
+    pub const ACQUIRED: u8 = 32;
+    /// Published to later clusters.
+    const RELEASED: u8 = 64;
+
+    #[inline(always)]
+    fn has(&self, flags: u8) -> bool {
+        self.flags & flags != 0
+    }
+
+    #[inline(always)]
+    fn is_asynchronous(&self) -> bool {
+        self.agent != u16::from(self.warp)
+    }
+
+    #[inline(always)]
+    pub fn lane(&self) -> usize {
+        self.lanes.trailing_zeros() as usize % LANES
+    }
+
+    /// The first of its threads, counted through the cluster.
+    pub fn thread(&self) -> usize {
+        usize::from(self.warp) * LANES + self.lane()
+    }
+
+    pub fn verb(&self) -> &'static str {
+        if self.has(Self::WRITE) { "writes" } else { "reads" }
+    }
+}
+
+/// One thread's access.
+#[derive(Clone, Copy)]
+pub(crate) struct Access {
+    pub stamp: Stamp,
+    /// The proxy that it goes through, unless that is the generic one.
+    pub proxy: Option<Proxy>,
+}
+
+impl Access {
+    #[inline(always)]
+    pub fn by(self, lane: usize) -> Self {
+        Self { stamp: Stamp { lanes: 1 << lane, ..self.stamp }, ..self }
+    }
+
+    /// The same access, made by the component `agent` at its time `time`.
+    pub fn on(self, agent: u16, time: u32) -> Self {
+        Self { stamp: Stamp { agent, time, ..self.stamp }, ..self }
+    }
+
+    #[inline(always)]
+    fn lacks_proxy_fence(&self, order: &Order, write: &Stamp) -> bool {
+        self.proxy.is_some_and(|proxy| {
+            !write.is_asynchronous() && !order.is_proxied(write, proxy, self.stamp.warp.into())
+        })
+    }
+}
+
+/// An earlier access that stands in the way.
+pub(super) enum Conflict {
+    Unordered(Stamp),
+    Unfenced(Stamp),
+}
+
+impl Conflict {
+    #[cold]
+    pub fn report<T>(self, access: &Access, verb: &str, size: usize, place: &str) -> Checked<T> {
+        let (relation, rival) = match self {
+            Self::Unfenced(rival) if access.proxy == Some(Proxy::TensorMap) => {
+                ("with no `fence.proxy.tensormap` after the write", rival)
+            }
+            Self::Unfenced(rival) => ("with no `fence.proxy.async` after the write", rival),
+            Self::Unordered(rival) => {
+                let is_pending = rival.is_asynchronous() || rival.has(Stamp::IN_FLIGHT);
+                let relation = match (is_pending, rival.has(Stamp::WRITE)) {
+                    (true, true) => "before the wait for the asynchronous copy",
+                    (true, false) => "before the wait for the asynchronous read",
+                    (false, true) => "with no barrier after the write",
+                    (false, false) => "with no barrier after the read",
+                };
+                (relation, rival)
+            }
+        };
+        let detail = format!("{verb} {size} bytes at {place}, {relation}");
+        let (lane, rival) = (access.stamp.lane(), Some((rival.thread(), rival.pc)));
+        Err(Box::new(Violation { kind: FaultKind::Race, lane, detail, rival }))
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Cell(SmallVec<[Stamp; 2]>);
+
+impl Cell {
+    #[inline(always)]
+    fn record(&mut self, new: Stamp) {
+        match self.0.iter_mut().find(|old| old.agent == new.agent && old.flags == new.flags) {
+            Some(old) if old.time == new.time => *old = Stamp { lanes: old.lanes | new.lanes, ..new },
+            Some(old) if old.time > new.time => {}
+            Some(old) => *old = new,
+            None => self.0.push(new),
+        }
+    }
+
+    /// Checks a read without recording it, and says whether anything has written the cell.
+    #[inline(always)]
+    pub fn inspect(&self, order: &Order, access: &Access) -> Result<bool, Conflict> {
+        // Several plain writers wrote the same value, so it is enough to follow one of them.
+        let (mut is_written, mut follows_one, mut conflict) = (false, false, None);
+        for old in self.0.iter().filter(|old| old.has(Stamp::WRITE)) {
+            is_written = true;
+            if old.has(Stamp::STRONG) && access.stamp.has(Stamp::STRONG) {
+                continue;
+            }
+            let lanes = order.concurrent(old, &access.stamp);
+            if old.has(Stamp::IN_FLIGHT) {
+                return Err(Conflict::Unordered(*old));
+            } else if old.has(Stamp::STRONG) && lanes != 0 {
+                return Err(Conflict::Unordered(Stamp { lanes, ..*old }));
+            } else if lanes == old.lanes {
+                conflict = Some(Conflict::Unordered(*old));
+            } else if access.lacks_proxy_fence(order, old) {
+                conflict = Some(Conflict::Unfenced(*old));
+                follows_one &= !old.has(Stamp::STRONG);
+            } else {
+                follows_one |= !old.has(Stamp::STRONG);
+            }
+        }
+        conflict.filter(|_| !follows_one).map_or(Ok(is_written), Err)
+    }
+
+    #[inline(always)]
+    pub fn read(&mut self, order: &Order, access: &Access) -> Result<bool, Conflict> {
+        let is_written = self.inspect(order, access)?;
+        self.record(access.stamp);
+        Ok(is_written)
+    }
+
+    /// Checks a write against the earlier ones, and says whether it merely repeats a concurrent one.
+    #[inline(always)]
+    fn repeats(&self, order: &Order, access: &Access, same_value: bool) -> Result<bool, Conflict> {
+        let (new, mut repeats) = (&access.stamp, false);
+        for old in self.0.iter().filter(|old| old.has(Stamp::WRITE) && !old.has(new.flags & Stamp::STRONG)) {
+            let lanes = if old.has(Stamp::IN_FLIGHT) { old.lanes } else { order.concurrent(old, new) };
+            if lanes == 0 && access.lacks_proxy_fence(order, old) {
+                return Err(Conflict::Unfenced(*old));
+            }
+            let are_alike = !(old.has(Stamp::STRONG) || new.has(Stamp::STRONG))
+                && old.is_asynchronous() == new.is_asynchronous()
+                && (new.has(Stamp::IN_FLIGHT) || !old.has(Stamp::IN_FLIGHT));
+            if lanes != 0 && !(same_value && are_alike) {
+                return Err(Conflict::Unordered(Stamp { lanes, ..*old }));
+            }
+            repeats |= lanes != 0;
+        }
+        Ok(repeats)
+    }
+
+    /// In `GLOBAL` memory, a warp's own reads are over by the time that it writes.
+    #[inline(always)]
+    pub fn write<const GLOBAL: bool>(
+        &mut self,
+        order: &Order,
+        access: &Access,
+        same_value: bool,
+    ) -> Result<(), Conflict> {
+        let mut new = Stamp { flags: access.stamp.flags | Stamp::WRITE, ..access.stamp };
+        if self.0.is_empty() {
+            self.0.push(new);
+            return Ok(());
+        }
+        if self.repeats(order, access, same_value)? {
+            if !new.has(Stamp::IN_FLIGHT) {
+                self.record(new);
+            }
+            return Ok(());
+        }
+        for old in self.0.iter().filter(|old| !old.has(Stamp::WRITE | new.flags & Stamp::STRONG)) {
+            let lanes = order.concurrent(old, &new);
+            let is_own = old.agent == u16::from(new.warp);
+            if lanes != 0 && !(is_own && (GLOBAL || order.read_is_over(new.warp.into(), old.time))) {
+                return Err(Conflict::Unordered(Stamp { lanes, ..*old }));
+            }
+        }
+        if new.has(Stamp::STRONG) {
+            self.record(new);
+            return Ok(());
+        }
+        if GLOBAL {
+            let is_first = !self.0.iter().any(|old| old.has(Stamp::WRITE));
+            if is_first || self.0.iter().any(|old| old.has(Stamp::UPDATE)) {
+                new.flags |= Stamp::UPDATE;
+            }
+            // A read from before the cluster took a lock may still race with another cluster.
+            self.0.retain(|old| new.has(Stamp::ACQUIRED) && !old.has(Stamp::ACQUIRED | Stamp::WRITE));
+        } else {
+            self.0.clear();
+        }
+        self.0.push(new);
+        Ok(())
+    }
+
+    /// An atomic has returned the outcome of the strong accesses so far, so its thread follows them.
+    pub fn forget_strong(&mut self) {
+        self.0.retain(|old| !old.has(Stamp::STRONG));
+    }
+
+    /// Ends a `cp.async`, which counts as written by `stamp`.
+    pub fn complete(&mut self, stamp: Stamp) {
+        self.0.retain(|old| !old.has(Stamp::IN_FLIGHT));
+        self.record(Stamp { flags: Stamp::WRITE, ..stamp });
+    }
+
+    /// Whether it was plainly written, with no regard to what it held.
+    fn is_overwritten(&self) -> bool {
+        let mut writes = self.0.iter().filter(|stamp| stamp.has(Stamp::WRITE)).peekable();
+        writes.peek().is_some() && writes.all(|write| !write.has(Stamp::STRONG | Stamp::UPDATE))
+    }
+}
+
+/// Accesses by two clusters to the same bytes of a page.
+pub(super) struct Collision {
+    pub bytes: Range<usize>,
+    pub earlier: Stamp,
+    pub later: Stamp,
+}
+
+#[derive(Default)]
+pub(super) struct Page {
+    /// The base-2 logarithm of the cell size.
+    cell_bits: u32,
+    cells: Vec<Cell>,
+}
+
+impl Page {
+    #[cold]
+    fn refine(&mut self, cell_bits: u32) {
+        self.cells = if self.cells.is_empty() {
+            (0..PAGE >> cell_bits).map(|_| Cell::default()).collect()
+        } else {
+            let parts = 1 << (self.cell_bits - cell_bits);
+            self.cells.drain(..).flat_map(|cell| repeat_n(cell, parts)).collect()
+        };
+        self.cell_bits = cell_bits;
+    }
+
+    /// The cells of `size` bytes from `start`, which lie within the page.
+    #[inline(always)]
+    pub fn cells(&mut self, start: usize, size: usize) -> &mut [Cell] {
+        let cell_bits = (start | size).trailing_zeros();
+        if self.cells.is_empty() || cell_bits < self.cell_bits {
+            self.refine(cell_bits);
+        }
+        &mut self.cells[start >> self.cell_bits..(start + size) >> self.cell_bits]
+    }
+
+    /// Restates the stamps as other clusters see them, now that the cluster `index` has ended.
+    pub fn seal(&mut self, order: &Order, index: u64) {
+        for stamp in self.cells.iter_mut().flat_map(|cell| &mut cell.0) {
+            if stamp.has(Stamp::NARROW) {
+                stamp.flags = stamp.flags & !Stamp::STRONG | Stamp::UPDATE;
+            }
+            if stamp.has(Stamp::STRONG) || order.is_published_to_grid(stamp) {
+                stamp.flags |= Stamp::RELEASED;
+            }
+            stamp.time = index as u32;
+        }
+    }
+
+    /// Takes in the sealed page of a later cluster. `agree` says whether both left the same value in a range.
+    pub fn absorb(&mut self, mut later: Self, agree: impl Fn(Range<usize>) -> bool) -> Result<(), Collision> {
+        let size = 1 << self.cell_bits.min(later.cell_bits);
+        self.cells(0, size);
+        later.cells(0, size);
+        for (index, (cell, added)) in self.cells.iter_mut().zip(later.cells).enumerate() {
+            let bytes = index * size..(index + 1) * size;
+            if !(cell.is_overwritten() && added.is_overwritten() && agree(bytes.clone())) {
+                for &later in &added.0 {
+                    let collides = |earlier: &&Stamp| {
+                        (earlier.has(Stamp::WRITE) || later.has(Stamp::WRITE))
+                            && !(earlier.has(Stamp::STRONG) && later.has(Stamp::STRONG))
+                            && !(earlier.has(Stamp::RELEASED) && later.has(Stamp::ACQUIRED))
+                    };
+                    if let Some(&earlier) = cell.0.iter().find(collides) {
+                        return Err(Collision { bytes, earlier, later });
+                    }
+                }
+            }
+            for stamp in added.0 {
+                if cell.0.iter().all(|known| known.flags != stamp.flags) {
+                    cell.0.push(stamp);
+                }
+            }
+        }
+        Ok(())
+    }
+}
