@@ -21,7 +21,14 @@ fn run(module: &Module) {
     let buffer = emulator.allocate("buffer", 1024);
     emulator.write(buffer, &[1; 1024]).unwrap();
     let args = [Argument::U64(buffer)];
-    let launch = Launch { entry: "body", grid: [1; 3], block: [128, 1, 1], shared_bytes: 0, args: &args };
+    let launch = Launch {
+        entry: "body",
+        grid: [1; 3],
+        block: [128, 1, 1],
+        cluster: None,
+        shared_bytes: 0,
+        args: &args,
+    };
     let _ = emulator.launch(module, &launch);
 }
 

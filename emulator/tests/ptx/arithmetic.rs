@@ -1,5 +1,6 @@
 //! Instructions that work on one thread's registers.
 
+use dsconform_emulator::Options;
 use proptest::prelude::*;
 
 use crate::Program;
@@ -164,5 +165,36 @@ proptest! {
         let [down, up] = ["rm", "rp"].map(|mode| f64::from_bits(evaluate(&format!("fma.{mode}.f64 %d0, {a}, {b}, {c}"))));
         prop_assert!((down as i128..=up as i128).contains(&exact));
         prop_assert_eq!(up, if down as i128 == exact { down } else { down.next_up() });
+    }
+}
+
+#[test]
+fn perturbed_approximations_stay_within_their_bounds() {
+    type Exact = fn(f64) -> f64;
+    let cases: [(&str, Exact, f64); 5] = [
+        ("ex2.approx.ftz.f32 %r0, %r1", f64::exp2, -22.0),
+        ("rcp.approx.f32 %r0, %r1", f64::recip, -23.0),
+        ("rsqrt.approx.f32 %r0, %r1", |x| x.sqrt().recip(), -22.9),
+        ("tanh.approx.f32 %r0, %r1", f64::tanh, -11.0),
+        ("div.full.f32 %r0, %r1, 3.0", |x| x / 3.0, -22.0),
+    ];
+    for (code, exact, exponent) in cases {
+        // The threads `t` and `t + 512` have the same input.
+        let body = format!(
+            "and.b32 %r1, %t, 511; cvt.rn.f32.u32 %r1, %r1; fma.rn.f32 %r1, %r1, 0.015625, 0.25; {code};
+            st.global.u32 [%mine], %r0;"
+        );
+        let run = |perturb_approximations, seed| {
+            let options = Options { perturb_approximations, seed, ..Options::default() };
+            Program { options, ..Program::new(1024, &body) }.run().unwrap().0
+        };
+        let (quiet, noisy) = (run(false, 0), run(true, 0));
+        assert!(noisy != quiet && noisy != run(true, 1) && noisy[..512] == noisy[512..], "{code}");
+        for thread in 0..512 {
+            let exact = exact(thread as f64 / 64.0 + 0.25);
+            assert_eq!(f32::from_bits(quiet[thread]), exact as f32, "{code}");
+            let error = f64::from(f32::from_bits(noisy[thread])) / exact - 1.0;
+            assert!(error.abs() <= f64::exp2(exponent), "{code} errs by {error}");
+        }
     }
 }

@@ -8,7 +8,7 @@ use dsconform_emulator::LaunchError;
 use crate::{Program, source};
 
 #[track_caller]
-fn assert_fault(program: &Program, kind: FaultKind, words: &str) {
+pub fn assert_fault(program: &Program, kind: FaultKind, words: &str) {
     for program in program.seeds() {
         match program.run() {
             Err(LaunchError::Fault(fault)) if fault.kind == kind && fault.message.contains(words) => {}
@@ -17,13 +17,18 @@ fn assert_fault(program: &Program, kind: FaultKind, words: &str) {
     }
 }
 
-/// `body` faults with `broken` in place of its `#`, and runs clean with `repaired`.
+/// `program` faults with `broken` in place of its `#`, and runs clean with `repaired`.
 #[track_caller]
-fn assert_twins(body: &str, [broken, repaired]: [&str; 2], kind: FaultKind, words: &str) {
-    assert_fault(&Program::new(96, &body.replace('#', broken)), kind, words);
-    for program in Program::new(96, &body.replace('#', repaired)).seeds() {
+pub fn assert_twins_of(program: &Program, [broken, repaired]: [&str; 2], kind: FaultKind, words: &str) {
+    assert_fault(&program.with(broken), kind, words);
+    for program in program.with(repaired).seeds() {
         program.run().unwrap();
     }
+}
+
+#[track_caller]
+fn assert_twins(body: &str, twins: [&str; 2], kind: FaultKind, words: &str) {
+    assert_twins_of(&Program::new(96, body), twins, kind, words);
 }
 
 const FILL: &str = "st.shared.u32 [%slot], -1; bar.sync 0;";
@@ -146,4 +151,38 @@ fn the_report_names_the_first_faulty_block_and_the_source_line() {
         reads 4 bytes out of bounds, at offset 1024 of buffer `in` (1024 bytes)";
     assert_fault(&program, OutOfBounds, expected);
     assert_eq!(serde_json::to_value(OutOfBounds).unwrap(), "out-of-bounds");
+}
+
+#[test]
+fn blocks_race_in_global_memory() {
+    let blocks = |body: &str| Program { blocks: 3, ..Program::new(64, body) };
+    assert_twins_of(
+        &blocks("st.global.u32 [%mine], #;"),
+        ["%ctaid.x", "7"],
+        Race,
+        "in no order with block (0, 0, 0)",
+    );
+    // Each block leaves the same value, but only because it missed the others' updates.
+    let counting = "mad.wide.u32 %d0, %t, 4, %in; mad.wide.u32 %d0, %ctaid.x, #, %d0;
+        ld.global.u32 %r0, [%d0]; add.u32 %r0, %r0, 1; st.global.u32 [%d0], %r0;";
+    assert_twins_of(&blocks(counting), ["0", "256"], Race, "buffer `in`");
+    assert_twins_of(&blocks("red.global.#.add.u32 [%in], 1;"), ["cta", "gpu"], Race, "in no order");
+    // Whichever block writes, the others' reads are a race, and not merely of uninitialised memory.
+    let sharing =
+        blocks("setp.eq.u32 %p0, %ctaid.x, #; @%p0 st.global.u32 [%mine], 1; ld.global.u32 %r0, [%mine];");
+    ["0", "2"].iter().for_each(|writer| assert_fault(&sharing.with(writer), Race, "buffer `out`"));
+}
+
+#[test]
+fn the_last_block_may_read_what_the_others_have_fenced() {
+    let body = "mad.wide.u32 %d0, %ctaid.x, 256, %mine; st.global.u32 [%d0], %t; fence.#; bar.sync 0;
+        setp.eq.u32 %p0, %t, 0; mov.u32 %r0, 0; @%p0 atom.global.add.u32 %r0, [%in], 1;
+        setp.eq.u32 %p1, %r0, 102; @%p1 ld.global.u32 %r1, [%out+200]; @%p1 st.global.u32 [%in], 0;";
+    assert_twins_of(&Program { blocks: 3, ..Program::new(64, body) }, ["cta", "gpu"], Race, "buffer `out`");
+}
+
+#[test]
+fn a_read_that_runs_ahead_of_its_write_is_a_race() {
+    let body = "st.shared.u32 [%slot], %t; # ld.shared.u32 %r0, [tile+380];";
+    assert_twins(body, ["bar.warp.sync -1;", "bar.sync 0;"], Race, "no barrier");
 }

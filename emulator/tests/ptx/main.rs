@@ -2,8 +2,10 @@
 
 mod arithmetic;
 mod faults;
+mod hopper;
 mod input;
 mod matrices;
+mod records;
 mod threads;
 
 use dsconform_emulator::{Argument, Counters, Emulator, Launch, LaunchError, Module, Options};
@@ -51,6 +53,16 @@ impl Program {
             input: (100..356).collect(),
             options,
         }
+    }
+
+    fn hopper(threads: u32, body: &str) -> Self {
+        let program = Self::new(threads, body);
+        Self { source: program.source.replace("sm_80", "sm_90a"), ..program }
+    }
+
+    /// The program with `text` in place of its `#`.
+    fn with(&self, text: &str) -> Self {
+        Self { source: self.source.replace('#', text), ..self.clone() }
     }
 
     fn run(&self) -> Result<(Vec<u32>, Counters), LaunchError> {

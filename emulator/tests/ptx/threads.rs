@@ -146,6 +146,8 @@ fn counters() {
     let (_, counters) = Program { blocks: 2, ..Program::new(32, body) }.run().unwrap();
     assert_eq!((counters.global_bytes_read, counters.global_sectors_read), (2 * 128, 2 * 16));
     assert_eq!((counters.global_bytes_written, counters.global_sectors_written), (2 * 128, 2 * 4));
+    assert_eq!((counters.distinct_bytes_read, counters.distinct_sectors_read), (128, 16));
+    assert_eq!((counters.distinct_bytes_written, counters.distinct_sectors_written), (128, 4));
     // A stride of four words puts four lanes on a bank; the vector store has no conflict.
     assert_eq!(counters.shared_bank_conflicts, 2 * (3 + 3));
     assert_eq!((counters.instructions["st.shared"], counters.warp_instructions), (2 * 2, 2 * 13));
