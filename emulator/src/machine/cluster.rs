@@ -1,5 +1,7 @@
 //! One cluster: its memories, the turns that its warps take, and the wording of its faults.
 
+use std::collections::BTreeSet;
+
 use dsconform_tensor::Generator;
 
 use super::barrier::Barriers;
@@ -84,9 +86,10 @@ impl<'a> Cluster<'a> {
         }
         if self.suspect.is_none() {
             let fault = self.fault(read.warp.into(), read.pc, *violation);
-            self.suspect = Some(Suspect { fault, pc: read.pc });
+            self.suspect = Some(Suspect { fault, steps: BTreeSet::new() });
             self.last_step = self.counters.warp_instructions + SEARCH_STEPS;
         }
+        self.suspect.iter_mut().for_each(|suspect| suspect.steps.extend([read.pc]));
         self.last_step = self.last_step.saturating_sub(1);
         Ok(())
     }
@@ -200,7 +203,7 @@ impl<'a> Cluster<'a> {
 
     fn fault(&self, warp: usize, pc: Pc, Violation { kind, lane, detail, rival }: Violation) -> Fault {
         if let Some(suspect) = &self.suspect
-            && rival.is_none_or(|(_, pc)| pc != suspect.pc)
+            && rival.is_none_or(|(_, other)| !suspect.steps.contains(&other) && !suspect.steps.contains(&pc))
         {
             return suspect.fault.clone();
         }

@@ -17,6 +17,7 @@ mod product;
 mod warp;
 mod wgmma;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -34,7 +35,8 @@ const WAVE: u64 = 256;
 /// The first read of uninitialised memory. If an unordered write to it follows, the fault is a race instead.
 struct Suspect {
     fault: Fault,
-    pc: Pc,
+    /// Its step, and those of later such reads.
+    steps: BTreeSet<Pc>,
 }
 
 /// What one cluster did, or all so far, up to the first fault.
@@ -82,7 +84,7 @@ impl Grid<'_> {
                 let must_stop = race.is_some() || effects.fault.is_some() || usage.must_restart();
                 if let Some(suspect) = &total.suspect {
                     total.fault = race
-                        .filter(|race| race.earlier.pc == suspect.pc)
+                        .filter(|race| suspect.steps.contains(&race.earlier.pc))
                         .map(|race| self.race(memory, &race));
                 } else {
                     total.fault = race.map(|race| self.race(memory, &race)).or(effects.fault);
