@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+import bugs
 import models
-from cross_check import Check, agrees, shows_changed_epsilon, survives_overflow
-from environments import TRANSFORMERS, VLLM_MODELS, VLLM_V4, Environment
+from cross_check import Bug, Check, agrees, shows_changed_epsilon, survives_overflow
+from environments import MISTRAL_RS, TRANSFORMERS, VLLM_0_9, VLLM_0_15, VLLM_0_35, Environment
 from tiny_model import TinyModel
+
+TRANSFORMERS_DRIVER = "engines.transformers_models"
 
 
 @dataclass(frozen=True)
@@ -14,44 +17,78 @@ class Golden:
 
     model: TinyModel
     dtype: str = "float32"
-    check: Check = agrees
-    """What must hold against transformers, if another engine captures this golden."""
+    check: Check | None = agrees
+    """What must hold against transformers; `None` if it is the engine, or has no such model."""
+
+    @property
+    def name(self) -> str:
+        """The file's name without its extension."""
+        return f"{self.model.name}.{self.dtype}"
+
+    @property
+    def bug(self) -> Bug | None:
+        """The upstream bug that the golden shows."""
+        return self.check if isinstance(self.check, Bug) else None
 
 
-@dataclass(frozen=True)
-class Suite:
-    """An environment's goldens, and the module whose `capture` function runs its engine."""
-
-    driver: str
-    goldens: tuple[Golden, ...]
+def _unwitnessed(*tiny_models: TinyModel, dtypes: tuple[str, ...] = ("float32",)) -> list[Golden]:
+    return [Golden(model, dtype, None) for model in tiny_models for dtype in dtypes]
 
 
-SUITES: dict[Environment, Suite] = {
-    TRANSFORMERS: Suite(
-        "engines.transformers_models",
-        (
+_EVERY_VLLM = [
+    Golden(models.V2),
+    Golden(models.V3),
+    Golden(models.V2_OVERFLOW, "float16", survives_overflow),
+    Golden(models.V2_SMALL, "float16", shows_changed_epsilon),
+    *_unwitnessed(models.V1, models.V3_MTP),
+]
+_LATER_VLLM = [*_EVERY_VLLM, Golden(models.V32), *_unwitnessed(models.V3_LLAMA_SCALING)]
+
+# For each environment, the goldens of each driver.
+SUITES: dict[Environment, dict[str, list[Golden]]] = {
+    TRANSFORMERS: {
+        TRANSFORMERS_DRIVER: [
+            *_unwitnessed(models.V2_LITE, models.V2, models.V3, models.V32, dtypes=("float32", "bfloat16", "float16")),
+            *_unwitnessed(models.V3_HALF_SPLIT, models.V3_PUBLISHED, models.V3_384_EXPERTS, models.V3_TIED),
+            *_unwitnessed(models.MISTRAL, models.GLM),
+            *_unwitnessed(models.V4, dtypes=("float32", "bfloat16", "float16")),
+            *_unwitnessed(models.V4_COMPRESSED, dtypes=("float32", "bfloat16")),  # Its compressor fails in float16.
+        ]
+    },
+    VLLM_0_9: {
+        "engines.vllm_models": [*_EVERY_VLLM, *_unwitnessed(models.V1_ALTERNATING)],
+        "engines.vllm_engine": [
+            Golden(models.V3_SERVED),
+            Golden(models.V3_ABSORBED),
+            Golden(models.V3_YARN_PREFILL, check=bugs.SOFTMAX_SCALE),
+            Golden(models.V3_PLAIN_PREFILL, check=bugs.ROTARY_STRIDE),
+        ],
+    },
+    VLLM_0_15: {
+        "engines.vllm_models": [
+            *_LATER_VLLM,
             Golden(models.V2_LITE),
-            Golden(models.V2),
-            Golden(models.V2, "float16"),
-            Golden(models.V3),
             Golden(models.V3, "bfloat16"),
-            Golden(models.V3_HALF_SPLIT),
-            Golden(models.V3_PUBLISHED),
-            Golden(models.V3_384_EXPERTS),
-            Golden(models.V4),
-            Golden(models.V4, "bfloat16"),
-        ),
-    ),
-    VLLM_MODELS: Suite(
-        "engines.vllm_models",
-        (
-            Golden(models.V2_LITE),
-            Golden(models.V2),
-            Golden(models.V3),
-            Golden(models.V3, "bfloat16"),
-            Golden(models.V2_OVERFLOW, "float16", survives_overflow),
-            Golden(models.V2_SMALL, "float16", shows_changed_epsilon),
-        ),
-    ),
-    VLLM_V4: Suite("engines.vllm_hyper_connections", (Golden(models.V4, "bfloat16"),)),
+            Golden(models.V2_UNSHARED, "float16"),
+            *_unwitnessed(models.V1_ALTERNATING),
+        ]
+    },
+    VLLM_0_35: {
+        "engines.vllm_models": [
+            *_LATER_VLLM,
+            Golden(models.V2_UNSHARED, "float16", bugs.FLOAT16_ROUTED_SCALE),
+            *_unwitnessed(models.GLM),
+        ],
+        "engines.vllm_hyper_connections": [Golden(models.V4, "bfloat16")],
+        "engines.vllm_v4": [Golden(models.V4_PUBLISHED_HEADS), Golden(models.V4_MTP)],
+    },
+    MISTRAL_RS: {
+        "engines.mistral_rs": [
+            Golden(models.V2_LITE_SERVED),
+            Golden(models.V2_SERVED, check=bugs.ROUTED_WEIGHTS_ZERO),
+            Golden(models.V3_SERVED),
+            Golden(models.V2_TIED),
+            *_unwitnessed(models.V2_NORMALIZED),
+        ]
+    },
 }

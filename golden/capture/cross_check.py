@@ -3,27 +3,33 @@
 Each check raises if the trace does not show what it is meant to, and otherwise says what it saw.
 """
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from environments import TRANSFORMERS
+from layouts import Config
 from recording import Stages
+from traces import Divergence
 
 _WITNESS = f"{TRANSFORMERS.engine} {TRANSFORMERS.version}"
 # These catch a capture that is wired wrongly. They are not the harness's budgets.
 _LIMITS = {torch.float32: 1e-5, torch.bfloat16: 0.05, torch.float16: 0.01}
 # Channel order after rotation, and the order of the chosen experts, are each engine's own.
-_UNORDERED = ("attn.q_rope", "attn.k_rope", "router.ids", "router.weights")
+_UNORDERED = ("attn.q_rope", "attn.k_rope", "router.ids", "router.weights", "indexer.ids")
 
 
 @dataclass(frozen=True)
 class Witness:
-    """transformers' traces of a model: in float32, and in the golden's number format."""
+    """transformers' traces of a model: in float32, and in the golden's number format, which is `dtype`."""
 
+    dtype: torch.dtype
     float32: Stages
     same_format: Stages
+    with_bug: Stages = field(default_factory=dict)
+    """In float32, with the settings that imitate the golden's bug."""
 
 
 Check = Callable[[Stages, Witness], list[str]]
@@ -42,15 +48,16 @@ def _require(condition: bool, failure: str) -> None:
         raise RuntimeError(failure)
 
 
-def _require_finite(stages: Stages) -> None:
+def require_finite(stages: Stages) -> None:
+    """Raises unless every value is finite."""
     for stage, value in stages.items():
         _require(bool(value.isfinite().all()), f"{stage} is not finite")
 
 
 def agrees(stages: Stages, witness: Witness) -> list[str]:
     """Every shared stage matches: in all tokens in float32, and otherwise in the median one, as near ties flip."""
-    _require_finite(stages)
-    dtype = stages["embed"].dtype
+    require_finite(stages)
+    dtype = witness.dtype
     summarize, token = (torch.max, "worst") if dtype == torch.float32 else (torch.median, "median")
     error, stage = max(
         (float(summarize(_row_errors(stage, stages[stage], witness.float32[stage]))), stage)
@@ -77,7 +84,7 @@ def survives_overflow(stages: Stages, witness: Witness) -> list[str]:
 
 def shows_changed_epsilon(stages: Stages, witness: Witness) -> list[str]:
     """The logits are far from the plain model's, and float16 alone is not the reason."""
-    _require_finite(stages)
+    require_finite(stages)
     moved, rounded = (
         float(_row_errors("logits", trace["logits"], witness.float32["logits"]).median())
         for trace in (stages, witness.same_format)
@@ -88,3 +95,24 @@ def shows_changed_epsilon(stages: Stages, witness: Witness) -> list[str]:
     )
     _require(moved > 100 * rounded, seen)
     return [seen]
+
+
+@dataclass(frozen=True)
+class Bug:
+    """A check that the engine diverges, and computes what transformers would with the settings `acts_like`."""
+
+    divergence: Divergence
+    acts_like: Config | None
+    """`None` if no setting imitates the bug."""
+
+    def __call__(self, stages: Stages, witness: Witness) -> list[str]:
+        require_finite(stages)
+        stage = self.divergence.stage
+        error = float(_row_errors(stage, stages[stage], witness.float32[stage]).median())
+        seen = f"Against {_WITNESS} in float32, the median token's relative error in {stage} is {error:.2f}."
+        _require(error > 10 * _LIMITS[witness.dtype], seen)
+        if self.acts_like is None:
+            return [seen]
+        outputs = {name: stages[name] for name in (stage, "logits") if name in stages}
+        [explained] = agrees(outputs, Witness(witness.dtype, witness.with_bug, {}))
+        return [seen, f"transformers then ran with {json.dumps(self.acts_like)}.", explained]

@@ -1,4 +1,4 @@
-"""The pinned Python environment of each engine. Needs only the standard library and `uv`."""
+"""The pinned Python environment of each engine. Needs only the standard library and the installers that it calls."""
 
 import os
 import shutil
@@ -24,7 +24,14 @@ _VARIABLES = {
     "MKL_NUM_THREADS": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "VLLM_LOGGING_LEVEL": "ERROR",
+    "RUST_LOG": "error",
 }
+
+
+def _program(name: str) -> str:
+    return shutil.which(name) or sys.exit(
+        f"error: {name} is not on the PATH; docs/goldens.md lists what a capture needs"
+    )
 
 
 @dataclass(frozen=True)
@@ -33,22 +40,25 @@ class Environment:
 
     engine: str
     version: str
+    other_packages: tuple[str, ...] = ()
+    """Packages besides torch and transformers that compute part of the result."""
 
     @property
     def name(self) -> str:
         """Names the environment's folder, its requirements file and its folder of goldens."""
         return f"{self.engine}-{self.version}"
 
+    @property
+    def _requirements(self) -> Path:
+        return _HERE / "requirements" / f"{self.name}.txt"
+
     def build(self, root: Path) -> Path:
         """Creates or updates the environment under `root`, and returns its interpreter."""
-        uv = shutil.which("uv")
-        if uv is None:
-            sys.exit("error: uv is not on the PATH; `pip install uv` provides it")
         folder = root / self.name
         python = folder / "bin" / "python"
         if not python.exists():
-            subprocess.run([uv, "venv", "--quiet", "--python", _PYTHON_VERSION, folder], check=True)
-        subprocess.run([uv, "pip", "sync", "--python", python, _HERE / "requirements" / f"{self.name}.txt"], check=True)
+            subprocess.run([_program("uv"), "venv", "--quiet", "--python", _PYTHON_VERSION, folder], check=True)
+        subprocess.run([_program("uv"), "pip", "sync", "--python", python, self._requirements], check=True)
         return python
 
     def run(self, root: Path, script: str, *arguments: str | Path) -> None:
@@ -58,7 +68,41 @@ class Environment:
         subprocess.run([self.build(root), _HERE / script, *arguments], env=variables, check=True)
 
 
+class CompiledVllm(Environment):
+    """vLLM's CPU backend, which has no wheel. It needs a torch built without CUDA, which conda-forge has."""
+
+    _CONDA_PACKAGES = ("pytorch=2.7.1=cpu_mkl*", "torchvision=0.24.0", "numpy=2.4.6", "libnuma=2.0.18")
+
+    def build(self, root: Path) -> Path:
+        """Creates or updates the environment under `root`, and returns its interpreter."""
+        folder = root / self.name
+        python = folder / "bin" / "python"
+        if not python.exists():
+            create = [_program("micromamba"), "create", "--yes", "--quiet", "--prefix", str(folder)]
+            packages = [f"python={_PYTHON_VERSION}", *self._CONDA_PACKAGES]
+            subprocess.run([*create, "--override-channels", "--channel", "conda-forge", *packages], check=True)
+        install = [_program("uv"), "pip", "install", "--python", str(python), "--no-deps"]
+        subprocess.run([*install, "--requirements", self._requirements], check=True)
+        variables = {
+            "VLLM_TARGET_DEVICE": "cpu",
+            "VLLM_CPU_DISABLE_AVX512": "true",  # With AVX-512, the build would clone oneDNN.
+            "CMAKE_BUILD_TYPE": "None",  # Unoptimised: compiling takes far longer than the tiny models do.
+            "MAX_JOBS": "1",
+            "PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "CMAKE_PREFIX_PATH": str(folder),
+            "CPATH": str(folder / "include"),
+            "LIBRARY_PATH": str(folder / "lib"),
+        }
+        from_source = ["--no-build-isolation", "--no-binary", self.engine, f"{self.engine}=={self.version}"]
+        subprocess.run([*install, *from_source], env=dict(os.environ) | variables, check=True)
+        return python
+
+
 TRANSFORMERS = Environment("transformers", "5.27.1")
-VLLM_MODELS = Environment("vllm", "0.15.1")
-VLLM_V4 = Environment("vllm", "0.35.0")
-ENVIRONMENTS = {environment.name: environment for environment in (TRANSFORMERS, VLLM_MODELS, VLLM_V4)}
+VLLM_0_9 = CompiledVllm("vllm", "0.9.0", ("intel-extension-for-pytorch",))
+VLLM_0_15 = Environment("vllm", "0.15.1")
+VLLM_0_35 = Environment("vllm", "0.35.0")
+MISTRAL_RS = Environment("mistralrs", "0.9.5")
+TORCH = Environment("torch", "2.16.0")
+"""Only names the casts. They are recorded in transformers' environment."""
+ENVIRONMENTS = {item.name: item for item in (TORCH, TRANSFORMERS, VLLM_0_9, VLLM_0_15, VLLM_0_35, MISTRAL_RS)}

@@ -7,8 +7,28 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def tensor_shapes(config: Config) -> Shapes:
-    """Every tensor of the model that `config` describes."""
+    """Every tensor of the model that `config` describes, apart from copies."""
     return _v4_model(config) if config["model_type"] == "deepseek_v4" else _hub_model(config)
+
+
+def copied_tensors(config: Config) -> dict[str, str]:
+    """Before V4, each prediction module stores the embedding and the head again. Maps each copy to its original."""
+    if config["model_type"] == "deepseek_v4":
+        return {}
+    originals = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
+    return {
+        f"model.layers.{layer}.{copy}": original
+        for layer in _prediction_layers(config)
+        for copy, original in originals.items()
+    }
+
+
+def _prediction_layers(config: Config) -> range:
+    return range(config["num_hidden_layers"], config["num_hidden_layers"] + config["num_nextn_predict_layers"])
+
+
+def _norms(config: Config, *names: str) -> Shapes:
+    return {f"{name}.weight": (config["hidden_size"],) for name in names}
 
 
 def _under(prefix: str, shapes: Shapes) -> Shapes:
@@ -25,10 +45,19 @@ def _moe(config: Config, names: tuple[str, str, str]) -> Shapes:
     shapes: Shapes = {"gate.weight": (experts, hidden)}
     for expert in range(experts):
         shapes |= _under(f"experts.{expert}.", _swiglu(names, hidden, width))
-    return shapes | _under("shared_experts.", _swiglu(names, hidden, width * config["n_shared_experts"]))
+    if shared := config["n_shared_experts"]:
+        shapes |= _under("shared_experts.", _swiglu(names, hidden, width * shared))
+    return shapes
 
 
-def _hub_attention(config: Config) -> Shapes:
+def _multi_head_attention(config: Config) -> Shapes:
+    hidden = config["hidden_size"]
+    keys = (hidden // config["num_attention_heads"] * config["num_key_value_heads"], hidden)
+    square = (hidden, hidden)
+    return {"q_proj.weight": square, "k_proj.weight": keys, "v_proj.weight": keys, "o_proj.weight": square}
+
+
+def _latent_attention(config: Config) -> Shapes:
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     plain, rotated, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
     rank, latent = config["q_lora_rank"], config["kv_lora_rank"]
@@ -38,6 +67,8 @@ def _hub_attention(config: Config) -> Shapes:
         "kv_b_proj.weight": (heads * (plain + value), latent),
         "o_proj.weight": (hidden, heads * value),
     }
+    if config["attention_bias"]:
+        shapes |= {"q_a_proj.bias": (rank,), "kv_a_proj_with_mqa.bias": (latent + rotated,), "o_proj.bias": (hidden,)}
     if rank is None:
         return shapes | {"q_proj.weight": (heads * (plain + rotated), hidden)}
     return shapes | {
@@ -47,12 +78,31 @@ def _hub_attention(config: Config) -> Shapes:
     }
 
 
+def _index_queries(config: Config) -> Shapes:
+    heads = config["index_n_heads"]
+    return {
+        "wq_b.weight": (heads * config["index_head_dim"], config["q_lora_rank"]),
+        "weights_proj.weight": (heads, config["hidden_size"]),
+    }
+
+
+def _hub_attention(config: Config, layer: int) -> Shapes:
+    if config["model_type"] == "deepseek":
+        return _multi_head_attention(config)
+    shares_selection = "indexer_types" in config and config["indexer_types"][layer] == "shared"
+    if "index_topk" not in config or shares_selection:
+        return _latent_attention(config)
+    width = config["index_head_dim"]
+    keys: Shapes = {"wk.weight": (width, config["hidden_size"]), "k_norm.weight": (width,), "k_norm.bias": (width,)}
+    return _latent_attention(config) | _under("indexer.", _index_queries(config) | keys)
+
+
 def _hub_ffn(config: Config, layer: int) -> Shapes:
     names = ("gate_proj", "up_proj", "down_proj")
     if layer < config["first_k_dense_replace"] or layer % config["moe_layer_freq"]:
         return _swiglu(names, config["hidden_size"], config["intermediate_size"])
     shapes = _moe(config, names)
-    if config["topk_method"] == "noaux_tc":
+    if config.get("topk_method") == "noaux_tc":
         shapes["gate.e_score_correction_bias"] = (config["n_routed_experts"],)
     return shapes
 
@@ -60,18 +110,31 @@ def _hub_ffn(config: Config, layer: int) -> Shapes:
 def _hub_model(config: Config) -> Shapes:
     hidden = config["hidden_size"]
     table = (config["vocab_size"], hidden)
-    shapes: Shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (hidden,), "lm_head.weight": table}
-    for layer in range(config["num_hidden_layers"]):
-        parts: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-        parts |= _under("self_attn.", _hub_attention(config)) | _under("mlp.", _hub_ffn(config, layer))
+    shapes: Shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (hidden,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = table
+    for layer in range(_prediction_layers(config).stop):
+        parts = _norms(config, "input_layernorm", "post_attention_layernorm")
+        parts |= _under("self_attn.", _hub_attention(config, layer)) | _under("mlp.", _hub_ffn(config, layer))
+        if layer in _prediction_layers(config):
+            parts |= _norms(config, "enorm", "hnorm", "shared_head.norm") | {"eh_proj.weight": (hidden, 2 * hidden)}
         shapes |= _under(f"model.layers.{layer}.", parts)
     return shapes
 
 
-def _v4_attention(config: Config) -> Shapes:
+def _compressor(config: Config, ratio: int, width: int) -> Shapes:
+    projected = 2 * width if ratio == 4 else width
+    matrix = (projected, config["hidden_size"])
+    return _under(
+        "compressor.",
+        {"wkv.weight": matrix, "wgate.weight": matrix, "ape": (ratio, projected), "norm.weight": (width,)},
+    )
+
+
+def _v4_attention(config: Config, ratio: int) -> Shapes:
     hidden, heads, width = config["hidden_size"], config["num_attention_heads"], config["head_dim"]
     rank, groups = config["q_lora_rank"], config["o_groups"]
-    return {
+    shapes: Shapes = {
         "wq_a.weight": (rank, hidden),
         "q_norm.weight": (rank,),
         "wq_b.weight": (heads * width, rank),
@@ -81,6 +144,9 @@ def _v4_attention(config: Config) -> Shapes:
         "wo_a.weight": (groups * config["o_lora_rank"], heads * width // groups),
         "wo_b.weight": (hidden, groups * config["o_lora_rank"]),
     }
+    if ratio == 4:
+        shapes |= _under("indexer.", _index_queries(config) | _compressor(config, ratio, config["index_head_dim"]))
+    return shapes | _compressor(config, ratio, width) if ratio else shapes
 
 
 def _v4_ffn(config: Config, layer: int) -> Shapes:
@@ -90,15 +156,23 @@ def _v4_ffn(config: Config, layer: int) -> Shapes:
     return shapes | {"gate.bias": (config["n_routed_experts"],)}
 
 
+def _v4_layer(config: Config, layer: int) -> Shapes:
+    streams = config["hc_mult"]
+    mixes = (2 + streams) * streams
+    connection: Shapes = {"fn": (mixes, streams * config["hidden_size"]), "base": (mixes,), "scale": (3,)}
+    shapes = _norms(config, "attn_norm", "ffn_norm")
+    shapes |= _under("hc_attn_", connection) | _under("attn.", _v4_attention(config, config["compress_ratios"][layer]))
+    return shapes | _under("hc_ffn_", connection) | _under("ffn.", _v4_ffn(config, layer))
+
+
 def _v4_model(config: Config) -> Shapes:
     hidden, streams = config["hidden_size"], config["hc_mult"]
-    table, mixes = (config["vocab_size"], hidden), (2 + streams) * streams
-    connection: Shapes = {"fn": (mixes, streams * hidden), "base": (mixes,), "scale": (3,)}
-    shapes: Shapes = {"embed.weight": table, "norm.weight": (hidden,), "head.weight": table}
-    shapes |= _under("hc_head_", {"fn": (streams, streams * hidden), "base": (streams,), "scale": (1,)})
+    table, square = (config["vocab_size"], hidden), (hidden, hidden)
+    head = _under("hc_head_", {"fn": (streams, streams * hidden), "base": (streams,), "scale": (1,)})
+    shapes = head | _norms(config, "norm") | {"embed.weight": table, "head.weight": table}
     for layer in range(config["num_hidden_layers"]):
-        parts: Shapes = {"attn_norm.weight": (hidden,), "ffn_norm.weight": (hidden,)}
-        parts |= _under("hc_attn_", connection) | _under("attn.", _v4_attention(config))
-        parts |= _under("hc_ffn_", connection) | _under("ffn.", _v4_ffn(config, layer))
-        shapes |= _under(f"layers.{layer}.", parts)
+        shapes |= _under(f"layers.{layer}.", _v4_layer(config, layer))
+    for depth, layer in enumerate(_prediction_layers(config)):
+        parts = head | _norms(config, "enorm", "hnorm", "norm") | {"e_proj.weight": square, "h_proj.weight": square}
+        shapes |= _under(f"mtp.{depth}.", parts | _v4_layer(config, layer))
     return shapes

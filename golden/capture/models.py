@@ -1,134 +1,10 @@
-"""The tiny models. Their settings are chosen to expose faults that the published ones hide."""
+"""The tiny models: settings, a recipe for the weights, and the positions of the tokens."""
 
 from dataclasses import replace
 
-from layouts import Config
+import configs
 from recipe import Recipe, Rule
 from tiny_model import TinyModel
-
-_COMMON: Config = {
-    "vocab_size": 48,
-    "hidden_size": 64,
-    "num_attention_heads": 4,
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "tie_word_embeddings": False,
-    "torch_dtype": "bfloat16",
-    "moe_intermediate_size": 12,
-    "n_routed_experts": 16,
-    "num_experts_per_tok": 3,
-    "num_nextn_predict_layers": 0,
-}
-
-# At a rotary width of 16 and a base of 1000, the ramp runs from pair 1 to pair 4 of 8.
-_SHORT_YARN: Config = {
-    "type": "yarn",
-    "factor": 8.0,
-    "original_max_position_embeddings": 256,
-    "beta_fast": 16.0,
-    "beta_slow": 2.0,
-}
-
-# The widths inside MLA all differ, so that a mixed-up one shows.
-_V2_LITE: Config = _COMMON | {
-    "architectures": ["DeepseekV2ForCausalLM"],
-    "model_type": "deepseek_v2",
-    "num_hidden_layers": 3,
-    "first_k_dense_replace": 1,
-    "moe_layer_freq": 1,
-    "intermediate_size": 56,
-    "num_key_value_heads": 4,
-    "q_lora_rank": None,
-    "kv_lora_rank": 32,
-    "qk_nope_head_dim": 12,
-    "qk_rope_head_dim": 16,
-    "v_head_dim": 8,
-    # transformers fixes the two norms inside MLA at 1e-6, so engines agree only at this value.
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1000.0,
-    "max_position_embeddings": 2048,
-    "rope_scaling": _SHORT_YARN | {"mscale": 1.3, "mscale_all_dim": 0.6},
-    "n_shared_experts": 2,
-    "scoring_func": "softmax",
-    "topk_method": "greedy",
-    # vLLM applies groups even to greedy routing, and transformers' V2 ignores `norm_topk_prob`.
-    "n_group": 1,
-    "topk_group": 1,
-    "norm_topk_prob": False,
-    "routed_scaling_factor": 1.75,
-}
-
-_V2: Config = _V2_LITE | {
-    "q_lora_rank": 24,
-    "topk_method": "group_limited_greedy",
-    "n_group": 4,
-    "topk_group": 2,
-    "num_experts_per_tok": 4,
-    "routed_scaling_factor": 4.5,
-}
-
-_V3: Config = _V2 | {
-    "architectures": ["DeepseekV3ForCausalLM"],
-    "model_type": "deepseek_v3",
-    "rope_interleave": True,
-    "n_shared_experts": 1,
-    "scoring_func": "sigmoid",
-    "topk_method": "noaux_tc",
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 2.5,
-}
-
-_V3_MANY_EXPERTS: Config = _V3 | {"num_hidden_layers": 2, "moe_intermediate_size": 4, "num_experts_per_tok": 8}
-
-_PUBLISHED_ROTATION: Config = {
-    "qk_rope_head_dim": 64,
-    "rope_theta": 10000.0,
-    "max_position_embeddings": 163840,
-    "rope_scaling": {
-        "type": "yarn",
-        "factor": 40.0,
-        "original_max_position_embeddings": 4096,
-        "beta_fast": 32.0,
-        "beta_slow": 1.0,
-        "mscale": 1.0,
-        "mscale_all_dim": 1.0,
-    },
-}
-
-_V2_SCALED: Config = _V2 | {"num_hidden_layers": 4, "first_k_dense_replace": 2, "routed_scaling_factor": 16.0}
-
-_V4: Config = _COMMON | {
-    "architectures": ["DeepseekV4ForCausalLM"],
-    "model_type": "deepseek_v4",
-    "num_hidden_layers": 2,
-    "num_hash_layers": 1,
-    "compress_ratios": [0, 0],
-    "sliding_window": 5,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-    "qk_rope_head_dim": 8,
-    "q_lora_rank": 24,
-    "o_groups": 2,
-    "o_lora_rank": 20,
-    "index_n_heads": 4,
-    "index_head_dim": 16,
-    "index_topk": 2,
-    "rope_theta": 1000.0,
-    "compress_rope_theta": 4000.0,
-    "max_position_embeddings": 2048,
-    "rope_scaling": _SHORT_YARN,
-    "n_shared_experts": 1,
-    "scoring_func": "sqrtsoftplus",
-    "topk_method": "noaux_tc",
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 1.5,
-    "swiglu_limit": 1.5,
-    "hc_mult": 4,
-    "hc_sinkhorn_iters": 20,
-    # Large and unequal, so that leaving one out or swapping them shows in float32.
-    "rms_norm_eps": 4e-3,
-    "hc_eps": 3e-4,
-}
 
 # Gaps tell a position from an index. Below 100, a float32 angle is still good to a few millionths.
 _NEAR = (0, 1, 2, 3, 5, 8, 13, 21, 22, 34, 47, 55, 56, 57, 70, 89)
@@ -154,8 +30,8 @@ def _residual_of_size(seed: int, size: float) -> Recipe:
 V2_LITE = TinyModel(
     name="v2-lite",
     description="A model like V2-Lite, with no query rank and greedy softmax routing.",
-    areas=("mla", "rope", "routing"),
-    config=_V2_LITE,
+    areas=("mla", "rope", "routing", "moe"),
+    config=configs.V2_LITE,
     recipe=_recipe(1),
     positions=_NEAR,
 )
@@ -164,7 +40,7 @@ V2 = replace(
     V2_LITE,
     name="v2",
     description="A model like V2, with a query rank and group-limited softmax routing.",
-    config=_V2,
+    config=configs.V2,
     recipe=_recipe(2),
 )
 
@@ -172,7 +48,7 @@ V3 = replace(
     V2_LITE,
     name="v3",
     description="A model like V3, with grouped sigmoid routing and a negative correction bias.",
-    config=_V3,
+    config=configs.V3,
     recipe=_recipe(3, _NEGATIVE_BIAS),
 )
 
@@ -180,7 +56,7 @@ V3_HALF_SPLIT = TinyModel(
     name="v3-half-split",
     description="A model like V3 whose rotary pairs are half-split instead of interleaved.",
     areas=("mla", "rope"),
-    config=_V3 | {"num_hidden_layers": 2, "rope_interleave": False},
+    config=configs.V3 | {"num_hidden_layers": 2, "rope_interleave": False},
     recipe=_recipe(4, _NEGATIVE_BIAS),
     positions=_NEAR,
 )
@@ -189,7 +65,9 @@ V3_PUBLISHED = TinyModel(
     name="v3-published",
     description="V3's published rotation at positions up to 163839, and its routing over 256 experts in 8 groups.",
     areas=("rope", "routing"),
-    config=_V3_MANY_EXPERTS | _PUBLISHED_ROTATION | {"n_routed_experts": 256, "n_group": 8, "topk_group": 4},
+    config=configs.V3_MANY_EXPERTS
+    | configs.PUBLISHED_ROTATION
+    | {"n_routed_experts": 256, "n_group": 8, "topk_group": 4},
     recipe=_recipe(5, _OFFSET_BIAS),
     positions=_FAR,
 )
@@ -198,7 +76,8 @@ V3_384_EXPERTS = TinyModel(
     name="v3-384-experts",
     description="Kimi-K2's routing over 384 experts in one group, with a correction bias near 7.",
     areas=("routing",),
-    config=_V3_MANY_EXPERTS | {"n_routed_experts": 384, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827},
+    config=configs.V3_MANY_EXPERTS
+    | {"n_routed_experts": 384, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827},
     recipe=_recipe(6, _OFFSET_BIAS),
     positions=_NEAR,
 )
@@ -207,7 +86,7 @@ V2_OVERFLOW = TinyModel(
     name="v2-overflow",
     description="Two dense and two MoE layers with a routed scale of 16, whose true residual passes float16's 65504.",
     areas=("fp16",),
-    config=_V2_SCALED,
+    config=configs.V2_SCALED,
     recipe=_residual_of_size(7, 8000.0),
     positions=_NEAR[:12],
 )
@@ -219,20 +98,218 @@ V2_SMALL = replace(
     recipe=_residual_of_size(8, 0.01),
 )
 
+V2_UNSHARED = TinyModel(
+    name="v2-unshared",
+    description="A dense and an MoE layer with a routed scale of 4.5 and no shared experts.",
+    areas=("fp16",),
+    config=configs.V2 | {"num_hidden_layers": 2, "n_shared_experts": None},
+    recipe=_recipe(10),
+    positions=_NEAR[:12],
+)
+
+V2_LITE_SERVED = TinyModel(
+    name="v2-lite-served",
+    description="A model like V2-Lite with heads of 32 channels and no gaps in its positions, as a server needs.",
+    areas=("mla", "rope", "routing", "moe"),
+    config=configs.V2_LITE | configs.HEADS_OF_32,
+    recipe=_recipe(20),
+    positions=tuple(range(19)),  # The decode steps open a second page of 16.
+    left_out=("*.attn.heads",),
+)
+
+V2_NORMALIZED = replace(
+    V2_LITE_SERVED,
+    name="v2-normalized",
+    description="A model like V2-Lite with both norm_topk_prob and a routed scale, which engines combine differently.",
+    areas=("routing",),
+    config=V2_LITE_SERVED.config | {"norm_topk_prob": True},
+    recipe=_recipe(27),
+)
+
+V2_TIED = replace(
+    V2_LITE_SERVED,
+    name="v2-tied",
+    description="A model like V2 with greedy routing, tied embeddings and biases in attention.",
+    areas=("mla",),
+    config=V2_LITE_SERVED.config | {"q_lora_rank": 24, "tie_word_embeddings": True, "attention_bias": True},
+    recipe=_recipe(28, Rule(".bias", deviation=0.5), embedding=0.2),
+)
+
+V2_SERVED = replace(
+    V2_LITE_SERVED,
+    name="v2-served",
+    description="A model like V2 with heads of 32 channels and no gaps in its positions, as a server needs.",
+    config=configs.V2 | configs.HEADS_OF_32,
+    recipe=_recipe(21),
+)
+
+V3_SERVED = replace(
+    V2_LITE_SERVED,
+    name="v3-served",
+    description="A model like V3 with heads of 32 channels and no gaps in its positions, as a server needs.",
+    config=configs.V3 | configs.HEADS_OF_32,
+    recipe=_recipe(22, replace(_NEGATIVE_BIAS, mean=1.0)),
+)
+
+V3_ABSORBED = replace(
+    V3_SERVED,
+    name="v3-absorbed",
+    description="V3's published head widths with a plain softmax scale, and decode steps over the latent cache.",
+    config=configs.V3_PUBLISHED_HEADS
+    | {"rope_scaling": configs.V3["rope_scaling"] | {"mscale": 1.0, "mscale_all_dim": 0.0}},
+    recipe=_recipe(23, _NEGATIVE_BIAS),
+    left_out=("*.attn.latent", "*.attn.heads"),
+)
+
+V3_YARN_PREFILL = TinyModel(
+    name="v3-yarn-prefill",
+    description="V3's published head widths and rotation, in one prefill.",
+    areas=("mla",),
+    config=configs.V3_PUBLISHED_HEADS,
+    recipe=_recipe(24, _NEGATIVE_BIAS),
+    positions=tuple(range(8)),
+    decode_steps=0,
+    left_out=("*.attn.latent",),
+)
+
+V3_PLAIN_PREFILL = replace(
+    V3_YARN_PREFILL,
+    name="v3-plain-prefill",
+    description="V3's published head widths without YaRN, in one prefill.",
+    config=configs.V3_PUBLISHED_HEADS | {"rope_scaling": None},
+)
+
+V3_TIED = TinyModel(
+    name="v3-tied",
+    description="A model like V3 with tied embeddings, biases in attention and no shared experts.",
+    areas=("mla", "moe"),
+    config=configs.V3
+    | {"num_hidden_layers": 2, "tie_word_embeddings": True, "attention_bias": True, "n_shared_experts": 0},
+    recipe=_recipe(11, _NEGATIVE_BIAS, Rule(".bias", deviation=0.5)),
+    positions=_NEAR,
+)
+
+MISTRAL = TinyModel(
+    name="mistral",
+    description="A model like Mistral's, with normalised softmax routing and llama-4 scaling past its length.",
+    areas=("mla", "rope", "routing"),
+    config=configs.MISTRAL,
+    recipe=_recipe(12),
+    positions=_NEAR,
+)
+
+V3_LLAMA_SCALING = TinyModel(
+    name="v3-llama-scaling",
+    description="A model like V3 with llama-4 scaling, and YaRN's factor left out of the softmax scale.",
+    areas=("mla", "rope"),
+    config=configs.V3
+    | {
+        "num_hidden_layers": 2,
+        "rope_scaling": configs.V3["rope_scaling"] | {"apply_yarn_scaling": False},
+        "llama_4_scaling": {"beta": 0.3, "original_max_position_embeddings": 21},
+    },
+    recipe=_recipe(13, _NEGATIVE_BIAS),
+    positions=_NEAR[:12],
+)
+
+V3_MTP = TinyModel(
+    name="v3-mtp",
+    description="A model like V3 with one module for multi-token prediction.",
+    areas=("mtp",),
+    config=configs.V3 | {"num_hidden_layers": 1, "num_nextn_predict_layers": 1},
+    recipe=_recipe(14, _NEGATIVE_BIAS),
+    positions=tuple(range(12)),
+)
+
+V1 = TinyModel(
+    name="v1",
+    description="A model like deepseek-moe-16b, with multi-head attention and greedy softmax routing.",
+    areas=("mha", "rope", "routing", "moe"),
+    config=configs.V1,
+    recipe=_recipe(15),
+    positions=_NEAR[4:],
+)
+
+V1_ALTERNATING = replace(
+    V1,
+    name="v1-alternating",
+    description="A model like V1 with two key heads, normalised routing, and experts in every second layer.",
+    config=configs.V1
+    | {
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 0,
+        "moe_layer_freq": 2,
+        "num_key_value_heads": 2,
+        "norm_topk_prob": True,
+    },
+    recipe=_recipe(16),
+    positions=_NEAR[8:],
+)
+
+_KEY_NORM_BIAS = Rule("k_norm.bias", deviation=0.3)
+
+V32 = TinyModel(
+    name="v32",
+    description="A model like V3.2, whose indexer keeps 6 of up to 20 keys.",
+    areas=("indexer", "mla"),
+    config=configs.V32,
+    recipe=_recipe(17, _NEGATIVE_BIAS, _KEY_NORM_BIAS),
+    positions=(*_NEAR, 90, 93, 94, 97),
+)
+
+GLM = replace(
+    V32,
+    name="glm",
+    description="A model like GLM-5.2: an interleaved indexer, a shared selection, and latents near the epsilon.",
+    config=configs.GLM,
+    recipe=_recipe(18, _NEGATIVE_BIAS, _KEY_NORM_BIAS, Rule("_a_proj", gain=0.25)),
+    positions=_NEAR,
+)
+
+_V4_RULES = (
+    Rule("hc_head_scale", mean=1.5, deviation=0.2, float32=True),
+    Rule("hc_head_base", deviation=1.0, float32=True),
+    Rule("_scale", mean=2.5, deviation=0.4, float32=True),
+    Rule("_base", deviation=2.5, float32=True),
+    Rule("_fn", gain=1.0, float32=True),
+    Rule("attn_sink", deviation=1.0, float32=True),
+    Rule("gate.bias", mean=-2.0, deviation=0.2, float32=True),
+)
+
 V4 = TinyModel(
     name="v4",
     description="A model like V4 with sliding-window layers, one hash router, and Sinkhorn steps that do not converge.",
     areas=("hc",),
-    config=_V4,
-    recipe=_recipe(
-        9,
-        Rule("hc_head_scale", mean=1.5, deviation=0.2, float32=True),
-        Rule("hc_head_base", deviation=1.0, float32=True),
-        Rule("_scale", mean=2.5, deviation=0.4, float32=True),
-        Rule("_base", deviation=2.5, float32=True),
-        Rule("_fn", gain=1.0, float32=True),
-        Rule("attn_sink", deviation=1.0, float32=True),
-        Rule("gate.bias", mean=-2.0, deviation=0.2, float32=True),
-    ),
+    config=configs.V4,
+    recipe=_recipe(9, *_V4_RULES),
     positions=tuple(range(14)),
+)
+
+V4_COMPRESSED = TinyModel(
+    name="v4-compressed",
+    description="A model like V4 with ratios 0, 4 and 128, whose indexer keeps 4 of up to 33 entries.",
+    areas=("v4", "indexer", "routing", "moe", "hc"),
+    config=configs.V4_COMPRESSED,
+    recipe=_recipe(19, Rule(".ape", deviation=1.0, float32=True), *_V4_RULES),
+    positions=tuple(range(134)),
+    decode_steps=8,  # The second closes a block of each ratio, and the sixth another of 4.
+    left_out=("*.mid", "*n_hc.*", "*rope*", "*latent"),
+)
+
+V4_PUBLISHED_HEADS = replace(
+    V4_COMPRESSED,
+    name="v4-published-heads",
+    description="A model like V4 with its published head widths, ratios 4 and 128, and biased routing.",
+    config=configs.V4_PUBLISHED_HEADS,
+    recipe=replace(V4_COMPRESSED.recipe, seed=25),
+)
+
+V4_MTP = TinyModel(
+    name="v4-mtp",
+    description="A sliding-window layer like V4's, and one module for multi-token prediction.",
+    areas=("mtp", "v4", "hc"),
+    config=configs.V4_PUBLISHED_HEADS
+    | {"num_hidden_layers": 1, "compress_ratios": [0, 0], "num_nextn_predict_layers": 1},
+    recipe=_recipe(26, *_V4_RULES),
+    positions=tuple(range(12)),
 )

@@ -11,6 +11,11 @@ import torch
 Stages = dict[str, torch.Tensor]
 
 
+def first(result: Any) -> torch.Tensor:
+    """A module's main result, whether or not others come with it."""
+    return result[0] if isinstance(result, tuple) else result
+
+
 class Recorder:
     """The stages of one sequence. Values arrive with the token axis first, one forward call after another."""
 
@@ -38,6 +43,15 @@ class Recorder:
     def input(self, stage: str, module: torch.nn.Module, pick: Callable[[Any], torch.Tensor] = lambda x: x) -> None:
         """Records `pick` of the first argument of `module`."""
         module.register_forward_pre_hook(lambda _module, args: self.add(stage, pick(args[0])))
+
+    def arguments(self, prefix: str, module: torch.nn.Module, pick: Callable[..., Stages]) -> None:
+        """Records the stages that `pick` finds in the positional arguments of `module`."""
+
+        def called(_module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+            for stage, value in pick(*args).items():
+                self.add(prefix + stage, value)
+
+        module.register_forward_pre_hook(called)
 
     def stages(self) -> Stages:
         """Everything recorded so far."""

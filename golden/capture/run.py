@@ -7,16 +7,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from environments import ENVIRONMENTS, TRANSFORMERS, Environment
+from environments import ENVIRONMENTS, TORCH, TRANSFORMERS, Environment
 
 _DATA = Path(__file__).resolve().parent.parent / "data"
 
 
-def _capture(environment: Environment, root: Path, output: Path) -> None:
+def _capture(environment: Environment, pattern: str, root: Path, output: Path) -> None:
+    if environment == TORCH:
+        TRANSFORMERS.run(root, "casts.py", output / environment.name)
+        return
     with tempfile.TemporaryDirectory() as witnesses:
         if environment != TRANSFORMERS:
-            TRANSFORMERS.run(root, "worker.py", "witness", environment.name, witnesses)
-        environment.run(root, "worker.py", "capture", environment.name, witnesses, output / environment.name)
+            TRANSFORMERS.run(root, "worker.py", "witness", environment.name, pattern, witnesses)
+        environment.run(root, "worker.py", "capture", environment.name, pattern, witnesses, output / environment.name)
 
 
 def main() -> None:
@@ -25,6 +28,9 @@ def main() -> None:
     engines = sorted({environment.engine for environment in ENVIRONMENTS.values()})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=[*engines, *ENVIRONMENTS], help="an engine, or one version of it")
+    parser.add_argument(
+        "--only", default="*", metavar="PATTERN", help="a shell pattern for MODEL.DTYPE, such as 'v3.*'"
+    )
     parser.add_argument("--output", type=Path, default=_DATA, help="where the goldens go (default: golden/data)")
     parser.add_argument(
         "--environments",
@@ -36,7 +42,7 @@ def main() -> None:
     for environment in ENVIRONMENTS.values():
         if arguments.engine in (environment.engine, environment.name):
             try:
-                _capture(environment, arguments.environments, arguments.output)
+                _capture(environment, arguments.only, arguments.environments, arguments.output)
             except subprocess.CalledProcessError as error:
                 sys.exit(f"error: {environment.name} was not captured: {error}")
 

@@ -1,14 +1,12 @@
-"""A tiny model with its input, and the checkpoint that engines load it from."""
+"""A tiny model with its input."""
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from generator import Generator
-from layouts import Config, tensor_shapes
+from layouts import Config, copied_tensors, tensor_shapes
 from recipe import Recipe
 
 
@@ -22,11 +20,19 @@ class TinyModel:
     config: Config
     recipe: Recipe
     positions: tuple[int, ...]
+    decode_steps: int = 4
+    """How many of the last tokens an engine with a cache computes one at a time."""
+    left_out: tuple[str, ...] = ()
+    """Shell patterns for the stages that would make the golden too large."""
 
     def input_ids(self) -> torch.Tensor:
         """One seeded token for each position, all different while the vocabulary lasts."""
         order = Generator(self.recipe.seed, "input_ids").permutation(self.config["vocab_size"])
         return torch.tensor([order[index % len(order)] for index in range(len(self.positions))])
+
+    def step_ends(self) -> range:
+        """The length of the sequence after the prefill and after each decode step."""
+        return range(len(self.positions) - self.decode_steps, len(self.positions) + 1)
 
     def config_text(self) -> str:
         """The content of `config.json`."""
@@ -34,14 +40,10 @@ class TinyModel:
 
     def weights(self) -> dict[str, torch.Tensor]:
         """The checkpoint's tensors, by their published names."""
-        return {
+        weights = {
             name: self.recipe.expert_table(name, shape, self.config["n_routed_experts"])
             if name.endswith("tid2eid")
             else self.recipe.weight(name, shape)
             for name, shape in tensor_shapes(self.config).items()
         }
-
-    def write_checkpoint(self, folder: Path) -> None:
-        """Writes `config.json` and `model.safetensors` into `folder`."""
-        (folder / "config.json").write_text(self.config_text())
-        save_file(self.weights(), folder / "model.safetensors", metadata={"format": "pt"})
+        return weights | {copy: weights[name].clone() for copy, name in copied_tensors(self.config).items()}

@@ -3,6 +3,7 @@
 import json
 import platform
 from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,17 @@ class StandIn:
     part: str
     by: str
     stages: tuple[str, ...]
+    area: str | None = None
+    """An area that the golden cannot vouch for without this part."""
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """An upstream bug that a golden keeps, and the first stage that shows it."""
+
+    fault: str
+    summary: str
+    stage: str
 
 
 @dataclass
@@ -33,6 +45,8 @@ class Trace:
     stand_ins: tuple[StandIn, ...] = ()
     conversions: tuple[str, ...] = ()
     observed: list[str] = field(default_factory=list)
+    adaptations: list[str] = field(default_factory=list)
+    known_divergence: Divergence | None = None
 
     def engine_stages(self) -> Stages:
         """The stages that the engine itself computed."""
@@ -40,35 +54,52 @@ class Trace:
         return {name: value for name, value in self.stages.items() if not name.endswith(ours)}
 
 
-def file_name(model: TinyModel, dtype: str) -> str:
-    """The name of a trace within its engine's folder."""
-    return f"{model.name}.{dtype}.safetensors"
+def provenance(environment: Environment) -> dict[str, Any]:
+    """The metadata that says where a file came from."""
+    packages = ("numpy", "safetensors", "torch", "transformers", environment.engine, *environment.other_packages)
+    versions = {package: version(package) for package in packages} | {"python": platform.python_version()}
+    if versions[environment.engine].partition("+")[0] != environment.version:
+        raise RuntimeError(f"{environment.name} is wanted, but {versions[environment.engine]} is installed")
+    return {
+        "engine": environment.engine,
+        "engine_version": environment.version,
+        "versions": versions,
+        "command": f"python golden/capture/run.py {environment.engine}",
+    }
 
 
 def serialize(trace: Trace, model: TinyModel, dtype: str, environment: Environment) -> bytes:
-    """The content of the trace's file: the same bytes for the same values."""
-    versions = {package: version(package) for package in ("numpy", "safetensors", "torch", "transformers")}
-    versions |= {"python": platform.python_version(), environment.engine: version(environment.engine)}
-    if versions[environment.engine] != environment.version:
-        raise RuntimeError(f"{environment.name} is wanted, but {versions[environment.engine]} is installed")
-    metadata: dict[str, Any] = {
+    """The content of the trace's file."""
+    stages = {
+        name: value
+        for name, value in trace.stages.items()
+        if not any(fnmatchcase(name, pattern) for pattern in model.left_out)
+    }
+    unproven = {stand_in.area for stand_in in trace.stand_ins}
+    metadata = provenance(environment) | {
         "format": "dsconform-trace-1",
-        "engine": environment.engine,
-        "engine_version": environment.version,
         "dtype": dtype,
-        "versions": versions,
-        "command": f"python golden/capture/run.py {environment.engine}",
         "description": model.description,
         "config": model.config_text(),
-        "areas": model.areas,
-        "stand_ins": [asdict(stand_in) for stand_in in trace.stand_ins],
+        "areas": [area for area in model.areas if area not in unproven],
+        "stand_ins": [{"part": item.part, "by": item.by, "stages": item.stages} for item in trace.stand_ins],
         "weights": model.recipe.to_json(),
     }
-    optional = {"rotated_layout": trace.rotated_layout, "conversions": trace.conversions, "observed": trace.observed}
-    metadata |= {key: value for key, value in optional.items() if value}
-    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
+    optional = {
+        "rotated_layout": any(name.endswith("k_rope") for name in stages) and trace.rotated_layout,
+        "conversions": trace.conversions,
+        "observed": trace.observed,
+        "adaptations": trace.adaptations,
+        "known_divergence": trace.known_divergence and asdict(trace.known_divergence),
+    }
     inputs = {"input_ids": model.input_ids(), "positions": torch.tensor(model.positions)}
-    return _with_sorted_header(save(inputs | trace.stages, texts))
+    return file_content(inputs | stages, metadata | {key: value for key, value in optional.items() if value})
+
+
+def file_content(tensors: Stages, metadata: dict[str, Any]) -> bytes:
+    """A safetensors file: the same bytes for the same values. Metadata that is not text is stored as JSON."""
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
+    return _with_sorted_header(save(tensors, texts))
 
 
 def _with_sorted_header(content: bytes) -> bytes:

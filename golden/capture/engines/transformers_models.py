@@ -1,17 +1,16 @@
 """Whole models in transformers, unmodified: a prefill, then cached decode steps."""
 
+import re
 import sys
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
 
-from engines import Job
-from recording import Recorder, observing
+from engines import Checkpoint, Job
+from recording import Recorder, first, observing
 from traces import Trace
-
-_DECODE_STEPS = 4
 
 
 def capture(job: Job) -> Trace:
@@ -34,13 +33,47 @@ def capture(job: Job) -> Trace:
             watch = _watch_v4 if is_v4 else _watch_mla
             watch(recorder, prefix, layer, body.rotary_emb, rotations)
         _run(network, job, recorder)
-    layout = "half_split" if network.config.model_type == "deepseek_v3" else "interleaved"
+    layout = "interleaved" if is_v4 or network.config.model_type == "deepseek_v2" else "half_split"
     return Trace(recorder.stages(), rotated_layout=layout)
 
 
+def _adapt_mistral(checkpoint: Checkpoint) -> None:
+    rotation, growth = checkpoint.config["rope_scaling"], checkpoint.config.pop("llama_4_scaling")
+    if growth["original_max_position_embeddings"] != rotation["original_max_position_embeddings"]:
+        raise ValueError("transformers takes the length of llama-4 scaling from YaRN")
+    rotation |= {"llama_4_scaling_beta": growth["beta"], "rope_theta": checkpoint.config.pop("rope_theta")}
+    checkpoint.config["rope_parameters"] = checkpoint.config.pop("rope_scaling")
+    checkpoint.adaptations.append("llama_4_scaling.beta is given as rope_parameters.llama_4_scaling_beta.")
+
+    weights, experts = checkpoint.weights, range(checkpoint.config["n_routed_experts"])
+    for prefix in {found[0] for name in weights if (found := re.match(r".*\.experts\.", name))}:
+        gate, up, down = (
+            torch.stack([weights.pop(f"{prefix}{expert}.{matrix}_proj.weight") for expert in experts])
+            for matrix in ("gate", "up", "down")
+        )
+        weights |= {prefix + "gate_up_proj": torch.cat([gate, up], 1), prefix + "down_proj": down}
+    checkpoint.adaptations.append("The experts' matrices are stacked.")
+
+
+def _add_empty_shared_experts(checkpoint: Checkpoint) -> None:
+    checkpoint.config["n_shared_experts"] = 0
+    hidden = checkpoint.config["hidden_size"]
+    for router in [name for name in checkpoint.weights if name.endswith(".gate.weight")]:
+        for matrix, shape in {"gate": (0, hidden), "up": (0, hidden), "down": (hidden, 0)}.items():
+            checkpoint.weights[router.replace(".gate.", f".shared_experts.{matrix}_proj.")] = torch.empty(shape)
+    checkpoint.adaptations.append(
+        "The checkpoint has shared experts of width 0, since transformers always builds them."
+    )
+
+
 def _load(job: Job) -> Any:
-    network, report = AutoModelForCausalLM.from_pretrained(
-        job.checkpoint,
+    config = job.model.config
+    if config["model_type"] == "mistral4":
+        _adapt_mistral(job.checkpoint)
+    if not config["n_shared_experts"]:
+        _add_empty_shared_experts(job.checkpoint)
+    network, report = getattr(transformers, config["architectures"][0]).from_pretrained(
+        job.checkpoint.write(),
         dtype=job.dtype,
         attn_implementation="eager",
         experts_implementation="eager",
@@ -53,9 +86,8 @@ def _load(job: Job) -> Any:
 
 def _run(network: Any, job: Job, recorder: Recorder) -> None:
     tokens, positions = job.model.input_ids()[None], torch.tensor([job.model.positions])
-    length = tokens.shape[1]
     cache, start = None, 0
-    for step, end in enumerate(range(length - _DECODE_STEPS, length + 1)):
+    for step, end in enumerate(job.model.step_ends()):
         cache = network(
             input_ids=tokens[:, start:end],
             position_ids=positions[:, start:end],
@@ -79,16 +111,19 @@ def _observe_rotations(network: Any, patches: ExitStack) -> list[Any]:
 
 def _watch_layer(recorder: Recorder, prefix: str, layer: Any) -> None:
     recorder.output(prefix + "attn_in", layer.input_layernorm)
-    recorder.output(prefix + "attn_out", layer.self_attn, lambda result: result[0])
+    recorder.output(prefix + "attn_out", layer.self_attn, first)
     recorder.output(prefix + "ffn_in", layer.post_attention_layernorm)
     recorder.output(prefix + "ffn_out", layer.mlp)
-    recorder.output(prefix + "out", layer)
+    recorder.output(prefix + "out", layer, first)
     recorder.add_number(prefix + "attn.softmax_scale", layer.self_attn.scaling)
 
     def routed(_router: Any, _args: Any, result: tuple[torch.Tensor, ...]) -> None:
         for stage, value in zip(("logits", "weights", "ids"), result, strict=True):
             recorder.add_unbatched(f"{prefix}router.{stage}", value)
 
+    for name, module in layer.named_modules():
+        if name.endswith(".indexer"):
+            recorder.output(prefix + "indexer.ids", module, lambda ids: ids.int())
     if hasattr(layer.mlp, "gate"):
         layer.mlp.gate.register_forward_hook(routed)
 
@@ -113,7 +148,7 @@ def _watch_mla(recorder: Recorder, prefix: str, layer: Any, rotary: Any, rotatio
         table = keywords["position_embeddings"]
         # V3 holds a cosine and a sine table, each written twice over; V2 holds one complex table.
         cos, sin = (part.chunk(2, -1)[0] for part in table) if isinstance(table, tuple) else (table.real, table.imag)
-        [(query, key)] = rotations
+        query, key = rotations[0]  # An indexer's rotation comes second.
         rotations.clear()
         _add_rotation(recorder, prefix, cos, sin, query, key)
 

@@ -18,7 +18,6 @@ import torch
 from engines import Job, vllm_runtime
 
 # isort: split
-from safetensors.torch import load_file
 from vllm.model_executor.kernels.mhc.triton import hc_head_reduce_triton_kernel
 from vllm.model_executor.layers import mhc
 from vllm.models.deepseek_v4.cpu import model as deepseek_v4
@@ -54,9 +53,10 @@ class _ReplayedMoE(_Replay):
     is_fused_shared_expert_enabled = False
 
 
-def _triton_head(
+def head_in_triton(
     _op: Any, streams: torch.Tensor, fn: torch.Tensor, scale: torch.Tensor, base: torch.Tensor, *epsilons: float
 ) -> torch.Tensor:
+    """Takes the place of `HCHeadOp`'s forward method."""
     mixed = torch.empty_like(streams[:, 0], dtype=torch.float32)
     hc_head_reduce_triton_kernel(streams.float(), fn, scale, base, mixed, *epsilons)
     return mixed
@@ -69,7 +69,7 @@ def _without_compiled_ops() -> Iterator[None]:
         patch.multiple(deepseek_v4, DeepseekV4CPUAttention=_Replay, DeepseekV4MoE=_ReplayedMoE, RMSNorm=_Replay),
         patch.object(mhc.MHCPreOp, "forward_cpu", mhc.MHCPreOp.forward_native),
         patch.object(mhc.MHCPostOp, "forward_cpu", mhc.MHCPostOp.forward_native),
-        patch.object(mhc.HCHeadOp, "forward_cpu", _triton_head),
+        patch.object(mhc.HCHeadOp, "forward_cpu", head_in_triton),
     ):
         yield
 
@@ -88,20 +88,20 @@ def capture(job: Job) -> Trace:
             for module, stage in _REPLAYED.items():
                 getattr(layer, module).value = job.witness[prefix + stage]
                 recorder.output(prefix + stage, getattr(layer, module))
-            _watch_connections(recorder, prefix, layer)
+            watch_connections(recorder, prefix, layer)
         network(job.model.input_ids(), torch.tensor(job.model.positions), None)
     return Trace(recorder.stages(), stand_ins=(_STAND_IN,), conversions=(_CONVERSION,))
 
 
 def _load(network: Any, job: Job) -> None:
-    weights = load_file(job.checkpoint / "model.safetensors")
+    weights = job.checkpoint.weights
     wanted = {name: tensor for name, tensor in weights.items() if "hc_" in name}
     loaded = network.load_weights((wanted | {"embed_tokens.weight": weights["embed.weight"]}).items())
     if missing := dict(network.named_parameters()).keys() - loaded:
         raise RuntimeError(f"vLLM left parameters unloaded: {sorted(missing)}")
 
 
-def _watch_connections(recorder: Recorder, prefix: str, layer: Any) -> None:
+def watch_connections(recorder: Recorder, prefix: str, layer: Any) -> None:
     """A layer calls each op twice: around attention, then around the experts."""
     connections, streams = iter(("attn_hc", "ffn_hc")), iter(("mid", "out"))
 

@@ -1,17 +1,37 @@
-"""Lets vLLM's CUDA wheel build a model on a CPU. Import this module before any of vLLM's layers."""
+"""Lets vLLM build a model on a CPU without its engine. Import this module before any of vLLM's layers."""
 
+import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
+import torch
+import transformers
 import vllm.platforms
 from vllm.platforms.cpu import CpuPlatform
 
-from engines import Job
+from engines import Checkpoint, Job
+
+RELEASE: tuple[int, int] = vllm.__version_tuple__[:2]
 
 # Layers choose their code from the platform as they are imported, and a CUDA wheel never detects a CPU.
 vllm.platforms._current_platform = CpuPlatform()
+if RELEASE == (0, 9):
+    os.environ["VLLM_USE_V1"] = "0"  # The newer engine had no CPU backend yet.
+
+
+def _config_classes(checkpoint: Checkpoint) -> dict[str, type]:
+    """A class that just holds the keys, like the one published with each model, where transformers' own will not do."""
+    kind = checkpoint.config["model_type"]
+    is_known = kind in transformers.CONFIG_MAPPING or kind == "deepseek_v32"  # vLLM reads V3.2 as V3.
+    if is_known and checkpoint.config["n_shared_experts"] is not None:
+        return {}
+    checkpoint.adaptations.append("A plain class holds the config, as with trust_remote_code.")
+    early_keys = {key: checkpoint.config[key] for key in ("model_type", "max_position_embeddings")}
+    return {kind: type("PublishedConfig", (transformers.PretrainedConfig,), early_keys)}
 
 
 @contextmanager
@@ -21,12 +41,14 @@ def configured(job: Job, model_class: type) -> Iterator[Any]:
 
     # A registered class spares the subprocess in which vLLM would inspect it, without the platform set above.
     ModelRegistry.register_model(job.model.config["architectures"][0], model_class)
+    with patch.dict(transformers.CONFIG_MAPPING._extra_content, _config_classes(job.checkpoint)):
+        model = config.ModelConfig(
+            model=str(job.checkpoint.write()), dtype=job.dtype, skip_tokenizer_init=True, enforce_eager=True
+        )
     settings = config.VllmConfig(
-        model_config=config.ModelConfig(
-            model=str(job.checkpoint), dtype=job.dtype, skip_tokenizer_init=True, enforce_eager=True
-        ),
+        model_config=model,
+        cache_config=config.CacheConfig(),
         device_config=config.DeviceConfig(device="cpu"),
-        load_config=config.LoadConfig(use_tqdm_on_load=False),
         compilation_config=config.CompilationConfig(custom_ops=["none"]),
     )
     with tempfile.TemporaryDirectory() as folder, config.set_current_vllm_config(settings):
@@ -39,3 +61,28 @@ def configured(job: Job, model_class: type) -> Iterator[Any]:
         finally:
             distributed.destroy_model_parallel()
             distributed.destroy_distributed_environment()
+
+
+def load(settings: Any, model_class: type, weights: Mapping[str, torch.Tensor], prefix: str = "") -> Any:
+    """Builds the class and has it load `weights`. A value left unloaded is an error."""
+    from vllm.model_executor.model_loader.utils import process_weights_after_loading
+
+    torch.set_default_dtype(settings.model_config.dtype)
+    try:
+        network = model_class(vllm_config=settings, prefix=prefix)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    floats = {name: value for name, value in network.named_parameters() if value.is_floating_point()}
+    for value in floats.values():
+        value.fill_(torch.nan)
+    network.load_weights(weights.items())
+    if missing := [name for name, value in floats.items() if value.isnan().any()]:
+        raise RuntimeError(f"vLLM left parameters unloaded: {missing}")
+    process_weights_after_loading(network, settings.model_config, torch.device("cpu"))
+    return network.eval()
+
+
+def load_predictor(settings: Any, model_class: type, weights: Mapping[str, torch.Tensor]) -> Any:
+    """As `load`, for prediction modules, which look for the model's config among the settings of speculation."""
+    with patch.object(settings, "speculative_config", SimpleNamespace(draft_model_config=settings.model_config)):
+        return load(settings, model_class, weights)

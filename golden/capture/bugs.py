@@ -1,0 +1,45 @@
+"""The upstream bugs that goldens keep as known divergences."""
+
+import configs
+from cross_check import Bug
+from traces import Divergence
+
+ROUTED_WEIGHTS_ZERO = Bug(
+    Divergence(
+        "routed-weights-zero",
+        "With group_limited_greedy, every routed expert gets the weight 0, so only the shared experts act.",
+        "log_probabilities",
+    ),
+    acts_like={"routed_scaling_factor": 0.0},
+)
+
+SOFTMAX_SCALE = Bug(
+    Divergence(
+        "softmax-scale-without-mscale",
+        "The prefill of the CPU backend for MLA loses YaRN's factor, as intel-extension-for-pytorch ignores the scale.",
+        "layers.0.attn.heads",
+    ),
+    acts_like={
+        "rope_scaling": configs.PUBLISHED_ROTATION["rope_scaling"] | {"mscale_all_dim": 0.0, "attention_factor": 1.0}
+    },
+)
+
+ROTARY_STRIDE = Bug(
+    Divergence(
+        "rotary-token-stride",
+        "Without YaRN, the CPU's rotary kernel takes the stride between MLA's heads for the stride between tokens, "
+        "so queries and keys are turned by another token's position or not at all.",
+        "layers.0.attn.heads",
+    ),
+    acts_like=None,
+)
+
+FLOAT16_ROUTED_SCALE = Bug(
+    Divergence(
+        "float16-routed-scale-kept",
+        "In float16 without shared experts, the routed output is multiplied by routed_scaling_factor "
+        "although the residual stream is held divided by it.",
+        "layers.1.ffn_out",
+    ),
+    acts_like={"routed_scaling_factor": configs.V2["routed_scaling_factor"] ** 2},
+)
