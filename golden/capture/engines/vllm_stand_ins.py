@@ -10,7 +10,7 @@ from traces import StandIn
 
 ATTENTION = StandIn("attention backend", "a torch softmax", ("attn.heads",))
 INDEX_KERNELS = StandIn(
-    "the indexer's FP8 quantiser, scoring and top-k", "torch, with nothing quantised", ("indexer.ids",)
+    "the indexer's kernels for FP8 queries, scoring and top-k", "torch, with nothing quantised", ("indexer.ids",)
 )
 EXPERT_PRODUCTS = StandIn("the routed experts' kernel", "torch, on vLLM's loaded weights", ("ffn.routed",), "moe")
 
