@@ -18,9 +18,9 @@ def rebuild_corpus(patterns: list[str]) -> None:
 
 def check_vllm(dsconform: Path, environments: Path) -> None:
     sys.path.append(str(_HERE.parents[1] / "golden" / "capture"))
-    from environments import VLLM_V4
+    from environments import VLLM_0_35
 
-    VLLM_V4.run(environments, str(_HERE / "vllm_decode.py"), dsconform.resolve())
+    VLLM_0_35.run(environments, str(_HERE / "vllm_decode.py"), dsconform.resolve())
 
 
 def main() -> None:
