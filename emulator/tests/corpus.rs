@@ -14,6 +14,7 @@ const STEP_LIMIT: u64 = 1_000_000;
 #[derive(Deserialize)]
 struct Check {
     format: String,
+    compiler: String,
     #[serde(default)]
     bounds: BTreeMap<String, Bound>,
     fault: Option<ExpectedFault>,
@@ -71,6 +72,20 @@ impl Case {
             let outcome = launch.run(&inputs, options).map_err(|error| error.to_string())?;
             self.judge(&outcome).map_err(|cause| format!("seed {seed}: {cause}"))
         })
+    }
+
+    /// Runs the kernel without the lines that hold `opcode`, if it has any.
+    fn run_without(&self, opcode: &str) -> Option<Outcome> {
+        let ptx = std::fs::read_to_string(self.folder.join("kernel.ptx")).unwrap();
+        let (struck, kept): (Vec<_>, Vec<_>) = ptx.lines().partition(|line| line.contains(opcode));
+        if struck.is_empty() {
+            return None;
+        }
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("kernel.ptx"), kept.join("\n")).unwrap();
+        std::fs::copy(self.folder.join("launch.json"), folder.path().join("launch.json")).unwrap();
+        let launch = LaunchFile::read(&folder.path().join("launch.json")).unwrap();
+        Some(launch.run(&self.tensors("inputs.safetensors"), Options::default()).unwrap())
     }
 
     fn judge(&self, outcome: &Outcome) -> Result<(), String> {
@@ -136,6 +151,22 @@ fn every_sanitizer_catches_its_faulty_twins() {
         assert!(kinds.contains(&kind), "no twin has the fault {kind}");
     }
     run_all(&twins);
+}
+
+/// Triton's own code, with one kind of synchronisation struck out, is a faulty twin that we did not write.
+#[test]
+fn triton_kernels_race_without_their_waits_and_fences() {
+    let (sound, _) = corpus();
+    let fences = ["fence.proxy.async", "fence.proxy.tensormap", "wgmma.fence"];
+    for opcode in fences.into_iter().chain(["cp.async.wait_group", "wgmma.wait_group"]) {
+        let triton = sound.iter().filter(|case| case.check.compiler.starts_with("triton"));
+        let outcomes: Vec<_> = triton.filter_map(|case| Some((case, case.run_without(opcode)?))).collect();
+        assert!(!outcomes.is_empty(), "no kernel has {opcode}");
+        for (case, outcome) in outcomes {
+            let kind = outcome.fault.map(|fault| fault.kind);
+            assert_eq!(kind, Some(FaultKind::Race), "{} without {opcode}", case.name());
+        }
+    }
 }
 
 /// A misread layout moves elements, so a bound proves something only if it tells them apart.

@@ -37,6 +37,7 @@ def bulk_pipeline(random: Random) -> Iterator[Case]:
         TOO_MANY_BYTES=Fault("deadlock", "mbarrier.try_wait"),
         NO_PROXY_FENCE=Fault("race", "cp.async.bulk.global"),
         SOURCE_REUSED=Fault("race", "st.shared"),
+        LAST_STORE_ABANDONED=Fault("race", "cp.async.bulk.global"),
     )
 
 
@@ -55,6 +56,7 @@ def cluster_rotate(random: Random) -> Iterator[Case]:
         Cuda("cluster_rotate", "90", (8,), (64,), cluster=(4, 1, 1)),
         {"x": x, "y": Output(I32, np.roll(x, -1, 1)), "totals": Output(I32, x.sum((1, 2)))},
         BLOCK_BARRIER_ONLY=Fault("race", "ld."),
+        NEIGHBOUR_LEAVES=Fault("race", "ld."),
     )
 
 

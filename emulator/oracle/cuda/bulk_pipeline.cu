@@ -45,7 +45,9 @@ extern "C" __global__ void bulk_pipeline(const int* x, int* y, int rows) {
             sync_consumers();
             if (thread == 0) {
                 store_bytes(y + row * WIDTH, s_sums, ROW_BYTES);
-#ifndef SOURCE_REUSED
+#if defined LAST_STORE_ABANDONED
+                if (row + 1 < rows) wait_for_stores();
+#elif !defined SOURCE_REUSED
                 wait_for_stores();
 #endif
             }

@@ -17,6 +17,9 @@ extern "C" __global__ void cluster_rotate(const int* x, int* y, int* totals) {
 #else
     __syncthreads();
 #endif
+#ifdef NEIGHBOUR_LEAVES
+    if (rank == 1) return;
+#endif
     const int value = in_block(s_row, (rank + 1) % __clusterSizeInBlocks())[threadIdx.x];
     y[at] = value;
     atomicAdd(in_block(&s_total, 0), value);
