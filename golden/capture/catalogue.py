@@ -59,6 +59,7 @@ SUITES: dict[Environment, dict[str, list[Golden]]] = {
         "engines.vllm_models": [*_EVERY_VLLM, *_unwitnessed(models.V1_ALTERNATING)],
         "engines.vllm_engine": [
             Golden(models.V3_SERVED),
+            *_unwitnessed(models.V1_SERVED),
             Golden(models.V3_ABSORBED),
             Golden(models.V3_YARN_PREFILL, check=bugs.SOFTMAX_SCALE),
             Golden(models.V3_PLAIN_PREFILL, check=bugs.ROTARY_STRIDE),

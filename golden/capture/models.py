@@ -246,6 +246,15 @@ V1_ALTERNATING = replace(
     positions=_NEAR[8:],
 )
 
+V1_SERVED = TinyModel(
+    name="v1-served",
+    description="One dense layer of a model like V1, with two key heads. vLLM 0.9 cannot run V1's experts on a CPU.",
+    areas=("mha", "rope"),
+    config=configs.V1 | {"num_hidden_layers": 1, "hidden_size": 128, "num_key_value_heads": 2},
+    recipe=_recipe(29),
+    positions=V3_SERVED.positions,
+)
+
 _KEY_NORM_BIAS = Rule("k_norm.bias", deviation=0.3)
 
 V32 = TinyModel(

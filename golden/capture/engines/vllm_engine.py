@@ -12,6 +12,7 @@ from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from engines import Job
+from engines.vllm_config import config_class_for
 from engines.vllm_stages import RESIDUAL_CONVERSION, watch_layer
 from recording import Recorder, first
 from traces import Trace
@@ -22,16 +23,17 @@ _ALL_LOGITS = "The engine keeps the logits of a step's last token only, so its h
 
 def capture(job: Job) -> Trace:
     """Serves one request, whose output is forced to be the model's last tokens."""
-    os.environ["VLLM_MLA_DISABLE"] = str(int(job.model.config["kv_lora_rank"] != _MLA_KERNEL_LATENT))
-    engine = LLM(
-        str(job.checkpoint.write()),
-        dtype=job.dtype,
-        skip_tokenizer_init=True,
-        enforce_eager=True,
-        block_size=16,
-        max_model_len=64,
-        use_tqdm_on_load=False,
-    )
+    os.environ["VLLM_MLA_DISABLE"] = str(int(job.model.config.get("kv_lora_rank") != _MLA_KERNEL_LATENT))
+    with config_class_for(job.checkpoint):
+        engine = LLM(
+            str(job.checkpoint.write()),
+            dtype=job.dtype,
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            block_size=16,
+            max_model_len=64,
+            use_tqdm_on_load=False,
+        )
     network = engine.llm_engine.model_executor.driver_worker.model_runner.model
     recorder = Recorder()
     calls = _watch(recorder, network.model)

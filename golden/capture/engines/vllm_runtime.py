@@ -9,11 +9,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import transformers
 import vllm.platforms
 from vllm.platforms.cpu import CpuPlatform
 
-from engines import Checkpoint, Job
+from engines import Job
+from engines.vllm_config import config_class_for
 
 RELEASE: tuple[int, int] = vllm.__version_tuple__[:2]
 
@@ -23,17 +23,6 @@ if RELEASE == (0, 9):
     os.environ["VLLM_USE_V1"] = "0"  # The newer engine had no CPU backend yet.
 
 
-def _config_classes(checkpoint: Checkpoint) -> dict[str, type]:
-    """A class that just holds the keys, like the one published with each model, where transformers' own will not do."""
-    kind = checkpoint.config["model_type"]
-    is_known = kind in transformers.CONFIG_MAPPING or kind == "deepseek_v32"  # vLLM reads V3.2 as V3.
-    if is_known and checkpoint.config["n_shared_experts"] is not None:
-        return {}
-    checkpoint.adaptations.append("A plain class holds the config, as with trust_remote_code.")
-    early_keys = {key: checkpoint.config[key] for key in ("model_type", "max_position_embeddings")}
-    return {kind: type("PublishedConfig", (transformers.PretrainedConfig,), early_keys)}
-
-
 @contextmanager
 def configured(job: Job, model_class: type) -> Iterator[Any]:
     """vLLM's configuration for the job's checkpoint, made current in a world of one process."""
@@ -41,7 +30,7 @@ def configured(job: Job, model_class: type) -> Iterator[Any]:
 
     # A registered class spares the subprocess in which vLLM would inspect it, without the platform set above.
     ModelRegistry.register_model(job.model.config["architectures"][0], model_class)
-    with patch.dict(transformers.CONFIG_MAPPING._extra_content, _config_classes(job.checkpoint)):
+    with config_class_for(job.checkpoint):
         model = config.ModelConfig(
             model=str(job.checkpoint.write()), dtype=job.dtype, skip_tokenizer_init=True, enforce_eager=True
         )
