@@ -22,6 +22,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Check(cli::check::Check),
+    Inspect(cli::inspect::Inspect),
     Record(cli::record::Record),
     Validate(cli::validate::Validate),
     Diff(cli::diff::Diff),
@@ -34,6 +35,7 @@ impl Command {
     fn run(self) -> anyhow::Result<Answer> {
         match self {
             Self::Check(check) => check.run(),
+            Self::Inspect(inspect) => inspect.run(),
             Self::Record(record) => record.run(),
             Self::Validate(validate) => validate.run(),
             Self::Diff(diff) => diff.run(),

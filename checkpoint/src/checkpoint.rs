@@ -71,9 +71,13 @@ impl Checkpoint {
     }
 
     pub(crate) fn layout(&self, settings: &ModelSettings) -> Result<Layout> {
+        let declared = Declared::new(self.config.quantization());
+        if let Some(refusal) = declared.refusal(&self.config_file) {
+            return Err(refusal);
+        }
         let chosen = self.named.as_deref().filter(|file| holds_weights(file));
         let store = self.store.get_or_init(|| Store::open(&self.folder, chosen).map(Arc::new));
-        Ok(Layout::new(store.clone()?, settings, Declared::new(self.config.quantization())))
+        Ok(Layout::new(store.clone()?, settings, declared))
     }
 
     /// How messages name the config.

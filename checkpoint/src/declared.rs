@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::CheckpointError;
+
 /// The methods under which FP8 blocks, MXFP4 and NVFP4 are published.
 const KNOWN_METHODS: &[&str] = &[
     "fp8",
@@ -24,7 +26,11 @@ pub(crate) struct Declared {
     /// The method's name, if there is a section.
     pub method: Option<String>,
     /// The name of a quantisation that is not supported.
-    pub refused: Option<String>,
+    refused: Option<String>,
+    /// What V4 calls the format of its routed experts.
+    pub expert_dtype: Option<String>,
+    /// ModelOpt's name for the format.
+    algorithm: Option<String>,
 }
 
 impl Declared {
@@ -46,8 +52,27 @@ impl Declared {
             block: block.filter_map(block_size).next(),
             power_of_two: text("scale_fmt").is_some_and(|format| format == "ue8m0"),
             refused: foreign_method.or(foreign_algorithm).map(|name| format!("`{name}`")).or(integers),
-            method: Some(method.or(algorithm).unwrap_or("unnamed".to_owned())),
+            method: method.or(algorithm.clone()),
+            expert_dtype: text("expert_dtype"),
+            algorithm: text("moe_quant_algo").or(algorithm),
         }
+    }
+
+    /// The error for weights under this config, if its quantisation is not supported.
+    pub fn refusal(&self, config_file: &str) -> Option<CheckpointError> {
+        Some(CheckpointError::unusable(config_file, refusal(self.refused.as_ref()?)))
+    }
+
+    /// The section in a few words.
+    pub fn describe(&self) -> Option<String> {
+        let words = [
+            self.method.clone(),
+            self.algorithm.clone().filter(|_| self.algorithm != self.method),
+            self.block.map(|[rows, columns]| format!("blocks of {rows}x{columns}")),
+            self.power_of_two.then(|| "ue8m0 scales".to_owned()),
+            self.expert_dtype.as_ref().map(|dtype| format!("{dtype} experts")),
+        ];
+        words.into_iter().flatten().reduce(|text, word| format!("{text}, {word}"))
     }
 }
 

@@ -1,13 +1,13 @@
 //! Where each of the reference's weights sits among a checkpoint's tensors.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use dsconform_reference::{ModelSettings, WeightSpec, weight_specs};
 
 use crate::declared::Declared;
 use crate::error::{CheckpointError, Result};
-use crate::names::{FUSIONS, Part, parse_stored_name, split_expert};
+use crate::names::{FUSIONS, Part, parse_stored_name, split_expert, split_module};
 use crate::published_name;
 use crate::store::{Located, Store};
 use crate::stored::StoredWeight;
@@ -41,6 +41,8 @@ pub(crate) struct Layout {
     spec_numbers: HashMap<String, usize>,
     /// The tensors that make up each stored weight, as numbers in [`Store::tensors`].
     pub groups: HashMap<String, Vec<(Part, usize)>>,
+    /// The depths of the prediction modules that have any tensor.
+    pub modules: HashSet<usize>,
 }
 
 impl Layout {
@@ -50,10 +52,11 @@ impl Layout {
             let (name, part) = parse_stored_name(stored, settings.layers.len());
             groups.entry(name).or_default().push((part, id));
         }
+        let modules = groups.keys().filter_map(|name| Some(split_module(name)?.0)).collect();
         let specs = weight_specs(settings);
         let spec_numbers =
             specs.iter().enumerate().map(|(number, spec)| (spec.name.clone(), number)).collect();
-        Self { store, settings: settings.clone(), declared, specs, spec_numbers, groups }
+        Self { store, settings: settings.clone(), declared, specs, spec_numbers, groups, modules }
     }
 
     pub fn spec(&self, name: &str) -> Option<&WeightSpec> {
@@ -71,7 +74,10 @@ impl Layout {
     }
 
     pub fn weight<'a>(&'a self, spec: &'a WeightSpec) -> Result<StoredWeight<'a>> {
-        let missing = || self.store.missing(&published_name(&self.settings, &spec.name));
+        let missing = || match self.spec(&spec.name) {
+            Some(_) => self.store.missing(&published_name(&self.settings, &spec.name)),
+            None => self.store.missing(&spec.name),
+        };
         let placement = self.place(spec).ok_or_else(missing)?;
         StoredWeight::new(self, spec, placement)?.ok_or_else(missing)
     }

@@ -29,10 +29,7 @@ impl<'a> StoredWeight<'a> {
         let part = |part| layout.part(placement.group, part);
         for &(kind, id) in &layout.groups[placement.group] {
             if let Part::Foreign(name) = kind {
-                return Err(refuse(
-                    layout.store.locate(id)?,
-                    layout.declared.refused.as_deref().unwrap_or(name),
-                ));
+                return Err(refuse(layout.store.locate(id)?, name));
             }
         }
         let Some(values) = part(Part::Values)? else { return Ok(None) };
@@ -52,14 +49,14 @@ impl<'a> StoredWeight<'a> {
 
     fn detect_format(&self, layout: &Layout, activations: bool) -> Result<WeightFormat> {
         let (values, declared, dtype) = (self.values, &layout.declared, self.values.entry.dtype);
-        let foreign = |name: &str| Err(refuse(values, declared.refused.as_deref().unwrap_or(name)));
+        let foreign = |name: &str| Err(refuse(values, name));
         let is_wide_float = matches!(dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16);
         let Some(scales) = self.scales else {
             return match dtype {
                 _ if is_wide_float || matches!(self.spec.role, Role::ExpertIds(_)) => {
                     Ok(WeightFormat::Plain(dtype))
                 }
-                _ if declared.refused.is_some() => foreign(""),
+
                 DType::F8E4M3 | DType::I8 | DType::U8 if self.spec.role == Role::Matrix => {
                     Err(values.defect(format_args!("holds {dtype} codes, but its scale tensor is missing")))
                 }
@@ -175,7 +172,7 @@ impl<'a> StoredWeight<'a> {
         Ok(Matrix { rows, columns, format: self.format, codes, scales: scales.transpose()? })
     }
 
-    fn global_factor(&self) -> Result<f64> {
+    pub fn global_factor(&self) -> Result<f64> {
         let Some((tensor, divides)) = self.global else { return Ok(1.0) };
         let Placement { expert, member, .. } = self.placement;
         let each = tensor.entry.element_count() / expert.map_or(1, |expert| expert.count);

@@ -3,6 +3,8 @@
 //! Internal to `dsconform`: this API may change in any release.
 
 mod check;
+mod checkpoint_diff;
+mod inspect;
 mod stage_chart;
 mod stages;
 mod terminal;
@@ -10,6 +12,8 @@ mod throughput;
 mod verdict;
 
 pub use check::{Breach, CaseResult, CheckReport, Measure, Skipped};
+pub use checkpoint_diff::{CheckpointDiffReport, FormatPair};
+pub use inspect::{InspectReport, LayerKind, ModelSummary, Remark, Remarks, WeightSummary};
 pub use stages::{
     Agreement, Diagnosis, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport,
 };

@@ -42,7 +42,7 @@ impl Diff {
                 let report = diff_traces(Path::new(&self.first), Path::new(&self.second))?;
                 Answer::of(report.verdict, &report)
             }
-            [false, false] => bail!("checkpoints cannot be compared yet"),
+            [false, false] => super::diff_checkpoints::run(&self.first, &self.second),
             _ => bail!(
                 "{} and {} are not two traces or two checkpoints; `validate` takes one of each",
                 self.first,

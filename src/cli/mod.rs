@@ -2,6 +2,8 @@
 
 pub mod check;
 pub mod diff;
+pub mod diff_checkpoints;
+pub mod inspect;
 pub mod output;
 pub mod ptx;
 pub mod record;

@@ -60,6 +60,7 @@ impl Client {
             .max_redirects(0)
             .timeout_connect(Some(PATIENCE))
             .timeout_recv_response(Some(PATIENCE))
+            .timeout_per_read(Some(PATIENCE))
             .user_agent(concat!("dsconform/", env!("CARGO_PKG_VERSION")));
         let endpoint = super::variable("HF_ENDPOINT").unwrap_or(DEFAULT_ENDPOINT.to_owned());
         Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').to_owned(), token }

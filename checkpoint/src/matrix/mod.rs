@@ -36,10 +36,16 @@ pub(crate) struct Scales {
 }
 
 impl Scales {
-    /// The full scale of the block number `block` along `row`.
-    #[inline(always)]
-    pub fn get(&self, row: usize, block: usize) -> f64 {
-        self.at(self.row_start(row) + block)
+    /// Gives each element of `row` its full scale.
+    pub fn spread(&self, row: usize, out: &mut [f64]) {
+        for (index, run) in (self.row_start(row)..).zip(out.chunks_mut(self.block[1])) {
+            run.fill(self.at(index));
+        }
+    }
+
+    /// Whether the scale of block number `block` along `row` is zero or, in E8M0, a zero byte.
+    pub fn is_zero(&self, row: usize, block: usize) -> bool {
+        decode::scale(self.dtype, &self.bytes, self.row_start(row) + block).abs() < f32::MIN_POSITIVE.into()
     }
 
     #[inline(always)]
@@ -73,11 +79,16 @@ impl Matrix {
         Arch::new().dispatch(Rows(self, first_row, out));
     }
 
-    /// Fills `out` with a run of one row. `first_column` is even.
+    /// Fills `out` with a run of one row, before any scale. `first_column` is even.
     #[inline(always)]
-    fn decode(&self, row: usize, first_column: usize, out: &mut [f64]) {
+    pub fn decode_codes(&self, row: usize, first_column: usize, out: &mut [f64]) {
         let start = row * self.format.row_bytes(self.columns) + self.format.row_bytes(first_column);
         decode::codes(self.format, &self.codes[start..][..self.format.row_bytes(out.len())], out);
+    }
+
+    #[inline(always)]
+    fn decode(&self, row: usize, first_column: usize, out: &mut [f64]) {
+        self.decode_codes(row, first_column, out);
         let Some(scales) = &self.scales else { return };
         let width = scales.block[1];
         let first = scales.row_start(row) + first_column / width;

@@ -30,3 +30,9 @@ fn rename(name: &str, starts: &[(&str, &str)], endings: &[(&str, &str)]) -> Stri
     let name = started.unwrap_or_else(|| name.to_owned());
     endings.iter().find_map(|(old, new)| Some(format!("{}{new}", name.strip_suffix(old)?))).unwrap_or(name)
 }
+
+/// The depth of the prediction module that `name` is in, and the rest of the name.
+pub(crate) fn split_module(name: &str) -> Option<(usize, &str)> {
+    let (depth, rest) = name.strip_prefix("mtp.")?.split_once('.')?;
+    Some((depth.parse().ok()?, rest))
+}

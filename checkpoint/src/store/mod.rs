@@ -4,7 +4,9 @@ mod folder;
 mod header;
 mod listing;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -14,7 +16,7 @@ use crate::error::{CheckpointError, Result};
 pub(crate) use folder::Folder;
 pub(crate) use header::{Entry, Header};
 pub(crate) use listing::{INDEX_ENDING, SHARD_ENDING};
-use listing::{Listing, list_shards};
+use listing::{Listing, list_shards, read_index};
 
 /// One safetensors file.
 pub(crate) struct Shard {
@@ -54,11 +56,23 @@ impl Located<'_> {
         CheckpointError::defect(self.shard.describe(), format_args!("tensor `{}` {cause}", self.name))
     }
 
+    pub fn unreadable(&self, error: io::Error) -> CheckpointError {
+        self.shard.folder.unreadable(&self.shard.file, error)
+    }
+
+    /// Opens the tensor's file, `offset` bytes into the tensor.
+    pub fn open(&self, offset: u64) -> Result<File> {
+        self.shard.folder.open(&self.shard.file, self.entry.bytes.start + offset)
+    }
+
+    pub fn map_all(&self) -> Result<Mmap> {
+        self.map(0..self.entry.element_count() * self.entry.dtype.size())
+    }
+
     /// Maps some of the tensor's bytes. Each use has its own map, so that pages do not pile up in the process.
     #[allow(unsafe_code, reason = "mapping a file")]
     pub fn map(&self, bytes: Range<usize>) -> Result<Mmap> {
-        let Shard { folder, file, .. } = self.shard;
-        let opened = folder.open(file, 0)?;
+        let opened = self.open(0)?;
         if opened.metadata().is_ok_and(|metadata| metadata.len() < self.entry.bytes.end) {
             return Err(self.defect("is cut off: the file shrank after its header was read"));
         }
@@ -66,7 +80,7 @@ impl Located<'_> {
         // SAFETY: the map is read-only, lies within the file and is read as plain bytes. As for every reader of
         // mapped weights, the file must not be rewritten in place while it is in use.
         let map = unsafe { MmapOptions::new().offset(start).len(bytes.len()).map(&opened) };
-        map.map_err(|error| folder.unreadable(file, error))
+        map.map_err(|error| self.unreadable(error))
     }
 }
 
@@ -75,6 +89,7 @@ pub(crate) struct Store {
     pub folder: Arc<Folder>,
     /// The index file, if there is one.
     pub index: Option<String>,
+    is_chosen: bool,
     pub shards: Vec<Shard>,
     /// The name of each tensor, and the number of its shard. Without an index a name can repeat.
     pub tensors: Vec<(String, usize)>,
@@ -83,7 +98,13 @@ pub(crate) struct Store {
 impl Store {
     /// Reads the index, or else every header. `chosen` is the shard or index that the user named.
     pub fn open(folder: &Arc<Folder>, chosen: Option<&str>) -> Result<Self> {
-        let mut store = Self { folder: folder.clone(), index: None, shards: Vec::new(), tensors: Vec::new() };
+        let mut store = Self {
+            folder: folder.clone(),
+            index: None,
+            is_chosen: chosen.is_some(),
+            shards: Vec::new(),
+            tensors: Vec::new(),
+        };
         match list_shards(folder, chosen)? {
             Listing::Indexed(index, shard_of) => {
                 let mut numbers: BTreeMap<&str, usize> =
@@ -105,6 +126,23 @@ impl Store {
             }
         }
         Ok(store)
+    }
+
+    /// The folder's safetensors files that belong neither to this checkpoint nor to another form of it. A user who
+    /// names a lone file has chosen among them.
+    pub fn neighbours(&self) -> Vec<Shard> {
+        let files = if self.is_chosen && self.index.is_none() { Vec::new() } else { self.folder.list() };
+        let other_indexes =
+            files.iter().filter(|&file| file.ends_with(INDEX_ENDING) && Some(file) != self.index.as_ref());
+        let mut known: HashSet<String> = self.shards.iter().map(|shard| shard.file.clone()).collect();
+        known.extend(
+            other_indexes.flat_map(|index| read_index(&self.folder, index).unwrap_or_default().into_values()),
+        );
+        // Mistral publishes its own layout beside the hub's.
+        let is_neighbour = |file: &String| {
+            file.ends_with(SHARD_ENDING) && !known.contains(file) && !file.starts_with("consolidated")
+        };
+        files.into_iter().filter(is_neighbour).map(|file| Shard::new(&self.folder, file)).collect()
     }
 
     /// Tensor number `id` of [`Self::tensors`].

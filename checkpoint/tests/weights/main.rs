@@ -1,7 +1,9 @@
 //! Checkpoints are written in each layout and format, and read back.
 
+mod diff;
 mod files;
 mod formats;
+mod quantizers;
 
 use dsconform_checkpoint::writer::{WriteOptions, write};
 use dsconform_checkpoint::{Checkpoint, CheckpointWeights, Recipe, SeededWeights, parse_config, presets};

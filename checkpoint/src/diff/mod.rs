@@ -1,0 +1,256 @@
+//! Whether two checkpoints hold the same model, as far as their formats can.
+
+mod settings;
+mod values;
+
+use std::collections::{BTreeMap, HashSet};
+
+use dsconform_reference::{Role, WeightSpec};
+use dsconform_tensor::DType;
+use rayon::prelude::*;
+
+use crate::census::Census;
+use crate::error::Result;
+use crate::findings::{Collector, Findings};
+use crate::inspect::{Summary, element_count, reconcile_files};
+use crate::layout::Layout;
+use crate::matrix::Matrix;
+use crate::names::{Part, split_module};
+use crate::progress::{MEGA, Meter, Progress};
+use crate::stored::StoredWeight;
+use crate::{Checkpoint, WeightFormat};
+use values::{BLOCK, Breach, Gap};
+
+/// What [`Checkpoint::compare`] found.
+#[derive(Clone, Debug)]
+pub struct Comparison {
+    /// The weights that both have, grouped by their two formats.
+    pub groups: BTreeMap<[WeightFormat; 2], Agreement>,
+    /// The differences that the formats do not explain, and what else there is to know.
+    pub findings: Findings,
+}
+
+/// How the weights in one pair of formats agree.
+#[derive(Clone, Debug, Default)]
+pub struct Agreement {
+    /// How many were compared.
+    pub weights: usize,
+    /// How many have the very same values.
+    pub equal: usize,
+    /// How many differ by more than the formats allow.
+    pub failed: usize,
+    /// The relative error between honest copies in these formats.
+    pub usual_error: f64,
+    /// The weight with the largest relative error, and that error.
+    pub worst: Option<(String, f64)>,
+}
+
+impl Checkpoint {
+    /// Compares the settings and every weight. `progress` counts millions of parameters.
+    ///
+    /// # Errors
+    /// If either has no usable config, or weights that cannot be reached or are in a form that is not supported.
+    pub fn compare(&self, other: &Self, progress: Progress) -> Result<Comparison> {
+        let (mut found, mut layouts) = (Collector::default(), Vec::new());
+        let settings = [self.config().settings(None)?, other.config().settings(None)?];
+        for line in settings::differences(settings.each_ref()) {
+            found.problem(
+                "differing settings",
+                format_args!("{} and {}: {line}", self.config_file(), other.config_file()),
+            );
+        }
+        for (checkpoint, settings) in [self, other].into_iter().zip(&settings) {
+            let file = checkpoint.config_file();
+            found
+                .findings
+                .warnings
+                .extend(checkpoint.config().problems().iter().map(|problem| format!("{file}: {problem}")));
+            if let Some(layout) = found.check("damaged files", checkpoint.layout(settings))? {
+                reconcile_files(&layout, &mut found, &|_, _| {})?;
+                layouts.push(layout);
+            }
+        }
+        let groups = match &layouts[..] {
+            [a, b] => compare_layouts([a, b], &mut found, progress)?,
+            _ => BTreeMap::new(),
+        };
+        Ok(Comparison { groups, findings: found.finish() })
+    }
+}
+
+fn compare_layouts(
+    layouts: [&Layout; 2],
+    found: &mut Collector,
+    progress: Progress,
+) -> Result<BTreeMap<[WeightFormat; 2], Agreement>> {
+    let (mut subjects, mut pairs) = (Vec::new(), Vec::new());
+    layouts.into_iter().for_each(|layout| list_subjects(layout, &mut subjects));
+    // A name that one side expects and the other holds as an extra is judged as expected.
+    subjects.sort_by_key(|subject| subject.is_optional);
+    let mut seen = HashSet::new();
+    for subject in subjects.iter().filter(|subject| seen.insert(&subject.spec.name)) {
+        pairs.extend(pair(layouts, subject, found)?);
+    }
+    compare_calibration(layouts, found)?;
+
+    let meter = Meter::new(progress, pairs.iter().map(|[a, _]| element_count(a.spec)).sum(), MEGA);
+    let gaps: Vec<Gap> = pairs
+        .par_iter()
+        .map(|pair| meter.count(element_count(pair[0].spec), measure(pair)))
+        .collect::<Result<_>>()?;
+    let mut groups: BTreeMap<_, Agreement> = BTreeMap::new();
+    for (pair @ [a, b], gap) in pairs.iter().zip(gaps) {
+        let (formats, error) = ([a.format, b.format], gap.energy.relative_error());
+        let group = groups.entry(formats).or_insert_with(|| Agreement {
+            usual_error: values::usual_error(formats),
+            ..Agreement::default()
+        });
+        group.weights += 1;
+        group.equal += usize::from(error == 0.0);
+        if error > group.worst.as_ref().map_or(0.0, |(_, worst)| *worst) && error.is_finite() {
+            group.worst = Some((a.spec.name.clone(), error));
+        }
+        if let Some(breach) = gap.breach {
+            group.failed += 1;
+            found.problem("differing tensors", describe(pair, &gap, breach));
+        }
+    }
+    Ok(groups)
+}
+
+/// A weight to compare.
+struct Subject {
+    spec: WeightSpec,
+    /// Whether a copy may leave it out.
+    is_optional: bool,
+}
+
+/// The model's weights, and all other tensors in the shapes that they are stored in.
+fn list_subjects(layout: &Layout, subjects: &mut Vec<Subject>) {
+    let census = Census::new(layout);
+    subjects.extend(census.expected.iter().map(|&spec| Subject { spec: spec.clone(), is_optional: false }));
+    let extras = census.extras.values().flatten().map(|&name| (name, true));
+    for (name, is_optional) in extras.chain(census.strays.iter().map(|&name| (name, false))) {
+        let Ok(Some(values)) = layout.part(name, Part::Values) else { continue };
+        let mut shape = values.entry.shape.clone();
+        let has_scales = matches!(layout.part(name, Part::Scales), Ok(Some(_)));
+        if let (Some(columns), DType::I8 | DType::U8, true) =
+            (shape.last_mut(), values.entry.dtype, has_scales)
+        {
+            *columns *= 2;
+        }
+        let role = if values.entry.dtype.is_float() || has_scales {
+            Role::Matrix
+        } else {
+            Role::ExpertIds(usize::MAX)
+        };
+        subjects.push(Subject { spec: WeightSpec { name: name.to_owned(), shape, role }, is_optional });
+    }
+}
+
+/// Both sides' form of a weight. If they cannot be compared, says why.
+fn pair<'a>(
+    layouts: [&'a Layout; 2],
+    subject: &'a Subject,
+    found: &mut Collector,
+) -> Result<Option<[StoredWeight<'a>; 2]>> {
+    let mut sides = Vec::new();
+    for layout in layouts {
+        let name = if subject.spec.name == "head"
+            && layout.settings.tied_embeddings
+            && !layout.groups.contains_key("head")
+        {
+            "embed"
+        } else {
+            &subject.spec.name
+        };
+        let spec = layout.spec(name).unwrap_or(&subject.spec);
+        let lacks_module = |(depth, _)| !layout.modules.contains(&depth);
+        if layout.place(spec).is_none()
+            && (subject.is_optional || split_module(name).is_some_and(lacks_module))
+        {
+            let folder = layout.store.folder.describe("");
+            found.warn(
+                "tensors that one side lacks",
+                format_args!("{folder}: `{name}` is absent; the main model does not need it"),
+            );
+            continue;
+        }
+        sides.extend(found.check("missing or malformed tensors", layout.weight(spec))?);
+    }
+    match <[StoredWeight; 2]>::try_from(sides) {
+        Ok([a, b]) if a.spec.shape != b.spec.shape => {
+            let cause = format!(
+                "has shape {:?}, against {:?} in {}",
+                b.spec.shape,
+                a.spec.shape,
+                a.values.shard.describe()
+            );
+            found.problem("missing or malformed tensors", b.values.defect(cause));
+            Ok(None)
+        }
+        sides => Ok(sides.ok()),
+    }
+}
+
+/// Input and cache scales come from calibration data, so two honest copies can differ in them.
+fn compare_calibration([a, b]: [&Layout; 2], found: &mut Collector) -> Result<()> {
+    let mut shared: Vec<&String> = a.groups.keys().filter(|&name| b.groups.contains_key(name)).collect();
+    shared.sort();
+    for (name, part) in
+        shared.into_iter().flat_map(|name| [(name, Part::InputScale), (name, Part::CacheScale)])
+    {
+        if let (Ok(Some(first)), Ok(Some(second))) = (a.part(name, part), b.part(name, part))
+            && first.map_all()?[..] != second.map_all()?[..]
+        {
+            found.warn(
+                "calibrated scales",
+                second.defect(format_args!("differs from that in {}", first.shard.describe())),
+            );
+        }
+    }
+    Ok(())
+}
+
+fn measure([a, b]: &[StoredWeight; 2]) -> Result<Gap> {
+    let matrices = [a.matrix()?, b.matrix()?];
+    if have_same_bytes(matrices.each_ref()) && is_finite(&matrices[0], a.values.entry.dtype) {
+        return Ok(Gap::default());
+    }
+    Ok(values::compare(matrices.each_ref()))
+}
+
+fn have_same_bytes([a, b]: [&Matrix; 2]) -> bool {
+    let same_scales = a.scales.iter().zip(&b.scales).all(|(a, b)| {
+        (a.dtype, a.first_row, a.factor) == (b.dtype, b.first_row, b.factor) && a.bytes[..] == b.bytes[..]
+    });
+    a.format == b.format && same_scales && a.codes[..] == b.codes[..]
+}
+
+fn is_finite(matrix: &Matrix, dtype: DType) -> bool {
+    let largest = |dtype, bytes| Summary::of(dtype, bytes).largest();
+    let scale =
+        matrix.scales.as_ref().map_or(1.0, |scales| largest(scales.dtype, &scales.bytes) * scales.factor);
+    (largest(dtype, &matrix.codes) * scale).is_finite()
+}
+
+fn describe([a, b]: &[StoredWeight; 2], gap: &Gap, breach: Breach) -> String {
+    let place = match breach {
+        Breach::Element { at, values: [x, y], allowed } => {
+            format!("element {at:?} is {y:.4e} against {x:.4e}, and rounding explains {allowed:.1e}")
+        }
+        Breach::Block { at, error, allowed } => {
+            format!(
+                "the block at {at:?} has a relative error of {error:.3}, and the formats allow {allowed:.3}"
+            )
+        }
+    };
+    let (formats, blocks) =
+        (format!("{} against {}", b.format, a.format), format!("{} of {}", gap.bad_blocks, gap.blocks));
+    let (name, other) = (&a.spec.name, a.values.shard.describe());
+    b.values
+        .defect(format_args!(
+            "(`{name}`, {formats}) differs from {other} in {blocks} blocks of {BLOCK}x{BLOCK}: {place}"
+        ))
+        .to_string()
+}

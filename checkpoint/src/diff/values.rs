@@ -1,0 +1,173 @@
+//! Whether two matrices can both be roundings of one original.
+//!
+//! Each stored value stands for an interval: all that its format rounds to it. The two intervals of every element
+//! must meet. Intervals grow with the stored scale, so a scale that is far too large could excuse anything. Hence
+//! each block's error must also stay within a multiple of what the two formats cost.
+
+use dsconform_tensor::FloatFormat;
+use rayon::prelude::*;
+
+use crate::WeightFormat;
+use crate::matrix::Matrix;
+
+pub(super) const BLOCK: usize = 128;
+/// MXFP4's worst honest group has one code of 3 and 31 values just under 0.25: an error of 42%, or 3.6 times the usual.
+const BLOCK_MARGIN: f64 = 4.0;
+/// Quantisers may divide in bfloat16, and store the scale in it: two roundings of up to 2^-8.
+const ARITHMETIC: f64 = 1.0 / 128.0;
+/// Moves a code off the edge of a binade, which a division leaves it on only roughly.
+const NUDGE: f64 = 1e-6;
+
+/// How two matrices differ.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Gap {
+    pub energy: Energy,
+    pub blocks: usize,
+    pub bad_blocks: usize,
+    /// The worst place in the first bad block.
+    pub breach: Option<Breach>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Breach {
+    Element { at: [usize; 2], values: [f64; 2], allowed: f64 },
+    Block { at: [usize; 2], error: f64, allowed: f64 },
+}
+
+/// Sums of squares.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Energy {
+    error: f64,
+    values: [f64; 2],
+}
+
+impl Energy {
+    fn add(&mut self, other: Self) {
+        self.error += other.error;
+        self.values = [0, 1].map(|side| self.values[side] + other.values[side]);
+    }
+
+    fn size(self) -> f64 {
+        self.values[0].max(self.values[1])
+    }
+
+    pub fn relative_error(self) -> f64 {
+        if self.error == 0.0 { 0.0 } else { (self.error / self.size()).sqrt() }
+    }
+}
+
+/// The relative error between honest copies in two formats.
+pub(super) fn usual_error([a, b]: [WeightFormat; 2]) -> f64 {
+    if a == b && a.block().is_none() { 0.0 } else { a.relative_error().hypot(b.relative_error()) }
+}
+
+/// What one side's values stand for.
+struct Rounding {
+    /// `None` for exact values.
+    codes: Option<FloatFormat>,
+    /// The largest code, and how far beyond it a value may have been.
+    clip: (f64, f64),
+    arithmetic: f64,
+    /// What may be lost near zero whatever the scale.
+    floor: f64,
+}
+
+impl Rounding {
+    fn new(matrix: &Matrix, other: WeightFormat) -> Self {
+        let exact = Self { codes: None, clip: (f64::INFINITY, 0.0), arithmetic: 0.0, floor: 0.0 };
+        let codes = matrix.format.code_format();
+        let Some(scales) = &matrix.scales else {
+            // Rounding one original to one type gives one value.
+            return Self { codes: codes.filter(|_| matrix.format != other), ..exact };
+        };
+        let (fp4_top, least_e4m3) = (FloatFormat::E2M1.largest(), FloatFormat::E4M3.ulp(0.0));
+        let floor = match matrix.format {
+            // The block scale is itself rounded, at worst to zero.
+            WeightFormat::Nvfp4 { .. } => fp4_top * least_e4m3 / 2.0 * scales.factor.abs(),
+            WeightFormat::Mxfp4 => f32::MIN_POSITIVE.into(),
+            // DeepSeek's quantiser takes a block's amplitude to be at least 1e-4.
+            _ => 1e-4 / FloatFormat::E4M3.largest() * least_e4m3,
+        };
+        // The MX standard rounds its scale down, and clips values of up to 8.
+        let clip = if matrix.format.is_packed() { (fp4_top, 8.0 - fp4_top) } else { exact.clip };
+        Self { codes, clip, arithmetic: ARITHMETIC, floor }
+    }
+
+    /// How far the original of `value` can lie in the direction of `other`.
+    #[inline]
+    fn reach(&self, value: f64, scale: f64, other: f64) -> f64 {
+        let Some(codes) = self.codes else { return 0.0 };
+        let is_outward = (other - value) * value >= 0.0;
+        let code = (value / scale).abs() * if is_outward { 1.0 + NUDGE } else { 1.0 - NUDGE };
+        let steps = if code > self.clip.0 { self.clip.1 } else { codes.ulp(code) / 2.0 };
+        steps * scale.abs() + self.arithmetic * value.abs() + self.floor
+    }
+}
+
+/// Compares two matrices of one shape. NaN and infinity are breaches.
+pub(super) fn compare(matrices: [&Matrix; 2]) -> Gap {
+    let bands = (0..matrices[0].rows).into_par_iter().step_by(BLOCK);
+    let bands: Vec<Gap> = bands.map(|first_row| compare_band(matrices, first_row)).collect();
+    bands.into_iter().fold(Gap::default(), |mut gap, band| {
+        gap.energy.add(band.energy);
+        Gap {
+            blocks: gap.blocks + band.blocks,
+            bad_blocks: gap.bad_blocks + band.bad_blocks,
+            breach: gap.breach.or(band.breach),
+            ..gap
+        }
+    })
+}
+
+#[derive(Clone, Default)]
+struct Block {
+    energy: Energy,
+    elements: usize,
+    /// The element that exceeds its allowance most, and by how much.
+    worst: Option<(f64, Breach)>,
+}
+
+fn compare_band([a, b]: [&Matrix; 2], first_row: usize) -> Gap {
+    let roundings = [Rounding::new(a, b.format), Rounding::new(b, a.format)];
+    let mut blocks = vec![Block::default(); a.columns.div_ceil(BLOCK)];
+    let [mut values_a, mut values_b, mut scales_a, mut scales_b] = [(); 4].map(|()| vec![1.0; a.columns]);
+    for row in first_row..a.rows.min(first_row + BLOCK) {
+        for (matrix, values, scales) in [(a, &mut values_a, &mut scales_a), (b, &mut values_b, &mut scales_b)]
+        {
+            matrix.decode_rows(row, values);
+            matrix.scales.iter().for_each(|own| own.spread(row, scales));
+        }
+        for (number, block) in blocks.iter_mut().enumerate() {
+            let (columns, mut energy) = (number * BLOCK..a.columns.min((number + 1) * BLOCK), block.energy);
+            block.elements += columns.len();
+            for column in columns {
+                let (x, y) = (values_a[column], values_b[column]);
+                energy.add(Energy { error: (x - y) * (x - y), values: [x * x, y * y] });
+                let allowed =
+                    roundings[0].reach(x, scales_a[column], y) + roundings[1].reach(y, scales_b[column], x);
+                let excess = (x - y).abs() - allowed;
+                if (excess > 0.0 || excess.is_nan()) && block.worst.is_none_or(|(worst, _)| excess > worst) {
+                    block.worst =
+                        Some((excess, Breach::Element { at: [row, column], values: [x, y], allowed }));
+                }
+            }
+            block.energy = energy;
+        }
+    }
+
+    let (allowed, floor) =
+        (BLOCK_MARGIN * usual_error([a.format, b.format]), roundings[0].floor + roundings[1].floor);
+    let is_scaled = a.scales.is_some() || b.scales.is_some();
+    let mut gap = Gap { blocks: blocks.len(), ..Gap::default() };
+    for (number, Block { energy, elements, worst }) in blocks.into_iter().enumerate() {
+        let is_noisy =
+            is_scaled && energy.error > allowed * allowed * energy.size() + elements as f64 * floor * floor;
+        let noise =
+            Breach::Block { at: [first_row, number * BLOCK], error: energy.relative_error(), allowed };
+        let breach = worst.map(|(_, breach)| breach).or(is_noisy.then_some(noise));
+        gap.energy.add(energy);
+        gap.bad_blocks += usize::from(breach.is_some());
+        gap.breach = gap.breach.or(breach);
+    }
+    gap
+}

@@ -1,0 +1,141 @@
+//! A model's settings in words and counts.
+
+use dsconform_reference::blocks::indexer::Indexer;
+use dsconform_reference::blocks::mla::Sparsity;
+use dsconform_reference::blocks::rope::{Layout, Rotary};
+use dsconform_reference::{Attention, FeedForward, LayerSettings, ModelSettings, WeightSpec, weight_specs};
+use serde_json::json;
+
+use crate::names::split_expert;
+
+/// One way in which some layers are set up.
+#[derive(Clone, Debug)]
+pub struct LayerKind {
+    /// The part of the layer: `attention`, `rotation`, `feed-forward` or `routing`.
+    pub part: &'static str,
+    /// Its settings.
+    pub description: String,
+    /// The main layers that have them.
+    pub layers: Vec<usize>,
+}
+
+/// Parameter counts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Parameters {
+    /// Those of the main model.
+    pub total: u64,
+    /// The same with only as many routed experts as a token uses.
+    pub active: u64,
+    /// Those of the prediction modules.
+    pub prediction: u64,
+}
+
+impl Parameters {
+    pub(super) fn new(settings: &ModelSettings) -> Self {
+        let chosen = settings.layers.iter().find_map(|layer| match &layer.feed_forward {
+            FeedForward::Experts(experts) => Some(experts.router.top_k),
+            FeedForward::Dense { .. } => None,
+        });
+        let mut counts = Self::default();
+        for spec in weight_specs(settings) {
+            let (is_main, count) = (!spec.name.starts_with("mtp."), element_count(&spec));
+            let is_active =
+                is_main && split_expert(&spec.name).is_none_or(|(_, expert, _)| Some(expert) < chosen);
+            let sum = if is_main { &mut counts.total } else { &mut counts.prediction };
+            *sum = sum.saturating_add(count);
+            counts.active = counts.active.saturating_add(if is_active { count } else { 0 });
+        }
+        counts
+    }
+}
+
+pub(crate) fn element_count(spec: &WeightSpec) -> u64 {
+    spec.shape.iter().fold(1, |count, &extent| count.saturating_mul(extent as u64))
+}
+
+pub(super) fn layer_kinds(settings: &ModelSettings) -> Vec<LayerKind> {
+    type Describe = fn(&LayerSettings) -> Option<String>;
+    let parts: [(&str, Describe); 4] = [
+        ("attention", |layer| {
+            Some(format!(
+                "{}; softmax scale {:.7}",
+                attention(&layer.attention),
+                layer.attention.softmax_scale()
+            ))
+        }),
+        ("rotation", |layer| Some(rotation(layer.attention.rotary()))),
+        ("feed-forward", |layer| Some(feed_forward(&layer.feed_forward))),
+        ("routing", |layer| routing(&layer.feed_forward)),
+    ];
+    let mut kinds: Vec<LayerKind> = Vec::new();
+    for (part, describe) in parts {
+        for (index, layer) in settings.layers.iter().enumerate() {
+            let Some(description) = describe(layer) else { continue };
+            match kinds.iter_mut().find(|kind| kind.description == description) {
+                Some(kind) => kind.layers.push(index),
+                None => kinds.push(LayerKind { part, description, layers: vec![index] }),
+            }
+        }
+    }
+    kinds
+}
+
+fn attention(attention: &Attention) -> String {
+    let indexer = |indexer: &Indexer| {
+        format!(", indexer {}x{} keeping {}", indexer.heads, indexer.width, indexer.top_k)
+    };
+    match attention {
+        Attention::MultiHead(mha) => {
+            format!("{} heads of {} with {} key heads", mha.heads, mha.head_width, mha.key_heads)
+        }
+        Attention::Latent(mla) => {
+            let rank = mla.query_rank.map_or("no query rank".to_owned(), |rank| format!("query rank {rank}"));
+            let sparsity = match &mla.sparsity {
+                Sparsity::Dense => String::new(),
+                Sparsity::Indexed(own) => indexer(own),
+                Sparsity::Shared => ", an earlier layer's selection".to_owned(),
+            };
+            format!("MLA, {} heads, {rank}, latent {}{sparsity}", mla.heads, mla.latent_width)
+        }
+        Attention::Compressed(own) => {
+            let ratio = if own.ratio > 0 { format!(", compressed {}:1", own.ratio) } else { String::new() };
+            let indexer = own.indexer.as_ref().map(indexer).unwrap_or_default();
+            format!("{} heads of {}, window {}{ratio}{indexer}", own.heads, own.head_width, own.window)
+        }
+    }
+}
+
+fn rotation(rotary: &Rotary) -> String {
+    let layout = if rotary.layout == Layout::Interleaved { "interleaved" } else { "half-split" };
+    let yarn = rotary.yarn.as_ref().map_or("no scaling".to_owned(), |yarn| {
+        format!("YaRN x{} over {}, amplitude {:.4}", yarn.factor, yarn.original_length, rotary.amplitude())
+    });
+    format!("{} {layout} channels, theta {}, {yarn}", rotary.width, rotary.theta)
+}
+
+fn feed_forward(feed_forward: &FeedForward) -> String {
+    match feed_forward {
+        FeedForward::Dense { width } => format!("dense, width {width}"),
+        FeedForward::Experts(moe) => {
+            let limit = moe.limit.map(|limit| format!(", clamped at {limit}")).unwrap_or_default();
+            format!("{} routed and {} shared experts of width {}{limit}", moe.routed, moe.shared, moe.width)
+        }
+    }
+}
+
+fn routing(feed_forward: &FeedForward) -> Option<String> {
+    let FeedForward::Experts(moe) = feed_forward else { return None };
+    let (router, names) = (&moe.router, json!(moe.router));
+    let choice = match (moe.hashed, names["method"].as_str()?) {
+        (true, _) => "by token id".to_owned(),
+        (_, method) if method == "greedy" || router.groups == 1 => format!("by {method}"),
+        (_, method) => format!("by {method} from {} of {} groups", router.kept_groups, router.groups),
+    };
+    let normalised = if router.normalize { "normalised" } else { "not normalised" };
+    Some(format!(
+        "top {} {choice}; {} scores, {normalised}, times {}",
+        router.top_k,
+        names["scoring"].as_str()?,
+        router.scale
+    ))
+}

@@ -1,0 +1,67 @@
+//! Reconciles the index, the shards and the folder, in both directions.
+
+use std::collections::{HashMap, HashSet};
+
+use rayon::prelude::*;
+
+use super::Inventory;
+use crate::error::{CheckpointError, Result};
+use crate::findings::Collector;
+use crate::layout::Layout;
+use crate::names::parse_stored_name;
+use crate::progress::{Meter, Progress};
+
+pub(crate) fn reconcile(layout: &Layout, found: &mut Collector, progress: Progress) -> Result<Inventory> {
+    let store = &layout.store;
+    let meter = Meter::new(progress, store.shards.len() as u64, 1);
+    let headers: Vec<_> = store.shards.par_iter().map(|shard| meter.count(1, shard.header())).collect();
+    let listed: HashSet<(&str, usize)> =
+        store.tensors.iter().map(|(name, shard)| (name.as_str(), *shard)).collect();
+    let shard_of: HashMap<&str, usize> = listed.iter().copied().collect();
+
+    let mut inventory = Inventory::default();
+    for (number, (shard, header)) in store.shards.iter().zip(headers).enumerate() {
+        let Some(header) = found.check("damaged files", header)? else { continue };
+        inventory.shards += 1;
+        inventory.tensors += header.len();
+        inventory.bytes += header.values().map(|entry| entry.bytes.end - entry.bytes.start).sum::<u64>();
+        for name in header.keys().filter(|name| !listed.contains(&(name.as_str(), number))) {
+            let cause = match shard_of.get(name.as_str()) {
+                Some(&other) => format!(
+                    "tensor `{name}` is here, but the index places it in {}",
+                    store.shards[other].file
+                ),
+                None => format!("tensor `{name}` is not in the index"),
+            };
+            found.problem("tensors that the index lacks", CheckpointError::defect(shard.describe(), cause));
+        }
+    }
+    for id in 0..store.tensors.len() {
+        found.check("missing tensors", store.locate(id))?;
+    }
+    check_neighbours(layout, found);
+    Ok(inventory)
+}
+
+/// Engines that load every safetensors file of a folder would take stale weights from a shard that is left over.
+fn check_neighbours(layout: &Layout, found: &mut Collector) {
+    let is_weight = |stored: &&String| {
+        let name = parse_stored_name(stored, layout.settings.layers.len()).0;
+        // A trace has a stage called `embed`.
+        *stored != "embed" && (layout.groups.contains_key(&name) || layout.spec(&name).is_some())
+    };
+    for shard in layout.store.neighbours() {
+        match shard.header().map(|header| header.keys().find(is_weight)) {
+            Ok(Some(name)) => {
+                let cause = format!(
+                    "this stray shard is no part of the checkpoint, but holds weights such as `{name}`"
+                );
+                found.problem("stray shards", CheckpointError::defect(shard.describe(), cause));
+            }
+            Ok(None) => {
+                found.findings.notes.push(format!("{} holds no weight of the model", shard.describe()))
+            }
+            Err(error) => found.warn("unreadable files beside the checkpoint", error),
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! Streams every value once, and looks again only at the tensors whose summary is suspect.
+
+use std::collections::HashMap;
+
+use dsconform_reference::Role;
+use dsconform_tensor::{DType, FloatFormat};
+use rayon::prelude::*;
+
+use super::summary::Summary;
+use crate::WeightFormat;
+use crate::error::{CheckpointError, Result};
+use crate::findings::Collector;
+use crate::layout::Layout;
+use crate::names::Part;
+use crate::progress::{MEGA, Meter, Progress};
+use crate::store::Located;
+use crate::stored::{StoredWeight, scale_type};
+
+/// The most that one thread reads of a tensor before it takes new work.
+const PIECE_BYTES: u64 = 64 << 20;
+
+/// A tensor, its part, and the type of its elements.
+type Subject<'a> = (Located<'a>, Part, DType);
+
+pub(super) fn scan(
+    layout: &Layout,
+    weights: &[StoredWeight],
+    found: &mut Collector,
+    progress: Progress,
+) -> Result<()> {
+    let subject = |&(part, id): &(Part, usize)| {
+        let tensor = layout.store.locate(id).ok()?;
+        Some((tensor, part, if part == Part::Scales { scale_type(tensor) } else { tensor.entry.dtype }))
+    };
+    let mut subjects: Vec<Subject> = layout.groups.values().flatten().filter_map(subject).collect();
+    subjects.sort_by_key(|(tensor, ..)| (&tensor.shard.file, tensor.entry.bytes.start));
+    let summaries = summarize(&subjects, progress)?;
+    for (subject, summary) in subjects.iter().zip(&summaries) {
+        judge_tensor(*subject, summary, found)?;
+    }
+    let by_name: HashMap<&str, Summary> =
+        subjects.iter().map(|(tensor, ..)| tensor.name).zip(summaries).collect();
+    weights.iter().try_for_each(|weight| judge_weight(weight, &by_name, found))
+}
+
+fn summarize(subjects: &[Subject], progress: Progress) -> Result<Vec<Summary>> {
+    let size = |tensor: &Located| tensor.entry.bytes.end - tensor.entry.bytes.start;
+    let meter = Meter::new(progress, subjects.iter().map(|(tensor, ..)| size(tensor)).sum(), MEGA);
+    let summarize = |&(tensor, _, dtype): &Subject| {
+        let piece = |number: u64| {
+            let bytes = number * PIECE_BYTES..size(&tensor).min((number + 1) * PIECE_BYTES);
+            meter.count(bytes.end - bytes.start, Summary::read(tensor, dtype, bytes))
+        };
+        let pieces = (0..size(&tensor).div_ceil(PIECE_BYTES)).into_par_iter().map(piece);
+        pieces.try_reduce(|| Summary::empty(dtype), |a, b| Ok(a.merge(b)))
+    };
+    subjects.par_iter().map(summarize).collect()
+}
+
+/// What holds for any tensor, whether the model uses it or not.
+fn judge_tensor(
+    subject @ (tensor, part, dtype): Subject,
+    summary: &Summary,
+    found: &mut Collector,
+) -> Result<()> {
+    let mut report = |kind, what: &str, is_bad: &dyn Fn(f64) -> bool| {
+        find(subject, what, is_bad)
+            .map(|error| error.into_iter().for_each(|error| found.problem(kind, error)))
+    };
+    if dtype.is_float() && !summary.largest().is_finite() {
+        report("tensors with NaN or infinity", "NaN", &f64::is_nan)?;
+        report("tensors with NaN or infinity", "infinity", &f64::is_infinite)?;
+    }
+    if part != Part::Values && summary.has_negative() {
+        report("bad scales", "a negative scale", &|scale| scale < 0.0)?;
+    }
+    // A zero among other block scales can be sound; `judge_weight` tells.
+    let is_one_of_many = part == Part::Scales && (!summary.is_all_zero() || dtype == DType::F8E8M0);
+    if part != Part::Values && summary.has_zero() && !is_one_of_many && tensor.entry.element_count() > 0 {
+        report("bad scales", "a zero scale", &|scale| scale == 0.0)?;
+    }
+    Ok(())
+}
+
+fn judge_weight(
+    weight: &StoredWeight,
+    summaries: &HashMap<&str, Summary>,
+    found: &mut Collector,
+) -> Result<()> {
+    let (values, summary) = (weight.values, summaries[weight.values.name]);
+    let width = weight.spec.shape[weight.spec.shape.len() - 1];
+    match weight.spec.role {
+        Role::ExpertIds(experts) => return judge_ids(weight, experts, found),
+        Role::Matrix | Role::Norm if summary.is_all_zero() => {
+            found.warn("zero tensors", values.defect("is all zeros"))
+        }
+        // Constants such as an initial 0 or 1 fit any format.
+        Role::Wide if summary.fits_bfloat16() && !summary.is_constant() => {
+            found.warn(
+                "rounded tensors",
+                values.defect("is float32, but all its values went through bfloat16"),
+            );
+        }
+        _ => {}
+    }
+
+    let mut peak = if weight.format.is_packed() { FloatFormat::E2M1.largest() } else { summary.largest() };
+    if let Some(scales) = weight.scales {
+        peak *= summaries[scales.name].largest() * weight.global_factor()?.abs();
+        if summaries[scales.name].has_zero() {
+            judge_zero_scales(weight, scales, found)?;
+        }
+    }
+    // A normalised row can put all of its length, √width, into one channel.
+    let (reach, what) = if weight.spec.role == Role::Norm {
+        (peak * (width as f64).sqrt(), "outputs")
+    } else {
+        (peak, "values")
+    };
+    if let Some(scales) = weight.scales.filter(|_| peak.is_finite() && peak > FloatFormat::F32.largest()) {
+        found.problem(
+            "bad scales",
+            scales.defect(format_args!("gives weights of up to {peak:.3e}, which overflow float32")),
+        );
+    } else if reach.is_finite() && reach > FloatFormat::F16.largest() && weight.spec.role != Role::Wide {
+        found.warn(
+            "fp16 risks",
+            values.defect(format_args!("risks overflow in fp16: its {what} reach up to {reach:.3e}")),
+        );
+    }
+    Ok(())
+}
+
+/// Quantisers give a scale of zero to a block of zeros. Any other block has been erased by it.
+fn judge_zero_scales(weight: &StoredWeight, tensor: Located, found: &mut Collector) -> Result<()> {
+    let matrix = weight.matrix()?;
+    let Some(scales) = &matrix.scales else { return Ok(()) };
+    // Where NVFP4's scale underflows e4m3, the division by it saturates every code.
+    let saturated =
+        if matches!(weight.format, WeightFormat::Nvfp4 { .. }) { FloatFormat::E2M1.largest() } else { 0.0 };
+    let mut codes = vec![0.0; matrix.columns];
+    for row in 0..matrix.rows {
+        matrix.decode_codes(row, 0, &mut codes);
+        for (block, run) in codes.chunks(scales.block[1]).enumerate() {
+            if scales.is_zero(row, block) && run.iter().any(|code| ![0.0, saturated].contains(&code.abs())) {
+                let (column, name) = (block * scales.block[1], &weight.spec.name);
+                found.problem(
+                    "bad scales",
+                    tensor.defect(format_args!(
+                        "has a zero scale, which erases the block of `{name}` at [{row}, {column}]"
+                    )),
+                );
+                return Ok(());
+            }
+        }
+    }
+    if scales.dtype != DType::F8E8M0 {
+        found.warn(
+            "tensors with zero scales",
+            tensor.defect("has zero scales, over blocks that hold nothing"),
+        );
+    }
+    Ok(())
+}
+
+fn judge_ids(weight: &StoredWeight, experts: usize, found: &mut Collector) -> Result<()> {
+    let (tensor, matrix) = (weight.values, weight.matrix()?);
+    let is_bad = |id: f64| !(0.0..experts as f64).contains(&id) || id.fract() != 0.0;
+    let what = format!("an expert id out of the range 0..{experts}");
+    if let Some(error) = find((tensor, Part::Values, tensor.entry.dtype), &what, &is_bad)? {
+        found.problem("bad expert ids", error);
+    }
+    let mut ids = vec![0.0; matrix.columns];
+    let repeats = |&token: &usize| {
+        matrix.decode_rows(token, &mut ids);
+        (1..ids.len()).any(|slot| ids[..slot].contains(&ids[slot]))
+    };
+    if let Some(token) = (0..matrix.rows).find(repeats) {
+        found.warn(
+            "tables with repeats",
+            tensor.defect(format_args!("sends token {token} to one expert twice")),
+        );
+    }
+    Ok(())
+}
+
+/// Says where the tensor has `what`, if anywhere.
+fn find(
+    (tensor, _, dtype): Subject,
+    what: &str,
+    is_bad: &dyn Fn(f64) -> bool,
+) -> Result<Option<CheckpointError>> {
+    let bytes = tensor.map_all()?;
+    let mut bad = bytes
+        .chunks(dtype.size())
+        .map(|element| dtype.decode(element))
+        .enumerate()
+        .filter(|&(_, value)| is_bad(value));
+    Ok(bad.next().map(|(mut flat, value)| {
+        let mut index = tensor.entry.shape.clone();
+        for extent in index.iter_mut().rev() {
+            (*extent, flat) = (flat % *extent, flat / *extent);
+        }
+        let (count, all) = (1 + bad.count(), tensor.entry.element_count());
+        tensor.defect(format_args!(
+            "has {what} in {count} of {all} elements: the first is {value} at {index:?}"
+        ))
+    }))
+}

@@ -1,0 +1,122 @@
+//! What one pass over a tensor's bits can tell, at the speed of memory.
+
+use std::io::Read;
+use std::ops::{BitAnd, BitOr, Range};
+
+use dsconform_tensor::DType;
+use pulp::{Arch, Simd, WithSimd};
+
+use crate::error::Result;
+use crate::store::Located;
+
+/// One read, which is still in L2 when it is summarised.
+const BUFFER_BYTES: usize = 256 << 10;
+
+/// Float codes without their sign are ordered as their magnitudes are, with infinity and NaN on top. So integer
+/// comparisons do all the work.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Summary {
+    dtype: DType,
+    least: u64,
+    greatest: u64,
+    /// The union of all elements' bits.
+    bits: u64,
+}
+
+impl Summary {
+    pub fn empty(dtype: DType) -> Self {
+        Self { dtype, least: u64::MAX, greatest: 0, bits: 0 }
+    }
+
+    pub fn of(dtype: DType, bytes: &[u8]) -> Self {
+        Arch::new().dispatch(Pass { dtype, bytes })
+    }
+
+    /// Summarises `bytes` of the tensor. Plain reads keep the disk's read-ahead busier than a map does.
+    pub fn read(tensor: Located, dtype: DType, bytes: Range<u64>) -> Result<Self> {
+        let mut left = (bytes.end - bytes.start) as usize;
+        let mut file = tensor.open(bytes.start)?;
+        let (mut summary, mut buffer) = (Self::empty(dtype), vec![0; left.min(BUFFER_BYTES)]);
+        while left > 0 {
+            let chunk = &mut buffer[..left.min(BUFFER_BYTES)];
+            file.read_exact(chunk).map_err(|error| tensor.unreadable(error))?;
+            summary = summary.merge(Self::of(dtype, chunk));
+            left -= chunk.len();
+        }
+        Ok(summary)
+    }
+
+    pub fn merge(self, other: Self) -> Self {
+        let (least, greatest) = (self.least.min(other.least), self.greatest.max(other.greatest));
+        Self { least, greatest, bits: self.bits | other.bits, ..self }
+    }
+
+    /// The greatest magnitude of a float tensor; NaN if it holds one.
+    pub fn largest(&self) -> f64 {
+        self.dtype.decode(&self.greatest.to_le_bytes()[..self.dtype.size()])
+    }
+
+    pub fn is_all_zero(&self) -> bool {
+        self.greatest == 0
+    }
+
+    /// E8M0 has no zero; its least value counts as one.
+    pub fn has_zero(&self) -> bool {
+        self.least == 0
+    }
+
+    pub fn has_negative(&self) -> bool {
+        self.bits & !magnitude_mask(self.dtype) != 0
+    }
+
+    /// Whether this is float32 with nothing in the bits that bfloat16 lacks.
+    pub fn fits_bfloat16(&self) -> bool {
+        self.dtype == DType::F32 && self.bits & 0xffff == 0
+    }
+
+    /// Whether all magnitudes are the same.
+    pub fn is_constant(&self) -> bool {
+        self.least >= self.greatest
+    }
+}
+
+fn magnitude_mask(dtype: DType) -> u64 {
+    let sign_bits = usize::from(dtype.is_float() && dtype != DType::F8E8M0);
+    u64::MAX >> (64 - 8 * dtype.size() + sign_bits)
+}
+
+struct Pass<'a> {
+    dtype: DType,
+    bytes: &'a [u8],
+}
+
+impl WithSimd for Pass<'_> {
+    type Output = Summary;
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) -> Summary {
+        match self.dtype.size() {
+            1 => self.over(u8::from_le_bytes),
+            2 => self.over(u16::from_le_bytes),
+            4 => self.over(u32::from_le_bytes),
+            _ => self.over(u64::from_le_bytes),
+        }
+    }
+}
+
+impl Pass<'_> {
+    #[inline(always)]
+    fn over<const SIZE: usize, T>(self, load: impl Fn([u8; SIZE]) -> T) -> Summary
+    where
+        T: Copy + Ord + BitAnd<Output = T> + BitOr<Output = T> + Into<u64>,
+    {
+        let (mask, zero) = (load(magnitude_mask(self.dtype).to_le_bytes().as_chunks().0[0]), load([0; SIZE]));
+        let (mut least, mut greatest, mut bits) = (mask, zero, zero);
+        for &element in self.bytes.as_chunks().0 {
+            let element = load(element);
+            (least, greatest, bits) =
+                (least.min(element & mask), greatest.max(element & mask), bits | element);
+        }
+        Summary { dtype: self.dtype, least: least.into(), greatest: greatest.into(), bits: bits.into() }
+    }
+}

@@ -1,0 +1,107 @@
+//! Reconciles the stored tensors with those that the config calls for, in both directions.
+
+use std::collections::HashSet;
+
+use dsconform_reference::{Family, Role};
+use dsconform_tensor::DType;
+
+use crate::WeightFormat;
+use crate::census::Census;
+use crate::error::Result;
+use crate::findings::Collector;
+use crate::layout::Layout;
+use crate::names::split_expert;
+use crate::stored::StoredWeight;
+
+/// Returns the weights that are in order.
+pub(super) fn reconcile<'a>(
+    layout: &'a Layout,
+    config_file: &str,
+    found: &mut Collector,
+) -> Result<Vec<StoredWeight<'a>>> {
+    let (census, mut weights) = (Census::new(layout), Vec::new());
+    for spec in &census.expected {
+        weights.extend(found.check("missing or malformed tensors", layout.weight(spec))?);
+    }
+    for &(_, id) in census.strays.iter().flat_map(|&group| &layout.groups[group]) {
+        if let Ok(tensor) = layout.store.locate(id) {
+            found.problem(
+                "stray tensors",
+                tensor.defect("is unexpected: the config's model has no use for it"),
+            );
+        }
+    }
+    for (description, groups) in &census.extras {
+        let count: usize = groups.iter().map(|&group| layout.groups[group].len()).sum();
+        found
+            .findings
+            .notes
+            .push(format!("{count} tensors have shapes that the config does not fix: {description}"));
+    }
+    for depth in census.absent_modules {
+        let cause =
+            format!("multi-token prediction (MTP) module {depth} is declared, but its weights are absent");
+        found.warn("absent modules", format_args!("{config_file}: {cause}"));
+    }
+    weights.iter().for_each(|weight| check_type(weight, found));
+    check_input_scales(&weights, found);
+    if let Some(disagreement) = disagreement(layout, &weights) {
+        found.warn("disagreements", format_args!("{config_file}: {disagreement}; the tensors are trusted"));
+    }
+    Ok(weights)
+}
+
+fn check_type(weight: &StoredWeight, found: &mut Collector) {
+    let (tensor, dtype) = (weight.values, weight.values.entry.dtype);
+    match (weight.spec.role, dtype.float_format()) {
+        (Role::Wide, _) if dtype.size() < DType::F32.size() => {
+            found.warn(
+                "narrowed tensors",
+                tensor.defect(format_args!("is {dtype}, where published checkpoints have float32")),
+            );
+        }
+        // A format of precision p holds every integer up to 2^p.
+        (Role::ExpertIds(experts), Some(format)) if (experts - 1) as f64 > 2.0 / format.epsilon() => {
+            let cause = format!("is {dtype}, which cannot hold every id of {experts} experts");
+            found.problem("missing or malformed tensors", tensor.defect(cause));
+        }
+        _ => {}
+    }
+}
+
+/// Calibration leaves out the experts that it never reached, and engines then give NaN on the prompts that do.
+fn check_input_scales(weights: &[StoredWeight], found: &mut Collector) {
+    let experts_in = |activations| {
+        let in_format =
+            weights.iter().filter(move |weight| weight.format == WeightFormat::Nvfp4 { activations });
+        in_format.filter_map(|weight| Some((split_expert(&weight.spec.name)?.0, weight)))
+    };
+    let calibrated: HashSet<&str> = experts_in(true).map(|(layer, _)| layer).collect();
+    for (_, weight) in experts_in(false).filter(|(layer, _)| calibrated.contains(layer)) {
+        let cause =
+            "is missing its `input_scale` (or `input_global_scale`), which the layer's other experts have";
+        found.problem("missing input scales", weight.values.defect(cause));
+    }
+}
+
+fn disagreement(layout: &Layout, weights: &[StoredWeight]) -> Option<String> {
+    let quantized = weights.iter().find(|weight| weight.scales.is_some());
+    let expert =
+        weights.iter().find(|weight| split_expert(&weight.spec.name).is_some() && weight.scales.is_some());
+    match (&layout.declared.method, quantized) {
+        (Some(method), None) if !weights.is_empty() => {
+            Some(format!("`{method}` quantisation is declared, but no weight is quantised"))
+        }
+        (None, Some(weight)) => {
+            Some(format!("no quantisation is declared, but `{}` is {}", weight.values.name, weight.format))
+        }
+        _ => {
+            // Engines take V4's experts for FP4 unless the config says otherwise.
+            let (declared, format) =
+                (layout.declared.expert_dtype.as_deref().unwrap_or("fp4"), expert?.format);
+            (layout.settings.family == Family::V4 && (declared == "fp4") != format.is_packed()).then(|| {
+                format!("engines take `expert_dtype` to be {declared}, but the experts are {format}")
+            })
+        }
+    }
+}
