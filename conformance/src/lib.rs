@@ -18,7 +18,7 @@ mod validate;
 
 pub use candidate::{Backend, Candidate, Card, CpuKernels, CudaKernels};
 pub use check::{CaseList, CheckOptions, Shard, check, check_op};
-pub use goldens::GoldenModel;
+pub use goldens::{GoldenModel, engine_table};
 pub use job::{Event, Job};
 pub use ops::{Case, Draw, OPS, Op, Work};
 pub use outcome::Outcome;

@@ -9,7 +9,9 @@ use crate::judge::Finding;
 pub enum Outcome {
     /// Every value is within its budget.
     Held(Measure),
-    /// A value is not; this is the first stage with one.
+    /// An engine's recorded bug still shows, and with that bug planted every value is within its budget.
+    KnownDivergence(Measure, String),
+    /// A value is not within its budget; this is the first stage with one.
     Breached(Measure, Box<Breach>),
     /// The candidate misbehaved in another way.
     Faulted(String),

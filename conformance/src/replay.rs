@@ -3,11 +3,15 @@
 use anyhow::{Context, Result, ensure};
 use dsconform_golden::Trace;
 use dsconform_reference::blocks::rope::Layout;
+use dsconform_reference::blocks::softmax::softmax;
 use dsconform_reference::math::{tensor, values};
 use dsconform_reference::{Chunk, Model, ModelSettings, State};
 use dsconform_tensor::Tensor;
 
 use crate::judge::{Computation, Evidence, Observation, ObservedChoice};
+
+/// The stage `[T, vocabulary]` of an engine that shows no logits.
+pub(crate) const LOG_PROBABILITIES: &str = "log_probabilities";
 
 /// How a sequence's tokens are fed to the reference. The results are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,21 +36,63 @@ pub fn computation<'a>(model: Model<'a>, trace: &Trace, feed: Feed) -> Result<Co
         Feed::Steps => passes.iter().map(|pass| chunk(&pass.rows)).collect(),
     });
     let sequences: Vec<Vec<Chunk>> = sequences.collect();
+    let modules = trace.stages.keys().map(|name| lookahead(name)).max().unwrap_or(0);
+    ensure!(
+        modules <= model.settings.prediction_layers.len(),
+        "{}: the model has no `mtp.{}`",
+        trace.name,
+        modules - 1
+    );
+    let has_log_probabilities = trace.stages.contains_key(LOG_PROBABILITIES);
     Ok(Box::new(move |probe| {
-        sequences.iter().try_for_each(|chunks| {
-            let mut state = State::default();
-            chunks.iter().try_for_each(|chunk| model.forward(chunk, &mut state, probe).map(drop))
-        })
+        for chunks in &sequences {
+            let tokens = Vec::from_iter(chunks.iter().flat_map(|chunk| chunk.tokens.clone()));
+            let (mut state, mut start) = (State::default(), 0);
+            for chunk in chunks {
+                let output = model.forward(chunk, &mut state, probe)?;
+                if has_log_probabilities {
+                    let lse = softmax(&probe.enter("sampler").wide(), &output.logits, None)?.lse;
+                    probe.add(LOG_PROBABILITIES, &output.logits, &lse.neg()?)?;
+                }
+                model.predictions(
+                    modules,
+                    &output,
+                    &chunk.positions,
+                    &tokens[start + 1..],
+                    &mut state,
+                    probe,
+                )?;
+                start += chunk.tokens.len();
+            }
+        }
+        Ok(())
     }))
+}
+
+/// How many later tokens the stage `name` needs: `K + 1` in prediction module `K`, otherwise none.
+fn lookahead(name: &str) -> usize {
+    let depth = || name.strip_prefix("mtp.")?.split('.').next()?.parse::<u8>().ok();
+    depth().map_or(0, |depth| usize::from(depth) + 1)
+}
+
+/// The rows of a stage in the order computed. The stage has none for each sequence's last `lookahead` tokens.
+fn row_order(trace: &Trace, lookahead: usize) -> Vec<usize> {
+    let mut tokens = Vec::new();
+    for passes in trace.passes.chunk_by(|a, b| a.sequence == b.sequence) {
+        let own = Vec::from_iter(passes.iter().flat_map(|pass| &pass.rows));
+        tokens.extend(&own[..own.len().saturating_sub(lookahead)]);
+    }
+    let mut stored: Vec<&usize> = tokens.clone();
+    stored.sort();
+    tokens.iter().map(|token| stored.partition_point(|other| other < token)).collect()
 }
 
 /// The stages of `trace`, each followed, so that every stage is judged from the trace's own earlier values.
 pub fn evidence(trace: &Trace, settings: &ModelSettings) -> Result<Evidence> {
-    let order: Vec<usize> = trace.passes.iter().flat_map(|pass| pass.rows.clone()).collect();
     let mut evidence = Evidence::default();
     for (name, stage) in &trace.stages {
         let is_per_token = stage.shape().len() != 1;
-        let ordered = is_per_token.then(|| in_order(stage, &order)).transpose();
+        let ordered = is_per_token.then(|| in_order(stage, &row_order(trace, lookahead(name)))).transpose();
         let ordered = ordered.with_context(|| format!("{}: `{name}`", trace.name))?;
         observe(&mut evidence, name, ordered.as_ref().unwrap_or(stage), trace, settings)?;
     }
@@ -85,7 +131,7 @@ fn in_order(stage: &Tensor, order: &[usize]) -> Result<Tensor> {
         order.len()
     );
     let bytes = stage.to_bytes();
-    let size = bytes.len() / order.len();
+    let size = bytes.len() / order.len().max(1);
     let rows: Vec<_> = order.iter().map(|row| &bytes[row * size..][..size]).collect();
     Ok(Tensor::from_bytes(stage.dtype(), stage.shape(), &rows.concat())?)
 }

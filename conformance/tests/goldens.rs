@@ -2,16 +2,25 @@
 
 use dsconform_conformance::{GoldenModel, Outcome};
 use dsconform_golden::Golden;
-use dsconform_reference::blocks::mla::LatentAttention;
+use dsconform_reference::blocks::indexer::Indexer;
+use dsconform_reference::blocks::mla::{LatentAttention, Sparsity};
 use dsconform_reference::blocks::overflow::OverflowScaling;
 use dsconform_reference::blocks::rope::Layout;
 use dsconform_reference::blocks::routing::{Method, Router};
-use dsconform_reference::{Attention, FeedForward, ModelSettings};
+use dsconform_reference::{Attention, ModelSettings};
+
+fn golden(name: &str) -> Golden {
+    Golden::all().unwrap().into_iter().find(|golden| golden.trace.name == name).unwrap()
+}
 
 /// The first stage at which the golden rejects a reference with these changed settings.
 fn first_divergence(name: &str, change: impl Fn(&mut ModelSettings)) -> String {
-    let golden = Golden::all().unwrap().into_iter().find(|golden| golden.trace.name == name).unwrap();
-    let mut model = GoldenModel::new(&golden).unwrap();
+    first_divergence_of(&golden(name), change)
+}
+
+fn first_divergence_of(golden: &Golden, change: impl Fn(&mut ModelSettings)) -> String {
+    let name = &golden.trace.name;
+    let mut model = GoldenModel::new(golden).unwrap();
     change(&mut model.settings);
     match Outcome::of(&model.findings(0).unwrap()) {
         Outcome::Breached(_, breach) => breach.stage,
@@ -20,22 +29,11 @@ fn first_divergence(name: &str, change: impl Fn(&mut ModelSettings)) -> String {
 }
 
 fn in_attention(change: fn(&mut LatentAttention)) -> impl Fn(&mut ModelSettings) {
-    move |settings| {
-        for layer in settings.all_layers_mut() {
-            let Attention::Latent(mla) = &mut layer.attention else { unreachable!() };
-            change(mla);
-        }
-    }
+    move |settings| settings.latent_attention_mut().for_each(change)
 }
 
 fn in_router(change: fn(&mut Router)) -> impl Fn(&mut ModelSettings) {
-    move |settings| {
-        for layer in settings.all_layers_mut() {
-            if let FeedForward::Experts(experts) = &mut layer.feed_forward {
-                change(&mut experts.router);
-            }
-        }
-    }
+    move |settings| settings.experts_mut().for_each(|experts| change(&mut experts.router))
 }
 
 #[test]
@@ -76,5 +74,72 @@ fn hyper_connections_are_pinned() {
             settings.hyper_connections.as_mut().unwrap().norm_epsilon = 3e-4
         });
         assert_eq!(stage, "layers.0.attn_hc.post");
+    }
+}
+
+fn in_indexer(change: fn(&mut Indexer)) -> impl Fn(&mut ModelSettings) {
+    move |settings| {
+        settings.all_layers_mut().filter_map(|layer| layer.attention.indexer_mut()).for_each(change)
+    }
+}
+
+#[test]
+fn the_indexers_drop_keys_and_are_pinned() {
+    for (name, layer, tokens_per_key, other_layout) in [
+        ("transformers-5.27.1/v32.float32", 0, 1, in_indexer(|indexer| indexer.layout = Layout::Interleaved)),
+        (
+            "transformers-5.27.1/v4-compressed.float32",
+            1,
+            4,
+            in_indexer(|indexer| indexer.layout = Layout::HalfSplit),
+        ),
+    ] {
+        let stage = format!("layers.{layer}.indexer.ids");
+        let ids = &golden(name).trace.stages[&stage];
+        let (visible, kept) = (ids.shape()[0] / tokens_per_key, ids.row_len());
+        let last_row = ids.to_i64().split_off(ids.element_count() - kept);
+        assert!(visible >= 3 * kept && last_row.iter().any(|&id| id < (visible - kept) as i64), "{name}");
+        assert_eq!(first_divergence(name, other_layout), stage);
+    }
+    let dense = in_attention(|mla| mla.sparsity = Sparsity::Dense);
+    let mut without_ids = golden("transformers-5.27.1/v32.float32");
+    without_ids.trace.stages.retain(|name, _| !name.ends_with("indexer.ids"));
+    assert_eq!(first_divergence_of(&without_ids, dense), "layers.0.attn.heads");
+}
+
+#[test]
+fn a_ratio_128_entry_is_attended_to_from_token_127_on() {
+    let golden = golden("transformers-5.27.1/v4-compressed.float32");
+    let mut model = GoldenModel::new(&golden).unwrap();
+    let Attention::Compressed(attention) = &mut model.settings.layers[2].attention else { unreachable!() };
+    assert_eq!(std::mem::take(&mut attention.ratio), 128);
+    let findings = model.findings(0).unwrap();
+    let first = findings.iter().find(|finding| finding.breach.is_some()).unwrap();
+    assert_eq!(first.stage, "layers.2.attn.heads");
+    assert_eq!(first.tokens.iter().position(|token| token.budget_used > 1.0), Some(127));
+}
+
+#[test]
+fn llama_4_scaling_is_pinned() {
+    let plain = in_attention(|mla| mla.query_growth = None);
+    assert_eq!(first_divergence("transformers-5.27.1/mistral.float32", plain), "layers.0.attn.heads");
+}
+
+#[test]
+fn a_known_divergence_must_show_where_it_was_recorded() {
+    let outcome = |golden: &Golden| GoldenModel::new(golden).unwrap().judgement(0).unwrap().outcome("model");
+    let mut divergent = Golden::all().unwrap();
+    divergent.retain(|golden| golden.known_divergence.is_some());
+    assert!(!divergent.is_empty());
+    for mut golden in divergent {
+        assert!(matches!(outcome(&golden), Outcome::KnownDivergence(..)), "{}", golden.trace.name);
+        golden.known_divergence.as_mut().unwrap().stage = "embed".to_owned();
+        assert!(matches!(outcome(&golden), Outcome::Faulted(_)), "{}", golden.trace.name);
+        // A sound engine is no match for the bug.
+        let sound = Golden {
+            known_divergence: golden.known_divergence,
+            ..self::golden("transformers-5.27.1/v2.float32")
+        };
+        assert!(outcome(&sound).is_failure());
     }
 }

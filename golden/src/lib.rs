@@ -7,7 +7,7 @@ mod merge;
 mod trace;
 mod trace_file;
 
-pub use embedded::{Golden, StandIn};
+pub use embedded::{Cast, Golden, KnownDivergence, StandIn};
 pub use merge::merge_parts;
 pub use trace::{Pass, TRACE_FORMAT, Trace};
 pub use trace_file::{Stored, TraceFile};

@@ -30,6 +30,14 @@ pub struct Output {
     pub logits: Tensor,
 }
 
+impl Output {
+    fn leading(&self, tokens: usize) -> Result<Self> {
+        let [stream, final_norm, logits] =
+            [&self.stream, &self.final_norm, &self.logits].map(|rows| rows.narrow(0, 0, tokens));
+        Ok(Self { stream: stream?, final_norm: final_norm?, logits: logits? })
+    }
+}
+
 impl Model<'_> {
     /// Runs one chunk of a sequence through the whole model.
     pub fn forward(&self, chunk: &Chunk, state: &mut State, probe: &Probe) -> Result<Output> {
@@ -114,17 +122,18 @@ impl Model<'_> {
         let root = Scope::new(self.weights, probe);
         let at = root.enter(format_args!("mtp.{depth}"));
         let epsilon = self.settings.epsilon;
-        let embeddings = root.look_up("embed", &chunk.tokens)?;
+        let is_kept = |token: usize| chunk.positions[token] > 0 || !self.settings.blanks_first_embedding;
+        let kept = matrix(chunk.tokens.len(), 1, |token, _| f64::from(is_kept(token)))?;
+        let embeddings = root.look_up("embed", &chunk.tokens)?.broadcast_mul(&kept)?;
+        let token = learned_norm(&at, "enorm", &embeddings, epsilon)?;
         let stream = if self.settings.hyper_connections.is_some() {
             // X'_i = W_e N(e; w_e) + W_h N(X_i; w_h)
-            let token = at.linear("e_proj", &learned_norm(&at, "enorm", &embeddings, epsilon)?)?;
+            let token = at.linear("e_proj", &token)?;
             let streams = learned_norm(&at, "hnorm", &previous.stream, epsilon)?;
             let projected = at.linear("h_proj", &streams.flatten_to(1)?)?.reshape(streams.shape())?;
             at.add("in", &projected, &token.unsqueeze(1)?)?
         } else {
-            // h' = W_eh [N(e; w_e); N(h; w_h)], with e = 0 at position 0
-            let is_later = matrix(chunk.tokens.len(), 1, |token, _| f64::from(chunk.positions[token] > 0))?;
-            let token = learned_norm(&at, "enorm", &embeddings.broadcast_mul(&is_later)?, epsilon)?;
+            // h' = W_eh [N(e; w_e); N(h; w_h)]
             let hidden = learned_norm(&at, "hnorm", &previous.final_norm, epsilon)?;
             at.given("in", at.linear("eh_proj", &join(&token, &hidden)?)?)?
         };
@@ -132,6 +141,34 @@ impl Model<'_> {
             (&self.settings.prediction_layers[depth], state.layer(self.settings.layers.len() + depth));
         let mid = self.attention_of(&at, layer, false, &stream, &mut chunk.clone(), state)?;
         self.head_of(&root, &at, self.feed_forward_of(&at, layer, &mid, &chunk.tokens)?)
+    }
+
+    /// The first `modules` prediction modules in turn, after the main model's `output` at `positions`.
+    ///
+    /// `following` is the sequence from the chunk's second token on. A module stops where that runs out.
+    pub fn predictions(
+        &self,
+        modules: usize,
+        output: &Output,
+        positions: &[usize],
+        following: &[usize],
+        state: &mut State,
+        probe: &Probe,
+    ) -> Result<Vec<Output>> {
+        let mut outputs: Vec<Output> = Vec::new();
+        for depth in 0..modules.min(following.len()) {
+            let rows = positions.len().min(following.len() - depth);
+            let (tokens, positions) = (following[depth..][..rows].to_vec(), positions[..rows].to_vec());
+            let previous = outputs.last().unwrap_or(output).leading(rows)?;
+            outputs.push(self.predict(
+                depth,
+                &previous,
+                &Chunk { tokens, positions, selection: None },
+                state,
+                probe,
+            )?);
+        }
+        Ok(outputs)
     }
 
     /// The head with the norms of `at` and the output matrix of `root`.

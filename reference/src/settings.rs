@@ -103,6 +103,8 @@ pub struct ModelSettings {
     pub layers: Vec<LayerSettings>,
     /// The layer of each multi-token prediction module.
     pub prediction_layers: Vec<LayerSettings>,
+    /// Whether those modules take the embedding at position 0 as zero.
+    pub blanks_first_embedding: bool,
     /// V4's streams, in place of the plain residual.
     pub hyper_connections: Option<HyperConnections>,
     /// The factor by which the residual stream is stored smaller.
@@ -113,5 +115,21 @@ impl ModelSettings {
     /// The main layers, then those of the prediction modules.
     pub fn all_layers_mut(&mut self) -> impl Iterator<Item = &mut LayerSettings> {
         self.layers.iter_mut().chain(&mut self.prediction_layers)
+    }
+
+    /// The latent attention of each layer that has it.
+    pub fn latent_attention_mut(&mut self) -> impl Iterator<Item = &mut LatentAttention> {
+        self.all_layers_mut().filter_map(|layer| match &mut layer.attention {
+            Attention::Latent(attention) => Some(attention),
+            _ => None,
+        })
+    }
+
+    /// The experts of each layer that has them.
+    pub fn experts_mut(&mut self) -> impl Iterator<Item = &mut Experts> {
+        self.all_layers_mut().filter_map(|layer| match &mut layer.feed_forward {
+            FeedForward::Experts(experts) => Some(experts),
+            FeedForward::Dense { .. } => None,
+        })
     }
 }

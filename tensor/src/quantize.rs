@@ -5,7 +5,7 @@
 //! code = round(clamp(x / s, ±largest)),   x̂ = s · value(code)
 //! ```
 
-use crate::FloatFormat;
+use crate::{DType, FloatFormat};
 
 /// How a scale follows from a group's largest magnitude.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +41,11 @@ impl Quantizer {
     pub const fn fp4() -> Self {
         let floor = 6.0 * f32::MIN_POSITIVE;
         Self { format: FloatFormat::E2M1, group: 32, scale_rule: ScaleRule::PowerOfTwo, floor }
+    }
+
+    /// The narrowest type that holds its scales exactly.
+    pub fn scale_dtype(&self) -> DType {
+        if self.scale_rule == ScaleRule::PowerOfTwo { DType::F8E8M0 } else { DType::F32 }
     }
 
     /// The scale of one group or block.

@@ -42,6 +42,8 @@ pub(super) fn settings(keys: Keys) -> Result<ModelSettings> {
         tied_embeddings: keys.or("tie_word_embeddings", Flag, false)?,
         prediction_layers: layers.split_off(main),
         layers,
+        // Before V4, DeepSeek publishes no code for the modules, and the reference follows vLLM's.
+        blanks_first_embedding: keys.family() != Family::V4,
         hyper_connections: (keys.family() == Family::V4).then(|| hyper_connections(keys)).transpose()?,
         overflow_scaling: OverflowScaling::NONE,
     })

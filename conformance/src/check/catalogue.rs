@@ -2,13 +2,12 @@
 
 use std::sync::{Arc, OnceLock};
 
-use dsconform_golden::Golden;
+use dsconform_golden::{Cast, Golden};
 
 use super::CheckOptions;
-use crate::goldens::{WHOLE_MODEL, concerns};
-use crate::judge::Finding;
-use crate::laws::{LAWS, Law};
-use crate::{Backend, Case, GoldenModel, OPS, Op, Outcome, try_call};
+use crate::goldens::{Judgement, WHOLE_MODEL, check_cast};
+use crate::laws::{KERNEL_LAWS, KernelLaw, Law, laws};
+use crate::{Backend, Candidate, Case, GoldenModel, OPS, Op, Outcome, try_call};
 
 /// The order of the areas in reports; others follow.
 const AREAS: [&str; 5] = ["mla", "rope", "fp16", "routing", "hc"];
@@ -21,9 +20,11 @@ pub(super) struct Entry<'a> {
 }
 
 enum Job<'a> {
-    /// The areas of one golden share its findings.
-    Golden(&'a Golden, Arc<OnceLock<Result<Vec<Finding>, String>>>),
-    Law(&'static Law),
+    /// The areas of one golden share its judgement.
+    Golden(&'a Golden, Arc<OnceLock<Result<Judgement, String>>>),
+    Cast(&'a Cast),
+    Law(Law),
+    KernelLaw(&'static KernelLaw),
     Kernel(&'static dyn Op, Case),
 }
 
@@ -34,47 +35,59 @@ impl Entry<'_> {
 
     pub(super) fn run(&self, options: &CheckOptions) -> Outcome {
         let seed = options.seed;
+        let on_kernels =
+            |run: &dyn Fn(&mut dyn Candidate) -> Outcome| match self.backend.candidate(options.card, seed) {
+                Ok(mut candidate) => run(&mut *candidate),
+                Err(error) => Outcome::Undecided(error.to_string()),
+            };
         match &self.job {
-            Job::Golden(golden, findings) => {
-                let judge = || GoldenModel::new(golden)?.findings(seed);
-                match findings.get_or_init(|| judge().map_err(|error| format!("{error:#}"))) {
-                    Ok(all) => Outcome::of(&Vec::from_iter(
-                        all.iter().filter(|one| concerns(self.area(), &one.stage)).cloned(),
-                    )),
+            Job::Golden(golden, judgement) => {
+                let judge = || GoldenModel::new(golden)?.judgement(seed);
+                match judgement.get_or_init(|| judge().map_err(|error| format!("{error:#}"))) {
+                    Ok(judgement) => judgement.outcome(self.area()),
                     Err(error) => Outcome::Undecided(error.clone()),
                 }
             }
+            Job::Cast(cast) => check_cast(cast),
             Job::Law(law) => (law.run)(seed).into(),
-            Job::Kernel(op, case) => match self.backend.candidate(options.card, seed) {
-                Ok(mut candidate) => try_call(*op, &case.call(seed), &mut *candidate, seed),
-                Err(error) => Outcome::Undecided(error.to_string()),
-            },
+            Job::Kernel(op, case) => {
+                on_kernels(&|candidate| try_call(*op, &case.call(seed), candidate, seed))
+            }
+            Job::KernelLaw(law) => on_kernels(&|candidate| law.run(&law.case(), candidate, seed)),
         }
     }
 }
 
 /// The entries of `backends`, by area and then by backend.
-pub(super) fn catalogue<'a>(goldens: &'a [Golden], backends: &[Backend]) -> Vec<Entry<'a>> {
+pub(super) fn catalogue<'a>(
+    goldens: &'a [Golden],
+    casts: &'a [Cast],
+    backends: &[Backend],
+) -> Vec<Entry<'a>> {
     let mut entries = Vec::new();
     for &backend in backends {
         let mut add = |name: String, job| entries.push(Entry { name, backend, job });
         match backend {
             Backend::Golden => {
                 for golden in goldens {
-                    let findings = Arc::default();
-                    for area in golden.areas.iter().map(String::as_str).chain([WHOLE_MODEL]) {
+                    let judgement = Arc::default();
+                    // A golden that is kept for a bug vouches for no area.
+                    let areas = golden.areas.iter().filter(|_| golden.known_divergence.is_none());
+                    for area in areas.map(String::as_str).chain([WHOLE_MODEL]) {
                         add(
                             format!("{area}/golden/{}", golden.trace.name),
-                            Job::Golden(golden, Arc::clone(&findings)),
+                            Job::Golden(golden, Arc::clone(&judgement)),
                         );
                     }
                 }
+                casts.iter().for_each(|cast| add(format!("formats/golden/{}", cast.name), Job::Cast(cast)));
             }
-            Backend::Reference => LAWS.iter().for_each(|law| add(law.name.to_owned(), Job::Law(law))),
+            Backend::Reference => laws().into_iter().for_each(|law| add(law.name.clone(), Job::Law(law))),
             Backend::Gpu | Backend::Emulator | Backend::Cpu => {
                 for &op in OPS {
                     op.cases().into_iter().for_each(|case| add(case.name.clone(), Job::Kernel(op, case)));
                 }
+                KERNEL_LAWS.iter().for_each(|law| add(law.name.to_owned(), Job::KernelLaw(law)));
             }
         }
     }

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, ensure};
-use dsconform_golden::Golden;
+use dsconform_golden::{Cast, Golden};
 use dsconform_reports::{CaseResult, CheckReport, Skipped, Verdict};
 
 use catalogue::{Entry, catalogue};
@@ -42,8 +42,8 @@ pub struct CheckOptions {
 ///
 /// An error means that nothing could be judged, as with a filter that selects nothing or with stale PTX.
 pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<CheckReport> {
-    let goldens = Golden::all()?;
-    let known = catalogue(&goldens, &backends(options)?);
+    let (goldens, casts) = (Golden::all()?, Cast::all()?);
+    let known = catalogue(&goldens, &casts, &backends(options)?);
     let selected = select(&known, &options.filters, &options.backends)?;
     if selected.iter().any(|entry| matches!(entry.backend, Backend::Gpu | Backend::Emulator)) {
         dsconform_kernels::ptx::verify()?;
@@ -137,6 +137,10 @@ fn record(entry: &Entry, outcome: Outcome, options: &CheckOptions) -> CaseResult
     let mut result = CaseResult::new(&entry.name, entry.backend.name(), Verdict::Fail);
     match outcome {
         Outcome::Held(measure) => (result.verdict, result.measure) = (Verdict::Pass, Some(measure)),
+        Outcome::KnownDivergence(measure, message) => {
+            (result.verdict, result.expected_failure) = (Verdict::Pass, true);
+            (result.measure, result.message) = (Some(measure), Some(message));
+        }
         Outcome::Breached(measure, breach) => {
             (result.measure, result.breach) = (Some(measure), Some(*breach))
         }

@@ -1,7 +1,8 @@
-//! Laws of single blocks.
+//! Laws of single blocks. Each takes the probe that its blocks run under, through which a test can plant a fault.
 
 use anyhow::Result;
 use dsconform_reference::blocks::hyper::{HyperConnections, HyperWeights};
+use dsconform_reference::blocks::quantize::hadamard;
 use dsconform_reference::blocks::rope::{Layout, Rotary};
 use dsconform_reference::math::widen;
 use dsconform_reference::{Probe, Tensor};
@@ -17,44 +18,55 @@ fn random(seed: u64, name: &str, shape: &[usize]) -> Result<Tensor> {
 }
 
 /// Rotates `[TOKENS, 1, r]` to positions that begin at `start`.
-fn rotate(rotary: &Rotary, x: &Tensor, start: usize) -> Result<Tensor> {
-    let (probe, positions) =
-        (Probe::default(), Vec::from_iter((0..TOKENS).map(|token| start + token * token)));
-    Ok(rotary.at(&probe, &positions)?.apply(&probe, "rotated", x)?.squeeze(1)?)
+fn rotate(probe: &Probe, rotary: &Rotary, x: &Tensor, start: usize) -> Result<Tensor> {
+    let positions = Vec::from_iter((0..TOKENS).map(|token| start + token * token));
+    Ok(rotary.at(probe, &positions)?.apply(probe, "rotated", x)?.squeeze(1)?)
 }
 
 /// Moving every position by `shift` changes no product of a query and a key.
-pub fn scores_are_relative(rotary: &Rotary, shift: usize, seed: u64) -> Result<Outcome> {
+pub fn scores_are_relative(probe: &Probe, rotary: &Rotary, shift: usize, seed: u64) -> Result<Outcome> {
     let shape = [TOKENS, 1, rotary.width];
     let (q, k) = (random(seed, "q", &shape)?, random(seed, "k", &shape)?);
-    let scores = |start| anyhow::Ok(rotate(rotary, &q, start)?.matmul(&rotate(rotary, &k, start)?.t()?)?);
+    let scores = |start| {
+        anyhow::Ok(rotate(probe, rotary, &q, start)?.matmul(&rotate(probe, rotary, &k, start)?.t()?)?)
+    };
     agree("scores", &scores(0)?, &scores(shift)?)
 }
 
 /// The two layouts are one rotation under a permutation of the channels.
-pub fn layouts_agree(rotary: &Rotary, seed: u64) -> Result<Outcome> {
+pub fn layouts_agree(probe: &Probe, rotary: &Rotary, seed: u64) -> Result<Outcome> {
     let in_layout = |layout| Rotary { layout, ..rotary.clone() };
     let to_halves =
         |x: &Tensor| Layout::Interleaved.unpair(x).and_then(|(a, b)| Layout::HalfSplit.pair(&a, &b));
     let x = random(seed, "x", &[TOKENS, 1, rotary.width])?;
-    let interleaved = rotate(&in_layout(Layout::Interleaved), &x, 3)?;
-    agree("rotated", &to_halves(&interleaved)?, &rotate(&in_layout(Layout::HalfSplit), &to_halves(&x)?, 3)?)
+    let interleaved = rotate(probe, &in_layout(Layout::Interleaved), &x, 3)?;
+    agree(
+        "rotated",
+        &to_halves(&interleaved)?,
+        &rotate(probe, &in_layout(Layout::HalfSplit), &to_halves(&x)?, 3)?,
+    )
 }
 
 /// A pre step that is handed `ν` by the post step before it equals one that normalises the streams itself.
-pub fn handed_norm_factor(n: usize, hidden: usize, seed: u64) -> Result<Outcome> {
+pub fn handed_norm_factor(probe: &Probe, n: usize, hidden: usize, seed: u64) -> Result<Outcome> {
     let hyper = HyperConnections { streams: n, norm_epsilon: 1e-2, epsilon: 1e-4, iterations: 3 };
     let weights = HyperWeights {
         projection: (random(seed, "projection", &[(2 + n) * n, n * hidden])? / ((n * hidden) as f64).sqrt())?,
         base: random(seed, "base", &[(2 + n) * n])?,
         alpha: random(seed, "alpha", &[3])?,
     };
-    let (probe, before) = (Probe::default(), random(seed, "streams", &[TOKENS, n, hidden])?);
-    let first = hyper.pre(&probe, &weights, &before, None)?;
-    let streams = HyperConnections::post(&probe, &before, &first.mixed, &first.post, &first.comb)?;
+    let before = random(seed, "streams", &[TOKENS, n, hidden])?;
+    let first = hyper.pre(probe, &weights, &before, None)?;
+    let streams = HyperConnections::post(probe, &before, &first.mixed, &first.post, &first.comb)?;
     let read = |handed: Option<&Tensor>| {
-        let read = hyper.pre(&probe, &weights, &streams, handed)?;
+        let read = hyper.pre(probe, &weights, &streams, handed)?;
         Tensor::cat(&[read.mixed, read.post, read.comb.flatten_from(1)?], 1)
     };
-    agree("read", &read(None)?, &read(Some(&hyper.norm_factor(&probe, &streams)?))?)
+    agree("read", &read(None)?, &read(Some(&hyper.norm_factor(&probe.enter("handed"), &streams)?))?)
+}
+
+/// The Hadamard transform of `width` channels changes no product of a query and a key.
+pub fn hadamard_keeps_products(probe: &Probe, width: usize, seed: u64) -> Result<Outcome> {
+    let (q, k) = (random(seed, "q", &[TOKENS, width])?, random(seed, "k", &[TOKENS, width])?);
+    agree("scores", &q.matmul(&k.t()?)?, &hadamard(probe, "q", &q)?.matmul(&hadamard(probe, "k", &k)?.t()?)?)
 }

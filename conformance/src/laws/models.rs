@@ -1,94 +1,64 @@
-//! Laws of whole models, compared on their logits.
+//! Laws of whole models, compared on their logits and on those of their prediction modules.
 
 use anyhow::Result;
-use dsconform_checkpoint::{Recipe, SeededWeights};
 use dsconform_reference::blocks::mla::Form;
-use dsconform_reference::blocks::norm::learned_norm;
 use dsconform_reference::blocks::overflow::OverflowScaling;
-use dsconform_reference::{Attention, Chunk, Hook, Model, ModelSettings, Point, Probe, Scope, State, Tensor};
-use dsconform_tensor::Generator;
+use dsconform_reference::{State, Tensor};
 
-use super::agree;
+use super::{Subject, agree};
 use crate::Outcome;
 
-/// Seeded weights and tokens for a model.
-struct Sample {
-    weights: SeededWeights,
-    tokens: Vec<usize>,
-}
-
-impl Sample {
-    fn new(settings: &ModelSettings, tokens: usize, seed: u64) -> Result<Self> {
-        let mut generator = Generator::new(seed, "tokens");
-        let tokens = (0..tokens).map(|_| generator.below(settings.vocabulary)).collect();
-        Ok(Self { weights: SeededWeights::new(settings, &Recipe::exposing(seed))?, tokens })
-    }
-
-    /// The logits of all tokens, fed in chunks of these lengths.
-    fn logits(&self, settings: &ModelSettings, lengths: &[usize], probe: &Probe) -> Result<Tensor> {
-        let (model, mut state) = (Model { settings, weights: &self.weights }, State::default());
-        let (mut start, mut logits) = (0, Vec::new());
-        for length in lengths {
-            logits.push(
-                model
-                    .forward(&Chunk::at(start, &self.tokens[start..start + length]), &mut state, probe)?
-                    .logits,
-            );
-            start += length;
-        }
-        Ok(Tensor::cat(&logits, 0)?)
-    }
-
-    fn prefill(&self, settings: &ModelSettings) -> Result<Tensor> {
-        self.logits(settings, &[self.tokens.len()], &Probe::default())
-    }
-}
-
 /// Absorbed MLA equals expanded MLA.
-pub fn absorbed_equals_expanded(settings: &ModelSettings, tokens: usize, seed: u64) -> Result<Outcome> {
-    let sample = Sample::new(settings, tokens, seed)?;
-    let in_form = |form| {
-        let mut settings = settings.clone();
-        for layer in settings.all_layers_mut() {
-            if let Attention::Latent(mla) = &mut layer.attention {
-                mla.form = form;
-            }
-        }
-        sample.prefill(&settings)
-    };
-    agree("logits", &in_form(Form::Expanded)?, &in_form(Form::Absorbed)?)
+pub fn absorbed_equals_expanded(subject: &Subject) -> Result<Outcome> {
+    let mut absorbed = subject.clone();
+    absorbed.settings.latent_attention_mut().for_each(|mla| mla.form = Form::Absorbed);
+    agree("logits", &subject.prefill()?, &absorbed.prefill()?)
 }
 
-/// Feeding a sequence in chunks of any lengths, through the caches, equals one prefill.
-pub fn chunks_equal_prefill(settings: &ModelSettings, lengths: &[usize], seed: u64) -> Result<Outcome> {
-    let sample = Sample::new(settings, lengths.iter().sum(), seed)?;
-    agree("logits", &sample.prefill(settings)?, &sample.logits(settings, lengths, &Probe::default())?)
+/// Feeding a sequence through the caches, in chunks of any `lengths`, equals one prefill.
+pub fn chunks_equal_prefill(subject: &Subject, lengths: &[usize]) -> Result<Outcome> {
+    let (mut state, tape) = (State::default(), subject.tape());
+    let steps = subject
+        .chunks(lengths)
+        .into_iter()
+        .map(|(start, length)| subject.step(start, length, &mut state, &tape));
+    agree("logits", &subject.prefill()?, &Tensor::cat(&steps.collect::<Result<Vec<_>>>()?, 0)?)
+}
+
+/// Replacing all but the first `kept` tokens changes nothing in those.
+pub fn later_tokens_change_nothing(subject: &Subject, kept: usize) -> Result<Outcome> {
+    let leading = |subject: &Subject| anyhow::Ok(subject.prefill()?.narrow(0, 0, kept)?);
+    agree("logits", &leading(subject)?, &leading(&subject.diverging_at(kept))?)
+}
+
+/// A sequence inherits nothing from one that ran before it, or from one that branched off its first `shared` tokens.
+pub fn sequences_are_independent(subject: &Subject, shared: usize) -> Result<Outcome> {
+    let (alone, tape, rest) = (subject.prefill()?, subject.tape(), subject.tokens.len() - shared);
+    subject.diverging_at(0).prefill()?;
+    let mut state = State::default();
+    let prefix = subject.step(0, shared, &mut state, &tape)?;
+    subject.diverging_at(shared).step(shared, rest, &mut state.clone(), &tape)?;
+    agree("logits", &alone, &Tensor::cat(&[prefix, subject.step(shared, rest, &mut state, &tape)?], 0)?)
+}
+
+/// Starting a sequence `shift` positions later changes no logit, unless the model has llama-4 scaling.
+pub fn positions_are_relative(subject: &Subject, shift: usize) -> Result<Outcome> {
+    // Position 0 is special in prediction modules.
+    let starting_at = |first_position| subject.starting_at(first_position).prefill();
+    agree("logits", &starting_at(1)?, &starting_at(1 + shift)?)
 }
 
 /// Storing the stream divided by `factor` equals the plain model with `factor² · ε` in each norm but the first.
-pub fn scaling_changes_epsilon(
-    settings: &ModelSettings,
-    factor: f64,
-    tokens: usize,
-    seed: u64,
-) -> Result<Outcome> {
-    struct FirstNorm(Tensor);
+pub fn scaling_changes_epsilon(subject: &Subject, factor: f64) -> Result<Outcome> {
+    const FIRST_NORM: &str = "layers.0.attn_in";
+    let mut plain = subject.clone();
+    plain.settings.prediction_layers.clear();
+    let mut scaled = plain.clone();
+    scaled.settings.overflow_scaling = OverflowScaling(factor);
 
-    impl Hook for FirstNorm {
-        fn value(&self, point: Point<'_>, value: Tensor) -> dsconform_reference::Result<Tensor> {
-            Ok(if point.name == "layers.0.attn_in" { self.0.clone() } else { value })
-        }
-    }
-
-    let sample = Sample::new(settings, tokens, seed)?;
-    let at = Scope::new(&sample.weights, &Probe::default());
-    let first =
-        learned_norm(&at, "layers.0.attn_norm", &at.look_up("embed", &sample.tokens)?, settings.epsilon)?;
-    let plain = ModelSettings { epsilon: factor * factor * settings.epsilon, ..settings.clone() };
-    let scaled = ModelSettings { overflow_scaling: OverflowScaling(factor), ..settings.clone() };
-    agree(
-        "logits",
-        &sample.logits(&plain, &[tokens], &Probe::new(&FirstNorm(first)))?,
-        &sample.prefill(&scaled)?,
-    )
+    let mut tape = subject.tape();
+    plain.prefill_through(&tape)?;
+    tape.imposed.extend(tape.values.get_mut().remove_entry(FIRST_NORM));
+    plain.settings.epsilon *= factor * factor;
+    agree("logits", &plain.prefill_through(&tape)?, &scaled.prefill()?)
 }

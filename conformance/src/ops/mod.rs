@@ -14,6 +14,7 @@ use anyhow::Result;
 use dsconform_tensor::Call;
 
 pub use case::{Case, Draw};
+pub(crate) use rope_append::rotary;
 
 use crate::judge::{Computation, Evidence, Precision};
 

@@ -87,7 +87,8 @@ impl Shape for Append {
     }
 }
 
-fn rotary(call: &Call) -> Result<Rotary> {
+/// The rotation that the settings of `call` describe.
+pub(crate) fn rotary(call: &Call) -> Result<Rotary> {
     let settings = &call.settings;
     let yarn = Yarn {
         factor: settings.number("factor")?,

@@ -32,6 +32,8 @@ pub struct Profile {
     pub always_normalizes: &'static [Family],
     /// The families in which routing weights are either normalised or scaled, never both.
     pub normalizes_or_scales: &'static [Family],
+    /// Whether V4's prediction module takes the embedding at position 0 as zero, as V3's does.
+    pub blanks_first_embedding: bool,
     /// What it quantises in V3.2.
     pub v32: Quantization,
     /// What it quantises in V4.
@@ -113,6 +115,7 @@ impl Profile {
     /// The model that this engine computes from `settings` in `dtype`.
     pub fn adapt(&self, settings: &ModelSettings, dtype: DType) -> ModelSettings {
         let mut adapted = settings.clone();
+        adapted.blanks_first_embedding |= self.blanks_first_embedding;
         let mut routed_scale = 1.0;
         for layer in adapted.all_layers_mut() {
             if let (Attention::Latent(mla), Some(epsilon)) = (&mut layer.attention, self.latent_epsilon) {

@@ -1,0 +1,221 @@
+//! Which engine vouches for which block, from the goldens' results.
+
+use anyhow::{Result, bail};
+use dsconform_golden::{Cast, Golden};
+use dsconform_reference::blocks::compressed_attention::CompressedAttention;
+use dsconform_reference::blocks::mla::{LatentAttention, Sparsity};
+use dsconform_reference::blocks::moe::Experts;
+use dsconform_reference::blocks::routing::{Method, Scoring};
+use dsconform_reference::profile::PROFILES;
+use dsconform_reference::{Attention, Family, FeedForward, ModelSettings};
+use dsconform_reports::{BlockRow, EngineTable, Standing};
+use dsconform_tensor::DType;
+use rayon::prelude::*;
+
+use super::{GoldenModel, WHOLE_MODEL, bugs, check_cast};
+use crate::Outcome;
+use crate::replay::LOG_PROBABILITIES;
+
+pub(super) const ATTENTION_OVER_LATENTS: &str = "MLA: attention";
+pub(super) const GROUP_LIMITED: &str = "Routing: `group_limited_greedy`";
+pub(super) const ROTATION: &str = "Rotation";
+pub(super) const FLOAT16: &str = "Float16 residual stream";
+
+/// A row of the table.
+struct Block {
+    name: &'static str,
+    /// Whether a golden's model exercises it.
+    is_in: fn(&GoldenModel) -> bool,
+    /// The stages that its result flows into, nearest first. The first that a golden has is its witness.
+    stages: &'static [&'static str],
+    /// The way in which a profile may change it.
+    convention: Option<Convention>,
+}
+
+struct Convention {
+    summary: &'static str,
+    /// Puts the plain settings' part back.
+    undo: fn(&mut ModelSettings, plain: &ModelSettings),
+}
+
+const fn block(
+    name: &'static str,
+    stages: &'static [&'static str],
+    is_in: fn(&GoldenModel) -> bool,
+) -> Block {
+    Block { name, is_in, stages, convention: None }
+}
+
+const HEADS: &[&str] = &["attn.heads", "attn_out"];
+const SELECTION: &[&str] = &["indexer.ids", "attn.heads", "attn_out"];
+const CHOICE: &[&str] = &["router.ids", "ffn_out"];
+const FFN: &[&str] = &["ffn_out"];
+
+const BLOCKS: &[Block] = &[
+    block("Embedding, final norm and head", &["logits"], |_| true),
+    block("Tied embeddings", &["logits"], |model| model.settings.tied_embeddings),
+    block("RMSNorm", &["attn_in"], |_| true),
+    Block {
+        convention: Some(Convention {
+            summary: "The stream is stored divided by the routed scale, which changes the norms' epsilon.",
+            undo: |settings, plain| settings.overflow_scaling = plain.overflow_scaling,
+        }),
+        ..block(FLOAT16, &["out"], |model| model.precision.dtype == DType::F16)
+    },
+    block(ROTATION, &["attn.q_rope", "attn.heads", "attn_out"], |_| true),
+    block("YaRN", &["attn.q_rope", "attn.heads", "attn_out"], |model| {
+        model.settings.layers.iter().any(|layer| layer.attention.rotary().yarn.is_some())
+    }),
+    block("Llama-4 scaling", &["attn.q_grown", "attn.heads", "attn_out"], |model| {
+        model.any_mla(|mla| mla.query_growth.is_some())
+    }),
+    block("V1: projections and rotation", &["attn.q_rope", "attn_out"], |model| {
+        model.settings.family == Family::V1
+    }),
+    block("V1: attention", HEADS, |model| model.settings.family == Family::V1),
+    Block {
+        convention: Some(Convention {
+            summary: "The two norms inside MLA take an epsilon of 1e-6, whatever the config says.",
+            undo: |settings, plain| {
+                settings.latent_attention_mut().for_each(|mla| mla.epsilon = plain.epsilon)
+            },
+        }),
+        ..block("MLA: projections and norms", &["attn.latent", "attn_out"], |model| model.any_mla(|_| true))
+    },
+    block(ATTENTION_OVER_LATENTS, HEADS, |model| model.any_mla(|_| true)),
+    block("MLA: cached decode", HEADS, |model| model.any_mla(|_| model.golden.trace.passes.len() > 1)),
+    block("Attention biases", &["attn_out"], |model| model.any_mla(|mla| mla.biased)),
+    block("Dense SwiGLU", FFN, |model| {
+        model.settings.layers.iter().any(|layer| matches!(layer.feed_forward, FeedForward::Dense { .. }))
+    }),
+    block("Routing: `greedy`", CHOICE, |model| model.any_moe(|moe| moe.router.method == Method::Greedy)),
+    block(GROUP_LIMITED, CHOICE, |model| {
+        model.any_moe(|moe| moe.router.method == Method::GroupLimitedGreedy)
+    }),
+    block("Routing: `noaux_tc`", CHOICE, |model| model.any_moe(|moe| moe.router.scoring == Scoring::Sigmoid)),
+    block("Routing: sqrt-softplus", CHOICE, |model| {
+        model.any_moe(|moe| moe.router.scoring == Scoring::SqrtSoftplus)
+    }),
+    block("Routing: hash", CHOICE, |model| model.any_moe(|moe| moe.hashed)),
+    Block {
+        convention: Some(Convention {
+            summary: "Routing weights are normalised or scaled, never both.",
+            undo: |settings, plain| {
+                for (own, plain) in settings.experts_mut().zip(plain.clone().experts_mut()) {
+                    (own.router.normalize, own.router.scale) = (plain.router.normalize, plain.router.scale);
+                }
+            },
+        }),
+        ..block("Routing: weights", &["router.weights", "ffn_out"], |model| model.any_moe(|_| true))
+    },
+    block("Routed experts", &["ffn.routed", "ffn_out"], |model| model.any_moe(|_| true)),
+    block("Shared experts", &["ffn.shared", "ffn_out"], |model| model.any_moe(|moe| moe.shared > 0)),
+    block("SwiGLU clamp", &["ffn.shared", "ffn_out"], |model| model.any_moe(|moe| moe.limit.is_some())),
+    block("V3.2: indexer queries and keys", &["indexer.k", "indexer.ids"], |model| {
+        model.settings.family == Family::V32
+    }),
+    block("V3.2: selection", SELECTION, |model| model.settings.family == Family::V32),
+    block("V3.2: sparse attention", HEADS, |model| model.settings.family == Family::V32),
+    block("Shared selection", HEADS, |model| model.any_mla(|mla| mla.sparsity == Sparsity::Shared)),
+    block("V4: hyper-connections", &["attn_hc.mixed", "out"], |model| model.any_v4(|_| true)),
+    block("V4: window, sinks and inverse rotation", HEADS, |model| model.any_v4(|_| true)),
+    block("V4: compressor at ratio 4", ENTRIES, |model| model.any_v4(|attention| attention.ratio == 4)),
+    block("V4: compressor at ratio 128", ENTRIES, |model| model.any_v4(|attention| attention.ratio == 128)),
+    block("V4: indexer", SELECTION, |model| model.any_v4(|attention| attention.indexer.is_some())),
+    block("V4: grouped output", &["attn.wo_a", "attn_out"], |model| model.any_v4(|_| true)),
+    block("V3: multi-token prediction", &["logits"], |model| model.predicts() && !model.any_v4(|_| true)),
+    Block {
+        convention: Some(Convention {
+            summary: "The embedding at position 0 is taken as zero, which DeepSeek's code does not do.",
+            undo: |settings, plain| settings.blanks_first_embedding = plain.blanks_first_embedding,
+        }),
+        ..block("V4: multi-token prediction", &["in"], |model| model.predicts() && model.any_v4(|_| true))
+    },
+    // Goldens are captured with quantisation off.
+    block("Hadamard transform and quantised activations", &[], |_| false),
+    block("FP4, block scales and FP8 cache layouts", &[], |_| false),
+];
+const ENTRIES: &[&str] = &["attn.compressor.entries", "attn.heads", "attn_out"];
+
+/// Judges every golden and cast, and credits each block to the engines that computed it themselves.
+pub fn engine_table() -> Result<EngineTable> {
+    let goldens = Golden::all()?;
+    let results = goldens.par_iter().map(credits).collect::<Result<Vec<_>>>()?;
+    let mut blocks = Vec::from_iter(BLOCKS.iter().map(|block| BlockRow::new(block.name)));
+    for (golden, credits) in goldens.iter().zip(results) {
+        for (row, standing) in blocks.iter_mut().zip(credits) {
+            standing.into_iter().for_each(|standing| row.add(&golden.trace.name, standing));
+        }
+    }
+    let mut casts = BlockRow::new("e4m3, e5m2 and ue8m0 codes");
+    for cast in Cast::all()? {
+        match check_cast(&cast) {
+            Outcome::Held(_) => casts.add(&cast.name, Standing::Agrees),
+            other => bail!("{} does not pass: {other:?}", cast.name),
+        }
+    }
+    blocks.push(casts);
+    let unrun = PROFILES.iter().filter(|profile| !profile.was_run && profile.name != "generic");
+    Ok(EngineTable { blocks, profiles_from_reading: unrun.map(|profile| profile.name.to_owned()).collect() })
+}
+
+/// What one golden says about each block. One that is kept for a bug vouches for nothing else.
+fn credits(golden: &Golden) -> Result<Vec<Option<Standing>>> {
+    let model = GoldenModel::new(golden)?;
+    match (model.judgement(0)?.outcome(WHOLE_MODEL), &golden.known_divergence) {
+        (Outcome::Held(_), None) => BLOCKS.iter().map(|block| model.credit(block)).collect(),
+        (Outcome::KnownDivergence(..), Some(known)) => {
+            let name = bugs::named(&known.fault)?.block;
+            Ok(BLOCKS
+                .iter()
+                .map(|block| (block.name == name).then(|| Standing::KnownBug(known.summary.clone())))
+                .collect())
+        }
+        (other, _) => bail!("{} does not pass: {other:?}", golden.trace.name),
+    }
+}
+
+impl GoldenModel<'_> {
+    /// A convention counts as a difference only if the golden rejects the model without it.
+    fn credit(&self, block: &Block) -> Result<Option<Standing>> {
+        let stages = &self.golden.trace.stages;
+        let is_recorded =
+            |leaf: &str| stages.keys().any(|name| name == leaf || name.splitn(3, '.').nth(2) == Some(leaf));
+        let mut chain = block.stages.iter().chain(&["logits", LOG_PROBABILITIES]);
+        let witness = chain.find(|leaf| self.golden.is_stand_in(leaf) || is_recorded(leaf));
+        let Some(witness) = witness.filter(|_| (block.is_in)(self)) else { return Ok(None) };
+        if self.golden.is_stand_in(witness) {
+            return Ok(Some(Standing::StandIn));
+        }
+        if let Some(convention) = &block.convention {
+            let mut without = self.clone();
+            (convention.undo)(&mut without.settings, &self.plain);
+            if without.settings != self.settings && Outcome::of(&without.findings(0)?).is_failure() {
+                return Ok(Some(Standing::Differs(convention.summary.to_owned())));
+            }
+        }
+        Ok(Some(Standing::Agrees))
+    }
+
+    fn any_mla(&self, test: impl Fn(&LatentAttention) -> bool) -> bool {
+        self.plain.layers.iter().any(|layer| matches!(&layer.attention, Attention::Latent(mla) if test(mla)))
+    }
+
+    fn any_v4(&self, test: impl Fn(&CompressedAttention) -> bool) -> bool {
+        self.plain
+            .layers
+            .iter()
+            .any(|layer| matches!(&layer.attention, Attention::Compressed(own) if test(own)))
+    }
+
+    fn any_moe(&self, test: impl Fn(&Experts) -> bool) -> bool {
+        self.plain
+            .layers
+            .iter()
+            .any(|layer| matches!(&layer.feed_forward, FeedForward::Experts(moe) if test(moe)))
+    }
+
+    fn predicts(&self) -> bool {
+        self.golden.trace.stages.keys().any(|name| name.starts_with("mtp."))
+    }
+}

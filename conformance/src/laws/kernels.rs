@@ -1,0 +1,259 @@
+//! Laws of kernels. Each computes a call by a detour that must not matter, and the result is judged as the call's own.
+
+use anyhow::{Context, Result};
+use dsconform_kernels::KernelError;
+use dsconform_reference::Probe;
+use dsconform_reference::blocks::rope::{Rotary, Yarn};
+use dsconform_reference::math::{values, widen};
+use dsconform_tensor::{Call, DType, Generator, Tensor};
+
+use super::slices::{place, rewrite, slice};
+use crate::ops::rotary;
+use crate::{Candidate, Case, OPS, Op, Outcome, try_call};
+
+/// Fills the outputs of a call to the named operation, by way of other calls.
+type Detour = fn(&mut dyn Candidate, &str, &mut Call) -> Result<()>;
+
+/// A law that every kernel of one operation must obey.
+pub struct KernelLaw {
+    /// `AREA/law/NAME`.
+    pub name: &'static str,
+    /// The case that `check` tries it on, which also names the operation.
+    case: &'static str,
+    detour: Detour,
+    /// Whether the detour leaves the arithmetic as it is, so that a deterministic kernel must give the same bits.
+    is_exact: bool,
+    /// Makes a call fit for the detour.
+    prepare: fn(&mut Call),
+}
+
+const fn law(name: &'static str, case: &'static str, detour: Detour) -> KernelLaw {
+    KernelLaw { name, case, detour, is_exact: false, prepare: |_| {} }
+}
+
+const DECODE: &str = "mla/decode/32-heads-3-queries.bf16";
+/// How far apart the two positions of a token are.
+const SHIFT: usize = 4099;
+
+/// Every law of kernels.
+pub const KERNEL_LAWS: &[KernelLaw] = &[
+    KernelLaw { is_exact: true, ..law("mla/law/page-order", DECODE, with_pages_moved) },
+    KernelLaw { is_exact: true, ..law("mla/law/later-keys-change-nothing", DECODE, with_last_key_changed) },
+    law("mla/law/split-count", DECODE, with_more_splits),
+    law("mla/law/queries-equal-single-ones", DECODE, query_by_query),
+    law("mla/law/batch-neighbours", DECODE, row_by_row),
+    law("rope/law/batch-neighbours", "rope/append/padded-strided.bf16", row_by_row),
+    KernelLaw {
+        prepare: |call| shift_positions(call, SHIFT as f64),
+        ..law("rope/law/relative-positions", "rope/append/unequal-mscales.fp16", from_earlier_positions)
+    },
+    law("fp16/law/batch-neighbours", "fp16/add_norm/v2-scaled.fp16", row_by_row),
+    law("routing/law/batch-neighbours", "routing/topk/v3.fp32", row_by_row),
+    law("hc/law/pre-batch-neighbours", "hc/pre/unequal-epsilons.bf16", row_by_row),
+    law("hc/law/post-batch-neighbours", "hc/post/unequal-epsilons.bf16", row_by_row),
+    law("hc/law/head-batch-neighbours", "hc/head/unequal-epsilons.bf16", row_by_row),
+    KernelLaw {
+        prepare: |call| drop(call.inputs.remove("norm_factor")),
+        ..law("hc/law/handed-norm-factor", "hc/pre/unequal-epsilons.bf16", with_handed_norm_factor)
+    },
+];
+
+impl KernelLaw {
+    /// The operation.
+    pub fn op(&self) -> &'static dyn Op {
+        *OPS.iter().find(|op| self.case.starts_with(op.name())).expect("a law names a case of an operation")
+    }
+
+    /// The case that `check` tries it on.
+    pub fn case(&self) -> Case {
+        self.op().cases().into_iter().find(|case| case.name == self.case).expect("a law names a case")
+    }
+
+    /// Tries the law on any case of its operation.
+    pub fn run(&self, case: &Case, candidate: &mut dyn Candidate, seed: u64) -> Outcome {
+        let mut call = case.call(seed);
+        (self.prepare)(&mut call);
+        let mut by_detour = |op: &str, call: &mut Call| {
+            let untouched = call.clone();
+            (self.detour)(candidate, op, call).map_err(|error| {
+                error.downcast().unwrap_or_else(|other| KernelError::Unavailable(format!("{other:#}")))
+            })?;
+            let mut directly = || {
+                let mut call = untouched.clone();
+                candidate.run(op, &mut call).map(|()| output_bytes(&call))
+            };
+            if self.is_exact {
+                let direct = directly()?;
+                if direct != output_bytes(call) && direct == directly()? {
+                    let message =
+                        "the kernel repeats its bits on the same call, but not on this equivalent one";
+                    return Err(KernelError::Fault(message.to_owned()));
+                }
+            }
+            Ok(())
+        };
+        try_call(self.op(), &call, &mut by_detour, seed)
+    }
+}
+
+fn output_bytes(call: &Call) -> Vec<Vec<u8>> {
+    call.outputs.values().map(Tensor::to_bytes).collect()
+}
+
+/// Runs the call with its inputs and settings edited, and takes the outputs.
+fn edited(
+    candidate: &mut dyn Candidate,
+    op: &str,
+    call: &mut Call,
+    edit: impl FnOnce(&mut Call) -> Result<()>,
+) -> Result<()> {
+    let mut other = call.clone();
+    edit(&mut other)?;
+    candidate.run(op, &mut other)?;
+    call.outputs = other.outputs;
+    Ok(())
+}
+
+/// Runs the part of the call at `index` along `axis`; tensors for which `is_cut` is false go in whole.
+fn part(
+    candidate: &mut dyn Candidate,
+    op: &str,
+    call: &mut Call,
+    (axis, index): (usize, usize),
+    is_cut: fn(&str) -> bool,
+    edit: impl FnOnce(&mut Call) -> Result<()>,
+) -> Result<()> {
+    let mut part = call.clone();
+    for (_, tensor) in part.inputs.iter_mut().chain(part.outputs.iter_mut()).filter(|(name, _)| is_cut(name))
+    {
+        *tensor = slice(tensor, axis, index);
+    }
+    edit(&mut part)?;
+    candidate.run(op, &mut part)?;
+    for (name, whole) in call.outputs.iter_mut() {
+        let own = part.outputs.require(name)?;
+        if is_cut(name) { place(whole, axis, index, own) } else { whole.clone_from(own) }
+    }
+    Ok(())
+}
+
+/// Each token or sequence of the batch alone.
+fn row_by_row(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
+    let is_cut = |name: &str| {
+        !["cache", "weight", "norm_weight", "bias", "projection", "base", "alpha"].contains(&name)
+    };
+    let (_, batched) =
+        call.outputs.iter().find(|(name, _)| is_cut(name)).context("no output has a batch axis")?;
+    (0..batched.shape()[0]).try_for_each(|row| part(candidate, op, call, (0, row), is_cut, |_| Ok(())))
+}
+
+/// Each query alone, with the cache ending at its own token.
+fn query_by_query(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
+    let ([_, queries, _, _], [_, page_size, _]) = (call.inputs.dims("q")?, call.inputs.dims("cache")?);
+    (0..queries).try_for_each(|query| {
+        part(
+            candidate,
+            op,
+            call,
+            (1, query),
+            |name| ["q", "out", "lse"].contains(&name),
+            |single| {
+                let [lengths, table] = single.inputs.require_mut(["lengths", "page_table"])?;
+                rewrite(lengths, |_, length| (length - (queries - 1 - query) as f64).max(0.0));
+                let (lengths, width) = (lengths.to_f64(), table.row_len());
+                rewrite(table, |at, page| {
+                    if ((at % width * page_size) as f64) < lengths[at / width] { page } else { -1.0 }
+                });
+                Ok(())
+            },
+        )
+    })
+}
+
+fn with_more_splits(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
+    edited(candidate, op, call, |other| {
+        other.settings.set("splits", other.settings.count("splits")? + 3);
+        Ok(())
+    })
+}
+
+/// The same pages, each at another place in the cache.
+fn with_pages_moved(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
+    edited(candidate, op, call, |other| {
+        let [cache, table] = other.inputs.require_mut(["cache", "page_table"])?;
+        let (old, pages) = (cache.to_f64(), cache.shape()[0]);
+        let (order, page_len) = (Generator::new(0, "pages").permutation(pages), old.len() / pages);
+        rewrite(cache, |at, _| old[order[at / page_len] * page_len + at % page_len]);
+        rewrite(table, |_, page| {
+            order.iter().position(|&old| old as f64 == page).map_or(page, |new| new as f64)
+        });
+        Ok(())
+    })
+}
+
+/// All queries but the last, with the entry that only the last may see replaced.
+fn with_last_key_changed(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
+    let mut direct = call.clone();
+    candidate.run(op, &mut direct)?;
+    edited(candidate, op, call, |other| {
+        let [_, page_size, width] = other.inputs.dims("cache")?;
+        let [cache, table, lengths] = other.inputs.require_mut(["cache", "page_table", "lengths"])?;
+        let last_slot = |(pages, length): (&[i64], i64)| {
+            let key = (length as usize).checked_sub(1)?;
+            Some(pages[key / page_size] as usize * page_size + key % page_size)
+        };
+        let slots = Vec::from_iter(
+            table.to_i64().chunks(table.row_len()).zip(lengths.to_i64()).filter_map(last_slot),
+        );
+        rewrite(cache, |at, value| if slots.contains(&(at / width)) { -30.0 * value } else { value });
+        Ok(())
+    })?;
+    for (name, output) in call.outputs.iter_mut() {
+        let last = output.shape()[1] - 1;
+        place(output, 1, last, &slice(direct.outputs.require(name)?, 1, last));
+    }
+    Ok(())
+}
+
+fn shift_positions(call: &mut Call, shift: f64) {
+    call.inputs
+        .entry("positions".to_owned())
+        .and_modify(|positions| rewrite(positions, |_, position| position + shift));
+}
+
+/// Rotates to earlier positions, and turns the results the rest of the way exactly. If that gives the call's own
+/// values, the product of a query and a key depends on their distance alone.
+fn from_earlier_positions(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
+    edited(candidate, op, call, |other| {
+        shift_positions(other, -(SHIFT as f64));
+        Ok(())
+    })?;
+    let (rotary, probe) = (rotary(call)?, Probe::default());
+    let unit = Rotary { yarn: rotary.yarn.map(|yarn| Yarn { amplitude: Some(1.0), ..yarn }), ..rotary };
+    for output in call.outputs.values_mut() {
+        let rows = widen(output)?.reshape((1, (), output.row_len()))?;
+        let turned = values(&unit.at(&probe, &[SHIFT])?.apply_to_last(&probe, "turned", &rows)?)?;
+        rewrite(output, |at, _| turned[at]);
+    }
+    Ok(())
+}
+
+/// With the norm factor from a post step that hands the streams on unchanged.
+fn with_handed_norm_factor(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
+    let ([tokens, n, hidden], streams) = (call.inputs.dims("streams")?, call.inputs.require("streams")?);
+    let mut post = Call::default();
+    post.settings.set("norm_epsilon", call.settings.number("norm_epsilon")?);
+    post.inputs.set("streams", streams.clone());
+    post.inputs.set("update", Tensor::zeros(streams.dtype(), &[tokens, hidden]));
+    post.inputs.set("post", Tensor::zeros(DType::F32, &[tokens, n]));
+    post.inputs
+        .set("comb", Tensor::from_fn(DType::F32, &[tokens, n, n], |at| f64::from(at % n == at / n % n)));
+    post.outputs.set("out", Tensor::poisoned(streams.dtype(), streams.shape()));
+    post.outputs.set("norm_factor", Tensor::poisoned(DType::F32, &[tokens]));
+    candidate.run("hc/post", &mut post)?;
+    edited(candidate, op, call, |pre| {
+        pre.inputs.set("streams", post.outputs.require("out")?.clone());
+        pre.inputs.set("norm_factor", post.outputs.require("norm_factor")?.clone());
+        Ok(())
+    })
+}

@@ -1,0 +1,138 @@
+//! Laws of a model spread over ranks: its parts recombine to the whole.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use dsconform_reference::blocks::moe::Experts;
+use dsconform_reference::blocks::swiglu::swiglu;
+use dsconform_reference::{Attention, Chunk, FeedForward, Model, Probe, Scope, State, Tensor, weight_specs};
+use dsconform_tensor::Generator;
+
+use super::subject::Tape;
+use super::{Subject, agree};
+use crate::Outcome;
+
+/// Tensor parallelism: each rank has an equal share of the heads and of every FFN's width, and the ranks' outputs
+/// add up to the sublayer's. Latent projections, routers, compressors and indexers are on every rank.
+pub fn tensor_shards_recombine(subject: &Subject, ranks: usize) -> Result<Outcome> {
+    let ending_in = |tape: &Tape, endings: [&str; 2]| {
+        let values = tape.values.take().into_iter();
+        BTreeMap::from_iter(values.filter(|(name, _)| endings.iter().any(|ending| name.ends_with(ending))))
+    };
+    let run = |subject: &Subject, inputs: &BTreeMap<String, Tensor>, endings| {
+        let mut tape = subject.tape();
+        tape.imposed.extend(inputs.clone());
+        subject.prefill_through(&tape)?;
+        anyhow::Ok(ending_in(&tape, endings))
+    };
+    let inputs = run(subject, &BTreeMap::new(), [".attn_in", ".ffn_in"])?;
+    let outputs = |subject: &Subject| {
+        anyhow::Ok(Tensor::stack(
+            &Vec::from_iter(run(subject, &inputs, [".attn_out", ".ffn_out"])?.into_values()),
+            0,
+        )?)
+    };
+    let shards =
+        (0..ranks).map(|rank| outputs(&tensor_shard(subject, rank, ranks)?)).collect::<Result<Vec<_>>>()?;
+    agree("sublayer_outputs", &outputs(subject)?, &Tensor::stack(&shards, 0)?.sum(0)?)
+}
+
+/// A narrower model, whose weights are cut along whichever axis became shorter.
+fn tensor_shard<'a>(subject: &Subject<'a>, rank: usize, ranks: usize) -> Result<Subject<'a>> {
+    let mut shard = subject.clone();
+    for layer in shard.settings.all_layers_mut() {
+        let mut counts = match &mut layer.attention {
+            Attention::MultiHead(attention) => vec![&mut attention.heads, &mut attention.key_heads],
+            Attention::Latent(attention) => vec![&mut attention.heads],
+            Attention::Compressed(attention) => vec![&mut attention.heads, &mut attention.output_groups],
+        };
+        let (FeedForward::Dense { width } | FeedForward::Experts(Experts { width, .. })) =
+            &mut layer.feed_forward;
+        counts.push(width);
+        for count in counts {
+            ensure!(
+                count.is_multiple_of(ranks),
+                "{ranks} ranks cannot share {count} heads, groups or channels"
+            );
+            *count /= ranks;
+        }
+    }
+    for spec in weight_specs(&shard.settings) {
+        let weight = shard.weights.0.get_mut(&spec.name).context("a shard has the whole model's weights")?;
+        if let Some(axis) = (0..spec.shape.len()).find(|&axis| spec.shape[axis] != weight.dims()[axis]) {
+            *weight = weight.narrow(axis, rank * spec.shape[axis], spec.shape[axis])?;
+        } else if rank > 0 && spec.name.ends_with("attn.wo.bias") {
+            *weight = weight.zeros_like()?;
+        }
+    }
+    Ok(shard)
+}
+
+/// Expert parallelism: the experts and `replicas` copies of some are shuffled into slots and dealt to the ranks. Each
+/// token goes to any one copy of each of its experts, and what the ranks send back adds up to the layer's output.
+pub fn expert_shards_recombine(subject: &Subject, ranks: usize, replicas: usize) -> Result<Outcome> {
+    let (tape, mut random) = (subject.tape(), Generator::new(subject.seed, "placement"));
+    subject.prefill_through(&tape)?;
+    let (values, choices) = (tape.values.take(), tape.choices.take());
+    let (mut whole, mut combined) = (Vec::new(), Vec::new());
+    for (index, layer) in subject.settings.layers.iter().enumerate() {
+        let FeedForward::Experts(moe) = &layer.feed_forward else { continue };
+        let name = |leaf: &str| format!("layers.{index}.{leaf}");
+        let shuffled = random.permutation(moe.routed + replicas).into_iter();
+        let placed =
+            Vec::from_iter(shuffled.map(|id| if id < moe.routed { id } else { random.below(moe.routed) }));
+        // Slot `s` is local expert `s / ranks` of rank `s % ranks`, which holds no other weights.
+        let mut held = vec![BTreeMap::new(); ranks];
+        for (slot, expert) in placed.iter().enumerate() {
+            for matrix in ["w1", "w2", "w3"] {
+                let weight = &subject.weights.0[&name(&format!("ffn.experts.{expert}.{matrix}"))];
+                held[slot % ranks].insert(format!("{}.{matrix}", slot / ranks), weight.clone());
+            }
+        }
+        let (x, weights) = (&values[&name("ffn_in")], values[&name("router.weights")].to_vec2::<f64>()?);
+        for (token, chosen) in choices[&name("router.ids")].iter().enumerate() {
+            let x = x.narrow(0, token, 1)?;
+            let mut sum = values
+                .get(&name("ffn.shared"))
+                .map_or(x.zeros_like(), |shared| shared.narrow(0, token, 1))?;
+            for (&expert, &weight) in chosen.iter().zip(&weights[token]) {
+                let copies = Vec::from_iter((0..placed.len()).filter(|&slot| placed[slot] == expert));
+                let slot = copies[random.below(copies.len())];
+                let at = Scope::new(&held[slot % ranks], &Probe::new(&tape)).enter(slot / ranks);
+                sum = (sum + swiglu(&at, &x, moe.limit)? * weight)?;
+            }
+            combined.push(sum);
+        }
+        whole.push(&values[&name("ffn_out")]);
+    }
+    ensure!(!whole.is_empty(), "the model has no experts");
+    agree("ffn_out", &Tensor::cat(&whole, 0)?, &Tensor::cat(&combined, 0)?)
+}
+
+/// Pipeline parallelism: each stage has the weights and caches of `layers_per_stage` layers, and is handed only the
+/// stream, the tokens and the last selection. A stage finishes all micro-batches before the next begins.
+pub fn pipeline_stages_recombine(
+    subject: &Subject,
+    layers_per_stage: usize,
+    lengths: &[usize],
+) -> Result<Outcome> {
+    let (settings, tape) = (&subject.settings, subject.tape());
+    let (whole, probe) = (subject.prefill()?.narrow(1, 0, settings.vocabulary)?, Probe::new(&tape));
+    let embedded = |(start, length): (usize, usize)| {
+        let chunk = Chunk::at(start, &subject.tokens[start..start + length]);
+        anyhow::Ok((subject.model().embed(&chunk.tokens, &probe)?, chunk))
+    };
+    let mut batches = subject.chunks(lengths).into_iter().map(embedded).collect::<Result<Vec<_>>>()?;
+    for stage in Vec::from_iter(0..settings.layers.len()).chunks(layers_per_stage) {
+        let mut weights = subject.weights.0.clone();
+        weights.retain(|name, _| stage.iter().any(|index| name.starts_with(&format!("layers.{index}."))));
+        let (model, mut state) = (Model { settings, weights: &weights }, State::default());
+        for (stream, chunk) in &mut batches {
+            for (local, &index) in stage.iter().enumerate() {
+                *stream = model.layer(index, stream, chunk, state.layer(local), &probe)?;
+            }
+        }
+    }
+    let logits = batches.into_iter().map(|(stream, _)| Ok(subject.model().head(stream, &probe)?.logits));
+    agree("logits", &whole, &Tensor::cat(&logits.collect::<Result<Vec<_>>>()?, 0)?)
+}

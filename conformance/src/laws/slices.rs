@@ -1,0 +1,51 @@
+//! Cutting calls apart and putting their outputs together again.
+
+use std::ops::Range;
+
+use dsconform_tensor::Tensor;
+
+/// The runs of a contiguous tensor's bytes that have `index` along `axis`.
+fn runs(tensor: &Tensor, axis: usize, index: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    let (outer, rest) = tensor.shape().split_at(axis);
+    let (extent, run) = (rest[0], rest[1..].iter().product::<usize>() * tensor.dtype().size());
+    (0..outer.iter().product())
+        .map(move |outer: usize| (outer * extent + index) * run)
+        .map(move |start| start..start + run)
+}
+
+/// The part of `tensor` at `index` along `axis`, which keeps an extent of 1.
+pub(super) fn slice(tensor: &Tensor, axis: usize, index: usize) -> Tensor {
+    let (bytes, mut shape) = (tensor.to_bytes(), tensor.shape().to_vec());
+    shape[axis] = 1;
+    let mut part = Tensor::zeros(tensor.dtype(), &shape);
+    fill(&mut part, &Vec::from_iter(runs(tensor, axis, index).flat_map(|run| &bytes[run]).copied()));
+    part
+}
+
+/// The inverse of [`slice`].
+pub(super) fn place(tensor: &mut Tensor, axis: usize, index: usize, part: &Tensor) {
+    let mut bytes = tensor.to_bytes();
+    runs(tensor, axis, index).flatten().zip(part.to_bytes()).for_each(|(at, byte)| bytes[at] = byte);
+    fill(tensor, &bytes);
+}
+
+/// Replaces each element by `value(its row-major index, its value)`, and leaves the padding as it is.
+pub(super) fn rewrite(tensor: &mut Tensor, mut value: impl FnMut(usize, f64) -> f64) {
+    let (mut bytes, dtype) = (tensor.to_bytes(), tensor.dtype());
+    for (index, element) in bytes.chunks_mut(dtype.size()).enumerate() {
+        let (old, new) = (dtype.decode(element), value(index, dtype.decode(element)));
+        // Encoding a NaN again could change its bits.
+        if !(old.is_nan() && new.is_nan()) {
+            dtype.encode(new, element);
+        }
+    }
+    fill(tensor, &bytes);
+}
+
+fn fill(tensor: &mut Tensor, mut bytes: &[u8]) {
+    for row in Vec::from_iter(tensor.row_ranges()) {
+        let own;
+        (own, bytes) = bytes.split_at(row.len());
+        tensor.storage_mut()[row].copy_from_slice(own);
+    }
+}

@@ -1,0 +1,131 @@
+//! The table of engines against blocks, as a Markdown page.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Display, Formatter};
+
+/// What one golden says about one block, from the least telling to the most.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    /// A stand-in computed the block, so the engine's own was not run.
+    StandIn,
+    /// The engine is within budget of the reference.
+    Agrees,
+    /// It is within budget only under this convention of its profile.
+    Differs(String),
+    /// It diverges, and this bug explains it.
+    KnownBug(String),
+}
+
+/// One block's results.
+#[derive(Clone, Debug)]
+pub struct BlockRow {
+    name: String,
+    /// By `ENGINE-VERSION`: each result, with the model of its golden.
+    results: BTreeMap<String, BTreeSet<(Standing, String)>>,
+}
+
+impl BlockRow {
+    /// A block that no engine has run yet.
+    pub fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), results: BTreeMap::new() }
+    }
+
+    /// Adds the result of the golden called `ENGINE-VERSION/MODEL`.
+    pub fn add(&mut self, golden: &str, standing: Standing) {
+        let (engine, model) = golden.split_once('/').unwrap_or((golden, ""));
+        self.results.entry(engine.to_owned()).or_default().insert((standing, model.to_owned()));
+    }
+
+    fn is_vouched_for(&self) -> bool {
+        let mut results = self.results.values().flatten();
+        results.any(|(standing, _)| matches!(standing, Standing::Agrees | Standing::Differs(_)))
+    }
+
+    fn cell(&self, engine: &str) -> &'static str {
+        match self.results.get(engine).and_then(BTreeSet::last) {
+            None => "not run",
+            Some((Standing::StandIn, _)) => "not run (stand-in)",
+            Some((Standing::Agrees, _)) => "agrees",
+            Some((Standing::Differs(_), _)) => "**differs legitimately**",
+            Some((Standing::KnownBug(_), _)) => "**known bug**",
+        }
+    }
+}
+
+/// Which engine vouches for which block.
+#[derive(Clone, Debug)]
+pub struct EngineTable {
+    /// The rows.
+    pub blocks: Vec<BlockRow>,
+    /// The profiles of engines that were never run.
+    pub profiles_from_reading: Vec<String>,
+}
+
+const INTRODUCTION: &str = "\
+# Engines
+
+Which upstream engine vouches for which block of the reference. Every engine ran on a CPU, on the small models of
+[the goldens](goldens.md). This page is generated from their results:
+
+    UPDATE_DOCS=1 cargo test --workspace --test engines_page
+
+| Cell | Meaning |
+| --- | --- |
+| agrees | The first recorded stage that depends on the block is within its budget in every golden. |
+| differs legitimately | It is within budget under a convention of the engine's [profile](models.md#profiles), and not without it. |
+| known bug | A golden diverges at the recorded stage, and is within budget once the bug is planted in the reference. |
+| not run | No golden of the engine has the block, or a stand-in computed it. |
+";
+
+impl Display for EngineTable {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let engines = BTreeSet::from_iter(self.blocks.iter().flat_map(|block| block.results.keys()));
+        let mut engines = Vec::from_iter(engines.into_iter().map(String::as_str));
+        engines.sort_by_key(|engine| release_order(engine));
+        writeln!(f, "{INTRODUCTION}\n## Engine by block\n")?;
+        writeln!(f, "| Block | {} |\n|{}", engines.join(" | "), " --- |".repeat(engines.len() + 1))?;
+        for block in &self.blocks {
+            let cells = Vec::from_iter(engines.iter().map(|engine| block.cell(engine)));
+            writeln!(f, "| {} | {} |", block.name, cells.join(" | "))?;
+        }
+
+        writeln!(
+            f,
+            "\n## Differences and bugs\n\n| Block | Golden | Kind | What it shows |\n| --- | --- | --- | --- |"
+        )?;
+        for block in &self.blocks {
+            for &engine in &engines {
+                for (standing, model) in block.results.get(engine).into_iter().flatten() {
+                    let (kind, summary) = match standing {
+                        Standing::Differs(summary) => ("difference", summary),
+                        Standing::KnownBug(summary) => ("bug", summary),
+                        Standing::StandIn | Standing::Agrees => continue,
+                    };
+                    writeln!(
+                        f,
+                        "| {} | `{engine}/{model}` | {kind} | {} |",
+                        block.name,
+                        summary.replace('|', "\\|")
+                    )?;
+                }
+            }
+        }
+
+        writeln!(f, "\n## Blocks with no runnable engine\n\nOnly [laws](models.md#laws) check these:\n")?;
+        for block in self.blocks.iter().filter(|block| !block.is_vouched_for()) {
+            writeln!(f, "- {}", block.name)?;
+        }
+        let profiles = Vec::from_iter(self.profiles_from_reading.iter().map(|name| format!("`{name}`")));
+        writeln!(
+            f,
+            "\n## Engines that were not run\n\nThe profiles {} rest on reading their source.",
+            profiles.join(", ")
+        )
+    }
+}
+
+/// Puts `vllm-0.9.0` before `vllm-0.15.1`.
+fn release_order(engine: &str) -> (&str, Vec<u32>) {
+    let (name, version) = engine.rsplit_once('-').unwrap_or((engine, ""));
+    (name, version.split('.').filter_map(|number| number.parse().ok()).collect())
+}
