@@ -44,7 +44,21 @@ impl Command {
     }
 }
 
+/// Unless told these counts, candle reads `/proc/cpuinfo` for every matrix product and keeps threads of its own
+/// spinning beside ours, which doubles the time of small models.
+#[allow(unsafe_code)]
+fn fix_thread_counts() {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    for (name, count) in [("RAYON_NUM_THREADS", cores), ("CANDLE_NUM_THREADS", 1)] {
+        if std::env::var_os(name).is_none() {
+            // SAFETY: `main` calls this first, while it is the only thread.
+            unsafe { std::env::set_var(name, count.to_string()) };
+        }
+    }
+}
+
 fn main() -> ExitCode {
+    fix_thread_counts();
     let verdict = match Arguments::try_parse() {
         Ok(Arguments { command, json }) => match command.run() {
             Ok(answer) => print_answer(&answer, json),

@@ -163,7 +163,7 @@ fn obeys_laws(candidate: &mut dyn Candidate, draws: &[u16], seed: u64) -> Result
 }
 
 proptest! {
-    #![proptest_config(seeded(4))]
+    #![proptest_config(seeded(2))]
 
     #[test]
     fn cpu_kernels_obey_the_laws(draws in vec(any::<u16>(), 16), seed: u64) {

@@ -36,7 +36,7 @@ const BUGS: &[Bug] = &[
         plant: |model| model.edit = Some(routed_scale_kept),
     },
     Bug {
-        name: "rotary-token-stride",
+        name: "query-rotated-by-row",
         block: ROTATION,
         plant: |model| model.edit = Some(rows_taken_for_tokens),
     },
