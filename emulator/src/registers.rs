@@ -1,6 +1,6 @@
 //! A warp's registers: 32 lanes side by side, so that one instruction is one vectorised loop.
 
-use std::array::from_fn;
+use std::cell::RefCell;
 
 use crate::simd;
 use crate::syntax::Type;
@@ -18,6 +18,51 @@ pub(crate) fn members(mut set: u32) -> impl Iterator<Item = usize> {
         set &= set - 1;
         Some(member)
     })
+}
+
+/// One value for each lane. Unlike `array::from_fn`, this is always inlined, and so vectorised.
+#[inline(always)]
+pub(crate) fn each<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; LANES] {
+    let mut values = [T::default(); LANES];
+    for (lane, slot) in values.iter_mut().enumerate() {
+        *slot = value(lane);
+    }
+    values
+}
+
+/// The lanes in which `holds`.
+#[inline(always)]
+pub(crate) fn lanes_where(holds: impl Fn(usize) -> bool) -> Mask {
+    let mut lanes = 0;
+    for lane in 0..LANES {
+        lanes |= Mask::from(holds(lane)).wrapping_neg() & 1 << lane;
+    }
+    lanes
+}
+
+/// `chosen` in `lanes`, and `others` elsewhere. Testing the bits one by one would not vectorise.
+#[inline(always)]
+pub(crate) fn blend(lanes: Mask, chosen: &[u32; LANES], others: &[u32; LANES]) -> [u32; LANES] {
+    /// For each set of eight lanes, all ones in each member.
+    static FILLED: [[u32; 8]; 256] = {
+        let (mut filled, mut index) = ([[0; 8]; 256], 0);
+        while index < 256 * 8 {
+            filled[index / 8][index % 8] = (((index / 8) >> (index % 8)) as u32 & 1).wrapping_neg();
+            index += 1;
+        }
+        filled
+    };
+    let mut masks = [0; LANES];
+    for (part, byte) in masks.as_chunks_mut().0.iter_mut().zip(lanes.to_le_bytes()) {
+        *part = FILLED[usize::from(byte)];
+    }
+    each(|lane| chosen[lane] & masks[lane] | others[lane] & !masks[lane])
+}
+
+/// `count` neighbouring lanes from `first` on.
+#[inline(always)]
+pub(crate) fn span(first: usize, count: usize) -> Mask {
+    Mask::MAX >> (LANES - count) << first
 }
 
 /// A 32-bit register. A 64-bit value takes this slot and the next; a narrower one leaves the high bits
@@ -46,30 +91,47 @@ pub(crate) struct Place {
 /// Work on registers alone, for the given lanes.
 pub(crate) type Computation = Box<dyn Fn(&mut Registers, Mask) + Send + Sync>;
 
-pub(crate) struct Registers(Vec<[u32; LANES]>);
+/// Aligned, so that no vector instruction straddles cache lines.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Register([u32; LANES]);
+
+pub(crate) struct Registers(Vec<Register>);
+
+thread_local! {
+    /// The memory of finished warps. Fresh pages from the system would cost more than a short kernel does.
+    static SPARE: RefCell<Vec<Vec<Register>>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Drop for Registers {
+    fn drop(&mut self) {
+        SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.0)));
+    }
+}
 
 impl Registers {
     /// What an unwritten register holds: a NaN in every float format.
     pub const POISON: u32 = u32::MAX;
 
     pub fn new(slots: u32) -> Self {
-        Self(vec![[Self::POISON; LANES]; slots as usize])
+        let mut registers = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+        registers.clear();
+        registers.resize(slots as usize, Register([Self::POISON; LANES]));
+        Self(registers)
     }
 
     #[inline(always)]
     pub fn get(&self, slot: Slot) -> &[u32; LANES] {
-        &self.0[slot.0 as usize]
+        &self.0[slot.0 as usize].0
     }
 
     #[inline(always)]
     pub fn set(&mut self, slot: Slot, values: &[u32; LANES], lanes: Mask) {
-        let register = &mut self.0[slot.0 as usize];
+        let register = &mut self.0[slot.0 as usize].0;
         if lanes == Mask::MAX {
             *register = *values;
         } else {
-            for (lane, (old, new)) in register.iter_mut().zip(values).enumerate() {
-                *old = if lanes & (1 << lane) != 0 { *new } else { *old };
-            }
+            *register = blend(lanes, values, register);
         }
     }
 
@@ -79,27 +141,46 @@ impl Registers {
         let low = self.get(place.slot);
         if place.element.bits == 64 {
             let high = self.get(place.slot.high());
-            from_fn(|lane| u64::from(high[lane]) << 32 | u64::from(low[lane]))
+            each(|lane| u64::from(high[lane]) << 32 | u64::from(low[lane]))
         } else {
-            from_fn(|lane| (low[lane] ^ u32::from(place.negated)).into())
+            each(|lane| (low[lane] ^ u32::from(place.negated)).into())
         }
     }
 
     /// Writes the bits that the place's type has, extended to the register's width.
     #[inline(always)]
     pub fn write(&mut self, place: Place, values: &[u64; LANES], lanes: Mask) {
-        let extended: [u64; LANES] = from_fn(|lane| place.element.wrap(values[lane]) as u64);
-        self.set(place.slot, &from_fn(|lane| extended[lane] as u32), lanes);
+        let (unused, is_signed) = (64 - place.element.bits, place.element.is_signed());
+        let extended = each(|lane| match values[lane] << unused {
+            raised if is_signed => (raised as i64 >> unused) as u64,
+            raised => raised >> unused,
+        });
+        self.set(place.slot, &each(|lane| extended[lane] as u32), lanes);
         if place.wide {
-            self.set(place.slot.high(), &from_fn(|lane| (extended[lane] >> 32) as u32), lanes);
+            self.set(place.slot.high(), &each(|lane| (extended[lane] >> 32) as u32), lanes);
         }
+    }
+
+    /// The values of `places` one after another, as each lane's `N` words.
+    #[inline(always)]
+    pub fn pack<const N: usize>(&self, places: &[Place]) -> [[u32; LANES]; N] {
+        let mut words = [[0; LANES]; N];
+        for (index, place) in places.iter().enumerate() {
+            let (bits, low) = (place.element.bits as usize, self.get(place.slot));
+            let (word, shift, used) = (index * bits / 32, index * bits % 32, u32::MAX >> (32 - bits.min(32)));
+            words[word] = each(|lane| words[word][lane] | (low[lane] & used) << shift);
+            if bits == 64 {
+                words[word + 1] = *self.get(place.slot.high());
+            }
+        }
+        words
     }
 
     /// The lanes in which a predicate holds.
     #[inline(always)]
     pub fn mask(&self, predicate: Place) -> Mask {
-        let bit = |(lane, value): (usize, &u32)| (value & 1).wrapping_neg() & (1 << lane);
-        let mask = self.get(predicate.slot).iter().enumerate().map(bit).fold(0, |mask, bit| mask | bit);
+        let values = self.get(predicate.slot);
+        let mask = lanes_where(|lane| values[lane] & 1 == 1);
         if predicate.negated { !mask } else { mask }
     }
 }

@@ -3,6 +3,8 @@
 use super::Decoded;
 use super::reader::{Reader, by_integer, by_width, general, unsupported};
 use crate::kernel::Op;
+use crate::registers::each;
+use crate::simd;
 use crate::syntax::{Kind, Operand, Type};
 
 const U32: Type = Type::U32;
@@ -31,27 +33,39 @@ fn copy(reader: &mut Reader, element: Type) -> Decoded {
             let part = part(parts)?;
             let (outputs, whole) = (reader.output_vector(part, parts.len())?, reader.input(element)?);
             Ok(Op::Compute(Box::new(move |registers, lanes| {
-                let mut rest = registers.read(whole);
-                for &output in &outputs {
-                    registers.write(output, &rest, lanes);
-                    rest.iter_mut().for_each(|bits| *bits >>= part.bits);
-                }
+                simd::widest(
+                    #[inline(always)]
+                    || {
+                        let words = [
+                            *registers.get(whole.slot),
+                            *registers.get(if whole.wide { whole.slot.high() } else { whole.slot }),
+                        ];
+                        for (index, output) in outputs.iter().enumerate() {
+                            let start = index * part.bits as usize;
+                            registers.set(
+                                output.slot,
+                                &each(|lane| words[start / 32 % 2][lane] >> (start % 32)),
+                                lanes,
+                            );
+                        }
+                    },
+                )
             })))
         }
         [_, Operand::List(parts)] if parts.len() > 1 => {
             let part = part(parts)?;
             let (whole, inputs) = (reader.output(element)?, reader.input_vector(part, parts.len())?);
-            let part_mask = (1 << part.bits) - 1;
             Ok(Op::Compute(Box::new(move |registers, lanes| {
-                let mut packed = [0; _];
-                for &input in inputs.iter().rev() {
-                    let bits = registers.read(input);
-                    packed
-                        .iter_mut()
-                        .zip(&bits)
-                        .for_each(|(packed, bits)| *packed = *packed << part.bits | bits & part_mask);
-                }
-                registers.write(whole, &packed, lanes);
+                simd::widest(
+                    #[inline(always)]
+                    || {
+                        let words = registers.pack::<2>(&inputs);
+                        registers.set(whole.slot, &words[0], lanes);
+                        if whole.wide {
+                            registers.set(whole.slot.high(), &words[1], lanes);
+                        }
+                    },
+                )
             })))
         }
         [_, Operand::Name(name, 0)] if ["%clock", "%clock64", "%globaltimer"].contains(&name.as_str()) => {

@@ -1,7 +1,5 @@
 //! Comparisons and selection.
 
-use std::cmp::Ordering;
-
 use super::Decoded;
 use super::reader::{Reader, by_integer, by_width, general, unsupported};
 use crate::kernel::{Op, Preset, Reduction};
@@ -37,13 +35,13 @@ const RELATIONS: [(&str, u32); 18] = [
 
 #[inline(always)]
 fn holds<T: PartialOrd>(relation: u32, a: T, b: T) -> bool {
-    let outcome = match a.partial_cmp(&b) {
-        Some(Ordering::Less) => LESS,
-        Some(Ordering::Equal) => EQUAL,
-        Some(Ordering::Greater) => GREATER,
-        None => UNORDERED,
-    };
-    relation & outcome != 0
+    // Without branches, so that it vectorises.
+    let (less, equal, greater) = (a < b, a == b, a > b);
+    let allows = |outcome: u32| relation & outcome != 0;
+    less & allows(LESS)
+        | equal & allows(EQUAL)
+        | greater & allows(GREATER)
+        | !(less | equal | greater) & allows(UNORDERED)
 }
 
 pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {

@@ -26,9 +26,7 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
 fn address(reader: &mut Reader) -> Decoded {
     let Some(space) = reader.take(Space::parse) else { return unsupported() };
     if reader.opcode == "isspacep" {
-        let home = space.resolve(0).0;
-        return reader
-            .map1([Type::PRED, Type::U64], move |address| Space::Generic.resolve(address).0 == home);
+        return reader.map1([Type::PRED, Type::U64], move |address| space.is_window_of(address));
     }
     reader.require("u64")?;
     let shift = if reader.has("to") { space.window().wrapping_neg() } else { space.window() };

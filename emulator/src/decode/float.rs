@@ -203,8 +203,9 @@ fn approximate(
 /// The larger or the smaller, with -0 below +0. A lone NaN loses, unless it propagates.
 #[inline(always)]
 pub(super) fn pick(a: f64, b: f64, larger: bool, propagates_nan: bool) -> f64 {
-    let a_wins = if a == b { a.is_sign_positive() == larger } else { (a > b) == larger };
-    let a_wins = if a.is_nan() | b.is_nan() { a.is_nan() == propagates_nan } else { a_wins };
+    // Without branches, so that it vectorises.
+    let in_order = (a == b) & (a.is_sign_positive() == larger) | (a > b) & larger | (a < b) & !larger;
+    let a_wins = in_order | a.is_nan() & propagates_nan | b.is_nan() & !propagates_nan;
     if a_wins { a } else { b }
 }
 

@@ -1,13 +1,12 @@
 //! Loads, stores and atomics in every state space.
 
-use std::array::from_fn;
-
+use super::targets::{Targets, run_length};
 use super::warp::Turn;
-use crate::FaultKind;
 use crate::kernel::{Address, Atomic, Reach, Semantics, Transfer};
-use crate::memory::{Access, Checked, Stamp, bad_access, in_block, rank_of, traffic, violation};
-use crate::registers::{LANES, Mask, members};
+use crate::memory::{Access, Checked, PAGE, Stamp, bad_access, traffic, violation};
+use crate::registers::{LANES, Mask, each, lanes_where, members, span};
 use crate::syntax::Space;
+use crate::{FaultKind, simd};
 
 /// Calls a method whose const parameter is an access size that is known only at run time.
 macro_rules! by_size {
@@ -22,25 +21,6 @@ macro_rules! by_size {
     };
 }
 
-/// Where each lane of one instruction points.
-pub(super) struct Targets {
-    /// Each within its lane's space.
-    pub addresses: [u64; LANES],
-    /// The lanes in each space; only a generic address can give more than one.
-    pub spaces: [(Space, Mask); 4],
-}
-
-impl Targets {
-    /// Only global memory reaches other clusters.
-    fn reach(&self, semantics: Semantics) -> Reach {
-        if self.lanes_in(Space::Global) == 0 { Reach::Cluster } else { semantics.reach }
-    }
-
-    pub fn lanes_in(&self, space: Space) -> Mask {
-        self.spaces.iter().find(|(other, _)| *other == space).map_or(0, |&(_, lanes)| lanes)
-    }
-}
-
 /// Up to eight bytes as a number.
 #[inline(always)]
 pub(super) fn little_endian(bytes: &[u8]) -> u64 {
@@ -51,78 +31,6 @@ pub(super) fn little_endian(bytes: &[u8]) -> u64 {
 
 /// The steps that all accesses share.
 impl Turn<'_, '_> {
-    /// Resolves an address for `lanes`, and checks that it is a multiple of `size`.
-    pub fn targets(&self, address: Address, lanes: Mask, size: usize, verb: &str) -> Checked<Targets> {
-        let mut addresses = self.warp.registers.read(address.base);
-        let mut spaces = [Space::Global, Space::Shared, Space::Local, Space::Param].map(|space| (space, 0));
-        let mut add = |space, lanes| {
-            spaces.iter_mut().filter(|entry| entry.0 == space).for_each(|entry| entry.1 |= lanes)
-        };
-        addresses.iter_mut().for_each(|base| *base = base.wrapping_add_signed(address.offset));
-        if address.space == Space::Generic {
-            for lane in members(lanes) {
-                let space;
-                (space, addresses[lane]) = Space::Generic.resolve(addresses[lane]);
-                add(space, 1 << lane);
-            }
-        } else {
-            let (space, all_bits) = address.space.resolve(u64::MAX);
-            addresses.iter_mut().for_each(|address| *address &= all_bits);
-            add(space, lanes);
-        }
-
-        for lane in members(spaces[1].1) {
-            match rank_of(addresses[lane]) {
-                None => addresses[lane] = in_block(addresses[lane], self.warp.rank),
-                Some(rank) if rank == self.warp.rank || address.cluster_wide => {}
-                Some(_) => {
-                    let place = self.describe(Space::Shared, addresses[lane]);
-                    return bad_access(FaultKind::OutOfBounds, lane, verb, size, &place);
-                }
-            }
-        }
-
-        let is_misaligned = |address: u64| address & (size as u64 - 1) != 0;
-        if is_misaligned(addresses.iter().fold(0, |bits, address| bits | address)) {
-            for (space, lanes) in spaces {
-                if let Some(lane) = members(lanes).find(|&lane| is_misaligned(addresses[lane])) {
-                    return bad_access(
-                        FaultKind::Misaligned,
-                        lane,
-                        verb,
-                        size,
-                        &self.describe(space, addresses[lane]),
-                    );
-                }
-            }
-        }
-        Ok(Targets { addresses, spaces })
-    }
-
-    /// The same for an address that must be in shared memory.
-    pub fn shared_targets(&self, address: Address, lanes: Mask, size: usize, verb: &str) -> Checked<Targets> {
-        let targets = self.targets(address, lanes, size, verb)?;
-        match members(lanes & !targets.lanes_in(Space::Shared)).next() {
-            Some(lane) => violation(FaultKind::OutOfBounds, lane, "points outside shared memory".into()),
-            None => Ok(targets),
-        }
-    }
-
-    #[cold]
-    fn describe(&self, space: Space, address: u64) -> String {
-        let kernel = self.cluster.grid.kernel;
-        match space {
-            Space::Shared => self.cluster.shared.describe(address),
-            Space::Local => {
-                format!("offset {} of local memory ({} bytes)", address as i32, kernel.local_bytes)
-            }
-            Space::Param => {
-                format!("offset {} of the parameters ({} bytes)", address as i32, kernel.parameter_bytes)
-            }
-            _ => self.cluster.global.memory.describe(address),
-        }
-    }
-
     /// An access of the current step, by lane 0.
     #[inline(always)]
     pub fn access(&self, semantics: Semantics) -> Access {
@@ -193,6 +101,7 @@ impl Turn<'_, '_> {
         Ok(())
     }
 
+    #[inline(always)]
     fn count<const SIZE: usize>(&mut self, targets: &Targets, reads: bool, writes: bool) {
         let counters = &mut self.cluster.counters;
         let (global, shared) = (targets.lanes_in(Space::Global), targets.lanes_in(Space::Shared));
@@ -209,36 +118,92 @@ impl Turn<'_, '_> {
         }
     }
 
-    /// Reads `SIZE` bytes for each lane.
+    /// Reads `SIZE` bytes for each lane. Lanes that read the same or adjacent bytes go together.
     pub fn gather<const SIZE: usize>(
         &mut self,
         targets: &Targets,
         access: Access,
     ) -> Checked<[[u8; SIZE]; LANES]> {
         let mut data = [[0; SIZE]; LANES];
-        for (space, lanes) in targets.spaces {
-            for lane in members(lanes) {
-                self.read(space, &access.by(lane), targets.addresses[lane], &mut data[lane])?;
-            }
-        }
-        self.count::<SIZE>(targets, true, false);
+        simd::widest(
+            #[inline(always)]
+            || -> Checked {
+                for (space, mut lanes) in targets.spaces {
+                    if lanes == 0 {
+                        continue;
+                    }
+                    if space == Space::Global {
+                        let adjacent = targets.followers(lanes, SIZE);
+                        for first in members(lanes & !adjacent & adjacent >> 1) {
+                            let count = run_length(adjacent, first);
+                            let run = data[first..first + count].as_flattened_mut();
+                            if self.cluster.global.read_unwatched(targets.addresses[first], run) {
+                                lanes &= !span(first, count);
+                            }
+                        }
+                    }
+                    let mut may_share = space != Space::Local;
+                    while let Some(first) = members(lanes).next() {
+                        let group = if may_share { lanes & targets.like(first) } else { 1 << first };
+                        let mut bytes = [0; SIZE];
+                        may_share = group != 1 << first;
+                        match self.read(space, &access.by_all(group), targets.addresses[first], &mut bytes) {
+                            // The lanes try again on their own, to find the culprit.
+                            Err(_) if may_share => may_share = false,
+                            Err(violation) => return Err(violation),
+                            Ok(()) => {
+                                members(group).for_each(|lane| data[lane] = bytes);
+                                lanes &= !group;
+                            }
+                        }
+                    }
+                }
+                self.count::<SIZE>(targets, true, false);
+                Ok(())
+            },
+        )?;
         Ok(data)
     }
 
-    /// Writes `SIZE` bytes for each lane.
+    /// Writes `SIZE` bytes for each lane. Lanes that fill fresh output, or store the same, go together.
     pub fn scatter<const SIZE: usize>(
         &mut self,
         targets: &Targets,
         access: Access,
         data: &[[u8; SIZE]; LANES],
     ) -> Checked {
-        for (space, lanes) in targets.spaces {
-            for lane in members(lanes) {
-                self.write(space, &access.by(lane), targets.addresses[lane], &data[lane])?;
-            }
-        }
-        self.count::<SIZE>(targets, false, true);
-        Ok(())
+        simd::widest(
+            #[inline(always)]
+            || {
+                for (space, mut lanes) in targets.spaces {
+                    if space == Space::Global && lanes != 0 {
+                        let starting_lines =
+                            lanes_where(|lane| targets.addresses[lane].is_multiple_of(PAGE as u64));
+                        let adjacent = targets.followers(lanes, SIZE) & !starting_lines;
+                        for first in members(lanes & !adjacent) {
+                            let (address, count) = (targets.addresses[first], run_length(adjacent, first));
+                            let run = data[first..first + count].as_flattened();
+                            if self.cluster.global.write_fresh(&access.by(first), address, SIZE, run) {
+                                lanes &= !span(first, count);
+                            }
+                        }
+                    }
+                    let mut may_share = space == Space::Shared && access.stamp.flags & Stamp::STRONG == 0;
+                    while let Some(first) = members(lanes).next() {
+                        let mut group = if may_share { lanes & targets.like(first) } else { 1 << first };
+                        may_share =
+                            group != 1 << first && members(group).all(|lane| data[lane] == data[first]);
+                        if !may_share {
+                            group = 1 << first;
+                        }
+                        self.write(space, &access.by_all(group), targets.addresses[first], &data[first])?;
+                        lanes &= !group;
+                    }
+                }
+                self.count::<SIZE>(targets, false, true);
+                Ok(())
+            },
+        )
     }
 
     fn before_strong_write(&mut self, targets: &Targets, semantics: Semantics) {
@@ -291,12 +256,23 @@ impl Turn<'_, '_> {
     fn load_sized<const SIZE: usize>(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
         let targets = self.targets(transfer.address, lanes, SIZE, "reads")?;
         let data = self.gather::<SIZE>(&targets, self.access(transfer.semantics))?;
-        for (index, &value) in transfer.values.iter().enumerate() {
-            let start = index * value.element.bytes() as usize;
-            let (word, shift) = (start / 8 * 8, start % 8 * 8);
-            let column = from_fn(|lane| little_endian(&data[lane][word..][..SIZE.min(8)]) >> shift);
-            self.warp.registers.write(value, &column, lanes);
-        }
+        simd::widest(
+            #[inline(always)]
+            || {
+                for (index, &value) in transfer.values.iter().enumerate() {
+                    let start = index * value.element.bytes() as usize;
+                    if value.element.bits == 32 && !value.wide {
+                        let start = start.min(SIZE - SIZE.min(4));
+                        let words = each(|lane| little_endian(&data[lane][start..][..SIZE.min(4)]) as u32);
+                        self.warp.registers.set(value.slot, &words, lanes);
+                    } else {
+                        let (word, shift) = (start / 8 * 8 % SIZE, start % 8 * 8);
+                        let column = each(|lane| little_endian(&data[lane][word..][..SIZE.min(8)]) >> shift);
+                        self.warp.registers.write(value, &column, lanes);
+                    }
+                }
+            },
+        );
         if transfer.semantics.strong {
             self.after_strong_read(&targets, transfer.semantics);
         }
@@ -309,21 +285,18 @@ impl Turn<'_, '_> {
 
     fn store_sized<const SIZE: usize>(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
         let targets = self.targets(transfer.address, lanes, SIZE, "writes")?;
-        let mut words = [[0; LANES]; 2];
-        for (index, &value) in transfer.values.iter().enumerate() {
-            let (start, used) = (index * value.element.bits as usize, u64::MAX >> (64 - value.element.bits));
-            let column = self.warp.registers.read(value);
-            words[start / 64]
-                .iter_mut()
-                .zip(&column)
-                .for_each(|(word, bits)| *word |= (bits & used) << (start % 64));
-        }
         let mut data = [[0; SIZE]; LANES];
-        for (lane, bytes) in data.iter_mut().enumerate() {
-            bytes.copy_from_slice(
-                &(u128::from(words[1][lane]) << 64 | u128::from(words[0][lane])).to_le_bytes()[..SIZE],
-            );
-        }
+        simd::widest(
+            #[inline(always)]
+            || {
+                let words = self.warp.registers.pack::<4>(&transfer.values);
+                for (lane, bytes) in data.iter_mut().enumerate() {
+                    for (part, words) in bytes.chunks_mut(4).zip(&words) {
+                        part.copy_from_slice(&words[lane].to_le_bytes()[..SIZE.min(4)]);
+                    }
+                }
+            },
+        );
         if transfer.semantics.strong {
             self.before_strong_write(&targets, transfer.semantics);
         }
@@ -373,7 +346,7 @@ impl Turn<'_, '_> {
         )?;
         self.count::<SIZE>(&targets, true, true);
         for (index, &result) in atomic.results.iter().enumerate() {
-            let column = from_fn(|lane| little_endian(&previous[lane][index * part..][..part]));
+            let column = each(|lane| little_endian(&previous[lane][index * part..][..part]));
             self.warp.registers.write(result, &column, lanes);
         }
         if !atomic.results.is_empty() {

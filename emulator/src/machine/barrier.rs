@@ -4,7 +4,7 @@ use super::warp::Warp;
 use crate::FaultKind;
 use crate::kernel::{Barrier, Op, Pc, Reduction, Step};
 use crate::memory::{Checked, Order, VectorClock, violation};
-use crate::registers::{LANES, members};
+use crate::registers::{LANES, lanes_where, members};
 
 const BARRIERS: usize = 16;
 
@@ -25,11 +25,13 @@ pub(super) struct Barriers<'a> {
     steps: &'a [Step],
     phases: [Phase; BARRIERS],
     first_warp: usize,
+    /// The barriers that have arrivals, one bit each.
+    in_use: u32,
 }
 
 impl<'a> Barriers<'a> {
     pub fn new(steps: &'a [Step], first_warp: usize) -> Self {
-        Self { steps, first_warp, phases: Default::default() }
+        Self { steps, first_warp, in_use: 0, phases: Default::default() }
     }
 
     fn at(&self, pc: Pc) -> Option<&'a Barrier> {
@@ -48,7 +50,8 @@ impl<'a> Barriers<'a> {
         let (mut arrived, mut true_votes) = (0, 0);
         for path in &warp.flow.waiting {
             if let Some(other) = self.at(path.pc)
-                && members(path.lanes).all(|lane| warp.registers.get(other.id)[lane] == id)
+                && let ids = warp.registers.get(other.id)
+                && path.lanes & lanes_where(|lane| ids[lane] != id) == 0
             {
                 arrived |= path.lanes;
                 true_votes |=
@@ -78,6 +81,7 @@ impl<'a> Barriers<'a> {
         }
         phase.expected = expected;
         phase.arrivals += 1;
+        self.in_use |= 1 << id;
         order.release(warp.index, &mut phase.clock);
         phase.threads += arrived.count_ones();
         phase.true_votes += true_votes.count_ones();
@@ -93,12 +97,13 @@ impl<'a> Barriers<'a> {
     pub fn release(&mut self, warps: &mut [Warp], order: &mut Order) {
         let exited: u32 =
             warps.iter().map(|warp| u32::from(warp.flow.live == 0) << (warp.index - self.first_warp)).sum();
-        for id in 0..BARRIERS {
+        for id in members(self.in_use) {
             let phase = &self.phases[id];
             let expected = phase.expected.unwrap_or(warps.len() as u32 - exited.count_ones());
-            if phase.arrivals == 0 || phase.arrivals < expected {
+            if phase.arrivals < expected {
                 continue;
             }
+            self.in_use &= !(1 << id);
             let mut phase = std::mem::take(&mut self.phases[id]);
             if phase.expected.is_none() {
                 members(exited).for_each(|warp| order.release(self.first_warp + warp, &mut phase.clock));

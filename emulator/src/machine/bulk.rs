@@ -5,7 +5,7 @@ use super::warp::Turn;
 use crate::FaultKind;
 use crate::kernel::{Address, BulkCopy, End, Proxy, Reach, Semantics, Update};
 use crate::memory::traffic::SECTOR_BYTES;
-use crate::memory::{Access, Agent, Checked, Stamp, in_block, violation};
+use crate::memory::{Access, Agent, Checked, Stamp, in_block, rank_of, violation};
 use crate::numeric::{Format, Rounding};
 use crate::registers::{LANES, Mask, Place, members};
 use crate::syntax::{Space, Type};
@@ -117,6 +117,7 @@ impl Turn<'_, '_> {
         for (start, mbarrier) in places {
             let writing = self.signalling(self.through(Proxy::AsyncShared, lane), mbarrier, start)?;
             let reading = Access { proxy: Some(Proxy::AsyncGlobal), ..writing };
+            self.cluster.peers.note(rank_of(start).unwrap_or(self.warp.rank), writing.stamp);
             for (near, far, length) in route.chunks() {
                 let mut chunk: [u8; CHUNK] = std::array::from_fn(|index| fill[index % 2]);
                 if length > 0 {
@@ -165,6 +166,7 @@ impl Turn<'_, '_> {
                 .map(|(proxy, agent)| {
                     self.through(proxy, lane).on(self.cluster.order.component(agent), group)
                 });
+                self.cluster.peers.note(self.warp.rank, reading.stamp);
                 (Space::Global, reading, writing)
             }
         };
@@ -203,9 +205,7 @@ impl Turn<'_, '_> {
     /// Where the tensor map of `lane` is.
     fn locate_tensor_map(&self, map: Address, lane: usize) -> Checked<(Space, u64)> {
         let targets = self.targets(map, 1 << lane, tensor_map::ALIGNMENT, "uses a tensor map: its first")?;
-        let space =
-            targets.spaces.iter().find(|(_, lanes)| *lanes != 0).map_or(map.space, |&(space, _)| space);
-        Ok((space, targets.addresses[lane]))
+        Ok((targets.space_of(lane), targets.addresses[lane]))
     }
 
     fn read_tensor_map(&mut self, map: Address, access: Access) -> Checked<[u8; tensor_map::BYTES]> {

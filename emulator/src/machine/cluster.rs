@@ -12,7 +12,7 @@ use super::{Effects, Grid, Suspect};
 use crate::kernel::{Op, Pc, Wait};
 use crate::memory::{Checked, Order, Overlay, SharedMemory, Stamp, Violation};
 use crate::registers::{LANES, Mask};
-use crate::{Counters, Fault, FaultKind};
+use crate::{Counters, Fault, FaultKind, simd};
 
 /// A turn lasts a seeded number of steps, up to this.
 const LONGEST_TURN: usize = 4096;
@@ -99,9 +99,14 @@ impl<'a> Cluster<'a> {
         let (rank, within) = (index / grid.warps_per_block(), index % grid.warps_per_block());
         let lanes = LANES.min(grid.threads_per_block() - within * LANES);
         let mut warp = Warp::new(grid.kernel, index, rank, Mask::MAX >> (LANES - lanes));
-        for &(place, preset) in &grid.kernel.presets {
-            warp.registers.write(place, &grid.preset(preset, self.index, rank, within), Mask::MAX);
-        }
+        simd::widest(
+            #[inline(always)]
+            || {
+                for &(place, preset) in &grid.kernel.presets {
+                    warp.registers.write(place, &grid.preset(preset, self.index, rank, within), Mask::MAX);
+                }
+            },
+        );
         warp
     }
 

@@ -1,58 +1,63 @@
 //! Shuffles, votes, matches, reductions and `__syncwarp`.
 
-use std::array::from_fn;
-
 use super::flow::Path;
 use super::warp::Turn;
 use crate::kernel::{Collective, Exchange, Op, Shuffle};
 use crate::memory::{Checked, violation};
-use crate::registers::{LANES, Mask, Registers, Slot, members};
+use crate::registers::{LANES, Mask, Registers, Slot, blend, each, lanes_where, members};
 use crate::{FaultKind, simd};
 
 type Column = [u64; LANES];
 
-/// The lane that `lane` reads, or `None` if that is outside its segment.
+/// What each of `lanes` receives from a shuffle, and whether its source was within its segment.
 #[inline(always)]
-fn shuffle_source(mode: Shuffle, lane: usize, operand: u64, control: u64) -> Option<usize> {
-    let [lane, operand, clamp, segment] =
-        [lane as u64, operand, control, control >> 8].map(|field| (field & 31) as i32);
-    let bound = lane & segment | clamp & !segment;
-    let source = match mode {
-        Shuffle::Up => lane.wrapping_sub(operand),
-        Shuffle::Down => lane.wrapping_add(operand),
-        Shuffle::Butterfly => lane ^ operand,
-        Shuffle::Index => lane & segment | operand & !segment,
+fn shuffle(
+    mode: Shuffle,
+    [values, operands, controls]: [&[u32; LANES]; 3],
+    lanes: Mask,
+) -> [[u32; LANES]; 2] {
+    let field = |bits: u32| (bits & 31) as i32;
+    let segments = each(|lane| field(controls[lane] >> 8));
+    let within =
+        |lane: usize, position: u32| lane as i32 & segments[lane] | field(position) & !segments[lane];
+    let sources = match mode {
+        Shuffle::Up => each(|lane| (lane as i32).wrapping_sub(field(operands[lane]))),
+        Shuffle::Down => each(|lane| (lane as i32).wrapping_add(field(operands[lane]))),
+        Shuffle::Butterfly => each(|lane| lane as i32 ^ field(operands[lane])),
+        Shuffle::Index => each(|lane| within(lane, operands[lane])),
     };
-    (if mode == Shuffle::Up { source >= bound } else { source <= bound }).then_some(source as usize % LANES)
+    let inside = match mode {
+        Shuffle::Up => each(|lane| u32::from(sources[lane] >= within(lane, controls[lane]))),
+        _ => each(|lane| u32::from(sources[lane] <= within(lane, controls[lane]))),
+    };
+    // What a lane that takes no part would give is undefined.
+    let given = blend(lanes, values, &[Registers::POISON; LANES]);
+    let received = each(|lane| given[sources[lane] as usize % LANES]);
+    [
+        each(|lane| {
+            received[lane] & inside[lane].wrapping_neg() | values[lane] & inside[lane].wrapping_sub(1)
+        }),
+        inside,
+    ]
 }
 
 /// The value and the predicate that each of `lanes` receives.
 #[inline(always)]
-fn evaluate(exchange: Exchange, [values, operands, controls]: &[Column; 3], lanes: Mask) -> [Column; 2] {
-    let holding = |wanted: u64| {
-        members(lanes).filter(|&lane| values[lane] == wanted).map(|lane| 1u64 << lane).sum::<u64>()
-    };
+fn evaluate(exchange: Exchange, inputs: &[Column; 3], lanes: Mask) -> [Column; 2] {
+    let values = &inputs[0];
+    let holding = |wanted: u64| u64::from(lanes & lanes_where(|lane| values[lane] == wanted));
     let all_agree = || holding(values[lanes.trailing_zeros() as usize]) == u64::from(lanes);
     let (value, predicate) = match exchange {
         Exchange::Shuffle(mode) => {
-            let mut results = [[0; LANES]; 2];
-            for lane in 0..LANES {
-                let source = shuffle_source(mode, lane, operands[lane], controls[lane]);
-                // What a lane that takes no part would give is undefined.
-                let given = |source: usize| {
-                    if lanes >> source & 1 == 1 { values[source] } else { Registers::POISON.into() }
-                };
-                (results[0][lane], results[1][lane]) =
-                    (given(source.unwrap_or(lane)), source.is_some().into());
-            }
-            return results;
+            let words = inputs.map(|column| column.map(|value| value as u32));
+            return shuffle(mode, words.each_ref(), lanes).map(|column| column.map(u64::from));
         }
-        Exchange::MatchAny => return [from_fn(|lane| holding(values[lane])), [0; LANES]],
+        Exchange::MatchAny => return [each(|lane| holding(values[lane])), [0; LANES]],
         Exchange::MatchAll if all_agree() => (lanes.into(), true),
         Exchange::MatchAll | Exchange::Sync => (0, false),
         Exchange::Elect => {
             let leader = lanes.trailing_zeros() as usize;
-            return [[leader as u64; LANES], from_fn(|lane| (lane == leader).into())];
+            return [[leader as u64; LANES], each(|lane| (lane == leader).into())];
         }
         Exchange::Uniform => (all_agree().into(), false),
         Exchange::Ballot => (holding(1), false),
@@ -75,8 +80,8 @@ impl<'a> Turn<'_, 'a> {
     /// The lanes in which `slot` holds `value`.
     #[inline(always)]
     fn lanes_holding(&self, slot: Slot, value: u32) -> Mask {
-        let values = self.warp.registers.get(slot).iter().enumerate();
-        values.fold(0, |lanes, (lane, &held)| lanes | if held == value { 1 << lane } else { 0 })
+        let values = self.warp.registers.get(slot);
+        lanes_where(|lane| values[lane] == value)
     }
 
     /// Whether `lanes` are exactly the live members that each of them names.
@@ -118,6 +123,24 @@ impl<'a> Turn<'_, 'a> {
             }
         }
         Ok(0)
+    }
+
+    /// An exchange among the lanes of one path. Shuffles, which are common, take a short cut.
+    #[inline(always)]
+    pub fn exchange_within(&mut self, collective: &Collective, path: Path) {
+        let (Exchange::Shuffle(mode), [value, operand, control]) =
+            (collective.exchange, &collective.inputs[..])
+        else {
+            return self.exchange(&[path], path.lanes);
+        };
+        let registers = &mut self.warp.registers;
+        let inputs = [registers.get(value.slot), registers.get(operand.slot), registers.get(control.slot)];
+        for (column, output) in shuffle(mode, inputs, path.lanes).iter().zip(&collective.outputs) {
+            registers.set(output.slot, column, path.lanes);
+        }
+        if path.lanes == self.warp.flow.live {
+            self.cluster.order.converge(self.warp.index);
+        }
     }
 
     /// Carries out one exchange among `lanes`, each part of them using its own instruction's operands.

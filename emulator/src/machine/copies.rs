@@ -4,7 +4,7 @@ use super::warp::Turn;
 use crate::FaultKind;
 use crate::kernel::{CopyAsync, Pc, Semantics};
 use crate::memory::{Checked, Stamp, traffic, violation};
-use crate::registers::{LANES, Mask, members};
+use crate::registers::{LANES, Mask, lanes_where, members};
 use crate::syntax::{Space, Type};
 
 /// One instruction's copies.
@@ -44,28 +44,28 @@ impl Turn<'_, '_> {
             lengths = lengths.map(|ignored| if ignored == 1 { 0 } else { SIZE as u64 });
         }
         // A lane that reads nothing may hold any source address.
-        let reading = members(lanes).filter(|&lane| lengths[lane] > 0).map(|lane| 1 << lane).sum();
-        let sources = self.targets(copy.source, reading, SIZE, "reads")?.addresses;
-        let (mut access, mut data) = (self.access(Semantics::default()), [[0; SIZE]; LANES]);
-        for lane in members(reading) {
-            match lengths[lane] as usize {
-                length if length == SIZE => {
-                    self.read(Space::Global, &access.by(lane), sources[lane], &mut data[lane])?
-                }
-                length if length < SIZE => {
-                    self.read(Space::Global, &access.by(lane), sources[lane], &mut data[lane][..length])?
-                }
-                length => {
-                    return violation(
-                        FaultKind::Trap,
-                        lane,
-                        format!("asks for {length} bytes in a copy of {SIZE}"),
-                    );
-                }
-            }
+        let reading = lanes & lanes_where(|lane| lengths[lane] > 0);
+        let mut sources = self.targets(copy.source, reading, SIZE, "reads")?;
+        let partial = reading & lanes_where(|lane| lengths[lane] != SIZE as u64);
+        sources.spaces[0].1 &= !partial;
+        let mut access = self.access(Semantics::default());
+        let mut data = self.gather::<SIZE>(&sources, access)?;
+        for lane in members(partial) {
+            let Some(bytes) = data[lane].get_mut(..lengths[lane] as usize) else {
+                return violation(
+                    FaultKind::Trap,
+                    lane,
+                    format!("asks for {} bytes in a copy of {SIZE}", lengths[lane]),
+                );
+            };
+            self.read(Space::Global, &access.by(lane), sources.addresses[lane], bytes)?;
             self.cluster.counters.global_bytes_read += lengths[lane];
         }
-        self.cluster.counters.global_sectors_read += traffic::sectors(&sources, reading);
+        if partial != 0 {
+            let [all, whole] =
+                [reading, reading & !partial].map(|lanes| traffic::sectors(&sources.addresses, lanes));
+            self.cluster.counters.global_sectors_read += all - whole;
+        }
 
         let targets = self.targets(copy.destination, lanes, SIZE, "writes")?;
         access.stamp.flags |= Stamp::IN_FLIGHT;

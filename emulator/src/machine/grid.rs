@@ -5,7 +5,7 @@ use std::array::from_fn;
 use dsconform_tensor::Generator;
 
 use crate::kernel::{Kernel, Pc, Preset, SharedVariable};
-use crate::registers::LANES;
+use crate::registers::{LANES, each};
 use crate::{Card, Options};
 
 /// What all blocks of a launch have in common. Warps and threads are counted through their cluster.
@@ -70,8 +70,12 @@ impl Grid<'_> {
     }
 
     /// What a preset holds in the warp `warp` of the block `rank`.
+    #[inline(always)]
     pub(super) fn preset(&self, preset: Preset, cluster: u64, rank: usize, warp: usize) -> [u64; LANES] {
         let uniform = match preset {
+            Preset::Thread(axis) if self.block_size[1..] == [1, 1] => {
+                return each(|lane| if axis == 0 { (warp * LANES + lane) as u64 } else { 0 });
+            }
             Preset::Thread(axis) => {
                 return from_fn(|lane| coordinates((warp * LANES + lane) as u64, self.block_size)[axis]);
             }

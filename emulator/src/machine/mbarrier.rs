@@ -9,7 +9,7 @@ use super::warp::Turn;
 use crate::FaultKind;
 use crate::kernel::{Address, Reach, Semantics, Signal};
 use crate::memory::{Access, Agent, Checked, SharedMemory, VectorClock, in_block, rank_of, violation};
-use crate::registers::{LANES, Mask, Place, Slot, members};
+use crate::registers::{LANES, Mask, Place, Slot, each, lanes_where, members};
 
 const MAX_COUNT: i64 = (1 << 20) - 1;
 /// What an mbarrier's eight bytes hold, so that overwriting them shows.
@@ -183,9 +183,8 @@ impl Turn<'_, '_> {
         let (mut untried, mut passed, mut is_new) = (lanes, 0, false);
         while let Some(first) = members(untried).next() {
             let (address, parity) = (addresses[first], phases[first] & 1);
-            let alike =
-                members(untried).filter(|&lane| (addresses[lane], phases[lane] & 1) == (address, parity));
-            let group: Mask = alike.map(|lane| 1 << lane).sum();
+            let group =
+                untried & lanes_where(|lane| (addresses[lane], phases[lane] & 1) == (address, parity));
             untried &= !group;
             self.check_mbarrier::<true>(address, first)?;
 
@@ -208,11 +207,7 @@ impl Turn<'_, '_> {
         }
         let returns = std::mem::take(&mut self.warp.times_out) || passed != 0 || is_new;
         if returns {
-            self.warp.registers.write(
-                result,
-                &std::array::from_fn(|lane| (passed >> lane & 1).into()),
-                lanes,
-            );
+            self.warp.registers.write(result, &each(|lane| (passed >> lane & 1).into()), lanes);
         }
         Ok(returns)
     }

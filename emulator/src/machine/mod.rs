@@ -14,6 +14,7 @@ mod matrix;
 mod mbarrier;
 mod peers;
 mod product;
+mod targets;
 mod warp;
 mod wgmma;
 

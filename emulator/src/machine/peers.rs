@@ -10,7 +10,7 @@ pub(super) struct Peers {
     /// What the arrivals at the barrier's current phase have released, and those of the last one.
     arriving: VectorClock,
     completed: Option<VectorClock>,
-    /// For each block that has not exited, each outside agent's last access to its memory.
+    /// For each block that has not exited, the last access to its memory by each agent that could outlive it.
     visits: Vec<Option<Vec<Stamp>>>,
 }
 
@@ -26,9 +26,17 @@ impl Peers {
         if is_complete {
             warps.iter_mut().for_each(|warp| warp.at_cluster_barrier = 0);
             self.completed = Some(std::mem::take(&mut self.arriving));
-            self.visits.iter_mut().flatten().for_each(Vec::clear);
+            self.visits.iter_mut().flatten().for_each(|visits| visits.retain(Stamp::is_asynchronous));
         }
         is_complete
+    }
+
+    /// Notes an access that the block `rank` must wait for before it exits.
+    pub fn note(&mut self, rank: usize, stamp: Stamp) {
+        if let Some(Some(visits)) = self.visits.get_mut(rank) {
+            visits.retain(|visit| visit.agent != stamp.agent);
+            visits.push(stamp);
+        }
     }
 
     /// A block has exited, and its memory is gone. Returns an access that might have come later.
@@ -38,7 +46,13 @@ impl Peers {
             |visit: &Stamp| block.iter().any(|warp| order.knows(warp.index, visit.agent, visit.time));
         match self.visits[rank].take().into_iter().flatten().find(|visit| !is_over(visit)) {
             Some(visit) => {
-                let detail = outlives(rank);
+                let detail = match usize::from(visit.warp) / block.len() == rank {
+                    true => {
+                        "may still be using shared memory when its block exits, since nothing waits for it"
+                            .into()
+                    }
+                    false => outlives(rank),
+                };
                 Err((visit, Violation { kind: FaultKind::Race, lane: visit.lane(), detail, rival: None }))
             }
             None => Ok(()),
@@ -77,21 +91,19 @@ impl Turn<'_, '_> {
     }
 
     fn visit_peer(&mut self, stamp: Stamp, rank: usize) -> Checked {
-        let Peers { completed, visits, .. } = &mut self.cluster.peers;
+        let peers = &mut self.cluster.peers;
         let fault = |kind, detail| violation(kind, stamp.lane(), detail);
-        match visits.get_mut(rank) {
-            // The access itself reports this.
-            None => Ok(()),
+        match peers.visits.get(rank) {
             Some(None) => fault(FaultKind::Race, outlives(rank)),
-            Some(_) if completed.is_none() => fault(
+            Some(_) if peers.completed.is_none() => fault(
                 FaultKind::Race,
                 format!(
                     "uses the shared memory of rank {rank} before a cluster barrier shows that it has started"
                 ),
             ),
-            Some(Some(visits)) => {
-                visits.retain(|visit| visit.agent != stamp.agent);
-                visits.push(stamp);
+            // A rank that does not exist is for the access itself to report.
+            _ => {
+                peers.note(rank, stamp);
                 Ok(())
             }
         }

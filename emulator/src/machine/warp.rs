@@ -132,7 +132,7 @@ impl<'t, 'a> Turn<'t, 'a> {
             Op::Sleep => self.polls += 1,
             Op::Matrix(matrix) if lanes == Mask::MAX => self.matrix(matrix)?,
             Op::Collective(collective) if self.is_self_contained(collective, lanes) => {
-                self.exchange(&[active], lanes)
+                self.exchange_within(collective, active)
             }
             Op::Matrix(_) | Op::Collective(_) | Op::Barrier(_) | Op::Wait(_) => {
                 if skipping.lanes != 0 {

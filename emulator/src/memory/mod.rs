@@ -11,7 +11,7 @@ mod usage;
 pub(crate) use global::GlobalMemory;
 pub(crate) use order::{Agent, Order, VectorClock};
 pub(crate) use overlay::{GridRace, Lines, Overlay};
-pub(crate) use shadow::{Access, Stamp};
+pub(crate) use shadow::{Access, PAGE, Stamp};
 pub(crate) use shared::{SharedMemory, in_block, rank_of};
 pub(crate) use usage::Usage;
 

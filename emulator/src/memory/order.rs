@@ -103,11 +103,15 @@ impl Order {
         (0..self.warps.len()).all(|other| other == warp || clock.get(other) <= known.get(other))
     }
 
-    /// Those lanes of `earlier` whose access might not precede what the thread of `later` does now.
+    /// Those lanes of `earlier` whose access might not precede what the threads of `later` do now.
     #[inline(always)]
     pub fn concurrent(&self, earlier: &Stamp, later: &Stamp) -> Mask {
         if self.knows(later.warp.into(), earlier.agent, earlier.time) {
             return 0;
+        }
+        // Of several lanes that come later, at least one is a stranger to each earlier lane.
+        if !later.lanes.is_power_of_two() {
+            return earlier.lanes;
         }
         let others = earlier.lanes & !later.lanes;
         match &self.warps[usize::from(later.warp)].known_by_lane {

@@ -4,6 +4,7 @@
 //! which is when races between them are found.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
 
 use super::shadow::{PAGE, Page};
 use super::traffic::Footprint;
@@ -32,11 +33,29 @@ pub(crate) struct GridRace {
     pub later: Stamp,
 }
 
+/// The standard hasher would take longer than the access.
+#[derive(Default)]
+struct AddressHasher(u64);
+
+impl Hasher for AddressHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+    }
+
+    fn write_u64(&mut self, address: u64) {
+        self.0 = (self.0 ^ address).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0 ^ self.0 >> 40
+    }
+}
+
 /// The lines that one cluster, or all clusters so far, have touched.
 #[derive(Default)]
 pub(crate) struct Lines {
     lines: Vec<Line>,
-    index: HashMap<u64, usize>,
+    index: HashMap<u64, usize, BuildHasherDefault<AddressHasher>>,
 }
 
 impl Lines {
@@ -54,17 +73,20 @@ impl Lines {
                 continue;
             };
             let Line { address, bytes, initialized, written, shadow } = &mut self.lines[known];
-            shadow.absorb(added.shadow, |range| bytes[range.clone()] == added.bytes[range]).map_err(
-                |collision| GridRace {
+            shadow
+                .absorb(added.shadow, *written & added.written == 0, |range| {
+                    bytes[range.clone()] == added.bytes[range]
+                })
+                .map_err(|collision| GridRace {
                     address: *address + collision.bytes.start as u64,
                     size: collision.bytes.len(),
                     earlier: collision.earlier,
                     later: collision.later,
-                },
-            )?;
-            (0..PAGE)
-                .filter(|byte| added.written >> byte & 1 == 1)
-                .for_each(|byte| bytes[byte] = added.bytes[byte]);
+                })?;
+            let masks = added.written.to_le_bytes();
+            for (index, (byte, new)) in bytes.iter_mut().zip(added.bytes).enumerate() {
+                *byte = if masks[index / 8] >> (index % 8) & 1 == 1 { new } else { *byte };
+            }
             *initialized |= added.written;
             *written |= added.written;
         }
@@ -196,6 +218,25 @@ impl<'a> Overlay<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Writes `size` bytes each for neighbouring lanes within a line, if they are the first to touch them.
+    #[inline(always)]
+    pub fn write_fresh(&mut self, access: &Access, address: u64, size: usize, bytes: &[u8]) -> bool {
+        if self.memory.find(address, bytes.len()).is_none() {
+            return false;
+        }
+        self.usage.watch(GlobalMemory::split(address).0);
+        let (line, start) = self.line(address);
+        let mask = byte_mask(start, bytes.len());
+        let is_fresh = line.shadow.is_simple() && line.written & mask == 0;
+        if is_fresh {
+            line.bytes[start..][..bytes.len()].copy_from_slice(bytes);
+            line.initialized |= mask;
+            line.written |= mask;
+            line.shadow.add_run(access, start, size, bytes.len() / size);
+        }
+        is_fresh
     }
 
     /// An atomic returns what it has just read here, so its thread may go on to reset a counter, say.

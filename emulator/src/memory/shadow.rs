@@ -50,7 +50,7 @@ impl Stamp {
     }
 
     #[inline(always)]
-    fn is_asynchronous(&self) -> bool {
+    pub fn is_asynchronous(&self) -> bool {
         self.agent != u16::from(self.warp)
     }
 
@@ -69,7 +69,7 @@ impl Stamp {
     }
 }
 
-/// One thread's access.
+/// An access by one thread, or by several that read one address or store one value there.
 #[derive(Clone, Copy)]
 pub(crate) struct Access {
     pub stamp: Stamp,
@@ -80,7 +80,12 @@ pub(crate) struct Access {
 impl Access {
     #[inline(always)]
     pub fn by(self, lane: usize) -> Self {
-        Self { stamp: Stamp { lanes: 1 << lane, ..self.stamp }, ..self }
+        self.by_all(1 << lane)
+    }
+
+    #[inline(always)]
+    pub fn by_all(self, lanes: Mask) -> Self {
+        Self { stamp: Stamp { lanes, ..self.stamp }, ..self }
     }
 
     /// The same access, made by the component `agent` at its time `time`.
@@ -208,6 +213,8 @@ impl Cell {
             self.0.push(new);
             return Ok(());
         }
+        // The other lanes merely repeat the first one's write.
+        let access = &access.by(new.lane());
         if self.repeats(order, access, same_value)? {
             if !new.has(Stamp::IN_FLIGHT) {
                 self.record(new);
@@ -215,7 +222,7 @@ impl Cell {
             return Ok(());
         }
         for old in self.0.iter().filter(|old| !old.has(Stamp::WRITE | new.flags & Stamp::STRONG)) {
-            let lanes = order.concurrent(old, &new);
+            let lanes = order.concurrent(old, &access.stamp);
             let is_own = old.agent == u16::from(new.warp);
             if lanes != 0 && !(is_own && (GLOBAL || order.read_is_over(new.warp.into(), old.time))) {
                 return Err(Conflict::Unordered(Stamp { lanes, ..*old }));
@@ -246,7 +253,10 @@ impl Cell {
 
     /// Ends a `cp.async`, which counts as written by `stamp`.
     pub fn complete(&mut self, stamp: Stamp) {
-        self.0.retain(|old| !old.has(Stamp::IN_FLIGHT));
+        // A copy in flight is alone in its cell.
+        if self.0.first().is_some_and(|old| old.has(Stamp::IN_FLIGHT)) {
+            self.0.clear();
+        }
         self.record(Stamp { flags: Stamp::WRITE, ..stamp });
     }
 
@@ -264,11 +274,22 @@ pub(super) struct Collision {
     pub later: Stamp,
 }
 
+/// Writes by neighbouring lanes to neighbouring bytes, from the lane of `stamp` on.
+#[derive(Clone, Copy)]
+struct Run {
+    stamp: Stamp,
+    start: u8,
+    size: u8,
+    count: u8,
+}
+
 #[derive(Default)]
 pub(super) struct Page {
     /// The base-2 logarithm of the cell size.
     cell_bits: u32,
     cells: Vec<Cell>,
+    /// Most output is written once and never read. While that holds, these stand in for the cells.
+    runs: SmallVec<[Run; 1]>,
 }
 
 impl Page {
@@ -281,6 +302,27 @@ impl Page {
             self.cells.drain(..).flat_map(|cell| repeat_n(cell, parts)).collect()
         };
         self.cell_bits = cell_bits;
+        for Run { stamp, start, size, count } in std::mem::take(&mut self.runs) {
+            for index in 0..count {
+                let stamp = Stamp { lanes: stamp.lanes << index, ..stamp };
+                self.cells((start + index * size).into(), size.into())
+                    .iter_mut()
+                    .for_each(|cell| cell.0.push(stamp));
+            }
+        }
+    }
+
+    /// Whether its only accesses are first writes.
+    #[inline(always)]
+    pub fn is_simple(&self) -> bool {
+        self.cells.is_empty()
+    }
+
+    /// Records `count` lanes' writes of `size` bytes, to bytes of a simple page that nothing has written.
+    #[inline(always)]
+    pub fn add_run(&mut self, access: &Access, start: usize, size: usize, count: usize) {
+        let stamp = Stamp { flags: access.stamp.flags | Stamp::WRITE, ..access.stamp };
+        self.runs.push(Run { stamp, start: start as u8, size: size as u8, count: count as u8 });
     }
 
     /// The cells of `size` bytes from `start`, which lie within the page.
@@ -295,7 +337,8 @@ impl Page {
 
     /// Restates the stamps as other clusters see them, now that the cluster `index` has ended.
     pub fn seal(&mut self, order: &Order, index: u64) {
-        for stamp in self.cells.iter_mut().flat_map(|cell| &mut cell.0) {
+        let runs = self.runs.iter_mut().map(|run| &mut run.stamp);
+        for stamp in self.cells.iter_mut().flat_map(|cell| &mut cell.0).chain(runs) {
             if stamp.has(Stamp::NARROW) {
                 stamp.flags = stamp.flags & !Stamp::STRONG | Stamp::UPDATE;
             }
@@ -306,9 +349,19 @@ impl Page {
         }
     }
 
-    /// Takes in the sealed page of a later cluster. `agree` says whether both left the same value in a range.
-    pub fn absorb(&mut self, mut later: Self, agree: impl Fn(Range<usize>) -> bool) -> Result<(), Collision> {
-        let size = 1 << self.cell_bits.min(later.cell_bits);
+    /// Takes in the sealed page of a later cluster. The two
+    /// `are_disjoint` if no byte was written by both. `agree` says whether both left the same value in a range.
+    pub fn absorb(
+        &mut self,
+        mut later: Self,
+        are_disjoint: bool,
+        agree: impl Fn(Range<usize>) -> bool,
+    ) -> Result<(), Collision> {
+        if are_disjoint && self.is_simple() && later.is_simple() {
+            self.runs.extend(later.runs);
+            return Ok(());
+        }
+        let size = PAGE / self.cells(0, PAGE).len().max(later.cells(0, PAGE).len());
         self.cells(0, size);
         later.cells(0, size);
         for (index, (cell, added)) in self.cells.iter_mut().zip(later.cells).enumerate() {

@@ -1,6 +1,6 @@
 //! What one warp's access costs: sectors of global memory, and passes through shared memory's banks.
 
-use crate::registers::{LANES, Mask, members};
+use crate::registers::{LANES, Mask, lanes_where, members, span};
 
 pub(crate) const SECTOR_BYTES: u64 = 32;
 /// 32 banks of 4 bytes.
@@ -23,40 +23,39 @@ impl Footprint {
     }
 }
 
-/// Calls `visit` once for each distinct value of `address / unit` among `lanes`.
+/// The lanes that have a new value of `address / unit`, unlike any lane before them.
 #[inline(always)]
-fn for_distinct(addresses: &[u64; LANES], lanes: Mask, unit: u64, mut visit: impl FnMut(u64)) {
-    let (mut units, mut count) = ([0; LANES], 0);
-    for lane in members(lanes) {
-        if count == 0 || units[count - 1] != addresses[lane] / unit {
-            units[count] = addresses[lane] / unit;
-            count += 1;
-        }
+fn firsts(addresses: &[u64; LANES], lanes: Mask, unit: u64) -> Mask {
+    let (mut rest, mut firsts) = (lanes, 0);
+    while let Some(first) = members(rest).next() {
+        firsts |= 1 << first;
+        rest &= !lanes_where(|lane| addresses[lane] ^ addresses[first] < unit);
     }
-    units[..count].sort_unstable();
-    units[..count].chunk_by(u64::eq).for_each(|run| visit(run[0]));
+    firsts
 }
 
+#[inline(always)]
 pub(crate) fn sectors(addresses: &[u64; LANES], lanes: Mask) -> u64 {
-    let mut count = 0;
-    for_distinct(addresses, lanes, SECTOR_BYTES, |_| count += 1);
-    count
+    firsts(addresses, lanes, SECTOR_BYTES).count_ones().into()
 }
 
 /// The extra passes for accesses of `SIZE` bytes. Wide accesses are served a half or a quarter warp at a time.
+#[inline(always)]
 pub(crate) fn bank_conflicts<const SIZE: usize>(addresses: &[u64; LANES], lanes: Mask) -> u64 {
     let unit = SIZE.max(4) as u64;
     let lanes_per_pass = BANK_ROW_BYTES / unit as usize;
-    let bank = |index: u64| index as usize % lanes_per_pass;
-    let conflicts = |first: usize| {
-        let group = lanes & (Mask::MAX >> (LANES - lanes_per_pass)) << first;
-        let banks = members(group).fold(0u32, |banks, lane| banks | 1 << bank(addresses[lane] / unit));
-        if banks.count_ones() == group.count_ones() {
-            return 0;
+    let bank = |lane: usize| (addresses[lane] / unit) as usize % lanes_per_pass;
+    let mut conflicts = 0;
+    for first in (0..LANES).step_by(lanes_per_pass) {
+        let group = lanes & span(first, lanes_per_pass);
+        let leader = addresses[group.trailing_zeros() as usize % LANES];
+        let is_one_row = group & lanes_where(|lane| addresses[lane] ^ leader >= BANK_ROW_BYTES as u64) == 0;
+        let banks = || members(group).fold(0u32, |banks, lane| banks | 1 << bank(lane));
+        if !is_one_row && banks().count_ones() < group.count_ones() {
+            let mut demands = [0u8; LANES];
+            members(firsts(addresses, group, unit)).for_each(|lane| demands[bank(lane)] += 1);
+            conflicts += u64::from(demands.into_iter().fold(1, u8::max)) - 1;
         }
-        let mut demands = [0u8; LANES];
-        for_distinct(addresses, group, unit, |index| demands[bank(index)] += 1);
-        u64::from(demands.into_iter().fold(1, u8::max)) - 1
-    };
-    (0..LANES).step_by(lanes_per_pass).map(conflicts).sum()
+    }
+    conflicts
 }

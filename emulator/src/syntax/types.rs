@@ -119,16 +119,12 @@ impl Space {
         }
     }
 
-    /// The space that an address of this space lies in, and the address there.
-    #[inline]
-    pub fn resolve(self, address: u64) -> (Self, u64) {
-        let space = match (self, address >> 36) {
-            (Self::Generic, 1) => Self::Shared,
-            (Self::Generic, 2) => Self::Local,
-            (Self::Generic, 3) => Self::Param,
-            (Self::Generic | Self::Global | Self::Const, _) => return (Self::Global, address),
-            _ => self,
-        };
-        (space, address & u64::from(u32::MAX))
+    /// Whether a generic address lies in this space.
+    #[inline(always)]
+    pub fn is_window_of(self, address: u64) -> bool {
+        match self.window() {
+            0 => !(Self::Shared.window()..Self::Param.window() + (1 << 36)).contains(&address),
+            start => address >> 36 == start >> 36,
+        }
     }
 }

@@ -1,0 +1,145 @@
+//! Where the lanes of one instruction point.
+
+use super::warp::Turn;
+use crate::kernel::{Address, Reach, Semantics};
+use crate::memory::{Checked, bad_access, in_block, rank_of, violation};
+use crate::registers::{LANES, Mask, blend, each, lanes_where, members};
+use crate::syntax::Space;
+use crate::{FaultKind, simd};
+
+/// Where each lane of one instruction points.
+pub(super) struct Targets {
+    /// Each within its lane's space.
+    pub addresses: [u64; LANES],
+    /// The lanes in each space; only a generic address can give more than one.
+    pub spaces: [(Space, Mask); 4],
+}
+
+/// How many lanes from `first` on follow one another, if each of `followers` follows the lane before it.
+#[inline(always)]
+pub(super) fn run_length(followers: Mask, first: usize) -> usize {
+    1 + (followers >> first >> 1).trailing_ones() as usize
+}
+
+impl Targets {
+    /// The lanes that point where `lane` does.
+    #[inline(always)]
+    pub fn like(&self, lane: usize) -> Mask {
+        lanes_where(|other| self.addresses[other] == self.addresses[lane])
+    }
+
+    /// Those of `lanes` that point `distance` bytes past the lane before them, which is of `lanes` too.
+    #[inline(always)]
+    pub fn followers(&self, lanes: Mask, distance: usize) -> Mask {
+        let mut before = [0; LANES];
+        before[1..].copy_from_slice(&self.addresses[..LANES - 1]);
+        lanes
+            & lanes << 1
+            & lanes_where(|lane| self.addresses[lane].wrapping_sub(before[lane]) == distance as u64)
+    }
+
+    pub fn space_of(&self, lane: usize) -> Space {
+        self.spaces
+            .iter()
+            .find(|(_, lanes)| lanes & 1 << lane != 0)
+            .map_or(Space::Global, |&(space, _)| space)
+    }
+
+    /// Only global memory reaches other clusters.
+    pub fn reach(&self, semantics: Semantics) -> Reach {
+        if self.lanes_in(Space::Global) == 0 { Reach::Cluster } else { semantics.reach }
+    }
+
+    #[inline(always)]
+    pub fn lanes_in(&self, space: Space) -> Mask {
+        self.spaces.iter().find(|(other, _)| *other == space).map_or(0, |&(_, lanes)| lanes)
+    }
+}
+
+impl Turn<'_, '_> {
+    /// Resolves an address for `lanes`, and checks that it is a multiple of `size`.
+    pub fn targets(&self, address: Address, lanes: Mask, size: usize, verb: &str) -> Checked<Targets> {
+        let (targets, strangers, misaligned) = simd::widest(
+            #[inline(always)]
+            || {
+                let bases = self.warp.registers.read(address.base);
+                let given = each(|lane| bases[lane].wrapping_add_signed(address.offset));
+                let within = |space: Space| match address.space {
+                    Space::Generic => lanes & lanes_where(|lane| space.is_window_of(given[lane])),
+                    named if named == space => lanes,
+                    _ => 0,
+                };
+                let (shared, local, param) =
+                    (within(Space::Shared), within(Space::Local), within(Space::Param));
+                let global = lanes & !(shared | local | param);
+                let (mut addresses, mut strangers) = (given, 0);
+                if global != lanes {
+                    let own = in_block(0, self.warp.rank) as u32;
+                    let [offsets, highs] =
+                        [each(|lane| given[lane] as u32), each(|lane| (given[lane] >> 32) as u32)];
+                    let ranked = each(|lane| {
+                        offsets[lane] | own & u32::from(rank_of(given[lane]).is_none()).wrapping_neg()
+                    });
+                    let (lows, highs) =
+                        (blend(shared, &ranked, &offsets), blend(global, &highs, &[0; LANES]));
+                    addresses = each(|lane| u64::from(highs[lane]) << 32 | u64::from(lows[lane]));
+                    if !address.cluster_wide {
+                        strangers = shared
+                            & lanes_where(|lane| {
+                                in_block(addresses[lane], self.warp.rank) != addresses[lane]
+                            });
+                    }
+                }
+                let spaces = [
+                    (Space::Global, global),
+                    (Space::Shared, shared),
+                    (Space::Local, local),
+                    (Space::Param, param),
+                ];
+                (
+                    Targets { addresses, spaces },
+                    strangers,
+                    lanes & lanes_where(|lane| given[lane] & (size as u64 - 1) != 0),
+                )
+            },
+        );
+        match members(strangers | misaligned).next() {
+            None => Ok(targets),
+            Some(lane) => {
+                let kind =
+                    if misaligned & 1 << lane != 0 { FaultKind::Misaligned } else { FaultKind::OutOfBounds };
+                bad_access(
+                    kind,
+                    lane,
+                    verb,
+                    size,
+                    &self.describe(targets.space_of(lane), targets.addresses[lane]),
+                )
+            }
+        }
+    }
+
+    /// The same for an address that must be in shared memory.
+    pub fn shared_targets(&self, address: Address, lanes: Mask, size: usize, verb: &str) -> Checked<Targets> {
+        let targets = self.targets(address, lanes, size, verb)?;
+        match members(lanes & !targets.lanes_in(Space::Shared)).next() {
+            Some(lane) => violation(FaultKind::OutOfBounds, lane, "points outside shared memory".into()),
+            None => Ok(targets),
+        }
+    }
+
+    #[cold]
+    pub fn describe(&self, space: Space, address: u64) -> String {
+        let kernel = self.cluster.grid.kernel;
+        match space {
+            Space::Shared => self.cluster.shared.describe(address),
+            Space::Local => {
+                format!("offset {} of local memory ({} bytes)", address as i32, kernel.local_bytes)
+            }
+            Space::Param => {
+                format!("offset {} of the parameters ({} bytes)", address as i32, kernel.parameter_bytes)
+            }
+            _ => self.cluster.global.memory.describe(address),
+        }
+    }
+}
