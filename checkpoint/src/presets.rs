@@ -14,8 +14,8 @@ pub fn published(name: &str) -> Option<ModelSettings> {
     parse_config(&published_keys(name)?.to_string()).ok()
 }
 
-/// Each model is its predecessor with some keys changed.
-fn published_keys(name: &str) -> Option<Value> {
+/// The config of a published model. Each is its predecessor with some keys changed.
+pub fn published_keys(name: &str) -> Option<Value> {
     let yarn = |factor: f64, length: usize, beta_fast: f64, mscale: f64| {
         json!({
             "type": "yarn", "factor": factor, "original_max_position_embeddings": length, "beta_fast": beta_fast,

@@ -12,10 +12,11 @@ use crate::validate::engine::inferred_dtype;
 use crate::validate::stages::split_layer;
 use crate::validate::tokens::Tokens;
 
-/// The median token may differ this many times more than at the stage before. Sound sublayers reach about 3.
-const BULK_GROWTH: f64 = 6.0;
-/// The same for any one token.
-const TOKEN_GROWTH: f64 = 24.0;
+/// Across a sublayer the median token's difference may grow by the first factor, and any one token's by the second.
+/// Sound sublayers reach about half of each.
+const SUBLAYER_GROWTH: (f64, f64) = (6.0, 24.0);
+/// The same across a norm, a residual sum or the head, which amplify less.
+const LINEAR_GROWTH: (f64, f64) = (3.0, 8.0);
 /// The depth that is assumed where the traces show no layer.
 const DEEPEST_MODEL: usize = 128;
 /// The share of tokens that near-ties may plausibly send to other experts or keys in one sublayer.
@@ -142,6 +143,7 @@ impl Comparison {
         };
         let relative = Vec::from_iter(errors.iter().zip(&expected).map(relative));
         let sublayers = depth - std::mem::replace(&mut self.depth, depth);
+        let (bulk_limit, token_limit) = if sublayers > 0 { SUBLAYER_GROWTH } else { LINEAR_GROWTH };
         let bases = self.bases(name, expected[0].len(), depth, sublayers);
         let growth = Vec::from_iter(relative.iter().zip(&bases).map(|(relative, base)| relative / base));
 
@@ -156,7 +158,7 @@ impl Comparison {
             judged.iter().copied().max_by(|&a, &b| growth[a].abs().total_cmp(&growth[b].abs())).unwrap_or(0);
         let bulk =
             if judged.is_empty() { 0.0 } else { median(judged.iter().map(|&token| growth[token]).collect()) };
-        let outliers = judged.iter().filter(|&&token| growth[token] > TOKEN_GROWTH).count();
+        let outliers = judged.iter().filter(|&&token| growth[token] > token_limit).count();
 
         let breach = |test: &str, error: f64, budget: f64| {
             let offset = (0..errors[worst].len())
@@ -189,21 +191,19 @@ impl Comparison {
             () if !growth[worst].is_finite() => {
                 Some(breach("a value is NaN or infinite", f64::INFINITY, 0.0))
             }
-            () if bulk > BULK_GROWTH => {
-                Some(breach("the median token's relative difference", bulk * typical, BULK_GROWTH * typical))
+            () if bulk > bulk_limit => {
+                Some(breach("the median token's relative difference", bulk * typical, bulk_limit * typical))
             }
             () if slope.abs() > bias_budget => {
                 Some(breach("the median token's relative bias", slope.abs(), bias_budget))
             }
             () if outliers > 0 => {
-                Some(breach("its token's relative difference", relative[worst], TOKEN_GROWTH * bases[worst]))
+                Some(breach("its token's relative difference", relative[worst], token_limit * bases[worst]))
             }
             () => None,
         };
-        let budget_used = (bulk / BULK_GROWTH)
-            .max(growth[worst] / TOKEN_GROWTH)
-            .max(slope.abs() / bias_budget)
-            .min(f64::MAX);
+        let budget_used =
+            (bulk / bulk_limit).max(growth[worst] / token_limit).max(slope.abs() / bias_budget).min(f64::MAX);
         let relative_error =
             relative.iter().copied().filter(|relative| relative.is_finite()).fold(0.0, f64::max);
         let mut result = StageResult::new(name, Measure { budget_used, relative_error }, broken);
@@ -211,7 +211,7 @@ impl Comparison {
 
         // In float32 a near-tie is rare. In 16 bits a few tokens flip in every sublayer, and all of them over many.
         let is_coarse = self.sides.iter().any(|side| side.dtype.size() == 2);
-        let is_outliers_only = bulk <= BULK_GROWTH && slope.abs() <= bias_budget;
+        let is_outliers_only = bulk <= bulk_limit && slope.abs() <= bias_budget;
         let may_be_flips = if is_coarse {
             (is_outliers_only && is_plausible(outliers)) || sublayers > 2
         } else {

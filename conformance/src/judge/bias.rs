@@ -7,6 +7,8 @@ use super::{Precision, student};
 
 /// A slope may be this many times the replicas' own.
 const BIAS_SIGMAS: f64 = 5.0;
+/// The same for a share, by the σ of all shares together.
+const SHARE_SIGMAS: f64 = 6.0;
 
 /// What one expert adds to some rows of a stage.
 pub(super) struct Share {
@@ -26,10 +28,10 @@ struct Regression {
 }
 
 impl Regression {
-    fn budget(&self, replica_sigmas: f64, precision: &Precision) -> f64 {
-        self.rounded.abs()
-            + precision.coherent_error()
-            + (BIAS_SIGMAS * self.independent).max(replica_sigmas * self.replicas)
+    /// `least` is a floor for the part that noise accounts for.
+    fn budget(&self, least: f64, precision: &Precision) -> f64 {
+        let noise = BIAS_SIGMAS * self.independent.max(self.replicas);
+        self.rounded.abs() + precision.coherent_error() + noise.max(least)
     }
 }
 
@@ -41,9 +43,9 @@ impl ValueStage<'_> {
         shares: &[Share],
         precision: &Precision,
     ) -> Vec<Trial> {
-        let trial = |scope: &str, members: &[usize], regression: Regression, replica_sigmas| {
+        let trial = |scope: &str, members: &[usize], regression: Regression, least| {
             let offset = rows[furthest(rows, members.iter().copied())?].worst;
-            let (error, budget) = (regression.observed.abs(), regression.budget(replica_sigmas, precision));
+            let (error, budget) = (regression.observed.abs(), regression.budget(least, precision));
             error.is_finite().then(|| Trial {
                 test: format!("the relative bias of {scope}").into(),
                 offset,
@@ -54,33 +56,34 @@ impl ValueStage<'_> {
         let of_rows = |scope: &str, first: usize, step: usize| {
             let members =
                 Vec::from_iter((first..rows.len()).step_by(step).filter(|&row| rows[row].energy > 0.0));
-            trial(scope, &members, self.regress_on_exact(rows, &members), BIAS_SIGMAS)
+            trial(scope, &members, self.regress_on_exact(rows, &members), 0.0)
         };
-        // A share may rest on one token, and there are thousands in a model, so its σ counts as the estimate it is.
-        let of_share = |share: &Share| {
+        let regress_share = |share: &Share| {
             let parts =
                 share.rows.iter().map(|(row, part)| (*row, part.iter().map(|&element| f64::from(element))));
-            let members = Vec::from_iter(share.rows.iter().map(|(row, _)| *row));
-            trial(
-                &share.label,
-                &members,
-                self.regress(rows, parts),
-                student(BIAS_SIGMAS, self.replica_errors.len() as f64),
-            )
+            self.regress(rows, parts)
         };
+        let regressions = Vec::from_iter(shares.iter().map(regress_share));
+        // A share may rest on one token, and among a model's thousands some σ will be badly underestimated. So each
+        // is also given the σ that the stage's shares have on average, for its size.
+        let excesses = regressions.iter().map(|one| (one.replicas / one.independent).powi(2));
+        let excesses = Vec::from_iter(excesses.filter(|excess| excess.is_finite()));
+        let sigmas = student(SHARE_SIGMAS, (excesses.len().max(1) * self.replica_errors.len()) as f64)
+            * (excesses.iter().sum::<f64>() / excesses.len().max(1) as f64).sqrt();
+        let by_share = shares.iter().zip(regressions).filter_map(|(share, regression)| {
+            let (members, least) =
+                (Vec::from_iter(share.rows.iter().map(|(row, _)| *row)), sigmas * regression.independent);
+            trial(&share.label, &members, regression, least)
+        });
         let heads = Some(self.observation.heads()).filter(|&heads| heads > 1).unwrap_or(0);
         let by_head = (0..heads).filter_map(|head| of_rows(&format!("head {head}"), head, heads));
-        of_rows("the whole stage", 0, 1)
-            .into_iter()
-            .chain(by_head)
-            .chain(shares.iter().filter_map(of_share))
-            .collect()
+        of_rows("the whole stage", 0, 1).into_iter().chain(by_head).chain(by_share).collect()
     }
 
     /// The largest bias of the whole stage that would pass.
     pub(super) fn bias_budget(&self, rows: &[RowSums], precision: &Precision) -> f64 {
         let members = Vec::from_iter((0..rows.len()).filter(|&row| rows[row].energy > 0.0));
-        let budget = self.regress_on_exact(rows, &members).budget(BIAS_SIGMAS, precision);
+        let budget = self.regress_on_exact(rows, &members).budget(0.0, precision);
         if budget.is_nan() { f64::INFINITY } else { budget }
     }
 

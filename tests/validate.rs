@@ -1,0 +1,73 @@
+//! `record`, `validate` and `diff`, as a user runs them.
+
+mod common;
+
+use std::path::Path;
+
+use common::{dsconform, dsconform_in};
+use dsconform_checkpoint::presets::small_keys;
+use dsconform_checkpoint::writer::{WriteOptions, write};
+use dsconform_checkpoint::{Recipe, SeededWeights, parse_config};
+use dsconform_reference::Family;
+use serde_json::{Value, json};
+
+const RECORD: &[&str] = &["record", "model", "--tokens", "[3, 1, 4, 15, 9, 26, 5, 35, 8, 9, 7, 2, 11]", "-o", "golden"];
+
+fn write_model(folder: &Path, family: Family, changes: Value) {
+    let config = small_keys(family, changes).to_string();
+    let weights = SeededWeights::new(&parse_config(&config).unwrap(), &Recipe::exposing(1)).unwrap();
+    std::fs::create_dir(folder).unwrap();
+    write(folder, &config, &weights, &WriteOptions::default()).unwrap();
+}
+
+#[test]
+fn every_family_validates_against_its_own_recording() {
+    for family in [Family::V1, Family::V2, Family::V3, Family::V32, Family::V4] {
+        let folder = tempfile::tempdir().unwrap();
+        write_model(&folder.path().join("model"), family, json!({}));
+        assert_eq!(dsconform_in(folder.path(), RECORD).code, 0);
+        let run = dsconform_in(folder.path(), &["validate", "model", "--golden", "golden"]);
+        assert_eq!((run.code, &run.json["first_divergence"]), (0, &Value::Null), "{family:?}: {:#}", run.json);
+        assert!(run.json["diagnosis"] == json!([]) && run.json["skipped"] == json!([]) && run.stderr.contains("Estimated time"));
+    }
+}
+
+#[test]
+fn a_changed_config_is_located_by_validate_and_by_diff() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |arguments: &[&str]| dsconform_in(folder.path(), arguments);
+    write_model(&folder.path().join("model"), Family::V3, json!({}));
+    write_model(&folder.path().join("copy"), Family::V3, json!({"routed_scaling_factor": 2.4}));
+    run(RECORD);
+    run(&["record", "copy", "--tokens", RECORD[3], "-o", "other"]);
+    for arguments in [&["validate", "copy", "--golden", "golden"][..], &["diff", "golden", "other"]] {
+        let run = run(arguments);
+        assert_eq!((run.code, &run.json["first_divergence"]), (1, &"layers.1.ffn_out".into()), "{:#}", run.json);
+    }
+    assert_eq!(run(&["validate", "copy", "--golden", "golden", "--layers", "0..1"]).code, 0);
+    assert_eq!(run(&["diff", "golden", "golden"]).code, 0);
+    assert_eq!(run(&["diff", "golden", "model"]).code, 2);
+}
+
+#[test]
+fn unusable_input_names_its_file_and_cause() {
+    let folder = tempfile::tempdir().unwrap();
+    write_model(&folder.path().join("model"), Family::V2, json!({}));
+    dsconform_in(folder.path(), RECORD);
+    let golden = std::fs::read(folder.path().join("golden")).unwrap();
+    for (name, bytes, cause) in [
+        ("cut", &golden[..golden.len() - 1], "truncated"),
+        ("pointer", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        ("huge", &[0xff; 16], "header"),
+        ("empty", &[], "too short"),
+    ] {
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+        let run = dsconform_in(folder.path(), &["validate", "model", "--golden", name]);
+        assert!(run.code == 2 && run.stderr.contains(name) && run.stderr.contains(cause), "{}", run.stderr);
+    }
+    for (tokens, cause) in [("1,37", "out of range"), ("1,-2", "`-2`"), ("", "no tokens")] {
+        let run = dsconform_in(folder.path(), &["record", "model", "--tokens", tokens, "-o", "unwritten"]);
+        assert!(run.code == 2 && run.stderr.contains(cause) && !folder.path().join("unwritten").exists(), "{}", run.stderr);
+    }
+    assert_eq!(dsconform(&["validate", "./missing", "--golden", "golden", "--layers", "3..2"]).code, 2);
+}
