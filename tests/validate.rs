@@ -11,7 +11,8 @@ use dsconform_checkpoint::{Recipe, SeededWeights, parse_config};
 use dsconform_reference::Family;
 use serde_json::{Value, json};
 
-const RECORD: &[&str] = &["record", "model", "--tokens", "[3, 1, 4, 15, 9, 26, 5, 35, 8, 9, 7, 2, 11]", "-o", "golden"];
+const RECORD: &[&str] =
+    &["record", "model", "--tokens", "[3, 1, 4, 15, 9, 26, 5, 35, 8, 9, 7, 2, 11]", "-o", "golden"];
 
 fn write_model(folder: &Path, family: Family, changes: Value) {
     let config = small_keys(family, changes).to_string();
@@ -22,13 +23,25 @@ fn write_model(folder: &Path, family: Family, changes: Value) {
 
 #[test]
 fn every_family_validates_against_its_own_recording() {
-    for family in [Family::V1, Family::V2, Family::V3, Family::V32, Family::V4] {
+    let small =
+        [Family::V1, Family::V2, Family::V3, Family::V32, Family::V4].map(|family| (family, json!({})));
+    // From this width on, the replicas share each pass over a matrix.
+    for (family, changes) in small.into_iter().chain([(Family::V4, json!({"hidden_size": 1024}))]) {
         let folder = tempfile::tempdir().unwrap();
-        write_model(&folder.path().join("model"), family, json!({}));
+        write_model(&folder.path().join("model"), family, changes);
         assert_eq!(dsconform_in(folder.path(), RECORD).code, 0);
         let run = dsconform_in(folder.path(), &["validate", "model", "--golden", "golden"]);
-        assert_eq!((run.code, &run.json["first_divergence"]), (0, &Value::Null), "{family:?}: {:#}", run.json);
-        assert!(run.json["diagnosis"] == json!([]) && run.json["skipped"] == json!([]) && run.stderr.contains("Estimated time"));
+        assert_eq!(
+            (run.code, &run.json["first_divergence"]),
+            (0, &Value::Null),
+            "{family:?}: {:#}",
+            run.json
+        );
+        assert!(
+            run.json["diagnosis"] == json!([])
+                && run.json["skipped"] == json!([])
+                && run.stderr.contains("Estimated time")
+        );
     }
 }
 
@@ -42,7 +55,12 @@ fn a_changed_config_is_located_by_validate_and_by_diff() {
     run(&["record", "copy", "--tokens", RECORD[3], "-o", "other"]);
     for arguments in [&["validate", "copy", "--golden", "golden"][..], &["diff", "golden", "other"]] {
         let run = run(arguments);
-        assert_eq!((run.code, &run.json["first_divergence"]), (1, &"layers.1.ffn_out".into()), "{:#}", run.json);
+        assert_eq!(
+            (run.code, &run.json["first_divergence"]),
+            (1, &"layers.1.ffn_out".into()),
+            "{:#}",
+            run.json
+        );
     }
     assert_eq!(run(&["validate", "copy", "--golden", "golden", "--layers", "0..1"]).code, 0);
     assert_eq!(run(&["diff", "golden", "golden"]).code, 0);
@@ -67,7 +85,11 @@ fn unusable_input_names_its_file_and_cause() {
     }
     for (tokens, cause) in [("1,37", "out of range"), ("1,-2", "`-2`"), ("", "no tokens")] {
         let run = dsconform_in(folder.path(), &["record", "model", "--tokens", tokens, "-o", "unwritten"]);
-        assert!(run.code == 2 && run.stderr.contains(cause) && !folder.path().join("unwritten").exists(), "{}", run.stderr);
+        assert!(
+            run.code == 2 && run.stderr.contains(cause) && !folder.path().join("unwritten").exists(),
+            "{}",
+            run.stderr
+        );
     }
     assert_eq!(dsconform(&["validate", "./missing", "--golden", "golden", "--layers", "3..2"]).code, 2);
 }

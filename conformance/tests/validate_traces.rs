@@ -274,6 +274,23 @@ fn a_range_of_layers_needs_only_its_own_shards() {
 }
 
 #[test]
+fn layers_that_the_trace_does_not_reach_are_never_passed() {
+    let bench = Bench::new(V3).keep(&["layers.0.out"]);
+    let report = bench.validate();
+    assert!(report.verdict == Verdict::Pass && report.notes[0].contains("from layer 1 on"), "{report}");
+    assert_eq!(bench.try_validate(&layers("0..2")).unwrap().verdict, Verdict::Inconclusive);
+    assert_eq!(Bench::new(V3).keep(&["embed"]).validate().verdict, Verdict::Inconclusive);
+}
+
+#[test]
+fn the_prediction_module_is_judged() {
+    let mut bench = Bench::new("vllm-0.15.1/v3-mtp.float32").keep(COARSE);
+    assert_passes(&bench.validate());
+    bench.scale("mtp.0.attn.wo", 1.001);
+    assert_diverges(&bench.validate(), "mtp.0.attn_out");
+}
+
+#[test]
 fn unreached_experts_are_those_that_the_engine_did_not_choose() {
     let bench = Bench::new("transformers-5.27.1/v3-384-experts.float32");
     let unreached = bench.validate().unreached_experts.remove(0);

@@ -12,7 +12,9 @@ pub struct Run {
 pub fn dsconform_in(folder: &Path, arguments: &[&str]) -> Run {
     let cache = tempfile::tempdir().unwrap();
     let output = assert_cmd::cargo::cargo_bin_cmd!()
-        .current_dir(folder).env("XDG_CACHE_HOME", cache.path()).env("HF_HUB_OFFLINE", "1")
+        .current_dir(folder)
+        .env("XDG_CACHE_HOME", cache.path())
+        .env("HF_HUB_OFFLINE", "1")
         .args(arguments)
         .arg("--json")
         .output()

@@ -118,10 +118,14 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
         .collect();
     report.skipped = skipped(&stages, &offered, &layers, settings.layers.len(), &report);
 
-    if let Some(first) = offered[steps.len()..].iter().find_map(Step::layer) {
-        notes.push(format!(
-            "The trace ends within layer {first} or before it, so the rest of the model is not checked."
-        ));
+    let last_layer = steps.iter().rev().find_map(Step::layer);
+    if last_layer != Some(layers.end - 1) {
+        let first = last_layer.map_or(layers.start, |layer| layer + 1);
+        notes.push(format!("The trace has no stage from layer {first} on, so those layers are not checked."));
+        // A trace of the first few layers is a fair question. Layers that were asked for by number must be answered.
+        if last_layer.is_none() || options.layers != LayerRange::default() {
+            report.verdict = report.verdict.max(Verdict::Inconclusive);
+        }
     }
     if report.verdict == Verdict::Fail {
         let is_quantized = formats.iter().any(|(_, format)| !matches!(format, WeightFormat::Plain(_)));

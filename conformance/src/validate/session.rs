@@ -1,8 +1,10 @@
 //! What stays fixed during one validation, and the two kinds of pass over a step.
 
 use anyhow::{Context, Result};
+use dsconform_reference::math::narrow;
 use dsconform_reference::{Model, ModelSettings, Tensor, Weights};
 use dsconform_tensor::Generator;
+use rayon::prelude::*;
 
 use super::lockstep::in_lockstep;
 use super::rough_weights::{RoughWeights, Roughness};
@@ -60,8 +62,9 @@ impl Session<'_> {
         (exact, exact_out): (&Exact, &Flow),
     ) -> Result<(Vec<Replica>, Vec<Tensor>)> {
         let rows = step.rows(self.tokens);
-        let results = in_lockstep(self.weights, replica_count(self.settings), |index, weights| {
+        let run = |index: usize, weights: &dyn Weights| {
             let weights = RoughWeights { weights, roughness: self.roughness, seed: index as u64 };
+            let model = Model { settings: self.settings, weights: &weights };
             let mut start = flow.clone();
             if let Some(deviation) = deviations.get(index) {
                 start.stream = (&flow.stream + deviation.to_dtype(flow.stream.dtype())?)?;
@@ -69,21 +72,21 @@ impl Session<'_> {
             let (start, mut deviation) = (start.gather(&rows)?, None);
             let generator = Generator::new(index as u64, &format!("{step:?}"));
             let replica = self.judge(evidence).replica(exact, generator, |probe| {
-                let out = step.run(
-                    Model { settings: self.settings, weights: &weights },
-                    self.tokens,
-                    &rows,
-                    &start,
-                    probe,
-                )?;
-                deviation = step
-                    .advances()
-                    .then(|| dsconform_reference::math::narrow(&(out.stream - &exact_out.stream)?))
-                    .transpose()?;
+                let out = step.run(model, self.tokens, &rows, &start, probe)?;
+                if step.advances() {
+                    deviation = Some(narrow(&(out.stream - &exact_out.stream)?)?);
+                }
                 Ok(())
             })?;
             Ok((replica, deviation))
-        })?;
+        };
+        // A small matrix is read again sooner than threads can meet at it.
+        let results: Vec<_> = match self.settings.hidden < WIDE_MODEL {
+            true => {
+                (0..REPLICAS).into_par_iter().map(|index| run(index, self.weights)).collect::<Result<_>>()?
+            }
+            false => in_lockstep(self.weights, replica_count(self.settings), run)?,
+        };
         let (replicas, deviations): (Vec<_>, Vec<_>) = results.into_iter().unzip();
         let mut deviations = Vec::from_iter(deviations.into_iter().flatten());
         if deviations.first().map(|first| first.abs()?.max_all()?.to_scalar::<f32>()).transpose()?
