@@ -52,6 +52,24 @@ impl Exact {
         self.values[stage].chunks(width).zip(other.chunks(width)).map(distance).collect()
     }
 
+    /// Takes `rows` from `other`, a pass of the same step over those rows alone.
+    pub(crate) fn replace_rows(&mut self, rows: &[usize], other: Self) {
+        for (name, own) in &mut self.values {
+            let width = other.values[name].len() / rows.len();
+            for (&row, values) in rows.iter().zip(other.values[name].chunks(width)) {
+                own[row * width..][..width].copy_from_slice(values);
+            }
+        }
+        for (name, own) in &mut self.choices {
+            rows.iter().zip(&other.choices[name]).for_each(|(&row, choice)| own[row] = choice.clone());
+        }
+        let Some(((_, shares), (_, new))) = self.shares.as_mut().zip(other.shares) else { return };
+        shares.iter_mut().for_each(|share| share.rows.retain(|(row, _)| !rows.contains(row)));
+        for Share { label, rows: parts } in new {
+            labelled(shares, label).rows.extend(parts.into_iter().map(|(place, part)| (rows[place], part)));
+        }
+    }
+
     pub(super) fn shares_of(&self, stage: &str) -> &[Share] {
         self.shares.as_ref().filter(|(name, _)| name == stage).map_or(&[], |(_, shares)| shares)
     }
@@ -104,6 +122,15 @@ impl Judge<'_> {
     }
 }
 
+/// The share called `label`, new if need be.
+fn labelled(shares: &mut Vec<Share>, label: String) -> &mut Share {
+    let index = shares.iter().position(|share| share.label == label).unwrap_or(shares.len());
+    if index == shares.len() {
+        shares.push(Share { label, rows: Vec::new() });
+    }
+    &mut shares[index]
+}
+
 fn misfit(observation: &Observation, comparison: &str) -> String {
     format!(
         "`{}` has shape {:?}, but the model computes {comparison} values",
@@ -140,16 +167,10 @@ impl ExactHook<'_> {
             .filter(|&row| expert.is_none_or(|id| chosen[row].followed.contains(&id)));
 
         let label = expert.map_or("the shared experts".to_owned(), |id| format!("expert {id}"));
-        let shares = &mut shares.get_or_insert_with(|| (stage.name.clone(), Vec::new())).1;
-        let index = shares.iter().position(|share| share.label == label).unwrap_or_else(|| {
-            shares.push(Share { label, rows: Vec::new() });
-            shares.len() - 1
-        });
+        let share = labelled(&mut shares.get_or_insert_with(|| (stage.name.clone(), Vec::new())).1, label);
         for (row, part) in rows.zip(value.to_vec2::<f64>()?) {
             if row * stage.row_len * (chosen[row].followed.len() + 1) < SHARE_ELEMENTS {
-                shares[index]
-                    .rows
-                    .push((row, part.into_iter().map(|element| (element * scale) as f32).collect()));
+                share.rows.push((row, part.into_iter().map(|element| (element * scale) as f32).collect()));
             }
         }
         Ok(())

@@ -59,7 +59,7 @@ impl Session<'_> {
         step: &Step,
         (flow, deviations): (&Flow, &[Tensor]),
         evidence: &Evidence,
-        (exact, exact_out): (&Exact, &Flow),
+        (exact, exact_out): &(Exact, Flow),
     ) -> Result<(Vec<Replica>, Vec<Tensor>)> {
         let rows = step.rows(self.tokens);
         let run = |index: usize, weights: &dyn Weights| {

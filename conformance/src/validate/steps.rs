@@ -180,6 +180,15 @@ impl Flow {
         Ok(Self { stream: dsconform_reference::math::tensor(vec![0.0; tokens], tokens)?, selection: None })
     }
 
+    /// This flow with `rows` taken from `other`, which has one for each of them.
+    pub(super) fn with_rows(&self, rows: &[usize], other: &Self) -> Result<Self> {
+        let count = self.stream.dim(0)?;
+        let mut sources = Vec::from_iter(0..count);
+        rows.iter().enumerate().for_each(|(place, &row)| sources[row] = count + place);
+        let both = Self { stream: Tensor::cat(&[&self.stream, &other.stream], 0)?, selection: None };
+        Ok(Self { selection: self.selection.clone(), ..both.gather(&sources)? })
+    }
+
     /// The rows of these tokens, from a flow of all tokens.
     pub(crate) fn gather(&self, rows: &[usize]) -> Result<Self> {
         if rows.iter().copied().eq(0..self.stream.dim(0)?) {

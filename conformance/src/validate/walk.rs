@@ -42,33 +42,30 @@ impl Walk {
     pub(super) fn take(&mut self, session: &Session, step: &Step) -> Result<()> {
         let rows = step.rows(session.tokens);
         let (evidence, input) = (session.stages.evidence(step, &rows)?, self.flow.gather(&rows)?);
-        let (mut exact, mut out) = session.exact(step, &rows, &input, &evidence, &|_, _, _| None)?;
+        let mut judged = session.exact(step, &rows, &input, &evidence, &|_, _, _| None)?;
         let (replicas, deviations) =
-            session.replicas(step, (&self.flow, &self.deviations), &evidence, (&exact, &out))?;
-        self.progress.gap.enter(session, step, &self.flow, &evidence, (&exact, &replicas));
+            session.replicas(step, (&self.flow, &self.deviations), &evidence, &judged)?;
+        self.progress.gap.enter(session, step, &self.flow, &evidence, (&judged.0, &replicas));
 
-        let mut findings = session.judge(&evidence).findings(&exact, &replicas);
+        let mut findings = session.judge(&evidence).findings(&judged.0, &replicas);
         for index in 0..findings.len() {
             let stage = findings[index].stage.clone();
-            let witness = Witness {
-                choices: self.progress.gap.choices_before(&stage, &exact),
-                stage: &stage,
-                evidence: &evidence,
-            };
-            let mut search = Search::default();
+            let choices = self.progress.gap.choices_before(&stage, &judged.0);
+            let (witness, mut search) =
+                (Witness { choices, stage: &stage, evidence: &evidence }, Search::default());
             if self.can_search(&witness) {
-                search = self.progress.gap.search(session, &witness, &findings[index])?;
+                search = self.progress.gap.search(session, &witness, &findings[index], &mut judged)?;
             }
-            if let Some(better) = search.better.take() {
-                (exact, out) = better;
-                findings = session.judge(&evidence).findings(&exact, &replicas);
+            if search.flipped_tokens > 0 {
+                findings = session.judge(&evidence).findings(&judged.0, &replicas);
             }
             if step.owns(&stage) {
-                let result = self.conclude(session, &witness, &search, &findings[index], &exact)?;
+                let result = self.conclude(session, &witness, &search, &findings[index], &judged.0)?;
                 self.record(session.stages.locate(result, &rows));
             }
             self.progress.gap.settle(&witness);
         }
+        let (exact, out) = judged;
         self.progress.gap.leave(&self.flow);
         self.count_experts(step, &exact);
         self.run_free(session, step, &evidence, &exact)?;

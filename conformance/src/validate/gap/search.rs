@@ -35,8 +35,6 @@ type Flip = (usize, Vec<usize>);
 /// What a search came to.
 #[derive(Default)]
 pub(in crate::validate) struct Search {
-    /// The last step's exact pass under the flips that were found, if there were any.
-    pub(in crate::validate) better: Option<(Exact, Flow)>,
     pub(in crate::validate) flipped_tokens: usize,
     /// The tokens that have tried every feasible set.
     exhausted: Vec<usize>,
@@ -79,12 +77,14 @@ impl Gap {
         Ok((last, flow))
     }
 
-    /// Looks for flips that bring the tokens of `finding` closer to the trace.
+    /// Looks for flips that bring the tokens of `finding` closer to the trace, and updates `judged`, the last
+    /// step's exact pass, with them.
     pub(in crate::validate) fn search(
         &mut self,
         session: &Session,
         witness: &Witness,
         finding: &Finding,
+        judged: &mut (Exact, Flow),
     ) -> Result<Search> {
         let rows = self.last_rows(session);
         let mut distances = Vec::from_iter(finding.tokens.iter().map(|token| token.distance));
@@ -108,7 +108,7 @@ impl Gap {
                 continue;
             }
             let tokens = Vec::from_iter(suspects.iter().map(|&row| rows[row]));
-            let mut options = self.options(session, witness, &tokens, limit)?;
+            let mut options = self.options(session, witness, &judged.0, &tokens, limit)?;
             let affordable =
                 allowance / if self.mixes_tokens() { per_run } else { per_token * tokens.len() as f64 };
             for (flips, complete) in &mut options {
@@ -143,9 +143,29 @@ impl Gap {
         }
         search.flipped_tokens = flipped.len();
         if !flipped.is_empty() {
-            search.better = Some(self.run(session, witness.evidence, None, &|_, _, _, _| None)?);
+            self.update(session, witness, &Vec::from_iter(flipped), judged)?;
         }
         Ok(search)
+    }
+
+    /// Runs the gap again under its flips: only for the `flipped` tokens, if they touch no others.
+    fn update(
+        &self,
+        session: &Session,
+        witness: &Witness,
+        flipped: &[usize],
+        judged: &mut (Exact, Flow),
+    ) -> Result<()> {
+        let is_local = matches!(self.steps[..], [Step::FeedForward(_)]);
+        let (exact, out) =
+            self.run(session, witness.evidence, is_local.then_some(flipped), &|_, _, _, _| None)?;
+        if is_local {
+            judged.0.replace_rows(flipped, exact);
+            judged.1 = judged.1.with_rows(flipped, &out)?;
+        } else {
+            *judged = (exact, out);
+        }
+        Ok(())
     }
 
     /// Whether attention lies between one of the witness's choices and the witness.
@@ -162,28 +182,37 @@ impl Gap {
         &self,
         session: &Session,
         witness: &Witness,
+        judged: &Exact,
         tokens: &[usize],
         limit: usize,
     ) -> Result<Vec<(Vec<Flip>, bool)>> {
         let found = RefCell::new(vec![(Vec::new(), true); tokens.len()]);
-        self.run(
-            session,
-            witness.evidence,
-            (!self.mixes_tokens()).then_some(tokens),
-            &|index, _, token, scores| {
-                let place = tokens
-                    .iter()
-                    .position(|&wanted| wanted == token)
-                    .filter(|_| witness.choices.contains(&index))?;
-                let choice = &self.choices[index];
-                let current = choice.flips.get(&token).unwrap_or(&scores.exact);
-                let alternatives = scores.alternatives(current, choice.spreads[&token], limit);
-                let (flips, complete) = &mut found.borrow_mut()[place];
-                flips.extend(alternatives.sets.into_iter().map(|(cost, set)| (cost, (index, set))));
-                *complete &= !alternatives.truncated;
-                None
-            },
-        )?;
+        let collect = |index: usize, _, token: usize, scores: &ChoiceRow| {
+            let place = tokens.binary_search(&token).ok().filter(|_| witness.choices.contains(&index))?;
+            let choice = &self.choices[index];
+            let current = choice.flips.get(&token).unwrap_or(&scores.exact);
+            let alternatives = scores.alternatives(current, choice.spreads[&token], limit);
+            let (flips, complete) = &mut found.borrow_mut()[place];
+            flips.extend(alternatives.sets.into_iter().map(|(cost, set)| (cost, (index, set))));
+            *complete &= !alternatives.truncated;
+            None
+        };
+        match witness.choices[..] {
+            // No flip changes the scores of a lone choice, and the last step's are at hand.
+            [index] if !self.inherits(&[index]) => {
+                for (token, scores) in
+                    self.last_rows(session).into_iter().zip(&judged.choices[&self.choices[index].name])
+                {
+                    collect(index, 0, token, scores);
+                }
+            }
+            _ => drop(self.run(
+                session,
+                witness.evidence,
+                (!self.mixes_tokens()).then_some(tokens),
+                &collect,
+            )?),
+        }
         let likeliest = |(mut flips, complete): (Vec<(f64, Flip)>, bool)| {
             flips.sort_by(|a, b| a.0.total_cmp(&b.0));
             let complete = complete && flips.len() <= limit;
