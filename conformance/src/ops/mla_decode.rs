@@ -68,7 +68,7 @@ impl Shape for Decode {
             _ => z,
         });
         call.draw("q", dtype, &[batch, self.queries, self.heads, ENTRY], self.row_gap, |index, z| {
-            let sign = if index / ENTRY % self.heads % 2 == 0 { 1.0 } else { -1.0 };
+            let sign = if (index / ENTRY % self.heads).is_multiple_of(2) { 1.0 } else { -1.0 };
             let logit = if carries_offset(index) {
                 sign * self.offset / 16.0
             } else {

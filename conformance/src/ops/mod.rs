@@ -9,6 +9,7 @@ mod hyper;
 mod mla_decode;
 mod rope_append;
 mod routing;
+mod store;
 
 use anyhow::Result;
 use dsconform_tensor::Call;
@@ -75,6 +76,11 @@ pub trait Op: Sync {
 
     /// The outputs of a finished `call`, under the names of the reference's probe.
     fn evidence(&self, call: &Call) -> Result<Evidence>;
+
+    /// The inverse of [`Self::evidence`]: writes `stages` into the outputs of `call`.
+    fn store(&self, call: &mut Call, stages: &Evidence) -> Result<()> {
+        store::by_name(call, stages)
+    }
 
     /// The rows of `output` that the operation writes, if it does not write them all.
     fn written_rows(&self, _call: &Call, _output: &str) -> Result<Option<Vec<usize>>> {

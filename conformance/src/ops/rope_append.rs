@@ -1,12 +1,13 @@
 //! `rope/append`: rotation, the latent's norm and the cache write, fused.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use dsconform_reference::blocks::norm::rms_norm;
 use dsconform_reference::blocks::rope::{Rotary, Yarn};
 use dsconform_reference::math::split;
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, variant};
+use super::store::write_rows;
 use super::{Case, Draw, Op, Work};
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
@@ -210,6 +211,18 @@ impl Op for RopeAppend {
         let latent = call.inputs.require("norm_weight")?.row_len();
         let q = Observation::new("q_out", call.outputs.require("q_out")?);
         Ok([q, part("cache.latent", 0..latent), part("cache.rotated", latent..cache.row_len)].into())
+    }
+
+    fn store(&self, call: &mut Call, stages: &Evidence) -> Result<()> {
+        let stage = |name| stages.value(name).with_context(|| format!("there is no stage `{name}`"));
+        let [latents, keys] =
+            [stage("cache.latent")?, stage("cache.rotated")?].map(|part| part.values.chunks(part.row_len));
+        let entries = Vec::from_iter(latents.zip(keys).flat_map(|(latent, key)| [latent, key].concat()));
+        let slots = writes(call)?.into_iter().map(|(_, slot)| slot);
+        let [q_out, cache] = call.outputs.require_mut(["q_out", "cache"])?;
+        write_rows(q_out, 0.., &stage("q_out")?.values);
+        write_rows(cache, slots, &entries);
+        Ok(())
     }
 
     fn written_rows(&self, call: &Call, output: &str) -> Result<Option<Vec<usize>>> {

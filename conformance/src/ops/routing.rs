@@ -1,10 +1,12 @@
 //! `routing/topk`: scoring, grouped top-k and weights, fused.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use dsconform_reference::blocks::routing::Router;
+use dsconform_reference::math::{matrix, top_k_rows};
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, variant};
+use super::store::write_rows;
 use super::{Case, Draw, Op, Work};
 use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision};
 
@@ -27,6 +29,8 @@ struct Routing {
     bias: Option<(f64, f64)>,
     /// Logits are whole numbers, so many scores are equal.
     tied: bool,
+    /// Added to the logits of every third token. NaN makes them padding.
+    third_rows: f64,
     row_gap: usize,
 }
 
@@ -42,6 +46,7 @@ const V3: Routing = Routing {
     logits: (0.0, 1.5),
     bias: Some((0.0, 0.1)),
     tied: false,
+    third_rows: 0.0,
     row_gap: 0,
 };
 const V2: Routing = Routing {
@@ -61,8 +66,9 @@ const V4: Routing = Routing { top_k: 6, scoring: "sqrtsoftplus", scale: 2.5, ..K
 
 impl Shape for Routing {
     fn build(&self, call: &mut CallBuilder) {
-        call.draw("logits", call.dtype, &[self.tokens, self.experts], self.row_gap, |_, z| {
-            let logit = self.logits.0 + self.logits.1 * z;
+        call.draw("logits", call.dtype, &[self.tokens, self.experts], self.row_gap, |index, z| {
+            let offset = if index / self.experts % 3 == 1 { self.third_rows } else { 0.0 };
+            let logit = self.logits.0 + self.logits.1 * z + offset;
             if self.tied { logit.round() } else { logit }
         });
         if let Some((mean, deviation)) = self.bias {
@@ -77,6 +83,14 @@ impl Shape for Routing {
         call.output("ids", DType::I32, &[self.tokens, self.top_k], 0);
         call.output("weights", DType::F32, &[self.tokens, self.top_k], 0);
     }
+}
+
+/// The tokens of `call`, and its padding rows: those with a NaN logit.
+fn tokens_and_padding(call: &Call) -> Result<(Vec<usize>, Vec<usize>)> {
+    let logits = call.inputs.require("logits")?;
+    let is_token =
+        Vec::from_iter(logits.to_f64().chunks(logits.row_len()).map(|row| !row.iter().any(|z| z.is_nan())));
+    Ok((0..is_token.len()).partition(|&row| is_token[row]))
 }
 
 impl Op for TopK {
@@ -97,17 +111,26 @@ impl Op for TopK {
             ("extreme-softmax", Routing { logits: (100.0, 12.0), ..V2 }),
             ("large-softplus", Routing { logits: (20.0, 50.0), ..V4 }),
             ("small-softplus", Routing { logits: (-30.0, 8.0), ..V4 }),
+            // The chosen scores underflow, so their sum needs its floor.
+            ("vanishing-sigmoid", Routing { third_rows: -120.0, ..V3 }),
+            ("vanishing-softplus", Routing { third_rows: -240.0, ..V4 }),
+            ("padding-rows", Routing { third_rows: f64::NAN, ..V3 }),
+            ("padding-rows-softmax", Routing { third_rows: f64::NAN, ..V2_LITE }),
             ("ties", Routing { tied: true, bias: None, ..V3 }),
             ("unnormalized", Routing { normalize: false, ..V3 }),
             ("normalized-softmax", Routing { normalize: true, ..V2 }),
             ("greedy-ignores-groups", Routing { method: "greedy", ..V2 }),
             ("384-experts-in-groups", Routing { experts: 384, groups: (8, 2), ..V3 }),
             ("32-groups-top-32", Routing { groups: (32, 5), top_k: 32, ..V3 }),
-            ("strided-20-experts", Routing { experts: 20, groups: (4, 2), top_k: 3, row_gap: 4, ..V3 }),
+            ("strided-20-experts", Routing { experts: 20, groups: (4, 2), top_k: 3, row_gap: 12, ..V3 }),
             ("top-1", Routing { top_k: 1, tokens: 1, ..V2_LITE }),
         ];
-        [Case::table(self.name(), &DTYPES, &published), Case::table(self.name(), &[DType::F32], &exposing)]
-            .concat()
+        // Engines hand a router float32 or bfloat16 logits; float16 only takes another load.
+        [
+            Case::table(self.name(), &DTYPES, &published),
+            Case::table(self.name(), &[DType::BF16, DType::F32], &exposing),
+        ]
+        .concat()
     }
 
     fn benchmarks(&self) -> Vec<Case> {
@@ -135,6 +158,7 @@ impl Op for TopK {
             logits: (draw.one_of(&[0.0, -10.0]), draw.one_of(&[1.0, 0.01, 8.0])),
             bias: draw.one_of(&[None, Some((0.0, 0.1)), Some((-3.0, 0.05)), Some((7.0, 0.01))]),
             tied: draw.one_of(&[false, true]),
+            third_rows: draw.one_of(&[0.0, f64::NAN]),
             row_gap: draw.one_of(&[0, 8]),
         };
         Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
@@ -150,11 +174,16 @@ impl Op for TopK {
             normalize: call.settings.flag("normalize")?,
             scale: call.settings.number("scale")?,
         };
-        let logits = exact_input(call, "logits")?;
+        let ((tokens, padding), all) = (tokens_and_padding(call)?, exact_input(call, "logits")?);
+        let (experts, rows) = (all.dim(1)?, all.to_vec2::<f64>()?);
+        let logits = matrix(tokens.len(), experts, |token, expert| rows[tokens[token]][expert])?;
+        // Padding may take any distinct experts, as if all were tied.
+        let tied = matrix(padding.len(), experts, |_, _| 0.0)?;
         let bias = call.inputs.contains_key("bias").then(|| exact_input(call, "bias")).transpose()?;
         Ok(Box::new(move |probe| {
             let scores = router.scores(probe, &logits)?;
-            router.weights(probe, &scores, &router.select(probe, &scores, bias.as_ref())?).map(drop)
+            router.weights(probe, &scores, &router.select(probe, &scores, bias.as_ref())?)?;
+            probe.choose("padding.ids", &tied, None, top_k_rows(&tied, router.top_k)?).map(drop)
         }))
     }
 
@@ -163,10 +192,29 @@ impl Op for TopK {
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {
+        let (tokens, padding) = tokens_and_padding(call)?;
+        let mut weights = Observation::new("weights", call.outputs.require("weights")?);
+        let (ids, k) = (ObservedChoice::new("ids", call.outputs.require("ids")?), weights.row_len);
+        weights.values = tokens.iter().flat_map(|token| &weights.values[token * k..][..k]).copied().collect();
+        weights.shape[0] = tokens.len();
+        let choice = |name: &str, rows: Vec<usize>| ObservedChoice {
+            name: name.to_owned(),
+            rows: rows.into_iter().map(|row| ids.rows[row].clone()).collect(),
+        };
         Ok(Evidence {
-            values: vec![Observation::new("weights", call.outputs.require("weights")?).elementwise()],
-            choices: vec![ObservedChoice::new("ids", call.outputs.require("ids")?)],
+            values: vec![weights.elementwise()],
+            choices: vec![choice("ids", tokens), choice("padding.ids", padding)],
         })
+    }
+
+    fn store(&self, call: &mut Call, stages: &Evidence) -> Result<()> {
+        let (tokens, padding) = tokens_and_padding(call)?;
+        let [ids, weights] = call.outputs.require_mut(["ids", "weights"])?;
+        write_rows(weights, tokens.clone(), &stages.value("weights").context("there are no weights")?.values);
+        for (choice, rows) in stages.choices.iter().zip([tokens, padding]) {
+            write_rows(ids, rows, &Vec::from_iter(choice.rows.iter().flatten().map(|&id| id as f64)));
+        }
+        Ok(())
     }
 
     /// Counts a score and its bias as two operations, and comparisons as none.
