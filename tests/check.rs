@@ -23,8 +23,9 @@ fn names(run: &Run) -> Vec<String> {
 #[test]
 fn every_area_passes_on_every_backend() {
     let run = dsconform(&["check"]);
-    assert_eq!((run.code, &run.json["verdict"]), (0, &"pass".into()), "{:#}", run.json);
     let cases = run.json["cases"].as_array().unwrap();
+    let troubled = Vec::from_iter(cases.iter().filter(|case| case["verdict"] != "pass"));
+    assert_eq!((run.code, &run.json["verdict"]), (0, &"pass".into()), "{troubled:#?}");
     for area in ["mla/", "rope/", "fp16/", "routing/", "hc/"] {
         for backend in ["golden", "reference", "emulator", "cpu"] {
             let covers = |case: &serde_json::Value| {
@@ -46,7 +47,7 @@ fn nothing_to_run_is_never_a_pass() {
     for arguments in [
         &["check", "no-such-case"][..],
         &["check", "hc/law", "no-such-case"],
-        &["check", "hc/law", "--backend", "reference", "--backend", "cpu"],
+        &["check", "hc/post/narrow.bf16", "--backend", "reference", "--backend", "cpu"],
         &["check", "mla/decode/16-heads-ragged.fp32", "--backend", "emulator"],
         &["check", "rope/law/layouts-agree", "--shard", "2/2"],
         &["check", "--shard", "0/2"],
@@ -99,9 +100,9 @@ fn required_cases_must_run() {
 
 #[test]
 fn an_expected_failure_that_passes_fails() {
-    let run = with_list("--expect-fail", b"rope/law/layouts-agree # swapped halves", &["rope/law"]);
+    let run = with_list("--expect-fail", b"rope/law/layouts-agree # swapped halves", &["layouts-agree"]);
     assert_eq!(run.code, 1);
-    assert!(run.json["cases"][1]["message"].as_str().unwrap().contains("swapped halves"));
+    assert!(run.json["cases"][0]["message"].as_str().unwrap().contains("swapped halves"));
     assert_eq!(with_list("--expect-fail", b"rope/law/layouts-agree", &["rope/law"]).code, 2);
     assert_eq!(with_list("--expect-fail", b"rope/law/removed # old", &["rope/law"]).code, 2);
 }

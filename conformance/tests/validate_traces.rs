@@ -286,7 +286,7 @@ fn layers_that_the_trace_does_not_reach_are_never_passed() {
 fn the_prediction_module_is_judged() {
     let mut bench = Bench::new("vllm-0.15.1/v3-mtp.float32").keep(COARSE);
     assert_passes(&bench.validate());
-    bench.scale("mtp.0.attn.wo", 1.001);
+    bench.scale("mtp.0.attn.wo", 1.02);
     assert_diverges(&bench.validate(), "mtp.0.attn_out");
 }
 

@@ -4,8 +4,8 @@
 
 mod check;
 mod checkpoint_diff;
-mod inspect;
 mod engines;
+mod inspect;
 mod stage_chart;
 mod stages;
 mod terminal;
@@ -14,8 +14,8 @@ mod verdict;
 
 pub use check::{Breach, CaseResult, CheckReport, Measure, Skipped};
 pub use checkpoint_diff::{CheckpointDiffReport, FormatPair};
-pub use inspect::{InspectReport, LayerKind, ModelSummary, Remark, Remarks, WeightSummary};
 pub use engines::{BlockRow, EngineTable, Standing};
+pub use inspect::{InspectReport, LayerKind, ModelSummary, Remark, Remarks, WeightSummary};
 pub use stages::{
     Agreement, Diagnosis, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport,
 };

@@ -32,6 +32,9 @@ const ENVELOPE_FACTOR: f64 = 3.0;
 /// Another set for one token, at the choice with this place in the gap.
 type Flip = (usize, Vec<usize>);
 
+/// Is asked at each open choice, with the choice's place, the row, its token and its scores.
+type Flipper<'a> = &'a dyn Fn(usize, usize, usize, &ChoiceRow) -> Option<Vec<usize>>;
+
 /// What a search came to.
 #[derive(Default)]
 pub(in crate::validate) struct Search {
@@ -50,14 +53,12 @@ impl Gap {
     }
 
     /// Runs the gap exactly, on all tokens or on `batch`, in which a token may repeat.
-    ///
-    /// `flip` is asked at each open choice, with the choice's place, the row, its token and its scores.
     fn run(
         &self,
         session: &Session,
         evidence: &Evidence,
         batch: Option<&[usize]>,
-        flip: &dyn Fn(usize, usize, usize, &ChoiceRow) -> Option<Vec<usize>>,
+        flip: Flipper,
     ) -> Result<(Exact, Flow)> {
         let mut flow = self.start.clone().context("the gap has no start")?;
         flow = batch.map_or(Ok(flow.clone()), |rows| flow.gather(rows))?;
