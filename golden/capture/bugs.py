@@ -26,9 +26,9 @@ SOFTMAX_SCALE = Bug(
 
 ROTARY_STRIDE = Bug(
     Divergence(
-        "rotary-token-stride",
-        "Without YaRN, the CPU's rotary kernel takes the stride between MLA's heads for the stride between tokens, "
-        "so queries and keys are turned by another token's position or not at all.",
+        "query-rotated-by-row",
+        "Without YaRN, the CPU's rotary kernel takes the stride of MLA's query heads for that of tokens, "
+        "so row t * H + h is turned by the position of token t * H + h, and rows from T on are not turned.",
         "layers.0.attn.heads",
     ),
     acts_like=None,

@@ -66,8 +66,8 @@ fn rows_taken_for_tokens(
         Some((_, "k_rope")) => 1 + mla.latent_width / mla.rotary.width,
         _ => return Ok(value),
     };
-    let (positions, probe, (tokens, heads, _)) =
-        (&model.golden.trace.positions, Probe::default(), value.dims3()?);
+    let (probe, (tokens, heads, _)) = (Probe::default(), value.dims3()?);
+    let positions = &model.golden.trace.positions[..tokens];
     let unturned = mla.rotary.at(&probe, positions)?.inverse()?.apply(&probe, name, &value)?;
     let rows = (0..tokens).flat_map(|token| (0..heads).map(move |head| token * rows_per_token + head));
     let taken = Vec::from_iter(rows.map(|row| positions.get(row).copied().unwrap_or(0)));

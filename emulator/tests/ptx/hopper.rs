@@ -81,7 +81,7 @@ fn ampere_copies_can_signal_an_mbarrier() {
     let body =
         "@%p0 cp.async.ca.shared.global [tile], [%in], 4; @%p0 cp.async.mbarrier.arrive.shared.b64 [full];
         @%p0 mbarrier.arrive.shared.b64 _, [full]; # ld.shared.u32 %r0, [tile];";
-    assert_twins_of(&block(&body), ["bar.sync 0;", &wait()], Race, "asynchronous copy");
+    assert_twins_of(&block(body), ["bar.sync 0;", &wait()], Race, "asynchronous copy");
 }
 
 #[test]
