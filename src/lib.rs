@@ -15,7 +15,7 @@
 
 pub use anyhow::Error;
 pub use dsconform_conformance::{Backend, Card, CaseList, CheckOptions, Shard};
-pub use dsconform_reports::{Breach, CaseResult, CheckReport, Measure, Skipped, Verdict};
+pub use dsconform_reports::{Breach, CaseResult, CheckReport, Distance, Measure, Skipped, Verdict};
 
 /// Judges the selected kernels against the reference, and the reference against the goldens and its laws.
 ///

@@ -22,6 +22,9 @@ pub struct CheckReport {
     pub skipped: Vec<Skipped>,
     /// What is wrong with the run as a whole, such as a required case that did not run.
     pub problems: Vec<String>,
+    /// How far the GPU and the emulator are apart, for each operation that ran on both.
+    #[serde(default)]
+    pub distances: Vec<Distance>,
 }
 
 impl CheckReport {
@@ -38,6 +41,7 @@ impl CheckReport {
             cases,
             skipped,
             problems: Vec::new(),
+            distances: Vec::new(),
         }
     }
 
@@ -142,6 +146,34 @@ pub struct Skipped {
     pub backend: String,
     /// Why.
     pub reason: String,
+}
+
+/// How far apart the outputs of two backends are, over the cases of one operation.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Distance {
+    /// The operation.
+    pub op: String,
+    /// The two backends.
+    pub backends: [String; 2],
+    /// The cases that both finished.
+    pub cases: usize,
+    /// The output elements of those cases.
+    pub elements: usize,
+    /// How many of them have the same bits.
+    pub equal_elements: usize,
+    /// The largest L2 difference of a row, relative to the row.
+    #[serde(with = "any_number")]
+    pub relative_difference: f64,
+    /// The case with that row, unless nothing differs.
+    pub worst_case: Option<String>,
+}
+
+impl Distance {
+    /// The distance over no cases.
+    pub fn new(op: &str, backends: [&str; 2]) -> Self {
+        Self { op: op.to_owned(), backends: backends.map(str::to_owned), ..Self::default() }
+    }
 }
 
 /// Numbers that JSON lacks, as strings.

@@ -12,7 +12,7 @@ mod terminal;
 mod throughput;
 mod verdict;
 
-pub use check::{Breach, CaseResult, CheckReport, Measure, Skipped};
+pub use check::{Breach, CaseResult, CheckReport, Distance, Measure, Skipped};
 pub use checkpoint_diff::{CheckpointDiffReport, FormatPair};
 pub use engines::{BlockRow, EngineTable, Standing};
 pub use inspect::{InspectReport, LayerKind, ModelSummary, Remark, Remarks, WeightSummary};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Breach, CaseResult, CheckReport, Verdict, distinct};
+use crate::{Breach, CaseResult, CheckReport, Distance, Verdict, distinct};
 
 /// Failures beyond this many get one line each.
 const FAILURES_IN_FULL: usize = 10;
@@ -47,6 +47,17 @@ impl Display for CaseResult {
     }
 }
 
+impl Display for Distance {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self { op, backends: [first, second], cases, elements, equal_elements, .. } = self;
+        write!(f, "{op}, {first} against {second}: {equal_elements} of {elements} elements ")?;
+        write!(f, "in {cases} cases have the same bits")?;
+        self.worst_case.iter().try_for_each(|case| {
+            write!(f, "; rows differ by up to {:.1e}, in {case}", self.relative_difference)
+        })
+    }
+}
+
 impl Display for CheckReport {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let troubled: Vec<_> = self.cases.iter().filter(|case| case.verdict != Verdict::Pass).collect();
@@ -62,6 +73,7 @@ impl Display for CheckReport {
             writeln!(f)?;
         }
         self.table(f)?;
+        self.distances.iter().try_for_each(|distance| writeln!(f, "{distance}"))?;
         self.notes(f)?;
         let count = |verdict| self.cases.iter().filter(|case| case.verdict == verdict).count();
         write!(f, "{}: {} passed, {} failed, ", self.verdict, count(Verdict::Pass), count(Verdict::Fail))?;

@@ -3,8 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use dsconform_golden::{Cast, Golden};
+use dsconform_tensor::Call;
 
-use super::CheckOptions;
+use super::{CheckOptions, Distances};
 use crate::goldens::{Judgement, WHOLE_MODEL, check_cast};
 use crate::laws::{KERNEL_LAWS, KernelLaw, Law, laws};
 use crate::{Backend, Candidate, Case, GoldenModel, OPS, Op, Outcome, try_call};
@@ -33,7 +34,7 @@ impl Entry<'_> {
         self.name.split('/').next().unwrap_or_default()
     }
 
-    pub(super) fn run(&self, options: &CheckOptions) -> Outcome {
+    pub(super) fn run(&self, options: &CheckOptions, distances: Option<&Distances>) -> Outcome {
         let seed = options.seed;
         let on_kernels =
             |run: &dyn Fn(&mut dyn Candidate) -> Outcome| match self.backend.candidate(options.card, seed) {
@@ -50,9 +51,14 @@ impl Entry<'_> {
             }
             Job::Cast(cast) => check_cast(cast),
             Job::Law(law) => (law.run)(seed).into(),
-            Job::Kernel(op, case) => {
-                on_kernels(&|candidate| try_call(*op, &case.call(seed), candidate, seed))
-            }
+            Job::Kernel(op, case) => on_kernels(&|candidate| {
+                let mut observed = |name: &str, call: &mut Call| {
+                    candidate.run(name, call)?;
+                    distances.inspect(|distances| distances.add(self.backend, *op, &self.name, call));
+                    Ok(())
+                };
+                try_call(*op, &case.call(seed), &mut observed, seed)
+            }),
             Job::KernelLaw(law) => on_kernels(&|candidate| law.run(&law.case(), candidate, seed)),
         }
     }

@@ -1,6 +1,7 @@
 //! `check`: choose cases, run them, and hold the results against what was required.
 
 mod catalogue;
+mod distance;
 mod lists;
 mod selection;
 
@@ -12,6 +13,7 @@ use dsconform_golden::{Cast, Golden};
 use dsconform_reports::{CaseResult, CheckReport, Skipped, Verdict};
 
 use catalogue::{Entry, catalogue};
+use distance::Distances;
 pub use lists::CaseList;
 pub use selection::Shard;
 use selection::{Pattern, select};
@@ -51,8 +53,9 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     let (own, others) = options.shard.unwrap_or_default().split(&selected);
     ensure!(!own.is_empty(), "this shard is empty: the selection has only {} cases", selected.len());
 
+    let distances = uses_gpu(&own).then(|| Distances::between([Backend::Gpu, Backend::Emulator]));
     let (mut cases, mut skipped) = (Vec::new(), Vec::new());
-    for (entry, outcome) in own.iter().zip(run_all(&own, options, progress)) {
+    for (entry, outcome) in own.iter().zip(run_all(&own, options, distances.as_ref(), progress)) {
         match outcome {
             Outcome::Unsupported(reason) => {
                 skipped.push(Skipped {
@@ -66,6 +69,7 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     }
     let stale_entries = options.expected_failures.excuse(&known, &mut cases);
     let mut report = CheckReport::new(options.seed, cases, skipped);
+    report.distances = distances.map(Distances::finish).unwrap_or_default();
     for problem in stale_entries {
         report.add_problem(Verdict::Inconclusive, problem);
     }
@@ -107,10 +111,15 @@ fn backends(options: &CheckOptions) -> Result<Vec<Backend>> {
     Ok(backends)
 }
 
+fn uses_gpu(entries: &[&Entry]) -> bool {
+    entries.iter().any(|entry| entry.backend == Backend::Gpu)
+}
+
 /// Plain threads take cases one by one, and leave rayon's pool to the kernels inside them.
 fn run_all(
     entries: &[&Entry],
     options: &CheckOptions,
+    distances: Option<&Distances>,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Vec<Outcome> {
     let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
@@ -118,15 +127,14 @@ fn run_all(
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
             let Some(entry) = entries.get(index) else { break };
-            let outcome = entry.run(options);
+            let outcome = entry.run(options, distances);
             let mut done = done.lock().expect("progress does not panic");
             done.push((index, outcome));
             progress(done.len(), entries.len());
         }
     };
     // A fault on a GPU poisons the whole process, so it must be clear which case was running.
-    let uses_gpu = entries.iter().any(|entry| entry.backend == Backend::Gpu);
-    let threads = if uses_gpu { 1 } else { rayon::current_num_threads() };
+    let threads = if uses_gpu(entries) { 1 } else { rayon::current_num_threads() };
     std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
     let mut done = done.into_inner().expect("progress does not panic");
     done.sort_by_key(|&(index, _)| index);
