@@ -22,6 +22,7 @@ struct Residual {
     outliers: Option<f64>,
     /// The second row is all zeros.
     zero_row: bool,
+    /// After each row of `x`. The other tensors have two, three and four times that.
     row_gap: usize,
 }
 
@@ -42,23 +43,21 @@ const OVERFLOWING: Residual = Residual { hidden: 5120, magnitude: 300.0, outlier
 impl Shape for Residual {
     fn build(&self, call: &mut CallBuilder) {
         let (shape, dtype) = ([self.tokens, self.hidden], call.dtype);
-        for name in ["x", "residual"] {
-            call.draw(name, dtype, &shape, self.row_gap, |index, z| {
-                match (index / self.hidden, self.outliers) {
-                    (1, _) if self.zero_row => 0.0,
-                    (row, Some(size)) if index % self.hidden % 500 == 3 => {
-                        size * (1.0 + 0.05 * z) * (-1f64).powi(row as i32)
-                    }
-                    (row, _) => self.magnitude * (row as f64).sin().exp2() * (z + 0.3),
+        for (name, gap) in [("x", self.row_gap), ("residual", 2 * self.row_gap)] {
+            call.draw(name, dtype, &shape, gap, |index, z| match (index / self.hidden, self.outliers) {
+                (1, _) if self.zero_row => 0.0,
+                (row, Some(size)) if index % self.hidden % 500 == 3 => {
+                    size * (1.0 + 0.05 * z) * (-1f64).powi(row as i32)
                 }
+                (row, _) => self.magnitude * (row as f64).sin().exp2() * (z + 0.3),
             });
         }
         call.draw("weight", dtype, &[self.hidden], 0, |_, z| 1.0 + 0.3 * z);
         call.set("x_scale", self.x_scale);
         call.set("residual_scale", self.residual_scale);
         call.set("epsilon", 1e-6);
-        call.output("out", dtype, &shape, self.row_gap);
-        call.output("residual_out", dtype, &shape, self.row_gap);
+        call.output("out", dtype, &shape, 3 * self.row_gap);
+        call.output("residual_out", dtype, &shape, 4 * self.row_gap);
     }
 }
 

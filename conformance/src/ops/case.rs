@@ -100,6 +100,16 @@ impl CallBuilder {
     }
 }
 
+/// The page that the cache tensor of `call` starts with.
+pub(crate) fn first_page(call: &Call) -> usize {
+    call.settings.count("first_page").unwrap_or(0)
+}
+
+/// The last page that starts within 2^32 elements. Later ones overflow every 32-bit offset, of bytes or elements.
+pub(super) fn far_page(page_elements: usize) -> usize {
+    ((1u64 << 32) / page_elements as u64) as usize
+}
+
 /// The input `name` of `call`, in float64.
 pub(super) fn exact_input(call: &Call, name: &str) -> anyhow::Result<dsconform_reference::Tensor> {
     Ok(widen(call.inputs.require(name)?)?)

@@ -33,18 +33,29 @@ struct Streams {
     iterations: usize,
     /// A norm factor is handed over. It is not the streams' own, so ignoring it shows.
     handed: bool,
+    /// The second token is all zeros, and the third has channels 300 times the size of the others.
+    extreme_rows: bool,
 }
 
 impl Shape for Streams {
     fn build(&self, call: &mut CallBuilder) {
         let Self { tokens, hidden, .. } = *self;
         let (dtype, n) = (call.dtype, STREAMS);
+        let size = |token: usize, channel: usize| match token {
+            1 if self.extreme_rows => 0.0,
+            2 if self.extreme_rows && channel % 61 == 7 => 300.0 * self.magnitude,
+            _ => self.magnitude,
+        };
         call.draw("streams", dtype, &[tokens, n, hidden], 0, |index, z| {
-            self.magnitude * (z + 0.2) * [1.0, 0.5, 2.0, 1.3, 0.8][index / hidden % 5]
+            size(index / (n * hidden), index % hidden)
+                * (z + 0.2)
+                * [1.0, 0.5, 2.0, 1.3, 0.8][index / hidden % 5]
         });
         call.set("norm_epsilon", self.epsilons.0);
         if self.step == Step::Post {
-            call.draw("update", dtype, &[tokens, hidden], 0, |_, z| self.magnitude * z);
+            call.draw("update", dtype, &[tokens, hidden], 0, |index, z| {
+                size(index / hidden, index % hidden) * z
+            });
             call.draw("post", DType::F32, &[tokens, n], 0, |_, z| 1.0 + 0.28 * z);
             call.draw("comb", DType::F32, &[tokens, n, n], 0, |_, z| 0.15 * z.exp());
             call.output("out", dtype, &[tokens, n, hidden], 0);
@@ -81,6 +92,7 @@ impl Step {
             spread: 1.0,
             iterations: 20,
             handed: false,
+            extreme_rows: false,
         }
     }
 }
@@ -102,6 +114,7 @@ impl Op for Step {
             ("narrow", self.v4(35, 8)),
             ("unequal-epsilons", Streams { magnitude: 3e-3, epsilons: (1e-5, 2e-2), ..small }),
             ("large-streams", Streams { magnitude: 1000.0, ..small }),
+            ("zero-and-outlier-rows", Streams { extreme_rows: true, ..self.v4(6, 264) }),
         ];
         if *self != Self::Post {
             shapes.push(("extreme-logits", Streams { spread: 40.0, ..small }));

@@ -6,7 +6,7 @@ use dsconform_reference::blocks::mla::attend_to_cache;
 use dsconform_reference::math::tensor;
 use dsconform_tensor::{Call, DType, Tensor};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input};
+use super::case::{CallBuilder, DTYPES, Shape, exact_input, far_page, first_page};
 use super::{Case, Draw, Op, Work};
 use crate::judge::{Accumulator, Computation, Evidence, Observation, Precision, Storage};
 
@@ -29,6 +29,13 @@ struct Decode {
     /// Added to every logit of even heads and taken from those of odd heads. Without a running maximum, ±100
     /// overflows or underflows.
     offset: f64,
+    /// One channel in 61 of the cache is this many times as large, and as much smaller in the queries.
+    outliers: f64,
+    /// The pages lie beyond 2^32 elements.
+    far: bool,
+    /// The workspace holds finite leftovers.
+    dirty: bool,
+    /// After each query; each output has twice that.
     row_gap: usize,
 }
 
@@ -41,6 +48,9 @@ fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
         splits: 0,
         spread: 1.5,
         offset: 0.0,
+        outliers: 1.0,
+        far: false,
+        dirty: false,
         row_gap: 0,
     }
 }
@@ -52,27 +62,29 @@ impl Shape for Decode {
         let table_width = self.lengths.iter().copied().map(pages_of).max().unwrap_or(0) + 1;
         // Pages are scattered, and two belong to nobody.
         let pages = self.lengths.iter().copied().map(pages_of).sum::<usize>() + 2;
+        let first_page = if self.far { far_page(self.page_size * ENTRY) } else { 0 };
         let mut free_pages = call.random.permutation(pages).into_iter();
         let (mut table, mut filled) = (vec![-1; batch * table_width], vec![0; pages]);
         for (sequence, &length) in self.lengths.iter().enumerate() {
             for (index, page) in free_pages.by_ref().take(pages_of(length)).enumerate() {
-                table[sequence * table_width + index] = page as i64;
+                table[sequence * table_width + index] = (first_page + page) as i64;
                 filled[page] = self.page_size.min(length - index * self.page_size);
             }
         }
         // The last channel carries the offset: it is constant among the keys.
         let carries_offset = |index: usize| self.offset != 0.0 && index % ENTRY == ENTRY - 1;
+        let size = |index: usize| if index % ENTRY % 61 == 7 { self.outliers } else { 1.0 };
         call.draw("cache", dtype, &[pages, self.page_size, ENTRY], 0, |index, z| match index / ENTRY {
             slot if slot % self.page_size >= filled[slot / self.page_size] => f64::NAN,
             _ if carries_offset(index) => 16.0,
-            _ => z,
+            _ => z * size(index),
         });
         call.draw("q", dtype, &[batch, self.queries, self.heads, ENTRY], self.row_gap, |index, z| {
             let sign = if (index / ENTRY % self.heads).is_multiple_of(2) { 1.0 } else { -1.0 };
             let logit = if carries_offset(index) {
                 sign * self.offset / 16.0
             } else {
-                z * self.spread / (ENTRY as f64).sqrt()
+                z / size(index) * self.spread / (ENTRY as f64).sqrt()
             };
             logit / SOFTMAX_SCALE
         });
@@ -85,7 +97,9 @@ impl Shape for Decode {
         );
         call.set("softmax_scale", SOFTMAX_SCALE);
         call.set("splits", self.splits);
-        call.output("out", dtype, &[batch, self.queries, self.heads, LATENT], self.row_gap);
+        call.set("first_page", first_page);
+        call.set("dirty_workspace", self.dirty);
+        call.output("out", dtype, &[batch, self.queries, self.heads, LATENT], 2 * self.row_gap);
         call.output("lse", DType::F32, &[batch, self.queries, self.heads], 0);
     }
 }
@@ -96,8 +110,8 @@ fn gather(call: &Call) -> Result<Vec<dsconform_reference::Tensor>> {
     let (cache, table) = (call.inputs.require("cache")?.to_f64(), call.inputs.require("page_table")?);
     let page_lists = table.to_i64();
     let sequence = |(pages, length): (&[i64], i64)| {
-        let slots =
-            (0..length as usize).map(|key| pages[key / page_size] as usize * page_size + key % page_size);
+        let page = |key: usize| pages[key / page_size] as usize - first_page(call);
+        let slots = (0..length as usize).map(|key| page(key) * page_size + key % page_size);
         let entries = slots.flat_map(|slot| &cache[slot * width..][..width]).copied().collect();
         Ok(tensor(entries, (length as usize, width))?)
     };
@@ -124,6 +138,10 @@ impl Op for MlaDecode {
             ("flat", Decode { spread: 0.01, splits: 2, ..decode(16, 1, &[150, 37]) }),
             ("logits-near-100", Decode { offset: 100.0, splits: 3, ..decode(16, 1, &[170, 9]) }),
             ("strided-20-heads", Decode { page_size: 8, row_gap: 24, ..decode(20, 2, &[75, 12]) }),
+            ("outlier-channels", Decode { outliers: 60.0, splits: 2, ..decode(16, 1, &[90, 5]) }),
+            ("far-pages", Decode { far: true, page_size: 16, ..decode(16, 1, &[70, 21]) }),
+            // Empty splits leave their part of the workspace as it was.
+            ("dirty-workspace", Decode { dirty: true, splits: 4, ..decode(7, 3, &[0, 33, 65]) }),
         ];
         // Float32 is for CPU kernels; tensor cores take the 16-bit types.
         let single_precision =
@@ -149,6 +167,9 @@ impl Op for MlaDecode {
             splits: draw.within(0..=6),
             spread: draw.one_of(&[1.0, 0.1, 6.0]),
             offset: draw.one_of(&[0.0, 40.0]),
+            outliers: draw.one_of(&[1.0, 30.0]),
+            far: false,
+            dirty: draw.one_of(&[false, true]),
             row_gap: draw.one_of(&[0, 8]),
             lengths: (0..draw.within(1..=3))
                 .map(|sequence| draw.within(usize::from(sequence == 0)..=140))

@@ -6,7 +6,7 @@ use dsconform_reference::blocks::rope::{Rotary, Yarn};
 use dsconform_reference::math::split;
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input, variant};
+use super::case::{CallBuilder, DTYPES, Shape, exact_input, far_page, first_page, variant};
 use super::store::write_rows;
 use super::{Case, Draw, Op, Work};
 use crate::judge::{Computation, Evidence, Observation, Precision};
@@ -34,6 +34,11 @@ struct Append {
     magnitude: f64,
     /// Every third token has slot -1.
     padding: bool,
+    /// The third token's latent is all zeros, and the fourth's has channels 300 times the size of the others.
+    extreme_rows: bool,
+    /// The slots lie beyond 2^32 elements.
+    far: bool,
+    /// After each query head; `kv` has twice that, and `q_out` three times.
     row_gap: usize,
 }
 
@@ -49,6 +54,8 @@ const V3: Append = Append {
     last_position: 163_839,
     magnitude: 1.0,
     padding: false,
+    extreme_rows: false,
+    far: false,
     row_gap: 0,
 };
 
@@ -56,7 +63,9 @@ impl Shape for Append {
     fn build(&self, call: &mut CallBuilder) {
         let (tokens, dtype) = (self.tokens, call.dtype);
         let pages = tokens.div_ceil(PAGE_SIZE) + 2;
-        let slots = call.random.permutation(pages * PAGE_SIZE).into_iter().take(tokens).enumerate();
+        let first_page = if self.far { far_page(PAGE_SIZE * (LATENT + ROTARY)) } else { 0 };
+        let slots = call.random.permutation(pages * PAGE_SIZE).into_iter().take(tokens);
+        let slots = slots.map(|slot| first_page * PAGE_SIZE + slot).enumerate();
         let slots = slots.map(|(token, slot)| if self.padding && token % 3 == 1 { -1 } else { slot as i64 });
         let position = |token: usize| match token {
             0 => self.last_position as i64,
@@ -70,8 +79,13 @@ impl Shape for Append {
         call.integers("slots", DType::I64, &[tokens], &Vec::from_iter(slots));
         call.draw("q", dtype, &[tokens, self.heads, ROTARY], self.row_gap, |_, z| z);
         // The key is far larger than the latent, so a norm that takes it in goes wrong.
-        call.draw("kv", dtype, &[tokens, LATENT + ROTARY], self.row_gap, |index, z| {
-            z * if index % (LATENT + ROTARY) < LATENT { self.magnitude } else { 3.0 }
+        call.draw("kv", dtype, &[tokens, LATENT + ROTARY], 2 * self.row_gap, |index, z| {
+            z * match (index / (LATENT + ROTARY), index % (LATENT + ROTARY)) {
+                (_, LATENT..) => 3.0,
+                (2, _) if self.extreme_rows => 0.0,
+                (3, channel) if self.extreme_rows && channel % 61 == 7 => 300.0 * self.magnitude,
+                _ => self.magnitude,
+            }
         });
         call.draw("norm_weight", dtype, &[LATENT], 0, |_, z| 1.0 + 0.3 * z);
         call.set("epsilon", 1e-6);
@@ -83,7 +97,8 @@ impl Shape for Append {
         call.set("beta_slow", self.betas.1);
         call.set("mscale", self.mscales.0);
         call.set("mscale_all_dim", self.mscales.1);
-        call.output("q_out", dtype, &[tokens, self.heads, ROTARY], self.row_gap);
+        call.set("first_page", first_page);
+        call.output("q_out", dtype, &[tokens, self.heads, ROTARY], 3 * self.row_gap);
         call.output("cache", dtype, &[pages, PAGE_SIZE, LATENT + ROTARY], 0);
     }
 }
@@ -105,10 +120,12 @@ pub(crate) fn rotary(call: &Call) -> Result<Rotary> {
     Ok(Rotary { width, theta: settings.number("theta")?, layout: variant(call, "layout")?, yarn: Some(yarn) })
 }
 
-/// The tokens that write an entry, and their slots.
+/// The tokens that write an entry, and their rows of the cache tensor.
 fn writes(call: &Call) -> Result<Vec<(usize, usize)>> {
     let slots = call.inputs.require("slots")?.to_i64().into_iter().enumerate();
-    Ok(slots.filter_map(|(token, slot)| Some((token, slot.try_into().ok()?))).collect())
+    let [_, page_size, _] = call.outputs.dims("cache")?;
+    let row = |slot| usize::try_from(slot).ok()?.checked_sub(first_page(call) * page_size);
+    Ok(slots.filter_map(|(token, slot)| Some((token, row(slot)?))).collect())
 }
 
 impl Op for RopeAppend {
@@ -139,6 +156,8 @@ impl Op for RopeAppend {
             ),
             ("small-latent", Append { magnitude: 1e-3, ..V3 }),
             ("padded-strided", Append { heads: 5, padding: true, row_gap: 128, layout: "half_split", ..V3 }),
+            ("zero-and-outlier-rows", Append { heads: 1, extreme_rows: true, ..V3 }),
+            ("far-slots", Append { heads: 3, far: true, padding: true, ..V3 }),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
     }
@@ -166,6 +185,7 @@ impl Op for RopeAppend {
             magnitude: draw.one_of(&[1.0, 1e-3, 300.0]),
             padding: draw.one_of(&[false, true]),
             row_gap: draw.one_of(&[0, 8, 128]),
+            ..V3
         };
         Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }

@@ -105,6 +105,11 @@ impl Op for TopK {
             ("negative-bias", Routing { bias: Some((-1.5, 0.05)), ..V3 }),
             // Rounding the bias to 16 bits changes half the choices here.
             ("offset-bias", Routing { bias: Some((7.0, 0.05)), ..V3 }),
+            // The biases take 8 values in bfloat16, and the scores are as close together.
+            ("narrow-bias", Routing { logits: (0.0, 0.1), bias: Some((6.94, 0.04)), ..V3 }),
+            // Scores that are rounded to 16 bits tie here.
+            ("clustered-sigmoid", Routing { logits: (0.0, 0.004), bias: Some((0.0, 0.001)), ..V3 }),
+            ("clustered-softmax", Routing { logits: (0.0, 0.004), ..V2 }),
             // Recovering a score as `(score + bias) − bias` gives 0 here.
             ("tiny-scores", Routing { logits: (-17.0, 1.0), bias: Some((12.0, 0.05)), ..V3 }),
             ("extreme-sigmoid", Routing { logits: (0.0, 40.0), bias: Some((0.0, 2.0)), ..V3 }),
@@ -122,7 +127,7 @@ impl Op for TopK {
             ("greedy-ignores-groups", Routing { method: "greedy", ..V2 }),
             ("384-experts-in-groups", Routing { experts: 384, groups: (8, 2), ..V3 }),
             ("32-groups-top-32", Routing { groups: (32, 5), top_k: 32, ..V3 }),
-            ("strided-20-experts", Routing { experts: 20, groups: (4, 2), top_k: 3, row_gap: 12, ..V3 }),
+            ("strided-20-experts", Routing { experts: 20, groups: (4, 2), top_k: 3, row_gap: 8, ..V3 }),
             ("top-1", Routing { top_k: 1, tokens: 1, ..V2_LITE }),
         ];
         // Engines hand a router float32 or bfloat16 logits; float16 only takes another load.

@@ -2,7 +2,7 @@
 
 use dsconform_tensor::{Call, CallError, DType};
 
-use super::{activation, contiguous, ensure, finite, strided};
+use super::{activation, contiguous, ensure, finite, first_page, strided};
 
 const MAX_QUERIES: usize = 4;
 
@@ -18,6 +18,8 @@ pub(crate) struct MlaDecode {
     /// The leading part of an entry that is also the value: 512 in the published models.
     pub latent_width: usize,
     pub page_size: usize,
+    /// The page that the cache tensor starts with.
+    pub first_page: usize,
     /// The width of the page table.
     pub max_pages: usize,
     /// From one head to the next; queries and sequences follow with no further gap.
@@ -48,6 +50,7 @@ impl MlaDecode {
 
         let table: &[i32] = contiguous(inputs, "page_table", DType::I32, &[batch, max_pages])?.elements();
         let lengths: &[i32] = contiguous(inputs, "lengths", DType::I32, &[batch])?.elements();
+        let first_page = first_page(call)?;
         let capacity = max_pages.saturating_mul(page_size);
         for (sequence, &length) in lengths[..batch].iter().enumerate() {
             let fits = usize::try_from(length).is_ok_and(|length| length <= capacity);
@@ -57,10 +60,11 @@ impl MlaDecode {
             );
             let used = &table[sequence * max_pages..][..(length as usize).div_ceil(page_size)];
             for (index, &page) in used.iter().enumerate() {
-                let exists = usize::try_from(page).is_ok_and(|page| page < pages);
+                let exists =
+                    usize::try_from(page).is_ok_and(|page| (first_page..first_page + pages).contains(&page));
                 ensure!(
                     exists,
-                    "`page_table[{sequence}, {index}]` is {page}, but the cache has {pages} pages"
+                    "`page_table[{sequence}, {index}]` is {page}, but the cache has {pages} pages from {first_page} on"
                 );
             }
         }
@@ -72,6 +76,7 @@ impl MlaDecode {
             entry_width,
             latent_width,
             page_size,
+            first_page,
             max_pages,
             q_stride: strided(inputs, "q", dtype, &[batch, queries, heads, entry_width])?,
             out_stride: strided(outputs, "out", dtype, &[batch, queries, heads, latent_width])?,

@@ -79,6 +79,13 @@ fn optional(call: &Call, name: &str, shape: &[usize]) -> Result<bool, CallError>
     Ok(present)
 }
 
+/// The number of the first page that the call's cache holds; 0 unless it is set.
+fn first_page(call: &Call) -> Result<usize, CallError> {
+    let first = call.settings.count("first_page").unwrap_or(0);
+    ensure!(i32::try_from(first).is_ok(), "`first_page` is {first}, but must be below 2^31");
+    Ok(first)
+}
+
 /// A number that is finite in float32.
 fn finite(call: &Call, name: &str) -> Result<f32, CallError> {
     let value = call.settings.number(name)?;

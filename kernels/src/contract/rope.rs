@@ -1,10 +1,11 @@
 //! `rope/append`, and the frequencies and amplitude that its settings imply.
 
 use std::f64::consts::TAU;
+use std::ops::Range;
 
 use dsconform_tensor::{Call, CallError, DType};
 
-use super::{activation, choice, contiguous, ensure, epsilon, finite, strided};
+use super::{activation, choice, contiguous, ensure, epsilon, finite, first_page, strided};
 
 /// Positions below this are exact in float32.
 const POSITION_LIMIT: i64 = 1 << 24;
@@ -32,6 +33,8 @@ pub(crate) struct RopeAppend {
     pub q_stride: usize,
     pub q_out_stride: usize,
     pub kv_stride: usize,
+    /// The slot that the cache tensor starts with.
+    pub first_slot: usize,
     pub epsilon: f32,
     pub layout: RopeLayout,
     /// Radians per position for each pair, YaRN included.
@@ -54,9 +57,10 @@ impl RopeAppend {
         contiguous(inputs, "norm_weight", dtype, &[latent_width])?;
         contiguous(outputs, "cache", dtype, &[pages, page_size, latent_width + rotary_width])?;
         check_positions(&contiguous(inputs, "positions", DType::I64, &[tokens])?.elements()[..tokens])?;
+        let first_slot = first_page(call)?.saturating_mul(page_size);
         check_slots(
             &contiguous(inputs, "slots", DType::I64, &[tokens])?.elements()[..tokens],
-            pages * page_size,
+            first_slot..first_slot.saturating_add(pages * page_size),
         )?;
 
         let layouts = [("interleaved", RopeLayout::Interleaved), ("half_split", RopeLayout::HalfSplit)];
@@ -70,6 +74,7 @@ impl RopeAppend {
             q_stride: strided(inputs, "q", dtype, &q_shape)?,
             q_out_stride: strided(outputs, "q_out", dtype, &q_shape)?,
             kv_stride: strided(inputs, "kv", dtype, &[tokens, latent_width + rotary_width])?,
+            first_slot,
             epsilon: epsilon(call, "epsilon")?,
             layout: choice(call, "layout", &layouts)?,
             frequencies,
@@ -87,10 +92,11 @@ fn check_positions(positions: &[i64]) -> Result<(), CallError> {
 }
 
 /// Two tokens with one slot would race, so slots other than -1 must be distinct.
-fn check_slots(slots: &[i64], capacity: usize) -> Result<(), CallError> {
+fn check_slots(slots: &[i64], held: Range<usize>) -> Result<(), CallError> {
+    let (count, first) = (held.len(), held.start);
     for (token, &slot) in slots.iter().enumerate() {
-        let exists = slot == -1 || usize::try_from(slot).is_ok_and(|slot| slot < capacity);
-        ensure!(exists, "`slots[{token}]` is {slot}, but the cache has {capacity} slots");
+        let exists = slot == -1 || usize::try_from(slot).is_ok_and(|slot| held.contains(&slot));
+        ensure!(exists, "`slots[{token}]` is {slot}, but the cache has {count} slots from {first} on");
     }
     let mut sorted = slots.to_vec();
     sorted.sort_unstable();

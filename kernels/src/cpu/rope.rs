@@ -34,7 +34,7 @@ impl Kernel for RopeAppend {
         let entry_width = self.latent_width + self.rotary_width;
         let speeds = channel_speeds(self);
         runs::<T>(q_out, self.tokens, self.heads * self.q_out_stride)
-            .zip(claim_entries(cache.elements_mut::<T>(), entry_width, slots))
+            .zip(claim_entries(cache.elements_mut::<T>(), entry_width, self.first_slot, slots))
             .enumerate()
             .with_min_len(items_per_task(self.heads * self.rotary_width + 2 * entry_width))
             .for_each_init(
@@ -62,13 +62,18 @@ impl Kernel for RopeAppend {
 }
 
 /// Each token's own cache entry, if it has a slot. Slots are distinct and in range.
-fn claim_entries<'a, T>(cache: &'a mut [T], width: usize, slots: &[i64]) -> Vec<Option<&'a mut [T]>> {
+fn claim_entries<'a, T>(
+    cache: &'a mut [T],
+    width: usize,
+    first_slot: usize,
+    slots: &[i64],
+) -> Vec<Option<&'a mut [T]>> {
     let named =
         slots.iter().enumerate().filter_map(|(token, &slot)| Some((usize::try_from(slot).ok()?, token)));
     let mut by_slot: Vec<_> = named.collect();
     by_slot.sort_unstable();
     let mut claimed: Vec<_> = slots.iter().map(|_| None).collect();
-    let (mut entries, mut next_slot) = (cache.chunks_exact_mut(width), 0);
+    let (mut entries, mut next_slot) = (cache.chunks_exact_mut(width), first_slot);
     for (slot, token) in by_slot {
         claimed[token] = entries.nth(slot - next_slot);
         next_slot = slot + 1;

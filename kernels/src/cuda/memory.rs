@@ -1,6 +1,6 @@
 //! One call's buffers on a device.
 
-use dsconform_tensor::{Call, CallError, Tensors};
+use dsconform_tensor::{Call, CallError, Generator, Tensors};
 
 use crate::KernelError;
 use crate::device::{Address, Device};
@@ -19,6 +19,12 @@ struct Mirror {
     bytes: usize,
 }
 
+/// Bytes that read as finite numbers of at least 2 in every float type. A maximum skips NaN, but not these.
+fn leftovers(label: &str, bytes: usize) -> Vec<u8> {
+    let mut random = Generator::new(0, label);
+    (0..bytes).map(|_| 0x40 + random.below(8) as u8).collect()
+}
+
 /// Owns buffers, and frees them when dropped.
 pub(super) struct Memory<'d> {
     pub device: &'d mut dyn Device,
@@ -31,8 +37,16 @@ impl<'d> Memory<'d> {
         Self { device, buffers: Vec::new(), mirrors: Vec::new() }
     }
 
-    /// Poisoned, uninitialised bytes.
-    pub fn workspace(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError> {
+    /// Uninitialised bytes: poison, or what looks like an earlier call's results if `call` asks for that.
+    pub fn workspace(&mut self, call: &Call, label: &str, bytes: usize) -> Result<Address, KernelError> {
+        let buffer = self.allocate(label, bytes)?;
+        if call.settings.flag("dirty_workspace").unwrap_or(false) {
+            self.device.soil(buffer, &leftovers(label, bytes))?;
+        }
+        Ok(buffer)
+    }
+
+    fn allocate(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError> {
         let buffer = self.device.allocate(label, bytes)?;
         self.buffers.push(buffer);
         Ok(buffer)
@@ -40,7 +54,7 @@ impl<'d> Memory<'d> {
 
     /// A copy of `bytes`.
     pub fn constant(&mut self, label: &str, bytes: &[u8]) -> Result<Address, KernelError> {
-        let buffer = self.workspace(label, bytes.len())?;
+        let buffer = self.allocate(label, bytes.len())?;
         self.device.upload(buffer, bytes)?;
         Ok(buffer)
     }

@@ -5,7 +5,7 @@ use std::f64::consts::LOG2_E;
 use bytemuck::NoUninit;
 use dsconform_tensor::{Call, DType};
 
-use super::{Memory, WARP, at_most, count};
+use super::{Memory, WARP, at_most, count, pool_start};
 use crate::KernelError;
 use crate::contract::MlaDecode;
 use crate::device::{Address, Launch, Properties};
@@ -114,13 +114,13 @@ pub(super) fn decode(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, Ke
     let partial_rows = if splits > 1 { rows * splits as usize } else { 0 };
     let params = Params {
         q: memory.input(call, "q")?,
-        cache: memory.input(call, "cache")?,
+        cache: pool_start(memory.input(call, "cache")?, op.first_page * op.page_size, KEY_WIDTH, op.dtype),
         page_table: memory.input(call, "page_table")?,
         lengths: memory.input(call, "lengths")?,
         out: memory.output(call, "out")?,
         lse: memory.output(call, "lse")?,
-        split_out: memory.workspace("split_out", partial_rows * size_of::<[f32; VALUE_WIDTH]>())?,
-        split_softmax: memory.workspace("split_softmax", partial_rows * size_of::<[f32; 2]>())?,
+        split_out: memory.workspace(call, "split_out", partial_rows * size_of::<[f32; VALUE_WIDTH]>())?,
+        split_softmax: memory.workspace(call, "split_softmax", partial_rows * size_of::<[f32; 2]>())?,
         q_stride: op.q_stride as u64,
         out_stride: op.out_stride as u64,
         queries: op.queries as u32,

@@ -17,7 +17,7 @@ use bytemuck::NoUninit;
 use dsconform_tensor::{Call, DType};
 
 use crate::KernelError;
-use crate::device::{Device, Launch};
+use crate::device::{Address, Device, Launch};
 use memory::Memory;
 
 /// Checks a call, moves its tensors to the device, and gives the launches that compute it.
@@ -95,6 +95,12 @@ fn at_most(what: &str, value: usize, limit: usize) -> Result<u32, KernelError> {
         return Err(KernelError::Unsupported(format!("{value} {what}; the kernel takes up to {limit}")));
     }
     Ok(value as u32)
+}
+
+/// Where slot 0 of a cache would lie, if `first_slot` is at `held`. Nothing is allocated there, so a kernel reaches
+/// its entries only if its offsets do not wrap.
+fn pool_start(held: Address, first_slot: usize, entry_width: usize, dtype: DType) -> Address {
+    held.wrapping_sub((first_slot as u64).wrapping_mul((entry_width * dtype.size()) as u64))
 }
 
 /// Threads, in whole warps, for `items` pieces of work in equal passes of at most `most` threads.

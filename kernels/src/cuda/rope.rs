@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use bytemuck::NoUninit;
 use dsconform_tensor::Call;
 
-use super::{Memory, WARP, count, threads_for};
+use super::{Memory, WARP, count, pool_start, threads_for};
 use crate::KernelError;
 use crate::contract::{RopeAppend, RopeLayout};
 use crate::device::{Address, Launch};
@@ -57,7 +57,7 @@ pub(super) fn append(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, Ke
         slots: memory.input(call, "slots")?,
         turns: memory.constant("turns", bytemuck::cast_slice(&turns))?,
         q_out: memory.output(call, "q_out")?,
-        cache: memory.output(call, "cache")?,
+        cache: pool_start(memory.output(call, "cache")?, op.first_slot, LATENT + ROTARY, op.dtype),
         q_stride: op.q_stride as u64,
         kv_stride: op.kv_stride as u64,
         q_out_stride: op.q_out_stride as u64,

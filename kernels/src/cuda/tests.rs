@@ -21,6 +21,7 @@ fn decode(batch: usize, heads: usize, context: usize) -> MlaDecode {
         entry_width: 576,
         latent_width: 512,
         page_size: 64,
+        first_page: 0,
         max_pages: context / 64,
         q_stride: 576,
         out_stride: 512,

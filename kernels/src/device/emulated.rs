@@ -75,6 +75,11 @@ impl Device for EmulatedDevice {
         self.emulator.write(target, bytes).map_err(bad_address)
     }
 
+    fn soil(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError> {
+        self.upload(target, bytes)?;
+        self.emulator.mark_uninitialized(target, bytes.len()).map_err(bad_address)
+    }
+
     fn download(&mut self, source: Address, bytes: &mut [u8]) -> Result<(), KernelError> {
         self.emulator.read(source, bytes).map_err(bad_address)
     }

@@ -62,6 +62,11 @@ pub trait Device {
     /// Copies to the device.
     fn upload(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError>;
 
+    /// Copies to the device, where the bytes still count as uninitialised.
+    fn soil(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError> {
+        self.upload(target, bytes)
+    }
+
     /// Copies from the device.
     fn download(&mut self, source: Address, bytes: &mut [u8]) -> Result<(), KernelError>;
 

@@ -80,8 +80,8 @@ struct Sequence<'a, T> {
 impl<T> Sequence<'_, T> {
     #[inline(always)]
     fn entry(&self, key: usize) -> &[T] {
-        let MlaDecode { page_size, entry_width, .. } = *self.op;
-        let page = self.pages[key >> page_size.trailing_zeros()] as usize;
+        let MlaDecode { page_size, first_page, entry_width, .. } = *self.op;
+        let page = self.pages[key >> page_size.trailing_zeros()] as usize - first_page;
         &self.cache[(page * page_size + (key & (page_size - 1))) * entry_width..][..entry_width]
     }
 }

@@ -78,6 +78,8 @@ fn pages_and_lengths() {
     valid.refuses_indices("lengths", &[20, -1], "`lengths[1]` is -1");
     valid.refuses_indices("lengths", &[20, 17], "`page_table[1, 1]` is -1");
     valid.refuses_indices("page_table", &[0, 4, 1, -1], "the cache has 4 pages");
+    valid.refuses_setting("first_page", 2, "the cache has 4 pages from 2 on");
+    valid.refuses_setting("first_page", 1 << 31, "below 2^31");
     valid.refuses_input("cache", Tensor::zeros(DType::BF16, &[4, 12, 24]), "not a power of two");
     valid.refuses_input("cache", Tensor::zeros(DType::BF16, &[4, 16, 24]).padded(8, 0), "must be contiguous");
     valid.refuses_input("q", Tensor::zeros(DType::BF16, &[2, 5, 2, 24]), "5 queries");
@@ -93,6 +95,7 @@ fn a_valid_call_beyond_the_kernel_is_unsupported() {
 fn slots_positions_and_rotation_settings() {
     let valid = Valid("rope/append", calls::rope(DType::BF16, [2, 1, 8, 8], "interleaved"));
     valid.refuses_indices("slots", &[0, 4], "the cache has 4 slots");
+    valid.refuses_setting("first_page", 2, "the cache has 4 slots from 4 on");
     valid.refuses_indices("slots", &[-2, 0], "`slots[0]` is -2");
     valid.refuses_indices("slots", &[3, 3], "slot 3 twice");
     valid.refuses_indices("positions", &[0, 1 << 24], "`positions[1]`");
