@@ -14,8 +14,10 @@
 //! ```
 
 pub use anyhow::Error;
-pub use dsconform_conformance::{Backend, Card, CaseList, CheckOptions, Shard};
-pub use dsconform_reports::{Breach, CaseResult, CheckReport, Distance, Measure, Skipped, Verdict};
+pub use dsconform_conformance::{Backend, Baseline, Card, CaseList, CheckOptions, Shard};
+pub use dsconform_reports::{
+    Breach, CaseResult, CheckReport, Diagnosis, Distance, Explanation, Measure, Skipped, Verdict,
+};
 
 /// Judges the selected kernels against the reference, and the reference against the goldens and its laws.
 ///

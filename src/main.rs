@@ -22,11 +22,12 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Check(cli::check::Check),
+    Faults(cli::faults::Faults),
     Inspect(cli::inspect::Inspect),
     Record(cli::record::Record),
     Validate(cli::validate::Validate),
     Diff(cli::diff::Diff),
-    /// Build the kernels' PTX, or run any PTX on the emulator
+    /// Build or mutate the kernels' PTX, or run any PTX on the emulator
     #[command(subcommand)]
     Ptx(cli::ptx::Ptx),
 }
@@ -35,6 +36,7 @@ impl Command {
     fn run(self) -> anyhow::Result<Answer> {
         match self {
             Self::Check(check) => check.run(),
+            Self::Faults(faults) => faults.run(),
             Self::Inspect(inspect) => inspect.run(),
             Self::Record(record) => record.run(),
             Self::Validate(validate) => validate.run(),

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::CheckpointError;
+use crate::config::number;
 
 /// The methods under which FP8 blocks, MXFP4 and NVFP4 are published.
 const KNOWN_METHODS: &[&str] = &[
@@ -78,7 +79,7 @@ impl Declared {
 
 fn block_size(value: &Value) -> Option<[usize; 2]> {
     let side =
-        |side: &Value| side.as_f64().filter(|&side| (1.0..1e9).contains(&side)).map(|side| side as usize);
+        |side: &Value| number(side).filter(|&side| (1.0..1e9).contains(&side)).map(|side| side as usize);
     match value.as_array()?.as_slice() {
         [rows, columns] => Some([side(rows)?, side(columns)?]),
         _ => None,

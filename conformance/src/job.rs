@@ -14,6 +14,8 @@ pub enum Event {
     Estimate(Duration),
     /// An earlier run's work is taken over, up to this layer.
     Resumed(usize),
+    /// A stage has failed. The steps that follow are known faults, tried on it.
+    Diagnosing,
     /// This many of that many steps are done.
     Step(usize, usize),
 }

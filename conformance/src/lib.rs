@@ -4,23 +4,30 @@
 
 mod candidate;
 mod check;
+mod diagnosis;
+mod faults;
 mod goldens;
 mod job;
 pub mod judge;
 pub mod laws;
+mod mutation;
 mod ops;
 mod outcome;
 mod record;
 pub mod replay;
+mod threads;
 mod trace_diff;
 mod trial;
 mod validate;
 
 pub use candidate::{Backend, Candidate, Card, CpuKernels, CudaKernels};
-pub use check::{CaseList, CheckOptions, Shard, check, check_op};
+pub use check::{Baseline, CaseList, CheckOptions, Shard, check, check_op};
+pub use diagnosis::diagnose;
+pub use faults::{Fault, Imitation, score_faults};
 pub use goldens::{GoldenModel, engine_table};
 pub use job::{Event, Job};
-pub use ops::{Case, Draw, OPS, Op, Work};
+pub use mutation::{MutationOptions, try_mutants};
+pub use ops::{Axis, Case, Draw, OPS, Op, Work, op_named};
 pub use outcome::Outcome;
 pub use record::{Prompt, record};
 pub use trace_diff::diff_traces;

@@ -206,7 +206,8 @@ impl Comparison {
             (bulk / bulk_limit).max(growth[worst] / token_limit).max(slope.abs() / bias_budget).min(f64::MAX);
         let relative_error =
             relative.iter().copied().filter(|relative| relative.is_finite()).fold(0.0, f64::max);
-        let mut result = StageResult::new(name, Measure { budget_used, relative_error }, broken);
+        let mut result =
+            StageResult::new(name, Measure { budget_used, relative_error, ..Measure::default() }, broken);
         result.near_ties = excused.len();
 
         // In float32 a near-tie is rare. In 16 bits a few tokens flip in every sublayer, and all of them over many.

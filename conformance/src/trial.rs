@@ -6,14 +6,14 @@ use anyhow::Result;
 use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, Tensor};
 
-use crate::judge::judge;
-use crate::{Candidate, Op, Outcome};
+use crate::judge::{Evidence, judge};
+use crate::{Candidate, Fault, Op, Outcome};
 
 /// Runs `call` on `candidate` and judges what it wrote. `seed` drives the judge's replicas.
 pub fn try_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u64) -> Outcome {
     let mut finished = call.clone();
     match catch_unwind(AssertUnwindSafe(|| candidate.run(op.name(), &mut finished))) {
-        Ok(Ok(())) => assess(op, call, finished, seed).into(),
+        Ok(Ok(())) => assess(op, call, &finished, seed).into(),
         Ok(Err(KernelError::Unsupported(reason))) => Outcome::Unsupported(reason),
         Ok(Err(KernelError::Fault(fault))) => Outcome::Faulted(fault),
         Ok(Err(error)) => Outcome::Undecided(error.to_string()),
@@ -25,7 +25,8 @@ pub fn try_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u
     }
 }
 
-fn assess(op: &dyn Op, call: &Call, finished: Call, seed: u64) -> Result<Outcome> {
+/// Judges what a candidate made of `call`.
+pub(crate) fn assess(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Outcome> {
     for (name, before) in call.inputs.iter() {
         if let Some(damage) = stray_write(before, finished.inputs.get(name), Some(&[])) {
             return Ok(Outcome::Faulted(format!("input `{name}` {damage}")));
@@ -38,9 +39,23 @@ fn assess(op: &dyn Op, call: &Call, finished: Call, seed: u64) -> Result<Outcome
             return Ok(Outcome::Faulted(format!("output `{name}` {damage}")));
         }
     }
-    // Only the outputs come from the candidate: it has no say in what it is compared with.
-    let evidence = op.evidence(&Call { outputs: finished.outputs, ..call.clone() })?;
-    Ok(Outcome::of(&judge(&op.reference(call)?, &evidence, &op.precision(call)?, seed)?))
+    let evidence = evidence(op, call, finished)?;
+    Ok(Outcome::of(&judge(&op.reference(call, &Fault::NONE)?, &evidence, &op.precision(call)?, seed)?))
+}
+
+/// Only the outputs come from the candidate: it has no say in what it is compared with.
+pub(crate) fn evidence(op: &dyn Op, call: &Call, finished: &Call) -> Result<Evidence> {
+    op.evidence(&Call {
+        inputs: call.inputs.clone(),
+        outputs: finished.outputs.clone(),
+        settings: call.settings.clone(),
+    })
+}
+
+/// Whether two calls of one operation hold the same bytes, in their padding too.
+pub(crate) fn have_same_bytes(a: &Call, b: &Call) -> bool {
+    let pairs = a.inputs.values().zip(b.inputs.values()).chain(a.outputs.values().zip(b.outputs.values()));
+    pairs.into_iter().all(|(a, b)| a.storage() == b.storage())
 }
 
 /// The first change outside the rows that may be written; `None` allows every row.

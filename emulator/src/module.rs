@@ -35,7 +35,12 @@ impl Module {
     /// Checks, without running anything, that the emulator has the target and every entry's instructions.
     pub fn check(&self) -> Result<(), LaunchError> {
         self.card(None)?;
-        self.entries().try_for_each(|entry| self.kernel(entry).map(drop))
+        self.entries().try_for_each(|entry| self.check_entry(entry))
+    }
+
+    /// Checks that the emulator has the instructions of `entry`.
+    pub fn check_entry(&self, entry: &str) -> Result<(), LaunchError> {
+        self.kernel(entry).map(drop)
     }
 
     /// The card that runs this module: the one asked for, or else the oldest that can.

@@ -36,12 +36,30 @@ pub enum Attention {
 }
 
 impl Attention {
+    /// `H`.
+    pub fn heads(&self) -> usize {
+        match self {
+            Self::MultiHead(attention) => attention.heads,
+            Self::Latent(attention) => attention.heads,
+            Self::Compressed(attention) => attention.heads,
+        }
+    }
+
     /// The rotary embedding of this layer.
     pub fn rotary(&self) -> &Rotary {
         match self {
             Self::MultiHead(attention) => &attention.rotary,
             Self::Latent(attention) => &attention.rotary,
             Self::Compressed(attention) => &attention.rotary,
+        }
+    }
+
+    /// The same, to change it.
+    pub fn rotary_mut(&mut self) -> &mut Rotary {
+        match self {
+            Self::MultiHead(attention) => &mut attention.rotary,
+            Self::Latent(attention) => &mut attention.rotary,
+            Self::Compressed(attention) => &mut attention.rotary,
         }
     }
 

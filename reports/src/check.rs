@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Verdict;
+use crate::{Explanation, Verdict};
 
 /// Everything that one `check` found.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -71,6 +71,12 @@ pub struct CaseResult {
     /// The worst element of the first stage that failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub breach: Option<Breach>,
+    /// Why it failed, for the first few failures of each kernel.
+    #[serde(flatten)]
+    pub explanation: Explanation,
+    /// The file that holds a small case with the same failure.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub saved: Option<String>,
     /// A command that runs this case alone.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replay: Option<String>,
@@ -89,6 +95,8 @@ impl CaseResult {
             measure: None,
             message: None,
             breach: None,
+            explanation: Explanation::default(),
+            saved: None,
             replay: None,
             expected_failure: false,
         }
@@ -102,6 +110,9 @@ pub struct Measure {
     pub budget_used: f64,
     /// The largest L2 error of a row, relative to the row.
     pub relative_error: f64,
+    /// The root mean square of a stage's errors, in units of what rounding should cost. It tracks drift.
+    #[serde(default)]
+    pub typical_error: f64,
 }
 
 impl Measure {
@@ -110,6 +121,7 @@ impl Measure {
         Self {
             budget_used: self.budget_used.max(other.budget_used),
             relative_error: self.relative_error.max(other.relative_error),
+            typical_error: self.typical_error.max(other.typical_error),
         }
     }
 }

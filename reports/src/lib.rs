@@ -5,7 +5,10 @@
 mod check;
 mod checkpoint_diff;
 mod engines;
+mod explanation;
+mod faults;
 mod inspect;
+mod mutants;
 mod stage_chart;
 mod stages;
 mod terminal;
@@ -15,10 +18,11 @@ mod verdict;
 pub use check::{Breach, CaseResult, CheckReport, Distance, Measure, Skipped};
 pub use checkpoint_diff::{CheckpointDiffReport, FormatPair};
 pub use engines::{BlockRow, EngineTable, Standing};
+pub use explanation::{Diagnosis, Explanation};
+pub use faults::{Catch, FaultResult, FaultTrial, FaultsReport, RuleOutcome, UsualRules};
 pub use inspect::{InspectReport, LayerKind, ModelSummary, Remark, Remarks, WeightSummary};
-pub use stages::{
-    Agreement, Diagnosis, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport,
-};
+pub use mutants::{Fate, MutantResult, MutantsReport};
+pub use stages::{Agreement, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport};
 pub use throughput::{Platform, ThroughputReport, Timing};
 pub use verdict::Verdict;
 

@@ -3,7 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use crate::{
-    Agreement, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport, Verdict,
+    Agreement, Explanation, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport,
+    Verdict,
 };
 
 /// A bar spans this many factors of ten on either side of the budget.
@@ -65,6 +66,7 @@ fn conclusion(
     verdict: Verdict,
     stages: &[StageResult],
     skipped: &[SkippedStage],
+    explanation: &Explanation,
 ) -> fmt::Result {
     for reason in crate::distinct(skipped.iter().map(|stage| &stage.reason)) {
         let names = Vec::from_iter(
@@ -88,6 +90,7 @@ fn conclusion(
             stage.message.iter().try_for_each(|message| writeln!(f, "    {message}"))?;
         }
     }
+    explanation.to_string().lines().try_for_each(|line| writeln!(f, "    {line}"))?;
     let passed = stages.iter().filter(|stage| stage.verdict == Verdict::Pass).count();
     write!(f, "{verdict}: {passed} of {} stages are within budget", stages.len())
 }
@@ -136,13 +139,13 @@ impl Display for ValidateReport {
         }
         self.agreement.iter().try_for_each(|agreement| writeln!(f, "Running on its own: {agreement}."))?;
         self.notes.iter().try_for_each(|note| writeln!(f, "{note}"))?;
-        conclusion(f, self.verdict, &self.stages, &self.skipped)
+        conclusion(f, self.verdict, &self.stages, &self.skipped, &self.explanation)
     }
 }
 
 impl Display for TraceDiffReport {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         chart(f, &self.stages)?;
-        conclusion(f, self.verdict, &self.stages, &self.skipped)
+        conclusion(f, self.verdict, &self.stages, &self.skipped, &Explanation::default())
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Breach, Measure, Verdict};
+use crate::{Breach, Explanation, Measure, Verdict};
 
 /// One stage.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,15 +73,6 @@ pub struct Agreement {
     pub routing: Option<f64>,
 }
 
-/// A known fault that explains a divergence.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Diagnosis {
-    /// The fault's id.
-    pub fault: String,
-    /// One sentence.
-    pub summary: String,
-}
-
 /// The verdict of all stages, and the first that fails.
 fn summary(stages: &[StageResult]) -> (Verdict, Option<String>) {
     let verdict = stages.iter().map(|stage| stage.verdict).max().unwrap_or(Verdict::Inconclusive);
@@ -98,8 +89,9 @@ pub struct ValidateReport {
     pub verdict: Verdict,
     /// The first stage that fails.
     pub first_divergence: Option<String>,
-    /// Known faults that explain it, best first.
-    pub diagnosis: Vec<Diagnosis>,
+    /// Why it fails.
+    #[serde(flatten)]
+    pub explanation: Explanation,
     /// The engine and its version, as the trace states them.
     pub engine: String,
     /// The profile that it was judged under.
@@ -130,7 +122,7 @@ impl ValidateReport {
             format: "dsconform-validate-1".to_owned(),
             verdict,
             first_divergence,
-            diagnosis: Vec::new(),
+            explanation: Explanation::default(),
             engine: String::new(),
             profile: String::new(),
             dtype: String::new(),

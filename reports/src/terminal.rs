@@ -37,6 +37,7 @@ impl Display for CaseResult {
         let details = [
             self.message.clone(),
             self.breach.as_ref().map(Breach::to_string),
+            Some(self.explanation.to_string()),
             self.replay.as_ref().map(|command| format!("replay: {command}")),
         ];
         details
@@ -66,7 +67,11 @@ impl Display for CheckReport {
             writeln!(
                 f,
                 "{}",
-                if index < FAILURES_IN_FULL { &text } else { text.lines().next().unwrap_or_default() }
+                if index < FAILURES_IN_FULL || case.was_studied() {
+                    &text
+                } else {
+                    text.lines().next().unwrap_or_default()
+                }
             )?;
         }
         if !troubled.is_empty() {
@@ -81,6 +86,12 @@ impl Display for CheckReport {
             write!(f, "{} inconclusive, ", count(Verdict::Inconclusive))?;
         }
         write!(f, "{} skipped (seed {})", self.skipped.len(), self.seed)
+    }
+}
+
+impl CaseResult {
+    fn was_studied(&self) -> bool {
+        self.saved.is_some() || !self.explanation.to_string().is_empty()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use dsconform::{Backend, Card, CaseList, CheckOptions, Shard};
+use dsconform::{Backend, Baseline, Card, CaseList, CheckOptions, Shard};
 
 use super::output::{Answer, show_progress};
 
@@ -35,6 +35,18 @@ pub struct Check {
     /// The emulator's tensor-core arithmetic: a100 or h100 [default: the PTX's target]
     #[arg(long)]
     card: Option<Card>,
+    /// Fail if a kernel's error has grown markedly since this output of `check --json`
+    #[arg(long, value_name = "FILE")]
+    baseline: Option<PathBuf>,
+    /// Shrink failing cases, and save each in DIR as one file
+    #[arg(long, value_name = "DIR")]
+    save_failures: Option<PathBuf>,
+    /// Run these saved cases in place of the built-in ones
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    replay: Vec<PathBuf>,
+    /// Do not try the known faults on a failure
+    #[arg(long)]
+    no_diagnosis: bool,
 }
 
 impl Check {
@@ -42,6 +54,9 @@ impl Check {
         let mut options = CheckOptions::default();
         (options.filters, options.backends) = (self.filters, self.backends);
         (options.seed, options.shard, options.card) = (self.seed, self.shard, self.card);
+        (options.save_failures, options.replay) = (self.save_failures, self.replay);
+        options.skips_diagnosis = self.no_diagnosis;
+        options.baseline = self.baseline.as_deref().map(Baseline::read).transpose()?;
         if let Some(path) = &self.require {
             options.required = CaseList::required(path)?;
         }

@@ -67,6 +67,7 @@ pub fn show_event(event: Event) -> ControlFlow<()> {
             seconds => writeln!(stderr(), "Estimated time: about {:.1} h", seconds as f64 / 3600.0),
         },
         Event::Resumed(layer) => writeln!(stderr(), "Resuming an interrupted run at layer {layer}"),
+        Event::Diagnosing => writeln!(stderr(), "A stage has failed; trying the known faults on it"),
         Event::Step(done, total) if elapsed >= 10 && !stderr().is_terminal() => {
             writeln!(stderr(), "Step {done} of {total} after {elapsed} s")
         }

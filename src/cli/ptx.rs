@@ -1,20 +1,22 @@
-//! `dsconform ptx build` and `dsconform ptx run`.
+//! `dsconform ptx build`, `ptx run` and `ptx mutate`.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use dsconform::{Card, Verdict};
+use dsconform_conformance::{MutationOptions, try_mutants};
 use dsconform_emulator::{LaunchFile, Options};
 use dsconform_kernels::ptx::{BuildOptions, build};
 use dsconform_tensor::TensorFile;
 use serde_json::json;
 
-use super::output::Answer;
+use super::output::{Answer, show_progress};
 
 #[derive(clap::Subcommand)]
 pub enum Ptx {
     Build(Build),
     Run(Run),
+    Mutate(Mutate),
 }
 
 impl Ptx {
@@ -22,6 +24,7 @@ impl Ptx {
         match self {
             Self::Build(build) => build.run(),
             Self::Run(run) => run.run(),
+            Self::Mutate(mutate) => mutate.run(),
         }
     }
 }
@@ -95,5 +98,30 @@ impl Run {
         }
         lines.push(format!("pass: no fault in {} warp instructions", outcome.counters.warp_instructions));
         Ok(Answer { verdict: Verdict::Pass, text: lines.join("\n"), json })
+    }
+}
+
+/// Change single instructions of the kernels, and count how many of the changes the cases catch
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  dsconform ptx mutate
+  dsconform ptx mutate mla_decode --count 200 --seed 3")]
+pub struct Mutate {
+    /// A file of kernels/ptx without its ending, or a mutant's id
+    #[arg(value_name = "MODULE|ID")]
+    filters: Vec<String>,
+    /// Mutants to draw from each file
+    #[arg(long, value_name = "N", default_value_t = 50)]
+    count: usize,
+    /// Seed of the sample, the inputs and the warp order
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+}
+
+impl Mutate {
+    fn run(self) -> Result<Answer> {
+        let Self { filters, count, seed } = self;
+        let report = try_mutants(&MutationOptions { filters, count, seed }, &show_progress)?;
+        Answer::of(report.verdict, &report)
     }
 }

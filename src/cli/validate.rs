@@ -34,17 +34,22 @@ pub struct Validate {
     /// The engine kept its attention cache in FP8
     #[arg(long)]
     fp8_cache: bool,
+    /// Do not try the known faults on a failure
+    #[arg(long)]
+    no_diagnosis: bool,
 }
 
 impl Validate {
     pub fn run(self) -> Result<Answer> {
-        let Self { checkpoint, golden, profile, layers, quantized, fp8_activations, fp8_cache } = self;
+        let Self { checkpoint, golden, profile, layers, quantized, fp8_activations, fp8_cache, no_diagnosis } =
+            self;
         let options = ValidateOptions {
             profile,
             layers: layers.unwrap_or_default(),
             quantized,
             fp8_activations,
             fp8_cache,
+            skips_diagnosis: no_diagnosis,
         };
         let report = validate(&checkpoint, &golden, &options, &Job::new(&show_event))?;
         Answer::of(report.verdict, &report)

@@ -118,6 +118,11 @@ impl Settings {
         self.0.insert(name.to_owned(), value.into());
     }
 
+    /// Every setting, by name.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Setting)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value))
+    }
+
     /// The [`Setting::Count`] called `name`.
     pub fn count(&self, name: &str) -> Result<usize, CallError> {
         match self.0.get(name) {

@@ -158,6 +158,11 @@ impl Tensor {
         self.shape.last().copied().unwrap_or(1)
     }
 
+    /// The elements between the end of a row and the start of the next.
+    pub fn row_gap(&self) -> usize {
+        self.shape.len().checked_sub(2).map_or(0, |axis| self.strides[axis].saturating_sub(self.row_len()))
+    }
+
     /// The bytes of [`Self::storage`] that each row takes, in row-major order.
     pub fn row_ranges(&self) -> impl Iterator<Item = std::ops::Range<usize>> + '_ {
         let (size, row_len) = (self.dtype.size(), self.row_len());

@@ -52,7 +52,7 @@ pub(super) trait Kind {
 }
 
 /// Any spelling of a number: `2`, `2.0` or `"2"`.
-pub(super) fn number(value: &Value) -> Option<f64> {
+pub(crate) fn number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
 }
 

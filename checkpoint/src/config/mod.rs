@@ -20,6 +20,7 @@ use dsconform_tensor::{DType, read_text};
 use serde_json::{Map, Value};
 
 use dialect::Normalized;
+pub(crate) use keys::number;
 use keys::{Keys, Remarks};
 
 /// Configs that list every quantised module reach a few megabytes.

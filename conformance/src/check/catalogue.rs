@@ -1,11 +1,13 @@
 //! Every case that `check` knows, on every backend.
 
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use dsconform_golden::{Cast, Golden};
 use dsconform_tensor::Call;
 
-use super::{CheckOptions, Distances};
+use super::failures::replay_flag;
+use super::{CheckOptions, saved};
 use crate::goldens::{Judgement, WHOLE_MODEL, check_cast};
 use crate::laws::{KERNEL_LAWS, KernelLaw, Law, laws};
 use crate::{Backend, Candidate, Case, GoldenModel, OPS, Op, Outcome, try_call};
@@ -17,6 +19,8 @@ const AREAS: [&str; 5] = ["mla", "rope", "fp16", "routing", "hc"];
 pub(super) struct Entry<'a> {
     pub(super) name: String,
     pub(super) backend: Backend,
+    /// The arguments of `check` that select it.
+    pub(super) selector: String,
     job: Job<'a>,
 }
 
@@ -34,14 +38,21 @@ impl Entry<'_> {
         self.name.split('/').next().unwrap_or_default()
     }
 
-    pub(super) fn run(&self, options: &CheckOptions, distances: Option<&Distances>) -> Outcome {
-        let seed = options.seed;
-        let on_kernels =
-            |run: &dyn Fn(&mut dyn Candidate) -> Outcome| match self.backend.candidate(options.card, seed) {
-                Ok(mut candidate) => run(&mut *candidate),
-                Err(error) => Outcome::Undecided(error.to_string()),
-            };
-        match &self.job {
+    pub(super) fn kernel_case(&self) -> Option<(&'static dyn Op, &Case)> {
+        if let Job::Kernel(op, case) = &self.job { Some((*op, case)) } else { None }
+    }
+
+    /// The outcome, and what a kernel made of its call.
+    pub(super) fn run(&self, options: &CheckOptions) -> (Outcome, Option<Call>) {
+        let (seed, mut finished) = (options.seed, None);
+        let on_kernels = |run: &mut dyn FnMut(&mut dyn Candidate) -> Outcome| match self
+            .backend
+            .candidate(options.card, seed)
+        {
+            Ok(mut candidate) => run(&mut *candidate),
+            Err(error) => Outcome::Undecided(error.to_string()),
+        };
+        let outcome = match &self.job {
             Job::Golden(golden, judgement) => {
                 let judge = || GoldenModel::new(golden)?.judgement(seed);
                 match judgement.get_or_init(|| judge().map_err(|error| format!("{error:#}"))) {
@@ -51,17 +62,33 @@ impl Entry<'_> {
             }
             Job::Cast(cast) => check_cast(cast),
             Job::Law(law) => (law.run)(seed).into(),
-            Job::Kernel(op, case) => on_kernels(&|candidate| {
+            Job::Kernel(op, case) => on_kernels(&mut |candidate| {
                 let mut observed = |name: &str, call: &mut Call| {
                     candidate.run(name, call)?;
-                    distances.inspect(|distances| distances.add(self.backend, *op, &self.name, call));
+                    finished = Some(call.clone());
                     Ok(())
                 };
                 try_call(*op, &case.call(seed), &mut observed, seed)
             }),
-            Job::KernelLaw(law) => on_kernels(&|candidate| law.run(&law.case(), candidate, seed)),
+            Job::KernelLaw(law) => on_kernels(&mut |candidate| law.run(&law.case(), candidate, seed)),
+        };
+        (outcome, finished)
+    }
+}
+
+/// The case in each of `files`, on those of `backends` that have kernels.
+pub(super) fn saved_cases(files: &[PathBuf], backends: &[Backend]) -> anyhow::Result<Vec<Entry<'static>>> {
+    let mut entries = Vec::new();
+    for file in files {
+        let (op, case) = saved::load(file)?;
+        for &backend in
+            backends.iter().filter(|backend| ![Backend::Golden, Backend::Reference].contains(backend))
+        {
+            let (name, job) = (case.name.clone(), Job::Kernel(op, case.clone()));
+            entries.push(Entry { name, backend, selector: replay_flag(file), job });
         }
     }
+    Ok(entries)
 }
 
 /// The entries of `backends`, by area and then by backend.
@@ -72,7 +99,7 @@ pub(super) fn catalogue<'a>(
 ) -> Vec<Entry<'a>> {
     let mut entries = Vec::new();
     for &backend in backends {
-        let mut add = |name: String, job| entries.push(Entry { name, backend, job });
+        let mut add = |name: String, job| entries.push(Entry { selector: name.clone(), name, backend, job });
         match backend {
             Backend::Golden => {
                 for golden in goldens {

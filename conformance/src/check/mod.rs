@@ -2,22 +2,29 @@
 
 mod catalogue;
 mod distance;
+mod drift;
+mod failures;
 mod lists;
+mod saved;
 mod selection;
+mod shrink;
 
-use std::sync::Mutex;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, ensure};
 use dsconform_golden::{Cast, Golden};
 use dsconform_reports::{CaseResult, CheckReport, Skipped, Verdict};
+use dsconform_tensor::Call;
 
-use catalogue::{Entry, catalogue};
+use catalogue::{Entry, catalogue, saved_cases};
 use distance::Distances;
+pub use drift::Baseline;
 pub use lists::CaseList;
 pub use selection::Shard;
 use selection::{Pattern, select};
 
+use crate::threads::map_on_threads;
 use crate::{Backend, Card, CudaKernels, Op, Outcome};
 
 /// What to check. The default is everything that can run on this machine.
@@ -38,6 +45,14 @@ pub struct CheckOptions {
     pub required: CaseList,
     /// Cases that are known to fail.
     pub expected_failures: CaseList,
+    /// An earlier result. A kernel whose error has grown markedly since then fails.
+    pub baseline: Option<Baseline>,
+    /// Where to save the first failures of each kernel, shrunk.
+    pub save_failures: Option<PathBuf>,
+    /// Saved cases to run in place of the built-in ones.
+    pub replay: Vec<PathBuf>,
+    /// The known faults are not tried on a failure.
+    pub skips_diagnosis: bool,
 }
 
 /// Runs the selected cases. `progress` is told how many are done, and of how many.
@@ -45,7 +60,10 @@ pub struct CheckOptions {
 /// An error means that nothing could be judged, as with a filter that selects nothing or with stale PTX.
 pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<CheckReport> {
     let (goldens, casts) = (Golden::all()?, Cast::all()?);
-    let known = catalogue(&goldens, &casts, &backends(options)?);
+    let known = match &options.replay[..] {
+        [] => catalogue(&goldens, &casts, &backends(options)?),
+        files => saved_cases(files, &backends(options)?)?,
+    };
     let selected = select(&known, &options.filters, &options.backends)?;
     if selected.iter().any(|entry| matches!(entry.backend, Backend::Gpu | Backend::Emulator)) {
         dsconform_kernels::ptx::verify()?;
@@ -54,8 +72,9 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     ensure!(!own.is_empty(), "this shard is empty: the selection has only {} cases", selected.len());
 
     let distances = uses_gpu(&own).then(|| Distances::between([Backend::Gpu, Backend::Emulator]));
-    let (mut cases, mut skipped) = (Vec::new(), Vec::new());
-    for (entry, outcome) in own.iter().zip(run_all(&own, options, distances.as_ref(), progress)) {
+    let (mut cases, mut runs, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
+    for (&entry, (outcome, finished)) in own.iter().zip(run_all(&own, options, distances.as_ref(), progress))
+    {
         match outcome {
             Outcome::Unsupported(reason) => {
                 skipped.push(Skipped {
@@ -64,13 +83,21 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
                     reason,
                 });
             }
-            outcome => cases.push(record(entry, outcome, options)),
+            outcome => {
+                cases.push(record(entry, outcome));
+                runs.push((entry, finished));
+            }
         }
     }
+    let idle_baseline = options.baseline.as_ref().and_then(|baseline| baseline.fail_drifted(&mut cases));
+    for (case, (entry, _)) in cases.iter_mut().zip(&runs).filter(|(case, _)| case.verdict != Verdict::Pass) {
+        case.replay = Some(replay_command(&entry.selector, entry.backend.name(), options));
+    }
     let stale_entries = options.expected_failures.excuse(&known, &mut cases);
+    failures::study(&mut cases, &runs, options)?;
     let mut report = CheckReport::new(options.seed, cases, skipped);
     report.distances = distances.map(Distances::finish).unwrap_or_default();
-    for problem in stale_entries {
+    for problem in stale_entries.into_iter().chain(idle_baseline) {
         report.add_problem(Verdict::Inconclusive, problem);
     }
     for problem in options.required.missing(&known, &others, &report.cases) {
@@ -115,33 +142,34 @@ fn uses_gpu(entries: &[&Entry]) -> bool {
     entries.iter().any(|entry| entry.backend == Backend::Gpu)
 }
 
-/// Plain threads take cases one by one, and leave rayon's pool to the kernels inside them.
+/// Each entry's outcome, and for a kernel that broke its budget, what it made of its call.
 fn run_all(
     entries: &[&Entry],
     options: &CheckOptions,
     distances: Option<&Distances>,
     progress: &(dyn Fn(usize, usize) + Sync),
-) -> Vec<Outcome> {
-    let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
-    let work = || {
-        loop {
-            let index = next.fetch_add(1, Ordering::Relaxed);
-            let Some(entry) = entries.get(index) else { break };
-            let outcome = entry.run(options, distances);
-            let mut done = done.lock().expect("progress does not panic");
-            done.push((index, outcome));
-            progress(done.len(), entries.len());
-        }
-    };
+) -> Vec<(Outcome, Option<Call>)> {
     // A fault on a GPU poisons the whole process, so it must be clear which case was running.
     let threads = if uses_gpu(entries) { 1 } else { rayon::current_num_threads() };
-    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
-    let mut done = done.into_inner().expect("progress does not panic");
-    done.sort_by_key(|&(index, _)| index);
-    done.into_iter().map(|(_, outcome)| outcome).collect()
+    let done = AtomicUsize::new(0);
+    map_on_threads(entries, threads, |entry| {
+        let (outcome, finished) = entry.run(options);
+        if let (Some(distances), Some((op, _)), Some(finished)) = (distances, entry.kernel_case(), &finished)
+        {
+            distances.add(entry.backend, op, &entry.name, finished);
+        }
+        progress(done.fetch_add(1, Ordering::Relaxed) + 1, entries.len());
+        let finished = finished.filter(|_| matches!(outcome, Outcome::Breached(..)));
+        (outcome, finished)
+    })
 }
 
-fn record(entry: &Entry, outcome: Outcome, options: &CheckOptions) -> CaseResult {
+fn replay_command(selector: &str, backend: &str, options: &CheckOptions) -> String {
+    let card = options.card.map(|card| format!(" --card {card}").to_lowercase()).unwrap_or_default();
+    format!("dsconform check {selector} --backend {backend} --seed {}{card}", options.seed)
+}
+
+fn record(entry: &Entry, outcome: Outcome) -> CaseResult {
     let mut result = CaseResult::new(&entry.name, entry.backend.name(), Verdict::Fail);
     match outcome {
         Outcome::Held(measure) => (result.verdict, result.measure) = (Verdict::Pass, Some(measure)),
@@ -156,13 +184,6 @@ fn record(entry: &Entry, outcome: Outcome, options: &CheckOptions) -> CaseResult
         Outcome::Undecided(message) | Outcome::Unsupported(message) => {
             (result.verdict, result.message) = (Verdict::Inconclusive, Some(message));
         }
-    }
-    if result.verdict != Verdict::Pass {
-        let card = options.card.map(|card| format!(" --card {card}").to_lowercase()).unwrap_or_default();
-        result.replay = Some(format!(
-            "dsconform check {} --backend {} --seed {}{card}",
-            entry.name, entry.backend, options.seed
-        ));
     }
     result
 }

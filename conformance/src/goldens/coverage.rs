@@ -12,14 +12,14 @@ use dsconform_reports::{BlockRow, EngineTable, Standing};
 use dsconform_tensor::DType;
 use rayon::prelude::*;
 
-use super::{GoldenModel, WHOLE_MODEL, bugs, check_cast};
+use super::{GoldenModel, WHOLE_MODEL, check_cast};
 use crate::Outcome;
 use crate::replay::LOG_PROBABILITIES;
 
-pub(super) const ATTENTION_OVER_LATENTS: &str = "MLA: attention";
-pub(super) const GROUP_LIMITED: &str = "Routing: `group_limited_greedy`";
-pub(super) const ROTATION: &str = "Rotation";
-pub(super) const FLOAT16: &str = "Float16 residual stream";
+const ATTENTION_OVER_LATENTS: &str = "MLA: attention";
+const GROUP_LIMITED: &str = "Routing: `group_limited_greedy`";
+const ROTATION: &str = "Rotation";
+const FLOAT16: &str = "Float16 residual stream";
 
 /// A row of the table.
 struct Block {
@@ -165,7 +165,13 @@ fn credits(golden: &Golden) -> Result<Vec<Option<Standing>>> {
     match (model.judgement(0)?.outcome(WHOLE_MODEL), &golden.known_divergence) {
         (Outcome::Held(_), None) => BLOCKS.iter().map(|block| model.credit(block)).collect(),
         (Outcome::KnownDivergence(..), Some(known)) => {
-            let name = bugs::named(&known.fault)?.block;
+            let name = match known.fault.as_str() {
+                "routed-weights-zero" => GROUP_LIMITED,
+                "softmax-scale-without-mscale" => ATTENTION_OVER_LATENTS,
+                "float16-routed-scale-kept" => FLOAT16,
+                "query-rotated-by-row" => ROTATION,
+                other => bail!("the fault `{other}` has no row in the table of engines"),
+            };
             Ok(BLOCKS
                 .iter()
                 .map(|block| (block.name == name).then(|| Standing::KnownBug(known.summary.clone())))

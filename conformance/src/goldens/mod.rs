@@ -1,6 +1,5 @@
 //! The reference against the traces of upstream engines.
 
-mod bugs;
 mod casts;
 mod coverage;
 
@@ -16,6 +15,7 @@ pub(crate) use casts::check_cast;
 pub use coverage::engine_table;
 
 use crate::Outcome;
+use crate::faults::{Fault, Scene};
 use crate::judge::{Computation, Finding, Precision, compare, judge};
 use crate::replay::{self, Feed, LOG_PROBABILITIES};
 
@@ -52,8 +52,8 @@ pub struct GoldenModel<'a> {
     plain: ModelSettings,
     weights: SeededWeights,
     precision: Precision,
-    /// A planted bug that no setting describes.
-    edit: Option<bugs::Edit>,
+    /// A planted bug. Its edits of the settings are made already.
+    fault: Option<&'static Fault>,
 }
 
 /// What a golden shows.
@@ -82,7 +82,7 @@ impl<'a> GoldenModel<'a> {
             weights: SeededWeights::new(&settings, &trace.json("weights")?)?,
             precision: Precision::of_engine(profile, settings.family, dtype),
             settings,
-            edit: None,
+            fault: None,
         })
     }
 
@@ -92,8 +92,9 @@ impl<'a> GoldenModel<'a> {
         let Some(divergence) = &known else {
             return Ok(Judgement { known, findings, divergent_stage: None });
         };
-        let mut faulty = self.clone();
-        (bugs::named(&divergence.fault)?.plant)(&mut faulty);
+        let fault = Fault::named(&divergence.fault)?;
+        let faulty =
+            Self { settings: fault.edited_model(&self.settings), fault: Some(fault), ..self.clone() };
         let divergent_stage = findings.into_iter().find_map(|finding| Some(finding.breach?.stage));
         Ok(Judgement { known, findings: faulty.findings(seed)?, divergent_stage })
     }
@@ -129,10 +130,9 @@ impl<'a> GoldenModel<'a> {
     fn computation<'s>(&'s self, settings: &'s ModelSettings, feed: Feed) -> Result<Computation<'s>> {
         let computation =
             replay::computation(Model { settings, weights: &self.weights }, &self.golden.trace, feed)?;
-        Ok(match self.edit {
-            Some(edit) => bugs::edited(computation, self, edit),
-            None => computation,
-        })
+        let Some(fault) = self.fault else { return Ok(computation) };
+        let scene = Scene::of_model(settings, self.precision.dtype);
+        Ok(Box::new(move |probe| fault.planted(&scene, probe, &computation).map(drop)))
     }
 }
 

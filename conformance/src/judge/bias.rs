@@ -11,9 +11,9 @@ const BIAS_SIGMAS: f64 = 5.0;
 const SHARE_SIGMAS: f64 = 6.0;
 
 /// What one expert adds to some rows of a stage.
-pub(super) struct Share {
-    pub(super) label: String,
-    pub(super) rows: Vec<(usize, Vec<f32>)>,
+pub(crate) struct Share {
+    pub(crate) label: String,
+    pub(crate) rows: Vec<(usize, Vec<f32>)>,
 }
 
 /// Weighted least-squares slopes of errors on one direction.

@@ -59,7 +59,7 @@ pub(super) fn finding(observed: &ObservedChoice, rows: &[ChoiceRow], replicas: &
         }
         budget_used = used.max(budget_used);
     }
-    let measure = Measure { budget_used: budget_used.min(f64::MAX), relative_error: 0.0 };
+    let measure = Measure { budget_used: budget_used.min(f64::MAX), ..Measure::default() };
     Finding { stage: observed.name.clone(), measure, breach, vacuous: false, tokens: Vec::new() }
 }
 
@@ -125,6 +125,10 @@ impl ChoiceRow {
 
     /// The ids as a set of eligible options, or the slot at fault and why.
     pub(super) fn parse(&self, ids: &[i64]) -> std::result::Result<Vec<usize>, (usize, String)> {
+        // A table of experts may name one twice, and a planted fault may choose anything.
+        if ids.iter().filter(|&&id| id != -1).copied().eq(self.exact.iter().map(|&id| id as i64)) {
+            return Ok(self.exact.clone());
+        }
         let (mut chosen, mut taken) = (Vec::new(), vec![false; self.options]);
         for (slot, &id) in ids.iter().enumerate().filter(|&(_, &id)| id != -1) {
             match usize::try_from(id).ok().filter(|&option| option < self.options) {

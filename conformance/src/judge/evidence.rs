@@ -81,7 +81,7 @@ impl Observation {
     }
 
     /// The format that it was stored in, at best float32.
-    pub(super) fn format(&self) -> FloatFormat {
+    pub(crate) fn format(&self) -> FloatFormat {
         self.dtype.float_format().unwrap_or(FloatFormat::F32)
     }
 

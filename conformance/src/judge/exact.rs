@@ -70,7 +70,7 @@ impl Exact {
         }
     }
 
-    pub(super) fn shares_of(&self, stage: &str) -> &[Share] {
+    pub(crate) fn shares_of(&self, stage: &str) -> &[Share] {
         self.shares.as_ref().filter(|(name, _)| name == stage).map_or(&[], |(_, shares)| shares)
     }
 }

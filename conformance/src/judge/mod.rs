@@ -18,10 +18,12 @@ use dsconform_reference::Probe;
 use dsconform_reports::{Breach, Measure};
 use dsconform_tensor::Generator;
 
+pub(crate) use bias::Share;
 pub(crate) use choices::ChoiceRow;
 pub use evidence::{Evidence, Observation, ObservedChoice};
 pub(crate) use exact::{Chooser, Exact};
 pub(crate) use near_ties::Spread;
+pub(crate) use precision::has_ending;
 pub use precision::{Accumulator, Precision, Storage};
 pub(crate) use replica::Replica;
 use values::ValueStage;
@@ -123,7 +125,7 @@ impl Judge<'_> {
     }
 
     /// An exact pass that must reach every stage of the evidence.
-    fn whole_exact(&self, computation: &Computation) -> Result<Exact> {
+    pub(crate) fn whole_exact(&self, computation: &Computation) -> Result<Exact> {
         let exact = self.exact(&|_, _, _| None, None, computation)?;
         if let Some(stage) =
             self.evidence.names().find(|&name| !exact.order.iter().any(|reached| reached == name))

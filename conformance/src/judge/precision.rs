@@ -41,6 +41,8 @@ pub struct Precision {
     pub accumulator: Accumulator,
     /// The relative error of the coarsest quantised format of weights or activations, if there is one.
     pub quantization: Option<f64>,
+    /// Whether a value may be NaN or infinite where the computation's is. Only a planted fault predicts that.
+    pub predicts_nan: bool,
 }
 
 impl Precision {
@@ -51,6 +53,7 @@ impl Precision {
             storage: Storage::Fused { outputs, intermediates: &[] },
             accumulator: Accumulator::Float32,
             quantization: None,
+            predicts_nan: false,
         }
     }
 
@@ -61,6 +64,7 @@ impl Precision {
             storage: Storage::Eager { narrowed: profile.narrowed(family) },
             accumulator: Accumulator::Float32,
             quantization: None,
+            predicts_nan: false,
         }
     }
 
@@ -70,7 +74,7 @@ impl Precision {
     }
 
     /// The format narrower than float32 that the value at `point` is rounded to, if there is one.
-    pub(super) fn stored_as(&self, point: Point<'_>) -> Option<FloatFormat> {
+    pub(crate) fn stored_as(&self, point: Point<'_>) -> Option<FloatFormat> {
         let listed = |endings: &[&str]| endings.iter().any(|ending| has_ending(point.name, ending));
         let narrow = match &self.storage {
             Storage::Fused { outputs, intermediates } => listed(outputs) || listed(intermediates),
@@ -96,6 +100,6 @@ impl Precision {
 }
 
 /// Whether the last dotted parts of `name` are `ending`.
-pub(super) fn has_ending(name: &str, ending: &str) -> bool {
+pub(crate) fn has_ending(name: &str, ending: &str) -> bool {
     name.strip_suffix(ending).is_some_and(|start| start.is_empty() || start.ends_with('.'))
 }

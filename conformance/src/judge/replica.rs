@@ -8,7 +8,7 @@ use dsconform_reference::{GroupChoice, Hook, Point, Probe, Result, Tensor};
 use dsconform_tensor::Generator;
 
 use super::noise::{dither, perturb};
-use super::{ChoiceRow, Exact, Judge};
+use super::{ChoiceRow, Exact, Judge, Storage};
 
 /// How far one replica was from the exact pass.
 #[derive(Default)]
@@ -69,10 +69,10 @@ impl Hook for ReplicaHook<'_> {
         if !observation.substitute(visit, &mut noisy) {
             return Ok(value);
         }
-        if let Some(coarser) =
-            observation.dtype.float_format().filter(|format| format.epsilon() > precision.format().epsilon())
-        {
-            dither(&mut noisy, coarser, generator);
+        // A kernel goes on with what it stored; an engine goes on with what it had before it was recorded.
+        let is_recorded = matches!(precision.storage, Storage::Eager { .. });
+        if is_recorded && observation.format().epsilon() > precision.format().epsilon() {
+            dither(&mut noisy, observation.format(), generator);
         }
         tensor(noisy, value.shape())
     }

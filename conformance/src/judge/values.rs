@@ -13,6 +13,8 @@ const ROW_SIGMAS: f64 = 6.0;
 const ELEMENT_SIGMAS: f64 = 12.0;
 /// A format's error is known to within this factor for any one matrix.
 const FORMAT_MARGIN: f64 = 1.5;
+/// With fewer elements, a stage's typical error is mostly chance.
+const STEADY_ELEMENTS: usize = 100;
 
 /// One stage: what was observed, the exact values and the replicas' errors.
 pub(super) struct ValueStage<'a> {
@@ -85,18 +87,27 @@ impl<'a> ValueStage<'a> {
 
         // Zeros are as far from exact as exact is long, and have a bias of 1.
         let zeros_pass = rows.iter().all(|row| row.energy.sqrt() <= self.row_budget(row));
-        self.conclude(&rows, local, overall, zeros_pass && self.bias_budget(&rows, precision) >= 1.0)
+        let vacuous = zeros_pass && self.bias_budget(&rows, precision) >= 1.0;
+        self.conclude(&rows, local, overall, self.finiteness_trial(precision.predicts_nan), vacuous)
     }
 
     /// The verdict under a fixed relative error for each row.
     pub(super) fn finding_within(&self, limit: f64) -> Finding {
         let rows = self.row_sums();
         let local = rows.iter().map(|row| self.row_trial(row, limit * row.energy.sqrt())).collect();
-        self.conclude(&rows, local, Vec::new(), rows.iter().all(|row| row.energy == 0.0))
+        let vacuous = rows.iter().all(|row| row.energy == 0.0);
+        self.conclude(&rows, local, Vec::new(), self.finiteness_trial(false), vacuous)
     }
 
     /// `local` has one trial for each row.
-    fn conclude(&self, rows: &[RowSums], local: Vec<Trial>, overall: Vec<Trial>, vacuous: bool) -> Finding {
+    fn conclude(
+        &self,
+        rows: &[RowSums],
+        local: Vec<Trial>,
+        overall: Vec<Trial>,
+        not_finite: Option<Trial>,
+        vacuous: bool,
+    ) -> Finding {
         let per_token =
             (rows.len() / self.observation.shape.first().map_or(1, |&tokens| tokens.max(1))).max(1);
         let token = |(rows, trials): (&[RowSums], &[Trial])| {
@@ -115,8 +126,9 @@ impl<'a> ValueStage<'a> {
         let measure = Measure {
             budget_used: worst.as_ref().map_or(0.0, Trial::budget_used),
             relative_error: relative.fold(0.0, f64::max).min(f64::MAX),
+            typical_error: self.typical_error(rows),
         };
-        let broken = self.finiteness_trial().or(worst.filter(|trial| trial.budget_used() > 1.0));
+        let broken = not_finite.or(worst.filter(|trial| trial.budget_used() > 1.0));
         Finding {
             stage: self.observation.name.clone(),
             measure,
@@ -124,6 +136,16 @@ impl<'a> ValueStage<'a> {
             vacuous,
             tokens,
         }
+    }
+
+    /// The root mean square of the rows' errors, each in units of its σ.
+    fn typical_error(&self, rows: &[RowSums]) -> f64 {
+        let squares =
+            Vec::from_iter(rows.iter().filter(|row| row.variance > 0.0).map(|row| row.error / row.variance));
+        if squares.len() * self.observation.row_len < STEADY_ELEMENTS {
+            return 0.0;
+        }
+        (squares.iter().sum::<f64>() / squares.len() as f64).sqrt().min(f64::MAX)
     }
 
     fn breach(&self, Trial { test, offset, error, budget }: Trial) -> Breach {
@@ -166,11 +188,13 @@ impl<'a> ValueStage<'a> {
         (0..self.exact.len() / self.observation.row_len).map(sum_row).collect()
     }
 
-    /// NaN always fails, and so does an infinity on one side only.
-    fn finiteness_trial(&self) -> Option<Trial> {
+    /// NaN fails unless it is predicted, and so does an infinity on one side only.
+    fn finiteness_trial(&self, predicts_nan: bool) -> Option<Trial> {
+        let agrees = |got: f64, exact: f64| {
+            got == exact || (got.is_finite() == exact.is_finite() && (got.is_finite() || predicts_nan))
+        };
         let mut pairs = self.observation.values.iter().zip(self.exact);
-        let offset =
-            pairs.position(|(got, exact)| !(got == exact || (got.is_finite() && exact.is_finite())))?;
+        let offset = pairs.position(|(&got, &exact)| !agrees(got, exact))?;
         let test = match self.observation.values[offset] {
             got if got.is_nan() => "the value is NaN, or was never written",
             got if got.is_infinite() => "the value is infinite",

@@ -7,8 +7,8 @@ use dsconform_reference::blocks::rope::{Rotary, Yarn};
 use dsconform_reference::math::{values, widen};
 use dsconform_tensor::{Call, DType, Generator, Tensor};
 
-use super::slices::{place, rewrite, slice};
 use crate::ops::rotary;
+use crate::ops::slices::{place, rewrite, slice};
 use crate::{Candidate, Case, OPS, Op, Outcome, try_call};
 
 /// Fills the outputs of a call to the named operation, by way of other calls.

@@ -8,7 +8,6 @@ mod kernels;
 mod models;
 mod parallel;
 mod presets;
-mod slices;
 mod subject;
 
 use anyhow::Result;

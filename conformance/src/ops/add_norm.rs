@@ -4,8 +4,9 @@ use anyhow::Result;
 use dsconform_reference::blocks::norm::rms_norm;
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input};
-use super::{Case, Draw, Op, Work};
+use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
+use super::{Axis, Case, Draw, Op, Work};
+use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
 pub(super) struct AddNorm;
@@ -89,6 +90,17 @@ impl Op for AddNorm {
             .concat()
     }
 
+    fn published(&self) -> &'static [&'static str] {
+        &["v2-scaled", "v3-first-layer"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        &[
+            &[("x", 0), ("residual", 0), ("out", 0), ("residual_out", 0)],
+            &[("x", 1), ("residual", 1), ("weight", 0), ("out", 1), ("residual_out", 1)],
+        ]
+    }
+
     fn benchmarks(&self) -> Vec<Case> {
         let shapes = [
             ("v3-decode-32-tokens", Residual { tokens: 32, x_scale: 0.4, ..PLAIN }),
@@ -112,7 +124,7 @@ impl Op for AddNorm {
         Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
-    fn reference(&self, call: &Call) -> Result<Computation<'static>> {
+    fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
         let x = (exact_input(call, "x")? * call.settings.number("x_scale")?)?;
         let residual = (exact_input(call, "residual")? * call.settings.number("residual_scale")?)?;
         let (weight, epsilon) = (exact_input(call, "weight")?, call.settings.number("epsilon")?);
@@ -132,7 +144,7 @@ impl Op for AddNorm {
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {
-        let output = |name| anyhow::Ok(Observation::new(name, call.outputs.require(name)?));
+        let output = |name| observed(call, name);
         Ok([Observation { overflows: true, ..output("residual_out")? }, output("out")?].into())
     }
 

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use dsconform_reference::math::widen;
 use dsconform_tensor::{Call, DType, Generator, Tensor};
 
+use crate::judge::Observation;
+
 /// Poisoned elements before and after every tensor. A multiple of 64 keeps the tensor aligned.
-const GUARD: usize = 64;
+pub(crate) const GUARD: usize = 64;
 
 /// The activation types.
 pub(super) const DTYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
@@ -17,7 +19,8 @@ pub struct Case {
     /// `AREA/OP/LABEL.DTYPE`.
     pub name: String,
     shape: Arc<dyn Shape>,
-    dtype: DType,
+    /// The activation type.
+    pub dtype: DType,
 }
 
 /// The parameters from which an operation's calls are built.
@@ -26,7 +29,25 @@ pub(super) trait Shape: std::fmt::Debug + Send + Sync + 'static {
     fn build(&self, call: &mut CallBuilder);
 }
 
+/// A saved call is its own shape.
+impl Shape for Call {
+    fn build(&self, builder: &mut CallBuilder) {
+        builder.call = self.clone();
+    }
+}
+
 impl Case {
+    /// The case that is `call` under every seed.
+    pub(crate) fn fixed(name: &str, dtype: DType, call: Call) -> Self {
+        Self { name: name.to_owned(), shape: Arc::new(call), dtype }
+    }
+
+    /// What lies between the operation and the type in its name.
+    pub(crate) fn label(&self) -> &str {
+        let last = self.name.rsplit('/').next().unwrap_or_default();
+        last.rsplit_once('.').map_or(last, |(label, _)| label)
+    }
+
     pub(super) fn new(op: &str, label: &str, dtype: DType, shape: impl Shape) -> Self {
         Self { name: format!("{op}/{label}.{}", dtype.short_name()), shape: Arc::new(shape), dtype }
     }
@@ -113,6 +134,11 @@ pub(super) fn far_page(page_elements: usize) -> usize {
 /// The input `name` of `call`, in float64.
 pub(super) fn exact_input(call: &Call, name: &str) -> anyhow::Result<dsconform_reference::Tensor> {
     Ok(widen(call.inputs.require(name)?)?)
+}
+
+/// The output `name` of `call`, as a stage.
+pub(super) fn observed(call: &Call, name: &str) -> anyhow::Result<Observation> {
+    Ok(Observation::new(name, call.outputs.require(name)?))
 }
 
 /// The text setting `name` of `call`, as one of the reference's enums.

@@ -5,9 +5,10 @@ use dsconform_reference::blocks::hyper::{HyperConnections, HyperWeights};
 use dsconform_reference::blocks::norm::norm_factor;
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input};
-use super::{Case, Draw, Op, Work};
-use crate::judge::{Computation, Evidence, Observation, Precision};
+use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
+use super::{Axis, Case, Draw, Op, Work};
+use crate::Fault;
+use crate::judge::{Computation, Evidence, Precision};
 
 const STREAMS: usize = 4;
 
@@ -127,6 +128,20 @@ impl Op for Step {
         Case::table(self.name(), &DTYPES, &shapes)
     }
 
+    fn published(&self) -> &'static [&'static str] {
+        &["v4-flash"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        const TOKENS: Axis =
+            &[("streams", 0), ("update", 0), ("post", 0), ("comb", 0), ("norm_factor", 0), ("out", 0)];
+        match self {
+            Self::Post => &[TOKENS, &[("streams", 2), ("update", 1), ("out", 2)]],
+            // Any part of the projection's columns makes a projection.
+            _ => &[TOKENS, &[("streams", 2), ("projection", 1), ("out", 1)]],
+        }
+    }
+
     fn benchmarks(&self) -> Vec<Case> {
         let shapes = [
             ("v4-pro-decode-32-tokens", self.v4(32, 7168)),
@@ -148,7 +163,7 @@ impl Op for Step {
         Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
-    fn reference(&self, call: &Call) -> Result<Computation<'static>> {
+    fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
         let input = |name| exact_input(call, name);
         let (streams, norm_epsilon) = (input("streams")?, call.settings.number("norm_epsilon")?);
         if *self == Self::Post {
@@ -161,12 +176,13 @@ impl Op for Step {
         }
         let weights =
             HyperWeights { projection: input("projection")?, base: input("base")?, alpha: input("alpha")? };
-        let hyper = HyperConnections {
+        let mut hyper = HyperConnections {
             streams: streams.dim(1)?,
             norm_epsilon,
             epsilon: call.settings.number("hc_epsilon")?,
             iterations: if *self == Self::Pre { call.settings.count("iterations")? } else { 0 },
         };
+        fault.edit_hyper_connections(&mut hyper);
         if *self == Self::Head {
             return Ok(Box::new(move |probe| {
                 probe.given("out", hyper.head(probe, &weights, &streams)?).map(drop)
@@ -185,7 +201,7 @@ impl Op for Step {
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {
-        let output = |name| anyhow::Ok(Observation::new(name, call.outputs.require(name)?));
+        let output = |name| observed(call, name);
         Ok(match self {
             Self::Pre => {
                 [output("post")?.elementwise(), output("comb")?.elementwise(), output("out")?].into()

@@ -6,14 +6,16 @@ use dsconform_reference::blocks::mla::attend_to_cache;
 use dsconform_reference::math::tensor;
 use dsconform_tensor::{Call, DType, Tensor};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input, far_page, first_page};
-use super::{Case, Draw, Op, Work};
-use crate::judge::{Accumulator, Computation, Evidence, Observation, Precision, Storage};
+use super::case::{CallBuilder, DTYPES, Shape, exact_input, far_page, first_page, observed};
+use super::slices::{rewrite, take};
+use super::{Axis, Case, Draw, Op, Work};
+use crate::Fault;
+use crate::judge::{Accumulator, Computation, Evidence, Precision, Storage};
 
-const LATENT: usize = 512;
-const ENTRY: usize = 576;
+pub(super) const LATENT: usize = 512;
+pub(super) const ENTRY: usize = 576;
 /// V3's `τ`.
-const SOFTMAX_SCALE: f64 = 0.135_233_778_861;
+pub(super) const SOFTMAX_SCALE: f64 = 0.135_233_778_861;
 
 pub(super) struct MlaDecode;
 
@@ -118,6 +120,37 @@ fn gather(call: &Call) -> Result<Vec<dsconform_reference::Tensor>> {
     page_lists.chunks(table.row_len()).zip(call.inputs.require("lengths")?.to_i64()).map(sequence).collect()
 }
 
+/// The same call with only the pages that its sequences read.
+fn without_unused_pages(call: &Call) -> Result<Call> {
+    let ([_, page_size, _], [_, width]) = (call.inputs.dims("cache")?, call.inputs.dims("page_table")?);
+    let (lengths, first) = (call.inputs.require("lengths")?.to_i64(), first_page(call));
+    let (mut smaller, mut used) = (call.clone(), Vec::new());
+    let [cache, table] = smaller.inputs.require_mut(["cache", "page_table"])?;
+    rewrite(table, |index, page| {
+        if index % width * page_size >= lengths[index / width] as usize {
+            return -1.0;
+        }
+        used.push(page as usize - first);
+        (first + used.len() - 1) as f64
+    });
+    *cache = take(cache, 0, &used);
+    Ok(smaller)
+}
+
+/// Attention on tensor cores, whose weights may be rounded before they multiply the values.
+pub(super) fn attention_precision(call: &Call) -> Result<Precision> {
+    Ok(Precision {
+        storage: Storage::Fused { outputs: &["out"], intermediates: &["probabilities"] },
+        accumulator: Accumulator::TensorCore,
+        ..Precision::fused(call.inputs.require("q")?.dtype(), &[])
+    })
+}
+
+/// The outputs `out` and `lse`.
+pub(super) fn attention_evidence(call: &Call) -> Result<Evidence> {
+    Ok([observed(call, "out")?, observed(call, "lse")?.elementwise()].into())
+}
+
 impl Op for MlaDecode {
     fn name(&self) -> &'static str {
         "mla/decode"
@@ -149,6 +182,18 @@ impl Op for MlaDecode {
         [Case::table(self.name(), &[DType::BF16, DType::F16], &shapes), single_precision].concat()
     }
 
+    fn published(&self) -> &'static [&'static str] {
+        &["16-heads-ragged", "32-heads-3-queries"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        &[
+            &[("q", 0), ("page_table", 0), ("lengths", 0), ("out", 0), ("lse", 0)],
+            &[("q", 1), ("out", 1), ("lse", 1)],
+            &[("q", 2), ("out", 2), ("lse", 2)],
+        ]
+    }
+
     fn benchmarks(&self) -> Vec<Case> {
         let shapes = [
             ("16-heads-batch-8-context-4096", decode(16, 1, &[4096; 8])),
@@ -178,7 +223,7 @@ impl Op for MlaDecode {
         Case::new(self.name(), "sample", dtype, shape)
     }
 
-    fn reference(&self, call: &Call) -> Result<Computation<'static>> {
+    fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
         let (q, sequences, scale) =
             (exact_input(call, "q")?, gather(call)?, call.settings.number("softmax_scale")?);
         let [_, queries, heads, _] = call.inputs.dims("q")?;
@@ -211,17 +256,18 @@ impl Op for MlaDecode {
     }
 
     fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision {
-            dtype: call.inputs.require("q")?.dtype(),
-            storage: Storage::Fused { outputs: &["out"], intermediates: &["probabilities"] },
-            accumulator: Accumulator::TensorCore,
-            quantization: None,
-        })
+        attention_precision(call)
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {
-        let output = |name| anyhow::Ok(Observation::new(name, call.outputs.require(name)?));
-        Ok([output("out")?, output("lse")?.elementwise()].into())
+        attention_evidence(call)
+    }
+
+    fn simpler(&self, call: &Call) -> Result<Vec<Call>> {
+        let mut shorter = call.clone();
+        let [lengths] = shorter.inputs.require_mut(["lengths"])?;
+        rewrite(lengths, |_, length| (length / 2.0).ceil());
+        Ok(vec![shorter, without_unused_pages(call)?])
     }
 
     fn work(&self, call: &Call) -> Result<Work> {

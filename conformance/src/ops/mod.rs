@@ -5,21 +5,31 @@
 
 mod add_norm;
 mod case;
+mod fp8;
 mod hyper;
+mod indexer;
 mod mla_decode;
+mod mla_merge;
+mod mla_sparse;
+mod model;
 mod rope_append;
 mod routing;
+pub(crate) mod slices;
 mod store;
 
 use anyhow::Result;
 use dsconform_tensor::Call;
 
 pub use case::{Case, Draw};
+pub(crate) use case::{GUARD, first_page};
+pub(crate) use model::model_settings;
 pub(crate) use rope_append::rotary;
+pub(crate) use routing::router;
 
+use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
-/// Every operation.
+/// The operations that have kernels.
 pub const OPS: &[&dyn Op] = &[
     &mla_decode::MlaDecode,
     &rope_append::RopeAppend,
@@ -29,6 +39,25 @@ pub const OPS: &[&dyn Op] = &[
     &hyper::Step::Post,
     &hyper::Step::Head,
 ];
+
+/// The operations that have none. Only `faults` runs their cases.
+const WITHOUT_KERNELS: &[&dyn Op] = &[
+    &mla_merge::Merge,
+    &mla_sparse::Sparse,
+    &fp8::Quantize,
+    &fp8::Matmul,
+    &indexer::Scores,
+    &indexer::TopK,
+    &model::Forward,
+];
+
+/// The operation called `name`.
+pub fn op_named(name: &str) -> Option<&'static dyn Op> {
+    OPS.iter().chain(WITHOUT_KERNELS).copied().find(|op| op.name() == name)
+}
+
+/// The tensors that share one dimension, each with its axis. Those that a call lacks are ignored.
+pub type Axis = &'static [(&'static str, usize)];
 
 /// What one call costs at least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,14 +91,32 @@ pub trait Op: Sync {
     /// The cases that `check` runs: published widths, few tokens, and inputs chosen to expose known faults.
     fn cases(&self) -> Vec<Case>;
 
+    /// The labels of the cases that have a published model's shape and settings.
+    fn published(&self) -> &'static [&'static str];
+
+    /// The dimensions along which a failing call can be cut down.
+    fn axes(&self) -> &'static [Axis] {
+        &[]
+    }
+
+    /// Other ways to make `call` smaller.
+    fn simpler(&self, _call: &Call) -> Result<Vec<Call>> {
+        Ok(Vec::new())
+    }
+
     /// The cases that are timed, at published shapes.
-    fn benchmarks(&self) -> Vec<Case>;
+    fn benchmarks(&self) -> Vec<Case> {
+        Vec::new()
+    }
 
     /// A small case of any valid shape, for property tests.
-    fn sample(&self, draw: &mut Draw) -> Case;
+    fn sample(&self, draw: &mut Draw) -> Case {
+        let mut cases = self.cases();
+        cases.swap_remove(draw.within(0..=cases.len() - 1))
+    }
 
-    /// The reference for the inputs of `call`.
-    fn reference(&self, call: &Call) -> Result<Computation<'static>>;
+    /// The reference for the inputs of `call`, with its settings as `fault` leaves them.
+    fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>>;
 
     /// Where the contract lets a kernel round.
     fn precision(&self, call: &Call) -> Result<Precision>;
@@ -88,5 +135,7 @@ pub trait Op: Sync {
     }
 
     /// The least work of `call`.
-    fn work(&self, call: &Call) -> Result<Work>;
+    fn work(&self, _call: &Call) -> Result<Work> {
+        anyhow::bail!("{} is not timed", self.name())
+    }
 }

@@ -8,7 +8,8 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, far_page, first_page, variant};
 use super::store::write_rows;
-use super::{Case, Draw, Op, Work};
+use super::{Axis, Case, Draw, Op, Work};
+use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
 const LATENT: usize = 512;
@@ -162,6 +163,14 @@ impl Op for RopeAppend {
         Case::table(self.name(), &DTYPES, &shapes)
     }
 
+    fn published(&self) -> &'static [&'static str] {
+        &["v3"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        &[&[("q", 0), ("kv", 0), ("positions", 0), ("slots", 0), ("q_out", 0)], &[("q", 1), ("q_out", 1)]]
+    }
+
     fn benchmarks(&self) -> Vec<Case> {
         let shapes = [
             ("v3-decode-32-tokens", Append { heads: 128, tokens: 32, ..V3 }),
@@ -190,12 +199,13 @@ impl Op for RopeAppend {
         Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
-    fn reference(&self, call: &Call) -> Result<Computation<'static>> {
+    fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
         let (q, kv, weight) =
             (exact_input(call, "q")?, exact_input(call, "kv")?, exact_input(call, "norm_weight")?);
         let positions =
             Vec::from_iter(call.inputs.require("positions")?.to_i64().iter().map(|&t| t as usize));
-        let (rotary, epsilon, writes) = (rotary(call)?, call.settings.number("epsilon")?, writes(call)?);
+        let (mut rotary, epsilon, writes) = (rotary(call)?, call.settings.number("epsilon")?, writes(call)?);
+        fault.edit_rotary(&mut rotary);
         Ok(Box::new(move |probe| {
             let rotation = rotary.at(probe, &positions)?;
             rotation.apply(probe, "q_out", &q)?;

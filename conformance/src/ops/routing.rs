@@ -7,7 +7,8 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, variant};
 use super::store::write_rows;
-use super::{Case, Draw, Op, Work};
+use super::{Axis, Case, Draw, Op, Work};
+use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision};
 
 pub(super) struct TopK;
@@ -85,6 +86,19 @@ impl Shape for Routing {
     }
 }
 
+/// The router that the settings of `call` describe.
+pub(crate) fn router(call: &Call) -> Result<Router> {
+    Ok(Router {
+        scoring: variant(call, "scoring")?,
+        method: variant(call, "method")?,
+        groups: call.settings.count("groups")?,
+        kept_groups: call.settings.count("kept_groups")?,
+        top_k: call.outputs.require("ids")?.row_len(),
+        normalize: call.settings.flag("normalize")?,
+        scale: call.settings.number("scale")?,
+    })
+}
+
 /// The tokens of `call`, and its padding rows: those with a NaN logit.
 fn tokens_and_padding(call: &Call) -> Result<(Vec<usize>, Vec<usize>)> {
     let logits = call.inputs.require("logits")?;
@@ -138,6 +152,14 @@ impl Op for TopK {
         .concat()
     }
 
+    fn published(&self) -> &'static [&'static str] {
+        &["v2-lite", "v2", "v3", "v4-pro"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        &[&[("logits", 0), ("ids", 0), ("weights", 0)]]
+    }
+
     fn benchmarks(&self) -> Vec<Case> {
         let shapes = [
             ("v3-decode-32-tokens", Routing { tokens: 32, ..V3 }),
@@ -169,16 +191,9 @@ impl Op for TopK {
         Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
-    fn reference(&self, call: &Call) -> Result<Computation<'static>> {
-        let router = Router {
-            scoring: variant(call, "scoring")?,
-            method: variant(call, "method")?,
-            groups: call.settings.count("groups")?,
-            kept_groups: call.settings.count("kept_groups")?,
-            top_k: call.outputs.require("ids")?.row_len(),
-            normalize: call.settings.flag("normalize")?,
-            scale: call.settings.number("scale")?,
-        };
+    fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
+        let mut router = router(call)?;
+        fault.edit_router(&mut router);
         let ((tokens, padding), all) = (tokens_and_padding(call)?, exact_input(call, "logits")?);
         let (experts, rows) = (all.dim(1)?, all.to_vec2::<f64>()?);
         let logits = matrix(tokens.len(), experts, |token, expert| rows[tokens[token]][expert])?;

@@ -10,6 +10,8 @@ use super::tokens::Tokens;
 
 /// Decoding a weight takes about as long as this many floating-point operations.
 const FLOPS_PER_DECODED_WEIGHT: f64 = 16.0;
+/// The same for giving one value its noise, and for the copies around that.
+const FLOPS_PER_NOISY_VALUE: f64 = 700.0;
 
 /// The multiply-adds of one token, and the most weights that any number of tokens touch.
 fn attention(layer: &LayerSettings, d: usize, keys: usize) -> (usize, usize) {
@@ -64,6 +66,27 @@ fn size(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> (usize, usize
     }
 }
 
+/// Roughly how many values a token shows to the probe. In a narrow model they cost more than the products do.
+fn probed_values(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> usize {
+    let d = settings.hidden;
+    match *step {
+        Step::Attention(layer) => {
+            let attention = &settings.layers[layer].attention;
+            let keys = match attention {
+                Attention::Compressed(v4) => v4.window + tokens.longest_sequence() / v4.ratio.max(4),
+                _ => tokens.longest_sequence(),
+            };
+            8 * d + 3 * attention.heads() * keys
+        }
+        Step::FeedForward(layer) => match &settings.layers[layer].feed_forward {
+            FeedForward::Dense { width } => 8 * d + 6 * width,
+            FeedForward::Experts(moe) => 8 * d + (moe.router.top_k + moe.shared) * (4 * d + 6 * moe.width),
+        },
+        Step::Head(_) | Step::Predict => 4 * settings.vocabulary,
+        Step::Embed => d,
+    }
+}
+
 pub(super) fn flops_per_token(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> f64 {
     2.0 * size(settings, tokens, step).0 as f64
 }
@@ -79,7 +102,9 @@ pub(crate) fn estimate(
     let flops = |step: &Step| {
         let (per_token, all_weights) = size(settings, tokens, step);
         let multiply_adds = per_token as f64 * step.rows(tokens).len() as f64;
+        let noisy_values = (probed_values(settings, tokens, step) * step.rows(tokens).len() * (runs - 1)) as f64;
         2.0 * multiply_adds * runs as f64
+            + FLOPS_PER_NOISY_VALUE * noisy_values
             + FLOPS_PER_DECODED_WEIGHT * multiply_adds.min(all_weights as f64) * reads as f64
     };
     Duration::try_from_secs_f64(steps.iter().map(flops).sum::<f64>() / flops_per_second())

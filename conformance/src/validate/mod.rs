@@ -2,6 +2,7 @@
 
 mod agreement;
 pub(crate) mod cost;
+mod diagnose;
 pub(crate) mod engine;
 mod gap;
 mod lockstep;
@@ -49,6 +50,8 @@ pub struct ValidateOptions {
     pub fp8_activations: bool,
     /// The same for its attention cache.
     pub fp8_cache: bool,
+    /// The known faults are not tried on a failure.
+    pub skips_diagnosis: bool,
 }
 
 /// Judges each stage of the trace at `golden` against the checkpoint at `source`.
@@ -89,26 +92,27 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
         precision,
         tokens: &tokens,
         stages: &stages,
+        fault: None,
     };
 
     let flow =
         plan::start(Model { settings: &settings, weights: &weights }, &stages, &tokens, &layers, has_ids)
             .with_context(in_trace)?;
-    let fresh = Walk {
-        progress: Progress::default(),
-        free: options.quantized.then(|| flow.clone()),
-        flow,
-        deviations: Vec::new(),
-    };
+    let fresh = Walk::new(flow.clone(), options.quantized);
     let folder = job.folder(&[&checkpoint_folder(source), golden], (source, options));
     let progress = run(&session, steps, fresh, job, &folder, &mut notes)
         .with_context(|| format!("validating {}", in_trace()))?;
+    let failed = progress.stages.iter().find(|stage| stage.verdict == Verdict::Fail);
+    let breach = failed.and_then(|stage| stage.breach.as_ref()).filter(|_| !options.skips_diagnosis);
+    let explanation = breach.map(|breach| diagnose::explain(&session, steps, &flow, breach, job)).transpose();
+    let explanation = explanation.with_context(|| format!("diagnosing {}", in_trace()))?.unwrap_or_default();
     folder.remove();
 
     let engine_name =
         ["engine", "engine_version"].iter().filter_map(|&key| file.trace.metadata.get(key).cloned());
     let mut report = ValidateReport::new(progress.stages, layers.clone(), tokens.len());
     (report.engine, report.profile) = (Vec::from_iter(engine_name).join(" "), engine.profile.name.to_owned());
+    report.explanation = explanation;
     report.dtype = engine.dtype.short_name().to_owned();
     report.agreement = options.quantized.then(|| progress.agreement.figures());
     report.unreached_experts = progress

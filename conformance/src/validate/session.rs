@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use dsconform_reference::math::narrow;
-use dsconform_reference::{Model, ModelSettings, Tensor, Weights};
+use dsconform_reference::{Model, ModelSettings, Probe, Tensor, Weights};
 use dsconform_tensor::Generator;
 use rayon::prelude::*;
 
@@ -11,11 +11,13 @@ use super::rough_weights::{RoughWeights, Roughness};
 use super::stages::Stages;
 use super::steps::{Flow, Step};
 use super::tokens::Tokens;
+use crate::faults::{Fault, Scene, Seen};
 use crate::judge::{Chooser, Evidence, Exact, Judge, Precision, REPLICAS, Replica};
 
 /// From this hidden size on rows are so wide that half the replicas tell σ as well.
 const WIDE_MODEL: usize = 1024;
 
+#[derive(Clone)]
 pub(super) struct Session<'a> {
     pub(super) settings: &'a ModelSettings,
     pub(super) weights: &'a dyn Weights,
@@ -23,6 +25,8 @@ pub(super) struct Session<'a> {
     pub(super) precision: Precision,
     pub(super) tokens: &'a Tokens,
     pub(super) stages: &'a Stages<'a>,
+    /// A fault to plant. Its edits of the settings are made already.
+    pub(super) fault: Option<&'static Fault>,
 }
 
 pub(super) fn replica_count(settings: &ModelSettings) -> usize {
@@ -43,12 +47,40 @@ impl Session<'_> {
         evidence: &Evidence,
         chooser: Chooser,
     ) -> Result<(Exact, Flow)> {
+        self.watched_exact(step, rows, flow, evidence, chooser).map(|(exact, out, _)| (exact, out))
+    }
+
+    /// The same, with what a planted fault saw.
+    pub(super) fn watched_exact(
+        &self,
+        step: &Step,
+        rows: &[usize],
+        flow: &Flow,
+        evidence: &Evidence,
+        chooser: Chooser,
+    ) -> Result<(Exact, Flow, Seen)> {
         let (model, mut out) = (Model { settings: self.settings, weights: self.weights }, None);
         let expert_scale = matches!(step, Step::FeedForward(_)).then_some(self.settings.overflow_scaling.0);
         let exact = self.judge(evidence).exact(chooser, expert_scale, |probe| {
-            step.run(model, self.tokens, rows, flow, probe).map(|flow| out = Some(flow))
+            self.run(step, model, rows, flow, probe).map(|result| out = Some(result))
         })?;
-        Ok((exact, out.context("the step gave no result")?))
+        let (out, seen) = out.context("the step gave no result")?;
+        Ok((exact, out, seen))
+    }
+
+    fn run(
+        &self,
+        step: &Step,
+        model: Model,
+        rows: &[usize],
+        flow: &Flow,
+        probe: &Probe,
+    ) -> dsconform_reference::Result<(Flow, Seen)> {
+        let run = |probe: &Probe| step.run(model, self.tokens, rows, flow, probe);
+        match self.fault {
+            Some(fault) => fault.planted(&Scene::of_model(self.settings, self.precision.dtype), probe, run),
+            None => Ok((run(probe)?, Seen::default())),
+        }
     }
 
     /// The replicas of `exact`, and how far each one's stream ends from `exact_out`.
@@ -72,7 +104,8 @@ impl Session<'_> {
             let (start, mut deviation) = (start.gather(&rows)?, None);
             let generator = Generator::new(index as u64, &format!("{step:?}"));
             let replica = self.judge(evidence).replica(exact, generator, |probe| {
-                let out = step.run(model, self.tokens, &rows, &start, probe)?;
+                let (out, _) = self.run(step, model, &rows, &start, probe)?;
+                drop(start);
                 if step.advances() {
                     deviation = Some(narrow(&(out.stream - &exact_out.stream)?)?);
                 }

@@ -130,7 +130,7 @@ impl<'a> Stages<'a> {
     }
 
     /// The stage's row for each of `tokens`.
-    fn stored_rows(&self, name: &str, tokens: &[usize]) -> Vec<usize> {
+    pub(super) fn stored_rows(&self, name: &str, tokens: &[usize]) -> Vec<usize> {
         match &self.logit_rows {
             Some(rows) if is_logits(name) => tokens.iter().map(|token| rows[token]).collect(),
             _ if name.starts_with("mtp.") => {

@@ -10,6 +10,8 @@ use super::tokens::Tokens;
 
 /// The most attention logits that one pass holds at a time, whatever the number of tokens.
 const MAX_ATTENTION_LOGITS: usize = 1 << 22;
+/// The most for each head. A model with few heads is small, and loses little by reading its weights more often.
+const MAX_HEAD_LOGITS: usize = 1 << 17;
 /// The most tokens in one call of a block.
 const MAX_CHUNK: usize = 256;
 
@@ -122,15 +124,11 @@ impl Step {
 
 /// Cuts a sequence into chunks that shorten as the keys grow.
 pub(super) fn attention_chunks(attention: &Attention, sequence: Range<usize>) -> Vec<Range<usize>> {
-    let heads = match attention {
-        Attention::MultiHead(attention) => attention.heads,
-        Attention::Latent(attention) => attention.heads,
-        Attention::Compressed(attention) => attention.heads,
-    };
-    let (mut chunks, mut start) = (Vec::new(), sequence.start);
+    let (heads, mut chunks, mut start) = (attention.heads(), Vec::new(), sequence.start);
     while start < sequence.end {
         let keys = (start + MAX_CHUNK).min(sequence.end) - sequence.start;
-        let end = (start + (MAX_ATTENTION_LOGITS / (heads * keys)).clamp(1, MAX_CHUNK)).min(sequence.end);
+        let queries = MAX_HEAD_LOGITS.min(MAX_ATTENTION_LOGITS / heads) / keys;
+        let end = (start + queries.clamp(1, MAX_CHUNK)).min(sequence.end);
         chunks.push(std::mem::replace(&mut start, end)..end);
     }
     chunks

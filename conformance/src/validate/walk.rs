@@ -39,6 +39,16 @@ pub(super) struct Walk {
 }
 
 impl Walk {
+    /// A walk that starts from `flow`, with a second stream that follows nothing if it `measures_agreement`.
+    pub(super) fn new(flow: Flow, measures_agreement: bool) -> Self {
+        Self {
+            progress: Progress::default(),
+            free: measures_agreement.then(|| flow.clone()),
+            flow,
+            deviations: Vec::new(),
+        }
+    }
+
     pub(super) fn take(&mut self, session: &Session, step: &Step) -> Result<()> {
         let rows = step.rows(session.tokens);
         let (evidence, input) = (session.stages.evidence(step, &rows)?, self.flow.gather(&rows)?);

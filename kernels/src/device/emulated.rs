@@ -14,19 +14,47 @@ pub struct EmulatedDevice {
     card: Card,
     emulator: Emulator,
     counters: Vec<Counters>,
+    entries: Vec<String>,
+    stand_in: Option<StandIn>,
+}
+
+/// Other PTX for one module.
+#[derive(Clone)]
+pub struct StandIn {
+    name: String,
+    module: Arc<Module>,
+}
+
+impl StandIn {
+    /// `ptx` in place of the module `name`, if the emulator can run its `entry`.
+    pub fn new(name: &str, ptx: &str, entry: &str) -> Result<Self, KernelError> {
+        let module = Module::parse(ptx).map_err(|error| unusable(name, &error))?;
+        module.check_entry(entry).map_err(|error| unusable(name, &error))?;
+        Ok(Self { name: name.to_owned(), module: Arc::new(module) })
+    }
 }
 
 impl EmulatedDevice {
     /// A stand-in for `card`, or else for the A100 that the PTX targets. `seed` picks the order of the warps,
     /// and the errors of approximate instructions.
     pub fn new(card: Option<Card>, seed: u64) -> Self {
-        let emulator = Emulator::new(emulator::Options {
-            card,
-            seed,
-            perturb_approximations: true,
-            ..Default::default()
-        });
-        Self { card: card.unwrap_or(Card::A100), emulator, counters: Vec::new() }
+        Self::with_options(emulator::Options { card, seed, ..Default::default() }, None)
+    }
+
+    /// The A100, running `stand_in` for at most `step_limit` warp instructions in a block.
+    pub fn with_stand_in(stand_in: StandIn, seed: u64, step_limit: u64) -> Self {
+        Self::with_options(emulator::Options { seed, step_limit, ..Default::default() }, Some(stand_in))
+    }
+
+    fn with_options(options: emulator::Options, stand_in: Option<StandIn>) -> Self {
+        let emulator = Emulator::new(emulator::Options { perturb_approximations: true, ..options });
+        let card = options.card.unwrap_or(Card::A100);
+        Self { card, emulator, counters: Vec::new(), entries: Vec::new(), stand_in }
+    }
+
+    /// The kernels of the latest [`Device::launch`].
+    pub fn entries(&self) -> &[String] {
+        &self.entries
     }
 
     /// What each kernel of the latest [`Device::launch`] did.
@@ -86,6 +114,7 @@ impl Device for EmulatedDevice {
 
     fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError> {
         self.counters.clear();
+        self.entries = launches.iter().map(|launch| launch.entry.clone()).collect();
         for launch in launches {
             let run = emulator::Launch {
                 entry: &launch.entry,
@@ -95,7 +124,11 @@ impl Device for EmulatedDevice {
                 shared_bytes: launch.shared_bytes,
                 args: &[Argument::Bytes(launch.params.clone())],
             };
-            match self.emulator.launch(&*parsed(launch.module)?, &run) {
+            let module = match self.stand_in.as_ref().filter(|stand_in| stand_in.name == launch.module) {
+                Some(stand_in) => Arc::clone(&stand_in.module),
+                None => parsed(launch.module)?,
+            };
+            match self.emulator.launch(&module, &run) {
                 Ok(counters) => self.counters.push(counters),
                 Err(LaunchError::Fault(fault)) => return Err(KernelError::Fault(fault.to_string())),
                 Err(error) => return Err(unusable(launch.module, &error)),

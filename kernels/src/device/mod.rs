@@ -6,7 +6,7 @@ mod gpu;
 use std::time::Duration;
 
 pub use dsconform_emulator::Card;
-pub use emulated::EmulatedDevice;
+pub use emulated::{EmulatedDevice, StandIn};
 pub use gpu::GpuDevice;
 
 use crate::KernelError;

@@ -19,11 +19,28 @@ pub fn verify() -> Result<(), KernelError> {
     fresh_files().map(drop).map_err(KernelError::Unavailable)
 }
 
-/// The PTX of `cuda/{module}.cu`. The files are read and verified once in a process.
-pub(crate) fn load(module: &str) -> Result<&'static str, KernelError> {
+/// The files are read and verified once in a process.
+fn loaded() -> Result<&'static Files, KernelError> {
     static FILES: LazyLock<Result<Files, String>> = LazyLock::new(fresh_files);
-    let files = FILES.as_ref().map_err(|problem| KernelError::Unavailable(problem.clone()))?;
-    files.ptx(module).ok_or_else(|| KernelError::Unavailable(format!("there is no kernels/cuda/{module}.cu")))
+    FILES.as_ref().map_err(|problem| KernelError::Unavailable(problem.clone()))
+}
+
+/// The PTX of `cuda/{module}.cu`.
+pub(crate) fn load(module: &str) -> Result<&'static str, KernelError> {
+    loaded()?
+        .ptx(module)
+        .ok_or_else(|| KernelError::Unavailable(format!("there is no kernels/cuda/{module}.cu")))
+}
+
+/// Each module's name and PTX.
+pub fn modules() -> Result<Vec<(&'static str, &'static str)>, KernelError> {
+    loaded()?.sources().map(|(module, _)| Ok((module, load(module)?))).collect()
+}
+
+/// Whether `equivalent-mutants.txt` argues that the mutant `id` of the instruction `original` changes nothing.
+pub fn is_argued_equivalent(id: &str, original: &str) -> bool {
+    let words = || std::iter::once(id).chain(original.split_whitespace());
+    include_str!("../../equivalent-mutants.txt").lines().any(|line| line.split_whitespace().eq(words()))
 }
 
 /// In a checkout the files on disk count, so that an old binary cannot vouch for new sources.

@@ -56,7 +56,8 @@ pub fn attend(at: &Probe, q: &Tensor, context: &Context, scale: f64) -> Result<(
         by_token(at.product("dots", &by_key_head(q)?, &context.keys.transpose(0, 1)?.contiguous()?.t()?)?)?;
     let logits = at.value("logits", dots.broadcast_mul(&scale)?)?; // [T, H, S]
     let logits = logits.broadcast_add(&mask.reshape((tokens, 1, keys))?)?;
-    let sinks = context.sinks.map(|sinks| sinks.reshape((1, heads, 1))).transpose()?;
+    let sinks =
+        context.sinks.map(|sinks| at.given("sinks", sinks.clone())?.reshape((1, heads, 1))).transpose()?;
     let softmax = softmax(&at.enter("softmax"), &logits, sinks.as_ref())?;
     let values = context.values.transpose(0, 1)?.contiguous()?;
     let out = by_token(at.product("mix", &by_key_head(&softmax.probabilities)?, &values)?)?;

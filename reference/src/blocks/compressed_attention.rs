@@ -113,7 +113,8 @@ impl CompressedAttention {
         }
         let count = own.entries.all().map_or(Ok(0), |entries| entries.dim(0))?;
         let earlier = count * self.ratio + own.open_positions.len() - positions.len();
-        let mut visible = mask(positions.len(), count, |t, j| j < (earlier + t + 1) / self.ratio)?;
+        let closed = mask(positions.len(), count, |t, j| j < (earlier + t + 1) / self.ratio)?;
+        let mut visible = at.given("visible", closed)?;
 
         if let Some(indexer) = &self.indexer {
             let (at, index) = (layer.enter("indexer"), &mut state.index_compressor);
@@ -132,7 +133,8 @@ impl CompressedAttention {
         join(&quantized(at, leaf, plain, self.cache_quantizer)?, &rotated)
     }
 
-    fn output(&self, at: &Scope, heads: &Tensor) -> Result<Tensor> {
+    /// `y` from the heads `[T, H, D]`.
+    pub fn output(&self, at: &Scope, heads: &Tensor) -> Result<Tensor> {
         let (runs, down) = (heads.reshape((heads.dim(0)?, self.output_groups, ()))?, at.matrix("wo_a")?);
         let low_rank = (0..self.output_groups).map(|group| {
             let rows = down.rows(group * self.output_rank..(group + 1) * self.output_rank)?;

@@ -103,13 +103,17 @@ impl Indexer {
         keys: &Tensor,
         mask: &Tensor,
     ) -> Result<Vec<Vec<usize>>> {
-        let q = self.encode(at, "q", q)?.flatten_to(1)?;
+        let q = self.encode(at, "q", q)?;
         let gamma = (at.linear("weights_proj", x)? / ((self.heads * self.width) as f64).sqrt())?;
-        let dots = at.product("dots", &q, &keys.t()?)?.reshape((x.dim(0)?, self.heads, ()))?;
-        let rectified = at.given("rectified", dots.relu()?)?;
-        let scores =
-            at.product("scores", &at.value("gamma", gamma)?.unsqueeze(1)?, &rectified)?.squeeze(1)?;
-        let ranking = (scores + at.given("mask", mask.clone())?)?;
+        let ranking = (index_scores(at, &q, gamma, keys)? + at.given("mask", mask.clone())?)?;
         at.choose("ids", &ranking, None, top_k_rows(&ranking, self.top_k)?)
     }
+}
+
+/// `I` as `[T, S]`, from queries `[T, H_I, d_I]`, `γ` of `[T, H_I]` and keys `[S, d_I]`.
+pub fn index_scores(at: &Probe, q: &Tensor, gamma: Tensor, keys: &Tensor) -> Result<Tensor> {
+    let (tokens, heads, _) = q.dims3()?;
+    let dots = at.product("dots", &q.flatten_to(1)?, &keys.t()?)?.reshape((tokens, heads, ()))?;
+    let rectified = at.given("rectified", dots.relu()?)?;
+    at.product("scores", &at.value("gamma", gamma)?.unsqueeze(1)?, &rectified)?.squeeze(1)
 }

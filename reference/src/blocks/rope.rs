@@ -128,7 +128,8 @@ impl Rotary {
         let (at, pairs) = (probe.enter("rope").wide(), self.width / 2);
         let frequencies = tensor((0..pairs).map(|pair| self.frequency(pair)).collect(), pairs)?;
         let frequencies = at.visit("frequencies", Origin::Function, frequencies)?;
-        let positions = matrix(positions.len(), 1, |token, _| positions[token] as f64)?;
+        let positions =
+            at.given("positions", matrix(positions.len(), 1, |token, _| positions[token] as f64)?)?;
         let angles = at.value("angles", positions.broadcast_mul(&frequencies)?)?;
         let amplitude = self.amplitude();
         let wave = |leaf, wave: fn(f64) -> f64| {

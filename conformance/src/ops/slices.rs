@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use dsconform_tensor::Tensor;
 
+use super::GUARD;
+
 /// The runs of a contiguous tensor's bytes that have `index` along `axis`.
 fn runs(tensor: &Tensor, axis: usize, index: usize) -> impl Iterator<Item = Range<usize>> + use<> {
     let (outer, rest) = tensor.shape().split_at(axis);
@@ -13,24 +15,35 @@ fn runs(tensor: &Tensor, axis: usize, index: usize) -> impl Iterator<Item = Rang
         .map(move |start| start..start + run)
 }
 
-/// The part of `tensor` at `index` along `axis`, which keeps an extent of 1.
-pub(super) fn slice(tensor: &Tensor, axis: usize, index: usize) -> Tensor {
+/// The parts of `tensor` at `indices` along `axis`, with the same gap after each row, and guard bands.
+pub(crate) fn take(tensor: &Tensor, axis: usize, indices: &[usize]) -> Tensor {
     let (bytes, mut shape) = (tensor.to_bytes(), tensor.shape().to_vec());
-    shape[axis] = 1;
-    let mut part = Tensor::zeros(tensor.dtype(), &shape);
-    fill(&mut part, &Vec::from_iter(runs(tensor, axis, index).flat_map(|run| &bytes[run]).copied()));
+    shape[axis] = indices.len();
+    let mut part = Tensor::zeros(tensor.dtype(), &shape).padded(tensor.row_gap(), GUARD);
+    let mut taken = part.to_bytes();
+    for (place, &index) in indices.iter().enumerate() {
+        for (target, source) in runs(&part, axis, place).zip(runs(tensor, axis, index)) {
+            taken[target].copy_from_slice(&bytes[source]);
+        }
+    }
+    fill(&mut part, &taken);
     part
 }
 
+/// The part of `tensor` at `index` along `axis`, which keeps an extent of 1.
+pub(crate) fn slice(tensor: &Tensor, axis: usize, index: usize) -> Tensor {
+    take(tensor, axis, &[index])
+}
+
 /// The inverse of [`slice`].
-pub(super) fn place(tensor: &mut Tensor, axis: usize, index: usize, part: &Tensor) {
+pub(crate) fn place(tensor: &mut Tensor, axis: usize, index: usize, part: &Tensor) {
     let mut bytes = tensor.to_bytes();
     runs(tensor, axis, index).flatten().zip(part.to_bytes()).for_each(|(at, byte)| bytes[at] = byte);
     fill(tensor, &bytes);
 }
 
 /// Replaces each element by `value(its row-major index, its value)`, and leaves the padding as it is.
-pub(super) fn rewrite(tensor: &mut Tensor, mut value: impl FnMut(usize, f64) -> f64) {
+pub(crate) fn rewrite(tensor: &mut Tensor, mut value: impl FnMut(usize, f64) -> f64) {
     let (mut bytes, dtype) = (tensor.to_bytes(), tensor.dtype());
     for (index, element) in bytes.chunks_mut(dtype.size()).enumerate() {
         let (old, new) = (dtype.decode(element), value(index, dtype.decode(element)));

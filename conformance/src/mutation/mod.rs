@@ -1,0 +1,152 @@
+//! `ptx mutate`: changes the kernels' own PTX, and holds each mutant to the ordinary cases on the emulator.
+
+mod mutants;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result, bail, ensure};
+use dsconform_kernels::device::{EmulatedDevice, StandIn};
+use dsconform_kernels::{KernelError, cuda, ptx};
+use dsconform_reports::{Fate, MutantResult, MutantsReport};
+use dsconform_tensor::{Call, Generator};
+
+use crate::threads::map_on_threads;
+use crate::trial::{assess, have_same_bytes};
+use crate::{Case, OPS, Op, Outcome};
+use mutants::{Mutant, all_mutants, sample};
+
+/// A mutant that runs this many times as many instructions as the original never ends.
+const STEP_FACTOR: u64 = 50;
+
+/// Which mutants to try.
+#[derive(Clone, Debug)]
+pub struct MutationOptions {
+    /// Names of PTX files without their ending, or ids of mutants. None means every file.
+    pub filters: Vec<String>,
+    /// How many to draw from each file.
+    pub count: usize,
+    /// Seeds the sample, the inputs and the warp order.
+    pub seed: u64,
+}
+
+/// A case as the original kernel runs it.
+struct Baseline {
+    op: &'static dyn Op,
+    case: Case,
+    call: Call,
+    finished: Call,
+    /// The entries that it launches.
+    entries: Vec<String>,
+    instructions: u64,
+}
+
+/// Tries the selected mutants. `progress` is told how many are done, and of how many.
+pub fn try_mutants(
+    options: &MutationOptions,
+    progress: &(dyn Fn(usize, usize) + Sync),
+) -> Result<MutantsReport> {
+    let MutationOptions { filters, count, seed } = options;
+    let mut chosen = Vec::new();
+    for (module, text) in ptx::modules()? {
+        let all = all_mutants(text);
+        let own = match filters.is_empty() || filters.iter().any(|filter| filter == module) {
+            true => sample(all, *count, &mut Generator::new(*seed, module)),
+            false => all.into_iter().filter(|mutant| filters.contains(&id(module, mutant))).collect(),
+        };
+        chosen.extend(own.into_iter().map(|mutant| (module, text, mutant)));
+    }
+    let selects = |filter: &String| {
+        chosen.iter().any(|(module, _, mutant)| module == filter || id(module, mutant) == *filter)
+    };
+    if let Some(idle) = filters.iter().find(|filter| !selects(filter)) {
+        bail!("`{idle}` selects no mutant; give a file of kernels/ptx without its ending, or a mutant's id");
+    }
+
+    let threads = rayon::current_num_threads();
+    let has_mutants =
+        |op: &dyn Op| chosen.iter().any(|(module, ..)| op.name().replace('/', "_").ends_with(module));
+    let ops = OPS.iter().copied().filter(|&op| has_mutants(op));
+    let cases = Vec::from_iter(ops.flat_map(|op| op.cases().into_iter().map(move |case| (op, case))));
+    let baselines = map_on_threads(&cases, threads, |(op, case)| baseline(*op, case, *seed));
+    let mut baselines = baselines.into_iter().filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
+    baselines.sort_by_key(|baseline| baseline.instructions);
+
+    let done = AtomicUsize::new(0);
+    let results = map_on_threads(&chosen, threads, |(module, text, mutant)| {
+        let result = try_mutant(module, text, mutant, &baselines, *seed).with_context(|| id(module, mutant));
+        progress(done.fetch_add(1, Ordering::Relaxed) + 1, chosen.len());
+        result
+    });
+    Ok(MutantsReport::new(*seed, results.into_iter().collect::<Result<_>>()?))
+}
+
+fn id(module: &str, mutant: &Mutant) -> String {
+    format!("{module}:{}:{}", mutant.line, mutant.kind)
+}
+
+fn run(op: &dyn Op, device: &mut EmulatedDevice, call: &Call) -> Result<Call, KernelError> {
+    let mut finished = call.clone();
+    let kernel = cuda::KERNELS.iter().find(|kernel| kernel.op == op.name());
+    kernel.ok_or_else(|| KernelError::Unsupported(op.name().to_owned()))?.run(device, &mut finished)?;
+    Ok(finished)
+}
+
+/// `None` if the kernel does not support the case.
+fn baseline(op: &'static dyn Op, case: &Case, seed: u64) -> Result<Option<Baseline>> {
+    let (mut device, call) = (EmulatedDevice::new(None, seed), case.call(seed));
+    let finished = match run(op, &mut device, &call) {
+        Err(KernelError::Unsupported(_)) => return Ok(None),
+        finished => finished.with_context(|| case.name.clone())?,
+    };
+    let outcome = assess(op, &call, &finished, seed)?;
+    ensure!(matches!(outcome, Outcome::Held(_)), "{} fails with no mutant: {outcome:?}", case.name);
+    let instructions = device.counters().iter().map(|counters| counters.warp_instructions).sum();
+    Ok(Some(Baseline {
+        op,
+        case: case.clone(),
+        call,
+        finished,
+        entries: device.entries().to_vec(),
+        instructions,
+    }))
+}
+
+fn try_mutant(
+    module: &str,
+    text: &str,
+    mutant: &Mutant,
+    baselines: &[Baseline],
+    seed: u64,
+) -> Result<MutantResult> {
+    let Mutant { entry, source, original, mutated, .. } = mutant.clone();
+    let id = id(module, mutant);
+    let argued = ptx::is_argued_equivalent(&id, &original);
+    let fate = if argued { Fate::Equivalent } else { Fate::Survived };
+    let mut result =
+        MutantResult { id, entry, source, original, mutated, fate, case: None, changed_output: false };
+    let Ok(stand_in) = StandIn::new(module, &mutant.applied_to(text), &mutant.entry) else {
+        return Ok(MutantResult { fate: Fate::Invalid, ..result });
+    };
+    for baseline in baselines.iter().filter(|baseline| baseline.entries.contains(&mutant.entry)) {
+        let mut device =
+            EmulatedDevice::with_stand_in(stand_in.clone(), seed, STEP_FACTOR * baseline.instructions);
+        let fate = match run(baseline.op, &mut device, &baseline.call) {
+            Ok(finished) if have_same_bytes(&finished, &baseline.finished) => continue,
+            Ok(finished) => {
+                result.changed_output = true;
+                if !assess(baseline.op, &baseline.call, &finished, seed)?.is_failure() {
+                    continue;
+                }
+                Fate::Judged
+            }
+            Err(KernelError::Fault(fault)) if fault.starts_with("race") || fault.starts_with("uninit") => {
+                Fate::Sanitized
+            }
+            Err(KernelError::Fault(_)) => Fate::Crashed,
+            Err(error) => return Err(error.into()),
+        };
+        ensure!(!argued, "it is argued to be equivalent, but {} fails", baseline.case.name);
+        return Ok(MutantResult { fate, case: Some(baseline.case.name.clone()), ..result });
+    }
+    Ok(result)
+}

@@ -1,0 +1,92 @@
+//! `mla/merge`: joins attention over parts of the keys, as a split decode or a chunked prefill does.
+
+use anyhow::Result;
+use dsconform_reference::blocks::softmax::softmax;
+use dsconform_reference::math::tensor;
+use dsconform_tensor::{Call, DType};
+
+use super::case::{CallBuilder, DTYPES, Shape, exact_input};
+use super::mla_decode::attention_evidence;
+use super::{Case, Op};
+use crate::Fault;
+use crate::judge::{Computation, Evidence, Precision};
+
+const HEADS: usize = 16;
+const WIDTH: usize = 128;
+
+pub(super) struct Merge;
+
+#[derive(Clone, Debug)]
+struct Parts {
+    tokens: usize,
+    /// The keys behind each part. Unequal counts give unequal log-sum-exps.
+    keys: &'static [usize],
+    /// Every other token has no key in the first part.
+    empty: bool,
+    /// Values that were padded to the width of the keys are sliced back to a view.
+    row_gap: usize,
+}
+
+impl Shape for Parts {
+    fn build(&self, call: &mut CallBuilder) {
+        let (shape, dtype) = ([self.keys.len(), self.tokens, HEADS], call.dtype);
+        let is_empty = |row: usize| self.empty && row < self.tokens * HEADS && row / HEADS % 2 == 1;
+        call.draw("parts", dtype, &[&shape[..], &[WIDTH]].concat(), self.row_gap, |index, z| {
+            if is_empty(index / WIDTH) { f64::NAN } else { z }
+        });
+        call.draw("part_lse", DType::F32, &shape, 0, |row, z| {
+            if is_empty(row) {
+                f64::NEG_INFINITY
+            } else {
+                (self.keys[row / (self.tokens * HEADS)] as f64).ln() + z
+            }
+        });
+        call.output("out", dtype, &[self.tokens, HEADS, WIDTH], 0);
+        call.output("lse", DType::F32, &[self.tokens, HEADS], 0);
+    }
+}
+
+impl Op for Merge {
+    fn name(&self) -> &'static str {
+        "mla/merge"
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let even = Parts { tokens: 7, keys: &[512, 512], empty: false, row_gap: 0 };
+        let shapes = [
+            ("long-prefix", Parts { keys: &[4032, 64], ..even }),
+            ("uneven-and-empty", Parts { keys: &[256, 256, 3], empty: true, ..even }),
+            ("padded-values", Parts { row_gap: 64, ..even }),
+            ("even", even),
+        ];
+        Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn published(&self) -> &'static [&'static str] {
+        &["even"]
+    }
+
+    fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
+        let (lse, stored) = (exact_input(call, "part_lse")?, call.inputs.require("parts")?);
+        // What an empty part holds is never read.
+        let (mut parts, logs) = (stored.to_f64(), call.inputs.require("part_lse")?.to_f64());
+        let rows = parts.chunks_mut(stored.row_len()).zip(logs);
+        rows.filter(|&(_, log)| log == f64::NEG_INFINITY).for_each(|(row, _)| row.fill(0.0));
+        let parts = tensor(parts, stored.shape())?.permute((1, 2, 0, 3))?.contiguous()?; // [T, H, parts, width]
+        Ok(Box::new(move |probe| {
+            let lse = probe.given("part_lse", lse.permute((1, 2, 0))?.contiguous()?)?;
+            let weights = softmax(&probe.enter("merge"), &lse, None)?;
+            let parts = probe.given("parts", parts.clone())?;
+            probe.product("out", &weights.probabilities.unsqueeze(2)?, &parts)?;
+            probe.given("lse", weights.lse).map(drop)
+        }))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        Ok(Precision::fused(call.inputs.require("parts")?.dtype(), &["out"]))
+    }
+
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        attention_evidence(call)
+    }
+}
