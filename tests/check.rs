@@ -3,6 +3,7 @@
 mod common;
 
 use common::{Run, dsconform};
+use dsconform_tensor::{DType, Tensor, TensorFile};
 
 fn with_list(flag: &str, list: &[u8], arguments: &[&str]) -> Run {
     let folder = tempfile::tempdir().unwrap();
@@ -105,4 +106,80 @@ fn an_expected_failure_that_passes_fails() {
     assert!(run.json["cases"][0]["message"].as_str().unwrap().contains("swapped halves"));
     assert_eq!(with_list("--expect-fail", b"rope/law/layouts-agree", &["rope/law"]).code, 2);
     assert_eq!(with_list("--expect-fail", b"rope/law/removed # old", &["rope/law"]).code, 2);
+}
+
+#[test]
+fn an_error_that_grew_since_the_baseline_fails() {
+    let arguments = ["hc/post/narrow", "--backend", "cpu"];
+    let mut earlier = dsconform(&[&["check"], &arguments[..]].concat()).json;
+    let against = |earlier: &serde_json::Value, arguments: &[&str]| {
+        with_list("--baseline", earlier.to_string().as_bytes(), arguments)
+    };
+    assert_eq!(against(&earlier, &arguments).code, 0);
+    assert_eq!(against(&earlier, &["hc/head/narrow", "--backend", "cpu"]).code, 2, "nothing was compared");
+
+    earlier["cases"][0]["typical_error"] = 0.1.into();
+    let run = against(&earlier, &arguments);
+    assert_eq!((run.code, &run.json["cases"][1]["verdict"]), (1, &"pass".into()));
+    assert!(run.json["cases"][0]["message"].as_str().unwrap().starts_with("drift"));
+
+    let run = with_list("--baseline", b"{}", &arguments);
+    assert!(run.code == 2 && run.stderr.contains("list.txt: this is not the output"), "{}", run.stderr);
+}
+
+#[test]
+fn a_saved_case_replays_and_a_broken_one_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("case.safetensors");
+    let replay = |changes: &[(&str, &str)]| {
+        let mut file = TensorFile::default();
+        for name in ["inputs.x", "inputs.residual", "outputs.out", "outputs.residual_out"] {
+            file.tensors.insert(name.to_owned(), Tensor::from_fn(DType::BF16, &[2, 8], |index| index as f64));
+        }
+        file.tensors.insert("inputs.weight".to_owned(), Tensor::from_fn(DType::BF16, &[8], |_| 1.0));
+        let metadata = [
+            ("format", "dsconform-case-1"),
+            ("case", "fp16/add_norm/mine.bf16"),
+            ("settings", r#"{"x_scale": 1, "residual_scale": 0.5, "epsilon": 1e-6}"#),
+            ("row_gaps", r#"{"inputs.x": 8}"#),
+        ];
+        file.metadata
+            .extend(metadata.iter().chain(changes).map(|(key, value)| (key.to_string(), value.to_string())));
+        file.write(&path).unwrap();
+        dsconform(&["check", "--replay", path.to_str().unwrap()])
+    };
+    let run = replay(&[]);
+    assert_eq!(
+        (run.code, names(&run)[..2].to_vec()),
+        (0, vec!["fp16/add_norm/mine.bf16".to_owned(); 2]),
+        "{}",
+        run.json
+    );
+    for change in [
+        ("format", "dsconform-case-2"),
+        ("case", "abacus/add/mine"),
+        ("settings", "[]"),
+        ("row_gaps", r#"{"inputs.x": 18446744073709551615}"#),
+    ] {
+        let run = replay(&[change]);
+        assert!(run.code == 2 && run.stderr.contains("case.safetensors"), "{change:?}: {}", run.stderr);
+    }
+    assert_eq!(replay(&[("settings", "{}")]).code, 2);
+}
+
+#[test]
+fn faults_lists_what_it_caught() {
+    let run = dsconform(&["faults", "comb-transposed"]);
+    let fault = &run.json["faults"][0];
+    assert_eq!((run.code, &fault["id"], &fault["caught"]), (0, &"comb-transposed".into(), &true.into()));
+    assert_eq!(dsconform(&["faults", "no-such-fault"]).code, 2);
+}
+
+#[test]
+fn mutants_of_a_kernel_are_caught() {
+    let run = dsconform(&["ptx", "mutate", "hc_post", "--count", "15"]);
+    let mutants = run.json["mutants"].as_array().unwrap();
+    let has = |fate: &str| mutants.iter().any(|mutant| mutant["fate"] == fate);
+    assert!(mutants.len() == 15 && has("judged") && has("sanitized") && !has("invalid"), "{}", run.json);
+    assert_eq!(dsconform(&["ptx", "mutate", "no_such_kernel"]).code, 2);
 }

@@ -211,3 +211,16 @@ fn the_cases_expose_settings_that_published_configs_hide() {
     let one_step_short = |call: &mut Call| call.settings.set("iterations", 19usize);
     assert_breach(tampered("hc/pre/unconverged-sinkhorn.bf16", one_step_short, |_| {}), &["comb["]);
 }
+
+#[test]
+fn noise_within_budget_shows_in_the_typical_error() {
+    let typical_error = |size: f64| {
+        let noisy = |index: usize, value: f64| value * (1.0 + size * ((index * index) as f64).sin());
+        match wrong_output("fp16/add_norm/v2-scaled.bf16", |call| edit(output(call, "out"), noisy)) {
+            Outcome::Held(measure) => measure.typical_error,
+            other => panic!("{other:?}"),
+        }
+    };
+    let (sound, noisy) = (typical_error(0.0), typical_error(4e-3));
+    assert!((0.8..1.1).contains(&sound) && noisy > 1.9, "{sound} {noisy}");
+}

@@ -73,7 +73,8 @@ fn measure(criterion: &mut Criterion, unit: &str, works: &[Work], count: fn(&Cou
 }
 
 fn speed(criterion: &mut Criterion) {
-    let ordinary = ["t80_softmax", "t80_layer_norm", "t80_top_k", "t80_sort", "t80_fma_f32", "cu80_collatz"].map(as_it_stands);
+    let ordinary = ["t80_softmax", "t80_layer_norm", "t80_top_k", "t80_sort", "t80_fma_f32", "cu80_collatz"]
+        .map(as_it_stands);
     measure(criterion, "warp_instructions", &ordinary, |counters| counters.warp_instructions);
     let products = [("t80_mma_bf16_transposed", [64, 32]), ("t90_wgmma_bf16_transposed128", [64, 128])];
     measure(criterion, "multiply_adds", &products.map(enlarged), |counters| counters.tensor_core_flops / 2);

@@ -131,10 +131,11 @@ impl Settings {
         }
     }
 
-    /// The [`Setting::Number`] called `name`.
+    /// The [`Setting::Number`] called `name`. A count will do.
     pub fn number(&self, name: &str) -> Result<f64, CallError> {
         match self.0.get(name) {
             Some(&Setting::Number(value)) => Ok(value),
+            Some(&Setting::Count(value)) => Ok(value as f64),
             _ => Err(missing("number", name)),
         }
     }

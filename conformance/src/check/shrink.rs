@@ -48,3 +48,36 @@ fn halves(call: &Call, axis: Axis) -> Vec<Call> {
     };
     if (1..extent).contains(&middle) { vec![half(0..middle), half(middle..extent)] } else { Vec::new() }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::saved;
+    use super::*;
+    use crate::{CpuKernels, Fault, Imitation, Outcome, op_named, try_call};
+
+    /// The shape of `input` in the shrunk case, which must survive a file, still fail, and pass on a sound kernel.
+    fn shrunk(case: &str, fault: &str, input: &str) -> Vec<usize> {
+        let (op, fault) = (op_named(case.rsplit_once('/').unwrap().0).unwrap(), Fault::named(fault).unwrap());
+        let fails = |call: &Call| try_call(op, call, &mut Imitation(fault), 0).is_failure();
+        let small = shrink(op, op.cases().into_iter().find(|one| one.name == case).unwrap().call(0), fails);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        saved::save(file.path(), case, &small).unwrap();
+        let loaded = saved::load(file.path()).unwrap().1.call(7);
+        assert!(!differs(&loaded, &small) && loaded.settings.iter().eq(small.settings.iter()));
+        assert!(fails(&loaded));
+        let sound = try_call(op, &loaded, &mut CpuKernels, 0);
+        assert!(matches!(sound, Outcome::Held(_)), "{sound:?}");
+        loaded.inputs[input].shape().to_vec()
+    }
+
+    #[test]
+    fn a_case_shrinks_to_what_its_fault_needs() {
+        assert_eq!(shrunk("mla/decode/strided-20-heads.bf16", "queries-see-later-keys", "q"), [1, 2, 1, 576]);
+        assert_eq!(shrunk("mla/decode/far-pages.bf16", "page-offset-wraps", "cache")[0], 1);
+        assert_eq!(shrunk("rope/append/v3.bf16", "rotation-reversed", "q"), [1, 1, 64]);
+        assert_eq!(shrunk("fp16/add_norm/strided-odd-width.fp16", "norm-weight-plus-one", "x"), [1, 8]);
+        assert_eq!(shrunk("routing/topk/v3.bf16", "bias-in-weights", "logits"), [1, 256]);
+        assert_eq!(shrunk("hc/pre/v4-flash.bf16", "post-without-factor-2", "projection"), [24, 32]);
+        assert_eq!(shrunk("hc/post/v4-flash.bf16", "comb-transposed", "streams"), [1, 4, 8]);
+    }
+}

@@ -8,6 +8,8 @@ const STANDS_OUT: f64 = 25.0;
 const LEFT_OVER: f64 = 0.15;
 /// A part whose own output was replaced takes about half of the error with it.
 const LEAST_SHARE_OF_A_PART: f64 = 0.25;
+/// The least share of the tokens that are wrong or an expert's that must be both, to blame the expert.
+const LEAST_OVERLAP: f64 = 0.7;
 /// Shorter slices match by chance.
 const LEAST_SLICE: usize = 8;
 const MOST_LISTED: usize = 8;
@@ -57,7 +59,7 @@ impl Failure<'_> {
         if error.is_not_finite {
             return format!("The values that are wrongly NaN or infinite lie in {place}.");
         }
-        if let Some(text) = error.blame(self.parts) {
+        if let Some(text) = error.blame(self.parts).or_else(|| error.blame_by_rows(self.parts)) {
             return text;
         }
         let is_inside = |offset| {
@@ -229,7 +231,7 @@ impl<'a> ErrorField<'a> {
         let mut is_covered = vec![false; self.sizes.len()];
         parts.iter().flat_map(|part| &part.rows).for_each(|(row, _)| is_covered[*row] = true);
         let covered = self.errors.chunks(width).zip(&is_covered).filter(|(_, is_covered)| **is_covered);
-        let total: f64 = covered.clone().flat_map(|(row, _)| row).map(|error| error * error).sum();
+        let total: f64 = covered.flat_map(|(row, _)| row).map(|error| error * error).sum();
 
         // Only a part that reaches nearly all of the error can be its cause.
         let fits = parts
@@ -247,12 +249,26 @@ impl<'a> ErrorField<'a> {
             ));
         }
         let runner_up = fits.get(1).map_or(0.0, |(_, fit)| fit.explained);
-        let by_direction = (fit.explained > LEAST_SHARE_OF_A_PART.max(3.0 * runner_up)).then_some(best);
-        let few_rows = fits
-            .iter()
-            .map(|(part, _)| part)
-            .filter(|part| 4 * part.rows.len() <= 3 * covered.clone().count());
-        let by_rows = Some(Vec::from_iter(few_rows)).filter(|parts| parts.len() == 1).map(|parts| parts[0]);
-        Some(format!("The error comes from {}. It is not a scale.", by_direction.or(by_rows)?.label))
+        let stands_out = fit.explained > LEAST_SHARE_OF_A_PART.max(3.0 * runner_up);
+        stands_out.then(|| format!("The error comes from {}. It is not a scale.", best.label))
+    }
+
+    /// Names the expert whose tokens are the wrong ones. A few may differ, through near-ties or a small weight.
+    fn blame_by_rows(&self, parts: &[Share]) -> Option<String> {
+        parts.first()?;
+        let energies = self.energies(0);
+        let mut sorted = energies.clone();
+        sorted.sort_by(f64::total_cmp);
+        let is_wrong = |row: usize| energies[row] > STANDS_OUT * sorted[sorted.len() / 4];
+        let wrong = (0..energies.len()).filter(|&row| is_wrong(row)).count();
+        let overlap = |part: &Share| {
+            let both = part.rows.iter().filter(|(row, _)| is_wrong(*row)).count();
+            both as f64 / (wrong + part.rows.len() - both) as f64
+        };
+        let experts = || parts.iter().filter(|part| part.label.starts_with("expert") && part.rows.len() > 1);
+        let best = experts().map(overlap).fold(LEAST_OVERLAP, f64::max);
+        let labels = experts().filter(|part| overlap(part) == best).map(|part| part.label.clone());
+        let labels = labels.reduce(|text, more| format!("{text} and to {more}"))?;
+        Some(format!("The error lies in the tokens that go to {labels}."))
     }
 }

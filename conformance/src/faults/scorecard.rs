@@ -78,7 +78,10 @@ fn score(fault: &'static Fault, benches: &[Bench]) -> Result<FaultResult> {
 }
 
 /// The first catch with a clear margin, or else the best, with its case and the call that shows it.
-fn clearest_catch<'a>(fault: &'static Fault, benches: impl Iterator<Item = &'a Bench>) -> Result<Option<(&'a Bench, Catch, Call)>> {
+fn clearest_catch<'a>(
+    fault: &'static Fault,
+    benches: impl Iterator<Item = &'a Bench>,
+) -> Result<Option<(&'a Bench, Catch, Call)>> {
     let (mut best, mut best_margin) = (None, 0.0);
     for bench in benches {
         let Some((catch, finished)) = bench.catch(fault)? else { continue };

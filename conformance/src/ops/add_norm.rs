@@ -86,8 +86,15 @@ impl Op for AddNorm {
             ("overflow-unscaled", OVERFLOWING),
             ("overflow-scaled", Residual { x_scale: 1.0 / 16.0, residual_scale: 1.0 / 16.0, ..OVERFLOWING }),
         ];
-        [Case::table(self.name(), &DTYPES, &shapes), Case::table(self.name(), &[DType::F16], &overflow)]
-            .concat()
+        // The row ends within each of a warp's passes in turn.
+        let widths = [136, 264, 392]
+            .map(|hidden| (format!("{hidden}-wide"), Residual { hidden, row_gap: 8, x_scale: 0.4, ..PLAIN }));
+        [
+            Case::table(self.name(), &DTYPES, &shapes),
+            Case::table(self.name(), &DTYPES, &widths),
+            Case::table(self.name(), &[DType::F16], &overflow),
+        ]
+        .concat()
     }
 
     fn published(&self) -> &'static [&'static str] {

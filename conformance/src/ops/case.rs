@@ -53,9 +53,13 @@ impl Case {
     }
 
     /// Each shape in each type.
-    pub(super) fn table<S: Shape + Clone>(op: &str, dtypes: &[DType], shapes: &[(&str, S)]) -> Vec<Self> {
-        let in_each_type = |(label, shape): &(&str, S)| -> Vec<_> {
-            dtypes.iter().map(|&dtype| Self::new(op, label, dtype, shape.clone())).collect()
+    pub(super) fn table<L: AsRef<str>, S: Shape + Clone>(
+        op: &str,
+        dtypes: &[DType],
+        shapes: &[(L, S)],
+    ) -> Vec<Self> {
+        let in_each_type = |(label, shape): &(L, S)| -> Vec<_> {
+            dtypes.iter().map(|&dtype| Self::new(op, label.as_ref(), dtype, shape.clone())).collect()
         };
         shapes.iter().flat_map(in_each_type).collect()
     }

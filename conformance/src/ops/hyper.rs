@@ -123,9 +123,13 @@ impl Op for Step {
         if *self == Self::Pre {
             shapes.push(("unconverged-sinkhorn", Streams { spread: 5.0, ..small }));
             shapes.push(("one-iteration", Streams { spread: 2.0, iterations: 1, ..small }));
+            shapes.push(("two-iterations", Streams { spread: 2.0, iterations: 2, ..small }));
             shapes.push(("handed-norm-factor", Streams { handed: true, ..small }));
         }
-        Case::table(self.name(), &DTYPES, &shapes)
+        // Rows that end early and late in a block's first few passes, for each count of tokens in a block.
+        let sizes = [(1, 72), (2, 200), (7, 328), (4, 408), (3, 776), (2, 1544)];
+        let sizes = sizes.map(|(tokens, hidden)| (format!("{tokens}-by-{hidden}"), self.v4(tokens, hidden)));
+        [Case::table(self.name(), &DTYPES, &shapes), Case::table(self.name(), &DTYPES, &sizes)].concat()
     }
 
     fn published(&self) -> &'static [&'static str] {

@@ -31,6 +31,9 @@ struct Decode {
     /// Added to every logit of even heads and taken from those of odd heads. Without a running maximum, ±100
     /// overflows or underflows.
     offset: f64,
+    /// The logits of eight rows rise by this much with each key, and those of the next eight fall. So some running
+    /// maxima move in every tile, and others in none.
+    trend: f64,
     /// One channel in 61 of the cache is this many times as large, and as much smaller in the queries.
     outliers: f64,
     /// The pages lie beyond 2^32 elements.
@@ -50,6 +53,7 @@ fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
         splits: 0,
         spread: 1.5,
         offset: 0.0,
+        trend: 0.0,
         outliers: 1.0,
         far: false,
         dirty: false,
@@ -66,25 +70,34 @@ impl Shape for Decode {
         let pages = self.lengths.iter().copied().map(pages_of).sum::<usize>() + 2;
         let first_page = if self.far { far_page(self.page_size * ENTRY) } else { 0 };
         let mut free_pages = call.random.permutation(pages).into_iter();
-        let (mut table, mut filled) = (vec![-1; batch * table_width], vec![0; pages]);
+        let (mut table, mut keys_of) = (vec![-1; batch * table_width], vec![0..0; pages]);
         for (sequence, &length) in self.lengths.iter().enumerate() {
             for (index, page) in free_pages.by_ref().take(pages_of(length)).enumerate() {
                 table[sequence * table_width + index] = (first_page + page) as i64;
-                filled[page] = self.page_size.min(length - index * self.page_size);
+                keys_of[page] = index * self.page_size..length.min((index + 1) * self.page_size);
             }
         }
         // The last channel carries the offset: it is constant among the keys.
         let carries_offset = |index: usize| self.offset != 0.0 && index % ENTRY == ENTRY - 1;
+        // The one before it carries the trend: it grows with the key.
+        let carries_trend = |index: usize| self.trend != 0.0 && index % ENTRY == ENTRY - 2;
         let size = |index: usize| if index % ENTRY % 61 == 7 { self.outliers } else { 1.0 };
-        call.draw("cache", dtype, &[pages, self.page_size, ENTRY], 0, |index, z| match index / ENTRY {
-            slot if slot % self.page_size >= filled[slot / self.page_size] => f64::NAN,
-            _ if carries_offset(index) => 16.0,
-            _ => z * size(index),
+        call.draw("cache", dtype, &[pages, self.page_size, ENTRY], 0, |index, z| {
+            match keys_of[index / ENTRY / self.page_size].clone().nth(index / ENTRY % self.page_size) {
+                None => f64::NAN,
+                Some(_) if carries_offset(index) => 16.0,
+                Some(key) if carries_trend(index) => key as f64 / 16.0,
+                Some(_) => z * size(index),
+            }
         });
+        let rows = self.queries * self.heads;
         call.draw("q", dtype, &[batch, self.queries, self.heads, ENTRY], self.row_gap, |index, z| {
             let sign = if (index / ENTRY % self.heads).is_multiple_of(2) { 1.0 } else { -1.0 };
+            let (sequence, row) = (index / ENTRY / rows, index / ENTRY % rows);
             let logit = if carries_offset(index) {
                 sign * self.offset / 16.0
+            } else if carries_trend(index) {
+                16.0 * self.trend * (-1f64).powi((row / 8 + sequence) as i32)
             } else {
                 z / size(index) * self.spread / (ENTRY as f64).sqrt()
             };
@@ -171,15 +184,31 @@ impl Op for MlaDecode {
             ("flat", Decode { spread: 0.01, splits: 2, ..decode(16, 1, &[150, 37]) }),
             ("logits-near-100", Decode { offset: 100.0, splits: 3, ..decode(16, 1, &[170, 9]) }),
             ("strided-20-heads", Decode { page_size: 8, row_gap: 24, ..decode(20, 2, &[75, 12]) }),
+            ("40-splits", Decode { splits: 40, ..decode(1, 1, &[1270]) }),
             ("outlier-channels", Decode { outliers: 60.0, splits: 2, ..decode(16, 1, &[90, 5]) }),
             ("far-pages", Decode { far: true, page_size: 16, ..decode(16, 1, &[70, 21]) }),
             // Empty splits leave their part of the workspace as it was.
             ("dirty-workspace", Decode { dirty: true, splits: 4, ..decode(7, 3, &[0, 33, 65]) }),
         ];
+        // Kernels are compiled for several counts of rows, and each must meet a ragged count with and without splits.
+        let by_rows =
+            [(7, 1), (3, 4), (7, 3), (9, 3), (37, 1), (43, 1)].into_iter().flat_map(|(heads, queries)| {
+                let ragged = decode(heads, queries, &[0, 70, 45]);
+                let variants = [
+                    (
+                        "trending",
+                        Decode { trend: 0.25, splits: 1, spread: 0.5, ..decode(heads, queries, &[97, 66]) },
+                    ),
+                    ("flat-unsplit", Decode { spread: 0.01, splits: 1, row_gap: 8, ..ragged.clone() }),
+                    ("split", Decode { splits: 3, page_size: 4, ..ragged }),
+                ];
+                variants.map(|(label, shape)| (format!("{}-rows-{label}", heads * queries), shape))
+            });
+        let by_rows = Case::table(self.name(), &[DType::BF16, DType::F16], &Vec::from_iter(by_rows));
         // Float32 is for CPU kernels; tensor cores take the 16-bit types.
         let single_precision =
             Case::table(self.name(), &[DType::F32], &[shapes[0].clone(), shapes[4].clone()]);
-        [Case::table(self.name(), &[DType::BF16, DType::F16], &shapes), single_precision].concat()
+        [Case::table(self.name(), &[DType::BF16, DType::F16], &shapes), by_rows, single_precision].concat()
     }
 
     fn published(&self) -> &'static [&'static str] {
@@ -212,6 +241,7 @@ impl Op for MlaDecode {
             splits: draw.within(0..=6),
             spread: draw.one_of(&[1.0, 0.1, 6.0]),
             offset: draw.one_of(&[0.0, 40.0]),
+            trend: draw.one_of(&[0.0, 0.1]),
             outliers: draw.one_of(&[1.0, 30.0]),
             far: false,
             dirty: draw.one_of(&[false, true]),

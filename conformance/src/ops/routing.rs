@@ -133,6 +133,10 @@ impl Op for TopK {
             // The chosen scores underflow, so their sum needs its floor.
             ("vanishing-sigmoid", Routing { third_rows: -120.0, ..V3 }),
             ("vanishing-softplus", Routing { third_rows: -240.0, ..V4 }),
+            ("scores-near-the-floor", Routing { third_rows: -49.0, ..V3 }),
+            // Scores of exactly 0 must rank below the others.
+            ("mostly-zero-scores", Routing { logits: (-140.0, 60.0), bias: None, groups: (32, 5), ..V3 }),
+            ("mostly-zero-of-384", Routing { logits: (-140.0, 60.0), bias: None, ..KIMI_K2 }),
             ("padding-rows", Routing { third_rows: f64::NAN, ..V3 }),
             ("padding-rows-softmax", Routing { third_rows: f64::NAN, ..V2_LITE }),
             ("ties", Routing { tied: true, bias: None, ..V3 }),
@@ -144,12 +148,19 @@ impl Op for TopK {
             ("strided-20-experts", Routing { experts: 20, groups: (4, 2), top_k: 3, row_gap: 8, ..V3 }),
             ("top-1", Routing { top_k: 1, tokens: 1, ..V2_LITE }),
         ];
-        // Engines hand a router float32 or bfloat16 logits; float16 only takes another load.
-        [
-            Case::table(self.name(), &DTYPES, &published),
-            Case::table(self.name(), &[DType::BF16, DType::F32], &exposing),
-        ]
-        .concat()
+        // The last expert falls in each run of 32 in turn.
+        let counts = Vec::from_iter((0..12).flat_map(|run| {
+            let experts = 32 * run + 5 + run;
+            let sized = |base| Routing { experts, tokens: 5, top_k: 32.min(experts - 1), ..base };
+            // Whatever stands in for the experts past the end must lose to these.
+            let negative = [
+                ("softmax", sized(Routing { logits: (-200.0, 2.0), ..V2_LITE })),
+                ("biased", sized(Routing { bias: Some((-3.0, 0.1)), ..[KIMI_K2, V4][run % 2].clone() })),
+            ];
+            negative.map(|(kind, shape)| (format!("{experts}-experts-{kind}"), shape))
+        }));
+        let cases = |shapes: &[(&str, Routing)]| Case::table(self.name(), &DTYPES, shapes);
+        [cases(&published), cases(&exposing), Case::table(self.name(), &DTYPES, &counts)].concat()
     }
 
     fn published(&self) -> &'static [&'static str] {

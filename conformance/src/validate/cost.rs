@@ -102,7 +102,8 @@ pub(crate) fn estimate(
     let flops = |step: &Step| {
         let (per_token, all_weights) = size(settings, tokens, step);
         let multiply_adds = per_token as f64 * step.rows(tokens).len() as f64;
-        let noisy_values = (probed_values(settings, tokens, step) * step.rows(tokens).len() * (runs - 1)) as f64;
+        let noisy_values =
+            (probed_values(settings, tokens, step) * step.rows(tokens).len() * (runs - 1)) as f64;
         2.0 * multiply_adds * runs as f64
             + FLOPS_PER_NOISY_VALUE * noisy_values
             + FLOPS_PER_DECODED_WEIGHT * multiply_adds.min(all_weights as f64) * reads as f64

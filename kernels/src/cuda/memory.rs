@@ -82,6 +82,12 @@ impl<'d> Memory<'d> {
     fn mirror(&mut self, role: Role, tensors: &Tensors, name: &'static str) -> Result<Address, KernelError> {
         let tensor = tensors.require(name)?;
         let buffer = self.constant(name, tensor.storage())?;
+        // In an engine a guard band is someone else's memory, or none, so even reading it is a fault.
+        let (start, storage) = (tensor.byte_offset(), tensor.storage());
+        let end = tensor.row_ranges().last().map_or(start, |row| row.end);
+        for band in [0..start, end..storage.len()].into_iter().filter(|band| !band.is_empty()) {
+            self.device.soil(buffer + band.start as Address, &storage[band])?;
+        }
         self.mirrors.push(Mirror { role, name, buffer, bytes: tensor.storage().len() });
         Ok(buffer + tensor.byte_offset() as Address)
     }

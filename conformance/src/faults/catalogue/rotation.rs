@@ -58,7 +58,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "Apply `rope_scaling` whatever the maximum length is.",
     )
     .from(&["deepseek-ai/DeepSeek-V3 (read in inference/model.py)"])
-    .by(&[Edit::Rotary(|rotary| drop(rotary.yarn.take_if(|yarn| yarn.scales_softmax)))]),
+    .by(&[Edit::Rotary(|rotary| rotary.yarn = rotary.yarn.take().filter(|yarn| !yarn.scales_softmax))]),
     fault(
         "yarn-betas-swapped",
         APPEND,
