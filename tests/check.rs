@@ -117,6 +117,7 @@ fn an_error_that_grew_since_the_baseline_fails() {
     };
     assert_eq!(against(&earlier, &arguments).code, 0);
     assert_eq!(against(&earlier, &["hc/head/narrow", "--backend", "cpu"]).code, 2, "nothing was compared");
+    assert_eq!(against(&earlier, &["hc/post/narrow", "--seed", "1"]).code, 2, "the inputs differ");
 
     earlier["cases"][0]["typical_error"] = 0.1.into();
     let run = against(&earlier, &arguments);

@@ -18,6 +18,7 @@ const SLACK: f64 = 0.4;
 #[derive(Clone, Debug)]
 pub struct Baseline {
     file: String,
+    seed: u64,
     /// By name and backend.
     errors: HashMap<(String, String), f64>,
 }
@@ -36,7 +37,18 @@ impl Baseline {
         );
         let error =
             |case: &CaseResult| Some(((case.name.clone(), case.backend.clone()), typical_error(case)?));
-        Ok(Self { errors: report.cases.iter().filter_map(error).collect(), file })
+        Ok(Self { errors: report.cases.iter().filter_map(error).collect(), file, seed: report.seed })
+    }
+
+    /// Other inputs give other errors, which would pass for drift.
+    pub(super) fn require_seed(&self, seed: u64) -> Result<()> {
+        ensure!(
+            self.seed == seed,
+            "{}: the baseline has other inputs; run with --seed {}",
+            self.file,
+            self.seed
+        );
+        Ok(())
     }
 
     /// Fails the cases that have drifted. Returns a problem if none could be compared.

@@ -59,6 +59,7 @@ pub struct CheckOptions {
 ///
 /// An error means that nothing could be judged, as with a filter that selects nothing or with stale PTX.
 pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<CheckReport> {
+    options.baseline.iter().try_for_each(|baseline| baseline.require_seed(options.seed))?;
     let (goldens, casts) = (Golden::all()?, Cast::all()?);
     let known = match &options.replay[..] {
         [] => catalogue(&goldens, &casts, &backends(options)?),
