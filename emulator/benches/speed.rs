@@ -32,8 +32,8 @@ fn as_it_stands(name: &'static str) -> Work {
     Work { name, launch, inputs: TensorFile::read(&folder(name).join("inputs.safetensors")).unwrap() }
 }
 
-/// A bf16 `matmul`, whose blocks each compute `tile`, at the size `PRODUCT`.
-fn enlarged((name, tile): (&'static str, [usize; 2])) -> Work {
+/// A `matmul`, whose blocks each compute `tile`, at the size `PRODUCT`.
+fn enlarged(name: &'static str, dtype: DType, tile: [usize; 2]) -> Work {
     let [m, n, k] = PRODUCT;
     let mut json: Value =
         serde_json::from_slice(&fs::read(folder(name).join("launch.json")).unwrap()).unwrap();
@@ -47,7 +47,7 @@ fn enlarged((name, tile): (&'static str, [usize; 2])) -> Work {
     fs::write(&file, json.to_string()).unwrap();
     let (mut inputs, mut random) = (TensorFile::default(), Generator::new(0, name));
     for (factor, side) in [("a", m), ("b", n)] {
-        inputs.tensors.insert(factor.into(), random.tensor(DType::BF16, &[side * k], 0.0, 1.0));
+        inputs.tensors.insert(factor.into(), random.tensor(dtype, &[side * k], 0.0, 1.0));
     }
     Work { name, launch: LaunchFile::read(file.path()).unwrap(), inputs }
 }
@@ -73,11 +73,16 @@ fn measure(criterion: &mut Criterion, unit: &str, works: &[Work], count: fn(&Cou
 }
 
 fn speed(criterion: &mut Criterion) {
-    let ordinary = ["t80_softmax", "t80_layer_norm", "t80_top_k", "t80_sort", "t80_fma_f32", "cu80_collatz"]
-        .map(as_it_stands);
+    let ordinary =
+        ["t80_softmax", "t80_layer_norm", "t80_top_k", "t80_sort", "cu80_collatz"].map(as_it_stands);
+    let ordinary =
+        Vec::from_iter(ordinary.into_iter().chain([enlarged("t80_fma_f32", DType::F32, [16, 16])]));
     measure(criterion, "warp_instructions", &ordinary, |counters| counters.warp_instructions);
-    let products = [("t80_mma_bf16_transposed", [64, 32]), ("t90_wgmma_bf16_transposed128", [64, 128])];
-    measure(criterion, "multiply_adds", &products.map(enlarged), |counters| counters.tensor_core_flops / 2);
+    let products = [
+        enlarged("t80_mma_bf16_transposed", DType::BF16, [64, 32]),
+        enlarged("t90_wgmma_bf16_transposed128", DType::BF16, [64, 128]),
+    ];
+    measure(criterion, "multiply_adds", &products, |counters| counters.tensor_core_flops / 2);
 }
 
 criterion_group!(benches, speed);

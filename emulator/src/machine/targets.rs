@@ -31,11 +31,8 @@ impl Targets {
     /// Those of `lanes` that point `distance` bytes past the lane before them, which is of `lanes` too.
     #[inline(always)]
     pub fn followers(&self, lanes: Mask, distance: usize) -> Mask {
-        let mut before = [0; LANES];
-        before[1..].copy_from_slice(&self.addresses[..LANES - 1]);
-        lanes
-            & lanes << 1
-            & lanes_where(|lane| self.addresses[lane].wrapping_sub(before[lane]) == distance as u64)
+        let step = |lane: usize| self.addresses[(lane + 1) % LANES].wrapping_sub(self.addresses[lane]);
+        lanes & (lanes & lanes_where(|lane| step(lane) == distance as u64)) << 1
     }
 
     pub fn space_of(&self, lane: usize) -> Space {
