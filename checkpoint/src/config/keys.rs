@@ -185,8 +185,10 @@ impl<'a> Keys<'a> {
         kind: K,
         default: K::Value,
     ) -> Result<K::Value> {
-        if !self.object.contains_key(key) {
-            self.remarks.note(format!("{} is missing; assumed {default}", self.name(key)));
+        match self.object.get(key) {
+            None => self.remarks.note(format!("{} is missing; assumed {default}", self.name(key))),
+            Some(Value::Null) => self.remarks.note(format!("{} is null; assumed {default}", self.name(key))),
+            Some(_) => {}
         }
         self.or(key, kind, default)
     }

@@ -11,7 +11,7 @@ use crate::ops::GUARD;
 use crate::{Case, OPS, Op};
 
 const FORMAT: &str = "dsconform-case-1";
-/// The most that a file may hold, and that the gaps after its rows may add. The largest case has 10 MB.
+/// The most that a file may hold, and that the gaps after its rows may add. A built-in case has a few megabytes.
 const MAX_BYTES: usize = 1 << 30;
 
 /// Writes `call`, whose outputs are still untouched, as the case `name`.
