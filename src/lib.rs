@@ -14,7 +14,7 @@
 //! ```
 
 pub use anyhow::Error;
-pub use dsconform_conformance::{Backend, Baseline, Card, CaseList, CheckOptions, Shard};
+pub use dsconform_conformance::{Backend, Baseline, Card, CaseList, CheckOptions, Shard, Tier};
 pub use dsconform_reports::{
     Breach, CaseResult, CheckReport, Diagnosis, Distance, Explanation, Measure, Skipped, Verdict,
 };

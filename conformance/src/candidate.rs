@@ -1,16 +1,26 @@
-//! What is being judged: the backends of `check`, and the candidates that compute operations.
+//! What is being judged: the candidates that compute operations.
 
-use std::str::FromStr;
-
+pub use dsconform_kernels::cuda::Architecture;
+use dsconform_kernels::cuda::{CudaKernel, kernels_for};
 pub use dsconform_kernels::device::Card;
 use dsconform_kernels::device::{Device, EmulatedDevice, GpuDevice};
-use dsconform_kernels::{KernelError, cpu, cuda};
+use dsconform_kernels::{KernelError, cpu};
 use dsconform_tensor::Call;
+
+use crate::assembly;
+use crate::ops::LAYER;
+use crate::trial::have_same_bytes;
 
 /// Anything that computes operations.
 pub trait Candidate {
     /// Fills the outputs of `call`, or says that it does not support it.
     fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError>;
+
+    /// The same, by launches that were planned for `captured` and have run on it, as a CUDA graph replays them.
+    /// The two calls differ only in what their inputs hold.
+    fn replay(&mut self, op: &str, _captured: &Call, call: &mut Call) -> Result<(), KernelError> {
+        self.run(op, call)
+    }
 }
 
 impl<F: FnMut(&str, &mut Call) -> Result<(), KernelError>> Candidate for F {
@@ -19,8 +29,19 @@ impl<F: FnMut(&str, &mut Call) -> Result<(), KernelError>> Candidate for F {
     }
 }
 
-fn no_kernel(op: &str) -> KernelError {
+pub(crate) fn no_kernel(op: &str) -> KernelError {
     KernelError::Unsupported(format!("there is no kernel for {op}"))
+}
+
+/// The kernel's error that `error` stems from, with what was added to it since.
+pub(crate) fn kernel_error(error: anyhow::Error) -> KernelError {
+    let (message, is_bare) = (format!("{error:#}"), error.chain().count() == 1);
+    match error.downcast() {
+        Ok(own) if is_bare => own,
+        Ok(KernelError::Unsupported(reason)) => KernelError::Unsupported(reason),
+        Ok(KernelError::Fault(_)) => KernelError::Fault(message),
+        _ => KernelError::Unavailable(message),
+    }
 }
 
 /// The SIMD kernels.
@@ -33,79 +54,95 @@ impl Candidate for CpuKernels {
 }
 
 /// The CUDA kernels on one device.
-pub struct CudaKernels(Box<dyn Device>);
+pub struct CudaKernels {
+    device: Box<dyn Device>,
+    asked: Option<Architecture>,
+    /// Whether the default kernel takes a call that the one asked for does not support.
+    falls_back: bool,
+}
 
 impl CudaKernels {
     /// On the emulator, with `card`'s tensor-core arithmetic and a warp order from `seed`.
     pub fn emulated(card: Option<Card>, seed: u64) -> Self {
-        Self(Box::new(EmulatedDevice::new(card, seed)))
+        Self::on(EmulatedDevice::new(card, seed))
     }
 
     /// On the first GPU.
     pub fn on_gpu() -> Result<Self, KernelError> {
-        Ok(Self(Box::new(GpuDevice::open()?)))
+        Ok(Self::on(GpuDevice::open()?))
+    }
+
+    pub(crate) fn on(device: impl Device + 'static) -> Self {
+        Self { device: Box::new(device), asked: None, falls_back: true }
+    }
+
+    /// With the kernels for `architecture` in place of the default ones, wherever an operation has one.
+    pub fn asking_for(self, architecture: Option<Architecture>) -> Self {
+        Self { asked: architecture, falls_back: architecture.is_none(), ..self }
+    }
+
+    fn with_kernel(
+        &mut self,
+        op: &str,
+        mut work: impl FnMut(&CudaKernel, &mut dyn Device) -> Result<(), KernelError>,
+    ) -> Result<(), KernelError> {
+        let mut result = Err(no_kernel(op));
+        for kernel in kernels_for(op, self.device.properties(), self.asked) {
+            result = work(kernel, &mut *self.device);
+            if !(self.falls_back && matches!(result, Err(KernelError::Unsupported(_)))) {
+                break;
+            }
+        }
+        result
     }
 }
 
 impl Candidate for CudaKernels {
     fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError> {
-        cuda::KERNELS
-            .iter()
-            .find(|kernel| kernel.op == op)
-            .ok_or_else(|| no_kernel(op))?
-            .run(&mut *self.0, call)
+        if op != LAYER {
+            return self.with_kernel(op, |kernel, device| kernel.run(device, call));
+        }
+        if self.asked == Some(Architecture::Sm90a) && !self.device.properties().is_hopper {
+            return Err(KernelError::Unsupported("the card is no Hopper".into()));
+        }
+        let fell_back = std::mem::replace(&mut self.falls_back, true);
+        let result = assembly::forward(self, call);
+        self.falls_back = fell_back;
+        result.map_err(kernel_error)
+    }
+
+    fn replay(&mut self, op: &str, captured: &Call, call: &mut Call) -> Result<(), KernelError> {
+        self.with_kernel(op, |kernel, device| {
+            let mut prepared = kernel.prepare(device, captured)?;
+            prepared.run()?;
+            prepared.update_inputs(call)?;
+            prepared.run()?;
+            prepared.download(call)
+        })
     }
 }
 
-/// A column of `check`'s table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Backend {
-    /// The reference against traces of upstream engines.
-    Golden,
-    /// The reference against laws that it must obey.
-    Reference,
-    /// The CUDA kernels on a GPU.
-    Gpu,
-    /// The CUDA kernels' PTX on the emulator.
-    Emulator,
-    /// The SIMD kernels.
-    Cpu,
-}
+/// Several candidates that must give the same bits.
+pub(crate) struct Unanimous(pub(crate) Vec<CudaKernels>);
 
-impl Backend {
-    pub(crate) const ALL: [Self; 5] = [Self::Golden, Self::Reference, Self::Gpu, Self::Emulator, Self::Cpu];
-
-    /// The name on the command line and in reports.
-    pub fn name(self) -> &'static str {
-        ["golden", "reference", "gpu", "emulator", "cpu"][self as usize]
-    }
-
-    /// The kernels of this backend, if it has any.
-    pub(crate) fn candidate(self, card: Option<Card>, seed: u64) -> Result<Box<dyn Candidate>, KernelError> {
-        Ok(match self {
-            Self::Gpu => Box::new(CudaKernels::on_gpu()?),
-            Self::Emulator => Box::new(CudaKernels::emulated(card, seed)),
-            Self::Cpu => Box::new(CpuKernels),
-            Self::Golden | Self::Reference => {
-                return Err(KernelError::Unavailable(format!("{self} has no kernels")));
+impl Candidate for Unanimous {
+    fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError> {
+        let (untouched, (first, others)) =
+            (call.clone(), self.0.split_first_mut().ok_or_else(|| no_kernel(op))?);
+        first.run(op, call)?;
+        for other in others {
+            let mut again = untouched.clone();
+            other.run(op, &mut again)?;
+            if !have_same_bytes(call, &again) {
+                return Err(KernelError::Fault(
+                    "its results differ from run to run, with the order of the warps".into(),
+                ));
             }
-        })
+        }
+        Ok(())
     }
-}
 
-impl std::fmt::Display for Backend {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(self.name())
-    }
-}
-
-impl FromStr for Backend {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        (Self::ALL.into_iter().find(|backend| backend.name().eq_ignore_ascii_case(text))).ok_or_else(|| {
-            format!("this build has no backend `{text}`; it has {}", Self::ALL.map(Self::name).join(", "))
-        })
+    fn replay(&mut self, op: &str, captured: &Call, call: &mut Call) -> Result<(), KernelError> {
+        self.0.first_mut().ok_or_else(|| no_kernel(op))?.replay(op, captured, call)
     }
 }

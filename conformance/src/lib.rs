@@ -2,6 +2,8 @@
 //!
 //! Internal to `dsconform`: this API may change in any release.
 
+mod assembly;
+mod backend;
 mod candidate;
 mod check;
 mod diagnosis;
@@ -20,14 +22,15 @@ mod trace_diff;
 mod trial;
 mod validate;
 
-pub use candidate::{Backend, Candidate, Card, CpuKernels, CudaKernels};
-pub use check::{Baseline, CaseList, CheckOptions, Shard, check, check_op};
+pub use backend::{Backend, with_architecture};
+pub use candidate::{Architecture, Candidate, Card, CpuKernels, CudaKernels};
+pub use check::{Baseline, CaseList, CheckOptions, Shard, Tier, check, check_op};
 pub use diagnosis::diagnose;
 pub use faults::{Fault, Imitation, score_faults};
 pub use goldens::{GoldenModel, engine_table};
 pub use job::{Event, Job};
 pub use mutation::{MutationOptions, try_mutants};
-pub use ops::{Axis, Case, Draw, OPS, Op, Work, op_named};
+pub use ops::{Axis, Case, Draw, OPS, Op, Profile, Work, op_named};
 pub use outcome::Outcome;
 pub use record::{Prompt, record};
 pub use trace_diff::diff_traces;

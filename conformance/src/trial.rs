@@ -1,5 +1,6 @@
 //! One call on one candidate: run it, see that it wrote only its outputs, and judge them.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::Result;
@@ -11,9 +12,26 @@ use crate::{Candidate, Fault, Op, Outcome};
 
 /// Runs `call` on `candidate` and judges what it wrote. `seed` drives the judge's replicas.
 pub fn try_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u64) -> Outcome {
+    run_and(op, call, candidate, |finished| assess(op, call, finished, seed))
+}
+
+/// The same for a call that is too large for the reference: only its [`Op::excerpt`] is judged.
+pub(crate) fn try_large_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u64) -> Outcome {
+    run_and(op, call, candidate, |finished| match first_stray_write(op, call, finished)? {
+        Some(damage) => Ok(Outcome::Faulted(damage)),
+        None => judge_outputs(op, &op.excerpt(call)?, &op.excerpt(finished)?, seed),
+    })
+}
+
+fn run_and(
+    op: &dyn Op,
+    call: &Call,
+    candidate: &mut dyn Candidate,
+    assess: impl FnOnce(&Call) -> Result<Outcome>,
+) -> Outcome {
     let mut finished = call.clone();
     match catch_unwind(AssertUnwindSafe(|| candidate.run(op.name(), &mut finished))) {
-        Ok(Ok(())) => assess(op, call, &finished, seed).into(),
+        Ok(Ok(())) => assess(&finished).into(),
         Ok(Err(KernelError::Unsupported(reason))) => Outcome::Unsupported(reason),
         Ok(Err(KernelError::Fault(fault))) => Outcome::Faulted(fault),
         Ok(Err(error)) => Outcome::Undecided(error.to_string()),
@@ -27,18 +45,27 @@ pub fn try_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u
 
 /// Judges what a candidate made of `call`.
 pub(crate) fn assess(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Outcome> {
+    match first_stray_write(op, call, finished)? {
+        Some(damage) => Ok(Outcome::Faulted(damage)),
+        None => judge_outputs(op, call, finished, seed),
+    }
+}
+
+fn first_stray_write(op: &dyn Op, call: &Call, finished: &Call) -> Result<Option<String>> {
     for (name, before) in call.inputs.iter() {
-        if let Some(damage) = stray_write(before, finished.inputs.get(name), Some(&[])) {
-            return Ok(Outcome::Faulted(format!("input `{name}` {damage}")));
+        if let Some(damage) = stray_write(before, finished.inputs.get(name), &[]) {
+            return Ok(Some(format!("input `{name}` {damage}")));
         }
     }
     for (name, before) in call.outputs.iter() {
-        if let Some(damage) =
-            stray_write(before, finished.outputs.get(name), op.written_rows(call, name)?.as_deref())
-        {
-            return Ok(Outcome::Faulted(format!("output `{name}` {damage}")));
+        if let Some(damage) = stray_write(before, finished.outputs.get(name), &op.written(call, name)?) {
+            return Ok(Some(format!("output `{name}` {damage}")));
         }
     }
+    Ok(None)
+}
+
+fn judge_outputs(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Outcome> {
     let evidence = evidence(op, call, finished)?;
     Ok(Outcome::of(&judge(&op.reference(call, &Fault::NONE)?, &evidence, &op.precision(call)?, seed)?))
 }
@@ -58,8 +85,8 @@ pub(crate) fn have_same_bytes(a: &Call, b: &Call) -> bool {
     pairs.into_iter().all(|(a, b)| a.storage() == b.storage())
 }
 
-/// The first change outside the rows that may be written; `None` allows every row.
-fn stray_write(before: &Tensor, after: Option<&Tensor>, writable_rows: Option<&[usize]>) -> Option<String> {
+/// The first change outside the runs of elements that may be written, each of which lies within a row.
+fn stray_write(before: &Tensor, after: Option<&Tensor>, writable: &[Range<usize>]) -> Option<String> {
     let layout = |tensor: &Tensor| {
         (
             tensor.dtype(),
@@ -73,12 +100,13 @@ fn stray_write(before: &Tensor, after: Option<&Tensor>, writable_rows: Option<&[
         return Some("was removed, or replaced by a tensor of another layout".to_owned());
     };
     let rows: Vec<_> = before.row_ranges().collect();
-    let mut allowed = before.storage().to_vec();
-    for &row in writable_rows.unwrap_or(&Vec::from_iter(0..rows.len())) {
-        allowed[rows[row].clone()].copy_from_slice(&after.storage()[rows[row].clone()]);
+    let (mut allowed, size, width) = (before.storage().to_vec(), before.dtype().size(), before.row_len());
+    for run in writable.iter().filter(|run| !run.is_empty()) {
+        let start = rows[run.start / width].start + run.start % width * size;
+        let bytes = start..start + run.len() * size;
+        allowed[bytes.clone()].copy_from_slice(&after.storage()[bytes]);
     }
     let byte = allowed.iter().zip(after.storage()).position(|(allowed, found)| allowed != found)?;
-    let size = before.dtype().size();
     Some(match rows.iter().rposition(|row| row.start <= byte) {
         None => {
             format!("was written {} elements before its start", (before.byte_offset() - byte).div_ceil(size))

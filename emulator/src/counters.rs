@@ -5,6 +5,8 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
+use crate::memory::GlobalMemory;
+
 /// Totals over a launch. The same kernel, inputs and seed always give the same totals.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
@@ -20,6 +22,12 @@ pub struct Counters {
     pub global_sectors_read: u64,
     /// The 32-byte sectors that each warp's write touched, summed.
     pub global_sectors_written: u64,
+    /// The sectors read, by the label of their buffer. A warp's access counts for its first lane's buffer.
+    #[serde(default)]
+    pub sectors_read_by_buffer: BTreeMap<String, u64>,
+    /// The part of the bytes read and written that moved 16 bytes a thread, or in bulk.
+    #[serde(default)]
+    pub global_bytes_wide: u64,
     /// Different bytes that the launch read: the least that has to come from memory.
     pub distinct_bytes_read: u64,
     /// Different bytes that the launch wrote.
@@ -28,18 +36,49 @@ pub struct Counters {
     pub distinct_sectors_read: u64,
     /// Different 32-byte sectors that the launch wrote.
     pub distinct_sectors_written: u64,
+    /// The passes through shared memory that threads' accesses need if no lanes conflict.
+    #[serde(default)]
+    pub shared_passes: u64,
     /// Extra passes through shared memory because lanes wanted different words of one bank.
     pub shared_bank_conflicts: u64,
     /// Floating-point operations on tensor cores: two for each multiply-add.
     pub tensor_core_flops: u64,
+    /// Sectors read by the index of their buffer, until the launch ends and they get their labels.
+    #[serde(skip)]
+    unlabelled_sectors: BTreeMap<usize, u64>,
+}
+
+impl Counters {
+    /// Counts a read that starts at `address`.
+    pub(crate) fn count_read(&mut self, address: u64, bytes: u64, sectors: u64) {
+        self.global_bytes_read += bytes;
+        self.global_sectors_read += sectors;
+        *self.unlabelled_sectors.entry(GlobalMemory::split(address).0).or_default() += sectors;
+    }
+
+    pub(crate) fn label_buffers(&mut self, memory: &GlobalMemory) {
+        for (buffer, sectors) in std::mem::take(&mut self.unlabelled_sectors) {
+            if let Some(label) = memory.label(buffer) {
+                *self.sectors_read_by_buffer.entry(label.to_owned()).or_default() += sectors;
+            }
+        }
+    }
+}
+
+fn add_each<K: Clone + Ord>(totals: &mut BTreeMap<K, u64>, counts: &BTreeMap<K, u64>) {
+    for (key, count) in counts {
+        *totals.entry(key.clone()).or_default() += count;
+    }
 }
 
 impl AddAssign<&Self> for Counters {
     fn add_assign(&mut self, other: &Self) {
         self.warp_instructions += other.warp_instructions;
-        for (kind, count) in &other.instructions {
-            *self.instructions.entry(kind.clone()).or_default() += count;
-        }
+        add_each(&mut self.instructions, &other.instructions);
+        add_each(&mut self.sectors_read_by_buffer, &other.sectors_read_by_buffer);
+        add_each(&mut self.unlabelled_sectors, &other.unlabelled_sectors);
+        self.global_bytes_wide += other.global_bytes_wide;
+        self.shared_passes += other.shared_passes;
         self.global_bytes_read += other.global_bytes_read;
         self.global_bytes_written += other.global_bytes_written;
         self.global_sectors_read += other.global_sectors_read;

@@ -16,6 +16,8 @@ pub struct Options {
     pub card: Option<Card>,
     /// Picks the order in which warps take turns.
     pub seed: u64,
+    /// Picks another order for the same seed, and changes nothing else.
+    pub warp_order: u64,
     /// The most warp instructions that one block, or one cluster, may run.
     pub step_limit: u64,
     /// Makes each approximate instruction err within its documented bound, by an amount that depends only
@@ -25,7 +27,7 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { card: None, seed: 0, step_limit: 100_000_000, perturb_approximations: false }
+        Self { card: None, seed: 0, warp_order: 0, step_limit: 100_000_000, perturb_approximations: false }
     }
 }
 

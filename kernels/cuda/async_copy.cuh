@@ -1,14 +1,18 @@
-// cp.async: 16-byte copies from global to shared memory that bypass registers and L1.
+// cp.async: copies from global to shared memory that bypass registers.
 #pragma once
 
 #include "common.cuh"
 
-DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
-// Writes zeros, and reads nothing, unless `present`.
-DEVICE void copy_async(u32 s_target, const void* g_source, bool present = true) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(s_target), "l"(__cvta_generic_to_global(g_source)), "r"(present ? 16 : 0) : "memory");
+// Reads `present` bytes, and fills the rest with zeros. Copies of 4 or 8 bytes pass through L1.
+template <int BYTES = 16> DEVICE void copy_async(u32 s_target, const void* g_source, u32 present = BYTES) {
+    const u64 source = __cvta_generic_to_global(g_source);
+    if constexpr (BYTES == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     :: "r"(s_target), "l"(source), "r"(present) : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                     :: "r"(s_target), "l"(source), "r"(present), "n"(BYTES) : "memory");
+    }
 }
 
 // Closes the group of this thread's copies since the last commit. A group may be empty.

@@ -21,6 +21,14 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 // Elements in one 16-byte access.
 template <class T> constexpr int VECTOR = 16 / sizeof(T);
 
+// An activation type that is known only at run time, for work that is too rare to compile three times.
+enum class Element : u32 { BF16, FP16, FP32 };
+
+DEVICE u32 lane_index() { return threadIdx.x % WARP; }
+DEVICE u32 warp_index() { return threadIdx.x / WARP; }
+DEVICE u32 divide_up(u32 count, u32 unit) { return (count + unit - 1) / unit; }
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
 DEVICE float to_float(fp32 x) { return x; }
@@ -29,6 +37,12 @@ DEVICE float to_float(fp16 x) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
     return wide;
+}
+
+DEVICE float element_at(const void* elements, Element type, u64 index) {
+    if (type == Element::BF16) return to_float(static_cast<const bf16*>(elements)[index]);
+    if (type == Element::FP16) return to_float(static_cast<const fp16*>(elements)[index]);
+    return static_cast<const fp32*>(elements)[index];
 }
 
 // Two 16-bit elements in one register. Packing rounds to nearest even and overflows to infinity.
@@ -91,6 +105,13 @@ template <class T, int N> DEVICE Floats<N> unpack(Packed<T, N> packed) {
     return x;
 }
 
+// 16 or 8 bytes of any type.
+template <int WORDS> using Words = Packed<fp32, WORDS>;
+template <int WORDS> DEVICE Words<WORDS> load_words(const void* source) {
+    return *static_cast<const Words<WORDS>*>(source);
+}
+template <int WORDS> DEVICE void store_words(void* target, Words<WORDS> x) { *static_cast<Words<WORDS>*>(target) = x; }
+
 template <int N, class T> DEVICE Floats<N> load(const T* source) {
     return unpack(*reinterpret_cast<const Packed<T, N>*>(source));
 }
@@ -133,6 +154,24 @@ template <int LANES = WARP> DEVICE float lane_max(float x) {
     return x;
 }
 
+// The sum over this lane and those before it.
+DEVICE u32 running_sum(u32 x) {
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const u32 earlier = __shfl_up_sync(ALL_LANES, x, distance);
+        if (lane_index() >= distance) x += earlier;
+    }
+    return x;
+}
+
+// Of two lanes that lie `distance` apart, the lower ends with both lanes' `first` and the upper with both `second`.
+template <class V> DEVICE void trade(V& first, V& second, u32 distance) {
+    const bool is_upper = threadIdx.x & distance;
+    const V got = __shfl_xor_sync(ALL_LANES, is_upper ? first : second, distance);
+    first = is_upper ? got : first;
+    second = is_upper ? second : got;
+}
+
 // The sum over a block of whole warps, in every thread. A kernel may call it once.
 DEVICE float block_sum(float x) {
     __shared__ float s_warp_sums[WARP];
@@ -153,6 +192,15 @@ template <int N> DEVICE Floats<N> normalized(Floats<N> x, float factor, const Fl
 #pragma unroll
     for (int i = 0; i < N; ++i) x[i] = x[i] * factor * weight[i];
     return x;
+}
+
+constexpr float LN_2 = 0.693147180559945309f;
+constexpr float LOG2_E = 1.442695040888963407f;
+
+DEVICE float exp2_approx(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
 }
 
 // The exponential never overflows, so both tails keep their relative accuracy.

@@ -11,6 +11,7 @@
 template <class T> DEVICE void hc_head(const ReadParams<T>& p) {
     __shared__ ReadScratch s_scratch;
     const StreamReader<T, STREAMS> reader{p, s_scratch};
+    reader.fetch_streams();
     reader.project();
 
     float pre = 0.0f;

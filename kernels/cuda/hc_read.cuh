@@ -1,9 +1,9 @@
-// What hc/pre and hc/head share: hold a few tokens' streams in shared memory, project them, and collapse them.
+// What the steps that read the streams share: hold a few tokens' streams in shared memory, project them, and collapse them.
 #pragma once
 
 #include "async_copy.cuh"
+#include "hc_mix.cuh"
 
-constexpr int STREAMS = 4;
 constexpr int MAX_TOKENS = 4;  // in a block; each projection weight that is loaded serves them all
 constexpr int WARP_ROWS = 4;   // projection rows that a warp works on
 constexpr int WARPS = 12;
@@ -30,7 +30,7 @@ struct ReadScratch {
 
 extern __shared__ __align__(16) char s_dynamic[];
 
-// Every thread of the block calls `project`, then `collapse`. In between, warp t owns token t.
+// Every thread of the block fills `s_streams`, and calls `project`, then `collapse`. In between, warp t owns token t.
 template <class T, int ROWS> struct StreamReader {
     static constexpr int N = VECTOR<T>;
     // Warps that share rows of the projection, and divide its columns.
@@ -55,7 +55,6 @@ template <class T, int ROWS> struct StreamReader {
         }
         commit_copies();
         wait_for_copies<0>();
-        __syncthreads();
     }
 
     DEVICE void sum_squares() const {
@@ -102,7 +101,7 @@ template <class T, int ROWS> struct StreamReader {
     }
 
     DEVICE void project() const {
-        fetch_streams();
+        __syncthreads();
         if (!p.norm_factor) sum_squares();
         multiply();
         __syncthreads();

@@ -6,10 +6,8 @@
 //   Schedule  A block per token. Warp 0 makes the token's 32 rotations while warp 1 normalises the latent. Then
 //             four threads rotate each head, and the key goes along as one more head.
 
-#include "common.cuh"
+#include "rotation.cuh"
 
-constexpr int ROTARY = 64;
-constexpr int PAIRS = ROTARY / 2;
 constexpr int LATENT = 512;
 constexpr int MAX_THREADS = 256;
 
@@ -26,21 +24,6 @@ template <class T> struct Params {
     u32 heads, interleaved;
     float amplitude, epsilon;
 };
-
-// The cosine and sine, times the amplitude. Whole turns overflow out of the integer product, so the angle is
-// reduced exactly at any position, and is rounded to float32 only once it is within half a turn.
-DEVICE float2 rotation(i64 position, u64 turns, float amplitude) {
-    const int phase = int(u64(position) * turns >> 32);
-    float sine, cosine;
-    sincospif(float(phase) * 0x1p-31f, &sine, &cosine);
-    return {amplitude * cosine, amplitude * sine};
-}
-
-DEVICE void rotate(float& a, float& b, float cosine, float sine) {
-    const float rotated_a = a * cosine - b * sine;
-    b = a * sine + b * cosine;
-    a = rotated_a;
-}
 
 // Rotates channels `first` to `first + 7` of both halves of a head. They make whole pairs in either layout.
 template <class T>

@@ -6,7 +6,7 @@
 //   Schedule  A warp per token, and no block barrier. Lane l scores experts l, l + 32, ...; a row of logits need not
 //             start on a 16-byte boundary, so they are read singly, coalesced. The lanes then divide themselves
 //             among the groups. A ranking value and its index make one key, so a maximum both chooses and breaks
-//             ties, towards the lower index. Lane i keeps the i-th choice.
+//             ties, towards the lower index. Lane i keeps the i-th choice, or looks it up in a hashed layer.
 
 #include "common.cuh"
 
@@ -17,10 +17,12 @@ constexpr int WARPS = 4;
 enum class Scoring : u32 { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
 
 template <class T> struct Params {
-    const T* logits;    // [tokens, experts]
-    const float* bias;  // [experts], or null
-    int* ids;           // [tokens, top_k]
-    float* weights;     // [tokens, top_k]
+    const T* logits;       // [tokens, experts]
+    const float* bias;     // [experts], or null
+    const i64* token_ids;  // [tokens]
+    const int* table;      // [vocabulary, top_k]: each token id's experts, or null if the ranking chooses
+    int* ids;              // [tokens, top_k]
+    float* weights;        // [tokens, top_k]
     u64 logits_stride;
     u32 tokens, experts, top_k;
     Scoring scoring;
@@ -155,7 +157,9 @@ template <class T> DEVICE void routing_topk(const Params<T>& p) {
     __syncwarp();
     if (p.kept_groups < p.groups) reject_groups(p, s_ranks[warp]);
     __syncwarp();
-    const u32 expert = choose_experts(p, s_ranks[warp]);
+    const u32 expert = !p.table       ? choose_experts(p, s_ranks[warp])
+                       : lane < p.top_k ? p.table[p.token_ids[token] * p.top_k + lane]
+                                        : 0;
 
     // The score is kept apart from the ranking value: subtracting a large bias again would cancel it away.
     float weight = lane < p.top_k ? s_scores[warp][expert] : 0.0f;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use dsconform::{Backend, Baseline, Card, CaseList, CheckOptions, Shard};
+use dsconform::{Backend, Baseline, Card, CaseList, CheckOptions, Shard, Tier};
 
 use super::output::{Answer, show_progress};
 
@@ -12,17 +12,21 @@ use super::output::{Answer, show_progress};
 #[command(after_help = "Examples:
   dsconform check
   dsconform check mla/decode routing --backend emulator --seed 7
+  dsconform check sm90a --backend gpu --tier full
   dsconform check --shard 1/4 --require gate.txt --json")]
 pub struct Check {
     /// An area (`mla`), an op (`hc/pre`), a case, or any part of a name (`.bf16`)
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
-    /// Run only these: golden, reference, gpu, emulator, cpu [default: all that this machine has]
+    /// Run only these: golden, reference, gpu, emulator, cpu, torch, candle [default: the first five, if this machine has them]
     #[arg(long = "backend", value_name = "BACKEND", value_delimiter = ',')]
     backends: Vec<Backend>,
     /// Seed of the inputs and of the emulator's warp order
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// quick, or full: more shapes, three warp orders, and published sizes on a GPU or CPU
+    #[arg(long, default_value = "quick")]
+    tier: Tier,
     /// Run the K-th of N parts of the selection
     #[arg(long, value_name = "K/N")]
     shard: Option<Shard>,
@@ -55,7 +59,7 @@ impl Check {
         (options.filters, options.backends) = (self.filters, self.backends);
         (options.seed, options.shard, options.card) = (self.seed, self.shard, self.card);
         (options.save_failures, options.replay) = (self.save_failures, self.replay);
-        options.skips_diagnosis = self.no_diagnosis;
+        (options.tier, options.skips_diagnosis) = (self.tier, self.no_diagnosis);
         options.baseline = self.baseline.as_deref().map(Baseline::read).transpose()?;
         if let Some(path) = &self.require {
             options.required = CaseList::required(path)?;

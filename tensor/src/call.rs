@@ -118,6 +118,11 @@ impl Settings {
         self.0.insert(name.to_owned(), value.into());
     }
 
+    /// Whether there is a setting called `name`.
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     /// Every setting, by name.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Setting)> {
         self.0.iter().map(|(name, value)| (name.as_str(), value))

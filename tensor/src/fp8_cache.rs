@@ -23,11 +23,12 @@ pub enum Fp8Cache {
     V4,
 }
 
-/// Where the three parts of one entry start in its page.
-struct Offsets {
-    codes: usize,
-    scales: usize,
-    rotated: usize,
+/// Where the three parts of one entry start in the cache.
+#[allow(missing_docs, reason = "the fields are the parts' names")]
+pub struct EntryOffsets {
+    pub codes: usize,
+    pub scales: usize,
+    pub rotated: usize,
 }
 
 impl Fp8Cache {
@@ -83,21 +84,23 @@ impl Fp8Cache {
         plain.chain((0..ROTATED).map(|channel| element(DType::BF16, at.rotated, channel))).collect()
     }
 
-    fn scale_type(self) -> DType {
+    /// The type of the scales.
+    pub fn scale_type(self) -> DType {
         if self == Self::V4 { DType::F8E8M0 } else { DType::F32 }
     }
 
-    fn offsets(self, page_size: usize, index: usize) -> Offsets {
+    /// Where the entry at `index` lies.
+    pub fn offsets(self, page_size: usize, index: usize) -> EntryOffsets {
         let (page, token) = (index / page_size * self.page_bytes(page_size), index % page_size);
         let plain = self.widths().0;
         match self {
             Self::V32(_) => {
                 let codes = page + V32_ENTRY * token;
-                Offsets { codes, scales: codes + plain, rotated: codes + V32_ENTRY - 2 * ROTATED }
+                EntryOffsets { codes, scales: codes + plain, rotated: codes + V32_ENTRY - 2 * ROTATED }
             }
             Self::V4 => {
                 let codes = page + V4_DATA * token;
-                Offsets {
+                EntryOffsets {
                     codes,
                     scales: page + V4_DATA * page_size + V4_SCALES * token,
                     rotated: codes + plain,

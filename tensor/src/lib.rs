@@ -19,7 +19,7 @@ pub use atomic::{replace_atomically, write_atomically};
 pub use call::{Call, CallError, Setting, Settings, Tensors};
 pub use dtype::DType;
 pub use file::{FileError, TensorFile};
-pub use fp8_cache::Fp8Cache;
+pub use fp8_cache::{EntryOffsets, Fp8Cache};
 pub use minifloat::FloatFormat;
 pub use quantize::{Quantizer, ScaleRule};
 pub use quantized_matrix::QuantizedMatrix;

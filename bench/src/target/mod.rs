@@ -34,7 +34,7 @@ pub(crate) trait Target {
 
     /// Runs `op`'s conformance cases on these kernels.
     fn check(&mut self, op: &dyn Op) -> Result<CheckReport> {
-        check_op(op, self.backend(), SEED)
+        check_op(op, self.backend(), None, SEED)
     }
 
     fn platform(&self) -> Platform {

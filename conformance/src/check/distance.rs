@@ -56,11 +56,8 @@ impl Distances {
 
 fn written_rows(op: &dyn Op, finished: &Call) -> Rows {
     let of_output = |(name, output): (&String, &Tensor)| {
-        let rows = Vec::from_iter(output.to_f64().chunks(output.row_len().max(1)).map(<[f64]>::to_vec));
-        match op.written_rows(finished, name) {
-            Ok(Some(written)) => written.iter().filter_map(|&row| rows.get(row).cloned()).collect(),
-            _ => rows,
-        }
+        let (values, written) = (output.to_f64(), op.written(finished, name).unwrap_or_default());
+        Vec::from_iter(written.into_iter().map(|run| values[run].to_vec()))
     };
     finished.outputs.iter().flat_map(of_output).collect()
 }

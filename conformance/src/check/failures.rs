@@ -9,7 +9,7 @@ use dsconform_tensor::Call;
 
 use super::shrink::shrink;
 use super::{CheckOptions, Entry, replay_command, saved};
-use crate::{Backend, Op, diagnose, try_call};
+use crate::{Op, diagnose, try_call};
 
 /// One bug fails many cases. This many of an operation's failures on a backend are looked into.
 const STUDIED: usize = 3;
@@ -27,7 +27,7 @@ pub(super) fn study(
         else {
             continue;
         };
-        let count: &mut usize = counts.entry((op.name(), entry.backend)).or_default();
+        let count: &mut usize = counts.entry((op.name(), entry.backend, entry.architecture)).or_default();
         *count += 1;
         if *count > STUDIED {
             continue;
@@ -64,11 +64,12 @@ fn save_shrunk(
     call: Call,
     options: &CheckOptions,
 ) -> Result<PathBuf> {
-    let fails = |backend: Backend, call: &Call| {
-        let candidate = backend.candidate(options.card, options.seed);
-        candidate.is_ok_and(|mut candidate| try_call(op, call, &mut *candidate, options.seed).is_failure())
+    let fails = |call: &Call| {
+        entry
+            .candidate(options)
+            .is_ok_and(|mut candidate| try_call(op, call, &mut *candidate, options.seed).is_failure())
     };
-    let small = shrink(op, call, |call| fails(entry.backend, call));
+    let small = shrink(op, call, fails);
     std::fs::create_dir_all(folder)
         .with_context(|| format!("{}: cannot make the folder", folder.display()))?;
     let plain = entry.name.replace(|character: char| !(character.is_alphanumeric() || character == '.'), "-");

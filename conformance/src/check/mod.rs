@@ -8,6 +8,7 @@ mod lists;
 mod saved;
 mod selection;
 mod shrink;
+mod tier;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -23,9 +24,11 @@ pub use drift::Baseline;
 pub use lists::CaseList;
 pub use selection::Shard;
 use selection::{Pattern, select};
+pub use tier::Tier;
 
+use crate::backend::Conditions;
 use crate::threads::map_on_threads;
-use crate::{Backend, Card, CudaKernels, Op, Outcome};
+use crate::{Architecture, Backend, Card, CudaKernels, Op, Outcome, with_architecture};
 
 /// What to check. The default is everything that can run on this machine.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +40,8 @@ pub struct CheckOptions {
     pub backends: Vec<Backend>,
     /// Seeds the inputs, the judge's replicas and the emulator's warp order.
     pub seed: u64,
+    /// How much is checked.
+    pub tier: Tier,
     /// Runs one part of the selection.
     pub shard: Option<Shard>,
     /// The card that the emulator imitates; by default the one that the PTX targets.
@@ -62,11 +67,11 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     options.baseline.iter().try_for_each(|baseline| baseline.require_seed(options.seed))?;
     let (goldens, casts) = (Golden::all()?, Cast::all()?);
     let known = match &options.replay[..] {
-        [] => catalogue(&goldens, &casts, &backends(options)?),
+        [] => catalogue(&goldens, &casts, &backends(options)?, options.tier),
         files => saved_cases(files, &backends(options)?)?,
     };
     let selected = select(&known, &options.filters, &options.backends)?;
-    if selected.iter().any(|entry| matches!(entry.backend, Backend::Gpu | Backend::Emulator)) {
+    if selected.iter().any(|entry| entry.backend.runs_cuda()) {
         dsconform_kernels::ptx::verify()?;
     }
     let (own, others) = options.shard.unwrap_or_default().split(&selected);
@@ -116,10 +121,15 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     Ok(report)
 }
 
-/// Runs the cases of one operation on one backend.
-pub fn check_op(op: &dyn Op, backend: Backend, seed: u64) -> Result<CheckReport> {
+/// Runs the cases of one operation on one backend, with its default kernel or that for `architecture`.
+pub fn check_op(
+    op: &dyn Op,
+    backend: Backend,
+    architecture: Option<Architecture>,
+    seed: u64,
+) -> Result<CheckReport> {
     let options = CheckOptions {
-        filters: vec![op.name().to_owned()],
+        filters: op.cases().iter().map(|case| with_architecture(&case.name, architecture)).collect(),
         backends: vec![backend],
         seed,
         ..Default::default()
@@ -131,10 +141,15 @@ pub fn check_op(op: &dyn Op, backend: Backend, seed: u64) -> Result<CheckReport>
 fn backends(options: &CheckOptions) -> Result<Vec<Backend>> {
     let mut backends = Backend::ALL.to_vec();
     if options.backends.is_empty() {
-        backends.retain(|&backend| backend != Backend::Gpu || CudaKernels::on_gpu().is_ok());
+        backends.retain(|&backend| {
+            !backend.is_peer() && (backend != Backend::Gpu || CudaKernels::on_gpu().is_ok())
+        });
     } else {
         backends.retain(|backend| options.backends.contains(backend));
-        backends.contains(&Backend::Gpu).then(CudaKernels::on_gpu).transpose()?;
+        let conditions = Conditions { card: None, seed: 0, architecture: None, runs: 1 };
+        for backend in backends.iter().filter(|&&backend| backend == Backend::Gpu || backend.is_peer()) {
+            backend.candidate(conditions)?;
+        }
     }
     Ok(backends)
 }

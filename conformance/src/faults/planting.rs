@@ -24,7 +24,9 @@ use crate::{Op, ops};
 /// The block that the operation `op` is a part of.
 pub(crate) fn scope(op: &str) -> &'static str {
     match op.split('/').next().unwrap_or_default() {
-        "mla" | "rope" => "attn.",
+        _ if op == "v4/compress" => "attn.compressor.",
+        "mla" | "rope" | "v4" => "attn.",
+        "moe" => "ffn.experts.",
         "fp16" => "norm.",
         "routing" => "router.",
         "hc" => "hc.",

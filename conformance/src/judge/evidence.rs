@@ -59,15 +59,26 @@ pub struct Observation {
 impl Observation {
     /// A stage whose rows are its last axis.
     pub fn new(name: &str, tensor: &Tensor) -> Self {
-        Self {
-            name: name.to_owned(),
-            values: tensor.to_f64(),
-            shape: tensor.shape().to_vec(),
-            dtype: tensor.dtype(),
-            row_len: tensor.row_len().max(1),
-            followed: false,
-            overflows: false,
-        }
+        Self::gathered(name, tensor.to_f64(), tensor.shape(), tensor.dtype())
+    }
+
+    /// A stage of these `values`, gathered from an output of type `dtype`.
+    pub(crate) fn gathered(name: &str, values: Vec<f64>, shape: &[usize], dtype: DType) -> Self {
+        let (name, row_len) = (name.to_owned(), shape.last().map_or(1, |&width| width.max(1)));
+        Self { name, values, shape: shape.to_vec(), dtype, row_len, followed: false, overflows: false }
+    }
+
+    /// Only these rows of its last axis.
+    pub(crate) fn of_rows(self, rows: impl IntoIterator<Item = usize>) -> Self {
+        let values = Vec::from_iter(
+            rows.into_iter().flat_map(|row| &self.values[row * self.row_len..][..self.row_len]).copied(),
+        );
+        Self { shape: vec![values.len() / self.row_len, self.row_len], values, ..self }
+    }
+
+    /// Leaves no room for a rounding to the output's type, since the reference's values are rounded already.
+    pub(crate) fn exact(self) -> Self {
+        Self { dtype: DType::F32, ..self }
     }
 
     /// Gives each element its own budget, for coefficients whose small values matter as much as their large ones.

@@ -18,6 +18,11 @@ const FLAT_FUNCTION_ERROR: f64 = 8.0 * U;
 /// sum on average. The running sum averages half the result, so `n` terms of one sign lose `0.18 n u` of it.
 const TRUNCATION_PER_TERM: f64 = 0.18 * U;
 
+/// An FP8 tensor core's steps are this many times as coarse as float32's,
+const FP8_COARSENESS: f64 = (1 << 10) as f64;
+/// within runs of at most this many terms.
+const FP8_RUN: usize = 128;
+
 /// The variance of rounding `value` to `format`.
 pub(super) fn rounding_variance(format: FloatFormat, value: f64) -> f64 {
     format.ulp(value).powi(2) / 12.0
@@ -44,9 +49,16 @@ fn arithmetic_error(
         exact.iter().enumerate().map(|(at, &v)| variance(at, v)).collect()
     };
     // Truncation is about twice as noisy as rounding, and shrinks sums besides.
-    let (roughness, shrinkage) = match accumulator {
+    let truncation = |terms: usize| match accumulator {
         Accumulator::Float32 => (1.0, 0.0),
-        Accumulator::TensorCore => (4.0, TRUNCATION_PER_TERM),
+        Accumulator::TensorCore => (4.0, TRUNCATION_PER_TERM * terms as f64),
+        // Its terms have both signs, so the running sum is `sqrt(n / 2)` times a term, and each term loses half a
+        // step of that towards zero.
+        Accumulator::Fp8TensorCore => {
+            let run = terms.min(FP8_RUN) as f64;
+            let roughness = 4.0 * FP8_COARSENESS.powi(2) * run / terms.max(1) as f64;
+            (roughness, 4.0 * TRUNCATION_PER_TERM * FP8_COARSENESS * (run / 2.0).sqrt())
+        }
     };
     Ok(match origin {
         Origin::Given => (vec![0.0; exact.len()], 0.0),
@@ -72,12 +84,13 @@ fn arithmetic_error(
         }
         // Noise in proportion to each input gives every output its share of the energy, with no second product.
         Origin::Operand => {
-            (each(&|_, value| roughness * accumulation_variance(width, value * value, 0.0)), 0.0)
+            (each(&|_, value| truncation(width).0 * accumulation_variance(width, value * value, 0.0)), 0.0)
         }
         Origin::Product(terms) => {
+            let (roughness, shrinkage) = truncation(terms);
             let variance =
                 |_, sum| roughness * accumulation_variance(terms, 0.0, sum) + float32_variance(sum);
-            (each(&variance), shrinkage * terms as f64)
+            (each(&variance), shrinkage)
         }
         // A slightly different input can round the other way, so either side may be off by the whole rounding.
         Origin::Quantized(input) => {

@@ -28,6 +28,8 @@ pub enum Accumulator {
     Float32,
     /// Tensor cores, which truncate.
     TensorCore,
+    /// Hopper's FP8 tensor cores, which keep 14 bits. Their sums move to float32 every 128 terms.
+    Fp8TensorCore,
 }
 
 /// A declared precision.

@@ -7,6 +7,7 @@ use dsconform_reference::blocks::rope::{Rotary, Yarn};
 use dsconform_reference::math::{values, widen};
 use dsconform_tensor::{Call, DType, Generator, Tensor};
 
+use crate::candidate::kernel_error;
 use crate::ops::rotary;
 use crate::ops::slices::{place, rewrite, slice};
 use crate::{Candidate, Case, OPS, Op, Outcome, try_call};
@@ -42,6 +43,22 @@ pub const KERNEL_LAWS: &[KernelLaw] = &[
     law("mla/law/split-count", DECODE, with_more_splits),
     law("mla/law/queries-equal-single-ones", DECODE, query_by_query),
     law("mla/law/batch-neighbours", DECODE, row_by_row),
+    KernelLaw {
+        is_exact: true,
+        ..law("mla/law/graph-replay", "mla/decode/16-heads-ragged.bf16", after_shorter_lengths)
+    },
+    KernelLaw {
+        is_exact: true,
+        ..law(
+            "mla/law/sparse-graph-replay",
+            "mla/sparse/packed-13-heads-one-block.bf16",
+            after_shorter_lengths,
+        )
+    },
+    KernelLaw {
+        is_exact: true,
+        ..law("indexer/law/graph-replay", "indexer/scores/ragged.bf16", after_shorter_lengths)
+    },
     law("rope/law/batch-neighbours", "rope/append/padded-strided.bf16", row_by_row),
     KernelLaw {
         prepare: |call| shift_positions(call, SHIFT as f64),
@@ -61,7 +78,9 @@ pub const KERNEL_LAWS: &[KernelLaw] = &[
 impl KernelLaw {
     /// The operation.
     pub fn op(&self) -> &'static dyn Op {
-        *OPS.iter().find(|op| self.case.starts_with(op.name())).expect("a law names a case of an operation")
+        *OPS.iter()
+            .find(|op| self.case.rsplit_once('/').is_some_and(|(own, _)| own == op.name()))
+            .expect("a law names a case of an operation")
     }
 
     /// The case that `check` tries it on.
@@ -75,9 +94,7 @@ impl KernelLaw {
         (self.prepare)(&mut call);
         let mut by_detour = |op: &str, call: &mut Call| {
             let untouched = call.clone();
-            (self.detour)(candidate, op, call).map_err(|error| {
-                error.downcast().unwrap_or_else(|other| KernelError::Unavailable(format!("{other:#}")))
-            })?;
+            (self.detour)(candidate, op, call).map_err(kernel_error)?;
             let mut directly = || {
                 let mut call = untouched.clone();
                 candidate.run(op, &mut call).map(|()| output_bytes(&call))
@@ -140,7 +157,7 @@ fn part(
 /// Each token or sequence of the batch alone.
 fn row_by_row(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     let is_cut = |name: &str| {
-        !["cache", "weight", "norm_weight", "bias", "projection", "base", "alpha"].contains(&name)
+        !["cache", "weight", "norm_weight", "bias", "table", "projection", "base", "alpha"].contains(&name)
     };
     let (_, batched) =
         call.outputs.iter().find(|(name, _)| is_cut(name)).context("no output has a batch axis")?;
@@ -168,6 +185,18 @@ fn query_by_query(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> R
             },
         )
     })
+}
+
+/// By launches that were planned for, and have run on, a batch with other lengths.
+fn after_shorter_lengths(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
+    let mut captured = call.clone();
+    if let Some(lengths) = captured.inputs.get_mut("lengths") {
+        rewrite(
+            lengths,
+            |index, length| if index % 2 == 0 { (length / 3.0).floor() } else { length.min(1.0) },
+        );
+    }
+    Ok(candidate.replay(op, &captured, call)?)
 }
 
 fn with_more_splits(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {

@@ -5,6 +5,7 @@ mod mutants;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
+use dsconform_kernels::cuda::CudaKernel;
 use dsconform_kernels::device::{EmulatedDevice, StandIn};
 use dsconform_kernels::{KernelError, cuda, ptx};
 use dsconform_reports::{Fate, MutantResult, MutantsReport};
@@ -12,7 +13,7 @@ use dsconform_tensor::{Call, Generator};
 
 use crate::threads::map_on_threads;
 use crate::trial::{assess, have_same_bytes};
-use crate::{Case, OPS, Op, Outcome};
+use crate::{Case, Op, Outcome, op_named};
 use mutants::{Mutant, all_mutants, sample};
 
 /// A mutant that runs this many times as many instructions as the original never ends.
@@ -31,6 +32,7 @@ pub struct MutationOptions {
 
 /// A case as the original kernel runs it.
 struct Baseline {
+    kernel: &'static CudaKernel,
     op: &'static dyn Op,
     case: Case,
     call: Call,
@@ -63,11 +65,13 @@ pub fn try_mutants(
     }
 
     let threads = rayon::current_num_threads();
-    let has_mutants =
-        |op: &dyn Op| chosen.iter().any(|(module, ..)| op.name().replace('/', "_").ends_with(module));
-    let ops = OPS.iter().copied().filter(|&op| has_mutants(op));
-    let cases = Vec::from_iter(ops.flat_map(|op| op.cases().into_iter().map(move |case| (op, case))));
-    let baselines = map_on_threads(&cases, threads, |(op, case)| baseline(*op, case, *seed));
+    let modules = Vec::from_iter(chosen.iter().map(|&(module, ..)| module));
+    let kernels = cuda::KERNELS.iter().filter_map(|kernel| Some((kernel, op_named(kernel.op)?)));
+    let cases = Vec::from_iter(
+        kernels.flat_map(|(kernel, op)| op.cases().into_iter().map(move |case| (kernel, op, case))),
+    );
+    let baselines =
+        map_on_threads(&cases, threads, |(kernel, op, case)| baseline(kernel, *op, case, &modules, *seed));
     let mut baselines = baselines.into_iter().filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
     baselines.sort_by_key(|baseline| baseline.instructions);
 
@@ -84,29 +88,34 @@ fn id(module: &str, mutant: &Mutant) -> String {
     format!("{module}:{}:{}", mutant.line, mutant.kind)
 }
 
-fn run(op: &dyn Op, device: &mut EmulatedDevice, call: &Call) -> Result<Call, KernelError> {
-    let mut finished = call.clone();
-    let kernel = cuda::KERNELS.iter().find(|kernel| kernel.op == op.name());
-    kernel.ok_or_else(|| KernelError::Unsupported(op.name().to_owned()))?.run(device, &mut finished)?;
-    Ok(finished)
-}
-
-/// `None` if the kernel does not support the case.
-fn baseline(op: &'static dyn Op, case: &Case, seed: u64) -> Result<Option<Baseline>> {
-    let (mut device, call) = (EmulatedDevice::new(None, seed), case.call(seed));
-    let finished = match run(op, &mut device, &call) {
+/// `None` if the kernel does not support the case, or launches nothing of `modules` for it.
+fn baseline(
+    kernel: &'static CudaKernel,
+    op: &'static dyn Op,
+    case: &Case,
+    modules: &[&str],
+    seed: u64,
+) -> Result<Option<Baseline>> {
+    let (mut device, call) = (EmulatedDevice::new(Some(kernel.architecture.card()), seed), case.call(seed));
+    let launches = match kernel.prepare(&mut device, &call) {
         Err(KernelError::Unsupported(_)) => return Ok(None),
-        finished => finished.with_context(|| case.name.clone())?,
+        prepared => prepared.with_context(|| case.name.clone())?.launches().to_vec(),
     };
+    if !launches.iter().any(|launch| modules.contains(&launch.module)) {
+        return Ok(None);
+    }
+    let mut finished = call.clone();
+    kernel.run(&mut device, &mut finished).with_context(|| case.name.clone())?;
     let outcome = assess(op, &call, &finished, seed)?;
     ensure!(matches!(outcome, Outcome::Held(_)), "{} fails with no mutant: {outcome:?}", case.name);
     let instructions = device.counters().iter().map(|counters| counters.warp_instructions).sum();
     Ok(Some(Baseline {
+        kernel,
         op,
         case: case.clone(),
         call,
         finished,
-        entries: device.entries().to_vec(),
+        entries: launches.into_iter().map(|launch| launch.entry).collect(),
         instructions,
     }))
 }
@@ -128,11 +137,12 @@ fn try_mutant(
         return Ok(MutantResult { fate: Fate::Invalid, ..result });
     };
     for baseline in baselines.iter().filter(|baseline| baseline.entries.contains(&mutant.entry)) {
-        let mut device =
-            EmulatedDevice::with_stand_in(stand_in.clone(), seed, STEP_FACTOR * baseline.instructions);
-        let fate = match run(baseline.op, &mut device, &baseline.call) {
-            Ok(finished) if have_same_bytes(&finished, &baseline.finished) => continue,
-            Ok(finished) => {
+        let (card, steps) = (Some(baseline.kernel.architecture.card()), STEP_FACTOR * baseline.instructions);
+        let (mut device, mut finished) =
+            (EmulatedDevice::with_stand_in(card, seed, stand_in.clone(), steps), baseline.call.clone());
+        let fate = match baseline.kernel.run(&mut device, &mut finished) {
+            Ok(()) if have_same_bytes(&finished, &baseline.finished) => continue,
+            Ok(()) => {
                 result.changed_output = true;
                 if !assess(baseline.op, &baseline.call, &finished, seed)?.is_failure() {
                     continue;

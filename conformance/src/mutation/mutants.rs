@@ -119,8 +119,9 @@ fn one_of<T: Copy>(options: impl Iterator<Item = T>, random: &mut Generator) -> 
 
 /// A float is doubled, or made 1 if that changes nothing. An integer grows by one, and an address by 16 bytes.
 fn change_constant(instruction: &Instruction, random: &mut Generator) -> Option<String> {
-    // The sizes of a copy and the offsets of parameters must stay what they are to assemble.
-    let is_fixed = ["cp.async.c", "ld.param"].iter().any(|start| instruction.opcode.starts_with(start));
+    // The sizes of a copy, counts of registers and the offsets of parameters must stay what they are to assemble.
+    let is_fixed =
+        ["cp.async.c", "setmaxnreg", "ld.param"].iter().any(|start| instruction.opcode.starts_with(start));
     let numbers = instruction.reads.iter().filter(|(_, word)| !word.starts_with('%') && !is_fixed);
     let &(start, old) = one_of(numbers, random)?;
     let new = if let Some(bits) = old.strip_prefix("0f") {
@@ -176,7 +177,17 @@ fn change_operation(instruction: &Instruction, _: &mut Generator) -> Option<Stri
 }
 
 fn remove_barrier(instruction: &Instruction, _: &mut Generator) -> Option<String> {
-    let waits = ["bar.", "barrier.", "cp.async.wait", "cp.async.commit", "fence", "membar"];
+    let waits = [
+        "bar.",
+        "barrier.",
+        "cp.async.wait",
+        "cp.async.commit",
+        "fence",
+        "membar",
+        "mbarrier.arrive",
+        "wgmma.commit",
+        "wgmma.wait",
+    ];
     waits.iter().any(|start| instruction.opcode.starts_with(start)).then(String::new)
 }
 

@@ -5,7 +5,7 @@ use dsconform_reference::blocks::norm::rms_norm;
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
-use super::{Axis, Case, Draw, Op, Work};
+use super::{Axis, Case, Draw, Op, Profile, Work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
@@ -115,6 +115,14 @@ impl Op for AddNorm {
             ("v2-prefill-2048-tokens", Residual { tokens: 2048, hidden: 5120, x_scale: 1.0 / 16.0, ..PLAIN }),
         ];
         Case::table(self.name(), &[DType::F16], &shapes)
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        vec![Profile::memory_bound(Case::new(self.name(), "v3", DType::F16, PLAIN))]
+    }
+
+    fn resident(&self) -> &'static [&'static str] {
+        &["weight"]
     }
 
     fn sample(&self, draw: &mut Draw) -> Case {

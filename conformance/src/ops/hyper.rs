@@ -1,22 +1,24 @@
-//! `hc/pre`, `hc/post` and `hc/head`: V4's hyper-connection steps.
+//! `hc/pre`, `hc/post`, `hc/post_pre` and `hc/head`: V4's hyper-connection steps.
 
 use anyhow::Result;
+use dsconform_reference::Probe;
 use dsconform_reference::blocks::hyper::{HyperConnections, HyperWeights};
 use dsconform_reference::blocks::norm::norm_factor;
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
-use super::{Axis, Case, Draw, Op, Work};
+use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed, optional_input};
+use super::{Axis, Case, Draw, Op, Profile, Work};
 use crate::Fault;
-use crate::judge::{Computation, Evidence, Precision};
+use crate::judge::{Computation, Evidence, Observation, Precision};
 
 const STREAMS: usize = 4;
 
-/// The three operations, which share their inputs.
+/// The four operations, which share their inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
     Pre,
     Post,
+    PostPre,
     Head,
 }
 
@@ -53,17 +55,19 @@ impl Shape for Streams {
                 * [1.0, 0.5, 2.0, 1.3, 0.8][index / hidden % 5]
         });
         call.set("norm_epsilon", self.epsilons.0);
-        if self.step == Step::Post {
+        if self.step.mixes() {
             call.draw("update", dtype, &[tokens, hidden], 0, |index, z| {
                 size(index / hidden, index % hidden) * z
             });
             call.draw("post", DType::F32, &[tokens, n], 0, |_, z| 1.0 + 0.28 * z);
             call.draw("comb", DType::F32, &[tokens, n, n], 0, |_, z| 0.15 * z.exp());
-            call.output("out", dtype, &[tokens, n, hidden], 0);
+            call.output(self.step.name_of("out", "streams_out"), dtype, &[tokens, n, hidden], 0);
+        }
+        if self.step == Step::Post {
             call.output("norm_factor", DType::F32, &[tokens], 0);
             return;
         }
-        let (mixes, parts) = if self.step == Step::Pre { ((2 + n) * n, 3) } else { (n, 1) };
+        let (mixes, parts) = if self.step != Step::Head { ((2 + n) * n, 3) } else { (n, 1) };
         call.draw("projection", DType::F32, &[mixes, n * hidden], 0, |_, z| z / ((n * hidden) as f64).sqrt());
         call.draw("base", DType::F32, &[mixes], 0, |_, z| 0.7 * self.spread * z);
         call.draw("alpha", DType::F32, &[parts], 0, |part, z| {
@@ -71,18 +75,28 @@ impl Shape for Streams {
         });
         call.set("hc_epsilon", self.epsilons.1);
         call.output("out", dtype, &[tokens, hidden], 0);
-        if self.step == Step::Pre {
-            if self.handed {
+        if self.step != Step::Head {
+            if self.handed && self.step == Step::Pre {
                 call.draw("norm_factor", DType::F32, &[tokens], 0, |_, z| (1.5 + 0.1 * z) / self.magnitude);
             }
             call.set("iterations", self.iterations);
-            call.output("post", DType::F32, &[tokens, n], 0);
-            call.output("comb", DType::F32, &[tokens, n, n], 0);
+            call.output(self.step.name_of("post", "next_post"), DType::F32, &[tokens, n], 0);
+            call.output(self.step.name_of("comb", "next_comb"), DType::F32, &[tokens, n, n], 0);
         }
     }
 }
 
 impl Step {
+    /// Whether it starts with the post step.
+    fn mixes(self) -> bool {
+        matches!(self, Self::Post | Self::PostPre)
+    }
+
+    /// The fused step has other names for the outputs whose own are taken.
+    fn name_of(self, apart: &'static str, fused: &'static str) -> &'static str {
+        if self == Self::PostPre { fused } else { apart }
+    }
+
     fn v4(self, tokens: usize, hidden: usize) -> Streams {
         Streams {
             step: self,
@@ -103,6 +117,7 @@ impl Op for Step {
         match self {
             Self::Pre => "hc/pre",
             Self::Post => "hc/post",
+            Self::PostPre => "hc/post_pre",
             Self::Head => "hc/head",
         }
     }
@@ -120,9 +135,11 @@ impl Op for Step {
         if *self != Self::Post {
             shapes.push(("extreme-logits", Streams { spread: 40.0, ..small }));
         }
-        if *self == Self::Pre {
+        if matches!(self, Self::Pre | Self::PostPre) {
             shapes.push(("unconverged-sinkhorn", Streams { spread: 5.0, ..small }));
             shapes.push(("one-iteration", Streams { spread: 2.0, iterations: 1, ..small }));
+        }
+        if *self == Self::Pre {
             shapes.push(("two-iterations", Streams { spread: 2.0, iterations: 2, ..small }));
             shapes.push(("handed-norm-factor", Streams { handed: true, ..small }));
         }
@@ -141,6 +158,16 @@ impl Op for Step {
             &[("streams", 0), ("update", 0), ("post", 0), ("comb", 0), ("norm_factor", 0), ("out", 0)];
         match self {
             Self::Post => &[TOKENS, &[("streams", 2), ("update", 1), ("out", 2)]],
+            Self::PostPre => &[&[
+                ("streams", 0),
+                ("update", 0),
+                ("post", 0),
+                ("comb", 0),
+                ("streams_out", 0),
+                ("out", 0),
+                ("next_post", 0),
+                ("next_comb", 0),
+            ]],
             // Any part of the projection's columns makes a projection.
             _ => &[TOKENS, &[("streams", 2), ("projection", 1), ("out", 1)]],
         }
@@ -153,6 +180,20 @@ impl Op for Step {
             ("v4-flash-prefill-1024-tokens", self.v4(1024, 4096)),
         ];
         Case::table(self.name(), &[DType::BF16], &shapes)
+    }
+
+    fn card_benchmarks(&self) -> Vec<Case> {
+        let shapes =
+            [("v4-pro-prefill-8192-tokens", self.v4(8192, 7168)), ("v4-pro-1-token", self.v4(1, 7168))];
+        Case::table(self.name(), &[DType::BF16], &shapes)
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        vec![Profile::memory_bound(Case::new(self.name(), "v4-pro", DType::BF16, self.v4(4, 7168)))]
+    }
+
+    fn resident(&self) -> &'static [&'static str] {
+        &["projection", "base", "alpha"]
     }
 
     fn sample(&self, draw: &mut Draw) -> Case {
@@ -170,38 +211,47 @@ impl Op for Step {
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
         let input = |name| exact_input(call, name);
         let (streams, norm_epsilon) = (input("streams")?, call.settings.number("norm_epsilon")?);
+        let mixing = self
+            .mixes()
+            .then(|| anyhow::Ok([input("update")?, input("post")?, input("comb")?]))
+            .transpose()?;
+        let out = self.name_of("out", "streams_out");
+        let streams = move |probe: &Probe| match &mixing {
+            Some([update, post, comb]) => {
+                probe.given(out, HyperConnections::post(probe, &streams, update, post, comb)?)
+            }
+            None => Ok(streams.clone()),
+        };
         if *self == Self::Post {
-            let (update, post, comb) = (input("update")?, input("post")?, input("comb")?);
             return Ok(Box::new(move |probe| {
-                let out =
-                    probe.given("out", HyperConnections::post(probe, &streams, &update, &post, &comb)?)?;
-                norm_factor(probe, &out.flatten_from(1)?, norm_epsilon).map(drop)
+                norm_factor(probe, &streams(probe)?.flatten_from(1)?, norm_epsilon).map(drop)
             }));
         }
         let weights =
             HyperWeights { projection: input("projection")?, base: input("base")?, alpha: input("alpha")? };
         let mut hyper = HyperConnections {
-            streams: streams.dim(1)?,
+            streams: call.inputs.dims::<3>("streams")?[1],
             norm_epsilon,
             epsilon: call.settings.number("hc_epsilon")?,
-            iterations: if *self == Self::Pre { call.settings.count("iterations")? } else { 0 },
+            iterations: if *self == Self::Head { 0 } else { call.settings.count("iterations")? },
         };
         fault.edit_hyper_connections(&mut hyper);
         if *self == Self::Head {
             return Ok(Box::new(move |probe| {
-                probe.given("out", hyper.head(probe, &weights, &streams)?).map(drop)
+                probe.given("out", hyper.head(probe, &weights, &streams(probe)?)?).map(drop)
             }));
         }
-        let handed =
-            call.inputs.contains_key("norm_factor").then(|| anyhow::Ok(input("norm_factor")?.unsqueeze(1)?));
-        let handed = handed.transpose()?;
+        let handed = optional_input(call, "norm_factor")?.map(|factor| factor.unsqueeze(1)).transpose()?;
         Ok(Box::new(move |probe| {
-            probe.given("out", hyper.pre(probe, &weights, &streams, handed.as_ref())?.mixed).map(drop)
+            let read = hyper.pre(probe, &weights, &streams(probe)?, handed.as_ref())?;
+            probe.given("next_post", read.post)?;
+            probe.given("next_comb", read.comb)?;
+            probe.given("out", read.mixed).map(drop)
         }))
     }
 
     fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("streams")?.dtype(), &["out"]))
+        Ok(Precision::fused(call.inputs.require("streams")?.dtype(), &["out", "streams_out"]))
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {
@@ -212,6 +262,10 @@ impl Op for Step {
             }
             // The norm factor is that of the kernel's own rounded output.
             Self::Post => [output("out")?.follow(), output("norm_factor")?.elementwise()].into(),
+            Self::PostPre => {
+                let [post, comb] = [output("next_post")?, output("next_comb")?].map(Observation::elementwise);
+                [output("streams_out")?.follow(), post, comb, output("out")?].into()
+            }
             Self::Head => [output("out")?].into(),
         })
     }
@@ -222,6 +276,7 @@ impl Op for Step {
         let products = 1 + match self {
             Self::Pre => (2 + n) * n + 1,
             Self::Post | Self::Head => n + 1,
+            Self::PostPre => (3 + n) * n + 2,
         };
         Ok(Work::streaming(call, &[], 0, 2 * products * tokens * n * hidden, tokens))
     }

@@ -4,11 +4,12 @@ use anyhow::Result;
 use dsconform_reference::blocks::attention::causal_mask;
 use dsconform_reference::blocks::mla::attend_to_cache;
 use dsconform_reference::math::tensor;
+use dsconform_reference::{Probe, Tensor as Exact};
 use dsconform_tensor::{Call, DType, Tensor};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input, far_page, first_page, observed};
-use super::slices::{rewrite, take};
-use super::{Axis, Case, Draw, Op, Work};
+use super::case::{CallBuilder, HALF_DTYPES, Shape, exact_input, far_page, first_page, observed};
+use super::slices::{rewrite, row_values, take};
+use super::{Axis, Case, Draw, Op, Profile, Work};
 use crate::Fault;
 use crate::judge::{Accumulator, Computation, Evidence, Precision, Storage};
 
@@ -40,6 +41,9 @@ struct Decode {
     far: bool,
     /// The workspace holds finite leftovers.
     dirty: bool,
+    /// The scale of an e4m3 cache.
+    fp8: Option<f64>,
+    multiprocessors: usize,
     /// After each query; each output has twice that.
     row_gap: usize,
 }
@@ -57,6 +61,8 @@ fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
         outliers: 1.0,
         far: false,
         dirty: false,
+        fp8: None,
+        multiprocessors: 0,
         row_gap: 0,
     }
 }
@@ -64,31 +70,23 @@ fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
 impl Shape for Decode {
     fn build(&self, call: &mut CallBuilder) {
         let (batch, dtype) = (self.lengths.len(), call.dtype);
-        let pages_of = |length: usize| length.div_ceil(self.page_size);
-        let table_width = self.lengths.iter().copied().map(pages_of).max().unwrap_or(0) + 1;
-        // Pages are scattered, and two belong to nobody.
-        let pages = self.lengths.iter().copied().map(pages_of).sum::<usize>() + 2;
         let first_page = if self.far { far_page(self.page_size * ENTRY) } else { 0 };
-        let mut free_pages = call.random.permutation(pages).into_iter();
-        let (mut table, mut keys_of) = (vec![-1; batch * table_width], vec![0..0; pages]);
-        for (sequence, &length) in self.lengths.iter().enumerate() {
-            for (index, page) in free_pages.by_ref().take(pages_of(length)).enumerate() {
-                table[sequence * table_width + index] = (first_page + page) as i64;
-                keys_of[page] = index * self.page_size..length.min((index + 1) * self.page_size);
-            }
-        }
+        let keys_of = call.page_table(&self.lengths, self.page_size, first_page);
+        let (stored, scale) = self.fp8.map_or((dtype, 1.0), |scale| (DType::F8E4M3, scale));
         // The last channel carries the offset: it is constant among the keys.
         let carries_offset = |index: usize| self.offset != 0.0 && index % ENTRY == ENTRY - 1;
         // The one before it carries the trend: it grows with the key.
         let carries_trend = |index: usize| self.trend != 0.0 && index % ENTRY == ENTRY - 2;
         let size = |index: usize| if index % ENTRY % 61 == 7 { self.outliers } else { 1.0 };
-        call.draw("cache", dtype, &[pages, self.page_size, ENTRY], 0, |index, z| {
-            match keys_of[index / ENTRY / self.page_size].clone().nth(index / ENTRY % self.page_size) {
-                None => f64::NAN,
-                Some(_) if carries_offset(index) => 16.0,
-                Some(key) if carries_trend(index) => key as f64 / 16.0,
-                Some(_) => z * size(index),
-            }
+        call.draw("cache", stored, &[keys_of.len(), self.page_size, ENTRY], 0, |index, z| {
+            let value =
+                match keys_of[index / ENTRY / self.page_size].clone().nth(index / ENTRY % self.page_size) {
+                    None => f64::NAN,
+                    Some(_) if carries_offset(index) => 16.0,
+                    Some(key) if carries_trend(index) => key as f64 / 16.0,
+                    Some(_) => z * size(index),
+                };
+            value / scale
         });
         let rows = self.queries * self.heads;
         call.draw("q", dtype, &[batch, self.queries, self.heads, ENTRY], self.row_gap, |index, z| {
@@ -103,31 +101,52 @@ impl Shape for Decode {
             };
             logit / SOFTMAX_SCALE
         });
-        call.integers("page_table", DType::I32, &[batch, table_width], &table);
-        call.integers(
-            "lengths",
-            DType::I32,
-            &[batch],
-            &Vec::from_iter(self.lengths.iter().map(|&length| length as i64)),
-        );
+        call.counts("lengths", &[batch], &self.lengths);
+        self.fp8.into_iter().for_each(|scale| call.set("k_scale", scale));
+        call.limit_multiprocessors(self.multiprocessors);
         call.set("softmax_scale", SOFTMAX_SCALE);
         call.set("splits", self.splits);
-        call.set("first_page", first_page);
         call.set("dirty_workspace", self.dirty);
         call.output("out", dtype, &[batch, self.queries, self.heads, LATENT], 2 * self.row_gap);
         call.output("lse", DType::F32, &[batch, self.queries, self.heads], 0);
     }
 }
 
+/// What the values of the call's cache are multiplied by.
+pub(super) fn cache_scale(call: &Call) -> Result<f64> {
+    let is_scaled = call.inputs.get("cache").is_some_and(|cache| cache.dtype() == DType::F8E4M3);
+    Ok(if is_scaled && call.settings.contains("k_scale") { call.settings.number("k_scale")? } else { 1.0 })
+}
+
+/// Shows the `out` and `lse` of `rows` rows. `attend` computes them, unless there is no key.
+pub(super) fn show_attention(
+    probe: &Probe,
+    [rows, keys, width]: [usize; 3],
+    attend: impl FnOnce() -> dsconform_reference::Result<(Exact, Exact)>,
+) -> dsconform_reference::Result<()> {
+    let (out, lse) = match keys {
+        0 => (tensor(vec![0.0; rows * width], (rows, width))?, tensor(vec![f64::NEG_INFINITY; rows], rows)?),
+        _ => attend()?,
+    };
+    // Merging splits rescales both once more.
+    probe.value("out", out)?;
+    probe.value("lse", lse).map(drop)
+}
+
+/// More sequences than a warp has lanes, most of them empty.
+pub(super) fn many_short_lengths() -> Vec<usize> {
+    (0..35).map(|sequence| if sequence % 11 == 1 { 2 + sequence } else { 0 }).collect()
+}
+
 /// Each sequence's entries `[length, 576]`, gathered through the page table.
-fn gather(call: &Call) -> Result<Vec<dsconform_reference::Tensor>> {
+fn gather(call: &Call) -> Result<Vec<Exact>> {
     let [_, page_size, width] = call.inputs.dims("cache")?;
-    let (cache, table) = (call.inputs.require("cache")?.to_f64(), call.inputs.require("page_table")?);
-    let page_lists = table.to_i64();
+    let (cache, table) = (call.inputs.require("cache")?, call.inputs.require("page_table")?);
+    let (page_lists, scale) = (table.to_i64(), cache_scale(call)?);
     let sequence = |(pages, length): (&[i64], i64)| {
         let page = |key: usize| pages[key / page_size] as usize - first_page(call);
         let slots = (0..length as usize).map(|key| page(key) * page_size + key % page_size);
-        let entries = slots.flat_map(|slot| &cache[slot * width..][..width]).copied().collect();
+        let entries = slots.flat_map(|slot| row_values(cache, slot)).map(|value| scale * value).collect();
         Ok(tensor(entries, (length as usize, width))?)
     };
     page_lists.chunks(table.row_len()).zip(call.inputs.require("lengths")?.to_i64()).map(sequence).collect()
@@ -204,11 +223,34 @@ impl Op for MlaDecode {
                 ];
                 variants.map(|(label, shape)| (format!("{}-rows-{label}", heads * queries), shape))
             });
-        let by_rows = Case::table(self.name(), &[DType::BF16, DType::F16], &Vec::from_iter(by_rows));
+        let fp8 = |heads, queries, lengths: &[usize]| Decode {
+            fp8: Some(0.037),
+            ..decode(heads, queries, lengths)
+        };
+        let by_kernel = [
+            ("fp8-8-heads", Decode { page_size: 2, splits: 2, far: true, ..fp8(8, 1, &[150, 0, 33]) }),
+            (
+                "fp8-trending",
+                Decode { trend: 0.1, spread: 0.5, multiprocessors: 1, ..fp8(5, 3, &[200, 2, 70]) },
+            ),
+            ("fp8-70-rows", Decode { page_size: 16, splits: 3, row_gap: 8, ..fp8(35, 2, &[131]) }),
+            ("fp8-44-rows-trending", Decode { trend: 0.1, multiprocessors: 1, ..fp8(11, 4, &[135, 0, 3]) }),
+            // One block takes them all, through every stage of its ring.
+            ("one-block", Decode { multiprocessors: 1, page_size: 32, ..decode(6, 3, &[260, 0, 129, 64]) }),
+            (
+                "35-sequences",
+                Decode { multiprocessors: 30, page_size: 8, ..decode(2, 1, &many_short_lengths()) },
+            ),
+        ];
+        let by_rows = [
+            Case::table(self.name(), &HALF_DTYPES, &Vec::from_iter(by_rows)),
+            Case::table(self.name(), &HALF_DTYPES, &by_kernel),
+        ]
+        .concat();
         // Float32 is for CPU kernels; tensor cores take the 16-bit types.
         let single_precision =
             Case::table(self.name(), &[DType::F32], &[shapes[0].clone(), shapes[4].clone()]);
-        [Case::table(self.name(), &[DType::BF16, DType::F16], &shapes), by_rows, single_precision].concat()
+        [Case::table(self.name(), &HALF_DTYPES, &shapes), by_rows, single_precision].concat()
     }
 
     fn published(&self) -> &'static [&'static str] {
@@ -232,8 +274,38 @@ impl Op for MlaDecode {
         Case::table(self.name(), &[DType::BF16], &shapes)
     }
 
+    fn card_benchmarks(&self) -> Vec<Case> {
+        let shapes = [
+            ("128-heads-batch-128-context-8192", decode(128, 1, &[8192; 128])),
+            ("16-heads-batch-128-context-8192", decode(16, 1, &[8192; 128])),
+            (
+                "fp8-16-heads-batch-128-context-8192",
+                Decode { fp8: Some(0.037), ..decode(16, 1, &[8192; 128]) },
+            ),
+        ];
+        Case::table(self.name(), &[DType::BF16], &shapes)
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        let case = |label, heads, fp8, lengths: &[usize]| {
+            Case::new(
+                self.name(),
+                label,
+                DType::BF16,
+                Decode { fp8, multiprocessors: 2, ..decode(heads, 1, lengths) },
+            )
+        };
+        vec![
+            Profile::memory_bound(case("16-heads", 16, None, &[2048; 3])),
+            Profile::memory_bound(case("32-heads", 32, None, &[2048; 3])),
+            Profile::memory_bound(case("fp8-16-heads", 16, Some(0.037), &[2048; 3])),
+            Profile::compute_bound(case("128-heads", 128, None, &[1024])),
+            Profile::compute_bound(case("fp8-128-heads", 128, Some(0.037), &[1024])),
+        ]
+    }
+
     fn sample(&self, draw: &mut Draw) -> Case {
-        let dtype = draw.one_of(&DTYPES[..2]);
+        let dtype = draw.one_of(&HALF_DTYPES);
         let shape = Decode {
             heads: draw.one_of(&[16, 1, 7, 24, 32, 64]),
             queries: draw.within(1..=4),
@@ -249,6 +321,8 @@ impl Op for MlaDecode {
             lengths: (0..draw.within(1..=3))
                 .map(|sequence| draw.within(usize::from(sequence == 0)..=140))
                 .collect(),
+            fp8: draw.one_of(&[None, None, Some(0.4)]),
+            multiprocessors: draw.within(0..=3),
         };
         Case::new(self.name(), "sample", dtype, shape)
     }
@@ -260,26 +334,10 @@ impl Op for MlaDecode {
         let latent = call.outputs.require("out")?.row_len();
         Ok(Box::new(move |probe| {
             for (index, cache) in sequences.iter().enumerate() {
-                let (out, lse) = match cache.dim(0)? {
-                    0 => {
-                        let rows = queries * heads;
-                        (
-                            tensor(vec![0.0; rows * latent], (rows, latent))?,
-                            tensor(vec![f64::NEG_INFINITY; rows], rows)?,
-                        )
-                    }
-                    keys => attend_to_cache(
-                        probe,
-                        &q.get(index)?,
-                        cache,
-                        latent,
-                        &causal_mask(queries, keys)?,
-                        scale,
-                    )?,
-                };
-                // Merging splits rescales both once more.
-                probe.value("out", out)?;
-                probe.value("lse", lse)?;
+                let keys = cache.dim(0)?;
+                show_attention(probe, [queries * heads, keys, latent], || {
+                    attend_to_cache(probe, &q.get(index)?, cache, latent, &causal_mask(queries, keys)?, scale)
+                })?;
             }
             Ok(())
         }))

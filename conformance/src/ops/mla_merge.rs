@@ -7,7 +7,7 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input};
 use super::mla_decode::attention_evidence;
-use super::{Case, Op};
+use super::{Axis, Case, Op, Profile, Work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -25,7 +25,11 @@ struct Parts {
     empty: bool,
     /// Values that were padded to the width of the keys are sliced back to a view.
     row_gap: usize,
+    /// Added to every log-sum-exp.
+    offset: f64,
 }
+
+const EVEN: Parts = Parts { tokens: 7, keys: &[512, 512], empty: false, row_gap: 0, offset: 0.0 };
 
 impl Shape for Parts {
     fn build(&self, call: &mut CallBuilder) {
@@ -38,10 +42,10 @@ impl Shape for Parts {
             if is_empty(row) {
                 f64::NEG_INFINITY
             } else {
-                (self.keys[row / (self.tokens * HEADS)] as f64).ln() + z
+                (self.keys[row / (self.tokens * HEADS)] as f64).ln() + z + self.offset
             }
         });
-        call.output("out", dtype, &[self.tokens, HEADS, WIDTH], 0);
+        call.output("out", dtype, &[self.tokens, HEADS, WIDTH], self.row_gap / 2);
         call.output("lse", DType::F32, &[self.tokens, HEADS], 0);
     }
 }
@@ -52,18 +56,39 @@ impl Op for Merge {
     }
 
     fn cases(&self) -> Vec<Case> {
-        let even = Parts { tokens: 7, keys: &[512, 512], empty: false, row_gap: 0 };
         let shapes = [
-            ("long-prefix", Parts { keys: &[4032, 64], ..even }),
-            ("uneven-and-empty", Parts { keys: &[256, 256, 3], empty: true, ..even }),
-            ("padded-values", Parts { row_gap: 64, ..even }),
-            ("even", even),
+            ("long-prefix", Parts { keys: &[4032, 64], ..EVEN }),
+            ("uneven-and-empty", Parts { keys: &[256, 256, 3], empty: true, ..EVEN }),
+            ("padded-values", Parts { row_gap: 64, ..EVEN }),
+            ("no-keys-at-all", Parts { keys: &[40], empty: true, tokens: 3, ..EVEN }),
+            ("far-below-zero", Parts { keys: &[3, 900, 20, 500, 7], offset: -200.0, ..EVEN }),
+            ("even", EVEN),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
     }
 
     fn published(&self) -> &'static [&'static str] {
         &["even"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        &[
+            &[("parts", 1), ("part_lse", 1), ("out", 0), ("lse", 0)],
+            &[("parts", 2), ("part_lse", 2), ("out", 1), ("lse", 1)],
+        ]
+    }
+
+    fn card_benchmarks(&self) -> Vec<Case> {
+        vec![Case::new(self.name(), "8192-tokens", DType::BF16, Parts { tokens: 8192, ..EVEN })]
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        vec![Profile::memory_bound(Case::new(self.name(), "two-parts", DType::BF16, EVEN))]
+    }
+
+    fn work(&self, call: &Call) -> Result<Work> {
+        let parts = call.inputs.require("parts")?;
+        Ok(Work::streaming(call, &[], 0, 2 * parts.element_count(), parts.shape()[1]))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {

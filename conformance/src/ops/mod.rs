@@ -5,51 +5,76 @@
 
 mod add_norm;
 mod case;
-mod fp8;
+mod compressor;
+mod fp8_cache;
+mod fp8_quantize;
+mod hadamard;
 mod hyper;
-mod indexer;
+mod indexer_scores;
+mod indexer_topk;
+mod layer;
+mod listed_attention;
+mod matmul;
+mod matrices;
 mod mla_decode;
 mod mla_merge;
-mod mla_sparse;
+mod mla_prefill;
 mod model;
+mod moe_combine;
+mod moe_dispatch;
 mod rope_append;
+mod rope_heads;
 mod routing;
 pub(crate) mod slices;
 mod store;
+
+use std::ops::Range;
 
 use anyhow::Result;
 use dsconform_tensor::Call;
 
 pub use case::{Case, Draw};
 pub(crate) use case::{GUARD, first_page};
-pub(crate) use model::model_settings;
-pub(crate) use rope_append::rotary;
+pub(crate) use layer::{LAYER, forward_calls};
+pub(crate) use model::{WEIGHT_PREFIX, model_settings};
+pub(crate) use rope_append::{rotary, set_rotary};
 pub(crate) use routing::router;
+pub(crate) use store::write_rows;
 
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
-/// The operations that have kernels.
+/// The operations that kernels compute, alone or together.
 pub const OPS: &[&dyn Op] = &[
     &mla_decode::MlaDecode,
+    &mla_prefill::Prefill,
+    &mla_merge::Merge,
+    &listed_attention::Listed::Sparse,
     &rope_append::RopeAppend,
+    &rope_heads::RopeHeads,
     &add_norm::AddNorm,
     &routing::TopK,
     &hyper::Step::Pre,
     &hyper::Step::Post,
+    &hyper::Step::PostPre,
     &hyper::Step::Head,
+    &fp8_quantize::Quantize,
+    &fp8_cache::CacheWrite,
+    &matmul::Matmul::Fp8,
+    &moe_dispatch::Dispatch,
+    &matmul::Matmul::Grouped,
+    &moe_combine::Combine,
+    &hadamard::Hadamard,
+    &indexer_scores::Scores,
+    &indexer_topk::TopK,
+    &compressor::Compress,
+    &listed_attention::Listed::V4,
+    &matmul::Matmul::Linear,
+    &layer::Layers,
 ];
 
 /// The operations that have none. Only `faults` runs their cases.
-const WITHOUT_KERNELS: &[&dyn Op] = &[
-    &mla_merge::Merge,
-    &mla_sparse::Sparse,
-    &fp8::Quantize,
-    &fp8::Matmul,
-    &indexer::Scores,
-    &indexer::TopK,
-    &model::Forward,
-];
+const WITHOUT_KERNELS: &[&dyn Op] = &[&model::Forward];
 
 /// The operation called `name`.
 pub fn op_named(name: &str) -> Option<&'static dyn Op> {
@@ -83,6 +108,35 @@ impl Work {
     }
 }
 
+/// A case on which a CUDA kernel's use of memory is counted. It has a published model's widths, and few enough
+/// multiprocessors that each block has a long run of work, as it has at full size.
+pub struct Profile {
+    /// The case.
+    pub case: Case,
+    /// Whether bandwidth bounds the kernel there, so that it must waste none.
+    pub is_memory_bound: bool,
+}
+
+impl Profile {
+    fn memory_bound(case: Case) -> Self {
+        Self { case, is_memory_bound: true }
+    }
+
+    fn compute_bound(case: Case) -> Self {
+        Self { case, is_memory_bound: false }
+    }
+}
+
+/// The elements of these `rows` of `output`.
+fn whole_rows(call: &Call, output: &str, rows: impl IntoIterator<Item = usize>) -> Result<Vec<Range<usize>>> {
+    let width = call.outputs.require(output)?.row_len();
+    Ok(rows.into_iter().map(|row| row * width..(row + 1) * width).collect())
+}
+
+fn all_rows(call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
+    whole_rows(call, output, 0..call.outputs.require(output)?.row_ranges().count())
+}
+
 /// An operation.
 pub trait Op: Sync {
     /// `AREA/NAME`.
@@ -109,6 +163,31 @@ pub trait Op: Sync {
         Vec::new()
     }
 
+    /// More of them, which are too large for a CPU.
+    fn card_benchmarks(&self) -> Vec<Case> {
+        Vec::new()
+    }
+
+    /// A call of its own that is a small part of `call`, outputs included: by default the ends and the middle of
+    /// the first of [`Self::axes`].
+    fn excerpt(&self, call: &Call) -> Result<Call> {
+        let Some(axis) = self.axes().first() else { return Ok(call.clone()) };
+        let extent = slices::extent(call, axis);
+        let mut indices = vec![0, extent / 2, extent.saturating_sub(1)];
+        indices.dedup();
+        Ok(slices::take_along(call, axis, &indices))
+    }
+
+    /// The cases of `ptx table`.
+    fn profiles(&self) -> Vec<Profile> {
+        Vec::new()
+    }
+
+    /// The small inputs that every token reads. They stay in L2, so their traffic counts once.
+    fn resident(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     /// A small case of any valid shape, for property tests.
     fn sample(&self, draw: &mut Draw) -> Case {
         let mut cases = self.cases();
@@ -129,9 +208,9 @@ pub trait Op: Sync {
         store::by_name(call, stages)
     }
 
-    /// The rows of `output` that the operation writes, if it does not write them all.
-    fn written_rows(&self, _call: &Call, _output: &str) -> Result<Option<Vec<usize>>> {
-        Ok(None)
+    /// The runs of elements of `output` that the operation writes, each within one row.
+    fn written(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
+        all_rows(call, output)
     }
 
     /// The least work of `call`.

@@ -7,18 +7,23 @@ use dsconform_checkpoint::presets::small_keys;
 use dsconform_checkpoint::{Recipe, SeededWeights, parse_config};
 use dsconform_reference::blocks::overflow::OverflowScaling;
 use dsconform_reference::math::{values, widen};
-use dsconform_reference::{Chunk, Family, FeedForward, LayerState, Model, ModelSettings, State};
+use dsconform_reference::profile::DEEPSEEK;
+use dsconform_reference::{
+    Chunk, Family, FeedForward, LayerState, Model, ModelSettings, Role, State, WeightSpec, weight_specs,
+};
 use dsconform_tensor::{Call, DType, Tensor};
 use serde_json::{Value, json};
 
 use super::case::{CallBuilder, DTYPES, Shape};
+use super::slices::rewrite;
 use super::{Case, Op};
 use crate::faults::{Fault, Handover};
 use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision, Storage};
 
 /// The tokens in each forward call of each sequence. The second starts with a prompt shorter than any block.
 const CALLS: [&[usize]; 2] = [&[19, 1, 3], &[2, 7]];
-const WEIGHT_PREFIX: &str = "weights.";
+/// Starts the names of the inputs that are weights.
+pub(crate) const WEIGHT_PREFIX: &str = "weights.";
 
 pub(super) struct Forward;
 
@@ -39,55 +44,77 @@ fn preset(family: Family, mut changes: Value) -> Preset {
 
 impl Shape for Preset {
     fn build(&self, call: &mut CallBuilder) {
-        let config = small_keys(self.family, self.changes.clone()).to_string();
-        let mut settings = parse_config(&config).expect("a preset is a model");
-        let recipe = Recipe::exposing(call.random.word());
-        for (name, weight) in
-            SeededWeights::new(&settings, &recipe).expect("the recipe covers every weight").0
-        {
-            let factor =
-                self.resized.filter(|(part, _)| name.contains(part)).map_or(1.0, |(_, factor)| factor);
-            let dtype = if name.ends_with("tid2eid") { DType::I64 } else { DType::F32 };
-            let elements = values(&weight).expect("the weight is in memory");
-            let stored = Tensor::from_fn(dtype, weight.dims(), |index| factor * elements[index]);
-            call.input(&format!("{WEIGHT_PREFIX}{name}"), &stored, 0);
-        }
-        let tokens: usize = CALLS.concat().iter().sum();
-        let ids = Vec::from_iter((0..tokens).map(|_| call.random.below(settings.vocabulary) as i64));
-        call.integers("input_ids", DType::I64, &[tokens], &ids);
-        call.set("config", config.as_str());
+        call.set("config", small_keys(self.family, self.changes.clone()).to_string().as_str());
         call.set("dtype", call.dtype.short_name());
         call.set("overflow_scaling", self.overflow_scaling);
-
-        // Stages are in the true scale, which a scaled stream's own type cannot hold.
-        let dtype = if self.overflow_scaling == 1.0 { call.dtype } else { DType::F32 };
-        let (hidden, streams) =
-            (settings.hidden, settings.hyper_connections.as_ref().map(|hyper| hyper.streams));
-        for (index, layer) in settings.layers.iter_mut().enumerate() {
-            let mut stage = |leaf: &str, dtype, shape: &[usize]| {
-                call.output(&format!("layers.{index}.{leaf}"), dtype, &[&[tokens], shape].concat(), 0)
-            };
-            ["attn_in", "attn_out", "ffn_in", "ffn_out"]
-                .into_iter()
-                .for_each(|leaf| stage(leaf, dtype, &[hidden]));
-            stage("out", dtype, &Vec::from_iter(streams.into_iter().chain([hidden])));
-            if let Some(indexer) = layer.attention.indexer_mut() {
-                stage("indexer.ids", DType::I32, &[indexer.top_k]);
+        let mut settings = model_settings(&call.call).ok().flatten().expect("a preset is a model");
+        for (name, mut weight) in seeded_weights(call, &settings, DType::F32) {
+            if let Some((_, factor)) = self.resized.filter(|(part, _)| name.contains(part)) {
+                rewrite(&mut weight, |_, value| factor * value);
             }
-            if let FeedForward::Experts(experts) = &layer.feed_forward {
-                stage("router.ids", DType::I32, &[experts.router.top_k]);
-            }
+            call.input(&format!("{WEIGHT_PREFIX}{name}"), &weight, 0);
         }
-        call.output("final_norm", dtype, &[tokens, hidden], 0);
-        call.output("logits", dtype, &[tokens, settings.vocabulary], 0);
+        stage_outputs(call, &mut settings, CALLS.concat().iter().sum());
     }
 }
 
-/// The model of `call`, if it is a call of this operation.
+/// Every weight of the model: in `dtype`, unless published checkpoints keep it in another.
+pub(super) fn seeded_weights(
+    call: &mut CallBuilder,
+    settings: &ModelSettings,
+    dtype: DType,
+) -> Vec<(String, Tensor)> {
+    let weights = SeededWeights::new(settings, &Recipe::exposing(call.random.word()))
+        .expect("the recipe covers every weight");
+    let stored = |spec: WeightSpec| {
+        let dtype = match spec.role {
+            Role::ExpertIds(_) => DType::I64,
+            Role::Wide => DType::F32,
+            Role::Matrix | Role::Norm | Role::Bias => dtype,
+        };
+        let elements = values(&weights.0[&spec.name]).expect("the weight is in memory");
+        (spec.name, Tensor::from_fn(dtype, &spec.shape, |index| elements[index]))
+    };
+    weight_specs(settings).into_iter().map(stored).collect()
+}
+
+/// Adds `input_ids` for `tokens` tokens, and an output for each of their stages.
+pub(super) fn stage_outputs(call: &mut CallBuilder, settings: &mut ModelSettings, tokens: usize) {
+    let ids = Vec::from_iter((0..tokens).map(|_| call.random.below(settings.vocabulary) as i64));
+    call.integers("input_ids", DType::I64, &[tokens], &ids);
+    // Stages are in the true scale, which a scaled stream's own type cannot hold.
+    let dtype = if settings.overflow_scaling == OverflowScaling::NONE { call.dtype } else { DType::F32 };
+    let (hidden, streams) = (settings.hidden, settings.hyper_connections.as_ref().map(|hyper| hyper.streams));
+    for (index, layer) in settings.layers.iter_mut().enumerate() {
+        let mut stage = |leaf: &str, dtype, shape: &[usize]| {
+            call.output(&format!("layers.{index}.{leaf}"), dtype, &[&[tokens], shape].concat(), 0)
+        };
+        ["attn_in", "attn_out", "ffn_in", "ffn_out"]
+            .into_iter()
+            .for_each(|leaf| stage(leaf, dtype, &[hidden]));
+        stage("out", dtype, &Vec::from_iter(streams.into_iter().chain([hidden])));
+        if let Some(indexer) = layer.attention.indexer_mut() {
+            stage("indexer.ids", DType::I32, &[indexer.top_k]);
+        }
+        if let FeedForward::Experts(experts) = &layer.feed_forward {
+            stage("router.ids", DType::I32, &[experts.router.top_k]);
+        }
+    }
+    call.output("final_norm", dtype, &[tokens, hidden], 0);
+    call.output("logits", dtype, &[tokens, settings.vocabulary], 0);
+}
+
+/// The model of `call`, if it has one.
 pub(crate) fn model_settings(call: &Call) -> Result<Option<ModelSettings>> {
     let Ok(config) = call.settings.text("config") else { return Ok(None) };
     let overflow_scaling = OverflowScaling(call.settings.number("overflow_scaling")?);
-    Ok(Some(ModelSettings { overflow_scaling, ..parse_config(config)? }))
+    let mut settings = ModelSettings { overflow_scaling, ..parse_config(config)? };
+    match (call.settings.flag("quantized"), settings.family) {
+        (Ok(true), Family::V32) => DEEPSEEK.v32.apply(&mut settings),
+        (Ok(true), Family::V4) => DEEPSEEK.v4.apply(&mut settings),
+        _ => {}
+    }
+    Ok(Some(settings))
 }
 
 impl Op for Forward {

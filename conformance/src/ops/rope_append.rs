@@ -1,14 +1,16 @@
 //! `rope/append`: rotation, the latent's norm and the cache write, fused.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use dsconform_reference::blocks::norm::rms_norm;
-use dsconform_reference::blocks::rope::{Rotary, Yarn};
+use dsconform_reference::blocks::rope::{Layout, Rotary, Yarn};
 use dsconform_reference::math::split;
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input, far_page, first_page, variant};
+use super::case::{CallBuilder, DTYPES, Shape, exact_input, far_page, held_slots, variant};
 use super::store::write_rows;
-use super::{Axis, Case, Draw, Op, Work};
+use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, whole_rows};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
@@ -65,9 +67,7 @@ impl Shape for Append {
         let (tokens, dtype) = (self.tokens, call.dtype);
         let pages = tokens.div_ceil(PAGE_SIZE) + 2;
         let first_page = if self.far { far_page(PAGE_SIZE * (LATENT + ROTARY)) } else { 0 };
-        let slots = call.random.permutation(pages * PAGE_SIZE).into_iter().take(tokens);
-        let slots = slots.map(|slot| first_page * PAGE_SIZE + slot).enumerate();
-        let slots = slots.map(|(token, slot)| if self.padding && token % 3 == 1 { -1 } else { slot as i64 });
+        call.slots(tokens, first_page * PAGE_SIZE, pages * PAGE_SIZE, self.padding);
         let position = |token: usize| match token {
             0 => self.last_position as i64,
             1 => 0,
@@ -77,7 +77,6 @@ impl Shape for Append {
         };
         let positions = Vec::from_iter((0..tokens).map(position));
         call.integers("positions", DType::I64, &[tokens], &positions);
-        call.integers("slots", DType::I64, &[tokens], &Vec::from_iter(slots));
         call.draw("q", dtype, &[tokens, self.heads, ROTARY], self.row_gap, |_, z| z);
         // The key is far larger than the latent, so a norm that takes it in goes wrong.
         call.draw("kv", dtype, &[tokens, LATENT + ROTARY], 2 * self.row_gap, |index, z| {
@@ -117,16 +116,45 @@ pub(crate) fn rotary(call: &Call) -> Result<Rotary> {
         amplitude: None,
         scales_softmax: true,
     };
-    let width = call.inputs.require("q")?.row_len();
+    let width = call.inputs.get("q").map_or(ROTARY, |q| q.row_len());
     Ok(Rotary { width, theta: settings.number("theta")?, layout: variant(call, "layout")?, yarn: Some(yarn) })
+}
+
+/// The inverse of [`rotary`]. A stated amplitude must be 1, as V4's is.
+pub(crate) fn set_rotary(call: &mut Call, rotary: &Rotary) {
+    let settings = &mut call.settings;
+    let of_yarn = |field: fn(&Yarn) -> f64| rotary.yarn.as_ref().map_or(1.0, field);
+    settings.set("theta", rotary.theta);
+    settings.set("layout", if rotary.layout == Layout::Interleaved { "interleaved" } else { "half_split" });
+    settings.set("factor", of_yarn(|yarn| yarn.factor));
+    settings.set("original_length", of_yarn(|yarn| yarn.original_length as f64) as usize);
+    settings.set("beta_fast", of_yarn(|yarn| yarn.beta_fast));
+    settings.set("beta_slow", of_yarn(|yarn| yarn.beta_slow));
+    settings.set(
+        "mscale",
+        of_yarn(|yarn| if yarn.amplitude.is_some() { yarn.mscale_all_dim } else { yarn.mscale }),
+    );
+    settings.set("mscale_all_dim", of_yarn(|yarn| yarn.mscale_all_dim));
+}
+
+/// The rotation of V4's compressed layers, with an amplitude that they lack.
+pub(super) fn v4_rotary(layout: Layout) -> Rotary {
+    let yarn = Yarn {
+        factor: 16.0,
+        original_length: 65_536,
+        beta_fast: 32.0,
+        beta_slow: 1.0,
+        mscale: 1.0,
+        mscale_all_dim: 0.5,
+        amplitude: None,
+        scales_softmax: false,
+    };
+    Rotary { width: ROTARY, theta: 160_000.0, layout, yarn: Some(yarn) }
 }
 
 /// The tokens that write an entry, and their rows of the cache tensor.
 fn writes(call: &Call) -> Result<Vec<(usize, usize)>> {
-    let slots = call.inputs.require("slots")?.to_i64().into_iter().enumerate();
-    let [_, page_size, _] = call.outputs.dims("cache")?;
-    let row = |slot| usize::try_from(slot).ok()?.checked_sub(first_page(call) * page_size);
-    Ok(slots.filter_map(|(token, slot)| Some((token, row(slot)?))).collect())
+    held_slots(call, call.outputs.dims::<3>("cache")?[1])
 }
 
 impl Op for RopeAppend {
@@ -180,6 +208,14 @@ impl Op for RopeAppend {
         Case::table(self.name(), &[DType::BF16], &shapes)
     }
 
+    fn profiles(&self) -> Vec<Profile> {
+        vec![Profile::memory_bound(Case::new(self.name(), "v3", DType::BF16, Append { heads: 128, ..V3 }))]
+    }
+
+    fn resident(&self) -> &'static [&'static str] {
+        &["norm_weight", "turns"]
+    }
+
     fn sample(&self, draw: &mut Draw) -> Case {
         let shape = Append {
             tokens: draw.within(1..=20),
@@ -227,7 +263,7 @@ impl Op for RopeAppend {
     /// The two parts of an entry have very different budgets, so they are stages of their own, `[write, channel]`.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let (cache, writes) = (Observation::new("cache", call.outputs.require("cache")?), writes(call)?);
-        let part = |name: &str, channels: std::ops::Range<usize>| Observation {
+        let part = |name: &str, channels: Range<usize>| Observation {
             name: name.to_owned(),
             values: writes
                 .iter()
@@ -255,8 +291,11 @@ impl Op for RopeAppend {
         Ok(())
     }
 
-    fn written_rows(&self, call: &Call, output: &str) -> Result<Option<Vec<usize>>> {
-        Ok(Some(writes(call)?.into_iter().map(|(_, slot)| slot).collect()).filter(|_| output == "cache"))
+    fn written(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
+        match output {
+            "cache" => whole_rows(call, output, writes(call)?.into_iter().map(|(_, slot)| slot)),
+            _ => all_rows(call, output),
+        }
     }
 
     fn work(&self, call: &Call) -> Result<Work> {

@@ -1,13 +1,14 @@
 //! `routing/topk`: scoring, grouped top-k and weights, fused.
 
 use anyhow::{Context, Result};
+use dsconform_reference::blocks::attention::selection_mask;
 use dsconform_reference::blocks::routing::Router;
 use dsconform_reference::math::{matrix, top_k_rows};
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input, variant};
+use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, optional_input, variant};
 use super::store::write_rows;
-use super::{Axis, Case, Draw, Op, Work};
+use super::{Axis, Case, Draw, Op, Profile, Work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision};
 
@@ -33,6 +34,8 @@ struct Routing {
     /// Added to the logits of every third token. NaN makes them padding.
     third_rows: f64,
     row_gap: usize,
+    /// A table of token ids names the experts.
+    hashed: bool,
 }
 
 const V3: Routing = Routing {
@@ -49,6 +52,7 @@ const V3: Routing = Routing {
     tied: false,
     third_rows: 0.0,
     row_gap: 0,
+    hashed: false,
 };
 const V2: Routing = Routing {
     experts: 160,
@@ -74,6 +78,14 @@ impl Shape for Routing {
         });
         if let Some((mean, deviation)) = self.bias {
             call.draw("bias", DType::F32, &[self.experts], 0, |_, z| mean + deviation * z);
+        }
+        if self.hashed {
+            const VOCABULARY: usize = 50;
+            let row = |_| call.random.permutation(self.experts).into_iter().take(self.top_k);
+            let table = Vec::from_iter((0..VOCABULARY).flat_map(row));
+            call.counts("table", &[VOCABULARY, self.top_k], &table);
+            let ids = Vec::from_iter((0..self.tokens).map(|_| call.random.below(VOCABULARY) as i64));
+            call.integers("token_ids", DType::I64, &[self.tokens], &ids);
         }
         call.set("scoring", self.scoring);
         call.set("method", self.method);
@@ -105,6 +117,13 @@ fn tokens_and_padding(call: &Call) -> Result<(Vec<usize>, Vec<usize>)> {
     let is_token =
         Vec::from_iter(logits.to_f64().chunks(logits.row_len()).map(|row| !row.iter().any(|z| z.is_nan())));
     Ok((0..is_token.len()).partition(|&row| is_token[row]))
+}
+
+/// The rows of the table for these `tokens`, if the call has a table.
+fn listed_experts(call: &Call, tokens: &[usize]) -> Result<Option<Vec<Vec<usize>>>> {
+    let Some(top_k) = call.inputs.get("table").map(|table| table.row_len()) else { return Ok(None) };
+    let (table, ids) = (counts(call, "table")?, counts(call, "token_ids")?);
+    Ok(Some(tokens.iter().map(|&token| table[ids[token] * top_k..][..top_k].to_vec()).collect()))
 }
 
 impl Op for TopK {
@@ -139,6 +158,7 @@ impl Op for TopK {
             ("mostly-zero-of-384", Routing { logits: (-140.0, 60.0), bias: None, ..KIMI_K2 }),
             ("padding-rows", Routing { third_rows: f64::NAN, ..V3 }),
             ("padding-rows-softmax", Routing { third_rows: f64::NAN, ..V2_LITE }),
+            ("v4-hashed", Routing { hashed: true, bias: None, ..V4 }),
             ("ties", Routing { tied: true, bias: None, ..V3 }),
             ("unnormalized", Routing { normalize: false, ..V3 }),
             ("normalized-softmax", Routing { normalize: true, ..V2 }),
@@ -168,7 +188,7 @@ impl Op for TopK {
     }
 
     fn axes(&self) -> &'static [Axis] {
-        &[&[("logits", 0), ("ids", 0), ("weights", 0)]]
+        &[&[("logits", 0), ("token_ids", 0), ("ids", 0), ("weights", 0)]]
     }
 
     fn benchmarks(&self) -> Vec<Case> {
@@ -179,6 +199,16 @@ impl Op for TopK {
             ("v4-pro-prefill-4096-tokens", Routing { tokens: 4096, ..V4 }),
         ];
         Case::table(self.name(), &[DType::F32], &shapes)
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        [("v3", V3), ("v2", V2)]
+            .map(|(label, shape)| Profile::compute_bound(Case::new(self.name(), label, DType::F32, shape)))
+            .into()
+    }
+
+    fn resident(&self) -> &'static [&'static str] {
+        &["bias"]
     }
 
     fn sample(&self, draw: &mut Draw) -> Case {
@@ -198,6 +228,7 @@ impl Op for TopK {
             tied: draw.one_of(&[false, true]),
             third_rows: draw.one_of(&[0.0, f64::NAN]),
             row_gap: draw.one_of(&[0, 8]),
+            hashed: draw.one_of(&[false, false, true]),
         };
         Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
@@ -210,10 +241,16 @@ impl Op for TopK {
         let logits = matrix(tokens.len(), experts, |token, expert| rows[tokens[token]][expert])?;
         // Padding may take any distinct experts, as if all were tied.
         let tied = matrix(padding.len(), experts, |_, _| 0.0)?;
-        let bias = call.inputs.contains_key("bias").then(|| exact_input(call, "bias")).transpose()?;
+        let (bias, listed) = (optional_input(call, "bias")?, listed_experts(call, &tokens)?);
         Ok(Box::new(move |probe| {
             let scores = router.scores(probe, &logits)?;
-            router.weights(probe, &scores, &router.select(probe, &scores, bias.as_ref())?)?;
+            let chosen = match &listed {
+                Some(listed) => {
+                    probe.choose("ids", &selection_mask(listed, experts)?, None, listed.clone())?
+                }
+                None => router.select(probe, &scores, bias.as_ref())?,
+            };
+            router.weights(probe, &scores, &chosen)?;
             probe.choose("padding.ids", &tied, None, top_k_rows(&tied, router.top_k)?).map(drop)
         }))
     }
@@ -224,10 +261,8 @@ impl Op for TopK {
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let (tokens, padding) = tokens_and_padding(call)?;
-        let mut weights = Observation::new("weights", call.outputs.require("weights")?);
-        let (ids, k) = (ObservedChoice::new("ids", call.outputs.require("ids")?), weights.row_len);
-        weights.values = tokens.iter().flat_map(|token| &weights.values[token * k..][..k]).copied().collect();
-        weights.shape[0] = tokens.len();
+        let weights = Observation::new("weights", call.outputs.require("weights")?).of_rows(tokens.clone());
+        let ids = ObservedChoice::new("ids", call.outputs.require("ids")?);
         let choice = |name: &str, rows: Vec<usize>| ObservedChoice {
             name: name.to_owned(),
             rows: rows.into_iter().map(|row| ids.rows[row].clone()).collect(),

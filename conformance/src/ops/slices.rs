@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use dsconform_tensor::Tensor;
+use dsconform_tensor::{Call, Tensor};
 
-use super::GUARD;
+use super::{Axis, GUARD};
 
 /// The runs of a contiguous tensor's bytes that have `index` along `axis`.
 fn runs(tensor: &Tensor, axis: usize, index: usize) -> impl Iterator<Item = Range<usize>> + use<> {
@@ -30,6 +30,23 @@ pub(crate) fn take(tensor: &Tensor, axis: usize, indices: &[usize]) -> Tensor {
     part
 }
 
+/// The size of `call` along `axis`.
+pub(crate) fn extent(call: &Call, axis: Axis) -> usize {
+    let tensor = |name: &str| call.inputs.get(name).or(call.outputs.get(name));
+    axis.iter().find_map(|&(name, axis)| Some(tensor(name)?.shape()[axis])).unwrap_or(0)
+}
+
+/// The call of the parts at `indices` along `axis`.
+pub(crate) fn take_along(call: &Call, axis: Axis, indices: &[usize]) -> Call {
+    let mut part = call.clone();
+    for &(name, axis) in axis {
+        for tensor in part.inputs.get_mut(name).into_iter().chain(part.outputs.get_mut(name)) {
+            *tensor = take(tensor, axis, indices);
+        }
+    }
+    part
+}
+
 /// The part of `tensor` at `index` along `axis`, which keeps an extent of 1.
 pub(crate) fn slice(tensor: &Tensor, axis: usize, index: usize) -> Tensor {
     take(tensor, axis, &[index])
@@ -40,6 +57,15 @@ pub(crate) fn place(tensor: &mut Tensor, axis: usize, index: usize, part: &Tenso
     let mut bytes = tensor.to_bytes();
     runs(tensor, axis, index).flatten().zip(part.to_bytes()).for_each(|(at, byte)| bytes[at] = byte);
     fill(tensor, &bytes);
+}
+
+/// The elements of one row of the last axis.
+pub(crate) fn row_values(tensor: &Tensor, row: usize) -> impl Iterator<Item = f64> {
+    let (dtype, width) = (tensor.dtype(), tensor.row_len());
+    let start = tensor.byte_offset() + row * (width + tensor.row_gap()) * dtype.size();
+    tensor.storage()[start..][..width * dtype.size()]
+        .chunks(dtype.size())
+        .map(move |element| dtype.decode(element))
 }
 
 /// Replaces each element by `value(its row-major index, its value)`, and leaves the padding as it is.

@@ -108,12 +108,15 @@ impl Turn<'_, '_> {
         if global != 0 {
             let bytes = u64::from(global.count_ones()) * SIZE as u64;
             let sectors = traffic::sectors(&targets.addresses, global);
-            counters.global_bytes_read += bytes * u64::from(reads);
-            counters.global_sectors_read += sectors * u64::from(reads);
+            if reads {
+                counters.count_read(targets.addresses[global.trailing_zeros() as usize], bytes, sectors);
+            }
+            counters.global_bytes_wide += bytes * u64::from(SIZE >= 16);
             counters.global_bytes_written += bytes * u64::from(writes);
             counters.global_sectors_written += sectors * u64::from(writes);
         }
         if shared != 0 {
+            counters.shared_passes += traffic::least_passes::<SIZE>(shared);
             counters.shared_bank_conflicts += traffic::bank_conflicts::<SIZE>(&targets.addresses, shared);
         }
     }

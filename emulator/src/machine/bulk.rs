@@ -138,8 +138,10 @@ impl Turn<'_, '_> {
             self.complete_bytes(mbarrier, lane, route.bytes as usize)?;
         }
         let (bytes, sectors) = route.traffic();
-        self.cluster.counters.global_bytes_read += bytes;
-        self.cluster.counters.global_sectors_read += sectors;
+        if let Some((_, first, _)) = route.chunks().find(|&(.., length)| length > 0) {
+            self.cluster.counters.count_read(first, bytes, sectors);
+        }
+        self.cluster.counters.global_bytes_wide += bytes;
         Ok(())
     }
 
@@ -186,6 +188,7 @@ impl Turn<'_, '_> {
         }
         let (bytes, sectors) = route.traffic();
         self.cluster.counters.global_bytes_written += bytes;
+        self.cluster.counters.global_bytes_wide += bytes;
         self.cluster.counters.global_sectors_written += sectors;
         Ok(())
     }

@@ -116,7 +116,10 @@ impl<'a> Cluster<'a> {
         let mut warps: Vec<Warp> = (0..self.wgmma_groups.len()).map(|index| self.start_warp(index)).collect();
         let mut barriers: Vec<_> =
             (0..grid.blocks_per_cluster()).map(|rank| Barriers::new(steps, rank * per_block)).collect();
-        let mut random = Generator::new(grid.options.seed, &format!("block {}", self.index));
+        let mut random = Generator::new(
+            grid.options.seed ^ grid.options.warp_order.reverse_bits(),
+            &format!("block {}", self.index),
+        );
         let mut timeouts = 0;
         while !self.global.usage.must_restart() {
             let mut runnable = warps.iter().filter(|warp| warp.flow.can_run());

@@ -59,12 +59,16 @@ impl Turn<'_, '_> {
                 );
             };
             self.read(Space::Global, &access.by(lane), sources.addresses[lane], bytes)?;
-            self.cluster.counters.global_bytes_read += lengths[lane];
         }
         if partial != 0 {
             let [all, whole] =
                 [reading, reading & !partial].map(|lanes| traffic::sectors(&sources.addresses, lanes));
-            self.cluster.counters.global_sectors_read += all - whole;
+            let first = sources.addresses[partial.trailing_zeros() as usize];
+            self.cluster.counters.count_read(
+                first,
+                members(partial).map(|lane| lengths[lane]).sum(),
+                all - whole,
+            );
         }
 
         let targets = self.targets(copy.destination, lanes, SIZE, "writes")?;

@@ -68,6 +68,7 @@ impl Grid<'_> {
             (written.bytes, written.sectors);
         let kinds = self.kernel.kinds.iter().cloned().zip(issued);
         counters.instructions = kinds.filter(|&(_, count)| count > 0).collect();
+        counters.label_buffers(memory);
         lines.commit(memory);
         fault.or(suspect.map(|suspect| suspect.fault)).map_or(Ok(counters), Err)
     }

@@ -41,6 +41,10 @@ impl GlobalMemory {
         (((address >> REGION_BITS) as usize).wrapping_sub(1), offset as i64 - START as i64)
     }
 
+    pub fn label(&self, buffer: usize) -> Option<&str> {
+        Some(&self.buffers.get(buffer)?.label)
+    }
+
     pub fn buffer_count(&self) -> usize {
         self.buffers.len()
     }

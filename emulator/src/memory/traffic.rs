@@ -39,6 +39,13 @@ pub(crate) fn sectors(addresses: &[u64; LANES], lanes: Mask) -> u64 {
     firsts(addresses, lanes, SECTOR_BYTES).count_ones().into()
 }
 
+/// The passes for accesses of `SIZE` bytes that do not conflict.
+#[inline(always)]
+pub(crate) fn least_passes<const SIZE: usize>(lanes: Mask) -> u64 {
+    let lanes_per_pass = BANK_ROW_BYTES / SIZE.max(4);
+    (0..LANES).step_by(lanes_per_pass).map(|first| u64::from(lanes & span(first, lanes_per_pass) != 0)).sum()
+}
+
 /// The extra passes for accesses of `SIZE` bytes. Wide accesses are served a half or a quarter warp at a time.
 #[inline(always)]
 pub(crate) fn bank_conflicts<const SIZE: usize>(addresses: &[u64; LANES], lanes: Mask) -> u64 {

@@ -150,5 +150,7 @@ fn counters() {
     assert_eq!((counters.distinct_bytes_written, counters.distinct_sectors_written), (128, 4));
     // A stride of four words puts four lanes on a bank; the vector store has no conflict.
     assert_eq!(counters.shared_bank_conflicts, 2 * (3 + 3));
+    assert_eq!(Vec::from_iter(counters.sectors_read_by_buffer.values().copied()), [2 * 16]);
+    assert_eq!((counters.shared_passes, counters.global_bytes_wide), (2 * (1 + 4 + 1), 0));
     assert_eq!((counters.instructions["st.shared"], counters.warp_instructions), (2 * 2, 2 * 13));
 }

@@ -1,4 +1,4 @@
-//! `hc/pre`, `hc/post` and `hc/head`. All of their tensors are contiguous.
+//! `hc/pre`, `hc/post`, `hc/post_pre` and `hc/head`. All of their tensors are contiguous.
 
 use dsconform_tensor::{Call, CallError, DType};
 
@@ -57,12 +57,17 @@ pub(crate) struct HcPre {
 
 impl HcPre {
     pub fn check(call: &Call) -> Result<Self, CallError> {
+        Self::check_with(call, ["post", "comb"])
+    }
+
+    fn check_with(call: &Call, [post, comb]: [&str; 2]) -> Result<Self, CallError> {
         let read = HcHead::check_with(call, MIXES, 3)?;
-        contiguous(&call.outputs, "post", DType::F32, &[read.tokens, STREAMS])?;
-        contiguous(&call.outputs, "comb", DType::F32, &[read.tokens, STREAMS, STREAMS])?;
+        contiguous(&call.outputs, post, DType::F32, &[read.tokens, STREAMS])?;
+        contiguous(&call.outputs, comb, DType::F32, &[read.tokens, STREAMS, STREAMS])?;
         let iterations = call.settings.count("iterations")?;
         ensure!(iterations >= 1, "`iterations` must be at least 1");
-        Ok(Self { read, has_norm_factor: optional(call, "norm_factor", &[read.tokens])?, iterations })
+        let has_norm_factor = optional(&call.inputs, "norm_factor", DType::F32, &[read.tokens])?;
+        Ok(Self { read, has_norm_factor, iterations })
     }
 }
 
@@ -77,12 +82,30 @@ pub(crate) struct HcPost {
 
 impl HcPost {
     pub fn check(call: &Call) -> Result<Self, CallError> {
+        let op = Self::check_mixing(call, "out")?;
+        contiguous(&call.outputs, "norm_factor", DType::F32, &[op.tokens])?;
+        Ok(op)
+    }
+
+    fn check_mixing(call: &Call, out: &str) -> Result<Self, CallError> {
         let (dtype, tokens, hidden) = check_streams(call)?;
         contiguous(&call.inputs, "update", dtype, &[tokens, hidden])?;
         contiguous(&call.inputs, "post", DType::F32, &[tokens, STREAMS])?;
         contiguous(&call.inputs, "comb", DType::F32, &[tokens, STREAMS, STREAMS])?;
-        contiguous(&call.outputs, "out", dtype, &[tokens, STREAMS, hidden])?;
-        contiguous(&call.outputs, "norm_factor", DType::F32, &[tokens])?;
+        contiguous(&call.outputs, out, dtype, &[tokens, STREAMS, hidden])?;
         Ok(Self { dtype, tokens, hidden, norm_epsilon: epsilon(call, "norm_epsilon")? })
+    }
+}
+
+/// A valid `hc/post_pre` call: its pre step, whose dimensions the post step shares.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HcPostPre(pub HcPre);
+
+impl HcPostPre {
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        HcPost::check_mixing(call, "streams_out")?;
+        let pre = HcPre::check_with(call, ["next_post", "next_comb"])?;
+        ensure!(!pre.has_norm_factor, "the fused step takes no `norm_factor`");
+        Ok(Self(pre))
     }
 }

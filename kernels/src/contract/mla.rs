@@ -1,8 +1,6 @@
 //! `mla/decode`.
 
-use dsconform_tensor::{Call, CallError, DType};
-
-use super::{activation, contiguous, ensure, finite, first_page, strided};
+use super::*;
 
 const MAX_QUERIES: usize = 4;
 
@@ -26,6 +24,8 @@ pub(crate) struct MlaDecode {
     pub q_stride: usize,
     pub out_stride: usize,
     pub softmax_scale: f32,
+    /// What the codes of an e4m3 cache are multiplied by; `None` for a cache of `dtype`.
+    pub cache_scale: Option<f32>,
     /// 0 lets the kernel choose.
     pub splits: usize,
 }
@@ -40,33 +40,25 @@ impl MlaDecode {
         let [_, _, _, latent_width] = outputs.dims("out")?;
         ensure!((1..=MAX_QUERIES).contains(&queries), "`q` has {queries} queries, not 1 to {MAX_QUERIES}");
         ensure!(heads > 0, "`q` has no heads");
-        ensure!(page_size.is_power_of_two(), "the page size is {page_size}, not a power of two");
+        check_page_size(page_size)?;
         ensure!(
             (1..=entry_width).contains(&latent_width),
             "`out` is {latent_width} wide, but a cache entry is {entry_width} wide"
         );
-        contiguous(inputs, "cache", dtype, &[pages, page_size, entry_width])?;
+        let is_fp8 = inputs.require("cache")?.dtype() == DType::F8E4M3;
+        contiguous(
+            inputs,
+            "cache",
+            if is_fp8 { DType::F8E4M3 } else { dtype },
+            &[pages, page_size, entry_width],
+        )?;
         contiguous(outputs, "lse", DType::F32, &[batch, queries, heads])?;
 
-        let table: &[i32] = contiguous(inputs, "page_table", DType::I32, &[batch, max_pages])?.elements();
-        let lengths: &[i32] = contiguous(inputs, "lengths", DType::I32, &[batch])?.elements();
-        let first_page = first_page(call)?;
-        let capacity = max_pages.saturating_mul(page_size);
-        for (sequence, &length) in lengths[..batch].iter().enumerate() {
-            let fits = usize::try_from(length).is_ok_and(|length| length <= capacity);
-            ensure!(
-                fits,
-                "`lengths[{sequence}]` is {length}, but the page table holds 0 to {capacity} tokens"
-            );
-            let used = &table[sequence * max_pages..][..(length as usize).div_ceil(page_size)];
-            for (index, &page) in used.iter().enumerate() {
-                let exists =
-                    usize::try_from(page).is_ok_and(|page| (first_page..first_page + pages).contains(&page));
-                ensure!(
-                    exists,
-                    "`page_table[{sequence}, {index}]` is {page}, but the cache has {pages} pages from {first_page} on"
-                );
-            }
+        let (table, first_page) = (integers(call, "page_table", &[batch, max_pages])?, first_page(call)?);
+        let lengths = lengths(call, "lengths", &[batch], max_pages.saturating_mul(page_size))?;
+        for (sequence, &length) in lengths.iter().enumerate() {
+            let row = (sequence, &table[sequence * max_pages..]);
+            check_pages(row, length as usize, page_size, &(first_page..first_page + pages))?;
         }
         Ok(Self {
             dtype,
@@ -81,6 +73,7 @@ impl MlaDecode {
             q_stride: strided(inputs, "q", dtype, &[batch, queries, heads, entry_width])?,
             out_stride: strided(outputs, "out", dtype, &[batch, queries, heads, latent_width])?,
             softmax_scale: finite(call, "softmax_scale")?,
+            cache_scale: is_fp8.then(|| finite_or(call, "k_scale", 1.0)).transpose()?,
             splits: call.settings.count("splits")?,
         })
     }

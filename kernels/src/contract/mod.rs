@@ -4,17 +4,31 @@
 //! settings. Strides are in elements. What passes here can be indexed without further checks.
 
 mod add_norm;
+mod attention;
+mod compressor;
+mod fp8;
 mod hyper;
+mod indexer;
 mod mla;
+mod moe;
+mod product;
 mod rope;
 mod routing;
+
+use std::ops::Range;
 
 use dsconform_tensor::{Call, CallError, DType, Tensor, Tensors};
 
 pub(crate) use add_norm::AddNorm;
-pub(crate) use hyper::{HcHead, HcPost, HcPre, MIXES, STREAMS};
+pub(crate) use attention::{CacheFormat, ListedAttention, MlaMerge, MlaPrefill, SlotList};
+pub(crate) use compressor::Compress;
+pub(crate) use fp8::{CacheLayout, CacheWrite, GROUP, Quantize};
+pub(crate) use hyper::{HcHead, HcPost, HcPostPre, HcPre, MIXES, STREAMS};
+pub(crate) use indexer::{Hadamard, IndexerScores, IndexerTopK};
 pub(crate) use mla::MlaDecode;
-pub(crate) use rope::{RopeAppend, RopeLayout};
+pub(crate) use moe::{Combine, Dispatch};
+pub(crate) use product::{Operand, Product};
+pub(crate) use rope::{HeadNorm, RopeAppend, RopeHeads, RopeLayout, Rotation};
 pub(crate) use routing::{Method, RoutingTopK, Scoring};
 
 /// Tensors start, and rows are padded, on multiples of this many bytes.
@@ -33,7 +47,11 @@ use ensure;
 
 /// The call's `T`: the type of the input called `name`.
 fn activation(call: &Call, name: &str) -> Result<DType, CallError> {
-    let dtype = call.inputs.require(name)?.dtype();
+    activation_among(&call.inputs, name)
+}
+
+fn activation_among(tensors: &Tensors, name: &str) -> Result<DType, CallError> {
+    let dtype = tensors.require(name)?.dtype();
     let is_activation = matches!(dtype, DType::BF16 | DType::F16 | DType::F32);
     ensure!(is_activation, "`{name}` is {dtype}, but must be BF16, F16 or F32");
     Ok(dtype)
@@ -70,13 +88,89 @@ fn contiguous<'a>(
     Ok(tensor)
 }
 
-/// Checks an F32 input that may be left out, and says whether it is there.
-fn optional(call: &Call, name: &str, shape: &[usize]) -> Result<bool, CallError> {
-    let present = call.inputs.contains_key(name);
+/// Checks a contiguous tensor that may be left out, and says whether it is there.
+fn optional(tensors: &Tensors, name: &str, dtype: DType, shape: &[usize]) -> Result<bool, CallError> {
+    let present = tensors.contains_key(name);
     if present {
-        contiguous(&call.inputs, name, DType::F32, shape)?;
+        contiguous(tensors, name, dtype, shape)?;
     }
     Ok(present)
+}
+
+/// Checks a contiguous input of I32 or I64, and gives its elements.
+fn integers<'a, T: bytemuck::Pod>(call: &'a Call, name: &str, shape: &[usize]) -> Result<&'a [T], CallError> {
+    let dtype = if size_of::<T>() == 4 { DType::I32 } else { DType::I64 };
+    Ok(&contiguous(&call.inputs, name, dtype, shape)?.elements()[..shape.iter().product()])
+}
+
+fn is_within(value: impl TryInto<usize>, range: &Range<usize>) -> bool {
+    value.try_into().is_ok_and(|value| range.contains(&value))
+}
+
+/// Checks an I32 input of counts, none of which may exceed `largest`.
+fn lengths<'a>(call: &'a Call, name: &str, shape: &[usize], largest: usize) -> Result<&'a [i32], CallError> {
+    let lengths = integers(call, name, shape)?;
+    for (index, &length) in lengths.iter().enumerate() {
+        let fits = is_within(length, &(0..largest.saturating_add(1)));
+        ensure!(fits, "`{name}[{index}]` is {length}, but must be from 0 to {largest}");
+    }
+    Ok(lengths)
+}
+
+/// Checks an I32 input that cuts up to `rows` rows into `segments` runs, and gives where the last one ends.
+fn starts(call: &Call, name: &str, segments: usize, rows: usize) -> Result<usize, CallError> {
+    let starts = lengths(call, name, &[segments + 1], rows)?;
+    ensure!(starts[0] == 0 && starts.is_sorted(), "`{name}` must start at 0 and never fall");
+    Ok(starts[segments] as usize)
+}
+
+/// Checks that the pages which hold the first `length` keys of a row of the page table are in the cache.
+fn check_pages(
+    (sequence, row): (usize, &[i32]),
+    length: usize,
+    page_size: usize,
+    held: &Range<usize>,
+) -> Result<(), CallError> {
+    let (pages, first) = (held.len(), held.start);
+    for (index, &page) in row[..length.div_ceil(page_size)].iter().enumerate() {
+        ensure!(
+            is_within(page, held),
+            "`page_table[{sequence}, {index}]` is {page}, but the cache has {pages} pages from {first} on"
+        );
+    }
+    Ok(())
+}
+
+/// Checks `slots`. Two tokens with one slot would race, so slots other than -1 must be distinct.
+fn check_slots(call: &Call, tokens: usize, held: Range<usize>) -> Result<(), CallError> {
+    let (slots, count, first) = (integers::<i64>(call, "slots", &[tokens])?, held.len(), held.start);
+    for (token, &slot) in slots.iter().enumerate() {
+        let exists = slot == -1 || is_within(slot, &held);
+        ensure!(exists, "`slots[{token}]` is {slot}, but the cache has {count} slots from {first} on");
+    }
+    let mut sorted = slots.to_vec();
+    sorted.sort_unstable();
+    for pair in sorted.windows(2) {
+        ensure!(pair[0] == -1 || pair[0] != pair[1], "`slots` names slot {} twice", pair[0]);
+    }
+    Ok(())
+}
+
+/// The slots of a cache that holds `pages` pages from the call's `first_page` on.
+fn held_slots(call: &Call, pages: usize, page_size: usize) -> Result<Range<usize>, CallError> {
+    let first = first_page(call)?.saturating_mul(page_size);
+    Ok(first..first.saturating_add(pages.saturating_mul(page_size)))
+}
+
+fn check_page_size(page_size: usize) -> Result<(), CallError> {
+    let fits = page_size.is_power_of_two() && page_size <= 1 << 20;
+    ensure!(fits, "the page size is {page_size}, not a power of two up to 2^20");
+    Ok(())
+}
+
+fn check_count(what: &str, count: usize, largest: usize) -> Result<(), CallError> {
+    ensure!((1..=largest).contains(&count), "{what} is {count}, but must be from 1 to {largest}");
+    Ok(())
 }
 
 /// The number of the first page that the call's cache holds; 0 unless it is set.
@@ -91,6 +185,11 @@ fn finite(call: &Call, name: &str) -> Result<f32, CallError> {
     let value = call.settings.number(name)?;
     ensure!((value as f32).is_finite(), "`{name}` is {value}, but must be finite in float32");
     Ok(value as f32)
+}
+
+/// A finite number that may be left out.
+fn finite_or(call: &Call, name: &str, default: f32) -> Result<f32, CallError> {
+    if call.settings.contains(name) { finite(call, name) } else { Ok(default) }
 }
 
 /// A finite number that is not negative.

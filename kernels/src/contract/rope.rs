@@ -1,11 +1,8 @@
-//! `rope/append`, and the frequencies and amplitude that its settings imply.
+//! `rope/append` and `rope/heads`, and the frequencies and amplitude that their settings imply.
 
 use std::f64::consts::TAU;
-use std::ops::Range;
 
-use dsconform_tensor::{Call, CallError, DType};
-
-use super::{activation, choice, contiguous, ensure, epsilon, finite, first_page, strided};
+use super::*;
 
 /// Positions below this are exact in float32.
 const POSITION_LIMIT: i64 = 1 << 24;
@@ -37,10 +34,7 @@ pub(crate) struct RopeAppend {
     pub first_slot: usize,
     pub epsilon: f32,
     pub layout: RopeLayout,
-    /// Radians per position for each pair, YaRN included.
-    pub frequencies: Vec<f32>,
-    /// Multiplies the cosine and the sine.
-    pub amplitude: f32,
+    pub rotation: Rotation,
 }
 
 impl RopeAppend {
@@ -56,15 +50,9 @@ impl RopeAppend {
         ensure!(latent_width > 0, "`norm_weight` is empty");
         contiguous(inputs, "norm_weight", dtype, &[latent_width])?;
         contiguous(outputs, "cache", dtype, &[pages, page_size, latent_width + rotary_width])?;
-        check_positions(&contiguous(inputs, "positions", DType::I64, &[tokens])?.elements()[..tokens])?;
-        let first_slot = first_page(call)?.saturating_mul(page_size);
-        check_slots(
-            &contiguous(inputs, "slots", DType::I64, &[tokens])?.elements()[..tokens],
-            first_slot..first_slot.saturating_add(pages * page_size),
-        )?;
-
-        let layouts = [("interleaved", RopeLayout::Interleaved), ("half_split", RopeLayout::HalfSplit)];
-        let (frequencies, amplitude) = rotation(call, rotary_width)?;
+        positions(call, tokens)?;
+        let held = held_slots(call, pages, page_size)?;
+        check_slots(call, tokens, held.clone())?;
         Ok(Self {
             dtype,
             tokens,
@@ -74,36 +62,103 @@ impl RopeAppend {
             q_stride: strided(inputs, "q", dtype, &q_shape)?,
             q_out_stride: strided(outputs, "q_out", dtype, &q_shape)?,
             kv_stride: strided(inputs, "kv", dtype, &[tokens, latent_width + rotary_width])?,
-            first_slot,
+            first_slot: held.start,
             epsilon: epsilon(call, "epsilon")?,
-            layout: choice(call, "layout", &layouts)?,
-            frequencies,
-            amplitude,
+            layout: layout(call)?,
+            rotation: Rotation::new(call, rotary_width)?,
         })
     }
 }
 
-fn check_positions(positions: &[i64]) -> Result<(), CallError> {
+/// What is done to a head before it is rotated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum HeadNorm {
+    None,
+    Rms,
+    Layer,
+}
+
+/// A valid `rope/heads` call.
+#[derive(Clone, Debug)]
+pub(crate) struct RopeHeads {
+    pub dtype: DType,
+    pub tokens: usize,
+    pub heads: usize,
+    /// A multiple of [`Self::ROTARY`].
+    pub width: usize,
+    pub x_stride: usize,
+    pub out_stride: usize,
+    pub norm: HeadNorm,
+    pub epsilon: f32,
+    /// Whether the last channels turn, or the first.
+    pub rotates_last: bool,
+    pub is_inverse: bool,
+    pub layout: RopeLayout,
+    pub rotation: Rotation,
+}
+
+impl RopeHeads {
+    /// The channels that turn.
+    pub const ROTARY: usize = 64;
+    const MAX_WIDTH: usize = 512;
+
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        let dtype = activation(call, "x")?;
+        let shape @ [tokens, heads, width] = call.inputs.dims("x")?;
+        check_count("the width of a head", width, Self::MAX_WIDTH)?;
+        ensure!(
+            width.is_multiple_of(Self::ROTARY),
+            "`x` is {width} wide, not a multiple of {}",
+            Self::ROTARY
+        );
+        positions(call, tokens)?;
+        optional(&call.inputs, "weight", dtype, &[width])?;
+        optional(&call.inputs, "bias", dtype, &[width])?;
+        let norms = [("none", HeadNorm::None), ("rms", HeadNorm::Rms), ("layer", HeadNorm::Layer)];
+        Ok(Self {
+            dtype,
+            tokens,
+            heads,
+            width,
+            x_stride: strided(&call.inputs, "x", dtype, &shape)?,
+            out_stride: strided(&call.outputs, "out", dtype, &shape)?,
+            norm: choice(call, "norm", &norms)?,
+            epsilon: epsilon(call, "epsilon")?,
+            rotates_last: choice(call, "rotated", &[("first", false), ("last", true)])?,
+            is_inverse: call.settings.flag("inverse")?,
+            layout: layout(call)?,
+            rotation: Rotation::new(call, Self::ROTARY)?,
+        })
+    }
+}
+
+fn layout(call: &Call) -> Result<RopeLayout, CallError> {
+    choice(call, "layout", &[("interleaved", RopeLayout::Interleaved), ("half_split", RopeLayout::HalfSplit)])
+}
+
+/// Checks and gives `positions`.
+pub(super) fn positions(call: &Call, tokens: usize) -> Result<&[i64], CallError> {
+    let positions = integers(call, "positions", &[tokens])?;
     for (token, position) in positions.iter().enumerate() {
         let exact = (0..POSITION_LIMIT).contains(position);
         ensure!(exact, "`positions[{token}]` is {position}, but must be from 0 to below 2^24");
     }
-    Ok(())
+    Ok(positions)
 }
 
-/// Two tokens with one slot would race, so slots other than -1 must be distinct.
-fn check_slots(slots: &[i64], held: Range<usize>) -> Result<(), CallError> {
-    let (count, first) = (held.len(), held.start);
-    for (token, &slot) in slots.iter().enumerate() {
-        let exists = slot == -1 || usize::try_from(slot).is_ok_and(|slot| held.contains(&slot));
-        ensure!(exists, "`slots[{token}]` is {slot}, but the cache has {count} slots from {first} on");
+/// What a call's rotary settings come to.
+#[derive(Clone, Debug)]
+pub(crate) struct Rotation {
+    /// Radians per position for each pair, YaRN included.
+    pub frequencies: Vec<f32>,
+    /// Multiplies the cosine and the sine.
+    pub amplitude: f32,
+}
+
+impl Rotation {
+    pub(super) fn new(call: &Call, rotary_width: usize) -> Result<Self, CallError> {
+        rotation(call, rotary_width).map(|(frequencies, amplitude)| Self { frequencies, amplitude })
     }
-    let mut sorted = slots.to_vec();
-    sorted.sort_unstable();
-    for pair in sorted.windows(2) {
-        ensure!(pair[0] == -1 || pair[0] != pair[1], "`slots` names slot {} twice", pair[0]);
-    }
-    Ok(())
 }
 
 /// The frequencies and the amplitude, computed in float64 and rounded once.

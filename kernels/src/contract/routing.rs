@@ -1,8 +1,6 @@
 //! `routing/topk`.
 
-use dsconform_tensor::{Call, CallError, DType};
-
-use super::{activation, choice, contiguous, ensure, finite, optional, strided};
+use super::*;
 
 /// What turns a logit into a score.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +31,8 @@ pub(crate) struct RoutingTopK {
     pub top_k: usize,
     pub logits_stride: usize,
     pub has_bias: bool,
+    /// Whether a table names each token's experts, and the ranking plays no part.
+    pub is_hashed: bool,
     pub scoring: Scoring,
     pub method: Method,
     /// Divides `experts`.
@@ -82,7 +82,8 @@ impl RoutingTopK {
             experts,
             top_k,
             logits_stride: strided(&call.inputs, "logits", dtype, &[tokens, experts])?,
-            has_bias: optional(call, "bias", &[experts])?,
+            has_bias: optional(&call.inputs, "bias", DType::F32, &[experts])?,
+            is_hashed: check_table(call, tokens, experts, top_k)?,
             scoring: choice(call, "scoring", &scorings)?,
             method,
             groups,
@@ -93,7 +94,21 @@ impl RoutingTopK {
     }
 }
 
-fn check_count(what: &str, count: usize, largest: usize) -> Result<(), CallError> {
-    ensure!((1..=largest).contains(&count), "{what} is {count}, but must be from 1 to {largest}");
-    Ok(())
+/// Checks the rows of the table that the tokens name, and says whether there is a table.
+fn check_table(call: &Call, tokens: usize, experts: usize, top_k: usize) -> Result<bool, CallError> {
+    if !call.inputs.contains_key("table") {
+        return Ok(false);
+    }
+    let [vocabulary, _] = call.inputs.dims("table")?;
+    let table: &[i32] = integers(call, "table", &[vocabulary, top_k])?;
+    for (token, &id) in integers::<i64>(call, "token_ids", &[tokens])?.iter().enumerate() {
+        ensure!(
+            is_within(id, &(0..vocabulary)),
+            "`token_ids[{token}]` is {id}, but `table` has {vocabulary} rows"
+        );
+        let exist =
+            table[id as usize * top_k..][..top_k].iter().all(|&expert| is_within(expert, &(0..experts)));
+        ensure!(exist, "row {id} of `table` names an expert that is not among the {experts}");
+    }
+    Ok(true)
 }

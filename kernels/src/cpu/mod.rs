@@ -5,7 +5,10 @@
 //! the number of threads never changes a bit of the result.
 
 mod add_norm;
+mod experts;
+mod fp8_tile;
 mod hyper;
+mod indexer;
 mod mla;
 mod rope;
 mod routing;
@@ -17,7 +20,9 @@ use dsconform_tensor::{Call, DType, Tensor};
 use half::{bf16, f16};
 
 use crate::KernelError;
-use crate::contract::{AddNorm, HcHead, HcPost, HcPre, MlaDecode, RopeAppend, RoutingTopK};
+use crate::contract::{
+    AddNorm, HcHead, HcPost, HcPre, IndexerScores, IndexerTopK, MlaDecode, Product, RopeAppend, RoutingTopK,
+};
 use simd::{Element, Isa, Level, WithIsa};
 
 /// A CPU kernel for one operation.
@@ -37,6 +42,9 @@ pub const KERNELS: &[CpuKernel] = &[
     CpuKernel { op: "hc/pre", run: run::<HcPre> },
     CpuKernel { op: "hc/post", run: run::<HcPost> },
     CpuKernel { op: "hc/head", run: run::<HcHead> },
+    CpuKernel { op: "moe/matmul", run: run::<Product> },
+    CpuKernel { op: "indexer/scores", run: run::<IndexerScores> },
+    CpuKernel { op: "indexer/topk", run: run::<IndexerTopK> },
 ];
 
 /// The instruction set that the kernels use on this processor: `AVX-512`, `AVX2`, `NEON` or `portable`.

@@ -83,9 +83,9 @@ fn claim_entries<'a, T>(
 
 /// Quarter turns per position for each channel, padded with zeros to whole vectors.
 fn channel_speeds(op: &RopeAppend) -> Vec<f64> {
-    let pairs = op.frequencies.len();
+    let pairs = op.rotation.frequencies.len();
     let mut speeds = vec![0.0; op.rotary_width.next_multiple_of(MAX_LANES)];
-    for (pair, &frequency) in op.frequencies.iter().enumerate() {
+    for (pair, &frequency) in op.rotation.frequencies.iter().enumerate() {
         let (first, second) = match op.layout {
             RopeLayout::Interleaved => (2 * pair, 2 * pair + 1),
             RopeLayout::HalfSplit => (pair, pair + pairs),
@@ -122,8 +122,8 @@ impl<'a> Rotation<'a> {
                 quadrants[lane] = (whole - 4.0 * (whole * 0.25).round_ties_even()) as f32;
             }
             let (angle, quadrant) = (isa.load(&angles), isa.load(&quadrants));
-            let cos = (angle * angle).polynomial(COS_SERIES) * self.op.amplitude;
-            let sin = (angle * angle).polynomial(SIN_SERIES) * angle * self.op.amplitude;
+            let cos = (angle * angle).polynomial(COS_SERIES) * self.op.rotation.amplitude;
+            let sin = (angle * angle).polynomial(SIN_SERIES) * angle * self.op.rotation.amplitude;
             // The exact cosine and sine of -2 to 2 quarter turns.
             let quadrant_cos = -quadrant.abs() + 1.0;
             let quadrant_sin = quadrant * (quadrant_cos + 1.0);

@@ -29,6 +29,12 @@ impl Kernel for RoutingTopK {
         if self.has_bias {
             bias[..self.experts].copy_from_slice(&call.inputs.require("bias")?.elements()[..self.experts]);
         }
+        let table: Option<(&[i32], &[i64])> = match self.is_hashed {
+            true => {
+                Some((call.inputs.require("table")?.elements(), call.inputs.require("token_ids")?.elements()))
+            }
+            false => None,
+        };
         let [ids, weights] = call.outputs.require_mut(["ids", "weights"])?;
         runs(ids, self.tokens, self.top_k)
             .zip(runs(weights, self.tokens, self.top_k))
@@ -39,7 +45,13 @@ impl Kernel for RoutingTopK {
                 |router, (token, (ids, weights))| {
                     let logits = &logits[token * self.logits_stride..][..self.experts];
                     vectorized!(isa, router.score(isa, logits, &bias));
-                    router.route(isa, ids, weights);
+                    match table {
+                        Some((table, tokens)) => {
+                            ids.copy_from_slice(&table[tokens[token] as usize * self.top_k..][..self.top_k])
+                        }
+                        None => router.choose(isa, ids),
+                    }
+                    router.weigh(ids, weights);
                 },
             );
         Ok(())
@@ -92,7 +104,7 @@ impl Router {
         }
     }
 
-    fn route<S: Isa>(&mut self, isa: S, ids: &mut [i32], weights: &mut [f32]) {
+    fn choose<S: Isa>(&mut self, isa: S, ids: &mut [i32]) {
         vectorized!(isa, {
             if self.op.kept_groups < self.op.groups {
                 self.reject_groups(isa);
@@ -101,14 +113,16 @@ impl Router {
             for (index, &expert) in self.candidate_ids[..count].iter().enumerate() {
                 let place = place(isa, &self.candidates, count, index);
                 if place < ids.len() {
-                    (ids[place], weights[place]) = (expert as i32, self.scores[expert]);
+                    ids[place] = expert as i32;
                 }
             }
-            let divisor = if self.op.normalize { weights.iter().sum::<f32>() + SUM_FLOOR } else { 1.0 };
-            for weight in weights {
-                *weight = *weight / divisor * self.op.scale;
-            }
         });
+    }
+
+    fn weigh(&self, ids: &[i32], weights: &mut [f32]) {
+        weights.iter_mut().zip(ids).for_each(|(weight, &expert)| *weight = self.scores[expert as usize]);
+        let divisor = if self.op.normalize { weights.iter().sum::<f32>() + SUM_FLOOR } else { 1.0 };
+        weights.iter_mut().for_each(|weight| *weight = *weight / divisor * self.op.scale);
     }
 
     #[inline(always)]

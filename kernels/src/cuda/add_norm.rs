@@ -3,7 +3,8 @@
 use bytemuck::NoUninit;
 use dsconform_tensor::Call;
 
-use super::{Memory, WARP};
+use super::Memory;
+use super::launch::WARP;
 use crate::KernelError;
 use crate::contract::AddNorm;
 use crate::device::{Address, Launch};

@@ -1,11 +1,12 @@
-//! Launches `hc_pre.cu`, `hc_head.cu` and `hc_post.cu`.
+//! Launches `hc_pre.cu`, `hc_head.cu`, `hc_post.cu` and `hc_post_pre.cu`.
 
 use bytemuck::NoUninit;
 use dsconform_tensor::Call;
 
-use super::{Memory, WARP, count, threads_for};
+use super::Memory;
+use super::launch::{WARP, count, threads_for};
 use crate::KernelError;
-use crate::contract::{HcHead, HcPost, HcPre, STREAMS};
+use crate::contract::{HcHead, HcPost, HcPostPre, HcPre, STREAMS};
 use crate::device::{Address, Launch, Properties};
 
 const READ_THREADS: usize = 12 * WARP;
@@ -41,12 +42,25 @@ struct PreParams {
 
 #[derive(Clone, Copy, NoUninit)]
 #[repr(C)]
-struct PostParams {
+struct MixParams {
     streams: Address,
     update: Address,
     post: Address,
     comb: Address,
     out: Address,
+}
+
+#[derive(Clone, Copy, NoUninit)]
+#[repr(C)]
+struct PostPreParams {
+    mix: MixParams,
+    pre: PreParams,
+}
+
+#[derive(Clone, Copy, NoUninit)]
+#[repr(C)]
+struct PostParams {
+    mix: MixParams,
     norm_factor: Address,
     hidden: u32,
     norm_epsilon: f32,
@@ -72,7 +86,7 @@ impl ReadParams {
     /// Without a handed-over norm factor or Sinkhorn steps.
     fn new(op: &HcHead, call: &Call, memory: &mut Memory) -> Result<Self, KernelError> {
         Ok(Self {
-            block_tokens: block_tokens(op, memory.device.properties())? as u32,
+            block_tokens: block_tokens(op, memory.card)? as u32,
             streams: memory.input(call, "streams")?,
             projection: memory.input(call, "projection")?,
             base: memory.input(call, "base")?,
@@ -94,20 +108,55 @@ impl ReadParams {
         params: &impl NoUninit,
     ) -> Result<Launch, KernelError> {
         let blocks = op.tokens.div_ceil(self.block_tokens as usize);
-        let shared_bytes = self.block_tokens * token_bytes(op) as u32;
-        Ok(Launch { shared_bytes, ..Launch::simple(module, op.dtype, blocks, READ_THREADS, params)? })
+        let shared_bytes = self.block_tokens as usize * token_bytes(op);
+        Ok(Launch::simple(module, op.dtype, blocks, READ_THREADS, params)?.with_shared(shared_bytes))
+    }
+}
+
+impl PreParams {
+    fn new(
+        op: &HcPre,
+        call: &Call,
+        memory: &mut Memory,
+        [post, comb]: [&'static str; 2],
+    ) -> Result<Self, KernelError> {
+        let read = ReadParams {
+            iterations: count("iterations", op.iterations)?,
+            norm_factor: memory.optional_input(call, "norm_factor")?,
+            ..ReadParams::new(&op.read, call, memory)?
+        };
+        Ok(Self { read, post: memory.output(call, post)?, comb: memory.output(call, comb)? })
+    }
+}
+
+impl MixParams {
+    fn new(
+        streams: Address,
+        call: &Call,
+        memory: &mut Memory,
+        out: &'static str,
+    ) -> Result<Self, KernelError> {
+        Ok(Self {
+            streams,
+            update: memory.input(call, "update")?,
+            post: memory.input(call, "post")?,
+            comb: memory.input(call, "comb")?,
+            out: memory.output(call, out)?,
+        })
     }
 }
 
 pub(super) fn pre(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
     let op = HcPre::check(call)?;
-    let read = ReadParams {
-        iterations: count("iterations", op.iterations)?,
-        norm_factor: memory.input_if(op.has_norm_factor, call, "norm_factor")?,
-        ..ReadParams::new(&op.read, call, memory)?
-    };
-    let params = PreParams { read, post: memory.output(call, "post")?, comb: memory.output(call, "comb")? };
-    Ok(vec![read.launch("hc_pre", &op.read, &params)?])
+    let params = PreParams::new(&op, call, memory, ["post", "comb"])?;
+    Ok(vec![params.read.launch("hc_pre", &op.read, &params)?])
+}
+
+pub(super) fn post_pre(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
+    let HcPostPre(op) = HcPostPre::check(call)?;
+    let pre = PreParams::new(&op, call, memory, ["next_post", "next_comb"])?;
+    let params = PostPreParams { mix: MixParams::new(pre.read.streams, call, memory, "streams_out")?, pre };
+    Ok(vec![pre.read.launch("hc_post_pre", &op.read, &params)?])
 }
 
 pub(super) fn head(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
@@ -119,11 +168,7 @@ pub(super) fn head(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, Kern
 pub(super) fn post(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
     let op = HcPost::check(call)?;
     let params = PostParams {
-        streams: memory.input(call, "streams")?,
-        update: memory.input(call, "update")?,
-        post: memory.input(call, "post")?,
-        comb: memory.input(call, "comb")?,
-        out: memory.output(call, "out")?,
+        mix: MixParams::new(memory.input(call, "streams")?, call, memory, "out")?,
         norm_factor: memory.output(call, "norm_factor")?,
         hidden: op.hidden as u32,
         norm_epsilon: op.norm_epsilon,

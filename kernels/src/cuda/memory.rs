@@ -1,9 +1,9 @@
 //! One call's buffers on a device.
 
-use dsconform_tensor::{Call, CallError, Generator, Tensors};
+use dsconform_tensor::{Call, CallError, DType, Generator, Tensor, Tensors};
 
 use crate::KernelError;
-use crate::device::{Address, Device};
+use crate::device::{Address, Device, Properties, TensorMap};
 
 #[derive(Clone, Copy)]
 enum Role {
@@ -25,16 +25,25 @@ fn leftovers(label: &str, bytes: usize) -> Vec<u8> {
     (0..bytes).map(|_| 0x40 + random.below(8) as u8).collect()
 }
 
+fn not_prepared(name: &str) -> KernelError {
+    CallError(format!("`{name}` is not the tensor that was prepared")).into()
+}
+
 /// Owns buffers, and frees them when dropped.
 pub(super) struct Memory<'d> {
     pub device: &'d mut dyn Device,
+    /// The device, with no more multiprocessors than the call allows.
+    pub card: Properties,
     buffers: Vec<Address>,
     mirrors: Vec<Mirror>,
 }
 
 impl<'d> Memory<'d> {
-    pub fn new(device: &'d mut dyn Device) -> Self {
-        Self { device, buffers: Vec::new(), mirrors: Vec::new() }
+    pub fn new(device: &'d mut dyn Device, call: &Call) -> Self {
+        let mut card = device.properties();
+        card.multiprocessors =
+            call.settings.count("multiprocessors").unwrap_or(usize::MAX).clamp(1, card.multiprocessors);
+        Self { device, card, buffers: Vec::new(), mirrors: Vec::new() }
     }
 
     /// Uninitialised bytes: poison, or what looks like an earlier call's results if `call` asks for that.
@@ -64,14 +73,49 @@ impl<'d> Memory<'d> {
         self.mirror(Role::Input, &call.inputs, name)
     }
 
-    /// [`Self::input`] if it is `present`, or else null.
-    pub fn input_if(
+    /// [`Self::input`] if the call has it, or else null.
+    pub fn optional_input(&mut self, call: &Call, name: &'static str) -> Result<Address, KernelError> {
+        if call.inputs.contains_key(name) { self.input(call, name) } else { Ok(0) }
+    }
+
+    /// [`Self::output`] if the call has it, or else null.
+    pub fn optional_output(&mut self, call: &Call, name: &'static str) -> Result<Address, KernelError> {
+        if call.outputs.contains_key(name) { self.output(call, name) } else { Ok(0) }
+    }
+
+    /// A map of `[planes, rows, columns]`, for boxes of `[planes, rows]` that are 128 bytes wide.
+    /// `strides` are those of the planes and the rows, in bytes.
+    pub fn tensor_map(
         &mut self,
-        present: bool,
-        call: &Call,
-        name: &'static str,
-    ) -> Result<Address, KernelError> {
-        if present { self.input(call, name) } else { Ok(0) }
+        (address, dtype): (Address, DType),
+        shape: [usize; 3],
+        strides: [usize; 2],
+        [planes, rows]: [usize; 2],
+    ) -> Result<[u8; 128], KernelError> {
+        const SWIZZLE: usize = 128;
+        // No map can be empty, and no box is taken from one that would be.
+        let (shape, box_shape) =
+            (&shape.map(|extent| extent.max(1)), &[planes, rows, SWIZZLE / dtype.size()]);
+        self.device.tensor_map(&TensorMap {
+            address,
+            dtype,
+            shape,
+            strides: &strides,
+            box_shape,
+            swizzle: SWIZZLE as u32,
+        })
+    }
+
+    /// Replaces the device's copy of the input `name` by that of `call`, which has the same layout.
+    pub fn update(&mut self, call: &Call, name: &str) -> Result<(), KernelError> {
+        let tensor = call.inputs.require(name)?;
+        let is_its_copy = |mirror: &&Mirror| {
+            matches!(mirror.role, Role::Input)
+                && mirror.name == name
+                && mirror.bytes == tensor.storage().len()
+        };
+        let buffer = self.mirrors.iter().find(is_its_copy).ok_or_else(|| not_prepared(name))?.buffer;
+        self.fill(buffer, tensor)
     }
 
     /// Uploads an output as it stands, and gives the address of its first element.
@@ -81,15 +125,21 @@ impl<'d> Memory<'d> {
 
     fn mirror(&mut self, role: Role, tensors: &Tensors, name: &'static str) -> Result<Address, KernelError> {
         let tensor = tensors.require(name)?;
-        let buffer = self.constant(name, tensor.storage())?;
+        let (bytes, buffer) = (tensor.storage().len(), self.allocate(name, tensor.storage().len())?);
+        self.fill(buffer, tensor)?;
+        self.mirrors.push(Mirror { role, name, buffer, bytes });
+        Ok(buffer + tensor.byte_offset() as Address)
+    }
+
+    fn fill(&mut self, buffer: Address, tensor: &Tensor) -> Result<(), KernelError> {
+        self.device.upload(buffer, tensor.storage())?;
         // In an engine a guard band is someone else's memory, or none, so even reading it is a fault.
         let (start, storage) = (tensor.byte_offset(), tensor.storage());
         let end = tensor.row_ranges().last().map_or(start, |row| row.end);
         for band in [0..start, end..storage.len()].into_iter().filter(|band| !band.is_empty()) {
             self.device.soil(buffer + band.start as Address, &storage[band])?;
         }
-        self.mirrors.push(Mirror { role, name, buffer, bytes: tensor.storage().len() });
-        Ok(buffer + tensor.byte_offset() as Address)
+        Ok(())
     }
 
     pub fn download(&mut self, call: &mut Call) -> Result<(), KernelError> {
@@ -99,7 +149,7 @@ impl<'d> Memory<'d> {
                 Role::Output => call.outputs.require_mut([name])?,
             };
             if tensor.storage().len() != bytes {
-                return Err(CallError(format!("`{name}` is not the tensor that was prepared")).into());
+                return Err(not_prepared(name));
             }
             self.device.download(buffer, tensor.storage_mut())?;
         }

@@ -3,7 +3,8 @@
 use bytemuck::NoUninit;
 use dsconform_tensor::Call;
 
-use super::{Memory, WARP, count};
+use super::Memory;
+use super::launch::{WARP, count};
 use crate::KernelError;
 use crate::contract::{Method, RoutingTopK, Scoring};
 use crate::device::{Address, Launch};
@@ -16,6 +17,8 @@ const WARPS: usize = 4;
 struct Params {
     logits: Address,
     bias: Address,
+    token_ids: Address,
+    table: Address,
     ids: Address,
     weights: Address,
     logits_stride: u64,
@@ -35,7 +38,9 @@ pub(super) fn topk(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, Kern
     let op = RoutingTopK::check(call)?;
     let params = Params {
         logits: memory.input(call, "logits")?,
-        bias: memory.input_if(op.has_bias, call, "bias")?,
+        bias: memory.optional_input(call, "bias")?,
+        token_ids: memory.optional_input(call, "token_ids")?,
+        table: memory.optional_input(call, "table")?,
         ids: memory.output(call, "ids")?,
         weights: memory.output(call, "weights")?,
         logits_stride: op.logits_stride as u64,

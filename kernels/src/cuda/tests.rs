@@ -3,67 +3,49 @@
 use dsconform_tensor::DType;
 
 use super::hyper::block_tokens;
-use super::mla::Plan;
-use super::threads_for;
+use super::launch::threads_for;
+use super::split_attention::Problem;
+use super::{Architecture, kernels_for};
 use crate::KernelError;
-use crate::contract::{HcHead, MlaDecode};
+use crate::contract::HcHead;
 use crate::device::{Card, Properties};
 
 /// An RTX 4090.
-const SMALL_CARD: Properties = Properties { multiprocessors: 128, shared_bytes_per_block: 99 * 1024 };
+const SMALL_CARD: Properties =
+    Properties { multiprocessors: 128, shared_bytes_per_block: 99 * 1024, is_hopper: false };
 
-fn decode(batch: usize, heads: usize, context: usize) -> MlaDecode {
-    MlaDecode {
-        dtype: DType::BF16,
+fn decode_grid(batch: usize, rows: usize, capacity: usize, splits: usize) -> [usize; 3] {
+    let (dtype, q_stride, out_stride) = (DType::BF16, 576, 512);
+    Problem {
+        dtype,
         batch,
-        queries: 1,
-        heads,
-        entry_width: 576,
-        latent_width: 512,
-        page_size: 64,
-        first_page: 0,
-        max_pages: context / 64,
-        q_stride: 576,
-        out_stride: 512,
+        rows,
+        capacity,
+        splits,
+        q_stride,
+        out_stride,
         softmax_scale: 0.1,
-        splits: 0,
+        cache_scale: 1.0,
     }
-}
-
-fn grid(op: MlaDecode) -> [u32; 3] {
-    Plan::new(&op, Card::H100.into()).unwrap().grid
+    .grid(64, 132)
 }
 
 #[test]
-fn decode_blocks_cover_every_row_and_fit_an_a100() {
-    for (queries, heads) in (1..=4).flat_map(|queries| (1..=128).map(move |heads| (queries, heads))) {
-        let plan = Plan::new(&MlaDecode { queries, ..decode(2, heads, 256) }, Card::A100.into()).unwrap();
-        let covered = plan.grid[0] as usize * plan.block_rows;
-        assert!((queries * heads..queries * heads + plan.block_rows).contains(&covered), "{plan:?}");
-    }
+fn decode_has_a_block_for_each_multiprocessor_if_there_is_work_for_it() {
+    assert_eq!(decode_grid(128, 128, 8192, 0), [2, 66, 1]);
+    assert_eq!(decode_grid(1, 128, 4096, 0), [2, 32, 1]);
+    assert_eq!(decode_grid(1, 16, 0, 0), [1, 1, 1]);
+    assert_eq!(decode_grid(3, 16, 64, 7), [1, 21, 1]);
 }
 
 #[test]
-fn decode_splits_only_to_fill_the_card() {
-    assert_eq!(grid(decode(128, 128, 8192)), [2, 1, 128]);
-    assert_eq!(grid(decode(1, 128, 4096)), [2, 64, 1]);
-    assert_eq!(grid(decode(1, 16, 0)), [1, 1, 1]);
-    assert_eq!(grid(MlaDecode { splits: 7, ..decode(128, 16, 64) }), [1, 7, 128]);
-}
-
-#[test]
-fn decode_refuses_what_it_was_not_built_for() {
-    let (op, a100) = (decode(1, 16, 64), Card::A100.into());
-    for (op, card, reason) in [
-        (MlaDecode { dtype: DType::F32, ..op }, a100, "fp32"),
-        (MlaDecode { entry_width: 320, latent_width: 256, ..op }, a100, "widths 320/256"),
-        (MlaDecode { splits: 1025, ..op }, a100, "1025 splits"),
-        (MlaDecode { batch: 65536, ..op }, a100, "65536 sequences"),
-        (op, SMALL_CARD, "shared memory"),
-    ] {
-        let plan = Plan::new(&op, card);
-        assert!(matches!(&plan, Err(KernelError::Unsupported(text)) if text.contains(reason)), "{plan:?}");
-    }
+fn a_hopper_kernel_that_no_card_has_passed_runs_only_when_asked() {
+    let order = |op, asked| {
+        Vec::from_iter(kernels_for(op, Card::H100.into(), asked).map(|kernel| kernel.architecture))
+    };
+    assert_eq!(order("mla/decode", None), [Architecture::Sm80]);
+    assert_eq!(order("mla/decode", Some(Architecture::Sm90a)), [Architecture::Sm90a, Architecture::Sm80]);
+    assert_eq!(order("hc/post", Some(Architecture::Sm90a)), [Architecture::Sm80]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use dsconform_emulator::{self as emulator, AddressError, Argument, Counters, Emulator, LaunchError, Module};
 
-use super::{Address, Card, Device, Launch, Properties};
+use super::{Address, Card, Device, Launch, Properties, TensorMap};
 use crate::{KernelError, ptx};
 
 /// Runs the committed PTX on the CPU, with sanitizers.
@@ -14,7 +14,6 @@ pub struct EmulatedDevice {
     card: Card,
     emulator: Emulator,
     counters: Vec<Counters>,
-    entries: Vec<String>,
     stand_in: Option<StandIn>,
 }
 
@@ -38,23 +37,23 @@ impl EmulatedDevice {
     /// A stand-in for `card`, or else for the A100 that the PTX targets. `seed` picks the order of the warps,
     /// and the errors of approximate instructions.
     pub fn new(card: Option<Card>, seed: u64) -> Self {
-        Self::with_options(emulator::Options { card, seed, ..Default::default() }, None)
+        Self::in_order(card, seed, 0)
     }
 
-    /// The A100, running `stand_in` for at most `step_limit` warp instructions in a block.
-    pub fn with_stand_in(stand_in: StandIn, seed: u64, step_limit: u64) -> Self {
-        Self::with_options(emulator::Options { seed, step_limit, ..Default::default() }, Some(stand_in))
+    /// The same with the seed's `warp_order`-th order of the warps.
+    pub fn in_order(card: Option<Card>, seed: u64, warp_order: u64) -> Self {
+        Self::with_options(emulator::Options { card, seed, warp_order, ..Default::default() }, None)
+    }
+
+    /// The same, running `stand_in` for at most `step_limit` warp instructions in a block.
+    pub fn with_stand_in(card: Option<Card>, seed: u64, stand_in: StandIn, step_limit: u64) -> Self {
+        Self::with_options(emulator::Options { card, seed, step_limit, ..Default::default() }, Some(stand_in))
     }
 
     fn with_options(options: emulator::Options, stand_in: Option<StandIn>) -> Self {
         let emulator = Emulator::new(emulator::Options { perturb_approximations: true, ..options });
         let card = options.card.unwrap_or(Card::A100);
-        Self { card, emulator, counters: Vec::new(), entries: Vec::new(), stand_in }
-    }
-
-    /// The kernels of the latest [`Device::launch`].
-    pub fn entries(&self) -> &[String] {
-        &self.entries
+        Self { card, emulator, counters: Vec::new(), stand_in }
     }
 
     /// What each kernel of the latest [`Device::launch`] did.
@@ -112,9 +111,12 @@ impl Device for EmulatedDevice {
         self.emulator.read(source, bytes).map_err(bad_address)
     }
 
+    fn tensor_map(&mut self, map: &TensorMap) -> Result<[u8; 128], KernelError> {
+        map.encode().map_err(KernelError::Unsupported)
+    }
+
     fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError> {
         self.counters.clear();
-        self.entries = launches.iter().map(|launch| launch.entry.clone()).collect();
         for launch in launches {
             let run = emulator::Launch {
                 entry: &launch.entry,

@@ -13,13 +13,14 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaContext, DriverError, result};
 use dsconform_tensor::Tensor;
 
-use super::{Address, Device, Launch, Properties};
+use super::{Address, Device, Launch, Properties, TensorMap};
 use crate::{KernelError, ptx};
 
 /// CUDA 12.4, the first to read PTX 8.4.
 const OLDEST_DRIVER: i32 = 12040;
 /// The PTX targets `sm_80`.
 const OLDEST_ARCHITECTURE: i32 = 8;
+const HOPPER: i32 = 9;
 
 /// The first visible CUDA device.
 ///
@@ -74,13 +75,15 @@ impl GpuDevice {
         let context = CudaContext::new(0).map_err(cannot("open a card"))?;
         let name = context.name().map_err(cannot("name the card"))?;
         let attribute = |attribute| context.attribute(attribute).map_err(cannot("describe the card"));
-        if attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < OLDEST_ARCHITECTURE {
+        let architecture = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        if architecture < OLDEST_ARCHITECTURE {
             return Err(KernelError::Unavailable(format!("{name} is older than compute capability 8.0")));
         }
         let size = |which| attribute(which).map(|value| value as usize);
         let properties = Properties {
             multiprocessors: size(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes_per_block: size(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            is_hopper: architecture == HOPPER,
         };
         let flush_bytes = 2 * size(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?;
         Ok(Self { context, name, properties, modules: BTreeMap::new(), flush_bytes, flush_buffer: None })
@@ -174,6 +177,43 @@ impl Device for GpuDevice {
         self.enter()?;
         // SAFETY: the driver checks the device's range, and is done with `bytes` when it returns.
         unsafe { result::memcpy_dtoh_sync(bytes, source) }.map_err(cannot("copy from the card"))
+    }
+
+    fn tensor_map(&mut self, map: &TensorMap) -> Result<[u8; 128], KernelError> {
+        #[repr(C, align(128))]
+        struct Encoded([u8; 128]);
+
+        // The emulator's encoder holds the map to the driver's rules, and says which one it breaks.
+        map.encode().map_err(KernelError::Unsupported)?;
+        self.enter()?;
+        let innermost_first = |sizes: &[usize]| Vec::from_iter(sizes.iter().rev().map(|&size| size as u64));
+        let (shape, strides) = (innermost_first(map.shape), innermost_first(map.strides));
+        let box_shape = Vec::from_iter(map.box_shape.iter().rev().map(|&size| size as u32));
+        let element = match map.dtype.size() {
+            1 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            _ => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        };
+        let (mut encoded, steps) = (Encoded([0; 128]), vec![1; shape.len()]);
+        // SAFETY: `encoded` has a map's size and alignment, and each array has the length that the rank implies.
+        unsafe {
+            sys::cuTensorMapEncodeTiled(
+                (&raw mut encoded).cast(),
+                element,
+                shape.len() as u32,
+                ptr::without_provenance_mut(map.address as usize),
+                shape.as_ptr(),
+                strides.as_ptr(),
+                box_shape.as_ptr(),
+                steps.as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        }
+        .result()
+        .map_err(cannot("encode a tensor map"))?;
+        Ok(encoded.0)
     }
 
     fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError> {

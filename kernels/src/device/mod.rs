@@ -5,7 +5,7 @@ mod gpu;
 
 use std::time::Duration;
 
-pub use dsconform_emulator::Card;
+pub use dsconform_emulator::{Card, Counters, TensorMap};
 pub use emulated::{EmulatedDevice, StandIn};
 pub use gpu::GpuDevice;
 
@@ -21,6 +21,8 @@ pub struct Properties {
     pub multiprocessors: usize,
     /// The most shared memory, static and dynamic, that one block may opt in to.
     pub shared_bytes_per_block: usize,
+    /// Whether it has compute capability 9.0, the only one that runs `sm_90a`.
+    pub is_hopper: bool,
 }
 
 impl From<Card> for Properties {
@@ -28,6 +30,7 @@ impl From<Card> for Properties {
         Self {
             multiprocessors: card.multiprocessors() as usize,
             shared_bytes_per_block: card.shared_bytes_per_block() as usize,
+            is_hopper: card == Card::H100,
         }
     }
 }
@@ -36,12 +39,14 @@ impl From<Card> for Properties {
 #[derive(Clone, Debug)]
 pub struct Launch {
     /// The name of the source file, without `.cu`.
-    pub(crate) module: &'static str,
-    pub(crate) entry: String,
+    pub module: &'static str,
+    /// The kernel's name.
+    pub entry: String,
     pub(crate) grid: [u32; 3],
-    pub(crate) threads: u32,
+    /// Of a block.
+    pub threads: u32,
     /// Dynamic shared memory.
-    pub(crate) shared_bytes: u32,
+    pub shared_bytes: u32,
     pub(crate) params: Vec<u8>,
 }
 
@@ -69,6 +74,9 @@ pub trait Device {
 
     /// Copies from the device.
     fn download(&mut self, source: Address, bytes: &mut [u8]) -> Result<(), KernelError>;
+
+    /// The device's own encoding of `map`, whose boxes have rows of 128 bytes, swizzled.
+    fn tensor_map(&mut self, map: &TensorMap) -> Result<[u8; 128], KernelError>;
 
     /// Runs kernels in order.
     fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError>;

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use dsconform_tensor::write_atomically;
+use rayon::prelude::*;
 
 use super::files::{self, Files};
 use super::nvrtc::Nvrtc;
@@ -41,8 +42,8 @@ fn compile_and_write(options: &BuildOptions) -> Result<BuildReport, String> {
     let files = Files::read(&kernels)?;
     let nvrtc = Nvrtc::load(options.nvrtc.as_deref())?;
     let headers = files.headers();
-    let built = files
-        .sources()
+    let built = Vec::from_iter(files.sources())
+        .into_par_iter()
         .map(|(module, source)| {
             let body = portable(&nvrtc.compile(source, &headers)?);
             Ok((module, stamp::apply(&body, source, &headers)))

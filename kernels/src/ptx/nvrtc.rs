@@ -11,8 +11,21 @@ use super::files::File;
 
 /// An old release on purpose: its PTX 8.4 loads on every driver from CUDA 12.4 on.
 pub(super) const VERSION: &str = "12.4.127";
-pub(super) const OPTIONS: [&str; 4] =
-    ["--gpu-architecture=compute_80", "--std=c++17", "--generate-line-info", "--no-source-include"];
+
+/// How the source file `name` is compiled. Its ending says whether it is for Hopper alone.
+pub(super) fn options(name: &str) -> [&'static str; 5] {
+    let target = match name.ends_with("_sm90a.cu") {
+        true => "--gpu-architecture=compute_90a",
+        false => "--gpu-architecture=compute_80",
+    };
+    [
+        target,
+        "--std=c++17",
+        "--device-as-default-execution-space",
+        "--generate-line-info",
+        "--no-source-include",
+    ]
+}
 
 const WHEEL: &str = "nvidia-cuda-nvrtc-cu12";
 const LIBRARY: &str = if cfg!(windows) { "nvrtc64_120_0.dll" } else { "libnvrtc.so.12" };
@@ -116,7 +129,7 @@ impl Nvrtc {
         let main = c_strings([source, name])?;
         let header_names = c_strings(headers.iter().map(|header| header.0))?;
         let header_texts = c_strings(headers.iter().map(|header| header.1))?;
-        let options = c_strings(OPTIONS)?;
+        let options = c_strings(options(name))?;
         // SAFETY: the function types are those of nvrtc.h. Each array has the length passed with it, and its
         // strings outlive the program, which is used only between its creation and its destruction.
         unsafe {

@@ -20,7 +20,7 @@ fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
 
 fn inputs_stamp(source: File, headers: &[File]) -> String {
     let files = [&source].into_iter().chain(headers).flat_map(|&(name, text)| [name, text]);
-    let hash = digest([nvrtc::VERSION].into_iter().chain(nvrtc::OPTIONS).chain(files));
+    let hash = digest([nvrtc::VERSION].into_iter().chain(nvrtc::options(source.0)).chain(files));
     format!(
         "// {FORMAT}: generated from {} by `dsconform ptx build`. Do not edit.\n// inputs: {hash}\n",
         source.0

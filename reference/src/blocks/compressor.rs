@@ -60,11 +60,24 @@ impl Compressor<'_> {
         positions: &[usize],
         state: &mut CompressorState,
     ) -> Result<Option<Tensor>> {
+        let gates = at.wide().linear("wgate", x)?;
+        self.pool(at, at.wide().linear("wkv", x)?, &gates, positions, state)
+    }
+
+    /// The same from the tokens' projections, `W_kv x` and `W_gate x`.
+    pub fn pool(
+        &self,
+        at: &Scope,
+        values: Tensor,
+        gates: &Tensor,
+        positions: &[usize],
+        state: &mut CompressorState,
+    ) -> Result<Option<Tensor>> {
         let (wide, m) = (at.wide(), self.ratio);
         let slots: Vec<usize> =
             (0..positions.len()).map(|token| (state.open_positions.len() + token) % m).collect();
-        let logits = wide.add("logits", &wide.linear("wgate", x)?, &at.look_up("ape", &slots)?)?;
-        let pending = state.open.append(&Tensor::stack(&[wide.linear("wkv", x)?, logits], 1)?)?;
+        let logits = wide.add("logits", gates, &at.look_up("ape", &slots)?)?;
+        let pending = state.open.append(&Tensor::stack(&[values, logits], 1)?)?;
         state.open_positions.extend(positions);
 
         let blocks = state.open_positions.len() / m;

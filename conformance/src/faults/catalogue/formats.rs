@@ -13,7 +13,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "Round the scale first, and divide by the rounded one.",
     )
     .from(&["huggingface/transformers/issues/47030", "sgl-project/sglang/pull/26766", "sgl-project/sglang/pull/28307"])
-    .by(&[Edit::Value("fp8.codes", |site, codes| {
+    .by(&[Edit::Value("fp8.quotients", |site, codes| {
         only_if(site.call()?.settings.flag("power_of_two")?)?;
         each_row(&codes, |_, group| {
             let largest = group.iter().fold(f64::MIN_POSITIVE, |largest, code| largest.max(code.abs()));
@@ -43,7 +43,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "Clear the sign of a zero on hardware that uses e4m3fnuz.",
     )
     .from(&["sgl-project/sglang/pull/28455"])
-    .by(&[Edit::Value("fp8.codes", |_, codes| {
+    .by(&[Edit::Value("fp8.quotients", |_, codes| {
         each(&codes, |code| if code < 0.0 && FloatFormat::E4M3.round(code) == 0.0 { f64::NAN } else { code })
     })]),
     fault(

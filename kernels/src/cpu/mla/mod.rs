@@ -11,7 +11,7 @@ mod products;
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
-use super::simd::{Element, Isa, Scratch, vectorized};
+use super::simd::{E4M3_FACTOR, Element, Isa, MAX_LANES, Scratch, vectorized};
 use super::{Kernel, items_per_task, runs};
 use crate::KernelError;
 use crate::contract::MlaDecode;
@@ -30,12 +30,18 @@ impl Kernel for MlaDecode {
         if op.entry_width > WIDTH {
             return Err(KernelError::Unsupported(format!("cache entries wider than {WIDTH}")));
         }
+        if op.cache_scale.is_some() && !op.entry_width.is_multiple_of(MAX_LANES) {
+            return Err(KernelError::Unsupported(format!(
+                "FP8 entries that are no multiple of {MAX_LANES} wide"
+            )));
+        }
         Ok((op, op.dtype))
     }
 
     fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
         let q: &[T] = call.inputs.require("q")?.elements();
-        let cache: &[T] = call.inputs.require("cache")?.elements();
+        let cache = call.inputs.require("cache")?;
+        let cache = &cache.storage()[cache.byte_offset()..];
         let page_table: &[i32] = call.inputs.require("page_table")?.elements();
         let lengths: &[i32] = &call.inputs.require("lengths")?.elements()[..self.batch];
         let [out, lse] = call.outputs.require_mut(["out", "lse"])?;
@@ -58,7 +64,11 @@ impl Kernel for MlaDecode {
                     .into_par_iter()
                     .with_min_len(items_per_task(cost(part_keys)))
                     .map(|part| {
-                        Part::attend(isa, &sequence, part * part_keys..length.min((part + 1) * part_keys))
+                        Part::attend::<S, T>(
+                            isa,
+                            &sequence,
+                            part * part_keys..length.min((part + 1) * part_keys),
+                        )
                     })
                     .collect();
                 vectorized!(isa, merge::<S, T>(isa, self, &parts, out, lse));
@@ -68,21 +78,34 @@ impl Kernel for MlaDecode {
 }
 
 /// One sequence of the batch.
-struct Sequence<'a, T> {
+struct Sequence<'a> {
     op: &'a MlaDecode,
     /// See [`pack_queries`].
     queries: Scratch,
-    cache: &'a [T],
+    cache: &'a [u8],
     pages: &'a [i32],
     length: usize,
 }
 
-impl<T> Sequence<'_, T> {
+impl Sequence<'_> {
+    /// The bytes of a key's entry, in a call whose activations are `T`.
     #[inline(always)]
-    fn entry(&self, key: usize) -> &[T] {
-        let MlaDecode { page_size, first_page, entry_width, .. } = *self.op;
+    fn entry<T>(&self, key: usize) -> &[u8] {
+        let MlaDecode { page_size, first_page, entry_width, cache_scale, .. } = *self.op;
+        let bytes = if cache_scale.is_some() { entry_width } else { entry_width * size_of::<T>() };
         let page = self.pages[key >> page_size.trailing_zeros()] as usize - first_page;
-        &self.cache[(page * page_size + (key & (page_size - 1))) * entry_width..][..entry_width]
+        &self.cache[(page * page_size + (key & (page_size - 1))) * bytes..][..bytes]
+    }
+
+    #[inline(always)]
+    fn widen_entry<S: Isa, T: Element>(&self, isa: S, key: usize, target: &mut [f32; WIDTH]) {
+        let entry = self.entry::<T>(key);
+        let Some(scale) = self.op.cache_scale else {
+            return widen::<S, T>(isa, bytemuck::cast_slice(entry), target);
+        };
+        for (codes, target) in entry.chunks_exact(S::LANES).zip(target.chunks_exact_mut(S::LANES)) {
+            (isa.load_e4m3(codes) * (scale * E4M3_FACTOR)).store(target);
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::products::{PANEL, PanelRow, ROW_GROUP, add_logits, add_values};
-use super::{Panel, Sequence, TILE_KEYS, WIDTH, panels, widen};
+use super::{Panel, Sequence, TILE_KEYS, WIDTH, panels};
 use crate::contract::MlaDecode;
 use crate::cpu::simd::{Element, Isa, Scratch, vectorized};
 
@@ -31,7 +31,7 @@ struct Tile<'a> {
 }
 
 impl Part {
-    pub fn attend<S: Isa, T: Element>(isa: S, sequence: &Sequence<T>, keys: Range<usize>) -> Self {
+    pub fn attend<S: Isa, T: Element>(isa: S, sequence: &Sequence, keys: Range<usize>) -> Self {
         let op = sequence.op;
         let rows = (op.queries * op.heads).next_multiple_of(S::LANES);
         let mut part = Self {
@@ -47,13 +47,13 @@ impl Part {
             let end = keys.end.min(start + TILE_KEYS);
             vectorized!(isa, {
                 for (key, entry) in (start..end).zip(&mut *entries) {
-                    widen(isa, sequence.entry(key), entry);
+                    sequence.widen_entry::<S, T>(isa, key, entry);
                 }
             });
             let mut upcoming = end..keys.end.min(end + TILE_KEYS);
             let mut prefetch = || {
                 if let Some(key) = upcoming.next() {
-                    isa.prefetch(sequence.entry(key));
+                    isa.prefetch(sequence.entry::<T>(key));
                 }
             };
             let tile = Tile { keys: start..end, entries, length: sequence.length };

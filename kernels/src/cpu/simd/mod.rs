@@ -25,6 +25,12 @@ pub(super) use vector::Vector;
 /// The lanes of the widest vector. Every other width divides it.
 pub(super) const MAX_LANES: usize = 16;
 
+/// How much too small [`Isa::load_e4m3`] leaves its values: the difference of the exponents' biases.
+pub(super) const E4M3_FACTOR: f32 = 256.0;
+
+/// Where an f16 takes a code's sign, and its exponent and fraction.
+const E4M3_FIELDS: i16 = 0xbf80_u16 as i16;
+
 type Floats<S> = <<S as Isa>::Simd as Simd>::f32s;
 type Words<S> = <<S as Isa>::Simd as Simd>::u32s;
 type Mask<S> = <<S as Isa>::Simd as Simd>::m32s;
@@ -74,6 +80,12 @@ pub(super) trait Isa: Copy + Send + Sync {
         Vector::new(self, lanes)
     }
 
+    /// The first finite e4m3 codes of `codes`, divided by [`E4M3_FACTOR`].
+    #[inline(always)]
+    fn load_e4m3(self, codes: &[u8]) -> Vector<Self> {
+        Vector::new(self, self.widen_e4m3(&codes[..Self::LANES]))
+    }
+
     /// The first `N` vectors of `source`.
     #[inline(always)]
     fn load_several<const N: usize>(self, source: &[f32]) -> [Vector<Self>; N] {
@@ -116,6 +128,16 @@ pub(super) trait Isa: Copy + Send + Sync {
         let mut lanes = [Floats::<Self>::zeroed()];
         source.convert_to_f32_slice(cast_slice_mut(&mut lanes));
         lanes[0]
+    }
+
+    /// Moves each code's fields into those of an f16, whose subnormals cost nothing to widen.
+    #[inline(always)]
+    fn widen_e4m3(self, codes: &[u8]) -> Floats<Self> {
+        let mut halves = [f16::ZERO; MAX_LANES];
+        for (half, &code) in halves.iter_mut().zip(codes) {
+            *half = f16::from_bits((i16::from(code as i8) << 7 & E4M3_FIELDS) as u16);
+        }
+        self.widen_f16(&halves[..Self::LANES])
     }
 
     #[inline(always)]

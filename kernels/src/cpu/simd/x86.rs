@@ -7,7 +7,7 @@ use half::f16;
 use pulp::core_arch::x86::Sse;
 use pulp::x86::{V3, V4};
 
-use super::{Floats, Isa, Mask, Words};
+use super::{E4M3_FIELDS, Floats, Isa, Mask, Words};
 
 /// The selector of lanes 1, 0, 3, 2.
 const SWAP_PAIRS: i32 = 0b10_11_00_01;
@@ -83,6 +83,14 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
+    fn widen_e4m3(self, codes: &[u8]) -> Floats<Self> {
+        let (sse2, extended) =
+            (self.0.sse2, self.0.sse4_1._mm_cvtepi8_epi16(cast([read::<u64, _>(codes), 0])));
+        let halves = sse2._mm_and_si128(sse2._mm_slli_epi16::<7>(extended), sse2._mm_set1_epi16(E4M3_FIELDS));
+        self.widen_f16(cast_slice(&[halves]))
+    }
+
+    #[inline(always)]
     fn narrow_f16(self, lanes: Floats<Self>, target: &mut [f16]) {
         // SAFETY: `detect` found F16C.
         write(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(lanes)) }, target);
@@ -130,6 +138,15 @@ impl Isa for V4 {
     #[inline(always)]
     fn widen_f16(self, source: &[f16]) -> Floats<Self> {
         cast(self.avx512f._mm512_cvtph_ps(read(source)))
+    }
+
+    #[inline(always)]
+    fn widen_e4m3(self, codes: &[u8]) -> Floats<Self> {
+        let moved = self.avx2._mm256_slli_epi16::<7>(self.avx2._mm256_cvtepi8_epi16(read(codes)));
+        cast(
+            self.avx512f
+                ._mm512_cvtph_ps(self.avx2._mm256_and_si256(moved, self.avx._mm256_set1_epi16(E4M3_FIELDS))),
+        )
     }
 
     #[inline(always)]

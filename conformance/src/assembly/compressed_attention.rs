@@ -1,0 +1,141 @@
+//! V4's attention over a window and compressed entries, both in FP8.
+
+use anyhow::Result;
+use dsconform_reference::blocks::compressed_attention::CompressedAttention;
+use dsconform_reference::blocks::rope::Rotary;
+use dsconform_tensor::{DType, Fp8Cache, Tensor};
+
+use super::batch::{Batch, Paging, SEQUENCES};
+use super::views::{integers, lists, reshaped};
+use super::{Engine, Step};
+
+const WINDOW_PAGING: Paging = Paging(8);
+const ENTRY_PAGING: Paging = Paging(2);
+
+impl Engine<'_> {
+    pub(super) fn compressed_attention(
+        &mut self,
+        attention: &CompressedAttention,
+        x: &Tensor,
+        batch: &Batch,
+    ) -> Result<Tensor> {
+        let CompressedAttention { heads, head_width: width, ref rotary, epsilon, .. } = *attention;
+        let (tokens, compressed) = (batch.ids.len(), self.linear("attn.wq_a", x)?);
+        let q_latent = self.norm("attn.q_norm", &compressed, epsilon)?;
+        let q = reshaped(&self.linear("attn.wq_b", &q_latent)?, &[tokens, heads, width]);
+        let q =
+            self.rope_heads(&q, rotary, batch).set("norm", "rms").set("epsilon", epsilon).run_for("out")?;
+        let (v, weight) =
+            (reshaped(&self.linear("attn.wkv", x)?, &[tokens, 1, width]), self.weight("attn.kv_norm")?);
+        let v = self
+            .rope_heads(&v, rotary, batch)
+            .set("norm", "rms")
+            .set("epsilon", epsilon)
+            .input("weight", &weight)
+            .run_for("out")?;
+
+        let (v, slots) = (reshaped(&v, &[tokens, width]), WINDOW_PAGING.own_slots(batch));
+        let window = self.write_packed("attn.cached_window", Fp8Cache::V4, WINDOW_PAGING, &v, &slots)?;
+        let recent = lists(
+            batch
+                .tokens()
+                .map(|(_, at)| Vec::from_iter((at + 1).saturating_sub(attention.window) as i64..=at as i64)),
+        );
+        let entries = (attention.ratio > 0)
+            .then(|| self.compressed_entries(attention, [x, &q_latent], batch))
+            .transpose()?;
+        let ((cache, indices), sinks) = (entries.unzip(), self.weight("attn.attn_sink")?);
+
+        let attend = self
+            .step("v4/attention")
+            .input("q", &q)
+            .input("sinks", &sinks)
+            .set("softmax_scale", (width as f64).sqrt().recip());
+        let attend = attend
+            .input("window_cache", &window)
+            .input("window_indices", &WINDOW_PAGING.listed_slots(&recent, batch));
+        let attend = attend
+            .optional("compressed_cache", cache.as_ref())
+            .optional("compressed_indices", indices.as_ref());
+        let attend =
+            attend.set("window_page_size", WINDOW_PAGING.0).set("compressed_page_size", ENTRY_PAGING.0);
+        let out = attend.output("out", q.shape()).wide("lse", &[tokens, heads]).run_for("out")?;
+        let out = self.rope_heads(&out, rotary, batch).set("inverse", true).run_for("out")?;
+
+        let (groups, run) = (attention.output_groups, heads * width / attention.output_groups);
+        let down = reshaped(&self.weight("attn.wo_a")?, &[groups, attention.output_rank, run]);
+        let low_rank = self.by_group(&down, &reshaped(&out, &[tokens, groups, run]), self.dtype)?;
+        self.linear("attn.wo_b", &low_rank)
+    }
+
+    /// The cache of compressed entries, and each token's slots in it.
+    fn compressed_entries(
+        &mut self,
+        attention: &CompressedAttention,
+        inputs: [&Tensor; 2],
+        batch: &Batch,
+    ) -> Result<(Tensor, Tensor)> {
+        let (ratio, entries) =
+            (attention.ratio, self.compress("attn.compressor", &attention.rotary, inputs[0], batch)?);
+        let slot = |(sequence, at): (usize, usize)| {
+            if (at + 1).is_multiple_of(ratio) { ENTRY_PAGING.slot(sequence, at / ratio) } else { -1 }
+        };
+        let slots = Vec::from_iter(batch.tokens().map(slot));
+        let cache =
+            self.write_packed("attn.compressor.cached", Fp8Cache::V4, ENTRY_PAGING, &entries, &slots)?;
+        let ids = match &attention.indexer {
+            Some(indexer) => self.select_entries(indexer, &attention.rotary, ratio, inputs, batch)?,
+            None => {
+                lists(batch.tokens().map(|(_, position)| Vec::from_iter(0..((position + 1) / ratio) as i64)))
+            }
+        };
+        Ok((cache, ENTRY_PAGING.listed_slots(&ids, batch)))
+    }
+
+    /// The compressor `block`: an entry at each token that closes a block, and poison at the others.
+    pub(super) fn compress(
+        &mut self,
+        block: &str,
+        rotary: &Rotary,
+        x: &Tensor,
+        batch: &Batch,
+    ) -> Result<Tensor> {
+        let (ape, norm) = (self.weight(&format!("{block}.ape"))?, self.weight(&format!("{block}.norm"))?);
+        let (values, gates) = (
+            self.linear_as(&format!("{block}.wkv"), x, DType::F32)?,
+            self.linear_as(&format!("{block}.wgate"), x, DType::F32)?,
+        );
+        let (slots, epsilon) = (ape.element_count() / norm.row_len(), self.settings.epsilon);
+        let state = self.cache(block, DType::F32, &[SEQUENCES, slots, 2, ape.row_len()]);
+        let step = self
+            .step("v4/compress")
+            .input("values", &values)
+            .input("gates", &gates)
+            .input("ape", &ape)
+            .input("norm_weight", &norm);
+        let step = step
+            .input("sequences", &integers(DType::I32, batch.tokens().map(|(sequence, _)| sequence as i64)));
+        let step = step
+            .input("positions", &batch.positions())
+            .rotary(rotary)
+            .set("epsilon", epsilon)
+            .input("state", &state);
+        let [entries, state] = step
+            .updating("state_out", &state)
+            .output("entries", &[batch.ids.len(), norm.row_len()])
+            .run(["entries", "state_out"])?;
+        self.keep(block, &state);
+        Ok(entries)
+    }
+
+    /// A step that only turns the last channels of each head, until it is told otherwise.
+    pub(super) fn rope_heads(&mut self, x: &Tensor, rotary: &Rotary, batch: &Batch) -> Step<'_> {
+        let step = self
+            .step("rope/heads")
+            .input("x", x)
+            .input("positions", &batch.positions())
+            .rotary(rotary)
+            .output("out", x.shape());
+        step.set("norm", "none").set("epsilon", 0.0).set("rotated", "last").set("inverse", false)
+    }
+}

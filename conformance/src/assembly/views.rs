@@ -1,0 +1,67 @@
+//! Moving elements without changing them, where an engine would take a view.
+
+use std::ops::Range;
+
+use dsconform_tensor::{DType, Tensor};
+
+use crate::ops::slices::take;
+
+fn of_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Tensor {
+    Tensor::from_bytes(dtype, shape, bytes).expect("a view keeps the count of elements")
+}
+
+pub(super) fn reshaped(x: &Tensor, shape: &[usize]) -> Tensor {
+    of_bytes(x.dtype(), shape, &x.to_bytes())
+}
+
+/// These channels of the last axis.
+pub(super) fn channels(x: &Tensor, range: Range<usize>) -> Tensor {
+    take(x, x.shape().len() - 1, &Vec::from_iter(range))
+}
+
+/// `[a; b]` along the last axis.
+pub(super) fn joined(a: &Tensor, b: &Tensor) -> Tensor {
+    let rows = a
+        .row_ranges()
+        .zip(b.row_ranges())
+        .flat_map(|(left, right)| [&a.storage()[left], &b.storage()[right]]);
+    let shape = [&a.shape()[..a.shape().len() - 1], &[a.row_len() + b.row_len()]].concat();
+    of_bytes(a.dtype(), &shape, &Vec::from_iter(rows).concat())
+}
+
+/// `a` and `b` along a new first axis.
+pub(super) fn stacked(a: &Tensor, b: &Tensor) -> Tensor {
+    of_bytes(a.dtype(), &[&[2], a.shape()].concat(), &[a.to_bytes(), b.to_bytes()].concat())
+}
+
+/// Each matrix of `[groups, rows, columns]`, transposed.
+pub(super) fn transposed(x: &Tensor) -> Tensor {
+    let (values, rows, columns) = (x.to_f64(), x.shape()[1], x.row_len());
+    let at =
+        |index: usize| index - index % (rows * columns) + index % rows * columns + index / rows % columns;
+    Tensor::from_fn(x.dtype(), &[x.shape()[0], columns, rows], |index| values[at(index)])
+}
+
+/// A vector of integers.
+pub(super) fn integers(dtype: DType, values: impl IntoIterator<Item = i64>) -> Tensor {
+    let values = Vec::from_iter(values);
+    Tensor::from_fn(dtype, &[values.len()], |index| values[index] as f64)
+}
+
+/// Lists of I32, padded with -1 to one width.
+pub(super) fn lists(lists: impl IntoIterator<Item = Vec<i64>>) -> Tensor {
+    let lists = Vec::from_iter(lists);
+    let width = lists.iter().map(Vec::len).max().unwrap_or(0).max(1);
+    Tensor::from_fn(DType::I32, &[lists.len(), width], |at| {
+        lists[at / width].get(at % width).map_or(-1.0, |&value| value as f64)
+    })
+}
+
+/// Where each run of these `sizes` starts, and where the last one ends.
+pub(super) fn starts(sizes: impl IntoIterator<Item = usize>) -> Tensor {
+    let ends = sizes.into_iter().scan(0, |end, size| {
+        *end += size as i64;
+        Some(*end)
+    });
+    integers(DType::I32, std::iter::once(0).chain(ends))
+}

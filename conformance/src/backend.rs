@@ -1,0 +1,125 @@
+//! The backends of `check`, and the candidates that each one runs.
+
+use std::str::FromStr;
+
+use dsconform_kernels::cuda::CudaKernel;
+use dsconform_kernels::device::EmulatedDevice;
+use dsconform_kernels::{KernelError, cpu, cuda};
+
+use crate::candidate::Unanimous;
+use crate::ops::LAYER;
+use crate::{Architecture, Candidate, Card, CpuKernels, CudaKernels};
+
+/// How a backend's kernels are run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Conditions {
+    pub(crate) card: Option<Card>,
+    pub(crate) seed: u64,
+    pub(crate) architecture: Option<Architecture>,
+    /// How often a CUDA kernel runs each call. The emulator takes its warps in another order each time.
+    pub(crate) runs: u64,
+}
+
+/// The name of a case on a kernel: one that is not the default has its architecture ahead of the label.
+pub fn with_architecture(case: &str, architecture: Option<Architecture>) -> String {
+    match architecture.zip(case.rsplit_once('/')) {
+        Some((architecture, (op, label))) => format!("{op}/{}/{label}", architecture.name()),
+        None => case.to_owned(),
+    }
+}
+
+/// A column of `check`'s table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// The reference against traces of upstream engines.
+    Golden,
+    /// The reference against laws that it must obey.
+    Reference,
+    /// The CUDA kernels on a GPU.
+    Gpu,
+    /// The CUDA kernels' PTX on the emulator.
+    Emulator,
+    /// The SIMD kernels.
+    Cpu,
+    /// The same operations in libtorch, on the CPU. It needs the cargo feature `torch`.
+    Torch,
+    /// The same operations in candle, on the CPU.
+    Candle,
+}
+
+impl Backend {
+    pub(crate) const ALL: [Self; 7] =
+        [Self::Golden, Self::Reference, Self::Gpu, Self::Emulator, Self::Cpu, Self::Torch, Self::Candle];
+
+    /// The name on the command line and in reports.
+    pub fn name(self) -> &'static str {
+        ["golden", "reference", "gpu", "emulator", "cpu", "torch", "candle"][self as usize]
+    }
+
+    pub(crate) fn runs_cuda(self) -> bool {
+        matches!(self, Self::Gpu | Self::Emulator)
+    }
+
+    /// Whether it is another library, which runs only when it is named.
+    pub(crate) fn is_peer(self) -> bool {
+        matches!(self, Self::Torch | Self::Candle)
+    }
+
+    /// The kernels that it has for `op`: `None` for the default one, and the others by their architecture.
+    pub(crate) fn kernels_of(self, op: &str) -> Vec<Option<Architecture>> {
+        match self {
+            Self::Golden | Self::Reference => Vec::new(),
+            Self::Gpu | Self::Emulator => {
+                let has_hopper = |kernel: &CudaKernel| {
+                    kernel.architecture == Architecture::Sm90a && (kernel.op == op || op == LAYER)
+                };
+                [None]
+                    .into_iter()
+                    .chain(cuda::KERNELS.iter().any(has_hopper).then_some(Some(Architecture::Sm90a)))
+                    .collect()
+            }
+            Self::Cpu | Self::Torch | Self::Candle => {
+                Vec::from_iter(cpu::KERNELS.iter().any(|kernel| kernel.op == op).then_some(None))
+            }
+        }
+    }
+
+    /// The kernels of this backend, if it has any.
+    pub(crate) fn candidate(self, conditions: Conditions) -> Result<Box<dyn Candidate>, KernelError> {
+        let Conditions { card, seed, architecture, runs } = conditions;
+        let cuda = |order| {
+            let emulated =
+                || EmulatedDevice::in_order(card.or(architecture.map(Architecture::card)), seed, order);
+            let kernels =
+                if self == Self::Gpu { CudaKernels::on_gpu()? } else { CudaKernels::on(emulated()) };
+            Ok(kernels.asking_for(architecture))
+        };
+        Ok(match self {
+            Self::Gpu | Self::Emulator => {
+                Box::new(Unanimous((0..runs).map(cuda).collect::<Result<_, KernelError>>()?))
+            }
+            Self::Cpu => Box::new(CpuKernels),
+            Self::Torch | Self::Candle => return Err(KernelError::Unavailable(String::new())),
+            Self::Golden | Self::Reference => {
+                return Err(KernelError::Unavailable(format!("{self} has no kernels")));
+            }
+        })
+    }
+}
+
+impl std::fmt::Display for Backend {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for Backend {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        (Self::ALL.into_iter().find(|backend| backend.name().eq_ignore_ascii_case(text))).ok_or_else(|| {
+            format!("this build has no backend `{text}`; it has {}", Self::ALL.map(Self::name).join(", "))
+        })
+    }
+}

@@ -1,0 +1,238 @@
+//! `v4/compress`: V4's compressor, with the state that it carries from call to call.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use anyhow::Result;
+use dsconform_reference::blocks::compressor::{Compressor, CompressorState};
+use dsconform_reference::blocks::rope::Layout;
+use dsconform_reference::math::split;
+use dsconform_reference::{Scope, Tensor};
+use dsconform_tensor::{Call, DType};
+
+use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, observed};
+use super::rope_append::{rotary, set_rotary, v4_rotary};
+use super::{Case, Draw, Op, Profile, Work, whole_rows};
+use crate::Fault;
+use crate::judge::{Computation, Evidence, Precision};
+
+pub(super) struct Compress;
+
+#[derive(Clone, Debug)]
+struct Chunks {
+    ratio: usize,
+    width: usize,
+    /// Each sequence's positions in this call.
+    positions: Vec<Range<usize>>,
+    /// The mean and the deviation of the gates.
+    gates: (f64, f64),
+    /// The size of the values. At 1e-3, epsilon matters.
+    magnitude: f64,
+}
+
+fn chunks(ratio: usize, width: usize, positions: &[Range<usize>]) -> Chunks {
+    Chunks { ratio, width, positions: positions.to_vec(), gates: (0.0, 1.0), magnitude: 1.0 }
+}
+
+impl Shape for Chunks {
+    fn build(&self, call: &mut CallBuilder) {
+        let overlap = if self.ratio == 4 { 2 } else { 1 };
+        let (slots, projected) = (overlap * self.ratio, overlap * self.width);
+        // One ring is nobody's.
+        let rings = call.random.permutation(self.positions.len() + 1);
+        let sequences = Vec::from_iter(
+            self.positions.iter().zip(&rings).flat_map(|(own, &ring)| own.clone().map(move |_| ring)),
+        );
+        let (tokens, positions) =
+            (sequences.len(), Vec::from_iter(self.positions.iter().cloned().flatten().map(|at| at as i64)));
+        call.counts("sequences", &[tokens], &sequences);
+        call.integers("positions", DType::I64, &[tokens], &positions);
+        let draw = |is_gate: bool, z: f64| {
+            if is_gate { self.gates.0 + self.gates.1 * z } else { self.magnitude * z }
+        };
+        call.draw("values", DType::F32, &[tokens, projected], 0, |_, z| draw(false, z));
+        call.draw("gates", DType::F32, &[tokens, projected], 0, |_, z| draw(true, z));
+        // A slot that its sequence has not reached yet holds another's leftovers, which must not be read.
+        let reached = |ring: usize| {
+            self.positions.iter().zip(&rings).find(|(_, own)| **own == ring).map_or(0, |(own, _)| own.start)
+        };
+        let shape = [rings.len(), slots, 2, projected];
+        call.draw("state", DType::F32, &shape, 0, |index, z| {
+            let row = index / projected;
+            if row / 2 % slots < reached(row / 2 / slots) { draw(row % 2 == 1, z) } else { f64::NAN }
+        });
+        call.draw("ape", DType::F32, &[self.ratio, projected], 0, |_, z| z);
+        call.draw("norm_weight", call.dtype, &[self.width], 0, |_, z| 1.0 + 0.3 * z);
+        set_rotary(&mut call.call, &v4_rotary(Layout::Interleaved));
+        call.set("epsilon", 1e-6);
+        call.output("entries", call.dtype, &[tokens, self.width], 0);
+        call.output("state_out", DType::F32, &shape, 0);
+    }
+}
+
+/// The tokens that close a block.
+fn closing(call: &Call) -> Result<Vec<usize>> {
+    let ([ratio, _], positions) = (call.inputs.dims("ape")?, counts(call, "positions")?);
+    Ok((0..positions.len()).filter(|&token| (positions[token] + 1).is_multiple_of(ratio)).collect())
+}
+
+/// The tokens that stay in a ring, each with its slot among those of all rings.
+fn kept(call: &Call) -> Result<Vec<(usize, usize)>> {
+    let ([_, slots, _, _], sequences, positions) =
+        (call.inputs.dims("state")?, counts(call, "sequences")?, counts(call, "positions")?);
+    let last = (0..sequences.len()).filter(|&token| sequences.get(token + slots) != Some(&sequences[token]));
+    Ok(last.map(|token| (token, sequences[token] * slots + positions[token] % slots)).collect())
+}
+
+fn kept_rows(call: &Call) -> Result<impl Iterator<Item = usize>> {
+    Ok(kept(call)?.into_iter().flat_map(|(_, slot)| [2 * slot, 2 * slot + 1]))
+}
+
+/// What `compressor` holds ahead of position `next`, from a ring `[slots, 2, projected]`.
+fn resume(compressor: &Compressor, ring: &Tensor, ape: &Tensor, next: usize) -> Result<CompressorState> {
+    let (m, slots, open) = (compressor.ratio, ring.dim(0)?, next - next % compressor.ratio);
+    let members = |positions: Range<usize>| {
+        let member = |at: usize| {
+            Tensor::stack(
+                &[ring.get(at % slots)?.get(0)?, (ring.get(at % slots)?.get(1)? + ape.get(at % m)?)?],
+                0,
+            )
+        };
+        Tensor::stack(&positions.map(member).collect::<Result<Vec<_>, _>>()?, 0)
+    };
+    let mut state = CompressorState { open_positions: (open..next).collect(), ..Default::default() };
+    if open < next {
+        state.open.append(&members(open..next)?)?;
+    }
+    if slots > m && open > 0 {
+        state.overlap = Some(split(&members(open - m..open)?, compressor.width)?.0);
+    }
+    Ok(state)
+}
+
+#[allow(clippy::single_range_in_vec_init, reason = "a list of sequences may have one")]
+impl Op for Compress {
+    fn name(&self) -> &'static str {
+        "v4/compress"
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let shapes = [
+            ("ratio-4", chunks(4, 512, &[0..13, 6..9])),
+            (
+                "ratio-4-decode",
+                Chunks {
+                    magnitude: 1e-3,
+                    ..chunks(4, 128, &[3..4, 7..8, 0..1, 65_535..65_536, 9..10, 2..12])
+                },
+            ),
+            ("ratio-128", chunks(128, 128, &[0..129, 250..257])),
+            ("gates-near-100", Chunks { gates: (100.0, 8.0), ..chunks(4, 256, &[5..17]) }),
+            ("ratio-3-gates-below-0", Chunks { gates: (-200.0, 1.0), ..chunks(3, 384, &[1..7, 0..3]) }),
+        ];
+        Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn published(&self) -> &'static [&'static str] {
+        &["ratio-4", "ratio-128"]
+    }
+
+    fn card_benchmarks(&self) -> Vec<Case> {
+        Case::table(
+            self.name(),
+            &[DType::BF16],
+            &[4, 128].map(|ratio| (format!("ratio-{ratio}-4096-tokens"), chunks(ratio, 512, &[0..4096]))),
+        )
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        let profile = |ratio| {
+            Profile::memory_bound(Case::new(
+                self.name(),
+                &format!("ratio-{ratio}"),
+                DType::BF16,
+                chunks(ratio, 512, &[0..2048]),
+            ))
+        };
+        [4, 128].map(profile).into()
+    }
+
+    fn resident(&self) -> &'static [&'static str] {
+        &["ape", "norm_weight", "turns"]
+    }
+
+    fn sample(&self, draw: &mut Draw) -> Case {
+        let mut positions = |_| {
+            let start = draw.within(0..=40);
+            start..start + draw.within(1..=20)
+        };
+        let positions = [positions(0), positions(1)];
+        let shape = chunks(draw.one_of(&[4, 4, 2, 7, 16]), 128 * draw.within(1..=4), &positions);
+        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
+    }
+
+    fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
+        let [values, gates, rings, ape] =
+            ["values", "gates", "state", "ape"].map(|name| exact_input(call, name));
+        let (values, gates, rings, ape, mut rotary) = (values?, gates?, rings?, ape?, rotary(call)?);
+        fault.edit_rotary(&mut rotary);
+        let ([ratio, _], [width], epsilon) =
+            (call.inputs.dims("ape")?, call.inputs.dims("norm_weight")?, call.settings.number("epsilon")?);
+        let (sequences, positions, kept) =
+            (counts(call, "sequences")?, counts(call, "positions")?, kept(call)?);
+        let (mut runs, mut first) = (Vec::new(), 0);
+        for run in sequences.chunk_by(usize::eq) {
+            let compressor = Compressor { ratio, width, rotary: &rotary, epsilon };
+            runs.push((first, run.len(), resume(&compressor, &rings.get(run[0])?, &ape, positions[first])?));
+            first += run.len();
+        }
+        let weights =
+            BTreeMap::from([("ape".to_owned(), ape), ("norm".to_owned(), exact_input(call, "norm_weight")?)]);
+        Ok(Box::new(move |probe| {
+            let (at, compressor) =
+                (Scope::new(&weights, probe), Compressor { ratio, width, rotary: &rotary, epsilon });
+            for (first, tokens, mut state) in runs.iter().cloned() {
+                let (values, gates) = (values.narrow(0, first, tokens)?, gates.narrow(0, first, tokens)?);
+                compressor.pool(&at, values, &gates, &positions[first..first + tokens], &mut state)?;
+            }
+            let mut rows = kept.iter().flat_map(|&(token, _)| [values.get(token), gates.get(token)]);
+            rows.try_for_each(|row| probe.given("state_out", row?).map(drop))
+        }))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        Ok(Precision::fused(call.inputs.require("norm_weight")?.dtype(), &["entries"]))
+    }
+
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        let stages = [
+            observed(call, "entries")?.of_rows(closing(call)?),
+            observed(call, "state_out")?.of_rows(kept_rows(call)?),
+        ];
+        Ok(Evidence {
+            values: stages.into_iter().filter(|stage| !stage.values.is_empty()).collect(),
+            choices: Vec::new(),
+        })
+    }
+
+    fn written(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
+        if output == "entries" {
+            whole_rows(call, output, closing(call)?)
+        } else {
+            whole_rows(call, output, kept_rows(call)?)
+        }
+    }
+
+    /// Every sequence is taken to start in this call.
+    fn work(&self, call: &Call) -> Result<Work> {
+        let [tokens, projected] = call.inputs.dims("values")?;
+        let bytes = |output| {
+            anyhow::Ok(
+                self.written(call, output)?.iter().map(Range::len).sum::<usize>()
+                    * call.outputs[output].dtype().size(),
+            )
+        };
+        let written = bytes("entries")? + bytes("state_out")?;
+        Ok(Work::streaming(call, &["state", "state_out", "entries"], written, 6 * tokens * projected, tokens))
+    }
+}

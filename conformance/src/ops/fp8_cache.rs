@@ -1,0 +1,270 @@
+//! `fp8/cache`: writing entries into the FP8 caches.
+
+use std::ops::Range;
+
+use anyhow::{Result, bail};
+use dsconform_reference::math::{split, tensor};
+use dsconform_tensor::{Call, DType, EntryOffsets, Fp8Cache, Quantizer, ScaleRule};
+
+use super::case::{CallBuilder, DTYPES, Shape, far_page, held_slots};
+use super::fp8_quantize::{GROUP, Spread, judged_codes, scale_rule, scales_of, show_codes};
+use super::slices::row_values;
+use super::{Axis, Case, Draw, Op, Profile, Work};
+use crate::Fault;
+use crate::judge::{Computation, Evidence, Observation, Precision};
+
+pub(super) struct CacheWrite;
+
+/// How a cache holds its entries.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Layout {
+    /// 576 codes of the call's one scale.
+    E4m3,
+    Packed(Fp8Cache),
+    /// A page's keys of 128 codes, and then a float32 scale for each.
+    Indexer,
+}
+
+/// A run of elements in a cache.
+struct Part {
+    name: &'static str,
+    dtype: DType,
+    bytes: Range<usize>,
+}
+
+impl Layout {
+    const NAMED: [(&str, Self); 4] = [
+        ("e4m3", Self::E4m3),
+        ("v3.2", Self::Packed(Fp8Cache::V32(ScaleRule::Quotient))),
+        ("v4", Self::Packed(Fp8Cache::V4)),
+        ("indexer", Self::Indexer),
+    ];
+
+    fn of(call: &Call) -> Result<Self> {
+        let name = call.settings.text("layout")?;
+        let Some(&(_, layout)) = Self::NAMED.iter().find(|(own, _)| *own == name) else {
+            bail!("there is no layout `{name}`")
+        };
+        Ok(layout)
+    }
+
+    /// The quantised channels, those of them that share a scale, and the channels kept in bfloat16.
+    fn widths(self) -> [usize; 3] {
+        match self {
+            Self::E4m3 => [576, 576, 0],
+            Self::Packed(cache) => [cache.widths().0, cache.quantizer().group, cache.widths().1],
+            Self::Indexer => [GROUP, GROUP, 0],
+        }
+    }
+
+    pub fn page_bytes(self, page_size: usize) -> usize {
+        match self {
+            Self::E4m3 => 576 * page_size,
+            Self::Packed(cache) => cache.page_bytes(page_size),
+            Self::Indexer => (GROUP + 4) * page_size,
+        }
+    }
+
+    pub fn offsets(self, page_size: usize, slot: usize) -> EntryOffsets {
+        let (page, offset) = (slot / page_size * self.page_bytes(page_size), slot % page_size);
+        match self {
+            Self::E4m3 => EntryOffsets { codes: slot * 576, scales: 0, rotated: 0 },
+            Self::Packed(cache) => cache.offsets(page_size, slot),
+            Self::Indexer => EntryOffsets {
+                codes: page + offset * GROUP,
+                scales: page + page_size * GROUP + 4 * offset,
+                rotated: 0,
+            },
+        }
+    }
+
+    /// The parts that an entry has, in the order in which they are judged.
+    fn parts(self, page_size: usize, slot: usize) -> impl Iterator<Item = Part> {
+        let ([codes, group, kept], at) = (self.widths(), self.offsets(page_size, slot));
+        let (scale_type, scales) = match self {
+            Self::E4m3 => (DType::F32, 0),
+            Self::Packed(cache) => (cache.scale_type(), codes / group),
+            Self::Indexer => (DType::F32, 1),
+        };
+        let parts = [
+            ("scales", scale_type, at.scales, scales),
+            ("codes", DType::F8E4M3, at.codes, codes),
+            ("kept", DType::BF16, at.rotated, kept),
+        ];
+        let part = |(name, dtype, start, count): (_, DType, usize, usize)| Part {
+            name,
+            dtype,
+            bytes: start..start + count * dtype.size(),
+        };
+        parts.into_iter().map(part).filter(|part| !part.bytes.is_empty())
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Entries {
+    layout: usize,
+    tokens: usize,
+    page_size: usize,
+    power_of_two: bool,
+    spread: Spread,
+    /// Every third token has slot -1, the slots lie beyond 2^32 bytes, and the entries have gaps.
+    awkward: bool,
+}
+
+impl Shape for Entries {
+    fn build(&self, call: &mut CallBuilder) {
+        let (name, layout) = Layout::NAMED[self.layout];
+        let ([codes, _, kept], page_bytes) = (layout.widths(), layout.page_bytes(self.page_size));
+        let (pages, first_page) =
+            (self.tokens.div_ceil(self.page_size) + 2, if self.awkward { far_page(page_bytes) } else { 0 });
+        call.draw(
+            "entries",
+            call.dtype,
+            &[self.tokens, codes + kept],
+            24 * usize::from(self.awkward),
+            |index, z| self.spread.value(GROUP / 2, index, z),
+        );
+        call.slots(self.tokens, first_page * self.page_size, pages * self.page_size, self.awkward);
+        call.set("layout", name);
+        call.set("page_size", self.page_size);
+        call.set("first_page", first_page);
+        call.set("power_of_two", self.power_of_two || layout == Layout::Packed(Fp8Cache::V4));
+        // The largest values saturate.
+        call.set("k_scale", if self.power_of_two { 0.031_25 } else { 0.037 });
+        call.output("cache", DType::U8, &[pages, page_bytes], 0);
+    }
+}
+
+fn entries(layout: usize, tokens: usize) -> Entries {
+    Entries { layout, tokens, page_size: 64, power_of_two: true, spread: Spread::USUAL, awkward: false }
+}
+
+/// The parts of each entry that `call` writes.
+fn written_parts(call: &Call) -> Result<Vec<Vec<Part>>> {
+    let (layout, page_size) = (Layout::of(call)?, call.settings.count("page_size")?);
+    Ok(held_slots(call, page_size)?
+        .into_iter()
+        .map(|(_, slot)| layout.parts(page_size, slot).collect())
+        .collect())
+}
+
+impl Op for CacheWrite {
+    fn name(&self) -> &'static str {
+        "fp8/cache"
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let shapes = Layout::NAMED.iter().enumerate().flat_map(|(layout, (name, _))| {
+            let plain = entries(layout, 37);
+            let variants = [
+                ("", plain.clone()),
+                (
+                    "-far-padded",
+                    Entries { page_size: 4, power_of_two: false, awkward: true, tokens: 11, ..plain },
+                ),
+                ("-outliers", Entries { page_size: 16, spread: Spread::OUTLIERS, tokens: 17, ..plain }),
+                (
+                    "-tiny",
+                    Entries {
+                        spread: Spread { magnitudes: &[1e-5, 0.0, 0.0, 1e-5, 1.0], outlier: 1.0 },
+                        tokens: 5,
+                        ..plain
+                    },
+                ),
+            ];
+            variants.map(|(label, shape)| (format!("{name}{label}"), shape))
+        });
+        Case::table(self.name(), &DTYPES, &Vec::from_iter(shapes))
+    }
+
+    fn published(&self) -> &'static [&'static str] {
+        &["v3.2", "v4"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        &[&[("entries", 0), ("slots", 0)]]
+    }
+
+    fn card_benchmarks(&self) -> Vec<Case> {
+        Case::table(
+            self.name(),
+            &[DType::BF16],
+            &[("v3.2-8192-tokens", entries(1, 8192)), ("v4-8192-tokens", entries(2, 8192))],
+        )
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        let profile = |layout: usize| {
+            Profile::memory_bound(Case::new(
+                self.name(),
+                Layout::NAMED[layout].0,
+                DType::BF16,
+                entries(layout, 64),
+            ))
+        };
+        (0..Layout::NAMED.len()).map(profile).collect()
+    }
+
+    fn sample(&self, draw: &mut Draw) -> Case {
+        let shape = Entries {
+            page_size: 1 << draw.within(2..=7),
+            power_of_two: draw.one_of(&[false, true]),
+            spread: draw.one_of(&[Spread::USUAL, Spread::ZERO_AND_TINY, Spread::OUTLIERS]),
+            awkward: draw.one_of(&[false, true]),
+            ..entries(draw.within(0..=3), draw.within(3..=40))
+        };
+        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
+    }
+
+    fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
+        let (layout, stored) = (Layout::of(call)?, call.inputs.require("entries")?);
+        let (writes, [codes, group, _]) =
+            (held_slots(call, call.settings.count("page_size")?)?, layout.widths());
+        let written = writes.iter().flat_map(|&(token, _)| row_values(stored, token)).collect();
+        let (x, kept) = split(&tensor(written, (writes.len(), stored.row_len()))?, codes)?;
+        let (x, power_of_two) = (x.reshape(((), group))?, call.settings.flag("power_of_two")?);
+        let scales = match layout {
+            Layout::E4m3 => tensor(vec![(call.settings.number("k_scale")? as f32).into()], 1)?,
+            _ => scales_of(&x, Quantizer::fp8(group, scale_rule(power_of_two)))?,
+        };
+        Ok(Box::new(move |probe| {
+            show_codes(probe, &x, &probe.given("scales", scales.clone())?, power_of_two)?;
+            probe.given("kept", kept.clone()).map(drop)
+        }))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        Ok(Precision::fused(call.inputs.require("entries")?.dtype(), &[]))
+    }
+
+    /// A stage for each part of an entry, `[write, element]`.
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        let (bytes, entries) = (call.outputs.require("cache")?.to_bytes(), written_parts(call)?);
+        let power_of_two = call.settings.flag("power_of_two")?;
+        let stage = |(index, &Part { name, dtype, .. }): (usize, &Part)| {
+            let elements =
+                entries.iter().flat_map(|parts| bytes[parts[index].bytes.clone()].chunks(dtype.size()));
+            let values = Vec::from_iter(elements.map(|element| dtype.decode(element)));
+            let shape = [entries.len(), values.len() / entries.len()];
+            match (name, Observation::gathered(name, values, &shape, dtype)) {
+                ("scales", scales) => scales.elementwise().follow(),
+                ("codes", codes) => judged_codes(codes, power_of_two),
+                (_, kept) => kept,
+            }
+        };
+        Ok(Evidence {
+            values: entries.first().into_iter().flatten().enumerate().map(stage).collect(),
+            choices: Vec::new(),
+        })
+    }
+
+    fn written(&self, call: &Call, _: &str) -> Result<Vec<Range<usize>>> {
+        Ok(written_parts(call)?.into_iter().flatten().map(|part| part.bytes).collect())
+    }
+
+    fn work(&self, call: &Call) -> Result<Work> {
+        let (entries, written) =
+            (call.inputs.require("entries")?, self.written(call, "cache")?.iter().map(Range::len).sum());
+        Ok(Work::streaming(call, &["cache"], written, 2 * entries.element_count(), entries.shape()[0]))
+    }
+}

@@ -1,0 +1,185 @@
+//! `fp8/quantize`: activations in groups.
+
+use anyhow::Result;
+use dsconform_reference::math::{map, tensor, values};
+use dsconform_reference::{Probe, Tensor};
+use dsconform_tensor::{Call, DType, FloatFormat, Quantizer, ScaleRule};
+
+use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
+use super::{Axis, Case, Draw, Op, Profile, Work};
+use crate::Fault;
+use crate::judge::{Computation, Evidence, Observation, Precision};
+
+/// The channels of a group, and the side of a block of weights.
+pub(super) const GROUP: usize = 128;
+
+pub(super) struct Quantize;
+
+/// How the values of groups are drawn.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Spread {
+    /// The size of each group's values in turn.
+    pub magnitudes: &'static [f64],
+    /// The factor of one channel in each group. Beside a large one, the others underflow.
+    pub outlier: f64,
+}
+
+impl Spread {
+    pub const USUAL: Self = Self { magnitudes: &[1.0, 0.3, 7.0], outlier: 1.0 };
+    pub const ZERO_AND_TINY: Self = Self { magnitudes: &[1.0, 0.0, 1e-5], outlier: 1.0 };
+    pub const OUTLIERS: Self = Self { magnitudes: &[0.02], outlier: 2e5 };
+
+    /// Element `index` of groups of `width`. The outlier's channel moves from group to group.
+    pub fn value(self, width: usize, index: usize, z: f64) -> f64 {
+        let outlier = if index % width == index / width * 37 % width { self.outlier } else { 1.0 };
+        z * outlier * self.magnitudes[index / width % self.magnitudes.len()]
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Groups {
+    tokens: usize,
+    groups: usize,
+    power_of_two: bool,
+    spread: Spread,
+    /// Whether the values that the codes stand for are wanted too.
+    rounded: bool,
+}
+
+const V3: Groups = Groups { tokens: 5, groups: 7, power_of_two: false, spread: Spread::USUAL, rounded: true };
+
+impl Shape for Groups {
+    fn build(&self, call: &mut CallBuilder) {
+        let (shape, dtype) = ([self.tokens, self.groups, GROUP], call.dtype);
+        call.draw("x", dtype, &shape, 0, |index, z| self.spread.value(GROUP, index, z));
+        call.set("floor", 1e-4);
+        call.set("power_of_two", self.power_of_two);
+        call.output("scales", DType::F32, &shape[..2], 0);
+        call.output("codes", DType::F8E4M3, &shape, 0);
+        if self.rounded {
+            call.output("rounded", dtype, &shape, 0);
+        }
+    }
+}
+
+/// The scale of each row of `x`, with a last axis of extent 1.
+pub(super) fn scales_of(x: &Tensor, quantizer: Quantizer) -> Result<Tensor> {
+    let (&width, rows) = x.dims().split_last().expect("a tensor has an axis");
+    let scales =
+        values(x)?.chunks(width).map(|group| quantizer.scale(group.iter().copied()).into()).collect();
+    Ok(tensor(scales, [rows, &[1]].concat())?)
+}
+
+/// Shows the codes of `x`. A power of two divides exactly, so then there is only one right code, ties included.
+/// Otherwise a kernel may multiply by a reciprocal, and round a near-tie the other way.
+pub(super) fn show_codes(
+    probe: &Probe,
+    x: &Tensor,
+    scales: &Tensor,
+    is_exact: bool,
+) -> dsconform_reference::Result<Tensor> {
+    let largest = FloatFormat::E4M3.largest();
+    let quotients =
+        probe.given("quotients", map(&x.broadcast_div(scales)?, |q| q.clamp(-largest, largest))?)?;
+    match is_exact {
+        true => probe.given("codes", map(&quotients, |q| FloatFormat::E4M3.round(q))?),
+        false => probe.value("codes", quotients),
+    }
+}
+
+/// The evidence for [`show_codes`].
+pub(super) fn judged_codes(codes: Observation, is_exact: bool) -> Observation {
+    if is_exact { codes.exact().follow() } else { codes.follow() }
+}
+
+pub(super) fn scale_rule(power_of_two: bool) -> ScaleRule {
+    if power_of_two { ScaleRule::PowerOfTwo } else { ScaleRule::Quotient }
+}
+
+impl Op for Quantize {
+    fn name(&self) -> &'static str {
+        "fp8/quantize"
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let ue8m0 = Groups { power_of_two: true, ..V3 };
+        let shapes = [
+            ("zero-and-tiny-groups", Groups { spread: Spread::ZERO_AND_TINY, ..V3 }),
+            ("outliers", Groups { spread: Spread::OUTLIERS, ..V3 }),
+            ("ue8m0-outliers", Groups { spread: Spread::OUTLIERS, tokens: 19, ..ue8m0 }),
+            ("codes-alone", Groups { tokens: 97, groups: 3, rounded: false, ..V3 }),
+            ("ue8m0", ue8m0),
+            ("v3", V3),
+        ];
+        Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn published(&self) -> &'static [&'static str] {
+        &["v3", "ue8m0"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        &[
+            &[("x", 0), ("scales", 0), ("codes", 0), ("rounded", 0)],
+            &[("x", 1), ("scales", 1), ("codes", 1), ("rounded", 1)],
+        ]
+    }
+
+    fn card_benchmarks(&self) -> Vec<Case> {
+        vec![Case::new(
+            self.name(),
+            "v3-prefill-8192-tokens",
+            DType::BF16,
+            Groups { tokens: 8192, groups: 56, rounded: false, ..V3 },
+        )]
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        vec![Profile::memory_bound(Case::new(
+            self.name(),
+            "v3",
+            DType::BF16,
+            Groups { groups: 56, rounded: false, ..V3 },
+        ))]
+    }
+
+    fn sample(&self, draw: &mut Draw) -> Case {
+        let shape = Groups {
+            tokens: draw.within(1..=9),
+            groups: draw.within(1..=20),
+            power_of_two: draw.one_of(&[false, true]),
+            spread: draw.one_of(&[Spread::USUAL, Spread::ZERO_AND_TINY, Spread::OUTLIERS]),
+            rounded: draw.one_of(&[false, true]),
+        };
+        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
+    }
+
+    fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
+        let (x, power_of_two) = (exact_input(call, "x")?, call.settings.flag("power_of_two")?);
+        let floor = call.settings.number("floor")? as f32;
+        let scales = scales_of(&x, Quantizer { floor, ..Quantizer::fp8(GROUP, scale_rule(power_of_two)) })?;
+        Ok(Box::new(move |probe| {
+            let scales = probe.given("scales", scales.clone())?;
+            let codes = show_codes(probe, &x, &scales, power_of_two)?;
+            probe.given("x", x.clone())?;
+            probe.value("rounded", codes.broadcast_mul(&scales)?).map(drop)
+        }))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        Ok(Precision::fused(call.inputs.require("x")?.dtype(), &["rounded"]))
+    }
+
+    /// Each output is judged from the candidate's own earlier ones.
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        let codes = judged_codes(observed(call, "codes")?, call.settings.flag("power_of_two")?);
+        let mut evidence = Evidence::from([observed(call, "scales")?.elementwise().follow(), codes]);
+        evidence.values.extend(observed(call, "rounded").ok());
+        Ok(evidence)
+    }
+
+    fn work(&self, call: &Call) -> Result<Work> {
+        let x = call.inputs.require("x")?;
+        Ok(Work::streaming(call, &[], 0, 2 * x.element_count(), x.shape()[0]))
+    }
+}

@@ -1,0 +1,87 @@
+//! `indexer/hadamard`: the rotation that spreads outliers before the indexer quantises, and V4's FP4 rounding.
+
+use anyhow::Result;
+use dsconform_reference::blocks::quantize::hadamard;
+use dsconform_reference::math::{tensor, values};
+use dsconform_tensor::{Call, DType, Quantizer};
+
+use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
+use super::{Axis, Case, Op, Profile, Work};
+use crate::Fault;
+use crate::judge::{Computation, Evidence, Precision};
+
+const WIDTH: usize = 128;
+
+pub(super) struct Hadamard;
+
+#[derive(Clone, Debug)]
+struct Rows {
+    rows: usize,
+    fp4: bool,
+}
+
+impl Shape for Rows {
+    fn build(&self, call: &mut CallBuilder) {
+        let (shape, dtype) = ([self.rows, WIDTH], call.dtype);
+        call.draw("x", dtype, &shape, 0, |index, z| z * [1.0, 0.0, 0.03, 11.0, 2.7][index / WIDTH % 5]);
+        call.output("out", dtype, &shape, 0);
+        if self.fp4 {
+            call.output("rounded", dtype, &shape, 0);
+        }
+    }
+}
+
+impl Op for Hadamard {
+    fn name(&self) -> &'static str {
+        "indexer/hadamard"
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        Case::table(
+            self.name(),
+            &DTYPES,
+            &[("v3.2", Rows { rows: 19, fp4: false }), ("v4", Rows { rows: 129, fp4: true })],
+        )
+    }
+
+    fn published(&self) -> &'static [&'static str] {
+        &["v3.2", "v4"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        &[&[("x", 0), ("out", 0), ("rounded", 0)]]
+    }
+
+    fn card_benchmarks(&self) -> Vec<Case> {
+        vec![Case::new(self.name(), "v4-4096-tokens", DType::BF16, Rows { rows: 4096 * 64, fp4: true })]
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        vec![Profile::memory_bound(Case::new(self.name(), "v4", DType::BF16, Rows { rows: 64, fp4: true }))]
+    }
+
+    fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
+        let x = exact_input(call, "x")?;
+        Ok(Box::new(move |probe| {
+            let mut rounded = values(&hadamard(probe, "out", &x)?)?;
+            Quantizer::fp4().round_row(&mut rounded);
+            probe.given("rounded", tensor(rounded, x.shape())?).map(drop)
+        }))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        Ok(Precision::fused(call.inputs.require("x")?.dtype(), &["out"]))
+    }
+
+    /// What is rounded to FP4 is the candidate's own `out`.
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        let mut evidence = Evidence::from([observed(call, "out")?.follow()]);
+        evidence.values.extend(observed(call, "rounded").ok().map(|rounded| rounded.exact()));
+        Ok(evidence)
+    }
+
+    fn work(&self, call: &Call) -> Result<Work> {
+        let [rows, _] = call.inputs.dims("x")?;
+        Ok(Work::streaming(call, &[], 0, 8 * rows * WIDTH, rows))
+    }
+}

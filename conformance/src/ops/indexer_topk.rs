@@ -1,0 +1,156 @@
+//! `indexer/topk`: the best keys of each row of scores.
+
+use anyhow::Result;
+use dsconform_reference::math::{matrix, top_k_rows};
+use dsconform_tensor::{Call, DType};
+
+use super::case::{CallBuilder, DTYPES, Shape, counts};
+use super::{Axis, Case, Draw, Op, Profile, Work};
+use crate::Fault;
+use crate::judge::{Computation, Evidence, ObservedChoice, Precision};
+
+pub(super) struct TopK;
+
+/// How scores are drawn.
+#[derive(Clone, Copy, Debug)]
+enum Scores {
+    Spread,
+    /// Every score lies in `[1, 1.245)`, which is one bin of a radix selection.
+    Clustered,
+    /// Negative, and a few dozen steps of the type apart, so that the last bits decide.
+    LastBits,
+    /// A few whole numbers.
+    Tied,
+    /// Two thirds are `-∞`.
+    Masked,
+    /// The first 16 of every 256 are far above the others, which misleads a sample.
+    Striped,
+}
+
+#[derive(Clone, Debug)]
+struct Rows {
+    lengths: Vec<usize>,
+    top_k: usize,
+    scores: Scores,
+    /// What lies past a row's length.
+    beyond: f64,
+}
+
+fn rows(lengths: &[usize], top_k: usize, scores: Scores) -> Rows {
+    Rows { lengths: lengths.to_vec(), top_k, scores, beyond: f64::NAN }
+}
+
+impl Shape for Rows {
+    fn build(&self, call: &mut CallBuilder) {
+        let (rows, width) = (self.lengths.len(), self.lengths.iter().copied().max().unwrap_or(0));
+        let step = call.dtype.float_format().map_or(0.0, |format| format.epsilon());
+        // Rows start on a 16-byte boundary, and a ragged width gets more than that needs.
+        let row_gap = if width.is_multiple_of(8) { 0 } else { width.next_multiple_of(8) + 16 - width };
+        call.draw("scores", call.dtype, &[rows, width], row_gap, |index, z| match self.scores {
+            _ if index % width >= self.lengths[index / width] => self.beyond,
+            Scores::Spread => 4.0 * z,
+            Scores::Clustered => 1.12 + 0.03 * z,
+            Scores::LastBits => -1.5 + 30.0 * step * z,
+            Scores::Tied => z.round(),
+            Scores::Masked => {
+                if z < 0.45 {
+                    f64::NEG_INFINITY
+                } else {
+                    z - 1.0
+                }
+            }
+            Scores::Striped => z + if index % width % 256 < 16 { 20.0 } else { 0.0 },
+        });
+        call.counts("lengths", &[rows], &self.lengths);
+        call.output("ids", DType::I32, &[rows, self.top_k], 0);
+    }
+}
+
+impl Op for TopK {
+    fn name(&self) -> &'static str {
+        "indexer/topk"
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let shapes = [
+            ("clustered", rows(&[6000], 512, Scores::Clustered)),
+            ("ragged-strided", rows(&[1001, 3, 700], 512, Scores::Spread)),
+            ("v3.2", rows(&[4096, 4096], 2048, Scores::Spread)),
+            (
+                "last-bits",
+                Rows {
+                    beyond: 100.0,
+                    ..rows(&[901, 0, 102, 259, 516, 103, 104, 105], 101, Scores::LastBits)
+                },
+            ),
+            ("ties", rows(&[9000, 700], 1100, Scores::Tied)),
+            ("masked", rows(&[2001, 500], 300, Scores::Masked)),
+            ("top-1", rows(&[77, 1], 1, Scores::Spread)),
+            // More than a block's shared memory holds.
+            ("long-striped", rows(&[70_003], 8192, Scores::Striped)),
+        ];
+        Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn published(&self) -> &'static [&'static str] {
+        &["v3.2"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        &[&[("scores", 0), ("lengths", 0), ("ids", 0)]]
+    }
+
+    fn benchmarks(&self) -> Vec<Case> {
+        let shapes = [
+            ("v3.2-32-rows-context-32768", rows(&[32_768; 32], 2048, Scores::Spread)),
+            ("v4-pro-256-rows-8192-entries", rows(&[8192; 256], 1024, Scores::Spread)),
+        ];
+        Case::table(self.name(), &[DType::F32], &shapes)
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        let profile = |(label, scores)| {
+            Profile::memory_bound(Case::new(self.name(), label, DType::F32, rows(&[32_768], 2048, scores)))
+        };
+        [("v3.2", Scores::Spread), ("clustered", Scores::Clustered)].map(profile).into()
+    }
+
+    fn sample(&self, draw: &mut Draw) -> Case {
+        use Scores::{Clustered, LastBits, Masked, Spread, Striped, Tied};
+        let lengths =
+            Vec::from_iter((0..draw.within(1..=3)).map(|row| draw.within(usize::from(row == 0)..=5000)));
+        let shape = rows(
+            &lengths,
+            draw.within(1..=2048),
+            draw.one_of(&[Spread, Clustered, LastBits, Tied, Masked, Striped]),
+        );
+        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
+    }
+
+    fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
+        let ([rows, width], scores) = (call.inputs.dims("scores")?, call.inputs.require("scores")?.to_f64());
+        let (lengths, top_k) = (counts(call, "lengths")?, call.outputs.require("ids")?.row_len());
+        let ranking = matrix(rows, width, |row, key| {
+            if key < lengths[row] { scores[row * width + key] } else { f64::NEG_INFINITY }
+        })?;
+        let chosen = top_k_rows(&ranking, top_k)?;
+        Ok(Box::new(move |probe| probe.choose("ids", &ranking, None, chosen.clone()).map(drop)))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        Ok(Precision::fused(call.inputs.require("scores")?.dtype(), &[]))
+    }
+
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        Ok(Evidence {
+            values: Vec::new(),
+            choices: vec![ObservedChoice::new("ids", call.outputs.require("ids")?)],
+        })
+    }
+
+    /// Counts a comparison for each score.
+    fn work(&self, call: &Call) -> Result<Work> {
+        let [rows, width] = call.inputs.dims("scores")?;
+        Ok(Work::streaming(call, &[], 0, rows * width, rows))
+    }
+}

@@ -1,0 +1,261 @@
+//! `layer/forward`: whole layers with published head widths, over a batch in prefill, a chunk and decode.
+//!
+//! No one kernel computes it: [`crate::assembly`] builds it from the others. Its outputs are a trace's stages.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use dsconform_checkpoint::presets::small_keys;
+use dsconform_reference::blocks::quantize::quantized;
+use dsconform_reference::{
+    Attention, Chunk, Family, Linear, Model, ModelSettings, Probe, State, Tensor, Weights,
+};
+use dsconform_tensor::{Call, DType, Quantizer};
+use serde_json::{Value, json};
+
+use super::case::{CallBuilder, Shape, counts};
+use super::fp8_quantize::{GROUP, scale_rule};
+use super::matrices::{Format, exact_matrix};
+use super::model::{Forward, WEIGHT_PREFIX, model_settings, seeded_weights, stage_outputs};
+use super::{Case, Op};
+use crate::Fault;
+use crate::judge::{Accumulator, Computation, Evidence, Precision};
+
+/// The operation's name.
+pub(crate) const LAYER: &str = "layer/forward";
+/// The tokens of each sequence in each forward call: prompts, chunks after a cached prefix, and two decode steps.
+const CALLS: [[usize; 2]; 4] = [[13, 3], [5, 3], [1, 1], [1, 1]];
+
+/// The positions of each sequence in each forward call. Stages hold the tokens in this order.
+pub(crate) fn forward_calls() -> impl Iterator<Item = [Range<usize>; 2]> {
+    let before = |call: usize, sequence: usize| CALLS[..call].iter().map(|tokens| tokens[sequence]).sum();
+    (0..CALLS.len())
+        .map(move |call| [0, 1].map(|sequence| before(call, sequence)..before(call + 1, sequence)))
+}
+
+pub(super) struct Layers;
+
+#[derive(Clone, Debug)]
+struct Preset {
+    family: Family,
+    changes: Value,
+}
+
+impl Preset {
+    fn config(&self) -> Value {
+        let mut keys = json!({
+            "hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "vocab_size": 40,
+            "num_attention_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
+            "qk_rope_head_dim": 64, "v_head_dim": 128, "n_routed_experts": 8, "n_shared_experts": 1,
+            "index_n_heads": 8, "index_head_dim": 128, "num_nextn_predict_layers": 0,
+            "num_hidden_layers": 1, "first_k_dense_replace": 0,
+        });
+        self.changes.as_object().into_iter().flatten().for_each(|(key, value)| keys[key] = value.clone());
+        small_keys(self.family, keys)
+    }
+
+    /// The format in which the published models of this family store the matrix `name`.
+    fn format(&self, name: &str) -> Format {
+        let stays_plain = ["wkv_b", "wo_a", "gate", "weights_proj", "embed", "head", "compressor"];
+        match self.family {
+            Family::V1 | Family::V2 => Format::Plain,
+            _ if stays_plain.iter().any(|part| name.contains(part)) => Format::Plain,
+            Family::V4 if name.contains(".experts.") => Format::Fp4,
+            _ => Format::Fp8,
+        }
+    }
+
+    fn add_weights(&self, call: &mut CallBuilder, settings: &ModelSettings) {
+        for (name, weight) in seeded_weights(call, settings, call.dtype) {
+            let add = |call: &mut CallBuilder, name: &str, groups: &[usize], shape| {
+                let stored = format!("{WEIGHT_PREFIX}{name}");
+                self.format(name).draw(call, [&stored, &format!("{stored}.scales")], groups, shape, 0.3);
+            };
+            match (stacked_name(&name), weight.shape()) {
+                (Some((stack, group, 0)), &[rows, depth]) if group + 1 == stack_size(settings, &stack) => {
+                    let rows = if stack.ends_with("w13") { 2 * rows } else { rows };
+                    add(call, &stack, &[group + 1], [rows, depth]);
+                }
+                (Some(_), _) => {}
+                (None, &[rows, depth])
+                    if weight.dtype() == call.dtype && self.format(&name) == Format::Fp8 =>
+                {
+                    add(call, &name, &[], [rows, depth]);
+                }
+                _ => call.input(&format!("{WEIGHT_PREFIX}{name}"), &weight, 0),
+            }
+        }
+    }
+}
+
+/// Kernels take the matrices of feed-forward networks stacked by expert, with `w3` under `w1`. This is the stack that
+/// holds `name`, its expert, and its half.
+fn stacked_name(name: &str) -> Option<(String, usize, usize)> {
+    let (block, leaf) =
+        name.rsplit_once('.').filter(|(block, _)| block.contains(".ffn") && !block.ends_with("_hc"))?;
+    let (leaf, half) = [("w1", ("w13", 0)), ("w3", ("w13", 1)), ("w2", ("w2", 0))]
+        .into_iter()
+        .find(|(own, _)| *own == leaf)?
+        .1;
+    let numbered = block.rsplit_once('.').and_then(|(block, expert)| Some((block, expert.parse().ok()?)));
+    let (block, expert) = numbered.unwrap_or((block, 0));
+    Some((format!("{block}.{leaf}"), expert, half))
+}
+
+fn stack_size(settings: &ModelSettings, stack: &str) -> usize {
+    let routed = settings.clone().experts_mut().next().map(|experts| experts.routed);
+    routed.filter(|_| stack.contains(".experts.")).unwrap_or(1)
+}
+
+impl Shape for Preset {
+    fn build(&self, call: &mut CallBuilder) {
+        call.set("config", self.config().to_string().as_str());
+        call.set("dtype", call.dtype.short_name());
+        call.set("quantized", true);
+        call.set("power_of_two", self.family > Family::V3);
+        let scales_stream = self.family == Family::V2 && call.dtype == DType::F16;
+        call.set(
+            "overflow_scaling",
+            self.config()["routed_scaling_factor"].as_f64().filter(|_| scales_stream).unwrap_or(1.0),
+        );
+        let mut settings = model_settings(&call.call).ok().flatten().expect("a preset is a model");
+        self.add_weights(call, &settings);
+        let tokens = CALLS.as_flattened().iter().sum();
+        stage_outputs(call, &mut settings, tokens);
+
+        // What is quantised is a stage too, so that a code that rounds the other way blurs nothing after it.
+        for (index, layer) in settings.layers.iter_mut().enumerate() {
+            let mut stage = |leaf: &str, shape: &[usize]| {
+                call.output(&format!("layers.{index}.{leaf}"), DType::F32, shape, 0)
+            };
+            let entries =
+                |ratio: usize| forward_calls().last().into_iter().flatten().map(|own| own.end / ratio).sum();
+            let keys = match &layer.attention {
+                Attention::Compressed(attention) => {
+                    let quantized = attention.head_width - attention.rotary.width;
+                    stage("attn.cached_window", &[tokens, quantized]);
+                    let entries = if attention.ratio > 0 { entries(attention.ratio) } else { 0 };
+                    (entries > 0).then(|| stage("attn.compressor.cached", &[entries, quantized]));
+                    entries
+                }
+                Attention::Latent(attention) if attention.cache_quantizer.is_some() => {
+                    stage("attn.cached_latent", &[tokens, attention.latent_width]);
+                    tokens
+                }
+                _ => tokens,
+            };
+            if let Some(indexer) = layer.attention.indexer_mut() {
+                stage("indexer.k", &[keys, indexer.width]);
+                stage("indexer.q", &[tokens, indexer.heads, indexer.width]);
+            }
+        }
+    }
+}
+
+/// The call's weights, exactly. A quantised feed-forward matrix quantises its input.
+struct StoredWeights {
+    tensors: BTreeMap<String, Tensor>,
+    activations: Option<Quantizer>,
+}
+
+impl StoredWeights {
+    fn new(call: &Call, settings: &ModelSettings) -> Result<Self> {
+        let (mut tensors, mut is_quantized) = (BTreeMap::new(), false);
+        for spec in dsconform_reference::weight_specs(settings) {
+            let stack = stacked_name(&spec.name);
+            let (name, group, half) = stack.clone().unwrap_or((spec.name.clone(), 0, 0));
+            let (stored, scales) =
+                (format!("{WEIGHT_PREFIX}{name}"), format!("{WEIGHT_PREFIX}{name}.scales"));
+            is_quantized |= stack.is_some() && call.inputs.contains_key(&scales);
+            let weight = match spec.shape[..] {
+                [rows, _] => exact_matrix(call, [&stored, &scales], group)?.narrow(0, half * rows, rows)?,
+                _ => super::case::exact_input(call, &stored)?,
+            };
+            tensors.insert(spec.name, weight);
+        }
+        let quantizer = Quantizer::fp8(GROUP, scale_rule(call.settings.flag("power_of_two")?));
+        Ok(Self { tensors, activations: is_quantized.then_some(quantizer) })
+    }
+}
+
+impl Weights for StoredWeights {
+    fn tensor(&self, name: &str) -> dsconform_reference::Result<Tensor> {
+        self.tensors.tensor(name)
+    }
+
+    fn linear(&self, name: &str) -> dsconform_reference::Result<Arc<dyn Linear + '_>> {
+        Ok(Arc::new(QuantizingMatrix(
+            self.tensor(name)?,
+            self.activations.filter(|_| stacked_name(name).is_some()),
+        )))
+    }
+}
+
+/// Each replica quantises its own noisy input, so its codes flip as often as a kernel's do.
+struct QuantizingMatrix(Tensor, Option<Quantizer>);
+
+impl Linear for QuantizingMatrix {
+    fn apply(&self, x: &Tensor) -> dsconform_reference::Result<Tensor> {
+        Linear::apply(&self.0, &quantized(&Probe::default(), "", x.clone(), self.1)?)
+    }
+
+    fn rows(&self, rows: Range<usize>) -> dsconform_reference::Result<Tensor> {
+        self.0.rows(rows)
+    }
+}
+
+impl Op for Layers {
+    fn name(&self) -> &'static str {
+        LAYER
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let case = |label, dtype, family, changes| Case::new(LAYER, label, dtype, Preset { family, changes });
+        let v2 = json!({"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_shared_experts": 2, "routed_scaling_factor": 16});
+        let v4 = |ratios: &[usize], hashed: usize| {
+            json!({
+                "num_hidden_layers": ratios.len(), "compress_ratios": ratios, "num_hash_layers": hashed,
+                "head_dim": 512, "o_lora_rank": 16, "index_topk": 2, "hc_sinkhorn_iters": 20,
+            })
+        };
+        vec![
+            case("v2-scaled", DType::F16, Family::V2, v2),
+            case("v3", DType::BF16, Family::V3, json!({})),
+            case("v3.2", DType::BF16, Family::V32, json!({})),
+            case("v4-window-and-pooled", DType::BF16, Family::V4, v4(&[0, 7], 1)),
+            case("v4-indexed", DType::BF16, Family::V4, v4(&[4], 0)),
+        ]
+    }
+
+    fn published(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
+        let mut settings = model_settings(call)?.context("the call has no config")?;
+        let (weights, ids) = (StoredWeights::new(call, &settings)?, counts(call, "input_ids")?);
+        fault.edit_model(&mut settings);
+        Ok(Box::new(move |probe| {
+            let (model, mut states, mut rest) =
+                (Model { settings: &settings, weights: &weights }, <[State; 2]>::default(), &ids[..]);
+            for call in forward_calls() {
+                for (positions, state) in call.into_iter().zip(&mut states) {
+                    let tokens;
+                    (tokens, rest) = rest.split_at(positions.len());
+                    model.forward(&Chunk::at(positions.start, tokens), state, probe)?;
+                }
+            }
+            Ok(())
+        }))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        Ok(Precision { accumulator: Accumulator::TensorCore, ..Forward.precision(call)? })
+    }
+
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        Forward.evidence(call)
+    }
+}

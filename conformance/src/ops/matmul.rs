@@ -1,0 +1,356 @@
+//! The matrix products: `moe/matmul` by expert, `fp8/matmul` with one FP8 weight, and `layer/linear` by head.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use dsconform_reference::Tensor;
+use dsconform_reference::blocks::swiglu::gated;
+use dsconform_tensor::{Call, DType};
+
+use super::case::{CallBuilder, DTYPES, HALF_DTYPES, Shape, exact_input, observed, runs};
+use super::fp8_quantize::GROUP;
+use super::matrices::{Format, exact_matrix};
+use super::slices::{rewrite, row_values, take, take_along};
+use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, whole_rows};
+use crate::Fault;
+use crate::judge::{Accumulator, Computation, Evidence, Precision};
+
+/// The three operations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Matmul {
+    Grouped,
+    Fp8,
+    Linear,
+}
+
+#[derive(Clone, Debug)]
+struct Product {
+    op: Matmul,
+    /// The rows of each group. Those of `layer/linear` are all equal.
+    rows: Vec<usize>,
+    /// Rows after the last group's, which are not computed.
+    spare_rows: usize,
+    columns: usize,
+    depth: usize,
+    fp8_activations: bool,
+    weights: Format,
+    /// The limit of SwiGLU, if it is applied.
+    swiglu: Option<f64>,
+    /// The deviation of the scales' binary logarithms.
+    spread: f64,
+    /// The output is float32 whatever the activations.
+    wide: bool,
+    row_gap: usize,
+    multiprocessors: usize,
+}
+
+impl Shape for Product {
+    fn build(&self, call: &mut CallBuilder) {
+        let (groups, used) = (self.rows.len(), self.rows.iter().sum::<usize>());
+        let (rows, weight_groups) = match self.op {
+            Matmul::Grouped => (vec![used + self.spare_rows], vec![groups]),
+            Matmul::Fp8 => (vec![used], vec![]),
+            Matmul::Linear => (vec![self.rows[0], groups], vec![groups]),
+        };
+        let (stored, size) = if self.fp8_activations { (DType::F8E4M3, 100.0) } else { (call.dtype, 1.0) };
+        let shape = |width: usize| [&rows[..], &[width]].concat();
+        call.draw("x", stored, &shape(self.depth), self.row_gap, |index, z| {
+            if index / self.depth < used { size * z } else { f64::NAN }
+        });
+        if self.fp8_activations {
+            call.draw("x_scales", DType::F32, &shape(self.depth.div_ceil(GROUP)), 0, |_, z| {
+                (self.spread * z).exp2() / size
+            });
+        }
+        let weight_rows = if self.swiglu.is_some() { 2 * self.columns } else { self.columns };
+        self.weights.draw(
+            call,
+            self.op.weight_names(),
+            &weight_groups,
+            [weight_rows, self.depth],
+            self.spread,
+        );
+        match self.op {
+            Matmul::Grouped => call.starts("offsets", &self.rows),
+            Matmul::Fp8 => ["block_rows", "block_columns"].into_iter().for_each(|side| call.set(side, GROUP)),
+            Matmul::Linear => {}
+        }
+        call.set("swiglu", self.swiglu.is_some());
+        self.swiglu.filter(|limit| limit.is_finite()).into_iter().for_each(|limit| call.set("limit", limit));
+        call.limit_multiprocessors(self.multiprocessors);
+        call.output(
+            "out",
+            if self.wide { DType::F32 } else { call.dtype },
+            &shape(self.columns),
+            self.row_gap / 2,
+        );
+    }
+}
+
+impl Matmul {
+    fn weight_names(self) -> [&'static str; 2] {
+        if self == Self::Fp8 { ["codes", "scales"] } else { ["w", "w_scales"] }
+    }
+
+    fn product(self, rows: &[usize], columns: usize, depth: usize) -> Product {
+        Product {
+            op: self,
+            rows: rows.to_vec(),
+            spare_rows: 0,
+            columns,
+            depth,
+            fp8_activations: self == Self::Grouped,
+            weights: if self == Self::Linear { Format::Plain } else { Format::Fp8 },
+            swiglu: None,
+            spread: 0.5,
+            wide: false,
+            row_gap: 0,
+            multiprocessors: 0,
+        }
+    }
+
+    /// Shapes that reach every strip, stage and edge of a tile, with `format` applied.
+    fn ragged_experts(self, format: impl Fn(Product) -> Product) -> [(&'static str, Product); 5] {
+        let many = Vec::from_iter((0..40).map(|expert| [0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 3][expert % 13]));
+        let shapes = [
+            ("ragged", Product { spare_rows: 5, row_gap: 16, ..self.product(&[9, 0, 70, 1], 200, 256) }),
+            (
+                "deep-swiglu",
+                Product {
+                    swiglu: Some(f64::INFINITY),
+                    multiprocessors: 1,
+                    ..self.product(&[2, 20], 64, 768)
+                },
+            ),
+            ("clamped", Product { swiglu: Some(0.8), spare_rows: 1, ..self.product(&[5, 58], 192, 128) }),
+            (
+                "tall-wide-output",
+                Product { wide: true, multiprocessors: 2, ..self.product(&[3, 330], 24, 256) },
+            ),
+            ("40-experts", Product { multiprocessors: 3, ..self.product(&many, 8, 128) }),
+        ];
+        shapes.map(|(label, shape)| (label, format(shape)))
+    }
+
+    /// Each group's rows of `x` and its weight, for the groups that have rows.
+    fn operands(self, call: &Call) -> Result<Vec<(Tensor, Tensor)>> {
+        let mut x = exact_input(call, "x")?;
+        if let Some(scales) = call.inputs.get("x_scales") {
+            let (rows, depth) = x.dims2()?;
+            let spread = |row| row_values(scales, row).flat_map(|scale| [scale; GROUP]).take(depth);
+            x = (x * dsconform_reference::math::tensor(
+                (0..rows).flat_map(spread).collect(),
+                (rows, depth),
+            )?)?;
+        }
+        let parts = match self {
+            Self::Grouped => {
+                runs(call, "offsets")?.into_iter().map(|run| x.narrow(0, run.start, run.len())).collect()
+            }
+            Self::Fp8 => vec![Ok(x)],
+            Self::Linear => (0..x.dim(1)?).map(|group| x.get_on_dim(1, group)).collect(),
+        };
+        let parts = parts
+            .into_iter()
+            .collect::<Result<Vec<_>, _>>()?
+            .into_iter()
+            .enumerate()
+            .filter(|(_, x)| x.elem_count() > 0);
+        parts.map(|(group, x)| Ok((x, exact_matrix(call, self.weight_names(), group)?))).collect()
+    }
+}
+
+fn used_rows(call: &Call) -> Result<Range<usize>> {
+    Ok(0..runs(call, "offsets")?.last().map_or(0, |run| run.end))
+}
+
+impl Op for Matmul {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Grouped => "moe/matmul",
+            Self::Fp8 => "fp8/matmul",
+            Self::Linear => "layer/linear",
+        }
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let table = |dtypes: &[DType], shapes: &[(&str, Product)]| Case::table(self.name(), dtypes, shapes);
+        match self {
+            Self::Grouped => {
+                let family = |name: &str, dtypes: &[DType], fp8_activations, weights| {
+                    let shapes = self.ragged_experts(|shape| Product { fp8_activations, weights, ..shape });
+                    Case::table(
+                        self.name(),
+                        dtypes,
+                        &shapes.map(|(label, shape)| (format!("{name}-{label}"), shape)),
+                    )
+                };
+                [
+                    family("fp8", &HALF_DTYPES, true, Format::Fp8),
+                    table(
+                        &[DType::F32],
+                        &[(
+                            "fp8-short-last-slab",
+                            Product { spread: 2.0, ..self.product(&[4, 13, 7], 72, 176) },
+                        )],
+                    ),
+                    family("fp4", &HALF_DTYPES, true, Format::Fp4),
+                    family("fp8-weights", &HALF_DTYPES, false, Format::Fp8),
+                    family("plain", &HALF_DTYPES, false, Format::Plain),
+                ]
+                .concat()
+            }
+            Self::Fp8 => {
+                let shapes = [
+                    ("whole-blocks", Product { spread: 0.3, ..self.product(&[3], 256, 384) }),
+                    // The rows of `kv_a_proj_with_mqa`.
+                    ("576-rows", Product { spread: 1.5, ..self.product(&[3], 576, 208) }),
+                ];
+                [
+                    table(&DTYPES, &shapes),
+                    table(
+                        &HALF_DTYPES,
+                        &[("two-tiles", Product { row_gap: 16, ..self.product(&[77], 40, 48) })],
+                    ),
+                ]
+                .concat()
+            }
+            Self::Linear => {
+                let shapes = [
+                    ("absorb", self.product(&[3; 4], 512, 128)),
+                    ("router", Product { wide: true, ..self.product(&[5], 40, 1024) }),
+                    ("two-tiles", Product { row_gap: 16, ..self.product(&[70; 2], 136, 80) }),
+                ];
+                table(&HALF_DTYPES, &shapes)
+            }
+        }
+    }
+
+    fn published(&self) -> &'static [&'static str] {
+        &["whole-blocks", "576-rows", "absorb"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        if *self == Self::Grouped { &[] } else { &[&[("x", 0), ("out", 0)]] }
+    }
+
+    fn benchmarks(&self) -> Vec<Case> {
+        let gate_up =
+            |rows: &[usize]| Product { swiglu: Some(f64::INFINITY), ..self.product(rows, 2048, 7168) };
+        let shapes = [
+            ("v3-gate-up-4-experts-2-rows", gate_up(&[2; 4])),
+            ("v3-down-2-experts-64-rows", self.product(&[64; 2], 7168, 2048)),
+        ];
+        if *self == Self::Grouped { Case::table(self.name(), &[DType::BF16], &shapes) } else { Vec::new() }
+    }
+
+    fn card_benchmarks(&self) -> Vec<Case> {
+        let shapes = match self {
+            Self::Grouped => vec![
+                ("v3-8-experts-4096-rows", self.product(&[4096; 8], 4096, 7168)),
+                (
+                    "v4-fp4-32-experts-4-rows",
+                    Product {
+                        weights: Format::Fp4,
+                        swiglu: Some(10.0),
+                        ..self.product(&[4; 32], 3072, 7168)
+                    },
+                ),
+            ],
+            Self::Fp8 => vec![("v3-output-32-tokens", self.product(&[32], 7168, 16_384))],
+            Self::Linear => vec![("v3-absorb-128-tokens", self.product(&[128; 128], 512, 128))],
+        };
+        Case::table(self.name(), &[DType::BF16], &shapes)
+    }
+
+    /// Of `moe/matmul`: the first and the last row of the first and the last group.
+    fn excerpt(&self, call: &Call) -> Result<Call> {
+        if *self != Self::Grouped {
+            return Ok(take_along(call, self.axes()[0], &[0, call.inputs.require("x")?.shape()[0] - 1]));
+        }
+        let groups = runs(call, "offsets")?;
+        let ends = [0, groups.len() - 1];
+        let rows = ends.map(|group| [groups[group].start, groups[group].end - 1]);
+        let mut part = take_along(call, &[("x", 0), ("x_scales", 0), ("out", 0)], rows.as_flattened());
+        part = take_along(&part, &[("w", 0), ("w_scales", 0)], &ends);
+        let mut offsets = take(call.inputs.require("offsets")?, 0, &[0; 3]);
+        rewrite(&mut offsets, |group, _| 2.0 * group as f64);
+        part.inputs.set("offsets", offsets);
+        Ok(part)
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        let case = |label, shape| Case::new(self.name(), label, DType::BF16, shape);
+        let decode = Product { swiglu: Some(10.0), ..self.product(&[2; 2], 128, 7168) };
+        match self {
+            Self::Grouped => vec![
+                Profile::memory_bound(case("fp8-2-rows", decode.clone())),
+                Profile::memory_bound(case("fp4-2-rows", Product { weights: Format::Fp4, ..decode })),
+                Profile::compute_bound(case("fp8-256-rows", self.product(&[256], 256, 2048))),
+            ],
+            Self::Fp8 => vec![Profile::memory_bound(case("2-rows", self.product(&[2], 256, 7168)))],
+            Self::Linear => vec![Profile::memory_bound(case("2-rows", self.product(&[2], 256, 7168)))],
+        }
+    }
+
+    fn sample(&self, draw: &mut Draw) -> Case {
+        let (groups, first) = (if *self == Self::Fp8 { 1 } else { draw.within(1..=4) }, draw.within(1..=140));
+        let rows = Vec::from_iter(
+            (0..groups)
+                .map(|group| if group == 0 || *self == Self::Linear { first } else { draw.within(0..=30) }),
+        );
+        let mut shape = Product {
+            wide: draw.one_of(&[false, true]),
+            row_gap: draw.one_of(&[0, 16]),
+            ..self.product(&rows, 8 * draw.within(1..=20), 16 * draw.within(1..=24))
+        };
+        if *self == Self::Grouped {
+            shape.swiglu = draw.one_of(&[None, Some(f64::INFINITY), Some(1.0)]);
+            shape.columns =
+                shape.columns.next_multiple_of(if shape.swiglu.is_some() { GROUP / 2 } else { 8 });
+            (shape.spare_rows, shape.multiprocessors) = (draw.within(0..=3), draw.within(0..=2));
+        }
+        Case::new(self.name(), "sample", draw.one_of(&HALF_DTYPES), shape)
+    }
+
+    fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
+        let (operands, is_by_row) = (self.operands(call)?, *self == Self::Linear);
+        let (is_gated, limit) =
+            (call.settings.flag("swiglu").unwrap_or(false), call.settings.number("limit").ok());
+        Ok(Box::new(move |probe| {
+            let product = |(x, w): &(Tensor, Tensor)| match is_gated {
+                true => w.chunk(2, 0).and_then(|halves| gated(probe, [&halves[0], &halves[1]], x, limit)),
+                false => probe.project("product", w, x),
+            };
+            let products = operands.iter().map(product).collect::<Result<Vec<_>, _>>()?;
+            let out = if is_by_row { Tensor::stack(&products, 1)? } else { Tensor::cat(&products, 0)? };
+            probe.given("out", out).map(drop)
+        }))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        let is_fp8 = |name| call.inputs.get(name).is_some_and(|operand| operand.dtype() == DType::F8E4M3);
+        let accumulator =
+            if is_fp8("x") && is_fp8("w") { Accumulator::Fp8TensorCore } else { Accumulator::TensorCore };
+        Ok(Precision { accumulator, ..Precision::fused(call.outputs.require("out")?.dtype(), &["out"]) })
+    }
+
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        let out = observed(call, "out")?;
+        Ok([if *self == Self::Grouped { out.of_rows(used_rows(call)?) } else { out }].into())
+    }
+
+    fn written(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
+        if *self == Self::Grouped {
+            whole_rows(call, output, used_rows(call)?)
+        } else {
+            all_rows(call, output)
+        }
+    }
+
+    /// Every group is taken to have rows.
+    fn work(&self, call: &Call) -> Result<Work> {
+        let (x, w) = (call.inputs.require("x")?, call.inputs.require(self.weight_names()[0])?.shape());
+        Ok(Work::streaming(call, &[], 0, 2 * x.element_count() * w[w.len() - 2], x.shape()[0]))
+    }
+}

@@ -1,0 +1,176 @@
+//! `rope/heads`: a norm of each head, and the rotation of a part of it, as V4's attention and the indexers need.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use dsconform_reference::Scope;
+use dsconform_reference::blocks::norm::{layer_norm, rms_norm};
+use dsconform_reference::blocks::rope::Layout;
+use dsconform_tensor::{Call, DType};
+
+use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, observed, optional_input};
+use super::rope_append::{rotary, set_rotary, v4_rotary};
+use super::{Axis, Case, Draw, Op, Profile, Work};
+use crate::Fault;
+use crate::judge::{Computation, Evidence, Precision};
+
+pub(super) struct RopeHeads;
+
+#[derive(Clone, Debug)]
+struct Heads {
+    shape: [usize; 3],
+    norm: &'static str,
+    weighted: bool,
+    rotated: &'static str,
+    layout: Layout,
+    inverse: bool,
+    /// At 1e-3, epsilon matters.
+    magnitude: f64,
+    row_gap: usize,
+}
+
+const V4_QUERIES: Heads = Heads {
+    shape: [3, 7, 512],
+    norm: "rms",
+    weighted: false,
+    rotated: "last",
+    layout: Layout::Interleaved,
+    inverse: false,
+    magnitude: 1.0,
+    row_gap: 0,
+};
+
+impl Shape for Heads {
+    fn build(&self, call: &mut CallBuilder) {
+        let ([tokens, _, width], dtype) = (self.shape, call.dtype);
+        call.draw("x", dtype, &self.shape, self.row_gap, |_, z| self.magnitude * (z + 0.4));
+        if self.weighted || self.norm == "layer" {
+            call.draw("weight", dtype, &[width], 0, |_, z| 1.0 + 0.3 * z);
+        }
+        if self.norm == "layer" {
+            call.draw("bias", dtype, &[width], 0, |_, z| 0.3 * z);
+        }
+        let positions = Vec::from_iter((0..tokens).map(|token| [3, 1_048_575, 70, 0, 900][token % 5]));
+        call.integers("positions", DType::I64, &[tokens], &positions);
+        set_rotary(&mut call.call, &v4_rotary(self.layout));
+        call.set("norm", self.norm);
+        call.set("epsilon", 1e-6);
+        call.set("rotated", self.rotated);
+        call.set("inverse", self.inverse);
+        call.output("out", dtype, &self.shape, 2 * self.row_gap);
+    }
+}
+
+impl Op for RopeHeads {
+    fn name(&self) -> &'static str {
+        "rope/heads"
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let indexer = Heads { shape: [5, 1, 128], rotated: "first", layout: Layout::HalfSplit, ..V4_QUERIES };
+        let shapes = [
+            ("v4-queries", V4_QUERIES),
+            (
+                "v4-keys",
+                Heads { shape: [5, 1, 512], weighted: true, magnitude: 1e-3, row_gap: 8, ..V4_QUERIES },
+            ),
+            ("v4-inverse", Heads { shape: [4, 4, 512], norm: "none", inverse: true, ..V4_QUERIES }),
+            ("v3.2-indexer-queries", Heads { shape: [3, 11, 128], norm: "none", ..indexer }),
+            ("v3.2-indexer-keys", Heads { norm: "layer", ..indexer }),
+        ];
+        // The head ends after each vector in turn.
+        let widths = [64, 192, 256, 320, 384, 448, 512].map(|width| {
+            let norm = if width < 512 && width % 128 == 0 { "rms" } else { "layer" };
+            (
+                format!("{width}-wide"),
+                Heads { shape: [3, 2, width], norm, rotated: "last", row_gap: 8, ..indexer },
+            )
+        });
+        [Case::table(self.name(), &DTYPES, &shapes), Case::table(self.name(), &DTYPES, &widths)].concat()
+    }
+
+    fn published(&self) -> &'static [&'static str] {
+        &["v4-queries"]
+    }
+
+    fn axes(&self) -> &'static [Axis] {
+        &[&[("x", 0), ("positions", 0), ("out", 0)], &[("x", 1), ("out", 1)]]
+    }
+
+    fn card_benchmarks(&self) -> Vec<Case> {
+        vec![Case::new(
+            self.name(),
+            "v4-pro-2048-tokens",
+            DType::BF16,
+            Heads { shape: [2048, 128, 512], ..V4_QUERIES },
+        )]
+    }
+
+    fn profiles(&self) -> Vec<Profile> {
+        vec![Profile::memory_bound(Case::new(
+            self.name(),
+            "v4-queries",
+            DType::BF16,
+            Heads { shape: [2, 64, 512], ..V4_QUERIES },
+        ))]
+    }
+
+    fn resident(&self) -> &'static [&'static str] {
+        &["weight", "bias", "turns"]
+    }
+
+    fn sample(&self, draw: &mut Draw) -> Case {
+        let norm = draw.one_of(&["none", "rms", "layer"]);
+        let shape = Heads {
+            shape: [draw.within(1..=6), draw.within(1..=20), 64 * draw.within(1..=8)],
+            norm,
+            weighted: norm == "rms" && draw.one_of(&[false, true]),
+            rotated: draw.one_of(&["first", "last"]),
+            layout: draw.one_of(&[Layout::Interleaved, Layout::HalfSplit]),
+            inverse: draw.one_of(&[false, true]),
+            magnitude: draw.one_of(&[1.0, 1e-3, 300.0]),
+            row_gap: draw.one_of(&[0, 8]),
+        };
+        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
+    }
+
+    fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
+        let (x, positions, mut rotary) = (exact_input(call, "x")?, counts(call, "positions")?, rotary(call)?);
+        fault.edit_rotary(&mut rotary);
+        let named = [("norm", optional_input(call, "weight")?), ("norm.bias", optional_input(call, "bias")?)];
+        let weights = BTreeMap::from_iter(
+            named.into_iter().filter_map(|(name, weight)| Some((name.to_owned(), weight?))),
+        );
+        let (norm, epsilon) = (call.settings.text("norm")?.to_owned(), call.settings.number("epsilon")?);
+        let (is_last, is_inverse) =
+            (call.settings.text("rotated")? == "last", call.settings.flag("inverse")?);
+        Ok(Box::new(move |probe| {
+            let x = match norm.as_str() {
+                "rms" => rms_norm(&probe.enter("norm"), &x, weights.get("norm"), epsilon)?,
+                "layer" => layer_norm(&Scope::new(&weights, probe), "norm", &x, epsilon)?,
+                _ => x.clone(),
+            };
+            let rotation = rotary.at(probe, &positions)?;
+            let rotation = if is_inverse { rotation.inverse()? } else { rotation };
+            let out = if is_last {
+                rotation.apply_to_last(probe, "rotated", &x)
+            } else {
+                rotation.apply_to_first(probe, "rotated", &x)
+            };
+            probe.given("out", out?).map(drop)
+        }))
+    }
+
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        Ok(Precision::fused(call.inputs.require("x")?.dtype(), &["out"]))
+    }
+
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        Ok([observed(call, "out")?].into())
+    }
+
+    fn work(&self, call: &Call) -> Result<Work> {
+        let x = call.inputs.require("x")?;
+        Ok(Work::streaming(call, &[], 0, 4 * x.element_count(), x.shape()[0]))
+    }
+}

@@ -1,0 +1,101 @@
+// How a cache stores an entry. An FP8 entry is staged as it is, and eight threads then expand it 64 channels at a time.
+#pragma once
+
+#include "cache_keys.cuh"
+#include "narrow_floats.cuh"
+#include "swizzle.cuh"
+
+// Between staged entries. It is 64 more than a multiple of 128, so two entries' 64 codes fill the banks.
+constexpr int STAGED_BYTES = 704;
+
+// Entries in the type of the queries.
+template <int CHANNELS> struct Plain {
+    static constexpr int WIDTH = CHANNELS;
+    static constexpr bool IS_FP8 = false;
+};
+
+// Copies CHUNKS chunks of 16 bytes. `skew` is 1 for an entry that starts in the middle of a sector.
+template <int CHUNKS> DEVICE void stage_chunks(u32 s_entry, const char* g_entry, bool present, u32 skew = 0) {
+#pragma unroll
+    for (int first = 0; first < CHUNKS; first += 8) {
+        const u32 chunk = first + threadIdx.x % 8 - skew;
+        if (chunk < CHUNKS) copy_async(s_entry + chunk * 16, g_entry + chunk * 16, present ? 16 : 0);
+    }
+}
+
+// This thread's 8 of the 64 codes at `s_codes`.
+template <class T> DEVICE Words<4> expand_codes(const char* s_codes) {
+    const Words<2> codes = load_words<2>(s_codes + threadIdx.x % 8 * 8);
+    return widen_e4m3_run<T>(codes.words[0], codes.words[1]);
+}
+
+template <class T> DEVICE Words<4> as_words(const Floats<8>& x) {
+    const Packed<T, 8> packed = pack<T>(x);
+    return {{packed.words[0], packed.words[1], packed.words[2], packed.words[3]}};
+}
+
+template <class T> DEVICE Words<4> expand_scaled_codes(const char* s_codes, float scale) {
+    const Words<4> exact = expand_codes<fp16>(s_codes);
+    const Packed<fp16, 8> values = {{exact.words[0], exact.words[1], exact.words[2], exact.words[3]}};
+    return as_words<T>(scaled(scale, unpack(values)));
+}
+
+template <class T> DEVICE Words<4> expand_rotated(const char* s_rotated) {
+    if constexpr (FRACTION_BITS<T> == FRACTION_BITS<bf16>) return load_words<4>(s_rotated + threadIdx.x % 8 * 16);
+    else return as_words<T>(load<8>(reinterpret_cast<const bf16*>(s_rotated) + threadIdx.x % 8 * 8));
+}
+
+// 576 codes. The cache's one scale goes into the logits and the output.
+struct E4m3 {
+    static constexpr int WIDTH = 576;
+    static constexpr bool IS_FP8 = true;
+
+    DEVICE static void stage(u32 s_entry, Slot at) {
+        stage_chunks<WIDTH / 16>(s_entry, at.cache + at.slot * WIDTH, at.slot >= 0);
+    }
+    template <class T, class Put> DEVICE static void expand(const char* s_entry, Put put) {
+#pragma unroll
+        for (int run = 0; run < WIDTH / 64; ++run) put(run, expand_codes<T>(s_entry + run * 64));
+    }
+};
+
+// V3.2: 512 codes, 4 float32 scales and 64 bfloat16.
+struct PackedV32 {
+    static constexpr int WIDTH = 576, BYTES = 656;
+    static constexpr bool IS_FP8 = true;
+
+    DEVICE static void stage(u32 s_entry, Slot at) {
+        const char* g_entry = at.cache + at.slot * BYTES;
+        stage_chunks<BYTES / 16>(s_entry, g_entry, at.slot >= 0, reinterpret_cast<u64>(g_entry) / 16 % 2);
+    }
+    template <class T, class Put> DEVICE static void expand(const char* s_entry, Put put) {
+        const Floats<4> scales = load<4>(reinterpret_cast<const float*>(s_entry + 512));
+#pragma unroll
+        for (int run = 0; run < 8; ++run) put(run, expand_scaled_codes<T>(s_entry + run * 64, scales[run / 2]));
+        put(8, expand_rotated<T>(s_entry + 528));
+    }
+};
+
+// V4: 448 codes and 64 bfloat16. Seven ue8m0 scales for each entry follow the page's last one.
+struct PackedV4 {
+    static constexpr int WIDTH = 512, BYTES = 576, SCALE_BYTES = 8;
+    static constexpr bool IS_FP8 = true;
+
+    DEVICE static void stage(u32 s_entry, Slot at) {
+        const u32 page_size = 1u << at.log2_page_size, offset = at.slot & (page_size - 1);
+        const u32 page_bytes = (page_size + divide_up(page_size * SCALE_BYTES, BYTES)) * BYTES;
+        const char* g_page = at.cache + (at.slot >> at.log2_page_size) * page_bytes;
+        stage_chunks<BYTES / 16>(s_entry, g_page + offset * BYTES, at.slot >= 0);
+        const char* g_scales = g_page + page_size * BYTES + offset * SCALE_BYTES;
+        if (threadIdx.x % 8 == 0) copy_async<SCALE_BYTES>(s_entry + BYTES, g_scales, at.slot >= 0 ? SCALE_BYTES : 0);
+    }
+    template <class T, class Put> DEVICE static void expand(const char* s_entry, Put put) {
+        const Words<2> exponents = load_words<2>(s_entry + BYTES);
+#pragma unroll
+        for (int run = 0; run < 7; ++run) {
+            const float scale = __uint_as_float((exponents.words[run / 4] >> run % 4 * 8 & 0xff) << 23);
+            put(run, expand_scaled_codes<T>(s_entry + run * 64, scale));
+        }
+        put(7, expand_rotated<T>(s_entry + 448));
+    }
+};

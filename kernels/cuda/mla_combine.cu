@@ -1,0 +1,48 @@
+// The last launch of every split attention: joins the results of the parts that shared a sequence.
+//
+//   Bytes     2056 per row and part, and 1028 per row.
+//   FLOPs     1024 per row and part.
+//   Limit     L2, where the parts have just left their results.
+//   Schedule  A warp per row adds the parts in order. A sequence that one part had to itself is done already.
+
+#include "split_attention.cuh"
+
+constexpr int WARPS = 4;
+constexpr int PASSES = VALUE_WIDTH / (4 * WARP);
+
+template <class T> DEVICE void mla_combine(const SplitParams<T>& p) {
+    const u32 sequence = blockIdx.x, row = blockIdx.y * WARPS + warp_index(), lane = lane_index();
+    const Span span = p.spans[sequence];
+    if (span.first == span.last || row >= p.rows) return;
+    const auto part_row = [&](u32 part) { return u64(span.place(part)) * p.rows + row; };
+
+    Softmax total;
+#pragma unroll 1
+    for (u32 part = span.first + lane; part <= span.last; part += WARP) {
+        total.max = fmaxf(total.max, p.part_softmax[part_row(part)].max);
+    }
+    total.max = lane_max(total.max);
+
+    Floats<4> out[PASSES] = {};
+#pragma unroll 2
+    for (u32 part = span.first; part <= span.last; ++part) {
+        const Softmax own = p.part_softmax[part_row(part)];
+        const float weight = exp2_approx(own.max - total.max);
+        total.sum = fmaf(weight, own.sum, total.sum);
+#pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass) {
+            add_scaled(out[pass], weight, load<4>(p.part_out + part_row(part) * VALUE_WIDTH + (pass * WARP + lane) * 4));
+        }
+    }
+    const u64 out_row = u64(sequence) * p.rows + row;
+    const float normalizer = p.normalizer(total, row);
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+        store(p.out + out_row * p.out_stride + (pass * WARP + lane) * 4, scaled(normalizer, out[pass]));
+    }
+    if (lane == 0) p.lse[out_row] = total.natural_lse();
+}
+
+#define ENTRY(T) \
+    extern "C" __global__ void __launch_bounds__(WARPS * WARP) mla_combine_##T(const SplitParams<T> p) { mla_combine(p); }
+FOR_HALF_TYPES(ENTRY)

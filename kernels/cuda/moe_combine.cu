@@ -1,0 +1,52 @@
+// moe/combine: weights the experts' outputs for each token, and adds the shared experts'.
+//
+//   Bytes     A row per choice, and one or two per token.
+//   FLOPs     2 per element read.
+//   Limit     Memory.
+//   Schedule  A thread takes 16 bytes of one token's output, and adds the choices in their order, in float32.
+
+#include "common.cuh"
+
+constexpr int MAX_THREADS = 256;
+
+template <class T> struct Params {
+    const T* rows;         // [rows, hidden]
+    const int* places;     // [tokens, top_k]; -1 adds nothing
+    const float* weights;  // [tokens, top_k]
+    const T* shared;       // [tokens, hidden], or null
+    T* out;                // [tokens, hidden]
+    u64 hidden;
+    u32 top_k;
+    float shared_scale;
+};
+
+template <class T> DEVICE void moe_combine(const Params<T>& p) {
+    constexpr int N = VECTOR<T>;
+    const u64 token = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * N;
+    const bool chooses = lane_index() < p.top_k, exists = column < p.hidden;
+    const int own_place = chooses ? p.places[token * p.top_k + lane_index()] : -1;
+    const float own_weight = chooses ? p.weights[token * p.top_k + lane_index()] : 0.0f;
+
+    Floats<N> out = {};
+    if (p.shared && exists) out = scaled(p.shared_scale, load<N>(p.shared + token * p.hidden + column));
+    // Four loads are in flight together.
+#pragma unroll 1
+    for (u32 first = 0; first < p.top_k; first += 4) {
+        Packed<T, N> rows[4] = {};
+        float weights[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const i64 place = __shfl_sync(ALL_LANES, own_place, first + i);
+            const float weight = __shfl_sync(ALL_LANES, own_weight, first + i);
+            weights[i] = place >= 0 ? weight : 0.0f;
+            if (place >= 0 && exists) rows[i] = *reinterpret_cast<const Packed<T, N>*>(p.rows + place * p.hidden + column);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) add_scaled(out, weights[i], unpack(rows[i]));
+    }
+    if (exists) store(p.out + token * p.hidden + column, out);
+}
+
+#define ENTRY(T) \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS) moe_combine_##T(const Params<T> p) { moe_combine(p); }
+FOR_ALL_TYPES(ENTRY)

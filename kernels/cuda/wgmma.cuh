@@ -1,0 +1,101 @@
+// wgmma: a warpgroup multiplies 64 rows by 64 or 128 columns, 32 bytes deep. Each warp's 16 rows of the result are
+// laid out as those of mma.sync.
+#pragma once
+
+#include "hopper.cuh"
+#include "tensor_core.cuh"
+
+struct e4m3;
+
+// Describes swizzled boxes to wgmma. Eight rows take 1024 bytes.
+DEVICE u64 describe(const void* s_start, u32 box_bytes) {
+    return u64(1 << 30 | 1024 / 16) << 32 | box_bytes / 16 << 16 | shared_address(s_start) / 16;
+}
+
+// Step `step` of a product that runs along a box's rows, from `row` on.
+template <int ROWS> DEVICE u64 along_rows(const Box<ROWS>& s_box, int step, u32 row = 0) {
+    return describe(&s_box.chunks[row], 16) + 2 * step;
+}
+
+// Step `step` of a product that runs down the rows of consecutive boxes, whose channels are the result's columns.
+template <int ROWS> DEVICE u64 down_rows(const Box<ROWS>& s_box, int step) {
+    return describe(&s_box, sizeof s_box) + 16 * 8 * step;
+}
+
+// Keeps the compiler from moving a use of the registers across this point.
+template <int BLOCKS> DEVICE void pin(Floats<4> (&d)[BLOCKS]) {
+#pragma unroll
+    for (auto& block : d) asm volatile("" : "+f"(block[0]), "+f"(block[1]), "+f"(block[2]), "+f"(block[3]) :: "memory");
+}
+
+template <int COUNT> DEVICE void pin(Matrices (&a)[COUNT]) {
+#pragma unroll
+    for (auto& m : a) asm volatile("" : "+r"(m.part[0]), "+r"(m.part[1]), "+r"(m.part[2]), "+r"(m.part[3]) :: "memory");
+}
+
+// Runs the wgmma that `issue` starts, and waits for them. `registers` are all that they read or write.
+template <class Issue, class... Registers> DEVICE void run_products(Issue issue, Registers&... registers) {
+    (pin(registers), ...);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    issue();
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    (pin(registers), ...);
+}
+
+// Stores a 16x16 left operand. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
+DEVICE void store_matrices(void* s_row, const Matrices& m) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(shared_address(s_row)), "r"(m.part[0]), "r"(m.part[1]), "r"(m.part[2]), "r"(m.part[3]) : "memory");
+}
+
+#define BLOCK_OF_D(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define FOUR_BLOCKS(i) BLOCK_OF_D(i), BLOCK_OF_D(i + 1), BLOCK_OF_D(i + 2), BLOCK_OF_D(i + 3)
+#define D_64 FOUR_BLOCKS(0), FOUR_BLOCKS(4)
+#define D_128 D_64, FOUR_BLOCKS(8), FOUR_BLOCKS(12)
+#define NAMES_64                                                                \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "    \
+    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_128                                                                                 \
+    NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+             "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA(SHAPE, TYPE) "wgmma.mma_async.sync.aligned." SHAPE ".f32." TYPE "." TYPE " "
+
+template <class T> struct Wgmma;
+
+// d = a * the transpose of b, plus d if ADDS. Both run along rows.
+#define DEFINE_MULTIPLY(DEPTH, TYPE, MODES)                                                        \
+    template <bool ADDS> DEVICE static void multiply(Floats<4> (&d)[8], u64 a, u64 b) {            \
+        asm volatile(WGMMA("m64n64" DEPTH, TYPE) "{" NAMES_64 "}, %32, %33, %34, " MODES ";"       \
+                     : D_64 : "l"(a), "l"(b), "n"(int(ADDS)) : "memory");                          \
+    }                                                                                              \
+    template <bool ADDS> DEVICE static void multiply(Floats<4> (&d)[16], u64 a, u64 b) {           \
+        asm volatile(WGMMA("m64n128" DEPTH, TYPE) "{" NAMES_128 "}, %64, %65, %66, " MODES ";"     \
+                     : D_128 : "l"(a), "l"(b), "n"(int(ADDS)) : "memory");                         \
+    }
+
+// d += a * b, where b runs down rows, and a runs along rows or is in registers.
+#define DEFINE_ADD_WEIGHTED(TYPE)                                                                                 \
+    DEVICE static void add_weighted(Floats<4> (&d)[16], u64 a, u64 b) {                                           \
+        asm volatile(WGMMA("m64n128k16", TYPE) "{" NAMES_128 "}, %64, %65, 1, 1, 1, 0, 1;"                        \
+                     : D_128 : "l"(a), "l"(b) : "memory");                                                        \
+    }                                                                                                             \
+    DEVICE static void add_weighted(Floats<4> (&d)[16], const Matrices& a, u64 b) {                               \
+        asm volatile(WGMMA("m64n128k16", TYPE) "{" NAMES_128 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"          \
+                     : D_128 : "r"(a.part[0]), "r"(a.part[1]), "r"(a.part[2]), "r"(a.part[3]), "l"(b) : "memory"); \
+    }
+
+template <> struct Wgmma<bf16> { DEFINE_MULTIPLY("k16", "bf16", "1, 1, 0, 0") DEFINE_ADD_WEIGHTED("bf16") };
+template <> struct Wgmma<fp16> { DEFINE_MULTIPLY("k16", "f16", "1, 1, 0, 0") DEFINE_ADD_WEIGHTED("f16") };
+template <> struct Wgmma<e4m3> { DEFINE_MULTIPLY("k32", "e4m3", "1, 1") };
+
+// d = the 64 rows of `s_a` from `row` on * the transpose of `s_b`, plus d if `adds`.
+template <class T, int BLOCKS, int ROWS>
+DEVICE void multiply_boxes(Floats<4> (&d)[BLOCKS], const Box<ROWS>& s_a, u32 row, const Box<8 * BLOCKS>& s_b, bool adds) {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+        const u64 a = along_rows(s_a, step, row), b = along_rows(s_b, step);
+        if (adds || step > 0) Wgmma<T>::template multiply<true>(d, a, b);
+        else Wgmma<T>::template multiply<false>(d, a, b);
+    }
+}

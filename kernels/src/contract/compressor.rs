@@ -1,0 +1,75 @@
+//! `v4/compress`.
+
+use super::rope::positions;
+use super::*;
+
+/// The ratio at which blocks overlap.
+const OVERLAPPING_RATIO: usize = 4;
+
+/// A valid `v4/compress` call.
+#[derive(Clone, Debug)]
+pub(crate) struct Compress {
+    pub dtype: DType,
+    pub tokens: usize,
+    pub ratio: usize,
+    /// Of an entry.
+    pub width: usize,
+    /// Of a token's values and gates: twice the entry's where blocks overlap.
+    pub projected: usize,
+    /// The positions that a sequence's ring holds: two blocks where they overlap, or else one.
+    pub ring_slots: usize,
+    pub epsilon: f32,
+    pub rotation: Rotation,
+}
+
+impl Compress {
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        let (inputs, dtype) = (&call.inputs, activation(call, "norm_weight")?);
+        let ([tokens, _], [ratio, _], [width]) =
+            (inputs.dims("values")?, inputs.dims("ape")?, inputs.dims("norm_weight")?);
+        check_count("the ratio", ratio, 1024)?;
+        check_count("the width of an entry", width, 512)?;
+        ensure!(width.is_multiple_of(128), "an entry is {width} wide, not a multiple of 128");
+        let overlap = if ratio == OVERLAPPING_RATIO { 2 } else { 1 };
+        let ([rings, ..], projected) = (inputs.dims::<4>("state")?, overlap * width);
+        let state = [rings, overlap * ratio, 2, projected];
+        for (name, shape) in [
+            ("values", &[tokens, projected][..]),
+            ("gates", &[tokens, projected]),
+            ("ape", &[ratio, projected]),
+            ("state", &state),
+        ] {
+            contiguous(inputs, name, DType::F32, shape)?;
+        }
+        contiguous(inputs, "norm_weight", dtype, &[width])?;
+        contiguous(&call.outputs, "state_out", DType::F32, &state)?;
+        contiguous(&call.outputs, "entries", dtype, &[tokens, width])?;
+        check_runs(integers(call, "sequences", &[tokens])?, positions(call, tokens)?, rings)?;
+        Ok(Self {
+            dtype,
+            tokens,
+            ratio,
+            width,
+            projected,
+            ring_slots: overlap * ratio,
+            epsilon: epsilon(call, "epsilon")?,
+            rotation: Rotation::new(call, RopeHeads::ROTARY)?,
+        })
+    }
+}
+
+/// Each sequence's tokens must form one run, at consecutive positions.
+fn check_runs(sequences: &[i32], positions: &[i64], rings: usize) -> Result<(), CallError> {
+    let mut has_run = vec![false; rings];
+    for (token, &sequence) in sequences.iter().enumerate() {
+        ensure!(
+            is_within(sequence, &(0..rings)),
+            "`sequences[{token}]` is {sequence}, but `state` has {rings} rings"
+        );
+        let goes_on =
+            token > 0 && sequences[token - 1] == sequence && positions[token - 1] + 1 == positions[token];
+        let is_first = !std::mem::replace(&mut has_run[sequence as usize], true);
+        ensure!(goes_on || is_first, "token {token} does not follow the last one of sequence {sequence}");
+    }
+    Ok(())
+}

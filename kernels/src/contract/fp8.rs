@@ -1,0 +1,106 @@
+//! `fp8/quantize` and `fp8/cache`.
+
+use dsconform_tensor::{Fp8Cache, ScaleRule};
+
+use super::*;
+
+/// The channels that share a scale, and the side of a block of weights.
+pub(crate) const GROUP: usize = 128;
+
+/// A valid `fp8/quantize` call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Quantize {
+    pub dtype: DType,
+    /// Of all tokens together.
+    pub groups: usize,
+    pub floor: f32,
+    pub is_power_of_two: bool,
+}
+
+impl Quantize {
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        let (dtype, [tokens, groups, _]) = (activation(call, "x")?, call.inputs.dims("x")?);
+        let shape = [tokens, groups, GROUP];
+        contiguous(&call.inputs, "x", dtype, &shape)?;
+        contiguous(&call.outputs, "scales", DType::F32, &shape[..2])?;
+        contiguous(&call.outputs, "codes", DType::F8E4M3, &shape)?;
+        optional(&call.outputs, "rounded", dtype, &shape)?;
+        let (floor, is_power_of_two) = (epsilon(call, "floor")?, call.settings.flag("power_of_two")?);
+        Ok(Self { dtype, groups: tokens * groups, floor, is_power_of_two })
+    }
+}
+
+/// The layouts of FP8 caches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CacheLayout {
+    /// 576 codes of one given scale.
+    E4m3,
+    V32,
+    V4,
+    /// A page's keys of 128 codes, and then a float32 scale for each.
+    Indexer,
+}
+
+impl CacheLayout {
+    /// The channels of an entry.
+    pub fn width(self) -> usize {
+        match self {
+            Self::E4m3 | Self::V32 => 576,
+            Self::V4 => 512,
+            Self::Indexer => GROUP,
+        }
+    }
+
+    pub fn page_bytes(self, page_size: usize) -> usize {
+        match self {
+            Self::E4m3 => page_size * self.width(),
+            Self::V32 => Fp8Cache::V32(ScaleRule::Quotient).page_bytes(page_size),
+            Self::V4 => Fp8Cache::V4.page_bytes(page_size),
+            Self::Indexer => page_size * (GROUP + size_of::<f32>()),
+        }
+    }
+}
+
+/// A valid `fp8/cache` call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CacheWrite {
+    pub dtype: DType,
+    pub tokens: usize,
+    pub layout: CacheLayout,
+    pub entries_stride: usize,
+    pub page_size: usize,
+    pub first_page: usize,
+    pub is_power_of_two: bool,
+    /// The one scale of [`CacheLayout::E4m3`].
+    pub scale: f32,
+}
+
+impl CacheWrite {
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        use CacheLayout::{E4m3, Indexer, V4, V32};
+        let layout =
+            choice(call, "layout", &[("e4m3", E4m3), ("v3.2", V32), ("v4", V4), ("indexer", Indexer)])?;
+        let (dtype, [tokens, _]) = (activation(call, "entries")?, call.inputs.dims("entries")?);
+        let ([pages, _], page_size) = (call.outputs.dims("cache")?, call.settings.count("page_size")?);
+        check_page_size(page_size)?;
+        let page_bytes = layout.page_bytes(page_size);
+        ensure!(
+            page_bytes.is_multiple_of(ALIGNMENT),
+            "a page has {page_bytes} bytes, not a multiple of {ALIGNMENT}"
+        );
+        contiguous(&call.outputs, "cache", DType::U8, &[pages, page_bytes])?;
+        check_slots(call, tokens, held_slots(call, pages, page_size)?)?;
+        let scale = finite_or(call, "k_scale", 1.0)?;
+        ensure!(scale > 0.0, "`k_scale` is {scale}, but must be positive");
+        Ok(Self {
+            dtype,
+            tokens,
+            layout,
+            entries_stride: strided(&call.inputs, "entries", dtype, &[tokens, layout.width()])?,
+            page_size,
+            first_page: first_page(call)?,
+            is_power_of_two: layout == V4 || call.settings.flag("power_of_two")?,
+            scale,
+        })
+    }
+}

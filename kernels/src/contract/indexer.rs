@@ -1,0 +1,101 @@
+//! `indexer/scores`, `indexer/topk` and `indexer/hadamard`.
+
+use super::*;
+
+/// A valid `indexer/scores` call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct IndexerScores {
+    /// That of the heads' weights.
+    pub dtype: DType,
+    pub batch: usize,
+    pub queries: usize,
+    pub heads: usize,
+    pub pages: usize,
+    pub first_page: usize,
+    /// The width of the page table.
+    pub max_pages: usize,
+    pub scale: f32,
+}
+
+impl IndexerScores {
+    pub const WIDTH: usize = 128;
+    pub const PAGE_KEYS: usize = 64;
+    pub const PAGE_BYTES: usize = Self::PAGE_KEYS * (Self::WIDTH + size_of::<f32>());
+    pub const MAX_HEADS: usize = 64;
+
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        let (inputs, dtype) = (&call.inputs, activation(call, "weights")?);
+        let ([batch, queries, heads, _], [pages, _]) = (inputs.dims("q")?, inputs.dims("cache")?);
+        let ([_, max_pages], first_page) = (inputs.dims("page_table")?, first_page(call)?);
+        check_count("the number of heads", heads, Self::MAX_HEADS)?;
+        contiguous(inputs, "q", DType::F8E4M3, &[batch, queries, heads, Self::WIDTH])?;
+        contiguous(inputs, "weights", dtype, &[batch, queries, heads])?;
+        optional(inputs, "q_scales", DType::F32, &[batch, queries, heads])?;
+        contiguous(inputs, "cache", DType::U8, &[pages, Self::PAGE_BYTES])?;
+        let capacity = max_pages * Self::PAGE_KEYS;
+        contiguous(&call.outputs, "scores", DType::F32, &[batch, queries, capacity])?;
+        let table = integers(call, "page_table", &[batch, max_pages])?;
+        for (sequence, own) in
+            lengths(call, "lengths", &[batch, queries], capacity)?.chunks(queries.max(1)).enumerate()
+        {
+            let (row, longest) =
+                ((sequence, &table[sequence * max_pages..]), own.iter().max().map_or(0, |&n| n as usize));
+            check_pages(row, longest, Self::PAGE_KEYS, &(first_page..first_page + pages))?;
+        }
+        Ok(Self {
+            dtype,
+            batch,
+            queries,
+            heads,
+            pages,
+            first_page,
+            max_pages,
+            scale: finite_or(call, "scale", 1.0)?,
+        })
+    }
+}
+
+/// A valid `indexer/topk` call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct IndexerTopK {
+    pub dtype: DType,
+    pub rows: usize,
+    pub width: usize,
+    pub scores_stride: usize,
+    pub top_k: usize,
+}
+
+impl IndexerTopK {
+    const MAX_TOP_K: usize = 8192;
+
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        let (dtype, scores) = (activation(call, "scores")?, call.inputs.require("scores")?);
+        let ([rows, width], [_, top_k]) = (call.inputs.dims("scores")?, call.outputs.dims("ids")?);
+        check_count("`top_k`", top_k, Self::MAX_TOP_K)?;
+        let scores_stride = scores.strides()[0];
+        let is_aligned =
+            [scores.byte_offset(), scores_stride * dtype.size()].map(|bytes| bytes.is_multiple_of(ALIGNMENT));
+        ensure!(is_aligned == [true; 2], "each row of `scores` must start on a {ALIGNMENT}-byte boundary");
+        lengths(call, "lengths", &[rows], width)?;
+        contiguous(&call.outputs, "ids", DType::I32, &[rows, top_k])?;
+        Ok(Self { dtype, rows, width, scores_stride, top_k })
+    }
+}
+
+/// A valid `indexer/hadamard` call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Hadamard {
+    pub dtype: DType,
+    pub rows: usize,
+}
+
+impl Hadamard {
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        let (dtype, [rows, _]) = (activation(call, "x")?, call.inputs.dims("x")?);
+        let shape = [rows, IndexerScores::WIDTH];
+        contiguous(&call.inputs, "x", dtype, &shape)?;
+        contiguous(&call.outputs, "out", dtype, &shape)?;
+        optional(&call.outputs, "rounded", dtype, &shape)?;
+        Ok(Self { dtype, rows })
+    }
+}

@@ -1,0 +1,4 @@
+//! The sparse indexer of V3.2 and V4.
+
+mod scores;
+mod top_k;

@@ -1,0 +1,140 @@
+//! `indexer/scores`: bound by multiply-adds, 128 for each key and head against 132 bytes for each key.
+//!
+//! A lane is a head. Eight keys are widened at a time and meet every head, so the ReLU and the heads' weights apply
+//! in registers, and a key costs one sum across lanes.
+
+use dsconform_tensor::{Call, DType};
+use rayon::prelude::*;
+
+use crate::KernelError;
+use crate::contract::IndexerScores;
+use crate::cpu::fp8_tile::{MAX_ROWS, Tile, pack_column};
+use crate::cpu::simd::{E4M3_FACTOR, Element, Isa, Scratch, vectorized};
+use crate::cpu::{Kernel, runs};
+
+const WIDTH: usize = IndexerScores::WIDTH;
+const PAGE_KEYS: usize = IndexerScores::PAGE_KEYS;
+const PAGE_BYTES: usize = IndexerScores::PAGE_BYTES;
+/// The pages that a thread takes at a time.
+const TASK_PAGES: usize = 8;
+
+impl Kernel for IndexerScores {
+    fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
+        Ok(Self::check(call).map(|op| (op, op.dtype))?)
+    }
+
+    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+        let q: &[u8] = call.inputs.require("q")?.elements();
+        let q_scales: Option<&[f32]> = call.inputs.get("q_scales").map(|scales| scales.elements());
+        let weights: &[T] = call.inputs.require("weights")?.elements();
+        let cache: &[u8] = call.inputs.require("cache")?.elements();
+        let page_table: &[i32] = call.inputs.require("page_table")?.elements();
+        let lengths: &[i32] = call.inputs.require("lengths")?.elements();
+        let ([scores], heads) = (call.outputs.require_mut(["scores"])?, self.heads);
+        if self.max_pages == 0 {
+            return Ok(());
+        }
+        runs(scores, self.batch * self.queries, self.max_pages * PAGE_KEYS).enumerate().for_each(
+            |(index, scores)| {
+                let own = index * heads..(index + 1) * heads;
+                let scales = q_scales.map(|scales| &scales[own.clone()]);
+                let query = vectorized!(
+                    isa,
+                    Query::new(isa, &q[own.start * WIDTH..], &weights[own.clone()], scales, self.scale)
+                );
+                let (length, table) =
+                    (lengths[index] as usize, &page_table[index / self.queries * self.max_pages..]);
+                let pages = length.div_ceil(PAGE_KEYS);
+                let page = |index: usize| {
+                    &cache[(table[index.min(pages - 1)] as usize - self.first_page) * PAGE_BYTES..]
+                        [..PAGE_BYTES]
+                };
+                let rows = scores.as_chunks_mut().0[..pages].par_iter_mut().enumerate();
+                rows.with_min_len(TASK_PAGES).for_each_init(
+                    || Tile::EMPTY,
+                    |tile, (index, scores)| match S::MANY_REGISTERS {
+                        true => vectorized!(
+                            isa,
+                            query.score::<S, 8>(isa, tile, [page(index), page(index + 1)], scores)
+                        ),
+                        false => vectorized!(
+                            isa,
+                            query.score::<S, 4>(isa, tile, [page(index), page(index + 1)], scores)
+                        ),
+                    },
+                );
+                scores[length..].fill(f32::NEG_INFINITY);
+            },
+        );
+        Ok(())
+    }
+}
+
+/// One query's heads, padded with zeros to panels of two vectors.
+struct Query {
+    /// `[panel, channel, head]`.
+    panels: Scratch,
+    weights: Scratch,
+}
+
+impl Query {
+    #[inline(always)]
+    fn new<S: Isa, T: Element>(
+        isa: S,
+        codes: &[u8],
+        weights: &[T],
+        scales: Option<&[f32]>,
+        scale: f32,
+    ) -> Self {
+        let (panel, heads) = (2 * S::LANES, weights.len());
+        let padded = heads.next_multiple_of(panel);
+        let mut query = Self { panels: Scratch::new(padded * WIDTH), weights: Scratch::new(padded) };
+        for head in 0..heads {
+            let column = &mut query.panels[head / panel * panel * WIDTH + head % panel..];
+            pack_column(isa, &codes[head * WIDTH..][..WIDTH], E4M3_FACTOR, column, panel);
+        }
+        // The queries' scales are positive, so they pass the ReLU.
+        for at in isa.steps(heads) {
+            let scales = match scales {
+                Some(scales) => isa.load(&scales[at..]),
+                None => isa.splat(1.0),
+            };
+            (isa.load(&weights[at..]) * scales * scale).store(&mut query.weights[at..]);
+        }
+        query
+    }
+
+    /// Scores the keys of the first page, and prefetches the second.
+    #[inline(always)]
+    fn score<S: Isa, const KEYS: usize>(
+        &self,
+        isa: S,
+        tile: &mut Tile,
+        [page, next]: [&[u8]; 2],
+        scores: &mut [f32; PAGE_KEYS],
+    ) {
+        const TILE_BYTES: usize = PAGE_BYTES / (PAGE_KEYS / MAX_ROWS);
+        let (key_scales, zero) = (bytemuck::cast_slice::<_, f32>(&page[PAGE_KEYS * WIDTH..]), isa.splat(0.0));
+        for first in (0..PAGE_KEYS).step_by(KEYS) {
+            if first % MAX_ROWS == 0 {
+                tile.fill(isa, &page[first * WIDTH..], WIDTH, WIDTH);
+                isa.prefetch(&next[first / MAX_ROWS * TILE_BYTES..][..TILE_BYTES]);
+            }
+            let mut sums = [zero; KEYS];
+            for (panel, weights) in
+                self.panels.chunks_exact(2 * S::LANES * WIDTH).zip(self.weights.chunks(2 * S::LANES))
+            {
+                let dots = tile.multiply::<S, KEYS, 2>(isa, first % MAX_ROWS, panel);
+                let weights = isa.load_several::<2>(weights);
+                for key in 0..KEYS {
+                    for vector in 0..2 {
+                        sums[key] = dots[key][vector].max(zero).mul_add(weights[vector], sums[key]);
+                    }
+                }
+            }
+            for key in 0..KEYS {
+                scores[first + key] = sums[key].sum() * key_scales[first + key];
+            }
+        }
+    }
+}

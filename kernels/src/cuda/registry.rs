@@ -1,0 +1,96 @@
+//! Every CUDA kernel, and which of an operation's a card gets.
+
+use dsconform_tensor::Call;
+
+use super::*;
+use crate::device::{Card, Properties};
+
+/// Checks a call, moves its tensors to the device, and gives the launches that compute it.
+type Launcher = fn(&Call, &mut Memory) -> Result<Vec<Launch>, KernelError>;
+
+/// What a kernel is compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Architecture {
+    /// Ampere and everything after it.
+    Sm80,
+    /// Hopper alone.
+    Sm90a,
+}
+
+impl Architecture {
+    /// As case names and reports spell it.
+    pub fn name(self) -> &'static str {
+        ["sm80", "sm90a"][self as usize]
+    }
+
+    /// The card that the emulator stands in for when it runs such kernels.
+    pub fn card(self) -> Card {
+        [Card::A100, Card::H100][self as usize]
+    }
+}
+
+/// A CUDA implementation of one operation.
+#[derive(Clone, Copy, Debug)]
+pub struct CudaKernel {
+    /// The operation's name in `docs/ops.md`.
+    pub op: &'static str,
+    /// What it needs of a card.
+    pub architecture: Architecture,
+    /// Whether a card that can run it gets it unasked. A Hopper kernel earns that by passing `check` on a card.
+    pub is_default: bool,
+    pub(super) launcher: Launcher,
+}
+
+const fn sm80(op: &'static str, launcher: Launcher) -> CudaKernel {
+    CudaKernel { op, architecture: Architecture::Sm80, is_default: true, launcher }
+}
+
+/// A Hopper kernel that has not passed on a card.
+const fn untried_sm90a(op: &'static str, launcher: Launcher) -> CudaKernel {
+    CudaKernel { op, architecture: Architecture::Sm90a, is_default: false, launcher }
+}
+
+/// Every CUDA kernel.
+pub const KERNELS: &[CudaKernel] = &[
+    sm80("mla/decode", split_attention::decode),
+    untried_sm90a("mla/decode", split_attention::decode_sm90a),
+    sm80("mla/prefill", prefill::prefill),
+    untried_sm90a("mla/prefill", prefill::prefill_sm90a),
+    sm80("mla/merge", prefill::merge),
+    sm80("mla/sparse", split_attention::sparse),
+    sm80("rope/append", rope::append),
+    sm80("rope/heads", rope::heads),
+    sm80("fp16/add_norm", add_norm::add_norm),
+    sm80("routing/topk", routing::topk),
+    sm80("hc/pre", hyper::pre),
+    sm80("hc/post", hyper::post),
+    sm80("hc/post_pre", hyper::post_pre),
+    sm80("hc/head", hyper::head),
+    sm80("fp8/quantize", fp8::quantize),
+    sm80("fp8/cache", fp8::write_cache),
+    sm80("fp8/matmul", matmul::fp8),
+    sm80("moe/dispatch", moe::dispatch),
+    sm80("moe/matmul", matmul::grouped),
+    untried_sm90a("moe/matmul", matmul::grouped_sm90a),
+    sm80("moe/combine", moe::combine),
+    sm80("indexer/hadamard", indexer::hadamard),
+    sm80("indexer/scores", indexer::scores),
+    untried_sm90a("indexer/scores", indexer::scores_sm90a),
+    sm80("indexer/topk", indexer::top_k),
+    sm80("v4/compress", compressor::compress),
+    sm80("v4/attention", split_attention::v4),
+    sm80("layer/linear", matmul::linear),
+];
+
+/// The kernels of `op` for `card`, to be tried in turn until one supports the call. `asked` is let in even where it
+/// is not the default.
+pub fn kernels_for(
+    op: &str,
+    card: Properties,
+    asked: Option<Architecture>,
+) -> impl Iterator<Item = &'static CudaKernel> {
+    KERNELS.iter().rev().filter(move |kernel| {
+        let fits = kernel.architecture == Architecture::Sm80 || card.is_hopper;
+        kernel.op == op && (Some(kernel.architecture) == asked || fits && kernel.is_default)
+    })
+}
