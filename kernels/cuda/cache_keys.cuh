@@ -37,7 +37,7 @@ struct SlotList {
     u32 width, log2_page_size;
 
     DEVICE u32 length(u32 token) const { return lengths ? lengths[token] : width; }
-    DEVICE Slot at(u32 token, u32 key) const { return {cache, slots[u64(token) * width + key], log2_page_size}; }
+    DEVICE const int* list(u32 token) const { return slots + u64(token) * width; }
 };
 
 // One list after another. Each token is a sequence of its own.
@@ -51,6 +51,9 @@ struct ListedKeys {
     DEVICE Slot locate(u32 token, u32 key, u32 end_key) const {
         if (key >= end_key) return {first.cache, -1, 0};
         const u32 leading = first.length(token);
-        return key < leading ? first.at(token, key) : second.at(token, key - leading);
+        const bool is_first = key < leading;
+        const int* g_slot = is_first ? first.list(token) + key : second.list(token) + (key - leading);
+        return {is_first ? first.cache : second.cache, *g_slot,
+                is_first ? first.log2_page_size : second.log2_page_size};
     }
 };

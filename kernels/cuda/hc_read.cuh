@@ -1,4 +1,4 @@
-// What the steps that read the streams share: hold a few tokens' streams in shared memory, project them, and collapse them.
+// What the reading steps share: hold a few tokens' streams in shared memory, project them, and collapse them.
 #pragma once
 
 #include "async_copy.cuh"

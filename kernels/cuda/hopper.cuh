@@ -8,11 +8,10 @@ constexpr int WARPGROUP = 4 * WARP;
 constexpr int CONSUMERS = 2;
 constexpr int SPECIALIZED_THREADS = (CONSUMERS + 1) * WARPGROUP;
 
-// The shuffle shows the compiler that a warp takes one side of a branch on this.
-DEVICE u32 warpgroup_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0); }
-
 // A thread starts with 168 registers. The producer keeps PRODUCER of them, and the consumers share the rest.
-template <int PRODUCER> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(PRODUCER)); }
+template <int PRODUCER> DEVICE void give_up_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(PRODUCER));
+}
 template <int PRODUCER> DEVICE void take_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"((3 * 168 - PRODUCER) / CONSUMERS / 8 * 8));
 }
@@ -69,7 +68,8 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 
 // A box whose rows are 128 bytes, swizzled. What lies outside the tensor arrives as zeros.
 DEVICE void load_box(void* s_box, const TensorMap& map, int column, int row, int plane, Barrier& landed) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];"
                  :: "r"(shared_address(s_box)), "l"(&map), "r"(column), "r"(row), "r"(plane),
                     "r"(shared_address(&landed)) : "memory");
 }
@@ -105,7 +105,8 @@ template <class Kernel, class Params> DEVICE void run_specialized(const Params& 
         fence_async_proxy();
     }
     __syncthreads();
-    const u32 warpgroup = warpgroup_index();
+    // The shuffle shows the compiler that a warp takes one side of the branch.
+    const u32 warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
     if (warpgroup == CONSUMERS) {
         give_up_registers<Kernel::PRODUCER_REGISTERS>();
         Kernel{p, shared}.produce();

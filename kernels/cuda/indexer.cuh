@@ -42,7 +42,9 @@ template <int BLOCKS> struct HeadWeights {
             own[i] = element_at(p.weights, p.weight_type, index) * (p.q_scales ? p.q_scales[index] : 1.0f) * p.scale;
         }
 #pragma unroll
-        for (int i = 0; i < 2 * BLOCKS; ++i) weights[i] = __shfl_sync(ALL_LANES, own[i % 2], i / 2 * 4 + threadIdx.x % 4);
+        for (int i = 0; i < 2 * BLOCKS; ++i) {
+            weights[i] = __shfl_sync(ALL_LANES, own[i % 2], i / 2 * 4 + threadIdx.x % 4);
+        }
     }
 
     // The unscaled score of `scored_key()`.

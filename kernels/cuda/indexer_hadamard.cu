@@ -46,6 +46,7 @@ template <class T> DEVICE void indexer_hadamard(const Params<T>& p) {
     if (exists) store(p.rounded + first, x);
 }
 
-#define ENTRY(T) \
-    extern "C" __global__ void __launch_bounds__(THREADS) indexer_hadamard_##T(const Params<T> p) { indexer_hadamard(p); }
+#define ENTRY(T)                                          \
+    extern "C" __global__ void __launch_bounds__(THREADS) \
+        indexer_hadamard_##T(const Params<T> p) { indexer_hadamard(p); }
 FOR_ALL_TYPES(ENTRY)

@@ -71,7 +71,9 @@ template <int BLOCKS> DEVICE void indexer_scores(const ScoreParams& p) {
             const Matrices keys = {{tile.top.pair(step, 0), tile.bottom.pair(step, 0),
                                     tile.top.pair(step, 1), tile.bottom.pair(step, 1)}};
 #pragma unroll
-            for (int block = 0; block < BLOCKS; ++block) mma<fp16>(dots[block], keys, q[block][step][0], q[block][step][1]);
+            for (int block = 0; block < BLOCKS; ++block) {
+                mma<fp16>(dots[block], keys, q[block][step][0], q[block][step][1]);
+            }
         }
         const float score = heads.score(dots) * tile.scale;
         if (threadIdx.x % 4 < 2) p.scores_of(query)[own_key] = own_key < length ? score : minus_infinity();

@@ -79,7 +79,8 @@ struct Scores {
         shared.queries.wait(0);
 #pragma unroll 1
         for (u32 count = consumer; page_index(count) < pages; count += CONSUMERS) {
-            const u32 stage = count % STAGES, row = warp_row() + scored_key(), key = page_index(count) * PAGE_KEYS + row;
+            const u32 stage = count % STAGES, row = warp_row() + scored_key();
+            const u32 key = page_index(count) * PAGE_KEYS + row;
             shared.stages[stage].full.wait(count / STAGES);
             const float scale = shared.scales[stage][row];
 #pragma unroll

@@ -82,7 +82,8 @@ template <class T> struct Selection {
 #pragma unroll
             for (int i = 0; i < N; ++i) {
                 const u32 bits = __float_as_uint(scores[i]), ordered = bits ^ (int(bits) >> 31 | 0x80000000u);
-                keys[i] = vector * N + i < length && scores[i] > minus_infinity() ? ordered >> (32 - 8 * KEY_BYTES<T>) : 0;
+                const bool competes = vector * N + i < length && scores[i] > minus_infinity();
+                keys[i] = competes ? ordered >> (32 - 8 * KEY_BYTES<T>) : 0;
             }
             visit(vector * N, keys);
         }
@@ -159,7 +160,7 @@ template <class T> struct Selection {
 };
 
 #define ENTRY(T)                                                                              \
-    extern "C" __global__ void __launch_bounds__(THREADS) indexer_topk_##T(const Params<T> p) { \
+    extern "C" __global__ void __launch_bounds__(THREADS, 1) indexer_topk_##T(const Params<T> p) { \
         __shared__ Scratch s_scratch;                                                         \
         Selection<T>{p, s_scratch}.run();                                                     \
     }

@@ -18,7 +18,7 @@ constexpr int SLOT_BYTES = TILE_KEYS * 576 * 2;  // of the widest tile
 template <int WARPS> struct AttentionShared {
     char ring[STAGES * SLOT_BYTES];
     float partial_logits[WARPS][LOGIT_BLOCKS][WARP][4];
-    u32 present[STAGES][TILE_KEYS];
+    float masks[STAGES][TILE_KEYS];  // -inf for a key that is absent, and so all zeros
     // Warp 0 walks the schedule here, since the widest variant has no register to spare.
     u32 share, sequence, start, has_piece;
     Piece piece;
@@ -41,32 +41,35 @@ template <class T, class Format, class Keys, int TEAMS, int MEMBERS> struct Atte
     const Keys& keys;
     AttentionShared<TEAMS * MEMBERS>& shared = *reinterpret_cast<AttentionShared<TEAMS * MEMBERS>*>(s_dynamic);
     const Piece& piece = shared.piece;
-    const u32 lane = lane_index(), team = warp_index() / MEMBERS, member = warp_index() % MEMBERS;
+    const u32 lane = lane_index(), warp = warp_index(), team = warp / MEMBERS, member = warp % MEMBERS;
     const u32 team_row = blockIdx.x * ROWS + team * TEAM_ROWS;
 
     Matrices q[KEY_STEPS];
     Floats<4> output[SLICE / 8];
     TwoRows softmax;
 
-    DEVICE Slot locate(u32 stage, u32 first_key, u32 entry) const {
-        const Slot at = keys.locate(piece.sequence, first_key + entry, piece.end_key);
-        if (Keys::HAS_GAPS) shared.present[stage][entry] = at.slot >= 0;
+    // Tiles are counted from the piece's first.
+    DEVICE u32 first_key(u32 count) const { return piece.first_key + count * TILE_KEYS; }
+
+    DEVICE Slot locate(u32 count, u32 entry) const {
+        const Slot at = keys.locate(piece.sequence, first_key(count) + entry, piece.end_key);
+        if (Keys::HAS_GAPS) shared.masks[count % STAGES][entry] = at.slot >= 0 ? 0.0f : minus_infinity();
         return at;
     }
 
     // Always commits one group, so that the count of groups in flight is the same in every round.
-    DEVICE void fetch_tile(u32 stage, u32 first_key) const {
-        const u32 s_stage = shared_address(shared.ring) + stage * STAGE_BYTES;
-        if (first_key < piece.end_key) {
+    DEVICE void fetch_tile(u32 count) const {
+        const u32 s_stage = shared_address(shared.ring) + count % STAGES * STAGE_BYTES;
+        if (first_key(count) < piece.end_key) {
             if constexpr (Format::IS_FP8) {
 #pragma unroll
                 for (int first = 0; first < TILE_KEYS; first += THREADS / 8) {
                     const u32 entry = first + threadIdx.x / 8;
-                    Format::stage(s_stage + entry * STAGED_BYTES, locate(stage, first_key, entry));
+                    Format::stage(s_stage + entry * STAGED_BYTES, locate(count, entry));
                 }
             } else {
                 fetch_rows<TILE_KEYS, ENTRY_BYTES, THREADS>(s_stage, [&](u32 entry) -> RowSource {
-                    const Slot at = locate(stage, first_key, entry);
+                    const Slot at = locate(count, entry);
                     return {at.cache + at.slot * ENTRY_BYTES, at.slot >= 0};
                 });
             }
@@ -96,14 +99,14 @@ template <class T, class Format, class Keys, int TEAMS, int MEMBERS> struct Atte
             return {p.q + (u64(piece.sequence) * p.rows + row) * p.q_stride, row < p.rows};
         });
         commit_copies();
-        fetch_tile(0, piece.first_key);
+        fetch_tile(0);
         wait_for_copies<1>();
         __syncthreads();
         const Walk<ENTRY_BYTES> walk(s_queries, team * TEAM_ROWS + lane % 16, member * 2 * KEY_STEPS + lane / 16);
 #pragma unroll
         for (int step = 0; step < KEY_STEPS; ++step) q[step] = load_matrices(walk.at(step));
         __syncthreads();
-        fetch_tile(1, piece.first_key + TILE_KEYS);
+        fetch_tile(1);
     }
 
     // This member's channels of queries * keys.
@@ -113,12 +116,12 @@ template <class T, class Format, class Keys, int TEAMS, int MEMBERS> struct Atte
         multiply_by_rows<T>(logits, q, walk);
 #pragma unroll
         for (int block = 0; block < LOGIT_BLOCKS; ++block) {
-            store(shared.partial_logits[warp_index()][block][lane], logits[block]);
+            store(shared.partial_logits[warp][block][lane], logits[block]);
         }
     }
 
     // Scaled and masked. Every member adds in the same order, and so gets the same bits.
-    DEVICE void gather_logits(Floats<4> (&tile)[LOGIT_BLOCKS], u32 stage, u32 first_key) const {
+    DEVICE void gather_logits(Floats<4> (&tile)[LOGIT_BLOCKS], u32 count) const {
 #pragma unroll
         for (int block = 0; block < LOGIT_BLOCKS; ++block) {
             tile[block] = load<4>(shared.partial_logits[team * MEMBERS][block][lane]);
@@ -128,35 +131,36 @@ template <class T, class Format, class Keys, int TEAMS, int MEMBERS> struct Atte
             }
         }
         if constexpr (Keys::HAS_GAPS) {
-            const u32 present = __ballot_sync(ALL_LANES, shared.present[stage][lane]) >> lane % 4 * 2;
 #pragma unroll
-            for (int i = 0; i < 4 * LOGIT_BLOCKS; ++i) {
-                float& logit = tile[i / 4][i % 4];
-                logit = present >> (i / 4 * 8 + i % 2) & 1 ? logit * p.scale_log2 : minus_infinity();
+            for (int block = 0; block < LOGIT_BLOCKS; ++block) {
+                const Floats<2> masks = load<2>(&shared.masks[count % STAGES][block * 8 + lane % 4 * 2]);
+#pragma unroll
+                for (int i = 0; i < 4; ++i) tile[block][i] = fmaf(tile[block][i], p.scale_log2, masks[i % 2]);
             }
         } else {
-            const u32 row = team_row + lane / 4, ahead = piece.length - first_key;
+            const u32 row = team_row + lane / 4, ahead = piece.length - first_key(count);
             scale_and_mask(tile, p.scale_log2, {keys.visible(ahead, row), keys.visible(ahead, row + 8)});
         }
     }
 
     DEVICE void attend() {
-        const bool has_rows = team_row < p.rows;  // a team without any still copies and meets the barriers
+        // A team without rows still copies and meets the barriers. The vote shows the compiler that lanes agree.
+        const bool has_rows = __any_sync(ALL_LANES, team_row < p.rows);
         softmax = {};
 #pragma unroll
         for (auto& block : output) block = {};
         start();
-        for (u32 key = piece.first_key, stage = 0; key < piece.end_key; key += TILE_KEYS, stage = (stage + 1) % STAGES) {
+        for (u32 count = 0; first_key(count) < piece.end_key; ++count) {
             // After the barrier this tile has landed, and the last tile's stage and partial logits are free.
             wait_for_copies<STAGES - 2>();
             __syncthreads();
-            fetch_tile((stage + STAGES - 1) % STAGES, key + (STAGES - 1) * TILE_KEYS);
-            const u32 s_tile = expand_tile(stage);
+            fetch_tile(count + STAGES - 1);
+            const u32 s_tile = expand_tile(count % STAGES);
             if (has_rows) publish_partial_logits(s_tile);
             __syncthreads();
             if (!has_rows) continue;
             Floats<4> tile[LOGIT_BLOCKS];
-            gather_logits(tile, stage, key);
+            gather_logits(tile, count);
             apply_decay(output, softmax.weigh(tile));
             add_weighted_rows<T>(output, tile, Walk<ENTRY_BYTES>(s_tile, lane % 16, member * (SLICE / 8) + lane / 16));
         }
@@ -170,7 +174,7 @@ template <class T, class Format, class Keys, int TEAMS, int MEMBERS> struct Atte
     }
 
     DEVICE void run() {
-        if (warp_index() == 0) {
+        if (warp == 0) {
             const auto schedule = Schedule<TILE_KEYS, Keys>::of_own_part(keys, p.batch);
             if (lane == 0) keep(schedule);
         }

@@ -67,7 +67,8 @@ template <class T, class X, class W> struct Matmul {
     }
 
     // A slab takes 4 bytes of each row's scales, which would waste the rest of a sector. So all come at the start.
-    template <int ROWS, class Locate> DEVICE void fetch_scales(u32* s_scales, const void* g_scales, Locate locate) const {
+    template <int ROWS, class Locate>
+    DEVICE void fetch_scales(u32* s_scales, const void* g_scales, Locate locate) const {
 #pragma unroll 1
         for (u32 row = warp_index(); row < ROWS; row += THREADS / WARP) {
             bool exists;
@@ -105,7 +106,8 @@ template <class T, class X, class W> struct Matmul {
             }
 #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                const float x_scale = X_HAS_SCALES ? __uint_as_float(s_x_scales[(row + i / 2 % 2 * 8) * pitch + slab]) : 1.0f;
+                const u32* s_scale = s_x_scales + (row + i / 2 % 2 * 8) * pitch + slab;
+                const float x_scale = X_HAS_SCALES ? __uint_as_float(*s_scale) : 1.0f;
                 sums[strip][i / 4][i % 4] += products[i / 4][i % 4] * (x_scale * band_scales[i / 8]);
             }
         }
@@ -119,7 +121,8 @@ template <class T, class X, class W> struct Matmul {
             });
         }
         if (W::HAS_ROW_SCALES) {
-            fetch_scales<2 * BAND>(s_w_scales, p.w_scales, [&](u32 row, bool& exists) { return weight_row(row, exists); });
+            fetch_scales<2 * BAND>(s_w_scales, p.w_scales,
+                                   [&](u32 row, bool& exists) { return weight_row(row, exists); });
         }
 #pragma unroll 1
         for (u32 slab = 0; slab < STAGES - 1; ++slab) fetch_slab(slab);
@@ -144,7 +147,8 @@ template <class T, class X, class W> DEVICE void matmul(const ProductParams& p) 
                                        : SegmentTile{blockIdx.z, 0, p.rows, blockIdx.y * TILE_ROWS};
     if (!tile.exists()) return;
     const u32 step = gridDim.z;
-    Matmul<T, X, W>{p, tile.segment, {u64(tile.start + tile.first) * step + blockIdx.z, step, tile.size - tile.first}}.run();
+    const TileRows rows = {u64(tile.start + tile.first) * step + blockIdx.z, step, tile.size - tile.first};
+    Matmul<T, X, W>{p, tile.segment, rows}.run();
 }
 
 #define ENTRY(NAME, T, X, W) \

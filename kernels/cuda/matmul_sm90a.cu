@@ -65,12 +65,14 @@ struct Matmul {
                 shared.stages[stage].start_filling(count / STAGES, sizeof shared.w[0] + strips * sizeof shared.x[0][0]);
 #pragma unroll
                 for (int band = 0; band < 2; ++band) {
-                    load_box(shared.w[stage].chunks[band * BAND], params.w, slab * SLAB, p.band_start(column_tile, band),
+                    load_box(shared.w[stage].chunks[band * BAND], params.w, slab * SLAB,
+                             p.band_start(column_tile, band),
                              group, landed);
                 }
 #pragma unroll 1
                 for (u32 strip = 0; strip < strips; ++strip) {
-                    load_box(&shared.x[stage][strip], params.x, slab * SLAB, rows.first + strip * STRIP_ROWS, 0, landed);
+                    load_box(&shared.x[stage][strip], params.x, slab * SLAB, rows.first + strip * STRIP_ROWS, 0,
+                             landed);
                 }
             }
         });
@@ -89,14 +91,16 @@ struct Matmul {
                 shared.stages[stage].full.wait(count / STAGES);
 #pragma unroll
                 for (int own = 0; own < OWN_STRIPS; ++own) {
-                    const u32 strip = own * CONSUMERS + consumer, row = strip * STRIP_ROWS + warp_row() + lane_index() / 4;
+                    const u32 strip = own * CONSUMERS + consumer;
+                    const u32 row = strip * STRIP_ROWS + warp_row() + lane_index() / 4;
                     if (strip * STRIP_ROWS >= rows.count) break;
                     // Rows past the group's end are never stored.
                     const float x_scales[2] = {row < rows.count ? g_x_scales[row * p.slabs + slab] : 0.0f,
                                                row + 8 < rows.count ? g_x_scales[(row + 8) * p.slabs + slab] : 0.0f};
                     Floats<4> products[BLOCKS];
-                    run_products([&] { multiply_boxes<e4m3>(products, shared.x[stage][strip], 0, shared.w[stage], false); },
-                                 products);
+                    run_products([&] {
+                        multiply_boxes<e4m3>(products, shared.x[stage][strip], 0, shared.w[stage], false);
+                    }, products);
 #pragma unroll
                     for (int i = 0; i < 4 * BLOCKS; ++i) {
                         const float scale = x_scales[i / 2 % 2] * w_scales[i / (2 * BLOCKS)];
@@ -115,6 +119,7 @@ struct Matmul {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(SPECIALIZED_THREADS, 1) matmul_sm90a_e4m3(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(SPECIALIZED_THREADS, 1)
+    matmul_sm90a_e4m3(const __grid_constant__ Params p) {
     run_specialized<Matmul>(p);
 }

@@ -31,7 +31,8 @@ template <class T> DEVICE void mla_combine(const SplitParams<T>& p) {
         total.sum = fmaf(weight, own.sum, total.sum);
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
-            add_scaled(out[pass], weight, load<4>(p.part_out + part_row(part) * VALUE_WIDTH + (pass * WARP + lane) * 4));
+            const float* g_own = p.part_out + part_row(part) * VALUE_WIDTH + (pass * WARP + lane) * 4;
+            add_scaled(out[pass], weight, load<4>(g_own));
         }
     }
     const u64 out_row = u64(sequence) * p.rows + row;
@@ -43,6 +44,7 @@ template <class T> DEVICE void mla_combine(const SplitParams<T>& p) {
     if (lane == 0) p.lse[out_row] = total.natural_lse();
 }
 
-#define ENTRY(T) \
-    extern "C" __global__ void __launch_bounds__(WARPS * WARP) mla_combine_##T(const SplitParams<T> p) { mla_combine(p); }
+#define ENTRY(T)                                               \
+    extern "C" __global__ void __launch_bounds__(WARPS * WARP) \
+        mla_combine_##T(const SplitParams<T> p) { mla_combine(p); }
 FOR_HALF_TYPES(ENTRY)

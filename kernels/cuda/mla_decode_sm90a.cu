@@ -63,7 +63,8 @@ template <class T, bool IS_FP8> struct Decode {
         Handover& handover = shared.halves[buffer][half];
         const u32 page_keys = min(TILE_KEYS, 1 << p.keys.log2_page_size);
         handover.wait_until_free(uses >> buffer);
-        if (lane_index() == 0) handover.full.arrive_expecting((end_box(half) - half * HALF_BOXES) * sizeof(Box<TILE_KEYS>));
+        const u32 bytes = (end_box(half) - half * HALF_BOXES) * sizeof(Box<TILE_KEYS>);
+        if (lane_index() == 0) handover.full.arrive_expecting(bytes);
 #pragma unroll 1
         for (u32 row = lane_index() * page_keys; row < TILE_KEYS; row += WARP * page_keys) {
             const i64 slot = p.keys.locate(piece.sequence, first_key + row, piece.end_key).slot;
@@ -201,7 +202,8 @@ template <class T, bool IS_FP8> struct Decode {
             }
             add_up_sums(consumer, softmax);
             shared.queries.empty.arrive();  // which also holds back the next piece's sums
-            write_piece(p.split, piece, blockIdx.x * ROWS + warp_row(), consumer * VALUE_WIDTH / CONSUMERS, output, softmax);
+            write_piece(p.split, piece, blockIdx.x * ROWS + warp_row(), consumer * VALUE_WIDTH / CONSUMERS, output,
+                        softmax);
         }
     }
 };

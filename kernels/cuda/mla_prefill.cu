@@ -55,7 +55,8 @@ template <class T> struct Prefill {
 
     DEVICE void start() {
         const u32 s_queries = stage_of(TILE_KEYS);
-        fetch<BLOCK_QUERIES, KEY_BYTES>(s_queries, p.q, p.q_stride, block.tile.start, block.tile.size, block.tile.first);
+        fetch<BLOCK_QUERIES, KEY_BYTES>(s_queries, p.q, p.q_stride, block.tile.start, block.tile.size,
+                                        block.tile.first);
         fetch_tile(0);
         wait_for_copies<0>();
         __syncthreads();

@@ -39,7 +39,8 @@ template <class T> DEVICE void moe_combine(const Params<T>& p) {
             const i64 place = __shfl_sync(ALL_LANES, own_place, first + i);
             const float weight = __shfl_sync(ALL_LANES, own_weight, first + i);
             weights[i] = place >= 0 ? weight : 0.0f;
-            if (place >= 0 && exists) rows[i] = *reinterpret_cast<const Packed<T, N>*>(p.rows + place * p.hidden + column);
+            const T* g_row = p.rows + place * p.hidden + column;
+            if (place >= 0 && exists) rows[i] = *reinterpret_cast<const Packed<T, N>*>(g_row);
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) add_scaled(out, weights[i], unpack(rows[i]));

@@ -13,7 +13,7 @@ struct ProductParams {
     const char* x;          // [rows, depth]; without `offsets`, [rows, groups, depth]
     const float* x_scales;  // [rows, slabs], if x is FP8
     const char* w;          // [groups, weight rows, depth]
-    const void* w_scales;   // float [groups, weight rows / 128, slabs], or for FP4 ue8m0 [groups, weight rows, depth / 32]
+    const void* w_scales;   // float [groups, weight rows / 128, slabs]; for FP4, ue8m0 [groups, weight rows, 4 * slabs]
     const int* offsets;     // [groups + 1]: where each group's rows start; null if every group has all rows
     void* out;              // [rows, columns], or [rows, groups, columns]
     u64 x_row_bytes, out_stride;  // from one row and group to the next
@@ -60,8 +60,8 @@ DEVICE void write_product(const ProductParams& p, TileRows rows, u32 row, u32 co
         for (int block = 0; block < BLOCKS; ++block) sums[block] = swiglu(sums[block], sums[BLOCKS + block], p.limit);
     }
     const auto write = [&](auto* g_out) {
-        const auto result =
-            result_rows(g_out + rows.first * p.out_stride, rows.step * p.out_stride, row + lane_index() / 4, rows.count);
+        const auto result = result_rows(g_out + rows.first * p.out_stride, rows.step * p.out_stride,
+                                        row + lane_index() / 4, rows.count);
 #pragma unroll
         for (int block = 0; block < 2 * BLOCKS; block += 2) {
             // The up band starts past the last column.

@@ -60,7 +60,9 @@ struct Fp4Operand : SlabRows<1> {
         const u32 scale = (exponents >> threadIdx.x % 4 * 8 & 0xff) * (0x10001u << FRACTION_BITS<bf16>);
         Strip strip;
 #pragma unroll
-        for (int i = 0; i < 16; ++i) strip.pairs[i] = multiply_pairs<bf16>(widen_e2m1(chunk.words[i / 4], i % 4), scale);
+        for (int i = 0; i < 16; ++i) {
+            strip.pairs[i] = multiply_pairs<bf16>(widen_e2m1(chunk.words[i / 4], i % 4), scale);
+        }
         return strip;
     }
 };

@@ -89,7 +89,7 @@ template <class T> DEVICE void rope_heads(const Params<T>& p) {
         else if (wanted == row) store(g_out + channel, x);
     });
     rotate_vector(p, turning, p.positions[row / p.heads]);
-    if (wanted == row) store(g_out + p.rotated * ROTARY + own, turning);
+    if (wanted == row) store(g_out + (p.rotated * ROTARY + own), turning);
 }
 
 #define ENTRY(T) \

@@ -94,8 +94,9 @@ template <class T> DEVICE void score_experts(const Params<T>& p, const T* g_logi
 template <class T> DEVICE void reject_groups(const Params<T>& p, float* s_ranks) {
     const u32 lane = threadIdx.x % WARP, group = lane / p.group_lanes, size = p.experts / p.groups;
     const u32 end = group < p.groups ? size : 0;
-    // Each group starts its round at another member, or groups of 32 would all meet in the same banks.
-    const u32 start = group * p.group_lanes % size;
+    // Groups that lie an even number of their lanes apart would meet in the same banks, so each starts its round at
+    // another member.
+    const u32 start = size / p.group_lanes % 2 ? 0 : group * p.group_lanes % size;
     const auto rank = [&](u32 i) -> float& {
         return s_ranks[group * size + start + i - (start + i < size ? 0 : size)];
     };

@@ -16,7 +16,9 @@ struct SegmentTile {
 template <int ROWS> DEVICE SegmentTile find_tile(const int* g_starts, u32 segments, u32 tile) {
     u32 passed = 0;
 #pragma unroll 1
-    for (u32 next = 1 + lane_index(); next < segments; next += WARP) passed += u32(g_starts[next]) / ROWS + next <= tile;
+    for (u32 next = 1 + lane_index(); next < segments; next += WARP) {
+        passed += u32(g_starts[next]) / ROWS + next <= tile;
+    }
     const u32 segment = __reduce_add_sync(ALL_LANES, passed), start = g_starts[segment];
     return {segment, start, g_starts[segment + 1] - start, (tile - segment - start / ROWS) * ROWS};
 }

@@ -20,12 +20,15 @@ template <int ROW_BYTES> struct Walk {
         for (int step = 0; step < 4; ++step) first[step] = s_rows + swizzled<ROW_BYTES>(row, chunk + 2 * step);
     }
     // `rows_down` is a multiple of 8.
-    DEVICE u32 at(int step, int rows_down = 0) const { return first[step % 4] + step / 4 * 128 + rows_down * ROW_BYTES; }
+    DEVICE u32 at(int step, int rows_down = 0) const {
+        return first[step % 4] + step / 4 * 128 + rows_down * ROW_BYTES;
+    }
 };
 
 // products += left * the transpose of the rows. `walk` starts at row lane / 16 * 8 + lane % 8 and chunk lane / 8 % 2.
 template <class T, int BLOCKS, int STEPS, int ROW_BYTES>
-DEVICE void multiply_by_rows(Floats<4> (&products)[BLOCKS], const Matrices (&left)[STEPS], const Walk<ROW_BYTES>& walk) {
+DEVICE void multiply_by_rows(Floats<4> (&products)[BLOCKS], const Matrices (&left)[STEPS],
+                             const Walk<ROW_BYTES>& walk) {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
 #pragma unroll

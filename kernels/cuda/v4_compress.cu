@@ -61,16 +61,25 @@ struct Pool {
 template <class T> DEVICE void v4_compress(const Params<T>& p) {
     __shared__ __align__(16) float s_pools[SETS - 1][3][MAX_WIDTH];
     const Tokens& tokens = p.tokens;
-    const u32 token = blockIdx.x, position = tokens.positions[token], sequence = tokens.sequences[token];
-    if ((position + 1) % p.ratio != 0) return;
+    const u32 token = blockIdx.x;
+    // Most blocks stop here, so only one thread looks.
+    if (!__syncthreads_or(threadIdx.x == 0 && u32(tokens.positions[token] + 1) % p.ratio == 0)) return;
+    const u32 position = tokens.positions[token], sequence = tokens.sequences[token];
+    const u32 members = min(u32(tokens.ring_slots), position + 1);
+    u32 new_members = 0;  // those that this call brings
+#pragma unroll 1
+    for (u32 back = lane_index(); back < min(members, token + 1); back += WARP) {
+        new_members += tokens.sequences[token - back] == sequence;
+    }
+    new_members = __reduce_add_sync(ALL_LANES, new_members);
     const u32 set = threadIdx.x / (p.width / 4), channel = threadIdx.x % (p.width / 4) * 4;
 
     // Where blocks overlap, a block gives its second halves to its own entry and its first halves to the next.
     Pool pool;
 #pragma unroll 2
-    for (u32 back = set; back < min(u32(tokens.ring_slots), position + 1); back += SETS) {
+    for (u32 back = set; back < members; back += SETS) {
         const u32 column = channel + (back < p.ratio ? tokens.projected - p.width : 0);
-        const bool is_new = back <= token && tokens.sequences[token - back] == sequence;
+        const bool is_new = back < new_members;
         const u64 offset = u64(token - back) * tokens.projected + column;
         const float* g_kept = p.rings + tokens.in_ring(sequence, position - back) + column;
         Floats<4> logits = load<4>(is_new ? tokens.gates + offset : g_kept + tokens.projected);
@@ -119,9 +128,9 @@ struct KeepParams {
 extern "C" __global__ void __launch_bounds__(KEEP_THREADS) v4_keep(const KeepParams p) {
     const Tokens& tokens = p.tokens;
     const u64 token = blockIdx.x, successor = token + tokens.ring_slots;
-    const u32 sequence = tokens.sequences[token];
-    if (successor < tokens.count && tokens.sequences[successor] == sequence) return;
-    float* const g_kept = p.rings + tokens.in_ring(sequence, tokens.positions[token]);
+    const bool looks = threadIdx.x == 0 && successor < tokens.count;
+    if (__syncthreads_or(looks && tokens.sequences[successor] == tokens.sequences[token])) return;
+    float* const g_kept = p.rings + tokens.in_ring(tokens.sequences[token], tokens.positions[token]);
 #pragma unroll 1
     for (u32 column = threadIdx.x * 4; column < tokens.projected; column += blockDim.x * 4) {
         store(g_kept + column, load<4>(tokens.values + token * tokens.projected + column));

@@ -46,7 +46,8 @@ template <class Issue, class... Registers> DEVICE void run_products(Issue issue,
 // Stores a 16x16 left operand. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 DEVICE void store_matrices(void* s_row, const Matrices& m) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 :: "r"(shared_address(s_row)), "r"(m.part[0]), "r"(m.part[1]), "r"(m.part[2]), "r"(m.part[3]) : "memory");
+                 :: "r"(shared_address(s_row)), "r"(m.part[0]), "r"(m.part[1]), "r"(m.part[2]),
+                    "r"(m.part[3]) : "memory");
 }
 
 #define BLOCK_OF_D(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
@@ -91,7 +92,8 @@ template <> struct Wgmma<e4m3> { DEFINE_MULTIPLY("k32", "e4m3", "1, 1") };
 
 // d = the 64 rows of `s_a` from `row` on * the transpose of `s_b`, plus d if `adds`.
 template <class T, int BLOCKS, int ROWS>
-DEVICE void multiply_boxes(Floats<4> (&d)[BLOCKS], const Box<ROWS>& s_a, u32 row, const Box<8 * BLOCKS>& s_b, bool adds) {
+DEVICE void multiply_boxes(Floats<4> (&d)[BLOCKS], const Box<ROWS>& s_a, u32 row, const Box<8 * BLOCKS>& s_b,
+                           bool adds) {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
         const u64 a = along_rows(s_a, step, row), b = along_rows(s_b, step);

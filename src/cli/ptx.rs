@@ -1,12 +1,12 @@
-//! `dsconform ptx build`, `ptx run` and `ptx mutate`.
+//! `dsconform ptx build`, `ptx run`, `ptx mutate` and `ptx table`.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use dsconform::{Card, Verdict};
-use dsconform_conformance::{MutationOptions, try_mutants};
+use dsconform_conformance::{MutationOptions, kernel_table, try_mutants};
 use dsconform_emulator::{LaunchFile, Options};
-use dsconform_kernels::ptx::{BuildOptions, build};
+use dsconform_kernels::ptx::{Assembler, BuildOptions, build};
 use dsconform_tensor::TensorFile;
 use serde_json::json;
 
@@ -17,6 +17,7 @@ pub enum Ptx {
     Build(Build),
     Run(Run),
     Mutate(Mutate),
+    Table(Table),
 }
 
 impl Ptx {
@@ -25,6 +26,7 @@ impl Ptx {
             Self::Build(build) => build.run(),
             Self::Run(run) => run.run(),
             Self::Mutate(mutate) => mutate.run(),
+            Self::Table(table) => table.run(),
         }
     }
 }
@@ -123,5 +125,21 @@ impl Mutate {
         let Self { filters, count, seed } = self;
         let report = try_mutants(&MutationOptions { filters, count, seed }, &show_progress)?;
         Answer::of(report.verdict, &report)
+    }
+}
+
+/// Print each CUDA kernel's registers, spills, traffic and bank conflicts, and fail if one is past its limit
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  dsconform ptx table > docs/kernel-table.md")]
+pub struct Table {
+    /// A folder with the pinned ptxas and nvdisasm [default: installed with pip into the user's cache]
+    #[arg(long, value_name = "DIR")]
+    tools: Option<PathBuf>,
+}
+
+impl Table {
+    fn run(self) -> Result<Answer> {
+        let table = kernel_table(&Assembler::new(self.tools.as_deref())?, &show_progress)?;
+        Answer::of(table.verdict, &table)
     }
 }

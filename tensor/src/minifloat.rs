@@ -19,6 +19,7 @@ pub struct FloatFormat {
     specials: Specials,
 }
 
+#[inline]
 fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
@@ -37,14 +38,17 @@ impl FloatFormat {
     /// FP4; the largest value is 6.
     pub const E2M1: Self = Self { exponent_bits: 2, mantissa_bits: 1, specials: Specials::None };
 
+    #[inline]
     fn least_exponent(self) -> i32 {
         2 - (1 << (self.exponent_bits - 1))
     }
 
+    #[inline]
     fn sign_bit(self) -> u32 {
         1 << (self.exponent_bits + self.mantissa_bits)
     }
 
+    #[inline]
     fn largest_code(self) -> u32 {
         match self.specials {
             Specials::Ieee => self.sign_bit() - (1 << self.mantissa_bits) - 1,
@@ -54,6 +58,7 @@ impl FloatFormat {
     }
 
     /// The exponent of the binade that holds `value`; subnormals share the least one.
+    #[inline]
     fn exponent(self, value: f64) -> i32 {
         (((value.to_bits() >> 52) & 0x7ff) as i32 - 1023).max(self.least_exponent())
     }

@@ -98,7 +98,10 @@ impl Engine<'_> {
         }
         let q = self.encode(q, is_fp4)?;
         let [q, q_scales] = self.quantize(&q)?;
-        self.record("indexer.q", dequantized(&q, &q_scales));
+        let values = dequantized(&q, &q_scales);
+        let by_token = values.chunks(indexer.heads * width).zip(batch.tokens());
+        let asking = by_token.filter(|(_, (sequence, _))| batch.runs[*sequence].end >= ratio);
+        self.record("indexer.q", asking.flat_map(|(own, _)| own.to_vec()));
 
         // Each token is a sequence of its own, since they have unequal counts of queries.
         let (heads, weights) = ([tokens, 1, indexer.heads], self.linear("indexer.weights_proj", x)?);

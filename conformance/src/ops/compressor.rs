@@ -151,7 +151,7 @@ impl Op for Compress {
                 self.name(),
                 &format!("ratio-{ratio}"),
                 DType::BF16,
-                chunks(ratio, 512, &[0..2048]),
+                chunks(ratio, 512, &[0..4096]),
             ))
         };
         [4, 128].map(profile).into()

@@ -63,7 +63,8 @@ impl Op for Hadamard {
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
         let x = exact_input(call, "x")?;
         Ok(Box::new(move |probe| {
-            let mut rounded = values(&hadamard(probe, "out", &x)?)?;
+            // The factor `1 / sqrt(128)` is a rounded constant.
+            let mut rounded = values(&probe.value("out", hadamard(probe, "transformed", &x)?)?)?;
             Quantizer::fp4().round_row(&mut rounded);
             probe.given("rounded", tensor(rounded, x.shape())?).map(drop)
         }))

@@ -132,23 +132,27 @@ impl Shape for Preset {
             };
             let entries =
                 |ratio: usize| forward_calls().last().into_iter().flatten().map(|own| own.end / ratio).sum();
-            let keys = match &layer.attention {
+            // A sequence without any key has no use for its queries.
+            let asking = |ratio: usize| {
+                forward_calls().flatten().filter(|own| own.end >= ratio).map(|own| own.len()).sum()
+            };
+            let (keys, queries) = match &layer.attention {
                 Attention::Compressed(attention) => {
                     let quantized = attention.head_width - attention.rotary.width;
                     stage("attn.cached_window", &[tokens, quantized]);
                     let entries = if attention.ratio > 0 { entries(attention.ratio) } else { 0 };
                     (entries > 0).then(|| stage("attn.compressor.cached", &[entries, quantized]));
-                    entries
+                    (entries, asking(attention.ratio))
                 }
                 Attention::Latent(attention) if attention.cache_quantizer.is_some() => {
                     stage("attn.cached_latent", &[tokens, attention.latent_width]);
-                    tokens
+                    (tokens, tokens)
                 }
-                _ => tokens,
+                _ => (tokens, tokens),
             };
             if let Some(indexer) = layer.attention.indexer_mut() {
                 stage("indexer.k", &[keys, indexer.width]);
-                stage("indexer.q", &[tokens, indexer.heads, indexer.width]);
+                stage("indexer.q", &[queries, indexer.heads, indexer.width]);
             }
         }
     }

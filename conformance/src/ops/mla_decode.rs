@@ -287,6 +287,8 @@ impl Op for MlaDecode {
     }
 
     fn profiles(&self) -> Vec<Profile> {
+        // Two blocks get the keys that each of an H100's 132 gets at batch 128 and context 8192, and share a sequence.
+        const RECORD_SHARE: [usize; 3] = [2 * 128 * 8192 / 132 / 3; 3];
         let case = |label, heads, fp8, lengths: &[usize]| {
             Case::new(
                 self.name(),
@@ -296,9 +298,9 @@ impl Op for MlaDecode {
             )
         };
         vec![
-            Profile::memory_bound(case("16-heads", 16, None, &[2048; 3])),
-            Profile::memory_bound(case("32-heads", 32, None, &[2048; 3])),
-            Profile::memory_bound(case("fp8-16-heads", 16, Some(0.037), &[2048; 3])),
+            Profile::memory_bound(case("16-heads", 16, None, &RECORD_SHARE)),
+            Profile::memory_bound(case("32-heads", 32, None, &RECORD_SHARE)),
+            Profile::memory_bound(case("fp8-16-heads", 16, Some(0.037), &RECORD_SHARE)),
             Profile::compute_bound(case("128-heads", 128, None, &[1024])),
             Profile::compute_bound(case("fp8-128-heads", 128, Some(0.037), &[1024])),
         ]

@@ -1,5 +1,7 @@
 //! Floating-point arithmetic, scalar and packed.
 
+use half::{bf16, f16};
+
 use super::Decoded;
 use super::reader::{Reader, general, unsupported};
 use crate::kernel::{Op, Preset};
@@ -9,6 +11,8 @@ use crate::registers::vectorized;
 use crate::syntax::Type;
 
 const F32: Type = Type::F32;
+/// The pair that adds nothing, not even to a zero.
+const NEGATIVE_ZEROS: u32 = 0x8000_8000;
 
 /// The modifiers that shape a float result.
 #[derive(Clone, Copy)]
@@ -106,6 +110,30 @@ impl Float {
         })
     }
 
+    /// Whether it is two 16-bit numbers, rounded in the usual way.
+    fn is_plain_pair(self) -> bool {
+        (self.element.bits, self.format.bits()) == (32, 16) && self.mode.is_native() && !self.mode.flushes
+    }
+
+    /// `a * b + c` on pairs. Kernels widen FP8 by products that are exact in `f32`, and those need no soft float.
+    #[inline(always)]
+    fn pair_product(self, a: u32, b: u32, c: u32) -> u32 {
+        let is_half = self.format == Format::F16;
+        let widen = |bits: u32| {
+            if is_half { f16::from_bits(bits as u16).to_f32() } else { f32::from_bits(bits << 16) }
+        };
+        let narrow = |x: f32| {
+            u32::from(if is_half { f16::from_f32(x).to_bits() } else { bf16::from_f32(x).to_bits() })
+        };
+        let (low, high) = (widen(a) * widen(b), widen(a >> 16) * widen(b >> 16));
+        let is_exact = |product: f32| product.is_normal() || product == 0.0;
+        if c == NEGATIVE_ZEROS && is_exact(low) && is_exact(high) {
+            return narrow(low) | narrow(high) << 16;
+        }
+        let fused = |[a, b, c]: [f64; 3]| Inexact::fused(a, b, c, self.mode.rounding);
+        self.mode.apply(self.element, self.format, [a, b, c].map(u64::from), fused) as u32
+    }
+
     /// If the host's `f32` will do, the function that applies `.ftz` to one.
     fn native(self) -> Option<impl Fn(f32) -> f32 + Copy + use<>> {
         let least = if self.mode.flushes { f32::MIN_POSITIVE } else { 0.0 };
@@ -123,6 +151,12 @@ fn arithmetic(reader: &mut Reader, float: Float) -> Decoded {
         (_, Some(flush)) => reader.map3([F32; 4], move |a, b, c| flush(flush(a).mul_add(flush(b), flush(c)))),
         ("add", None) => float.general(reader, 2, move |[a, b, _]| Inexact::fused(a, 1.0, b, rounding)),
         ("sub", None) => float.general(reader, 2, move |[a, b, _]| Inexact::fused(a, 1.0, -b, rounding)),
+        ("mul", None) if float.is_plain_pair() => {
+            reader.map2([float.element; 3], move |a, b| float.pair_product(a, b, NEGATIVE_ZEROS))
+        }
+        ("fma", None) if float.is_plain_pair() => {
+            reader.map3([float.element; 4], move |a, b, c| float.pair_product(a, b, c))
+        }
         ("mul", None) => float.general(reader, 2, |[a, b, _]| Inexact::product(a, b)),
         _ if float.element == Type::F64 && float.mode.is_native() => {
             reader.map3([Type::F64; 4], f64::mul_add)

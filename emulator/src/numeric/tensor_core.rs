@@ -146,6 +146,7 @@ impl TensorCore {
         // Hiding the pointer stops the compiler from vectorising over `k` instead, with slow gathers.
         let terms = || left[..a.len()].iter().map(black_box).zip(&right);
 
+        let mut values = None;
         for (column, sums) in sums.iter_mut().enumerate() {
             let before = *sums;
             let addend = Split::new(&before, Format::F32, self.fraction_bits + lost_bits);
@@ -182,25 +183,38 @@ impl TensorCore {
                 *sums = from_fn(|row| (round(exact[row]) as f32).to_bits());
             }
             if !(factors_finite && addend.all_finite) {
-                self.apply_non_finite(a, b, column, &before, sums);
+                self.apply_non_finite(
+                    values.get_or_insert_with(|| self.left_values(a)),
+                    b,
+                    column,
+                    &before,
+                    sums,
+                );
             }
         }
+    }
+
+    #[cold]
+    fn left_values(self, a: &[[u32; ROWS]]) -> Vec<[f64; ROWS]> {
+        a.iter().map(|codes| codes.map(|code| self.inputs[0].decode(code.into()))).collect()
     }
 
     /// Overwrites the sums that involve an infinity or a NaN, which follow IEEE 754.
     #[cold]
     fn apply_non_finite(
         self,
-        a: &[[u32; ROWS]],
+        a: &[[f64; ROWS]],
         b: &[[u32; COLUMNS]],
         column: usize,
         addends: &[u32; ROWS],
         sums: &mut [u32; ROWS],
     ) {
-        let value = |side: usize, code: u32| self.inputs[side].decode(code.into());
-        for (row, sum) in sums.iter_mut().enumerate() {
-            let products: f64 = a.iter().zip(b).map(|(a, b)| value(0, a[row]) * value(1, b[column])).sum();
-            let total = products + Format::F32.decode(addends[row].into());
+        let mut totals = addends.map(|addend| f64::from(f32::from_bits(addend)));
+        for (a, b) in a.iter().zip(b) {
+            let right = self.inputs[1].decode(b[column].into());
+            totals.iter_mut().zip(a).for_each(|(total, left)| *total += left * right);
+        }
+        for (sum, total) in sums.iter_mut().zip(totals) {
             if !total.is_finite() {
                 *sum = Format::F32.encode(total.into(), Rounding::NearestEven) as u32;
             }

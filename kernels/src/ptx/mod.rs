@@ -1,14 +1,17 @@
 //! The generated PTX: building it, and refusing it once it no longer matches its sources.
 
+mod assembler;
 mod build;
 mod files;
 mod nvrtc;
 mod stamp;
 #[cfg(test)]
 mod tests;
+mod wheel;
 
 use std::sync::LazyLock;
 
+pub use assembler::{Assembler, MachineCode};
 pub use build::{BuildOptions, BuildReport, build};
 
 use crate::KernelError;

@@ -1,13 +1,13 @@
-//! The pinned compiler: finding it, installing it and calling it.
+//! The pinned compiler: finding it and calling it.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, fs, ptr};
+use std::ptr;
 
 use libloading::{Library, Symbol};
 
 use super::files::File;
+use super::wheel::Wheel;
 
 /// An old release on purpose: its PTX 8.4 loads on every driver from CUDA 12.4 on.
 pub(super) const VERSION: &str = "12.4.127";
@@ -27,53 +27,13 @@ pub(super) fn options(name: &str) -> [&'static str; 5] {
     ]
 }
 
-const WHEEL: &str = "nvidia-cuda-nvrtc-cu12";
+const WHEEL: Wheel = Wheel { tool: "nvrtc", package: "nvidia-cuda-nvrtc-cu12", version: VERSION };
 const LIBRARY: &str = if cfg!(windows) { "nvrtc64_120_0.dll" } else { "libnvrtc.so.12" };
 
 /// The library in a folder of its own, a CUDA toolkit, or a folder that the wheel was installed in.
 fn find_library(folder: &Path) -> Option<PathBuf> {
     let places = ["", "lib", "lib64", "bin", "nvidia/cuda_nvrtc/lib", "nvidia/cuda_nvrtc/bin"];
     places.iter().map(|place| folder.join(place).join(LIBRARY)).find(|path| path.is_file())
-}
-
-fn cache_folder() -> Result<PathBuf, String> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let base = variable("XDG_CACHE_HOME").or_else(|| variable("LOCALAPPDATA"));
-    let base = base.or_else(|| Some(variable("HOME")?.join(".cache")));
-    Ok(base
-        .ok_or("there is no cache folder for NVRTC: set XDG_CACHE_HOME, or pass --nvrtc DIR")?
-        .join("dsconform"))
-}
-
-/// The wheel's folder in the cache. It appears whole or not at all, so builds can run side by side.
-fn cached_install() -> Result<PathBuf, String> {
-    let cache = cache_folder()?;
-    let folder = cache.join(format!("nvrtc-{VERSION}"));
-    if folder.exists() {
-        return Ok(folder);
-    }
-    let failed = |cause: String| {
-        format!(
-            "cannot install {WHEEL}=={VERSION} in {}: {cause}\nInstall it elsewhere and pass --nvrtc DIR",
-            cache.display()
-        )
-    };
-    let staging = fs::create_dir_all(&cache).and_then(|()| tempfile::tempdir_in(&cache));
-    let staging = staging.map_err(|error| failed(error.to_string()))?;
-    let python = if cfg!(windows) { "python" } else { "python3" };
-    let pip = Command::new(python)
-        .args(["-m", "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:", "--target"])
-        .arg(staging.path())
-        .arg(format!("{WHEEL}=={VERSION}"))
-        .output()
-        .map_err(|error| failed(format!("cannot run {python}: {error}")))?;
-    if !pip.status.success() {
-        return Err(failed(String::from_utf8_lossy(&pip.stderr).trim().to_owned()));
-    }
-    match fs::rename(staging.path(), &folder) {
-        Err(error) if !folder.exists() => Err(failed(error.to_string())),
-        _ => Ok(folder),
-    }
 }
 
 fn c_strings<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Vec<CString>, String> {
@@ -104,7 +64,7 @@ pub(super) struct Nvrtc {
 impl Nvrtc {
     /// Loads it from `folder` or else from the cache, and refuses any version but the pinned one.
     pub fn load(folder: Option<&Path>) -> Result<Self, String> {
-        let folder = folder.map_or_else(cached_install, |folder| Ok(folder.to_owned()))?;
+        let folder = folder.map_or_else(|| WHEEL.installed("--nvrtc"), |folder| Ok(folder.to_owned()))?;
         let path = find_library(&folder).ok_or_else(|| format!("{} holds no {LIBRARY}", folder.display()))?;
         // SAFETY: loading runs the library's initialisers, and NVRTC's have no preconditions.
         let library = unsafe { Library::new(&path) };

@@ -101,3 +101,23 @@ fn a_folder_without_nvrtc_is_named() {
     let error = build(&BuildOptions { nvrtc, kernels_dir: Some(kernels), check_only: false }).unwrap_err();
     assert!(error.to_string().starts_with(&format!("{} holds no ", root.path().display())), "{error}");
 }
+
+#[test]
+fn the_assemblers_report_is_read_entry_by_entry() {
+    let log = "ptxas info : (C7514) wgmma.mma_async instructions are serialized in the function 'slow'
+ptxas info : Compiling entry function 'slow' for 'sm_90a'
+    16 bytes stack frame, 8 bytes spill stores, 8 bytes spill loads
+ptxas info : Used 168 registers
+ptxas info : Compiling entry function 'slow_not' for 'sm_90a'
+    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
+ptxas info : Used 40 registers, 128 bytes smem";
+    let sass = "\n.text.slow_not:\n FFMA R0;\n.text.slow:\n HGMMA.64x64x16 R24;";
+    let codes = super::assembler::parse("sm_90a", log, sass).unwrap();
+    let figures = codes.iter().map(|code| (code.registers, code.local_bytes, code.is_serialized));
+    assert_eq!(Vec::from_iter(figures), [(168, 16, true), (40, 0, false)]);
+    assert_eq!(
+        (codes[0].tensor_instructions.first(), codes[1].tensor_instructions.len()),
+        (Some(&"HGMMA"), 0)
+    );
+    assert!(super::assembler::parse("sm_80", "nothing", "").is_err());
+}

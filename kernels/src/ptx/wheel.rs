@@ -1,0 +1,56 @@
+//! NVIDIA's tools, installed with pip into the user's cache.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::{env, fs};
+
+/// A pinned package.
+pub(super) struct Wheel {
+    /// What it is wanted for, which names its folder.
+    pub tool: &'static str,
+    pub package: &'static str,
+    pub version: &'static str,
+}
+
+fn cache_folder() -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let base = variable("XDG_CACHE_HOME").or_else(|| variable("LOCALAPPDATA"));
+    Some(base.or_else(|| Some(variable("HOME")?.join(".cache")))?.join("dsconform"))
+}
+
+impl Wheel {
+    /// Its folder in the cache, which appears whole or not at all, so builds can run side by side. `flag` is how a
+    /// user names a copy of their own.
+    pub fn installed(&self, flag: &str) -> Result<PathBuf, String> {
+        let Self { tool, package, version } = self;
+        let cache = cache_folder();
+        let cache = cache
+            .ok_or(format!("there is no cache folder for {tool}: set XDG_CACHE_HOME, or pass {flag} DIR"))?;
+        let folder = cache.join(format!("{tool}-{version}"));
+        if folder.exists() {
+            return Ok(folder);
+        }
+        let failed = |cause: String| {
+            format!(
+                "cannot install {package}=={version} in {}: {cause}\nInstall it elsewhere and pass {flag} DIR",
+                cache.display()
+            )
+        };
+        let staging = fs::create_dir_all(&cache).and_then(|()| tempfile::tempdir_in(&cache));
+        let staging = staging.map_err(|error| failed(error.to_string()))?;
+        let python = if cfg!(windows) { "python" } else { "python3" };
+        let pip = Command::new(python)
+            .args(["-m", "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:", "--target"])
+            .arg(staging.path())
+            .arg(format!("{package}=={version}"))
+            .output()
+            .map_err(|error| failed(format!("cannot run {python}: {error}")))?;
+        if !pip.status.success() {
+            return Err(failed(String::from_utf8_lossy(&pip.stderr).trim().to_owned()));
+        }
+        match fs::rename(staging.path(), &folder) {
+            Err(error) if !folder.exists() => Err(failed(error.to_string())),
+            _ => Ok(folder),
+        }
+    }
+}
