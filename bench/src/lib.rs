@@ -2,6 +2,7 @@
 //!
 //! Internal to `dsconform`: this API may change in any release.
 
+mod roofs;
 mod sampling;
 mod suite;
 mod target;
@@ -11,12 +12,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use criterion::Criterion;
-use dsconform_conformance::OPS;
+use dsconform_conformance::{Architecture, Backend, OPS};
+use dsconform_peers::Library;
 use dsconform_reports::{ThroughputReport, Verdict};
 use dsconform_tensor::write_atomically;
 
 use suite::Suite;
-use target::{Cpu, Gpu};
+use target::{Cpu, Gpu, Peer};
 
 /// Seeds the benchmarks' inputs and the checks that precede them.
 const SEED: u64 = 0;
@@ -32,12 +34,17 @@ pub fn run(folder: &Path) -> Result<Verdict> {
         .sample_size(20)
         .configure_from_args();
     let mut suite = Suite::new(criterion);
-    let mut gpu = Gpu::open();
+    let mut peers = [Library::Torch, Library::Candle].map(Peer::open);
+    let mut gpu = Gpu::open(None);
     for &op in OPS {
         suite.run(op, &mut Cpu);
-        if let Ok(gpu) = &mut gpu {
-            suite.run(op, gpu);
-        }
+        peers.iter_mut().flatten().for_each(|peer| suite.run(op, peer));
+        gpu.iter_mut().for_each(|gpu| suite.run(op, gpu));
+    }
+    // These come last, since a kernel that faults spoils the card's context for the rest.
+    if gpu.as_ref().is_ok_and(Gpu::is_hopper) {
+        let mut hopper = Gpu::open(Some(Architecture::Sm90a))?;
+        OPS.iter().for_each(|&op| suite.run(op, &mut hopper));
     }
     let Suite { criterion, mut report, verdict } = suite;
     criterion.final_summary();
@@ -46,9 +53,14 @@ pub fn run(folder: &Path) -> Result<Verdict> {
     if let Err(error) = gpu {
         report.omissions.push(format!("The CUDA kernels were not measured: {error}"));
     }
+    let missing = peers.into_iter().filter_map(Result::err);
+    report.omissions.extend(missing.map(|error| format!("A peer was not measured: {error}")));
     report.omissions.iter().for_each(|omission| eprintln!("{omission}"));
     // `--test` only tries each benchmark once.
     if selected_any && !std::env::args_os().any(|argument| argument == "--test") {
+        let timed_cpu = report.timings.iter().any(|timing| timing.platform.backend == Backend::Cpu.name());
+        report.cpu_roofs = timed_cpu.then(roofs::of_cpu);
+        report.cpu_summary().inspect(|summary| println!("{summary}"));
         write(&report, folder)?;
     } else {
         eprintln!("Nothing was measured, so no table or chart was written.");

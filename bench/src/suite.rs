@@ -1,7 +1,7 @@
 //! Check each kernel, and time those that pass.
 
 use criterion::Criterion;
-use dsconform_conformance::{Case, Op};
+use dsconform_conformance::{Case, Op, with_architecture};
 use dsconform_kernels::KernelError;
 use dsconform_reports::{ThroughputReport, Timing, Verdict};
 
@@ -49,7 +49,8 @@ impl Suite {
     /// Times the benchmarks of `op` that criterion selects. The first of them sets off the check.
     pub fn run(&mut self, op: &dyn Op, target: &mut dyn Target) {
         let mut admission = None;
-        for case in op.benchmarks() {
+        for mut case in target.benchmarks(op) {
+            case.name = with_architecture(&case.name, target.architecture());
             if let Err(Refusal { verdict, reason }) = self.measure(op, &case, target, &mut admission) {
                 self.verdict = self.verdict.max(verdict);
                 self.report.omissions.push(format!(
@@ -69,8 +70,9 @@ impl Suite {
         admission: &mut Option<Result<(), Refusal>>,
     ) -> Result<(), Refusal> {
         let (platform, mut work) = (target.platform(), None);
+        let lent = &mut *target;
         let prepare = || -> Result<_, Refusal> {
-            let target = target;
+            let target = lent;
             admission.get_or_insert_with(|| admit(op, target)).clone()?;
             let call = case.call(SEED);
             work = Some(op.work(&call)?);
@@ -84,6 +86,7 @@ impl Suite {
             self.report.timings.push(Timing {
                 case: case.name.clone(),
                 platform,
+                form: target.form(),
                 samples: summary.samples,
                 quartiles: summary.quartiles,
                 tokens: work.tokens as f64,

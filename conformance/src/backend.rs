@@ -5,6 +5,8 @@ use std::str::FromStr;
 use dsconform_kernels::cuda::CudaKernel;
 use dsconform_kernels::device::EmulatedDevice;
 use dsconform_kernels::{KernelError, cpu, cuda};
+use dsconform_peers::{Form, Library};
+use dsconform_tensor::Call;
 
 use crate::candidate::Unanimous;
 use crate::ops::LAYER;
@@ -79,9 +81,7 @@ impl Backend {
                     .chain(cuda::KERNELS.iter().any(has_hopper).then_some(Some(Architecture::Sm90a)))
                     .collect()
             }
-            Self::Cpu | Self::Torch | Self::Candle => {
-                Vec::from_iter(cpu::KERNELS.iter().any(|kernel| kernel.op == op).then_some(None))
-            }
+            Self::Cpu | Self::Torch | Self::Candle => Vec::from_iter(cpu::kernel(op).is_ok().then_some(None)),
         }
     }
 
@@ -100,7 +100,10 @@ impl Backend {
                 Box::new(Unanimous((0..runs).map(cuda).collect::<Result<_, KernelError>>()?))
             }
             Self::Cpu => Box::new(CpuKernels),
-            Self::Torch | Self::Candle => return Err(KernelError::Unavailable(String::new())),
+            Self::Torch | Self::Candle => {
+                let library = if self == Self::Torch { Library::Torch } else { Library::Candle }.require()?;
+                Box::new(move |op: &str, call: &mut Call| library.run(op, call, Form::CHECKED))
+            }
             Self::Golden | Self::Reference => {
                 return Err(KernelError::Unavailable(format!("{self} has no kernels")));
             }

@@ -49,7 +49,7 @@ pub struct CpuKernels;
 
 impl Candidate for CpuKernels {
     fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError> {
-        (cpu::KERNELS.iter().find(|kernel| kernel.op == op).ok_or_else(|| no_kernel(op))?.run)(call)
+        (cpu::kernel(op)?.run)(call)
     }
 }
 

@@ -25,7 +25,7 @@ pub use inspect::{InspectReport, LayerKind, ModelSummary, Remark, Remarks, Weigh
 pub use kernel_table::{KernelCode, KernelTable, KernelTraffic};
 pub use mutants::{Fate, MutantResult, MutantsReport};
 pub use stages::{Agreement, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport};
-pub use throughput::{Platform, ThroughputReport, Timing};
+pub use throughput::{Platform, Roofs, ThroughputReport, Timing};
 pub use verdict::Verdict;
 
 /// The items in order of first appearance.

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::process::Command;
 use std::time::Instant;
 
-use dsconform_conformance::{Backend, Candidate, CpuKernels};
+use dsconform_conformance::{Backend, Candidate, Case, CpuKernels, Op};
 use dsconform_kernels::{KernelError, cpu};
 use dsconform_tensor::Call;
 
@@ -26,6 +26,10 @@ impl Target for Cpu {
         Some(rayon::current_num_threads())
     }
 
+    fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
+        if cpu::kernel(op.name()).is_ok() { op.benchmarks() } else { Vec::new() }
+    }
+
     fn timer(&mut self, op: &'static str, mut call: Call) -> Result<Timer<'_>, KernelError> {
         Ok(Box::new(move |calls| {
             // Inside the pool the caller works too, where outside it each call would wait for a hand-over.
@@ -41,7 +45,7 @@ impl Target for Cpu {
 }
 
 /// The processor's model, or its architecture where the system does not say.
-fn processor() -> String {
+pub(super) fn processor() -> String {
     let model = if cfg!(target_os = "macos") {
         let output = Command::new("sysctl").args(["-n", "machdep.cpu.brand_string"]).output().ok();
         output.map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned())

@@ -83,6 +83,8 @@ impl Op for TopK {
                     ..rows(&[901, 0, 102, 259, 516, 103, 104, 105], 101, Scores::LastBits)
                 },
             ),
+            // A row ends at each place of a vector, where a score of 0 would win.
+            ("every-tail", rows(&Vec::from_iter(40..56), 47, Scores::LastBits)),
             ("ties", rows(&[9000, 700], 1100, Scores::Tied)),
             ("masked", rows(&[2001, 500], 300, Scores::Masked)),
             ("top-1", rows(&[77, 1], 1, Scores::Spread)),

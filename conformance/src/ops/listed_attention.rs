@@ -10,8 +10,8 @@ use super::case::{
 };
 use super::fp8_quantize::scale_rule;
 use super::mla_decode::{
-    ENTRY, LATENT, SOFTMAX_SCALE, attention_evidence, attention_precision, cache_scale, many_short_lengths,
-    show_attention,
+    ENTRY, LATENT, SOFTMAX_SCALE, attention_evidence, attention_precision, cache_scale, lengths_in_every_run,
+    many_short_lengths, show_attention,
 };
 use super::slices::row_values;
 use super::{Axis, Case, Draw, Op, Profile, Work};
@@ -62,12 +62,15 @@ impl Lists {
     ) {
         let (width, listed) = (self.op.width(), lengths.iter().copied().max().unwrap_or(0).max(1));
         let pages = (2 * listed).div_ceil(page_size) + 1;
-        // The first slot is never written, and fills the rest of a list.
+        // The first slot is never written, and fills the rest of a list. Beside holes it is a key like any other.
         let (first, mut indices) = ((first_page * page_size) as i64, Vec::new());
         for &length in lengths {
             let slots = call.random.permutation(pages * page_size - 1).into_iter().take(length).enumerate();
-            let slots = slots
-                .map(|(key, slot)| if self.holes && key % 5 == 2 { -1 } else { first + 1 + slot as i64 });
+            let slots = slots.map(|(key, slot)| match key % 5 {
+                2 if self.holes => -1,
+                4 if self.holes => first,
+                _ => first + 1 + slot as i64,
+            });
             indices.extend(slots.chain(std::iter::repeat(if self.holes { -1 } else { first })).take(listed));
         }
         call.integers(&format!("{prefix}indices"), DType::I32, &[lengths.len(), listed], &indices);
@@ -82,17 +85,13 @@ impl Lists {
                 if self.format == Format::E4m3 { (DType::F8E4M3, self.scales.0) } else { (call.dtype, 1.0) };
             let shape =
                 if self.op == Listed::V4 { vec![pages, page_size, width] } else { vec![pages, width] };
-            return call.draw(
-                &name,
-                stored,
-                &shape,
-                0,
-                |index, z| if index < width { f64::NAN } else { z / scale },
-            );
+            return call.draw(&name, stored, &shape, 0, |index, z| {
+                if index < width && !self.holes { f64::NAN } else { z / scale }
+            });
         };
         let layout = self.op.layout(power_of_two);
         let mut cache = Tensor::poisoned(DType::U8, &[pages, layout.page_bytes(page_size)]);
-        for slot in 1..pages * page_size {
+        for slot in usize::from(!self.holes)..pages * page_size {
             // Neighbouring groups, and neighbouring entries, get different scales.
             let size = |channel: usize| [1.3, 0.3, 0.6][(slot + channel / layout.quantizer().group) % 3];
             let entry = Vec::from_iter((0..width).map(|channel| size(channel) * call.random.bell()));
@@ -231,7 +230,13 @@ impl Op for Listed {
         for (&(name, format), heads) in self.formats().iter().flat_map(|format| [(format, 13), (format, 21)])
         {
             let lists = |lengths: &[usize]| self.lists(heads, lengths, 21, format);
+            // The lists end, and V4's first gives way to its second, all over a tile.
+            let mut uneven = Lists { multiprocessors: 1, sinks: false, ..lists(&lengths_in_every_run(32)) };
+            if let [(_, window), (_, compressed)] = &mut uneven.caches[..] {
+                (*window, *compressed) = (lengths_in_every_run(32), vec![3; window.len()]);
+            }
             let variants = [
+                ("every-length", uneven),
                 (
                     "one-block",
                     Lists { multiprocessors: 1, sinks: true, awkward: true, ..lists(&[135, 0, 9]) },

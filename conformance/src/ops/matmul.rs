@@ -110,7 +110,7 @@ impl Matmul {
     }
 
     /// Shapes that reach every strip, stage and edge of a tile, with `format` applied.
-    fn ragged_experts(self, format: impl Fn(Product) -> Product) -> [(&'static str, Product); 5] {
+    fn ragged_experts(self, format: impl Fn(Product) -> Product) -> [(&'static str, Product); 7] {
         let many = Vec::from_iter((0..40).map(|expert| [0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 3][expert % 13]));
         let shapes = [
             ("ragged", Product { spare_rows: 5, row_gap: 16, ..self.product(&[9, 0, 70, 1], 200, 256) }),
@@ -127,6 +127,8 @@ impl Matmul {
                 "tall-wide-output",
                 Product { wide: true, multiprocessors: 2, ..self.product(&[3, 330], 24, 256) },
             ),
+            ("strip-edges", self.product(&[16, 17, 33, 48, 49], 144, 128)),
+            ("tall-clamped", Product { swiglu: Some(0.8), ..self.product(&[250], 64, 128) }),
             ("40-experts", Product { multiprocessors: 3, ..self.product(&many, 8, 128) }),
         ];
         shapes.map(|(label, shape)| (label, format(shape)))
@@ -185,7 +187,11 @@ impl Op for Matmul {
                         &shapes.map(|(label, shape)| (format!("{name}-{label}"), shape)),
                     )
                 };
+                // A kernel unrolls its stores for each type, so a full tile ends after each run of eight columns.
+                let widths = (1..=16)
+                    .map(|runs| (format!("fp8-{}-columns", 8 * runs), self.product(&[250], 8 * runs, 16)));
                 [
+                    Case::table(self.name(), &DTYPES, &Vec::from_iter(widths)),
                     family("fp8", &HALF_DTYPES, true, Format::Fp8),
                     table(
                         &[DType::F32],

@@ -138,6 +138,11 @@ pub(super) fn many_short_lengths() -> Vec<usize> {
     (0..35).map(|sequence| if sequence % 11 == 1 { 2 + sequence } else { 0 }).collect()
 }
 
+/// An even and an odd length within each run of eight keys, up to `longest`. Kernels unroll their masks over those.
+pub(super) fn lengths_in_every_run(longest: usize) -> Vec<usize> {
+    (0..longest).filter(|length| length % 8 >= 6).collect()
+}
+
 /// Each sequence's entries `[length, 576]`, gathered through the page table.
 fn gather(call: &Call) -> Result<Vec<Exact>> {
     let [_, page_size, width] = call.inputs.dims("cache")?;
@@ -203,6 +208,8 @@ impl Op for MlaDecode {
             ("flat", Decode { spread: 0.01, splits: 2, ..decode(16, 1, &[150, 37]) }),
             ("logits-near-100", Decode { offset: 100.0, splits: 3, ..decode(16, 1, &[170, 9]) }),
             ("strided-20-heads", Decode { page_size: 8, row_gap: 24, ..decode(20, 2, &[75, 12]) }),
+            // A maximum that misses one part overflows.
+            ("steep-splits", Decode { trend: 2.0, spread: 0.5, splits: 4, ..decode(16, 1, &[250]) }),
             ("40-splits", Decode { splits: 40, ..decode(1, 1, &[1270]) }),
             ("outlier-channels", Decode { outliers: 60.0, splits: 2, ..decode(16, 1, &[90, 5]) }),
             ("far-pages", Decode { far: true, page_size: 16, ..decode(16, 1, &[70, 21]) }),
@@ -242,7 +249,14 @@ impl Op for MlaDecode {
                 Decode { multiprocessors: 30, page_size: 8, ..decode(2, 1, &many_short_lengths()) },
             ),
         ];
+        let every_run =
+            [(11, None), (27, None), (43, None), (11, Some(0.037)), (43, Some(0.037))].map(|(heads, fp8)| {
+                let lengths = [lengths_in_every_run(64), vec![0; 17], vec![130]].concat();
+                let shape = Decode { fp8, multiprocessors: 29, spread: 0.3, ..decode(heads, 1, &lengths) };
+                (format!("{}{heads}-heads-every-length", if fp8.is_some() { "fp8-" } else { "" }), shape)
+            });
         let by_rows = [
+            Case::table(self.name(), &HALF_DTYPES, &every_run),
             Case::table(self.name(), &HALF_DTYPES, &Vec::from_iter(by_rows)),
             Case::table(self.name(), &HALF_DTYPES, &by_kernel),
         ]

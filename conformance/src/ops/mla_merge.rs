@@ -21,7 +21,7 @@ struct Parts {
     tokens: usize,
     /// The keys behind each part. Unequal counts give unequal log-sum-exps.
     keys: &'static [usize],
-    /// Every other token has no key in the first part.
+    /// Every other token has no key in one part, each in the next.
     empty: bool,
     /// Values that were padded to the width of the keys are sliced back to a view.
     row_gap: usize,
@@ -34,7 +34,10 @@ const EVEN: Parts = Parts { tokens: 7, keys: &[512, 512], empty: false, row_gap:
 impl Shape for Parts {
     fn build(&self, call: &mut CallBuilder) {
         let (shape, dtype) = ([self.keys.len(), self.tokens, HEADS], call.dtype);
-        let is_empty = |row: usize| self.empty && row < self.tokens * HEADS && row / HEADS % 2 == 1;
+        let is_empty = |row: usize| {
+            let (part, token) = (row / HEADS / self.tokens, row / HEADS % self.tokens);
+            self.empty && token % 2 == 1 && token / 2 % self.keys.len() == part
+        };
         call.draw("parts", dtype, &[&shape[..], &[WIDTH]].concat(), self.row_gap, |index, z| {
             if is_empty(index / WIDTH) { f64::NAN } else { z }
         });

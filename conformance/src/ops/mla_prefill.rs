@@ -90,6 +90,10 @@ impl Op for Prefill {
                 "diagonal-at-tile-ends",
                 Sequences { spread: 0.01, ..sequences(1, &[(18, 144), (17, 144), (2, 129)]) },
             ),
+            (
+                "diagonal-in-a-later-tile",
+                Sequences { spread: 0.3, ..sequences(1, &[(128, 255), (127, 383)]) },
+            ),
             ("prefix-chunk", Sequences { causal: false, ..sequences(2, &[(20, 128), (3, 0), (11, 191)]) }),
             ("more-queries-than-keys", Sequences { spread: 8.0, ..sequences(1, &[(128, 20), (5, 0)]) }),
             ("36-sequences", sequences(1, &many)),

@@ -22,15 +22,25 @@ struct Rows {
     shared: Option<f64>,
     /// Every third choice is another rank's. Its weight, and the row that nobody takes, hold NaN.
     elsewhere: bool,
+    /// The choices share this many rows at most.
+    distinct_rows: usize,
 }
 
-const V3: Rows = Rows { tokens: 3, hidden: 7168, top_k: 8, shared: Some(1.0), elsewhere: false };
+const V3: Rows = Rows {
+    tokens: 3,
+    hidden: 7168,
+    top_k: 8,
+    shared: Some(1.0),
+    elsewhere: false,
+    distinct_rows: usize::MAX,
+};
 
 impl Shape for Rows {
     fn build(&self, call: &mut CallBuilder) {
         let (&Self { tokens, hidden, top_k, .. }, dtype) = (self, call.dtype);
         let (is_absent, order) =
             (|choice: usize| self.elsewhere && choice % 3 == 1, call.random.permutation(tokens * top_k));
+        let order = Vec::from_iter(order.into_iter().map(|row| row % self.distinct_rows));
         let places = Vec::from_iter(
             order.iter().enumerate().map(|(choice, &row)| if is_absent(choice) { -1 } else { row as i64 }),
         );
@@ -60,8 +70,9 @@ impl Op for Combine {
         let shapes = [
             ("v3", Rows { tokens: 2, ..V3 }),
             ("v2-scaled", Rows { hidden: 520, top_k: 6, shared: Some(1.0 / 16.0), ..V3 }),
-            ("other-ranks", Rows { tokens: 7, hidden: 136, top_k: 5, shared: None, elsewhere: true }),
+            ("other-ranks", Rows { tokens: 7, hidden: 136, top_k: 5, shared: None, elsewhere: true, ..V3 }),
             ("top-32", Rows { hidden: 8, top_k: 32, elsewhere: true, ..V3 }),
+            ("two-rows-for-all", Rows { tokens: 9, hidden: 8, distinct_rows: 2, ..V3 }),
             ("top-1", Rows { hidden: 2056, top_k: 1, elsewhere: true, ..V3 }),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
@@ -97,6 +108,7 @@ impl Op for Combine {
             top_k: draw.within(1..=32),
             shared: draw.one_of(&[None, Some(1.0), Some(0.4)]),
             elsewhere: draw.one_of(&[false, true]),
+            ..V3
         };
         Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }

@@ -147,6 +147,8 @@ impl Op for TopK {
             ("tiny-scores", Routing { logits: (-17.0, 1.0), bias: Some((12.0, 0.05)), ..V3 }),
             ("extreme-sigmoid", Routing { logits: (0.0, 40.0), bias: Some((0.0, 2.0)), ..V3 }),
             ("extreme-softmax", Routing { logits: (100.0, 12.0), ..V2 }),
+            // A maximum that misses one expert overflows.
+            ("steep-softmax", Routing { logits: (0.0, 300.0), top_k: 1, ..V2_LITE }),
             ("large-softplus", Routing { logits: (20.0, 50.0), ..V4 }),
             ("small-softplus", Routing { logits: (-30.0, 8.0), ..V4 }),
             // The chosen scores underflow, so their sum needs its floor.

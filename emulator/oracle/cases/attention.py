@@ -53,4 +53,6 @@ def attention_case(name: str, dtype: DType, queries: int, width: int, ptx_versio
 def cases() -> Iterator[Case]:
     yield attention_case("t90_attention_bf16", BF16, queries=64, width=64, ptx_version=88)
     yield attention_case("t90_attention_f16", F16, queries=64, width=32, ptx_version=90)
+    yield attention_case("t90_attention_bf16_n128", BF16, queries=64, width=128, ptx_version=88)
+    yield attention_case("t90_attention_f16_n128", F16, queries=64, width=128, ptx_version=88)
     yield attention_case("t80_attention_f16", F16, queries=32, width=32, ptx_version=80)

@@ -10,6 +10,7 @@ mod fp8_tile;
 mod hyper;
 mod indexer;
 mod mla;
+pub mod roofs;
 mod rope;
 mod routing;
 mod simd;
@@ -29,23 +30,43 @@ use simd::{Element, Isa, Level, WithIsa};
 pub struct CpuKernel {
     /// The operation, such as `mla/decode`.
     pub op: &'static str,
+    /// Whether it takes the call.
+    pub check: fn(&Call) -> Result<(), KernelError>,
     /// Computes the call's outputs on the current rayon pool.
     pub run: fn(&mut Call) -> Result<(), KernelError>,
 }
 
+impl CpuKernel {
+    const fn of<K: Kernel>(op: &'static str) -> Self {
+        Self { op, check: |call| K::prepare(call).map(drop), run: run::<K> }
+    }
+}
+
 /// Every CPU kernel.
 pub const KERNELS: &[CpuKernel] = &[
-    CpuKernel { op: "mla/decode", run: run::<MlaDecode> },
-    CpuKernel { op: "rope/append", run: run::<RopeAppend> },
-    CpuKernel { op: "fp16/add_norm", run: run::<AddNorm> },
-    CpuKernel { op: "routing/topk", run: run::<RoutingTopK> },
-    CpuKernel { op: "hc/pre", run: run::<HcPre> },
-    CpuKernel { op: "hc/post", run: run::<HcPost> },
-    CpuKernel { op: "hc/head", run: run::<HcHead> },
-    CpuKernel { op: "moe/matmul", run: run::<Product> },
-    CpuKernel { op: "indexer/scores", run: run::<IndexerScores> },
-    CpuKernel { op: "indexer/topk", run: run::<IndexerTopK> },
+    CpuKernel::of::<MlaDecode>("mla/decode"),
+    CpuKernel::of::<RopeAppend>("rope/append"),
+    CpuKernel::of::<AddNorm>("fp16/add_norm"),
+    CpuKernel::of::<RoutingTopK>("routing/topk"),
+    CpuKernel::of::<HcPre>("hc/pre"),
+    CpuKernel::of::<HcPost>("hc/post"),
+    CpuKernel::of::<HcHead>("hc/head"),
+    CpuKernel::of::<Product>("moe/matmul"),
+    CpuKernel::of::<IndexerScores>("indexer/scores"),
+    CpuKernel::of::<IndexerTopK>("indexer/topk"),
 ];
+
+/// The kernel for `op`.
+pub fn kernel(op: &str) -> Result<&'static CpuKernel, KernelError> {
+    let kernel = KERNELS.iter().find(|kernel| kernel.op == op);
+    kernel.ok_or_else(|| KernelError::Unsupported(format!("there is no kernel for {op}")))
+}
+
+/// The frequencies and the amplitude of a `rope/append` call.
+pub fn rotation(call: &Call) -> Result<(Vec<f32>, f32), KernelError> {
+    let rotation = RopeAppend::check(call)?.rotation;
+    Ok((rotation.frequencies, rotation.amplitude))
+}
 
 /// The instruction set that the kernels use on this processor: `AVX-512`, `AVX2`, `NEON` or `portable`.
 pub fn instruction_set() -> &'static str {

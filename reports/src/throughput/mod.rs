@@ -1,9 +1,12 @@
 //! How fast the kernels ran.
 
 mod chart;
+mod standing;
 mod table;
 #[cfg(test)]
 mod tests;
+
+pub use standing::Roofs;
 
 /// The timings of one benchmark run.
 #[derive(Clone, Debug, Default)]
@@ -12,12 +15,14 @@ pub struct ThroughputReport {
     pub timings: Vec<Timing>,
     /// Why something was not measured, a sentence each.
     pub omissions: Vec<String>,
+    /// Measured in the same run, if a CPU kernel was timed.
+    pub cpu_roofs: Option<Roofs>,
 }
 
 /// Where a kernel ran.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Platform {
-    /// `cpu` or `gpu`.
+    /// `cpu`, `gpu`, `torch` or `candle`.
     pub backend: String,
     /// The processor and its instruction set, or the card.
     pub hardware: String,
@@ -34,6 +39,8 @@ pub struct Timing {
     pub case: String,
     /// Where it ran.
     pub platform: Platform,
+    /// The type and the formulation in which a peer was fastest.
+    pub form: Option<String>,
     /// The number of timed batches of calls.
     pub samples: usize,
     /// Seconds for a call: the first quartile, the median and the third quartile of the samples.

@@ -6,7 +6,7 @@ const FORMAT: &str = "dsconform-throughput-1";
 
 type Column = (&'static str, fn(&Timing) -> String);
 
-const COLUMNS: [Column; 14] = [
+const COLUMNS: [Column; 15] = [
     ("format", |_| FORMAT.to_owned()),
     ("area", |timing| text(timing.area())),
     ("case", |timing| text(&timing.case)),
@@ -21,6 +21,7 @@ const COLUMNS: [Column; 14] = [
     ("tokens_per_s", |timing| number(timing.tokens_per_second())),
     ("gb_per_s", |timing| number(timing.gigabytes_per_second())),
     ("gflop_per_s", |timing| number(timing.gigaflops_per_second())),
+    ("form", |timing| timing.form.as_deref().map(text).unwrap_or_default()),
 ];
 
 impl ThroughputReport {
@@ -28,9 +29,14 @@ impl ThroughputReport {
     pub fn to_csv(&self) -> Vec<u8> {
         const INFALLIBLE: &str = "rows of one length can be written to memory";
         let mut writer = csv::Writer::from_writer(Vec::new());
-        writer.write_record(COLUMNS.map(|(name, _)| name)).expect(INFALLIBLE);
+        let names = COLUMNS.map(|(name, _)| name).into_iter().chain(["roofline_share", "speedup"]);
+        writer.write_record(names).expect(INFALLIBLE);
         for timing in &self.timings {
-            writer.write_record(COLUMNS.map(|(_, cell)| cell(timing))).expect(INFALLIBLE);
+            let ratios = [self.roofline_share(timing), self.speedup(timing)]
+                .map(|ratio| ratio.map(number).unwrap_or_default());
+            writer
+                .write_record(COLUMNS.map(|(_, cell)| cell(timing)).into_iter().chain(ratios))
+                .expect(INFALLIBLE);
         }
         writer.into_inner().expect(INFALLIBLE)
     }

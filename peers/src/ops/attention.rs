@@ -1,0 +1,88 @@
+//! `mla/decode`. Neighbouring sequences of one length form a batch, whose entries are gathered beforehand.
+
+use anyhow::Result;
+use dsconform_tensor::Call;
+
+use super::{Plan, counts, floats, paged_slots, write};
+use crate::Form;
+use crate::array::{Array, Function};
+
+struct Batch<A> {
+    /// `[sequences, rows, width]`.
+    q: A,
+    /// `[sequences, keys, width]`.
+    entries: A,
+    /// `[rows, keys]`, if some row does not see every key.
+    mask: Option<A>,
+}
+
+impl<A: Array> Batch<A> {
+    fn attend(&self, latent: usize, scale: f64, is_fused: bool) -> Result<[A; 2]> {
+        if let Some([out, lse]) =
+            is_fused.then(|| self.q.attended(&self.entries, self.mask.as_ref(), scale)).transpose()?.flatten()
+        {
+            return Ok([out.part(0, latent)?, lse]);
+        }
+        let mut logits = self.q.product(&self.entries.transposed()?)?.linear(scale, 0.0)?;
+        if let Some(mask) = &self.mask {
+            logits = logits.plus(mask)?;
+        }
+        let weights = logits.apply(Function::Softmax)?;
+        // The largest weight is `exp(largest logit - lse)`, so no second exponential is needed.
+        let lse = logits.largest()?.plus(&weights.largest()?.apply(Function::Log)?.linear(-1.0, 0.0)?)?;
+        Ok([weights.product(&self.entries.part(0, latent)?)?, lse])
+    }
+}
+
+pub(super) fn decode<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
+    let ([_, queries, heads, width], [_, page_size, _]) =
+        (call.inputs.dims("q")?, call.inputs.dims("cache")?);
+    let (q, cache) = (floats(call.inputs.require("q")?), call.inputs.require("cache")?);
+    let cache_scale =
+        call.settings.number("k_scale").ok().filter(|_| cache.dtype().size() == 1).unwrap_or(1.0) as f32;
+    let (cache, lengths, rows) = (floats(cache), counts(call, "lengths")?, queries * heads);
+    let (latent, scale) = (call.outputs.require("out")?.row_len(), call.settings.number("softmax_scale")?);
+    let seen = move |length: usize, row: usize| (length + row / heads + 1).saturating_sub(queries);
+
+    let (mut batches, mut first) = (Vec::new(), 0);
+    for run in paged_slots(call, &lengths, page_size)?.chunk_by(|a, b| a.len() == b.len()) {
+        let (sequences, keys, own) = (run.len(), run[0].len(), &q[first * rows * width..]);
+        first += sequences;
+        if keys == 0 {
+            continue;
+        }
+        let entries = run
+            .iter()
+            .flatten()
+            .flat_map(|slot| &cache[slot * width..][..width])
+            .map(|value| value * cache_scale);
+        let mask = (0..rows * keys)
+            .map(|at| if at % keys < seen(keys, at / keys) { 0.0 } else { f32::NEG_INFINITY });
+        batches.push(Batch {
+            q: A::new(&own[..sequences * rows * width], &[sequences, rows, width], form.dtype)?,
+            entries: A::new(&Vec::from_iter(entries), &[sequences, keys, width], form.dtype)?,
+            mask: (queries > 1)
+                .then(|| A::new(&Vec::from_iter(mask), &[rows, keys], form.dtype))
+                .transpose()?,
+        });
+    }
+    let compute = move || {
+        let results = batches.iter().map(|batch| batch.attend(latent, scale, form.is_alternative));
+        Ok(results.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    };
+    Plan::new(compute, move |results, call| {
+        // A row that sees no key is padding, of which the libraries know nothing.
+        for (part, (name, width, padding)) in
+            [("out", latent, 0.0), ("lse", 1, f32::NEG_INFINITY)].into_iter().enumerate()
+        {
+            let mut computed = results.iter().skip(part).step_by(2).flat_map(|values| values.chunks(width));
+            let all_rows = lengths.iter().flat_map(|&length| (0..rows).map(move |row| (length, row)));
+            let values = all_rows.flat_map(|(length, row)| {
+                let own = if length > 0 { computed.next() } else { None };
+                own.filter(|_| seen(length, row) > 0).map_or(vec![padding; width], <[f32]>::to_vec)
+            });
+            write(call, name, 0.., &Vec::from_iter(values))?;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,82 @@
+//! `indexer/scores` and `indexer/topk`. What lies past a length is set to `-∞` outside the timed part.
+
+use anyhow::Result;
+use dsconform_tensor::{Call, DType};
+
+use super::{Plan, counts, decoded, floats, paged_slots, write};
+use crate::Form;
+use crate::array::{Array, Function};
+
+const PAGE_KEYS: usize = 64;
+
+/// Keys are gathered and dequantised beforehand. The second form takes one query at a time, whose products then stay
+/// in the cache.
+pub(super) fn scores<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
+    let ([_, queries, heads, width], cache) = (call.inputs.dims("q")?, call.inputs.require("cache")?);
+    let (bytes, q, lengths) = (cache.to_bytes(), floats(call.inputs.require("q")?), counts(call, "lengths")?);
+    let (mut weights, scale) =
+        (floats(call.inputs.require("weights")?), call.settings.number("scale").unwrap_or(1.0) as f32);
+    let q_scales = call.inputs.get("q_scales").map_or(vec![1.0; weights.len()], floats);
+    weights.iter_mut().zip(q_scales).for_each(|(weight, own)| *weight *= own * scale);
+    let key = |&slot: &usize| {
+        let (page, offset) = (&bytes[slot / PAGE_KEYS * cache.row_len()..], slot % PAGE_KEYS);
+        let scale = DType::F32.decode(&page[PAGE_KEYS * width + 4 * offset..][..4]) as f32;
+        decoded(DType::F8E4M3, &page[offset * width..][..width]).map(move |code| code * scale)
+    };
+
+    let longest = Vec::from_iter(lengths.chunks(queries).map(|own| own.iter().copied().max().unwrap_or(0)));
+    let (together, mut products) = (if form.is_alternative { 1 } else { queries }, Vec::new());
+    for (sequence, slots) in
+        paged_slots(call, &longest, PAGE_KEYS)?.iter().enumerate().filter(|(_, slots)| !slots.is_empty())
+    {
+        let keys = A::new(&Vec::from_iter(slots.iter().flat_map(key)), &[slots.len(), width], form.dtype)?;
+        for first in (sequence * queries * heads..(sequence + 1) * queries * heads).step_by(together * heads)
+        {
+            let q = A::new(
+                &q[first * width..][..together * heads * width],
+                &[together * heads, width],
+                form.dtype,
+            )?;
+            let weights = A::new(&weights[first..][..together * heads], &[together, 1, heads], form.dtype)?;
+            products.push((q, keys.transposed()?, weights, [together, heads, slots.len()]));
+        }
+    }
+    let score = |(q, keys, weights, shape): &(A, A, A, [usize; 3])| {
+        weights.product(&q.product(keys)?.apply(Function::Relu)?.reshaped(shape)?)
+    };
+    Plan::new(
+        move || products.iter().map(score).collect(),
+        move |results, call| {
+            let (mut computed, width) =
+                (results.into_iter().flatten(), call.outputs.require("scores")?.row_len());
+            lengths.iter().enumerate().try_for_each(|(query, &length)| {
+                let mut row = Vec::from_iter(computed.by_ref().take(longest[query / queries]));
+                row.truncate(length);
+                row.resize(width, f32::NEG_INFINITY);
+                write(call, "scores", [query], &row)
+            })
+        },
+    )
+}
+
+pub(super) fn top_k<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
+    let (shape @ [_, width], [_, top_k], lengths) =
+        (call.inputs.dims("scores")?, call.outputs.dims("ids")?, counts(call, "lengths")?);
+    let mut values = floats(call.inputs.require("scores")?);
+    values.chunks_mut(width).zip(lengths).for_each(|(row, length)| row[length..].fill(f32::NEG_INFINITY));
+    let (scores, taken) = (A::new(&values, &shape, form.dtype)?, top_k.min(width));
+    Plan::new(
+        move || Ok(vec![scores.top(taken)?]),
+        move |results, call| {
+            results[0].chunks(taken).zip(values.chunks(width)).enumerate().try_for_each(
+                |(row, (ids, scores))| {
+                    let mut ids = Vec::from_iter(
+                        ids.iter().copied().filter(|&id| scores[id as usize] > f32::NEG_INFINITY),
+                    );
+                    ids.resize(top_k, -1.0);
+                    write(call, "ids", [row], &ids)
+                },
+            )
+        },
+    )
+}

@@ -1,0 +1,65 @@
+//! `fp16/add_norm` and `rope/append`.
+
+use anyhow::Result;
+use dsconform_kernels::cpu::rotation;
+use dsconform_tensor::{Call, DType};
+
+use super::{Plan, counts, input, write};
+use crate::Form;
+use crate::array::{Array, Function};
+
+/// `1 / sqrt(mean(x²) + ε)` of each row, in float32.
+pub(super) fn norm_factor<A: Array>(rows: &A, epsilon: f64) -> Result<A> {
+    rows.sum_of_squares()?
+        .cast(DType::F32)?
+        .linear((rows.dims()[1] as f64).recip(), epsilon)?
+        .apply(Function::InverseSqrt)
+}
+
+/// The second form takes the library's own norm.
+pub(super) fn add_norm<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
+    let [x, residual, weight] = ["x", "residual", "weight"].map(|name| input::<A>(call, name, form.dtype));
+    let (x, residual, weight, epsilon) = (x?, residual?, weight?, call.settings.number("epsilon")?);
+    let x_scale = A::new(&[call.settings.number("x_scale")? as f32], &[1], form.dtype)?;
+    let residual_scale = call.settings.number("residual_scale")?;
+    Plan::of_outputs(&["out", "residual_out"], move || {
+        let sum = residual.linear(residual_scale, 0.0)?.plus_product(&x, &x_scale)?;
+        let normalized = match form.is_alternative {
+            true => sum.normalized(&weight, epsilon)?,
+            false => sum.times(&norm_factor(&sum, epsilon)?.cast(form.dtype)?)?.times(&weight)?,
+        };
+        Ok(vec![normalized, sum])
+    })
+}
+
+/// The cosines and sines are looked up beforehand, and the entries reach their slots afterwards.
+pub(super) fn rope_append<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
+    let [q, kv, weight] = ["q", "kv", "norm_weight"].map(|name| input::<A>(call, name, form.dtype));
+    let (q, kv, weight, epsilon) = (q?, kv?, weight?, call.settings.number("epsilon")?);
+    let ([tokens, _, width], [latent]) = (call.inputs.dims("q")?, call.inputs.dims("norm_weight")?);
+    let ((frequencies, amplitude), positions) = (rotation(call)?, counts(call, "positions")?);
+    let table = |wave: fn(f32) -> f32| {
+        let row = |&position: &usize| {
+            frequencies.iter().map(move |frequency| amplitude * wave(position as f32 * frequency))
+        };
+        A::new(&Vec::from_iter(positions.iter().flat_map(row)), &[tokens, 1, width / 2], form.dtype)
+    };
+    let (cos, sin, is_interleaved) =
+        (table(f32::cos)?, table(f32::sin)?, call.settings.text("layout")? == "interleaved");
+    let compute = move || {
+        let key =
+            kv.part(latent, width)?.reshaped(&[tokens, 1, width])?.rotated(&cos, &sin, is_interleaved)?;
+        let entries =
+            kv.part(0, latent)?.normalized(&weight, epsilon)?.joined(&key.reshaped(&[tokens, width])?)?;
+        Ok(vec![q.rotated(&cos, &sin, is_interleaved)?, entries])
+    };
+    Plan::new(compute, move |results, call| {
+        let first_slot = call.settings.count("first_page").unwrap_or(0) * call.outputs.dims::<3>("cache")?[1];
+        for (slot, entry) in
+            call.inputs.require("slots")?.to_i64().into_iter().zip(results[1].chunks(latent + width))
+        {
+            write(call, "cache", usize::try_from(slot).map(|slot| slot - first_slot), entry)?;
+        }
+        write(call, "q_out", 0.., &results[0])
+    })
+}
