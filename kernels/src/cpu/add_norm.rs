@@ -6,7 +6,7 @@
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
-use super::simd::{Element, Isa, Vector, vectorized};
+use super::simd::{Element, Isa, Vector, for_vectors, vectorized};
 use super::{Kernel, items_per_task, norm_factor, runs};
 use crate::KernelError;
 use crate::contract::AddNorm;
@@ -39,19 +39,20 @@ fn add_norm_row<S: Isa, T: Element>(isa: S, op: AddNorm, inputs: [&[T]; 3], outp
     let next_rows = [&inputs[0][op.x_stride..], &inputs[1][op.residual_stride..]];
     let [out, residual_out] = outputs.map(|row| &mut row[..op.hidden]);
     let mut squares = isa.splat(0.0);
-    for at in isa.steps(op.hidden) {
-        let sum = scaled_sum(isa, &op, &x[at..], &residual[at..]);
-        sum.store(&mut residual_out[at..]);
+    for_vectors!(lanes in op.hidden, {
+        let sum = scaled_sum(isa, &op, &x[lanes()], &residual[lanes()]);
+        sum.store(&mut residual_out[lanes()]);
         squares = sum.mul_add(sum, squares);
-    }
+        isa.prefetch_line(out[lanes()].as_ptr().cast());
+    });
     let factor = norm_factor(squares.sum(), op.hidden, op.epsilon);
-    for at in isa.steps(op.hidden) {
-        let sum = scaled_sum(isa, &op, &x[at..], &residual[at..]);
+    for_vectors!(lanes in op.hidden, {
+        let sum = scaled_sum(isa, &op, &x[lanes()], &residual[lanes()]);
         for row in next_rows {
-            isa.prefetch(row.get(at..=at).unwrap_or_default());
+            isa.prefetch_line(row.as_ptr().wrapping_add(lanes().start).cast());
         }
-        (sum * factor * isa.load(&weight[at..])).store(&mut out[at..]);
-    }
+        (sum * factor * isa.load(&weight[lanes()])).store(&mut out[lanes()]);
+    });
 }
 
 #[inline(always)]

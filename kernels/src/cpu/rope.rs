@@ -8,7 +8,7 @@ use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
-use super::simd::{Element, Isa, MAX_LANES, Scratch, vectorized};
+use super::simd::{Element, Isa, MAX_LANES, Scratch, for_vectors, vectorized};
 use super::{Kernel, items_per_task, norm_factor, runs};
 use crate::KernelError;
 use crate::contract::{RopeAppend, RopeLayout};
@@ -42,19 +42,14 @@ impl Kernel for RopeAppend {
                 |rotation, (token, (q_out, entry))| {
                     let q = &q[token * self.heads * self.q_stride..];
                     let (latent, key) = kv[token * self.kv_stride..].split_at(self.latent_width);
-                    vectorized!(isa, {
-                        rotation.turn_to(isa, positions[token]);
-                        for (head, rotated) in
-                            q.chunks(self.q_stride).zip(q_out.chunks_mut(self.q_out_stride))
-                        {
-                            rotation.apply(isa, head, rotated);
-                        }
-                        if let Some(entry) = entry {
-                            let (normed, rotated) = entry.split_at_mut(self.latent_width);
-                            normalize(isa, latent, weight, self.epsilon, normed);
-                            rotation.apply(isa, key, rotated);
-                        }
-                    });
+                    entry.iter().for_each(|entry| isa.prefetch(&entry[..entry_width / 2]));
+                    vectorized!(isa, rotation.turn_to(isa, positions[token]));
+                    rotation.apply(isa, (q, self.q_stride), (q_out, self.q_out_stride));
+                    if let Some(entry) = entry {
+                        let (normed, rotated) = entry.split_at_mut(self.latent_width);
+                        vectorized!(isa, normalize(isa, latent, weight, self.epsilon, normed));
+                        rotation.apply(isa, (key, self.rotary_width), (rotated, self.rotary_width));
+                    }
                 },
             );
         Ok(())
@@ -132,50 +127,70 @@ impl<'a> Rotation<'a> {
         }
     }
 
-    /// Rotates the start of `source` into the start of `target`.
-    #[inline(always)]
-    fn apply<S: Isa, T: Element>(&self, isa: S, source: &[T], target: &mut [T]) {
-        // A head is only a few vectors, so the published width gets an unrolled copy of the loop.
-        match self.op.rotary_width {
-            64 => self.apply_at_width(isa, 64, source, target),
-            width => self.apply_at_width(isa, width, source, target),
+    /// Rotates a head of `source` into each head of `target`. Each comes with its stride.
+    fn apply<S: Isa, T: Element>(&self, isa: S, source: (&[T], usize), target: (&mut [T], usize)) {
+        let heads = source.0.chunks(source.1).zip(target.0.chunks_mut(target.1));
+        // A head is only a few vectors, so the published width gets unrolled copies of the loop.
+        match (self.op.rotary_width, self.op.layout) {
+            (64, RopeLayout::Interleaved) => {
+                vectorized!(isa, self.turn(isa, 64, RopeLayout::Interleaved, heads))
+            }
+            (64, RopeLayout::HalfSplit) => vectorized!(isa, self.turn(isa, 64, RopeLayout::HalfSplit, heads)),
+            (width, layout) => vectorized!(isa, self.turn(isa, width, layout, heads)),
         }
     }
 
     #[inline(always)]
-    fn apply_at_width<S: Isa, T: Element>(&self, isa: S, width: usize, source: &[T], target: &mut [T]) {
-        let (source, target) = (&source[..width], &mut target[..width]);
-        let (cos, sin) = (&self.cos[..width], &self.sin[..width]);
-        match self.op.layout {
-            RopeLayout::Interleaved => {
-                for at in isa.steps(width) {
-                    let own = isa.load(&source[at..]);
-                    let crossed = own.swap_pairs() * isa.load(&sin[at..]);
-                    own.mul_add(isa.load(&cos[at..]), crossed).store(&mut target[at..]);
-                }
-            }
-            RopeLayout::HalfSplit => {
-                let pairs = width / 2;
-                for at in isa.steps(pairs) {
-                    let (first, second) = (isa.load(&source[at..pairs]), isa.load(&source[pairs + at..]));
-                    let (cos, sin) = (isa.load(&cos[at..pairs]), isa.load(&sin[at..pairs]));
-                    first.mul_add(cos, second * sin).store(&mut target[at..pairs]);
-                    second.mul_add(cos, first * -sin).store(&mut target[pairs + at..]);
-                }
+    fn turn<'h, S: Isa, T: Element>(
+        &self,
+        isa: S,
+        width: usize,
+        layout: RopeLayout,
+        heads: impl Iterator<Item = (&'h [T], &'h mut [T])>,
+    ) {
+        let (cos, sin, pairs) = (&self.cos[..width], &self.sin[..width], width / 2);
+        for (source, target) in heads {
+            let (source, target) = (&source[..width], &mut target[..width]);
+            prefetch_beyond(isa, source);
+            prefetch_beyond(isa, target);
+            if layout == RopeLayout::Interleaved {
+                for_vectors!(lanes in width, {
+                    let own = isa.load(&source[lanes()]);
+                    let crossed = own.swap_pairs() * isa.load(&sin[lanes()]);
+                    own.mul_add(isa.load(&cos[lanes()]), crossed).store(&mut target[lanes()]);
+                });
+            } else {
+                for_vectors!(lanes in pairs, {
+                    let (first, second) = (isa.load(&source[lanes()]), isa.load(&source[pairs..][lanes()]));
+                    let (cos, sin) = (isa.load(&cos[lanes()]), isa.load(&sin[lanes()]));
+                    first.mul_add(cos, second * sin).store(&mut target[lanes()]);
+                    second.mul_add(cos, first * -sin).store(&mut target[pairs..][lanes()]);
+                });
             }
         }
     }
 }
 
+/// Prefetches what a stream that is now at `data` will soon reach. The processor's own prefetcher stops at each page.
+#[inline(always)]
+fn prefetch_beyond<S: Isa, T>(isa: S, data: &[T]) {
+    const DISTANCE_BYTES: usize = 2048;
+    for line in data.chunks(64 / size_of::<T>()) {
+        isa.prefetch_line(line.as_ptr().cast::<u8>().wrapping_add(DISTANCE_BYTES));
+    }
+}
+
 #[inline(always)]
 fn normalize<S: Isa, T: Element>(isa: S, source: &[T], weight: &[T], epsilon: f32, target: &mut [T]) {
-    let mut squares = isa.splat(0.0);
-    for chunk in source.chunks(S::LANES) {
-        let value = isa.load(chunk);
+    let (weight, target, mut squares) =
+        (&weight[..source.len()], &mut target[..source.len()], isa.splat(0.0));
+    for_vectors!(lanes in source.len(), {
+        let value = isa.load(&source[lanes()]);
         squares = value.mul_add(value, squares);
-    }
+        prefetch_beyond(isa, &source[lanes()]);
+    });
     let factor = norm_factor(squares.sum(), source.len(), epsilon);
-    for at in isa.steps(source.len()) {
-        (isa.load(&source[at..]) * factor * isa.load(&weight[at..])).store(&mut target[at..]);
-    }
+    for_vectors!(lanes in source.len(), {
+        (isa.load(&source[lanes()]) * factor * isa.load(&weight[lanes()])).store(&mut target[lanes()]);
+    });
 }

@@ -17,5 +17,9 @@ type PerToken = [f32; BLOCK];
 /// One token's streams, from the start of `streams`.
 #[inline(always)]
 fn split_streams<T>(streams: &[T], hidden: usize) -> [&[T]; STREAMS] {
-    std::array::from_fn(|stream| &streams[stream * hidden..][..hidden])
+    let mut rows = [streams; STREAMS];
+    for (stream, row) in rows.iter_mut().enumerate() {
+        *row = &streams[stream * hidden..][..hidden];
+    }
+    rows
 }

@@ -7,8 +7,10 @@
 
 use std::ops::Range;
 
+use bytemuck::{Pod, cast_slice};
+
 use super::{BLOCK, PerToken};
-use crate::cpu::simd::{Element, Isa, Scratch, vectorized};
+use crate::cpu::simd::{Element, Isa, Lookahead, Scratch, vectorized};
 
 const SLAB_CHANNELS: usize = 384;
 const SLAB_TOKENS: usize = 16;
@@ -51,19 +53,22 @@ impl<'a, const MIXES: usize> Projector<'a, MIXES> {
                 // The next slab has the next tokens, or else the first ones' next channels.
                 let next =
                     if slab_tokens.end < tokens { slab_tokens.end * width + start } else { channels.end };
-                let mut upcoming = streams[next..].chunks(width).take(SLAB_TOKENS);
-                let mut prefetch = |count| {
-                    for token in upcoming.by_ref().take(count) {
-                        isa.prefetch(&token[..token.len().min(SLAB_CHANNELS)]);
-                    }
-                };
-                let add_slab = match (MIXES.is_multiple_of(6), S::MANY_REGISTERS) {
-                    (true, true) => Self::add_slab::<S, 6>,
-                    (true, false) => Self::add_slab::<S, 3>,
-                    (false, true) => Self::add_slab::<S, 4>,
-                    (false, false) => Self::add_slab::<S, 2>,
-                };
-                add_slab(self, isa, slab_tokens, channels.clone(), &mut prefetch);
+                let tokens_ahead = streams[next..].chunks(width).take(SLAB_TOKENS);
+                // Each slab also takes its share of the rows of the projection's next stretch.
+                let share = MIXES.div_ceil(tokens.div_ceil(SLAB_TOKENS));
+                let rows_ahead = self.projection[channels.end..]
+                    .chunks(width)
+                    .skip(first / SLAB_TOKENS * share)
+                    .take(share);
+                let mut upcoming = [
+                    &mut tokens_ahead.map(slab_bytes) as &mut dyn Iterator<Item = _>,
+                    &mut rows_ahead.map(slab_bytes),
+                ];
+                let mut next_pieces =
+                    || upcoming.each_mut().map(|pieces| pieces.next().unwrap_or(cast_slice(&streams[..1])));
+                let add_slab =
+                    if S::MANY_REGISTERS { Self::add_slab::<S, 6> } else { Self::add_slab::<S, 3> };
+                add_slab(self, isa, slab_tokens, channels.clone(), &mut next_pieces);
             }
         }
         let (mut products, mut squares) = ([[0.0; BLOCK]; MIXES], [0.0; BLOCK]);
@@ -99,13 +104,13 @@ impl<'a, const MIXES: usize> Projector<'a, MIXES> {
         }
     }
 
-    /// Multiplies the slab by `ROWS` rows at a time, with a share of the prefetching before each tile.
-    fn add_slab<S: Isa, const ROWS: usize>(
+    /// Multiplies the slab by `ROWS` rows at a time, and each tile prefetches two pieces of what comes next.
+    fn add_slab<'p, S: Isa, const ROWS: usize>(
         &mut self,
         isa: S,
         tokens: Range<usize>,
         channels: Range<usize>,
-        prefetch: &mut dyn FnMut(usize),
+        next_pieces: &mut dyn FnMut() -> [&'p [u8]; 2],
     ) {
         let slab = &self.slab.as_chunks().0[..tokens.len()];
         for first_row in (0..MIXES).step_by(ROWS) {
@@ -116,11 +121,10 @@ impl<'a, const MIXES: usize> Projector<'a, MIXES> {
             while done < slab.len() {
                 let sums = &mut self.sums
                     [(tokens.start + done) * Self::sums_per_token::<S>() + first_row * S::LANES..];
-                prefetch((TILE_TOKENS * ROWS).div_ceil(MIXES));
                 done += if slab.len() - done >= TILE_TOKENS {
-                    Self::add_tile::<S, ROWS, TILE_TOKENS>(isa, &rows, &slab[done..], sums)
+                    Self::add_tile::<S, ROWS, TILE_TOKENS>(isa, &rows, &slab[done..], sums, next_pieces())
                 } else {
-                    Self::add_tile::<S, ROWS, 1>(isa, &rows, &slab[done..], sums)
+                    Self::add_tile::<S, ROWS, 1>(isa, &rows, &slab[done..], sums, next_pieces())
                 };
             }
         }
@@ -132,6 +136,7 @@ impl<'a, const MIXES: usize> Projector<'a, MIXES> {
         rows: &[&[f32]; ROWS],
         slab: &[SlabRow],
         sums: &mut [f32],
+        upcoming: [&[u8]; 2],
     ) -> usize {
         vectorized!(isa, {
             // Equal, bounded lengths let the compiler drop the loop's bounds checks.
@@ -141,7 +146,10 @@ impl<'a, const MIXES: usize> Projector<'a, MIXES> {
                 *row = &row[..depth];
             }
             let mut tile = [[isa.splat(0.0); ROWS]; TOKENS];
+            let mut lookaheads = upcoming.map(|piece| Lookahead::new(piece, SLAB_CHANNELS / S::LANES));
             for step in 0..depth / S::LANES {
+                lookaheads[0].advance(isa);
+                lookaheads[1].advance(isa);
                 let lanes = step * S::LANES..(step + 1) * S::LANES;
                 let mut weights = [isa.splat(0.0); ROWS];
                 for (weight, row) in weights.iter_mut().zip(rows) {
@@ -163,4 +171,64 @@ impl<'a, const MIXES: usize> Projector<'a, MIXES> {
         });
         TOKENS
     }
+}
+
+fn slab_bytes<T: Pod>(row: &[T]) -> &[u8] {
+    cast_slice(&row[..row.len().min(SLAB_CHANNELS)])
+}
+
+/// As [`Projector::project`], for rows so few that a token's value meets them all while it is in a register.
+pub(super) fn project_directly<S: Isa, T: Element, const ROWS: usize>(
+    isa: S,
+    projection: &[f32],
+    streams: &[T],
+    width: usize,
+) -> ([PerToken; ROWS], PerToken) {
+    let (mut products, mut squares) = ([[0.0; BLOCK]; ROWS], [0.0; BLOCK]);
+    let tokens = streams.len() / width;
+    for first in (0..tokens).step_by(2) {
+        // An odd last token is taken twice.
+        let pair = [first, (first + 1).min(tokens - 1)];
+        let mut sums = [([isa.splat(0.0); ROWS], isa.splat(0.0)); 2];
+        vectorized!(isa, {
+            for start in (0..width).step_by(4 * SLAB_CHANNELS) {
+                let depth = (width - start).min(4 * SLAB_CHANNELS);
+                let (mut rows, mut values) = ([projection; ROWS], [streams; 2]);
+                for row in 0..ROWS {
+                    rows[row] = &projection[row * width + start..][..depth];
+                }
+                for token in 0..2 {
+                    values[token] = &streams[pair[token] * width + start..][..depth];
+                }
+                let mut tile = [([isa.splat(0.0); ROWS], isa.splat(0.0)); 2];
+                for step in 0..depth / S::LANES {
+                    let lanes = step * S::LANES..(step + 1) * S::LANES;
+                    for token in 0..2 {
+                        // The first half of the same token of the next block.
+                        let ahead = (tokens + pair[token]) * width + (start + lanes.start) / 2;
+                        isa.prefetch_line(streams.as_ptr().wrapping_add(ahead).cast());
+                        let (value, (products, squares)) =
+                            (isa.load(&values[token][lanes.clone()]), &mut tile[token]);
+                        *squares = value.mul_add(value, *squares);
+                        for row in 0..ROWS {
+                            products[row] = value.mul_add(isa.load(&rows[row][lanes.clone()]), products[row]);
+                        }
+                    }
+                }
+                for token in 0..2 {
+                    sums[token].1 = sums[token].1 + tile[token].1;
+                    for row in 0..ROWS {
+                        sums[token].0[row] = sums[token].0[row] + tile[token].0[row];
+                    }
+                }
+            }
+            for token in 0..2 {
+                squares[pair[token]] = sums[token].1.sum();
+                for (products, sum) in products.iter_mut().zip(sums[token].0) {
+                    products[pair[token]] = sum.sum();
+                }
+            }
+        });
+    }
+    (products, squares)
 }

@@ -6,11 +6,11 @@ use dsconform_tensor::{Call, DType, Tensors};
 use rayon::prelude::*;
 
 use super::mixing::{gate, sinkhorn, to_logits};
-use super::projection::Projector;
+use super::projection::{Projector, project_directly};
 use super::{BLOCK, PerToken, split_streams};
 use crate::KernelError;
 use crate::contract::{HcHead, HcPre, MIXES, STREAMS};
-use crate::cpu::simd::{Element, Isa, vectorized};
+use crate::cpu::simd::{Element, Isa, Lookahead, for_vectors, vectorized};
 use crate::cpu::{Kernel, items_per_task, norm_factor};
 
 impl Kernel for HcHead {
@@ -122,7 +122,10 @@ impl<'a, T: Element, const ROWS: usize> Reader<'a, T, ROWS> {
         let HcHead { hidden, norm_epsilon, hc_epsilon, .. } = self.op;
         let (first, tokens, width) = (block * self.block, out.len() / hidden, STREAMS * hidden);
         let streams = &self.streams[first * width..][..tokens * width];
-        let (mut mixes, squares) = projector.project(isa, streams);
+        let (mut mixes, squares) = match ROWS {
+            STREAMS => project_directly(isa, self.projection, streams, width),
+            _ => projector.project(isa, streams),
+        };
         let mut factors = [0.0; BLOCK];
         for token in 0..tokens {
             factors[token] = match self.norm_factors {
@@ -137,7 +140,14 @@ impl<'a, T: Element, const ROWS: usize> Reader<'a, T, ROWS> {
         }
         gate(isa, &mut mixes[..STREAMS], 1.0, hc_epsilon);
         for (token, out) in out.chunks_exact_mut(hidden).enumerate() {
-            vectorized!(isa, collapse(isa, &streams[token * width..], of_token(&mixes, token), out));
+            // A large block has left the cache by now, so its next token is wanted. A small one is followed by another.
+            let next = if ROWS == STREAMS { first + tokens + token } else { first + token + 1 };
+            let upcoming = self.streams.get(next * width..(next + 1) * width).unwrap_or(&streams[..1]);
+            let upcoming = if ROWS == STREAMS { &upcoming[upcoming.len() / 2..] } else { upcoming };
+            vectorized!(
+                isa,
+                collapse(isa, &streams[token * width..], of_token(&mixes, token), out, upcoming)
+            );
         }
         mixes
     }
@@ -149,13 +159,16 @@ fn of_token<const N: usize>(rows: &[PerToken], token: usize) -> [f32; N] {
 }
 
 #[inline(always)]
-fn collapse<S: Isa, T: Element>(isa: S, streams: &[T], pre: [f32; STREAMS], out: &mut [T]) {
-    let streams = split_streams(streams, out.len());
-    for at in isa.steps(out.len()) {
+fn collapse<S: Isa, T: Element>(isa: S, streams: &[T], pre: [f32; STREAMS], out: &mut [T], upcoming: &[T]) {
+    let (streams, mut lookahead) =
+        (split_streams(streams, out.len()), Lookahead::new(upcoming, 2 * out.len() / S::LANES));
+    for_vectors!(lanes in out.len(), {
         let mut sum = isa.splat(0.0);
-        for (stream, weight) in streams.iter().zip(pre) {
-            sum = isa.load(&stream[at..]).mul_add(isa.splat(weight), sum);
+        for stream in 0..STREAMS {
+            sum = isa.load(&streams[stream][lanes()]).mul_add(isa.splat(pre[stream]), sum);
         }
-        sum.store(&mut out[at..]);
-    }
+        sum.store(&mut out[lanes()]);
+        lookahead.advance(isa);
+        lookahead.advance(isa);
+    });
 }

@@ -11,7 +11,7 @@ mod products;
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
-use super::simd::{E4M3_FACTOR, Element, Isa, MAX_LANES, Scratch, vectorized};
+use super::simd::{E4M3_FACTOR, Element, Isa, MAX_LANES, Scratch, for_vectors, vectorized};
 use super::{Kernel, items_per_task, runs};
 use crate::KernelError;
 use crate::contract::MlaDecode;
@@ -19,16 +19,20 @@ use part::Part;
 
 /// The widest cache entry. As a constant stride, it lets the inner loops address a dozen keys from one register.
 const WIDTH: usize = 576;
-/// Keys widened at a time: a multiple of the height of every register tile.
-const TILE_KEYS: usize = 48;
+/// A multiple of the height of every register tile.
+const KEY_GROUP: usize = 12;
+/// Keys widened at a time.
+const TILE_KEYS: usize = 8 * KEY_GROUP;
 /// The most keys in a part when the call leaves the choice open. It must not depend on the thread count.
-const PART_KEYS: usize = 16 * TILE_KEYS;
+const PART_KEYS: usize = 11 * TILE_KEYS;
 
 impl Kernel for MlaDecode {
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
         let op = Self::check(call)?;
-        if op.entry_width > WIDTH {
-            return Err(KernelError::Unsupported(format!("cache entries wider than {WIDTH}")));
+        if op.entry_width > WIDTH || !op.entry_width.is_multiple_of(products::UNROLL) {
+            return Err(KernelError::Unsupported(format!(
+                "cache entries wider than {WIDTH}, or of odd width"
+            )));
         }
         if op.cache_scale.is_some() && !op.entry_width.is_multiple_of(MAX_LANES) {
             return Err(KernelError::Unsupported(format!(
@@ -59,7 +63,7 @@ impl Kernel for MlaDecode {
                 let pages = &page_table[index * self.max_pages..];
                 let sequence = Sequence { op: self, queries, cache, pages, length };
                 let splits = if self.splits == 0 { length.div_ceil(PART_KEYS) } else { self.splits };
-                let part_keys = length.div_ceil(splits.max(1)).max(1).next_multiple_of(TILE_KEYS);
+                let part_keys = length.div_ceil(splits.max(1)).max(1).next_multiple_of(KEY_GROUP);
                 let parts: Vec<_> = (0..length.div_ceil(part_keys))
                     .into_par_iter()
                     .with_min_len(items_per_task(cost(part_keys)))
@@ -71,7 +75,10 @@ impl Kernel for MlaDecode {
                         )
                     })
                     .collect();
-                vectorized!(isa, merge::<S, T>(isa, self, &parts, out, lse));
+                let merged = out.par_chunks_mut(self.out_stride).zip(lse).enumerate();
+                merged.with_min_len(items_per_task(parts.len() * WIDTH)).for_each(|(row, (out, lse))| {
+                    *lse = vectorized!(isa, merge::<S, T>(isa, &parts, row, &mut out[..self.latent_width]));
+                });
             });
         Ok(())
     }
@@ -149,37 +156,24 @@ fn pack_queries<S: Isa, T: Element>(isa: S, op: &MlaDecode, q: &[T]) -> Scratch 
 
 #[inline(always)]
 fn widen<S: Isa, T: Element>(isa: S, source: &[T], target: &mut [f32; WIDTH]) {
-    for (source, target) in source.chunks(S::LANES).zip(target.chunks_exact_mut(S::LANES)) {
-        isa.load(source).store(target);
-    }
+    let target = &mut target[..source.len()];
+    for_vectors!(lanes in source.len(), { isa.load(&source[lanes()]).store(&mut target[lanes()]) });
 }
 
-/// Brings the parts to one peak, sums them and normalises.
+/// Brings a row's parts to one peak, sums them and normalises. Gives the log-sum-exp.
 #[inline(always)]
-fn merge<S: Isa, T: Element>(isa: S, op: &MlaDecode, parts: &[Part], out: &mut [T], lse: &mut [f32]) {
-    let mut shares = vec![0.0; parts.len()];
-    for (row, (out, lse)) in out.chunks_mut(op.out_stride).zip(lse).enumerate() {
-        let peak = f64::from(parts.iter().fold(f32::MIN, |peak, part| peak.max(part.peaks[row])));
-        let mut total = 0.0;
-        for (share, part) in shares.iter_mut().zip(parts) {
-            *share = (f64::from(part.peaks[row]) - peak).exp();
-            total += *share * f64::from(part.totals[row]);
-        }
-        *lse = (peak + total.ln()) as f32;
-
-        let out = &mut out[..op.latent_width];
-        if total == 0.0 {
-            out.fill(T::zeroed());
-            continue;
-        }
-        let normalizer = total.recip();
-        for at in isa.steps(out.len()) {
-            let mut sum = isa.splat(0.0);
-            for (share, part) in shares.iter().zip(parts) {
-                let weight = isa.splat((share * normalizer) as f32);
-                sum = isa.load(&part.values[row * WIDTH + at..]).mul_add(weight, sum);
-            }
-            sum.store(&mut out[at..]);
-        }
+fn merge<S: Isa, T: Element>(isa: S, parts: &[Part], row: usize, out: &mut [T]) -> f32 {
+    let peak = f64::from(parts.iter().fold(f32::MIN, |peak, part| peak.max(part.peaks[row])));
+    let share = |part: &Part| (f64::from(part.peaks[row]) - peak).exp();
+    let total = parts.iter().fold(0.0, |total, part| total + share(part) * f64::from(part.totals[row]));
+    let mut sums = [0.0; WIDTH];
+    for part in parts.iter().filter(|_| total != 0.0) {
+        let (weight, values) =
+            (isa.splat((share(part) / total) as f32), &part.values[row * WIDTH..][..WIDTH]);
+        for_vectors!(lanes in WIDTH, {
+            isa.load(&values[lanes()]).mul_add(weight, isa.load(&sums[lanes()])).store(&mut sums[lanes()]);
+        });
     }
+    for_vectors!(lanes in out.len(), { isa.load(&sums[lanes()]).store(&mut out[lanes()]) });
+    (peak + total.ln()) as f32
 }

@@ -50,19 +50,17 @@ impl Part {
                     sequence.widen_entry::<S, T>(isa, key, entry);
                 }
             });
+            // Each register tile prefetches one entry, and the last of them when all are on their way.
             let mut upcoming = end..keys.end.min(end + TILE_KEYS);
-            let mut prefetch = || {
-                if let Some(key) = upcoming.next() {
-                    isa.prefetch(sequence.entry::<T>(key));
-                }
-            };
+            let last = upcoming.end - 1;
+            let mut next_entry = || sequence.entry::<T>(upcoming.next().unwrap_or(last));
             let tile = Tile { keys: start..end, entries, length: sequence.length };
             for panel in panels::<S>(op) {
                 let queries =
                     &sequence.queries[panel.first_row * op.entry_width..][..panel.rows * op.entry_width];
-                tile.logits(isa, panel, queries, weights, &mut prefetch);
+                tile.logits(isa, panel, queries, weights, &mut next_entry);
                 let rescales = part.softmax(isa, op, &tile, panel, &mut weights[..end - start]);
-                part.accumulate(isa, op, &tile, panel, (weights, &rescales), &mut prefetch);
+                part.accumulate(isa, op, &tile, panel, (weights, &rescales), &mut next_entry);
             }
         }
         part
@@ -107,24 +105,23 @@ impl Part {
     }
 
     /// Rescales the panel's values, and adds the tile's.
-    fn accumulate<S: Isa>(
+    fn accumulate<'a, S: Isa>(
         &mut self,
         isa: S,
         op: &MlaDecode,
         tile: &Tile,
         panel: Panel,
         (weights, rescales): (&[PanelRow], &PanelRow),
-        prefetch: &mut dyn FnMut(),
+        next_entry: &mut dyn FnMut() -> &'a [u8],
     ) {
         let entries = &tile.entries[..tile.keys.len()];
         let rows = panel.rows.min(op.queries * op.heads - panel.first_row).next_multiple_of(ROW_GROUP);
         let sums = self.values.as_chunks_mut().0[panel.first_row..][..rows].as_chunks_mut().0;
-        let (add, vectors): (fn(_, _, _, _, _, &mut _), _) =
+        let (add, vectors): (fn(_, _, _, _, _, &mut _, _), _) =
             if S::MANY_REGISTERS { (add_values::<S, 4>, 4) } else { (add_values::<S, 3>, 3) };
         for channel in (0..op.latent_width).step_by(vectors * S::LANES) {
             for (group, sums) in sums.iter_mut().enumerate() {
-                prefetch();
-                add(isa, entries, weights, rescales, (group, channel), sums);
+                add(isa, entries, weights, rescales, (group, channel), sums, next_entry());
             }
         }
     }
@@ -132,24 +129,23 @@ impl Part {
 
 impl Tile<'_> {
     /// Fills `logits`, as `[key, row]`, with the unscaled products.
-    fn logits<S: Isa>(
+    fn logits<'a, S: Isa>(
         &self,
         isa: S,
         panel: Panel,
         queries: &[f32],
         logits: &mut [PanelRow],
-        prefetch: &mut dyn FnMut(),
+        next_entry: &mut dyn FnMut() -> &'a [u8],
     ) {
         logits.fill([0.0; PANEL]);
-        let (add, height): (fn(_, _, _, _, &mut _), _) = match (panel.rows / S::LANES, S::MANY_REGISTERS) {
+        let (add, height): (fn(_, _, _, _, &mut _, _), _) = match (panel.rows / S::LANES, S::MANY_REGISTERS) {
             (1, _) => (add_logits::<S, 12, 1>, 12),
             (_, true) => (add_logits::<S, 12, 2>, 12),
             (_, false) => (add_logits::<S, 6, 2>, 6),
         };
         for (block, queries) in queries.chunks(DEPTH * panel.rows).enumerate() {
             for key in (0..self.keys.len()).step_by(height) {
-                prefetch();
-                add(isa, &self.entries[key..], block * DEPTH, queries, &mut logits[key..]);
+                add(isa, &self.entries[key..], block * DEPTH, queries, &mut logits[key..], next_entry());
             }
         }
     }

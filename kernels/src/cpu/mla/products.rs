@@ -1,12 +1,14 @@
 //! The two matrix products, a register tile at a time.
 
 use super::WIDTH;
-use crate::cpu::simd::{Isa, MAX_LANES, vectorized};
+use crate::cpu::simd::{Isa, Lookahead, MAX_LANES, vectorized};
 
 /// The most rows in a panel.
 pub(super) const PANEL: usize = 2 * MAX_LANES;
 /// The rows that [`add_values`] takes together.
 pub(super) const ROW_GROUP: usize = 4;
+/// The channels in a turn of [`add_logits`].
+pub(super) const UNROLL: usize = 2;
 
 /// A number for each row of a panel.
 pub(super) type PanelRow = [f32; PANEL];
@@ -19,16 +21,22 @@ pub(super) fn add_logits<S: Isa, const KEYS: usize, const VECTORS: usize>(
     first_channel: usize,
     queries: &[f32],
     logits: &mut [PanelRow],
+    upcoming: &[u8],
 ) {
     vectorized!(isa, {
-        let columns = entries[..KEYS].as_flattened()[first_channel..].windows((KEYS - 1) * WIDTH + 1);
-        let mut sums = [[isa.splat(0.0); VECTORS]; KEYS];
-        for (column, rows) in columns.zip(queries.chunks_exact(VECTORS * S::LANES)) {
-            let rows = isa.load_several::<VECTORS>(rows);
-            for key in 0..KEYS {
-                let entry = isa.splat(column[key * WIDTH]);
-                for vector in 0..VECTORS {
-                    sums[key][vector] = rows[vector].mul_add(entry, sums[key][vector]);
+        let columns = entries[..KEYS].as_flattened()[first_channel..].windows((KEYS - 1) * WIDTH + UNROLL);
+        let turns = queries.chunks_exact(UNROLL * VECTORS * S::LANES);
+        let (mut sums, mut lookahead) =
+            ([[isa.splat(0.0); VECTORS]; KEYS], Lookahead::new(upcoming, turns.len()));
+        for (columns, rows) in columns.step_by(UNROLL).zip(turns) {
+            lookahead.advance(isa);
+            for channel in 0..UNROLL {
+                let rows = isa.load_several::<VECTORS>(&rows[channel * VECTORS * S::LANES..]);
+                for key in 0..KEYS {
+                    let entry = isa.splat(columns[key * WIDTH + channel]);
+                    for vector in 0..VECTORS {
+                        sums[key][vector] = rows[vector].mul_add(entry, sums[key][vector]);
+                    }
                 }
             }
         }
@@ -49,12 +57,15 @@ pub(super) fn add_values<S: Isa, const VECTORS: usize>(
     rescales: &PanelRow,
     (group, first_channel): (usize, usize),
     values: &mut [[f32; WIDTH]; ROW_GROUP],
+    upcoming: &[u8],
 ) {
     const { assert!(WIDTH.is_multiple_of(VECTORS * S::LANES)) };
     vectorized!(isa, {
         let channels = first_channel..first_channel + VECTORS * S::LANES;
         let mut sums = [[isa.splat(0.0); VECTORS]; ROW_GROUP];
+        let mut lookahead = Lookahead::new(upcoming, entries.len());
         for (entry, weights) in entries.iter().zip(weights) {
+            lookahead.advance(isa);
             let entry = isa.load_several::<VECTORS>(&entry[channels.clone()]);
             let weights = &weights.as_chunks::<ROW_GROUP>().0[group];
             for row in 0..ROW_GROUP {

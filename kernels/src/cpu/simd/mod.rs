@@ -46,6 +46,23 @@ macro_rules! vectorized {
 }
 pub(super) use vectorized;
 
+/// Runs the body with the range of each vector in a row. Whole vectors get a copy of their own, which has no tests
+/// of their length.
+macro_rules! for_vectors {
+    ($lanes:ident in $len:expr, $body:block) => {
+        let len = $len;
+        for step in 0..len / S::LANES {
+            let $lanes = || step * S::LANES..(step + 1) * S::LANES;
+            $body
+        }
+        if !len.is_multiple_of(S::LANES) {
+            let $lanes = || len - len % S::LANES..len;
+            $body
+        }
+    };
+}
+pub(super) use for_vectors;
+
 /// Proof that the processor has an instruction set: pulp's operations, and the few that it lacks.
 ///
 /// The defaults are portable. Slices given to the conversions are one vector long.
@@ -102,9 +119,17 @@ pub(super) trait Isa: Copy + Send + Sync {
         (0..len).step_by(Self::LANES)
     }
 
-    /// Asks for `data` to be brought into the second-level cache.
+    /// Asks for a line to be brought into the second-level cache. Any address will do: it is only a hint.
     #[inline(always)]
-    fn prefetch<T>(self, _data: &[T]) {}
+    fn prefetch_line(self, _address: *const u8) {}
+
+    /// The same for all of `data`.
+    #[inline(always)]
+    fn prefetch<T>(self, data: &[T]) {
+        for line in data.chunks(size_of::<CacheLine>() / size_of::<T>()) {
+            self.prefetch_line(line.as_ptr().cast());
+        }
+    }
 
     #[inline(always)]
     fn extend_halves(self, source: &[u16]) -> Words<Self> {
@@ -161,6 +186,26 @@ pub(super) trait Isa: Copy + Send + Sync {
         let simd = self.simd();
         let flags = [simd.select_u32s(mask, simd.splat_u32s(1), simd.splat_u32s(0))];
         cast_slice::<_, u32>(&flags).iter().rev().fold(0, |bits, flag| bits << 1 | flag)
+    }
+}
+
+/// Memory that is prefetched a line in each turn of a loop. A burst would fill the buffers that the loop's own loads
+/// wait for.
+#[derive(Clone, Copy)]
+pub(super) struct Lookahead {
+    next: *const u8,
+    step: usize,
+}
+
+impl Lookahead {
+    pub fn new<T>(data: &[T], turns: usize) -> Self {
+        Self { next: data.as_ptr().cast(), step: size_of_val(data).div_ceil(turns.max(1)) }
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self, isa: impl Isa) {
+        isa.prefetch_line(self.next);
+        self.next = self.next.wrapping_add(self.step);
     }
 }
 

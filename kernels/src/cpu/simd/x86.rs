@@ -4,14 +4,12 @@ use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _MM_HINT_T1, _mm256_cvtph_ps,
 
 use bytemuck::{Pod, bytes_of, cast, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::f16;
-use pulp::core_arch::x86::Sse;
 use pulp::x86::{V3, V4};
 
 use super::{E4M3_FIELDS, Floats, Isa, Mask, Words};
 
 /// The selector of lanes 1, 0, 3, 2.
 const SWAP_PAIRS: i32 = 0b10_11_00_01;
-const CACHE_LINE_BYTES: usize = 64;
 
 #[inline(always)]
 fn read<R: Pod, T: Pod>(source: &[T]) -> R {
@@ -21,13 +19,6 @@ fn read<R: Pod, T: Pod>(source: &[T]) -> R {
 #[inline(always)]
 fn write<R: Pod, T: Pod>(register: R, target: &mut [T]) {
     cast_slice_mut(target).copy_from_slice(bytes_of(&register));
-}
-
-#[inline(always)]
-fn prefetch<T>(sse: Sse, data: &[T]) {
-    for line in data.chunks(CACHE_LINE_BYTES / size_of::<T>()) {
-        sse._mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast());
-    }
 }
 
 /// pulp's AVX2 and FMA, with F16C as well.
@@ -60,8 +51,8 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn prefetch<T>(self, data: &[T]) {
-        prefetch(self.0.sse, data);
+    fn prefetch_line(self, address: *const u8) {
+        self.0.sse._mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 
     #[inline(always)]
@@ -121,8 +112,8 @@ impl Isa for V4 {
     }
 
     #[inline(always)]
-    fn prefetch<T>(self, data: &[T]) {
-        prefetch(self.sse, data);
+    fn prefetch_line(self, address: *const u8) {
+        self.sse._mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 
     #[inline(always)]
