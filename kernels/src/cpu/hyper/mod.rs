@@ -1,5 +1,6 @@
 //! V4's hyper-connections.
 
+mod few_rows;
 mod mixing;
 mod projection;
 mod read;

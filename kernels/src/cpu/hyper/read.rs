@@ -1,13 +1,13 @@
 //! `hc/pre` and `hc/head`: the first is bound by the projection's multiply-adds, the second by memory.
 //!
-//! A block of tokens is projected, and then collapsed while its streams are still in the cache.
+//! A block of tokens is projected, and then collapsed while its streams are still in a cache.
 
 use dsconform_tensor::{Call, DType, Tensors};
 use rayon::prelude::*;
 
 use super::mixing::{gate, sinkhorn, to_logits};
-use super::projection::{Projector, project_directly};
-use super::{BLOCK, PerToken, split_streams};
+use super::projection::Projector;
+use super::{BLOCK, PerToken, few_rows, split_streams};
 use crate::KernelError;
 use crate::contract::{HcHead, HcPre, MIXES, STREAMS};
 use crate::cpu::simd::{Element, Isa, Lookahead, for_vectors, vectorized};
@@ -25,12 +25,24 @@ impl Kernel for HcHead {
             .par_chunks_mut(reader.block * self.hidden)
             .enumerate()
             .with_min_len(reader.blocks_per_task())
-            .for_each_init(
-                || reader.projector::<S>(),
-                |projector, (block, out)| {
-                    reader.read(isa, projector, block, out);
-                },
-            );
+            .for_each(|(block, out)| {
+                // Half of the next block is prefetched beside the projection, and half beside the collapse.
+                let next = reader.block_at(block + 1).unwrap_or(&reader.streams[..1]);
+                let (early, late) = next.split_at(next.len() / 2);
+                let project = if S::MANY_REGISTERS {
+                    few_rows::project::<S, T, 4>
+                } else {
+                    few_rows::project::<S, T, 2>
+                };
+                let width = STREAMS * self.hidden;
+                reader.read(
+                    isa,
+                    block,
+                    out,
+                    |streams| project(isa, reader.projection, streams, width, early),
+                    late,
+                );
+            });
         Ok(())
     }
 }
@@ -51,9 +63,13 @@ impl Kernel for HcPre {
                 .par_chunks_mut(reader.block),
         );
         outputs.into_par_iter().enumerate().with_min_len(reader.blocks_per_task()).for_each_init(
-            || reader.projector::<S>(),
+            || Projector::new::<S>(reader.projection, STREAMS * hidden, reader.block),
             |projector, (block, (out, post, comb))| {
-                let mut logits = reader.read(isa, projector, block, out);
+                // A block outgrows the second-level cache, so each token's collapse prefetches the next one's streams.
+                let later =
+                    reader.block_at(block).map_or(&reader.streams[..1], |own| &own[STREAMS * hidden - 1..]);
+                let mut logits =
+                    reader.read(isa, block, out, |streams| projector.project(isa, streams), later);
                 let (post_logits, comb_logits) = logits[STREAMS..].split_at_mut(STREAMS);
                 gate(isa, post_logits, 2.0, 0.0);
                 sinkhorn(isa, comb_logits, comb.len(), self.iterations, hc_epsilon);
@@ -103,29 +119,29 @@ impl<'a, T: Element, const ROWS: usize> Reader<'a, T, ROWS> {
         })
     }
 
-    fn projector<S: Isa>(&self) -> Projector<'a, ROWS> {
-        Projector::new::<S>(self.projection, STREAMS * self.op.hidden, self.block)
+    /// The streams of a block's tokens, if it has any.
+    fn block_at(&self, block: usize) -> Option<&'a [T]> {
+        let width = STREAMS * self.op.hidden;
+        self.streams[..self.op.tokens * width].chunks(self.block * width).nth(block)
     }
 
     fn blocks_per_task(&self) -> usize {
         items_per_task(self.block * (STREAMS + ROWS / 2) * self.op.hidden)
     }
 
-    /// Writes a block's `out`. Of the rows given back, those after pre's hold logits.
+    /// Writes a block's `out`, and prefetches `upcoming` meanwhile. Of the rows given back, those after pre's hold logits.
     fn read<S: Isa>(
         &self,
         isa: S,
-        projector: &mut Projector<ROWS>,
         block: usize,
         out: &mut [T],
+        project: impl FnOnce(&[T]) -> ([PerToken; ROWS], PerToken),
+        upcoming: &[T],
     ) -> [PerToken; ROWS] {
         let HcHead { hidden, norm_epsilon, hc_epsilon, .. } = self.op;
         let (first, tokens, width) = (block * self.block, out.len() / hidden, STREAMS * hidden);
         let streams = &self.streams[first * width..][..tokens * width];
-        let (mut mixes, squares) = match ROWS {
-            STREAMS => project_directly(isa, self.projection, streams, width),
-            _ => projector.project(isa, streams),
-        };
+        let (mut mixes, squares) = project(streams);
         let mut factors = [0.0; BLOCK];
         for token in 0..tokens {
             factors[token] = match self.norm_factors {
@@ -139,15 +155,10 @@ impl<'a, T: Element, const ROWS: usize> Reader<'a, T, ROWS> {
             to_logits(&mut mixes[rows.clone()], &factors, alpha, &self.base[rows]);
         }
         gate(isa, &mut mixes[..STREAMS], 1.0, hc_epsilon);
+        let mut shares = upcoming.chunks(upcoming.len().div_ceil(tokens).next_multiple_of(width / 2));
         for (token, out) in out.chunks_exact_mut(hidden).enumerate() {
-            // A large block has left the cache by now, so its next token is wanted. A small one is followed by another.
-            let next = if ROWS == STREAMS { first + tokens + token } else { first + token + 1 };
-            let upcoming = self.streams.get(next * width..(next + 1) * width).unwrap_or(&streams[..1]);
-            let upcoming = if ROWS == STREAMS { &upcoming[upcoming.len() / 2..] } else { upcoming };
-            vectorized!(
-                isa,
-                collapse(isa, &streams[token * width..], of_token(&mixes, token), out, upcoming)
-            );
+            let share = shares.next().unwrap_or(&streams[..1]);
+            vectorized!(isa, collapse(isa, &streams[token * width..], of_token(&mixes, token), out, share));
         }
         mixes
     }

@@ -29,7 +29,7 @@ const PART_KEYS: usize = 11 * TILE_KEYS;
 impl Kernel for MlaDecode {
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
         let op = Self::check(call)?;
-        if op.entry_width > WIDTH || !op.entry_width.is_multiple_of(products::UNROLL) {
+        if op.entry_width > WIDTH || !op.entry_width.is_multiple_of(2) {
             return Err(KernelError::Unsupported(format!(
                 "cache entries wider than {WIDTH}, or of odd width"
             )));
@@ -131,6 +131,7 @@ fn panels<S: Isa>(op: &MlaDecode) -> impl Iterator<Item = Panel> + use<S> {
 }
 
 /// The queries in float32, transposed within each panel to `[channel, row]`, so that a lane is a row.
+/// A panel of one vector is `[pair of channels, row, 2]`.
 fn pack_queries<S: Isa, T: Element>(isa: S, op: &MlaDecode, q: &[T]) -> Scratch {
     let (rows, width) = (op.queries * op.heads, op.entry_width);
     let mut packed = Scratch::new(rows.next_multiple_of(S::LANES) * width);
@@ -146,8 +147,14 @@ fn pack_queries<S: Isa, T: Element>(isa: S, op: &MlaDecode, q: &[T]) -> Scratch 
                     widened.fill(0.0);
                 }
             }
-            for (channel, lanes) in (0..WIDTH).zip(target.chunks_exact_mut(panel.rows)) {
-                lanes[lane..lane + 4].copy_from_slice(&widened.each_ref().map(|row| row[channel]));
+            for (pair, lanes) in (0..WIDTH / 2).zip(target.chunks_exact_mut(2 * panel.rows)) {
+                let pairs = widened.each_ref().map(|row| [row[2 * pair], row[2 * pair + 1]]);
+                if panel.rows == S::LANES {
+                    lanes[2 * lane..][..8].copy_from_slice(pairs.as_flattened());
+                } else {
+                    lanes[lane..][..4].copy_from_slice(&pairs.map(|[even, _]| even));
+                    lanes[panel.rows + lane..][..4].copy_from_slice(&pairs.map(|[_, odd]| odd));
+                }
             }
         }
     }

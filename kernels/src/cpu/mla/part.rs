@@ -9,7 +9,7 @@ use crate::cpu::simd::{Element, Isa, Scratch, vectorized};
 
 /// Channels summed in one go. A panel's queries for them stay in the first-level cache, and the short chains
 /// round less than one long one.
-const DEPTH: usize = 96;
+const DEPTH: usize = 72;
 
 /// The unnormalised result of some keys, for each row.
 pub(super) struct Part {
@@ -139,14 +139,25 @@ impl Tile<'_> {
     ) {
         logits.fill([0.0; PANEL]);
         let (add, height): (fn(_, _, _, _, &mut _, _), _) = match (panel.rows / S::LANES, S::MANY_REGISTERS) {
-            (1, _) => (add_logits::<S, 12, 1>, 12),
-            (_, true) => (add_logits::<S, 12, 2>, 12),
-            (_, false) => (add_logits::<S, 6, 2>, 6),
+            (1, true) => (add_logits::<S, 12, true>, 12),
+            (1, false) => (add_logits::<S, 6, true>, 6),
+            (_, true) => (add_logits::<S, 12, false>, 12),
+            (_, false) => (add_logits::<S, 6, false>, 6),
         };
         for (block, queries) in queries.chunks(DEPTH * panel.rows).enumerate() {
             for key in (0..self.keys.len()).step_by(height) {
                 add(isa, &self.entries[key..], block * DEPTH, queries, &mut logits[key..], next_entry());
             }
+        }
+        if panel.rows == S::LANES {
+            vectorized!(isa, {
+                for logits in logits {
+                    let pairs = *logits;
+                    for row in 0..S::LANES {
+                        logits[row] = pairs[2 * row] + pairs[2 * row + 1];
+                    }
+                }
+            });
         }
     }
 }

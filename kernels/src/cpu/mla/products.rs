@@ -7,15 +7,15 @@ use crate::cpu::simd::{Isa, Lookahead, MAX_LANES, vectorized};
 pub(super) const PANEL: usize = 2 * MAX_LANES;
 /// The rows that [`add_values`] takes together.
 pub(super) const ROW_GROUP: usize = 4;
-/// The channels in a turn of [`add_logits`].
-pub(super) const UNROLL: usize = 2;
 
 /// A number for each row of a panel.
 pub(super) type PanelRow = [f32; PANEL];
 
-/// `logits[key, row] += Σ entries[key, first_channel + c] · queries[c, row]`, for `KEYS` keys and `VECTORS`
-/// vectors of rows.
-pub(super) fn add_logits<S: Isa, const KEYS: usize, const VECTORS: usize>(
+/// `logits[key, row] += Σ entries[key, first_channel + c] · queries[c, row]`, for `KEYS` keys and two vectors.
+///
+/// With `IS_PAIRED` a row has two lanes, for its even and its odd channels. One vector of rows then fills two, and
+/// needs no more broadcasts for each multiply-add.
+pub(super) fn add_logits<S: Isa, const KEYS: usize, const IS_PAIRED: bool>(
     isa: S,
     entries: &[[f32; WIDTH]],
     first_channel: usize,
@@ -24,17 +24,19 @@ pub(super) fn add_logits<S: Isa, const KEYS: usize, const VECTORS: usize>(
     upcoming: &[u8],
 ) {
     vectorized!(isa, {
-        let columns = entries[..KEYS].as_flattened()[first_channel..].windows((KEYS - 1) * WIDTH + UNROLL);
-        let turns = queries.chunks_exact(UNROLL * VECTORS * S::LANES);
-        let (mut sums, mut lookahead) =
-            ([[isa.splat(0.0); VECTORS]; KEYS], Lookahead::new(upcoming, turns.len()));
-        for (columns, rows) in columns.step_by(UNROLL).zip(turns) {
+        let steps = if IS_PAIRED { 1 } else { 2 };
+        let columns = entries[..KEYS].as_flattened()[first_channel..].windows((KEYS - 1) * WIDTH + 2);
+        let turns = queries.chunks_exact(steps * 2 * S::LANES);
+        let (mut sums, mut lookahead) = ([[isa.splat(0.0); 2]; KEYS], Lookahead::new(upcoming, turns.len()));
+        for (columns, rows) in columns.step_by(2).zip(turns) {
             lookahead.advance(isa);
-            for channel in 0..UNROLL {
-                let rows = isa.load_several::<VECTORS>(&rows[channel * VECTORS * S::LANES..]);
+            for step in 0..steps {
+                let rows = isa.load_several::<2>(&rows[step * 2 * S::LANES..]);
                 for key in 0..KEYS {
-                    let entry = isa.splat(columns[key * WIDTH + channel]);
-                    for vector in 0..VECTORS {
+                    let pair = columns[key * WIDTH..].as_chunks::<2>().0[0];
+                    let entry =
+                        if IS_PAIRED { isa.splat_pair(pair) } else { isa.splat(columns[key * WIDTH + step]) };
+                    for vector in 0..2 {
                         sums[key][vector] = rows[vector].mul_add(entry, sums[key][vector]);
                     }
                 }

@@ -14,7 +14,7 @@ mod x86;
 use std::iter::StepBy;
 use std::ops::{Deref, DerefMut, Range};
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use pulp::Simd;
@@ -85,6 +85,12 @@ pub(super) trait Isa: Copy + Send + Sync {
     #[inline(always)]
     fn splat(self, value: f32) -> Vector<Self> {
         Vector::new(self, self.simd().splat_f32s(value))
+    }
+
+    /// The two values in turn.
+    #[inline(always)]
+    fn splat_pair(self, values: [f32; 2]) -> Vector<Self> {
+        Vector::new(self, cast(self.simd().splat_f64s(cast(values))))
     }
 
     /// The first elements of `source`; zeros follow if it is shorter than a vector.
