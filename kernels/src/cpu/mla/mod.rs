@@ -130,8 +130,7 @@ fn panels<S: Isa>(op: &MlaDecode) -> impl Iterator<Item = Panel> + use<S> {
     (0..padded).step_by(2 * S::LANES).map(panel)
 }
 
-/// The queries in float32, transposed within each panel to `[channel, row]`, so that a lane is a row.
-/// A panel of one vector is `[pair of channels, row, 2]`.
+/// The queries in float32, transposed within each panel to `[pair of channels, row, 2]`.
 fn pack_queries<S: Isa, T: Element>(isa: S, op: &MlaDecode, q: &[T]) -> Scratch {
     let (rows, width) = (op.queries * op.heads, op.entry_width);
     let mut packed = Scratch::new(rows.next_multiple_of(S::LANES) * width);
@@ -149,12 +148,7 @@ fn pack_queries<S: Isa, T: Element>(isa: S, op: &MlaDecode, q: &[T]) -> Scratch 
             }
             for (pair, lanes) in (0..WIDTH / 2).zip(target.chunks_exact_mut(2 * panel.rows)) {
                 let pairs = widened.each_ref().map(|row| [row[2 * pair], row[2 * pair + 1]]);
-                if panel.rows == S::LANES {
-                    lanes[2 * lane..][..8].copy_from_slice(pairs.as_flattened());
-                } else {
-                    lanes[lane..][..4].copy_from_slice(&pairs.map(|[even, _]| even));
-                    lanes[panel.rows + lane..][..4].copy_from_slice(&pairs.map(|[_, odd]| odd));
-                }
+                lanes[2 * lane..][..8].copy_from_slice(pairs.as_flattened());
             }
         }
     }

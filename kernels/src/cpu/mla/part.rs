@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use super::products::{PANEL, PanelRow, ROW_GROUP, add_logits, add_values};
+use super::products::{PANEL, PairedRow, PanelRow, ROW_GROUP, add_logits, add_values};
 use super::{Panel, Sequence, TILE_KEYS, WIDTH, panels};
 use crate::contract::MlaDecode;
-use crate::cpu::simd::{Element, Isa, Scratch, vectorized};
+use crate::cpu::simd::{Element, Isa, Scratch, Vector, vectorized};
 
 /// Channels summed in one go. A panel's queries for them stay in the first-level cache, and the short chains
 /// round less than one long one.
-const DEPTH: usize = 72;
+const DEPTH: usize = 144;
 
 /// The unnormalised result of some keys, for each row.
 pub(super) struct Part {
@@ -43,6 +43,9 @@ impl Part {
         let (mut entries, mut weights) = (Scratch::new(TILE_KEYS * WIDTH), Scratch::new(TILE_KEYS * PANEL));
         let (entries, weights) = (entries.as_chunks_mut().0, weights.as_chunks_mut().0);
 
+        let mut halves = Scratch::new(TILE_KEYS * 2 * PANEL);
+        let halves = halves.as_chunks_mut().0;
+
         for start in keys.clone().step_by(TILE_KEYS) {
             let end = keys.end.min(start + TILE_KEYS);
             vectorized!(isa, {
@@ -58,7 +61,7 @@ impl Part {
             for panel in panels::<S>(op) {
                 let queries =
                     &sequence.queries[panel.first_row * op.entry_width..][..panel.rows * op.entry_width];
-                tile.logits(isa, panel, queries, weights, &mut next_entry);
+                tile.logits(isa, panel, queries, (halves, weights), &mut next_entry);
                 let rescales = part.softmax(isa, op, &tile, panel, &mut weights[..end - start]);
                 part.accumulate(isa, op, &tile, panel, (weights, &rescales), &mut next_entry);
             }
@@ -134,30 +137,29 @@ impl Tile<'_> {
         isa: S,
         panel: Panel,
         queries: &[f32],
-        logits: &mut [PanelRow],
+        (halves, logits): (&mut [PairedRow], &mut [PanelRow]),
         next_entry: &mut dyn FnMut() -> &'a [u8],
     ) {
-        logits.fill([0.0; PANEL]);
         let (add, height): (fn(_, _, _, _, &mut _, _), _) = match (panel.rows / S::LANES, S::MANY_REGISTERS) {
-            (1, true) => (add_logits::<S, 12, true>, 12),
-            (1, false) => (add_logits::<S, 6, true>, 6),
-            (_, true) => (add_logits::<S, 12, false>, 12),
-            (_, false) => (add_logits::<S, 6, false>, 6),
+            (1, true) => (add_logits::<S, 12, 2>, 12),
+            (1, false) => (add_logits::<S, 6, 2>, 6),
+            (_, true) => (add_logits::<S, 6, 4>, 6),
+            (_, false) => (add_logits::<S, 3, 4>, 3),
         };
-        for (block, queries) in queries.chunks(DEPTH * panel.rows).enumerate() {
+        // One vector of rows takes short runs, so that there are enough tiles to prefetch every entry.
+        let depth = if panel.rows == S::LANES { DEPTH / 2 } else { DEPTH };
+        for (block, queries) in queries.chunks(depth * panel.rows).enumerate() {
             for key in (0..self.keys.len()).step_by(height) {
-                add(isa, &self.entries[key..], block * DEPTH, queries, &mut logits[key..], next_entry());
+                add(isa, &self.entries[key..], block * depth, queries, &mut halves[key..], next_entry());
             }
         }
-        if panel.rows == S::LANES {
-            vectorized!(isa, {
-                for logits in logits {
-                    let pairs = *logits;
-                    for row in 0..S::LANES {
-                        logits[row] = pairs[2 * row] + pairs[2 * row + 1];
-                    }
+        vectorized!(isa, {
+            for (logits, halves) in logits.iter_mut().zip(halves) {
+                for lane in isa.steps(panel.rows) {
+                    let pairs = isa.load_several::<2>(&halves[2 * lane..]);
+                    Vector::sums_of_pairs(pairs).store(&mut logits[lane..][..S::LANES]);
                 }
-            });
-        }
+            }
+        });
     }
 }

@@ -11,40 +11,39 @@ pub(super) const ROW_GROUP: usize = 4;
 /// A number for each row of a panel.
 pub(super) type PanelRow = [f32; PANEL];
 
-/// `logits[key, row] += Σ entries[key, first_channel + c] · queries[c, row]`, for `KEYS` keys and two vectors.
+/// A number for the even and for the odd channels of each row of a panel.
+pub(super) type PairedRow = [f32; 2 * PANEL];
+
+/// `logits[key, row, c % 2] += Σ entries[key, first_channel + c] · queries[c, row]`, for `KEYS` keys. Channel 0
+/// starts the sums afresh.
 ///
-/// With `IS_PAIRED` a row has two lanes, for its even and its odd channels. One vector of rows then fills two, and
-/// needs no more broadcasts for each multiply-add.
-pub(super) fn add_logits<S: Isa, const KEYS: usize, const IS_PAIRED: bool>(
+/// A row has two lanes, so the rows fill `VECTORS` vectors with half as many broadcasts for each multiply-add.
+pub(super) fn add_logits<S: Isa, const KEYS: usize, const VECTORS: usize>(
     isa: S,
     entries: &[[f32; WIDTH]],
     first_channel: usize,
     queries: &[f32],
-    logits: &mut [PanelRow],
+    logits: &mut [PairedRow],
     upcoming: &[u8],
 ) {
     vectorized!(isa, {
-        let steps = if IS_PAIRED { 1 } else { 2 };
-        let columns = entries[..KEYS].as_flattened()[first_channel..].windows((KEYS - 1) * WIDTH + 2);
-        let turns = queries.chunks_exact(steps * 2 * S::LANES);
-        let (mut sums, mut lookahead) = ([[isa.splat(0.0); 2]; KEYS], Lookahead::new(upcoming, turns.len()));
-        for (columns, rows) in columns.step_by(2).zip(turns) {
+        let pairs = entries[..KEYS].as_flattened()[first_channel..].as_chunks::<2>().0;
+        let turns = queries.chunks_exact(VECTORS * S::LANES);
+        let (mut sums, mut lookahead) =
+            ([[isa.splat(0.0); VECTORS]; KEYS], Lookahead::new(upcoming, turns.len()));
+        for (column, rows) in pairs.windows((KEYS - 1) * WIDTH / 2 + 1).zip(turns) {
             lookahead.advance(isa);
-            for step in 0..steps {
-                let rows = isa.load_several::<2>(&rows[step * 2 * S::LANES..]);
-                for key in 0..KEYS {
-                    let pair = columns[key * WIDTH..].as_chunks::<2>().0[0];
-                    let entry =
-                        if IS_PAIRED { isa.splat_pair(pair) } else { isa.splat(columns[key * WIDTH + step]) };
-                    for vector in 0..2 {
-                        sums[key][vector] = rows[vector].mul_add(entry, sums[key][vector]);
-                    }
+            let rows = isa.load_several::<VECTORS>(rows);
+            for key in 0..KEYS {
+                let entry = isa.splat_pair(column[key * WIDTH / 2]);
+                for vector in 0..VECTORS {
+                    sums[key][vector] = rows[vector].mul_add(entry, sums[key][vector]);
                 }
             }
         }
         for (sums, logits) in sums.iter().zip(&mut logits[..KEYS]) {
             for (&sum, logits) in sums.iter().zip(logits.chunks_exact_mut(S::LANES)) {
-                sum.add_to(logits);
+                if first_channel == 0 { sum.store(logits) } else { sum.add_to(logits) }
             }
         }
     });

@@ -186,6 +186,17 @@ pub(super) trait Isa: Copy + Send + Sync {
         lanes[0]
     }
 
+    #[inline(always)]
+    fn even_lanes(self, vectors: [Floats<Self>; 2]) -> Floats<Self> {
+        let mut lanes = [Floats::<Self>::zeroed()];
+        for (lane, pair) in
+            cast_slice_mut::<_, f32>(&mut lanes).iter_mut().zip(cast_slice::<_, [f32; 2]>(&vectors))
+        {
+            *lane = pair[0];
+        }
+        lanes[0]
+    }
+
     /// Bit `i` says whether lane `i` is set.
     #[inline(always)]
     fn mask_bits(self, mask: Mask<Self>) -> u32 {

@@ -129,6 +129,12 @@ impl<S: Isa> Vector<S> {
         self.with(self.isa.swap_pairs(self.lanes))
     }
 
+    /// Lane `i` is the sum of lanes `2i` and `2i + 1`, counted through both vectors.
+    #[inline(always)]
+    pub fn sums_of_pairs([low, high]: [Self; 2]) -> Self {
+        low.with(low.isa.even_lanes([(low + low.swap_pairs()).lanes, (high + high.swap_pairs()).lanes]))
+    }
+
     /// Shifts each lane's bit pattern.
     #[inline(always)]
     pub(super) fn shift_left(self, bits: u32) -> Self {

@@ -151,6 +151,12 @@ impl Isa for V4 {
     }
 
     #[inline(always)]
+    fn even_lanes(self, [low, high]: [Floats<Self>; 2]) -> Floats<Self> {
+        const EVEN: [u32; 16] = [0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30];
+        cast(self.avx512f._mm512_permutex2var_ps(cast(low), cast(EVEN), cast(high)))
+    }
+
+    #[inline(always)]
     fn mask_bits(self, mask: Mask<Self>) -> u32 {
         mask.0.into()
     }
