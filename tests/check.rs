@@ -184,3 +184,20 @@ fn mutants_of_a_kernel_are_caught() {
     assert!(mutants.len() == 15 && has("judged") && has("sanitized") && !has("invalid"), "{}", run.json);
     assert_eq!(dsconform(&["ptx", "mutate", "no_such_kernel"]).code, 2);
 }
+
+#[test]
+fn the_full_tier_adds_drawn_shapes() {
+    let [quick, full] = ["quick", "full"].map(|tier| dsconform(&["check", "moe/combine", "--tier", tier]));
+    assert_eq!((quick.code, full.code), (0, 0));
+    assert!(
+        names(&full).len() > names(&quick).len()
+            && names(&quick).iter().all(|name| names(&full).contains(name))
+    );
+}
+
+#[test]
+fn a_peer_runs_when_it_is_named_and_built() {
+    assert_eq!(dsconform(&["check", "hc/head", "--backend", "candle"]).code, 0);
+    let torch = dsconform(&["check", "hc/head", "--backend", "torch"]);
+    assert_eq!(torch.code, if cfg!(feature = "torch") { 0 } else { 2 });
+}

@@ -5,7 +5,8 @@ use std::cell::RefCell;
 use anyhow::Result;
 use dsconform_checkpoint::presets::small;
 use dsconform_conformance::laws::{self, KERNEL_LAWS, Subject};
-use dsconform_conformance::{Candidate, CpuKernels, Outcome, try_call};
+use dsconform_conformance::{Candidate, CpuKernels, CudaKernels, Outcome, try_call};
+use dsconform_kernels::KernelError;
 use dsconform_reference::{Family, Hook, Point, Probe, Tensor};
 use dsconform_tensor::{Call, Fp8Cache, Quantizer, ScaleRule};
 use serde_json::json;
@@ -137,7 +138,10 @@ fn differs_from(plain: &Call) -> impl Fn(&Call) -> bool {
 #[test]
 fn a_kernel_that_passes_a_case_can_fail_each_law_on_it() {
     let far_off: fn(&mut [u8]) = |element| *element.last_mut().unwrap() = 0x50;
-    for law in KERNEL_LAWS.iter().filter(|law| !law.name.ends_with("relative-positions")) {
+    for law in KERNEL_LAWS
+        .iter()
+        .filter(|law| !law.name.ends_with("relative-positions") && !law.name.ends_with("graph-replay"))
+    {
         let (case, plain) = (law.case(), law.case().call(0));
         let mut candidate = wrong_when(differs_from(&plain), far_off);
         assert!(matches!(try_call(law.op(), &plain, &mut candidate, 0), Outcome::Held(_)), "{}", law.name);
@@ -154,4 +158,30 @@ fn one_bit_that_depends_on_the_page_order_fails() {
     let plain = law.case().call(0);
     let outcome = law.run(&law.case(), &mut wrong_when(differs_from(&plain), |element| element[0] ^= 1), 0);
     assert!(matches!(outcome, Outcome::Faulted(_)), "{outcome:?}");
+}
+
+/// Keeps the lengths that it was captured with, as a launcher that reads them on the host would.
+struct StaleLengths(CudaKernels);
+
+impl Candidate for StaleLengths {
+    fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError> {
+        self.0.run(op, call)
+    }
+
+    fn replay(&mut self, op: &str, captured: &Call, call: &mut Call) -> Result<(), KernelError> {
+        let mut stale = captured.clone();
+        self.0.run(op, &mut stale)?;
+        call.outputs = stale.outputs;
+        Ok(())
+    }
+}
+
+#[test]
+fn a_replay_with_the_captured_lengths_fails() {
+    let laws = Vec::from_iter(KERNEL_LAWS.iter().filter(|law| law.name.ends_with("graph-replay")));
+    assert_eq!(laws.len(), 3);
+    for law in laws {
+        let outcome = law.run(&law.case(), &mut StaleLengths(CudaKernels::emulated(None, 0)), 0);
+        assert!(outcome.is_failure(), "{}: {outcome:?}", law.name);
+    }
 }

@@ -87,13 +87,16 @@ impl Op for Scores {
             ("6-queries-21-heads", Keys { awkward: true, step: 23, ..keys(21, 6, &[100, 140]) }),
             // Each warp and each stage of a ring takes several pages.
             ("long-43-heads", Keys { multiprocessors: 1, ..keys(43, 1, &[1300, 5, 0, 70]) }),
+            ("short-before-long", Keys { multiprocessors: 1, ..keys(8, 2, &[5, 2100, 1]) }),
             ("5-queries", keys(64, 5, &[130])),
             ("long-8-heads", Keys { step: 600, ..keys(8, 2, &[1500]) }),
         ];
         // The last head falls in each block of eight, as the first and as the second of a lane's two.
-        let heads = (1..64).step_by(3).map(|heads| (format!("{heads}-heads"), keys(heads, 1, &[70])));
+        let heads = (1..64).step_by(3).map(|heads| {
+            (format!("{heads}-heads"), Keys { awkward: heads % 4 < 2, ..keys(heads, 1, &[70]) })
+        });
         [
-            Case::table(self.name(), &[DType::F32], &Vec::from_iter(heads)),
+            Case::table(self.name(), &DTYPES, &Vec::from_iter(heads)),
             Case::table(self.name(), &DTYPES, &shapes),
             Case::table(self.name(), &[DType::BF16, DType::F32], &edges),
         ]

@@ -231,15 +231,17 @@ impl Op for Listed {
         {
             let lists = |lengths: &[usize]| self.lists(heads, lengths, 21, format);
             // The lists end, and V4's first gives way to its second, all over a tile.
-            let mut uneven = Lists { multiprocessors: 1, sinks: false, ..lists(&lengths_in_every_run(32)) };
+            let mut uneven = Lists { multiprocessors: 3, sinks: false, ..lists(&lengths_in_every_run(32)) };
             if let [(_, window), (_, compressed)] = &mut uneven.caches[..] {
-                (*window, *compressed) = (lengths_in_every_run(32), vec![3; window.len()]);
+                (*window, *compressed) =
+                    (window.iter().map(|length| 2 * length).collect(), vec![3; window.len()]);
             }
             let variants = [
                 ("every-length", uneven),
+                ("one-block-with-holes", Lists { multiprocessors: 1, holes: true, ..lists(&[135]) }),
                 (
                     "one-block",
-                    Lists { multiprocessors: 1, sinks: true, awkward: true, ..lists(&[135, 0, 9]) },
+                    Lists { multiprocessors: 1, sinks: true, awkward: true, ..lists(&[9, 135, 0]) },
                 ),
                 (
                     "split-with-holes",

@@ -110,7 +110,7 @@ impl Matmul {
     }
 
     /// Shapes that reach every strip, stage and edge of a tile, with `format` applied.
-    fn ragged_experts(self, format: impl Fn(Product) -> Product) -> [(&'static str, Product); 7] {
+    fn ragged_experts(self, format: impl Fn(Product) -> Product) -> [(&'static str, Product); 9] {
         let many = Vec::from_iter((0..40).map(|expert| [0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 3][expert % 13]));
         let shapes = [
             ("ragged", Product { spare_rows: 5, row_gap: 16, ..self.product(&[9, 0, 70, 1], 200, 256) }),
@@ -129,6 +129,8 @@ impl Matmul {
             ),
             ("strip-edges", self.product(&[16, 17, 33, 48, 49], 144, 128)),
             ("tall-clamped", Product { swiglu: Some(0.8), ..self.product(&[250], 64, 128) }),
+            ("many-row-tiles", self.product(&[1100], 8, 128)),
+            ("full-tile-wide-output", Product { wide: true, ..self.product(&[64], 136, 128) }),
             ("40-experts", Product { multiprocessors: 3, ..self.product(&many, 8, 128) }),
         ];
         shapes.map(|(label, shape)| (label, format(shape)))

@@ -250,10 +250,16 @@ impl Op for MlaDecode {
             ),
         ];
         let every_run =
-            [(11, None), (27, None), (43, None), (11, Some(0.037)), (43, Some(0.037))].map(|(heads, fp8)| {
+            [(11, None), (27, None), (43, None), (11, Some(0.037)), (43, Some(0.037))].map(|(rows, fp8)| {
+                let queries = if rows == 27 { 3 } else { 1 };
                 let lengths = [lengths_in_every_run(64), vec![0; 17], vec![130]].concat();
-                let shape = Decode { fp8, multiprocessors: 29, spread: 0.3, ..decode(heads, 1, &lengths) };
-                (format!("{}{heads}-heads-every-length", if fp8.is_some() { "fp8-" } else { "" }), shape)
+                let shape = Decode {
+                    fp8,
+                    multiprocessors: 29,
+                    spread: 0.3,
+                    ..decode(rows / queries, queries, &lengths)
+                };
+                (format!("{}{rows}-rows-every-length", if fp8.is_some() { "fp8-" } else { "" }), shape)
             });
         let by_rows = [
             Case::table(self.name(), &HALF_DTYPES, &every_run),

@@ -12,13 +12,13 @@ use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
 const HEADS: usize = 16;
-const WIDTH: usize = 128;
 
 pub(super) struct Merge;
 
 #[derive(Clone, Debug)]
 struct Parts {
     tokens: usize,
+    width: usize,
     /// The keys behind each part. Unequal counts give unequal log-sum-exps.
     keys: &'static [usize],
     /// Every other token has no key in one part, each in the next.
@@ -29,7 +29,7 @@ struct Parts {
     offset: f64,
 }
 
-const EVEN: Parts = Parts { tokens: 7, keys: &[512, 512], empty: false, row_gap: 0, offset: 0.0 };
+const EVEN: Parts = Parts { tokens: 7, width: 128, keys: &[512, 512], empty: false, row_gap: 0, offset: 0.0 };
 
 impl Shape for Parts {
     fn build(&self, call: &mut CallBuilder) {
@@ -38,8 +38,8 @@ impl Shape for Parts {
             let (part, token) = (row / HEADS / self.tokens, row / HEADS % self.tokens);
             self.empty && token % 2 == 1 && token / 2 % self.keys.len() == part
         };
-        call.draw("parts", dtype, &[&shape[..], &[WIDTH]].concat(), self.row_gap, |index, z| {
-            if is_empty(index / WIDTH) { f64::NAN } else { z }
+        call.draw("parts", dtype, &[&shape[..], &[self.width]].concat(), self.row_gap, |index, z| {
+            if is_empty(index / self.width) { f64::NAN } else { z }
         });
         call.draw("part_lse", DType::F32, &shape, 0, |row, z| {
             if is_empty(row) {
@@ -48,7 +48,7 @@ impl Shape for Parts {
                 (self.keys[row / (self.tokens * HEADS)] as f64).ln() + z + self.offset
             }
         });
-        call.output("out", dtype, &[self.tokens, HEADS, WIDTH], self.row_gap / 2);
+        call.output("out", dtype, &[self.tokens, HEADS, self.width], self.row_gap / 2);
         call.output("lse", DType::F32, &[self.tokens, HEADS], 0);
     }
 }
@@ -65,6 +65,7 @@ impl Op for Merge {
             ("padded-values", Parts { row_gap: 64, ..EVEN }),
             ("no-keys-at-all", Parts { keys: &[40], empty: true, tokens: 3, ..EVEN }),
             ("far-below-zero", Parts { keys: &[3, 900, 20, 500, 7], offset: -200.0, ..EVEN }),
+            ("one-vector", Parts { width: 8, ..EVEN }),
             ("even", EVEN),
         ];
         Case::table(self.name(), &DTYPES, &shapes)

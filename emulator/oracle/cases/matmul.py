@@ -141,7 +141,7 @@ def cases() -> Iterator[Case]:
     yield matmul_case("t90_wgmma_int8", (I8, I8), "rc", (64, 32, 160), (64, 32, 64))
     yield matmul_case("t90_wgmma_e4m3_e5m2", (E4M3, E5M2), "rc", (64, 32, 64), (64, 32, 32), ptx_version=90)
     yield matmul_case("t90_wgmma_f16_n128", f16, "rc", (20, 128, 32), (64, 128, 32))
-    yield matmul_case("t90_wgmma_e4m3_n64", (E4M3, E4M3), "rc", (64, 64, 128), (64, 64, 128))
+    yield matmul_case("t90_wgmma_e4m3_n64", (E4M3, E4M3), "rc", (64, 64, 64), (64, 64, 64))
     yield matmul_case("t90_wgmma_e4m3_n128", (E4M3, E4M3), "rc", (20, 128, 64), (64, 128, 64))
     yield grouped_case()
     yield matmul_case("t80_mma_f16_ragged", f16, "rr", (37, 45, 51), (32, 32, 16))

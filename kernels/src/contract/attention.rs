@@ -68,6 +68,7 @@ impl MlaMerge {
         let dtype = activation(call, "parts")?;
         let shape @ [parts, tokens, heads, width] = call.inputs.dims("parts")?;
         check_hidden(width, 1024)?;
+        ensure!(parts > 0, "`parts` has no parts");
         contiguous(&call.inputs, "part_lse", DType::F32, &shape[..3])?;
         contiguous(&call.outputs, "lse", DType::F32, &[tokens, heads])?;
         Ok(Self {

@@ -121,7 +121,9 @@ impl Router {
 
     fn weigh(&self, ids: &[i32], weights: &mut [f32]) {
         weights.iter_mut().zip(ids).for_each(|(weight, &expert)| *weight = self.scores[expert as usize]);
-        let divisor = if self.op.normalize { weights.iter().sum::<f32>() + SUM_FLOOR } else { 1.0 };
+        // In float32, the roundings of many equal scores would all lean one way.
+        let sum = || weights.iter().copied().map(f64::from).sum::<f64>() as f32;
+        let divisor = if self.op.normalize { sum() + SUM_FLOOR } else { 1.0 };
         weights.iter_mut().for_each(|weight| *weight = *weight / divisor * self.op.scale);
     }
 

@@ -29,10 +29,8 @@ const PART_KEYS: usize = 11 * TILE_KEYS;
 impl Kernel for MlaDecode {
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
         let op = Self::check(call)?;
-        if op.entry_width > WIDTH || !op.entry_width.is_multiple_of(2) {
-            return Err(KernelError::Unsupported(format!(
-                "cache entries wider than {WIDTH}, or of odd width"
-            )));
+        if op.entry_width > WIDTH {
+            return Err(KernelError::Unsupported(format!("cache entries wider than {WIDTH}")));
         }
         if op.cache_scale.is_some() && !op.entry_width.is_multiple_of(MAX_LANES) {
             return Err(KernelError::Unsupported(format!(
@@ -133,10 +131,11 @@ fn panels<S: Isa>(op: &MlaDecode) -> impl Iterator<Item = Panel> + use<S> {
 /// The queries in float32, transposed within each panel to `[pair of channels, row, 2]`.
 fn pack_queries<S: Isa, T: Element>(isa: S, op: &MlaDecode, q: &[T]) -> Scratch {
     let (rows, width) = (op.queries * op.heads, op.entry_width);
-    let mut packed = Scratch::new(rows.next_multiple_of(S::LANES) * width);
+    let even_width = width.next_multiple_of(2);
+    let mut packed = Scratch::new(rows.next_multiple_of(S::LANES) * even_width);
     let mut widened = [[0.0; WIDTH]; 4];
     for panel in panels::<S>(op) {
-        let target = &mut packed[panel.first_row * width..][..panel.rows * width];
+        let target = &mut packed[panel.first_row * even_width..][..panel.rows * even_width];
         // Four rows at a time make each scattered store 16 bytes.
         for lane in (0..panel.rows).step_by(widened.len()) {
             for (row, widened) in (panel.first_row + lane..).zip(&mut widened) {

@@ -32,7 +32,7 @@ struct Tile<'a> {
 
 impl Part {
     pub fn attend<S: Isa, T: Element>(isa: S, sequence: &Sequence, keys: Range<usize>) -> Self {
-        let op = sequence.op;
+        let (op, even_width) = (sequence.op, sequence.op.entry_width.next_multiple_of(2));
         let rows = (op.queries * op.heads).next_multiple_of(S::LANES);
         let mut part = Self {
             peaks: Scratch::new(rows),
@@ -59,8 +59,7 @@ impl Part {
             let mut next_entry = || sequence.entry::<T>(upcoming.next().unwrap_or(last));
             let tile = Tile { keys: start..end, entries, length: sequence.length };
             for panel in panels::<S>(op) {
-                let queries =
-                    &sequence.queries[panel.first_row * op.entry_width..][..panel.rows * op.entry_width];
+                let queries = &sequence.queries[panel.first_row * even_width..][..panel.rows * even_width];
                 tile.logits(isa, panel, queries, (halves, weights), &mut next_entry);
                 let rescales = part.softmax(isa, op, &tile, panel, &mut weights[..end - start]);
                 part.accumulate(isa, op, &tile, panel, (weights, &rescales), &mut next_entry);
