@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use criterion::Criterion;
-use dsconform_conformance::{Architecture, Backend, OPS};
+use dsconform_conformance::{Architecture, OPS};
 use dsconform_peers::Library;
 use dsconform_reports::{ThroughputReport, Verdict};
 use dsconform_tensor::write_atomically;
@@ -37,7 +37,12 @@ pub fn run(folder: &Path) -> Result<Verdict> {
     let mut peers = [Library::Torch, Library::Candle].map(Peer::open);
     let mut gpu = Gpu::open(None);
     for &op in OPS {
+        let earlier = suite.report.timings.len();
         suite.run(op, &mut Cpu);
+        // A shared machine's speed drifts, so the roofs are the best of the whole run.
+        if suite.report.timings.len() > earlier {
+            suite.report.cpu_roofs = Some(roofs::of_cpu(suite.report.cpu_roofs));
+        }
         peers.iter_mut().flatten().for_each(|peer| suite.run(op, peer));
         gpu.iter_mut().for_each(|gpu| suite.run(op, gpu));
     }
@@ -58,8 +63,6 @@ pub fn run(folder: &Path) -> Result<Verdict> {
     report.omissions.iter().for_each(|omission| eprintln!("{omission}"));
     // `--test` only tries each benchmark once.
     if selected_any && !std::env::args_os().any(|argument| argument == "--test") {
-        let timed_cpu = report.timings.iter().any(|timing| timing.platform.backend == Backend::Cpu.name());
-        report.cpu_roofs = timed_cpu.then(roofs::of_cpu);
         report.cpu_summary().inspect(|summary| println!("{summary}"));
         write(&report, folder)?;
     } else {

@@ -5,17 +5,19 @@ use std::time::Instant;
 use dsconform_kernels::cpu::roofs;
 use dsconform_reports::Roofs;
 
-const TRIALS: usize = 20;
+const TRIALS: usize = 10;
 /// In each of the triad's three arrays: 128 MiB, so that no cache holds them.
 const TRIAD_ELEMENTS: usize = 1 << 25;
 /// About 20 ms of multiply-adds.
 const ROUNDS: usize = 1 << 23;
 
-pub(crate) fn of_cpu() -> Roofs {
+/// No lower than those measured `earlier`.
+pub(crate) fn of_cpu(earlier: Option<Roofs>) -> Roofs {
     let [mut a, b, c] = [1.0, 2.0, 3.0].map(|value| vec![value; TRIAD_ELEMENTS]);
+    let earlier = earlier.unwrap_or(Roofs { bytes_per_second: 0.0, flops_per_second: 0.0 });
     Roofs {
-        bytes_per_second: best_rate(|| roofs::triad(&mut a, &b, &c)),
-        flops_per_second: best_rate(|| roofs::multiply_add(ROUNDS)),
+        bytes_per_second: best_rate(|| roofs::triad(&mut a, &b, &c)).max(earlier.bytes_per_second),
+        flops_per_second: best_rate(|| roofs::multiply_add(ROUNDS)).max(earlier.flops_per_second),
     }
 }
 

@@ -37,7 +37,10 @@ pub fn diagnose(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<
         // A fault that cannot even be planted here explains nothing.
         let computation = fault.computation(op, call).ok()?;
         let residual = residual(&stage, &evidence, &sound, &exact_judge.whole_exact(&computation).ok()?)?;
-        let findings = judge(&computation, &evidence, &precision, seed).ok()?;
+        // Which outputs must be exact can depend on a setting that the fault misreads.
+        let misread = Call { settings: fault.misread(op, call).ok()?.settings, ..call.clone() };
+        let findings =
+            judge(&computation, &trial::evidence(op, &misread, finished).ok()?, &precision, seed).ok()?;
         findings.iter().all(|finding| finding.breach.is_none()).then_some((fault, residual))
     };
     let fits = Fault::all().filter(|fault| fault.may_change(op, &seen, model.as_ref())).filter_map(fit);

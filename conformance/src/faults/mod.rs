@@ -95,12 +95,7 @@ impl Fault {
 
     /// What an implementation of `op` with this fault computes for `call`.
     pub(crate) fn computation(&'static self, op: &dyn Op, call: &Call) -> Result<Computation<'static>> {
-        let mut misread = call.clone();
-        for edit in self.edits.iter().filter(|_| op.name() == self.op) {
-            if let Edit::Inputs(edit) = edit {
-                edit(&mut misread)?;
-            }
-        }
+        let misread = self.misread(op, call)?;
         let (reference, mut model) = (op.reference(&misread, self)?, model_settings(call)?);
         model.iter_mut().for_each(|settings| self.edit_model(settings));
         let (dtype, scope) = (op.precision(call)?.dtype, scope(op.name()));
@@ -108,6 +103,17 @@ impl Fault {
             let scene = Scene { dtype, scope, call: Some(&misread), model: model.as_ref() };
             self.planted(&scene, probe, &reference).map(drop)
         }))
+    }
+
+    /// `call` as a kernel with this fault reads it.
+    pub(crate) fn misread(&self, op: &dyn Op, call: &Call) -> Result<Call> {
+        let mut misread = call.clone();
+        for edit in self.edits.iter().filter(|_| op.name() == self.op) {
+            if let Edit::Inputs(edit) = edit {
+                edit(&mut misread)?;
+            }
+        }
+        Ok(misread)
     }
 
     /// Whether it could change a call of `op`, whose sound computation saw `seen`.
