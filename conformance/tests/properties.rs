@@ -206,7 +206,7 @@ fn equals_reference(
 }
 
 proptest! {
-    #![proptest_config(seeded(12))]
+    #![proptest_config(seeded(24))]
 
     #[test]
     fn cpu_kernels_equal_the_reference(draws in vec(any::<u16>(), 16), seed: u64) {

@@ -132,8 +132,10 @@ impl Op for Combine {
         Ok(Box::new(move |probe| {
             let mut out = probe.product("routed", &weights, &rows)?.squeeze(1)?;
             if let Some(shared) = &shared {
+                // The scale is a float32 constant too.
+                let shared = probe.value("scaled_shared", (shared * scale)?)?;
                 // A sum that starts from the shared term rounds it at each step.
-                let shared = probe.visit("shared", Origin::Product(top_k), (shared * scale)?)?;
+                let shared = probe.visit("shared", Origin::Product(top_k), shared)?;
                 out = probe.add("sum", &out, &shared)?;
             }
             probe.given("out", out).map(drop)
