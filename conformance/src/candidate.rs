@@ -117,6 +117,7 @@ impl Candidate for CudaKernels {
             prepared.run()?;
             prepared.update_inputs(call)?;
             prepared.run()?;
+            kernel.declare(call);
             prepared.download(call)
         })
     }

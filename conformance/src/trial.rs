@@ -7,7 +7,7 @@ use anyhow::Result;
 use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, Tensor};
 
-use crate::judge::{Evidence, judge};
+use crate::judge::{Evidence, Precision, judge};
 use crate::{Candidate, Fault, Op, Outcome};
 
 /// Runs `call` on `candidate` and judges what it wrote. `seed` drives the judge's replicas.
@@ -67,7 +67,12 @@ fn first_stray_write(op: &dyn Op, call: &Call, finished: &Call) -> Result<Option
 
 fn judge_outputs(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Outcome> {
     let evidence = evidence(op, call, finished)?;
-    Ok(Outcome::of(&judge(&op.reference(call, &Fault::NONE)?, &evidence, &op.precision(call)?, seed)?))
+    Ok(Outcome::of(&judge(
+        &op.reference(call, &Fault::NONE)?,
+        &evidence,
+        &precision(op, call, finished)?,
+        seed,
+    )?))
 }
 
 /// Only the outputs come from the candidate: it has no say in what it is compared with.
@@ -77,6 +82,13 @@ pub(crate) fn evidence(op: &dyn Op, call: &Call, finished: &Call) -> Result<Evid
         outputs: finished.outputs.clone(),
         settings: call.settings.clone(),
     })
+}
+
+/// That of `call`, with what the candidate declared in `finished`.
+pub(crate) fn precision(op: &dyn Op, call: &Call, finished: &Call) -> Result<Precision> {
+    let mut declared = call.clone();
+    declared.settings.set("fp8_sums", finished.settings.flag("fp8_sums").unwrap_or(false));
+    op.precision(&declared)
 }
 
 /// Whether two calls of one operation hold the same bytes, in their padding too.

@@ -23,7 +23,7 @@ const TIE: f64 = 1.1;
 
 /// Explains why `finished`, a candidate's answer to `call`, is not within budget.
 pub fn diagnose(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Explanation> {
-    let (evidence, precision) = (trial::evidence(op, call, finished)?, op.precision(call)?);
+    let (evidence, precision) = (trial::evidence(op, call, finished)?, trial::precision(op, call, finished)?);
     let reference = op.reference(call, &Fault::NONE)?;
     let findings = judge(&reference, &evidence, &precision, seed)?;
     let Some(stage) = findings.into_iter().find_map(|finding| Some(finding.breach?.stage)) else {

@@ -11,7 +11,7 @@ use super::case::{
 use super::fp8_cache::Layout;
 use super::{Axis, Case, Draw, Op, Profile, Work};
 use crate::Fault;
-use crate::judge::{Accumulator, Computation, Evidence, Precision};
+use crate::judge::{Computation, Evidence, Precision};
 
 const WIDTH: usize = 128;
 const PAGE_SIZE: usize = 64;
@@ -185,7 +185,7 @@ impl Op for Scores {
 
     fn precision(&self, call: &Call) -> Result<Precision> {
         let fused = Precision::fused(call.inputs.require("weights")?.dtype(), &[]);
-        Ok(Precision { accumulator: Accumulator::Fp8TensorCore, ..fused })
+        Ok(Precision { accumulator: super::fp8_accumulator(call), ..fused })
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {

@@ -339,7 +339,7 @@ impl Op for Matmul {
     fn precision(&self, call: &Call) -> Result<Precision> {
         let is_fp8 = |name| call.inputs.get(name).is_some_and(|operand| operand.dtype() == DType::F8E4M3);
         let accumulator =
-            if is_fp8("x") && is_fp8("w") { Accumulator::Fp8TensorCore } else { Accumulator::TensorCore };
+            if is_fp8("x") && is_fp8("w") { super::fp8_accumulator(call) } else { Accumulator::TensorCore };
         Ok(Precision { accumulator, ..Precision::fused(call.outputs.require("out")?.dtype(), &["out"]) })
     }
 

@@ -42,7 +42,7 @@ pub(crate) use routing::router;
 pub(crate) use store::write_rows;
 
 use crate::Fault;
-use crate::judge::{Computation, Evidence, Precision};
+use crate::judge::{Accumulator, Computation, Evidence, Precision};
 
 /// The operations that kernels compute, alone or together.
 pub const OPS: &[&dyn Op] = &[
@@ -124,6 +124,15 @@ impl Profile {
 
     fn compute_bound(case: Case) -> Self {
         Self { case, is_memory_bound: false }
+    }
+}
+
+/// How products of FP8 operands may be summed. Only a kernel that declares it gets the coarse FP8 tensor cores.
+fn fp8_accumulator(call: &Call) -> Accumulator {
+    if call.settings.flag("fp8_sums").unwrap_or(false) {
+        Accumulator::Fp8TensorCore
+    } else {
+        Accumulator::TensorCore
     }
 }
 

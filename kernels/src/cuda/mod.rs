@@ -29,8 +29,16 @@ use memory::Memory;
 pub use registry::{Architecture, CudaKernel, KERNELS, kernels_for};
 
 impl CudaKernel {
+    /// Says in `call` how it rounds: Hopper's kernels sum FP8 products on FP8 tensor cores.
+    pub fn declare(&self, call: &mut Call) {
+        if self.architecture == Architecture::Sm90a {
+            call.settings.set("fp8_sums", true);
+        }
+    }
+
     /// Computes `call` on `device`. Inputs and padding come back too, so that any stray write shows.
     pub fn run(&self, device: &mut dyn Device, call: &mut Call) -> Result<(), KernelError> {
+        self.declare(call);
         let mut prepared = self.prepare(device, call)?;
         prepared.run()?;
         prepared.download(call)
