@@ -16,7 +16,8 @@
 pub use anyhow::Error;
 pub use dsconform_conformance::{Backend, Baseline, Card, CaseList, CheckOptions, Shard, Tier};
 pub use dsconform_reports::{
-    Breach, CaseResult, CheckReport, Diagnosis, Distance, Explanation, Measure, Skipped, Verdict,
+    Breach, CaseResult, CheckReport, Diagnosis, Distance, Explanation, HeatMap, Measure, Shards, Skipped,
+    Verdict,
 };
 
 /// Judges the selected kernels against the reference, and the reference against the goldens and its laws.

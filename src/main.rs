@@ -27,6 +27,8 @@ enum Command {
     Record(cli::record::Record),
     Validate(cli::validate::Validate),
     Diff(cli::diff::Diff),
+    Bench(Box<cli::bench::Bench>),
+    Report(cli::report::Merge),
     /// Build or mutate the kernels' PTX, or run any PTX on the emulator
     #[command(subcommand)]
     Ptx(cli::ptx::Ptx),
@@ -41,6 +43,8 @@ impl Command {
             Self::Record(record) => record.run(),
             Self::Validate(validate) => validate.run(),
             Self::Diff(diff) => diff.run(),
+            Self::Bench(bench) => bench.run(),
+            Self::Report(report) => report.run(),
             Self::Ptx(ptx) => ptx.run(),
         }
     }
@@ -61,6 +65,11 @@ fn fix_thread_counts() {
 
 fn main() -> ExitCode {
     fix_thread_counts();
+    match dsconform_bench::work_if_asked() {
+        Some(Ok(())) => return ExitCode::SUCCESS,
+        Some(Err(error)) => return print_error(&format!("{error:#}"), false).exit_code().into(),
+        None => {}
+    }
     let verdict = match Arguments::try_parse() {
         Ok(Arguments { command, json }) => match command.run() {
             Ok(answer) => print_answer(&answer, json),

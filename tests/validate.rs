@@ -1,25 +1,13 @@
 //! `record`, `validate` and `diff`, as a user runs them.
 
 mod common;
-
-use std::path::Path;
+#[path = "common/model.rs"]
+mod model;
 
 use common::{dsconform, dsconform_in};
-use dsconform_checkpoint::presets::small_keys;
-use dsconform_checkpoint::writer::{WriteOptions, write};
-use dsconform_checkpoint::{Recipe, SeededWeights, parse_config};
 use dsconform_reference::Family;
+use model::{RECORD, write_model};
 use serde_json::{Value, json};
-
-const RECORD: &[&str] =
-    &["record", "model", "--tokens", "[3, 1, 4, 15, 9, 26, 5, 35, 8, 9, 7, 2, 11]", "-o", "golden"];
-
-fn write_model(folder: &Path, family: Family, changes: Value) {
-    let config = small_keys(family, changes).to_string();
-    let weights = SeededWeights::new(&parse_config(&config).unwrap(), &Recipe::exposing(1)).unwrap();
-    std::fs::create_dir(folder).unwrap();
-    write(folder, &config, &weights, &WriteOptions::default()).unwrap();
-}
 
 #[test]
 fn every_family_validates_against_its_own_recording() {

@@ -1,125 +1,121 @@
 //! Check each kernel, and time those that pass.
 
+use std::time::Duration;
+
+use anyhow::Result;
 use criterion::Criterion;
-use dsconform_conformance::{Case, Op, with_architecture};
-use dsconform_kernels::KernelError;
-use dsconform_reports::{ThroughputReport, Timing, Verdict};
+use dsconform_conformance::{Backend, Tier};
+use dsconform_reports::{BenchReport, Timing};
+use dsconform_tensor::Call;
 
-use crate::SEED;
+use crate::plan::{Benchmark, Plan};
+use crate::refusal::Refusal;
+use crate::rounds::{relocated, round};
 use crate::sampling::sample;
-use crate::target::Target;
-
-/// Why a benchmark has no timing.
-#[derive(Clone)]
-struct Refusal {
-    /// What it makes of the run. A shape that a kernel does not support leaves it a pass.
-    verdict: Verdict,
-    reason: String,
-}
-
-impl From<KernelError> for Refusal {
-    fn from(error: KernelError) -> Self {
-        let verdict = match error {
-            KernelError::Unsupported(_) => Verdict::Pass,
-            KernelError::Fault(_) => Verdict::Fail,
-            KernelError::Unavailable(_) | KernelError::Call(_) => Verdict::Inconclusive,
-        };
-        Self { verdict, reason: error.to_string() }
-    }
-}
-
-impl From<anyhow::Error> for Refusal {
-    fn from(error: anyhow::Error) -> Self {
-        Self { verdict: Verdict::Inconclusive, reason: format!("{error:#}") }
-    }
-}
+use crate::statistics::quantile;
+use crate::target::Yardstick;
+use crate::{SEED, Selection};
 
 /// A run in progress.
-pub(crate) struct Suite {
-    pub criterion: Criterion,
-    pub report: ThroughputReport,
-    pub verdict: Verdict,
+struct Suite {
+    criterion: Criterion,
+    plan: Plan,
+    /// The calls of the CPU kernels are kept for their rounds.
+    timed: Vec<(Benchmark, Timing, Option<Call>)>,
+    report: BenchReport,
+}
+
+/// Runs the selected benchmarks under the flags of this process, as criterion reads them.
+pub(crate) fn run(selection: &Selection, tier: Tier) -> Result<BenchReport> {
+    let (warm_up, sampling, samples, rounds) =
+        if tier == Tier::Quick { (50, 250, 10, 12) } else { (500, 2000, 20, 40) };
+    let [warm_up, sampling] = [warm_up, sampling].map(Duration::from_millis);
+    let criterion =
+        Criterion::default().warm_up_time(warm_up).measurement_time(sampling).sample_size(samples);
+    Ok(measure(criterion.nresamples(10_000).configure_from_args(), Plan::open(selection)?, rounds))
+}
+
+fn measure(criterion: Criterion, plan: Plan, rounds: usize) -> BenchReport {
+    let mut suite = Suite { criterion, plan, timed: Vec::new(), report: BenchReport::new(crate::revision()) };
+    for benchmark in std::mem::take(&mut suite.plan.benchmarks) {
+        if let Err(refusal) = suite.sample(&benchmark) {
+            suite.refuse(&benchmark, refusal);
+        }
+    }
+    suite.criterion.final_summary();
+    suite.take_rounds(rounds);
+    let Suite { plan, timed, mut report, .. } = suite;
+    report.timings = timed.into_iter().map(|(_, timing, _)| timing).collect();
+    report.notes.extend(plan.notes);
+    report.derive_figures();
+    report
 }
 
 impl Suite {
-    pub fn new(criterion: Criterion) -> Self {
-        Self { criterion, report: ThroughputReport::default(), verdict: Verdict::Pass }
+    fn refuse(&mut self, benchmark: &Benchmark, refusal: Refusal) {
+        let backend = self.plan.targets[benchmark.target].backend().name();
+        self.report.add_untimed(refusal.of(&benchmark.label, backend));
     }
 
-    /// Times the benchmarks of `op` that criterion selects. The first of them sets off the check.
-    pub fn run(&mut self, op: &dyn Op, target: &mut dyn Target) {
-        let mut admission = None;
-        for mut case in target.benchmarks(op) {
-            case.name = with_architecture(&case.name, target.architecture());
-            if let Err(Refusal { verdict, reason }) = self.measure(op, &case, target, &mut admission) {
-                self.verdict = self.verdict.max(verdict);
-                self.report.omissions.push(format!(
-                    "{} was not timed on {}: {reason}",
-                    case.name,
-                    target.backend()
-                ));
-            }
+    fn sample(&mut self, benchmark: &Benchmark) -> Result<(), Refusal> {
+        self.plan.admit(benchmark)?;
+        let (target, call) = (&mut self.plan.targets[benchmark.target], benchmark.case.call(SEED));
+        let (platform, work) = (target.platform(), benchmark.op.work(&call)?);
+        let mut timer = target.timer(benchmark.op, call.clone())?;
+        // The first call pays for loading code and touching memory.
+        timer(1)?;
+        let samples = sample(&mut self.criterion, &benchmark.label, &platform.backend, timer)?;
+        if samples.is_empty() {
+            return Ok(());
         }
-    }
-
-    fn measure(
-        &mut self,
-        op: &dyn Op,
-        case: &Case,
-        target: &mut dyn Target,
-        admission: &mut Option<Result<(), Refusal>>,
-    ) -> Result<(), Refusal> {
-        let (platform, mut work) = (target.platform(), None);
-        let lent = &mut *target;
-        let prepare = || -> Result<_, Refusal> {
-            let target = lent;
-            admission.get_or_insert_with(|| admit(op, target)).clone()?;
-            let call = case.call(SEED);
-            work = Some(op.work(&call)?);
-            let mut timer = target.timer(op.name(), call)?;
-            // The first call pays for loading code and touching memory.
-            timer(1)?;
-            Ok(move |calls| Ok(timer(calls)?))
-        };
-        let summary = sample(&mut self.criterion, &case.name, &platform.backend, prepare)?;
-        if let Some((summary, work)) = summary.zip(work) {
-            self.report.timings.push(Timing {
-                case: case.name.clone(),
-                platform,
-                form: target.form(),
-                samples: summary.samples,
-                quartiles: summary.quartiles,
-                tokens: work.tokens as f64,
-                bytes: work.bytes as f64,
-                flops: work.flops as f64,
-            });
+        let quartiles = [0.25, 0.5, 0.75].map(|share| quantile(&samples, share));
+        let mut timing =
+            Timing { name: benchmark.label.clone(), platform, work, quartiles, ..Timing::default() };
+        timing.samples = samples.len();
+        // A card has no neighbours, and its inputs are too large to keep. Its samples serve as its rounds.
+        if target.backend() == Backend::Gpu {
+            timing.rounds = samples;
         }
+        target.describe(benchmark.op, &mut timing);
+        self.timed.push((benchmark.clone(), timing, Some(call).filter(|_| target.backend() == Backend::Cpu)));
         Ok(())
     }
-}
 
-/// Only a kernel that passes its check may be timed.
-fn admit(op: &dyn Op, target: &mut dyn Target) -> Result<(), Refusal> {
-    let report = target.check(op)?;
-    if report.verdict == Verdict::Pass {
-        return Ok(());
+    /// Comes back to each CPU kernel `rounds` times, and measures the processor in between.
+    fn take_rounds(&mut self, rounds: usize) {
+        if self.timed.iter().all(|(.., call)| call.is_none()) {
+            return;
+        }
+        eprintln!("Timing the CPU kernels again, in {rounds} rounds");
+        let (mut yardstick, mut refused) = (Yardstick::new(), Vec::new());
+        for _ in 0..rounds {
+            yardstick.measure();
+            self.timed.retain_mut(|(benchmark, timing, call)| {
+                let Some(call) = call else { return true };
+                // The place that this leaves goes to the next, so no round has the layout of the last.
+                *call = relocated(call);
+                let timer = self.plan.targets[benchmark.target].timer(benchmark.op, call.clone());
+                let seconds = timer.and_then(|mut timer| round(&mut timer, timing.quartiles[1]));
+                let kept = seconds.map(|seconds| timing.rounds.push(seconds));
+                kept.map_err(|error| refused.push((benchmark.clone(), error.into()))).is_ok()
+            });
+        }
+        refused.into_iter().for_each(|(benchmark, refusal)| self.refuse(&benchmark, refusal));
+        for (_, timing, _) in self.timed.iter_mut().filter(|(.., call)| call.is_some()) {
+            (timing.roofs, timing.pace) = (Some(yardstick.roofs()), yardstick.pace());
+        }
     }
-    eprintln!("\n{report}");
-    let outcome = if report.verdict == Verdict::Fail { "failed" } else { "reached no verdict" };
-    Err(Refusal { verdict: report.verdict, reason: format!("its check {outcome}") })
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
-    use dsconform_conformance::{Backend, OPS};
-    use dsconform_reports::{CaseResult, CheckReport};
-    use dsconform_tensor::Call;
+    use dsconform_conformance::Op;
+    use dsconform_kernels::KernelError;
+    use dsconform_reports::{CaseResult, CheckReport, Verdict};
     use tempfile::TempDir;
 
     use super::*;
-    use crate::target::Timer;
+    use crate::target::{Target, Timer};
 
     type ScriptedError = Option<fn(String) -> KernelError>;
 
@@ -139,34 +135,41 @@ mod tests {
             "scripted".to_owned()
         }
 
-        fn timer(&mut self, _: &'static str, _: Call) -> Result<Timer<'_>, KernelError> {
+        fn benchmarks(&self, op: &dyn Op) -> Vec<dsconform_conformance::Case> {
+            op.benchmarks()
+        }
+
+        fn timer(&mut self, _: &'static dyn Op, _: Call) -> Result<Timer<'_>, KernelError> {
             assert_eq!((self.verdict, self.checks), (Verdict::Pass, 1), "timed without one passing check");
             Ok(Box::new(|calls| {
                 self.error.map_or(Ok(Duration::from_secs(calls)), |error| Err(error("scripted".to_owned())))
             }))
         }
 
-        fn check(&mut self, op: &dyn Op) -> anyhow::Result<CheckReport> {
+        fn check(&mut self, op: &dyn Op) -> Result<CheckReport> {
             self.checks += 1;
             Ok(CheckReport::new(SEED, vec![CaseResult::new(op.name(), "cpu", self.verdict)], Vec::new()))
         }
     }
 
-    /// Runs the first routing benchmark.
-    fn run(verdict: Verdict, error: ScriptedError) -> (Verdict, ThroughputReport) {
-        let op = *OPS.iter().find(|op| op.name() == "routing/topk").unwrap();
-        let home = TempDir::new().unwrap();
-        let criterion = crate::sampling::tests::criterion(&home).with_filter(&op.benchmarks()[0].name);
-        let mut suite = Suite::new(criterion);
-        suite.run(op, &mut Scripted { verdict, error, checks: 0 });
-        (suite.verdict, suite.report)
+    /// Runs two benchmarks of one operation.
+    fn run(verdict: Verdict, error: ScriptedError) -> BenchReport {
+        let (home, mut plan) = (TempDir::new().unwrap(), Plan::default());
+        plan.targets.push(Box::new(Scripted { verdict, error, checks: 0 }));
+        plan.select(&Selection::new(&["routing/topk/v[34].*decode".to_owned()], false, &[]).unwrap())
+            .unwrap();
+        measure(crate::sampling::tests::criterion(&home), plan, 2)
     }
 
     #[test]
     fn a_kernel_that_passes_is_timed() {
-        let (verdict, report) = run(Verdict::Pass, None);
-        assert_eq!((verdict, report.timings.len(), report.omissions.len()), (Verdict::Pass, 1, 0));
-        assert_eq!(report.timings[0].quartiles, [1.0; 3]);
+        let report = run(Verdict::Pass, None);
+        assert_eq!((report.verdict, report.timings.len(), report.untimed.len()), (Verdict::Pass, 2, 0));
+        let timing = &report.timings[0];
+        assert_eq!(
+            (timing.quartiles, &timing.rounds[..], timing.figures.tokens_per_s),
+            ([1.0; 3], &[1.0; 2][..], 32.0)
+        );
     }
 
     #[test]
@@ -179,8 +182,8 @@ mod tests {
             (Verdict::Pass, Some(KernelError::Unsupported), Verdict::Pass),
         ];
         for (check, error, expected) in table {
-            let (verdict, report) = run(check, error);
-            assert_eq!((verdict, report.timings.len(), report.omissions.len()), (expected, 0, 1));
+            let report = run(check, error);
+            assert_eq!((report.verdict, report.timings.len(), report.untimed.len()), (expected, 0, 2));
         }
     }
 }

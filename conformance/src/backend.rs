@@ -64,7 +64,8 @@ impl Backend {
     }
 
     /// Whether it is another library, which runs only when it is named.
-    pub(crate) fn is_peer(self) -> bool {
+    #[doc(hidden)]
+    pub fn is_peer(self) -> bool {
         matches!(self, Self::Torch | Self::Candle)
     }
 

@@ -1,4 +1,5 @@
-//! `ptx table`: what can be seen of the CUDA kernels' efficiency without a card.
+//! What can be seen of the CUDA kernels' efficiency without a card: their counters on the emulator, and their
+//! machine code.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -6,26 +7,50 @@ use anyhow::{Context, Result};
 use dsconform_kernels::cuda::{self, CudaKernel};
 use dsconform_kernels::device::{Counters, EmulatedDevice};
 use dsconform_kernels::{KernelError, ptx};
-use dsconform_reports::{KernelCode, KernelTable, KernelTraffic};
+use dsconform_reports::{CaseCounters, KernelCode, KernelTable, KernelTraffic};
 
 use crate::threads::map_on_threads;
-use crate::{Op, Profile, op_named};
+use crate::{Op, Profile, op_named, with_architecture};
 
 const SECTOR_BYTES: u64 = 32;
 
-/// Assembles every kernel, and counts its accesses on the emulator. `progress` is told how many of the steps are done.
+/// One of an operation's [profiles](Op::profiles) on one of its CUDA kernels.
+pub struct ProfiledCase {
+    /// With the kernel's architecture, if it is not the default one.
+    pub name: String,
+    kernel: &'static CudaKernel,
+    op: &'static dyn Op,
+    profile: Profile,
+}
+
+/// What the launches of a case did.
+pub struct Emulation {
+    /// The counts, for comparing builds.
+    pub counters: CaseCounters,
+    /// The same as shares of the least that would do.
+    traffic: KernelTraffic,
+    /// The PTX files that it runs.
+    pub modules: Vec<&'static str>,
+}
+
+/// Assembles every kernel, and counts its accesses on the emulator. `progress` is told how many cases are done.
 pub fn kernel_table(
     assembler: &ptx::Assembler,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<KernelTable> {
-    let (modules, threads, done) = (ptx::modules()?, rayon::current_num_threads(), AtomicUsize::new(0));
-    let kernels = cuda::KERNELS.iter().filter_map(|kernel| Some((kernel, op_named(kernel.op)?)));
-    let profiles = Vec::from_iter(
-        kernels.flat_map(|(kernel, op)| op.profiles().into_iter().map(move |own| (kernel, op, own))),
-    );
-    let step = || progress(done.fetch_add(1, Ordering::Relaxed) + 1, modules.len() + profiles.len());
+    let (code, cases) = (machine_code(assembler, |_| true)?, ProfiledCase::all());
+    let traffic =
+        cases.iter().zip(emulate(&cases, progress)).filter_map(|(case, emulation)| match emulation {
+            Err(KernelError::Unsupported(_)) => None,
+            other => Some(other.map(|own| own.traffic).with_context(|| case.name.clone())),
+        });
+    Ok(KernelTable::new(code, traffic.collect::<Result<_>>()?))
+}
 
-    let codes = map_on_threads(&modules, threads, |(_, text)| assembler.assemble(text).inspect(|_| step()));
+/// What ptxas makes of the modules that are wanted, by kernel.
+pub fn machine_code(assembler: &ptx::Assembler, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<KernelCode>> {
+    let modules = Vec::from_iter(ptx::modules()?.into_iter().filter(|(name, _)| is_wanted(name)));
+    let codes = map_on_threads(&modules, rayon::current_num_threads(), |(_, text)| assembler.assemble(text));
     let mut codes = codes.into_iter().collect::<Result<Vec<_>, _>>()?.concat();
     codes.sort_by(|a, b| a.entry.cmp(&b.entry));
     let code = |code: ptx::MachineCode| KernelCode {
@@ -36,47 +61,81 @@ pub fn kernel_table(
         tensor_instructions: code.tensor_instructions.into_iter().map(str::to_owned).collect(),
         is_serialized: code.is_serialized,
     };
-    let traffic = map_on_threads(&profiles, threads, |(kernel, op, profile)| {
-        traffic(kernel, *op, profile).with_context(|| profile.case.name.clone()).inspect(|_| step())
-    });
-    let traffic = traffic.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
-    Ok(KernelTable::new(codes.into_iter().map(code).collect(), traffic))
+    Ok(codes.into_iter().map(code).collect())
 }
 
-/// `None` if the kernel does not support the case.
-fn traffic(kernel: &CudaKernel, op: &dyn Op, profile: &Profile) -> Result<Option<KernelTraffic>> {
-    let (mut device, call) = (EmulatedDevice::new(Some(kernel.architecture.card()), 0), profile.case.call(0));
-    let mut prepared = match kernel.prepare(&mut device, &call) {
-        Err(KernelError::Unsupported(_)) => return Ok(None),
-        prepared => prepared?,
-    };
-    prepared.run()?;
-    let launches = prepared.launches().to_vec();
-    drop(prepared);
-    let mut total = Counters::default();
-    device.counters().iter().for_each(|counters| total += counters);
+/// Runs each case on the emulator. `progress` is told how many are done.
+pub fn emulate(
+    cases: &[ProfiledCase],
+    progress: &(dyn Fn(usize, usize) + Sync),
+) -> Vec<Result<Emulation, KernelError>> {
+    let done = AtomicUsize::new(0);
+    map_on_threads(cases, rayon::current_num_threads(), |case| {
+        let emulation = case.emulate();
+        progress(done.fetch_add(1, Ordering::Relaxed) + 1, cases.len());
+        emulation
+    })
+}
 
-    // Resident inputs are among the least bytes, so each counts once in place of its requests.
-    let requests = |name: &&str| total.sectors_read_by_buffer.get(*name).copied().unwrap_or(0) * SECTOR_BYTES;
-    let size = |name: &&str| {
-        call.inputs.get(*name).map_or(0, |input| (input.element_count() * input.dtype().size()) as u64)
-    };
-    let [resident_requests, resident_bytes] =
-        [&requests as &dyn Fn(&&str) -> u64, &size].map(|of| op.resident().iter().map(of).sum::<u64>());
-    let requested =
-        (total.global_sectors_read + total.global_sectors_written) * SECTOR_BYTES - resident_requests;
-    let least = op.work(&call)?.bytes;
-    Ok(Some(KernelTraffic {
-        case: crate::with_architecture(
-            &profile.case.name,
-            Some(kernel.architecture).filter(|_| !kernel.is_default),
-        ),
-        entries: launches.iter().map(|launch| launch.entry.clone()).collect(),
-        is_memory_bound: profile.is_memory_bound,
-        traffic_ratio: (requested + resident_bytes) as f64 / least as f64,
-        resident_ratio: resident_requests as f64 / least as f64,
-        wide_share: total.global_bytes_wide as f64
-            / (total.global_bytes_read + total.global_bytes_written) as f64,
-        conflict_share: total.shared_bank_conflicts as f64 / total.shared_passes.max(1) as f64,
-    }))
+impl ProfiledCase {
+    /// Those of every kernel.
+    pub fn all() -> Vec<Self> {
+        let kernels = cuda::KERNELS.iter().filter_map(|kernel| Some((kernel, op_named(kernel.op)?)));
+        let cases = kernels.flat_map(|(kernel, op)| {
+            let architecture = Some(kernel.architecture).filter(|_| !kernel.is_default);
+            op.profiles().into_iter().map(move |profile| Self {
+                name: with_architecture(&profile.case.name, architecture),
+                kernel,
+                op,
+                profile,
+            })
+        });
+        cases.collect()
+    }
+
+    fn emulate(&self) -> Result<Emulation, KernelError> {
+        let Self { name, kernel, op, profile } = self;
+        let (mut device, call) =
+            (EmulatedDevice::new(Some(kernel.architecture.card()), 0), profile.case.call(0));
+        let mut prepared = kernel.prepare(&mut device, &call)?;
+        prepared.run()?;
+        let (entries, modules): (Vec<_>, _) =
+            prepared.launches().iter().map(|own| (own.entry.clone(), own.module)).unzip();
+        drop(prepared);
+        let mut total = Counters::default();
+        device.counters().iter().for_each(|counters| total += counters);
+        let work = op.work(&call).map_err(crate::candidate::kernel_error)?;
+
+        // Resident inputs are among the least bytes, so each counts once in place of its requests.
+        let requests =
+            |name: &&str| total.sectors_read_by_buffer.get(*name).copied().unwrap_or(0) * SECTOR_BYTES;
+        let size = |name: &&str| {
+            call.inputs.get(*name).map_or(0, |input| (input.element_count() * input.dtype().size()) as u64)
+        };
+        let [resident_requests, resident_bytes] =
+            [&requests as &dyn Fn(&&str) -> u64, &size].map(|of| op.resident().iter().map(of).sum::<u64>());
+        let requested =
+            (total.global_sectors_read + total.global_sectors_written) * SECTOR_BYTES - resident_requests;
+        let traffic = KernelTraffic {
+            case: name.clone(),
+            entries: entries.clone(),
+            is_memory_bound: profile.is_memory_bound,
+            traffic_ratio: (requested + resident_bytes) as f64 / work.bytes as f64,
+            resident_ratio: resident_requests as f64 / work.bytes as f64,
+            wide_share: total.global_bytes_wide as f64
+                / (total.global_bytes_read + total.global_bytes_written) as f64,
+            conflict_share: total.shared_bank_conflicts as f64 / total.shared_passes.max(1) as f64,
+        };
+        let counters = CaseCounters {
+            name: name.clone(),
+            work,
+            entries,
+            sectors_read: total.global_sectors_read,
+            sectors_written: total.global_sectors_written,
+            shared_passes: total.shared_passes,
+            bank_conflicts: total.shared_bank_conflicts,
+            instructions: total.warp_instructions,
+        };
+        Ok(Emulation { counters, traffic, modules })
+    }
 }

@@ -176,6 +176,7 @@ impl Comparison {
                 test: test.to_owned(),
                 error,
                 budget,
+                heat_map: None,
             }
         };
         let typical = median(bases.clone());

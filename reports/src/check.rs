@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Explanation, Verdict};
+use crate::{Explanation, HeatMap, Verdict};
 
 /// Everything that one `check` found.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -16,6 +16,12 @@ pub struct CheckReport {
     pub verdict: Verdict,
     /// The seed of the inputs.
     pub seed: u64,
+    /// A hash of the cases of all shards, and of how they are run. Shards of one job have the same.
+    #[serde(default)]
+    pub selection: String,
+    /// The shards of that selection that this holds.
+    #[serde(default)]
+    pub shards: Shards,
     /// The cases that ran.
     pub cases: Vec<CaseResult>,
     /// The cases that a backend does not support.
@@ -38,6 +44,8 @@ impl CheckReport {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             verdict: cases.iter().map(|case| case.verdict).max().unwrap_or(Verdict::Inconclusive),
             seed,
+            selection: String::new(),
+            shards: Shards::default(),
             cases,
             skipped,
             problems: Vec::new(),
@@ -49,6 +57,21 @@ impl CheckReport {
     pub fn add_problem(&mut self, verdict: Verdict, message: String) {
         self.verdict = self.verdict.max(verdict);
         self.problems.push(message);
+    }
+}
+
+/// Some of the parts that a selection is dealt into.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shards {
+    /// Their numbers, from 1.
+    pub numbers: Vec<usize>,
+    /// How many parts there are.
+    pub count: usize,
+}
+
+impl Default for Shards {
+    fn default() -> Self {
+        Self { numbers: vec![1], count: 1 }
     }
 }
 
@@ -147,6 +170,9 @@ pub struct Breach {
     /// The most that the rule allows.
     #[serde(with = "any_number")]
     pub budget: f64,
+    /// The errors of the whole stage, unless it is a choice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heat_map: Option<HeatMap>,
 }
 
 /// A case that did not run.

@@ -2,14 +2,14 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Diagnosis, Verdict, distinct};
 
 /// Everything that one `faults` found.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FaultsReport {
-    /// `dsconform-faults-1`.
+    /// [`Self::FORMAT`].
     pub format: String,
     /// It fails if a fault survived.
     pub verdict: Verdict,
@@ -20,15 +20,47 @@ pub struct FaultsReport {
 }
 
 impl FaultsReport {
+    /// The name and version of this format.
+    pub const FORMAT: &str = "dsconform-faults-1";
+
     /// A report of these faults.
     pub fn new(seed: u64, faults: Vec<FaultResult>) -> Self {
-        let verdict = if faults.iter().all(|fault| fault.caught) { Verdict::Pass } else { Verdict::Fail };
-        Self { format: "dsconform-faults-1".to_owned(), verdict, seed, faults }
+        let verdict = faults.iter().map(FaultResult::verdict).max().unwrap_or(Verdict::Inconclusive);
+        Self { format: Self::FORMAT.to_owned(), verdict, seed, faults }
+    }
+
+    fn trials(&self) -> impl Iterator<Item = &FaultTrial> {
+        self.faults.iter().flat_map(|fault| &fault.trials)
+    }
+
+    pub(crate) fn dtypes(&self) -> Vec<&str> {
+        distinct(self.trials().map(|trial| trial.dtype.as_str()))
+    }
+
+    /// How many faults our gate and each of the usual rules catch, in each of [`Self::dtypes`].
+    pub(crate) fn scores(&self) -> Vec<(&'static str, Vec<usize>)> {
+        let catches = |rule: usize, trial: &FaultTrial| match rule {
+            0 => trial.catch.is_some(),
+            _ => trial.usual_rules.all()[rule - 1] == RuleOutcome::Caught,
+        };
+        let count =
+            |rule, dtype| self.trials().filter(|trial| trial.dtype == dtype && catches(rule, trial)).count();
+        let rules =
+            ["dsconform", "assert_close", "atol = rtol = 1e-2", "cosine similarity"].into_iter().enumerate();
+        rules
+            .map(|(rule, name)| (name, self.dtypes().into_iter().map(|dtype| count(rule, dtype)).collect()))
+            .collect()
+    }
+
+    pub(crate) fn tally(&self) -> String {
+        let count = |test: fn(&FaultResult) -> bool| self.faults.iter().filter(|fault| test(fault)).count();
+        let (caught, named) = (count(|fault| fault.caught), count(FaultResult::is_named_first));
+        format!("{caught} of {} faults caught, {named} named first (seed {})", self.faults.len(), self.seed)
     }
 }
 
 /// One fault.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FaultResult {
     /// Its id.
     pub id: String,
@@ -71,13 +103,22 @@ impl FaultResult {
         }
     }
 
+    pub(crate) fn verdict(&self) -> Verdict {
+        if self.caught { Verdict::Pass } else { Verdict::Fail }
+    }
+
+    /// That in the type in which it must be caught.
+    pub(crate) fn required_trial(&self) -> Option<&FaultTrial> {
+        self.trials.iter().find(|trial| trial.dtype == self.dtype)
+    }
+
     fn is_named_first(&self) -> bool {
         self.diagnosed_as.first() == Some(&self.id)
     }
 }
 
 /// One fault in one type.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FaultTrial {
     /// The activation type.
     pub dtype: String,
@@ -88,7 +129,7 @@ pub struct FaultTrial {
 }
 
 /// A case that a fault fails.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Catch {
     /// The case.
     pub case: String,
@@ -99,7 +140,7 @@ pub struct Catch {
 }
 
 /// What one of the usual rules does, from worst to best.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RuleOutcome {
     /// It fails sound code on every output, so it could not be used.
@@ -112,6 +153,10 @@ pub enum RuleOutcome {
 }
 
 impl RuleOutcome {
+    pub(crate) fn name(self) -> &'static str {
+        ["unusable", "missed", "caught"][self as usize]
+    }
+
     /// The outcome on one output.
     pub fn of(passes_sound: bool, passes_faulty: bool) -> Self {
         match (passes_sound, passes_faulty) {
@@ -123,7 +168,7 @@ impl RuleOutcome {
 }
 
 /// The three usual rules.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct UsualRules {
     /// The defaults of `torch.testing.assert_close`.
     pub assert_close: RuleOutcome,
@@ -148,7 +193,7 @@ impl UsualRules {
     }
 }
 
-fn margin(catch: Option<&Catch>) -> String {
+pub(crate) fn margin(catch: Option<&Catch>) -> String {
     match catch.map(|catch| catch.margin) {
         None => "-".to_owned(),
         Some(None) => "yes".to_owned(),
@@ -162,7 +207,7 @@ impl Display for FaultResult {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "  {:38}", self.id)?;
         self.trials.iter().try_for_each(|trial| write!(f, "{:>7}", margin(trial.catch.as_ref())))?;
-        let Some(required) = self.trials.iter().find(|trial| trial.dtype == self.dtype) else {
+        let Some(required) = self.required_trial() else {
             return Ok(());
         };
         let marks = required.usual_rules.all().map(|outcome| ["!", "-", "+"][outcome as usize]).join(" ");
@@ -178,9 +223,7 @@ impl Display for FaultResult {
 
 impl Display for FaultsReport {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let trials = || self.faults.iter().flat_map(|fault| &fault.trials);
-        let dtypes = distinct(trials().map(|trial| trial.dtype.as_str()));
-        let header: String = dtypes.iter().map(|dtype| format!("{dtype:>7}")).collect();
+        let header: String = self.dtypes().iter().map(|dtype| format!("{dtype:>7}")).collect();
         for op in distinct(self.faults.iter().map(|fault| &fault.op)) {
             writeln!(f, "{op:40}{header}   usual  named  case")?;
             self.faults
@@ -197,18 +240,8 @@ impl Display for FaultsReport {
             "usual: the last three rules below, on plain inputs: + caught, - missed, ! fails sound code too.\n"
         )?;
         writeln!(f, "{:40}{header}", format!("Caught, of {}", self.faults.len()))?;
-        let mut row = |label: &str, is_caught: &dyn Fn(&FaultTrial) -> bool| {
-            let count =
-                |dtype: &&str| trials().filter(|trial| trial.dtype == *dtype && is_caught(trial)).count();
-            writeln!(
-                f,
-                "  {label:38}{}",
-                String::from_iter(dtypes.iter().map(|dtype| format!("{:7}", count(dtype))))
-            )
-        };
-        row("dsconform", &|trial| trial.catch.is_some())?;
-        for (rule, label) in ["assert_close", "atol = rtol = 1e-2", "cosine similarity"].iter().enumerate() {
-            row(label, &|trial| trial.usual_rules.all()[rule] == RuleOutcome::Caught)?;
+        for (rule, counts) in self.scores() {
+            writeln!(f, "  {rule:38}{}", String::from_iter(counts.iter().map(|count| format!("{count:7}"))))?;
         }
         for fault in &self.faults {
             fault
@@ -216,14 +249,6 @@ impl Display for FaultsReport {
                 .iter()
                 .try_for_each(|reason| writeln!(f, "{} needs {}: {reason}.", fault.id, fault.dtype))?;
         }
-        let count = |test: fn(&FaultResult) -> bool| self.faults.iter().filter(|fault| test(fault)).count();
-        let (caught, named) = (count(|fault| fault.caught), count(FaultResult::is_named_first));
-        write!(
-            f,
-            "{}: {caught} of {} faults caught, {named} named first (seed {})",
-            self.verdict,
-            self.faults.len(),
-            self.seed
-        )
+        write!(f, "{}: {}", self.verdict, self.tally())
     }
 }

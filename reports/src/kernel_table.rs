@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Verdict;
 
@@ -15,7 +15,7 @@ const WIDE_LIMIT: f64 = 0.8;
 const CONFLICT_LIMIT: f64 = 0.05;
 
 /// One kernel, assembled for one architecture.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct KernelCode {
     /// The kernel's name.
     pub entry: String,

@@ -2,30 +2,46 @@
 //!
 //! Internal to `dsconform`: this API may change in any release.
 
+mod bench;
+mod charts;
 mod check;
 mod checkpoint_diff;
+mod comparison;
 mod engines;
 mod explanation;
 mod faults;
+mod heat_map;
 mod inspect;
 mod kernel_table;
+mod merge;
 mod mutants;
+mod record;
+mod render;
+mod report;
+mod sections;
 mod stage_chart;
 mod stages;
+mod table;
 mod terminal;
-mod throughput;
+mod text;
 mod verdict;
 
-pub use check::{Breach, CaseResult, CheckReport, Distance, Measure, Skipped};
+pub use bench::{BenchReport, CaseCounters, Figures, Platform, Revision, Roofs, Timing, Untimed, Work};
+pub use check::{Breach, CaseResult, CheckReport, Distance, Measure, Shards, Skipped};
 pub use checkpoint_diff::{CheckpointDiffReport, FormatPair};
+pub use comparison::{Change, ChangeOutcome, Comparison};
 pub use engines::{BlockRow, EngineTable, Standing};
 pub use explanation::{Diagnosis, Explanation};
 pub use faults::{Catch, FaultResult, FaultTrial, FaultsReport, RuleOutcome, UsualRules};
+pub use heat_map::HeatMap;
 pub use inspect::{InspectReport, LayerKind, ModelSummary, Remark, Remarks, WeightSummary};
 pub use kernel_table::{KernelCode, KernelTable, KernelTraffic};
 pub use mutants::{Fate, MutantResult, MutantsReport};
+pub use record::{Record, RecordError};
+pub use render::bench_csv;
+pub use report::Report;
+pub use sections::history_text;
 pub use stages::{Agreement, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport};
-pub use throughput::{Platform, Roofs, ThroughputReport, Timing};
 pub use verdict::Verdict;
 
 /// The items in order of first appearance.
@@ -37,4 +53,9 @@ fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {
         }
     }
     seen
+}
+
+fn geometric_mean(ratios: impl Iterator<Item = f64>) -> Option<f64> {
+    let logarithms = Vec::from_iter(ratios.map(f64::ln));
+    (!logarithms.is_empty()).then(|| (logarithms.iter().sum::<f64>() / logarithms.len() as f64).exp())
 }

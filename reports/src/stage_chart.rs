@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use crate::text::budget_share;
 use crate::{
     Agreement, Explanation, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport,
     Verdict,
@@ -14,7 +15,7 @@ const HALF_BAR: usize = 12;
 const LISTED: usize = 6;
 
 /// `layers.3` for the stages of that layer, and otherwise the stage itself.
-fn group(stage: &StageResult) -> &str {
+pub(crate) fn group(stage: &StageResult) -> &str {
     let end = stage.name.match_indices('.').nth(1).map_or(stage.name.len(), |(index, _)| index);
     &stage.name[..end]
 }
@@ -39,8 +40,7 @@ fn chart(f: &mut Formatter<'_>, stages: &[StageResult]) -> fmt::Result {
         let Some(worst) = members.iter().max_by(worse) else { continue };
         let (used, leaf) =
             (worst.measure.budget_used, worst.name[group(worst).len()..].trim_start_matches('.'));
-        let share =
-            if used < 10.0 { format!("{:.0}%", 100.0 * used) } else { format!("{:.0}x", used.min(9999.0)) };
+        let share = budget_share(used);
         let verdict =
             if worst.verdict == Verdict::Pass { String::new() } else { format!(" {}", worst.verdict) };
         writeln!(
@@ -114,31 +114,37 @@ impl Display for Agreement {
     }
 }
 
+impl ValidateReport {
+    /// What was judged.
+    pub(crate) fn heading(&self) -> String {
+        let Self { tokens, dtype, profile, .. } = self;
+        let engine = match self.engine.as_str() {
+            "" => "an unnamed engine".to_owned(),
+            engine => engine.escape_debug().to_string(),
+        };
+        let layers = Vec::from_iter(self.ranges().iter().map(|layers| format!("{layers:?}"))).join(", ");
+        format!("{tokens} tokens from {engine} in {dtype}; profile {profile}; layers {layers}")
+    }
+
+    /// What was not checked or was assumed, a line each.
+    pub(crate) fn remarks(&self) -> Vec<String> {
+        let layer = |UnreachedExperts { layer, experts }: &UnreachedExperts| {
+            format!("layer {layer}: {}", cut(experts.iter().map(usize::to_string), ", "))
+        };
+        let unreached = (!self.unreached_experts.is_empty()).then(|| {
+            let layers = cut(self.unreached_experts.iter().map(layer), "; ");
+            format!("Experts that no token reached, and so are not checked: {layers}")
+        });
+        let agreement = self.agreement.map(|agreement| format!("Running on its own: {agreement}."));
+        unreached.into_iter().chain(agreement).chain(self.notes.iter().cloned()).collect()
+    }
+}
+
 impl Display for ValidateReport {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let engine = if self.engine.is_empty() {
-            "an unnamed engine".to_owned()
-        } else {
-            self.engine.escape_debug().to_string()
-        };
-        writeln!(
-            f,
-            "{} tokens from {engine} in {}; profile {}; layers {:?}\n",
-            self.tokens, self.dtype, self.profile, self.layers
-        )?;
+        writeln!(f, "{}\n", self.heading())?;
         chart(f, &self.stages)?;
-        if !self.unreached_experts.is_empty() {
-            let layer = |UnreachedExperts { layer, experts }: &UnreachedExperts| {
-                format!("layer {layer}: {}", cut(experts.iter().map(usize::to_string), ", "))
-            };
-            writeln!(
-                f,
-                "Experts that no token reached, and so are not checked: {}",
-                cut(self.unreached_experts.iter().map(layer), "; ")
-            )?;
-        }
-        self.agreement.iter().try_for_each(|agreement| writeln!(f, "Running on its own: {agreement}."))?;
-        self.notes.iter().try_for_each(|note| writeln!(f, "{note}"))?;
+        self.remarks().iter().try_for_each(|remark| writeln!(f, "{remark}"))?;
         conclusion(f, self.verdict, &self.stages, &self.skipped, &self.explanation)
     }
 }

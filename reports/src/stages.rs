@@ -83,7 +83,7 @@ fn summary(stages: &[StageResult]) -> (Verdict, Option<String>) {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ValidateReport {
-    /// `dsconform-validate-1`.
+    /// [`Self::FORMAT`].
     pub format: String,
     /// The worst verdict of the stages.
     pub verdict: Verdict,
@@ -92,6 +92,10 @@ pub struct ValidateReport {
     /// Why it fails.
     #[serde(flatten)]
     pub explanation: Explanation,
+    /// The checkpoint's name, without the folders above it.
+    pub checkpoint: String,
+    /// A hash of its settings, the tokens, the engine and the options. Parts of one job have the same.
+    pub subject: String,
     /// The engine and its version, as the trace states them.
     pub engine: String,
     /// The profile that it was judged under.
@@ -100,6 +104,11 @@ pub struct ValidateReport {
     pub dtype: String,
     /// The layers that were asked for.
     pub layers: Range<usize>,
+    /// The parts of `layers` that it holds, if it was merged from several jobs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<Range<usize>>,
+    /// The number of layers in the model.
+    pub model_layers: usize,
     /// The number of tokens.
     pub tokens: usize,
     /// The stages, in the model's order.
@@ -115,18 +124,30 @@ pub struct ValidateReport {
 }
 
 impl ValidateReport {
+    /// The name and version of this format.
+    pub const FORMAT: &str = "dsconform-validate-1";
+
+    /// The layers that it answers for.
+    pub(crate) fn ranges(&self) -> Vec<Range<usize>> {
+        if self.parts.is_empty() { vec![self.layers.clone()] } else { self.parts.clone() }
+    }
+
     /// A report of these stages.
     pub fn new(stages: Vec<StageResult>, layers: Range<usize>, tokens: usize) -> Self {
         let (verdict, first_divergence) = summary(&stages);
         Self {
-            format: "dsconform-validate-1".to_owned(),
+            format: Self::FORMAT.to_owned(),
             verdict,
             first_divergence,
             explanation: Explanation::default(),
+            checkpoint: String::new(),
+            subject: String::new(),
             engine: String::new(),
             profile: String::new(),
             dtype: String::new(),
+            model_layers: layers.end,
             layers,
+            parts: Vec::new(),
             tokens,
             stages,
             skipped: Vec::new(),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
+use crate::text::leading;
 use crate::{Breach, CaseResult, CheckReport, Distance, Verdict, distinct};
 
 /// Failures beyond this many get one line each.
@@ -22,7 +23,7 @@ fn number(value: f64) -> String {
 
 impl Display for Breach {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self { stage, element, expected, got, test, error, budget } = self;
+        let Self { stage, element, expected, got, test, error, budget, .. } = self;
         write!(f, "{stage}{element:?}: expected {}, got {}; {test}", number(*expected), number(*got))?;
         if error.is_finite() {
             write!(f, " is {error:.2e}, with a budget of {budget:.2e}")?;
@@ -34,17 +35,7 @@ impl Display for Breach {
 impl Display for CaseResult {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} on {}", self.verdict, self.name, self.backend)?;
-        let details = [
-            self.message.clone(),
-            self.breach.as_ref().map(Breach::to_string),
-            Some(self.explanation.to_string()),
-            self.replay.as_ref().map(|command| format!("replay: {command}")),
-        ];
-        details
-            .iter()
-            .flatten()
-            .flat_map(|detail| detail.lines())
-            .try_for_each(|line| write!(f, "\n    {line}"))
+        self.details().lines().try_for_each(|line| write!(f, "\n    {line}"))
     }
 }
 
@@ -80,26 +71,42 @@ impl Display for CheckReport {
         self.table(f)?;
         self.distances.iter().try_for_each(|distance| writeln!(f, "{distance}"))?;
         self.notes(f)?;
-        let count = |verdict| self.cases.iter().filter(|case| case.verdict == verdict).count();
-        write!(f, "{}: {} passed, {} failed, ", self.verdict, count(Verdict::Pass), count(Verdict::Fail))?;
-        if count(Verdict::Inconclusive) > 0 {
-            write!(f, "{} inconclusive, ", count(Verdict::Inconclusive))?;
-        }
-        write!(f, "{} skipped (seed {})", self.skipped.len(), self.seed)
+        write!(f, "{}: {}", self.verdict, self.tally())
     }
 }
 
 impl CaseResult {
+    /// Why it did not pass, and how to see that again.
+    pub(crate) fn details(&self) -> String {
+        let details = [
+            self.message.clone(),
+            self.breach.as_ref().map(Breach::to_string),
+            Some(self.explanation.to_string()),
+            self.replay.as_ref().map(|command| format!("replay: {command}")),
+        ];
+        Vec::from_iter(details.iter().flatten().flat_map(|detail| detail.lines())).join("\n")
+    }
+
     fn was_studied(&self) -> bool {
         self.saved.is_some() || !self.explanation.to_string().is_empty()
     }
 }
 
 fn area(case: &CaseResult) -> &str {
-    case.name.split('/').next().unwrap_or_default()
+    leading(&case.name, 1)
 }
 
 impl CheckReport {
+    pub(crate) fn tally(&self) -> String {
+        let count = |verdict| self.cases.iter().filter(|case| case.verdict == verdict).count();
+        let (passed, failed, skipped) = (count(Verdict::Pass), count(Verdict::Fail), self.skipped.len());
+        let undecided = match count(Verdict::Inconclusive) {
+            0 => String::new(),
+            undecided => format!("{undecided} inconclusive, "),
+        };
+        format!("{passed} passed, {failed} failed, {undecided}{skipped} skipped (seed {})", self.seed)
+    }
+
     fn table(&self, f: &mut Formatter<'_>) -> fmt::Result {
         if self.cases.is_empty() {
             return Ok(());
@@ -111,23 +118,27 @@ impl CheckReport {
         };
         row("area", backends.iter().map(|&backend| backend.to_owned()).collect())?;
         for name in distinct(self.cases.iter().map(area)) {
-            row(name, backends.iter().map(|backend| self.cell(name, backend)).collect())?;
+            let cell = |backend: &&str| self.cell(name, backend).map_or("-".to_owned(), |(_, text)| text);
+            row(name, backends.iter().map(cell).collect())?;
         }
         writeln!(f, "\nEach cell: cases passed, and the largest share of an error budget that any used.")
     }
 
-    fn cell(&self, name: &str, backend: &str) -> String {
+    /// An area on a backend, if it has a case there.
+    pub(crate) fn cell(&self, name: &str, backend: &str) -> Option<(Verdict, String)> {
         let cases: Vec<_> =
             self.cases.iter().filter(|case| area(case) == name && case.backend == backend).collect();
         let passed = cases.iter().filter(|case| case.verdict == Verdict::Pass).count();
         let sound = cases.iter().filter(|case| !case.expected_failure);
         let used = sound.filter_map(|case| Some(case.measure?.budget_used)).fold(0.0, f64::max);
-        match cases.iter().map(|case| case.verdict).max() {
-            None => "-".to_owned(),
-            Some(Verdict::Pass) => format!("pass {:>7} {:3.0}%", format!("{passed}/{passed}"), 100.0 * used),
-            Some(Verdict::Fail) => format!("FAIL {:>7}", format!("{passed}/{}", cases.len())),
-            Some(Verdict::Inconclusive) => format!("?    {:>7}", format!("{passed}/{}", cases.len())),
-        }
+        let (verdict, share) =
+            (cases.iter().map(|case| case.verdict).max()?, format!("{passed}/{}", cases.len()));
+        let text = match verdict {
+            Verdict::Pass => format!("pass {share:>7} {:3.0}%", 100.0 * used),
+            Verdict::Fail => format!("FAIL {share:>7}"),
+            Verdict::Inconclusive => format!("?    {share:>7}"),
+        };
+        Some((verdict, text))
     }
 
     fn notes(&self, f: &mut Formatter<'_>) -> fmt::Result {

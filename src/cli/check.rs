@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use dsconform::{Backend, Baseline, Card, CaseList, CheckOptions, Shard, Tier};
+use dsconform_reports::Record;
 
 use super::output::{Answer, show_progress};
+use super::results::ReportFlag;
 
 /// Judge the kernels against the reference, and the reference against upstream engines
 #[derive(clap::Args)]
@@ -51,10 +53,13 @@ pub struct Check {
     /// Do not try the known faults on a failure
     #[arg(long)]
     no_diagnosis: bool,
+    #[command(flatten)]
+    report: ReportFlag,
 }
 
 impl Check {
     pub fn run(self) -> Result<Answer> {
+        self.report.prepare()?;
         let mut options = CheckOptions::default();
         (options.filters, options.backends) = (self.filters, self.backends);
         (options.seed, options.shard, options.card) = (self.seed, self.shard, self.card);
@@ -71,6 +76,7 @@ impl Check {
         for replay in report.cases.iter_mut().filter_map(|case| case.replay.as_mut()) {
             *replay = replay.replacen("dsconform", &program(), 1);
         }
+        self.report.write(|| Record::Check(report.clone()))?;
         Answer::of(report.verdict, &report)
     }
 }

@@ -2,8 +2,10 @@
 
 use anyhow::Result;
 use dsconform_conformance::score_faults;
+use dsconform_reports::Record;
 
 use super::output::{Answer, show_progress};
+use super::results::ReportFlag;
 
 /// Plant each known fault, and show that the ordinary cases catch it
 #[derive(clap::Args)]
@@ -17,11 +19,15 @@ pub struct Faults {
     /// Seed of the inputs
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    #[command(flatten)]
+    report: ReportFlag,
 }
 
 impl Faults {
     pub fn run(self) -> Result<Answer> {
+        self.report.prepare()?;
         let report = score_faults(&self.filters, self.seed, &show_progress)?;
+        self.report.write(|| Record::Faults(report.clone()))?;
         Answer::of(report.verdict, &report)
     }
 }

@@ -1,5 +1,6 @@
 //! One module for each command, and what they share.
 
+pub mod bench;
 pub mod check;
 pub mod diff;
 pub mod diff_checkpoints;
@@ -8,4 +9,6 @@ pub mod inspect;
 pub mod output;
 pub mod ptx;
 pub mod record;
+pub mod report;
+pub mod results;
 pub mod validate;

@@ -48,6 +48,11 @@ pub fn print_error(message: &str, as_json: bool) -> Verdict {
     Verdict::Inconclusive
 }
 
+/// Says how a command is going.
+pub fn log(line: &str) {
+    let _ = writeln!(stderr(), "{line}");
+}
+
 /// Keeps a count on the terminal's last line, and clears it at the end. Logs get nothing.
 pub fn show_progress(done: usize, total: usize) {
     if stderr().is_terminal() {

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use dsconform_conformance::{Job, LayerRange, ValidateOptions, validate};
+use dsconform_reports::Record;
 
 use super::output::{Answer, show_event};
+use super::results::ReportFlag;
 
 /// Judge a checkpoint against a trace, stage by stage, and name the first that diverges
 #[derive(clap::Args)]
@@ -37,12 +39,24 @@ pub struct Validate {
     /// Do not try the known faults on a failure
     #[arg(long)]
     no_diagnosis: bool,
+    #[command(flatten)]
+    report: ReportFlag,
 }
 
 impl Validate {
     pub fn run(self) -> Result<Answer> {
-        let Self { checkpoint, golden, profile, layers, quantized, fp8_activations, fp8_cache, no_diagnosis } =
-            self;
+        self.report.prepare()?;
+        let Self {
+            checkpoint,
+            golden,
+            profile,
+            layers,
+            quantized,
+            fp8_activations,
+            fp8_cache,
+            no_diagnosis,
+            ..
+        } = self;
         let options = ValidateOptions {
             profile,
             layers: layers.unwrap_or_default(),
@@ -52,6 +66,7 @@ impl Validate {
             skips_diagnosis: no_diagnosis,
         };
         let report = validate(&checkpoint, &golden, &options, &Job::new(&show_event))?;
+        self.report.write(|| Record::Validate(report.clone()))?;
         Answer::of(report.verdict, &report)
     }
 }

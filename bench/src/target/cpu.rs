@@ -4,14 +4,19 @@ use std::hint::black_box;
 use std::process::Command;
 use std::time::Instant;
 
-use dsconform_conformance::{Backend, Candidate, Case, CpuKernels, Op};
+use dsconform_conformance::{Backend, Candidate, Case, Op};
 use dsconform_kernels::{KernelError, cpu};
 use dsconform_tensor::Call;
 
 use super::{Target, Timer};
 
 /// The CPU kernels on rayon's global pool.
-pub(crate) struct Cpu;
+pub(crate) struct Cpu(pub Box<dyn Candidate + Send>);
+
+/// The cases of `op` that a CPU kernel is there for.
+pub(super) fn benchmarks(op: &dyn Op) -> Vec<Case> {
+    if cpu::kernel(op.name()).is_ok() { op.benchmarks() } else { Vec::new() }
+}
 
 impl Target for Cpu {
     fn backend(&self) -> Backend {
@@ -27,16 +32,16 @@ impl Target for Cpu {
     }
 
     fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
-        if cpu::kernel(op.name()).is_ok() { op.benchmarks() } else { Vec::new() }
+        benchmarks(op)
     }
 
-    fn timer(&mut self, op: &'static str, mut call: Call) -> Result<Timer<'_>, KernelError> {
+    fn timer(&mut self, op: &'static dyn Op, mut call: Call) -> Result<Timer<'_>, KernelError> {
         Ok(Box::new(move |calls| {
             // Inside the pool the caller works too, where outside it each call would wait for a hand-over.
             rayon::scope(|_| {
                 let start = Instant::now();
                 for _ in 0..calls {
-                    CpuKernels.run(op, black_box(&mut call))?;
+                    self.0.run(op.name(), black_box(&mut call))?;
                 }
                 Ok(start.elapsed())
             })
@@ -55,7 +60,13 @@ pub(super) fn processor() -> String {
     model.filter(|model| !model.is_empty()).unwrap_or_else(|| std::env::consts::ARCH.to_owned())
 }
 
+/// Clouds give several generations one name, which the family and the model tell apart.
 fn model_name(cpuinfo: &str) -> Option<String> {
-    let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
-    fields.find(|(key, _)| key.trim() == "model name").map(|(_, model)| model.trim().to_owned())
+    let field = |name: &str| {
+        let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
+        fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
+    };
+    let numbers = |keys: [&str; 2]| Some(format!("({}/{})", field(keys[0])?, field(keys[1])?));
+    let numbers = numbers(["cpu family", "model"]).or_else(|| numbers(["CPU implementer", "CPU part"]))?;
+    Some(format!("{} {numbers}", field("model name").unwrap_or(std::env::consts::ARCH)))
 }

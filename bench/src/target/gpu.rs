@@ -1,22 +1,39 @@
 //! The CUDA kernels on a card, by device events.
 
 use dsconform_conformance::{Architecture, Backend, Case, Op};
-use dsconform_kernels::device::{Device, GpuDevice};
+use dsconform_kernels::cuda::Roof;
+use dsconform_kernels::device::{Clock, Device, GpuDevice, Monitor, Reading};
 use dsconform_kernels::{KernelError, cuda};
+use dsconform_reports::{Roofs, Timing, Work};
 use dsconform_tensor::Call;
 
 use super::{Target, Timer};
+use crate::statistics::median;
+
+/// A call with less work than this takes an H100 about 10 µs at most. The choice of a clock must not depend on a
+/// measurement, or two runs could differ in it.
+const TINY: Work = Work { bytes: 16 << 20, flops: 4_000_000_000, tokens: 0 };
+/// The copy then moves 2 GB on an H100, far beyond its L2 cache.
+const ROOF_ROUNDS: usize = 1000;
+const ROOF_TRIALS: usize = 5;
 
 /// The CUDA kernels on the first GPU.
 pub(crate) struct Gpu {
     device: GpuDevice,
+    monitor: Option<Monitor>,
     asked: Option<Architecture>,
+    /// Of the latest timer: its clock, and the card after each batch.
+    clock: Clock,
+    readings: Vec<Reading>,
+    /// Each is measured once; `None` if that failed.
+    roofs: Vec<(Roof, Option<f64>)>,
 }
 
 impl Gpu {
     /// With the default kernels, or with those for an architecture alone.
     pub fn open(asked: Option<Architecture>) -> Result<Self, KernelError> {
-        Ok(Self { device: GpuDevice::open()?, asked })
+        let (device, readings, roofs) = (GpuDevice::open()?, Vec::new(), Vec::new());
+        Ok(Self { monitor: device.monitor(), device, asked, clock: Clock::Events, readings, roofs })
     }
 
     pub fn is_hopper(&self) -> bool {
@@ -26,6 +43,22 @@ impl Gpu {
     fn kernel(&self, op: &str) -> Option<&'static cuda::CudaKernel> {
         let preferred = cuda::kernels_for(op, self.device.properties(), self.asked).next();
         preferred.filter(|kernel| self.asked.is_none_or(|asked| asked == kernel.architecture))
+    }
+
+    /// Bytes or operations in a second.
+    fn roof(&mut self, roof: Roof) -> Option<f64> {
+        if let Some(&(_, rate)) = self.roofs.iter().find(|(own, _)| *own == roof) {
+            return rate;
+        }
+        let mut best = || {
+            let (mut prepared, work) = roof.prepare(&mut self.device, usize::MAX, ROOF_ROUNDS).ok()?;
+            let times =
+                (0..ROOF_TRIALS).map(|_| prepared.time(Clock::Events, 1).ok()).collect::<Option<Vec<_>>>()?;
+            Some(work as f64 / times.into_iter().min()?.as_secs_f64())
+        };
+        let rate = best();
+        self.roofs.push((roof, rate));
+        rate
     }
 }
 
@@ -38,6 +71,12 @@ impl Target for Gpu {
         self.device.name()
     }
 
+    fn driver(&self) -> Option<String> {
+        let (cuda, release) =
+            (self.device.cuda_version(), self.monitor.as_ref().and_then(Monitor::driver_release));
+        Some(release.map_or(format!("for {cuda}"), |release| format!("{release} for {cuda}")))
+    }
+
     fn architecture(&self) -> Option<Architecture> {
         self.asked
     }
@@ -47,11 +86,34 @@ impl Target for Gpu {
         cases.filter(|_| self.kernel(op.name()).is_some()).collect()
     }
 
-    fn timer(&mut self, op: &'static str, call: Call) -> Result<Timer<'_>, KernelError> {
-        let kernel = self.kernel(op);
-        let kernel =
-            kernel.ok_or_else(|| KernelError::Unsupported(format!("there is no kernel for {op}")))?;
-        let mut prepared = kernel.prepare(&mut self.device, &call)?;
-        Ok(Box::new(move |calls| (0..calls).map(|_| prepared.time()).sum()))
+    fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {
+        let kernel = self.kernel(op.name());
+        let kernel = kernel
+            .ok_or_else(|| KernelError::Unsupported(format!("there is no kernel for {}", op.name())))?;
+        let is_tiny = op.work(&call).is_ok_and(|work| work.bytes < TINY.bytes && work.flops < TINY.flops);
+        self.clock = if is_tiny { Clock::Graph } else { Clock::Events };
+        self.readings.clear();
+        let Self { device, monitor, clock, readings, .. } = self;
+        let mut prepared = kernel.prepare(device, &call)?;
+        Ok(Box::new(move |calls| {
+            let elapsed = prepared.time(*clock, calls)?;
+            readings.extend(monitor.as_ref().and_then(Monitor::read));
+            Ok(elapsed)
+        }))
+    }
+
+    fn describe(&mut self, op: &dyn Op, timing: &mut Timing) {
+        timing.form = Some(if self.clock == Clock::Graph { "graph" } else { "events" }.to_owned());
+        // The earlier readings are of the warm-up.
+        let readings = &self.readings[self.readings.len().saturating_sub(timing.samples)..];
+        if !readings.is_empty() {
+            let throttled = readings.iter().filter(|reading| reading.is_throttled).count();
+            timing.throttled = Some(throttled as f64 / readings.len() as f64);
+            timing.pace =
+                vec![median(&Vec::from_iter(readings.iter().map(|reading| f64::from(reading.megahertz))))];
+        }
+        let rates = self.roof(Roof::Memory).zip(self.roof(op.arithmetic()));
+        timing.roofs =
+            rates.map(|(bytes_per_second, flops_per_second)| Roofs { bytes_per_second, flops_per_second });
     }
 }

@@ -3,18 +3,20 @@
 mod cpu;
 mod gpu;
 mod peer;
+mod yardstick;
 
 use std::time::Duration;
 
 use anyhow::Result;
 use dsconform_conformance::{Architecture, Backend, Case, Op, check_op};
 use dsconform_kernels::KernelError;
-use dsconform_reports::{CheckReport, Platform};
+use dsconform_reports::{CheckReport, Platform, Timing};
 use dsconform_tensor::Call;
 
 pub(crate) use cpu::Cpu;
 pub(crate) use gpu::Gpu;
 pub(crate) use peer::Peer;
+pub(crate) use yardstick::Yardstick;
 
 use crate::SEED;
 
@@ -27,6 +29,10 @@ pub(crate) trait Target {
 
     fn hardware(&self) -> String;
 
+    fn driver(&self) -> Option<String> {
+        None
+    }
+
     fn threads(&self) -> Option<usize> {
         None
     }
@@ -37,17 +43,13 @@ pub(crate) trait Target {
     }
 
     /// The cases of `op` that it times.
-    fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
-        op.benchmarks()
-    }
-
-    /// How the last timer computed its call, if there was a choice.
-    fn form(&self) -> Option<String> {
-        None
-    }
+    fn benchmarks(&self, op: &dyn Op) -> Vec<Case>;
 
     /// Makes `op`'s kernel ready to compute `call` again and again.
-    fn timer(&mut self, op: &'static str, call: Call) -> Result<Timer<'_>, KernelError>;
+    fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError>;
+
+    /// Adds what only it knows of its latest timer.
+    fn describe(&mut self, _op: &dyn Op, _timing: &mut Timing) {}
 
     /// Runs `op`'s conformance cases on these kernels.
     fn check(&mut self, op: &dyn Op) -> Result<CheckReport> {
@@ -58,6 +60,7 @@ pub(crate) trait Target {
         Platform {
             backend: self.backend().to_string(),
             hardware: self.hardware(),
+            driver: self.driver(),
             threads: self.threads(),
             debug_build: cfg!(debug_assertions),
         }

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use dsconform_conformance::{Backend, Case, Op};
 use dsconform_kernels::KernelError;
 use dsconform_peers::{Form, Library, Prepared};
+use dsconform_reports::Timing;
 use dsconform_tensor::Call;
 
-use super::cpu::processor;
-use super::{Cpu, Target, Timer};
+use super::{Target, Timer, cpu};
 
 /// How long each form is tried, after its first call.
-const TRIAL: Duration = Duration::from_millis(150);
+const TRIAL: Duration = Duration::from_millis(100);
 
 /// A tensor library, on as many threads as the SIMD kernels have.
 pub(crate) struct Peer {
@@ -34,25 +34,25 @@ impl Target for Peer {
     }
 
     fn hardware(&self) -> String {
-        processor()
+        cpu::processor()
     }
 
     fn threads(&self) -> Option<usize> {
-        Cpu.threads()
+        Some(rayon::current_num_threads())
     }
 
     fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
-        Cpu.benchmarks(op)
+        cpu::benchmarks(op)
     }
 
-    fn form(&self) -> Option<String> {
-        self.chosen.map(|form| form.to_string())
+    fn describe(&mut self, _: &dyn Op, timing: &mut Timing) {
+        timing.form = self.chosen.map(|form| form.to_string());
     }
 
-    fn timer(&mut self, op: &'static str, call: Call) -> Result<Timer<'_>, KernelError> {
+    fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {
         // A library may lack an operator in one type, as candle lacks a bf16 product.
         let tried = Form::timed().filter_map(|form| {
-            let mut prepared = self.library.prepare(op, &call, form).ok()?;
+            let mut prepared = self.library.prepare(op.name(), &call, form).ok()?;
             Some((shortest_call(&mut *prepared).ok()?, form, prepared))
         });
         let (_, form, mut prepared) = (tried.min_by_key(|&(elapsed, ..)| elapsed))

@@ -27,6 +27,7 @@ use selection::{Pattern, select};
 pub use tier::Tier;
 
 use crate::backend::Conditions;
+use crate::fingerprint::fingerprint;
 use crate::threads::map_on_threads;
 use crate::{Architecture, Backend, Card, CudaKernels, Op, Outcome, with_architecture};
 
@@ -102,6 +103,9 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     let stale_entries = options.expected_failures.excuse(&known, &mut cases);
     failures::study(&mut cases, &runs, options)?;
     let mut report = CheckReport::new(options.seed, cases, skipped);
+    let names = Vec::from_iter(selected.iter().map(|entry| (&entry.name, entry.backend.name())));
+    report.selection = fingerprint(&(names, options.tier.runs(), options.card.map(|card| card.to_string())))?;
+    report.shards = options.shard.unwrap_or_default().into();
     report.distances = distances.map(Distances::finish).unwrap_or_default();
     for problem in stale_entries.into_iter().chain(idle_baseline) {
         report.add_problem(Verdict::Inconclusive, problem);

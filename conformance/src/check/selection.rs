@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use anyhow::{Result, bail};
+use dsconform_reports::Shards;
 
 use super::Entry;
 use crate::Backend;
@@ -80,6 +81,12 @@ impl Shard {
             dealt.map(|(_, &item)| item).collect()
         };
         (part(true), part(false))
+    }
+}
+
+impl From<Shard> for Shards {
+    fn from(Shard { number, count }: Shard) -> Self {
+        Self { numbers: vec![number], count }
     }
 }
 

@@ -55,6 +55,7 @@ pub(super) fn finding(observed: &ObservedChoice, rows: &[ChoiceRow], replicas: &
                 test,
                 error: gap,
                 budget: if gap.is_finite() { gap / used } else { 0.0 },
+                heat_map: None,
             });
         }
         budget_used = used.max(budget_used);

@@ -1,6 +1,6 @@
 //! The tests of a real-valued stage: finiteness, each row and each element. Those of bias are in `bias.rs`.
 
-use dsconform_reports::{Breach, Measure};
+use dsconform_reports::{Breach, HeatMap, Measure};
 
 use super::bias::Share;
 use super::noise::rounding_variance;
@@ -132,7 +132,7 @@ impl<'a> ValueStage<'a> {
         Finding {
             stage: self.observation.name.clone(),
             measure,
-            breach: broken.map(|trial| self.breach(trial)),
+            breach: broken.map(|trial| self.breach(trial, rows)),
             vacuous,
             tokens,
         }
@@ -148,7 +148,7 @@ impl<'a> ValueStage<'a> {
         (squares.iter().sum::<f64>() / squares.len() as f64).sqrt().min(f64::MAX)
     }
 
-    fn breach(&self, Trial { test, offset, error, budget }: Trial) -> Breach {
+    fn breach(&self, Trial { test, offset, error, budget }: Trial, rows: &[RowSums]) -> Breach {
         let (stage, element) = (self.observation.name.clone(), self.observation.index(offset));
         Breach {
             stage,
@@ -158,7 +158,25 @@ impl<'a> ValueStage<'a> {
             test: test.into(),
             error,
             budget,
+            heat_map: Some(HeatMap::new(&self.observation.shape, |offset| self.sigmas(offset, rows))),
         }
+    }
+
+    /// An element's error in units of its spread. NaN if it is finite on one side only.
+    fn sigmas(&self, offset: usize, rows: &[RowSums]) -> f64 {
+        let (got, exact) = (self.observation.values[offset], self.exact[offset]);
+        match (got.is_finite(), exact.is_finite()) {
+            (true, true) if got != exact => {
+                (got - exact).abs() / self.spread(offset, &rows[offset / self.observation.row_len])
+            }
+            (true, true) | (false, false) => 0.0,
+            _ => f64::NAN,
+        }
+    }
+
+    /// An element's own σ, or the mean of its `row` if that is larger.
+    fn spread(&self, offset: usize, row: &RowSums) -> f64 {
+        self.variances[offset].max(row.variance / self.observation.row_len as f64).sqrt()
     }
 
     /// The offsets of row `row`.
@@ -216,14 +234,13 @@ impl<'a> ValueStage<'a> {
 
     /// The element of row `index` that is furthest out by its own spread.
     fn element_trial(&self, index: usize, row: &RowSums) -> Trial {
-        let mean_variance = row.variance / self.observation.row_len as f64;
         let trial = |offset: usize| Trial {
             test: "its error".into(),
             offset,
             error: Some((self.observation.values[offset] - self.exact[offset]).abs())
                 .filter(|error| error.is_finite())
                 .unwrap_or(0.0),
-            budget: ELEMENT_SIGMAS * self.variances[offset].max(mean_variance).sqrt(),
+            budget: ELEMENT_SIGMAS * self.spread(offset, row),
         };
         worst(self.offsets(index).map(trial)).expect("a row has elements")
     }

@@ -5,7 +5,7 @@ use dsconform_reference::blocks::norm::rms_norm;
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
@@ -110,6 +110,7 @@ impl Op for AddNorm {
 
     fn benchmarks(&self) -> Vec<Case> {
         let shapes = [
+            ("v2-lite-decode-32-tokens", Residual { tokens: 32, hidden: 2048, ..PLAIN }),
             ("v3-decode-32-tokens", Residual { tokens: 32, x_scale: 0.4, ..PLAIN }),
             ("v3-prefill-2048-tokens", Residual { tokens: 2048, x_scale: 0.4, ..PLAIN }),
             ("v2-prefill-2048-tokens", Residual { tokens: 2048, hidden: 5120, x_scale: 1.0 / 16.0, ..PLAIN }),
@@ -165,6 +166,6 @@ impl Op for AddNorm {
 
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, hidden] = call.inputs.dims("x")?;
-        Ok(Work::streaming(call, &[], 0, 7 * tokens * hidden, tokens))
+        Ok(streaming_work(call, &[], 0, 7 * tokens * hidden, tokens))
     }
 }

@@ -12,7 +12,7 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, observed};
 use super::rope_append::{rotary, set_rotary, v4_rotary};
-use super::{Case, Draw, Op, Profile, Work, whole_rows};
+use super::{Case, Draw, Op, Profile, Work, streaming_work, whole_rows};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -233,6 +233,6 @@ impl Op for Compress {
             )
         };
         let written = bytes("entries")? + bytes("state_out")?;
-        Ok(Work::streaming(call, &["state", "state_out", "entries"], written, 6 * tokens * projected, tokens))
+        Ok(streaming_work(call, &["state", "state_out", "entries"], written, 6 * tokens * projected, tokens))
     }
 }

@@ -9,7 +9,7 @@ use dsconform_tensor::{Call, DType, EntryOffsets, Fp8Cache, Quantizer, ScaleRule
 use super::case::{CallBuilder, DTYPES, Shape, far_page, held_slots};
 use super::fp8_quantize::{GROUP, Spread, judged_codes, scale_rule, scales_of, show_codes};
 use super::slices::row_values;
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
@@ -265,6 +265,6 @@ impl Op for CacheWrite {
     fn work(&self, call: &Call) -> Result<Work> {
         let (entries, written) =
             (call.inputs.require("entries")?, self.written(call, "cache")?.iter().map(Range::len).sum());
-        Ok(Work::streaming(call, &["cache"], written, 2 * entries.element_count(), entries.shape()[0]))
+        Ok(streaming_work(call, &["cache"], written, 2 * entries.element_count(), entries.shape()[0]))
     }
 }

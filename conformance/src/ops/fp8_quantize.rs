@@ -6,7 +6,7 @@ use dsconform_reference::{Probe, Tensor};
 use dsconform_tensor::{Call, DType, FloatFormat, Quantizer, ScaleRule};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
@@ -126,12 +126,10 @@ impl Op for Quantize {
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
-        vec![Case::new(
-            self.name(),
-            "v3-prefill-8192-tokens",
-            DType::BF16,
-            Groups { tokens: 8192, groups: 56, rounded: false, ..V3 },
-        )]
+        let shapes = [("decode", 32), ("prefill", 8192)].map(|(phase, tokens)| {
+            (format!("v3-{phase}-{tokens}-tokens"), Groups { tokens, groups: 56, rounded: false, ..V3 })
+        });
+        Case::table(self.name(), &[DType::BF16], &shapes)
     }
 
     fn profiles(&self) -> Vec<Profile> {
@@ -180,6 +178,6 @@ impl Op for Quantize {
 
     fn work(&self, call: &Call) -> Result<Work> {
         let x = call.inputs.require("x")?;
-        Ok(Work::streaming(call, &[], 0, 2 * x.element_count(), x.shape()[0]))
+        Ok(streaming_work(call, &[], 0, 2 * x.element_count(), x.shape()[0]))
     }
 }

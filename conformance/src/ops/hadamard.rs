@@ -6,7 +6,7 @@ use dsconform_reference::math::{tensor, values};
 use dsconform_tensor::{Call, DType, Quantizer};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
-use super::{Axis, Case, Op, Profile, Work};
+use super::{Axis, Case, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -83,6 +83,6 @@ impl Op for Hadamard {
 
     fn work(&self, call: &Call) -> Result<Work> {
         let [rows, _] = call.inputs.dims("x")?;
-        Ok(Work::streaming(call, &[], 0, 8 * rows * WIDTH, rows))
+        Ok(streaming_work(call, &[], 0, 8 * rows * WIDTH, rows))
     }
 }

@@ -7,7 +7,7 @@ use dsconform_reference::blocks::norm::norm_factor;
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed, optional_input};
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
@@ -278,6 +278,6 @@ impl Op for Step {
             Self::Post | Self::Head => n + 1,
             Self::PostPre => (3 + n) * n + 2,
         };
-        Ok(Work::streaming(call, &[], 0, 2 * products * tokens * n * hidden, tokens))
+        Ok(streaming_work(call, &[], 0, 2 * products * tokens * n * hidden, tokens))
     }
 }

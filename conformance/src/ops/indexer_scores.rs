@@ -9,7 +9,7 @@ use super::case::{
     CallBuilder, DTYPES, Shape, counts, exact_input, far_page, first_page, observed, optional_input,
 };
 use super::fp8_cache::Layout;
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Roof, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -117,14 +117,19 @@ impl Op for Scores {
 
     fn benchmarks(&self) -> Vec<Case> {
         let shapes = [
-            ("v3.2-batch-4-context-16384", keys(64, 1, &[16_384; 4])),
-            ("v3.2-16-queries-context-4096", keys(64, 16, &[4096])),
+            ("v3.2-decode-batch-4-context-16384", keys(64, 1, &[16_384; 4])),
+            ("v3.2-prefill-16-queries-context-4096", keys(64, 16, &[4096])),
         ];
         Case::table(self.name(), &[DType::F32], &shapes)
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
-        vec![Case::new(self.name(), "v3.2-batch-64-context-32768", DType::F32, keys(64, 1, &[32_768; 64]))]
+        vec![Case::new(
+            self.name(),
+            "v3.2-decode-batch-64-context-32768",
+            DType::F32,
+            keys(64, 1, &[32_768; 64]),
+        )]
     }
 
     fn profiles(&self) -> Vec<Profile> {
@@ -192,10 +197,14 @@ impl Op for Scores {
         Ok([observed(call, "scores")?].into())
     }
 
+    fn arithmetic(&self) -> Roof {
+        Roof::Tensor8
+    }
+
     fn work(&self, call: &Call) -> Result<Work> {
         let ([batch, queries, heads, _], seen) =
             (call.inputs.dims("q")?, counts(call, "lengths")?.iter().sum::<usize>());
         let cache_bytes = Layout::Indexer.page_bytes(longest(call)?.iter().sum());
-        Ok(Work::streaming(call, &["cache"], cache_bytes, 2 * (WIDTH + 1) * heads * seen, batch * queries))
+        Ok(streaming_work(call, &["cache"], cache_bytes, 2 * (WIDTH + 1) * heads * seen, batch * queries))
     }
 }

@@ -5,7 +5,7 @@ use dsconform_reference::math::{matrix, top_k_rows};
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, counts};
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, ObservedChoice, Precision};
 
@@ -153,6 +153,6 @@ impl Op for TopK {
     /// Counts a comparison for each score.
     fn work(&self, call: &Call) -> Result<Work> {
         let [rows, width] = call.inputs.dims("scores")?;
-        Ok(Work::streaming(call, &[], 0, rows * width, rows))
+        Ok(streaming_work(call, &[], 0, rows * width, rows))
     }
 }

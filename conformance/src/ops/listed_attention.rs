@@ -14,7 +14,7 @@ use super::mla_decode::{
     many_short_lengths, show_attention,
 };
 use super::slices::row_values;
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Roof, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision, Storage};
 
@@ -286,13 +286,14 @@ impl Op for Listed {
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
-        let keys = if *self == Self::V4 { 128 + 1024 } else { 2048 };
-        vec![Case::new(
-            self.name(),
-            "128-heads-128-tokens",
-            DType::BF16,
-            self.lists(128, &[keys; 128], 128, Format::Packed(true)),
-        )]
+        let (model, keys) = if *self == Self::V4 { ("v4-pro", 128 + 1024) } else { ("v3.2", 2048) };
+        let shapes = [("decode", 128), ("prefill", 512)].map(|(phase, tokens)| {
+            (
+                format!("{model}-{phase}-{tokens}-tokens"),
+                self.lists(128, &vec![keys; tokens], 128, Format::Packed(true)),
+            )
+        });
+        Case::table(self.name(), &[DType::BF16], &shapes)
     }
 
     fn profiles(&self) -> Vec<Profile> {
@@ -360,6 +361,10 @@ impl Op for Listed {
     }
 
     /// Every list is taken to be full, and to share no entry with another.
+    fn arithmetic(&self) -> Roof {
+        Roof::Tensor16
+    }
+
     fn work(&self, call: &Call) -> Result<Work> {
         let ([tokens, heads, width], first) = (call.inputs.dims("q")?, self.prefixes()[0]);
         let lists = self.prefixes().iter().filter_map(|prefix| call.inputs.get(&format!("{prefix}indices")));
@@ -370,6 +375,6 @@ impl Op for Listed {
             dtype => width * dtype.size(),
         };
         let caches = ["cache", "window_cache", "compressed_cache"];
-        Ok(Work::streaming(call, &caches, keys * entry_bytes, 2 * heads * keys * (width + LATENT), tokens))
+        Ok(streaming_work(call, &caches, keys * entry_bytes, 2 * heads * keys * (width + LATENT), tokens))
     }
 }

@@ -11,7 +11,7 @@ use super::case::{CallBuilder, DTYPES, HALF_DTYPES, Shape, exact_input, observed
 use super::fp8_quantize::GROUP;
 use super::matrices::{Format, exact_matrix};
 use super::slices::{rewrite, row_values, take, take_along};
-use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, whole_rows};
+use super::{Axis, Case, Draw, Op, Profile, Roof, Work, all_rows, streaming_work, whole_rows};
 use crate::Fault;
 use crate::judge::{Accumulator, Computation, Evidence, Precision};
 
@@ -357,8 +357,12 @@ impl Op for Matmul {
     }
 
     /// Every group is taken to have rows.
+    fn arithmetic(&self) -> Roof {
+        if *self == Self::Grouped { Roof::Tensor8 } else { Roof::Tensor16 }
+    }
+
     fn work(&self, call: &Call) -> Result<Work> {
         let (x, w) = (call.inputs.require("x")?, call.inputs.require(self.weight_names()[0])?.shape());
-        Ok(Work::streaming(call, &[], 0, 2 * x.element_count() * w[w.len() - 2], x.shape()[0]))
+        Ok(streaming_work(call, &[], 0, 2 * x.element_count() * w[w.len() - 2], x.shape()[0]))
     }
 }

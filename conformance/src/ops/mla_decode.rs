@@ -9,7 +9,7 @@ use dsconform_tensor::{Call, DType, Tensor};
 
 use super::case::{CallBuilder, HALF_DTYPES, Shape, exact_input, far_page, first_page, observed};
 use super::slices::{rewrite, row_values, take};
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Roof, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Accumulator, Computation, Evidence, Precision, Storage};
 
@@ -287,19 +287,19 @@ impl Op for MlaDecode {
 
     fn benchmarks(&self) -> Vec<Case> {
         let shapes = [
-            ("16-heads-batch-8-context-4096", decode(16, 1, &[4096; 8])),
-            ("128-heads-batch-1-context-4096", decode(128, 1, &[4096])),
-            ("128-heads-2-queries-batch-4-context-1024", decode(128, 2, &[1024; 4])),
+            ("v2-lite-decode-batch-8-context-4096", decode(16, 1, &[4096; 8])),
+            ("v3-decode-batch-1-context-4096", decode(128, 1, &[4096])),
+            ("v3-decode-2-queries-batch-4-context-1024", decode(128, 2, &[1024; 4])),
         ];
         Case::table(self.name(), &[DType::BF16], &shapes)
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
         let shapes = [
-            ("128-heads-batch-128-context-8192", decode(128, 1, &[8192; 128])),
-            ("16-heads-batch-128-context-8192", decode(16, 1, &[8192; 128])),
+            ("v3-decode-batch-128-context-8192", decode(128, 1, &[8192; 128])),
+            ("v2-lite-decode-batch-128-context-8192", decode(16, 1, &[8192; 128])),
             (
-                "fp8-16-heads-batch-128-context-8192",
+                "v2-lite-decode-fp8-batch-128-context-8192",
                 Decode { fp8: Some(0.037), ..decode(16, 1, &[8192; 128]) },
             ),
         ];
@@ -380,11 +380,15 @@ impl Op for MlaDecode {
         Ok(vec![shorter, without_unused_pages(call)?])
     }
 
+    fn arithmetic(&self) -> Roof {
+        Roof::Tensor16
+    }
+
     fn work(&self, call: &Call) -> Result<Work> {
         let [batch, queries, heads, _] = call.inputs.dims("q")?;
         let cache: &Tensor = call.inputs.require("cache")?;
         let keys = call.inputs.require("lengths")?.to_i64().iter().sum::<i64>() as usize;
         let flops = 2 * heads * queries * keys * (ENTRY + LATENT);
-        Ok(Work::streaming(call, &["cache"], keys * ENTRY * cache.dtype().size(), flops, batch * queries))
+        Ok(streaming_work(call, &["cache"], keys * ENTRY * cache.dtype().size(), flops, batch * queries))
     }
 }

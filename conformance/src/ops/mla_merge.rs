@@ -7,7 +7,7 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input};
 use super::mla_decode::attention_evidence;
-use super::{Axis, Case, Op, Profile, Work};
+use super::{Axis, Case, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -92,7 +92,7 @@ impl Op for Merge {
 
     fn work(&self, call: &Call) -> Result<Work> {
         let parts = call.inputs.require("parts")?;
-        Ok(Work::streaming(call, &[], 0, 2 * parts.element_count(), parts.shape()[1]))
+        Ok(streaming_work(call, &[], 0, 2 * parts.element_count(), parts.shape()[1]))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {

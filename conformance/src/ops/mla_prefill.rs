@@ -6,7 +6,7 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, HALF_DTYPES, Shape, exact_input, runs};
 use super::mla_decode::{SOFTMAX_SCALE, attention_evidence, attention_precision, show_attention};
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Roof, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -110,12 +110,10 @@ impl Op for Prefill {
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
-        vec![Case::new(
-            self.name(),
-            "128-heads-4-by-2048-tokens",
-            DType::BF16,
-            sequences(128, &[(2048, 2048); 4]),
-        )]
+        let shapes = [("v2-lite", 16), ("v3", 128)].map(|(model, heads)| {
+            (format!("{model}-prefill-4-by-2048-tokens"), sequences(heads, &[(2048, 2048); 4]))
+        });
+        Case::table(self.name(), &[DType::BF16], &shapes)
     }
 
     fn profiles(&self) -> Vec<Profile> {
@@ -174,12 +172,16 @@ impl Op for Prefill {
         attention_evidence(call)
     }
 
+    fn arithmetic(&self) -> Roof {
+        Roof::Tensor16
+    }
+
     fn work(&self, call: &Call) -> Result<Work> {
         let ([tokens, heads, _], causal) = (call.inputs.dims("q")?, call.settings.flag("causal")?);
         let sequences = runs(call, "q_starts")?.into_iter().zip(runs(call, "k_starts")?);
         let pairs: usize = sequences
             .flat_map(|(queries, keys)| (0..queries.len()).map(seen(queries.len(), keys.len(), causal)))
             .sum();
-        Ok(Work::streaming(call, &[], 0, 2 * heads * pairs * (KEY + VALUE), tokens))
+        Ok(streaming_work(call, &[], 0, 2 * heads * pairs * (KEY + VALUE), tokens))
     }
 }

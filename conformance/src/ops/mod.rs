@@ -31,6 +31,8 @@ mod store;
 use std::ops::Range;
 
 use anyhow::Result;
+use dsconform_kernels::cuda::Roof;
+use dsconform_reports::Work;
 use dsconform_tensor::Call;
 
 pub use case::{Case, Draw};
@@ -84,28 +86,12 @@ pub fn op_named(name: &str) -> Option<&'static dyn Op> {
 /// The tensors that share one dimension, each with its axis. Those that a call lacks are ignored.
 pub type Axis = &'static [(&'static str, usize)];
 
-/// What one call costs at least.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Work {
-    /// Floating-point operations; a multiply-add counts as two.
-    pub flops: u64,
-    /// Bytes that must be read or written, each counted once.
-    pub bytes: u64,
-    /// Tokens produced.
-    pub tokens: u64,
-}
-
-impl Work {
-    /// The work of a call that touches each of its tensors once, and `extra_bytes` in those that it touches in part.
-    fn streaming(call: &Call, partial: &[&str], extra_bytes: usize, flops: usize, tokens: usize) -> Self {
-        let whole = call
-            .inputs
-            .iter()
-            .chain(call.outputs.iter())
-            .filter(|(name, _)| !partial.contains(&name.as_str()));
-        let bytes: usize = whole.map(|(_, tensor)| tensor.element_count() * tensor.dtype().size()).sum();
-        Self { flops: flops as u64, bytes: (bytes + extra_bytes) as u64, tokens: tokens as u64 }
-    }
+/// The work of a call that touches each of its tensors once, and `extra_bytes` in those that it touches in part.
+fn streaming_work(call: &Call, partial: &[&str], extra_bytes: usize, flops: usize, tokens: usize) -> Work {
+    let whole =
+        call.inputs.iter().chain(call.outputs.iter()).filter(|(name, _)| !partial.contains(&name.as_str()));
+    let bytes: usize = whole.map(|(_, tensor)| tensor.element_count() * tensor.dtype().size()).sum();
+    Work { flops: flops as u64, bytes: (bytes + extra_bytes) as u64, tokens: tokens as u64 }
 }
 
 /// A case on which a CUDA kernel's use of memory is counted. It has a published model's widths, and few enough
@@ -187,7 +173,7 @@ pub trait Op: Sync {
         Ok(slices::take_along(call, axis, &indices))
     }
 
-    /// The cases of `ptx table`.
+    /// The cases that are counted on the emulator.
     fn profiles(&self) -> Vec<Profile> {
         Vec::new()
     }
@@ -220,6 +206,11 @@ pub trait Op: Sync {
     /// The runs of elements of `output` that the operation writes, each within one row.
     fn written(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
         all_rows(call, output)
+    }
+
+    /// The arithmetic in which a card would compute it fastest.
+    fn arithmetic(&self) -> Roof {
+        Roof::Float32
     }
 
     /// The least work of `call`.

@@ -7,7 +7,7 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, observed, optional_input};
 use super::slices::row_values;
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -152,6 +152,6 @@ impl Op for Combine {
 
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, _] = call.inputs.dims("places")?;
-        Ok(Work::streaming(call, &[], 0, 2 * call.inputs.require("rows")?.element_count(), tokens))
+        Ok(streaming_work(call, &[], 0, 2 * call.inputs.require("rows")?.element_count(), tokens))
     }
 }

@@ -8,7 +8,7 @@ use dsconform_tensor::{Call, DType, Tensor};
 
 use super::case::{CallBuilder, Shape, observed};
 use super::slices::row_values;
-use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, whole_rows};
+use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, streaming_work, whole_rows};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
@@ -208,6 +208,6 @@ impl Op for Dispatch {
     }
 
     fn work(&self, call: &Call) -> Result<Work> {
-        Ok(Work::streaming(call, &[], 0, 0, call.inputs.require("x").map(Tensor::shape)?[0]))
+        Ok(streaming_work(call, &[], 0, 0, call.inputs.require("x").map(Tensor::shape)?[0]))
     }
 }

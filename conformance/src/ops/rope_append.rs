@@ -10,7 +10,7 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, far_page, held_slots, variant};
 use super::store::write_rows;
-use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, whole_rows};
+use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, streaming_work, whole_rows};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
@@ -301,7 +301,7 @@ impl Op for RopeAppend {
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, heads, _] = call.inputs.dims("q")?;
         let written = writes(call)?.len() * (LATENT + ROTARY) * call.inputs.require("kv")?.dtype().size();
-        Ok(Work::streaming(
+        Ok(streaming_work(
             call,
             &["cache"],
             written,

@@ -10,7 +10,7 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, observed, optional_input};
 use super::rope_append::{rotary, set_rotary, v4_rotary};
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -98,12 +98,10 @@ impl Op for RopeHeads {
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
-        vec![Case::new(
-            self.name(),
-            "v4-pro-2048-tokens",
-            DType::BF16,
-            Heads { shape: [2048, 128, 512], ..V4_QUERIES },
-        )]
+        let shapes = [("decode", 32), ("prefill", 2048)].map(|(phase, tokens)| {
+            (format!("v4-pro-{phase}-{tokens}-tokens"), Heads { shape: [tokens, 128, 512], ..V4_QUERIES })
+        });
+        Case::table(self.name(), &[DType::BF16], &shapes)
     }
 
     fn profiles(&self) -> Vec<Profile> {
@@ -171,6 +169,6 @@ impl Op for RopeHeads {
 
     fn work(&self, call: &Call) -> Result<Work> {
         let x = call.inputs.require("x")?;
-        Ok(Work::streaming(call, &[], 0, 4 * x.element_count(), x.shape()[0]))
+        Ok(streaming_work(call, &[], 0, 4 * x.element_count(), x.shape()[0]))
     }
 }

@@ -8,7 +8,7 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, optional_input, variant};
 use super::store::write_rows;
-use super::{Axis, Case, Draw, Op, Profile, Work};
+use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision};
 
@@ -195,6 +195,8 @@ impl Op for TopK {
 
     fn benchmarks(&self) -> Vec<Case> {
         let shapes = [
+            ("v2-lite-decode-32-tokens", Routing { tokens: 32, ..V2_LITE }),
+            ("v4-pro-decode-32-tokens", Routing { tokens: 32, ..V4 }),
             ("v3-decode-32-tokens", Routing { tokens: 32, ..V3 }),
             ("v3-prefill-4096-tokens", Routing { tokens: 4096, ..V3 }),
             ("v2-prefill-4096-tokens", Routing { tokens: 4096, ..V2 }),
@@ -288,6 +290,6 @@ impl Op for TopK {
     /// Counts a score and its bias as two operations, and comparisons as none.
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, experts] = call.inputs.dims("logits")?;
-        Ok(Work::streaming(call, &[], 0, 2 * tokens * experts, tokens))
+        Ok(streaming_work(call, &[], 0, 2 * tokens * experts, tokens))
     }
 }

@@ -32,6 +32,7 @@ use steps::Step;
 use tokens::Tokens;
 use walk::{Progress, Walk};
 
+use crate::fingerprint::fingerprint;
 use crate::job::{Event, Job, JobFolder, checkpoint_folder};
 use crate::judge::Precision;
 
@@ -113,6 +114,16 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     let mut report = ValidateReport::new(progress.stages, layers.clone(), tokens.len());
     (report.engine, report.profile) = (Vec::from_iter(engine_name).join(" "), engine.profile.name.to_owned());
     report.explanation = explanation;
+    (report.checkpoint, report.model_layers) = (checkpoint_name(source), settings.layers.len());
+    let rounding = (engine.dtype.short_name(), options.quantized, options.fp8_activations, options.fp8_cache);
+    report.subject = fingerprint(&(
+        &stored_settings,
+        &tokens.ids,
+        &tokens.positions,
+        &report.engine,
+        &report.profile,
+        rounding,
+    ))?;
     report.dtype = engine.dtype.short_name().to_owned();
     report.agreement = options.quantized.then(|| progress.agreement.figures());
     report.unreached_experts = progress
@@ -148,6 +159,13 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     }
     report.notes = notes;
     Ok(report)
+}
+
+/// Each machine may keep a checkpoint in another place.
+fn checkpoint_name(source: &str) -> String {
+    let folder = checkpoint_folder(source).canonicalize().ok();
+    let name = folder.as_deref().and_then(Path::file_name);
+    name.map_or(source.to_owned(), |name| name.to_string_lossy().into_owned())
 }
 
 const QUANTIZATION_HINT: &str = "The checkpoint is quantised. If the trace is of the unquantised model, add --quantized; \

@@ -40,6 +40,12 @@ impl FromStr for LayerRange {
     }
 }
 
+impl From<LayerRange> for Range<usize> {
+    fn from(LayerRange { start, end }: LayerRange) -> Self {
+        start..end.unwrap_or(usize::MAX)
+    }
+}
+
 impl LayerRange {
     /// An end past the last layer is cut, so that the jobs of an array can all be as wide.
     pub(super) fn within(self, settings: &ModelSettings) -> Result<Range<usize>> {

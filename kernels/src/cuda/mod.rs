@@ -13,6 +13,7 @@ mod memory;
 mod moe;
 mod prefill;
 mod registry;
+mod roofs;
 mod rope;
 mod routing;
 mod split_attention;
@@ -24,9 +25,10 @@ use std::time::Duration;
 use dsconform_tensor::Call;
 
 use crate::KernelError;
-use crate::device::{Device, Launch};
+use crate::device::{Clock, Device, Launch};
 use memory::Memory;
 pub use registry::{Architecture, CudaKernel, KERNELS, kernels_for};
+pub use roofs::Roof;
 
 impl CudaKernel {
     /// Says in `call` how it rounds: Hopper's kernels sum FP8 products on FP8 tensor cores.
@@ -83,9 +85,9 @@ impl Prepared<'_> {
         self.memory.device.launch(&self.launches)
     }
 
-    /// Flushes the L2 cache, runs all of the launches, and gives their time by device events. Needs a GPU.
-    pub fn time(&mut self) -> Result<Duration, KernelError> {
-        self.memory.device.time(&self.launches)
+    /// The time of all of the launches, `calls` times over, each time from a cold L2 cache. Needs a GPU.
+    pub fn time(&mut self, clock: Clock, calls: u64) -> Result<Duration, KernelError> {
+        self.memory.device.time(&self.launches, clock, calls)
     }
 
     /// Overwrites the device's inputs with those of `call`, which must be a valid call of the same shapes and settings.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use dsconform_emulator::{self as emulator, AddressError, Argument, Counters, Emulator, LaunchError, Module};
 
-use super::{Address, Card, Device, Launch, Properties, TensorMap};
+use super::{Address, Card, Clock, Device, Launch, Properties, TensorMap};
 use crate::{KernelError, ptx};
 
 /// Runs the committed PTX on the CPU, with sanitizers.
@@ -139,7 +139,7 @@ impl Device for EmulatedDevice {
         Ok(())
     }
 
-    fn time(&mut self, _: &[Launch]) -> Result<Duration, KernelError> {
+    fn time(&mut self, _: &[Launch], _: Clock, _: u64) -> Result<Duration, KernelError> {
         Err(KernelError::Unsupported(
             "timing needs a GPU: the emulator's speed says nothing of a card's".into(),
         ))

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 pub use dsconform_emulator::{Card, Counters, TensorMap};
 pub use emulated::{EmulatedDevice, StandIn};
-pub use gpu::GpuDevice;
+pub use gpu::{GpuDevice, Monitor, Reading};
 
 use crate::KernelError;
 
@@ -81,6 +81,15 @@ pub trait Device {
     /// Runs kernels in order.
     fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError>;
 
-    /// Runs kernels in order from a cold L2 cache, and gives the time between device events around them.
-    fn time(&mut self, launches: &[Launch]) -> Result<Duration, KernelError>;
+    /// Runs kernels in order `calls` times, each time from a cold L2 cache, and gives their time on the device.
+    fn time(&mut self, launches: &[Launch], clock: Clock, calls: u64) -> Result<Duration, KernelError>;
+}
+
+/// How a card's time is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clock {
+    /// By device events around each call.
+    Events,
+    /// By device events around a graph of many calls, for kernels of a few microseconds.
+    Graph,
 }

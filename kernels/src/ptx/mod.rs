@@ -10,12 +10,26 @@ mod tests;
 mod wheel;
 
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use assembler::{Assembler, MachineCode};
 pub use build::{BuildOptions, BuildReport, build};
 
 use crate::KernelError;
 use files::Files;
+
+static IGNORES_CHECKOUTS: AtomicBool = AtomicBool::new(false);
+
+/// Makes this process run the PTX that it was built with, even inside a checkout. Call it before any kernel loads.
+pub fn ignore_checkouts() {
+    IGNORES_CHECKOUTS.store(true, Ordering::Relaxed);
+}
+
+/// Whether a checkout's PTX is in use, and differs from that which this binary was built with.
+pub fn differs_from_build() -> bool {
+    let built = Files::embedded();
+    loaded().is_ok_and(|files| files.sources().any(|(module, _)| files.ptx(module) != built.ptx(module)))
+}
 
 /// Checks that every CUDA source has PTX built from it, untouched since.
 pub fn verify() -> Result<(), KernelError> {
@@ -35,9 +49,10 @@ pub(crate) fn load(module: &str) -> Result<&'static str, KernelError> {
         .ok_or_else(|| KernelError::Unavailable(format!("there is no kernels/cuda/{module}.cu")))
 }
 
-/// Each module's name and PTX.
+/// The name and the PTX of each module that computes an operation. Those of the roofs do not.
 pub fn modules() -> Result<Vec<(&'static str, &'static str)>, KernelError> {
-    loaded()?.sources().map(|(module, _)| Ok((module, load(module)?))).collect()
+    let names = loaded()?.sources().map(|(module, _)| module).filter(|module| !module.starts_with("roofs"));
+    names.map(|module| Ok((module, load(module)?))).collect()
 }
 
 /// Whether `equivalent-mutants.txt` argues that the mutant `id` of the instruction `original` changes nothing.
@@ -48,7 +63,8 @@ pub fn is_argued_equivalent(id: &str, original: &str) -> bool {
 
 /// In a checkout the files on disk count, so that an old binary cannot vouch for new sources.
 fn fresh_files() -> Result<Files, String> {
-    let on_disk = files::checkouts().into_iter().map(|folder| Files::read(&folder)?.verified());
+    let checkouts = files::checkouts().into_iter().filter(|_| !IGNORES_CHECKOUTS.load(Ordering::Relaxed));
+    let on_disk = checkouts.map(|folder| Files::read(&folder)?.verified());
     match on_disk.collect::<Result<Vec<_>, _>>()?.into_iter().next() {
         Some(files) => Ok(files),
         None => Files::embedded().verified(),

@@ -2,12 +2,11 @@
 #![cfg(target_os = "linux")]
 
 use std::process::Command;
-use std::time::Duration;
 use std::{env, thread};
 
 use dsconform_kernels::KernelError;
 use dsconform_kernels::cuda::KERNELS;
-use dsconform_kernels::device::{Device, GpuDevice};
+use dsconform_kernels::device::{Clock, Device, GpuDevice, Reading};
 use dsconform_tensor::{Call, DType, Tensor};
 
 /// Set in the child process that finds the mock ahead of any real driver.
@@ -33,7 +32,14 @@ fn drive(mut device: GpuDevice) {
     assert_eq!(device.name(), "Mock");
     assert_eq!(device.properties().multiprocessors, 108);
     device.allocate("empty", 0).unwrap();
-    assert_eq!(head.prepare(&mut device, &head_call()).unwrap().time().unwrap(), Duration::from_millis(250));
+    // A kernel takes 3 µs, and an event 2. Neither clock counts the flush, and a graph cancels the event.
+    let mut prepared = head.prepare(&mut device, &head_call()).unwrap();
+    let mut microseconds = |clock, calls| (prepared.time(clock, calls).unwrap().as_secs_f64() * 1e6).round();
+    assert_eq!([microseconds(Clock::Events, 10), microseconds(Clock::Graph, 100)], [50.0, 300.0]);
+    drop(prepared);
+    let monitor = device.monitor().unwrap();
+    assert_eq!((device.cuda_version(), monitor.driver_release().as_deref()), ("CUDA 12.4", Some("550.54")));
+    assert_eq!(monitor.read(), Some(Reading { megahertz: 1200, is_throttled: true }));
 
     let mut call = head_call();
     head.run(&mut device, &mut call).unwrap();
@@ -62,6 +68,10 @@ fn a_call_makes_the_round_trip_through_the_driver() {
         "-o",
     ]);
     assert!(rustc.arg(folder.path().join("libcuda.so")).status().unwrap().success());
+
+    for name in ["libnvidia-ml.so", "libnvidia-ml.so.1"] {
+        std::os::unix::fs::symlink("libcuda.so", folder.path().join(name)).unwrap();
+    }
 
     let mut again = Command::new(env::current_exe().unwrap());
     let output = again.env(INSIDE, "1").env("LD_LIBRARY_PATH", folder.path()).output().unwrap();

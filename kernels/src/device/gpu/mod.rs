@@ -1,7 +1,10 @@
 //! A real card, through the CUDA driver, which is loaded at run time.
 //!
-//! All work goes to the default stream, so copies, fills and kernels happen in the order of the calls.
+//! All work but timing goes to the default stream, so copies, fills and kernels happen in the order of the calls.
 #![allow(unsafe_code)]
+
+mod monitor;
+mod timing;
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_void};
@@ -13,7 +16,9 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{CudaContext, DriverError, result};
 use dsconform_tensor::Tensor;
 
-use super::{Address, Device, Launch, Properties, TensorMap};
+pub use monitor::{Monitor, Reading};
+
+use super::{Address, Clock, Device, Launch, Properties, TensorMap};
 use crate::{KernelError, ptx};
 
 /// CUDA 12.4, the first to read PTX 8.4.
@@ -28,6 +33,7 @@ const HOPPER: i32 = 9;
 pub struct GpuDevice {
     context: Arc<CudaContext>,
     name: String,
+    cuda_version: String,
     properties: Properties,
     modules: BTreeMap<&'static str, sys::CUmodule>,
     /// Overwriting this many bytes empties the L2 cache of everything else.
@@ -51,7 +57,8 @@ fn c_string(text: &str) -> Result<CString, KernelError> {
     CString::new(text).map_err(|_| KernelError::Unavailable("the PTX holds a NUL byte".into()))
 }
 
-fn check_driver() -> Result<(), KernelError> {
+/// The version of CUDA that the driver is for, if it will do.
+fn check_driver() -> Result<String, KernelError> {
     // SAFETY: this only tries to load the driver. Every other cudarc call panics without one.
     if !unsafe { sys::is_culib_present() } {
         return Err(KernelError::Unavailable("no CUDA driver was found".into()));
@@ -59,19 +66,17 @@ fn check_driver() -> Result<(), KernelError> {
     let mut version = 0;
     // SAFETY: the pointer is to a live integer.
     unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(cannot("tell its version"))?;
+    let text = format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
     if version < OLDEST_DRIVER {
-        let (major, minor) = (version / 1000, version % 1000 / 10);
-        return Err(KernelError::Unavailable(format!(
-            "the driver is for CUDA {major}.{minor}; 12.4 is needed"
-        )));
+        return Err(KernelError::Unavailable(format!("the driver is for {text}; 12.4 is needed")));
     }
-    Ok(())
+    Ok(text)
 }
 
 impl GpuDevice {
     /// Opens the card, or says why there is none that can run the kernels.
     pub fn open() -> Result<Self, KernelError> {
-        check_driver()?;
+        let cuda_version = check_driver()?;
         let context = CudaContext::new(0).map_err(cannot("open a card"))?;
         let name = context.name().map_err(cannot("name the card"))?;
         let attribute = |attribute| context.attribute(attribute).map_err(cannot("describe the card"));
@@ -86,7 +91,20 @@ impl GpuDevice {
             is_hopper: architecture == HOPPER,
         };
         let flush_bytes = 2 * size(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?;
-        Ok(Self { context, name, properties, modules: BTreeMap::new(), flush_bytes, flush_buffer: None })
+        Ok(Self {
+            context,
+            name,
+            cuda_version,
+            properties,
+            modules: BTreeMap::new(),
+            flush_bytes,
+            flush_buffer: None,
+        })
+    }
+
+    /// Such as `CUDA 12.4`.
+    pub fn cuda_version(&self) -> &str {
+        &self.cuda_version
     }
 
     /// Makes the context current, and sees that no earlier fault is blamed on what comes next.
@@ -122,7 +140,11 @@ impl GpuDevice {
     }
 }
 
-fn enqueue(functions: &[sys::CUfunction], launches: &[Launch]) -> Result<(), DriverError> {
+fn enqueue(
+    functions: &[sys::CUfunction],
+    launches: &[Launch],
+    stream: sys::CUstream,
+) -> Result<(), DriverError> {
     // Markers of cuda.h for passing all parameters as one buffer, whose size the driver then knows.
     const BUFFER_POINTER: *mut c_void = ptr::without_provenance_mut(1);
     const BUFFER_SIZE: *mut c_void = ptr::without_provenance_mut(2);
@@ -131,7 +153,7 @@ fn enqueue(functions: &[sys::CUfunction], launches: &[Launch]) -> Result<(), Dri
         let buffer = launch.params.as_ptr().cast_mut().cast();
         let mut extra = [BUFFER_POINTER, buffer, BUFFER_SIZE, (&raw mut size).cast(), ptr::null_mut()];
         let ([x, y, z], threads, shared) = (launch.grid, launch.threads, launch.shared_bytes);
-        let (stream, no_list) = (result::stream::null(), ptr::null_mut());
+        let no_list = ptr::null_mut();
         // SAFETY: the function's module is loaded, and the driver only copies the buffer, before it returns.
         unsafe {
             sys::cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, stream, no_list, extra.as_mut_ptr())
@@ -218,33 +240,13 @@ impl Device for GpuDevice {
 
     fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError> {
         let functions = self.functions(launches)?;
-        enqueue(&functions, launches)
+        enqueue(&functions, launches, result::stream::null())
             .and_then(|()| result::ctx::synchronize())
             .map_err(|error| fault(launches, error))
     }
 
-    fn time(&mut self, launches: &[Launch]) -> Result<Duration, KernelError> {
-        let functions = self.functions(launches)?;
-        let flush_buffer = match self.flush_buffer {
-            Some(buffer) => buffer,
-            None => self.allocate("L2 flush", self.flush_bytes)?,
-        };
-        self.flush_buffer = Some(flush_buffer);
-        let event = || self.context.new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
-        let (start, end) =
-            (event().map_err(cannot("make an event"))?, event().map_err(cannot("make an event"))?);
-        let stream = self.context.default_stream();
-
-        // The card is still busy with the flush while the host enqueues the rest, so host time is not counted.
-        // SAFETY: the range is the flush buffer, which lives as long as the device.
-        unsafe { result::memset_d8_async(flush_buffer, 0, self.flush_bytes, stream.cu_stream()) }
-            .and_then(|()| start.record(&stream))
-            .map_err(cannot("flush the L2 cache"))?;
-        let milliseconds = enqueue(&functions, launches)
-            .and_then(|()| end.record(&stream))
-            .and_then(|()| start.elapsed_ms(&end))
-            .map_err(|error| fault(launches, error))?;
-        Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
+    fn time(&mut self, launches: &[Launch], clock: Clock, calls: u64) -> Result<Duration, KernelError> {
+        self.time_calls(launches, clock, calls)
     }
 }
 

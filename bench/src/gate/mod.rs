@@ -1,0 +1,70 @@
+//! Holds the figures of a new run against those of an old one.
+
+mod counts;
+#[cfg(test)]
+mod tests;
+mod times;
+
+use anyhow::Result;
+use dsconform_reports::{BenchReport, Change, ChangeOutcome, Comparison, Untimed, Verdict};
+
+pub(crate) use times::outcome;
+
+use crate::Selection;
+
+const MISSING: &str = "the new run lacks it";
+pub(crate) const OTHER_WORK: &str = "the case itself has changed";
+
+/// Compares the selected benchmarks. A figure regresses if it grows by more than the share `threshold`.
+pub fn compare(
+    runs: [&BenchReport; 2],
+    labels: [String; 2],
+    selection: &Selection,
+    threshold: f64,
+) -> Result<Comparison> {
+    let (changes, notes) = changes(runs, selection, threshold)?;
+    selection.require_all_used(&Vec::from_iter(
+        changes.iter().map(|own| format!("{}/{}", own.name, own.backend)),
+    ))?;
+    Ok(Comparison { notes, ..Comparison::new(labels, threshold, changes) })
+}
+
+/// The changes, and notes on them.
+pub(crate) fn changes(
+    runs: [&BenchReport; 2],
+    selection: &Selection,
+    threshold: f64,
+) -> Result<(Vec<Change>, Vec<String>)> {
+    let selection = selection.without_peers();
+    let selects = selection.selects()?;
+    let [old, new] = runs.map(|run| {
+        let mut run = run.clone();
+        run.timings.retain(|own| selects(&own.name, &own.platform.backend));
+        run.counters.retain(|own| selects(&own.name, counts::EMULATOR));
+        run.untimed.retain(|own| selects(&own.name, &own.backend));
+        run
+    });
+    let (mut changes, mut notes) = (times::changes(&old.timings, &new.timings, threshold), Vec::new());
+    if changes.iter().any(|change| change.outcome == ChangeOutcome::Undecided && change.interval.is_some()) {
+        notes.push(
+            "Runs that are made apart can be too noisy to decide. `--paired` lets two builds take turns."
+                .to_owned(),
+        );
+    }
+    changes.extend(counts::changes(&old, &new, threshold, &mut notes));
+    for untimed in &new.untimed {
+        let is_its = |change: &Change| change.name == untimed.name && change.backend == untimed.backend;
+        let had_figure = changes.iter().any(is_its);
+        changes.retain(|change| !is_its(change));
+        changes.extend((had_figure || untimed.verdict != Verdict::Pass).then(|| refused(untimed)));
+    }
+    Ok((changes, notes))
+}
+
+/// A benchmark that has no new figure.
+pub(crate) fn refused(untimed: &Untimed) -> Change {
+    let outcome =
+        if untimed.verdict == Verdict::Fail { ChangeOutcome::Broken } else { ChangeOutcome::Undecided };
+    let figure = if untimed.backend == counts::EMULATOR { counts::ALL } else { Change::SECONDS };
+    Change::new(&untimed.name, &untimed.backend, figure, outcome).because(&untimed.reason)
+}

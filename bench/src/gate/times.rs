@@ -1,0 +1,78 @@
+//! Times of two runs that were made apart.
+
+use dsconform_reports::{Change, ChangeOutcome, Timing};
+
+use super::{MISSING, OTHER_WORK};
+use crate::statistics::Estimate;
+
+/// What bounds on the ratio of new to old decide.
+pub(crate) fn outcome([low, high]: [f64; 2], threshold: f64) -> ChangeOutcome {
+    match 1.0 + threshold {
+        limit if low > limit => ChangeOutcome::Regressed,
+        limit if high < 1.0 / limit => ChangeOutcome::Improved,
+        limit if high <= limit => ChangeOutcome::Held,
+        _ => ChangeOutcome::Undecided,
+    }
+}
+
+pub(super) fn changes(old: &[Timing], new: &[Timing], threshold: f64) -> Vec<Change> {
+    let mut changes: Vec<Change> = Vec::new();
+    for timing in new.iter().chain(old) {
+        let (name, backend) = (&timing.name, &timing.platform.backend);
+        if changes.iter().any(|change| change.name == *name && change.backend == *backend) {
+            continue;
+        }
+        // A commit of the history may have been timed on several machines.
+        let [old, new] = [old, new].map(|all| {
+            Vec::from_iter(all.iter().filter(|own| own.name == *name && own.platform.backend == *backend))
+        });
+        let alike =
+            new.iter().filter_map(|new| Some([*old.iter().find(|old| old.platform == new.platform)?, *new]));
+        let compared = Vec::from_iter(alike.map(|pair| change(pair, threshold)));
+        let bare = |outcome| Change::new(name, backend, Change::SECONDS, outcome);
+        changes.extend(match (old.last(), new.last()) {
+            _ if !compared.is_empty() => compared,
+            (None, new) => {
+                vec![Change { new: new.map(|own| own.figures.seconds), ..bare(ChangeOutcome::Added) }]
+            }
+            (Some(_), None) => vec![bare(ChangeOutcome::Undecided).because(MISSING)],
+            (Some(old), Some(new)) => {
+                let reason =
+                    format!("the hardware differs: it was {}, and is {}", old.platform, new.platform);
+                vec![bare(ChangeOutcome::Undecided).because(reason)]
+            }
+        });
+    }
+    changes
+}
+
+fn change([old, new]: [&Timing; 2], threshold: f64) -> Change {
+    let undecided = Change::new(&new.name, &new.platform.backend, Change::SECONDS, ChangeOutcome::Undecided);
+    if (old.work, &old.form) != (new.work, &new.form) {
+        return undecided.because(OTHER_WORK);
+    }
+    let Some((before, after)) = Estimate::of(&old.rounds).zip(Estimate::of(&new.rounds)) else {
+        return undecided.because("there are too few usable rounds to tell the noise");
+    };
+    // A kernel may follow the device's own change of speed wholly, or not at all.
+    let slowdowns = Vec::from_iter(old.pace.iter().zip(&new.pace).map(|(old, new)| old / new));
+    let [most, least] = [f64::max, f64::min].map(|extreme| slowdowns.iter().copied().fold(1.0, extreme));
+    let [low, high] = after.over(before).bounds();
+    let interval = [low / most, high / least];
+    let change = Change {
+        outcome: outcome(interval, threshold),
+        old: Some(before.value()),
+        new: Some(after.value()),
+        interval: Some(interval).filter(|bounds| bounds.iter().all(|bound| bound.is_finite())),
+        ..undecided
+    };
+    let was_throttled = [old, new].iter().any(|own| own.throttled.is_some_and(|share| share > 0.0));
+    match change.outcome {
+        ChangeOutcome::Undecided if was_throttled => change.because("the card was throttled"),
+        ChangeOutcome::Undecided if outcome([low, high], threshold) != change.outcome => {
+            change.because("the machine itself changed its speed")
+        }
+        ChangeOutcome::Undecided => change.because("noise"),
+        _ => change,
+    }
+}

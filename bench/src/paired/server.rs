@@ -1,0 +1,91 @@
+//! A build's side of a paired comparison: it does as standard input says, until that ends.
+
+use std::io::Write;
+use std::iter::Peekable;
+
+use anyhow::{Context, Result, bail};
+use dsconform_conformance::Candidate;
+use dsconform_reports::BenchReport;
+use dsconform_tensor::Call;
+use serde::Serialize;
+
+use super::protocol::{Greeting, Listing, PROTOCOL, Request};
+use crate::plan::{Benchmark, Plan};
+use crate::refusal::Refusal;
+use crate::rounds::{batch, relocated};
+use crate::{SEED, Selection, counting};
+
+fn print(value: &impl Serialize) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(value)?)?)
+}
+
+fn reply<T: Serialize>(result: Result<T, impl Into<Refusal>>) -> Result<()> {
+    print(&result.map_err(Into::<Refusal>::into))
+}
+
+/// Serves with `kernels` as the CPU's.
+pub fn serve(kernels: impl Candidate + Send + 'static) -> Result<()> {
+    // In a checkout both builds would run the same files.
+    dsconform_kernels::ptx::ignore_checkouts();
+    print(&Greeting { protocol: PROTOCOL.to_owned(), revision: crate::revision() })?;
+    let requests = std::io::stdin().lines().map(|line| Ok(serde_json::from_str::<Request>(&line?)?));
+    let mut requests = requests.peekable();
+    let Some(first) = requests.next().transpose()? else { return Ok(()) };
+    let Request::List(selection) = first else { bail!("the first request must be `list`") };
+    let mut plan = match Plan::with_cpu_kernels(&selection.without_peers(), kernels) {
+        Ok(plan) => plan,
+        Err(error) => return reply(Err::<(), _>(error)),
+    };
+    reply(listing(&plan, &selection))?;
+
+    // The inputs of the latest benchmark, which take long to draw.
+    let mut drawn: Option<(String, Call)> = None;
+    while let Some(request) = requests.next() {
+        match request? {
+            Request::Count(selection, registers) => {
+                let mut report = BenchReport::new(crate::revision());
+                reply(counting::count(&selection, &registers, &mut report, &|_| {}).map(|()| report))?;
+            }
+            Request::Check(name) => reply(plan.admit(&named(&plan, &name)?))?,
+            Request::Prepare(name) => {
+                let benchmark = named(&plan, &name)?;
+                drawn.take_if(|(own, _)| *own != name);
+                let (_, call) = drawn.get_or_insert_with(|| (name, benchmark.case.call(SEED)));
+                time(&mut plan, &benchmark, call, &mut requests)?;
+            }
+            Request::List(_) | Request::Time(_) => bail!("a request came out of turn"),
+        }
+    }
+    Ok(())
+}
+
+fn listing(plan: &Plan, selection: &Selection) -> Result<Listing> {
+    let timed = plan.benchmarks.iter().map(|own| (own.label.clone(), plan.targets[own.target].platform()));
+    Ok(Listing { timed: timed.collect(), counted: counting::names(selection)?, notes: plan.notes.clone() })
+}
+
+fn named(plan: &Plan, name: &str) -> Result<Benchmark> {
+    plan.benchmarks
+        .iter()
+        .find(|own| own.name == name)
+        .cloned()
+        .with_context(|| format!("there is no `{name}`"))
+}
+
+/// Answers a `Prepare`, and each `Time` that follows it.
+fn time(
+    plan: &mut Plan,
+    benchmark: &Benchmark,
+    call: &Call,
+    requests: &mut Peekable<impl Iterator<Item = Result<Request>>>,
+) -> Result<()> {
+    let mut timer = match plan.targets[benchmark.target].timer(benchmark.op, relocated(call)) {
+        Ok(timer) => timer,
+        Err(error) => return reply(Err::<(), _>(error)),
+    };
+    reply(benchmark.op.work(call))?;
+    while let Some(Ok(Request::Time(calls))) = requests.next_if(|next| matches!(next, Ok(Request::Time(_)))) {
+        reply(batch(&mut timer, calls))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! The devices of this machine, the selected benchmarks on them, and the checks that admit those.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use dsconform_conformance::{Architecture, Backend, Candidate, Case, CpuKernels, OPS, Op, with_architecture};
+use dsconform_kernels::KernelError;
+use dsconform_peers::Library;
+use dsconform_reports::Verdict;
+
+use crate::Selection;
+use crate::refusal::Refusal;
+use crate::target::{Cpu, Gpu, Peer, Target};
+
+/// One case on one target.
+#[derive(Clone)]
+pub(crate) struct Benchmark {
+    /// `LABEL/BACKEND`.
+    pub name: String,
+    /// The case's name, with the kernel's architecture if it is not the default one.
+    pub label: String,
+    pub op: &'static dyn Op,
+    pub case: Case,
+    /// An index into [`Plan::targets`].
+    pub target: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Plan {
+    pub targets: Vec<Box<dyn Target>>,
+    pub benchmarks: Vec<Benchmark>,
+    /// The backends that this machine lacks, a sentence each.
+    pub notes: Vec<String>,
+    /// By operation and target.
+    admissions: HashMap<(&'static str, usize), Result<(), Refusal>>,
+}
+
+impl Plan {
+    pub fn open(selection: &Selection) -> Result<Self> {
+        Self::with_cpu_kernels(selection, CpuKernels)
+    }
+
+    /// A backend that was named must be there; one that was not is used if it is.
+    pub fn with_cpu_kernels(selection: &Selection, kernels: impl Candidate + Send + 'static) -> Result<Self> {
+        let mut plan = Self::default();
+        plan.targets.push(Box::new(Cpu(Box::new(kernels))));
+        for (backend, library) in [(Backend::Torch, Library::Torch), (Backend::Candle, Library::Candle)] {
+            plan.try_open(selection, backend, || Ok(vec![Box::new(Peer::open(library)?)]))?;
+        }
+        plan.try_open(selection, Backend::Gpu, || {
+            let default = Gpu::open(None)?;
+            let hopper = default.is_hopper().then(|| Gpu::open(Some(Architecture::Sm90a))).transpose()?;
+            Ok([default].into_iter().chain(hopper).map(|gpu| Box::new(gpu) as _).collect())
+        })?;
+        plan.select(selection)?;
+        Ok(plan)
+    }
+
+    fn try_open(
+        &mut self,
+        selection: &Selection,
+        backend: Backend,
+        open: impl FnOnce() -> Result<Vec<Box<dyn Target>>, KernelError>,
+    ) -> Result<()> {
+        match selection.allows(backend.name()).then(open) {
+            None => {}
+            Some(Ok(targets)) => self.targets.extend(targets),
+            Some(Err(error)) if selection.names(backend.name()) => {
+                return Err(error).with_context(|| format!("the backend {backend} cannot run"));
+            }
+            Some(Err(error)) => self.notes.push(format!("Nothing was timed on {backend}: {error}.")),
+        }
+        Ok(())
+    }
+
+    pub fn select(&mut self, selection: &Selection) -> Result<()> {
+        let selects = selection.selects()?;
+        for &op in OPS {
+            for (index, target) in self.targets.iter().enumerate() {
+                let backend = target.backend().name();
+                let all = target.benchmarks(op).into_iter().map(|case| {
+                    let label = with_architecture(&case.name, target.architecture());
+                    Benchmark { name: format!("{label}/{backend}"), label, op, case, target: index }
+                });
+                self.benchmarks.extend(all.filter(|own| selects(&own.label, backend)));
+            }
+        }
+        // Kernels that no card has passed come last, since a fault spoils the card's context for the rest.
+        self.benchmarks.sort_by_key(|own| self.targets[own.target].architecture().is_some());
+        Ok(())
+    }
+
+    /// Only a kernel that passes its check may be timed. The check runs once.
+    pub fn admit(&mut self, benchmark: &Benchmark) -> Result<(), Refusal> {
+        let check = || {
+            let report = self.targets[benchmark.target].check(benchmark.op)?;
+            if report.verdict == Verdict::Pass {
+                return Ok(());
+            }
+            let cause =
+                report.cases.iter().find(|case| case.verdict == report.verdict).map(ToString::to_string);
+            let outcome = if report.verdict == Verdict::Fail { "failed" } else { "reached no verdict" };
+            let reason =
+                format!("its check {outcome}\n{}", cause.unwrap_or_else(|| report.problems.join("\n")));
+            Err(Refusal { verdict: report.verdict, reason })
+        };
+        self.admissions.entry((benchmark.op.name(), benchmark.target)).or_insert_with(check).clone()
+    }
+}

@@ -1,0 +1,44 @@
+//! Why a benchmark has no figure.
+
+use dsconform_kernels::KernelError;
+use dsconform_reports::{Untimed, Verdict};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Refusal {
+    /// What it makes of the run. A shape that a kernel does not support leaves it a pass.
+    pub verdict: Verdict,
+    pub reason: String,
+}
+
+impl Refusal {
+    pub fn undecided(reason: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Inconclusive, reason: reason.into() }
+    }
+
+    pub fn of(self, case: &str, backend: &str) -> Untimed {
+        Untimed {
+            name: case.to_owned(),
+            backend: backend.to_owned(),
+            verdict: self.verdict,
+            reason: self.reason,
+        }
+    }
+}
+
+impl From<KernelError> for Refusal {
+    fn from(error: KernelError) -> Self {
+        let verdict = match error {
+            KernelError::Unsupported(_) => Verdict::Pass,
+            KernelError::Fault(_) => Verdict::Fail,
+            KernelError::Unavailable(_) | KernelError::Call(_) => Verdict::Inconclusive,
+        };
+        Self { verdict, reason: error.to_string() }
+    }
+}
+
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        Self::undecided(format!("{error:#}"))
+    }
+}

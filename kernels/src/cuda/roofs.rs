@@ -1,0 +1,101 @@
+//! Launches `roofs.cu` and `roofs_sm90a.cu`.
+
+use bytemuck::NoUninit;
+use dsconform_tensor::Call;
+
+use super::launch::{WARP, count};
+use super::{Memory, Prepared};
+use crate::KernelError;
+use crate::device::{Address, Device, Launch};
+
+const THREADS: usize = 8 * WARP;
+/// `UNROLL * CHAINS`.
+const STEPS: usize = 128;
+const BOXES_IN_A_ROUND: usize = 4;
+/// Of 16 bytes, for each thread.
+const COPIES: usize = 4;
+
+/// What bounds a kernel on a card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Roof {
+    /// The bandwidth of its memory.
+    Memory,
+    /// Multiply-adds outside the tensor cores.
+    Float32,
+    /// Its tensor cores, on 16-bit operands.
+    Tensor16,
+    /// Its tensor cores on FP8 operands, which a card before Hopper widens to 16 bits.
+    Tensor8,
+}
+
+#[derive(Clone, Copy, NoUninit)]
+#[repr(C)]
+struct Params {
+    sink: Address,
+    source: Address,
+    rounds: u32,
+    seed: f32,
+}
+
+impl Roof {
+    /// A loop that nothing else bounds, and its bytes or operations. Those grow with `rounds`, of which a thousand
+    /// take a few milliseconds. It fills at most `multiprocessors`.
+    pub fn prepare(
+        self,
+        device: &mut dyn Device,
+        multiprocessors: usize,
+        rounds: usize,
+    ) -> Result<(Prepared<'_>, u64), KernelError> {
+        let mut memory = Memory::new(device, &Call::default());
+        let blocks = 8 * memory.card.multiprocessors.min(multiprocessors);
+        let wgmma = 2 * BOXES_IN_A_ROUND * 64 * 128 * THREADS / (4 * WARP);
+        // The work of a block in a round.
+        let (module, entry, work) = match self {
+            Self::Memory => return copy(memory, blocks * rounds.div_ceil(16)),
+            Self::Float32 => ("roofs", "roof_float32", 2 * STEPS * THREADS),
+            Self::Tensor16 if memory.card.is_hopper => ("roofs_sm90a", "roof_wgmma_bf16", 64 * wgmma),
+            Self::Tensor8 if memory.card.is_hopper => ("roofs_sm90a", "roof_wgmma_e4m3", 128 * wgmma),
+            Self::Tensor16 | Self::Tensor8 => {
+                ("roofs", "roof_tensor", 2 * STEPS * 16 * 8 * 16 * THREADS / WARP)
+            }
+        };
+        let sink = memory.workspace(&Call::default(), "sink", 4 * blocks * THREADS)?;
+        let params = Params { sink, source: 0, rounds: count("rounds", rounds)?, seed: 0.5 };
+        let launches = vec![Launch::new(module, entry, [blocks, 1, 1], THREADS, &params)?];
+        Ok((Prepared { memory, launches }, (work * blocks * rounds) as u64))
+    }
+}
+
+fn copy(mut memory: Memory, blocks: usize) -> Result<(Prepared, u64), KernelError> {
+    let bytes = 16 * COPIES * THREADS * blocks;
+    let source = memory.constant("source", &Vec::from_iter((0..bytes).map(|byte| (byte % 251) as u8)))?;
+    let sink = memory.workspace(&Call::default(), "sink", bytes)?;
+    let params = Params { sink, source, rounds: COPIES as u32, seed: 0.0 };
+    let launches = vec![Launch::new("roofs", "roof_copy", [blocks, 1, 1], THREADS, &params)?];
+    Ok((Prepared { memory, launches }, 2 * bytes as u64))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::{Card, EmulatedDevice};
+
+    #[test]
+    fn each_loop_does_the_work_that_it_claims() {
+        for card in [Card::A100, Card::H100] {
+            for roof in [Roof::Memory, Roof::Float32, Roof::Tensor16, Roof::Tensor8] {
+                let mut device = EmulatedDevice::new(Some(card), 0);
+                let (mut prepared, claimed) = roof.prepare(&mut device, 1, 2).unwrap();
+                prepared.run().unwrap();
+                drop(prepared);
+                let counters = &device.counters()[0];
+                let done = match roof {
+                    Roof::Memory => counters.distinct_bytes_read + counters.distinct_bytes_written,
+                    Roof::Float32 => 2 * WARP as u64 * counters.instructions["fma"],
+                    Roof::Tensor16 | Roof::Tensor8 => counters.tensor_core_flops,
+                };
+                assert_eq!(done, claimed, "{roof:?} on {card}");
+            }
+        }
+    }
+}

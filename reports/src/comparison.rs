@@ -1,0 +1,112 @@
+//! The record of one `bench compare`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Verdict;
+
+/// How the figures of a new build stand against those of an old one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Comparison {
+    /// [`Self::FORMAT`].
+    pub format: String,
+    /// The worst verdict of the changes. With none it is inconclusive.
+    pub verdict: Verdict,
+    /// What the old figures are of.
+    pub old: String,
+    /// What the new ones are of.
+    pub new: String,
+    /// Whether the two builds took turns on one machine.
+    pub paired: bool,
+    /// The share by which a figure may grow.
+    pub threshold: f64,
+    /// One for each figure.
+    pub changes: Vec<Change>,
+    /// What was not compared, and hints.
+    pub notes: Vec<String>,
+}
+
+impl Comparison {
+    /// The name and version of this format.
+    pub const FORMAT: &str = "dsconform-comparison-1";
+
+    /// A comparison of runs that were made apart.
+    pub fn new([old, new]: [String; 2], threshold: f64, changes: Vec<Change>) -> Self {
+        let (format, verdict) = (Self::FORMAT.to_owned(), verdict(&changes));
+        Self { format, verdict, old, new, paired: false, threshold, changes, notes: Vec::new() }
+    }
+}
+
+/// Figures that have nothing to be held against are no evidence.
+pub(crate) fn verdict(changes: &[Change]) -> Verdict {
+    changes.iter().filter_map(|change| change.outcome.verdict()).max().unwrap_or(Verdict::Inconclusive)
+}
+
+/// One figure of one benchmark. Smaller is better.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Change {
+    /// The case, or for `ptxas` the kernel and its architecture.
+    pub name: String,
+    /// `cpu`, `gpu`, `emulator` or `ptxas`.
+    pub backend: String,
+    /// [`Self::SECONDS`], or the name of a count.
+    pub figure: String,
+    /// What came of it.
+    pub outcome: ChangeOutcome,
+    /// The old value.
+    pub old: Option<f64>,
+    /// The new value.
+    pub new: Option<f64>,
+    /// For a time, the bounds on the ratio of new to old.
+    pub interval: Option<[f64; 2]>,
+    /// Why there is no decision, or no new value.
+    pub reason: Option<String>,
+}
+
+impl Change {
+    /// The figure of a timing.
+    pub const SECONDS: &str = "seconds";
+
+    /// A change without values.
+    pub fn new(name: &str, backend: &str, figure: &str, outcome: ChangeOutcome) -> Self {
+        let (name, backend, figure) = (name.to_owned(), backend.to_owned(), figure.to_owned());
+        Self { name, backend, figure, outcome, old: None, new: None, interval: None, reason: None }
+    }
+
+    /// The same with a reason.
+    pub fn because(self, reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into()), ..self }
+    }
+}
+
+/// From worst to least notable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ChangeOutcome {
+    /// The new kernel fails its check, or faults.
+    Broken,
+    /// The figure grew by more than the threshold.
+    Regressed,
+    /// Noise leaves it open, the figures cannot be compared, or the new one is missing.
+    Undecided,
+    /// It shrank by more than the threshold.
+    Improved,
+    /// There is no old figure.
+    Added,
+    /// It grew by no more than the threshold.
+    Held,
+}
+
+impl ChangeOutcome {
+    pub(crate) fn verdict(self) -> Option<Verdict> {
+        match self {
+            Self::Broken | Self::Regressed => Some(Verdict::Fail),
+            Self::Undecided => Some(Verdict::Inconclusive),
+            Self::Improved | Self::Held => Some(Verdict::Pass),
+            Self::Added => None,
+        }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        ["broken", "regressed", "undecided", "improved", "added", "held"][self as usize]
+    }
+}

@@ -1,0 +1,163 @@
+//! Puts the parts of a job together: the shards of a check, and the layers of a validation.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::ops::Range;
+
+use crate::{CheckReport, Record, ValidateReport, Verdict, distinct};
+
+/// One record for each job. What is missing from one goes to `problems`.
+pub(crate) fn merge(
+    records: Vec<Record>,
+    layers: Option<Range<usize>>,
+    problems: &mut Vec<String>,
+) -> Vec<Record> {
+    let (mut checks, mut validations, mut others) = (Vec::new(), Vec::new(), Vec::new());
+    for record in records {
+        // A part's verdict is settled first, so that one which judged nothing cannot hide among the others.
+        let verdict = record.verdict();
+        match record {
+            Record::Check(check) => checks.push(CheckReport { verdict, ..check }),
+            Record::Validate(validation) => validations.push(ValidateReport { verdict, ..validation }),
+            other => others.push(other),
+        }
+    }
+    let checks = grouped(checks, |check| {
+        (check.version.clone(), check.seed, check.selection.clone(), check.shards.count)
+    });
+    let validations =
+        grouped(validations, |run| (run.checkpoint.clone(), run.subject.clone(), run.model_layers));
+    let mut merged =
+        Vec::from_iter(checks.into_iter().filter_map(|parts| shards(parts, problems)).map(Record::Check));
+    let validations =
+        validations.into_iter().filter_map(|parts| layer_ranges(parts, layers.clone(), problems));
+    merged.extend(validations.map(Record::Validate).chain(others));
+    merged
+}
+
+/// In order of first appearance.
+fn grouped<T, K: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
+    let (mut places, mut groups) = (HashMap::new(), Vec::new());
+    for item in items {
+        let place = *places.entry(key(&item)).or_insert(groups.len());
+        groups.resize_with(groups.len().max(place + 1), Vec::new);
+        groups[place].push(item);
+    }
+    groups
+}
+
+/// Where a part was given twice, its worse result counts.
+fn worst_of_each<T, K: Eq + Hash>(
+    items: Vec<T>,
+    key: impl Fn(&T) -> K,
+    verdict: impl Fn(&T) -> Verdict,
+) -> Vec<T> {
+    grouped(items, key).into_iter().filter_map(|same| same.into_iter().max_by_key(&verdict)).collect()
+}
+
+/// What `parts` leave of `whole`.
+fn uncovered(whole: Range<usize>, parts: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
+    let mut parts = Vec::from_iter(parts.filter(|part| !part.is_empty()));
+    parts.sort_by_key(|part| part.start);
+    let (mut gaps, mut reached) = (Vec::new(), whole.start);
+    for part in parts.into_iter().chain([whole.end..whole.end; 1]) {
+        gaps.extend(Some(reached..part.start.min(whole.end)).filter(|gap| !gap.is_empty()));
+        reached = reached.max(part.end);
+    }
+    gaps
+}
+
+/// Such as `2, 5 to 7`.
+fn in_words(gaps: &[Range<usize>]) -> String {
+    let words = gaps.iter().map(|gap| match gap.len() {
+        1 => gap.start.to_string(),
+        _ => format!("{} to {}", gap.start, gap.end - 1),
+    });
+    Vec::from_iter(words).join(", ")
+}
+
+fn shards(parts: Vec<CheckReport>, problems: &mut Vec<String>) -> Option<CheckReport> {
+    let mut all = parts.into_iter().reduce(|mut all, part| {
+        all.verdict = all.verdict.max(part.verdict);
+        all.shards.numbers.extend(part.shards.numbers);
+        all.cases.extend(part.cases);
+        all.skipped.extend(part.skipped);
+        all.problems.extend(part.problems);
+        all.distances.extend(part.distances);
+        all
+    })?;
+    all.shards.numbers.sort_unstable();
+    all.shards.numbers.dedup();
+    all.cases =
+        worst_of_each(all.cases, |case| (case.name.clone(), case.backend.clone()), |case| case.verdict);
+    all.skipped =
+        worst_of_each(all.skipped, |case| (case.name.clone(), case.backend.clone()), |_| Verdict::Pass);
+    all.problems = distinct(all.problems.into_iter());
+
+    let count = all.shards.count;
+    let present = all.shards.numbers.iter().map(|&number| number..number.saturating_add(1));
+    let gaps = uncovered(1..count.saturating_add(1), present);
+    if !gaps.is_empty() {
+        all.verdict = all.verdict.max(Verdict::Inconclusive);
+        problems.push(format!(
+            "The check of selection {:.8} with seed {} lacks shard {} of {count}. Shards belong together only if \
+             their release, seed, filters, backends, card and tier are the same.",
+            all.selection,
+            all.seed,
+            in_words(&gaps)
+        ));
+    }
+    Some(all)
+}
+
+fn layer_ranges(
+    mut parts: Vec<ValidateReport>,
+    expected: Option<Range<usize>>,
+    problems: &mut Vec<String>,
+) -> Option<ValidateReport> {
+    parts.sort_by_key(|part| part.layers.start);
+    let count = parts.first()?.model_layers;
+    let whole =
+        expected.map_or(0..count, |expected| expected.start..expected.end.min(count).max(expected.start + 1));
+    let gaps = uncovered(whole, parts.iter().flat_map(ValidateReport::ranges));
+    let mut all = parts.into_iter().reduce(|mut all, part| {
+        all.parts = distinct(all.ranges().into_iter().chain(part.ranges()));
+        if all.first_divergence.is_none() {
+            (all.first_divergence, all.explanation) = (part.first_divergence, part.explanation);
+        }
+        (all.verdict, all.layers.end) = (all.verdict.max(part.verdict), all.layers.end.max(part.layers.end));
+        // Each part ran on its own from its first layer, so none of their figures is the model's.
+        all.agreement = None;
+        all.stages.extend(part.stages);
+        all.skipped.extend(part.skipped);
+        all.unreached_experts.extend(part.unreached_experts);
+        all.notes.extend(part.notes);
+        all
+    })?;
+    all.stages = worst_of_each(all.stages, |stage| stage.name.clone(), |stage| stage.verdict);
+    all.notes = distinct(all.notes.into_iter());
+    if !gaps.is_empty() {
+        all.verdict = all.verdict.max(Verdict::Inconclusive);
+        problems.push(format!(
+            "The validation of {} lacks layer {}. Parts belong together only if their checkpoint's name and \
+             config, their tokens, their engine and their options are the same.",
+            all.checkpoint,
+            in_words(&gaps)
+        ));
+    }
+    Some(all)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gaps_are_found_among_parts_in_any_order() {
+        let gaps = |whole, parts: &[Range<usize>]| in_words(&uncovered(whole, parts.iter().cloned()));
+        assert_eq!(gaps(0..8, &[4..8, 0..5]), "");
+        assert_eq!(gaps(0..10, &[7..9, 1..4, 2..3]), "0, 4 to 6, 9");
+        assert_eq!(gaps(2..4, &[9..12, 0..1]), "2 to 3");
+        assert_eq!(gaps(1..usize::MAX, &[]), format!("1 to {}", usize::MAX - 1));
+    }
+}

@@ -1,0 +1,148 @@
+//! A `bench`: each device's timings against its roofs and its peers, and the CUDA kernels' counters.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{Section, Test};
+use crate::table::{Cell, Table};
+use crate::text::{amount, counted, duration, percent, significant};
+use crate::{BenchReport, Record, Timing, Verdict, charts, distinct};
+
+pub(super) fn section(run: &BenchReport) -> Section {
+    let timed =
+        run.timings.iter().map(|timing| Test::new(&timing.name, &timing.platform.backend, Verdict::Pass, ""));
+    let counted_cases = run.counters.iter().map(|case| Test::new(&case.name, "emulator", Verdict::Pass, ""));
+    let untimed = run.untimed.iter().map(|own| {
+        Test::new(&own.name, &own.backend, Some(own.verdict).filter(|&own| own != Verdict::Pass), &own.reason)
+    });
+    let mut section = Section {
+        title: "Benchmarks".to_owned(),
+        summary: format!(
+            "{} timed, {} counted on the emulator, {} without a figure (commit {}, {})",
+            run.timings.len(),
+            run.counters.len(),
+            run.untimed.len(),
+            run.revision,
+            run.started
+        ),
+        tests: timed.chain(counted_cases).chain(untimed).collect(),
+        ..Section::default()
+    };
+    for platform in distinct(run.timings.iter().map(|timing| &timing.platform)) {
+        let own = Vec::from_iter(run.timings.iter().filter(|timing| timing.platform == *platform));
+        let table = (format!("{}: {platform}", platform.backend), timings(&own));
+        // A peer's table is of interest by itself only if there is no other.
+        if platform.is_peer() && !section.tables.is_empty() {
+            &mut section.appendices
+        } else {
+            &mut section.tables
+        }
+        .push(table);
+        if !platform.is_peer() {
+            section.notes.extend(standing(&platform.backend, &own));
+            section
+                .charts
+                .extend(charts::roofline(platform, &own).into_iter().chain(charts::speedups(platform, &own)));
+        }
+    }
+    section.charts.extend(charts::throughput_by_size(&run.timings));
+    let skipped = run.untimed.iter().filter(|own| own.verdict == Verdict::Pass);
+    section
+        .notes
+        .extend(skipped.map(|own| format!("Skipped on {}: {}: {}", own.backend, own.name, own.reason)));
+    section.notes.extend(run.notes.iter().cloned());
+
+    let counters = ("CUDA kernels on the emulator: counts, not times".to_owned(), counters(run));
+    if run.timings.is_empty() { &mut section.tables } else { &mut section.appendices }.push(counters);
+    section.tables.retain(|(_, table)| !table.rows.is_empty());
+    let code = Table::of(
+        &run.code,
+        &[
+            ("Kernel", &|code| Cell::name(&code.entry)),
+            ("Target", &|code| Cell::text(&code.target)),
+            ("Registers", &|code| Cell::count(code.registers)),
+            ("Local bytes", &|code| Cell::count(code.local_bytes)),
+        ],
+    );
+    section.appendices.push(("Registers and spills".to_owned(), code));
+    section
+}
+
+fn timings(timings: &[&Timing]) -> Table {
+    let rate = |rate| significant(rate, 3);
+    let speedup = |timing: &Timing, peer: &str| {
+        Cell::shown(timing.figures.speedups.get(peer).copied(), |ratio| significant(ratio, 2) + "×")
+    };
+    let table = Table::of(
+        timings.iter().copied(),
+        &[
+            ("Case", &|timing| Cell::name(&timing.name)),
+            ("Time", &|timing| Cell::shown(timing.figures.seconds, duration)),
+            ("Tokens/s", &|timing| Cell::shown(timing.figures.tokens_per_s, |tokens| amount(tokens, 3))),
+            ("GB/s", &|timing| Cell::shown(timing.figures.gb_per_s, rate)),
+            ("GFLOP/s", &|timing| Cell::shown(timing.figures.gflop_per_s, rate)),
+            ("Roofline", &|timing| Cell::shown(timing.figures.roofline_share, percent)),
+            ("vs libtorch", &|timing| speedup(timing, "torch")),
+            ("vs candle", &|timing| speedup(timing, "candle")),
+            ("Throttled", &|timing| Cell::shown(timing.throttled.filter(|&share| share > 0.0), percent)),
+            ("Form", &|timing| Cell::optional(timing.form.as_ref())),
+        ],
+    );
+    table.without_empty_columns()
+}
+
+fn counters(run: &BenchReport) -> Table {
+    Table::of(
+        &run.counters,
+        &[
+            ("Case", &|case| Cell::name(&case.name)),
+            ("Sectors read", &|case| Cell::count(case.sectors_read)),
+            ("Sectors written", &|case| Cell::count(case.sectors_written)),
+            ("Shared passes", &|case| Cell::count(case.shared_passes)),
+            ("Bank conflicts", &|case| Cell::count(case.bank_conflicts)),
+            ("Instructions", &|case| Cell::count(case.instructions)),
+        ],
+    )
+}
+
+/// The roofs of one device, and the mean of its speed-ups.
+fn standing(backend: &str, timings: &[&Timing]) -> Vec<String> {
+    let roofs = Vec::from_iter(timings.iter().filter_map(|timing| timing.roofs));
+    let peaks = distinct(roofs.iter().map(|roofs| significant(roofs.flops_per_second / 1e9, 3))).join(" or ");
+    let roofs = roofs.first().map(|roofs| {
+        format!(
+            "The {backend}'s roofs are {} GB/s and {peaks} GFLOP/s.",
+            significant(roofs.bytes_per_second / 1e9, 3)
+        )
+    });
+    let mean = crate::geometric_mean(timings.iter().filter_map(|timing| timing.figures.speedup()));
+    let mean = mean.map(|mean| {
+        format!("Against the fastest peer, the geometric mean of the speed-ups is {}.", significant(mean, 2))
+    });
+    roofs.into_iter().chain(mean).collect()
+}
+
+impl Display for BenchReport {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        super::of(&Record::Bench(self.clone())).fmt(f)
+    }
+}
+
+/// A line for each of these runs.
+pub fn history_text(runs: &[BenchReport]) -> String {
+    let devices = |run: &BenchReport| {
+        let own = run.timings.iter().map(|timing| &timing.platform).filter(|platform| !platform.is_peer());
+        distinct(own.map(ToString::to_string)).join("; ")
+    };
+    let table = Table::of(
+        runs,
+        &[
+            ("Started", &|run| Cell::text(&run.started)),
+            ("Commit", &|run| Cell::text(&run.revision)),
+            ("Verdict", &|run| Cell::verdict(run.verdict)),
+            ("Timed", &|run| Cell::count(run.timings.len())),
+            ("Counted", &|run| Cell::count(run.counters.len())),
+            ("Hardware", &|run| Cell::text(devices(run))),
+        ],
+    );
+    format!("{table}{}", counted(runs.len(), "run"))
+}

@@ -1,0 +1,81 @@
+//! `dsconform bench compare`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use dsconform_bench::{History, combined, compare, compare_builds};
+use dsconform_reports::{BenchReport, Record};
+
+use super::options::{Choice, HistoryFile, Threshold, Tools};
+use crate::cli::output::{Answer, log};
+use crate::cli::results::{self, ReportFlag};
+
+/// Exit 1 on a regression, 0 on none, and 2 if noise or other hardware leaves it undecided
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  dsconform bench compare old.json new.json --threshold 10%
+  dsconform bench compare main HEAD --history history.jsonl
+  dsconform bench compare --paired old/dsconform new/dsconform '^mla/'")]
+pub struct Compare {
+    /// What `bench --json` printed, or a commit of the history
+    old: String,
+    /// The same for the change
+    new: String,
+    #[command(flatten)]
+    choice: Choice,
+    /// OLD and NEW are dsconform programs: run them in turns, and judge the ratios
+    #[arg(long, visible_alias = "interleave", conflicts_with = "history")]
+    paired: bool,
+    #[command(flatten)]
+    threshold: Threshold,
+    #[command(flatten)]
+    history: HistoryFile,
+    #[command(flatten)]
+    tools: Tools,
+    #[command(flatten)]
+    report: ReportFlag,
+}
+
+impl Compare {
+    pub fn run(self) -> Result<Answer> {
+        let (selection, threshold) = (self.choice.selection()?, self.threshold.share);
+        self.report.prepare()?;
+        let comparison = if self.paired {
+            compare_builds(
+                [&self.old, &self.new].map(Path::new),
+                &selection,
+                &self.tools.registers(),
+                threshold,
+                &log,
+            )?
+        } else {
+            let history = self.history.path(None);
+            let ((old, old_label), (new, new_label)) =
+                (find_run(&self.old, &history)?, find_run(&self.new, &history)?);
+            compare([&old, &new], [old_label, new_label], &selection, threshold)?
+        };
+        self.report.write(|| Record::Comparison(comparison.clone()))?;
+        Answer::of(comparison.verdict, &comparison)
+    }
+}
+
+/// The run in the file `name`, or else that of the commit `name`, with a label for it.
+pub fn find_run(name: &str, history: &Path) -> Result<(BenchReport, String)> {
+    // A branch may have the name of a folder.
+    let run = if Path::new(name).metadata().is_ok_and(|metadata| !metadata.is_dir()) {
+        let runs = results::read(Path::new(name))?.0.into_iter().filter_map(|record| match record {
+            Record::Bench(run) => Some(run),
+            _ => None,
+        });
+        combined(runs).with_context(|| format!("{name}: this is no result of `bench`"))?
+    } else {
+        ensure!(
+            history.exists(),
+            "`{name}` is no file, and there is no history at {} to find a commit in",
+            history.display()
+        );
+        History::read(history)?.of_commit(name)?
+    };
+    let label = format!("{name} ({})", run.revision);
+    Ok((run, label))
+}

@@ -1,0 +1,37 @@
+//! `dsconform bench history`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use dsconform::Verdict;
+use dsconform_bench::History;
+use dsconform_reports::{bench_csv, history_text};
+use serde_json::json;
+
+use super::options::HistoryFile;
+use crate::cli::output::{Answer, log};
+use crate::cli::results;
+
+/// List the runs of the history, or export them
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  dsconform bench history --csv export")]
+pub struct Show {
+    #[command(flatten)]
+    history: HistoryFile,
+    /// Write timings.csv and counters.csv in DIR
+    #[arg(long, value_name = "DIR")]
+    csv: Option<PathBuf>,
+}
+
+impl Show {
+    pub fn run(self) -> Result<Answer> {
+        let History { runs, damage, .. } = History::read(&self.history.path(None))?;
+        damage.as_deref().inspect(|damage| log(damage));
+        self.csv.iter().try_for_each(|folder| results::write_files(folder, &bench_csv(&runs)))?;
+        Ok(Answer {
+            verdict: Verdict::Pass,
+            text: history_text(&runs),
+            json: json!({"runs": runs, "damage": damage}),
+        })
+    }
+}

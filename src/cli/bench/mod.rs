@@ -1,0 +1,144 @@
+//! `dsconform bench`, `bench compare` and `bench history`.
+
+mod compare;
+mod criterion;
+mod history;
+mod options;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use dsconform::{Tier, Verdict};
+use dsconform_bench::{BenchOptions, History};
+use dsconform_reports::{BenchReport, Record, Report};
+use serde_json::json;
+
+use super::output::{Answer, log};
+use super::results;
+use criterion::CriterionFlags;
+use options::{Choice, HistoryFile, Threshold, Tools, target_folder};
+
+/// Time the kernels, count the CUDA kernels' traffic, and compare with earlier runs
+#[derive(clap::Args)]
+#[command(
+    args_conflicts_with_subcommands = true,
+    after_help = "Examples:
+  dsconform bench
+  dsconform bench '^mla/' --backend gpu --tier full --json > new.json
+  dsconform bench --backend emulator --against main
+  dsconform bench compare old.json new.json"
+)]
+pub struct Bench {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    run: Run,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    Compare(compare::Compare),
+    History(history::Show),
+}
+
+#[derive(clap::Args)]
+struct Run {
+    #[command(flatten)]
+    choice: Choice,
+    /// Print the names of the selected benchmarks, and run none
+    #[arg(long)]
+    list: bool,
+    /// quick, or full: longer samples and more rounds
+    #[arg(long, default_value = "quick")]
+    tier: Tier,
+    /// Where to write the report, the history and criterion's baselines [default: target/dsconform]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    history: HistoryFile,
+    /// Do not add this run to the history
+    #[arg(long)]
+    no_history: bool,
+    /// Fail on a regression from this result file, or from this commit of the history
+    #[arg(long, value_name = "OLD")]
+    against: Option<String>,
+    #[command(flatten)]
+    threshold: Threshold,
+    #[command(flatten)]
+    tools: Tools,
+    #[command(flatten)]
+    criterion: CriterionFlags,
+}
+
+impl Bench {
+    pub fn run(self) -> Result<Answer> {
+        match self.command {
+            Some(Command::Compare(compare)) => compare.run(),
+            Some(Command::History(show)) => show.run(),
+            None if self.run.list => {
+                let names = dsconform_bench::list(&self.run.choice.selection()?)?;
+                Ok(Answer {
+                    verdict: Verdict::Pass,
+                    text: names.join("\n"),
+                    json: json!({"benchmarks": names}),
+                })
+            }
+            None => self.run.run(),
+        }
+    }
+}
+
+impl Run {
+    fn run(self) -> Result<Answer> {
+        let folder = self.output.clone().unwrap_or_else(|| target_folder().join("dsconform"));
+        let criterion_home = std::env::var_os("CRITERION_HOME").map(PathBuf::from);
+        let options = BenchOptions {
+            selection: self.choice.selection()?,
+            tier: self.tier,
+            registers: self.tools.registers(),
+            criterion_flags: self.criterion.arguments.clone(),
+            criterion_home: criterion_home
+                .unwrap_or_else(|| self.output.clone().unwrap_or_else(target_folder).join("criterion")),
+        };
+        // All that can be wrong with the input is found before the run.
+        dsconform_bench::list(&options.selection)?;
+        let history_path = self.history.path(Some(&folder));
+        let mut history = History::read_if_any(&history_path)?;
+        history.damage.as_deref().inspect(|damage| log(damage));
+        let old = self.against.as_deref().map(|name| compare::find_run(name, &history_path)).transpose()?;
+        ensure!(old.is_none() || self.criterion.measures(), "--against needs a run that measures");
+        results::make_folder(&folder)?;
+
+        let run = dsconform_bench::run(&options, &log)?;
+        if !self.criterion.measures() {
+            return Ok(tried(&run));
+        }
+        let is_kept = !self.no_history && run.timings.len() + run.counters.len() + run.untimed.len() > 0;
+        let appended = is_kept.then(|| history.append(&run)).transpose();
+        let mut answer = Answer::of(run.verdict, &run)?;
+        let mut records = vec![Record::Bench(run.clone())];
+        if let Some((old, label)) = old {
+            let labels = [label, format!("this run ({})", run.revision)];
+            let comparison =
+                dsconform_bench::compare([&old, &run], labels, &options.selection, self.threshold.share)?;
+            answer.verdict = answer.verdict.max(comparison.verdict);
+            answer.text = format!("{}\n\n{comparison}", answer.text);
+            answer.json["comparison"] = serde_json::to_value(&comparison)?;
+            records.push(Record::Comparison(comparison));
+        }
+        history.runs.push(run);
+        results::write_files(&folder, &Report::new(records, Vec::new()).with_history(history.runs).files())?;
+        appended.map(|_| answer)
+    }
+}
+
+/// The answer of a run that criterion took no samples in.
+fn tried(run: &BenchReport) -> Answer {
+    let verdict = run.untimed.iter().map(|untimed| untimed.verdict).max().unwrap_or(Verdict::Pass);
+    let lines = run
+        .untimed
+        .iter()
+        .map(|own| format!("{} on {} did not run: {}\n", own.name, own.backend, own.reason));
+    let text = format!("{}{verdict}: nothing was recorded", String::from_iter(lines));
+    Answer { verdict, text, json: json!({"untimed": run.untimed}) }
+}
