@@ -11,6 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use dsconform_reports::BenchReport;
 use serde_json::Value;
 
+use crate::combined;
+
 /// About ten thousand full runs.
 const MAX_BYTES: u64 = 1 << 30;
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -87,37 +89,6 @@ impl History {
             ),
         })
     }
-}
-
-/// Several runs as one. Of two results for the same benchmark the later counts.
-pub fn combined(runs: impl IntoIterator<Item = BenchReport>) -> Option<BenchReport> {
-    runs.into_iter().reduce(|mut earlier, mut later| {
-        let is_refused = |name: &str, backend: &str| {
-            later.untimed.iter().any(|own| own.name == name && own.backend == backend)
-        };
-        let is_counted = |name: &str| later.counters.iter().any(|own| own.name == name);
-        let is_timed = |name: &str, backend: &str| {
-            later.timings.iter().any(|own| own.name == name && own.platform.backend == backend)
-        };
-        earlier.timings.retain(|old| {
-            !is_refused(&old.name, &old.platform.backend)
-                && !later.timings.iter().any(|own| own.name == old.name && own.platform == old.platform)
-        });
-        earlier.counters.retain(|old| !is_counted(&old.name) && !is_refused(&old.name, "emulator"));
-        earlier.code.retain(|old| {
-            later.code.iter().all(|own| (&own.entry, &own.target) != (&old.entry, &old.target))
-        });
-        earlier.untimed.retain(|old| {
-            !(is_refused(&old.name, &old.backend)
-                || is_timed(&old.name, &old.backend)
-                || old.backend == "emulator" && is_counted(&old.name))
-        });
-        later.timings.splice(..0, earlier.timings);
-        later.counters.splice(..0, earlier.counters);
-        later.code.splice(..0, earlier.code);
-        earlier.untimed.into_iter().for_each(|untimed| later.add_untimed(untimed));
-        later
-    })
 }
 
 fn git_id(name: &str) -> Option<String> {

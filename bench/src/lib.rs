@@ -3,6 +3,7 @@
 //! Internal to `dsconform`: this API may change in any release.
 
 mod child;
+mod combined;
 mod counting;
 mod gate;
 mod history;
@@ -21,9 +22,10 @@ use dsconform_conformance::Tier;
 use dsconform_reports::{BenchReport, Revision, Verdict};
 
 pub use child::work_if_asked;
+pub use combined::combined;
 pub use counting::Registers;
 pub use gate::compare;
-pub use history::{History, combined};
+pub use history::History;
 pub use paired::{compare_builds, serve};
 pub use selection::Selection;
 
@@ -50,7 +52,7 @@ pub struct BenchOptions {
 
 /// The names of the selected benchmarks that this machine can run. An error if a filter or a backend has none.
 pub fn list(selection: &Selection) -> Result<Vec<String>> {
-    let timed = plan::Plan::open(selection)?.benchmarks.into_iter().map(|own| own.name);
+    let timed = plan::Plan::open(selection, Tier::Quick)?.benchmarks.into_iter().map(|own| own.name);
     let names = Vec::from_iter(timed.chain(counting::names(selection)?));
     selection.require_all_used(&names)?;
     Ok(names)

@@ -3,14 +3,17 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
-use dsconform_conformance::{Architecture, Backend, Candidate, Case, CpuKernels, OPS, Op, with_architecture};
+use dsconform_conformance::{
+    Architecture, Backend, Candidate, Case, CpuKernels, OPS, Op, Tier, with_architecture,
+};
 use dsconform_kernels::KernelError;
 use dsconform_peers::Library;
 use dsconform_reports::Verdict;
+use dsconform_tensor::Call;
 
-use crate::Selection;
 use crate::refusal::Refusal;
 use crate::target::{Cpu, Gpu, Peer, Target};
+use crate::{SEED, Selection};
 
 /// One case on one target.
 #[derive(Clone)]
@@ -31,21 +34,27 @@ pub(crate) struct Plan {
     pub benchmarks: Vec<Benchmark>,
     /// The backends that this machine lacks, a sentence each.
     pub notes: Vec<String>,
+    /// The latest case and its call, whose inputs take long to draw.
+    drawn: Option<(String, Call)>,
     /// By operation and target.
     admissions: HashMap<(&'static str, usize), Result<(), Refusal>>,
 }
 
 impl Plan {
-    pub fn open(selection: &Selection) -> Result<Self> {
-        Self::with_cpu_kernels(selection, CpuKernels)
+    pub fn open(selection: &Selection, tier: Tier) -> Result<Self> {
+        Self::with_cpu_kernels(selection, tier, CpuKernels)
     }
 
     /// A backend that was named must be there; one that was not is used if it is.
-    pub fn with_cpu_kernels(selection: &Selection, kernels: impl Candidate + Send + 'static) -> Result<Self> {
+    pub fn with_cpu_kernels(
+        selection: &Selection,
+        tier: Tier,
+        kernels: impl Candidate + Send + 'static,
+    ) -> Result<Self> {
         let mut plan = Self::default();
         plan.targets.push(Box::new(Cpu(Box::new(kernels))));
         for (backend, library) in [(Backend::Torch, Library::Torch), (Backend::Candle, Library::Candle)] {
-            plan.try_open(selection, backend, || Ok(vec![Box::new(Peer::open(library)?)]))?;
+            plan.try_open(selection, backend, || Ok(vec![Box::new(Peer::open(library, tier)?)]))?;
         }
         plan.try_open(selection, Backend::Gpu, || {
             let default = Gpu::open(None)?;
@@ -76,6 +85,7 @@ impl Plan {
     pub fn select(&mut self, selection: &Selection) -> Result<()> {
         let selects = selection.selects()?;
         for &op in OPS {
+            let first = self.benchmarks.len();
             for (index, target) in self.targets.iter().enumerate() {
                 let backend = target.backend().name();
                 let all = target.benchmarks(op).into_iter().map(|case| {
@@ -84,10 +94,18 @@ impl Plan {
                 });
                 self.benchmarks.extend(all.filter(|own| selects(&own.label, backend)));
             }
+            // A kernel and its peers follow each other, so that they meet the machine in the same state.
+            let cases = Vec::from_iter(self.benchmarks[first..].iter().map(|own| own.case.name.clone()));
+            self.benchmarks[first..].sort_by_key(|own| cases.iter().position(|case| *case == own.case.name));
         }
         // Kernels that no card has passed come last, since a fault spoils the card's context for the rest.
         self.benchmarks.sort_by_key(|own| self.targets[own.target].architecture().is_some());
         Ok(())
+    }
+
+    pub fn call(&mut self, Benchmark { case, .. }: &Benchmark) -> Call {
+        self.drawn.take_if(|(name, _)| *name != case.name);
+        self.drawn.get_or_insert_with(|| (case.name.clone(), case.call(SEED))).1.clone()
     }
 
     /// Only a kernel that passes its check may be timed. The check runs once.

@@ -8,13 +8,13 @@ use dsconform_conformance::{Backend, Tier};
 use dsconform_reports::{BenchReport, Timing};
 use dsconform_tensor::Call;
 
+use crate::Selection;
 use crate::plan::{Benchmark, Plan};
 use crate::refusal::Refusal;
 use crate::rounds::{relocated, round};
 use crate::sampling::sample;
 use crate::statistics::quantile;
 use crate::target::Yardstick;
-use crate::{SEED, Selection};
 
 /// A run in progress.
 struct Suite {
@@ -32,7 +32,7 @@ pub(crate) fn run(selection: &Selection, tier: Tier) -> Result<BenchReport> {
     let [warm_up, sampling] = [warm_up, sampling].map(Duration::from_millis);
     let criterion =
         Criterion::default().warm_up_time(warm_up).measurement_time(sampling).sample_size(samples);
-    Ok(measure(criterion.nresamples(10_000).configure_from_args(), Plan::open(selection)?, rounds))
+    Ok(measure(criterion.nresamples(10_000).configure_from_args(), Plan::open(selection, tier)?, rounds))
 }
 
 fn measure(criterion: Criterion, plan: Plan, rounds: usize) -> BenchReport {
@@ -59,7 +59,8 @@ impl Suite {
 
     fn sample(&mut self, benchmark: &Benchmark) -> Result<(), Refusal> {
         self.plan.admit(benchmark)?;
-        let (target, call) = (&mut self.plan.targets[benchmark.target], benchmark.case.call(SEED));
+        let call = self.plan.call(benchmark);
+        let target = &mut self.plan.targets[benchmark.target];
         let (platform, work) = (target.platform(), benchmark.op.work(&call)?);
         let mut timer = target.timer(benchmark.op, call.clone())?;
         // The first call pays for loading code and touching memory.
@@ -148,7 +149,7 @@ mod tests {
 
         fn check(&mut self, op: &dyn Op) -> Result<CheckReport> {
             self.checks += 1;
-            Ok(CheckReport::new(SEED, vec![CaseResult::new(op.name(), "cpu", self.verdict)], Vec::new()))
+            Ok(CheckReport::new(0, vec![CaseResult::new(op.name(), "cpu", self.verdict)], Vec::new()))
         }
     }
 

@@ -1,6 +1,8 @@
 //! The harness against candidates that are wrong in known ways: each must fail, and for the right reason.
 
-use dsconform_conformance::{Candidate, CpuKernels, OPS, Op, Outcome, try_call};
+use dsconform_conformance::{
+    Architecture, Candidate, Card, CpuKernels, CudaKernels, OPS, Op, Outcome, try_call,
+};
 use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, DType, Tensor};
 
@@ -223,4 +225,19 @@ fn noise_within_budget_shows_in_the_typical_error() {
     };
     let (sound, noisy) = (typical_error(0.0), typical_error(4e-3));
     assert!((0.8..1.1).contains(&sound) && noisy > 1.9, "{sound} {noisy}");
+}
+
+#[test]
+fn coarse_fp8_sums_pass_only_if_they_are_declared() {
+    let op = dsconform_conformance::op_named("moe/matmul").unwrap();
+    let outcome = |call: &Call, declares: bool| {
+        let mut hopper = CudaKernels::emulated(Some(Card::H100), 0).asking_for(Some(Architecture::Sm90a));
+        let mut candidate = |op: &str, call: &mut Call| {
+            hopper.run(op, call).map(|()| call.settings.set("fp8_sums", declares))
+        };
+        try_call(op, call, &mut candidate, 0)
+    };
+    let calls = op.cases().into_iter().map(|case| case.call(0));
+    let call = calls.into_iter().find(|call| outcome(call, false).is_failure()).unwrap();
+    assert!(matches!(outcome(&call, true), Outcome::Held(_)));
 }

@@ -92,6 +92,8 @@ pub enum ChangeOutcome {
     Improved,
     /// There is no old figure.
     Added,
+    /// Neither build supports the case.
+    Skipped,
     /// It grew by no more than the threshold.
     Held,
 }
@@ -102,11 +104,11 @@ impl ChangeOutcome {
             Self::Broken | Self::Regressed => Some(Verdict::Fail),
             Self::Undecided => Some(Verdict::Inconclusive),
             Self::Improved | Self::Held => Some(Verdict::Pass),
-            Self::Added => None,
+            Self::Added | Self::Skipped => None,
         }
     }
 
     pub(crate) fn name(self) -> &'static str {
-        ["broken", "regressed", "undecided", "improved", "added", "held"][self as usize]
+        ["broken", "regressed", "undecided", "improved", "added", "skipped", "held"][self as usize]
     }
 }

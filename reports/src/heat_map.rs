@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 pub struct HeatMap {
     /// The tensor's shape.
     pub shape: Vec<usize>,
-    /// A string for each band of rows, with a character for each band of columns. The digit `d` says that the worst
-    /// element there is off by `2^d` times what rounding should cost, or more; `0` holds all below 2. `x` is a
-    /// value that is not finite where it should be.
+    /// A string for each band of rows, with a character for each band of columns. The base-36 digit `d`, up to `w`,
+    /// says that the worst element there is off by at least `2^d` times what rounding should cost; `0` holds all
+    /// below 2. `x` is a value that is finite on one side only.
     pub cells: Vec<String>,
 }
 
@@ -27,7 +27,7 @@ impl HeatMap {
         };
         let level = |offset| match error(offset) {
             error if error.is_nan() => 'x',
-            error => char::from(b'0' + error.log2().clamp(0.0, 9.0) as u8),
+            error => char::from_digit(error.log2().clamp(0.0, 32.0) as u32, 36).unwrap_or('w'),
         };
         let cells = bands(rows, Self::GRID[0]).map(|own_rows| {
             let worst = bands(columns, Self::GRID[1]).filter_map(|own| {
@@ -56,7 +56,7 @@ mod tests {
     #[test]
     fn a_cell_shows_its_worst_element() {
         let errors = [0.0, 1.9, 2.0, 40.0, f64::INFINITY, f64::NAN];
-        assert_eq!(HeatMap::new(&[2, 3], |at| errors[at]).cells, ["001", "59x"]);
+        assert_eq!(HeatMap::new(&[2, 3], |at| errors[at]).cells, ["001", "5wx"]);
         let wide = HeatMap::new(&[5, 20, 1000], |at| if at == 99_999 { 9.0 } else { 1.0 });
         assert_eq!(wide.cells.concat(), format!("{}3", "0".repeat(32 * 64 - 1)));
     }

@@ -79,15 +79,22 @@ impl KernelCode {
             .map(|(_, problem)| format!("`{}` {problem} on {}", self.entry, self.target))
     }
 
-    /// Its name without the activation type.
     fn family(&self) -> String {
-        Vec::from_iter(
-            self.entry
-                .split('_')
-                .map(|part| if ["bf16", "fp16", "fp32"].contains(&part) { "T" } else { part }),
-        )
-        .join("_")
+        family(&self.entry)
     }
+
+    /// Whether it is the kernel `entry`, or that in another activation type.
+    pub fn is_like(&self, entry: &str) -> bool {
+        self.family() == family(entry)
+    }
+}
+
+/// A kernel's name without the activation type.
+fn family(entry: &str) -> String {
+    Vec::from_iter(
+        entry.split('_').map(|part| if ["bf16", "fp16", "fp32"].contains(&part) { "T" } else { part }),
+    )
+    .join("_")
 }
 
 impl KernelTraffic {

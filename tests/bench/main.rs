@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod planted;
+mod scripted;
 
 use std::path::Path;
 

@@ -69,9 +69,10 @@ fn every_format_has_the_verdict_and_keeps_names_as_text() {
 
     // No number can crash a chart, or keep it drawing for ever.
     for (real, whole) in [(0.0, 0), (-1.0, 1), (1e308, u64::from(u32::MAX)), (5e-324, 7)] {
-        results.rewrite(&failing, &|_, value| match value {
-            Value::Number(number) => *value = if number.is_f64() { real.into() } else { whole.into() },
-            _ => {}
+        results.rewrite(&failing, &|_, value| {
+            if value.is_number() {
+                *value = if value.is_f64() { real.into() } else { whole.into() };
+            }
         });
         let run = results.run(&[&["report", "--history", "history", "-o", "odd"], &failing[..]].concat());
         assert_eq!(

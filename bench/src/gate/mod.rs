@@ -22,11 +22,16 @@ pub fn compare(
     selection: &Selection,
     threshold: f64,
 ) -> Result<Comparison> {
+    selection.require_all_used(&runs.map(names).concat())?;
     let (changes, notes) = changes(runs, selection, threshold)?;
-    selection.require_all_used(&Vec::from_iter(
-        changes.iter().map(|own| format!("{}/{}", own.name, own.backend)),
-    ))?;
     Ok(Comparison { notes, ..Comparison::new(labels, threshold, changes) })
+}
+
+fn names(run: &BenchReport) -> Vec<String> {
+    let timed = run.timings.iter().map(|own| (&own.name, own.platform.backend.as_str()));
+    let counted = run.counters.iter().map(|own| (&own.name, counts::EMULATOR));
+    let untimed = run.untimed.iter().map(|own| (&own.name, own.backend.as_str()));
+    timed.chain(counted).chain(untimed).map(|(case, backend)| format!("{case}/{backend}")).collect()
 }
 
 /// The changes, and notes on them.
@@ -41,6 +46,9 @@ pub(crate) fn changes(
         let mut run = run.clone();
         run.timings.retain(|own| selects(&own.name, &own.platform.backend));
         run.counters.retain(|own| selects(&own.name, counts::EMULATOR));
+        run.code.retain(|code| {
+            run.counters.iter().flat_map(|case| &case.entries).any(|entry| code.is_like(entry))
+        });
         run.untimed.retain(|own| selects(&own.name, &own.backend));
         run
     });
@@ -56,15 +64,18 @@ pub(crate) fn changes(
         let is_its = |change: &Change| change.name == untimed.name && change.backend == untimed.backend;
         let had_figure = changes.iter().any(is_its);
         changes.retain(|change| !is_its(change));
-        changes.extend((had_figure || untimed.verdict != Verdict::Pass).then(|| refused(untimed)));
+        changes.push(refused(untimed, had_figure));
     }
     Ok((changes, notes))
 }
 
-/// A benchmark that has no new figure.
-pub(crate) fn refused(untimed: &Untimed) -> Change {
-    let outcome =
-        if untimed.verdict == Verdict::Fail { ChangeOutcome::Broken } else { ChangeOutcome::Undecided };
+/// A benchmark that has no new figure. One that is not supported matters only if it `had_figure` before.
+pub(crate) fn refused(untimed: &Untimed, had_figure: bool) -> Change {
+    let outcome = match untimed.verdict {
+        Verdict::Fail => ChangeOutcome::Broken,
+        Verdict::Pass if !had_figure => ChangeOutcome::Skipped,
+        _ => ChangeOutcome::Undecided,
+    };
     let figure = if untimed.backend == counts::EMULATOR { counts::ALL } else { Change::SECONDS };
     Change::new(&untimed.name, &untimed.backend, figure, outcome).because(&untimed.reason)
 }

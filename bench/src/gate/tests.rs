@@ -109,7 +109,8 @@ fn each_count_is_gated_even_on_other_hardware() {
     assert_eq!(after(|run| run.code[0].registers = 41), regressed("registers"));
     assert_eq!(after(|run| run.code[0].local_bytes = 8), regressed("local_bytes"));
     assert_eq!(
-        after(|run| (run.code[0].entry, run.code[0].local_bytes) = ("renamed".into(), 8)),
+        after(|run| (run.counters[0].entries[0], run.code[0].entry, run.code[0].local_bytes) =
+            ("new".into(), "new".into(), 8)),
         regressed("local_bytes")
     );
     let slight = after(|run| {
@@ -130,4 +131,20 @@ fn a_peer_is_not_gated() {
         run
     });
     assert_eq!(judged(&old, &new), (Verdict::Pass, Vec::new()));
+}
+
+#[test]
+fn only_the_kernels_of_the_selected_cases_are_gated() {
+    let mut new = run(1.0, 0.0);
+    new.counters.push(CaseCounters {
+        name: "other".into(),
+        entries: vec!["other_bf16".into()],
+        ..Default::default()
+    });
+    new.code.push(KernelCode { entry: "other_fp16".into(), local_bytes: 8, ..Default::default() });
+    let verdict = |filter: &str| {
+        let selection = Selection::new(&[filter.to_owned()], false, &[]).unwrap();
+        compare([&run(1.0, 0.0), &new], Default::default(), &selection, 0.05).unwrap().verdict
+    };
+    assert_eq!([verdict("a/b"), verdict("emulator")], [Verdict::Pass, Verdict::Fail]);
 }

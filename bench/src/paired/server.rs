@@ -4,16 +4,15 @@ use std::io::Write;
 use std::iter::Peekable;
 
 use anyhow::{Context, Result, bail};
-use dsconform_conformance::Candidate;
+use dsconform_conformance::{Candidate, Tier};
 use dsconform_reports::BenchReport;
-use dsconform_tensor::Call;
 use serde::Serialize;
 
 use super::protocol::{Greeting, Listing, PROTOCOL, Request};
 use crate::plan::{Benchmark, Plan};
 use crate::refusal::Refusal;
 use crate::rounds::{batch, relocated};
-use crate::{SEED, Selection, counting};
+use crate::{Selection, counting};
 
 fn print(value: &impl Serialize) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(value)?)?)
@@ -32,14 +31,12 @@ pub fn serve(kernels: impl Candidate + Send + 'static) -> Result<()> {
     let mut requests = requests.peekable();
     let Some(first) = requests.next().transpose()? else { return Ok(()) };
     let Request::List(selection) = first else { bail!("the first request must be `list`") };
-    let mut plan = match Plan::with_cpu_kernels(&selection.without_peers(), kernels) {
+    let mut plan = match Plan::with_cpu_kernels(&selection.without_peers(), Tier::Quick, kernels) {
         Ok(plan) => plan,
         Err(error) => return reply(Err::<(), _>(error)),
     };
     reply(listing(&plan, &selection))?;
 
-    // The inputs of the latest benchmark, which take long to draw.
-    let mut drawn: Option<(String, Call)> = None;
     while let Some(request) = requests.next() {
         match request? {
             Request::Count(selection, registers) => {
@@ -47,12 +44,7 @@ pub fn serve(kernels: impl Candidate + Send + 'static) -> Result<()> {
                 reply(counting::count(&selection, &registers, &mut report, &|_| {}).map(|()| report))?;
             }
             Request::Check(name) => reply(plan.admit(&named(&plan, &name)?))?,
-            Request::Prepare(name) => {
-                let benchmark = named(&plan, &name)?;
-                drawn.take_if(|(own, _)| *own != name);
-                let (_, call) = drawn.get_or_insert_with(|| (name, benchmark.case.call(SEED)));
-                time(&mut plan, &benchmark, call, &mut requests)?;
-            }
+            Request::Prepare(name) => time(&mut plan, &name, &mut requests)?,
             Request::List(_) | Request::Time(_) => bail!("a request came out of turn"),
         }
     }
@@ -75,10 +67,11 @@ fn named(plan: &Plan, name: &str) -> Result<Benchmark> {
 /// Answers a `Prepare`, and each `Time` that follows it.
 fn time(
     plan: &mut Plan,
-    benchmark: &Benchmark,
-    call: &Call,
+    name: &str,
     requests: &mut Peekable<impl Iterator<Item = Result<Request>>>,
 ) -> Result<()> {
+    let benchmark = named(plan, name)?;
+    let call = &plan.call(&benchmark);
     let mut timer = match plan.targets[benchmark.target].timer(benchmark.op, relocated(call)) {
         Ok(timer) => timer,
         Err(error) => return reply(Err::<(), _>(error)),

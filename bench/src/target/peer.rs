@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use dsconform_conformance::{Backend, Case, Op};
+use dsconform_conformance::{Backend, Case, Op, Tier};
 use dsconform_kernels::KernelError;
 use dsconform_peers::{Form, Library, Prepared};
 use dsconform_reports::Timing;
-use dsconform_tensor::Call;
+use dsconform_tensor::{Call, DType};
 
 use super::{Target, Timer, cpu};
 
@@ -16,12 +16,16 @@ const TRIAL: Duration = Duration::from_millis(100);
 /// A tensor library, on as many threads as the SIMD kernels have.
 pub(crate) struct Peer {
     library: Library,
+    forms: Vec<Form>,
     chosen: Option<Form>,
 }
 
 impl Peer {
-    pub fn open(library: Library) -> Result<Self, KernelError> {
-        Ok(Self { library: library.require()?, chosen: None })
+    pub fn open(library: Library, tier: Tier) -> Result<Self, KernelError> {
+        // On x86 candle's 16-bit forms are its slowest, and trying them would take a third of the quick tier.
+        let tries_all = tier != Tier::Quick || library != Library::Candle;
+        let forms = Form::timed().filter(|form| tries_all || form.dtype == DType::F32).collect();
+        Ok(Self { library: library.require()?, forms, chosen: None })
     }
 }
 
@@ -51,7 +55,7 @@ impl Target for Peer {
 
     fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {
         // A library may lack an operator in one type, as candle lacks a bf16 product.
-        let tried = Form::timed().filter_map(|form| {
+        let tried = self.forms.iter().filter_map(|&form| {
             let mut prepared = self.library.prepare(op.name(), &call, form).ok()?;
             Some((shortest_call(&mut *prepared).ok()?, form, prepared))
         });

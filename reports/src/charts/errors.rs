@@ -1,12 +1,14 @@
 //! Charts of errors: against their budgets, by layer, and within one tensor.
 
+use std::collections::BTreeSet;
+
 use plotters::style::RGBColor;
 
 use super::Chart;
 use super::axis::Axis;
 use super::plot::{FAILED, HEIGHT, INK, PANEL, Plot, UNDECIDED, colour};
 use crate::stage_chart::group;
-use crate::text::{budget_share, leading};
+use crate::text::{amount, budget_share, leading};
 use crate::{CaseResult, HeatMap, StageResult, Verdict, distinct};
 
 /// Shares of a budget beyond these are drawn at them.
@@ -91,17 +93,17 @@ pub(crate) fn error_by_layer(stages: &[StageResult]) -> Vec<Chart> {
     shares.into_iter().chain(errors.map(Plot::finish)).collect()
 }
 
-/// From errors that rounding explains to gross ones, then what is not finite.
-fn heat(cell: u8) -> (&'static str, RGBColor) {
-    match cell {
-        b'0' | b'1' => ("under 4", PANEL),
-        b'2' => ("4 to 8", RGBColor(0xfe, 0xd9, 0x76)),
-        b'3' | b'4' => ("8 to 32", RGBColor(0xfd, 0x8d, 0x3c)),
-        b'5' | b'6' | b'7' => ("32 to 256", RGBColor(0xe3, 0x1a, 0x1c)),
-        b'8' | b'9' => ("more", RGBColor(0x99, 0x00, 0x30)),
-        _ => ("not finite", RGBColor(0x7a, 0x52, 0xc7)),
-    }
-}
+/// From errors that rounding explains to the worst, then what is not finite.
+const HEATS: [RGBColor; 6] = [
+    PANEL,
+    RGBColor(0xfe, 0xd9, 0x76),
+    RGBColor(0xfd, 0x8d, 0x3c),
+    RGBColor(0xe3, 0x1a, 0x1c),
+    RGBColor(0x99, 0x00, 0x30),
+    RGBColor(0x7a, 0x52, 0xc7),
+];
+/// Errors below 2 to this power are ordinary.
+const ORDINARY: u32 = 2;
 
 pub(crate) fn heat_map(map: &HeatMap) -> Option<Chart> {
     let [rows, columns] = HeatMap::extent(&map.shape).map(|length| length as f64);
@@ -112,14 +114,27 @@ pub(crate) fn heat_map(map: &HeatMap) -> Option<Chart> {
     let subtitle = format!("Shape {:?}, in multiples of what rounding should cost", map.shape);
     let mut plot =
         Plot::new("Where the error lies", &subtitle, x, y, (14 * cells.len() as i32).clamp(56, 160));
-    b"02358x".map(heat).into_iter().for_each(|(name, colour)| plot.key(name, colour));
+    // Four colours share the powers of two up to the worst.
+    let power = |cell: u8| char::from(cell).to_digit(33);
+    let worst = cells.iter().copied().flatten().filter_map(|&cell| power(cell)).max().unwrap_or(0);
+    let step = (worst + 1).saturating_sub(ORDINARY).div_ceil(4).max(1);
+    let heat =
+        |cell| power(cell).map_or(5, |power| power.checked_sub(ORDINARY).map_or(0, |above| 1 + above / step));
+    for heat in BTreeSet::from_iter(cells.iter().copied().flatten().map(|&cell| heat(cell)).chain([0])) {
+        let name = match heat {
+            0 => format!("under {}", 1 << ORDINARY),
+            5 => "not finite".to_owned(),
+            _ => format!("from {}", amount(f64::from(ORDINARY + (heat - 1) * step).exp2(), 1)),
+        };
+        plot.key(&name, HEATS[heat as usize]);
+    }
     let height = rows / cells.len() as f64;
     for (line, row) in cells.iter().zip(0..) {
         let line = &line[..line.len().min(HeatMap::GRID[1])];
         let (width, top, mut left) = (columns / line.len() as f64, height * f64::from(row), 0.0);
         for run in line.chunk_by(|&a, &b| heat(a) == heat(b)) {
             let right = left + width * run.len() as f64;
-            plot.block([(left, top), (right, top + height)], heat(run[0]).1);
+            plot.block([(left, top), (right, top + height)], HEATS[heat(run[0]) as usize]);
             left = right;
         }
     }

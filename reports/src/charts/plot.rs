@@ -69,7 +69,7 @@ impl Plot {
     pub fn new(title: &str, subtitle: &str, x: Axis, y: Axis, height: i32) -> Self {
         let widest =
             y.ticks.iter().map(|(_, label)| width_of(&shortened(label, MAX_LABEL))).max().unwrap_or(0);
-        let top = LINE * (2 + i32::from(!y.title.is_empty())) + 8;
+        let top = 2 * LINE + if y.title.is_empty() { 8 } else { LINE + 12 };
         let (top_left, bottom_right) = ((widest.max(14) + 12, top), (WIDTH - 22, top + height));
         let (marks, dots, legend) = Default::default();
         let mut plot = Self { title: title.to_owned(), x, y, top_left, bottom_right, marks, dots, legend };
@@ -80,7 +80,7 @@ impl Plot {
             .pos(Pos::new(HPos::Left, VPos::Center));
         plot.text((4, 11), &shortened(title, 52), bold);
         plot.text((4, 11 + LINE), &shortened(subtitle, 70), style(MUTED, HPos::Left));
-        plot.text((4, top - 13), &plot.y.title.clone(), style(INK, HPos::Left));
+        plot.text((4, top - 16), &plot.y.title.clone(), style(INK, HPos::Left));
         let ((left, _), (right, bottom)) = (top_left, bottom_right);
         plot.text(((left + right) / 2, bottom + LINE + 12), &plot.x.title.clone(), style(INK, HPos::Center));
         for (value, label) in std::mem::take(&mut plot.x.ticks) {

@@ -9,11 +9,13 @@ use crate::table::{Cell, Table};
 use crate::text::{counted, one_line};
 
 /// So many failures of a section are unfolded.
-const OPEN_FAILURES: usize = 3;
-/// So many get a heat map, which takes up to 100 kB.
-const MAPPED_FAILURES: usize = 8;
+const OPEN_FAILURES: usize = 2;
+/// So many are in view, and get a heat map, which takes up to 100 kB.
+const SHOWN_FAILURES: usize = 8;
 /// The rest are in the other files.
 const LISTED_FAILURES: usize = 200;
+/// A table with more columns than this needs the whole width of the page.
+const NARROW_COLUMNS: usize = 5;
 
 pub(crate) fn html(verdict: Verdict, sections: &[Section]) -> String {
     let page = html! {
@@ -54,26 +56,25 @@ fn badge(verdict: Verdict) -> Markup {
 }
 
 fn section(index: usize, section: &Section) -> Markup {
-    let failures = section.failures();
-    let charts = html! { div.charts { @for own in &section.charts { (chart(own)) } } };
-    // Failures come before all else but the table that sums them up.
-    let charts_lead = failures.is_empty()
-        && section.tables.iter().any(|(_, own)| own.rows.len() > 20)
-        && !section.lists_its_failures;
+    let (narrow, wide): (Vec<_>, Vec<_>) =
+        section.tables.iter().partition(|(_, own)| own.headings.len() <= NARROW_COLUMNS);
+    let tables = |tables: &[&(String, Table)]| {
+        html! {
+            @for (caption, own) in tables { div.table { h3 { (one_line(caption)) } (table(own)) } }
+        }
+    };
+    let overview = html! { div.charts { (tables(&narrow)) @for own in &section.charts { (chart(own)) } } };
+    // What went wrong comes before all but a table that sums it up.
+    let overview_leads = !narrow.is_empty() || section.verdict == Some(Verdict::Pass);
     html! {
         section id={ "section-" (index) } {
             h2 { (one_line(&section.title)) " " @if let Some(verdict) = section.verdict { (badge(verdict)) } }
             p.summary { (one_line(&section.summary)) }
             @if !section.notes.is_empty() { ul.notes { @for note in &section.notes { li { (one_line(note)) } } } }
-            @if charts_lead { (charts) }
-            @for (caption, own) in &section.tables { h3 { (one_line(caption)) } (table(own)) }
-            @for (rank, &(verdict, test)) in failures.iter().enumerate().take(LISTED_FAILURES) {
-                (failure(rank, verdict, test))
-            }
-            @if failures.len() > LISTED_FAILURES {
-                p { "And " (failures.len() - LISTED_FAILURES) " more, which junit.xml and report.json list." }
-            }
-            @if !charts_lead { (charts) }
+            @if overview_leads { (overview) }
+            (failures(&section.failures()))
+            (tables(&wide))
+            @if !overview_leads { (overview) }
             @for (caption, own) in section.appendices.iter().filter(|(_, own)| !own.rows.is_empty()) {
                 details { summary { (one_line(caption)) " " small { (counted(own.rows.len(), "row")) } } (table(own)) }
             }
@@ -81,8 +82,26 @@ fn section(index: usize, section: &Section) -> Markup {
     }
 }
 
+fn failures(all: &[(Verdict, &Test)]) -> Markup {
+    let list = |ranks: std::ops::Range<usize>| {
+        html! {
+            @for rank in ranks.start..ranks.end.min(all.len()) { (failure(rank, all[rank].0, all[rank].1)) }
+        }
+    };
+    html! {
+        (list(0..SHOWN_FAILURES))
+        @if all.len() > SHOWN_FAILURES {
+            details {
+                summary { (all.len() - SHOWN_FAILURES) " more that did not pass" }
+                (list(SHOWN_FAILURES..LISTED_FAILURES))
+                @if all.len() > LISTED_FAILURES { p { "The rest are in junit.xml and report.json." } }
+            }
+        }
+    }
+}
+
 fn failure(rank: usize, verdict: Verdict, test: &Test) -> Markup {
-    let heat_map = test.heat_map.as_ref().filter(|_| rank < MAPPED_FAILURES).and_then(charts::heat_map);
+    let heat_map = test.heat_map.as_ref().filter(|_| rank < SHOWN_FAILURES).and_then(charts::heat_map);
     html! {
         details class={ "failure " (class(verdict)) } open[rank < OPEN_FAILURES] {
             summary { (badge(verdict)) " " code { (test.name) } " " small { (test.group) } }

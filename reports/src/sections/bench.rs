@@ -17,14 +17,14 @@ pub(super) fn section(run: &BenchReport) -> Section {
     let mut section = Section {
         title: "Benchmarks".to_owned(),
         summary: format!(
-            "{} timed, {} counted on the emulator, {} without a figure (commit {}, {})",
+            "{} timed, {} counted on the emulator, {} without a figure (commit {})",
             run.timings.len(),
             run.counters.len(),
             run.untimed.len(),
-            run.revision,
-            run.started
+            run.revision
         ),
         tests: timed.chain(counted_cases).chain(untimed).collect(),
+        notes: vec![format!("Started at {}.", run.started)],
         ..Section::default()
     };
     for platform in distinct(run.timings.iter().map(|timing| &timing.platform)) {

@@ -1,0 +1,130 @@
+//! One benchmark of a paired comparison, from its check to its outcome.
+
+use anyhow::{Context, Result};
+use dsconform_reports::{Change, ChangeOutcome, Platform, Verdict, Work};
+
+use super::protocol::{Listing, Request};
+use super::sides::{Answers, Sides};
+use crate::gate::{self, OTHER_WORK};
+use crate::rounds::calls_in_batch;
+use crate::statistics::{Estimate, median};
+
+const TURNS: usize = 6;
+const ROUNDS: usize = 8;
+const SITTINGS_TO_FAIL: usize = 2;
+pub(super) const MOST_SITTINGS: usize = 10;
+
+pub(super) struct Contest {
+    label: String,
+    backend: String,
+    /// For each round, the old build's seconds.
+    seconds: Vec<f64>,
+    /// For each round, the ratio of the new build's to them.
+    ratios: Vec<f64>,
+    /// `None` while it is open.
+    pub result: Option<Change>,
+}
+
+impl Contest {
+    /// Those that cannot be compared are settled at once.
+    pub fn all(old: &Listing, new: &Listing) -> Vec<Self> {
+        let is_debug = |listing: &Listing, (label, platform): &(String, Platform)| {
+            let found = listing.timed.iter().find(|own| own.0 == *label && own.1.backend == platform.backend);
+            found.map(|own| own.1.debug_build)
+        };
+        let contest = |benchmark: &(String, Platform)| {
+            let (label, backend) = (benchmark.0.clone(), benchmark.1.backend.clone());
+            let open = Self { label, backend, seconds: Vec::new(), ratios: Vec::new(), result: None };
+            let result = match (is_debug(old, benchmark), is_debug(new, benchmark)) {
+                (None, _) => Some(open.bare(ChangeOutcome::Added)),
+                (_, None) => Some(open.undecided("the new build lacks it")),
+                (old, new) => (old != new).then(|| open.undecided("only one of the two is a debug build")),
+            };
+            Self { result, ..open }
+        };
+        new.timed
+            .iter()
+            .chain(old.timed.iter().filter(|own| is_debug(new, own).is_none()))
+            .map(contest)
+            .collect()
+    }
+
+    fn bare(&self, outcome: ChangeOutcome) -> Change {
+        Change::new(&self.label, &self.backend, Change::SECONDS, outcome)
+    }
+
+    fn undecided(&self, reason: &str) -> Change {
+        self.bare(ChangeOutcome::Undecided).because(reason)
+    }
+
+    /// Both answers. A refusal settles the contest; what the old build cannot do is no fault of the new one.
+    fn both<T>(&mut self, answers: Answers<T>) -> Option<[T; 2]> {
+        self.result = Some(match answers {
+            [Ok(old), Ok(new)] => return Some([old, new]),
+            [old, Err(refusal)] => gate::refused(&refusal.of(&self.label, &self.backend), old.is_ok()),
+            [Err(refusal), Ok(_)] if refusal.verdict == Verdict::Pass => self.bare(ChangeOutcome::Added),
+            [Err(refusal), Ok(_)] => self.undecided(&format!("in the old build: {}", refusal.reason)),
+        });
+        None
+    }
+
+    /// Takes the rounds of one sitting, and settles the contest if they allow it.
+    pub fn sit(&mut self, sides: &mut Sides, sitting: usize, threshold: f64) -> Result<()> {
+        let name = format!("{}/{}", self.label, self.backend);
+        if sitting == 1 {
+            self.both::<()>(sides.ask(&Request::Check(name.clone()))?);
+        }
+        for round in 0..ROUNDS {
+            if self.result.is_none() {
+                self.take_round(sides, &name, round)?;
+            }
+        }
+        if self.result.is_none() {
+            self.result = self.decision(sitting, threshold).with_context(|| name)?;
+        }
+        Ok(())
+    }
+
+    fn take_round(&mut self, sides: &mut Sides, name: &str, round: usize) -> Result<()> {
+        let Some([old, new]) = self.both::<Work>(sides.ask(&Request::Prepare(name.to_owned()))?) else {
+            return Ok(());
+        };
+        if old != new {
+            self.result = Some(self.undecided(OTHER_WORK));
+            return Ok(());
+        }
+        let (mut calls, mut seconds, mut ratios) = (1, Vec::new(), Vec::new());
+        for turn in 0..=TURNS {
+            match self.both(sides.turn(calls, (round + turn).is_multiple_of(2))?) {
+                None => return Ok(()),
+                // The first turn only sizes the batches.
+                Some([old, _]) if turn == 0 => calls = calls_in_batch(old),
+                Some([old, new]) => {
+                    seconds.push(old);
+                    ratios.push(new / old);
+                }
+            }
+        }
+        self.seconds.push(median(&seconds));
+        self.ratios.push(median(&ratios));
+        Ok(())
+    }
+
+    fn decision(&self, sitting: usize, threshold: f64) -> Result<Option<Change>> {
+        let ratio = Estimate::of(&self.ratios).context("a time is not a positive number")?;
+        let (old, interval) = (median(&self.seconds), ratio.bounds());
+        let outcome = gate::outcome(interval, threshold);
+        let change = Change {
+            old: Some(old),
+            new: Some(old * ratio.value()),
+            interval: Some(interval),
+            ..self.bare(outcome)
+        };
+        Ok(match outcome {
+            ChangeOutcome::Undecided => (sitting == MOST_SITTINGS)
+                .then(|| change.because("noise, or a change that is close to the threshold")),
+            ChangeOutcome::Regressed => (sitting >= SITTINGS_TO_FAIL).then_some(change),
+            _ => Some(change),
+        })
+    }
+}
