@@ -28,7 +28,7 @@ pub enum RecordError {
     #[error("it is empty: its job may have died")]
     Empty,
     /// It is not JSON, or lacks a key.
-    #[error("it is not what `--json` prints: {0}")]
+    #[error("it is not what `--json` prints")]
     Json(#[from] serde_json::Error),
     /// It is the answer of a command that could not run.
     #[error("its job reached no verdict: {0}")]

@@ -118,7 +118,7 @@ fn table(table: &Table) -> Markup {
     let cell = |cell: &Cell| {
         let text = one_line(cell.as_str());
         match cell {
-            Cell::Name(_) => html! { td { code { (text) } } },
+            Cell::Name(_) => html! { td.long[text.len() > 20] { code { (text) } } },
             Cell::Text(_) => html! { td.prose[text.len() > 30] { (text) } },
             Cell::Number(_) => html! { td.number { (text) } },
             Cell::Mark(verdict, _) => html! { td class={ "mark " (class(*verdict)) } { (text) } },

@@ -74,7 +74,9 @@ pub fn find_run(name: &str, history: &Path) -> Result<(BenchReport, String)> {
             "`{name}` is no file, and there is no history at {} to find a commit in",
             history.display()
         );
-        History::read(history)?.of_commit(name)?
+        let history = History::read(history)?;
+        history.damage.as_deref().inspect(|damage| log(damage));
+        history.of_commit(name)?
     };
     let label = format!("{name} ({})", run.revision);
     Ok((run, label))
