@@ -47,8 +47,9 @@ fn each_kind_of_answer_has_its_outcome() {
         (sound, ("TIME", "ok 1.06"), 1, "regressed"),
         (sound, ("TIME", "ok 0.9"), 0, "improved"),
         (sound, ("TIME", "[ $((round % 2)) = 0 ] && ok 0.6 || ok 1.8"), 2, "undecided"),
-        // One unlucky process is no regression.
+        // One unlucky process neither makes a regression nor hides one.
         (sound, ("TIME", r#"[ -n "$first" ] && ok 1.2 || ok 1.0"#), 0, "held"),
+        (("TIME", r#"[ -n "$first" ] && ok 1.3 || ok 1.0"#), ("TIME", "ok 1.1"), 1, "regressed"),
         (sound, ("CHECK", "refuse fail"), 1, "broken"),
         (sound, ("TIME", "refuse fail"), 1, "broken"),
         (("CHECK", "refuse fail"), sound, 2, "undecided"),

@@ -10,9 +10,10 @@ use crate::rounds::calls_in_batch;
 use crate::statistics::{Estimate, median};
 
 const TURNS: usize = 6;
-const ROUNDS: usize = 8;
-const SITTINGS_TO_FAIL: usize = 2;
-pub(super) const MOST_SITTINGS: usize = 10;
+const ROUNDS: usize = 4;
+/// About one process in fifty runs some kernel a tenth or more slower for as long as it lives.
+const LEAST_SITTINGS: usize = 2;
+pub(super) const MOST_SITTINGS: usize = 24;
 
 pub(super) struct Contest {
     label: String,
@@ -79,7 +80,7 @@ impl Contest {
                 self.take_round(sides, &name, round)?;
             }
         }
-        if self.result.is_none() {
+        if self.result.is_none() && sitting >= LEAST_SITTINGS {
             self.result = self.decision(sitting, threshold).with_context(|| name)?;
         }
         Ok(())
@@ -123,7 +124,6 @@ impl Contest {
         Ok(match outcome {
             ChangeOutcome::Undecided => (sitting == MOST_SITTINGS)
                 .then(|| change.because("noise, or a change that is close to the threshold")),
-            ChangeOutcome::Regressed => (sitting >= SITTINGS_TO_FAIL).then_some(change),
             _ => Some(change),
         })
     }

@@ -1,8 +1,8 @@
 //! Two builds take turns, a few milliseconds each, so that whatever slows the machine slows both.
 //!
 //! The ratios of neighbouring turns make a round, for which both sides have moved their tensors to fresh memory. The
-//! rounds of one pair of processes make a sitting. Benchmarks that a sitting leaves open go on to the next, so a
-//! process that was laid out badly cannot make a regression by itself.
+//! rounds of one pair of processes make a sitting. No benchmark is decided by one sitting, so a process that was
+//! laid out badly can neither make a regression nor hide one.
 
 mod contest;
 mod protocol;
