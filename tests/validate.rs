@@ -81,3 +81,24 @@ fn unusable_input_names_its_file_and_cause() {
     }
     assert_eq!(dsconform(&["validate", "./missing", "--golden", "golden", "--layers", "3..2"]).code, 2);
 }
+
+#[test]
+fn an_imported_dump_is_a_trace() {
+    let (folder, dumps) =
+        (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/golden/dumps"));
+    let run = |arguments: &[&str]| dsconform_in(folder.path(), arguments);
+    let [sound, faulty, hooks] =
+        ["two-ranks", "two-ranks-norm-fault", "sglang-dumpers/hooks"].map(|name| format!("{dumps}/{name}"));
+    assert_eq!(run(&["import", &faulty, "-o", "faulty"]).json["tokens"], 32);
+    assert_eq!(run(&["diff", &sound, &sound]).code, 0);
+    // The trace still knows that its ranks disagreed.
+    assert_eq!(run(&["diff", "faulty", "faulty"]).json["first_divergence"], "layers.1.ffn_in");
+    for (ranks, cause) in [("2", "lacks rank 1 of 2"), ("0", "only 0 ranks")] {
+        let run = run(&["import", &hooks, "--ranks", ranks, "-o", "unwritten"]);
+        assert!(
+            run.code == 2 && run.stderr.contains(cause) && !folder.path().join("unwritten").exists(),
+            "{}",
+            run.stderr
+        );
+    }
+}

@@ -54,6 +54,11 @@ impl Checkpoint {
         Ok(Self { folder: Arc::new(folder), config, config_file, named, store: OnceLock::new() })
     }
 
+    /// Whether `folder` has a config, and so may be a checkpoint.
+    pub fn has_config(folder: &Path) -> bool {
+        Folder::local(folder).find(CONFIG_FILES).is_ok_and(|file| file.is_some())
+    }
+
     /// The config.
     pub fn config(&self) -> &Config {
         &self.config
@@ -62,6 +67,11 @@ impl Checkpoint {
     /// The ids that the checkpoint's tokenizer gives to `text`, with its start token and no chat template.
     pub fn tokenize(&self, text: &str) -> Result<Vec<usize>> {
         crate::tokenizer::tokenize(&self.folder, text, self.config.settings(None)?.vocabulary)
+    }
+
+    /// The token that decodes to each text; `None` where several do.
+    pub fn ids_by_text(&self) -> Result<std::collections::HashMap<String, Option<usize>>> {
+        crate::tokenizer::ids_by_text(&self.folder)
     }
 
     /// The weights of the model that `settings` describe. This reads the index; each shard waits until it is needed.

@@ -1,5 +1,7 @@
 //! Text to token ids, through a checkpoint's `tokenizer.json`.
 
+use std::collections::HashMap;
+
 use dsconform_tensor::read_text;
 use serde_json::Value;
 use tokenizers::Tokenizer;
@@ -12,8 +14,7 @@ const SETTINGS_FILE: &str = "tokenizer_config.json";
 /// The largest published tokenizers have about 35 MB.
 const MAX_BYTES: u64 = 256 << 20;
 
-/// The ids that transformers gives for `text`, with no chat template. Each is below `vocabulary`.
-pub(crate) fn tokenize(folder: &Folder, text: &str, vocabulary: usize) -> Result<Vec<usize>> {
+fn load(folder: &Folder) -> Result<Tokenizer> {
     let error = |cause: &dyn std::fmt::Display| CheckpointError::unusable(folder.describe(FILE), cause);
     if folder.find(&[FILE])?.is_none() {
         return Err(error(&"the file is missing, so text cannot be tokenized; give token ids instead"));
@@ -21,6 +22,24 @@ pub(crate) fn tokenize(folder: &Folder, text: &str, vocabulary: usize) -> Result
     let mut tokenizer: Tokenizer = (read_text(&folder.fetch(FILE)?, MAX_BYTES)?.parse())
         .map_err(|cause| error(&format_args!("not a valid tokenizer: {cause}")))?;
     tokenizer.with_padding(None).with_truncation(None).map_err(|cause| error(&cause))?;
+    Ok(tokenizer)
+}
+
+/// The token that decodes to each text; `None` where several do, as the parts of a character all do.
+pub(crate) fn ids_by_text(folder: &Folder) -> Result<HashMap<String, Option<usize>>> {
+    let (tokenizer, mut ids) = (load(folder)?, HashMap::new());
+    for id in tokenizer.get_vocab(true).into_values() {
+        if let Ok(text) = tokenizer.decode(&[id], false) {
+            ids.entry(text).and_modify(|shared| *shared = None).or_insert(Some(id as usize));
+        }
+    }
+    Ok(ids)
+}
+
+/// The ids that transformers gives for `text`, with no chat template. Each is below `vocabulary`.
+pub(crate) fn tokenize(folder: &Folder, text: &str, vocabulary: usize) -> Result<Vec<usize>> {
+    let error = |cause: &dyn std::fmt::Display| CheckpointError::unusable(folder.describe(FILE), cause);
+    let tokenizer = load(folder)?;
     let mut ids = tokenizer.encode(text, true).map_err(|cause| error(&cause))?.get_ids().to_vec();
     let start = start_token(folder)?.and_then(|token| tokenizer.token_to_id(&token));
     if let Some(start) = start.filter(|start| ids.first() != Some(start)) {

@@ -23,6 +23,7 @@ mod threads;
 mod trace_diff;
 mod trial;
 mod validate;
+mod vocabulary;
 
 pub use backend::{Backend, with_architecture};
 pub use candidate::{Architecture, Candidate, Card, CpuKernels, CudaKernels};
@@ -39,3 +40,4 @@ pub use record::{Prompt, record};
 pub use trace_diff::diff_traces;
 pub use trial::try_call;
 pub use validate::{LayerRange, ValidateOptions, validate};
+pub use vocabulary::CheckpointVocabulary;

@@ -1,14 +1,13 @@
 //! `diff` of two traces. With no weights nothing can be recomputed, so errors pile up from stage to stage, and a
 //! stage diverges where the difference jumps far beyond what its input had.
 
-use std::path::Path;
-
 use anyhow::{Result, ensure};
 use dsconform_golden::TraceFile;
 use dsconform_reports::{Breach, Measure, SkippedStage, StageResult, TraceDiffReport, Verdict};
 use dsconform_tensor::{DType, FloatFormat};
 
 use crate::validate::engine::inferred_dtype;
+use crate::validate::ranks::{fail_dissents, rank_facts};
 use crate::validate::stages::split_layer;
 use crate::validate::tokens::Tokens;
 
@@ -42,8 +41,7 @@ struct Side {
 }
 
 impl Side {
-    fn open(path: &Path) -> Result<Self> {
-        let file = TraceFile::open(path)?;
+    fn new(file: TraceFile) -> Result<Self> {
         let dtype = if file.trace.metadata.contains_key("dtype") {
             file.trace.dtype()?
         } else {
@@ -83,8 +81,8 @@ struct Comparison {
 }
 
 /// Compares the stages that both traces hold.
-pub fn diff_traces(first: &Path, second: &Path) -> Result<TraceDiffReport> {
-    let sides = [Side::open(first)?, Side::open(second)?];
+pub fn diff_traces(first: TraceFile, second: TraceFile) -> Result<TraceDiffReport> {
+    let sides = [Side::new(first)?, Side::new(second)?];
     let [a, b] = &sides;
     let both = format!("{} and {}", a.file.trace.name, b.file.trace.name);
     let has_ids = sides.iter().all(|side| side.file.trace.input_ids.is_some());
@@ -110,8 +108,14 @@ pub fn diff_traces(first: &Path, second: &Path) -> Result<TraceDiffReport> {
             place(&name, layers).filter(|_| split_layer(&name).is_none_or(|(layer, _)| layer < layers)),
         ) {
             ([Some(own), Some(other)], Some(place)) => {
-                ensure!(own == other, "{both}: `{name}` has the shapes {own:?} and {other:?}");
-                if own.len() > 1 && own[0] == a.tokens.len() && !own.contains(&0) {
+                // Each engine keeps the logits of the tokens that end its own steps.
+                let has_some_rows = name.starts_with("log")
+                    && sides.iter().any(|side| side.file.stages.contains_key("logit_rows"));
+                ensure!(
+                    has_some_rows || own == other,
+                    "{both}: `{name}` has the shapes {own:?} and {other:?}"
+                );
+                if !has_some_rows && own.len() > 1 && own[0] == a.tokens.len() && !own.contains(&0) {
                     compared.push((place, name));
                     continue;
                 }
@@ -126,8 +130,11 @@ pub fn diff_traces(first: &Path, second: &Path) -> Result<TraceDiffReport> {
     compared.sort();
 
     let mut comparison = Comparison { carried: vec![0.0; a.tokens.len()], depth: 0, sides };
-    let stages =
+    let mut stages =
         compared.iter().map(|((depth, _), name)| comparison.stage(name, *depth)).collect::<Result<_>>()?;
+    for Side { file, tokens, .. } in &comparison.sides {
+        fail_dissents(&rank_facts(&file.trace)?, tokens, &mut stages, |_| true);
+    }
     Ok(TraceDiffReport::new(stages, skipped))
 }
 

@@ -11,10 +11,11 @@ _HERE = Path(__file__).resolve().parent
 _PYTHON_VERSION = "3.11"
 
 _VARIABLES = {
-    # Without these, vLLM probes outside addresses and reports its use.
+    # Without these, the engines probe outside addresses and report their use.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     # Eager code on one CPU thread, so that sums keep their order.
@@ -63,7 +64,7 @@ class Environment:
 
     def run(self, root: Path, script: str, *arguments: str | Path) -> None:
         """Runs a script of this folder in the environment, offline."""
-        variables = dict(os.environ) | _VARIABLES
+        variables = dict(os.environ) | _VARIABLES | {"PYTHONPATH": str(_HERE.parent.parent / "python")}
         variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Without bytecode, every import of an engine takes minutes.
         subprocess.run([self.build(root), _HERE / script, *arguments], env=variables, check=True)
 
@@ -98,11 +99,14 @@ class CompiledVllm(Environment):
         return python
 
 
+DEFAULT_ROOT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsconform" / "envs"
 TRANSFORMERS = Environment("transformers", "5.27.1")
 VLLM_0_9 = CompiledVllm("vllm", "0.9.0", ("intel-extension-for-pytorch",))
 VLLM_0_15 = Environment("vllm", "0.15.1")
 VLLM_0_35 = Environment("vllm", "0.35.0")
 MISTRAL_RS = Environment("mistralrs", "0.9.5")
+SGLANG = Environment("sglang", "1.0.1")
+"""Without its CUDA packages. It has no goldens, and only writes dumps."""
 TORCH = Environment("torch", "2.16.0")
 """Only names the casts. They are recorded in transformers' environment."""
 ENVIRONMENTS = {item.name: item for item in (TORCH, TRANSFORMERS, VLLM_0_9, VLLM_0_15, VLLM_0_35, MISTRAL_RS)}

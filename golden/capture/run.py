@@ -1,13 +1,12 @@
 """Builds an engine's pinned environments and captures its goldens again."""
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from environments import ENVIRONMENTS, TORCH, TRANSFORMERS, Environment
+from environments import DEFAULT_ROOT, ENVIRONMENTS, TORCH, TRANSFORMERS, Environment
 
 _DATA = Path(__file__).resolve().parent.parent / "data"
 
@@ -24,7 +23,6 @@ def _capture(environment: Environment, pattern: str, root: Path, output: Path) -
 
 def main() -> None:
     """Parses the command line and runs each environment that it selects."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     engines = sorted({environment.engine for environment in ENVIRONMENTS.values()})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=[*engines, *ENVIRONMENTS], help="an engine, or one version of it")
@@ -35,7 +33,7 @@ def main() -> None:
     parser.add_argument(
         "--environments",
         type=Path,
-        default=cache / "dsconform" / "envs",
+        default=DEFAULT_ROOT,
         help="where the environments are kept (default: %(default)s)",
     )
     arguments = parser.parse_args()

@@ -70,6 +70,11 @@ impl Trace {
             .map_err(|error| FileError::new(&self.name, format!("`{key}`: {error}")))
     }
 
+    /// What was found or assumed when it was imported, a sentence each.
+    pub fn notes(&self) -> Vec<String> {
+        self.json("notes").unwrap_or_default()
+    }
+
     /// The type that the engine computed in.
     pub fn dtype(&self) -> Result<DType, FileError> {
         self.text("dtype")?.parse().map_err(|error| FileError::new(&self.name, error))

@@ -6,14 +6,13 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use dsconform_tensor::{DType, FileError, Tensor, TensorFile};
-use safetensors::tensor::Metadata;
+use tempfile::TempDir;
 
 use crate::Trace;
+use crate::formats::{Contents, Format, Location};
 
-/// Safetensors' own limit. The finest trace of the deepest model has a header below 1 MB.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// Four times the longest published context.
-const MAX_TOKENS: usize = 1 << 22;
+pub(crate) const MAX_TOKENS: usize = 1 << 22;
 /// Tensors that describe the tokens, and are no stage.
 const COLUMNS: [&str; 4] = ["input_ids", "positions", "sequence_ids", "step"];
 
@@ -35,13 +34,18 @@ pub struct TraceFile {
     /// The stages.
     pub stages: BTreeMap<String, Stored>,
     path: PathBuf,
+    /// Holds `path`, if the trace was made of something else.
+    _scratch: Option<TempDir>,
 }
 
 impl TraceFile {
     /// Reads the header and the tokens.
     pub fn open(path: &Path) -> Result<Self, FileError> {
         let name = path.display().to_string();
-        let (mut stages, metadata) = read_header(path).map_err(|cause| FileError::new(&name, cause))?;
+        let Contents { tensors, metadata } = Format::Safetensors.index_file(path)?;
+        let stored = |Location { dtype, shape, bytes, .. }| Stored { dtype, shape, start: bytes.start };
+        let mut stages =
+            BTreeMap::from_iter(tensors.into_iter().map(|(name, location)| (name, stored(location))));
         let mut columns = TensorFile { metadata, ..TensorFile::default() };
         for (key, stored) in COLUMNS.iter().filter_map(|&key| stages.remove_entry(key)) {
             if stored.shape.iter().product::<usize>() > MAX_TOKENS {
@@ -68,7 +72,16 @@ impl TraceFile {
         // Only its length is needed here.
         columns.tensors.insert("embed".to_owned(), Tensor::zeros(DType::F32, &[tokens, 0]));
         let trace = Trace { stages: BTreeMap::new(), ..Trace::new(&name, columns)? };
-        Ok(Self { trace, stages, path: path.to_owned() })
+        Ok(Self { trace, stages, path: path.to_owned(), _scratch: None })
+    }
+
+    /// The same under the name of the `source` that it was made of, in `scratch`.
+    pub(crate) fn standing_for(self, source: &Path, scratch: TempDir) -> Self {
+        Self {
+            trace: Trace { name: source.display().to_string(), ..self.trace },
+            _scratch: Some(scratch),
+            ..self
+        }
     }
 
     /// The stage `name`: whole, or these indices of its first axis in this order.
@@ -112,48 +125,4 @@ fn read(path: &Path, stored: &Stored, rows: Option<&[usize]>) -> Result<Tensor, 
         Ok(tensor)
     };
     fill().map_err(|error| FileError::new(path.display(), error))
-}
-
-type Header = (BTreeMap<String, Stored>, BTreeMap<String, String>);
-
-fn read_header(path: &Path) -> Result<Header, Box<dyn std::error::Error>> {
-    let mut file = File::open(path)?;
-    let (size, mut start) = (file.metadata()?.len(), Vec::new());
-    (&mut file).take(8).read_to_end(&mut start)?;
-    if start == b"version " {
-        return Err("this is a Git LFS pointer, not the data; run `git lfs pull`".into());
-    }
-    let length =
-        u64::from_le_bytes(start.try_into().map_err(|_| "the file is too short for a safetensors header")?);
-    if length > MAX_HEADER_BYTES || length + 8 > size {
-        let limit = MAX_HEADER_BYTES.min(size);
-        return Err(format!(
-            "not a whole safetensors file: its header claims {length} bytes, of at most {limit}"
-        )
-        .into());
-    }
-    let mut text = vec![0; length as usize];
-    file.read_exact(&mut text)?;
-    // Parsing checks that the tensors tile the data and that their shapes fit.
-    let header: Metadata =
-        serde_json::from_slice(&text).map_err(|error| format!("not a safetensors header: {error}"))?;
-    let needed = (8 + length).saturating_add(header.data_len() as u64);
-    if needed != size {
-        let damage = if needed > size { "is truncated" } else { "has stray bytes" };
-        return Err(
-            format!("the file {damage}: its header describes {needed} bytes, and it has {size}").into()
-        );
-    }
-    let mut stages = BTreeMap::new();
-    for (name, info) in header.tensors() {
-        let dtype = info.dtype.to_string().parse().map_err(|error| format!("`{name}`: {error}"))?;
-        if info.shape.iter().any(|&extent| extent as u64 > size) {
-            return Err(format!("`{name}` has the impossible shape {:?}", info.shape).into());
-        }
-        stages.insert(
-            name,
-            Stored { dtype, shape: info.shape.clone(), start: 8 + length + info.data_offsets.0 as u64 },
-        );
-    }
-    Ok((stages, header.metadata().clone().unwrap_or_default().into_iter().collect()))
 }

@@ -19,6 +19,7 @@ mod record;
 mod render;
 mod report;
 mod sections;
+mod serving;
 mod stage_chart;
 mod stages;
 mod table;
@@ -41,6 +42,7 @@ pub use record::{Record, RecordError};
 pub use render::bench_csv;
 pub use report::Report;
 pub use sections::history_text;
+pub use serving::{Phase, PhaseResult, Phases, Place};
 pub use stages::{Agreement, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport};
 pub use verdict::Verdict;
 

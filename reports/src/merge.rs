@@ -135,6 +135,7 @@ fn layer_ranges(
         all
     })?;
     all.stages = worst_of_each(all.stages, |stage| stage.name.clone(), |stage| stage.verdict);
+    all.phases = crate::serving::summary(&all.stages);
     all.notes = distinct(all.notes.into_iter());
     if !gaps.is_empty() {
         all.verdict = all.verdict.max(Verdict::Inconclusive);

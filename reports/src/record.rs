@@ -8,6 +8,7 @@ use crate::{BenchReport, CheckReport, Comparison, FaultsReport, Report, Validate
 /// What one command printed with `--json`.
 #[derive(Clone, Debug, Serialize)]
 #[serde(untagged)]
+#[allow(clippy::large_enum_variant, reason = "a report has a handful of them")]
 pub enum Record {
     /// Of `check`.
     Check(CheckReport),

@@ -4,8 +4,8 @@ use std::fmt::{self, Display, Formatter};
 
 use crate::text::budget_share;
 use crate::{
-    Agreement, Explanation, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport,
-    Verdict,
+    Agreement, Explanation, Phase, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts,
+    ValidateReport, Verdict,
 };
 
 /// A bar spans this many factors of ten on either side of the budget.
@@ -136,7 +136,11 @@ impl ValidateReport {
             format!("Experts that no token reached, and so are not checked: {layers}")
         });
         let agreement = self.agreement.map(|agreement| format!("Running on its own: {agreement}."));
-        unreached.into_iter().chain(agreement).chain(self.notes.iter().cloned()).collect()
+        // A pass of prefill alone says no more than the verdict.
+        let is_telling = self.phases.contains_key(&Phase::Decode) || self.verdict == Verdict::Fail;
+        let phases =
+            self.phases.iter().filter(|_| is_telling).map(|(phase, result)| format!("{phase}: {result}"));
+        unreached.into_iter().chain(agreement).chain(self.notes.iter().cloned()).chain(phases).collect()
     }
 }
 

@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Breach, Explanation, Measure, Verdict};
+use crate::{Breach, Explanation, Measure, Phases, Verdict, serving};
 
 /// One stage.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct StageResult {
     /// The stage's name in the trace.
     pub name: String,
@@ -22,7 +21,13 @@ pub struct StageResult {
     /// Its worst element, if it is over budget.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub breach: Option<Breach>,
-    /// Why there is no verdict, and what would give one.
+    /// Its verdict for prefill and for decode.
+    #[serde(default, skip_serializing_if = "Phases::is_empty")]
+    pub phases: Phases,
+    /// The ranks that it fails on, if that can be told.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ranks: Vec<usize>,
+    /// Why there is no verdict and what would give one, or how its ranks differ.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
 }
@@ -31,16 +36,27 @@ impl StageResult {
     /// A stage that fails if it has a breach.
     pub fn new(name: &str, measure: Measure, breach: Option<Breach>) -> Self {
         let verdict = if breach.is_some() { Verdict::Fail } else { Verdict::Pass };
-        Self { name: name.to_owned(), verdict, measure, near_ties: 0, breach, message: None }
+        Self {
+            name: name.to_owned(),
+            verdict,
+            measure,
+            near_ties: 0,
+            breach,
+            phases: Phases::new(),
+            ranks: Vec::new(),
+            message: None,
+        }
     }
 
     /// Adds the result of further rows of the same stage.
     pub fn absorb(&mut self, other: Self) {
         let (measure, near_ties) = (self.measure.max(other.measure), self.near_ties + other.near_ties);
+        let mut phases = std::mem::take(&mut self.phases);
+        other.phases.iter().for_each(|(&phase, result)| result.clone().add_to(&mut phases, phase));
         if other.verdict > self.verdict {
             *self = other;
         }
-        (self.measure, self.near_ties) = (measure, near_ties);
+        (self.measure, self.near_ties, self.phases) = (measure, near_ties, phases);
     }
 }
 
@@ -89,6 +105,9 @@ pub struct ValidateReport {
     pub verdict: Verdict,
     /// The first stage that fails.
     pub first_divergence: Option<String>,
+    /// The same for prefill and for decode, with the sequence and the step.
+    #[serde(default)]
+    pub phases: Phases,
     /// Why it fails.
     #[serde(flatten)]
     pub explanation: Explanation,
@@ -139,6 +158,7 @@ impl ValidateReport {
             format: Self::FORMAT.to_owned(),
             verdict,
             first_divergence,
+            phases: serving::summary(&stages),
             explanation: Explanation::default(),
             checkpoint: String::new(),
             subject: String::new(),

@@ -3,9 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use dsconform_conformance::diff_traces;
+use dsconform_checkpoint::Checkpoint;
+use dsconform_conformance::{CheckpointVocabulary, diff_traces};
 use dsconform_golden::TraceFile;
 
+use super::import::DumpFlags;
 use super::output::Answer;
 
 /// Compare two traces stage by stage, or two checkpoints tensor by tensor
@@ -14,24 +16,24 @@ use super::output::Answer;
   dsconform diff before.safetensors after.safetensors
   dsconform diff ./model ./model-fp8")]
 pub struct Diff {
-    /// A trace, or a checkpoint's folder or hub id
+    /// A trace or a dump, or a checkpoint's folder or hub id
     first: String,
     /// Another of the same kind
     second: String,
+    #[command(flatten)]
+    dump: DumpFlags,
 }
 
-/// A file is a trace, unless it lies beside a config and holds no tokens. A broken file then gets a trace's error.
+/// A folder is a dump unless it has a config. A file is a trace, unless it lies beside a config and holds no tokens.
+/// A broken file then gets a trace's error.
 fn is_trace(source: &str) -> bool {
     let path = Path::new(source);
-    let is_safetensors = path.extension().is_some_and(|extension| extension == "safetensors");
+    let has_ending = |ending: &str| path.extension().is_some_and(|extension| extension == ending);
     match path.metadata() {
-        Ok(metadata)
-            if metadata.is_dir() || path.extension().is_some_and(|extension| extension == "json") =>
-        {
-            false
-        }
+        Ok(metadata) if metadata.is_dir() => !Checkpoint::has_config(path),
+        Ok(_) if has_ending("json") => false,
         Ok(_) => !path.with_file_name("config.json").is_file() || TraceFile::open(path).is_ok(),
-        Err(_) => is_safetensors,
+        Err(_) => has_ending("safetensors"),
     }
 }
 
@@ -39,7 +41,13 @@ impl Diff {
     pub fn run(self) -> Result<Answer> {
         match [&self.first, &self.second].map(|source| is_trace(source)) {
             [true, true] => {
-                let report = diff_traces(Path::new(&self.first), Path::new(&self.second))?;
+                // The flags for dumps are not held against a trace on the other side.
+                let open = |source: &str| {
+                    let options =
+                        if Path::new(source).is_dir() { self.dump.options() } else { Default::default() };
+                    TraceFile::import(Path::new(source), &options, &CheckpointVocabulary::of(None))
+                };
+                let report = diff_traces(open(&self.first)?, open(&self.second)?)?;
                 Answer::of(report.verdict, &report)
             }
             [false, false] => super::diff_checkpoints::run(&self.first, &self.second),

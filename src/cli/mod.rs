@@ -5,6 +5,7 @@ pub mod check;
 pub mod diff;
 pub mod diff_checkpoints;
 pub mod faults;
+pub mod import;
 pub mod inspect;
 pub mod output;
 pub mod ptx;

@@ -6,6 +6,7 @@ use anyhow::Result;
 use dsconform_conformance::{Job, LayerRange, ValidateOptions, validate};
 use dsconform_reports::Record;
 
+use super::import::DumpFlags;
 use super::output::{Answer, show_event};
 use super::results::ReportFlag;
 
@@ -13,12 +14,13 @@ use super::results::ReportFlag;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   dsconform validate ./model --golden engine.safetensors
+  dsconform validate ./model --golden /tmp/dumper/run
   dsconform validate ./model-fp8 --golden bf16.safetensors --quantized
   dsconform validate ./model --golden engine.safetensors --layers 8..16")]
 pub struct Validate {
     /// A folder or a hub id
     checkpoint: String,
-    /// The trace to judge it against
+    /// A trace, a folder of dumped tensors, or saved responses with log-probabilities
     #[arg(long, value_name = "TRACE")]
     golden: PathBuf,
     /// The engine's conventions, such as transformers or vllm [default: the trace's engine]
@@ -41,6 +43,8 @@ pub struct Validate {
     no_diagnosis: bool,
     #[command(flatten)]
     report: ReportFlag,
+    #[command(flatten)]
+    dump: DumpFlags,
 }
 
 impl Validate {
@@ -59,6 +63,7 @@ impl Validate {
         } = self;
         let options = ValidateOptions {
             profile,
+            import: self.dump.options(),
             layers: layers.unwrap_or_default(),
             quantized,
             fp8_activations,

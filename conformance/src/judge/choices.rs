@@ -37,10 +37,17 @@ struct Departure {
     budget_used: f64,
 }
 
-/// The verdict on the rows of `observed`.
-pub(super) fn finding(observed: &ObservedChoice, rows: &[ChoiceRow], replicas: &[Replica]) -> Finding {
+/// The verdict on those rows of `observed` that are to be judged.
+pub(super) fn finding(
+    observed: &ObservedChoice,
+    rows: &[ChoiceRow],
+    replicas: &[Replica],
+    is_judged: impl Fn(usize) -> bool,
+) -> Finding {
     let (mut budget_used, mut breach) = (0.0, None);
-    for (token, (row, ids)) in rows.iter().zip(&observed.rows).enumerate() {
+    for (token, (row, ids)) in
+        rows.iter().zip(&observed.rows).enumerate().filter(|&(token, _)| is_judged(token))
+    {
         let slack = || row.slack(&observed.name, token, replicas);
         let Some(Departure { slot, test, gap, budget_used: used }) = row.departure(ids, slack) else {
             continue;

@@ -9,6 +9,7 @@ mod evidence;
 mod exact;
 mod near_ties;
 mod noise;
+mod parts;
 mod precision;
 mod replica;
 mod values;
@@ -106,7 +107,9 @@ impl Judge<'_> {
     pub(crate) fn findings(&self, exact: &Exact, replicas: &[Replica]) -> Vec<Finding> {
         let finding = |name: &String| match self.value_stage(name, exact, replicas) {
             Some(stage) => Some(stage.finding(self.precision, exact.shares_of(name))),
-            None => Some(choices::finding(self.evidence.choice(name)?, &exact.choices[name], replicas)),
+            None => {
+                Some(choices::finding(self.evidence.choice(name)?, &exact.choices[name], replicas, |_| true))
+            }
         };
         exact.order.iter().filter_map(finding).collect()
     }

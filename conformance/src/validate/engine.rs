@@ -9,6 +9,7 @@ use dsconform_tensor::{DType, Quantizer, ScaleRule};
 
 use super::ValidateOptions;
 use super::rough_weights::Roughness;
+use super::stages::TOP_LOG_PROBABILITIES;
 
 /// The `engine` of the traces that `record` writes.
 pub(crate) const REFERENCE_ENGINE: &str = "dsconform";
@@ -69,7 +70,7 @@ impl Engine {
             Some(_) => file.trace.dtype()?,
             None => inferred_dtype(file).inspect(|dtype| {
                 notes.push(format!(
-                    "The trace states no `dtype`; from its values, {} is assumed.",
+                    "The trace states no `dtype`, so {} is assumed; --dtype says otherwise.",
                     dtype.short_name()
                 ));
             })?,
@@ -148,7 +149,9 @@ pub(crate) fn inferred_dtype(file: &TraceFile) -> Result<DType> {
         .stages
         .iter()
         .filter(|(name, stored)| is_computed(name) && stored.shape.len() > 1 && stored.shape[0] > 0);
-    let mut narrowest = DType::F32;
+    // Servers widen their log-probabilities, so those say nothing. Most serve in bfloat16.
+    let mut narrowest =
+        if file.stages.contains_key(TOP_LOG_PROBABILITIES) { DType::BF16 } else { DType::F32 };
     for (name, _) in computed.take(INFERENCE_STAGES) {
         let values = file.read(name, Some(&[0]))?.to_f64();
         let holds = |dtype: &DType| {

@@ -6,7 +6,9 @@ mod diagnose;
 pub(crate) mod engine;
 mod gap;
 mod lockstep;
+mod phases;
 pub(crate) mod plan;
+pub(crate) mod ranks;
 pub(crate) mod resume;
 mod rough_weights;
 mod session;
@@ -20,7 +22,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use dsconform_checkpoint::{Checkpoint, CheckpointWeights, WeightFormat};
-use dsconform_golden::TraceFile;
+use dsconform_golden::{ImportOptions, TraceFile};
 use dsconform_reference::{FeedForward, Model, ModelSettings, weight_specs};
 use dsconform_reports::{SkippedStage, UnreachedExperts, ValidateReport, Verdict};
 
@@ -32,6 +34,7 @@ use steps::Step;
 use tokens::Tokens;
 use walk::{Progress, Walk};
 
+use crate::CheckpointVocabulary;
 use crate::fingerprint::fingerprint;
 use crate::job::{Event, Job, JobFolder, checkpoint_folder};
 use crate::judge::Precision;
@@ -43,6 +46,8 @@ const STATE_FILE: &str = "state.safetensors";
 pub struct ValidateOptions {
     /// The engine's profile, in place of the one that the trace names.
     pub profile: Option<String>,
+    /// How a dump is read.
+    pub import: ImportOptions,
     /// The layers to judge.
     pub layers: LayerRange,
     /// The checkpoint is a quantised copy of the one that was traced.
@@ -55,19 +60,22 @@ pub struct ValidateOptions {
     pub skips_diagnosis: bool,
 }
 
-/// Judges each stage of the trace at `golden` against the checkpoint at `source`.
+/// Judges each stage of the trace, dump or responses at `golden` against the checkpoint at `source`.
 pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Job) -> Result<ValidateReport> {
-    let (checkpoint, file) = (Checkpoint::open(source)?, TraceFile::open(golden)?);
+    let checkpoint = Checkpoint::open(source)?;
+    let file = TraceFile::import(golden, &options.import, &CheckpointVocabulary::of(Some(&checkpoint)))?;
     let in_trace = || file.trace.name.clone();
     let mut notes = Vec::from_iter(
         checkpoint.config().problems().iter().map(|problem| format!("In the config: {problem}")),
     );
+    notes.extend(file.trace.notes());
     let engine = Engine::of(&file, options, &mut notes).with_context(in_trace)?;
-    let (tokens, has_ids) = (Tokens::of(&file.trace), file.trace.input_ids.is_some());
+    let (mut tokens, has_ids) = (Tokens::of(&file.trace), file.trace.input_ids.is_some());
     let stored_settings = checkpoint.config().settings(Some(engine.profile))?;
     let mut settings = engine.adapt(&stored_settings);
     plan::absorb_if_chunked(&mut settings, &tokens);
     tokens.check_ids(settings.vocabulary).with_context(in_trace)?;
+    tokens.read_top_ids(&file, settings.vocabulary).with_context(in_trace)?;
 
     let layers = options.layers.within(&settings)?;
     let stages = Stages::new(&file, &settings, &tokens).with_context(in_trace)?;
@@ -100,9 +108,11 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
         plan::start(Model { settings: &settings, weights: &weights }, &stages, &tokens, &layers, has_ids)
             .with_context(in_trace)?;
     let fresh = Walk::new(flow.clone(), options.quantized);
-    let folder = job.folder(&[&checkpoint_folder(source), golden], (source, options));
-    let progress = run(&session, steps, fresh, job, &folder, &mut notes)
+    let folder = job.folder(&[&checkpoint_folder(source), file.path()], (source, options));
+    let mut progress = run(&session, steps, fresh, job, &folder, &mut notes)
         .with_context(|| format!("validating {}", in_trace()))?;
+    let is_ours = |name: &str| belongs_to(name, &layers, settings.layers.len());
+    ranks::fail_dissents(&stages.ranks, &tokens, &mut progress.stages, is_ours);
     let failed = progress.stages.iter().find(|stage| stage.verdict == Verdict::Fail);
     let breach = failed.and_then(|stage| stage.breach.as_ref()).filter(|_| !options.skips_diagnosis);
     let explanation = breach.map(|breach| diagnose::explain(&session, steps, &flow, breach, job)).transpose();
@@ -131,7 +141,7 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
         .iter()
         .filter_map(|(&layer, reached)| unreached(&settings, layer, reached))
         .collect();
-    report.skipped = skipped(&stages, &offered, &layers, settings.layers.len(), &report);
+    report.skipped = skipped(&stages, &offered, is_ours, &report);
 
     let last_layer = steps.iter().rev().find_map(Step::layer);
     if last_layer != Some(layers.end - 1) {
@@ -157,6 +167,9 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
             );
         }
     }
+    if report.stages.iter().all(|stage| stage.name == stages::TOP_LOG_PROBABILITIES) {
+        notes.push(LOG_PROBABILITIES_HINT.to_owned());
+    }
     report.notes = notes;
     Ok(report)
 }
@@ -167,6 +180,9 @@ fn checkpoint_name(source: &str) -> String {
     let name = folder.as_deref().and_then(Path::file_name);
     name.map_or(source.to_owned(), |name| name.to_string_lossy().into_owned())
 }
+
+const LOG_PROBABILITIES_HINT: &str = "Log-probabilities alone cannot show a small fault, or say where one is. \
+    `dsconform-capture` records each layer and the router's ids.";
 
 const QUANTIZATION_HINT: &str = "The checkpoint is quantised. If the trace is of the unquantised model, add --quantized; \
     if the engine quantised its activations, add --fp8-activations.";
@@ -229,17 +245,18 @@ fn unreached(
     (!experts.is_empty()).then_some(UnreachedExperts { layer, experts })
 }
 
-/// The tensors of these layers that were not judged. Those of no layer go with the last.
+/// Whether a job for `layers`, of `count`, answers for the tensor `name`. Those of no layer go with the last.
+fn belongs_to(name: &str, layers: &std::ops::Range<usize>, count: usize) -> bool {
+    split_layer(name).map_or(layers.end == count && name != "embed", |(layer, _)| layers.contains(&layer))
+}
+
+/// This job's tensors that were not judged.
 fn skipped(
     stages: &Stages,
     steps: &[Step],
-    layers: &std::ops::Range<usize>,
-    count: usize,
+    is_ours: impl Fn(&str) -> bool,
     report: &ValidateReport,
 ) -> Vec<SkippedStage> {
-    let is_ours = |name: &str| {
-        split_layer(name).map_or(layers.end == count && name != "embed", |(layer, _)| layers.contains(&layer))
-    };
     let unjudged =
         stages.names().filter(|&name| report.stages.iter().all(|stage| stage.name != *name)).map(|name| {
             let is_owned = steps.iter().any(|step| step.owns(name));

@@ -3,17 +3,21 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
-use dsconform_golden::{Trace, TraceFile};
+use dsconform_golden::{RankFacts, Trace, TraceFile};
 use dsconform_reference::{Attention, ModelSettings};
 use dsconform_reports::StageResult;
 
+use super::ranks::rank_facts;
 use super::steps::{Flow, Step};
 use super::tokens::Tokens;
 use crate::judge::Evidence;
 use crate::replay;
 
 /// The optional list of the tokens that `logits` has rows for.
-const LOGIT_ROWS: &str = "logit_rows";
+pub(super) const LOGIT_ROWS: &str = "logit_rows";
+/// The log-probabilities of a few successors of each of those tokens, and which successors they are.
+pub(super) const TOP_LOG_PROBABILITIES: &str = "top_log_probabilities";
+pub(super) const TOP_TOKENS: &str = "top_tokens";
 /// The most logits in one step of the head.
 const MAX_LOGITS: usize = 1 << 22;
 
@@ -23,12 +27,18 @@ pub(super) struct Stages<'a> {
     tokens: &'a Tokens,
     /// The row of the logits for each token that has one, if not all do.
     logit_rows: Option<BTreeMap<usize, usize>>,
+    pub(super) ranks: RankFacts,
     /// Tensors that cannot be judged, and why.
     pub(super) unusable: BTreeMap<String, &'static str>,
 }
 
 fn is_logits(name: &str) -> bool {
-    name == "logits" || name == "log_probabilities"
+    ["logits", "log_probabilities", TOP_LOG_PROBABILITIES].contains(&name)
+}
+
+/// Whether it only says what a stage is of.
+fn is_index(name: &str) -> bool {
+    [LOGIT_ROWS, TOP_TOKENS].contains(&name)
 }
 
 /// The layer of a stage, and the rest of its name.
@@ -40,7 +50,14 @@ pub(crate) fn split_layer(name: &str) -> Option<(usize, &str)> {
 impl<'a> Stages<'a> {
     /// Checks the shapes that can be known up front, so that a wrong one does not end a long run.
     pub(super) fn new(file: &'a TraceFile, settings: &'a ModelSettings, tokens: &'a Tokens) -> Result<Self> {
-        let mut stages = Self { file, settings, tokens, logit_rows: None, unusable: BTreeMap::new() };
+        let mut stages = Self {
+            file,
+            settings,
+            tokens,
+            logit_rows: None,
+            ranks: rank_facts(&file.trace)?,
+            unusable: BTreeMap::new(),
+        };
         if file.stages.contains_key(LOGIT_ROWS) {
             let token_of: BTreeMap<i64, usize> =
                 tokens.trace_rows.iter().map(|&row| row as i64).zip(0..).collect();
@@ -55,7 +72,7 @@ impl<'a> Stages<'a> {
             );
             stages.logit_rows = Some(rows);
         }
-        for (name, stored) in file.stages.iter().filter(|(name, _)| *name != LOGIT_ROWS) {
+        for (name, stored) in file.stages.iter().filter(|(name, _)| !is_index(name)) {
             if let Some((layer, _)) = split_layer(name).filter(|(layer, _)| *layer >= settings.layers.len()) {
                 bail!(
                     "`{name}` is of layer {layer}, but the checkpoint has {} layers",
@@ -104,6 +121,7 @@ impl<'a> Stages<'a> {
         match split_layer(name).map(|(_, leaf)| leaf).or(name.strip_prefix("mtp.0.")).unwrap_or(name) {
             "out" | "mid" => Some([rows].into_iter().chain(streams).chain([d]).collect()),
             "embed" | "attn_in" | "attn_out" | "ffn_in" | "ffn_out" | "final_norm" => Some(vec![rows, d]),
+            TOP_LOG_PROBABILITIES => Some(vec![rows, self.tokens.top_ids.values().next()?.len()]),
             leaf if is_logits(leaf) => Some(vec![rows, self.settings.vocabulary]),
             _ => None,
         }
@@ -115,7 +133,7 @@ impl<'a> Stages<'a> {
 
     /// The stages that could be judged.
     pub(super) fn names(&self) -> impl Iterator<Item = &'a String> {
-        self.file.stages.keys().filter(|&name| name != LOGIT_ROWS && !self.unusable.contains_key(name))
+        self.file.stages.keys().filter(|&name| !is_index(name) && !self.unusable.contains_key(name))
     }
 
     /// The steps of the head, over the tokens that have logits.

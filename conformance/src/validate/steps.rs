@@ -6,6 +6,7 @@ use dsconform_reference::blocks::softmax::softmax;
 use dsconform_reference::{Attention, LayerState, Model, Output, Probe, Result, State, Tensor};
 use serde::{Deserialize, Serialize};
 
+use super::stages::TOP_LOG_PROBABILITIES;
 use super::tokens::Tokens;
 
 /// The most attention logits that one pass holds at a time, whatever the number of tokens.
@@ -71,7 +72,8 @@ impl Step {
             Self::Attention(layer) => in_layer(layer).is_some_and(is_attention),
             Self::FeedForward(layer) => in_layer(layer).is_some_and(|leaf| !is_attention(leaf)),
             Self::Head(_) => {
-                ["final_norm", "logits", "log_probabilities"].contains(&name) || starts(name, &["head_hc."])
+                ["final_norm", "logits", "log_probabilities", TOP_LOG_PROBABILITIES].contains(&name)
+                    || starts(name, &["head_hc."])
             }
             Self::Predict => starts(name, &["mtp.0."]),
         }
@@ -113,7 +115,13 @@ impl Step {
             Self::Head(_) => {
                 let logits = model.head(flow.stream.clone(), probe)?.logits;
                 let lse = softmax(&probe.enter("vocabulary").wide(), &logits, None)?.lse;
-                probe.add("log_probabilities", &logits, &lse.neg()?)?;
+                let all = probe.add("log_probabilities", &logits, &lse.neg()?)?;
+                let top_ids =
+                    rows.iter().filter_map(|row| tokens.top_ids.get(row)).flatten().map(|&id| id as u32);
+                if !tokens.top_ids.is_empty() {
+                    let top_ids = Tensor::from_iter(top_ids, all.device())?.reshape((rows.len(), ()))?;
+                    probe.given(TOP_LOG_PROBABILITIES, all.contiguous()?.gather(&top_ids, 1)?)?;
+                }
                 logits
             }
             Self::Predict => predict(model, tokens, &flow.stream, probe)?,

@@ -9,12 +9,17 @@ use serde::{Deserialize, Serialize};
 
 use super::agreement::AgreementTally;
 use super::gap::{Gap, Search, Witness};
+use super::phases::PhaseFindings;
+use super::ranks::blame_parts;
 use super::session::Session;
+use super::stages::TOP_LOG_PROBABILITIES;
 use super::steps::{Flow, Step};
 use crate::judge::{Evidence, Exact, Finding};
 
 /// A stage says nothing if rounding alone may move the median token by this share of its length.
 const BLUNT: f64 = 0.2;
+/// Or a log-probability by this much: six times that is nearly a factor of two in the probability.
+const BLUNT_NATS: f64 = 0.1;
 
 /// Everything that the walk has learnt. With the streams beside it, it is enough to resume from.
 #[derive(Default, Serialize, Deserialize)]
@@ -70,7 +75,22 @@ impl Walk {
                 findings = session.judge(&evidence).findings(&judged.0, &replicas);
             }
             if step.owns(&stage) {
-                let result = self.conclude(session, &witness, &search, &findings[index], &judged.0)?;
+                let judge = session.judge(&evidence);
+                let part = |axis, indices: &[usize]| {
+                    judge.finding_of_part(&stage, (&judged.0, &replicas), axis, indices)
+                };
+                let shape = evidence.value(&stage).map_or(&[][..], |observation| &observation.shape);
+                let whole = Some(&findings[index]).filter(|_| shape.len() != 1);
+                let phases = PhaseFindings::new(session.tokens, &rows, whole, |rows| part(0, rows));
+                let finding = phases.sharpen(&findings[index]);
+                let mut result = self.conclude(session, &witness, &search, &finding, &judged.0)?;
+                result.phases = phases.results(&finding, result.verdict);
+                if result.verdict == Verdict::Fail {
+                    let fails = |axis, indices: &[usize]| {
+                        part(axis, indices).is_some_and(|part| part.breach.is_some())
+                    };
+                    blame_parts(&session.stages.ranks, &mut result, shape, fails);
+                }
                 self.record(session.stages.locate(result, &rows));
             }
             self.progress.gap.settle(&witness);
@@ -183,8 +203,16 @@ fn router(layer: usize) -> String {
 }
 
 fn is_blunt(finding: &Finding, session: &Session) -> bool {
+    let top_count = session
+        .tokens
+        .top_ids
+        .values()
+        .next()
+        .filter(|_| finding.stage == TOP_LOG_PROBABILITIES)
+        .map(Vec::len);
+    let limit = |norm: f64| top_count.map_or(BLUNT * norm, |count| BLUNT_NATS * (count as f64).sqrt());
     let blunt =
-        finding.tokens.iter().filter(|token| token.sigma > BLUNT * token.norm && token.norm > 0.0).count();
+        finding.tokens.iter().filter(|token| token.sigma > limit(token.norm) && token.norm > 0.0).count();
     // Under a quantised format the pooled tests carry the verdict, and stay sharp.
     let in_bulk = 2 * blunt > finding.tokens.len() && session.precision.quantization.is_none();
     in_bulk || (finding.vacuous && finding.tokens.iter().any(|token| token.norm > 0.0))

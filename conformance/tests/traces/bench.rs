@@ -7,7 +7,7 @@ use std::time::Duration;
 use dsconform_checkpoint::writer::{WriteOptions, write};
 use dsconform_checkpoint::{SeededWeights, WeightFormat, parse_config};
 use dsconform_conformance::{Event, Job, Prompt, ValidateOptions, record, validate};
-use dsconform_golden::Golden;
+use dsconform_golden::{Golden, TraceFile};
 use dsconform_reports::ValidateReport;
 use dsconform_tensor::{Tensor, TensorFile};
 
@@ -81,6 +81,10 @@ impl Bench {
     pub fn saved(&self) -> PathBuf {
         self.trace.write(&self.path("trace")).unwrap();
         self.path("trace")
+    }
+
+    pub fn opened(&self) -> TraceFile {
+        TraceFile::open(&self.saved()).unwrap()
     }
 
     pub fn job<'a>(&self, observer: &'a dyn Fn(Event) -> ControlFlow<()>) -> Job<'a> {

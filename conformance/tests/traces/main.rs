@@ -2,6 +2,8 @@
 
 mod bench;
 mod diagnosis;
+mod dumps;
+mod responses;
 
 use std::cell::RefCell;
 use std::ops::ControlFlow;
@@ -298,17 +300,17 @@ fn a_recording_longer_than_a_chunk_validates() {
 #[test]
 fn diff_passes_two_engines_and_finds_a_planted_fault() {
     let (float32, vllm) = (Bench::new(V3_FLOAT32), Bench::new("vllm-0.15.1/v3.float32"));
-    assert_eq!(diff_traces(&float32.saved(), &vllm.saved()).unwrap().verdict, Verdict::Pass);
+    assert_eq!(diff_traces(float32.opened(), vllm.opened()).unwrap().verdict, Verdict::Pass);
     let mut bfloat16 = Bench::new(V3);
-    let report = diff_traces(&float32.saved(), &bfloat16.saved()).unwrap();
+    let report = diff_traces(float32.opened(), bfloat16.opened()).unwrap();
     assert_eq!(report.verdict, Verdict::Pass, "{report}");
 
     bfloat16.edit("layers.1.attn_out", |_, value| 1.1 * value);
-    let report = diff_traces(&float32.saved(), &bfloat16.saved()).unwrap();
+    let report = diff_traces(float32.opened(), bfloat16.opened()).unwrap();
     assert_eq!(report.first_divergence.as_deref(), Some("layers.1.attn_out"), "{report}");
     bfloat16.edit("input_ids", |_, _| 0.0);
     assert!(
-        diff_traces(&float32.saved(), &bfloat16.saved())
+        diff_traces(float32.opened(), bfloat16.opened())
             .unwrap_err()
             .to_string()
             .contains("different tokens")

@@ -1,0 +1,88 @@
+//! Makes one trace of a dump: the tensors that an engine left in many files, for each step and rank.
+
+mod layout;
+mod name_map;
+mod ranks;
+mod scan;
+mod sequences;
+mod stage;
+mod tensors;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use dsconform_tensor::{DType, FileError, Tensor, TensorFile};
+use serde_json::json;
+
+use crate::formats::Cause;
+use crate::{ImportOptions, TRACE_FORMAT, merge_parts};
+use name_map::NameMap;
+pub use ranks::{Dissent, RankFacts, Split};
+use scan::Dump;
+use sequences::StepTokens;
+
+/// Tensors that describe the tokens, and are no stage.
+const COLUMNS: [&str; 6] =
+    ["input_ids", "positions", "sequence_ids", "token_mask", "sequence_lengths", "request_ids"];
+
+/// Writes the trace of the dump at `source` to `trace`. `scratch` is an empty folder.
+pub(crate) fn import(
+    source: &Path,
+    options: &ImportOptions,
+    trace: &Path,
+    scratch: &Path,
+) -> Result<(), FileError> {
+    let write = || -> Result<_, Cause> {
+        let files = scan::files(source)?;
+        let map = NameMap::choose(source, &files, options.map.as_deref())?;
+        let dump = Dump::scan(source, &files, &map, options)?;
+        let steps = sequences::tokens(&dump)?;
+        let (mut facts, mut parts, mut logit_rows) = (RankFacts::default(), Vec::new(), None);
+        let mut keep = |tensors: BTreeMap<String, Tensor>| {
+            parts.push(scratch.join(parts.len().to_string()));
+            TensorFile { tensors, ..TensorFile::default() }.write(&parts[parts.len() - 1])
+        };
+        for name in dump.stages.keys().filter(|name| !COLUMNS.contains(&name.as_str())) {
+            let (tensor, rows) = stage::assemble(&dump, name, &steps, &mut facts)
+                .map_err(|cause| format!("`{name}`: {cause}"))?;
+            if stage::is_logits(name) && *logit_rows.get_or_insert_with(|| rows.clone()) != rows {
+                return Err("`logits` and `log_probabilities` are of different tokens".into());
+            }
+            keep([(name.clone(), tensor)].into())?;
+        }
+        keep(columns(&steps, logit_rows))?;
+        facts.judged = dump.judged_rank;
+        let mut metadata = dump.metadata;
+        metadata.extend(
+            [("format", TRACE_FORMAT.to_owned()), ("notes", json!(dump.notes).to_string())]
+                .map(|(key, text)| (key.to_owned(), text)),
+        );
+        metadata.extend((dump.ranks > 1).then(|| (RankFacts::KEY.to_owned(), json!(facts).to_string())));
+        Ok(merge_parts(&parts, &metadata, trace)?)
+    };
+    // A file's own error names it already.
+    write().map_err(|cause| {
+        cause.downcast().map_or_else(|cause| FileError::new(source.display(), cause), |error| *error)
+    })
+}
+
+fn columns(steps: &[StepTokens], logit_rows: Option<Vec<usize>>) -> BTreeMap<String, Tensor> {
+    let tokens =
+        Vec::from_iter(steps.iter().flat_map(|step| step.tokens.iter().map(|token| (step.step, token))));
+    let column =
+        |values: Vec<usize>| Tensor::from_fn(DType::I64, &[values.len()], |index| values[index] as f64);
+    let mut columns = BTreeMap::from([
+        ("input_ids", Vec::from_iter(tokens.iter().map(|(_, token)| token.id))),
+        ("positions", Vec::from_iter(tokens.iter().map(|(_, token)| token.position))),
+        ("sequence_ids", Vec::from_iter(tokens.iter().map(|(_, token)| token.sequence))),
+        ("step", Vec::from_iter(tokens.iter().map(|&(step, _)| step))),
+    ]);
+    columns.extend(logit_rows.filter(|rows| rows.len() < tokens.len()).map(|rows| ("logit_rows", rows)));
+    columns.into_iter().map(|(name, values)| (name.to_owned(), column(values))).collect()
+}
+
+/// Such as `rank 1` or `ranks 1, 3`.
+pub fn ranks_in_words(ranks: impl IntoIterator<Item = usize>) -> String {
+    let ranks = Vec::from_iter(BTreeSet::from_iter(ranks).iter().map(usize::to_string));
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, ranks.join(", "))
+}

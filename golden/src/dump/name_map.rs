@@ -1,0 +1,254 @@
+//! Which of a dump's tensors is which stage, and how the ranks share it. `docs/dumps.md` has the format.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use dsconform_tensor::{FileError, read_text};
+use regex::Regex;
+use serde::Deserialize;
+
+use super::COLUMNS;
+use super::layout::Tags;
+use crate::formats::Cause;
+
+const FORMAT: &str = "dsconform-map-1";
+/// A dump's own map.
+const FILE: &str = "map.toml";
+const MAX_BYTES: u64 = 1 << 20;
+const MAX_NAMES: usize = 4096;
+
+const PRESETS: [(&str, &str); 3] = [
+    ("sglang-dumper", include_str!("../../presets/sglang-dumper.toml")),
+    ("sglang-hooks", include_str!("../../presets/sglang-hooks.toml")),
+    ("transformers-debugger", include_str!("../../presets/transformers-debugger.toml")),
+];
+
+/// The names that need no entry.
+static STAGE: LazyLock<Regex> = LazyLock::new(|| {
+    let in_layer = r"(attn|ffn)_(in|out)|mid|out|(attn|router|indexer|attn_hc|ffn_hc)\.\w+|rope\.(cos|sin)";
+    let stages =
+        format!(r"embed|final_norm|logits|log_probabilities|head_hc\.mixed|layers\.[0-9]+\.({in_layer})");
+    Regex::new(&format!("^({stages}|{})$", COLUMNS.join("|"))).expect("it is valid")
+});
+
+/// How the ranks share a tensor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Sharing {
+    /// Each has all of it.
+    #[default]
+    Replicated,
+    /// Each has a part, along [`Entry::axis`].
+    Concatenated,
+    /// Each has a term of it.
+    Summed,
+    /// At least one has all of it.
+    Gathered,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(super) struct Entry {
+    /// The first that the dump has counts. By default it is the stage's own name.
+    name: Names,
+    /// A tensor that is added to it.
+    residual: Names,
+    pub ranks: Sharing,
+    /// Of the dumped tensor; from the end if it is negative. By default the last.
+    pub axis: Option<isize>,
+    /// Rows after those of the step's tokens are dropped.
+    pub padded_rows: bool,
+    /// Elements of the last axis after so many are dropped.
+    pub width: Option<usize>,
+    /// Brings it to the model's true scale.
+    pub scale: Option<f64>,
+    /// So many steps after its own it is dumped.
+    pub steps_late: usize,
+    /// The dump need not have it.
+    optional: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(untagged, expecting = "a name, or a list of names")]
+enum Names {
+    #[default]
+    #[serde(skip)]
+    None,
+    One(String),
+    Any(Vec<String>),
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+struct MapFile {
+    format: Option<String>,
+    preset: Option<String>,
+    ranks: Option<usize>,
+    metadata: BTreeMap<String, String>,
+    tensors: BTreeMap<String, toml::Value>,
+}
+
+/// One name in a dump.
+struct Pattern {
+    regex: Regex,
+    /// What the name's number is more than the stage's.
+    offset: usize,
+    rule: usize,
+    is_residual: bool,
+}
+
+pub(super) struct Rule {
+    /// It may hold `{layer}`.
+    pub stage: String,
+    pub entry: Entry,
+    pub is_required: bool,
+    pub has_residual: bool,
+}
+
+/// What a dumped tensor is.
+pub(super) struct Meaning {
+    pub stage: String,
+    /// An index into [`NameMap::rules`], unless the name is the stage's own.
+    pub rule: Option<usize>,
+    pub is_residual: bool,
+    /// Of several names for one stage, the lowest counts.
+    pub preference: usize,
+}
+
+#[derive(Default)]
+pub(super) struct NameMap {
+    /// Where it came from, if there is one.
+    pub origin: Option<String>,
+    pub ranks: Option<usize>,
+    pub metadata: BTreeMap<String, String>,
+    pub rules: Vec<Rule>,
+    patterns: Vec<Pattern>,
+}
+
+impl NameMap {
+    /// That which was `asked` for, or else the dump's own, or else the preset that its `files` look like.
+    pub fn choose(source: &Path, files: &[PathBuf], asked: Option<&str>) -> Result<Self, FileError> {
+        let own =
+            Some(source.join(FILE)).filter(|path| path.is_file()).map(|path| path.display().to_string());
+        let Some(origin) =
+            asked.map(str::to_owned).or(own).or_else(|| likely_preset(files).map(str::to_owned))
+        else {
+            return Ok(Self::default());
+        };
+        let text = match preset(&origin) {
+            Ok(_) => format!("preset = '{origin}'"),
+            Err(cause) if !Path::new(&origin).exists() => {
+                return Err(FileError::new(&origin, format!("there is no such file, and {cause}")));
+            }
+            Err(_) => read_text(Path::new(&origin), MAX_BYTES)?,
+        };
+        let map =
+            Self::parse(&text).map_err(|cause| FileError::new(&origin, cause.to_string().trim_end()))?;
+        Ok(Self { origin: Some(origin), ..map })
+    }
+
+    fn parse(text: &str) -> Result<Self, Cause> {
+        let own: MapFile = toml::from_str(text)?;
+        if let Some(format) = own.format.filter(|format| format != FORMAT) {
+            return Err(format!("the format is `{format}`, but this release reads `{FORMAT}`").into());
+        }
+        let mut base: MapFile = own
+            .preset
+            .map_or(Ok(MapFile::default()), |name| Ok::<_, Cause>(toml::from_str(preset(&name)?)?))?;
+        base.metadata.extend(own.metadata);
+        base.tensors.retain(|stage, _| !own.tensors.contains_key(stage));
+        let mut map = Self { ranks: own.ranks, metadata: base.metadata, ..Self::default() };
+        for (is_own, tensors) in [(true, own.tensors), (false, base.tensors)] {
+            for (stage, value) in tensors.into_iter().filter(|(_, value)| value.as_bool() != Some(false)) {
+                map.add(&stage, value, is_own).map_err(|cause| format!("`{stage}`: {cause}"))?;
+            }
+        }
+        Ok(map)
+    }
+
+    fn add(&mut self, stage: &str, value: toml::Value, is_own: bool) -> Result<(), Cause> {
+        if !STAGE.is_match(&stage.replace("{layer}", "0")) {
+            return Err("this is no stage; a name with dots needs quotes".into());
+        }
+        let entry = if value.is_table() {
+            value.try_into()?
+        } else {
+            Entry { name: value.try_into()?, ..Entry::default() }
+        };
+        let list = |names: &Names| match names {
+            Names::None => None,
+            Names::One(name) => Some(vec![name.clone()]),
+            Names::Any(names) => Some(names.clone()),
+        };
+        let (names, residuals) =
+            (list(&entry.name).unwrap_or(vec![stage.to_owned()]), list(&entry.residual).unwrap_or_default());
+        for (name, is_residual) in
+            names.iter().map(|name| (name, false)).chain(residuals.iter().map(|name| (name, true)))
+        {
+            let (offset, name) =
+                (usize::from(name.contains("{layer+1}")), name.replace("{layer+1}", "{layer}"));
+            if name.matches("{layer}").count() != stage.matches("{layer}").count() {
+                return Err("`{layer}` must be once in the stage and once in each name, or in neither".into());
+            }
+            if self.patterns.len() == MAX_NAMES {
+                return Err(format!("the map has more than the limit of {MAX_NAMES} names").into());
+            }
+            let regex = regex::escape(&name).replace(r"\{layer\}", "([0-9]{1,6})").replace(r"\*", ".*");
+            self.patterns.push(Pattern {
+                regex: Regex::new(&format!("^{regex}$"))?,
+                offset,
+                rule: self.rules.len(),
+                is_residual,
+            });
+        }
+        self.rules.push(Rule {
+            stage: stage.to_owned(),
+            is_required: is_own && !entry.optional,
+            has_residual: !residuals.is_empty(),
+            entry,
+        });
+        Ok(())
+    }
+
+    /// All that the dumped tensor `name` is.
+    pub fn meanings(&self, name: &str) -> Vec<Meaning> {
+        let meaning = |(preference, pattern): (usize, &Pattern)| {
+            let (found, stage) = (pattern.regex.captures(name)?, &self.rules[pattern.rule].stage);
+            let layer = found.get(1).map_or(Some(0), |number| {
+                number.as_str().parse::<usize>().ok()?.checked_sub(pattern.offset)
+            })?;
+            let stage = stage.replace("{layer}", &layer.to_string());
+            Some(Meaning { stage, rule: Some(pattern.rule), is_residual: pattern.is_residual, preference })
+        };
+        let mut meanings = Vec::from_iter(self.patterns.iter().enumerate().filter_map(meaning));
+        if meanings.is_empty() && STAGE.is_match(name) {
+            meanings.push(Meaning {
+                stage: name.to_owned(),
+                rule: None,
+                is_residual: false,
+                preference: usize::MAX,
+            });
+        }
+        meanings
+    }
+}
+
+fn preset(name: &str) -> Result<&'static str, String> {
+    let found = PRESETS.iter().find(|(own, _)| *own == name).map(|(_, text)| *text);
+    found.ok_or_else(|| {
+        format!("`{name}` is none of the presets: {}", PRESETS.map(|(name, _)| name).join(", "))
+    })
+}
+
+fn likely_preset(files: &[PathBuf]) -> Option<&'static str> {
+    files.iter().find_map(|path| {
+        let name = path.file_name()?.to_str()?;
+        let fits = [
+            Tags::of(path).dump_index.is_some(),
+            name.starts_with("Pass") && name.ends_with(".pt"),
+            name.contains("_debug_tree_"),
+        ];
+        Some(PRESETS[fits.iter().position(|&fits| fits)?].0)
+    })
+}

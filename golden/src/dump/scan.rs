@@ -1,0 +1,218 @@
+//! Finds a dump's tensors, and sorts them by stage, step and rank. No value is read yet.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use dsconform_tensor::{FileError, Tensor};
+
+use super::layout::Tags;
+use super::name_map::{Entry, Meaning, NameMap, Sharing};
+use super::{COLUMNS, ranks_in_words};
+use crate::ImportOptions;
+use crate::formats::{Cause, Format, Location};
+
+/// SGLang's dumper writes about 5,000 for one step of V3 on one rank.
+const MAX_FILES: usize = 1 << 21;
+const MAX_DEPTH: usize = 8;
+const MAX_RANKS: usize = 4096;
+/// The keys of a trace's metadata that a dump's files may state.
+const METADATA: [&str; 5] = ["engine", "engine_version", "dtype", "activation_dtype", "cache_dtype"];
+
+/// One tensor in one file.
+pub(super) struct Piece {
+    path: PathBuf,
+    location: Location,
+    /// Its name's preference, and its place in the order of dumping.
+    order: (usize, usize),
+}
+
+impl Piece {
+    pub fn read(&self) -> Result<Tensor, FileError> {
+        let tensor = File::open(&self.path).and_then(|mut file| self.location.read(&mut file));
+        tensor.map_err(|error| FileError::new(self.path.display(), error))
+    }
+}
+
+/// By step, then by rank.
+pub(super) type Pieces = BTreeMap<usize, BTreeMap<usize, Piece>>;
+
+#[derive(Default)]
+pub(super) struct Stage {
+    pub entry: Entry,
+    pub pieces: Pieces,
+    /// `None` unless the map names one.
+    pub residual: Option<Pieces>,
+}
+
+#[derive(Default)]
+pub(super) struct Dump {
+    /// The columns too.
+    pub stages: BTreeMap<String, Stage>,
+    pub ranks: usize,
+    /// Whose replicas go into the trace.
+    pub judged_rank: usize,
+    pub metadata: BTreeMap<String, String>,
+    pub notes: Vec<String>,
+    stated_ranks: Option<usize>,
+    found_ranks: BTreeSet<usize>,
+    used_rules: BTreeSet<usize>,
+    unused_names: BTreeSet<String>,
+}
+
+/// The files in `source`, in order; or that file itself.
+pub(super) fn files(source: &Path) -> Result<Vec<PathBuf>, Cause> {
+    let entries = walkdir::WalkDir::new(source).max_depth(MAX_DEPTH).follow_links(true).into_iter();
+    // Systems and editors leave hidden files everywhere.
+    let visible = entries
+        .filter_entry(|entry| entry.depth() == 0 || !entry.file_name().to_string_lossy().starts_with('.'));
+    let mut files = Vec::new();
+    for entry in visible {
+        files.extend(
+            Some(entry?).filter(|entry| entry.file_type().is_file()).map(walkdir::DirEntry::into_path),
+        );
+        if files.len() > MAX_FILES {
+            return Err(format!("it has more than the limit of {MAX_FILES} files").into());
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+impl Dump {
+    pub fn scan(
+        source: &Path,
+        files: &[PathBuf],
+        map: &NameMap,
+        options: &ImportOptions,
+    ) -> Result<Self, Cause> {
+        let mut dump = Self::default();
+        for (path, format) in files.iter().filter_map(|path| Some((path, Format::of(path)?))) {
+            let relative = path.strip_prefix(source).ok().filter(|relative| !relative.as_os_str().is_empty());
+            dump.add_file(
+                path,
+                format,
+                &Tags::of(relative.or(path.file_name().map(Path::new)).unwrap_or(path)),
+                map,
+            )?;
+        }
+        dump.metadata.extend(map.metadata.clone().into_iter().chain(options.metadata()));
+        dump.require_stages(map)?;
+        dump.count_ranks(options.ranks.or(map.ranks), options.rank.unwrap_or(0))?;
+        let origin =
+            map.origin.as_ref().map_or("no name map".to_owned(), |origin| format!("the name map {origin}"));
+        let (ranks, unused) = (ranks_in_words(0..dump.ranks), dump.unused_names.len());
+        let unused =
+            if unused == 0 { String::new() } else { format!(" Of its names, {unused} are no stage.") };
+        dump.notes.push(format!("The dump has {ranks}, and is read with {origin}.{unused}"));
+        Ok(dump)
+    }
+
+    fn add_file(&mut self, path: &Path, format: Format, tags: &Tags, map: &NameMap) -> Result<(), Cause> {
+        self.found_ranks.insert(tags.rank.unwrap_or(0));
+        if tags.dump_index.is_some() && map.meanings(&tags.name).is_empty() {
+            self.unused_names.insert(tags.name.clone());
+            return Ok(());
+        }
+        let mut contents = format.index_file(path)?;
+        self.metadata.extend(METADATA.iter().filter_map(|&key| contents.metadata.remove_entry(key)));
+        let stated =
+            ["meta.world_size", "ranks"].iter().find_map(|&key| contents.metadata.get(key)?.parse().ok());
+        self.stated_ranks = self.stated_ranks.max(stated);
+        for (key, location) in contents.tensors {
+            // A file of one tensor is named after it, whatever it wraps it in.
+            let name = match key.as_str() {
+                "" | "data" | "value" => tags.name.clone(),
+                index if index.parse::<usize>().is_ok() => format!("{}.{index}", tags.name),
+                _ => key,
+            };
+            let meanings = map.meanings(&name);
+            self.unused_names.extend(meanings.is_empty().then_some(name));
+            for meaning in meanings {
+                let order = (meaning.preference, tags.dump_index.unwrap_or(0));
+                self.add(
+                    meaning,
+                    Piece { path: path.to_owned(), location: location.clone(), order },
+                    tags,
+                    map,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, meaning: Meaning, piece: Piece, tags: &Tags, map: &NameMap) -> Result<(), Cause> {
+        self.used_rules.extend(meaning.rule.filter(|_| !meaning.is_residual));
+        let stage = self.stages.entry(meaning.stage.clone()).or_default();
+        if let Some(rule) = meaning.rule.map(|rule| &map.rules[rule]) {
+            stage.entry = rule.entry.clone();
+            stage.residual = stage.residual.take().or(rule.has_residual.then(Pieces::new));
+        }
+        let Some(step) = tags.step.unwrap_or(0).checked_sub(stage.entry.steps_late) else { return Ok(()) };
+        let pieces = stage.residual.as_mut().filter(|_| meaning.is_residual).unwrap_or(&mut stage.pieces);
+        let (ranks, rank) = (pieces.entry(step).or_default(), tags.rank.unwrap_or(0));
+        // SGLang's dumper repeats a column for each module that takes it.
+        let may_repeat = tags.dump_index.is_some() && COLUMNS.contains(&meaning.stage.as_str());
+        match ranks.get(&rank) {
+            Some(earlier)
+                if earlier.order == piece.order || (earlier.order.0 == piece.order.0 && !may_repeat) =>
+            {
+                let (stage, paths) = (meaning.stage, [earlier.path.display(), piece.path.display()]);
+                return Err(format!("`{stage}` of step {step} on rank {rank} is in both {} and {}; a folder must hold one run", paths[0], paths[1]).into());
+            }
+            Some(earlier) if earlier.order < piece.order => {}
+            _ => _ = ranks.insert(rank, piece),
+        }
+        Ok(())
+    }
+
+    fn require_stages(&mut self, map: &NameMap) -> Result<(), Cause> {
+        self.stages.retain(|_, stage| !stage.pieces.is_empty());
+        let names =
+            Vec::from_iter(self.unused_names.iter().take(5).map(|name| format!("`{}`", name.escape_debug())));
+        let hint = match map.origin.as_deref() {
+            _ if !names.is_empty() => format!("among its other names are {}", names.join(", ")),
+            Some("transformers-debugger") => {
+                "the debugger saves tensors only with `use_repr=False`".to_owned()
+            }
+            _ => "it has no other tensor in a .safetensors, .npy or .pt file".to_owned(),
+        };
+        let unused = map
+            .rules
+            .iter()
+            .enumerate()
+            .find(|(index, rule)| rule.is_required && !self.used_rules.contains(index));
+        if let Some((_, rule)) = unused {
+            return Err(
+                format!("no tensor has the name that the map gives for `{}`; {hint}", rule.stage).into()
+            );
+        }
+        if self.stages.keys().all(|name| COLUMNS.contains(&name.as_str())) {
+            return Err(format!("no tensor is a stage; {hint}. --map says which is which").into());
+        }
+        Ok(())
+    }
+
+    fn count_ranks(&mut self, asked: Option<usize>, judged: usize) -> Result<(), Cause> {
+        let found = self.found_ranks.last().map_or(1, |last| last + 1);
+        let is_split = |stage: &Stage| [Sharing::Summed, Sharing::Concatenated].contains(&stage.entry.ranks);
+        let split = self.stages.iter().find(|(_, stage)| is_split(stage));
+        (self.ranks, self.judged_rank) = (asked.or(self.stated_ranks).unwrap_or(found), judged);
+        let missing =
+            Vec::from_iter((0..self.ranks.min(MAX_RANKS)).filter(|rank| !self.found_ranks.contains(rank)));
+        Err(match split.filter(|_| asked.or(self.stated_ranks).is_none()) {
+            // With the last rank lost, a sum would look like a fault.
+            Some((name, _)) => format!(
+                "`{name}` is split among the ranks, and the dump does not say how many ran; give --ranks N"
+            ),
+            None if self.ranks > MAX_RANKS => format!("it has more than the limit of {MAX_RANKS} ranks"),
+            None if found > self.ranks => {
+                format!("it has rank {}, though only {} ranks are stated", found - 1, self.ranks)
+            }
+            None if !missing.is_empty() => format!("it lacks {} of {}", ranks_in_words(missing), self.ranks),
+            None if judged >= self.ranks => format!("it has no rank {judged}"),
+            None => return Ok(()),
+        }
+        .into())
+    }
+}

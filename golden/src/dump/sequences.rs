@@ -1,0 +1,241 @@
+//! Which sequence each token of a dump belongs to. Engines record a flat batch, and rarely say so outright.
+
+use std::collections::BTreeMap;
+
+use super::scan::Dump;
+use crate::formats::Cause;
+use crate::trace_file::MAX_TOKENS;
+
+pub(super) struct Token {
+    /// Its row in the step's tensors.
+    pub slot: usize,
+    pub id: usize,
+    pub position: usize,
+    pub sequence: usize,
+}
+
+/// One forward call.
+pub(super) struct StepTokens {
+    pub step: usize,
+    /// The rows of its tensors, masked ones too.
+    pub slots: usize,
+    /// The shape of its `input_ids`, if they have a row for each sequence.
+    pub batch: Option<[usize; 2]>,
+    pub tokens: Vec<Token>,
+    /// The trace's row for its first token.
+    pub first_row: usize,
+}
+
+impl StepTokens {
+    /// Whether the token at `index` is its sequence's last in this step.
+    pub fn ends_sequence(&self, index: usize) -> bool {
+        self.tokens.get(index + 1).is_none_or(|next| next.sequence != self.tokens[index].sequence)
+    }
+
+    /// In a batch that is padded on the right they are not.
+    pub fn last_slots_are_tokens(&self) -> bool {
+        let mut last = (0..self.tokens.len()).filter(|&index| self.ends_sequence(index));
+        self.batch
+            .is_none_or(|[_, length]| last.all(|index| (self.tokens[index].slot + 1).is_multiple_of(length)))
+    }
+}
+
+/// The columns of one step. Each but the last two has a value for every slot.
+struct Columns {
+    batch: Option<[usize; 2]>,
+    ids: Vec<i64>,
+    positions: Option<Vec<i64>>,
+    sequence_ids: Option<Vec<i64>>,
+    mask: Option<Vec<i64>>,
+    /// One for each sequence of the step: its length so far, and the engine's own number for it.
+    lengths: Option<Vec<i64>>,
+    requests: Option<Vec<i64>>,
+}
+
+/// A sequence that may go on.
+struct Open {
+    next_position: usize,
+    latest_step: usize,
+    request: Option<i64>,
+}
+
+/// The tokens of every step that has any.
+pub(super) fn tokens(dump: &Dump) -> Result<Vec<StepTokens>, Cause> {
+    let ids = dump.stages.get("input_ids").ok_or("no tensor is `input_ids`; --map says which is")?;
+    let mut dumped =
+        dump.stages.iter().flat_map(|(name, stage)| stage.pieces.keys().map(move |step| (name, step)));
+    if let Some((name, step)) = dumped.find(|(_, step)| !ids.pieces.contains_key(step)) {
+        return Err(format!("step {step} has `{name}`, but no `input_ids`").into());
+    }
+    let (mut steps, mut open, mut first_row) = (Vec::new(), BTreeMap::new(), 0);
+    for &step in ids.pieces.keys() {
+        let found =
+            Columns::of(dump, step).and_then(|columns| Ok((columns.tokens(step, &mut open)?, columns)));
+        let (tokens, columns) = found.map_err(|cause| format!("in step {step}, {cause}"))?;
+        let count = tokens.len();
+        steps.extend((count > 0).then_some(StepTokens {
+            step,
+            slots: columns.ids.len(),
+            batch: columns.batch,
+            tokens,
+            first_row,
+        }));
+        first_row += count;
+        if first_row > MAX_TOKENS {
+            return Err(format!("it has more than the limit of {MAX_TOKENS} tokens").into());
+        }
+    }
+    Ok(steps)
+}
+
+/// Values, and their shape.
+type Integers = (Vec<i64>, Vec<usize>);
+
+/// The column `name`, which all ranks must agree on.
+fn column(dump: &Dump, name: &str, step: usize) -> Result<Option<Integers>, Cause> {
+    let mut found: Option<Integers> = None;
+    for (rank, piece) in dump.stages.get(name).and_then(|stage| stage.pieces.get(&step)).into_iter().flatten()
+    {
+        let tensor = piece.read()?;
+        if tensor.dtype().is_float() && name != "token_mask" {
+            return Err(format!("`{name}` is {tensor:?}, but must be integers").into());
+        }
+        let values = Vec::from_iter(tensor.to_f64().into_iter().map(|value| value as i64));
+        if found.get_or_insert_with(|| (values.clone(), tensor.shape().to_vec())).0 != values {
+            return Err(format!("rank {rank} has other `{name}` than the first; ranks that serve different requests cannot be put together").into());
+        }
+    }
+    Ok(found)
+}
+
+impl Columns {
+    fn of(dump: &Dump, step: usize) -> Result<Self, Cause> {
+        let (ids, shape) = column(dump, "input_ids", step)?.unwrap_or_default();
+        let batch = <[usize; 2]>::try_from(shape).ok().filter(|_| !ids.is_empty());
+        let per_slot = |name: &str| {
+            let Some((values, shape)) = column(dump, name, step)? else { return Ok(None) };
+            match (batch, &shape[..]) {
+                _ if values.len() == ids.len() => Ok(Some(values)),
+                (Some([rows, length]), [1, own] | [own]) if *own == length => Ok(Some(values.repeat(rows))),
+                // A mask also covers the tokens in the cache.
+                (Some([rows, length]), &[own_rows, own])
+                    if name == "token_mask" && own_rows == rows && own > length =>
+                {
+                    Ok(Some(values.chunks(own).flat_map(|row| &row[own - length..]).copied().collect()))
+                }
+                _ => Err(Cause::from(format!("`{name}` has the shape {shape:?}, for {} tokens", ids.len()))),
+            }
+        };
+        let per_sequence = |name| column(dump, name, step).map(|found| found.map(|(values, _)| values));
+        let (positions, sequence_ids, mask) =
+            (per_slot("positions")?, per_slot("sequence_ids")?, per_slot("token_mask")?);
+        Ok(Self {
+            batch,
+            positions,
+            sequence_ids,
+            mask,
+            lengths: per_sequence("sequence_lengths")?,
+            requests: per_sequence("request_ids")?,
+            ids,
+        })
+    }
+
+    fn tokens(&self, step: usize, open: &mut BTreeMap<usize, Open>) -> Result<Vec<Token>, Cause> {
+        let natural =
+            |name: &str, value: i64| usize::try_from(value).map_err(|_| format!("`{name}` holds {value}"));
+        let mut tokens = Vec::new();
+        for (index, run) in self.runs(open).iter().enumerate() {
+            let given = |column: &Option<Vec<i64>>, name, slot: usize| {
+                column.as_ref().map(|values| natural(name, values[slot])).transpose()
+            };
+            let request = match self.batch {
+                Some([_, length]) => Some((run[0] / length) as i64),
+                None => self.requests.as_ref().and_then(|requests| requests.get(index).copied()),
+            };
+            // After padding on the left, positions may count the padding too.
+            let is_padded = self.batch.is_some_and(|[_, length]| !run[0].is_multiple_of(length));
+            let sequence = match given(&self.sequence_ids, "sequence_ids", run[0])? {
+                Some(sequence) => sequence,
+                None if is_padded => open.len(),
+                None => continued(open, given(&self.positions, "positions", run[0])?, request, step)?,
+            };
+            let state = open.entry(sequence).or_insert(Open { next_position: 0, latest_step: step, request });
+            let start = given(&self.positions, "positions", run[0])?;
+            if let Some(position) = start.filter(|&start| start != state.next_position && !is_padded) {
+                return Err(lost_tokens(position));
+            }
+            for &slot in run {
+                let position = given(&self.positions, "positions", slot)?.unwrap_or(state.next_position);
+                (state.next_position, state.latest_step) = (position + 1, step);
+                tokens.push(Token { slot, id: natural("input_ids", self.ids[slot])?, position, sequence });
+            }
+        }
+        Ok(tokens)
+    }
+
+    /// The slots of each sequence in the step.
+    fn runs(&self, open: &BTreeMap<usize, Open>) -> Vec<Vec<usize>> {
+        let latest = open.values().map(|own| own.latest_step).max();
+        let is_awaited = |position: i64| {
+            open.values().any(|own| Some(own.latest_step) == latest && own.next_position as i64 == position)
+        };
+        let mut runs: Vec<Vec<usize>> = Vec::new();
+        for slot in (0..self.ids.len()).filter(|&slot| self.mask.as_ref().is_none_or(|mask| mask[slot] != 0))
+        {
+            let goes_on = runs.last().is_some_and(|run| {
+                let last = run[run.len() - 1];
+                match (&self.sequence_ids, self.batch, &self.positions, &self.lengths) {
+                    (Some(ids), ..) => ids[slot] == ids[last],
+                    (_, Some([_, length]), ..) => slot / length == last / length,
+                    (_, _, None, _) => true,
+                    (_, _, Some(positions), _) if positions[slot].checked_sub(1) != Some(positions[last]) => {
+                        false
+                    }
+                    (_, _, Some(positions), Some(lengths)) => {
+                        lengths.get(runs.len() - 1) != Some(&positions[slot])
+                    }
+                    // Two sequences may decode at neighbouring positions.
+                    (_, _, Some(positions), None) => {
+                        !(run.len() == 1 && positions[last] > 0 && is_awaited(positions[slot]))
+                    }
+                }
+            });
+            match runs.last_mut().filter(|_| goes_on) {
+                Some(run) => run.push(slot),
+                None => runs.push(vec![slot]),
+            }
+        }
+        runs
+    }
+}
+
+/// The sequence that goes on at `position` in `step`, or the number of a new one.
+fn continued(
+    open: &BTreeMap<usize, Open>,
+    position: Option<usize>,
+    request: Option<i64>,
+    step: usize,
+) -> Result<usize, Cause> {
+    let fits = |own: &Open| {
+        own.latest_step < step
+            && own.request == request
+            && position.is_none_or(|position| position == own.next_position)
+    };
+    // A sequence that has ended still seems to wait, so the latest is taken.
+    let latest = open.values().filter(|own| fits(own)).map(|own| own.latest_step).max();
+    let mut candidates = open.iter().filter(|(_, own)| fits(own) && Some(own.latest_step) == latest);
+    match (candidates.next(), candidates.next(), position.unwrap_or(0)) {
+        (Some((&sequence, _)), None, _) => Ok(sequence),
+        (None, _, 0) => Ok(open.len()),
+        (None, _, position) => Err(lost_tokens(position)),
+        (.., position) => Err(format!(
+            "two sequences could go on at position {position}; use prompts of different lengths, or dump `sequence_ids`"
+        ).into()),
+    }
+}
+
+fn lost_tokens(position: usize) -> Cause {
+    let advice = "dump every step, with no prefix cache";
+    format!("a sequence goes on at position {position}, but its earlier tokens are not in the dump; {advice}")
+        .into()
+}

@@ -1,0 +1,167 @@
+//! One stage of a dump: its ranks put together, its padding dropped, and its steps joined.
+
+use std::collections::BTreeMap;
+
+use dsconform_tensor::Tensor;
+
+use super::name_map::{Entry, Sharing};
+use super::ranks::{RankFacts, Split};
+use super::ranks_in_words;
+use super::scan::{Dump, Piece, Stage};
+use super::sequences::StepTokens;
+use super::tensors::{joined, reshaped, summed, taken};
+use crate::formats::Cause;
+
+/// Engines keep these only for the tokens that they sample from.
+pub(super) fn is_logits(name: &str) -> bool {
+    name == "logits" || name == "log_probabilities"
+}
+
+/// The stage, and the trace's row for each of its own.
+pub(super) fn assemble(
+    dump: &Dump,
+    name: &str,
+    steps: &[StepTokens],
+    facts: &mut RankFacts,
+) -> Result<(Tensor, Vec<usize>), Cause> {
+    let (stage, mut parts, mut rows) = (&dump.stages[name], Vec::new(), Vec::new());
+    for step in steps.iter().filter(|step| !is_logits(name) || stage.pieces.contains_key(&step.step)) {
+        let assembled = StageStep { dump, name, stage, step }.assemble(facts);
+        let (tensor, own_rows) = assembled.map_err(|cause| format!("in step {}, {cause}", step.step))?;
+        parts.push(tensor);
+        rows.extend(own_rows);
+    }
+    if parts.is_empty() {
+        return Err("it is in no step that has tokens".into());
+    }
+    Ok((joined(&parts, 0)?, rows))
+}
+
+struct StageStep<'a> {
+    dump: &'a Dump,
+    name: &'a str,
+    stage: &'a Stage,
+    step: &'a StepTokens,
+}
+
+impl StageStep<'_> {
+    fn assemble(&self, facts: &mut RankFacts) -> Result<(Tensor, Vec<usize>), Cause> {
+        let Entry { ranks: sharing, scale, .. } = self.stage.entry;
+        let mut terms = vec![self.shared(self.stage.pieces.get(&self.step.step), sharing, facts)?];
+        if let Some(residual) = &self.stage.residual {
+            // Only the rest of the stream is owed a sum across the ranks.
+            let sharing = if sharing == Sharing::Summed { Sharing::Replicated } else { sharing };
+            terms.push(
+                self.shared(residual.get(&self.step.step), sharing, facts)
+                    .map_err(|cause| format!("of its residual: {cause}"))?,
+            );
+        }
+        let (mut terms, mut rows): (Vec<_>, Vec<_>) = terms.into_iter().unzip();
+        let tensor = if terms.len() > 1 || scale.is_some() {
+            summed(&terms, scale.unwrap_or(1.0))?
+        } else {
+            terms.swap_remove(0)
+        };
+        Ok((tensor, rows.swap_remove(0)))
+    }
+
+    /// The ranks' `pieces` as one.
+    fn shared(
+        &self,
+        pieces: Option<&BTreeMap<usize, Piece>>,
+        sharing: Sharing,
+        facts: &mut RankFacts,
+    ) -> Result<(Tensor, Vec<usize>), Cause> {
+        let pieces = pieces.ok_or("it is missing")?;
+        let missing = Vec::from_iter((0..self.dump.ranks).filter(|rank| !pieces.contains_key(rank)));
+        if sharing != Sharing::Gathered && !missing.is_empty() {
+            return Err(format!("it is missing on {}", ranks_in_words(missing)).into());
+        }
+        let all = || pieces.values().map(Piece::read).collect::<Result<Vec<_>, _>>();
+        match sharing {
+            Sharing::Summed if pieces.len() > 1 => {
+                facts.sums.insert(self.name.to_owned());
+                self.rows(&summed(&all()?, 1.0)?)
+            }
+            Sharing::Concatenated => self.concatenated(&all()?, facts),
+            _ => {
+                let judged = pieces.get_key_value(&self.dump.judged_rank).or(pieces.first_key_value());
+                let (judged, piece) = judged.ok_or("it is missing")?;
+                let (own, rows) = self.rows(&piece.read()?)?;
+                for (&rank, piece) in pieces.iter().filter(|(rank, _)| *rank != judged) {
+                    let (other, _) = self.rows(&piece.read()?)?;
+                    if (own.shape(), own.dtype()) != (other.shape(), other.dtype()) {
+                        return Err(format!("it is {own:?} on rank {judged} and {other:?} on rank {rank}, so it is not replicated").into());
+                    }
+                    facts.compare(self.name, rank, [&own, &other], &rows);
+                }
+                Ok((own, rows))
+            }
+        }
+    }
+
+    fn concatenated(&self, parts: &[Tensor], facts: &mut RankFacts) -> Result<(Tensor, Vec<usize>), Cause> {
+        let (asked, axes) = (self.stage.entry.axis.unwrap_or(-1), parts[0].shape().len());
+        let axis = if asked < 0 { axes.checked_add_signed(asked) } else { Some(asked as usize) };
+        let axis =
+            axis.filter(|&axis| axis < axes).ok_or_else(|| format!("{:?} has no axis {asked}", parts[0]))?;
+        let (whole, rows) = self.rows(&joined(parts, axis)?)?;
+        let axis_from_end = axes - 1 - axis;
+        if parts.len() > 1 && axis_from_end < whole.shape().len() - 1 {
+            let ends = parts
+                .iter()
+                .scan(0, |end, part| Some(*end + part.shape()[axis]).inspect(|&next| *end = next));
+            facts.splits.insert(self.name.to_owned(), Split { axis_from_end, ends: ends.collect() });
+        }
+        Ok((whole, rows))
+    }
+
+    /// `tensor` with one row for each of the step's tokens and no padding, and the trace's rows for those.
+    fn rows(&self, tensor: &Tensor) -> Result<(Tensor, Vec<usize>), Cause> {
+        let (step, Entry { padded_rows, width, .. }) = (self.step, &self.stage.entry);
+        let mut tensor = match tensor.shape() {
+            [batch, length, rest @ ..] if !rest.is_empty() && self.has_batch_axis([*batch, *length]) => {
+                reshaped(tensor, &[&[batch * length], rest].concat())?
+            }
+            [_, _, ..] => tensor.clone(),
+            _ => return Err(format!("{tensor:?} has no row for each token").into()),
+        };
+        let last = Vec::from_iter((0..step.tokens.len()).filter(|&index| step.ends_sequence(index)));
+        let (given, tokens) = match tensor.shape()[0] {
+            rows if rows == step.slots || (*padded_rows && rows > step.slots) => (
+                Vec::from_iter(step.tokens.iter().map(|token| token.slot)),
+                Vec::from_iter(0..step.tokens.len()),
+            ),
+            rows if is_logits(self.name)
+                && step.last_slots_are_tokens()
+                && (rows == last.len() || (*padded_rows && rows > last.len())) =>
+            {
+                (Vec::from_iter(0..last.len()), last)
+            }
+            _ => {
+                return Err(format!(
+                    "it is {tensor:?}, for {} tokens; a map can say that it is padded or split",
+                    step.slots
+                )
+                .into());
+            }
+        };
+        tensor = taken(&tensor, 0, &given)?;
+        if let Some(width) = *width {
+            if width > tensor.row_len() {
+                return Err(format!("{tensor:?} is narrower than its `width` of {width}").into());
+            }
+            tensor = taken(&tensor, tensor.shape().len() - 1, &Vec::from_iter(0..width))?;
+        }
+        Ok((tensor, tokens.into_iter().map(|index| step.first_row + index).collect()))
+    }
+
+    fn has_batch_axis(&self, leading: [usize; 2]) -> bool {
+        match self.step.batch {
+            Some([batch, length]) => {
+                leading == [batch, length] || (is_logits(self.name) && leading == [batch, 1])
+            }
+            None => leading == [1, self.step.slots],
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Opens whatever a user has as a trace: a trace itself, a dump, or saved responses.
+
+use std::path::Path;
+
+use dsconform_tensor::{FileError, read_text};
+
+use crate::formats::Format;
+use crate::{TraceFile, Vocabulary, dump, responses_trace};
+
+/// Responses with a million log-probabilities take about 100 MB.
+const MAX_RESPONSE_BYTES: u64 = 256 << 20;
+
+/// What a dump cannot say of itself.
+#[derive(Clone, Debug, Default, Hash)]
+pub struct ImportOptions {
+    /// The file of a name map, or the name of a preset.
+    pub map: Option<String>,
+    /// How many ranks ran.
+    pub ranks: Option<usize>,
+    /// The rank whose replicas are judged; by default 0.
+    pub rank: Option<usize>,
+    /// The type that the engine computed in.
+    pub dtype: Option<String>,
+}
+
+impl ImportOptions {
+    /// What it overrides in a trace's metadata.
+    pub(crate) fn metadata(&self) -> Option<(String, String)> {
+        self.dtype.clone().map(|dtype| ("dtype".to_owned(), dtype))
+    }
+}
+
+impl TraceFile {
+    /// Opens `source`. Unless it is a trace, one is made of it in the temporary folder, and lasts as long as this.
+    pub fn import(
+        source: &Path,
+        options: &ImportOptions,
+        vocabulary: &dyn Vocabulary,
+    ) -> Result<Self, FileError> {
+        let is_responses = source.extension().is_some_and(|ending| {
+            ending.eq_ignore_ascii_case("json") || ending.eq_ignore_ascii_case("jsonl")
+        });
+        let is_dump = source.is_dir()
+            || options.map.is_some()
+            || matches!(Format::of(source), Some(Format::Npy | Format::Torch));
+        if !is_dump && options.ranks.or(options.rank).is_some() {
+            return Err(FileError::new(
+                source.display(),
+                "--ranks and --rank are for a dump of several ranks",
+            ));
+        }
+        let mut file = if is_dump || is_responses {
+            let scratch =
+                tempfile::tempdir().map_err(|error| FileError::new(std::env::temp_dir().display(), error))?;
+            let path = scratch.path().join("trace");
+            if is_dump {
+                dump::import(source, options, &path, scratch.path())?;
+            } else {
+                let trace = responses_trace(&read_text(source, MAX_RESPONSE_BYTES)?, vocabulary);
+                let mut trace = trace.map_err(|cause| FileError::new(source.display(), cause))?;
+                trace.metadata.extend(options.metadata());
+                trace.write(&path)?;
+            }
+            let opened = Self::open(&path).map_err(|error| FileError::new(source.display(), error.cause))?;
+            opened.standing_for(source, scratch)
+        } else {
+            Self::open(source)?
+        };
+        file.trace.metadata.extend(options.metadata());
+        Ok(file)
+    }
+}

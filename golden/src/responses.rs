@@ -1,0 +1,238 @@
+//! Makes a trace of saved OpenAI-style responses, whose top log-probabilities are all that a server shows.
+
+use std::collections::BTreeMap;
+
+use dsconform_tensor::{DType, Tensor, TensorFile};
+use serde_json::Value;
+
+use crate::TRACE_FORMAT;
+use crate::formats::Cause;
+use crate::trace_file::MAX_TOKENS;
+
+/// A step's likeliest tokens, with their log-probabilities.
+type Top = Vec<(usize, f64)>;
+
+/// OpenAI's stand-in for a log-probability that it will not tell.
+const WITHHELD: f64 = -9999.0;
+/// Settings of a request that servers apply before they take log-probabilities, each with the values that do nothing.
+const NEUTRAL: [(&str, &[f64]); 7] = [
+    ("temperature", &[0.0, 1.0]),
+    ("top_p", &[1.0]),
+    ("top_k", &[-1.0, 0.0]),
+    ("min_p", &[0.0]),
+    ("presence_penalty", &[0.0]),
+    ("frequency_penalty", &[0.0]),
+    ("repetition_penalty", &[1.0]),
+];
+
+/// A model's tokenizer, for responses that give tokens as text.
+pub trait Vocabulary {
+    /// The ids of a prompt.
+    fn encode(&self, text: &str) -> Result<Vec<usize>, String>;
+
+    /// The one token that decodes to `text`, if there is exactly one.
+    fn id_of(&self, text: &str) -> Result<Option<usize>, String>;
+}
+
+#[derive(Default)]
+struct Sequence {
+    ids: Vec<usize>,
+    prompt_length: usize,
+    /// By the index of the token that they follow.
+    tops: BTreeMap<usize, Top>,
+}
+
+/// The trace of `text`: responses, each by itself or as `{"request", "response"}`, in a list or one after another.
+pub fn responses_trace(text: &str, vocabulary: &dyn Vocabulary) -> Result<TensorFile, Cause> {
+    let mut sequences = Vec::new();
+    let values =
+        serde_json::Deserializer::from_str(text).into_iter::<Value>().collect::<Result<Vec<_>, _>>()?;
+    let saved =
+        values.iter().flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+    for (saved, number) in saved.zip(1..) {
+        sequences.extend(parse(saved, vocabulary).map_err(|cause| format!("response {number}: {cause}"))?);
+        if sequences.iter().map(|own| own.ids.len()).sum::<usize>() > MAX_TOKENS {
+            return Err(format!("it has more than the limit of {MAX_TOKENS} tokens").into());
+        }
+    }
+    trace(&sequences)
+}
+
+fn parse(saved: &Value, vocabulary: &dyn Vocabulary) -> Result<Vec<Sequence>, Cause> {
+    let response = [&saved["response"]["body"], &saved["response"]]
+        .into_iter()
+        .find(|own| own.is_object())
+        .unwrap_or(saved);
+    let request = saved.get("request").unwrap_or(saved);
+    for (key, neutral) in NEUTRAL {
+        if let Some(value) = request[key].as_f64().filter(|value| !neutral.contains(value)) {
+            return Err(format!("its request has `{key}` {value}, which may have changed the log-probabilities; ask again without it").into());
+        }
+    }
+    let choices =
+        response["choices"].as_array().ok_or("it has no `choices`, so it is no OpenAI-style response")?;
+    choices.iter().map(|choice| Choice { choice, response, request, vocabulary }.sequence()).collect()
+}
+
+struct Choice<'a> {
+    choice: &'a Value,
+    response: &'a Value,
+    request: &'a Value,
+    vocabulary: &'a dyn Vocabulary,
+}
+
+fn id_list(value: &Value) -> Option<Vec<usize>> {
+    value
+        .as_array()?
+        .iter()
+        .map(|id| id.as_u64().filter(|&id| id <= u32::MAX.into()).map(|id| id as usize))
+        .collect()
+}
+
+impl Choice<'_> {
+    /// Servers put their extras in either place.
+    fn extra(&self, key: &str) -> &Value {
+        if self.choice[key].is_null() { &self.response[key] } else { &self.choice[key] }
+    }
+
+    fn id(&self, token: &str) -> Result<Option<usize>, Cause> {
+        match token.strip_prefix("token_id:").and_then(|id| id.parse::<u32>().ok()) {
+            Some(id) => Ok(Some(id as usize)),
+            None => Ok(self.vocabulary.id_of(token)?),
+        }
+    }
+
+    /// A list of `{token, logprob}`, or an object from tokens to numbers. A token that cannot be told is left out.
+    fn top(&self, value: &Value) -> Result<Top, Cause> {
+        let listed = value
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|own| Some((own["token"].as_str()?, &own["logprob"])));
+        let keyed = value.as_object().into_iter().flatten().map(|(token, number)| (token.as_str(), number));
+        let mut top = Top::new();
+        for (token, number) in listed.chain(keyed) {
+            top.extend(self.id(token)?.zip(number.as_f64()));
+        }
+        Ok(top)
+    }
+
+    fn sequence(&self) -> Result<Sequence, Cause> {
+        let logprobs = &self.choice["logprobs"];
+        let steps: Vec<(&Value, &Value)> =
+            match (logprobs["content"].as_array(), logprobs["tokens"].as_array()) {
+                (Some(content), _) => {
+                    content.iter().map(|step| (&step["token"], &step["top_logprobs"])).collect()
+                }
+                (_, Some(tokens)) => tokens
+                    .iter()
+                    .enumerate()
+                    .map(|(index, token)| (token, &logprobs["top_logprobs"][index]))
+                    .collect(),
+                _ => Vec::new(),
+            };
+        // With `echo` the prompt's tokens come first, and nothing predicts the very first.
+        let echoes = logprobs["token_logprobs"].get(0).is_some_and(Value::is_null);
+        let prompt = self.prompt()?;
+        let generated = id_list(&self.choice["token_ids"]);
+        let mut sequence = Sequence::default();
+        match (&prompt, echoes) {
+            (Some(prompt), false) => sequence.ids.clone_from(prompt),
+            (None, false) => return Err("its prompt is not known: save it with its `request`, or ask for `return_token_ids` or `echo`".into()),
+            (_, true) => {}
+        }
+        let known = prompt
+            .iter()
+            .chain(generated.iter().filter(|_| prompt.is_some()))
+            .flatten()
+            .copied()
+            .collect::<Vec<_>>();
+        for (token, top) in steps {
+            let (index, text) = (sequence.ids.len(), token.as_str().unwrap_or_default());
+            let id = known.get(index).copied().map_or_else(|| self.id(text), |id| Ok(Some(id)))?;
+            let unknown = || {
+                format!(
+                    "the token `{}` is not exactly one id; ask for `return_token_ids`",
+                    text.escape_debug()
+                )
+            };
+            sequence.ids.push(id.ok_or_else(unknown)?);
+            sequence.tops.extend(index.checked_sub(1).zip(Some(self.top(top)?)));
+        }
+        let counted = self.response["usage"]["prompt_tokens"]
+            .as_u64()
+            .filter(|_| self.response["choices"][1].is_null());
+        sequence.prompt_length =
+            prompt.map(|ids| ids.len()).or(counted.map(|count| count as usize)).unwrap_or(sequence.ids.len());
+        if let Some(count) = counted.filter(|&count| count as usize != sequence.prompt_length) {
+            let own = sequence.prompt_length;
+            return Err(format!(
+                "the server counted {count} tokens in its prompt, but it has {own}; send the prompt as ids"
+            )
+            .into());
+        }
+        // vLLM's, by id.
+        for (index, top) in self.extra("prompt_logprobs").as_array().into_iter().flatten().enumerate().skip(1)
+        {
+            let entry = |(id, own): (&String, &Value)| {
+                Some((id.parse::<u32>().ok()? as usize, own["logprob"].as_f64()?))
+            };
+            sequence
+                .tops
+                .insert(index - 1, top.as_object().into_iter().flatten().filter_map(entry).collect());
+        }
+        let length = sequence.ids.len();
+        sequence.tops.retain(|&index, top| {
+            top.retain(|&(_, number)| number > WITHHELD);
+            top.sort_by(|a, b| b.1.total_cmp(&a.1));
+            index < length && !top.is_empty()
+        });
+        // No later token can have had a part in them.
+        sequence.ids.truncate(sequence.tops.last_key_value().map_or(0, |(last, _)| last + 1));
+        Ok(sequence)
+    }
+
+    fn prompt(&self) -> Result<Option<Vec<usize>>, Cause> {
+        let given = id_list(self.extra("prompt_token_ids")).or_else(|| id_list(&self.request["prompt"]));
+        let text = self.request["prompt"].as_str().filter(|_| given.is_none());
+        Ok(given.or(text.map(|text| self.vocabulary.encode(text)).transpose()?))
+    }
+}
+
+fn trace(sequences: &[Sequence]) -> Result<TensorFile, Cause> {
+    let tokens = Vec::from_iter(
+        sequences
+            .iter()
+            .zip(0..)
+            .flat_map(|(own, number)| (0..own.ids.len()).map(move |index| (own, number, index))),
+    );
+    let tops = Vec::from_iter(
+        tokens.iter().enumerate().filter_map(|(row, (own, _, index))| Some((row, own.tops.get(index)?))),
+    );
+    let mut lengths = Vec::from_iter(tops.iter().map(|(_, top)| top.len()));
+    lengths.sort_unstable();
+    // One short list should not cut all the others, so up to a tenth of them are left out.
+    let width = *lengths
+        .get(lengths.len() / 10)
+        .ok_or("it has no top log-probabilities; ask for `logprobs`, and in a chat for `top_logprobs`")?;
+    let tops = Vec::from_iter(tops.into_iter().filter(|(_, top)| top.len() >= width));
+
+    let column = |value: &dyn Fn(&Sequence, usize, usize) -> usize| {
+        Tensor::from_fn(DType::I64, &[tokens.len()], |row| {
+            value(tokens[row].0, tokens[row].1, tokens[row].2) as f64
+        })
+    };
+    let table = |dtype, value: fn((usize, f64)) -> f64| {
+        Tensor::from_fn(dtype, &[tops.len(), width], |at| value(tops[at / width].1[at % width]))
+    };
+    let tensors = [
+        ("input_ids", column(&|own, _, index| own.ids[index])),
+        ("sequence_ids", column(&|_, number, _| number)),
+        ("step", column(&|own, _, index| (index + 1).saturating_sub(own.prompt_length))),
+        ("logit_rows", Tensor::from_fn(DType::I64, &[tops.len()], |at| tops[at].0 as f64)),
+        ("top_tokens", table(DType::I64, |(id, _)| id as f64)),
+        ("top_log_probabilities", table(DType::F32, |(_, number)| number)),
+    ];
+    let metadata = [("format".to_owned(), TRACE_FORMAT.to_owned())].into();
+    Ok(TensorFile { tensors: tensors.map(|(name, tensor)| (name.to_owned(), tensor)).into(), metadata })
+}

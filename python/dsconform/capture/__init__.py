@@ -1,0 +1,1 @@
+"""Traces a model in an engine, without changing the engine's files. `dsconform validate` reads the result."""

@@ -1,0 +1,126 @@
+"""Traces a model in transformers, vLLM or SGLang, through a chunked prefill and teacher-forced decode steps."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from dsconform.capture.plan import CaptureError, Encoder, Plan, standard_sequences
+
+_EXAMPLES = """examples:
+  dsconform-capture ./model --engine vllm --ranks 8 -o capture
+  dsconform-capture ./model --engine transformers --set dtype=float32 --long -o capture
+  dsconform validate ./model --golden capture"""
+_FOLDER = "DSCONFORM_CAPTURE_FOLDER"
+"""Set for the processes of a capture in transformers on several ranks."""
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError("it takes a whole number from 1 on")
+    return int(text)
+
+
+def _option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("write KEY=VALUE")
+    try:
+        return key.replace("-", "_"), json.loads({"True": "true", "False": "false"}.get(value, value))
+    except json.JSONDecodeError:
+        return key.replace("-", "_"), value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "dsconform-capture", description=__doc__, epilog=_EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("model", help="a folder or a hub id")
+    add("--engine", required=True, choices=["transformers", "vllm", "sglang"])
+    add("-o", "--output", required=True, type=Path, metavar="DIR", help="a new folder")
+    add("--ranks", type=_positive, default=1, metavar="N", help="tensor-parallel processes (default: 1)")
+    prompts = parser.add_mutually_exclusive_group().add_argument
+    prompts("--long", action="store_true", help="add a prompt that is long enough to make the indexer select")
+    prompts("--prompt", action="append", metavar="TEXT", help="in place of the standard ones; its end is decoded")
+    add("--chunk", type=_positive, default=32, metavar="N", help="the most tokens in a prefill step (default: 32)")
+    add("--decode-steps", type=_positive, default=16, metavar="N", help="for each sequence (default: 16)")
+    add("--set", type=_option, action="append", default=[], metavar="KEY=VALUE", help="an argument of the engine")
+    return parser
+
+
+def _plan(arguments: argparse.Namespace) -> Plan:
+    import transformers
+
+    config, _ = transformers.PretrainedConfig.get_config_dict(arguments.model)
+    encode, steps = (
+        _encoder(arguments.model, dict(arguments.set).get("trust_remote_code", False)),
+        arguments.decode_steps,
+    )
+    if not arguments.prompt:
+        return Plan(standard_sequences(config, encode, steps, arguments.long), arguments.chunk, steps)
+    if encode is None:
+        raise CaptureError(f"{arguments.model} has no tokenizer, which --prompt needs")
+    sequences = [encode(prompt) for prompt in arguments.prompt]
+    if min(map(len, sequences)) <= steps:
+        raise CaptureError(f"each prompt needs more than {steps} tokens, since so many are decoded; see --decode-steps")
+    return Plan(sequences, arguments.chunk, steps)
+
+
+def _encoder(model: str, trust_remote_code: bool) -> Encoder | None:
+    import transformers
+
+    if Path(model).is_dir() and not any(Path(model).glob("tokenizer*")):
+        return None
+    encode: Encoder = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code).encode
+    return encode
+
+
+def _run(arguments: argparse.Namespace, folder: Path) -> None:
+    if arguments.engine == "transformers" and arguments.ranks > 1 and _FOLDER not in os.environ:
+        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={arguments.ranks}"]
+        loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        command = [*launcher, *loopback, "-m", "dsconform.capture", *sys.argv[1:]]
+        if subprocess.run(command, env=os.environ | {_FOLDER: str(folder)}, check=False).returncode:
+            raise CaptureError("a rank failed")
+        return
+    engine = import_module(f"dsconform.capture.in_{arguments.engine}")
+    engine.capture(arguments.model, _plan(arguments), folder, arguments.ranks, dict(arguments.set))
+
+
+def _capture(arguments: argparse.Namespace) -> None:
+    """The output appears whole, or not at all."""
+    output = arguments.output.absolute()
+    if output.exists():
+        raise CaptureError(f"{arguments.output} exists already")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as scratch:
+        folder = Path(scratch, "capture")
+        folder.mkdir()
+        _run(arguments, folder)
+        if not any(folder.glob("rank0/step*")):
+            raise CaptureError("the engine ran no hook, so nothing was captured")
+        folder.rename(output)
+    print(f"Captured. Next: dsconform validate {arguments.model} --golden {arguments.output}")
+
+
+def main() -> None:
+    """Exits with 2 on unusable input."""
+    arguments = _parser().parse_args()
+    try:
+        if _FOLDER in os.environ:
+            _run(arguments, Path(os.environ[_FOLDER]))
+        else:
+            _capture(arguments)
+    except (CaptureError, OSError, ModuleNotFoundError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""A capture in transformers. Each sequence has a cache of its own, and they take turns."""
+
+import inspect
+import os
+from importlib import import_module
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from dsconform.capture.dump import Dump
+from dsconform.capture.plan import Plan
+
+
+def capture(model: str, plan: Plan, folder: Path, ranks: int, options: dict[str, Any]) -> None:
+    """Loads the model and traces it. With several `ranks`, this is one process of those that torchrun starts."""
+    trace(load(model, ranks, options), plan, folder)
+
+
+def load(model: str, ranks: int, options: dict[str, Any]) -> Any:
+    """`options` go to `from_pretrained`."""
+    placement: dict[str, Any] = {"device_map": "auto"} if torch.cuda.is_available() else {}
+    if ranks > 1:
+        placement = {"distributed_config": import_module("transformers.distributed").DistributedConfig(tp_size=ranks)}
+    return transformers.AutoModelForCausalLM.from_pretrained(model, **({"dtype": "auto"} | placement | options)).eval()
+
+
+def trace(network: Any, plan: Plan, folder: Path) -> None:
+    """Traces a model that is loaded already, into `folder`, which must exist."""
+    rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    dump = Dump(folder, rank, ranks, "transformers", transformers.__version__, network.dtype)
+    dump.write_map({})
+    _watch(dump, network)
+    cache_key = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
+    caches: list[Any] = [None] * len(plan.sequences)
+    for turn in zip_longest(*(plan.pieces(index) for index in range(len(caches)))):
+        for index, positions in enumerate(turn):
+            if positions is None:
+                continue
+            ids = torch.tensor([plan.sequences[index][positions.start : positions.stop]], device=network.device)
+            with torch.no_grad():
+                output = network(input_ids=ids, use_cache=True, **{cache_key: caches[index]})
+            caches[index] = getattr(output, cache_key)
+            dump.add("input_ids", ids)
+            dump.add("positions", torch.tensor([positions]))
+            dump.add("sequence_ids", torch.full_like(ids, index))
+            dump.add("logits", output.logits[:, -1:])
+            dump.end_step()
+
+
+def _watch(dump: Dump, network: Any) -> None:
+    dump.output("embed", network.model.embed_tokens)
+    dump.output("final_norm", network.model.norm)
+    for index, layer in enumerate(network.model.layers):
+        prefix = f"layers.{index}."
+        dump.output(prefix + "attn_in", layer.input_layernorm)
+        dump.heads(prefix, layer.self_attn)
+        dump.output(prefix + "attn_out", layer.self_attn)
+        dump.output(prefix + "ffn_in", layer.post_attention_layernorm)
+        dump.output(prefix + "ffn_out", layer.mlp)
+        dump.output(prefix + "out", layer)
+        if hasattr(layer.mlp, "gate"):
+            dump.output(prefix + "router.ids", layer.mlp.gate, _chosen)
+        for name, module in layer.named_modules():
+            if name.endswith(".indexer"):
+                dump.output(prefix + "indexer.ids", module, lambda ids: _padded(ids, network.config.index_topk))
+
+
+def _chosen(result: Any) -> Any:
+    """The one tensor of integers among a router's results. Its place differs between releases."""
+    parts = result if isinstance(result, tuple) else ()
+    return next((part for part in parts if isinstance(part, torch.Tensor) and not part.is_floating_point()), None)
+
+
+def _padded(ids: torch.Tensor, width: int) -> torch.Tensor:
+    """An indexer gives fewer ids while there are fewer keys."""
+    return torch.nn.functional.pad(ids.int(), (0, width - ids.shape[-1]), value=-1)

@@ -1,0 +1,87 @@
+//! Where in a served batch a stage failed: in which phase, sequence and step.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display, Formatter};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{StageResult, Verdict};
+
+/// Engines run different kernels for the two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    /// A sequence's first step, and any with several of its tokens.
+    Prefill,
+    /// A later step with one of its tokens.
+    Decode,
+}
+
+/// One token of a trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Place {
+    /// The forward call that computed it.
+    pub step: usize,
+    /// Its sequence.
+    pub sequence: usize,
+    /// Its position.
+    pub position: usize,
+}
+
+/// The tokens of one phase, in one stage or in all.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PhaseResult {
+    /// The verdict.
+    pub verdict: Verdict,
+    /// Over all stages: the first that fails for these tokens.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_divergence: Option<String>,
+    /// The earliest token that is over budget there; for a bias, the one that is furthest off.
+    #[serde(flatten)]
+    pub place: Option<Place>,
+}
+
+/// For the phases that there are tokens of.
+pub type Phases = BTreeMap<Phase, PhaseResult>;
+
+impl PhaseResult {
+    /// That of one stage.
+    pub fn new(verdict: Verdict, place: Option<Place>) -> Self {
+        Self { verdict, first_divergence: None, place }
+    }
+
+    /// Keeps the first of the worst results of `phase`.
+    pub fn add_to(self, phases: &mut Phases, phase: Phase) {
+        if phases.get(&phase).is_none_or(|earlier| earlier.verdict < self.verdict) {
+            phases.insert(phase, self);
+        }
+    }
+}
+
+/// Over all `stages`, which are in the model's order.
+pub(crate) fn summary(stages: &[StageResult]) -> Phases {
+    let mut phases = Phases::new();
+    for (stage, (&phase, own)) in
+        stages.iter().flat_map(|stage| stage.phases.iter().map(move |own| (stage, own)))
+    {
+        let first_divergence = (own.verdict == Verdict::Fail).then(|| stage.name.clone());
+        PhaseResult { first_divergence, ..own.clone() }.add_to(&mut phases, phase);
+    }
+    phases
+}
+
+impl Display for Phase {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.pad(["Prefill", "Decode"][*self as usize])
+    }
+}
+
+impl Display for PhaseResult {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.verdict)?;
+        self.first_divergence.iter().try_for_each(|stage| write!(f, " at {stage}"))?;
+        self.place.iter().try_for_each(|Place { step, sequence, position }| {
+            write!(f, ", in sequence {sequence}, step {step} (position {position})")
+        })
+    }
+}
