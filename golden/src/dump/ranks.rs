@@ -5,10 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use dsconform_tensor::{FloatFormat, Tensor};
 use serde::{Deserialize, Serialize};
 
-/// Replicas are mostly equal to the bit. A product that sums in another order on each card moves a row by less than
-/// this many of its type's epsilon.
-const EPSILONS: f64 = 2.0;
-
 /// For a trace that was put together from several ranks.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RankFacts {
@@ -52,9 +48,10 @@ impl RankFacts {
             return;
         }
         let width = (own.element_count() / rows.len().max(1)).max(1);
-        // The sums that lead to a float32 value are as narrow as it is.
+        // Replicas are mostly equal to the bit. Sums in another order round a row otherwise, by a third of an
+        // epsilon; those that lead to a float32 value are as narrow as it is, and add their own error.
         let format = own.dtype().float_format().unwrap_or(FloatFormat::F32);
-        let limit = EPSILONS * f64::max(format.epsilon(), FloatFormat::F32.epsilon() * (width as f64).sqrt());
+        let limit = f64::max(format.epsilon(), FloatFormat::F32.epsilon() * (width as f64).sqrt());
         let (is_choice, [own, other]) = (!own.dtype().is_float(), [own, other].map(Tensor::to_f64));
         for ((own, other), &row) in own.chunks(width).zip(other.chunks(width)).zip(rows) {
             let Some(detail) =
