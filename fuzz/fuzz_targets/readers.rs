@@ -24,7 +24,9 @@ impl Vocabulary for Lengths {
 /// Every tensor that is found must be readable.
 fn read(format: Format, bytes: &[u8]) {
     let mut file = Cursor::new(bytes);
-    for (_, location) in format.index(&mut file).map(|contents| contents.tensors).unwrap_or_default().iter().take(4) {
+    for (_, location) in
+        format.index(&mut file).map(|contents| contents.tensors).unwrap_or_default().iter().take(4)
+    {
         location.read(&mut file).expect("it lies within the file");
     }
 }

@@ -8,8 +8,10 @@ fn sample(name: &str) -> Vec<u8> {
     std::fs::read(format!("{}/dumps/files/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
-/// Each tensor's name, shape and values.
-fn read(format: Format, bytes: &[u8]) -> Result<Vec<(String, Vec<usize>, Vec<f64>)>, String> {
+/// A tensor's name, shape and values.
+type Named = (String, Vec<usize>, Vec<f64>);
+
+fn read(format: Format, bytes: &[u8]) -> Result<Vec<Named>, String> {
     let mut file = Cursor::new(bytes);
     let tensors = format.index(&mut file).map_err(|cause| cause.to_string())?.tensors.into_iter();
     let tensors = tensors.map(|(name, location)| (name, location.read(&mut file).unwrap()));

@@ -1,7 +1,6 @@
 //! A report's files, read back with other people's parsers.
 
 use pulldown_cmark::{Event, Options, Parser, Tag};
-use serde_json::Value;
 
 use crate::results::Results;
 
