@@ -12,8 +12,40 @@
 //! assert_eq!(report.verdict, Verdict::Pass, "{report}");
 //! # Ok::<(), dsconform::Error>(())
 //! ```
+//!
+//! # Gating a kernel of your own
+//!
+//! [`Candidate::read`] takes the TOML file of a Python, Triton or CUDA kernel. A kernel in Rust implements [`Kernel`]:
+//!
+//! ```
+//! use dsconform::{Candidate, CheckOptions, Error, Inputs, Kernel, Outputs, Verdict};
+//!
+//! struct Hadamard;
+//!
+//! impl Kernel for Hadamard {
+//!     fn run(&mut self, inputs: &Inputs, outputs: &mut Outputs) -> Result<(), Error> {
+//!         let x = inputs.tensor("x")?.values();
+//!         let transformed = (0..x.len()).map(|at| {
+//!             let sign = |column: usize| (-1f64).powi((column & (at % 128)).count_ones() as i32);
+//!             (0..128).map(|column| sign(column) * x[at / 128 * 128 + column]).sum::<f64>() / 128f64.sqrt()
+//!         });
+//!         let [mut out] = outputs.tensors(["out"])?;
+//!         out.fill(&Vec::from_iter(transformed))
+//!     }
+//! }
+//!
+//! let mut options = CheckOptions::default();
+//! let candidate = Candidate::of("indexer/hadamard", Hadamard).declaring("conventions.omits = 'rounded'")?;
+//! options.candidates.push(candidate);
+//! let report = dsconform::check(&options)?;
+//! assert_eq!(report.verdict, Verdict::Pass, "{report}");
+//! # Ok::<(), Error>(())
+//! ```
 
 pub use anyhow::Error;
+pub use dsconform_candidates::{
+    Device, Inputs, Kernel, Manifest as Candidate, Output, Outputs, Unsupported, View,
+};
 pub use dsconform_conformance::{Backend, Baseline, Card, CaseList, CheckOptions, Shard, Tier};
 pub use dsconform_reports::{
     Breach, CaseResult, CheckReport, Diagnosis, Distance, Explanation, HeatMap, Measure, Shards, Skipped,

@@ -4,13 +4,22 @@ mod cli;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use cli::output::{Answer, print_answer, print_error};
 
 /// Numerical conformance and benchmarking for DeepSeek model blocks and their kernels.
 #[derive(Parser)]
-#[command(version, after_help = "Exit codes: 0 all held, 1 a check failed, 2 unusable input or no verdict.")]
+#[command(
+    version,
+    after_help = "Examples:
+  dsconform check
+  dsconform new routing/topk && dsconform check --candidate routing_topk.toml
+  dsconform validate ./model --golden trace.safetensors
+  dsconform bench --against main
+
+Exit codes: 0 all held, 1 a check failed, 2 unusable input or no verdict."
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -21,7 +30,9 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    Check(cli::check::Check),
+    Check(Box<cli::check::Check>),
+    List(cli::list::List),
+    New(cli::new::New),
     Faults(cli::faults::Faults),
     Inspect(cli::inspect::Inspect),
     Record(cli::record::Record),
@@ -33,12 +44,15 @@ enum Command {
     /// Build or mutate the kernels' PTX, or run any PTX on the emulator
     #[command(subcommand)]
     Ptx(cli::ptx::Ptx),
+    Completions(cli::completions::Completions),
 }
 
 impl Command {
     fn run(self) -> anyhow::Result<Answer> {
         match self {
             Self::Check(check) => check.run(),
+            Self::List(list) => list.run(),
+            Self::New(new) => new.run(),
             Self::Faults(faults) => faults.run(),
             Self::Inspect(inspect) => inspect.run(),
             Self::Record(record) => record.run(),
@@ -48,6 +62,7 @@ impl Command {
             Self::Bench(bench) => bench.run(),
             Self::Report(report) => report.run(),
             Self::Ptx(ptx) => ptx.run(),
+            Self::Completions(completions) => completions.run(Arguments::command()),
         }
     }
 }
@@ -67,6 +82,7 @@ fn fix_thread_counts() {
 
 fn main() -> ExitCode {
     fix_thread_counts();
+    cli::interrupt::clean_up_on_signals();
     match dsconform_bench::work_if_asked() {
         Some(Ok(())) => return ExitCode::SUCCESS,
         Some(Err(error)) => return print_error(&format!("{error:#}"), false).exit_code().into(),

@@ -2,11 +2,12 @@
 //! needs a process of its own. An environment variable says what the child is for.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use dsconform_conformance::{CpuKernels, Tier};
 use dsconform_reports::BenchReport;
+use dsconform_tensor::{Cleanup, Scratch};
 use serde::{Deserialize, Serialize};
 
 use crate::{BenchOptions, Selection, suite};
@@ -19,6 +20,7 @@ const VARIABLE: &str = "DSCONFORM_BENCH_JOB";
 pub(crate) enum Job {
     Suite { selection: Selection, is_full: bool, result: PathBuf },
     Serve,
+    ServeCandidate(PathBuf),
 }
 
 impl Job {
@@ -31,6 +33,7 @@ impl Job {
     fn work(self) -> Result<()> {
         match self {
             Self::Serve => crate::serve(CpuKernels),
+            Self::ServeCandidate(file) => crate::paired::serve_with(CpuKernels, &[file]),
             Self::Suite { selection, is_full, result } => {
                 // A panic in a benchmark becomes its reason for having no timing.
                 std::panic::set_hook(Box::new(|panic| {
@@ -50,11 +53,35 @@ pub fn work_if_asked() -> Option<Result<()>> {
     Some(job.context(VARIABLE).and_then(Job::work))
 }
 
+/// Unlike a kill, this lets the child clean up after itself.
+pub(crate) fn ask_to_end(id: u32) {
+    #[cfg(unix)]
+    if let Some(child) = rustix::process::Pid::from_raw(id as i32) {
+        // It may be gone already.
+        _ = rustix::process::kill_process(child, rustix::process::Signal::TERM);
+    }
+    #[cfg(not(unix))]
+    let _ = id;
+}
+
+/// A child that an interruption of this process ends too.
+pub(crate) fn spawn(command: &mut Command) -> std::io::Result<(Child, Cleanup)> {
+    Cleanup::after(
+        || command.spawn(),
+        |child| {
+            let id = child.id();
+            move || ask_to_end(id)
+        },
+    )
+}
+
 pub(crate) fn run_suite(options: &BenchOptions) -> Result<BenchReport> {
-    let result = tempfile::NamedTempFile::new().context("cannot make a temporary file")?.into_temp_path();
+    let scratch = Scratch::new().context("cannot make a temporary folder")?;
+    let result = scratch.path().join("result.json");
     let (selection, is_full) = (options.selection.clone(), options.tier == Tier::Full);
-    let status = Job::Suite { selection, is_full, result: result.to_path_buf() }
-        .command(&std::env::current_exe()?)?
+    let mut command =
+        Job::Suite { selection, is_full, result: result.clone() }.command(&std::env::current_exe()?)?;
+    command
         .arg("--bench")
         .args(&options.criterion_flags)
         .env("CRITERION_HOME", &options.criterion_home)
@@ -63,9 +90,9 @@ pub(crate) fn run_suite(options: &BenchOptions) -> Result<BenchReport> {
         // glibc would otherwise charge the peers a page fault for each page of each temporary.
         .envs([("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "4000000000")])
         .stdin(Stdio::null())
-        .stdout(std::io::stderr())
-        .status()
-        .context("cannot start the benchmarks")?;
+        .stdout(std::io::stderr());
+    let (mut child, _cleanup) = spawn(&mut command).context("cannot start the benchmarks")?;
+    let status = child.wait()?;
     ensure!(status.success(), "the benchmarks ended early, with {status}");
     Ok(serde_json::from_slice(&std::fs::read(&result)?)?)
 }

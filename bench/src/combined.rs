@@ -10,7 +10,7 @@ pub fn combined(runs: impl IntoIterator<Item = BenchReport>) -> Option<BenchRepo
         };
         let has_result = |name: &str, backend: &str| {
             is_refused(name, backend)
-                || backend == "emulator" && later.counters.iter().any(|own| own.name == name)
+                || later.counters.iter().any(|own| own.name == name && own.backend() == backend)
                 || later.timings.iter().any(|own| own.name == name && own.platform.backend == backend)
         };
         earlier.timings.retain(|old| {
@@ -18,7 +18,7 @@ pub fn combined(runs: impl IntoIterator<Item = BenchReport>) -> Option<BenchRepo
                 later.timings.iter().any(|own| own.name == old.name && own.platform == old.platform);
             !is_retimed && !is_refused(&old.name, &old.platform.backend)
         });
-        earlier.counters.retain(|old| !has_result(&old.name, "emulator"));
+        earlier.counters.retain(|old| !has_result(&old.name, old.backend()));
         earlier.untimed.retain(|old| !has_result(&old.name, &old.backend));
         earlier.code.retain(|old| {
             later.code.iter().all(|own| (&own.entry, &own.target) != (&old.entry, &old.target))

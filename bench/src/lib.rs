@@ -10,6 +10,7 @@ mod history;
 mod paired;
 mod plan;
 mod refusal;
+mod revision;
 mod rounds;
 mod sampling;
 mod selection;
@@ -19,7 +20,7 @@ mod target;
 
 use anyhow::Result;
 use dsconform_conformance::Tier;
-use dsconform_reports::{BenchReport, Revision, Verdict};
+use dsconform_reports::{BenchReport, Verdict};
 
 pub use child::work_if_asked;
 pub use combined::combined;
@@ -52,8 +53,9 @@ pub struct BenchOptions {
 
 /// The names of the selected benchmarks that this machine can run. An error if a filter or a backend has none.
 pub fn list(selection: &Selection) -> Result<Vec<String>> {
-    let timed = plan::Plan::open(selection, Tier::Quick)?.benchmarks.into_iter().map(|own| own.name);
-    let names = Vec::from_iter(timed.chain(counting::names(selection)?));
+    let plan = plan::Plan::open(selection, Tier::Quick)?;
+    let timed = plan.benchmarks.iter().map(|own| own.name.clone());
+    let names = Vec::from_iter(timed.chain(plan.counted_names()).chain(counting::names(selection)?));
     selection.require_all_used(&names)?;
     Ok(names)
 }
@@ -67,14 +69,4 @@ pub fn run(options: &BenchOptions, log: Log) -> Result<BenchReport> {
         report.verdict = report.verdict.max(Verdict::Inconclusive);
     }
     Ok(report)
-}
-
-/// The sources of the kernels that this process runs.
-fn revision() -> Revision {
-    let built = env!("DSCONFORM_REVISION");
-    let commit = built.strip_suffix("-dirty").unwrap_or(built);
-    Revision {
-        commit: Some(commit.to_owned()).filter(|commit| !commit.is_empty()),
-        dirty: commit != built || dsconform_kernels::ptx::differs_from_build(),
-    }
 }

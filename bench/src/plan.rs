@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use dsconform_candidates::Conditions;
 use dsconform_conformance::{
-    Architecture, Backend, Candidate, Case, CpuKernels, OPS, Op, Tier, with_architecture,
+    Architecture, Backend, Candidate, Case, CpuKernels, Entrant, OPS, Op, Tier, check_entrant,
+    with_architecture,
 };
 use dsconform_kernels::KernelError;
 use dsconform_peers::Library;
-use dsconform_reports::Verdict;
+use dsconform_reports::BenchReport;
 use dsconform_tensor::Call;
 
 use crate::refusal::Refusal;
@@ -32,6 +34,8 @@ pub(crate) struct Benchmark {
 pub(crate) struct Plan {
     pub targets: Vec<Box<dyn Target>>,
     pub benchmarks: Vec<Benchmark>,
+    /// The candidates on the emulator, with their selected cases. They are counted, and never timed.
+    counted: Vec<(Entrant, Vec<Case>)>,
     /// The backends that this machine lacks, a sentence each.
     pub notes: Vec<String>,
     /// The latest case and its call, whose inputs take long to draw.
@@ -61,8 +65,57 @@ impl Plan {
             let hopper = default.is_hopper().then(|| Gpu::open(Some(Architecture::Sm90a))).transpose()?;
             Ok([default].into_iter().chain(hopper).map(|gpu| Box::new(gpu) as _).collect())
         })?;
+        plan.add_candidates(selection)?;
         plan.select(selection)?;
         Ok(plan)
+    }
+
+    fn add_candidates(&mut self, selection: &Selection) -> Result<()> {
+        let selects = selection.selects()?;
+        let selected = |cases: Vec<Case>| {
+            Vec::from_iter(cases.into_iter().filter(|case| selects(&case.name, Backend::Candidate.name())))
+        };
+        for entrant in Entrant::start_all(&selection.candidates()?, Conditions { card: None, seed: SEED })? {
+            let (op, is_counted) = (entrant.op, entrant.like() == Backend::Emulator);
+            let profiled = || op.profiles().into_iter().map(|profile| profile.case).collect();
+            let cases = selected(if is_counted { profiled() } else { entrant.benchmarks(op) });
+            ensure!(
+                !cases.is_empty(),
+                "{}: no benchmark of {} is selected",
+                entrant.kernel.manifest(),
+                op.name()
+            );
+            self.notes.push(entrant.kernel.summary());
+            if is_counted {
+                self.counted.push((entrant, cases));
+            } else {
+                self.targets.push(Box::new(entrant));
+            }
+        }
+        Ok(())
+    }
+
+    /// The names of the candidates' benchmarks on the emulator.
+    pub fn counted_names(&self) -> impl Iterator<Item = String> {
+        self.counted
+            .iter()
+            .flat_map(|(_, cases)| cases)
+            .map(|case| format!("{}/{}", case.name, Backend::Candidate))
+    }
+
+    /// Adds those to `report`, for the candidates that pass their check.
+    pub fn count_candidates(&self, report: &mut BenchReport) {
+        for (entrant, cases) in &self.counted {
+            let admission = check_entrant(entrant, SEED)
+                .map_err(Refusal::from)
+                .and_then(|check| Refusal::unless_passed(&check));
+            for case in cases {
+                match admission.clone().and_then(|()| Ok(entrant.count(case)?)) {
+                    Ok(counters) => report.counters.push(counters),
+                    Err(refusal) => report.add_untimed(refusal.of(&case.name, Backend::Candidate.name())),
+                }
+            }
+        }
     }
 
     fn try_open(
@@ -110,18 +163,7 @@ impl Plan {
 
     /// Only a kernel that passes its check may be timed. The check runs once.
     pub fn admit(&mut self, benchmark: &Benchmark) -> Result<(), Refusal> {
-        let check = || {
-            let report = self.targets[benchmark.target].check(benchmark.op)?;
-            if report.verdict == Verdict::Pass {
-                return Ok(());
-            }
-            let cause =
-                report.cases.iter().find(|case| case.verdict == report.verdict).map(ToString::to_string);
-            let outcome = if report.verdict == Verdict::Fail { "failed" } else { "reached no verdict" };
-            let reason =
-                format!("its check {outcome}\n{}", cause.unwrap_or_else(|| report.problems.join("\n")));
-            Err(Refusal { verdict: report.verdict, reason })
-        };
+        let check = || Refusal::unless_passed(&self.targets[benchmark.target].check(benchmark.op)?);
         self.admissions.entry((benchmark.op.name(), benchmark.target)).or_insert_with(check).clone()
     }
 }

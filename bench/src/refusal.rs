@@ -1,7 +1,7 @@
 //! Why a benchmark has no figure.
 
 use dsconform_kernels::KernelError;
-use dsconform_reports::{Untimed, Verdict};
+use dsconform_reports::{CheckReport, Untimed, Verdict};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -14,6 +14,17 @@ pub(crate) struct Refusal {
 impl Refusal {
     pub fn undecided(reason: impl Into<String>) -> Self {
         Self { verdict: Verdict::Inconclusive, reason: reason.into() }
+    }
+
+    /// Only a kernel that passes its check gets a figure.
+    pub fn unless_passed(report: &CheckReport) -> Result<(), Self> {
+        if report.verdict == Verdict::Pass {
+            return Ok(());
+        }
+        let cause = report.cases.iter().find(|case| case.verdict == report.verdict).map(ToString::to_string);
+        let outcome = if report.verdict == Verdict::Fail { "failed" } else { "reached no verdict" };
+        let reason = format!("its check {outcome}\n{}", cause.unwrap_or_else(|| report.problems.join("\n")));
+        Err(Self { verdict: report.verdict, reason })
     }
 
     pub fn of(self, case: &str, backend: &str) -> Untimed {

@@ -1,6 +1,9 @@
 //! Which benchmarks are meant. A benchmark's name is `CASE/BACKEND`.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, bail, ensure};
+use dsconform_candidates::{Device, Manifest};
 use dsconform_conformance::Backend;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
@@ -11,6 +14,10 @@ pub struct Selection {
     /// Regular expressions, as in criterion.
     filters: Vec<String>,
     backends: Vec<String>,
+    #[serde(default)]
+    candidates: Vec<PathBuf>,
+    #[serde(default)]
+    device: Option<Device>,
     #[serde(skip)]
     skips_peers: bool,
 }
@@ -27,14 +34,34 @@ impl Selection {
     pub fn new(filters: &[String], exact: bool, backends: &[Backend]) -> Result<Self> {
         if let Some(backend) = backends.iter().find(|own| matches!(own, Backend::Golden | Backend::Reference))
         {
-            bail!("{backend} has no benchmarks; the backends are cpu, gpu, emulator, torch and candle");
+            bail!(
+                "{backend} has no benchmarks; the backends are cpu, gpu, emulator, torch, candle and candidate"
+            );
         }
         let pattern =
             |filter: &String| if exact { format!("^{}$", regex::escape(filter)) } else { filter.clone() };
         let backends = backends.iter().map(ToString::to_string).collect();
-        let selection = Self { filters: filters.iter().map(pattern).collect(), backends, skips_peers: false };
+        let selection = Self { filters: filters.iter().map(pattern).collect(), backends, ..Self::default() };
         drop(selection.selects()?);
         Ok(selection)
+    }
+
+    /// The same with the candidates in these `files`. Other backends then run only if they are named.
+    #[must_use]
+    pub fn with_candidates(mut self, files: &[PathBuf], device: Option<Device>) -> Self {
+        self.backends.extend((!files.is_empty()).then(|| Backend::Candidate.to_string()));
+        Self { candidates: files.to_vec(), device, ..self }
+    }
+
+    pub(crate) fn candidate_files(&self) -> &[PathBuf] {
+        &self.candidates
+    }
+
+    pub(crate) fn candidates(&self) -> Result<Vec<Manifest>> {
+        self.candidates
+            .iter()
+            .map(|file| Ok(self.device.into_iter().fold(Manifest::read(file)?, Manifest::on)))
+            .collect()
     }
 
     pub(crate) fn selects(&self) -> Result<Selects<'_>> {

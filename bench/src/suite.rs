@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 use criterion::Criterion;
-use dsconform_conformance::{Backend, Tier};
+use dsconform_conformance::Tier;
 use dsconform_reports::{BenchReport, Timing};
 use dsconform_tensor::Call;
 
-use crate::Selection;
 use crate::plan::{Benchmark, Plan};
 use crate::refusal::Refusal;
 use crate::rounds::{relocated, round};
 use crate::sampling::sample;
 use crate::statistics::quantile;
 use crate::target::Yardstick;
+use crate::{Selection, revision};
 
 /// A run in progress.
 struct Suite {
@@ -32,11 +32,13 @@ pub(crate) fn run(selection: &Selection, tier: Tier) -> Result<BenchReport> {
     let [warm_up, sampling] = [warm_up, sampling].map(Duration::from_millis);
     let criterion =
         Criterion::default().warm_up_time(warm_up).measurement_time(sampling).sample_size(samples);
-    Ok(measure(criterion.nresamples(10_000).configure_from_args(), Plan::open(selection, tier)?, rounds))
+    let (plan, mut report) = (Plan::open(selection, tier)?, BenchReport::new(revision::of(selection)));
+    plan.count_candidates(&mut report);
+    Ok(measure(criterion.nresamples(10_000).configure_from_args(), plan, rounds, report))
 }
 
-fn measure(criterion: Criterion, plan: Plan, rounds: usize) -> BenchReport {
-    let mut suite = Suite { criterion, plan, timed: Vec::new(), report: BenchReport::new(crate::revision()) };
+fn measure(criterion: Criterion, plan: Plan, rounds: usize, report: BenchReport) -> BenchReport {
+    let mut suite = Suite { criterion, plan, timed: Vec::new(), report };
     for benchmark in std::mem::take(&mut suite.plan.benchmarks) {
         if let Err(refusal) = suite.sample(&benchmark) {
             suite.refuse(&benchmark, refusal);
@@ -74,11 +76,12 @@ impl Suite {
             Timing { name: benchmark.label.clone(), platform, work, quartiles, ..Timing::default() };
         timing.samples = samples.len();
         // A card has no neighbours, and its inputs are too large to keep. Its samples serve as its rounds.
-        if target.backend() == Backend::Gpu {
+        if target.is_card() {
             timing.rounds = samples;
         }
         target.describe(benchmark.op, &mut timing);
-        self.timed.push((benchmark.clone(), timing, Some(call).filter(|_| target.backend() == Backend::Cpu)));
+        let has_rounds = !target.is_card() && !target.backend().is_peer();
+        self.timed.push((benchmark.clone(), timing, Some(call).filter(|_| has_rounds)));
         Ok(())
     }
 
@@ -110,7 +113,7 @@ impl Suite {
 
 #[cfg(test)]
 mod tests {
-    use dsconform_conformance::Op;
+    use dsconform_conformance::{Backend, Op};
     use dsconform_kernels::KernelError;
     use dsconform_reports::{CaseResult, CheckReport, Verdict};
     use tempfile::TempDir;
@@ -159,7 +162,7 @@ mod tests {
         plan.targets.push(Box::new(Scripted { verdict, error, checks: 0 }));
         plan.select(&Selection::new(&["routing/topk/v[34].*decode".to_owned()], false, &[]).unwrap())
             .unwrap();
-        measure(crate::sampling::tests::criterion(&home), plan, 2)
+        measure(crate::sampling::tests::criterion(&home), plan, 2, BenchReport::new(Default::default()))
     }
 
     #[test]

@@ -48,15 +48,25 @@ pub enum Backend {
     Torch,
     /// The same operations in candle, on the CPU.
     Candle,
+    /// The kernels of your own that are named in `CheckOptions::candidates`.
+    Candidate,
 }
 
 impl Backend {
-    pub(crate) const ALL: [Self; 7] =
-        [Self::Golden, Self::Reference, Self::Gpu, Self::Emulator, Self::Cpu, Self::Torch, Self::Candle];
+    pub(crate) const ALL: [Self; 8] = [
+        Self::Golden,
+        Self::Reference,
+        Self::Gpu,
+        Self::Emulator,
+        Self::Cpu,
+        Self::Torch,
+        Self::Candle,
+        Self::Candidate,
+    ];
 
     /// The name on the command line and in reports.
     pub fn name(self) -> &'static str {
-        ["golden", "reference", "gpu", "emulator", "cpu", "torch", "candle"][self as usize]
+        ["golden", "reference", "gpu", "emulator", "cpu", "torch", "candle", "candidate"][self as usize]
     }
 
     pub(crate) fn runs_cuda(self) -> bool {
@@ -72,7 +82,7 @@ impl Backend {
     /// The kernels that it has for `op`: `None` for the default one, and the others by their architecture.
     pub(crate) fn kernels_of(self, op: &str) -> Vec<Option<Architecture>> {
         match self {
-            Self::Golden | Self::Reference => Vec::new(),
+            Self::Golden | Self::Reference | Self::Candidate => Vec::new(),
             Self::Gpu | Self::Emulator => {
                 let has_hopper = |kernel: &CudaKernel| {
                     kernel.architecture == Architecture::Sm90a && (kernel.op == op || op == LAYER)
@@ -105,7 +115,7 @@ impl Backend {
                 let library = if self == Self::Torch { Library::Torch } else { Library::Candle }.require()?;
                 Box::new(move |op: &str, call: &mut Call| library.run(op, call, Form::CHECKED))
             }
-            Self::Golden | Self::Reference => {
+            Self::Golden | Self::Reference | Self::Candidate => {
                 return Err(KernelError::Unavailable(format!("{self} has no kernels")));
             }
         })

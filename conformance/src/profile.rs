@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use dsconform_kernels::cuda::{self, CudaKernel};
 use dsconform_kernels::device::{Counters, EmulatedDevice};
 use dsconform_kernels::{KernelError, ptx};
-use dsconform_reports::{CaseCounters, KernelCode, KernelTable, KernelTraffic};
+use dsconform_reports::{CaseCounters, KernelCode, KernelTable, KernelTraffic, Work};
 
 use crate::threads::map_on_threads;
-use crate::{Op, Profile, op_named, with_architecture};
+use crate::{Case, Entrant, Op, Profile, op_named, with_architecture};
 
 const SECTOR_BYTES: u64 = 32;
 
@@ -99,8 +99,8 @@ impl ProfiledCase {
             (EmulatedDevice::new(Some(kernel.architecture.card()), 0), profile.case.call(0));
         let mut prepared = kernel.prepare(&mut device, &call)?;
         prepared.run()?;
-        let (entries, modules): (Vec<_>, _) =
-            prepared.launches().iter().map(|own| (own.entry.clone(), own.module)).unzip();
+        let entries = Vec::from_iter(prepared.launches().iter().map(|own| own.entry.clone()));
+        let modules = Vec::from_iter(prepared.launches().iter().filter_map(|own| own.code.own()));
         drop(prepared);
         let mut total = Counters::default();
         device.counters().iter().for_each(|counters| total += counters);
@@ -126,16 +126,38 @@ impl ProfiledCase {
                 / (total.global_bytes_read + total.global_bytes_written) as f64,
             conflict_share: total.shared_bank_conflicts as f64 / total.shared_passes.max(1) as f64,
         };
-        let counters = CaseCounters {
-            name: name.clone(),
-            work,
-            entries,
-            sectors_read: total.global_sectors_read,
-            sectors_written: total.global_sectors_written,
-            shared_passes: total.shared_passes,
-            bank_conflicts: total.shared_bank_conflicts,
-            instructions: total.warp_instructions,
-        };
+        let counters = case_counters(name, work, entries, &total);
         Ok(Emulation { counters, traffic, modules })
+    }
+}
+
+fn case_counters(name: &str, work: Work, entries: Vec<String>, total: &Counters) -> CaseCounters {
+    CaseCounters {
+        name: name.to_owned(),
+        is_candidate: false,
+        work,
+        entries,
+        sectors_read: total.global_sectors_read,
+        sectors_written: total.global_sectors_written,
+        shared_passes: total.shared_passes,
+        bank_conflicts: total.shared_bank_conflicts,
+        instructions: total.warp_instructions,
+    }
+}
+
+impl Entrant {
+    /// What its launches for `case` do on the emulator.
+    pub fn count(&self, case: &Case) -> Result<CaseCounters, KernelError> {
+        let (mut call, mut total) = (case.call(0), Counters::default());
+        let work = self.op.work(&call).map_err(crate::candidate::kernel_error)?;
+        let launched = self.kernel.run(&mut call)?;
+        if launched.is_empty() {
+            return Err(KernelError::Unavailable(
+                "it launched no kernel, so there is nothing to count".into(),
+            ));
+        }
+        launched.iter().for_each(|launch| total += &launch.counters);
+        let entries = launched.into_iter().map(|launch| launch.entry).collect();
+        Ok(CaseCounters { is_candidate: true, ..case_counters(&case.name, work, entries, &total) })
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::Result;
+use dsconform_candidates::{Allowances, Sums};
 use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, Tensor};
 
@@ -77,18 +78,23 @@ fn judge_outputs(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result
 
 /// Only the outputs come from the candidate: it has no say in what it is compared with.
 pub(crate) fn evidence(op: &dyn Op, call: &Call, finished: &Call) -> Result<Evidence> {
-    op.evidence(&Call {
+    let mut evidence = op.evidence(&Call {
         inputs: call.inputs.clone(),
         outputs: finished.outputs.clone(),
         settings: call.settings.clone(),
-    })
+    })?;
+    let allowances = Allowances::of(&finished.settings);
+    evidence.values.retain(|stage| !allowances.omits_stage(&stage.name));
+    Ok(evidence)
 }
 
 /// That of `call`, with what the candidate declared in `finished`.
 pub(crate) fn precision(op: &dyn Op, call: &Call, finished: &Call) -> Result<Precision> {
-    let mut declared = call.clone();
-    declared.settings.set("fp8_sums", finished.settings.flag("fp8_sums").unwrap_or(false));
-    op.precision(&declared)
+    let (mut declared, allowances) = (call.clone(), Allowances::of(&finished.settings));
+    let has_fp8_sums =
+        finished.settings.flag("fp8_sums").unwrap_or(allowances.sums == Some(Sums::Fp8TensorCores));
+    declared.settings.set("fp8_sums", has_fp8_sums);
+    Ok(op.precision(&declared)?.allowing(allowances))
 }
 
 /// Whether two calls of one operation hold the same bytes, in their padding too.

@@ -28,5 +28,5 @@ pub use emulator::{Emulator, Options};
 pub use error::{AddressError, Fault, FaultKind, LaunchError, ParseError};
 pub use launch::{Argument, Launch};
 pub use launch_file::{LaunchFile, Outcome};
-pub use module::Module;
+pub use module::{Module, Parameter};
 pub use tensor_map::TensorMap;

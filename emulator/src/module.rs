@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::decode::decode;
 use crate::kernel::Kernel;
-use crate::syntax::{self, Function, Source};
+use crate::syntax::{self, Function, Kind, Source};
 use crate::{Card, LaunchError, ParseError};
 
 /// A parsed PTX file. Each entry is decoded when it is first needed, and only once.
@@ -16,6 +16,15 @@ pub struct Module {
     pub(crate) source: Source,
     /// One for each function.
     kernels: Vec<OnceLock<Result<Kernel, LaunchError>>>,
+}
+
+/// One parameter of a kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Parameter {
+    /// Its place among the bytes of all of them.
+    pub bytes: std::ops::Range<usize>,
+    /// `None` if the PTX does not say, as for a structure.
+    pub is_float: Option<bool>,
 }
 
 impl Module {
@@ -43,8 +52,20 @@ impl Module {
         self.kernel(entry).map(drop)
     }
 
+    /// The parameters of `entry`, which need not be one that the emulator can run.
+    pub fn parameters(&self, entry: &str) -> Result<Vec<Parameter>, LaunchError> {
+        let mut end = 0usize;
+        let parameters = self.source.functions[self.index_of(entry)?].parameters.iter().map(|parameter| {
+            let start = end.next_multiple_of(parameter.alignment.max(1) as usize);
+            end = start + parameter.size as usize;
+            let is_typed = parameter.element.kind != Kind::Bits;
+            Parameter { bytes: start..end, is_float: is_typed.then(|| parameter.element.format().is_some()) }
+        });
+        Ok(parameters.collect())
+    }
+
     /// The card that runs this module: the one asked for, or else the oldest that can.
-    pub(crate) fn card(&self, asked: Option<Card>) -> Result<Card, LaunchError> {
+    pub fn card(&self, asked: Option<Card>) -> Result<Card, LaunchError> {
         let target = &self.source.target;
         let oldest = match target.strip_prefix("sm_").map(|version| (version, version.parse::<u32>())) {
             Some((_, Ok(..=80))) => Card::A100,
@@ -63,14 +84,18 @@ impl Module {
         }
     }
 
-    pub(crate) fn kernel(&self, entry: &str) -> Result<(&Function, &Kernel), LaunchError> {
-        let mut functions = self.source.functions.iter().zip(&self.kernels);
-        let Some((function, kernel)) =
-            functions.find(|(function, _)| function.is_entry && function.name == entry)
-        else {
+    fn index_of(&self, entry: &str) -> Result<usize, LaunchError> {
+        let index =
+            self.source.functions.iter().position(|function| function.is_entry && function.name == entry);
+        index.ok_or_else(|| {
             let known: Vec<_> = self.entries().collect();
-            return Err(LaunchError::Invalid(format!("the PTX has no entry `{entry}`, only {known:?}")));
-        };
+            LaunchError::Invalid(format!("the PTX has no entry `{entry}`, only {known:?}"))
+        })
+    }
+
+    pub(crate) fn kernel(&self, entry: &str) -> Result<(&Function, &Kernel), LaunchError> {
+        let index = self.index_of(entry)?;
+        let (function, kernel) = (&self.source.functions[index], &self.kernels[index]);
         Ok((function, kernel.get_or_init(|| decode(&self.source, function)).as_ref().map_err(Clone::clone)?))
     }
 }

@@ -50,8 +50,8 @@ impl TraceFile {
             ));
         }
         let mut file = if is_dump || is_responses {
-            let scratch =
-                tempfile::tempdir().map_err(|error| FileError::new(std::env::temp_dir().display(), error))?;
+            let scratch = dsconform_tensor::Scratch::new()
+                .map_err(|error| FileError::new(std::env::temp_dir().display(), error))?;
             let path = scratch.path().join("trace");
             if is_dump {
                 dump::import(source, options, &path, scratch.path())?;

@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use dsconform_tensor::Scratch;
 use dsconform_tensor::{DType, FileError, Tensor, TensorFile};
-use tempfile::TempDir;
 
 use crate::Trace;
 use crate::formats::{Contents, Format, Location};
@@ -35,7 +35,7 @@ pub struct TraceFile {
     pub stages: BTreeMap<String, Stored>,
     path: PathBuf,
     /// Holds `path`, if the trace was made of something else.
-    _scratch: Option<TempDir>,
+    _scratch: Option<Scratch>,
 }
 
 impl TraceFile {
@@ -76,7 +76,7 @@ impl TraceFile {
     }
 
     /// The same under the name of the `source` that it was made of, in `scratch`.
-    pub(crate) fn standing_for(self, source: &Path, scratch: TempDir) -> Self {
+    pub(crate) fn standing_for(self, source: &Path, scratch: Scratch) -> Self {
         Self {
             trace: Trace { name: source.display().to_string(), ..self.trace },
             _scratch: Some(scratch),

@@ -86,7 +86,7 @@ impl Display for Revision {
 /// Where a kernel ran. Timings can be compared only if all of this is equal.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Platform {
-    /// `cpu`, `gpu`, `torch` or `candle`.
+    /// `cpu`, `gpu`, `torch`, `candle` or `candidate`.
     pub backend: String,
     /// The processor and its instruction set, or the card.
     pub hardware: String,
@@ -216,6 +216,9 @@ impl Figures {
 pub struct CaseCounters {
     /// The case.
     pub name: String,
+    /// Whether the kernels are a user's.
+    #[serde(default, rename = "candidate", skip_serializing_if = "std::ops::Not::not")]
+    pub is_candidate: bool,
     /// What it does.
     #[serde(flatten)]
     pub work: Work,
@@ -231,6 +234,13 @@ pub struct CaseCounters {
     pub bank_conflicts: u64,
     /// PTX instructions, counted once for a warp.
     pub instructions: u64,
+}
+
+impl CaseCounters {
+    /// The backend that selects it.
+    pub fn backend(&self) -> &'static str {
+        if self.is_candidate { "candidate" } else { "emulator" }
+    }
 }
 
 /// A benchmark that has no figure.

@@ -31,6 +31,9 @@ pub struct CheckReport {
     /// How far the GPU and the emulator are apart, for each operation that ran on both.
     #[serde(default)]
     pub distances: Vec<Distance>,
+    /// Where each candidate ran and what it declared, and what its failures have in common.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 impl CheckReport {
@@ -50,6 +53,7 @@ impl CheckReport {
             skipped,
             problems: Vec::new(),
             distances: Vec::new(),
+            notes: Vec::new(),
         }
     }
 
@@ -81,7 +85,7 @@ impl Default for Shards {
 pub struct CaseResult {
     /// The case, starting with its area.
     pub name: String,
-    /// What was judged: `golden`, `reference`, `emulator`, `gpu` or `cpu`.
+    /// What was judged: `golden`, `reference`, `emulator`, `gpu`, `cpu`, `torch`, `candle` or `candidate`.
     pub backend: String,
     /// The verdict.
     pub verdict: Verdict,

@@ -83,6 +83,7 @@ fn shards(parts: Vec<CheckReport>, problems: &mut Vec<String>) -> Option<CheckRe
         all.cases.extend(part.cases);
         all.skipped.extend(part.skipped);
         all.problems.extend(part.problems);
+        all.notes.extend(part.notes);
         all.distances.extend(part.distances);
         all
     })?;
@@ -92,6 +93,7 @@ fn shards(parts: Vec<CheckReport>, problems: &mut Vec<String>) -> Option<CheckRe
         worst_of_each(all.cases, |case| (case.name.clone(), case.backend.clone()), |case| case.verdict);
     all.skipped =
         worst_of_each(all.skipped, |case| (case.name.clone(), case.backend.clone()), |_| Verdict::Pass);
+    all.notes = distinct(all.notes.into_iter());
     all.problems = distinct(all.problems.into_iter());
 
     let count = all.shards.count;

@@ -7,7 +7,9 @@ use crate::text::leading;
 use crate::{Breach, CaseResult, CheckReport, Distance, Verdict, distinct};
 
 /// Failures beyond this many get one line each.
-const FAILURES_IN_FULL: usize = 10;
+const FAILURES_IN_FULL: usize = 5;
+/// And those beyond this many are only counted.
+const FAILURES_NAMED: usize = 25;
 const CELL_WIDTH: usize = 20;
 
 /// Seven digits, in scientific notation only where that is shorter. Integers, such as ids, stay integers.
@@ -54,16 +56,15 @@ impl Display for CheckReport {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let troubled: Vec<_> = self.cases.iter().filter(|case| case.verdict != Verdict::Pass).collect();
         for (index, case) in troubled.iter().enumerate() {
-            let text = case.to_string();
-            writeln!(
-                f,
-                "{}",
-                if index < FAILURES_IN_FULL || case.was_studied() {
-                    &text
-                } else {
-                    text.lines().next().unwrap_or_default()
-                }
-            )?;
+            match index {
+                _ if index < FAILURES_IN_FULL || case.was_studied() => writeln!(f, "{case}")?,
+                ..FAILURES_NAMED => writeln!(f, "{} {} on {}", case.verdict, case.name, case.backend)?,
+                _ => {}
+            }
+        }
+        let unnamed = troubled.iter().skip(FAILURES_NAMED).filter(|case| !case.was_studied()).count();
+        if unnamed > 0 {
+            writeln!(f, "and {unnamed} more, which --json and --report list")?;
         }
         if !troubled.is_empty() {
             writeln!(f)?;
@@ -159,6 +160,7 @@ impl CheckReport {
             let more = if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
             writeln!(f, "Skipped on {backend}: {}{more}: {reason}", names[0])?;
         }
+        self.notes.iter().try_for_each(|note| writeln!(f, "Note: {note}"))?;
         self.problems.iter().try_for_each(|problem| writeln!(f, "Problem: {problem}"))
     }
 }

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use dsconform::{Backend, Baseline, Card, CaseList, CheckOptions, Shard, Tier};
+use dsconform::{Backend, Baseline, Candidate, Card, CaseList, CheckOptions, Shard, Tier};
 use dsconform_reports::Record;
 
+use super::candidates::CandidateFlags;
 use super::output::{Answer, show_progress};
 use super::results::ReportFlag;
 
@@ -14,6 +15,7 @@ use super::results::ReportFlag;
 #[command(after_help = "Examples:
   dsconform check
   dsconform check mla/decode routing --backend emulator --seed 7
+  dsconform check --candidate router.toml --config config.json
   dsconform check sm90a --backend gpu --tier full
   dsconform check --shard 1/4 --require gate.txt --json")]
 pub struct Check {
@@ -23,6 +25,11 @@ pub struct Check {
     /// Run only these: golden, reference, gpu, emulator, cpu, torch, candle [default: the first five, if this machine has them]
     #[arg(long = "backend", value_name = "BACKEND", value_delimiter = ',')]
     backends: Vec<Backend>,
+    #[command(flatten)]
+    candidates: CandidateFlags,
+    /// Run cases of this model's sizes and settings in place of the built-in ones
+    #[arg(long, value_name = "CONFIG", conflicts_with = "replay")]
+    config: Option<PathBuf>,
     /// Seed of the inputs and of the emulator's warp order
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -38,7 +45,7 @@ pub struct Check {
     /// Excuse the failures listed in FILE, and fail if one of them passes
     #[arg(long, value_name = "FILE")]
     expect_fail: Option<PathBuf>,
-    /// The emulator's tensor-core arithmetic: a100 or h100 [default: the PTX's target]
+    /// The emulator's tensor-core arithmetic: a100 or h100 [default: the PTX's target; h100 for Triton]
     #[arg(long)]
     card: Option<Card>,
     /// Fail if a kernel's error has grown markedly since this output of `check --json`
@@ -65,6 +72,12 @@ impl Check {
         (options.seed, options.shard, options.card) = (self.seed, self.shard, self.card);
         (options.save_failures, options.replay) = (self.save_failures, self.replay);
         (options.tier, options.skips_diagnosis) = (self.tier, self.no_diagnosis);
+        options.config = self.config;
+        for file in &self.candidates.files {
+            options
+                .candidates
+                .push(self.candidates.device.into_iter().fold(Candidate::read(file)?, Candidate::on));
+        }
         options.baseline = self.baseline.as_deref().map(Baseline::read).transpose()?;
         if let Some(path) = &self.require {
             options.required = CaseList::required(path)?;

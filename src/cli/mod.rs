@@ -1,12 +1,18 @@
 //! One module for each command, and what they share.
 
 pub mod bench;
+pub mod candidates;
 pub mod check;
+pub mod colour;
+pub mod completions;
 pub mod diff;
 pub mod diff_checkpoints;
 pub mod faults;
 pub mod import;
 pub mod inspect;
+pub mod interrupt;
+pub mod list;
+pub mod new;
 pub mod output;
 pub mod ptx;
 pub mod record;

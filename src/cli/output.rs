@@ -7,6 +7,8 @@ use dsconform::Verdict;
 use dsconform_conformance::Event;
 use serde_json::{Value, json};
 
+use super::colour;
+
 /// What a command found.
 pub struct Answer {
     pub verdict: Verdict,
@@ -29,7 +31,12 @@ impl Answer {
 pub fn print_answer(answer: &Answer, as_json: bool) -> Verdict {
     let mut object = answer.json.clone();
     object["verdict"] = json!(answer.verdict);
-    match if as_json { writeln!(stdout(), "{object:#}") } else { writeln!(stdout(), "{}", answer.text) } {
+    let text = match as_json {
+        true => format!("{object:#}"),
+        false if colour::is_wanted() => colour::paint(&answer.text),
+        false => answer.text.clone(),
+    };
+    match writeln!(stdout(), "{text}") {
         // A reader that has seen enough is no failure, but a full disk loses the answer.
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             print_error(&format!("cannot write to standard output: {error}"), false).max(answer.verdict)

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
+use crate::Cleanup;
+
 /// Replaces the file at `path` by `bytes`.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
     replace_atomically(path, |file| file.write_all(bytes))
@@ -16,7 +18,13 @@ pub fn replace_atomically(path: &Path, write: impl FnOnce(&mut File) -> io::Resu
     // Temporary files are private by default; a result should follow the umask like any other file.
     #[cfg(unix)]
     builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-    let mut file = builder.tempfile_in(folder)?;
+    let (mut file, _cleanup) = Cleanup::after(
+        || builder.tempfile_in(folder),
+        |file| {
+            let partial = file.path().to_owned();
+            move || drop(std::fs::remove_file(partial))
+        },
+    )?;
     write(file.as_file_mut())?;
     file.as_file().sync_all()?;
     file.persist(path)?;

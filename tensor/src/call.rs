@@ -108,6 +108,19 @@ impl From<&str> for Setting {
     }
 }
 
+/// As the bare value. JSON lacks infinity, so that is the text `inf`.
+impl serde::Serialize for Setting {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Count(count) => count.serialize(serializer),
+            Self::Number(f64::INFINITY) => "inf".serialize(serializer),
+            Self::Number(number) => number.serialize(serializer),
+            Self::Flag(flag) => flag.serialize(serializer),
+            Self::Text(text) => text.serialize(serializer),
+        }
+    }
+}
+
 /// Scalars by name.
 #[derive(Clone, Debug, Default)]
 pub struct Settings(BTreeMap<String, Setting>);

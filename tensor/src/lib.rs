@@ -4,6 +4,7 @@
 
 mod atomic;
 mod call;
+mod cleanup;
 mod dtype;
 mod file;
 mod fp8_cache;
@@ -17,6 +18,7 @@ mod text;
 
 pub use atomic::{replace_atomically, write_atomically};
 pub use call::{Call, CallError, Setting, Settings, Tensors};
+pub use cleanup::{Cleanup, Scratch, clean_up_for_exit};
 pub use dtype::DType;
 pub use file::{FileError, TensorFile};
 pub use fp8_cache::{EntryOffsets, Fp8Cache};

@@ -178,6 +178,28 @@ impl Tensor {
         self.row_ranges().map(|row| &self.storage()[row]).collect::<Vec<_>>().concat()
     }
 
+    /// The inverse of [`Self::to_bytes`]. The padding stays as it is.
+    pub fn set_bytes(&mut self, mut bytes: &[u8]) {
+        for row in Vec::from_iter(self.row_ranges()) {
+            let own;
+            (own, bytes) = bytes.split_at(row.len());
+            self.storage_mut()[row].copy_from_slice(own);
+        }
+    }
+
+    /// Replaces each element by `value(its row-major index, its value)`. The padding stays as it is.
+    pub fn rewrite(&mut self, mut value: impl FnMut(usize, f64) -> f64) {
+        let (mut bytes, dtype) = (self.to_bytes(), self.dtype);
+        for (index, element) in bytes.chunks_mut(dtype.size()).enumerate() {
+            let (old, new) = (dtype.decode(element), value(index, dtype.decode(element)));
+            // Encoding a NaN again could change its bits.
+            if !(old.is_nan() && new.is_nan()) {
+                dtype.encode(new, element);
+            }
+        }
+        self.set_bytes(&bytes);
+    }
+
     /// The elements in row-major order. Integers are exact up to 2^53.
     pub fn to_f64(&self) -> Vec<f64> {
         let mut values = Vec::with_capacity(self.element_count());

@@ -40,10 +40,11 @@ pub(super) fn changes(
     threshold: f64,
     notes: &mut Vec<String>,
 ) -> Vec<Change> {
-    let bare = |case: &CaseCounters, outcome| Change::new(&case.name, EMULATOR, ALL, outcome);
+    let bare = |case: &CaseCounters, outcome| Change::new(&case.name, case.backend(), ALL, outcome);
+    let is_same = |a: &CaseCounters, b: &CaseCounters| (&a.name, a.backend()) == (&b.name, b.backend());
     let mut changes = Vec::new();
     for before in &old.counters {
-        match new.counters.iter().find(|own| own.name == before.name) {
+        match new.counters.iter().find(|own| is_same(own, before)) {
             None => changes.push(bare(before, ChangeOutcome::Undecided).because(MISSING)),
             Some(after) if after.work != before.work => {
                 changes.push(bare(before, ChangeOutcome::Undecided).because(OTHER_WORK))
@@ -51,11 +52,11 @@ pub(super) fn changes(
             Some(after) => changes.extend(of_case(before, after, threshold)),
         }
     }
-    let added = new.counters.iter().filter(|own| old.counters.iter().all(|before| before.name != own.name));
+    let added = new.counters.iter().filter(|own| old.counters.iter().all(|before| !is_same(before, own)));
     changes.extend(added.map(|case| bare(case, ChangeOutcome::Added)));
 
     match (old.code.is_empty(), new.code.is_empty()) {
-        _ if new.counters.is_empty() || old.counters.is_empty() => {}
+        _ if [old, new].iter().any(|run| run.counters.iter().all(|case| case.is_candidate)) => {}
         (true, _) => notes.push("Registers and spills were not compared: the old run has none.".to_owned()),
         (false, true) => changes
             .push(Change::new("every kernel", PTXAS, "registers", ChangeOutcome::Undecided).because(MISSING)),
@@ -70,7 +71,7 @@ fn of_case(old: &CaseCounters, new: &CaseCounters, threshold: f64) -> [Change; C
     let conflicts_matter =
         old.bank_conflicts.abs_diff(new.bank_conflicts) as f64 > LEAST_CONFLICTS * old.shared_passes as f64;
     COUNTS.map(|(figure, count)| {
-        let change = change(&new.name, EMULATOR, figure, [count(old), count(new)], threshold);
+        let change = change(&new.name, new.backend(), figure, [count(old), count(new)], threshold);
         let is_slight = figure == "bank_conflicts" && !conflicts_matter;
         if is_slight { Change { outcome: ChangeOutcome::Held, ..change } } else { change }
     })

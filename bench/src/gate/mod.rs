@@ -29,7 +29,7 @@ pub fn compare(
 
 fn names(run: &BenchReport) -> Vec<String> {
     let timed = run.timings.iter().map(|own| (&own.name, own.platform.backend.as_str()));
-    let counted = run.counters.iter().map(|own| (&own.name, counts::EMULATOR));
+    let counted = run.counters.iter().map(|own| (&own.name, own.backend()));
     let untimed = run.untimed.iter().map(|own| (&own.name, own.backend.as_str()));
     timed.chain(counted).chain(untimed).map(|(case, backend)| format!("{case}/{backend}")).collect()
 }
@@ -45,9 +45,10 @@ pub(crate) fn changes(
     let [old, new] = runs.map(|run| {
         let mut run = run.clone();
         run.timings.retain(|own| selects(&own.name, &own.platform.backend));
-        run.counters.retain(|own| selects(&own.name, counts::EMULATOR));
+        run.counters.retain(|own| selects(&own.name, own.backend()));
         run.code.retain(|code| {
-            run.counters.iter().flat_map(|case| &case.entries).any(|entry| code.is_like(entry))
+            let own = run.counters.iter().filter(|case| !case.is_candidate);
+            own.flat_map(|case| &case.entries).any(|entry| code.is_like(entry))
         });
         run.untimed.retain(|own| selects(&own.name, &own.backend));
         run

@@ -18,11 +18,12 @@ use dsconform_reports::{BenchReport, Comparison};
 use contest::{Contest, MOST_SITTINGS};
 use protocol::{Listing, Request};
 pub use server::serve;
+pub(crate) use server::serve_with;
 use sides::Sides;
 
 use crate::{Log, Registers, Selection, gate};
 
-/// Times and counts the selected kernels of two `dsconform` programs. A figure regresses if it grows by more than
+/// Times and counts the selected kernels of two `dsconform` programs, or of two candidates' files. A figure regresses if it grows by more than
 /// the share `threshold`.
 pub fn compare_builds(
     programs: [&Path; 2],

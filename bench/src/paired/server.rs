@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::iter::Peekable;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use dsconform_conformance::{Candidate, Tier};
@@ -12,7 +13,7 @@ use super::protocol::{Greeting, Listing, PROTOCOL, Request};
 use crate::plan::{Benchmark, Plan};
 use crate::refusal::Refusal;
 use crate::rounds::{batch, relocated};
-use crate::{Selection, counting};
+use crate::{Selection, counting, revision};
 
 fn print(value: &impl Serialize) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(value)?)?)
@@ -24,13 +25,21 @@ fn reply<T: Serialize>(result: Result<T, impl Into<Refusal>>) -> Result<()> {
 
 /// Serves with `kernels` as the CPU's.
 pub fn serve(kernels: impl Candidate + Send + 'static) -> Result<()> {
+    serve_with(kernels, &[])
+}
+
+/// Serves these candidates, or if there are none our own kernels.
+pub(crate) fn serve_with(kernels: impl Candidate + Send + 'static, candidates: &[PathBuf]) -> Result<()> {
+    let with_candidates = |selection: Selection| selection.with_candidates(candidates, None);
+    let revision = revision::of(&with_candidates(Selection::default()));
     // In a checkout both builds would run the same files.
     dsconform_kernels::ptx::ignore_checkouts();
-    print(&Greeting { protocol: PROTOCOL.to_owned(), revision: crate::revision() })?;
+    print(&Greeting { protocol: PROTOCOL.to_owned(), revision: revision.clone() })?;
     let requests = std::io::stdin().lines().map(|line| Ok(serde_json::from_str::<Request>(&line?)?));
     let mut requests = requests.peekable();
     let Some(first) = requests.next().transpose()? else { return Ok(()) };
     let Request::List(selection) = first else { bail!("the first request must be `list`") };
+    let selection = with_candidates(selection);
     let mut plan = match Plan::with_cpu_kernels(&selection.without_peers(), Tier::Quick, kernels) {
         Ok(plan) => plan,
         Err(error) => return reply(Err::<(), _>(error)),
@@ -40,8 +49,12 @@ pub fn serve(kernels: impl Candidate + Send + 'static) -> Result<()> {
     while let Some(request) = requests.next() {
         match request? {
             Request::Count(selection, registers) => {
-                let mut report = BenchReport::new(crate::revision());
-                reply(counting::count(&selection, &registers, &mut report, &|_| {}).map(|()| report))?;
+                let mut report = BenchReport::new(revision.clone());
+                plan.count_candidates(&mut report);
+                reply(
+                    counting::count(&with_candidates(selection), &registers, &mut report, &|_| {})
+                        .map(|()| report),
+                )?;
             }
             Request::Check(name) => reply(plan.admit(&named(&plan, &name)?))?,
             Request::Prepare(name) => time(&mut plan, &name, &mut requests)?,
@@ -53,7 +66,11 @@ pub fn serve(kernels: impl Candidate + Send + 'static) -> Result<()> {
 
 fn listing(plan: &Plan, selection: &Selection) -> Result<Listing> {
     let timed = plan.benchmarks.iter().map(|own| (own.label.clone(), plan.targets[own.target].platform()));
-    Ok(Listing { timed: timed.collect(), counted: counting::names(selection)?, notes: plan.notes.clone() })
+    Ok(Listing {
+        timed: timed.collect(),
+        counted: plan.counted_names().chain(counting::names(selection)?).collect(),
+        notes: plan.notes.clone(),
+    })
 }
 
 fn named(plan: &Plan, name: &str) -> Result<Benchmark> {

@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use dsconform_reports::Revision;
+use dsconform_tensor::Cleanup;
 use serde::de::DeserializeOwned;
 
 use super::protocol::{Greeting, PROTOCOL, Request};
-use crate::child::Job;
+use crate::child::{Job, ask_to_end, spawn};
 use crate::refusal::Refusal;
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,16 +27,23 @@ pub(super) struct Worker {
     child: Child,
     input: ChildStdin,
     lines: Receiver<String>,
+    _cleanup: Cleanup,
 }
 
 impl Worker {
     pub fn start(program: &Path) -> Result<Self> {
         let name = program.display().to_string();
-        // A bare name would be looked up on the path, and not here.
-        let mut command = Job::Serve.command(&std::path::absolute(program)?)?;
-        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
-        let mut child =
-            spawned.with_context(|| format!("cannot run {name}; `--paired` takes two dsconform programs"))?;
+        let mut command = match program.extension() {
+            Some(extension) if extension == "toml" => {
+                Job::ServeCandidate(program.to_owned()).command(&std::env::current_exe()?)?
+            }
+            // A bare name would be looked up on the path, and not here.
+            _ => Job::Serve.command(&std::path::absolute(program)?)?,
+        };
+        let spawned = spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let (mut child, _cleanup) = spawned.with_context(|| {
+            format!("cannot run {name}; `--paired` takes two dsconform programs, or two candidates")
+        })?;
         let (input, output) =
             child.stdin.take().zip(child.stdout.take()).context("the child has no pipes")?;
         let (sender, lines) = sync_channel(1);
@@ -52,7 +60,8 @@ impl Worker {
             };
             std::iter::from_fn(next_line).try_for_each(|line| sender.send(line))
         });
-        let mut worker = Self { name: name.clone(), revision: Revision::default(), child, input, lines };
+        let mut worker =
+            Self { name: name.clone(), revision: Revision::default(), child, input, lines, _cleanup };
         let greeting: Greeting = worker
             .read(GREETING_TIMEOUT)
             .with_context(|| format!("{name} is no dsconform that has `bench`"))?;
@@ -85,8 +94,10 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        ask_to_end(self.child.id());
         // These fail only if it is gone already.
-        _ = self.child.kill();
+        #[cfg(not(unix))]
+        let _ = self.child.kill();
         _ = self.child.wait();
     }
 }

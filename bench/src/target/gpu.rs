@@ -17,6 +17,11 @@ const TINY: Work = Work { bytes: 16 << 20, flops: 4_000_000_000, tokens: 0 };
 const ROOF_ROUNDS: usize = 1000;
 const ROOF_TRIALS: usize = 5;
 
+pub(super) fn clock_for(op: &dyn Op, call: &Call) -> Clock {
+    let is_tiny = op.work(call).is_ok_and(|work| work.bytes < TINY.bytes && work.flops < TINY.flops);
+    if is_tiny { Clock::Graph } else { Clock::Events }
+}
+
 /// The CUDA kernels on the first GPU.
 pub(crate) struct Gpu {
     device: GpuDevice,
@@ -90,8 +95,7 @@ impl Target for Gpu {
         let kernel = self.kernel(op.name());
         let kernel = kernel
             .ok_or_else(|| KernelError::Unsupported(format!("there is no kernel for {}", op.name())))?;
-        let is_tiny = op.work(&call).is_ok_and(|work| work.bytes < TINY.bytes && work.flops < TINY.flops);
-        self.clock = if is_tiny { Clock::Graph } else { Clock::Events };
+        self.clock = clock_for(op, &call);
         self.readings.clear();
         let Self { device, monitor, clock, readings, .. } = self;
         let mut prepared = kernel.prepare(device, &call)?;

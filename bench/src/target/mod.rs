@@ -1,11 +1,10 @@
 //! What kernels are timed on. The emulator is not among these: its speed says nothing of a card's.
 
+mod candidate;
 mod cpu;
 mod gpu;
 mod peer;
 mod yardstick;
-
-use std::time::Duration;
 
 use anyhow::Result;
 use dsconform_conformance::{Architecture, Backend, Case, Op, check_op};
@@ -14,18 +13,20 @@ use dsconform_reports::{CheckReport, Platform, Timing};
 use dsconform_tensor::Call;
 
 pub(crate) use cpu::Cpu;
+pub(crate) use dsconform_candidates::Timer;
 pub(crate) use gpu::Gpu;
 pub(crate) use peer::Peer;
 pub(crate) use yardstick::Yardstick;
 
 use crate::SEED;
 
-/// Makes a number of calls, and says how long they took.
-pub(crate) type Timer<'a> = Box<dyn FnMut(u64) -> Result<Duration, KernelError> + 'a>;
-
 /// Kernels, and a clock for them.
 pub(crate) trait Target {
     fn backend(&self) -> Backend;
+
+    fn is_card(&self) -> bool {
+        self.backend() == Backend::Gpu
+    }
 
     fn hardware(&self) -> String;
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use dsconform_tensor::{read_text, write_atomically};
+use dsconform_tensor::{read_text, replace_atomically, write_atomically};
 use sha2::{Digest, Sha256};
 
 use crate::checkpoint::CONFIG_FILES;
@@ -193,31 +193,29 @@ impl Repository {
 
 /// Streams a reply into a temporary file, checks it against the hub's hash, and renames it.
 fn save(reply: Reply, path: &Path) -> io::Result<()> {
-    let folder = create_parent(path)?;
+    create_parent(path)?;
     let expected = reply
         .header("x-linked-etag")
         .map(|tag| tag.trim_matches('"').to_owned())
         .filter(|tag| tag.len() == 64);
     let shown_size = reply.file_bytes().filter(|&size| size >= LARGE_BYTES && io::stderr().is_terminal());
-    // Unlike the default temporary file, this one follows the umask, so a shared cache stays readable.
-    let mut partial = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
-    let (mut body, mut hash) = (reply.response.into_body().into_reader(), Sha256::new());
-    let (mut chunk, mut done) = (Vec::new(), 0);
-    while (&mut body).take(16 << 20).read_to_end(&mut chunk)? > 0 {
-        hash.update(&chunk);
-        partial.write_all(&chunk)?;
-        done += chunk.len() as u64;
-        chunk.clear();
-        if let Some(size) = shown_size {
-            announce(format_args!("\r{:3}%\r", 100 * done / size));
+    replace_atomically(path, |partial| {
+        let (mut body, mut hash) = (reply.response.into_body().into_reader(), Sha256::new());
+        let (mut chunk, mut done) = (Vec::new(), 0);
+        while (&mut body).take(16 << 20).read_to_end(&mut chunk)? > 0 {
+            hash.update(&chunk);
+            partial.write_all(&chunk)?;
+            done += chunk.len() as u64;
+            chunk.clear();
+            if let Some(size) = shown_size {
+                announce(format_args!("\r{:3}%\r", 100 * done / size));
+            }
         }
-    }
-    if expected.is_some_and(|expected| expected != hexadecimal(&hash.finalize())) {
-        return Err(io::Error::other("the data does not have the SHA-256 that the hub states"));
-    }
-    partial.as_file().sync_all()?;
-    partial.persist(path)?;
-    Ok(())
+        if expected.is_some_and(|expected| expected != hexadecimal(&hash.finalize())) {
+            return Err(io::Error::other("the data does not have the SHA-256 that the hub states"));
+        }
+        Ok(())
+    })
 }
 
 /// Use of the network is never silent.

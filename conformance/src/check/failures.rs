@@ -7,8 +7,9 @@ use anyhow::{Context, Result};
 use dsconform_reports::{CaseResult, Verdict};
 use dsconform_tensor::Call;
 
+use super::replay_command::{path_flag, replay_command};
 use super::shrink::shrink;
-use super::{CheckOptions, Entry, replay_command, saved};
+use super::{CheckOptions, Entry, saved};
 use crate::{Op, diagnose, try_call};
 
 /// One bug fails many cases. This many of an operation's failures on a backend are looked into.
@@ -41,20 +42,11 @@ pub(super) fn study(
         }
         if let Some(folder) = &options.save_failures {
             let path = save_shrunk(folder, entry, op, call, options)?;
-            result.replay = Some(replay_command(&replay_flag(&path), entry.backend.name(), options));
+            result.replay = replay_command(&path_flag("--replay", &path), entry, options);
             result.saved = Some(path.display().to_string());
         }
     }
     Ok(())
-}
-
-/// The argument that replays the file at `path`, quoted for a shell if need be.
-pub(super) fn replay_flag(path: &Path) -> String {
-    let text = path.display().to_string();
-    match text.chars().all(|character| character.is_alphanumeric() || "/._-".contains(character)) {
-        true => format!("--replay {text}"),
-        false => format!("--replay '{}'", text.replace('\'', r"'\''")),
-    }
 }
 
 fn save_shrunk(

@@ -3,33 +3,41 @@
 mod catalogue;
 mod distance;
 mod drift;
+mod entry;
 mod failures;
+mod hints;
 mod lists;
+mod replay_command;
 mod saved;
 mod selection;
 mod shrink;
+mod subjects;
 mod tier;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use dsconform_candidates::Manifest;
 use dsconform_golden::{Cast, Golden};
 use dsconform_reports::{CaseResult, CheckReport, Skipped, Verdict};
 use dsconform_tensor::Call;
 
-use catalogue::{Entry, catalogue, saved_cases};
+use catalogue::{catalogue, saved_cases};
 use distance::Distances;
 pub use drift::Baseline;
+use entry::Entry;
 pub use lists::CaseList;
+use replay_command::replay_command;
 pub use selection::Shard;
 use selection::{Pattern, select};
+use subjects::{Subjects, read_model};
 pub use tier::Tier;
 
 use crate::backend::Conditions;
 use crate::fingerprint::fingerprint;
 use crate::threads::map_on_threads;
-use crate::{Architecture, Backend, Card, CudaKernels, Op, Outcome, with_architecture};
+use crate::{Architecture, Backend, Card, CudaKernels, Entrant, Op, Outcome, with_architecture};
 
 /// What to check. The default is everything that can run on this machine.
 #[derive(Clone, Debug, Default)]
@@ -37,8 +45,12 @@ use crate::{Architecture, Backend, Card, CudaKernels, Op, Outcome, with_architec
 pub struct CheckOptions {
     /// Runs the cases that any of these selects; all if there are none.
     pub filters: Vec<String>,
-    /// Runs these backends; all that are available if there are none.
+    /// Runs these backends. With none, and no candidates, it runs all that are available.
     pub backends: Vec<Backend>,
+    /// Kernels of your own, at most one for each operation. They run as the backend `candidate`.
+    pub candidates: Vec<Manifest>,
+    /// A model's config or checkpoint. Cases of its sizes and settings run in place of the built-in ones.
+    pub config: Option<PathBuf>,
     /// Seeds the inputs, the judge's replicas and the emulator's warp order.
     pub seed: u64,
     /// How much is checked.
@@ -66,12 +78,30 @@ pub struct CheckOptions {
 /// An error means that nothing could be judged, as with a filter that selects nothing or with stale PTX.
 pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<CheckReport> {
     options.baseline.iter().try_for_each(|baseline| baseline.require_seed(options.seed))?;
-    let (goldens, casts) = (Golden::all()?, Cast::all()?);
+    ensure!(options.config.is_none() || options.replay.is_empty(), "saved cases cannot be run for a config");
+    let model = options.config.as_deref().map(read_model).transpose()?;
+    let conditions = dsconform_candidates::Conditions { card: options.card, seed: options.seed };
+    let entrants = Entrant::start_all(&options.candidates, conditions)?;
+    check_subjects(options, &Subjects { entrants: &entrants, model }, progress)
+}
+
+fn check_subjects(
+    options: &CheckOptions,
+    subjects: &Subjects,
+    progress: &(dyn Fn(usize, usize) + Sync),
+) -> Result<CheckReport> {
+    let ((goldens, casts), backends) = ((Golden::all()?, Cast::all()?), backends(options, subjects)?);
     let known = match &options.replay[..] {
-        [] => catalogue(&goldens, &casts, &backends(options)?, options.tier),
-        files => saved_cases(files, &backends(options)?)?,
+        [] => catalogue(&goldens, &casts, &backends, options, subjects),
+        files => saved_cases(files, &backends, subjects.entrants)?,
     };
     let selected = select(&known, &options.filters, &options.backends)?;
+    if let Some(idle) =
+        subjects.entrants.iter().find(|entrant| !selected.iter().any(|entry| entry.is_of(entrant)))
+    {
+        bail!("{}: no case of {} is selected", idle.kernel.manifest(), idle.op.name());
+    }
+    ensure!(!selected.is_empty(), "the model has no block that these backends have a kernel for");
     if selected.iter().any(|entry| entry.backend.runs_cuda()) {
         dsconform_kernels::ptx::verify()?;
     }
@@ -98,13 +128,32 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     }
     let idle_baseline = options.baseline.as_ref().and_then(|baseline| baseline.fail_drifted(&mut cases));
     for (case, (entry, _)) in cases.iter_mut().zip(&runs).filter(|(case, _)| case.verdict != Verdict::Pass) {
-        case.replay = Some(replay_command(&entry.selector, entry.backend.name(), options));
+        case.replay = replay_command(&entry.selector, entry, options);
     }
     let stale_entries = options.expected_failures.excuse(&known, &mut cases);
     failures::study(&mut cases, &runs, options)?;
+    let entries = Vec::from_iter(runs.iter().map(|&(entry, _)| entry));
     let mut report = CheckReport::new(options.seed, cases, skipped);
+    for entrant in subjects.entrants.iter().filter(|entrant| own.iter().any(|entry| entry.is_of(entrant))) {
+        report.notes.push(entrant.kernel.summary());
+        report.notes.extend(hints::common_to_failures(entrant, &entries, &report.cases, options.seed));
+        // Other shards may have the cases that it supports.
+        let supports = |entry: &&Entry| {
+            entry.kernel_case().is_some_and(|(_, case)| entrant.kernel.takes(&case.call(options.seed)))
+        };
+        let runs_elsewhere =
+            || others.iter().copied().filter(|entry| entry.is_of(entrant)).any(|entry| supports(&entry));
+        if !entries.iter().any(|entry| entry.is_of(entrant)) && !runs_elsewhere() {
+            let problem = format!("{} supports none of the selected cases", entrant.kernel.manifest());
+            report.add_problem(Verdict::Inconclusive, problem);
+        }
+    }
     let names = Vec::from_iter(selected.iter().map(|entry| (&entry.name, entry.backend.name())));
     report.selection = fingerprint(&(names, options.tier.runs(), options.card.map(|card| card.to_string())))?;
+    if !subjects.entrants.is_empty() || subjects.model.is_some() {
+        let candidates = Vec::from_iter(subjects.entrants.iter().map(|entrant| entrant.kernel.name()));
+        report.selection = fingerprint(&(&report.selection, candidates, &subjects.model))?;
+    }
     report.shards = options.shard.unwrap_or_default().into();
     report.distances = distances.map(Distances::finish).unwrap_or_default();
     for problem in stale_entries.into_iter().chain(idle_baseline) {
@@ -141,15 +190,25 @@ pub fn check_op(
     check(&options, &|_, _| {})
 }
 
+/// Runs the cases of a user's kernel.
+pub fn check_entrant(entrant: &Entrant, seed: u64) -> Result<CheckReport> {
+    let subjects = Subjects { entrants: std::slice::from_ref(entrant), model: None };
+    check_subjects(&CheckOptions { seed, ..Default::default() }, &subjects, &|_, _| {})
+}
+
 /// A backend that was asked for must be there; a GPU that was not asked for is used if it is.
-fn backends(options: &CheckOptions) -> Result<Vec<Backend>> {
-    let mut backends = Backend::ALL.to_vec();
-    if options.backends.is_empty() {
+fn backends(options: &CheckOptions, subjects: &Subjects) -> Result<Vec<Backend>> {
+    let (mut backends, has_candidates) = (Backend::ALL.to_vec(), !subjects.entrants.is_empty());
+    ensure!(
+        has_candidates || !options.backends.contains(&Backend::Candidate),
+        "the backend candidate needs --candidate FILE"
+    );
+    if options.backends.is_empty() && !has_candidates {
         backends.retain(|&backend| {
             !backend.is_peer() && (backend != Backend::Gpu || CudaKernels::on_gpu().is_ok())
         });
     } else {
-        backends.retain(|backend| options.backends.contains(backend));
+        backends.retain(|backend| options.backends.contains(backend) || *backend == Backend::Candidate);
         let conditions = Conditions { card: None, seed: 0, architecture: None, runs: 1 };
         for backend in backends.iter().filter(|&&backend| backend == Backend::Gpu || backend.is_peer()) {
             backend.candidate(conditions)?;
@@ -182,11 +241,6 @@ fn run_all(
         let finished = finished.filter(|_| matches!(outcome, Outcome::Breached(..)));
         (outcome, finished)
     })
-}
-
-fn replay_command(selector: &str, backend: &str, options: &CheckOptions) -> String {
-    let card = options.card.map(|card| format!(" --card {card}").to_lowercase()).unwrap_or_default();
-    format!("dsconform check {selector} --backend {backend} --seed {}{card}", options.seed)
 }
 
 fn record(entry: &Entry, outcome: Outcome) -> CaseResult {

@@ -23,16 +23,7 @@ pub(super) fn save(path: &Path, name: &str, call: &Call) -> Result<()> {
             file.tensors.insert(format!("{role}.{name}"), tensor.clone());
         }
     }
-    let setting = |(name, setting): (&str, &Setting)| {
-        let value = match setting {
-            Setting::Count(count) => json!(count),
-            Setting::Number(number) => json!(number),
-            Setting::Flag(flag) => json!(flag),
-            Setting::Text(text) => json!(text),
-        };
-        (name.to_owned(), value)
-    };
-    let settings = Value::Object(call.settings.iter().map(setting).collect());
+    let settings = json!(BTreeMap::from_iter(call.settings.iter()));
     let metadata = [
         ("format", FORMAT),
         ("case", name),
@@ -68,6 +59,7 @@ fn parse(file: TensorFile) -> Result<(&'static dyn Op, Case)> {
     for (name, value) in settings {
         let setting = match value {
             Value::Bool(flag) => Setting::Flag(flag),
+            Value::String(text) if text == "inf" => Setting::Number(f64::INFINITY),
             Value::String(text) => Setting::Text(text),
             Value::Number(number) => match number.as_u64() {
                 Some(count) => Setting::Count(count.try_into()?),

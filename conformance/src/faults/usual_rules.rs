@@ -8,7 +8,6 @@ use dsconform_tensor::{Call, DType, Generator};
 
 use super::{Fault, Imitation};
 use crate::judge::{Evidence, Observation};
-use crate::ops::slices::rewrite;
 use crate::trial::evidence;
 use crate::{Case, Op};
 
@@ -31,7 +30,7 @@ impl PlainTest {
         for input in call.inputs.values_mut().filter(|input| input.dtype().is_float()) {
             let finite = Vec::from_iter(input.to_f64().into_iter().filter(|value| value.is_finite()));
             let size = (finite.iter().map(|value| value * value).sum::<f64>() / finite.len() as f64).sqrt();
-            rewrite(input, |_, _| size * random.bell());
+            input.rewrite(|_, _| size * random.bell());
         }
         let exact = Imitation(&Fault::NONE).stages(op, &call, None)?;
         Ok(Self { sound: outputs(op, &call, &Fault::NONE)?, call, exact })

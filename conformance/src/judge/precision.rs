@@ -1,5 +1,6 @@
 //! The precision that a candidate declares, from which its budgets follow.
 
+use dsconform_candidates::Allowances;
 use dsconform_reference::profile::Profile;
 use dsconform_reference::{Family, Origin, Point};
 use dsconform_tensor::{DType, FloatFormat};
@@ -39,6 +40,8 @@ pub struct Precision {
     pub dtype: DType,
     /// Where it applies.
     pub storage: Storage,
+    /// The endings of the names of more values that are rounded, as a user's candidate declares.
+    pub declared: Vec<String>,
     /// How products are summed.
     pub accumulator: Accumulator,
     /// The relative error of the coarsest quantised format of weights or activations, if there is one.
@@ -53,6 +56,7 @@ impl Precision {
         Self {
             dtype,
             storage: Storage::Fused { outputs, intermediates: &[] },
+            declared: Vec::new(),
             accumulator: Accumulator::Float32,
             quantization: None,
             predicts_nan: false,
@@ -64,10 +68,23 @@ impl Precision {
         Self {
             dtype,
             storage: Storage::Eager { narrowed: profile.narrowed(family) },
+            declared: Vec::new(),
             accumulator: Accumulator::Float32,
             quantization: None,
             predicts_nan: false,
         }
+    }
+
+    /// The same with what a user's candidate declares.
+    pub(crate) fn allowing(mut self, allowances: Allowances) -> Self {
+        self.dtype = allowances.rounding_type().unwrap_or(self.dtype);
+        if let (true, Storage::Fused { outputs, intermediates }) = (allowances.is_eager, &self.storage) {
+            self.storage = Storage::Eager { narrowed: [*outputs, *intermediates].concat() };
+        }
+        if allowances.sums.is_some() && self.accumulator == Accumulator::Float32 {
+            self.accumulator = Accumulator::TensorCore;
+        }
+        Self { declared: allowances.rounds, ..self }
     }
 
     /// The format of the activation type, at best float32.
@@ -84,6 +101,7 @@ impl Precision {
                 listed(narrowed) || !(point.wide || matches!(point.origin, Origin::Given | Origin::Operand))
             }
         };
+        let narrow = narrow || self.declared.iter().any(|ending| has_ending(point.name, ending));
         Some(self.format()).filter(|&format| narrow && format != FloatFormat::F32)
     }
 
@@ -91,7 +109,7 @@ impl Precision {
     pub(super) fn coherent_error(&self) -> f64 {
         let ulps = match self.storage {
             // Equal values round the same way, such as the weights of flat attention.
-            Storage::Fused { intermediates, .. } => 0.5 * intermediates.len() as f64,
+            Storage::Fused { intermediates, .. } => 0.5 * (intermediates.len() + self.declared.len()) as f64,
             // Some engines truncate.
             Storage::Eager { .. } => 1.0,
         };

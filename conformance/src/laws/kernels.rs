@@ -1,6 +1,7 @@
 //! Laws of kernels. Each computes a call by a detour that must not matter, and the result is judged as the call's own.
 
 use anyhow::{Context, Result};
+use dsconform_candidates::Allowances;
 use dsconform_kernels::KernelError;
 use dsconform_reference::Probe;
 use dsconform_reference::blocks::rope::{Rotary, Yarn};
@@ -9,7 +10,7 @@ use dsconform_tensor::{Call, DType, Generator, Tensor};
 
 use crate::candidate::kernel_error;
 use crate::ops::rotary;
-use crate::ops::slices::{place, rewrite, slice};
+use crate::ops::slices::{place, slice};
 use crate::{Candidate, Case, OPS, Op, Outcome, try_call};
 
 /// Fills the outputs of a call to the named operation, by way of other calls.
@@ -127,6 +128,7 @@ fn edited(
     let mut other = call.clone();
     edit(&mut other)?;
     candidate.run(op, &mut other)?;
+    Allowances::carry(&other.settings, &mut call.settings);
     call.outputs = other.outputs;
     Ok(())
 }
@@ -147,6 +149,7 @@ fn part(
     }
     edit(&mut part)?;
     candidate.run(op, &mut part)?;
+    Allowances::carry(&part.settings, &mut call.settings);
     for (name, whole) in call.outputs.iter_mut() {
         let own = part.outputs.require(name)?;
         if is_cut(name) { place(whole, axis, index, own) } else { whole.clone_from(own) }
@@ -176,9 +179,9 @@ fn query_by_query(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> R
             |name| ["q", "out", "lse"].contains(&name),
             |single| {
                 let [lengths, table] = single.inputs.require_mut(["lengths", "page_table"])?;
-                rewrite(lengths, |_, length| (length - (queries - 1 - query) as f64).max(0.0));
+                lengths.rewrite(|_, length| (length - (queries - 1 - query) as f64).max(0.0));
                 let (lengths, width) = (lengths.to_f64(), table.row_len());
-                rewrite(table, |at, page| {
+                table.rewrite(|at, page| {
                     if ((at % width * page_size) as f64) < lengths[at / width] { page } else { -1.0 }
                 });
                 Ok(())
@@ -191,10 +194,8 @@ fn query_by_query(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> R
 fn after_shorter_lengths(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     let mut captured = call.clone();
     if let Some(lengths) = captured.inputs.get_mut("lengths") {
-        rewrite(
-            lengths,
-            |index, length| if index % 2 == 0 { (length / 3.0).floor() } else { length.min(1.0) },
-        );
+        lengths
+            .rewrite(|index, length| if index % 2 == 0 { (length / 3.0).floor() } else { length.min(1.0) });
     }
     Ok(candidate.replay(op, &captured, call)?)
 }
@@ -212,8 +213,8 @@ fn with_pages_moved(candidate: &mut dyn Candidate, op: &str, call: &mut Call) ->
         let [cache, table] = other.inputs.require_mut(["cache", "page_table"])?;
         let (old, pages) = (cache.to_f64(), cache.shape()[0]);
         let (order, page_len) = (Generator::new(0, "pages").permutation(pages), old.len() / pages);
-        rewrite(cache, |at, _| old[order[at / page_len] * page_len + at % page_len]);
-        rewrite(table, |_, page| {
+        cache.rewrite(|at, _| old[order[at / page_len] * page_len + at % page_len]);
+        table.rewrite(|_, page| {
             order.iter().position(|&old| old as f64 == page).map_or(page, |new| new as f64)
         });
         Ok(())
@@ -234,7 +235,7 @@ fn with_last_key_changed(candidate: &mut dyn Candidate, op: &str, call: &mut Cal
         let slots = Vec::from_iter(
             table.to_i64().chunks(table.row_len()).zip(lengths.to_i64()).filter_map(last_slot),
         );
-        rewrite(cache, |at, value| if slots.contains(&(at / width)) { -30.0 * value } else { value });
+        cache.rewrite(|at, value| if slots.contains(&(at / width)) { -30.0 * value } else { value });
         Ok(())
     })?;
     for (name, output) in call.outputs.iter_mut() {
@@ -247,7 +248,7 @@ fn with_last_key_changed(candidate: &mut dyn Candidate, op: &str, call: &mut Cal
 fn shift_positions(call: &mut Call, shift: f64) {
     call.inputs
         .entry("positions".to_owned())
-        .and_modify(|positions| rewrite(positions, |_, position| position + shift));
+        .and_modify(|positions| positions.rewrite(|_, position| position + shift));
 }
 
 /// Rotates to earlier positions, and turns the results the rest of the way exactly. If that gives the call's own
@@ -262,7 +263,7 @@ fn from_earlier_positions(candidate: &mut dyn Candidate, op: &str, call: &mut Ca
     for output in call.outputs.values_mut() {
         let rows = widen(output)?.reshape((1, (), output.row_len()))?;
         let turned = values(&unit.at(&probe, &[SHIFT])?.apply_to_last(&probe, "turned", &rows)?)?;
-        rewrite(output, |at, _| turned[at]);
+        output.rewrite(|at, _| turned[at]);
     }
     Ok(())
 }

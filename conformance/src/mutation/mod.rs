@@ -101,7 +101,7 @@ fn baseline(
         Err(KernelError::Unsupported(_)) => return Ok(None),
         prepared => prepared.with_context(|| case.name.clone())?.launches().to_vec(),
     };
-    if !launches.iter().any(|launch| modules.contains(&launch.module)) {
+    if !launches.iter().filter_map(|launch| launch.code.own()).any(|own| modules.contains(&own)) {
         return Ok(None);
     }
     let mut finished = call.clone();

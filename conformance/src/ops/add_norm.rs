@@ -1,11 +1,12 @@
 //! `fp16/add_norm`: scale, residual add and RMSNorm, fused.
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::norm::rms_norm;
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
-use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
+use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
@@ -17,6 +18,7 @@ struct Residual {
     hidden: usize,
     x_scale: f64,
     residual_scale: f64,
+    epsilon: f64,
     /// The size of ordinary channels in the first row; later rows are up to twice or half that.
     magnitude: f64,
     /// The size of one channel in 500, in both terms and with the same sign. Its square overflows fp16 from 256 on.
@@ -32,6 +34,7 @@ const PLAIN: Residual = Residual {
     hidden: 7168,
     x_scale: 1.0,
     residual_scale: 1.0,
+    epsilon: 1e-6,
     magnitude: 1.0,
     outliers: None,
     zero_row: false,
@@ -56,7 +59,7 @@ impl Shape for Residual {
         call.draw("weight", dtype, &[self.hidden], 0, |_, z| 1.0 + 0.3 * z);
         call.set("x_scale", self.x_scale);
         call.set("residual_scale", self.residual_scale);
-        call.set("epsilon", 1e-6);
+        call.set("epsilon", self.epsilon);
         call.output("out", dtype, &shape, 3 * self.row_gap);
         call.output("residual_out", dtype, &shape, 4 * self.row_gap);
     }
@@ -97,6 +100,28 @@ impl Op for AddNorm {
         .concat()
     }
 
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("x", "tokens hidden"),
+            ("residual", "tokens hidden"),
+            ("weight", "hidden"),
+            ("out", "tokens hidden"),
+            ("residual_out", "tokens hidden"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let own = Residual { hidden: model.hidden, epsilon: model.epsilon, ..PLAIN };
+        // In fp16, vLLM divides the stream by the routed experts' factor.
+        let x_scale = model_parts::experts(model).next().map_or(1.0, |experts| experts.router.scale.recip());
+        let shapes = [
+            ("scaled", Residual { x_scale, ..own }),
+            ("small-activations", Residual { magnitude: 2e-3, ..own }),
+            ("outliers", Residual { outliers: Some(2000.0), ..own }),
+        ];
+        Case::of_model(self.name(), &DTYPES, shapes)
+    }
+
     fn published(&self) -> &'static [&'static str] {
         &["v2-scaled", "v3-first-layer"]
     }
@@ -132,6 +157,7 @@ impl Op for AddNorm {
             hidden: 8 * draw.within(1..=32) * draw.one_of(&[1, 7, 64]),
             x_scale: draw.one_of(&[1.0, 0.4, 1.0 / 16.0]),
             residual_scale: draw.one_of(&[1.0, 0.4, 1.0 / 16.0]),
+            epsilon: 1e-6,
             magnitude: draw.one_of(&[1.0, 2e-3, 500.0]),
             outliers: draw.one_of(&[None, Some(3000.0)]),
             zero_row: draw.one_of(&[false, true]),

@@ -1,5 +1,6 @@
 //! A case: a name, and a way to build its call from a seed.
 
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -72,6 +73,25 @@ impl Case {
             dtypes.iter().map(|&dtype| Self::new(op, label.as_ref(), dtype, shape.clone())).collect()
         };
         shapes.iter().flat_map(in_each_type).collect()
+    }
+
+    /// The same for the shapes of a user's model, whose layers may repeat a shape, or a label with another shape.
+    pub(super) fn of_model<S: Shape + Clone>(
+        op: &str,
+        dtypes: &[DType],
+        shapes: impl IntoIterator<Item = (&'static str, S)>,
+    ) -> Vec<Self> {
+        let (mut seen, mut uses) = (HashSet::new(), HashMap::new());
+        let labelled = shapes.into_iter().filter(|(_, shape)| seen.insert(format!("{shape:?}"))).map(
+            |(label, shape)| {
+                let count = uses.entry(label).and_modify(|count| *count += 1).or_insert(1);
+                (
+                    if *count == 1 { format!("config-{label}") } else { format!("config-{label}-{count}") },
+                    shape,
+                )
+            },
+        );
+        Self::table(op, dtypes, &Vec::from_iter(labelled))
     }
 
     /// The call, with poisoned outputs and guard bands. It depends only on the case's name and `seed`.

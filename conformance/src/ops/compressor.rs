@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::compressor::{Compressor, CompressorState};
-use dsconform_reference::blocks::rope::Layout;
+use dsconform_reference::blocks::rope::{Layout, Rotary};
 use dsconform_reference::math::split;
 use dsconform_reference::{Scope, Tensor};
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, observed};
-use super::rope_append::{rotary, set_rotary, v4_rotary};
-use super::{Case, Draw, Op, Profile, Work, streaming_work, whole_rows};
+use super::rope_append::{ROTARY, rotary, set_rotary, v4_rotary};
+use super::{Case, Draw, Op, Profile, Work, model_parts, streaming_work, whole_rows};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -28,10 +29,20 @@ struct Chunks {
     gates: (f64, f64),
     /// The size of the values. At 1e-3, epsilon matters.
     magnitude: f64,
+    rotary: Rotary,
+    epsilon: f64,
 }
 
 fn chunks(ratio: usize, width: usize, positions: &[Range<usize>]) -> Chunks {
-    Chunks { ratio, width, positions: positions.to_vec(), gates: (0.0, 1.0), magnitude: 1.0 }
+    Chunks {
+        ratio,
+        width,
+        positions: positions.to_vec(),
+        gates: (0.0, 1.0),
+        magnitude: 1.0,
+        rotary: v4_rotary(Layout::Interleaved),
+        epsilon: 1e-6,
+    }
 }
 
 impl Shape for Chunks {
@@ -63,8 +74,8 @@ impl Shape for Chunks {
         });
         call.draw("ape", DType::F32, &[self.ratio, projected], 0, |_, z| z);
         call.draw("norm_weight", call.dtype, &[self.width], 0, |_, z| 1.0 + 0.3 * z);
-        set_rotary(&mut call.call, &v4_rotary(Layout::Interleaved));
-        call.set("epsilon", 1e-6);
+        set_rotary(&mut call.call, &self.rotary);
+        call.set("epsilon", self.epsilon);
         call.output("entries", call.dtype, &[tokens, self.width], 0);
         call.output("state_out", DType::F32, &shape, 0);
     }
@@ -131,6 +142,37 @@ impl Op for Compress {
             ("ratio-3-gates-below-0", Chunks { gates: (-200.0, 1.0), ..chunks(3, 384, &[1..7, 0..3]) }),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("values", "tokens overlapped"),
+            ("gates", "tokens overlapped"),
+            ("ape", "ratio overlapped"),
+            ("norm_weight", "width"),
+            ("sequences", "tokens"),
+            ("positions", "tokens"),
+            ("state", "batch ring halves overlapped"),
+            ("entries", "tokens width"),
+            ("state_out", "batch ring halves overlapped"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let compressed = model_parts::compressed_attention(model)
+            .filter(|own| own.ratio > 0 && own.rotary.width == ROTARY);
+        let shapes = compressed.map(|own| {
+            let positions = [0..own.ratio + 3, 3 * own.ratio - 2..3 * own.ratio + 1];
+            (
+                "chunks",
+                Chunks {
+                    rotary: own.rotary.clone(),
+                    epsilon: own.epsilon,
+                    ..chunks(own.ratio, own.head_width, &positions)
+                },
+            )
+        });
+        Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
     fn published(&self) -> &'static [&'static str] {

@@ -177,6 +177,10 @@ impl Op for CacheWrite {
         Case::table(self.name(), &DTYPES, &Vec::from_iter(shapes))
     }
 
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[("entries", "tokens width"), ("slots", "tokens"), ("cache", "pages page_bytes")]
+    }
+
     fn published(&self) -> &'static [&'static str] {
         &["v3.2", "v4"]
     }

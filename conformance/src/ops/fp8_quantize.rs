@@ -1,6 +1,7 @@
 //! `fp8/quantize`: activations in groups.
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
 use dsconform_reference::math::{map, tensor, values};
 use dsconform_reference::{Probe, Tensor};
 use dsconform_tensor::{Call, DType, FloatFormat, Quantizer, ScaleRule};
@@ -112,6 +113,26 @@ impl Op for Quantize {
             ("v3", V3),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("x", "tokens groups group_size"),
+            ("scales", "tokens groups"),
+            ("codes", "tokens groups group_size"),
+            ("rounded", "tokens groups group_size"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let shapes = [("float-scales", false), ("power-of-two", true)].map(|(label, power_of_two)| {
+            (label, Groups { groups: model.hidden / GROUP, power_of_two, ..V3 })
+        });
+        Case::of_model(
+            self.name(),
+            &[DType::BF16],
+            shapes.into_iter().filter(|_| model.hidden.is_multiple_of(GROUP)),
+        )
     }
 
     fn published(&self) -> &'static [&'static str] {

@@ -44,6 +44,10 @@ impl Op for Hadamard {
         )
     }
 
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[("x", "rows width"), ("out", "rows width"), ("rounded", "rows width")]
+    }
+
     fn published(&self) -> &'static [&'static str] {
         &["v3.2", "v4"]
     }

@@ -1,6 +1,7 @@
 //! `hc/pre`, `hc/post`, `hc/post_pre` and `hc/head`: V4's hyper-connection steps.
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
 use dsconform_reference::Probe;
 use dsconform_reference::blocks::hyper::{HyperConnections, HyperWeights};
 use dsconform_reference::blocks::norm::norm_factor;
@@ -147,6 +148,66 @@ impl Op for Step {
         let sizes = [(1, 72), (2, 200), (7, 328), (4, 408), (3, 776), (2, 1544)];
         let sizes = sizes.map(|(tokens, hidden)| (format!("{tokens}-by-{hidden}"), self.v4(tokens, hidden)));
         [Case::table(self.name(), &DTYPES, &shapes), Case::table(self.name(), &DTYPES, &sizes)].concat()
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Pre => &[
+                ("streams", "tokens stream_count hidden"),
+                ("projection", "mixes all_channels"),
+                ("base", "mixes"),
+                ("alpha", "alphas"),
+                ("norm_factor", "tokens"),
+                ("out", "tokens hidden"),
+                ("post", "tokens stream_count"),
+                ("comb", "tokens stream_count stream_count"),
+            ],
+            Self::Post => &[
+                ("streams", "tokens stream_count hidden"),
+                ("update", "tokens hidden"),
+                ("post", "tokens stream_count"),
+                ("comb", "tokens stream_count stream_count"),
+                ("out", "tokens stream_count hidden"),
+                ("norm_factor", "tokens"),
+            ],
+            Self::PostPre => &[
+                ("streams", "tokens stream_count hidden"),
+                ("update", "tokens hidden"),
+                ("post", "tokens stream_count"),
+                ("comb", "tokens stream_count stream_count"),
+                ("projection", "mixes all_channels"),
+                ("base", "mixes"),
+                ("alpha", "alphas"),
+                ("streams_out", "tokens stream_count hidden"),
+                ("out", "tokens hidden"),
+                ("next_post", "tokens stream_count"),
+                ("next_comb", "tokens stream_count stream_count"),
+            ],
+            Self::Head => &[
+                ("streams", "tokens stream_count hidden"),
+                ("projection", "mixes all_channels"),
+                ("base", "mixes"),
+                ("alpha", "alphas"),
+                ("out", "tokens hidden"),
+            ],
+        }
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let shapes =
+            model.hyper_connections.iter().filter(|hyper| hyper.streams == STREAMS).flat_map(|hyper| {
+                let own = Streams {
+                    epsilons: (hyper.norm_epsilon, hyper.epsilon),
+                    iterations: hyper.iterations,
+                    ..self.v4(3, model.hidden)
+                };
+                [
+                    ("usual", own.clone()),
+                    ("small-streams", Streams { magnitude: 3e-3, ..own }),
+                    ("unconverged-sinkhorn", Streams { spread: 5.0, ..own }),
+                ]
+            });
+        Case::of_model(self.name(), &DTYPES, shapes)
     }
 
     fn published(&self) -> &'static [&'static str] {

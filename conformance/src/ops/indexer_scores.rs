@@ -1,6 +1,7 @@
 //! `indexer/scores`: the sparse indexer's scores over its paged FP8 cache.
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::indexer::index_scores;
 use dsconform_reference::math::{matrix, tensor};
 use dsconform_tensor::{Call, DType, Tensor};
@@ -9,7 +10,7 @@ use super::case::{
     CallBuilder, DTYPES, Shape, counts, exact_input, far_page, first_page, observed, optional_input,
 };
 use super::fp8_cache::Layout;
-use super::{Axis, Case, Draw, Op, Profile, Roof, Work, streaming_work};
+use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -101,6 +102,27 @@ impl Op for Scores {
             Case::table(self.name(), &[DType::BF16, DType::F32], &edges),
         ]
         .concat()
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("q", "batch queries heads width"),
+            ("weights", "batch queries heads"),
+            ("q_scales", "batch queries heads"),
+            ("cache", "pages page_bytes"),
+            ("page_table", "batch max_pages"),
+            ("lengths", "batch queries"),
+            ("scores", "batch queries keys"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let indexers = model_parts::indexers(model).filter(|(indexer, _)| indexer.width == WIDTH);
+        Case::of_model(
+            self.name(),
+            &[DType::F32],
+            indexers.map(|(indexer, _)| ("ragged", keys(indexer.heads, 2, &[200, 65]))),
+        )
     }
 
     fn published(&self) -> &'static [&'static str] {

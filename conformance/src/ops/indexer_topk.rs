@@ -1,11 +1,13 @@
 //! `indexer/topk`: the best keys of each row of scores.
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
+use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::math::{matrix, top_k_rows};
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, counts};
-use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
+use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, ObservedChoice, Precision};
 
@@ -92,6 +94,21 @@ impl Op for TopK {
             ("long-striped", rows(&[70_003], 8192, Scores::Striped)),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[("scores", "rows width"), ("lengths", "rows"), ("ids", "rows top_k")]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let shapes = model_parts::indexers(model).flat_map(|(&Indexer { top_k, .. }, _)| {
+            let lengths = [top_k / 2, top_k, top_k + 1, 3 * top_k + 5];
+            [
+                ("spread", rows(&lengths, top_k, Scores::Spread)),
+                ("clustered", rows(&lengths, top_k, Scores::Clustered)),
+            ]
+        });
+        Case::of_model(self.name(), &[DType::F32], shapes)
     }
 
     fn published(&self) -> &'static [&'static str] {

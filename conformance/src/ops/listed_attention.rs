@@ -3,6 +3,7 @@
 use anyhow::Result;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
 use dsconform_reference::math::{split, tensor};
+use dsconform_reference::{Attention, ModelSettings};
 use dsconform_tensor::{Call, DType, Fp8Cache, Tensor};
 
 use super::case::{
@@ -14,7 +15,7 @@ use super::mla_decode::{
     many_short_lengths, show_attention,
 };
 use super::slices::row_values;
-use super::{Axis, Case, Draw, Op, Profile, Roof, Work, streaming_work};
+use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision, Storage};
 
@@ -262,6 +263,62 @@ impl Op for Listed {
             Case::table(self.name(), &HALF_DTYPES, &by_kernel),
         ]
         .concat()
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Sparse => &[
+                ("q", "tokens heads entry"),
+                ("cache", "cache_rows cache_width"),
+                ("indices", "tokens listed"),
+                ("lengths", "tokens"),
+                ("sinks", "heads"),
+                ("out", "tokens heads latent"),
+                ("lse", "tokens heads"),
+            ],
+            Self::V4 => &[
+                ("q", "tokens heads width"),
+                ("window_cache", "window_pages window_page_rows width"),
+                ("window_cache", "window_pages window_page_bytes"),
+                ("window_indices", "tokens window_listed"),
+                ("window_lengths", "tokens"),
+                ("compressed_cache", "compressed_pages compressed_page_rows width"),
+                ("compressed_cache", "compressed_pages compressed_page_bytes"),
+                ("compressed_indices", "tokens compressed_listed"),
+                ("compressed_lengths", "tokens"),
+                ("sinks", "heads"),
+                ("out", "tokens heads width"),
+                ("lse", "tokens heads"),
+            ],
+        }
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        // The heads, the window and the keys that are selected, where an entry has the published width.
+        let sizes = match self {
+            Self::Sparse => Vec::from_iter(model_parts::indexers(model).filter_map(
+                |(indexer, attention)| match attention {
+                    Attention::Latent(own)
+                        if (own.latent_width, own.rotary.width) == (LATENT, ENTRY - LATENT) =>
+                    {
+                        Some((own.heads, 0, indexer.top_k))
+                    }
+                    _ => None,
+                },
+            )),
+            Self::V4 => Vec::from_iter(
+                model_parts::compressed_attention(model).filter(|own| own.head_width == LATENT).map(|own| {
+                    (own.heads, own.window, own.indexer.as_ref().map_or(0, |indexer| indexer.top_k))
+                }),
+            ),
+        };
+        let shapes = sizes.into_iter().flat_map(|(heads, window, selected)| {
+            let (heads, lengths) = (model_parts::rank_heads(heads), [window + selected, 5]);
+            self.formats()[..2]
+                .iter()
+                .map(move |&(label, format)| (label, self.lists(heads, &lengths, window, format)))
+        });
+        Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
     fn published(&self) -> &'static [&'static str] {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
 use dsconform_reference::Tensor;
 use dsconform_reference::blocks::swiglu::gated;
 use dsconform_tensor::{Call, DType};
@@ -10,8 +11,8 @@ use dsconform_tensor::{Call, DType};
 use super::case::{CallBuilder, DTYPES, HALF_DTYPES, Shape, exact_input, observed, runs};
 use super::fp8_quantize::GROUP;
 use super::matrices::{Format, exact_matrix};
-use super::slices::{rewrite, row_values, take, take_along};
-use super::{Axis, Case, Draw, Op, Profile, Roof, Work, all_rows, streaming_work, whole_rows};
+use super::slices::{row_values, take, take_along};
+use super::{Axis, Case, Draw, Op, Profile, Roof, Work, all_rows, model_parts, streaming_work, whole_rows};
 use crate::Fault;
 use crate::judge::{Accumulator, Computation, Evidence, Precision};
 
@@ -234,6 +235,41 @@ impl Op for Matmul {
         }
     }
 
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Grouped => &[
+                ("x", "rows depth"),
+                ("x_scales", "rows depth_groups"),
+                ("w", "experts weight_rows weight_columns"),
+                ("w_scales", "experts scale_rows scale_columns"),
+                ("offsets", "starts"),
+                ("out", "rows columns"),
+            ],
+            Self::Fp8 => &[
+                ("x", "rows depth"),
+                ("x_scales", "rows depth_groups"),
+                ("codes", "columns depth"),
+                ("scales", "scale_rows scale_columns"),
+                ("out", "rows columns"),
+            ],
+            Self::Linear => {
+                &[("x", "rows heads depth"), ("w", "heads columns depth"), ("out", "rows heads columns")]
+            }
+        }
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        // The depth decides the error, and further columns only repeat a tile.
+        let shapes = model_parts::experts(model).filter(|_| *self == Self::Grouped).flat_map(|experts| {
+            let gate_up = self.product(&[3, 0, 18], experts.width.min(GROUP), model.hidden);
+            [
+                ("gate-up", Product { swiglu: Some(experts.limit.unwrap_or(f64::INFINITY)), ..gate_up }),
+                ("down", self.product(&[3, 0, 18], model.hidden.min(GROUP), experts.width)),
+            ]
+        });
+        Case::of_model(self.name(), &[DType::BF16], shapes)
+    }
+
     fn published(&self) -> &'static [&'static str] {
         &["whole-blocks", "576-rows", "absorb"]
     }
@@ -282,7 +318,7 @@ impl Op for Matmul {
         let mut part = take_along(call, &[("x", 0), ("x_scales", 0), ("out", 0)], rows.as_flattened());
         part = take_along(&part, &[("w", 0), ("w_scales", 0)], &ends);
         let mut offsets = take(call.inputs.require("offsets")?, 0, &[0; 3]);
-        rewrite(&mut offsets, |group, _| 2.0 * group as f64);
+        offsets.rewrite(|group, _| 2.0 * group as f64);
         part.inputs.set("offsets", offsets);
         Ok(part)
     }

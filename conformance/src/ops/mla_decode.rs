@@ -1,6 +1,7 @@
 //! `mla/decode`: absorbed attention over a paged latent cache.
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::attention::causal_mask;
 use dsconform_reference::blocks::mla::attend_to_cache;
 use dsconform_reference::math::tensor;
@@ -8,8 +9,8 @@ use dsconform_reference::{Probe, Tensor as Exact};
 use dsconform_tensor::{Call, DType, Tensor};
 
 use super::case::{CallBuilder, HALF_DTYPES, Shape, exact_input, far_page, first_page, observed};
-use super::slices::{rewrite, row_values, take};
-use super::{Axis, Case, Draw, Op, Profile, Roof, Work, streaming_work};
+use super::slices::{row_values, take};
+use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Accumulator, Computation, Evidence, Precision, Storage};
 
@@ -25,6 +26,9 @@ struct Decode {
     heads: usize,
     queries: usize,
     lengths: Vec<usize>,
+    /// The widths of the latent and of a whole entry.
+    widths: (usize, usize),
+    softmax_scale: f64,
     page_size: usize,
     splits: usize,
     /// The deviation of the scaled logits. At 1 a wrong scale shows; at 8 one key takes nearly all the weight.
@@ -53,6 +57,8 @@ fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
         heads,
         queries,
         lengths: lengths.to_vec(),
+        widths: (LATENT, ENTRY),
+        softmax_scale: SOFTMAX_SCALE,
         page_size: 64,
         splits: 0,
         spread: 1.5,
@@ -69,18 +75,18 @@ fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
 
 impl Shape for Decode {
     fn build(&self, call: &mut CallBuilder) {
-        let (batch, dtype) = (self.lengths.len(), call.dtype);
-        let first_page = if self.far { far_page(self.page_size * ENTRY) } else { 0 };
+        let (batch, dtype, (latent, entry)) = (self.lengths.len(), call.dtype, self.widths);
+        let first_page = if self.far { far_page(self.page_size * entry) } else { 0 };
         let keys_of = call.page_table(&self.lengths, self.page_size, first_page);
         let (stored, scale) = self.fp8.map_or((dtype, 1.0), |scale| (DType::F8E4M3, scale));
         // The last channel carries the offset: it is constant among the keys.
-        let carries_offset = |index: usize| self.offset != 0.0 && index % ENTRY == ENTRY - 1;
+        let carries_offset = |index: usize| self.offset != 0.0 && index % entry == entry - 1;
         // The one before it carries the trend: it grows with the key.
-        let carries_trend = |index: usize| self.trend != 0.0 && index % ENTRY == ENTRY - 2;
-        let size = |index: usize| if index % ENTRY % 61 == 7 { self.outliers } else { 1.0 };
-        call.draw("cache", stored, &[keys_of.len(), self.page_size, ENTRY], 0, |index, z| {
+        let carries_trend = |index: usize| self.trend != 0.0 && index % entry == entry - 2;
+        let size = |index: usize| if index % entry % 61 == 7 { self.outliers } else { 1.0 };
+        call.draw("cache", stored, &[keys_of.len(), self.page_size, entry], 0, |index, z| {
             let value =
-                match keys_of[index / ENTRY / self.page_size].clone().nth(index / ENTRY % self.page_size) {
+                match keys_of[index / entry / self.page_size].clone().nth(index / entry % self.page_size) {
                     None => f64::NAN,
                     Some(_) if carries_offset(index) => 16.0,
                     Some(key) if carries_trend(index) => key as f64 / 16.0,
@@ -89,25 +95,25 @@ impl Shape for Decode {
             value / scale
         });
         let rows = self.queries * self.heads;
-        call.draw("q", dtype, &[batch, self.queries, self.heads, ENTRY], self.row_gap, |index, z| {
-            let sign = if (index / ENTRY % self.heads).is_multiple_of(2) { 1.0 } else { -1.0 };
-            let (sequence, row) = (index / ENTRY / rows, index / ENTRY % rows);
+        call.draw("q", dtype, &[batch, self.queries, self.heads, entry], self.row_gap, |index, z| {
+            let sign = if (index / entry % self.heads).is_multiple_of(2) { 1.0 } else { -1.0 };
+            let (sequence, row) = (index / entry / rows, index / entry % rows);
             let logit = if carries_offset(index) {
                 sign * self.offset / 16.0
             } else if carries_trend(index) {
                 16.0 * self.trend * (-1f64).powi((row / 8 + sequence) as i32)
             } else {
-                z / size(index) * self.spread / (ENTRY as f64).sqrt()
+                z / size(index) * self.spread / (entry as f64).sqrt()
             };
-            logit / SOFTMAX_SCALE
+            logit / self.softmax_scale
         });
         call.counts("lengths", &[batch], &self.lengths);
         self.fp8.into_iter().for_each(|scale| call.set("k_scale", scale));
         call.limit_multiprocessors(self.multiprocessors);
-        call.set("softmax_scale", SOFTMAX_SCALE);
+        call.set("softmax_scale", self.softmax_scale);
         call.set("splits", self.splits);
         call.set("dirty_workspace", self.dirty);
-        call.output("out", dtype, &[batch, self.queries, self.heads, LATENT], 2 * self.row_gap);
+        call.output("out", dtype, &[batch, self.queries, self.heads, latent], 2 * self.row_gap);
         call.output("lse", DType::F32, &[batch, self.queries, self.heads], 0);
     }
 }
@@ -163,7 +169,7 @@ fn without_unused_pages(call: &Call) -> Result<Call> {
     let (lengths, first) = (call.inputs.require("lengths")?.to_i64(), first_page(call));
     let (mut smaller, mut used) = (call.clone(), Vec::new());
     let [cache, table] = smaller.inputs.require_mut(["cache", "page_table"])?;
-    rewrite(table, |index, page| {
+    table.rewrite(|index, page| {
         if index % width * page_size >= lengths[index / width] as usize {
             return -1.0;
         }
@@ -273,6 +279,42 @@ impl Op for MlaDecode {
         [Case::table(self.name(), &HALF_DTYPES, &shapes), by_rows, single_precision].concat()
     }
 
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("q", "batch queries heads entry"),
+            ("cache", "pages page_size entry"),
+            ("page_table", "batch max_pages"),
+            ("lengths", "batch"),
+            ("out", "batch queries heads latent"),
+            ("lse", "batch queries heads"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let shapes = model_parts::latent_attention(model).flat_map(|attention| {
+            let own = |heads, queries, lengths: &[usize]| Decode {
+                widths: (attention.latent_width, attention.latent_width + attention.rotary.width),
+                softmax_scale: attention.rotary.softmax_scale(attention.query_width()),
+                ..decode(heads, queries, lengths)
+            };
+            let share = model_parts::rank_heads(attention.heads);
+            [
+                ("all-heads", own(attention.heads, 1, &[131, 37])),
+                ("one-rank", own(share, 1, &[1, 63, 64, 65, 200, 333])),
+                (
+                    "drafts",
+                    Decode {
+                        splits: 2,
+                        ..own(share, 1 + model.prediction_layers.len().clamp(1, 3), &[97, 4])
+                    },
+                ),
+                ("peaked", Decode { spread: 8.0, splits: 3, ..own(share, 1, &[290, 17]) }),
+                ("far-pages", Decode { far: true, ..own(share, 1, &[70, 21]) }),
+            ]
+        });
+        Case::of_model(self.name(), &HALF_DTYPES, shapes)
+    }
+
     fn published(&self) -> &'static [&'static str] {
         &["16-heads-ragged", "32-heads-3-queries"]
     }
@@ -345,6 +387,8 @@ impl Op for MlaDecode {
                 .collect(),
             fp8: draw.one_of(&[None, None, Some(0.4)]),
             multiprocessors: draw.within(0..=3),
+            widths: (LATENT, ENTRY),
+            softmax_scale: SOFTMAX_SCALE,
         };
         Case::new(self.name(), "sample", dtype, shape)
     }
@@ -376,7 +420,7 @@ impl Op for MlaDecode {
     fn simpler(&self, call: &Call) -> Result<Vec<Call>> {
         let mut shorter = call.clone();
         let [lengths] = shorter.inputs.require_mut(["lengths"])?;
-        rewrite(lengths, |_, length| (length / 2.0).ceil());
+        lengths.rewrite(|_, length| (length / 2.0).ceil());
         Ok(vec![shorter, without_unused_pages(call)?])
     }
 

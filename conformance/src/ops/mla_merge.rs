@@ -1,13 +1,14 @@
 //! `mla/merge`: joins attention over parts of the keys, as a split decode or a chunked prefill does.
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::softmax::softmax;
 use dsconform_reference::math::tensor;
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input};
 use super::mla_decode::attention_evidence;
-use super::{Axis, Case, Op, Profile, Work, streaming_work};
+use super::{Axis, Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -69,6 +70,23 @@ impl Op for Merge {
             ("even", EVEN),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("parts", "part_count tokens heads width"),
+            ("part_lse", "part_count tokens heads"),
+            ("out", "tokens heads width"),
+            ("lse", "tokens heads"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let shapes = model_parts::latent_attention(model).flat_map(|attention| {
+            let own = Parts { width: attention.value_width, ..EVEN };
+            [("even", own.clone()), ("empty-parts", Parts { empty: true, ..own })]
+        });
+        Case::of_model(self.name(), &DTYPES, shapes)
     }
 
     fn published(&self) -> &'static [&'static str] {

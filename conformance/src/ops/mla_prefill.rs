@@ -1,12 +1,13 @@
 //! `mla/prefill`: attention over expanded keys and values, for sequences of any lengths.
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, HALF_DTYPES, Shape, exact_input, runs};
 use super::mla_decode::{SOFTMAX_SCALE, attention_evidence, attention_precision, show_attention};
-use super::{Axis, Case, Draw, Op, Profile, Roof, Work, streaming_work};
+use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -20,6 +21,9 @@ struct Sequences {
     heads: usize,
     /// Each one's queries and keys. The keys that it has more are a cached prefix.
     lengths: Vec<(usize, usize)>,
+    /// The widths of a key and of a value.
+    widths: (usize, usize),
+    softmax_scale: f64,
     causal: bool,
     /// The deviation of the scaled logits.
     spread: f64,
@@ -30,40 +34,50 @@ struct Sequences {
 }
 
 fn sequences(heads: usize, lengths: &[(usize, usize)]) -> Sequences {
-    Sequences { heads, lengths: lengths.to_vec(), causal: true, spread: 1.5, trend: 0.0, row_gap: 0 }
+    Sequences {
+        heads,
+        lengths: lengths.to_vec(),
+        widths: (KEY, VALUE),
+        softmax_scale: SOFTMAX_SCALE,
+        causal: true,
+        spread: 1.5,
+        trend: 0.0,
+        row_gap: 0,
+    }
 }
 
 impl Shape for Sequences {
     fn build(&self, call: &mut CallBuilder) {
         let ((queries, keys), dtype): ((Vec<_>, Vec<_>), _) =
             (self.lengths.iter().copied().unzip(), call.dtype);
+        let (key_width, value_width) = self.widths;
         call.starts("q_starts", &queries);
         call.starts("k_starts", &keys);
         // Three tokens after the last sequence's belong to nobody.
         let (queries, keys, heads) = (queries.iter().sum::<usize>(), keys.iter().sum::<usize>(), self.heads);
-        let carries_trend = |index: usize| self.trend != 0.0 && index % KEY == KEY - 1;
-        call.draw("q", dtype, &[queries, heads, KEY], self.row_gap, |index, z| {
-            let sign = (-1f64).powi((index / KEY / heads / 8) as i32);
+        let carries_trend = |index: usize| self.trend != 0.0 && index % key_width == key_width - 1;
+        call.draw("q", dtype, &[queries, heads, key_width], self.row_gap, |index, z| {
+            let sign = (-1f64).powi((index / key_width / heads / 8) as i32);
             let logit = if carries_trend(index) {
                 16.0 * self.trend * sign
             } else {
-                z * self.spread / (KEY as f64).sqrt()
+                z * self.spread / (key_width as f64).sqrt()
             };
-            logit / SOFTMAX_SCALE
+            logit / self.softmax_scale
         });
-        call.draw("k", dtype, &[keys + 3, heads, KEY], 2 * self.row_gap, |index, z| {
-            match index / KEY / heads {
+        call.draw("k", dtype, &[keys + 3, heads, key_width], 2 * self.row_gap, |index, z| {
+            match index / key_width / heads {
                 key if key >= keys => f64::NAN,
                 key if carries_trend(index) => key as f64 / 16.0,
                 _ => z,
             }
         });
-        call.draw("v", dtype, &[keys + 3, heads, VALUE], 3 * self.row_gap, |index, z| {
-            if index / VALUE / heads < keys { z } else { f64::NAN }
+        call.draw("v", dtype, &[keys + 3, heads, value_width], 3 * self.row_gap, |index, z| {
+            if index / value_width / heads < keys { z } else { f64::NAN }
         });
         call.set("causal", self.causal);
-        call.set("softmax_scale", SOFTMAX_SCALE);
-        call.output("out", dtype, &[queries, heads, VALUE], 4 * self.row_gap);
+        call.set("softmax_scale", self.softmax_scale);
+        call.output("out", dtype, &[queries, heads, value_width], 4 * self.row_gap);
         call.output("lse", DType::F32, &[queries, heads], 0);
     }
 }
@@ -99,6 +113,33 @@ impl Op for Prefill {
             ("36-sequences", sequences(1, &many)),
         ];
         Case::table(self.name(), &HALF_DTYPES, &shapes)
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("q", "queries heads key_width"),
+            ("k", "keys heads key_width"),
+            ("v", "keys heads value_width"),
+            ("q_starts", "starts"),
+            ("k_starts", "starts"),
+            ("out", "queries heads value_width"),
+            ("lse", "queries heads"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let shapes = model_parts::latent_attention(model).flat_map(|attention| {
+            let own = |lengths: &[(usize, usize)]| Sequences {
+                widths: (attention.query_width(), attention.value_width),
+                softmax_scale: attention.rotary.softmax_scale(attention.query_width()),
+                ..sequences(model_parts::rank_heads(attention.heads), lengths)
+            };
+            [
+                ("ragged", own(&[(1, 1), (17, 17), (9, 140)])),
+                ("prefix-chunk", Sequences { causal: false, ..own(&[(11, 70)]) }),
+            ]
+        });
+        Case::of_model(self.name(), &HALF_DTYPES, shapes)
     }
 
     fn published(&self) -> &'static [&'static str] {

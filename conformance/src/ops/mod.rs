@@ -20,6 +20,7 @@ mod mla_decode;
 mod mla_merge;
 mod mla_prefill;
 mod model;
+mod model_parts;
 mod moe_combine;
 mod moe_dispatch;
 mod rope_append;
@@ -32,6 +33,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use dsconform_kernels::cuda::Roof;
+use dsconform_reference::ModelSettings;
 use dsconform_reports::Work;
 use dsconform_tensor::Call;
 
@@ -139,6 +141,17 @@ pub trait Op: Sync {
 
     /// The cases that `check` runs: published widths, few tokens, and inputs chosen to expose known faults.
     fn cases(&self) -> Vec<Case>;
+
+    /// Each tensor with the names of its axes, by which candidates know its sizes. One that comes in two ranks is
+    /// listed twice.
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[]
+    }
+
+    /// The cases for a user's `model`: its sizes and settings, with the inputs that expose most.
+    fn model_cases(&self, _model: &ModelSettings) -> Vec<Case> {
+        Vec::new()
+    }
 
     /// The labels of the cases that have a published model's shape and settings.
     fn published(&self) -> &'static [&'static str];

@@ -15,7 +15,6 @@ use dsconform_tensor::{Call, DType, Tensor};
 use serde_json::{Value, json};
 
 use super::case::{CallBuilder, DTYPES, Shape};
-use super::slices::rewrite;
 use super::{Case, Op};
 use crate::faults::{Fault, Handover};
 use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision, Storage};
@@ -50,7 +49,7 @@ impl Shape for Preset {
         let mut settings = model_settings(&call.call).ok().flatten().expect("a preset is a model");
         for (name, mut weight) in seeded_weights(call, &settings, DType::F32) {
             if let Some((_, factor)) = self.resized.filter(|(part, _)| name.contains(part)) {
-                rewrite(&mut weight, |_, value| factor * value);
+                weight.rewrite(|_, value| factor * value);
             }
             call.input(&format!("{WEIGHT_PREFIX}{name}"), &weight, 0);
         }

@@ -1,13 +1,14 @@
 //! `moe/combine`: the weighted sum of each token's experts.
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
 use dsconform_reference::Origin;
 use dsconform_reference::math::tensor;
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, observed, optional_input};
 use super::slices::row_values;
-use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
+use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -76,6 +77,25 @@ impl Op for Combine {
             ("top-1", Rows { hidden: 2056, top_k: 1, elsewhere: true, ..V3 }),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("rows", "choices hidden"),
+            ("places", "tokens top_k"),
+            ("weights", "tokens top_k"),
+            ("shared", "tokens hidden"),
+            ("out", "tokens hidden"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let shapes = model_parts::experts(model).flat_map(|experts| {
+            let shared = (experts.shared > 0).then_some(1.0);
+            let own = Rows { hidden: model.hidden, top_k: experts.router.top_k, shared, ..V3 };
+            [("usual", own.clone()), ("other-ranks", Rows { elsewhere: true, ..own })]
+        });
+        Case::of_model(self.name(), &DTYPES, shapes)
     }
 
     fn published(&self) -> &'static [&'static str] {

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use dsconform_reference::ModelSettings;
 use dsconform_reference::math::tensor;
 use dsconform_tensor::{Call, DType, Tensor};
 
 use super::case::{CallBuilder, Shape, observed};
 use super::slices::row_values;
-use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, streaming_work, whole_rows};
+use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
@@ -103,6 +104,27 @@ impl Op for Dispatch {
             ("one-token", Choices { tokens: 1, top_k: 6, experts: 160, own: 1..160, hidden: 5120, ..plain }),
         ];
         Case::table(self.name(), &[DType::BF16], &shapes)
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("x", "tokens hidden"),
+            ("x_scales", "tokens scale_count"),
+            ("ids", "tokens top_k"),
+            ("offsets", "starts"),
+            ("places", "tokens top_k"),
+            ("out", "choices hidden"),
+            ("out_scales", "choices scale_count"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let shapes = model_parts::experts(model).flat_map(|experts| {
+            let (count, top_k) = (experts.routed, experts.router.top_k);
+            let all = Choices { tokens: 9, hidden: model.hidden, top_k, experts: count, own: 0..count, ..V3 };
+            [("upper-half", Choices { own: count / 2..count, fp8: false, ..all }), ("all-experts", all)]
+        });
+        Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
     fn published(&self) -> &'static [&'static str] {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
+use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::norm::rms_norm;
 use dsconform_reference::blocks::rope::{Layout, Rotary, Yarn};
 use dsconform_reference::math::split;
@@ -10,12 +11,12 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, exact_input, far_page, held_slots, variant};
 use super::store::write_rows;
-use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, streaming_work, whole_rows};
+use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
 const LATENT: usize = 512;
-const ROTARY: usize = 64;
+pub(super) const ROTARY: usize = 64;
 const PAGE_SIZE: usize = 16;
 
 pub(super) struct RopeAppend;
@@ -24,6 +25,9 @@ pub(super) struct RopeAppend;
 struct Append {
     tokens: usize,
     heads: usize,
+    /// The widths of the latent and of the rotated key.
+    widths: (usize, usize),
+    epsilon: f64,
     layout: &'static str,
     theta: f64,
     factor: f64,
@@ -48,6 +52,8 @@ struct Append {
 const V3: Append = Append {
     tokens: 12,
     heads: 16,
+    widths: (LATENT, ROTARY),
+    epsilon: 1e-6,
     layout: "interleaved",
     theta: 10_000.0,
     factor: 40.0,
@@ -64,9 +70,9 @@ const V3: Append = Append {
 
 impl Shape for Append {
     fn build(&self, call: &mut CallBuilder) {
-        let (tokens, dtype) = (self.tokens, call.dtype);
+        let (tokens, dtype, (latent, rotary)) = (self.tokens, call.dtype, self.widths);
         let pages = tokens.div_ceil(PAGE_SIZE) + 2;
-        let first_page = if self.far { far_page(PAGE_SIZE * (LATENT + ROTARY)) } else { 0 };
+        let first_page = if self.far { far_page(PAGE_SIZE * (latent + rotary)) } else { 0 };
         call.slots(tokens, first_page * PAGE_SIZE, pages * PAGE_SIZE, self.padding);
         let position = |token: usize| match token {
             0 => self.last_position as i64,
@@ -77,18 +83,18 @@ impl Shape for Append {
         };
         let positions = Vec::from_iter((0..tokens).map(position));
         call.integers("positions", DType::I64, &[tokens], &positions);
-        call.draw("q", dtype, &[tokens, self.heads, ROTARY], self.row_gap, |_, z| z);
+        call.draw("q", dtype, &[tokens, self.heads, rotary], self.row_gap, |_, z| z);
         // The key is far larger than the latent, so a norm that takes it in goes wrong.
-        call.draw("kv", dtype, &[tokens, LATENT + ROTARY], 2 * self.row_gap, |index, z| {
-            z * match (index / (LATENT + ROTARY), index % (LATENT + ROTARY)) {
-                (_, LATENT..) => 3.0,
+        call.draw("kv", dtype, &[tokens, latent + rotary], 2 * self.row_gap, |index, z| {
+            z * match (index / (latent + rotary), index % (latent + rotary)) {
+                (_, channel) if channel >= latent => 3.0,
                 (2, _) if self.extreme_rows => 0.0,
                 (3, channel) if self.extreme_rows && channel % 61 == 7 => 300.0 * self.magnitude,
                 _ => self.magnitude,
             }
         });
-        call.draw("norm_weight", dtype, &[LATENT], 0, |_, z| 1.0 + 0.3 * z);
-        call.set("epsilon", 1e-6);
+        call.draw("norm_weight", dtype, &[latent], 0, |_, z| 1.0 + 0.3 * z);
+        call.set("epsilon", self.epsilon);
         call.set("layout", self.layout);
         call.set("theta", self.theta);
         call.set("factor", self.factor);
@@ -98,8 +104,8 @@ impl Shape for Append {
         call.set("mscale", self.mscales.0);
         call.set("mscale_all_dim", self.mscales.1);
         call.set("first_page", first_page);
-        call.output("q_out", dtype, &[tokens, self.heads, ROTARY], 3 * self.row_gap);
-        call.output("cache", dtype, &[pages, PAGE_SIZE, LATENT + ROTARY], 0);
+        call.output("q_out", dtype, &[tokens, self.heads, rotary], 3 * self.row_gap);
+        call.output("cache", dtype, &[pages, PAGE_SIZE, latent + rotary], 0);
     }
 }
 
@@ -120,20 +126,30 @@ pub(crate) fn rotary(call: &Call) -> Result<Rotary> {
     Ok(Rotary { width, theta: settings.number("theta")?, layout: variant(call, "layout")?, yarn: Some(yarn) })
 }
 
-/// The inverse of [`rotary`]. A stated amplitude must be 1, as V4's is.
+fn layout_name(layout: Layout) -> &'static str {
+    if layout == Layout::Interleaved { "interleaved" } else { "half_split" }
+}
+
+/// The `mscale` that gives the amplitude of `yarn`, which may state that in its place.
+fn mscale(yarn: &Yarn) -> f64 {
+    match yarn.amplitude {
+        None => yarn.mscale,
+        Some(amplitude) if amplitude == 1.0 || yarn.factor <= 1.0 => yarn.mscale_all_dim,
+        Some(amplitude) => (amplitude * yarn.gain(yarn.mscale_all_dim) - 1.0) / (0.1 * yarn.factor.ln()),
+    }
+}
+
+/// The inverse of [`rotary`].
 pub(crate) fn set_rotary(call: &mut Call, rotary: &Rotary) {
     let settings = &mut call.settings;
     let of_yarn = |field: fn(&Yarn) -> f64| rotary.yarn.as_ref().map_or(1.0, field);
     settings.set("theta", rotary.theta);
-    settings.set("layout", if rotary.layout == Layout::Interleaved { "interleaved" } else { "half_split" });
+    settings.set("layout", layout_name(rotary.layout));
     settings.set("factor", of_yarn(|yarn| yarn.factor));
     settings.set("original_length", of_yarn(|yarn| yarn.original_length as f64) as usize);
     settings.set("beta_fast", of_yarn(|yarn| yarn.beta_fast));
     settings.set("beta_slow", of_yarn(|yarn| yarn.beta_slow));
-    settings.set(
-        "mscale",
-        of_yarn(|yarn| if yarn.amplitude.is_some() { yarn.mscale_all_dim } else { yarn.mscale }),
-    );
+    settings.set("mscale", of_yarn(mscale));
     settings.set("mscale_all_dim", of_yarn(|yarn| yarn.mscale_all_dim));
 }
 
@@ -189,6 +205,48 @@ impl Op for RopeAppend {
             ("far-slots", Append { heads: 3, far: true, padding: true, ..V3 }),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("q", "tokens heads rotary"),
+            ("kv", "tokens entry"),
+            ("norm_weight", "latent"),
+            ("positions", "tokens"),
+            ("slots", "tokens"),
+            ("q_out", "tokens heads rotary"),
+            ("cache", "pages page_size entry"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let shapes = model_parts::latent_attention(model).flat_map(|attention| {
+            let rotary = &attention.rotary;
+            let plain = Append {
+                heads: attention.heads,
+                widths: (attention.latent_width, rotary.width),
+                epsilon: attention.epsilon,
+                layout: layout_name(rotary.layout),
+                theta: rotary.theta,
+                factor: 1.0,
+                ..V3
+            };
+            let own = rotary.yarn.as_ref().map_or(plain.clone(), |yarn| Append {
+                factor: yarn.factor,
+                original_length: yarn.original_length,
+                betas: (yarn.beta_fast, yarn.beta_slow),
+                mscales: (mscale(yarn), yarn.mscale_all_dim),
+                last_position: ((yarn.factor * yarn.original_length as f64) as usize).clamp(2, 1 << 24) - 1,
+                ..plain
+            });
+            let heads = model_parts::rank_heads(own.heads);
+            [
+                ("all-heads", own.clone()),
+                ("small-latent", Append { heads, magnitude: 1e-3, last_position: 300, ..own }),
+                ("far-slots", Append { heads, far: true, padding: true, ..own }),
+            ]
+        });
+        Case::of_model(self.name(), &DTYPES, shapes)
     }
 
     fn published(&self) -> &'static [&'static str] {

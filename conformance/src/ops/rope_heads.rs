@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use dsconform_reference::Scope;
 use dsconform_reference::blocks::norm::{layer_norm, rms_norm};
-use dsconform_reference::blocks::rope::Layout;
+use dsconform_reference::blocks::rope::{Layout, Rotary};
+use dsconform_reference::{Attention, ModelSettings, Scope};
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, observed, optional_input};
-use super::rope_append::{rotary, set_rotary, v4_rotary};
-use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
+use super::rope_append::{ROTARY, rotary, set_rotary, v4_rotary};
+use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
 
@@ -23,6 +23,8 @@ struct Heads {
     weighted: bool,
     rotated: &'static str,
     layout: Layout,
+    /// In place of V4's rotation and epsilon.
+    model: Option<(Rotary, f64)>,
     inverse: bool,
     /// At 1e-3, epsilon matters.
     magnitude: f64,
@@ -35,6 +37,7 @@ const V4_QUERIES: Heads = Heads {
     weighted: false,
     rotated: "last",
     layout: Layout::Interleaved,
+    model: None,
     inverse: false,
     magnitude: 1.0,
     row_gap: 0,
@@ -52,9 +55,10 @@ impl Shape for Heads {
         }
         let positions = Vec::from_iter((0..tokens).map(|token| [3, 1_048_575, 70, 0, 900][token % 5]));
         call.integers("positions", DType::I64, &[tokens], &positions);
-        set_rotary(&mut call.call, &v4_rotary(self.layout));
+        let (rotary, epsilon) = self.model.clone().unwrap_or((v4_rotary(self.layout), 1e-6));
+        set_rotary(&mut call.call, &Rotary { layout: self.layout, ..rotary });
         call.set("norm", self.norm);
-        call.set("epsilon", 1e-6);
+        call.set("epsilon", epsilon);
         call.set("rotated", self.rotated);
         call.set("inverse", self.inverse);
         call.output("out", dtype, &self.shape, 2 * self.row_gap);
@@ -75,18 +79,66 @@ impl Op for RopeHeads {
                 Heads { shape: [5, 1, 512], weighted: true, magnitude: 1e-3, row_gap: 8, ..V4_QUERIES },
             ),
             ("v4-inverse", Heads { shape: [4, 4, 512], norm: "none", inverse: true, ..V4_QUERIES }),
-            ("v3.2-indexer-queries", Heads { shape: [3, 11, 128], norm: "none", ..indexer }),
-            ("v3.2-indexer-keys", Heads { norm: "layer", ..indexer }),
+            ("v3.2-indexer-queries", Heads { shape: [3, 11, 128], norm: "none", ..indexer.clone() }),
+            ("v3.2-indexer-keys", Heads { norm: "layer", ..indexer.clone() }),
         ];
         // The head ends after each vector in turn.
         let widths = [64, 192, 256, 320, 384, 448, 512].map(|width| {
             let norm = if width < 512 && width % 128 == 0 { "rms" } else { "layer" };
             (
                 format!("{width}-wide"),
-                Heads { shape: [3, 2, width], norm, rotated: "last", row_gap: 8, ..indexer },
+                Heads { shape: [3, 2, width], norm, rotated: "last", row_gap: 8, ..indexer.clone() },
             )
         });
         [Case::table(self.name(), &DTYPES, &shapes), Case::table(self.name(), &DTYPES, &widths)].concat()
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("x", "tokens heads width"),
+            ("positions", "tokens"),
+            ("weight", "width"),
+            ("bias", "width"),
+            ("out", "tokens heads width"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let compressed = model_parts::compressed_attention(model).flat_map(|own| {
+            let queries = Heads {
+                shape: [3, model_parts::rank_heads(own.heads), own.head_width],
+                layout: own.rotary.layout,
+                model: Some((own.rotary.clone(), own.epsilon)),
+                ..V4_QUERIES
+            };
+            [
+                (
+                    "keys",
+                    Heads {
+                        shape: [5, 1, own.head_width],
+                        weighted: true,
+                        magnitude: 1e-3,
+                        ..queries.clone()
+                    },
+                ),
+                ("inverse", Heads { norm: "none", inverse: true, ..queries.clone() }),
+                ("queries", queries),
+            ]
+        });
+        let indexed = model_parts::indexers(model).map(|(indexer, attention)| {
+            let shape = Heads {
+                shape: [3, indexer.heads, indexer.width],
+                norm: "none",
+                rotated: if matches!(attention, Attention::Latent(_)) { "first" } else { "last" },
+                layout: indexer.layout,
+                model: Some((attention.rotary().clone(), 1e-6)),
+                ..V4_QUERIES
+            };
+            ("indexer-queries", shape)
+        });
+        let turns_64 =
+            |(_, shape): &(_, Heads)| shape.model.as_ref().is_some_and(|(rotary, _)| rotary.width == ROTARY);
+        Case::of_model(self.name(), &DTYPES, compressed.chain(indexed).filter(turns_64))
     }
 
     fn published(&self) -> &'static [&'static str] {
@@ -125,6 +177,7 @@ impl Op for RopeHeads {
             weighted: norm == "rms" && draw.one_of(&[false, true]),
             rotated: draw.one_of(&["first", "last"]),
             layout: draw.one_of(&[Layout::Interleaved, Layout::HalfSplit]),
+            model: None,
             inverse: draw.one_of(&[false, true]),
             magnitude: draw.one_of(&[1.0, 1e-3, 300.0]),
             row_gap: draw.one_of(&[0, 8]),

@@ -1,6 +1,7 @@
 //! `routing/topk`: scoring, grouped top-k and weights, fused.
 
 use anyhow::{Context, Result};
+use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::attention::selection_mask;
 use dsconform_reference::blocks::routing::Router;
 use dsconform_reference::math::{matrix, top_k_rows};
@@ -8,7 +9,7 @@ use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, optional_input, variant};
 use super::store::write_rows;
-use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
+use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision};
 
@@ -183,6 +184,45 @@ impl Op for TopK {
         }));
         let cases = |shapes: &[(&str, Routing)]| Case::table(self.name(), &DTYPES, shapes);
         [cases(&published), cases(&exposing), Case::table(self.name(), &DTYPES, &counts)].concat()
+    }
+
+    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("logits", "tokens experts"),
+            ("bias", "experts"),
+            ("table", "vocabulary top_k"),
+            ("token_ids", "tokens"),
+            ("ids", "tokens top_k"),
+            ("weights", "tokens top_k"),
+        ]
+    }
+
+    fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
+        let shapes = model_parts::experts(model).flat_map(|experts| {
+            let router = &experts.router;
+            let bias = |bias| Some(bias).filter(|_| experts.biased && !experts.hashed);
+            let own = Routing {
+                experts: experts.routed,
+                top_k: router.top_k,
+                scoring: ["softmax", "sigmoid", "sqrtsoftplus"][router.scoring as usize],
+                method: ["greedy", "group_limited_greedy", "noaux_tc"][router.method as usize],
+                groups: (router.groups, router.kept_groups),
+                normalize: router.normalize,
+                scale: router.scale,
+                bias: bias((0.0, 0.1)),
+                hashed: experts.hashed,
+                ..V3
+            };
+            [
+                (if experts.hashed { "hashed" } else { "usual" }, own.clone()),
+                ("negative-bias", Routing { bias: bias((-1.5, 0.05)), ..own }),
+                ("offset-bias", Routing { bias: bias((7.0, 0.05)), ..own }),
+                ("clustered", Routing { logits: (0.0, 0.004), bias: bias((0.0, 0.001)), ..own }),
+                ("extreme", Routing { logits: (0.0, 12.0), bias: bias((0.0, 2.0)), ..own }),
+                ("padding-rows", Routing { third_rows: f64::NAN, ..own }),
+            ]
+        });
+        Case::of_model(self.name(), &DTYPES, shapes)
     }
 
     fn published(&self) -> &'static [&'static str] {

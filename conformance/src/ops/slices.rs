@@ -26,7 +26,7 @@ pub(crate) fn take(tensor: &Tensor, axis: usize, indices: &[usize]) -> Tensor {
             taken[target].copy_from_slice(&bytes[source]);
         }
     }
-    fill(&mut part, &taken);
+    part.set_bytes(&taken);
     part
 }
 
@@ -56,7 +56,7 @@ pub(crate) fn slice(tensor: &Tensor, axis: usize, index: usize) -> Tensor {
 pub(crate) fn place(tensor: &mut Tensor, axis: usize, index: usize, part: &Tensor) {
     let mut bytes = tensor.to_bytes();
     runs(tensor, axis, index).flatten().zip(part.to_bytes()).for_each(|(at, byte)| bytes[at] = byte);
-    fill(tensor, &bytes);
+    tensor.set_bytes(&bytes);
 }
 
 /// The elements of one row of the last axis.
@@ -66,25 +66,4 @@ pub(crate) fn row_values(tensor: &Tensor, row: usize) -> impl Iterator<Item = f6
     tensor.storage()[start..][..width * dtype.size()]
         .chunks(dtype.size())
         .map(move |element| dtype.decode(element))
-}
-
-/// Replaces each element by `value(its row-major index, its value)`, and leaves the padding as it is.
-pub(crate) fn rewrite(tensor: &mut Tensor, mut value: impl FnMut(usize, f64) -> f64) {
-    let (mut bytes, dtype) = (tensor.to_bytes(), tensor.dtype());
-    for (index, element) in bytes.chunks_mut(dtype.size()).enumerate() {
-        let (old, new) = (dtype.decode(element), value(index, dtype.decode(element)));
-        // Encoding a NaN again could change its bits.
-        if !(old.is_nan() && new.is_nan()) {
-            dtype.encode(new, element);
-        }
-    }
-    fill(tensor, &bytes);
-}
-
-fn fill(tensor: &mut Tensor, mut bytes: &[u8]) {
-    for row in Vec::from_iter(tensor.row_ranges()) {
-        let own;
-        (own, bytes) = bytes.split_at(row.len());
-        tensor.storage_mut()[row].copy_from_slice(own);
-    }
 }

@@ -4,7 +4,7 @@ use bytemuck::NoUninit;
 use dsconform_tensor::DType;
 
 use crate::KernelError;
-use crate::device::{Address, Launch};
+use crate::device::{Address, Code, Launch};
 
 pub(super) const WARP: usize = 32;
 /// The threads of a Hopper kernel: two warpgroups that compute, and one that loads.
@@ -42,7 +42,7 @@ pub(super) fn element(dtype: DType) -> u32 {
 
 /// Where page 0 of a cache would lie, if `first_page` is at `held`. Nothing is allocated there, so a kernel reaches
 /// its entries only if its offsets do not wrap.
-pub(super) fn pool_start(held: Address, first_page: usize, page_bytes: usize) -> Address {
+pub fn pool_start(held: Address, first_page: usize, page_bytes: usize) -> Address {
     held.wrapping_sub((first_page as u64).wrapping_mul(page_bytes as u64))
 }
 
@@ -61,10 +61,10 @@ impl Launch {
     ) -> Result<Self, KernelError> {
         let side = |blocks| at_most("blocks along one side of the grid", blocks, MAX_GRID_SIDE);
         Ok(Self {
-            module,
+            code: Code::Own(module),
             entry: entry.into(),
             grid: [count("blocks", x)?, side(y)?, side(z)?],
-            threads: threads as u32,
+            block: [threads as u32, 1, 1],
             shared_bytes: 0,
             params: bytemuck::bytes_of(params).to_vec(),
         })

@@ -14,15 +14,23 @@ enum Role {
 /// A copy of the whole storage of one of the call's tensors.
 struct Mirror {
     role: Role,
-    name: &'static str,
+    name: String,
     buffer: Address,
     bytes: usize,
 }
 
-/// Bytes that read as finite numbers of at least 2 in every float type. A maximum skips NaN, but not these.
-fn leftovers(label: &str, bytes: usize) -> Vec<u8> {
+/// What a workspace holds when `call` starts: poison, or if it asks for that, bytes that read as finite numbers of at
+/// least 2 in every float type. A maximum skips NaN, but not these.
+pub fn workspace_bytes(call: &Call, label: &str, bytes: usize) -> Vec<u8> {
+    if !is_dirty(call) {
+        return vec![Tensor::POISON; bytes];
+    }
     let mut random = Generator::new(0, label);
     (0..bytes).map(|_| 0x40 + random.below(8) as u8).collect()
+}
+
+fn is_dirty(call: &Call) -> bool {
+    call.settings.flag("dirty_workspace").unwrap_or(false)
 }
 
 fn not_prepared(name: &str) -> KernelError {
@@ -30,8 +38,8 @@ fn not_prepared(name: &str) -> KernelError {
 }
 
 /// Owns buffers, and frees them when dropped.
-pub(super) struct Memory<'d> {
-    pub device: &'d mut dyn Device,
+pub struct Memory<'d> {
+    pub(super) device: &'d mut dyn Device,
     /// The device, with no more multiprocessors than the call allows.
     pub card: Properties,
     buffers: Vec<Address>,
@@ -39,7 +47,7 @@ pub(super) struct Memory<'d> {
 }
 
 impl<'d> Memory<'d> {
-    pub fn new(device: &'d mut dyn Device, call: &Call) -> Self {
+    pub(super) fn new(device: &'d mut dyn Device, call: &Call) -> Self {
         let mut card = device.properties();
         card.multiprocessors =
             call.settings.count("multiprocessors").unwrap_or(usize::MAX).clamp(1, card.multiprocessors);
@@ -49,8 +57,8 @@ impl<'d> Memory<'d> {
     /// Uninitialised bytes: poison, or what looks like an earlier call's results if `call` asks for that.
     pub fn workspace(&mut self, call: &Call, label: &str, bytes: usize) -> Result<Address, KernelError> {
         let buffer = self.allocate(label, bytes)?;
-        if call.settings.flag("dirty_workspace").unwrap_or(false) {
-            self.device.soil(buffer, &leftovers(label, bytes))?;
+        if is_dirty(call) {
+            self.device.soil(buffer, &workspace_bytes(call, label, bytes))?;
         }
         Ok(buffer)
     }
@@ -69,17 +77,17 @@ impl<'d> Memory<'d> {
     }
 
     /// Uploads an input, and gives the address of its first element.
-    pub fn input(&mut self, call: &Call, name: &'static str) -> Result<Address, KernelError> {
+    pub fn input(&mut self, call: &Call, name: &str) -> Result<Address, KernelError> {
         self.mirror(Role::Input, &call.inputs, name)
     }
 
     /// [`Self::input`] if the call has it, or else null.
-    pub fn optional_input(&mut self, call: &Call, name: &'static str) -> Result<Address, KernelError> {
+    pub fn optional_input(&mut self, call: &Call, name: &str) -> Result<Address, KernelError> {
         if call.inputs.contains_key(name) { self.input(call, name) } else { Ok(0) }
     }
 
     /// [`Self::output`] if the call has it, or else null.
-    pub fn optional_output(&mut self, call: &Call, name: &'static str) -> Result<Address, KernelError> {
+    pub fn optional_output(&mut self, call: &Call, name: &str) -> Result<Address, KernelError> {
         if call.outputs.contains_key(name) { self.output(call, name) } else { Ok(0) }
     }
 
@@ -119,15 +127,15 @@ impl<'d> Memory<'d> {
     }
 
     /// Uploads an output as it stands, and gives the address of its first element.
-    pub fn output(&mut self, call: &Call, name: &'static str) -> Result<Address, KernelError> {
+    pub fn output(&mut self, call: &Call, name: &str) -> Result<Address, KernelError> {
         self.mirror(Role::Output, &call.outputs, name)
     }
 
-    fn mirror(&mut self, role: Role, tensors: &Tensors, name: &'static str) -> Result<Address, KernelError> {
+    fn mirror(&mut self, role: Role, tensors: &Tensors, name: &str) -> Result<Address, KernelError> {
         let tensor = tensors.require(name)?;
         let (bytes, buffer) = (tensor.storage().len(), self.allocate(name, tensor.storage().len())?);
         self.fill(buffer, tensor)?;
-        self.mirrors.push(Mirror { role, name, buffer, bytes });
+        self.mirrors.push(Mirror { role, name: name.to_owned(), buffer, bytes });
         Ok(buffer + tensor.byte_offset() as Address)
     }
 
@@ -142,8 +150,8 @@ impl<'d> Memory<'d> {
         Ok(())
     }
 
-    pub fn download(&mut self, call: &mut Call) -> Result<(), KernelError> {
-        for &Mirror { role, name, buffer, bytes } in &self.mirrors {
+    pub(super) fn download(&mut self, call: &mut Call) -> Result<(), KernelError> {
+        for &Mirror { role, ref name, buffer, bytes } in &self.mirrors {
             let [tensor] = match role {
                 Role::Input => call.inputs.require_mut([name])?,
                 Role::Output => call.outputs.require_mut([name])?,

@@ -26,7 +26,8 @@ use dsconform_tensor::Call;
 
 use crate::KernelError;
 use crate::device::{Clock, Device, Launch};
-use memory::Memory;
+pub use launch::pool_start;
+pub use memory::{Memory, workspace_bytes};
 pub use registry::{Architecture, CudaKernel, KERNELS, kernels_for};
 pub use roofs::Roof;
 
@@ -48,22 +49,10 @@ impl CudaKernel {
 
     /// Moves `call` to `device`, to be run any number of times.
     pub fn prepare<'d>(&self, device: &'d mut dyn Device, call: &Call) -> Result<Prepared<'d>, KernelError> {
-        let mut memory = Memory::new(device, call);
-        if self.architecture == Architecture::Sm90a && !memory.card.is_hopper {
+        if self.architecture == Architecture::Sm90a && !device.properties().is_hopper {
             return Err(KernelError::Unsupported("the card is no Hopper".into()));
         }
-        let mut launches = (self.launcher)(call, &mut memory)?;
-        // A call without tokens is valid, but an empty grid is not.
-        launches.retain(|launch| !launch.grid.contains(&0));
-        let (needed, available) = (
-            launches.iter().map(|launch| launch.shared_bytes).max().unwrap_or(0),
-            memory.card.shared_bytes_per_block,
-        );
-        if needed as usize > available {
-            let reason = format!("a block needs {needed} bytes of shared memory; the card has {available}");
-            return Err(KernelError::Unsupported(reason));
-        }
-        Ok(Prepared { memory, launches })
+        Prepared::new(device, call, |memory| (self.launcher)(call, memory))
     }
 }
 
@@ -74,7 +63,28 @@ pub struct Prepared<'d> {
     launches: Vec<Launch>,
 }
 
-impl Prepared<'_> {
+impl<'d> Prepared<'d> {
+    /// Lets `launcher` move what it needs of `call` to `device`, and plan its launches.
+    pub fn new(
+        device: &'d mut dyn Device,
+        call: &Call,
+        launcher: impl FnOnce(&mut Memory<'d>) -> Result<Vec<Launch>, KernelError>,
+    ) -> Result<Self, KernelError> {
+        let mut memory = Memory::new(device, call);
+        let mut launches = launcher(&mut memory)?;
+        // A call without tokens is valid, but an empty grid is not.
+        launches.retain(|launch| !launch.grid.contains(&0));
+        let (needed, available) = (
+            launches.iter().map(|launch| launch.shared_bytes).max().unwrap_or(0),
+            memory.card.shared_bytes_per_block,
+        );
+        if needed as usize > available {
+            let reason = format!("a block needs {needed} bytes of shared memory; the card has {available}");
+            return Err(KernelError::Unsupported(reason));
+        }
+        Ok(Self { memory, launches })
+    }
+
     /// The kernels that it runs, in order.
     pub fn launches(&self) -> &[Launch] {
         &self.launches

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use dsconform_emulator::{self as emulator, AddressError, Argument, Counters, Emulator, LaunchError, Module};
 
-use super::{Address, Card, Clock, Device, Launch, Properties, TensorMap};
+use super::{Address, Card, Clock, Code, Device, Launch, Properties, TensorMap};
 use crate::{KernelError, ptx};
 
 /// Runs the committed PTX on the CPU, with sanitizers.
@@ -27,8 +27,8 @@ pub struct StandIn {
 impl StandIn {
     /// `ptx` in place of the module `name`, if the emulator can run its `entry`.
     pub fn new(name: &str, ptx: &str, entry: &str) -> Result<Self, KernelError> {
-        let module = Module::parse(ptx).map_err(|error| unusable(name, &error))?;
-        module.check_entry(entry).map_err(|error| unusable(name, &error))?;
+        let module = Module::parse(ptx).map_err(|error| unusable(&name, &error))?;
+        module.check_entry(entry).map_err(|error| unusable(&name, &error))?;
         Ok(Self { name: name.to_owned(), module: Arc::new(module) })
     }
 }
@@ -69,12 +69,12 @@ fn parsed(name: &'static str) -> Result<Arc<Module>, KernelError> {
     if let Some(module) = modules.get(name) {
         return Ok(Arc::clone(module));
     }
-    let module = Module::parse(ptx::load(name)?).map_err(|error| unusable(name, &error))?;
+    let module = Module::parse(ptx::load(name)?).map_err(|error| unusable(&Code::Own(name), &error))?;
     Ok(Arc::clone(modules.entry(name).or_insert(Arc::new(module))))
 }
 
-fn unusable(module: &str, cause: &dyn std::error::Error) -> KernelError {
-    KernelError::Unavailable(format!("the emulator cannot run kernels/ptx/{module}.ptx: {cause}"))
+fn unusable(code: &dyn std::fmt::Display, cause: &dyn std::error::Error) -> KernelError {
+    KernelError::Unavailable(format!("the emulator cannot run {code}: {cause}"))
 }
 
 fn bad_address(error: AddressError) -> KernelError {
@@ -118,22 +118,26 @@ impl Device for EmulatedDevice {
     fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError> {
         self.counters.clear();
         for launch in launches {
-            let run = emulator::Launch {
-                entry: &launch.entry,
-                grid: launch.grid,
-                block: [launch.threads, 1, 1],
-                cluster: None,
-                shared_bytes: launch.shared_bytes,
-                args: &[Argument::Bytes(launch.params.clone())],
+            let own;
+            let (module, args) = match &launch.code {
+                Code::Own(name) => {
+                    let stand_in = self.stand_in.as_ref().filter(|stand_in| stand_in.name == *name);
+                    own =
+                        stand_in.map_or_else(|| parsed(name), |stand_in| Ok(Arc::clone(&stand_in.module)))?;
+                    (&*own, vec![Argument::Bytes(launch.params.clone())])
+                }
+                Code::Foreign(ptx) => {
+                    let parameters = ptx.module.parameters(&launch.entry).unwrap_or_default().into_iter();
+                    let bytes = parameters.filter_map(|parameter| launch.params.get(parameter.bytes));
+                    (&ptx.module, bytes.map(|bytes| Argument::Bytes(bytes.to_vec())).collect())
+                }
             };
-            let module = match self.stand_in.as_ref().filter(|stand_in| stand_in.name == launch.module) {
-                Some(stand_in) => Arc::clone(&stand_in.module),
-                None => parsed(launch.module)?,
-            };
-            match self.emulator.launch(&module, &run) {
+            let Launch { ref entry, grid, block, shared_bytes, .. } = *launch;
+            let run = emulator::Launch { entry, grid, block, cluster: None, shared_bytes, args: &args };
+            match self.emulator.launch(module, &run) {
                 Ok(counters) => self.counters.push(counters),
                 Err(LaunchError::Fault(fault)) => return Err(KernelError::Fault(fault.to_string())),
-                Err(error) => return Err(unusable(launch.module, &error)),
+                Err(error) => return Err(unusable(&launch.code, &error)),
             }
         }
         Ok(())

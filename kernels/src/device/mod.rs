@@ -3,8 +3,11 @@
 mod emulated;
 mod gpu;
 
+use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
+use dsconform_emulator::Module;
 pub use dsconform_emulator::{Card, Counters, TensorMap};
 pub use emulated::{EmulatedDevice, StandIn};
 pub use gpu::{GpuDevice, Monitor, Reading};
@@ -35,19 +38,69 @@ impl From<Card> for Properties {
     }
 }
 
-/// One run of a kernel whose only parameter is a structure.
+/// PTX that is not this project's.
+#[derive(Debug)]
+pub struct ForeignPtx {
+    /// For messages.
+    name: String,
+    text: String,
+    module: Module,
+}
+
+impl ForeignPtx {
+    /// Parses `text`, which messages call `name`.
+    pub fn parse(name: &str, text: String) -> Result<Self, KernelError> {
+        let module =
+            Module::parse(&text).map_err(|error| KernelError::Unavailable(format!("{name}: {error}")))?;
+        Ok(Self { name: name.to_owned(), text, module })
+    }
+
+    /// Its kernels and their parameters.
+    pub fn module(&self) -> &Module {
+        &self.module
+    }
+}
+
+/// The PTX that holds a kernel.
+#[derive(Clone, Debug)]
+pub enum Code {
+    /// That of a source file of ours, which is named without `.cu`.
+    Own(&'static str),
+    /// A user's.
+    Foreign(Arc<ForeignPtx>),
+}
+
+impl Code {
+    /// The module's name, if it is ours.
+    pub fn own(&self) -> Option<&'static str> {
+        if let Self::Own(name) = self { Some(name) } else { None }
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Own(name) => write!(formatter, "kernels/ptx/{name}.ptx"),
+            Self::Foreign(ptx) => formatter.write_str(&ptx.name),
+        }
+    }
+}
+
+/// One run of a kernel.
 #[derive(Clone, Debug)]
 pub struct Launch {
-    /// The name of the source file, without `.cu`.
-    pub module: &'static str,
+    /// Where the kernel is.
+    pub code: Code,
     /// The kernel's name.
     pub entry: String,
-    pub(crate) grid: [u32; 3],
-    /// Of a block.
-    pub threads: u32,
+    /// Blocks along x, y and z.
+    pub grid: [u32; 3],
+    /// Threads of a block along x, y and z.
+    pub block: [u32; 3],
     /// Dynamic shared memory.
     pub shared_bytes: u32,
-    pub(crate) params: Vec<u8>,
+    /// All parameters, each at its alignment. Our own kernels have one, a structure.
+    pub params: Vec<u8>,
 }
 
 /// A GPU, or a stand-in for one. Every method returns once its work is done.

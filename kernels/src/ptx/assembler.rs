@@ -37,7 +37,8 @@ pub struct Assembler {
 }
 
 fn find(wheel: &Wheel, folder: Option<&Path>) -> Result<PathBuf, String> {
-    let folder = folder.map_or_else(|| wheel.installed("--tools"), |folder| Ok(folder.to_owned()))?;
+    let folder =
+        folder.map_or_else(|| wheel.installed("pass --tools DIR"), |folder| Ok(folder.to_owned()))?;
     let program = format!("{}{}", wheel.tool, std::env::consts::EXE_SUFFIX);
     let paths =
         ["", "bin", "nvidia/cuda_nvcc/bin", "nvidia/cu13/bin"].map(|place| folder.join(place).join(&program));
@@ -74,7 +75,7 @@ impl Assembler {
     pub fn assemble(&self, ptx: &str) -> Result<Vec<MachineCode>, KernelError> {
         let targets: &[_] = if ptx.contains(".target sm_90a") { &["sm_90a"] } else { &["sm_80", "sm_90"] };
         let assemble = |&target: &&'static str| {
-            let folder = tempfile::tempdir().map_err(|error| error.to_string())?;
+            let folder = dsconform_tensor::Scratch::new().map_err(|error| error.to_string())?;
             let (source, binary) = (folder.path().join("kernels.ptx"), folder.path().join("kernels.cubin"));
             std::fs::write(&source, ptx)
                 .map_err(|error| format!("cannot write {}: {error}", source.display()))?;

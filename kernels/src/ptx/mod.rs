@@ -3,6 +3,7 @@
 mod assembler;
 mod build;
 mod files;
+mod foreign;
 mod nvrtc;
 mod stamp;
 #[cfg(test)]
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use assembler::{Assembler, MachineCode};
 pub use build::{BuildOptions, BuildReport, build};
+pub use foreign::ForeignCompiler;
 
 use crate::KernelError;
 use files::Files;

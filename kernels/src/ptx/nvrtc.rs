@@ -1,6 +1,6 @@
 //! The pinned compiler: finding it and calling it.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr;
 
@@ -31,14 +31,14 @@ const WHEEL: Wheel = Wheel { tool: "nvrtc", package: "nvidia-cuda-nvrtc-cu12", v
 const LIBRARY: &str = if cfg!(windows) { "nvrtc64_120_0.dll" } else { "libnvrtc.so.12" };
 
 /// The library in a folder of its own, a CUDA toolkit, or a folder that the wheel was installed in.
-fn find_library(folder: &Path) -> Option<PathBuf> {
+pub(super) fn find_library(folder: &Path) -> Option<PathBuf> {
     let places = ["", "lib", "lib64", "bin", "nvidia/cuda_nvrtc/lib", "nvidia/cuda_nvrtc/bin"];
     places.iter().map(|place| folder.join(place).join(LIBRARY)).find(|path| path.is_file())
 }
 
 fn c_strings<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Vec<CString>, String> {
     let strings = texts.into_iter().map(CString::new).collect::<Result<_, _>>();
-    strings.map_err(|_| "a file in kernels/cuda holds a NUL byte; save it as UTF-8".to_owned())
+    strings.map_err(|_| "a source holds a NUL byte; save it as UTF-8".to_owned())
 }
 
 fn pointers(strings: &[CString]) -> Vec<*const c_char> {
@@ -52,6 +52,8 @@ type Create =
 type Compile = unsafe extern "C" fn(Program, c_int, Strings) -> c_int;
 type TextSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type Text = unsafe extern "C" fn(Program, *mut u8) -> c_int;
+type AddName = unsafe extern "C" fn(Program, *const c_char) -> c_int;
+type LoweredName = unsafe extern "C" fn(Program, *const c_char, *mut *const c_char) -> c_int;
 type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
 
 /// NVRTC, loaded.
@@ -62,15 +64,20 @@ pub(super) struct Nvrtc {
 
 #[allow(unsafe_code)]
 impl Nvrtc {
-    /// Loads it from `folder` or else from the cache, and refuses any version but the pinned one.
-    pub fn load(folder: Option<&Path>) -> Result<Self, String> {
-        let folder = folder.map_or_else(|| WHEEL.installed("--nvrtc"), |folder| Ok(folder.to_owned()))?;
+    /// Loads any release of CUDA 12 from `folder`, or else the pinned one from the cache. `advice` says how a user
+    /// names a folder.
+    pub fn load_any(folder: Option<&Path>, advice: &str) -> Result<Self, String> {
+        let folder = folder.map_or_else(|| WHEEL.installed(advice), |folder| Ok(folder.to_owned()))?;
         let path = find_library(&folder).ok_or_else(|| format!("{} holds no {LIBRARY}", folder.display()))?;
         // SAFETY: loading runs the library's initialisers, and NVRTC's have no preconditions.
         let library = unsafe { Library::new(&path) };
         let library = library.map_err(|error| format!("cannot load {}: {error:?}", path.display()))?;
-        let nvrtc = Self { library, path };
+        Ok(Self { library, path })
+    }
 
+    /// The same, but refuses any version but the pinned one.
+    pub fn load(folder: Option<&Path>) -> Result<Self, String> {
+        let nvrtc = Self::load_any(folder, "pass --nvrtc DIR")?;
         // `nvrtcVersion` leaves out the patch number, which only the output's banner gives.
         let banner = nvrtc.compile(("version.cu", "__global__ void version() {}"), &[])?;
         let version =
@@ -84,18 +91,34 @@ impl Nvrtc {
         Ok(nvrtc)
     }
 
-    /// The PTX, or the compiler's messages with their files and lines.
-    pub fn compile(&self, (name, source): File, headers: &[File]) -> Result<String, String> {
+    /// The PTX of one of our sources, or the compiler's messages with their files and lines.
+    pub fn compile(&self, file: File, headers: &[File]) -> Result<String, String> {
+        let compiled = self.compile_with(file, headers, &options(file.0), &[]);
+        compiled
+            .map(|(ptx, _)| ptx)
+            .map_err(|log| format!("kernels/cuda/{} does not compile:\n{log}", file.0))
+    }
+
+    /// The PTX, and the name in it of each of `kernels`, which are C++ expressions such as `add<float>`.
+    pub fn compile_with(
+        &self,
+        (name, source): File,
+        headers: &[File],
+        options: &[&str],
+        kernels: &[&str],
+    ) -> Result<(String, Vec<String>), String> {
         let main = c_strings([source, name])?;
         let header_names = c_strings(headers.iter().map(|header| header.0))?;
         let header_texts = c_strings(headers.iter().map(|header| header.1))?;
-        let options = c_strings(options(name))?;
+        let (options, kernels) = (c_strings(options.iter().copied())?, c_strings(kernels.iter().copied())?);
         // SAFETY: the function types are those of nvrtc.h. Each array has the length passed with it, and its
         // strings outlive the program, which is used only between its creation and its destruction.
         unsafe {
             let create = self.function::<Create>("nvrtcCreateProgram")?;
             let compile = self.function::<Compile>("nvrtcCompileProgram")?;
             let destroy = self.function::<Destroy>("nvrtcDestroyProgram")?;
+            let add_name = self.function::<AddName>("nvrtcAddNameExpression")?;
+            let lowered_name = self.function::<LoweredName>("nvrtcGetLoweredName")?;
             let mut program = ptr::null_mut();
             let status = create(
                 &mut program,
@@ -108,11 +131,19 @@ impl Nvrtc {
             if status != 0 {
                 return Err(format!("NVRTC cannot take {name}: error {status}"));
             }
+            kernels.iter().for_each(|kernel| _ = add_name(program, kernel.as_ptr()));
+            let lowered = |kernel: &CString| {
+                let mut name = ptr::null();
+                let is_found = lowered_name(program, kernel.as_ptr(), &mut name) == 0;
+                is_found
+                    .then(|| CStr::from_ptr(name).to_string_lossy().into_owned())
+                    .ok_or_else(|| format!("there is no kernel {kernel:?}"))
+            };
             let result = match compile(program, options.len() as c_int, pointers(&options).as_ptr()) {
-                0 => self.text(program, "nvrtcGetPTX"),
-                _ => self.text(program, "nvrtcGetProgramLog").and_then(|log| {
-                    Err(format!("kernels/cuda/{name} does not compile:\n{}", log.trim_end()))
-                }),
+                0 => self
+                    .text(program, "nvrtcGetPTX")
+                    .and_then(|ptx| Ok((ptx, kernels.iter().map(lowered).collect::<Result<_, _>>()?))),
+                _ => self.text(program, "nvrtcGetProgramLog").and_then(|log| Err(log.trim_end().to_owned())),
             };
             destroy(&mut program);
             result

@@ -19,24 +19,24 @@ fn cache_folder() -> Option<PathBuf> {
 }
 
 impl Wheel {
-    /// Its folder in the cache, which appears whole or not at all, so builds can run side by side. `flag` is how a
+    /// Its folder in the cache, which appears whole or not at all, so builds can run side by side. `advice` says how a
     /// user names a copy of their own.
-    pub fn installed(&self, flag: &str) -> Result<PathBuf, String> {
+    pub fn installed(&self, advice: &str) -> Result<PathBuf, String> {
         let Self { tool, package, version } = self;
         let cache = cache_folder();
-        let cache = cache
-            .ok_or(format!("there is no cache folder for {tool}: set XDG_CACHE_HOME, or pass {flag} DIR"))?;
+        let cache =
+            cache.ok_or(format!("there is no cache folder for {tool}: set XDG_CACHE_HOME, or {advice}"))?;
         let folder = cache.join(format!("{tool}-{version}"));
         if folder.exists() {
             return Ok(folder);
         }
         let failed = |cause: String| {
             format!(
-                "cannot install {package}=={version} in {}: {cause}\nInstall it elsewhere and pass {flag} DIR",
+                "cannot install {package}=={version} in {}: {cause}\nInstall it elsewhere and {advice}",
                 cache.display()
             )
         };
-        let staging = fs::create_dir_all(&cache).and_then(|()| tempfile::tempdir_in(&cache));
+        let staging = fs::create_dir_all(&cache).and_then(|()| dsconform_tensor::Scratch::within(&cache));
         let staging = staging.map_err(|error| failed(error.to_string()))?;
         let python = if cfg!(windows) { "python" } else { "python3" };
         let pip = Command::new(python)

@@ -70,6 +70,7 @@ pub(crate) fn trends(history: &[BenchReport]) -> Vec<Chart> {
         |run| {
             run.counters
                 .iter()
+                .filter(|case| case.is_candidate == run.counters.iter().any(|own| own.is_candidate))
                 .map(|case| (case.name.as_str(), case.sectors_read as f64 + case.sectors_written as f64))
                 .collect()
         },

@@ -179,6 +179,7 @@ fn counters(runs: &[BenchReport]) -> Table {
                 ("instructions", &|case| Cell::count(case.instructions)),
                 ("registers", &|case| of_entries(case, |code| code.registers)),
                 ("local_bytes", &|case| of_entries(case, |code| code.local_bytes)),
+                ("backend", &|case| Cell::text(case.backend())),
             ],
         )
     })

@@ -10,7 +10,8 @@ use crate::{BenchReport, Record, Timing, Verdict, charts, distinct};
 pub(super) fn section(run: &BenchReport) -> Section {
     let timed =
         run.timings.iter().map(|timing| Test::new(&timing.name, &timing.platform.backend, Verdict::Pass, ""));
-    let counted_cases = run.counters.iter().map(|case| Test::new(&case.name, "emulator", Verdict::Pass, ""));
+    let counted_cases =
+        run.counters.iter().map(|case| Test::new(&case.name, case.backend(), Verdict::Pass, ""));
     let untimed = run.untimed.iter().map(|own| {
         Test::new(&own.name, &own.backend, Some(own.verdict).filter(|&own| own != Verdict::Pass), &own.reason)
     });
@@ -95,6 +96,7 @@ fn counters(run: &BenchReport) -> Table {
         &run.counters,
         &[
             ("Case", &|case| Cell::name(&case.name)),
+            ("Backend", &|case| Cell::text(case.backend())),
             ("Sectors read", &|case| Cell::count(case.sectors_read)),
             ("Sectors written", &|case| Cell::count(case.sectors_written)),
             ("Shared passes", &|case| Cell::count(case.shared_passes)),

@@ -60,6 +60,7 @@ pub(super) fn section(check: &CheckReport) -> Section {
         notes: check
             .problems
             .iter()
+            .chain(&check.notes)
             .cloned()
             .chain(check.distances.iter().map(ToString::to_string))
             .collect(),

@@ -23,7 +23,7 @@ pub struct Compare {
     new: String,
     #[command(flatten)]
     choice: Choice,
-    /// OLD and NEW are dsconform programs: run them in turns, and judge the ratios
+    /// OLD and NEW are dsconform programs, or candidates' files: run them in turns, and judge the ratios
     #[arg(long, visible_alias = "interleave", conflicts_with = "history")]
     paired: bool,
     #[command(flatten)]

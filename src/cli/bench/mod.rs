@@ -9,10 +9,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use dsconform::{Tier, Verdict};
-use dsconform_bench::{BenchOptions, History};
+use dsconform_bench::{BenchOptions, History, Selection};
 use dsconform_reports::{BenchReport, Record, Report};
 use serde_json::json;
 
+use super::candidates::CandidateFlags;
 use super::output::{Answer, log};
 use super::results;
 use criterion::CriterionFlags;
@@ -26,6 +27,7 @@ use options::{Choice, HistoryFile, Threshold, Tools, target_folder};
   dsconform bench
   dsconform bench '^mla/' --backend gpu --tier full --json > new.json
   dsconform bench --backend emulator --against main
+  dsconform bench --candidate router.toml
   dsconform bench compare old.json new.json"
 )]
 pub struct Bench {
@@ -45,6 +47,8 @@ enum Command {
 struct Run {
     #[command(flatten)]
     choice: Choice,
+    #[command(flatten)]
+    candidates: CandidateFlags,
     /// Print the names of the selected benchmarks, and run none
     #[arg(long)]
     list: bool,
@@ -76,7 +80,7 @@ impl Bench {
             Some(Command::Compare(compare)) => compare.run(),
             Some(Command::History(show)) => show.run(),
             None if self.run.list => {
-                let names = dsconform_bench::list(&self.run.choice.selection()?)?;
+                let names = dsconform_bench::list(&self.run.selection()?)?;
                 Ok(Answer {
                     verdict: Verdict::Pass,
                     text: names.join("\n"),
@@ -89,11 +93,15 @@ impl Bench {
 }
 
 impl Run {
+    fn selection(&self) -> Result<Selection> {
+        Ok(self.choice.selection()?.with_candidates(&self.candidates.files, self.candidates.device))
+    }
+
     fn run(self) -> Result<Answer> {
         let folder = self.output.clone().unwrap_or_else(|| target_folder().join("dsconform"));
         let criterion_home = std::env::var_os("CRITERION_HOME").map(PathBuf::from);
         let options = BenchOptions {
-            selection: self.choice.selection()?,
+            selection: self.selection()?,
             tier: self.tier,
             registers: self.tools.registers(),
             criterion_flags: self.criterion.arguments.clone(),

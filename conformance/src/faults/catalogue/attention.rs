@@ -4,7 +4,6 @@ use std::f64::consts::LN_2;
 
 use super::*;
 use crate::ops::first_page;
-use crate::ops::slices::rewrite;
 
 const DECODE: &str = "mla/decode";
 const SPARSE: &str = "mla/sparse";
@@ -92,7 +91,7 @@ pub(super) const FAULTS: &[Fault] = &[
         let [_, page_size, width] = call.inputs.dims("cache")?;
         let start = first_page(call) * page_size * width;
         let [cache] = call.inputs.require_mut(["cache"])?;
-        rewrite(cache, |index, value| if i32::try_from(start + index).is_ok() { value } else { 0.0 });
+        cache.rewrite(|index, value| if i32::try_from(start + index).is_ok() { value } else { 0.0 });
         Ok(())
     })]),
     fault(
@@ -105,7 +104,7 @@ pub(super) const FAULTS: &[Fault] = &[
         if call.inputs.require("slots")?.to_i64().contains(&-1) {
             let [cache] = call.outputs.require_mut(["cache"])?;
             let last = cache.element_count() - cache.row_len();
-            rewrite(cache, |index, value| if index < last { value } else { 1.0 });
+            cache.rewrite(|index, value| if index < last { value } else { 1.0 });
         }
         Ok(())
     })]),
@@ -149,7 +148,7 @@ pub(super) const FAULTS: &[Fault] = &[
     .by(&[Edit::Inputs(|call| {
         let (scale, [cache]) = (call.settings.number("k_scale")?, call.inputs.require_mut(["cache"])?);
         if cache.dtype() != DType::F8E4M3 {
-            rewrite(cache, |_, value| scale * value);
+            cache.rewrite(|_, value| scale * value);
         }
         Ok(())
     })]),

@@ -4,7 +4,6 @@ use dsconform_reference::blocks::overflow::OverflowScaling;
 use dsconform_reference::{Attention, FeedForward, Origin};
 
 use super::*;
-use crate::ops::slices::rewrite;
 
 pub(super) const FAULTS: &[Fault] = &[
     fault(
@@ -112,7 +111,7 @@ pub(super) const FAULTS: &[Fault] = &[
     .from(&["vllm-project/vllm (read in deepseek_v2.py of 0.9.0)"])
     .by(&[Edit::Finished(|call| {
         let (scale, [residual]) = (call.settings.number("residual_scale")?, call.inputs.require_mut(["residual"])?);
-        rewrite(residual, |_, value| scale * value);
+        residual.rewrite(|_, value| scale * value);
         Ok(())
     })]),
 ];

@@ -7,7 +7,6 @@ use dsconform_reference::{Attention, Probe};
 
 use super::rotation::{other_layout, unrotated};
 use super::*;
-use crate::ops::slices::rewrite;
 
 const SCORES: &str = "indexer/scores";
 const TOPK: &str = "indexer/topk";
@@ -65,7 +64,7 @@ pub(super) const FAULTS: &[Fault] = &[
         let (width, [cache]) = (call.inputs.require("q")?.row_len(), call.inputs.require_mut(["cache"])?);
         let (bytes, page, record) = (cache.to_f64(), cache.row_len(), width + 4);
         let values = page / record * width;
-        rewrite(cache, |at, _| {
+        cache.rewrite(|at, _| {
             let read = match (at % page).checked_sub(values) {
                 None => at % page / width * record + at % page % width,
                 Some(scale) => scale / 4 * record + width + scale % 4,

@@ -3,7 +3,6 @@
 use std::f64::consts::{LN_2, LOG2_E};
 
 use super::*;
-use crate::ops::slices::rewrite;
 
 const MERGE: &str = "mla/merge";
 
@@ -45,7 +44,7 @@ pub(super) const FAULTS: &[Fault] = &[
         let [_, tokens, heads] = call.inputs.dims("part_lse")?;
         let [lse] = call.inputs.require_mut(["part_lse"])?;
         let (stored, part) = (lse.to_f64(), tokens * heads);
-        rewrite(lse, |at, _| stored[at / part * part + at % heads * tokens + at % part / heads]);
+        lse.rewrite(|at, _| stored[at / part * part + at % heads * tokens + at % part / heads]);
         Ok(())
     })]),
     fault(

@@ -6,7 +6,7 @@
 mod monitor;
 mod timing;
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::{CString, c_void};
 use std::ptr;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use dsconform_tensor::Tensor;
 
 pub use monitor::{Monitor, Reading};
 
-use super::{Address, Clock, Device, Launch, Properties, TensorMap};
+use super::{Address, Clock, Code, Device, Launch, Properties, TensorMap};
 use crate::{KernelError, ptx};
 
 /// CUDA 12.4, the first to read PTX 8.4.
@@ -35,7 +35,8 @@ pub struct GpuDevice {
     name: String,
     cuda_version: String,
     properties: Properties,
-    modules: BTreeMap<&'static str, sys::CUmodule>,
+    /// By the address of their text. Holding the code keeps that address from being used again.
+    modules: BTreeMap<usize, (Code, sys::CUmodule)>,
     /// Overwriting this many bytes empties the L2 cache of everything else.
     flush_bytes: usize,
     flush_buffer: Option<Address>,
@@ -114,16 +115,20 @@ impl GpuDevice {
     }
 
     fn function(&mut self, launch: &Launch) -> Result<sys::CUfunction, KernelError> {
-        if !self.modules.contains_key(launch.module) {
-            let text = c_string(ptx::load(launch.module)?)?;
+        let text = match &launch.code {
+            Code::Own(name) => ptx::load(name)?,
+            Code::Foreign(ptx) => &ptx.text,
+        };
+        let key = text.as_ptr().addr();
+        if let Entry::Vacant(place) = self.modules.entry(key) {
+            let text = c_string(text)?;
             // SAFETY: the image is NUL-terminated PTX, which the driver copies.
             let module = unsafe { result::module::load_data(text.as_ptr().cast()) };
-            self.modules
-                .insert(launch.module, module.map_err(cannot(&format!("load {}.ptx", launch.module)))?);
+            place.insert((launch.code.clone(), module.map_err(cannot(&format!("load {}", launch.code)))?));
         }
         let entry = c_string(&launch.entry)?;
         // SAFETY: modules stay loaded until the device is dropped.
-        let function = unsafe { result::module::get_function(self.modules[launch.module], entry) };
+        let function = unsafe { result::module::get_function(self.modules[&key].1, entry) };
         let function = function.map_err(cannot(&format!("find {}", launch.entry)))?;
         // Without this a block gets at most 48 KiB.
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -152,11 +157,11 @@ fn enqueue(
         let mut size = launch.params.len();
         let buffer = launch.params.as_ptr().cast_mut().cast();
         let mut extra = [BUFFER_POINTER, buffer, BUFFER_SIZE, (&raw mut size).cast(), ptr::null_mut()];
-        let ([x, y, z], threads, shared) = (launch.grid, launch.threads, launch.shared_bytes);
+        let ([x, y, z], [tx, ty, tz], shared) = (launch.grid, launch.block, launch.shared_bytes);
         let no_list = ptr::null_mut();
         // SAFETY: the function's module is loaded, and the driver only copies the buffer, before it returns.
         unsafe {
-            sys::cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, stream, no_list, extra.as_mut_ptr())
+            sys::cuLaunchKernel(function, x, y, z, tx, ty, tz, shared, stream, no_list, extra.as_mut_ptr())
         }
         .result()?;
     }
@@ -257,7 +262,7 @@ impl Drop for GpuDevice {
             let _ = self.free(buffer);
         }
         if self.enter().is_ok() {
-            for &module in self.modules.values() {
+            for &(_, module) in self.modules.values() {
                 // SAFETY: no kernel is running, and no function handle outlives the call that got it.
                 let _ = unsafe { result::module::unload(module) };
             }

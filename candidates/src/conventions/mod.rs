@@ -1,0 +1,270 @@
+//! The legitimate ways in which a kernel may differ from its operation's contract. A call is put into the kernel's
+//! conventions before it runs, and its outputs are brought back before they are judged.
+
+mod pages;
+mod rearrangement;
+
+use std::collections::BTreeMap;
+use std::f64::consts::LN_2;
+
+use anyhow::{Result, bail, ensure};
+use dsconform_kernels::KernelError;
+use dsconform_tensor::{Call, Tensor};
+use serde::Deserialize;
+
+use crate::manifest::one_or_many;
+use crate::signature::first_page;
+use crate::{Allowances, Role, Signature, Sums};
+use rearrangement::{Pairing, Rearrangement};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Conventions {
+    #[serde(alias = "lse-base")]
+    lse_base: Option<Base>,
+    #[serde(alias = "empty-lse")]
+    empty_lse: Option<f64>,
+    rotation: Option<Rotation>,
+    /// The tensors whose entries have the rotated key ahead of the latent.
+    #[serde(alias = "key-first", deserialize_with = "one_or_many")]
+    key_first: Vec<String>,
+    /// For some tensors, the names of their axes in the kernel's order.
+    axes: BTreeMap<String, Vec<String>>,
+    #[serde(alias = "page-size")]
+    page_size: Option<usize>,
+    #[serde(alias = "finite-padding")]
+    finite_padding: bool,
+    #[serde(deserialize_with = "one_or_many")]
+    rounds: Vec<String>,
+    sums: Option<Sums>,
+    #[serde(deserialize_with = "one_or_many")]
+    omits: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+enum Base {
+    E,
+    Two,
+}
+
+impl TryFrom<toml::Value> for Base {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        match value {
+            _ if matches!(value.as_str(), Some("e" | "E")) => Ok(Self::E),
+            toml::Value::Integer(2) | toml::Value::Float(2.0) => Ok(Self::Two),
+            _ if value.as_str() == Some("2") => Ok(Self::Two),
+            _ => Err("the base of a log-sum-exp is 2 or \"e\""),
+        }
+    }
+}
+
+/// The one pairing that a kernel has.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Rotation {
+    #[serde(alias = "gptj")]
+    Interleaved,
+    #[serde(alias = "half-split", alias = "neox")]
+    HalfSplit,
+    /// As in DeepSeek's models for transformers.
+    #[serde(alias = "interleaved-to-half-split")]
+    InterleavedToHalfSplit,
+}
+
+impl Rotation {
+    fn pairing(self, role: Role) -> Pairing {
+        match (self, role) {
+            (Self::Interleaved, _) | (Self::InterleavedToHalfSplit, Role::Input) => Pairing::Interleaved,
+            _ => Pairing::HalfSplit,
+        }
+    }
+}
+
+impl Conventions {
+    pub fn allowances(&self) -> Allowances {
+        Allowances::new(&self.rounds, self.sums, &self.omits)
+    }
+
+    /// Refuses a convention that means nothing to the operation, since its author expects something of it.
+    pub fn verify(&self, signature: &Signature) -> Result<()> {
+        let has_axis = |name| signature.tensors.iter().any(|tensor| tensor.axes.contains(&name));
+        let meanings = [
+            ("lse_base", self.lse_base.is_some(), signature.has_tensor("lse")),
+            ("empty_lse", self.empty_lse.is_some(), signature.has_tensor("lse")),
+            ("rotation", self.rotation.is_some(), signature.settings.iter().any(|name| name == "theta")),
+            (
+                "page_size",
+                self.page_size.is_some(),
+                signature.has_tensor("page_table") && has_axis("page_size"),
+            ),
+            (
+                "finite_padding",
+                self.finite_padding,
+                pages::PADDED.iter().any(|name| signature.has_tensor(name)),
+            ),
+        ];
+        if let Some((key, ..)) = meanings.iter().find(|&&(_, is_set, has_meaning)| is_set && !has_meaning) {
+            bail!("`{key}` means nothing to {}", signature.op);
+        }
+        ensure!(
+            self.page_size.is_none_or(|size| (1..=4096).contains(&size)),
+            "`page_size` is from 1 to 4096"
+        );
+        for name in &self.key_first {
+            let has_entries =
+                signature.tensors.iter().any(|own| own.name == name && own.axes.ends_with(&["entry"]));
+            ensure!(has_entries, "`key_first`: {} has no tensor `{name}` that ends in `entry`", signature.op);
+        }
+        for (name, order) in &self.axes {
+            let own = Vec::from_iter(signature.tensors.iter().filter(|own| own.name == name));
+            ensure!(!own.is_empty(), "`axes`: {} has no tensor `{name}`", signature.op);
+            ensure!(
+                own.iter().any(|own| permutation(&own.axes, order).is_some()),
+                "`axes`: `{name}` has the axes {}; list each once",
+                own[0].axes.join(", ")
+            );
+        }
+        Ok(())
+    }
+
+    /// `signature` with the axes in the kernel's order.
+    pub fn as_seen(&self, signature: &Signature) -> Signature {
+        let mut seen = signature.clone();
+        for tensor in &mut seen.tensors {
+            if let Some(order) = self.axes.get(tensor.name).and_then(|order| permutation(&tensor.axes, order))
+            {
+                tensor.axes = order.into_iter().map(|axis| tensor.axes[axis]).collect();
+            }
+        }
+        seen
+    }
+
+    /// `call` as the kernel takes it.
+    pub fn adapt(&self, signature: &Signature, call: &Call) -> Result<Call, KernelError> {
+        let mut given = call.clone();
+        self.page_size.into_iter().try_for_each(|size| pages::repage(&mut given, size))?;
+        if self.finite_padding {
+            pages::make_padding_finite(&mut given);
+        }
+        if let Some(lse) = given.inputs.get_mut("part_lse").filter(|_| self.has_own_lse()) {
+            lse.rewrite(|_, lse| {
+                self.empty_lse.filter(|_| lse == f64::NEG_INFINITY).unwrap_or(lse / self.unit())
+            });
+        }
+        for (role, tensors) in [(Role::Input, &mut given.inputs), (Role::Output, &mut given.outputs)] {
+            for (name, tensor) in tensors.iter_mut() {
+                let Some(change) = self.rearrangement(signature, call, (role, name, tensor)) else {
+                    continue;
+                };
+                if first_page(call, name) > 0 && change.moves_first_axis() {
+                    return Err(KernelError::Unsupported(
+                        "far pages need the pages as the first axis".into(),
+                    ));
+                }
+                *tensor = change.apply(tensor);
+            }
+        }
+        if let Some(rotation) = self.rotation {
+            given.settings.set("layout", rotation.pairing(Role::Input).name());
+        }
+        Ok(given)
+    }
+
+    /// Brings what the kernel made of the call that it was given back into `call`, stray writes included.
+    pub fn restore(
+        &self,
+        signature: &Signature,
+        [given, finished]: [&Call; 2],
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
+        let original = call.clone();
+        for (name, input) in call.inputs.iter_mut() {
+            let (before, after) = (given.inputs.require(name)?, finished.inputs.require(name)?);
+            if before.storage() == after.storage() {
+                continue;
+            }
+            if before.shape() != input.shape() || before.storage() != input.storage() {
+                return Err(KernelError::Fault(format!("input `{name}` was changed")));
+            }
+            input.clone_from(after);
+        }
+        for (name, output) in call.outputs.iter_mut() {
+            let (before, after) = (given.outputs.require(name)?, finished.outputs.require(name)?);
+            let Some(change) = self.rearrangement(signature, &original, (Role::Output, name, output)) else {
+                output.clone_from(after);
+                continue;
+            };
+            let mut expected = before.clone();
+            expected.set_bytes(&after.to_bytes());
+            if expected.storage() != after.storage() {
+                return Err(KernelError::Fault(format!("output `{name}` was written outside its rows")));
+            }
+            change.undo(after, output);
+        }
+        if let Some(lse) = call.outputs.get_mut("lse").filter(|_| self.has_own_lse()) {
+            let empty = self.empty_lse.map(|empty| f64::from(empty as f32));
+            lse.rewrite(|_, lse| if Some(lse) == empty { f64::NEG_INFINITY } else { lse * self.unit() });
+        }
+        Ok(())
+    }
+
+    fn has_own_lse(&self) -> bool {
+        self.lse_base == Some(Base::Two) || self.empty_lse.is_some()
+    }
+
+    /// The natural logarithm of the kernel's base.
+    fn unit(&self) -> f64 {
+        if self.lse_base == Some(Base::Two) { LN_2 } else { 1.0 }
+    }
+
+    /// How the kernel holds a tensor of `call`, if not as the contract does.
+    fn rearrangement(
+        &self,
+        signature: &Signature,
+        call: &Call,
+        (role, name, tensor): (Role, &str, &Tensor),
+    ) -> Option<Rearrangement> {
+        let own = signature
+            .tensors
+            .iter()
+            .find(|own| own.name == name && own.axes.len() == tensor.shape().len())?;
+        let (mut change, dimensions) = (Rearrangement::none(tensor.shape()), signature.dimensions(call));
+        if let Some(rotation) =
+            self.rotation.filter(|_| own.axes.last().is_some_and(|axis| ROTATED_AXES.contains(axis)))
+        {
+            let ours = call.settings.text("layout").map_or(Pairing::Interleaved, Pairing::named);
+            let run = dimensions.get("width").copied().unwrap_or(tensor.row_len());
+            let is_first = call.settings.text("rotated").is_ok_and(|end| end == "first");
+            let width = dimensions.get("rotary").copied().unwrap_or(ROTARY);
+            // The compressor's state is as it was before any rotation.
+            let theirs = rotation.pairing(if name == "state_out" { Role::Input } else { role });
+            (0..tensor.row_len()).step_by(run).for_each(|start| {
+                let start = if is_first { start } else { start + run - width };
+                change.repair(start..start + width, [ours, theirs]);
+            });
+        }
+        if self.key_first.iter().any(|listed| listed == name) {
+            change.move_to_front(dimensions.get("latent").map_or(ROTARY, |latent| tensor.row_len() - latent));
+        }
+        if let Some(order) = self.axes.get(name).and_then(|order| permutation(&own.axes, order)) {
+            change.permute_axes(order);
+        }
+        Some(change).filter(|change| !change.is_none())
+    }
+}
+
+/// The rotary channels of every published model.
+const ROTARY: usize = 64;
+
+/// In an operation that rotates, the last axes that hold rotary channels.
+const ROTATED_AXES: [&str; 4] = ["rotary", "entry", "width", "overlapped"];
+
+/// For each axis in `order`, its place among `axes`.
+fn permutation(axes: &[&str], order: &[String]) -> Option<Vec<usize>> {
+    let places =
+        order.iter().map(|name| axes.iter().position(|axis| axis == name)).collect::<Option<Vec<_>>>()?;
+    (places.len() == axes.len() && (0..axes.len()).all(|axis| places.contains(&axis))).then_some(places)
+}

@@ -1,0 +1,60 @@
+//! The same cached entries in other pages.
+
+use dsconform_tensor::{Call, CallError, DType, Tensor};
+
+use crate::signature::first_page;
+
+/// The inputs whose unused rows hold NaN.
+pub(super) const PADDED: [&str; 6] = ["cache", "window_cache", "compressed_cache", "k", "v", "parts"];
+/// What a finite cache holds there: large enough to show if it is attended to.
+const LEFTOVER: f64 = 7.0;
+
+/// Moves the entries of `call` into pages of `size`. The new pages lie in the order of the old, so they stay scattered.
+pub(super) fn repage(call: &mut Call, size: usize) -> Result<(), CallError> {
+    let ([_, old_size, width], first) = (call.inputs.dims("cache")?, first_page(call, "cache"));
+    if old_size == size {
+        return Ok(());
+    }
+    let [cache, table, lengths] = call.inputs.require_mut(["cache", "page_table", "lengths"])?;
+    let lengths = Vec::from_iter(lengths.to_i64().into_iter().map(|length| length as usize));
+    let (old_table, old_columns) = (table.to_i64(), table.row_len());
+    let old_slot = |sequence: usize, key: usize| {
+        (old_table[sequence * old_columns + key / old_size] as usize - first) * old_size + key % old_size
+    };
+    // Each new page as its sequence and its first key.
+    let starts =
+        |(sequence, &length): (usize, &usize)| (0..length).step_by(size).map(move |key| (sequence, key));
+    let mut pages = Vec::from_iter(lengths.iter().enumerate().flat_map(starts));
+    pages.sort_by_key(|&(sequence, key)| old_slot(sequence, key));
+
+    let (entry_bytes, old_bytes) = (width * cache.dtype().size(), cache.to_bytes());
+    let (new_first, columns) =
+        (first * old_size / size, lengths.iter().max().unwrap_or(&0).div_ceil(size) + 1);
+    // The first page belongs to nobody.
+    let mut new_cache = Tensor::poisoned(cache.dtype(), &[pages.len() + 1, size, width]);
+    let mut new_table = vec![-1.0; lengths.len() * columns];
+    for (page, &(sequence, start)) in (1..).zip(&pages) {
+        new_table[sequence * columns + start / size] = (new_first + page) as f64;
+        for key in start..lengths[sequence].min(start + size) {
+            new_cache.storage_mut()[(page * size + key - start) * entry_bytes..][..entry_bytes]
+                .copy_from_slice(&old_bytes[old_slot(sequence, key) * entry_bytes..][..entry_bytes]);
+        }
+    }
+    let guard = cache.byte_offset() / cache.dtype().size();
+    *cache = new_cache.padded(0, guard);
+    *table = Tensor::from_fn(DType::I32, &[lengths.len(), columns], |at| new_table[at]).padded(0, guard);
+    call.settings.set("first_page", new_first);
+    Ok(())
+}
+
+/// Puts leftovers in place of the NaN in unused rows, and a real page in place of -1 in the page table.
+pub(super) fn make_padding_finite(call: &mut Call) {
+    let first = first_page(call, "cache") as f64;
+    for (name, tensor) in call.inputs.iter_mut() {
+        if name == "page_table" {
+            tensor.rewrite(|_, page| page.max(first));
+        } else if PADDED.contains(&name.as_str()) && tensor.dtype().is_float() {
+            tensor.rewrite(|_, value| if value.is_nan() { LEFTOVER } else { value });
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! From the `args` of a launch to the bytes of a kernel's parameters.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use dsconform_emulator::Parameter;
+use dsconform_tensor::DType;
+use minijinja::Value;
+use minijinja::value::ValueKind;
+use serde::Deserialize;
+
+use crate::formula::{Formula, Scope};
+
+/// One argument.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(
+    untagged,
+    expecting = "a formula, a table such as { i32 = \"tokens\" }, or a list of a structure's fields"
+)]
+pub(super) enum ArgumentRule {
+    /// It takes the type of its parameter. In a structure, it is a pointer.
+    Plain(Formula),
+    /// One formula, under the name of its type.
+    Typed(BTreeMap<String, Formula>),
+    /// Each field lies at its natural alignment.
+    Structure(Vec<ArgumentRule>),
+}
+
+fn typed(table: &BTreeMap<String, Formula>) -> Result<(DType, &Formula)> {
+    let [(name, formula)] = Vec::from_iter(table)[..] else {
+        bail!("a typed argument has one key, its type")
+    };
+    let name = if matches!(name.as_str(), "ptr" | "pointer") { "u64" } else { name };
+    Ok((name.parse()?, formula))
+}
+
+impl ArgumentRule {
+    pub fn verify(&self, names: &[&str]) -> Result<()> {
+        match self {
+            Self::Plain(formula) => formula.verify(names),
+            Self::Typed(table) => typed(table)?.1.verify(names),
+            Self::Structure(fields) => fields.iter().try_for_each(|field| field.verify(names)),
+        }
+    }
+
+    /// Its bytes and their alignment, as `parameter` or else as a field.
+    fn encode(&self, parameter: Option<&Parameter>, scope: &Scope) -> Result<(Vec<u8>, usize)> {
+        let (dtype, formula) = match self {
+            Self::Structure(fields) => {
+                let (mut bytes, mut widest) = (Vec::new(), 1);
+                for field in fields {
+                    let (own, alignment) = field.encode(None, scope)?;
+                    bytes.resize(bytes.len().next_multiple_of(alignment), 0);
+                    bytes.extend(own);
+                    widest = widest.max(alignment);
+                }
+                bytes.resize(bytes.len().next_multiple_of(widest), 0);
+                return Ok((bytes, widest));
+            }
+            Self::Typed(table) => typed(table).map(|(dtype, formula)| (Some(dtype), formula))?,
+            Self::Plain(formula) => (None, formula),
+        };
+        let value = scope.value(formula)?;
+        let bytes =
+            dtype.map_or_else(|| inferred(&value, parameter), Ok).and_then(|dtype| scalar(&value, dtype));
+        bytes.map(|bytes| (bytes.clone(), bytes.len())).with_context(|| format!("`{formula}`"))
+    }
+}
+
+fn is_tensor(value: &Value) -> bool {
+    value.kind() == ValueKind::Map
+}
+
+fn inferred(value: &Value, parameter: Option<&Parameter>) -> Result<DType> {
+    let Some(parameter) = parameter else {
+        ensure!(
+            is_tensor(value) || value.is_none(),
+            "a field that is no tensor needs its type: {{ i32 = … }}"
+        );
+        return Ok(DType::U64);
+    };
+    let is_float = parameter.is_float.unwrap_or(value.is_number() && !value.is_integer());
+    Ok(match (is_float, parameter.bytes.len()) {
+        (true, 4) => DType::F32,
+        (true, 8) => DType::F64,
+        (false, 1) => DType::U8,
+        (false, 2) => DType::U16,
+        (false, 4) => DType::U32,
+        (false, 8) => DType::U64,
+        (_, bytes) => bail!("its parameter has {bytes} bytes; give its type, or a list of its fields"),
+    })
+}
+
+/// A tensor is its address, and `none` is 0.
+fn scalar(value: &Value, dtype: DType) -> Result<Vec<u8>> {
+    let number = match value.kind() {
+        ValueKind::Map if matches!(dtype, DType::U64 | DType::I64) => value.get_attr("address")?,
+        ValueKind::Map => bail!("it is a tensor, but its parameter is no pointer"),
+        ValueKind::None | ValueKind::Bool => Value::from(u8::from(value.is_true())),
+        ValueKind::Number => value.clone(),
+        _ => bail!("it is {value:?}, which is no number; compare it, as in `scoring == 'softmax'`"),
+    };
+    let mut bytes = vec![0; dtype.size()];
+    if dtype.is_float() {
+        dtype.encode(f64::try_from(number)?, &mut bytes);
+        return Ok(bytes);
+    }
+    ensure!(number.is_integer(), "it is the real number {number}, but its parameter is an integer");
+    // PTX does not say whether an integer is signed.
+    let (integer, bits) = (i128::try_from(number)?, 8 * dtype.size());
+    ensure!((-(1 << (bits - 1))..1 << bits).contains(&integer), "{integer} does not fit in {bits} bits");
+    Ok(integer.to_le_bytes()[..bytes.len()].to_vec())
+}
+
+/// The bytes of all `parameters`.
+pub(super) fn pack(rules: &[ArgumentRule], parameters: &[Parameter], scope: &Scope) -> Result<Vec<u8>> {
+    /// CUDA's.
+    const MAX_BYTES: usize = 32_764;
+    ensure!(
+        rules.len() == parameters.len(),
+        "it takes {} arguments, and `args` has {}",
+        parameters.len(),
+        rules.len()
+    );
+    let size = parameters.last().map_or(0, |last| last.bytes.end);
+    ensure!(size <= MAX_BYTES, "its parameters are larger than the limit of {MAX_BYTES} bytes");
+    let mut packed = vec![0; size];
+    for (number, (rule, parameter)) in (1..).zip(rules.iter().zip(parameters)) {
+        let (bytes, _) = rule.encode(Some(parameter), scope).with_context(|| format!("argument {number}"))?;
+        let expected = parameter.bytes.len();
+        ensure!(
+            bytes.len() == expected,
+            "argument {number} has {} bytes, and its parameter {expected}",
+            bytes.len()
+        );
+        packed[parameter.bytes.clone()].copy_from_slice(&bytes);
+    }
+    Ok(packed)
+}

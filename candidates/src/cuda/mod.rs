@@ -1,0 +1,262 @@
+//! A `.cu` or `.ptx` kernel, launched as its file says.
+
+mod arguments;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, bail, ensure};
+use dsconform_kernels::KernelError;
+use dsconform_kernels::cuda::{Memory, Prepared, pool_start};
+use dsconform_kernels::device::{
+    Card, Clock, Code, Device as _, EmulatedDevice, ForeignPtx, GpuDevice, Launch,
+};
+use dsconform_kernels::ptx::ForeignCompiler;
+use dsconform_tensor::{Call, read_text};
+use serde::Deserialize;
+
+use crate::formula::{Formula, Scope, Template};
+use crate::manifest::one_or_many;
+use crate::runner::{Plan, Runner};
+use crate::signature::first_page;
+use crate::{Conditions, Device, Launched, Site, Timer};
+use arguments::ArgumentRule;
+
+/// As for `ptx run`.
+const MAX_BYTES: u64 = 64 << 20;
+
+/// One `[[launch]]`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct LaunchRule {
+    #[serde(alias = "kernel")]
+    entry: Template,
+    #[serde(deserialize_with = "one_or_many")]
+    grid: Vec<Formula>,
+    #[serde(deserialize_with = "one_or_many")]
+    block: Vec<Formula>,
+    #[serde(alias = "shared-bytes", alias = "shared")]
+    shared_bytes: Option<Formula>,
+    #[serde(alias = "arguments")]
+    args: Vec<ArgumentRule>,
+    /// Without it, every call has this launch.
+    when: Option<Formula>,
+}
+
+/// A file of kernels, and how to launch them.
+#[derive(Clone, Debug)]
+pub(crate) struct Source {
+    path: PathBuf,
+    text: String,
+    options: Vec<Template>,
+    launches: Vec<LaunchRule>,
+}
+
+impl Source {
+    pub fn read(path: PathBuf, options: Vec<Template>, launches: Vec<LaunchRule>) -> Result<Self> {
+        ensure!(!launches.is_empty(), "a `cuda` kernel needs a `[[launch]]`");
+        let source = Self { text: read_text(&path, MAX_BYTES)?, path, options, launches };
+        ensure!(!source.is_ptx() || source.options.is_empty(), "`options` are for compiling a `.cu` file");
+        Ok(source)
+    }
+
+    fn is_ptx(&self) -> bool {
+        self.path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("ptx"))
+    }
+}
+
+impl LaunchRule {
+    fn verify(&self, names: &[&str]) -> Result<()> {
+        for (key, sides) in [("grid", &self.grid), ("block", &self.block)] {
+            ensure!((1..=3).contains(&sides.len()), "`{key}` has one to three sides");
+        }
+        self.entry.verify(names)?;
+        let mut formulas = self.grid.iter().chain(&self.block).chain(&self.shared_bytes).chain(&self.when);
+        formulas.try_for_each(|formula| formula.verify(names))?;
+        self.args.iter().try_for_each(|argument| argument.verify(names))
+    }
+
+    fn launch(&self, ptx: &Arc<ForeignPtx>, entry: String, scope: &Scope) -> Result<Launch> {
+        let count = |formula| u32::try_from(scope.count(formula)?).with_context(|| format!("`{formula}`"));
+        let sides = |formulas: &[Formula]| {
+            let mut sides = [1; 3];
+            for (side, formula) in sides.iter_mut().zip(formulas) {
+                *side = u32::try_from(scope.count(formula)?).with_context(|| format!("`{formula}`"))?;
+            }
+            anyhow::Ok(sides)
+        };
+        Ok(Launch {
+            code: Code::Foreign(Arc::clone(ptx)),
+            grid: sides(&self.grid)?,
+            block: sides(&self.block)?,
+            shared_bytes: self.shared_bytes.as_ref().map_or(Ok(0), count)?,
+            params: arguments::pack(&self.args, &ptx.module().parameters(&entry)?, scope)
+                .context(entry.clone())?,
+            entry,
+        })
+    }
+}
+
+/// PTX, and the name in it of each kernel that was asked for.
+type Compiled = (Arc<ForeignPtx>, Vec<String>);
+
+/// By their options and their kernels.
+type Compilations = HashMap<[Vec<String>; 2], Result<Compiled, String>>;
+
+/// The kernels of a source.
+enum Kernels {
+    Ptx(Arc<ForeignPtx>),
+    Cu(ForeignCompiler, Mutex<Compilations>),
+}
+
+/// Plans the launches of calls.
+struct Planner {
+    source: Source,
+    kernels: Kernels,
+    card: Card,
+}
+
+/// Runs a source on the first GPU, or else on the emulator.
+pub(crate) struct Launcher {
+    planner: Planner,
+    gpu: Option<Mutex<GpuDevice>>,
+    site: Site,
+    seed: u64,
+}
+
+impl Launcher {
+    pub fn start(
+        source: &Source,
+        names: &[&str],
+        device: Option<Device>,
+        conditions: Conditions,
+    ) -> Result<Self> {
+        source.options.iter().try_for_each(|option| option.verify(names)).context("`options`")?;
+        source.launches.iter().try_for_each(|launch| launch.verify(names)).context("`[[launch]]`")?;
+        let gpu = match device {
+            Some(Device::Cpu) => bail!("a CUDA kernel runs on the gpu or on the emulator"),
+            Some(Device::Emulator) => None,
+            Some(Device::Gpu) => Some(GpuDevice::open()?),
+            None => GpuDevice::open().ok(),
+        };
+        let (kernels, needs_hopper) = if source.is_ptx() {
+            let ptx = ForeignPtx::parse(&source.path.display().to_string(), source.text.clone())?;
+            let needs_hopper = ptx.module().card(None).is_ok_and(|card| card == Card::H100);
+            (Kernels::Ptx(Arc::new(ptx)), needs_hopper)
+        } else {
+            (Kernels::Cu(ForeignCompiler::load()?, Mutex::default()), false)
+        };
+        let card = conditions.card.unwrap_or(if needs_hopper { Card::H100 } else { Card::A100 });
+        let (device, hardware) = match &gpu {
+            Some(gpu) => (Device::Gpu, gpu.name()),
+            None => (Device::Emulator, format!("an {}", EmulatedDevice::new(Some(card), 0).name())),
+        };
+        let software = gpu.as_ref().map(|gpu| gpu.cuda_version().to_owned());
+        Ok(Self {
+            planner: Planner { source: source.clone(), kernels, card },
+            gpu: gpu.map(Mutex::new),
+            site: Site { device, hardware: Some(hardware), software, threads: None },
+            seed: conditions.seed,
+        })
+    }
+}
+
+impl Planner {
+    fn compiled(&self, entries: Vec<String>, scope: &Scope) -> Result<Compiled> {
+        let (compiler, cache) = match &self.kernels {
+            Kernels::Ptx(ptx) => {
+                return Ok((
+                    Arc::clone(ptx),
+                    entries.into_iter().map(|entry| demangled(ptx, entry)).collect(),
+                ));
+            }
+            Kernels::Cu(compiler, cache) => (compiler, cache),
+        };
+        let options = self.source.options.iter().map(|option| scope.text(option)).collect::<Result<_>>()?;
+        let mut cache = cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let compiled = cache.entry([options, entries]).or_insert_with_key(|[options, entries]| {
+            let compiled =
+                compiler.compile((&self.source.path, &self.source.text), self.card, options, entries);
+            compiled.map(|(ptx, entries)| (Arc::new(ptx), entries)).map_err(|error| error.to_string())
+        });
+        compiled.clone().map_err(anyhow::Error::msg)
+    }
+
+    /// Moves all of `call` to the device.
+    fn launches(&self, plan: Plan, call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
+        let Plan { mut scope, workspaces, .. } = plan;
+        scope.set("multiprocessors", memory.card.multiprocessors);
+        for (name, tensor) in call.inputs.iter().chain(call.outputs.iter()) {
+            let held = if call.inputs.contains_key(name) {
+                memory.input(call, name)?
+            } else {
+                memory.output(call, name)?
+            };
+            let page_bytes = tensor.strides().first().unwrap_or(&0) * tensor.dtype().size();
+            scope.set_tensor(name, tensor, Some(pool_start(held, first_page(call, name), page_bytes)));
+        }
+        for workspace in workspaces {
+            let address = match workspace.is_zeroed {
+                true => memory.constant(&workspace.name, &vec![0; workspace.bytes])?,
+                false => memory.workspace(call, &workspace.name, workspace.bytes)?,
+            };
+            scope.set(&workspace.name, address);
+        }
+        let plan = || {
+            let mut rules = Vec::new();
+            for rule in &self.source.launches {
+                let is_due = rule.when.as_ref().map(|when| scope.value(when)).transpose()?;
+                rules.extend(is_due.is_none_or(|is_due| is_due.is_true()).then_some(rule));
+            }
+            let entries = rules.iter().map(|rule| scope.text(&rule.entry)).collect::<Result<_>>()?;
+            let (ptx, entries) = self.compiled(entries, &scope)?;
+            rules
+                .iter()
+                .zip(entries)
+                .map(|(rule, entry)| rule.launch(&ptx, entry, &scope))
+                .collect::<Result<_>>()
+        };
+        plan().map_err(|error| KernelError::Unavailable(format!("{error:#}")))
+    }
+}
+
+/// The only kernel of `ptx` whose C++ name is `name`, or else `name` itself.
+fn demangled(ptx: &ForeignPtx, name: String) -> String {
+    let mangled = format!("{}{name}", name.len());
+    let is_its = |entry: &&str| *entry == name || (entry.starts_with("_Z") && entry.contains(&mangled));
+    match Vec::from_iter(ptx.module().entries().filter(is_its))[..] {
+        [only] => only.to_owned(),
+        _ => name,
+    }
+}
+
+impl Runner for Launcher {
+    fn site(&self) -> Site {
+        self.site.clone()
+    }
+
+    fn run(&self, plan: Plan, call: &mut Call) -> Result<Vec<Launched>, KernelError> {
+        let run = |device: &mut dyn dsconform_kernels::device::Device| {
+            let mut prepared =
+                Prepared::new(device, call, |memory| self.planner.launches(plan, call, memory))?;
+            prepared.run()?;
+            prepared.download(call)?;
+            Ok(Vec::from_iter(prepared.launches().iter().map(|launch| launch.entry.clone())))
+        };
+        if let Some(gpu) = &self.gpu {
+            return run(&mut *gpu.lock().unwrap_or_else(PoisonError::into_inner)).map(|_| Vec::new());
+        }
+        let mut emulator = EmulatedDevice::new(Some(self.planner.card), self.seed);
+        let entries: Result<_, KernelError> = run(&mut emulator);
+        let launched = entries?.into_iter().zip(emulator.counters().iter().cloned());
+        Ok(launched.map(|(entry, counters)| Launched { entry, counters }).collect())
+    }
+
+    fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError> {
+        let gpu = self.gpu.as_mut().ok_or_else(|| KernelError::Unsupported("timing needs a GPU".into()))?;
+        let gpu = gpu.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let mut prepared = Prepared::new(gpu, &call, |memory| self.planner.launches(plan, &call, memory))?;
+        Ok(Box::new(move |calls| prepared.time(clock, calls)))
+    }
+}

@@ -1,0 +1,182 @@
+//! A candidate that is ready for calls.
+
+use anyhow::{Context, Result, ensure};
+use dsconform_kernels::KernelError;
+use dsconform_kernels::device::{Card, Clock};
+use dsconform_tensor::{Call, DType, Setting, Tensor};
+
+use crate::formula::Scope;
+use crate::manifest::{Implementation, WorkspaceRule};
+use crate::runner::{Plan, Runner, Workspace};
+use crate::{Conditions, Launched, Manifest, Signature, Site, Timer, cuda, process};
+
+/// Of one workspace.
+const MAX_WORKSPACE_BYTES: usize = 8 << 30;
+
+/// A user's kernel, which takes calls in the operation's own conventions.
+pub struct External {
+    manifest: Manifest,
+    /// The operation's names, with the axes in their own order.
+    signature: Signature,
+    runner: Box<dyn Runner>,
+}
+
+impl External {
+    /// Holds `manifest` against the `signature` of its operation, and starts or loads what it names.
+    pub fn start(manifest: &Manifest, signature: Signature, conditions: Conditions) -> Result<Self> {
+        let start = || {
+            let declarations = &manifest.declarations;
+            declarations.conventions.verify(&signature)?;
+            let mut names = signature.names();
+            declarations.supports.iter().try_for_each(|rule| rule.verify(&names)).context("`supports`")?;
+            for (name, rule) in &manifest.workspaces {
+                ensure!(!names.contains(&name.as_str()), "the workspace `{name}` needs a name of its own");
+                rule.verify(&names).with_context(|| format!("the workspace `{name}`"))?;
+            }
+            names.extend(manifest.workspaces.keys().map(String::as_str));
+            let conditions = Conditions { card: conditions.card.or(manifest.card), ..conditions };
+            let runner: Box<dyn Runner> = match &manifest.implementation {
+                Implementation::Process(program) => Box::new(process::Supervisor::start(
+                    program,
+                    (signature.op, &names),
+                    manifest.device,
+                    conditions,
+                )?),
+                Implementation::Cuda(source) => {
+                    Box::new(cuda::Launcher::start(source, &names, manifest.device, conditions)?)
+                }
+                Implementation::Native(native) => Box::new(native.clone()),
+            };
+            Ok(runner)
+        };
+        let runner = start().with_context(|| manifest.to_string())?;
+        Ok(Self { manifest: manifest.clone(), signature, runner })
+    }
+
+    /// What it was started from.
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    /// Its name in reports.
+    pub fn name(&self) -> &str {
+        &self.manifest.name
+    }
+
+    /// Where it runs.
+    pub fn site(&self) -> Site {
+        self.runner.site()
+    }
+
+    /// Where it runs, and all that it is excused from.
+    pub fn summary(&self) -> String {
+        let Site { device, hardware, software, .. } = self.site();
+        let software = software.map(|software| format!(", with {software}")).unwrap_or_default();
+        let start =
+            format!("{} ran on {}{software}", self.manifest, hardware.unwrap_or(format!("the {device}")));
+        format!("{}.", [vec![start], self.manifest.allowances().in_words()].concat().join("; "))
+    }
+
+    /// Whether its launches depend only on shapes and settings, as those in a CUDA graph must.
+    pub fn has_fixed_launches(&self) -> bool {
+        matches!(self.manifest.implementation, Implementation::Cuda(_))
+    }
+
+    /// Whether its file lets it take `call`.
+    pub fn takes(&self, call: &Call) -> bool {
+        self.plan(call).is_ok()
+    }
+
+    /// What sets `call` apart in kind, as conditions that `supports` could state.
+    pub fn traits(&self, call: &Call) -> Vec<String> {
+        let mut traits = vec![format!("dtype == '{}'", self.signature.dtype(call).short_name())];
+        for (name, setting) in call.settings.iter() {
+            traits.extend(match setting {
+                Setting::Text(text) => Some(format!("{name} == '{text}'")),
+                Setting::Flag(flag) => Some(format!("{}{name}", if *flag { "" } else { "not " })),
+                Setting::Count(1..) if name == "first_page" => Some("first_page > 0".to_owned()),
+                _ => None,
+            });
+        }
+        for name in self.signature.tensors.iter().map(|tensor| tensor.name) {
+            match call.inputs.get(name).or(call.outputs.get(name)) {
+                None => traits.push(format!("{name} is none")),
+                Some(tensor) => {
+                    traits.push(format!("{name} is not none"));
+                    traits.extend((!tensor.is_contiguous()).then(|| "strided".to_owned()));
+                    let is_quantized = tensor.dtype().size() == 1;
+                    traits.extend(
+                        is_quantized.then(|| format!("{name}.dtype == '{}'", tensor.dtype().short_name())),
+                    );
+                }
+            }
+        }
+        traits
+    }
+
+    /// Fills the outputs of `call`, and gives what ran on the emulator.
+    pub fn run(&self, call: &mut Call) -> Result<Vec<Launched>, KernelError> {
+        let (plan, given) = self.plan(call)?;
+        let mut finished = given.clone();
+        let launched = self.runner.run(plan, &mut finished)?;
+        self.manifest.declarations.conventions.restore(&self.signature, [&given, &finished], call)?;
+        self.manifest.allowances().declare(self.signature.dtype(call), &mut call.settings);
+        Ok(launched)
+    }
+
+    /// Makes `call` resident, to be computed again and again. `clock` is for a `.cu` or `.ptx` kernel on a card.
+    pub fn timer(&mut self, call: &Call, clock: Clock) -> Result<Timer<'_>, KernelError> {
+        let (plan, given) = self.plan(call)?;
+        self.runner.timer(plan, given, clock)
+    }
+
+    /// `call` in the candidate's conventions, if it supports it.
+    fn plan(&self, call: &Call) -> Result<(Plan, Call), KernelError> {
+        let unusable =
+            |error: anyhow::Error| KernelError::Unavailable(format!("{}: {error:#}", self.manifest));
+        let declarations = &self.manifest.declarations;
+        let given = declarations.conventions.adapt(&self.signature, call)?;
+        let signature = declarations.conventions.as_seen(&self.signature);
+        let mut scope = Scope::of(&signature, &given);
+        let most = self.manifest.card.unwrap_or(Card::H100).multiprocessors() as usize;
+        scope.set("multiprocessors", given.settings.count("multiprocessors").unwrap_or(most));
+        for rule in &declarations.supports {
+            if !scope.value(rule).map_err(unusable)?.is_true() {
+                return Err(KernelError::Unsupported(format!("it needs {rule}")));
+            }
+        }
+        let takes_far_pages = declarations.far_pages.unwrap_or(match &self.manifest.implementation {
+            Implementation::Process(program) => program.has_triton,
+            Implementation::Cuda(_) => true,
+            Implementation::Native(_) => false,
+        });
+        if !takes_far_pages && given.settings.count("first_page").is_ok_and(|page| page > 0) {
+            return Err(KernelError::Unsupported("pages past 2^32 elements need `far_pages = true`".into()));
+        }
+        let dtype = signature.dtype(&given);
+        let workspaces =
+            self.manifest.workspaces.iter().map(|(name, rule)| rule.resolve(name, dtype, &scope));
+        let workspaces = workspaces.collect::<Result<Vec<_>>>().map_err(unusable)?;
+        Ok((Plan { scope, dimensions: signature.dimensions(&given), workspaces }, given))
+    }
+}
+
+impl WorkspaceRule {
+    fn dtype(&self, activation: DType) -> Result<DType> {
+        Ok(if self.dtype == "T" { activation } else { self.dtype.parse()? })
+    }
+
+    fn verify(&self, names: &[&str]) -> Result<()> {
+        self.dtype(DType::F32)?;
+        self.shape.iter().try_for_each(|extent| extent.verify(names))
+    }
+
+    fn resolve(&self, name: &str, activation: DType, scope: &Scope) -> Result<Workspace> {
+        let shape = self.shape.iter().map(|extent| scope.count(extent)).collect::<Result<Vec<_>>>()?;
+        let dtype = self.dtype(activation)?;
+        let bytes = Tensor::byte_size(dtype, &shape).filter(|&bytes| bytes <= MAX_WORKSPACE_BYTES);
+        let bytes =
+            bytes.with_context(|| format!("the workspace `{name}` is larger than the limit of 8 GiB"))?;
+        Ok(Workspace { name: name.to_owned(), dtype, shape, bytes, is_zeroed: self.zeroed })
+    }
+}

@@ -1,0 +1,167 @@
+//! The formulas of a candidate's file: Jinja expressions over the names of a call.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, anyhow, bail};
+use dsconform_tensor::{Call, DType, Setting, Tensor};
+use minijinja::{Environment, UndefinedBehavior, Value};
+use serde::{Deserialize, Serialize};
+
+use crate::Signature;
+
+/// What every call has besides its operation's names.
+const EXTRAS: [&str; 4] = ["dtype", "T", "strided", "multiprocessors"];
+const FUNCTIONS: [&str; 4] = ["cdiv", "next_power_of_2", "min", "max"];
+/// Far above real use, and too short to nest deeply.
+const MAX_BYTES: usize = 500;
+
+static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(|| {
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.add_function("cdiv", |count: u64, size: u64| (size > 0).then(|| count.div_ceil(size)));
+    environment.add_function("next_power_of_2", |count: u64| count.checked_next_power_of_two());
+    environment.add_function("min", |a: Value, b: Value| a.min(b));
+    environment.add_function("max", |a: Value, b: Value| a.max(b));
+    environment
+});
+
+/// An expression, or a bare number.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged, expecting = "a number, or a formula in quotes")]
+pub(crate) enum Formula {
+    Flag(bool),
+    Integer(i64),
+    Number(f64),
+    Text(String),
+}
+
+/// A text with expressions in `{{ }}`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Template(String);
+
+fn require_known(text: &str, mut used: Vec<String>, names: &[&str]) -> Result<()> {
+    used.sort();
+    let is_known = |name: &str| [names, &EXTRAS, &FUNCTIONS].iter().any(|known| known.contains(&name));
+    match used.iter().find(|name| !is_known(name)) {
+        Some(name) => {
+            bail!("`{text}`: there is no `{name}`; the names are {}", [names, &EXTRAS].concat().join(", "))
+        }
+        None => Ok(()),
+    }
+}
+
+fn short(text: &str) -> Result<&str> {
+    if text.len() > MAX_BYTES {
+        bail!("a formula is longer than the limit of {MAX_BYTES} bytes");
+    }
+    Ok(text)
+}
+
+fn failure(text: &str) -> impl Fn(minijinja::Error) -> anyhow::Error {
+    move |error| anyhow!("`{text}`: {}", error.detail().map_or(error.kind().to_string(), str::to_owned))
+}
+
+impl Formula {
+    /// Sees that it parses, and uses only these `names`.
+    pub fn verify(&self, names: &[&str]) -> Result<()> {
+        let Self::Text(text) = self else { return Ok(()) };
+        let expression =
+            ENVIRONMENT.compile_expression_owned(short(text)?.to_owned()).map_err(failure(text))?;
+        require_known(text, Vec::from_iter(expression.undeclared_variables(false)), names)
+    }
+}
+
+impl std::fmt::Display for Formula {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Text(text) => formatter.write_str(text),
+            number => write!(formatter, "{}", serde_json::json!(number)),
+        }
+    }
+}
+
+impl Template {
+    /// Sees that it parses, and uses only these `names`.
+    pub fn verify(&self, names: &[&str]) -> Result<()> {
+        let environment = ENVIRONMENT.clone();
+        let template = environment.template_from_str(short(&self.0)?).map_err(failure(&self.0))?;
+        require_known(&self.0, Vec::from_iter(template.undeclared_variables(false)), names)
+    }
+}
+
+/// The value of each name. One that the call lacks is `none`.
+#[derive(Clone)]
+pub(crate) struct Scope(BTreeMap<String, Value>);
+
+impl Scope {
+    pub fn of(signature: &Signature, call: &Call) -> Self {
+        let absent = signature.names().into_iter().map(|name| (name.to_owned(), Value::from(())));
+        let (mut scope, dtype) = (Self(absent.collect()), signature.dtype(call));
+        for (name, setting) in call.settings.iter() {
+            match setting {
+                Setting::Count(count) => scope.set(name, *count),
+                Setting::Number(number) => scope.set(name, *number),
+                Setting::Flag(flag) => scope.set(name, *flag),
+                Setting::Text(text) => scope.set(name, text.as_str()),
+            }
+        }
+        signature.dimensions(call).into_iter().for_each(|(name, extent)| scope.set(name, extent));
+        let tensors = || call.inputs.iter().chain(call.outputs.iter());
+        tensors().for_each(|(name, tensor)| scope.set_tensor(name, tensor, None));
+        scope.set("strided", tensors().any(|(_, tensor)| !tensor.is_contiguous()));
+        scope.set("dtype", dtype.short_name());
+        scope.set("T", cuda_type(dtype));
+        scope
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.0.insert(name.to_owned(), value.into());
+    }
+
+    /// `address` is that of its first element on a device.
+    pub fn set_tensor(&mut self, name: &str, tensor: &Tensor, address: Option<u64>) {
+        let fields = [
+            ("dtype", tensor.dtype().short_name().into()),
+            ("shape", tensor.shape().to_vec().into()),
+            ("strides", tensor.strides().to_vec().into()),
+            ("strided", (!tensor.is_contiguous()).into()),
+            ("address", Value::from(address)),
+        ];
+        self.set(name, Value::from_pairs(fields));
+    }
+
+    pub fn value(&self, formula: &Formula) -> Result<Value> {
+        let text = match *formula {
+            Formula::Flag(flag) => return Ok(flag.into()),
+            Formula::Integer(integer) => return Ok(integer.into()),
+            Formula::Number(number) => return Ok(number.into()),
+            Formula::Text(ref text) => text,
+        };
+        let expression = ENVIRONMENT.compile_expression_owned(text.clone()).map_err(failure(text))?;
+        let value = expression.eval(self.0.clone()).map_err(failure(text))?;
+        if value.is_undefined() {
+            bail!("`{text}` has no value");
+        }
+        Ok(value)
+    }
+
+    pub fn count(&self, formula: &Formula) -> Result<usize> {
+        let value = self.value(formula)?;
+        value.as_usize().with_context(|| format!("`{formula}` is {value}, which is no count"))
+    }
+
+    pub fn text(&self, Template(text): &Template) -> Result<String> {
+        ENVIRONMENT.render_str(text, self.0.clone()).map_err(failure(text))
+    }
+}
+
+fn cuda_type(dtype: DType) -> &'static str {
+    match dtype {
+        DType::BF16 => "__nv_bfloat16",
+        DType::F16 => "__half",
+        DType::F8E4M3 => "__nv_fp8_e4m3",
+        _ => "float",
+    }
+}

@@ -1,0 +1,23 @@
+//! The kernels that users bring: Python, Triton, CUDA, any program, or Rust. `docs/candidates.md` has their file.
+//!
+//! Internal to `dsconform`: this API may change in any release.
+
+mod allowances;
+mod conventions;
+mod cuda;
+mod external;
+mod formula;
+mod manifest;
+mod native;
+mod process;
+mod runner;
+mod signature;
+mod starter;
+
+pub use allowances::{Allowances, Sums};
+pub use external::External;
+pub use manifest::Manifest;
+pub use native::{Inputs, Kernel, Output, Outputs, Unsupported, View};
+pub use runner::{Conditions, Device, Launched, Site, Timer};
+pub use signature::{Role, Signature, TensorSignature};
+pub use starter::{Language, starter_files};

@@ -1,0 +1,243 @@
+//! A candidate's file.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use dsconform_kernels::device::Card;
+use dsconform_tensor::read_text;
+use serde::{Deserialize, Deserializer};
+
+use crate::conventions::Conventions;
+use crate::cuda::{LaunchRule, Source};
+use crate::formula::{Formula, Template};
+use crate::native::Native;
+use crate::process::Program;
+use crate::{Allowances, Device, Kernel};
+
+pub(crate) const FORMAT: &str = "dsconform-candidate-1";
+/// Far above any real file.
+const MAX_BYTES: u64 = 1 << 20;
+const MAX_SECONDS: f64 = 86_400.0;
+
+/// A kernel of your own, for `check` to judge.
+#[derive(Clone, Debug)]
+pub struct Manifest {
+    path: Option<PathBuf>,
+    op: String,
+    pub(crate) name: String,
+    pub(crate) implementation: Implementation,
+    pub(crate) device: Option<Device>,
+    pub(crate) card: Option<Card>,
+    pub(crate) declarations: Declarations,
+    pub(crate) workspaces: BTreeMap<String, WorkspaceRule>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Implementation {
+    Process(Program),
+    Cuda(Source),
+    Native(Native),
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Declarations {
+    #[serde(deserialize_with = "one_or_many")]
+    pub supports: Vec<Formula>,
+    pub far_pages: Option<bool>,
+    pub conventions: Conventions,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct WorkspaceRule {
+    /// A type's name, or `T`.
+    pub dtype: String,
+    #[serde(deserialize_with = "one_or_many")]
+    pub shape: Vec<Formula>,
+    #[serde(default)]
+    pub zeroed: bool,
+}
+
+/// The file as it is written.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Keys {
+    format: Option<String>,
+    #[serde(alias = "operation")]
+    op: Option<String>,
+    name: Option<String>,
+    python: Option<String>,
+    triton: Option<String>,
+    prepare: Option<String>,
+    interpreter: Option<PathBuf>,
+    command: Option<Vec<String>>,
+    #[serde(alias = "ptx")]
+    cuda: Option<PathBuf>,
+    #[serde(deserialize_with = "one_or_many")]
+    options: Vec<Template>,
+    #[serde(alias = "launches")]
+    launch: Vec<LaunchRule>,
+    device: Option<String>,
+    card: Option<String>,
+    timeout: Option<f64>,
+    #[serde(deserialize_with = "one_or_many")]
+    supports: Vec<Formula>,
+    #[serde(alias = "far-pages")]
+    far_pages: Option<bool>,
+    conventions: Conventions,
+    #[serde(alias = "workspace")]
+    workspaces: BTreeMap<String, WorkspaceRule>,
+}
+
+/// A list, or its only item.
+pub(crate) fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    from: D,
+) -> Result<Vec<T>, D::Error> {
+    let items = match toml::Value::deserialize(from)? {
+        toml::Value::Array(items) => items,
+        item => vec![item],
+    };
+    let item = |item| {
+        T::deserialize(item).map_err(|error: toml::de::Error| serde::de::Error::custom(error.message()))
+    };
+    items.into_iter().map(item).collect()
+}
+
+fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
+    toml::from_str(text).map_err(|error| {
+        let line = error.span().map(|span| 1 + text[..span.start].matches('\n').count());
+        anyhow!("{}{}", line.map(|line| format!("line {line}: ")).unwrap_or_default(), error.message())
+    })
+}
+
+impl Manifest {
+    /// The candidate that a TOML file names. Nothing is run yet.
+    ///
+    /// # Errors
+    /// If the file cannot be read, or is no candidate's.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let text = read_text(path, MAX_BYTES)?;
+        parse(&text).and_then(|keys| Self::of_keys(keys, path)).with_context(|| path.display().to_string())
+    }
+
+    /// A Rust `kernel` for the operation `op`, such as `routing/topk`.
+    pub fn of(op: &str, kernel: impl Kernel + 'static) -> Self {
+        Self {
+            path: None,
+            op: op.to_owned(),
+            name: std::any::type_name_of_val(&kernel).to_owned(),
+            implementation: Implementation::Native(Native::new(kernel)),
+            device: None,
+            card: None,
+            declarations: Declarations::default(),
+            workspaces: BTreeMap::new(),
+        }
+    }
+
+    /// The same with other `supports`, `far_pages` and `[conventions]`, written as in a candidate's file.
+    ///
+    /// # Errors
+    /// If the text has anything else.
+    pub fn declaring(self, toml: &str) -> Result<Self> {
+        Ok(Self { declarations: parse(toml)?, ..self })
+    }
+
+    /// The same on `device`, whatever its file says.
+    #[must_use]
+    pub fn on(self, device: Device) -> Self {
+        Self { device: Some(device), ..self }
+    }
+
+    /// The operation that it computes.
+    pub fn op(&self) -> &str {
+        &self.op
+    }
+
+    /// Its file, unless it is a Rust type.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    /// The device that it is held to. Without one, it takes a GPU if there is one.
+    pub fn device(&self) -> Option<Device> {
+        self.device
+    }
+
+    #[doc(hidden)]
+    pub fn allowances(&self) -> Allowances {
+        self.declarations.conventions.allowances()
+    }
+
+    fn of_keys(mut keys: Keys, path: &Path) -> Result<Self> {
+        if let Some(format) = keys.format.as_ref().filter(|format| *format != FORMAT) {
+            bail!("the format is `{}`, and this release reads `{FORMAT}`", format.escape_debug());
+        }
+        let op = keys.op.take().context("`op` is missing; `dsconform list` names the operations")?;
+        let implementation = keys.implementation(&path.with_file_name(""))?;
+        let device = keys.device.filter(|device| device != "auto");
+        Ok(Self {
+            path: Some(path.to_owned()),
+            op: op.trim().to_ascii_lowercase(),
+            name: keys.name.unwrap_or_else(|| path.file_stem().unwrap_or_default().display().to_string()),
+            implementation,
+            device: device.map(|device| device.parse()).transpose().map_err(anyhow::Error::msg)?,
+            card: keys.card.map(|card| card.parse()).transpose().map_err(anyhow::Error::msg)?,
+            declarations: Declarations {
+                supports: keys.supports,
+                far_pages: keys.far_pages,
+                conventions: keys.conventions,
+            },
+            workspaces: keys.workspaces,
+        })
+    }
+}
+
+/// The file, or the Rust type.
+impl std::fmt::Display for Manifest {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.path {
+            Some(path) => path.display().fmt(formatter),
+            None => self.name.fmt(formatter),
+        }
+    }
+}
+
+impl Keys {
+    /// Paths are relative to `folder`.
+    fn implementation(&mut self, folder: &Path) -> Result<Implementation> {
+        let is_python = self.python.is_some() || self.triton.is_some();
+        ensure!(
+            is_python || (self.prepare.is_none() && self.interpreter.is_none()),
+            "`prepare` and `interpreter` go with `python` or `triton`"
+        );
+        ensure!(
+            self.cuda.is_some() || (self.launch.is_empty() && self.options.is_empty()),
+            "`[[launch]]` and `options` go with `cuda`"
+        );
+        ensure!(
+            self.timeout.is_none_or(|seconds| seconds > 0.0 && seconds <= MAX_SECONDS),
+            "`timeout` is in seconds, above 0 and up to {MAX_SECONDS}"
+        );
+        let timeout = self.timeout.map(Duration::from_secs_f64);
+        let python = |function: &str, has_triton| {
+            let functions = (function, self.prepare.as_deref());
+            Program::python(folder, self.interpreter.as_deref(), functions, has_triton, timeout)
+        };
+        Ok(match (&self.python, &self.triton, &self.command, &self.cuda) {
+            (Some(function), None, None, None) => Implementation::Process(python(function, false)?),
+            (None, Some(function), None, None) => Implementation::Process(python(function, true)?),
+            (None, None, Some(command), None) => {
+                Implementation::Process(Program::any(folder, command, timeout)?)
+            }
+            (None, None, None, Some(file)) => {
+                let (options, launches) = (self.options.clone(), self.launch.clone());
+                Implementation::Cuda(Source::read(folder.join(file), options, launches)?)
+            }
+            _ => bail!("name the kernel with one of `python`, `triton`, `cuda` and `command`"),
+        })
+    }
+}

@@ -1,0 +1,155 @@
+//! A process whose every way of misbehaving ends in a message.
+
+use std::collections::VecDeque;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use dsconform_tensor::Cleanup;
+
+use super::protocol::{MARKER, Reply, Request};
+
+const MAX_LINE_BYTES: u64 = 16 << 20;
+/// Of what it printed last, a message quotes this many lines, and this many characters of each.
+const QUOTED: (usize, usize) = (12, 300);
+const POLL: Duration = Duration::from_millis(20);
+/// How long it has to end by itself, and its pipes to drain.
+const GRACE: Duration = Duration::from_millis(500);
+
+/// Why there is no reply.
+pub(super) enum Silence {
+    Hung,
+    /// It ended, or spoke nonsense.
+    Broken(String),
+}
+
+type Tail = Arc<Mutex<VecDeque<String>>>;
+
+pub(super) struct Child {
+    process: std::process::Child,
+    /// A thread writes them, so that a process that does not read cannot block us.
+    requests: Option<Sender<String>>,
+    replies: Receiver<String>,
+    readers: [JoinHandle<()>; 2],
+    tail: Tail,
+    _cleanup: Cleanup,
+}
+
+/// Kills the process `id` and all that it started.
+fn kill_group(id: u32) {
+    #[cfg(unix)]
+    if let Some(group) = rustix::process::Pid::from_raw(id as i32) {
+        // It may be gone already.
+        _ = rustix::process::kill_process_group(group, rustix::process::Signal::KILL);
+    }
+    #[cfg(not(unix))]
+    let _ = id;
+}
+
+/// Hands each reply in `stream` to `reply`. All else goes to our standard error, and to `tail`.
+fn read_lines(
+    stream: impl Read + Send + 'static,
+    tail: Tail,
+    reply: impl Fn(&str) + Send + 'static,
+) -> JoinHandle<()> {
+    thread::spawn(move || {
+        let (mut stream, mut bytes) = (BufReader::new(stream), Vec::new());
+        while stream.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0)
+        {
+            let line = String::from_utf8_lossy(&bytes);
+            let (printed, message) =
+                line.split_once(MARKER).map_or((&*line, None), |(own, rest)| (own, Some(rest)));
+            if !printed.trim().is_empty() {
+                _ = writeln!(io::stderr(), "{}", printed.trim_end());
+                let mut tail = tail.lock().unwrap_or_else(PoisonError::into_inner);
+                tail.push_back(printed.trim_end().chars().take(QUOTED.1).collect());
+                if tail.len() > QUOTED.0 {
+                    tail.pop_front();
+                }
+            }
+            message.into_iter().for_each(&reply);
+            bytes.clear();
+        }
+    })
+}
+
+impl Child {
+    pub fn spawn(mut command: Command) -> io::Result<Self> {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        #[cfg(unix)]
+        std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        let (mut process, _cleanup) = Cleanup::after(
+            || command.spawn(),
+            |process| {
+                let id = process.id();
+                move || kill_group(id)
+            },
+        )?;
+        let pipes = process.stdin.take().zip(process.stdout.take().zip(process.stderr.take()));
+        let (mut input, (output, errors)) = pipes.ok_or_else(|| io::Error::other("it has no pipes"))?;
+        let ((requests, unsent), (replied, replies), tail) =
+            (channel::<String>(), sync_channel(1), Tail::default());
+        thread::spawn(move || unsent.iter().try_for_each(|line| input.write_all(line.as_bytes())));
+        let readers = [
+            read_lines(output, tail.clone(), move |reply| _ = replied.send(reply.to_owned())),
+            read_lines(errors, tail.clone(), |_| {}),
+        ];
+        Ok(Self { process, requests: Some(requests), replies, readers, tail, _cleanup })
+    }
+
+    /// Sends `request`, and takes the wait for its reply out of `patience`.
+    pub fn ask(&mut self, request: &Request, patience: &mut Duration) -> Result<Reply, Silence> {
+        let line = serde_json::to_string(request).map_err(|error| Silence::Broken(error.to_string()))?;
+        self.tail.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        // If it has ended, the wait below says how.
+        self.requests.iter().for_each(|requests| _ = requests.send(format!("{line}\n")));
+        let start = Instant::now();
+        let reply = loop {
+            match (self.replies.recv_timeout(POLL), self.process.try_wait()) {
+                (Ok(reply), _) => break reply,
+                (_, Ok(Some(status))) => {
+                    // Its last words may still be in the pipes.
+                    wait_until(|| self.readers.iter().all(JoinHandle::is_finished));
+                    break self
+                        .replies
+                        .try_recv()
+                        .map_err(|_| Silence::Broken(format!("its process ended with {status}")))?;
+                }
+                _ if start.elapsed() > *patience => return Err(Silence::Hung),
+                _ if self.readers[0].is_finished() => thread::sleep(POLL),
+                _ => {}
+            }
+        };
+        *patience = patience.saturating_sub(start.elapsed());
+        serde_json::from_str(&reply)
+            .map_err(|error| Silence::Broken(format!("its reply cannot be read: {error}")))
+    }
+
+    /// `message`, and what it has printed since the latest request.
+    pub fn quoting(&self, message: &str) -> String {
+        let tail = self.tail.lock().unwrap_or_else(PoisonError::into_inner);
+        tail.iter().fold(message.to_owned(), |message, line| format!("{message}\n| {line}"))
+    }
+}
+
+fn wait_until(mut is_over: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_over() && start.elapsed() < GRACE {
+        thread::sleep(POLL);
+    }
+}
+
+impl Drop for Child {
+    /// The end of its input asks it to end.
+    fn drop(&mut self) {
+        self.requests = None;
+        wait_until(|| self.readers[0].is_finished());
+        kill_group(self.process.id());
+        // These fail only if it is gone already.
+        _ = self.process.kill();
+        _ = self.process.wait();
+    }
+}

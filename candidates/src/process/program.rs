@@ -1,0 +1,95 @@
+//! The command that starts a candidate's process.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// A call may have to compile several kernels first.
+const TRITON_TIMEOUT: Duration = Duration::from_secs(180);
+
+/// A program that speaks the protocol.
+#[derive(Clone, Debug)]
+pub(crate) struct Program {
+    program: PathBuf,
+    arguments: Vec<OsString>,
+    /// That of the candidate's file.
+    folder: PathBuf,
+    pub has_triton: bool,
+    pub(super) is_python: bool,
+    /// For one call.
+    pub(super) timeout: Duration,
+}
+
+/// A bare name is looked up on the path, and any other is relative to `folder`.
+fn located(folder: &Path, program: &Path) -> Result<PathBuf> {
+    Ok(if program.components().count() > 1 {
+        std::path::absolute(folder.join(program))?
+    } else {
+        program.into()
+    })
+}
+
+impl Program {
+    pub fn any(folder: &Path, command: &[String], timeout: Option<Duration>) -> Result<Self> {
+        let (program, arguments) = command.split_first().context("`command` is empty")?;
+        Ok(Self {
+            program: located(folder, Path::new(program))?,
+            arguments: arguments.iter().map(OsString::from).collect(),
+            folder: folder.join("."),
+            has_triton: false,
+            is_python: false,
+            timeout: timeout.unwrap_or(TIMEOUT),
+        })
+    }
+
+    /// The Python package's server, for a function and the one that prepares its calls.
+    pub fn python(
+        folder: &Path,
+        interpreter: Option<&Path>,
+        (function, prepare): (&str, Option<&str>),
+        has_triton: bool,
+        timeout: Option<Duration>,
+    ) -> Result<Self> {
+        for name in [function].into_iter().chain(prepare) {
+            let is_whole =
+                name.rsplit_once(':').is_some_and(|(file, name)| !file.is_empty() && !name.is_empty());
+            ensure!(is_whole, "`{name}` names no function; write `file.py:function` or `module:function`");
+        }
+        let chosen = std::env::var_os("DSCONFORM_PYTHON").filter(|python| !python.is_empty());
+        let program = match (interpreter, chosen) {
+            (Some(interpreter), _) => located(folder, interpreter)?,
+            (None, Some(chosen)) => located(Path::new(""), Path::new(&chosen))?,
+            (None, None) => if cfg!(windows) { "python" } else { "python3" }.into(),
+        };
+        let flags = [
+            ("--triton".to_owned(), has_triton),
+            (format!("--prepare={}", prepare.unwrap_or_default()), prepare.is_some()),
+        ];
+        let flags = flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag));
+        let start = ["-m", "dsconform.candidate", function].map(str::to_owned);
+        Ok(Self {
+            program,
+            arguments: start.into_iter().chain(flags).map(OsString::from).collect(),
+            folder: folder.join("."),
+            has_triton,
+            is_python: true,
+            timeout: timeout.unwrap_or(if has_triton { TRITON_TIMEOUT } else { TIMEOUT }),
+        })
+    }
+
+    pub(super) fn command(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments).current_dir(&self.folder);
+        command
+    }
+}
+
+impl std::fmt::Display for Program {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.program.display().fmt(formatter)
+    }
+}

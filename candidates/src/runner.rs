@@ -1,0 +1,102 @@
+//! What the kinds of candidate have in common.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::time::Duration;
+
+use dsconform_kernels::KernelError;
+use dsconform_kernels::device::{Card, Clock, Counters};
+use dsconform_tensor::{Call, DType};
+use serde::{Deserialize, Serialize};
+
+use crate::formula::Scope;
+
+/// Where a candidate's kernels run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Device {
+    /// The processor.
+    Cpu,
+    /// The first GPU.
+    #[serde(alias = "cuda")]
+    Gpu,
+    /// The PTX emulator.
+    Emulator,
+}
+
+impl FromStr for Device {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        serde_json::from_value(text.to_ascii_lowercase().into())
+            .map_err(|_| format!("there is no device `{text}`; the devices are cpu, gpu and emulator"))
+    }
+}
+
+impl std::fmt::Display for Device {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(["cpu", "gpu", "emulator"][*self as usize])
+    }
+}
+
+/// How the emulator runs a candidate's kernels.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Conditions {
+    /// In place of the card that the candidate's file names.
+    pub card: Option<Card>,
+    /// Of the order of the warps.
+    pub seed: u64,
+}
+
+/// Where a candidate turned out to run.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Site {
+    /// The kind of device.
+    pub device: Device,
+    /// The card, if it runs on one or on the emulator.
+    pub hardware: Option<String>,
+    /// What it runs on, such as `torch 2.14.0`.
+    pub software: Option<String>,
+    /// On a CPU, the threads that it uses.
+    pub threads: Option<usize>,
+}
+
+/// One kernel's run on the emulator.
+#[derive(Clone, Debug)]
+pub struct Launched {
+    /// The kernel.
+    pub entry: String,
+    /// What it did.
+    pub counters: Counters,
+}
+
+/// Makes a number of calls, and says how long they took.
+pub type Timer<'a> = Box<dyn FnMut(u64) -> Result<Duration, KernelError> + 'a>;
+
+/// Memory that a kernel may use as it likes.
+pub(crate) struct Workspace {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub bytes: usize,
+    pub is_zeroed: bool,
+}
+
+/// What a candidate's file makes of one call.
+pub(crate) struct Plan {
+    pub scope: Scope,
+    pub dimensions: BTreeMap<&'static str, usize>,
+    pub workspaces: Vec<Workspace>,
+}
+
+/// Runs calls that are already in the candidate's conventions.
+pub(crate) trait Runner: Send + Sync {
+    fn site(&self) -> Site;
+
+    /// Fills the outputs of `call`, and gives what ran on the emulator.
+    fn run(&self, plan: Plan, call: &mut Call) -> Result<Vec<Launched>, KernelError>;
+
+    /// Makes `call` resident, to be computed again and again. `clock` is for a card that this process drives.
+    fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError>;
+}

@@ -1,0 +1,86 @@
+//! The names by which a candidate knows the parts of an operation's calls.
+
+use std::collections::BTreeMap;
+
+use dsconform_tensor::{Call, DType, Tensor};
+use serde::Serialize;
+
+/// What a kernel does with a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    /// It only reads it.
+    Input,
+    /// It writes it.
+    Output,
+    /// It may do as it likes.
+    Workspace,
+}
+
+/// One tensor of an operation.
+#[derive(Clone, Debug)]
+pub struct TensorSignature {
+    /// Its name in a call.
+    pub name: &'static str,
+    /// The name of each axis. A tensor that comes in two ranks has a signature for each.
+    pub axes: Vec<&'static str>,
+}
+
+/// Every name that some call of an operation has.
+#[derive(Clone, Debug)]
+pub struct Signature {
+    /// `AREA/NAME`.
+    pub op: &'static str,
+    /// Inputs and outputs.
+    pub tensors: Vec<TensorSignature>,
+    /// The tensor that has the activation type.
+    pub activation: &'static str,
+    /// The scalars.
+    pub settings: Vec<String>,
+}
+
+impl TensorSignature {
+    /// This tensor in `call`, if it is there with this rank.
+    pub fn find<'c>(&self, call: &'c Call) -> Option<(Role, &'c Tensor)> {
+        let input = call.inputs.get(self.name).map(|tensor| (Role::Input, tensor));
+        let found = input.or_else(|| Some((Role::Output, call.outputs.get(self.name)?)));
+        found.filter(|(_, tensor)| tensor.shape().len() == self.axes.len())
+    }
+}
+
+impl Signature {
+    /// The extent of each named axis of `call`.
+    pub fn dimensions(&self, call: &Call) -> BTreeMap<&'static str, usize> {
+        let extents = self.tensors.iter().filter_map(|own| {
+            let (_, tensor) = own.find(call)?;
+            Some(own.axes.iter().copied().zip(tensor.shape().iter().copied()))
+        });
+        extents.flatten().collect()
+    }
+
+    /// The activation type of `call`.
+    pub fn dtype(&self, call: &Call) -> DType {
+        let tensor = call.inputs.get(self.activation).or(call.outputs.get(self.activation));
+        tensor.map_or(DType::F32, Tensor::dtype)
+    }
+
+    /// Tensors, then dimensions, then settings.
+    pub fn names(&self) -> Vec<&str> {
+        let tensors = self.tensors.iter().map(|tensor| tensor.name);
+        let axes = self.tensors.iter().flat_map(|tensor| tensor.axes.iter().copied());
+        let mut names = Vec::new();
+        for name in tensors.chain(axes).chain(self.settings.iter().map(String::as_str)) {
+            names.extend(Some(name).filter(|name| !names.contains(name)));
+        }
+        names
+    }
+
+    pub(crate) fn has_tensor(&self, name: &str) -> bool {
+        self.tensors.iter().any(|tensor| tensor.name == name)
+    }
+}
+
+/// The number in the whole pool of the first page that the tensor `name` of `call` holds.
+pub(crate) fn first_page(call: &Call, name: &str) -> usize {
+    if name.ends_with("cache") { call.settings.count("first_page").unwrap_or(0) } else { 0 }
+}

@@ -1,0 +1,36 @@
+"""V4's hyper-connection read: the mixing coefficients, and the sublayer's input.
+
+Parameters are filled by name: see `dsconform list hc/pre`. Return the outputs, or fill them in place.
+"""
+
+import torch
+from torch import Tensor
+
+
+def read(
+    streams: Tensor, factor: Tensor, projection: Tensor, base: Tensor, alpha: Tensor, epsilon: float, iterations: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sublayer's input, `post` and `comb`."""
+    n = streams.shape[1]
+    mixes = (factor[:, None] * (streams.flatten(1) @ projection.T)).split([n, n, n * n], -1)
+    pre, post, comb = (a * m + b for a, m, b in zip(alpha, mixes, base.split([n, n, n * n]), strict=True))
+    comb = comb.unflatten(-1, (n, n)).softmax(-1) + epsilon
+    for step in range(2 * iterations - 1):  # Columns first, and last.
+        comb = comb / (comb.sum(-1 if step % 2 else -2, keepdim=True) + epsilon)
+    return ((pre.sigmoid() + epsilon)[..., None] * streams).sum(1), 2 * post.sigmoid(), comb
+
+
+def run(
+    streams: Tensor,
+    projection: Tensor,
+    base: Tensor,
+    alpha: Tensor,
+    norm_factor: Tensor | None,
+    norm_epsilon: float,
+    hc_epsilon: float,
+    iterations: int,
+) -> dict[str, Tensor]:
+    if norm_factor is None:
+        norm_factor = torch.rsqrt(streams.float().square().mean((1, 2)) + norm_epsilon)
+    out, post, comb = read(streams.float(), norm_factor, projection, base, alpha, hc_epsilon, iterations)
+    return {"out": out, "post": post, "comb": comb}

@@ -1,0 +1,113 @@
+//! One case on one backend, and how it is run.
+
+use std::sync::{Arc, OnceLock};
+
+use dsconform_golden::{Cast, Golden};
+use dsconform_kernels::KernelError;
+use dsconform_tensor::Call;
+
+use super::CheckOptions;
+use crate::backend::Conditions;
+use crate::goldens::{Judgement, check_cast};
+use crate::laws::{KernelLaw, Law};
+use crate::trial::try_large_call;
+use crate::{Architecture, Backend, Candidate, Case, Entrant, GoldenModel, Op, Outcome, try_call};
+
+/// One case on one backend.
+pub(super) struct Entry<'a> {
+    pub(super) name: String,
+    pub(super) backend: Backend,
+    /// The arguments of `check` that select it.
+    pub(super) selector: String,
+    /// The kernel that it asks for, if not the default one.
+    pub(super) architecture: Option<Architecture>,
+    /// The user's kernel, on the backend `candidate`.
+    pub(super) entrant: Option<&'a Entrant>,
+    pub(super) job: Job<'a>,
+}
+
+pub(super) enum Job<'a> {
+    /// The areas of one golden share its judgement.
+    Golden(&'a Golden, Arc<OnceLock<Result<Judgement, String>>>),
+    Cast(&'a Cast),
+    Law(Law),
+    KernelLaw(&'static KernelLaw),
+    Kernel(&'static dyn Op, Case),
+    /// At a published size.
+    LargeKernel(&'static dyn Op, Case),
+}
+
+impl Entry<'_> {
+    pub(super) fn area(&self) -> &str {
+        self.name.split('/').next().unwrap_or_default()
+    }
+
+    pub(super) fn is_of(&self, entrant: &Entrant) -> bool {
+        self.entrant.is_some_and(|own| std::ptr::eq(own, entrant))
+    }
+
+    pub(super) fn kernel_case(&self) -> Option<(&'static dyn Op, &Case)> {
+        if let Job::Kernel(op, case) = &self.job { Some((*op, case)) } else { None }
+    }
+
+    pub(super) fn candidate(&self, options: &CheckOptions) -> Result<Box<dyn Candidate + '_>, KernelError> {
+        if let Some(entrant) = self.entrant {
+            return Ok(Box::new(entrant));
+        }
+        // A fault on a card ends the whole run, so a kernel that no card has passed is not tried unasked.
+        let is_named =
+            |name| !options.replay.is_empty() || options.filters.iter().any(|filter| filter.contains(name));
+        if let Some(name) = self
+            .architecture
+            .map(Architecture::name)
+            .filter(|&name| self.backend == Backend::Gpu && !is_named(name))
+        {
+            return Err(KernelError::Unsupported(format!(
+                "it runs on a card only if a filter names `{name}`"
+            )));
+        }
+        let (card, seed, architecture, runs) =
+            (options.card, options.seed, self.architecture, options.tier.runs());
+        self.backend.candidate(Conditions { card, seed, architecture, runs })
+    }
+
+    /// The outcome, and what a kernel made of its call.
+    pub(super) fn run(&self, options: &CheckOptions) -> (Outcome, Option<Call>) {
+        let (seed, mut finished) = (options.seed, None);
+        let on_kernels = |run: &mut dyn FnMut(&mut dyn Candidate) -> Outcome| match self.candidate(options) {
+            Ok(mut candidate) => run(&mut *candidate),
+            Err(KernelError::Unsupported(reason)) => Outcome::Unsupported(reason),
+            Err(error) => Outcome::Undecided(error.to_string()),
+        };
+        let outcome = match &self.job {
+            Job::Golden(golden, judgement) => {
+                let judge = || GoldenModel::new(golden)?.judgement(seed);
+                match judgement.get_or_init(|| judge().map_err(|error| format!("{error:#}"))) {
+                    Ok(judgement) => judgement.outcome(self.area()),
+                    Err(error) => Outcome::Undecided(error.clone()),
+                }
+            }
+            Job::Cast(cast) => check_cast(cast),
+            Job::Law(law) => (law.run)(seed).into(),
+            Job::Kernel(op, case) => on_kernels(&mut |candidate| {
+                let mut observed = |name: &str, call: &mut Call| {
+                    candidate.run(name, call).map_err(|error| match error {
+                        // A user's model may have sizes that the contract does not promise.
+                        KernelError::Call(cause) if options.config.is_some() => {
+                            KernelError::Unsupported(cause.0)
+                        }
+                        other => other,
+                    })?;
+                    finished = Some(call.clone());
+                    Ok(())
+                };
+                try_call(*op, &case.call(seed), &mut observed, seed)
+            }),
+            Job::LargeKernel(op, case) => {
+                on_kernels(&mut |candidate| try_large_call(*op, &case.call(seed), candidate, seed))
+            }
+            Job::KernelLaw(law) => on_kernels(&mut |candidate| law.run(&law.case(), candidate, seed)),
+        };
+        (outcome, finished)
+    }
+}

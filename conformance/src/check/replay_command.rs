@@ -1,0 +1,27 @@
+//! The command that runs one case again.
+
+use std::path::Path;
+
+use super::{CheckOptions, Entry};
+
+/// `flag` and `path`, quoted for a shell if need be.
+pub(super) fn path_flag(flag: &str, path: &Path) -> String {
+    let text = path.display().to_string();
+    match text.chars().all(|character| character.is_alphanumeric() || "/._-".contains(character)) {
+        true => format!("{flag} {text}"),
+        false => format!("{flag} '{}'", text.replace('\'', r"'\''")),
+    }
+}
+
+/// Runs what `selector` selects as `entry` was run. No command can run a Rust type.
+pub(super) fn replay_command(selector: &str, entry: &Entry, options: &CheckOptions) -> Option<String> {
+    let subject = match entry.entrant.map(|entrant| entrant.kernel.manifest()) {
+        Some(manifest) => {
+            let device = manifest.device().map(|device| format!(" --device {device}")).unwrap_or_default();
+            path_flag("--candidate", manifest.path()?) + &device
+        }
+        None => format!("--backend {}", entry.backend),
+    };
+    let card = options.card.map(|card| format!(" --card {card}")).unwrap_or_default();
+    Some(format!("dsconform check {selector} {subject} --seed {}{card}", options.seed))
+}

@@ -1,0 +1,87 @@
+//! A user's kernel as a candidate of the judge.
+
+use anyhow::{Context, Result, ensure};
+use dsconform_candidates::{Allowances, Conditions, Device, External, Manifest};
+use dsconform_kernels::KernelError;
+use dsconform_tensor::Call;
+
+use crate::candidate::no_kernel;
+use crate::judge::has_ending;
+use crate::signature::{Survey, candidate_op};
+use crate::{Backend, Candidate, Op};
+
+/// A user's kernel, started, and the operation that it computes.
+pub struct Entrant {
+    /// The operation.
+    pub op: &'static dyn Op,
+    /// The kernel.
+    pub kernel: External,
+}
+
+impl Entrant {
+    /// Starts each of `manifests`, after seeing that all name operations, and different ones.
+    pub fn start_all(manifests: &[Manifest], conditions: Conditions) -> Result<Vec<Self>> {
+        let mut ops = Vec::new();
+        for (index, manifest) in manifests.iter().enumerate() {
+            ops.push(candidate_op(manifest.op()).with_context(|| manifest.to_string())?);
+            if let Some(other) = manifests[..index].iter().find(|other| other.op() == manifest.op()) {
+                anyhow::bail!(
+                    "{other} and {manifest} are both for {}; give each a run of its own",
+                    manifest.op()
+                );
+            }
+        }
+        let start = |(manifest, op): (&Manifest, _)| {
+            let survey = Survey::of(op);
+            verify(&manifest.allowances(), &survey).with_context(|| manifest.to_string())?;
+            Ok(Self { op, kernel: External::start(manifest, survey.signature(), conditions)? })
+        };
+        manifests.iter().zip(ops).map(start).collect()
+    }
+
+    /// The backend whose sizes suit the device that it runs on.
+    pub fn like(&self) -> Backend {
+        match self.kernel.site().device {
+            Device::Gpu => Backend::Gpu,
+            Device::Emulator => Backend::Emulator,
+            _ => Backend::Cpu,
+        }
+    }
+}
+
+/// A misspelt name would excuse nothing, and leave its author puzzled.
+fn verify(allowances: &Allowances, survey: &Survey) -> Result<()> {
+    if !allowances.rounds.is_empty() {
+        let known = survey.intermediates()?;
+        for name in &allowances.rounds {
+            let is_known = known.iter().any(|own| has_ending(own, name));
+            ensure!(is_known, "`rounds`: there is no `{name}`; the values are all, {}", known.join(", "));
+        }
+    }
+    if !allowances.omits.is_empty() {
+        let stages = Vec::from_iter(survey.stages()?);
+        for name in &allowances.omits {
+            let is_known = stages.iter().any(|stage| Allowances::is_part_of(stage, name));
+            ensure!(is_known, "`omits`: `{name}` cannot be left out; these can: {}", stages.join(", "));
+        }
+    }
+    Ok(())
+}
+
+impl Candidate for &Entrant {
+    fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError> {
+        if op != self.op.name() {
+            return Err(no_kernel(op));
+        }
+        self.kernel.run(call).map(drop)
+    }
+
+    fn replay(&mut self, op: &str, _: &Call, call: &mut Call) -> Result<(), KernelError> {
+        if !self.kernel.has_fixed_launches() {
+            return Err(KernelError::Unsupported(
+                "its launches are not captured, so they cannot be replayed".into(),
+            ));
+        }
+        self.run(op, call)
+    }
+}

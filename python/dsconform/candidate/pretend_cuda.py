@@ -1,0 +1,84 @@
+"""Lets the usual wrapper of a Triton kernel run without a GPU: tensors stay on the CPU, and claim to be on one."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from dsconform.candidate.call import memory
+
+
+@dataclass(frozen=True)
+class Card:
+    """With the names of torch's device properties."""
+
+    name: str
+    major: int
+    multi_processor_count: int
+    shared_memory_per_block_optin: int
+    L2_cache_size: int
+    minor: int = 0
+    total_memory: int = 80 << 30
+    warp_size: int = 32
+
+
+CARDS = {
+    "a100": Card("NVIDIA A100 (emulated)", 8, 108, 163 << 10, 40 << 20),
+    "h100": Card("NVIDIA H100 (emulated)", 9, 132, 227 << 10, 50 << 20),
+}
+DEVICE = torch.device("cuda", 0)
+
+_UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
+_POISON = 0xFF
+
+
+def _on_cpu(value: object) -> object:
+    is_cuda = isinstance(value, torch.device | str) and str(value).partition(":")[0] == "cuda"
+    return torch.device("cpu") if is_cuda else value
+
+
+class PretendCuda(TorchFunctionMode):
+    """Also fills `torch.empty` with NaN, so that a result that depends on it fails every time."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        answers = {torch.Tensor.device.__get__: DEVICE, torch.Tensor.is_cuda.__get__: True, torch.Tensor.get_device: 0}
+        for question, answer in answers.items():
+            if function == question:
+                return answer
+        if function is torch.Tensor.cuda:
+            return args[0]
+        if function is torch.device:
+            return function(*args, **kwargs)
+        if kwargs.get("device") is not None and str(kwargs["device"]) != "meta":
+            kwargs["device"] = "cpu"
+        result = function(*map(_on_cpu, args), **kwargs)
+        if function in _UNINITIALISED and not result.is_meta:
+            storage = result.untyped_storage()
+            memory(storage.data_ptr(), storage.nbytes())[:] = bytes([_POISON]) * storage.nbytes()
+        return result
+
+
+def describe_card(card: Card) -> None:
+    """Makes `torch.cuda` answer for `card`. `is_available` stays false, or torch itself would look for a driver."""
+    answers = {
+        "get_device_properties": card,
+        "get_device_capability": (card.major, card.minor),
+        "get_device_name": card.name,
+        "is_bf16_supported": True,
+        "current_device": 0,
+        "set_device": None,
+        "synchronize": None,
+    }
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    torch.cuda.device = torch.cuda.device_of = contextlib.nullcontext

@@ -1,0 +1,89 @@
+"""Gates candidates from pytest."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+__all__ = ["Case", "Report", "assert_conforms", "check"]
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+StrPath = str | os.PathLike[str]
+
+_FAILURES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Case:
+    """One case that ran."""
+
+    name: str
+    verdict: Verdict
+    faults: tuple[str, ...]
+    """The ids of the known faults that explain its failure, best first."""
+    details: str
+    """Why it did not pass, and the command that replays it."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `dsconform check` found."""
+
+    verdict: Verdict
+    cases: tuple[Case, ...]
+    skipped: dict[str, str]
+    """The reason for each case that the candidate does not support."""
+    remarks: tuple[str, ...]
+    """Notes and problems of the whole run, or why nothing could run."""
+
+    def __str__(self) -> str:
+        troubled = [case for case in self.cases if case.verdict != "pass"]
+        tally = f"{len(self.cases) - len(troubled)} of {len(self.cases)} cases passed, {len(self.skipped)} skipped"
+        shown = [f"{case.name}\n{case.details}" for case in troubled[:_FAILURES_SHOWN]]
+        return "\n".join([f"{self.verdict}: {tally}", *shown, *self.remarks])
+
+
+def _case(record: dict[str, Any]) -> Case:
+    breach, diagnosis = record.get("breach"), record.get("diagnosis", [])
+    lines = [
+        record.get("message"),
+        breach
+        and "{stage}{element}: expected {expected}, got {got}; {test}: {error}, budget {budget}".format(**breach),
+        *("diagnosis: {fault}. {summary}".format(**fit) for fit in diagnosis),
+        record.get("description"),
+        record.get("replay") and f"replay: {record['replay']}",
+    ]
+    details = "\n".join(f"    {line}" for text in lines if text for line in text.splitlines())
+    return Case(record["name"], record["verdict"], tuple(fit["fault"] for fit in diagnosis), details)
+
+
+def check(candidate: StrPath, *filters: str, flags: Sequence[StrPath] = ()) -> Report:
+    """Runs `dsconform check --candidate` with this Python. The program is `$DSCONFORM`, or the one on the path."""
+    program = shutil.which(os.environ.get("DSCONFORM") or "dsconform")
+    if program is None:
+        raise FileNotFoundError("dsconform is not on the path; install it with cargo, or name it in DSCONFORM")
+    command = [program, "check", *filters, "--json", "--candidate", candidate, *flags]
+    variables = {"DSCONFORM_PYTHON": sys.executable, **os.environ}
+    finished = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=False)
+    if finished.returncode not in (0, 1, 2):
+        raise subprocess.CalledProcessError(finished.returncode, command)
+    result = json.loads(finished.stdout)
+    return Report(
+        result["verdict"],
+        tuple(map(_case, result.get("cases", []))),
+        {case["name"]: case["reason"] for case in result.get("skipped", [])},
+        (*result.get("notes", []), *result.get("problems", []), *filter(None, [result.get("error")])),
+    )
+
+
+def assert_conforms(candidate: StrPath, *filters: str, flags: Sequence[StrPath] = ()) -> Report:
+    """The same, and fails the test unless the verdict is a pass. A run without a verdict fails it too."""
+    __tracebackhide__ = True
+    report = check(candidate, *filters, flags=flags)
+    if report.verdict != "pass":
+        raise AssertionError(str(report))
+    return report
