@@ -27,13 +27,15 @@ pub struct Allowances {
     pub sums: Option<Sums>,
     /// The outputs, or parts of them, that it does not compute.
     pub omits: Vec<String>,
+    /// The float32 inputs that it is given in other units, and so rounded once more.
+    pub rescaled: Vec<String>,
     dtype: Option<String>,
 }
 
 impl Allowances {
     pub(crate) fn new(rounds: &[String], sums: Option<Sums>, omits: &[String]) -> Self {
         let (all, rounds): (Vec<_>, _) = rounds.iter().cloned().partition(|name| name == ALL);
-        Self { rounds, is_eager: !all.is_empty(), sums, omits: omits.to_vec(), dtype: None }
+        Self { rounds, is_eager: !all.is_empty(), sums, omits: omits.to_vec(), ..Self::default() }
     }
 
     /// Those that a candidate left in `settings`.

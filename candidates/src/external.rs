@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, ensure};
 use dsconform_kernels::KernelError;
 use dsconform_kernels::device::{Card, Clock};
-use dsconform_tensor::{Call, DType, Setting, Tensor};
+use dsconform_tensor::{Call, DType, Tensor};
 
 use crate::formula::Scope;
 use crate::manifest::{Implementation, WorkspaceRule};
 use crate::runner::{Plan, Runner, Workspace};
-use crate::{Conditions, Launched, Manifest, Signature, Site, Timer, cuda, process};
+use crate::{Conditions, Launched, Manifest, Signature, Site, Timer, cuda, process, traits};
 
 /// Of one workspace.
 const MAX_WORKSPACE_BYTES: usize = 8 << 30;
@@ -89,29 +89,7 @@ impl External {
 
     /// What sets `call` apart in kind, as conditions that `supports` could state.
     pub fn traits(&self, call: &Call) -> Vec<String> {
-        let mut traits = vec![format!("dtype == '{}'", self.signature.dtype(call).short_name())];
-        for (name, setting) in call.settings.iter() {
-            traits.extend(match setting {
-                Setting::Text(text) => Some(format!("{name} == '{text}'")),
-                Setting::Flag(flag) => Some(format!("{}{name}", if *flag { "" } else { "not " })),
-                Setting::Count(1..) if name == "first_page" => Some("first_page > 0".to_owned()),
-                _ => None,
-            });
-        }
-        for name in self.signature.tensors.iter().map(|tensor| tensor.name) {
-            match call.inputs.get(name).or(call.outputs.get(name)) {
-                None => traits.push(format!("{name} is none")),
-                Some(tensor) => {
-                    traits.push(format!("{name} is not none"));
-                    traits.extend((!tensor.is_contiguous()).then(|| "strided".to_owned()));
-                    let is_quantized = tensor.dtype().size() == 1;
-                    traits.extend(
-                        is_quantized.then(|| format!("{name}.dtype == '{}'", tensor.dtype().short_name())),
-                    );
-                }
-            }
-        }
-        traits
+        traits::of(&self.signature, call)
     }
 
     /// Fills the outputs of `call`, and gives what ran on the emulator.

@@ -122,11 +122,14 @@ impl Scope {
 
     /// `address` is that of its first element on a device.
     pub fn set_tensor(&mut self, name: &str, tensor: &Tensor, address: Option<u64>) {
+        let (least, most) = extremes(tensor).unzip();
         let fields = [
             ("dtype", tensor.dtype().short_name().into()),
             ("shape", tensor.shape().to_vec().into()),
             ("strides", tensor.strides().to_vec().into()),
             ("strided", (!tensor.is_contiguous()).into()),
+            ("min", least.into()),
+            ("max", most.into()),
             ("address", Value::from(address)),
         ];
         self.set(name, Value::from_pairs(fields));
@@ -155,6 +158,12 @@ impl Scope {
     pub fn text(&self, Template(text): &Template) -> Result<String> {
         ENVIRONMENT.render_str(text, self.0.clone()).map_err(failure(text))
     }
+}
+
+/// The least and the largest element of a tensor of indices or lengths.
+pub(crate) fn extremes(tensor: &Tensor) -> Option<(i64, i64)> {
+    let values = matches!(tensor.dtype(), DType::I32 | DType::I64).then(|| tensor.to_i64())?;
+    values.iter().copied().min().zip(values.iter().copied().max())
 }
 
 fn cuda_type(dtype: DType) -> &'static str {

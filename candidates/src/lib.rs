@@ -13,6 +13,7 @@ mod process;
 mod runner;
 mod signature;
 mod starter;
+mod traits;
 
 pub use allowances::{Allowances, Sums};
 pub use external::External;

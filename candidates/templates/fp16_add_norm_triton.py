@@ -15,7 +15,7 @@ def add_norm(
     weight: tl.tensor,
     out: tl.tensor,
     residual_out: tl.tensor,
-    strides: tuple[int, ...],
+    strides: tl.tuple,
     hidden: int,
     x_scale: float,
     residual_scale: float,

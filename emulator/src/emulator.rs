@@ -23,11 +23,22 @@ pub struct Options {
     /// Makes each approximate instruction err within its documented bound, by an amount that depends only
     /// on its input and the seed. Otherwise it gives the rounded exact value.
     pub perturb_approximations: bool,
+    /// The compiler gives one value to several threads, as Triton does. Within a block it is then no race if one
+    /// instruction stores copies that differ in their rounding to shared memory, or if a load comes before a store
+    /// in the code: the spare threads drop what they load.
+    pub replicates_values: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { card: None, seed: 0, warp_order: 0, step_limit: 100_000_000, perturb_approximations: false }
+        Self {
+            card: None,
+            seed: 0,
+            warp_order: 0,
+            step_limit: 100_000_000,
+            perturb_approximations: false,
+            replicates_values: false,
+        }
     }
 }
 

@@ -85,7 +85,9 @@ impl Rotation {
 
 impl Conventions {
     pub fn allowances(&self) -> Allowances {
-        Allowances::new(&self.rounds, self.sums, &self.omits)
+        let mut allowances = Allowances::new(&self.rounds, self.sums, &self.omits);
+        allowances.rescaled.extend((self.lse_base == Some(Base::Two)).then(|| "part_lse".to_owned()));
+        allowances
     }
 
     /// Refuses a convention that means nothing to the operation, since its author expects something of it.

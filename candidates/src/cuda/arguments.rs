@@ -30,7 +30,7 @@ fn typed(table: &BTreeMap<String, Formula>) -> Result<(DType, &Formula)> {
     let [(name, formula)] = Vec::from_iter(table)[..] else {
         bail!("a typed argument has one key, its type")
     };
-    let name = if matches!(name.as_str(), "ptr" | "pointer") { "u64" } else { name };
+    let name = if name == "pointer" { "u64" } else { name };
     Ok((name.parse()?, formula))
 }
 

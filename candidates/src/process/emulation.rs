@@ -47,7 +47,8 @@ impl Emulation {
         let stated = order.buffers.iter().try_fold(0u64, |sum, buffer| sum.checked_add(buffer.bytes as u64));
         ensure!(stated == Some(size), "{} does not have the size of its buffers", about_file());
 
-        let mut emulator = Emulator::new(self.options);
+        let mut emulator =
+            Emulator::new(Options { replicates_values: order.replicates_values, ..self.options });
         let mut contents = std::fs::read(&order.file).with_context(about_file)?;
         let (mut rest, mut buffers) = (&mut contents[..], Vec::new());
         for buffer in &order.buffers {

@@ -92,6 +92,9 @@ pub(super) struct LaunchOrder {
     pub cluster: Option<[u32; 3]>,
     #[serde(default)]
     pub shared_bytes: u32,
+    /// As [`dsconform_emulator::Options::replicates_values`].
+    #[serde(default)]
+    pub replicates_values: bool,
     /// It is part of the preparation, and so is not counted.
     #[serde(default)]
     pub preparing: bool,

@@ -112,6 +112,8 @@ pub(super) fn perturb(
     precision: &Precision,
     generator: &mut Generator,
 ) -> Result<Tensor> {
+    let is_rescaled = precision.rescaled.iter().any(|name| name == point.name);
+    let point = if is_rescaled { Point { origin: Origin::Arithmetic, ..point } } else { point };
     let stored = precision.stored_as(point);
     if matches!(point.origin, Origin::Given) && stored.is_none() {
         return Ok(value);

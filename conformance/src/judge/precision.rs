@@ -42,6 +42,8 @@ pub struct Precision {
     pub storage: Storage,
     /// The endings of the names of more values that are rounded, as a user's candidate declares.
     pub declared: Vec<String>,
+    /// The inputs that such a candidate is given in other units.
+    pub rescaled: Vec<String>,
     /// How products are summed.
     pub accumulator: Accumulator,
     /// The relative error of the coarsest quantised format of weights or activations, if there is one.
@@ -57,6 +59,7 @@ impl Precision {
             dtype,
             storage: Storage::Fused { outputs, intermediates: &[] },
             declared: Vec::new(),
+            rescaled: Vec::new(),
             accumulator: Accumulator::Float32,
             quantization: None,
             predicts_nan: false,
@@ -69,6 +72,7 @@ impl Precision {
             dtype,
             storage: Storage::Eager { narrowed: profile.narrowed(family) },
             declared: Vec::new(),
+            rescaled: Vec::new(),
             accumulator: Accumulator::Float32,
             quantization: None,
             predicts_nan: false,
@@ -84,7 +88,7 @@ impl Precision {
         if allowances.sums.is_some() && self.accumulator == Accumulator::Float32 {
             self.accumulator = Accumulator::TensorCore;
         }
-        Self { declared: allowances.rounds, ..self }
+        Self { declared: allowances.rounds, rescaled: allowances.rescaled, ..self }
     }
 
     /// The format of the activation type, at best float32.

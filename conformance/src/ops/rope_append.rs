@@ -126,6 +126,12 @@ pub(crate) fn rotary(call: &Call) -> Result<Rotary> {
     Ok(Rotary { width, theta: settings.number("theta")?, layout: variant(call, "layout")?, yarn: Some(yarn) })
 }
 
+/// The last of YaRN's context, which is where a table of angles ends. Without YaRN it is the last that float32 holds.
+pub(super) fn last_position(factor: f64, original_length: usize) -> usize {
+    let length = if factor > 1.0 { (factor * original_length as f64) as usize } else { usize::MAX };
+    length.clamp(2, 1 << 24) - 1
+}
+
 fn layout_name(layout: Layout) -> &'static str {
     if layout == Layout::Interleaved { "interleaved" } else { "half_split" }
 }
@@ -184,7 +190,17 @@ impl Op for RopeAppend {
             ("v2-lite", Append { mscales: (0.707, 0.707), tokens: 33, ..V3 }),
             ("unequal-mscales", Append { mscales: (1.3, 0.6), last_position: 300, ..V3 }),
             ("half-split", Append { layout: "half_split", mscales: (1.0, 0.0), ..V3 }),
-            ("kimi-k2", Append { heads: 64, theta: 50_000.0, factor: 32.0, betas: (1.0, 1.0), ..V3 }),
+            (
+                "kimi-k2",
+                Append {
+                    heads: 64,
+                    theta: 50_000.0,
+                    factor: 32.0,
+                    betas: (1.0, 1.0),
+                    last_position: 131_071,
+                    ..V3
+                },
+            ),
             (
                 "no-yarn",
                 Append { theta: 1e6, factor: 1.0, mscales: (1.3, 0.6), last_position: 202_751, ..V3 },
@@ -236,7 +252,11 @@ impl Op for RopeAppend {
                 original_length: yarn.original_length,
                 betas: (yarn.beta_fast, yarn.beta_slow),
                 mscales: (mscale(yarn), yarn.mscale_all_dim),
-                last_position: ((yarn.factor * yarn.original_length as f64) as usize).clamp(2, 1 << 24) - 1,
+                last_position: if yarn.factor > 1.0 {
+                    last_position(yarn.factor, yarn.original_length)
+                } else {
+                    V3.last_position
+                },
                 ..plain
             });
             let heads = model_parts::rank_heads(own.heads);
@@ -290,6 +310,8 @@ impl Op for RopeAppend {
             row_gap: draw.one_of(&[0, 8, 128]),
             ..V3
         };
+        let last_position = shape.last_position.min(last_position(shape.factor, shape.original_length));
+        let shape = Append { last_position, ..shape };
         Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 

@@ -9,7 +9,7 @@ use dsconform_reference::{Attention, ModelSettings, Scope};
 use dsconform_tensor::{Call, DType};
 
 use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, observed, optional_input};
-use super::rope_append::{ROTARY, rotary, set_rotary, v4_rotary};
+use super::rope_append::{ROTARY, last_position, rotary, set_rotary, v4_rotary};
 use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};
@@ -53,9 +53,12 @@ impl Shape for Heads {
         if self.norm == "layer" {
             call.draw("bias", dtype, &[width], 0, |_, z| 0.3 * z);
         }
-        let positions = Vec::from_iter((0..tokens).map(|token| [3, 1_048_575, 70, 0, 900][token % 5]));
-        call.integers("positions", DType::I64, &[tokens], &positions);
         let (rotary, epsilon) = self.model.clone().unwrap_or((v4_rotary(self.layout), 1e-6));
+        let last =
+            rotary.yarn.as_ref().map_or(usize::MAX, |yarn| last_position(yarn.factor, yarn.original_length));
+        let positions =
+            Vec::from_iter((0..tokens).map(|token| [3, 1_048_575, 70, 0, 900][token % 5].min(last) as i64));
+        call.integers("positions", DType::I64, &[tokens], &positions);
         set_rotary(&mut call.call, &Rotary { layout: self.layout, ..rotary });
         call.set("norm", self.norm);
         call.set("epsilon", epsilon);

@@ -51,7 +51,7 @@ impl<'a> Cluster<'a> {
             grid,
             global,
             shared: SharedMemory::new(&grid.shared, blocks),
-            order: Order::new(warps),
+            order: Order::new(warps, grid.options.replicates_values),
             mbarriers: Mbarriers::default(),
             peers: Peers::new(blocks),
             wgmma_groups: vec![0; warps],

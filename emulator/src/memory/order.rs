@@ -68,12 +68,14 @@ pub(crate) struct Order {
     fenced: [VectorClock; 2],
     /// By [`Reach`], what of that strong writes have made available to strong reads.
     published: [VectorClock; 2],
+    /// As in [`crate::Options`].
+    pub replicates_values: bool,
 }
 
 impl Order {
-    pub fn new(warps: usize) -> Self {
+    pub fn new(warps: usize, replicates_values: bool) -> Self {
         let (agents, fenced, published) = Default::default();
-        Self { warps: vec![Timeline::default(); warps], agents, fenced, published }
+        Self { warps: vec![Timeline::default(); warps], agents, fenced, published, replicates_values }
     }
 
     #[inline(always)]

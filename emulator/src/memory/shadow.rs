@@ -59,6 +59,12 @@ impl Stamp {
         self.lanes.trailing_zeros() as usize % LANES
     }
 
+    /// Whether this read may be a spare thread's, of what `write` then updates in place.
+    #[inline(always)]
+    fn is_spare_for(&self, write: &Self, order: &Order) -> bool {
+        order.replicates_values && self.pc < write.pc && !(self.is_asynchronous() || write.is_asynchronous())
+    }
+
     /// The first of its threads, counted through the cluster.
     pub fn thread(&self) -> usize {
         usize::from(self.warp) * LANES + self.lane()
@@ -161,7 +167,7 @@ impl Cell {
                 return Err(Conflict::Unordered(*old));
             } else if old.has(Stamp::STRONG) && lanes != 0 {
                 return Err(Conflict::Unordered(Stamp { lanes, ..*old }));
-            } else if lanes == old.lanes {
+            } else if lanes == old.lanes && !access.stamp.is_spare_for(old, order) {
                 conflict = Some(Conflict::Unordered(*old));
             } else if access.lacks_proxy_fence(order, old) {
                 conflict = Some(Conflict::Unfenced(*old));
@@ -215,7 +221,8 @@ impl Cell {
         }
         // The other lanes merely repeat the first one's write.
         let access = &access.by(new.lane());
-        if self.repeats(order, access, same_value)? {
+        let is_copy = || self.0.iter().filter(|old| old.has(Stamp::WRITE)).all(|old| old.pc == new.pc);
+        if self.repeats(order, access, same_value || (!GLOBAL && order.replicates_values && is_copy()))? {
             if !new.has(Stamp::IN_FLIGHT) {
                 self.record(new);
             }
@@ -224,7 +231,8 @@ impl Cell {
         for old in self.0.iter().filter(|old| !old.has(Stamp::WRITE | new.flags & Stamp::STRONG)) {
             let lanes = order.concurrent(old, &access.stamp);
             let is_own = old.agent == u16::from(new.warp);
-            if lanes != 0 && !(is_own && (GLOBAL || order.read_is_over(new.warp.into(), old.time))) {
+            let is_over = || is_own && (GLOBAL || order.read_is_over(new.warp.into(), old.time));
+            if lanes != 0 && !is_over() && !old.is_spare_for(&new, order) {
                 return Err(Conflict::Unordered(Stamp { lanes, ..*old }));
             }
         }

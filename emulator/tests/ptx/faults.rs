@@ -186,3 +186,24 @@ fn a_read_that_runs_ahead_of_its_write_is_a_race() {
     let body = "st.shared.u32 [%slot], %t; # ld.shared.u32 %r0, [tile+380];";
     assert_twins(body, ["bar.warp.sync -1;", "bar.sync 0;"], Race, "no barrier");
 }
+
+#[test]
+fn a_compiler_that_replicates_values_is_excused_its_spare_threads_and_no_more() {
+    let replicating = |body: &str| {
+        let program = Program::new(64, body);
+        Program {
+            options: dsconform_emulator::Options { replicates_values: true, ..program.options },
+            ..program
+        }
+    };
+    let copies = "st.shared.u32 [tile], %t;";
+    let in_place = "ld.global.u32 %r0, [%in]; setp.eq.u32 %p0, %t, 0; @%p0 st.global.u32 [%in], 7;";
+    for body in [copies, in_place] {
+        assert_fault(&Program::new(64, body), Race, "no barrier");
+        replicating(body).seeds().for_each(|program| _ = program.run().unwrap());
+    }
+    let read_back = "setp.eq.u32 %p0, %t, 0; @%p0 st.global.u32 [%in], 7; ld.global.u32 %r0, [%in];";
+    for body in [read_back, "st.global.u32 [%out], %t;"] {
+        assert_fault(&replicating(body), Race, "no barrier");
+    }
+}

@@ -114,7 +114,7 @@ class Launcher:
             file.writelines(contents)
         sizes = [{"name": buffer.name, "bytes": buffer.size} for buffer in buffers]
         order = {"type": "launch", "file": str(path), "buffers": sizes, "preparing": self._emulator.is_preparing}
-        self._emulator.channel.send(order | launch)
+        self._emulator.channel.send(order | launch | {"replicates_values": True})
         reply = self._emulator.channel.receive() or {"error": "the harness has ended"}
         if reply["error"] is not None:
             raise LaunchError(reply["error"])

@@ -1,0 +1,74 @@
+"""How a Python function is called, and what its misdeeds cost."""
+
+import pytest
+from conftest import dsconform, written
+
+from dsconform.testing import assert_conforms, check
+
+OP = "layer/linear"
+FUNCTION = """
+import ctypes, os, sys, time, torch, dsconform
+
+def run(x, w):
+    if x.dtype == torch.float16:
+        {}
+    return torch.einsum("rhd,hcd->rhc", x.float(), w.float())
+"""
+
+
+@pytest.mark.parametrize(
+    ("misdeed", "words"),
+    [
+        ("ctypes.string_at(0)", "own.py"),
+        ("sys.exit(0)", "ended with exit status: 0"),
+        ("input()", "EOFError"),
+        ("time.sleep(1000)", "no answer in 3 s"),
+        ("x.zero_()", "input `x` was changed"),
+        ("return x, w", "got a tuple"),
+        ("return {'out': x[:1]}", "must be a tensor of shape"),
+        ("raise NotImplementedError", "own.py:6"),
+    ],
+)
+def test_a_misdeed_fails_its_own_case(misdeed, words):
+    keys = "timeout = 3" if "sleep" in misdeed else ""
+    report = check(written(OP, "python", FUNCTION.format(misdeed), keys), f"{OP}/absorb.fp16", f"{OP}/absorb.bf16")
+    assert {case.name[-4:]: case.verdict for case in report.cases} == {"bf16": "pass", "fp16": "fail"}
+    assert words in str(report)
+
+
+def test_printing_is_harmless_and_declining_skips():
+    noise = "print('@dsconform {}', end=''); os.write(1, b'\\xff'); raise dsconform.Unsupported('no fp16')"
+    report = assert_conforms(written(OP, "python", FUNCTION.format(noise)))
+    assert set(report.skipped.values()) == {"no fp16"}
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [("def run(x, weight): ...", "takes `weight`, which no call has"), ("import absent", "No module named 'absent'")],
+)
+def test_a_function_that_cannot_be_called_gives_no_verdict(source, words):
+    with pytest.raises(AssertionError, match=f"(?s)inconclusive.*{words}"):
+        assert_conforms(written(OP, "python", source))
+
+
+PREPARED = """
+import time, torch
+
+def prepare(x, w, total):
+    assert total.isnan().all() and total.shape[0] == len(x)
+    time.sleep(0.05)
+    return {"wide": w.float()}
+
+def run(x, wide, total, out):
+    total.copy_(torch.einsum("rhd,hcd->rhc", x.float(), wide))
+    out.copy_(total)
+"""
+
+
+def test_preparation_and_workspaces_serve_a_check_and_a_benchmark():
+    keys = "prepare = 'own.py:prepare'\nworkspaces.total = { dtype = 'fp32', shape = ['rows', 'heads', 'columns'] }"
+    manifest = written(OP, "python", PREPARED, keys)
+    assert_conforms(manifest)
+    result = dsconform("bench", "--candidate", manifest)
+    assert result["verdict"] == "pass", result
+    assert {(timing["backend"], len(timing["rounds"])) for timing in result["timings"]} == {("candidate", 12)}

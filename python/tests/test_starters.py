@@ -1,0 +1,40 @@
+"""Every starter passes, and a bug planted in one is caught and named."""
+
+import pytest
+from conftest import dsconform, starter
+
+from dsconform.testing import assert_conforms, check
+
+KERNELS = [(op, "triton") for op in ("routing/topk", "mla/merge", "fp16/add_norm")]
+KERNELS += [(op, "cuda") for op in ("hc/post", "fp16/add_norm")]
+
+
+@pytest.mark.parametrize(("op", "language"), [(op["name"], "python") for op in dsconform("list")["ops"]] + KERNELS)
+def test_a_starter_passes(op, language):
+    assert len(assert_conforms(starter(op, language)).cases) >= 6
+
+
+@pytest.mark.parametrize(
+    ("op", "language", "case", "sound", "planted", "fault"),
+    [
+        ("routing/topk", "python", "negative-bias.fp32", "-torch.inf)", "0.0)", "MASK"),
+        ("routing/topk", "triton", "v3.fp32", "scale * scores,", "scores,", "SCALE"),
+        ("rope/append", "python", "unequal-mscales.bf16", "(gain / all_dim)", "gain", "MSCALE"),
+        ("hc/post", "cuda", "v4-flash.bf16", "(token * N + i) * N + j", "(token * N + j) * N + i", "comb-transposed"),
+    ],
+)
+def test_a_planted_bug_is_named(op, language, case, sound, planted, fault):
+    with pytest.raises(AssertionError, match=f"diagnosis: {fault}"):
+        assert_conforms(starter(op, language, [(sound, planted)]), f"{op}/{case}")
+
+
+def test_a_source_that_does_not_compile_gives_no_verdict():
+    report = check(starter("hc/post", "cuda", [("float squares = 0;", "")]), "narrow.bf16")
+    assert report.verdict == "inconclusive"
+    assert "hc_post_cuda.cu(" in str(report)
+
+
+def test_a_missing_barrier_is_a_race_at_its_source_line():
+    report = check(starter("hc/post", "cuda", [("__syncthreads();", "")]), "v4-flash.bf16")
+    assert report.verdict == "fail"
+    assert "race" in str(report) and "hc_post_cuda.cu:" in str(report)

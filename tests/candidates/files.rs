@@ -1,0 +1,75 @@
+//! Candidates' files as people write them, and as `new` does.
+
+use super::common::{dsconform, dsconform_in};
+use super::{assert_says, ptx, with_candidate};
+
+#[test]
+fn a_mistake_is_refused_with_the_file_and_the_cause() {
+    let router = "op = 'routing/topk'\npython = 'router.py:run'\n";
+    let table = [
+        (String::new(), "`op` is missing"),
+        ("op = 'routing/topk'".into(), "one of `python`"),
+        (format!("{router}triton = 'a:b'"), "one of `python`"),
+        (router.replace("topk", "top"), "there is no operation `routing/top`"),
+        (router.replace("routing/topk", "layer/forward"), "there is no operation"),
+        (router.replace(":run", ""), "names no function"),
+        (format!("{router}suports = []"), "line 3: unknown field `suports`"),
+        (format!("{router}supports = 'expert < 3'"), "there is no `expert`"),
+        (format!("{router}supports = 'experts <'"), "`supports`"),
+        (format!("{router}supports = '{}1{}'", "(".repeat(9999), ")".repeat(9999)), "limit of 500 bytes"),
+        (format!("{router}supports = {}", "[".repeat(99_999)), "own.toml"),
+        (format!("{router}#{}", " ".repeat(1 << 20)), "limit"),
+        (format!("{router}timeout = -1"), "`timeout`"),
+        (format!("{router}format = 'dsconform-candidate-2'"), "this release reads"),
+        (format!("{router}conventions.lse_base = 2"), "means nothing to routing/topk"),
+        (format!("{router}conventions.lse_base = 10"), "is 2 or"),
+        (format!("{router}conventions.rounds = 'score'"), "there is no `score`"),
+        (format!("{router}conventions.omits = 'ids'"), "cannot be left out"),
+        (format!("{router}conventions.axes.logits = ['tokens', 'tokens']"), "list each once"),
+        (format!("{router}workspaces.bias = {{ dtype = 'fp32', shape = 1 }}"), "a name of its own"),
+        (format!("{router}interpreter = './absent'"), "cannot start"),
+        (
+            "op = 'hc/pre'\ncuda = 'absent.cu'\nlaunch = [{ entry = 'a', grid = 1, block = 1, args = [] }]"
+                .into(),
+            "absent.cu",
+        ),
+    ];
+    for (text, words) in table {
+        let run = with_candidate("check", &text, &[]);
+        assert_eq!(run.code, 2, "{words}");
+        assert_says(&run.json["error"], "own.toml");
+        assert_says(&run.json["error"], words);
+    }
+}
+
+#[test]
+fn a_file_from_windows_is_read() {
+    let text = format!("\u{feff}{}", ptx::manifest().replace("cuda =", "ptx =").replace('\n', "\r\n"));
+    assert_eq!(with_candidate("check", &text, &["narrow.bf16"]).code, 0);
+}
+
+#[test]
+fn two_candidates_for_one_operation_are_refused() {
+    let run = with_candidate("check", &ptx::manifest(), &["--candidate", "own.toml"]);
+    assert_says(&run.json["error"], "are both for fp16/add_norm");
+}
+
+#[test]
+fn every_listed_operation_has_a_starter_which_overwrites_nothing() {
+    let (folder, list) = (tempfile::tempdir().unwrap(), dsconform(&["list"]));
+    let ops = list.json["ops"].as_array().unwrap();
+    assert!(ops.len() > 20);
+    for op in ops.iter().map(|op| op["name"].as_str().unwrap()) {
+        let written = dsconform_in(folder.path(), &["new", op, "-o", "gate"]);
+        let manifest = folder.path().join(written.json["files"][0].as_str().unwrap());
+        assert_eq!(dsconform::Candidate::read(manifest).unwrap().op(), op);
+    }
+    let source = folder.path().join("gate/hc_pre.py");
+    std::fs::write(&source, "mine").unwrap();
+    assert_eq!(dsconform_in(folder.path(), &["new", "hc/pre", "-o", "gate"]).code, 2);
+    assert_eq!(std::fs::read_to_string(source).unwrap(), "mine");
+    assert_says(
+        &dsconform(&["new", "hc/pre", "--language", "cuda"]).json["error"],
+        "only for fp16/add_norm, hc/post",
+    );
+}
