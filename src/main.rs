@@ -100,3 +100,47 @@ fn main() -> ExitCode {
     };
     verdict.exit_code().into()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Those lines of `text` that start with the program, each up to a comment or a word of the shell's.
+    fn assert_commands_parse(text: &str) -> usize {
+        let lines = text.lines().flat_map(|line| line.split("&& ")).map(str::trim);
+        let commands =
+            Vec::from_iter(lines.filter(|line| line.starts_with("dsconform ") && !line.contains('[')));
+        for command in &commands {
+            let words = shlex::split(command).unwrap().into_iter();
+            let parsed = Arguments::try_parse_from(words.take_while(|word| word != ">" && word != "|"));
+            assert!(parsed.is_ok(), "{command}: {}", parsed.err().unwrap());
+        }
+        commands.len()
+    }
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        fn visit(command: &clap::Command) {
+            let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(
+                assert_commands_parse(&examples) > 0 || command.is_subcommand_required_set(),
+                "{command}"
+            );
+            command.get_subcommands().for_each(visit);
+        }
+        visit(&Arguments::command());
+    }
+
+    #[test]
+    fn every_command_of_the_manual_parses() {
+        let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+        let pages = root.join("docs").read_dir().unwrap().map(|page| page.unwrap().path());
+        let texts = pages.chain([root.join("README.md")]).map(|page| std::fs::read_to_string(page).unwrap());
+        let count = |text: String| {
+            let blocks = text.split("```sh").skip(1).filter_map(|rest| rest.split("```").next());
+            let indented = text.lines().filter(|line| line.starts_with("    dsconform"));
+            blocks.chain(indented).map(assert_commands_parse).sum::<usize>()
+        };
+        assert!(texts.map(count).sum::<usize>() > 30);
+    }
+}

@@ -20,3 +20,13 @@ jobs:
       - run: rustup toolchain install 1.95.0 --profile minimal --component rustfmt,clippy && rustup default 1.95.0
       - uses: Swatinem/rust-cache@v2
       - run: .ci/run
+
+  install:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
+      - run: .ci/install

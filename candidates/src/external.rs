@@ -74,7 +74,11 @@ impl External {
         let software = software.map(|software| format!(", with {software}")).unwrap_or_default();
         let start =
             format!("{} ran on {}{software}", self.manifest, hardware.unwrap_or(format!("the {device}")));
-        format!("{}.", [vec![start], self.manifest.allowances().in_words()].concat().join("; "))
+        let mut clauses = [vec![start], self.manifest.allowances().in_words()].concat();
+        if self.manifest.declarations.conventions.ignores_empty {
+            clauses.push("queries that see no key are not judged".to_owned());
+        }
+        format!("{}.", clauses.join("; "))
     }
 
     /// Whether its launches depend only on shapes and settings, as those in a CUDA graph must.

@@ -80,7 +80,8 @@ impl Survey {
         impl Hook for Names {
             fn value(&self, point: Point<'_>, value: Tensor) -> dsconform_reference::Result<Tensor> {
                 let mut names = self.0.borrow_mut();
-                if !matches!(point.origin, Origin::Given) && !names.iter().any(|name| name == point.name) {
+                let is_rounded = !matches!(point.origin, Origin::Given) || point.name.ends_with(".input");
+                if is_rounded && !names.iter().any(|name| name == point.name) {
                     names.push(point.name.to_owned());
                 }
                 Ok(value)

@@ -14,19 +14,39 @@ DIFFERENCES = [
     ("v4/compress", HALF_SPLIT, "rotation = 'half_split'"),
     ("rope/heads", [('settings["layout"] == "interleaved"', "True")], "rotation = 'interleaved'"),
     ("rope/append", [("-1 if is_interleaved else -2", "-2")], "rotation = 'interleaved_to_half_split'"),
-    ("rope/append", [("[slots[slots >= 0]] = entries[", "[slots[slots >= 0]] = entries.roll(64, -1)[")], "key_first = 'cache'"),
-    ("rope/append", [("    is_interleaved =", "    cos, sin = cos.to(DTYPE), sin.to(DTYPE)\n    is_interleaved ="),
-                     ("DTYPE", "torch.bfloat16")], "rounds = ['cos', 'sin']"),
+    (
+        "rope/append",
+        [("[slots[slots >= 0]] = entries[", "[slots[slots >= 0]] = entries.roll(64, -1)[")],
+        "key_first = 'cache'",
+    ),
+    (
+        "rope/append",
+        [
+            ("    is_interleaved =", "    cos, sin = cos.to(DTYPE), sin.to(DTYPE)\n    is_interleaved ="),
+            ("DTYPE", "torch.bfloat16"),
+        ],
+        "rounds = ['cos', 'sin']",
+    ),
     ("mla/decode", [("entries[:, :latent]", "entries[:, -latent:]")], "key_first = ['q', 'cache']"),
     ("mla/decode", [("// page_size], key % page_size]", "// 48], key % 48]")], "page_size = 48"),
-    ("mla/decode", [(READ, "cache[key % page_size, page_table[sequence, key // page_size]].float()")],
-     "axes.cache = ['page_size', 'pages', 'entry']"),
+    (
+        "mla/decode",
+        [(READ, "cache[key % page_size, page_table[sequence, key // page_size]].float()")],
+        "axes.cache = ['page_size', 'pages', 'entry']",
+    ),
     ("mla/decode", [(READ, f"({READ} + 0 * cache[page_table].float().sum())")], "finite_padding = true"),
     ("mla/decode", [("logits.logsumexp(-1)", "logits.logsumexp(-1) * 1.4426950408889634")], "lse_base = 2"),
-    ("fp16/add_norm", [("total = residual_scale * residual.float() + x_scale * x.float()",
-                        "total = (residual_scale * residual + x_scale * x).float()")], "rounds = 'all'"),
-]  # fmt: skip
-FILTERS = {"mla/decode": ["heads-ragged.bf16", "padding-rows.fp16", "law/page-order"], "fp16/add_norm": [".bf16"]}
+    ("mla/decode", [(".nan_to_num(0.0)", "")], "ignores_empty = true"),
+    (
+        "hc/post",
+        [
+            ("post[..., None]", "post[..., None].to(update.dtype)"),
+            ("comb, streams.float()", "comb.to(update.dtype), streams"),
+        ],
+        "rounds = ['all', 'written.input', 'carried.input']",
+    ),
+]
+FILTERS = {"mla/decode": ["heads-ragged.bf16", "padding-rows.fp16", "law/page-order"]}
 
 
 @pytest.mark.parametrize(("op", "edits", "convention"), DIFFERENCES, ids=[row[2] for row in DIFFERENCES])

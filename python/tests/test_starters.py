@@ -17,9 +17,9 @@ def test_a_starter_passes(op, language):
 @pytest.mark.parametrize(
     ("op", "language", "case", "sound", "planted", "fault"),
     [
-        ("routing/topk", "python", "negative-bias.fp32", "-torch.inf)", "0.0)", "MASK"),
-        ("routing/topk", "triton", "v3.fp32", "scale * scores,", "scores,", "SCALE"),
-        ("rope/append", "python", "unequal-mscales.bf16", "(gain / all_dim)", "gain", "MSCALE"),
+        ("routing/topk", "python", "negative-bias.fp32", "-torch.inf)", "0.0)", "rejected-groups-rank-as-zero"),
+        ("routing/topk", "triton", "v3.fp32", "scale * scores,", "scores,", "routed-scale-dropped"),
+        ("rope/append", "python", "unequal-mscales.bf16", "(gain / all_dim)", "1.0", "rotary-amplitude-dropped"),
         ("hc/post", "cuda", "v4-flash.bf16", "(token * N + i) * N + j", "(token * N + j) * N + i", "comb-transposed"),
     ],
 )

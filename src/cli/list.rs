@@ -36,7 +36,11 @@ impl List {
                 )
             }
         };
-        Ok(Answer { verdict: Verdict::Pass, text, json: json!({"ops": described}) })
+        Ok(Answer {
+            verdict: Verdict::Pass,
+            text,
+            json: json!({"format": "dsconform-list-1", "ops": described}),
+        })
     }
 }
 

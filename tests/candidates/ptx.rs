@@ -2,17 +2,11 @@
 
 use super::{assert_says, case, cases, common, with_candidate};
 
+const LAUNCH: &str = include_str!("add_norm_launch.toml");
+
 pub fn manifest() -> String {
     let ptx = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/ptx/add_norm.ptx");
-    let strides =
-        ["x", "residual", "out", "residual_out"].map(|name| format!("{{ u64 = '{name}.strides[0]' }}"));
-    format!(
-        "op = 'fp16/add_norm'\ncuda = '{ptx}'\ndevice = 'emulator'\n[[launch]]\nentry = 'add_norm_{{{{ dtype }}}}'
-        grid = 'tokens'\nblock = ['32 * cdiv(hidden, 32 * 16)']
-        args = [['x', 'residual', 'weight', 'out', 'residual_out', {}, {{ u32 = 'hidden' }}, {{ f32 = 'x_scale' }},
-                 {{ f32 = 'residual_scale' }}, {{ f32 = 'epsilon' }}]]\n",
-        strides.join(", ")
-    )
+    format!("op = 'fp16/add_norm'\ncuda = '{ptx}'\ndevice = 'emulator'\n{LAUNCH}")
 }
 
 #[test]
@@ -86,9 +80,7 @@ fn arguments_that_do_not_fit_give_no_verdict() {
 #[test]
 fn its_counters_are_gated_and_belong_to_it() {
     let folder = tempfile::tempdir().unwrap();
-    let launch = manifest().split_once("[[launch]]").unwrap().1.to_owned();
-    for (name, text) in [("old.toml", manifest()), ("new.toml", format!("{}[[launch]]{launch}", manifest()))]
-    {
+    for (name, text) in [("old.toml", manifest()), ("new.toml", format!("{}{LAUNCH}", manifest()))] {
         std::fs::write(folder.path().join(name), text).unwrap();
     }
     let run = |arguments: &[&str]| common::dsconform_in(folder.path(), arguments);

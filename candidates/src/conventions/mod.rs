@@ -34,6 +34,9 @@ pub(crate) struct Conventions {
     page_size: Option<usize>,
     #[serde(alias = "finite-padding")]
     finite_padding: bool,
+    /// What it gives for a query that sees no key is undefined.
+    #[serde(alias = "ignores-empty")]
+    pub ignores_empty: bool,
     #[serde(deserialize_with = "one_or_many")]
     rounds: Vec<String>,
     sums: Option<Sums>,
@@ -94,6 +97,11 @@ impl Conventions {
     pub fn verify(&self, signature: &Signature) -> Result<()> {
         let has_axis = |name| signature.tensors.iter().any(|tensor| tensor.axes.contains(&name));
         let meanings = [
+            (
+                "ignores_empty",
+                self.ignores_empty,
+                signature.has_tensor("page_table") && signature.has_tensor("lse"),
+            ),
             ("lse_base", self.lse_base.is_some(), signature.has_tensor("lse")),
             ("empty_lse", self.empty_lse.is_some(), signature.has_tensor("lse")),
             ("rotation", self.rotation.is_some(), signature.settings.iter().any(|name| name == "theta")),
@@ -209,6 +217,9 @@ impl Conventions {
         if let Some(lse) = call.outputs.get_mut("lse").filter(|_| self.has_own_lse()) {
             let empty = self.empty_lse.map(|empty| f64::from(empty as f32));
             lse.rewrite(|_, lse| if Some(lse) == empty { f64::NEG_INFINITY } else { lse * self.unit() });
+        }
+        if self.ignores_empty {
+            pages::define_empty_queries(call)?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The same cached entries in other pages.
+//! A paged cache as another kernel wants it: other pages, other padding.
 
 use dsconform_tensor::{Call, CallError, DType, Tensor};
 
@@ -57,4 +57,15 @@ pub(super) fn make_padding_finite(call: &mut Call) {
             tensor.rewrite(|_, value| if value.is_nan() { LEFTOVER } else { value });
         }
     }
+}
+
+/// Gives each query of a decode that sees no key the outputs that the contract has for it.
+pub(super) fn define_empty_queries(call: &mut Call) -> Result<(), CallError> {
+    let ([_, queries, heads, latent], lengths) =
+        (call.outputs.dims("out")?, call.inputs.require("lengths")?.to_i64());
+    let is_empty = |row: usize| lengths[row / heads / queries] as usize + row / heads % queries < queries;
+    let [out, lse] = call.outputs.require_mut(["out", "lse"])?;
+    out.rewrite(|at, value| if is_empty(at / latent) { 0.0 } else { value });
+    lse.rewrite(|row, value| if is_empty(row) { f64::NEG_INFINITY } else { value });
+    Ok(())
 }

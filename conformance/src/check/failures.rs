@@ -1,6 +1,6 @@
 //! What follows a kernel's failure: a diagnosis, and a small case to replay.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -10,7 +10,7 @@ use dsconform_tensor::Call;
 use super::replay_command::{path_flag, replay_command};
 use super::shrink::shrink;
 use super::{CheckOptions, Entry, saved};
-use crate::{Op, diagnose, try_call};
+use crate::{Architecture, Op, diagnose, try_call};
 
 /// One bug fails many cases. This many of an operation's failures on a backend are looked into.
 const STUDIED: usize = 3;
@@ -21,30 +21,45 @@ pub(super) fn study(
     runs: &[(&Entry, Option<Call>)],
     options: &CheckOptions,
 ) -> Result<()> {
-    let mut counts = HashMap::new();
-    for (result, (entry, finished)) in cases.iter_mut().zip(runs) {
+    let mut failures = BTreeMap::<_, Vec<_>>::new();
+    for (result, run @ (entry, _)) in cases.iter_mut().zip(runs) {
         let is_drift = result.breach.is_none() && result.measure.is_some();
-        let Some((op, case)) = entry.kernel_case().filter(|_| result.verdict == Verdict::Fail && !is_drift)
-        else {
-            continue;
-        };
-        let count: &mut usize = counts.entry((op.name(), entry.backend, entry.architecture)).or_default();
-        *count += 1;
-        if *count > STUDIED {
-            continue;
+        if let Some((op, _)) = entry.kernel_case().filter(|_| result.verdict == Verdict::Fail && !is_drift) {
+            let kernel = (op.name(), entry.backend, entry.architecture.map(Architecture::name));
+            failures.entry(kernel).or_default().push((result, run));
         }
-        let call = case.call(options.seed);
-        if let Some(finished) =
-            finished.as_ref().filter(|_| result.breach.is_some() && !options.skips_diagnosis)
-        {
-            result.explanation = diagnose(op, &call, finished, options.seed)
-                .with_context(|| format!("diagnosing {}", entry.name))?;
+    }
+    for failures in failures.values_mut() {
+        let count = STUDIED.min(failures.len());
+        let (first, rest) = failures.split_at_mut(count);
+        for (result, run) in first.iter_mut() {
+            let (entry, _) = **run;
+            explain(result, run, options)?;
+            if let Some((folder, (op, case))) = options.save_failures.as_ref().zip(entry.kernel_case()) {
+                let path = save_shrunk(folder, entry, op, case.call(options.seed), options)?;
+                result.replay = replay_command(&path_flag("--replay", &path), entry, options);
+                result.saved = Some(path.display().to_string());
+            }
         }
-        if let Some(folder) = &options.save_failures {
-            let path = save_shrunk(folder, entry, op, call, options)?;
-            result.replay = replay_command(&path_flag("--replay", &path), entry, options);
-            result.saved = Some(path.display().to_string());
+        // A bug can show faintly in the first cases, and plainly in others.
+        if first.iter().all(|(result, _)| result.explanation.diagnosis.is_empty()) {
+            let used = |result: &CaseResult| result.measure.map_or(0.0, |measure| measure.budget_used);
+            rest.sort_by(|(a, _), (b, _)| used(b).total_cmp(&used(a)));
+            rest.iter_mut().take(STUDIED).try_for_each(|(result, run)| explain(result, run, options))?;
         }
+    }
+    Ok(())
+}
+
+fn explain(
+    result: &mut CaseResult,
+    (entry, finished): &(&Entry, Option<Call>),
+    options: &CheckOptions,
+) -> Result<()> {
+    let finished = finished.as_ref().filter(|_| result.breach.is_some() && !options.skips_diagnosis);
+    if let Some((finished, (op, case))) = finished.zip(entry.kernel_case()) {
+        let explanation = diagnose(op, &case.call(options.seed), finished, options.seed);
+        result.explanation = explanation.with_context(|| format!("diagnosing {}", entry.name))?;
     }
     Ok(())
 }

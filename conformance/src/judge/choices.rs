@@ -101,6 +101,19 @@ impl ChoiceRow {
         Ok(ranking.to_vec2()?.into_iter().zip(worth).zip(chosen).map(row).collect())
     }
 
+    /// Takes `choice` for the exact one if the two are worth the same by `ranked`. A fault can tie many options, as
+    /// when it masks with 0, and which of those an implementation then takes is its own affair.
+    pub(super) fn break_ties_as(&mut self, choice: &[usize], ranked: &[f64]) {
+        let [own, observed] = [&self.exact[..], choice].map(|chosen| {
+            let mut values = Vec::from_iter(chosen.iter().map(|&option| ranked[option]));
+            values.sort_by(f64::total_cmp);
+            values
+        });
+        if own == observed {
+            self.exact = choice.to_vec();
+        }
+    }
+
     /// Where the groups' worth sits in `scores`.
     pub(super) fn groups(&self) -> Range<usize> {
         self.options..self.scores.len()

@@ -90,6 +90,7 @@ impl Judge<'_> {
             expert_scale,
             exact: RefCell::default(),
             visit_start: 0.into(),
+            eligible: RefCell::default(),
         };
         computation(&Probe::new(&hook))?;
         let exact = hook.exact.into_inner();
@@ -145,6 +146,8 @@ struct ExactHook<'a> {
     exact: RefCell<Exact>,
     /// The first row of the latest visit to a choice.
     visit_start: std::cell::Cell<usize>,
+    /// Under a planted fault, the values that the next choice really ranks, `[rows, options]`.
+    eligible: RefCell<Vec<Vec<f64>>>,
 }
 
 impl ExactHook<'_> {
@@ -183,6 +186,9 @@ impl Hook for ExactHook<'_> {
         if let Some(scale) = self.expert_scale {
             self.keep_share(point.name, &value, scale)?;
         }
+        if self.judge.precision.predicts_nan && super::has_ending(point.name, "eligible") {
+            self.eligible.replace(value.to_vec2()?);
+        }
         let Some(observation) = self.judge.evidence.value(point.name) else { return Ok(value) };
         let Exact { order, values: recorded, .. } = &mut *self.exact.borrow_mut();
         let recorded = recorded.entry(observation.name.clone()).or_insert_with(|| {
@@ -212,6 +218,7 @@ impl Hook for ExactHook<'_> {
             Vec::new()
         });
         self.visit_start.set(rows.len());
+        let mut eligible = self.eligible.take().into_iter();
         for mut row in ChoiceRow::all(ranking, groups, chosen)? {
             // A malformed row fails by itself, and the exact choice stands in for it.
             let observed = self
@@ -219,6 +226,9 @@ impl Hook for ExactHook<'_> {
                 .evidence
                 .choice(name)
                 .and_then(|choice| row.parse(choice.rows.get(rows.len())?).ok());
+            if let Some((ranked, choice)) = eligible.next().zip(observed.as_ref()) {
+                row.break_ties_as(choice, &ranked);
+            }
             if let Some(choice) = observed.or_else(|| (self.chooser)(name, rows.len(), &row)) {
                 row.followed = choice;
             }

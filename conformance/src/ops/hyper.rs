@@ -279,7 +279,9 @@ impl Op for Step {
         let out = self.name_of("out", "streams_out");
         let streams = move |probe: &Probe| match &mixing {
             Some([update, post, comb]) => {
-                probe.given(out, HyperConnections::post(probe, &streams, update, post, comb)?)
+                // A candidate may declare that it rounds this, as it may `comb`, which is `carried.input`.
+                let post = probe.given("written.input", post.clone())?;
+                probe.given(out, HyperConnections::post(probe, &streams, update, &post, comb)?)
             }
             None => Ok(streams.clone()),
         };
