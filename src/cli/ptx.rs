@@ -33,6 +33,9 @@ impl Ptx {
 
 /// Compile kernels/cuda to kernels/ptx with the pinned NVRTC; needs no GPU
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  dsconform ptx build
+  dsconform ptx build --check")]
 pub struct Build {
     /// A folder with the pinned NVRTC [default: installed with pip into the user's cache]
     #[arg(long, value_name = "DIR")]
