@@ -7,6 +7,7 @@ mod conventions;
 mod cuda;
 mod external;
 mod formula;
+mod lists;
 mod manifest;
 mod native;
 mod process;

@@ -7,11 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use dsconform_kernels::device::Card;
 use dsconform_tensor::read_text;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
 use crate::conventions::Conventions;
 use crate::cuda::{LaunchRule, Source};
 use crate::formula::{Formula, Template};
+use crate::lists::one_or_many;
 use crate::native::Native;
 use crate::process::Program;
 use crate::{Allowances, Device, Kernel};
@@ -90,20 +91,6 @@ struct Keys {
     conventions: Conventions,
     #[serde(alias = "workspace")]
     workspaces: BTreeMap<String, WorkspaceRule>,
-}
-
-/// A list, or its only item.
-pub(crate) fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
-    from: D,
-) -> Result<Vec<T>, D::Error> {
-    let items = match toml::Value::deserialize(from)? {
-        toml::Value::Array(items) => items,
-        item => vec![item],
-    };
-    let item = |item| {
-        T::deserialize(item).map_err(|error: toml::de::Error| serde::de::Error::custom(error.message()))
-    };
-    items.into_iter().map(item).collect()
 }
 
 fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {

@@ -49,11 +49,6 @@ impl WeightFormat {
         }
     }
 
-    /// Whether engines quantise the input of a product with such a matrix. Some expand the weight instead.
-    pub fn quantizes_activations(self) -> bool {
-        self.activation_format().is_some()
-    }
-
     /// The format that they quantise it to.
     pub fn activation_format(self) -> Option<Self> {
         match self {

@@ -151,11 +151,6 @@ impl Entrant {
         let (mut call, mut total) = (case.call(0), Counters::default());
         let work = self.op.work(&call).map_err(crate::candidate::kernel_error)?;
         let launched = self.kernel.run(&mut call)?;
-        if launched.is_empty() {
-            return Err(KernelError::Unavailable(
-                "it launched no kernel, so there is nothing to count".into(),
-            ));
-        }
         launched.iter().for_each(|launch| total += &launch.counters);
         let entries = launched.into_iter().map(|launch| launch.entry).collect();
         Ok(CaseCounters { is_candidate: true, ..case_counters(&case.name, work, entries, &total) })

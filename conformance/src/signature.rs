@@ -80,7 +80,8 @@ impl Survey {
         impl Hook for Names {
             fn value(&self, point: Point<'_>, value: Tensor) -> dsconform_reference::Result<Tensor> {
                 let mut names = self.0.borrow_mut();
-                let is_rounded = !matches!(point.origin, Origin::Given) || point.name.ends_with(".input");
+                let is_operand = point.name.ends_with(".input") || point.name == "expanded";
+                let is_rounded = is_operand || !matches!(point.origin, Origin::Given);
                 if is_rounded && !names.iter().any(|name| name == point.name) {
                     names.push(point.name.to_owned());
                 }

@@ -24,8 +24,9 @@ def test_a_starter_passes(op, language):
     ],
 )
 def test_a_planted_bug_is_named(op, language, case, sound, planted, fault):
-    with pytest.raises(AssertionError, match=f"diagnosis: {fault}"):
-        assert_conforms(starter(op, language, [(sound, planted)]), f"{op}/{case}")
+    report = check(starter(op, language, [(sound, planted)]), f"{op}/{case}")
+    assert (report.verdict, report.cases[0].faults[0]) == ("fail", fault)
+    assert f"diagnosis: {fault}" in str(report)
 
 
 def test_a_source_that_does_not_compile_gives_no_verdict():

@@ -49,6 +49,12 @@ def test_every_configuration_of_an_autotuner_gets_its_turn():
     assert {case.verdict for case in check(manifest, flags=["--no-diagnosis"]).cases} == {"pass", "fail"}
 
 
+def test_a_fallback_does_not_pass_for_the_kernel():
+    manifest = starter("layer/linear")
+    manifest.write_text(manifest.read_text().replace("python =", "triton ="))
+    assert {case.verdict for case in check(manifest).cases} == {"inconclusive"}
+
+
 def test_a_launch_under_python_is_pointed_to_triton():
     manifest = starter("mla/merge", "triton")
     manifest.write_text(manifest.read_text().replace("triton =", "python ="))

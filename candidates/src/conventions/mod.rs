@@ -12,7 +12,7 @@ use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, Tensor};
 use serde::Deserialize;
 
-use crate::manifest::one_or_many;
+use crate::lists::one_or_many;
 use crate::signature::first_page;
 use crate::{Allowances, Role, Signature, Sums};
 use rearrangement::{Pairing, Rearrangement};

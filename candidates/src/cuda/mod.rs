@@ -17,7 +17,7 @@ use dsconform_tensor::{Call, read_text};
 use serde::Deserialize;
 
 use crate::formula::{Formula, Scope, Template};
-use crate::manifest::one_or_many;
+use crate::lists::one_or_many;
 use crate::runner::{Plan, Runner};
 use crate::signature::first_page;
 use crate::{Conditions, Device, Launched, Site, Timer};

@@ -174,6 +174,10 @@ impl Runner for Supervisor {
         let mut session = self.session.lock().unwrap_or_else(PoisonError::into_inner);
         let (description, timeout) = (session.describe(plan, call)?, session.program.timeout);
         let (launched, _) = session.ask(&Request::Run(&description), timeout)?;
+        if self.site.device == Device::Emulator && launched.is_empty() {
+            // A wrapper that finds no GPU may fall back to other code, which must not pass for the kernel.
+            return Err(KernelError::Unavailable("it launched no kernel, so none was judged".into()));
+        }
         call_file::read(&description, call)
             .map_err(|error| KernelError::Fault(format!("it has spoilt the file of the call: {error}")))?;
         Ok(launched)

@@ -3,9 +3,9 @@
 mod catalogue;
 mod distance;
 mod drift;
+mod entrants;
 mod entry;
 mod failures;
-mod hints;
 mod lists;
 mod replay_command;
 mod saved;
@@ -26,6 +26,7 @@ use dsconform_tensor::Call;
 use catalogue::{catalogue, saved_cases};
 use distance::Distances;
 pub use drift::Baseline;
+use entrants::Shares;
 use entry::Entry;
 pub use lists::CaseList;
 use replay_command::replay_command;
@@ -134,20 +135,11 @@ fn check_subjects(
     failures::study(&mut cases, &runs, options)?;
     let entries = Vec::from_iter(runs.iter().map(|&(entry, _)| entry));
     let mut report = CheckReport::new(options.seed, cases, skipped);
-    for entrant in subjects.entrants.iter().filter(|entrant| own.iter().any(|entry| entry.is_of(entrant))) {
-        report.notes.push(entrant.kernel.summary());
-        report.notes.extend(hints::common_to_failures(entrant, &entries, &report.cases, options.seed));
-        // Other shards may have the cases that it supports.
-        let supports = |entry: &&Entry| {
-            entry.kernel_case().is_some_and(|(_, case)| entrant.kernel.takes(&case.call(options.seed)))
-        };
-        let runs_elsewhere =
-            || others.iter().copied().filter(|entry| entry.is_of(entrant)).any(|entry| supports(&entry));
-        if !entries.iter().any(|entry| entry.is_of(entrant)) && !runs_elsewhere() {
-            let problem = format!("{} supports none of the selected cases", entrant.kernel.manifest());
-            report.add_problem(Verdict::Inconclusive, problem);
-        }
-    }
+    entrants::account_for(
+        subjects.entrants,
+        Shares { own: &own, others: &others, ran: &entries },
+        &mut report,
+    );
     let names = Vec::from_iter(selected.iter().map(|entry| (&entry.name, entry.backend.name())));
     report.selection = fingerprint(&(names, options.tier.runs(), options.card.map(|card| card.to_string())))?;
     if !subjects.entrants.is_empty() || subjects.model.is_some() {

@@ -210,7 +210,9 @@ impl<'a> ErrorField<'a> {
         };
         let source = |&own: &usize| {
             let bar = LEFT_OVER * LEFT_OVER * distance(own, own);
-            Some((own, (0..extent).find(|&other| distance(own, other) < bar)?))
+            // A slice with no finite value is at no distance from any other.
+            let has_values = |other: usize| base.iter().any(|at| self.exact[at + other * stride].is_finite());
+            Some((own, (0..extent).find(|&other| distance(own, other) < bar && has_values(other))?))
         };
         let mut worst = Vec::from_iter(0..extent);
         worst.sort_by(|&a, &b| energies[b].total_cmp(&energies[a]));

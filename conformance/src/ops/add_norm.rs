@@ -5,7 +5,9 @@ use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::norm::rms_norm;
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
+use super::builder::CallBuilder;
+use super::case::{DTYPES, Shape};
+use super::reading::{exact_input, observed};
 use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};

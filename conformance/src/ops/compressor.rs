@@ -11,8 +11,10 @@ use dsconform_reference::math::split;
 use dsconform_reference::{Scope, Tensor};
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, observed};
-use super::rope_append::{ROTARY, rotary, set_rotary, v4_rotary};
+use super::builder::CallBuilder;
+use super::case::{DTYPES, Shape};
+use super::reading::{counts, exact_input, observed};
+use super::rotation::{ROTARY, rotary, set_rotary, v4_rotary};
 use super::{Case, Draw, Op, Profile, Work, model_parts, streaming_work, whole_rows};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};

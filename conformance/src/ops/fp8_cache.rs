@@ -6,8 +6,10 @@ use anyhow::{Result, bail};
 use dsconform_reference::math::{split, tensor};
 use dsconform_tensor::{Call, DType, EntryOffsets, Fp8Cache, Quantizer, ScaleRule};
 
-use super::case::{CallBuilder, DTYPES, Shape, far_page, held_slots};
+use super::builder::{CallBuilder, far_page};
+use super::case::{DTYPES, Shape};
 use super::fp8_quantize::{GROUP, Spread, judged_codes, scale_rule, scales_of, show_codes};
+use super::reading::held_slots;
 use super::slices::row_values;
 use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
 use crate::Fault;

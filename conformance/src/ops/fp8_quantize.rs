@@ -6,7 +6,9 @@ use dsconform_reference::math::{map, tensor, values};
 use dsconform_reference::{Probe, Tensor};
 use dsconform_tensor::{Call, DType, FloatFormat, Quantizer, ScaleRule};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
+use super::builder::CallBuilder;
+use super::case::{DTYPES, Shape};
+use super::reading::{exact_input, observed};
 use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};

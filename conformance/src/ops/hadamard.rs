@@ -5,7 +5,9 @@ use dsconform_reference::blocks::quantize::hadamard;
 use dsconform_reference::math::{tensor, values};
 use dsconform_tensor::{Call, DType, Quantizer};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed};
+use super::builder::CallBuilder;
+use super::case::{DTYPES, Shape};
+use super::reading::{exact_input, observed};
 use super::{Axis, Case, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};

@@ -7,7 +7,9 @@ use dsconform_reference::blocks::hyper::{HyperConnections, HyperWeights};
 use dsconform_reference::blocks::norm::norm_factor;
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input, observed, optional_input};
+use super::builder::CallBuilder;
+use super::case::{DTYPES, Shape};
+use super::reading::{exact_input, observed, optional_input};
 use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};

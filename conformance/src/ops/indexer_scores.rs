@@ -6,10 +6,10 @@ use dsconform_reference::blocks::indexer::index_scores;
 use dsconform_reference::math::{matrix, tensor};
 use dsconform_tensor::{Call, DType, Tensor};
 
-use super::case::{
-    CallBuilder, DTYPES, Shape, counts, exact_input, far_page, first_page, observed, optional_input,
-};
+use super::builder::{CallBuilder, far_page};
+use super::case::{DTYPES, Shape};
 use super::fp8_cache::Layout;
+use super::reading::{counts, exact_input, first_page, observed, optional_input};
 use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};

@@ -6,7 +6,9 @@ use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::math::{matrix, top_k_rows};
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, counts};
+use super::builder::CallBuilder;
+use super::case::{DTYPES, Shape};
+use super::reading::counts;
 use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, ObservedChoice, Precision};

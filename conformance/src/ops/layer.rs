@@ -15,10 +15,12 @@ use dsconform_reference::{
 use dsconform_tensor::{Call, DType, Quantizer};
 use serde_json::{Value, json};
 
-use super::case::{CallBuilder, Shape, counts};
+use super::builder::CallBuilder;
+use super::case::Shape;
 use super::fp8_quantize::{GROUP, scale_rule};
 use super::matrices::{Format, exact_matrix};
 use super::model::{Forward, WEIGHT_PREFIX, model_settings, seeded_weights, stage_outputs};
+use super::reading::counts;
 use super::{Case, Op};
 use crate::Fault;
 use crate::judge::{Accumulator, Computation, Evidence, Precision};
@@ -175,7 +177,7 @@ impl StoredWeights {
             is_quantized |= stack.is_some() && call.inputs.contains_key(&scales);
             let weight = match spec.shape[..] {
                 [rows, _] => exact_matrix(call, [&stored, &scales], group)?.narrow(0, half * rows, rows)?,
-                _ => super::case::exact_input(call, &stored)?,
+                _ => super::reading::exact_input(call, &stored)?,
             };
             tensors.insert(spec.name, weight);
         }

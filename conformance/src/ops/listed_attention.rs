@@ -6,14 +6,14 @@ use dsconform_reference::math::{split, tensor};
 use dsconform_reference::{Attention, ModelSettings};
 use dsconform_tensor::{Call, DType, Fp8Cache, Tensor};
 
-use super::case::{
-    CallBuilder, DTYPES, HALF_DTYPES, Shape, counts, exact_input, far_page, first_page, optional_input,
-};
-use super::fp8_quantize::scale_rule;
-use super::mla_decode::{
+use super::attention::{
     ENTRY, LATENT, SOFTMAX_SCALE, attention_evidence, attention_precision, cache_scale, lengths_in_every_run,
     many_short_lengths, show_attention,
 };
+use super::builder::{CallBuilder, far_page};
+use super::case::{DTYPES, HALF_DTYPES, Shape};
+use super::fp8_quantize::scale_rule;
+use super::reading::{counts, exact_input, first_page, optional_input};
 use super::slices::row_values;
 use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
 use crate::Fault;

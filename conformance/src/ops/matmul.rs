@@ -8,9 +8,11 @@ use dsconform_reference::Tensor;
 use dsconform_reference::blocks::swiglu::gated;
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, HALF_DTYPES, Shape, exact_input, observed, runs};
+use super::builder::CallBuilder;
+use super::case::{DTYPES, HALF_DTYPES, Shape};
 use super::fp8_quantize::GROUP;
 use super::matrices::{Format, exact_matrix};
+use super::reading::{exact_input, observed, runs};
 use super::slices::{row_values, take, take_along};
 use super::{Axis, Case, Draw, Op, Profile, Roof, Work, all_rows, model_parts, streaming_work, whole_rows};
 use crate::Fault;

@@ -5,7 +5,7 @@ use dsconform_reference::Tensor;
 use dsconform_reference::math::tensor;
 use dsconform_tensor::{Call, DType, FloatFormat};
 
-use super::case::CallBuilder;
+use super::builder::CallBuilder;
 use super::fp8_quantize::GROUP;
 use super::slices::row_values;
 

@@ -2,22 +2,23 @@
 
 use anyhow::Result;
 use dsconform_reference::ModelSettings;
+use dsconform_reference::Tensor as Exact;
 use dsconform_reference::blocks::attention::causal_mask;
 use dsconform_reference::blocks::mla::attend_to_cache;
 use dsconform_reference::math::tensor;
-use dsconform_reference::{Probe, Tensor as Exact};
 use dsconform_tensor::{Call, DType, Tensor};
 
-use super::case::{CallBuilder, HALF_DTYPES, Shape, exact_input, far_page, first_page, observed};
+use super::attention::{
+    ENTRY, LATENT, SOFTMAX_SCALE, attention_evidence, attention_precision, cache_scale, lengths_in_every_run,
+    many_short_lengths, show_attention,
+};
+use super::builder::{CallBuilder, far_page};
+use super::case::{HALF_DTYPES, Shape};
+use super::reading::{exact_input, first_page};
 use super::slices::{row_values, take};
 use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
 use crate::Fault;
-use crate::judge::{Accumulator, Computation, Evidence, Precision, Storage};
-
-pub(super) const LATENT: usize = 512;
-pub(super) const ENTRY: usize = 576;
-/// V3's `τ`.
-pub(super) const SOFTMAX_SCALE: f64 = 0.135_233_778_861;
+use crate::judge::{Computation, Evidence, Precision};
 
 pub(super) struct MlaDecode;
 
@@ -118,37 +119,6 @@ impl Shape for Decode {
     }
 }
 
-/// What the values of the call's cache are multiplied by.
-pub(super) fn cache_scale(call: &Call) -> Result<f64> {
-    let is_scaled = call.inputs.get("cache").is_some_and(|cache| cache.dtype() == DType::F8E4M3);
-    Ok(if is_scaled && call.settings.contains("k_scale") { call.settings.number("k_scale")? } else { 1.0 })
-}
-
-/// Shows the `out` and `lse` of `rows` rows. `attend` computes them, unless there is no key.
-pub(super) fn show_attention(
-    probe: &Probe,
-    [rows, keys, width]: [usize; 3],
-    attend: impl FnOnce() -> dsconform_reference::Result<(Exact, Exact)>,
-) -> dsconform_reference::Result<()> {
-    let (out, lse) = match keys {
-        0 => (tensor(vec![0.0; rows * width], (rows, width))?, tensor(vec![f64::NEG_INFINITY; rows], rows)?),
-        _ => attend()?,
-    };
-    // Merging splits rescales both once more.
-    probe.value("out", out)?;
-    probe.value("lse", lse).map(drop)
-}
-
-/// More sequences than a warp has lanes, most of them empty.
-pub(super) fn many_short_lengths() -> Vec<usize> {
-    (0..35).map(|sequence| if sequence % 11 == 1 { 2 + sequence } else { 0 }).collect()
-}
-
-/// An even and an odd length within each run of eight keys, up to `longest`. Kernels unroll their masks over those.
-pub(super) fn lengths_in_every_run(longest: usize) -> Vec<usize> {
-    (0..longest).filter(|length| length % 8 >= 6).collect()
-}
-
 /// Each sequence's entries `[length, 576]`, gathered through the page table.
 fn gather(call: &Call) -> Result<Vec<Exact>> {
     let [_, page_size, width] = call.inputs.dims("cache")?;
@@ -178,20 +148,6 @@ fn without_unused_pages(call: &Call) -> Result<Call> {
     });
     *cache = take(cache, 0, &used);
     Ok(smaller)
-}
-
-/// Attention on tensor cores, whose weights may be rounded before they multiply the values.
-pub(super) fn attention_precision(call: &Call) -> Result<Precision> {
-    Ok(Precision {
-        storage: Storage::Fused { outputs: &["out"], intermediates: &["probabilities"] },
-        accumulator: Accumulator::TensorCore,
-        ..Precision::fused(call.inputs.require("q")?.dtype(), &[])
-    })
-}
-
-/// The outputs `out` and `lse`.
-pub(super) fn attention_evidence(call: &Call) -> Result<Evidence> {
-    Ok([observed(call, "out")?, observed(call, "lse")?.elementwise()].into())
 }
 
 impl Op for MlaDecode {
@@ -398,10 +354,14 @@ impl Op for MlaDecode {
             (exact_input(call, "q")?, gather(call)?, call.settings.number("softmax_scale")?);
         let [_, queries, heads, _] = call.inputs.dims("q")?;
         let latent = call.outputs.require("out")?.row_len();
+        let is_quantized = call.inputs.require("cache")?.dtype() == DType::F8E4M3;
         Ok(Box::new(move |probe| {
             for (index, cache) in sequences.iter().enumerate() {
                 let keys = cache.dim(0)?;
                 show_attention(probe, [queries * heads, keys, latent], || {
+                    // A candidate may declare that it rounds the entries once they are scaled.
+                    let cache =
+                        &if is_quantized { probe.given("expanded", cache.clone())? } else { cache.clone() };
                     attend_to_cache(probe, &q.get(index)?, cache, latent, &causal_mask(queries, keys)?, scale)
                 })?;
             }

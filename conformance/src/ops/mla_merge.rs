@@ -6,8 +6,10 @@ use dsconform_reference::blocks::softmax::softmax;
 use dsconform_reference::math::tensor;
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input};
-use super::mla_decode::attention_evidence;
+use super::attention::attention_evidence;
+use super::builder::CallBuilder;
+use super::case::{DTYPES, Shape};
+use super::reading::exact_input;
 use super::{Axis, Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};

@@ -5,8 +5,10 @@ use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, HALF_DTYPES, Shape, exact_input, runs};
-use super::mla_decode::{SOFTMAX_SCALE, attention_evidence, attention_precision, show_attention};
+use super::attention::{SOFTMAX_SCALE, attention_evidence, attention_precision, show_attention};
+use super::builder::CallBuilder;
+use super::case::{HALF_DTYPES, Shape};
+use super::reading::{exact_input, runs};
 use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};

@@ -4,6 +4,8 @@
 //! property tests and benchmarks, so a new kernel needs no new test code.
 
 mod add_norm;
+mod attention;
+mod builder;
 mod case;
 mod compressor;
 mod fp8_cache;
@@ -23,8 +25,10 @@ mod model;
 mod model_parts;
 mod moe_combine;
 mod moe_dispatch;
+mod reading;
 mod rope_append;
 mod rope_heads;
+mod rotation;
 mod routing;
 pub(crate) mod slices;
 mod store;
@@ -37,11 +41,12 @@ use dsconform_reference::ModelSettings;
 use dsconform_reports::Work;
 use dsconform_tensor::Call;
 
+pub(crate) use builder::GUARD;
 pub use case::{Case, Draw};
-pub(crate) use case::{GUARD, first_page};
 pub(crate) use layer::{LAYER, forward_calls};
 pub(crate) use model::{WEIGHT_PREFIX, model_settings};
-pub(crate) use rope_append::{rotary, set_rotary};
+pub(crate) use reading::first_page;
+pub(crate) use rotation::{rotary, set_rotary};
 pub(crate) use routing::router;
 pub(crate) use store::write_rows;
 

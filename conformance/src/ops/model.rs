@@ -14,7 +14,8 @@ use dsconform_reference::{
 use dsconform_tensor::{Call, DType, Tensor};
 use serde_json::{Value, json};
 
-use super::case::{CallBuilder, DTYPES, Shape};
+use super::builder::CallBuilder;
+use super::case::{DTYPES, Shape};
 use super::{Case, Op};
 use crate::faults::{Fault, Handover};
 use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision, Storage};

@@ -6,7 +6,9 @@ use dsconform_reference::Origin;
 use dsconform_reference::math::tensor;
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, observed, optional_input};
+use super::builder::CallBuilder;
+use super::case::{DTYPES, Shape};
+use super::reading::{observed, optional_input};
 use super::slices::row_values;
 use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;

@@ -7,7 +7,9 @@ use dsconform_reference::ModelSettings;
 use dsconform_reference::math::tensor;
 use dsconform_tensor::{Call, DType, Tensor};
 
-use super::case::{CallBuilder, Shape, observed};
+use super::builder::CallBuilder;
+use super::case::Shape;
+use super::reading::observed;
 use super::slices::row_values;
 use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
 use crate::Fault;

@@ -5,18 +5,19 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::norm::rms_norm;
-use dsconform_reference::blocks::rope::{Layout, Rotary, Yarn};
 use dsconform_reference::math::split;
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, exact_input, far_page, held_slots, variant};
+use super::builder::{CallBuilder, far_page};
+use super::case::{DTYPES, Shape};
+use super::reading::{exact_input, held_slots};
+use super::rotation::{ROTARY, last_position, layout_name, mscale, rotary};
 use super::store::write_rows;
 use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
 const LATENT: usize = 512;
-pub(super) const ROTARY: usize = 64;
 const PAGE_SIZE: usize = 16;
 
 pub(super) struct RopeAppend;
@@ -107,71 +108,6 @@ impl Shape for Append {
         call.output("q_out", dtype, &[tokens, self.heads, rotary], 3 * self.row_gap);
         call.output("cache", dtype, &[pages, PAGE_SIZE, latent + rotary], 0);
     }
-}
-
-/// The rotation that the settings of `call` describe.
-pub(crate) fn rotary(call: &Call) -> Result<Rotary> {
-    let settings = &call.settings;
-    let yarn = Yarn {
-        factor: settings.number("factor")?,
-        original_length: settings.count("original_length")?,
-        beta_fast: settings.number("beta_fast")?,
-        beta_slow: settings.number("beta_slow")?,
-        mscale: settings.number("mscale")?,
-        mscale_all_dim: settings.number("mscale_all_dim")?,
-        amplitude: None,
-        scales_softmax: true,
-    };
-    let width = call.inputs.get("q").map_or(ROTARY, |q| q.row_len());
-    Ok(Rotary { width, theta: settings.number("theta")?, layout: variant(call, "layout")?, yarn: Some(yarn) })
-}
-
-/// The last of YaRN's context, which is where a table of angles ends. Without YaRN it is the last that float32 holds.
-pub(super) fn last_position(factor: f64, original_length: usize) -> usize {
-    let length = if factor > 1.0 { (factor * original_length as f64) as usize } else { usize::MAX };
-    length.clamp(2, 1 << 24) - 1
-}
-
-fn layout_name(layout: Layout) -> &'static str {
-    if layout == Layout::Interleaved { "interleaved" } else { "half_split" }
-}
-
-/// The `mscale` that gives the amplitude of `yarn`, which may state that in its place.
-fn mscale(yarn: &Yarn) -> f64 {
-    match yarn.amplitude {
-        None => yarn.mscale,
-        Some(amplitude) if amplitude == 1.0 || yarn.factor <= 1.0 => yarn.mscale_all_dim,
-        Some(amplitude) => (amplitude * yarn.gain(yarn.mscale_all_dim) - 1.0) / (0.1 * yarn.factor.ln()),
-    }
-}
-
-/// The inverse of [`rotary`].
-pub(crate) fn set_rotary(call: &mut Call, rotary: &Rotary) {
-    let settings = &mut call.settings;
-    let of_yarn = |field: fn(&Yarn) -> f64| rotary.yarn.as_ref().map_or(1.0, field);
-    settings.set("theta", rotary.theta);
-    settings.set("layout", layout_name(rotary.layout));
-    settings.set("factor", of_yarn(|yarn| yarn.factor));
-    settings.set("original_length", of_yarn(|yarn| yarn.original_length as f64) as usize);
-    settings.set("beta_fast", of_yarn(|yarn| yarn.beta_fast));
-    settings.set("beta_slow", of_yarn(|yarn| yarn.beta_slow));
-    settings.set("mscale", of_yarn(mscale));
-    settings.set("mscale_all_dim", of_yarn(|yarn| yarn.mscale_all_dim));
-}
-
-/// The rotation of V4's compressed layers, with an amplitude that they lack.
-pub(super) fn v4_rotary(layout: Layout) -> Rotary {
-    let yarn = Yarn {
-        factor: 16.0,
-        original_length: 65_536,
-        beta_fast: 32.0,
-        beta_slow: 1.0,
-        mscale: 1.0,
-        mscale_all_dim: 0.5,
-        amplitude: None,
-        scales_softmax: false,
-    };
-    Rotary { width: ROTARY, theta: 160_000.0, layout, yarn: Some(yarn) }
 }
 
 /// The tokens that write an entry, and their rows of the cache tensor.

@@ -8,8 +8,10 @@ use dsconform_reference::blocks::rope::{Layout, Rotary};
 use dsconform_reference::{Attention, ModelSettings, Scope};
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, observed, optional_input};
-use super::rope_append::{ROTARY, last_position, rotary, set_rotary, v4_rotary};
+use super::builder::CallBuilder;
+use super::case::{DTYPES, Shape};
+use super::reading::{counts, exact_input, observed, optional_input};
+use super::rotation::{ROTARY, last_position, rotary, set_rotary, v4_rotary};
 use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::judge::{Computation, Evidence, Precision};

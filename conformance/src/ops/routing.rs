@@ -7,7 +7,9 @@ use dsconform_reference::blocks::routing::Router;
 use dsconform_reference::math::{matrix, top_k_rows};
 use dsconform_tensor::{Call, DType};
 
-use super::case::{CallBuilder, DTYPES, Shape, counts, exact_input, optional_input, variant};
+use super::builder::CallBuilder;
+use super::case::{DTYPES, Shape};
+use super::reading::{counts, exact_input, optional_input, variant};
 use super::store::write_rows;
 use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;

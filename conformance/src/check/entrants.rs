@@ -1,8 +1,8 @@
-//! What a candidate's failures have in common. A kernel often fails a whole kind of call that it was never meant for.
+//! What a report says of each candidate as a whole.
 
 use std::collections::BTreeSet;
 
-use dsconform_reports::{CaseResult, Verdict};
+use dsconform_reports::{CaseResult, CheckReport, Verdict};
 
 use super::Entry;
 use crate::Entrant;
@@ -11,9 +11,38 @@ use crate::Entrant;
 const LEAST_FAILURES: usize = 2;
 const MOST_TRAITS: usize = 6;
 
+/// The selected entries: this shard's, the other shards', and those that gave the report's cases.
+pub(super) struct Shares<'s, 'a> {
+    pub own: &'s [&'s Entry<'a>],
+    pub others: &'s [&'s Entry<'a>],
+    pub ran: &'s [&'s Entry<'a>],
+}
+
+/// Adds the notes on each of `entrants`, and a problem for one that no shard can judge.
+pub(super) fn account_for(
+    entrants: &[Entrant],
+    Shares { own, others, ran }: Shares,
+    report: &mut CheckReport,
+) {
+    for entrant in entrants.iter().filter(|entrant| own.iter().any(|entry| entry.is_of(entrant))) {
+        let notes =
+            [Some(entrant.kernel.summary()), common_to_failures(entrant, ran, &report.cases, report.seed)];
+        report.notes.extend(notes.into_iter().flatten());
+        let mut elsewhere =
+            others.iter().filter(|entry| entry.is_of(entrant)).filter_map(|entry| entry.kernel_case());
+        if !ran.iter().any(|entry| entry.is_of(entrant))
+            && !elsewhere.any(|(_, case)| entrant.kernel.takes(&case.call(report.seed)))
+        {
+            let problem = format!("{} supports none of the selected cases", entrant.kernel.manifest());
+            report.add_problem(Verdict::Inconclusive, problem);
+        }
+    }
+}
+
+/// A kernel often fails a whole kind of call that it was never meant for.
 /// A sentence on the kinds of call that `entrant` fails without exception, if it passes others. `cases` are the results
 /// of `entries`.
-pub(super) fn common_to_failures(
+fn common_to_failures(
     entrant: &Entrant,
     entries: &[&Entry],
     cases: &[CaseResult],

@@ -1,0 +1,59 @@
+//! What the attention operations share.
+
+use anyhow::Result;
+use dsconform_reference::math::tensor;
+use dsconform_reference::{Probe, Tensor as Exact};
+use dsconform_tensor::{Call, DType};
+
+use super::reading::observed;
+use crate::judge::{Accumulator, Evidence, Precision, Storage};
+
+pub(super) const LATENT: usize = 512;
+pub(super) const ENTRY: usize = 576;
+/// V3's `τ`.
+pub(super) const SOFTMAX_SCALE: f64 = 0.135_233_778_861;
+
+/// What the values of the call's cache are multiplied by.
+pub(super) fn cache_scale(call: &Call) -> Result<f64> {
+    let is_scaled = call.inputs.get("cache").is_some_and(|cache| cache.dtype() == DType::F8E4M3);
+    Ok(if is_scaled && call.settings.contains("k_scale") { call.settings.number("k_scale")? } else { 1.0 })
+}
+
+/// Shows the `out` and `lse` of `rows` rows. `attend` computes them, unless there is no key.
+pub(super) fn show_attention(
+    probe: &Probe,
+    [rows, keys, width]: [usize; 3],
+    attend: impl FnOnce() -> dsconform_reference::Result<(Exact, Exact)>,
+) -> dsconform_reference::Result<()> {
+    let (out, lse) = match keys {
+        0 => (tensor(vec![0.0; rows * width], (rows, width))?, tensor(vec![f64::NEG_INFINITY; rows], rows)?),
+        _ => attend()?,
+    };
+    // Merging splits rescales both once more.
+    probe.value("out", out)?;
+    probe.value("lse", lse).map(drop)
+}
+
+/// More sequences than a warp has lanes, most of them empty.
+pub(super) fn many_short_lengths() -> Vec<usize> {
+    (0..35).map(|sequence| if sequence % 11 == 1 { 2 + sequence } else { 0 }).collect()
+}
+
+/// An even and an odd length within each run of eight keys, up to `longest`. Kernels unroll their masks over those.
+pub(super) fn lengths_in_every_run(longest: usize) -> Vec<usize> {
+    (0..longest).filter(|length| length % 8 >= 6).collect()
+}
+
+/// Attention on tensor cores, whose weights may be rounded before they multiply the values.
+pub(super) fn attention_precision(call: &Call) -> Result<Precision> {
+    Ok(Precision {
+        storage: Storage::Fused { outputs: &["out"], intermediates: &["probabilities"] },
+        accumulator: Accumulator::TensorCore,
+        ..Precision::fused(call.inputs.require("q")?.dtype(), &[])
+    })
+}
+
+/// The outputs `out` and `lse`.
+pub(super) fn attention_evidence(call: &Call) -> Result<Evidence> {
+    Ok([observed(call, "out")?, observed(call, "lse")?.elementwise()].into())
+}
