@@ -249,7 +249,6 @@ impl Op for Matmul {
             ],
             Self::Fp8 => &[
                 ("x", "rows depth"),
-                ("x_scales", "rows depth_groups"),
                 ("codes", "columns depth"),
                 ("scales", "scale_rows scale_columns"),
                 ("out", "rows columns"),
