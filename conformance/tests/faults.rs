@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use dsconform_conformance::{
-    Candidate, CpuKernels, Fault, Imitation, Op, Outcome, diagnose, op_named, score_faults, try_call,
+    Candidate, CpuKernels, CudaKernels, Fault, Imitation, Op, Outcome, diagnose, op_named, score_faults,
+    try_call,
 };
 use dsconform_reports::{Explanation, Verdict};
 use dsconform_tensor::{Call, Generator, Tensor};
@@ -83,6 +84,8 @@ fn a_real_kernel_with_wrong_settings_gets_its_fault() {
     assert_eq!(named("routing/topk/v3.bf16", by_best), ["groups-ranked-by-best-expert"]);
     let one_epsilon = |call: &mut Call| call.settings.set("norm_epsilon", 2e-2);
     assert_eq!(named("hc/pre/unequal-epsilons.bf16", one_epsilon), ["stream-norm-uses-hc-epsilon"]);
+    let no_amplitude = |call: &mut Call| call.settings.set("mscale", 0.6);
+    assert_eq!(named("rope/append/unequal-mscales.bf16", no_amplitude)[0], "rotary-amplitude-dropped");
     // Near a known fault is not that fault.
     assert_eq!(named("routing/topk/v3.fp32", |call| call.settings.set("scale", 6.0)), [""; 0]);
 }
@@ -107,6 +110,17 @@ fn errors_outside_the_catalogue_are_described() {
     let unwritten =
         described(CASE, |values, index| if index % 512 >= 504 { f64::NAN } else { values[index] });
     assert_eq!(unwritten, "The values that are wrongly NaN or infinite lie in channels 504 to 511.");
+}
+
+#[test]
+fn a_sequence_without_keys_is_not_the_source_of_a_permutation() {
+    let (op, call) = find("mla/decode/fp8-8-heads.bf16");
+    let mut finished = call.clone();
+    CudaKernels::emulated(None, 0).run(op.name(), &mut finished).unwrap();
+    let mut random = Generator::new(0, "noise");
+    finished.outputs.get_mut("lse").unwrap().rewrite(|_, value| value + 1e-2 * random.bell());
+    let description = diagnose(op, &call, &finished, 0).unwrap().description.unwrap();
+    assert!(description.ends_with("neither a scale nor a permutation."), "{description}");
 }
 
 #[test]

@@ -18,7 +18,7 @@ use crate::{Fault, Op, trial};
 
 /// How much of a fault's predicted error must be there. A failure is at least 5σ, so chance moves this by a fifth.
 const SHARE_PRESENT: std::ops::RangeInclusive<f64> = 0.6..=1.4;
-/// Residuals within this factor of the least are a tie, which the catalogue's order breaks.
+/// Residuals within this factor of the least are a tie, which keeps the order of the fits.
 const TIE: f64 = 1.1;
 
 /// Explains why `finished`, a candidate's answer to `call`, is not within budget.
@@ -44,7 +44,10 @@ pub fn diagnose(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<
         findings.iter().all(|finding| finding.breach.is_none()).then_some((fault, residual))
     };
     let fits = Fault::all().filter(|fault| fault.may_change(op, &seen, model.as_ref())).filter_map(fit);
-    Ok(explanation(fits.collect(), || {
+    let mut fits = Vec::from_iter(fits);
+    // A kernel is handed its settings, so in a tie its own faults go ahead of a misread config.
+    fits.sort_by_key(|(fault, _)| fault.op != op.name());
+    Ok(explanation(fits, || {
         let rank = evidence.value(&stage).map_or(0, |observed| observed.shape.len());
         let axes = axis_names(&format!("{}{stage}", scope(op.name())), rank);
         Failure { stage: &stage, evidence: &evidence, exact: &sound, axes, parts: &[], rows: None }.describe()
