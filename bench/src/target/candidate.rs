@@ -1,0 +1,52 @@
+//! A user's kernel, by the clock of its own process or of its card.
+
+use anyhow::Result;
+use dsconform_conformance::{Backend, Case, Entrant, Op, check_entrant};
+use dsconform_kernels::KernelError;
+use dsconform_reports::{CheckReport, Timing};
+use dsconform_tensor::Call;
+
+use super::{Target, Timer, cpu, gpu};
+use crate::SEED;
+
+impl Target for Entrant {
+    fn backend(&self) -> Backend {
+        Backend::Candidate
+    }
+
+    fn is_card(&self) -> bool {
+        self.like() == Backend::Gpu
+    }
+
+    fn hardware(&self) -> String {
+        self.kernel.site().hardware.unwrap_or_else(cpu::processor)
+    }
+
+    fn driver(&self) -> Option<String> {
+        self.kernel.site().software.filter(|_| self.is_card())
+    }
+
+    fn threads(&self) -> Option<usize> {
+        self.kernel.site().threads
+    }
+
+    fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
+        if op.name() != self.op.name() {
+            return Vec::new();
+        }
+        let large = if self.is_card() { op.card_benchmarks() } else { Vec::new() };
+        op.benchmarks().into_iter().chain(large).collect()
+    }
+
+    fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {
+        self.kernel.timer(&call, gpu::clock_for(op, &call))
+    }
+
+    fn describe(&mut self, _: &dyn Op, timing: &mut Timing) {
+        timing.form = Some(self.kernel.name().to_owned());
+    }
+
+    fn check(&mut self, _: &dyn Op) -> Result<CheckReport> {
+        check_entrant(self, SEED)
+    }
+}
