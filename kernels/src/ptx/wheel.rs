@@ -18,6 +18,18 @@ fn cache_folder() -> Option<PathBuf> {
     Some(base.or_else(|| Some(variable("HOME")?.join(".cache")))?.join("dsconform"))
 }
 
+/// The first pip that starts. An environment that uv made has none of its own.
+fn installer() -> Option<Command> {
+    let python = if cfg!(windows) { "python" } else { "python3" };
+    let choices: [(&str, &[&str]); 3] = [(python, &["-m", "pip"]), ("uv", &["pip"]), ("pip3", &[])];
+    choices.into_iter().find_map(|(program, arguments)| {
+        let help = Command::new(program).args(arguments).arg("--help").output().ok()?;
+        let mut command = Command::new(program);
+        command.args(arguments);
+        help.status.success().then_some(command)
+    })
+}
+
 impl Wheel {
     /// Its folder in the cache, which appears whole or not at all, so builds can run side by side. `advice` says how a
     /// user names a copy of their own.
@@ -38,13 +50,13 @@ impl Wheel {
         };
         let staging = fs::create_dir_all(&cache).and_then(|()| dsconform_tensor::Scratch::within(&cache));
         let staging = staging.map_err(|error| failed(error.to_string()))?;
-        let python = if cfg!(windows) { "python" } else { "python3" };
-        let pip = Command::new(python)
-            .args(["-m", "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:", "--target"])
+        let pip = installer()
+            .ok_or_else(|| failed("neither pip nor uv is on the path".to_owned()))?
+            .args(["install", "--quiet", "--no-deps", "--only-binary=:all:", "--target"])
             .arg(staging.path())
             .arg(format!("{package}=={version}"))
             .output()
-            .map_err(|error| failed(format!("cannot run {python}: {error}")))?;
+            .map_err(|error| failed(error.to_string()))?;
         if !pip.status.success() {
             return Err(failed(String::from_utf8_lossy(&pip.stderr).trim().to_owned()));
         }
