@@ -9,6 +9,9 @@ use dsconform_tensor::Call;
 use super::{Target, Timer, cpu, gpu};
 use crate::SEED;
 
+/// How many of its check's cases are timed, for an operation with no benchmark that suits the device.
+const STAND_INS: usize = 3;
+
 impl Target for Entrant {
     fn backend(&self) -> Backend {
         Backend::Candidate
@@ -35,7 +38,12 @@ impl Target for Entrant {
             return Vec::new();
         }
         let large = if self.is_card() { op.card_benchmarks() } else { Vec::new() };
-        op.benchmarks().into_iter().chain(large).collect()
+        let published = Vec::from_iter(op.benchmarks().into_iter().chain(large));
+        if !published.is_empty() {
+            return published;
+        }
+        let taken = op.cases().into_iter().filter(|case| self.kernel.takes(&case.call(SEED)));
+        taken.take(STAND_INS).collect()
     }
 
     fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {
