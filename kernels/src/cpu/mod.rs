@@ -1,6 +1,6 @@
 //! SIMD, threaded CPU kernels.
 //!
-//! Each kernel is written once against [`simd::Isa`], and compiled for every instruction set and activation
+//! Each kernel is written once against `simd::Isa`, and compiled for every instruction set and activation
 //! type. Arithmetic is float32. The order of every sum depends on the call and the instruction set alone, so
 //! the number of threads never changes a bit of the result.
 
