@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use dsconform_kernels::KernelError;
-use dsconform_kernels::device::{Card, Clock};
+use dsconform_kernels::cuda::LAUNCHED_BLOCKS;
+use dsconform_kernels::device::{Card, ChosenBlocks, Clock};
 use dsconform_tensor::{Call, DType, Tensor};
 
 use crate::formula::Scope;
 use crate::manifest::{Implementation, WorkspaceRule};
-use crate::runner::{Plan, Runner, Workspace};
-use crate::{Conditions, Launched, Manifest, Signature, Site, Timer, cuda, process, traits};
+use crate::runner::{Earlier, Plan, Runner, Workspace};
+use crate::{Conditions, Manifest, Ran, Signature, Site, Timer, cuda, process, traits};
 
 /// Of one workspace.
 const MAX_WORKSPACE_BYTES: usize = 8 << 30;
@@ -81,11 +82,6 @@ impl External {
         format!("{}.", clauses.join("; "))
     }
 
-    /// Whether its launches depend only on shapes and settings, as those in a CUDA graph must.
-    pub fn has_fixed_launches(&self) -> bool {
-        matches!(self.manifest.implementation, Implementation::Cuda(_))
-    }
-
     /// Whether its file lets it take `call`.
     pub fn takes(&self, call: &Call) -> bool {
         self.plan(call).is_ok()
@@ -96,14 +92,24 @@ impl External {
         traits::of(&self.signature, call)
     }
 
-    /// Fills the outputs of `call`, and gives what ran on the emulator.
-    pub fn run(&self, call: &mut Call) -> Result<Vec<Launched>, KernelError> {
+    /// Fills the outputs of `call`.
+    pub fn run(&self, call: &mut Call) -> Result<Ran, KernelError> {
+        self.follow(&[], false, call)
+    }
+
+    /// The same after the `earlier` calls, in one process and one loaded module. With `is_graph`, the launches of the
+    /// first are replayed for the others.
+    pub fn follow(&self, earlier: &[Call], is_graph: bool, call: &mut Call) -> Result<Ran, KernelError> {
+        let calls = earlier.iter().map(|own| self.plan(own)).collect::<Result<_, _>>()?;
         let (plan, given) = self.plan(call)?;
         let mut finished = given.clone();
-        let launched = self.runner.run(plan, &mut finished)?;
+        let ran = self.runner.run(Earlier { calls, is_graph }, plan, &mut finished)?;
         self.manifest.declarations.conventions.restore(&self.signature, [&given, &finished], call)?;
         self.manifest.allowances().declare(self.signature.dtype(call), &mut call.settings);
-        Ok(launched)
+        if ChosenBlocks::of(&call.settings).is_some() {
+            call.settings.set(LAUNCHED_BLOCKS, ran.launched.iter().map(|own| own.blocks).sum::<usize>());
+        }
+        Ok(ran)
     }
 
     /// Makes `call` resident, to be computed again and again. `clock` is for a `.cu` or `.ptx` kernel on a card.

@@ -20,6 +20,6 @@ pub use allowances::{Allowances, Sums};
 pub use external::External;
 pub use manifest::Manifest;
 pub use native::{Inputs, Kernel, Output, Outputs, Unsupported, View};
-pub use runner::{Conditions, Device, Launched, Site, Timer};
+pub use runner::{Conditions, Device, Launched, Ran, Site, Timer};
 pub use signature::{Role, Signature, TensorSignature};
 pub use starter::{Language, starter_files};

@@ -7,8 +7,8 @@ use dsconform_kernels::KernelError;
 use dsconform_kernels::device::Clock;
 use dsconform_tensor::{Call, Settings, Tensor, Tensors};
 
-use crate::runner::{Plan, Runner};
-use crate::{Device, Launched, Site, Timer};
+use crate::runner::{Earlier, Plan, Runner};
+use crate::{Device, Ran, Site, Timer};
 
 /// A kernel in Rust. `dsconform list OP` names the tensors and settings of each operation.
 pub trait Kernel: Send {
@@ -148,10 +148,14 @@ impl Runner for Native {
         Site { device: Device::Cpu, hardware: None, software: None, threads: None }
     }
 
-    fn run(&self, _: Plan, call: &mut Call) -> Result<Vec<Launched>, KernelError> {
+    fn run(&self, earlier: Earlier, _: Plan, call: &mut Call) -> Result<Ran, KernelError> {
         let mut kernel = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let result = kernel.run(&Inputs(&call.inputs, &call.settings), &mut Outputs(&mut call.outputs));
-        result.map(|()| Vec::new()).map_err(|error| match error.downcast() {
+        let mut run = |call: &mut Call| {
+            kernel.run(&Inputs(&call.inputs, &call.settings), &mut Outputs(&mut call.outputs))
+        };
+        let result =
+            earlier.calls.into_iter().try_for_each(|(_, mut own)| run(&mut own)).and_then(|()| run(call));
+        result.map(|()| Ran::default()).map_err(|error| match error.downcast() {
             Ok(Unsupported(reason)) => KernelError::Unsupported(reason),
             Err(error) => KernelError::Fault(format!("{error:#}")),
         })

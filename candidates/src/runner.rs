@@ -67,6 +67,8 @@ pub struct Site {
 pub struct Launched {
     /// The kernel.
     pub entry: String,
+    /// The size of its grid, however many of the blocks ran.
+    pub blocks: usize,
     /// What it did.
     pub counters: Counters,
 }
@@ -90,12 +92,29 @@ pub(crate) struct Plan {
     pub workspaces: Vec<Workspace>,
 }
 
+/// The calls that come before the one that is judged.
+#[derive(Default)]
+pub(crate) struct Earlier {
+    pub calls: Vec<(Plan, Call)>,
+    /// Whether the launches of the first are captured, and replayed for the others. All then have one layout.
+    pub is_graph: bool,
+}
+
+/// What was seen of a call besides its outputs.
+#[derive(Clone, Debug, Default)]
+pub struct Ran {
+    /// What ran on the emulator.
+    pub launched: Vec<Launched>,
+    /// The outputs that came back in another type, such as "`ids` from int64 to int32".
+    pub converted: Vec<String>,
+}
+
 /// Runs calls that are already in the candidate's conventions.
 pub(crate) trait Runner: Send + Sync {
     fn site(&self) -> Site;
 
-    /// Fills the outputs of `call`, and gives what ran on the emulator.
-    fn run(&self, plan: Plan, call: &mut Call) -> Result<Vec<Launched>, KernelError>;
+    /// Fills the outputs of `call`, after the `earlier` calls and with whatever state they leave.
+    fn run(&self, earlier: Earlier, plan: Plan, call: &mut Call) -> Result<Ran, KernelError>;
 
     /// Makes `call` resident, to be computed again and again. `clock` is for a card that this process drives.
     fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError>;

@@ -16,9 +16,16 @@ pub trait Candidate {
     /// Fills the outputs of `call`, or says that it does not support it.
     fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError>;
 
-    /// The same, by launches that were planned for `captured` and have run on it, as a CUDA graph replays them.
-    /// The two calls differ only in what their inputs hold.
-    fn replay(&mut self, op: &str, _captured: &Call, call: &mut Call) -> Result<(), KernelError> {
+    /// The same after the `earlier` calls, with whatever state they leave. With `is_graph`, all have one layout and the
+    /// same settings, and the launches of the first are replayed for the others, as in a CUDA graph.
+    fn follow(
+        &mut self,
+        op: &str,
+        earlier: &[Call],
+        _is_graph: bool,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
+        earlier.iter().try_for_each(|own| self.run(op, &mut own.clone()))?;
         self.run(op, call)
     }
 }
@@ -111,12 +118,24 @@ impl Candidate for CudaKernels {
         result.map_err(kernel_error)
     }
 
-    fn replay(&mut self, op: &str, captured: &Call, call: &mut Call) -> Result<(), KernelError> {
+    fn follow(
+        &mut self,
+        op: &str,
+        earlier: &[Call],
+        is_graph: bool,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
+        let Some((captured, replayed)) = earlier.split_first().filter(|_| is_graph) else {
+            earlier.iter().try_for_each(|own| self.run(op, &mut own.clone()))?;
+            return self.run(op, call);
+        };
         self.with_kernel(op, |kernel, device| {
             let mut prepared = kernel.prepare(device, captured)?;
             prepared.run()?;
-            prepared.update_inputs(call)?;
-            prepared.run()?;
+            for next in replayed.iter().chain([&*call]) {
+                prepared.refill(next)?;
+                prepared.run()?;
+            }
             kernel.declare(call);
             prepared.download(call)
         })
@@ -143,7 +162,13 @@ impl Candidate for Unanimous {
         Ok(())
     }
 
-    fn replay(&mut self, op: &str, captured: &Call, call: &mut Call) -> Result<(), KernelError> {
-        self.0.first_mut().ok_or_else(|| no_kernel(op))?.replay(op, captured, call)
+    fn follow(
+        &mut self,
+        op: &str,
+        earlier: &[Call],
+        is_graph: bool,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
+        self.0.first_mut().ok_or_else(|| no_kernel(op))?.follow(op, earlier, is_graph, call)
     }
 }

@@ -76,12 +76,13 @@ impl Candidate for &Entrant {
         self.kernel.run(call).map(drop)
     }
 
-    fn replay(&mut self, op: &str, _: &Call, call: &mut Call) -> Result<(), KernelError> {
-        if !self.kernel.has_fixed_launches() {
-            return Err(KernelError::Unsupported(
-                "its launches are not captured, so they cannot be replayed".into(),
-            ));
-        }
-        self.run(op, call)
+    fn follow(
+        &mut self,
+        _: &str,
+        earlier: &[Call],
+        is_graph: bool,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
+        self.kernel.follow(earlier, is_graph, call).map(drop)
     }
 }

@@ -150,7 +150,7 @@ impl Entrant {
     pub fn count(&self, case: &Case) -> Result<CaseCounters, KernelError> {
         let (mut call, mut total) = (case.call(0), Counters::default());
         let work = self.op.work(&call).map_err(crate::candidate::kernel_error)?;
-        let launched = self.kernel.run(&mut call)?;
+        let launched = self.kernel.run(&mut call)?.launched;
         launched.iter().for_each(|launch| total += &launch.counters);
         let entries = launched.into_iter().map(|launch| launch.entry).collect();
         Ok(CaseCounters { is_candidate: true, ..case_counters(&case.name, work, entries, &total) })

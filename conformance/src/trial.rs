@@ -100,7 +100,11 @@ pub(crate) fn precision(op: &dyn Op, call: &Call, finished: &Call) -> Result<Pre
 /// Whether two calls of one operation hold the same bytes, in their padding too.
 pub(crate) fn have_same_bytes(a: &Call, b: &Call) -> bool {
     let pairs = a.inputs.values().zip(b.inputs.values()).chain(a.outputs.values().zip(b.outputs.values()));
-    pairs.into_iter().all(|(a, b)| a.storage() == b.storage())
+    let are_same = |(a, b): (&Tensor, &Tensor)| {
+        a.held() == b.held()
+            && a.held().into_iter().all(|range| a.storage()[range.clone()] == b.storage()[range])
+    };
+    pairs.into_iter().all(are_same)
 }
 
 /// The first change outside the runs of elements that may be written, each of which lies within a row.

@@ -168,8 +168,8 @@ impl Candidate for StaleLengths {
         self.0.run(op, call)
     }
 
-    fn replay(&mut self, op: &str, captured: &Call, call: &mut Call) -> Result<(), KernelError> {
-        let mut stale = captured.clone();
+    fn follow(&mut self, op: &str, earlier: &[Call], _: bool, call: &mut Call) -> Result<(), KernelError> {
+        let mut stale = earlier[0].clone();
         self.0.run(op, &mut stale)?;
         call.outputs = stale.outputs;
         Ok(())

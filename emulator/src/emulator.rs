@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 
+use memmap2::MmapMut;
+
 use crate::machine::Grid;
 use crate::memory::GlobalMemory;
 use crate::syntax::{Operand, Space, Variable};
-use crate::{AddressError, Card, Counters, Launch, LaunchError, Module};
+use crate::{AddressError, Card, ChosenBlocks, Counters, FaultKind, Launch, LaunchError, Module};
 
 const MAX_VARIABLE_BYTES: usize = 1 << 30;
 
@@ -46,6 +48,7 @@ impl Default for Options {
 #[derive(Default)]
 pub struct Emulator {
     options: Options,
+    chosen: Option<ChosenBlocks>,
     memory: GlobalMemory,
     /// For each module that has run here, the addresses of its variables.
     variables: HashMap<u64, Vec<u64>>,
@@ -66,6 +69,17 @@ impl Emulator {
         self.memory.allocate(label, bytes)
     }
 
+    /// The address of a buffer that lives in `bytes`, all of which count as initialised. Only the pages that a kernel
+    /// touches take memory, so it may be larger than the machine's.
+    pub fn attach(&mut self, label: &str, bytes: MmapMut) -> u64 {
+        self.memory.attach(label, bytes)
+    }
+
+    /// Makes later launches run only these of their blocks, or all again.
+    pub fn choose_blocks(&mut self, chosen: Option<ChosenBlocks>) {
+        self.chosen = chosen;
+    }
+
     /// Releases the buffer that holds `address`.
     pub fn free(&mut self, address: u64) -> Result<(), AddressError> {
         self.memory.free(address).map_err(outside(0))
@@ -75,7 +89,7 @@ impl Emulator {
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), AddressError> {
         let (buffer, range) = self.memory.locate_mut(address, bytes.len()).map_err(outside(bytes.len()))?;
         buffer.bytes[range.clone()].copy_from_slice(bytes);
-        buffer.initialized[range].fill(true);
+        buffer.flags_mut(range).fill(true);
         Ok(())
     }
 
@@ -89,7 +103,7 @@ impl Emulator {
     /// Keeps the content of a range, but makes it a fault for a kernel to read it before writing it.
     pub fn mark_uninitialized(&mut self, address: u64, bytes: usize) -> Result<(), AddressError> {
         let (buffer, range) = self.memory.locate_mut(address, bytes).map_err(outside(bytes))?;
-        buffer.initialized[range].fill(false);
+        buffer.flags_mut(range).fill(false);
         Ok(())
     }
 
@@ -98,7 +112,8 @@ impl Emulator {
         let invalid = |cause| LaunchError::Invalid(format!("cannot launch `{}`: {cause}", launch.entry));
         let card = module.card(self.options.card)?;
         let (function, kernel) = module.kernel(launch.entry)?;
-        launch.check_dimensions(function).map_err(invalid)?;
+        let refused = |cause| LaunchError::Refused(format!("cannot launch `{}`: {cause}", launch.entry));
+        launch.check_dimensions(function).map_err(refused)?;
         if !self.variables.contains_key(&module.id) {
             let addresses = self.load_variables(&module.source.variables).map_err(invalid)?;
             self.variables.insert(module.id, addresses);
@@ -107,7 +122,10 @@ impl Emulator {
         let grid = Grid {
             kernel,
             card,
-            options: self.options,
+            options: Options {
+                step_limit: self.chosen.map_or(self.options.step_limit, |chosen| chosen.step_limit),
+                ..self.options
+            },
             size: launch.grid,
             block_size: launch.block,
             cluster_size: cluster.unwrap_or([1; 3]),
@@ -117,7 +135,10 @@ impl Emulator {
             dynamic_shared_bytes: launch.shared_bytes,
             variables: &self.variables[&module.id],
         };
-        Ok(grid.run(&mut self.memory)?)
+        let Some(chosen) = self.chosen else { return Ok(grid.run(None, &mut self.memory)?) };
+        grid.run(Some(&chosen.clusters(grid.size_in_clusters())?), &mut self.memory).map_err(|fault| {
+            if fault.kind == FaultKind::StepLimit { ChosenBlocks::too_long() } else { fault.into() }
+        })
     }
 
     /// Gives a module's global and constant variables their memory, which lasts from launch to launch.

@@ -55,7 +55,7 @@ pub struct Fault {
     pub message: String,
 }
 
-/// Why a launch gave no result. Only [`LaunchError::Fault`] is a verdict on the kernel.
+/// Why a launch gave no result. Only [`LaunchError::Fault`] and [`LaunchError::Refused`] are verdicts on the kernel.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LaunchError {
     /// The kernel misbehaved.
@@ -71,7 +71,13 @@ pub enum LaunchError {
         /// What stands in the way.
         reason: String,
     },
-    /// The target, the entry, the dimensions or the arguments are unusable.
+    /// A driver would refuse the grid or the block.
+    #[error("{0}")]
+    Refused(String),
+    /// The [chosen blocks](crate::ChosenBlocks) cannot stand for the launch.
+    #[error("{0}")]
+    OutOfReach(String),
+    /// The target, the entry or the arguments are unusable.
     #[error("{0}")]
     Invalid(String),
 }

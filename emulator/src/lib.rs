@@ -6,6 +6,7 @@
 //! Internal to `dsconform`: this API may change in any release.
 
 mod card;
+mod chosen_blocks;
 mod counters;
 mod decode;
 mod emulator;
@@ -23,6 +24,7 @@ mod syntax;
 mod tensor_map;
 
 pub use card::Card;
+pub use chosen_blocks::ChosenBlocks;
 pub use counters::Counters;
 pub use emulator::{Emulator, Options};
 pub use error::{AddressError, Fault, FaultKind, LaunchError, ParseError};

@@ -26,5 +26,6 @@ pub use minifloat::FloatFormat;
 pub use quantize::{Quantizer, ScaleRule};
 pub use quantized_matrix::QuantizedMatrix;
 pub use random::Generator;
+pub use storage::untouched_zeros;
 pub use tensor::{Tensor, TensorError};
 pub use text::read_text;

@@ -193,10 +193,14 @@ impl Conventions {
         let original = call.clone();
         for (name, input) in call.inputs.iter_mut() {
             let (before, after) = (given.inputs.require(name)?, finished.inputs.require(name)?);
-            if before.storage() == after.storage() {
+            if before
+                .held()
+                .into_iter()
+                .all(|range| before.storage()[range.clone()] == after.storage()[range])
+            {
                 continue;
             }
-            if before.shape() != input.shape() || before.storage() != input.storage() {
+            if before.is_hollow() || before.shape() != input.shape() || before.storage() != input.storage() {
                 return Err(KernelError::Fault(format!("input `{name}` was changed")));
             }
             input.clone_from(after);

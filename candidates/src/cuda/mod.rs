@@ -18,9 +18,9 @@ use serde::Deserialize;
 
 use crate::formula::{Formula, Scope, Template};
 use crate::lists::one_or_many;
-use crate::runner::{Plan, Runner};
+use crate::runner::{Earlier, Plan, Runner};
 use crate::signature::first_page;
-use crate::{Conditions, Device, Launched, Site, Timer};
+use crate::{Conditions, Device, Launched, Ran, Site, Timer};
 use arguments::ArgumentRule;
 
 /// As for `ptx run`.
@@ -183,6 +183,32 @@ impl Planner {
         compiled.clone().map_err(anyhow::Error::msg)
     }
 
+    /// Runs the `earlier` calls and then `call` in one loaded module, and gives the last one's launches.
+    fn run(
+        &self,
+        device: &mut dyn dsconform_kernels::device::Device,
+        Earlier { calls, is_graph }: Earlier,
+        plan: Plan,
+        call: &mut Call,
+    ) -> Result<Vec<Launch>, KernelError> {
+        let mut calls = calls.into_iter();
+        for (plan, own) in calls.by_ref().take(if is_graph { 0 } else { usize::MAX }) {
+            Prepared::new(device, &own, |memory| self.launches(plan, &own, memory))?.run()?;
+        }
+        let (plan, first) = calls.next().unwrap_or((plan, call.clone()));
+        let zeroed =
+            Vec::from_iter(plan.workspaces.iter().filter(|own| own.is_zeroed).map(|own| own.name.clone()));
+        let mut prepared = Prepared::new(device, &first, |memory| self.launches(plan, &first, memory))?;
+        prepared.run()?;
+        for next in calls.map(|(_, own)| own).chain(is_graph.then(|| call.clone())) {
+            prepared.refill(&next)?;
+            zeroed.iter().try_for_each(|name| prepared.clear(name))?;
+            prepared.run()?;
+        }
+        prepared.download(call)?;
+        Ok(prepared.launches().to_vec())
+    }
+
     /// Moves all of `call` to the device.
     fn launches(&self, plan: Plan, call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
         let Plan { mut scope, workspaces, .. } = plan;
@@ -198,7 +224,7 @@ impl Planner {
         }
         for workspace in workspaces {
             let address = match workspace.is_zeroed {
-                true => memory.constant(&workspace.name, &vec![0; workspace.bytes])?,
+                true => memory.zeros(&workspace.name, workspace.bytes)?,
                 false => memory.workspace(call, &workspace.name, workspace.bytes)?,
             };
             scope.set(&workspace.name, address);
@@ -236,21 +262,20 @@ impl Runner for Launcher {
         self.site.clone()
     }
 
-    fn run(&self, plan: Plan, call: &mut Call) -> Result<Vec<Launched>, KernelError> {
-        let run = |device: &mut dyn dsconform_kernels::device::Device| {
-            let mut prepared =
-                Prepared::new(device, call, |memory| self.planner.launches(plan, call, memory))?;
-            prepared.run()?;
-            prepared.download(call)?;
-            Ok(Vec::from_iter(prepared.launches().iter().map(|launch| launch.entry.clone())))
-        };
+    fn run(&self, earlier: Earlier, plan: Plan, call: &mut Call) -> Result<Ran, KernelError> {
         if let Some(gpu) = &self.gpu {
-            return run(&mut *gpu.lock().unwrap_or_else(PoisonError::into_inner)).map(|_| Vec::new());
+            let mut gpu = gpu.lock().unwrap_or_else(PoisonError::into_inner);
+            return self.planner.run(&mut *gpu, earlier, plan, call).map(|_| Ran::default());
         }
         let mut emulator = EmulatedDevice::new(Some(self.planner.card), self.seed);
-        let entries: Result<_, KernelError> = run(&mut emulator);
-        let launched = entries?.into_iter().zip(emulator.counters().iter().cloned());
-        Ok(launched.map(|(entry, counters)| Launched { entry, counters }).collect())
+        let launches = self.planner.run(&mut emulator, earlier, plan, call)?;
+        let launched = launches.into_iter().zip(emulator.counters().iter().cloned());
+        let launched = launched.map(|(launch, counters)| Launched {
+            blocks: launch.blocks(),
+            entry: launch.entry,
+            counters,
+        });
+        Ok(Ran { launched: launched.collect(), converted: Vec::new() })
     }
 
     fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError> {

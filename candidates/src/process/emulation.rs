@@ -64,7 +64,11 @@ impl Emulation {
         let counters = emulator.launch(&self.modules[&order.ptx].1, &launch)?;
         buffers.into_iter().try_for_each(|(address, bytes)| emulator.read(address, bytes))?;
         std::fs::write(&order.file, contents).with_context(about_file)?;
-        Ok(Launched { entry: entry.clone(), counters })
+        Ok(Launched {
+            entry: entry.clone(),
+            blocks: grid.iter().map(|&side| side as usize).product(),
+            counters,
+        })
     }
 }
 

@@ -14,8 +14,8 @@ use dsconform_kernels::KernelError;
 use dsconform_kernels::device::{Card, Clock};
 use dsconform_tensor::{Call, Scratch};
 
-use crate::runner::{Plan, Runner};
-use crate::{Conditions, Device, Launched, Site, Timer};
+use crate::runner::{Earlier, Plan, Runner};
+use crate::{Conditions, Device, Launched, Ran, Site, Timer};
 use child::{Child, Silence};
 use emulation::Emulation;
 pub(crate) use program::Program;
@@ -170,8 +170,12 @@ impl Runner for Supervisor {
         self.site.clone()
     }
 
-    fn run(&self, plan: Plan, call: &mut Call) -> Result<Vec<Launched>, KernelError> {
+    fn run(&self, earlier: Earlier, plan: Plan, call: &mut Call) -> Result<Ran, KernelError> {
         let mut session = self.session.lock().unwrap_or_else(PoisonError::into_inner);
+        for (plan, call) in earlier.calls {
+            let (description, timeout) = (session.describe(plan, &call)?, session.program.timeout);
+            session.ask(&Request::Run(&description), timeout)?;
+        }
         let (description, timeout) = (session.describe(plan, call)?, session.program.timeout);
         let (launched, _) = session.ask(&Request::Run(&description), timeout)?;
         if self.site.device == Device::Emulator && launched.is_empty() {
@@ -180,7 +184,7 @@ impl Runner for Supervisor {
         }
         call_file::read(&description, call)
             .map_err(|error| KernelError::Fault(format!("it has spoilt the file of the call: {error}")))?;
-        Ok(launched)
+        Ok(Ran { launched, converted: Vec::new() })
     }
 
     fn timer(&mut self, plan: Plan, call: Call, _: Clock) -> Result<Timer<'_>, KernelError> {

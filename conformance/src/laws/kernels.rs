@@ -197,7 +197,7 @@ fn after_shorter_lengths(candidate: &mut dyn Candidate, op: &str, call: &mut Cal
         lengths
             .rewrite(|index, length| if index % 2 == 0 { (length / 3.0).floor() } else { length.min(1.0) });
     }
-    Ok(candidate.replay(op, &captured, call)?)
+    Ok(candidate.follow(op, &[captured], true, call)?)
 }
 
 fn with_more_splits(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {

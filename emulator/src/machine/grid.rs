@@ -33,7 +33,7 @@ fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u64; 3] {
 }
 
 impl Grid<'_> {
-    fn size_in_clusters(&self) -> [u32; 3] {
+    pub fn size_in_clusters(&self) -> [u32; 3] {
         from_fn(|axis| self.size[axis] / self.cluster_size[axis])
     }
 

@@ -52,11 +52,11 @@ struct Effects {
 }
 
 impl Grid<'_> {
-    /// Runs every block. The result is that of the first block to fault, however the host schedules them.
-    pub fn run(&self, memory: &mut GlobalMemory) -> Result<Counters, Fault> {
+    /// Runs the `chosen` clusters, or all. The result is that of the first block to fault, however the host schedules them.
+    pub fn run(&self, chosen: Option<&[u64]>, memory: &mut GlobalMemory) -> Result<Counters, Fault> {
         let mut usage = Usage::new(memory.buffer_count());
         let Effects { lines, mut counters, issued, suspect, fault } = loop {
-            let effects = self.attempt(memory, &usage);
+            let effects = self.attempt(chosen, memory, &usage);
             if !usage.must_restart() {
                 break effects;
             }
@@ -73,11 +73,15 @@ impl Grid<'_> {
         fault.or(suspect.map(|suspect| suspect.fault)).map_or(Ok(counters), Err)
     }
 
-    fn attempt(&self, memory: &GlobalMemory, usage: &Usage) -> Effects {
-        let (clusters, wave) = (self.clusters(), if self.kernel.blocks_communicate { 1 } else { WAVE });
+    fn attempt(&self, chosen: Option<&[u64]>, memory: &GlobalMemory, usage: &Usage) -> Effects {
+        let clusters = chosen.map_or(self.clusters(), |chosen| chosen.len() as u64);
+        let wave = if self.kernel.blocks_communicate { 1 } else { WAVE };
         let mut total = Effects { issued: vec![0; self.kernel.kinds.len()], ..Effects::default() };
         for first in (0..clusters).step_by(wave as usize) {
-            let run = |index| Cluster::new(self, Overlay::new(memory, usage, &total.lines), index).run();
+            let run = |turn: u64| {
+                let index = chosen.map_or(turn, |chosen| chosen[turn as usize]);
+                Cluster::new(self, Overlay::new(memory, usage, &total.lines), index).run()
+            };
             for effects in in_parallel(first..clusters.min(first + wave), run) {
                 total.counters += &effects.counters;
                 total.issued.iter_mut().zip(effects.issued).for_each(|(total, count)| *total += count);

@@ -1,8 +1,9 @@
 //! Global memory: labelled buffers that know which of their bytes were written.
 
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 
 use dsconform_tensor::Tensor;
+use memmap2::MmapMut;
 
 /// Each buffer has 2^40 addresses to itself. The first such region holds the generic windows instead.
 const REGION_BITS: u32 = 40;
@@ -11,8 +12,47 @@ const START: u64 = (1 << (REGION_BITS - 1)) + 256;
 
 pub(crate) struct Buffer {
     pub label: String,
-    pub bytes: Vec<u8>,
-    pub initialized: Vec<bool>,
+    pub bytes: Bytes,
+    /// For each byte; empty in a mapped buffer, all of which counts as initialised.
+    initialized: Vec<bool>,
+}
+
+pub(crate) enum Bytes {
+    Owned(Vec<u8>),
+    Mapped(MmapMut),
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Owned(bytes) => bytes,
+            Self::Mapped(bytes) => bytes,
+        }
+    }
+}
+
+impl DerefMut for Bytes {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Owned(bytes) => bytes,
+            Self::Mapped(bytes) => bytes,
+        }
+    }
+}
+
+impl Buffer {
+    /// Whether each byte of `range` is initialised. Empty if that is not tracked.
+    #[inline(always)]
+    pub fn flags(&self, range: Range<usize>) -> &[bool] {
+        self.initialized.get(range).unwrap_or_default()
+    }
+
+    pub fn flags_mut(&mut self, range: Range<usize>) -> &mut [bool] {
+        self.initialized.get_mut(range).unwrap_or_default()
+    }
 }
 
 /// Every allocation so far. Addresses are never reused, so a stale pointer always faults.
@@ -23,14 +63,25 @@ pub(crate) struct GlobalMemory {
 
 impl GlobalMemory {
     pub fn allocate(&mut self, label: &str, size: usize) -> u64 {
-        let (bytes, initialized) = (vec![Tensor::POISON; size], vec![false; size]);
+        self.add(label, Bytes::Owned(vec![Tensor::POISON; size]), vec![false; size])
+    }
+
+    pub fn attach(&mut self, label: &str, bytes: MmapMut) -> u64 {
+        self.add(label, Bytes::Mapped(bytes), Vec::new())
+    }
+
+    fn add(&mut self, label: &str, bytes: Bytes, initialized: Vec<bool>) -> u64 {
         self.buffers.push(Buffer { label: label.to_owned(), bytes, initialized });
         (self.buffers.len() as u64) << REGION_BITS | START
     }
 
     pub fn free(&mut self, address: u64) -> Result<(), String> {
         let (buffer, _) = self.locate_mut(address, 0)?;
-        *buffer = Buffer { label: format!("{} (freed)", buffer.label), bytes: vec![], initialized: vec![] };
+        *buffer = Buffer {
+            label: format!("{} (freed)", buffer.label),
+            bytes: Bytes::Owned(vec![]),
+            initialized: vec![],
+        };
         Ok(())
     }
 

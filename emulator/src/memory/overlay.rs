@@ -102,7 +102,7 @@ impl Lines {
             let (buffer, start) = memory.locate_mut(line.address, 0).expect("accesses were checked");
             let range = start.start..buffer.bytes.len().min(start.start + PAGE);
             buffer.bytes[range.clone()].copy_from_slice(&line.bytes[..range.len()]);
-            let flags = &mut buffer.initialized[range];
+            let flags = buffer.flags_mut(range);
             match line.initialized {
                 u128::MAX => flags.fill(true),
                 some => flags.iter_mut().enumerate().for_each(|(byte, flag)| *flag = some >> byte & 1 == 1),
@@ -152,8 +152,9 @@ impl<'a> Overlay<'a> {
         } else if let Ok((buffer, start)) = self.memory.locate(address, 0) {
             let range = start.start..buffer.bytes.len().min(start.start + PAGE);
             line.bytes[..range.len()].copy_from_slice(&buffer.bytes[range.clone()]);
-            let flags = &buffer.initialized[range];
+            let flags = buffer.flags(range);
             line.initialized = match flags.iter().map(|&flag| u8::from(flag)).fold(0, u8::wrapping_add) {
+                _ if flags.is_empty() => u128::MAX,
                 0 => 0,
                 128 => u128::MAX,
                 _ => flags.iter().rfold(0, |mask, &flag| mask << 1 | u128::from(flag)),
@@ -168,7 +169,7 @@ impl<'a> Overlay<'a> {
         let Some((buffer, range)) = self.memory.find(address, bytes.len()) else { return false };
         let index = GlobalMemory::split(address).0;
         let is_plain = self.usage.is_read_only(index)
-            && buffer.initialized[range.clone()].iter().fold(true, |all, flag| all & flag);
+            && buffer.flags(range.clone()).iter().fold(true, |all, flag| all & flag);
         if is_plain {
             self.usage.note_read(index, buffer.bytes.len(), range.start, range.end);
             bytes.copy_from_slice(&buffer.bytes[range]);

@@ -12,6 +12,8 @@ use super::traffic::Footprint;
 const UNTOUCHED: u8 = 0;
 const READ_ONLY: u8 = 1;
 const WATCHED: u8 = 2;
+/// The footprint leaves out larger buffers, whose bits would outweigh the few pages that are touched.
+const MAX_NOTED_BYTES: usize = 1 << 30;
 
 #[derive(Default)]
 struct Use {
@@ -61,6 +63,9 @@ impl Usage {
     /// Notes a read of the bytes `start..end` of a buffer of `size` bytes.
     #[inline(always)]
     pub(super) fn note_read(&self, buffer: usize, size: usize, mut start: usize, end: usize) {
+        if size > MAX_NOTED_BYTES {
+            return;
+        }
         let fresh = || (0..size.div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
         let words = self.buffers[buffer].read.get_or_init(fresh);
         while start < end {

@@ -3,7 +3,10 @@
 use dsconform_tensor::{Call, CallError, DType, Generator, Tensor, Tensors};
 
 use crate::KernelError;
-use crate::device::{Address, Device, Properties, TensorMap};
+use crate::device::{Address, ChosenBlocks, Device, Properties, TensorMap};
+
+/// A larger workspace belongs to a call with hollow tensors, and is left untouched as they are.
+const MAX_POISONED_BYTES: usize = 1 << 30;
 
 #[derive(Clone, Copy)]
 enum Role {
@@ -44,18 +47,24 @@ pub struct Memory<'d> {
     pub card: Properties,
     buffers: Vec<Address>,
     mirrors: Vec<Mirror>,
+    /// The label and the size of each buffer that started as zeros.
+    zeroed: Vec<(String, Address, usize)>,
 }
 
 impl<'d> Memory<'d> {
     pub(super) fn new(device: &'d mut dyn Device, call: &Call) -> Self {
+        device.choose_blocks(ChosenBlocks::of(&call.settings));
         let mut card = device.properties();
         card.multiprocessors =
             call.settings.count("multiprocessors").unwrap_or(usize::MAX).clamp(1, card.multiprocessors);
-        Self { device, card, buffers: Vec::new(), mirrors: Vec::new() }
+        Self { device, card, buffers: Vec::new(), mirrors: Vec::new(), zeroed: Vec::new() }
     }
 
     /// Uninitialised bytes: poison, or what looks like an earlier call's results if `call` asks for that.
     pub fn workspace(&mut self, call: &Call, label: &str, bytes: usize) -> Result<Address, KernelError> {
+        if bytes > MAX_POISONED_BYTES {
+            return self.zeros(label, bytes);
+        }
         let buffer = self.allocate(label, bytes)?;
         if is_dirty(call) {
             self.device.soil(buffer, &workspace_bytes(call, label, bytes))?;
@@ -67,6 +76,19 @@ impl<'d> Memory<'d> {
         let buffer = self.device.allocate(label, bytes)?;
         self.buffers.push(buffer);
         Ok(buffer)
+    }
+
+    /// `bytes` zeros.
+    pub fn zeros(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError> {
+        let buffer = self.device.allocate_zeroed(label, bytes)?;
+        self.buffers.push(buffer);
+        self.zeroed.push((label.to_owned(), buffer, bytes));
+        Ok(buffer)
+    }
+
+    pub(super) fn clear(&mut self, label: &str) -> Result<(), KernelError> {
+        let mut named = self.zeroed.iter().filter(|(own, ..)| own == label);
+        named.try_for_each(|&(_, buffer, bytes)| self.device.upload(buffer, &vec![0; bytes]))
     }
 
     /// A copy of `bytes`.
@@ -114,16 +136,17 @@ impl<'d> Memory<'d> {
         })
     }
 
-    /// Replaces the device's copy of the input `name` by that of `call`, which has the same layout.
-    pub fn update(&mut self, call: &Call, name: &str) -> Result<(), KernelError> {
-        let tensor = call.inputs.require(name)?;
-        let is_its_copy = |mirror: &&Mirror| {
-            matches!(mirror.role, Role::Input)
-                && mirror.name == name
-                && mirror.bytes == tensor.storage().len()
-        };
-        let buffer = self.mirrors.iter().find(is_its_copy).ok_or_else(|| not_prepared(name))?.buffer;
-        self.fill(buffer, tensor)
+    /// Replaces the device's tensors by those of `call`, which have the same layouts.
+    pub(super) fn refill(&mut self, call: &Call) -> Result<(), KernelError> {
+        for index in 0..self.mirrors.len() {
+            let Mirror { role, ref name, buffer, bytes } = self.mirrors[index];
+            let tensor = if let Role::Input = role { &call.inputs } else { &call.outputs }.require(name)?;
+            if tensor.storage().len() != bytes {
+                return Err(not_prepared(name));
+            }
+            self.fill(buffer, tensor)?;
+        }
+        Ok(())
     }
 
     /// Uploads an output as it stands, and gives the address of its first element.
@@ -133,14 +156,20 @@ impl<'d> Memory<'d> {
 
     fn mirror(&mut self, role: Role, tensors: &Tensors, name: &str) -> Result<Address, KernelError> {
         let tensor = tensors.require(name)?;
-        let (bytes, buffer) = (tensor.storage().len(), self.allocate(name, tensor.storage().len())?);
+        let bytes = tensor.storage().len();
+        let buffer = if tensor.is_hollow() { self.zeros(name, bytes) } else { self.allocate(name, bytes) }?;
         self.fill(buffer, tensor)?;
         self.mirrors.push(Mirror { role, name: name.to_owned(), buffer, bytes });
         Ok(buffer + tensor.byte_offset() as Address)
     }
 
     fn fill(&mut self, buffer: Address, tensor: &Tensor) -> Result<(), KernelError> {
-        self.device.upload(buffer, tensor.storage())?;
+        for range in tensor.held() {
+            self.device.upload(buffer + range.start as Address, &tensor.storage()[range])?;
+        }
+        if tensor.is_hollow() {
+            return Ok(());
+        }
         // In an engine a guard band is someone else's memory, or none, so even reading it is a fault.
         let (start, storage) = (tensor.byte_offset(), tensor.storage());
         let end = tensor.row_ranges().last().map_or(start, |row| row.end);
@@ -159,7 +188,9 @@ impl<'d> Memory<'d> {
             if tensor.storage().len() != bytes {
                 return Err(not_prepared(name));
             }
-            self.device.download(buffer, tensor.storage_mut())?;
+            for range in tensor.held() {
+                self.device.download(buffer + range.start as Address, &mut tensor.storage_mut()[range])?;
+            }
         }
         Ok(())
     }

@@ -25,11 +25,14 @@ use std::time::Duration;
 use dsconform_tensor::Call;
 
 use crate::KernelError;
-use crate::device::{Clock, Device, Launch};
+use crate::device::{ChosenBlocks, Clock, Device, Launch};
 pub use launch::pool_start;
 pub use memory::{Memory, workspace_bytes};
 pub use registry::{Architecture, CudaKernel, KERNELS, kernels_for};
 pub use roofs::Roof;
+
+/// The setting in which a finished call has the size of its grids together.
+pub const LAUNCHED_BLOCKS: &str = "launched_blocks";
 
 impl CudaKernel {
     /// Says in `call` how it rounds: Hopper's kernels sum FP8 products on FP8 tensor cores.
@@ -100,13 +103,22 @@ impl<'d> Prepared<'d> {
         self.memory.device.time(&self.launches, clock, calls)
     }
 
-    /// Overwrites the device's inputs with those of `call`, which must be a valid call of the same shapes and settings.
-    pub fn update_inputs(&mut self, call: &Call) -> Result<(), KernelError> {
-        call.inputs.keys().try_for_each(|name| self.memory.update(call, name))
+    /// Overwrites the device's tensors with those of `call`, which must be a valid call of the same shapes and settings.
+    pub fn refill(&mut self, call: &Call) -> Result<(), KernelError> {
+        self.memory.refill(call)
     }
 
-    /// Copies every tensor's whole storage back into the call that was prepared.
+    /// Zeroes the buffer of [`Memory::zeros`] that is called `label` again.
+    pub fn clear(&mut self, label: &str) -> Result<(), KernelError> {
+        self.memory.clear(label)
+    }
+
+    /// Copies every tensor's whole storage back into the call that was prepared. A call that chose its blocks is also
+    /// told how many there were.
     pub fn download(&mut self, call: &mut Call) -> Result<(), KernelError> {
+        if ChosenBlocks::of(&call.settings).is_some() {
+            call.settings.set(LAUNCHED_BLOCKS, self.launches.iter().map(Launch::blocks).sum::<usize>());
+        }
         self.memory.download(call)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use dsconform_emulator::{self as emulator, AddressError, Argument, Counters, Emulator, LaunchError, Module};
 
-use super::{Address, Card, Clock, Code, Device, Launch, Properties, TensorMap};
+use super::{Address, Card, ChosenBlocks, Clock, Code, Device, Launch, Properties, TensorMap};
 use crate::{KernelError, ptx};
 
 /// Runs the committed PTX on the CPU, with sanitizers.
@@ -94,6 +94,16 @@ impl Device for EmulatedDevice {
         Ok(self.emulator.allocate(label, bytes))
     }
 
+    fn allocate_zeroed(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError> {
+        let zeros = dsconform_tensor::untouched_zeros(bytes)
+            .map_err(|error| KernelError::Unsupported(format!("`{label}` cannot be mapped: {error}")))?;
+        Ok(self.emulator.attach(label, zeros))
+    }
+
+    fn choose_blocks(&mut self, chosen: Option<ChosenBlocks>) {
+        self.emulator.choose_blocks(chosen);
+    }
+
     fn free(&mut self, buffer: Address) -> Result<(), KernelError> {
         self.emulator.free(buffer).map_err(bad_address)
     }
@@ -137,6 +147,8 @@ impl Device for EmulatedDevice {
             match self.emulator.launch(module, &run) {
                 Ok(counters) => self.counters.push(counters),
                 Err(LaunchError::Fault(fault)) => return Err(KernelError::Fault(fault.to_string())),
+                Err(LaunchError::Refused(cause)) => return Err(KernelError::Fault(cause)),
+                Err(LaunchError::OutOfReach(reason)) => return Err(KernelError::Unsupported(reason)),
                 Err(error) => return Err(unusable(&launch.code, &error)),
             }
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsconform_emulator::Module;
-pub use dsconform_emulator::{Card, Counters, TensorMap};
+pub use dsconform_emulator::{Card, ChosenBlocks, Counters, TensorMap};
 pub use emulated::{EmulatedDevice, StandIn};
 pub use gpu::{GpuDevice, Monitor, Reading};
 
@@ -103,6 +103,13 @@ pub struct Launch {
     pub params: Vec<u8>,
 }
 
+impl Launch {
+    /// The blocks of its grid.
+    pub fn blocks(&self) -> usize {
+        self.grid.iter().map(|&side| side as usize).product()
+    }
+}
+
 /// A GPU, or a stand-in for one. Every method returns once its work is done.
 pub trait Device {
     /// The card, in words.
@@ -113,6 +120,12 @@ pub trait Device {
 
     /// A buffer whose every byte is poison, and counts as uninitialised. Faults may call it `label`.
     fn allocate(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError>;
+
+    /// A buffer of zeros, which may take tens of gigabytes. It is *unsupported* if the device has no room.
+    fn allocate_zeroed(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError>;
+
+    /// Lets later launches run only these of their blocks. A GPU runs all of them.
+    fn choose_blocks(&mut self, _chosen: Option<ChosenBlocks>) {}
 
     /// Releases a buffer of [`Self::allocate`].
     fn free(&mut self, buffer: Address) -> Result<(), KernelError>;

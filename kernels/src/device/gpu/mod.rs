@@ -188,6 +188,18 @@ impl Device for GpuDevice {
         Ok(buffer)
     }
 
+    fn allocate_zeroed(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError> {
+        self.enter()?;
+        let bytes = bytes.max(1);
+        // SAFETY: the host never dereferences the address.
+        let buffer = unsafe { result::malloc_sync(bytes) }.map_err(|_| {
+            KernelError::Unsupported(format!("the GPU has no room for the {} GiB of `{label}`", bytes >> 30))
+        })?;
+        // SAFETY: the range is the buffer just allocated.
+        unsafe { result::memset_d8_sync(buffer, 0, bytes) }.map_err(cannot("clear a buffer"))?;
+        Ok(buffer)
+    }
+
     fn free(&mut self, buffer: Address) -> Result<(), KernelError> {
         self.enter()?;
         // SAFETY: no kernel is running, and the driver refuses an address that it did not hand out.

@@ -1,5 +1,7 @@
 //! A typed, strided view of bytes.
 
+mod hollow;
+
 use std::fmt;
 
 use bytemuck::Pod;
@@ -35,6 +37,8 @@ pub struct Tensor {
     strides: Vec<usize>,
     offset: usize,
     storage: Storage,
+    /// See [`Self::tail`].
+    tail: Option<(usize, usize)>,
 }
 
 impl Tensor {
@@ -60,7 +64,7 @@ impl Tensor {
             extent = extent.saturating_mul(shape[axis] + gap);
         }
         let storage = Storage::filled((extent + 2 * guard) * dtype.size(), fill);
-        Self { dtype, shape: shape.to_vec(), strides, offset: guard, storage }
+        Self { dtype, shape: shape.to_vec(), strides, offset: guard, storage, tail: None }
     }
 
     /// The bytes that a contiguous tensor takes, or `None` if that overflows.
