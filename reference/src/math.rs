@@ -1,6 +1,6 @@
 //! The few float64 helpers that candle lacks.
 
-use candle_core::{D, DType, Device, Result, Shape, Tensor};
+use candle_core::{D, DType, Device, Result, Shape, Storage, Tensor};
 
 /// A float64 tensor from row-major values.
 pub fn tensor(values: Vec<f64>, shape: impl Into<Shape>) -> Result<Tensor> {
@@ -10,6 +10,14 @@ pub fn tensor(values: Vec<f64>, shape: impl Into<Shape>) -> Result<Tensor> {
 /// A tensor's values in row-major order.
 pub fn values(x: &Tensor) -> Result<Vec<f64>> {
     x.to_dtype(DType::F64)?.flatten_all()?.to_vec1()
+}
+
+/// Calls `read` with a tensor's values in row-major order, which are copied only if they are stored otherwise.
+pub fn with_values<T>(x: &Tensor, read: impl FnOnce(&[f64]) -> T) -> Result<T> {
+    let x = x.to_dtype(DType::F64)?.contiguous()?;
+    let (storage, layout) = x.storage_and_layout();
+    let Storage::Cpu(storage) = &*storage else { candle_core::bail!("the reference runs on the CPU") };
+    Ok(read(&storage.as_slice()?[layout.start_offset()..][..x.elem_count()]))
 }
 
 /// Stored values of any type, widened to float64.
@@ -24,7 +32,7 @@ pub fn narrow(x: &Tensor) -> Result<Tensor> {
 
 /// Applies `function` to each element.
 pub fn map(x: &Tensor, function: impl FnMut(f64) -> f64) -> Result<Tensor> {
-    tensor(values(x)?.into_iter().map(function).collect(), x.shape())
+    tensor(with_values(x, |values| values.iter().copied().map(function).collect())?, x.shape())
 }
 
 /// A `[rows, columns]` tensor of `entry(row, column)`.

@@ -14,7 +14,7 @@ pub enum Origin<'a> {
     Given,
     /// One or two multiplications or divisions per element.
     Arithmetic,
-    /// An exponential, root or power, which hardware approximates to a relative error.
+    /// An exponential, root, power or fast division, which hardware approximates to a relative error.
     Function,
     /// A sine, cosine or logarithm, which hardware approximates to an absolute error.
     FlatFunction,
@@ -22,12 +22,17 @@ pub enum Origin<'a> {
     Sum(&'a [&'a Tensor]),
     /// The sum of `terms` along their last axis.
     Total(&'a Tensor),
+    /// The log-sum-exp of `terms` along their last axis, as merging them two at a time gives it.
+    LogTotal(&'a Tensor),
     /// The left factor of a matrix product, just before it is used.
     Operand,
     /// A matrix product whose elements each add this many terms.
     Product(usize),
     /// This tensor, quantised and expanded again.
     Quantized(&'a Tensor),
+    /// The outcome of a coarse rounding. Where float32 error can tip it, this tensor has the other outcome, which
+    /// is as right. Elsewhere the two are equal.
+    Either(&'a Tensor),
 }
 
 /// The first step of a grouped choice.

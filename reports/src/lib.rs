@@ -3,6 +3,7 @@
 //! Internal to `dsconform`: this API may change in any release.
 
 mod bench;
+mod breach;
 mod charts;
 mod check;
 mod checkpoint_diff;

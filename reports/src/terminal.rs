@@ -12,28 +12,6 @@ const FAILURES_IN_FULL: usize = 5;
 const FAILURES_NAMED: usize = 25;
 const CELL_WIDTH: usize = 20;
 
-/// Seven digits, in scientific notation only where that is shorter. Integers, such as ids, stay integers.
-fn number(value: f64) -> String {
-    if !value.is_finite() || (value.fract() == 0.0 && value.abs() < 1e7) {
-        value.to_string()
-    } else if (1e-3..1e6).contains(&value.abs()) {
-        format!("{value:.*}", (6.0 - value.abs().log10().floor()) as usize)
-    } else {
-        format!("{value:.6e}")
-    }
-}
-
-impl Display for Breach {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self { stage, element, expected, got, test, error, budget, .. } = self;
-        write!(f, "{stage}{element:?}: expected {}, got {}; {test}", number(*expected), number(*got))?;
-        if error.is_finite() {
-            write!(f, " is {error:.2e}, with a budget of {budget:.2e}")?;
-        }
-        Ok(())
-    }
-}
-
 impl Display for CaseResult {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} on {}", self.verdict, self.name, self.backend)?;

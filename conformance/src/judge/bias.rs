@@ -19,7 +19,7 @@ pub(crate) struct Share {
 /// Weighted least-squares slopes of errors on one direction.
 struct Regression {
     observed: f64,
-    /// That of the correctly rounded exact value.
+    /// That of the exact value, rounded to float32 and then to its own type.
     rounded: f64,
     /// The deviation of a slope if the elements' errors were independent.
     independent: f64,
@@ -107,7 +107,7 @@ impl ValueStage<'_> {
                     energy += weighted * element;
                     observed += weighted * (got[offset] - exact);
                     // A value beyond the format's range is not held against its neighbours.
-                    rounded += Some(weighted * (format.round(exact) - exact))
+                    rounded += Some(weighted * (format.round(f64::from(exact as f32)) - exact))
                         .filter(|term| term.is_finite())
                         .unwrap_or(0.0);
                     variance += weighted * weighted * self.variances[offset];

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use dsconform_reference::math::with_values;
+use dsconform_reference::{Origin, Result};
 use dsconform_tensor::{DType, FloatFormat, Tensor};
 
 /// The values and choices to judge.
@@ -112,13 +114,25 @@ impl Observation {
         Some(start..start + count).filter(|visit| visit.end <= self.values.len())
     }
 
-    /// Puts the observed values in place of `computed` if the stage is followed, and says whether it is.
-    pub(super) fn substitute(&self, visit: Range<usize>, computed: &mut [f64]) -> bool {
+    /// Where `origin` allows two outcomes and the other one was observed, puts that in place of `computed`.
+    pub(super) fn break_ties(
+        &self,
+        origin: Origin<'_>,
+        visit: Range<usize>,
+        computed: &mut [f64],
+    ) -> Result<()> {
+        let Origin::Either(others) = origin else { return Ok(()) };
+        with_values(others, |others| {
+            let outcomes = computed.iter_mut().zip(others).zip(&self.values[visit]);
+            outcomes.filter(|((_, other), got)| other == got).for_each(|((own, &other), _)| *own = other);
+        })
+    }
+
+    /// Puts the observed values in place of `computed` of a followed stage.
+    pub(super) fn substitute(&self, visit: Range<usize>, computed: &mut [f64]) {
         // A NaN fails at its own stage; following it would only bury the later ones.
-        let replaced =
-            computed.iter_mut().zip(&self.values[visit]).filter(|(_, got)| self.followed && got.is_finite());
+        let replaced = computed.iter_mut().zip(&self.values[visit]).filter(|(_, got)| got.is_finite());
         replaced.for_each(|(own, &got)| *own = got);
-        self.followed
     }
 
     /// The number of heads that consecutive rows cycle through.

@@ -199,10 +199,14 @@ impl Hook for ExactHook<'_> {
         let visit = observation
             .visit(recorded.len(), computed.len())
             .ok_or_else(|| Error::Msg(misfit(observation, "more")))?;
+        observation.break_ties(point.origin, visit.clone(), &mut computed)?;
         if visit.start == recorded.len() {
             recorded.extend(computed.iter().map(|&value| observation.expected(value)));
         }
-        if observation.substitute(visit, &mut computed) { tensor(computed, value.shape()) } else { Ok(value) }
+        if observation.followed {
+            observation.substitute(visit, &mut computed);
+        }
+        tensor(computed, value.shape())
     }
 
     fn choice(

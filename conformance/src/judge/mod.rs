@@ -5,6 +5,7 @@
 
 mod bias;
 mod choices;
+mod drift;
 mod evidence;
 mod exact;
 mod near_ties;

@@ -1,9 +1,10 @@
 //! The error that a correct implementation may make at each point, drawn at random.
 
-use dsconform_reference::math::{tensor, values};
+use dsconform_reference::math::{tensor, with_values};
 use dsconform_reference::{Origin, Point, Result, Tensor};
 use dsconform_tensor::{FloatFormat, Generator};
 
+use super::drift::{Loop, beyond_chance};
 use super::{Accumulator, Precision};
 
 /// Float32's unit roundoff.
@@ -24,33 +25,35 @@ const FP8_COARSENESS: f64 = (1 << 10) as f64;
 const FP8_RUN: usize = 128;
 
 /// The variance of rounding `value` to `format`.
+#[inline(always)]
 pub(super) fn rounding_variance(format: FloatFormat, value: f64) -> f64 {
-    format.ulp(value).powi(2) / 12.0
+    let ulp = format.ulp(value);
+    ulp * ulp * (1.0 / 12.0)
 }
 
+#[inline(always)]
 fn float32_variance(value: f64) -> f64 {
     rounding_variance(FloatFormat::F32, value)
 }
 
 /// Adding `n` terms one by one rounds `n` partial sums, whose squares add up to `n (‖terms‖² / 2 + sum² / 3)`.
 /// Any other order does better.
+#[inline(always)]
 fn accumulation_variance(terms: usize, energy: f64, sum: f64) -> f64 {
-    ROUNDING * terms as f64 * (energy / 2.0 + sum * sum / 3.0)
+    ROUNDING * terms as f64 * (energy * 0.5 + sum * sum * (1.0 / 3.0))
 }
 
-/// The variance of each element's own error in float32, and the bound of a relative error common to all.
-fn arithmetic_error(
-    origin: Origin<'_>,
-    width: usize,
-    exact: &[f64],
-    accumulator: Accumulator,
-) -> Result<(Vec<f64>, f64)> {
-    let each = |variance: &dyn Fn(usize, f64) -> f64| {
-        exact.iter().enumerate().map(|(at, &v)| variance(at, v)).collect()
-    };
-    // Truncation is about twice as noisy as rounding, and shrinks sums besides.
-    let truncation = |terms: usize| match accumulator {
+/// The variance of an error that is uniform within `bound`.
+#[inline(always)]
+fn uniform_variance(bound: f64) -> f64 {
+    bound * bound * (1.0 / 3.0)
+}
+
+/// For a product of `terms` terms: how many times the variance of rounding it has, and the share that it may lose.
+fn truncation(accumulator: Accumulator, terms: usize) -> (f64, f64) {
+    match accumulator {
         Accumulator::Float32 => (1.0, 0.0),
+        // Truncation is about twice as noisy as rounding, and shrinks sums besides.
         Accumulator::TensorCore => (4.0, TRUNCATION_PER_TERM * terms as f64),
         // Its terms have both signs, so the running sum is `sqrt(n / 2)` times a term, and each term loses half a
         // step of that towards zero.
@@ -59,50 +62,129 @@ fn arithmetic_error(
             let roughness = 4.0 * FP8_COARSENESS.powi(2) * run / terms.max(1) as f64;
             (roughness, 4.0 * TRUNCATION_PER_TERM * FP8_COARSENESS * (run / 2.0).sqrt())
         }
-    };
-    Ok(match origin {
-        Origin::Given => (vec![0.0; exact.len()], 0.0),
-        // The common part is a constant factor that was itself rounded.
-        Origin::Arithmetic => (each(&|_, value| 2.0 * float32_variance(value)), U),
-        Origin::Function => {
-            // Results below the least normal number may be flushed to zero.
-            let bound = |value| (FUNCTION_ULPS * FloatFormat::F32.ulp(value)).max(f32::MIN_POSITIVE.into());
-            (each(&|_, value| bound(value).powi(2) / 3.0), 2.0 * U)
-        }
-        Origin::FlatFunction => {
-            (each(&|_, value| (FLAT_FUNCTION_ERROR * value.abs().max(1.0)).powi(2) / 3.0), 2.0 * U)
-        }
-        Origin::Sum(terms) => {
-            let terms = terms.iter().map(|term| values(term)).collect::<Result<Vec<_>>>()?;
-            let of_terms = |at: usize| terms.iter().map(|term| float32_variance(term[at])).sum::<f64>();
-            (each(&|at, value| of_terms(at) + float32_variance(value)), 0.0)
-        }
-        Origin::Total(terms) => {
-            let (count, terms) = (terms.dims()[terms.rank() - 1], values(terms)?);
-            let energy = |at: usize| terms[at * count..][..count].iter().map(|term| term * term).sum();
-            (each(&|at, sum| accumulation_variance(count, energy(at), sum)), 0.0)
-        }
-        // Noise in proportion to each input gives every output its share of the energy, with no second product.
-        Origin::Operand => {
-            (each(&|_, value| truncation(width).0 * accumulation_variance(width, value * value, 0.0)), 0.0)
-        }
-        Origin::Product(terms) => {
-            let (roughness, shrinkage) = truncation(terms);
-            let variance =
-                |_, sum| roughness * accumulation_variance(terms, 0.0, sum) + float32_variance(sum);
-            (each(&variance), shrinkage)
-        }
-        // A slightly different input can round the other way, so either side may be off by the whole rounding.
-        Origin::Quantized(input) => {
-            let input = values(input)?;
-            (each(&|at, value| 2.0 * (value - input[at]).powi(2)), 0.0)
-        }
-    })
+    }
 }
 
 /// Uniform on `[-1, 1)`, whose variance is 1/3.
 fn symmetric(generator: &mut Generator) -> f64 {
     2.0 * generator.uniform() - 1.0
+}
+
+/// The random choices of one replica at one point.
+#[derive(Clone, Copy)]
+struct Noise {
+    salt: u64,
+    /// The share of its bound that the error common to all elements takes.
+    common: f64,
+    /// The narrower format that the result is rounded to.
+    stored: Option<FloatFormat>,
+}
+
+impl Noise {
+    /// As [`symmetric`], but the same for equal values: arithmetic repeats its errors, so they do not average out
+    /// over repeated keys, scores or tokens.
+    #[inline(always)]
+    fn draw_for(self, value: f64) -> f64 {
+        // The last 24 bits are dropped, since they depend on the order of the reference's own sums.
+        let key = value.to_bits().wrapping_add(1 << 23) >> 24;
+        let mix = |word: u64| (word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        f64::from((mix(mix(key ^ self.salt)) >> 32) as i32) * (1.0 / (1u64 << 31) as f64)
+    }
+
+    /// `value` with an error of its own of this `variance`, and a relative one within `common_bound`.
+    #[inline(always)]
+    fn apply(self, value: f64, variance: f64, common_bound: f64) -> f64 {
+        let variance = match self.stored {
+            Some(format) => variance + rounding_variance(format, value),
+            None => variance,
+        };
+        let noisy =
+            value * (1.0 + common_bound * self.common) + (3.0 * variance).sqrt() * self.draw_for(value);
+        // Zeros and infinities come from masks, and stay exact.
+        if value.is_finite() && value != 0.0 { noisy } else { value }
+    }
+}
+
+/// `exact`, in rows of `width`, with the errors of float32 arithmetic of this `origin`.
+fn with_errors(
+    origin: Origin<'_>,
+    exact: &[f64],
+    width: usize,
+    accumulator: Accumulator,
+    noise: Noise,
+    order: Loop,
+) -> Result<Vec<f64>> {
+    #[inline(always)]
+    fn each(exact: &[f64], noisy: impl Fn(f64) -> f64) -> Vec<f64> {
+        exact.iter().map(|&value| noisy(value)).collect()
+    }
+    let reduced = |terms: &Tensor, noisy: &dyn Fn(&[f64], f64) -> f64| {
+        let count = terms.dims()[terms.rank() - 1];
+        let of_row =
+            |terms: &[f64], (row, &value): (usize, &f64)| noisy(&terms[row * count..][..count], value);
+        with_values(terms, |terms| exact.iter().enumerate().map(|row| of_row(terms, row)).collect())
+    };
+    Ok(match origin {
+        Origin::Given | Origin::Either(_) => each(exact, |value| noise.apply(value, 0.0, 0.0)),
+        // The common part is a constant factor that was itself rounded.
+        Origin::Arithmetic => each(exact, |value| noise.apply(value, 2.0 * float32_variance(value), U)),
+        Origin::Function => each(exact, |value| {
+            // Results below the least normal number may be flushed to zero.
+            let bound = (FUNCTION_ULPS * FloatFormat::F32.ulp(value)).max(f32::MIN_POSITIVE.into());
+            let noisy = noise.apply(value, uniform_variance(bound), 2.0 * U);
+            // An exponential that underflows stops at zero; a negative one would poison a logarithm or a root.
+            if noisy.is_sign_negative() == value.is_sign_negative() { noisy } else { 0.0 }
+        }),
+        Origin::FlatFunction => each(exact, |value| {
+            noise.apply(value, uniform_variance(FLAT_FUNCTION_ERROR * value.abs().max(1.0)), 2.0 * U)
+        }),
+        Origin::Sum(terms) => {
+            let mut variances = each(exact, float32_variance);
+            for term in terms {
+                with_values(term, |term| {
+                    variances.iter_mut().zip(term).for_each(|(sum, &term)| *sum += float32_variance(term));
+                })?;
+            }
+            variances.into_iter().zip(exact).map(|(variance, &sum)| noise.apply(sum, variance, 0.0)).collect()
+        }
+        Origin::Total(terms) => reduced(terms, &|terms, sum| {
+            let variance =
+                accumulation_variance(terms.len(), terms.iter().map(|term| term * term).sum(), sum);
+            noise.apply(sum, variance, 0.0) + beyond_chance(order.sum_error(terms), variance)
+        })?,
+        // Each merge takes a logarithm and rounds the running result. That is within `ln n` of the last one for as
+        // long as it has a say in it.
+        Origin::LogTotal(terms) => reduced(terms, &|terms, total| {
+            let merges = terms.iter().filter(|term| term.is_finite()).count().max(1) as f64;
+            let rounding = float32_variance(total).max(float32_variance(total - merges.ln()));
+            let variance = merges * (rounding + uniform_variance(FLAT_FUNCTION_ERROR));
+            noise.apply(total, variance, 0.0) + beyond_chance(order.log_sum_error(terms, total), variance)
+        })?,
+        // Noise in proportion to each input gives every output its share of the energy, with no second product.
+        Origin::Operand => {
+            let (roughness, _) = truncation(accumulator, width);
+            each(exact, |value| {
+                noise.apply(value, roughness * accumulation_variance(width, value * value, 0.0), 0.0)
+            })
+        }
+        Origin::Product(terms) => {
+            let (roughness, shrinkage) = truncation(accumulator, terms);
+            each(exact, |sum| {
+                noise.apply(
+                    sum,
+                    roughness * accumulation_variance(terms, 0.0, sum) + float32_variance(sum),
+                    shrinkage,
+                )
+            })
+        }
+        // A slightly different input can round the other way, so either side may be off by the whole rounding.
+        Origin::Quantized(input) => with_values(input, |input| {
+            let noisy = |(&value, input): (&f64, &f64)| {
+                noise.apply(value, 2.0 * (value - input) * (value - input), 0.0)
+            };
+            exact.iter().zip(input).map(noisy).collect()
+        })?,
+    })
 }
 
 /// `value` as one replica computes it.
@@ -115,23 +197,13 @@ pub(super) fn perturb(
     let is_rescaled = precision.rescaled.iter().any(|name| name == point.name);
     let point = if is_rescaled { Point { origin: Origin::Arithmetic, ..point } } else { point };
     let stored = precision.stored_as(point);
-    if matches!(point.origin, Origin::Given) && stored.is_none() {
+    if matches!(point.origin, Origin::Given | Origin::Either(_)) && stored.is_none() {
         return Ok(value);
     }
-    let mut elements = values(&value)?;
-    let width = value.dims().last().copied().unwrap_or(1);
-    let (variances, common_bound) = arithmetic_error(point.origin, width, &elements, precision.accumulator)?;
-    let common = common_bound * symmetric(generator);
-    // Zeros and infinities come from masks, and stay exact.
-    for (element, variance) in elements.iter_mut().zip(variances).filter(|(v, _)| v.is_finite() && **v != 0.0)
-    {
-        let variance = variance + stored.map_or(0.0, |format| rounding_variance(format, *element));
-        let noisy = *element * (1.0 + common) + (3.0 * variance).sqrt() * symmetric(generator);
-        // An exponential that underflows stops at zero; a negative one would poison a logarithm or a root.
-        let crossed = matches!(point.origin, Origin::Function) && noisy.signum() != element.signum();
-        *element = if crossed { 0.0 } else { noisy };
-    }
-    tensor(elements, value.shape())
+    let noise = Noise { salt: generator.word(), common: symmetric(generator), stored };
+    let (width, order) = (value.dims().last().copied().unwrap_or(1), Loop::draw(generator));
+    let noisy = |exact: &[f64]| with_errors(point.origin, exact, width, precision.accumulator, noise, order);
+    tensor(with_values(&value, noisy)??, value.shape())
 }
 
 /// Undoes a rounding to `format` at random: the values that an engine went on with, before they were recorded.

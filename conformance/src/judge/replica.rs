@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use dsconform_reference::math::{tensor, values};
-use dsconform_reference::{GroupChoice, Hook, Point, Probe, Result, Tensor};
+use dsconform_reference::math::{tensor, values, with_values};
+use dsconform_reference::{GroupChoice, Hook, Origin, Point, Probe, Result, Tensor};
 use dsconform_tensor::Generator;
 
 use super::noise::{dither, perturb};
@@ -42,33 +42,42 @@ struct ReplicaHook<'a> {
 }
 
 /// `noisy − exact`; 0 where either is masked or infinite.
-fn errors<'a>(
-    noisy: impl IntoIterator<Item = &'a f64>,
-    exact: impl IntoIterator<Item = &'a f64>,
-) -> impl Iterator<Item = f32> {
-    noisy
-        .into_iter()
-        .zip(exact)
-        .map(|(noisy, exact)| Some((noisy - exact) as f32).filter(|error| error.is_finite()).unwrap_or(0.0))
+fn errors(noisy: &[f64], exact: &[f64]) -> impl Iterator<Item = f32> {
+    noisy.iter().zip(exact).map(|(noisy, exact)| {
+        let error = (noisy - exact) as f32;
+        if error.is_finite() { error } else { 0.0 }
+    })
 }
 
 impl Hook for ReplicaHook<'_> {
     fn value(&self, point: Point<'_>, value: Tensor) -> Result<Tensor> {
         let (Judge { evidence, precision }, generator) = (self.judge, &mut *self.generator.borrow_mut());
-        let value = perturb(point, self.judge.as_engine_rounds(point, value)?, precision, generator)?;
-        let Some(observation) = evidence.value(point.name) else { return Ok(value) };
+        let mut value = self.judge.as_engine_rounds(point, value)?;
+        let Some(observation) = evidence.value(point.name) else {
+            return perturb(point, value, precision, generator);
+        };
 
         let mut replica = self.replica.borrow_mut();
-        let (recorded, mut noisy) =
-            (replica.errors.entry(observation.name.clone()).or_default(), values(&value)?);
-        let visit =
-            observation.visit(recorded.len(), noisy.len()).expect("the exact pass made the same visit");
-        if visit.start == recorded.len() {
-            recorded.extend(errors(&noisy, &self.exact.values[point.name][visit.clone()]));
+        let recorded = replica.errors.entry(observation.name.clone()).or_default();
+        let visit = observation
+            .visit(recorded.len(), value.elem_count())
+            .expect("the exact pass made the same visit");
+        if matches!(point.origin, Origin::Either(_)) {
+            let mut computed = values(&value)?;
+            observation.break_ties(point.origin, visit.clone(), &mut computed)?;
+            value = tensor(computed, value.shape())?;
         }
-        if !observation.substitute(visit, &mut noisy) {
+        let value = perturb(point, value, precision, generator)?;
+        if visit.start == recorded.len() {
+            let exact = &self.exact.values[point.name];
+            recorded.reserve_exact(exact.len() - recorded.len());
+            with_values(&value, |noisy| recorded.extend(errors(noisy, &exact[visit.clone()])))?;
+        }
+        if !observation.followed {
             return Ok(value);
         }
+        let mut noisy = values(&value)?;
+        observation.substitute(visit, &mut noisy);
         // A kernel goes on with what it stored; an engine goes on with what it had before it was recorded.
         let is_recorded = matches!(precision.storage, Storage::Eager { .. });
         if is_recorded && observation.format().epsilon() > precision.format().epsilon() {

@@ -8,7 +8,7 @@ use dsconform_tensor::{Call, DType, EntryOffsets, Fp8Cache, Quantizer, ScaleRule
 
 use super::builder::{CallBuilder, far_page};
 use super::case::{DTYPES, Shape};
-use super::fp8_quantize::{GROUP, Spread, judged_codes, scale_rule, scales_of, show_codes};
+use super::fp8_quantize::{GROUP, Spread, judged_codes, show_codes, show_scales, unrounded_scales};
 use super::reading::held_slots;
 use super::slices::row_values;
 use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
@@ -231,10 +231,14 @@ impl Op for CacheWrite {
         let (x, power_of_two) = (x.reshape(((), group))?, call.settings.flag("power_of_two")?);
         let scales = match layout {
             Layout::E4m3 => tensor(vec![(call.settings.number("k_scale")? as f32).into()], 1)?,
-            _ => scales_of(&x, Quantizer::fp8(group, scale_rule(power_of_two)))?,
+            _ => unrounded_scales(&x, Quantizer::fp8(group, ScaleRule::Quotient).floor)?,
         };
         Ok(Box::new(move |probe| {
-            show_codes(probe, &x, &probe.given("scales", scales.clone())?, power_of_two)?;
+            let scales = match layout {
+                Layout::E4m3 => probe.given("scales", scales.clone())?,
+                _ => show_scales(probe, &scales, power_of_two)?,
+            };
+            show_codes(probe, &x, &scales, power_of_two)?;
             probe.given("kept", kept.clone()).map(drop)
         }))
     }

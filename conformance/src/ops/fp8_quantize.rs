@@ -1,10 +1,12 @@
 //! `fp8/quantize`: activations in groups.
 
+use std::f64::consts::LN_2;
+
 use anyhow::Result;
 use dsconform_reference::ModelSettings;
-use dsconform_reference::math::{map, tensor, values};
-use dsconform_reference::{Probe, Tensor};
-use dsconform_tensor::{Call, DType, FloatFormat, Quantizer, ScaleRule};
+use dsconform_reference::math::map;
+use dsconform_reference::{Origin, Probe, Tensor};
+use dsconform_tensor::{Call, DType, FloatFormat, ScaleRule};
 
 use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
@@ -65,29 +67,64 @@ impl Shape for Groups {
     }
 }
 
-/// The scale of each row of `x`, with a last axis of extent 1.
-pub(super) fn scales_of(x: &Tensor, quantizer: Quantizer) -> Result<Tensor> {
-    let (&width, rows) = x.dims().split_last().expect("a tensor has an axis");
-    let scales =
-        values(x)?.chunks(width).map(|group| quantizer.scale(group.iter().copied()).into()).collect();
-    Ok(tensor(scales, [rows, &[1]].concat())?)
+/// A GPU's fast division is within 2 ulp. So is a product with a rounded reciprocal.
+const DIVISION_ERROR: f64 = 2.0 * f32::EPSILON as f64;
+/// The error of `lg2.approx`: relative, or absolute for results within ±1.
+const LOGARITHM_ERROR: f64 = 2.0 * f32::EPSILON as f64;
+
+/// Each group's largest magnitude over 448, with a last axis of extent 1.
+pub(super) fn unrounded_scales(x: &Tensor, floor: f32) -> Result<Tensor> {
+    let amplitudes = x.abs()?.max_keepdim(x.rank() - 1)?.maximum(f64::from(floor))?;
+    Ok(map(&amplitudes, |amplitude| amplitude / FloatFormat::E4M3.largest())?)
+}
+
+/// The power of two at or above `scale`, and the one that a division and `ceil(log2(scale))` may give in its place.
+/// They differ only if `scale` is within their errors of a power of two without being one.
+fn powers_of_two(scale: f64) -> [f64; 2] {
+    let exponent = scale.log2().round();
+    let (nearest, reach) =
+        (exponent.exp2(), DIVISION_ERROR + LN_2 * LOGARITHM_ERROR * exponent.abs().max(1.0));
+    let [own, other] = if scale > nearest { [2.0 * nearest, nearest] } else { [nearest, 2.0 * nearest] };
+    [own, if scale != nearest && (scale / nearest - 1.0).abs() <= reach { other } else { own }]
+}
+
+/// Shows the scales that follow from [`unrounded_scales`].
+pub(super) fn show_scales(
+    probe: &Probe,
+    unrounded: &Tensor,
+    power_of_two: bool,
+) -> dsconform_reference::Result<Tensor> {
+    if !power_of_two {
+        return probe.wide().visit("scales", Origin::Function, unrounded.clone());
+    }
+    let [own, other] = [0, 1].map(|which| map(unrounded, |scale| powers_of_two(scale)[which]));
+    probe.wide().visit("scales", Origin::Either(&other?), own?)
 }
 
 /// Shows the codes of `x`. A power of two divides exactly, so then there is only one right code, ties included.
-/// Otherwise a kernel may multiply by a reciprocal, and round a near-tie the other way.
+/// Otherwise a kernel may multiply by a reciprocal, or by 448 over the amplitude, and round a near-tie the other way.
 pub(super) fn show_codes(
     probe: &Probe,
     x: &Tensor,
     scales: &Tensor,
     is_exact: bool,
 ) -> dsconform_reference::Result<Tensor> {
-    let largest = FloatFormat::E4M3.largest();
+    const CODE: FloatFormat = FloatFormat::E4M3;
+    // The division that gave the scale, the one that gives its inverse, and the product.
+    const REACH: f64 = 2.0 * DIVISION_ERROR + f32::EPSILON as f64 / 2.0;
+    let largest = CODE.largest();
     let quotients =
         probe.given("quotients", map(&x.broadcast_div(scales)?, |q| q.clamp(-largest, largest))?)?;
-    match is_exact {
-        true => probe.given("codes", map(&quotients, |q| FloatFormat::E4M3.round(q))?),
-        false => probe.value("codes", quotients),
+    if is_exact {
+        return probe.given("codes", map(&quotients, |q| CODE.round(q))?);
     }
+    let on_side = |side: f64| {
+        map(&quotients, |q| {
+            let [near, far] = [side, -side].map(|side| CODE.round(q * (1.0 + side * REACH)));
+            if near == far { q } else { near }
+        })
+    };
+    probe.visit("codes", Origin::Either(&on_side(1.0)?), on_side(-1.0)?)
 }
 
 /// The evidence for [`show_codes`].
@@ -177,10 +214,9 @@ impl Op for Quantize {
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
         let (x, power_of_two) = (exact_input(call, "x")?, call.settings.flag("power_of_two")?);
-        let floor = call.settings.number("floor")? as f32;
-        let scales = scales_of(&x, Quantizer { floor, ..Quantizer::fp8(GROUP, scale_rule(power_of_two)) })?;
+        let unrounded = unrounded_scales(&x, call.settings.number("floor")? as f32)?;
         Ok(Box::new(move |probe| {
-            let scales = probe.given("scales", scales.clone())?;
+            let scales = show_scales(probe, &unrounded, power_of_two)?;
             let codes = show_codes(probe, &x, &scales, power_of_two)?;
             probe.given("x", x.clone())?;
             probe.value("rounded", codes.broadcast_mul(&scales)?).map(drop)

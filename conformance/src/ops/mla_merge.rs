@@ -1,9 +1,9 @@
 //! `mla/merge`: joins attention over parts of the keys, as a split decode or a chunked prefill does.
 
 use anyhow::Result;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::softmax::softmax;
-use dsconform_reference::math::tensor;
+use dsconform_reference::math::{map, tensor};
+use dsconform_reference::{ModelSettings, Origin};
 use dsconform_tensor::{Call, DType};
 
 use super::attention::attention_evidence;
@@ -124,10 +124,15 @@ impl Op for Merge {
         let parts = tensor(parts, stored.shape())?.permute((1, 2, 0, 3))?.contiguous()?; // [T, H, parts, width]
         Ok(Box::new(move |probe| {
             let lse = probe.given("part_lse", lse.permute((1, 2, 0))?.contiguous()?)?;
-            let weights = softmax(&probe.enter("merge"), &lse, None)?;
-            let parts = probe.given("parts", parts.clone())?;
-            probe.product("out", &weights.probabilities.unsqueeze(2)?, &parts)?;
-            probe.given("lse", weights.lse).map(drop)
+            let (merge, wide) = (probe.enter("merge"), probe.wide());
+            let whole = softmax(&merge, &lse, None)?;
+            // Parts may be merged two at a time, in any order, each weighed against a rounded log-sum-exp.
+            let running = merge.wide().visit("running_lse", Origin::LogTotal(&lse), whole.lse.clone())?;
+            let rescaling = map(&(&whole.lse - &running)?, |gap| if gap.is_nan() { 1.0 } else { gap.exp() })?;
+            let weights = whole.probabilities.broadcast_mul(&rescaling)?;
+            probe.product("out", &weights.unsqueeze(2)?, &probe.given("parts", parts.clone())?)?;
+            // A kernel that works in base 2 multiplies by rounded constants.
+            wide.value("lse", running).map(drop)
         }))
     }
 

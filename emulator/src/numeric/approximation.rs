@@ -2,8 +2,8 @@
 
 use super::{Format, Rounding};
 
-/// The largest error, given the input and the exact result.
-pub(crate) type Bound = fn(f64, f64) -> f64;
+/// The largest error, given the inputs and the exact result.
+pub(crate) type Bound = fn([f64; 2], f64) -> f64;
 
 /// `2^-22.9` and so on, as the manual gives them.
 fn power(exponent: f64) -> f64 {
@@ -16,16 +16,30 @@ fn ulp(exact: f64) -> f64 {
     f64::from_bits(binade).max(f32::MIN_POSITIVE.into()) * f64::from(f32::EPSILON)
 }
 
+fn is_power_of_two(value: f64) -> bool {
+    value.to_bits() << 12 == 0
+}
+
 /// The bound of `opcode.approx`, or of `div.full`, in `format`.
+///
+/// It is 0 where only the exponent takes part: the hardware approximates a function of the significand, and is exact
+/// at the start of its table. `docs/emulator.md` has the evidence.
 pub(crate) fn bound(opcode: &str, format: Format) -> Bound {
     match (opcode, format) {
-        ("rcp", Format::F32) => |_, exact| ulp(exact),
-        ("div" | "ex2", Format::F32) => |_, exact| 2.0 * ulp(exact),
-        ("sqrt", Format::F32) => |_, exact| exact * power(-23.0),
-        ("rsqrt", Format::F32) => |_, exact| exact * power(-22.9),
-        ("lg2", Format::F32) => |_, exact| exact.abs().max(1.0) * power(-22.0),
+        ("rcp", Format::F32) => |[a, _], exact| if is_power_of_two(a) { 0.0 } else { ulp(exact) },
+        // It multiplies by the reciprocal.
+        ("div", Format::F32) => |[a, b], exact| {
+            let cancels = is_power_of_two(exact) && a as f32 * (b as f32).recip() == exact as f32;
+            if is_power_of_two(b) || cancels { 0.0 } else { 2.0 * ulp(exact) }
+        },
+        ("ex2", Format::F32) => |[a, _], exact| if a == f64::from(a as i32) { 0.0 } else { 2.0 * ulp(exact) },
+        ("sqrt", Format::F32) => |_, exact| if is_power_of_two(exact) { 0.0 } else { exact * power(-23.0) },
+        ("rsqrt", Format::F32) => |_, exact| if is_power_of_two(exact) { 0.0 } else { exact * power(-22.9) },
+        ("lg2", Format::F32) => {
+            |[a, _], exact| if is_power_of_two(a) { 0.0 } else { exact.abs().max(1.0) * power(-22.0) }
+        }
         ("sin" | "cos", Format::F32) => {
-            |input, _| power(if input.abs() <= std::f64::consts::TAU { -20.5 } else { -14.7 })
+            |[input, _], _| power(if input.abs() <= std::f64::consts::TAU { -20.5 } else { -14.7 })
         }
         ("tanh", Format::F32) => |_, exact| exact.abs() * power(-11.0),
         ("ex2", Format::F16) => |_, exact| exact * power(-9.9),
@@ -46,7 +60,7 @@ pub(crate) fn perturb(exact: f64, [a, b]: [f64; 2], bound: Bound, format: Format
     }
     let mix = |bits: u64| (bits ^ bits >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let hash = mix(mix(mix(a.to_bits() ^ u64::from(seed)) ^ b.to_bits()));
-    let (limit, share) = (bound(a, exact), hash as i64 as f64 / i64::MAX as f64);
+    let (limit, share) = (bound([a, b], exact), hash as i64 as f64 / i64::MAX as f64);
     let near = format.decode(format.encode((exact + share * limit).into(), Rounding::NearestEven));
     if (near - exact).abs() <= limit { near } else { exact }
 }

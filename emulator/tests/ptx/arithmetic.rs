@@ -198,3 +198,29 @@ fn perturbed_approximations_stay_within_their_bounds() {
         }
     }
 }
+
+#[test]
+fn approximations_are_exact_where_only_the_exponent_takes_part() {
+    // `%r1` is an integer k, `%r2` is 2^k, and `%r3` is 2^k times 448.
+    let inputs = "sub.s32 %r1, %t, 32; mad.lo.s32 %r2, %r1, 0x800000, 0x3f800000; cvt.rn.f32.s32 %r1, %r1;
+        mul.f32 %r3, %r2, 448.0;";
+    type Exact = fn(f32, f32) -> f32;
+    let cases: [(&str, Exact); 8] = [
+        ("ex2.approx.f32 %r0, %r1", |_, power| power),
+        ("lg2.approx.ftz.f32 %r0, %r2", |k, _| k),
+        ("rcp.approx.f32 %r0, %r2", |_, power| 1.0 / power),
+        ("mul.f32 %r4, %r2, %r2; sqrt.approx.f32 %r0, %r4", |_, power| power),
+        ("mul.f32 %r4, %r2, %r2; rsqrt.approx.f32 %r0, %r4", |_, power| 1.0 / power),
+        ("div.full.f32 %r0, 0.3, %r2", |_, power| 0.3 / power),
+        ("div.approx.f32 %r0, %r1, %r2", |k, power| k / power),
+        ("div.full.f32 %r0, %r3, 448.0", |_, power| power),
+    ];
+    for (code, exact) in cases {
+        let options = Options { perturb_approximations: true, ..Options::default() };
+        let body = format!("{inputs} {code}; st.global.u32 [%mine], %r0;");
+        let results = Program { options, ..Program::new(64, &body) }.run().unwrap().0;
+        for (k, &bits) in (-32..32).zip(&results) {
+            assert_eq!(f32::from_bits(bits), exact(k as f32, 2f32.powi(k)), "{code} at {k}");
+        }
+    }
+}
