@@ -49,6 +49,7 @@ const NAMES: [(DType, [&str; 3]); 16] = [
 
 impl DType {
     /// Bytes per element.
+    #[inline]
     pub fn size(self) -> usize {
         match self {
             Self::F64 | Self::I64 | Self::U64 => 8,
@@ -84,6 +85,16 @@ impl DType {
     /// The value of one element, given as `self.size()` bytes. Integers are exact up to 2^53.
     #[inline]
     pub fn decode(self, element: &[u8]) -> f64 {
+        match (self, element) {
+            (Self::F32, &[a, b, c, d]) => f32::from_le_bytes([a, b, c, d]).into(),
+            (Self::BF16, &[a, b]) => f32::from_le_bytes([0, 0, a, b]).into(),
+            (Self::F16, &[a, b]) => FloatFormat::F16.decode(u16::from_le_bytes([a, b]).into()),
+            (Self::F8E4M3, &[code]) => FloatFormat::E4M3.decode(code.into()),
+            _ => self.decode_any(element),
+        }
+    }
+
+    fn decode_any(self, element: &[u8]) -> f64 {
         let bits = element.iter().rev().fold(0u64, |bits, &byte| bits << 8 | u64::from(byte));
         if let Some(format) = self.float_format() {
             return format.decode(bits as u32);
@@ -101,8 +112,47 @@ impl DType {
     }
 
     /// Stores `value` in one element: floats round to nearest even, `F8E8M0` rounds up, integers wrap.
-    #[inline]
     pub fn encode(self, value: f64, element: &mut [u8]) {
+        self.encode_all(&[value], element);
+    }
+
+    /// Appends the value of each element of `bytes` to `values`.
+    pub(crate) fn decode_all(self, bytes: &[u8], values: &mut Vec<f64>) {
+        #[inline(always)]
+        fn each<const SIZE: usize>(bytes: &[u8], values: &mut Vec<f64>, decode: impl Fn(&[u8]) -> f64) {
+            values.extend(bytes.as_chunks::<SIZE>().0.iter().map(|element| decode(element)));
+        }
+        // A loop of its own for each common type is several times as fast.
+        match self {
+            Self::F32 => each::<4>(bytes, values, |element| Self::F32.decode(element)),
+            Self::BF16 => each::<2>(bytes, values, |element| Self::BF16.decode(element)),
+            Self::F16 => each::<2>(bytes, values, |element| Self::F16.decode(element)),
+            Self::F8E4M3 => each::<1>(bytes, values, |element| Self::F8E4M3.decode(element)),
+            _ => values.extend(bytes.chunks_exact(self.size()).map(|element| self.decode_any(element))),
+        }
+    }
+
+    /// Stores `values` in the elements of `bytes`.
+    pub(crate) fn encode_all(self, values: &[f64], bytes: &mut [u8]) {
+        #[inline(always)]
+        fn each<const SIZE: usize>(format: FloatFormat, values: &[f64], bytes: &mut [u8]) {
+            for (element, &value) in bytes.as_chunks_mut::<SIZE>().0.iter_mut().zip(values) {
+                element.copy_from_slice(&format.encode(value).to_le_bytes()[..SIZE]);
+            }
+        }
+        match self {
+            Self::F32 => each::<4>(FloatFormat::F32, values, bytes),
+            Self::BF16 => each::<2>(FloatFormat::BF16, values, bytes),
+            Self::F16 => each::<2>(FloatFormat::F16, values, bytes),
+            Self::F8E4M3 => each::<1>(FloatFormat::E4M3, values, bytes),
+            _ => {
+                let elements = bytes.chunks_exact_mut(self.size()).zip(values);
+                elements.for_each(|(element, &value)| self.encode_any(value, element));
+            }
+        }
+    }
+
+    fn encode_any(self, value: f64, element: &mut [u8]) {
         let bits = match (self.float_format(), self) {
             (Some(format), _) => format.encode(value).into(),
             (_, Self::F64) => value.to_bits(),

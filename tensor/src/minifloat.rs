@@ -19,7 +19,10 @@ pub struct FloatFormat {
     specials: Specials,
 }
 
-#[inline]
+/// An exponent above those of every format, at which no step of a conversion overflows `f64`.
+const BEYOND_RANGE: i32 = 900;
+
+#[inline(always)]
 fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
@@ -57,30 +60,46 @@ impl FloatFormat {
         }
     }
 
-    /// The exponent of the binade that holds `value`; subnormals share the least one.
-    #[inline]
-    fn exponent(self, value: f64) -> i32 {
-        (((value.to_bits() >> 52) & 0x7ff) as i32 - 1023).max(self.least_exponent())
+    /// The power of two that starts the binade of `value`; subnormals share the least one. Whatever is beyond every
+    /// format's range shares one too.
+    #[inline(always)]
+    fn binade(self, value: f64) -> f64 {
+        let (own, least, most) = (
+            f64::from_bits(value.to_bits() & f64::INFINITY.to_bits()),
+            power_of_two(self.least_exponent()),
+            power_of_two(BEYOND_RANGE),
+        );
+        // Unlike `clamp`, these are one instruction each.
+        let own = if own > least { own } else { least };
+        if own < most { own } else { most }
+    }
+
+    /// A number whose last place is this format's at `value`, so that adding it rounds a magnitude.
+    #[inline(always)]
+    fn rounder(self, value: f64) -> f64 {
+        self.binade(value) * power_of_two(52 - self.mantissa_bits as i32)
     }
 
     /// The largest finite value.
+    #[inline]
     pub fn largest(self) -> f64 {
         self.decode(self.largest_code())
     }
 
     /// The distance from 1 to the next value.
+    #[inline]
     pub fn epsilon(self) -> f64 {
         power_of_two(-(self.mantissa_bits as i32))
     }
 
     /// The spacing of this format's values around `value`.
-    #[inline]
+    #[inline(always)]
     pub fn ulp(self, value: f64) -> f64 {
-        power_of_two(self.exponent(value) - self.mantissa_bits as i32)
+        self.binade(value) * self.epsilon()
     }
 
     /// The value of `code`.
-    #[inline]
+    #[inline(always)]
     pub fn decode(self, code: u32) -> f64 {
         let unsigned = code & (self.sign_bit() - 1);
         let magnitude = if unsigned <= self.largest_code() {
@@ -97,22 +116,25 @@ impl FloatFormat {
     }
 
     /// The nearest code, ties to even. Overflow gives infinity, or else NaN, or else the largest value.
-    #[inline]
+    #[inline(always)]
     pub fn encode(self, value: f64) -> u32 {
         let sign = if value.is_sign_negative() { self.sign_bit() } else { 0 };
         let all_ones = self.sign_bit() - 1;
         if value.is_nan() {
             return sign | all_ones;
         }
-        let binade = (self.exponent(value) - self.least_exponent()) as u64;
-        let steps = (value.abs() / self.ulp(value)).round_ties_even() as u64;
+        let binade = (self.binade(value).to_bits() - power_of_two(self.least_exponent()).to_bits()) >> 52;
+        let rounder = self.rounder(value);
+        let steps = (value.abs() + rounder).to_bits() - rounder.to_bits();
         let overflow = (self.largest_code() + 1).min(all_ones);
-        sign | (binade << self.mantissa_bits).saturating_add(steps).min(overflow.into()) as u32
+        sign | ((binade << self.mantissa_bits) + steps).min(overflow.into()) as u32
     }
 
     /// The nearest value of this format.
     #[inline]
     pub fn round(self, value: f64) -> f64 {
-        self.decode(self.encode(value))
+        let rounder = self.rounder(value);
+        let magnitude = value.abs() + rounder - rounder;
+        if magnitude <= self.largest() { magnitude.copysign(value) } else { self.decode(self.encode(value)) }
     }
 }

@@ -34,6 +34,27 @@ fn sixteen_bit_rounding_matches_the_half_crate() {
 }
 
 #[test]
+fn rounding_agrees_with_encoding_over_all_of_float64() {
+    let formats = [
+        FloatFormat::F32,
+        FloatFormat::F16,
+        FloatFormat::BF16,
+        FloatFormat::E5M2,
+        FloatFormat::E4M3,
+        FloatFormat::E2M1,
+    ];
+    for format in formats {
+        for value in (0..=u64::MAX).step_by(1 << 47).map(f64::from_bits) {
+            let (rounded, decoded) = (format.round(value), format.decode(format.encode(value)));
+            assert_eq!(rounded.to_bits(), decoded.to_bits(), "{format:?} of {value}");
+            if format == FloatFormat::F32 && !value.is_nan() {
+                assert_eq!(rounded, f64::from(value as f32));
+            }
+        }
+    }
+}
+
+#[test]
 fn float64_is_rounded_once() {
     let just_above_a_tie = 1.0 + 2f64.powi(-8) + 2f64.powi(-40);
     assert_eq!(FloatFormat::BF16.round(just_above_a_tie), 1.0 + 2f64.powi(-7));

@@ -27,6 +27,52 @@ struct Regression {
     replicas: f64,
 }
 
+/// The sums behind a [`Regression`], which add up over rows. Each is over elements, weighted by direction over σ².
+#[derive(Default)]
+struct Sums {
+    energy: f64,
+    observed: f64,
+    rounded: f64,
+    variance: f64,
+    replicas: Vec<f64>,
+}
+
+impl Sums {
+    fn add(mut self, other: &Self) -> Self {
+        self.energy += other.energy;
+        self.observed += other.observed;
+        self.rounded += other.rounded;
+        self.variance += other.variance;
+        self.replicas.resize(other.replicas.len(), 0.0);
+        self.replicas.iter_mut().zip(&other.replicas).for_each(|(own, other)| *own += other);
+        self
+    }
+
+    fn slopes(&self) -> Regression {
+        let squares = self.replicas.iter().map(|sum| (sum / self.energy).powi(2));
+        Regression {
+            observed: self.observed / self.energy,
+            rounded: self.rounded / self.energy,
+            independent: self.variance.sqrt() / self.energy,
+            replicas: (squares.sum::<f64>() / self.replicas.len() as f64).sqrt(),
+        }
+    }
+}
+
+/// In several partial sums, so that it vectorises.
+fn dot(weights: &[f64], errors: &[f32]) -> f64 {
+    let ((weights, last_weights), (errors, last_errors)) =
+        (weights.as_chunks::<8>(), errors.as_chunks::<8>());
+    let mut sums = [0.0; 8];
+    for (weights, errors) in weights.iter().zip(errors) {
+        for lane in 0..8 {
+            sums[lane] += weights[lane] * f64::from(errors[lane]);
+        }
+    }
+    let last = last_weights.iter().zip(last_errors).map(|(weight, &error)| weight * f64::from(error));
+    sums.into_iter().chain(last).sum()
+}
+
 impl Regression {
     /// `least` is a floor for the part that noise accounts for.
     fn budget(&self, least: f64, precision: &Precision) -> f64 {
@@ -53,15 +99,16 @@ impl ValueStage<'_> {
                 budget,
             })
         };
-        let of_rows = |scope: &str, first: usize, step: usize| {
-            let members =
-                Vec::from_iter((first..rows.len()).step_by(step).filter(|&row| rows[row].energy > 0.0));
-            trial(scope, &members, self.regress_on_exact(rows, &members), 0.0)
+        let heads = self.observation.heads().max(1);
+        let members = |first, step| {
+            Vec::from_iter((first..rows.len()).step_by(step).filter(|&row| rows[row].energy > 0.0))
         };
+        let of_heads = Vec::from_iter((0..heads).map(|head| self.sums_on_exact(rows, &members(head, heads))));
+        let whole = of_heads.iter().fold(Sums::default(), Sums::add).slopes();
         let regress_share = |share: &Share| {
             let parts =
                 share.rows.iter().map(|(row, part)| (*row, part.iter().map(|&element| f64::from(element))));
-            self.regress(rows, parts)
+            self.sums(rows, parts).slopes()
         };
         let regressions = Vec::from_iter(shares.iter().map(regress_share));
         // A share may rest on one token, and among a model's thousands some σ will be badly underestimated. So each
@@ -75,56 +122,54 @@ impl ValueStage<'_> {
                 (Vec::from_iter(share.rows.iter().map(|(row, _)| *row)), sigmas * regression.independent);
             trial(&share.label, &members, regression, least)
         });
-        let heads = Some(self.observation.heads()).filter(|&heads| heads > 1).unwrap_or(0);
-        let by_head = (0..heads).filter_map(|head| of_rows(&format!("head {head}"), head, heads));
-        of_rows("the whole stage", 0, 1).into_iter().chain(by_head).chain(by_share).collect()
+        let by_head = (of_heads.iter().enumerate().filter(|_| heads > 1)).filter_map(|(head, sums)| {
+            trial(&format!("head {head}"), &members(head, heads), sums.slopes(), 0.0)
+        });
+        trial("the whole stage", &members(0, 1), whole, 0.0)
+            .into_iter()
+            .chain(by_head)
+            .chain(by_share)
+            .collect()
     }
 
     /// The largest bias of the whole stage that would pass.
     pub(super) fn bias_budget(&self, rows: &[RowSums], precision: &Precision) -> f64 {
         let members = Vec::from_iter((0..rows.len()).filter(|&row| rows[row].energy > 0.0));
-        let budget = self.regress_on_exact(rows, &members).budget(0.0, precision);
+        let budget = self.sums_on_exact(rows, &members).slopes().budget(0.0, precision);
         if budget.is_nan() { f64::INFINITY } else { budget }
     }
 
-    fn regress_on_exact(&self, rows: &[RowSums], members: &[usize]) -> Regression {
-        self.regress(rows, members.iter().map(|&row| (row, self.exact[self.offsets(row)].iter().copied())))
+    fn sums_on_exact(&self, rows: &[RowSums], members: &[usize]) -> Sums {
+        self.sums(rows, members.iter().map(|&row| (row, self.exact[self.offsets(row)].iter().copied())))
     }
 
     /// `direction` gives some rows, each with its elements.
-    fn regress(
+    fn sums(
         &self,
         rows: &[RowSums],
         direction: impl Iterator<Item = (usize, impl Iterator<Item = f64>)>,
-    ) -> Regression {
+    ) -> Sums {
         let (got, format) = (&self.observation.values, self.observation.format());
-        let (mut energy, mut observed, mut rounded, mut variance) = (0.0, 0.0, 0.0, 0.0);
-        let mut replicas = vec![0.0; self.replica_errors.len()];
+        let mut sums = Sums { replicas: vec![0.0; self.replica_errors.len()], ..Sums::default() };
+        let mut weights = vec![0.0; self.observation.row_len];
         for (row, elements) in direction {
-            for (offset, element) in self.offsets(row).zip(elements) {
-                let (exact, weighted) = (self.exact[offset], element / rows[row].variance);
+            weights.fill(0.0);
+            for ((offset, element), weight) in self.offsets(row).zip(elements).zip(&mut weights) {
+                let exact = self.exact[offset];
                 if (got[offset] - exact).is_finite() {
-                    energy += weighted * element;
-                    observed += weighted * (got[offset] - exact);
+                    *weight = element / rows[row].variance;
+                    sums.energy += *weight * element;
+                    sums.observed += *weight * (got[offset] - exact);
                     // A value beyond the format's range is not held against its neighbours.
-                    rounded += Some(weighted * (format.round(f64::from(exact as f32)) - exact))
-                        .filter(|term| term.is_finite())
-                        .unwrap_or(0.0);
-                    variance += weighted * weighted * self.variances[offset];
-                    replicas
-                        .iter_mut()
-                        .zip(&self.replica_errors)
-                        .for_each(|(sum, errors)| *sum += weighted * f64::from(errors[offset]));
+                    let rounding = *weight * (format.round(f64::from(exact as f32)) - exact);
+                    sums.rounded += if rounding.is_finite() { rounding } else { 0.0 };
+                    sums.variance += *weight * *weight * self.variances[offset];
                 }
             }
+            for (sum, errors) in sums.replicas.iter_mut().zip(&self.replica_errors) {
+                *sum += dot(&weights, &errors[self.offsets(row)]);
+            }
         }
-        Regression {
-            observed: observed / energy,
-            rounded: rounded / energy,
-            independent: variance.sqrt() / energy,
-            replicas: (replicas.iter().map(|sum| (sum / energy).powi(2)).sum::<f64>()
-                / replicas.len() as f64)
-                .sqrt(),
-        }
+        sums
     }
 }

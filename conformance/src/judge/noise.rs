@@ -86,9 +86,12 @@ impl Noise {
     #[inline(always)]
     fn draw_for(self, value: f64) -> f64 {
         // The last 24 bits are dropped, since they depend on the order of the reference's own sums.
-        let key = value.to_bits().wrapping_add(1 << 23) >> 24;
-        let mix = |word: u64| (word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        f64::from((mix(mix(key ^ self.salt)) >> 32) as i32) * (1.0 / (1u64 << 31) as f64)
+        let key = (value.to_bits().wrapping_add(1 << 23) >> 24) ^ self.salt;
+        // Products of 32-bit halves vectorise.
+        let mix = |word: u64| ((word ^ word >> 32) & 0xffff_ffff).wrapping_mul(0x9e37_79b1);
+        let hash = mix(mix(mix(key)));
+        let from_two_to_four = f64::from_bits(2f64.to_bits() | (hash ^ hash << 32) >> 12);
+        from_two_to_four - 3.0
     }
 
     /// `value` with an error of its own of this `variance`, and a relative one within `common_bound`.
@@ -101,8 +104,28 @@ impl Noise {
         let noisy =
             value * (1.0 + common_bound * self.common) + (3.0 * variance).sqrt() * self.draw_for(value);
         // Zeros and infinities come from masks, and stay exact.
-        if value.is_finite() && value != 0.0 { noisy } else { value }
+        if value.is_finite() & (value != 0.0) { noisy } else { value }
     }
+}
+
+/// `function` of each value, in the widest vector instructions that the host has.
+fn each(values: &[f64], function: impl Fn(f64) -> f64) -> Vec<f64> {
+    struct InPlace<'a, F>(&'a mut [f64], F);
+
+    impl<F: Fn(f64) -> f64> pulp::WithSimd for InPlace<'_, F> {
+        type Output = ();
+
+        #[inline(always)]
+        fn with_simd<S: pulp::Simd>(self, _: S) {
+            for value in self.0 {
+                *value = self.1(*value);
+            }
+        }
+    }
+
+    let mut results = values.to_vec();
+    pulp::Arch::new().dispatch(InPlace(&mut results, function));
+    results
 }
 
 /// `exact`, in rows of `width`, with the errors of float32 arithmetic of this `origin`.
@@ -114,10 +137,6 @@ fn with_errors(
     noise: Noise,
     order: Loop,
 ) -> Result<Vec<f64>> {
-    #[inline(always)]
-    fn each(exact: &[f64], noisy: impl Fn(f64) -> f64) -> Vec<f64> {
-        exact.iter().map(|&value| noisy(value)).collect()
-    }
     let reduced = |terms: &Tensor, noisy: &dyn Fn(&[f64], f64) -> f64| {
         let count = terms.dims()[terms.rank() - 1];
         let of_row =
@@ -125,17 +144,17 @@ fn with_errors(
         with_values(terms, |terms| exact.iter().enumerate().map(|row| of_row(terms, row)).collect())
     };
     Ok(match origin {
-        Origin::Given | Origin::Either(_) => each(exact, |value| noise.apply(value, 0.0, 0.0)),
+        Origin::Given | Origin::Either(_) => each(exact, move |value| noise.apply(value, 0.0, 0.0)),
         // The common part is a constant factor that was itself rounded.
-        Origin::Arithmetic => each(exact, |value| noise.apply(value, 2.0 * float32_variance(value), U)),
-        Origin::Function => each(exact, |value| {
+        Origin::Arithmetic => each(exact, move |value| noise.apply(value, 2.0 * float32_variance(value), U)),
+        Origin::Function => each(exact, move |value| {
             // Results below the least normal number may be flushed to zero.
             let bound = (FUNCTION_ULPS * FloatFormat::F32.ulp(value)).max(f32::MIN_POSITIVE.into());
             let noisy = noise.apply(value, uniform_variance(bound), 2.0 * U);
             // An exponential that underflows stops at zero; a negative one would poison a logarithm or a root.
             if noisy.is_sign_negative() == value.is_sign_negative() { noisy } else { 0.0 }
         }),
-        Origin::FlatFunction => each(exact, |value| {
+        Origin::FlatFunction => each(exact, move |value| {
             noise.apply(value, uniform_variance(FLAT_FUNCTION_ERROR * value.abs().max(1.0)), 2.0 * U)
         }),
         Origin::Sum(terms) => {
@@ -163,13 +182,13 @@ fn with_errors(
         // Noise in proportion to each input gives every output its share of the energy, with no second product.
         Origin::Operand => {
             let (roughness, _) = truncation(accumulator, width);
-            each(exact, |value| {
+            each(exact, move |value| {
                 noise.apply(value, roughness * accumulation_variance(width, value * value, 0.0), 0.0)
             })
         }
         Origin::Product(terms) => {
             let (roughness, shrinkage) = truncation(accumulator, terms);
-            each(exact, |sum| {
+            each(exact, move |sum| {
                 noise.apply(
                     sum,
                     roughness * accumulation_variance(terms, 0.0, sum) + float32_variance(sum),

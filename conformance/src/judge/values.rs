@@ -15,6 +15,8 @@ const ELEMENT_SIGMAS: f64 = 12.0;
 const FORMAT_MARGIN: f64 = 1.5;
 /// With fewer elements, a stage's typical error is mostly chance.
 const STEADY_ELEMENTS: usize = 100;
+/// The sums of this many elements stay in the cache while every replica adds to them.
+const CACHED_ELEMENTS: usize = 2048;
 
 /// One stage: what was observed, the exact values and the replicas' errors.
 pub(super) struct ValueStage<'a> {
@@ -65,12 +67,17 @@ impl<'a> ValueStage<'a> {
         replica_errors: Vec<&'a [f32]>,
     ) -> Self {
         let mut variances = vec![0.0; exact.len()];
-        for errors in &replica_errors {
-            variances.iter_mut().zip(*errors).for_each(|(sum, &error)| *sum += f64::from(error).powi(2));
+        for (block, variances) in variances.chunks_mut(CACHED_ELEMENTS).enumerate() {
+            for errors in &replica_errors {
+                for (sum, &error) in variances.iter_mut().zip(&errors[block * CACHED_ELEMENTS..]) {
+                    *sum += f64::from(error) * f64::from(error);
+                }
+            }
         }
         // The rounding of the stage itself is known exactly, and sets a floor.
+        let format = observation.format();
         for (variance, &exact) in variances.iter_mut().zip(exact) {
-            let floor = if exact.is_finite() { rounding_variance(observation.format(), exact) } else { 0.0 };
+            let floor = if exact.is_finite() { rounding_variance(format, exact) } else { 0.0 };
             *variance = floor.max(*variance / replica_errors.len().max(1) as f64);
         }
         Self { observation, exact, replica_errors, variances }
@@ -234,15 +241,21 @@ impl<'a> ValueStage<'a> {
 
     /// The element of row `index` that is furthest out by its own spread.
     fn element_trial(&self, index: usize, row: &RowSums) -> Trial {
-        let trial = |offset: usize| Trial {
-            test: "its error".into(),
-            offset,
-            error: Some((self.observation.values[offset] - self.exact[offset]).abs())
+        let error = |offset: usize| {
+            Some((self.observation.values[offset] - self.exact[offset]).abs())
                 .filter(|error| error.is_finite())
-                .unwrap_or(0.0),
-            budget: ELEMENT_SIGMAS * self.spread(offset, row),
         };
-        worst(self.offsets(index).map(trial)).expect("a row has elements")
+        let mean_variance = row.variance / self.observation.row_len as f64;
+        let (mut offset, mut largest) = (self.offsets(index).start, 0.0);
+        for other in self.offsets(index) {
+            let square =
+                error(other).map_or(0.0, |error| error * error / self.variances[other].max(mean_variance));
+            if square >= largest {
+                (offset, largest) = (other, square);
+            }
+        }
+        let budget = ELEMENT_SIGMAS * self.spread(offset, row);
+        Trial { test: "its error".into(), offset, error: error(offset).unwrap_or(0.0), budget }
     }
 
     /// Under a quantised format 6σ can be most of the signal. But its error is well known, and varies little when

@@ -52,14 +52,13 @@ pub fn attend(at: &Probe, q: &Tensor, context: &Context, scale: f64) -> Result<(
 
     let scale = at.wide().given("softmax_scale", tensor(vec![scale], 1)?)?;
     let mask = at.given("mask", context.mask.clone())?;
-    let dots =
-        by_token(at.product("dots", &by_key_head(q)?, &context.keys.transpose(0, 1)?.contiguous()?.t()?)?)?;
+    let dots = by_token(at.product("dots", &by_key_head(q)?, &context.keys.permute((1, 2, 0))?)?)?;
     let logits = at.value("logits", dots.broadcast_mul(&scale)?)?; // [T, H, S]
     let logits = logits.broadcast_add(&mask.reshape((tokens, 1, keys))?)?;
     let sinks =
         context.sinks.map(|sinks| at.given("sinks", sinks.clone())?.reshape((1, heads, 1))).transpose()?;
     let softmax = softmax(&at.enter("softmax"), &logits, sinks.as_ref())?;
-    let values = context.values.transpose(0, 1)?.contiguous()?;
+    let values = context.values.transpose(0, 1)?;
     let out = by_token(at.product("mix", &by_key_head(&softmax.probabilities)?, &values)?)?;
     Ok((out, softmax.lse.squeeze(2)?))
 }

@@ -9,6 +9,9 @@ use bytemuck::Pod;
 use crate::DType;
 use crate::storage::Storage;
 
+/// Elements that are computed before they are encoded together.
+const BATCH: usize = 256;
+
 /// Why a tensor cannot be made.
 #[derive(Debug, thiserror::Error)]
 pub enum TensorError {
@@ -85,8 +88,13 @@ impl Tensor {
     /// A contiguous tensor whose element `i`, in row-major order, is `value(i)` rounded to `dtype`.
     pub fn from_fn(dtype: DType, shape: &[usize], mut value: impl FnMut(usize) -> f64) -> Self {
         let mut tensor = Self::zeros(dtype, shape);
-        for (index, element) in tensor.storage_mut().chunks_exact_mut(dtype.size()).enumerate() {
-            dtype.encode(value(index), element);
+        let mut values = [0.0; BATCH];
+        for (batch, bytes) in tensor.storage_mut().chunks_mut(BATCH * dtype.size()).enumerate() {
+            let values = &mut values[..bytes.len() / dtype.size()];
+            for (own, index) in values.iter_mut().zip(batch * BATCH..) {
+                *own = value(index);
+            }
+            dtype.encode_all(values, bytes);
         }
         tensor
     }
@@ -207,10 +215,7 @@ impl Tensor {
     /// The elements in row-major order. Integers are exact up to 2^53.
     pub fn to_f64(&self) -> Vec<f64> {
         let mut values = Vec::with_capacity(self.element_count());
-        for row in self.row_ranges() {
-            let elements = self.storage()[row].chunks_exact(self.dtype.size());
-            values.extend(elements.map(|element| self.dtype.decode(element)));
-        }
+        self.row_ranges().for_each(|row| self.dtype.decode_all(&self.storage()[row], &mut values));
         values
     }
 
