@@ -2,16 +2,15 @@
 //
 //   Bytes     `experts` elements and 8 * top_k bytes per token. The bias stays in L2.
 //   FLOPs     About 30 per expert, and top_k rounds of comparisons.
-//   Limit     Latency: a token is one chain of dependent steps over less than 2 KB.
+//   Limit     Latency: a token is one chain of dependent steps over at most 4 KB.
 //   Schedule  A warp per token, and no block barrier. Lane l scores experts l, l + 32, ...; a row of logits need not
 //             start on a 16-byte boundary, so they are read singly, coalesced. The lanes then divide themselves
 //             among the groups. A ranking value and its index make one key, so a maximum both chooses and breaks
 //             ties, towards the lower index. Lane i keeps the i-th choice, or looks it up in a hashed layer.
+//             A lane's experts are in registers, so there is an entry for up to 384 experts and one for up to 1024.
 
 #include "common.cuh"
 
-constexpr int MAX_EXPERTS = 384;
-constexpr int LANE_EXPERTS = MAX_EXPERTS / WARP;
 constexpr int WARPS = 4;
 
 enum class Scoring : u32 { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
@@ -53,7 +52,8 @@ DEVICE u64 warp_max(u64 key) {
 }
 
 // Fills in each expert's score and ranking value. A lane touches only its own experts.
-template <class T> DEVICE void score_experts(const Params<T>& p, const T* g_logits, float* s_scores, float* s_ranks) {
+template <int LANE_EXPERTS, class T>
+DEVICE void score_experts(const Params<T>& p, const T* g_logits, float* s_scores, float* s_ranks) {
     const u32 lane = threadIdx.x % WARP;
     float logits[LANE_EXPERTS], biases[LANE_EXPERTS];
 #pragma unroll
@@ -127,7 +127,7 @@ template <class T> DEVICE void reject_groups(const Params<T>& p, float* s_ranks)
 }
 
 // Returns the expert of place `lane` in the ranking, or 0 in lanes from top_k on.
-template <class T> DEVICE u32 choose_experts(const Params<T>& p, const float* s_ranks) {
+template <int LANE_EXPERTS, class T> DEVICE u32 choose_experts(const Params<T>& p, const float* s_ranks) {
     const u32 lane = threadIdx.x % WARP;
     u64 keys[LANE_EXPERTS];
 #pragma unroll
@@ -148,17 +148,19 @@ template <class T> DEVICE u32 choose_experts(const Params<T>& p, const float* s_
     return choice;
 }
 
-template <class T> DEVICE void routing_topk(const Params<T>& p) {
+template <int MAX_EXPERTS, class T> DEVICE void routing_topk(const Params<T>& p) {
+    static_assert(MAX_EXPERTS % WARP == 0, "every lane has as many experts");
+    constexpr int LANE_EXPERTS = MAX_EXPERTS / WARP;
     __shared__ float s_scores[WARPS][MAX_EXPERTS], s_ranks[WARPS][MAX_EXPERTS];
     const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const u64 token = u64(blockIdx.x) * WARPS + warp;
     if (token >= p.tokens) return;
 
-    score_experts(p, p.logits + token * p.logits_stride, s_scores[warp], s_ranks[warp]);
+    score_experts<LANE_EXPERTS>(p, p.logits + token * p.logits_stride, s_scores[warp], s_ranks[warp]);
     __syncwarp();
     if (p.kept_groups < p.groups) reject_groups(p, s_ranks[warp]);
     __syncwarp();
-    const u32 expert = !p.table       ? choose_experts(p, s_ranks[warp])
+    const u32 expert = !p.table       ? choose_experts<LANE_EXPERTS>(p, s_ranks[warp])
                        : lane < p.top_k ? p.table[p.token_ids[token] * p.top_k + lane]
                                         : 0;
 
@@ -171,6 +173,9 @@ template <class T> DEVICE void routing_topk(const Params<T>& p) {
     }
 }
 
-#define ENTRY(T) \
-    extern "C" __global__ void __launch_bounds__(WARPS * WARP) routing_topk_##T(const Params<T> p) { routing_topk(p); }
-FOR_ALL_TYPES(ENTRY)
+#define ENTRY(NAME, MAX_EXPERTS, T)                                                           \
+    extern "C" __global__ void __launch_bounds__(WARPS * WARP) NAME##_##T(const Params<T> p) { \
+        routing_topk<MAX_EXPERTS>(p);                                                         \
+    }
+#define ENTRIES(T) ENTRY(routing_topk, 384, T) ENTRY(routing_topk_wide, 1024, T)
+FOR_ALL_TYPES(ENTRIES)

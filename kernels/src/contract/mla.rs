@@ -2,8 +2,6 @@
 
 use super::*;
 
-const MAX_QUERIES: usize = 4;
-
 /// A valid `mla/decode` call. The widths are free here: a kernel refuses those that it was not built for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MlaDecode {
@@ -38,7 +36,7 @@ impl MlaDecode {
         let [pages, page_size, _] = inputs.dims("cache")?;
         let [_, max_pages] = inputs.dims("page_table")?;
         let [_, _, _, latent_width] = outputs.dims("out")?;
-        ensure!((1..=MAX_QUERIES).contains(&queries), "`q` has {queries} queries, not 1 to {MAX_QUERIES}");
+        ensure!(queries > 0, "`q` has no queries");
         ensure!(heads > 0, "`q` has no heads");
         check_page_size(page_size)?;
         ensure!(

@@ -43,7 +43,7 @@ pub(crate) struct RoutingTopK {
 }
 
 impl RoutingTopK {
-    pub const MAX_EXPERTS: usize = 384;
+    pub const MAX_EXPERTS: usize = 1024;
     pub const MAX_GROUPS: usize = 32;
     pub const MAX_TOP_K: usize = 32;
 

@@ -11,6 +11,8 @@ use crate::device::{Address, Launch};
 
 /// One for each token of a block.
 const WARPS: usize = 4;
+/// More experts than this take the `wide` entries, which need more registers.
+const NARROW_EXPERTS: usize = 384;
 
 #[derive(Clone, Copy, NoUninit)]
 #[repr(C)]
@@ -59,5 +61,7 @@ pub(super) fn topk(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, Kern
         normalize: op.normalize.into(),
         scale: op.scale,
     };
-    Ok(vec![Launch::simple("routing_topk", op.dtype, op.tokens.div_ceil(WARPS), WARPS * WARP, &params)?])
+    let variant = if op.experts > NARROW_EXPERTS { "_wide" } else { "" };
+    let entry = format!("routing_topk{variant}_{}", op.dtype.short_name());
+    Ok(vec![Launch::new("routing_topk", entry, [op.tokens.div_ceil(WARPS), 1, 1], WARPS * WARP, &params)?])
 }

@@ -173,7 +173,7 @@ impl PagedKeys {
             lengths: memory.input(call, "lengths")?,
             max_pages: count("pages", op.max_pages)?,
             log2_page_size: op.page_size.ilog2(),
-            queries: op.queries as u32,
+            queries: count("queries", op.queries)?,
             heads: count("heads", op.heads)?,
         })
     }

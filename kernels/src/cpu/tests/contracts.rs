@@ -82,7 +82,7 @@ fn pages_and_lengths() {
     valid.refuses_setting("first_page", 1 << 31, "below 2^31");
     valid.refuses_input("cache", Tensor::zeros(DType::BF16, &[4, 12, 24]), "not a power of two");
     valid.refuses_input("cache", Tensor::zeros(DType::BF16, &[4, 16, 24]).padded(8, 0), "must be contiguous");
-    valid.refuses_input("q", Tensor::zeros(DType::BF16, &[2, 5, 2, 24]), "5 queries");
+    valid.refuses_input("q", Tensor::zeros(DType::BF16, &[2, 0, 2, 24]), "no queries");
 }
 
 #[test]
