@@ -11,6 +11,9 @@ use super::{Kernel, items_per_task, norm_factor, runs};
 use crate::KernelError;
 use crate::contract::AddNorm;
 
+/// The squares of this many vectors are summed apart. After an outlier, one long sum would round all later terms away.
+const RUN_VECTORS: usize = 64;
+
 impl Kernel for AddNorm {
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
         Ok(Self::check(call).map(|op| (op, op.dtype))?)
@@ -39,12 +42,19 @@ fn add_norm_row<S: Isa, T: Element>(isa: S, op: AddNorm, inputs: [&[T]; 3], outp
     let next_rows = [&inputs[0][op.x_stride..], &inputs[1][op.residual_stride..]];
     let [out, residual_out] = outputs.map(|row| &mut row[..op.hidden]);
     let mut squares = isa.splat(0.0);
-    for_vectors!(lanes in op.hidden, {
-        let sum = scaled_sum(isa, &op, &x[lanes()], &residual[lanes()]);
-        sum.store(&mut residual_out[lanes()]);
-        squares = sum.mul_add(sum, squares);
-        isa.prefetch_line(out[lanes()].as_ptr().cast());
-    });
+    for start in (0..op.hidden).step_by(RUN_VECTORS * S::LANES) {
+        let run = start..op.hidden.min(start + RUN_VECTORS * S::LANES);
+        let (x, residual) = (&x[run.clone()], &residual[run.clone()]);
+        let (out, residual_out, mut run_squares) =
+            (&out[run.clone()], &mut residual_out[run], isa.splat(0.0));
+        for_vectors!(lanes in x.len(), {
+            let sum = scaled_sum(isa, &op, &x[lanes()], &residual[lanes()]);
+            sum.store(&mut residual_out[lanes()]);
+            run_squares = sum.mul_add(sum, run_squares);
+            isa.prefetch_line(out[lanes()].as_ptr().cast());
+        });
+        squares = squares + run_squares;
+    }
     let factor = norm_factor(squares.sum(), op.hidden, op.epsilon);
     for_vectors!(lanes in op.hidden, {
         let sum = scaled_sum(isa, &op, &x[lanes()], &residual[lanes()]);

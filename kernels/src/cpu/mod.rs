@@ -34,11 +34,13 @@ pub struct CpuKernel {
     pub check: fn(&Call) -> Result<(), KernelError>,
     /// Computes the call's outputs on the current rayon pool.
     pub run: fn(&mut Call) -> Result<(), KernelError>,
+    /// The same with the given instruction set in place of the fastest.
+    pub run_with: fn(InstructionSet, &mut Call) -> Result<(), KernelError>,
 }
 
 impl CpuKernel {
     const fn of<K: Kernel>(op: &'static str) -> Self {
-        Self { op, check: |call| K::prepare(call).map(drop), run: run::<K> }
+        Self { op, check: |call| K::prepare(call).map(drop), run: run::<K>, run_with: run_with::<K> }
     }
 }
 
@@ -73,6 +75,22 @@ pub fn instruction_set() -> &'static str {
     Level::best().name()
 }
 
+/// An instruction set that this processor has.
+#[derive(Clone, Copy)]
+pub struct InstructionSet(Level);
+
+impl InstructionSet {
+    /// All that this processor has, the fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        Level::available().map(Self)
+    }
+
+    /// As [`instruction_set`] spells it.
+    pub fn name(self) -> &'static str {
+        self.0.name()
+    }
+}
+
 /// A checked call that the CPU can compute.
 trait Kernel: Sized {
     /// Checks the call, and gives its activation type.
@@ -82,10 +100,10 @@ trait Kernel: Sized {
 }
 
 fn run<K: Kernel>(call: &mut Call) -> Result<(), KernelError> {
-    run_at::<K>(Level::best(), call)
+    run_with::<K>(InstructionSet(Level::best()), call)
 }
 
-fn run_at<K: Kernel>(level: Level, call: &mut Call) -> Result<(), KernelError> {
+fn run_with<K: Kernel>(InstructionSet(level): InstructionSet, call: &mut Call) -> Result<(), KernelError> {
     let (kernel, dtype) = K::prepare(call)?;
     level.dispatch(Job { kernel, dtype, call })
 }

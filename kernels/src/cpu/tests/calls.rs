@@ -134,37 +134,17 @@ pub fn routing(
         .call
 }
 
-fn hc_read(dtype: DType, [tokens, hidden]: [usize; 2], mixes: usize, alphas: usize) -> Builder {
+pub fn hc_pre(dtype: DType, [tokens, hidden]: [usize; 2]) -> Call {
     Builder::new(dtype)
         .input("streams", &[tokens, 4, hidden], 0)
-        .parameter("projection", &[mixes, 4 * hidden], (hidden as f64).sqrt().recip())
-        .parameter("base", &[mixes], 1.0)
-        .parameter("alpha", &[alphas], 1.0)
+        .parameter("projection", &[24, 4 * hidden], (hidden as f64).sqrt().recip())
+        .parameter("base", &[24], 1.0)
+        .parameter("alpha", &[3], 1.0)
         .set("norm_epsilon", 1e-5)
         .set("hc_epsilon", 1e-4)
-        .output("out", &[tokens, hidden], 0)
-}
-
-pub fn hc_head(dtype: DType, shape: [usize; 2]) -> Call {
-    hc_read(dtype, shape, 4, 1).call
-}
-
-pub fn hc_pre(dtype: DType, shape @ [tokens, _]: [usize; 2]) -> Call {
-    hc_read(dtype, shape, 24, 3)
         .set("iterations", 20)
+        .output("out", &[tokens, hidden], 0)
         .typed_output("post", DType::F32, &[tokens, 4])
         .typed_output("comb", DType::F32, &[tokens, 4, 4])
-        .call
-}
-
-pub fn hc_post(dtype: DType, [tokens, hidden]: [usize; 2]) -> Call {
-    Builder::new(dtype)
-        .input("streams", &[tokens, 4, hidden], 0)
-        .input("update", &[tokens, hidden], 0)
-        .parameter("post", &[tokens, 4], 1.0)
-        .parameter("comb", &[tokens, 4, 4], 0.5)
-        .set("norm_epsilon", 1e-5)
-        .output("out", &[tokens, 4, hidden], 0)
-        .typed_output("norm_factor", DType::F32, &[tokens])
         .call
 }

@@ -1,5 +1,5 @@
-//! What the conformance checks cannot see: the other instruction sets, thread counts and refusals.
+//! What the conformance checks cannot see: refusals, and the order of experts that tie.
 
-mod agreement;
 mod calls;
 mod contracts;
+mod ties;
