@@ -41,12 +41,15 @@
 //! assert_eq!(report.verdict, Verdict::Pass, "{report}");
 //! # Ok::<(), Error>(())
 //! ```
+//!
+//! A program that checks CUDA kernels on a GPU should start its `main` with [`serve_gpu_if_asked`].
 
 pub use anyhow::Error;
 pub use dsconform_candidates::{
     Device, Inputs, Kernel, Manifest as Candidate, Output, Outputs, Unsupported, View,
 };
 pub use dsconform_conformance::{Backend, Baseline, Card, CaseList, CheckOptions, Shard, Tier};
+pub use dsconform_kernels::device::serve_gpu_if_asked;
 pub use dsconform_reports::{
     Breach, CaseResult, CheckReport, Diagnosis, Distance, Explanation, HeatMap, Measure, Shards, Skipped,
     Verdict,

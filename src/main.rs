@@ -40,6 +40,7 @@ enum Command {
     Import(cli::import::Import),
     Diff(cli::diff::Diff),
     Bench(Box<cli::bench::Bench>),
+    Selftest(cli::selftest::Selftest),
     Report(cli::report::Merge),
     /// Build or mutate the kernels' PTX, or run any PTX on the emulator
     #[command(subcommand)]
@@ -60,6 +61,7 @@ impl Command {
             Self::Import(import) => import.run(),
             Self::Diff(diff) => diff.run(),
             Self::Bench(bench) => bench.run(),
+            Self::Selftest(selftest) => selftest.run(),
             Self::Report(report) => report.run(),
             Self::Ptx(ptx) => ptx.run(),
             Self::Completions(completions) => completions.run(Arguments::command()),
@@ -82,6 +84,12 @@ fn fix_thread_counts() {
 
 fn main() -> ExitCode {
     fix_thread_counts();
+    if let Some(served) = dsconform::serve_gpu_if_asked() {
+        return served.map_or_else(
+            |error| print_error(&error.to_string(), false).exit_code().into(),
+            |()| ExitCode::SUCCESS,
+        );
+    }
     cli::interrupt::clean_up_on_signals();
     match dsconform_bench::work_if_asked() {
         Some(Ok(())) => return ExitCode::SUCCESS,

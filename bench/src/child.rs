@@ -21,6 +21,7 @@ pub(crate) enum Job {
     Suite { selection: Selection, is_full: bool, result: PathBuf },
     Serve,
     ServeCandidate(PathBuf),
+    SelftestStep { step: crate::selftest::Step, folder: PathBuf },
 }
 
 impl Job {
@@ -34,6 +35,7 @@ impl Job {
         match self {
             Self::Serve => crate::serve(CpuKernels),
             Self::ServeCandidate(file) => crate::paired::serve_with(CpuKernels, &[file]),
+            Self::SelftestStep { step, folder } => step.work(&folder),
             Self::Suite { selection, is_full, result } => {
                 // A panic in a benchmark becomes its reason for having no timing.
                 std::panic::set_hook(Box::new(|panic| {
@@ -47,7 +49,7 @@ impl Job {
     }
 }
 
-/// Does the job that this process was started for, if `bench` started it.
+/// Does the job that this process was started for, if `bench` or `selftest` started it.
 pub fn work_if_asked() -> Option<Result<()>> {
     let job = serde_json::from_str::<Job>(&std::env::var(VARIABLE).ok()?);
     Some(job.context(VARIABLE).and_then(Job::work))

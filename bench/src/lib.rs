@@ -14,6 +14,7 @@ mod revision;
 mod rounds;
 mod sampling;
 mod selection;
+mod selftest;
 mod statistics;
 mod suite;
 mod target;
@@ -29,6 +30,7 @@ pub use gate::compare;
 pub use history::History;
 pub use paired::{compare_builds, serve};
 pub use selection::Selection;
+pub use selftest::{SelftestOptions, selftest};
 
 /// Seeds the benchmarks' inputs and the checks that precede them.
 const SEED: u64 = 0;

@@ -31,4 +31,5 @@ pub use error::{AddressError, Fault, FaultKind, LaunchError, ParseError};
 pub use launch::{Argument, Launch};
 pub use launch_file::{LaunchFile, Outcome};
 pub use module::{Module, Parameter};
+pub use numeric::approximation_bound;
 pub use tensor_map::TensorMap;

@@ -18,4 +18,5 @@ pub mod ptx;
 pub mod record;
 pub mod report;
 pub mod results;
+pub mod selftest;
 pub mod validate;

@@ -114,6 +114,7 @@ enum Kernels {
 struct Planner {
     source: Source,
     kernels: Kernels,
+    /// What the emulator stands in for.
     card: Card,
 }
 
@@ -145,14 +146,20 @@ impl Launcher {
             let needs_hopper = ptx.module().card(None).is_ok_and(|card| card == Card::H100);
             (Kernels::Ptx(Arc::new(ptx)), needs_hopper)
         } else {
-            (Kernels::Cu(ForeignCompiler::load()?, Mutex::default()), false)
+            let emulated = if conditions.card == Some(Card::H100) { 90 } else { 80 };
+            let compiler =
+                ForeignCompiler::load(gpu.as_ref().map_or(emulated, GpuDevice::compute_capability))?;
+            (Kernels::Cu(compiler, Mutex::default()), false)
         };
         let card = conditions.card.unwrap_or(if needs_hopper { Card::H100 } else { Card::A100 });
         let (device, hardware) = match &gpu {
             Some(gpu) => (Device::Gpu, gpu.name()),
             None => (Device::Emulator, format!("an {}", EmulatedDevice::new(Some(card), 0).name())),
         };
-        let software = gpu.as_ref().map(|gpu| gpu.cuda_version().to_owned());
+        let software = gpu.as_ref().map(|gpu| match &kernels {
+            Kernels::Cu(compiler, _) => format!("{}, compiled for {}", gpu.cuda_version(), compiler.target()),
+            Kernels::Ptx(_) => gpu.cuda_version().to_owned(),
+        });
         Ok(Self {
             planner: Planner { source: source.clone(), kernels, card },
             gpu: gpu.map(Mutex::new),
@@ -176,8 +183,7 @@ impl Planner {
         let options = self.source.options.iter().map(|option| scope.text(option)).collect::<Result<_>>()?;
         let mut cache = cache.lock().unwrap_or_else(PoisonError::into_inner);
         let compiled = cache.entry([options, entries]).or_insert_with_key(|[options, entries]| {
-            let compiled =
-                compiler.compile((&self.source.path, &self.source.text), self.card, options, entries);
+            let compiled = compiler.compile((&self.source.path, &self.source.text), options, entries);
             compiled.map(|(ptx, entries)| (Arc::new(ptx), entries)).map_err(|error| error.to_string())
         });
         compiled.clone().map_err(anyhow::Error::msg)

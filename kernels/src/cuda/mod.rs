@@ -12,6 +12,7 @@ mod matmul;
 mod memory;
 mod moe;
 mod prefill;
+mod probes;
 mod registry;
 mod roofs;
 mod rope;
@@ -28,6 +29,7 @@ use crate::KernelError;
 use crate::device::{ChosenBlocks, Clock, Device, Launch};
 pub use launch::pool_start;
 pub use memory::{Memory, workspace_bytes};
+pub use probes::Probe;
 pub use registry::{Architecture, CudaKernel, KERNELS, kernels_for};
 pub use roofs::Roof;
 

@@ -10,7 +10,8 @@ use std::time::Duration;
 use dsconform_emulator::Module;
 pub use dsconform_emulator::{Card, ChosenBlocks, Counters, TensorMap};
 pub use emulated::{EmulatedDevice, StandIn};
-pub use gpu::{GpuDevice, Monitor, Reading};
+pub use gpu::{GpuDevice, Monitor, Reading, serve_gpu_if_asked};
+use serde::{Deserialize, Serialize};
 
 use crate::KernelError;
 
@@ -18,7 +19,7 @@ use crate::KernelError;
 pub type Address = u64;
 
 /// What launchers need to know of a card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Properties {
     /// Streaming multiprocessors.
     pub multiprocessors: usize,
@@ -152,7 +153,7 @@ pub trait Device {
 }
 
 /// How a card's time is taken.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Clock {
     /// By device events around each call.
     Events,

@@ -1,6 +1,6 @@
 //! What ptxas makes of the PTX: registers, spills and tensor-core instructions.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -75,27 +75,49 @@ impl Assembler {
     pub fn assemble(&self, ptx: &str) -> Result<Vec<MachineCode>, KernelError> {
         let targets: &[_] = if ptx.contains(".target sm_90a") { &["sm_90a"] } else { &["sm_80", "sm_90"] };
         let assemble = |&target: &&'static str| {
-            let folder = dsconform_tensor::Scratch::new().map_err(|error| error.to_string())?;
-            let (source, binary) = (folder.path().join("kernels.ptx"), folder.path().join("kernels.cubin"));
-            std::fs::write(&source, ptx)
-                .map_err(|error| format!("cannot write {}: {error}", source.display()))?;
-            let log = run(
-                &self.ptxas,
-                ["-v", "-arch", target, "-o"]
-                    .map(OsStr::new)
-                    .into_iter()
-                    .chain([binary.as_ref(), source.as_ref()]),
-            )?;
-            let sass = if ptx.contains("mma.") {
-                run(&self.nvdisasm, [OsStr::new("--print-code"), binary.as_ref()])?
-            } else {
-                String::new()
-            };
+            let (log, sass) =
+                self.listing(ptx, target, ptx.contains("mma.").then_some(&["--print-code"][..]))?;
             parse(target, &log, &sass)
         };
         let codes: Result<Vec<_>, String> = targets.iter().map(assemble).collect();
         Ok(codes.map_err(KernelError::Unavailable)?.concat())
     }
+
+    /// Where the cubin for `target` reads each parameter of `entry`, in bytes from the start of the parameters.
+    pub fn parameter_offsets(&self, ptx: &str, target: &str, entry: &str) -> Result<Vec<usize>, KernelError> {
+        let (_, listing) = self.listing(ptx, target, Some(&[])).map_err(KernelError::Unavailable)?;
+        parse_offsets(&listing, entry)
+            .ok_or_else(|| KernelError::Unavailable(format!("nvdisasm lists no parameters of {entry}")))
+    }
+
+    /// The log of ptxas, and what nvdisasm prints of its cubin with `flags`, if there are any.
+    fn listing(&self, ptx: &str, target: &str, flags: Option<&[&str]>) -> Result<(String, String), String> {
+        let folder = dsconform_tensor::Scratch::new().map_err(|error| error.to_string())?;
+        let (source, binary) = (folder.path().join("kernels.ptx"), folder.path().join("kernels.cubin"));
+        std::fs::write(&source, ptx)
+            .map_err(|error| format!("cannot write {}: {error}", source.display()))?;
+        let files = [binary.as_ref(), source.as_ref()];
+        let log = run(&self.ptxas, ["-v", "-arch", target, "-o"].map(OsStr::new).into_iter().chain(files))?;
+        let disassemble =
+            |flags: &[&str]| run(&self.nvdisasm, flags.iter().map(OsStr::new).chain([binary.as_ref()]));
+        Ok((log, flags.map(disassemble).transpose()?.unwrap_or_default()))
+    }
+}
+
+/// The entry's section of facts has a record for each parameter. Its halfwords are its length, the parameter's number,
+/// and the offset.
+fn parse_offsets(listing: &str, entry: &str) -> Option<Vec<usize>> {
+    let section =
+        listing.split_once(&format!(".section\t.nv.info.{entry},"))?.1.split(".section\t").next()?;
+    let offset = |record: &str| {
+        let mut halfwords = record
+            .split(".short")
+            .skip(2)
+            .map(|rest| usize::from_str_radix(rest.split_whitespace().next()?.strip_prefix("0x")?, 16).ok());
+        Some((halfwords.next()??, halfwords.next()??))
+    };
+    let offsets: Option<BTreeMap<_, _>> = section.split("EIATTR_KPARAM_INFO").skip(1).map(offset).collect();
+    Some(offsets.filter(|offsets| !offsets.is_empty())?.into_values().collect())
 }
 
 /// The number just ahead of `unit` in `text`.

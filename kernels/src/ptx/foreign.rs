@@ -6,12 +6,12 @@ use super::files::File;
 use super::nvrtc::{self, Nvrtc};
 use super::wheel::Wheel;
 use crate::KernelError;
-use crate::device::{Card, ForeignPtx};
+use crate::device::ForeignPtx;
 
 /// For `cuda_bf16.h` and its like.
 const HEADERS: Wheel =
     Wheel { tool: "cuda-headers", package: "nvidia-cuda-runtime-cu12", version: nvrtc::VERSION };
-const ADVICE: &str = "set CUDA_HOME to a CUDA 12 toolkit";
+const ADVICE: &str = "set CUDA_HOME to a CUDA 12 or 13 toolkit";
 
 const INTEGERS: &str = "#pragma once
 typedef signed char int8_t; typedef short int16_t; typedef int int32_t; typedef long long int64_t;
@@ -48,38 +48,72 @@ const STAND_INS: [File; 8] = [
 pub struct ForeignCompiler {
     nvrtc: Nvrtc,
     headers: PathBuf,
+    /// Such as `90a`.
+    architecture: String,
+}
+
+/// The GPU's own architecture, from Hopper on with the instructions that only it has. A compiler that is older than the
+/// GPU gives its newest portable one.
+pub(super) fn architecture(supported: &[u32], compute_capability: u32) -> Option<String> {
+    let newest = supported.iter().copied().filter(|&own| own <= compute_capability).max()?;
+    Some(format!("{newest}{}", if newest == compute_capability && newest >= 90 { "a" } else { "" }))
 }
 
 impl ForeignCompiler {
-    /// That of the CUDA 12 toolkit in `CUDA_HOME`, or else the pinned one, which pip installs into the user's cache.
-    pub fn load() -> Result<Self, KernelError> {
-        let toolkit = std::env::var_os("CUDA_HOME").map(PathBuf::from);
-        let toolkit = toolkit.filter(|folder| nvrtc::find_library(folder).is_some());
-        let load = || {
-            let headers = match &toolkit {
-                Some(folder) => folder.join("include"),
-                None => HEADERS.installed(ADVICE)?.join("nvidia/cuda_runtime/include"),
-            };
-            Ok(Self { nvrtc: Nvrtc::load_any(toolkit.as_deref(), ADVICE)?, headers })
+    /// That of the toolkit in `CUDA_HOME`. Without that variable it is the pinned one, which pip installs into the
+    /// user's cache. It compiles for a GPU of `compute_capability`, such as 90.
+    pub fn load(compute_capability: u32) -> Result<Self, KernelError> {
+        let loaded = match std::env::var_os("CUDA_HOME").filter(|folder| !folder.is_empty()) {
+            Some(toolkit) => Self::of_toolkit(toolkit.as_ref(), compute_capability).map_err(|cause| {
+                format!("CUDA_HOME is unusable: {cause}. Set it to a CUDA 12 or 13 toolkit, or unset it")
+            }),
+            None => HEADERS.installed(ADVICE).and_then(|wheel| {
+                let headers = wheel.join("nvidia/cuda_runtime/include");
+                Self::new(Nvrtc::load_any(None, ADVICE)?, headers, compute_capability)
+            }),
         };
-        load().map_err(KernelError::Unavailable)
+        loaded.map_err(KernelError::Unavailable)
     }
 
-    /// The PTX for `card` of `source`, which is the text of the file `path`, and the name in it of each of `kernels`.
+    fn of_toolkit(toolkit: &Path, compute_capability: u32) -> Result<Self, String> {
+        let nvrtc = Nvrtc::load_any(Some(toolkit), ADVICE)?;
+        // conda keeps the headers under `targets` alone.
+        let targets =
+            toolkit.join("targets").read_dir().into_iter().flatten().flatten().map(|target| target.path());
+        let mut folders =
+            [toolkit.to_owned()].into_iter().chain(targets).map(|folder| folder.join("include"));
+        let headers = folders.find(|folder| folder.join("cuda_bf16.h").is_file());
+        let headers = headers.ok_or_else(|| format!("{} holds no include/cuda_bf16.h", toolkit.display()))?;
+        Self::new(nvrtc, headers, compute_capability)
+    }
+
+    fn new(nvrtc: Nvrtc, headers: PathBuf, compute_capability: u32) -> Result<Self, String> {
+        let architecture = architecture(&nvrtc.compute_capabilities()?, compute_capability)
+            .ok_or_else(|| format!("NVRTC cannot compile for sm_{compute_capability}"))?;
+        Ok(Self { nvrtc, headers, architecture })
+    }
+
+    /// What it compiles for, such as `sm_90a`.
+    pub fn target(&self) -> String {
+        format!("sm_{}", self.architecture)
+    }
+
+    /// The PTX of `source`, which is the text of the file `path`, and the name in it of each of `kernels`.
     pub fn compile(
         &self,
         (path, source): (&Path, &str),
-        card: Card,
         options: &[String],
         kernels: &[String],
     ) -> Result<(ForeignPtx, Vec<String>), KernelError> {
         let name = path.display().to_string();
         let defaults = [
-            format!("--gpu-architecture=compute_{}", if card == Card::H100 { "90a" } else { "80" }),
+            format!("--gpu-architecture=compute_{}", self.architecture),
             "--generate-line-info".to_owned(),
             "--no-source-include".to_owned(),
             format!("-I{}", path.with_file_name("").join(".").display()),
             format!("-I{}", self.headers.display()),
+            // CUDA 13 moved `cuda/std` and CUB here.
+            format!("-I{}", self.headers.join("cccl").display()),
         ];
         let options = Vec::from_iter(options.iter().chain(&defaults).map(String::as_str));
         let kernels = Vec::from_iter(kernels.iter().map(String::as_str));

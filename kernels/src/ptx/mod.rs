@@ -51,9 +51,10 @@ pub(crate) fn load(module: &str) -> Result<&'static str, KernelError> {
         .ok_or_else(|| KernelError::Unavailable(format!("there is no kernels/cuda/{module}.cu")))
 }
 
-/// The name and the PTX of each module that computes an operation. Those of the roofs do not.
+/// The name and the PTX of each module that computes an operation. Those of the roofs and the probes do not.
 pub fn modules() -> Result<Vec<(&'static str, &'static str)>, KernelError> {
-    let names = loaded()?.sources().map(|(module, _)| module).filter(|module| !module.starts_with("roofs"));
+    let computes = |module: &&str| !module.starts_with("roofs") && !module.starts_with("probes");
+    let names = loaded()?.sources().map(|(module, _)| module).filter(computes);
     names.map(|module| Ok((module, load(module)?))).collect()
 }
 

@@ -28,12 +28,29 @@ pub(super) fn options(name: &str) -> [&'static str; 5] {
 }
 
 const WHEEL: Wheel = Wheel { tool: "nvrtc", package: "nvidia-cuda-nvrtc-cu12", version: VERSION };
-const LIBRARY: &str = if cfg!(windows) { "nvrtc64_120_0.dll" } else { "libnvrtc.so.12" };
+/// Of CUDA 12 and of CUDA 13.
+const LIBRARIES: [&str; 2] = if cfg!(windows) {
+    ["nvrtc64_120_0.dll", "nvrtc64_130_0.dll"]
+} else {
+    ["libnvrtc.so.12", "libnvrtc.so.13"]
+};
 
 /// The library in a folder of its own, a CUDA toolkit, or a folder that the wheel was installed in.
-pub(super) fn find_library(folder: &Path) -> Option<PathBuf> {
-    let places = ["", "lib", "lib64", "bin", "nvidia/cuda_nvrtc/lib", "nvidia/cuda_nvrtc/bin"];
-    places.iter().map(|place| folder.join(place).join(LIBRARY)).find(|path| path.is_file())
+fn find_library(folder: &Path) -> Result<PathBuf, String> {
+    let places = ["", "lib", "lib64", "bin", "bin/x64", "nvidia/cuda_nvrtc/lib", "nvidia/cuda_nvrtc/bin"];
+    let mut paths = places.iter().flat_map(|place| LIBRARIES.map(|name| folder.join(place).join(name)));
+    paths
+        .find(|path| path.is_file())
+        .ok_or_else(|| format!("{} holds no {}", folder.display(), LIBRARIES.join(" or ")))
+}
+
+/// The libraries of built-in functions beside `library`. NVRTC opens its own by name, which the loader resolves only if
+/// it is on the search path or loaded already.
+fn builtins_beside(library: &Path) -> Vec<PathBuf> {
+    let siblings = library.with_file_name("").read_dir().into_iter().flatten().flatten();
+    let is_builtins =
+        |name: &str| name.starts_with("libnvrtc-builtins.so.") || name.starts_with("nvrtc-builtins64");
+    siblings.filter(|file| is_builtins(&file.file_name().to_string_lossy())).map(|file| file.path()).collect()
 }
 
 fn c_strings<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Vec<CString>, String> {
@@ -54,25 +71,43 @@ type TextSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type Text = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 type AddName = unsafe extern "C" fn(Program, *const c_char) -> c_int;
 type LoweredName = unsafe extern "C" fn(Program, *const c_char, *mut *const c_char) -> c_int;
+type Integers = unsafe extern "C" fn(*mut c_int) -> c_int;
 type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
 
 /// NVRTC, loaded.
 pub(super) struct Nvrtc {
     library: Library,
+    _builtins: Vec<Library>,
     path: PathBuf,
 }
 
 #[allow(unsafe_code)]
 impl Nvrtc {
-    /// Loads any release of CUDA 12 from `folder`, or else the pinned one from the cache. `advice` says how a user
+    /// Loads any release of CUDA 12 or 13 from `folder`, or else the pinned one from the cache. `advice` says how a user
     /// names a folder.
     pub fn load_any(folder: Option<&Path>, advice: &str) -> Result<Self, String> {
         let folder = folder.map_or_else(|| WHEEL.installed(advice), |folder| Ok(folder.to_owned()))?;
-        let path = find_library(&folder).ok_or_else(|| format!("{} holds no {LIBRARY}", folder.display()))?;
-        // SAFETY: loading runs the library's initialisers, and NVRTC's have no preconditions.
-        let library = unsafe { Library::new(&path) };
-        let library = library.map_err(|error| format!("cannot load {}: {error:?}", path.display()))?;
-        Ok(Self { library, path })
+        let path = find_library(&folder)?;
+        let load = |path: &PathBuf| {
+            // SAFETY: loading runs the library's initialisers, and NVRTC's have no preconditions.
+            unsafe { Library::new(path) }
+                .map_err(|error| format!("cannot load {}: {error:?}", path.display()))
+        };
+        let _builtins = builtins_beside(&path).iter().flat_map(load).collect();
+        Ok(Self { library: load(&path)?, _builtins, path })
+    }
+
+    /// The compute capabilities that it compiles for, such as 90.
+    pub fn compute_capabilities(&self) -> Result<Vec<u32>, String> {
+        let mut count = 0;
+        // SAFETY: the function types are those of nvrtc.h, and the second writes as many integers as the first says.
+        let capabilities = unsafe {
+            self.function::<Integers>("nvrtcGetNumSupportedArchs")?(&mut count);
+            let mut capabilities = vec![0; count as usize];
+            self.function::<Integers>("nvrtcGetSupportedArchs")?(capabilities.as_mut_ptr());
+            capabilities
+        };
+        Ok(capabilities.into_iter().map(|capability| capability as u32).collect())
     }
 
     /// The same, but refuses any version but the pinned one.

@@ -121,3 +121,12 @@ ptxas info : Used 40 registers, 128 bytes smem";
     );
     assert!(super::assembler::parse("sm_80", "nothing", "").is_err());
 }
+
+#[test]
+fn a_users_source_is_compiled_for_its_gpu_or_else_the_nearest_before_it() {
+    let chosen = [75, 80, 89, 90, 100].map(|gpu| super::foreign::architecture(&[80, 86, 89, 90], gpu));
+    assert_eq!(
+        chosen.each_ref().map(Option::as_deref),
+        [None, Some("80"), Some("89"), Some("90a"), Some("90")]
+    );
+}

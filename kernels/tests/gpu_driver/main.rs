@@ -1,39 +1,55 @@
-//! The GPU's host code against a mock driver. It shows that the calls fit together, and nothing about a card.
+//! The GPU's host code against a mock driver, in a program that has no worker processes. `tests/gpu/` has the command.
 #![cfg(target_os = "linux")]
+
+mod layouts;
 
 use std::process::Command;
 use std::{env, thread};
 
 use dsconform_kernels::KernelError;
 use dsconform_kernels::cuda::KERNELS;
-use dsconform_kernels::device::{Clock, Device, GpuDevice, Reading};
-use dsconform_tensor::{Call, DType, Tensor};
+use dsconform_kernels::device::{Clock, Device, EmulatedDevice, GpuDevice, Reading};
+use dsconform_mock_driver as mock;
+use dsconform_tensor::{Call, DType, Generator, Tensor};
 
-/// Set in the child process that finds the mock ahead of any real driver.
-const INSIDE: &str = "DSCONFORM_MOCK_DRIVER";
 const GUARD: usize = 8;
 
 /// An `hc/head` call that needs more than the default 48 KiB of shared memory.
-fn head_call() -> Call {
-    let hidden = 8192;
-    let mut call = Call::default();
-    call.inputs.set("streams", Tensor::zeros(DType::BF16, &[1, 4, hidden]).padded(0, GUARD));
+fn head_call(dtype: DType) -> Call {
+    let (hidden, mut call) = (8192, Call::default());
+    let streams = Generator::new(0, "streams").tensor(dtype, &[1, 4, hidden], 0.0, 1.0);
+    call.inputs.set("streams", streams.padded(0, GUARD));
     call.inputs.set("projection", Tensor::zeros(DType::F32, &[4, 4 * hidden]));
     call.inputs.set("base", Tensor::zeros(DType::F32, &[4]));
     call.inputs.set("alpha", Tensor::zeros(DType::F32, &[1]));
-    call.outputs.set("out", Tensor::poisoned(DType::BF16, &[1, hidden]));
+    call.outputs.set("out", Tensor::poisoned(dtype, &[1, hidden]).padded(0, GUARD));
     call.settings.set("norm_epsilon", 1e-6);
     call.settings.set("hc_epsilon", 1e-6);
     call
 }
 
+fn copies_larger_than_a_piece_arrive_whole(device: &mut GpuDevice) {
+    let sent = Vec::from_iter((0..(17 << 20) + 5).map(|index| (index % 251) as u8));
+    let (buffer, mut back) = (device.allocate("long", sent.len() + 1).unwrap(), vec![0; sent.len() + 1]);
+    device.upload(buffer, &sent).unwrap();
+    device.download(buffer, &mut back).unwrap();
+    device.free(buffer).unwrap();
+    assert!(back.split_last() == Some((&Tensor::POISON, &sent)));
+}
+
 fn drive(mut device: GpuDevice) {
     let head = KERNELS.iter().find(|kernel| kernel.op == "hc/head").unwrap();
-    assert_eq!(device.name(), "Mock");
-    assert_eq!(device.properties().multiprocessors, 108);
-    device.allocate("empty", 0).unwrap();
+    assert_eq!((device.name().as_str(), device.compute_capability()), ("Mock", 90));
+    assert!(!GpuDevice::is_isolated());
+    let empty = device.allocate("empty", 0).unwrap();
+    device.free(empty).unwrap();
+    copies_larger_than_a_piece_arrive_whole(&mut device);
+    let too_much = mock::MAX_BUFFER_BYTES + 1;
+    assert!(matches!(device.allocate_zeroed("hollow", too_much), Err(KernelError::Unsupported(_))));
+    assert!(matches!(device.allocate("solid", too_much), Err(KernelError::Unavailable(_))));
+
     // A kernel takes 3 µs, and an event 2. Neither clock counts the flush, and a graph cancels the event.
-    let mut prepared = head.prepare(&mut device, &head_call()).unwrap();
+    let mut prepared = head.prepare(&mut device, &head_call(DType::BF16)).unwrap();
     let mut microseconds = |clock, calls| (prepared.time(clock, calls).unwrap().as_secs_f64() * 1e6).round();
     assert_eq!([microseconds(Clock::Events, 10), microseconds(Clock::Graph, 100)], [50.0, 300.0]);
     drop(prepared);
@@ -41,40 +57,30 @@ fn drive(mut device: GpuDevice) {
     assert_eq!((device.cuda_version(), monitor.driver_release().as_deref()), ("CUDA 12.4", Some("550.54")));
     assert_eq!(monitor.read(), Some(Reading { megahertz: 1200, is_throttled: true }));
 
-    let mut call = head_call();
-    head.run(&mut device, &mut call).unwrap();
-    let stray_write = &call.inputs["streams"].storage()[2 * GUARD - 2..2 * GUARD];
-    assert_eq!(stray_write, [Tensor::POISON, 0], "an input's guard band comes back");
+    let [mut through_driver, mut direct] = [DType::BF16; 2].map(head_call);
+    head.run(&mut device, &mut through_driver).unwrap();
+    head.run(&mut EmulatedDevice::new(None, 0), &mut direct).unwrap();
+    let pairs = through_driver.outputs["out"].to_f64().into_iter().zip(direct.outputs["out"].to_f64());
+    assert!(pairs.into_iter().all(|(a, b)| (a - b).abs() <= b.abs() / 128.0 + 1e-5));
 
-    let fault = head.run(&mut device, &mut call);
+    let fault = head.run(&mut device, &mut head_call(DType::F16));
     assert!(matches!(&fault, Err(KernelError::Fault(text)) if text.contains("ILLEGAL_ADDRESS")), "{fault:?}");
-    let next = head.run(&mut device, &mut head_call());
+    let next = head.run(&mut device, &mut head_call(DType::BF16));
     assert!(matches!(next, Err(KernelError::Unavailable(_))), "the next case is not blamed: {next:?}");
 }
 
 #[test]
 fn a_call_makes_the_round_trip_through_the_driver() {
-    if env::var_os(INSIDE).is_some() {
+    // The test starts itself again, to find the mock ahead of any real driver.
+    if env::var_os(mock::MISBEHAVE).is_some() {
         let device = GpuDevice::open().unwrap();
         return thread::spawn(move || drive(device)).join().unwrap();
     }
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()));
-    rustc.args([
-        "--edition=2024",
-        "--crate-type=cdylib",
-        "--cap-lints=allow",
-        "tests/gpu_driver/mock.rs",
-        "-o",
-    ]);
-    assert!(rustc.arg(folder.path().join("libcuda.so")).status().unwrap().success());
-
-    for name in ["libnvidia-ml.so", "libnvidia-ml.so.1"] {
-        std::os::unix::fs::symlink("libcuda.so", folder.path().join(name)).unwrap();
-    }
-
+    let folder = tempfile::tempdir().unwrap();
+    mock::install(folder.path()).unwrap();
     let mut again = Command::new(env::current_exe().unwrap());
-    let output = again.env(INSIDE, "1").env("LD_LIBRARY_PATH", folder.path()).output().unwrap();
+    again.arg("round_trip").env(mock::MISBEHAVE, "fault:hc_head_fp16").env("LD_LIBRARY_PATH", folder.path());
+    let output = again.output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && report.contains("1 passed"), "{report}");
 }

@@ -1,6 +1,5 @@
 //! What NVML, which comes with the driver, says of a card while it works.
 
-use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::Clock;
@@ -26,13 +25,7 @@ pub struct Reading {
 impl GpuDevice {
     /// A monitor of this card, if NVML is there and knows it.
     pub fn monitor(&self) -> Option<Monitor> {
-        let [domain, bus, device] = [
-            Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
-            Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
-            Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
-        ]
-        .map(|attribute| self.context.attribute(attribute).ok());
-        let bus_id = format!("{:08x}:{:02x}:{:02x}.0", domain?, bus?, device?);
+        let bus_id = self.description.bus_id.clone()?;
         Some(Monitor { nvml: Nvml::init().ok()?, bus_id }).filter(|monitor| monitor.read().is_some())
     }
 }

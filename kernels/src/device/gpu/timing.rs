@@ -1,4 +1,5 @@
 //! Times launches on a card, each call from a cold L2 cache.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,9 +7,9 @@ use std::time::Duration;
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaEvent, CudaGraph, CudaStream, DriverError, result};
 
-use super::{GpuDevice, cannot, enqueue, fault};
-use crate::KernelError;
-use crate::device::{Address, Clock, Device, Launch};
+use super::driver::{Driver, ReadyLaunch, cannot, enqueue, fault};
+use super::protocol::{Cause, Failure, KernelLaunch};
+use crate::device::{Address, Clock};
 
 /// The calls in one graph.
 const GRAPH_CALLS: u64 = 32;
@@ -18,25 +19,24 @@ struct Stopwatch<'a> {
     stream: Arc<CudaStream>,
     events: [CudaEvent; 2],
     flush: (Address, usize),
-    functions: Vec<sys::CUfunction>,
-    launches: &'a [Launch],
+    launches: &'a [ReadyLaunch<'a>],
 }
 
-impl GpuDevice {
-    pub(super) fn time_calls(
+impl Driver {
+    pub(super) fn time(
         &mut self,
-        launches: &[Launch],
+        launches: &[KernelLaunch],
         clock: Clock,
         calls: u64,
-    ) -> Result<Duration, KernelError> {
-        let functions = self.functions(launches)?;
+    ) -> Result<Duration, Failure> {
+        let launches = &self.make_ready(launches)?;
         let flush_buffer = match self.flush_buffer {
             Some(buffer) => buffer,
-            None => self.allocate("L2 flush", self.flush_bytes)?,
+            None => self.allocate(self.flush_bytes, 0)?,
         };
         self.flush_buffer = Some(flush_buffer);
         // The legacy default stream cannot be captured. Ours does not wait for it, so all is finished first.
-        self.enter()?;
+        result::ctx::synchronize().map_err(cannot("finish its copies"))?;
         let stream = self.context.new_stream().map_err(cannot("make a stream"))?;
         let event = || {
             self.context
@@ -44,7 +44,7 @@ impl GpuDevice {
                 .map_err(cannot("make an event"))
         };
         let (events, flush) = ([event()?, event()?], (flush_buffer, self.flush_bytes));
-        let stopwatch = Stopwatch { stream, events, flush, functions, launches };
+        let stopwatch = Stopwatch { stream, events, flush, launches };
         let seconds = match clock {
             Clock::Events => (0..calls)
                 .map(|_| stopwatch.one_call())
@@ -58,12 +58,12 @@ impl GpuDevice {
 
 impl Stopwatch<'_> {
     fn flush(&self) -> Result<(), DriverError> {
-        // SAFETY: the range is the flush buffer, which lives as long as the device.
+        // SAFETY: the range is the flush buffer, which lives as long as the context.
         unsafe { result::memset_d8_async(self.flush.0, 0, self.flush.1, self.stream.cu_stream()) }
     }
 
     fn launch(&self) -> Result<(), DriverError> {
-        enqueue(&self.functions, self.launches, self.stream.cu_stream())
+        enqueue(self.launches, self.stream.cu_stream())
     }
 
     /// The seconds between two events around `work`. The card is still busy with the flush while the host enqueues
@@ -82,7 +82,7 @@ impl Stopwatch<'_> {
     }
 
     /// [`GRAPH_CALLS`] times `step`.
-    fn graph(&self, step: impl Fn() -> Result<(), DriverError>) -> Result<CudaGraph, KernelError> {
+    fn graph(&self, step: impl Fn() -> Result<(), DriverError>) -> Result<CudaGraph, Failure> {
         let failed = cannot("capture a graph");
         self.stream
             .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
@@ -91,20 +91,20 @@ impl Stopwatch<'_> {
         // The capture must end even after an error.
         let graph = self.stream.end_capture(CUgraphInstantiate_flags(0));
         let graph = captured.and(graph).map_err(&failed)?;
-        let graph = graph.ok_or_else(|| KernelError::Unavailable("CUDA captured no graph".into()))?;
+        let graph = graph.ok_or_else(|| Failure::new(Cause::Other, "CUDA captured no graph"))?;
         graph.upload().map_err(&failed)?;
         Ok(graph)
     }
 
     /// Two events cost as much as a tiny kernel. So this takes what many calls add to a graph of as many flushes.
-    fn mean_in_graphs(&self, replays: u64) -> Result<f64, KernelError> {
+    fn mean_in_graphs(&self, replays: u64) -> Result<f64, Failure> {
         let (whole, flushes) =
             (self.graph(|| self.flush().and_then(|()| self.launch()))?, self.graph(|| self.flush())?);
         let added = |_| Ok(self.seconds(|| whole.launch())? - self.seconds(|| flushes.launch())?);
         let total =
             (0..replays).map(added).sum::<Result<f64, _>>().map_err(|error| fault(self.launches, error))?;
         if total <= 0.0 {
-            return Err(KernelError::Unavailable("its time is lost in the noise of the card".into()));
+            return Err(Failure::new(Cause::Other, "its time is lost in the noise of the GPU"));
         }
         Ok(total / (replays * GRAPH_CALLS) as f64)
     }
