@@ -14,6 +14,9 @@ pub struct Counters {
     pub warp_instructions: u64,
     /// The same by kind, such as `fma`, `mma` or `ld.global`.
     pub instructions: BTreeMap<String, u64>,
+    /// Those that are floating-point arithmetic or comparisons, off the tensor cores.
+    #[serde(default)]
+    pub float_instructions: u64,
     /// Bytes that threads asked to read from global memory.
     pub global_bytes_read: u64,
     /// Bytes that threads wrote to global memory.
@@ -32,6 +35,9 @@ pub struct Counters {
     pub distinct_bytes_read: u64,
     /// Different bytes that the launch wrote.
     pub distinct_bytes_written: u64,
+    /// The same, by the label of their buffer.
+    #[serde(default)]
+    pub bytes_written_by_buffer: BTreeMap<String, u64>,
     /// Different 32-byte sectors that the launch read.
     pub distinct_sectors_read: u64,
     /// Different 32-byte sectors that the launch wrote.
@@ -76,6 +82,8 @@ impl AddAssign<&Self> for Counters {
         self.warp_instructions += other.warp_instructions;
         add_each(&mut self.instructions, &other.instructions);
         add_each(&mut self.sectors_read_by_buffer, &other.sectors_read_by_buffer);
+        add_each(&mut self.bytes_written_by_buffer, &other.bytes_written_by_buffer);
+        self.float_instructions += other.float_instructions;
         add_each(&mut self.unlabelled_sectors, &other.unlabelled_sectors);
         self.global_bytes_wide += other.global_bytes_wide;
         self.shared_passes += other.shared_passes;

@@ -42,13 +42,22 @@ const FAMILIES: [Family; 9] = [
     integer::decode,
 ];
 
+/// Comparisons count, and conversions and tensor cores do not.
+fn is_float_arithmetic(opcode: &str) -> bool {
+    const OPCODES: &str =
+        "add sub mul fma mad div rcp sqrt rsqrt ex2 lg2 sin cos tanh min max set setp atom red";
+    let mut words = opcode.split('.');
+    words.next().is_some_and(|first| OPCODES.split(' ').any(|own| own == first))
+        && words.any(|word| ["f16", "bf16", "f32", "f64"].iter().any(|own| word.starts_with(own)))
+}
+
 pub(crate) fn decode(source: &Source, entry: &Function) -> Result<Kernel, LaunchError> {
     let mut decoder =
         Decoder { source, scopes: Scopes::new(source), labels: Vec::new(), returns: Vec::new() };
     let parameters = decoder.scopes.lay_out_parameters(entry).map_err(LaunchError::Invalid)?;
     decoder.function(entry, parameters)?;
     let end = Site { line: 0, text: format!("the end of {}", entry.name), origin: None };
-    decoder.push(Op::Exit, None, "exit", end);
+    decoder.push(Op::Exit, None, ("exit", false), end);
 
     let mut kernel = decoder.scopes.finish();
     for step in &mut kernel.steps {
@@ -83,14 +92,17 @@ impl<'a> Decoder<'a> {
         self.labels[label as usize] = self.scopes.kernel.steps.len() as Pc;
     }
 
-    fn push(&mut self, op: Op, guard: Option<Place>, kind: &str, site: Site) {
+    fn push(&mut self, op: Op, guard: Option<Place>, (name, is_float): (&str, bool), site: Site) {
         let kernel = &mut self.scopes.kernel;
-        let kind = kernel.kinds.iter().position(|known| known == kind).unwrap_or_else(|| {
-            kernel.kinds.push(kind.to_owned());
-            kernel.kinds.len() - 1
-        });
+        let kind =
+            kernel.kinds.iter().position(|known| known.0 == name && known.1 == is_float).unwrap_or_else(
+                || {
+                    kernel.kinds.push((name.to_owned(), is_float));
+                    kernel.kinds.len() - 1
+                },
+            );
         let operands = std::mem::take(&mut self.scopes.operands);
-        kernel.operands.push(Operands { is_move: kernel.kinds[kind] == "mov", ..operands });
+        kernel.operands.push(Operands { is_move: name == "mov", ..operands });
         kernel.steps.push(Step { guard, op, kind });
         kernel.sites.push(site);
     }
@@ -162,15 +174,15 @@ impl<'a> Decoder<'a> {
 
         if !matches!(instruction.opcode.as_str(), "call" | "call.uni") {
             let (op, kind) = self.operation(instruction).map_err(refuse)?;
-            self.push(op, guard, &kind, site);
+            self.push(op, guard, (&kind, is_float_arithmetic(&instruction.opcode)), site);
         } else if let Some((callee, bindings)) = self.callee(&instruction.operands).map_err(refuse)? {
             let after = self.new_label();
             let skip = guard.map(|guard| Place { negated: !guard.negated, ..guard });
-            self.push(if skip.is_some() { jump(after) } else { Op::Nothing }, skip, "call", site);
+            self.push(if skip.is_some() { jump(after) } else { Op::Nothing }, skip, ("call", false), site);
             self.function(callee, bindings)?;
             self.place_label(after);
         } else {
-            self.push(Op::Trap("an assertion failed"), guard, "call", site);
+            self.push(Op::Trap("an assertion failed"), guard, ("call", false), site);
         }
         Ok(())
     }

@@ -20,8 +20,8 @@ pub(crate) struct Kernel {
     pub sites: Vec<Site>,
     /// The registers of each step.
     pub operands: Vec<Operands>,
-    /// The names under which steps are counted.
-    pub kinds: Vec<String>,
+    /// The names under which steps are counted, each with whether it is floating-point arithmetic.
+    pub kinds: Vec<(String, bool)>,
     pub slots: u32,
     /// What slots hold before the first step.
     pub presets: Vec<(Place, Preset)>,

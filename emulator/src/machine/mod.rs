@@ -66,8 +66,11 @@ impl Grid<'_> {
         (counters.distinct_bytes_read, counters.distinct_sectors_read) = (read.bytes, read.sectors);
         (counters.distinct_bytes_written, counters.distinct_sectors_written) =
             (written.bytes, written.sectors);
-        let kinds = self.kernel.kinds.iter().cloned().zip(issued);
-        counters.instructions = kinds.filter(|&(_, count)| count > 0).collect();
+        for ((name, is_float), count) in self.kernel.kinds.iter().zip(issued).filter(|own| own.1 > 0) {
+            *counters.instructions.entry(name.clone()).or_default() += count;
+            counters.float_instructions += if *is_float { count } else { 0 };
+        }
+        counters.bytes_written_by_buffer = lines.written_by_buffer(memory);
         counters.label_buffers(memory);
         lines.commit(memory);
         fault.or(suspect.map(|suspect| suspect.fault)).map_or(Ok(counters), Err)

@@ -3,7 +3,7 @@
 //! Clusters therefore run in parallel without seeing each other. Their lines are merged in order afterwards,
 //! which is when races between them are found.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasherDefault, Hasher};
 
 use super::shadow::{PAGE, Page};
@@ -95,6 +95,18 @@ impl Lines {
 
     pub fn written_footprint(&self) -> Footprint {
         Footprint::of(self.lines.iter().flat_map(|line| [line.written as u64, (line.written >> 64) as u64]))
+    }
+
+    /// The different bytes that were written, by the label of their buffer.
+    pub fn written_by_buffer(&self, memory: &GlobalMemory) -> BTreeMap<String, u64> {
+        let (mut by_index, mut by_label) = (vec![0; memory.buffer_count()], BTreeMap::new());
+        for line in &self.lines {
+            by_index[GlobalMemory::split(line.address).0] += u64::from(line.written.count_ones());
+        }
+        for (index, bytes) in by_index.into_iter().enumerate().filter(|own| own.1 > 0) {
+            *by_label.entry(memory.label(index).unwrap_or_default().to_owned()).or_default() += bytes;
+        }
+        by_label
     }
 
     pub fn commit(self, memory: &mut GlobalMemory) {
