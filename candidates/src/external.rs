@@ -40,7 +40,7 @@ impl External {
                 Implementation::Process(program) => Box::new(process::Supervisor::start(
                     program,
                     (signature.op, &names),
-                    manifest.device,
+                    (manifest.device, manifest.allowances().omits),
                     conditions,
                 )?),
                 Implementation::Cuda(source) => {
@@ -106,6 +106,7 @@ impl External {
         let ran = self.runner.run(Earlier { calls, is_graph }, plan, &mut finished)?;
         self.manifest.declarations.conventions.restore(&self.signature, [&given, &finished], call)?;
         self.manifest.allowances().declare(self.signature.dtype(call), &mut call.settings);
+        ran.tunings.declare(&mut call.settings);
         if ChosenBlocks::of(&call.settings).is_some() {
             call.settings.set(LAUNCHED_BLOCKS, ran.launched.iter().map(|own| own.blocks).sum::<usize>());
         }

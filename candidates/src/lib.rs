@@ -15,6 +15,7 @@ mod runner;
 mod signature;
 mod starter;
 mod traits;
+mod tunings;
 
 pub use allowances::{Allowances, Sums};
 pub use external::External;
@@ -23,3 +24,4 @@ pub use native::{Inputs, Kernel, Output, Outputs, Unsupported, View};
 pub use runner::{Conditions, Device, Launched, Ran, Site, Timer};
 pub use signature::{Role, Signature, TensorSignature};
 pub use starter::{Language, starter_files};
+pub use tunings::Tunings;

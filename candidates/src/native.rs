@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use dsconform_kernels::KernelError;
 use dsconform_kernels::device::Clock;
 use dsconform_tensor::{Call, Settings, Tensor, Tensors};
+use rayon::ThreadPoolBuilder;
 
 use crate::runner::{Earlier, Plan, Runner};
 use crate::{Device, Ran, Site, Timer};
@@ -149,12 +150,20 @@ impl Runner for Native {
     }
 
     fn run(&self, earlier: Earlier, _: Plan, call: &mut Call) -> Result<Ran, KernelError> {
+        let threads = call.settings.count("threads").ok();
         let mut kernel = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut run = |call: &mut Call| {
-            kernel.run(&Inputs(&call.inputs, &call.settings), &mut Outputs(&mut call.outputs))
+        let kernel = &mut *kernel;
+        let run_all = || {
+            let mut run = |call: &mut Call| {
+                kernel.run(&Inputs(&call.inputs, &call.settings), &mut Outputs(&mut call.outputs))
+            };
+            earlier.calls.into_iter().try_for_each(|(_, mut own)| run(&mut own)).and_then(|()| run(call))
         };
-        let result =
-            earlier.calls.into_iter().try_for_each(|(_, mut own)| run(&mut own)).and_then(|()| run(call));
+        let pool = threads.map(|threads| ThreadPoolBuilder::new().num_threads(threads).build()).transpose();
+        let result = match pool.map_err(|error| KernelError::Unavailable(error.to_string()))? {
+            Some(pool) => pool.install(run_all),
+            None => run_all(),
+        };
         result.map(|()| Ran::default()).map_err(|error| match error.downcast() {
             Ok(Unsupported(reason)) => KernelError::Unsupported(reason),
             Err(error) => KernelError::Fault(format!("{error:#}")),

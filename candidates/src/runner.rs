@@ -9,6 +9,7 @@ use dsconform_kernels::device::{Card, Clock, Counters};
 use dsconform_tensor::{Call, DType};
 use serde::{Deserialize, Serialize};
 
+use crate::Tunings;
 use crate::formula::Scope;
 
 /// Where a candidate's kernels run.
@@ -107,6 +108,8 @@ pub struct Ran {
     pub launched: Vec<Launched>,
     /// The outputs that came back in another type, such as "`ids` from int64 to int32".
     pub converted: Vec<String>,
+    /// What it says of its autotuners.
+    pub tunings: Tunings,
 }
 
 /// Runs calls that are already in the candidate's conventions.

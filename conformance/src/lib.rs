@@ -24,6 +24,7 @@ mod signature;
 mod threads;
 mod trace_diff;
 mod trial;
+mod tunings;
 mod validate;
 mod vocabulary;
 
@@ -42,6 +43,6 @@ pub use profile::{Emulation, ProfiledCase, emulate, kernel_table, machine_code};
 pub use record::{Prompt, record};
 pub use signature::{candidate_op, candidate_ops, describe};
 pub use trace_diff::diff_traces;
-pub use trial::try_call;
+pub use trial::{try_call, try_large_call};
 pub use validate::{LayerRange, ValidateOptions, validate};
 pub use vocabulary::CheckpointVocabulary;

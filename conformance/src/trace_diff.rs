@@ -184,6 +184,7 @@ impl Comparison {
                 error,
                 budget,
                 heat_map: None,
+                tuning: None,
             }
         };
         let typical = median(bases.clone());

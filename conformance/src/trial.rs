@@ -9,6 +9,7 @@ use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, Tensor};
 
 use crate::judge::{Evidence, Precision, judge};
+use crate::tunings::in_every_tuning;
 use crate::{Candidate, Fault, Op, Outcome};
 
 /// Runs `call` on `candidate` and judges what it wrote. `seed` drives the judge's replicas.
@@ -17,7 +18,7 @@ pub fn try_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u
 }
 
 /// The same for a call that is too large for the reference: only its [`Op::excerpt`] is judged.
-pub(crate) fn try_large_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u64) -> Outcome {
+pub fn try_large_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u64) -> Outcome {
     run_and(op, call, candidate, |finished| match first_stray_write(op, call, finished)? {
         Some(damage) => Ok(Outcome::Faulted(damage)),
         None => judge_outputs(op, &op.excerpt(call)?, &op.excerpt(finished)?, seed),
@@ -28,11 +29,17 @@ fn run_and(
     op: &dyn Op,
     call: &Call,
     candidate: &mut dyn Candidate,
-    assess: impl FnOnce(&Call) -> Result<Outcome>,
+    assess: impl Fn(&Call) -> Result<Outcome>,
 ) -> Outcome {
+    let run = |call: &Call| attempt(call, |finished| candidate.run(op.name(), finished));
+    in_every_tuning(call, run, |finished| (assess(finished).into(), ())).0
+}
+
+/// What `run` makes of a copy of `call`, or else the outcome that ends the case.
+fn attempt(call: &Call, run: impl FnOnce(&mut Call) -> Result<(), KernelError>) -> Result<Call, Outcome> {
     let mut finished = call.clone();
-    match catch_unwind(AssertUnwindSafe(|| candidate.run(op.name(), &mut finished))) {
-        Ok(Ok(())) => assess(&finished).into(),
+    Err(match catch_unwind(AssertUnwindSafe(|| run(&mut finished))) {
+        Ok(Ok(())) => return Ok(finished),
         Ok(Err(KernelError::Unsupported(reason))) => Outcome::Unsupported(reason),
         Ok(Err(KernelError::Fault(fault))) => Outcome::Faulted(fault),
         Ok(Err(error)) => Outcome::Undecided(error.to_string()),
@@ -41,7 +48,7 @@ fn run_and(
                 panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
             Outcome::Faulted(format!("the candidate panicked: {}", message.unwrap_or("no message")))
         }
-    }
+    })
 }
 
 /// Judges what a candidate made of `call`.

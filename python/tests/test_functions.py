@@ -22,7 +22,6 @@ def run(x, w):
         ("ctypes.string_at(0)", "own.py"),
         ("sys.exit(0)", "ended with exit status: 0"),
         ("input()", "EOFError"),
-        ("time.sleep(1000)", "no answer in 3 s"),
         ("x.zero_()", "input `x` was changed"),
         ("return x, w", "got a tuple"),
         ("return {'out': x[:1]}", "must be a tensor of shape"),
@@ -30,10 +29,14 @@ def run(x, w):
     ],
 )
 def test_a_misdeed_fails_its_own_case(misdeed, words):
-    keys = "timeout = 3" if "sleep" in misdeed else ""
-    report = check(written(OP, "python", FUNCTION.format(misdeed), keys), f"{OP}/absorb.fp16", f"{OP}/absorb.bf16")
+    report = check(written(OP, "python", FUNCTION.format(misdeed)), f"{OP}/absorb.fp16", f"{OP}/absorb.bf16")
     assert {case.name[-4:]: case.verdict for case in report.cases} == {"bf16": "pass", "fp16": "fail"}
     assert words in str(report)
+
+
+def test_a_timeout_is_inconclusive():
+    report = check(written(OP, "python", FUNCTION.format("time.sleep(1000)"), "timeout = 1"), f"{OP}/absorb.fp16")
+    assert report.verdict == "inconclusive" and "no answer in 1 s" in str(report)
 
 
 def test_printing_is_harmless_and_declining_skips():

@@ -44,9 +44,15 @@ def test_a_wrapper_that_expects_a_gpu_runs(card):
     assert_conforms(written("layer/linear", "triton", PRODUCT, f"card = '{card}'"), ".bf16")
 
 
-def test_every_configuration_of_an_autotuner_gets_its_turn():
-    manifest = written("layer/linear", "triton", PRODUCT.replace("column, total,", "column, total + SPARE,"))
-    assert {case.verdict for case in check(manifest, flags=["--no-diagnosis"]).cases} == {"pass", "fail"}
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [("column, total + SPARE,", "expected"), ("column + 99999999 * SPARE, total,", "out-of-bounds")],
+)
+def test_one_case_meets_every_configuration_of_an_autotuner_and_names_the_wrong_one(wrong, words):
+    manifest = written("layer/linear", "triton", PRODUCT.replace("column, total,", wrong))
+    for seed in "01":
+        report = check(manifest, "layer/linear/absorb.bf16", flags=["--no-diagnosis", "--seed", seed])
+        assert report.verdict == "fail" and words in str(report) and "`product` with SPARE: 1" in str(report)
 
 
 def test_a_fallback_does_not_pass_for_the_kernel():

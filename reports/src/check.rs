@@ -177,6 +177,9 @@ pub struct Breach {
     /// The errors of the whole stage, unless it is a choice.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub heat_map: Option<HeatMap>,
+    /// A sentence that names the autotuner's configuration. It becomes the case's message.
+    #[serde(skip)]
+    pub tuning: Option<String>,
 }
 
 /// A case that did not run.

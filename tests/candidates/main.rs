@@ -8,6 +8,7 @@ mod models;
 #[cfg(unix)]
 mod process;
 mod ptx;
+mod runs;
 
 use common::{Run, dsconform_in};
 use serde_json::Value;

@@ -98,7 +98,6 @@ fn a_misdeed_fails_its_own_case_and_no_other() {
     let table = [
         ("crash", "SIGABRT"),
         ("crash", "last words"),
-        ("hang", "no answer in 2 s"),
         ("nonsense", "cannot be read"),
         ("error", "out of ideas"),
         ("idle", "never written"),
@@ -106,8 +105,7 @@ fn a_misdeed_fails_its_own_case_and_no_other() {
         ("truncate", "spoilt"),
     ];
     for (misdeed, words) in table {
-        let timeout = if misdeed == "hang" { "= 2" } else { "= 100" };
-        let run = with_candidate("check", &manifest(misdeed).replace("= 100", timeout), &["narrow"]);
+        let run = with_candidate("check", &manifest(misdeed), &["narrow"]);
         assert_eq!(run.code, 1, "{misdeed}: {}", run.json);
         assert_says(case(&run, ".fp16"), words);
         assert_eq!(
@@ -126,10 +124,11 @@ fn stray_printing_is_harmless_and_a_declined_case_is_skipped() {
 }
 
 #[test]
-fn after_three_hangs_in_a_row_the_rest_are_hurried_and_undecided() {
+fn a_hang_is_undecided_and_after_three_in_a_row_the_rest_are_hurried() {
     let run = with_candidate("check", &manifest("hang").replace("= 100", "= 0.2"), &[".fp16"]);
-    let count = |verdict| cases(&run).iter().filter(|case| case["verdict"] == verdict).count();
-    assert_eq!((run.code, count("fail"), count("inconclusive")), (1, 3, cases(&run).len() - 3));
+    assert!(cases(&run).iter().all(|case| case["verdict"] == "inconclusive"), "{}", run.json);
+    let hurried = cases(&run).iter().filter(|case| case["message"].to_string().contains("hangs in a row"));
+    assert_eq!((run.code, hurried.count()), (2, cases(&run).len() - 3));
 }
 
 #[test]

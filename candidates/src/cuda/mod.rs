@@ -281,7 +281,7 @@ impl Runner for Launcher {
             entry: launch.entry,
             counters,
         });
-        Ok(Ran { launched: launched.collect(), converted: Vec::new() })
+        Ok(Ran { launched: launched.collect(), ..Ran::default() })
     }
 
     fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError> {

@@ -4,61 +4,133 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
+use dsconform_kernels::KernelError;
 use dsconform_kernels::cuda::workspace_bytes;
-use dsconform_tensor::{Call, Tensor};
+use dsconform_tensor::{Call, Setting, Tensor};
 
 use super::protocol::{Description, Placed};
 use crate::Role;
-use crate::runner::Plan;
+use crate::runner::{Plan, Workspace};
 use crate::signature::first_page;
 
 /// Of each storage, so that a mapping of the file can be used in place.
 const ALIGNMENT: usize = 256;
+/// In a call with hollow tensors, a workspace of this size is hollow too.
+const HOLLOW_WORKSPACE_BYTES: usize = 256 << 20;
+/// What is read back at a time.
+const PIECE_BYTES: usize = 1 << 20;
 
-/// Writes the whole storage of every tensor to a new file at `path`.
-pub(super) fn write(path: &Path, plan: Plan, call: &Call) -> io::Result<Description> {
-    let workspaces = Vec::from_iter(plan.workspaces.into_iter().map(|workspace| {
-        let mut tensor = Tensor::zeros(workspace.dtype, &workspace.shape);
-        if !workspace.is_zeroed {
-            tensor.storage_mut().copy_from_slice(&workspace_bytes(call, &workspace.name, workspace.bytes));
-        }
-        (workspace.name, tensor)
-    }));
-    let all = (call.inputs.iter().map(|own| (Role::Input, own)))
-        .chain(call.outputs.iter().map(|own| (Role::Output, own)))
-        .chain(workspaces.iter().map(|(name, tensor)| (Role::Workspace, (name, tensor))));
-    // The process may still have the last call's file mapped.
-    _ = std::fs::remove_file(path);
-    let (mut file, mut tensors, mut start) = (File::create_new(path)?, Vec::new(), 0);
-    for (role, (name, tensor)) in all {
-        let bytes = tensor.storage().len();
-        file.write_all(tensor.storage())?;
-        file.write_all(&[0; ALIGNMENT][..bytes.next_multiple_of(ALIGNMENT) - bytes])?;
-        tensors.push(Placed {
-            name: name.clone(),
-            role,
-            dtype: tensor.dtype().to_string(),
-            shape: tensor.shape().to_vec(),
-            strides: tensor.strides().to_vec(),
-            start,
-            bytes,
-            offset: tensor.byte_offset(),
-            first_page: first_page(call, name),
-        });
-        start += bytes.next_multiple_of(ALIGNMENT);
-    }
-    let settings = call.settings.iter().map(|(name, setting)| (name.to_owned(), setting.clone())).collect();
-    Ok(Description { file: path.to_owned(), tensors, settings, dimensions: plan.dimensions })
+fn tensors(call: &Call) -> impl Iterator<Item = &Tensor> {
+    call.inputs.values().chain(call.outputs.values())
 }
 
-/// Reads the inputs and the outputs back, with their padding, so that any stray write shows.
-pub(super) fn read(description: &Description, call: &mut Call) -> io::Result<()> {
-    let mut file = File::open(&description.file)?;
-    for (placed, tensor) in
-        description.tensors.iter().zip(call.inputs.values_mut().chain(call.outputs.values_mut()))
-    {
-        file.seek(SeekFrom::Start(placed.start as u64))?;
-        file.read_exact(tensor.storage_mut())?;
+pub(super) fn has_hollow(call: &Call) -> bool {
+    tensors(call).any(Tensor::is_hollow)
+}
+
+pub(super) fn held_bytes(call: &Call) -> usize {
+    tensors(call).flat_map(Tensor::held).map(|range| range.len()).sum()
+}
+
+/// The operation's settings. A name with a dot is the harness's own business.
+pub(super) fn own_settings(call: &Call) -> impl Iterator<Item = (String, Setting)> {
+    let own = call.settings.iter().filter(|(name, _)| !name.contains('.'));
+    own.map(|(name, setting)| (name.to_owned(), setting.clone()))
+}
+
+fn placed(call: &Call, role: Role, (name, tensor): (&String, &Tensor)) -> Placed {
+    Placed {
+        name: name.clone(),
+        role,
+        dtype: tensor.dtype().to_string(),
+        shape: tensor.shape().to_vec(),
+        strides: tensor.strides().to_vec(),
+        start: 0,
+        bytes: tensor.storage().len(),
+        offset: tensor.byte_offset(),
+        first_page: first_page(call, name),
+        held: tensor.is_hollow().then(|| tensor.held().into_iter().map(|own| [own.start, own.end]).collect()),
+        tail: tensor.tail(),
     }
-    Ok(())
+}
+
+fn placed_workspace(call: &Call, Workspace { name, dtype, shape, bytes, .. }: &Workspace) -> Placed {
+    Placed {
+        name: name.clone(),
+        role: Role::Workspace,
+        dtype: dtype.to_string(),
+        shape: shape.clone(),
+        strides: (1..=shape.len()).map(|inner| shape[inner..].iter().product()).collect(),
+        start: 0,
+        bytes: *bytes,
+        offset: 0,
+        first_page: 0,
+        held: (has_hollow(call) && *bytes >= HOLLOW_WORKSPACE_BYTES).then(Vec::new),
+        tail: None,
+    }
+}
+
+/// Writes every tensor's storage to a new file at `path`. What a hollow one does not hold stays a hole.
+pub(super) fn write(path: &Path, plan: &Plan, call: &Call) -> io::Result<Description> {
+    let mut all = Vec::from_iter(
+        (call.inputs.iter().map(|own| placed(call, Role::Input, own)))
+            .chain(call.outputs.iter().map(|own| placed(call, Role::Output, own)))
+            .chain(plan.workspaces.iter().map(|own| placed_workspace(call, own))),
+    );
+    let mut size = 0;
+    for placed in &mut all {
+        placed.start = size;
+        size += placed.bytes.next_multiple_of(ALIGNMENT);
+    }
+    // The process may still have the last call's file mapped.
+    _ = std::fs::remove_file(path);
+    let mut file = File::create_new(path)?;
+    file.set_len(size as u64)?;
+    let mut write_at = |start: usize, bytes: &[u8]| {
+        file.seek(SeekFrom::Start(start as u64))?;
+        file.write_all(bytes)
+    };
+    for (placed, tensor) in all.iter().zip(tensors(call)) {
+        tensor
+            .held()
+            .into_iter()
+            .try_for_each(|own| write_at(placed.start + own.start, &tensor.storage()[own]))?;
+    }
+    for (placed, workspace) in all[all.len() - plan.workspaces.len()..].iter().zip(&plan.workspaces) {
+        if !workspace.is_zeroed && placed.held.is_none() {
+            write_at(placed.start, &workspace_bytes(call, &workspace.name, workspace.bytes))?;
+        }
+    }
+    Ok(Description {
+        file: path.to_owned(),
+        tensors: all,
+        settings: own_settings(call).collect(),
+        dimensions: plan.dimensions.clone(),
+        turn: None,
+    })
+}
+
+/// `call` as the process left it. Inputs and padding are read too, so that any stray write shows.
+pub(super) fn read(description: &Description, call: &Call) -> Result<Call, KernelError> {
+    let read = || {
+        let (mut file, mut finished, mut piece) =
+            (File::open(&description.file)?, call.clone(), vec![0; PIECE_BYTES]);
+        let tensors = finished.inputs.values_mut().chain(finished.outputs.values_mut());
+        for (placed, tensor) in description.tensors.iter().zip(tensors) {
+            for range in tensor.held() {
+                file.seek(SeekFrom::Start((placed.start + range.start) as u64))?;
+                for start in range.clone().step_by(PIECE_BYTES) {
+                    let place = start..range.end.min(start + PIECE_BYTES);
+                    let piece = &mut piece[..place.len()];
+                    file.read_exact(piece)?;
+                    // A tensor that has not changed goes on sharing its storage.
+                    if tensor.storage()[place.clone()] != *piece {
+                        tensor.storage_mut()[place].copy_from_slice(piece);
+                    }
+                }
+            }
+        }
+        io::Result::Ok(finished)
+    };
+    read().map_err(|error| KernelError::Fault(format!("it has spoilt the file of the call: {error}")))
 }

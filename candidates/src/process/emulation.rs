@@ -1,19 +1,26 @@
 //! The launches that a process hands to the emulator.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use dsconform_emulator::{Argument, Card, Emulator, Launch, LaunchError, Module, Options, TensorMap};
+use dsconform_emulator::{
+    Argument, Card, ChosenBlocks, Emulator, Launch, LaunchError, Module, Options, TensorMap,
+};
 use dsconform_kernels::KernelError;
 use dsconform_tensor::read_text;
+use memmap2::{MmapMut, MmapOptions};
 
-use super::protocol::{LaunchArgument, LaunchOrder, Pointer};
+use super::credit::Witness;
+use super::protocol::{Buffer, Effects, LaunchArgument, LaunchOrder, Pointer, Use};
 use crate::Launched;
 
 /// As for `ptx run`.
 const MAX_PTX_BYTES: u64 = 64 << 20;
 const MAX_BUFFER_BYTES: u64 = 4 << 30;
+const WARP_THREADS: u64 = 32;
 
 pub(super) struct Emulation {
     options: Options,
@@ -21,21 +28,37 @@ pub(super) struct Emulation {
     modules: HashMap<PathBuf, (String, Module)>,
 }
 
+/// The blocks that run, and how many times as long as in a small call each may take.
+type Extent = (Option<ChosenBlocks>, u32);
+
 impl Emulation {
     pub fn new(card: Card, seed: u64) -> Self {
         let options = Options { card: Some(card), seed, perturb_approximations: true, ..Options::default() };
         Self { options, modules: HashMap::new() }
     }
 
-    /// Runs the kernel on the buffers in the order's file, and writes them back.
-    pub fn launch(&mut self, order: &LaunchOrder) -> Result<Launched, KernelError> {
-        self.run(order).map_err(|error| match error.downcast_ref() {
-            Some(LaunchError::Fault(fault)) => KernelError::Fault(fault.to_string()),
+    /// Runs the kernel on the order's buffers, and writes back those that it changed.
+    pub fn launch(
+        &mut self,
+        order: &LaunchOrder,
+        extent: Extent,
+        witness: Option<&mut Witness>,
+    ) -> Result<(Launched, Effects), KernelError> {
+        self.run(order, extent, witness).map_err(|error| match error.downcast_ref() {
+            Some(fault @ (LaunchError::Fault(_) | LaunchError::Refused(_))) => {
+                KernelError::Fault(fault.to_string())
+            }
+            Some(LaunchError::OutOfReach(reason)) => KernelError::Unsupported(reason.clone()),
             _ => KernelError::Unavailable(format!("the emulator cannot run {}: {error:#}", order.entry)),
         })
     }
 
-    fn run(&mut self, order: &LaunchOrder) -> Result<Launched> {
+    fn run(
+        &mut self,
+        order: &LaunchOrder,
+        (chosen, length): Extent,
+        mut witness: Option<&mut Witness>,
+    ) -> Result<(Launched, Effects)> {
         let text = read_text(&order.ptx, MAX_PTX_BYTES)?;
         if self.modules.get(&order.ptx).is_none_or(|(known, _)| *known != text) {
             let module = Module::parse(&text).with_context(|| order.ptx.display().to_string())?;
@@ -44,32 +67,76 @@ impl Emulation {
         let about_file = || order.file.display().to_string();
         let size = order.file.metadata().with_context(about_file)?.len();
         ensure!(size <= MAX_BUFFER_BYTES, "its buffers are larger than the limit of 4 GiB");
-        let stated = order.buffers.iter().try_fold(0u64, |sum, buffer| sum.checked_add(buffer.bytes as u64));
+        let mut copied = order.buffers.iter().filter(|buffer| buffer.file.is_none());
+        let stated = copied.try_fold(0u64, |sum, buffer| sum.checked_add(buffer.bytes as u64));
         ensure!(stated == Some(size), "{} does not have the size of its buffers", about_file());
 
+        let step_limit = self.options.step_limit * u64::from(length);
         let mut emulator =
-            Emulator::new(Options { replicates_values: order.replicates_values, ..self.options });
-        let mut contents = std::fs::read(&order.file).with_context(about_file)?;
-        let (mut rest, mut buffers) = (&mut contents[..], Vec::new());
-        for buffer in &order.buffers {
-            let bytes = rest.split_off_mut(..buffer.bytes).with_context(about_file)?;
-            let address = emulator.allocate(&buffer.name, buffer.bytes);
-            emulator.write(address, bytes)?;
-            buffers.push((address, bytes));
+            Emulator::new(Options { replicates_values: order.replicates_values, step_limit, ..self.options });
+        emulator.choose_blocks(chosen);
+        let (mut contents, labels) =
+            (std::fs::read(&order.file).with_context(about_file)?, labels(&order.buffers));
+        // For each buffer, its address and its place in `contents`, which is empty for one that is mapped.
+        let (mut addresses, mut places, mut start) = (Vec::new(), Vec::new(), 0);
+        for (buffer, label) in order.buffers.iter().zip(&labels) {
+            let place = start..start + if buffer.file.is_some() { 0 } else { buffer.bytes };
+            addresses.push(match &buffer.file {
+                Some(path) => {
+                    emulator.attach(label, map(path, buffer).with_context(|| path.display().to_string())?)
+                }
+                None => {
+                    let address = emulator.allocate(label, buffer.bytes);
+                    emulator.write(address, &contents[place.clone()])?;
+                    address
+                }
+            });
+            start = place.end;
+            places.push(place);
         }
-        let addresses = Vec::from_iter(buffers.iter().map(|&(address, _)| address));
         let args = order.args.iter().map(|own| argument(own, &addresses)).collect::<Result<Vec<_>>>()?;
         let LaunchOrder { ref entry, grid, block, cluster, shared_bytes, .. } = *order;
         let launch = Launch { entry, grid, block, cluster, shared_bytes, args: &args };
         let counters = emulator.launch(&self.modules[&order.ptx].1, &launch)?;
-        buffers.into_iter().try_for_each(|(address, bytes)| emulator.read(address, bytes))?;
-        std::fs::write(&order.file, contents).with_context(about_file)?;
-        Ok(Launched {
-            entry: entry.clone(),
-            blocks: grid.iter().map(|&side| side as usize).product(),
-            counters,
-        })
+
+        let uses = Vec::from_iter(labels.iter().map(|label| Use {
+            is_read: counters.sectors_read_by_buffer.contains_key(label),
+            bytes_written: counters.bytes_written_by_buffer.get(label).copied().unwrap_or(0),
+        }));
+        let mut file = File::options().write(true).open(&order.file).with_context(about_file)?;
+        for ((own, address), place) in uses.iter().zip(addresses).zip(places) {
+            if own.bytes_written > 0 {
+                emulator.read(address, &mut contents[place.clone()])?;
+                file.seek(SeekFrom::Start(place.start as u64)).with_context(about_file)?;
+                file.write_all(&contents[place.clone()]).with_context(about_file)?;
+            }
+            witness.iter_mut().for_each(|witness| witness.see(own, &contents[place.clone()]));
+        }
+        let operations = WARP_THREADS * counters.float_instructions + counters.tensor_core_flops;
+        let blocks = grid.iter().map(|&side| side as usize).product();
+        Ok((Launched { entry: entry.clone(), blocks, counters }, Effects { uses, operations }))
     }
+}
+
+/// The buffers' names, made distinct, since the counters go by them.
+fn labels(buffers: &[Buffer]) -> Vec<String> {
+    let label = |(index, buffer): (usize, &Buffer)| match buffers[..index]
+        .iter()
+        .any(|own| own.name == buffer.name)
+    {
+        true => format!("{} #{index}", buffer.name),
+        false => buffer.name.clone(),
+    };
+    buffers.iter().enumerate().map(label).collect()
+}
+
+#[allow(unsafe_code)]
+fn map(path: &Path, buffer: &Buffer) -> Result<MmapMut> {
+    let file = File::options().read(true).write(true).open(path)?;
+    let (end, size) = (buffer.start.checked_add(buffer.bytes as u64), file.metadata()?.len());
+    ensure!(end.is_some_and(|end| end <= size), "it is too short for the buffer `{}`", buffer.name);
+    // SAFETY: the file has these bytes, and the protocol has its owner leave it alone until the launch is answered.
+    Ok(unsafe { MmapOptions::new().offset(buffer.start).len(buffer.bytes).map_mut(&file)? })
 }
 
 fn argument(argument: &LaunchArgument, buffers: &[u64]) -> Result<Argument> {

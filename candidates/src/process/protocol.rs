@@ -19,8 +19,52 @@ pub(super) enum Request<'a> {
     Open(&'a Opening),
     Run(&'a Description),
     Load(&'a Description),
-    Time { calls: u64 },
-    Launched { error: Option<String> },
+    Time {
+        calls: u64,
+    },
+    Launched {
+        error: Option<String>,
+        #[serde(flatten)]
+        effects: Effects,
+    },
+}
+
+impl Request<'_> {
+    /// How many times as long as one call it may take.
+    pub fn length(&self) -> u32 {
+        match self {
+            // A batch of several calls is one that should take a second or two.
+            Self::Time { calls } => (*calls).min(4) as u32,
+            _ => 1,
+        }
+    }
+}
+
+/// What a program can do beyond the first release of the protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Ability {
+    Graphs,
+    Hollow,
+    Threads,
+    DataFlow,
+    #[serde(other)]
+    Unknown,
+}
+
+/// What a launch did.
+#[derive(Default, Serialize)]
+pub(super) struct Effects {
+    /// For each of its buffers.
+    pub uses: Vec<Use>,
+    /// Floating-point operations, counted for whole warps.
+    pub operations: u64,
+}
+
+#[derive(Serialize)]
+pub(super) struct Use {
+    pub is_read: bool,
+    pub bytes_written: u64,
 }
 
 #[derive(Serialize)]
@@ -40,6 +84,25 @@ pub(super) struct Description {
     pub tensors: Vec<Placed>,
     pub settings: BTreeMap<String, Setting>,
     pub dimensions: BTreeMap<&'static str, usize>,
+    #[serde(flatten)]
+    pub turn: Option<Turn>,
+}
+
+impl Description {
+    pub fn in_turn(self, turn: Turn) -> Self {
+        Self { turn: Some(turn), ..self }
+    }
+}
+
+/// A call's place in a run of calls.
+#[derive(Serialize)]
+pub(super) struct Turn {
+    /// It is not the first.
+    pub follows: bool,
+    /// The first is captured, and the others are its replays.
+    pub graph: bool,
+    /// The configuration for each autotuner, counted round.
+    pub tuning: u64,
 }
 
 /// A tensor in the file of a call.
@@ -57,6 +120,12 @@ pub(super) struct Placed {
     /// Of its first element within that storage, in bytes.
     pub offset: usize,
     pub first_page: usize,
+    /// If it is hollow, the start and the end of each range of its storage that holds data.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held: Option<Vec<[usize; 2]>>,
+    /// As [`dsconform_tensor::Tensor::tail`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tail: Option<(usize, usize)>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -64,22 +133,38 @@ pub(super) struct Placed {
 pub(super) enum Reply {
     Ready {
         protocol: String,
+        #[serde(default)]
+        abilities: Vec<Ability>,
         #[serde(flatten)]
         site: Site,
     },
-    Done {
-        seconds: Option<f64>,
-    },
+    Done(Done),
     Unsupported {
         message: String,
+        #[serde(default)]
+        fatal: bool,
     },
     Error {
         message: String,
         /// The process is of no more use.
         #[serde(default)]
         fatal: bool,
+        tuning: Option<String>,
     },
     Launch(Box<LaunchOrder>),
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Done {
+    pub seconds: Option<f64>,
+    /// As [`crate::Ran::converted`].
+    pub converted: Vec<String>,
+    /// For each output that does not come from the launches, the reason.
+    pub uncredited: BTreeMap<String, String>,
+    /// The most configurations that one of its autotuners has, and those that ran, in words.
+    pub tunings: usize,
+    pub tuning: Option<String>,
 }
 
 /// A kernel that the process wants run on the emulator.
@@ -98,7 +183,7 @@ pub(super) struct LaunchOrder {
     /// It is part of the preparation, and so is not counted.
     #[serde(default)]
     pub preparing: bool,
-    /// Holds the buffers, one after another, and gets them back.
+    /// Holds the buffers that have no file of their own, one after another, and gets them back.
     pub file: PathBuf,
     pub buffers: Vec<Buffer>,
     pub args: Vec<LaunchArgument>,
@@ -108,6 +193,10 @@ pub(super) struct LaunchOrder {
 pub(super) struct Buffer {
     pub name: String,
     pub bytes: usize,
+    /// A file that holds it from `start` on, and that is mapped in place of a copy.
+    pub file: Option<PathBuf>,
+    #[serde(default)]
+    pub start: u64,
 }
 
 #[derive(Debug, Deserialize)]

@@ -244,6 +244,7 @@ fn record(entry: &Entry, outcome: Outcome) -> CaseResult {
             (result.measure, result.message) = (Some(measure), Some(message));
         }
         Outcome::Breached(measure, breach) => {
+            result.message = breach.tuning.clone();
             (result.measure, result.breach) = (Some(measure), Some(*breach))
         }
         Outcome::Faulted(message) => result.message = Some(message),

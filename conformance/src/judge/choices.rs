@@ -63,6 +63,7 @@ pub(super) fn finding(
                 error: gap,
                 budget: if gap.is_finite() { gap / used } else { 0.0 },
                 heat_map: None,
+                tuning: None,
             });
         }
         budget_used = used.max(budget_used);

@@ -166,6 +166,7 @@ impl<'a> ValueStage<'a> {
             error,
             budget,
             heat_map: Some(HeatMap::new(&self.observation.shape, |offset| self.sigmas(offset, rows))),
+            tuning: None,
         }
     }
 

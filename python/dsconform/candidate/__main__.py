@@ -47,10 +47,10 @@ def main() -> None:
         try:
             channel.send(server.answer(request))
         except Unsupported as reason:
-            channel.send({"type": "unsupported", "message": str(reason)})
+            channel.send({"type": "unsupported", "message": str(reason), "fatal": server.is_spoilt})
         except Exception as error:
             # An error of CUDA's lasts as long as the process.
-            channel.send(_failure(error, is_fatal=server.device == "gpu"))
+            channel.send(_failure(error, is_fatal=server.device == "gpu") | server.circumstances())
 
 
 if __name__ == "__main__":

@@ -1,16 +1,14 @@
 """The tensors of one call, with the padding and guard bands that they have in the harness."""
 
-import ctypes
 import math
-import mmap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dsconform import Unsupported
 from dsconform.candidate.channel import Message
+from dsconform.candidate.memory import memory, untouched_zeros
 
 _DTYPES = {
     "F64": torch.float64,
@@ -30,12 +28,8 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
-
-
-def memory(address: int, size: int) -> memoryview:
-    """Bytes of a tensor on the CPU, without numpy."""
-    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+# From this size on, a launch names a buffer's file in place of copying it.
+SHARED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -47,60 +41,91 @@ class Span:
     size: int
 
 
-def _pool(size: int, device: str) -> torch.Tensor:
-    """Gigabytes of which only the end is used. On a CPU the rest takes no memory."""
-    try:
-        if device != "cpu":
-            return torch.empty(size, dtype=torch.uint8, device=device)
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-        return torch.frombuffer(mmap.mmap(-1, size, flags=flags), dtype=torch.uint8)
-    except (OSError, torch.cuda.OutOfMemoryError) as error:
-        raise Unsupported(f"there is no room for a pool of {size >> 30} GiB") from error
+def _held(placed: Message) -> list[list[int]]:
+    """The start and the end of each range of the storage that holds data."""
+    return [[0, placed["bytes"]]] if placed.get("held") is None else list(placed["held"])
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 class Call:
     """`values` has the tensors, dimensions and settings by name."""
 
     def __init__(self, request: Message, device: str) -> None:
-        self._file = Path(request["file"])
-        settings = {name: math.inf if value == "inf" else value for name, value in request["settings"].items()}
-        self.values: dict[str, Any] = request["dimensions"] | settings
+        self._device, self._file = device, Path(request["file"])
+        self.layout: list[Message] = request["tensors"]
+        self.values: dict[str, Any] = {}
+        self.inputs: dict[str, torch.Tensor] = {}
         self.outputs: dict[str, torch.Tensor] = {}
         self.spans: dict[int, Span] = {}
         """By the address of the storage."""
-        self._storages: list[tuple[int, torch.Tensor]] = []
-        with self._file.open("rb") as file:
-            for placed in request["tensors"]:
-                storage = torch.empty(placed["bytes"], dtype=torch.uint8, device="cpu")
-                file.seek(placed["start"])
-                file.readinto(memory(storage.data_ptr(), placed["bytes"]))
-                self._add(placed, storage.to(device), device)
+        self.vast: set[int] = set()
+        """The addresses of the storages that are mostly untouched."""
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._storages: dict[str, torch.Tensor] = {}
+        self._tails: dict[str, tuple[int, int]] = {}
+        for placed in self.layout:
+            self._add(placed)
+        self.fill(request)
 
-    def _add(self, placed: Message, storage: torch.Tensor, device: str) -> None:
+    def _add(self, placed: Message) -> None:
         name, dtype, shape, strides = placed["name"], _DTYPES[placed["dtype"]], placed["shape"], placed["strides"]
-        whole, whole_shape = storage, shape
+        skipped, whole_shape = 0, shape
         if placed["first_page"]:
             skipped = placed["first_page"] * strides[0] * dtype.itemsize
-            whole, whole_shape = _pool(skipped + len(storage), device), [placed["first_page"] + shape[0], *shape[1:]]
-            storage = whole[skipped:].copy_(storage)
-        self.values[name] = whole.view(dtype).as_strided(whole_shape, strides, placed["offset"] // dtype.itemsize)
+            whole_shape, self._tails[name] = [placed["first_page"] + shape[0], *shape[1:]], (0, shape[0])
+        if placed.get("tail"):
+            self._tails[name] = tuple(placed["tail"])
+        size, is_vast = skipped + placed["bytes"], skipped or placed.get("held") is not None
+        if is_vast or (self._device == "emulator" and size >= SHARED_BYTES):
+            whole = untouched_zeros(size, self._device)
+        else:
+            whole = torch.empty(size, dtype=torch.uint8, device="cuda" if self._device == "gpu" else "cpu")
+        if is_vast:
+            self.vast.add(whole.data_ptr())
+        tensor = whole.view(dtype).as_strided(whole_shape, strides, placed["offset"] // dtype.itemsize)
+        self._tensors[name], self._storages[name] = tensor, whole[skipped:]
         reach = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
-        size = reach * dtype.itemsize if all(shape) else 0
-        self.spans[whole.data_ptr()] = Span(name, storage.data_ptr() + placed["offset"], size)
-        self._storages.append((placed["start"], storage))
-        if placed["role"] == "output":
-            self.outputs[name] = self.values[name]
+        start = whole.data_ptr() + skipped + placed["offset"]
+        self.spans[whole.data_ptr()] = Span(name, start, reach * dtype.itemsize if all(shape) else 0)
+        if placed["role"] != "workspace":
+            (self.inputs if placed["role"] == "input" else self.outputs)[name] = tensor
 
-    def take(self, result: object) -> None:
-        """Copies what the function returned into the outputs, unless it is there already."""
+    def fill(self, request: Message) -> None:
+        """Gives the same tensor objects the values of `request`, which has the same layout."""
+        self._file = Path(request["file"])
+        settings = {name: math.inf if value == "inf" else value for name, value in request["settings"].items()}
+        self.values = request["dimensions"] | settings | self._tensors
+        with self._file.open("rb") as file:
+            for placed in self.layout:
+                for start, end in _held(placed):
+                    part = self._storages[placed["name"]][start:end]
+                    on_host = torch.empty_like(part, device="cpu") if self._device == "gpu" else part
+                    file.seek(placed["start"] + start)
+                    file.readinto(memory(on_host.data_ptr(), end - start))
+                    if on_host is not part:
+                        part.copy_(on_host)
+
+    def tail(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """The part of `tensor` that lies where the tensor `name` holds data."""
+        if name not in self._tails:
+            return tensor
+        axis, count = self._tails[name]
+        return tensor.narrow(axis, tensor.shape[axis] - count, count)
+
+    def take(self, result: object) -> list[str]:
+        """Copies what the function returned into the outputs, unless it is there already. Says what it converted."""
         items = result if isinstance(result, tuple | list) else [result]
         if all(item is None or any(item is own for own in self.outputs.values()) for item in items):
-            return
+            return []
         if isinstance(result, torch.Tensor) and len(self.outputs) == 1:
             result = dict.fromkeys(self.outputs, result)
         if not isinstance(result, dict) or not result.keys() <= self.outputs.keys():
             found = list(result) if isinstance(result, dict) else f"a {type(result).__name__}"
             raise TypeError(f"return a dict whose keys are among {list(self.outputs)}, or fill those; got {found}")
+        converted = []
         for name, value in result.items():
             output = self.outputs[name]
             if not isinstance(value, torch.Tensor) or value.shape != output.shape:
@@ -108,13 +133,17 @@ class Call:
                 raise TypeError(f"`{name}` must be a tensor of shape {list(output.shape)}; got {found}")
             if value.is_floating_point() != output.is_floating_point():
                 raise TypeError(f"`{name}` is {output.dtype}; got {value.dtype}")
+            if value.dtype != output.dtype:
+                converted.append(f"`{name}` from {_type_name(value.dtype)} to {_type_name(output.dtype)}")
             if value is not output:
-                output.copy_(value)
+                self.tail(name, output).copy_(self.tail(name, value))
+        return converted
 
     def write_back(self) -> None:
         """Inputs and padding go back too, so that any stray write shows."""
         with self._file.open("r+b") as file:
-            for start, storage in self._storages:
-                on_host = storage.cpu()
-                file.seek(start)
-                file.write(memory(on_host.data_ptr(), len(on_host)))
+            for placed in self.layout:
+                for start, end in _held(placed) if placed["role"] != "workspace" else ():
+                    on_host = self._storages[placed["name"]][start:end].cpu()
+                    file.seek(placed["start"] + start)
+                    file.write(memory(on_host.data_ptr(), end - start))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from dsconform.candidate.call import memory
+from dsconform.candidate.data_flow import DataFlow
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ CARDS = {
 }
 DEVICE = torch.device("cuda", 0)
 
-_UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
-_POISON = 0xFF
+# These hand a tensor's values to code that torch's dispatcher does not see.
+_ESCAPES = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 
 
 def _on_cpu(value: object) -> object:
@@ -41,7 +41,11 @@ def _on_cpu(value: object) -> object:
 
 
 class PretendCuda(TorchFunctionMode):
-    """Also fills `torch.empty` with NaN, so that a result that depends on it fails every time."""
+    """Also tells `flow` of the values that leave torch."""
+
+    def __init__(self, flow: DataFlow) -> None:
+        super().__init__()
+        self._flow = flow
 
     def __torch_function__(
         self,
@@ -61,11 +65,9 @@ class PretendCuda(TorchFunctionMode):
             return function(*args, **kwargs)
         if kwargs.get("device") is not None and str(kwargs["device"]) != "meta":
             kwargs["device"] = "cpu"
-        result = function(*map(_on_cpu, args), **kwargs)
-        if function in _UNINITIALISED and not result.is_meta:
-            storage = result.untyped_storage()
-            memory(storage.data_ptr(), storage.nbytes())[:] = bytes([_POISON]) * storage.nbytes()
-        return result
+        if function in _ESCAPES:
+            self._flow.note_escape(args[0], is_writable=function is not torch.Tensor.tolist)
+        return function(*map(_on_cpu, args), **kwargs)
 
 
 def describe_card(card: Card) -> None:

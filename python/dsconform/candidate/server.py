@@ -1,23 +1,27 @@
 """Answers the harness's requests with a user's function."""
 
 import contextlib
-import json
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from dsconform import Unsupported
 from dsconform.candidate import clock
 from dsconform.candidate.call import Call
 from dsconform.candidate.channel import Channel, Message
 from dsconform.candidate.function import Function
+from dsconform.candidate.graph import capture_on_gpu, refreshed
+from dsconform.candidate.host_ops import EmulatedOps, GuardedOps
 from dsconform.candidate.pretend_cuda import CARDS, PretendCuda, describe_card
+from dsconform.candidate.threads import on_threads
 
 if TYPE_CHECKING:
-    from dsconform.candidate.triton_driver import Driver
     from dsconform.candidate.triton_launch import Emulator
+    from dsconform.candidate.tuning import Tuning
 
 PROTOCOL = "dsconform-protocol-1"
+_ABILITIES = ["graphs", "hollow", "threads", "data_flow"]
 
 
 def _device(asked: str | None, has_triton: bool) -> str:
@@ -36,10 +40,16 @@ class Server:
         self, channel: Channel, opening: Message, function: str, prepare: str | None, has_triton: bool
     ) -> None:
         self.device = _device(opening["device"], has_triton)
-        self._names, self._seed = opening["names"], opening["seed"]
+        self.is_spoilt = False
+        """Whether the process is of no more use."""
+        self._names = opening["names"]
         self._software = f"torch {torch.__version__}"
-        self._emulation: tuple[Emulator, Driver] | None = None
-        self._loaded: tuple[Call, Callable[[], object]] | None = None
+        self._emulator: Emulator | None = None
+        self._tuning: Tuning | None = None
+        self._call: Call | None = None
+        self._prepared: dict[str, Any] = {}
+        self._replay: Callable[[], object] | None = None
+        """The graph of this run of calls, which gives what the function returned."""
         if has_triton:
             self._set_up_triton(channel, opening["card"])
         torch.set_grad_enabled(False)
@@ -50,49 +60,125 @@ class Server:
     def _set_up_triton(self, channel: Channel, card: str) -> None:
         import triton
 
-        self._software += f" and triton {triton.__version__}"
-        if self.device == "emulator":
-            from dsconform.candidate.triton_driver import Driver
-            from dsconform.candidate.triton_launch import Emulator
+        from dsconform.candidate.triton_driver import Driver
+        from dsconform.candidate.triton_launch import Emulator
+        from dsconform.candidate.tuning import Tuning, run_once
 
-            emulator = Emulator(channel)
-            self._emulation = emulator, Driver(emulator, CARDS[card])
-            self._emulation[1].install()
-            describe_card(CARDS[card])
+        self._software += f" and triton {triton.__version__}"
+        if self.device != "emulator":
+            self._tuning = Tuning(run_once)
+            return
+        self._emulator = Emulator(channel, EmulatedOps())
+        driver = Driver(self._emulator, CARDS[card])
+        driver.install()
+        describe_card(CARDS[card])
+        self._tuning = Tuning(driver.compile_only)
 
     def _as_on_device(self) -> contextlib.AbstractContextManager[object]:
-        return PretendCuda() if self._emulation else contextlib.nullcontext()
+        return PretendCuda(self._emulator.ops.flow) if self._emulator else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _watching(self, call: Call) -> Iterator[None]:
+        """Around all that runs on the tensors of `call`."""
+        if self.device == "gpu" or not (self._emulator or call.vast):
+            try:
+                yield
+            except torch.cuda.OutOfMemoryError as error:
+                if not call.vast:
+                    raise
+                raise Unsupported("the GPU has no room for a call of this size") from error
+            return
+        ops = self._emulator.ops if self._emulator else GuardedOps(self.device)
+        ops.vast = set(call.vast)
+        with ops:
+            yield
 
     def greeting(self) -> Message:
         hardware = torch.cuda.get_device_name() if self.device == "gpu" else None
         threads = torch.get_num_threads() if self.device == "cpu" else None
         site = {"device": self.device, "hardware": hardware, "software": self._software, "threads": threads}
-        return {"type": "ready", "protocol": PROTOCOL, **site}
+        return {"type": "ready", "protocol": PROTOCOL, "abilities": _ABILITIES, **site}
+
+    def circumstances(self) -> Message:
+        """What a reply says of the autotuners."""
+        if self._tuning is None or not self._tuning.chosen:
+            return {}
+        return {"tunings": self._tuning.count, "tuning": " and ".join(self._tuning.chosen)}
 
     def answer(self, request: Message) -> Message:
         if request["type"] == "time":
-            assert self._loaded is not None, "`time` follows `load`"
+            assert self._call is not None, "`time` follows `load`"
             timer = clock.on_gpu if self.device == "gpu" else clock.on_cpu
-            return {"type": "done", "seconds": timer(self._loaded[1], request["calls"])}
-        self._loaded = None  # Its memory is free for the next.
-        call, work = self._loaded = self._load(request)
-        if request["type"] == "run":
-            with self._as_on_device():
-                result = work()
-            call.take(result)
-            call.write_back()
-        return {"type": "done"}
+            return {"type": "done", "seconds": timer(self._bound(self._call), request["calls"])}
+        with on_threads(request["settings"].get("threads") if self.device == "cpu" else None):
+            call = self._load(request)
+            return {"type": "done"} | (self._run(call, request) if request["type"] == "run" else {})
 
-    def _load(self, request: Message) -> tuple[Call, Callable[[], object]]:
-        call = Call(request, "cuda" if self.device == "gpu" else "cpu")
-        if self._emulation:
-            emulator, driver = self._emulation
-            emulator.spans, emulator.is_preparing = call.spans, True
-            driver.retune(json.dumps([self._seed, request["tensors"], request["settings"]]))
+    def _load(self, request: Message) -> Call:
+        follows = request.get("follows", False)
+        if self._tuning and not follows:
+            self._tuning.choose(request.get("tuning"))
+        if follows and self._call is not None and self._call.layout == request["tensors"]:
+            self._call.fill(request)
+        else:
+            self._call, self._prepared, self._replay = None, {}, None  # Their memory is free for the next.
+            self._call = Call(request, self.device)
+        self._run_prepare(self._call, is_replay=self._replay is not None)
+        return self._call
+
+    def _run_prepare(self, call: Call, is_replay: bool) -> None:
+        if self._emulator:
+            self._emulator.spans, self._emulator.is_preparing = call.spans, True
+            self._emulator.ops.flow.start(call)
+        with self._watching(call):
+            with self._as_on_device():
+                prepared = self._prepare.bind(call.values, self._names)() if self._prepare else None
+            if not isinstance(prepared, dict | None):
+                raise TypeError(f"`prepare` returns a dict of more arguments; got a {type(prepared).__name__}")
+            self._prepared = refreshed(self._prepared, prepared or {}, set(call.spans)) if is_replay else prepared or {}
+        if self._emulator:
+            self._emulator.is_preparing = False
+
+    def _bound(self, call: Call) -> Callable[[], object]:
+        return self._function.bind(call.values | self._prepared, self._names)
+
+    def _compute(self, call: Call) -> object:
         with self._as_on_device():
-            prepared = self._prepare.bind(call.values, self._names)() if self._prepare else None
-        if not isinstance(prepared, dict | None):
-            raise TypeError(f"`prepare` returns a dict of more arguments; got a {type(prepared).__name__}")
-        if self._emulation:
-            self._emulation[0].is_preparing = False
-        return call, self._function.bind(call.values | (prepared or {}), self._names)
+            return self._bound(call)()
+
+    def _run(self, call: Call, request: Message) -> Message:
+        is_capture = request.get("graph", False) and self._replay is None
+        if is_capture and self.device != "cpu":
+            # An engine warms a function up before it captures it, so what is set up once is not in the graph.
+            with self._watching(call):
+                self._compute(call)
+            call.fill(request)
+            self._run_prepare(call, is_replay=True)
+        with self._watching(call):
+            result = self._capture(call) if is_capture else self._replay() if self._replay else self._compute(call)
+            reply: Message = {"converted": call.take(result)}
+        call.write_back()
+        if self._emulator:
+            reply["uncredited"] = self._emulator.ops.flow.uncredited(call)
+        return reply | self.circumstances()
+
+    def _capture(self, call: Call) -> object:
+        """Computes `call`, and keeps the way to replay it."""
+        if self.device == "cpu":
+            self._replay = lambda: self._compute(call)
+            return self._replay()
+        if self._emulator:
+            with self._emulator.ops.capturing() as graph:
+                result = self._compute(call)
+        else:
+            self.is_spoilt = True  # A capture that fails leaves its stream unusable.
+            graph, result = capture_on_gpu(self._bound(call))
+            self.is_spoilt = False
+            graph.replay()
+
+        def replay() -> object:
+            graph.replay()
+            return result
+
+        self._replay = replay
+        return result

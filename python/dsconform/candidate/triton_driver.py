@@ -1,8 +1,6 @@
 """A Triton driver for a card that is not there. Triton specialises and compiles as ever; only the launch differs."""
 
 import functools
-import random
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +8,6 @@ import torch
 import triton
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
-from triton.runtime.autotuner import Autotuner
 
 from dsconform.candidate.pretend_cuda import DEVICE, Card
 from dsconform.candidate.triton_launch import Emulator, Launcher
@@ -23,8 +20,6 @@ class Driver:
 
     def __init__(self, emulator: Emulator, card: Card) -> None:
         self._emulator, self._card = emulator, card
-        self._tuners: weakref.WeakSet[Autotuner] = weakref.WeakSet()
-        self._random = random.Random()
         self.utils = self
         self.launcher_cls = functools.partial(Launcher, emulator)
 
@@ -34,32 +29,18 @@ class Driver:
         triton.runtime.driver.set_active(self)
         # Engines look for an active backend before they import their kernels.
         backends["nvidia"].driver.is_active = staticmethod(lambda: True)
-        run = Autotuner.run
 
-        def run_afresh(tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
-            self._tuners.add(tuner)
-            tuner.cache_results, tuner.do_bench = False, self._draw_time
-            return run(tuner, *args, **kwargs)
-
-        Autotuner.run = run_afresh
-
-    def retune(self, seed: str) -> None:
-        """Nothing can be timed, and a card might pick any configuration. So each call draws one from `seed`."""
-        self._random.seed(seed)
-        for tuner in self._tuners:
-            tuner.cache.clear()
-
-    def _draw_time(self, launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
-        # Compiling rules out the configurations that the card has no room for.
+    def compile_only(self, launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
+        """Stands for a benchmark. Nothing can be timed, but compiling rules out what the card has no room for."""
         self._emulator.only_compiles = True
         try:
             launch()
         finally:
             self._emulator.only_compiles = False
-        return [self._random.random()] * len(quantiles)
+        return [1.0] * len(quantiles)
 
     def get_benchmarker(self) -> Callable[..., list[float]]:
-        return self._draw_time
+        return self.compile_only
 
     def get_current_target(self) -> GPUTarget:
         return GPUTarget("cuda", 10 * self._card.major, self._card.warp_size)

@@ -1,5 +1,6 @@
 """Hands one launch of a compiled Triton kernel to the harness, which runs its PTX on the emulator."""
 
+import functools
 import math
 import os
 import struct
@@ -11,8 +12,10 @@ from typing import Any
 import torch
 from triton.runtime.cache import get_cache_manager
 
-from dsconform.candidate.call import Span, memory
+from dsconform.candidate.call import Span
 from dsconform.candidate.channel import Channel, Message
+from dsconform.candidate.host_ops import EmulatedOps
+from dsconform.candidate.memory import file_of, memory
 
 _SCALARS = {"i1": "b", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "fp16": "e", "fp32": "f", "fp64": "d"}
 _SCALARS |= {"u1": "B", "u8": "B", "u16": "H", "u32": "I", "u64": "Q"}
@@ -28,6 +31,7 @@ class Emulator:
     """The way to the harness's emulator, and what it needs to know of the current call."""
 
     channel: Channel
+    ops: EmulatedOps
     spans: dict[int, Span] = field(default_factory=dict)
     is_preparing: bool = False
     only_compiles: bool = False
@@ -45,13 +49,17 @@ class _Arguments:
         self._known, self._maps = known, iter(maps or [])
         self._indices: dict[int, int] = {}
         self.buffers: list[Span] = []
+        self.tensors: list[torch.Tensor] = []
+        """For each buffer, the first argument that lies in it."""
 
     def pointer(self, name: str, tensor: Any) -> Message:
-        storage = (tensor if isinstance(tensor, torch.Tensor) else tensor.base).untyped_storage()
+        base = tensor if isinstance(tensor, torch.Tensor) else tensor.base
+        storage = base.untyped_storage()
         start = storage.data_ptr()
         if start not in self._indices:
             self._indices[start] = len(self.buffers)
             self.buffers.append(self._known.get(start, Span(name, start, storage.nbytes())))
+            self.tensors.append(base)
         index = self._indices[start]
         return {"buffer": index, "offset": tensor.data_ptr() - self.buffers[index].start}
 
@@ -105,19 +113,32 @@ class Launcher:
         args += [{"pointer": arguments.pointer("scratch", own)} for own in scratches]
         geometry = {"grid": grid, "block": [32 * metadata.num_warps, 1, 1], "shared_bytes": metadata.shared}
         cluster = {"cluster": [metadata.num_ctas, 1, 1]} if metadata.num_ctas > 1 else {}
-        self._run({"ptx": self._ptx, "entry": metadata.name, "args": args, **geometry, **cluster}, arguments.buffers)
+        launch = {"ptx": self._ptx, "entry": metadata.name, "args": args, **geometry, **cluster}
+        self._emulator.ops.launch(functools.partial(self._run, launch, arguments))
 
-    def _run(self, launch: Message, buffers: list[Span]) -> None:
+    def _run(self, launch: Message, arguments: _Arguments) -> None:
         path = Path(os.environ["DSCONFORM_SCRATCH"], "launch")
-        contents = [memory(buffer.start, buffer.size) for buffer in buffers if buffer.size]
+        buffers: list[Message] = []
         with path.open("wb") as file:
-            file.writelines(contents)
-        sizes = [{"name": buffer.name, "bytes": buffer.size} for buffer in buffers]
-        order = {"type": "launch", "file": str(path), "buffers": sizes, "preparing": self._emulator.is_preparing}
+            for span, tensor in zip(arguments.buffers, arguments.tensors, strict=True):
+                buffers.append({"name": span.name, "bytes": span.size})
+                address = tensor.untyped_storage().data_ptr()
+                if span.size and (own := file_of(address)):
+                    buffers[-1] |= {"file": str(own), "start": span.start - address}
+                elif span.size:
+                    file.write(memory(span.start, span.size))
+        order = {"type": "launch", "file": str(path), "buffers": buffers, "preparing": self._emulator.is_preparing}
         self._emulator.channel.send(order | launch | {"replicates_values": True})
         reply = self._emulator.channel.receive() or {"error": "the harness has ended"}
         if reply["error"] is not None:
             raise LaunchError(reply["error"])
         with path.open("rb") as file:
-            for content in contents:
-                file.readinto(content)
+            for span, buffer, use in zip(arguments.buffers, buffers, reply["uses"], strict=True):
+                if "file" not in buffer and use["bytes_written"]:
+                    file.readinto(memory(span.start, span.size))
+                elif "file" not in buffer:
+                    file.seek(span.size, os.SEEK_CUR)
+        uses = list(zip(arguments.tensors, reply["uses"], strict=True))
+        read = [tensor for tensor, use in uses if use["is_read"]]
+        written = [(tensor, use["bytes_written"]) for tensor, use in uses if use["bytes_written"]]
+        self._emulator.ops.flow.note_launch(launch["entry"], reply["operations"], read, written)

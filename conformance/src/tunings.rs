@@ -1,0 +1,47 @@
+//! Puts one call to each configuration of a candidate's autotuners.
+
+use dsconform_candidates::Tunings;
+use dsconform_reports::Breach;
+use dsconform_tensor::Call;
+
+use crate::Outcome;
+use crate::trial::have_same_bytes;
+
+/// Runs `call` as often as the candidate has configurations for it, and assesses each different result. Gives the first
+/// outcome that does not hold, or else the worst measure, with what `assess` gave beside the latest outcome.
+///
+/// `run` gives the finished call, or the outcome that ends the case.
+pub(crate) fn in_every_tuning<T: Default>(
+    call: &Call,
+    mut run: impl FnMut(&Call) -> Result<Call, Outcome>,
+    mut assess: impl FnMut(&Call) -> (Outcome, T),
+) -> (Outcome, T) {
+    let (mut judged, mut worst, mut beside) = (Vec::new(), Default::default(), T::default());
+    let (mut call, mut count, mut turn) = (call.clone(), 1, 0);
+    while turn < count {
+        let finished = match run(&call) {
+            Ok(finished) => finished,
+            Err(outcome) => return (outcome, T::default()),
+        };
+        let tunings = Tunings::of(&finished.settings);
+        (count, turn) = (if turn == 0 { tunings.count } else { count }, turn + 1);
+        Tunings::ask(turn, &mut call.settings);
+        if judged.iter().any(|own| have_same_bytes(own, &finished)) {
+            continue;
+        }
+        let outcome;
+        (outcome, beside) = assess(&finished);
+        match (outcome, tunings.blame()) {
+            (Outcome::Held(measure), _) => worst = measure.max(worst),
+            (Outcome::Faulted(fault), Some(blame)) => {
+                return (Outcome::Faulted(format!("{fault}\n{blame}")), beside);
+            }
+            (Outcome::Breached(measure, breach), tuning) => {
+                return (Outcome::Breached(measure, Box::new(Breach { tuning, ..*breach })), beside);
+            }
+            (other, _) => return (other, beside),
+        }
+        judged.push(finished);
+    }
+    (Outcome::Held(worst), beside)
+}
