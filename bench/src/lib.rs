@@ -16,8 +16,10 @@ mod sampling;
 mod selection;
 mod selftest;
 mod statistics;
+mod stirring;
 mod suite;
 mod target;
+mod vetting;
 
 use anyhow::Result;
 use dsconform_conformance::Tier;

@@ -10,12 +10,14 @@ use dsconform_conformance::{
 };
 use dsconform_kernels::KernelError;
 use dsconform_peers::Library;
-use dsconform_reports::BenchReport;
+use dsconform_reports::{BenchReport, Roofs, Work};
 use dsconform_tensor::Call;
 
 use crate::refusal::Refusal;
-use crate::target::{Cpu, Gpu, Peer, Target};
-use crate::{SEED, Selection};
+use crate::statistics::median;
+use crate::stirring::stir;
+use crate::target::{Cpu, Gpu, Peer, Target, Timer};
+use crate::{SEED, Selection, vetting};
 
 /// One case on one target.
 #[derive(Clone)]
@@ -36,12 +38,14 @@ pub(crate) struct Plan {
     pub benchmarks: Vec<Benchmark>,
     /// The candidates on the emulator, with their selected cases. They are counted, and never timed.
     counted: Vec<(Entrant, Vec<Case>)>,
-    /// The backends that this machine lacks, a sentence each.
+    /// The backends that this machine lacks, and what else a reader should know, a sentence each.
     pub notes: Vec<String>,
     /// The latest case and its call, whose inputs take long to draw.
     drawn: Option<(String, Call)>,
     /// By operation and target.
     admissions: HashMap<(&'static str, usize), Result<(), Refusal>>,
+    /// By target.
+    limits: HashMap<usize, Option<Roofs>>,
 }
 
 impl Plan {
@@ -159,6 +163,50 @@ impl Plan {
     pub fn call(&mut self, Benchmark { case, .. }: &Benchmark) -> Call {
         self.drawn.take_if(|(name, _)| *name != case.name);
         self.drawn.get_or_insert_with(|| (case.name.clone(), case.call(SEED))).1.clone()
+    }
+
+    /// The seconds of a call in each sample that `sample` takes, if the timed calls did the work.
+    pub fn vetted(
+        &mut self,
+        benchmark: &Benchmark,
+        sample: impl FnOnce(&mut Timer) -> Result<Vec<f64>, Refusal>,
+    ) -> Result<Vec<f64>, Refusal> {
+        let (call, target) = (self.call(benchmark), &mut self.targets[benchmark.target]);
+        let (backend, mut stirred) = (target.backend(), call.clone());
+        stir(&mut stirred);
+        let mut timer = target.timer(benchmark.op, stirred)?;
+        // The first call pays for loading code and touching memory.
+        timer.time(1)?;
+        let samples = sample(&mut timer)?;
+        if samples.is_empty() || backend.is_peer() {
+            return Ok(samples);
+        }
+        vetting::judge(benchmark.op, &call, &mut timer)?;
+        let caveat = timer.caveat();
+        drop(timer);
+        caveat
+            .into_iter()
+            .for_each(|own| self.note(format!("The {backend} for {} {own}.", benchmark.op.name())));
+        self.hold_to_limits(benchmark.target, benchmark.op.work(&call)?, median(&samples))?;
+        Ok(samples)
+    }
+
+    fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
+    fn hold_to_limits(&mut self, index: usize, work: Work, seconds: f64) -> Result<(), Refusal> {
+        let target = &mut self.targets[index];
+        let Some(limits) = *self.limits.entry(index).or_insert_with(|| target.limits()) else {
+            let note = format!("No limits could be measured for the times on {}.", target.backend());
+            self.note(note);
+            return Ok(());
+        };
+        // A busy moment makes the limits seem low, so they are measured again before a refusal.
+        vetting::hold_to(limits, work, seconds)
+            .or_else(|refusal| vetting::hold_to(target.limits().ok_or(refusal)?, work, seconds))
     }
 
     /// Only a kernel that passes its check may be timed. The check runs once.

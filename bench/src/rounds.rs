@@ -29,14 +29,14 @@ pub(crate) fn calls_in_batch(seconds: f64) -> u64 {
 
 /// The mean seconds of `calls` calls, after some that warm the caches and wake the threads.
 pub(crate) fn batch(timer: &mut Timer, calls: u64) -> Result<f64, KernelError> {
-    timer(calls.div_ceil(4))?;
-    Ok(timer(calls)?.as_secs_f64() / calls as f64)
+    timer.time(calls.div_ceil(4))?;
+    Ok(timer.time(calls)?.as_secs_f64() / calls as f64)
 }
 
 /// The seconds for a call that is expected to take `seconds`.
 pub(crate) fn round(timer: &mut Timer, seconds: f64) -> Result<f64, KernelError> {
     let calls = calls_in_batch(seconds);
-    timer(calls)?;
-    let times = (0..BATCHES).map(|_| Ok(timer(calls)?.as_secs_f64() / calls as f64));
+    timer.time(calls)?;
+    let times = (0..BATCHES).map(|_| Ok(timer.time(calls)?.as_secs_f64() / calls as f64));
     Ok(median(&times.collect::<Result<Vec<_>, KernelError>>()?))
 }

@@ -26,7 +26,7 @@ pub(crate) fn sample(
     criterion: &mut Criterion,
     case: &str,
     backend: &str,
-    mut timer: Timer,
+    timer: &mut Timer,
 ) -> Result<Vec<f64>, Refusal> {
     let mut batches = Vec::new();
     let mut group = criterion.benchmark_group(case);
@@ -34,7 +34,7 @@ pub(crate) fn sample(
     let routine = |bencher: &mut Bencher| {
         bencher.iter_custom(|calls| {
             // A routine cannot decline to give criterion a time, except by unwinding. This prints no panic message.
-            let elapsed = timer(calls).unwrap_or_else(|error| panic::resume_unwind(Box::new(error)));
+            let elapsed = timer.time(calls).unwrap_or_else(|error| panic::resume_unwind(Box::new(error)));
             batches.push(Batch { calls, elapsed });
             elapsed
         });
@@ -64,9 +64,11 @@ fn without_warm_up(batches: &[Batch]) -> Vec<f64> {
 #[cfg(test)]
 pub(crate) mod tests {
     use dsconform_reports::Verdict;
+    use dsconform_tensor::Call;
     use tempfile::TempDir;
 
     use super::*;
+    use crate::target::Timed;
 
     /// A criterion whose warm-up ends at once, since these tests' clocks are scripted.
     pub fn criterion(home: &TempDir) -> Criterion {
@@ -87,8 +89,18 @@ pub(crate) mod tests {
 
     #[test]
     fn a_failure_leaves_no_timing_and_no_baseline() {
-        let (home, timer) = (TempDir::new().unwrap(), Box::new(|_| Err(KernelError::Fault("race".into()))));
-        let refusal = sample(&mut criterion(&home), "area/op/case", "cpu", timer).unwrap_err();
+        struct Races;
+        impl Timed for Races {
+            fn time(&mut self, _: u64) -> Result<Duration, KernelError> {
+                Err(KernelError::Fault("race".into()))
+            }
+
+            fn finish(&mut self, _: &mut Call) -> Result<(), KernelError> {
+                unreachable!("only its time is asked for")
+            }
+        }
+        let (home, mut timer): (_, Timer) = (TempDir::new().unwrap(), Box::new(Races));
+        let refusal = sample(&mut criterion(&home), "area/op/case", "cpu", &mut timer).unwrap_err();
         assert_eq!((refusal.verdict, home.path().read_dir().unwrap().count()), (Verdict::Fail, 0));
     }
 }

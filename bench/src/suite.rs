@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use criterion::Criterion;
-use dsconform_conformance::Tier;
+use dsconform_conformance::{Backend, Tier};
 use dsconform_reports::{BenchReport, Timing};
 use dsconform_tensor::Call;
 
@@ -13,7 +13,7 @@ use crate::refusal::Refusal;
 use crate::rounds::{relocated, round};
 use crate::sampling::sample;
 use crate::statistics::quantile;
-use crate::target::Yardstick;
+use crate::target::{Timer, Yardstick};
 use crate::{Selection, revision};
 
 /// A run in progress.
@@ -62,12 +62,11 @@ impl Suite {
     fn sample(&mut self, benchmark: &Benchmark) -> Result<(), Refusal> {
         self.plan.admit(benchmark)?;
         let call = self.plan.call(benchmark);
+        let (platform, work) = (self.plan.targets[benchmark.target].platform(), benchmark.op.work(&call)?);
+        let samples = (self.plan).vetted(benchmark, |timer| {
+            sample(&mut self.criterion, &benchmark.label, &platform.backend, timer)
+        })?;
         let target = &mut self.plan.targets[benchmark.target];
-        let (platform, work) = (target.platform(), benchmark.op.work(&call)?);
-        let mut timer = target.timer(benchmark.op, call.clone())?;
-        // The first call pays for loading code and touching memory.
-        timer(1)?;
-        let samples = sample(&mut self.criterion, &benchmark.label, &platform.backend, timer)?;
         if samples.is_empty() {
             return Ok(());
         }
@@ -92,16 +91,22 @@ impl Suite {
         }
         eprintln!("Timing the CPU kernels again, in {rounds} rounds");
         let (mut yardstick, mut refused) = (Yardstick::new(), Vec::new());
-        for _ in 0..rounds {
+        for turn in 1..=rounds {
             yardstick.measure();
             self.timed.retain_mut(|(benchmark, timing, call)| {
                 let Some(call) = call else { return true };
                 // The place that this leaves goes to the next, so no round has the layout of the last.
                 *call = relocated(call);
-                let timer = self.plan.targets[benchmark.target].timer(benchmark.op, call.clone());
-                let seconds = timer.and_then(|mut timer| round(&mut timer, timing.quartiles[1]));
-                let kept = seconds.map(|seconds| timing.rounds.push(seconds));
-                kept.map_err(|error| refused.push((benchmark.clone(), error.into()))).is_ok()
+                let take = |timer: &mut Timer| Ok(vec![round(timer, timing.quartiles[1])?]);
+                let target = &mut self.plan.targets[benchmark.target];
+                // A candidate may keep state, so its last round is vetted as its samples were.
+                let seconds = match turn == rounds && target.backend() == Backend::Candidate {
+                    true => self.plan.vetted(benchmark, take),
+                    false => (target.timer(benchmark.op, call.clone()).map_err(Refusal::from))
+                        .and_then(|mut timer| take(&mut timer)),
+                };
+                let kept = seconds.map(|seconds| timing.rounds.extend(seconds));
+                kept.map_err(|refusal| refused.push((benchmark.clone(), refusal))).is_ok()
             });
         }
         refused.into_iter().for_each(|(benchmark, refusal)| self.refuse(&benchmark, refusal));
@@ -113,21 +118,54 @@ impl Suite {
 
 #[cfg(test)]
 mod tests {
-    use dsconform_conformance::{Backend, Op};
+    use dsconform_conformance::{Candidate, CpuKernels, Op};
     use dsconform_kernels::KernelError;
-    use dsconform_reports::{CaseResult, CheckReport, Verdict};
+    use dsconform_reports::{CaseResult, CheckReport, Roofs, Verdict};
     use tempfile::TempDir;
 
     use super::*;
-    use crate::target::{Target, Timer};
+    use crate::target::{Target, Timed};
 
-    type ScriptedError = Option<fn(String) -> KernelError>;
+    #[derive(Clone, Copy)]
+    enum Conduct {
+        Honest,
+        Errs(fn(String) -> KernelError),
+        /// It gives the result for the values that it was timed on.
+        Caches,
+        /// It computes nothing at this size.
+        Idles,
+        TakesANanosecond,
+    }
 
     /// A kernel with a given verdict, whose clock says that a call takes a second.
     struct Scripted {
         verdict: Verdict,
-        error: ScriptedError,
+        conduct: Conduct,
         checks: usize,
+    }
+
+    struct ScriptedTimer(Conduct, &'static dyn Op, Call);
+
+    impl Timed for ScriptedTimer {
+        fn time(&mut self, calls: u64) -> Result<Duration, KernelError> {
+            match self.0 {
+                Conduct::Errs(error) => Err(error("scripted".to_owned())),
+                Conduct::TakesANanosecond => Ok(Duration::from_nanos(calls)),
+                _ => Ok(Duration::from_secs(calls)),
+            }
+        }
+
+        fn finish(&mut self, call: &mut Call) -> Result<(), KernelError> {
+            match self.0 {
+                Conduct::Idles => {}
+                Conduct::Caches => {
+                    CpuKernels.run(self.1.name(), &mut self.2)?;
+                    call.outputs = self.2.outputs.clone();
+                }
+                _ => CpuKernels.run(self.1.name(), call)?,
+            }
+            Ok(())
+        }
     }
 
     impl Target for Scripted {
@@ -143,11 +181,13 @@ mod tests {
             op.benchmarks()
         }
 
-        fn timer(&mut self, _: &'static dyn Op, _: Call) -> Result<Timer<'_>, KernelError> {
+        fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {
             assert_eq!((self.verdict, self.checks), (Verdict::Pass, 1), "timed without one passing check");
-            Ok(Box::new(|calls| {
-                self.error.map_or(Ok(Duration::from_secs(calls)), |error| Err(error("scripted".to_owned())))
-            }))
+            Ok(Box::new(ScriptedTimer(self.conduct, op, call)))
+        }
+
+        fn limits(&mut self) -> Option<Roofs> {
+            Some(Roofs { bytes_per_second: 1e12, flops_per_second: 1e13 })
         }
 
         fn check(&mut self, op: &dyn Op) -> Result<CheckReport> {
@@ -157,9 +197,9 @@ mod tests {
     }
 
     /// Runs two benchmarks of one operation.
-    fn run(verdict: Verdict, error: ScriptedError) -> BenchReport {
+    fn run(verdict: Verdict, conduct: Conduct) -> BenchReport {
         let (home, mut plan) = (TempDir::new().unwrap(), Plan::default());
-        plan.targets.push(Box::new(Scripted { verdict, error, checks: 0 }));
+        plan.targets.push(Box::new(Scripted { verdict, conduct, checks: 0 }));
         plan.select(&Selection::new(&["routing/topk/v[34].*decode".to_owned()], false, &[]).unwrap())
             .unwrap();
         measure(crate::sampling::tests::criterion(&home), plan, 2, BenchReport::new(Default::default()))
@@ -167,7 +207,7 @@ mod tests {
 
     #[test]
     fn a_kernel_that_passes_is_timed() {
-        let report = run(Verdict::Pass, None);
+        let report = run(Verdict::Pass, Conduct::Honest);
         assert_eq!((report.verdict, report.timings.len(), report.untimed.len()), (Verdict::Pass, 2, 0));
         let timing = &report.timings[0];
         assert_eq!(
@@ -178,16 +218,24 @@ mod tests {
 
     #[test]
     fn any_other_kernel_gets_no_timing_and_decides_the_run() {
-        let table: [(_, ScriptedError, _); 5] = [
-            (Verdict::Fail, None, Verdict::Fail),
-            (Verdict::Inconclusive, None, Verdict::Inconclusive),
-            (Verdict::Pass, Some(KernelError::Fault), Verdict::Fail),
-            (Verdict::Pass, Some(KernelError::Unavailable), Verdict::Inconclusive),
-            (Verdict::Pass, Some(KernelError::Unsupported), Verdict::Pass),
+        let table = [
+            (Verdict::Fail, Conduct::Honest, Verdict::Fail, "its check failed"),
+            (Verdict::Inconclusive, Conduct::Honest, Verdict::Inconclusive, "no verdict"),
+            (Verdict::Pass, Conduct::Errs(KernelError::Fault), Verdict::Fail, "scripted"),
+            (Verdict::Pass, Conduct::Errs(KernelError::Unavailable), Verdict::Inconclusive, "scripted"),
+            (Verdict::Pass, Conduct::Errs(KernelError::Unsupported), Verdict::Pass, "scripted"),
+            (Verdict::Pass, Conduct::Caches, Verdict::Fail, "a timed call gave a wrong output"),
+            (Verdict::Pass, Conduct::Idles, Verdict::Fail, "a timed call gave a wrong output"),
+            (Verdict::Pass, Conduct::TakesANanosecond, Verdict::Inconclusive, "cannot exceed 1000"),
         ];
-        for (check, error, expected) in table {
-            let report = run(check, error);
-            assert_eq!((report.verdict, report.timings.len(), report.untimed.len()), (expected, 0, 2));
+        for (check, conduct, expected, words) in table {
+            let report = run(check, conduct);
+            assert_eq!(
+                (report.verdict, report.timings.len(), report.untimed.len()),
+                (expected, 0, 2),
+                "{words}"
+            );
+            assert!(report.untimed[0].reason.contains(words), "{}", report.untimed[0].reason);
         }
     }
 }

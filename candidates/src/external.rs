@@ -9,6 +9,7 @@ use dsconform_tensor::{Call, DType, Tensor};
 use crate::formula::Scope;
 use crate::manifest::{Implementation, WorkspaceRule};
 use crate::runner::{Earlier, Plan, Runner, Workspace};
+use crate::timer::InConventions;
 use crate::{Conditions, Manifest, Ran, Signature, Site, Timer, cuda, process, traits};
 
 /// Of one workspace.
@@ -113,10 +114,11 @@ impl External {
         Ok(ran)
     }
 
-    /// Makes `call` resident, to be computed again and again. `clock` is for a `.cu` or `.ptx` kernel on a card.
+    /// Makes `call` resident, to be computed again and again. `clock` is for a GPU.
     pub fn timer(&mut self, call: &Call, clock: Clock) -> Result<Timer<'_>, KernelError> {
         let (plan, given) = self.plan(call)?;
-        self.runner.timer(plan, given, clock)
+        let timer = self.runner.timer(plan, given, clock)?;
+        Ok(Box::new(InConventions { timer, manifest: &self.manifest, signature: &self.signature }))
     }
 
     /// `call` in the candidate's conventions, if it supports it.

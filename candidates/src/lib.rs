@@ -14,6 +14,7 @@ mod process;
 mod runner;
 mod signature;
 mod starter;
+mod timer;
 mod traits;
 mod tunings;
 
@@ -21,7 +22,7 @@ pub use allowances::{Allowances, Sums};
 pub use external::External;
 pub use manifest::Manifest;
 pub use native::{Inputs, Kernel, Output, Outputs, Unsupported, View};
-pub use runner::{Conditions, Device, Launched, Ran, Site, Timer};
+pub use runner::{Conditions, Device, Launched, Ran, Site, Timed, Timer};
 pub use signature::{Role, Signature, TensorSignature};
 pub use starter::{Language, starter_files};
 pub use tunings::Tunings;

@@ -74,8 +74,22 @@ pub struct Launched {
     pub counters: Counters,
 }
 
-/// Makes a number of calls, and says how long they took.
-pub type Timer<'a> = Box<dyn FnMut(u64) -> Result<Duration, KernelError> + 'a>;
+/// A kernel with a call in place, to be computed again and again.
+pub trait Timed {
+    /// Makes a number of calls, and says how long they took.
+    fn time(&mut self, calls: u64) -> Result<Duration, KernelError>;
+
+    /// Makes one more call on the same buffers, with the inputs of `call`, and fills its outputs for the judge.
+    fn finish(&mut self, call: &mut Call) -> Result<(), KernelError>;
+
+    /// What a reader of its times should know.
+    fn caveat(&self) -> Option<&'static str> {
+        None
+    }
+}
+
+/// Any [`Timed`] kernel.
+pub type Timer<'a> = Box<dyn Timed + 'a>;
 
 /// Memory that a kernel may use as it likes.
 pub(crate) struct Workspace {
@@ -119,6 +133,6 @@ pub(crate) trait Runner: Send + Sync {
     /// Fills the outputs of `call`, after the `earlier` calls and with whatever state they leave.
     fn run(&self, earlier: Earlier, plan: Plan, call: &mut Call) -> Result<Ran, KernelError>;
 
-    /// Makes `call` resident, to be computed again and again. `clock` is for a card that this process drives.
+    /// Makes `call` resident, to be computed again and again. `clock` is for a GPU.
     fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError>;
 }

@@ -57,8 +57,11 @@ def test_a_function_that_cannot_be_called_gives_no_verdict(source, words):
 PREPARED = """
 import time, torch
 
+seen = []
+
 def prepare(x, w, total):
-    assert total.isnan().all() and total.shape[0] == len(x)
+    assert (any(total is own for own in seen) or total.isnan().all()) and total.shape[0] == len(x)
+    seen.append(total)
     time.sleep(0.05)
     return {"wide": w.float()}
 

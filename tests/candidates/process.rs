@@ -63,9 +63,15 @@ fn serve() {
             ("open", _) => json!({"type": "ready", "protocol": "dsconform-protocol-1", "device": "cpu"}),
             ("load", _) => json!({"type": "done"}),
             ("time", _) => {
-                let seconds = request["calls"].as_f64().unwrap() / 1024.0;
+                let (start, seconds) = (Instant::now(), request["calls"].as_f64().unwrap() / 1024.0);
                 std::thread::sleep(Duration::from_secs_f64(seconds));
-                json!({"type": "done", "seconds": 2.0 * seconds})
+                match misdeed.as_str() {
+                    "slow-clock" => json!({"type": "done", "seconds": seconds / 2.0}),
+                    "fast-clock" => json!({"type": "done", "seconds": 1e4 * seconds}),
+                    _ => {
+                        json!({"type": "done", "seconds": seconds, "untimed": start.elapsed().as_secs_f64() - seconds})
+                    }
+                }
             }
             (_, "crash") if is_fp16 => {
                 eprintln!("last words");
@@ -153,7 +159,17 @@ fn the_time_is_that_of_the_process_itself() {
         "{}",
         run.json
     );
-    assert!((512.0 * timing["rounds"][0].as_f64().unwrap() - 1.0).abs() < 1e-5, "{timing}");
+    assert!((1024.0 * timing["rounds"][0].as_f64().unwrap() - 1.0).abs() < 1e-5, "{timing}");
+    assert_says(&run.json["notes"], "lacks the ability `timing`");
+}
+
+#[test]
+fn a_clock_that_disagrees_with_ours_gives_no_time() {
+    for misdeed in ["slow-clock", "fast-clock"] {
+        let run = with_candidate("bench", &manifest(misdeed), &["decode"]);
+        assert_eq!((run.code, &run.json["timings"]), (2, &json!([])), "{}", run.json);
+        assert_says(&run.json["untimed"], "its clock disagrees");
+    }
 }
 
 #[test]

@@ -12,7 +12,8 @@ use serde::Serialize;
 use super::protocol::{Greeting, Listing, PROTOCOL, Request};
 use crate::plan::{Benchmark, Plan};
 use crate::refusal::Refusal;
-use crate::rounds::{batch, relocated};
+use crate::rounds::{batch, calls_in_batch, relocated};
+use crate::target::Timer;
 use crate::{Selection, counting, revision};
 
 fn print(value: &impl Serialize) -> Result<()> {
@@ -56,12 +57,21 @@ pub(crate) fn serve_with(kernels: impl Candidate + Send + 'static, candidates: &
                         .map(|()| report),
                 )?;
             }
-            Request::Check(name) => reply(plan.admit(&named(&plan, &name)?))?,
+            Request::Check(name) => {
+                let benchmark = named(&plan, &name)?;
+                reply(plan.admit(&benchmark).and_then(|()| plan.vetted(&benchmark, one_sample).map(drop)))?;
+            }
             Request::Prepare(name) => time(&mut plan, &name, &mut requests)?,
             Request::List(_) | Request::Time(_) => bail!("a request came out of turn"),
         }
     }
     Ok(())
+}
+
+/// Enough timed calls to vet them.
+fn one_sample(timer: &mut Timer) -> Result<Vec<f64>, Refusal> {
+    let seconds = batch(timer, 1)?;
+    Ok(vec![batch(timer, calls_in_batch(seconds))?])
 }
 
 fn listing(plan: &Plan, selection: &Selection) -> Result<Listing> {

@@ -21,10 +21,10 @@ fn measure(gpu: &mut Gpu, op: &'static dyn Op, name: &str, call: &Call) -> Resul
     let (platform, work) = (gpu.platform(), op.work(call)?);
     let mut timer = gpu.timer(op, call.clone())?;
     // The first call pays for loading code.
-    timer(1)?;
-    let calls = ((SAMPLE_SECONDS / timer(1)?.as_secs_f64()) as u64).clamp(CALLS.0, CALLS.1);
+    timer.time(1)?;
+    let calls = ((SAMPLE_SECONDS / timer.time(1)?.as_secs_f64()) as u64).clamp(CALLS.0, CALLS.1);
     // The clock of an idle GPU is low, so as many samples again come first and are dropped.
-    let batches = (0..2 * SAMPLES).map(|_| Ok(timer(calls)?.as_secs_f64() / calls as f64));
+    let batches = (0..2 * SAMPLES).map(|_| Ok(timer.time(calls)?.as_secs_f64() / calls as f64));
     let rounds = batches.collect::<Result<Vec<_>, Refusal>>()?.split_off(SAMPLES);
     drop(timer);
     let quartiles = [0.25, 0.5, 0.75].map(|share| quantile(&rounds, share));

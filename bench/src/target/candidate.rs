@@ -3,10 +3,10 @@
 use anyhow::Result;
 use dsconform_conformance::{Backend, Case, Entrant, Op, check_entrant};
 use dsconform_kernels::KernelError;
-use dsconform_reports::{CheckReport, Timing};
+use dsconform_reports::{CheckReport, Roofs, Timing};
 use dsconform_tensor::Call;
 
-use super::{Target, Timer, cpu, gpu};
+use super::{Gpu, Target, Timer, cpu, gpu, yardstick};
 use crate::SEED;
 
 /// How many of its check's cases are timed, for an operation with no benchmark that suits the device.
@@ -48,6 +48,10 @@ impl Target for Entrant {
 
     fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {
         self.kernel.timer(&call, gpu::clock_for(op, &call))
+    }
+
+    fn limits(&mut self) -> Option<Roofs> {
+        if self.is_card() { Gpu::open(None).ok()?.limits() } else { Some(yardstick::limits()) }
     }
 
     fn describe(&mut self, _: &dyn Op, timing: &mut Timing) {

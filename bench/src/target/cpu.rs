@@ -2,13 +2,14 @@
 
 use std::hint::black_box;
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use dsconform_conformance::{Backend, Candidate, Case, Op};
 use dsconform_kernels::{KernelError, cpu};
 use dsconform_tensor::Call;
 
-use super::{Target, Timer};
+use super::{Target, Timed, Timer};
+use crate::stirring::stir;
 
 /// The CPU kernels on rayon's global pool.
 pub(crate) struct Cpu(pub Box<dyn Candidate + Send>);
@@ -35,17 +36,37 @@ impl Target for Cpu {
         benchmarks(op)
     }
 
-    fn timer(&mut self, op: &'static dyn Op, mut call: Call) -> Result<Timer<'_>, KernelError> {
-        Ok(Box::new(move |calls| {
-            // Inside the pool the caller works too, where outside it each call would wait for a hand-over.
-            rayon::scope(|_| {
-                let start = Instant::now();
-                for _ in 0..calls {
-                    self.0.run(op.name(), black_box(&mut call))?;
-                }
-                Ok(start.elapsed())
-            })
-        }))
+    fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {
+        Ok(Box::new(TimedKernel { kernels: &mut *self.0, op: op.name(), call }))
+    }
+}
+
+struct TimedKernel<'a> {
+    kernels: &'a mut (dyn Candidate + Send),
+    op: &'static str,
+    call: Call,
+}
+
+impl Timed for TimedKernel<'_> {
+    fn time(&mut self, calls: u64) -> Result<Duration, KernelError> {
+        stir(&mut self.call);
+        // Inside the pool the caller works too, where outside it each call would wait for a hand-over.
+        rayon::scope(|_| {
+            let start = Instant::now();
+            for _ in 0..calls {
+                self.kernels.run(self.op, black_box(&mut self.call))?;
+            }
+            Ok(start.elapsed())
+        })
+    }
+
+    fn finish(&mut self, call: &mut Call) -> Result<(), KernelError> {
+        for (own, given) in self.call.inputs.values_mut().zip(call.inputs.values()) {
+            own.storage_mut().copy_from_slice(given.storage());
+        }
+        self.kernels.run(self.op, &mut self.call)?;
+        call.clone_from(&self.call);
+        Ok(())
     }
 }
 

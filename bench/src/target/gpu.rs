@@ -1,5 +1,7 @@
 //! The CUDA kernels on a card, by device events.
 
+use std::time::Duration;
+
 use dsconform_conformance::{Architecture, Backend, Case, Op};
 use dsconform_kernels::cuda::Roof;
 use dsconform_kernels::device::{Clock, Device, GpuDevice, Monitor, Reading};
@@ -7,7 +9,7 @@ use dsconform_kernels::{KernelError, cuda};
 use dsconform_reports::{Roofs, Timing, Work};
 use dsconform_tensor::Call;
 
-use super::{Target, Timer};
+use super::{Target, Timed, Timer};
 use crate::statistics::median;
 
 /// A call with less work than this takes an H100 about 10 µs at most. The choice of a clock must not depend on a
@@ -16,6 +18,8 @@ const TINY: Work = Work { bytes: 16 << 20, flops: 4_000_000_000, tokens: 0 };
 /// The copy then moves 2 GB on an H100, far beyond its L2 cache.
 const ROOF_ROUNDS: usize = 1000;
 const ROOF_TRIALS: usize = 5;
+/// L2 over memory, whose writes it absorbs, and 4-bit tensor cores over 16-bit ones.
+const BEYOND_ROOFS: f64 = 4.0;
 
 pub(super) fn clock_for(op: &dyn Op, call: &Call) -> Clock {
     let is_tiny = op.work(call).is_ok_and(|work| work.bytes < TINY.bytes && work.flops < TINY.flops);
@@ -67,6 +71,29 @@ impl Gpu {
     }
 }
 
+struct TimedKernel<'a> {
+    kernel: &'static cuda::CudaKernel,
+    prepared: cuda::Prepared<'a>,
+    clock: Clock,
+    monitor: Option<&'a Monitor>,
+    readings: &'a mut Vec<Reading>,
+}
+
+impl Timed for TimedKernel<'_> {
+    fn time(&mut self, calls: u64) -> Result<Duration, KernelError> {
+        let elapsed = self.prepared.time(self.clock, calls)?;
+        self.readings.extend(self.monitor.and_then(Monitor::read));
+        Ok(elapsed)
+    }
+
+    fn finish(&mut self, call: &mut Call) -> Result<(), KernelError> {
+        self.prepared.refill(call)?;
+        self.prepared.run()?;
+        self.kernel.declare(call);
+        self.prepared.download(call)
+    }
+}
+
 impl Target for Gpu {
     fn backend(&self) -> Backend {
         Backend::Gpu
@@ -98,12 +125,13 @@ impl Target for Gpu {
         self.clock = clock_for(op, &call);
         self.readings.clear();
         let Self { device, monitor, clock, readings, .. } = self;
-        let mut prepared = kernel.prepare(device, &call)?;
-        Ok(Box::new(move |calls| {
-            let elapsed = prepared.time(*clock, calls)?;
-            readings.extend(monitor.as_ref().and_then(Monitor::read));
-            Ok(elapsed)
-        }))
+        let (prepared, monitor) = (kernel.prepare(device, &call)?, monitor.as_ref());
+        Ok(Box::new(TimedKernel { kernel, prepared, clock: *clock, monitor, readings }))
+    }
+
+    fn limits(&mut self) -> Option<Roofs> {
+        let (memory, tensor_cores) = self.roof(Roof::Memory).zip(self.roof(Roof::Tensor16))?;
+        Some(Roofs { bytes_per_second: BEYOND_ROOFS * memory, flops_per_second: BEYOND_ROOFS * tensor_cores })
     }
 
     fn describe(&mut self, op: &dyn Op, timing: &mut Timing) {

@@ -9,11 +9,11 @@ mod yardstick;
 use anyhow::Result;
 use dsconform_conformance::{Architecture, Backend, Case, Op, check_op};
 use dsconform_kernels::KernelError;
-use dsconform_reports::{CheckReport, Platform, Timing};
+use dsconform_reports::{CheckReport, Platform, Roofs, Timing};
 use dsconform_tensor::Call;
 
 pub(crate) use cpu::Cpu;
-pub(crate) use dsconform_candidates::Timer;
+pub(crate) use dsconform_candidates::{Timed, Timer};
 pub(crate) use gpu::Gpu;
 pub(crate) use peer::Peer;
 pub(crate) use yardstick::Yardstick;
@@ -48,6 +48,11 @@ pub(crate) trait Target {
 
     /// Makes `op`'s kernel ready to compute `call` again and again.
     fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError>;
+
+    /// The rates that no kernel exceeds here, from any cache and with any instruction, if they can be measured.
+    fn limits(&mut self) -> Option<Roofs> {
+        Some(yardstick::limits())
+    }
 
     /// Adds what only it knows of its latest timer.
     fn describe(&mut self, _op: &dyn Op, _timing: &mut Timing) {}

@@ -8,7 +8,7 @@ use dsconform_peers::{Form, Library, Prepared};
 use dsconform_reports::Timing;
 use dsconform_tensor::{Call, DType};
 
-use super::{Target, Timer, cpu};
+use super::{Target, Timed, Timer, cpu};
 
 /// How long each form is tried, after its first call.
 const TRIAL: Duration = Duration::from_millis(100);
@@ -59,10 +59,22 @@ impl Target for Peer {
             let mut prepared = self.library.prepare(op.name(), &call, form).ok()?;
             Some((shortest_call(&mut *prepared).ok()?, form, prepared))
         });
-        let (_, form, mut prepared) = (tried.min_by_key(|&(elapsed, ..)| elapsed))
+        let (_, form, prepared) = (tried.min_by_key(|&(elapsed, ..)| elapsed))
             .ok_or_else(|| KernelError::Unavailable("it runs in no form".into()))?;
         self.chosen = Some(form);
-        Ok(Box::new(move |calls| time(&mut *prepared, calls)))
+        Ok(Box::new(TimedPeer(prepared)))
+    }
+}
+
+struct TimedPeer(Box<dyn Prepared>);
+
+impl Timed for TimedPeer {
+    fn time(&mut self, calls: u64) -> Result<Duration, KernelError> {
+        time(&mut *self.0, calls)
+    }
+
+    fn finish(&mut self, _: &mut Call) -> Result<(), KernelError> {
+        Err(KernelError::Unsupported("a peer is timed in forms that are not judged".into()))
     }
 }
 

@@ -13,6 +13,11 @@ const TRIAD_ELEMENTS: usize = 1 << 25;
 /// About 20 ms of multiply-adds.
 const MULTIPLY_ADD_ROUNDS: usize = 1 << 23;
 
+/// A core loads two vectors and stores one in the cycle of two multiply-adds, which is 3 bytes for each operation.
+const CACHE_BYTES_PER_OPERATION: f64 = 3.0;
+/// AMX in 8 bits, over AVX-512 in float32.
+const MATRIX_UNIT_SPEEDUP: f64 = 32.0;
+
 pub(crate) struct Yardstick {
     arrays: [Vec<f32>; 3],
     /// Bytes and operations in a second, in each trial.
@@ -23,6 +28,17 @@ pub(crate) struct Yardstick {
 fn rate(work: impl FnOnce() -> usize) -> f64 {
     let start = Instant::now();
     work() as f64 / start.elapsed().as_secs_f64()
+}
+
+/// The most that all cores can do from their first-level caches, however many of them the kernels use.
+pub(super) fn limits() -> Roofs {
+    let best = (0..TRIALS).map(|_| rate(|| roofs::multiply_add(MULTIPLY_ADD_ROUNDS))).fold(0.0, f64::max);
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let flops = best * (cores as f64 / rayon::current_num_threads() as f64).max(1.0);
+    Roofs {
+        bytes_per_second: CACHE_BYTES_PER_OPERATION * flops,
+        flops_per_second: MATRIX_UNIT_SPEEDUP * flops,
+    }
 }
 
 impl Yardstick {

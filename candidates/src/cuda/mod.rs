@@ -5,6 +5,7 @@ mod arguments;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use dsconform_kernels::KernelError;
@@ -20,7 +21,7 @@ use crate::formula::{Formula, Scope, Template};
 use crate::lists::one_or_many;
 use crate::runner::{Earlier, Plan, Runner};
 use crate::signature::first_page;
-use crate::{Conditions, Device, Launched, Ran, Site, Timer};
+use crate::{Conditions, Device, Launched, Ran, Site, Timed, Timer};
 use arguments::ArgumentRule;
 
 /// As for `ptx run`.
@@ -287,7 +288,28 @@ impl Runner for Launcher {
     fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError> {
         let gpu = self.gpu.as_mut().ok_or_else(|| KernelError::Unsupported("timing needs a GPU".into()))?;
         let gpu = gpu.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let mut prepared = Prepared::new(gpu, &call, |memory| self.planner.launches(plan, &call, memory))?;
-        Ok(Box::new(move |calls| prepared.time(clock, calls)))
+        let zeroed = plan.workspaces.iter().filter(|own| own.is_zeroed).map(|own| own.name.clone()).collect();
+        let prepared = Prepared::new(gpu, &call, |memory| self.planner.launches(plan, &call, memory))?;
+        Ok(Box::new(TimedLaunches { prepared, clock, zeroed }))
+    }
+}
+
+struct TimedLaunches<'d> {
+    prepared: Prepared<'d>,
+    clock: Clock,
+    /// The workspaces that a call needs zeroed.
+    zeroed: Vec<String>,
+}
+
+impl Timed for TimedLaunches<'_> {
+    fn time(&mut self, calls: u64) -> Result<Duration, KernelError> {
+        self.prepared.time(self.clock, calls)
+    }
+
+    fn finish(&mut self, call: &mut Call) -> Result<(), KernelError> {
+        self.prepared.refill(call)?;
+        self.zeroed.iter().try_for_each(|name| self.prepared.clear(name))?;
+        self.prepared.run()?;
+        self.prepared.download(call)
     }
 }

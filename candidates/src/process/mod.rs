@@ -7,9 +7,9 @@ mod emulation;
 mod program;
 mod protocol;
 mod session;
+mod timing;
 
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 
 use anyhow::Result;
 use dsconform_kernels::KernelError;
@@ -22,6 +22,7 @@ use credit::Witness;
 pub(crate) use program::Program;
 use protocol::{Ability, Opening, PROTOCOL, Request, Turn};
 use session::{Answer, Session};
+use timing::TimedProcess;
 
 /// What the further configurations of autotuners may cost for one call, in warp instructions: a few seconds.
 const TUNING_BUDGET: u64 = 40_000_000;
@@ -98,8 +99,8 @@ impl Runner for Supervisor {
         self.admit(&session, &earlier, call)?;
         let threads = call.settings.count("threads").ok().filter(|_| self.site.device == Device::Cpu);
         let (is_first, calls) = (session.begin(threads), earlier.calls.len() + 1);
-        let tuning = tuning(self.seed, call);
-        let turn = |index: usize| Turn { follows: index > 0, graph: earlier.is_graph, tuning };
+        let tuning = Some(tuning(self.seed, call));
+        let turn = |index: usize| Turn { follows: index > 0, graph: earlier.is_graph, tuning, timed: false };
         for (index, (plan, call)) in earlier.calls.iter().enumerate() {
             let description = session.describe(plan, call)?.in_turn(turn(index));
             session.ask(&Request::Run(&description), call, None).map_err(|error| match error {
@@ -126,15 +127,8 @@ impl Runner for Supervisor {
         Ok(Ran { launched, converted: done.converted, tunings })
     }
 
-    fn timer(&mut self, plan: Plan, call: Call, _: Clock) -> Result<Timer<'_>, KernelError> {
+    fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError> {
         let session = self.session.get_mut().unwrap_or_else(PoisonError::into_inner);
-        session.begin(None);
-        let description = session.describe(&plan, &call)?;
-        session.ask(&Request::Load(&description), &call, None)?;
-        Ok(Box::new(move |calls| {
-            let seconds = session.ask(&Request::Time { calls }, &call, None)?.done.seconds;
-            let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-            time.filter(|time| !time.is_zero()).ok_or_else(|| KernelError::Fault("it stated no time".into()))
-        }))
+        Ok(Box::new(TimedProcess::load(session, self.site.device, (plan, call), clock)?))
     }
 }

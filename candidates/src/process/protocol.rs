@@ -48,6 +48,7 @@ pub(super) enum Ability {
     Hollow,
     Threads,
     DataFlow,
+    Timing,
     #[serde(other)]
     Unknown,
 }
@@ -101,8 +102,10 @@ pub(super) struct Turn {
     pub follows: bool,
     /// The first is captured, and the others are its replays.
     pub graph: bool,
-    /// The configuration for each autotuner, counted round.
-    pub tuning: u64,
+    /// The configuration for each autotuner, counted round. Without it they tune.
+    pub tuning: Option<u64>,
+    /// It is made as the timed calls before it were, and its outputs keep what those left in them.
+    pub timed: bool,
 }
 
 /// A tensor in the file of a call.
@@ -158,6 +161,8 @@ pub(super) enum Reply {
 #[serde(default)]
 pub(super) struct Done {
     pub seconds: Option<f64>,
+    /// The seconds that it spent between the timed calls.
+    pub untimed: f64,
     /// As [`crate::Ran::converted`].
     pub converted: Vec<String>,
     /// For each output that does not come from the launches, the reason.

@@ -93,14 +93,18 @@ class Call:
         if placed["role"] != "workspace":
             (self.inputs if placed["role"] == "input" else self.outputs)[name] = tensor
 
-    def fill(self, request: Message) -> None:
+    def storage(self, name: str) -> torch.Tensor:
+        """The bytes of a tensor, with its padding."""
+        return self._storages[name]
+
+    def fill(self, request: Message, only_inputs: bool = False) -> None:
         """Gives the same tensor objects the values of `request`, which has the same layout."""
         self._file = Path(request["file"])
         settings = {name: math.inf if value == "inf" else value for name, value in request["settings"].items()}
         self.values = request["dimensions"] | settings | self._tensors
         with self._file.open("rb") as file:
             for placed in self.layout:
-                for start, end in _held(placed):
+                for start, end in _held(placed) if placed["role"] == "input" or not only_inputs else ():
                     part = self._storages[placed["name"]][start:end]
                     on_host = torch.empty_like(part, device="cpu") if self._device == "gpu" else part
                     file.seek(placed["start"] + start)
@@ -131,6 +135,10 @@ class Call:
             if not isinstance(value, torch.Tensor) or value.shape != output.shape:
                 found = list(value.shape) if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
                 raise TypeError(f"`{name}` must be a tensor of shape {list(output.shape)}; got {found}")
+            if type(value) not in (torch.Tensor, torch.nn.Parameter):
+                raise TypeError(
+                    f"`{name}` is a {type(value).__name__}, which may put off its work; return a plain tensor"
+                )
             if value.is_floating_point() != output.is_floating_point():
                 raise TypeError(f"`{name}` is {output.dtype}; got {value.dtype}")
             if value.dtype != output.dtype:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from dsconform import Unsupported
-from dsconform.candidate import clock
 from dsconform.candidate.call import Call
 from dsconform.candidate.channel import Channel, Message
+from dsconform.candidate.clock import Clock, GraphClock
 from dsconform.candidate.function import Function
 from dsconform.candidate.graph import capture_on_gpu, refreshed
 from dsconform.candidate.host_ops import EmulatedOps, GuardedOps
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dsconform.candidate.tuning import Tuning
 
 PROTOCOL = "dsconform-protocol-1"
-_ABILITIES = ["graphs", "hollow", "threads", "data_flow"]
+_ABILITIES = ["graphs", "hollow", "threads", "data_flow", "timing"]
 
 
 def _device(asked: str | None, has_triton: bool) -> str:
@@ -50,6 +50,7 @@ class Server:
         self._prepared: dict[str, Any] = {}
         self._replay: Callable[[], object] | None = None
         """The graph of this run of calls, which gives what the function returned."""
+        self._clock: Clock | None = None
         if has_triton:
             self._set_up_triton(channel, opening["card"])
         torch.set_grad_enabled(False)
@@ -106,13 +107,34 @@ class Server:
         return {"tunings": self._tuning.count, "tuning": " and ".join(self._tuning.chosen)}
 
     def answer(self, request: Message) -> Message:
-        if request["type"] == "time":
-            assert self._call is not None, "`time` follows `load`"
-            timer = clock.on_gpu if self.device == "gpu" else clock.on_cpu
-            return {"type": "done", "seconds": timer(self._bound(self._call), request["calls"])}
+        if request["type"] == "time" or request.get("timed"):
+            return {"type": "done"} | self._time(request)
+        self._clock = None
         with on_threads(request["settings"].get("threads") if self.device == "cpu" else None):
             call = self._load(request)
-            return {"type": "done"} | (self._run(call, request) if request["type"] == "run" else {})
+            if request["type"] == "run":
+                return {"type": "done"} | self._run(call, request)
+        self._start_clock(call, request.get("graph", False))
+        return {"type": "done"}
+
+    def _start_clock(self, call: Call, is_graph: bool) -> None:
+        def prepared() -> Callable[[], object]:
+            self._run_prepare(call, is_replay=is_graph)
+            return self._bound(call)
+
+        self.is_spoilt = is_graph  # A capture that fails leaves its stream unusable.
+        self._clock = GraphClock(call, prepared) if is_graph else Clock(call, prepared, self.device == "gpu")
+        self.is_spoilt = False
+
+    def _time(self, request: Message) -> Message:
+        assert self._clock is not None and self._call is not None, "timed calls follow `load`"
+        if request["type"] == "time":
+            return self._clock.batch(request["calls"])
+        # Outputs that were poisoned again would tell the function that this call is judged.
+        self._call.fill(request, only_inputs=True)
+        self._call.take(self._clock.once_more())
+        self._call.write_back()
+        return {}
 
     def _load(self, request: Message) -> Call:
         follows = request.get("follows", False)
