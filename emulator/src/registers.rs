@@ -96,7 +96,12 @@ pub(crate) type Computation = Box<dyn Fn(&mut Registers, Mask) + Send + Sync>;
 #[repr(align(64))]
 struct Register([u32; LANES]);
 
-pub(crate) struct Registers(Vec<Register>);
+pub(crate) struct Registers {
+    /// A slot that is not written holds what an earlier warp left there, and reads as poison. A short run of a
+    /// large kernel would otherwise spend its time filling slots that it never uses.
+    values: Vec<Register>,
+    is_written: Vec<bool>,
+}
 
 thread_local! {
     /// The memory of finished warps. Fresh pages from the system would cost more than a short kernel does.
@@ -105,34 +110,31 @@ thread_local! {
 
 impl Drop for Registers {
     fn drop(&mut self) {
-        SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.0)));
+        SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.values)));
     }
 }
 
 impl Registers {
     /// What an unwritten register holds: a NaN in every float format.
     pub const POISON: u32 = u32::MAX;
+    const UNWRITTEN: Register = Register([Self::POISON; LANES]);
 
     pub fn new(slots: u32) -> Self {
-        let mut registers = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
-        registers.clear();
-        registers.resize(slots as usize, Register([Self::POISON; LANES]));
-        Self(registers)
+        let mut values = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+        values.resize(values.len().max(slots as usize), Self::UNWRITTEN);
+        Self { values, is_written: vec![false; slots as usize] }
     }
 
     #[inline(always)]
     pub fn get(&self, slot: Slot) -> &[u32; LANES] {
-        &self.0[slot.0 as usize].0
+        if self.is_written[slot.0 as usize] { &self.values[slot.0 as usize].0 } else { &Self::UNWRITTEN.0 }
     }
 
     #[inline(always)]
     pub fn set(&mut self, slot: Slot, values: &[u32; LANES], lanes: Mask) {
-        let register = &mut self.0[slot.0 as usize].0;
-        if lanes == Mask::MAX {
-            *register = *values;
-        } else {
-            *register = blend(lanes, values, register);
-        }
+        let values = if lanes == Mask::MAX { *values } else { blend(lanes, values, self.get(slot)) };
+        self.values[slot.0 as usize].0 = values;
+        self.is_written[slot.0 as usize] = true;
     }
 
     /// The register's bits, of which only as many as the place's type has are meaningful.

@@ -41,17 +41,17 @@ impl FloatFormat {
     /// FP4; the largest value is 6.
     pub const E2M1: Self = Self { exponent_bits: 2, mantissa_bits: 1, specials: Specials::None };
 
-    #[inline]
+    #[inline(always)]
     fn least_exponent(self) -> i32 {
         2 - (1 << (self.exponent_bits - 1))
     }
 
-    #[inline]
+    #[inline(always)]
     fn sign_bit(self) -> u32 {
         1 << (self.exponent_bits + self.mantissa_bits)
     }
 
-    #[inline]
+    #[inline(always)]
     fn largest_code(self) -> u32 {
         match self.specials {
             Specials::Ieee => self.sign_bit() - (1 << self.mantissa_bits) - 1,
@@ -81,13 +81,13 @@ impl FloatFormat {
     }
 
     /// The largest finite value.
-    #[inline]
+    #[inline(always)]
     pub fn largest(self) -> f64 {
         self.decode(self.largest_code())
     }
 
     /// The distance from 1 to the next value.
-    #[inline]
+    #[inline(always)]
     pub fn epsilon(self) -> f64 {
         power_of_two(-(self.mantissa_bits as i32))
     }
@@ -131,7 +131,7 @@ impl FloatFormat {
     }
 
     /// The nearest value of this format.
-    #[inline]
+    #[inline(always)]
     pub fn round(self, value: f64) -> f64 {
         let rounder = self.rounder(value);
         let magnitude = value.abs() + rounder - rounder;

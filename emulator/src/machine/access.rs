@@ -24,9 +24,14 @@ macro_rules! by_size {
 /// Up to eight bytes as a number.
 #[inline(always)]
 pub(super) fn little_endian(bytes: &[u8]) -> u64 {
-    let mut padded = [0; 8];
-    padded[..bytes.len()].copy_from_slice(bytes);
-    u64::from_le_bytes(padded)
+    // Going through a padded array would stall on reading a narrow store back as a wide one.
+    match *bytes {
+        [a] => a.into(),
+        [a, b] => u16::from_le_bytes([a, b]).into(),
+        [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),
+        [a, b, c, d, e, f, g, h] => u64::from_le_bytes([a, b, c, d, e, f, g, h]),
+        _ => bytes.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte)),
+    }
 }
 
 /// The steps that all accesses share.

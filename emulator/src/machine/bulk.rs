@@ -47,16 +47,16 @@ impl Route {
             Far::Box(tiling, _) => Some(tiling),
         }
     }
+}
 
-    /// The bytes and sectors of the far end.
-    fn traffic(&self) -> (u64, u64) {
-        let (mut bytes, mut sectors, mut last) = (0, 0, None);
-        for (_, address, length) in self.chunks().filter(|&(.., length)| length > 0) {
-            bytes += length as u64;
-            sectors += u64::from(last.replace(address / SECTOR_BYTES) != Some(address / SECTOR_BYTES));
-        }
-        (bytes, sectors)
+/// The bytes and sectors of the far end of a route's `chunks`.
+fn traffic(chunks: impl Iterator<Item = (u64, u64, usize)>) -> (u64, u64) {
+    let (mut bytes, mut sectors, mut last) = (0, 0, None);
+    for (_, address, length) in chunks.filter(|&(.., length)| length > 0) {
+        bytes += length as u64;
+        sectors += u64::from(last.replace(address / SECTOR_BYTES) != Some(address / SECTOR_BYTES));
     }
+    (bytes, sectors)
 }
 
 impl Turn<'_, '_> {
@@ -114,13 +114,16 @@ impl Turn<'_, '_> {
         };
         let fill = if route.tiling().is_some_and(|tiling| tiling.fills_with_nan) { NAN_FILL } else { [0; 2] };
         let rounds = route.tiling().is_some_and(|tiling| tiling.element.format() == Some(Format::TF32));
+        let (chunks, fill): (Vec<_>, [u8; CHUNK]) =
+            (route.chunks().collect(), bytemuck::cast([fill; CHUNK / 2]));
         for (start, mbarrier) in places {
             let writing = self.signalling(self.through(Proxy::AsyncShared, lane), mbarrier, start)?;
             let reading = Access { proxy: Some(Proxy::AsyncGlobal), ..writing };
             self.cluster.peers.note(rank_of(start).unwrap_or(self.warp.rank), writing.stamp);
-            for (near, far, length) in route.chunks() {
-                let mut chunk: [u8; CHUNK] = std::array::from_fn(|index| fill[index % 2]);
-                if length > 0 {
+            for &(near, far, length) in &chunks {
+                let mut chunk = fill;
+                let is_read = length == CHUNK && self.cluster.global.read_unwatched(far, &mut chunk);
+                if length > 0 && !is_read {
                     self.read(Space::Global, &reading, far, &mut chunk[..length])?;
                 }
                 for word in chunk.as_chunks_mut::<4>().0.iter_mut().filter(|_| rounds) {
@@ -137,8 +140,8 @@ impl Turn<'_, '_> {
             }
             self.complete_bytes(mbarrier, lane, route.bytes as usize)?;
         }
-        let (bytes, sectors) = route.traffic();
-        if let Some((_, first, _)) = route.chunks().find(|&(.., length)| length > 0) {
+        let (bytes, sectors) = traffic(chunks.iter().copied());
+        if let Some(&(_, first, _)) = chunks.iter().find(|&&(.., length)| length > 0) {
             self.cluster.counters.count_read(first, bytes, sectors);
         }
         self.cluster.counters.global_bytes_wide += bytes;
@@ -186,7 +189,7 @@ impl Turn<'_, '_> {
         if let Some(mbarrier) = mbarrier {
             return self.complete_bytes(mbarrier, lane, route.bytes as usize);
         }
-        let (bytes, sectors) = route.traffic();
+        let (bytes, sectors) = traffic(route.chunks());
         self.cluster.counters.global_bytes_written += bytes;
         self.cluster.counters.global_bytes_wide += bytes;
         self.cluster.counters.global_sectors_written += sectors;

@@ -7,6 +7,7 @@ use dsconform_tensor::Generator;
 use super::barrier::Barriers;
 use super::mbarrier::Mbarriers;
 use super::peers::Peers;
+use super::product::Factors;
 use super::warp::{Turn, Warp};
 use super::{Effects, Grid, Suspect};
 use crate::kernel::{Op, Pc, Wait};
@@ -30,6 +31,7 @@ pub(super) struct Cluster<'a> {
     pub order: Order,
     pub mbarriers: Mbarriers,
     pub peers: Peers,
+    pub factors: Factors,
     /// For each warp, the groups of `wgmma` that it has committed.
     pub wgmma_groups: Vec<u32>,
     /// Whether something has happened that may end a [`Wait`].
@@ -54,6 +56,7 @@ impl<'a> Cluster<'a> {
             order: Order::new(warps, grid.options.replicates_values),
             mbarriers: Mbarriers::default(),
             peers: Peers::new(blocks),
+            factors: Factors::default(),
             wgmma_groups: vec![0; warps],
             has_news: false,
             counters: Counters::default(),

@@ -12,9 +12,17 @@ use crate::registers::{LANES, Mask, Slot};
 const ROW_ALIGNMENT: usize = 16;
 
 /// Transposes an 8 by 8 tile of 16-bit elements.
+#[inline(always)]
 fn transpose(fragment: &[u32; LANES]) -> [u32; LANES] {
-    let element = |row: usize, column: usize| fragment[4 * row + column / 2] >> (16 * (column % 2)) & 0xffff;
-    from_fn(|lane| element(2 * (lane % 4), lane / 4) | element(2 * (lane % 4) + 1, lane / 4) << 16)
+    let mut transposed = [0; LANES];
+    for (pair, rows) in fragment.as_chunks::<8>().0.iter().enumerate() {
+        for part in 0..4 {
+            let (upper, lower) = (rows[part], rows[4 + part]);
+            transposed[8 * part + pair] = upper & 0xffff | lower << 16;
+            transposed[8 * part + 4 + pair] = upper >> 16 | lower & 0xffff_0000;
+        }
+    }
+    transposed
 }
 
 impl Turn<'_, '_> {

@@ -6,43 +6,94 @@ use std::array::from_fn;
 
 use super::warp::Turn;
 use crate::kernel::Product;
-use crate::numeric::{COLUMNS, Format, MAX_DEPTH, ROWS, Rounding, TensorCore, accumulate_integers};
+use crate::numeric::{COLUMNS, Codes, Format, ROWS, Rounding, TensorCore, accumulate_integers};
 use crate::registers::{LANES, Mask, Place, Registers, Slot};
 use crate::simd;
 use crate::syntax::Type;
 
-/// Codes by depth, then by row of `a` or column of `b`. A narrow code may keep junk above it.
-pub(super) type Tile<const N: usize> = [[u32; N]; MAX_DEPTH];
+/// The factors of the current product. They are kept, since clearing new ones would cost as much as using them.
+#[derive(Default)]
+pub(super) struct Factors {
+    pub bands: Vec<Codes<ROWS>>,
+    pub tiles: Vec<Codes<COLUMNS>>,
+}
 
-/// A factor of `N` rows or columns, or of only `height`, from its registers.
+impl Factors {
+    /// Makes room for the factors of `product`.
+    pub fn fit(&mut self, product: &Product) {
+        self.bands.resize_with(self.bands.len().max(product.rows.div_ceil(ROWS)), Codes::default);
+        self.tiles.resize_with(self.tiles.len().max(product.columns / COLUMNS), Codes::default);
+    }
+}
+
+/// Puts 16 bytes of each of eight lines in `by_depth`, from the line `first` on.
 #[inline(always)]
+pub(super) fn place_words<const N: usize>(
+    lines: &[[u32; 4]; 8],
+    element: Type,
+    by_depth: &mut [[u32; N]],
+    first: usize,
+) {
+    let mut parts = [[0; 8]; 4];
+    for (line, words) in lines.iter().enumerate() {
+        for (part, &word) in parts.iter_mut().zip(words) {
+            part[line] = word;
+        }
+    }
+    let mut k = 0;
+    for words in &parts {
+        let mut shift = 0;
+        while shift < 32 {
+            let mut codes = *words;
+            for code in &mut codes {
+                *code >>= shift;
+            }
+            by_depth[k][first..][..8].copy_from_slice(&codes);
+            (k, shift) = (k + 1, shift + element.bits);
+        }
+    }
+}
+
+/// Fills a factor of `N` rows or columns, or of only `height`, from its registers.
 pub(super) fn spread<const N: usize>(
     registers: &Registers,
     slots: &[Slot],
     element: Type,
     height: usize,
-) -> Tile<N> {
-    let (mut tile, run, halves) = ([[0; N]; MAX_DEPTH], 32 / element.bits as usize, height / 8);
-    for (index, &slot) in slots.iter().enumerate() {
-        let (words, first) = (registers.get(slot), 8 * (index % halves));
-        for (offset, codes) in tile[4 * run * (index / halves)..][..4 * run].iter_mut().enumerate() {
-            let (part, shift) = (offset / run % 4, (offset % run) as u32 * element.bits);
-            for (group, code) in codes[first..][..8].iter_mut().enumerate() {
-                *code = words[4 * group + part] >> shift;
+    codes: &mut Codes<N>,
+) {
+    let (run, halves) = (32 / element.bits as usize, height / 8);
+    simd::widest(
+        #[inline(always)]
+        || {
+            for (index, &slot) in slots.iter().enumerate() {
+                // There are one or two halves.
+                let (words, first, along) =
+                    (registers.get(slot), 8 * (index & (halves - 1)), index >> (halves - 1));
+                place_words(
+                    bytemuck::cast_ref(words),
+                    element,
+                    &mut codes.by_depth[4 * run * along..],
+                    first,
+                );
             }
-        }
-    }
-    tile
+        },
+    );
 }
 
 /// Each lane's sums as `f32` or `i32` codes: two columns of its row, then the same eight rows down.
 #[inline(always)]
 fn read_sums(registers: &Registers, slots: &[Slot], accumulator: Type) -> [[u32; LANES]; 4] {
     let widen = |code: u32| (Format::F16.decode(code.into()) as f32).to_bits();
-    from_fn(|index| match accumulator.bits {
-        16 => registers.get(slots[index / 2]).map(|pair| widen(pair >> (16 * (index % 2)))),
-        _ => *registers.get(slots[index]),
-    })
+    // A band of eight rows repeats its sums, and then drops them.
+    let (mut sums, wrap) = ([[0; LANES]; 4], slots.len() - 1);
+    for (index, sums) in sums.iter_mut().enumerate() {
+        *sums = match accumulator.bits {
+            16 => registers.get(slots[(index / 2) & wrap]).map(|pair| widen(pair >> (16 * (index % 2)))),
+            _ => *registers.get(slots[index & wrap]),
+        };
+    }
+    sums
 }
 
 #[inline(always)]
@@ -66,41 +117,47 @@ impl Turn<'_, '_> {
         }
         let (registers, height) = (&self.warp.registers, rows.min(ROWS));
         let per_tile = depth * left.bits as usize / 128;
-        let bands = a.chunks(per_tile * height / 8).take(rows / height);
-        let tiles = b.chunks(per_tile).take(columns / COLUMNS);
-        let bands: Vec<_> = bands.map(|slots| spread(registers, slots, left, height)).collect();
-        let tiles: Vec<_> = tiles.map(|slots| spread(registers, slots, right, COLUMNS)).collect();
-        self.multiply(product, &bands, &tiles, true, false);
+        let factors = &mut self.cluster.factors;
+        factors.fit(product);
+        for (slots, band) in a.chunks(per_tile * height / 8).take(rows / height).zip(&mut factors.bands) {
+            spread(registers, slots, left, height, band);
+        }
+        for (slots, tile) in b.chunks(per_tile).take(columns / COLUMNS).zip(&mut factors.tiles) {
+            spread(registers, slots, right, COLUMNS, tile);
+        }
+        self.multiply(product, true, false);
     }
 
-    /// Multiplies each band of rows by each tile of columns.
-    pub fn multiply(
-        &mut self,
-        product: &Product,
-        bands: &[Tile<ROWS>],
-        tiles: &[Tile<COLUMNS>],
-        accumulates: bool,
-        is_wgmma: bool,
-    ) {
+    /// Multiplies each band of rows of the cluster's [`Factors`] by each tile of columns.
+    pub fn multiply(&mut self, product: &Product, accumulates: bool, is_wgmma: bool) {
         let &Product { rows, columns, depth, inputs, accumulator, saturates, .. } = product;
         let core = inputs[0].format().zip(inputs[1].format()).zip(accumulator.format());
         let core =
             core.map(|(formats, sum)| TensorCore::new(self.cluster.grid.card, formats.into(), sum, is_wgmma));
-        let (registers, per_tile) = (&mut self.warp.registers, product.d.len() / bands.len() / tiles.len());
-        let factors =
-            bands.iter().flat_map(|band| tiles.iter().map(move |tile| (&band[..depth], &tile[..depth])));
+        let Factors { bands, tiles } = &mut self.cluster.factors;
+        let (bands, tiles) = (&mut bands[..rows.div_ceil(ROWS)], &mut tiles[..columns / COLUMNS]);
+        let (registers, per_tile) = (&mut self.warp.registers, product.d.len() / (bands.len() * tiles.len()));
+        if let Some(core) = core {
+            simd::widest(
+                #[inline(always)]
+                || {
+                    for band in &mut *bands {
+                        core.prepare(0, band, depth);
+                    }
+                    for tile in &mut *tiles {
+                        core.prepare(1, tile, depth);
+                    }
+                },
+            );
+        }
+        let factors = bands.iter().flat_map(|band| tiles.iter().map(move |tile| (band, tile)));
         for ((a, b), (d, c)) in factors.zip(product.d.chunks(per_tile).zip(product.c.chunks(per_tile))) {
             simd::widest(
                 #[inline(always)]
                 || {
                     let mut sums = [[0; ROWS]; COLUMNS];
                     if accumulates {
-                        // A band of eight rows repeats its sums, and then drops them.
-                        let addends = read_sums(
-                            registers,
-                            &from_fn::<_, 4, _>(|index| c[index % per_tile]),
-                            accumulator,
-                        );
+                        let addends = read_sums(registers, c, accumulator);
                         for (column, sums) in sums.iter_mut().enumerate() {
                             for (row, sum) in sums.iter_mut().enumerate() {
                                 *sum = addends[row / 8 * 2 + column % 2][row % 8 * 4 + column / 2];
@@ -108,8 +165,11 @@ impl Turn<'_, '_> {
                         }
                     }
                     match core {
-                        Some(core) => core.accumulate(a, b, &mut sums),
-                        None => accumulate_integers(inputs.map(Type::is_signed), saturates, a, b, &mut sums),
+                        Some(core) => core.accumulate(a, b, depth, &mut sums),
+                        None => {
+                            let (a, b) = (&a.by_depth[..depth], &b.by_depth[..depth]);
+                            accumulate_integers(inputs.map(Type::is_signed), saturates, a, b, &mut sums);
+                        }
                     }
                     let mut results = [[0; LANES]; 4];
                     for (index, results) in results.iter_mut().enumerate() {

@@ -98,7 +98,10 @@ impl<'t, 'a> Turn<'t, 'a> {
         self.warp.pc = path.pc;
         self.cluster.counters.warp_instructions += 1;
         self.cluster.issued[step.kind] += 1;
-        let lanes = step.guard.map_or(path.lanes, |guard| path.lanes & self.warp.registers.mask(guard));
+        let lanes = match step.guard {
+            Some(guard) => path.lanes & self.warp.registers.mask(guard),
+            None => path.lanes,
+        };
         let (next, active) = (Path { pc: path.pc + 1, ..path }, Path { lanes, ..path });
         let skipping = Path { lanes: path.lanes & !lanes, ..next };
 

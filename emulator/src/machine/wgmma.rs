@@ -1,14 +1,14 @@
 //! `wgmma`. Each warp computes its 16 rows at once, but its operands and sums stay off limits until the wait.
 
-use super::product::{Tile, spread};
+use super::product::{Factors, place_words, spread};
 use super::warp::Turn;
-use crate::FaultKind;
 use crate::kernel::{Described, Factor, Pc, Proxy, Semantics, Wgmma};
 use crate::memory::{Access, Agent, Checked, Violation, in_block, violation};
-use crate::numeric::{COLUMNS, MAX_DEPTH, ROWS};
+use crate::numeric::{COLUMNS, Codes, ROWS};
 use crate::registers::{LANES, Mask, Slot};
 use crate::syntax::{Space, Type};
 use crate::tensor_map::{CHUNK, swizzled};
+use crate::{FaultKind, simd};
 
 const WARPS_PER_GROUP: usize = 4;
 
@@ -78,18 +78,34 @@ impl Descriptor {
         }
     }
 
-    /// The address of `row` of a core: the core `across` the rows or columns, and the one `along` the depth.
-    fn row(self, transposed: bool, across: u64, along: u64, row: u64) -> u64 {
+    /// The address of a core's first row before the swizzle, and the step to its next: the core `across` the rows
+    /// or columns, and the one `along` the depth.
+    fn core(self, transposed: bool, across: u64, along: u64) -> (u64, u64) {
         const BYTES: u64 = CHUNK as u64;
-        let Self { start, leading, stride, swizzle, base_offset } = self;
+        let Self { start, leading, stride, swizzle, .. } = self;
         let offset = match (swizzle / BYTES, transposed) {
-            (0, _) => across * stride + along * leading + row * BYTES,
-            (_, false) => across * stride + along * BYTES + row * swizzle,
+            (0, _) => across * stride + along * leading,
+            (_, false) => across * stride + along * BYTES,
             (cores, true) => {
-                across / cores * leading + across % cores * BYTES + along * stride + row * swizzle
+                (across >> cores.ilog2()) * leading + (across & (cores - 1)) * BYTES + along * stride
             }
         };
-        swizzled(start + offset, swizzle, base_offset)
+        (start + offset, swizzle.max(BYTES))
+    }
+}
+
+/// The eight rows of a core.
+type Core = [[u32; 4]; 8];
+
+/// As [`place_words`] for a core whose rows run across the lines. Its elements have 16 bits.
+#[inline(always)]
+fn place_transposed<const N: usize>(core: &Core, by_depth: &mut [[u32; N]], first: usize) {
+    for (codes, row) in by_depth.iter_mut().zip(bytemuck::cast_ref::<_, [[u16; 8]; 8]>(core)) {
+        let mut widened = [0; 8];
+        for (code, &element) in widened.iter_mut().zip(row) {
+            *code = element.into();
+        }
+        codes[first..][..8].copy_from_slice(&widened);
     }
 }
 
@@ -99,39 +115,49 @@ impl Turn<'_, '_> {
         self.warp.index - self.warp.index % self.cluster.grid.warps_per_block() % WARPS_PER_GROUP
     }
 
-    /// `N` rows or columns of a factor in shared memory, from `first` on.
+    fn read_core(
+        &mut self,
+        access: &Access,
+        descriptor: Descriptor,
+        (start, step): (u64, u64),
+        core: &mut Core,
+    ) -> Checked {
+        for (row, bytes) in (0..).zip(bytemuck::cast_mut::<_, [[u8; CHUNK]; 8]>(core)) {
+            let address = swizzled(start + row * step, descriptor.swizzle, descriptor.base_offset);
+            self.read(Space::Shared, access, in_block(address, self.warp.rank), bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Fills `N` rows or columns of a factor from shared memory, from `first` on.
     fn read_factor<const N: usize>(
         &mut self,
         access: &Access,
         factor: Described,
         element: Type,
         first: usize,
-    ) -> Checked<Tile<N>> {
-        let registers = &self.warp.registers;
-        let [low, high] =
-            [factor.descriptor.slot, factor.descriptor.slot.high()].map(|slot| registers.get(slot)[0]);
-        let descriptor = Descriptor::new(u64::from(high) << 32 | u64::from(low));
-        let (mut tile, size) = ([[0; N]; MAX_DEPTH], element.bytes() as usize);
-        for core in 0..N / 8 {
-            for (along, tile) in tile.chunks_mut(CHUNK / size).take(2).enumerate() {
-                for row in 0..8 {
-                    let address = descriptor.row(
-                        factor.transposed,
-                        (first / 8 + core) as u64,
-                        along as u64,
-                        row as u64,
-                    );
-                    // Spare bytes let every element be read as a word.
-                    let mut bytes = [0; CHUNK + 3];
-                    self.read(Space::Shared, access, in_block(address, self.warp.rank), &mut bytes[..CHUNK])?;
-                    for (index, word) in bytes.array_windows().step_by(size).enumerate() {
-                        let (k, across) = if factor.transposed { (row, index) } else { (index, row) };
-                        tile[k][8 * core + across] = u32::from_le_bytes(*word);
-                    }
-                }
+        codes: &mut Codes<N>,
+    ) -> Checked {
+        let (registers, slot) = (&self.warp.registers, factor.descriptor.slot);
+        let descriptor = Descriptor::new(
+            u64::from(registers.get(slot.high())[0]) << 32 | u64::from(registers.get(slot)[0]),
+        );
+        let (mut core, transposed) = (Core::default(), factor.transposed);
+        for across in 0..N / 8 {
+            for along in 0..2 {
+                let rows = descriptor.core(transposed, (first / 8 + across) as u64, along as u64);
+                self.read_core(access, descriptor, rows, &mut core)?;
+                let by_depth = &mut codes.by_depth[along * (CHUNK >> element.bytes().ilog2())..];
+                simd::widest(
+                    #[inline(always)]
+                    || match transposed {
+                        true => place_transposed(&core, by_depth, 8 * across),
+                        false => place_words(&core, element, by_depth, 8 * across),
+                    },
+                );
             }
         }
-        Ok(tile)
+        Ok(())
     }
 
     pub fn wgmma(&mut self, wgmma: &Wgmma) -> Checked {
@@ -145,21 +171,27 @@ impl Turn<'_, '_> {
         let (group, [left, right]) = (self.cluster.wgmma_groups[self.warp.index], product.inputs);
         let access = Access { proxy: Some(Proxy::AsyncShared), ..self.access(Semantics::default()) };
         let access = access.on(self.cluster.order.component(Agent::Wgmma(leader)), group);
-        let (mut band, factors): (Tile<ROWS>, &[Slot]) = match &wgmma.a {
-            Factor::Registers(slots) => (spread(&self.warp.registers, slots, left, ROWS), slots),
+        let mut codes = std::mem::take(&mut self.cluster.factors);
+        codes.fit(product);
+        let Factors { bands, tiles } = &mut codes;
+        let factors: &[Slot] = match &wgmma.a {
+            Factor::Registers(slots) => {
+                spread(&self.warp.registers, slots, left, ROWS, &mut bands[0]);
+                slots
+            }
             Factor::Shared(a) => {
-                (self.read_factor(&access, *a, left, ROWS * (self.warp.index - leader))?, &[])
+                self.read_factor(&access, *a, left, ROWS * (self.warp.index - leader), &mut bands[0])?;
+                &[]
             }
         };
         if wgmma.negates {
-            band.as_flattened_mut().iter_mut().for_each(|code| *code ^= 1 << (left.bits - 1));
+            bands[0].by_depth.as_flattened_mut().iter_mut().for_each(|code| *code ^= 1 << (left.bits - 1));
         }
-        let mut tiles = Vec::with_capacity(product.columns / COLUMNS);
-        for first in (0..product.columns).step_by(COLUMNS) {
-            tiles.push(self.read_factor(&access, wgmma.b, right, first)?);
+        for (first, tile) in (0..product.columns).step_by(COLUMNS).zip(tiles) {
+            self.read_factor(&access, wgmma.b, right, first, tile)?;
         }
-        let accumulates = self.warp.registers.mask(wgmma.accumulates) != 0;
-        self.multiply(product, &[band], &tiles, accumulates, true);
+        self.cluster.factors = codes;
+        self.multiply(product, self.warp.registers.mask(wgmma.accumulates) != 0, true);
 
         let (pipeline, pc) = (&mut self.warp.wgmma, self.warp.pc);
         pipeline.started = group + 1;

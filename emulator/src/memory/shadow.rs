@@ -260,12 +260,17 @@ impl Cell {
     }
 
     /// Ends a `cp.async`, which counts as written by `stamp`.
+    #[inline(always)]
     pub fn complete(&mut self, stamp: Stamp) {
+        let write = Stamp { flags: Stamp::WRITE, ..stamp };
         // A copy in flight is alone in its cell.
-        if self.0.first().is_some_and(|old| old.has(Stamp::IN_FLIGHT)) {
-            self.0.clear();
+        match self.0.first_mut() {
+            Some(copy) if copy.has(Stamp::IN_FLIGHT) => {
+                *copy = write;
+                self.0.truncate(1);
+            }
+            _ => self.record(write),
         }
-        self.record(Stamp { flags: Stamp::WRITE, ..stamp });
     }
 
     /// Whether it was plainly written, with no regard to what it held.

@@ -102,6 +102,7 @@ impl<'a> SharedMemory<'a> {
     }
 
     /// Ends a `cp.async`, which counts as written by `stamp`.
+    #[inline(always)]
     pub fn complete(&mut self, stamp: Stamp, address: u64, size: usize) {
         if let Some((cells, _)) = self.locate(address, size) {
             cells.iter_mut().for_each(|cell| cell.complete(stamp));

@@ -5,16 +5,19 @@
 
 use std::array::from_fn;
 use std::hint::black_box;
+use std::ops::Range;
 
 use super::{Format, Rounding};
-use crate::{Card, simd};
+use crate::Card;
 
 pub(crate) const ROWS: usize = 16;
 pub(crate) const COLUMNS: usize = 8;
-pub(crate) const MAX_DEPTH: usize = 32;
+const MAX_DEPTH: usize = 32;
 
 /// The exponent given to zero, which takes no part in the alignment.
 const ZERO_EXPONENT: i32 = -1000;
+/// Of the significands of `b`. Those of `a` have the rest.
+const RIGHT_FRACTION_BITS: u32 = 10;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TensorCore {
@@ -31,15 +34,15 @@ pub(crate) struct TensorCore {
 struct Split<const N: usize> {
     significands: [i32; N],
     exponents: [i32; N],
-    all_finite: bool,
 }
 
 impl<const N: usize> Split<N> {
-    const EMPTY: Self = Self { significands: [0; N], exponents: [0; N], all_finite: true };
+    const EMPTY: Self = Self { significands: [0; N], exponents: [0; N] };
 
-    /// Splits codes of `format`, giving the significands `fraction_bits` bits after the point.
+    /// Splits codes of `format`, giving the significands `fraction_bits` bits after the point. Makes the lanes of
+    /// `specials` positive that hold an infinity or a NaN.
     #[inline(always)]
-    fn new(codes: &[u32; N], format: Format, fraction_bits: u32) -> Self {
+    fn set(&mut self, codes: &[u32; N], format: Format, fraction_bits: u32, specials: &mut [i32; N]) {
         let (exponent_bits, mantissa_bits, unused_bits) = match format {
             Format::E4M3 => (4, 3, 0),
             Format::E5M2 => (5, 2, 0),
@@ -52,7 +55,7 @@ impl<const N: usize> Split<N> {
         // E4M3 has no infinity, and only one NaN of each sign.
         let least_special = if format == Format::E4M3 { 0x7f } else { top << mantissa_bits };
         let widening = fraction_bits - mantissa_bits;
-        let (mut split, mut highest) = (Self::EMPTY, 0);
+        let mut split = Self::EMPTY;
         for (index, code) in codes.iter().enumerate() {
             let code = (code >> unused_bits) as i32;
             let biased = (code >> mantissa_bits) & top;
@@ -62,10 +65,46 @@ impl<const N: usize> Split<N> {
             split.significands[index] = if negative { magnitude.wrapping_neg() } else { magnitude };
             split.exponents[index] =
                 if magnitude == 0 { ZERO_EXPONENT } else { biased.max(1).wrapping_sub(top >> 1) };
-            highest = highest.max(biased << mantissa_bits | mantissa);
+            specials[index] |= i32::from(biased << mantissa_bits | mantissa >= least_special);
         }
-        Self { all_finite: highest < least_special, ..split }
+        *self = split;
     }
+}
+
+/// A factor with `N` lines: the rows of `a` or the columns of `b`.
+#[derive(Clone)]
+pub(crate) struct Codes<const N: usize> {
+    /// By depth, then by line. A narrow code may keep junk above it.
+    pub by_depth: [[u32; N]; MAX_DEPTH],
+    /// The rest is what [`TensorCore::prepare`] makes of them.
+    splits: [Split<N>; MAX_DEPTH],
+    format: Format,
+    all_finite: bool,
+    /// A bit for each line that equals the one before it.
+    repeats: u32,
+}
+
+impl<const N: usize> Default for Codes<N> {
+    fn default() -> Self {
+        let (by_depth, splits) = ([[0; N]; MAX_DEPTH], [Split::EMPTY; MAX_DEPTH]);
+        Self { by_depth, splits, format: Format::F32, all_finite: true, repeats: 0 }
+    }
+}
+
+/// A bit for each lane that has the same bits of `mask` as the lane before it, in all of `vectors`.
+#[inline(always)]
+fn repeated_lanes<const N: usize>(vectors: &[[u32; N]], mask: u32) -> u32 {
+    let mut differences = [0; N];
+    for pair in vectors.as_flattened().windows(N + 1).step_by(N) {
+        for lane in 0..N {
+            differences[lane] |= pair[lane] ^ pair[lane + 1];
+        }
+    }
+    let (last, mut repeats) = (&vectors[vectors.len() - 1], 0);
+    for lane in 1..N {
+        repeats |= u32::from((differences[lane - 1] | last[lane - 1] ^ last[lane]) & mask == 0) << lane;
+    }
+    repeats
 }
 
 /// `significand / 2^distance`, truncated towards zero.
@@ -117,107 +156,152 @@ impl TensorCore {
         Self { inputs, accumulator, block: (block_bits / bits) as usize, fraction_bits }
     }
 
-    /// Adds `a[k][row] * b[k][column]` over `k` to `sums[column][row]`, which are `f32` codes.
-    pub fn accumulate(self, a: &[[u32; ROWS]], b: &[[u32; COLUMNS]], sums: &mut [[u32; ROWS]; COLUMNS]) {
-        simd::widest(
-            #[inline(always)]
-            || {
-                for (a, b) in a.chunks(self.block).zip(b.chunks(self.block)) {
-                    self.add_block(a, b, sums);
-                }
-            },
-        );
+    /// Readies the first `depth` codes of `a` (`side` 0) or `b` (`side` 1) for any number of products.
+    #[inline(always)]
+    pub fn prepare<const N: usize>(self, side: usize, codes: &mut Codes<N>, depth: usize) {
+        let (format, mut specials) = (self.inputs[side], [0; N]);
+        let fraction_bits = [self.fraction_bits - RIGHT_FRACTION_BITS, RIGHT_FRACTION_BITS][side];
+        for (split, codes) in codes.splits.iter_mut().zip(&codes.by_depth[..depth]) {
+            split.set(black_box(codes), format, fraction_bits, &mut specials);
+        }
+        codes.format = format;
+        codes.all_finite = specials == [0; N];
+        codes.repeats = repeated_lanes(&codes.by_depth[..depth], u32::MAX >> (32 - format.bits()));
     }
 
-    /// The loops over rows vectorise; wrapping operations keep overflow checks out of them.
+    /// Adds `a[k][row] * b[k][column]` over `k` to `sums[column][row]`, which are `f32` codes.
+    ///
+    /// A kernel with few heads or queries pads its tiles with equal rows or columns. Each run of those is computed
+    /// once, along whichever side leaves less to do.
+    #[inline(always)]
+    pub fn accumulate(
+        self,
+        a: &Codes<ROWS>,
+        b: &Codes<COLUMNS>,
+        depth: usize,
+        sums: &mut [[u32; ROWS]; COLUMNS],
+    ) {
+        let rows = if a.repeats == 0 { 0 } else { a.repeats & repeated_lanes(sums, u32::MAX) };
+        let mut columns = b.repeats;
+        for column in 1..COLUMNS {
+            if columns >> column & 1 == 1 && sums[column] != sums[column - 1] {
+                columns &= !(1 << column);
+            }
+        }
+        if rows.count_ones() as usize * COLUMNS > columns.count_ones() as usize * ROWS {
+            let mut line = [0; COLUMNS];
+            for row in 0..ROWS {
+                if rows >> row & 1 == 0 {
+                    line.iter_mut().zip(&*sums).for_each(|(sum, column)| *sum = column[row]);
+                    self.add_line(b, a, row, depth, &mut line);
+                }
+                line.iter().zip(&mut *sums).for_each(|(&sum, column)| column[row] = sum);
+            }
+        } else {
+            for column in 0..COLUMNS {
+                match columns >> column & 1 {
+                    0 => self.add_line(a, b, column, depth, &mut sums[column]),
+                    _ => sums[column] = sums[column - 1],
+                }
+            }
+        }
+    }
+
+    /// Adds the products of every line of `all` with the line `line` of `one`.
+    #[inline(always)]
+    fn add_line<const N: usize, const M: usize>(
+        self,
+        all: &Codes<N>,
+        one: &Codes<M>,
+        line: usize,
+        depth: usize,
+        sums: &mut [u32; N],
+    ) {
+        let mut start = 0;
+        while start < depth {
+            let (block, before) = (start..depth.min(start + self.block), *sums);
+            let addends_finite =
+                self.add_block(&all.splits[block.clone()], &one.splits[block.clone()], line, sums);
+            if !(all.all_finite && one.all_finite && addends_finite) {
+                apply_non_finite(all, one, line, block, &before, sums);
+            }
+            start += self.block;
+        }
+    }
+
+    /// Says whether `sums` were finite before. The loops over lanes vectorise; wrapping operations keep overflow
+    /// checks out of them.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "one index walks several arrays of lanes")]
-    fn add_block(self, a: &[[u32; ROWS]], b: &[[u32; COLUMNS]], sums: &mut [[u32; ROWS]; COLUMNS]) {
-        const RIGHT_FRACTION_BITS: u32 = 10;
-        let (mut left, mut right) = ([Split::EMPTY; MAX_DEPTH], [Split::EMPTY; MAX_DEPTH]);
-        let mut factors_finite = true;
+    fn add_block<const N: usize, const M: usize>(
+        self,
+        all: &[Split<N>],
+        one: &[Split<M>],
+        line: usize,
+        sums: &mut [u32; N],
+    ) -> bool {
         // The low bits of an `f32` for which the adder has no room, going in or coming out.
         let lost_bits = 23u32.saturating_sub(self.fraction_bits);
-        for k in 0..a.len() {
-            left[k] = Split::new(&a[k], self.inputs[0], self.fraction_bits - RIGHT_FRACTION_BITS);
-            right[k] = Split::new(&b[k], self.inputs[1], RIGHT_FRACTION_BITS);
-            factors_finite &= left[k].all_finite & right[k].all_finite;
-        }
         // Hiding the pointer stops the compiler from vectorising over `k` instead, with slow gathers.
-        let terms = || left[..a.len()].iter().map(black_box).zip(&right);
+        let terms = || all.iter().map(black_box).zip(one);
+        let (mut addend, mut specials, line) = (Split::EMPTY, [0; N], line % M);
+        addend.set(sums, Format::F32, self.fraction_bits + lost_bits, &mut specials);
+        let mut largest = addend.exponents;
+        for (all, one) in terms() {
+            for lane in 0..N {
+                largest[lane] = largest[lane].max(all.exponents[lane].wrapping_add(one.exponents[line]));
+            }
+        }
+        // Sixteen products below 4 * 2^25 fit an i32. With the addend they might not.
+        let mut products = [0i32; N];
+        for (all, one) in terms() {
+            for lane in 0..N {
+                let product = all.significands[lane].wrapping_mul(one.significands[line]);
+                let exponent = all.exponents[lane].wrapping_add(one.exponents[line]);
+                products[lane] =
+                    products[lane].wrapping_add(align(product, largest[lane].wrapping_sub(exponent)));
+            }
+        }
+        let mut exact = [0.0; N];
+        for lane in 0..N {
+            let distance = largest[lane].wrapping_sub(addend.exponents[lane]).wrapping_add(lost_bits as i32);
+            let aligned = align(addend.significands[lane], distance);
+            let unit = largest[lane].wrapping_add(1023).wrapping_sub(self.fraction_bits as i32).max(1);
+            exact[lane] =
+                (f64::from(products[lane]) + f64::from(aligned)) * f64::from_bits((unit as u64) << 52);
+            sums[lane] = truncate(exact[lane]) & u32::MAX << lost_bits;
+        }
+        if self.accumulator == Format::F16 {
+            let round = |sum: f64| Format::F16.decode(Format::F16.encode(sum.into(), Rounding::NearestEven));
+            *sums = from_fn(|lane| (round(exact[lane]) as f32).to_bits());
+        }
+        specials == [0; N]
+    }
+}
 
-        let mut values = None;
-        for (column, sums) in sums.iter_mut().enumerate() {
-            let before = *sums;
-            let addend = Split::new(&before, Format::F32, self.fraction_bits + lost_bits);
-            let mut largest = addend.exponents;
-            for (left, right) in terms() {
-                for row in 0..ROWS {
-                    largest[row] =
-                        largest[row].max(left.exponents[row].wrapping_add(right.exponents[column]));
-                }
-            }
-            // Sixteen products below 4 * 2^25 fit an i32. With the addend they might not.
-            let mut products = [0i32; ROWS];
-            for (left, right) in terms() {
-                for row in 0..ROWS {
-                    let product = left.significands[row].wrapping_mul(right.significands[column]);
-                    let exponent = left.exponents[row].wrapping_add(right.exponents[column]);
-                    products[row] =
-                        products[row].wrapping_add(align(product, largest[row].wrapping_sub(exponent)));
-                }
-            }
-            let mut exact = [0.0; ROWS];
-            for row in 0..ROWS {
-                let distance =
-                    largest[row].wrapping_sub(addend.exponents[row]).wrapping_add(lost_bits as i32);
-                let aligned = align(addend.significands[row], distance);
-                let unit = largest[row].wrapping_add(1023).wrapping_sub(self.fraction_bits as i32).max(1);
-                exact[row] =
-                    (f64::from(products[row]) + f64::from(aligned)) * f64::from_bits((unit as u64) << 52);
-                sums[row] = truncate(exact[row]) & u32::MAX << lost_bits;
-            }
-            if self.accumulator == Format::F16 {
-                let round =
-                    |sum: f64| Format::F16.decode(Format::F16.encode(sum.into(), Rounding::NearestEven));
-                *sums = from_fn(|row| (round(exact[row]) as f32).to_bits());
-            }
-            if !(factors_finite && addend.all_finite) {
-                self.apply_non_finite(
-                    values.get_or_insert_with(|| self.left_values(a)),
-                    b,
-                    column,
-                    &before,
-                    sums,
-                );
+/// Overwrites those sums of a `block` that involve an infinity or a NaN, which follow IEEE 754.
+#[cold]
+fn apply_non_finite<const N: usize, const M: usize>(
+    all: &Codes<N>,
+    one: &Codes<M>,
+    line: usize,
+    block: Range<usize>,
+    addends: &[u32; N],
+    sums: &mut [u32; N],
+) {
+    let mut totals = addends.map(|addend| f64::from(f32::from_bits(addend)));
+    for k in block {
+        let factor = one.format.decode(one.by_depth[k][line].into());
+        // Only a total that is not finite is kept, and finite products cannot make or change one.
+        for (total, &code) in totals.iter_mut().zip(&all.by_depth[k]) {
+            if !(total.is_nan() || all.all_finite && factor.is_finite()) {
+                *total += all.format.decode(code.into()) * factor;
             }
         }
     }
-
-    #[cold]
-    fn left_values(self, a: &[[u32; ROWS]]) -> Vec<[f64; ROWS]> {
-        a.iter().map(|codes| codes.map(|code| self.inputs[0].decode(code.into()))).collect()
-    }
-
-    /// Overwrites the sums that involve an infinity or a NaN, which follow IEEE 754.
-    #[cold]
-    fn apply_non_finite(
-        self,
-        a: &[[f64; ROWS]],
-        b: &[[u32; COLUMNS]],
-        column: usize,
-        addends: &[u32; ROWS],
-        sums: &mut [u32; ROWS],
-    ) {
-        let mut totals = addends.map(|addend| f64::from(f32::from_bits(addend)));
-        for (a, b) in a.iter().zip(b) {
-            let right = self.inputs[1].decode(b[column].into());
-            totals.iter_mut().zip(a).for_each(|(total, left)| *total += left * right);
-        }
-        for (sum, total) in sums.iter_mut().zip(totals) {
-            if !total.is_finite() {
-                *sum = Format::F32.encode(total.into(), Rounding::NearestEven) as u32;
-            }
+    for (sum, total) in sums.iter_mut().zip(totals) {
+        if !total.is_finite() {
+            *sum = Format::F32.encode(total.into(), Rounding::NearestEven) as u32;
         }
     }
 }
