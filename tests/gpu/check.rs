@@ -60,8 +60,8 @@ fn a_sticky_error_fails_one_case() {
 
 #[test]
 fn a_hang_leaves_one_case_without_a_verdict() {
-    let run = narrow_cases(&misbehaving("hang").with("DSCONFORM_GPU_TIMEOUT", "3"));
-    assert_costs_one_case(&run, "inconclusive", "within 3 s: hc_head_fp16 hangs");
+    let run = narrow_cases(&misbehaving("hang").with("DSCONFORM_GPU_TIMEOUT", "5"));
+    assert_costs_one_case(&run, "inconclusive", "within 5 s: hc_head_fp16 hangs");
     assert_eq!(run.code, 2);
 }
 

@@ -48,7 +48,7 @@ fn the_time_limit_ends_a_hung_step_and_denies_a_pass() {
         "-o",
         "out",
         "--seconds",
-        "2",
+        "8",
     ]);
     assert_eq!((run.code, &run.list("steps")[0]["unfinished"]), (2, &json!("its time ran out")));
 }

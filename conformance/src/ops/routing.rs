@@ -248,7 +248,7 @@ impl Op for TopK {
     }
 
     fn profiles(&self) -> Vec<Profile> {
-        [("v3", V3), ("v2", V2)]
+        [("v3", V3), ("v2", V2), ("1024-experts", Routing { experts: 1024, ..V3 })]
             .map(|(label, shape)| Profile::compute_bound(Case::new(self.name(), label, DType::F32, shape)))
             .into()
     }

@@ -60,8 +60,8 @@ fn drive(mut device: GpuDevice) {
     let [mut through_driver, mut direct] = [DType::BF16; 2].map(head_call);
     head.run(&mut device, &mut through_driver).unwrap();
     head.run(&mut EmulatedDevice::new(None, 0), &mut direct).unwrap();
-    let pairs = through_driver.outputs["out"].to_f64().into_iter().zip(direct.outputs["out"].to_f64());
-    assert!(pairs.into_iter().all(|(a, b)| (a - b).abs() <= b.abs() / 128.0 + 1e-5));
+    let mut pairs = through_driver.outputs["out"].to_f64().into_iter().zip(direct.outputs["out"].to_f64());
+    assert!(pairs.all(|(a, b)| (a - b).abs() <= b.abs() / 128.0 + 1e-5));
 
     let fault = head.run(&mut device, &mut head_call(DType::F16));
     assert!(matches!(&fault, Err(KernelError::Fault(text)) if text.contains("ILLEGAL_ADDRESS")), "{fault:?}");
