@@ -16,8 +16,6 @@ const CHANCE_SIGMAS: f64 = 3.0;
 /// One way to write the loop.
 #[derive(Clone, Copy)]
 pub(super) struct Loop {
-    /// Where it starts, as a share of the terms. It wraps around.
-    start: f64,
     /// A factor on every term, which changes how each rounds: a softmax's other maximum, or a logarithm's other base.
     factor: f64,
     /// Whether each merge converts its logarithms to base 2 and back, as a kernel for two parts does.
@@ -26,21 +24,12 @@ pub(super) struct Loop {
 
 impl Loop {
     pub(super) fn draw(generator: &mut Generator) -> Self {
-        Self {
-            start: generator.uniform(),
-            factor: 1.0 + generator.uniform(),
-            converts: generator.below(2) == 0,
-        }
-    }
-
-    fn in_order(self, terms: &[f64]) -> impl Iterator<Item = f64> {
-        let (last, first) = terms.split_at((self.start * terms.len() as f64) as usize);
-        first.iter().chain(last).copied()
+        Self { factor: 1.0 + generator.uniform(), converts: generator.below(2) == 0 }
     }
 
     /// The error of adding `terms` one by one.
     pub(super) fn sum_error(self, terms: &[f64]) -> f64 {
-        let scaled = self.in_order(terms).map(|term| (term * self.factor) as f32);
+        let scaled = from_largest(terms, f64::abs).map(|term| (term * self.factor) as f32);
         let (rounded, exact) =
             scaled.fold((0f32, 0.0), |(rounded, exact), term| (rounded + term, exact + f64::from(term)));
         (f64::from(rounded) - exact) / self.factor
@@ -57,11 +46,23 @@ impl Loop {
                 f64::from((log_add_exp(running, term) * self.factor) as f32) / self.factor
             }
         };
-        self.in_order(terms)
+        from_largest(terms, |term| term)
             .filter(|term| term.is_finite())
             .reduce(merge)
             .map_or(0.0, |merged| merged - exact)
     }
+}
+
+/// `terms` from the one of greatest `size` on, wrapping around. Every later term then meets a coarse running result,
+/// as in the least favourable order.
+fn from_largest(terms: &[f64], size: impl Fn(f64) -> f64) -> impl Iterator<Item = f64> {
+    let (mut start, mut largest) = (0, f64::NEG_INFINITY);
+    for (index, &term) in terms.iter().enumerate() {
+        if size(term) > largest {
+            (start, largest) = (index, size(term));
+        }
+    }
+    terms[start..].iter().chain(&terms[..start]).copied()
 }
 
 fn log_add_exp(a: f64, b: f64) -> f64 {
