@@ -51,8 +51,8 @@ pub use dsconform_candidates::{
 pub use dsconform_conformance::{Backend, Baseline, Card, CaseList, CheckOptions, Shard, Tier};
 pub use dsconform_kernels::device::serve_gpu_if_asked;
 pub use dsconform_reports::{
-    Breach, CaseResult, CheckReport, Diagnosis, Distance, Explanation, HeatMap, Measure, Shards, Skipped,
-    Verdict,
+    AxisCoverage, Breach, CaseResult, CheckReport, Coverage, Diagnosis, Distance, Explanation, FarCoverage,
+    FeatureCoverage, HeatMap, Measure, Shards, Skipped, Verdict,
 };
 
 /// Judges the selected kernels against the reference, and the reference against the goldens and its laws.

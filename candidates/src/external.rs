@@ -1,16 +1,19 @@
 //! A candidate that is ready for calls.
 
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
+
 use anyhow::{Context, Result, ensure};
 use dsconform_kernels::KernelError;
 use dsconform_kernels::cuda::LAUNCHED_BLOCKS;
 use dsconform_kernels::device::{Card, ChosenBlocks, Clock};
 use dsconform_tensor::{Call, DType, Tensor};
 
-use crate::formula::Scope;
+use crate::formula::{Formula, Scope};
 use crate::manifest::{Implementation, WorkspaceRule};
 use crate::runner::{Earlier, Plan, Runner, Workspace};
 use crate::timer::InConventions;
-use crate::{Conditions, Manifest, Ran, Signature, Site, Timer, cuda, process, traits};
+use crate::{Conditions, Manifest, Ran, Signature, Site, Timer, cuda, process, supports, traits};
 
 /// Of one workspace.
 const MAX_WORKSPACE_BYTES: usize = 8 << 30;
@@ -20,7 +23,10 @@ pub struct External {
     manifest: Manifest,
     /// The operation's names, with the axes in their own order.
     signature: Signature,
+    /// Those of the manifest, with our names for types.
+    supports: Vec<Formula>,
     runner: Box<dyn Runner>,
+    converted: Mutex<BTreeSet<String>>,
 }
 
 impl External {
@@ -30,7 +36,11 @@ impl External {
             let declarations = &manifest.declarations;
             declarations.conventions.verify(&signature)?;
             let mut names = signature.names();
-            declarations.supports.iter().try_for_each(|rule| rule.verify(&names)).context("`supports`")?;
+            let resolve = |rule| {
+                supports::resolved(rule, &signature).and_then(|rule| rule.verify(&names).map(|()| rule))
+            };
+            let supports =
+                declarations.supports.iter().map(resolve).collect::<Result<_>>().context("`supports`")?;
             for (name, rule) in &manifest.workspaces {
                 ensure!(!names.contains(&name.as_str()), "the workspace `{name}` needs a name of its own");
                 rule.verify(&names).with_context(|| format!("the workspace `{name}`"))?;
@@ -49,10 +59,10 @@ impl External {
                 }
                 Implementation::Native(native) => Box::new(native.clone()),
             };
-            Ok(runner)
+            Ok((supports, runner))
         };
-        let runner = start().with_context(|| manifest.to_string())?;
-        Ok(Self { manifest: manifest.clone(), signature, runner })
+        let (supports, runner) = start().with_context(|| manifest.to_string())?;
+        Ok(Self { manifest: manifest.clone(), signature, supports, runner, converted: Mutex::default() })
     }
 
     /// What it was started from.
@@ -83,9 +93,63 @@ impl External {
         format!("{}.", clauses.join("; "))
     }
 
+    /// What its conventions keep from being judged.
+    pub fn unjudged(&self) -> Vec<String> {
+        let omitted = self
+            .manifest
+            .allowances()
+            .omits
+            .into_iter()
+            .map(|name| format!("the output `{name}`, which it omits"));
+        let empty = self
+            .manifest
+            .declarations
+            .conventions
+            .ignores_empty
+            .then(|| "queries that see no key".to_owned());
+        omitted.chain(empty).collect()
+    }
+
+    /// The outputs that have come back in another type so far.
+    pub fn converted(&self) -> Vec<String> {
+        self.converted.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
+    }
+
     /// Whether its file lets it take `call`.
     pub fn takes(&self, call: &Call) -> bool {
-        self.plan(call).is_ok()
+        self.objections(call).is_empty()
+    }
+
+    /// Each reason in its file against `call`, whose floats need not be drawn. A formula that cannot be evaluated is none:
+    /// running the call then reports it.
+    pub fn objections(&self, call: &Call) -> Vec<String> {
+        let mut scope = self.scope(&self.signature, call);
+        self.manifest.declarations.conventions.rename(&mut scope);
+        self.unmet(&scope, call).filter_map(Result::ok).collect()
+    }
+
+    /// The whole numbers in `supports`.
+    pub fn hints(&self) -> Vec<usize> {
+        self.supports.iter().flat_map(supports::numbers).collect()
+    }
+
+    fn scope(&self, signature: &Signature, call: &Call) -> Scope {
+        let (mut scope, most) =
+            (Scope::of(signature, call), self.manifest.card.unwrap_or(Card::H100).multiprocessors());
+        scope.set("multiprocessors", call.settings.count("multiprocessors").unwrap_or(most as usize));
+        scope
+    }
+
+    /// Why it does not take `call`, whose names are in `scope`.
+    fn unmet<'s>(&'s self, scope: &'s Scope, call: &Call) -> impl Iterator<Item = Result<String>> + use<'s> {
+        let unmet = |rule| {
+            scope.value(rule).map(|value| (!value.is_true()).then(|| format!("it needs {rule}"))).transpose()
+        };
+        let is_native = matches!(self.manifest.implementation, Implementation::Native(_));
+        let is_too_far = !self.manifest.declarations.far_pages.unwrap_or(!is_native)
+            && call.settings.count("first_page").is_ok_and(|page| page > 0);
+        let far = is_too_far.then(|| Ok("pages past 2^32 elements need `far_pages = true`".to_owned()));
+        self.supports.iter().filter_map(unmet).chain(far)
     }
 
     /// What sets `call` apart in kind, as conditions that `supports` could state.
@@ -101,6 +165,9 @@ impl External {
     /// The same after the `earlier` calls, in one process and one loaded module. With `is_graph`, the launches of the
     /// first are replayed for the others.
     pub fn follow(&self, earlier: &[Call], is_graph: bool, call: &mut Call) -> Result<Ran, KernelError> {
+        if is_graph && self.manifest.declarations.graphs == Some(false) {
+            return Err(KernelError::Unsupported("it declares `graphs = false`".into()));
+        }
         let calls = earlier.iter().map(|own| self.plan(own)).collect::<Result<_, _>>()?;
         let (plan, given) = self.plan(call)?;
         let mut finished = given.clone();
@@ -111,6 +178,7 @@ impl External {
         if ChosenBlocks::of(&call.settings).is_some() {
             call.settings.set(LAUNCHED_BLOCKS, ran.launched.iter().map(|own| own.blocks).sum::<usize>());
         }
+        self.converted.lock().unwrap_or_else(PoisonError::into_inner).extend(ran.converted.iter().cloned());
         Ok(ran)
     }
 
@@ -128,26 +196,20 @@ impl External {
         let declarations = &self.manifest.declarations;
         let given = declarations.conventions.adapt(&self.signature, call)?;
         let signature = declarations.conventions.as_seen(&self.signature);
-        let mut scope = Scope::of(&signature, &given);
-        let most = self.manifest.card.unwrap_or(Card::H100).multiprocessors() as usize;
-        scope.set("multiprocessors", given.settings.count("multiprocessors").unwrap_or(most));
-        for rule in &declarations.supports {
-            if !scope.value(rule).map_err(unusable)?.is_true() {
-                return Err(KernelError::Unsupported(format!("it needs {rule}")));
-            }
-        }
-        let takes_far_pages = declarations.far_pages.unwrap_or(match &self.manifest.implementation {
-            Implementation::Process(program) => program.has_triton,
-            Implementation::Cuda(_) => true,
-            Implementation::Native(_) => false,
-        });
-        if !takes_far_pages && given.settings.count("first_page").is_ok_and(|page| page > 0) {
-            return Err(KernelError::Unsupported("pages past 2^32 elements need `far_pages = true`".into()));
+        let scope = self.scope(&signature, &given);
+        if let Some(reason) = self.unmet(&scope, &given).next() {
+            return Err(KernelError::Unsupported(reason.map_err(unusable)?));
         }
         let dtype = signature.dtype(&given);
         let workspaces =
             self.manifest.workspaces.iter().map(|(name, rule)| rule.resolve(name, dtype, &scope));
-        let workspaces = workspaces.collect::<Result<Vec<_>>>().map_err(unusable)?;
+        let workspaces = match workspaces.collect::<Result<Vec<_>>>() {
+            // In a call of serving size, the limit is the harness's and no mistake in the file.
+            Err(error) if given.inputs.values().any(Tensor::is_hollow) => {
+                return Err(KernelError::Unsupported(format!("{error:#}")));
+            }
+            other => other.map_err(unusable)?,
+        };
         Ok((Plan { scope, dimensions: signature.dimensions(&given), workspaces }, given))
     }
 }

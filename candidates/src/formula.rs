@@ -162,11 +162,15 @@ impl Scope {
 
 /// The least and the largest element of a tensor of indices or lengths.
 pub(crate) fn extremes(tensor: &Tensor) -> Option<(i64, i64)> {
-    let values = matches!(tensor.dtype(), DType::I32 | DType::I64).then(|| tensor.to_i64())?;
+    let held = || match tensor.is_hollow() {
+        true => [vec![0], crate::conventions::tail_of(tensor).to_i64()].concat(),
+        false => tensor.to_i64(),
+    };
+    let values = matches!(tensor.dtype(), DType::I32 | DType::I64).then(held)?;
     values.iter().copied().min().zip(values.iter().copied().max())
 }
 
-fn cuda_type(dtype: DType) -> &'static str {
+pub(crate) fn cuda_type(dtype: DType) -> &'static str {
     match dtype {
         DType::BF16 => "__nv_bfloat16",
         DType::F16 => "__half",

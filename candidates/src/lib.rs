@@ -14,6 +14,7 @@ mod process;
 mod runner;
 mod signature;
 mod starter;
+mod supports;
 mod timer;
 mod traits;
 mod tunings;

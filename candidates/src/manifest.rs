@@ -48,6 +48,7 @@ pub(crate) struct Declarations {
     #[serde(deserialize_with = "one_or_many")]
     pub supports: Vec<Formula>,
     pub far_pages: Option<bool>,
+    pub graphs: Option<bool>,
     pub conventions: Conventions,
 }
 
@@ -88,6 +89,7 @@ struct Keys {
     supports: Vec<Formula>,
     #[serde(alias = "far-pages")]
     far_pages: Option<bool>,
+    graphs: Option<bool>,
     conventions: Conventions,
     #[serde(alias = "workspace")]
     workspaces: BTreeMap<String, WorkspaceRule>,
@@ -125,7 +127,7 @@ impl Manifest {
         }
     }
 
-    /// The same with other `supports`, `far_pages` and `[conventions]`, written as in a candidate's file.
+    /// The same with other `supports`, `far_pages`, `graphs` and `[conventions]`, written as in a candidate's file.
     ///
     /// # Errors
     /// If the text has anything else.
@@ -176,6 +178,7 @@ impl Manifest {
             declarations: Declarations {
                 supports: keys.supports,
                 far_pages: keys.far_pages,
+                graphs: keys.graphs,
                 conventions: keys.conventions,
             },
             workspaces: keys.workspaces,

@@ -1,9 +1,11 @@
 //! The names by which a candidate knows the parts of an operation's calls.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use dsconform_tensor::{Call, DType, Tensor};
 use serde::Serialize;
+
+use crate::formula::cuda_type;
 
 /// What a kernel does with a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -37,6 +39,8 @@ pub struct Signature {
     pub activation: &'static str,
     /// The scalars.
     pub settings: Vec<String>,
+    /// The values of each name that is a text in a formula, such as `scoring`, `dtype` and `cache.dtype`.
+    pub choices: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl TensorSignature {
@@ -62,6 +66,21 @@ impl Signature {
     pub fn dtype(&self, call: &Call) -> DType {
         let tensor = call.inputs.get(self.activation).or(call.outputs.get(self.activation));
         tensor.map_or(DType::F32, Tensor::dtype)
+    }
+
+    /// Adds the texts that formulas see in `call` to [`Self::choices`].
+    pub fn add_choices(&mut self, call: &Call) {
+        let dtype = self.dtype(call);
+        let tensors = call.inputs.iter().chain(call.outputs.iter());
+        let types = tensors.map(|(name, tensor)| (format!("{name}.dtype"), tensor.dtype().short_name()));
+        let texts = call
+            .settings
+            .iter()
+            .filter_map(|(name, _)| Some((name.to_owned(), call.settings.text(name).ok()?)));
+        let own = [("dtype".to_owned(), dtype.short_name()), ("T".to_owned(), cuda_type(dtype))];
+        for (name, value) in types.chain(texts).chain(own) {
+            self.choices.entry(name).or_default().insert(value.to_owned());
+        }
     }
 
     /// Tensors, then dimensions, then settings.

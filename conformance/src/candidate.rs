@@ -56,7 +56,10 @@ pub struct CpuKernels;
 
 impl Candidate for CpuKernels {
     fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError> {
-        (cpu::kernel(op)?.run)(call)
+        let run = cpu::kernel(op)?.run;
+        let Ok(threads) = call.settings.count("threads") else { return run(call) };
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+        pool.map_err(|error| KernelError::Unavailable(error.to_string()))?.install(|| run(call))
     }
 }
 

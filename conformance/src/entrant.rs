@@ -8,7 +8,7 @@ use dsconform_tensor::Call;
 use crate::candidate::no_kernel;
 use crate::judge::has_ending;
 use crate::signature::{Survey, candidate_op};
-use crate::{Backend, Candidate, Op};
+use crate::{Backend, Candidate, Op, Support};
 
 /// A user's kernel, started, and the operation that it computes.
 pub struct Entrant {
@@ -33,7 +33,7 @@ impl Entrant {
         }
         let start = |(manifest, op): (&Manifest, _)| {
             let survey = Survey::of(op);
-            verify(&manifest.allowances(), &survey).with_context(|| manifest.to_string())?;
+            verify(&manifest.allowances(), op, &survey).with_context(|| manifest.to_string())?;
             Ok(Self { op, kernel: External::start(manifest, survey.signature(), conditions)? })
         };
         manifests.iter().zip(ops).map(start).collect()
@@ -50,7 +50,7 @@ impl Entrant {
 }
 
 /// A misspelt name would excuse nothing, and leave its author puzzled.
-fn verify(allowances: &Allowances, survey: &Survey) -> Result<()> {
+fn verify(allowances: &Allowances, op: &dyn Op, survey: &Survey) -> Result<()> {
     if !allowances.rounds.is_empty() {
         let known = survey.intermediates()?;
         for name in &allowances.rounds {
@@ -64,8 +64,29 @@ fn verify(allowances: &Allowances, survey: &Survey) -> Result<()> {
             let is_known = stages.iter().any(|stage| Allowances::is_part_of(stage, name));
             ensure!(is_known, "`omits`: `{name}` cannot be left out; these can: {}", stages.join(", "));
         }
+        let main = op.domain().main_outputs;
+        let mut of_main = stages
+            .iter()
+            .filter(|stage| main.iter().any(|own| Allowances::is_part_of(stage, own)))
+            .peekable();
+        ensure!(
+            of_main.peek().is_none() || !of_main.all(|stage| allowances.omits_stage(stage)),
+            "`omits`: a kernel without `{}` does not compute {}, so a pass would say nothing",
+            main.join("` and `"),
+            op.name()
+        );
     }
     Ok(())
+}
+
+impl Support for Entrant {
+    fn objections(&self, sketch: &Call) -> Vec<String> {
+        self.kernel.objections(sketch)
+    }
+
+    fn hints(&self) -> Vec<usize> {
+        self.kernel.hints()
+    }
 }
 
 impl Candidate for &Entrant {

@@ -112,8 +112,8 @@ impl ProfiledCase {
         let size = |name: &&str| {
             call.inputs.get(*name).map_or(0, |input| (input.element_count() * input.dtype().size()) as u64)
         };
-        let [resident_requests, resident_bytes] =
-            [&requests as &dyn Fn(&&str) -> u64, &size].map(|of| op.resident().iter().map(of).sum::<u64>());
+        let [resident_requests, resident_bytes] = [&requests as &dyn Fn(&&str) -> u64, &size]
+            .map(|of| op.domain().resident.iter().map(of).sum::<u64>());
         let requested =
             (total.global_sectors_read + total.global_sectors_written) * SECTOR_BYTES - resident_requests;
         let traffic = KernelTraffic {

@@ -6,9 +6,13 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use dsconform_candidates::{Role, Signature, TensorSignature};
 use dsconform_reference::{Hook, Origin, Point, Probe, Tensor};
-use dsconform_reports::{OpDescription, SettingDescription, TensorDescription};
+use dsconform_reports::{
+    AxisDescription, FeatureDescription, OpDescription, SettingDescription, TensorDescription,
+};
 use dsconform_tensor::Call;
 
+use crate::domain::{Domain, TensorSpec};
+use crate::generate::one_for_each_feature;
 use crate::laws::KERNEL_LAWS;
 use crate::ops::LAYER;
 use crate::{Case, Fault, OPS, Op};
@@ -26,21 +30,23 @@ pub fn candidate_op(name: &str) -> Result<&'static dyn Op> {
     })
 }
 
-/// The cases of an operation, with their calls.
+/// The chosen cases of an operation and one for each value of a feature, with their sketches.
 pub(crate) struct Survey {
     op: &'static dyn Op,
+    domain: Domain,
     calls: Vec<(Case, Call)>,
 }
 
 impl Survey {
     pub fn of(op: &'static dyn Op) -> Self {
-        Self { op, calls: op.cases().into_iter().map(|case| (case.clone(), case.call(0))).collect() }
+        let cases = op.cases().into_iter().chain(one_for_each_feature(op));
+        Self { op, domain: op.domain(), calls: cases.map(|case| (case.clone(), case.sketch())).collect() }
     }
 
     pub fn signature(&self) -> Signature {
         let tensor =
-            |&(name, axes): &(_, &'static str)| TensorSignature { name, axes: axes.split(' ').collect() };
-        let tensors = Vec::from_iter(self.op.tensors().iter().map(tensor));
+            |own: &TensorSpec| TensorSignature { name: own.name, axes: own.dimensions.split(' ').collect() };
+        let tensors = Vec::from_iter(self.domain.tensors.iter().map(tensor));
         let agreement = |own: &&TensorSignature| {
             let agrees =
                 |(case, call): &&(Case, Call)| own.find(call).is_some_and(|(_, it)| it.dtype() == case.dtype);
@@ -49,16 +55,19 @@ impl Survey {
         let activation = tensors.iter().rev().max_by_key(agreement).map_or("", |tensor| tensor.name);
         let settings =
             self.calls.iter().flat_map(|(_, call)| call.settings.iter().map(|(name, _)| name.to_owned()));
-        Signature {
+        let mut signature = Signature {
             op: self.op.name(),
             tensors,
             activation,
             settings: BTreeSet::from_iter(settings).into_iter().collect(),
-        }
+            choices: Default::default(),
+        };
+        self.calls.iter().for_each(|(_, call)| signature.add_choices(call));
+        signature
     }
 
     /// One call for each way through the reference.
-    fn kinds(&self) -> Vec<&Call> {
+    fn kinds(&self) -> Vec<Call> {
         let mut seen = BTreeSet::new();
         let kind = |call: &Call| {
             let choices = call.settings.iter().filter(|&(name, _)| call.settings.number(name).is_err());
@@ -71,7 +80,8 @@ impl Survey {
                 )
             )
         };
-        self.calls.iter().map(|(_, call)| call).filter(|call| seen.insert(kind(call))).collect()
+        let chosen = self.calls.iter().take(self.op.cases().len());
+        chosen.filter(|(_, call)| seen.insert(kind(call))).map(|(case, _)| case.call(0)).collect()
     }
 
     /// The names of the values that the reference computes, in order.
@@ -90,7 +100,7 @@ impl Survey {
         }
         let names = Names(RefCell::default());
         for call in self.kinds() {
-            self.op.reference(call, &Fault::NONE)?(&Probe::new(&names))?;
+            self.op.reference(&call, &Fault::NONE)?(&Probe::new(&names))?;
         }
         Ok(names.0.into_inner())
     }
@@ -98,7 +108,7 @@ impl Survey {
     /// The names of the real-valued stages that are judged.
     pub fn stages(&self) -> Result<BTreeSet<String>> {
         let evidence =
-            self.kinds().into_iter().map(|call| self.op.evidence(call)).collect::<Result<Vec<_>>>()?;
+            self.kinds().into_iter().map(|call| self.op.evidence(&call)).collect::<Result<Vec<_>>>()?;
         Ok(evidence.into_iter().flat_map(|own| own.values).map(|stage| stage.name).collect())
     }
 
@@ -145,6 +155,16 @@ pub fn describe(op: &'static dyn Op) -> Result<OpDescription> {
         name: op.name().to_owned(),
         tensors: signature.tensors.iter().map(|own| survey.tensor(own, signature.activation)).collect(),
         settings: signature.settings.iter().map(|name| survey.setting(name)).collect(),
+        axes: Vec::from_iter(survey.domain.axes.iter().map(|axis| AxisDescription {
+            name: axis.name.to_owned(),
+            step: axis.step,
+            published: BTreeSet::from_iter(axis.published).into_iter().copied().collect(),
+            most: axis.most,
+        })),
+        features: Vec::from_iter(survey.domain.features.iter().map(|feature| FeatureDescription {
+            name: feature.name.to_owned(),
+            values: feature.values.iter().map(|&value| value.to_owned()).collect(),
+        })),
         intermediates: survey.intermediates()?,
         cases: op.cases().into_iter().map(|case| case.name).chain(laws).collect(),
     })

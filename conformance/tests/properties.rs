@@ -2,7 +2,9 @@
 
 use dsconform_checkpoint::presets::small;
 use dsconform_conformance::laws::Subject;
-use dsconform_conformance::{Candidate, CpuKernels, CudaKernels, Draw, OPS, Op, Outcome, laws, try_call};
+use dsconform_conformance::{
+    Candidate, CpuKernels, CudaKernels, Draw, OPS, Op, Outcome, laws, sample, try_call,
+};
 use dsconform_kernels::cpu;
 use dsconform_reference::profile::{DEEPSEEK, Quantization};
 use dsconform_reference::{Family, ModelSettings, Probe};
@@ -169,7 +171,7 @@ fn obeys_laws(
     seed: u64,
 ) -> Result<(), TestCaseError> {
     laws::KERNEL_LAWS.iter().filter(|law| computes(law.op())).try_for_each(|law| {
-        let case = law.op().sample(&mut Draw(draws));
+        let case = sample(law.op(), &mut Draw(draws));
         held(law.run(&case, candidate, seed), &(law.name, &case))
     })
 }
@@ -195,7 +197,7 @@ fn equals_reference(
     seed: u64,
 ) -> Result<(), TestCaseError> {
     OPS.iter().filter(|&&op| computes(op)).try_for_each(|&op| {
-        let case = op.sample(&mut Draw(draws));
+        let case = sample(op, &mut Draw(draws));
         // The CPU has one of the expert product's four formats.
         let outcome = try_call(op, &case.call(seed), candidate, seed);
         if matches!(&outcome, Outcome::Unsupported(reason) if reason.contains("CPU kernel takes FP8")) {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Explanation, HeatMap, Verdict};
+use crate::{Coverage, Explanation, HeatMap, Verdict};
 
 /// Everything that one `check` found.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,6 +34,9 @@ pub struct CheckReport {
     /// Where each candidate ran and what it declared, and what its failures have in common.
     #[serde(default)]
     pub notes: Vec<String>,
+    /// For each kernel, the domain that it passed on and what was not judged.
+    #[serde(default)]
+    pub coverage: Vec<Coverage>,
 }
 
 impl CheckReport {
@@ -54,6 +57,7 @@ impl CheckReport {
             problems: Vec::new(),
             distances: Vec::new(),
             notes: Vec::new(),
+            coverage: Vec::new(),
         }
     }
 
@@ -89,6 +93,9 @@ pub struct CaseResult {
     pub backend: String,
     /// The verdict.
     pub verdict: Verdict,
+    /// The sizes and features of a generated case, as `--shape` takes them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shape: Option<String>,
     /// How close the values were, if it came to comparing them.
     #[serde(flatten)]
     pub measure: Option<Measure>,
@@ -119,6 +126,7 @@ impl CaseResult {
             name: name.to_owned(),
             backend: backend.to_owned(),
             verdict,
+            shape: None,
             measure: None,
             message: None,
             breach: None,

@@ -8,6 +8,7 @@ mod charts;
 mod check;
 mod checkpoint_diff;
 mod comparison;
+mod coverage;
 mod engines;
 mod explanation;
 mod faults;
@@ -34,6 +35,7 @@ pub use bench::{BenchReport, CaseCounters, Figures, Platform, Revision, Roofs, T
 pub use check::{Breach, CaseResult, CheckReport, Distance, Measure, Shards, Skipped};
 pub use checkpoint_diff::{CheckpointDiffReport, FormatPair};
 pub use comparison::{Change, ChangeOutcome, Comparison};
+pub use coverage::{AxisCoverage, Coverage, FarCoverage, FeatureCoverage};
 pub use engines::{BlockRow, EngineTable, Standing};
 pub use explanation::{Diagnosis, Explanation};
 pub use faults::{Catch, FaultResult, FaultTrial, FaultsReport, RuleOutcome, UsualRules};
@@ -41,7 +43,9 @@ pub use heat_map::HeatMap;
 pub use inspect::{InspectReport, LayerKind, ModelSummary, Remark, Remarks, WeightSummary};
 pub use kernel_table::{KernelCode, KernelTable, KernelTraffic};
 pub use mutants::{Fate, MutantResult, MutantsReport};
-pub use operations::{OpDescription, SettingDescription, TensorDescription};
+pub use operations::{
+    AxisDescription, FeatureDescription, OpDescription, SettingDescription, TensorDescription,
+};
 pub use record::{Record, RecordError};
 pub use render::bench_csv;
 pub use report::Report;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::ops::Range;
 
-use crate::{CheckReport, Record, ValidateReport, Verdict, distinct};
+use crate::{CheckReport, Coverage, Record, ValidateReport, Verdict, distinct};
 
 /// One record for each job. What is missing from one goes to `problems`.
 pub(crate) fn merge(
@@ -85,6 +85,7 @@ fn shards(parts: Vec<CheckReport>, problems: &mut Vec<String>) -> Option<CheckRe
         all.problems.extend(part.problems);
         all.notes.extend(part.notes);
         all.distances.extend(part.distances);
+        all.coverage.extend(part.coverage);
         all
     })?;
     all.shards.numbers.sort_unstable();
@@ -93,6 +94,12 @@ fn shards(parts: Vec<CheckReport>, problems: &mut Vec<String>) -> Option<CheckRe
         worst_of_each(all.cases, |case| (case.name.clone(), case.backend.clone()), |case| case.verdict);
     all.skipped =
         worst_of_each(all.skipped, |case| (case.name.clone(), case.backend.clone()), |_| Verdict::Pass);
+    let kernels = grouped(all.coverage, |own| (own.op.clone(), own.backend.clone(), own.kernel.clone()));
+    let united = |mut whole: Coverage, part| {
+        whole.absorb(part);
+        whole
+    };
+    all.coverage = kernels.into_iter().filter_map(|parts| parts.into_iter().reduce(united)).collect();
     all.notes = distinct(all.notes.into_iter());
     all.problems = distinct(all.problems.into_iter());
 

@@ -18,9 +18,13 @@ pub struct OpDescription {
     pub tensors: Vec<TensorDescription>,
     /// Scalars.
     pub settings: Vec<SettingDescription>,
+    /// The sizes that vary in service.
+    pub axes: Vec<AxisDescription>,
+    /// All else that varies.
+    pub features: Vec<FeatureDescription>,
     /// The values that a candidate may declare that it rounds.
     pub intermediates: Vec<String>,
-    /// Its cases and laws.
+    /// Its chosen cases and its laws. The generated cases depend on the kernel.
     pub cases: Vec<String>,
 }
 
@@ -54,6 +58,28 @@ pub struct SettingDescription {
     /// Whether some case lacks it.
     #[serde(rename = "optional")]
     pub is_optional: bool,
+}
+
+/// One size of an operation's domain.
+#[derive(Clone, Debug, Serialize)]
+pub struct AxisDescription {
+    /// As `--shape` names it.
+    pub name: String,
+    /// Every value is a multiple of this.
+    pub step: usize,
+    /// The values of published models and usual deployments.
+    pub published: Vec<usize>,
+    /// The most that serving reaches.
+    pub most: usize,
+}
+
+/// One feature of an operation's domain.
+#[derive(Clone, Debug, Serialize)]
+pub struct FeatureDescription {
+    /// As `--shape` names it.
+    pub name: String,
+    /// Its values.
+    pub values: Vec<String>,
 }
 
 impl OpDescription {
@@ -98,9 +124,17 @@ impl Display for OpDescription {
                 marks(&[(own.values.len() > VALUES_SHOWN, ", ..."), (own.is_optional, ", or absent")]);
             writeln!(f, "  {:20}{}{marks}", own.name, values.join(", "))?;
         }
+        writeln!(f, "\nThe domain, from which more cases are generated, as `--shape` names it:")?;
+        for AxisDescription { name, step, published, most } in &self.axes {
+            let steps = if *step > 1 { format!(" in steps of {step}") } else { String::new() };
+            let published =
+                if published.is_empty() { String::new() } else { format!("; usually {published:?}") };
+            writeln!(f, "  {name:22}up to {most}{steps}{published}")?;
+        }
+        self.features.iter().try_for_each(|own| writeln!(f, "  {:22}{}", own.name, own.values.join(", ")))?;
         write!(f, "\nValues that `rounds` may name:")?;
         wrapped(f, std::iter::once("all").chain(self.intermediates.iter().map(String::as_str)))?;
-        write!(f, "\n\nCases:")?;
+        write!(f, "\n\nChosen cases:")?;
         let prefix = format!("{}/", self.name);
         wrapped(f, self.cases.iter().map(|case| case.strip_prefix(&prefix).unwrap_or(case)))
     }

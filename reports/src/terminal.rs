@@ -58,6 +58,10 @@ impl CaseResult {
     /// Why it did not pass, and how to see that again.
     pub(crate) fn details(&self) -> String {
         let details = [
+            self.shape
+                .as_ref()
+                .filter(|_| self.verdict != Verdict::Pass)
+                .map(|shape| format!("shape: {shape}")),
             self.message.clone(),
             self.breach.as_ref().map(Breach::to_string),
             Some(self.explanation.to_string()),
@@ -137,6 +141,19 @@ impl CheckReport {
         for ((backend, reason), names) in skipped {
             let more = if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
             writeln!(f, "Skipped on {backend}: {}{more}: {reason}", names[0])?;
+        }
+        let (candidates, built_in): (Vec<_>, Vec<_>) =
+            self.coverage.iter().partition(|own| own.is_candidate());
+        candidates.iter().try_for_each(|coverage| writeln!(f, "{coverage}"))?;
+        let short = built_in.iter().filter(|own| !own.shortfalls().is_empty()).count();
+        match built_in[..] {
+            [] => {}
+            [only] => writeln!(f, "{only}")?,
+            _ => writeln!(
+                f,
+                "Of {} built-in kernels, {short} were not judged at every serving size. --json and --report list each one's domain.",
+                built_in.len()
+            )?,
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "Note: {note}"))?;
         self.problems.iter().try_for_each(|problem| writeln!(f, "Problem: {problem}"))

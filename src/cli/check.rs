@@ -16,6 +16,7 @@ use super::results::ReportFlag;
   dsconform check
   dsconform check mla/decode routing --backend emulator --seed 7
   dsconform check --candidate router.toml --config config.json
+  dsconform check --candidate decode.toml --shape length=32768,queries=4
   dsconform check sm90a --backend gpu --tier full
   dsconform check --shard 1/4 --require gate.txt --json")]
 pub struct Check {
@@ -30,6 +31,9 @@ pub struct Check {
     /// Run cases of this model's sizes and settings in place of the built-in ones
     #[arg(long, value_name = "CONFIG", conflicts_with = "replay")]
     config: Option<PathBuf>,
+    /// Run this shape in place of the built-in cases; `dsconform list OP` has the names
+    #[arg(long, value_name = "NAME=VALUE,...", conflicts_with_all = ["replay", "config"])]
+    shape: Option<String>,
     /// Seed of the inputs and of the emulator's warp order
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -72,7 +76,7 @@ impl Check {
         (options.seed, options.shard, options.card) = (self.seed, self.shard, self.card);
         (options.save_failures, options.replay) = (self.save_failures, self.replay);
         (options.tier, options.skips_diagnosis) = (self.tier, self.no_diagnosis);
-        options.config = self.config;
+        (options.config, options.shape) = (self.config, self.shape);
         for file in &self.candidates.files {
             options
                 .candidates

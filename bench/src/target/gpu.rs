@@ -144,7 +144,7 @@ impl Target for Gpu {
             timing.pace =
                 vec![median(&Vec::from_iter(readings.iter().map(|reading| f64::from(reading.megahertz))))];
         }
-        let rates = self.roof(Roof::Memory).zip(self.roof(op.arithmetic()));
+        let rates = self.roof(Roof::Memory).zip(self.roof(op.domain().arithmetic));
         timing.roofs =
             rates.map(|(bytes_per_second, flops_per_second)| Roofs { bytes_per_second, flops_per_second });
     }

@@ -12,9 +12,11 @@ use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, Tensor};
 use serde::Deserialize;
 
+use crate::formula::Scope;
 use crate::lists::one_or_many;
 use crate::signature::first_page;
 use crate::{Allowances, Role, Signature, Sums};
+pub(crate) use rearrangement::tail_of;
 use rearrangement::{Pairing, Rearrangement};
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -152,6 +154,14 @@ impl Conventions {
         seen
     }
 
+    /// Gives the names in `scope` the values that [`Self::adapt`] would, without touching a tensor.
+    pub fn rename(&self, scope: &mut Scope) {
+        self.page_size.into_iter().for_each(|size| scope.set("page_size", size));
+        self.rotation
+            .into_iter()
+            .for_each(|rotation| scope.set("layout", rotation.pairing(Role::Input).name()));
+    }
+
     /// `call` as the kernel takes it.
     pub fn adapt(&self, signature: &Signature, call: &Call) -> Result<Call, KernelError> {
         let mut given = call.clone();
@@ -160,9 +170,9 @@ impl Conventions {
             pages::make_padding_finite(&mut given);
         }
         if let Some(lse) = given.inputs.get_mut("part_lse").filter(|_| self.has_own_lse()) {
-            lse.rewrite(|_, lse| {
-                self.empty_lse.filter(|_| lse == f64::NEG_INFINITY).unwrap_or(lse / self.unit())
-            });
+            let theirs =
+                |lse| self.empty_lse.filter(|_| lse == f64::NEG_INFINITY).unwrap_or(lse / self.unit());
+            rewrite_held(lse, theirs);
         }
         for (role, tensors) in [(Role::Input, &mut given.inputs), (Role::Output, &mut given.outputs)] {
             for (name, tensor) in tensors.iter_mut() {
@@ -174,7 +184,7 @@ impl Conventions {
                         "far pages need the pages as the first axis".into(),
                     ));
                 }
-                *tensor = change.apply(tensor);
+                *tensor = change.apply(tensor)?;
             }
         }
         if let Some(rotation) = self.rotation {
@@ -211,16 +221,19 @@ impl Conventions {
                 output.clone_from(after);
                 continue;
             };
-            let mut expected = before.clone();
-            expected.set_bytes(&after.to_bytes());
-            if expected.storage() != after.storage() {
+            let keeps_its_padding = || {
+                let mut expected = before.clone();
+                expected.set_bytes(&after.to_bytes());
+                expected.storage() == after.storage()
+            };
+            if !after.is_hollow() && !keeps_its_padding() {
                 return Err(KernelError::Fault(format!("output `{name}` was written outside its rows")));
             }
-            change.undo(after, output);
+            change.undo(after, output)?;
         }
         if let Some(lse) = call.outputs.get_mut("lse").filter(|_| self.has_own_lse()) {
             let empty = self.empty_lse.map(|empty| f64::from(empty as f32));
-            lse.rewrite(|_, lse| if Some(lse) == empty { f64::NEG_INFINITY } else { lse * self.unit() });
+            rewrite_held(lse, |lse| if Some(lse) == empty { f64::NEG_INFINITY } else { lse * self.unit() });
         }
         if self.ignores_empty {
             pages::define_empty_queries(call)?;
@@ -270,6 +283,18 @@ impl Conventions {
             change.permute_axes(order);
         }
         Some(change).filter(|change| !change.is_none())
+    }
+}
+
+/// Replaces each element of `tensor` that holds data by `value` of it.
+fn rewrite_held(tensor: &mut Tensor, value: impl Fn(f64) -> f64) {
+    if !tensor.is_hollow() {
+        return tensor.rewrite(|_, old| value(old));
+    }
+    let dtype = tensor.dtype();
+    for range in tensor.held() {
+        let elements = tensor.storage_mut()[range].chunks_exact_mut(dtype.size());
+        elements.for_each(|element| dtype.encode(value(dtype.decode(element)), element));
     }
 }
 

@@ -54,7 +54,7 @@ pub(super) fn make_padding_finite(call: &mut Call) {
         if name == "page_table" {
             tensor.rewrite(|_, page| page.max(first));
         } else if PADDED.contains(&name.as_str()) && tensor.dtype().is_float() {
-            tensor.rewrite(|_, value| if value.is_nan() { LEFTOVER } else { value });
+            super::rewrite_held(tensor, |value| if value.is_nan() { LEFTOVER } else { value });
         }
     }
 }

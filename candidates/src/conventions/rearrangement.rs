@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use dsconform_kernels::KernelError;
 use dsconform_tensor::Tensor;
 
 /// Which channels of `r` form the rotary pair `i`.
@@ -26,6 +27,22 @@ impl Pairing {
     fn channel(self, pairs: usize, pair: usize, member: usize) -> usize {
         if self == Self::Interleaved { 2 * pair + member } else { pair + member * pairs }
     }
+}
+
+/// The rows of a hollow tensor that hold data.
+pub(crate) fn tail_of(hollow: &Tensor) -> Tensor {
+    let mut shape = hollow.shape().to_vec();
+    hollow.tail().into_iter().for_each(|(axis, count)| shape[axis] = count);
+    let mut tail = Tensor::zeros(hollow.dtype(), &shape).padded(hollow.row_gap(), 0);
+    hollow.copy_tail_to(&mut tail);
+    tail
+}
+
+fn lengthened(tail: &Tensor, axis: usize, extent: usize) -> Result<Tensor, KernelError> {
+    let hollow = tail.behind_hollow(axis, extent - tail.shape()[axis]);
+    hollow.map_err(|error| {
+        KernelError::Unsupported(format!("a tensor of serving size cannot be mapped: {error}"))
+    })
 }
 
 /// Turns a tensor of ours into a kernel's.
@@ -71,22 +88,41 @@ impl Rearrangement {
     }
 
     /// The kernel's tensor, with guard bands, and with the same gap after each row if its rows are ours.
-    pub fn apply(&self, ours: &Tensor) -> Tensor {
+    pub fn apply(&self, ours: &Tensor) -> Result<Tensor, KernelError> {
+        if let Some((axis, _)) = ours.tail() {
+            let (tail, moved) =
+                (tail_of(ours), self.axes.iter().position(|&own| own == axis).unwrap_or(axis));
+            return lengthened(&self.of_part(&tail).apply(&tail)?, moved, self.shape[axis]);
+        }
         let (size, bytes) = (ours.dtype().size(), ours.to_bytes());
         let shape = Vec::from_iter(self.axes.iter().map(|&axis| self.shape[axis]));
         let gap = if self.axes.last() == Some(&(shape.len() - 1)) { ours.row_gap() } else { 0 };
         let mut theirs = Tensor::zeros(ours.dtype(), &shape).padded(gap, ours.byte_offset() / size);
         theirs.set_bytes(&Vec::from_iter(self.sources().flat_map(|at| &bytes[at * size..][..size]).copied()));
-        theirs
+        Ok(theirs)
+    }
+
+    /// The same for some rows of the tensor.
+    fn of_part(&self, part: &Tensor) -> Self {
+        let channels =
+            if self.channels.is_sorted() { (0..part.row_len()).collect() } else { self.channels.clone() };
+        Self { shape: part.shape().to_vec(), channels, axes: self.axes.clone() }
     }
 
     /// Writes the elements of the kernel's tensor into ours.
-    pub fn undo(&self, theirs: &Tensor, ours: &mut Tensor) {
+    pub fn undo(&self, theirs: &Tensor, ours: &mut Tensor) -> Result<(), KernelError> {
+        if let Some((axis, _)) = ours.tail() {
+            let mut tail = tail_of(ours);
+            self.of_part(&tail).undo(&tail_of(theirs), &mut tail)?;
+            *ours = lengthened(&tail, axis, self.shape[axis])?;
+            return Ok(());
+        }
         let (size, mut bytes) = (ours.dtype().size(), ours.to_bytes());
         for (element, at) in theirs.to_bytes().chunks(size).zip(self.sources()) {
             bytes[at * size..][..size].copy_from_slice(element);
         }
         ours.set_bytes(&bytes);
+        Ok(())
     }
 
     /// For each of the kernel's elements in row-major order, the row-major index of ours.

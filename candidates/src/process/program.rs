@@ -18,7 +18,6 @@ pub(crate) struct Program {
     arguments: Vec<OsString>,
     /// That of the candidate's file.
     folder: PathBuf,
-    pub has_triton: bool,
     pub(super) is_python: bool,
     /// For one call.
     pub(super) timeout: Duration,
@@ -40,7 +39,6 @@ impl Program {
             program: located(folder, Path::new(program))?,
             arguments: arguments.iter().map(OsString::from).collect(),
             folder: folder.join("."),
-            has_triton: false,
             is_python: false,
             timeout: timeout.unwrap_or(TIMEOUT),
         })
@@ -75,7 +73,6 @@ impl Program {
             program,
             arguments: start.into_iter().chain(flags).map(OsString::from).collect(),
             folder: folder.join("."),
-            has_triton,
             is_python: true,
             timeout: timeout.unwrap_or(if has_triton { TRITON_TIMEOUT } else { TIMEOUT }),
         })

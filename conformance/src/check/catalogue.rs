@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anyhow::{Result, bail};
 use dsconform_golden::{Cast, Golden};
 
 use super::entry::{Entry, Job};
@@ -10,8 +11,11 @@ use super::replay_command::path_flag;
 use super::subjects::Subjects;
 use super::{CheckOptions, Tier, saved};
 use crate::backend::with_architecture;
+use crate::generate::{Effort, Plan, Support, cases_of_shape, generate};
 use crate::goldens::WHOLE_MODEL;
 use crate::laws::{KERNEL_LAWS, laws};
+use crate::support::BuiltIn;
+use crate::threads::map_on_threads;
 use crate::{Architecture, Backend, Entrant, OPS, Op};
 
 /// The order of the areas in reports; others follow.
@@ -56,25 +60,77 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    /// Its cases and laws, or else the cases of the user's model.
-    fn entries(self, options: &CheckOptions, subjects: &Subjects) -> Vec<Entry<'a>> {
+    /// The cases from its domain, or those of the user's shape.
+    fn plan(self, options: &CheckOptions) -> Result<Plan> {
+        let built_in = BuiltIn { op: self.op.name(), backend: self.backend, architecture: self.architecture };
+        let support = self.entrant.map_or(&built_in as &dyn Support, |entrant| entrant);
+        let effort = Effort::new(
+            self.entrant.map_or(self.backend, Entrant::like),
+            self.entrant.is_some(),
+            options.tier,
+        );
+        match &options.shape {
+            Some(shape) => cases_of_shape(self.op, support, effort, shape),
+            None => Ok(generate(self.op, support, effort)),
+        }
+    }
+
+    /// Whether a filter or a list of this run could name one of its generated cases. Generating takes a while.
+    fn may_be_wanted(self, options: &CheckOptions) -> bool {
+        let own = format!("{}/", self.op.name());
+        let is_for_another = |filter: &String| {
+            let names_an_op =
+                OPS.iter().any(|op| format!("{filter}/").starts_with(&format!("{}/", op.name())));
+            let is_chosen = || {
+                self.op.cases().iter().any(|case| with_architecture(&case.name, self.architecture) == *filter)
+            };
+            let is_area =
+                !filter.contains('/') && OPS.iter().any(|op| op.name().starts_with(&format!("{filter}/")));
+            (names_an_op && (!format!("{filter}/").starts_with(&own) || is_chosen()))
+                || (is_area && !own.starts_with(filter))
+        };
+        let has_lists = !options.required.is_empty() || !options.expected_failures.is_empty();
+        options.filters.is_empty()
+            || (has_lists && options.shape.is_none())
+            || !options.filters.iter().all(is_for_another)
+    }
+
+    /// Its chosen cases, generated cases and laws, or else the cases of the user's model or shape.
+    fn entries(self, options: &CheckOptions, subjects: &Subjects) -> Result<Vec<Entry<'a>>> {
         let (op, tier, mut entries) = (self.op, options.tier, Vec::new());
         let config = options.config.as_deref().map(|path| path_flag(" --config", path)).unwrap_or_default();
-        let flags = config + if tier == Tier::Quick { "" } else { " --tier full" };
+        let shape = options
+            .shape
+            .as_ref()
+            .map(|shape| format!(" --shape {}", shape.replace(' ', "")))
+            .unwrap_or_default();
+        let flags = config + &shape + if tier == Tier::Quick { "" } else { " --tier full" };
         let mut add = |name: &str, job| {
             let name = with_architecture(name, self.architecture);
             entries.push(self.entry(name.clone(), name + &flags, job));
         };
         let cases = subjects.model.as_ref().map_or_else(|| op.cases(), |model| op.model_cases(model));
-        cases.into_iter().for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
-        if subjects.model.is_none() {
+        let cases = cases.into_iter().filter(|_| options.shape.is_none());
+        cases.for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
+        if subjects.model.is_none() && self.may_be_wanted(options) {
+            let plan = Arc::new(self.plan(options)?);
+            if let (Some(entrant), Some((shape, reason)), []) =
+                (self.entrant, plan.refused.first(), &plan.cases[..])
+            {
+                bail!("{} does not take `{shape}`: {reason}", entrant.kernel.manifest());
+            }
+            for (index, own) in plan.cases.iter().enumerate() {
+                add(&own.case.name, Job::Generated(op, Arc::clone(&plan), index));
+            }
+        }
+        if subjects.model.is_none() && options.shape.is_none() {
             let laws = KERNEL_LAWS.iter().filter(|law| law.op().name() == op.name());
             laws.for_each(|law| add(law.name, Job::KernelLaw(law)));
             tier.sampled_cases(op).for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
             let large = tier.large_cases(op, self.entrant.map_or(self.backend, Entrant::like));
             large.into_iter().for_each(|case| add(&case.name.clone(), Job::LargeKernel(op, case)));
         }
-        entries
+        Ok(entries)
     }
 }
 
@@ -83,7 +139,7 @@ pub(super) fn saved_cases<'a>(
     files: &[PathBuf],
     backends: &[Backend],
     entrants: &'a [Entrant],
-) -> anyhow::Result<Vec<Entry<'a>>> {
+) -> Result<Vec<Entry<'a>>> {
     let mut entries = Vec::new();
     for file in files {
         let (op, case) = saved::load(file)?;
@@ -108,8 +164,8 @@ pub(super) fn catalogue<'a>(
     backends: &[Backend],
     options: &CheckOptions,
     subjects: &'a Subjects<'a>,
-) -> Vec<Entry<'a>> {
-    let mut entries = Vec::new();
+) -> Result<Vec<Entry<'a>>> {
+    let (mut entries, mut misfit) = (Vec::new(), None);
     for &backend in backends {
         let mut add = |name: String, job| {
             entries.push(Entry {
@@ -122,7 +178,7 @@ pub(super) fn catalogue<'a>(
             })
         };
         match backend {
-            Backend::Golden | Backend::Reference if subjects.model.is_some() => {}
+            Backend::Golden | Backend::Reference if subjects.model.is_some() || options.shape.is_some() => {}
             Backend::Golden => {
                 for golden in goldens {
                     let judgement = Arc::default();
@@ -140,13 +196,27 @@ pub(super) fn catalogue<'a>(
             Backend::Reference => laws().into_iter().for_each(|law| add(law.name.clone(), Job::Law(law))),
             _ => {
                 let kernels = Kernel::all(backend, subjects.entrants);
-                entries.extend(kernels.into_iter().flat_map(|kernel| kernel.entries(options, subjects)));
+                let threads = rayon::current_num_threads();
+                for (kernel, own) in kernels
+                    .iter()
+                    .zip(map_on_threads(&kernels, threads, |own| own.entries(options, subjects)))
+                {
+                    match own {
+                        Ok(own) => entries.extend(own),
+                        // A shape is for those of our operations that have its names.
+                        Err(error) if kernel.entrant.is_none() => misfit = misfit.or(Some(error)),
+                        Err(error) => return Err(error),
+                    }
+                }
             }
         }
+    }
+    if let (Some(shape), []) = (&options.shape, &entries[..]) {
+        return Err(misfit.unwrap_or_else(|| anyhow::anyhow!("no selected kernel takes `{shape}`")));
     }
     entries.sort_by_key(|entry| {
         let rank = AREAS.iter().position(|&area| area == entry.area());
         (rank.unwrap_or(AREAS.len()), entry.area() == WHOLE_MODEL, entry.area().to_owned(), entry.backend)
     });
-    entries
+    Ok(entries)
 }

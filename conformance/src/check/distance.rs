@@ -94,7 +94,7 @@ mod tests {
     fn each_operation_that_ran_on_both_gets_a_distance() {
         let backends = [Backend::Emulator, Backend::Cpu];
         let subjects = crate::check::Subjects { entrants: &[], model: None };
-        let known = catalogue(&[], &[], &backends, &crate::CheckOptions::default(), &subjects);
+        let known = catalogue(&[], &[], &backends, &crate::CheckOptions::default(), &subjects).unwrap();
         let mut entries = select(&known, &["hc/head/narrow".to_owned()], &[]).unwrap();
         let cases = entries.len() / 2;
         entries.extend(known.iter().find(|entry| entry.name.starts_with("hc/post/")));

@@ -6,6 +6,8 @@ use dsconform_reports::{CaseResult, CheckReport, Verdict};
 
 use super::Entry;
 use crate::Entrant;
+use crate::generate::Kind;
+use crate::ops::first_page;
 
 /// Fewer failures than this can share a trait by chance.
 const LEAST_FAILURES: usize = 2;
@@ -25,35 +27,68 @@ pub(super) fn account_for(
     report: &mut CheckReport,
 ) {
     for entrant in entrants.iter().filter(|entrant| own.iter().any(|entry| entry.is_of(entrant))) {
-        let notes =
-            [Some(entrant.kernel.summary()), common_to_failures(entrant, ran, &report.cases, report.seed)];
+        let notes = [Some(entrant.kernel.summary()), common_to_failures(entrant, ran, &report.cases)];
         report.notes.extend(notes.into_iter().flatten());
         let mut elsewhere =
             others.iter().filter(|entry| entry.is_of(entrant)).filter_map(|entry| entry.kernel_case());
         if !ran.iter().any(|entry| entry.is_of(entrant))
-            && !elsewhere.any(|(_, case)| entrant.kernel.takes(&case.call(report.seed)))
+            && !elsewhere.any(|(_, case)| entrant.kernel.takes(&case.sketch()))
         {
             let problem = format!("{} supports none of the selected cases", entrant.kernel.manifest());
             report.add_problem(Verdict::Inconclusive, problem);
+        } else if let Some(problem) = refuses_most(entrant, own, report) {
+            report.add_problem(Verdict::Inconclusive, problem);
+        }
+        if !own.iter().chain(others).any(|entry| entry.is_of(entrant) && entry.generated().is_some()) {
+            let name = entrant.kernel.manifest();
+            report.notes.push(format!(
+                "No case from the domain of {} ran, so {name} was not judged at serving sizes.",
+                entrant.op.name()
+            ));
+            report
+                .notes
+                .extend(entrant.kernel.converted().iter().map(|own| format!("The harness converted {own}.")));
         }
     }
+}
+
+/// A wrapper that declines whatever goes wrong would otherwise pass on the few calls that work. Calls that the harness may
+/// be unable to make, past 2^32 elements or in a graph, do not count.
+fn refuses_most(entrant: &Entrant, entries: &[&Entry], report: &CheckReport) -> Option<String> {
+    let is_plain = |entry: &Entry| {
+        entry.generated().is_none_or(|own| !matches!(own.kind, Kind::Far(..) | Kind::Replayed { .. }))
+    };
+    let is_admitted = |entry: &Entry| {
+        let sketch = entry.kernel_case().map(|(_, case)| case.sketch());
+        sketch.is_some_and(|sketch| first_page(&sketch) == 0 && entrant.kernel.takes(&sketch))
+    };
+    let refusal = |entry: &&Entry| {
+        report.skipped.iter().find(|own| own.name == entry.name && own.backend == entry.backend.name())
+    };
+    let own = Vec::from_iter(entries.iter().copied().filter(|entry| entry.is_of(entrant) && is_plain(entry)));
+    let refusals =
+        Vec::from_iter(own.iter().filter_map(|entry| refusal(entry).filter(|_| is_admitted(entry))));
+    let (refused, ran) = (refusals.len(), own.iter().filter(|entry| refusal(entry).is_none()).count());
+    (refused > ran).then(|| {
+        format!(
+            "{} declined {refused} of the {} cases that its `supports` admits, the first with: {}. State there what it is meant for.",
+            entrant.kernel.manifest(),
+            refused + ran,
+            refusals[0].reason
+        )
+    })
 }
 
 /// A kernel often fails a whole kind of call that it was never meant for.
 /// A sentence on the kinds of call that `entrant` fails without exception, if it passes others. `cases` are the results
 /// of `entries`.
-fn common_to_failures(
-    entrant: &Entrant,
-    entries: &[&Entry],
-    cases: &[CaseResult],
-    seed: u64,
-) -> Option<String> {
+fn common_to_failures(entrant: &Entrant, entries: &[&Entry], cases: &[CaseResult]) -> Option<String> {
     let own =
         || entries.iter().zip(cases).filter(|(entry, case)| entry.is_of(entrant) && !case.expected_failure);
     let traits_of = |verdict| {
         let calls =
             own().filter(|(_, case)| case.verdict == verdict).filter_map(|(entry, _)| entry.kernel_case());
-        Vec::from_iter(calls.map(|(_, case)| BTreeSet::from_iter(entrant.kernel.traits(&case.call(seed)))))
+        Vec::from_iter(calls.map(|(_, case)| BTreeSet::from_iter(entrant.kernel.traits(&case.sketch()))))
     };
     let mut failed = Some(traits_of(Verdict::Fail)).filter(|failed| !failed.is_empty())?;
     let passed = Some(traits_of(Verdict::Pass)).filter(|passed| !passed.is_empty())?;

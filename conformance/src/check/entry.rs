@@ -8,9 +8,10 @@ use dsconform_tensor::Call;
 
 use super::CheckOptions;
 use crate::backend::Conditions;
+use crate::generate::{Generated, Plan};
 use crate::goldens::{Judgement, check_cast};
 use crate::laws::{KernelLaw, Law};
-use crate::trial::try_large_call;
+use crate::trial::{Judged, try_large_call};
 use crate::{Architecture, Backend, Candidate, Case, Entrant, GoldenModel, Op, Outcome, try_call};
 
 /// One case on one backend.
@@ -33,6 +34,8 @@ pub(super) enum Job<'a> {
     Law(Law),
     KernelLaw(&'static KernelLaw),
     Kernel(&'static dyn Op, Case),
+    /// The case at this index of a kernel's plan.
+    Generated(&'static dyn Op, Arc<Plan>, usize),
     /// At a published size.
     LargeKernel(&'static dyn Op, Case),
 }
@@ -47,7 +50,15 @@ impl Entry<'_> {
     }
 
     pub(super) fn kernel_case(&self) -> Option<(&'static dyn Op, &Case)> {
-        if let Job::Kernel(op, case) = &self.job { Some((*op, case)) } else { None }
+        match &self.job {
+            Job::Kernel(op, case) => Some((*op, case)),
+            Job::Generated(op, plan, index) => Some((*op, &plan.cases[*index].case)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn generated(&self) -> Option<&Generated> {
+        if let Job::Generated(_, plan, index) = &self.job { Some(&plan.cases[*index]) } else { None }
     }
 
     pub(super) fn candidate(&self, options: &CheckOptions) -> Result<Box<dyn Candidate + '_>, KernelError> {
@@ -71,9 +82,9 @@ impl Entry<'_> {
         self.backend.candidate(Conditions { card, seed, architecture, runs })
     }
 
-    /// The outcome, and what a kernel made of its call.
-    pub(super) fn run(&self, options: &CheckOptions) -> (Outcome, Option<Call>) {
-        let (seed, mut finished) = (options.seed, None);
+    /// The outcome, and what of a kernel's call was compared with the reference.
+    pub(super) fn run(&self, options: &CheckOptions) -> (Outcome, Option<Judged>) {
+        let (seed, mut judged) = (options.seed, None);
         let on_kernels = |run: &mut dyn FnMut(&mut dyn Candidate) -> Outcome| match self.candidate(options) {
             Ok(mut candidate) => run(&mut *candidate),
             Err(KernelError::Unsupported(reason)) => Outcome::Unsupported(reason),
@@ -90,6 +101,7 @@ impl Entry<'_> {
             Job::Cast(cast) => check_cast(cast),
             Job::Law(law) => (law.run)(seed).into(),
             Job::Kernel(op, case) => on_kernels(&mut |candidate| {
+                let given = case.call(seed);
                 let mut observed = |name: &str, call: &mut Call| {
                     candidate.run(name, call).map_err(|error| match error {
                         // A user's model may have sizes that the contract does not promise.
@@ -98,16 +110,21 @@ impl Entry<'_> {
                         }
                         other => other,
                     })?;
-                    finished = Some(call.clone());
+                    judged = Some(Judged { call: given.clone(), finished: call.clone(), is_whole: true });
                     Ok(())
                 };
-                try_call(*op, &case.call(seed), &mut observed, seed)
+                try_call(*op, &given, &mut observed, seed)
+            }),
+            Job::Generated(op, plan, index) => on_kernels(&mut |candidate| {
+                let outcome;
+                (outcome, judged) = plan.cases[*index].run(*op, candidate, seed);
+                outcome
             }),
             Job::LargeKernel(op, case) => {
                 on_kernels(&mut |candidate| try_large_call(*op, &case.call(seed), candidate, seed))
             }
             Job::KernelLaw(law) => on_kernels(&mut |candidate| law.run(&law.case(), candidate, seed)),
         };
-        (outcome, finished)
+        (outcome, judged)
     }
 }

@@ -10,6 +10,8 @@ use dsconform_tensor::Call;
 use super::replay_command::{path_flag, replay_command};
 use super::shrink::shrink;
 use super::{CheckOptions, Entry, saved};
+use crate::generate::Kind;
+use crate::trial::Judged;
 use crate::{Architecture, Op, diagnose, try_call};
 
 /// One bug fails many cases. This many of an operation's failures on a backend are looked into.
@@ -18,7 +20,7 @@ const STUDIED: usize = 3;
 /// Adds to the first failed cases of each kernel. `runs` has each case's entry, and what the kernel made of its call.
 pub(super) fn study(
     cases: &mut [CaseResult],
-    runs: &[(&Entry, Option<Call>)],
+    runs: &[(&Entry, Option<Judged>)],
     options: &CheckOptions,
 ) -> Result<()> {
     let mut failures = BTreeMap::<_, Vec<_>>::new();
@@ -33,9 +35,14 @@ pub(super) fn study(
         let count = STUDIED.min(failures.len());
         let (first, rest) = failures.split_at_mut(count);
         for (result, run) in first.iter_mut() {
-            let (entry, _) = **run;
+            let (entry, judged) = *run;
             explain(result, run, options)?;
-            if let Some((folder, (op, case))) = options.save_failures.as_ref().zip(entry.kernel_case()) {
+            // A file holds one call, and the reference must be able to compute all of it.
+            let is_whole = judged.as_ref().is_some_and(|judged| judged.is_whole);
+            let fits_a_file =
+                entry.generated().is_none_or(|own| matches!(own.kind, Kind::Single) && is_whole);
+            let folder = options.save_failures.as_ref().filter(|_| fits_a_file);
+            if let Some((folder, (op, case))) = folder.zip(entry.kernel_case()) {
                 let path = save_shrunk(folder, entry, op, case.call(options.seed), options)?;
                 result.replay = replay_command(&path_flag("--replay", &path), entry, options);
                 result.saved = Some(path.display().to_string());
@@ -53,12 +60,14 @@ pub(super) fn study(
 
 fn explain(
     result: &mut CaseResult,
-    (entry, finished): &(&Entry, Option<Call>),
+    (entry, judged): &(&Entry, Option<Judged>),
     options: &CheckOptions,
 ) -> Result<()> {
-    let finished = finished.as_ref().filter(|_| result.breach.is_some() && !options.skips_diagnosis);
-    if let Some((finished, (op, case))) = finished.zip(entry.kernel_case()) {
-        let explanation = diagnose(op, &case.call(options.seed), finished, options.seed);
+    let judged = judged.as_ref().filter(|_| result.breach.is_some() && !options.skips_diagnosis);
+    // Faults are planted in whole calls: an excerpt lacks the neighbours and the positions that many turn on.
+    let judged = judged.filter(|judged| judged.is_whole);
+    if let Some((Judged { call, finished, .. }, (op, _))) = judged.zip(entry.kernel_case()) {
+        let explanation = diagnose(op, call, finished, options.seed);
         result.explanation = explanation.with_context(|| format!("diagnosing {}", entry.name))?;
     }
     Ok(())

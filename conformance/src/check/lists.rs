@@ -81,6 +81,10 @@ impl CaseList {
         Ok(Self(read_text(path, MAX_BYTES)?.lines().enumerate().filter_map(parse).collect()))
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// What is required but neither ran here nor belongs to another shard.
     pub(super) fn missing(
         &self,
@@ -101,7 +105,9 @@ impl CaseList {
                     line.place, line.filter
                 ));
             }
-            for entry in required.into_iter().filter(|entry| !is_covered(entry)) {
+            // Whether the emulator can reach a generated case is not the kernel's doing, and the report says so itself.
+            let is_binding = |entry: &Entry| entry.generated().is_none() || entry.name == line.filter;
+            for entry in required.into_iter().filter(|entry| is_binding(entry) && !is_covered(entry)) {
                 problems.push(format!(
                     "{}: {} is required on {}, but did not run",
                     line.place, entry.name, entry.backend

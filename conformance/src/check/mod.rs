@@ -1,6 +1,7 @@
 //! `check`: choose cases, run them, and hold the results against what was required.
 
 mod catalogue;
+mod coverage;
 mod distance;
 mod drift;
 mod entrants;
@@ -21,7 +22,6 @@ use anyhow::{Result, bail, ensure};
 use dsconform_candidates::Manifest;
 use dsconform_golden::{Cast, Golden};
 use dsconform_reports::{CaseResult, CheckReport, Skipped, Verdict};
-use dsconform_tensor::Call;
 
 use catalogue::{catalogue, saved_cases};
 use distance::Distances;
@@ -38,6 +38,7 @@ pub use tier::Tier;
 use crate::backend::Conditions;
 use crate::fingerprint::fingerprint;
 use crate::threads::map_on_threads;
+use crate::trial::Judged;
 use crate::{Architecture, Backend, Card, CudaKernels, Entrant, Op, Outcome, with_architecture};
 
 /// What to check. The default is everything that can run on this machine.
@@ -52,6 +53,8 @@ pub struct CheckOptions {
     pub candidates: Vec<Manifest>,
     /// A model's config or checkpoint. Cases of its sizes and settings run in place of the built-in ones.
     pub config: Option<PathBuf>,
+    /// Sizes and features, as in `length=32768,queries=4`. Cases of that shape run in place of the built-in ones.
+    pub shape: Option<String>,
     /// Seeds the inputs, the judge's replicas and the emulator's warp order.
     pub seed: u64,
     /// How much is checked.
@@ -80,6 +83,8 @@ pub struct CheckOptions {
 pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<CheckReport> {
     options.baseline.iter().try_for_each(|baseline| baseline.require_seed(options.seed))?;
     ensure!(options.config.is_none() || options.replay.is_empty(), "saved cases cannot be run for a config");
+    let is_alone = options.config.is_none() && options.replay.is_empty();
+    ensure!(options.shape.is_none() || is_alone, "a shape cannot be run with a config or with saved cases");
     let model = options.config.as_deref().map(read_model).transpose()?;
     let conditions = dsconform_candidates::Conditions { card: options.card, seed: options.seed };
     let entrants = Entrant::start_all(&options.candidates, conditions)?;
@@ -93,7 +98,7 @@ fn check_subjects(
 ) -> Result<CheckReport> {
     let ((goldens, casts), backends) = ((Golden::all()?, Cast::all()?), backends(options, subjects)?);
     let known = match &options.replay[..] {
-        [] => catalogue(&goldens, &casts, &backends, options, subjects),
+        [] => catalogue(&goldens, &casts, &backends, options, subjects)?,
         files => saved_cases(files, &backends, subjects.entrants)?,
     };
     let selected = select(&known, &options.filters, &options.backends)?;
@@ -135,6 +140,7 @@ fn check_subjects(
     failures::study(&mut cases, &runs, options)?;
     let entries = Vec::from_iter(runs.iter().map(|&(entry, _)| entry));
     let mut report = CheckReport::new(options.seed, cases, skipped);
+    report.coverage = coverage::of(&own, &report.cases, &report.skipped);
     entrants::account_for(
         subjects.entrants,
         Shares { own: &own, others: &others, ran: &entries },
@@ -142,6 +148,9 @@ fn check_subjects(
     );
     let names = Vec::from_iter(selected.iter().map(|entry| (&entry.name, entry.backend.name())));
     report.selection = fingerprint(&(names, options.tier.runs(), options.card.map(|card| card.to_string())))?;
+    if let Some(shape) = &options.shape {
+        report.selection = fingerprint(&(&report.selection, shape))?;
+    }
     if !subjects.entrants.is_empty() || subjects.model.is_some() {
         let candidates = Vec::from_iter(subjects.entrants.iter().map(|entrant| entrant.kernel.name()));
         report.selection = fingerprint(&(&report.selection, candidates, &subjects.model))?;
@@ -219,24 +228,26 @@ fn run_all(
     options: &CheckOptions,
     distances: Option<&Distances>,
     progress: &(dyn Fn(usize, usize) + Sync),
-) -> Vec<(Outcome, Option<Call>)> {
+) -> Vec<(Outcome, Option<Judged>)> {
     // A fault on a GPU poisons the whole process, so it must be clear which case was running.
     let threads = if uses_gpu(entries) { 1 } else { rayon::current_num_threads() };
     let done = AtomicUsize::new(0);
     map_on_threads(entries, threads, |entry| {
-        let (outcome, finished) = entry.run(options);
-        if let (Some(distances), Some((op, _)), Some(finished)) = (distances, entry.kernel_case(), &finished)
-        {
-            distances.add(entry.backend, op, &entry.name, finished);
+        let (outcome, judged) = entry.run(options);
+        // A generated case's name may mean another call on another backend.
+        let chosen = entry.kernel_case().filter(|_| entry.generated().is_none());
+        if let (Some(distances), Some((op, _)), Some(judged)) = (distances, chosen, &judged) {
+            distances.add(entry.backend, op, &entry.name, &judged.finished);
         }
         progress(done.fetch_add(1, Ordering::Relaxed) + 1, entries.len());
-        let finished = finished.filter(|_| matches!(outcome, Outcome::Breached(..)));
-        (outcome, finished)
+        let judged = judged.filter(|_| matches!(outcome, Outcome::Breached(..)));
+        (outcome, judged)
     })
 }
 
 fn record(entry: &Entry, outcome: Outcome) -> CaseResult {
     let mut result = CaseResult::new(&entry.name, entry.backend.name(), Verdict::Fail);
+    result.shape = entry.generated().map(|own| own.point.to_string());
     match outcome {
         Outcome::Held(measure) => (result.verdict, result.measure) = (Verdict::Pass, Some(measure)),
         Outcome::KnownDivergence(measure, message) => {

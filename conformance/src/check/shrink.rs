@@ -2,8 +2,8 @@
 
 use dsconform_tensor::Call;
 
-use crate::ops::slices::take;
-use crate::{Axis, Op};
+use crate::Op;
+use crate::ops::slices::{take, tensor_named};
 
 /// Shrinking stops after this many calls, however far it has come.
 const MAX_TRIES: usize = 200;
@@ -15,8 +15,12 @@ pub(super) fn shrink(op: &dyn Op, mut call: Call, mut fails: impl FnMut(&Call) -
         tries += 1;
         tries <= MAX_TRIES && fails(smaller)
     };
+    let domain = op.domain();
+    let groups = domain.independent.iter().map(std::slice::from_ref).chain(domain.reducible.iter().copied());
+    let axes =
+        Vec::from_iter(groups.map(|group| Vec::from_iter(group.iter().flat_map(|own| domain.along(own)))));
     loop {
-        let halved = op.axes().iter().flat_map(|axis| halves(&call, axis));
+        let halved = axes.iter().flat_map(|axis| halves(&call, axis));
         let simpler = op.simpler(&call).unwrap_or_default().into_iter().filter(|other| differs(other, &call));
         match halved.chain(simpler).find(&mut is_kept) {
             Some(smaller) => call = smaller,
@@ -30,10 +34,11 @@ fn differs(a: &Call, b: &Call) -> bool {
 }
 
 /// The call with only the first half of `axis`, and with only the second.
-fn halves(call: &Call, axis: Axis) -> Vec<Call> {
-    let extent = call.inputs.get(axis[0].0).map_or(0, |tensor| tensor.shape()[axis[0].1]);
+fn halves(call: &Call, axis: &[(&str, usize)]) -> Vec<Call> {
+    let Some(first) = tensor_named(call, axis[0].0) else { return Vec::new() };
+    let extent = first.shape()[axis[0].1];
     // Kernels take rows in vectors of 8.
-    let step = if axis[0].1 + 1 == call.inputs[axis[0].0].shape().len() { 8 } else { 1 };
+    let step = if axis[0].1 + 1 == first.shape().len() { 8 } else { 1 };
     let middle = (extent / 2).next_multiple_of(step);
     let half = |kept: std::ops::Range<usize>| {
         let mut half = call.clone();

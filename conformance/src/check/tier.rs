@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use dsconform_tensor::Generator;
 
-use crate::{Backend, Case, Draw, Op};
+use crate::{Backend, Case, Draw, Op, sample};
 
 /// The shapes that the full tier draws for each operation.
 const SAMPLES: usize = 24;
@@ -13,10 +13,10 @@ const SAMPLES: usize = 24;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Tier {
-    /// Each operation's chosen cases, once.
+    /// Each operation's chosen cases, and those generated from its domain, once.
     #[default]
     Quick,
-    /// Those, more shapes drawn at random, and on a GPU or a CPU the sizes that are benchmarked. Each CUDA call runs
+    /// Those, the built-in kernels' domains as thoroughly as a candidate's, more shapes drawn at random, and on a GPU or a CPU the sizes that are benchmarked. Each CUDA call runs
     /// three times and must give the same bits; the emulator takes its warps in another order each time.
     Full,
 }
@@ -31,7 +31,7 @@ impl Tier {
         (0..if self == Self::Full { SAMPLES } else { 0 }).map(|index| {
             let mut random = Generator::new(index as u64, op.name());
             let draws = Vec::from_iter((0..32).map(|_| random.word() as u16));
-            op.sample(&mut Draw(&draws)).relabelled(&format!("sampled-{index}"))
+            sample(op, &mut Draw(&draws)).named(op.name(), &format!("sampled-{index}"))
         })
     }
 

@@ -69,7 +69,7 @@ fn score(fault: &'static Fault, benches: &[Bench]) -> Result<FaultResult> {
                 result.diagnosed_as = explanation.diagnosis.into_iter().map(|named| named.fault).collect();
             }
         }
-        for bench in own().filter(|bench| bench.op.published().contains(&bench.case.label())) {
+        for bench in own().filter(|bench| bench.op.domain().published_cases.contains(&bench.case.label())) {
             trial.usual_rules = trial.usual_rules.best(bench.usual_rules(fault)?);
         }
         result.trials.push(trial);

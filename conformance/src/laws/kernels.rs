@@ -11,6 +11,7 @@ use dsconform_tensor::{Call, DType, Generator, Tensor};
 use crate::candidate::kernel_error;
 use crate::ops::rotary;
 use crate::ops::slices::{place, slice};
+use crate::trial::with_shorter_lengths;
 use crate::{Candidate, Case, OPS, Op, Outcome, try_call};
 
 /// Fills the outputs of a call to the named operation, by way of other calls.
@@ -192,12 +193,7 @@ fn query_by_query(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> R
 
 /// By launches that were planned for, and have run on, a batch with other lengths.
 fn after_shorter_lengths(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
-    let mut captured = call.clone();
-    if let Some(lengths) = captured.inputs.get_mut("lengths") {
-        lengths
-            .rewrite(|index, length| if index % 2 == 0 { (length / 3.0).floor() } else { length.min(1.0) });
-    }
-    Ok(candidate.follow(op, &[captured], true, call)?)
+    Ok(candidate.follow(op, &[with_shorter_lengths(call)], true, call)?)
 }
 
 fn with_more_splits(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {

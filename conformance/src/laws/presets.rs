@@ -15,7 +15,7 @@ use super::*;
 pub(crate) struct Law {
     pub(crate) name: String,
     /// Takes the seed.
-    pub(crate) run: Box<dyn Fn(u64) -> Result<Outcome> + Sync>,
+    pub(crate) run: Box<dyn Fn(u64) -> Result<Outcome> + Send + Sync>,
 }
 
 /// Enough that every top-k is selective, and that each of V4's compressors closes several blocks.
@@ -49,7 +49,7 @@ fn families() -> [(&'static str, Family, Value); 5] {
     ]
 }
 
-fn law(name: &str, run: impl Fn(u64) -> Result<Outcome> + Sync + 'static) -> Law {
+fn law(name: &str, run: impl Fn(u64) -> Result<Outcome> + Send + Sync + 'static) -> Law {
     Law { name: name.to_owned(), run: Box::new(run) }
 }
 

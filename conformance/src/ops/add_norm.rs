@@ -8,8 +8,9 @@ use dsconform_tensor::{Call, DType};
 use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{exact_input, observed};
-use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
+use super::{Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, EPSILON, Far, Feature, HIDDEN_SIZES, Point, TOKENS, dense, strided};
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
 pub(super) struct AddNorm;
@@ -31,6 +32,9 @@ struct Residual {
     row_gap: usize,
 }
 
+/// The sizes of rows repeat after this many.
+const SIZE_PERIOD: usize = 61;
+
 const PLAIN: Residual = Residual {
     tokens: 5,
     hidden: 7168,
@@ -49,13 +53,14 @@ const OVERFLOWING: Residual = Residual { hidden: 5120, magnitude: 300.0, outlier
 impl Shape for Residual {
     fn build(&self, call: &mut CallBuilder) {
         let (shape, dtype) = ([self.tokens, self.hidden], call.dtype);
+        let sizes = Vec::from_iter((0..SIZE_PERIOD).map(|row| self.magnitude * (row as f64).sin().exp2()));
         for (name, gap) in [("x", self.row_gap), ("residual", 2 * self.row_gap)] {
             call.draw(name, dtype, &shape, gap, |index, z| match (index / self.hidden, self.outliers) {
                 (1, _) if self.zero_row => 0.0,
                 (row, Some(size)) if index % self.hidden % 500 == 3 => {
                     size * (1.0 + 0.05 * z) * (-1f64).powi(row as i32)
                 }
-                (row, _) => self.magnitude * (row as f64).sin().exp2() * (z + 0.3),
+                (row, _) => sizes[row % SIZE_PERIOD] * (z + 0.3),
             });
         }
         call.draw("weight", dtype, &[self.hidden], 0, |_, z| 1.0 + 0.3 * z);
@@ -70,6 +75,39 @@ impl Shape for Residual {
 impl Op for AddNorm {
     fn name(&self) -> &'static str {
         "fp16/add_norm"
+    }
+
+    fn domain(&self) -> Domain {
+        let rows = |name| strided(name, "tokens hidden");
+        let tensors =
+            vec![rows("x"), rows("residual"), dense("weight", "hidden"), rows("out"), rows("residual_out")];
+        let axes = vec![TOKENS, Axis::width("hidden", 8, [&[8, 264, 2056], &HIDDEN_SIZES], 16_384)];
+        let features = vec![
+            Feature::setting("x_scale", &["1.0", "0.4", "0.0625"]),
+            Feature::setting("residual_scale", &["1.0", "0.4"]),
+            EPSILON,
+            Feature::one_of("values", &["usual", "small", "outliers", "zero-row"]),
+        ];
+        Domain {
+            far: vec![Far::TOKENS],
+            independent: &["tokens"],
+            reducible: &[&["hidden"]],
+            published_cases: &["v2-scaled", "v3-first-layer"],
+            resident: &["weight"],
+            ..Domain::new(tensors, axes, features)
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let shape = Residual {
+            tokens: at.size("tokens"),
+            hidden: at.size("hidden"),
+            magnitude: if at.text("values") == "small" { 2e-3 } else { 1.0 },
+            outliers: (at.text("values") == "outliers").then_some(2000.0),
+            zero_row: at.text("values") == "zero-row",
+            ..PLAIN
+        };
+        Case::at(at, shape)
     }
 
     fn cases(&self) -> Vec<Case> {
@@ -102,16 +140,6 @@ impl Op for AddNorm {
         .concat()
     }
 
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("x", "tokens hidden"),
-            ("residual", "tokens hidden"),
-            ("weight", "hidden"),
-            ("out", "tokens hidden"),
-            ("residual_out", "tokens hidden"),
-        ]
-    }
-
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let own = Residual { hidden: model.hidden, epsilon: model.epsilon, ..PLAIN };
         // In fp16, vLLM divides the stream by the routed experts' factor.
@@ -122,17 +150,6 @@ impl Op for AddNorm {
             ("outliers", Residual { outliers: Some(2000.0), ..own }),
         ];
         Case::of_model(self.name(), &DTYPES, shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v2-scaled", "v3-first-layer"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[
-            &[("x", 0), ("residual", 0), ("out", 0), ("residual_out", 0)],
-            &[("x", 1), ("residual", 1), ("weight", 0), ("out", 1), ("residual_out", 1)],
-        ]
     }
 
     fn benchmarks(&self) -> Vec<Case> {
@@ -147,25 +164,6 @@ impl Op for AddNorm {
 
     fn profiles(&self) -> Vec<Profile> {
         vec![Profile::memory_bound(Case::new(self.name(), "v3", DType::F16, PLAIN))]
-    }
-
-    fn resident(&self) -> &'static [&'static str] {
-        &["weight"]
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let shape = Residual {
-            tokens: draw.within(1..=6),
-            hidden: 8 * draw.within(1..=32) * draw.one_of(&[1, 7, 64]),
-            x_scale: draw.one_of(&[1.0, 0.4, 1.0 / 16.0]),
-            residual_scale: draw.one_of(&[1.0, 0.4, 1.0 / 16.0]),
-            epsilon: 1e-6,
-            magnitude: draw.one_of(&[1.0, 2e-3, 500.0]),
-            outliers: draw.one_of(&[None, Some(3000.0)]),
-            zero_row: draw.one_of(&[false, true]),
-            row_gap: draw.one_of(&[0, 8]),
-        };
-        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {

@@ -6,12 +6,30 @@ use dsconform_reference::{Probe, Tensor as Exact};
 use dsconform_tensor::{Call, DType};
 
 use super::reading::observed;
+use crate::domain::{Axis, Feature, HEAD_COUNTS};
 use crate::judge::{Accumulator, Evidence, Precision, Storage};
 
 pub(super) const LATENT: usize = 512;
 pub(super) const ENTRY: usize = 576;
 /// V3's `τ`.
 pub(super) const SOFTMAX_SCALE: f64 = 0.135_233_778_861;
+
+/// The longest context that is attended to densely, which is V3's.
+pub(super) const DENSE_CONTEXT: usize = 163_840;
+
+/// V3's, V2's, and one without YaRN.
+pub(super) const SOFTMAX_SCALES: Feature =
+    Feature::setting("softmax_scale", &["0.135233778861", "0.114721386792", "0.0625"]);
+
+/// The deviations of the scaled logits for the values of [`LOGITS`].
+pub(super) const SPREADS: [f64; 3] = [1.5, 8.0, 0.01];
+pub(super) const LOGITS: Feature = Feature::one_of("logits", &["usual", "peaked", "flat"]);
+
+/// The scale of an e4m3 cache: any number, a power of two, or none to speak of.
+pub(super) const CACHE_SCALES: Feature = Feature::setting("k_scale", &["0.037", "0.03125", "1.0"]);
+
+/// No model has one head on a rank, and some kernels take a slow path for it, so two are the cheapest.
+pub(super) const HEADS: Axis = Axis::width("heads", 1, [&[2, 16, 21], &HEAD_COUNTS], 128);
 
 /// What the values of the call's cache are multiplied by.
 pub(super) fn cache_scale(call: &Call) -> Result<f64> {

@@ -1,11 +1,14 @@
 //! Drawing the tensors of a call, each between guard bands.
 
-use std::ops::Range;
-
 use dsconform_tensor::{Call, DType, Generator, Tensor};
+
+use crate::domain::{Feature, Point};
 
 /// Poisoned elements before and after every tensor. A multiple of 64 keeps the tensor aligned.
 pub(crate) const GUARD: usize = 64;
+
+/// A sketch maps a tensor with more elements than this, in place of clearing it.
+const CLEARED_ELEMENTS: usize = 1 << 14;
 
 /// A call in the making.
 pub(super) struct CallBuilder {
@@ -13,12 +16,80 @@ pub(super) struct CallBuilder {
     pub(super) random: Generator,
     /// The activation type.
     pub(super) dtype: DType,
+    /// Only indices get their values.
+    pub(super) is_sketch: bool,
+    /// The value of the feature `strided`, and the tensors that it applies to.
+    pub(super) strided: (&'static str, Vec<&'static str>),
+}
+
+/// Which tokens of a batch are padding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Padding {
+    None,
+    EveryThird,
+    /// All but the last, or the first 40.
+    Leading,
+    /// All but the first, or the last 40, as in a CUDA graph.
+    Trailing,
+}
+
+impl Padding {
+    pub(super) const FEATURE: Feature =
+        Feature::one_of("padding", &["none", "every-third", "leading", "trailing"]);
+
+    pub(super) fn at(point: &Point) -> Self {
+        point.pick("padding", &[Self::None, Self::EveryThird, Self::Leading, Self::Trailing])
+    }
+
+    pub(super) fn covers(self, token: usize, tokens: usize) -> bool {
+        let run = (tokens - 1).min(40);
+        match self {
+            Self::None => false,
+            Self::EveryThird => token % 3 == 1,
+            Self::Leading => token < run,
+            Self::Trailing => token >= tokens - run,
+        }
+    }
 }
 
 impl CallBuilder {
+    /// `row_gap`, and a gap of its own if the feature `strided` gives the tensor one.
+    fn gap(&self, (name, role): (&str, &str), dtype: DType, row_gap: usize) -> usize {
+        let (which, tensors) = &self.strided;
+        let place = tensors.iter().position(|own| *own == name).filter(|_| ["all", role].contains(which));
+        row_gap + place.map_or(0, |place| (place + 1) * 16 / dtype.size())
+    }
+
     /// Adds an input, with `row_gap` poisoned elements after each row.
     pub(super) fn input(&mut self, name: &str, tensor: &Tensor, row_gap: usize) {
+        let row_gap = self.gap((name, "inputs"), tensor.dtype(), row_gap);
         self.call.inputs.set(name, tensor.padded(row_gap, GUARD));
+    }
+
+    /// Adds the input that `fill` makes, unless this is a sketch.
+    pub(super) fn filled(
+        &mut self,
+        (name, dtype): (&str, DType),
+        shape: &[usize],
+        row_gap: usize,
+        fill: impl FnOnce(&mut Generator) -> Tensor,
+    ) {
+        if self.is_sketch {
+            return self
+                .call
+                .inputs
+                .set(name, blank(dtype, shape, self.gap((name, "inputs"), dtype, row_gap)));
+        }
+        let tensor = fill(&mut self.random);
+        self.input(name, &tensor, row_gap);
+    }
+
+    /// `count` distinct numbers below `bound`.
+    pub(super) fn distinct(&mut self, count: usize, bound: usize) -> Vec<usize> {
+        let mut numbers =
+            if self.is_sketch { Vec::from_iter(0..count) } else { self.random.permutation(bound) };
+        numbers.truncate(count);
+        numbers
     }
 
     /// Adds an input whose element `i` is `value(i, z)`, for a fresh bell-shaped `z`.
@@ -30,8 +101,9 @@ impl CallBuilder {
         row_gap: usize,
         value: impl Fn(usize, f64) -> f64,
     ) {
-        let tensor = Tensor::from_fn(dtype, shape, |index| value(index, self.random.bell()));
-        self.input(name, &tensor, row_gap);
+        self.filled((name, dtype), shape, row_gap, |random| {
+            Tensor::from_fn(dtype, shape, |index| value(index, random.bell()))
+        });
     }
 
     /// Adds an input of integers.
@@ -46,38 +118,19 @@ impl CallBuilder {
 
     /// Adds an I32 input that says where each run of these `sizes` starts, and where the last one ends.
     pub(super) fn starts(&mut self, name: &str, sizes: &[usize]) {
-        let starts = Vec::from_iter((0..=sizes.len()).map(|run| sizes[..run].iter().sum()));
+        let ends = sizes.iter().scan(0, |end, size| {
+            *end += size;
+            Some(*end)
+        });
+        let starts = Vec::from_iter([0].into_iter().chain(ends));
         self.counts(name, &[starts.len()], &starts);
     }
 
-    /// Adds a `page_table` for sequences of these `lengths`, with a column to spare. Pages are scattered, and two
-    /// belong to nobody. Gives the keys that each page holds.
-    pub(super) fn page_table(
-        &mut self,
-        lengths: &[usize],
-        page_size: usize,
-        first_page: usize,
-    ) -> Vec<Range<usize>> {
-        let counts = Vec::from_iter(lengths.iter().map(|length| length.div_ceil(page_size)));
-        let (width, pages) = (counts.iter().max().unwrap_or(&0) + 1, counts.iter().sum::<usize>() + 2);
-        let mut free_pages = self.random.permutation(pages).into_iter();
-        let (mut table, mut keys_of) = (vec![-1; lengths.len() * width], vec![0..0; pages]);
-        for (sequence, &length) in lengths.iter().enumerate() {
-            for (index, page) in free_pages.by_ref().take(counts[sequence]).enumerate() {
-                table[sequence * width + index] = (first_page + page) as i64;
-                keys_of[page] = index * page_size..length.min((index + 1) * page_size);
-            }
-        }
-        self.integers("page_table", DType::I32, &[lengths.len(), width], &table);
-        self.set("first_page", first_page);
-        keys_of
-    }
-
-    /// Adds `slots`: distinct ones among `count` from `first` on, or with `padding` -1 for every third token.
-    pub(super) fn slots(&mut self, tokens: usize, first: usize, count: usize, padding: bool) {
-        let slots = self.random.permutation(count).into_iter().take(tokens).enumerate();
+    /// Adds `slots`: distinct ones among `count` from `first` on, or -1 for padding.
+    pub(super) fn slots(&mut self, tokens: usize, first: usize, count: usize, padding: Padding) {
+        let slots = self.distinct(tokens, count).into_iter().enumerate();
         let slots =
-            slots.map(|(token, slot)| if padding && token % 3 == 1 { -1 } else { (first + slot) as i64 });
+            slots.map(|(token, slot)| if padding.covers(token, tokens) { -1 } else { (first + slot) as i64 });
         self.integers("slots", DType::I64, &[tokens], &Vec::from_iter(slots));
     }
 
@@ -90,13 +143,24 @@ impl CallBuilder {
 
     /// Adds a poisoned output.
     pub(super) fn output(&mut self, name: &str, dtype: DType, shape: &[usize], row_gap: usize) {
-        self.call.outputs.set(name, Tensor::poisoned(dtype, shape).padded(row_gap, GUARD));
+        let row_gap = self.gap((name, "outputs"), dtype, row_gap);
+        let poisoned = || Tensor::poisoned(dtype, shape).padded(row_gap, GUARD);
+        self.call.outputs.set(name, if self.is_sketch { blank(dtype, shape, row_gap) } else { poisoned() });
     }
 
     /// Adds a setting.
     pub(super) fn set(&mut self, name: &str, value: impl Into<dsconform_tensor::Setting>) {
         self.call.settings.set(name, value);
     }
+}
+
+/// Zeros, for a sketch.
+fn blank(dtype: DType, shape: &[usize], row_gap: usize) -> Tensor {
+    if shape.iter().product::<usize>() <= CLEARED_ELEMENTS {
+        return Tensor::zeros(dtype, shape).padded(row_gap, 0);
+    }
+    let empty = Tensor::zeros(dtype, &[&[0], &shape[1..]].concat()).padded(row_gap, 0);
+    empty.behind_hollow(0, shape[0]).expect("the limits of a shape keep it within the address space")
 }
 
 /// The last page that starts within 2^32 elements. Later ones overflow every 32-bit offset, of bytes or elements.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use dsconform_tensor::{Call, DType, Generator};
 
 use super::builder::CallBuilder;
+use crate::domain::{Point, dtype_of};
 
 /// The activation types.
 pub(super) const DTYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
@@ -36,15 +37,37 @@ impl Shape for Call {
     }
 }
 
+/// A shape at a point of a domain, which adds the settings and strides that every operation treats alike.
+#[derive(Debug)]
+struct Located<S>(Point, S);
+
+impl<S: Shape> Shape for Located<S> {
+    fn build(&self, builder: &mut CallBuilder) {
+        let Self(point, shape) = self;
+        let strided = point.domain.tensors.iter().filter(|own| own.is_strided).map(|own| own.name);
+        builder.strided = (point.feature("strided").unwrap_or("no"), strided.collect());
+        shape.build(builder);
+        point.settings().for_each(|(name, setting)| builder.call.settings.set(name, setting));
+    }
+}
+
 impl Case {
+    /// The case of `shape` at `point`, which has yet to be [named](Self::named).
+    pub(super) fn at(point: &Point, shape: impl Shape) -> Option<Self> {
+        Some(Self {
+            name: String::new(),
+            dtype: dtype_of(point),
+            shape: Arc::new(Located(point.clone(), shape)),
+        })
+    }
+
     /// The case that is `call` under every seed.
     pub(crate) fn fixed(name: &str, dtype: DType, call: Call) -> Self {
         Self { name: name.to_owned(), shape: Arc::new(call), dtype }
     }
 
     /// The same case under another name, and so with other values.
-    pub(crate) fn relabelled(self, label: &str) -> Self {
-        let (op, _) = self.name.rsplit_once('/').unwrap_or_default();
+    pub(crate) fn named(self, op: &str, label: &str) -> Self {
         Self { name: format!("{op}/{label}.{}", self.dtype.short_name()), ..self }
     }
 
@@ -91,10 +114,22 @@ impl Case {
 
     /// The call, with poisoned outputs and guard bands. It depends only on the case's name and `seed`.
     pub fn call(&self, seed: u64) -> Call {
+        self.build(seed, false)
+    }
+
+    /// The call with its layouts, settings and indices, but no other values. It is cheap at any size.
+    pub fn sketch(&self) -> Call {
+        self.build(0, true)
+    }
+
+    fn build(&self, seed: u64, is_sketch: bool) -> Call {
+        let random = Generator::new(seed, &self.name);
         let mut builder = CallBuilder {
             call: Call::default(),
-            random: Generator::new(seed, &self.name),
+            random,
             dtype: self.dtype,
+            is_sketch,
+            strided: ("no", Vec::new()),
         };
         self.shape.build(&mut builder);
         builder.call

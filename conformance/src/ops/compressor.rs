@@ -1,6 +1,6 @@
 //! `v4/compress`: V4's compressor, with the state that it carries from call to call.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::Result;
@@ -14,10 +14,13 @@ use dsconform_tensor::{Call, DType};
 use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{counts, exact_input, observed};
-use super::rotation::{ROTARY, rotary, set_rotary, v4_rotary};
-use super::{Case, Draw, Op, Profile, Work, model_parts, streaming_work, whole_rows};
-use crate::Fault;
+use super::rotation::{self, ROTARY, rotary, set_rotary, v4_rotary};
+use super::slices::{row_values, take_along};
+use super::store::write_rows;
+use super::{Case, Op, Profile, Work, model_parts, streaming_work, whole_rows};
+use crate::domain::{Axis, Domain, EPSILON, Feature, LONGEST_CONTEXT, Point, dense};
 use crate::judge::{Computation, Evidence, Precision};
+use crate::{Fault, Picker};
 
 pub(super) struct Compress;
 
@@ -66,13 +69,12 @@ impl Shape for Chunks {
         call.draw("values", DType::F32, &[tokens, projected], 0, |_, z| draw(false, z));
         call.draw("gates", DType::F32, &[tokens, projected], 0, |_, z| draw(true, z));
         // A slot that its sequence has not reached yet holds another's leftovers, which must not be read.
-        let reached = |ring: usize| {
-            self.positions.iter().zip(&rings).find(|(_, own)| **own == ring).map_or(0, |(own, _)| own.start)
-        };
+        let mut reached = vec![0; rings.len()];
+        self.positions.iter().zip(&rings).for_each(|(own, &ring)| reached[ring] = own.start);
         let shape = [rings.len(), slots, 2, projected];
         call.draw("state", DType::F32, &shape, 0, |index, z| {
             let row = index / projected;
-            if row / 2 % slots < reached(row / 2 / slots) { draw(row % 2 == 1, z) } else { f64::NAN }
+            if row / 2 % slots < reached[row / 2 / slots] { draw(row % 2 == 1, z) } else { f64::NAN }
         });
         call.draw("ape", DType::F32, &[self.ratio, projected], 0, |_, z| z);
         call.draw("norm_weight", call.dtype, &[self.width], 0, |_, z| 1.0 + 0.3 * z);
@@ -129,6 +131,91 @@ impl Op for Compress {
         "v4/compress"
     }
 
+    fn domain(&self) -> Domain {
+        let tensors = vec![
+            dense("values", "tokens overlapped"),
+            dense("gates", "tokens overlapped"),
+            dense("ape", "ratio overlapped"),
+            dense("norm_weight", "width"),
+            dense("sequences", "tokens"),
+            dense("positions", "tokens"),
+            dense("state", "batch ring halves overlapped"),
+            dense("entries", "tokens width"),
+            dense("state_out", "batch ring halves overlapped"),
+        ];
+        let axes = vec![
+            Axis::count("tokens", &[1, 13, 40], LONGEST_CONTEXT),
+            Axis::count("batch", &[1, 3], 2048),
+            Axis::width("ratio", 1, [&[4, 3, 128], &[4, 128]], 128),
+            Axis::width("width", 128, [&[128, 256], &[128, 512]], 512),
+            rotation::CONTEXT,
+        ];
+        let own = [
+            EPSILON,
+            Feature::one_of("phase", &["chunk", "prefill"]),
+            Feature::one_of("gates", &["usual", "near-100", "below-0"]),
+        ];
+        Domain {
+            main_outputs: &["entries"],
+            published_cases: &["ratio-4", "ratio-128"],
+            resident: &["ape", "norm_weight", "turns"],
+            ..Domain::new(tensors, axes, [&rotation::FEATURES[..], &own].concat())
+        }
+    }
+
+    /// The last sequence has `tokens` tokens. In a chunk it ends with the context, unless it is longer.
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let ([tokens, batch, ratio], context) =
+            (["tokens", "batch", "ratio"].map(|name| at.size(name)), rotation::last_position_at(at)? + 1);
+        let end =
+            if at.text("phase") == "prefill" { tokens } else { (context - context % ratio).max(tokens) };
+        let others = (1..batch).map(|sequence| {
+            let start = sequence * 31 % (context - 1);
+            start..context.min(start + 1 + sequence % tokens.min(6))
+        });
+        let positions = Vec::from_iter(others.chain(Some(end - tokens..end)));
+        let gates = at.pick("gates", &[(0.0, 1.0), (100.0, 8.0), (-200.0, 1.0)]);
+        let reach = rotation::last_position(at.number("factor"), at.number("original_length") as usize);
+        (end <= reach + 1)
+            .then(|| Case::at(at, Chunks { gates, ..chunks(ratio, at.size("width"), &positions) }))?
+    }
+
+    /// Each picked token becomes a sequence of its own, with the ring that the tokens before it leave.
+    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+        let ([_, slots, _, projected], [tokens, _]) =
+            (call.inputs.dims("state")?, call.inputs.dims("values")?);
+        let (closing, kept) = (closing(call)?, BTreeMap::from_iter(kept(call)?));
+        let defined = Vec::from_iter(BTreeSet::from_iter(closing.iter().chain(kept.keys()).copied()));
+        let picked = picker.among(defined.len(), 2 * slots * projected, BTreeSet::new());
+        if picked.len() == defined.len() && tokens <= 2 * slots * picked.len() {
+            return Ok(call.clone());
+        }
+        let picked = Vec::from_iter(picked.into_iter().map(|index| defined[index]));
+        let (sequences, positions) = (counts(call, "sequences")?, counts(call, "positions")?);
+        let rings = Vec::from_iter(picked.iter().map(|&token| sequences[token]));
+        let by_token = ["values", "gates", "sequences", "positions", "entries"].map(|name| (name, 0));
+        let mut part =
+            take_along(&take_along(call, &by_token, &picked), &[("state", 0), ("state_out", 0)], &rings);
+        part.inputs.require_mut(["sequences"])?[0].rewrite(|ring, _| ring as f64);
+        let [values, gates] = [call.inputs.require("values")?, call.inputs.require("gates")?];
+        for (ring, &token) in picked.iter().enumerate() {
+            let put = |target: &mut dsconform_tensor::Tensor, token: usize| {
+                let rows = Vec::from_iter(row_values(values, token).chain(row_values(gates, token)));
+                write_rows(target, 2 * (ring * slots + positions[token] % slots).., &rows);
+            };
+            let before =
+                (token.saturating_sub(slots)..token).filter(|&other| sequences[other] == sequences[token]);
+            for other in before {
+                put(part.inputs.require_mut(["state"])?[0], other);
+            }
+            // A later token has taken its slot in the real ring, so there is nothing to judge there.
+            if !kept.contains_key(&token) {
+                put(part.outputs.require_mut(["state_out"])?[0], token);
+            }
+        }
+        Ok(part)
+    }
+
     fn cases(&self) -> Vec<Case> {
         let shapes = [
             ("ratio-4", chunks(4, 512, &[0..13, 6..9])),
@@ -146,20 +233,6 @@ impl Op for Compress {
         Case::table(self.name(), &DTYPES, &shapes)
     }
 
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("values", "tokens overlapped"),
-            ("gates", "tokens overlapped"),
-            ("ape", "ratio overlapped"),
-            ("norm_weight", "width"),
-            ("sequences", "tokens"),
-            ("positions", "tokens"),
-            ("state", "batch ring halves overlapped"),
-            ("entries", "tokens width"),
-            ("state_out", "batch ring halves overlapped"),
-        ]
-    }
-
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let compressed = model_parts::compressed_attention(model)
             .filter(|own| own.ratio > 0 && own.rotary.width == ROTARY);
@@ -175,10 +248,6 @@ impl Op for Compress {
             )
         });
         Case::of_model(self.name(), &[DType::BF16], shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["ratio-4", "ratio-128"]
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
@@ -199,20 +268,6 @@ impl Op for Compress {
             ))
         };
         [4, 128].map(profile).into()
-    }
-
-    fn resident(&self) -> &'static [&'static str] {
-        &["ape", "norm_weight", "turns"]
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let mut positions = |_| {
-            let start = draw.within(0..=40);
-            start..start + draw.within(1..=20)
-        };
-        let positions = [positions(0), positions(1)];
-        let shape = chunks(draw.one_of(&[4, 4, 2, 7, 16]), 128 * draw.within(1..=4), &positions);
-        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {

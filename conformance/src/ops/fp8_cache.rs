@@ -6,13 +6,14 @@ use anyhow::{Result, bail};
 use dsconform_reference::math::{split, tensor};
 use dsconform_tensor::{Call, DType, EntryOffsets, Fp8Cache, Quantizer, ScaleRule};
 
-use super::builder::{CallBuilder, far_page};
+use super::builder::{CallBuilder, Padding, far_page};
 use super::case::{DTYPES, Shape};
 use super::fp8_quantize::{GROUP, Spread, judged_codes, show_codes, show_scales, unrounded_scales};
 use super::reading::held_slots;
 use super::slices::row_values;
-use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
+use super::{Case, Op, Profile, Work, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, Feature, Indices, Point, TOKENS, dense, strided};
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
 pub(super) struct CacheWrite;
@@ -109,8 +110,10 @@ struct Entries {
     page_size: usize,
     power_of_two: bool,
     spread: Spread,
-    /// Every third token has slot -1, the slots lie beyond 2^32 bytes, and the entries have gaps.
-    awkward: bool,
+    padding: Padding,
+    /// Whether the slots lie beyond 2^32 bytes.
+    far: bool,
+    row_gap: usize,
 }
 
 impl Shape for Entries {
@@ -118,15 +121,11 @@ impl Shape for Entries {
         let (name, layout) = Layout::NAMED[self.layout];
         let ([codes, _, kept], page_bytes) = (layout.widths(), layout.page_bytes(self.page_size));
         let (pages, first_page) =
-            (self.tokens.div_ceil(self.page_size) + 2, if self.awkward { far_page(page_bytes) } else { 0 });
-        call.draw(
-            "entries",
-            call.dtype,
-            &[self.tokens, codes + kept],
-            24 * usize::from(self.awkward),
-            |index, z| self.spread.value(GROUP / 2, index, z),
-        );
-        call.slots(self.tokens, first_page * self.page_size, pages * self.page_size, self.awkward);
+            (self.tokens.div_ceil(self.page_size) + 2, if self.far { far_page(page_bytes) } else { 0 });
+        call.draw("entries", call.dtype, &[self.tokens, codes + kept], self.row_gap, |index, z| {
+            self.spread.value(GROUP / 2, index, z)
+        });
+        call.slots(self.tokens, first_page * self.page_size, pages * self.page_size, self.padding);
         call.set("layout", name);
         call.set("page_size", self.page_size);
         call.set("first_page", first_page);
@@ -138,7 +137,16 @@ impl Shape for Entries {
 }
 
 fn entries(layout: usize, tokens: usize) -> Entries {
-    Entries { layout, tokens, page_size: 64, power_of_two: true, spread: Spread::USUAL, awkward: false }
+    Entries {
+        layout,
+        tokens,
+        page_size: 64,
+        power_of_two: true,
+        spread: Spread::USUAL,
+        padding: Padding::None,
+        far: false,
+        row_gap: 0,
+    }
 }
 
 /// The parts of each entry that `call` writes.
@@ -155,6 +163,43 @@ impl Op for CacheWrite {
         "fp8/cache"
     }
 
+    fn domain(&self) -> Domain {
+        let tensors = vec![
+            strided("entries", "tokens width"),
+            dense("slots", "tokens").holding(Indices::Slots),
+            dense("cache", "pages page_bytes"),
+        ];
+        let axes =
+            vec![TOKENS, Axis::width("page_size", 1, [&[4, 16, 64], &[32, 128]], 256).needing("tokens=37")];
+        let features = vec![
+            Feature::one_of("layout", &["e4m3", "v3.2", "v4", "indexer"]),
+            Feature::flag("power_of_two"),
+            Padding::FEATURE,
+            Feature::flag("far_pages"),
+            Spread::FEATURE,
+        ];
+        Domain {
+            independent: &["tokens"],
+            main_outputs: &["cache"],
+            published_cases: &["v3.2", "v4"],
+            ..Domain::new(tensors, axes, features)
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let shape = Entries {
+            layout: at.pick("layout", &[0, 1, 2, 3]),
+            tokens: at.size("tokens"),
+            page_size: Some(at.size("page_size")).filter(|size| size.is_power_of_two() && *size >= 4)?,
+            power_of_two: at.has("power_of_two"),
+            spread: Spread::at(at),
+            padding: Padding::at(at),
+            far: at.has("far_pages"),
+            row_gap: 0,
+        };
+        Case::at(at, shape)
+    }
+
     fn cases(&self) -> Vec<Case> {
         let shapes = Layout::NAMED.iter().enumerate().flat_map(|(layout, (name, _))| {
             let plain = entries(layout, 37);
@@ -162,7 +207,15 @@ impl Op for CacheWrite {
                 ("", plain.clone()),
                 (
                     "-far-padded",
-                    Entries { page_size: 4, power_of_two: false, awkward: true, tokens: 11, ..plain },
+                    Entries {
+                        page_size: 4,
+                        power_of_two: false,
+                        padding: Padding::EveryThird,
+                        far: true,
+                        row_gap: 24,
+                        tokens: 11,
+                        ..plain
+                    },
                 ),
                 ("-outliers", Entries { page_size: 16, spread: Spread::OUTLIERS, tokens: 17, ..plain }),
                 (
@@ -177,18 +230,6 @@ impl Op for CacheWrite {
             variants.map(|(label, shape)| (format!("{name}{label}"), shape))
         });
         Case::table(self.name(), &DTYPES, &Vec::from_iter(shapes))
-    }
-
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[("entries", "tokens width"), ("slots", "tokens"), ("cache", "pages page_bytes")]
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v3.2", "v4"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[&[("entries", 0), ("slots", 0)]]
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
@@ -209,17 +250,6 @@ impl Op for CacheWrite {
             ))
         };
         (0..Layout::NAMED.len()).map(profile).collect()
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let shape = Entries {
-            page_size: 1 << draw.within(2..=7),
-            power_of_two: draw.one_of(&[false, true]),
-            spread: draw.one_of(&[Spread::USUAL, Spread::ZERO_AND_TINY, Spread::OUTLIERS]),
-            awkward: draw.one_of(&[false, true]),
-            ..entries(draw.within(0..=3), draw.within(3..=40))
-        };
-        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {

@@ -11,8 +11,9 @@ use dsconform_tensor::{Call, DType, FloatFormat, ScaleRule};
 use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{exact_input, observed};
-use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
+use super::{Case, Op, Profile, Work, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense};
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
 /// The channels of a group, and the side of a block of weights.
@@ -33,6 +34,11 @@ impl Spread {
     pub const USUAL: Self = Self { magnitudes: &[1.0, 0.3, 7.0], outlier: 1.0 };
     pub const ZERO_AND_TINY: Self = Self { magnitudes: &[1.0, 0.0, 1e-5], outlier: 1.0 };
     pub const OUTLIERS: Self = Self { magnitudes: &[0.02], outlier: 2e5 };
+    pub const FEATURE: Feature = Feature::one_of("values", &["usual", "zero-and-tiny", "outliers"]);
+
+    pub fn at(point: &Point) -> Self {
+        point.pick("values", &[Self::USUAL, Self::ZERO_AND_TINY, Self::OUTLIERS])
+    }
 
     /// Element `index` of groups of `width`. The outlier's channel moves from group to group.
     pub fn value(self, width: usize, index: usize, z: f64) -> f64 {
@@ -141,6 +147,31 @@ impl Op for Quantize {
         "fp8/quantize"
     }
 
+    fn domain(&self) -> Domain {
+        let mut tensors =
+            Vec::from(["x", "codes", "rounded"].map(|name| dense(name, "tokens groups group_size")));
+        tensors.insert(1, dense("scales", "tokens groups"));
+        let axes = vec![TOKENS, Axis::width("groups", 1, [&[1, 3, 7], &[12, 16, 32, 56, 128, 144]], 144)];
+        let features = vec![
+            Feature::setting("power_of_two", &["false", "true"]),
+            Feature::setting("floor", &["1e-4", "1e-10"]),
+            Feature::flag("rounded"),
+            Spread::FEATURE,
+        ];
+        Domain {
+            far: vec![Far::TOKENS],
+            independent: &["tokens", "groups"],
+            main_outputs: &["codes", "rounded"],
+            published_cases: &["v3", "ue8m0"],
+            ..Domain::new(tensors, axes, features)
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let (tokens, groups) = (at.size("tokens"), at.size("groups"));
+        Case::at(at, Groups { tokens, groups, spread: Spread::at(at), rounded: at.has("rounded"), ..V3 })
+    }
+
     fn cases(&self) -> Vec<Case> {
         let ue8m0 = Groups { power_of_two: true, ..V3 };
         let shapes = [
@@ -154,15 +185,6 @@ impl Op for Quantize {
         Case::table(self.name(), &DTYPES, &shapes)
     }
 
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("x", "tokens groups group_size"),
-            ("scales", "tokens groups"),
-            ("codes", "tokens groups group_size"),
-            ("rounded", "tokens groups group_size"),
-        ]
-    }
-
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = [("float-scales", false), ("power-of-two", true)].map(|(label, power_of_two)| {
             (label, Groups { groups: model.hidden / GROUP, power_of_two, ..V3 })
@@ -172,17 +194,6 @@ impl Op for Quantize {
             &[DType::BF16],
             shapes.into_iter().filter(|_| model.hidden.is_multiple_of(GROUP)),
         )
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v3", "ue8m0"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[
-            &[("x", 0), ("scales", 0), ("codes", 0), ("rounded", 0)],
-            &[("x", 1), ("scales", 1), ("codes", 1), ("rounded", 1)],
-        ]
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
@@ -199,17 +210,6 @@ impl Op for Quantize {
             DType::BF16,
             Groups { groups: 56, rounded: false, ..V3 },
         ))]
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let shape = Groups {
-            tokens: draw.within(1..=9),
-            groups: draw.within(1..=20),
-            power_of_two: draw.one_of(&[false, true]),
-            spread: draw.one_of(&[Spread::USUAL, Spread::ZERO_AND_TINY, Spread::OUTLIERS]),
-            rounded: draw.one_of(&[false, true]),
-        };
-        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {

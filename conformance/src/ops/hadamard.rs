@@ -8,8 +8,9 @@ use dsconform_tensor::{Call, DType, Quantizer};
 use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{exact_input, observed};
-use super::{Axis, Case, Op, Profile, Work, streaming_work};
+use super::{Case, Op, Profile, Work, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense};
 use crate::judge::{Computation, Evidence, Precision};
 
 const WIDTH: usize = 128;
@@ -38,24 +39,32 @@ impl Op for Hadamard {
         "indexer/hadamard"
     }
 
+    fn domain(&self) -> Domain {
+        let tensors = ["x", "out", "rounded"].map(|name| dense(name, "rows width")).into();
+        // Each of the indexer's 64 heads is a row.
+        let most = 64 * LONGEST_CONTEXT;
+        Domain {
+            far: vec![Far { most, ..Far::rows(&["rows"], "rows=3") }],
+            independent: &["rows"],
+            published_cases: &["v3.2", "v4"],
+            ..Domain::new(
+                tensors,
+                vec![Axis::count("rows", &[1, 3, 37], most)],
+                vec![Feature::flag("rounded")],
+            )
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        Case::at(at, Rows { rows: at.size("rows"), fp4: at.has("rounded") })
+    }
+
     fn cases(&self) -> Vec<Case> {
         Case::table(
             self.name(),
             &DTYPES,
             &[("v3.2", Rows { rows: 19, fp4: false }), ("v4", Rows { rows: 129, fp4: true })],
         )
-    }
-
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[("x", "rows width"), ("out", "rows width"), ("rounded", "rows width")]
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v3.2", "v4"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[&[("x", 0), ("out", 0), ("rounded", 0)]]
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {

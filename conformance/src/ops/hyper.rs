@@ -10,8 +10,9 @@ use dsconform_tensor::{Call, DType};
 use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{exact_input, observed, optional_input};
-use super::{Axis, Case, Draw, Op, Profile, Work, streaming_work};
+use super::{Case, Op, Profile, Work, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense};
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
 const STREAMS: usize = 4;
@@ -125,6 +126,58 @@ impl Op for Step {
         }
     }
 
+    fn domain(&self) -> Domain {
+        let (streams, hidden) = ("tokens stream_count hidden", "tokens hidden");
+        let (post, comb) = ("tokens stream_count", "tokens stream_count stream_count");
+        let mixing = [("update", hidden), ("post", post), ("comb", comb)];
+        let weights = [("projection", "mixes all_channels"), ("base", "mixes"), ("alpha", "alphas")];
+        let rest = match self {
+            Self::Pre => {
+                [&weights[..], &[("norm_factor", "tokens"), ("out", hidden), ("post", post), ("comb", comb)]]
+                    .concat()
+            }
+            Self::Post => [&mixing[..], &[("out", streams), ("norm_factor", "tokens")]].concat(),
+            Self::PostPre => {
+                let outputs =
+                    [("streams_out", streams), ("out", hidden), ("next_post", post), ("next_comb", comb)];
+                [&mixing[..], &weights, &outputs].concat()
+            }
+            Self::Head => [&weights[..], &[("out", hidden)]].concat(),
+        };
+        let tensors =
+            [("streams", streams)].into_iter().chain(rest).map(|(name, dimensions)| dense(name, dimensions));
+        let features = [
+            (true, Feature::setting("norm_epsilon", &["1e-6", "1e-2"])),
+            (true, Feature::one_of("values", &["usual", "small", "large", "zero-and-outlier-rows"])),
+            (*self != Self::Post, Feature::setting("hc_epsilon", &["1e-6", "2e-2"])),
+            (*self != Self::Post, Feature::one_of("logits", &["usual", "wide", "extreme"])),
+            (matches!(self, Self::Pre | Self::PostPre), Feature::setting("iterations", &["20", "1", "7"])),
+            (*self == Self::Pre, Feature::flag("norm_factor")),
+        ];
+        let features = features.into_iter().filter_map(|(applies, feature)| applies.then_some(feature));
+        let axes = vec![TOKENS, Axis::width("hidden", 8, [&[8, 264, 776], &[4096, 7168]], 8192)];
+        Domain {
+            far: vec![Far::TOKENS],
+            independent: &["tokens"],
+            // Any part of the projection's columns makes a projection.
+            reducible: &[&["hidden", "all_channels"]],
+            published_cases: &["v4-flash"],
+            resident: &["projection", "base", "alpha"],
+            ..Domain::new(tensors.collect(), axes, features.collect())
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let shape = Streams {
+            magnitude: at.pick("values", &[1.0, 3e-3, 200.0, 1.0]),
+            extreme_rows: at.text("values") == "zero-and-outlier-rows",
+            spread: if *self == Self::Post { 1.0 } else { at.pick("logits", &[1.0, 5.0, 40.0]) },
+            handed: at.feature("norm_factor") == Some("yes"),
+            ..self.v4(at.size("tokens"), at.size("hidden"))
+        };
+        Case::at(at, shape)
+    }
+
     fn cases(&self) -> Vec<Case> {
         let small = self.v4(9, 520);
         let mut shapes = vec![
@@ -152,49 +205,6 @@ impl Op for Step {
         [Case::table(self.name(), &DTYPES, &shapes), Case::table(self.name(), &DTYPES, &sizes)].concat()
     }
 
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            Self::Pre => &[
-                ("streams", "tokens stream_count hidden"),
-                ("projection", "mixes all_channels"),
-                ("base", "mixes"),
-                ("alpha", "alphas"),
-                ("norm_factor", "tokens"),
-                ("out", "tokens hidden"),
-                ("post", "tokens stream_count"),
-                ("comb", "tokens stream_count stream_count"),
-            ],
-            Self::Post => &[
-                ("streams", "tokens stream_count hidden"),
-                ("update", "tokens hidden"),
-                ("post", "tokens stream_count"),
-                ("comb", "tokens stream_count stream_count"),
-                ("out", "tokens stream_count hidden"),
-                ("norm_factor", "tokens"),
-            ],
-            Self::PostPre => &[
-                ("streams", "tokens stream_count hidden"),
-                ("update", "tokens hidden"),
-                ("post", "tokens stream_count"),
-                ("comb", "tokens stream_count stream_count"),
-                ("projection", "mixes all_channels"),
-                ("base", "mixes"),
-                ("alpha", "alphas"),
-                ("streams_out", "tokens stream_count hidden"),
-                ("out", "tokens hidden"),
-                ("next_post", "tokens stream_count"),
-                ("next_comb", "tokens stream_count stream_count"),
-            ],
-            Self::Head => &[
-                ("streams", "tokens stream_count hidden"),
-                ("projection", "mixes all_channels"),
-                ("base", "mixes"),
-                ("alpha", "alphas"),
-                ("out", "tokens hidden"),
-            ],
-        }
-    }
-
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes =
             model.hyper_connections.iter().filter(|hyper| hyper.streams == STREAMS).flat_map(|hyper| {
@@ -210,30 +220,6 @@ impl Op for Step {
                 ]
             });
         Case::of_model(self.name(), &DTYPES, shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v4-flash"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        const TOKENS: Axis =
-            &[("streams", 0), ("update", 0), ("post", 0), ("comb", 0), ("norm_factor", 0), ("out", 0)];
-        match self {
-            Self::Post => &[TOKENS, &[("streams", 2), ("update", 1), ("out", 2)]],
-            Self::PostPre => &[&[
-                ("streams", 0),
-                ("update", 0),
-                ("post", 0),
-                ("comb", 0),
-                ("streams_out", 0),
-                ("out", 0),
-                ("next_post", 0),
-                ("next_comb", 0),
-            ]],
-            // Any part of the projection's columns makes a projection.
-            _ => &[TOKENS, &[("streams", 2), ("projection", 1), ("out", 1)]],
-        }
     }
 
     fn benchmarks(&self) -> Vec<Case> {
@@ -253,22 +239,6 @@ impl Op for Step {
 
     fn profiles(&self) -> Vec<Profile> {
         vec![Profile::memory_bound(Case::new(self.name(), "v4-pro", DType::BF16, self.v4(4, 7168)))]
-    }
-
-    fn resident(&self) -> &'static [&'static str] {
-        &["projection", "base", "alpha"]
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let shape = Streams {
-            magnitude: draw.one_of(&[1.0, 3e-3, 200.0]),
-            epsilons: (draw.one_of(&[1e-6, 1e-4]), draw.one_of(&[1e-6, 1e-2])),
-            spread: draw.one_of(&[1.0, 0.1, 6.0]),
-            iterations: draw.within(1..=20),
-            handed: draw.one_of(&[false, true]),
-            ..self.v4(draw.within(1..=10), 8 * draw.within(1..=32) * draw.one_of(&[1, 5, 32]))
-        };
-        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {

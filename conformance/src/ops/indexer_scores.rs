@@ -1,6 +1,9 @@
 //! `indexer/scores`: the sparse indexer's scores over its paged FP8 cache.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
+use dsconform_kernels::cuda::Roof;
 use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::indexer::index_scores;
 use dsconform_reference::math::{matrix, tensor};
@@ -9,10 +12,12 @@ use dsconform_tensor::{Call, DType, Tensor};
 use super::builder::{CallBuilder, far_page};
 use super::case::{DTYPES, Shape};
 use super::fp8_cache::Layout;
+use super::paging::{self, Sharing};
 use super::reading::{counts, exact_input, first_page, observed, optional_input};
-use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
-use crate::Fault;
+use super::{Case, Op, Profile, Work, model_parts, streaming_work};
+use crate::domain::{ABSENT, Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense};
 use crate::judge::{Computation, Evidence, Precision};
+use crate::{Fault, Picker};
 
 const WIDTH: usize = 128;
 const PAGE_SIZE: usize = 64;
@@ -26,44 +31,66 @@ struct Keys {
     /// What each sequence's last query sees.
     lengths: Vec<usize>,
     /// Each earlier query sees this many keys fewer.
-    step: usize,
-    /// The queries' scales come apart from the weights, the pages lie beyond 2^32 bytes, and there is a common factor.
-    awkward: bool,
+    step: f64,
+    sharing: Sharing,
+    /// The queries' scales come apart from the weights.
+    has_q_scales: bool,
+    /// A factor common to all scores.
+    scale: Option<f64>,
+    /// The pages lie beyond 2^32 bytes.
+    far: bool,
     multiprocessors: usize,
 }
 
 fn keys(heads: usize, queries: usize, lengths: &[usize]) -> Keys {
-    Keys { heads, queries, lengths: lengths.to_vec(), step: 1, awkward: false, multiprocessors: 0 }
+    Keys {
+        heads,
+        queries,
+        lengths: lengths.to_vec(),
+        step: 1.0,
+        sharing: Sharing::None,
+        has_q_scales: false,
+        scale: None,
+        far: false,
+        multiprocessors: 0,
+    }
+}
+
+fn with_every_option(keys: Keys) -> Keys {
+    Keys { has_q_scales: true, scale: Some(0.3), far: true, ..keys }
 }
 
 impl Shape for Keys {
     fn build(&self, call: &mut CallBuilder) {
         let (heads, page_bytes) =
             ([self.lengths.len(), self.queries, self.heads], Layout::Indexer.page_bytes(PAGE_SIZE));
-        let keys_of =
-            call.page_table(&self.lengths, PAGE_SIZE, if self.awkward { far_page(page_bytes) } else { 0 });
-        let mut cache = Tensor::poisoned(DType::U8, &[keys_of.len(), page_bytes]);
-        for slot in keys_of
-            .iter()
-            .enumerate()
-            .flat_map(|(page, keys)| page * PAGE_SIZE..page * PAGE_SIZE + keys.len())
-        {
-            let (at, bytes) = (Layout::Indexer.offsets(PAGE_SIZE, slot), cache.storage_mut());
-            bytes[at.codes..][..WIDTH]
-                .chunks_mut(1)
-                .for_each(|code| DType::F8E4M3.encode(100.0 * call.random.bell(), code));
-            DType::F32.encode(0.01 + 0.002 * call.random.bell(), &mut bytes[at.scales..][..4]);
-        }
-        call.input("cache", &cache, 0);
-        let seen =
-            |length: usize| (0..self.queries).rev().map(move |back| length.saturating_sub(back * self.step));
+        let first_page = if self.far { far_page(page_bytes) } else { 0 };
+        let keys_of = call.page_table((&self.lengths, self.sharing), PAGE_SIZE, first_page);
+        call.filled(("cache", DType::U8), &[keys_of.len(), page_bytes], 0, |random| {
+            let mut cache = Tensor::poisoned(DType::U8, &[keys_of.len(), page_bytes]);
+            let slots = keys_of
+                .iter()
+                .enumerate()
+                .flat_map(|(page, keys)| page * PAGE_SIZE..page * PAGE_SIZE + keys.len());
+            for slot in slots {
+                let (at, bytes) = (Layout::Indexer.offsets(PAGE_SIZE, slot), cache.storage_mut());
+                bytes[at.codes..][..WIDTH]
+                    .chunks_mut(1)
+                    .for_each(|code| DType::F8E4M3.encode(100.0 * random.bell(), code));
+                DType::F32.encode(0.01 + 0.002 * random.bell(), &mut bytes[at.scales..][..4]);
+            }
+            cache
+        });
+        let seen = |length: usize| {
+            (0..self.queries).rev().map(move |back| length.saturating_sub((back as f64 * self.step) as usize))
+        };
         call.counts("lengths", &heads[..2], &Vec::from_iter(self.lengths.iter().copied().flat_map(seen)));
         call.draw("q", DType::F8E4M3, &[&heads[..], &[WIDTH]].concat(), 0, |_, z| 100.0 * z);
         call.draw("weights", call.dtype, &heads, 0, |_, z| 1e-3 * z);
-        if self.awkward {
+        if self.has_q_scales {
             call.draw("q_scales", DType::F32, &heads, 0, |_, z| z.exp2());
-            call.set("scale", 0.3);
         }
+        self.scale.into_iter().for_each(|scale| call.set("scale", scale));
         call.limit_multiprocessors(self.multiprocessors);
         let width = call.call.inputs["page_table"].row_len() * PAGE_SIZE;
         call.output("scores", DType::F32, &[heads[0], heads[1], width], 0);
@@ -81,20 +108,78 @@ impl Op for Scores {
         "indexer/scores"
     }
 
+    fn domain(&self) -> Domain {
+        let tensors = vec![
+            dense("q", "batch queries heads width"),
+            dense("weights", "batch queries heads"),
+            dense("q_scales", "batch queries heads"),
+            dense("cache", "pages page_bytes"),
+            dense("page_table", "batch max_pages"),
+            dense("lengths", "batch queries"),
+            dense("scores", "batch queries keys"),
+        ];
+        let axes = vec![
+            Axis::count("batch", &[1, 3], 2048),
+            // V4 has a key for every four tokens.
+            Axis::count("length", &[70, 128, 700], LONGEST_CONTEXT / 4),
+            Axis::count("queries", &[1, 2, 5], LONGEST_CONTEXT),
+            Axis::width("heads", 1, [&[2, 8, 21], &[64, 32]], 64),
+        ];
+        let own = [Feature::flag("q_scales"), Feature::setting("scale", &[ABSENT, "0.3", "0.088"])];
+        Domain {
+            far: vec![Far::rows(&["queries"], "queries=2")],
+            independent: &["batch", "queries"],
+            reducible: &[&["heads"]],
+            main_outputs: &["scores"],
+            is_graphed: true,
+            published_cases: &["v3.2"],
+            arithmetic: Roof::Tensor8,
+            ..Domain::new(tensors, axes, [&own[..], &paging::FEATURES].concat())
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let ((lengths, sharing), queries) = (paging::lengths_at(at, 1)?, at.size("queries"));
+        let shape = Keys {
+            sharing,
+            // In a long prefill the queries' lengths still spread over the keys, and none is empty.
+            step: 1.0f64
+                .min((lengths.iter().filter(|&&length| length > 0).min()? - 1) as f64 / queries as f64),
+            has_q_scales: at.has("q_scales"),
+            far: at.has("far_pages"),
+            ..keys(at.size("heads"), queries, &lengths)
+        };
+        Case::at(at, shape)
+    }
+
+    /// Some queries, and some columns of the page table.
+    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+        let mut part = picker.independent_parts(call);
+        let ([batch, queries, heads, _], [_, pages]) =
+            (part.inputs.dims("q")?, part.inputs.dims("page_table")?);
+        let picked = picker.among(pages, PAGE_SIZE * batch * (queries * heads + WIDTH / 16), BTreeSet::new());
+        let keys = Vec::from_iter(picked.iter().flat_map(|page| page * PAGE_SIZE..(page + 1) * PAGE_SIZE));
+        part = picker.take(&picker.take(&part, "max_pages", &picked), "keys", &keys);
+        let [lengths] = part.inputs.require_mut(["lengths"])?;
+        lengths.rewrite(|_, length| keys.partition_point(|&key| key < length as usize) as f64);
+        Ok(part)
+    }
+
     fn cases(&self) -> Vec<Case> {
         let shapes = [("v3.2", keys(64, 3, &[128])), ("glm-5", keys(32, 3, &[192]))];
         let edges = [
-            ("ragged", Keys { awkward: true, step: 40, ..keys(64, 2, &[1, 0, 65, 150]) }),
-            ("6-queries-21-heads", Keys { awkward: true, step: 23, ..keys(21, 6, &[100, 140]) }),
+            ("ragged", Keys { step: 40.0, ..with_every_option(keys(64, 2, &[1, 0, 65, 150])) }),
+            ("6-queries-21-heads", Keys { step: 23.0, ..with_every_option(keys(21, 6, &[100, 140])) }),
             // Each warp and each stage of a ring takes several pages.
             ("long-43-heads", Keys { multiprocessors: 1, ..keys(43, 1, &[1300, 5, 0, 70]) }),
             ("short-before-long", Keys { multiprocessors: 1, ..keys(8, 2, &[5, 2100, 1]) }),
             ("5-queries", keys(64, 5, &[130])),
-            ("long-8-heads", Keys { step: 600, ..keys(8, 2, &[1500]) }),
+            ("long-8-heads", Keys { step: 600.0, ..keys(8, 2, &[1500]) }),
         ];
         // The last head falls in each block of eight, as the first and as the second of a lane's two.
         let heads = (1..64).step_by(3).map(|heads| {
-            (format!("{heads}-heads"), Keys { awkward: heads % 4 < 2, ..keys(heads, 1, &[70]) })
+            let plain = keys(heads, 1, &[70]);
+            (format!("{heads}-heads"), if heads % 4 < 2 { with_every_option(plain) } else { plain })
         });
         [
             Case::table(self.name(), &DTYPES, &Vec::from_iter(heads)),
@@ -104,18 +189,6 @@ impl Op for Scores {
         .concat()
     }
 
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("q", "batch queries heads width"),
-            ("weights", "batch queries heads"),
-            ("q_scales", "batch queries heads"),
-            ("cache", "pages page_bytes"),
-            ("page_table", "batch max_pages"),
-            ("lengths", "batch queries"),
-            ("scores", "batch queries keys"),
-        ]
-    }
-
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let indexers = model_parts::indexers(model).filter(|(indexer, _)| indexer.width == WIDTH);
         Case::of_model(
@@ -123,18 +196,6 @@ impl Op for Scores {
             &[DType::F32],
             indexers.map(|(indexer, _)| ("ragged", keys(indexer.heads, 2, &[200, 65]))),
         )
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v3.2"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[
-            &[("q", 0), ("q_scales", 0), ("weights", 0), ("page_table", 0), ("lengths", 0), ("scores", 0)],
-            &[("q", 1), ("q_scales", 1), ("weights", 1), ("lengths", 1), ("scores", 1)],
-            &[("q", 2), ("q_scales", 2), ("weights", 2)],
-        ]
     }
 
     fn benchmarks(&self) -> Vec<Case> {
@@ -160,19 +221,6 @@ impl Op for Scores {
             Profile::memory_bound(Case::new(self.name(), &format!("{heads}-heads"), DType::F32, shape))
         };
         [64, 32].map(profile).into()
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let lengths = Vec::from_iter(
-            (0..draw.within(1..=3)).map(|sequence| draw.within(if sequence == 0 { 20 } else { 0 }..=400)),
-        );
-        let shape = Keys {
-            step: draw.one_of(&[0, 1, 50]),
-            awkward: draw.one_of(&[false, true]),
-            multiprocessors: draw.within(0..=1),
-            ..keys(draw.within(1..=64), draw.within(1..=6), &lengths)
-        };
-        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -217,10 +265,6 @@ impl Op for Scores {
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         Ok([observed(call, "scores")?].into())
-    }
-
-    fn arithmetic(&self) -> Roof {
-        Roof::Tensor8
     }
 
     fn work(&self, call: &Call) -> Result<Work> {

@@ -9,8 +9,9 @@ use dsconform_tensor::{Call, DType};
 use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::counts;
-use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
+use super::{Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense, strided};
 use crate::judge::{Computation, Evidence, ObservedChoice, Precision};
 
 pub(super) struct TopK;
@@ -75,6 +76,44 @@ impl Op for TopK {
         "indexer/topk"
     }
 
+    fn domain(&self) -> Domain {
+        let tensors =
+            vec![strided("scores", "rows width"), dense("lengths", "rows"), dense("ids", "rows top_k")];
+        let axes = vec![
+            Axis::count("rows", &[1, 4], LONGEST_CONTEXT),
+            Axis::count("width", &[77, 1024, 5001], LONGEST_CONTEXT / 4).needing("top_k=2048"),
+            Axis::width("top_k", 1, [&[5, 47, 512], &[2048, 512, 1024]], 8192).needing("width=20000"),
+        ];
+        let features = vec![
+            Feature::one_of("scores", &["spread", "clustered", "last-bits", "tied", "masked", "striped"]),
+            Feature::one_of("lengths", &["full", "ragged", "with-empty"]),
+            Feature::one_of("beyond", &["nan", "large"]),
+        ];
+        Domain {
+            far: vec![Far::rows(&["rows"], "rows=1")],
+            independent: &["rows"],
+            main_outputs: &["ids"],
+            published_cases: &["v3.2"],
+            ..Domain::new(tensors, axes, features)
+        }
+    }
+
+    /// The last row is full.
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        use Scores::{Clustered, LastBits, Masked, Spread, Striped, Tied};
+        let ([count, width, top_k], kind) =
+            (["rows", "width", "top_k"].map(|name| at.size(name)), at.text("lengths"));
+        let length = |row: usize| match row % 3 {
+            _ if row + 1 == count || kind == "full" => width,
+            0 if kind == "with-empty" => 0,
+            turn => [top_k + 1, 5 * width / 7, top_k][turn].clamp(1, width),
+        };
+        let scores = at.pick("scores", &[Spread, Clustered, LastBits, Tied, Masked, Striped]);
+        let shape = rows(&Vec::from_iter((0..count).map(length)), top_k, scores);
+        (count > 1 || kind == "full")
+            .then(|| Case::at(at, Rows { beyond: at.pick("beyond", &[f64::NAN, 100.0]), ..shape }))?
+    }
+
     fn cases(&self) -> Vec<Case> {
         let shapes = [
             ("clustered", rows(&[6000], 512, Scores::Clustered)),
@@ -98,10 +137,6 @@ impl Op for TopK {
         Case::table(self.name(), &DTYPES, &shapes)
     }
 
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[("scores", "rows width"), ("lengths", "rows"), ("ids", "rows top_k")]
-    }
-
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = model_parts::indexers(model).flat_map(|(&Indexer { top_k, .. }, _)| {
             let lengths = [top_k / 2, top_k, top_k + 1, 3 * top_k + 5];
@@ -111,14 +146,6 @@ impl Op for TopK {
             ]
         });
         Case::of_model(self.name(), &[DType::F32], shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v3.2"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[&[("scores", 0), ("lengths", 0), ("ids", 0)]]
     }
 
     fn benchmarks(&self) -> Vec<Case> {
@@ -134,18 +161,6 @@ impl Op for TopK {
             Profile::memory_bound(Case::new(self.name(), label, DType::F32, rows(&[32_768], 2048, scores)))
         };
         [("v3.2", Scores::Spread), ("clustered", Scores::Clustered)].map(profile).into()
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        use Scores::{Clustered, LastBits, Masked, Spread, Striped, Tied};
-        let lengths =
-            Vec::from_iter((0..draw.within(1..=3)).map(|row| draw.within(usize::from(row == 0)..=5000)));
-        let shape = rows(
-            &lengths,
-            draw.within(1..=2048),
-            draw.one_of(&[Spread, Clustered, LastBits, Tied, Masked, Striped]),
-        );
-        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {

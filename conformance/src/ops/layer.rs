@@ -23,6 +23,7 @@ use super::model::{Forward, WEIGHT_PREFIX, model_settings, seeded_weights, stage
 use super::reading::counts;
 use super::{Case, Op};
 use crate::Fault;
+use crate::domain::Domain;
 use crate::judge::{Accumulator, Computation, Evidence, Precision};
 
 /// The operation's name.
@@ -217,6 +218,10 @@ impl Op for Layers {
         LAYER
     }
 
+    fn domain(&self) -> Domain {
+        Domain::default()
+    }
+
     fn cases(&self) -> Vec<Case> {
         let case = |label, dtype, family, changes| Case::new(LAYER, label, dtype, Preset { family, changes });
         let v2 = json!({"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_shared_experts": 2, "routed_scaling_factor": 16});
@@ -233,10 +238,6 @@ impl Op for Layers {
             case("v4-window-and-pooled", DType::BF16, Family::V4, v4(&[0, 7], 1)),
             case("v4-indexed", DType::BF16, Family::V4, v4(&[4], 0)),
         ]
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &[]
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {

@@ -1,22 +1,24 @@
 //! `mla/sparse` and `v4/attention`: attention over listed cache slots, with optional sinks.
 
 use anyhow::Result;
+use dsconform_kernels::cuda::Roof;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
 use dsconform_reference::math::{split, tensor};
 use dsconform_reference::{Attention, ModelSettings};
 use dsconform_tensor::{Call, DType, Fp8Cache, Tensor};
 
 use super::attention::{
-    ENTRY, LATENT, SOFTMAX_SCALE, attention_evidence, attention_precision, cache_scale, lengths_in_every_run,
-    many_short_lengths, show_attention,
+    CACHE_SCALES, ENTRY, HEADS, LATENT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, SPREADS, attention_evidence,
+    attention_precision, cache_scale, lengths_in_every_run, many_short_lengths, show_attention,
 };
 use super::builder::{CallBuilder, far_page};
 use super::case::{DTYPES, HALF_DTYPES, Shape};
 use super::fp8_quantize::scale_rule;
 use super::reading::{counts, exact_input, first_page, optional_input};
 use super::slices::row_values;
-use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
+use super::{Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense, strided};
 use crate::judge::{Computation, Evidence, Precision, Storage};
 
 /// The two operations.
@@ -34,6 +36,33 @@ enum Format {
     Packed(bool),
 }
 
+/// Where a list has -1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Holes {
+    None,
+    /// One index in five.
+    Scattered,
+    /// The first three quarters, as a window that is not yet full has them.
+    Leading,
+    /// All but the first and the last three.
+    WholeTiles,
+    /// All of every other token's.
+    WholeRows,
+}
+
+impl Holes {
+    /// `later_tokens` follow this list's token.
+    fn cover(self, key: usize, length: usize, later_tokens: usize) -> bool {
+        match self {
+            Self::None => false,
+            Self::Scattered => key % 5 == 2,
+            Self::Leading => key < 3 * length / 4,
+            Self::WholeTiles => key >= 3 && key + 3 < length,
+            Self::WholeRows => later_tokens % 2 == 1,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 struct Lists {
     op: Listed,
@@ -44,10 +73,15 @@ struct Lists {
     /// `k_scale` and `v_scale`. Checkpoints leave both at 1, or carry them for a cache that is not quantised.
     scales: (f64, f64),
     sinks: bool,
-    /// One index in five is -1. No lengths are given: the lists end in -1.
-    holes: bool,
-    /// The slots lie beyond 2^32 elements, the workspace is dirty, and rows have gaps.
-    awkward: bool,
+    holes: Holes,
+    /// Without lengths, the lists end in -1.
+    has_lengths: bool,
+    /// The slots lie beyond 2^32 elements.
+    far: bool,
+    /// After each query; each output has twice that. With a gap, the workspace is dirty too.
+    row_gap: usize,
+    /// The deviation of the scaled logits.
+    spread: f64,
     splits: usize,
     multiprocessors: usize,
 }
@@ -63,19 +97,20 @@ impl Lists {
     ) {
         let (width, listed) = (self.op.width(), lengths.iter().copied().max().unwrap_or(0).max(1));
         let pages = (2 * listed).div_ceil(page_size) + 1;
-        // The first slot is never written, and fills the rest of a list. Beside holes it is a key like any other.
+        // With lengths, the first slot is never written and fills the rest of a list. Without, it is a key like any other.
         let (first, mut indices) = ((first_page * page_size) as i64, Vec::new());
-        for &length in lengths {
-            let slots = call.random.permutation(pages * page_size - 1).into_iter().take(length).enumerate();
+        let filler = if self.has_lengths { first } else { -1 };
+        for (token, &length) in lengths.iter().enumerate() {
+            let slots = call.distinct(length, pages * page_size - 1).into_iter().enumerate();
             let slots = slots.map(|(key, slot)| match key % 5 {
-                2 if self.holes => -1,
-                4 if self.holes => first,
+                _ if self.holes.cover(key, length, lengths.len() - 1 - token) => -1,
+                4 if !self.has_lengths => first,
                 _ => first + 1 + slot as i64,
             });
-            indices.extend(slots.chain(std::iter::repeat(if self.holes { -1 } else { first })).take(listed));
+            indices.extend(slots.chain(std::iter::repeat(filler)).take(listed));
         }
         call.integers(&format!("{prefix}indices"), DType::I32, &[lengths.len(), listed], &indices);
-        if !self.holes {
+        if self.has_lengths {
             call.counts(&format!("{prefix}lengths"), &[lengths.len()], lengths);
         }
         call.set(&format!("{prefix}page_size"), page_size);
@@ -87,33 +122,35 @@ impl Lists {
             let shape =
                 if self.op == Listed::V4 { vec![pages, page_size, width] } else { vec![pages, width] };
             return call.draw(&name, stored, &shape, 0, |index, z| {
-                if index < width && !self.holes { f64::NAN } else { z / scale }
+                if index < width && self.has_lengths { f64::NAN } else { z / scale }
             });
         };
         let layout = self.op.layout(power_of_two);
-        let mut cache = Tensor::poisoned(DType::U8, &[pages, layout.page_bytes(page_size)]);
-        for slot in usize::from(!self.holes)..pages * page_size {
-            // Neighbouring groups, and neighbouring entries, get different scales.
-            let size = |channel: usize| [1.3, 0.3, 0.6][(slot + channel / layout.quantizer().group) % 3];
-            let entry = Vec::from_iter((0..width).map(|channel| size(channel) * call.random.bell()));
-            layout.write(cache.storage_mut(), page_size, slot, &entry);
-        }
-        call.input(&name, &cache, 0);
+        let shape = [pages, layout.page_bytes(page_size)];
+        call.filled((&name, DType::U8), &shape, 0, |random| {
+            let mut cache = Tensor::poisoned(DType::U8, &shape);
+            for slot in usize::from(self.has_lengths)..pages * page_size {
+                // Neighbouring groups, and neighbouring entries, get different scales.
+                let size = |channel: usize| [1.3, 0.3, 0.6][(slot + channel / layout.quantizer().group) % 3];
+                let entry = Vec::from_iter((0..width).map(|channel| size(channel) * random.bell()));
+                layout.write(cache.storage_mut(), page_size, slot, &entry);
+            }
+            cache
+        });
         call.set("power_of_two", power_of_two);
     }
 }
 
 impl Shape for Lists {
     fn build(&self, call: &mut CallBuilder) {
-        let (tokens, dtype, width, gap) =
-            (self.caches[0].1.len(), call.dtype, self.op.width(), 8 * usize::from(self.awkward));
+        let (tokens, dtype, width, gap) = (self.caches[0].1.len(), call.dtype, self.op.width(), self.row_gap);
         let least_page = self.caches.iter().map(|(page_size, _)| page_size * width).min().unwrap_or(width);
-        let first_page = if self.awkward { far_page(least_page) } else { 0 };
+        let first_page = if self.far { far_page(least_page) } else { 0 };
         for (prefix, (page_size, lengths)) in self.op.prefixes().iter().zip(&self.caches) {
             self.add_cache(call, prefix, *page_size, lengths, first_page);
         }
         call.draw("q", dtype, &[tokens, self.heads, width], gap, |_, z| {
-            1.5 * z / (SOFTMAX_SCALE * (width as f64).sqrt())
+            self.spread * z / (SOFTMAX_SCALE * (width as f64).sqrt())
         });
         if self.sinks {
             call.draw("sinks", DType::F32, &[self.heads], 0, |_, z| 3.0 + z);
@@ -123,7 +160,7 @@ impl Shape for Lists {
         call.set("v_scale", self.scales.1);
         call.set("first_page", first_page);
         call.set("splits", self.splits);
-        call.set("dirty_workspace", self.awkward);
+        call.set("dirty_workspace", self.row_gap > 0);
         call.limit_multiprocessors(self.multiprocessors);
         call.output("out", dtype, &[tokens, self.heads, LATENT], 2 * gap);
         call.output("lse", DType::F32, &[tokens, self.heads], 0);
@@ -162,8 +199,11 @@ impl Listed {
             format,
             scales,
             sinks,
-            holes: false,
-            awkward: false,
+            holes: Holes::None,
+            has_lengths: true,
+            far: false,
+            row_gap: 0,
+            spread: 1.5,
             splits: 0,
             multiprocessors: 0,
         }
@@ -207,6 +247,108 @@ impl Op for Listed {
         if *self == Self::V4 { "v4/attention" } else { "mla/sparse" }
     }
 
+    fn domain(&self) -> Domain {
+        let (tensors, lists, own, published_cases): (_, _, _, &[_]) = match self {
+            Self::Sparse => (
+                vec![
+                    strided("q", "tokens heads entry"),
+                    dense("cache", "cache_rows cache_width"),
+                    dense("indices", "tokens listed"),
+                    dense("lengths", "tokens"),
+                    dense("sinks", "heads"),
+                    strided("out", "tokens heads latent"),
+                ],
+                vec![Axis::width("listed", 1, [&[40, 64, 135], &[2048, 512, 1024]], 2048)],
+                vec![
+                    Feature::one_of("cache", &["plain", "packed", "e4m3", "packed-any-scales"]),
+                    CACHE_SCALES,
+                ],
+                &["sinks", "fp8"],
+            ),
+            Self::V4 => (
+                vec![
+                    strided("q", "tokens heads width"),
+                    dense("window_cache", "window_pages window_page_rows width"),
+                    dense("window_cache", "window_pages window_page_bytes"),
+                    dense("window_indices", "tokens window_listed"),
+                    dense("window_lengths", "tokens"),
+                    dense("compressed_cache", "compressed_pages compressed_page_rows width"),
+                    dense("compressed_cache", "compressed_pages compressed_page_bytes"),
+                    dense("compressed_indices", "tokens compressed_listed"),
+                    dense("compressed_lengths", "tokens"),
+                    dense("sinks", "heads"),
+                    strided("out", "tokens heads width"),
+                ],
+                vec![
+                    Axis::width("window_listed", 1, [&[21, 64], &[128]], 128),
+                    // At ratio 128 every entry of the longest context is listed.
+                    Axis::width("compressed_listed", 1, [&[3, 0, 70], &[512, 1024]], 8192),
+                ],
+                vec![
+                    Feature::one_of("cache", &["plain", "packed"]),
+                    Feature::one_of("window_page_size", &["64", "16", "256"]),
+                    Feature::one_of("compressed_page_size", &["2", "64"]),
+                ],
+                &["v4-flash"],
+            ),
+        };
+        let common = [
+            Feature::flag("sinks"),
+            Feature::one_of("lengths", &["yes", "no"]),
+            Feature::one_of("holes", &["none", "scattered", "leading", "whole-tiles", "whole-rows"]),
+            Feature::flag("far_pages"),
+            SOFTMAX_SCALES,
+            LOGITS,
+        ];
+        let splits = Axis::width("splits", 1, [&[0, 1, 3], &[0, 8]], 64);
+        let axes = [&[Axis { small: &[1, 3], ..TOKENS }, HEADS], &lists[..], &[splits]].concat();
+        Domain {
+            far: vec![Far::TOKENS],
+            independent: &["tokens", "heads"],
+            is_graphed: true,
+            published_cases,
+            arithmetic: Roof::Tensor16,
+            ..Domain::new(
+                [tensors, vec![dense("lse", "tokens heads")]].concat(),
+                axes,
+                [&own[..], &common].concat(),
+            )
+        }
+    }
+
+    /// The last token's lists are full.
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let tokens = at.size("tokens");
+        let counts = |name| {
+            let sevenths = |token: usize| if token + 1 == tokens { 7 } else { [2, 7, 1, 5, 7][token % 5] };
+            Vec::from_iter((0..tokens).map(|token| (at.size(name) * sevenths(token)).div_ceil(7)))
+        };
+        let mut caches = match self {
+            Self::Sparse => vec![(1, counts("listed"))],
+            Self::V4 => vec![
+                (at.number("window_page_size") as usize, counts("window_listed")),
+                (at.number("compressed_page_size") as usize, counts("compressed_listed")),
+            ],
+        };
+        caches.retain(|(_, counts)| counts[tokens - 1] > 0);
+        let format =
+            at.pick("cache", &[Format::Plain, Format::Packed(true), Format::E4m3, Format::Packed(false)]);
+        let scale = at.feature("k_scale").map_or(1.0, |_| at.number("k_scale"));
+        let holes = [Holes::None, Holes::Scattered, Holes::Leading, Holes::WholeTiles, Holes::WholeRows];
+        let shape = Lists {
+            caches,
+            scales: (scale, scale),
+            sinks: at.has("sinks"),
+            holes: at.pick("holes", &holes),
+            has_lengths: at.has("lengths"),
+            far: at.has("far_pages"),
+            spread: at.pick("logits", &SPREADS),
+            splits: at.size("splits"),
+            ..self.lists(at.size("heads"), &[], 0, format)
+        };
+        (tokens > 1 || shape.holes != Holes::WholeRows).then(|| Case::at(at, shape))?
+    }
+
     fn cases(&self) -> Vec<Case> {
         let full = self.lists(16, &[40; 2], 16, Format::Plain);
         let exposing = match self {
@@ -239,14 +381,28 @@ impl Op for Listed {
             }
             let variants = [
                 ("every-length", uneven),
-                ("one-block-with-holes", Lists { multiprocessors: 1, holes: true, ..lists(&[135]) }),
+                (
+                    "one-block-with-holes",
+                    Lists {
+                        multiprocessors: 1,
+                        holes: Holes::Scattered,
+                        has_lengths: false,
+                        ..lists(&[135])
+                    },
+                ),
                 (
                     "one-block",
-                    Lists { multiprocessors: 1, sinks: true, awkward: true, ..lists(&[9, 135, 0]) },
+                    Lists { multiprocessors: 1, sinks: true, far: true, row_gap: 8, ..lists(&[9, 135, 0]) },
                 ),
                 (
                     "split-with-holes",
-                    Lists { splits: 4, holes: true, sinks: heads == 13, ..lists(&[100, 40]) },
+                    Lists {
+                        splits: 4,
+                        holes: Holes::Scattered,
+                        has_lengths: false,
+                        sinks: heads == 13,
+                        ..lists(&[100, 40])
+                    },
                 ),
             ];
             by_kernel.extend(variants.map(|(label, shape)| (format!("{name}-{heads}-heads-{label}"), shape)));
@@ -263,34 +419,6 @@ impl Op for Listed {
             Case::table(self.name(), &HALF_DTYPES, &by_kernel),
         ]
         .concat()
-    }
-
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            Self::Sparse => &[
-                ("q", "tokens heads entry"),
-                ("cache", "cache_rows cache_width"),
-                ("indices", "tokens listed"),
-                ("lengths", "tokens"),
-                ("sinks", "heads"),
-                ("out", "tokens heads latent"),
-                ("lse", "tokens heads"),
-            ],
-            Self::V4 => &[
-                ("q", "tokens heads width"),
-                ("window_cache", "window_pages window_page_rows width"),
-                ("window_cache", "window_pages window_page_bytes"),
-                ("window_indices", "tokens window_listed"),
-                ("window_lengths", "tokens"),
-                ("compressed_cache", "compressed_pages compressed_page_rows width"),
-                ("compressed_cache", "compressed_pages compressed_page_bytes"),
-                ("compressed_indices", "tokens compressed_listed"),
-                ("compressed_lengths", "tokens"),
-                ("sinks", "heads"),
-                ("out", "tokens heads width"),
-                ("lse", "tokens heads"),
-            ],
-        }
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
@@ -321,27 +449,6 @@ impl Op for Listed {
         Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
-    fn published(&self) -> &'static [&'static str] {
-        &["sinks", "fp8", "v4-flash"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[
-            &[
-                ("q", 0),
-                ("out", 0),
-                ("lse", 0),
-                ("indices", 0),
-                ("lengths", 0),
-                ("window_indices", 0),
-                ("window_lengths", 0),
-                ("compressed_indices", 0),
-                ("compressed_lengths", 0),
-            ],
-            &[("q", 1), ("sinks", 0), ("out", 1), ("lse", 1)],
-        ]
-    }
-
     fn card_benchmarks(&self) -> Vec<Case> {
         let (model, keys) = if *self == Self::V4 { ("v4-pro", 128 + 1024) } else { ("v3.2", 2048) };
         let shapes = [("decode", 128), ("prefill", 512)].map(|(phase, tokens)| {
@@ -363,20 +470,6 @@ impl Op for Listed {
             [Profile::memory_bound(case(name, 16, format)), Profile::compute_bound(case(name, 64, format))]
         };
         self.formats().iter().flat_map(profiles).collect()
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let lengths =
-            Vec::from_iter((0..draw.within(1..=3)).map(|token| draw.within(usize::from(token == 0)..=140)));
-        let shape = Lists {
-            sinks: draw.one_of(&[false, true]),
-            holes: draw.one_of(&[false, true]),
-            awkward: draw.one_of(&[false, true]),
-            splits: draw.within(0..=4),
-            multiprocessors: draw.within(0..=3),
-            ..self.lists(draw.within(1..=70), &lengths, draw.within(1..=128), draw.one_of(self.formats()).1)
-        };
-        Case::new(self.name(), "sample", draw.one_of(&HALF_DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -418,10 +511,6 @@ impl Op for Listed {
     }
 
     /// Every list is taken to be full, and to share no entry with another.
-    fn arithmetic(&self) -> Roof {
-        Roof::Tensor16
-    }
-
     fn work(&self, call: &Call) -> Result<Work> {
         let ([tokens, heads, width], first) = (call.inputs.dims("q")?, self.prefixes()[0]);
         let lists = self.prefixes().iter().filter_map(|prefix| call.inputs.get(&format!("{prefix}indices")));

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use dsconform_kernels::cuda::Roof;
 use dsconform_reference::ModelSettings;
 use dsconform_reference::Tensor;
 use dsconform_reference::blocks::swiglu::gated;
@@ -13,10 +14,11 @@ use super::case::{DTYPES, HALF_DTYPES, Shape};
 use super::fp8_quantize::GROUP;
 use super::matrices::{Format, exact_matrix};
 use super::reading::{exact_input, observed, runs};
-use super::slices::{row_values, take, take_along};
-use super::{Axis, Case, Draw, Op, Profile, Roof, Work, all_rows, model_parts, streaming_work, whole_rows};
-use crate::Fault;
+use super::slices::row_values;
+use super::{Case, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
+use crate::domain::{Axis, Domain, Far, Feature, Indices, LONGEST_CONTEXT, Point, dense, strided};
 use crate::judge::{Accumulator, Computation, Evidence, Precision};
+use crate::{Fault, Picker};
 
 /// The three operations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +43,8 @@ struct Product {
     swiglu: Option<f64>,
     /// The deviation of the scales' binary logarithms.
     spread: f64,
+    /// The float32 scales are powers of two, as ue8m0 has them.
+    powers_of_two: bool,
     /// The output is float32 whatever the activations.
     wide: bool,
     row_gap: usize,
@@ -73,6 +77,10 @@ impl Shape for Product {
             [weight_rows, self.depth],
             self.spread,
         );
+        if self.powers_of_two && !call.is_sketch {
+            let scales = call.call.inputs.iter_mut().filter(|(name, _)| name.ends_with("scales"));
+            scales.for_each(|(_, scales)| scales.rewrite(|_, scale| scale.log2().round().exp2()));
+        }
         match self.op {
             Matmul::Grouped => call.starts("offsets", &self.rows),
             Matmul::Fp8 => ["block_rows", "block_columns"].into_iter().for_each(|side| call.set(side, GROUP)),
@@ -106,6 +114,7 @@ impl Matmul {
             weights: if self == Self::Linear { Format::Plain } else { Format::Fp8 },
             swiglu: None,
             spread: 0.5,
+            powers_of_two: false,
             wide: false,
             row_gap: 0,
             multiprocessors: 0,
@@ -180,6 +189,134 @@ impl Op for Matmul {
         }
     }
 
+    fn domain(&self) -> Domain {
+        let rows = |most| Axis::count("rows", &[3, 1, 70], most);
+        let columns = |published, most| Axis::width("columns", 8, [&[8, 64, 136], published], most);
+        let depth = |published, most| Axis::width("depth", 16, [&[128, 48, 384], published], most);
+        let (wide, spread) = (
+            Feature::flag("fp32_output"),
+            Feature::one_of("scales", &["usual", "far-apart", "powers-of-two"]),
+        );
+        let far = Far::rows(&["rows"], "rows=3");
+        match self {
+            Self::Grouped => {
+                let tensors = vec![
+                    strided("x", "rows depth"),
+                    dense("x_scales", "rows depth_groups"),
+                    dense("w", "experts weight_rows weight_columns"),
+                    dense("w_scales", "experts scale_rows scale_columns"),
+                    dense("offsets", "starts").holding(Indices::Starts("rows")),
+                    strided("out", "rows columns"),
+                ];
+                // Each token is a row for each of its 8 experts.
+                let most = 8 * LONGEST_CONTEXT;
+                let axes = vec![
+                    rows(most),
+                    Axis::width("experts", 1, [&[2, 1, 5], &[8, 32, 256, 384]], 1024).needing("rows=70"),
+                    columns(&[256, 1408, 2048, 7168], 7168),
+                    depth(&[256, 1408, 2048, 7168], 7168),
+                ];
+                let features = vec![
+                    Feature::one_of("operands", &["fp8", "fp4", "fp8-weights", "plain"]),
+                    Feature::one_of("swiglu", &["no", "yes", "clamped", "clamped-wider"]),
+                    Feature::one_of("load", &["even", "last-expert", "skewed", "idle"]),
+                    Feature::flag("spare_rows"),
+                    wide,
+                    spread,
+                ];
+                let experts = Far::rows(&["experts", "starts"], "experts=2,load=last-expert");
+                Domain {
+                    far: vec![Far { most, ..far }, Far { most: 1024, is_idle: true, ..experts }],
+                    arithmetic: Roof::Tensor8,
+                    ..Domain::new(tensors, axes, features)
+                }
+            }
+            Self::Fp8 => {
+                let tensors = vec![
+                    strided("x", "rows depth"),
+                    dense("codes", "columns depth"),
+                    dense("scales", "scale_rows scale_columns"),
+                    strided("out", "rows columns"),
+                ];
+                let axes = vec![
+                    rows(LONGEST_CONTEXT),
+                    columns(&[576, 1536, 2112, 7168], 36_864),
+                    depth(&[512, 1536, 2048, 7168], 18_432),
+                ];
+                Domain {
+                    far: vec![far],
+                    independent: &["rows"],
+                    published_cases: &["whole-blocks", "576-rows"],
+                    arithmetic: Roof::Tensor16,
+                    ..Domain::new(tensors, axes, vec![wide, spread])
+                }
+            }
+            Self::Linear => {
+                let tensors = vec![
+                    strided("x", "rows heads depth"),
+                    dense("w", "heads columns depth"),
+                    strided("out", "rows heads columns"),
+                ];
+                // The widest is the vocabulary of the output head.
+                let axes = vec![
+                    rows(LONGEST_CONTEXT),
+                    Axis::width("heads", 1, [&[1, 3], &[1, 16]], 128),
+                    columns(&[256, 512], 129_280),
+                    depth(&[128, 512, 7168], 7168),
+                ];
+                Domain {
+                    far: vec![far],
+                    independent: &["rows", "heads", "columns"],
+                    published_cases: &["absorb"],
+                    arithmetic: Roof::Tensor16,
+                    ..Domain::new(tensors, axes, vec![wide])
+                }
+            }
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let [rows, columns, depth] = ["rows", "columns", "depth"].map(|name| at.size(name));
+        let groups = if *self == Self::Linear { at.size("heads") } else { 1 };
+        let mut shape =
+            Product { wide: at.has("fp32_output"), ..self.product(&vec![rows; groups], columns, depth) };
+        if *self != Self::Linear {
+            (shape.spread, shape.powers_of_two) =
+                at.pick("scales", &[(0.5, false), (2.0, false), (0.5, true)]);
+        }
+        if *self == Self::Grouped {
+            let experts = at.size("experts");
+            // The rows of the experts below `end`.
+            let below = |end: usize| match at.text("load") {
+                "even" => rows * end / experts,
+                "skewed" => rows * (end - end % 2 * usize::from(end < experts)).pow(2) / experts.pow(2),
+                "last-expert" if end == experts => rows,
+                _ => 0,
+            };
+            shape.rows = (0..experts).map(|expert| below(expert + 1) - below(expert)).collect();
+            shape.spare_rows = rows - below(experts) + if at.has("spare_rows") { 5 } else { 0 };
+            shape.swiglu = at.pick("swiglu", &[None, Some(f64::INFINITY), Some(0.8), Some(1.5)]);
+            let operands =
+                [(true, Format::Fp8), (true, Format::Fp4), (false, Format::Fp8), (false, Format::Plain)];
+            (shape.fp8_activations, shape.weights) = at.pick("operands", &operands);
+        }
+        let splits_a_block =
+            shape.swiglu.is_some() && shape.weights == Format::Fp8 && !columns.is_multiple_of(GROUP / 2);
+        (!splits_a_block && (shape.weights != Format::Fp4 || depth.is_multiple_of(GROUP)))
+            .then(|| Case::at(at, shape))?
+    }
+
+    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+        if *self != Self::Grouped {
+            return Ok(picker.independent_parts(call));
+        }
+        let picked = picker.indices(call, "rows");
+        let mut part = picker.take(call, "rows", &picked);
+        let [offsets] = part.inputs.require_mut(["offsets"])?;
+        offsets.rewrite(|_, start| picked.partition_point(|&row| row < start as usize) as f64);
+        Ok(part)
+    }
+
     fn cases(&self) -> Vec<Case> {
         let table = |dtypes: &[DType], shapes: &[(&str, Product)]| Case::table(self.name(), dtypes, shapes);
         match self {
@@ -237,28 +374,6 @@ impl Op for Matmul {
         }
     }
 
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            Self::Grouped => &[
-                ("x", "rows depth"),
-                ("x_scales", "rows depth_groups"),
-                ("w", "experts weight_rows weight_columns"),
-                ("w_scales", "experts scale_rows scale_columns"),
-                ("offsets", "starts"),
-                ("out", "rows columns"),
-            ],
-            Self::Fp8 => &[
-                ("x", "rows depth"),
-                ("codes", "columns depth"),
-                ("scales", "scale_rows scale_columns"),
-                ("out", "rows columns"),
-            ],
-            Self::Linear => {
-                &[("x", "rows heads depth"), ("w", "heads columns depth"), ("out", "rows heads columns")]
-            }
-        }
-    }
-
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         // The depth decides the error, and further columns only repeat a tile.
         let shapes = model_parts::experts(model).filter(|_| *self == Self::Grouped).flat_map(|experts| {
@@ -269,14 +384,6 @@ impl Op for Matmul {
             ]
         });
         Case::of_model(self.name(), &[DType::BF16], shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["whole-blocks", "576-rows", "absorb"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        if *self == Self::Grouped { &[] } else { &[&[("x", 0), ("out", 0)]] }
     }
 
     fn benchmarks(&self) -> Vec<Case> {
@@ -308,22 +415,6 @@ impl Op for Matmul {
         Case::table(self.name(), &[DType::BF16], &shapes)
     }
 
-    /// Of `moe/matmul`: the first and the last row of the first and the last group.
-    fn excerpt(&self, call: &Call) -> Result<Call> {
-        if *self != Self::Grouped {
-            return Ok(take_along(call, self.axes()[0], &[0, call.inputs.require("x")?.shape()[0] - 1]));
-        }
-        let groups = runs(call, "offsets")?;
-        let ends = [0, groups.len() - 1];
-        let rows = ends.map(|group| [groups[group].start, groups[group].end - 1]);
-        let mut part = take_along(call, &[("x", 0), ("x_scales", 0), ("out", 0)], rows.as_flattened());
-        part = take_along(&part, &[("w", 0), ("w_scales", 0)], &ends);
-        let mut offsets = take(call.inputs.require("offsets")?, 0, &[0; 3]);
-        offsets.rewrite(|group, _| 2.0 * group as f64);
-        part.inputs.set("offsets", offsets);
-        Ok(part)
-    }
-
     fn profiles(&self) -> Vec<Profile> {
         let case = |label, shape| Case::new(self.name(), label, DType::BF16, shape);
         let decode = Product { swiglu: Some(10.0), ..self.product(&[2; 2], 128, 7168) };
@@ -336,26 +427,6 @@ impl Op for Matmul {
             Self::Fp8 => vec![Profile::memory_bound(case("2-rows", self.product(&[2], 256, 7168)))],
             Self::Linear => vec![Profile::memory_bound(case("2-rows", self.product(&[2], 256, 7168)))],
         }
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let (groups, first) = (if *self == Self::Fp8 { 1 } else { draw.within(1..=4) }, draw.within(1..=140));
-        let rows = Vec::from_iter(
-            (0..groups)
-                .map(|group| if group == 0 || *self == Self::Linear { first } else { draw.within(0..=30) }),
-        );
-        let mut shape = Product {
-            wide: draw.one_of(&[false, true]),
-            row_gap: draw.one_of(&[0, 16]),
-            ..self.product(&rows, 8 * draw.within(1..=20), 16 * draw.within(1..=24))
-        };
-        if *self == Self::Grouped {
-            shape.swiglu = draw.one_of(&[None, Some(f64::INFINITY), Some(1.0)]);
-            shape.columns =
-                shape.columns.next_multiple_of(if shape.swiglu.is_some() { GROUP / 2 } else { 8 });
-            (shape.spare_rows, shape.multiprocessors) = (draw.within(0..=3), draw.within(0..=2));
-        }
-        Case::new(self.name(), "sample", draw.one_of(&HALF_DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -394,10 +465,6 @@ impl Op for Matmul {
     }
 
     /// Every group is taken to have rows.
-    fn arithmetic(&self) -> Roof {
-        if *self == Self::Grouped { Roof::Tensor8 } else { Roof::Tensor16 }
-    }
-
     fn work(&self, call: &Call) -> Result<Work> {
         let (x, w) = (call.inputs.require("x")?, call.inputs.require(self.weight_names()[0])?.shape());
         Ok(streaming_work(call, &[], 0, 2 * x.element_count() * w[w.len() - 2], x.shape()[0]))

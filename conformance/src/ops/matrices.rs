@@ -43,10 +43,10 @@ impl Format {
                 call.draw(scales, DType::F32, &grid, 0, |_, z| size / 100.0 * (spread * z).exp2());
             }
             Self::Fp4 => {
-                let pairs = dsconform_tensor::Tensor::from_fn(DType::U8, &shape([rows, depth / 2]), |_| {
-                    call.random.below(256) as f64
+                let pairs = shape([rows, depth / 2]);
+                call.filled((name, DType::U8), &pairs, 0, |random| {
+                    dsconform_tensor::Tensor::from_fn(DType::U8, &pairs, |_| random.below(256) as f64)
                 });
-                call.input(name, &pairs, 0);
                 call.draw(scales, DType::F8E8M0, &shape([rows, depth / FP4_GROUP]), 0, |_, z| {
                     size / 4.0 * (spread * z).exp2()
                 });

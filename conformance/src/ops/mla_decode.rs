@@ -1,23 +1,29 @@
 //! `mla/decode`: absorbed attention over a paged latent cache.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
+use dsconform_kernels::cuda::Roof;
 use dsconform_reference::ModelSettings;
 use dsconform_reference::Tensor as Exact;
-use dsconform_reference::blocks::attention::causal_mask;
 use dsconform_reference::blocks::mla::attend_to_cache;
-use dsconform_reference::math::tensor;
+use dsconform_reference::math::{matrix, tensor};
+use dsconform_reference::{Origin, Probe};
 use dsconform_tensor::{Call, DType, Tensor};
 
 use super::attention::{
-    ENTRY, LATENT, SOFTMAX_SCALE, attention_evidence, attention_precision, cache_scale, lengths_in_every_run,
-    many_short_lengths, show_attention,
+    CACHE_SCALES, DENSE_CONTEXT, ENTRY, HEADS, LATENT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, SPREADS,
+    attention_evidence, attention_precision, cache_scale, lengths_in_every_run, many_short_lengths,
+    show_attention,
 };
 use super::builder::{CallBuilder, far_page};
 use super::case::{HALF_DTYPES, Shape};
+use super::paging::{self, Sharing};
 use super::reading::{exact_input, first_page};
 use super::slices::{row_values, take};
-use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
+use super::{Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, Feature, Point, dense, strided};
 use crate::judge::{Computation, Evidence, Precision};
 
 pub(super) struct MlaDecode;
@@ -27,6 +33,7 @@ struct Decode {
     heads: usize,
     queries: usize,
     lengths: Vec<usize>,
+    sharing: Sharing,
     /// The widths of the latent and of a whole entry.
     widths: (usize, usize),
     softmax_scale: f64,
@@ -58,6 +65,7 @@ fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
         heads,
         queries,
         lengths: lengths.to_vec(),
+        sharing: Sharing::None,
         widths: (LATENT, ENTRY),
         softmax_scale: SOFTMAX_SCALE,
         page_size: 64,
@@ -78,7 +86,7 @@ impl Shape for Decode {
     fn build(&self, call: &mut CallBuilder) {
         let (batch, dtype, (latent, entry)) = (self.lengths.len(), call.dtype, self.widths);
         let first_page = if self.far { far_page(self.page_size * entry) } else { 0 };
-        let keys_of = call.page_table(&self.lengths, self.page_size, first_page);
+        let keys_of = call.page_table((&self.lengths, self.sharing), self.page_size, first_page);
         let (stored, scale) = self.fp8.map_or((dtype, 1.0), |scale| (DType::F8E4M3, scale));
         // The last channel carries the offset: it is constant among the keys.
         let carries_offset = |index: usize| self.offset != 0.0 && index % entry == entry - 1;
@@ -91,6 +99,8 @@ impl Shape for Decode {
                     None => f64::NAN,
                     Some(_) if carries_offset(index) => 16.0,
                     Some(key) if carries_trend(index) => key as f64 / 16.0,
+                    // Larger logits keep the last keys of a long context from drowning in the others.
+                    Some(key) if self.sharing == Sharing::Repeats && key >= 1024 => 3.0 * z,
                     Some(_) => z * size(index),
                 };
             value / scale
@@ -119,18 +129,56 @@ impl Shape for Decode {
     }
 }
 
-/// Each sequence's entries `[length, 576]`, gathered through the page table.
-fn gather(call: &Call) -> Result<Vec<Exact>> {
-    let [_, page_size, width] = call.inputs.dims("cache")?;
+/// The keys of one sequence. A slot that its pages name several times is one entry that counts as often.
+struct Sequence {
+    /// `[slots, 576]`.
+    entries: Exact,
+    /// `[queries, slots]`: the logarithm of how often each query sees each, which is `-∞` for never.
+    mask: Exact,
+    length: usize,
+}
+
+fn gather(call: &Call) -> Result<Vec<Sequence>> {
+    let ([_, page_size, width], [_, queries, _, _]) = (call.inputs.dims("cache")?, call.inputs.dims("q")?);
     let (cache, table) = (call.inputs.require("cache")?, call.inputs.require("page_table")?);
     let (page_lists, scale) = (table.to_i64(), cache_scale(call)?);
     let sequence = |(pages, length): (&[i64], i64)| {
-        let page = |key: usize| pages[key / page_size] as usize - first_page(call);
-        let slots = (0..length as usize).map(|key| page(key) * page_size + key % page_size);
-        let entries = slots.flat_map(|slot| row_values(cache, slot)).map(|value| scale * value).collect();
-        Ok(tensor(entries, (length as usize, width))?)
+        let (length, mut places, mut slots) =
+            (length as usize, HashMap::new(), Vec::<(usize, Vec<f64>)>::new());
+        for key in 0..length {
+            let slot = (pages[key / page_size] as usize - first_page(call)) * page_size + key % page_size;
+            let place = *places.entry(slot).or_insert(slots.len());
+            slots.extend((place == slots.len()).then(|| (slot, vec![0.0; queries])));
+            slots[place]
+                .1
+                .iter_mut()
+                .skip((key + queries).saturating_sub(length))
+                .for_each(|count| *count += 1.0);
+        }
+        let entries = slots.iter().flat_map(|&(slot, _)| row_values(cache, slot)).map(|value| scale * value);
+        Ok(Sequence {
+            entries: tensor(entries.collect(), (slots.len(), width))?,
+            mask: matrix(queries, slots.len(), |query, place| slots[place].1[query].ln())?,
+            length,
+        })
     };
     page_lists.chunks(table.row_len()).zip(call.inputs.require("lengths")?.to_i64()).map(sequence).collect()
+}
+
+impl Sequence {
+    /// A kernel adds up every repeated key, so both of its sums have the rounding of `length` terms.
+    fn with_every_term(
+        &self,
+        probe: &Probe,
+        (out, lse): (Exact, Exact),
+    ) -> dsconform_reference::Result<(Exact, Exact)> {
+        if self.entries.dim(0)? == self.length {
+            return Ok((out, lse));
+        }
+        let total = probe.wide().visit("repeated_total", Origin::Product(self.length), lse.ones_like()?)?;
+        let out = probe.wide().visit("repeated_mix", Origin::Product(self.length), out)?;
+        Ok((out.broadcast_div(&total.unsqueeze(2)?)?, (lse + total.log()?)?))
+    }
 }
 
 /// The same call with only the pages that its sequences read.
@@ -153,6 +201,49 @@ fn without_unused_pages(call: &Call) -> Result<Call> {
 impl Op for MlaDecode {
     fn name(&self) -> &'static str {
         "mla/decode"
+    }
+
+    fn domain(&self) -> Domain {
+        let tensors = vec![
+            strided("q", "batch queries heads entry"),
+            dense("cache", "pages page_size entry"),
+            dense("page_table", "batch max_pages"),
+            dense("lengths", "batch"),
+            strided("out", "batch queries heads latent"),
+            dense("lse", "batch queries heads"),
+        ];
+        let axes = vec![
+            Axis::count("batch", &[1, 3], 2048),
+            Axis::count("length", &[40, 131, 600], DENSE_CONTEXT),
+            Axis::width("queries", 1, [&[1, 2, 4], &[1, 2]], 16).needing("length=131"),
+            HEADS,
+            Axis::width("page_size", 1, [&[16, 1, 64], &[64, 32, 128]], 256).needing("length=600"),
+            Axis::width("splits", 1, [&[0, 1, 3], &[0, 8, 32]], 256).needing("length=8200"),
+        ];
+        let own = [Feature::one_of("cache", &["plain", "e4m3"]), CACHE_SCALES, SOFTMAX_SCALES, LOGITS];
+        Domain {
+            independent: &["batch", "heads"],
+            reducible: &[&["queries"]],
+            is_graphed: true,
+            published_cases: &["16-heads-ragged", "32-heads-3-queries"],
+            arithmetic: Roof::Tensor16,
+            ..Domain::new(tensors, axes, [&own[..], &paging::FEATURES].concat())
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let (lengths, sharing) = paging::lengths_at(at, at.size("queries"))?;
+        let shape = Decode {
+            sharing,
+            page_size: Some(at.size("page_size")).filter(|size| size.is_power_of_two())?,
+            splits: at.size("splits"),
+            softmax_scale: at.number("softmax_scale"),
+            spread: at.pick("logits", &SPREADS),
+            far: at.has("far_pages"),
+            fp8: (at.text("cache") == "e4m3").then(|| at.number("k_scale")),
+            ..decode(at.size("heads"), at.size("queries"), &lengths)
+        };
+        Case::at(at, shape)
     }
 
     fn cases(&self) -> Vec<Case> {
@@ -235,17 +326,6 @@ impl Op for MlaDecode {
         [Case::table(self.name(), &HALF_DTYPES, &shapes), by_rows, single_precision].concat()
     }
 
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("q", "batch queries heads entry"),
-            ("cache", "pages page_size entry"),
-            ("page_table", "batch max_pages"),
-            ("lengths", "batch"),
-            ("out", "batch queries heads latent"),
-            ("lse", "batch queries heads"),
-        ]
-    }
-
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = model_parts::latent_attention(model).flat_map(|attention| {
             let own = |heads, queries, lengths: &[usize]| Decode {
@@ -269,18 +349,6 @@ impl Op for MlaDecode {
             ]
         });
         Case::of_model(self.name(), &HALF_DTYPES, shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["16-heads-ragged", "32-heads-3-queries"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[
-            &[("q", 0), ("page_table", 0), ("lengths", 0), ("out", 0), ("lse", 0)],
-            &[("q", 1), ("out", 1), ("lse", 1)],
-            &[("q", 2), ("out", 2), ("lse", 2)],
-        ]
     }
 
     fn benchmarks(&self) -> Vec<Case> {
@@ -324,31 +392,6 @@ impl Op for MlaDecode {
         ]
     }
 
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let dtype = draw.one_of(&HALF_DTYPES);
-        let shape = Decode {
-            heads: draw.one_of(&[16, 1, 7, 24, 32, 64]),
-            queries: draw.within(1..=4),
-            page_size: 1 << draw.within(0..=7),
-            splits: draw.within(0..=6),
-            spread: draw.one_of(&[1.0, 0.1, 6.0]),
-            offset: draw.one_of(&[0.0, 40.0]),
-            trend: draw.one_of(&[0.0, 0.1]),
-            outliers: draw.one_of(&[1.0, 30.0]),
-            far: false,
-            dirty: draw.one_of(&[false, true]),
-            row_gap: draw.one_of(&[0, 8]),
-            lengths: (0..draw.within(1..=3))
-                .map(|sequence| draw.within(usize::from(sequence == 0)..=140))
-                .collect(),
-            fp8: draw.one_of(&[None, None, Some(0.4)]),
-            multiprocessors: draw.within(0..=3),
-            widths: (LATENT, ENTRY),
-            softmax_scale: SOFTMAX_SCALE,
-        };
-        Case::new(self.name(), "sample", dtype, shape)
-    }
-
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
         let (q, sequences, scale) =
             (exact_input(call, "q")?, gather(call)?, call.settings.number("softmax_scale")?);
@@ -356,13 +399,18 @@ impl Op for MlaDecode {
         let latent = call.outputs.require("out")?.row_len();
         let is_quantized = call.inputs.require("cache")?.dtype() == DType::F8E4M3;
         Ok(Box::new(move |probe| {
-            for (index, cache) in sequences.iter().enumerate() {
-                let keys = cache.dim(0)?;
-                show_attention(probe, [queries * heads, keys, latent], || {
+            for (index, sequence @ Sequence { entries, mask, length }) in sequences.iter().enumerate() {
+                show_attention(probe, [queries * heads, *length, latent], || {
                     // A candidate may declare that it rounds the entries once they are scaled.
-                    let cache =
-                        &if is_quantized { probe.given("expanded", cache.clone())? } else { cache.clone() };
-                    attend_to_cache(probe, &q.get(index)?, cache, latent, &causal_mask(queries, keys)?, scale)
+                    let cache = &if is_quantized {
+                        probe.given("expanded", entries.clone())?
+                    } else {
+                        entries.clone()
+                    };
+                    sequence.with_every_term(
+                        probe,
+                        attend_to_cache(probe, &q.get(index)?, cache, latent, mask, scale)?,
+                    )
                 })?;
             }
             Ok(())
@@ -382,10 +430,6 @@ impl Op for MlaDecode {
         let [lengths] = shorter.inputs.require_mut(["lengths"])?;
         lengths.rewrite(|_, length| (length / 2.0).ceil());
         Ok(vec![shorter, without_unused_pages(call)?])
-    }
-
-    fn arithmetic(&self) -> Roof {
-        Roof::Tensor16
     }
 
     fn work(&self, call: &Call) -> Result<Work> {

@@ -1,5 +1,7 @@
 //! `mla/merge`: joins attention over parts of the keys, as a split decode or a chunked prefill does.
 
+use std::borrow::Cow;
+
 use anyhow::Result;
 use dsconform_reference::blocks::softmax::softmax;
 use dsconform_reference::math::{map, tensor};
@@ -10,20 +12,20 @@ use super::attention::attention_evidence;
 use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::exact_input;
-use super::{Axis, Case, Op, Profile, Work, model_parts, streaming_work};
+use super::{Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, Far, Feature, HEAD_COUNTS, Point, TOKENS, dense, strided};
 use crate::judge::{Computation, Evidence, Precision};
-
-const HEADS: usize = 16;
 
 pub(super) struct Merge;
 
 #[derive(Clone, Debug)]
 struct Parts {
     tokens: usize,
+    heads: usize,
     width: usize,
     /// The keys behind each part. Unequal counts give unequal log-sum-exps.
-    keys: &'static [usize],
+    keys: Cow<'static, [usize]>,
     /// Every other token has no key in one part, each in the next.
     empty: bool,
     /// Values that were padded to the width of the keys are sliced back to a view.
@@ -32,13 +34,21 @@ struct Parts {
     offset: f64,
 }
 
-const EVEN: Parts = Parts { tokens: 7, width: 128, keys: &[512, 512], empty: false, row_gap: 0, offset: 0.0 };
+const EVEN: Parts = Parts {
+    tokens: 7,
+    heads: 16,
+    width: 128,
+    keys: Cow::Borrowed(&[512, 512]),
+    empty: false,
+    row_gap: 0,
+    offset: 0.0,
+};
 
 impl Shape for Parts {
     fn build(&self, call: &mut CallBuilder) {
-        let (shape, dtype) = ([self.keys.len(), self.tokens, HEADS], call.dtype);
+        let (shape, dtype) = ([self.keys.len(), self.tokens, self.heads], call.dtype);
         let is_empty = |row: usize| {
-            let (part, token) = (row / HEADS / self.tokens, row / HEADS % self.tokens);
+            let (part, token) = (row / self.heads / self.tokens, row / self.heads % self.tokens);
             self.empty && token % 2 == 1 && token / 2 % self.keys.len() == part
         };
         call.draw("parts", dtype, &[&shape[..], &[self.width]].concat(), self.row_gap, |index, z| {
@@ -48,11 +58,11 @@ impl Shape for Parts {
             if is_empty(row) {
                 f64::NEG_INFINITY
             } else {
-                (self.keys[row / (self.tokens * HEADS)] as f64).ln() + z + self.offset
+                (self.keys[row / (self.tokens * self.heads)] as f64).ln() + z + self.offset
             }
         });
-        call.output("out", dtype, &[self.tokens, HEADS, self.width], self.row_gap / 2);
-        call.output("lse", DType::F32, &[self.tokens, HEADS], 0);
+        call.output("out", dtype, &[self.tokens, self.heads, self.width], self.row_gap / 2);
+        call.output("lse", DType::F32, &[self.tokens, self.heads], 0);
     }
 }
 
@@ -61,26 +71,53 @@ impl Op for Merge {
         "mla/merge"
     }
 
+    fn domain(&self) -> Domain {
+        let tensors = vec![
+            strided("parts", "part_count tokens heads width"),
+            dense("part_lse", "part_count tokens heads"),
+            strided("out", "tokens heads width"),
+            dense("lse", "tokens heads"),
+        ];
+        let axes = vec![
+            TOKENS,
+            Axis::width("part_count", 1, [&[2, 1, 5], &[8, 16, 32, 64]], 256),
+            Axis::width("heads", 1, [&[1, 3, 16], &HEAD_COUNTS], 128),
+            Axis::width("width", 8, [&[8, 128, 136], &[128, 512]], 512),
+        ];
+        let features =
+            vec![Feature::flag("empty_parts"), Feature::one_of("lse_offset", &["0", "-200", "200"])];
+        Domain {
+            far: vec![Far::TOKENS],
+            independent: &["tokens", "heads"],
+            published_cases: &["even"],
+            ..Domain::new(tensors, axes, features)
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let shape = Parts {
+            tokens: at.size("tokens"),
+            heads: at.size("heads"),
+            width: at.size("width"),
+            keys: [512, 300, 900, 64, 700].into_iter().cycle().take(at.size("part_count")).collect(),
+            empty: at.has("empty_parts"),
+            row_gap: 0,
+            offset: at.number("lse_offset"),
+        };
+        Case::at(at, shape).filter(|_| at.size("tokens") > 1 || !at.has("empty_parts"))
+    }
+
     fn cases(&self) -> Vec<Case> {
         let shapes = [
-            ("long-prefix", Parts { keys: &[4032, 64], ..EVEN }),
-            ("uneven-and-empty", Parts { keys: &[256, 256, 3], empty: true, ..EVEN }),
+            ("long-prefix", Parts { keys: Cow::Borrowed(&[4032, 64]), ..EVEN }),
+            ("uneven-and-empty", Parts { keys: Cow::Borrowed(&[256, 256, 3]), empty: true, ..EVEN }),
             ("padded-values", Parts { row_gap: 64, ..EVEN }),
-            ("no-keys-at-all", Parts { keys: &[40], empty: true, tokens: 3, ..EVEN }),
-            ("far-below-zero", Parts { keys: &[3, 900, 20, 500, 7], offset: -200.0, ..EVEN }),
+            ("no-keys-at-all", Parts { keys: Cow::Borrowed(&[40]), empty: true, tokens: 3, ..EVEN }),
+            ("far-below-zero", Parts { keys: Cow::Borrowed(&[3, 900, 20, 500, 7]), offset: -200.0, ..EVEN }),
             ("one-vector", Parts { width: 8, ..EVEN }),
             ("even", EVEN),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
-    }
-
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("parts", "part_count tokens heads width"),
-            ("part_lse", "part_count tokens heads"),
-            ("out", "tokens heads width"),
-            ("lse", "tokens heads"),
-        ]
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
@@ -89,17 +126,6 @@ impl Op for Merge {
             [("even", own.clone()), ("empty-parts", Parts { empty: true, ..own })]
         });
         Case::of_model(self.name(), &DTYPES, shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["even"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[
-            &[("parts", 1), ("part_lse", 1), ("out", 0), ("lse", 0)],
-            &[("parts", 2), ("part_lse", 2), ("out", 1), ("lse", 1)],
-        ]
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {

@@ -1,17 +1,24 @@
 //! `mla/prefill`: attention over expanded keys and values, for sequences of any lengths.
 
+use std::ops::Range;
+
 use anyhow::Result;
+use dsconform_kernels::cuda::Roof;
 use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
-use dsconform_tensor::{Call, DType};
+use dsconform_tensor::{Call, DType, Tensor};
 
-use super::attention::{SOFTMAX_SCALE, attention_evidence, attention_precision, show_attention};
+use super::attention::{
+    DENSE_CONTEXT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, SPREADS, attention_evidence, attention_precision,
+    show_attention,
+};
 use super::builder::CallBuilder;
 use super::case::{HALF_DTYPES, Shape};
-use super::reading::{exact_input, runs};
-use super::{Axis, Case, Draw, Op, Profile, Roof, Work, model_parts, streaming_work};
-use crate::Fault;
+use super::reading::{counts, exact_input, runs};
+use super::{Case, Op, Profile, Work, model_parts, streaming_work};
+use crate::domain::{Axis, Domain, Far, Feature, HEAD_COUNTS, Indices, Point, dense, strided};
 use crate::judge::{Computation, Evidence, Precision};
+use crate::{Fault, Picker};
 
 const KEY: usize = 192;
 const VALUE: usize = 128;
@@ -84,14 +91,98 @@ impl Shape for Sequences {
     }
 }
 
-/// The keys that each query of a sequence sees.
-fn seen(queries: usize, keys: usize, causal: bool) -> impl Fn(usize) -> usize {
-    move |query| if causal { (keys + query + 1).saturating_sub(queries) } else { keys }
+/// How many of its sequence's keys each query sees.
+fn keys_seen(call: &Call) -> Result<Vec<usize>> {
+    if call.inputs.contains_key("seen") {
+        return counts(call, "seen");
+    }
+    let (causal, sequences) =
+        (call.settings.flag("causal")?, runs(call, "q_starts")?.into_iter().zip(runs(call, "k_starts")?));
+    let of_sequence = |(queries, keys): (Range<usize>, Range<usize>)| {
+        (1..=queries.len()).map(move |end| {
+            if causal { (keys.len() + end).saturating_sub(queries.len()) } else { keys.len() }
+        })
+    };
+    Ok(sequences.flat_map(of_sequence).collect())
 }
 
 impl Op for Prefill {
     fn name(&self) -> &'static str {
         "mla/prefill"
+    }
+
+    fn domain(&self) -> Domain {
+        let tensors = vec![
+            strided("q", "queries heads key_width"),
+            strided("k", "keys heads key_width"),
+            strided("v", "keys heads value_width"),
+            dense("q_starts", "starts").holding(Indices::Starts("queries")),
+            dense("k_starts", "starts").holding(Indices::Starts("keys")),
+            strided("out", "queries heads value_width"),
+            dense("lse", "queries heads"),
+        ];
+        // `length` is the queries of the longest sequence, and `prefix` its cached keys.
+        let axes = vec![
+            Axis::count("length", &[5, 1, 33, 150], DENSE_CONTEXT),
+            Axis::count("prefix", &[0, 70], DENSE_CONTEXT),
+            Axis::count("batch", &[1, 3], 2048).needing("length=60"),
+            Axis::width("heads", 1, [&[1, 3], &HEAD_COUNTS], 128),
+        ];
+        let features = vec![
+            Feature::setting("causal", &["true", "false"]),
+            SOFTMAX_SCALES,
+            LOGITS,
+            Feature::flag("empty_sequences"),
+        ];
+        Domain {
+            far: vec![
+                Far::rows(&["queries"], "length=5"),
+                // The first sequence takes the hollow keys, and has no queries.
+                Far { is_idle: true, ..Far::rows(&["keys"], "length=5,empty_sequences=yes") },
+            ],
+            independent: &["heads"],
+            published_cases: &["two-blocks"],
+            arithmetic: Roof::Tensor16,
+            ..Domain::new(tensors, axes, features)
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let [length, prefix, batch] = ["length", "prefix", "batch"].map(|name| at.size(name));
+        let sequence = |index: usize| {
+            let sevenths =
+                if index + 1 == batch { [7, 7] } else { [[2, 6, 1, 4, 7, 3, 5][index % 7], index % 3 * 3] };
+            let queries = (length * sevenths[0]).div_ceil(7);
+            (queries, queries + prefix * sevenths[1] / 7)
+        };
+        let empty = |keys| at.has("empty_sequences").then_some((0, keys));
+        let lengths = Vec::from_iter(empty(3).into_iter().chain((0..batch).map(sequence)).chain(empty(0)));
+        let shape = Sequences {
+            softmax_scale: at.number("softmax_scale"),
+            spread: at.pick("logits", &SPREADS),
+            ..sequences(at.size("heads"), &lengths)
+        };
+        Case::at(at, shape)
+    }
+
+    /// Some of the queries, and for each the count of keys that it sees as the input `seen`.
+    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+        let (picked, queries) = (picker.indices(call, "queries"), runs(call, "q_starts")?);
+        let mut part = picker.take(call, "queries", &picked);
+        if picked.len() < call.inputs.dims::<3>("q")?[0] {
+            let (keys, seen) = (runs(call, "k_starts")?, keys_seen(call)?);
+            let is_picked = |own: &Range<usize>| picked.iter().any(|query| own.contains(query));
+            let kept = Vec::from_iter(
+                queries.iter().zip(keys).map(|(own, keys)| if is_picked(own) { keys } else { 0..0 }),
+            );
+            part = picker.take(&part, "keys", &Vec::from_iter(kept.iter().cloned().flatten()));
+            let [q_starts, k_starts] = part.inputs.require_mut(["q_starts", "k_starts"])?;
+            q_starts.rewrite(|_, start| picked.partition_point(|&query| query < start as usize) as f64);
+            k_starts.rewrite(|sequence, _| kept[..sequence].iter().map(Range::len).sum::<usize>() as f64);
+            part.inputs
+                .set("seen", Tensor::from_fn(DType::I32, &[picked.len()], |at| seen[picked[at]] as f64));
+        }
+        Ok(picker.independent_parts(&part))
     }
 
     fn cases(&self) -> Vec<Case> {
@@ -117,18 +208,6 @@ impl Op for Prefill {
         Case::table(self.name(), &HALF_DTYPES, &shapes)
     }
 
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("q", "queries heads key_width"),
-            ("k", "keys heads key_width"),
-            ("v", "keys heads value_width"),
-            ("q_starts", "starts"),
-            ("k_starts", "starts"),
-            ("out", "queries heads value_width"),
-            ("lse", "queries heads"),
-        ]
-    }
-
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = model_parts::latent_attention(model).flat_map(|attention| {
             let own = |lengths: &[(usize, usize)]| Sequences {
@@ -142,14 +221,6 @@ impl Op for Prefill {
             ]
         });
         Case::of_model(self.name(), &HALF_DTYPES, shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["two-blocks"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[&[("q", 1), ("k", 1), ("v", 1), ("out", 1), ("lse", 1)]]
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
@@ -168,32 +239,16 @@ impl Op for Prefill {
         ))]
     }
 
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let length = |sequence| {
-            let queries = draw.within(usize::from(sequence == 0)..=140);
-            (queries, queries + draw.one_of(&[0, 1]) * draw.within(0..=200))
-        };
-        let lengths = Vec::from_iter((0..2).map(length));
-        let shape = Sequences {
-            causal: draw.one_of(&[true, false]),
-            spread: draw.one_of(&[1.0, 0.1, 6.0]),
-            trend: draw.one_of(&[0.0, 0.05]),
-            row_gap: draw.one_of(&[0, 8]),
-            ..sequences(draw.within(1..=2), &lengths)
-        };
-        Case::new(self.name(), "sample", draw.one_of(&HALF_DTYPES), shape)
-    }
-
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
         let [q, k, v] = [exact_input(call, "q")?, exact_input(call, "k")?, exact_input(call, "v")?];
         let sequences = Vec::from_iter(runs(call, "q_starts")?.into_iter().zip(runs(call, "k_starts")?));
-        let (causal, scale, (_, heads, width)) =
-            (call.settings.flag("causal")?, call.settings.number("softmax_scale")?, v.dims3()?);
+        let (seen, scale, (_, heads, width)) =
+            (keys_seen(call)?, call.settings.number("softmax_scale")?, v.dims3()?);
         Ok(Box::new(move |probe| {
             sequences.iter().filter(|(queries, _)| !queries.is_empty()).try_for_each(|(queries, keys)| {
                 show_attention(probe, [queries.len() * heads, keys.len(), width], || {
-                    let seen = seen(queries.len(), keys.len(), causal);
-                    let mask = &mask(queries.len(), keys.len(), |query, key| key < seen(query))?;
+                    let mask =
+                        &mask(queries.len(), keys.len(), |query, key| key < seen[queries.start + query])?;
                     let (keys, values) =
                         (&k.narrow(0, keys.start, keys.len())?, &v.narrow(0, keys.start, keys.len())?);
                     attend(
@@ -215,16 +270,8 @@ impl Op for Prefill {
         attention_evidence(call)
     }
 
-    fn arithmetic(&self) -> Roof {
-        Roof::Tensor16
-    }
-
     fn work(&self, call: &Call) -> Result<Work> {
-        let ([tokens, heads, _], causal) = (call.inputs.dims("q")?, call.settings.flag("causal")?);
-        let sequences = runs(call, "q_starts")?.into_iter().zip(runs(call, "k_starts")?);
-        let pairs: usize = sequences
-            .flat_map(|(queries, keys)| (0..queries.len()).map(seen(queries.len(), keys.len(), causal)))
-            .sum();
+        let ([tokens, heads, _], pairs) = (call.inputs.dims("q")?, keys_seen(call)?.iter().sum::<usize>());
         Ok(streaming_work(call, &[], 0, 2 * heads * pairs * (KEY + VALUE), tokens))
     }
 }

@@ -1,6 +1,6 @@
 //! The operations that kernels compute. `docs/ops.md` has their contracts.
 //!
-//! One module states an operation's cases, its reference call and its work. The same module drives checks,
+//! One module states an operation's domain, its chosen cases, its reference call and its work. The same module drives checks,
 //! property tests and benchmarks, so a new kernel needs no new test code.
 
 mod add_norm;
@@ -25,6 +25,7 @@ mod model;
 mod model_parts;
 mod moe_combine;
 mod moe_dispatch;
+mod paging;
 mod reading;
 mod rope_append;
 mod rope_heads;
@@ -36,7 +37,6 @@ mod store;
 use std::ops::Range;
 
 use anyhow::Result;
-use dsconform_kernels::cuda::Roof;
 use dsconform_reference::ModelSettings;
 use dsconform_reports::Work;
 use dsconform_tensor::Call;
@@ -50,8 +50,9 @@ pub(crate) use rotation::{rotary, set_rotary};
 pub(crate) use routing::router;
 pub(crate) use store::write_rows;
 
-use crate::Fault;
+use crate::domain::{Domain, Point};
 use crate::judge::{Accumulator, Computation, Evidence, Precision};
+use crate::{Fault, Picker};
 
 /// The operations that kernels compute, alone or together.
 pub const OPS: &[&dyn Op] = &[
@@ -89,9 +90,6 @@ const WITHOUT_KERNELS: &[&dyn Op] = &[&model::Forward];
 pub fn op_named(name: &str) -> Option<&'static dyn Op> {
     OPS.iter().chain(WITHOUT_KERNELS).copied().find(|op| op.name() == name)
 }
-
-/// The tensors that share one dimension, each with its axis. Those that a call lacks are ignored.
-pub type Axis = &'static [(&'static str, usize)];
 
 /// The work of a call that touches each of its tensors once, and `extra_bytes` in those that it touches in part.
 fn streaming_work(call: &Call, partial: &[&str], extra_bytes: usize, flops: usize, tokens: usize) -> Work {
@@ -144,29 +142,23 @@ pub trait Op: Sync {
     /// `AREA/NAME`.
     fn name(&self) -> &'static str;
 
-    /// The cases that `check` runs: published widths, few tokens, and inputs chosen to expose known faults.
-    fn cases(&self) -> Vec<Case>;
+    /// Its tensors, and the sizes and features that serving reaches. `check` generates cases from it.
+    fn domain(&self) -> Domain;
 
-    /// Each tensor with the names of its axes, by which candidates know its sizes. One that comes in two ranks is
-    /// listed twice.
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[]
+    /// The case at a point of the domain, unless its values make no valid call together.
+    fn case_at(&self, _point: &Point) -> Option<Case> {
+        None
     }
+
+    /// The cases that need insight, such as near-ties and peaked logits, and those that reach each path of our kernels.
+    fn cases(&self) -> Vec<Case>;
 
     /// The cases for a user's `model`: its sizes and settings, with the inputs that expose most.
     fn model_cases(&self, _model: &ModelSettings) -> Vec<Case> {
         Vec::new()
     }
 
-    /// The labels of the cases that have a published model's shape and settings.
-    fn published(&self) -> &'static [&'static str];
-
-    /// The dimensions along which a failing call can be cut down.
-    fn axes(&self) -> &'static [Axis] {
-        &[]
-    }
-
-    /// Other ways to make `call` smaller.
+    /// Ways to make a failing `call` smaller, besides cutting it along its dimensions.
     fn simpler(&self, _call: &Call) -> Result<Vec<Call>> {
         Ok(Vec::new())
     }
@@ -181,30 +173,14 @@ pub trait Op: Sync {
         Vec::new()
     }
 
-    /// A call of its own that is a small part of `call`, outputs included: by default the ends and the middle of
-    /// the first of [`Self::axes`].
-    fn excerpt(&self, call: &Call) -> Result<Call> {
-        let Some(axis) = self.axes().first() else { return Ok(call.clone()) };
-        let extent = slices::extent(call, axis);
-        let mut indices = vec![0, extent / 2, extent.saturating_sub(1)];
-        indices.dedup();
-        Ok(slices::take_along(call, axis, &indices))
+    /// A call of its own that is a small part of `call`, outputs included.
+    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+        Ok(picker.independent_parts(call))
     }
 
     /// The cases that are counted on the emulator.
     fn profiles(&self) -> Vec<Profile> {
         Vec::new()
-    }
-
-    /// The small inputs that every token reads. They stay in L2, so their traffic counts once.
-    fn resident(&self) -> &'static [&'static str] {
-        &[]
-    }
-
-    /// A small case of any valid shape, for property tests.
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let mut cases = self.cases();
-        cases.swap_remove(draw.within(0..=cases.len() - 1))
     }
 
     /// The reference for the inputs of `call`, with its settings as `fault` leaves them.
@@ -224,11 +200,6 @@ pub trait Op: Sync {
     /// The runs of elements of `output` that the operation writes, each within one row.
     fn written(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
         all_rows(call, output)
-    }
-
-    /// The arithmetic in which a card would compute it fastest.
-    fn arithmetic(&self) -> Roof {
-        Roof::Float32
     }
 
     /// The least work of `call`.

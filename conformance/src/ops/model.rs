@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::{Case, Op};
+use crate::domain::Domain;
 use crate::faults::{Fault, Handover};
 use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision, Storage};
 
@@ -122,6 +123,13 @@ impl Op for Forward {
         "model/forward"
     }
 
+    fn domain(&self) -> Domain {
+        Domain {
+            published_cases: &["v3", "v3.2", "v4", "v2-scaled", "v2-scaled-unshared", "v1-scaled", "mistral"],
+            ..Domain::default()
+        }
+    }
+
     fn cases(&self) -> Vec<Case> {
         use Family::{V1, V2, V3, V4, V32};
         let one_layer = |family, mut changes: Value| {
@@ -155,10 +163,6 @@ impl Op for Forward {
             ),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v3", "v3.2", "v4", "v2-scaled", "v2-scaled-unshared", "v1-scaled", "mistral"]
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {

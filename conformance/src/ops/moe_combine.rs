@@ -10,11 +10,23 @@ use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{observed, optional_input};
 use super::slices::row_values;
-use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
+use super::{Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, Far, Feature, HIDDEN_SIZES, Indices, Point, TOKENS, dense};
 use crate::judge::{Computation, Evidence, Precision};
 
 pub(super) struct Combine;
+
+/// Which choices are another rank's. Their weights, and the rows that nobody takes, hold NaN.
+#[derive(Clone, Copy, Debug)]
+enum Elsewhere {
+    Nothing,
+    EveryThird,
+    /// All but each token's last.
+    Leading,
+    /// All those of every other token.
+    WholeTokens,
+}
 
 #[derive(Clone, Debug)]
 struct Rows {
@@ -23,8 +35,7 @@ struct Rows {
     top_k: usize,
     /// The factor of the shared experts' output, if there is one.
     shared: Option<f64>,
-    /// Every third choice is another rank's. Its weight, and the row that nobody takes, hold NaN.
-    elsewhere: bool,
+    elsewhere: Elsewhere,
     /// The choices share this many rows at most.
     distinct_rows: usize,
 }
@@ -34,15 +45,20 @@ const V3: Rows = Rows {
     hidden: 7168,
     top_k: 8,
     shared: Some(1.0),
-    elsewhere: false,
+    elsewhere: Elsewhere::Nothing,
     distinct_rows: usize::MAX,
 };
 
 impl Shape for Rows {
     fn build(&self, call: &mut CallBuilder) {
         let (&Self { tokens, hidden, top_k, .. }, dtype) = (self, call.dtype);
-        let (is_absent, order) =
-            (|choice: usize| self.elsewhere && choice % 3 == 1, call.random.permutation(tokens * top_k));
+        let is_absent = |choice: usize| match self.elsewhere {
+            Elsewhere::Nothing => false,
+            Elsewhere::EveryThird => choice % 3 == 1,
+            Elsewhere::Leading => choice % top_k + 1 < top_k,
+            Elsewhere::WholeTokens => (tokens - choice / top_k).is_multiple_of(2),
+        };
+        let order = call.distinct(tokens * top_k, tokens * top_k);
         let order = Vec::from_iter(order.into_iter().map(|row| row % self.distinct_rows));
         let places = Vec::from_iter(
             order.iter().enumerate().map(|(choice, &row)| if is_absent(choice) { -1 } else { row as i64 }),
@@ -69,46 +85,73 @@ impl Op for Combine {
         "moe/combine"
     }
 
+    fn domain(&self) -> Domain {
+        let tensors = vec![
+            dense("rows", "choices hidden"),
+            dense("places", "tokens top_k").holding(Indices::Into("choices")),
+            dense("weights", "tokens top_k"),
+            dense("shared", "tokens hidden"),
+            dense("out", "tokens hidden"),
+        ];
+        let axes = vec![
+            TOKENS,
+            Axis::width("hidden", 8, [&[8, 264, 2056], &HIDDEN_SIZES], 16_384),
+            Axis::width("top_k", 1, [&[2, 1, 9], &[6, 8]], 32),
+        ];
+        let features = vec![
+            Feature::one_of("shared", &["no", "yes", "scaled"]),
+            Feature::one_of("other_ranks", &["none", "every-third", "leading", "whole-tokens"]),
+        ];
+        Domain {
+            far: vec![Far::rows(&["tokens", "choices"], "tokens=3")],
+            independent: &["tokens", "hidden"],
+            published_cases: &["v3"],
+            ..Domain::new(tensors, axes, features)
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        use Elsewhere::{EveryThird, Leading, Nothing, WholeTokens};
+        let shape = Rows {
+            tokens: at.size("tokens"),
+            hidden: at.size("hidden"),
+            top_k: at.size("top_k"),
+            shared: at.pick("shared", &[None, Some(1.0), Some(0.4)]),
+            elsewhere: at.pick("other_ranks", &[Nothing, EveryThird, Leading, WholeTokens]),
+            ..V3
+        };
+        Case::at(at, shape)
+    }
+
     fn cases(&self) -> Vec<Case> {
         let shapes = [
             ("v3", Rows { tokens: 2, ..V3 }),
             ("v2-scaled", Rows { hidden: 520, top_k: 6, shared: Some(1.0 / 16.0), ..V3 }),
-            ("other-ranks", Rows { tokens: 7, hidden: 136, top_k: 5, shared: None, elsewhere: true, ..V3 }),
-            ("top-32", Rows { hidden: 8, top_k: 32, elsewhere: true, ..V3 }),
+            (
+                "other-ranks",
+                Rows {
+                    tokens: 7,
+                    hidden: 136,
+                    top_k: 5,
+                    shared: None,
+                    elsewhere: Elsewhere::EveryThird,
+                    ..V3
+                },
+            ),
+            ("top-32", Rows { hidden: 8, top_k: 32, elsewhere: Elsewhere::EveryThird, ..V3 }),
             ("two-rows-for-all", Rows { tokens: 9, hidden: 8, distinct_rows: 2, ..V3 }),
-            ("top-1", Rows { hidden: 2056, top_k: 1, elsewhere: true, ..V3 }),
+            ("top-1", Rows { hidden: 2056, top_k: 1, elsewhere: Elsewhere::EveryThird, ..V3 }),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
-    }
-
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("rows", "choices hidden"),
-            ("places", "tokens top_k"),
-            ("weights", "tokens top_k"),
-            ("shared", "tokens hidden"),
-            ("out", "tokens hidden"),
-        ]
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = model_parts::experts(model).flat_map(|experts| {
             let shared = (experts.shared > 0).then_some(1.0);
             let own = Rows { hidden: model.hidden, top_k: experts.router.top_k, shared, ..V3 };
-            [("usual", own.clone()), ("other-ranks", Rows { elsewhere: true, ..own })]
+            [("usual", own.clone()), ("other-ranks", Rows { elsewhere: Elsewhere::EveryThird, ..own })]
         });
         Case::of_model(self.name(), &DTYPES, shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v3"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[
-            &[("places", 0), ("weights", 0), ("shared", 0), ("out", 0)],
-            &[("rows", 1), ("shared", 1), ("out", 1)],
-        ]
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
@@ -121,18 +164,6 @@ impl Op for Combine {
 
     fn profiles(&self) -> Vec<Profile> {
         vec![Profile::memory_bound(Case::new(self.name(), "v3", DType::BF16, V3))]
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let shape = Rows {
-            tokens: draw.within(1..=6),
-            hidden: 8 * draw.within(1..=32) * draw.one_of(&[1, 9]),
-            top_k: draw.within(1..=32),
-            shared: draw.one_of(&[None, Some(1.0), Some(0.4)]),
-            elsewhere: draw.one_of(&[false, true]),
-            ..V3
-        };
-        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -173,7 +204,7 @@ impl Op for Combine {
     }
 
     fn work(&self, call: &Call) -> Result<Work> {
-        let [tokens, _] = call.inputs.dims("places")?;
-        Ok(streaming_work(call, &[], 0, 2 * call.inputs.require("rows")?.element_count(), tokens))
+        let [tokens, top_k] = call.inputs.dims("places")?;
+        Ok(streaming_work(call, &[], 0, 2 * top_k * call.outputs.require("out")?.element_count(), tokens))
     }
 }

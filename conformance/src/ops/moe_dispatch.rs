@@ -7,12 +7,13 @@ use dsconform_reference::ModelSettings;
 use dsconform_reference::math::tensor;
 use dsconform_tensor::{Call, DType, Tensor};
 
-use super::builder::CallBuilder;
+use super::builder::{CallBuilder, Padding};
 use super::case::Shape;
 use super::reading::observed;
 use super::slices::row_values;
-use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
+use super::{Case, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
 use crate::Fault;
+use crate::domain::{Axis, Domain, Far, Feature, HIDDEN_SIZES, Indices, Point, TOKENS, dense, strided};
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
 /// Each input of rows, and its sorted copy.
@@ -31,8 +32,10 @@ struct Choices {
     own: Range<usize>,
     /// The rows are e4m3 codes, with a scale for each 128.
     fp8: bool,
-    /// Every third token's ids are -1.
-    padding: bool,
+    /// The tokens whose ids are -1.
+    padding: Padding,
+    /// Every token chooses the same experts.
+    are_alike: bool,
     row_gap: usize,
 }
 
@@ -43,23 +46,23 @@ const V3: Choices = Choices {
     experts: 256,
     own: 0..256,
     fp8: true,
-    padding: false,
+    padding: Padding::None,
+    are_alike: false,
     row_gap: 0,
 };
 
 impl Shape for Choices {
     fn build(&self, call: &mut CallBuilder) {
         let (stored, choices) = (if self.fp8 { DType::F8E4M3 } else { call.dtype }, self.tokens * self.top_k);
-        let mut ids = Vec::new();
+        let (mut ids, mut order) = (Vec::new(), Vec::new());
         for token in 0..self.tokens {
-            // The first token has one of this rank's experts at least.
-            let mut order = call.random.permutation(self.experts);
-            order.sort_by_key(|&expert| token > 0 || expert != self.own.end - 1);
-            ids.extend(
-                order[..self.top_k]
-                    .iter()
-                    .map(|&id| if self.padding && token % 3 == 1 { -1 } else { id as i64 }),
-            );
+            if token == 0 || !self.are_alike {
+                order = call.distinct(if token == 0 { self.experts } else { self.top_k }, self.experts);
+                // The first token has this rank's last expert.
+                order.sort_by_key(|&expert| token > 0 || expert != self.own.end - 1);
+            }
+            let is_padding = self.padding.covers(token, self.tokens);
+            ids.extend(order[..self.top_k].iter().map(|&id| if is_padding { -1 } else { id as i64 }));
         }
         call.integers("ids", DType::I32, &[self.tokens, self.top_k], &ids);
         call.draw("x", stored, &[self.tokens, self.hidden], self.row_gap, |_, z| 30.0 * z);
@@ -92,12 +95,64 @@ impl Op for Dispatch {
         "moe/dispatch"
     }
 
+    fn domain(&self) -> Domain {
+        let tensors = vec![
+            strided("x", "tokens hidden"),
+            dense("x_scales", "tokens scale_count"),
+            dense("ids", "tokens top_k"),
+            dense("offsets", "starts").holding(Indices::Starts("choices")),
+            dense("places", "tokens top_k").holding(Indices::Into("choices")),
+            dense("out", "choices hidden"),
+            dense("out_scales", "choices scale_count"),
+        ];
+        let axes = vec![
+            TOKENS,
+            Axis::width("hidden", 16, [&[16, 272], &HIDDEN_SIZES], 16_384),
+            Axis::width("experts", 1, [&[8, 21, 72], &[32, 64, 160, 256, 384]], 1024).needing("tokens=37"),
+            Axis::width("top_k", 1, [&[2, 1, 7], &[6, 8]], 32).needing("experts=64"),
+        ];
+        let features = vec![
+            Feature::flag("fp8"),
+            Feature::one_of("rank", &["only", "first", "middle", "idle"]),
+            Feature::one_of("load", &["even", "same-experts"]),
+            Padding::FEATURE,
+        ];
+        Domain {
+            // The hollow tokens choose expert 0, which puts the others' rows at the end.
+            far: vec![Far::rows(&["tokens", "choices"], "tokens=3,rank=only")],
+            independent: &["hidden"],
+            published_cases: &["v3"],
+            ..Domain::new(tensors, axes, features)
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let (own, top_k) = (at.size("experts"), at.size("top_k"));
+        // An idle rank's experts lie past those that are chosen.
+        let (ranks, first) = at.pick("rank", &[(1, 0), (2, 0), (3, own), (1, own)]);
+        let shape = Choices {
+            tokens: at.size("tokens"),
+            hidden: at.size("hidden"),
+            top_k,
+            experts: ranks * own,
+            own: first..first + own,
+            fp8: at.has("fp8"),
+            padding: Padding::at(at),
+            are_alike: at.text("load") == "same-experts",
+            row_gap: 0,
+        };
+        (top_k <= shape.experts).then(|| Case::at(at, shape))?
+    }
+
     fn cases(&self) -> Vec<Case> {
         let plain = Choices { fp8: false, hidden: 24, ..V3 };
         let shapes = [
             ("v3", V3),
             ("v3-wide", Choices { tokens: 2, hidden: 7168, ..V3 }),
-            ("one-rank-of-four", Choices { own: 64..128, padding: true, row_gap: 8, ..plain.clone() }),
+            (
+                "one-rank-of-four",
+                Choices { own: 64..128, padding: Padding::EveryThird, row_gap: 8, ..plain.clone() },
+            ),
             ("crowded", Choices { tokens: 90, top_k: 3, experts: 5, own: 0..5, ..plain.clone() }),
             (
                 "1024-experts-top-32",
@@ -108,18 +163,6 @@ impl Op for Dispatch {
         Case::table(self.name(), &[DType::BF16], &shapes)
     }
 
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("x", "tokens hidden"),
-            ("x_scales", "tokens scale_count"),
-            ("ids", "tokens top_k"),
-            ("offsets", "starts"),
-            ("places", "tokens top_k"),
-            ("out", "choices hidden"),
-            ("out_scales", "choices scale_count"),
-        ]
-    }
-
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = model_parts::experts(model).flat_map(|experts| {
             let (count, top_k) = (experts.routed, experts.router.top_k);
@@ -127,14 +170,6 @@ impl Op for Dispatch {
             [("upper-half", Choices { own: count / 2..count, fp8: false, ..all }), ("all-experts", all)]
         });
         Case::of_model(self.name(), &[DType::BF16], shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v3"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[&[("x", 1), ("out", 1)]]
     }
 
     fn card_benchmarks(&self) -> Vec<Case> {
@@ -150,21 +185,6 @@ impl Op for Dispatch {
             DType::BF16,
             Choices { tokens: 32, hidden: 7168, ..V3 },
         ))]
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let experts = draw.within(1..=400);
-        let shape = Choices {
-            tokens: draw.within(1..=60),
-            hidden: 16 * draw.within(1..=20),
-            top_k: draw.within(1..=experts.min(12)),
-            experts,
-            own: draw.within(0..=experts - 1)..experts,
-            fp8: draw.one_of(&[false, true]),
-            padding: draw.one_of(&[false, true]),
-            row_gap: draw.one_of(&[0, 16]),
-        };
-        Case::new(self.name(), "sample", draw.one_of(&[DType::BF16, DType::F32]), shape)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {

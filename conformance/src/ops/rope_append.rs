@@ -8,17 +8,20 @@ use dsconform_reference::blocks::norm::rms_norm;
 use dsconform_reference::math::split;
 use dsconform_tensor::{Call, DType};
 
-use super::builder::{CallBuilder, far_page};
+use super::builder::{CallBuilder, Padding, far_page};
 use super::case::{DTYPES, Shape};
 use super::reading::{exact_input, held_slots};
-use super::rotation::{ROTARY, last_position, layout_name, mscale, rotary};
+use super::rotation::{self, ROTARY, last_position, layout_name, mscale, rotary};
+use super::slices::row_values;
 use super::store::write_rows;
-use super::{Axis, Case, Draw, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
+use super::{Case, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
 use crate::Fault;
+use crate::domain::{
+    Axis, Domain, EPSILON, Far, Feature, HEAD_COUNTS, Indices, Point, TOKENS, dense, strided,
+};
 use crate::judge::{Computation, Evidence, Observation, Precision};
 
 const LATENT: usize = 512;
-const PAGE_SIZE: usize = 16;
 
 pub(super) struct RopeAppend;
 
@@ -40,8 +43,9 @@ struct Append {
     last_position: usize,
     /// The size of the latent. At 1e-3, epsilon matters.
     magnitude: f64,
-    /// Every third token has slot -1.
-    padding: bool,
+    page_size: usize,
+    /// The tokens whose slot is -1.
+    padding: Padding,
     /// The third token's latent is all zeros, and the fourth's has channels 300 times the size of the others.
     extreme_rows: bool,
     /// The slots lie beyond 2^32 elements.
@@ -63,7 +67,8 @@ const V3: Append = Append {
     mscales: (1.0, 1.0),
     last_position: 163_839,
     magnitude: 1.0,
-    padding: false,
+    page_size: 16,
+    padding: Padding::None,
     extreme_rows: false,
     far: false,
     row_gap: 0,
@@ -72,9 +77,9 @@ const V3: Append = Append {
 impl Shape for Append {
     fn build(&self, call: &mut CallBuilder) {
         let (tokens, dtype, (latent, rotary)) = (self.tokens, call.dtype, self.widths);
-        let pages = tokens.div_ceil(PAGE_SIZE) + 2;
-        let first_page = if self.far { far_page(PAGE_SIZE * (latent + rotary)) } else { 0 };
-        call.slots(tokens, first_page * PAGE_SIZE, pages * PAGE_SIZE, self.padding);
+        let pages = tokens.div_ceil(self.page_size) + 2;
+        let first_page = if self.far { far_page(self.page_size * (latent + rotary)) } else { 0 };
+        call.slots(tokens, first_page * self.page_size, pages * self.page_size, self.padding);
         let position = |token: usize| match token {
             0 => self.last_position as i64,
             1 => 0,
@@ -106,7 +111,7 @@ impl Shape for Append {
         call.set("mscale_all_dim", self.mscales.1);
         call.set("first_page", first_page);
         call.output("q_out", dtype, &[tokens, self.heads, rotary], 3 * self.row_gap);
-        call.output("cache", dtype, &[pages, PAGE_SIZE, latent + rotary], 0);
+        call.output("cache", dtype, &[pages, self.page_size, latent + rotary], 0);
     }
 }
 
@@ -118,6 +123,52 @@ fn writes(call: &Call) -> Result<Vec<(usize, usize)>> {
 impl Op for RopeAppend {
     fn name(&self) -> &'static str {
         "rope/append"
+    }
+
+    fn domain(&self) -> Domain {
+        let tensors = vec![
+            strided("q", "tokens heads rotary"),
+            strided("kv", "tokens entry"),
+            dense("norm_weight", "latent"),
+            dense("positions", "tokens"),
+            dense("slots", "tokens").holding(Indices::Slots),
+            strided("q_out", "tokens heads rotary"),
+            dense("cache", "pages page_size entry"),
+        ];
+        let axes = vec![
+            TOKENS,
+            Axis::width("heads", 1, [&[1, 5, 16], &HEAD_COUNTS], 128),
+            Axis::width("page_size", 1, [&[16, 1, 64], &[32, 128]], 256).needing("tokens=37"),
+            rotation::CONTEXT,
+        ];
+        let own = [
+            EPSILON,
+            Padding::FEATURE,
+            Feature::flag("far_pages"),
+            Feature::one_of("values", &["usual", "small"]),
+        ];
+        Domain {
+            far: vec![Far::TOKENS],
+            independent: &["tokens", "heads"],
+            main_outputs: &["q_out", "cache"],
+            published_cases: &["v3"],
+            resident: &["norm_weight", "turns"],
+            ..Domain::new(tensors, axes, [&rotation::FEATURES[..], &own].concat())
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let shape = Append {
+            tokens: at.size("tokens"),
+            heads: at.size("heads"),
+            page_size: Some(at.size("page_size")).filter(|size| size.is_power_of_two())?,
+            last_position: rotation::last_position_at(at)?,
+            magnitude: at.pick("values", &[1.0, 1e-3]),
+            padding: Padding::at(at),
+            far: at.has("far_pages"),
+            ..V3
+        };
+        Case::at(at, shape)
     }
 
     fn cases(&self) -> Vec<Case> {
@@ -152,23 +203,14 @@ impl Op for RopeAppend {
                 },
             ),
             ("small-latent", Append { magnitude: 1e-3, ..V3 }),
-            ("padded-strided", Append { heads: 5, padding: true, row_gap: 128, layout: "half_split", ..V3 }),
+            (
+                "padded-strided",
+                Append { heads: 5, padding: Padding::EveryThird, row_gap: 128, layout: "half_split", ..V3 },
+            ),
             ("zero-and-outlier-rows", Append { heads: 1, extreme_rows: true, ..V3 }),
-            ("far-slots", Append { heads: 3, far: true, padding: true, ..V3 }),
+            ("far-slots", Append { heads: 3, far: true, padding: Padding::EveryThird, ..V3 }),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
-    }
-
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("q", "tokens heads rotary"),
-            ("kv", "tokens entry"),
-            ("norm_weight", "latent"),
-            ("positions", "tokens"),
-            ("slots", "tokens"),
-            ("q_out", "tokens heads rotary"),
-            ("cache", "pages page_size entry"),
-        ]
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
@@ -199,18 +241,10 @@ impl Op for RopeAppend {
             [
                 ("all-heads", own.clone()),
                 ("small-latent", Append { heads, magnitude: 1e-3, last_position: 300, ..own }),
-                ("far-slots", Append { heads, far: true, padding: true, ..own }),
+                ("far-slots", Append { heads, far: true, padding: Padding::EveryThird, ..own }),
             ]
         });
         Case::of_model(self.name(), &DTYPES, shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v3"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[&[("q", 0), ("kv", 0), ("positions", 0), ("slots", 0), ("q_out", 0)], &[("q", 1), ("q_out", 1)]]
     }
 
     fn benchmarks(&self) -> Vec<Case> {
@@ -224,31 +258,6 @@ impl Op for RopeAppend {
 
     fn profiles(&self) -> Vec<Profile> {
         vec![Profile::memory_bound(Case::new(self.name(), "v3", DType::BF16, Append { heads: 128, ..V3 }))]
-    }
-
-    fn resident(&self) -> &'static [&'static str] {
-        &["norm_weight", "turns"]
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let shape = Append {
-            tokens: draw.within(1..=20),
-            heads: draw.within(1..=128),
-            layout: draw.one_of(&["interleaved", "half_split"]),
-            theta: draw.one_of(&[1e4, 500.0, 1.6e5, 1e6]),
-            factor: draw.within(1..=64) as f64,
-            original_length: 1 << draw.within(6..=16),
-            betas: (draw.within(2..=48) as f64, draw.one_of(&[1.0, 2.0])),
-            mscales: (draw.within(0..=15) as f64 / 10.0, draw.within(0..=15) as f64 / 10.0),
-            last_position: 1 << draw.within(0..=19),
-            magnitude: draw.one_of(&[1.0, 1e-3, 300.0]),
-            padding: draw.one_of(&[false, true]),
-            row_gap: draw.one_of(&[0, 8, 128]),
-            ..V3
-        };
-        let last_position = shape.last_position.min(last_position(shape.factor, shape.original_length));
-        let shape = Append { last_position, ..shape };
-        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
@@ -278,21 +287,16 @@ impl Op for RopeAppend {
 
     /// The two parts of an entry have very different budgets, so they are stages of their own, `[write, channel]`.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
-        let (cache, writes) = (Observation::new("cache", call.outputs.require("cache")?), writes(call)?);
-        let part = |name: &str, channels: Range<usize>| Observation {
-            name: name.to_owned(),
-            values: writes
+        let (cache, writes) = (call.outputs.require("cache")?, writes(call)?);
+        let part = |name: &str, channels: Range<usize>| {
+            let entries = writes
                 .iter()
-                .flat_map(|(_, slot)| &cache.values[slot * cache.row_len..][channels.clone()])
-                .copied()
-                .collect(),
-            shape: vec![writes.len(), channels.len()],
-            row_len: channels.len(),
-            ..cache
+                .flat_map(|&(_, slot)| row_values(cache, slot).skip(channels.start).take(channels.len()));
+            Observation::gathered(name, entries.collect(), &[writes.len(), channels.len()], cache.dtype())
         };
         let latent = call.inputs.require("norm_weight")?.row_len();
         let q = Observation::new("q_out", call.outputs.require("q_out")?);
-        Ok([q, part("cache.latent", 0..latent), part("cache.rotated", latent..cache.row_len)].into())
+        Ok([q, part("cache.latent", 0..latent), part("cache.rotated", latent..cache.row_len())].into())
     }
 
     fn store(&self, call: &mut Call, stages: &Evidence) -> Result<()> {

@@ -11,9 +11,10 @@ use dsconform_tensor::{Call, DType};
 use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{counts, exact_input, observed, optional_input};
-use super::rotation::{ROTARY, last_position, rotary, set_rotary, v4_rotary};
-use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
+use super::rotation::{self, ROTARY, last_position, rotary, set_rotary, v4_rotary};
+use super::{Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, EPSILON, Far, Feature, Point, TOKENS, dense, strided};
 use crate::judge::{Computation, Evidence, Precision};
 
 pub(super) struct RopeHeads;
@@ -28,6 +29,8 @@ struct Heads {
     /// In place of V4's rotation and epsilon.
     model: Option<(Rotary, f64)>,
     inverse: bool,
+    /// That of the first token. Later ones are spread below it.
+    last_position: Option<usize>,
     /// At 1e-3, epsilon matters.
     magnitude: f64,
     row_gap: usize,
@@ -41,6 +44,7 @@ const V4_QUERIES: Heads = Heads {
     layout: Layout::Interleaved,
     model: None,
     inverse: false,
+    last_position: None,
     magnitude: 1.0,
     row_gap: 0,
 };
@@ -58,8 +62,11 @@ impl Shape for Heads {
         let (rotary, epsilon) = self.model.clone().unwrap_or((v4_rotary(self.layout), 1e-6));
         let last =
             rotary.yarn.as_ref().map_or(usize::MAX, |yarn| last_position(yarn.factor, yarn.original_length));
-        let positions =
-            Vec::from_iter((0..tokens).map(|token| [3, 1_048_575, 70, 0, 900][token % 5].min(last) as i64));
+        let position = |token: usize| match self.last_position {
+            Some(last) => (last - token * 7919 % (last + 1)) as i64,
+            None => [3, 1_048_575, 70, 0, 900][token % 5].min(last) as i64,
+        };
+        let positions = Vec::from_iter((0..tokens).map(position));
         call.integers("positions", DType::I64, &[tokens], &positions);
         set_rotary(&mut call.call, &Rotary { layout: self.layout, ..rotary });
         call.set("norm", self.norm);
@@ -73,6 +80,48 @@ impl Shape for Heads {
 impl Op for RopeHeads {
     fn name(&self) -> &'static str {
         "rope/heads"
+    }
+
+    fn domain(&self) -> Domain {
+        let tensors = vec![
+            strided("x", "tokens heads width"),
+            dense("positions", "tokens"),
+            dense("weight", "width"),
+            dense("bias", "width"),
+            strided("out", "tokens heads width"),
+        ];
+        let axes = vec![
+            TOKENS,
+            Axis::width("heads", 1, [&[1, 3, 8], &[16, 64]], 128),
+            Axis::width("width", ROTARY, [&[128, 64, 512], &[128, 512]], 512),
+            rotation::CONTEXT,
+        ];
+        let own = [
+            Feature::one_of("norm", &["none", "rms", "weighted-rms", "layer"]),
+            Feature::setting("rotated", &["last", "first"]),
+            Feature::setting("inverse", &["false", "true"]),
+            EPSILON,
+            Feature::one_of("values", &["usual", "small"]),
+        ];
+        Domain {
+            far: vec![Far::TOKENS],
+            independent: &["tokens", "heads"],
+            published_cases: &["v4-queries"],
+            resident: &["weight", "bias", "turns"],
+            ..Domain::new(tensors, axes, [&rotation::FEATURES[..], &own].concat())
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let shape = Heads {
+            shape: ["tokens", "heads", "width"].map(|name| at.size(name)),
+            norm: at.pick("norm", &["none", "rms", "rms", "layer"]),
+            weighted: at.text("norm") == "weighted-rms",
+            last_position: Some(rotation::last_position_at(at)?),
+            magnitude: at.pick("values", &[1.0, 1e-3]),
+            ..V4_QUERIES
+        };
+        Case::at(at, shape)
     }
 
     fn cases(&self) -> Vec<Case> {
@@ -96,16 +145,6 @@ impl Op for RopeHeads {
             )
         });
         [Case::table(self.name(), &DTYPES, &shapes), Case::table(self.name(), &DTYPES, &widths)].concat()
-    }
-
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("x", "tokens heads width"),
-            ("positions", "tokens"),
-            ("weight", "width"),
-            ("bias", "width"),
-            ("out", "tokens heads width"),
-        ]
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
@@ -146,14 +185,6 @@ impl Op for RopeHeads {
         Case::of_model(self.name(), &DTYPES, compressed.chain(indexed).filter(turns_64))
     }
 
-    fn published(&self) -> &'static [&'static str] {
-        &["v4-queries"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[&[("x", 0), ("positions", 0), ("out", 0)], &[("x", 1), ("out", 1)]]
-    }
-
     fn card_benchmarks(&self) -> Vec<Case> {
         let shapes = [("decode", 32), ("prefill", 2048)].map(|(phase, tokens)| {
             (format!("v4-pro-{phase}-{tokens}-tokens"), Heads { shape: [tokens, 128, 512], ..V4_QUERIES })
@@ -168,26 +199,6 @@ impl Op for RopeHeads {
             DType::BF16,
             Heads { shape: [2, 64, 512], ..V4_QUERIES },
         ))]
-    }
-
-    fn resident(&self) -> &'static [&'static str] {
-        &["weight", "bias", "turns"]
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let norm = draw.one_of(&["none", "rms", "layer"]);
-        let shape = Heads {
-            shape: [draw.within(1..=6), draw.within(1..=20), 64 * draw.within(1..=8)],
-            norm,
-            weighted: norm == "rms" && draw.one_of(&[false, true]),
-            rotated: draw.one_of(&["first", "last"]),
-            layout: draw.one_of(&[Layout::Interleaved, Layout::HalfSplit]),
-            model: None,
-            inverse: draw.one_of(&[false, true]),
-            magnitude: draw.one_of(&[1.0, 1e-3, 300.0]),
-            row_gap: draw.one_of(&[0, 8]),
-        };
-        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {

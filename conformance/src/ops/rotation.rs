@@ -5,8 +5,31 @@ use dsconform_reference::blocks::rope::{Layout, Rotary, Yarn};
 use dsconform_tensor::Call;
 
 use super::reading::variant;
+use crate::domain::{Axis, Feature, LONGEST_CONTEXT, Point};
 
 pub(super) const ROTARY: usize = 64;
+
+/// The rotary settings, each with a published value first.
+pub(super) const FEATURES: [Feature; 8] = [
+    Feature::setting("layout", &["interleaved", "half_split"]),
+    Feature::setting("theta", &["10000.0", "160000.0"]),
+    Feature::setting("factor", &["40.0", "1.0", "16.0"]),
+    Feature::setting("original_length", &["4096", "65536"]),
+    Feature::setting("beta_fast", &["32.0", "8.0"]),
+    Feature::setting("beta_slow", &["1.0", "2.0"]),
+    Feature::setting("mscale", &["1.0", "0.707"]),
+    Feature::setting("mscale_all_dim", &["1.0", "0.0"]),
+];
+
+/// One more than the last position of a call.
+pub(super) const CONTEXT: Axis = Axis::width("context", 1, [&[300, 5000], &[163_840]], LONGEST_CONTEXT)
+    .needing("factor=16.0,original_length=65536");
+
+/// The last position at `point`, if YaRN reaches it.
+pub(super) fn last_position_at(point: &Point) -> Option<usize> {
+    let reach = last_position(point.number("factor"), point.number("original_length") as usize);
+    Some(point.size("context") - 1).filter(|&last| last <= reach)
+}
 
 /// The rotation that the settings of `call` describe.
 pub(crate) fn rotary(call: &Call) -> Result<Rotary> {

@@ -11,8 +11,9 @@ use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{counts, exact_input, optional_input, variant};
 use super::store::write_rows;
-use super::{Axis, Case, Draw, Op, Profile, Work, model_parts, streaming_work};
+use super::{Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
+use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense, strided};
 use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision};
 
 pub(super) struct TopK;
@@ -37,9 +38,12 @@ struct Routing {
     /// Added to the logits of every third token. NaN makes them padding.
     third_rows: f64,
     row_gap: usize,
-    /// A table of token ids names the experts.
-    hashed: bool,
+    /// The rows of a table that names each token's experts.
+    vocabulary: Option<usize>,
 }
+
+/// Of a small table.
+const VOCABULARY: usize = 50;
 
 const V3: Routing = Routing {
     tokens: 37,
@@ -55,7 +59,7 @@ const V3: Routing = Routing {
     tied: false,
     third_rows: 0.0,
     row_gap: 0,
-    hashed: false,
+    vocabulary: None,
 };
 const V2: Routing = Routing {
     experts: 160,
@@ -82,12 +86,11 @@ impl Shape for Routing {
         if let Some((mean, deviation)) = self.bias {
             call.draw("bias", DType::F32, &[self.experts], 0, |_, z| mean + deviation * z);
         }
-        if self.hashed {
-            const VOCABULARY: usize = 50;
-            let row = |_| call.random.permutation(self.experts).into_iter().take(self.top_k);
-            let table = Vec::from_iter((0..VOCABULARY).flat_map(row));
-            call.counts("table", &[VOCABULARY, self.top_k], &table);
-            let ids = Vec::from_iter((0..self.tokens).map(|_| call.random.below(VOCABULARY) as i64));
+        if let Some(vocabulary) = self.vocabulary {
+            let table = Vec::from_iter((0..vocabulary).flat_map(|_| call.distinct(self.top_k, self.experts)));
+            call.counts("table", &[vocabulary, self.top_k], &table);
+            let id = |token| if token == 1 { vocabulary - 1 } else { call.random.below(vocabulary) } as i64;
+            let ids = Vec::from_iter((0..self.tokens).map(id));
             call.integers("token_ids", DType::I64, &[self.tokens], &ids);
         }
         call.set("scoring", self.scoring);
@@ -134,6 +137,65 @@ impl Op for TopK {
         "routing/topk"
     }
 
+    fn domain(&self) -> Domain {
+        let tensors = vec![
+            strided("logits", "tokens experts"),
+            dense("bias", "experts"),
+            dense("table", "vocabulary top_k"),
+            dense("token_ids", "tokens"),
+            dense("ids", "tokens top_k"),
+            dense("weights", "tokens top_k"),
+        ];
+        let axes = vec![
+            TOKENS,
+            Axis::width("experts", 1, [&[16, 20, 72], &[64, 160, 256, 384]], 1024),
+            Axis::width("top_k", 1, [&[2, 1, 7], &[6, 8]], 32).needing("experts=256"),
+            Axis::width("groups", 1, [&[1, 4], &[8, 16]], 32).needing("experts=256,method=noaux_tc"),
+            Axis::width("kept_groups", 1, [&[1, 2, 4], &[3, 4]], 16)
+                .needing("experts=256,groups=16,method=noaux_tc"),
+            Axis::width("vocabulary", 1, [&[50], &[129_280]], 163_840).needing("hashed=yes,tokens=37"),
+        ];
+        let features = vec![
+            Feature::setting("scoring", &["sigmoid", "softmax", "sqrtsoftplus"]),
+            Feature::setting("method", &["noaux_tc", "group_limited_greedy", "greedy"]),
+            Feature::setting("normalize", &["true", "false"]),
+            Feature::setting("scale", &["2.5", "1.0"]),
+            Feature::one_of("bias", &["small", "none", "negative", "large"]),
+            Feature::one_of("logits", &["usual", "clustered", "wide", "tied"]),
+            Feature::flag("hashed"),
+            Feature::flag("padding"),
+        ];
+        Domain {
+            far: vec![Far::TOKENS],
+            independent: &["tokens"],
+            main_outputs: &["ids"],
+            published_cases: &["v2-lite", "v2", "v3", "v4-pro"],
+            resident: &["bias"],
+            ..Domain::new(tensors, axes, features)
+        }
+    }
+
+    fn case_at(&self, at: &Point) -> Option<Case> {
+        let [experts, top_k, groups, kept] =
+            ["experts", "top_k", "groups", "kept_groups"].map(|name| at.size(name));
+        let shape = Routing {
+            tokens: at.size("tokens"),
+            experts,
+            top_k,
+            groups: (groups, kept),
+            logits: (0.0, at.pick("logits", &[1.5, 0.004, 12.0, 1.5])),
+            tied: at.text("logits") == "tied",
+            bias: at.pick("bias", &[Some((0.0, 0.1)), None, Some((-1.5, 0.05)), Some((7.0, 0.05))]),
+            third_rows: if at.has("padding") { f64::NAN } else { 0.0 },
+            vocabulary: at.has("hashed").then(|| at.size("vocabulary")),
+            ..V3
+        };
+        let size = experts / groups;
+        let is_valid = experts == groups * size && size >= 2 && kept <= groups && top_k <= kept * size;
+        (is_valid && (at.has("hashed") || at.size("vocabulary") == VOCABULARY))
+            .then(|| Case::at(at, shape))?
+    }
+
     fn cases(&self) -> Vec<Case> {
         let published = [("v2-lite", V2_LITE), ("v2", V2), ("v3", V3), ("kimi-k2", KIMI_K2), ("v4-pro", V4)];
         let exposing = [
@@ -163,7 +225,7 @@ impl Op for TopK {
             ("mostly-zero-of-384", Routing { logits: (-140.0, 60.0), bias: None, ..KIMI_K2 }),
             ("padding-rows", Routing { third_rows: f64::NAN, ..V3 }),
             ("padding-rows-softmax", Routing { third_rows: f64::NAN, ..V2_LITE }),
-            ("v4-hashed", Routing { hashed: true, bias: None, ..V4 }),
+            ("v4-hashed", Routing { vocabulary: Some(VOCABULARY), bias: None, ..V4 }),
             ("ties", Routing { tied: true, bias: None, ..V3 }),
             ("unnormalized", Routing { normalize: false, ..V3 }),
             ("normalized-softmax", Routing { normalize: true, ..V2 }),
@@ -188,17 +250,6 @@ impl Op for TopK {
         [cases(&published), cases(&exposing), Case::table(self.name(), &DTYPES, &counts)].concat()
     }
 
-    fn tensors(&self) -> &'static [(&'static str, &'static str)] {
-        &[
-            ("logits", "tokens experts"),
-            ("bias", "experts"),
-            ("table", "vocabulary top_k"),
-            ("token_ids", "tokens"),
-            ("ids", "tokens top_k"),
-            ("weights", "tokens top_k"),
-        ]
-    }
-
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = model_parts::experts(model).flat_map(|experts| {
             let router = &experts.router;
@@ -212,7 +263,7 @@ impl Op for TopK {
                 normalize: router.normalize,
                 scale: router.scale,
                 bias: bias((0.0, 0.1)),
-                hashed: experts.hashed,
+                vocabulary: experts.hashed.then_some(VOCABULARY),
                 ..V3
             };
             [
@@ -225,14 +276,6 @@ impl Op for TopK {
             ]
         });
         Case::of_model(self.name(), &DTYPES, shapes)
-    }
-
-    fn published(&self) -> &'static [&'static str] {
-        &["v2-lite", "v2", "v3", "v4-pro"]
-    }
-
-    fn axes(&self) -> &'static [Axis] {
-        &[&[("logits", 0), ("token_ids", 0), ("ids", 0), ("weights", 0)]]
     }
 
     fn benchmarks(&self) -> Vec<Case> {
@@ -251,32 +294,6 @@ impl Op for TopK {
         [("v3", V3), ("v2", V2), ("1024-experts", Routing { experts: 1024, ..V3 })]
             .map(|(label, shape)| Profile::compute_bound(Case::new(self.name(), label, DType::F32, shape)))
             .into()
-    }
-
-    fn resident(&self) -> &'static [&'static str] {
-        &["bias"]
-    }
-
-    fn sample(&self, draw: &mut Draw) -> Case {
-        let groups = draw.within(1..=32);
-        let (size, kept) = (draw.within(2..=384 / groups), draw.within(1..=groups));
-        let shape = Routing {
-            tokens: draw.within(1..=9),
-            experts: groups * size,
-            top_k: draw.within(1..=32.min(kept * size)),
-            scoring: draw.one_of(&["softmax", "sigmoid", "sqrtsoftplus"]),
-            method: draw.one_of(&["greedy", "group_limited_greedy", "noaux_tc"]),
-            groups: (groups, kept),
-            normalize: draw.one_of(&[false, true]),
-            scale: draw.one_of(&[1.0, 2.5]),
-            logits: (draw.one_of(&[0.0, -10.0]), draw.one_of(&[1.0, 0.01, 8.0])),
-            bias: draw.one_of(&[None, Some((0.0, 0.1)), Some((-3.0, 0.05)), Some((7.0, 0.01))]),
-            tied: draw.one_of(&[false, true]),
-            third_rows: draw.one_of(&[0.0, f64::NAN]),
-            row_gap: draw.one_of(&[0, 8]),
-            hashed: draw.one_of(&[false, false, true]),
-        };
-        Case::new(self.name(), "sample", draw.one_of(&DTYPES), shape)
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {

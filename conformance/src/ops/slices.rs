@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use dsconform_tensor::{Call, Tensor};
 
-use super::{Axis, GUARD};
+use super::GUARD;
 
 /// The runs of a contiguous tensor's bytes that have `index` along `axis`.
 fn runs(tensor: &Tensor, axis: usize, index: usize) -> impl Iterator<Item = Range<usize>> + use<> {
@@ -30,14 +30,13 @@ pub(crate) fn take(tensor: &Tensor, axis: usize, indices: &[usize]) -> Tensor {
     part
 }
 
-/// The size of `call` along `axis`.
-pub(crate) fn extent(call: &Call, axis: Axis) -> usize {
-    let tensor = |name: &str| call.inputs.get(name).or(call.outputs.get(name));
-    axis.iter().find_map(|&(name, axis)| Some(tensor(name)?.shape()[axis])).unwrap_or(0)
+/// The input or the output called `name`.
+pub(crate) fn tensor_named<'c>(call: &'c Call, name: &str) -> Option<&'c Tensor> {
+    call.inputs.get(name).or(call.outputs.get(name))
 }
 
-/// The call of the parts at `indices` along `axis`.
-pub(crate) fn take_along(call: &Call, axis: Axis, indices: &[usize]) -> Call {
+/// The call of the parts at `indices` of one dimension, which these tensors have as these axes.
+pub(crate) fn take_along(call: &Call, axis: &[(&str, usize)], indices: &[usize]) -> Call {
     let mut part = call.clone();
     for &(name, axis) in axis {
         for tensor in part.inputs.get_mut(name).into_iter().chain(part.outputs.get_mut(name)) {

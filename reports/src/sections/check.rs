@@ -45,6 +45,18 @@ pub(super) fn section(check: &CheckReport) -> Section {
             ("Reason", &|case| Cell::text(&case.reason)),
         ],
     );
+    let coverage = Table::of(
+        &check.coverage,
+        &[
+            ("Operation", &|own| Cell::name(&own.op)),
+            ("Backend", &|own| Cell::text(&own.backend)),
+            ("Kernel", &|own| Cell::optional(own.kernel.as_ref())),
+            ("Passed on", &|own| {
+                Cell::text(Vec::from_iter(own.axes.iter().map(ToString::to_string)).join("; "))
+            }),
+            ("Not judged", &|own| Cell::text(own.gaps().join("; "))),
+        ],
+    );
     let shards = match &check.shards {
         shards if shards.count == 1 => String::new(),
         shards => format!("; {} of {} shards", shards.numbers.len(), shards.count),
@@ -62,11 +74,13 @@ pub(super) fn section(check: &CheckReport) -> Section {
             .iter()
             .chain(&check.notes)
             .cloned()
+            .chain(check.coverage.iter().filter(|own| own.is_candidate()).map(ToString::to_string))
             .chain(check.distances.iter().map(ToString::to_string))
             .collect(),
         charts: charts::error_against_budget(&check.cases).into_iter().collect(),
         appendices: vec![
             ("Closest to their budget".to_owned(), closest),
+            ("Domain".to_owned(), coverage),
             ("Known failures".to_owned(), known),
             ("Skipped".to_owned(), unsupported),
         ],

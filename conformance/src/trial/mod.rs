@@ -1,5 +1,8 @@
 //! One call on one candidate: run it, see that it wrote only its outputs, and judge them.
 
+mod excerpt;
+mod generated;
+
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -8,31 +11,34 @@ use dsconform_candidates::{Allowances, Sums};
 use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, Tensor};
 
-use crate::judge::{Evidence, Precision, judge};
+pub use excerpt::Picker;
+pub(crate) use generated::with_shorter_lengths;
+
+use crate::judge::{Evidence, Finding, Precision, judge};
 use crate::tunings::in_every_tuning;
 use crate::{Candidate, Fault, Op, Outcome};
 
+/// The elements of a call of a benchmark's size that the reference computes.
+const BENCHMARK_ELEMENTS: usize = 150_000;
+
+/// A call that was compared with the reference, and what the kernel made of it.
+pub(crate) struct Judged {
+    pub call: Call,
+    pub finished: Call,
+    /// Whether it is the call that the kernel ran, and no excerpt of it.
+    pub is_whole: bool,
+}
+
 /// Runs `call` on `candidate` and judges what it wrote. `seed` drives the judge's replicas.
 pub fn try_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u64) -> Outcome {
-    run_and(op, call, candidate, |finished| assess(op, call, finished, seed))
+    let run = |call: &Call| attempt(call, |finished| candidate.run(op.name(), finished));
+    in_every_tuning(call, run, |finished| (assess(op, call, finished, seed).into(), ())).0
 }
 
 /// The same for a call that is too large for the reference: only its [`Op::excerpt`] is judged.
 pub fn try_large_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u64) -> Outcome {
-    run_and(op, call, candidate, |finished| match first_stray_write(op, call, finished)? {
-        Some(damage) => Ok(Outcome::Faulted(damage)),
-        None => judge_outputs(op, &op.excerpt(call)?, &op.excerpt(finished)?, seed),
-    })
-}
-
-fn run_and(
-    op: &dyn Op,
-    call: &Call,
-    candidate: &mut dyn Candidate,
-    assess: impl Fn(&Call) -> Result<Outcome>,
-) -> Outcome {
     let run = |call: &Call| attempt(call, |finished| candidate.run(op.name(), finished));
-    in_every_tuning(call, run, |finished| (assess(finished).into(), ())).0
+    in_every_tuning(call, run, |finished| assess_excerpt(op, call, finished, BENCHMARK_ELEMENTS, seed)).0
 }
 
 /// What `run` makes of a copy of `call`, or else the outcome that ends the case.
@@ -51,11 +57,45 @@ fn attempt(call: &Call, run: impl FnOnce(&mut Call) -> Result<(), KernelError>) 
     })
 }
 
+/// Looks for stray writes in all of `finished`, and judges an excerpt of about that many `elements`.
+fn assess_excerpt(
+    op: &dyn Op,
+    call: &Call,
+    finished: &Call,
+    elements: usize,
+    seed: u64,
+) -> (Outcome, Option<Judged>) {
+    let assess = || {
+        if let Some(damage) = first_stray_write(op, call, finished)? {
+            return Ok((Outcome::Faulted(damage), None));
+        }
+        let picker = Picker { op, domain: op.domain(), finished, elements, seed, taken: Default::default() };
+        let (whole, call, finished) = (call, op.excerpt(call, &picker)?, op.excerpt(finished, &picker)?);
+        let is_whole = call
+            .outputs
+            .values()
+            .zip(whole.outputs.values())
+            .all(|(own, whole)| own.shape() == whole.shape());
+        let mut findings = findings(op, &call, &finished, seed)?;
+        let breaches = findings.iter_mut().filter_map(|finding| finding.breach.as_mut());
+        breaches.filter(|_| !is_whole).for_each(|breach| picker.locate(&call, breach));
+        // On an idle rank zeros are the answer, or nothing is written at all. The search for stray writes judged that.
+        let is_zero = |finding: &&mut Finding| finding.tokens.iter().all(|token| token.norm == 0.0);
+        findings.iter_mut().filter(is_zero).for_each(|finding| finding.vacuous = false);
+        let writes_nothing =
+            || call.outputs.keys().all(|name| op.written(&call, name).is_ok_and(|runs| runs.is_empty()));
+        let is_idle = findings.is_empty() && writes_nothing();
+        let outcome = if is_idle { Outcome::Held(Default::default()) } else { Outcome::of(&findings) };
+        anyhow::Ok((outcome, Some(Judged { call, finished, is_whole })))
+    };
+    assess().unwrap_or_else(|error| (Err(error).into(), None))
+}
+
 /// Judges what a candidate made of `call`.
 pub(crate) fn assess(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Outcome> {
     match first_stray_write(op, call, finished)? {
         Some(damage) => Ok(Outcome::Faulted(damage)),
-        None => judge_outputs(op, call, finished, seed),
+        None => Ok(Outcome::of(&findings(op, call, finished, seed)?)),
     }
 }
 
@@ -73,14 +113,12 @@ fn first_stray_write(op: &dyn Op, call: &Call, finished: &Call) -> Result<Option
     Ok(None)
 }
 
-fn judge_outputs(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Outcome> {
+fn findings(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Vec<Finding>> {
     let evidence = evidence(op, call, finished)?;
-    Ok(Outcome::of(&judge(
-        &op.reference(call, &Fault::NONE)?,
-        &evidence,
-        &precision(op, call, finished)?,
-        seed,
-    )?))
+    if evidence.names().next().is_none() {
+        return Ok(Vec::new());
+    }
+    judge(&op.reference(call, &Fault::NONE)?, &evidence, &precision(op, call, finished)?, seed)
 }
 
 /// Only the outputs come from the candidate: it has no say in what it is compared with.
@@ -91,7 +129,7 @@ pub(crate) fn evidence(op: &dyn Op, call: &Call, finished: &Call) -> Result<Evid
         settings: call.settings.clone(),
     })?;
     let allowances = Allowances::of(&finished.settings);
-    evidence.values.retain(|stage| !allowances.omits_stage(&stage.name));
+    evidence.values.retain(|stage| !stage.values.is_empty() && !allowances.omits_stage(&stage.name));
     Ok(evidence)
 }
 
@@ -128,12 +166,18 @@ fn stray_write(before: &Tensor, after: Option<&Tensor>, writable: &[Range<usize>
     let Some(after) = after.filter(|after| layout(after) == layout(before)) else {
         return Some("was removed, or replaced by a tensor of another layout".to_owned());
     };
+    if before.storage() == after.storage() {
+        return None;
+    }
     let rows: Vec<_> = before.row_ranges().collect();
     let (mut allowed, size, width) = (before.storage().to_vec(), before.dtype().size(), before.row_len());
     for run in writable.iter().filter(|run| !run.is_empty()) {
         let start = rows[run.start / width].start + run.start % width * size;
         let bytes = start..start + run.len() * size;
         allowed[bytes.clone()].copy_from_slice(&after.storage()[bytes]);
+    }
+    if allowed == after.storage() {
+        return None;
     }
     let byte = allowed.iter().zip(after.storage()).position(|(allowed, found)| allowed != found)?;
     Some(match rows.iter().rposition(|row| row.start <= byte) {

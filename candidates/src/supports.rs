@@ -1,0 +1,68 @@
+//! The constants in the formulas of `supports`. One that no call can have would skip cases in silence.
+
+use std::sync::LazyLock;
+
+use anyhow::{Result, bail};
+use dsconform_tensor::DType;
+use regex::{Captures, Regex};
+
+use crate::Signature;
+use crate::formula::Formula;
+
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the pattern is valid")
+}
+
+/// A text in quotes, or a bare `torch.bfloat16`.
+static TEXT: LazyLock<Regex> = LazyLock::new(|| pattern(r#"'([^']*)'|"([^"]*)"|\b(torch\.\w+)"#));
+/// A name, and the constant or the list of them that it is compared with.
+static COMPARISON: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"([A-Za-z_][\w.]*)\s*(?:==|!=|\s(?:not\s+)?in\b)\s*('[^']*'|-?\d[\w.]*|\[[^\]]*\]|\([^)]*\))")
+});
+static NUMBER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\b\d+\b"));
+
+fn inner<'t>(text: &Captures<'t>) -> &'t str {
+    text.iter().skip(1).flatten().next().map_or("", |own| own.as_str())
+}
+
+/// `rule` with our names for types in place of torch's, if each of its constants can occur in a call of `signature`.
+pub(crate) fn resolved(rule: &Formula, signature: &Signature) -> Result<Formula> {
+    let Formula::Text(written) = rule else { return Ok(rule.clone()) };
+    let can_occur = |text: &str| signature.choices.values().any(|values| values.contains(text));
+    let text = TEXT.replace_all(written, |found: &Captures| {
+        let bare = inner(found).trim_start_matches("torch.");
+        let as_type = [("half", "fp16"), ("float", "fp32"), ("long", "i64"), ("int", "i32")].into_iter();
+        let as_type = as_type.filter(|&(torch, _)| torch == bare).map(|(_, ours)| ours).next();
+        let as_type =
+            as_type.or(bare.parse().ok().map(DType::short_name)).filter(|_| !can_occur(inner(found)));
+        format!("'{}'", as_type.unwrap_or(inner(found)))
+    });
+    for comparison in COMPARISON.captures_iter(&text) {
+        let (name, constants) = (&comparison[1], &comparison[2]);
+        let texts = Vec::from_iter(TEXT.captures_iter(constants).map(|own| inner(&own).to_owned()));
+        match (signature.choices.get(name), texts.first()) {
+            (None, Some(first)) => bail!("`{written}`: `{name}` is no text, so it is never '{first}'"),
+            (None, None) => {}
+            (Some(values), _) => {
+                let number = NUMBER.find(&TEXT.replace_all(constants, "")).map(|own| own.as_str().to_owned());
+                let never =
+                    texts.iter().find(|own| !values.contains(*own)).map(|own| format!("'{own}'")).or(number);
+                if let Some(never) = never {
+                    let values = Vec::from_iter(values.iter().map(String::as_str)).join("', '");
+                    bail!("`{written}`: `{name}` is never {never}; it is one of '{values}'");
+                }
+            }
+        }
+    }
+    // Such as the left side of a comparison. A part of a value may be asked for, as in `'max' in scoring`.
+    let is_part = |text: &str| signature.choices.values().flatten().any(|value| value.contains(text));
+    match TEXT.captures_iter(&text).map(|own| inner(&own)).find(|own| !is_part(own)) {
+        Some(never) => bail!("`{written}`: no type or setting of {} is ever '{never}'", signature.op),
+        None => Ok(Formula::Text(text.into_owned())),
+    }
+}
+
+/// The whole numbers in `rule`.
+pub(crate) fn numbers(rule: &Formula) -> Vec<usize> {
+    NUMBER.find_iter(&rule.to_string()).filter_map(|number| number.as_str().parse().ok()).collect()
+}

@@ -1,0 +1,59 @@
+//! How much a backend can afford, and what a case costs.
+
+use dsconform_tensor::{Call, Tensor};
+
+use crate::{Backend, Op, Tier};
+
+/// How far the generated cases go on one backend.
+#[derive(Clone, Copy, Debug)]
+pub struct Effort {
+    /// The kind of device: [`Backend::Gpu`], [`Backend::Emulator`] or [`Backend::Cpu`].
+    pub(crate) device: Backend,
+    /// Whether every published width is tried, each large size with several sets of features, and many sizes between.
+    /// The built-in kernels meet most of those in their chosen cases.
+    pub(crate) is_thorough: bool,
+}
+
+impl Effort {
+    /// For a kernel on `device`. One run judges few of users' kernels, and dozens of ours.
+    pub fn new(device: Backend, is_candidate: bool, tier: Tier) -> Self {
+        let device = if matches!(device, Backend::Gpu | Backend::Emulator) { device } else { Backend::Cpu };
+        Self { device, is_thorough: is_candidate || tier == Tier::Full }
+    }
+
+    /// The elements of a large call that the reference computes.
+    pub(crate) fn judged_elements(self) -> usize {
+        if self.is_thorough { 150_000 } else { 40_000 }
+    }
+
+    /// The warp instructions that a chosen block may take.
+    pub(super) fn step_limit(self) -> u64 {
+        if self.is_thorough { 60_000_000 } else { 1_000_000 }
+    }
+
+    /// The cost, in the units of [`Self::cost`], of the one case that takes an axis to its limit.
+    pub(super) fn for_limit(self) -> f64 {
+        if self.is_thorough { 8.0 } else { 3.0 }
+    }
+
+    /// The cost of any other case.
+    pub(super) fn for_variant(self) -> f64 {
+        if self.is_thorough { 0.7 } else { 0.15 }
+    }
+
+    /// Roughly the seconds that one core takes to draw a call like `sketch` and to compute it. It only decides which
+    /// cases run, so it must not depend on the machine.
+    pub(super) fn cost(self, op: &dyn Op, sketch: &Call) -> f64 {
+        let work = op.work(sketch).unwrap_or_default();
+        let elements: usize =
+            sketch.inputs.values().chain(sketch.outputs.values()).map(Tensor::element_count).sum();
+        let (per_byte, per_flop, per_token) = match self.device {
+            Backend::Emulator => (4.0, 0.5, 30_000.0),
+            Backend::Cpu => (1.0, 0.1, 1000.0),
+            _ => (0.0, 0.001, 0.0),
+        };
+        let computing =
+            per_byte * work.bytes as f64 + per_flop * work.flops as f64 + per_token * work.tokens as f64;
+        1e-9 * (20.0 * elements as f64 + computing)
+    }
+}

@@ -1,0 +1,105 @@
+//! Cases in which a tensor's offsets pass 2^31 and 2^32: a small call, behind rows of zeros that take no memory.
+
+use std::collections::BTreeSet;
+
+use dsconform_tensor::Call;
+
+use super::{Generation, Kind};
+use crate::Backend;
+use crate::domain::{Coordinate, Far, Point};
+use crate::hollow::{Lengthening, extent};
+use crate::ops::slices::tensor_named;
+
+/// Far enough past 2^32 elements that an offset which wraps does not land on the first rows.
+const TARGET_ELEMENTS: usize = 5 << 30;
+/// Below this many bytes no 32-bit offset can wrap.
+const SAFE_BYTES: usize = 1 << 31;
+/// Widths are cut back in steps that keep tiles and scale groups whole.
+const ROUND: usize = 128;
+
+/// The elements that each index of `dimension` adds to `tensor`.
+fn per_row(sketch: &Call, point: &Point, far: &Far, tensor: &str) -> usize {
+    let rows = extent(&point.domain, sketch, far.dimensions[0]).max(1);
+    tensor_named(sketch, tensor).map_or(0, |own| own.element_count() / rows)
+}
+
+impl Generation<'_> {
+    /// `start` with the axes that widen `tensor` raised just until it gets past the target, or else to their limits.
+    fn widened(&self, start: &Point, far: &Far, tensor: &str, takes_all: bool) -> Point {
+        let width = |point: &Point| {
+            self.search.sketch(point).map_or(0, |sketch| per_row(&sketch, point, far, tensor))
+        };
+        let (mut point, wanted) = (start.clone(), TARGET_ELEMENTS.div_ceil(far.most));
+        let is_taken = |point: &Point| takes_all || self.search.admits(point);
+        for (index, axis) in start.domain.axes.iter().enumerate() {
+            let (own, sizes) = (Coordinate::Axis(index), axis.serving_values());
+            let doubled = point.with(&[(own, 2 * point.get(own).max(ROUND.min(axis.most / 2)))]);
+            let probes = [doubled, point.with(&[(own, sizes[0].max(2 * point.get(own)))])];
+            if width(&point) >= wanted || probes.iter().all(|probe| width(probe) <= width(&point)) {
+                continue;
+            }
+            let largest = axis.published.last().copied().unwrap_or(axis.most);
+            for size in sizes.into_iter().filter(|&size| size <= largest) {
+                let next = point.with(&[(own, size)]);
+                if width(&point) < wanted && width(&next) > width(&point) && is_taken(&next) {
+                    point = next;
+                }
+            }
+            let enough = (point.get(own) * wanted).div_ceil(width(&point).max(1)).next_multiple_of(ROUND);
+            let narrower = point.with(&[(own, enough.min(point.get(own)))]);
+            if width(&narrower) >= wanted && is_taken(&narrower) {
+                point = narrower;
+            }
+        }
+        point
+    }
+
+    /// The tensors that `far` takes past 2 GiB at `point`, if it has `rows` rows.
+    fn past_32_bits(&self, point: &Point, far: &Far, rows: usize) -> Vec<(&'static str, usize)> {
+        let Some(sketch) = self.search.sketch(point) else { return Vec::new() };
+        let tensors = far.dimensions.iter().flat_map(|dimension| point.domain.along(dimension));
+        let sizes = tensors.filter_map(|(name, _)| {
+            let elements = rows * per_row(&sketch, point, far, name);
+            (elements * tensor_named(&sketch, name)?.dtype().size() > SAFE_BYTES).then_some((name, elements))
+        });
+        sizes.collect()
+    }
+
+    pub(super) fn reach(&mut self, far: &Far) {
+        let needed = self.anchor.domain.parse(far.needs).expect("a far dimension needs values of its domain");
+        let start =
+            self.search.near(&self.anchor, &needed).or_else(|| self.search.near(&self.anchor, &needed[1..]));
+        let (whole, mut covered) = (self.search.origin.with(&needed), BTreeSet::new());
+        for (tensor, _) in Vec::from_iter(far.dimensions.iter().flat_map(|own| whole.domain.along(own))) {
+            let in_service = self.past_32_bits(&self.widened(&whole, far, tensor, true), far, far.most);
+            if in_service.iter().all(|(name, _)| *name != tensor) {
+                continue;
+            }
+            self.plan.far_tensors.push(tensor);
+            // Only an emulator can leave out the blocks of the hollow rows, and only a GPU can afford them.
+            let can_run = far.is_idle || self.effort.device != Backend::Cpu;
+            let Some(start) = start.as_ref().filter(|_| can_run && !covered.contains(tensor)) else {
+                continue;
+            };
+            let point = self.widened(start, far, tensor, false);
+            let Some(sketch) = self.search.sketch(&point) else { continue };
+            let rows = TARGET_ELEMENTS.div_ceil(per_row(&sketch, &point, far, tensor).max(1));
+            // Memory is no object to the emulator, which may as well take the axis to its limit.
+            let rows = if self.effort.device == Backend::Gpu { rows.min(far.most) } else { far.most };
+            let step_limit =
+                (self.effort.device == Backend::Emulator && !far.is_idle).then(|| self.effort.step_limit());
+            let lengthening = Lengthening { far: *far, rows, step_limit };
+            let passed = self.past_32_bits(&point, far, rows);
+            let is_taken = |long: Call| self.search.objections(&long).is_empty();
+            if passed.iter().any(|(name, _)| *name == tensor)
+                && lengthening.apply(&point.domain, &sketch).is_ok_and(is_taken)
+            {
+                covered.extend(
+                    passed.iter().filter(|&&(_, elements)| elements > 1 << 32).map(|&(name, _)| name),
+                );
+                let label = format!("far-{}-of-{tensor}", far.dimensions[0]);
+                self.add_as(&label, point, Kind::Far(lengthening, passed));
+            }
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The cases of a shape that a user names.
+
+use anyhow::{Context, Result, bail, ensure};
+use dsconform_tensor::Tensor;
+
+use super::search::Search;
+use super::{Effort, Generated, Kind, Plan, Support};
+use crate::Op;
+use crate::domain::Coordinate;
+
+/// Of all tensors of the call, which is drawn on the host.
+const MAX_BYTES: usize = 8 << 30;
+
+/// One case for each activation type that the kernel takes at `shape`. A width that is not named has its first published
+/// value, and all else is as small and plain as the kernel allows.
+pub(crate) fn cases_of_shape(
+    op: &dyn Op,
+    support: &dyn Support,
+    effort: Effort,
+    shape: &str,
+) -> Result<Plan> {
+    let search = Search::new(op, support);
+    let (domain, mut plan) = (search.origin.domain.clone(), Plan::default());
+    let named = domain.parse(shape).with_context(|| op.name())?;
+    ensure!(!named.is_empty(), "the shape names no size; write it as `length=32768,queries=4`");
+    let sizes = named.iter().filter(|(own, _)| matches!(own, Coordinate::Axis(_)));
+    let product = sizes.fold(1usize, |product, &(_, size)| product.saturating_mul(size.max(1)));
+    ensure!(product < 1 << 40, "{}: the shape is larger than the limit of 8 GiB", op.name());
+
+    let widths = domain
+        .axes
+        .iter()
+        .enumerate()
+        .filter_map(|(index, axis)| Some((Coordinate::Axis(index), *axis.published.first()?)));
+    let start = widths.fold(search.origin.clone(), |point, step| {
+        Some(point.with(&[step])).filter(|next| op.case_at(&next.with(&named)).is_some()).unwrap_or(point)
+    });
+    let dtype = Coordinate::Feature(0);
+    for choice in 0..domain.features[0].values.len() {
+        let fixed = [&[(dtype, choice)], &named[..]].concat();
+        let Some(point) = search.near(&start, &fixed).filter(|point| point.get(dtype) == choice) else {
+            continue;
+        };
+        let case = op.case_at(&point).context("an admitted point has a case")?.named(op.name(), "shape");
+        let sketch = case.sketch();
+        let tensors = sketch.inputs.values().chain(sketch.outputs.values());
+        let bytes: usize = tensors.map(|own: &Tensor| own.storage().len()).sum();
+        ensure!(bytes <= MAX_BYTES, "{}: {point} takes {} GiB, and the limit is 8", op.name(), bytes >> 30);
+        plan.cases.push(Generated { case, point, kind: Kind::Single, effort });
+    }
+    if plan.cases.is_empty() {
+        let Some(sketch) = search.sketch(&start.with(&named)) else {
+            bail!("{} has no call with `{shape}`; `dsconform list {0}` has its contract", op.name())
+        };
+        plan.refused.push((shape.to_owned(), search.objections(&sketch).join("; ")));
+    }
+    Ok(plan)
+}

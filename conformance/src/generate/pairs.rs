@@ -1,0 +1,69 @@
+//! Few small points in which every two values of different features and axes meet.
+
+use std::collections::BTreeSet;
+
+use dsconform_tensor::Generator;
+
+use super::search::Search;
+use crate::domain::{Coordinate, Point};
+
+type Value = (Coordinate, usize);
+
+/// An axis whose small sizes a kernel refuses still gets this many.
+const LEAST_SIZES: usize = 2;
+
+/// Each value that the kernel takes, with a point near `anchor` that has it.
+pub(super) fn witnesses(search: &Search, anchor: &Point) -> Vec<(Value, Point)> {
+    let of_coordinate = |coordinate| {
+        let mut found = Vec::new();
+        for &value in search.values(coordinate) {
+            let is_spare = matches!(coordinate, Coordinate::Axis(index) if !anchor.domain.axes[index].small.contains(&value));
+            if !(is_spare && found.len() >= LEAST_SIZES) {
+                found.extend(
+                    search.anywhere(anchor, &[(coordinate, value)]).map(|point| ((coordinate, value), point)),
+                );
+            }
+        }
+        found
+    };
+    anchor.domain.coordinates().flat_map(of_coordinate).collect()
+}
+
+fn pairs_of(point: &Point) -> impl Iterator<Item = (Value, Value)> {
+    let values = Vec::from_iter(point.domain.coordinates().map(|own| (own, point.get(own))));
+    let pairs = values.iter().flat_map(|&first| values.iter().map(move |&second| (first, second)));
+    Vec::from_iter(pairs.filter(|(first, second)| first.0 < second.0)).into_iter()
+}
+
+/// Greedy: each point starts from a pair that is still missing, and then takes the values that add most others.
+pub(super) fn cover(search: &Search, witnesses: &[(Value, Point)]) -> Vec<Point> {
+    let values = || witnesses.iter().map(|&(value, _)| value);
+    let witness = |value| witnesses.iter().filter(move |(own, _)| *own == value).map(|(_, point)| point);
+    let mut missing = BTreeSet::from_iter(values().flat_map(|first| {
+        values().filter(move |second| first.0 < second.0).map(move |second| (first, second))
+    }));
+    let (mut points, mut random) = (Vec::new(), Generator::new(0, "pairs"));
+    while let Some((first, second)) = missing.pop_last() {
+        let mut starts = witness(first).chain(witness(second));
+        let Some(mut point) = starts.find_map(|start| search.near(start, &[first, second])) else { continue };
+        let gain = |point: &Point, value: Value| {
+            let others =
+                point.domain.coordinates().filter(|&own| own != value.0).map(|own| (own, point.get(own)));
+            others.filter(|&other| missing.contains(&(value.min(other), value.max(other)))).count()
+        };
+        for index in [random.permutation(witnesses.len()), random.permutation(witnesses.len())].concat() {
+            let (value @ (coordinate, _), _) = witnesses[index];
+            let is_better = gain(&point, value) > gain(&point, (coordinate, point.get(coordinate)));
+            if coordinate != first.0
+                && coordinate != second.0
+                && is_better
+                && search.admits(&point.with(&[value]))
+            {
+                point = point.with(&[value]);
+            }
+        }
+        pairs_of(&point).for_each(|pair| _ = missing.remove(&pair));
+        points.push(point);
+    }
+    points
+}

@@ -1,0 +1,82 @@
+//! Cases that follow other calls as they do in an engine, and cases on other numbers of threads.
+
+use dsconform_tensor::Call;
+
+use super::{Generation, Kind};
+use crate::Backend;
+use crate::domain::{Coordinate, Point};
+
+/// One, a number that divides no width, and more than a large server's cores.
+const THREADS: [usize; 3] = [1, 3, 200];
+
+fn layout(call: &Call) -> Vec<String> {
+    let tensors = call.inputs.iter().chain(call.outputs.iter());
+    tensors.map(|(name, tensor)| format!("{name}{tensor:?}{:?}", tensor.strides())).collect()
+}
+
+impl Generation<'_> {
+    /// `point` with each axis at the largest of its small sizes that the kernel takes.
+    fn enlarged(&self, point: &Point) -> Point {
+        let sizes = point.domain.axes.iter().enumerate();
+        let sizes = sizes
+            .flat_map(|(index, axis)| axis.small.iter().map(move |&size| (Coordinate::Axis(index), size)));
+        sizes.fold(point.clone(), |point, step @ (own, size)| {
+            let is_better = size > point.get(own) && self.search.admits(&point.with(&[step]));
+            if is_better { point.with(&[step]) } else { point }
+        })
+    }
+
+    /// `point` with another value for each setting that can change while the tensors keep their layout.
+    fn with_other_settings(&self, point: &Point) -> Point {
+        let layout_at = |point: &Point| self.search.sketch(point).as_ref().map(layout);
+        let settings = point.domain.features.iter().enumerate().filter(|(_, feature)| feature.is_setting);
+        settings.fold(point.clone(), |point, (index, feature)| {
+            let (own, count) = (Coordinate::Feature(index), feature.values.len());
+            let mut others = (1..count).map(|turn| point.with(&[(own, (point.get(own) + turn) % count)]));
+            others
+                .find(|other| self.search.admits(other) && layout_at(other) == layout_at(&point))
+                .unwrap_or(point.clone())
+        })
+    }
+
+    pub(super) fn repeat_calls(&mut self) {
+        let others = self.pairs.iter().take(if self.effort.is_thorough { 2 } else { 0 });
+        let starts = Vec::from_iter([self.enlarged(&self.anchor)].into_iter().chain(others.cloned()));
+        for (variant, point) in starts.into_iter().enumerate() {
+            let suffix = if variant > 0 { format!("-with-features-{variant}") } else { String::new() };
+            let (small, large) = (self.anchor.clone(), self.enlarged(&point));
+            let runs = [
+                ("after-other-values", vec![point.clone(); 2], &point),
+                ("after-other-settings", vec![self.with_other_settings(&point)], &point),
+                ("after-a-smaller-call", vec![small.clone()], &large),
+                ("after-a-larger-call", vec![large.clone()], &small),
+            ];
+            for (label, earlier, judged) in runs {
+                let earlier = earlier.iter().filter_map(|own| self.search.op.case_at(own)).collect();
+                self.add_as(&format!("{label}{suffix}"), judged.clone(), Kind::After(earlier));
+            }
+            for (label, grows) in [("graph-on-longer-lengths", true), ("graph-on-shorter-lengths", false)] {
+                if point.domain.is_graphed {
+                    self.add_as(&format!("{label}{suffix}"), large.clone(), Kind::Replayed { grows });
+                }
+            }
+        }
+    }
+
+    /// Work is dealt out by rows when there are many, and by columns when there is one.
+    pub(super) fn vary_threads(&mut self) {
+        if self.effort.device != Backend::Cpu {
+            return;
+        }
+        let points = [("full-width", self.full_width(&self.anchor)), ("batch", self.enlarged(&self.anchor))];
+        for (label, point) in points {
+            for threads in THREADS.into_iter().skip(if self.effort.is_thorough { 0 } else { 1 }) {
+                self.add_as(
+                    &format!("{label}-on-{threads}-threads"),
+                    point.clone(),
+                    Kind::OnThreads(threads),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Finds the points of a domain that a kernel takes. What it takes is a black box, so this is a local search.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use dsconform_tensor::{Call, Generator};
+
+use crate::Op;
+use crate::domain::{Coordinate, Point};
+
+/// Where single steps find no way, this many random points are tried.
+const RESTARTS: usize = 400;
+/// The objections to a point that is no valid call at all.
+const INVALID: usize = 1000;
+
+/// Values that must stay as they are.
+pub(super) type Fixed<'a> = &'a [(Coordinate, usize)];
+
+/// What a kernel takes.
+pub trait Support {
+    /// Each reason for which it would not take a call like `sketch`, whose floats are not drawn.
+    fn objections(&self, sketch: &Call) -> Vec<String>;
+
+    /// Numbers that its reasons turn on, which are worth trying as sizes.
+    fn hints(&self) -> Vec<usize> {
+        Vec::new()
+    }
+}
+
+impl<F: Fn(&Call) -> Vec<String>> Support for F {
+    fn objections(&self, sketch: &Call) -> Vec<String> {
+        self(sketch)
+    }
+}
+
+pub(super) struct Search<'a> {
+    pub op: &'a dyn Op,
+    support: &'a dyn Support,
+    pub origin: Point,
+    /// The values to try for each coordinate, cheapest first.
+    values: HashMap<Coordinate, Vec<usize>>,
+    known: RefCell<HashMap<Vec<usize>, usize>>,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(op: &'a dyn Op, support: &'a dyn Support) -> Self {
+        let (origin, hints) = (Point::origin(op.domain()), support.hints());
+        let values = |coordinate| match coordinate {
+            Coordinate::Feature(index) => Vec::from_iter(0..origin.domain.features[index].values.len()),
+            Coordinate::Axis(index) => {
+                let axis = origin.domain.axes[index];
+                let near = hints.iter().flat_map(|&hint| [hint, hint + axis.step]);
+                let near =
+                    near.filter(|size| (1..=axis.most).contains(size) && size.is_multiple_of(axis.step));
+                let mut others = Vec::from_iter(axis.small.iter().chain(axis.published).copied().chain(near));
+                others.sort_by_key(|&size| (!axis.small.contains(&size), size != axis.small[0], size));
+                others.dedup();
+                others
+            }
+        };
+        let values = origin.domain.coordinates().map(|own| (own, values(own))).collect();
+        Self { op, support, origin, values, known: RefCell::default() }
+    }
+
+    pub fn values(&self, coordinate: Coordinate) -> &[usize] {
+        &self.values[&coordinate]
+    }
+
+    /// The call at `point` without its floats, if there is one.
+    pub fn sketch(&self, point: &Point) -> Option<Call> {
+        Some(self.op.case_at(point)?.sketch())
+    }
+
+    /// The kernel's objections to `sketch`.
+    pub fn objections(&self, sketch: &Call) -> Vec<String> {
+        self.support.objections(sketch)
+    }
+
+    fn distance(&self, point: &Point) -> usize {
+        let count = || self.sketch(point).map_or(INVALID, |sketch| self.objections(&sketch).len());
+        *self.known.borrow_mut().entry(point.key()).or_insert_with(count)
+    }
+
+    pub fn admits(&self, point: &Point) -> bool {
+        self.distance(point) == 0
+    }
+
+    fn free(&self, fixed: Fixed) -> Vec<Coordinate> {
+        self.origin.domain.coordinates().filter(|own| fixed.iter().all(|(other, _)| other != own)).collect()
+    }
+
+    /// An admitted point with the values `fixed`, reached from `start` by steps that each remove an objection.
+    pub fn near(&self, start: &Point, fixed: Fixed) -> Option<Point> {
+        let (mut point, free) = (start.with(fixed), self.free(fixed));
+        while let distance @ 1.. = self.distance(&point) {
+            let steps = free.iter().flat_map(|&own| self.values(own).iter().map(move |&value| (own, value)));
+            let better = steps.map(|step| point.with(&[step])).find(|next| self.distance(next) < distance)?;
+            point = better;
+        }
+        Some(point)
+    }
+
+    /// The same from anywhere, and then as close to `start` as the kernel allows.
+    pub fn anywhere(&self, start: &Point, fixed: Fixed) -> Option<Point> {
+        let (free, mut random) = (self.free(fixed), Generator::new(0, "search"));
+        let found = self.near(start, fixed).or_else(|| {
+            let mut draw = |own| (own, self.values(own)[random.below(self.values(own).len())]);
+            let drawn = (0..RESTARTS)
+                .map(|_| start.with(fixed).with(&Vec::from_iter(free.iter().copied().map(&mut draw))));
+            let mut best = Vec::from_iter(drawn);
+            best.sort_by_key(|point| self.distance(point));
+            best.iter().take(3).find_map(|point| self.near(point, fixed))
+        })?;
+        // Twice, since one value may be needed only as long as a later one stays.
+        Some(free.iter().chain(&free).fold(found, |point, &own| {
+            let values = [start.get(own)].into_iter().chain(self.values(own).iter().copied());
+            let earlier = values.take_while(|&value| value != point.get(own));
+            earlier
+                .map(|value| point.with(&[(own, value)]))
+                .find(|next| self.admits(next))
+                .unwrap_or(point.clone())
+        }))
+    }
+
+    /// `point` with the largest size of `axis` up to `most` that it `fits`, if that is above its own.
+    pub fn stretched(
+        &self,
+        point: &Point,
+        axis: usize,
+        most: usize,
+        fits: impl Fn(&Point) -> bool,
+    ) -> Option<Point> {
+        let (own, step) = (Coordinate::Axis(axis), point.domain.axes[axis].step);
+        let powers = (0..usize::BITS - most.leading_zeros()).map(|bits| 1usize << bits);
+        let rounded = powers
+            .flat_map(|power| [power, power + 1, power + power / 2])
+            .filter(|size| size.is_multiple_of(step));
+        let named = self.values(own).iter().flat_map(|&size| [size, size.saturating_sub(step)]);
+        let mut sizes = Vec::from_iter(rounded.chain(named).chain([most]));
+        sizes.retain(|size| (point.get(own) + 1..=most).contains(size));
+        sizes.sort_unstable();
+        sizes.dedup();
+        sizes.into_iter().rev().map(|size| point.with(&[(own, size)])).find(fits)
+    }
+}

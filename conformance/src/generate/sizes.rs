@@ -1,0 +1,149 @@
+//! Cases that take one axis to a serving size, or all widths at once, with the rest as small as the kernel allows.
+
+use std::collections::BTreeSet;
+
+use super::Generation;
+use crate::domain::{Axis, Coordinate, Point};
+
+/// Counts around the powers of two, at which launchers switch between kernels and tiles fill up.
+const SWEPT_COUNTS: [usize; 18] = [2, 4, 5, 7, 8, 9, 16, 17, 31, 32, 33, 64, 65, 127, 128, 129, 256, 512];
+/// Widths in steps of their axis, which are no power of two.
+const SWEPT_STEPS: [usize; 3] = [6, 24, 96];
+/// The sets of features that one large size is tried with, at most.
+const MOST_VARIANTS: usize = 5;
+/// The batches in which all widths are tried: one token, a decode step, and a prefill that outnumbers the SMs.
+const BATCHES: [usize; 3] = [1, 19, 300];
+
+impl Generation<'_> {
+    fn fits(&self, point: &Point, cost: f64) -> bool {
+        let is_affordable = |sketch| self.effort.cost(self.search.op, &sketch) <= cost;
+        self.search.sketch(point).is_some_and(is_affordable) && self.search.admits(point)
+    }
+
+    /// The point near `start` that has `size` on an axis, and whatever that needs if the kernel takes it.
+    fn at_size(&self, start: &Point, index: usize, size: usize) -> Option<Point> {
+        let (own, needs) = ((Coordinate::Axis(index), size), start.domain.axes[index].needs);
+        let needed = start.domain.parse(needs).expect("an axis needs values of its domain");
+        // Large sketches are slow, so everything else is settled at the start's own size.
+        let prepared = self.search.near(start, &needed).unwrap_or(start.clone());
+        Some(prepared.with(&[own])).filter(|point| self.search.admits(point)).or_else(|| {
+            let is_cheap = !start.domain.axes[index].is_count();
+            is_cheap.then(|| self.search.near(&prepared, &[own]))?
+        })
+    }
+
+    /// All the cases of one axis.
+    pub(super) fn stretch(&mut self, index: usize) {
+        let (axis, anchor) = (self.anchor.domain.axes[index], self.anchor.clone());
+        let needed = anchor.domain.parse(axis.needs).expect("an axis needs values of its domain");
+        let start = self.search.near(&anchor, &needed).unwrap_or(anchor.clone());
+        // Past the last threshold, more rows are left to the far cases.
+        let has_far = axis.is_count() && anchor.domain.far.iter().any(|far| far.needs.starts_with(axis.name));
+        let mut sizes = axis.serving_values();
+        sizes.truncate(sizes.len() - usize::from(has_far && sizes.len() > 4));
+        let (top, cost) = (sizes[sizes.len() - 1], self.effort.for_limit());
+        let limit = self.at_size(&anchor, index, top).filter(|point| self.fits(point, cost));
+        let limit =
+            limit.or_else(|| self.search.stretched(&start, index, top, |point| self.fits(point, cost)));
+        let Some(limit) = limit else { return };
+
+        let reached = limit.get(Coordinate::Axis(index));
+        sizes.retain(|&size| size < reached && (self.effort.is_thorough || axis.is_count()));
+        self.add_size(&axis, limit, 1);
+        for &size in &sizes {
+            let point = self.at_size(&anchor, index, size).filter(|point| self.fits(point, cost / 2.0));
+            point.into_iter().for_each(|point| self.add_size(&axis, point, 1));
+        }
+        if self.effort.is_thorough {
+            sizes.iter().chain([&reached]).for_each(|&size| self.add_variants(index, size));
+            let swept = if axis.is_count() {
+                SWEPT_COUNTS.to_vec()
+            } else {
+                SWEPT_STEPS.map(|steps| steps * axis.step).into()
+            };
+            for size in swept.into_iter().filter(|&size| size < reached) {
+                let point = self
+                    .at_size(&anchor, index, size)
+                    .filter(|point| self.fits(point, self.effort.for_variant()));
+                point.into_iter().for_each(|point| self.add_size(&axis, point, 1));
+            }
+        }
+    }
+
+    fn add_size(&mut self, axis: &Axis, point: Point, variant: usize) {
+        let suffix = if variant > 1 { format!("-with-features-{}", variant - 1) } else { String::new() };
+        self.add(&format!("{}-{}{suffix}", axis.name, point.size(axis.name)), point);
+    }
+
+    /// The same size in those of the pairs' points that bring the most values of features.
+    fn add_variants(&mut self, index: usize, size: usize) {
+        let values = |point: &Point| {
+            let features = (0..point.domain.features.len()).map(Coordinate::Feature);
+            Vec::from_iter(features.map(|own| (own, point.get(own))))
+        };
+        let (axis, mut pool) = (self.anchor.domain.axes[index], self.pairs.clone());
+        let mut met = BTreeSet::from_iter(values(&self.anchor));
+        let most = if axis.is_count() || size == axis.most { MOST_VARIANTS } else { 1 };
+        // Each size starts elsewhere in the pool, so that ties fall differently.
+        let turn = (size + index) % pool.len().max(1);
+        pool.rotate_left(turn);
+        for variant in 1..=most {
+            let gain = |point: &Point| values(point).iter().filter(|value| !met.contains(value)).count();
+            let Some(best) =
+                pool.iter().max_by_key(|point| gain(point)).filter(|point| gain(point) > 0).cloned()
+            else {
+                return;
+            };
+            met.extend(values(&best));
+            let fits = |point: &Point| self.fits(point, self.effort.for_variant());
+            let with_its_sizes = self.at_size(&best, index, size).filter(fits);
+            let point = with_its_sizes.or_else(|| {
+                let smallest = self.search.near(&self.anchor, &values(&best))?;
+                // The first is worth more, since it is the only other look at the largest sizes.
+                let cost =
+                    if variant == 1 { self.effort.for_limit() / 2.0 } else { self.effort.for_variant() };
+                self.at_size(&smallest, index, size).filter(|point| self.fits(point, cost))
+            });
+            point.into_iter().for_each(|point| self.add_size(&axis, point, variant + 1));
+        }
+    }
+
+    /// Every width at the largest published value that is taken and can be afforded, all at once.
+    pub(super) fn full_width(&self, start: &Point) -> Point {
+        let widths =
+            Vec::from_iter(start.domain.axes.iter().enumerate().filter(|(_, axis)| !axis.is_count()));
+        let ranks = widths.iter().map(|(_, axis)| axis.published.len()).max().unwrap_or(0);
+        let steps = (0..ranks).flat_map(|rank| {
+            widths
+                .iter()
+                .filter_map(move |&(index, axis)| Some((Coordinate::Axis(index), *axis.published.get(rank)?)))
+        });
+        steps.fold(start.clone(), |point, step| {
+            Some(point.with(&[step]))
+                .filter(|next| self.fits(next, self.effort.for_variant()))
+                .unwrap_or(point)
+        })
+    }
+
+    /// `point` with about `count` on its first count, which is that of its tokens or sequences.
+    pub(super) fn with_batch(&self, point: &Point, count: usize) -> Option<Point> {
+        let index = point.domain.axes.iter().position(Axis::is_count)?;
+        let fits = |point: &Point| self.fits(point, 2.0 * self.effort.for_variant());
+        self.search.stretched(&point.with(&[(Coordinate::Axis(index), 0)]), index, count, fits)
+    }
+
+    pub(super) fn widen(&mut self) {
+        let starts =
+            [&self.anchor].into_iter().chain(self.pairs.iter().take(3).filter(|_| self.effort.is_thorough));
+        for (variant, wide) in
+            Vec::from_iter(starts.map(|start| self.full_width(start))).into_iter().enumerate()
+        {
+            let suffix = if variant > 0 { format!("-with-features-{variant}") } else { String::new() };
+            let batches = BATCHES.into_iter().take(if self.effort.is_thorough { BATCHES.len() } else { 1 });
+            for point in Vec::from_iter(batches.filter_map(|count| self.with_batch(&wide, count))) {
+                let axis = point.domain.axes.iter().find(|axis| axis.is_count()).map_or("", |axis| axis.name);
+                self.add(&format!("full-width-{axis}-{}{suffix}", point.size(axis)), point);
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Page tables, and the batches of sequences that they describe.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use dsconform_tensor::DType;
+
+use super::builder::CallBuilder;
+use crate::domain::{Feature, Point};
+
+/// The features of every operation with a page table.
+pub(super) const FEATURES: [Feature; 3] =
+    [Feature::flag("empty_sequences"), Feature::flag("shared_prefix"), Feature::flag("far_pages")];
+
+/// Pages are repeated in a batch with more keys than this.
+const MOST_DISTINCT_KEYS: usize = 2048;
+/// The keys that the pages of one octave are drawn from.
+const KEYS_PER_OCTAVE: usize = 64;
+/// Where pages are repeated, sequences this many apart may end in the same page.
+const DISTINCT_SEQUENCES: usize = 5;
+
+/// Which entries of a page table name the same page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Sharing {
+    None,
+    /// All sequences have the same full pages, as after a common prompt.
+    Prefix,
+    /// The keys from each power of two to the next repeat a few pages, so that a long context is cheap to draw and to
+    /// compute exactly. A kernel that drops or misplaces some of it still changes the mixture.
+    Repeats,
+}
+
+/// The lengths of the batch at `point`: the last is the longest, and none but an empty one is below `least`.
+pub(super) fn lengths_at(point: &Point, least: usize) -> Option<(Vec<usize>, Sharing)> {
+    let (batch, longest, has_empty) =
+        (point.size("batch"), point.size("length"), point.has("empty_sequences"));
+    let length = |sequence: usize| match sequence {
+        _ if sequence + 1 == batch => longest,
+        _ if has_empty && sequence.is_multiple_of(3) => 0,
+        _ => (longest * [2, 6, 1, 4, 7, 3, 5][sequence % 7] / 7).max(least),
+    };
+    let lengths = Vec::from_iter((0..batch).map(length));
+    let sharing = match point.has("shared_prefix") {
+        _ if lengths.iter().sum::<usize>() > MOST_DISTINCT_KEYS => Sharing::Repeats,
+        true => Sharing::Prefix,
+        false => Sharing::None,
+    };
+    let needs_neighbours = has_empty || point.has("shared_prefix");
+    (longest >= least && (batch > 1 || !needs_neighbours)).then_some((lengths, sharing))
+}
+
+impl CallBuilder {
+    /// Adds a `page_table` for sequences of these `lengths`, with a column to spare. Pages are scattered, and two
+    /// belong to nobody. Gives the keys that each page holds; a repeated page counts its own from 0.
+    pub(super) fn page_table(
+        &mut self,
+        (lengths, sharing): (&[usize], Sharing),
+        page_size: usize,
+        first_page: usize,
+    ) -> Vec<Range<usize>> {
+        let width = lengths.iter().max().unwrap_or(&0).div_ceil(page_size) + 1;
+        let (mut numbers, mut held, mut table) =
+            (HashMap::new(), Vec::new(), vec![None; lengths.len() * width]);
+        for (sequence, &length) in lengths.iter().enumerate() {
+            for (index, start) in (0..length).step_by(page_size).enumerate() {
+                let keys = start..length.min(start + page_size);
+                let (identity, keys) = match sharing {
+                    Sharing::Prefix if keys.len() == page_size => ([0, index, 0], keys),
+                    Sharing::Repeats if keys.end < length => {
+                        let choice = self.random.below((KEYS_PER_OCTAVE / page_size).max(2));
+                        let octave =
+                            (start / KEYS_PER_OCTAVE).checked_ilog2().map_or(0, |bits| bits as usize + 1);
+                        ([0, octave, choice], 0..page_size)
+                    }
+                    Sharing::Repeats => ([1 + sequence % DISTINCT_SEQUENCES, index, length], keys),
+                    _ => ([1 + sequence, index, 0], keys),
+                };
+                table[sequence * width + index] = Some(*numbers.entry(identity).or_insert_with(|| {
+                    held.push(keys);
+                    held.len() - 1
+                }));
+            }
+        }
+        let places = self.random.permutation(held.len() + 2);
+        let table = Vec::from_iter(
+            table.into_iter().map(|page| page.map_or(-1, |page| (first_page + places[page]) as i64)),
+        );
+        self.integers("page_table", DType::I32, &[lengths.len(), width], &table);
+        self.set("first_page", first_page);
+        let mut keys_of = vec![0..0; places.len()];
+        places.into_iter().zip(held).for_each(|(place, keys)| keys_of[place] = keys);
+        keys_of
+    }
+}

@@ -1,0 +1,121 @@
+//! Puts a generated case to a kernel, in the way that its kind asks for.
+
+use dsconform_kernels::cuda::LAUNCHED_BLOCKS;
+use dsconform_tensor::{Call, Tensor};
+
+use super::{Judged, assess_excerpt, attempt};
+use crate::generate::{Generated, Kind};
+use crate::hollow::Lengthening;
+use crate::tunings::in_every_tuning;
+use crate::{Candidate, Op, Outcome};
+
+/// The rows of the call which shows whether a kernel's chosen blocks compute the last rows at all.
+const CONTROL_ROWS: usize = 8192;
+/// Two grids whose blocks take rows in this ratio or closer have the same plan.
+const SAME_PLAN: f64 = 1.1;
+
+/// The same call in the step before, when its sequences were shorter.
+pub(crate) fn with_shorter_lengths(call: &Call) -> Call {
+    let mut shorter = call.clone();
+    for (_, lengths) in shorter.inputs.iter_mut().filter(|(name, _)| name.ends_with("lengths")) {
+        lengths.rewrite(|index, length| (length / if index % 2 == 0 { 3.0 } else { 20.0 }).ceil());
+    }
+    // An engine has not yet given a sequence the pages past its end.
+    let pool = call.inputs.get("cache");
+    let page_size =
+        call.settings.count("page_size").ok().or(pool.and_then(|pool| pool.shape().get(1).copied()));
+    let lengths = shorter.inputs.get("lengths").map(Tensor::to_f64);
+    if let (Some(table), Some(lengths), Some(page_size)) =
+        (shorter.inputs.get_mut("page_table"), lengths, page_size)
+    {
+        let (width, each) = (table.row_len(), lengths.len() / table.shape()[0]);
+        let longest =
+            |sequence: usize| lengths[sequence * each..][..each].iter().copied().fold(0.0, f64::max);
+        table.rewrite(
+            |at, page| if ((at % width * page_size) as f64) < longest(at / width) { page } else { -1.0 },
+        );
+    }
+    shorter
+}
+
+impl Generated {
+    /// The outcome, and what was judged if it came to that.
+    pub(crate) fn run(
+        &self,
+        op: &dyn Op,
+        candidate: &mut dyn Candidate,
+        seed: u64,
+    ) -> (Outcome, Option<Judged>) {
+        let (mut call, other_seed) = (self.case.call(seed), |turn: usize| seed.wrapping_add(1 + turn as u64));
+        let (earlier, is_graph) = match &self.kind {
+            Kind::Single => (Vec::new(), false),
+            Kind::After(cases) => {
+                (cases.iter().enumerate().map(|(turn, own)| own.call(other_seed(turn))).collect(), false)
+            }
+            Kind::Replayed { grows: true } => {
+                (vec![with_shorter_lengths(&self.case.call(other_seed(0)))], true)
+            }
+            Kind::Replayed { grows: false } => {
+                call = with_shorter_lengths(&call);
+                (vec![self.case.call(other_seed(0))], true)
+            }
+            &Kind::OnThreads(threads) => {
+                call.settings.set("threads", threads);
+                (Vec::new(), false)
+            }
+            Kind::Far(lengthening, _) => {
+                return (self.run_far(op, lengthening, &call, candidate, seed), None);
+            }
+        };
+        let mut serve = |finished: &mut Call| match earlier.is_empty() {
+            true => candidate.run(op.name(), finished),
+            false => candidate.follow(op.name(), &earlier, is_graph, finished),
+        };
+        let assess = |finished: &Call| assess_excerpt(op, &call, finished, self.effort.judged_elements(), seed);
+        in_every_tuning(&call, |call| attempt(call, &mut serve), assess)
+    }
+
+    /// The blocks at the ends of a grid need not be those that compute the last rows, and a later launch may miss what
+    /// the other blocks would have written. So a failure counts only if the same choice of blocks holds in a control
+    /// call, whose offsets are small.
+    fn run_far(
+        &self,
+        op: &dyn Op,
+        far: &Lengthening,
+        small: &Call,
+        candidate: &mut dyn Candidate,
+        seed: u64,
+    ) -> Outcome {
+        // The outcome, and if the kernel finished, the rows for each block of its grids.
+        let mut run = |lengthening: Lengthening| {
+            let domain = &self.point.domain;
+            let long = match lengthening.apply(domain, small) {
+                Ok(long) => long,
+                Err(error) => return (Outcome::Unsupported(format!("{error:#}")), None),
+            };
+            let judge = |finished| assess_excerpt(op, small, &finished, self.effort.judged_elements(), seed).0;
+            let assess = |long: &Call| {
+                let blocks = long.settings.count(LAUNCHED_BLOCKS).unwrap_or(1);
+                (lengthening.undo(domain, small, long).map(judge).into(), Some(lengthening.rows as f64 / blocks as f64))
+            };
+            in_every_tuning(&long, |long| attempt(long, |finished| candidate.run(op.name(), finished)), assess)
+        };
+        let (outcome, rows_per_block) = run(*far);
+        if !outcome.is_failure() || far.step_limit.is_none() {
+            return outcome;
+        }
+        let (control, in_control) = run(Lengthening { rows: CONTROL_ROWS, ..*far });
+        let is_proven = match (rows_per_block, in_control) {
+            (None, Some(_)) => true,
+            (Some(own), Some(other)) => {
+                matches!(control, Outcome::Held(_)) && (own / other).max(other / own) < SAME_PLAN
+            }
+            (_, None) => false,
+        };
+        if is_proven {
+            return outcome;
+        }
+        let reason = "the blocks at the ends of its grid do not compute the last rows by themselves, so this takes a GPU";
+        Outcome::Unsupported(reason.to_owned())
+    }
+}

@@ -1,0 +1,174 @@
+//! The part of an operation's domain that a kernel passed on, and the part that was not judged.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display, Formatter};
+
+use serde::{Deserialize, Serialize};
+
+use crate::distinct;
+
+/// What the generated cases that passed have covered, for one kernel.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Coverage {
+    /// The operation.
+    pub op: String,
+    /// The backend.
+    pub backend: String,
+    /// A candidate's file, or the architecture of a built-in kernel that is not the default.
+    pub kernel: Option<String>,
+    /// Each size.
+    pub axes: Vec<AxisCoverage>,
+    /// Each feature.
+    pub features: Vec<FeatureCoverage>,
+    /// Each tensor that passes 2 GiB in service.
+    pub far: Vec<FarCoverage>,
+    /// What `supports`, the conventions and refusals took away: for each reason, the values or cases.
+    pub excluded: BTreeMap<String, Vec<String>>,
+    /// The outputs that came back in another type than the contract's, and were converted.
+    pub converted: Vec<String>,
+}
+
+/// One size.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AxisCoverage {
+    /// As `--shape` names it.
+    pub name: String,
+    /// The least and the largest value in a whole call.
+    pub judged: Option<[usize; 2]>,
+    /// The largest value in a call of which only the last rows were judged.
+    pub last_rows_of: Option<usize>,
+    /// The most that serving reaches.
+    pub serving: usize,
+}
+
+/// One feature.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FeatureCoverage {
+    /// As `--shape` names it.
+    pub name: String,
+    /// The values that some case had.
+    pub judged: Vec<String>,
+    /// The others.
+    pub not_judged: Vec<String>,
+}
+
+/// One tensor whose offsets can outgrow 32 bits.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FarCoverage {
+    /// Its name.
+    pub tensor: String,
+    /// Its elements in the largest call that was judged past 2 GiB.
+    pub elements: Option<usize>,
+}
+
+impl AxisCoverage {
+    fn falls_short(&self) -> bool {
+        self.judged.map(|[_, most]| most).max(self.last_rows_of).is_none_or(|most| most < self.serving)
+    }
+}
+
+impl Display for AxisCoverage {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self.judged {
+            None => write!(f, "{} none", self.name),
+            Some([least, most]) if least == most => write!(f, "{} {most}", self.name),
+            Some([least, most]) => write!(f, "{} {least} to {most}", self.name),
+        }?;
+        self.last_rows_of.iter().try_for_each(|rows| write!(f, ", and the last of {rows}"))
+    }
+}
+
+fn listed(items: impl Iterator<Item = impl ToString>, separator: &str) -> String {
+    Vec::from_iter(items.map(|item| item.to_string())).join(separator)
+}
+
+impl Coverage {
+    /// Nothing of `op` on `backend`.
+    pub fn new(op: &str, backend: &str, kernel: Option<String>) -> Self {
+        Self { op: op.to_owned(), backend: backend.to_owned(), kernel, ..Self::default() }
+    }
+
+    pub(crate) fn is_candidate(&self) -> bool {
+        self.backend == "candidate"
+    }
+
+    /// The sizes and the tensors that were not judged as large as they get in service.
+    pub(crate) fn shortfalls(&self) -> Vec<String> {
+        let axes = self.axes.iter().filter(|axis| axis.falls_short()).map(|axis| {
+            let reached = axis.judged.map(|[_, most]| most).max(axis.last_rows_of).unwrap_or(0);
+            format!("{} above {reached}, where serving reaches {}", axis.name, axis.serving)
+        });
+        let far = listed(self.far.iter().filter(|own| own.elements.is_none()).map(|own| &own.tensor), "`, `");
+        axes.chain((!far.is_empty()).then(|| format!("offsets past 2 GiB in `{far}`"))).collect()
+    }
+
+    /// All that was not judged, each in a phrase.
+    pub(crate) fn gaps(&self) -> Vec<String> {
+        let values = self
+            .features
+            .iter()
+            .flat_map(|own| own.not_judged.iter().map(|value| format!("{}={value}", own.name)));
+        let unexplained =
+            listed(values.filter(|value| !self.excluded.values().flatten().any(|own| own == value)), ", ");
+        let excluded = self.excluded.iter().map(|(reason, items)| match items.is_empty() {
+            true => reason.clone(),
+            false => format!("{}: {reason}", items.join(", ")),
+        });
+        Vec::from_iter(
+            excluded.chain(self.shortfalls()).chain(Some(unexplained).filter(|text| !text.is_empty())),
+        )
+    }
+
+    /// Adds what another shard covered of the same kernel.
+    pub(crate) fn absorb(&mut self, other: Self) {
+        for (own, other) in self.axes.iter_mut().zip(other.axes) {
+            let ends = || own.judged.into_iter().chain(other.judged).flatten();
+            own.judged = ends().min().zip(ends().max()).map(Into::into);
+            own.last_rows_of = own.last_rows_of.max(other.last_rows_of);
+        }
+        for (own, other) in self.features.iter_mut().zip(other.features) {
+            own.judged = distinct(own.judged.drain(..).chain(other.judged));
+            own.not_judged.retain(|value| other.not_judged.contains(value));
+        }
+        self.far
+            .iter_mut()
+            .zip(other.far)
+            .for_each(|(own, other)| own.elements = own.elements.max(other.elements));
+        for (reason, items) in other.excluded {
+            let own = self.excluded.entry(reason).or_default();
+            *own = distinct(own.drain(..).chain(items));
+        }
+        self.converted = distinct(self.converted.drain(..).chain(other.converted));
+    }
+}
+
+impl Display for Coverage {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let kernel = self.kernel.as_ref().map_or(self.backend.clone(), |kernel| match self.is_candidate() {
+            true => kernel.clone(),
+            false => format!("{} ({kernel})", self.backend),
+        });
+        let features = self.features.iter().filter(|own| !own.judged.is_empty());
+        let far = self
+            .far
+            .iter()
+            .filter_map(|own| Some(format!("`{}` ({:.1e} elements)", own.tensor, own.elements? as f64)));
+        let passed = [
+            ("sizes", listed(self.axes.iter().filter(|axis| axis.judged.is_some()), "; ")),
+            ("features", listed(features.map(|own| format!("{} {}", own.name, own.judged.join(", "))), "; ")),
+            ("past 2 GiB", listed(far, ", ")),
+            ("converted by the harness", self.converted.join("; ")),
+        ];
+        write!(f, "The domain of {} that {kernel} passed on:", self.op)?;
+        for (title, text) in passed.iter().filter(|(_, text)| !text.is_empty()) {
+            write!(f, "\n    {title}: {text}")?;
+        }
+        if self.axes.iter().all(|axis| axis.judged.is_none()) {
+            write!(f, "\n    none of its generated cases")?;
+        }
+        let gaps = self.gaps();
+        gaps.first().iter().try_for_each(|_| write!(f, "\nNot judged:"))?;
+        gaps.iter().try_for_each(|gap| write!(f, "\n    {gap}"))
+    }
+}
