@@ -4,7 +4,7 @@ use dsconform::{Candidate, CheckOptions, CheckReport, Error, Inputs, Kernel, Out
 
 /// `mla/merge`, with its log-sum-exps in `base`.
 #[derive(Clone, Copy)]
-struct Merge {
+pub struct Merge {
     base: f64,
     empty: f64,
     /// `lse` is `[heads, tokens]`.
@@ -14,7 +14,7 @@ struct Merge {
     gain: f64,
 }
 
-const PLAIN: Merge = Merge {
+pub const PLAIN: Merge = Merge {
     base: std::f64::consts::E,
     empty: f64::NEG_INFINITY,
     is_transposed: false,

@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod domain;
 mod files;
 mod library;
 mod models;

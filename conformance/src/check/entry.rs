@@ -65,18 +65,6 @@ impl Entry<'_> {
         if let Some(entrant) = self.entrant {
             return Ok(Box::new(entrant));
         }
-        // A fault on a card ends the whole run, so a kernel that no card has passed is not tried unasked.
-        let is_named =
-            |name| !options.replay.is_empty() || options.filters.iter().any(|filter| filter.contains(name));
-        if let Some(name) = self
-            .architecture
-            .map(Architecture::name)
-            .filter(|&name| self.backend == Backend::Gpu && !is_named(name))
-        {
-            return Err(KernelError::Unsupported(format!(
-                "it runs on a card only if a filter names `{name}`"
-            )));
-        }
         let (card, seed, architecture, runs) =
             (options.card, options.seed, self.architecture, options.tier.runs());
         self.backend.candidate(Conditions { card, seed, architecture, runs })

@@ -23,7 +23,7 @@ impl Effort {
 
     /// The elements of a large call that the reference computes.
     pub(crate) fn judged_elements(self) -> usize {
-        if self.is_thorough { 150_000 } else { 40_000 }
+        if self.is_thorough { 80_000 } else { 15_000 }
     }
 
     /// The warp instructions that a chosen block may take.
@@ -33,12 +33,17 @@ impl Effort {
 
     /// The cost, in the units of [`Self::cost`], of the one case that takes an axis to its limit.
     pub(super) fn for_limit(self) -> f64 {
-        if self.is_thorough { 8.0 } else { 3.0 }
+        if self.is_thorough { 5.0 } else { 1.5 }
+    }
+
+    /// The cost of a case that is about features or runs of calls, and no size.
+    pub(super) fn for_small(self) -> f64 {
+        if self.is_thorough { 0.04 } else { 0.006 }
     }
 
     /// The cost of any other case.
     pub(super) fn for_variant(self) -> f64 {
-        if self.is_thorough { 0.7 } else { 0.15 }
+        if self.is_thorough { 0.3 } else { 0.1 }
     }
 
     /// Roughly the seconds that one core takes to draw a call like `sketch` and to compute it. It only decides which

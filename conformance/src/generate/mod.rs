@@ -74,7 +74,7 @@ pub fn generate(op: &dyn Op, support: &dyn Support, effort: Effort) -> Plan {
     let (domain, origin) = (search.origin.domain.clone(), search.origin.clone());
     let anchor = (!domain.axes.is_empty()).then(|| search.anywhere(&origin, &[]));
     let Some(anchor) = anchor.flatten() else { return Plan::default() };
-    let pairs = pairs::cover(&search, &pairs::witnesses(&search, &anchor));
+    let pairs = pairs::cover(&search, effort, &pairs::witnesses(&search, &anchor));
     let mut generation =
         Generation { search, effort, anchor, pairs, single_calls: HashSet::new(), plan: Plan::default() };
     for (number, point) in (1..).zip(generation.pairs.clone()) {

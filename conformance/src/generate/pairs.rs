@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use dsconform_tensor::Generator;
 
+use super::Effort;
 use super::search::Search;
 use crate::domain::{Coordinate, Point};
 
@@ -36,7 +37,7 @@ fn pairs_of(point: &Point) -> impl Iterator<Item = (Value, Value)> {
 }
 
 /// Greedy: each point starts from a pair that is still missing, and then takes the values that add most others.
-pub(super) fn cover(search: &Search, witnesses: &[(Value, Point)]) -> Vec<Point> {
+pub(super) fn cover(search: &Search, effort: Effort, witnesses: &[(Value, Point)]) -> Vec<Point> {
     let values = || witnesses.iter().map(|&(value, _)| value);
     let witness = |value| witnesses.iter().filter(move |(own, _)| *own == value).map(|(_, point)| point);
     let mut missing = BTreeSet::from_iter(values().flat_map(|first| {
@@ -44,6 +45,10 @@ pub(super) fn cover(search: &Search, witnesses: &[(Value, Point)]) -> Vec<Point>
     }));
     let (mut points, mut random) = (Vec::new(), Generator::new(0, "pairs"));
     while let Some((first, second)) = missing.pop_last() {
+        // Pairs with a size come last. Unless the effort is thorough, they are only taken along.
+        if !effort.is_thorough && matches!(first.0, Coordinate::Axis(_)) {
+            break;
+        }
         let mut starts = witness(first).chain(witness(second));
         let Some(mut point) = starts.find_map(|start| search.near(start, &[first, second])) else { continue };
         let gain = |point: &Point, value: Value| {
@@ -58,6 +63,8 @@ pub(super) fn cover(search: &Search, witnesses: &[(Value, Point)]) -> Vec<Point>
                 && coordinate != second.0
                 && is_better
                 && search.admits(&point.with(&[value]))
+                && (matches!(coordinate, Coordinate::Feature(_))
+                    || search.cost(effort, &point.with(&[value])) <= effort.for_small().max(search.cost(effort, &point)))
             {
                 point = point.with(&[value]);
             }

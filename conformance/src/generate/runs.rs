@@ -15,14 +15,13 @@ fn layout(call: &Call) -> Vec<String> {
 }
 
 impl Generation<'_> {
-    /// `point` with each axis at the largest of its small sizes that the kernel takes.
+    /// `point` with each axis in turn at its next small size, for as long as the kernel takes that and the call stays small.
     fn enlarged(&self, point: &Point) -> Point {
-        let sizes = point.domain.axes.iter().enumerate();
-        let sizes = sizes
-            .flat_map(|(index, axis)| axis.small.iter().map(move |&size| (Coordinate::Axis(index), size)));
-        sizes.fold(point.clone(), |point, step @ (own, size)| {
-            let is_better = size > point.get(own) && self.search.admits(&point.with(&[step]));
-            if is_better { point.with(&[step]) } else { point }
+        let axes = || point.domain.axes.iter().enumerate();
+        let of_rank = |rank| axes().filter_map(move |(index, axis)| Some((Coordinate::Axis(index), *axis.small.get(rank)?)));
+        let most = self.effort.for_small().max(2.0 * self.search.cost(self.effort, point));
+        (1..4).flat_map(of_rank).fold(point.clone(), |point, step @ (own, size): (_, usize)| {
+            Some(point.with(&[step])).filter(|next| size > point.get(own) && self.fits(next, most)).unwrap_or(point)
         })
     }
 

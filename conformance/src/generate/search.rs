@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use dsconform_tensor::{Call, Generator};
 
+use super::Effort;
 use crate::Op;
 use crate::domain::{Coordinate, Point};
 
@@ -40,6 +41,7 @@ pub(super) struct Search<'a> {
     /// The values to try for each coordinate, cheapest first.
     values: HashMap<Coordinate, Vec<usize>>,
     known: RefCell<HashMap<Vec<usize>, usize>>,
+    costs: RefCell<HashMap<Vec<usize>, f64>>,
 }
 
 impl<'a> Search<'a> {
@@ -59,7 +61,7 @@ impl<'a> Search<'a> {
             }
         };
         let values = origin.domain.coordinates().map(|own| (own, values(own))).collect();
-        Self { op, support, origin, values, known: RefCell::default() }
+        Self { op, support, origin, values, known: RefCell::default(), costs: RefCell::default() }
     }
 
     pub fn values(&self, coordinate: Coordinate) -> &[usize] {
@@ -74,6 +76,12 @@ impl<'a> Search<'a> {
     /// The kernel's objections to `sketch`.
     pub fn objections(&self, sketch: &Call) -> Vec<String> {
         self.support.objections(sketch)
+    }
+
+    /// Infinite if `point` is no valid call.
+    pub fn cost(&self, effort: Effort, point: &Point) -> f64 {
+        let cost = || self.sketch(point).map_or(f64::INFINITY, |sketch| effort.cost(self.op, &sketch));
+        *self.costs.borrow_mut().entry(point.key()).or_insert_with(cost)
     }
 
     fn distance(&self, point: &Point) -> usize {

@@ -15,21 +15,29 @@ const MOST_VARIANTS: usize = 5;
 const BATCHES: [usize; 3] = [1, 19, 300];
 
 impl Generation<'_> {
-    fn fits(&self, point: &Point, cost: f64) -> bool {
-        let is_affordable = |sketch| self.effort.cost(self.search.op, &sketch) <= cost;
-        self.search.sketch(point).is_some_and(is_affordable) && self.search.admits(point)
+    pub(super) fn fits(&self, point: &Point, cost: f64) -> bool {
+        self.search.cost(self.effort, point) <= cost && self.search.admits(point)
     }
 
-    /// The point near `start` that has `size` on an axis, and whatever that needs if the kernel takes it.
-    fn at_size(&self, start: &Point, index: usize, size: usize) -> Option<Point> {
+    /// A size up to `most` that a count cannot pass at this `cost`. It is found from below, since large sketches are slow.
+    fn bound(&self, point: &Point, index: usize, most: usize, cost: f64) -> usize {
+        let cost_at = |size| self.search.cost(self.effort, &point.with(&[(Coordinate::Axis(index), size)]));
+        let mut probes = std::iter::successors(Some(256), |size| Some(4 * size)).take_while(|&size| size < most);
+        let is_too_much = |&size: &usize| cost_at(size).is_finite() && cost_at(size) > cost;
+        if point.domain.axes[index].is_count() { probes.find(is_too_much).unwrap_or(most) } else { most }
+    }
+
+    /// The point near `start` that has `size` on an axis, and whatever that needs if the kernel takes it at this `cost`.
+    fn at_size(&self, start: &Point, index: usize, size: usize, cost: f64) -> Option<Point> {
         let (own, needs) = ((Coordinate::Axis(index), size), start.domain.axes[index].needs);
         let needed = start.domain.parse(needs).expect("an axis needs values of its domain");
         // Large sketches are slow, so everything else is settled at the start's own size.
         let prepared = self.search.near(start, &needed).unwrap_or(start.clone());
-        Some(prepared.with(&[own])).filter(|point| self.search.admits(point)).or_else(|| {
-            let is_cheap = !start.domain.axes[index].is_count();
-            is_cheap.then(|| self.search.near(&prepared, &[own]))?
-        })
+        let point = match start.domain.axes[index].is_count() {
+            true => (self.bound(&prepared, index, size, cost) == size).then(|| prepared.with(&[own])),
+            false => self.search.near(&prepared, &[own]),
+        };
+        point.filter(|point| self.fits(point, cost))
     }
 
     /// All the cases of one axis.
@@ -37,21 +45,22 @@ impl Generation<'_> {
         let (axis, anchor) = (self.anchor.domain.axes[index], self.anchor.clone());
         let needed = anchor.domain.parse(axis.needs).expect("an axis needs values of its domain");
         let start = self.search.near(&anchor, &needed).unwrap_or(anchor.clone());
-        // Past the last threshold, more rows are left to the far cases.
-        let has_far = axis.is_count() && anchor.domain.far.iter().any(|far| far.needs.starts_with(axis.name));
+        // Past the last threshold, more rows of the same kind can only outgrow an offset, which the far cases try.
+        let has_far = anchor.domain.far.iter().any(|far| far.needs.starts_with(axis.name));
+        let are_rows = axis.is_count() && (has_far || anchor.domain.independent.contains(&axis.name));
         let mut sizes = axis.serving_values();
-        sizes.truncate(sizes.len() - usize::from(has_far && sizes.len() > 4));
+        sizes.truncate(sizes.len() - usize::from(are_rows && sizes.len() > 4));
         let (top, cost) = (sizes[sizes.len() - 1], self.effort.for_limit());
-        let limit = self.at_size(&anchor, index, top).filter(|point| self.fits(point, cost));
+        let limit = self.at_size(&anchor, index, top, cost);
         let limit =
-            limit.or_else(|| self.search.stretched(&start, index, top, |point| self.fits(point, cost)));
+            limit.or_else(|| self.search.stretched(&start, index, self.bound(&start, index, top, cost), |point| self.fits(point, cost)));
         let Some(limit) = limit else { return };
 
         let reached = limit.get(Coordinate::Axis(index));
         sizes.retain(|&size| size < reached && (self.effort.is_thorough || axis.is_count()));
         self.add_size(&axis, limit, 1);
         for &size in &sizes {
-            let point = self.at_size(&anchor, index, size).filter(|point| self.fits(point, cost / 2.0));
+            let point = self.at_size(&anchor, index, size, cost / 2.0);
             point.into_iter().for_each(|point| self.add_size(&axis, point, 1));
         }
         if self.effort.is_thorough {
@@ -63,8 +72,7 @@ impl Generation<'_> {
             };
             for size in swept.into_iter().filter(|&size| size < reached) {
                 let point = self
-                    .at_size(&anchor, index, size)
-                    .filter(|point| self.fits(point, self.effort.for_variant()));
+                    .at_size(&anchor, index, size, self.effort.for_variant());
                 point.into_iter().for_each(|point| self.add_size(&axis, point, 1));
             }
         }
@@ -95,14 +103,13 @@ impl Generation<'_> {
                 return;
             };
             met.extend(values(&best));
-            let fits = |point: &Point| self.fits(point, self.effort.for_variant());
-            let with_its_sizes = self.at_size(&best, index, size).filter(fits);
+            let with_its_sizes = self.at_size(&best, index, size, self.effort.for_variant());
             let point = with_its_sizes.or_else(|| {
                 let smallest = self.search.near(&self.anchor, &values(&best))?;
                 // The first is worth more, since it is the only other look at the largest sizes.
                 let cost =
                     if variant == 1 { self.effort.for_limit() / 2.0 } else { self.effort.for_variant() };
-                self.at_size(&smallest, index, size).filter(|point| self.fits(point, cost))
+                self.at_size(&smallest, index, size, cost)
             });
             point.into_iter().for_each(|point| self.add_size(&axis, point, variant + 1));
         }

@@ -20,7 +20,7 @@ use crate::judge::{Computation, Evidence, Precision};
 use crate::{Fault, Picker};
 
 const WIDTH: usize = 128;
-const PAGE_SIZE: usize = 64;
+pub(crate) const PAGE_SIZE: usize = 64;
 
 pub(super) struct Scores;
 

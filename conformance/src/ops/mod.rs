@@ -42,6 +42,7 @@ use dsconform_reports::Work;
 use dsconform_tensor::Call;
 
 pub(crate) use builder::GUARD;
+pub(crate) use indexer_scores::PAGE_SIZE as INDEXER_PAGE_SIZE;
 pub use case::{Case, Draw};
 pub(crate) use layer::{LAYER, forward_calls};
 pub(crate) use model::{WEIGHT_PREFIX, model_settings};

@@ -6,6 +6,7 @@ use dsconform_tensor::{Call, Tensor};
 use super::{Judged, assess_excerpt, attempt};
 use crate::generate::{Generated, Kind};
 use crate::hollow::Lengthening;
+use crate::ops::INDEXER_PAGE_SIZE;
 use crate::tunings::in_every_tuning;
 use crate::{Candidate, Op, Outcome};
 
@@ -21,9 +22,7 @@ pub(crate) fn with_shorter_lengths(call: &Call) -> Call {
         lengths.rewrite(|index, length| (length / if index % 2 == 0 { 3.0 } else { 20.0 }).ceil());
     }
     // An engine has not yet given a sequence the pages past its end.
-    let pool = call.inputs.get("cache");
-    let page_size =
-        call.settings.count("page_size").ok().or(pool.and_then(|pool| pool.shape().get(1).copied()));
+    let page_size = call.inputs.get("cache").map(|pool| if let &[_, size, _] = pool.shape() { size } else { INDEXER_PAGE_SIZE });
     let lengths = shorter.inputs.get("lengths").map(Tensor::to_f64);
     if let (Some(table), Some(lengths), Some(page_size)) =
         (shorter.inputs.get_mut("page_table"), lengths, page_size)
