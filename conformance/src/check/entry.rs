@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use dsconform_golden::{Cast, Golden};
 use dsconform_kernels::KernelError;
+use dsconform_kernels::device::GpuDevice;
 use dsconform_tensor::Call;
 
 use super::CheckOptions;
@@ -64,6 +65,13 @@ impl Entry<'_> {
     pub(super) fn candidate(&self, options: &CheckOptions) -> Result<Box<dyn Candidate + '_>, KernelError> {
         if let Some(entrant) = self.entrant {
             return Ok(Box::new(entrant));
+        }
+        // Without a worker, a fault on a card ends the whole run. So a kernel that no card has passed is not tried unasked.
+        let is_named =
+            |name| !options.replay.is_empty() || options.filters.iter().any(|filter| filter.contains(name));
+        let is_exposed = self.backend == Backend::Gpu && !GpuDevice::is_isolated();
+        if let Some(name) = self.architecture.map(Architecture::name).filter(|&name| is_exposed && !is_named(name)) {
+            return Err(KernelError::Unsupported(format!("it runs on a card only if a filter names `{name}`")));
         }
         let (card, seed, architecture, runs) =
             (options.card, options.seed, self.architecture, options.tier.runs());

@@ -229,7 +229,7 @@ fn run_all(
     distances: Option<&Distances>,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Vec<(Outcome, Option<Judged>)> {
-    // A fault on a GPU poisons the whole process, so it must be clear which case was running.
+    // A fault on a GPU ends its context, so it must be clear which case was running.
     let threads = if uses_gpu(entries) { 1 } else { rayon::current_num_threads() };
     let done = AtomicUsize::new(0);
     map_on_threads(entries, threads, |entry| {
