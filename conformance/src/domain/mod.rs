@@ -226,6 +226,8 @@ pub struct Far {
     pub dimensions: &'static [&'static str],
     /// The most that serving reaches.
     pub most: usize,
+    /// The elements of a row when there are that many, if a call of more rows is narrower than the widest.
+    pub(crate) widest: usize,
     /// Whether those rows ask for no work, so that any device can run the whole call.
     pub(crate) is_idle: bool,
     /// What the small call must be like, as `--shape` would say it.
@@ -236,7 +238,7 @@ impl Far {
     pub(crate) const TOKENS: Self = Self::rows(&["tokens"], "tokens=3");
 
     pub(crate) const fn rows(dimensions: &'static [&'static str], needs: &'static str) -> Self {
-        Self { dimensions, most: LONGEST_CONTEXT, is_idle: false, needs }
+        Self { dimensions, most: LONGEST_CONTEXT, widest: usize::MAX, is_idle: false, needs }
     }
 }
 

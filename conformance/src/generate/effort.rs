@@ -33,12 +33,12 @@ impl Effort {
 
     /// The cost, in the units of [`Self::cost`], of the one case that takes an axis to its limit.
     pub(super) fn for_limit(self) -> f64 {
-        if self.is_thorough { 5.0 } else { 1.5 }
+        if self.is_thorough { 5.0 } else if self.device == Backend::Emulator { 0.5 } else { 1.0 }
     }
 
     /// The cost of a case that is about features or runs of calls, and no size.
     pub(super) fn for_small(self) -> f64 {
-        if self.is_thorough { 0.04 } else { 0.006 }
+        if self.is_thorough { 0.04 } else { 0.008 }
     }
 
     /// The cost of any other case.
@@ -53,7 +53,7 @@ impl Effort {
         let elements: usize =
             sketch.inputs.values().chain(sketch.outputs.values()).map(Tensor::element_count).sum();
         let (per_byte, per_flop, per_token) = match self.device {
-            Backend::Emulator => (4.0, 0.5, 30_000.0),
+            Backend::Emulator => (10.0, 1.25, 40_000.0),
             Backend::Cpu => (1.0, 0.1, 1000.0),
             _ => (0.0, 0.001, 0.0),
         };

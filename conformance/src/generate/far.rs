@@ -29,9 +29,11 @@ impl Generation<'_> {
         let width = |point: &Point| {
             self.search.sketch(point).map_or(0, |sketch| per_row(&sketch, point, far, tensor))
         };
-        let (mut point, wanted) = (start.clone(), TARGET_ELEMENTS.div_ceil(far.most));
+        let (mut point, wanted) = (start.clone(), TARGET_ELEMENTS.div_ceil(far.most).min(far.widest));
         let is_taken = |point: &Point| takes_all || self.search.admits(point);
-        for (index, axis) in start.domain.axes.iter().enumerate() {
+        // A batch of many sequences has no sequence of the longest kind.
+        let axes = start.domain.axes.iter().enumerate();
+        for (index, axis) in axes.filter(|(_, axis)| !(axis.is_count() && start.domain.independent.contains(&axis.name))) {
             let (own, sizes) = (Coordinate::Axis(index), axis.serving_values());
             let doubled = point.with(&[(own, 2 * point.get(own).max(ROUND.min(axis.most / 2)))]);
             let probes = [doubled, point.with(&[(own, sizes[0].max(2 * point.get(own)))])];

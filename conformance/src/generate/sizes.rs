@@ -57,10 +57,10 @@ impl Generation<'_> {
         let Some(limit) = limit else { return };
 
         let reached = limit.get(Coordinate::Axis(index));
-        sizes.retain(|&size| size < reached && (self.effort.is_thorough || axis.is_count()));
+        sizes.retain(|&size| size < reached && self.effort.is_thorough);
         self.add_size(&axis, limit, 1);
         for &size in &sizes {
-            let point = self.at_size(&anchor, index, size, cost / 2.0);
+            let point = self.at_size(&anchor, index, size, cost / 8.0);
             point.into_iter().for_each(|point| self.add_size(&axis, point, 1));
         }
         if self.effort.is_thorough {
@@ -108,7 +108,7 @@ impl Generation<'_> {
                 let smallest = self.search.near(&self.anchor, &values(&best))?;
                 // The first is worth more, since it is the only other look at the largest sizes.
                 let cost =
-                    if variant == 1 { self.effort.for_limit() / 2.0 } else { self.effort.for_variant() };
+                    if variant == 1 { self.effort.for_limit() / 4.0 } else { self.effort.for_variant() };
                 self.at_size(&smallest, index, size, cost)
             });
             point.into_iter().for_each(|point| self.add_size(&axis, point, variant + 1));
@@ -146,7 +146,7 @@ impl Generation<'_> {
             Vec::from_iter(starts.map(|start| self.full_width(start))).into_iter().enumerate()
         {
             let suffix = if variant > 0 { format!("-with-features-{variant}") } else { String::new() };
-            let batches = BATCHES.into_iter().take(if self.effort.is_thorough { BATCHES.len() } else { 1 });
+            let batches = BATCHES.into_iter().take(if self.effort.is_thorough { BATCHES.len() - usize::from(variant > 1) } else { 1 });
             for point in Vec::from_iter(batches.filter_map(|count| self.with_batch(&wide, count))) {
                 let axis = point.domain.axes.iter().find(|axis| axis.is_count()).map_or("", |axis| axis.name);
                 self.add(&format!("full-width-{axis}-{}{suffix}", point.size(axis)), point);

@@ -151,7 +151,9 @@ impl Op for Quantize {
         let mut tensors =
             Vec::from(["x", "codes", "rounded"].map(|name| dense(name, "tokens groups group_size")));
         tensors.insert(1, dense("scales", "tokens groups"));
-        let axes = vec![TOKENS, Axis::width("groups", 1, [&[1, 3, 7], &[12, 16, 32, 56, 128, 144]], 144)];
+        // Its largest call is the experts' input: 8 rows for each of 65,536 tokens, which is past 2^31 elements and 2^32 bytes.
+        let most = 8 * 65_536;
+        let axes = vec![Axis { most, ..TOKENS }, Axis::width("groups", 1, [&[1, 3, 7], &[12, 16, 32, 56, 128, 144]], 144)];
         let features = vec![
             Feature::setting("power_of_two", &["false", "true"]),
             Feature::setting("floor", &["1e-4", "1e-10"]),
@@ -159,7 +161,7 @@ impl Op for Quantize {
             Spread::FEATURE,
         ];
         Domain {
-            far: vec![Far::TOKENS],
+            far: vec![Far { most, widest: 7168, ..Far::TOKENS }],
             independent: &["tokens", "groups"],
             main_outputs: &["codes", "rounded"],
             published_cases: &["v3", "ue8m0"],
