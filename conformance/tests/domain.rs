@@ -18,7 +18,8 @@ fn no_setting_is_constant_and_no_optional_input_is_left_out() {
         for (name, setting) in calls.iter().flat_map(|call| call.settings.iter()) {
             values.entry(name).or_default().insert(format!("{setting:?}"));
         }
-        values.retain(|&name, own| own.len() == 1 && calls.iter().all(|call| call.settings.contains_key(name)));
+        values
+            .retain(|&name, own| own.len() == 1 && calls.iter().all(|call| call.settings.contains_key(name)));
         assert!(values.is_empty(), "{}: {values:?}", op.name());
 
         let chosen = op.cases().into_iter().map(|case| case.sketch());
@@ -31,6 +32,7 @@ fn no_setting_is_constant_and_no_optional_input_is_left_out() {
 #[test]
 fn scales_and_far_pages_are_free_of_each_other() {
     let calls = sketches(dsconform_conformance::op_named("indexer/scores").unwrap());
-    let kind = |call: &Call| (call.inputs.contains_key("q_scales"), call.settings.count("first_page").unwrap() > 0);
+    let kind =
+        |call: &Call| (call.inputs.contains_key("q_scales"), call.settings.count("first_page").unwrap() > 0);
     assert_eq!(BTreeSet::from_iter(calls.iter().map(kind)).len(), 4);
 }

@@ -76,7 +76,10 @@ fn a_result_that_is_kept_by_shape_fails_a_run_of_calls() {
 fn more_threads_than_rows_are_tried() {
     let kernel = Flawed(|_: &Inputs| Ok(rayon::current_num_threads() == 200));
     let report = check(kernel, "", &["threads"]);
-    assert!(report.cases.iter().all(|case| (case.verdict == Verdict::Fail) == case.name.contains("200")), "{report}");
+    assert!(
+        report.cases.iter().all(|case| (case.verdict == Verdict::Fail) == case.name.contains("200")),
+        "{report}"
+    );
     assert_eq!(report.verdict, Verdict::Fail);
 }
 
@@ -91,12 +94,17 @@ fn declining_most_of_what_supports_admits_is_no_pass() {
     let report = check(kernel(), "", &["even", "features"]);
     assert_eq!(report.verdict, Verdict::Inconclusive);
     assert!(report.problems[0].contains("it went wrong"), "{report}");
-    assert_eq!(check(kernel(), "supports = 'dtype == \"fp16\"'", &["even", "features"]).verdict, Verdict::Pass);
+    assert_eq!(
+        check(kernel(), "supports = 'dtype == \"fp16\"'", &["even", "features"]).verdict,
+        Verdict::Pass
+    );
 }
 
 #[test]
 fn supports_takes_torchs_types_and_no_value_that_cannot_occur() {
-    let run = |rule: &str| with_candidate("check", &format!("supports = \"{rule}\"\n{}", ptx::manifest()), &["narrow"]);
+    let run = |rule: &str| {
+        with_candidate("check", &format!("supports = \"{rule}\"\n{}", ptx::manifest()), &["narrow"])
+    };
     for rule in ["dtype == 'bfloat16'", "dtype in ['torch.bfloat16']", "x.dtype == torch.bfloat16"] {
         let run = run(rule);
         assert_eq!((run.code, cases(&run).len()), (0, 1), "{rule}");
@@ -111,7 +119,8 @@ fn supports_takes_torchs_types_and_no_value_that_cannot_occur() {
 
 #[test]
 fn a_pass_says_what_supports_took_away() {
-    let run = with_candidate("check", &format!("supports = 'not strided'\n{}", ptx::manifest()), &["/features"]);
+    let run =
+        with_candidate("check", &format!("supports = 'not strided'\n{}", ptx::manifest()), &["/features"]);
     let coverage = &run.json["coverage"][0];
     assert_eq!(run.code, 0);
     assert_says(&coverage["excluded"]["it needs not strided"], "strided=inputs");

@@ -4,12 +4,14 @@ mod call_file;
 mod child;
 mod credit;
 mod emulation;
+mod pool;
 mod program;
 mod protocol;
 mod session;
 mod timing;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use anyhow::Result;
 use dsconform_kernels::KernelError;
@@ -19,6 +21,7 @@ use dsconform_tensor::{Call, Generator};
 use crate::runner::{Earlier, Plan, Runner};
 use crate::{Conditions, Device, Launched, Ran, Site, Timer, Tunings};
 use credit::Witness;
+use pool::{MOST_PROCESSES, Pool};
 pub(crate) use program::Program;
 use protocol::{Ability, Opening, PROTOCOL, Request, Turn};
 use session::{Answer, Session};
@@ -32,13 +35,14 @@ const MOST_TUNINGS: usize = 4096;
 const CALL_COST: u64 = 200_000;
 const BYTES_PER_INSTRUCTION: u64 = 32;
 
-/// Keeps one process alive, which takes one run of calls at a time.
+/// Keeps a process alive, or several for Triton on the emulator, which spends most of its time compiling on one core.
 pub(crate) struct Supervisor {
     site: Site,
     seed: u64,
     /// The outputs that are not judged.
     omits: Vec<String>,
-    session: Mutex<Session>,
+    pool: Pool,
+    has_begun: AtomicBool,
 }
 
 impl Supervisor {
@@ -51,12 +55,16 @@ impl Supervisor {
     ) -> Result<Self> {
         // Triton has FP8 only from Hopper on.
         let (card, names) = (card.unwrap_or(Card::H100), names.iter().map(|&name| name.to_owned()).collect());
+        let since = Instant::now();
         let (session, mut site) =
             Session::start(program, Opening { protocol: PROTOCOL, op, names, device, card, seed })?;
         if site.device == Device::Emulator {
             site.hardware = Some(format!("an emulated {}", card.to_string().to_uppercase()));
         }
-        Ok(Self { site, seed, omits, session: Mutex::new(session) })
+        let processes = if program.is_python && site.device == Device::Emulator { MOST_PROCESSES } else { 1 };
+        let spare = (1..processes).map(|_| session.twin()).collect::<Result<_>>()?;
+        let pool = Pool::new(session, spare, since.elapsed());
+        Ok(Self { site, seed, omits, pool, has_begun: AtomicBool::new(false) })
     }
 
     /// Refuses what the program has not said that it can do.
@@ -95,10 +103,11 @@ impl Runner for Supervisor {
     }
 
     fn run(&self, earlier: Earlier, plan: Plan, call: &mut Call) -> Result<Ran, KernelError> {
-        let mut session = self.session.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut session = self.pool.lease();
         self.admit(&session, &earlier, call)?;
         let threads = call.settings.count("threads").ok().filter(|_| self.site.device == Device::Cpu);
-        let (is_first, calls) = (session.begin(threads), earlier.calls.len() + 1);
+        session.begin(threads);
+        let (is_first, calls) = (!self.has_begun.swap(true, Ordering::Relaxed), earlier.calls.len() + 1);
         let tuning = Some(tuning(self.seed, call));
         let turn = |index: usize| Turn { follows: index > 0, graph: earlier.is_graph, tuning, timed: false };
         for (index, (plan, call)) in earlier.calls.iter().enumerate() {
@@ -121,14 +130,13 @@ impl Runner for Supervisor {
         *call = finished;
 
         let Answer { launched, done } = answer;
-        // A process's first call may be its only one, as in the replay of a failure, so it meets every configuration.
+        // The first call may be its only one, as in the replay of a failure, so it meets every configuration.
         let most = if is_first { MOST_TUNINGS } else { affordable_tunings(calls, call, &launched) };
         let tunings = Tunings { count: done.tunings.min(most), ran: done.tuning };
         Ok(Ran { launched, converted: done.converted, tunings })
     }
 
     fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError> {
-        let session = self.session.get_mut().unwrap_or_else(PoisonError::into_inner);
-        Ok(Box::new(TimedProcess::load(session, self.site.device, (plan, call), clock)?))
+        Ok(Box::new(TimedProcess::load(self.pool.exclusive(), self.site.device, (plan, call), clock)?))
     }
 }

@@ -68,7 +68,7 @@ pub(super) struct Use {
     pub bytes_written: u64,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub(super) struct Opening {
     pub protocol: &'static str,
     pub op: &'static str,

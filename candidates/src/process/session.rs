@@ -33,7 +33,6 @@ pub(super) struct Session {
     child: Option<Child>,
     /// What the process's environment says, if it cannot change its threads by itself.
     threads: Option<usize>,
-    has_begun: bool,
     emulation: Emulation,
     hangs: usize,
     /// Last, since the process may still be using it.
@@ -54,18 +53,27 @@ fn length(call: &Call) -> u32 {
 }
 
 impl Session {
-    pub fn start(program: &Program, opening: Opening) -> Result<(Self, Site)> {
-        let mut session = Self {
+    /// Its process starts with the first request.
+    fn new(program: &Program, opening: Opening, abilities: Vec<Ability>) -> Result<Self> {
+        Ok(Self {
             program: program.clone(),
             emulation: Emulation::new(opening.card, opening.seed),
             opening,
-            abilities: Vec::new(),
+            abilities,
             child: None,
             threads: None,
-            has_begun: false,
             hangs: 0,
             scratch: Scratch::new().context("cannot make a temporary folder")?,
-        };
+        })
+    }
+
+    /// Another for the same program and device.
+    pub fn twin(&self) -> Result<Self> {
+        Self::new(&self.program, self.opening.clone(), self.abilities.clone())
+    }
+
+    pub fn start(program: &Program, opening: Opening) -> Result<(Self, Site)> {
+        let mut session = Self::new(program, opening, Vec::new())?;
         let (child, site, abilities) = session.open()?;
         // A later process must not move to another device unseen.
         (session.child, session.opening.device, session.abilities) =
@@ -77,12 +85,11 @@ impl Session {
         self.abilities.contains(&ability)
     }
 
-    /// Gets ready for a run of calls on so many `threads`, and says whether it is the first run.
-    pub fn begin(&mut self, threads: Option<usize>) -> bool {
+    /// Gets ready for a run of calls on so many `threads`.
+    pub fn begin(&mut self, threads: Option<usize>) {
         if !self.has(Ability::Threads) && self.threads != threads {
             (self.child, self.threads) = (None, threads);
         }
-        !std::mem::replace(&mut self.has_begun, true)
     }
 
     fn open(&self) -> Result<(Child, Site, Vec<Ability>)> {

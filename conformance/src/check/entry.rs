@@ -70,8 +70,12 @@ impl Entry<'_> {
         let is_named =
             |name| !options.replay.is_empty() || options.filters.iter().any(|filter| filter.contains(name));
         let is_exposed = self.backend == Backend::Gpu && !GpuDevice::is_isolated();
-        if let Some(name) = self.architecture.map(Architecture::name).filter(|&name| is_exposed && !is_named(name)) {
-            return Err(KernelError::Unsupported(format!("it runs on a card only if a filter names `{name}`")));
+        if let Some(name) =
+            self.architecture.map(Architecture::name).filter(|&name| is_exposed && !is_named(name))
+        {
+            return Err(KernelError::Unsupported(format!(
+                "it runs on a card only if a filter names `{name}`"
+            )));
         }
         let (card, seed, architecture, runs) =
             (options.card, options.seed, self.architecture, options.tier.runs());

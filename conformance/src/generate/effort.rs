@@ -33,7 +33,13 @@ impl Effort {
 
     /// The cost, in the units of [`Self::cost`], of the one case that takes an axis to its limit.
     pub(super) fn for_limit(self) -> f64 {
-        if self.is_thorough { 5.0 } else if self.device == Backend::Emulator { 0.5 } else { 1.0 }
+        if self.is_thorough {
+            5.0
+        } else if self.device == Backend::Emulator {
+            0.5
+        } else {
+            1.0
+        }
     }
 
     /// The cost of a case that is about features or runs of calls, and no size.

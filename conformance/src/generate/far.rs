@@ -33,7 +33,9 @@ impl Generation<'_> {
         let is_taken = |point: &Point| takes_all || self.search.admits(point);
         // A batch of many sequences has no sequence of the longest kind.
         let axes = start.domain.axes.iter().enumerate();
-        for (index, axis) in axes.filter(|(_, axis)| !(axis.is_count() && start.domain.independent.contains(&axis.name))) {
+        for (index, axis) in
+            axes.filter(|(_, axis)| !(axis.is_count() && start.domain.independent.contains(&axis.name)))
+        {
             let (own, sizes) = (Coordinate::Axis(index), axis.serving_values());
             let doubled = point.with(&[(own, 2 * point.get(own).max(ROUND.min(axis.most / 2)))]);
             let probes = [doubled, point.with(&[(own, sizes[0].max(2 * point.get(own)))])];
@@ -67,12 +69,30 @@ impl Generation<'_> {
         sizes.collect()
     }
 
+    /// The plainest features with which a call has `tensor`, which may be optional.
+    fn having(&self, point: &Point, tensor: &str) -> Vec<(Coordinate, usize)> {
+        let features = (0..point.domain.features.len()).map(Coordinate::Feature);
+        let changes =
+            features.flat_map(|own| self.search.values(own).iter().map(move |&value| vec![(own, value)]));
+        let has_it = |change: &Vec<_>| {
+            self.search
+                .sketch(&point.with(change))
+                .is_some_and(|sketch| tensor_named(&sketch, tensor).is_some())
+        };
+        [Vec::new()].into_iter().chain(changes).find(has_it).unwrap_or_default()
+    }
+
     pub(super) fn reach(&mut self, far: &Far) {
-        let needed = self.anchor.domain.parse(far.needs).expect("a far dimension needs values of its domain");
-        let start =
-            self.search.near(&self.anchor, &needed).or_else(|| self.search.near(&self.anchor, &needed[1..]));
-        let (whole, mut covered) = (self.search.origin.with(&needed), BTreeSet::new());
-        for (tensor, _) in Vec::from_iter(far.dimensions.iter().flat_map(|own| whole.domain.along(own))) {
+        let domain = self.anchor.domain.clone();
+        let (needed, mut covered) =
+            (domain.parse(far.needs).expect("a far dimension needs values of its domain"), BTreeSet::new());
+        for (tensor, _) in far.dimensions.iter().flat_map(|own| domain.along(own)) {
+            let needed = [needed.clone(), self.having(&self.search.origin.with(&needed), tensor)].concat();
+            let start = self
+                .search
+                .near(&self.anchor, &needed)
+                .or_else(|| self.search.near(&self.anchor, &needed[1..]));
+            let whole = self.search.origin.with(&needed);
             let in_service = self.past_32_bits(&self.widened(&whole, far, tensor, true), far, far.most);
             if in_service.iter().all(|(name, _)| *name != tensor) {
                 continue;

@@ -64,7 +64,8 @@ pub(super) fn cover(search: &Search, effort: Effort, witnesses: &[(Value, Point)
                 && is_better
                 && search.admits(&point.with(&[value]))
                 && (matches!(coordinate, Coordinate::Feature(_))
-                    || search.cost(effort, &point.with(&[value])) <= effort.for_small().max(search.cost(effort, &point)))
+                    || search.cost(effort, &point.with(&[value]))
+                        <= effort.for_small().max(search.cost(effort, &point)))
             {
                 point = point.with(&[value]);
             }

@@ -18,17 +18,23 @@ impl Generation<'_> {
     /// `point` with each axis in turn at its next small size, for as long as the kernel takes that and the call stays small.
     fn enlarged(&self, point: &Point) -> Point {
         let axes = || point.domain.axes.iter().enumerate();
-        let of_rank = |rank| axes().filter_map(move |(index, axis)| Some((Coordinate::Axis(index), *axis.small.get(rank)?)));
+        let of_rank = |rank| {
+            axes().filter_map(move |(index, axis)| Some((Coordinate::Axis(index), *axis.small.get(rank)?)))
+        };
         let most = self.effort.for_small().max(2.0 * self.search.cost(self.effort, point));
         (1..4).flat_map(of_rank).fold(point.clone(), |point, step @ (own, size): (_, usize)| {
-            Some(point.with(&[step])).filter(|next| size > point.get(own) && self.fits(next, most)).unwrap_or(point)
+            Some(point.with(&[step]))
+                .filter(|next| size > point.get(own) && self.fits(next, most))
+                .unwrap_or(point)
         })
     }
 
     /// `point` with another value for each setting that can change while the tensors keep their layout.
     fn with_other_settings(&self, point: &Point) -> Point {
         let layout_at = |point: &Point| self.search.sketch(point).as_ref().map(layout);
-        let settings = point.domain.features.iter().enumerate().filter(|(_, feature)| feature.is_setting);
+        let own = self.search.sketch(point).unwrap_or_default().settings;
+        let features = point.domain.features.iter().enumerate();
+        let settings = features.filter(|(_, feature)| feature.is_setting || own.contains(feature.name));
         settings.fold(point.clone(), |point, (index, feature)| {
             let (own, count) = (Coordinate::Feature(index), feature.values.len());
             let mut others = (1..count).map(|turn| point.with(&[(own, (point.get(own) + turn) % count)]));

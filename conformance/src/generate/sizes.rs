@@ -13,6 +13,8 @@ const SWEPT_STEPS: [usize; 3] = [6, 24, 96];
 const MOST_VARIANTS: usize = 5;
 /// The batches in which all widths are tried: one token, a decode step, and a prefill that outnumbers the SMs.
 const BATCHES: [usize; 3] = [1, 19, 300];
+/// Each count is also tried at full width with up to this, since a workspace is outgrown by a product of sizes.
+const LONG: usize = 8200;
 
 impl Generation<'_> {
     pub(super) fn fits(&self, point: &Point, cost: f64) -> bool {
@@ -22,7 +24,8 @@ impl Generation<'_> {
     /// A size up to `most` that a count cannot pass at this `cost`. It is found from below, since large sketches are slow.
     fn bound(&self, point: &Point, index: usize, most: usize, cost: f64) -> usize {
         let cost_at = |size| self.search.cost(self.effort, &point.with(&[(Coordinate::Axis(index), size)]));
-        let mut probes = std::iter::successors(Some(256), |size| Some(4 * size)).take_while(|&size| size < most);
+        let mut probes =
+            std::iter::successors(Some(256), |size| Some(4 * size)).take_while(|&size| size < most);
         let is_too_much = |&size: &usize| cost_at(size).is_finite() && cost_at(size) > cost;
         if point.domain.axes[index].is_count() { probes.find(is_too_much).unwrap_or(most) } else { most }
     }
@@ -52,8 +55,11 @@ impl Generation<'_> {
         sizes.truncate(sizes.len() - usize::from(are_rows && sizes.len() > 4));
         let (top, cost) = (sizes[sizes.len() - 1], self.effort.for_limit());
         let limit = self.at_size(&anchor, index, top, cost);
-        let limit =
-            limit.or_else(|| self.search.stretched(&start, index, self.bound(&start, index, top, cost), |point| self.fits(point, cost)));
+        let limit = limit.or_else(|| {
+            self.search.stretched(&start, index, self.bound(&start, index, top, cost), |point| {
+                self.fits(point, cost)
+            })
+        });
         let Some(limit) = limit else { return };
 
         let reached = limit.get(Coordinate::Axis(index));
@@ -71,8 +77,7 @@ impl Generation<'_> {
                 SWEPT_STEPS.map(|steps| steps * axis.step).into()
             };
             for size in swept.into_iter().filter(|&size| size < reached) {
-                let point = self
-                    .at_size(&anchor, index, size, self.effort.for_variant());
+                let point = self.at_size(&anchor, index, size, self.effort.for_variant());
                 point.into_iter().for_each(|point| self.add_size(&axis, point, 1));
             }
         }
@@ -132,23 +137,31 @@ impl Generation<'_> {
         })
     }
 
-    /// `point` with about `count` on its first count, which is that of its tokens or sequences.
-    pub(super) fn with_batch(&self, point: &Point, count: usize) -> Option<Point> {
-        let index = point.domain.axes.iter().position(Axis::is_count)?;
-        let fits = |point: &Point| self.fits(point, 2.0 * self.effort.for_variant());
-        self.search.stretched(&point.with(&[(Coordinate::Axis(index), 0)]), index, count, fits)
+    /// `point` with as much of `count` on an axis as can be afforded.
+    fn with_count(&self, point: &Point, index: usize, count: usize) -> Option<Point> {
+        let (cost, own) = (2.0 * self.effort.for_variant(), Coordinate::Axis(index));
+        let most = self.bound(point, index, count, cost);
+        self.search.stretched(&point.with(&[(own, 0)]), index, most, |point| self.fits(point, cost))
     }
 
+    /// All widths at once, in each batch. The first count is that of tokens or sequences.
     pub(super) fn widen(&mut self) {
-        let starts =
-            [&self.anchor].into_iter().chain(self.pairs.iter().take(3).filter(|_| self.effort.is_thorough));
+        let (domain, is_thorough) = (self.anchor.domain.clone(), self.effort.is_thorough);
+        let counts = Vec::from_iter((0..domain.axes.len()).filter(|&index| domain.axes[index].is_count()));
+        let starts = [&self.anchor].into_iter().chain(self.pairs.iter().take(3).filter(|_| is_thorough));
         for (variant, wide) in
             Vec::from_iter(starts.map(|start| self.full_width(start))).into_iter().enumerate()
         {
             let suffix = if variant > 0 { format!("-with-features-{variant}") } else { String::new() };
-            let batches = BATCHES.into_iter().take(if self.effort.is_thorough { BATCHES.len() - usize::from(variant > 1) } else { 1 });
-            for point in Vec::from_iter(batches.filter_map(|count| self.with_batch(&wide, count))) {
-                let axis = point.domain.axes.iter().find(|axis| axis.is_count()).map_or("", |axis| axis.name);
+            let batches = BATCHES.into_iter().take(if is_thorough {
+                BATCHES.len() - usize::from(variant > 1)
+            } else {
+                1
+            });
+            let long = counts.iter().filter(|_| is_thorough && variant == 0).map(|&index| (index, LONG));
+            for (index, count) in batches.map(|count| (counts[0], count)).chain(long) {
+                let Some(point) = self.with_count(&wide, index, count) else { continue };
+                let axis = domain.axes[index].name;
                 self.add(&format!("full-width-{axis}-{}{suffix}", point.size(axis)), point);
             }
         }

@@ -153,7 +153,10 @@ impl Op for Quantize {
         tensors.insert(1, dense("scales", "tokens groups"));
         // Its largest call is the experts' input: 8 rows for each of 65,536 tokens, which is past 2^31 elements and 2^32 bytes.
         let most = 8 * 65_536;
-        let axes = vec![Axis { most, ..TOKENS }, Axis::width("groups", 1, [&[1, 3, 7], &[12, 16, 32, 56, 128, 144]], 144)];
+        let axes = vec![
+            Axis { most, ..TOKENS },
+            Axis::width("groups", 1, [&[1, 3, 7], &[12, 16, 32, 56, 128, 144]], 144),
+        ];
         let features = vec![
             Feature::setting("power_of_two", &["false", "true"]),
             Feature::setting("floor", &["1e-4", "1e-10"]),

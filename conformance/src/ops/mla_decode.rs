@@ -220,7 +220,9 @@ impl Op for MlaDecode {
             Axis::width("page_size", 1, [&[16, 1, 64], &[64, 32, 128]], 256).needing("length=600"),
             Axis::width("splits", 1, [&[0, 1, 3], &[0, 8, 32]], 256).needing("length=8200"),
         ];
-        let own = [Feature::one_of("cache", &["plain", "e4m3"]), CACHE_SCALES, SOFTMAX_SCALES, LOGITS];
+        // Only a call with an FP8 cache has a `k_scale`.
+        let scales = Feature { is_setting: false, ..CACHE_SCALES };
+        let own = [Feature::one_of("cache", &["plain", "e4m3"]), scales, SOFTMAX_SCALES, LOGITS];
         Domain {
             independent: &["batch", "heads"],
             reducible: &[&["queries"]],

@@ -42,8 +42,8 @@ use dsconform_reports::Work;
 use dsconform_tensor::Call;
 
 pub(crate) use builder::GUARD;
-pub(crate) use indexer_scores::PAGE_SIZE as INDEXER_PAGE_SIZE;
 pub use case::{Case, Draw};
+pub(crate) use indexer_scores::PAGE_SIZE as INDEXER_PAGE_SIZE;
 pub(crate) use layer::{LAYER, forward_calls};
 pub(crate) use model::{WEIGHT_PREFIX, model_settings};
 pub(crate) use reading::first_page;

@@ -231,8 +231,14 @@ impl Op for TopK {
             ("normalized-softmax", Routing { normalize: true, ..V2 }),
             ("greedy-ignores-groups", Routing { method: "greedy", ..V2 }),
             ("384-experts-in-groups", Routing { experts: 384, groups: (8, 2), ..V3 }),
-            ("1024-experts-in-groups", Routing { experts: 1024, groups: (32, 5), top_k: 32, tokens: 5, ..V3 }),
-            ("mostly-zero-of-1024", Routing { experts: 1024, logits: (-160.0, 60.0), bias: None, tokens: 5, ..KIMI_K2 }),
+            (
+                "1024-experts-in-groups",
+                Routing { experts: 1024, groups: (32, 5), top_k: 32, tokens: 5, ..V3 },
+            ),
+            (
+                "mostly-zero-of-1024",
+                Routing { experts: 1024, logits: (-160.0, 60.0), bias: None, tokens: 5, ..KIMI_K2 },
+            ),
             ("32-groups-top-32", Routing { groups: (32, 5), top_k: 32, ..V3 }),
             ("strided-20-experts", Routing { experts: 20, groups: (4, 2), top_k: 3, row_gap: 8, ..V3 }),
             ("top-1", Routing { top_k: 1, tokens: 1, ..V2_LITE }),

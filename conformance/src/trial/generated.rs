@@ -22,7 +22,10 @@ pub(crate) fn with_shorter_lengths(call: &Call) -> Call {
         lengths.rewrite(|index, length| (length / if index % 2 == 0 { 3.0 } else { 20.0 }).ceil());
     }
     // An engine has not yet given a sequence the pages past its end.
-    let page_size = call.inputs.get("cache").map(|pool| if let &[_, size, _] = pool.shape() { size } else { INDEXER_PAGE_SIZE });
+    let page_size = call
+        .inputs
+        .get("cache")
+        .map(|pool| if let &[_, size, _] = pool.shape() { size } else { INDEXER_PAGE_SIZE });
     let lengths = shorter.inputs.get("lengths").map(Tensor::to_f64);
     if let (Some(table), Some(lengths), Some(page_size)) =
         (shorter.inputs.get_mut("page_table"), lengths, page_size)
@@ -70,7 +73,8 @@ impl Generated {
             true => candidate.run(op.name(), finished),
             false => candidate.follow(op.name(), &earlier, is_graph, finished),
         };
-        let assess = |finished: &Call| assess_excerpt(op, &call, finished, self.effort.judged_elements(), seed);
+        let assess =
+            |finished: &Call| assess_excerpt(op, &call, finished, self.effort.judged_elements(), seed);
         in_every_tuning(&call, |call| attempt(call, &mut serve), assess)
     }
 
@@ -92,12 +96,20 @@ impl Generated {
                 Ok(long) => long,
                 Err(error) => return (Outcome::Unsupported(format!("{error:#}")), None),
             };
-            let judge = |finished| assess_excerpt(op, small, &finished, self.effort.judged_elements(), seed).0;
+            let judge =
+                |finished| assess_excerpt(op, small, &finished, self.effort.judged_elements(), seed).0;
             let assess = |long: &Call| {
                 let blocks = long.settings.count(LAUNCHED_BLOCKS).unwrap_or(1);
-                (lengthening.undo(domain, small, long).map(judge).into(), Some(lengthening.rows as f64 / blocks as f64))
+                (
+                    lengthening.undo(domain, small, long).map(judge).into(),
+                    Some(lengthening.rows as f64 / blocks as f64),
+                )
             };
-            in_every_tuning(&long, |long| attempt(long, |finished| candidate.run(op.name(), finished)), assess)
+            in_every_tuning(
+                &long,
+                |long| attempt(long, |finished| candidate.run(op.name(), finished)),
+                assess,
+            )
         };
         let (outcome, rows_per_block) = run(*far);
         if !outcome.is_failure() || far.step_limit.is_none() {
