@@ -22,7 +22,7 @@ def merge(
     WIDTH: tl.constexpr,
 ) -> None:
     row, part, channel = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS), tl.arange(0, WIDTH)
-    part_row = part * tl.num_programs(0) + row
+    part_row = part.to(tl.int64) * tl.num_programs(0) + row
     own_lse = tl.load(part_lse + part_row, part < part_count, -float("inf"))
     has_keys = own_lse > -float("inf")  # Other parts may hold anything.
     top = tl.max(own_lse)

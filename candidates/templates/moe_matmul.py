@@ -36,6 +36,8 @@ def run(
     x = scaled(x, x_scales, 1, 128)
     for expert in range(len(w)):
         rows = slice(*offsets[expert : expert + 2].tolist())
+        if rows.start == rows.stop:
+            continue
         product = x[rows] @ weight(w[expert], None if w_scales is None else w_scales[expert]).T
         if swiglu:
             gate, up = product.chunk(2, -1)

@@ -36,6 +36,7 @@ template <class T> struct Params {
     const T* norm_weight;  // [width]
     const u64* turns;      // [32], as for rope/append
     T* entries;            // [tokens, width]
+    u64 interleaved;
     u32 ratio, width;
     float amplitude, epsilon;
 };
@@ -105,10 +106,19 @@ template <class T> DEVICE void v4_compress(const Params<T>& p) {
     if (set > 0) return;
 
     x = normalized(x, factor, load<4>(p.norm_weight + channel));
-    if (channel >= p.width - ROTARY) {
+    const bool is_rotated = channel >= p.width - ROTARY;
+    const u32 member = channel % ROTARY / 4;
+    // In the half-split layout a thread trades for two whole pairs, with the one that is 32 channels away.
+    const u32 first_pair = p.interleaved ? 2 * member : member % 8 * 4 + member / 8 * 2;
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const float2 turn = rotation(position + 1 - p.ratio, p.turns[channel % ROTARY / 2 + i], p.amplitude);
+    for (int i = 0; i < 2; ++i) {
+        const float2 turn =
+            is_rotated ? rotation(position + 1 - p.ratio, p.turns[first_pair + i], p.amplitude) : float2{1.0f, 0.0f};
+        if (!p.interleaved) {
+            trade(x[i], x[2 + i], 8);
+            if (is_rotated) rotate(x[i], x[2 + i], turn.x, turn.y);
+            trade(x[i], x[2 + i], 8);
+        } else if (is_rotated) {
             rotate(x[2 * i], x[2 * i + 1], turn.x, turn.y);
         }
     }

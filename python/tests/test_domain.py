@@ -8,7 +8,7 @@ from dsconform.testing import check
 TABLE = [
     ("hc/post", "cuda", "far-tokens", "const size_t token", "const int token"),
     ("fp16/add_norm", "triton", "far-tokens", "tl.program_id(0).to(tl.int64)", "tl.program_id(0)"),
-    ("mla/decode", "python", "length-1048576", "torch.arange(length, ", "torch.arange(min(length, 1 << 19), "),
+    ("mla/decode", "python", "length-163840", "torch.arange(length, ", "torch.arange(min(length, 1 << 17), "),
     ("mla/sparse", "python", "features", "slots[slots >= 0]", "slots[: int((slots >= 0).cumprod(0).sum())]"),
     ("indexer/scores", "python", "features", "1 if q_scales is None else q_scales", "1"),
 ]

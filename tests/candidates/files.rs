@@ -26,7 +26,7 @@ fn a_mistake_is_refused_with_the_file_and_the_cause() {
         (format!("{router}conventions.rounds = 'score'"), "there is no `score`"),
         (format!("{router}conventions.omits = 'ids'"), "cannot be left out"),
         (format!("{router}conventions.axes.logits = ['tokens', 'tokens']"), "list each once"),
-        (format!("{router}workspaces.bias = {{ dtype = 'fp32', shape = 1 }}"), "a name of its own"),
+        (format!("{router}workspaces.bias = {{ dtype = 'fp32', shape = 1 }}"), "cannot be called `bias`"),
         (format!("{router}interpreter = './absent'"), "cannot start"),
         (
             "op = 'hc/pre'\ncuda = 'absent.cu'\nlaunch = [{ entry = 'a', grid = 1, block = 1, args = [] }]"

@@ -1,6 +1,6 @@
 //! `v4/compress`.
 
-use super::rope::positions;
+use super::rope::{layout, positions};
 use super::*;
 
 /// The ratio at which blocks overlap.
@@ -20,6 +20,7 @@ pub(crate) struct Compress {
     pub ring_slots: usize,
     pub epsilon: f32,
     pub rotation: Rotation,
+    pub layout: RopeLayout,
 }
 
 impl Compress {
@@ -54,6 +55,7 @@ impl Compress {
             ring_slots: overlap * ratio,
             epsilon: epsilon(call, "epsilon")?,
             rotation: Rotation::new(call, RopeHeads::ROTARY)?,
+            layout: layout(call)?,
         })
     }
 }

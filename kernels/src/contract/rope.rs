@@ -132,7 +132,7 @@ impl RopeHeads {
     }
 }
 
-fn layout(call: &Call) -> Result<RopeLayout, CallError> {
+pub(super) fn layout(call: &Call) -> Result<RopeLayout, CallError> {
     choice(call, "layout", &[("interleaved", RopeLayout::Interleaved), ("half_split", RopeLayout::HalfSplit)])
 }
 

@@ -7,7 +7,7 @@ use super::Memory;
 use super::launch::{count, threads_for};
 use super::rope::turns;
 use crate::KernelError;
-use crate::contract::Compress;
+use crate::contract::{Compress, RopeLayout};
 use crate::device::{Address, Launch};
 
 const MODULE: &str = "v4_compress";
@@ -34,6 +34,7 @@ struct Params {
     norm_weight: Address,
     turns: Address,
     entries: Address,
+    interleaved: u64,
     ratio: u32,
     width: u32,
     amplitude: f32,
@@ -65,6 +66,7 @@ pub(super) fn compress(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, 
         norm_weight: memory.input(call, "norm_weight")?,
         turns: turns(memory, &op.rotation, false)?,
         entries: memory.output(call, "entries")?,
+        interleaved: (op.layout == RopeLayout::Interleaved).into(),
         ratio: op.ratio as u32,
         width: op.width as u32,
         amplitude: op.rotation.amplitude,
