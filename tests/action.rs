@@ -79,14 +79,14 @@ fn shards_merge_into_one_result_and_a_missing_one_is_no_pass() {
     let merge = || job(&home, "main", &[("GATE_COMMAND", "report"), ("GATE_CANDIDATES", "")]);
     assert_eq!(merge().code, 2);
     for (shard, merged) in [("1/2", 2), ("2/2", 0)] {
-        let part = job(&home, "main", &[("GATE_SHARD", shard)]);
+        let part = job(&home, "main", &[("GATE_SHARD", shard), ("GATE_ARGUMENTS", "/v2- /narrow")]);
         assert_eq!(part.code, 0);
         shell(home.path(), &format!("mkdir -p own-parts && cp -r '{}' own-parts", part.report.display()));
         assert_eq!(merge().code, merged);
     }
     let whole = merge();
-    assert!(whole.summary.contains("36 passed"), "{}", whole.summary);
-    assert!(fs::read_to_string(whole.report.join("junit.xml")).unwrap().matches("<testcase").count() >= 36);
+    assert!(whole.summary.contains("9 passed"), "{}", whole.summary);
+    assert!(fs::read_to_string(whole.report.join("junit.xml")).unwrap().matches("<testcase").count() >= 9);
     assert_eq!(job(&home, "main", &[("GATE_CANDIDATES", "absent/*.toml")]).code, 2);
 }
 

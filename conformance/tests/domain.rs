@@ -19,7 +19,7 @@ fn no_setting_is_constant_and_no_optional_input_is_left_out() {
             values.entry(name).or_default().insert(format!("{setting:?}"));
         }
         values
-            .retain(|&name, own| own.len() == 1 && calls.iter().all(|call| call.settings.contains_key(name)));
+            .retain(|&name, own| own.len() == 1 && calls.iter().all(|call| call.settings.contains(name)));
         assert!(values.is_empty(), "{}: {values:?}", op.name());
 
         let chosen = op.cases().into_iter().map(|case| case.sketch());

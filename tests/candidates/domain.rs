@@ -150,7 +150,7 @@ fn a_users_own_shape_runs_and_a_bad_one_is_named() {
         ("length=-1", "whole number"),
         ("length", "NAME=VALUE"),
         ("page_size=3", "has no call"),
-        ("length=16000000,batch=16000,queries=16,heads=2048", "limit"),
+        ("length=2000000,batch=16000,queries=16,heads=2048", "limit"),
     ];
     for (shape, words) in table {
         assert_eq!(run(shape).code, 2, "{shape}");

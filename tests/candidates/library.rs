@@ -56,11 +56,18 @@ impl Kernel for Merge {
     }
 }
 
-fn check(kernel: impl Kernel + 'static, conventions: &str) -> CheckReport {
+fn try_check(kernel: impl Kernel + 'static, conventions: &str) -> Result<CheckReport, Error> {
     let mut options = CheckOptions::default();
     let declarations = format!("[conventions]\n{conventions}");
-    options.candidates.push(Candidate::of("mla/merge", kernel).declaring(&declarations).unwrap());
-    dsconform::check(&options).unwrap()
+    options.candidates.push(Candidate::of("mla/merge", kernel).declaring(&declarations)?);
+    // Sizes have no bearing on a convention, and the large ones take most of the time.
+    options.filters = ["/even", "/features", "/after-other-values."].map(String::from).into();
+    options.skips_diagnosis = true;
+    dsconform::check(&options)
+}
+
+fn check(kernel: impl Kernel + 'static, conventions: &str) -> CheckReport {
+    try_check(kernel, conventions).unwrap()
 }
 
 #[test]
@@ -86,7 +93,8 @@ fn a_difference_passes_only_if_it_is_declared_and_hides_no_fault() {
 #[test]
 fn the_report_says_what_was_not_judged_and_omitting_everything_is_no_pass() {
     assert!(check(PLAIN, "omits = 'lse'").notes[0].contains("omits `lse`, which is not judged"));
-    assert_eq!(check(PLAIN, "omits = ['lse', 'out']").verdict, Verdict::Inconclusive);
+    let refusal = try_check(PLAIN, "omits = ['lse', 'out']").unwrap_err();
+    assert!(format!("{refusal:#}").contains("a pass would say nothing"));
 }
 
 #[test]

@@ -12,7 +12,9 @@ pub fn manifest() -> String {
 #[test]
 fn a_sound_launch_passes_every_case_and_alone_is_run() {
     let run = with_candidate("check", &manifest(), &[]);
-    assert_eq!((run.code, cases(&run).len()), (0, 36), "{}{}", run.json, run.stderr);
+    let chosen = cases(&run).iter().filter(|case| case["shape"].is_null()).count();
+    assert_eq!((run.code, chosen), (0, 36), "{}", run.stderr);
+    assert!(cases(&run).len() > 2 * chosen);
     assert!(cases(&run).iter().all(|case| case["backend"] == "candidate"));
     assert_says(&run.json["notes"], "emulated A100");
 }
