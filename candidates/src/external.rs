@@ -42,7 +42,10 @@ impl External {
             let supports =
                 declarations.supports.iter().map(resolve).collect::<Result<_>>().context("`supports`")?;
             for (name, rule) in &manifest.workspaces {
-                ensure!(!names.contains(&name.as_str()), "a workspace cannot be called `{name}`, which is a tensor, a dimension or a setting of the operation");
+                ensure!(
+                    !names.contains(&name.as_str()),
+                    "a workspace cannot be called `{name}`, which is a tensor, a dimension or a setting of the operation"
+                );
                 rule.verify(&names).with_context(|| format!("the workspace `{name}`"))?;
             }
             names.extend(manifest.workspaces.keys().map(String::as_str));

@@ -18,8 +18,7 @@ fn no_setting_is_constant_and_no_optional_input_is_left_out() {
         for (name, setting) in calls.iter().flat_map(|call| call.settings.iter()) {
             values.entry(name).or_default().insert(format!("{setting:?}"));
         }
-        values
-            .retain(|&name, own| own.len() == 1 && calls.iter().all(|call| call.settings.contains(name)));
+        values.retain(|&name, own| own.len() == 1 && calls.iter().all(|call| call.settings.contains(name)));
         assert!(values.is_empty(), "{}: {values:?}", op.name());
 
         let chosen = op.cases().into_iter().map(|case| case.sketch());

@@ -145,11 +145,20 @@ fn a_crash_fails_and_a_refusal_does_not_pass() {
 }
 
 #[test]
-fn a_case_that_zeros_would_pass_is_refused() {
-    let (op, mut call) = find("hc/head/narrow.bf16");
-    edit(call.inputs.get_mut("streams").unwrap(), |_, _| 0.0);
+fn a_case_that_zeros_would_pass_is_refused_unless_they_are_the_answer() {
+    let (op, mut call) = find("hc/post/narrow.fp16");
+    // The update cancels the streams, but for a rest that is below the rounding of their sum.
+    edit(call.inputs.get_mut("streams").unwrap(), |_, _| 1024.0);
+    edit(call.inputs.get_mut("comb").unwrap(), |_, _| 0.25);
+    edit(call.inputs.get_mut("update").unwrap(), |_, _| -1024.0);
+    edit(call.inputs.get_mut("post").unwrap(), |_, _| 1.0 + f64::from(f32::EPSILON));
     let outcome = try_call(op, &call, &mut CpuKernels, 0);
     assert!(matches!(&outcome, Outcome::Undecided(reason) if reason.contains("all zeros")), "{outcome:?}");
+
+    let (op, mut idle) = find("hc/head/narrow.bf16");
+    edit(idle.inputs.get_mut("streams").unwrap(), |_, _| 0.0);
+    assert!(matches!(try_call(op, &idle, &mut CpuKernels, 0), Outcome::Held(_)));
+    assert!(try_call(op, &idle, &mut |_: &str, _: &mut Call| Ok(()), 0).is_failure());
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use dsconform_tensor::DType;
 use serde_json::{Value, json};
 
-use super::{assert_says, case, cases, with_candidate};
+use super::{Run, assert_says, case, cases, with_candidate};
 
 fn manifest(misdeed: &str) -> String {
     let own = std::env::current_exe().unwrap();
@@ -18,14 +18,27 @@ fn manifest(misdeed: &str) -> String {
     )
 }
 
+/// `bench` checks a candidate first, and this one is too slow for serving sizes.
+fn bench(misdeed: &str) -> Run {
+    let supports = "supports = 'tokens == 32 and hidden == 7168 and dtype == \"bf16\"'";
+    with_candidate("bench", &format!("{}{supports}", manifest(misdeed)), &["decode"])
+}
+
 /// `hc/post`, in place in the file of a call.
 fn mix(request: &Value, file: &mut [u8]) {
     let number = |value: &Value| value.as_u64().unwrap() as usize;
-    let place = |name: &str, index: usize| {
-        let tensor = request["tensors"].as_array().unwrap().iter().find(|own| own["name"] == name).unwrap();
+    let start = |tensor: &Value| {
         let dtype: DType = tensor["dtype"].as_str().unwrap().parse().unwrap();
-        let start = number(&tensor["start"]) + number(&tensor["offset"]) + index * dtype.size();
-        (dtype, start..start + dtype.size())
+        (
+            tensor["name"].as_str().unwrap().to_owned(),
+            dtype,
+            number(&tensor["start"]) + number(&tensor["offset"]),
+        )
+    };
+    let starts = Vec::from_iter(request["tensors"].as_array().unwrap().iter().map(start));
+    let place = |name: &str, index: usize| {
+        let &(_, dtype, start) = starts.iter().find(|own| own.0 == name).unwrap();
+        (dtype, start + index * dtype.size()..start + (index + 1) * dtype.size())
     };
     let get = |file: &[u8], name, index| {
         let (dtype, bytes) = place(name, index);
@@ -151,7 +164,7 @@ fn a_process_that_cannot_start_gives_no_verdict() {
 
 #[test]
 fn the_time_is_that_of_the_process_itself() {
-    let run = with_candidate("bench", &manifest(""), &["decode"]);
+    let run = bench("");
     let timing = &run.json["timings"][0];
     assert_eq!(
         (run.code, &timing["backend"], &timing["form"]),
@@ -166,7 +179,7 @@ fn the_time_is_that_of_the_process_itself() {
 #[test]
 fn a_clock_that_disagrees_with_ours_gives_no_time() {
     for misdeed in ["slow-clock", "fast-clock"] {
-        let run = with_candidate("bench", &manifest(misdeed), &["decode"]);
+        let run = bench(misdeed);
         assert_eq!((run.code, &run.json["timings"]), (2, &json!([])), "{}", run.json);
         assert_says(&run.json["untimed"], "its clock disagrees");
     }

@@ -63,8 +63,12 @@ impl Effort {
             Backend::Cpu => (1.0, 0.1, 1000.0),
             _ => (0.0, 0.001, 0.0),
         };
-        let computing =
-            per_byte * work.bytes as f64 + per_flop * work.flops as f64 + per_token * work.tokens as f64;
+        // Each split of the keys writes float32 partial outputs, which a second launch reads.
+        let outputs: usize = sketch.outputs.values().map(Tensor::element_count).sum();
+        let partial_bytes = 8 * outputs * sketch.settings.count("splits").unwrap_or(0);
+        let computing = per_byte * (work.bytes as f64 + partial_bytes as f64)
+            + per_flop * work.flops as f64
+            + per_token * work.tokens as f64;
         1e-9 * (20.0 * elements as f64 + computing)
     }
 }

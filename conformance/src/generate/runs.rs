@@ -73,7 +73,8 @@ impl Generation<'_> {
         if self.effort.device != Backend::Cpu {
             return;
         }
-        let points = [("full-width", self.full_width(&self.anchor)), ("batch", self.enlarged(&self.anchor))];
+        let points =
+            [("full-width", self.full_width(&self.anchor, true)), ("batch", self.enlarged(&self.anchor))];
         for (label, point) in points {
             for threads in THREADS.into_iter().skip(if self.effort.is_thorough { 0 } else { 1 }) {
                 self.add_as(

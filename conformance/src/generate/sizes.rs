@@ -70,7 +70,7 @@ impl Generation<'_> {
             point.into_iter().for_each(|point| self.add_size(&axis, point, 1));
         }
         if self.effort.is_thorough {
-            sizes.iter().chain([&reached]).for_each(|&size| self.add_variants(index, size));
+            sizes.iter().chain([&reached]).for_each(|&size| self.add_variants(index, size, size == reached));
             let swept = if axis.is_count() {
                 SWEPT_COUNTS.to_vec()
             } else {
@@ -89,7 +89,7 @@ impl Generation<'_> {
     }
 
     /// The same size in those of the pairs' points that bring the most values of features.
-    fn add_variants(&mut self, index: usize, size: usize) {
+    fn add_variants(&mut self, index: usize, size: usize, is_limit: bool) {
         let values = |point: &Point| {
             let features = (0..point.domain.features.len()).map(Coordinate::Feature);
             Vec::from_iter(features.map(|own| (own, point.get(own))))
@@ -111,9 +111,12 @@ impl Generation<'_> {
             let with_its_sizes = self.at_size(&best, index, size, self.effort.for_variant());
             let point = with_its_sizes.or_else(|| {
                 let smallest = self.search.near(&self.anchor, &values(&best))?;
-                // The first is worth more, since it is the only other look at the largest sizes.
-                let cost =
-                    if variant == 1 { self.effort.for_limit() / 4.0 } else { self.effort.for_variant() };
+                // The first is worth more, since it is the only other look at the largest size.
+                let cost = if variant == 1 && is_limit {
+                    self.effort.for_limit() / 4.0
+                } else {
+                    self.effort.for_variant()
+                };
                 self.at_size(&smallest, index, size, cost)
             });
             point.into_iter().for_each(|point| self.add_size(&axis, point, variant + 1));
@@ -121,9 +124,10 @@ impl Generation<'_> {
     }
 
     /// Every width at the largest published value that is taken and can be afforded, all at once.
-    pub(super) fn full_width(&self, start: &Point) -> Point {
-        let widths =
-            Vec::from_iter(start.domain.axes.iter().enumerate().filter(|(_, axis)| !axis.is_count()));
+    /// The number of splits multiplies the cost, so it is only raised `with_splits`.
+    pub(super) fn full_width(&self, start: &Point, with_splits: bool) -> Point {
+        let is_raised = |axis: &Axis| !axis.is_count() && (with_splits || axis.name != "splits");
+        let widths = Vec::from_iter(start.domain.axes.iter().enumerate().filter(|(_, axis)| is_raised(axis)));
         let ranks = widths.iter().map(|(_, axis)| axis.published.len()).max().unwrap_or(0);
         let steps = (0..ranks).flat_map(|rank| {
             widths
@@ -149,9 +153,8 @@ impl Generation<'_> {
         let (domain, is_thorough) = (self.anchor.domain.clone(), self.effort.is_thorough);
         let counts = Vec::from_iter((0..domain.axes.len()).filter(|&index| domain.axes[index].is_count()));
         let starts = [&self.anchor].into_iter().chain(self.pairs.iter().take(3).filter(|_| is_thorough));
-        for (variant, wide) in
-            Vec::from_iter(starts.map(|start| self.full_width(start))).into_iter().enumerate()
-        {
+        let wide = starts.enumerate().map(|(variant, start)| (variant, self.full_width(start, variant == 2)));
+        for (variant, wide) in Vec::from_iter(wide) {
             let suffix = if variant > 0 { format!("-with-features-{variant}") } else { String::new() };
             let batches = BATCHES.into_iter().take(if is_thorough {
                 BATCHES.len() - usize::from(variant > 1)

@@ -113,7 +113,9 @@ impl Lists {
         if self.has_lengths {
             call.counts(&format!("{prefix}lengths"), &[lengths.len()], lengths);
         }
-        call.set(&format!("{prefix}page_size"), page_size);
+        if self.op == Listed::V4 {
+            call.set(&format!("{prefix}page_size"), page_size);
+        }
 
         let name = format!("{prefix}cache");
         let Format::Packed(power_of_two) = self.format else {

@@ -153,7 +153,8 @@ impl Op for TopK {
             Axis::width("groups", 1, [&[1, 4], &[8, 16]], 32).needing("experts=256,method=noaux_tc"),
             Axis::width("kept_groups", 1, [&[1, 2, 4], &[3, 4]], 16)
                 .needing("experts=256,groups=16,method=noaux_tc"),
-            Axis::width("vocabulary", 1, [&[50], &[129_280]], 163_840).needing("hashed=yes,tokens=37"),
+            Axis::width("vocabulary", 1, [&[50], &[129_280]], 163_840)
+                .needing("hashed=yes,scoring=sqrtsoftplus,bias=none,tokens=37"),
         ];
         let features = vec![
             Feature::setting("scoring", &["sigmoid", "softmax", "sqrtsoftplus"]),
@@ -192,8 +193,12 @@ impl Op for TopK {
         };
         let size = experts / groups;
         let is_valid = experts == groups * size && size >= 2 && kept <= groups && top_k <= kept * size;
-        (is_valid && (at.has("hashed") || at.size("vocabulary") == VOCABULARY))
-            .then(|| Case::at(at, shape))?
+        // Only V4 has hashed layers, and they rank nothing.
+        let is_served = match at.has("hashed") {
+            true => at.text("scoring") == "sqrtsoftplus" && shape.bias.is_none() && groups == 1,
+            false => at.size("vocabulary") == VOCABULARY,
+        };
+        (is_valid && is_served).then(|| Case::at(at, shape))?
     }
 
     fn cases(&self) -> Vec<Case> {

@@ -79,13 +79,7 @@ fn assess_excerpt(
         let mut findings = findings(op, &call, &finished, seed)?;
         let breaches = findings.iter_mut().filter_map(|finding| finding.breach.as_mut());
         breaches.filter(|_| !is_whole).for_each(|breach| picker.locate(&call, breach));
-        // On an idle rank zeros are the answer, or nothing is written at all. The search for stray writes judged that.
-        let is_zero = |finding: &&mut Finding| finding.tokens.iter().all(|token| token.norm == 0.0);
-        findings.iter_mut().filter(is_zero).for_each(|finding| finding.vacuous = false);
-        let writes_nothing =
-            || call.outputs.keys().all(|name| op.written(&call, name).is_ok_and(|runs| runs.is_empty()));
-        let is_idle = findings.is_empty() && writes_nothing();
-        let outcome = if is_idle { Outcome::Held(Default::default()) } else { Outcome::of(&findings) };
+        let outcome = outcome_of(op, &call, findings);
         anyhow::Ok((outcome, Some(Judged { call, finished, is_whole })))
     };
     assess().unwrap_or_else(|error| (Err(error).into(), None))
@@ -95,7 +89,20 @@ fn assess_excerpt(
 pub(crate) fn assess(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Outcome> {
     match first_stray_write(op, call, finished)? {
         Some(damage) => Ok(Outcome::Faulted(damage)),
-        None => Ok(Outcome::of(&findings(op, call, finished, seed)?)),
+        None => Ok(outcome_of(op, call, findings(op, call, finished, seed)?)),
+    }
+}
+
+/// On an idle rank zeros are the answer, or nothing is written at all, which the search for stray writes judges.
+fn outcome_of(op: &dyn Op, call: &Call, mut findings: Vec<Finding>) -> Outcome {
+    let is_zero = |finding: &&mut Finding| finding.tokens.iter().all(|token| token.norm == 0.0);
+    findings.iter_mut().filter(is_zero).for_each(|finding| finding.vacuous = false);
+    let writes_nothing =
+        || call.outputs.keys().all(|name| op.written(call, name).is_ok_and(|runs| runs.is_empty()));
+    if findings.is_empty() && writes_nothing() {
+        Outcome::Held(Default::default())
+    } else {
+        Outcome::of(&findings)
     }
 }
 
