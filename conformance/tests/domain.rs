@@ -35,3 +35,36 @@ fn scales_and_far_pages_are_free_of_each_other() {
         |call: &Call| (call.inputs.contains_key("q_scales"), call.settings.count("first_page").unwrap() > 0);
     assert_eq!(BTreeSet::from_iter(calls.iter().map(kind)).len(), 4);
 }
+
+/// The same for a user's kernel on the emulator.
+fn sketches_for_a_candidate(op: &str) -> Vec<Call> {
+    let (op, effort) =
+        (dsconform_conformance::op_named(op).unwrap(), Effort::new(Backend::Emulator, true, Tier::Quick));
+    generate(op, &|_: &Call| Vec::new(), effort).cases.iter().map(|own| own.case.sketch()).collect()
+}
+
+#[test]
+fn a_sequence_fills_a_page_table_of_odd_width() {
+    let is_full = |call: &Call| {
+        let table = &call.inputs["page_table"];
+        table.row_len() % 2 == 1 && table.to_i64().last().is_some_and(|&page| page >= 0)
+    };
+    assert!(sketches(dsconform_conformance::op_named("indexer/scores").unwrap()).iter().any(is_full));
+}
+
+#[test]
+fn a_width_ends_halfway_through_each_size_of_tile() {
+    let depths =
+        Vec::from_iter(sketches_for_a_candidate("fp8/matmul").iter().map(|call| call.inputs["x"].row_len()));
+    for tile in [32, 64, 128, 256, 512] {
+        assert!(depths.iter().any(|&depth| depth > tile && depth % tile == tile / 2), "{tile}");
+    }
+}
+
+#[test]
+fn a_product_of_sizes_is_large_with_each_layout() {
+    let mut calls = sketches_for_a_candidate("rope/heads");
+    calls.retain(|call| call.inputs["x"].shape()[..2].iter().all(|&size| size > 64));
+    let layouts = calls.iter().map(|call| call.settings.text("layout").unwrap());
+    assert_eq!(BTreeSet::from_iter(layouts).len(), 2);
+}

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use dsconform_tensor::Generator;
 
-use super::Effort;
 use super::search::Search;
+use super::{Effort, Generation};
 use crate::domain::{Coordinate, Point};
 
 type Value = (Coordinate, usize);
@@ -74,4 +74,24 @@ pub(super) fn cover(search: &Search, effort: Effort, witnesses: &[(Value, Point)
         points.push(point);
     }
     points
+}
+
+pub(super) fn features_of(point: &Point) -> Vec<Value> {
+    (0..point.domain.features.len()).map(Coordinate::Feature).map(|own| (own, point.get(own))).collect()
+}
+
+impl Generation<'_> {
+    /// Up to `count` of the pairs' points, each of which brings the most values of features that the anchor and the
+    /// earlier ones lack. `turn` decides ties.
+    pub(super) fn most_varied(&self, count: usize, turn: usize) -> Vec<Point> {
+        let (mut pool, mut met) = (self.pairs.clone(), BTreeSet::from_iter(features_of(&self.anchor)));
+        pool.rotate_left(turn % self.pairs.len().max(1));
+        let next = || {
+            let gain = |point: &&Point| features_of(point).iter().filter(|own| !met.contains(own)).count();
+            let best = pool.iter().max_by_key(gain).filter(|best| gain(best) > 0)?;
+            met.extend(features_of(best));
+            Some(best.clone())
+        };
+        std::iter::from_fn(next).take(count).collect()
+    }
 }

@@ -45,8 +45,8 @@ impl Generation<'_> {
     }
 
     pub(super) fn repeat_calls(&mut self) {
-        let others = self.pairs.iter().take(if self.effort.is_thorough { 2 } else { 0 });
-        let starts = Vec::from_iter([self.enlarged(&self.anchor)].into_iter().chain(others.cloned()));
+        let others = self.most_varied(if self.effort.is_thorough { 2 } else { 0 }, 0);
+        let starts = Vec::from_iter([self.enlarged(&self.anchor)].into_iter().chain(others));
         for (variant, point) in starts.into_iter().enumerate() {
             let suffix = if variant > 0 { format!("-with-features-{variant}") } else { String::new() };
             let (small, large) = (self.anchor.clone(), self.enlarged(&point));

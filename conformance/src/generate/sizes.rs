@@ -1,14 +1,13 @@
 //! Cases that take one axis to a serving size, or all widths at once, with the rest as small as the kernel allows.
 
-use std::collections::BTreeSet;
-
 use super::Generation;
+use super::pairs::features_of;
 use crate::domain::{Axis, Coordinate, Point};
 
 /// Counts around the powers of two, at which launchers switch between kernels and tiles fill up.
 const SWEPT_COUNTS: [usize; 18] = [2, 4, 5, 7, 8, 9, 16, 17, 31, 32, 33, 64, 65, 127, 128, 129, 256, 512];
-/// Widths in steps of their axis, which are no power of two.
-const SWEPT_STEPS: [usize; 3] = [6, 24, 96];
+/// Widths in steps of their axis. For each size of tile, one of them is a multiple of it and not of the next.
+const SWEPT_STEPS: [usize; 6] = [3, 6, 12, 24, 48, 96];
 /// The sets of features that one large size is tried with, at most.
 const MOST_VARIANTS: usize = 5;
 /// The batches in which all widths are tried: one token, a decode step, and a prefill that outnumbers the SMs.
@@ -88,35 +87,19 @@ impl Generation<'_> {
         self.add(&format!("{}-{}{suffix}", axis.name, point.size(axis.name)), point);
     }
 
-    /// The same size in those of the pairs' points that bring the most values of features.
+    /// The same size with other features.
     fn add_variants(&mut self, index: usize, size: usize, is_limit: bool) {
-        let values = |point: &Point| {
-            let features = (0..point.domain.features.len()).map(Coordinate::Feature);
-            Vec::from_iter(features.map(|own| (own, point.get(own))))
-        };
-        let (axis, mut pool) = (self.anchor.domain.axes[index], self.pairs.clone());
-        let mut met = BTreeSet::from_iter(values(&self.anchor));
+        let axis = self.anchor.domain.axes[index];
         let most = if axis.is_count() || size == axis.most { MOST_VARIANTS } else { 1 };
-        // Each size starts elsewhere in the pool, so that ties fall differently.
-        let turn = (size + index) % pool.len().max(1);
-        pool.rotate_left(turn);
-        for variant in 1..=most {
-            let gain = |point: &Point| values(point).iter().filter(|value| !met.contains(value)).count();
-            let Some(best) =
-                pool.iter().max_by_key(|point| gain(point)).filter(|point| gain(point) > 0).cloned()
-            else {
-                return;
-            };
-            met.extend(values(&best));
-            let with_its_sizes = self.at_size(&best, index, size, self.effort.for_variant());
+        // Each size starts elsewhere among the pairs, so that ties fall differently.
+        for (variant, own) in (1..).zip(self.most_varied(most, size + index)) {
+            let with_its_sizes = self.at_size(&own, index, size, self.effort.for_variant());
             let point = with_its_sizes.or_else(|| {
-                let smallest = self.search.near(&self.anchor, &values(&best))?;
+                let smallest = self.search.near(&self.anchor, &features_of(&own))?;
                 // The first is worth more, since it is the only other look at the largest size.
-                let cost = if variant == 1 && is_limit {
-                    self.effort.for_limit() / 4.0
-                } else {
-                    self.effort.for_variant()
-                };
+                let is_worth_more = variant == 1 && is_limit;
+                let cost =
+                    if is_worth_more { self.effort.for_limit() / 4.0 } else { self.effort.for_variant() };
                 self.at_size(&smallest, index, size, cost)
             });
             point.into_iter().for_each(|point| self.add_size(&axis, point, variant + 1));
@@ -152,15 +135,15 @@ impl Generation<'_> {
     pub(super) fn widen(&mut self) {
         let (domain, is_thorough) = (self.anchor.domain.clone(), self.effort.is_thorough);
         let counts = Vec::from_iter((0..domain.axes.len()).filter(|&index| domain.axes[index].is_count()));
-        let starts = [&self.anchor].into_iter().chain(self.pairs.iter().take(3).filter(|_| is_thorough));
-        let wide = starts.enumerate().map(|(variant, start)| (variant, self.full_width(start, variant == 2)));
+        let starts =
+            [self.anchor.clone()].into_iter().chain(self.most_varied(if is_thorough { 3 } else { 0 }, 0));
+        let wide =
+            starts.enumerate().map(|(variant, start)| (variant, self.full_width(&start, variant == 2)));
         for (variant, wide) in Vec::from_iter(wide) {
             let suffix = if variant > 0 { format!("-with-features-{variant}") } else { String::new() };
-            let batches = BATCHES.into_iter().take(if is_thorough {
-                BATCHES.len() - usize::from(variant > 1)
-            } else {
-                1
-            });
+            let batches = BATCHES.into_iter().take(if is_thorough { BATCHES.len() } else { 1 });
+            // With other features, a decode step adds little to a token and a prefill.
+            let batches = batches.step_by(if variant > 0 { 2 } else { 1 });
             let long = counts.iter().filter(|_| is_thorough && variant == 0).map(|&index| (index, LONG));
             for (index, count) in batches.map(|count| (counts[0], count)).chain(long) {
                 let Some(point) = self.with_count(&wide, index, count) else { continue };

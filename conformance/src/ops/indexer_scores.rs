@@ -12,7 +12,7 @@ use dsconform_tensor::{Call, DType, Tensor};
 use super::builder::{CallBuilder, far_page};
 use super::case::{DTYPES, Shape};
 use super::fp8_cache::Layout;
-use super::paging::{self, Sharing};
+use super::paging::{self, Table};
 use super::reading::{counts, exact_input, first_page, observed, optional_input};
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::domain::{ABSENT, Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense};
@@ -32,7 +32,7 @@ struct Keys {
     lengths: Vec<usize>,
     /// Each earlier query sees this many keys fewer.
     step: f64,
-    sharing: Sharing,
+    table: Table,
     /// The queries' scales come apart from the weights.
     has_q_scales: bool,
     /// A factor common to all scores.
@@ -48,7 +48,7 @@ fn keys(heads: usize, queries: usize, lengths: &[usize]) -> Keys {
         queries,
         lengths: lengths.to_vec(),
         step: 1.0,
-        sharing: Sharing::None,
+        table: Table::PLAIN,
         has_q_scales: false,
         scale: None,
         far: false,
@@ -65,7 +65,7 @@ impl Shape for Keys {
         let (heads, page_bytes) =
             ([self.lengths.len(), self.queries, self.heads], Layout::Indexer.page_bytes(PAGE_SIZE));
         let first_page = if self.far { far_page(page_bytes) } else { 0 };
-        let keys_of = call.page_table((&self.lengths, self.sharing), PAGE_SIZE, first_page);
+        let keys_of = call.page_table(&self.lengths, self.table, PAGE_SIZE, first_page);
         call.filled(("cache", DType::U8), &[keys_of.len(), page_bytes], 0, |random| {
             let mut cache = Tensor::poisoned(DType::U8, &[keys_of.len(), page_bytes]);
             let slots = keys_of
@@ -139,9 +139,9 @@ impl Op for Scores {
     }
 
     fn case_at(&self, at: &Point) -> Option<Case> {
-        let ((lengths, sharing), queries) = (paging::lengths_at(at, 1)?, at.size("queries"));
+        let ((lengths, table), queries) = (paging::lengths_at(at, 1)?, at.size("queries"));
         let shape = Keys {
-            sharing,
+            table,
             // In a long prefill the queries' lengths still spread over the keys, and none is empty.
             step: 1.0f64
                 .min((lengths.iter().filter(|&&length| length > 0).min()? - 1) as f64 / queries as f64),

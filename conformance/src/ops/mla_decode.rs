@@ -18,7 +18,7 @@ use super::attention::{
 };
 use super::builder::{CallBuilder, far_page};
 use super::case::{HALF_DTYPES, Shape};
-use super::paging::{self, Sharing};
+use super::paging::{self, Sharing, Table};
 use super::reading::{exact_input, first_page};
 use super::slices::{row_values, take};
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
@@ -33,7 +33,7 @@ struct Decode {
     heads: usize,
     queries: usize,
     lengths: Vec<usize>,
-    sharing: Sharing,
+    table: Table,
     /// The widths of the latent and of a whole entry.
     widths: (usize, usize),
     softmax_scale: f64,
@@ -65,7 +65,7 @@ fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
         heads,
         queries,
         lengths: lengths.to_vec(),
-        sharing: Sharing::None,
+        table: Table::PLAIN,
         widths: (LATENT, ENTRY),
         softmax_scale: SOFTMAX_SCALE,
         page_size: 64,
@@ -86,7 +86,7 @@ impl Shape for Decode {
     fn build(&self, call: &mut CallBuilder) {
         let (batch, dtype, (latent, entry)) = (self.lengths.len(), call.dtype, self.widths);
         let first_page = if self.far { far_page(self.page_size * entry) } else { 0 };
-        let keys_of = call.page_table((&self.lengths, self.sharing), self.page_size, first_page);
+        let keys_of = call.page_table(&self.lengths, self.table, self.page_size, first_page);
         let (stored, scale) = self.fp8.map_or((dtype, 1.0), |scale| (DType::F8E4M3, scale));
         // The last channel carries the offset: it is constant among the keys.
         let carries_offset = |index: usize| self.offset != 0.0 && index % entry == entry - 1;
@@ -100,7 +100,7 @@ impl Shape for Decode {
                     Some(_) if carries_offset(index) => 16.0,
                     Some(key) if carries_trend(index) => key as f64 / 16.0,
                     // Larger logits keep the last keys of a long context from drowning in the others.
-                    Some(key) if self.sharing == Sharing::Repeats && key >= 1024 => 3.0 * z,
+                    Some(key) if self.table.sharing == Sharing::Repeats && key >= 1024 => 3.0 * z,
                     Some(_) => z * size(index),
                 };
             value / scale
@@ -234,9 +234,9 @@ impl Op for MlaDecode {
     }
 
     fn case_at(&self, at: &Point) -> Option<Case> {
-        let (lengths, sharing) = paging::lengths_at(at, at.size("queries"))?;
+        let (lengths, table) = paging::lengths_at(at, at.size("queries"))?;
         let shape = Decode {
-            sharing,
+            table,
             page_size: Some(at.size("page_size")).filter(|size| size.is_power_of_two())?,
             splits: at.size("splits"),
             softmax_scale: at.number("softmax_scale"),

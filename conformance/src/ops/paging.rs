@@ -9,8 +9,12 @@ use super::builder::CallBuilder;
 use crate::domain::{Feature, Point};
 
 /// The features of every operation with a page table.
-pub(super) const FEATURES: [Feature; 3] =
-    [Feature::flag("empty_sequences"), Feature::flag("shared_prefix"), Feature::flag("far_pages")];
+pub(super) const FEATURES: [Feature; 4] = [
+    Feature::flag("empty_sequences"),
+    Feature::flag("shared_prefix"),
+    Feature::flag("far_pages"),
+    Feature::one_of("spare_columns", &["1", "0", "34"]),
+];
 
 /// Pages are repeated in a batch with more keys than this.
 const MOST_DISTINCT_KEYS: usize = 2048;
@@ -30,8 +34,20 @@ pub(super) enum Sharing {
     Repeats,
 }
 
+/// What a page table is like, whatever the lengths.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Table {
+    pub sharing: Sharing,
+    /// Its columns past the last page of the longest sequence.
+    spare_columns: usize,
+}
+
+impl Table {
+    pub(super) const PLAIN: Self = Self { sharing: Sharing::None, spare_columns: 1 };
+}
+
 /// The lengths of the batch at `point`: the last is the longest, and none but an empty one is below `least`.
-pub(super) fn lengths_at(point: &Point, least: usize) -> Option<(Vec<usize>, Sharing)> {
+pub(super) fn lengths_at(point: &Point, least: usize) -> Option<(Vec<usize>, Table)> {
     let (batch, longest, has_empty) =
         (point.size("batch"), point.size("length"), point.has("empty_sequences"));
     let length = |sequence: usize| match sequence {
@@ -46,19 +62,21 @@ pub(super) fn lengths_at(point: &Point, least: usize) -> Option<(Vec<usize>, Sha
         false => Sharing::None,
     };
     let needs_neighbours = has_empty || point.has("shared_prefix");
-    (longest >= least && (batch > 1 || !needs_neighbours)).then_some((lengths, sharing))
+    let table = Table { sharing, spare_columns: point.number("spare_columns") as usize };
+    (longest >= least && (batch > 1 || !needs_neighbours)).then_some((lengths, table))
 }
 
 impl CallBuilder {
-    /// Adds a `page_table` for sequences of these `lengths`, with a column to spare. Pages are scattered, and two
-    /// belong to nobody. Gives the keys that each page holds; a repeated page counts its own from 0.
+    /// Adds a `page_table` for sequences of these `lengths`. Pages are scattered, and two belong to nobody.
+    /// Gives the keys that each page holds; a repeated page counts its own from 0.
     pub(super) fn page_table(
         &mut self,
-        (lengths, sharing): (&[usize], Sharing),
+        lengths: &[usize],
+        Table { sharing, spare_columns }: Table,
         page_size: usize,
         first_page: usize,
     ) -> Vec<Range<usize>> {
-        let width = lengths.iter().max().unwrap_or(&0).div_ceil(page_size) + 1;
+        let width = lengths.iter().max().unwrap_or(&0).div_ceil(page_size) + spare_columns;
         let (mut numbers, mut held, mut table) =
             (HashMap::new(), Vec::new(), vec![None; lengths.len() * width]);
         for (sequence, &length) in lengths.iter().enumerate() {
