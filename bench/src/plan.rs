@@ -79,7 +79,10 @@ impl Plan {
         let selected = |cases: Vec<Case>| {
             Vec::from_iter(cases.into_iter().filter(|case| selects(&case.name, Backend::Candidate.name())))
         };
-        for entrant in Entrant::start_all(&selection.candidates()?, Conditions { card: None, seed: SEED })? {
+        for entrant in Entrant::start_all(
+            &selection.candidates()?,
+            Conditions { card: None, seed: SEED, is_timed: true },
+        )? {
             let (op, is_counted) = (entrant.op, entrant.like() == Backend::Emulator);
             let profiled = || op.profiles().into_iter().map(|profile| profile.case).collect();
             let cases = selected(if is_counted { profiled() } else { entrant.benchmarks(op) });

@@ -41,13 +41,15 @@ impl std::fmt::Display for Device {
     }
 }
 
-/// How the emulator runs a candidate's kernels.
+/// How a candidate's kernels are run.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Conditions {
     /// In place of the card that the candidate's file names.
     pub card: Option<Card>,
     /// Of the order of the warps.
     pub seed: u64,
+    /// Whether some calls will be timed, and not only judged.
+    pub is_timed: bool,
 }
 
 /// Where a candidate turned out to run.

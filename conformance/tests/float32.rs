@@ -1,6 +1,6 @@
 //! Correct float32 formulations pass, however they round, and wrong kernels beside them fail.
 
-use dsconform_conformance::{OPS, Outcome, try_call};
+use dsconform_conformance::{Candidate, CpuKernels, OPS, Outcome, try_call};
 use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, DType, FloatFormat, Generator, Tensor};
 
@@ -365,4 +365,37 @@ fn a_failure_shows_where_its_numbers_differ() {
     let line = breach.to_string();
     assert!(line.contains("expected 0.123456710, got 0.123456740"), "{line}");
     assert!(line.contains("is 3.002e-8, with a budget of 3.001e-8"), "{line}");
+}
+
+#[test]
+fn a_settled_sinkhorn_iteration_may_drift() {
+    // The streams are zero, so the logits of `comb` are its biases: nearly a permutation.
+    let logits =
+        [39.5, 57.3, -9.8, -8.9, 23.2, 11.4, -24.7, -23.9, -6.4, -64.5, 47.7, -50.7, -28.1, -28.9, 8.0, 24.8];
+    let mut call = call_of("hc/pre/narrow.fp32");
+    call.inputs.get_mut("streams").unwrap().rewrite(|_, _| 0.0);
+    call.inputs
+        .get_mut("base")
+        .unwrap()
+        .rewrite(|index, base| index.checked_sub(8).map_or(base, |at| logits[at]));
+    let epsilon = call.settings.number("hc_epsilon").unwrap() as f32;
+    let balanced = |iterations: usize| {
+        let mut comb = logits.map(|logit| logit as f32);
+        for row in comb.chunks_mut(4) {
+            let top = row.iter().copied().fold(f32::MIN, f32::max);
+            let total: f32 = row.iter().map(|logit| (logit - top).exp()).sum();
+            row.iter_mut().for_each(|logit| *logit = (*logit - top).exp() / total + epsilon);
+        }
+        for step in 0..2 * iterations - 1 {
+            let line = |at: usize| if step % 2 == 0 { at % 4 } else { at / 4 };
+            let sum = |own| (0..16).filter(|&at| line(at) == own).map(|at| comb[at]).sum::<f32>() + epsilon;
+            comb = std::array::from_fn(|at| comb[at] / sum(line(at)));
+        }
+        judged("hc/pre", &call, |call| {
+            CpuKernels.run("hc/pre", call).unwrap();
+            call.outputs.get_mut("comb").unwrap().rewrite(|index, _| comb[index % 16].into());
+        })
+    };
+    assert_passes(balanced(20), "20 iterations");
+    assert_fails_at(balanced(19), "comb");
 }

@@ -24,6 +24,14 @@ pub enum Origin<'a> {
     Total(&'a Tensor),
     /// The log-sum-exp of `terms` along their last axis, as merging them two at a time gives it.
     LogTotal(&'a Tensor),
+    /// A value that each step of an iteration computes again in this `role`, with so many `roundings`. Once the
+    /// iteration has settled, they fall the same way in every step.
+    Recurring {
+        /// The same in every step.
+        role: &'a str,
+        /// In one step.
+        roundings: usize,
+    },
     /// The left factor of a matrix product, just before it is used.
     Operand,
     /// A matrix product whose elements each add this many terms.

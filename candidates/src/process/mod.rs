@@ -51,13 +51,13 @@ impl Supervisor {
         program: &Program,
         (op, names): (&'static str, &[&str]),
         (device, omits): (Option<Device>, Vec<String>),
-        Conditions { card, seed }: Conditions,
+        Conditions { card, seed, is_timed }: Conditions,
     ) -> Result<Self> {
         // Triton has FP8 only from Hopper on.
         let (card, names) = (card.unwrap_or(Card::H100), names.iter().map(|&name| name.to_owned()).collect());
         let since = Instant::now();
         let (session, mut site) =
-            Session::start(program, Opening { protocol: PROTOCOL, op, names, device, card, seed })?;
+            Session::start(program, Opening { protocol: PROTOCOL, op, names, device, card, seed, is_timed })?;
         if site.device == Device::Emulator {
             site.hardware = Some(format!("an emulated {}", card.to_string().to_uppercase()));
         }

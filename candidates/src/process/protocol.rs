@@ -76,6 +76,8 @@ pub(super) struct Opening {
     pub device: Option<Device>,
     pub card: Card,
     pub seed: u64,
+    #[serde(skip)]
+    pub is_timed: bool,
 }
 
 /// One call.

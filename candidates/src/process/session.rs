@@ -20,8 +20,9 @@ const LEAST_TO_START: Duration = Duration::from_secs(300);
 /// After this many hangs in a row, calls get a share of their time, until one is answered.
 const HANGS: usize = 3;
 const SHARE_AFTER_HANGS: u32 = 10;
-/// A call gets its time once more for every so many bytes, up to a limit that a hollow call always gets.
+/// A call gets its time once more for every so many bytes or rows, up to a limit that a hollow call always gets.
 const BYTES_PER_TIMEOUT: usize = 20 << 20;
+const ROWS_PER_TIMEOUT: usize = 500;
 const MOST_TIMEOUTS: usize = 10;
 const THREAD_VARIABLES: [&str; 4] =
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"];
@@ -48,7 +49,8 @@ pub(super) struct Answer {
 
 /// How many times as long as a small call `call` may take.
 fn length(call: &Call) -> u32 {
-    let by_size = 1 + call_file::held_bytes(call) / BYTES_PER_TIMEOUT;
+    let rows = call.outputs.values().filter_map(|output| output.shape().first()).max().unwrap_or(&0);
+    let by_size = 1 + call_file::held_bytes(call) / BYTES_PER_TIMEOUT + rows / ROWS_PER_TIMEOUT;
     (if call_file::has_hollow(call) { MOST_TIMEOUTS } else { by_size.min(MOST_TIMEOUTS) }) as u32
 }
 
@@ -95,6 +97,10 @@ impl Session {
     fn open(&self) -> Result<(Child, Site, Vec<Ability>)> {
         let (program, mut command) = (&self.program, self.program.command());
         command.env("DSCONFORM_SCRATCH", self.scratch.path());
+        // Threads that spin between small operators starve beside the judge, which shares their cores.
+        if !self.opening.is_timed {
+            command.env("OMP_WAIT_POLICY", "PASSIVE");
+        }
         if let Some(threads) = self.threads {
             command.envs(THREAD_VARIABLES.map(|name| (name, threads.to_string())));
         }

@@ -86,7 +86,8 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     let is_alone = options.config.is_none() && options.replay.is_empty();
     ensure!(options.shape.is_none() || is_alone, "a shape cannot be run with a config or with saved cases");
     let model = options.config.as_deref().map(read_model).transpose()?;
-    let conditions = dsconform_candidates::Conditions { card: options.card, seed: options.seed };
+    let conditions =
+        dsconform_candidates::Conditions { card: options.card, seed: options.seed, is_timed: false };
     let entrants = Entrant::start_all(&options.candidates, conditions)?;
     check_subjects(options, &Subjects { entrants: &entrants, model }, progress)
 }

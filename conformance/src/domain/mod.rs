@@ -203,11 +203,17 @@ pub struct Feature {
     pub values: &'static [&'static str],
     /// Whether it is the call's setting of that name, which is then set without the operation's help.
     pub(crate) is_setting: bool,
+    /// Whether it only says how large the inputs' values are, so that a kernel is not compiled again for it.
+    pub(crate) is_of_values: bool,
 }
 
 impl Feature {
     pub(crate) const fn one_of(name: &'static str, values: &'static [&'static str]) -> Self {
-        Self { name, values, is_setting: false }
+        Self { name, values, is_setting: false, is_of_values: false }
+    }
+
+    pub(crate) const fn of_values(name: &'static str, values: &'static [&'static str]) -> Self {
+        Self { is_of_values: true, ..Self::one_of(name, values) }
     }
 
     pub(crate) const fn flag(name: &'static str) -> Self {
@@ -215,7 +221,7 @@ impl Feature {
     }
 
     pub(crate) const fn setting(name: &'static str, values: &'static [&'static str]) -> Self {
-        Self { name, values, is_setting: true }
+        Self { is_setting: true, ..Self::one_of(name, values) }
     }
 }
 

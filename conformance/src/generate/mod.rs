@@ -80,6 +80,10 @@ pub fn generate(op: &dyn Op, support: &dyn Support, effort: Effort) -> Plan {
     for (number, point) in (1..).zip(generation.pairs.clone()) {
         generation.add(&format!("features-{number}"), point);
     }
+    if effort.is_thorough {
+        generation.vary_values();
+        generation.pair_widths();
+    }
     generation.repeat_calls();
     generation.widen();
     generation.vary_threads();

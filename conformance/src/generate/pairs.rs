@@ -81,6 +81,33 @@ pub(super) fn features_of(point: &Point) -> Vec<Value> {
 }
 
 impl Generation<'_> {
+    /// Whether a number is out of range depends on its type and on the path that it takes. So the pairs' points are
+    /// tried with other values, until each kind of values has met each value of the other features in each type.
+    pub(super) fn vary_values(&mut self) {
+        let (domain, dtype) = (self.anchor.domain.clone(), Coordinate::Feature(0));
+        for (index, feature) in domain.features.iter().enumerate().filter(|(_, own)| own.is_of_values) {
+            let own = Coordinate::Feature(index);
+            let triples = |point: &Point| {
+                let others = features_of(point).into_iter();
+                Vec::from_iter(others.map(|other| (point.get(dtype), point.get(own), other)))
+            };
+            let mut met = BTreeSet::from_iter(self.pairs.iter().flat_map(triples));
+            let mut pool = Vec::new();
+            for (number, point) in (1..).zip(&self.pairs) {
+                pool.extend((1..feature.values.len()).map(|choice| (number, point.with(&[(own, choice)]))));
+            }
+            pool.retain(|(_, point)| self.fits(point, self.effort.for_small()));
+            loop {
+                let gain = |point: &Point| triples(point).iter().filter(|own| !met.contains(own)).count();
+                let best = pool.iter().max_by_key(|(_, point)| gain(point));
+                let Some((number, point)) = best.filter(|(_, point)| gain(point) > 0) else { break };
+                met.extend(triples(point));
+                let label = format!("features-{number}-with-{}-{}", feature.name, point.text(feature.name));
+                self.add(&label, point.clone());
+            }
+        }
+    }
+
     /// Up to `count` of the pairs' points, each of which brings the most values of features that the anchor and the
     /// earlier ones lack. `turn` decides ties.
     pub(super) fn most_varied(&self, count: usize, turn: usize) -> Vec<Point> {

@@ -124,6 +124,22 @@ impl Generation<'_> {
         })
     }
 
+    /// Kernels are specialised on whole shapes of models, so every two published widths meet, where that is cheap.
+    pub(super) fn pair_widths(&mut self) {
+        let domain = self.anchor.domain.clone();
+        let published = domain.axes.iter().enumerate().flat_map(|(index, axis)| {
+            axis.published.iter().map(move |&size| (axis.name, (Coordinate::Axis(index), size)))
+        });
+        for (name, first) in published.clone() {
+            for (other, second) in published.clone().filter(|(_, second)| first.0 < second.0) {
+                let point = self.anchor.with(&[first, second]);
+                if self.fits(&point, self.effort.for_small() / 16.0) {
+                    self.add(&format!("{name}-{}-{other}-{}", first.1, second.1), point);
+                }
+            }
+        }
+    }
+
     /// `point` with as much of `count` on an axis as can be afforded.
     fn with_count(&self, point: &Point, index: usize, count: usize) -> Option<Point> {
         let (cost, own) = (2.0 * self.effort.for_variant(), Coordinate::Axis(index));

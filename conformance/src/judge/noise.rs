@@ -179,6 +179,13 @@ fn with_errors(
             let variance = merges * (rounding + uniform_variance(FLAT_FUNCTION_ERROR));
             noise.apply(total, variance, 0.0) + beyond_chance(order.log_sum_error(terms, total), variance)
         })?,
+        Origin::Recurring { roundings, .. } => {
+            let bound = U * (roundings as f64).sqrt();
+            (1u32..)
+                .zip(exact)
+                .map(|(place, value)| value * (1.0 + bound * noise.draw_for(place.into())))
+                .collect()
+        }
         // Noise in proportion to each input gives every output its share of the energy, with no second product.
         Origin::Operand => {
             let (roughness, _) = truncation(accumulator, width);

@@ -27,8 +27,14 @@ impl Judge<'_> {
         generator: Generator,
         computation: impl FnOnce(&Probe) -> Result<()>,
     ) -> anyhow::Result<Replica> {
-        let hook =
-            ReplicaHook { judge: *self, exact, generator: generator.into(), replica: RefCell::default() };
+        let seed = generator.clone().word();
+        let hook = ReplicaHook {
+            judge: *self,
+            exact,
+            generator: generator.into(),
+            seed,
+            replica: RefCell::default(),
+        };
         computation(&Probe::new(&hook))?;
         Ok(hook.replica.into_inner())
     }
@@ -38,6 +44,8 @@ struct ReplicaHook<'a> {
     judge: Judge<'a>,
     exact: &'a Exact,
     generator: RefCell<Generator>,
+    /// Of the errors that recur in every step of an iteration.
+    seed: u64,
     replica: RefCell<Replica>,
 }
 
@@ -54,7 +62,12 @@ impl Hook for ReplicaHook<'_> {
         let (Judge { evidence, precision }, generator) = (self.judge, &mut *self.generator.borrow_mut());
         let mut value = self.judge.as_engine_rounds(point, value)?;
         let Some(observation) = evidence.value(point.name) else {
-            return perturb(point, value, precision, generator);
+            return match point.origin {
+                Origin::Recurring { role, .. } => {
+                    perturb(point, value, precision, &mut Generator::new(self.seed, role))
+                }
+                _ => perturb(point, value, precision, generator),
+            };
         };
 
         let mut replica = self.replica.borrow_mut();

@@ -86,7 +86,7 @@ impl Op for AddNorm {
             Feature::setting("x_scale", &["1.0", "0.4", "0.0625"]),
             Feature::setting("residual_scale", &["1.0", "0.4"]),
             EPSILON,
-            Feature::one_of("values", &["usual", "small", "outliers", "zero-row"]),
+            Feature::of_values("values", &["usual", "small", "outliers", "zero-row"]),
         ];
         Domain {
             far: vec![Far::TOKENS],

@@ -6,7 +6,7 @@ use dsconform_reference::{Probe, Tensor as Exact};
 use dsconform_tensor::{Call, DType};
 
 use super::reading::observed;
-use crate::domain::{Axis, Feature, HEAD_COUNTS};
+use crate::domain::{Axis, Feature, HEAD_COUNTS, Point};
 use crate::judge::{Accumulator, Evidence, Precision, Storage};
 
 pub(super) const LATENT: usize = 512;
@@ -21,9 +21,22 @@ pub(super) const DENSE_CONTEXT: usize = 163_840;
 pub(super) const SOFTMAX_SCALES: Feature =
     Feature::setting("softmax_scale", &["0.135233778861", "0.114721386792", "0.0625"]);
 
-/// The deviations of the scaled logits for the values of [`LOGITS`].
-pub(super) const SPREADS: [f64; 3] = [1.5, 8.0, 0.01];
-pub(super) const LOGITS: Feature = Feature::one_of("logits", &["usual", "peaked", "flat"]);
+pub(super) const LOGITS: Feature =
+    Feature::of_values("logits", &["usual", "peaked", "flat", "near-100", "near-8000"]);
+
+/// The deviation of the scaled logits at `point`, and how far from 0 those of a row lie. At 100 their exponentials
+/// leave float32. At 8000 the unscaled ones pass the finite numbers that kernels put in place of -inf.
+pub(super) fn logits_at(point: &Point) -> (f64, f64) {
+    point.pick("logits", &[(1.5, 0.0), (8.0, 0.0), (0.01, 0.0), (1.5, 100.0), (1.5, 8000.0)])
+}
+
+/// The last channel of every key when the logits have an offset. It fits in e4m3 under each of the cache's scales.
+pub(super) const CARRIER: f64 = 8.0;
+
+/// What the last channel of a query adds to a scaled logit for each unit of the key's. Rows take turns below and above 0.
+pub(super) fn carried(offset: f64, row: usize) -> f64 {
+    offset / CARRIER * if row.is_multiple_of(2) { -1.0 } else { 1.0 }
+}
 
 /// The scale of an e4m3 cache: any number, a power of two, or none to speak of.
 pub(super) const CACHE_SCALES: Feature = Feature::setting("k_scale", &["0.037", "0.03125", "1.0"]);

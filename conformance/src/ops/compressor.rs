@@ -153,7 +153,7 @@ impl Op for Compress {
         let own = [
             EPSILON,
             Feature::one_of("phase", &["chunk", "prefill"]),
-            Feature::one_of("gates", &["usual", "near-100", "below-0"]),
+            Feature::of_values("gates", &["usual", "near-100", "below-0"]),
         ];
         Domain {
             main_outputs: &["entries"],

@@ -34,7 +34,7 @@ impl Spread {
     pub const USUAL: Self = Self { magnitudes: &[1.0, 0.3, 7.0], outlier: 1.0 };
     pub const ZERO_AND_TINY: Self = Self { magnitudes: &[1.0, 0.0, 1e-5], outlier: 1.0 };
     pub const OUTLIERS: Self = Self { magnitudes: &[0.02], outlier: 2e5 };
-    pub const FEATURE: Feature = Feature::one_of("values", &["usual", "zero-and-tiny", "outliers"]);
+    pub const FEATURE: Feature = Feature::of_values("values", &["usual", "zero-and-tiny", "outliers"]);
 
     pub fn at(point: &Point) -> Self {
         point.pick("values", &[Self::USUAL, Self::ZERO_AND_TINY, Self::OUTLIERS])

@@ -148,9 +148,9 @@ impl Op for Step {
             [("streams", streams)].into_iter().chain(rest).map(|(name, dimensions)| dense(name, dimensions));
         let features = [
             (true, Feature::setting("norm_epsilon", &["1e-6", "1e-2"])),
-            (true, Feature::one_of("values", &["usual", "small", "large", "zero-and-outlier-rows"])),
+            (true, Feature::of_values("values", &["usual", "small", "large", "zero-and-outlier-rows"])),
             (*self != Self::Post, Feature::setting("hc_epsilon", &["1e-6", "2e-2"])),
-            (*self != Self::Post, Feature::one_of("logits", &["usual", "wide", "extreme"])),
+            (*self != Self::Post, Feature::of_values("logits", &["usual", "wide", "extreme"])),
             (matches!(self, Self::Pre | Self::PostPre), Feature::setting("iterations", &["20", "1", "7"])),
             (*self == Self::Pre, Feature::flag("norm_factor")),
         ];

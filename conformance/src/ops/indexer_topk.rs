@@ -85,7 +85,7 @@ impl Op for TopK {
             Axis::width("top_k", 1, [&[5, 47, 512], &[2048, 512, 1024]], 8192).needing("width=20000"),
         ];
         let features = vec![
-            Feature::one_of("scores", &["spread", "clustered", "last-bits", "tied", "masked", "striped"]),
+            Feature::of_values("scores", &["spread", "clustered", "last-bits", "tied", "masked", "striped"]),
             Feature::one_of("lengths", &["full", "ragged", "with-empty"]),
             Feature::one_of("beyond", &["nan", "large"]),
         ];

@@ -8,8 +8,9 @@ use dsconform_reference::{Attention, ModelSettings};
 use dsconform_tensor::{Call, DType, Fp8Cache, Tensor};
 
 use super::attention::{
-    CACHE_SCALES, ENTRY, HEADS, LATENT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, SPREADS, attention_evidence,
-    attention_precision, cache_scale, lengths_in_every_run, many_short_lengths, show_attention,
+    CACHE_SCALES, CARRIER, ENTRY, HEADS, LATENT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, attention_evidence,
+    attention_precision, cache_scale, carried, lengths_in_every_run, logits_at, many_short_lengths,
+    show_attention,
 };
 use super::builder::{CallBuilder, far_page};
 use super::case::{DTYPES, HALF_DTYPES, Shape};
@@ -82,11 +83,23 @@ struct Lists {
     row_gap: usize,
     /// The deviation of the scaled logits.
     spread: f64,
+    /// How far the logits of a row lie from 0.
+    offset: f64,
+    softmax_scale: f64,
     splits: usize,
     multiprocessors: usize,
 }
 
 impl Lists {
+    fn carries_offset(&self, index: usize) -> bool {
+        self.offset != 0.0 && (index + 1).is_multiple_of(self.op.width())
+    }
+
+    /// Element `index` of the entries, which is `drawn` unless it carries the offset.
+    fn key(&self, index: usize, drawn: f64) -> f64 {
+        if self.carries_offset(index) { CARRIER } else { drawn }
+    }
+
     fn add_cache(
         &self,
         call: &mut CallBuilder,
@@ -124,7 +137,7 @@ impl Lists {
             let shape =
                 if self.op == Listed::V4 { vec![pages, page_size, width] } else { vec![pages, width] };
             return call.draw(&name, stored, &shape, 0, |index, z| {
-                if index < width && self.has_lengths { f64::NAN } else { z / scale }
+                if index < width && self.has_lengths { f64::NAN } else { self.key(index, z) / scale }
             });
         };
         let layout = self.op.layout(power_of_two);
@@ -134,7 +147,9 @@ impl Lists {
             for slot in usize::from(self.has_lengths)..pages * page_size {
                 // Neighbouring groups, and neighbouring entries, get different scales.
                 let size = |channel: usize| [1.3, 0.3, 0.6][(slot + channel / layout.quantizer().group) % 3];
-                let entry = Vec::from_iter((0..width).map(|channel| size(channel) * random.bell()));
+                let entry = Vec::from_iter(
+                    (0..width).map(|channel| self.key(channel, size(channel) * random.bell())),
+                );
                 layout.write(cache.storage_mut(), page_size, slot, &entry);
             }
             cache
@@ -151,13 +166,18 @@ impl Shape for Lists {
         for (prefix, (page_size, lengths)) in self.op.prefixes().iter().zip(&self.caches) {
             self.add_cache(call, prefix, *page_size, lengths, first_page);
         }
-        call.draw("q", dtype, &[tokens, self.heads, width], gap, |_, z| {
-            self.spread * z / (SOFTMAX_SCALE * (width as f64).sqrt())
+        call.draw("q", dtype, &[tokens, self.heads, width], gap, |index, z| {
+            match self.carries_offset(index) {
+                true => carried(self.offset, index / width % self.heads) / self.softmax_scale,
+                false => self.spread * z / (self.softmax_scale * (width as f64).sqrt()),
+            }
         });
         if self.sinks {
-            call.draw("sinks", DType::F32, &[self.heads], 0, |_, z| 3.0 + z);
+            call.draw("sinks", DType::F32, &[self.heads], 0, |head, z| {
+                3.0 + z + CARRIER * carried(self.offset, head)
+            });
         }
-        call.set("softmax_scale", SOFTMAX_SCALE);
+        call.set("softmax_scale", self.softmax_scale);
         call.set("k_scale", self.scales.0);
         call.set("v_scale", self.scales.1);
         call.set("first_page", first_page);
@@ -206,6 +226,8 @@ impl Listed {
             far: false,
             row_gap: 0,
             spread: 1.5,
+            offset: 0.0,
+            softmax_scale: SOFTMAX_SCALE,
             splits: 0,
             multiprocessors: 0,
         }
@@ -320,6 +342,7 @@ impl Op for Listed {
 
     /// The last token's lists are full.
     fn case_at(&self, at: &Point) -> Option<Case> {
+        let (spread, offset) = logits_at(at);
         let tokens = at.size("tokens");
         let counts = |name| {
             let sevenths = |token: usize| if token + 1 == tokens { 7 } else { [2, 7, 1, 5, 7][token % 5] };
@@ -344,11 +367,15 @@ impl Op for Listed {
             holes: at.pick("holes", &holes),
             has_lengths: at.has("lengths"),
             far: at.has("far_pages"),
-            spread: at.pick("logits", &SPREADS),
+            spread,
+            offset,
+            softmax_scale: at.number("softmax_scale"),
             splits: at.size("splits"),
             ..self.lists(at.size("heads"), &[], 0, format)
         };
-        (tokens > 1 || shape.holes != Holes::WholeRows).then(|| Case::at(at, shape))?
+        // Against a sink, an error that all logits share does not cancel. A large one would let any output pass.
+        let is_blunt = shape.sinks && offset > if format == Format::Plain { 100.0 } else { 0.0 };
+        (!is_blunt && (tokens > 1 || shape.holes != Holes::WholeRows)).then(|| Case::at(at, shape))?
     }
 
     fn cases(&self) -> Vec<Case> {

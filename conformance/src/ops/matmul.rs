@@ -45,6 +45,8 @@ struct Product {
     spread: f64,
     /// The float32 scales are powers of two, as ue8m0 has them.
     powers_of_two: bool,
+    /// Rows of `x` take turns above and below the range of fp16.
+    leaves_fp16: bool,
     /// The output is float32 whatever the activations.
     wide: bool,
     row_gap: usize,
@@ -61,8 +63,10 @@ impl Shape for Product {
         };
         let (stored, size) = if self.fp8_activations { (DType::F8E4M3, 100.0) } else { (call.dtype, 1.0) };
         let shape = |width: usize| [&rows[..], &[width]].concat();
-        call.draw("x", stored, &shape(self.depth), self.row_gap, |index, z| {
-            if index / self.depth < used { size * z } else { f64::NAN }
+        call.draw("x", stored, &shape(self.depth), self.row_gap, |index, z| match index / self.depth {
+            row if row >= used => f64::NAN,
+            row if self.leaves_fp16 => [1e5, 1e-8][row % 2] * z,
+            _ => size * z,
         });
         if self.fp8_activations {
             call.draw("x_scales", DType::F32, &shape(self.depth.div_ceil(GROUP)), 0, |_, z| {
@@ -115,6 +119,7 @@ impl Matmul {
             swiglu: None,
             spread: 0.5,
             powers_of_two: false,
+            leaves_fp16: false,
             wide: false,
             row_gap: 0,
             multiprocessors: 0,
@@ -197,6 +202,7 @@ impl Op for Matmul {
             Feature::flag("fp32_output"),
             Feature::one_of("scales", &["usual", "far-apart", "powers-of-two"]),
         );
+        let values = Feature::of_values("values", &["usual", "outside-fp16"]);
         let far = Far::rows(&["rows"], "rows=3");
         match self {
             Self::Grouped => {
@@ -223,6 +229,7 @@ impl Op for Matmul {
                     Feature::flag("spare_rows"),
                     wide,
                     spread,
+                    values,
                 ];
                 let experts = Far::rows(&["experts", "starts"], "experts=2,load=last-expert");
                 Domain {
@@ -248,7 +255,7 @@ impl Op for Matmul {
                     independent: &["rows"],
                     published_cases: &["whole-blocks", "576-rows"],
                     arithmetic: Roof::Tensor16,
-                    ..Domain::new(tensors, axes, vec![wide, spread])
+                    ..Domain::new(tensors, axes, vec![wide, spread, values])
                 }
             }
             Self::Linear => {
@@ -269,7 +276,7 @@ impl Op for Matmul {
                     independent: &["rows", "heads", "columns"],
                     published_cases: &["absorb"],
                     arithmetic: Roof::Tensor16,
-                    ..Domain::new(tensors, axes, vec![wide])
+                    ..Domain::new(tensors, axes, vec![wide, values])
                 }
             }
         }
@@ -299,6 +306,13 @@ impl Op for Matmul {
             let operands =
                 [(true, Format::Fp8), (true, Format::Fp4), (false, Format::Fp8), (false, Format::Plain)];
             (shape.fp8_activations, shape.weights) = at.pick("operands", &operands);
+        }
+        shape.leaves_fp16 = at.text("values") == "outside-fp16";
+        // Two sets of scales that are far apart can take a product past the range of fp16.
+        let may_overflow = *self == Self::Grouped && at.text("scales") == "far-apart" && !shape.wide;
+        let is_fp16 = at.text("dtype") == "fp16";
+        if (shape.leaves_fp16 && (shape.fp8_activations || is_fp16)) || (may_overflow && is_fp16) {
+            return None;
         }
         let splits_a_block =
             shape.swiglu.is_some() && shape.weights == Format::Fp8 && !columns.is_multiple_of(GROUP / 2);

@@ -12,9 +12,9 @@ use dsconform_reference::{Origin, Probe};
 use dsconform_tensor::{Call, DType, Tensor};
 
 use super::attention::{
-    CACHE_SCALES, DENSE_CONTEXT, ENTRY, HEADS, LATENT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, SPREADS,
-    attention_evidence, attention_precision, cache_scale, lengths_in_every_run, many_short_lengths,
-    show_attention,
+    CACHE_SCALES, CARRIER, DENSE_CONTEXT, ENTRY, HEADS, LATENT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES,
+    attention_evidence, attention_precision, cache_scale, carried, lengths_in_every_run, logits_at,
+    many_short_lengths, show_attention,
 };
 use super::builder::{CallBuilder, far_page};
 use super::case::{HALF_DTYPES, Shape};
@@ -97,7 +97,7 @@ impl Shape for Decode {
             let value =
                 match keys_of[index / entry / self.page_size].clone().nth(index / entry % self.page_size) {
                     None => f64::NAN,
-                    Some(_) if carries_offset(index) => 16.0,
+                    Some(_) if carries_offset(index) => CARRIER,
                     Some(key) if carries_trend(index) => key as f64 / 16.0,
                     // Larger logits keep the last keys of a long context from drowning in the others.
                     Some(key) if self.table.sharing == Sharing::Repeats && key >= 1024 => 3.0 * z,
@@ -107,10 +107,9 @@ impl Shape for Decode {
         });
         let rows = self.queries * self.heads;
         call.draw("q", dtype, &[batch, self.queries, self.heads, entry], self.row_gap, |index, z| {
-            let sign = if (index / entry % self.heads).is_multiple_of(2) { 1.0 } else { -1.0 };
             let (sequence, row) = (index / entry / rows, index / entry % rows);
             let logit = if carries_offset(index) {
-                sign * self.offset / 16.0
+                carried(self.offset, index / entry % self.heads + 1)
             } else if carries_trend(index) {
                 16.0 * self.trend * (-1f64).powi((row / 8 + sequence) as i32)
             } else {
@@ -234,13 +233,15 @@ impl Op for MlaDecode {
     }
 
     fn case_at(&self, at: &Point) -> Option<Case> {
+        let (spread, offset) = logits_at(at);
         let (lengths, table) = paging::lengths_at(at, at.size("queries"))?;
         let shape = Decode {
             table,
             page_size: Some(at.size("page_size")).filter(|size| size.is_power_of_two())?,
             splits: at.size("splits"),
             softmax_scale: at.number("softmax_scale"),
-            spread: at.pick("logits", &SPREADS),
+            spread,
+            offset,
             far: at.has("far_pages"),
             fp8: (at.text("cache") == "e4m3").then(|| at.number("k_scale")),
             ..decode(at.size("heads"), at.size("queries"), &lengths)

@@ -84,8 +84,10 @@ impl Op for Merge {
             Axis::width("heads", 1, [&[1, 3, 16], &HEAD_COUNTS], 128),
             Axis::width("width", 8, [&[8, 128, 136], &[128, 512]], 512),
         ];
-        let features =
-            vec![Feature::flag("empty_parts"), Feature::one_of("lse_offset", &["0", "-200", "200"])];
+        let features = vec![
+            Feature::flag("empty_parts"),
+            Feature::of_values("lse_offset", &["0", "-200", "200", "-8000"]),
+        ];
         Domain {
             far: vec![Far::TOKENS],
             independent: &["tokens", "heads"],

@@ -9,8 +9,8 @@ use dsconform_reference::blocks::attention::{Context, attend, mask};
 use dsconform_tensor::{Call, DType, Tensor};
 
 use super::attention::{
-    DENSE_CONTEXT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, SPREADS, attention_evidence, attention_precision,
-    show_attention,
+    CARRIER, DENSE_CONTEXT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, attention_evidence, attention_precision,
+    carried, logits_at, show_attention,
 };
 use super::builder::CallBuilder;
 use super::case::{HALF_DTYPES, Shape};
@@ -36,6 +36,8 @@ struct Sequences {
     causal: bool,
     /// The deviation of the scaled logits.
     spread: f64,
+    /// How far the logits of a row lie from 0.
+    offset: f64,
     /// The logits of eight queries rise by this much with each key, and those of the next eight fall.
     trend: f64,
     /// After each query; keys, values and outputs have two, three and four times that.
@@ -50,6 +52,7 @@ fn sequences(heads: usize, lengths: &[(usize, usize)]) -> Sequences {
         softmax_scale: SOFTMAX_SCALE,
         causal: true,
         spread: 1.5,
+        offset: 0.0,
         trend: 0.0,
         row_gap: 0,
     }
@@ -65,10 +68,13 @@ impl Shape for Sequences {
         // Three tokens after the last sequence's belong to nobody.
         let (queries, keys, heads) = (queries.iter().sum::<usize>(), keys.iter().sum::<usize>(), self.heads);
         let carries_trend = |index: usize| self.trend != 0.0 && index % key_width == key_width - 1;
+        let carries_offset = |index: usize| self.offset != 0.0 && index % key_width == key_width - 1;
         call.draw("q", dtype, &[queries, heads, key_width], self.row_gap, |index, z| {
             let sign = (-1f64).powi((index / key_width / heads / 8) as i32);
             let logit = if carries_trend(index) {
                 16.0 * self.trend * sign
+            } else if carries_offset(index) {
+                carried(self.offset, index / key_width)
             } else {
                 z * self.spread / (key_width as f64).sqrt()
             };
@@ -78,6 +84,7 @@ impl Shape for Sequences {
             match index / key_width / heads {
                 key if key >= keys => f64::NAN,
                 key if carries_trend(index) => key as f64 / 16.0,
+                _ if carries_offset(index) => CARRIER,
                 _ => z,
             }
         });
@@ -148,6 +155,7 @@ impl Op for Prefill {
     }
 
     fn case_at(&self, at: &Point) -> Option<Case> {
+        let (spread, offset) = logits_at(at);
         let [length, prefix, batch] = ["length", "prefix", "batch"].map(|name| at.size(name));
         let sequence = |index: usize| {
             let sevenths =
@@ -159,7 +167,8 @@ impl Op for Prefill {
         let lengths = Vec::from_iter(empty(3).into_iter().chain((0..batch).map(sequence)).chain(empty(0)));
         let shape = Sequences {
             softmax_scale: at.number("softmax_scale"),
-            spread: at.pick("logits", &SPREADS),
+            spread,
+            offset,
             ..sequences(at.size("heads"), &lengths)
         };
         Case::at(at, shape)

@@ -145,7 +145,7 @@ impl Op for RopeAppend {
             EPSILON,
             Padding::FEATURE,
             Feature::flag("far_pages"),
-            Feature::one_of("values", &["usual", "small"]),
+            Feature::of_values("values", &["usual", "small"]),
         ];
         Domain {
             far: vec![Far::TOKENS],

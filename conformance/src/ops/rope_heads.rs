@@ -101,7 +101,7 @@ impl Op for RopeHeads {
             Feature::setting("rotated", &["last", "first"]),
             Feature::setting("inverse", &["false", "true"]),
             EPSILON,
-            Feature::one_of("values", &["usual", "small"]),
+            Feature::of_values("values", &["usual", "small"]),
         ];
         Domain {
             far: vec![Far::TOKENS],

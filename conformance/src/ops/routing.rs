@@ -148,7 +148,7 @@ impl Op for TopK {
         ];
         let axes = vec![
             TOKENS,
-            Axis::width("experts", 1, [&[16, 20, 72], &[64, 160, 256, 384]], 1024),
+            Axis::width("experts", 1, [&[16, 20, 72], &[64, 128, 160, 256, 384]], 1024),
             Axis::width("top_k", 1, [&[2, 1, 7], &[6, 8]], 32).needing("experts=256"),
             Axis::width("groups", 1, [&[1, 4], &[8, 16]], 32).needing("experts=256,method=noaux_tc"),
             Axis::width("kept_groups", 1, [&[1, 2, 4], &[3, 4]], 16)
@@ -162,7 +162,7 @@ impl Op for TopK {
             Feature::setting("normalize", &["true", "false"]),
             Feature::setting("scale", &["2.5", "1.0"]),
             Feature::one_of("bias", &["small", "none", "negative", "large"]),
-            Feature::one_of("logits", &["usual", "clustered", "wide", "tied"]),
+            Feature::of_values("logits", &["usual", "clustered", "wide", "tied"]),
             Feature::flag("hashed"),
             Feature::flag("padding"),
         ];

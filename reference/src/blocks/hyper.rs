@@ -17,7 +17,7 @@ use serde::Serialize;
 use super::norm::norm_factor;
 use super::softmax::softmax;
 use crate::math::{sigmoid, tensor};
-use crate::{Probe, Scope};
+use crate::{Origin, Probe, Scope};
 
 /// The settings of the streams.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -117,17 +117,19 @@ impl HyperConnections {
     pub fn sinkhorn(&self, at: &Probe, logits: &Tensor) -> Result<Tensor> {
         let epsilon = tensor(vec![self.epsilon], 1)?;
         // Divides each row by its sum plus η.
-        let balance = |leaf: String, c: &Tensor| {
+        let balance = |step: usize, axis: &str, c: &Tensor| {
+            let leaf = format!("{step}.{axis}");
             let divisor =
                 at.add(&format!("{leaf}.divisor"), &at.total(&format!("{leaf}.sum"), c)?, &epsilon)?;
-            at.value(&leaf, c.broadcast_div(&divisor)?)
+            let origin = Origin::Recurring { role: axis, roundings: c.dim(1)? };
+            at.value(&leaf, c.broadcast_div(&at.visit(&format!("{leaf}.settled"), origin, divisor)?)?)
         };
         let mut c = at.add("start", &softmax(&at.enter("softmax"), logits, None)?.probabilities, &epsilon)?;
         for step in 0..self.iterations {
             if step > 0 {
-                c = balance(format!("{step}.rows"), &c)?;
+                c = balance(step, "rows", &c)?;
             }
-            c = balance(format!("{step}.columns"), &c.t()?)?.t()?;
+            c = balance(step, "columns", &c.t()?)?.t()?;
         }
         Ok(c)
     }
