@@ -28,8 +28,7 @@ pub(super) fn repage(call: &mut Call, size: usize) -> Result<(), CallError> {
     pages.sort_by_key(|&(sequence, key)| old_slot(sequence, key));
 
     let (entry_bytes, old_bytes) = (width * cache.dtype().size(), cache.to_bytes());
-    let (new_first, columns) =
-        (first * old_size / size, lengths.iter().max().unwrap_or(&0).div_ceil(size) + 1);
+    let (new_first, columns) = (first * old_size / size, (old_columns * old_size).div_ceil(size));
     // The first page belongs to nobody.
     let mut new_cache = Tensor::poisoned(cache.dtype(), &[pages.len() + 1, size, width]);
     let mut new_table = vec![-1.0; lengths.len() * columns];

@@ -113,17 +113,7 @@ impl<'a> Kernel<'a> {
         let cases = cases.into_iter().filter(|_| options.shape.is_none());
         cases.for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
         if subjects.model.is_none() && self.may_be_wanted(options) {
-            let t0 = std::time::Instant::now(); //DBG
             let plan = Arc::new(self.plan(options)?);
-            if std::env::var_os("DBG").is_some() {
-                eprintln!(
-                    "G {:.2} {} {} {}",
-                    t0.elapsed().as_secs_f64(),
-                    self.backend,
-                    op.name(),
-                    plan.cases.len()
-                );
-            } //DBG
             if let (Some(entrant), Some((shape, reason)), []) =
                 (self.entrant, plan.refused.first(), &plan.cases[..])
             {

@@ -234,33 +234,7 @@ fn run_all(
     let threads = if uses_gpu(entries) { 1 } else { rayon::current_num_threads() };
     let done = AtomicUsize::new(0);
     map_on_threads(entries, threads, |entry| {
-        let cpu = || {
-            std::fs::read_to_string("/proc/thread-self/schedstat")
-                .unwrap()
-                .split(' ')
-                .next()
-                .unwrap()
-                .parse::<f64>()
-                .unwrap()
-                / 1e9
-        };
-        let c0 = cpu();
-        let t0 = std::time::Instant::now(); //DBG
         let (outcome, judged) = entry.run(options);
-        if std::env::var_os("DBG").is_some() {
-            eprintln!(
-                "T {:.2} {} {} {} {} own {:.2}",
-                t0.elapsed().as_secs_f64(),
-                entry.backend,
-                entry.name,
-                entry.generated().map_or(String::new(), |g| g.point.to_string()),
-                format!("{outcome:?}")
-                    .chars()
-                    .take(if matches!(outcome, Outcome::Held(_)) { 4 } else { 400 })
-                    .collect::<String>(),
-                cpu() - c0
-            );
-        } //DBG
         // A generated case's name may mean another call on another backend.
         let chosen = entry.kernel_case().filter(|_| entry.generated().is_none());
         if let (Some(distances), Some((op, _)), Some(judged)) = (distances, chosen, &judged) {

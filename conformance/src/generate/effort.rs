@@ -69,6 +69,8 @@ impl Effort {
         let computing = per_byte * (work.bytes as f64 + partial_bytes as f64)
             + per_flop * work.flops as f64
             + per_token * work.tokens as f64;
-        1e-9 * (20.0 * elements as f64 + computing)
+        // However short a paged sequence is, it takes a whole tile of heads and keys.
+        let sequences = sketch.inputs.get("page_table").map_or(0, |table| table.shape()[0]);
+        1e-9 * (20.0 * elements as f64 + computing + 12.0 * per_token * sequences as f64)
     }
 }

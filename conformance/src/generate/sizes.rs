@@ -90,7 +90,8 @@ impl Generation<'_> {
     /// The same size with other features.
     fn add_variants(&mut self, index: usize, size: usize, is_limit: bool) {
         let axis = self.anchor.domain.axes[index];
-        let most = if axis.is_count() || size == axis.most { MOST_VARIANTS } else { 1 };
+        // A kernel is compiled again for each variant of a width, and not for those of a count.
+        let most = if axis.is_count() { MOST_VARIANTS } else { 1 + usize::from(size == axis.most) };
         // Each size starts elsewhere among the pairs, so that ties fall differently.
         for (variant, own) in (1..).zip(self.most_varied(most, size + index)) {
             let with_its_sizes = self.at_size(&own, index, size, self.effort.for_variant());
