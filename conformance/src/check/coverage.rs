@@ -11,7 +11,7 @@ use crate::generate::{Generated, Kind, Plan};
 
 /// One record for each kernel that has a generated case among `entries`.
 pub(super) fn of(entries: &[&Entry], cases: &[CaseResult], skipped: &[Skipped]) -> Vec<Coverage> {
-    let mut kernels: Vec<(&Arc<Plan>, Vec<(&Entry, &Generated)>)> = Vec::new();
+    let mut kernels: Vec<(&Arc<Plan>, Vec<_>)> = Vec::new();
     for entry in entries {
         let Job::Generated(_, plan, index) = &entry.job else { continue };
         let member = (*entry, &plan.cases[*index]);
