@@ -39,8 +39,13 @@ impl External {
             let resolve = |rule| {
                 supports::resolved(rule, &signature).and_then(|rule| rule.verify(&names).map(|()| rule))
             };
-            let supports =
-                declarations.supports.iter().map(resolve).collect::<Result<_>>().context("`supports`")?;
+            let supports = declarations
+                .supports
+                .iter()
+                .map(resolve)
+                .collect::<Result<Vec<_>>>()
+                .context("`supports`")?;
+            let supports = supports.into_iter().flat_map(supports::conjuncts).collect();
             for (name, rule) in &manifest.workspaces {
                 ensure!(
                     !names.contains(&name.as_str()),

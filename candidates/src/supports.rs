@@ -19,6 +19,7 @@ static TEXT: LazyLock<Regex> = LazyLock::new(|| pattern(r#"'([^']*)'|"([^"]*)"|\
 static COMPARISON: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r"([A-Za-z_][\w.]*)\s*(?:==|!=|\s(?:not\s+)?in\b)\s*('[^']*'|-?\d[\w.]*|\[[^\]]*\]|\([^)]*\))")
 });
+static STRUCTURE: LazyLock<Regex> = LazyLock::new(|| pattern(r"[(\[{}\])]|\b(?:and|or|if)\b"));
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\b\d+\b"));
 
 fn inner<'t>(text: &Captures<'t>) -> &'t str {
@@ -60,6 +61,22 @@ pub(crate) fn resolved(rule: &Formula, signature: &Signature) -> Result<Formula>
         Some(never) => bail!("`{written}`: no type or setting of {} is ever '{never}'", signature.op),
         None => Ok(Formula::Text(text.into_owned())),
     }
+}
+
+/// The conditions that `rule` joins with `and`. The search for cases meets them one at a time.
+pub(crate) fn conjuncts(rule: Formula) -> Vec<Formula> {
+    let Formula::Text(text) = &rule else { return vec![rule] };
+    let (mut parts, mut start, mut depth) = (Vec::new(), 0, 0);
+    for token in STRUCTURE.find_iter(text) {
+        match (token.as_str(), depth) {
+            ("(" | "[" | "{", _) => depth += 1,
+            (")" | "]" | "}", _) => depth -= 1,
+            ("and", 0) => parts.push(&text[std::mem::replace(&mut start, token.end())..token.start()]),
+            (_, 0) => return vec![rule],
+            _ => {}
+        }
+    }
+    parts.into_iter().chain([&text[start..]]).map(|part| Formula::Text(part.trim().to_owned())).collect()
 }
 
 /// The whole numbers in `rule`.

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::distinct;
 
+/// Of the values and cases that one reason took away. The JSON has them all.
+const MOST_NAMED: usize = 8;
+
 /// What the generated cases that passed have covered, for one kernel.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -111,9 +114,10 @@ impl Coverage {
             .flat_map(|own| own.not_judged.iter().map(|value| format!("{}={value}", own.name)));
         let unexplained =
             listed(values.filter(|value| !self.excluded.values().flatten().any(|own| own == value)), ", ");
-        let excluded = self.excluded.iter().map(|(reason, items)| match items.is_empty() {
-            true => reason.clone(),
-            false => format!("{}: {reason}", items.join(", ")),
+        let excluded = self.excluded.iter().map(|(reason, items)| match items.len() {
+            0 => reason.clone(),
+            1..=MOST_NAMED => format!("{}: {reason}", items.join(", ")),
+            count => format!("{} and {} more: {reason}", items[..MOST_NAMED].join(", "), count - MOST_NAMED),
         });
         Vec::from_iter(
             excluded.chain(self.shortfalls()).chain(Some(unexplained).filter(|text| !text.is_empty())),

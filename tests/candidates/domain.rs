@@ -44,9 +44,15 @@ fn each_axis_reaches_its_serving_size_within_supports() {
 
 #[test]
 fn a_kernel_for_one_shape_is_judged_at_that_shape() {
-    let report = check(PLAIN, "supports = ['heads == 40', 'width == 192', 'part_count == 3']", &["features"]);
-    assert_eq!(report.verdict, Verdict::Pass, "{report}");
-    assert!(report.cases.iter().all(|case| case.shape.as_ref().unwrap().contains("heads=40,width=192")));
+    for supports in [
+        "['heads == 40', 'width == 192', 'part_count == 3']",
+        "'heads == 40 and (tokens == 9 or tokens == 11) and width == 192 and part_count == 3'",
+        "'heads == 40 and width == 192 or heads < 0 and tokens == 1'",
+    ] {
+        let report = check(PLAIN, &format!("supports = {supports}"), &["features"]);
+        assert_eq!(report.verdict, Verdict::Pass, "{report}");
+        assert!(report.cases.iter().all(|case| case.shape.as_ref().unwrap().contains("heads=40,width=192")));
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A Rust type as a candidate, and the conventions that it may declare.
 
-use dsconform::{Candidate, CheckOptions, CheckReport, Error, Inputs, Kernel, Outputs, Unsupported, Verdict};
+use dsconform::{Candidate, CheckOptions, CheckReport, Error, Inputs, Kernel, Outputs, Verdict};
 
 /// `mla/merge`, with its log-sum-exps in `base`.
 #[derive(Clone, Copy)]
@@ -25,9 +25,6 @@ pub const PLAIN: Merge = Merge {
 impl Kernel for Merge {
     fn run(&mut self, inputs: &Inputs, outputs: &mut Outputs) -> Result<(), Error> {
         let (parts, part_lse) = (inputs.tensor("parts")?, inputs.tensor("part_lse")?.values());
-        if self.rounds_weights && parts.dtype() != "bf16" {
-            return Err(Unsupported("only bf16".into()).into());
-        }
         let (&[count, tokens, heads, width], values) = (parts.shape(), parts.values()) else {
             panic!("four axes")
         };
@@ -58,7 +55,7 @@ impl Kernel for Merge {
 
 fn try_check(kernel: impl Kernel + 'static, conventions: &str) -> Result<CheckReport, Error> {
     let mut options = CheckOptions::default();
-    let declarations = format!("[conventions]\n{conventions}");
+    let declarations = format!("supports = 'dtype == \"bf16\"'\n[conventions]\n{conventions}");
     options.candidates.push(Candidate::of("mla/merge", kernel).declaring(&declarations)?);
     // Sizes have no bearing on a convention, and the large ones take most of the time.
     options.filters = ["/even", "/features", "/after-other-values."].map(String::from).into();
