@@ -90,7 +90,7 @@ fn serve() {
                 eprintln!("last words");
                 std::process::abort()
             }
-            (_, "hang") if is_fp16 => loop {
+            (_, "hang") => loop {
                 eprintln!("hanging as {}", std::process::id());
                 std::thread::sleep(Duration::from_secs(100));
             },
