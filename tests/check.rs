@@ -190,8 +190,9 @@ fn the_full_tier_adds_drawn_shapes() {
     let [quick, full] = ["quick", "full"].map(|tier| dsconform(&["check", "moe/combine", "--tier", tier]));
     assert_eq!((quick.code, full.code), (0, 0));
     assert!(names(&full).len() > names(&quick).len());
-    // The full tier takes a size further, and that size is in the case's name.
-    let is_kept = |name: &String| name.contains("/tokens-") || names(&full).contains(name);
+    // The generated cases go further in the full tier, and their names change with them.
+    let is_generated = |name: &String| name.contains("/tokens-") || name.contains("/features-");
+    let is_kept = |name: &String| is_generated(name) || names(&full).contains(name);
     assert!(names(&quick).iter().all(is_kept));
 }
 

@@ -312,6 +312,8 @@ impl Op for Listed {
                     Feature::one_of("cache", &["plain", "packed"]),
                     Feature::one_of("window_page_size", &["64", "16", "256"]),
                     Feature::one_of("compressed_page_size", &["2", "64"]),
+                    // No cache of V4 uses it, so it must be ignored.
+                    Feature::setting("k_scale", &["1.0", "0.75"]),
                 ],
                 &["v4-flash"],
             ),
@@ -358,7 +360,7 @@ impl Op for Listed {
         caches.retain(|(_, counts)| counts[tokens - 1] > 0);
         let format =
             at.pick("cache", &[Format::Plain, Format::Packed(true), Format::E4m3, Format::Packed(false)]);
-        let scale = at.feature("k_scale").map_or(1.0, |_| at.number("k_scale"));
+        let scale = at.number("k_scale");
         let holes = [Holes::None, Holes::Scattered, Holes::Leading, Holes::WholeTiles, Holes::WholeRows];
         let shape = Lists {
             caches,

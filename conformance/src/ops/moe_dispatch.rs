@@ -72,7 +72,6 @@ impl Shape for Choices {
             call.output("out_scales", DType::F32, &[choices, self.hidden.div_ceil(128)], 0);
         }
         call.set("first_expert", self.own.start);
-        call.set("dirty_workspace", true);
         call.output("offsets", DType::I32, &[self.own.len() + 1], 0);
         call.output("places", DType::I32, &[self.tokens, self.top_k], 0);
     }
