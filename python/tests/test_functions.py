@@ -60,7 +60,7 @@ import time, torch
 seen = []
 
 def prepare(x, w, total):
-    assert (any(total is own for own in seen) or total.isnan().all()) and total.shape[0] == len(x)
+    assert (any(total is own for own in seen) or total.ne(0).all()) and total.shape[0] == len(x)
     seen.append(total)
     time.sleep(0.05)
     return {"wide": w.float()}
