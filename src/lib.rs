@@ -18,19 +18,25 @@
 //! [`Candidate::read`] takes the TOML file of a Python, Triton or CUDA kernel. A kernel in Rust implements [`Kernel`]:
 //!
 //! ```
+//! use std::f64::consts::FRAC_1_SQRT_2;
+//!
 //! use dsconform::{Candidate, CheckOptions, Error, Inputs, Kernel, Outputs, Verdict};
 //!
 //! struct Hadamard;
 //!
 //! impl Kernel for Hadamard {
 //!     fn run(&mut self, inputs: &Inputs, outputs: &mut Outputs) -> Result<(), Error> {
-//!         let x = inputs.tensor("x")?.values();
-//!         let transformed = (0..x.len()).map(|at| {
-//!             let sign = |column: usize| (-1f64).powi((column & (at % 128)).count_ones() as i32);
-//!             (0..128).map(|column| sign(column) * x[at / 128 * 128 + column]).sum::<f64>() / 128f64.sqrt()
-//!         });
+//!         let mut x = inputs.tensor("x")?.values();
+//!         for half in [1, 2, 4, 8, 16, 32, 64] {
+//!             for block in x.chunks_mut(2 * half) {
+//!                 for at in 0..half {
+//!                     let (a, b) = (block[at] * FRAC_1_SQRT_2, block[at + half] * FRAC_1_SQRT_2);
+//!                     (block[at], block[at + half]) = (a + b, a - b);
+//!                 }
+//!             }
+//!         }
 //!         let [mut out] = outputs.tensors(["out"])?;
-//!         out.fill(&Vec::from_iter(transformed))
+//!         out.fill(&x)
 //!     }
 //! }
 //!

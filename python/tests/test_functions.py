@@ -75,6 +75,6 @@ def test_preparation_and_workspaces_serve_a_check_and_a_benchmark():
     keys = "prepare = 'own.py:prepare'\nworkspaces.total = { dtype = 'fp32', shape = ['rows', 'heads', 'columns'] }"
     manifest = written(OP, "python", PREPARED, keys)
     assert_conforms(manifest)
-    result = dsconform("bench", "--candidate", manifest)
+    result = dsconform("bench", "--candidate", manifest, "absorb.bf16")
     assert result["verdict"] == "pass", result
     assert {(timing["backend"], len(timing["rounds"])) for timing in result["timings"]} == {("candidate", 12)}

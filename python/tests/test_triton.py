@@ -41,7 +41,8 @@ def run(x, w, rows, columns, depth):
 
 @pytest.mark.parametrize("card", ["a100", "h100"])
 def test_a_wrapper_that_expects_a_gpu_runs(card):
-    assert_conforms(written("layer/linear", "triton", PRODUCT, f"card = '{card}'"), ".bf16")
+    manifest = written("layer/linear", "triton", PRODUCT, f"card = '{card}'\nsupports = 'dtype == \"bf16\"'")
+    assert_conforms(manifest, "/absorb.", "/after-", "/features-")
 
 
 @pytest.mark.parametrize(
