@@ -142,6 +142,14 @@ pub(crate) fn one_for_each_feature(op: &dyn Op) -> Vec<Case> {
     points.filter_map(|(_, point)| Some(op.case_at(&point)?.named(op.name(), &point.to_string()))).collect()
 }
 
+/// The generated cases that are one call, and cheap enough to run many times.
+pub(crate) fn cheap_calls(op: &dyn Op, support: &dyn Support, effort: Effort) -> Vec<Case> {
+    let is_cheap = |own: &Generated| {
+        matches!(own.kind, Kind::Single) && effort.cost(op, &own.case.sketch()) <= 4.0 * effort.for_small()
+    };
+    generate(op, support, effort).cases.into_iter().filter(is_cheap).map(|own| own.case).collect()
+}
+
 /// A small case of any valid shape, for property tests. Far pages are left out, since laws move pages about.
 pub fn sample(op: &dyn Op, draw: &mut Draw) -> Case {
     let origin = Point::origin(op.domain());

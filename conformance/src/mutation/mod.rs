@@ -11,9 +11,11 @@ use dsconform_kernels::{KernelError, cuda, ptx};
 use dsconform_reports::{Fate, MutantResult, MutantsReport};
 use dsconform_tensor::{Call, Generator};
 
+use crate::generate::cheap_calls;
+use crate::support::BuiltIn;
 use crate::threads::map_on_threads;
 use crate::trial::{assess, have_same_bytes};
-use crate::{Case, Op, Outcome, op_named};
+use crate::{Backend, Case, Effort, Op, Outcome, Tier, op_named};
 use mutants::{Mutant, all_mutants, sample};
 
 /// A mutant that runs this many times as many instructions as the original never ends.
@@ -68,7 +70,7 @@ pub fn try_mutants(
     let modules = Vec::from_iter(chosen.iter().map(|&(module, ..)| module));
     let kernels = cuda::KERNELS.iter().filter_map(|kernel| Some((kernel, op_named(kernel.op)?)));
     let cases = Vec::from_iter(
-        kernels.flat_map(|(kernel, op)| op.cases().into_iter().map(move |case| (kernel, op, case))),
+        kernels.flat_map(|(kernel, op)| cases_of(kernel, op).map(move |case| (kernel, op, case))),
     );
     let baselines =
         map_on_threads(&cases, threads, |(kernel, op, case)| baseline(kernel, *op, case, &modules, *seed));
@@ -86,6 +88,13 @@ pub fn try_mutants(
 
 fn id(module: &str, mutant: &Mutant) -> String {
     format!("{module}:{}:{}", mutant.line, mutant.kind)
+}
+
+/// The chosen cases, and the cheap ones of those that the default `check` generates.
+fn cases_of(kernel: &CudaKernel, op: &dyn Op) -> impl Iterator<Item = Case> + use<> {
+    let (backend, architecture) = (Backend::Emulator, Some(kernel.architecture));
+    let support = BuiltIn { op: op.name(), backend, architecture };
+    op.cases().into_iter().chain(cheap_calls(op, &support, Effort::new(backend, false, Tier::Quick)))
 }
 
 /// `None` if the kernel does not support the case, or launches nothing of `modules` for it.
