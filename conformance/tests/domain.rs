@@ -69,7 +69,7 @@ fn a_width_ends_halfway_through_each_size_of_tile() {
 #[test]
 fn a_product_of_sizes_is_large_with_each_layout() {
     let mut calls = sketches_for_a_candidate("rope/heads");
-    calls.retain(|call| call.inputs["x"].shape()[..2].iter().all(|&size| size >= 64));
+    calls.retain(|call| call.inputs["x"].shape()[..2].iter().all(|&size| size > 64));
     let layouts = calls.iter().map(|call| call.settings.text("layout").unwrap());
     assert_eq!(BTreeSet::from_iter(layouts).len(), 2);
 }

@@ -80,3 +80,24 @@ def test_a_wrapper_may_cast_scale_and_reduce(body):
 def test_a_result_from_the_host_gets_no_verdict(body, words):
     report = check(written(OP, "triton", KERNELS.format(body)), CASE)
     assert report.verdict == "inconclusive" and words in str(report), str(report)
+
+
+SCATTER = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def put(values, cache, starts):
+    at = tl.arange(0, 1024)
+    codes = tl.load(values + 576 * tl.program_id(0) + at, at < 576, 0.0).to(tl.float8e4nv)
+    tl.store(cache + tl.load(starts + tl.program_id(0)) + at, codes.to(tl.uint8, bitcast=True), at < 576)
+
+def run(entries, slots, cache, page_size, k_scale):
+    values, slots = (entries[slots >= 0].float() / k_scale).clamp(-448, 448), slots[slots >= 0]
+    put[len(slots),](values{}, cache, slots // page_size * cache.stride(0) + slots % page_size * 576)
+"""
+
+
+@pytest.mark.parametrize(("cast", "verdict"), [("", "pass"), (".to(torch.float8_e4m3fn)", "inconclusive")])
+def test_a_launch_that_only_scatters_the_codes_of_the_host_gets_no_verdict(cast, verdict):
+    report = check(written("fp8/cache", "triton", SCATTER.format(cast), "card = 'h100'"), "fp8/cache/e4m3.bf16")
+    assert report.verdict == verdict, str(report)

@@ -18,13 +18,18 @@ use super::attention::{
 };
 use super::builder::{CallBuilder, far_page};
 use super::case::{HALF_DTYPES, Shape};
-use super::paging::{self, Sharing, Table};
+use super::paging::{self, SEGMENT, Sharing, Table};
 use super::reading::{exact_input, first_page};
 use super::slices::{row_values, take};
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
 use crate::Fault;
 use crate::domain::{Axis, Domain, Feature, Point, dense, strided};
 use crate::judge::{Computation, Evidence, Precision};
+
+/// What the keys of a segment hold in the channels that mark it. It fits in e4m3 under each of the cache's scales.
+const MARK: f64 = 12.0;
+/// Marks recur at this distance, which is the number of segments in the longest context.
+const MARKED_SEGMENTS: usize = DENSE_CONTEXT / SEGMENT;
 
 pub(super) struct MlaDecode;
 
@@ -93,16 +98,23 @@ impl Shape for Decode {
         // The one before it carries the trend: it grows with the key.
         let carries_trend = |index: usize| self.trend != 0.0 && index % entry == entry - 2;
         let size = |index: usize| if index % entry % 61 == 7 { self.outliers } else { 1.0 };
+        // One page of a long context weighs less than rounding does. So each segment marks channels of its own, and the
+        // first head weighs all keys alike: each of its channels then counts the keys of one segment.
+        let is_long = self.table.sharing == Sharing::Repeats;
+        let is_mark =
+            |key: usize, channel: usize| channel < latent && channel % MARKED_SEGMENTS == key / SEGMENT;
+        let is_last = Vec::from_iter(keys_of.iter().map(|keys| self.lengths.contains(&keys.end)));
         call.draw("cache", stored, &[keys_of.len(), self.page_size, entry], 0, |index, z| {
-            let value =
-                match keys_of[index / entry / self.page_size].clone().nth(index / entry % self.page_size) {
-                    None => f64::NAN,
-                    Some(_) if carries_offset(index) => CARRIER,
-                    Some(key) if carries_trend(index) => key as f64 / 16.0,
-                    // Larger logits keep the last keys of a long context from drowning in the others.
-                    Some(key) if self.table.sharing == Sharing::Repeats && key >= 1024 => 3.0 * z,
-                    Some(_) => z * size(index),
-                };
+            let page = index / entry / self.page_size;
+            let value = match keys_of[page].clone().nth(index / entry % self.page_size) {
+                None => f64::NAN,
+                Some(_) if carries_offset(index) => CARRIER,
+                Some(key) if carries_trend(index) => key as f64 / 16.0,
+                Some(key) if is_long && is_mark(key, index % entry) => MARK,
+                // Larger logits keep the last keys of a long context from drowning in the others.
+                Some(key) if is_long && is_last[page] && key >= SEGMENT => 3.0 * z,
+                Some(_) => z * size(index),
+            };
             value / scale
         });
         let rows = self.queries * self.heads;
@@ -113,7 +125,8 @@ impl Shape for Decode {
             } else if carries_trend(index) {
                 16.0 * self.trend * (-1f64).powi((row / 8 + sequence) as i32)
             } else {
-                z / size(index) * self.spread / (entry as f64).sqrt()
+                let spread = if is_long && row.is_multiple_of(self.heads) { 0.01 } else { self.spread };
+                z / size(index) * spread / (entry as f64).sqrt()
             };
             logit / self.softmax_scale
         });

@@ -32,6 +32,7 @@ mod rope_heads;
 mod rotation;
 mod routing;
 pub(crate) mod slices;
+mod slot_lists;
 mod store;
 
 use std::ops::Range;

@@ -18,8 +18,10 @@ pub(super) const FEATURES: [Feature; 4] = [
 
 /// Pages are repeated in a batch with more keys than this.
 const MOST_DISTINCT_KEYS: usize = 2048;
-/// The keys that the pages of one octave are drawn from.
-const KEYS_PER_OCTAVE: usize = 64;
+/// Where pages are repeated, each run of this many keys has pages of its own.
+pub(super) const SEGMENT: usize = 512;
+/// The keys that the pages of one segment are drawn from.
+const KEYS_PER_SEGMENT: usize = 64;
 /// Where pages are repeated, sequences this many apart may end in the same page.
 const DISTINCT_SEQUENCES: usize = 5;
 
@@ -29,8 +31,7 @@ pub(super) enum Sharing {
     None,
     /// All sequences have the same full pages, as after a common prompt.
     Prefix,
-    /// The keys from each power of two to the next repeat a few pages, so that a long context is cheap to draw and to
-    /// compute exactly. A kernel that drops or misplaces some of it still changes the mixture.
+    /// Each [`SEGMENT`] repeats a few pages, so that a long context is cheap to draw and to compute exactly.
     Repeats,
 }
 
@@ -68,7 +69,7 @@ pub(super) fn lengths_at(point: &Point, least: usize) -> Option<(Vec<usize>, Tab
 
 impl CallBuilder {
     /// Adds a `page_table` for sequences of these `lengths`. Pages are scattered, and two belong to nobody.
-    /// Gives the keys that each page holds; a repeated page counts its own from 0.
+    /// Gives the keys that each page holds; for a repeated page, those of its first use.
     pub(super) fn page_table(
         &mut self,
         lengths: &[usize],
@@ -85,10 +86,8 @@ impl CallBuilder {
                 let (identity, keys) = match sharing {
                     Sharing::Prefix if keys.len() == page_size => ([0, index, 0], keys),
                     Sharing::Repeats if keys.end < length => {
-                        let choice = self.random.below((KEYS_PER_OCTAVE / page_size).max(2));
-                        let octave =
-                            (start / KEYS_PER_OCTAVE).checked_ilog2().map_or(0, |bits| bits as usize + 1);
-                        ([0, octave, choice], 0..page_size)
+                        let choice = self.random.below(KEYS_PER_SEGMENT.div_ceil(page_size));
+                        ([0, start / SEGMENT, choice], keys)
                     }
                     Sharing::Repeats => ([1 + sequence % DISTINCT_SEQUENCES, index, length], keys),
                     _ => ([1 + sequence, index, 0], keys),

@@ -92,7 +92,7 @@ impl Op for RopeHeads {
         ];
         let axes = vec![
             TOKENS,
-            Axis::width("heads", 1, [&[1, 3, 8], &[16, 64]], 128),
+            Axis::width("heads", 1, [&[1, 3, 8], &[16, 64, 128]], 128),
             Axis::width("width", ROTARY, [&[128, 64, 512], &[128, 512]], 512),
             rotation::CONTEXT,
         ];

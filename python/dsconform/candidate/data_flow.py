@@ -73,6 +73,12 @@ def _are_equal(left: torch.Tensor, right: torch.Tensor) -> bool:
     return bool(left.flatten().double().nan_to_num().equal(right.flatten().to(left.dtype).double().nan_to_num()))
 
 
+def _quantizes(target: torch.Tensor, operands: list[torch.Tensor]) -> bool:
+    """A cast to FP8 is all the arithmetic that some cache writers do."""
+    is_fp8 = target.is_floating_point() and target.element_size() == 1
+    return is_fp8 and any(own.is_floating_point() and own.element_size() > 1 for own in operands)
+
+
 class DataFlow:
     """The origins within one call."""
 
@@ -142,15 +148,16 @@ class DataFlow:
         operands = tensors_in(args[is_overwrite:], [own for key, own in kwargs.items() if key != "out"])
         origins = [self._origin(own) for own in operands]
         origin = _union(origins)
-        if name not in _MOVES and origin.has_input:
+        is_move = name in _MOVES and not _quantizes(targets[0], operands)
+        if not is_move and origin.has_input:
             origin = self._after_host(origin, name, self._operations(operator, args, targets[0]))
         carried = sum(
             min(own.host_elements, operand.numel())
             for operand, own in zip(operands, origins, strict=True)
-            if name in _MOVES or own.launches
+            if is_move or own.launches
         )
         for target in targets:
-            elements = target.numel() if origin.bypass and not origin.launches and name not in _MOVES else carried
+            elements = target.numel() if origin.bypass and not origin.launches and not is_move else carried
             key, own, whole = _key(target), origin, target.untyped_storage().nbytes()
             if mutated and target.numel() * target.element_size() < self._sizes.get(key, whole):
                 before = self._origin(target)
