@@ -80,15 +80,15 @@ WRITER = """
 import torch, triton, triton.language as tl
 
 @triton.jit
-def write(codes, slots, cache):
+def write(values, slots, cache):
     token, channel = tl.program_id(0), tl.arange(0, 1024)
     slot = tl.load(slots + token).to(tl.int64)
     is_due = (channel < 576) & (slot >= 0)
-    tl.store(cache + slot * 576 + channel, tl.load(codes + token * 576 + channel, is_due), is_due)
+    codes = tl.load(values + token * 576 + channel, is_due, 0.0).to(tl.float8e4nv)
+    tl.store(cache + slot * 576 + channel, codes.to(tl.uint8, bitcast=True), is_due)
 
 def run(entries, slots, cache, k_scale):
-    codes = (entries.float() / k_scale).clamp(-448, 448).to(torch.float8_e4m3fn)
-    write[len(slots),](codes.view(torch.uint8), slots, cache)
+    write[len(slots),]((entries.float() / k_scale).clamp(-448, 448), slots, cache)
 """
 
 
