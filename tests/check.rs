@@ -69,7 +69,8 @@ fn an_unsupported_case_is_listed_as_skipped() {
 #[test]
 fn shards_cover_the_selection_once() {
     let shard = |part| names(&dsconform(&["check", "routing/topk", "--backend", "cpu", "--shard", part]));
-    let (mut parts, mut whole) = ([shard("1/3"), shard("2/3"), shard("3/3")].concat(), shard("1/1"));
+    let mut parts = [shard("1/3"), shard("2/3"), shard("3/3")].concat();
+    let mut whole = shard("1/1");
     parts.sort();
     whole.sort();
     assert_eq!(parts, whole);

@@ -62,7 +62,9 @@ fn models() -> TempDir {
 
 /// Each fenced block, as the comment ahead of it, its language and its text.
 fn blocks(page: &str) -> Vec<[String; 3]> {
-    let (mut blocks, mut comment, mut events) = (Vec::new(), String::new(), Parser::new(page));
+    let mut blocks = Vec::new();
+    let mut comment = String::new();
+    let mut events = Parser::new(page);
     while let Some(event) = events.next() {
         match event {
             Event::Html(html) => comment = html.trim().trim_matches(['<', '!', '-', '>', ' ']).to_owned(),
@@ -82,12 +84,14 @@ fn blocks(page: &str) -> Vec<[String; 3]> {
 #[test]
 #[ignore = "needs a Python with the package, torch, transformers and pytest"]
 fn the_commands_of_the_manual_run() {
-    let (original, mut commands) = (models(), 0);
+    let original = models();
+    let mut commands = 0;
     let capture =
         "dsconform-capture model --engine transformers -o own && dsconform import own -o engine.safetensors";
     run(original.path(), capture, 0);
     for page in pages() {
-        let (folder, mut printed) = (TempDir::new().unwrap(), String::new());
+        let folder = TempDir::new().unwrap();
+        let mut printed = String::new();
         run(folder.path(), &format!("cp -r '{}'/* .", original.path().display()), 0);
         for [comment, language, text] in blocks(&fs::read_to_string(&page).unwrap()) {
             if let Some(name) = comment.strip_prefix("file: ") {

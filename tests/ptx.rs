@@ -76,8 +76,8 @@ fn unusable_input_is_named() {
 
 #[test]
 fn a_source_edited_after_the_binary_was_built_never_passes() {
-    let (checkout, original) =
-        (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels"));
+    let checkout = tempfile::tempdir().unwrap();
+    let original = Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels");
     let kernels = checkout.path().join("kernels");
     for folder in ["cuda", "ptx"] {
         fs::create_dir_all(kernels.join(folder)).unwrap();

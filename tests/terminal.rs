@@ -12,7 +12,8 @@ fn output(arguments: &[&str], variables: &[(&str, &str)]) -> String {
 
 #[test]
 fn colour_stays_out_of_pipes_and_json_and_yields_to_no_color() {
-    let (check, forced) = (["check", "hc/head/narrow", "--backend", "cpu"], ("CLICOLOR_FORCE", "1"));
+    let check = ["check", "hc/head/narrow", "--backend", "cpu"];
+    let forced = ("CLICOLOR_FORCE", "1");
     for arguments in [&check[..], &["--help"]] {
         let has_colour = |variables: &[_]| output(arguments, variables).contains('\x1b');
         assert_eq!([&[][..], &[forced], &[forced, ("NO_COLOR", "1")]].map(has_colour), [false, true, false]);

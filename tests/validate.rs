@@ -84,8 +84,8 @@ fn unusable_input_names_its_file_and_cause() {
 
 #[test]
 fn an_imported_dump_is_a_trace() {
-    let (folder, dumps) =
-        (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/golden/dumps"));
+    let folder = tempfile::tempdir().unwrap();
+    let dumps = concat!(env!("CARGO_MANIFEST_DIR"), "/golden/dumps");
     let run = |arguments: &[&str]| dsconform_in(folder.path(), arguments);
     let [sound, faulty, hooks] =
         ["two-ranks", "two-ranks-norm-fault", "sglang-dumpers/hooks"].map(|name| format!("{dumps}/{name}"));

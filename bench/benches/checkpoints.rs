@@ -29,7 +29,8 @@ fn main() -> Result<()> {
         return Ok(());
     }
     let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let (whole, layer) = (scratch.path().join("whole"), scratch.path().join("layer"));
+    let whole = scratch.path().join("whole");
+    let layer = scratch.path().join("layer");
     let mut config = v3_config();
     write_synthetic(&whole, &config.to_string(), 0..0, WeightFormat::FP8)?;
     let changes = [
@@ -84,7 +85,8 @@ fn scan(folder: &Path) -> Result<bool> {
         )
     });
     let (reads, scans): (Vec<_>, Vec<_>) = rounds.unzip();
-    let (read, scan) = (Time::median(reads)?, Time::median(scans)?);
+    let read = Time::median(reads)?;
+    let scan = Time::median(scans)?;
     let share = read.wall / scan.wall;
     println!("reading {gigabytes:.2} GB: {read}\nscanning them: {scan}");
     println!(
@@ -99,7 +101,8 @@ fn scan(folder: &Path) -> Result<bool> {
 fn read_all(path: &Path) -> Result<()> {
     const PIECE: u64 = 64 << 20;
     (0..path.metadata()?.len().div_ceil(PIECE)).into_par_iter().try_for_each(|piece| {
-        let (mut file, mut buffer) = (File::open(path)?, vec![0; 256 << 10]);
+        let mut file = File::open(path)?;
+        let mut buffer = vec![0; 256 << 10];
         file.seek_relative((piece * PIECE) as i64)?;
         let mut piece = file.take(PIECE);
         while piece.read(black_box(&mut buffer))? > 0 {}
@@ -111,7 +114,8 @@ fn read_all(path: &Path) -> Result<()> {
 fn products(folder: &Path) -> Result<bool> {
     let checkpoint = open(folder)?;
     let settings = checkpoint.config().settings(None)?;
-    let (weights, specs) = (checkpoint.weights(&settings), weight_specs(&settings));
+    let weights = checkpoint.weights(&settings);
+    let specs = weight_specs(&settings);
     let matrices = specs.iter().filter(|spec| spec.role == Role::Matrix && spec.name.starts_with("layers."));
     let (experts, dense): (Vec<_>, Vec<_>) = matrices.partition(|spec| spec.name.contains(".experts."));
     let mut seconds = 0.0;
@@ -143,7 +147,8 @@ struct Time {
 
 impl Time {
     fn of<T>(work: impl FnOnce() -> Result<T>) -> Result<Self> {
-        let (start, cpu_start) = (Instant::now(), cpu_seconds());
+        let start = Instant::now();
+        let cpu_start = cpu_seconds();
         black_box(work()?);
         Ok(Self {
             wall: start.elapsed().as_secs_f64(),

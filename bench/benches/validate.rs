@@ -54,7 +54,8 @@ fn main() -> Result<()> {
         ensure!(memories[1] < 1.5 * memories[0], "memory grows with the number of layers");
     }
     if is_wanted("length") {
-        let (tokens, heads) = (8192f64, 8.0);
+        let tokens = 8192f64;
+        let heads = 8.0;
         let memory = measure("length", &small, 3..4, tokens as usize)?.1;
         ensure!(
             memory < 8e-9 * tokens * tokens * heads,
@@ -84,9 +85,11 @@ impl Hook for Bf16Engine {
 fn write_trace(folder: &Path, layers: Range<usize>, tokens: usize) -> Result<()> {
     let checkpoint = Checkpoint::open(&folder.to_string_lossy())?;
     let settings = checkpoint.config().settings(None)?;
-    let (weights, engine) = (checkpoint.weights(&settings), Bf16Engine::default());
+    let weights = checkpoint.weights(&settings);
+    let engine = Bf16Engine::default();
     let input = Generator::new(0, "stream").tensor(DType::BF16, &[tokens, settings.hidden], 0.0, 1.0);
-    let (model, all) = (Model { settings: &settings, weights: &weights }, widen(&input)?);
+    let model = Model { settings: &settings, weights: &weights };
+    let all = widen(&input)?;
     let mut states = vec![LayerState::default(); layers.len()];
     for start in (0..tokens).step_by(CHUNK) {
         let mut chunk = Chunk::at(start, &vec![0; CHUNK.min(tokens - start)]);
@@ -133,7 +136,8 @@ fn measure(name: &str, config: &Value, layers: Range<usize>, tokens: usize) -> R
     write_synthetic(folder.path(), &config.to_string(), layers.clone(), WeightFormat::FP8)?;
     write_trace(folder.path(), layers.clone(), tokens)?;
 
-    let (start, mut peak_kb) = (Instant::now(), 0.0f64);
+    let start = Instant::now();
+    let mut peak_kb = 0.0f64;
     let mut child = Command::new(std::env::current_exe()?)
         .arg("--child")
         .arg(folder.path())
@@ -152,7 +156,8 @@ fn measure(name: &str, config: &Value, layers: Range<usize>, tokens: usize) -> R
         }
     };
     ensure!(status.success(), "{name}: the validation did not pass");
-    let (seconds, memory) = (start.elapsed().as_secs_f64(), peak_kb * 1.024e-6);
+    let seconds = start.elapsed().as_secs_f64();
+    let memory = peak_kb * 1.024e-6;
     println!("{name}, {} layers, {tokens} tokens: {seconds:.1} s, {memory:.2} GB", layers.len());
     Ok((seconds, memory))
 }

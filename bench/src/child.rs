@@ -80,7 +80,8 @@ pub(crate) fn spawn(command: &mut Command) -> std::io::Result<(Child, Cleanup)> 
 pub(crate) fn run_suite(options: &BenchOptions) -> Result<BenchReport> {
     let scratch = Scratch::new().context("cannot make a temporary folder")?;
     let result = scratch.path().join("result.json");
-    let (selection, is_full) = (options.selection.clone(), options.tier == Tier::Full);
+    let selection = options.selection.clone();
+    let is_full = options.tier == Tier::Full;
     let mut command =
         Job::Suite { selection, is_full, result: result.clone() }.command(&std::env::current_exe()?)?;
     command

@@ -40,7 +40,8 @@ pub(crate) fn count(
     report: &mut BenchReport,
     log: Log,
 ) -> Result<()> {
-    let (cases, mut modules) = (cases(selection)?, Vec::new());
+    let cases = cases(selection)?;
+    let mut modules = Vec::new();
     if cases.is_empty() {
         return Ok(());
     }

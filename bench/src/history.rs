@@ -106,8 +106,10 @@ fn read_runs(path: &Path) -> Result<(Vec<BenchReport>, Vec<usize>)> {
     // Without the lock, the line that is being written is merely passed over.
     _ = file.lock_shared();
     ensure!(file.metadata()?.len() <= MAX_BYTES, "the file is larger than the limit of 1 GiB");
-    let (mut reader, mut line) = (BufReader::new(file.take(MAX_BYTES)), Vec::new());
-    let (mut runs, mut damaged) = (Vec::new(), Vec::new());
+    let mut reader = BufReader::new(file.take(MAX_BYTES));
+    let mut line = Vec::new();
+    let mut runs = Vec::new();
+    let mut damaged = Vec::new();
     for number in 1.. {
         line.clear();
         match reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64 {

@@ -83,7 +83,8 @@ impl Plan {
             &selection.candidates()?,
             Conditions { card: None, seed: SEED, is_timed: true },
         )? {
-            let (op, is_counted) = (entrant.op, entrant.like() == Backend::Emulator);
+            let op = entrant.op;
+            let is_counted = entrant.like() == Backend::Emulator;
             let profiled = || op.profiles().into_iter().map(|profile| profile.case).collect();
             let cases = selected(if is_counted { profiled() } else { entrant.benchmarks(op) });
             ensure!(
@@ -174,8 +175,10 @@ impl Plan {
         benchmark: &Benchmark,
         sample: impl FnOnce(&mut Timer) -> Result<Vec<f64>, Refusal>,
     ) -> Result<Vec<f64>, Refusal> {
-        let (call, target) = (self.call(benchmark), &mut self.targets[benchmark.target]);
-        let (backend, mut stirred) = (target.backend(), call.clone());
+        let call = self.call(benchmark);
+        let target = &mut self.targets[benchmark.target];
+        let backend = target.backend();
+        let mut stirred = call.clone();
         stir(&mut stirred);
         let mut timer = target.timer(benchmark.op, stirred)?;
         // The first call pays for loading code and touching memory.

@@ -12,8 +12,10 @@ pub(crate) const LEAST_VALUES: usize = 6;
 
 /// The value that `share` of the others lie below. There must be one.
 pub(crate) fn quantile(values: &[f64], share: f64) -> f64 {
-    let (sorted, rank) = (sorted(values), share * (values.len() - 1) as f64);
-    let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
+    let sorted = sorted(values);
+    let rank = share * (values.len() - 1) as f64;
+    let below = sorted[rank.floor() as usize];
+    let above = sorted[rank.ceil() as usize];
     below + (above - below) * rank.fract()
 }
 
@@ -46,7 +48,8 @@ impl Estimate {
         let kept = &logarithms[values.len() / 5..values.len() - values.len() / 5];
         let winsorized =
             Vec::from_iter(logarithms.iter().map(|own| own.clamp(kept[0], kept[kept.len() - 1])));
-        let (centre, freedom) = (mean(&winsorized), kept.len() as f64 - 1.0);
+        let centre = mean(&winsorized);
+        let freedom = kept.len() as f64 - 1.0;
         let squares: f64 = winsorized.iter().map(|own| (own - centre).powi(2)).sum();
         Some(Self { logarithm: mean(kept), variance: squares / (freedom * (freedom + 1.0)), freedom })
     }

@@ -9,7 +9,8 @@ const SEARCHED: usize = 1 << 16;
 
 /// The first bytes of the elements that move. Padding is NaN, so it stays as it is, as does a masked score.
 fn places(tensor: &Tensor) -> Vec<usize> {
-    let (dtype, size) = (tensor.dtype(), tensor.dtype().size());
+    let dtype = tensor.dtype();
+    let size = tensor.dtype().size();
     let is_finite = |&start: &usize| dtype.decode(&tensor.storage()[start..start + size]).is_finite();
     let starts = (0..tensor.storage().len() / size).map(|index| index * size);
     let first = starts.clone().take(SEARCHED).filter(is_finite).take(MOVED);
@@ -22,7 +23,8 @@ fn places(tensor: &Tensor) -> Vec<usize> {
 /// Moves the values at the ends of each floating-point input on by one place. The work of the call stays the same.
 pub(crate) fn stir(call: &mut Call) {
     for tensor in call.inputs.values_mut().filter(|tensor| tensor.dtype().is_float()) {
-        let (places, size) = (places(tensor), tensor.dtype().size());
+        let places = places(tensor);
+        let size = tensor.dtype().size();
         let storage = tensor.storage_mut();
         for pair in places.windows(2) {
             (0..size).for_each(|byte| storage.swap(pair[0] + byte, pair[1] + byte));
@@ -38,7 +40,8 @@ mod tests {
 
     #[test]
     fn finite_values_move_and_all_else_stays() {
-        let (mut call, values) = (Call::default(), [1.0, f64::NEG_INFINITY, 2.0, 3.0]);
+        let mut call = Call::default();
+        let values = [1.0, f64::NEG_INFINITY, 2.0, 3.0];
         call.inputs.set("scores", Tensor::from_fn(DType::F16, &[2, 2], |at| values[at]).padded(1, 2));
         call.inputs.set("lengths", Tensor::from_fn(DType::I32, &[2], |at| at as f64));
         stir(&mut call);

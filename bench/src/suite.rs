@@ -32,7 +32,8 @@ pub(crate) fn run(selection: &Selection, tier: Tier) -> Result<BenchReport> {
     let [warm_up, sampling] = [warm_up, sampling].map(Duration::from_millis);
     let criterion =
         Criterion::default().warm_up_time(warm_up).measurement_time(sampling).sample_size(samples);
-    let (plan, mut report) = (Plan::open(selection, tier)?, BenchReport::new(revision::of(selection)));
+    let plan = Plan::open(selection, tier)?;
+    let mut report = BenchReport::new(revision::of(selection));
     plan.count_candidates(&mut report);
     Ok(measure(criterion.nresamples(10_000).configure_from_args(), plan, rounds, report))
 }
@@ -62,7 +63,8 @@ impl Suite {
     fn sample(&mut self, benchmark: &Benchmark) -> Result<(), Refusal> {
         self.plan.admit(benchmark)?;
         let call = self.plan.call(benchmark);
-        let (platform, work) = (self.plan.targets[benchmark.target].platform(), benchmark.op.work(&call)?);
+        let platform = self.plan.targets[benchmark.target].platform();
+        let work = benchmark.op.work(&call)?;
         let samples = (self.plan).vetted(benchmark, |timer| {
             sample(&mut self.criterion, &benchmark.label, &platform.backend, timer)
         })?;
@@ -90,7 +92,8 @@ impl Suite {
             return;
         }
         eprintln!("Timing the CPU kernels again, in {rounds} rounds");
-        let (mut yardstick, mut refused) = (Yardstick::new(), Vec::new());
+        let mut yardstick = Yardstick::new();
+        let mut refused = Vec::new();
         for turn in 1..=rounds {
             yardstick.measure();
             self.timed.retain_mut(|(benchmark, timing, call)| {
@@ -198,7 +201,8 @@ mod tests {
 
     /// Runs two benchmarks of one operation.
     fn run(verdict: Verdict, conduct: Conduct) -> BenchReport {
-        let (home, mut plan) = (TempDir::new().unwrap(), Plan::default());
+        let home = TempDir::new().unwrap();
+        let mut plan = Plan::default();
         plan.targets.push(Box::new(Scripted { verdict, conduct, checks: 0 }));
         plan.select(&Selection::new(&["routing/topk/v[34].*decode".to_owned()], false, &[]).unwrap())
             .unwrap();

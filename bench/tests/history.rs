@@ -43,7 +43,8 @@ fn a_crash_at_any_byte_costs_only_its_own_run() {
 #[test]
 fn rival_writers_lose_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, large) = (folder.path().join("history.jsonl"), run("aaaa", false, &[("a/b/c", 1); 2000]));
+    let path = folder.path().join("history.jsonl");
+    let large = run("aaaa", false, &[("a/b/c", 1); 2000]);
     let history = History::read_if_any(&path).unwrap();
     std::thread::scope(|scope| {
         (0..8).for_each(|_| _ = scope.spawn(|| (0..5).for_each(|_| history.append(&large).unwrap())))
@@ -81,7 +82,8 @@ fn a_commit_has_its_latest_figures_and_none_of_a_dirty_tree() {
 #[test]
 fn other_files_are_refused_and_windows_ones_are_read() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, run) = (folder.path().join("history.jsonl"), run("aaaa", false, &[]));
+    let path = folder.path().join("history.jsonl");
+    let run = run("aaaa", false, &[]);
     let line = serde_json::to_string(&run).unwrap();
     let read = |text: &str| {
         std::fs::write(&path, text).unwrap();

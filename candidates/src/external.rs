@@ -142,8 +142,8 @@ impl External {
     }
 
     fn scope(&self, signature: &Signature, call: &Call) -> Scope {
-        let (mut scope, most) =
-            (Scope::of(signature, call), self.manifest.card.unwrap_or(Card::H100).multiprocessors());
+        let mut scope = Scope::of(signature, call);
+        let most = self.manifest.card.unwrap_or(Card::H100).multiprocessors();
         scope.set("multiprocessors", call.settings.count("multiprocessors").unwrap_or(most as usize));
         scope
     }

@@ -98,7 +98,8 @@ pub(crate) struct Scope(BTreeMap<String, Value>);
 impl Scope {
     pub fn of(signature: &Signature, call: &Call) -> Self {
         let absent = signature.names().into_iter().map(|name| (name.to_owned(), Value::from(())));
-        let (mut scope, dtype) = (Self(absent.collect()), signature.dtype(call));
+        let mut scope = Self(absent.collect());
+        let dtype = signature.dtype(call);
         for (name, setting) in call.settings.iter() {
             match setting {
                 Setting::Count(count) => scope.set(name, *count),

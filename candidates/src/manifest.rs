@@ -224,7 +224,8 @@ impl Keys {
                 Implementation::Process(Program::any(folder, command, timeout)?)
             }
             (None, None, None, Some(file)) => {
-                let (options, launches) = (self.options.clone(), self.launch.clone());
+                let options = self.options.clone();
+                let launches = self.launch.clone();
                 Implementation::Cuda(Source::read(folder.join(file), options, launches)?)
             }
             _ => bail!("name the kernel with one of `python`, `triton`, `cuda` and `command`"),

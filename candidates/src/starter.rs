@@ -46,7 +46,8 @@ impl FromStr for Language {
 
 /// The name and the text of a candidate's file for `op`, and then of its source.
 pub fn starter_files(op: &str, language: Language) -> Result<[(String, String); 2]> {
-    let (file, key) = (op.replace('/', "_") + language.ending(), language.name());
+    let file = op.replace('/', "_") + language.ending();
+    let key = language.name();
     let text = |file: &str| TEMPLATES.get_file(file)?.contents_utf8();
     let Some(source) = text(&file) else {
         let stems =

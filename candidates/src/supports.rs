@@ -39,7 +39,8 @@ pub(crate) fn resolved(rule: &Formula, signature: &Signature) -> Result<Formula>
         format!("'{}'", as_type.unwrap_or(inner(found)))
     });
     for comparison in COMPARISON.captures_iter(&text) {
-        let (name, constants) = (&comparison[1], &comparison[2]);
+        let name = &comparison[1];
+        let constants = &comparison[2];
         let texts = Vec::from_iter(TEXT.captures_iter(constants).map(|own| inner(&own).to_owned()));
         match (signature.choices.get(name), texts.first()) {
             (None, Some(first)) => bail!("`{written}`: `{name}` is no text, so it is never '{first}'"),
@@ -66,7 +67,9 @@ pub(crate) fn resolved(rule: &Formula, signature: &Signature) -> Result<Formula>
 /// The conditions that `rule` joins with `and`. The search for cases meets them one at a time.
 pub(crate) fn conjuncts(rule: Formula) -> Vec<Formula> {
     let Formula::Text(text) = &rule else { return vec![rule] };
-    let (mut parts, mut start, mut depth) = (Vec::new(), 0, 0);
+    let mut parts = Vec::new();
+    let mut start = 0;
+    let mut depth = 0;
     for token in STRUCTURE.find_iter(text) {
         match (token.as_str(), depth) {
             ("(" | "[" | "{", _) => depth += 1,

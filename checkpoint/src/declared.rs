@@ -43,7 +43,8 @@ impl Declared {
         let block =
             schemes.iter().map(|scheme| &scheme["block_structure"]).chain([&section["weight_block_size"]]);
 
-        let (method, algorithm) = (text("quant_method"), text("quant_algo"));
+        let method = text("quant_method");
+        let algorithm = text("quant_algo");
         let foreign_method =
             method.clone().filter(|method| !KNOWN_METHODS.iter().any(|known| method.starts_with(known)));
         let foreign_algorithm = algorithm.clone().filter(|name| name.contains("int") || name.contains("awq"));

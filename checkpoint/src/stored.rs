@@ -39,7 +39,8 @@ impl<'a> StoredWeight<'a> {
             }
             (factor, divisor) => factor.or(divisor).map(|global| (global, divisor.is_some())),
         };
-        let (scales, activations) = (part(Part::Scales)?, part(Part::InputScale)?.is_some());
+        let scales = part(Part::Scales)?;
+        let activations = part(Part::InputScale)?.is_some();
         let format = WeightFormat::Plain(values.entry.dtype);
         let mut weight = Self { spec, placement, format, values, scales, global };
         weight.format = weight.detect_format(layout, activations)?;
@@ -48,7 +49,9 @@ impl<'a> StoredWeight<'a> {
     }
 
     fn detect_format(&self, layout: &Layout, activations: bool) -> Result<WeightFormat> {
-        let (values, declared, dtype) = (self.values, &layout.declared, self.values.entry.dtype);
+        let values = self.values;
+        let declared = &layout.declared;
+        let dtype = self.values.entry.dtype;
         let foreign = |name: &str| Err(refuse(values, name));
         let is_wide_float = matches!(dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16);
         let Some(scales) = self.scales else {
@@ -123,7 +126,8 @@ impl<'a> StoredWeight<'a> {
             shape if *shape == expected => Ok(()),
             shape => Err(tensor.defect(format_args!("has shape {shape:?}, but {source} {expected:?}"))),
         };
-        let (rows, columns) = (first_row.count, rows_and_columns(&self.spec.shape).1);
+        let rows = first_row.count;
+        let columns = rows_and_columns(&self.spec.shape).1;
         if self.format.is_packed() {
             check(
                 self.values,
@@ -158,15 +162,18 @@ impl<'a> StoredWeight<'a> {
         let Placement { expert, first_row, .. } = self.placement;
         let (rows, columns) = rows_and_columns(&self.spec.shape);
         let slice = expert.map_or(0, |expert| expert.index);
-        let (start, row_bytes) = (slice * first_row.count + first_row.index, self.format.row_bytes(columns));
+        let start = slice * first_row.count + first_row.index;
+        let row_bytes = self.format.row_bytes(columns);
         let codes = self.values.map(start * row_bytes..(start + rows) * row_bytes)?;
         let scales = self.scales.zip(self.format.block()).map(|(tensor, block @ [height, width])| {
-            let (dtype, per_row) = (scale_type(tensor), columns.div_ceil(width));
+            let dtype = scale_type(tensor);
+            let per_row = columns.div_ceil(width);
             let above = slice * first_row.count.div_ceil(height);
             let [start, end] = [first_row.index / height, (first_row.index + rows).div_ceil(height)];
             let bytes = tensor
                 .map((above + start) * per_row * dtype.size()..(above + end) * per_row * dtype.size())?;
-            let (first_row, factor) = (first_row.index % height, self.global_factor()?);
+            let first_row = first_row.index % height;
+            let factor = self.global_factor()?;
             Result::Ok(Scales { bytes, dtype, block, per_row, first_row, factor })
         });
         Ok(Matrix { rows, columns, format: self.format, codes, scales: scales.transpose()? })

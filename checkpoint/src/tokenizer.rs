@@ -27,7 +27,8 @@ fn load(folder: &Folder) -> Result<Tokenizer> {
 
 /// The token that decodes to each text; `None` where several do, as the parts of a character all do.
 pub(crate) fn ids_by_text(folder: &Folder) -> Result<HashMap<String, Option<usize>>> {
-    let (tokenizer, mut ids) = (load(folder)?, HashMap::new());
+    let tokenizer = load(folder)?;
+    let mut ids = HashMap::new();
     for id in tokenizer.get_vocab(true).into_values() {
         if let Ok(text) = tokenizer.decode(&[id], false) {
             ids.entry(text).and_modify(|shared| *shared = None).or_insert(Some(id as usize));

@@ -30,7 +30,8 @@ impl CheckpointWeights {
     /// A hash of the weights whose reference names start with `prefix`, from their shapes, formats and a sample of
     /// their bytes. Names, shards and stacking do not change it. It tells checkpoints apart, and proves no more.
     pub fn fingerprint(&self, prefix: &str) -> Result<String> {
-        let (layout, mut hash) = (self.layout()?, Sha256::new());
+        let layout = self.layout()?;
+        let mut hash = Sha256::new();
         for spec in layout.specs.iter().filter(|spec| spec.name.starts_with(prefix)) {
             if spec.name.starts_with("mtp.") && layout.place(spec).is_none() {
                 continue;

@@ -42,7 +42,8 @@ pub(crate) fn no_kernel(op: &str) -> KernelError {
 
 /// The kernel's error that `error` stems from, with what was added to it since.
 pub(crate) fn kernel_error(error: anyhow::Error) -> KernelError {
-    let (message, is_bare) = (format!("{error:#}"), error.chain().count() == 1);
+    let message = format!("{error:#}");
+    let is_bare = error.chain().count() == 1;
     match error.downcast() {
         Ok(own) if is_bare => own,
         Ok(KernelError::Unsupported(reason)) => KernelError::Unsupported(reason),
@@ -150,8 +151,8 @@ pub(crate) struct Unanimous(pub(crate) Vec<CudaKernels>);
 
 impl Candidate for Unanimous {
     fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError> {
-        let (untouched, (first, others)) =
-            (call.clone(), self.0.split_first_mut().ok_or_else(|| no_kernel(op))?);
+        let untouched = call.clone();
+        let (first, others) = self.0.split_first_mut().ok_or_else(|| no_kernel(op))?;
         first.run(op, call)?;
         for other in others {
             let mut again = untouched.clone();

@@ -38,7 +38,8 @@ pub fn kernel_table(
     assembler: &ptx::Assembler,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<KernelTable> {
-    let (code, cases) = (machine_code(assembler, |_| true)?, ProfiledCase::all());
+    let code = machine_code(assembler, |_| true)?;
+    let cases = ProfiledCase::all();
     let traffic =
         cases.iter().zip(emulate(&cases, progress)).filter_map(|(case, emulation)| match emulation {
             Err(KernelError::Unsupported(_)) => None,
@@ -95,8 +96,8 @@ impl ProfiledCase {
 
     fn emulate(&self) -> Result<Emulation, KernelError> {
         let Self { name, kernel, op, profile } = self;
-        let (mut device, call) =
-            (EmulatedDevice::new(Some(kernel.architecture.card()), 0), profile.case.call(0));
+        let mut device = EmulatedDevice::new(Some(kernel.architecture.card()), 0);
+        let call = profile.case.call(0);
         let mut prepared = kernel.prepare(&mut device, &call)?;
         prepared.run()?;
         let entries = Vec::from_iter(prepared.launches().iter().map(|own| own.entry.clone()));
@@ -148,7 +149,8 @@ fn case_counters(name: &str, work: Work, entries: Vec<String>, total: &Counters)
 impl Entrant {
     /// What its launches for `case` do on the emulator.
     pub fn count(&self, case: &Case) -> Result<CaseCounters, KernelError> {
-        let (mut call, mut total) = (case.call(0), Counters::default());
+        let mut call = case.call(0);
+        let mut total = Counters::default();
         let work = self.op.work(&call).map_err(crate::candidate::kernel_error)?;
         let launched = self.kernel.run(&mut call)?.launched;
         launched.iter().for_each(|launch| total += &launch.counters);

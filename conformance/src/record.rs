@@ -98,7 +98,8 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
     let destination =
         output.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     ensure!(destination.is_dir() && !output.is_dir(), "{}: a file cannot be written there", output.display());
-    let (tokens, mut settings) = (Tokens::sequence(&ids), checkpoint.config().settings(None)?);
+    let tokens = Tokens::sequence(&ids);
+    let mut settings = checkpoint.config().settings(None)?;
     tokens.check_ids(settings.vocabulary).with_context(|| checkpoint.config_file().to_owned())?;
     let weights = checkpoint.weights(&settings);
     let fingerprint = weights.fingerprint("")?;

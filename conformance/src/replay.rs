@@ -47,7 +47,8 @@ pub fn computation<'a>(model: Model<'a>, trace: &Trace, feed: Feed) -> Result<Co
     Ok(Box::new(move |probe| {
         for chunks in &sequences {
             let tokens = Vec::from_iter(chunks.iter().flat_map(|chunk| chunk.tokens.clone()));
-            let (mut state, mut start) = (State::default(), 0);
+            let mut state = State::default();
+            let mut start = 0;
             for chunk in chunks {
                 let output = model.forward(chunk, &mut state, probe)?;
                 if has_log_probabilities {

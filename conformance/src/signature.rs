@@ -135,7 +135,8 @@ impl Survey {
     }
 
     fn setting(&self, name: &str) -> SettingDescription {
-        let (mut values, mut is_optional) = (Vec::new(), false);
+        let mut values = Vec::new();
+        let mut is_optional = false;
         for (_, call) in &self.calls {
             let value =
                 call.settings.iter().find(|&(own, _)| own == name).map(|(_, value)| serde_json::json!(value));

@@ -100,7 +100,8 @@ pub fn diff_traces(first: TraceFile, second: TraceFile) -> Result<TraceDiffRepor
         .max()
         .unwrap_or(DEEPEST_MODEL);
 
-    let (mut compared, mut skipped) = (Vec::new(), Vec::new());
+    let mut compared = Vec::new();
+    let mut skipped = Vec::new();
     for name in names.into_iter().filter(|name| !name.ends_with(".ids")) {
         let shapes = sides.each_ref().map(|side| side.file.stages.get(&name).map(|stored| &stored.shape));
         let reason = match (
@@ -141,7 +142,8 @@ pub fn diff_traces(first: TraceFile, second: TraceFile) -> Result<TraceDiffRepor
 impl Comparison {
     fn stage(&mut self, name: &str, depth: usize) -> Result<StageResult> {
         let [a, b] = &self.sides;
-        let (expected, got) = (a.rows(name)?, b.rows(name)?);
+        let expected = a.rows(name)?;
+        let got = b.rows(name)?;
         let errors = Vec::from_iter(
             expected.iter().zip(&got).map(|(a, b)| Vec::from_iter(b.iter().zip(a).map(|(b, a)| b - a))),
         );
@@ -245,7 +247,8 @@ impl Comparison {
 
     /// The relative difference of each token that rounding and its input account for.
     fn bases(&self, name: &str, width: usize, depth: usize, sublayers: usize) -> Vec<f64> {
-        let (unit, tokens) = (FloatFormat::F32.epsilon() / 2.0, &self.sides[0].tokens);
+        let unit = FloatFormat::F32.epsilon() / 2.0;
+        let tokens = &self.sides[0].tokens;
         let rounding = self.sides[0].rounding(name).max(self.sides[1].rounding(name));
         let attends = sublayers > 1 || (sublayers == 1 && depth % 2 == 1);
         let mut earlier = 0.0f64;
@@ -267,7 +270,8 @@ impl Comparison {
 
     /// The tokens whose recorded choices differ in these sublayers, and whether both traces record them all.
     fn flipped(&self, sublayers: std::ops::Range<usize>) -> Result<(Vec<usize>, bool)> {
-        let (mut flipped, mut known) = (std::collections::BTreeSet::new(), true);
+        let mut flipped = std::collections::BTreeSet::new();
+        let mut known = true;
         for sublayer in sublayers {
             let name = format!("layers.{}.{}.ids", sublayer / 2, ["indexer", "router"][sublayer % 2]);
             let has = |side: &Side, name: &str| {

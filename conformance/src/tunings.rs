@@ -16,8 +16,12 @@ pub(crate) fn in_every_tuning<T: Default>(
     mut run: impl FnMut(&Call) -> Result<Call, Outcome>,
     mut assess: impl FnMut(&Call) -> (Outcome, T),
 ) -> (Outcome, T) {
-    let (mut judged, mut worst, mut beside) = (Vec::new(), Default::default(), T::default());
-    let (mut call, mut count, mut turn) = (call.clone(), 1, 0);
+    let mut judged = Vec::new();
+    let mut worst = Default::default();
+    let mut beside = T::default();
+    let mut call = call.clone();
+    let mut count = 1;
+    let mut turn = 0;
     while turn < count {
         let finished = match run(&call) {
             Ok(finished) => finished,

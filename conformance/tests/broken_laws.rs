@@ -121,7 +121,8 @@ fn wrong_when(is_affected: impl Fn(&Call) -> bool, change: fn(&mut [u8])) -> imp
                 .iter_mut()
                 .find(|(name, _)| ["out", "q_out", "weights"].contains(&name.as_str()));
             let (_, output) = output.unwrap();
-            let (start, size) = (output.byte_offset(), output.dtype().size());
+            let start = output.byte_offset();
+            let size = output.dtype().size();
             change(&mut output.storage_mut()[start + size..][..size]);
         }
         Ok(())
@@ -142,7 +143,8 @@ fn a_kernel_that_passes_a_case_can_fail_each_law_on_it() {
         .iter()
         .filter(|law| !law.name.ends_with("relative-positions") && !law.name.ends_with("graph-replay"))
     {
-        let (case, plain) = (law.case(), law.case().call(0));
+        let case = law.case();
+        let plain = law.case().call(0);
         let mut candidate = wrong_when(differs_from(&plain), far_off);
         assert!(matches!(try_call(law.op(), &plain, &mut candidate, 0), Outcome::Held(_)), "{}", law.name);
         assert!(law.run(&case, &mut candidate, 0).is_failure(), "{}", law.name);

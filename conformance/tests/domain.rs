@@ -15,7 +15,8 @@ fn sketches(op: &dyn Op) -> Vec<Call> {
 fn no_setting_is_constant_and_no_optional_input_is_left_out() {
     let mut constant = Vec::new();
     for &op in OPS.iter().filter(|op| !op.domain().axes.is_empty()) {
-        let (calls, mut values) = (sketches(op), BTreeMap::<_, BTreeSet<_>>::new());
+        let calls = sketches(op);
+        let mut values = BTreeMap::<_, BTreeSet<_>>::new();
         for (name, setting) in calls.iter().flat_map(|call| call.settings.iter()) {
             values.entry(name).or_default().insert(format!("{setting:?}"));
         }
@@ -43,8 +44,8 @@ fn scales_and_far_pages_are_free_of_each_other() {
 
 /// The same for a user's kernel on the emulator.
 fn sketches_for_a_candidate(op: &str) -> Vec<Call> {
-    let (op, effort) =
-        (dsconform_conformance::op_named(op).unwrap(), Effort::new(Backend::Emulator, true, Tier::Quick));
+    let op = dsconform_conformance::op_named(op).unwrap();
+    let effort = Effort::new(Backend::Emulator, true, Tier::Quick);
     generate(op, &|_: &Call| Vec::new(), effort).cases.iter().map(|own| own.case.sketch()).collect()
 }
 

@@ -6,10 +6,8 @@ use dsconform_conformance::engine_table;
 
 #[test]
 fn the_engines_page_is_current() {
-    let (path, page) = (
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/engines.md"),
-        engine_table().unwrap().to_string(),
-    );
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/engines.md");
+    let page = engine_table().unwrap().to_string();
     if std::env::var_os("UPDATE_DOCS").is_some() {
         dsconform_tensor::write_atomically(&path, page.as_bytes()).unwrap();
     }

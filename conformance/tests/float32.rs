@@ -65,7 +65,9 @@ fn quantize_call(x: Tensor, power_of_two: bool) -> Call {
 
 fn quantized(call: &Call, scale: Scale, quotient: Quotient) -> Outcome {
     judged("fp8/quantize", call, |call| {
-        let (mut scales, mut codes, mut rounded) = (Vec::new(), Vec::new(), Vec::new());
+        let mut scales = Vec::new();
+        let mut codes = Vec::new();
+        let mut rounded = Vec::new();
         for group in input(call, "x").chunks(128) {
             let amplitude = group.iter().fold(1e-4f32, |largest, x| largest.max(x.abs()));
             let scale = scale(amplitude);
@@ -154,12 +156,13 @@ fn a_cache_scale_may_come_from_a_reciprocal() {
     call.settings.set("power_of_two", false);
     let written = |inverse: f32| {
         judged("fp8/cache", &call, |call| {
-            let (page_size, entries) = (call.settings.count("page_size").unwrap(), input(call, "entries"));
+            let page_size = call.settings.count("page_size").unwrap();
+            let entries = input(call, "entries");
             let cache = call.outputs.get_mut("cache").unwrap().elements_mut::<u8>();
             for (entry, slot) in entries.chunks(128).zip(call.inputs["slots"].to_i64()) {
                 let scale = entry.iter().fold(1e-4f32, |largest, x| largest.max(x.abs())) * inverse;
-                let (page, row) =
-                    (&mut cache[slot as usize / page_size * page_size * 132..], slot as usize % page_size);
+                let page = &mut cache[slot as usize / page_size * page_size * 132..];
+                let row = slot as usize % page_size;
                 for (code, x) in page[row * 128..].iter_mut().zip(entry) {
                     *code = FloatFormat::E4M3.encode((x * scale.recip()).into()) as u8;
                 }
@@ -204,7 +207,8 @@ fn as_tree(weigh: Weigh, mut parts: Vec<Part>) -> Part {
 
 /// `count` parts of 32 rows, whose log-sum-exps are `lse(part, z)`.
 fn merge_call(count: usize, lse: impl Fn(usize, f64) -> f64) -> Call {
-    let (mut call, mut random) = (call_of("mla/merge/even.fp32"), Generator::new(0, "parts"));
+    let mut call = call_of("mla/merge/even.fp32");
+    let mut random = Generator::new(0, "parts");
     call.inputs.set("parts", random.tensor(DType::F32, &[count, 8, 4, 8], 0.0, 1.0));
     call.inputs
         .set("part_lse", Tensor::from_fn(DType::F32, &[count, 8, 4], |index| lse(index / 32, random.bell())));
@@ -215,7 +219,8 @@ fn merge_call(count: usize, lse: impl Fn(usize, f64) -> f64) -> Call {
 
 fn merged(call: &Call, merge: impl Fn(Vec<Part>) -> Part) -> Outcome {
     judged("mla/merge", call, |call| {
-        let (rows, logs) = (input(call, "parts"), input(call, "part_lse"));
+        let rows = input(call, "parts");
+        let logs = input(call, "part_lse");
         let of_row = |row| {
             rows.chunks(8).map(<[f32]>::to_vec).zip(logs.iter().copied()).skip(row).step_by(32).collect()
         };
@@ -272,13 +277,15 @@ fn parts_may_be_merged_two_at_a_time_in_any_order() {
 
 /// Routes by a softmax that subtracts `shift` of the largest logit, and whose loop leaves out `skipped` experts.
 fn routed(logits: Tensor, shift: f32, skipped: usize) -> Outcome {
-    let (mut call, tokens, experts) =
-        (call_of("routing/topk/v2-lite.fp32"), logits.shape()[0], logits.row_len());
+    let mut call = call_of("routing/topk/v2-lite.fp32");
+    let tokens = logits.shape()[0];
+    let experts = logits.row_len();
     call.inputs.set("logits", logits);
     call.outputs.set("ids", Tensor::poisoned(DType::I32, &[tokens, 6]));
     call.outputs.set("weights", Tensor::poisoned(DType::F32, &[tokens, 6]));
     judged("routing/topk", &call, |call| {
-        let (mut ids, mut weights) = (Vec::new(), Vec::new());
+        let mut ids = Vec::new();
+        let mut weights = Vec::new();
         for row in input(call, "logits").chunks(experts) {
             let mut order = Vec::from_iter(0..experts);
             order.sort_by(|&a, &b| row[b].total_cmp(&row[a]));
@@ -326,7 +333,8 @@ fn attention_may_run_key_by_key_over_repeated_pages() {
     const KEYS: usize = 163_840;
     const WIDTH: usize = 8;
     for (pages, page_size) in [(4, 64), (1, 2)] {
-        let (mut call, mut random) = (call_of("mla/decode/16-heads-ragged.fp32"), Generator::new(0, "pages"));
+        let mut call = call_of("mla/decode/16-heads-ragged.fp32");
+        let mut random = Generator::new(0, "pages");
         call.inputs.set("q", random.tensor(DType::F32, &[1, 1, 1, WIDTH], 0.0, 2.0));
         call.inputs.set("cache", random.tensor(DType::F32, &[pages, page_size, WIDTH], 0.0, 1.0));
         call.inputs
@@ -336,9 +344,12 @@ fn attention_may_run_key_by_key_over_repeated_pages() {
         call.outputs.set("lse", Tensor::poisoned(DType::F32, &[1, 1, 1]));
         let attended = |keys: usize| {
             judged("mla/decode", &call, |call| {
-                let (q, cache) = (input(call, "q"), input(call, "cache"));
+                let q = input(call, "q");
+                let cache = input(call, "cache");
                 let scale = call.settings.number("softmax_scale").unwrap() as f32;
-                let (mut largest, mut total, mut out) = (f32::NEG_INFINITY, 0.0, [0.0; WIDTH]);
+                let mut largest = f32::NEG_INFINITY;
+                let mut total = 0.0;
+                let mut out = [0.0; WIDTH];
                 for key in cache.chunks(WIDTH).cycle().take(keys) {
                     let logit = scale * q.iter().zip(key).map(|(q, k)| q * k).sum::<f32>();
                     let [kept, weight] = [largest, logit].map(|own| (own - largest.max(logit)).exp());

@@ -96,7 +96,8 @@ fn the_indexers_drop_keys_and_are_pinned() {
     ] {
         let stage = format!("layers.{layer}.indexer.ids");
         let ids = &golden(name).trace.stages[&stage];
-        let (visible, kept) = (ids.shape()[0] / tokens_per_key, ids.row_len());
+        let visible = ids.shape()[0] / tokens_per_key;
+        let kept = ids.row_len();
         let last_row = ids.to_i64().split_off(ids.element_count() - kept);
         assert!(visible >= 3 * kept && last_row.iter().any(|&id| id < (visible - kept) as i64), "{name}");
         assert_eq!(first_divergence(name, other_layout), stage);

@@ -31,7 +31,8 @@ fn wrong_output(case: &str, after: impl Fn(&mut Call)) -> Outcome {
 }
 
 fn edit(tensor: &mut Tensor, change: impl Fn(usize, f64) -> f64) {
-    let (dtype, values) = (tensor.dtype(), tensor.to_f64());
+    let dtype = tensor.dtype();
+    let values = tensor.to_f64();
     let bytes: Vec<_> = tensor.row_ranges().flat_map(|row| row.step_by(dtype.size())).collect();
     for (index, (byte, value)) in bytes.into_iter().zip(values).enumerate() {
         dtype.encode(change(index, value), &mut tensor.storage_mut()[byte..byte + dtype.size()]);
@@ -232,7 +233,8 @@ fn noise_within_budget_shows_in_the_typical_error() {
             other => panic!("{other:?}"),
         }
     };
-    let (sound, noisy) = (typical_error(0.0), typical_error(4e-3));
+    let sound = typical_error(0.0);
+    let noisy = typical_error(4e-3);
     assert!((0.8..1.1).contains(&sound) && noisy > 1.9, "{sound} {noisy}");
 }
 

@@ -16,7 +16,8 @@ fn kernels() -> impl Iterator<Item = (&'static CpuKernel, &'static dyn Op)> {
 #[test]
 fn every_instruction_set_passes_the_judge() {
     for (kernel, op) in kernels() {
-        let (cases, mut judged) = (op.cases(), 0);
+        let cases = op.cases();
+        let mut judged = 0;
         // Tables have two or three types of each shape, so a step that is prime to 6 meets them all.
         for case in cases.iter().step_by((cases.len() / CASES).next_multiple_of(6) + 1) {
             let call = case.call(0);
@@ -55,7 +56,8 @@ fn the_number_of_threads_changes_no_bit() {
                 pool.install(|| (kernel.run_with)(set, &mut call))?;
                 Ok::<_, KernelError>(call.outputs)
             });
-            let (alone, shared) = (alone.unwrap(), shared.unwrap());
+            let alone = alone.unwrap();
+            let shared = shared.unwrap();
             for (name, tensor) in alone.iter() {
                 let is_same = tensor.storage() == shared[name].storage();
                 assert!(is_same, "`{name}` of {} with {} depends on the threads", case.name, set.name());

@@ -128,7 +128,8 @@ proptest! {
 
     #[test]
     fn rotation_is_relative_in_both_layouts(settings in model(ALL), shift in 1..5000usize, seed: u64) {
-        let (probe, rotary) = (Probe::default(), settings.layers[0].attention.rotary());
+        let probe = Probe::default();
+        let rotary = settings.layers[0].attention.rotary();
         holds(laws::scores_are_relative(&probe, rotary, shift, seed))?;
         holds(laws::layouts_agree(&probe, rotary, seed))?;
     }

@@ -45,7 +45,8 @@ fn enlarged(name: &'static str, dtype: DType, tile: [usize; 2]) -> Work {
     }
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, json.to_string()).unwrap();
-    let (mut inputs, mut random) = (TensorFile::default(), Generator::new(0, name));
+    let mut inputs = TensorFile::default();
+    let mut random = Generator::new(0, name);
     for (factor, side) in [("a", m), ("b", n)] {
         inputs.tensors.insert(factor.into(), random.tensor(dtype, &[side * k], 0.0, 1.0));
     }

@@ -164,7 +164,8 @@ impl Source {
             Self::TensorMap { .. } => unreachable!("tensor maps do not nest"),
         };
         let Self::TensorMap { box_shape, swizzle, .. } = self else { return Ok(Argument::U64(*address)) };
-        let (dtype, shape) = (tensor.dtype(), tensor.shape());
+        let dtype = tensor.dtype();
+        let shape = tensor.shape();
         let stride =
             |axis| shape[axis..].iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
         let strides = &Vec::from_iter((1..shape.len()).map(stride));
@@ -223,7 +224,8 @@ impl LaunchFile {
         let ptx_path = path.parent().unwrap_or(path).join(stored.ptx.replace('\\', "/"));
         let module = Module::parse(&read_text(&ptx_path, MAX_PTX_BYTES)?)
             .map_err(|error| FileError::new(ptx_path.display(), error))?;
-        let (entry, shared_bytes) = (stored.entry, stored.shared_bytes);
+        let entry = stored.entry;
+        let shared_bytes = stored.shared_bytes;
         Ok(Self { path: path.to_owned(), ptx_path, module, entry, grid, block, cluster, shared_bytes, args })
     }
 

@@ -95,7 +95,8 @@ impl Module {
 
     pub(crate) fn kernel(&self, entry: &str) -> Result<(&Function, &Kernel), LaunchError> {
         let index = self.index_of(entry)?;
-        let (function, kernel) = (&self.source.functions[index], &self.kernels[index]);
+        let function = &self.source.functions[index];
+        let kernel = &self.kernels[index];
         Ok((function, kernel.get_or_init(|| decode(&self.source, function)).as_ref().map_err(Clone::clone)?))
     }
 }

@@ -45,7 +45,8 @@ pub(crate) fn lanes_where(holds: impl Fn(usize) -> bool) -> Mask {
 pub(crate) fn blend(lanes: Mask, chosen: &[u32; LANES], others: &[u32; LANES]) -> [u32; LANES] {
     /// For each set of eight lanes, all ones in each member.
     static FILLED: [[u32; 8]; 256] = {
-        let (mut filled, mut index) = ([[0; 8]; 256], 0);
+        let mut filled = [[0; 8]; 256];
+        let mut index = 0;
         while index < 256 * 8 {
             filled[index / 8][index % 8] = (((index / 8) >> (index % 8)) as u32 & 1).wrapping_neg();
             index += 1;
@@ -152,7 +153,8 @@ impl Registers {
     /// Writes the bits that the place's type has, extended to the register's width.
     #[inline(always)]
     pub fn write(&mut self, place: Place, values: &[u64; LANES], lanes: Mask) {
-        let (unused, is_signed) = (64 - place.element.bits, place.element.is_signed());
+        let unused = 64 - place.element.bits;
+        let is_signed = place.element.is_signed();
         let extended = each(|lane| match values[lane] << unused {
             raised if is_signed => (raised as i64 >> unused) as u64,
             raised => raised >> unused,
@@ -168,8 +170,11 @@ impl Registers {
     pub fn pack<const N: usize>(&self, places: &[Place]) -> [[u32; LANES]; N] {
         let mut words = [[0; LANES]; N];
         for (index, place) in places.iter().enumerate() {
-            let (bits, low) = (place.element.bits as usize, self.get(place.slot));
-            let (word, shift, used) = (index * bits / 32, index * bits % 32, u32::MAX >> (32 - bits.min(32)));
+            let bits = place.element.bits as usize;
+            let low = self.get(place.slot);
+            let word = index * bits / 32;
+            let shift = index * bits % 32;
+            let used = u32::MAX >> (32 - bits.min(32));
             words[word] = each(|lane| words[word][lane] | (low[lane] & used) << shift);
             if bits == 64 {
                 words[word + 1] = *self.get(place.slot.high());
@@ -242,9 +247,11 @@ pub(crate) fn vectorized<A: Word, B: Word, C: Word, D: Word>(
         simd::widest(
             #[inline(always)]
             || {
-                let (a, b, c) =
-                    (halves::<A>(registers, a), halves::<B>(registers, b), halves::<C>(registers, c));
-                let (mut low, mut high) = ([0; LANES], [0; LANES]);
+                let a = halves::<A>(registers, a);
+                let b = halves::<B>(registers, b);
+                let c = halves::<C>(registers, c);
+                let mut low = [0; LANES];
+                let mut high = [0; LANES];
                 for lane in 0..LANES {
                     let result = function(word(a, lane), word(b, lane), word(c, lane)).to_register();
                     (low[lane], high[lane]) = (result as u32, (result >> 32) as u32);

@@ -56,9 +56,13 @@ pub(crate) const ELEMENTS: [Type; 13] = {
     const fn of(kind: Kind, bits: u32) -> Type {
         Type { kind, bits }
     }
-    let (byte, short, long) = (of(Kind::Unsigned, 8), of(Kind::Unsigned, 16), of(Kind::Signed, 64));
-    let (f16, bf16) = (of(Kind::Float(Format::F16), 16), of(Kind::Float(Format::BF16), 16));
-    let (f32, tf32) = (Type::F32, of(Kind::Float(Format::TF32), 32));
+    let byte = of(Kind::Unsigned, 8);
+    let short = of(Kind::Unsigned, 16);
+    let long = of(Kind::Signed, 64);
+    let f16 = of(Kind::Float(Format::F16), 16);
+    let bf16 = of(Kind::Float(Format::BF16), 16);
+    let f32 = Type::F32;
+    let tf32 = of(Kind::Float(Format::TF32), 32);
     [byte, short, Type::U32, Type::S32, Type::U64, long, f16, f32, f32, Type::F64, bf16, tf32, tf32]
 };
 
@@ -180,7 +184,9 @@ impl Tiling {
             Uninitialized,
             "a known rank, type and modes, and no interleave",
         )?;
-        let (address, element, swizzle) = (ADDRESS.get(map, 0), ELEMENTS[element], SWIZZLES[swizzle].into());
+        let address = ADDRESS.get(map, 0);
+        let element = ELEMENTS[element];
+        let swizzle = SWIZZLES[swizzle].into();
         let is_aligned = |bytes: u64| bytes.is_multiple_of(CHUNK as u64);
         let mut axes = Vec::new();
         for axis in 0..=last_axis {
@@ -220,7 +226,8 @@ impl Tiling {
     /// The address of the chunk `index` of the box at `corner`, and how many of its bytes are in the tensor.
     pub fn chunk(&self, corner: &[i64], index: u64) -> (u64, usize) {
         let mut rest = index * CHUNK as u64 / self.axes[0].stride;
-        let (mut address, mut length) = (self.address, CHUNK as u64);
+        let mut address = self.address;
+        let mut length = CHUNK as u64;
         for (number, (axis, start)) in self.axes.iter().zip(corner).enumerate() {
             let position = (rest % axis.count * axis.step).wrapping_add_signed(*start);
             if position >= axis.size {

@@ -107,9 +107,11 @@ impl Case {
             return Err(format!("the kernel wrote {:?}", outputs.tensors.keys()));
         }
         for (name, answer) in &self.tensors("expected.safetensors").tensors {
-            let (output, bound) = (&outputs.tensors[name], self.check.bounds[name]);
+            let output = &outputs.tensors[name];
+            let bound = self.check.bounds[name];
             assert_eq!(output.shape(), answer.shape());
-            let (got, expected) = (output.to_f64(), answer.to_f64());
+            let got = output.to_f64();
+            let expected = answer.to_f64();
             if let Some(at) = (0..got.len()).find(|&at| !bound.admits(got[at], expected[at])) {
                 return Err(format!("{name}[{at}] is {}, but numpy has {}", got[at], expected[at]));
             }
@@ -174,7 +176,8 @@ fn triton_kernels_race_without_their_waits_and_fences() {
 fn bounds_refuse_a_neighbours_value() {
     for case in corpus().0 {
         for (name, answer) in &case.tensors("expected.safetensors").tensors {
-            let (values, bound) = (answer.to_f64(), case.check.bounds[name]);
+            let values = answer.to_f64();
+            let bound = case.check.bounds[name];
             let differing: Vec<_> = values.windows(2).filter(|pair| pair[0] != pair[1]).collect();
             let admitted = differing.iter().filter(|pair| bound.admits(pair[1], pair[0])).count();
             assert!(admitted * 10 <= differing.len(), "{}: {name} admits {admitted} neighbours", case.name());

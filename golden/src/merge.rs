@@ -13,7 +13,8 @@ pub fn merge_parts(
     metadata: &BTreeMap<String, String>,
     path: &Path,
 ) -> Result<(), FileError> {
-    let (mut header, mut end) = (json!({"__metadata__": metadata}), 0);
+    let mut header = json!({"__metadata__": metadata});
+    let mut end = 0;
     for part in parts {
         for (name, tensor) in TensorFile::read(part)?.tensors {
             let start = end;

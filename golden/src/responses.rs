@@ -148,7 +148,8 @@ impl Choice<'_> {
             .copied()
             .collect::<Vec<_>>();
         for (token, top) in steps {
-            let (index, text) = (sequence.ids.len(), token.as_str().unwrap_or_default());
+            let index = sequence.ids.len();
+            let text = token.as_str().unwrap_or_default();
             let id = known.get(index).copied().map_or_else(|| self.id(text), |id| Ok(Some(id)))?;
             let unknown = || {
                 format!(

@@ -116,7 +116,8 @@ fn read(path: &Path, stored: &Stored, rows: Option<&[usize]>) -> Result<Tensor, 
         };
         let row_shape = stored.shape.get(1..).unwrap_or_default();
         let mut tensor = Tensor::zeros(stored.dtype, &[&[rows.len()], row_shape].concat());
-        let (size, mut filled) = (row_shape.iter().product::<usize>() * stored.dtype.size(), 0);
+        let size = row_shape.iter().product::<usize>() * stored.dtype.size();
+        let mut filled = 0;
         for run in rows.chunk_by(|a, b| a + 1 == *b) {
             file.seek(SeekFrom::Start(stored.start + (run[0] * size) as u64))?;
             file.read_exact(&mut tensor.storage_mut()[filled..][..run.len() * size])?;

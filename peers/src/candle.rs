@@ -81,7 +81,8 @@ impl Array for Tensor {
             // candle has no log1p. Where 1 + t rounds to 1 the logarithm is t, and elsewhere the quotient corrects it.
             Function::Softplus => {
                 let tail = self.abs()?.neg()?.exp()?;
-                let (sum, kept) = (tail.affine(1.0, 1.0)?, tail.affine(1.0, 1.0)?.affine(1.0, -1.0)?);
+                let sum = tail.affine(1.0, 1.0)?;
+                let kept = tail.affine(1.0, 1.0)?.affine(1.0, -1.0)?;
                 (self.relu()? + kept.eq(0.0)?.where_cond(&tail, &(sum.log()? * (&tail / &kept)?)?)?)?
             }
             Function::Silu => self.silu()?,

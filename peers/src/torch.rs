@@ -133,13 +133,15 @@ impl Array for Tensor {
             let turned = pairs.f_view_as_complex()?.f_mul(&Self::f_complex(cos, sin)?)?;
             return Ok(turned.f_view_as_real()?.f_flatten(-2, -1)?);
         }
-        let (a, b) = (pairs.f_select(axis, 0)?, pairs.f_select(axis, 1)?);
+        let a = pairs.f_select(axis, 0)?;
+        let b = pairs.f_select(axis, 1)?;
         let turned = [a.times(cos)?.plus_product(&b, &sin.f_neg()?)?, b.times(cos)?.plus_product(&a, sin)?];
         Ok(Self::f_stack(&turned, axis)?.f_flatten(-2, -1)?)
     }
 
     fn attended(&self, entries: &Self, mask: Option<&Self>, scale: f64) -> Result<Option<[Self; 2]>> {
-        let (q, entries) = (self.f_unsqueeze(1)?, entries.f_unsqueeze(1)?);
+        let q = self.f_unsqueeze(1)?;
+        let entries = entries.f_unsqueeze(1)?;
         let (out, lse) = Self::f_internal_scaled_dot_product_flash_attention_for_cpu(
             &q, &entries, &entries, 0.0, false, mask, scale,
         )?;

@@ -141,7 +141,8 @@ impl List<'_> {
     }
 
     fn latent_attention(&mut self, at: &str, mla: &LatentAttention) {
-        let (d, queries) = (self.settings.hidden, mla.heads * mla.query_width());
+        let d = self.settings.hidden;
+        let queries = mla.heads * mla.query_width();
         if let Some(rank) = mla.query_rank {
             self.affine(at, "attn.wq_a", rank, d, mla.biased);
             self.norm(at, "attn.q_norm", rank);
@@ -163,7 +164,9 @@ impl List<'_> {
     }
 
     fn compressed_attention(&mut self, at: &str, attention: &CompressedAttention) {
-        let (d, rank, width) = (self.settings.hidden, attention.query_rank, attention.head_width);
+        let d = self.settings.hidden;
+        let rank = attention.query_rank;
+        let width = attention.head_width;
         let low_rank = attention.output_groups * attention.output_rank;
         self.matrix(at, "attn.wq_a", rank, d);
         self.norm(at, "attn.q_norm", rank);

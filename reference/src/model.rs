@@ -137,8 +137,8 @@ impl Model<'_> {
             let hidden = learned_norm(&at, "hnorm", &previous.final_norm, epsilon)?;
             at.given("in", at.linear("eh_proj", &join(&token, &hidden)?)?)?
         };
-        let (layer, state) =
-            (&self.settings.prediction_layers[depth], state.layer(self.settings.layers.len() + depth));
+        let layer = &self.settings.prediction_layers[depth];
+        let state = state.layer(self.settings.layers.len() + depth);
         let mid = self.attention_of(&at, layer, false, &stream, &mut chunk.clone(), state)?;
         self.head_of(&root, &at, self.feed_forward_of(&at, layer, &mid, &chunk.tokens)?)
     }
@@ -158,7 +158,8 @@ impl Model<'_> {
         let mut outputs: Vec<Output> = Vec::new();
         for depth in 0..modules.min(following.len()) {
             let rows = positions.len().min(following.len() - depth);
-            let (tokens, positions) = (following[depth..][..rows].to_vec(), positions[..rows].to_vec());
+            let tokens = following[depth..][..rows].to_vec();
+            let positions = positions[..rows].to_vec();
             let previous = outputs.last().unwrap_or(output).leading(rows)?;
             outputs.push(self.predict(
                 depth,

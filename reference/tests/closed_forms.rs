@@ -8,7 +8,9 @@ use dsconform_reference::blocks::routing::{Method, Router, Scoring};
 use dsconform_reference::math::{tensor, top_k, values};
 
 fn yarn(factor: f64, original_length: usize, beta_fast: f64, mscale: f64) -> Yarn {
-    let (beta_slow, amplitude, scales_softmax) = (1.0, None, true);
+    let beta_slow = 1.0;
+    let amplitude = None;
+    let scales_softmax = true;
     Yarn {
         factor,
         original_length,
@@ -40,11 +42,13 @@ fn published_ramps_and_softmax_scales() {
 #[test]
 fn each_layout_turns_its_own_pairs() {
     let x = tensor(vec![1.0, 0.0, 0.0, 0.0], (1, 1, 4)).unwrap();
-    let (cos, sin) = (2f64.cos(), 2f64.sin());
+    let cos = 2f64.cos();
+    let sin = 2f64.sin();
     for (layout, expected) in
         [(Layout::Interleaved, [cos, sin, 0.0, 0.0]), (Layout::HalfSplit, [cos, 0.0, sin, 0.0])]
     {
-        let (probe, rotary) = (Probe::default(), Rotary { width: 4, theta: 100.0, layout, yarn: None });
+        let probe = Probe::default();
+        let rotary = Rotary { width: 4, theta: 100.0, layout, yarn: None };
         assert_eq!(
             values(&rotary.at(&probe, &[2]).unwrap().apply(&probe, "x", &x).unwrap()).unwrap(),
             expected

@@ -185,7 +185,8 @@ pub struct Figures {
 
 impl Figures {
     fn of(timing: &Timing, run: &[Timing]) -> Self {
-        let (seconds, Work { flops, bytes, tokens }) = (timing.quartiles[1], timing.work);
+        let seconds = timing.quartiles[1];
+        let Work { flops, bytes, tokens } = timing.work;
         let least = |roofs: Roofs| {
             f64::max(bytes as f64 / roofs.bytes_per_second, flops as f64 / roofs.flops_per_second)
         };

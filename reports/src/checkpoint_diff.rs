@@ -49,7 +49,8 @@ impl CheckpointDiffReport {
 
     /// A report with the verdict that `remarks` call for.
     pub fn new(sources: [&str; 2], groups: Vec<FormatPair>, remarks: Remarks) -> Self {
-        let (format, version) = (Self::FORMAT.to_owned(), env!("CARGO_PKG_VERSION").to_owned());
+        let format = Self::FORMAT.to_owned();
+        let version = env!("CARGO_PKG_VERSION").to_owned();
         Self {
             format,
             version,

@@ -31,7 +31,8 @@ impl Comparison {
 
     /// A comparison of runs that were made apart.
     pub fn new([old, new]: [String; 2], threshold: f64, changes: Vec<Change>) -> Self {
-        let (format, verdict) = (Self::FORMAT.to_owned(), verdict(&changes));
+        let format = Self::FORMAT.to_owned();
+        let verdict = verdict(&changes);
         Self { format, verdict, old, new, paired: false, threshold, changes, notes: Vec::new() }
     }
 }
@@ -68,7 +69,9 @@ impl Change {
 
     /// A change without values.
     pub fn new(name: &str, backend: &str, figure: &str, outcome: ChangeOutcome) -> Self {
-        let (name, backend, figure) = (name.to_owned(), backend.to_owned(), figure.to_owned());
+        let name = name.to_owned();
+        let backend = backend.to_owned();
+        let figure = figure.to_owned();
         Self { name, backend, figure, outcome, old: None, new: None, interval: None, reason: None }
     }
 

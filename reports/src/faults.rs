@@ -54,7 +54,8 @@ impl FaultsReport {
 
     pub(crate) fn tally(&self) -> String {
         let count = |test: fn(&FaultResult) -> bool| self.faults.iter().filter(|fault| test(fault)).count();
-        let (caught, named) = (count(|fault| fault.caught), count(FaultResult::is_named_first));
+        let caught = count(|fault| fault.caught);
+        let named = count(FaultResult::is_named_first);
         format!("{caught} of {} faults caught, {named} named first (seed {})", self.faults.len(), self.seed)
     }
 }
@@ -88,7 +89,8 @@ impl FaultResult {
     /// A fault that has not been tried yet.
     pub fn new(fault: Diagnosis, op: &str, dtype: &str) -> Self {
         let Diagnosis { fault: id, summary, fix, sources } = fault;
-        let (op, dtype) = (op.to_owned(), dtype.to_owned());
+        let op = op.to_owned();
+        let dtype = dtype.to_owned();
         Self {
             id,
             caught: false,

@@ -36,7 +36,8 @@ impl InspectReport {
 
     /// A report with the verdict that `remarks` call for.
     pub fn new(source: &str, model: ModelSummary, weights: Option<WeightSummary>, remarks: Remarks) -> Self {
-        let (format, version) = (Self::FORMAT.to_owned(), env!("CARGO_PKG_VERSION").to_owned());
+        let format = Self::FORMAT.to_owned();
+        let version = env!("CARGO_PKG_VERSION").to_owned();
         Self {
             format,
             version,

@@ -139,7 +139,8 @@ impl fmt::Display for KernelTable {
             let instructions = BTreeSet::from_iter(
                 own().flat_map(|code| code.tensor_instructions.iter().map(String::as_str)),
             );
-            let (registers, local) = (most(|code| code.registers), most(|code| code.local_bytes));
+            let registers = most(|code| code.registers);
+            let local = most(|code| code.local_bytes);
             writeln!(
                 f,
                 "| `{family}` | {registers} | {local} | {} |",
@@ -161,8 +162,10 @@ impl fmt::Display for KernelTable {
             conflict_share,
         } in &self.traffic
         {
-            let (entries, bound) = (entries.join("`, `"), if *is_memory_bound { "yes" } else { "no" });
-            let (wide, conflicts) = (100.0 * wide_share, 100.0 * conflict_share);
+            let entries = entries.join("`, `");
+            let bound = if *is_memory_bound { "yes" } else { "no" };
+            let wide = 100.0 * wide_share;
+            let conflicts = 100.0 * conflict_share;
             writeln!(
                 f,
                 "| `{case}` | `{entries}` | {bound} | {traffic_ratio:.3} | {resident_ratio:.2} | {wide:.0}% | {conflicts:.1}% |"
@@ -180,7 +183,8 @@ mod tests {
     use super::*;
 
     fn problems(edit: fn(&mut KernelCode, &mut KernelTraffic)) -> Vec<String> {
-        let (entry, target) = ("copy_bf16".to_owned(), "sm_80".to_owned());
+        let entry = "copy_bf16".to_owned();
+        let target = "sm_80".to_owned();
         let mut traffic = KernelTraffic {
             case: "copy".to_owned(),
             entries: vec![entry.clone()],

@@ -12,7 +12,9 @@ pub(crate) fn merge(
     layers: Option<Range<usize>>,
     problems: &mut Vec<String>,
 ) -> Vec<Record> {
-    let (mut checks, mut validations, mut others) = (Vec::new(), Vec::new(), Vec::new());
+    let mut checks = Vec::new();
+    let mut validations = Vec::new();
+    let mut others = Vec::new();
     for record in records {
         // A part's verdict is settled first, so that one which judged nothing cannot hide among the others.
         let verdict = record.verdict();
@@ -37,7 +39,8 @@ pub(crate) fn merge(
 
 /// In order of first appearance.
 fn grouped<T, K: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
-    let (mut places, mut groups) = (HashMap::new(), Vec::new());
+    let mut places = HashMap::new();
+    let mut groups = Vec::new();
     for item in items {
         let place = *places.entry(key(&item)).or_insert(groups.len());
         groups.resize_with(groups.len().max(place + 1), Vec::new);
@@ -59,7 +62,8 @@ fn worst_of_each<T, K: Eq + Hash>(
 fn uncovered(whole: Range<usize>, parts: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
     let mut parts = Vec::from_iter(parts.filter(|part| !part.is_empty()));
     parts.sort_by_key(|part| part.start);
-    let (mut gaps, mut reached) = (Vec::new(), whole.start);
+    let mut gaps = Vec::new();
+    let mut reached = whole.start;
     for part in parts.into_iter().chain([whole.end..whole.end; 1]) {
         gaps.extend(Some(reached..part.start.min(whole.end)).filter(|gap| !gap.is_empty()));
         reached = reached.max(part.end);

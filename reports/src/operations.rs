@@ -113,7 +113,8 @@ impl Display for OpDescription {
             |marks: &[(bool, &str)]| String::from_iter(marks.iter().filter(|mark| mark.0).map(|mark| mark.1));
         writeln!(f, "{}\n\nTensors, where T is the activation type:", self.name)?;
         for own in &self.tensors {
-            let (role, dtypes) = (if own.is_output { "output" } else { "input" }, own.dtypes.join(" or "));
+            let role = if own.is_output { "output" } else { "input" };
+            let dtypes = own.dtypes.join(" or ");
             let marks = marks(&[(own.is_optional, ", optional"), (own.is_strided, ", strided")]);
             writeln!(f, "  {:20}{role:8}{dtypes} [{}]{marks}", own.name, own.axes.join(", "))?;
         }

@@ -229,7 +229,8 @@ impl Display for SelftestReport {
                 writeln!(f, "\n{}", lines.join("\n"))?;
             }
         }
-        let (planned, finished) = (self.steps.len(), self.steps.len() - self.unfinished().count());
+        let planned = self.steps.len();
+        let finished = self.steps.len() - self.unfinished().count();
         let scope = if self.rehearsal.is_some() { ", in a rehearsal that says nothing of a GPU" } else { "" };
         write!(
             f,

@@ -38,8 +38,8 @@ fn chart(f: &mut Formatter<'_>, stages: &[StageResult]) -> fmt::Result {
             a.verdict.cmp(&b.verdict).then(a.measure.budget_used.total_cmp(&b.measure.budget_used))
         };
         let Some(worst) = members.iter().max_by(worse) else { continue };
-        let (used, leaf) =
-            (worst.measure.budget_used, worst.name[group(worst).len()..].trim_start_matches('.'));
+        let used = worst.measure.budget_used;
+        let leaf = worst.name[group(worst).len()..].trim_start_matches('.');
         let share = budget_share(used);
         let verdict =
             if worst.verdict == Verdict::Pass { String::new() } else { format!(" {}", worst.verdict) };

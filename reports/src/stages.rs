@@ -50,7 +50,8 @@ impl StageResult {
 
     /// Adds the result of further rows of the same stage.
     pub fn absorb(&mut self, other: Self) {
-        let (measure, near_ties) = (self.measure.max(other.measure), self.near_ties + other.near_ties);
+        let measure = self.measure.max(other.measure);
+        let near_ties = self.near_ties + other.near_ties;
         let mut phases = std::mem::take(&mut self.phases);
         other.phases.iter().for_each(|(&phase, result)| result.clone().add_to(&mut phases, phase));
         if other.verdict > self.verdict {

@@ -82,7 +82,9 @@ fn area(case: &CaseResult) -> &str {
 impl CheckReport {
     pub(crate) fn tally(&self) -> String {
         let count = |verdict| self.cases.iter().filter(|case| case.verdict == verdict).count();
-        let (passed, failed, skipped) = (count(Verdict::Pass), count(Verdict::Fail), self.skipped.len());
+        let passed = count(Verdict::Pass);
+        let failed = count(Verdict::Fail);
+        let skipped = self.skipped.len();
         let undecided = match count(Verdict::Inconclusive) {
             0 => String::new(),
             undecided => format!("{undecided} inconclusive, "),
@@ -114,8 +116,8 @@ impl CheckReport {
         let passed = cases.iter().filter(|case| case.verdict == Verdict::Pass).count();
         let sound = cases.iter().filter(|case| !case.expected_failure);
         let used = sound.filter_map(|case| Some(case.measure?.budget_used)).fold(0.0, f64::max);
-        let (verdict, share) =
-            (cases.iter().map(|case| case.verdict).max()?, format!("{passed}/{}", cases.len()));
+        let verdict = cases.iter().map(|case| case.verdict).max()?;
+        let share = format!("{passed}/{}", cases.len());
         let text = match verdict {
             Verdict::Pass => format!("pass {share:>7} {:3.0}%", 100.0 * used),
             Verdict::Fail => format!("FAIL {share:>7}"),

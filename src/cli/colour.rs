@@ -19,7 +19,8 @@ pub fn is_wanted() -> bool {
 pub fn paint(text: &str) -> String {
     let paint_line = |line: &str| {
         let painted = VERDICTS.iter().find_map(|(word, colour)| {
-            let (rest, style) = (line.strip_prefix(word)?, colour.on_default().bold());
+            let rest = line.strip_prefix(word)?;
+            let style = colour.on_default().bold();
             Some(format!("{style}{word}{style:#}{rest}"))
         });
         painted.unwrap_or_else(|| line.to_owned())

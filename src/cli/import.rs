@@ -75,8 +75,9 @@ impl Import {
             std::io::copy(&mut File::open(file.path())?, output).map(drop)
         })
         .with_context(|| format!("cannot write {path}"))?;
-        let (tokens, stages, notes) =
-            (file.trace.positions.len(), Vec::from_iter(file.stages.keys()), file.trace.notes());
+        let tokens = file.trace.positions.len();
+        let stages = Vec::from_iter(file.stages.keys());
+        let notes = file.trace.notes();
         let summary = format!("{} tensors of {tokens} tokens are in {path}", stages.len());
         let text = [notes.clone(), vec![summary]].concat().join("\n");
         Ok(Answer {

@@ -46,7 +46,8 @@ impl List {
 
 /// The section that has `op` in its heading, or else the first that mentions it.
 fn contract(op: &str) -> Option<&'static str> {
-    let (quoted, sections) = (format!("`{op}`"), CONTRACTS.split("\n## ").skip(1));
+    let quoted = format!("`{op}`");
+    let sections = CONTRACTS.split("\n## ").skip(1);
     let mut sections = sections.filter_map(|section| section.split_once('\n'));
     let own = sections.clone().find(|(heading, _)| heading.contains(&quoted));
     own.or_else(|| sections.find(|(_, text)| text.contains(&quoted))).map(|(_, text)| text)

@@ -35,7 +35,8 @@ impl Merge {
         let history = self.history.as_deref().map(History::read).transpose()?;
         history.iter().filter_map(|history| history.damage.as_deref()).for_each(log);
         // One job that died must not hide what the others found.
-        let (mut records, mut problems) = (Vec::new(), Vec::new());
+        let mut records = Vec::new();
+        let mut problems = Vec::new();
         for path in &self.results {
             let (own, gaps) = results::read(path).unwrap_or_else(|error| {
                 log(&format!("error: {error:#}"));

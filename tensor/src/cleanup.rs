@@ -27,7 +27,8 @@ impl Cleanup {
     ) -> io::Result<(T, Self)> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let mut pending = pending();
-        let (made, number) = (make()?, NEXT.fetch_add(1, Ordering::Relaxed));
+        let made = make()?;
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
         pending.insert(number, Box::new(undoing(&made)));
         Ok((made, Self(number)))
     }

@@ -55,8 +55,9 @@ impl Fp8Cache {
 
     /// Stores `entry` at `index`, which is `page · page_size + offset`.
     pub fn write(self, cache: &mut [u8], page_size: usize, index: usize, entry: &[f64]) {
-        let (at, quantizer, scale_type) =
-            (self.offsets(page_size, index), self.quantizer(), self.scale_type());
+        let at = self.offsets(page_size, index);
+        let quantizer = self.quantizer();
+        let scale_type = self.scale_type();
         let (plain, rotated) = entry.split_at(self.widths().0);
         for (number, group) in plain.chunks(quantizer.group).enumerate() {
             let scale = quantizer.scale(group.iter().copied());
@@ -74,7 +75,8 @@ impl Fp8Cache {
 
     /// The entry at `index`.
     pub fn read(self, cache: &[u8], page_size: usize, index: usize) -> Vec<f64> {
-        let (at, group) = (self.offsets(page_size, index), self.quantizer().group);
+        let at = self.offsets(page_size, index);
+        let group = self.quantizer().group;
         let element = |dtype: DType, start: usize, index: usize| {
             dtype.decode(&cache[start + index * dtype.size()..][..dtype.size()])
         };
@@ -91,7 +93,8 @@ impl Fp8Cache {
 
     /// Where the entry at `index` lies.
     pub fn offsets(self, page_size: usize, index: usize) -> EntryOffsets {
-        let (page, token) = (index / page_size * self.page_bytes(page_size), index % page_size);
+        let page = index / page_size * self.page_bytes(page_size);
+        let token = index % page_size;
         let plain = self.widths().0;
         match self {
             Self::V32(_) => {

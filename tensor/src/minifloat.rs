@@ -64,11 +64,9 @@ impl FloatFormat {
     /// format's range shares one too.
     #[inline(always)]
     fn binade(self, value: f64) -> f64 {
-        let (own, least, most) = (
-            f64::from_bits(value.to_bits() & f64::INFINITY.to_bits()),
-            power_of_two(self.least_exponent()),
-            power_of_two(BEYOND_RANGE),
-        );
+        let own = f64::from_bits(value.to_bits() & f64::INFINITY.to_bits());
+        let least = power_of_two(self.least_exponent());
+        let most = power_of_two(BEYOND_RANGE);
         // Unlike `clamp`, these are one instruction each.
         let own = if own > least { own } else { least };
         if own < most { own } else { most }

@@ -23,7 +23,9 @@ pub struct QuantizedMatrix {
 impl QuantizedMatrix {
     /// Quantises row-major `values` in blocks of `height` rows by the quantiser's group.
     pub fn new(values: &[f64], columns: usize, quantizer: Quantizer, height: usize) -> Self {
-        let (group, mut scales, mut bytes) = (quantizer.group, Vec::new(), Vec::new());
+        let group = quantizer.group;
+        let mut scales = Vec::new();
+        let mut bytes = Vec::new();
         for band in values.chunks(height * columns) {
             let block =
                 |start| band.chunks(columns).flat_map(move |row| &row[start..columns.min(start + group)]);
@@ -44,7 +46,8 @@ impl QuantizedMatrix {
 
     /// The values that the codes and scales stand for, row by row.
     pub fn values(&self) -> Vec<f64> {
-        let (Quantizer { format, group, .. }, scales) = (self.quantizer, &self.scales.to_f64());
+        let Quantizer { format, group, .. } = self.quantizer;
+        let scales = &self.scales.to_f64();
         let per_byte = codes_per_byte(format);
         let rows = self.bytes.chunks(self.columns.div_ceil(per_byte)).enumerate();
         let row_values = rows.flat_map(|(i, row)| {

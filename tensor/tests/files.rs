@@ -4,10 +4,8 @@ use dsconform_tensor::{DType, Generator, Tensor, TensorFile, read_text};
 
 fn sample_file() -> (tempfile::TempDir, std::path::PathBuf, Tensor) {
     let folder = tempfile::tempdir().unwrap();
-    let (path, tensor) = (
-        folder.path().join("x.safetensors"),
-        Generator::new(1, "x").tensor(DType::BF16, &[2, 3, 5], 0.0, 1.0),
-    );
+    let path = folder.path().join("x.safetensors");
+    let tensor = Generator::new(1, "x").tensor(DType::BF16, &[2, 3, 5], 0.0, 1.0);
     let mut file = TensorFile::default();
     file.tensors.insert("x".to_owned(), tensor.padded(3, 64));
     file.metadata.insert("engine".to_owned(), "test".to_owned());

@@ -45,7 +45,8 @@ fn rounding_agrees_with_encoding_over_all_of_float64() {
     ];
     for format in formats {
         for value in (0..=u64::MAX).step_by(1 << 47).map(f64::from_bits) {
-            let (rounded, decoded) = (format.round(value), format.decode(format.encode(value)));
+            let rounded = format.round(value);
+            let decoded = format.decode(format.encode(value));
             assert_eq!(rounded.to_bits(), decoded.to_bits(), "{format:?} of {value}");
             if format == FloatFormat::F32 && !value.is_nan() {
                 assert_eq!(rounded, f64::from(value as f32));

@@ -30,7 +30,8 @@ fn scales_have_a_floor_and_round_up() {
 
 /// Two pages of four tokens. Token 1 of page 1 has `256 · 2^g` in group `g`, and 1 in the rotated channels.
 fn pages(layout: Fp8Cache) -> Vec<u8> {
-    let (mut cache, (plain, rotated)) = (vec![0; 2 * layout.page_bytes(4)], layout.widths());
+    let mut cache = vec![0; 2 * layout.page_bytes(4)];
+    let (plain, rotated) = layout.widths();
     let group = |channel: usize| f64::from(256 << (channel / layout.quantizer().group));
     layout.write(&mut cache, 4, 5, &Vec::from_iter((0..plain).map(group).chain(vec![1.0; rotated])));
     cache

@@ -13,14 +13,15 @@ fn run(folder: &Path, arguments: &[&str]) -> Run {
         .arg("--json")
         .output()
         .unwrap();
-    let (json, stderr) =
-        (serde_json::from_slice(&output.stdout).unwrap(), String::from_utf8_lossy(&output.stderr));
+    let json = serde_json::from_slice(&output.stdout).unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
     Run { code: output.status.code().unwrap(), json, stderr: stderr.into_owned() }
 }
 
 /// Counts `add_norm.cu` into `out`, in a checkout that holds nothing else, after replacing these texts.
 fn count(folder: &Path, out: &str, edits: &[(&str, &str)]) {
-    let (own, kernels) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels"), folder.join("kernels"));
+    let own = Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels");
+    let kernels = folder.join("kernels");
     fs::create_dir_all(kernels.join("cuda")).unwrap();
     for name in ["Cargo.toml", "cuda/add_norm.cu", "cuda/common.cuh"] {
         let text = fs::read_to_string(own.join(name)).unwrap();

@@ -41,7 +41,8 @@ fn paired(builds: [(&str, &str); 2]) -> (i32, String) {
 
 #[test]
 fn each_kind_of_answer_has_its_outcome() {
-    let (sound, unsupported) = (("TIME", "ok 1.0"), ("PREPARE", "refuse pass"));
+    let sound = ("TIME", "ok 1.0");
+    let unsupported = ("PREPARE", "refuse pass");
     for (old, new, code, outcome) in [
         (sound, ("TIME", "ok 1.04"), 0, "held"),
         (sound, ("TIME", "ok 1.06"), 1, "regressed"),

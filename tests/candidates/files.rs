@@ -56,7 +56,8 @@ fn two_candidates_for_one_operation_are_refused() {
 
 #[test]
 fn every_listed_operation_has_a_starter_which_overwrites_nothing() {
-    let (folder, list) = (tempfile::tempdir().unwrap(), dsconform(&["list"]));
+    let folder = tempfile::tempdir().unwrap();
+    let list = dsconform(&["list"]);
     let ops = list.json["ops"].as_array().unwrap();
     assert!(ops.len() > 20);
     for op in ops.iter().map(|op| op["name"].as_str().unwrap()) {

@@ -24,12 +24,14 @@ pub const PLAIN: Merge = Merge {
 
 impl Kernel for Merge {
     fn run(&mut self, inputs: &Inputs, outputs: &mut Outputs) -> Result<(), Error> {
-        let (parts, part_lse) = (inputs.tensor("parts")?, inputs.tensor("part_lse")?.values());
+        let parts = inputs.tensor("parts")?;
+        let part_lse = inputs.tensor("part_lse")?.values();
         let (&[count, tokens, heads, width], values) = (parts.shape(), parts.values()) else {
             panic!("four axes")
         };
         let rows = tokens * heads;
-        let (mut out, mut lse) = (vec![0.0; rows * width], vec![0.0; rows]);
+        let mut out = vec![0.0; rows * width];
+        let mut lse = vec![0.0; rows];
         for row in 0..rows {
             let own = Vec::from_iter(
                 (0..count).map(|part| part * rows + row).filter(|&at| part_lse[at] != self.empty),

@@ -76,7 +76,8 @@ fn serve() {
             ("open", _) => json!({"type": "ready", "protocol": "dsconform-protocol-1", "device": "cpu"}),
             ("load", _) => json!({"type": "done"}),
             ("time", _) => {
-                let (start, seconds) = (Instant::now(), request["calls"].as_f64().unwrap() / 1024.0);
+                let start = Instant::now();
+                let seconds = request["calls"].as_f64().unwrap() / 1024.0;
                 std::thread::sleep(Duration::from_secs_f64(seconds));
                 match misdeed.as_str() {
                     "slow-clock" => json!({"type": "done", "seconds": seconds / 2.0}),

@@ -23,7 +23,8 @@ fn call(x: f64) -> Call {
 
 /// The same with its rows past 2^31 elements.
 fn hollow_call(x: f64) -> Call {
-    let (mut call, rows) = (call(x), 1 << 27);
+    let mut call = call(x);
+    let rows = 1 << 27;
     for tensor in [call.inputs.get_mut("x").unwrap(), call.outputs.get_mut("out").unwrap()] {
         *tensor = tensor.behind_hollow(0, rows).unwrap();
     }

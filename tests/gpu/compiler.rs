@@ -12,7 +12,8 @@ const CHECK: [&str; 4] = ["check", "hc/post/narrow.bf16", "--candidate", "hc_pos
 
 #[test]
 fn a_users_ptx_runs_on_the_gpu() {
-    let (machine, launch) = (Machine::new(), include_str!("../candidates/add_norm_launch.toml"));
+    let machine = Machine::new();
+    let launch = include_str!("../candidates/add_norm_launch.toml");
     let ptx = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/ptx/add_norm.ptx");
     std::fs::write(machine.path("own.toml"), format!("op = 'fp16/add_norm'\ncuda = '{ptx}'\n{launch}"))
         .unwrap();

@@ -23,7 +23,8 @@ struct Request {
 
 /// Answers each request with `answer`, until the test ends. Returns the address and the requests so far.
 fn serve(answer: impl Fn(&Request) -> Vec<u8> + Send + 'static) -> (String, Arc<Mutex<Vec<Request>>>) {
-    let (listener, log) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Vec::new())));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let log = Arc::new(Mutex::new(Vec::new()));
     let handles = (format!("http://{}", listener.local_addr().unwrap()), log.clone());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
@@ -193,7 +194,8 @@ fn a_mistyped_path_is_not_fetched() {
 #[cfg(unix)]
 #[test]
 fn the_links_of_a_hub_cache_are_followed() {
-    let (model, home) = (Model::new(Family::V3, WeightFormat::FP8), tempfile::tempdir().unwrap());
+    let model = Model::new(Family::V3, WeightFormat::FP8);
+    let home = tempfile::tempdir().unwrap();
     let [blobs, refs, snapshot] =
         ["blobs", "refs", &format!("snapshots/{COMMIT}")].map(|part| repository(home.path()).join(part));
     [&blobs, &refs, &snapshot].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());

@@ -68,8 +68,8 @@ fn expert_ids_must_be_in_range() {
 
 #[test]
 fn risks_are_warnings() {
-    let (bias, scale) =
-        ("model.layers.1.mlp.gate.e_score_correction_bias", "model.layers.0.mlp.up_proj.weight_scale_inv");
+    let bias = "model.layers.1.mlp.gate.e_score_correction_bias";
+    let scale = "model.layers.0.mlp.up_proj.weight_scale_inv";
     let precise = |name: &str, edit: &dyn Fn(&mut Tensor)| {
         let model = Model::new(Family::V3, FP8);
         for layer in ["1", "2", "3"] {

@@ -46,14 +46,15 @@ fn every_format_has_the_verdict_and_keeps_names_as_text() {
     results.make_hostile(&failing);
     assert_eq!(results.report(&failing, "hostile"), 1);
     assert_eq!(junit(&results.read("hostile/junit.xml")), junit(&results.read("fail/junit.xml")));
-    let (markdown, plain) = (results.read("hostile/report.md"), structure(&results.read("fail/report.md")));
+    let markdown = results.read("hostile/report.md");
+    let plain = structure(&results.read("fail/report.md"));
     assert!(markdown.contains("script") && !markdown.contains('\u{1b}'));
     assert_eq!(Vec::from_iter(structure(&markdown).into_iter().filter(|tag| !plain.contains(tag))), [""; 0]);
     let page = results.read("hostile/report.html");
     assert!(page.contains("&lt;script&gt;") && !page.contains("<script") && !page.contains("<img"));
 
-    let (charts, sheets) =
-        (files_ending_in(&results, "hostile", ".svg"), files_ending_in(&results, "hostile", ".csv"));
+    let charts = files_ending_in(&results, "hostile", ".svg");
+    let sheets = files_ending_in(&results, "hostile", ".csv");
     assert!(charts.len() >= 7 && sheets.len() == 6);
     for chart in charts {
         let document = roxmltree::Document::parse(&chart).unwrap();

@@ -27,7 +27,8 @@ fn shards_merge_into_the_whole_and_a_missing_one_is_no_pass() {
     ] {
         results.save(name, &[&ROUTER[..], flags].concat());
     }
-    let (merged, whole) = (results.run(&["report", "3", "1", "2", "1", "-o", "out"]), dsconform(&ROUTER));
+    let merged = results.run(&["report", "3", "1", "2", "1", "-o", "out"]);
+    let whole = dsconform(&ROUTER);
     let count = |check: &serde_json::Value| check["cases"].as_array().unwrap().len();
     assert_eq!((merged.code, count(&merged.json["results"][0])), (0, count(&whole.json)));
     assert_eq!(results.run(&["report", "out/report.json"]).json, merged.json);
@@ -61,8 +62,8 @@ fn layers_merge_into_the_whole_and_a_missing_one_is_no_pass() {
     {
         results.save(name, &["validate", model, "--golden", "golden", "--layers", layers]);
     }
-    let (merged, whole) =
-        (results.run(&["report", "b", "a"]), results.run(&["validate", "model", "--golden", "golden"]));
+    let merged = results.run(&["report", "b", "a"]);
+    let whole = results.run(&["validate", "model", "--golden", "golden"]);
     let names = |run: &serde_json::Value| {
         Vec::from_iter(run["stages"].as_array().unwrap().iter().map(|own| own["name"].clone()))
     };

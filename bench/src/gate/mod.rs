@@ -53,7 +53,8 @@ pub(crate) fn changes(
         run.untimed.retain(|own| selects(&own.name, &own.backend));
         run
     });
-    let (mut changes, mut notes) = (times::changes(&old.timings, &new.timings, threshold), Vec::new());
+    let mut changes = times::changes(&old.timings, &new.timings, threshold);
+    let mut notes = Vec::new();
     if changes.iter().any(|change| change.outcome == ChangeOutcome::Undecided && change.interval.is_some()) {
         notes.push(
             "Runs that are made apart can be too noisy to decide. `--paired` lets two builds take turns."

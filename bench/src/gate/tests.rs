@@ -6,8 +6,8 @@ use ChangeOutcome::*;
 
 /// A run whose one timing is `seconds` give or take the share `noise`.
 fn run(seconds: f64, noise: f64) -> BenchReport {
-    let (mut run, mut random) =
-        (BenchReport::new(Default::default()), Generator::new(seconds.to_bits(), "rounds"));
+    let mut run = BenchReport::new(Default::default());
+    let mut random = Generator::new(seconds.to_bits(), "rounds");
     run.timings.push(Timing {
         name: "a/b/c".into(),
         platform: Platform { backend: "cpu".into(), hardware: "Chip".into(), ..Default::default() },

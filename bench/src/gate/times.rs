@@ -18,7 +18,8 @@ pub(crate) fn outcome([low, high]: [f64; 2], threshold: f64) -> ChangeOutcome {
 pub(super) fn changes(old: &[Timing], new: &[Timing], threshold: f64) -> Vec<Change> {
     let mut changes: Vec<Change> = Vec::new();
     for timing in new.iter().chain(old) {
-        let (name, backend) = (&timing.name, &timing.platform.backend);
+        let name = &timing.name;
+        let backend = &timing.platform.backend;
         if changes.iter().any(|change| change.name == *name && change.backend == *backend) {
             continue;
         }

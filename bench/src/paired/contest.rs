@@ -34,7 +34,8 @@ impl Contest {
             found.map(|own| own.1.debug_build)
         };
         let contest = |benchmark: &(String, Platform)| {
-            let (label, backend) = (benchmark.0.clone(), benchmark.1.backend.clone());
+            let label = benchmark.0.clone();
+            let backend = benchmark.1.backend.clone();
             let open = Self { label, backend, seconds: Vec::new(), ratios: Vec::new(), result: None };
             let result = match (is_debug(old, benchmark), is_debug(new, benchmark)) {
                 (None, _) => Some(open.bare(ChangeOutcome::Added)),
@@ -94,7 +95,9 @@ impl Contest {
             self.result = Some(self.undecided(OTHER_WORK));
             return Ok(());
         }
-        let (mut calls, mut seconds, mut ratios) = (1, Vec::new(), Vec::new());
+        let mut calls = 1;
+        let mut seconds = Vec::new();
+        let mut ratios = Vec::new();
         for turn in 0..=TURNS {
             match self.both(sides.turn(calls, (round + turn).is_multiple_of(2))?) {
                 None => return Ok(()),
@@ -113,7 +116,8 @@ impl Contest {
 
     fn decision(&self, sitting: usize, threshold: f64) -> Result<Option<Change>> {
         let ratio = Estimate::of(&self.ratios).context("a time is not a positive number")?;
-        let (old, interval) = (median(&self.seconds), ratio.bounds());
+        let old = median(&self.seconds);
+        let interval = ratio.bounds();
         let outcome = gate::outcome(interval, threshold);
         let change = Change {
             old: Some(old),

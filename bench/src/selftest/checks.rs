@@ -72,8 +72,8 @@ fn require_no_problem(report: &CheckReport) -> Result<()> {
 }
 
 pub(super) fn check_kernels(op: &str, on_gpu: bool, is_hopper: bool, tell: Tell) -> Result<()> {
-    let (filter, backend) =
-        (if op == LAWS { "/law/" } else { op }, if on_gpu { Backend::Gpu } else { Backend::Emulator });
+    let filter = if op == LAWS { "/law/" } else { op };
+    let backend = if on_gpu { Backend::Gpu } else { Backend::Emulator };
     let report = run(filter.to_owned(), &[backend], Tier::Quick, is_hopper)?;
     kernel_checks(&report, op, backend, is_hopper)
         .into_iter()

@@ -55,7 +55,8 @@ fn subject(on_gpu: Option<bool>) -> Result<Result<Subject, String>> {
         Err(error) if on_gpu.is_none() => return Ok(Err(error.to_string())),
         opened => opened?,
     };
-    let (capability, properties) = (gpu.compute_capability(), gpu.properties());
+    let capability = gpu.compute_capability();
+    let properties = gpu.properties();
     let release = gpu.monitor().and_then(|monitor| monitor.driver_release());
     let description = format!(
         "{} (sm_{capability}, {} SMs), driver {}for {}",
@@ -125,7 +126,9 @@ impl Run<'_> {
 
     /// Gives the steps that ran out of the GPU's memory.
     fn run_steps(&mut self, steps: Vec<Step>, at_once: usize, deadline: Instant) -> Result<Vec<Step>> {
-        let (mut waiting, mut running, mut short_of_memory) = (VecDeque::from(steps), Vec::new(), Vec::new());
+        let mut waiting = VecDeque::from(steps);
+        let mut running = Vec::new();
+        let mut short_of_memory = Vec::new();
         loop {
             let is_late = Instant::now() >= deadline;
             while !is_late
@@ -139,7 +142,8 @@ impl Run<'_> {
             }
             std::thread::sleep(POLL);
             for ended in Vec::from_iter(running.extract_if(.., |own| own.has_ended() || is_late)) {
-                let (step, seconds) = (ended.step.clone(), ended.start.elapsed().as_secs_f64());
+                let step = ended.step.clone();
+                let seconds = ended.start.elapsed().as_secs_f64();
                 let (findings, unfinished) = ended.finish()?;
                 short_of_memory.extend(findings.iter().any(Finding::lacked_memory).then(|| step.clone()));
                 self.record(SelftestStep { name: step.to_string(), seconds, unfinished }, findings);

@@ -36,7 +36,8 @@ fn selected(filters: &[String]) -> Result<Vec<String>> {
 
 /// Without a GPU there is nothing to time, and nothing to compare the emulator with.
 pub(super) fn phases(filters: &[String], gpu: Option<&Subject>) -> Result<Vec<Phase>> {
-    let (ops, on_gpu) = (selected(filters)?, gpu.is_some());
+    let ops = selected(filters)?;
+    let on_gpu = gpu.is_some();
     let is_hopper = gpu.is_none_or(|gpu| gpu.is_hopper);
     let checks = ops.iter().map(|op| Step::Check { op: op.clone(), on_gpu, is_hopper }).collect();
     let phase = |ends_at, steps| Phase { steps, ends_at };

@@ -105,11 +105,13 @@ fn probe_approximation(
     let operands = Vec::from_iter((0..RESULTS).map(|_| draw(&mut random).map(|operand| operand as f32)));
     let [a, b] = [0, 1].map(|side| Vec::from_iter(operands.iter().flat_map(|pair| pair[side].to_le_bytes())));
     let results = Probe::Approximation(instruction).run(device, &a, &b, &vec![0.0; RESULTS])?;
-    let (opcode, mut result) = (instruction.split('.').next().unwrap_or_default(), blank(instruction, kind));
+    let opcode = instruction.split('.').next().unwrap_or_default();
+    let mut result = blank(instruction, kind);
     for (pair, got) in operands.into_iter().zip(results) {
         let [a, b] = pair.map(f64::from);
         let exact = function(a, b);
-        let (error, bound) = ((f64::from(got) - exact).abs(), approximation_bound(opcode, [a, b], exact));
+        let error = (f64::from(got) - exact).abs();
+        let bound = approximation_bound(opcode, [a, b], exact);
         let is_exact = got == exact as f32;
         result.exact += usize::from(is_exact);
         if bound > 0.0 && error.is_finite() {
@@ -138,8 +140,8 @@ fn probe_sums(
     let c = Vec::from_iter(
         (0..RESULTS).map(|index| if index % 3 == 0 { 0.0 } else { draw(2.0 * binades) as f32 }),
     );
-    let (results, expected) =
-        (probe.run(device, a.storage(), b.storage(), &c)?, probe.run(model, a.storage(), b.storage(), &c)?);
+    let results = probe.run(device, a.storage(), b.storage(), &c)?;
+    let expected = probe.run(model, a.storage(), b.storage(), &c)?;
     let mut result = blank(instruction, kind);
     for (index, (got, expected)) in results.into_iter().zip(expected).enumerate() {
         match got == expected {

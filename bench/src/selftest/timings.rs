@@ -18,7 +18,8 @@ const SAMPLE_SECONDS: f64 = 5e-3;
 const CALLS: (u64, u64) = (2, 128);
 
 fn measure(gpu: &mut Gpu, op: &'static dyn Op, name: &str, call: &Call) -> Result<Timing, Refusal> {
-    let (platform, work) = (gpu.platform(), op.work(call)?);
+    let platform = gpu.platform();
+    let work = op.work(call)?;
     let mut timer = gpu.timer(op, call.clone())?;
     // The first call pays for loading code.
     timer.time(1)?;

@@ -41,7 +41,9 @@ pub(crate) struct Gpu {
 impl Gpu {
     /// With the default kernels, or with those for an architecture alone.
     pub fn open(asked: Option<Architecture>) -> Result<Self, KernelError> {
-        let (device, readings, roofs) = (GpuDevice::open()?, Vec::new(), Vec::new());
+        let device = GpuDevice::open()?;
+        let readings = Vec::new();
+        let roofs = Vec::new();
         Ok(Self { monitor: device.monitor(), device, asked, clock: Clock::Events, readings, roofs })
     }
 
@@ -104,8 +106,8 @@ impl Target for Gpu {
     }
 
     fn driver(&self) -> Option<String> {
-        let (cuda, release) =
-            (self.device.cuda_version(), self.monitor.as_ref().and_then(Monitor::driver_release));
+        let cuda = self.device.cuda_version();
+        let release = self.monitor.as_ref().and_then(Monitor::driver_release);
         Some(release.map_or(format!("for {cuda}"), |release| format!("{release} for {cuda}")))
     }
 
@@ -125,7 +127,8 @@ impl Target for Gpu {
         self.clock = clock_for(op, &call);
         self.readings.clear();
         let Self { device, monitor, clock, readings, .. } = self;
-        let (prepared, monitor) = (kernel.prepare(device, &call)?, monitor.as_ref());
+        let prepared = kernel.prepare(device, &call)?;
+        let monitor = monitor.as_ref();
         Ok(Box::new(TimedKernel { kernel, prepared, clock: *clock, monitor, readings }))
     }
 

@@ -87,7 +87,8 @@ fn time(prepared: &mut dyn Prepared, calls: u64) -> Result<Duration, KernelError
 }
 
 fn shortest_call(prepared: &mut dyn Prepared) -> Result<Duration, KernelError> {
-    let (mut shortest, start) = (time(prepared, 1)?, Instant::now());
+    let mut shortest = time(prepared, 1)?;
+    let start = Instant::now();
     while start.elapsed() < TRIAL {
         shortest = shortest.min(time(prepared, 1)?);
     }

@@ -47,7 +47,8 @@ impl Yardstick {
     }
 
     pub fn measure(&mut self) {
-        let ([a, b, c], [bytes, flops]) = (&mut self.arrays, &mut self.rates);
+        let [a, b, c] = &mut self.arrays;
+        let [bytes, flops] = &mut self.rates;
         bytes.extend((0..TRIALS).map(|_| rate(|| roofs::triad(a, b, c))));
         flops.extend((0..TRIALS).map(|_| rate(|| roofs::multiply_add(MULTIPLY_ADD_ROUNDS))));
     }

@@ -202,7 +202,8 @@ impl Conventions {
     ) -> Result<(), KernelError> {
         let original = call.clone();
         for (name, input) in call.inputs.iter_mut() {
-            let (before, after) = (given.inputs.require(name)?, finished.inputs.require(name)?);
+            let before = given.inputs.require(name)?;
+            let after = finished.inputs.require(name)?;
             if before
                 .held()
                 .into_iter()
@@ -216,7 +217,8 @@ impl Conventions {
             input.clone_from(after);
         }
         for (name, output) in call.outputs.iter_mut() {
-            let (before, after) = (given.outputs.require(name)?, finished.outputs.require(name)?);
+            let before = given.outputs.require(name)?;
+            let after = finished.outputs.require(name)?;
             let Some(change) = self.rearrangement(signature, &original, (Role::Output, name, output)) else {
                 output.clone_from(after);
                 continue;
@@ -261,7 +263,8 @@ impl Conventions {
             .tensors
             .iter()
             .find(|own| own.name == name && own.axes.len() == tensor.shape().len())?;
-        let (mut change, dimensions) = (Rearrangement::none(tensor.shape()), signature.dimensions(call));
+        let mut change = Rearrangement::none(tensor.shape());
+        let dimensions = signature.dimensions(call);
         if let Some(rotation) =
             self.rotation.filter(|_| own.axes.last().is_some_and(|axis| ROTATED_AXES.contains(axis)))
         {

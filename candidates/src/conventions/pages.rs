@@ -11,13 +11,15 @@ const LEFTOVER: f64 = 7.0;
 
 /// Moves the entries of `call` into pages of `size`. The new pages lie in the order of the old, so they stay scattered.
 pub(super) fn repage(call: &mut Call, size: usize) -> Result<(), CallError> {
-    let ([_, old_size, width], first) = (call.inputs.dims("cache")?, first_page(call, "cache"));
+    let [_, old_size, width] = call.inputs.dims("cache")?;
+    let first = first_page(call, "cache");
     if old_size == size {
         return Ok(());
     }
     let [cache, table, lengths] = call.inputs.require_mut(["cache", "page_table", "lengths"])?;
     let lengths = Vec::from_iter(lengths.to_i64().into_iter().map(|length| length as usize));
-    let (old_table, old_columns) = (table.to_i64(), table.row_len());
+    let old_table = table.to_i64();
+    let old_columns = table.row_len();
     let old_slot = |sequence: usize, key: usize| {
         (old_table[sequence * old_columns + key / old_size] as usize - first) * old_size + key % old_size
     };
@@ -27,8 +29,10 @@ pub(super) fn repage(call: &mut Call, size: usize) -> Result<(), CallError> {
     let mut pages = Vec::from_iter(lengths.iter().enumerate().flat_map(starts));
     pages.sort_by_key(|&(sequence, key)| old_slot(sequence, key));
 
-    let (entry_bytes, old_bytes) = (width * cache.dtype().size(), cache.to_bytes());
-    let (new_first, columns) = (first * old_size / size, (old_columns * old_size).div_ceil(size));
+    let entry_bytes = width * cache.dtype().size();
+    let old_bytes = cache.to_bytes();
+    let new_first = first * old_size / size;
+    let columns = (old_columns * old_size).div_ceil(size);
     // The first page belongs to nobody.
     let mut new_cache = Tensor::poisoned(cache.dtype(), &[pages.len() + 1, size, width]);
     let mut new_table = vec![-1.0; lengths.len() * columns];
@@ -60,8 +64,8 @@ pub(super) fn make_padding_finite(call: &mut Call) {
 
 /// Gives each query of a decode that sees no key the outputs that the contract has for it.
 pub(super) fn define_empty_queries(call: &mut Call) -> Result<(), CallError> {
-    let ([_, queries, heads, latent], lengths) =
-        (call.outputs.dims("out")?, call.inputs.require("lengths")?.to_i64());
+    let [_, queries, heads, latent] = call.outputs.dims("out")?;
+    let lengths = call.inputs.require("lengths")?.to_i64();
     let is_empty = |row: usize| lengths[row / heads / queries] as usize + row / heads % queries < queries;
     let [out, lse] = call.outputs.require_mut(["out", "lse"])?;
     out.rewrite(|at, value| if is_empty(at / latent) { 0.0 } else { value });

@@ -71,7 +71,8 @@ impl Rearrangement {
 
     /// Pairs these `channels` as the kernel does.
     pub fn repair(&mut self, channels: Range<usize>, [ours, theirs]: [Pairing; 2]) {
-        let (pairs, before) = (channels.len() / 2, self.channels[channels.clone()].to_vec());
+        let pairs = channels.len() / 2;
+        let before = self.channels[channels.clone()].to_vec();
         for (pair, member) in (0..pairs).flat_map(|pair| [(pair, 0), (pair, 1)]) {
             self.channels[channels.start + theirs.channel(pairs, pair, member)] =
                 before[ours.channel(pairs, pair, member)];
@@ -90,11 +91,12 @@ impl Rearrangement {
     /// The kernel's tensor, with guard bands, and with the same gap after each row if its rows are ours.
     pub fn apply(&self, ours: &Tensor) -> Result<Tensor, KernelError> {
         if let Some((axis, _)) = ours.tail() {
-            let (tail, moved) =
-                (tail_of(ours), self.axes.iter().position(|&own| own == axis).unwrap_or(axis));
+            let tail = tail_of(ours);
+            let moved = self.axes.iter().position(|&own| own == axis).unwrap_or(axis);
             return lengthened(&self.of_part(&tail).apply(&tail)?, moved, self.shape[axis]);
         }
-        let (size, bytes) = (ours.dtype().size(), ours.to_bytes());
+        let size = ours.dtype().size();
+        let bytes = ours.to_bytes();
         let shape = Vec::from_iter(self.axes.iter().map(|&axis| self.shape[axis]));
         let gap = if self.axes.last() == Some(&(shape.len() - 1)) { ours.row_gap() } else { 0 };
         let mut theirs = Tensor::zeros(ours.dtype(), &shape).padded(gap, ours.byte_offset() / size);
@@ -117,7 +119,8 @@ impl Rearrangement {
             *ours = lengthened(&tail, axis, self.shape[axis])?;
             return Ok(());
         }
-        let (size, mut bytes) = (ours.dtype().size(), ours.to_bytes());
+        let size = ours.dtype().size();
+        let mut bytes = ours.to_bytes();
         for (element, at) in theirs.to_bytes().chunks(size).zip(self.sources()) {
             bytes[at * size..][..size].copy_from_slice(element);
         }

@@ -47,7 +47,8 @@ impl ArgumentRule {
     fn encode(&self, parameter: Option<&Parameter>, scope: &Scope) -> Result<(Vec<u8>, usize)> {
         let (dtype, formula) = match self {
             Self::Structure(fields) => {
-                let (mut bytes, mut widest) = (Vec::new(), 1);
+                let mut bytes = Vec::new();
+                let mut widest = 1;
                 for field in fields {
                     let (own, alignment) = field.encode(None, scope)?;
                     bytes.resize(bytes.len().next_multiple_of(alignment), 0);
@@ -107,7 +108,8 @@ fn scalar(value: &Value, dtype: DType) -> Result<Vec<u8>> {
     }
     ensure!(number.is_integer(), "it is the real number {number}, but its parameter is an integer");
     // PTX does not say whether an integer is signed.
-    let (integer, bits) = (i128::try_from(number)?, 8 * dtype.size());
+    let integer = i128::try_from(number)?;
+    let bits = 8 * dtype.size();
     ensure!((-(1 << (bits - 1))..1 << bits).contains(&integer), "{integer} does not fit in {bits} bits");
     Ok(integer.to_le_bytes()[..bytes.len()].to_vec())
 }

@@ -113,8 +113,9 @@ pub(super) fn write(path: &Path, plan: &Plan, call: &Call) -> io::Result<Descrip
 /// `call` as the process left it. Inputs and padding are read too, so that any stray write shows.
 pub(super) fn read(description: &Description, call: &Call) -> Result<Call, KernelError> {
     let read = || {
-        let (mut file, mut finished, mut piece) =
-            (File::open(&description.file)?, call.clone(), vec![0; PIECE_BYTES]);
+        let mut file = File::open(&description.file)?;
+        let mut finished = call.clone();
+        let mut piece = vec![0; PIECE_BYTES];
         let tensors = finished.inputs.values_mut().chain(finished.outputs.values_mut());
         for (placed, tensor) in description.tensors.iter().zip(tensors) {
             for range in tensor.held() {

@@ -56,7 +56,8 @@ fn read_lines(
     reply: impl Fn(&str) + Send + 'static,
 ) -> JoinHandle<()> {
     thread::spawn(move || {
-        let (mut stream, mut bytes) = (BufReader::new(stream), Vec::new());
+        let mut stream = BufReader::new(stream);
+        let mut bytes = Vec::new();
         while stream.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0)
         {
             let line = String::from_utf8_lossy(&bytes);
@@ -90,8 +91,9 @@ impl Child {
         )?;
         let pipes = process.stdin.take().zip(process.stdout.take().zip(process.stderr.take()));
         let (mut input, (output, errors)) = pipes.ok_or_else(|| io::Error::other("it has no pipes"))?;
-        let ((requests, unsent), (replied, replies), tail) =
-            (channel::<String>(), sync_channel(1), Tail::default());
+        let (requests, unsent) = channel::<String>();
+        let (replied, replies) = sync_channel(1);
+        let tail = Tail::default();
         thread::spawn(move || unsent.iter().try_for_each(|line| input.write_all(line.as_bytes())));
         let readers = [
             read_lines(output, tail.clone(), move |reply| _ = replied.send(reply.to_owned())),

@@ -75,10 +75,12 @@ impl Emulation {
         let mut emulator =
             Emulator::new(Options { replicates_values: order.replicates_values, step_limit, ..self.options });
         emulator.choose_blocks(chosen);
-        let (mut contents, labels) =
-            (std::fs::read(&order.file).with_context(about_file)?, labels(&order.buffers));
+        let mut contents = std::fs::read(&order.file).with_context(about_file)?;
+        let labels = labels(&order.buffers);
         // For each buffer, its address and its place in `contents`, which is empty for one that is mapped.
-        let (mut addresses, mut places, mut start) = (Vec::new(), Vec::new(), 0);
+        let mut addresses = Vec::new();
+        let mut places = Vec::new();
+        let mut start = 0;
         for (buffer, label) in order.buffers.iter().zip(&labels) {
             let place = start..start + if buffer.file.is_some() { 0 } else { buffer.bytes };
             addresses.push(match &buffer.file {
@@ -133,7 +135,8 @@ fn labels(buffers: &[Buffer]) -> Vec<String> {
 #[allow(unsafe_code)]
 fn map(path: &Path, buffer: &Buffer) -> Result<MmapMut> {
     let file = File::options().read(true).write(true).open(path)?;
-    let (end, size) = (buffer.start.checked_add(buffer.bytes as u64), file.metadata()?.len());
+    let end = buffer.start.checked_add(buffer.bytes as u64);
+    let size = file.metadata()?.len();
     ensure!(end.is_some_and(|end| end <= size), "it is too short for the buffer `{}`", buffer.name);
     // SAFETY: the file has these bytes, and the protocol has its owner leave it alone until the launch is answered.
     Ok(unsafe { MmapOptions::new().offset(buffer.start).len(buffer.bytes).map_mut(&file)? })

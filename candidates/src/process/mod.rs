@@ -54,7 +54,8 @@ impl Supervisor {
         Conditions { card, seed, is_timed }: Conditions,
     ) -> Result<Self> {
         // Triton has FP8 only from Hopper on.
-        let (card, names) = (card.unwrap_or(Card::H100), names.iter().map(|&name| name.to_owned()).collect());
+        let card = card.unwrap_or(Card::H100);
+        let names = names.iter().map(|&name| name.to_owned()).collect();
         let since = Instant::now();
         let (session, mut site) =
             Session::start(program, Opening { protocol: PROTOCOL, op, names, device, card, seed, is_timed })?;
@@ -107,7 +108,8 @@ impl Runner for Supervisor {
         self.admit(&session, &earlier, call)?;
         let threads = call.settings.count("threads").ok().filter(|_| self.site.device == Device::Cpu);
         session.begin(threads);
-        let (is_first, calls) = (!self.has_begun.swap(true, Ordering::Relaxed), earlier.calls.len() + 1);
+        let is_first = !self.has_begun.swap(true, Ordering::Relaxed);
+        let calls = earlier.calls.len() + 1;
         let tuning = Some(tuning(self.seed, call));
         let turn = |index: usize| Turn { follows: index > 0, graph: earlier.is_graph, tuning, timed: false };
         for (index, (plan, call)) in earlier.calls.iter().enumerate() {

@@ -95,7 +95,8 @@ impl Session {
     }
 
     fn open(&self) -> Result<(Child, Site, Vec<Ability>)> {
-        let (program, mut command) = (&self.program, self.program.command());
+        let program = &self.program;
+        let mut command = self.program.command();
         command.env("DSCONFORM_SCRATCH", self.scratch.path());
         // Threads that spin between small operators starve beside the judge, which shares their cores.
         if !self.opening.is_timed {
@@ -161,7 +162,9 @@ impl Session {
         let is_hurried = self.hangs >= HANGS;
         let patience = self.program.timeout * length(call) * request.length();
         let limit = if is_hurried { patience / SHARE_AFTER_HANGS } else { patience };
-        let (mut left, mut launched, mut failure) = (limit, Vec::new(), None);
+        let mut left = limit;
+        let mut launched = Vec::new();
+        let mut failure = None;
         let mut reply = child.ask(request, &mut left);
         while let Ok(Reply::Launch(order)) = &reply {
             let extent = (ChosenBlocks::of(&call.settings), length(call));

@@ -80,7 +80,8 @@ impl<'a> TimedProcess<'a> {
 
     /// Makes longer batches until its clock accounts for one.
     fn check_clock(&mut self) -> Result<(), KernelError> {
-        let (mut calls, mut long_batches) = (self.calls, 0);
+        let mut calls = self.calls;
+        let mut long_batches = 0;
         loop {
             let batch = self.batch(calls)?;
             if batch.stated + batch.untimed >= LEAST_ACCOUNTED * batch.by_our_clock {

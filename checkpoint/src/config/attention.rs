@@ -29,7 +29,8 @@ pub(super) fn attention(keys: Keys, layer: Layer) -> Result<Attention> {
 }
 
 fn multi_head(keys: Keys) -> Result<MultiHeadAttention> {
-    let (hidden, heads) = (keys.need("hidden_size", WIDTH)?, keys.need("num_attention_heads", HEADS)?);
+    let hidden = keys.need("hidden_size", WIDTH)?;
+    let heads = keys.need("num_attention_heads", HEADS)?;
     let key_heads = keys.or("num_key_value_heads", HEADS, heads)?;
     require!(
         hidden.is_multiple_of(heads),
@@ -49,7 +50,8 @@ fn multi_head(keys: Keys) -> Result<MultiHeadAttention> {
 }
 
 fn latent(keys: Keys, layer: Layer) -> Result<LatentAttention> {
-    let (heads, rotated) = (keys.need("num_attention_heads", HEADS)?, keys.need("qk_rope_head_dim", WIDTH)?);
+    let heads = keys.need("num_attention_heads", HEADS)?;
+    let rotated = keys.need("qk_rope_head_dim", WIDTH)?;
     let attention = LatentAttention {
         heads,
         query_rank: Some(keys.assume("q_lora_rank", 0..=*WIDTH.end(), 0)?).filter(|&rank| rank > 0),
@@ -103,8 +105,10 @@ fn sparsity(keys: Keys, layer: Layer, rotated: usize) -> Result<Sparsity> {
 }
 
 fn compressed(keys: Keys, layer: Layer) -> Result<CompressedAttention> {
-    let (heads, head_width) = (keys.need("num_attention_heads", HEADS)?, keys.need("head_dim", WIDTH)?);
-    let (ratio, rotated) = (ratio(keys, layer)?, rotated_width(keys, head_width)?);
+    let heads = keys.need("num_attention_heads", HEADS)?;
+    let head_width = keys.need("head_dim", WIDTH)?;
+    let ratio = ratio(keys, layer)?;
+    let rotated = rotated_width(keys, head_width)?;
     let output_groups = keys.need("o_groups", HEADS)?;
     require!(
         (heads * head_width).is_multiple_of(output_groups),

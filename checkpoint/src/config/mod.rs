@@ -55,7 +55,8 @@ impl Config {
             let text = read_text(path, MAX_BYTES).map_err(|error| ConfigError(error.to_string()))?;
             object(&text).map_err(|error| error.within(path.display()))
         };
-        let (keys, sidecar) = (read(path)?, path.with_file_name(SIDECAR));
+        let keys = read(path)?;
+        let sidecar = path.with_file_name(SIDECAR);
         let sidecar = sidecar.exists().then(|| read(&sidecar)).transpose()?;
         let config = Self::new(keys, sidecar).map_err(|error| error.within(path.display()))?;
         Ok(Self { file: Some(path.display().to_string()), ..config })

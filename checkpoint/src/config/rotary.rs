@@ -89,7 +89,8 @@ fn paired(rotary: Rotary) -> Result<Rotary> {
 
 /// `rope_parameters` or the older `rope_scaling`. A config with both must say the same in each.
 fn section(keys: Keys<'_>) -> Result<Option<Keys<'_>>> {
-    let (new, old) = (keys.section("rope_parameters", "rope.")?, keys.section("rope_scaling", "rope.")?);
+    let new = keys.section("rope_parameters", "rope.")?;
+    let old = keys.section("rope_scaling", "rope.")?;
     let Some((new, old)) = new.zip(old) else { return Ok(new.or(old)) };
     let agrees =
         |(key, value): (&String, _)| key == "type" || new.object.get(key).is_some_and(|new| same(new, value));
@@ -116,7 +117,8 @@ fn theta(keys: Keys, section: Option<Keys>, key: &str) -> Result<f64> {
 }
 
 fn is_yarn(section: Keys) -> Result<bool> {
-    let (new, old) = (section.get("rope_type", IS_YARN)?, section.get("type", IS_YARN)?);
+    let new = section.get("rope_type", IS_YARN)?;
+    let old = section.get("type", IS_YARN)?;
     require!(new.zip(old).is_none_or(|(new, old)| new == old), "the rotary `rope_type` and `type` disagree");
     require!(
         new.or(old).is_some() || !section.object.contains_key("factor"),
@@ -136,7 +138,8 @@ fn yarn(keys: Keys, section: Option<Keys>) -> Result<Option<Yarn>> {
 
 fn hub_yarn(section: Keys) -> Result<Yarn> {
     require!(section.or("truncate", Flag, true)?, "YaRN with `truncate` false is not supported");
-    let (mscale, all_dim) = (section.get("mscale", MSCALE)?, section.get("mscale_all_dim", MSCALE)?);
+    let mscale = section.get("mscale", MSCALE)?;
+    let all_dim = section.get("mscale_all_dim", MSCALE)?;
     let mut yarn = Yarn {
         factor: section.need("factor", FACTOR)?,
         original_length: section.need("original_max_position_embeddings", LENGTH)?,

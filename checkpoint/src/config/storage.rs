@@ -67,7 +67,8 @@ pub(super) fn dtype(keys: &Object, remarks: &Remarks) -> Option<DType> {
         }
         dtype
     };
-    let (new, old) = (read("dtype"), read("torch_dtype"));
+    let new = read("dtype");
+    let old = read("torch_dtype");
     if new.zip(old).is_some_and(|(new, old)| new != old) {
         remarks.problem("`torch_dtype` differs from `dtype`, which is used".to_owned());
     }

@@ -51,7 +51,8 @@ impl Checkpoint {
     /// # Errors
     /// If either has no usable config, or weights that cannot be reached or are in a form that is not supported.
     pub fn compare(&self, other: &Self, progress: Progress) -> Result<Comparison> {
-        let (mut found, mut layouts) = (Collector::default(), Vec::new());
+        let mut found = Collector::default();
+        let mut layouts = Vec::new();
         let settings = [self.config().settings(None)?, other.config().settings(None)?];
         for line in settings::differences(settings.each_ref()) {
             found.problem(
@@ -83,7 +84,8 @@ fn compare_layouts(
     found: &mut Collector,
     progress: Progress,
 ) -> Result<BTreeMap<[WeightFormat; 2], Agreement>> {
-    let (mut subjects, mut pairs) = (Vec::new(), Vec::new());
+    let mut subjects = Vec::new();
+    let mut pairs = Vec::new();
     layouts.into_iter().for_each(|layout| list_subjects(layout, &mut subjects));
     // A name that one side expects and the other holds as an extra is judged as expected.
     subjects.sort_by_key(|subject| subject.is_optional);
@@ -100,7 +102,8 @@ fn compare_layouts(
         .collect::<Result<_>>()?;
     let mut groups: BTreeMap<_, Agreement> = BTreeMap::new();
     for (pair @ [a, b], gap) in pairs.iter().zip(gaps) {
-        let (formats, error) = ([a.format, b.format], gap.energy.relative_error());
+        let formats = [a.format, b.format];
+        let error = gap.energy.relative_error();
         let group = groups.entry(formats).or_insert_with(|| Agreement {
             usual_error: values::usual_error(formats),
             ..Agreement::default()
@@ -245,9 +248,10 @@ fn describe([a, b]: &[StoredWeight; 2], gap: &Gap, breach: Breach) -> String {
             )
         }
     };
-    let (formats, blocks) =
-        (format!("{} against {}", b.format, a.format), format!("{} of {}", gap.bad_blocks, gap.blocks));
-    let (name, other) = (&a.spec.name, a.values.shard.describe());
+    let formats = format!("{} against {}", b.format, a.format);
+    let blocks = format!("{} of {}", gap.bad_blocks, gap.blocks);
+    let name = &a.spec.name;
+    let other = a.values.shard.describe();
     b.values
         .defect(format_args!(
             "(`{name}`, {formats}) differs from {other} in {blocks} blocks of {BLOCK}x{BLOCK}: {place}"

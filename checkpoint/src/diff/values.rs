@@ -80,7 +80,8 @@ impl Rounding {
             // Rounding one original to one type gives one value.
             return Self { codes: codes.filter(|_| matrix.format != other), ..exact };
         };
-        let (fp4_top, least_e4m3) = (FloatFormat::E2M1.largest(), FloatFormat::E4M3.ulp(0.0));
+        let fp4_top = FloatFormat::E2M1.largest();
+        let least_e4m3 = FloatFormat::E4M3.ulp(0.0);
         let floor = match matrix.format {
             // The block scale is itself rounded, at worst to zero.
             WeightFormat::Nvfp4 { .. } => fp4_top * least_e4m3 / 2.0 * scales.factor.abs(),
@@ -138,10 +139,12 @@ fn compare_band([a, b]: [&Matrix; 2], first_row: usize) -> Gap {
             matrix.scales.iter().for_each(|own| own.spread(row, scales));
         }
         for (number, block) in blocks.iter_mut().enumerate() {
-            let (columns, mut energy) = (number * BLOCK..a.columns.min((number + 1) * BLOCK), block.energy);
+            let columns = number * BLOCK..a.columns.min((number + 1) * BLOCK);
+            let mut energy = block.energy;
             block.elements += columns.len();
             for column in columns {
-                let (x, y) = (values_a[column], values_b[column]);
+                let x = values_a[column];
+                let y = values_b[column];
                 energy.add(Energy { error: (x - y) * (x - y), values: [x * x, y * y] });
                 let allowed =
                     roundings[0].reach(x, scales_a[column], y) + roundings[1].reach(y, scales_b[column], x);
@@ -155,8 +158,8 @@ fn compare_band([a, b]: [&Matrix; 2], first_row: usize) -> Gap {
         }
     }
 
-    let (allowed, floor) =
-        (BLOCK_MARGIN * usual_error([a.format, b.format]), roundings[0].floor + roundings[1].floor);
+    let allowed = BLOCK_MARGIN * usual_error([a.format, b.format]);
+    let floor = roundings[0].floor + roundings[1].floor;
     let is_scaled = a.scales.is_some() || b.scales.is_some();
     let mut gap = Gap { blocks: blocks.len(), ..Gap::default() };
     for (number, Block { energy, elements, worst }) in blocks.into_iter().enumerate() {

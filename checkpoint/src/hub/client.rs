@@ -68,7 +68,8 @@ impl Client {
 
     /// Gets `path` under the endpoint. The token goes to the endpoint's own origin, and to no other.
     pub fn get(&self, path: &str, range: Option<&Range<u64>>) -> io::Result<Reply> {
-        let (mut url, mut headers) = (format!("{}/{path}", self.endpoint), HeaderMap::new());
+        let mut url = format!("{}/{path}", self.endpoint);
+        let mut headers = HeaderMap::new();
         for _ in 0..MAX_REDIRECTS {
             let response = self.request(&url, range)?;
             for (name, value) in response.headers() {

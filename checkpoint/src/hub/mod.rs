@@ -119,7 +119,8 @@ impl Repository {
         let wanted = range.end.min(file_bytes).saturating_sub(range.start);
         // A server may ignore the range and send the file from its start.
         let skipped = if reply.response.status() == 200 { range.start } else { 0 };
-        let (mut body, mut bytes) = (reply.response.into_body().into_reader(), Vec::new());
+        let mut body = reply.response.into_body().into_reader();
+        let mut bytes = Vec::new();
         io::copy(&mut (&mut body).take(skipped), &mut io::sink())
             .and_then(|_| body.take(wanted).read_to_end(&mut bytes))
             .map_err(|error| self.failure(file, error))?;
@@ -160,7 +161,8 @@ impl Repository {
                 format!("it is not in the cache at {}, and HF_HUB_OFFLINE is set", self.cache.display());
             return Err(self.failure(file, cause));
         }
-        let (client, segments) = (self.client(), Vec::from_iter(file.split('/').map(escape)));
+        let client = self.client();
+        let segments = Vec::from_iter(file.split('/').map(escape));
         let path = format!("{}/resolve/{}/{}", self.id, escape(&self.commit), segments.join("/"));
         let unreachable =
             |error| self.failure(file, format_args!("cannot reach {}: {error}", client.endpoint));
@@ -200,8 +202,10 @@ fn save(reply: Reply, path: &Path) -> io::Result<()> {
         .filter(|tag| tag.len() == 64);
     let shown_size = reply.file_bytes().filter(|&size| size >= LARGE_BYTES && io::stderr().is_terminal());
     replace_atomically(path, |partial| {
-        let (mut body, mut hash) = (reply.response.into_body().into_reader(), Sha256::new());
-        let (mut chunk, mut done) = (Vec::new(), 0);
+        let mut body = reply.response.into_body().into_reader();
+        let mut hash = Sha256::new();
+        let mut chunk = Vec::new();
+        let mut done = 0;
         while (&mut body).take(16 << 20).read_to_end(&mut chunk)? > 0 {
             hash.update(&chunk);
             partial.write_all(&chunk)?;

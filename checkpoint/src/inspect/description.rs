@@ -38,7 +38,8 @@ impl Parameters {
         });
         let mut counts = Self::default();
         for spec in weight_specs(settings) {
-            let (is_main, count) = (!spec.name.starts_with("mtp."), element_count(&spec));
+            let is_main = !spec.name.starts_with("mtp.");
+            let count = element_count(&spec);
             let is_active =
                 is_main && split_expert(&spec.name).is_none_or(|(_, expert, _)| Some(expert) < chosen);
             let sum = if is_main { &mut counts.total } else { &mut counts.prediction };
@@ -125,7 +126,8 @@ fn feed_forward(feed_forward: &FeedForward) -> String {
 
 fn routing(feed_forward: &FeedForward) -> Option<String> {
     let FeedForward::Experts(moe) = feed_forward else { return None };
-    let (router, names) = (&moe.router, json!(moe.router));
+    let router = &moe.router;
+    let names = json!(moe.router);
     let choice = match (moe.hashed, names["method"].as_str()?) {
         (true, _) => "by token id".to_owned(),
         (_, method) if method == "greedy" || router.groups == 1 => format!("by {method}"),

@@ -67,7 +67,8 @@ impl Checkpoint {
     /// # Errors
     /// If the config describes no model, or the weights cannot be reached or are in a form that is not supported.
     pub fn inspect(&self, depth: Depth, progress: Progress) -> Result<Inspection> {
-        let (settings, config_file) = (self.config().settings(None)?, self.config_file());
+        let settings = self.config().settings(None)?;
+        let config_file = self.config_file();
         let declared = Declared::new(self.config().quantization());
         let mut found = Collector::default();
         found.findings.notes.extend_from_slice(self.config().notes());
@@ -83,7 +84,8 @@ impl Checkpoint {
         }
         let inventory =
             layout.map(|layout| examine(&layout, depth, config_file, &mut found, progress)).transpose()?;
-        let (layer_kinds, parameters) = (description::layer_kinds(&settings), Parameters::new(&settings));
+        let layer_kinds = description::layer_kinds(&settings);
+        let parameters = Parameters::new(&settings);
         Ok(Inspection {
             settings,
             layer_kinds,

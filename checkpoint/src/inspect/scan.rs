@@ -87,7 +87,8 @@ fn judge_weight(
     summaries: &HashMap<&str, Summary>,
     found: &mut Collector,
 ) -> Result<()> {
-    let (values, summary) = (weight.values, summaries[weight.values.name]);
+    let values = weight.values;
+    let summary = summaries[weight.values.name];
     let width = weight.spec.shape[weight.spec.shape.len() - 1];
     match weight.spec.role {
         Role::ExpertIds(experts) => return judge_ids(weight, experts, found),
@@ -143,7 +144,8 @@ fn judge_zero_scales(weight: &StoredWeight, tensor: Located, found: &mut Collect
         matrix.decode_codes(row, 0, &mut codes);
         for (block, run) in codes.chunks(scales.block[1]).enumerate() {
             if scales.is_zero(row, block) && run.iter().any(|code| ![0.0, saturated].contains(&code.abs())) {
-                let (column, name) = (block * scales.block[1], &weight.spec.name);
+                let column = block * scales.block[1];
+                let name = &weight.spec.name;
                 found.problem(
                     "bad scales",
                     tensor.defect(format_args!(
@@ -164,7 +166,8 @@ fn judge_zero_scales(weight: &StoredWeight, tensor: Located, found: &mut Collect
 }
 
 fn judge_ids(weight: &StoredWeight, experts: usize, found: &mut Collector) -> Result<()> {
-    let (tensor, matrix) = (weight.values, weight.matrix()?);
+    let tensor = weight.values;
+    let matrix = weight.matrix()?;
     let is_bad = |id: f64| !(0.0..experts as f64).contains(&id) || id.fract() != 0.0;
     let what = format!("an expert id out of the range 0..{experts}");
     if let Some(error) = find((tensor, Part::Values, tensor.entry.dtype), &what, &is_bad)? {
@@ -201,7 +204,8 @@ fn find(
         for extent in index.iter_mut().rev() {
             (*extent, flat) = (flat % *extent, flat / *extent);
         }
-        let (count, all) = (1 + bad.count(), tensor.entry.element_count());
+        let count = 1 + bad.count();
+        let all = tensor.entry.element_count();
         tensor.defect(format_args!(
             "has {what} in {count} of {all} elements: the first is {value} at {index:?}"
         ))

@@ -36,7 +36,8 @@ impl Summary {
     pub fn read(tensor: Located, dtype: DType, bytes: Range<u64>) -> Result<Self> {
         let mut left = (bytes.end - bytes.start) as usize;
         let mut file = tensor.open(bytes.start)?;
-        let (mut summary, mut buffer) = (Self::empty(dtype), vec![0; left.min(BUFFER_BYTES)]);
+        let mut summary = Self::empty(dtype);
+        let mut buffer = vec![0; left.min(BUFFER_BYTES)];
         while left > 0 {
             let chunk = &mut buffer[..left.min(BUFFER_BYTES)];
             file.read_exact(chunk).map_err(|error| tensor.unreadable(error))?;
@@ -47,7 +48,8 @@ impl Summary {
     }
 
     pub fn merge(self, other: Self) -> Self {
-        let (least, greatest) = (self.least.min(other.least), self.greatest.max(other.greatest));
+        let least = self.least.min(other.least);
+        let greatest = self.greatest.max(other.greatest);
         Self { least, greatest, bits: self.bits | other.bits, ..self }
     }
 
@@ -110,8 +112,11 @@ impl Pass<'_> {
     where
         T: Copy + Ord + BitAnd<Output = T> + BitOr<Output = T> + Into<u64>,
     {
-        let (mask, zero) = (load(magnitude_mask(self.dtype).to_le_bytes().as_chunks().0[0]), load([0; SIZE]));
-        let (mut least, mut greatest, mut bits) = (mask, zero, zero);
+        let mask = load(magnitude_mask(self.dtype).to_le_bytes().as_chunks().0[0]);
+        let zero = load([0; SIZE]);
+        let mut least = mask;
+        let mut greatest = zero;
+        let mut bits = zero;
         for &element in self.bytes.as_chunks().0 {
             let element = load(element);
             (least, greatest, bits) =

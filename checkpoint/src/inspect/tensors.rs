@@ -19,7 +19,8 @@ pub(super) fn reconcile<'a>(
     config_file: &str,
     found: &mut Collector,
 ) -> Result<Vec<StoredWeight<'a>>> {
-    let (census, mut weights) = (Census::new(layout), Vec::new());
+    let census = Census::new(layout);
+    let mut weights = Vec::new();
     for spec in &census.expected {
         weights.extend(found.check("missing or malformed tensors", layout.weight(spec))?);
     }
@@ -52,7 +53,8 @@ pub(super) fn reconcile<'a>(
 }
 
 fn check_type(weight: &StoredWeight, found: &mut Collector) {
-    let (tensor, dtype) = (weight.values, weight.values.entry.dtype);
+    let tensor = weight.values;
+    let dtype = weight.values.entry.dtype;
     match (weight.spec.role, dtype.float_format()) {
         (Role::Wide, _) if dtype.size() < DType::F32.size() => {
             found.warn(
@@ -97,8 +99,8 @@ fn disagreement(layout: &Layout, weights: &[StoredWeight]) -> Option<String> {
         }
         _ => {
             // Engines take V4's experts for FP4 unless the config says otherwise.
-            let (declared, format) =
-                (layout.declared.expert_dtype.as_deref().unwrap_or("fp4"), expert?.format);
+            let declared = layout.declared.expert_dtype.as_deref().unwrap_or("fp4");
+            let format = expert?.format;
             (layout.settings.family == Family::V4 && (declared == "fp4") != format.is_packed()).then(|| {
                 format!("engines take `expert_dtype` to be {declared}, but the experts are {format}")
             })

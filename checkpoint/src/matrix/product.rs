@@ -36,7 +36,8 @@ pub(super) fn multiply(matrix: &Matrix, x: &[f64]) -> Vec<f64> {
     }
     let height = TILE_ROWS * if x.len() <= RESIDENT_VALUES { 1 } else { BAND_TILES };
     for (x, y) in x.chunks(BATCH * matrix.columns).zip(y.chunks_mut(BATCH * matrix.rows)) {
-        let (inputs, runs) = (x.len() / matrix.columns, cut_into_runs(x, matrix.columns));
+        let inputs = x.len() / matrix.columns;
+        let runs = cut_into_runs(x, matrix.columns);
         let mut transposed = vec![0.0; matrix.rows.next_multiple_of(TILE_ROWS) * inputs];
         transposed.par_chunks_mut(height * inputs).enumerate().for_each_init(
             || Box::new([Run::ZERO; TILE_ROWS]),

@@ -89,7 +89,8 @@ impl Folder {
         if let Some(repository) = self.remote(file) {
             return repository.read_range(file, range);
         }
-        let (opened, mut bytes) = (self.open(file, range.start)?, Vec::new());
+        let opened = self.open(file, range.start)?;
+        let mut bytes = Vec::new();
         let read = (&opened).take(range.end - range.start).read_to_end(&mut bytes);
         let metadata = read.and_then(|_| opened.metadata()).map_err(|error| self.unreadable(file, error))?;
         Ok((bytes, metadata.len()))

@@ -85,7 +85,8 @@ fn loose(folder: &Folder, shards: Vec<String>) -> Result<Listing> {
 fn series(shard: &str) -> Option<Vec<String>> {
     let (numbered, total) = shard.strip_suffix(SHARD_ENDING)?.rsplit_once("-of-")?;
     let (stem, number) = numbered.rsplit_once('-')?;
-    let (count, digits) = (total.parse::<u16>().ok()?, number.len());
+    let count = total.parse::<u16>().ok()?;
+    let digits = number.len();
     let files: Vec<_> =
         (1..=count).map(|index| format!("{stem}-{index:0digits$}-of-{total}{SHARD_ENDING}")).collect();
     files.iter().any(|file| file == shard).then_some(files)

@@ -147,7 +147,8 @@ impl Store {
 
     /// Tensor number `id` of [`Self::tensors`].
     pub fn locate(&self, id: usize) -> Result<Located<'_>> {
-        let (name, shard) = (&self.tensors[id].0, &self.shards[self.tensors[id].1]);
+        let name = &self.tensors[id].0;
+        let shard = &self.shards[self.tensors[id].1];
         let entry = shard.header()?.get(name).ok_or_else(|| {
             let cause = format!("tensor `{name}` is missing, though the index places it in this file");
             CheckpointError::defect(shard.describe(), cause)

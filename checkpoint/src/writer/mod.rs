@@ -83,7 +83,8 @@ pub fn write(folder: &Path, config_text: &str, weights: &dyn Weights, options: &
 fn contents(unit: &Unit, weights: &dyn Weights) -> dsconform_reference::Result<Vec<Vec<u8>>> {
     let mut contents = vec![Vec::new(); unit.tensors.len()];
     for members in &unit.slices {
-        let (mut exact, columns) = (Vec::new(), rows_and_columns(&members[0].shape).1);
+        let mut exact = Vec::new();
+        let columns = rows_and_columns(&members[0].shape).1;
         for member in members {
             exact.extend(values(&weights.tensor(&member.name)?.reshape(member.shape.as_slice())?)?);
         }

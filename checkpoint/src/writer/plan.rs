@@ -43,7 +43,8 @@ pub(super) fn plan<'a>(
     format: WeightFormat,
 ) -> Vec<Unit<'a>> {
     let by_name: HashMap<&str, &WeightSpec> = specs.iter().map(|spec| (spec.name.as_str(), spec)).collect();
-    let (mut units, mut taken) = (Vec::new(), HashSet::new());
+    let mut units = Vec::new();
+    let mut taken = HashSet::new();
     for spec in specs {
         if taken.contains(&spec.name) {
             continue;

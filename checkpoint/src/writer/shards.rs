@@ -17,7 +17,8 @@ pub(super) fn write_shards(
     shard_bytes: usize,
     mut fill: impl FnMut(usize, &mut File) -> io::Result<()>,
 ) -> io::Result<()> {
-    let (mut starts, mut size) = (vec![0], 0usize);
+    let mut starts = vec![0];
+    let mut size = 0usize;
     for (number, tensor) in tensors.iter().enumerate() {
         if size > 0 && size + tensor.byte_size() > shard_bytes {
             starts.push(number);
@@ -54,7 +55,8 @@ pub(super) fn write_shards(
 }
 
 fn header(tensors: &[&Planned]) -> Vec<u8> {
-    let (mut header, mut end) = (json!({"__metadata__": {"format": "pt"}}), 0);
+    let mut header = json!({"__metadata__": {"format": "pt"}});
+    let mut end = 0;
     for Planned { name, dtype, shape, .. } in tensors {
         let start = end;
         end += shape.iter().product::<usize>() * dtype.size();

@@ -46,7 +46,8 @@ pub fn write_synthetic(
         units.iter().flat_map(|unit| unit.tensors.iter().map(move |tensor| (unit, tensor))).unzip();
     let mut pools = Pools { random: Generator::new(0, "synthetic"), drawn: HashMap::new() };
     let fill = |number: usize, file: &mut File| {
-        let (spec, tensor) = (owners[number].slices[0][0], tensors[number]);
+        let spec = owners[number].slices[0][0];
+        let tensor = tensors[number];
         if layer_of(&spec.name).is_some_and(|layer| layers.contains(&layer)) {
             pools.write(spec, owners[number].format, tensor, file)
         } else {
@@ -71,7 +72,8 @@ impl Pools {
         file: &mut File,
     ) -> io::Result<()> {
         let Self { random, drawn } = self;
-        let (dtype, width) = (tensor.dtype, spec.shape[spec.shape.len() - 1]);
+        let dtype = tensor.dtype;
+        let width = spec.shape[spec.shape.len() - 1];
         if let Role::ExpertIds(experts) = spec.role {
             let ids = (0..spec.shape[0]).flat_map(|_| random.permutation(experts).into_iter().take(width));
             return file.write_all(&encode(dtype, &ids.map(|id| id as f64).collect::<Vec<_>>()));

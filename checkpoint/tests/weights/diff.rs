@@ -101,7 +101,8 @@ fn one_doubled_or_halved_scale_fails() {
 
 #[test]
 fn small_and_disguised_faults_fail() {
-    let (original, scale) = (published(WeightFormat::BF16), format!("{EXPERT}_scale_inv"));
+    let original = published(WeightFormat::BF16);
+    let scale = format!("{EXPERT}_scale_inv");
     let biased = published(WeightFormat::FP8);
     edit(&biased, &scale, |_, scale| 1.03 * scale);
     expect_one_problem(&original, &biased, "2 of 2 blocks");

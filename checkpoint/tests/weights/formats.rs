@@ -72,7 +72,8 @@ fn wide(format: WeightFormat) -> Written {
 #[test]
 fn a_format_costs_the_error_that_it_states() {
     for format in QUANTIZED.into_iter().skip(1).chain([WeightFormat::FP8]) {
-        let (written, name) = (wide(format), "layers.0.ffn.w1");
+        let written = wide(format);
+        let name = "layers.0.ffn.w1";
         let error = relative_error(&read(&written.weights(), name), &read(&written.exact, name));
         assert!((error / format.relative_error() - 1.0).abs() < 0.06, "{format}: {error}");
     }
@@ -86,8 +87,8 @@ fn products_equal_those_of_the_expanded_matrix_in_any_batch() {
     for format in QUANTIZED.into_iter().chain(plain) {
         let written = wide(format);
         let weights = written.weights();
-        let (linear, expanded) =
-            (weights.linear("layers.0.ffn.w1").unwrap(), weights.tensor("layers.0.ffn.w1").unwrap());
+        let linear = weights.linear("layers.0.ffn.w1").unwrap();
+        let expanded = weights.tensor("layers.0.ffn.w1").unwrap();
         let all = values(&linear.apply(&x).unwrap()).unwrap();
         assert!(
             relative_error(&all, &values(&Linear::apply(&expanded, &x).unwrap()).unwrap()) < 1e-14,

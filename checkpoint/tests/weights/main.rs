@@ -21,8 +21,8 @@ struct Written {
 
 impl Written {
     fn new(family: Family, changes: Value, options: &WriteOptions) -> Self {
-        let (folder, config) =
-            (tempfile::tempdir().unwrap(), presets::small_keys(family, changes).to_string());
+        let folder = tempfile::tempdir().unwrap();
+        let config = presets::small_keys(family, changes).to_string();
         let settings = parse_config(&config).unwrap();
         let exact = SeededWeights::new(&settings, &Recipe::exposing(1)).unwrap();
         write(folder.path(), &config, &exact, options).unwrap();

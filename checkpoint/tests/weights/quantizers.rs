@@ -18,7 +18,8 @@ fn real_quantisers_are_read_as_they_read_themselves_and_raise_no_alarm() {
         ("compressed-tensors-mxfp4a16", WeightFormat::Mxfp4),
         ("compressed-tensors-fp8_block", WeightFormat::Fp8 { block: [16, 32], power_of_two: false }),
     ] {
-        let (checkpoint, theirs) = (open(name), &expanded.tensors[name]);
+        let checkpoint = open(name);
+        let theirs = &expanded.tensors[name];
         let weights = checkpoint.weights(&checkpoint.config().settings(None).unwrap());
         assert_eq!(weights.format_of(MATRIX).unwrap(), format);
         let error = relative_error(&read(&weights, MATRIX), &theirs.to_f64());

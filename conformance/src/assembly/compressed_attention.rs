@@ -20,13 +20,14 @@ impl Engine<'_> {
         batch: &Batch,
     ) -> Result<Tensor> {
         let CompressedAttention { heads, head_width: width, ref rotary, epsilon, .. } = *attention;
-        let (tokens, compressed) = (batch.ids.len(), self.linear("attn.wq_a", x)?);
+        let tokens = batch.ids.len();
+        let compressed = self.linear("attn.wq_a", x)?;
         let q_latent = self.norm("attn.q_norm", &compressed, epsilon)?;
         let q = reshaped(&self.linear("attn.wq_b", &q_latent)?, &[tokens, heads, width]);
         let q =
             self.rope_heads(&q, rotary, batch).set("norm", "rms").set("epsilon", epsilon).run_for("out")?;
-        let (v, weight) =
-            (reshaped(&self.linear("attn.wkv", x)?, &[tokens, 1, width]), self.weight("attn.kv_norm")?);
+        let v = reshaped(&self.linear("attn.wkv", x)?, &[tokens, 1, width]);
+        let weight = self.weight("attn.kv_norm")?;
         let v = self
             .rope_heads(&v, rotary, batch)
             .set("norm", "rms")
@@ -34,7 +35,8 @@ impl Engine<'_> {
             .input("weight", &weight)
             .run_for("out")?;
 
-        let (v, slots) = (reshaped(&v, &[tokens, width]), WINDOW_PAGING.own_slots(batch));
+        let v = reshaped(&v, &[tokens, width]);
+        let slots = WINDOW_PAGING.own_slots(batch);
         let window = self.write_packed("attn.cached_window", Fp8Cache::V4, WINDOW_PAGING, &v, &slots)?;
         let recent = lists(
             batch
@@ -44,7 +46,8 @@ impl Engine<'_> {
         let entries = (attention.ratio > 0)
             .then(|| self.compressed_entries(attention, [x, &q_latent], batch))
             .transpose()?;
-        let ((cache, indices), sinks) = (entries.unzip(), self.weight("attn.attn_sink")?);
+        let (cache, indices) = entries.unzip();
+        let sinks = self.weight("attn.attn_sink")?;
 
         let attend = self
             .step("v4/attention")
@@ -62,7 +65,8 @@ impl Engine<'_> {
         let out = attend.output("out", q.shape()).wide("lse", &[tokens, heads]).run_for("out")?;
         let out = self.rope_heads(&out, rotary, batch).set("inverse", true).run_for("out")?;
 
-        let (groups, run) = (attention.output_groups, heads * width / attention.output_groups);
+        let groups = attention.output_groups;
+        let run = heads * width / attention.output_groups;
         let down = reshaped(&self.weight("attn.wo_a")?, &[groups, attention.output_rank, run]);
         let low_rank = self.by_group(&down, &reshaped(&out, &[tokens, groups, run]), self.dtype)?;
         self.linear("attn.wo_b", &low_rank)
@@ -75,8 +79,8 @@ impl Engine<'_> {
         inputs: [&Tensor; 2],
         batch: &Batch,
     ) -> Result<(Tensor, Tensor)> {
-        let (ratio, entries) =
-            (attention.ratio, self.compress("attn.compressor", &attention.rotary, inputs[0], batch)?);
+        let ratio = attention.ratio;
+        let entries = self.compress("attn.compressor", &attention.rotary, inputs[0], batch)?;
         let slot = |(sequence, at): (usize, usize)| {
             if (at + 1).is_multiple_of(ratio) { ENTRY_PAGING.slot(sequence, at / ratio) } else { -1 }
         };
@@ -100,12 +104,12 @@ impl Engine<'_> {
         x: &Tensor,
         batch: &Batch,
     ) -> Result<Tensor> {
-        let (ape, norm) = (self.weight(&format!("{block}.ape"))?, self.weight(&format!("{block}.norm"))?);
-        let (values, gates) = (
-            self.linear_as(&format!("{block}.wkv"), x, DType::F32)?,
-            self.linear_as(&format!("{block}.wgate"), x, DType::F32)?,
-        );
-        let (slots, epsilon) = (ape.element_count() / norm.row_len(), self.settings.epsilon);
+        let ape = self.weight(&format!("{block}.ape"))?;
+        let norm = self.weight(&format!("{block}.norm"))?;
+        let values = self.linear_as(&format!("{block}.wkv"), x, DType::F32)?;
+        let gates = self.linear_as(&format!("{block}.wgate"), x, DType::F32)?;
+        let slots = ape.element_count() / norm.row_len();
+        let epsilon = self.settings.epsilon;
         let state = self.cache(block, DType::F32, &[SEQUENCES, slots, 2, ape.row_len()]);
         let step = self
             .step("v4/compress")

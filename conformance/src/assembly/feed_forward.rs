@@ -31,8 +31,8 @@ impl Engine<'_> {
 
     /// The codes and scales of rows.
     pub(super) fn quantize(&mut self, x: &Tensor) -> Result<[Tensor; 2]> {
-        let (shape, power_of_two) =
-            ([x.shape()[0], x.row_len() / GROUP, GROUP], self.call.settings.flag("power_of_two")?);
+        let shape = [x.shape()[0], x.row_len() / GROUP, GROUP];
+        let power_of_two = self.call.settings.flag("power_of_two")?;
         let step = self
             .step("fp8/quantize")
             .input("x", &reshaped(x, &shape))
@@ -62,8 +62,8 @@ impl Engine<'_> {
         limit: Option<f64>,
     ) -> Result<Tensor> {
         let product = |engine: &mut Self, leaf: &str, (x, x_scales): Activations, is_gated: bool| {
-            let (w, w_scales) =
-                (engine.weight(&format!("{block}.{leaf}"))?, engine.scales(&format!("{block}.{leaf}")));
+            let w = engine.weight(&format!("{block}.{leaf}"))?;
+            let w_scales = engine.scales(&format!("{block}.{leaf}"));
             let step = engine
                 .step("moe/matmul")
                 .input("x", &x)
@@ -88,7 +88,8 @@ impl Engine<'_> {
     /// The chosen experts, and their weights times `shrink`.
     fn route(&mut self, experts: &Experts, x: &Tensor, shrink: f64, batch: &Batch) -> Result<[Tensor; 2]> {
         let (router, logits) = (&experts.router, self.linear_as("router.gate", x, DType::F32)?);
-        let (bias, table) = (self.weight("router.bias").ok(), self.weight("router.tid2eid").ok());
+        let bias = self.weight("router.bias").ok();
+        let table = self.weight("router.tid2eid").ok();
         let table = table.map(|table| reshaped(&integers(DType::I32, table.to_i64()), table.shape()));
         let token_ids = table.as_ref().map(|_| integers(DType::I64, batch.ids.iter().map(|&id| id as i64)));
         let [scoring, method] = [serde_json::to_value(router.scoring)?, serde_json::to_value(router.method)?];
@@ -102,7 +103,8 @@ impl Engine<'_> {
             .set("groups", router.groups)
             .set("kept_groups", router.kept_groups)
             .set("normalize", router.normalize);
-        let (step, shape) = (step.set("scale", router.scale * shrink), [batch.ids.len(), router.top_k]);
+        let step = step.set("scale", router.scale * shrink);
+        let shape = [batch.ids.len(), router.top_k];
         step.typed_output("ids", DType::I32, &shape).wide("weights", &shape).run(["ids", "weights"])
     }
 
@@ -111,7 +113,8 @@ impl Engine<'_> {
         let [ids, weights] = self.route(experts, x, shrink, batch)?;
         self.record("router.ids", ids.to_f64());
 
-        let ((rows, scales), choices) = (self.activations("ffn.experts", x)?, ids.element_count());
+        let (rows, scales) = self.activations("ffn.experts", x)?;
+        let choices = ids.element_count();
         let dispatch = self.step("moe/dispatch").input("x", &rows).input("ids", &ids).typed_output(
             "places",
             DType::I32,

@@ -29,9 +29,11 @@ impl Engine<'_> {
         inputs: [&Tensor; 2],
         batch: &Batch,
     ) -> Result<Tensor> {
-        let (tokens, rotary) = (batch.ids.len(), &Rotary { layout: indexer.layout, ..rotary.clone() });
+        let tokens = batch.ids.len();
+        let rotary = &Rotary { layout: indexer.layout, ..rotary.clone() };
         let k = reshaped(&self.linear("indexer.wk", inputs[0])?, &[tokens, 1, indexer.width]);
-        let (weight, bias) = (self.weight("indexer.k_norm")?, self.weight("indexer.k_norm.bias")?);
+        let weight = self.weight("indexer.k_norm")?;
+        let bias = self.weight("indexer.k_norm.bias")?;
         let rope = self
             .rope_heads(&k, rotary, batch)
             .set("norm", "layer")
@@ -81,7 +83,9 @@ impl Engine<'_> {
         x: &Tensor,
         batch: &Batch,
     ) -> Result<Tensor> {
-        let (tokens, width, is_fp4) = (batch.ids.len(), indexer.width, ratio > 1);
+        let tokens = batch.ids.len();
+        let width = indexer.width;
+        let is_fp4 = ratio > 1;
         let closing =
             batch.tokens().enumerate().filter(|(_, (_, position))| (position + 1).is_multiple_of(ratio));
         let (rows, slots): (Vec<_>, Vec<_>) =
@@ -104,7 +108,8 @@ impl Engine<'_> {
         self.record("indexer.q", asking.flat_map(|(own, _)| own.to_vec()));
 
         // Each token is a sequence of its own, since they have unequal counts of queries.
-        let (heads, weights) = ([tokens, 1, indexer.heads], self.linear("indexer.weights_proj", x)?);
+        let heads = [tokens, 1, indexer.heads];
+        let weights = self.linear("indexer.weights_proj", x)?;
         let lengths =
             integers(DType::I32, batch.tokens().map(|(_, position)| ((position + 1) / ratio) as i64));
         let score = self

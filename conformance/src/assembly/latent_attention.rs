@@ -25,15 +25,18 @@ impl Engine<'_> {
         x: &Tensor,
         batch: &Batch,
     ) -> Result<Tensor> {
-        let (tokens, plain, entry) = (batch.ids.len(), mla.plain_width, mla.latent_width + mla.rotary.width);
+        let tokens = batch.ids.len();
+        let plain = mla.plain_width;
+        let entry = mla.latent_width + mla.rotary.width;
         let compressed = self.linear("attn.wq_a", x)?;
         let q_latent = self.norm("attn.q_norm", &compressed, mla.epsilon)?;
         let q =
             reshaped(&self.linear("attn.wq_b", &q_latent)?, &[tokens, mla.heads, plain + mla.rotary.width]);
-        let (kv, norm_weight) = (self.linear("attn.wkv_a", x)?, self.weight("attn.kv_norm")?);
+        let kv = self.linear("attn.wkv_a", x)?;
+        let norm_weight = self.weight("attn.kv_norm")?;
 
-        let (slots, cache) =
-            (PAGING.own_slots(batch), self.cache("latents", self.dtype, &[PAGING.pages(), PAGING.0, entry]));
+        let slots = PAGING.own_slots(batch);
+        let cache = self.cache("latents", self.dtype, &[PAGING.pages(), PAGING.0, entry]);
         let append = self
             .step("rope/append")
             .input("q", &channels(&q, plain..q.row_len()))
@@ -48,14 +51,14 @@ impl Engine<'_> {
             append.output("q_out", &[tokens, mla.heads, mla.rotary.width]).run(["q_out", "cache"])?;
         self.keep("latents", &cache);
 
-        let (q, entries) =
-            ([channels(&q, 0..plain), q_rotary], reshaped(&cache, &[PAGING.pages() * PAGING.0, entry]));
+        let q = [channels(&q, 0..plain), q_rotary];
+        let entries = reshaped(&cache, &[PAGING.pages() * PAGING.0, entry]);
         let heads = if let Sparsity::Indexed(indexer) = &mla.sparsity {
             let new = take(&entries, 0, &Vec::from_iter(slots.iter().map(|&slot| slot as usize)));
             let layout = Fp8Cache::V32(ScaleRule::PowerOfTwo);
             let packed = self.write_packed("attn.cached_latent", layout, PAGING, &new, &slots)?;
-            let (ids, slots) =
-                (self.select_tokens(indexer, &mla.rotary, [x, &q_latent], batch)?, entries.shape()[0]);
+            let ids = self.select_tokens(indexer, &mla.rotary, [x, &q_latent], batch)?;
+            let slots = entries.shape()[0];
             self.absorbed(mla, &q, |engine, q| {
                 let sparse = engine
                     .step("mla/sparse")
@@ -142,7 +145,8 @@ impl Engine<'_> {
             .enumerate()
             .flat_map(|(sequence, keys)| keys.clone().map(move |key| PAGING.slot(sequence, key) as usize));
         let entries = take(entries, 0, &Vec::from_iter(slots));
-        let (count, width) = (entries.shape()[0], mla.plain_width + mla.value_width);
+        let count = entries.shape()[0];
+        let width = mla.plain_width + mla.value_width;
         let expansion = reshaped(
             &self.linear("attn.wkv_b", &channels(&entries, 0..mla.latent_width))?,
             &[count, mla.heads, width],
@@ -159,8 +163,8 @@ impl Engine<'_> {
             .set("softmax_scale", softmax_scale(mla));
         let prefill =
             prefill.input("q_starts", &starts(batch.runs.iter().map(|run| run.len()))).set("causal", is_new);
-        let (prefill, tokens) =
-            (prefill.input("k_starts", &starts(keys.map(|run| run.len()))), batch.ids.len());
+        let prefill = prefill.input("k_starts", &starts(keys.map(|run| run.len())));
+        let tokens = batch.ids.len();
         prefill
             .output("out", &[tokens, mla.heads, mla.value_width])
             .wide("lse", &[tokens, mla.heads])

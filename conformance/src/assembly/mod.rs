@@ -104,8 +104,10 @@ impl Engine<'_> {
 
     /// `W x` for rows `[tokens, depth]`, in `dtype`.
     fn linear_as(&mut self, leaf: &str, x: &Tensor, dtype: DType) -> Result<Tensor> {
-        let (weight, tokens) = (self.weight(leaf)?, x.shape()[0]);
-        let (rows, depth) = (weight.shape()[0], weight.row_len());
+        let weight = self.weight(leaf)?;
+        let tokens = x.shape()[0];
+        let rows = weight.shape()[0];
+        let depth = weight.row_len();
         let Some(scales) = self.scales(leaf) else {
             let out = self.by_group(
                 &reshaped(&weight, &[1, rows, depth]),
@@ -148,7 +150,8 @@ impl Engine<'_> {
         update: &Update,
         epsilon: f64,
     ) -> Result<[Tensor; 2]> {
-        let (weight, shape) = (self.weight(leaf)?, stream.shape());
+        let weight = self.weight(leaf)?;
+        let shape = stream.shape();
         let step = self
             .step("fp16/add_norm")
             .input("x", &update.rows)
@@ -189,15 +192,17 @@ impl Engine<'_> {
 
     /// V2 to V3.2: each addition is left to the next norm. Gives the final norm.
     fn through_residual(&mut self, mut stream: Tensor, batch: &Batch) -> Result<Tensor> {
-        let (epsilon, layers) = (self.settings.epsilon, self.settings.layers.len());
+        let epsilon = self.settings.epsilon;
+        let layers = self.settings.layers.len();
         // The embedding is normalised as it is, and only then scaled.
         self.layer = 0;
-        let (mut x, mut stream_scale) =
-            (self.norm("attn_norm", &stream, epsilon)?, self.settings.overflow_scaling.0.recip());
+        let mut x = self.norm("attn_norm", &stream, epsilon)?;
+        let mut stream_scale = self.settings.overflow_scaling.0.recip();
         while self.layer < layers {
             let update = self.attention(&x, batch)?;
             [stream, x] = self.add_norm("ffn_norm", &stream, stream_scale, &update, epsilon)?;
-            let (update, out) = (self.feed_forward(&x, batch)?, self.name("out"));
+            let update = self.feed_forward(&x, batch)?;
+            let out = self.name("out");
             (self.layer, stream_scale) = (self.layer + 1, 1.0);
             [stream, x] = self.add_norm(
                 if self.layer < layers { "attn_norm" } else { "norm" },
@@ -243,10 +248,13 @@ impl Engine<'_> {
         embeddings: &Tensor,
         batch: &Batch,
     ) -> Result<Tensor> {
-        let (tokens, n, epsilon) = (batch.ids.len(), hyper.streams, self.settings.epsilon);
-        let (shape, copies) =
-            ([tokens, n, embeddings.row_len()], Vec::from_iter((0..tokens * n).map(|row| row / n)));
-        let (mut streams, mut factor) = (reshaped(&take(embeddings, 0, &copies), &shape), None);
+        let tokens = batch.ids.len();
+        let n = hyper.streams;
+        let epsilon = self.settings.epsilon;
+        let shape = [tokens, n, embeddings.row_len()];
+        let copies = Vec::from_iter((0..tokens * n).map(|row| row / n));
+        let mut streams = reshaped(&take(embeddings, 0, &copies), &shape);
+        let mut factor = None;
         for layer in 0..self.settings.layers.len() {
             self.layer = layer;
             let pre = self

@@ -36,7 +36,9 @@ pub(super) fn stacked(a: &Tensor, b: &Tensor) -> Tensor {
 
 /// Each matrix of `[groups, rows, columns]`, transposed.
 pub(super) fn transposed(x: &Tensor) -> Tensor {
-    let (values, rows, columns) = (x.to_f64(), x.shape()[1], x.row_len());
+    let values = x.to_f64();
+    let rows = x.shape()[1];
+    let columns = x.row_len();
     let at =
         |index: usize| index - index % (rows * columns) + index % rows * columns + index / rows % columns;
     Tensor::from_fn(x.dtype(), &[x.shape()[0], columns, rows], |index| values[at(index)])

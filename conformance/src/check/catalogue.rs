@@ -97,7 +97,9 @@ impl<'a> Kernel<'a> {
 
     /// Its chosen cases, generated cases and laws, or else the cases of the user's model or shape.
     fn entries(self, options: &CheckOptions, subjects: &Subjects) -> Result<Vec<Entry<'a>>> {
-        let (op, tier, mut entries) = (self.op, options.tier, Vec::new());
+        let op = self.op;
+        let tier = options.tier;
+        let mut entries = Vec::new();
         let config = options.config.as_deref().map(|path| path_flag(" --config", path)).unwrap_or_default();
         let shape = options
             .shape
@@ -165,7 +167,8 @@ pub(super) fn catalogue<'a>(
     options: &CheckOptions,
     subjects: &'a Subjects<'a>,
 ) -> Result<Vec<Entry<'a>>> {
-    let (mut entries, mut misfit) = (Vec::new(), None);
+    let mut entries = Vec::new();
+    let mut misfit = None;
     for &backend in backends {
         let mut add = |name: String, job| {
             entries.push(Entry {

@@ -29,7 +29,8 @@ fn of_kernel(
     cases: &[CaseResult],
     skipped: &[Skipped],
 ) -> Coverage {
-    let (first, domain) = (members[0].0, &members[0].1.point.domain);
+    let first = members[0].0;
+    let domain = &members[0].1.point.domain;
     let is_its =
         |entry: &Entry, name: &str, backend: &str| entry.name == name && entry.backend.name() == backend;
     let has_passed = |entry: &Entry| {

@@ -56,7 +56,8 @@ impl Distances {
 
 fn written_rows(op: &dyn Op, finished: &Call) -> Rows {
     let of_output = |(name, output): (&String, &Tensor)| {
-        let (values, written) = (output.to_f64(), op.written(finished, name).unwrap_or_default());
+        let values = output.to_f64();
+        let written = op.written(finished, name).unwrap_or_default();
         Vec::from_iter(written.into_iter().map(|run| values[run].to_vec()))
     };
     finished.outputs.iter().flat_map(of_output).collect()

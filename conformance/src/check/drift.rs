@@ -26,7 +26,8 @@ pub struct Baseline {
 impl Baseline {
     /// Reads what `check --json` printed.
     pub fn read(path: &Path) -> Result<Self> {
-        let (text, file) = (read_text(path, MAX_BYTES)?, path.display().to_string());
+        let text = read_text(path, MAX_BYTES)?;
+        let file = path.display().to_string();
         let report: CheckReport = serde_json::from_str(&text)
             .with_context(|| format!("{file}: this is not the output of `check --json`"))?;
         let format = report.format.escape_debug();

@@ -68,7 +68,8 @@ fn refuses_most(entrant: &Entrant, entries: &[&Entry], report: &CheckReport) -> 
     let own = Vec::from_iter(entries.iter().copied().filter(|entry| entry.is_of(entrant) && is_plain(entry)));
     let refusals =
         Vec::from_iter(own.iter().filter_map(|entry| refusal(entry).filter(|_| is_admitted(entry))));
-    let (refused, ran) = (refusals.len(), own.iter().filter(|entry| refusal(entry).is_none()).count());
+    let refused = refusals.len();
+    let ran = own.iter().filter(|entry| refusal(entry).is_none()).count();
     (refused > ran).then(|| {
         format!(
             "{} declined {refused} of the {} cases that its `supports` admits, the first with: {}. State there what it is meant for.",
@@ -107,7 +108,8 @@ fn common_to_failures(entrant: &Entrant, entries: &[&Entry], cases: &[CaseResult
     let others =
         if failed.is_empty() { "and no other".to_owned() } else { format!("and {} more", failed.len()) };
     (!found.is_empty()).then(|| {
-        let (name, kinds) = (entrant.kernel.manifest(), found.join(" or "));
+        let name = entrant.kernel.manifest();
+        let kinds = found.join(" or ");
         format!(
             "{name} fails every case with {kinds}, {others}. `supports` leaves out what it is not meant for."
         )

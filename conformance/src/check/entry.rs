@@ -77,14 +77,17 @@ impl Entry<'_> {
                 "it runs on a card only if a filter names `{name}`"
             )));
         }
-        let (card, seed, architecture, runs) =
-            (options.card, options.seed, self.architecture, options.tier.runs());
+        let card = options.card;
+        let seed = options.seed;
+        let architecture = self.architecture;
+        let runs = options.tier.runs();
         self.backend.candidate(Conditions { card, seed, architecture, runs })
     }
 
     /// The outcome, and what of a kernel's call was compared with the reference.
     pub(super) fn run(&self, options: &CheckOptions) -> (Outcome, Option<Judged>) {
-        let (seed, mut judged) = (options.seed, None);
+        let seed = options.seed;
+        let mut judged = None;
         let on_kernels = |run: &mut dyn FnMut(&mut dyn Candidate) -> Outcome| match self.candidate(options) {
             Ok(mut candidate) => run(&mut *candidate),
             Err(KernelError::Unsupported(reason)) => Outcome::Unsupported(reason),

@@ -97,7 +97,8 @@ fn check_subjects(
     subjects: &Subjects,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<CheckReport> {
-    let ((goldens, casts), backends) = ((Golden::all()?, Cast::all()?), backends(options, subjects)?);
+    let (goldens, casts) = (Golden::all()?, Cast::all()?);
+    let backends = backends(options, subjects)?;
     let known = match &options.replay[..] {
         [] => catalogue(&goldens, &casts, &backends, options, subjects)?,
         files => saved_cases(files, &backends, subjects.entrants)?,
@@ -116,7 +117,9 @@ fn check_subjects(
     ensure!(!own.is_empty(), "this shard is empty: the selection has only {} cases", selected.len());
 
     let distances = uses_gpu(&own).then(|| Distances::between([Backend::Gpu, Backend::Emulator]));
-    let (mut cases, mut runs, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
+    let mut cases = Vec::new();
+    let mut runs = Vec::new();
+    let mut skipped = Vec::new();
     for (&entry, (outcome, finished)) in own.iter().zip(run_all(&own, options, distances.as_ref(), progress))
     {
         match outcome {
@@ -200,7 +203,8 @@ pub fn check_entrant(entrant: &Entrant, seed: u64) -> Result<CheckReport> {
 
 /// A backend that was asked for must be there; a GPU that was not asked for is used if it is.
 fn backends(options: &CheckOptions, subjects: &Subjects) -> Result<Vec<Backend>> {
-    let (mut backends, has_candidates) = (Backend::ALL.to_vec(), !subjects.entrants.is_empty());
+    let mut backends = Backend::ALL.to_vec();
+    let has_candidates = !subjects.entrants.is_empty();
     ensure!(
         has_candidates || !options.backends.contains(&Backend::Candidate),
         "the backend candidate needs --candidate FILE"

@@ -16,7 +16,8 @@ const MAX_BYTES: usize = 1 << 30;
 
 /// Writes `call`, whose outputs are still untouched, as the case `name`.
 pub(super) fn save(path: &Path, name: &str, call: &Call) -> Result<()> {
-    let (mut file, mut gaps) = (TensorFile::default(), BTreeMap::new());
+    let mut file = TensorFile::default();
+    let mut gaps = BTreeMap::new();
     for (role, tensors) in [("inputs", &call.inputs), ("outputs", &call.outputs)] {
         for (name, tensor) in tensors.iter() {
             gaps.insert(format!("{role}.{name}"), tensor.row_gap());
@@ -72,8 +73,8 @@ fn parse(file: TensorFile) -> Result<(&'static dyn Op, Case)> {
     let gaps: BTreeMap<String, usize> = serde_json::from_str(text("row_gaps")?).context("`row_gaps`")?;
     let mut gap_bytes = 0usize;
     for (name, tensor) in &file.tensors {
-        let (gap, rows) =
-            (gaps.get(name).copied().unwrap_or(0), tensor.element_count() / tensor.row_len().max(1));
+        let gap = gaps.get(name).copied().unwrap_or(0);
+        let rows = tensor.element_count() / tensor.row_len().max(1);
         ensure!(
             tensor.element_count() > 0 && !tensor.shape().is_empty(),
             "`{}` is empty",

@@ -62,7 +62,8 @@ mod tests {
 
     /// The shape of `input` in the shrunk case, which must survive a file, still fail, and pass on a sound kernel.
     fn shrunk(case: &str, fault: &str, input: &str) -> Vec<usize> {
-        let (op, fault) = (op_named(case.rsplit_once('/').unwrap().0).unwrap(), Fault::named(fault).unwrap());
+        let op = op_named(case.rsplit_once('/').unwrap().0).unwrap();
+        let fault = Fault::named(fault).unwrap();
         let fails = |call: &Call| try_call(op, call, &mut Imitation(fault), 0).is_failure();
         let small = shrink(op, op.cases().into_iter().find(|one| one.name == case).unwrap().call(0), fails);
         let file = tempfile::NamedTempFile::new().unwrap();

@@ -84,7 +84,8 @@ impl Failure<'_> {
     }
 
     fn describe_choice(&self) -> String {
-        let (observed, exact) = (self.evidence.choice(self.stage), &self.exact.choices[self.stage]);
+        let observed = self.evidence.choice(self.stage);
+        let exact = &self.exact.choices[self.stage];
         let differs = |&row: &usize| {
             let got = observed.map_or(&[][..], |choice| &choice.rows[row]);
             exact[row].exact.iter().any(|&option| !got.contains(&(option as i64)))
@@ -128,7 +129,9 @@ struct Fit {
 
 impl Fit {
     fn of(pairs: impl Iterator<Item = (f64, f64)>) -> Self {
-        let (mut energy, mut product, mut length) = (0.0, 0.0, 0.0);
+        let mut energy = 0.0;
+        let mut product = 0.0;
+        let mut length = 0.0;
         for (error, direction) in pairs.filter(|(_, direction)| direction.is_finite()) {
             (energy, product, length) =
                 (energy + error * error, product + error * direction, length + direction * direction);
@@ -150,7 +153,8 @@ struct ErrorField<'a> {
 
 impl<'a> ErrorField<'a> {
     fn new(observed: &'a Observation, exact: &'a [f64]) -> Self {
-        let (got, width) = (&observed.values, observed.row_len);
+        let got = &observed.values;
+        let width = observed.row_len;
         let rms = |row: &[f64]| {
             (row.iter().filter(|x| x.is_finite()).map(|x| x * x).sum::<f64>() / width as f64).sqrt()
         };
@@ -179,7 +183,8 @@ impl<'a> ErrorField<'a> {
 
     /// The energy of the error at each index of `axis`.
     fn energies(&self, axis: usize) -> Vec<f64> {
-        let (mut energies, stride) = (vec![0.0; self.observed.shape[axis]], self.stride(axis));
+        let mut energies = vec![0.0; self.observed.shape[axis]];
+        let stride = self.stride(axis);
         for (run, index) in self.errors.chunks(stride).zip((0..energies.len()).cycle()) {
             energies[index] += run.iter().map(|error| error * error).sum::<f64>();
         }
@@ -199,7 +204,8 @@ impl<'a> ErrorField<'a> {
 
     /// The worst index of `axis` and the one whose values it holds, if each of the worst holds another's.
     fn permutation(&self, axis: usize) -> Option<(usize, usize)> {
-        let (energies, stride) = (self.energies(axis), self.stride(axis));
+        let energies = self.energies(axis);
+        let stride = self.stride(axis);
         let extent = energies.len();
         // Where index 0 lies; a few hundred elements tell slices apart.
         let base = (0..self.errors.len() / extent).map(|at| at / stride * stride * extent + at % stride);

@@ -23,7 +23,8 @@ const TIE: f64 = 1.1;
 
 /// Explains why `finished`, a candidate's answer to `call`, is not within budget.
 pub fn diagnose(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Explanation> {
-    let (evidence, precision) = (trial::evidence(op, call, finished)?, trial::precision(op, call, finished)?);
+    let evidence = trial::evidence(op, call, finished)?;
+    let precision = trial::precision(op, call, finished)?;
     let reference = op.reference(call, &Fault::NONE)?;
     let findings = judge(&reference, &evidence, &precision, seed)?;
     let Some(stage) = findings.into_iter().find_map(|finding| Some(finding.breach?.stage)) else {
@@ -31,8 +32,9 @@ pub fn diagnose(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<
     };
     let precision = Precision { predicts_nan: true, ..precision };
     let exact_judge = Judge { evidence: &evidence, precision: &precision };
-    let (sound, seen, model) =
-        (exact_judge.whole_exact(&reference)?, Seen::in_call(op, call)?, model_settings(call)?);
+    let sound = exact_judge.whole_exact(&reference)?;
+    let seen = Seen::in_call(op, call)?;
+    let model = model_settings(call)?;
     let fit = |fault: &'static Fault| {
         // A fault that cannot even be planted here explains nothing.
         let computation = fault.computation(op, call).ok()?;
@@ -66,7 +68,9 @@ pub(crate) fn explanation(mut fits: Vec<(&Fault, f64)>, describe: impl FnOnce() 
 
 /// What `faulty` leaves of the error in `stage`, if the change that it predicts is really there.
 pub(crate) fn residual(stage: &str, evidence: &Evidence, sound: &Exact, faulty: &Exact) -> Option<f64> {
-    let (mut predicted, mut present, mut left) = (0.0, 0.0, 0.0);
+    let mut predicted = 0.0;
+    let mut present = 0.0;
+    let mut left = 0.0;
     let mut add_row = |rows: [&[f64]; 3]| {
         // Each row counts in its own scale, and a value that is not finite as twice that.
         let size = rows
@@ -86,7 +90,9 @@ pub(crate) fn residual(stage: &str, evidence: &Evidence, sound: &Exact, faulty: 
         let stored = |exact: &Exact| {
             Some(Vec::from_iter(exact.values.get(stage)?.iter().map(|&x| observed.format().round(x))))
         };
-        let (sound, faulty, width) = (stored(sound)?, stored(faulty)?, observed.row_len);
+        let sound = stored(sound)?;
+        let faulty = stored(faulty)?;
+        let width = observed.row_len;
         for ((got, sound), faulty) in
             observed.values.chunks(width).zip(sound.chunks(width)).zip(faulty.chunks(width))
         {

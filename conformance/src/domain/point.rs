@@ -47,7 +47,8 @@ impl Domain {
         let assignment = |part: &str| {
             let (name, value) =
                 part.split_once('=').with_context(|| format!("write NAME=VALUE, not `{part}`"))?;
-            let (name, value) = (name.trim(), value.trim());
+            let name = name.trim();
+            let value = value.trim();
             let coordinate = self.coordinate(&name.to_ascii_lowercase()).with_context(|| {
                 let names = Vec::from_iter(self.coordinates().map(|own| self.name_of(own)));
                 format!("there is no `{name}`; the names are {}", names.join(", "))
@@ -63,15 +64,18 @@ impl Domain {
     fn parse_value(&self, coordinate: Coordinate, text: &str) -> Result<usize> {
         match coordinate {
             Coordinate::Axis(index) => {
-                let (axis, size) = (self.axes[index], text.replace('_', "").parse::<usize>().ok());
-                let (least, most) = (if axis.small.contains(&0) { 0 } else { axis.step }, 16 * axis.most);
+                let axis = self.axes[index];
+                let size = text.replace('_', "").parse::<usize>().ok();
+                let least = if axis.small.contains(&0) { 0 } else { axis.step };
+                let most = 16 * axis.most;
                 let size = size.filter(|size| (least..=most).contains(size));
                 let size = size.with_context(|| format!("give a whole number from {least} to {most}"))?;
                 ensure!(size.is_multiple_of(axis.step), "give a multiple of {}", axis.step);
                 Ok(size)
             }
             Coordinate::Feature(index) => {
-                let (values, as_type) = (self.features[index].values, text.parse().map(DType::short_name));
+                let values = self.features[index].values;
+                let as_type = text.parse().map(DType::short_name);
                 let is_meant = |own: &&str| {
                     own.eq_ignore_ascii_case(text)
                         || as_type.as_ref().is_ok_and(|name| name == own)
@@ -89,8 +93,8 @@ impl Domain {
 impl Point {
     /// The cheapest sizes and the plainest features.
     pub(crate) fn origin(domain: Domain) -> Self {
-        let (sizes, choices) =
-            (domain.axes.iter().map(|axis| axis.small[0]).collect(), vec![0; domain.features.len()]);
+        let sizes = domain.axes.iter().map(|axis| axis.small[0]).collect();
+        let choices = vec![0; domain.features.len()];
         Self { domain: Arc::new(domain), sizes, choices }
     }
 

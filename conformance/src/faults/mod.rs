@@ -96,9 +96,11 @@ impl Fault {
     /// What an implementation of `op` with this fault computes for `call`.
     pub(crate) fn computation(&'static self, op: &dyn Op, call: &Call) -> Result<Computation<'static>> {
         let misread = self.misread(op, call)?;
-        let (reference, mut model) = (op.reference(&misread, self)?, model_settings(call)?);
+        let reference = op.reference(&misread, self)?;
+        let mut model = model_settings(call)?;
         model.iter_mut().for_each(|settings| self.edit_model(settings));
-        let (dtype, scope) = (op.precision(call)?.dtype, scope(op.name()));
+        let dtype = op.precision(call)?.dtype;
+        let scope = scope(op.name());
         Ok(Box::new(move |probe| {
             let scene = Scene { dtype, scope, call: Some(&misread), model: model.as_ref() };
             self.planted(&scene, probe, &reference).map(drop)

@@ -203,7 +203,8 @@ struct Planted<'a> {
 impl Planted<'_> {
     /// Notes the visit, and returns its general name.
     fn arrive(&self, name: &str) -> String {
-        let (mut seen, general) = (self.seen.borrow_mut(), general_name(self.scene.scope, name));
+        let mut seen = self.seen.borrow_mut();
+        let general = general_name(self.scene.scope, name);
         let layer = split_layer(name).map(|(layer, _)| layer);
         if layer != std::mem::replace(&mut seen.layer, layer) {
             seen.values.clear();

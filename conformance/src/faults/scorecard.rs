@@ -82,7 +82,8 @@ fn clearest_catch<'a>(
     fault: &'static Fault,
     benches: impl Iterator<Item = &'a Bench>,
 ) -> Result<Option<(&'a Bench, Catch, Call)>> {
-    let (mut best, mut best_margin) = (None, 0.0);
+    let mut best = None;
+    let mut best_margin = 0.0;
     for bench in benches {
         let Some((catch, finished)) = bench.catch(fault)? else { continue };
         let margin = catch.margin.unwrap_or(f64::INFINITY);

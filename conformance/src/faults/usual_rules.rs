@@ -26,7 +26,8 @@ pub(super) struct PlainTest {
 impl PlainTest {
     /// Redraws every float input of `case` around zero, keeping its size. Unused slots get numbers too.
     pub(super) fn new(op: &dyn Op, case: &Case, seed: u64) -> Result<Self> {
-        let (mut call, mut random) = (case.call(seed), Generator::new(seed, "plain inputs"));
+        let mut call = case.call(seed);
+        let mut random = Generator::new(seed, "plain inputs");
         for input in call.inputs.values_mut().filter(|input| input.dtype().is_float()) {
             let finite = Vec::from_iter(input.to_f64().into_iter().filter(|value| value.is_finite()));
             let size = (finite.iter().map(|value| value * value).sum::<f64>() / finite.len() as f64).sqrt();

@@ -29,14 +29,16 @@ impl Generation<'_> {
         let width = |point: &Point| {
             self.search.sketch(point).map_or(0, |sketch| per_row(&sketch, point, far, tensor))
         };
-        let (mut point, wanted) = (start.clone(), TARGET_ELEMENTS.div_ceil(far.most).min(far.widest));
+        let mut point = start.clone();
+        let wanted = TARGET_ELEMENTS.div_ceil(far.most).min(far.widest);
         let is_taken = |point: &Point| takes_all || self.search.admits(point);
         // A batch of many sequences has no sequence of the longest kind.
         let axes = start.domain.axes.iter().enumerate();
         for (index, axis) in
             axes.filter(|(_, axis)| !(axis.is_count() && start.domain.independent.contains(&axis.name)))
         {
-            let (own, sizes) = (Coordinate::Axis(index), axis.serving_values());
+            let own = Coordinate::Axis(index);
+            let sizes = axis.serving_values();
             let doubled = point.with(&[(own, 2 * point.get(own).max(ROUND.min(axis.most / 2)))]);
             let probes = [doubled, point.with(&[(own, sizes[0].max(2 * point.get(own)))])];
             if width(&point) >= wanted || probes.iter().all(|probe| width(probe) <= width(&point)) {
@@ -84,8 +86,8 @@ impl Generation<'_> {
 
     pub(super) fn reach(&mut self, far: &Far) {
         let domain = self.anchor.domain.clone();
-        let (needed, mut covered) =
-            (domain.parse(far.needs).expect("a far dimension needs values of its domain"), BTreeSet::new());
+        let needed = domain.parse(far.needs).expect("a far dimension needs values of its domain");
+        let mut covered = BTreeSet::new();
         for (tensor, _) in far.dimensions.iter().flat_map(|own| domain.along(own)) {
             let needed = [needed.clone(), self.having(&self.search.origin.with(&needed), tensor)].concat();
             let start = self

@@ -71,7 +71,8 @@ struct Generation<'a> {
 /// The cases of `op` for a kernel with this `support`.
 pub fn generate(op: &dyn Op, support: &dyn Support, effort: Effort) -> Plan {
     let search = Search::new(op, support);
-    let (domain, origin) = (search.origin.domain.clone(), search.origin.clone());
+    let domain = search.origin.domain.clone();
+    let origin = search.origin.clone();
     let anchor = (!domain.axes.is_empty()).then(|| search.anywhere(&origin, &[]));
     let Some(anchor) = anchor.flatten() else { return Plan::default() };
     let pairs = pairs::cover(&search, effort, &pairs::witnesses(&search, &anchor));

@@ -20,7 +20,8 @@ pub(crate) fn cases_of_shape(
     shape: &str,
 ) -> Result<Plan> {
     let search = Search::new(op, support);
-    let (domain, mut plan) = (search.origin.domain.clone(), Plan::default());
+    let domain = search.origin.domain.clone();
+    let mut plan = Plan::default();
     let named = domain.parse(shape).with_context(|| op.name())?;
     ensure!(!named.is_empty(), "the shape names no size; write it as `length=32768,queries=4`");
     let sizes = named.iter().filter(|(own, _)| matches!(own, Coordinate::Axis(_)));

@@ -43,7 +43,8 @@ pub(super) fn cover(search: &Search, effort: Effort, witnesses: &[(Value, Point)
     let mut missing = BTreeSet::from_iter(values().flat_map(|first| {
         values().filter(move |second| first.0 < second.0).map(move |second| (first, second))
     }));
-    let (mut points, mut random) = (Vec::new(), Generator::new(0, "pairs"));
+    let mut points = Vec::new();
+    let mut random = Generator::new(0, "pairs");
     while let Some((first, second)) = missing.pop_last() {
         // Pairs with a size come last. Unless the effort is thorough, they are only taken along.
         if !effort.is_thorough && matches!(first.0, Coordinate::Axis(_)) {
@@ -84,7 +85,8 @@ impl Generation<'_> {
     /// Whether a number is out of range depends on its type and on the path that it takes. So the pairs' points are
     /// tried with other values, until each kind of values has met each value of the other features in each type.
     pub(super) fn vary_values(&mut self) {
-        let (domain, dtype) = (self.anchor.domain.clone(), Coordinate::Feature(0));
+        let domain = self.anchor.domain.clone();
+        let dtype = Coordinate::Feature(0);
         for (index, feature) in domain.features.iter().enumerate().filter(|(_, own)| own.is_of_values) {
             let own = Coordinate::Feature(index);
             let triples = |point: &Point| {
@@ -111,7 +113,8 @@ impl Generation<'_> {
     /// Up to `count` of the pairs' points, each of which brings the most values of features that the anchor and the
     /// earlier ones lack. `turn` decides ties.
     pub(super) fn most_varied(&self, count: usize, turn: usize) -> Vec<Point> {
-        let (mut pool, mut met) = (self.pairs.clone(), BTreeSet::from_iter(features_of(&self.anchor)));
+        let mut pool = self.pairs.clone();
+        let mut met = BTreeSet::from_iter(features_of(&self.anchor));
         pool.rotate_left(turn % self.pairs.len().max(1));
         let next = || {
             let gain = |point: &&Point| features_of(point).iter().filter(|own| !met.contains(own)).count();

@@ -36,7 +36,8 @@ impl Generation<'_> {
         let features = point.domain.features.iter().enumerate();
         let settings = features.filter(|(_, feature)| feature.is_setting || own.contains(feature.name));
         settings.fold(point.clone(), |point, (index, feature)| {
-            let (own, count) = (Coordinate::Feature(index), feature.values.len());
+            let own = Coordinate::Feature(index);
+            let count = feature.values.len();
             let mut others = (1..count).map(|turn| point.with(&[(own, (point.get(own) + turn) % count)]));
             others
                 .find(|other| self.search.admits(other) && layout_at(other) == layout_at(&point))
@@ -49,7 +50,8 @@ impl Generation<'_> {
         let starts = Vec::from_iter([self.enlarged(&self.anchor)].into_iter().chain(others));
         for (variant, point) in starts.into_iter().enumerate() {
             let suffix = if variant > 0 { format!("-with-features-{variant}") } else { String::new() };
-            let (small, large) = (self.anchor.clone(), self.enlarged(&point));
+            let small = self.anchor.clone();
+            let large = self.enlarged(&point);
             let runs = [
                 ("after-other-values", vec![point.clone(); 2], &point),
                 ("after-other-settings", vec![self.with_other_settings(&point)], &point),

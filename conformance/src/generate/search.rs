@@ -46,7 +46,8 @@ pub(super) struct Search<'a> {
 
 impl<'a> Search<'a> {
     pub fn new(op: &'a dyn Op, support: &'a dyn Support) -> Self {
-        let (origin, hints) = (Point::origin(op.domain()), support.hints());
+        let origin = Point::origin(op.domain());
+        let hints = support.hints();
         let values = |coordinate| match coordinate {
             Coordinate::Feature(index) => Vec::from_iter(0..origin.domain.features[index].values.len()),
             Coordinate::Axis(index) => {
@@ -99,7 +100,8 @@ impl<'a> Search<'a> {
 
     /// An admitted point with the values `fixed`, reached from `start` by steps that each remove an objection.
     pub fn near(&self, start: &Point, fixed: Fixed) -> Option<Point> {
-        let (mut point, free) = (start.with(fixed), self.free(fixed));
+        let mut point = start.with(fixed);
+        let free = self.free(fixed);
         while let distance @ 1.. = self.distance(&point) {
             let steps = free.iter().flat_map(|&own| self.values(own).iter().map(move |&value| (own, value)));
             let better = steps.map(|step| point.with(&[step])).find(|next| self.distance(next) < distance)?;
@@ -110,7 +112,8 @@ impl<'a> Search<'a> {
 
     /// The same from anywhere, and then as close to `start` as the kernel allows.
     pub fn anywhere(&self, start: &Point, fixed: Fixed) -> Option<Point> {
-        let (free, mut random) = (self.free(fixed), Generator::new(0, "search"));
+        let free = self.free(fixed);
+        let mut random = Generator::new(0, "search");
         let found = self.near(start, fixed).or_else(|| {
             let mut draw = |own| (own, self.values(own)[random.below(self.values(own).len())]);
             let drawn = (0..RESTARTS)
@@ -138,7 +141,8 @@ impl<'a> Search<'a> {
         most: usize,
         fits: impl Fn(&Point) -> bool,
     ) -> Option<Point> {
-        let (own, step) = (Coordinate::Axis(axis), point.domain.axes[axis].step);
+        let own = Coordinate::Axis(axis);
+        let step = point.domain.axes[axis].step;
         let powers = (0..usize::BITS - most.leading_zeros()).map(|bits| 1usize << bits);
         let rounded = powers
             .flat_map(|power| [power, power + 1, power + power / 2])

@@ -31,7 +31,8 @@ impl Generation<'_> {
 
     /// The point near `start` that has `size` on an axis, and whatever that needs if the kernel takes it at this `cost`.
     fn at_size(&self, start: &Point, index: usize, size: usize, cost: f64) -> Option<Point> {
-        let (own, needs) = ((Coordinate::Axis(index), size), start.domain.axes[index].needs);
+        let own = (Coordinate::Axis(index), size);
+        let needs = start.domain.axes[index].needs;
         let needed = start.domain.parse(needs).expect("an axis needs values of its domain");
         // Large sketches are slow, so everything else is settled at the start's own size.
         let prepared = self.search.near(start, &needed).unwrap_or(start.clone());
@@ -44,7 +45,8 @@ impl Generation<'_> {
 
     /// All the cases of one axis.
     pub(super) fn stretch(&mut self, index: usize) {
-        let (axis, anchor) = (self.anchor.domain.axes[index], self.anchor.clone());
+        let axis = self.anchor.domain.axes[index];
+        let anchor = self.anchor.clone();
         let needed = anchor.domain.parse(axis.needs).expect("an axis needs values of its domain");
         let start = self.search.near(&anchor, &needed).unwrap_or(anchor.clone());
         // Past the last threshold, more rows of the same kind can only outgrow an offset, which the far cases try.
@@ -52,7 +54,8 @@ impl Generation<'_> {
         let are_rows = axis.is_count() && (has_far || anchor.domain.independent.contains(&axis.name));
         let mut sizes = axis.serving_values();
         sizes.truncate(sizes.len() - usize::from(are_rows && sizes.len() > 4));
-        let (top, cost) = (sizes[sizes.len() - 1], self.effort.for_limit());
+        let top = sizes[sizes.len() - 1];
+        let cost = self.effort.for_limit();
         let limit = self.at_size(&anchor, index, top, cost);
         let limit = limit.or_else(|| {
             self.search.stretched(&start, index, self.bound(&start, index, top, cost), |point| {
@@ -143,14 +146,16 @@ impl Generation<'_> {
 
     /// `point` with as much of `count` on an axis as can be afforded.
     fn with_count(&self, point: &Point, index: usize, count: usize) -> Option<Point> {
-        let (cost, own) = (2.0 * self.effort.for_variant(), Coordinate::Axis(index));
+        let cost = 2.0 * self.effort.for_variant();
+        let own = Coordinate::Axis(index);
         let most = self.bound(point, index, count, cost);
         self.search.stretched(&point.with(&[(own, 0)]), index, most, |point| self.fits(point, cost))
     }
 
     /// All widths at once, in each batch. The first count is that of tokens or sequences.
     pub(super) fn widen(&mut self) {
-        let (domain, is_thorough) = (self.anchor.domain.clone(), self.effort.is_thorough);
+        let domain = self.anchor.domain.clone();
+        let is_thorough = self.effort.is_thorough;
         let counts = Vec::from_iter((0..domain.axes.len()).filter(|&index| domain.axes[index].is_count()));
         let starts =
             [self.anchor.clone()].into_iter().chain(self.most_varied(if is_thorough { 3 } else { 0 }, 0));

@@ -69,7 +69,8 @@ impl<'a> GoldenModel<'a> {
     /// Rebuilds the model from the golden's config and weight recipe. Goldens are captured with quantisation off.
     pub fn new(golden: &'a Golden) -> Result<Self> {
         let trace = &golden.trace;
-        let (engine, dtype) = (trace.text("engine")?, trace.dtype()?);
+        let engine = trace.text("engine")?;
+        let dtype = trace.dtype()?;
         let profile = Profile::of(engine, trace.text("engine_version")?)
             .with_context(|| format!("{}: no profile for `{engine}`", trace.name))?;
         let config =
@@ -88,7 +89,8 @@ impl<'a> GoldenModel<'a> {
 
     /// Judges the golden, and if it is kept for a bug, judges it again with that bug planted.
     pub fn judgement(&self, seed: u64) -> Result<Judgement> {
-        let (known, findings) = (self.golden.known_divergence.clone(), self.findings(seed)?);
+        let known = self.golden.known_divergence.clone();
+        let findings = self.findings(seed)?;
         let Some(divergence) = &known else {
             return Ok(Judgement { known, findings, divergent_stage: None });
         };

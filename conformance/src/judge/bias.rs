@@ -61,8 +61,8 @@ impl Sums {
 
 /// In several partial sums, so that it vectorises.
 fn dot(weights: &[f64], errors: &[f32]) -> f64 {
-    let ((weights, last_weights), (errors, last_errors)) =
-        (weights.as_chunks::<8>(), errors.as_chunks::<8>());
+    let (weights, last_weights) = weights.as_chunks::<8>();
+    let (errors, last_errors) = errors.as_chunks::<8>();
     let mut sums = [0.0; 8];
     for (weights, errors) in weights.iter().zip(errors) {
         for lane in 0..8 {
@@ -91,7 +91,8 @@ impl ValueStage<'_> {
     ) -> Vec<Trial> {
         let trial = |scope: &str, members: &[usize], regression: Regression, least| {
             let offset = rows[furthest(rows, members.iter().copied())?].worst;
-            let (error, budget) = (regression.observed.abs(), regression.budget(least, precision));
+            let error = regression.observed.abs();
+            let budget = regression.budget(least, precision);
             error.is_finite().then(|| Trial {
                 test: format!("the relative bias of {scope}").into(),
                 offset,
@@ -118,8 +119,8 @@ impl ValueStage<'_> {
         let sigmas = student(SHARE_SIGMAS, (excesses.len().max(1) * self.replica_errors.len()) as f64)
             * (excesses.iter().sum::<f64>() / excesses.len().max(1) as f64).sqrt();
         let by_share = shares.iter().zip(regressions).filter_map(|(share, regression)| {
-            let (members, least) =
-                (Vec::from_iter(share.rows.iter().map(|(row, _)| *row)), sigmas * regression.independent);
+            let members = Vec::from_iter(share.rows.iter().map(|(row, _)| *row));
+            let least = sigmas * regression.independent;
             trial(&share.label, &members, regression, least)
         });
         let by_head = (of_heads.iter().enumerate().filter(|_| heads > 1)).filter_map(|(head, sums)| {
@@ -149,7 +150,8 @@ impl ValueStage<'_> {
         rows: &[RowSums],
         direction: impl Iterator<Item = (usize, impl Iterator<Item = f64>)>,
     ) -> Sums {
-        let (got, format) = (&self.observation.values, self.observation.format());
+        let got = &self.observation.values;
+        let format = self.observation.format();
         let mut sums = Sums { replicas: vec![0.0; self.replica_errors.len()], ..Sums::default() };
         let mut weights = vec![0.0; self.observation.row_len];
         for (row, elements) in direction {

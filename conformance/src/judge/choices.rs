@@ -44,7 +44,8 @@ pub(super) fn finding(
     replicas: &[Replica],
     is_judged: impl Fn(usize) -> bool,
 ) -> Finding {
-    let (mut budget_used, mut breach) = (0.0, None);
+    let mut budget_used = 0.0;
+    let mut breach = None;
     for (token, (row, ids)) in
         rows.iter().zip(&observed.rows).enumerate().filter(|&(token, _)| is_judged(token))
     {
@@ -74,7 +75,8 @@ pub(super) fn finding(
 
 /// The least `x` at which `holds` starts to hold, to three digits; infinite if it never does.
 fn threshold(holds: impl Fn(f64) -> bool) -> f64 {
-    let (mut low, mut high) = (-150.0f64, 150.0f64); // powers of two
+    let mut low = -150.0f64;
+    let mut high = 150.0f64; // powers of two
     if !holds(high.exp2()) {
         return f64::INFINITY;
     }
@@ -122,7 +124,8 @@ impl ChoiceRow {
 
     /// The options of the group whose worth is at `index`.
     pub(super) fn members(&self, index: usize) -> Range<usize> {
-        let (group, size) = (index - self.options, self.options / self.groups().len());
+        let group = index - self.options;
+        let size = self.options / self.groups().len();
         group * size..(group + 1) * size
     }
 
@@ -151,7 +154,8 @@ impl ChoiceRow {
         if ids.iter().filter(|&&id| id != -1).copied().eq(self.exact.iter().map(|&id| id as i64)) {
             return Ok(self.exact.clone());
         }
-        let (mut chosen, mut taken) = (Vec::new(), vec![false; self.options]);
+        let mut chosen = Vec::new();
+        let mut taken = vec![false; self.options];
         for (slot, &id) in ids.iter().enumerate().filter(|&(_, &id)| id != -1) {
             match usize::try_from(id).ok().filter(|&option| option < self.options) {
                 None => return Err((slot, "the id is out of range".to_owned())),
@@ -198,8 +202,8 @@ impl ChoiceRow {
 
     /// Whether some scores within `slack` of the exact ones lead to this choice, groups included.
     fn is_feasible(&self, is_chosen: &[bool], slack: &dyn Fn(usize) -> f64) -> bool {
-        let (low, high) =
-            (|index| self.scores[index] - slack(index), |index| self.scores[index] + slack(index));
+        let low = |index| self.scores[index] - slack(index);
+        let high = |index| self.scores[index] + slack(index);
         let cut =
             (0..self.options).filter(|&option| is_chosen[option]).map(high).fold(f64::INFINITY, f64::min);
         // A run of options may take part only if none that was passed over is surely above the cut.
@@ -210,7 +214,8 @@ impl ChoiceRow {
         let competes = Vec::from_iter(self.groups().map(|group| may_compete(self.members(group))));
         // The bar between kept and rejected groups can be taken to be the best case of some group.
         self.groups().map(high).any(|bar| {
-            let (mut must, mut may) = (0, 0);
+            let mut must = 0;
+            let mut may = 0;
             for (group, &competes) in self.groups().zip(&competes) {
                 let must_keep = low(group) > bar || is_chosen[self.members(group)].contains(&true);
                 let may_keep = high(group) >= bar && competes;

@@ -56,7 +56,8 @@ impl Loop {
 /// `terms` from the one of greatest `size` on, wrapping around. Every later term then meets a coarse running result,
 /// as in the least favourable order.
 fn from_largest(terms: &[f64], size: impl Fn(f64) -> f64) -> impl Iterator<Item = f64> {
-    let (mut start, mut largest) = (0, f64::NEG_INFINITY);
+    let mut start = 0;
+    let mut largest = f64::NEG_INFINITY;
     for (index, &term) in terms.iter().enumerate() {
         if size(term) > largest {
             (start, largest) = (index, size(term));

@@ -66,7 +66,8 @@ impl Observation {
 
     /// A stage of these `values`, gathered from an output of type `dtype`.
     pub(crate) fn gathered(name: &str, values: Vec<f64>, shape: &[usize], dtype: DType) -> Self {
-        let (name, row_len) = (name.to_owned(), shape.last().map_or(1, |&width| width.max(1)));
+        let name = name.to_owned();
+        let row_len = shape.last().map_or(1, |&width| width.max(1));
         Self { name, values, shape: shape.to_vec(), dtype, row_len, followed: false, overflows: false }
     }
 

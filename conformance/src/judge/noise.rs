@@ -227,7 +227,8 @@ pub(super) fn perturb(
         return Ok(value);
     }
     let noise = Noise { salt: generator.word(), common: symmetric(generator), stored };
-    let (width, order) = (value.dims().last().copied().unwrap_or(1), Loop::draw(generator));
+    let width = value.dims().last().copied().unwrap_or(1);
+    let order = Loop::draw(generator);
     let noisy = |exact: &[f64]| with_errors(point.origin, exact, width, precision.accumulator, noise, order);
     tensor(with_values(&value, noisy)??, value.shape())
 }

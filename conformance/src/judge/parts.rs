@@ -20,7 +20,8 @@ impl Judge<'_> {
                 choices::finding(self.evidence.choice(name)?, &exact.choices[name], replicas, is_judged);
             return Some(finding).filter(|_| axis == 0);
         };
-        let (observation, mut shape) = (whole.observation, whole.observation.shape.clone());
+        let observation = whole.observation;
+        let mut shape = whole.observation.shape.clone();
         let extent = *shape.get(axis).filter(|&&extent| indices.last().is_some_and(|&last| last < extent))?;
         let slab: usize = shape[axis + 1..].iter().product();
         let starts = (0..shape[..axis].iter().product())
@@ -38,10 +39,8 @@ impl Judge<'_> {
             shape,
             ..*observation
         };
-        let (exact, errors) = (
-            taken(whole.exact, &runs),
-            Vec::from_iter(whole.replica_errors.iter().map(|own| taken(own, &runs))),
-        );
+        let exact = taken(whole.exact, &runs);
+        let errors = Vec::from_iter(whole.replica_errors.iter().map(|own| taken(own, &runs)));
         let mut finding = ValueStage::new(&part, &exact, errors.iter().map(Vec::as_slice).collect())
             .finding(self.precision, &[]);
         if let Some(index) = finding.breach.as_mut().and_then(|breach| breach.element.get_mut(axis)) {

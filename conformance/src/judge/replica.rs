@@ -59,7 +59,8 @@ fn errors(noisy: &[f64], exact: &[f64]) -> impl Iterator<Item = f32> {
 
 impl Hook for ReplicaHook<'_> {
     fn value(&self, point: Point<'_>, value: Tensor) -> Result<Tensor> {
-        let (Judge { evidence, precision }, generator) = (self.judge, &mut *self.generator.borrow_mut());
+        let Judge { evidence, precision } = self.judge;
+        let generator = &mut *self.generator.borrow_mut();
         let mut value = self.judge.as_engine_rounds(point, value)?;
         let Some(observation) = evidence.value(point.name) else {
             return match point.origin {

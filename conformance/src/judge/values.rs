@@ -156,7 +156,8 @@ impl<'a> ValueStage<'a> {
     }
 
     fn breach(&self, Trial { test, offset, error, budget }: Trial, rows: &[RowSums]) -> Breach {
-        let (stage, element) = (self.observation.name.clone(), self.observation.index(offset));
+        let stage = self.observation.name.clone();
+        let element = self.observation.index(offset);
         Breach {
             stage,
             element,
@@ -172,7 +173,8 @@ impl<'a> ValueStage<'a> {
 
     /// An element's error in units of its spread. NaN if it is finite on one side only.
     fn sigmas(&self, offset: usize, rows: &[RowSums]) -> f64 {
-        let (got, exact) = (self.observation.values[offset], self.exact[offset]);
+        let got = self.observation.values[offset];
+        let exact = self.exact[offset];
         match (got.is_finite(), exact.is_finite()) {
             (true, true) if got != exact => {
                 (got - exact).abs() / self.spread(offset, &rows[offset / self.observation.row_len])
@@ -195,10 +197,11 @@ impl<'a> ValueStage<'a> {
     fn row_sums(&self) -> Vec<RowSums> {
         let got = &self.observation.values;
         let sum_row = |index: usize| {
-            let (mut row, mut largest) =
-                (RowSums { worst: self.offsets(index).start, ..RowSums::default() }, 0.0);
+            let mut row = RowSums { worst: self.offsets(index).start, ..RowSums::default() };
+            let mut largest = 0.0;
             for offset in self.offsets(index) {
-                let (error, variance) = ((got[offset] - self.exact[offset]).abs(), self.variances[offset]);
+                let error = (got[offset] - self.exact[offset]).abs();
+                let variance = self.variances[offset];
                 if error.is_finite() {
                     row.error += error * error;
                     row.energy += self.exact[offset].powi(2);
@@ -247,7 +250,8 @@ impl<'a> ValueStage<'a> {
                 .filter(|error| error.is_finite())
         };
         let mean_variance = row.variance / self.observation.row_len as f64;
-        let (mut offset, mut largest) = (self.offsets(index).start, 0.0);
+        let mut offset = self.offsets(index).start;
+        let mut largest = 0.0;
         for other in self.offsets(index) {
             let square =
                 error(other).map_or(0.0, |error| error * error / self.variances[other].max(mean_variance));
@@ -271,7 +275,8 @@ impl<'a> ValueStage<'a> {
             pooled(&|row| errors[self.offsets(row)].iter().map(|&e| f64::from(e).powi(2)).sum())
         };
         let replicas = Vec::from_iter(self.replica_errors.iter().map(|errors| of_replica(errors)));
-        let (count, mean) = (replicas.len() as f64, replicas.iter().sum::<f64>() / replicas.len() as f64);
+        let count = replicas.len() as f64;
+        let mean = replicas.iter().sum::<f64>() / replicas.len() as f64;
         let deviation =
             (replicas.iter().map(|pooled| (pooled - mean).powi(2)).sum::<f64>() / (count - 1.0)).sqrt();
         Some(Trial {

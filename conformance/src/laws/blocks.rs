@@ -26,7 +26,8 @@ fn rotate(probe: &Probe, rotary: &Rotary, x: &Tensor, start: usize) -> Result<Te
 /// Moving every position by `shift` changes no product of a query and a key.
 pub fn scores_are_relative(probe: &Probe, rotary: &Rotary, shift: usize, seed: u64) -> Result<Outcome> {
     let shape = [TOKENS, 1, rotary.width];
-    let (q, k) = (random(seed, "q", &shape)?, random(seed, "k", &shape)?);
+    let q = random(seed, "q", &shape)?;
+    let k = random(seed, "k", &shape)?;
     let scores = |start| {
         anyhow::Ok(rotate(probe, rotary, &q, start)?.matmul(&rotate(probe, rotary, &k, start)?.t()?)?)
     };
@@ -67,6 +68,7 @@ pub fn handed_norm_factor(probe: &Probe, n: usize, hidden: usize, seed: u64) -> 
 
 /// The Hadamard transform of `width` channels changes no product of a query and a key.
 pub fn hadamard_keeps_products(probe: &Probe, width: usize, seed: u64) -> Result<Outcome> {
-    let (q, k) = (random(seed, "q", &[TOKENS, width])?, random(seed, "k", &[TOKENS, width])?);
+    let q = random(seed, "q", &[TOKENS, width])?;
+    let k = random(seed, "k", &[TOKENS, width])?;
     agree("scores", &q.matmul(&k.t()?)?, &hadamard(probe, "q", &q)?.matmul(&hadamard(probe, "k", &k)?.t()?)?)
 }

@@ -11,7 +11,8 @@ use crate::Outcome;
 
 /// Values whose size changes every few elements, so that no two scales are alike.
 fn varied(count: usize, seed: u64) -> Vec<f64> {
-    let (mut random, mut size) = (Generator::new(seed, "values"), 1.0);
+    let mut random = Generator::new(seed, "values");
+    let mut size = 1.0;
     let draw = |index: usize| {
         if index.is_multiple_of(97) {
             size = (3.0 * random.bell()).exp2();
@@ -57,8 +58,10 @@ pub fn cache_round_trips(
     corrupt: fn(&mut [u8]),
 ) -> Result<Outcome> {
     const PAGES: usize = 3;
-    let ((plain, rotated), tokens) = (layout.widths(), PAGES * page_size);
-    let (width, mut cache) = (plain + rotated, vec![Tensor::POISON; PAGES * layout.page_bytes(page_size)]);
+    let (plain, rotated) = layout.widths();
+    let tokens = PAGES * page_size;
+    let width = plain + rotated;
+    let mut cache = vec![Tensor::POISON; PAGES * layout.page_bytes(page_size)];
     let mut entries = varied(tokens * width, seed);
     for index in Generator::new(seed, "order").permutation(tokens) {
         let entry = &mut entries[index * width..][..width];

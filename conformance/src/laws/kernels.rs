@@ -170,7 +170,8 @@ fn row_by_row(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Resul
 
 /// Each query alone, with the cache ending at its own token.
 fn query_by_query(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
-    let ([_, queries, _, _], [_, page_size, _]) = (call.inputs.dims("q")?, call.inputs.dims("cache")?);
+    let [_, queries, _, _] = call.inputs.dims("q")?;
+    let [_, page_size, _] = call.inputs.dims("cache")?;
     (0..queries).try_for_each(|query| {
         part(
             candidate,
@@ -181,7 +182,8 @@ fn query_by_query(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> R
             |single| {
                 let [lengths, table] = single.inputs.require_mut(["lengths", "page_table"])?;
                 lengths.rewrite(|_, length| (length - (queries - 1 - query) as f64).max(0.0));
-                let (lengths, width) = (lengths.to_f64(), table.row_len());
+                let lengths = lengths.to_f64();
+                let width = table.row_len();
                 table.rewrite(|at, page| {
                     if ((at % width * page_size) as f64) < lengths[at / width] { page } else { -1.0 }
                 });
@@ -207,8 +209,10 @@ fn with_more_splits(candidate: &mut dyn Candidate, op: &str, call: &mut Call) ->
 fn with_pages_moved(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     edited(candidate, op, call, |other| {
         let [cache, table] = other.inputs.require_mut(["cache", "page_table"])?;
-        let (old, pages) = (cache.to_f64(), cache.shape()[0]);
-        let (order, page_len) = (Generator::new(0, "pages").permutation(pages), old.len() / pages);
+        let old = cache.to_f64();
+        let pages = cache.shape()[0];
+        let order = Generator::new(0, "pages").permutation(pages);
+        let page_len = old.len() / pages;
         cache.rewrite(|at, _| old[order[at / page_len] * page_len + at % page_len]);
         table.rewrite(|_, page| {
             order.iter().position(|&old| old as f64 == page).map_or(page, |new| new as f64)
@@ -254,7 +258,8 @@ fn from_earlier_positions(candidate: &mut dyn Candidate, op: &str, call: &mut Ca
         shift_positions(other, -(SHIFT as f64));
         Ok(())
     })?;
-    let (rotary, probe) = (rotary(call)?, Probe::default());
+    let rotary = rotary(call)?;
+    let probe = Probe::default();
     let unit = Rotary { yarn: rotary.yarn.map(|yarn| Yarn { amplitude: Some(1.0), ..yarn }), ..rotary };
     for output in call.outputs.values_mut() {
         let rows = widen(output)?.reshape((1, (), output.row_len()))?;
@@ -266,7 +271,8 @@ fn from_earlier_positions(candidate: &mut dyn Candidate, op: &str, call: &mut Ca
 
 /// With the norm factor from a post step that hands the streams on unchanged.
 fn with_handed_norm_factor(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
-    let ([tokens, n, hidden], streams) = (call.inputs.dims("streams")?, call.inputs.require("streams")?);
+    let [tokens, n, hidden] = call.inputs.dims("streams")?;
+    let streams = call.inputs.require("streams")?;
     let mut post = Call::default();
     post.settings.set("norm_epsilon", call.settings.number("norm_epsilon")?);
     post.inputs.set("streams", streams.clone());

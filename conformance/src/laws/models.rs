@@ -17,7 +17,8 @@ pub fn absorbed_equals_expanded(subject: &Subject) -> Result<Outcome> {
 
 /// Feeding a sequence through the caches, in chunks of any `lengths`, equals one prefill.
 pub fn chunks_equal_prefill(subject: &Subject, lengths: &[usize]) -> Result<Outcome> {
-    let (mut state, tape) = (State::default(), subject.tape());
+    let mut state = State::default();
+    let tape = subject.tape();
     let steps = subject
         .chunks(lengths)
         .into_iter()
@@ -33,7 +34,9 @@ pub fn later_tokens_change_nothing(subject: &Subject, kept: usize) -> Result<Out
 
 /// A sequence inherits nothing from one that ran before it, or from one that branched off its first `shared` tokens.
 pub fn sequences_are_independent(subject: &Subject, shared: usize) -> Result<Outcome> {
-    let (alone, tape, rest) = (subject.prefill()?, subject.tape(), subject.tokens.len() - shared);
+    let alone = subject.prefill()?;
+    let tape = subject.tape();
+    let rest = subject.tokens.len() - shared;
     subject.diverging_at(0).prefill()?;
     let mut state = State::default();
     let prefix = subject.step(0, shared, &mut state, &tape)?;

@@ -71,10 +71,13 @@ fn tensor_shard<'a>(subject: &Subject<'a>, rank: usize, ranks: usize) -> Result<
 /// Expert parallelism: the experts and `replicas` copies of some are shuffled into slots and dealt to the ranks. Each
 /// token goes to any one copy of each of its experts, and what the ranks send back adds up to the layer's output.
 pub fn expert_shards_recombine(subject: &Subject, ranks: usize, replicas: usize) -> Result<Outcome> {
-    let (tape, mut random) = (subject.tape(), Generator::new(subject.seed, "placement"));
+    let tape = subject.tape();
+    let mut random = Generator::new(subject.seed, "placement");
     subject.prefill_through(&tape)?;
-    let (values, choices) = (tape.values.take(), tape.choices.take());
-    let (mut whole, mut combined) = (Vec::new(), Vec::new());
+    let values = tape.values.take();
+    let choices = tape.choices.take();
+    let mut whole = Vec::new();
+    let mut combined = Vec::new();
     for (index, layer) in subject.settings.layers.iter().enumerate() {
         let FeedForward::Experts(moe) = &layer.feed_forward else { continue };
         let name = |leaf: &str| format!("layers.{index}.{leaf}");
@@ -89,7 +92,8 @@ pub fn expert_shards_recombine(subject: &Subject, ranks: usize, replicas: usize)
                 held[slot % ranks].insert(format!("{}.{matrix}", slot / ranks), weight.clone());
             }
         }
-        let (x, weights) = (&values[&name("ffn_in")], values[&name("router.weights")].to_vec2::<f64>()?);
+        let x = &values[&name("ffn_in")];
+        let weights = values[&name("router.weights")].to_vec2::<f64>()?;
         for (token, chosen) in choices[&name("router.ids")].iter().enumerate() {
             let x = x.narrow(0, token, 1)?;
             let mut sum = values
@@ -116,8 +120,10 @@ pub fn pipeline_stages_recombine(
     layers_per_stage: usize,
     lengths: &[usize],
 ) -> Result<Outcome> {
-    let (settings, tape) = (&subject.settings, subject.tape());
-    let (whole, probe) = (subject.prefill()?.narrow(1, 0, settings.vocabulary)?, Probe::new(&tape));
+    let settings = &subject.settings;
+    let tape = subject.tape();
+    let whole = subject.prefill()?.narrow(1, 0, settings.vocabulary)?;
+    let probe = Probe::new(&tape);
     let embedded = |(start, length): (usize, usize)| {
         let chunk = Chunk::at(start, &subject.tokens[start..start + length]);
         anyhow::Ok((subject.model().embed(&chunk.tokens, &probe)?, chunk))
@@ -126,7 +132,8 @@ pub fn pipeline_stages_recombine(
     for stage in Vec::from_iter(0..settings.layers.len()).chunks(layers_per_stage) {
         let mut weights = subject.weights.0.clone();
         weights.retain(|name, _| stage.iter().any(|index| name.starts_with(&format!("layers.{index}."))));
-        let (model, mut state) = (Model { settings, weights: &weights }, State::default());
+        let model = Model { settings, weights: &weights };
+        let mut state = State::default();
         for (stream, chunk) in &mut batches {
             for (local, &index) in stage.iter().enumerate() {
                 *stream = model.layer(index, stream, chunk, state.layer(local), &probe)?;

@@ -71,7 +71,8 @@ impl<'a> Subject<'a> {
 
     /// The logits of `length` tokens from `start` on, each row followed by those of the prediction modules.
     pub(super) fn step(&self, start: usize, length: usize, state: &mut State, tape: &Tape) -> Result<Tensor> {
-        let (model, probe) = (self.model(), Probe::new(tape));
+        let model = self.model();
+        let probe = Probe::new(tape);
         let chunk = Chunk::at(self.first_position + start, &self.tokens[start..start + length]);
         let output = model.forward(&chunk, state, &probe)?;
         let modules = self.settings.prediction_layers.len();

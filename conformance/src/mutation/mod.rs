@@ -92,7 +92,8 @@ fn id(module: &str, mutant: &Mutant) -> String {
 
 /// The chosen cases, and the cheap ones of those that the default `check` generates.
 fn cases_of(kernel: &CudaKernel, op: &dyn Op) -> impl Iterator<Item = Case> + use<> {
-    let (backend, architecture) = (Backend::Emulator, Some(kernel.architecture));
+    let backend = Backend::Emulator;
+    let architecture = Some(kernel.architecture);
     let support = BuiltIn { op: op.name(), backend, architecture };
     op.cases().into_iter().chain(cheap_calls(op, &support, Effort::new(backend, false, Tier::Quick)))
 }
@@ -105,7 +106,8 @@ fn baseline(
     modules: &[&str],
     seed: u64,
 ) -> Result<Option<Baseline>> {
-    let (mut device, call) = (EmulatedDevice::new(Some(kernel.architecture.card()), seed), case.call(seed));
+    let mut device = EmulatedDevice::new(Some(kernel.architecture.card()), seed);
+    let call = case.call(seed);
     let launches = match kernel.prepare(&mut device, &call) {
         Err(KernelError::Unsupported(_)) => return Ok(None),
         prepared => prepared.with_context(|| case.name.clone())?.launches().to_vec(),
@@ -146,9 +148,10 @@ fn try_mutant(
         return Ok(MutantResult { fate: Fate::Invalid, ..result });
     };
     for baseline in baselines.iter().filter(|baseline| baseline.entries.contains(&mutant.entry)) {
-        let (card, steps) = (Some(baseline.kernel.architecture.card()), STEP_FACTOR * baseline.instructions);
-        let (mut device, mut finished) =
-            (EmulatedDevice::with_stand_in(card, seed, stand_in.clone(), steps), baseline.call.clone());
+        let card = Some(baseline.kernel.architecture.card());
+        let steps = STEP_FACTOR * baseline.instructions;
+        let mut device = EmulatedDevice::with_stand_in(card, seed, stand_in.clone(), steps);
+        let mut finished = baseline.call.clone();
         let fate = match baseline.kernel.run(&mut device, &mut finished) {
             Ok(()) if have_same_bytes(&finished, &baseline.finished) => continue,
             Ok(()) => {

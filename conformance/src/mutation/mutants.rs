@@ -62,7 +62,10 @@ pub(super) fn all_mutants(ptx: &str) -> Vec<Mutant> {
         let (number, name) = line.trim().strip_prefix(".file")?.trim().split_once(' ')?;
         Some((number, name.trim_matches('"')))
     }));
-    let (mut mutants, mut written, mut entry, mut source) = (Vec::new(), Vec::new(), None, String::new());
+    let mut mutants = Vec::new();
+    let mut written = Vec::new();
+    let mut entry = None;
+    let mut source = String::new();
     for (index, text) in ptx.lines().map(str::trim).enumerate() {
         let words = Vec::from_iter(text.split_whitespace());
         match words[..] {
@@ -75,7 +78,9 @@ pub(super) fn all_mutants(ptx: &str) -> Vec<Mutant> {
         for (kind, change) in KINDS {
             let line = index + 1;
             if let Some(mutated) = change(&instruction, &mut Generator::new(line as u64, kind)) {
-                let (entry, source, original) = (entry.to_owned(), source.clone(), text.to_owned());
+                let entry = entry.to_owned();
+                let source = source.clone();
+                let original = text.to_owned();
                 mutants.push(Mutant { kind, line, entry, source, original, mutated });
             }
         }
@@ -100,7 +105,9 @@ fn operands(text: &str) -> Option<Operands<'_>> {
         _ => 0,
     };
     let is_separator = |character: char| !(character.is_alphanumeric() || "%_.$-".contains(character));
-    let (mut start, mut writes, mut reads) = (text.len() - rest.len(), Vec::new(), Vec::new());
+    let mut start = text.len() - rest.len();
+    let mut writes = Vec::new();
+    let mut reads = Vec::new();
     for word in rest.split(is_separator) {
         if start < text.len() - rest.len() + result {
             writes.push(word);

@@ -52,7 +52,8 @@ const OVERFLOWING: Residual = Residual { hidden: 5120, magnitude: 300.0, outlier
 
 impl Shape for Residual {
     fn build(&self, call: &mut CallBuilder) {
-        let (shape, dtype) = ([self.tokens, self.hidden], call.dtype);
+        let shape = [self.tokens, self.hidden];
+        let dtype = call.dtype;
         let sizes = Vec::from_iter((0..SIZE_PERIOD).map(|row| self.magnitude * (row as f64).sin().exp2()));
         for (name, gap) in [("x", self.row_gap), ("residual", 2 * self.row_gap)] {
             call.draw(name, dtype, &shape, gap, |index, z| match (index / self.hidden, self.outliers) {
@@ -169,7 +170,8 @@ impl Op for AddNorm {
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
         let x = (exact_input(call, "x")? * call.settings.number("x_scale")?)?;
         let residual = (exact_input(call, "residual")? * call.settings.number("residual_scale")?)?;
-        let (weight, epsilon) = (exact_input(call, "weight")?, call.settings.number("epsilon")?);
+        let weight = exact_input(call, "weight")?;
+        let epsilon = call.settings.number("epsilon")?;
         Ok(Box::new(move |probe| {
             let sum = probe.add(
                 "sum",

@@ -99,7 +99,8 @@ impl Case {
         dtypes: &[DType],
         shapes: impl IntoIterator<Item = (&'static str, S)>,
     ) -> Vec<Self> {
-        let (mut seen, mut uses) = (HashSet::new(), HashMap::new());
+        let mut seen = HashSet::new();
+        let mut uses = HashMap::new();
         let labelled = shapes.into_iter().filter(|(_, shape)| seen.insert(format!("{shape:?}"))).map(
             |(label, shape)| {
                 let count = uses.entry(label).and_modify(|count| *count += 1).or_insert(1);

@@ -53,14 +53,15 @@ fn chunks(ratio: usize, width: usize, positions: &[Range<usize>]) -> Chunks {
 impl Shape for Chunks {
     fn build(&self, call: &mut CallBuilder) {
         let overlap = if self.ratio == 4 { 2 } else { 1 };
-        let (slots, projected) = (overlap * self.ratio, overlap * self.width);
+        let slots = overlap * self.ratio;
+        let projected = overlap * self.width;
         // One ring is nobody's.
         let rings = call.random.permutation(self.positions.len() + 1);
         let sequences = Vec::from_iter(
             self.positions.iter().zip(&rings).flat_map(|(own, &ring)| own.clone().map(move |_| ring)),
         );
-        let (tokens, positions) =
-            (sequences.len(), Vec::from_iter(self.positions.iter().cloned().flatten().map(|at| at as i64)));
+        let tokens = sequences.len();
+        let positions = Vec::from_iter(self.positions.iter().cloned().flatten().map(|at| at as i64));
         call.counts("sequences", &[tokens], &sequences);
         call.integers("positions", DType::I64, &[tokens], &positions);
         let draw = |is_gate: bool, z: f64| {
@@ -87,14 +88,16 @@ impl Shape for Chunks {
 
 /// The tokens that close a block.
 fn closing(call: &Call) -> Result<Vec<usize>> {
-    let ([ratio, _], positions) = (call.inputs.dims("ape")?, counts(call, "positions")?);
+    let [ratio, _] = call.inputs.dims("ape")?;
+    let positions = counts(call, "positions")?;
     Ok((0..positions.len()).filter(|&token| (positions[token] + 1).is_multiple_of(ratio)).collect())
 }
 
 /// The tokens that stay in a ring, each with its slot among those of all rings.
 fn kept(call: &Call) -> Result<Vec<(usize, usize)>> {
-    let ([_, slots, _, _], sequences, positions) =
-        (call.inputs.dims("state")?, counts(call, "sequences")?, counts(call, "positions")?);
+    let [_, slots, _, _] = call.inputs.dims("state")?;
+    let sequences = counts(call, "sequences")?;
+    let positions = counts(call, "positions")?;
     let last = (0..sequences.len()).filter(|&token| sequences.get(token + slots) != Some(&sequences[token]));
     Ok(last.map(|token| (token, sequences[token] * slots + positions[token] % slots)).collect())
 }
@@ -105,7 +108,9 @@ fn kept_rows(call: &Call) -> Result<impl Iterator<Item = usize>> {
 
 /// What `compressor` holds ahead of position `next`, from a ring `[slots, 2, projected]`.
 fn resume(compressor: &Compressor, ring: &Tensor, ape: &Tensor, next: usize) -> Result<CompressorState> {
-    let (m, slots, open) = (compressor.ratio, ring.dim(0)?, next - next % compressor.ratio);
+    let m = compressor.ratio;
+    let slots = ring.dim(0)?;
+    let open = next - next % compressor.ratio;
     let members = |positions: Range<usize>| {
         let member = |at: usize| {
             Tensor::stack(
@@ -165,8 +170,8 @@ impl Op for Compress {
 
     /// The last sequence has `tokens` tokens. In a chunk it ends with the context, unless it is longer.
     fn case_at(&self, at: &Point) -> Option<Case> {
-        let ([tokens, batch, ratio], context) =
-            (["tokens", "batch", "ratio"].map(|name| at.size(name)), rotation::last_position_at(at)? + 1);
+        let [tokens, batch, ratio] = ["tokens", "batch", "ratio"].map(|name| at.size(name));
+        let context = rotation::last_position_at(at)? + 1;
         let end =
             if at.text("phase") == "prefill" { tokens } else { (context - context % ratio).max(tokens) };
         let others = (1..batch).map(|sequence| {
@@ -182,16 +187,18 @@ impl Op for Compress {
 
     /// Each picked token becomes a sequence of its own, with the ring that the tokens before it leave.
     fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
-        let ([_, slots, _, projected], [tokens, _]) =
-            (call.inputs.dims("state")?, call.inputs.dims("values")?);
-        let (closing, kept) = (closing(call)?, BTreeMap::from_iter(kept(call)?));
+        let [_, slots, _, projected] = call.inputs.dims("state")?;
+        let [tokens, _] = call.inputs.dims("values")?;
+        let closing = closing(call)?;
+        let kept = BTreeMap::from_iter(kept(call)?);
         let defined = Vec::from_iter(BTreeSet::from_iter(closing.iter().chain(kept.keys()).copied()));
         let picked = picker.among(defined.len(), 2 * slots * projected, BTreeSet::new());
         if picked.len() == defined.len() && tokens <= 2 * slots * picked.len() {
             return Ok(call.clone());
         }
         let picked = Vec::from_iter(picked.into_iter().map(|index| defined[index]));
-        let (sequences, positions) = (counts(call, "sequences")?, counts(call, "positions")?);
+        let sequences = counts(call, "sequences")?;
+        let positions = counts(call, "positions")?;
         let rings = Vec::from_iter(picked.iter().map(|&token| sequences[token]));
         let by_token = ["values", "gates", "sequences", "positions", "entries"].map(|name| (name, 0));
         let mut part =
@@ -273,13 +280,20 @@ impl Op for Compress {
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
         let [values, gates, rings, ape] =
             ["values", "gates", "state", "ape"].map(|name| exact_input(call, name));
-        let (values, gates, rings, ape, mut rotary) = (values?, gates?, rings?, ape?, rotary(call)?);
+        let values = values?;
+        let gates = gates?;
+        let rings = rings?;
+        let ape = ape?;
+        let mut rotary = rotary(call)?;
         fault.edit_rotary(&mut rotary);
-        let ([ratio, _], [width], epsilon) =
-            (call.inputs.dims("ape")?, call.inputs.dims("norm_weight")?, call.settings.number("epsilon")?);
-        let (sequences, positions, kept) =
-            (counts(call, "sequences")?, counts(call, "positions")?, kept(call)?);
-        let (mut runs, mut first) = (Vec::new(), 0);
+        let [ratio, _] = call.inputs.dims("ape")?;
+        let [width] = call.inputs.dims("norm_weight")?;
+        let epsilon = call.settings.number("epsilon")?;
+        let sequences = counts(call, "sequences")?;
+        let positions = counts(call, "positions")?;
+        let kept = kept(call)?;
+        let mut runs = Vec::new();
+        let mut first = 0;
         for run in sequences.chunk_by(usize::eq) {
             let compressor = Compressor { ratio, width, rotary: &rotary, epsilon };
             runs.push((first, run.len(), resume(&compressor, &rings.get(run[0])?, &ape, positions[first])?));
@@ -288,10 +302,11 @@ impl Op for Compress {
         let weights =
             BTreeMap::from([("ape".to_owned(), ape), ("norm".to_owned(), exact_input(call, "norm_weight")?)]);
         Ok(Box::new(move |probe| {
-            let (at, compressor) =
-                (Scope::new(&weights, probe), Compressor { ratio, width, rotary: &rotary, epsilon });
+            let at = Scope::new(&weights, probe);
+            let compressor = Compressor { ratio, width, rotary: &rotary, epsilon };
             for (first, tokens, mut state) in runs.iter().cloned() {
-                let (values, gates) = (values.narrow(0, first, tokens)?, gates.narrow(0, first, tokens)?);
+                let values = values.narrow(0, first, tokens)?;
+                let gates = gates.narrow(0, first, tokens)?;
                 compressor.pool(&at, values, &gates, &positions[first..first + tokens], &mut state)?;
             }
             let mut rows = kept.iter().flat_map(|&(token, _)| [values.get(token), gates.get(token)]);

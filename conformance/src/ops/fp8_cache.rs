@@ -69,7 +69,8 @@ impl Layout {
     }
 
     pub fn offsets(self, page_size: usize, slot: usize) -> EntryOffsets {
-        let (page, offset) = (slot / page_size * self.page_bytes(page_size), slot % page_size);
+        let page = slot / page_size * self.page_bytes(page_size);
+        let offset = slot % page_size;
         match self {
             Self::E4m3 => EntryOffsets { codes: slot * 576, scales: 0, rotated: 0 },
             Self::Packed(cache) => cache.offsets(page_size, slot),
@@ -83,7 +84,8 @@ impl Layout {
 
     /// The parts that an entry has, in the order in which they are judged.
     fn parts(self, page_size: usize, slot: usize) -> impl Iterator<Item = Part> {
-        let ([codes, group, kept], at) = (self.widths(), self.offsets(page_size, slot));
+        let [codes, group, kept] = self.widths();
+        let at = self.offsets(page_size, slot);
         let (scale_type, scales) = match self {
             Self::E4m3 => (DType::F32, 0),
             Self::Packed(cache) => (cache.scale_type(), codes / group),
@@ -119,9 +121,10 @@ struct Entries {
 impl Shape for Entries {
     fn build(&self, call: &mut CallBuilder) {
         let (name, layout) = Layout::NAMED[self.layout];
-        let ([codes, _, kept], page_bytes) = (layout.widths(), layout.page_bytes(self.page_size));
-        let (pages, first_page) =
-            (self.tokens.div_ceil(self.page_size) + 2, if self.far { far_page(page_bytes) } else { 0 });
+        let [codes, _, kept] = layout.widths();
+        let page_bytes = layout.page_bytes(self.page_size);
+        let pages = self.tokens.div_ceil(self.page_size) + 2;
+        let first_page = if self.far { far_page(page_bytes) } else { 0 };
         call.draw("entries", call.dtype, &[self.tokens, codes + kept], self.row_gap, |index, z| {
             self.spread.value(GROUP / 2, index, z)
         });
@@ -151,7 +154,8 @@ fn entries(layout: usize, tokens: usize) -> Entries {
 
 /// The parts of each entry that `call` writes.
 fn written_parts(call: &Call) -> Result<Vec<Vec<Part>>> {
-    let (layout, page_size) = (Layout::of(call)?, call.settings.count("page_size")?);
+    let layout = Layout::of(call)?;
+    let page_size = call.settings.count("page_size")?;
     Ok(held_slots(call, page_size)?
         .into_iter()
         .map(|(_, slot)| layout.parts(page_size, slot).collect())
@@ -253,12 +257,14 @@ impl Op for CacheWrite {
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
-        let (layout, stored) = (Layout::of(call)?, call.inputs.require("entries")?);
-        let (writes, [codes, group, _]) =
-            (held_slots(call, call.settings.count("page_size")?)?, layout.widths());
+        let layout = Layout::of(call)?;
+        let stored = call.inputs.require("entries")?;
+        let writes = held_slots(call, call.settings.count("page_size")?)?;
+        let [codes, group, _] = layout.widths();
         let written = writes.iter().flat_map(|&(token, _)| row_values(stored, token)).collect();
         let (x, kept) = split(&tensor(written, (writes.len(), stored.row_len()))?, codes)?;
-        let (x, power_of_two) = (x.reshape(((), group))?, call.settings.flag("power_of_two")?);
+        let x = x.reshape(((), group))?;
+        let power_of_two = call.settings.flag("power_of_two")?;
         let scales = match layout {
             Layout::E4m3 => tensor(vec![(call.settings.number("k_scale")? as f32).into()], 1)?,
             _ => unrounded_scales(&x, Quantizer::fp8(group, ScaleRule::Quotient).floor)?,
@@ -279,7 +285,8 @@ impl Op for CacheWrite {
 
     /// A stage for each part of an entry, `[write, element]`.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
-        let (bytes, entries) = (call.outputs.require("cache")?.to_bytes(), written_parts(call)?);
+        let bytes = call.outputs.require("cache")?.to_bytes();
+        let entries = written_parts(call)?;
         let power_of_two = call.settings.flag("power_of_two")?;
         let stage = |(index, &Part { name, dtype, .. }): (usize, &Part)| {
             let elements =
@@ -303,8 +310,8 @@ impl Op for CacheWrite {
     }
 
     fn work(&self, call: &Call) -> Result<Work> {
-        let (entries, written) =
-            (call.inputs.require("entries")?, self.written(call, "cache")?.iter().map(Range::len).sum());
+        let entries = call.inputs.require("entries")?;
+        let written = self.written(call, "cache")?.iter().map(Range::len).sum();
         Ok(streaming_work(call, &["cache"], written, 2 * entries.element_count(), entries.shape()[0]))
     }
 }

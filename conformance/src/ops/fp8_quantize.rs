@@ -61,7 +61,8 @@ const V3: Groups = Groups { tokens: 5, groups: 7, power_of_two: false, spread: S
 
 impl Shape for Groups {
     fn build(&self, call: &mut CallBuilder) {
-        let (shape, dtype) = ([self.tokens, self.groups, GROUP], call.dtype);
+        let shape = [self.tokens, self.groups, GROUP];
+        let dtype = call.dtype;
         call.draw("x", dtype, &shape, 0, |index, z| self.spread.value(GROUP, index, z));
         call.set("floor", 1e-4);
         call.set("power_of_two", self.power_of_two);
@@ -88,8 +89,8 @@ pub(super) fn unrounded_scales(x: &Tensor, floor: f32) -> Result<Tensor> {
 /// They differ only if `scale` is within their errors of a power of two without being one.
 fn powers_of_two(scale: f64) -> [f64; 2] {
     let exponent = scale.log2().round();
-    let (nearest, reach) =
-        (exponent.exp2(), DIVISION_ERROR + LN_2 * LOGARITHM_ERROR * exponent.abs().max(1.0));
+    let nearest = exponent.exp2();
+    let reach = DIVISION_ERROR + LN_2 * LOGARITHM_ERROR * exponent.abs().max(1.0);
     let [own, other] = if scale > nearest { [2.0 * nearest, nearest] } else { [nearest, 2.0 * nearest] };
     [own, if scale != nearest && (scale / nearest - 1.0).abs() <= reach { other } else { own }]
 }
@@ -173,7 +174,8 @@ impl Op for Quantize {
     }
 
     fn case_at(&self, at: &Point) -> Option<Case> {
-        let (tokens, groups) = (at.size("tokens"), at.size("groups"));
+        let tokens = at.size("tokens");
+        let groups = at.size("groups");
         Case::at(at, Groups { tokens, groups, spread: Spread::at(at), rounded: at.has("rounded"), ..V3 })
     }
 
@@ -218,7 +220,8 @@ impl Op for Quantize {
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
-        let (x, power_of_two) = (exact_input(call, "x")?, call.settings.flag("power_of_two")?);
+        let x = exact_input(call, "x")?;
+        let power_of_two = call.settings.flag("power_of_two")?;
         let unrounded = unrounded_scales(&x, call.settings.number("floor")? as f32)?;
         Ok(Box::new(move |probe| {
             let scales = show_scales(probe, &unrounded, power_of_two)?;

@@ -25,7 +25,8 @@ struct Rows {
 
 impl Shape for Rows {
     fn build(&self, call: &mut CallBuilder) {
-        let (shape, dtype) = ([self.rows, WIDTH], call.dtype);
+        let shape = [self.rows, WIDTH];
+        let dtype = call.dtype;
         call.draw("x", dtype, &shape, 0, |index, z| z * [1.0, 0.0, 0.03, 11.0, 2.7][index / WIDTH % 5]);
         call.output("out", dtype, &shape, 0);
         if self.fp4 {

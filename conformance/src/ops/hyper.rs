@@ -47,7 +47,8 @@ struct Streams {
 impl Shape for Streams {
     fn build(&self, call: &mut CallBuilder) {
         let Self { tokens, hidden, .. } = *self;
-        let (dtype, n) = (call.dtype, STREAMS);
+        let dtype = call.dtype;
+        let n = STREAMS;
         let size = |token: usize, channel: usize| match token {
             1 if self.extreme_rows => 0.0,
             2 if self.extreme_rows && channel % 61 == 7 => 300.0 * self.magnitude,
@@ -127,8 +128,10 @@ impl Op for Step {
     }
 
     fn domain(&self) -> Domain {
-        let (streams, hidden) = ("tokens stream_count hidden", "tokens hidden");
-        let (post, comb) = ("tokens stream_count", "tokens stream_count stream_count");
+        let streams = "tokens stream_count hidden";
+        let hidden = "tokens hidden";
+        let post = "tokens stream_count";
+        let comb = "tokens stream_count stream_count";
         let mixing = [("update", hidden), ("post", post), ("comb", comb)];
         let weights = [("projection", "mixes all_channels"), ("base", "mixes"), ("alpha", "alphas")];
         let rest = match self {
@@ -243,7 +246,8 @@ impl Op for Step {
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
         let input = |name| exact_input(call, name);
-        let (streams, norm_epsilon) = (input("streams")?, call.settings.number("norm_epsilon")?);
+        let streams = input("streams")?;
+        let norm_epsilon = call.settings.number("norm_epsilon")?;
         let mixing = self
             .mixes()
             .then(|| anyhow::Ok([input("update")?, input("post")?, input("comb")?]))

@@ -62,8 +62,8 @@ fn with_every_option(keys: Keys) -> Keys {
 
 impl Shape for Keys {
     fn build(&self, call: &mut CallBuilder) {
-        let (heads, page_bytes) =
-            ([self.lengths.len(), self.queries, self.heads], Layout::Indexer.page_bytes(PAGE_SIZE));
+        let heads = [self.lengths.len(), self.queries, self.heads];
+        let page_bytes = Layout::Indexer.page_bytes(PAGE_SIZE);
         let first_page = if self.far { far_page(page_bytes) } else { 0 };
         let keys_of = call.page_table(&self.lengths, self.table, PAGE_SIZE, first_page);
         call.filled(("cache", DType::U8), &[keys_of.len(), page_bytes], 0, |random| {
@@ -73,7 +73,8 @@ impl Shape for Keys {
                 .enumerate()
                 .flat_map(|(page, keys)| page * PAGE_SIZE..page * PAGE_SIZE + keys.len());
             for slot in slots {
-                let (at, bytes) = (Layout::Indexer.offsets(PAGE_SIZE, slot), cache.storage_mut());
+                let at = Layout::Indexer.offsets(PAGE_SIZE, slot);
+                let bytes = cache.storage_mut();
                 bytes[at.codes..][..WIDTH]
                     .chunks_mut(1)
                     .for_each(|code| DType::F8E4M3.encode(100.0 * random.bell(), code));
@@ -139,7 +140,8 @@ impl Op for Scores {
     }
 
     fn case_at(&self, at: &Point) -> Option<Case> {
-        let ((lengths, table), queries) = (paging::lengths_at(at, 1)?, at.size("queries"));
+        let (lengths, table) = paging::lengths_at(at, 1)?;
+        let queries = at.size("queries");
         let shape = Keys {
             table,
             // In a long prefill the queries' lengths still spread over the keys, and none is empty.
@@ -155,8 +157,8 @@ impl Op for Scores {
     /// Some queries, and some columns of the page table.
     fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
         let mut part = picker.independent_parts(call);
-        let ([batch, queries, heads, _], [_, pages]) =
-            (part.inputs.dims("q")?, part.inputs.dims("page_table")?);
+        let [batch, queries, heads, _] = part.inputs.dims("q")?;
+        let [_, pages] = part.inputs.dims("page_table")?;
         let picked = picker.among(pages, PAGE_SIZE * batch * (queries * heads + WIDTH / 16), BTreeSet::new());
         let keys = Vec::from_iter(picked.iter().flat_map(|page| page * PAGE_SIZE..(page + 1) * PAGE_SIZE));
         part = picker.take(&picker.take(&part, "max_pages", &picked), "keys", &keys);
@@ -224,7 +226,8 @@ impl Op for Scores {
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
-        let (bytes, table) = (call.inputs.require("cache")?.to_bytes(), call.inputs.require("page_table")?);
+        let bytes = call.inputs.require("cache")?.to_bytes();
+        let table = call.inputs.require("page_table")?;
         let keys_of = |(pages, length): (&[i64], usize)| {
             matrix(length, WIDTH, |key, channel| {
                 let slot = (pages[key / PAGE_SIZE] as usize - first_page(call)) * PAGE_SIZE + key % PAGE_SIZE;
@@ -243,8 +246,9 @@ impl Op for Scores {
         if let Some(scales) = optional_input(call, "q_scales")? {
             gamma = (gamma * scales)?;
         }
-        let (q, gamma, lengths) =
-            (exact_input(call, "q")?.flatten_to(1)?, gamma.flatten_to(1)?, counts(call, "lengths")?);
+        let q = exact_input(call, "q")?.flatten_to(1)?;
+        let gamma = gamma.flatten_to(1)?;
+        let lengths = counts(call, "lengths")?;
         let [_, queries, width] = call.outputs.dims("scores")?;
         Ok(Box::new(move |probe| {
             for (query, &length) in lengths.iter().enumerate() {
@@ -268,8 +272,8 @@ impl Op for Scores {
     }
 
     fn work(&self, call: &Call) -> Result<Work> {
-        let ([batch, queries, heads, _], seen) =
-            (call.inputs.dims("q")?, counts(call, "lengths")?.iter().sum::<usize>());
+        let [batch, queries, heads, _] = call.inputs.dims("q")?;
+        let seen = counts(call, "lengths")?.iter().sum::<usize>();
         let cache_bytes = Layout::Indexer.page_bytes(longest(call)?.iter().sum());
         Ok(streaming_work(call, &["cache"], cache_bytes, 2 * (WIDTH + 1) * heads * seen, batch * queries))
     }

@@ -47,7 +47,8 @@ fn rows(lengths: &[usize], top_k: usize, scores: Scores) -> Rows {
 
 impl Shape for Rows {
     fn build(&self, call: &mut CallBuilder) {
-        let (rows, width) = (self.lengths.len(), self.lengths.iter().copied().max().unwrap_or(0));
+        let rows = self.lengths.len();
+        let width = self.lengths.iter().copied().max().unwrap_or(0);
         let step = call.dtype.float_format().map_or(0.0, |format| format.epsilon());
         // Rows start on a 16-byte boundary, and a ragged width gets more than that needs.
         let row_gap = if width.is_multiple_of(8) { 0 } else { width.next_multiple_of(8) + 16 - width };
@@ -101,8 +102,8 @@ impl Op for TopK {
     /// The last row is full.
     fn case_at(&self, at: &Point) -> Option<Case> {
         use Scores::{Clustered, LastBits, Masked, Spread, Striped, Tied};
-        let ([count, width, top_k], kind) =
-            (["rows", "width", "top_k"].map(|name| at.size(name)), at.text("lengths"));
+        let [count, width, top_k] = ["rows", "width", "top_k"].map(|name| at.size(name));
+        let kind = at.text("lengths");
         let length = |row: usize| match row % 3 {
             _ if row + 1 == count || kind == "full" => width,
             0 if kind == "with-empty" => 0,
@@ -164,8 +165,10 @@ impl Op for TopK {
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
-        let ([rows, width], scores) = (call.inputs.dims("scores")?, call.inputs.require("scores")?.to_f64());
-        let (lengths, top_k) = (counts(call, "lengths")?, call.outputs.require("ids")?.row_len());
+        let [rows, width] = call.inputs.dims("scores")?;
+        let scores = call.inputs.require("scores")?.to_f64();
+        let lengths = counts(call, "lengths")?;
+        let top_k = call.outputs.require("ids")?.row_len();
         let ranking = matrix(rows, width, |row, key| {
             if key < lengths[row] { scores[row * width + key] } else { f64::NEG_INFINITY }
         })?;

@@ -169,12 +169,13 @@ struct StoredWeights {
 
 impl StoredWeights {
     fn new(call: &Call, settings: &ModelSettings) -> Result<Self> {
-        let (mut tensors, mut is_quantized) = (BTreeMap::new(), false);
+        let mut tensors = BTreeMap::new();
+        let mut is_quantized = false;
         for spec in dsconform_reference::weight_specs(settings) {
             let stack = stacked_name(&spec.name);
             let (name, group, half) = stack.clone().unwrap_or((spec.name.clone(), 0, 0));
-            let (stored, scales) =
-                (format!("{WEIGHT_PREFIX}{name}"), format!("{WEIGHT_PREFIX}{name}.scales"));
+            let stored = format!("{WEIGHT_PREFIX}{name}");
+            let scales = format!("{WEIGHT_PREFIX}{name}.scales");
             is_quantized |= stack.is_some() && call.inputs.contains_key(&scales);
             let weight = match spec.shape[..] {
                 [rows, _] => exact_matrix(call, [&stored, &scales], group)?.narrow(0, half * rows, rows)?,
@@ -242,11 +243,13 @@ impl Op for Layers {
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
         let mut settings = model_settings(call)?.context("the call has no config")?;
-        let (weights, ids) = (StoredWeights::new(call, &settings)?, counts(call, "input_ids")?);
+        let weights = StoredWeights::new(call, &settings)?;
+        let ids = counts(call, "input_ids")?;
         fault.edit_model(&mut settings);
         Ok(Box::new(move |probe| {
-            let (model, mut states, mut rest) =
-                (Model { settings: &settings, weights: &weights }, <[State; 2]>::default(), &ids[..]);
+            let model = Model { settings: &settings, weights: &weights };
+            let mut states = <[State; 2]>::default();
+            let mut rest = &ids[..];
             for call in forward_calls() {
                 for (positions, state) in call.into_iter().zip(&mut states) {
                     let tokens;

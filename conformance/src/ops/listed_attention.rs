@@ -51,8 +51,8 @@ impl Listed {
                 (2, part(&|length| length.saturating_sub(window))),
             ],
         };
-        let (scales, sinks) =
-            (if format == Format::E4m3 { (0.037, 0.037) } else { (1.0, 1.0) }, self == Self::V4);
+        let scales = if format == Format::E4m3 { (0.037, 0.037) } else { (1.0, 1.0) };
+        let sinks = self == Self::V4;
         Lists {
             op: self,
             heads,
@@ -79,7 +79,8 @@ impl Listed {
 
     /// Each token's keys in list order: an entry, or nothing where the list has -1 or has ended.
     fn gather(self, call: &Call) -> Result<Vec<Vec<Option<Vec<f64>>>>> {
-        let (mut keys, scale) = (vec![Vec::new(); call.inputs.dims::<3>("q")?[0]], cache_scale(call)?);
+        let mut keys = vec![Vec::new(); call.inputs.dims::<3>("q")?[0]];
+        let scale = cache_scale(call)?;
         for prefix in self.prefixes() {
             let input = |name: &str| call.inputs.get(&format!("{prefix}{name}"));
             let Some((cache, indices)) = input("cache").zip(input("indices")) else { continue };
@@ -311,7 +312,8 @@ impl Op for Listed {
             ),
         };
         let shapes = sizes.into_iter().flat_map(|(heads, window, selected)| {
-            let (heads, lengths) = (model_parts::rank_heads(heads), [window + selected, 5]);
+            let heads = model_parts::rank_heads(heads);
+            let lengths = [window + selected, 5];
             self.formats()[..2]
                 .iter()
                 .map(move |&(label, format)| (label, self.lists(heads, &lengths, window, format)))
@@ -351,8 +353,9 @@ impl Op for Listed {
             anyhow::Ok((tensor(entries, (keys.len(), 1, width))?, visible, keys.iter().flatten().count()))
         };
         let tokens = self.gather(call)?.into_iter().map(context).collect::<Result<Vec<_>>>()?;
-        let (q, sinks, scale) =
-            (exact_input(call, "q")?, optional_input(call, "sinks")?, call.settings.number("softmax_scale")?);
+        let q = exact_input(call, "q")?;
+        let sinks = optional_input(call, "sinks")?;
+        let scale = call.settings.number("softmax_scale")?;
         Ok(Box::new(move |probe| {
             tokens.iter().enumerate().try_for_each(|(token, (keys, mask, count))| {
                 show_attention(probe, [heads, *count, LATENT], || {
@@ -382,7 +385,8 @@ impl Op for Listed {
 
     /// Every list is taken to be full, and to share no entry with another.
     fn work(&self, call: &Call) -> Result<Work> {
-        let ([tokens, heads, width], first) = (call.inputs.dims("q")?, self.prefixes()[0]);
+        let [tokens, heads, width] = call.inputs.dims("q")?;
+        let first = self.prefixes()[0];
         let lists = self.prefixes().iter().filter_map(|prefix| call.inputs.get(&format!("{prefix}indices")));
         let keys: usize = lists.map(Tensor::element_count).sum();
         let entry_bytes = match call.inputs.require(&format!("{first}cache"))?.dtype() {

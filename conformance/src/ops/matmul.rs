@@ -55,7 +55,8 @@ struct Product {
 
 impl Shape for Product {
     fn build(&self, call: &mut CallBuilder) {
-        let (groups, used) = (self.rows.len(), self.rows.iter().sum::<usize>());
+        let groups = self.rows.len();
+        let used = self.rows.iter().sum::<usize>();
         let (rows, weight_groups) = match self.op {
             Matmul::Grouped => (vec![used + self.spare_rows], vec![groups]),
             Matmul::Fp8 => (vec![used], vec![]),
@@ -198,10 +199,8 @@ impl Op for Matmul {
         let rows = |most| Axis::count("rows", &[3, 1, 70], most);
         let columns = |published, most| Axis::width("columns", 8, [&[8, 64, 136], published], most);
         let depth = |published, most| Axis::width("depth", 16, [&[128, 48, 384], published], most);
-        let (wide, spread) = (
-            Feature::flag("fp32_output"),
-            Feature::one_of("scales", &["usual", "far-apart", "powers-of-two"]),
-        );
+        let wide = Feature::flag("fp32_output");
+        let spread = Feature::one_of("scales", &["usual", "far-apart", "powers-of-two"]);
         let values = Feature::of_values("values", &["usual", "outside-fp16"]);
         let far = Far::rows(&["rows"], "rows=3");
         match self {
@@ -444,9 +443,10 @@ impl Op for Matmul {
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
-        let (operands, is_by_row) = (self.operands(call)?, *self == Self::Linear);
-        let (is_gated, limit) =
-            (call.settings.flag("swiglu").unwrap_or(false), call.settings.number("limit").ok());
+        let operands = self.operands(call)?;
+        let is_by_row = *self == Self::Linear;
+        let is_gated = call.settings.flag("swiglu").unwrap_or(false);
+        let limit = call.settings.number("limit").ok();
         Ok(Box::new(move |probe| {
             let product = |(x, w): &(Tensor, Tensor)| match is_gated {
                 true => w.chunk(2, 0).and_then(|halves| gated(probe, [&halves[0], &halves[1]], x, limit)),
@@ -480,7 +480,8 @@ impl Op for Matmul {
 
     /// Every group is taken to have rows.
     fn work(&self, call: &Call) -> Result<Work> {
-        let (x, w) = (call.inputs.require("x")?, call.inputs.require(self.weight_names()[0])?.shape());
+        let x = call.inputs.require("x")?;
+        let w = call.inputs.require(self.weight_names()[0])?.shape();
         Ok(streaming_work(call, &[], 0, 2 * x.element_count() * w[w.len() - 2], x.shape()[0]))
     }
 }

@@ -34,7 +34,8 @@ impl Format {
         [rows, depth]: [usize; 2],
         spread: f64,
     ) {
-        let (shape, size) = (|last: [usize; 2]| [groups, &last].concat(), (depth as f64).sqrt().recip());
+        let shape = |last: [usize; 2]| [groups, &last].concat();
+        let size = (depth as f64).sqrt().recip();
         match self {
             Self::Plain => call.draw(name, call.dtype, &shape([rows, depth]), 0, |_, z| size * z),
             Self::Fp8 => {
@@ -67,7 +68,8 @@ pub(super) fn exact_matrix(call: &Call, [name, scales]: [&str; 2], group: usize)
     };
     let mut values = Vec::new();
     for row in 0..rows {
-        let (start, elements) = (values.len(), row_values(stored, group * rows + row));
+        let start = values.len();
+        let elements = row_values(stored, group * rows + row);
         match stored.dtype() {
             DType::U8 => values.extend(
                 elements

@@ -89,7 +89,9 @@ fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
 
 impl Shape for Decode {
     fn build(&self, call: &mut CallBuilder) {
-        let (batch, dtype, (latent, entry)) = (self.lengths.len(), call.dtype, self.widths);
+        let batch = self.lengths.len();
+        let dtype = call.dtype;
+        let (latent, entry) = self.widths;
         let first_page = if self.far { far_page(self.page_size * entry) } else { 0 };
         let keys_of = call.page_table(&self.lengths, self.table, self.page_size, first_page);
         let (stored, scale) = self.fp8.map_or((dtype, 1.0), |scale| (DType::F8E4M3, scale));
@@ -119,7 +121,8 @@ impl Shape for Decode {
         });
         let rows = self.queries * self.heads;
         call.draw("q", dtype, &[batch, self.queries, self.heads, entry], self.row_gap, |index, z| {
-            let (sequence, row) = (index / entry / rows, index / entry % rows);
+            let sequence = index / entry / rows;
+            let row = index / entry % rows;
             let logit = if carries_offset(index) {
                 carried(self.offset, index / entry % self.heads + 1)
             } else if carries_trend(index) {
@@ -151,12 +154,16 @@ struct Sequence {
 }
 
 fn gather(call: &Call) -> Result<Vec<Sequence>> {
-    let ([_, page_size, width], [_, queries, _, _]) = (call.inputs.dims("cache")?, call.inputs.dims("q")?);
-    let (cache, table) = (call.inputs.require("cache")?, call.inputs.require("page_table")?);
-    let (page_lists, scale) = (table.to_i64(), cache_scale(call)?);
+    let [_, page_size, width] = call.inputs.dims("cache")?;
+    let [_, queries, _, _] = call.inputs.dims("q")?;
+    let cache = call.inputs.require("cache")?;
+    let table = call.inputs.require("page_table")?;
+    let page_lists = table.to_i64();
+    let scale = cache_scale(call)?;
     let sequence = |(pages, length): (&[i64], i64)| {
-        let (length, mut places, mut slots) =
-            (length as usize, HashMap::new(), Vec::<(usize, Vec<f64>)>::new());
+        let length = length as usize;
+        let mut places = HashMap::new();
+        let mut slots = Vec::<(usize, Vec<f64>)>::new();
         for key in 0..length {
             let slot = (pages[key / page_size] as usize - first_page(call)) * page_size + key % page_size;
             let place = *places.entry(slot).or_insert(slots.len());
@@ -195,9 +202,12 @@ impl Sequence {
 
 /// The same call with only the pages that its sequences read.
 fn without_unused_pages(call: &Call) -> Result<Call> {
-    let ([_, page_size, _], [_, width]) = (call.inputs.dims("cache")?, call.inputs.dims("page_table")?);
-    let (lengths, first) = (call.inputs.require("lengths")?.to_i64(), first_page(call));
-    let (mut smaller, mut used) = (call.clone(), Vec::new());
+    let [_, page_size, _] = call.inputs.dims("cache")?;
+    let [_, width] = call.inputs.dims("page_table")?;
+    let lengths = call.inputs.require("lengths")?.to_i64();
+    let first = first_page(call);
+    let mut smaller = call.clone();
+    let mut used = Vec::new();
     let [cache, table] = smaller.inputs.require_mut(["cache", "page_table"])?;
     table.rewrite(|index, page| {
         if index % width * page_size >= lengths[index / width] as usize {
@@ -409,8 +419,9 @@ impl Op for MlaDecode {
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
-        let (q, sequences, scale) =
-            (exact_input(call, "q")?, gather(call)?, call.settings.number("softmax_scale")?);
+        let q = exact_input(call, "q")?;
+        let sequences = gather(call)?;
+        let scale = call.settings.number("softmax_scale")?;
         let [_, queries, heads, _] = call.inputs.dims("q")?;
         let latent = call.outputs.require("out")?.row_len();
         let is_quantized = call.inputs.require("cache")?.dtype() == DType::F8E4M3;

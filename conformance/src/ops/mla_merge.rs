@@ -46,9 +46,11 @@ const EVEN: Parts = Parts {
 
 impl Shape for Parts {
     fn build(&self, call: &mut CallBuilder) {
-        let (shape, dtype) = ([self.keys.len(), self.tokens, self.heads], call.dtype);
+        let shape = [self.keys.len(), self.tokens, self.heads];
+        let dtype = call.dtype;
         let is_empty = |row: usize| {
-            let (part, token) = (row / self.heads / self.tokens, row / self.heads % self.tokens);
+            let part = row / self.heads / self.tokens;
+            let token = row / self.heads % self.tokens;
             self.empty && token % 2 == 1 && token / 2 % self.keys.len() == part
         };
         call.draw("parts", dtype, &[&shape[..], &[self.width]].concat(), self.row_gap, |index, z| {
@@ -144,15 +146,18 @@ impl Op for Merge {
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
-        let (lse, stored) = (exact_input(call, "part_lse")?, call.inputs.require("parts")?);
+        let lse = exact_input(call, "part_lse")?;
+        let stored = call.inputs.require("parts")?;
         // What an empty part holds is never read.
-        let (mut parts, logs) = (stored.to_f64(), call.inputs.require("part_lse")?.to_f64());
+        let mut parts = stored.to_f64();
+        let logs = call.inputs.require("part_lse")?.to_f64();
         let rows = parts.chunks_mut(stored.row_len()).zip(logs);
         rows.filter(|&(_, log)| log == f64::NEG_INFINITY).for_each(|(row, _)| row.fill(0.0));
         let parts = tensor(parts, stored.shape())?.permute((1, 2, 0, 3))?.contiguous()?; // [T, H, parts, width]
         Ok(Box::new(move |probe| {
             let lse = probe.given("part_lse", lse.permute((1, 2, 0))?.contiguous()?)?;
-            let (merge, wide) = (probe.enter("merge"), probe.wide());
+            let merge = probe.enter("merge");
+            let wide = probe.wide();
             let whole = softmax(&merge, &lse, None)?;
             // Parts may be merged two at a time, in any order, each weighed against a rounded log-sum-exp.
             let running = merge.wide().visit("running_lse", Origin::LogTotal(&lse), whole.lse.clone())?;

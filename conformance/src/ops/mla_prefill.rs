@@ -66,7 +66,9 @@ impl Shape for Sequences {
         call.starts("q_starts", &queries);
         call.starts("k_starts", &keys);
         // Three tokens after the last sequence's belong to nobody.
-        let (queries, keys, heads) = (queries.iter().sum::<usize>(), keys.iter().sum::<usize>(), self.heads);
+        let queries = queries.iter().sum::<usize>();
+        let keys = keys.iter().sum::<usize>();
+        let heads = self.heads;
         let carries_trend = |index: usize| self.trend != 0.0 && index % key_width == key_width - 1;
         let carries_offset = |index: usize| self.offset != 0.0 && index % key_width == key_width - 1;
         call.draw("q", dtype, &[queries, heads, key_width], self.row_gap, |index, z| {
@@ -103,8 +105,8 @@ fn keys_seen(call: &Call) -> Result<Vec<usize>> {
     if call.inputs.contains_key("seen") {
         return counts(call, "seen");
     }
-    let (causal, sequences) =
-        (call.settings.flag("causal")?, runs(call, "q_starts")?.into_iter().zip(runs(call, "k_starts")?));
+    let causal = call.settings.flag("causal")?;
+    let sequences = runs(call, "q_starts")?.into_iter().zip(runs(call, "k_starts")?);
     let of_sequence = |(queries, keys): (Range<usize>, Range<usize>)| {
         (1..=queries.len()).map(move |end| {
             if causal { (keys.len() + end).saturating_sub(queries.len()) } else { keys.len() }
@@ -176,10 +178,12 @@ impl Op for Prefill {
 
     /// Some of the queries, and for each the count of keys that it sees as the input `seen`.
     fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
-        let (picked, queries) = (picker.indices(call, "queries"), runs(call, "q_starts")?);
+        let picked = picker.indices(call, "queries");
+        let queries = runs(call, "q_starts")?;
         let mut part = picker.take(call, "queries", &picked);
         if picked.len() < call.inputs.dims::<3>("q")?[0] {
-            let (keys, seen) = (runs(call, "k_starts")?, keys_seen(call)?);
+            let keys = runs(call, "k_starts")?;
+            let seen = keys_seen(call)?;
             let is_picked = |own: &Range<usize>| picked.iter().any(|query| own.contains(query));
             let kept = Vec::from_iter(
                 queries.iter().zip(keys).map(|(own, keys)| if is_picked(own) { keys } else { 0..0 }),
@@ -251,8 +255,9 @@ impl Op for Prefill {
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
         let [q, k, v] = [exact_input(call, "q")?, exact_input(call, "k")?, exact_input(call, "v")?];
         let sequences = Vec::from_iter(runs(call, "q_starts")?.into_iter().zip(runs(call, "k_starts")?));
-        let (seen, scale, (_, heads, width)) =
-            (keys_seen(call)?, call.settings.number("softmax_scale")?, v.dims3()?);
+        let seen = keys_seen(call)?;
+        let scale = call.settings.number("softmax_scale")?;
+        let (_, heads, width) = v.dims3()?;
         Ok(Box::new(move |probe| {
             sequences.iter().filter(|(queries, _)| !queries.is_empty()).try_for_each(|(queries, keys)| {
                 show_attention(probe, [queries.len() * heads, keys.len(), width], || {
@@ -280,7 +285,8 @@ impl Op for Prefill {
     }
 
     fn work(&self, call: &Call) -> Result<Work> {
-        let ([tokens, heads, _], pairs) = (call.inputs.dims("q")?, keys_seen(call)?.iter().sum::<usize>());
+        let [tokens, heads, _] = call.inputs.dims("q")?;
+        let pairs = keys_seen(call)?.iter().sum::<usize>();
         Ok(streaming_work(call, &[], 0, 2 * heads * pairs * (KEY + VALUE), tokens))
     }
 }

@@ -85,7 +85,8 @@ pub(super) fn stage_outputs(call: &mut CallBuilder, settings: &mut ModelSettings
     call.integers("input_ids", DType::I64, &[tokens], &ids);
     // Stages are in the true scale, which a scaled stream's own type cannot hold.
     let dtype = if settings.overflow_scaling == OverflowScaling::NONE { call.dtype } else { DType::F32 };
-    let (hidden, streams) = (settings.hidden, settings.hyper_connections.as_ref().map(|hyper| hyper.streams));
+    let hidden = settings.hidden;
+    let streams = settings.hyper_connections.as_ref().map(|hyper| hyper.streams);
     for (index, layer) in settings.layers.iter_mut().enumerate() {
         let mut stage = |leaf: &str, dtype, shape: &[usize]| {
             call.output(&format!("layers.{index}.{leaf}"), dtype, &[&[tokens], shape].concat(), 0)
@@ -174,8 +175,9 @@ impl Op for Forward {
         let weights = weights.collect::<Result<BTreeMap<_, _>>>()?;
         let ids = Vec::from_iter(call.inputs.require("input_ids")?.to_i64().iter().map(|&id| id as usize));
         Ok(Box::new(move |probe| {
-            let (model, mut state, mut rest) =
-                (Model { settings: &settings, weights: &weights }, State::default(), &ids[..]);
+            let model = Model { settings: &settings, weights: &weights };
+            let mut state = State::default();
+            let mut rest = &ids[..];
             for calls in CALLS {
                 let mut position = 0;
                 for &length in calls {

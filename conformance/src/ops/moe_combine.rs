@@ -51,7 +51,8 @@ const V3: Rows = Rows {
 
 impl Shape for Rows {
     fn build(&self, call: &mut CallBuilder) {
-        let (&Self { tokens, hidden, top_k, .. }, dtype) = (self, call.dtype);
+        let &Self { tokens, hidden, top_k, .. } = self;
+        let dtype = call.dtype;
         let is_absent = |choice: usize| match self.elsewhere {
             Elsewhere::Nothing => false,
             Elsewhere::EveryThird => choice % 3 == 1,
@@ -167,8 +168,10 @@ impl Op for Combine {
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
-        let ([tokens, top_k], stored) = (call.inputs.dims("places")?, call.inputs.require("rows")?);
-        let (mut weights, mut rows) = (call.inputs.require("weights")?.to_f64(), Vec::new());
+        let [tokens, top_k] = call.inputs.dims("places")?;
+        let stored = call.inputs.require("rows")?;
+        let mut weights = call.inputs.require("weights")?.to_f64();
+        let mut rows = Vec::new();
         for (place, weight) in call.inputs.require("places")?.to_i64().into_iter().zip(&mut weights) {
             match usize::try_from(place) {
                 Ok(place) => rows.extend(row_values(stored, place)),
@@ -178,10 +181,10 @@ impl Op for Combine {
                 }
             }
         }
-        let (weights, rows) =
-            (tensor(weights, (tokens, 1, top_k))?, tensor(rows, (tokens, top_k, stored.row_len()))?);
-        let (shared, scale) =
-            (optional_input(call, "shared")?, call.settings.number("shared_scale").unwrap_or(1.0));
+        let weights = tensor(weights, (tokens, 1, top_k))?;
+        let rows = tensor(rows, (tokens, top_k, stored.row_len()))?;
+        let shared = optional_input(call, "shared")?;
+        let scale = call.settings.number("shared_scale").unwrap_or(1.0);
         Ok(Box::new(move |probe| {
             let mut out = probe.product("routed", &weights, &rows)?.squeeze(1)?;
             if let Some(shared) = &shared {

@@ -53,8 +53,10 @@ const V3: Choices = Choices {
 
 impl Shape for Choices {
     fn build(&self, call: &mut CallBuilder) {
-        let (stored, choices) = (if self.fp8 { DType::F8E4M3 } else { call.dtype }, self.tokens * self.top_k);
-        let (mut ids, mut order) = (Vec::new(), Vec::new());
+        let stored = if self.fp8 { DType::F8E4M3 } else { call.dtype };
+        let choices = self.tokens * self.top_k;
+        let mut ids = Vec::new();
+        let mut order = Vec::new();
         for token in 0..self.tokens {
             if token == 0 || !self.are_alike {
                 order = call.distinct(if token == 0 { self.experts } else { self.top_k }, self.experts);
@@ -79,7 +81,8 @@ impl Shape for Choices {
 
 /// For each choice, the expert of this rank that it names, if any.
 fn own_experts(call: &Call) -> Result<Vec<Option<usize>>> {
-    let (first, [ends]) = (call.settings.count("first_expert").unwrap_or(0), call.outputs.dims("offsets")?);
+    let first = call.settings.count("first_expert").unwrap_or(0);
+    let [ends] = call.outputs.dims("offsets")?;
     let own = |id: i64| usize::try_from(id).ok()?.checked_sub(first).filter(|expert| expert + 1 < ends);
     Ok(call.inputs.require("ids")?.to_i64().into_iter().map(own).collect())
 }
@@ -126,7 +129,8 @@ impl Op for Dispatch {
     }
 
     fn case_at(&self, at: &Point) -> Option<Case> {
-        let (own, top_k) = (at.size("experts"), at.size("top_k"));
+        let own = at.size("experts");
+        let top_k = at.size("top_k");
         // An idle rank's experts lie past those that are chosen.
         let (ranks, first) = at.pick("rank", &[(1, 0), (2, 0), (3, own), (1, own)]);
         let shape = Choices {
@@ -164,7 +168,8 @@ impl Op for Dispatch {
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = model_parts::experts(model).flat_map(|experts| {
-            let (count, top_k) = (experts.routed, experts.router.top_k);
+            let count = experts.routed;
+            let top_k = experts.router.top_k;
             let all = Choices { tokens: 9, hidden: model.hidden, top_k, experts: count, own: 0..count, ..V3 };
             [("upper-half", Choices { own: count / 2..count, fp8: false, ..all }), ("all-experts", all)]
         });
@@ -187,8 +192,9 @@ impl Op for Dispatch {
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
-        let (experts, [ends], [_, top_k]) =
-            (own_experts(call)?, call.outputs.dims("offsets")?, call.inputs.dims("ids")?);
+        let experts = own_experts(call)?;
+        let [ends] = call.outputs.dims("offsets")?;
+        let [_, top_k] = call.inputs.dims("ids")?;
         let before = |end: usize| experts.iter().flatten().filter(|&&expert| expert < end).count() as f64;
         let numbers = experts.iter().map(|expert| expert.map_or(0.0, |expert| expert as f64 + 1.0));
         let mut stages =
@@ -217,8 +223,10 @@ impl Op for Dispatch {
     /// An expert's rows may come in any order, so all is read back through `places`. `expert_at_place` counts experts
     /// from 1; it is 0 for a choice without a place, and NaN for a place that is taken twice or is nobody's.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
-        let (offsets, places) = (call.outputs.require("offsets")?.to_i64(), call.outputs.require("places")?);
-        let (shape, places) = (places.shape(), places.to_i64());
+        let offsets = call.outputs.require("offsets")?.to_i64();
+        let places = call.outputs.require("places")?;
+        let shape = places.shape();
+        let places = places.to_i64();
         let mut taken = std::collections::HashSet::new();
         let expert_at = |&place: &i64| match offsets.partition_point(|&start| start <= place) {
             _ if place == -1 => 0.0,

@@ -49,8 +49,9 @@ impl Table {
 
 /// The lengths of the batch at `point`: the last is the longest, and none but an empty one is below `least`.
 pub(super) fn lengths_at(point: &Point, least: usize) -> Option<(Vec<usize>, Table)> {
-    let (batch, longest, has_empty) =
-        (point.size("batch"), point.size("length"), point.has("empty_sequences"));
+    let batch = point.size("batch");
+    let longest = point.size("length");
+    let has_empty = point.has("empty_sequences");
     let length = |sequence: usize| match sequence {
         _ if sequence + 1 == batch => longest,
         _ if has_empty && sequence.is_multiple_of(3) => 0,
@@ -78,8 +79,9 @@ impl CallBuilder {
         first_page: usize,
     ) -> Vec<Range<usize>> {
         let width = lengths.iter().max().unwrap_or(&0).div_ceil(page_size) + spare_columns;
-        let (mut numbers, mut held, mut table) =
-            (HashMap::new(), Vec::new(), vec![None; lengths.len() * width]);
+        let mut numbers = HashMap::new();
+        let mut held = Vec::new();
+        let mut table = vec![None; lengths.len() * width];
         for (sequence, &length) in lengths.iter().enumerate() {
             for (index, start) in (0..length).step_by(page_size).enumerate() {
                 let keys = start..length.min(start + page_size);

@@ -76,7 +76,9 @@ const V3: Append = Append {
 
 impl Shape for Append {
     fn build(&self, call: &mut CallBuilder) {
-        let (tokens, dtype, (latent, rotary)) = (self.tokens, call.dtype, self.widths);
+        let tokens = self.tokens;
+        let dtype = call.dtype;
+        let (latent, rotary) = self.widths;
         let pages = tokens.div_ceil(self.page_size) + 2;
         let first_page = if self.far { far_page(self.page_size * (latent + rotary)) } else { 0 };
         call.slots(tokens, first_page * self.page_size, pages * self.page_size, self.padding);
@@ -261,11 +263,14 @@ impl Op for RopeAppend {
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
-        let (q, kv, weight) =
-            (exact_input(call, "q")?, exact_input(call, "kv")?, exact_input(call, "norm_weight")?);
+        let q = exact_input(call, "q")?;
+        let kv = exact_input(call, "kv")?;
+        let weight = exact_input(call, "norm_weight")?;
         let positions =
             Vec::from_iter(call.inputs.require("positions")?.to_i64().iter().map(|&t| t as usize));
-        let (mut rotary, epsilon, writes) = (rotary(call)?, call.settings.number("epsilon")?, writes(call)?);
+        let mut rotary = rotary(call)?;
+        let epsilon = call.settings.number("epsilon")?;
+        let writes = writes(call)?;
         fault.edit_rotary(&mut rotary);
         Ok(Box::new(move |probe| {
             let rotation = rotary.at(probe, &positions)?;
@@ -287,7 +292,8 @@ impl Op for RopeAppend {
 
     /// The two parts of an entry have very different budgets, so they are stages of their own, `[write, channel]`.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
-        let (cache, writes) = (call.outputs.require("cache")?, writes(call)?);
+        let cache = call.outputs.require("cache")?;
+        let writes = writes(call)?;
         let part = |name: &str, channels: Range<usize>| {
             let entries = writes
                 .iter()

@@ -51,7 +51,8 @@ const V4_QUERIES: Heads = Heads {
 
 impl Shape for Heads {
     fn build(&self, call: &mut CallBuilder) {
-        let ([tokens, _, width], dtype) = (self.shape, call.dtype);
+        let [tokens, _, width] = self.shape;
+        let dtype = call.dtype;
         call.draw("x", dtype, &self.shape, self.row_gap, |_, z| self.magnitude * (z + 0.4));
         if self.weighted || self.norm == "layer" {
             call.draw("weight", dtype, &[width], 0, |_, z| 1.0 + 0.3 * z);
@@ -202,15 +203,18 @@ impl Op for RopeHeads {
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
-        let (x, positions, mut rotary) = (exact_input(call, "x")?, counts(call, "positions")?, rotary(call)?);
+        let x = exact_input(call, "x")?;
+        let positions = counts(call, "positions")?;
+        let mut rotary = rotary(call)?;
         fault.edit_rotary(&mut rotary);
         let named = [("norm", optional_input(call, "weight")?), ("norm.bias", optional_input(call, "bias")?)];
         let weights = BTreeMap::from_iter(
             named.into_iter().filter_map(|(name, weight)| Some((name.to_owned(), weight?))),
         );
-        let (norm, epsilon) = (call.settings.text("norm")?.to_owned(), call.settings.number("epsilon")?);
-        let (is_last, is_inverse) =
-            (call.settings.text("rotated")? == "last", call.settings.flag("inverse")?);
+        let norm = call.settings.text("norm")?.to_owned();
+        let epsilon = call.settings.number("epsilon")?;
+        let is_last = call.settings.text("rotated")? == "last";
+        let is_inverse = call.settings.flag("inverse")?;
         Ok(Box::new(move |probe| {
             let x = match norm.as_str() {
                 "rms" => rms_norm(&probe.enter("norm"), &x, weights.get("norm"), epsilon)?,

@@ -128,7 +128,8 @@ fn tokens_and_padding(call: &Call) -> Result<(Vec<usize>, Vec<usize>)> {
 /// The rows of the table for these `tokens`, if the call has a table.
 fn listed_experts(call: &Call, tokens: &[usize]) -> Result<Option<Vec<Vec<usize>>>> {
     let Some(top_k) = call.inputs.get("table").map(|table| table.row_len()) else { return Ok(None) };
-    let (table, ids) = (counts(call, "table")?, counts(call, "token_ids")?);
+    let table = counts(call, "table")?;
+    let ids = counts(call, "token_ids")?;
     Ok(Some(tokens.iter().map(|&token| table[ids[token] * top_k..][..top_k].to_vec()).collect()))
 }
 
@@ -312,12 +313,15 @@ impl Op for TopK {
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
         let mut router = router(call)?;
         fault.edit_router(&mut router);
-        let ((tokens, padding), all) = (tokens_and_padding(call)?, exact_input(call, "logits")?);
-        let (experts, rows) = (all.dim(1)?, all.to_vec2::<f64>()?);
+        let (tokens, padding) = tokens_and_padding(call)?;
+        let all = exact_input(call, "logits")?;
+        let experts = all.dim(1)?;
+        let rows = all.to_vec2::<f64>()?;
         let logits = matrix(tokens.len(), experts, |token, expert| rows[tokens[token]][expert])?;
         // Padding may take any distinct experts, as if all were tied.
         let tied = matrix(padding.len(), experts, |_, _| 0.0)?;
-        let (bias, listed) = (optional_input(call, "bias")?, listed_experts(call, &tokens)?);
+        let bias = optional_input(call, "bias")?;
+        let listed = listed_experts(call, &tokens)?;
         Ok(Box::new(move |probe| {
             let scores = router.scores(probe, &logits)?;
             let chosen = match &listed {

@@ -9,7 +9,8 @@ use super::GUARD;
 /// The runs of a contiguous tensor's bytes that have `index` along `axis`.
 fn runs(tensor: &Tensor, axis: usize, index: usize) -> impl Iterator<Item = Range<usize>> + use<> {
     let (outer, rest) = tensor.shape().split_at(axis);
-    let (extent, run) = (rest[0], rest[1..].iter().product::<usize>() * tensor.dtype().size());
+    let extent = rest[0];
+    let run = rest[1..].iter().product::<usize>() * tensor.dtype().size();
     (0..outer.iter().product())
         .map(move |outer: usize| (outer * extent + index) * run)
         .map(move |start| start..start + run)
@@ -17,7 +18,8 @@ fn runs(tensor: &Tensor, axis: usize, index: usize) -> impl Iterator<Item = Rang
 
 /// The parts of `tensor` at `indices` along `axis`, with the same gap after each row, and guard bands.
 pub(crate) fn take(tensor: &Tensor, axis: usize, indices: &[usize]) -> Tensor {
-    let (bytes, mut shape) = (tensor.to_bytes(), tensor.shape().to_vec());
+    let bytes = tensor.to_bytes();
+    let mut shape = tensor.shape().to_vec();
     shape[axis] = indices.len();
     let mut part = Tensor::zeros(tensor.dtype(), &shape).padded(tensor.row_gap(), GUARD);
     let mut taken = part.to_bytes();
@@ -60,7 +62,8 @@ pub(crate) fn place(tensor: &mut Tensor, axis: usize, index: usize, part: &Tenso
 
 /// The elements of one row of the last axis.
 pub(crate) fn row_values(tensor: &Tensor, row: usize) -> impl Iterator<Item = f64> {
-    let (dtype, width) = (tensor.dtype(), tensor.row_len());
+    let dtype = tensor.dtype();
+    let width = tensor.row_len();
     let start = tensor.byte_offset() + row * (width + tensor.row_gap()) * dtype.size();
     tensor.storage()[start..][..width * dtype.size()]
         .chunks(dtype.size())

@@ -86,10 +86,12 @@ impl Lists {
         lengths: &[usize],
         first_page: usize,
     ) {
-        let (width, listed) = (self.op.width(), lengths.iter().copied().max().unwrap_or(0).max(1));
+        let width = self.op.width();
+        let listed = lengths.iter().copied().max().unwrap_or(0).max(1);
         let pages = (2 * listed).div_ceil(page_size) + 1;
         // With lengths, the first slot is never written and fills the rest of a list. Without, it is a key like any other.
-        let (first, mut indices) = ((first_page * page_size) as i64, Vec::new());
+        let first = (first_page * page_size) as i64;
+        let mut indices = Vec::new();
         let filler = if self.has_lengths { first } else { -1 };
         for (token, &length) in lengths.iter().enumerate() {
             let slots = call.distinct(length, pages * page_size - 1).into_iter().enumerate();
@@ -138,7 +140,10 @@ impl Lists {
 
 impl Shape for Lists {
     fn build(&self, call: &mut CallBuilder) {
-        let (tokens, dtype, width, gap) = (self.caches[0].1.len(), call.dtype, self.op.width(), self.row_gap);
+        let tokens = self.caches[0].1.len();
+        let dtype = call.dtype;
+        let width = self.op.width();
+        let gap = self.row_gap;
         let least_page = self.caches.iter().map(|(page_size, _)| page_size * width).min().unwrap_or(width);
         let first_page = if self.far { far_page(least_page) } else { 0 };
         for (prefix, (page_size, lengths)) in self.op.prefixes().iter().zip(&self.caches) {

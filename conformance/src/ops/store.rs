@@ -19,7 +19,8 @@ pub(super) fn by_name(call: &mut Call, stages: &Evidence) -> Result<()> {
 
 /// Rounds consecutive rows of `values` into these `rows` of `tensor`.
 pub(crate) fn write_rows(tensor: &mut Tensor, rows: impl IntoIterator<Item = usize>, values: &[f64]) {
-    let (dtype, ranges) = (tensor.dtype(), Vec::from_iter(tensor.row_ranges()));
+    let dtype = tensor.dtype();
+    let ranges = Vec::from_iter(tensor.row_ranges());
     for (values, row) in values.chunks(tensor.row_len().max(1)).zip(rows) {
         let elements = tensor.storage_mut()[ranges[row].clone()].chunks_exact_mut(dtype.size());
         elements.zip(values).for_each(|(element, &value)| dtype.encode(value, element));

@@ -35,7 +35,8 @@ impl Picker<'_> {
     fn suspects(&self, dimension: &str) -> BTreeSet<usize> {
         let of_output = |(name, axis): (&str, usize)| {
             let output: &Tensor = self.finished.outputs.get(name)?;
-            let (shape, width) = (output.shape(), output.row_len().max(1));
+            let shape = output.shape();
+            let width = output.row_len().max(1);
             let inner: usize = shape.get(axis + 1..)?.iter().product();
             let written = self.op.written(self.finished, name).ok()?;
             let unwritten = written.into_iter().filter_map(|run| {
@@ -95,7 +96,8 @@ impl Picker<'_> {
 
     /// Makes the element of a `breach` in `excerpt` count in the whole call, or else says that it does not.
     pub(super) fn locate(&self, excerpt: &Call, breach: &mut Breach) {
-        let (taken, shape) = (self.taken.borrow(), excerpt.outputs.get(&breach.stage).map(Tensor::shape));
+        let taken = self.taken.borrow();
+        let shape = excerpt.outputs.get(&breach.stage).map(Tensor::shape);
         let spec = self.domain.tensors.iter().find(|own| own.name == breach.stage);
         let Some(spec) =
             spec.filter(|_| !taken.is_empty() && shape.map(<[_]>::len) == Some(breach.element.len()))

@@ -30,7 +30,8 @@ pub(crate) fn with_shorter_lengths(call: &Call) -> Call {
     if let (Some(table), Some(lengths), Some(page_size)) =
         (shorter.inputs.get_mut("page_table"), lengths, page_size)
     {
-        let (width, each) = (table.row_len(), lengths.len() / table.shape()[0]);
+        let width = table.row_len();
+        let each = lengths.len() / table.shape()[0];
         let longest =
             |sequence: usize| lengths[sequence * each..][..each].iter().copied().fold(0.0, f64::max);
         table.rewrite(
@@ -48,7 +49,8 @@ impl Generated {
         candidate: &mut dyn Candidate,
         seed: u64,
     ) -> (Outcome, Option<Judged>) {
-        let (mut call, other_seed) = (self.case.call(seed), |turn: usize| seed.wrapping_add(1 + turn as u64));
+        let mut call = self.case.call(seed);
+        let other_seed = |turn: usize| seed.wrapping_add(1 + turn as u64);
         let (earlier, is_graph) = match &self.kind {
             Kind::Single => (Vec::new(), false),
             Kind::After(cases) => {

@@ -70,7 +70,9 @@ fn assess_excerpt(
             return Ok((Outcome::Faulted(damage), None));
         }
         let picker = Picker { op, domain: op.domain(), finished, elements, seed, taken: Default::default() };
-        let (whole, call, finished) = (call, op.excerpt(call, &picker)?, op.excerpt(finished, &picker)?);
+        let whole = call;
+        let call = op.excerpt(call, &picker)?;
+        let finished = op.excerpt(finished, &picker)?;
         let is_whole = call
             .outputs
             .values()
@@ -142,7 +144,8 @@ pub(crate) fn evidence(op: &dyn Op, call: &Call, finished: &Call) -> Result<Evid
 
 /// That of `call`, with what the candidate declared in `finished`.
 pub(crate) fn precision(op: &dyn Op, call: &Call, finished: &Call) -> Result<Precision> {
-    let (mut declared, allowances) = (call.clone(), Allowances::of(&finished.settings));
+    let mut declared = call.clone();
+    let allowances = Allowances::of(&finished.settings);
     let has_fp8_sums =
         finished.settings.flag("fp8_sums").unwrap_or(allowances.sums == Some(Sums::Fp8TensorCores));
     declared.settings.set("fp8_sums", has_fp8_sums);
@@ -177,7 +180,9 @@ fn stray_write(before: &Tensor, after: Option<&Tensor>, writable: &[Range<usize>
         return None;
     }
     let rows: Vec<_> = before.row_ranges().collect();
-    let (mut allowed, size, width) = (before.storage().to_vec(), before.dtype().size(), before.row_len());
+    let mut allowed = before.storage().to_vec();
+    let size = before.dtype().size();
+    let width = before.row_len();
     for run in writable.iter().filter(|run| !run.is_empty()) {
         let start = rows[run.start / width].start + run.start % width * size;
         let bytes = start..start + run.len() * size;

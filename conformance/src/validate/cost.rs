@@ -27,7 +27,8 @@ fn attention(layer: &LayerSettings, d: usize, keys: usize) -> (usize, usize) {
             (mla.heads * per_head + d * mla.latent_width, 2 * mla.heads * mla.latent_width)
         }
         Attention::Compressed(v4) => {
-            let (heads, low_rank) = (v4.heads * v4.head_width, v4.output_groups * v4.output_rank);
+            let heads = v4.heads * v4.head_width;
+            let low_rank = v4.output_groups * v4.output_rank;
             (
                 (d + heads) * v4.query_rank + heads * v4.output_rank + d * (low_rank + v4.head_width),
                 2 * heads / v4.ratio.max(4),
@@ -47,7 +48,8 @@ fn feed_forward(layer: &LayerSettings, d: usize) -> (usize, usize) {
 }
 
 fn size(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> (usize, usize) {
-    let (d, keys) = (settings.hidden, tokens.longest_sequence());
+    let d = settings.hidden;
+    let keys = tokens.longest_sequence();
     let head = (d * settings.vocabulary, d * settings.vocabulary);
     match *step {
         Step::Embed => (d, 0),

@@ -39,7 +39,8 @@ pub(super) fn explain(
 ) -> Result<Explanation> {
     let (span, start) = span(session, steps, start, breach)?;
     let sound = sound_steps(&Session { fault: Some(&Fault::NONE), ..session.clone() }, &span, &start)?;
-    let (count, mut fits) = (Fault::all().count(), Vec::new());
+    let count = Fault::all().count();
+    let mut fits = Vec::new();
     job.report(Event::Diagnosing)?;
     for (index, fault) in Fault::all().enumerate() {
         let settings = fault.edited_model(session.settings);
@@ -101,7 +102,8 @@ fn screen(
     sound: &[SoundStep],
     stage: &str,
 ) -> Result<Option<f64>> {
-    let (mut changed, mut fit) = (None::<Flow>, None);
+    let mut changed = None::<Flow>;
+    let mut fit = None;
     for own in sound {
         fit = None;
         if changed.is_some()

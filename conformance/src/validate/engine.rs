@@ -81,7 +81,8 @@ impl Engine {
             );
         }
         let format = |key| stated(key).map_or(Ok(None), |text| declared_format(key, text));
-        let (activations, fp8_cache) = (format("activation_dtype")?, format("cache_dtype")?.is_some());
+        let activations = format("activation_dtype")?;
+        let fp8_cache = format("cache_dtype")?.is_some();
         let activations = activations.or(options.fp8_activations.then_some(WeightFormat::FP8));
         Ok(Self {
             profile,

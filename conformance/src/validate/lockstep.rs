@@ -16,7 +16,8 @@ pub(super) fn in_lockstep<T: Send>(
     let round = Round { requests: vec![None; count], answers: vec![None; count], closed: None };
     let table = Table { round: Mutex::new(round), changed: Condvar::new() };
     std::thread::scope(|scope| {
-        let (table, replica) = (&table, &replica);
+        let table = &table;
+        let replica = &replica;
         let spawn = |index| {
             scope.spawn(move || {
                 let seat = Seat { table, index, weights };
@@ -131,7 +132,8 @@ mod tests {
     #[test]
     fn each_replica_gets_its_own_rows_back() {
         let results = in_lockstep(&doubling(), 5, |index, weights| {
-            let (matrix, x) = (weights.linear("w")?, tensor(vec![index as f64, 10.0], (2, 1))?);
+            let matrix = weights.linear("w")?;
+            let x = tensor(vec![index as f64, 10.0], (2, 1))?;
             Ok(values(&matrix.apply(&matrix.apply(&x)?)?)?)
         });
         assert_eq!(results.unwrap(), Vec::from_iter((0..5).map(|index| vec![4.0 * f64::from(index), 40.0])));

@@ -70,7 +70,8 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     );
     notes.extend(file.trace.notes());
     let engine = Engine::of(&file, options, &mut notes).with_context(in_trace)?;
-    let (mut tokens, has_ids) = (Tokens::of(&file.trace), file.trace.input_ids.is_some());
+    let mut tokens = Tokens::of(&file.trace);
+    let has_ids = file.trace.input_ids.is_some();
     let stored_settings = checkpoint.config().settings(Some(engine.profile))?;
     let mut settings = engine.adapt(&stored_settings);
     plan::absorb_if_chunked(&mut settings, &tokens);

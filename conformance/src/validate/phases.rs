@@ -39,7 +39,8 @@ impl<'a> PhaseFindings<'a> {
 
     /// `whole`, which is also over budget if one of the phases is.
     pub fn sharpen(&self, whole: &Finding) -> Finding {
-        let (mut finding, parts) = (whole.clone(), self.parts.iter().map(|(.., part)| part));
+        let mut finding = whole.clone();
+        let parts = self.parts.iter().map(|(.., part)| part);
         finding.measure.budget_used =
             parts.clone().fold(whole.measure.budget_used, |used, part| used.max(part.measure.budget_used));
         finding.breach = finding.breach.or_else(|| parts.clone().find_map(|part| part.breach.clone()));

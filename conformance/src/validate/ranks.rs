@@ -34,7 +34,8 @@ pub(super) fn blame_parts(
         .map(|(&start, &end)| Vec::from_iter(start..end.min(shape[axis])));
     result.ranks = parts.enumerate().filter(|(_, part)| fails(axis, part)).map(|(rank, _)| rank).collect();
     if !result.ranks.is_empty() {
-        let (ranks, count) = (ranks_in_words(result.ranks.iter().copied()), split.ends.len());
+        let ranks = ranks_in_words(result.ranks.iter().copied());
+        let count = split.ends.len();
         result.message = Some(format!("of its {count} parts, what is over budget comes from {ranks}"));
     }
 }
@@ -55,7 +56,8 @@ pub(crate) fn fail_dissents(
             });
         }
         let Some(stage) = stages.iter_mut().find(|stage| stage.name == *name) else { continue };
-        let (judged, others) = (facts.judged, ranks_in_words(dissent.ranks.iter().copied()));
+        let judged = facts.judged;
+        let others = ranks_in_words(dissent.ranks.iter().copied());
         let standing = match stage.verdict {
             Verdict::Pass => ", which is within budget",
             Verdict::Fail => ", which is over budget",

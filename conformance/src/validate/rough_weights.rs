@@ -30,17 +30,20 @@ fn factor(generator: &mut Generator, error: f64) -> f64 {
 
 impl Weights for RoughWeights<'_> {
     fn tensor(&self, name: &str) -> Result<Tensor> {
-        let (exact, error) = (self.weights.tensor(name)?, (self.roughness)(name).weight);
+        let exact = self.weights.tensor(name)?;
+        let error = (self.roughness)(name).weight;
         let mut generator = Generator::new(self.seed, name);
         if error == 0.0 { Ok(exact) } else { map(&exact, |value| value * factor(&mut generator, error)) }
     }
 
     fn linear(&self, name: &str) -> Result<Arc<dyn Linear + '_>> {
-        let (matrix, roughness) = (self.weights.linear(name)?, (self.roughness)(name));
+        let matrix = self.weights.linear(name)?;
+        let roughness = (self.roughness)(name);
         if roughness.weight == 0.0 && roughness.input == 0.0 {
             return Ok(matrix);
         }
-        let (fixed, fresh) = (Generator::new(self.seed, name), Generator::new(!self.seed, name).into());
+        let fixed = Generator::new(self.seed, name);
+        let fresh = Generator::new(!self.seed, name).into();
         Ok(Arc::new(RoughMatrix { matrix, roughness, fixed, fresh }))
     }
 }
@@ -56,8 +59,8 @@ struct RoughMatrix<'a> {
 impl Linear for RoughMatrix<'_> {
     /// An error in each column's input gives every output the variance that errors in the elements would.
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        let (mut fixed, mut fresh) =
-            (self.fixed.clone(), self.fresh.lock().unwrap_or_else(PoisonError::into_inner));
+        let mut fixed = self.fixed.clone();
+        let mut fresh = self.fresh.lock().unwrap_or_else(PoisonError::into_inner);
         let columns = Vec::from_iter((0..x.dim(1)?).map(|_| factor(&mut fixed, self.roughness.weight)));
         let mut columns = columns.iter().cycle();
         self.matrix.apply(&map(x, |value| {

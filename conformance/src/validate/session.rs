@@ -59,7 +59,8 @@ impl Session<'_> {
         evidence: &Evidence,
         chooser: Chooser,
     ) -> Result<(Exact, Flow, Seen)> {
-        let (model, mut out) = (Model { settings: self.settings, weights: self.weights }, None);
+        let model = Model { settings: self.settings, weights: self.weights };
+        let mut out = None;
         let expert_scale = matches!(step, Step::FeedForward(_)).then_some(self.settings.overflow_scaling.0);
         let exact = self.judge(evidence).exact(chooser, expert_scale, |probe| {
             self.run(step, model, rows, flow, probe).map(|result| out = Some(result))
@@ -101,7 +102,8 @@ impl Session<'_> {
             if let Some(deviation) = deviations.get(index) {
                 start.stream = (&flow.stream + deviation.to_dtype(flow.stream.dtype())?)?;
             }
-            let (start, mut deviation) = (start.gather(&rows)?, None);
+            let start = start.gather(&rows)?;
+            let mut deviation = None;
             let generator = Generator::new(index as u64, &format!("{step:?}"));
             let replica = self.judge(evidence).replica(exact, generator, |probe| {
                 let (out, _) = self.run(step, model, &rows, &start, probe)?;

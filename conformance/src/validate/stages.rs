@@ -116,7 +116,8 @@ impl<'a> Stages<'a> {
 
     /// The shape of a stage that every engine can record.
     fn shape_of(&self, name: &str) -> Option<Vec<usize>> {
-        let (rows, d) = (self.row_count(name), self.settings.hidden);
+        let rows = self.row_count(name);
+        let d = self.settings.hidden;
         let streams = self.settings.hyper_connections.as_ref().map(|hyper| hyper.streams);
         match split_layer(name).map(|(_, leaf)| leaf).or(name.strip_prefix("mtp.0.")).unwrap_or(name) {
             "out" | "mid" => Some([rows].into_iter().chain(streams).chain([d]).collect()),

@@ -132,7 +132,9 @@ impl Step {
 
 /// Cuts a sequence into chunks that shorten as the keys grow.
 pub(super) fn attention_chunks(attention: &Attention, sequence: Range<usize>) -> Vec<Range<usize>> {
-    let (heads, mut chunks, mut start) = (attention.heads(), Vec::new(), sequence.start);
+    let heads = attention.heads();
+    let mut chunks = Vec::new();
+    let mut start = sequence.start;
     while start < sequence.end {
         let keys = (start + MAX_CHUNK).min(sequence.end) - sequence.start;
         let queries = MAX_HEAD_LOGITS.min(MAX_ATTENTION_LOGITS / heads) / keys;
@@ -143,7 +145,8 @@ pub(super) fn attention_chunks(attention: &Attention, sequence: Range<usize>) ->
 }
 
 fn attention(model: Model, layer: usize, tokens: &Tokens, flow: &Flow, probe: &Probe) -> Result<Flow> {
-    let (mut streams, mut selection) = (Vec::new(), Selection::None);
+    let mut streams = Vec::new();
+    let mut selection = Selection::None;
     for sequence in &tokens.sequences {
         let mut state = LayerState::default();
         for range in attention_chunks(&model.settings.layers[layer].attention, sequence.clone()) {
@@ -164,7 +167,8 @@ fn attention(model: Model, layer: usize, tokens: &Tokens, flow: &Flow, probe: &P
 
 /// Returns the module's stream. `stream` is the main model's, for every token that has a next one.
 fn predict(model: Model, tokens: &Tokens, stream: &Tensor, probe: &Probe) -> Result<Tensor> {
-    let (mut streams, mut done) = (Vec::new(), 0);
+    let mut streams = Vec::new();
+    let mut done = 0;
     for sequence in &tokens.sequences {
         let mut state = State::default();
         for range in

@@ -40,8 +40,10 @@ impl Tokens {
     }
 
     pub(crate) fn of(trace: &Trace) -> Self {
-        let (mut trace_rows, mut sequences, mut places, mut phases) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut trace_rows = Vec::new();
+        let mut sequences = Vec::new();
+        let mut places = Vec::new();
+        let mut phases = Vec::new();
         for passes in trace.passes.chunk_by(|a, b| a.sequence == b.sequence) {
             let start = trace_rows.len();
             trace_rows.extend(passes.iter().flat_map(|pass| &pass.rows));
@@ -81,7 +83,8 @@ impl Tokens {
         );
         let listed = file.stages.contains_key(LOGIT_ROWS).then(|| file.read(LOGIT_ROWS, None)).transpose()?;
         let rows = listed.map_or_else(|| Vec::from_iter(0..self.len() as i64), |rows| rows.to_i64());
-        let (flat, width) = (ids.to_i64(), ids.row_len());
+        let flat = ids.to_i64();
+        let width = ids.row_len();
         ensure!(
             flat.len() == rows.len() * width,
             "`{TOP_TOKENS}` is {ids:?}, but {} tokens have logits",
@@ -100,7 +103,8 @@ impl Tokens {
 
     pub(crate) fn check_ids(&self, vocabulary: usize) -> Result<()> {
         if let Some(token) = self.ids.iter().position(|&id| id >= vocabulary) {
-            let (row, id) = (self.trace_rows[token], self.ids[token]);
+            let row = self.trace_rows[token];
+            let id = self.ids[token];
             bail!("token {row} has the id {id}, which is out of range for a vocabulary of {vocabulary}");
         }
         Ok(())

@@ -56,7 +56,8 @@ impl Walk {
 
     pub(super) fn take(&mut self, session: &Session, step: &Step) -> Result<()> {
         let rows = step.rows(session.tokens);
-        let (evidence, input) = (session.stages.evidence(step, &rows)?, self.flow.gather(&rows)?);
+        let evidence = session.stages.evidence(step, &rows)?;
+        let input = self.flow.gather(&rows)?;
         let mut judged = session.exact(step, &rows, &input, &evidence, &|_, _, _| None)?;
         let (replicas, deviations) =
             session.replicas(step, (&self.flow, &self.deviations), &evidence, &judged)?;
@@ -66,8 +67,8 @@ impl Walk {
         for index in 0..findings.len() {
             let stage = findings[index].stage.clone();
             let choices = self.progress.gap.choices_before(&stage, &judged.0);
-            let (witness, mut search) =
-                (Witness { choices, stage: &stage, evidence: &evidence }, Search::default());
+            let witness = Witness { choices, stage: &stage, evidence: &evidence };
+            let mut search = Search::default();
             if self.can_search(&witness) {
                 search = self.progress.gap.search(session, &witness, &findings[index], &mut judged)?;
             }
@@ -120,7 +121,8 @@ impl Walk {
         finding: &Finding,
         exact: &Exact,
     ) -> Result<StageResult> {
-        let (gap, stage) = (&self.progress.gap, witness.stage);
+        let gap = &self.progress.gap;
+        let stage = witness.stage;
         let mut result = StageResult::new(stage, finding.measure, finding.breach.clone());
         result.near_ties = search.flipped_tokens;
         // No flip gives a NaN.

@@ -111,7 +111,8 @@ fn a_bias_in_decode_is_not_lost_among_the_prefill() {
     let bench = Bench::new(MODEL);
     let dump = edited(&bench, "transformers", |_, step, file| {
         let norm = file.tensors.get_mut("final_norm").unwrap();
-        let (values, factor) = (norm.to_f64(), if step == 2 || step > 5 || step == 4 { 1.011 } else { 1.0 });
+        let values = norm.to_f64();
+        let factor = if step == 2 || step > 5 || step == 4 { 1.011 } else { 1.0 };
         *norm = Tensor::from_fn(DType::F32, norm.shape(), |index| factor * values[index]);
     });
     let report = judge(&bench, &dump, ImportOptions::default()).unwrap();
@@ -134,7 +135,8 @@ fn a_map_undoes_sums_padding_scales_and_a_separate_residual() {
     let bench = Bench::new(MODEL);
     let dump = edited(&bench, "two-ranks", |rank, _, file| {
         let out = file.tensors.remove("layers.0.out").unwrap();
-        let (values, rows) = (out.to_f64(), out.shape()[1]);
+        let values = out.to_f64();
+        let rows = out.shape()[1];
         let padded = |share: f64| {
             let element = |index: usize| {
                 values

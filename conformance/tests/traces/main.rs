@@ -130,7 +130,8 @@ fn interleaved_sequences_and_some_rows_of_logits_are_read() {
     let mut bench = Bench::new(V3_FLOAT32).keep(COARSE);
     // The same sequence twice, token by token.
     let pick = |tensor: &Tensor, rows: &[usize]| {
-        let (values, width) = (tensor.to_f64(), tensor.element_count() / tensor.shape()[0]);
+        let values = tensor.to_f64();
+        let width = tensor.element_count() / tensor.shape()[0];
         Tensor::from_fn(tensor.dtype(), &[&[rows.len()], &tensor.shape()[1..]].concat(), |at| {
             values[rows[at / width] * width + at % width]
         })
@@ -263,7 +264,8 @@ fn stop_at(step: usize) -> impl Fn(Event) -> ControlFlow<()> {
 fn an_interrupted_validation_resumes_unless_a_file_changed() {
     let mut bench = Bench::new(V3).keep(&["logits"]);
     let whole = serde_json::to_value(bench.validate()).unwrap();
-    let (trace, events) = (bench.saved(), RefCell::new(Vec::new()));
+    let trace = bench.saved();
+    let events = RefCell::new(Vec::new());
     let run = |bench: &Bench, observer: &dyn Fn(Event) -> ControlFlow<()>| {
         validate(&bench.checkpoint(), &trace, &ValidateOptions::default(), &bench.job(observer))
     };
@@ -299,7 +301,8 @@ fn a_recording_longer_than_a_chunk_validates() {
 
 #[test]
 fn diff_passes_two_engines_and_finds_a_planted_fault() {
-    let (float32, vllm) = (Bench::new(V3_FLOAT32), Bench::new("vllm-0.15.1/v3.float32"));
+    let float32 = Bench::new(V3_FLOAT32);
+    let vllm = Bench::new("vllm-0.15.1/v3.float32");
     assert_eq!(diff_traces(float32.opened(), vllm.opened()).unwrap().verdict, Verdict::Pass);
     let mut bfloat16 = Bench::new(V3);
     let report = diff_traces(float32.opened(), bfloat16.opened()).unwrap();

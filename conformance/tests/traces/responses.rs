@@ -19,7 +19,8 @@ fn write_tokenizer(bench: &Bench) {
 
 /// The golden as a chat, as a completion in words, and as an echo, after its logits are multiplied by `factor`.
 fn responses(bench: &Bench, factor: f64) -> [Value; 3] {
-    let (ids, logits) = (bench.trace.tensors["input_ids"].to_i64(), bench.trace.tensors["logits"].to_f64());
+    let ids = bench.trace.tensors["input_ids"].to_i64();
+    let logits = bench.trace.tensors["logits"].to_f64();
     let top = |index: usize, prefix: &str| {
         let row = &logits[48 * (index - 1)..][..48];
         let total = row.iter().map(|logit| (factor * logit).exp()).sum::<f64>().ln();

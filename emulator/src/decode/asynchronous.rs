@@ -32,7 +32,8 @@ fn take_space(reader: &mut Reader) -> Space {
 
 fn mbarrier(reader: &mut Reader) -> Decoded {
     reader.require("b64")?;
-    let (space, releases) = (take_space(reader), !reader.has("relaxed"));
+    let space = take_space(reader);
+    let releases = !reader.has("relaxed");
     take_semantics(reader);
     let action = reader
         .one_of(&["init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait", "pending_count"])
@@ -58,7 +59,8 @@ fn mbarrier(reader: &mut Reader) -> Decoded {
         (_, Some(state)) => {
             reader.has("noComplete");
             let expected_bytes = reader.has("expect_tx").then(|| reader.slot(U32)).transpose()?;
-            let (count, drops) = (reader.slot_or(1)?, action == "arrive_drop");
+            let count = reader.slot_or(1)?;
+            let drops = action == "arrive_drop";
             Signal::Arrive { count, expected_bytes, drops, releases, state }
         }
         ("init", _) => Signal::Init { count: reader.slot(U32)? },
@@ -97,7 +99,8 @@ fn bulk(reader: &mut Reader) -> Decoded {
         let rank = reader.choose(&[("1d", 1), ("2d", 2), ("3d", 3), ("4d", 4), ("5d", 5)]);
         rank.ok_or("the number of dimensions is missing")
     });
-    let (rank, has_policy) = (rank.transpose()?, take_cache_hints(reader));
+    let rank = rank.transpose()?;
+    let has_policy = take_cache_hints(reader);
     reader.kind = if rank.is_some() { "cp.async.bulk.tensor" } else { "cp.async.bulk" }.into();
     let op = if reader.has("prefetch") {
         reader.kind += ".prefetch";
@@ -115,7 +118,8 @@ fn bulk(reader: &mut Reader) -> Decoded {
 }
 
 fn bulk_copy(reader: &mut Reader, rank: Option<usize>) -> Decoded<BulkCopy> {
-    let (to, from) = (take_space(reader), take_space(reader));
+    let to = take_space(reader);
+    let from = take_space(reader);
     let (near, far) = match (to, from) {
         (Space::Shared, Space::Global) => (reader.address(to)?, far_end(reader, from, rank)?),
         (Space::Shared | Space::Global, Space::Shared) => {
@@ -152,7 +156,8 @@ fn tensor_map(reader: &mut Reader) -> Decoded {
         take_semantics(reader);
         let words = ["global", "shared::cta", "tensormap::generic", "sync", "aligned"];
         words.into_iter().try_for_each(|word| reader.require(word))?;
-        let (destination, source) = (reader.address(Space::Global)?, reader.address(Space::Shared)?);
+        let destination = reader.address(Space::Global)?;
+        let source = reader.address(Space::Shared)?;
         if reader.integer()? as usize != tensor_map::BYTES {
             return Err(format!("the size must be {}", tensor_map::BYTES));
         }
@@ -160,9 +165,10 @@ fn tensor_map(reader: &mut Reader) -> Decoded {
     }
     reader.require_target("sm_90a")?;
     ["replace", "tile", "b1024"].into_iter().try_for_each(|word| reader.require(word))?;
-    let (field, space) =
-        (reader.choose(&tensor_map::FIELDS).map_or_else(unsupported, Ok)?, take_space(reader));
-    let (element, map) = (reader.element()?, reader.address(space)?);
+    let field = reader.choose(&tensor_map::FIELDS).map_or_else(unsupported, Ok)?;
+    let space = take_space(reader);
+    let element = reader.element()?;
+    let map = reader.address(space)?;
     let index = if field.count > 1 { reader.integer()? as usize } else { 0 };
     if index >= field.count || element.bytes() as usize != field.bytes {
         return Err(format!("this field has {} values of {} bits", field.count, 8 * field.bytes));

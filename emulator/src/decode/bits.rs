@@ -31,7 +31,8 @@ fn copy(reader: &mut Reader, element: Type) -> Decoded {
     match reader.remaining() {
         [Operand::List(parts), _] if parts.len() > 1 => {
             let part = part(parts)?;
-            let (outputs, whole) = (reader.output_vector(part, parts.len())?, reader.input(element)?);
+            let outputs = reader.output_vector(part, parts.len())?;
+            let whole = reader.input(element)?;
             Ok(Op::Compute(Box::new(move |registers, lanes| {
                 simd::widest(
                     #[inline(always)]
@@ -54,7 +55,8 @@ fn copy(reader: &mut Reader, element: Type) -> Decoded {
         }
         [_, Operand::List(parts)] if parts.len() > 1 => {
             let part = part(parts)?;
-            let (whole, inputs) = (reader.output(element)?, reader.input_vector(part, parts.len())?);
+            let whole = reader.output(element)?;
+            let inputs = reader.input_vector(part, parts.len())?;
             Ok(Op::Compute(Box::new(move |registers, lanes| {
                 simd::widest(
                     #[inline(always)]
@@ -154,7 +156,8 @@ fn extend(value: i128, length: u32, signed: bool) -> i128 {
 }
 
 fn field(reader: &mut Reader, element: Type) -> Decoded {
-    let (signed, byte) = (element.is_signed(), |value: i128| u32::from(value as u8));
+    let signed = element.is_signed();
+    let byte = |value: i128| u32::from(value as u8);
     match reader.opcode {
         "bfe" if element == U32 => reader.map3([U32; 4], |a: u32, start: u32, length: u32| {
             a.unbounded_shr(start & 0xff) & !u32::MAX.unbounded_shl(length & 0xff)
@@ -163,7 +166,8 @@ fn field(reader: &mut Reader, element: Type) -> Decoded {
             extend(a >> byte(start).min(64), byte(length), signed)
         }),
         "bfi" => {
-            let (output, inputs) = (reader.output(element)?, reader.inputs(&[element, element, U32, U32])?);
+            let output = reader.output(element)?;
+            let inputs = reader.inputs(&[element, element, U32, U32])?;
             Ok(general(vec![output], inputs, move |&[field, base, start, length]| {
                 let start = byte(start).min(64);
                 let mask = ones(byte(length)) << start;

@@ -36,7 +36,9 @@ const RELATIONS: [(&str, u32); 18] = [
 #[inline(always)]
 fn holds<T: PartialOrd>(relation: u32, a: T, b: T) -> bool {
     // Without branches, so that it vectorises.
-    let (less, equal, greater) = (a < b, a == b, a > b);
+    let less = a < b;
+    let equal = a == b;
+    let greater = a > b;
     let allows = |outcome: u32| relation & outcome != 0;
     less & allows(LESS)
         | equal & allows(EQUAL)
@@ -53,7 +55,9 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
             by_width!(element, W => reader.map3(types, |a: W, b: W, first: bool| if first { a } else { b }))
         }
         "slct" => {
-            let (element, chooser, flushes) = (reader.element()?, reader.element()?, reader.has("ftz"));
+            let element = reader.element()?;
+            let chooser = reader.element()?;
+            let flushes = reader.has("ftz");
             reader.general(&[element, element, element, chooser], move |&[a, b, c, _]| {
                 if test(GREATER | EQUAL, chooser, flushes, c, 0) { a } else { b }
             })
@@ -90,7 +94,8 @@ fn compare(reader: &mut Reader) -> Decoded {
         }
     }
 
-    let (outputs, mut inputs) = (reader.output_pair(result)?, reader.inputs(&[element; 2])?);
+    let outputs = reader.output_pair(result)?;
+    let mut inputs = reader.inputs(&[element; 2])?;
     inputs.push(match combination {
         Some(_) => reader.input(Type::PRED)?,
         None => reader.scopes.preset(Preset::Literal(1), Type::PRED),

@@ -43,7 +43,8 @@ fn cluster_address(reader: &mut Reader) -> Decoded {
             address >> 32 << 32 | i128::from(in_block(address as u64, rank.min(254) as usize))
         });
     }
-    let (output, address) = (reader.output(Type::U32)?, reader.input(element)?);
+    let output = reader.output(Type::U32)?;
+    let address = reader.input(element)?;
     let inputs = vec![address, reader.scopes.preset(Preset::Rank, Type::U32)];
     Ok(general(vec![output], inputs, |&[address, own, ..]| {
         [rank_of(address as u64).map_or(own, |rank| rank as i128), 0, 0, 0]
@@ -65,7 +66,8 @@ fn pack(reader: &mut Reader) -> Decoded {
 
 fn convert(reader: &mut Reader) -> Decoded {
     use Rounding::{Down, NearestEven, Up, Zero};
-    let (to, from) = (reader.element()?, reader.element()?);
+    let to = reader.element()?;
+    let from = reader.element()?;
     let to_integer = reader.choose(&[("rni", NearestEven), ("rzi", Zero), ("rmi", Down), ("rpi", Up)]);
     let mut mode = Mode::take(reader);
     if to.format() == Some(Format::TF32) && reader.has("rna") {
@@ -138,7 +140,8 @@ fn common_case(reader: &mut Reader, to: Type, from: Type) -> Option<Decoded> {
     if !matches!(reader.scopes.find(result)?, Symbol::Register(_, declared) if declared.bits == to.bits) {
         return None;
     }
-    let (one, two) = ([to, from], [to, from, from]);
+    let one = [to, from];
+    let two = [to, from, from];
     Some(match (to.format(), to.bits, from.format(), from) {
         (None, 64, _, Type::S32) => reader.map1(one, |a: i32| i64::from(a)),
         (None, 64, _, Type::U32) => reader.map1(one, |a: u32| u64::from(a)),

@@ -33,7 +33,9 @@ impl Mode {
     pub fn take(reader: &mut Reader) -> Self {
         use Rounding::{Down, NearestEven, Up, Zero};
         let rounding = reader.choose(&[("rn", NearestEven), ("rz", Zero), ("rm", Down), ("rp", Up)]);
-        let (flushes, saturates, rectifies) = (reader.has("ftz"), reader.has("sat"), reader.has("relu"));
+        let flushes = reader.has("ftz");
+        let saturates = reader.has("sat");
+        let rectifies = reader.has("relu");
         Self { rounding: rounding.unwrap_or(NearestEven), flushes, saturates, rectifies }
     }
 
@@ -125,7 +127,8 @@ impl Float {
         let narrow = |x: f32| {
             u32::from(if is_half { f16::from_f32(x).to_bits() } else { bf16::from_f32(x).to_bits() })
         };
-        let (low, high) = (widen(a) * widen(b), widen(a >> 16) * widen(b >> 16));
+        let low = widen(a) * widen(b);
+        let high = widen(a >> 16) * widen(b >> 16);
         let is_exact = |product: f32| product.is_normal() || product == 0.0;
         if c == NEGATIVE_ZEROS && is_exact(low) && is_exact(high) {
             return narrow(low) | narrow(high) << 16;
@@ -203,12 +206,13 @@ fn approximate(
     exact: impl Fn(f64, f64) -> f64 + Copy + Send + Sync + 'static,
 ) -> Decoded {
     let Float { element, format, mode } = float;
-    let (bound, count) =
-        (approximation::bound(reader.opcode, format), if reader.opcode == "div" { 2 } else { 1 });
+    let bound = approximation::bound(reader.opcode, format);
+    let count = if reader.opcode == "div" { 2 } else { 1 };
     let noise = reader.scopes.preset(Preset::Noise, Type::U32);
     let noisy = move |a, b, seed| perturb(exact(a, b), [a, b], bound, format, seed);
     let Some(flush) = float.native() else {
-        let (output, inputs) = (reader.output(element)?, reader.inputs(&vec![element; count])?);
+        let output = reader.output(element)?;
+        let inputs = reader.inputs(&vec![element; count])?;
         return Ok(general(
             vec![output],
             vec![inputs[0], inputs[count - 1], noise],
@@ -221,7 +225,8 @@ fn approximate(
         ));
     };
     let (output, inputs) = reader.slots(&[F32; 3][..=count])?;
-    let (inputs, wide) = ([inputs[0], inputs[count - 1], noise.slot], move |value| f64::from(flush(value)));
+    let inputs = [inputs[0], inputs[count - 1], noise.slot];
+    let wide = move |value| f64::from(flush(value));
     let quiet = vectorized(
         output,
         inputs,
@@ -244,7 +249,8 @@ pub(super) fn pick(a: f64, b: f64, larger: bool, propagates_nan: bool) -> f64 {
 }
 
 fn extreme(reader: &mut Reader, float: Float) -> Decoded {
-    let (larger, propagates_nan) = (reader.opcode == "max", reader.has("NaN"));
+    let larger = reader.opcode == "max";
+    let propagates_nan = reader.has("NaN");
     let pick = move |a, b| pick(a, b, larger, propagates_nan);
     if reader.has("xorsign") {
         reader.require("abs")?;

@@ -28,7 +28,8 @@ fn with_carry(
     sets_carry: bool,
     function: impl Fn([i128; 3], i128) -> i128 + Send + Sync + 'static,
 ) -> Decoded {
-    let (mut outputs, mut inputs) = (vec![reader.output(element)?], reader.inputs(&vec![element; operands])?);
+    let mut outputs = vec![reader.output(element)?];
+    let mut inputs = reader.inputs(&vec![element; operands])?;
     let carry = reader.scopes.carry();
     outputs.extend(sets_carry.then_some(carry));
     let reads_carry = reader.opcode.ends_with('c');
@@ -59,8 +60,10 @@ fn sum(reader: &mut Reader, element: Type) -> Decoded {
 
 fn product(reader: &mut Reader, element: Type) -> Decoded {
     let Some(part) = reader.one_of(&["lo", "hi", "wide"]) else { return unsupported() };
-    let (adds, is_24_bit) = (reader.opcode.starts_with("mad"), reader.opcode.ends_with("24"));
-    let (sets_carry, saturates) = (adds && reader.has("cc"), adds && reader.has("sat"));
+    let adds = reader.opcode.starts_with("mad");
+    let is_24_bit = reader.opcode.ends_with("24");
+    let sets_carry = adds && reader.has("cc");
+    let saturates = adds && reader.has("sat");
     let result = Type { bits: if part == "wide" { 2 * element.bits } else { element.bits }, ..element };
     let factor = if is_24_bit { Type { bits: 24, ..element } } else { element };
     let shift = match part {
@@ -71,7 +74,8 @@ fn product(reader: &mut Reader, element: Type) -> Decoded {
     let multiply = move |a: i128, b: i128| {
         result.wrap((factor.wrap(a as u64).wrapping_mul(factor.wrap(b as u64)) >> shift) as u64)
     };
-    let (pair, triple) = ([result, element, element], [result, element, element, result]);
+    let pair = [result, element, element];
+    let triple = [result, element, element, result];
 
     if result.bits > 64 {
         return unsupported();

@@ -24,7 +24,9 @@ fn backward_post_order(successors: &[Vec<usize>]) -> Vec<usize> {
     for (pc, next) in successors.iter().enumerate() {
         next.iter().for_each(|&next| predecessors[next].push(pc));
     }
-    let (mut order, mut stack, mut seen) = (Vec::new(), vec![exit], vec![false; exit + 1]);
+    let mut order = Vec::new();
+    let mut stack = vec![exit];
+    let mut seen = vec![false; exit + 1];
     while let Some(&top) = stack.last() {
         match predecessors[top].pop() {
             Some(pc) if !std::mem::replace(&mut seen[pc], true) => stack.push(pc),

@@ -117,7 +117,8 @@ fn multiply_add(
         return unsupported();
     }
     let mut product = product(reader, shape, [a, b], d)?;
-    let (a, b) = (inputs(reader, factor(a, rows * depth))?, inputs(reader, factor(b, columns * depth))?);
+    let a = inputs(reader, factor(a, rows * depth))?;
+    let b = inputs(reader, factor(b, columns * depth))?;
     product.c = inputs(reader, registers(c, rows * columns))?;
     op(Matrix::MultiplyAdd { product, a, b })
 }
@@ -170,7 +171,8 @@ fn wmma(reader: &mut Reader) -> Decoded {
 fn fragment(reader: &mut Reader, shape: Shape, stores: bool, is_row_major: bool) -> Decoded<Fragment> {
     let [rows, columns, depth] = shape;
     let role = reader.one_of(if stores { &["d"] } else { &["a", "b", "c"] }).map_or_else(unsupported, Ok)?;
-    let (space, element) = (reader.take(Space::parse).unwrap_or(Space::Generic), reader.element()?);
+    let space = reader.take(Space::parse).unwrap_or(Space::Generic);
+    let element = reader.element()?;
     let is_factor = matches!(role, "a" | "b");
     let is_known = if is_factor {
         is_wmma_shape(element, shape)
@@ -226,7 +228,9 @@ fn wgmma(reader: &mut Reader) -> Decoded {
     }
     reader.require("mma_async")?;
     let [rows, columns, depth] = take_shape(reader)?;
-    let (accumulator, left, right) = (reader.element()?, reader.element()?, reader.element()?);
+    let accumulator = reader.element()?;
+    let left = reader.element()?;
+    let right = reader.element()?;
     let is_known = rows == 64 && (8..=256).contains(&columns) && columns.is_multiple_of(8);
     if !is_known || !(8..=32).contains(&left.bits) || depth != 256 / left.bits as usize {
         return unsupported();
@@ -241,7 +245,8 @@ fn wgmma(reader: &mut Reader) -> Decoded {
         [Operand::List(_), ..] => Factor::Registers(inputs(reader, (U32, 4))?),
         _ => Factor::Shared(described(reader)?),
     };
-    let (mut b, accumulates) = (described(reader)?, reader.input(Type::PRED)?);
+    let mut b = described(reader)?;
+    let accumulates = reader.input(Type::PRED)?;
     let negates = left.format().is_some() && switch(reader, [1, -1])? != switch(reader, [1, -1])?;
     if left.bits == 16 {
         if let Factor::Shared(a) = &mut a {

@@ -118,8 +118,9 @@ fn note_communication(reader: &mut Reader, address: Address, semantics: Semantic
 }
 
 fn transfer(reader: &mut Reader) -> Decoded {
-    let (space, semantics, has_policy) =
-        (take_space(reader), take_semantics(reader), take_cache_hints(reader));
+    let space = take_space(reader);
+    let semantics = take_semantics(reader);
+    let has_policy = take_cache_hints(reader);
     let count = reader.choose(&[("v2", 2), ("v4", 4)]).unwrap_or(1);
     let element = reader.element()?;
     if element == Type::PRED || element.bits * count as u32 > 128 {
@@ -174,7 +175,8 @@ pub(super) fn update(operation: &str, element: Type) -> Option<Update> {
 }
 
 fn atomic(reader: &mut Reader) -> Decoded {
-    let (space, has_policy) = (take_space(reader), take_cache_hints(reader));
+    let space = take_space(reader);
+    let has_policy = take_cache_hints(reader);
     let semantics = Semantics { strong: true, ..take_semantics(reader) };
     let element = reader.element()?;
     let count = reader.choose(&[("v2", 2), ("v4", 4), ("v8", 8)]).unwrap_or(1);
@@ -217,8 +219,9 @@ fn copy(reader: &mut Reader) -> Decoded {
     if [reader.take(Space::parse), reader.take(Space::parse)] != [Some(Space::Shared), Some(Space::Global)] {
         return unsupported();
     }
-    let (destination, source, size) =
-        (reader.address(Space::Shared)?, reader.address(Space::Global)?, reader.integer()?);
+    let destination = reader.address(Space::Shared)?;
+    let source = reader.address(Space::Global)?;
+    let size = reader.integer()?;
     if !sizes.contains(&size) {
         return Err(format!("the size must be one of {sizes:?}"));
     }

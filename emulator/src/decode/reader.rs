@@ -286,7 +286,8 @@ impl Reader<'_, '_> {
         types: &[Type],
         function: impl Fn(&Values) -> i128 + Send + Sync + 'static,
     ) -> Decoded {
-        let (output, inputs) = (self.output(types[0])?, self.inputs(&types[1..])?);
+        let output = self.output(types[0])?;
+        let inputs = self.inputs(&types[1..])?;
         Ok(general(vec![output], inputs, move |values| [function(values), 0, 0, 0]))
     }
 }

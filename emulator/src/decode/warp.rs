@@ -89,7 +89,8 @@ fn collective(reader: &mut Reader) -> Decoded {
     };
     let Some(exchange) = exchange else { return unsupported() };
     let outputs = result.map_or(Ok(Vec::new()), |result| reader.output_pair(result))?;
-    let (inputs, members) = (reader.inputs(inputs)?, reader.slot(U32)?);
+    let inputs = reader.inputs(inputs)?;
+    let members = reader.slot(U32)?;
     Ok(Op::Collective(Box::new(Collective { exchange, members, inputs, outputs })))
 }
 

@@ -39,7 +39,8 @@ impl Turn<'_, '_> {
     /// An access of the current step, by lane 0.
     #[inline(always)]
     pub fn access(&self, semantics: Semantics) -> Access {
-        let (order, warp) = (&self.cluster.order, self.warp.index);
+        let order = &self.cluster.order;
+        let warp = self.warp.index;
         let flag = |holds: bool, flag: u8| if holds { flag } else { 0 };
         let flags = flag(semantics.strong, Stamp::STRONG)
             | flag(semantics.strong && semantics.reach < Reach::Grid, Stamp::NARROW)
@@ -68,7 +69,9 @@ impl Turn<'_, '_> {
 
     #[inline(always)]
     pub fn read(&mut self, space: Space, access: &Access, address: u64, bytes: &mut [u8]) -> Checked {
-        let (cluster, lane, size) = (&mut *self.cluster, access.stamp.lane(), bytes.len());
+        let cluster = &mut *self.cluster;
+        let lane = access.stamp.lane();
+        let size = bytes.len();
         let source = match space {
             Space::Shared => {
                 self.visit(access.stamp, address)?;
@@ -89,7 +92,8 @@ impl Turn<'_, '_> {
 
     #[inline(always)]
     pub fn write(&mut self, space: Space, access: &Access, address: u64, bytes: &[u8]) -> Checked {
-        let (lane, size) = (access.stamp.lane(), bytes.len());
+        let lane = access.stamp.lane();
+        let size = bytes.len();
         let target = match space {
             Space::Shared => {
                 self.visit(access.stamp, address)?;
@@ -109,7 +113,8 @@ impl Turn<'_, '_> {
     #[inline(always)]
     fn count<const SIZE: usize>(&mut self, targets: &Targets, reads: bool, writes: bool) {
         let counters = &mut self.cluster.counters;
-        let (global, shared) = (targets.lanes_in(Space::Global), targets.lanes_in(Space::Shared));
+        let global = targets.lanes_in(Space::Global);
+        let shared = targets.lanes_in(Space::Shared);
         if global != 0 {
             let bytes = u64::from(global.count_ones()) * SIZE as u64;
             let sectors = traffic::sectors(&targets.addresses, global);
@@ -189,7 +194,8 @@ impl Turn<'_, '_> {
                             lanes_where(|lane| targets.addresses[lane].is_multiple_of(PAGE as u64));
                         let adjacent = targets.followers(lanes, SIZE) & !starting_lines;
                         for first in members(lanes & !adjacent) {
-                            let (address, count) = (targets.addresses[first], run_length(adjacent, first));
+                            let address = targets.addresses[first];
+                            let count = run_length(adjacent, first);
                             let run = data[first..first + count].as_flattened();
                             if self.cluster.global.write_fresh(&access.by(first), address, SIZE, run) {
                                 lanes &= !span(first, count);
@@ -274,7 +280,8 @@ impl Turn<'_, '_> {
                         let words = each(|lane| little_endian(&data[lane][start..][..SIZE.min(4)]) as u32);
                         self.warp.registers.set(value.slot, &words, lanes);
                     } else {
-                        let (word, shift) = (start / 8 * 8 % SIZE, start % 8 * 8);
+                        let word = start / 8 * 8 % SIZE;
+                        let shift = start % 8 * 8;
                         let column = each(|lane| little_endian(&data[lane][word..][..SIZE.min(8)]) >> shift);
                         self.warp.registers.write(value, &column, lanes);
                     }
@@ -332,7 +339,8 @@ impl Turn<'_, '_> {
             .map(|pair| pair.map(|operand| self.warp.registers.read(operand)))
             .collect();
         self.before_strong_write(&targets, atomic.semantics);
-        let (mut previous, part) = ([[0; SIZE]; LANES], SIZE / operands.len());
+        let mut previous = [[0; SIZE]; LANES];
+        let part = SIZE / operands.len();
         self.each_lane(
             &targets,
             self.access(atomic.semantics),

@@ -47,7 +47,8 @@ impl<'a> Barriers<'a> {
         let Some(barrier) = self.at(first.pc) else { return Ok(()) };
         let lane = first.first_lane();
         let id = warp.registers.get(barrier.id)[lane];
-        let (mut arrived, mut true_votes) = (0, 0);
+        let mut arrived = 0;
+        let mut true_votes = 0;
         for path in &warp.flow.waiting {
             if let Some(other) = self.at(path.pc)
                 && let ids = warp.registers.get(other.id)

@@ -51,7 +51,9 @@ impl Route {
 
 /// The bytes and sectors of the far end of a route's `chunks`.
 fn traffic(chunks: impl Iterator<Item = (u64, u64, usize)>) -> (u64, u64) {
-    let (mut bytes, mut sectors, mut last) = (0, 0, None);
+    let mut bytes = 0;
+    let mut sectors = 0;
+    let mut last = None;
     for (_, address, length) in chunks.filter(|&(.., length)| length > 0) {
         bytes += length as u64;
         sectors += u64::from(last.replace(address / SECTOR_BYTES) != Some(address / SECTOR_BYTES));
@@ -163,7 +165,8 @@ impl Turn<'_, '_> {
                 (space, access, access)
             }
             _ => {
-                let (thread, group) = (self.warp.index * LANES + lane, self.warp.copies.bulk_groups[lane]);
+                let thread = self.warp.index * LANES + lane;
+                let group = self.warp.copies.bulk_groups[lane];
                 let [reading, writing] = [
                     (Proxy::AsyncShared, Agent::BulkReads(thread)),
                     (Proxy::AsyncGlobal, Agent::BulkWrites(thread)),
@@ -199,8 +202,8 @@ impl Turn<'_, '_> {
     pub fn wait_for_bulk_groups(&mut self, pending: u32, only_reads: bool, lanes: Mask) {
         let warp = self.warp.index;
         for lane in members(lanes) {
-            let (thread, done) =
-                (warp * LANES + lane, self.warp.copies.bulk_groups[lane].saturating_sub(pending));
+            let thread = warp * LANES + lane;
+            let done = self.warp.copies.bulk_groups[lane].saturating_sub(pending);
             self.cluster.order.await_agent(warp, Agent::BulkReads(thread), done);
             if !only_reads {
                 self.cluster.order.await_agent(warp, Agent::BulkWrites(thread), done);
@@ -231,8 +234,8 @@ impl Turn<'_, '_> {
     pub fn replace_field(&mut self, map: Address, offset: usize, value: Place, lanes: Mask) -> Checked {
         let values = self.warp.registers.read(value);
         for lane in members(lanes) {
-            let ((space, start), access) =
-                (self.locate_tensor_map(map, lane)?, self.access(Semantics::default()));
+            let (space, start) = self.locate_tensor_map(map, lane)?;
+            let access = self.access(Semantics::default());
             let bytes = &values[lane].to_le_bytes()[..value.element.bytes() as usize];
             self.write(space, &access.by(lane), start + offset as u64, bytes)?;
         }
@@ -242,8 +245,8 @@ impl Turn<'_, '_> {
     /// `tensormap.cp_fenceproxy`, which the whole warp does as one.
     pub fn copy_tensor_map(&mut self, destination: Address, source: Address) -> Checked {
         let access = self.access(Semantics::default());
-        let (bytes, (space, start)) =
-            (self.read_tensor_map(source, access)?, self.locate_tensor_map(destination, 0)?);
+        let bytes = self.read_tensor_map(source, access)?;
+        let (space, start) = self.locate_tensor_map(destination, 0)?;
         for (index, part) in bytes.chunks(tensor_map::ALIGNMENT).enumerate() {
             self.write(space, &access, start + (index * tensor_map::ALIGNMENT) as u64, part)?;
         }

@@ -99,7 +99,8 @@ impl<'a> Cluster<'a> {
 
     fn start_warp(&self, index: usize) -> Warp {
         let grid = self.grid;
-        let (rank, within) = (index / grid.warps_per_block(), index % grid.warps_per_block());
+        let rank = index / grid.warps_per_block();
+        let within = index % grid.warps_per_block();
         let lanes = LANES.min(grid.threads_per_block() - within * LANES);
         let mut warp = Warp::new(grid.kernel, index, rank, Mask::MAX >> (LANES - lanes));
         simd::widest(
@@ -115,7 +116,9 @@ impl<'a> Cluster<'a> {
 
     fn schedule(&mut self) -> Result<(), Fault> {
         let grid = self.grid;
-        let (steps, per_block, limit) = (&grid.kernel.steps, grid.warps_per_block(), grid.options.step_limit);
+        let steps = &grid.kernel.steps;
+        let per_block = grid.warps_per_block();
+        let limit = grid.options.step_limit;
         let mut warps: Vec<Warp> = (0..self.wgmma_groups.len()).map(|index| self.start_warp(index)).collect();
         let mut barriers: Vec<_> =
             (0..grid.blocks_per_cluster()).map(|rank| Barriers::new(steps, rank * per_block)).collect();
@@ -218,7 +221,8 @@ impl<'a> Cluster<'a> {
         {
             return suspect.fault.clone();
         }
-        let (grid, thread) = (self.grid, warp * LANES + lane);
+        let grid = self.grid;
+        let thread = warp * LANES + lane;
         let mut message =
             format!("{}, {}: {detail}", grid.name_block(self.index, thread), grid.name_thread(thread, pc));
         if let Some((other, pc)) = rival {

@@ -74,7 +74,8 @@ impl Turn<'_, '_> {
         let targets = self.targets(copy.destination, lanes, SIZE, "writes")?;
         access.stamp.flags |= Stamp::IN_FLIGHT;
         self.scatter(&targets, access, &data)?;
-        let (pc, copies) = (self.warp.pc, &mut self.warp.copies);
+        let pc = self.warp.pc;
+        let copies = &mut self.warp.copies;
         copies.in_flight.push(InFlight {
             pc,
             lanes,

@@ -28,7 +28,8 @@ pub(crate) struct Grid<'a> {
 
 /// The x, y and z of the item at `index`, with x running fastest.
 fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u64; 3] {
-    let (x, y) = (u64::from(x), u64::from(y));
+    let x = u64::from(x);
+    let y = u64::from(y);
     [index % x, index / x % y, index / x / y]
 }
 
@@ -54,8 +55,8 @@ impl Grid<'_> {
     }
 
     fn block(&self, cluster: u64, rank: usize) -> [u64; 3] {
-        let (outer, inner) =
-            (coordinates(cluster, self.size_in_clusters()), coordinates(rank as u64, self.cluster_size));
+        let outer = coordinates(cluster, self.size_in_clusters());
+        let inner = coordinates(rank as u64, self.cluster_size);
         from_fn(|axis| outer[axis] * u64::from(self.cluster_size[axis]) + inner[axis])
     }
 

@@ -17,7 +17,8 @@ fn transpose(fragment: &[u32; LANES]) -> [u32; LANES] {
     let mut transposed = [0; LANES];
     for (pair, rows) in fragment.as_chunks::<8>().0.iter().enumerate() {
         for part in 0..4 {
-            let (upper, lower) = (rows[part], rows[4 + part]);
+            let upper = rows[part];
+            let lower = rows[4 + part];
             transposed[8 * part + pair] = upper & 0xffff | lower << 16;
             transposed[8 * part + 4 + pair] = upper >> 16 | lower & 0xffff_0000;
         }
@@ -63,8 +64,8 @@ impl Turn<'_, '_> {
         let pointing = Mask::MAX >> (LANES - 8 * fragments.len());
         let targets =
             self.shared_targets(address, pointing, ROW_ALIGNMENT, if stores { "writes" } else { "reads" })?;
-        let (access, turned) =
-            (self.access(Semantics::default()), |tile| if transposed { transpose(&tile) } else { tile });
+        let access = self.access(Semantics::default());
+        let turned = |tile| if transposed { transpose(&tile) } else { tile };
         if stores {
             let tiles: [[u32; LANES]; 4] = from_fn(|index| {
                 fragments.get(index).map_or([0; LANES], |&slot| turned(*self.warp.registers.get(slot)))
@@ -83,19 +84,22 @@ impl Turn<'_, '_> {
         let verb = if fragment.stores { "writes" } else { "reads" };
         let alignment = ROW_ALIGNMENT.min(1 << (fragment.elements.len() * SIZE).ilog2());
         let mut targets = self.targets(fragment.address, Mask::MAX, alignment, verb)?;
-        let (starts, stride) = (targets.addresses, self.warp.registers.get(fragment.stride)[0] as usize);
+        let starts = targets.addresses;
+        let stride = self.warp.registers.get(fragment.stride)[0] as usize;
         let second_row = Address {
             offset: fragment.address.offset.wrapping_add((stride * SIZE) as i64),
             ..fragment.address
         };
         self.targets(second_row, Mask::MAX, alignment, verb)?;
 
-        let (access, mut elements) = (self.access(Semantics::default()), fragment.elements.iter().cycle());
+        let access = self.access(Semantics::default());
+        let mut elements = fragment.elements.iter().cycle();
         for &register in &fragment.registers {
             let mut words = if fragment.stores { self.warp.registers.read(register) } else { [0; LANES] };
             for (shift, [across, along]) in (0..register.element.bits).step_by(8 * SIZE).zip(&mut elements) {
                 targets.addresses = from_fn(|lane| {
-                    let (across, along) = (across + lane / 4, along + lane % 4 * fragment.run);
+                    let across = across + lane / 4;
+                    let along = along + lane % 4 * fragment.run;
                     let index = if fragment.groups_are_strided {
                         across * stride + along
                     } else {

@@ -47,7 +47,8 @@ impl Mbarriers {
         let awaited =
             self.0.iter().filter(|(_, mbarrier)| mbarrier.refused.values().any(|&lanes| lanes != 0));
         awaited.map(|(&address, mbarrier @ Mbarrier { pending, pending_bytes, .. })| {
-            let (place, parity) = (shared.describe(address), mbarrier.parity());
+            let place = shared.describe(address);
+            let parity = mbarrier.parity();
             format!("the mbarrier at {place} lacks {pending} arrivals and {pending_bytes} bytes for parity {parity}")
         })
     }
@@ -64,7 +65,8 @@ impl Turn<'_, '_> {
 
     /// Checks that `address` holds an mbarrier whose `init` precedes this use.
     fn check_mbarrier<const RECORDS: bool>(&mut self, address: u64, lane: usize) -> Checked {
-        let (access, mut content) = (self.access(STRONG).by(lane), [0; MARK.len()]);
+        let access = self.access(STRONG).by(lane);
+        let mut content = [0; MARK.len()];
         let cluster = &mut *self.cluster;
         cluster.shared.read::<RECORDS>(&cluster.order, &access, address, &mut content)?;
         if content != MARK || cluster.mbarriers.at(address).count.is_none() {
@@ -131,7 +133,8 @@ impl Turn<'_, '_> {
                 violation(FaultKind::OutOfBounds, lane, format!("the count must be from 1 to {MAX_COUNT}"))
             }
             Signal::Init { count } => {
-                let (mbarrier, pending) = (cluster.mbarriers.at(address), value(count));
+                let mbarrier = cluster.mbarriers.at(address);
+                let pending = value(count);
                 let phases = mbarrier.phases;
                 *mbarrier = Mbarrier {
                     count: Some(pending),
@@ -149,8 +152,9 @@ impl Turn<'_, '_> {
             Signal::ExpectBytes(bytes) => self.advance(address, lane, 0, -value(bytes)),
             Signal::CompleteBytes(bytes) => self.advance(address, lane, 0, value(bytes)),
             Signal::Arrive { count, expected_bytes, drops, releases, state } => {
-                let (mbarrier, count, bytes) =
-                    (cluster.mbarriers.at(address), value(count), expected_bytes.map_or(0, value));
+                let mbarrier = cluster.mbarriers.at(address);
+                let count = value(count);
+                let bytes = expected_bytes.map_or(0, value);
                 if releases {
                     cluster.order.release(self.warp.index, &mut mbarrier.gathering.0);
                 } else {
@@ -178,21 +182,26 @@ impl Turn<'_, '_> {
         result: Place,
         lanes: Mask,
     ) -> Checked<bool> {
-        let (addresses, warp) = (self.mbarrier_addresses(address, lanes)?, self.warp.index);
+        let addresses = self.mbarrier_addresses(address, lanes)?;
+        let warp = self.warp.index;
         let phases = *self.warp.registers.get(phase);
-        let (mut untried, mut passed, mut is_new) = (lanes, 0, false);
+        let mut untried = lanes;
+        let mut passed = 0;
+        let mut is_new = false;
         while let Some(first) = members(untried).next() {
-            let (address, parity) = (addresses[first], phases[first] & 1);
+            let address = addresses[first];
+            let parity = phases[first] & 1;
             let group =
                 untried & lanes_where(|lane| (addresses[lane], phases[lane] & 1) == (address, parity));
             untried &= !group;
             self.check_mbarrier::<true>(address, first)?;
 
-            let (mbarrier, order) = (self.cluster.mbarriers.at(address), &mut self.cluster.order);
+            let mbarrier = self.cluster.mbarriers.at(address);
+            let order = &mut self.cluster.order;
             let is_over = parity != mbarrier.parity();
             let Mbarrier { phases, completed: (clock, has_copies), refused, .. } = mbarrier;
-            let (refused, agent) =
-                (refused.entry(warp).or_default(), order.component(Agent::Mbarrier(address)));
+            let refused = refused.entry(warp).or_default();
+            let agent = order.component(Agent::Mbarrier(address));
             let is_certain =
                 || order.covers(warp, clock) && (!*has_copies || order.knows(warp, agent, *phases - 1));
             if is_over && (*refused & group == group || is_certain()) {

@@ -62,7 +62,8 @@ impl Grid<'_> {
             }
             usage.restart();
         };
-        let (read, written) = (usage.read_footprint(), lines.written_footprint());
+        let read = usage.read_footprint();
+        let written = lines.written_footprint();
         (counters.distinct_bytes_read, counters.distinct_sectors_read) = (read.bytes, read.sectors);
         (counters.distinct_bytes_written, counters.distinct_sectors_written) =
             (written.bytes, written.sectors);
@@ -112,11 +113,13 @@ impl Grid<'_> {
 
     fn race(&self, memory: &GlobalMemory, &GridRace { address, size, earlier, later }: &GridRace) -> Fault {
         let [first, second] = [earlier, later].map(|stamp| {
-            let (cluster, thread) = (stamp.time.into(), stamp.thread());
+            let cluster = stamp.time.into();
+            let thread = stamp.thread();
             format!("{}, {}", self.name_block(cluster, thread), self.name_thread(thread, stamp.pc))
         });
         let place = memory.describe(address);
-        let (verb, other_verb) = (later.verb(), earlier.verb());
+        let verb = later.verb();
+        let other_verb = earlier.verb();
         let message = format!(
             "{second}: {verb} {size} bytes at {place}, in no order with {first}, which {other_verb} them"
         );

@@ -66,7 +66,8 @@ fn outlives(rank: usize) -> String {
 
 impl Turn<'_, '_> {
     pub fn arrive_at_cluster_barrier(&mut self, releases: bool, lanes: Mask) {
-        let (order, arriving) = (&mut self.cluster.order, &mut self.cluster.peers.arriving);
+        let order = &mut self.cluster.order;
+        let arriving = &mut self.cluster.peers.arriving;
         if releases {
             order.release(self.warp.index, arriving);
         } else {

@@ -62,14 +62,16 @@ pub(super) fn spread<const N: usize>(
     height: usize,
     codes: &mut Codes<N>,
 ) {
-    let (run, halves) = (32 / element.bits as usize, height / 8);
+    let run = 32 / element.bits as usize;
+    let halves = height / 8;
     simd::widest(
         #[inline(always)]
         || {
             for (index, &slot) in slots.iter().enumerate() {
                 // There are one or two halves.
-                let (words, first, along) =
-                    (registers.get(slot), 8 * (index & (halves - 1)), index >> (halves - 1));
+                let words = registers.get(slot);
+                let first = 8 * (index & (halves - 1));
+                let along = index >> (halves - 1);
                 place_words(
                     bytemuck::cast_ref(words),
                     element,
@@ -86,7 +88,8 @@ pub(super) fn spread<const N: usize>(
 fn read_sums(registers: &Registers, slots: &[Slot], accumulator: Type) -> [[u32; LANES]; 4] {
     let widen = |code: u32| (Format::F16.decode(code.into()) as f32).to_bits();
     // A band of eight rows repeats its sums, and then drops them.
-    let (mut sums, wrap) = ([[0; LANES]; 4], slots.len() - 1);
+    let mut sums = [[0; LANES]; 4];
+    let wrap = slots.len() - 1;
     for (index, sums) in sums.iter_mut().enumerate() {
         *sums = match accumulator.bits {
             16 => registers.get(slots[(index / 2) & wrap]).map(|pair| widen(pair >> (16 * (index % 2)))),
@@ -115,7 +118,8 @@ impl Turn<'_, '_> {
         if product.accumulator == Type::F64 {
             return self.multiply_doubles(product, a, b);
         }
-        let (registers, height) = (&self.warp.registers, rows.min(ROWS));
+        let registers = &self.warp.registers;
+        let height = rows.min(ROWS);
         let per_tile = depth * left.bits as usize / 128;
         let factors = &mut self.cluster.factors;
         factors.fit(product);
@@ -135,8 +139,10 @@ impl Turn<'_, '_> {
         let core =
             core.map(|(formats, sum)| TensorCore::new(self.cluster.grid.card, formats.into(), sum, is_wgmma));
         let Factors { bands, tiles } = &mut self.cluster.factors;
-        let (bands, tiles) = (&mut bands[..rows.div_ceil(ROWS)], &mut tiles[..columns / COLUMNS]);
-        let (registers, per_tile) = (&mut self.warp.registers, product.d.len() / (bands.len() * tiles.len()));
+        let bands = &mut bands[..rows.div_ceil(ROWS)];
+        let tiles = &mut tiles[..columns / COLUMNS];
+        let registers = &mut self.warp.registers;
+        let per_tile = product.d.len() / (bands.len() * tiles.len());
         if let Some(core) = core {
             simd::widest(
                 #[inline(always)]
@@ -167,7 +173,8 @@ impl Turn<'_, '_> {
                     match core {
                         Some(core) => core.accumulate(a, b, depth, &mut sums),
                         None => {
-                            let (a, b) = (&a.by_depth[..depth], &b.by_depth[..depth]);
+                            let a = &a.by_depth[..depth];
+                            let b = &b.by_depth[..depth];
                             accumulate_integers(inputs.map(Type::is_signed), saturates, a, b, &mut sums);
                         }
                     }

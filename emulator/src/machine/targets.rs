@@ -66,10 +66,12 @@ impl Turn<'_, '_> {
                     named if named == space => lanes,
                     _ => 0,
                 };
-                let (shared, local, param) =
-                    (within(Space::Shared), within(Space::Local), within(Space::Param));
+                let shared = within(Space::Shared);
+                let local = within(Space::Local);
+                let param = within(Space::Param);
                 let global = lanes & !(shared | local | param);
-                let (mut addresses, mut strangers) = (given, 0);
+                let mut addresses = given;
+                let mut strangers = 0;
                 if global != lanes {
                     let own = in_block(0, self.warp.rank) as u32;
                     let [offsets, highs] =
@@ -77,8 +79,8 @@ impl Turn<'_, '_> {
                     let ranked = each(|lane| {
                         offsets[lane] | own & u32::from(rank_of(given[lane]).is_none()).wrapping_neg()
                     });
-                    let (lows, highs) =
-                        (blend(shared, &ranked, &offsets), blend(global, &highs, &[0; LANES]));
+                    let lows = blend(shared, &ranked, &offsets);
+                    let highs = blend(global, &highs, &[0; LANES]);
                     addresses = each(|lane| u64::from(highs[lane]) << 32 | u64::from(lows[lane]));
                     if !address.cluster_wide {
                         strangers = shared

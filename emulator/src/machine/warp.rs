@@ -102,7 +102,8 @@ impl<'t, 'a> Turn<'t, 'a> {
             Some(guard) => path.lanes & self.warp.registers.mask(guard),
             None => path.lanes,
         };
-        let (next, active) = (Path { pc: path.pc + 1, ..path }, Path { lanes, ..path });
+        let next = Path { pc: path.pc + 1, ..path };
+        let active = Path { lanes, ..path };
         let skipping = Path { lanes: path.lanes & !lanes, ..next };
 
         if self.warp.wgmma.is_busy() && lanes != 0 {

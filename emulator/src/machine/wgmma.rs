@@ -138,11 +138,13 @@ impl Turn<'_, '_> {
         first: usize,
         codes: &mut Codes<N>,
     ) -> Checked {
-        let (registers, slot) = (&self.warp.registers, factor.descriptor.slot);
+        let registers = &self.warp.registers;
+        let slot = factor.descriptor.slot;
         let descriptor = Descriptor::new(
             u64::from(registers.get(slot.high())[0]) << 32 | u64::from(registers.get(slot)[0]),
         );
-        let (mut core, transposed) = (Core::default(), factor.transposed);
+        let mut core = Core::default();
+        let transposed = factor.transposed;
         for across in 0..N / 8 {
             for along in 0..2 {
                 let rows = descriptor.core(transposed, (first / 8 + across) as u64, along as u64);
@@ -161,14 +163,17 @@ impl Turn<'_, '_> {
     }
 
     pub fn wgmma(&mut self, wgmma: &Wgmma) -> Checked {
-        let (grid, product, leader) = (self.cluster.grid, &wgmma.product, self.warpgroup());
+        let grid = self.cluster.grid;
+        let product = &wgmma.product;
+        let leader = self.warpgroup();
         if (leader % grid.warps_per_block() + WARPS_PER_GROUP) * LANES > grid.threads_per_block() {
             return violation(FaultKind::Deadlock, 0, "needs a whole warpgroup of 128 threads".into());
         }
         if !self.warp.wgmma.is_fenced {
             return violation(FaultKind::Race, 0, "has no `wgmma.fence` before it".into());
         }
-        let (group, [left, right]) = (self.cluster.wgmma_groups[self.warp.index], product.inputs);
+        let group = self.cluster.wgmma_groups[self.warp.index];
+        let [left, right] = product.inputs;
         let access = Access { proxy: Some(Proxy::AsyncShared), ..self.access(Semantics::default()) };
         let access = access.on(self.cluster.order.component(Agent::Wgmma(leader)), group);
         let mut codes = std::mem::take(&mut self.cluster.factors);
@@ -193,7 +198,8 @@ impl Turn<'_, '_> {
         self.cluster.factors = codes;
         self.multiply(product, self.warp.registers.mask(wgmma.accumulates) != 0, true);
 
-        let (pipeline, pc) = (&mut self.warp.wgmma, self.warp.pc);
+        let pipeline = &mut self.warp.wgmma;
+        let pc = self.warp.pc;
         pipeline.started = group + 1;
         pipeline.claims.resize(grid.kernel.slots as usize, None);
         for (slots, role) in [(factors, Role::Factor), (&product.d, Role::Sum)] {
@@ -209,7 +215,8 @@ impl Turn<'_, '_> {
 
     /// A group is the whole warpgroup's, so it is complete only once all four warps have committed it.
     pub fn wait_for_wgmma(&mut self, pending: u32) -> bool {
-        let (leader, groups) = (self.warpgroup(), &self.cluster.wgmma_groups);
+        let leader = self.warpgroup();
+        let groups = &self.cluster.wgmma_groups;
         let needed = groups[self.warp.index].saturating_sub(pending);
         let is_complete = groups[leader..].iter().take(WARPS_PER_GROUP).all(|&committed| committed >= needed);
         if is_complete {
@@ -221,8 +228,8 @@ impl Turn<'_, '_> {
 
     /// Checks that the current step leaves the registers of `wgmma` in flight alone.
     pub fn check_claims(&mut self, lanes: Mask) -> Checked {
-        let (operands, pipeline) =
-            (&self.cluster.grid.kernel.operands[self.warp.pc as usize], &mut self.warp.wgmma);
+        let operands = &self.cluster.grid.kernel.operands[self.warp.pc as usize];
+        let pipeline = &mut self.warp.wgmma;
         let read = operands.read.iter().find_map(|&slot| pipeline.claim(slot, Role::Factor));
         let written = operands.written.iter().find_map(|&slot| pipeline.claim(slot, Role::Alias));
         let (verb, claim) = match (read, written) {

@@ -104,7 +104,8 @@ impl GlobalMemory {
     #[inline(always)]
     pub fn find(&self, address: u64, size: usize) -> Option<(&Buffer, Range<usize>)> {
         let (index, offset) = Self::split(address);
-        let (buffer, start) = (self.buffers.get(index)?, usize::try_from(offset).ok()?);
+        let buffer = self.buffers.get(index)?;
+        let start = usize::try_from(offset).ok()?;
         let end = start.checked_add(size).filter(|&end| end <= buffer.bytes.len())?;
         Some((buffer, start..end))
     }

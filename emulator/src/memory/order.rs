@@ -206,7 +206,8 @@ impl Order {
     }
 
     pub fn fence_proxy(&mut self, warp: usize, proxy: Proxy) {
-        let (first, count) = (self.proxy_component(proxy as usize, 0), self.warps.len());
+        let first = self.proxy_component(proxy as usize, 0);
+        let count = self.warps.len();
         let Timeline { now, known, .. } = self.tick(warp);
         for other in 0..count {
             known.raise(first + other, if other == warp { *now } else { known.get(other) });

@@ -99,7 +99,8 @@ impl Lines {
 
     /// The different bytes that were written, by the label of their buffer.
     pub fn written_by_buffer(&self, memory: &GlobalMemory) -> BTreeMap<String, u64> {
-        let (mut by_index, mut by_label) = (vec![0; memory.buffer_count()], BTreeMap::new());
+        let mut by_index = vec![0; memory.buffer_count()];
+        let mut by_label = BTreeMap::new();
         for line in &self.lines {
             by_index[GlobalMemory::split(line.address).0] += u64::from(line.written.count_ones());
         }
@@ -195,7 +196,9 @@ impl<'a> Overlay<'a> {
         if self.read_unwatched(address, bytes) {
             return Ok(());
         }
-        let (memory, size, index) = (self.memory, bytes.len(), GlobalMemory::split(address).0);
+        let memory = self.memory;
+        let size = bytes.len();
+        let index = GlobalMemory::split(address).0;
         let fault = |kind| bad_access(kind, access.stamp.lane(), "reads", size, &memory.describe(address));
         let Some((buffer, range)) = memory.find(address, size) else { return fault(FaultKind::OutOfBounds) };
         self.usage.watch(index);
@@ -213,7 +216,8 @@ impl<'a> Overlay<'a> {
     /// Writes bytes that lie within one line.
     #[inline(always)]
     pub fn write(&mut self, order: &Order, access: &Access, address: u64, bytes: &[u8]) -> Checked {
-        let (memory, size) = (self.memory, bytes.len());
+        let memory = self.memory;
+        let size = bytes.len();
         if memory.find(address, size).is_none() {
             let place = memory.describe(address);
             return bad_access(FaultKind::OutOfBounds, access.stamp.lane(), "writes", size, &place);

@@ -133,7 +133,8 @@ impl Conflict {
             }
         };
         let detail = format!("{verb} {size} bytes at {place}, {relation}");
-        let (lane, rival) = (access.stamp.lane(), Some((rival.thread(), rival.pc)));
+        let lane = access.stamp.lane();
+        let rival = Some((rival.thread(), rival.pc));
         Err(Box::new(Violation { kind: FaultKind::Race, lane, detail, rival }))
     }
 }
@@ -156,7 +157,9 @@ impl Cell {
     #[inline(always)]
     pub fn inspect(&self, order: &Order, access: &Access) -> Result<bool, Conflict> {
         // Several plain writers wrote the same value, so it is enough to follow one of them.
-        let (mut is_written, mut follows_one, mut conflict) = (false, false, None);
+        let mut is_written = false;
+        let mut follows_one = false;
+        let mut conflict = None;
         for old in self.0.iter().filter(|old| old.has(Stamp::WRITE)) {
             is_written = true;
             if old.has(Stamp::STRONG) && access.stamp.has(Stamp::STRONG) {
@@ -189,7 +192,8 @@ impl Cell {
     /// Checks a write against the earlier ones, and says whether it merely repeats a concurrent one.
     #[inline(always)]
     fn repeats(&self, order: &Order, access: &Access, same_value: bool) -> Result<bool, Conflict> {
-        let (new, mut repeats) = (&access.stamp, false);
+        let new = &access.stamp;
+        let mut repeats = false;
         for old in self.0.iter().filter(|old| old.has(Stamp::WRITE) && !old.has(new.flags & Stamp::STRONG)) {
             let lanes = if old.has(Stamp::IN_FLIGHT) { old.lanes } else { order.concurrent(old, new) };
             if lanes == 0 && access.lacks_proxy_fence(order, old) {

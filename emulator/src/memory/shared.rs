@@ -38,7 +38,8 @@ impl<'a> SharedMemory<'a> {
         let end = variables.last().map_or(0, |last| (last.start + last.size) as usize);
         let mut valid = vec![0; end.div_ceil(PAGE)];
         for variable in variables {
-            let (start, size) = (variable.start as usize, variable.size as usize);
+            let start = variable.start as usize;
+            let size = variable.size as usize;
             for offset in (0..size).step_by(PAGE) {
                 valid[(start + offset) / PAGE] = PAGE.min(size - offset) as u8;
             }
@@ -50,7 +51,8 @@ impl<'a> SharedMemory<'a> {
     /// The cells and the content of an access that stays within a page.
     #[inline(always)]
     fn locate(&mut self, address: u64, size: usize) -> Option<(&mut [Cell], &mut [u8])> {
-        let (page, start) = ((address & OFFSET_MASK) as usize / PAGE, address as usize % PAGE);
+        let page = (address & OFFSET_MASK) as usize / PAGE;
+        let start = address as usize % PAGE;
         self.valid.get(page).filter(|&&valid| start + size <= valid.into())?;
         let page = rank_of(address)? * self.valid.len() + page;
         Some((self.pages.get_mut(page)?.cells(start, size), &mut self.bytes[page * PAGE + start..][..size]))

@@ -26,7 +26,8 @@ impl Footprint {
 /// The lanes that have a new value of `address / unit`, unlike any lane before them.
 #[inline(always)]
 fn firsts(addresses: &[u64; LANES], lanes: Mask, unit: u64) -> Mask {
-    let (mut rest, mut firsts) = (lanes, 0);
+    let mut rest = lanes;
+    let mut firsts = 0;
     while let Some(first) = members(rest).next() {
         firsts |= 1 << first;
         rest &= !lanes_where(|lane| addresses[lane] ^ addresses[first] < unit);

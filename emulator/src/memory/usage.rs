@@ -70,7 +70,8 @@ impl Usage {
         let words = self.buffers[buffer].read.get_or_init(fresh);
         while start < end {
             let count = (end - start).min(64 - start % 64);
-            let (word, bits) = (&words[start / 64], u64::MAX >> (64 - count) << (start % 64));
+            let word = &words[start / 64];
+            let bits = u64::MAX >> (64 - count) << (start % 64);
             if word.load(Relaxed) & bits != bits {
                 word.fetch_or(bits, Relaxed);
             }

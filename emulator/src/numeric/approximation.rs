@@ -60,7 +60,8 @@ pub(crate) fn perturb(exact: f64, [a, b]: [f64; 2], bound: Bound, format: Format
     }
     let mix = |bits: u64| (bits ^ bits >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let hash = mix(mix(mix(a.to_bits() ^ u64::from(seed)) ^ b.to_bits()));
-    let (limit, share) = (bound([a, b], exact), hash as i64 as f64 / i64::MAX as f64);
+    let limit = bound([a, b], exact);
+    let share = hash as i64 as f64 / i64::MAX as f64;
     let near = format.decode(format.encode((exact + share * limit).into(), Rounding::NearestEven));
     if (near - exact).abs() <= limit { near } else { exact }
 }

@@ -86,7 +86,8 @@ impl Inexact {
 
     /// `a * b + c`, with the error by the method of Boldo and Muller.
     pub fn fused(a: f64, b: f64, c: f64, rounding: Rounding) -> Self {
-        let (nearest, product) = (a.mul_add(b, c), a * b);
+        let nearest = a.mul_add(b, c);
+        let product = a * b;
         if nearest == 0.0 && rounding == Rounding::Down {
             // Exact cancellation gives -0 in this mode alone.
             return (-(-a).mul_add(b, -c)).into();

@@ -86,7 +86,8 @@ pub(crate) struct Codes<const N: usize> {
 
 impl<const N: usize> Default for Codes<N> {
     fn default() -> Self {
-        let (by_depth, splits) = ([[0; N]; MAX_DEPTH], [Split::EMPTY; MAX_DEPTH]);
+        let by_depth = [[0; N]; MAX_DEPTH];
+        let splits = [Split::EMPTY; MAX_DEPTH];
         Self { by_depth, splits, format: Format::F32, all_finite: true, repeats: 0 }
     }
 }
@@ -100,7 +101,8 @@ fn repeated_lanes<const N: usize>(vectors: &[[u32; N]], mask: u32) -> u32 {
             differences[lane] |= pair[lane] ^ pair[lane + 1];
         }
     }
-    let (last, mut repeats) = (&vectors[vectors.len() - 1], 0);
+    let last = &vectors[vectors.len() - 1];
+    let mut repeats = 0;
     for lane in 1..N {
         repeats |= u32::from((differences[lane - 1] | last[lane - 1] ^ last[lane]) & mask == 0) << lane;
     }
@@ -159,7 +161,8 @@ impl TensorCore {
     /// Readies the first `depth` codes of `a` (`side` 0) or `b` (`side` 1) for any number of products.
     #[inline(always)]
     pub fn prepare<const N: usize>(self, side: usize, codes: &mut Codes<N>, depth: usize) {
-        let (format, mut specials) = (self.inputs[side], [0; N]);
+        let format = self.inputs[side];
+        let mut specials = [0; N];
         let fraction_bits = [self.fraction_bits - RIGHT_FRACTION_BITS, RIGHT_FRACTION_BITS][side];
         for (split, codes) in codes.splits.iter_mut().zip(&codes.by_depth[..depth]) {
             split.set(black_box(codes), format, fraction_bits, &mut specials);
@@ -219,7 +222,8 @@ impl TensorCore {
     ) {
         let mut start = 0;
         while start < depth {
-            let (block, before) = (start..depth.min(start + self.block), *sums);
+            let block = start..depth.min(start + self.block);
+            let before = *sums;
             let addends_finite =
                 self.add_block(&all.splits[block.clone()], &one.splits[block.clone()], line, sums);
             if !(all.all_finite && one.all_finite && addends_finite) {
@@ -244,7 +248,9 @@ impl TensorCore {
         let lost_bits = 23u32.saturating_sub(self.fraction_bits);
         // Hiding the pointer stops the compiler from vectorising over `k` instead, with slow gathers.
         let terms = || all.iter().map(black_box).zip(one);
-        let (mut addend, mut specials, line) = (Split::EMPTY, [0; N], line % M);
+        let mut addend = Split::EMPTY;
+        let mut specials = [0; N];
+        let line = line % M;
         addend.set(sums, Format::F32, self.fraction_bits + lost_bits, &mut specials);
         let mut largest = addend.exponents;
         for (all, one) in terms() {

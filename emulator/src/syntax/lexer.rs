@@ -32,7 +32,8 @@ fn word_length(text: &[u8]) -> usize {
 
 pub(super) fn tokenize(text: &str) -> Result<Vec<Token<'_>>, ParseError> {
     let mut tokens = Vec::new();
-    let (mut start, mut line) = (0, 1u32);
+    let mut start = 0;
+    let mut line = 1u32;
     while let Some(first) = text[start..].chars().next() {
         let rest = &text[start..];
         let failed = |message: String| ParseError { line, message };

@@ -191,7 +191,8 @@ impl Parser<'_> {
             }
         }
         let size = count * element.bytes();
-        let (name, initializer) = (String::new(), Vec::new());
+        let name = String::new();
+        let initializer = Vec::new();
         Ok(Variable { name, space, element, alignment: alignment.max(size), size, initializer })
     }
 
@@ -238,7 +239,9 @@ impl Parser<'_> {
         if !is_entry && !self.eat(".func") {
             return self.expected("a function or a variable");
         }
-        let (results, name, parameters) = (self.parameters()?, self.name()?, self.parameters()?);
+        let results = self.parameters()?;
+        let name = self.name()?;
+        let parameters = self.parameters()?;
         let mut function = Function { name, is_entry, results, parameters, ..Function::default() };
         while let Some(directive) = self.take(|token| token.strip_prefix('.')) {
             if directive == "pragma" {
@@ -316,7 +319,8 @@ impl Parser<'_> {
     }
 
     fn instruction(&mut self) -> Parsed<Instruction> {
-        let (first, line) = (self.position, self.line());
+        let first = self.position;
+        let line = self.line();
         let guard = match self.eat("@") {
             true if self.eat("!") => Some(Operand::Not(self.name()?)),
             true => Some(Operand::Name(self.name()?, 0)),

@@ -188,7 +188,8 @@ fn perturbed_approximations_stay_within_their_bounds() {
             let options = Options { perturb_approximations, seed, ..Options::default() };
             Program { options, ..Program::new(1024, &body) }.run().unwrap().0
         };
-        let (quiet, noisy) = (run(false, 0), run(true, 0));
+        let quiet = run(false, 0);
+        let noisy = run(true, 0);
         assert!(noisy != quiet && noisy != run(true, 1) && noisy[..512] == noisy[512..], "{code}");
         for thread in 0..512 {
             let exact = exact(thread as f64 / 64.0 + 0.25);

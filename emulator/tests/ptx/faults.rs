@@ -68,7 +68,8 @@ fn uninitialized() {
 #[test]
 fn a_missing_barrier() {
     let barrier = ["bar.warp.sync -1;", "bar.sync 0;"];
-    let (write, read) = ("st.shared.u32 [%slot], %t;", "ld.shared.u32 %r0, [tile+4];");
+    let write = "st.shared.u32 [%slot], %t;";
+    let read = "ld.shared.u32 %r0, [tile+4];";
     assert_twins(&format!("{FILL} {write} # {read}"), barrier, Race, "no barrier");
     assert_twins(&format!("{FILL} {read} # {write}"), barrier, Race, "no barrier");
     assert_twins("st.shared.u32 [tile], #;", ["%warpid", "1"], Race, "after the write");

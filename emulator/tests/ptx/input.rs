@@ -51,7 +51,8 @@ fn an_unusable_launch_file_is_refused_with_its_cause() {
 
 #[test]
 fn marked_and_freed_memory_faults() {
-    let (module, mut emulator) = (Module::parse(&source("", COPY)).unwrap(), Emulator::default());
+    let module = Module::parse(&source("", COPY)).unwrap();
+    let mut emulator = Emulator::default();
     let buffer = emulator.allocate("x", 4);
     assert!(buffer > 1 << 32 && buffer % 256 == 0 && emulator.write(buffer, &[0; 5]).is_err());
     let args = &[Argument::U64(buffer), Argument::U64(buffer)];

@@ -71,7 +71,8 @@ impl Program {
         let input = emulator.allocate("in", 4 * self.input.len());
         let output = emulator.allocate("out", 4 * OUTPUT_WORDS);
         emulator.write(input, bytemuck::cast_slice(&self.input)).unwrap();
-        let (grid, block) = ([self.blocks, 1, 1], [self.threads, 1, 1]);
+        let grid = [self.blocks, 1, 1];
+        let block = [self.threads, 1, 1];
         let args = &[Argument::U64(input), Argument::U64(output)];
         let counters = emulator.launch(
             &module,

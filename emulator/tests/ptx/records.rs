@@ -71,7 +71,8 @@ fn fp8_sums_keep_thirteen_bits() {
 #[ignore = "needs the recorded dot products: set DSCONFORM_DOT_PRODUCTS to their safetensors file"]
 fn recorded_dot_products_match_bit_for_bit() {
     let file = TensorFile::read(std::env::var(VARIABLE).expect(VARIABLE).as_ref()).unwrap();
-    let (f16, bf16) = ((FloatFormat::F16, 2), (FloatFormat::BF16, 2));
+    let f16 = (FloatFormat::F16, 2);
+    let bf16 = (FloatFormat::BF16, 2);
     for (key, card, format, programs) in [
         ("a100.fp16", Card::A100, f16, vec![mma("f16")]),
         ("a100.bf16", Card::A100, bf16, vec![mma("bf16")]),

@@ -42,7 +42,8 @@ impl Tags {
         let number = |keys: &[&str]| {
             keys.iter().find_map(|key| text(key)?.parse::<u32>().ok()).map(|number| number as usize)
         };
-        let (rank, step) = (number(&["rank"]), number(&["step", "forward_pass_id", "curr_step"]));
+        let rank = number(&["rank"]);
+        let step = number(&["step", "forward_pass_id", "curr_step"]);
         Some(Self {
             rank,
             step,

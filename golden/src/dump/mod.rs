@@ -37,7 +37,9 @@ pub(crate) fn import(
         let map = NameMap::choose(source, &files, options.map.as_deref())?;
         let dump = Dump::scan(source, &files, &map, options)?;
         let steps = sequences::tokens(&dump)?;
-        let (mut facts, mut parts, mut logit_rows) = (RankFacts::default(), Vec::new(), None);
+        let mut facts = RankFacts::default();
+        let mut parts = Vec::new();
+        let mut logit_rows = None;
         let mut keep = |tensors: BTreeMap<String, Tensor>| {
             parts.push(scratch.join(parts.len().to_string()));
             TensorFile { tensors, ..TensorFile::default() }.write(&parts[parts.len() - 1])

@@ -181,13 +181,13 @@ impl NameMap {
             Names::One(name) => Some(vec![name.clone()]),
             Names::Any(names) => Some(names.clone()),
         };
-        let (names, residuals) =
-            (list(&entry.name).unwrap_or(vec![stage.to_owned()]), list(&entry.residual).unwrap_or_default());
+        let names = list(&entry.name).unwrap_or(vec![stage.to_owned()]);
+        let residuals = list(&entry.residual).unwrap_or_default();
         for (name, is_residual) in
             names.iter().map(|name| (name, false)).chain(residuals.iter().map(|name| (name, true)))
         {
-            let (offset, name) =
-                (usize::from(name.contains("{layer+1}")), name.replace("{layer+1}", "{layer}"));
+            let offset = usize::from(name.contains("{layer+1}"));
+            let name = name.replace("{layer+1}", "{layer}");
             if name.matches("{layer}").count() != stage.matches("{layer}").count() {
                 return Err("`{layer}` must be once in the stage and once in each name, or in neither".into());
             }
@@ -214,7 +214,8 @@ impl NameMap {
     /// All that the dumped tensor `name` is.
     pub fn meanings(&self, name: &str) -> Vec<Meaning> {
         let meaning = |(preference, pattern): (usize, &Pattern)| {
-            let (found, stage) = (pattern.regex.captures(name)?, &self.rules[pattern.rule].stage);
+            let found = pattern.regex.captures(name)?;
+            let stage = &self.rules[pattern.rule].stage;
             let layer = found.get(1).map_or(Some(0), |number| {
                 number.as_str().parse::<usize>().ok()?.checked_sub(pattern.offset)
             })?;

@@ -52,7 +52,8 @@ impl RankFacts {
         // epsilon; those that lead to a float32 value are as narrow as it is, and add their own error.
         let format = own.dtype().float_format().unwrap_or(FloatFormat::F32);
         let limit = f64::max(format.epsilon(), FloatFormat::F32.epsilon() * (width as f64).sqrt());
-        let (is_choice, [own, other]) = (!own.dtype().is_float(), [own, other].map(Tensor::to_f64));
+        let is_choice = !own.dtype().is_float();
+        let [own, other] = [own, other].map(Tensor::to_f64);
         for ((own, other), &row) in own.chunks(width).zip(other.chunks(width)).zip(rows) {
             let Some(detail) =
                 (if is_choice { other_choice(own, other) } else { other_values(own, other, limit) })

@@ -101,7 +101,8 @@ impl Dump {
         dump.count_ranks(options.ranks.or(map.ranks), options.rank.unwrap_or(0))?;
         let origin =
             map.origin.as_ref().map_or("no name map".to_owned(), |origin| format!("the name map {origin}"));
-        let (ranks, unused) = (ranks_in_words(0..dump.ranks), dump.unused_names.len());
+        let ranks = ranks_in_words(0..dump.ranks);
+        let unused = dump.unused_names.len();
         let unused =
             if unused == 0 { String::new() } else { format!(" Of its names, {unused} are no stage.") };
         dump.notes.push(format!("The dump has {ranks}, and is read with {origin}.{unused}"));
@@ -150,14 +151,16 @@ impl Dump {
         }
         let Some(step) = tags.step.unwrap_or(0).checked_sub(stage.entry.steps_late) else { return Ok(()) };
         let pieces = stage.residual.as_mut().filter(|_| meaning.is_residual).unwrap_or(&mut stage.pieces);
-        let (ranks, rank) = (pieces.entry(step).or_default(), tags.rank.unwrap_or(0));
+        let ranks = pieces.entry(step).or_default();
+        let rank = tags.rank.unwrap_or(0);
         // SGLang's dumper repeats a column for each module that takes it.
         let may_repeat = tags.dump_index.is_some() && COLUMNS.contains(&meaning.stage.as_str());
         match ranks.get(&rank) {
             Some(earlier)
                 if earlier.order == piece.order || (earlier.order.0 == piece.order.0 && !may_repeat) =>
             {
-                let (stage, paths) = (meaning.stage, [earlier.path.display(), piece.path.display()]);
+                let stage = meaning.stage;
+                let paths = [earlier.path.display(), piece.path.display()];
                 return Err(format!("`{stage}` of step {step} on rank {rank} is in both {} and {}; a folder must hold one run", paths[0], paths[1]).into());
             }
             Some(earlier) if earlier.order < piece.order => {}

@@ -67,7 +67,9 @@ pub(super) fn tokens(dump: &Dump) -> Result<Vec<StepTokens>, Cause> {
     if let Some((name, step)) = dumped.find(|(_, step)| !ids.pieces.contains_key(step)) {
         return Err(format!("step {step} has `{name}`, but no `input_ids`").into());
     }
-    let (mut steps, mut open, mut first_row) = (Vec::new(), BTreeMap::new(), 0);
+    let mut steps = Vec::new();
+    let mut open = BTreeMap::new();
+    let mut first_row = 0;
     for &step in ids.pieces.keys() {
         let found =
             Columns::of(dump, step).and_then(|columns| Ok((columns.tokens(step, &mut open)?, columns)));
@@ -127,8 +129,9 @@ impl Columns {
             }
         };
         let per_sequence = |name| column(dump, name, step).map(|found| found.map(|(values, _)| values));
-        let (positions, sequence_ids, mask) =
-            (per_slot("positions")?, per_slot("sequence_ids")?, per_slot("token_mask")?);
+        let positions = per_slot("positions")?;
+        let sequence_ids = per_slot("sequence_ids")?;
+        let mask = per_slot("token_mask")?;
         Ok(Self {
             batch,
             positions,

@@ -24,7 +24,9 @@ pub(super) fn assemble(
     steps: &[StepTokens],
     facts: &mut RankFacts,
 ) -> Result<(Tensor, Vec<usize>), Cause> {
-    let (stage, mut parts, mut rows) = (&dump.stages[name], Vec::new(), Vec::new());
+    let stage = &dump.stages[name];
+    let mut parts = Vec::new();
+    let mut rows = Vec::new();
     for step in steps.iter().filter(|step| !is_logits(name) || stage.pieces.contains_key(&step.step)) {
         let assembled = StageStep { dump, name, stage, step }.assemble(facts);
         let (tensor, own_rows) = assembled.map_err(|cause| format!("in step {}, {cause}", step.step))?;
@@ -101,7 +103,8 @@ impl StageStep<'_> {
     }
 
     fn concatenated(&self, parts: &[Tensor], facts: &mut RankFacts) -> Result<(Tensor, Vec<usize>), Cause> {
-        let (asked, axes) = (self.stage.entry.axis.unwrap_or(-1), parts[0].shape().len());
+        let asked = self.stage.entry.axis.unwrap_or(-1);
+        let axes = parts[0].shape().len();
         let axis = if asked < 0 { axes.checked_add_signed(asked) } else { Some(asked as usize) };
         let axis =
             axis.filter(|&axis| axis < axes).ok_or_else(|| format!("{:?} has no axis {asked}", parts[0]))?;
@@ -118,7 +121,8 @@ impl StageStep<'_> {
 
     /// `tensor` with one row for each of the step's tokens and no padding, and the trace's rows for those.
     fn rows(&self, tensor: &Tensor) -> Result<(Tensor, Vec<usize>), Cause> {
-        let (step, Entry { padded_rows, width, .. }) = (self.step, &self.stage.entry);
+        let step = self.step;
+        let Entry { padded_rows, width, .. } = &self.stage.entry;
         let mut tensor = match tensor.shape() {
             [batch, length, rest @ ..] if !rest.is_empty() && self.has_batch_axis([*batch, *length]) => {
                 reshaped(tensor, &[&[batch * length], rest].concat())?

@@ -15,7 +15,8 @@ pub(super) fn reshaped(tensor: &Tensor, shape: &[usize]) -> Result<Tensor, Cause
 
 /// These `indices` of `axis`, which it must have.
 pub(super) fn taken(tensor: &Tensor, axis: usize, indices: &[usize]) -> Result<Tensor, Cause> {
-    let (slab, mut shape) = (slab(tensor, axis), tensor.shape().to_vec());
+    let slab = slab(tensor, axis);
+    let mut shape = tensor.shape().to_vec();
     let blocks = tensor.storage().chunks((slab * shape[axis]).max(1));
     let bytes = Vec::from_iter(
         blocks.flat_map(|block| indices.iter().map(move |index| &block[index * slab..][..slab])),

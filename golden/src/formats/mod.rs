@@ -135,7 +135,8 @@ impl Location {
         if self.strides == row_major(&self.shape) {
             return file.read_exact(tensor.storage_mut()).map(|()| tensor);
         }
-        let (size, mut span) = (self.dtype.size(), vec![0; (self.bytes.end - self.bytes.start) as usize]);
+        let size = self.dtype.size();
+        let mut span = vec![0; (self.bytes.end - self.bytes.start) as usize];
         file.read_exact(&mut span)?;
         for (index, element) in tensor.storage_mut().chunks_exact_mut(size).enumerate() {
             let axes = self.shape.iter().zip(&self.strides).rev();

@@ -155,7 +155,8 @@ impl<'a> Machine<'a> {
     }
 
     fn extend_top(&mut self, count: Option<usize>) -> Result<(), Cause> {
-        let (items, top) = (self.pop_many(count)?, self.top()?);
+        let items = self.pop_many(count)?;
+        let top = self.top()?;
         match &mut self.values[top] {
             Value::Sequence(own) | Value::Dictionary(own) => own.extend(items),
             _ => return Err(MALFORMED.into()),
@@ -253,7 +254,8 @@ impl<'a> Machine<'a> {
 
     /// REDUCE.
     fn call(&mut self) -> Result<(), Cause> {
-        let (arguments, callee) = (self.pop()?, self.pop()?);
+        let arguments = self.pop()?;
+        let callee = self.pop()?;
         match (&self.values[callee], &self.values[arguments]) {
             (Value::Global(Global::Tensor), Value::Sequence(_)) => self.push(Value::Tensor(arguments)),
             (Value::Global(Global::OrderedDict), Value::Sequence(own)) if own.is_empty() => {

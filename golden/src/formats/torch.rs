@@ -56,7 +56,8 @@ pub(super) fn index(file: &mut (impl Read + Seek), size: u64) -> Result<Contents
 
 impl<R: Read + Seek> Walk<R> {
     fn entry(&mut self, name: &str) -> Result<Vec<u8>, Cause> {
-        let (entry, mut bytes) = (self.archive.by_name(&format!("{}{name}", self.folder))?, Vec::new());
+        let entry = self.archive.by_name(&format!("{}{name}", self.folder))?;
+        let mut bytes = Vec::new();
         match entry.take(MAX_PICKLE_BYTES + 1).read_to_end(&mut bytes) {
             Ok(length) if length as u64 <= MAX_PICKLE_BYTES => Ok(bytes),
             Ok(_) => Err(format!("its `{name}` is larger than the limit of 64 MiB").into()),

@@ -125,7 +125,8 @@ driver! {
     }
 
     bound cuModuleLoadDataEx(module: *mut usize, ptx: *const c_char, count: u32, options: *const u32, values: *const usize) {
-        let (options, values) = (from_raw_parts(options, count as usize), from_raw_parts(values, count as usize));
+        let options = from_raw_parts(options, count as usize);
+        let values = from_raw_parts(values, count as usize);
         let value = |option| options.iter().position(|&own| own == option).map(|index| values[index]);
         *module = gpu().load(CStr::from_ptr(ptx).to_string_lossy().into_owned()).map_err(|log| {
             // The buffer for errors, and its size.

@@ -50,7 +50,8 @@ pub fn gpu() -> MutexGuard<'static, Gpu> {
     static GPU: LazyLock<Mutex<Gpu>> = LazyLock::new(|| {
         let card = env::var(crate::CARD).map_or(Card::H100, |name| name.parse().unwrap());
         let emulator = Emulator::new(Options { card: Some(card), ..Options::default() });
-        let (modules, functions) = (Vec::new(), Vec::new());
+        let modules = Vec::new();
+        let functions = Vec::new();
         Mutex::new(Gpu { card, emulator, modules, functions, health: Health::Sound, now: 0, capture: None })
     });
     GPU.lock().unwrap()

@@ -13,7 +13,8 @@ fn bank_offset(target: &str) -> usize {
 /// within the bank, so even the first need not be at 0.
 pub fn parameter_layout(ptx: &str, module: &Module, entry: &str, target: &str) -> Option<Vec<Range<usize>>> {
     let declarations = ptx.split_once(&format!(".entry {entry}("))?.1.split_once(')')?.0;
-    let (base, mut end) = (bank_offset(target), 0);
+    let base = bank_offset(target);
+    let mut end = 0;
     let place = |(declaration, size): (&str, usize)| {
         let alignment = match Vec::from_iter(declaration.split_whitespace())[..] {
             [".param", ".align", alignment, ..] => alignment.parse().ok()?,

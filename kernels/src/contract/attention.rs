@@ -24,8 +24,10 @@ pub(crate) struct MlaPrefill {
 
 impl MlaPrefill {
     pub fn check(call: &Call) -> Result<Self, CallError> {
-        let (inputs, dtype) = (&call.inputs, activation(call, "q")?);
-        let ([queries, heads, key_width], [keys, _, value_width]) = (inputs.dims("q")?, inputs.dims("v")?);
+        let inputs = &call.inputs;
+        let dtype = activation(call, "q")?;
+        let [queries, heads, key_width] = inputs.dims("q")?;
+        let [keys, _, value_width] = inputs.dims("v")?;
         let batch = inputs.require("q_starts")?.element_count().saturating_sub(1);
         let covered = starts(call, "q_starts", batch, queries)?;
         ensure!(covered == queries, "`q_starts` ends at {covered}, but `q` has {queries} tokens");
@@ -110,11 +112,10 @@ impl SlotList {
         tokens: usize,
         page_size: usize,
     ) -> Result<Self, CallError> {
-        let (cache, [_, width]) = (call.inputs.require(cache)?, call.inputs.dims(indices)?);
-        let (held, slots) = (
-            held_slots(call, cache.shape()[0], page_size)?,
-            integers::<i32>(call, indices, &[tokens, width])?,
-        );
+        let cache = call.inputs.require(cache)?;
+        let [_, width] = call.inputs.dims(indices)?;
+        let held = held_slots(call, cache.shape()[0], page_size)?;
+        let slots = integers::<i32>(call, indices, &[tokens, width])?;
         let counts =
             call.inputs.contains_key(counts).then(|| lengths(call, counts, &[tokens], width)).transpose()?;
         for (token, list) in slots.chunks(width.max(1)).enumerate() {
@@ -150,7 +151,8 @@ impl ListedAttention {
 
     pub fn check_sparse(call: &Call) -> Result<Self, CallError> {
         const WIDTH: usize = 576;
-        let ([slots, _], dtype) = (call.inputs.dims("cache")?, activation(call, "q")?);
+        let [slots, _] = call.inputs.dims("cache")?;
+        let dtype = activation(call, "q")?;
         let (format, stored, row) = match call.inputs.require("cache")?.dtype() {
             DType::U8 => (CacheFormat::Packed, DType::U8, CacheLayout::V32.page_bytes(1)),
             DType::F8E4M3 => (CacheFormat::E4m3(finite_or(call, "k_scale", 1.0)?), DType::F8E4M3, WIDTH),
@@ -189,7 +191,8 @@ impl ListedAttention {
     }
 
     fn check_queries(call: &Call, width: usize, format: CacheFormat) -> Result<Self, CallError> {
-        let (dtype, [tokens, heads, _]) = (activation(call, "q")?, call.inputs.dims("q")?);
+        let dtype = activation(call, "q")?;
+        let [tokens, heads, _] = call.inputs.dims("q")?;
         ensure!(heads > 0, "`q` has no heads");
         optional(&call.inputs, "sinks", DType::F32, &[heads])?;
         contiguous(&call.outputs, "lse", DType::F32, &[tokens, heads])?;

@@ -25,14 +25,17 @@ pub(crate) struct Compress {
 
 impl Compress {
     pub fn check(call: &Call) -> Result<Self, CallError> {
-        let (inputs, dtype) = (&call.inputs, activation(call, "norm_weight")?);
-        let ([tokens, _], [ratio, _], [width]) =
-            (inputs.dims("values")?, inputs.dims("ape")?, inputs.dims("norm_weight")?);
+        let inputs = &call.inputs;
+        let dtype = activation(call, "norm_weight")?;
+        let [tokens, _] = inputs.dims("values")?;
+        let [ratio, _] = inputs.dims("ape")?;
+        let [width] = inputs.dims("norm_weight")?;
         check_count("the ratio", ratio, 1024)?;
         check_count("the width of an entry", width, 512)?;
         ensure!(width.is_multiple_of(128), "an entry is {width} wide, not a multiple of 128");
         let overlap = if ratio == OVERLAPPING_RATIO { 2 } else { 1 };
-        let ([rings, ..], projected) = (inputs.dims::<4>("state")?, overlap * width);
+        let [rings, ..] = inputs.dims::<4>("state")?;
+        let projected = overlap * width;
         let state = [rings, overlap * ratio, 2, projected];
         for (name, shape) in [
             ("values", &[tokens, projected][..]),

@@ -19,13 +19,15 @@ pub(crate) struct Quantize {
 
 impl Quantize {
     pub fn check(call: &Call) -> Result<Self, CallError> {
-        let (dtype, [tokens, groups, _]) = (activation(call, "x")?, call.inputs.dims("x")?);
+        let dtype = activation(call, "x")?;
+        let [tokens, groups, _] = call.inputs.dims("x")?;
         let shape = [tokens, groups, GROUP];
         contiguous(&call.inputs, "x", dtype, &shape)?;
         contiguous(&call.outputs, "scales", DType::F32, &shape[..2])?;
         contiguous(&call.outputs, "codes", DType::F8E4M3, &shape)?;
         optional(&call.outputs, "rounded", dtype, &shape)?;
-        let (floor, is_power_of_two) = (epsilon(call, "floor")?, call.settings.flag("power_of_two")?);
+        let floor = epsilon(call, "floor")?;
+        let is_power_of_two = call.settings.flag("power_of_two")?;
         Ok(Self { dtype, groups: tokens * groups, floor, is_power_of_two })
     }
 }
@@ -80,8 +82,10 @@ impl CacheWrite {
         use CacheLayout::{E4m3, Indexer, V4, V32};
         let layout =
             choice(call, "layout", &[("e4m3", E4m3), ("v3.2", V32), ("v4", V4), ("indexer", Indexer)])?;
-        let (dtype, [tokens, _]) = (activation(call, "entries")?, call.inputs.dims("entries")?);
-        let ([pages, _], page_size) = (call.outputs.dims("cache")?, call.settings.count("page_size")?);
+        let dtype = activation(call, "entries")?;
+        let [tokens, _] = call.inputs.dims("entries")?;
+        let [pages, _] = call.outputs.dims("cache")?;
+        let page_size = call.settings.count("page_size")?;
         check_page_size(page_size)?;
         let page_bytes = layout.page_bytes(page_size);
         ensure!(

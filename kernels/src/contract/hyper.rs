@@ -40,7 +40,8 @@ impl HcHead {
         contiguous(&call.inputs, "base", DType::F32, &[mixes])?;
         contiguous(&call.inputs, "alpha", DType::F32, &[alphas])?;
         contiguous(&call.outputs, "out", dtype, &[tokens, hidden])?;
-        let (norm_epsilon, hc_epsilon) = (epsilon(call, "norm_epsilon")?, epsilon(call, "hc_epsilon")?);
+        let norm_epsilon = epsilon(call, "norm_epsilon")?;
+        let hc_epsilon = epsilon(call, "hc_epsilon")?;
         Ok(Self { dtype, tokens, hidden, norm_epsilon, hc_epsilon })
     }
 }

@@ -24,9 +24,12 @@ impl IndexerScores {
     pub const MAX_HEADS: usize = 64;
 
     pub fn check(call: &Call) -> Result<Self, CallError> {
-        let (inputs, dtype) = (&call.inputs, activation(call, "weights")?);
-        let ([batch, queries, heads, _], [pages, _]) = (inputs.dims("q")?, inputs.dims("cache")?);
-        let ([_, max_pages], first_page) = (inputs.dims("page_table")?, first_page(call)?);
+        let inputs = &call.inputs;
+        let dtype = activation(call, "weights")?;
+        let [batch, queries, heads, _] = inputs.dims("q")?;
+        let [pages, _] = inputs.dims("cache")?;
+        let [_, max_pages] = inputs.dims("page_table")?;
+        let first_page = first_page(call)?;
         check_count("the number of heads", heads, Self::MAX_HEADS)?;
         contiguous(inputs, "q", DType::F8E4M3, &[batch, queries, heads, Self::WIDTH])?;
         contiguous(inputs, "weights", dtype, &[batch, queries, heads])?;
@@ -38,8 +41,8 @@ impl IndexerScores {
         for (sequence, own) in
             lengths(call, "lengths", &[batch, queries], capacity)?.chunks(queries.max(1)).enumerate()
         {
-            let (row, longest) =
-                ((sequence, &table[sequence * max_pages..]), own.iter().max().map_or(0, |&n| n as usize));
+            let row = (sequence, &table[sequence * max_pages..]);
+            let longest = own.iter().max().map_or(0, |&n| n as usize);
             check_pages(row, longest, Self::PAGE_KEYS, &(first_page..first_page + pages))?;
         }
         Ok(Self {
@@ -69,8 +72,10 @@ impl IndexerTopK {
     const MAX_TOP_K: usize = 8192;
 
     pub fn check(call: &Call) -> Result<Self, CallError> {
-        let (dtype, scores) = (activation(call, "scores")?, call.inputs.require("scores")?);
-        let ([rows, width], [_, top_k]) = (call.inputs.dims("scores")?, call.outputs.dims("ids")?);
+        let dtype = activation(call, "scores")?;
+        let scores = call.inputs.require("scores")?;
+        let [rows, width] = call.inputs.dims("scores")?;
+        let [_, top_k] = call.outputs.dims("ids")?;
         check_count("`top_k`", top_k, Self::MAX_TOP_K)?;
         let scores_stride = scores.strides()[0];
         let is_aligned =
@@ -91,7 +96,8 @@ pub(crate) struct Hadamard {
 
 impl Hadamard {
     pub fn check(call: &Call) -> Result<Self, CallError> {
-        let (dtype, [rows, _]) = (activation(call, "x")?, call.inputs.dims("x")?);
+        let dtype = activation(call, "x")?;
+        let [rows, _] = call.inputs.dims("x")?;
         let shape = [rows, IndexerScores::WIDTH];
         contiguous(&call.inputs, "x", dtype, &shape)?;
         contiguous(&call.outputs, "out", dtype, &shape)?;

@@ -30,7 +30,8 @@ pub(crate) struct MlaDecode {
 
 impl MlaDecode {
     pub fn check(call: &Call) -> Result<Self, CallError> {
-        let (inputs, outputs) = (&call.inputs, &call.outputs);
+        let inputs = &call.inputs;
+        let outputs = &call.outputs;
         let dtype = activation(call, "q")?;
         let [batch, queries, heads, entry_width] = inputs.dims("q")?;
         let [pages, page_size, _] = inputs.dims("cache")?;
@@ -52,7 +53,8 @@ impl MlaDecode {
         )?;
         contiguous(outputs, "lse", DType::F32, &[batch, queries, heads])?;
 
-        let (table, first_page) = (integers(call, "page_table", &[batch, max_pages])?, first_page(call)?);
+        let table = integers(call, "page_table", &[batch, max_pages])?;
+        let first_page = first_page(call)?;
         let lengths = lengths(call, "lengths", &[batch], max_pages.saturating_mul(page_size))?;
         for (sequence, &length) in lengths.iter().enumerate() {
             let row = (sequence, &table[sequence * max_pages..]);

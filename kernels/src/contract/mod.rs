@@ -131,7 +131,8 @@ fn check_pages(
     page_size: usize,
     held: &Range<usize>,
 ) -> Result<(), CallError> {
-    let (pages, first) = (held.len(), held.start);
+    let pages = held.len();
+    let first = held.start;
     for (index, &page) in row[..length.div_ceil(page_size)].iter().enumerate() {
         ensure!(
             is_within(page, held),
@@ -143,7 +144,9 @@ fn check_pages(
 
 /// Checks `slots`. Two tokens with one slot would race, so slots other than -1 must be distinct.
 fn check_slots(call: &Call, tokens: usize, held: Range<usize>) -> Result<(), CallError> {
-    let (slots, count, first) = (integers::<i64>(call, "slots", &[tokens])?, held.len(), held.start);
+    let slots = integers::<i64>(call, "slots", &[tokens])?;
+    let count = held.len();
+    let first = held.start;
     for (token, &slot) in slots.iter().enumerate() {
         let exists = slot == -1 || is_within(slot, &held);
         ensure!(exists, "`slots[{token}]` is {slot}, but the cache has {count} slots from {first} on");

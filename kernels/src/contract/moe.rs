@@ -19,10 +19,13 @@ impl Dispatch {
     pub const MAX_EXPERTS: usize = 1024;
 
     pub fn check(call: &Call) -> Result<Self, CallError> {
-        let (inputs, outputs) = (&call.inputs, &call.outputs);
-        let ([tokens, hidden], [_, top_k], [ends]) =
-            (inputs.dims("x")?, inputs.dims("ids")?, outputs.dims("offsets")?);
-        let (dtype, experts) = (inputs.require("x")?.dtype(), ends.saturating_sub(1));
+        let inputs = &call.inputs;
+        let outputs = &call.outputs;
+        let [tokens, hidden] = inputs.dims("x")?;
+        let [_, top_k] = inputs.dims("ids")?;
+        let [ends] = outputs.dims("offsets")?;
+        let dtype = inputs.require("x")?.dtype();
+        let experts = ends.saturating_sub(1);
         check_count("`top_k`", top_k, RoutingTopK::MAX_TOP_K)?;
         check_count("the number of experts", experts, Self::MAX_EXPERTS)?;
         let row_bytes = hidden * dtype.size();
@@ -62,8 +65,10 @@ pub(crate) struct Combine {
 
 impl Combine {
     pub fn check(call: &Call) -> Result<Self, CallError> {
-        let (inputs, dtype) = (&call.inputs, activation(call, "rows")?);
-        let ([rows, hidden], [tokens, top_k]) = (inputs.dims("rows")?, inputs.dims("places")?);
+        let inputs = &call.inputs;
+        let dtype = activation(call, "rows")?;
+        let [rows, hidden] = inputs.dims("rows")?;
+        let [tokens, top_k] = inputs.dims("places")?;
         check_hidden(hidden, 16384)?;
         check_count("`top_k`", top_k, RoutingTopK::MAX_TOP_K)?;
         contiguous(inputs, "rows", dtype, &[rows, hidden])?;

@@ -64,7 +64,8 @@ impl Product {
     }
 
     pub fn check_grouped(call: &Call) -> Result<Self, CallError> {
-        let ([rows, depth], [groups, _, _]) = (call.inputs.dims("x")?, call.inputs.dims("w")?);
+        let [rows, depth] = call.inputs.dims("x")?;
+        let [groups, _, _] = call.inputs.dims("w")?;
         starts(call, "offsets", groups, rows)?;
         let op = Self::check_with(call, &[rows], &[groups], ["w", "w_scales"])?;
         if op.x == Operand::E4m3 {
@@ -96,9 +97,12 @@ impl Product {
         groups: &[usize],
         w_names @ [w, w_scales]: [&'static str; 2],
     ) -> Result<Self, CallError> {
-        let (inputs, out_type) = (&call.inputs, activation_among(&call.outputs, "out")?);
-        let (x_type, w_type) = (inputs.require("x")?.dtype(), inputs.require(w)?.dtype());
-        let (depth, columns) = (inputs.require("x")?.row_len(), call.outputs.require("out")?.row_len());
+        let inputs = &call.inputs;
+        let out_type = activation_among(&call.outputs, "out")?;
+        let x_type = inputs.require("x")?.dtype();
+        let w_type = inputs.require(w)?.dtype();
+        let depth = inputs.require("x")?.row_len();
+        let columns = call.outputs.require("out")?.row_len();
         let is_gated = call.settings.flag("swiglu").unwrap_or(false);
         let op = Self {
             x: if x_type == DType::F8E4M3 { Operand::E4m3 } else { Operand::Plain(activation(call, "x")?) },

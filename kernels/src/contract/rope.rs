@@ -39,7 +39,8 @@ pub(crate) struct RopeAppend {
 
 impl RopeAppend {
     pub fn check(call: &Call) -> Result<Self, CallError> {
-        let (inputs, outputs) = (&call.inputs, &call.outputs);
+        let inputs = &call.inputs;
+        let outputs = &call.outputs;
         let dtype = activation(call, "q")?;
         let q_shape @ [tokens, heads, rotary_width] = inputs.dims("q")?;
         let [latent_width] = inputs.dims("norm_weight")?;
@@ -164,7 +165,8 @@ impl Rotation {
 /// The frequencies and the amplitude, computed in float64 and rounded once.
 fn rotation(call: &Call, rotary_width: usize) -> Result<(Vec<f32>, f32), CallError> {
     let number = |name| finite(call, name).and_then(|_| call.settings.number(name));
-    let (theta, factor) = (number("theta")?, number("factor")?);
+    let theta = number("theta")?;
+    let factor = number("factor")?;
     ensure!(theta > 1.0, "`theta` is {theta}, but must be above 1");
     ensure!(factor > 0.0, "`factor` is {factor}, but must be positive");
     let width = rotary_width as f64;
@@ -175,7 +177,8 @@ fn rotation(call: &Call, rotary_width: usize) -> Result<(Vec<f32>, f32), CallErr
     }
 
     let original_length = call.settings.count("original_length")? as f64;
-    let (beta_fast, beta_slow) = (number("beta_fast")?, number("beta_slow")?);
+    let beta_fast = number("beta_fast")?;
+    let beta_slow = number("beta_slow")?;
     let positive = original_length > 0.0 && beta_fast > 0.0 && beta_slow > 0.0;
     ensure!(positive, "YaRN needs a positive `original_length`, `beta_fast` and `beta_slow`");
     // The pair that makes this many turns over the original length.

@@ -44,9 +44,11 @@ fn add_norm_row<S: Isa, T: Element>(isa: S, op: AddNorm, inputs: [&[T]; 3], outp
     let mut squares = isa.splat(0.0);
     for start in (0..op.hidden).step_by(RUN_VECTORS * S::LANES) {
         let run = start..op.hidden.min(start + RUN_VECTORS * S::LANES);
-        let (x, residual) = (&x[run.clone()], &residual[run.clone()]);
-        let (out, residual_out, mut run_squares) =
-            (&out[run.clone()], &mut residual_out[run], isa.splat(0.0));
+        let x = &x[run.clone()];
+        let residual = &residual[run.clone()];
+        let out = &out[run.clone()];
+        let residual_out = &mut residual_out[run];
+        let mut run_squares = isa.splat(0.0);
         for_vectors!(lanes in x.len(), {
             let sum = scaled_sum(isa, &op, &x[lanes()], &residual[lanes()]);
             sum.store(&mut residual_out[lanes()]);

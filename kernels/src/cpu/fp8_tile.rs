@@ -37,7 +37,8 @@ impl Tile {
         first: usize,
         panel: &[f32],
     ) -> [[Vector<S>; VECTORS]; ROWS] {
-        let (rows, panel) = (&self.0[first..first + ROWS], &panel[..GROUP * VECTORS * S::LANES]);
+        let rows = &self.0[first..first + ROWS];
+        let panel = &panel[..GROUP * VECTORS * S::LANES];
         let mut sums = [[isa.splat(0.0); VECTORS]; ROWS];
         // Four channels to a turn keep the loop's own instructions out of the way of the multiply-adds.
         for turn in 0..GROUP / 4 {

@@ -30,7 +30,8 @@ impl WithIsa for MultiplyAdd {
 
     fn with<S: Isa>(self, isa: S) -> usize {
         vectorized!(isa, {
-            let (factor, addend) = (isa.splat(black_box(0.5)), isa.splat(black_box(1.0)));
+            let factor = isa.splat(black_box(0.5));
+            let addend = isa.splat(black_box(1.0));
             let mut sums = [addend; CHAINS];
             for sum in &mut sums {
                 *sum = isa.splat(black_box(0.0));

@@ -68,7 +68,8 @@ fn claim_entries<'a, T>(
     let mut by_slot: Vec<_> = named.collect();
     by_slot.sort_unstable();
     let mut claimed: Vec<_> = slots.iter().map(|_| None).collect();
-    let (mut entries, mut next_slot) = (cache.chunks_exact_mut(width), first_slot);
+    let mut entries = cache.chunks_exact_mut(width);
+    let mut next_slot = first_slot;
     for (slot, token) in by_slot {
         claimed[token] = entries.nth(slot - next_slot);
         next_slot = slot + 1;
@@ -109,14 +110,16 @@ impl<'a> Rotation<'a> {
     fn turn_to<S: Isa>(&mut self, isa: S, position: i64) {
         for (index, speeds) in self.speeds.chunks_exact(S::LANES).enumerate() {
             // Whole quarter turns come off in float64, so a late position loses nothing more.
-            let (mut angles, mut quadrants) = ([0.0; MAX_LANES], [0.0; MAX_LANES]);
+            let mut angles = [0.0; MAX_LANES];
+            let mut quadrants = [0.0; MAX_LANES];
             for lane in 0..S::LANES {
                 let quarters = position as f64 * speeds[lane];
                 let whole = quarters.round_ties_even();
                 angles[lane] = ((quarters - whole) * FRAC_PI_2) as f32;
                 quadrants[lane] = (whole - 4.0 * (whole * 0.25).round_ties_even()) as f32;
             }
-            let (angle, quadrant) = (isa.load(&angles), isa.load(&quadrants));
+            let angle = isa.load(&angles);
+            let quadrant = isa.load(&quadrants);
             let cos = (angle * angle).polynomial(COS_SERIES) * self.op.rotation.amplitude;
             let sin = (angle * angle).polynomial(SIN_SERIES) * angle * self.op.rotation.amplitude;
             // The exact cosine and sine of -2 to 2 quarter turns.
@@ -148,9 +151,12 @@ impl<'a> Rotation<'a> {
         layout: RopeLayout,
         heads: impl Iterator<Item = (&'h [T], &'h mut [T])>,
     ) {
-        let (cos, sin, pairs) = (&self.cos[..width], &self.sin[..width], width / 2);
+        let cos = &self.cos[..width];
+        let sin = &self.sin[..width];
+        let pairs = width / 2;
         for (source, target) in heads {
-            let (source, target) = (&source[..width], &mut target[..width]);
+            let source = &source[..width];
+            let target = &mut target[..width];
             prefetch_beyond(isa, source);
             prefetch_beyond(isa, target);
             if layout == RopeLayout::Interleaved {
@@ -161,8 +167,10 @@ impl<'a> Rotation<'a> {
                 });
             } else {
                 for_vectors!(lanes in pairs, {
-                    let (first, second) = (isa.load(&source[lanes()]), isa.load(&source[pairs..][lanes()]));
-                    let (cos, sin) = (isa.load(&cos[lanes()]), isa.load(&sin[lanes()]));
+                    let first = isa.load(&source[lanes()]);
+                    let second = isa.load(&source[pairs..][lanes()]);
+                    let cos = isa.load(&cos[lanes()]);
+                    let sin = isa.load(&sin[lanes()]);
                     first.mul_add(cos, second * sin).store(&mut target[lanes()]);
                     second.mul_add(cos, first * -sin).store(&mut target[pairs..][lanes()]);
                 });
@@ -182,8 +190,9 @@ fn prefetch_beyond<S: Isa, T>(isa: S, data: &[T]) {
 
 #[inline(always)]
 fn normalize<S: Isa, T: Element>(isa: S, source: &[T], weight: &[T], epsilon: f32, target: &mut [T]) {
-    let (weight, target, mut squares) =
-        (&weight[..source.len()], &mut target[..source.len()], isa.splat(0.0));
+    let weight = &weight[..source.len()];
+    let target = &mut target[..source.len()];
+    let mut squares = isa.splat(0.0);
     for_vectors!(lanes in source.len(), {
         let value = isa.load(&source[lanes()]);
         squares = value.mul_add(value, squares);

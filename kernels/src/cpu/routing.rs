@@ -129,7 +129,8 @@ impl Router {
 
     #[inline(always)]
     fn reject_groups<S: Isa>(&mut self, isa: S) {
-        let (groups, size) = (self.op.groups, self.op.experts / self.op.groups);
+        let groups = self.op.groups;
+        let size = self.op.experts / self.op.groups;
         let mut worth = [REJECTED; RoutingTopK::MAX_GROUPS];
         for (group, worth) in worth[..groups].iter_mut().enumerate() {
             let (best, second) = best_two(isa, &self.ranking[group * size..], size);
@@ -183,7 +184,8 @@ fn softmax<S: Isa, T: Element>(isa: S, logits: &[T], scores: &mut [f32; CAPACITY
     for chunk in logits.chunks(S::LANES) {
         peak = peak.max(isa.load(chunk).first(chunk.len(), f32::MIN));
     }
-    let (peak, mut total) = (peak.largest(), isa.splat(0.0));
+    let peak = peak.largest();
+    let mut total = isa.splat(0.0);
     for at in isa.steps(experts) {
         let weight = (isa.load(&logits[at..]) - peak).exp().first(experts - at, 0.0);
         weight.store(&mut scores[at..]);
@@ -198,7 +200,8 @@ fn softmax<S: Isa, T: Element>(isa: S, logits: &[T], scores: &mut [f32; CAPACITY
 /// The largest two of the first `count` values.
 #[inline(always)]
 fn best_two<S: Isa>(isa: S, values: &[f32], count: usize) -> (f32, f32) {
-    let (mut firsts, mut seconds) = (isa.splat(REJECTED), isa.splat(REJECTED));
+    let mut firsts = isa.splat(REJECTED);
+    let mut seconds = isa.splat(REJECTED);
     for at in isa.steps(count) {
         let value = isa.load(&values[at..]).first(count - at, REJECTED);
         seconds = seconds.max(firsts.min(value));
@@ -214,7 +217,8 @@ fn best_two<S: Isa>(isa: S, values: &[f32], count: usize) -> (f32, f32) {
 fn kth_largest<S: Isa>(isa: S, values: &[f32], k: usize) -> f32 {
     let mut found = isa.splat(REJECTED);
     for chunk in values.chunks_exact(S::LANES) {
-        let (own, mut reaching) = (isa.load(chunk), isa.splat(0.0));
+        let own = isa.load(chunk);
+        let mut reaching = isa.splat(0.0);
         for &other in values {
             reaching = own.at_most(isa.splat(other)).select(reaching + 1.0, reaching);
         }

@@ -82,7 +82,8 @@ struct CacheParams {
 
 pub(super) fn write_cache(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
     let op = CacheWrite::check(call)?;
-    let (page_bytes, runs) = (op.layout.page_bytes(op.page_size), op.layout.width().div_ceil(GROUP));
+    let page_bytes = op.layout.page_bytes(op.page_size);
+    let runs = op.layout.width().div_ceil(GROUP);
     let params = CacheParams {
         entries: memory.input(call, "entries")?,
         slots: memory.input(call, "slots")?,

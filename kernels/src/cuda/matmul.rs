@@ -77,8 +77,8 @@ fn on_sm80(op: &Product, call: &Call, memory: &mut Memory) -> Result<Vec<Launch>
         _ => 0,
     };
     let stage_bytes = TILE_ROWS * op.x.bytes(GROUP) + 2 * BAND * op.w.bytes(GROUP);
-    let (entry, params) =
-        (format!("matmul_{}_{}", op.x.name(), op.w.name()), ProductParams::new(op, call, memory)?);
+    let entry = format!("matmul_{}_{}", op.x.name(), op.w.name());
+    let params = ProductParams::new(op, call, memory)?;
     let launch = Launch::new("matmul", entry, grid, THREADS, &params)?;
     Ok(vec![launch.with_shared(STAGES * stage_bytes + scaled_rows * (op.slabs() | 1) * size_of::<u32>())])
 }
@@ -103,7 +103,8 @@ pub(super) fn grouped_sm90a(call: &Call, memory: &mut Memory) -> Result<Vec<Laun
     if (op.x, op.w) != (Operand::E4m3, Operand::E4m3) {
         return Err(KernelError::Unsupported("the Hopper kernel takes FP8 activations and weights".into()));
     }
-    let (params, weight_rows) = (ProductParams::new(&op, call, memory)?, op.weight_rows());
+    let params = ProductParams::new(&op, call, memory)?;
+    let weight_rows = op.weight_rows();
     let mut map = |address, [groups, rows]: [usize; 2], stride: usize| {
         memory.tensor_map(
             (address, DType::F8E4M3),

@@ -124,8 +124,8 @@ impl<'d> Memory<'d> {
     ) -> Result<[u8; 128], KernelError> {
         const SWIZZLE: usize = 128;
         // No map can be empty, and no box is taken from one that would be.
-        let (shape, box_shape) =
-            (&shape.map(|extent| extent.max(1)), &[planes, rows, SWIZZLE / dtype.size()]);
+        let shape = &shape.map(|extent| extent.max(1));
+        let box_shape = &[planes, rows, SWIZZLE / dtype.size()];
         self.device.tensor_map(&TensorMap {
             address,
             dtype,
@@ -171,7 +171,8 @@ impl<'d> Memory<'d> {
             return Ok(());
         }
         // In an engine a guard band is someone else's memory, or none, so even reading it is a fault.
-        let (start, storage) = (tensor.byte_offset(), tensor.storage());
+        let start = tensor.byte_offset();
+        let storage = tensor.storage();
         let end = tensor.row_ranges().last().map_or(start, |row| row.end);
         for band in [0..start, end..storage.len()].into_iter().filter(|band| !band.is_empty()) {
             self.device.soil(buffer + band.start as Address, &storage[band])?;

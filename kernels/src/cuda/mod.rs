@@ -79,10 +79,8 @@ impl<'d> Prepared<'d> {
         let mut launches = launcher(&mut memory)?;
         // A call without tokens is valid, but an empty grid is not.
         launches.retain(|launch| !launch.grid.contains(&0));
-        let (needed, available) = (
-            launches.iter().map(|launch| launch.shared_bytes).max().unwrap_or(0),
-            memory.card.shared_bytes_per_block,
-        );
+        let needed = launches.iter().map(|launch| launch.shared_bytes).max().unwrap_or(0);
+        let available = memory.card.shared_bytes_per_block;
         if needed as usize > available {
             let reason = format!("a block needs {needed} bytes of shared memory; the card has {available}");
             return Err(KernelError::Unsupported(reason));

@@ -45,7 +45,8 @@ struct Params {
 fn prepare(call: &Call, memory: &mut Memory) -> Result<(MlaPrefill, Params, [usize; 3]), KernelError> {
     let op = MlaPrefill::check(call)?;
     require_16_bits(op.dtype)?;
-    let (key, value) = (op.key_width, op.value_width);
+    let key = op.key_width;
+    let value = op.value_width;
     if (key, value) != (KEY_WIDTH, VALUE_WIDTH) {
         let reason = format!("widths {key}/{value}; the kernel is built for {KEY_WIDTH}/{VALUE_WIDTH}");
         return Err(KernelError::Unsupported(reason));
@@ -81,7 +82,8 @@ pub(super) fn prefill_sm90a(call: &Call, memory: &mut Memory) -> Result<Vec<Laun
     let shapes = [(op.queries, KEY_WIDTH), (op.keys, KEY_WIDTH), (op.keys, VALUE_WIDTH)];
     let mut maps = Vec::new();
     for ((address, stride), (tokens, width)) in params.tensors.into_iter().zip(op.strides).zip(shapes) {
-        let (shape, strides) = ([tokens, op.heads, width], [2 * stride * op.heads, 2 * stride]);
+        let shape = [tokens, op.heads, width];
+        let strides = [2 * stride * op.heads, 2 * stride];
         maps.push(memory.tensor_map((address, op.dtype), shape, strides, [TILE_KEYS, 1])?);
     }
     let launch = Launch::typed("mla_prefill_sm90a", op.dtype, grid, SPECIALIZED_THREADS, &params.prefill)?;

@@ -107,7 +107,8 @@ pub(super) fn heads(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, Ker
     const THREADS: usize = 128;
     const TEAM: usize = 8;
     let op = RopeHeads::check(call)?;
-    let (rows, vectors) = (op.tokens * op.heads, (op.width / ROTARY) as u32);
+    let rows = op.tokens * op.heads;
+    let vectors = (op.width / ROTARY) as u32;
     let params = HeadParams {
         x: memory.input(call, "x")?,
         weight: memory.optional_input(call, "weight")?,

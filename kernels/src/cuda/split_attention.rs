@@ -82,14 +82,16 @@ pub(super) struct Problem {
 
 impl Problem {
     fn of_decode(op: &MlaDecode) -> Result<Self, KernelError> {
-        let (key, value) = (op.entry_width, op.latent_width);
+        let key = op.entry_width;
+        let value = op.latent_width;
         if (key, value) != (KEY_WIDTH, VALUE_WIDTH) {
             let reason = format!("widths {key}/{value}; the kernel is built for {KEY_WIDTH}/{VALUE_WIDTH}");
             return Err(KernelError::Unsupported(reason));
         }
         let MlaDecode { dtype, batch, splits, q_stride, out_stride, softmax_scale, .. } = *op;
-        let (rows, capacity, cache_scale) =
-            (op.queries * op.heads, op.max_pages * op.page_size, op.cache_scale.unwrap_or(1.0));
+        let rows = op.queries * op.heads;
+        let capacity = op.max_pages * op.page_size;
+        let cache_scale = op.cache_scale.unwrap_or(1.0);
         Ok(Self { dtype, batch, rows, capacity, splits, q_stride, out_stride, softmax_scale, cache_scale })
     }
 
@@ -185,18 +187,21 @@ fn decode_variant(op: &MlaDecode) -> &'static str {
 
 pub(super) fn decode(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
     let op = MlaDecode::check(call)?;
-    let (problem, keys) = (Problem::of_decode(&op)?, PagedKeys::new(&op, call, memory)?);
+    let problem = Problem::of_decode(&op)?;
+    let keys = PagedKeys::new(&op, call, memory)?;
     problem.on_sm80(("mla_decode", decode_variant(&op)), &keys, call, memory)
 }
 
 pub(super) fn decode_sm90a(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
     const MODULE: &str = "mla_decode_sm90a";
     let op = MlaDecode::check(call)?;
-    let (problem, keys) = (Problem::of_decode(&op)?, PagedKeys::new(&op, call, memory)?);
+    let problem = Problem::of_decode(&op)?;
+    let keys = PagedKeys::new(&op, call, memory)?;
     let grid = problem.grid(HOPPER_ROWS, memory.card.multiprocessors);
     let params = problem.params(grid[1], call, memory)?;
 
-    let (q_bytes, entry_bytes) = (op.q_stride * 2, KEY_WIDTH * 2);
+    let q_bytes = op.q_stride * 2;
+    let entry_bytes = KEY_WIDTH * 2;
     let q = memory.tensor_map(
         (params.q, op.dtype),
         [op.batch, problem.rows, KEY_WIDTH],
@@ -205,7 +210,8 @@ pub(super) fn decode_sm90a(call: &Call, memory: &mut Memory) -> Result<Vec<Launc
     )?;
     // An FP8 cache passes through registers, and needs no map.
     let slots = count("slots", (op.first_page + call.inputs.dims::<3>("cache")?[0]) * op.page_size)? as usize;
-    let (shape, page_box) = ([1, slots, KEY_WIDTH], [1, op.page_size.min(HOPPER_ROWS)]);
+    let shape = [1, slots, KEY_WIDTH];
+    let page_box = [1, op.page_size.min(HOPPER_ROWS)];
     let cache = match op.cache_scale {
         None => memory.tensor_map(
             (keys.cache, op.dtype),

@@ -15,7 +15,9 @@ const SMALL_CARD: Properties =
     Properties { multiprocessors: 128, shared_bytes_per_block: 99 * 1024, is_hopper: false };
 
 fn decode_grid(batch: usize, rows: usize, capacity: usize, splits: usize) -> [usize; 3] {
-    let (dtype, q_stride, out_stride) = (DType::BF16, 576, 512);
+    let dtype = DType::BF16;
+    let q_stride = 576;
+    let out_stride = 512;
     Problem {
         dtype,
         batch,

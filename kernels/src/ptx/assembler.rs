@@ -93,7 +93,8 @@ impl Assembler {
     /// The log of ptxas, and what nvdisasm prints of its cubin with `flags`, if there are any.
     fn listing(&self, ptx: &str, target: &str, flags: Option<&[&str]>) -> Result<(String, String), String> {
         let folder = dsconform_tensor::Scratch::new().map_err(|error| error.to_string())?;
-        let (source, binary) = (folder.path().join("kernels.ptx"), folder.path().join("kernels.cubin"));
+        let source = folder.path().join("kernels.ptx");
+        let binary = folder.path().join("kernels.cubin");
         std::fs::write(&source, ptx)
             .map_err(|error| format!("cannot write {}: {error}", source.display()))?;
         let files = [binary.as_ref(), source.as_ref()];

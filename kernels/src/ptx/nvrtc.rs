@@ -145,7 +145,8 @@ impl Nvrtc {
         let main = c_strings([source, name])?;
         let header_names = c_strings(headers.iter().map(|header| header.0))?;
         let header_texts = c_strings(headers.iter().map(|header| header.1))?;
-        let (options, kernels) = (c_strings(options.iter().copied())?, c_strings(kernels.iter().copied())?);
+        let options = c_strings(options.iter().copied())?;
+        let kernels = c_strings(kernels.iter().copied())?;
         // SAFETY: the function types are those of nvrtc.h. Each array has the length passed with it, and its
         // strings outlive the program, which is used only between its creation and its destruction.
         unsafe {

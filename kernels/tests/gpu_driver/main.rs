@@ -16,7 +16,8 @@ const GUARD: usize = 8;
 
 /// An `hc/head` call that needs more than the default 48 KiB of shared memory.
 fn head_call(dtype: DType) -> Call {
-    let (hidden, mut call) = (8192, Call::default());
+    let hidden = 8192;
+    let mut call = Call::default();
     let streams = Generator::new(0, "streams").tensor(dtype, &[1, 4, hidden], 0.0, 1.0);
     call.inputs.set("streams", streams.padded(0, GUARD));
     call.inputs.set("projection", Tensor::zeros(DType::F32, &[4, 4 * hidden]));
@@ -30,7 +31,8 @@ fn head_call(dtype: DType) -> Call {
 
 fn copies_larger_than_a_piece_arrive_whole(device: &mut GpuDevice) {
     let sent = Vec::from_iter((0..(17 << 20) + 5).map(|index| (index % 251) as u8));
-    let (buffer, mut back) = (device.allocate("long", sent.len() + 1).unwrap(), vec![0; sent.len() + 1]);
+    let buffer = device.allocate("long", sent.len() + 1).unwrap();
+    let mut back = vec![0; sent.len() + 1];
     device.upload(buffer, &sent).unwrap();
     device.download(buffer, &mut back).unwrap();
     device.free(buffer).unwrap();

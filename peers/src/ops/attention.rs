@@ -35,18 +35,25 @@ impl<A: Array> Batch<A> {
 }
 
 pub(super) fn decode<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
-    let ([_, queries, heads, width], [_, page_size, _]) =
-        (call.inputs.dims("q")?, call.inputs.dims("cache")?);
-    let (q, cache) = (floats(call.inputs.require("q")?), call.inputs.require("cache")?);
+    let [_, queries, heads, width] = call.inputs.dims("q")?;
+    let [_, page_size, _] = call.inputs.dims("cache")?;
+    let q = floats(call.inputs.require("q")?);
+    let cache = call.inputs.require("cache")?;
     let cache_scale =
         call.settings.number("k_scale").ok().filter(|_| cache.dtype().size() == 1).unwrap_or(1.0) as f32;
-    let (cache, lengths, rows) = (floats(cache), counts(call, "lengths")?, queries * heads);
-    let (latent, scale) = (call.outputs.require("out")?.row_len(), call.settings.number("softmax_scale")?);
+    let cache = floats(cache);
+    let lengths = counts(call, "lengths")?;
+    let rows = queries * heads;
+    let latent = call.outputs.require("out")?.row_len();
+    let scale = call.settings.number("softmax_scale")?;
     let seen = move |length: usize, row: usize| (length + row / heads + 1).saturating_sub(queries);
 
-    let (mut batches, mut first) = (Vec::new(), 0);
+    let mut batches = Vec::new();
+    let mut first = 0;
     for run in paged_slots(call, &lengths, page_size)?.chunk_by(|a, b| a.len() == b.len()) {
-        let (sequences, keys, own) = (run.len(), run[0].len(), &q[first * rows * width..]);
+        let sequences = run.len();
+        let keys = run[0].len();
+        let own = &q[first * rows * width..];
         first += sequences;
         if keys == 0 {
             continue;

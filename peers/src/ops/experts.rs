@@ -36,8 +36,8 @@ pub(super) fn matmul<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
             )?,
         ));
     }
-    let (is_gated, limit) =
-        (call.settings.flag("swiglu").unwrap_or(false), call.settings.number("limit").ok());
+    let is_gated = call.settings.flag("swiglu").unwrap_or(false);
+    let limit = call.settings.number("limit").ok();
     let product = move |(x, w): &(A, A)| {
         let y = if form.is_alternative {
             w.product(&x.transposed()?)?.transposed()?
@@ -47,7 +47,8 @@ pub(super) fn matmul<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
         if !is_gated {
             return Ok(y);
         }
-        let (mut gate, mut up) = (y.part(0, rows / 2)?, y.part(rows / 2, rows / 2)?);
+        let mut gate = y.part(0, rows / 2)?;
+        let mut up = y.part(rows / 2, rows / 2)?;
         if let Some(limit) = limit {
             (gate, up) = (gate.clamped(f64::NEG_INFINITY, limit)?, up.clamped(-limit, limit)?);
         }

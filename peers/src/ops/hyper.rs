@@ -19,18 +19,20 @@ fn sinkhorn<A: Array>(logits: &A, iterations: usize, epsilon: f64) -> Result<A> 
 
 /// `hc/pre`, or without the rows for post and comb, `hc/head`.
 pub(super) fn read<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
-    let ([tokens, n, hidden], [rows]) = (call.inputs.dims("streams")?, call.inputs.dims("base")?);
-    let (streams, projection) =
-        (input::<A>(call, "streams", form.dtype)?, input::<A>(call, "projection", form.dtype)?);
-    let (alphas, base) = (floats(call.inputs.require("alpha")?), input::<A>(call, "base", DType::F32)?);
+    let [tokens, n, hidden] = call.inputs.dims("streams")?;
+    let [rows] = call.inputs.dims("base")?;
+    let streams = input::<A>(call, "streams", form.dtype)?;
+    let projection = input::<A>(call, "projection", form.dtype)?;
+    let alphas = floats(call.inputs.require("alpha")?);
+    let base = input::<A>(call, "base", DType::F32)?;
     let alpha = A::new(&Vec::from_iter((0..rows).map(|row| alphas[(row / n).min(2)])), &[rows], DType::F32)?;
     let handed = call
         .inputs
         .contains_key("norm_factor")
         .then(|| input::<A>(call, "norm_factor", DType::F32))
         .transpose()?;
-    let (norm_epsilon, epsilon) =
-        (call.settings.number("norm_epsilon")?, call.settings.number("hc_epsilon")?);
+    let norm_epsilon = call.settings.number("norm_epsilon")?;
+    let epsilon = call.settings.number("hc_epsilon")?;
     let iterations = call.settings.count("iterations").unwrap_or(0);
     Plan::of_outputs(&["out", "post", "comb"], move || {
         let flat = streams.reshaped(&[tokens, n * hidden])?;
@@ -58,18 +60,21 @@ pub(super) fn read<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
 
 /// In its second form the update lies after the streams beforehand, so that one product does all.
 pub(super) fn post<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
-    let ([tokens, n, hidden], stored) =
-        (call.inputs.dims("streams")?, call.inputs.require("streams")?.dtype());
+    let [tokens, n, hidden] = call.inputs.dims("streams")?;
+    let stored = call.inputs.require("streams")?.dtype();
     let [streams, update, post, comb] =
         ["streams", "update", "post", "comb"].map(|name| input::<A>(call, name, form.dtype));
-    let (mut streams, update, post, mut comb) =
-        (streams?, update?, post?.reshaped(&[tokens, n, 1])?, comb?.transposed()?);
+    let mut streams = streams?;
+    let update = update?;
+    let post = post?.reshaped(&[tokens, n, 1])?;
+    let mut comb = comb?.transposed()?;
     if form.is_alternative {
         streams =
             streams.reshaped(&[tokens, n * hidden])?.joined(&update)?.reshaped(&[tokens, n + 1, hidden])?;
         comb = comb.joined(&post)?;
     }
-    let (update, epsilon) = (update.reshaped(&[tokens, 1, hidden])?, call.settings.number("norm_epsilon")?);
+    let update = update.reshaped(&[tokens, 1, hidden])?;
+    let epsilon = call.settings.number("norm_epsilon")?;
     Plan::of_outputs(&["out", "norm_factor"], move || {
         let mut out = comb.product(&streams)?;
         if !form.is_alternative {

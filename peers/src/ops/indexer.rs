@@ -12,20 +12,25 @@ const PAGE_KEYS: usize = 64;
 /// Keys are gathered and dequantised beforehand. The second form takes one query at a time, whose products then stay
 /// in the cache.
 pub(super) fn scores<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
-    let ([_, queries, heads, width], cache) = (call.inputs.dims("q")?, call.inputs.require("cache")?);
-    let (bytes, q, lengths) = (cache.to_bytes(), floats(call.inputs.require("q")?), counts(call, "lengths")?);
-    let (mut weights, scale) =
-        (floats(call.inputs.require("weights")?), call.settings.number("scale").unwrap_or(1.0) as f32);
+    let [_, queries, heads, width] = call.inputs.dims("q")?;
+    let cache = call.inputs.require("cache")?;
+    let bytes = cache.to_bytes();
+    let q = floats(call.inputs.require("q")?);
+    let lengths = counts(call, "lengths")?;
+    let mut weights = floats(call.inputs.require("weights")?);
+    let scale = call.settings.number("scale").unwrap_or(1.0) as f32;
     let q_scales = call.inputs.get("q_scales").map_or(vec![1.0; weights.len()], floats);
     weights.iter_mut().zip(q_scales).for_each(|(weight, own)| *weight *= own * scale);
     let key = |&slot: &usize| {
-        let (page, offset) = (&bytes[slot / PAGE_KEYS * cache.row_len()..], slot % PAGE_KEYS);
+        let page = &bytes[slot / PAGE_KEYS * cache.row_len()..];
+        let offset = slot % PAGE_KEYS;
         let scale = DType::F32.decode(&page[PAGE_KEYS * width + 4 * offset..][..4]) as f32;
         decoded(DType::F8E4M3, &page[offset * width..][..width]).map(move |code| code * scale)
     };
 
     let longest = Vec::from_iter(lengths.chunks(queries).map(|own| own.iter().copied().max().unwrap_or(0)));
-    let (together, mut products) = (if form.is_alternative { 1 } else { queries }, Vec::new());
+    let together = if form.is_alternative { 1 } else { queries };
+    let mut products = Vec::new();
     for (sequence, slots) in
         paged_slots(call, &longest, PAGE_KEYS)?.iter().enumerate().filter(|(_, slots)| !slots.is_empty())
     {
@@ -47,8 +52,8 @@ pub(super) fn scores<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     Plan::new(
         move || products.iter().map(score).collect(),
         move |results, call| {
-            let (mut computed, width) =
-                (results.into_iter().flatten(), call.outputs.require("scores")?.row_len());
+            let mut computed = results.into_iter().flatten();
+            let width = call.outputs.require("scores")?.row_len();
             lengths.iter().enumerate().try_for_each(|(query, &length)| {
                 let mut row = Vec::from_iter(computed.by_ref().take(longest[query / queries]));
                 row.truncate(length);
@@ -60,11 +65,13 @@ pub(super) fn scores<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
 }
 
 pub(super) fn top_k<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
-    let (shape @ [_, width], [_, top_k], lengths) =
-        (call.inputs.dims("scores")?, call.outputs.dims("ids")?, counts(call, "lengths")?);
+    let shape @ [_, width] = call.inputs.dims("scores")?;
+    let [_, top_k] = call.outputs.dims("ids")?;
+    let lengths = counts(call, "lengths")?;
     let mut values = floats(call.inputs.require("scores")?);
     values.chunks_mut(width).zip(lengths).for_each(|(row, length)| row[length..].fill(f32::NEG_INFINITY));
-    let (scores, taken) = (A::new(&values, &shape, form.dtype)?, top_k.min(width));
+    let scores = A::new(&values, &shape, form.dtype)?;
+    let taken = top_k.min(width);
     Plan::new(
         move || Ok(vec![scores.top(taken)?]),
         move |results, call| {

@@ -92,7 +92,8 @@ fn counts(call: &Call, name: &str) -> Result<Vec<usize>> {
 
 /// For each sequence, the slots of its first `lengths` keys among those that the cache tensor holds.
 fn paged_slots(call: &Call, lengths: &[usize], page_size: usize) -> Result<Vec<Vec<usize>>> {
-    let (table, first_page) = (counts(call, "page_table")?, call.settings.count("first_page").unwrap_or(0));
+    let table = counts(call, "page_table")?;
+    let first_page = call.settings.count("first_page").unwrap_or(0);
     let slots = |(pages, &length): (&[usize], &usize)| {
         (0..length).map(|key| (pages[key / page_size] - first_page) * page_size + key % page_size).collect()
     };
@@ -102,7 +103,8 @@ fn paged_slots(call: &Call, lengths: &[usize], page_size: usize) -> Result<Vec<V
 /// Rounds consecutive rows of `values` into these `rows` of the output `name`.
 fn write(call: &mut Call, name: &str, rows: impl IntoIterator<Item = usize>, values: &[f32]) -> Result<()> {
     let [output] = call.outputs.require_mut([name])?;
-    let (dtype, ranges) = (output.dtype(), Vec::from_iter(output.row_ranges()));
+    let dtype = output.dtype();
+    let ranges = Vec::from_iter(output.row_ranges());
     for (values, row) in values.chunks(output.row_len().max(1)).zip(rows) {
         let elements = output.storage_mut()[ranges[row].clone()].chunks_exact_mut(dtype.size());
         elements.zip(values).for_each(|(element, &value)| dtype.encode(value.into(), element));

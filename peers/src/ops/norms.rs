@@ -19,7 +19,10 @@ pub(super) fn norm_factor<A: Array>(rows: &A, epsilon: f64) -> Result<A> {
 /// The second form takes the library's own norm.
 pub(super) fn add_norm<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     let [x, residual, weight] = ["x", "residual", "weight"].map(|name| input::<A>(call, name, form.dtype));
-    let (x, residual, weight, epsilon) = (x?, residual?, weight?, call.settings.number("epsilon")?);
+    let x = x?;
+    let residual = residual?;
+    let weight = weight?;
+    let epsilon = call.settings.number("epsilon")?;
     let x_scale = A::new(&[call.settings.number("x_scale")? as f32], &[1], form.dtype)?;
     let residual_scale = call.settings.number("residual_scale")?;
     Plan::of_outputs(&["out", "residual_out"], move || {
@@ -35,17 +38,23 @@ pub(super) fn add_norm<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
 /// The cosines and sines are looked up beforehand, and the entries reach their slots afterwards.
 pub(super) fn rope_append<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     let [q, kv, weight] = ["q", "kv", "norm_weight"].map(|name| input::<A>(call, name, form.dtype));
-    let (q, kv, weight, epsilon) = (q?, kv?, weight?, call.settings.number("epsilon")?);
-    let ([tokens, _, width], [latent]) = (call.inputs.dims("q")?, call.inputs.dims("norm_weight")?);
-    let ((frequencies, amplitude), positions) = (rotation(call)?, counts(call, "positions")?);
+    let q = q?;
+    let kv = kv?;
+    let weight = weight?;
+    let epsilon = call.settings.number("epsilon")?;
+    let [tokens, _, width] = call.inputs.dims("q")?;
+    let [latent] = call.inputs.dims("norm_weight")?;
+    let (frequencies, amplitude) = rotation(call)?;
+    let positions = counts(call, "positions")?;
     let table = |wave: fn(f32) -> f32| {
         let row = |&position: &usize| {
             frequencies.iter().map(move |frequency| amplitude * wave(position as f32 * frequency))
         };
         A::new(&Vec::from_iter(positions.iter().flat_map(row)), &[tokens, 1, width / 2], form.dtype)
     };
-    let (cos, sin, is_interleaved) =
-        (table(f32::cos)?, table(f32::sin)?, call.settings.text("layout")? == "interleaved");
+    let cos = table(f32::cos)?;
+    let sin = table(f32::sin)?;
+    let is_interleaved = call.settings.text("layout")? == "interleaved";
     let compute = move || {
         let key =
             kv.part(latent, width)?.reshaped(&[tokens, 1, width])?.rotated(&cos, &sin, is_interleaved)?;

@@ -17,20 +17,23 @@ fn listed<A: Array>(call: &Call, shape @ [_, top_k]: [usize; 2]) -> Result<Optio
 }
 
 pub(super) fn top_k<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
-    let (settings, [tokens, experts], [_, top_k]) =
-        (&call.settings, call.inputs.dims("logits")?, call.outputs.dims("ids")?);
+    let settings = &call.settings;
+    let [tokens, experts] = call.inputs.dims("logits")?;
+    let [_, top_k] = call.outputs.dims("ids")?;
     // Padding may choose any experts, and a sort need not cope with NaN.
     let logits = Vec::from_iter(
         floats(call.inputs.require("logits")?).into_iter().map(|z| if z.is_nan() { 0.0 } else { z }),
     );
-    let (logits, listed) =
-        (A::new(&logits, &[tokens, experts], form.dtype)?, listed::<A>(call, [tokens, top_k])?);
+    let logits = A::new(&logits, &[tokens, experts], form.dtype)?;
+    let listed = listed::<A>(call, [tokens, top_k])?;
     let bias = call.inputs.contains_key("bias").then(|| input::<A>(call, "bias", form.dtype)).transpose()?;
-    let (scoring, method) = (settings.text("scoring")?.to_owned(), settings.text("method")?.to_owned());
+    let scoring = settings.text("scoring")?.to_owned();
+    let method = settings.text("method")?.to_owned();
     let (groups, kept) =
         if method == "greedy" { (1, 1) } else { (settings.count("groups")?, settings.count("kept_groups")?) };
     let rejections = A::new(&vec![f32::NEG_INFINITY; tokens * groups], &[tokens, groups], form.dtype)?;
-    let (normalize, scale) = (settings.flag("normalize")?, settings.number("scale")?);
+    let normalize = settings.flag("normalize")?;
+    let scale = settings.number("scale")?;
 
     let choose = move |ranking: A| {
         if kept == groups {

@@ -67,7 +67,8 @@ impl CompressedAttention {
         chunk: &Chunk,
         state: &mut LayerState,
     ) -> Result<Tensor> {
-        let (at, tokens) = (layer.enter("attn"), x.dim(0)?);
+        let at = layer.enter("attn");
+        let tokens = x.dim(0)?;
         let rotation = self.rotary.at(layer, &chunk.positions)?;
 
         let q_latent =
@@ -90,7 +91,8 @@ impl CompressedAttention {
             (keys, visible) = (Tensor::cat(&[keys, entries], 0)?, join(&visible, &mask)?);
         }
 
-        let (keys, sinks) = (keys.unsqueeze(1)?, at.weight("attn_sink")?);
+        let keys = keys.unsqueeze(1)?;
+        let sinks = at.weight("attn_sink")?;
         let context = Context { keys: &keys, values: &keys, mask: &visible, sinks: Some(&sinks) };
         let (heads, _) = attend(&at, &q, &context, self.rotary.softmax_scale(self.head_width))?;
         let heads =
@@ -107,7 +109,8 @@ impl CompressedAttention {
         state: &mut LayerState,
     ) -> Result<Option<(Tensor, Tensor)>> {
         let Some(compressor) = self.compressor(self.head_width) else { return Ok(None) };
-        let (at, own) = (layer.enter("attn.compressor"), &mut state.compressor);
+        let at = layer.enter("attn.compressor");
+        let own = &mut state.compressor;
         if let Some(new) = compressor.forward(&at, inputs.x, positions, own)? {
             own.entries.append(&self.cached(&at, "cached", &new)?)?;
         }
@@ -117,7 +120,8 @@ impl CompressedAttention {
         let mut visible = at.given("visible", closed)?;
 
         if let Some(indexer) = &self.indexer {
-            let (at, index) = (layer.enter("indexer"), &mut state.index_compressor);
+            let at = layer.enter("indexer");
+            let index = &mut state.index_compressor;
             let compressor = Compressor { width: indexer.width, ..compressor };
             if let Some(new) = compressor.forward(&at.enter("compressor"), inputs.x, positions, index)? {
                 index.entries.append(&indexer.encode(&at, "k", new)?)?;
@@ -135,7 +139,8 @@ impl CompressedAttention {
 
     /// `y` from the heads `[T, H, D]`.
     pub fn output(&self, at: &Scope, heads: &Tensor) -> Result<Tensor> {
-        let (runs, down) = (heads.reshape((heads.dim(0)?, self.output_groups, ()))?, at.matrix("wo_a")?);
+        let runs = heads.reshape((heads.dim(0)?, self.output_groups, ()))?;
+        let down = at.matrix("wo_a")?;
         let low_rank = (0..self.output_groups).map(|group| {
             let rows = down.rows(group * self.output_rank..(group + 1) * self.output_rank)?;
             at.project(&format!("wo_a.{group}"), &rows, &runs.get_on_dim(1, group)?)

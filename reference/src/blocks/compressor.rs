@@ -73,7 +73,8 @@ impl Compressor<'_> {
         positions: &[usize],
         state: &mut CompressorState,
     ) -> Result<Option<Tensor>> {
-        let (wide, m) = (at.wide(), self.ratio);
+        let wide = at.wide();
+        let m = self.ratio;
         let slots: Vec<usize> =
             (0..positions.len()).map(|token| (state.open_positions.len() + token) % m).collect();
         let logits = wide.add("logits", gates, &at.look_up("ape", &slots)?)?;

@@ -91,7 +91,8 @@ impl HyperConnections {
         streams: &Tensor,
         handed: Option<&Tensor>,
     ) -> Result<Read> {
-        let (wide, n) = (at.wide(), self.streams);
+        let wide = at.wide();
+        let n = self.streams;
         let mixes = self.mixes(&wide, weights, streams, handed)?;
         let post = wide.function("post", &weights.logits(&wide, "post_logits", &mixes, 1, n, n)?, |z| {
             2.0 * sigmoid(z)

@@ -37,7 +37,8 @@ impl MultiHeadAttention {
         chunk: &Chunk,
         state: &mut LayerState,
     ) -> Result<Tensor> {
-        let (at, tokens) = (layer.enter("attn"), x.dim(0)?);
+        let at = layer.enter("attn");
+        let tokens = x.dim(0)?;
         let rotation = self.rotary.at(layer, &chunk.positions)?;
         let heads_of = |leaf| at.affine(leaf, x, self.biased)?.reshape((tokens, (), self.head_width));
 

@@ -99,7 +99,8 @@ impl LatentAttention {
         chunk: &mut Chunk,
         state: &mut LayerState,
     ) -> Result<Tensor> {
-        let (at, tokens) = (layer.enter("attn"), x.dim(0)?);
+        let at = layer.enter("attn");
+        let tokens = x.dim(0)?;
         let rotation = self.rotary.at(layer, &chunk.positions)?;
 
         let (q_latent, q) = if self.query_rank.is_some() {
@@ -154,7 +155,8 @@ impl LatentAttention {
         let (latent, k_rotary) = split(cache, self.latent_width)?;
         let expansion = at.linear("wkv_b", &latent)?.reshape((cache.dim(0)?, self.heads, ()))?;
         let (k_plain, values) = split(&expansion, self.plain_width)?;
-        let (k_plain, values) = (at.given("k_nope", k_plain)?, at.given("values", values)?);
+        let k_plain = at.given("k_nope", k_plain)?;
+        let values = at.given("values", values)?;
         let keys = join(&k_plain, &k_rotary.unsqueeze(1)?.repeat((1, self.heads, 1))?)?;
         let context = Context { keys: &keys, values: &values, mask, sinks: None };
         Ok(attend(at, q, &context, self.rotary.softmax_scale(self.query_width()))?.0)

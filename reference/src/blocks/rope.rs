@@ -125,7 +125,8 @@ impl Rotary {
 
     /// `R_t` for each of `positions`.
     pub fn at(&self, probe: &Probe, positions: &[usize]) -> Result<Rotation> {
-        let (at, pairs) = (probe.enter("rope").wide(), self.width / 2);
+        let at = probe.enter("rope").wide();
+        let pairs = self.width / 2;
         let frequencies = tensor((0..pairs).map(|pair| self.frequency(pair)).collect(), pairs)?;
         let frequencies = at.visit("frequencies", Origin::Function, frequencies)?;
         let positions =

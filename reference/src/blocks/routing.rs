@@ -80,7 +80,8 @@ impl Router {
             return at.choose("ids", &ranking, None, top_k_rows(&ranking, self.top_k)?);
         }
         let (tokens, experts) = ranking.dims2()?;
-        let (rows, size) = (ranking.to_vec2::<f64>()?, experts / self.groups);
+        let rows = ranking.to_vec2::<f64>()?;
+        let size = experts / self.groups;
         let counted = if self.method == Method::NoauxTc { 2 } else { 1 };
         let worth = matrix(tokens, self.groups, |token, group| {
             let members = &rows[token][group * size..][..size];

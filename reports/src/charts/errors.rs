@@ -131,7 +131,9 @@ pub(crate) fn heat_map(map: &HeatMap) -> Option<Chart> {
     let height = rows / cells.len() as f64;
     for (line, row) in cells.iter().zip(0..) {
         let line = &line[..line.len().min(HeatMap::GRID[1])];
-        let (width, top, mut left) = (columns / line.len() as f64, height * f64::from(row), 0.0);
+        let width = columns / line.len() as f64;
+        let top = height * f64::from(row);
+        let mut left = 0.0;
         for run in line.chunk_by(|&a, &b| heat(a) == heat(b)) {
             let right = left + width * run.len() as f64;
             plot.block([(left, top), (right, top + height)], HEATS[heat(run[0]) as usize]);

@@ -70,7 +70,8 @@ impl Plot {
         let widest =
             y.ticks.iter().map(|(_, label)| width_of(&shortened(label, MAX_LABEL))).max().unwrap_or(0);
         let top = 2 * LINE + if y.title.is_empty() { 8 } else { LINE + 12 };
-        let (top_left, bottom_right) = ((widest.max(14) + 12, top), (WIDTH - 22, top + height));
+        let top_left = (widest.max(14) + 12, top);
+        let bottom_right = (WIDTH - 22, top + height);
         let (marks, dots, legend) = Default::default();
         let mut plot = Self { title: title.to_owned(), x, y, top_left, bottom_right, marks, dots, legend };
 
@@ -81,7 +82,8 @@ impl Plot {
         plot.text((4, 11), &shortened(title, 52), bold);
         plot.text((4, 11 + LINE), &shortened(subtitle, 70), style(MUTED, HPos::Left));
         plot.text((4, top - 16), &plot.y.title.clone(), style(INK, HPos::Left));
-        let ((left, _), (right, bottom)) = (top_left, bottom_right);
+        let (left, _) = top_left;
+        let (right, bottom) = bottom_right;
         plot.text(((left + right) / 2, bottom + LINE + 12), &plot.x.title.clone(), style(INK, HPos::Center));
         for (value, label) in std::mem::take(&mut plot.x.ticks) {
             let (x, _) = plot.at((value, 0.0));
@@ -97,7 +99,8 @@ impl Plot {
     }
 
     fn at(&self, (x, y): (f64, f64)) -> Point {
-        let ((left, top), (right, bottom)) = (self.top_left, self.bottom_right);
+        let (left, top) = self.top_left;
+        let (right, bottom) = self.bottom_right;
         let along = |length: i32, share: f64| (f64::from(length) * share).round() as i32;
         (left + along(right - left, self.x.place(x)), bottom - along(bottom - top, self.y.place(y)))
     }
@@ -155,7 +158,8 @@ impl Plot {
     }
 
     pub fn finish(mut self) -> Chart {
-        let (mut x, mut y) = (WIDTH, self.bottom_right.1 + LINE + 16);
+        let mut x = WIDTH;
+        let mut y = self.bottom_right.1 + LINE + 16;
         for (name, colour) in std::mem::take(&mut self.legend) {
             if x + width_of(&name) + 14 > WIDTH {
                 (x, y) = (4, y + LINE);

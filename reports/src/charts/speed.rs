@@ -30,7 +30,8 @@ pub(crate) fn roofline(platform: &Platform, timings: &[&Timing]) -> Option<Chart
     let y = Axis::logarithmic("GFLOP/s", points.iter().map(|point| point.1), plain)?;
     let mut plot =
         Plot::new(&format!("Roofline: {}", platform.backend), &platform.to_string(), x, y, HEIGHT + 20);
-    let ([left, right], [bottom, _]) = (plot.x.limits(), plot.y.limits());
+    let [left, right] = plot.x.limits();
+    let [bottom, _] = plot.y.limits();
     for (ridge, peak) in ridges {
         let start = left.max(ridge * bottom / peak);
         plot.line(&[(start, peak * start / ridge), (ridge, peak), (right, peak)], INK);
@@ -51,7 +52,8 @@ pub(crate) fn speedups(platform: &Platform, timings: &[&Timing]) -> Option<Chart
         timings.iter().flat_map(|timing| timing.figures.speedups.iter().map(move |own| (op(timing), own)));
     let ratios = Vec::from_iter(ratios);
     ratios.first()?;
-    let (ops, peers) = (distinct(ratios.iter().map(|own| own.0)), distinct(ratios.iter().map(|own| own.1.0)));
+    let ops = distinct(ratios.iter().map(|own| own.0));
+    let peers = distinct(ratios.iter().map(|own| own.1.0));
     let values = ratios.iter().map(|(_, (_, ratio))| **ratio).chain([1.0]);
     let x = Axis::logarithmic("the peer's time over ours, for each case", values, |ratio| {
         significant(ratio, 1) + "×"
@@ -60,8 +62,8 @@ pub(crate) fn speedups(platform: &Platform, timings: &[&Timing]) -> Option<Chart
     let mut plot = Plot::new(title, &platform.to_string(), x, Axis::rows(&ops), 22 * ops.len() as i32);
     plot.upright(1.0, INK);
     for (op, (peer, &ratio)) in ratios {
-        let (row, lane) =
-            (ops.iter().position(|&own| own == op)?, peers.iter().position(|&own| own == peer)?);
+        let row = ops.iter().position(|&own| own == op)?;
+        let lane = peers.iter().position(|&own| own == peer)?;
         plot.dot((ratio, row as f64 + 0.6 * ((lane as f64 + 0.5) / peers.len() as f64 - 0.5)), colour(lane));
         plot.key(&format!("over {}", if peer == "torch" { "libtorch" } else { peer }), colour(lane));
     }

@@ -32,7 +32,8 @@ fn blocks(section: &Section) -> Vec<String> {
     }
     let failures = section.failures();
     for (verdict, test) in failures.iter().take(MAX_FAILURES) {
-        let (detail, fence) = (shortened(&test.detail, MAX_CHARACTERS), fence(&test.detail, 3));
+        let detail = shortened(&test.detail, MAX_CHARACTERS);
+        let fence = fence(&test.detail, 3);
         blocks.push(format!(
             "**{verdict}** {} ({})\n\n{fence}text\n{detail}\n{fence}",
             code(&test.name),

@@ -6,7 +6,8 @@ use crate::table::{Cell, Table};
 use crate::{FaultResult, FaultsReport, charts};
 
 pub(super) fn section(report: &FaultsReport) -> Section {
-    let (dtypes, scores) = (report.dtypes(), report.scores());
+    let dtypes = report.dtypes();
+    let scores = report.scores();
     let row = |(rule, counts): &(&str, Vec<usize>)| {
         [Cell::text(rule)].into_iter().chain(counts.iter().map(Cell::count)).collect()
     };

@@ -47,7 +47,9 @@ pub(crate) struct Test {
 
 impl Test {
     fn new(name: &str, group: &str, verdict: impl Into<Option<Verdict>>, detail: &str) -> Self {
-        let (name, group, detail) = (one_line(name), one_line(group), printable(detail.trim_end()));
+        let name = one_line(name);
+        let group = one_line(group);
+        let detail = printable(detail.trim_end());
         Self { name, group, verdict: verdict.into(), detail, heat_map: None }
     }
 }

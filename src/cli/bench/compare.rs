@@ -38,7 +38,8 @@ pub struct Compare {
 
 impl Compare {
     pub fn run(self) -> Result<Answer> {
-        let (selection, threshold) = (self.choice.selection()?, self.threshold.share);
+        let selection = self.choice.selection()?;
+        let threshold = self.threshold.share;
         self.report.prepare()?;
         let comparison = if self.paired {
             compare_builds(
@@ -50,8 +51,8 @@ impl Compare {
             )?
         } else {
             let history = self.history.path(None);
-            let ((old, old_label), (new, new_label)) =
-                (find_run(&self.old, &history)?, find_run(&self.new, &history)?);
+            let (old, old_label) = find_run(&self.old, &history)?;
+            let (new, new_label) = find_run(&self.new, &history)?;
             compare([&old, &new], [old_label, new_label], &selection, threshold)?
         };
         self.report.write(|| Record::Comparison(comparison.clone()))?;

@@ -9,11 +9,13 @@ use crate::storage::Storage;
 impl Tensor {
     /// The tensor that has `count` rows of zeros along `axis`, and then these rows. It has no guard bands.
     pub fn behind_hollow(&self, axis: usize, count: usize) -> io::Result<Self> {
-        let (mut shape, mut strides) = (self.shape.clone(), self.strides.clone());
+        let mut shape = self.shape.clone();
+        let mut strides = self.strides.clone();
         shape[axis] += count;
         (0..axis).rev().for_each(|outer| strides[outer] = strides[outer + 1] * shape[outer + 1]);
         let step = strides[axis] * self.dtype.size();
-        let (slabs, slab) = (shape[..axis].iter().product::<usize>(), shape[axis] * step);
+        let slabs = shape[..axis].iter().product::<usize>();
+        let slab = shape[axis] * step;
         let held = Vec::from_iter((0..slabs).map(|index| index * slab + count * step..(index + 1) * slab));
         let mut storage = Storage::hollow(slabs * slab, held.clone())?;
         for (index, range) in held.into_iter().enumerate() {

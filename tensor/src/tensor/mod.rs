@@ -177,7 +177,8 @@ impl Tensor {
 
     /// The bytes of [`Self::storage`] that each row takes, in row-major order.
     pub fn row_ranges(&self) -> impl Iterator<Item = std::ops::Range<usize>> + '_ {
-        let (size, row_len) = (self.dtype.size(), self.row_len());
+        let size = self.dtype.size();
+        let row_len = self.row_len();
         let row_stride = self.shape.len().checked_sub(2).map_or(0, |axis| self.strides[axis]);
         (0..self.element_count().checked_div(row_len).unwrap_or(0)).map(move |row| {
             let start = (self.offset + row * row_stride) * size;
@@ -201,9 +202,11 @@ impl Tensor {
 
     /// Replaces each element by `value(its row-major index, its value)`. The padding stays as it is.
     pub fn rewrite(&mut self, mut value: impl FnMut(usize, f64) -> f64) {
-        let (mut bytes, dtype) = (self.to_bytes(), self.dtype);
+        let mut bytes = self.to_bytes();
+        let dtype = self.dtype;
         for (index, element) in bytes.chunks_mut(dtype.size()).enumerate() {
-            let (old, new) = (dtype.decode(element), value(index, dtype.decode(element)));
+            let old = dtype.decode(element);
+            let new = value(index, dtype.decode(element));
             // Encoding a NaN again could change its bits.
             if !(old.is_nan() && new.is_nan()) {
                 dtype.encode(new, element);

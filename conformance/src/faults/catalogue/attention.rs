@@ -146,7 +146,8 @@ pub(super) const FAULTS: &[Fault] = &[
     )
     .from(&["vllm-project/vllm/pull/37054"])
     .by(&[Edit::Inputs(|call| {
-        let (scale, [cache]) = (call.settings.number("k_scale")?, call.inputs.require_mut(["cache"])?);
+        let scale = call.settings.number("k_scale")?;
+        let [cache] = call.inputs.require_mut(["cache"])?;
         if cache.dtype() != DType::F8E4M3 {
             cache.rewrite(|_, value| scale * value);
         }

@@ -110,7 +110,8 @@ pub(super) const FAULTS: &[Fault] = &[
     )
     .from(&["vllm-project/vllm (read in deepseek_v2.py of 0.9.0)"])
     .by(&[Edit::Finished(|call| {
-        let (scale, [residual]) = (call.settings.number("residual_scale")?, call.inputs.require_mut(["residual"])?);
+        let scale = call.settings.number("residual_scale")?;
+        let [residual] = call.inputs.require_mut(["residual"])?;
         residual.rewrite(|_, value| scale * value);
         Ok(())
     })]),

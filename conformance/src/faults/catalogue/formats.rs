@@ -70,7 +70,8 @@ pub(super) const FAULTS: &[Fault] = &[
     )
     .from(&["NVIDIA/TensorRT-Model-Connect/pull/1115"])
     .by(&[Edit::Inputs(|call| {
-        let ([rows, columns], [down, across]) = (call.inputs.dims("codes")?, call.inputs.dims("scales")?);
+        let [rows, columns] = call.inputs.dims("codes")?;
+        let [down, across] = call.inputs.dims("scales")?;
         set(call, "block_rows", rows.div_ceil(down))?;
         set(call, "block_columns", columns.div_ceil(across))
     })]),
@@ -82,9 +83,11 @@ pub(super) const FAULTS: &[Fault] = &[
     )
     .from(&["vllm-project/compressed-tensors/pull/411"])
     .by(&[Edit::Inputs(|call| {
-        let ([rows, columns], [down, across]) = (call.inputs.dims("codes")?, call.inputs.dims("scales")?);
+        let [rows, columns] = call.inputs.dims("codes")?;
+        let [down, across] = call.inputs.dims("scales")?;
         // There are now more blocks than scales, so the scales repeat.
-        let (scales, shape) = (call.inputs.require("scales")?.to_f64(), [rows.div_ceil(down), columns.div_ceil(across)]);
+        let scales = call.inputs.require("scales")?.to_f64();
+        let shape = [rows.div_ceil(down), columns.div_ceil(across)];
         let repeated = |at: usize| scales[at / shape[1] % down * across + at % shape[1] % across];
         call.inputs.set("scales", dsconform_tensor::Tensor::from_fn(DType::F32, &shape, repeated));
         set(call, "block_rows", down)?;

@@ -41,7 +41,8 @@ pub(super) const FAULTS: &[Fault] = &[
         else {
             return Ok(rotated);
         };
-        let (rotary, probe) = (Rotary { layout: indexer.layout, ..site.rotary()?.clone() }, Probe::default());
+        let rotary = Rotary { layout: indexer.layout, ..site.rotary()?.clone() };
+        let probe = Probe::default();
         let (positions, plain) = unrotated(site, &rotary, &rotated)?;
         Ok(rotary.at(&probe, &positions)?.with_layout(other_layout(indexer.layout)).apply(&probe, "", &plain)?)
     })]),
@@ -61,8 +62,11 @@ pub(super) const FAULTS: &[Fault] = &[
     )
     .from(&["1CatAI/1Cat-vLLM/pull/250"])
     .by(&[Edit::Inputs(|call| {
-        let (width, [cache]) = (call.inputs.require("q")?.row_len(), call.inputs.require_mut(["cache"])?);
-        let (bytes, page, record) = (cache.to_f64(), cache.row_len(), width + 4);
+        let width = call.inputs.require("q")?.row_len();
+        let [cache] = call.inputs.require_mut(["cache"])?;
+        let bytes = cache.to_f64();
+        let page = cache.row_len();
+        let record = width + 4;
         let values = page / record * width;
         cache.rewrite(|at, _| {
             let read = match (at % page).checked_sub(values) {

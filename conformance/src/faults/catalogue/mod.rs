@@ -69,7 +69,8 @@ fn each_with(x: &Tensor, other: &Tensor, function: impl Fn(f64, f64) -> f64) -> 
 
 /// Lets `edit` change each row of `x`, given its number.
 fn each_row(x: &Tensor, mut edit: impl FnMut(usize, &mut [f64])) -> Result<Tensor> {
-    let (mut elements, width) = (values(x)?, x.dims().last().map_or(1, |&width| width.max(1)));
+    let mut elements = values(x)?;
+    let width = x.dims().last().map_or(1, |&width| width.max(1));
     elements.chunks_mut(width).enumerate().for_each(|(index, row)| edit(index, row));
     Ok(tensor(elements, x.shape())?)
 }
@@ -100,7 +101,8 @@ fn summed_in_bf16(site: &Site, total: Tensor) -> Result<Tensor> {
 /// Takes the rows of the input `name` to follow one another with no gap. What lay in the gaps reads as zero.
 fn ignore_stride(call: &mut Call, name: &str) -> Result<()> {
     let [input] = call.inputs.require_mut([name])?;
-    let (dtype, start) = (input.dtype(), input.byte_offset());
+    let dtype = input.dtype();
+    let start = input.byte_offset();
     let elements =
         Vec::from_iter(input.storage()[start..].chunks(dtype.size()).map(|bytes| dtype.decode(bytes)));
     let is_gap = |index: usize| index % (input.row_len() + input.row_gap()) >= input.row_len();

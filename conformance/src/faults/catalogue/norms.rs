@@ -36,7 +36,8 @@ pub(super) const FAULTS: &[Fault] = &[
     )
     .by(&[Edit::Value("squares", |site, _| {
         let squares = site.summands()?;
-        let (axis, width) = (squares.rank() - 1, squares.dim(squares.rank() - 1)?);
+        let axis = squares.rank() - 1;
+        let width = squares.dim(squares.rank() - 1)?;
         only_if(width > TILE)?;
         Ok(squares.narrow(axis, 0, width / TILE * TILE)?.sum_keepdim(axis)?)
     })]),

@@ -168,11 +168,11 @@ fn rows_taken_for_tokens(site: &Site, rotated: Tensor) -> Result<Tensor> {
     let mla = here(if let Attention::Latent(mla) = &site.layer()?.attention { Some(mla) } else { None })?;
     let is_query = site.point.name.ends_with("q_rope");
     let rows_per_token = if is_query { mla.heads } else { 1 + mla.latent_width / mla.rotary.width };
-    let ((positions, plain), (tokens, heads, _)) =
-        (unrotated(site, &mla.rotary, &rotated)?, rotated.dims3()?);
+    let (positions, plain) = unrotated(site, &mla.rotary, &rotated)?;
+    let (tokens, heads, _) = rotated.dims3()?;
     let rows = (0..tokens).flat_map(|token| (0..heads).map(move |head| token * rows_per_token + head));
-    let (taken, probe) =
-        (Vec::from_iter(rows.map(|row| positions.get(row).copied().unwrap_or(0))), Probe::default());
+    let taken = Vec::from_iter(rows.map(|row| positions.get(row).copied().unwrap_or(0)));
+    let probe = Probe::default();
     let turned =
         mla.rotary.at(&probe, &taken)?.apply(&probe, "", &plain.reshape((tokens * heads, 1, ()))?)?;
     Ok(turned.reshape(rotated.shape())?)

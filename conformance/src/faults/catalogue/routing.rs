@@ -72,7 +72,8 @@ pub(super) const FAULTS: &[Fault] = &[
     .by(&[Edit::Value("router.group_worth", |site, worth| {
         let (router, scores) = (site.router()?, site.latest("router.scores")?);
         only_if(router.method == Method::GroupLimitedGreedy)?;
-        let (best, size) = (top_k_rows(scores, router.kept_groups)?, scores.dim(1)? / router.groups);
+        let best = top_k_rows(scores, router.kept_groups)?;
+        let size = scores.dim(1)? / router.groups;
         each_row(&worth, |token, row| {
             let is_passed_over = |group: usize| best[token].iter().all(|expert| expert / size != group);
             (0..row.len()).filter(|&group| is_passed_over(group)).for_each(|group| row[group] = f64::NEG_INFINITY);

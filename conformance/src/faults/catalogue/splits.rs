@@ -43,7 +43,8 @@ pub(super) const FAULTS: &[Fault] = &[
     .by(&[Edit::Inputs(|call| {
         let [_, tokens, heads] = call.inputs.dims("part_lse")?;
         let [lse] = call.inputs.require_mut(["part_lse"])?;
-        let (stored, part) = (lse.to_f64(), tokens * heads);
+        let stored = lse.to_f64();
+        let part = tokens * heads;
         lse.rewrite(|at, _| stored[at / part * part + at % heads * tokens + at % part / heads]);
         Ok(())
     })]),

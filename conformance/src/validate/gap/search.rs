@@ -89,12 +89,14 @@ impl Gap {
     ) -> Result<Search> {
         let rows = self.last_rows(session);
         let mut distances = Vec::from_iter(finding.tokens.iter().map(|token| token.distance));
-        let (mut search, mut flipped) = (Search::default(), std::collections::BTreeSet::new());
+        let mut search = Search::default();
+        let mut flipped = std::collections::BTreeSet::new();
         let per_token: f64 =
             self.steps.iter().map(|step| flops_per_token(session.settings, session.tokens, step)).sum();
         let per_run = per_token * session.tokens.len() as f64 + OVERHEAD_FLOPS * self.steps.len() as f64;
         let mut allowance = SEARCH_FLOPS.max(4.0 * per_run);
-        let (mut tried, mut progressed) = (0, true);
+        let mut tried = 0;
+        let mut progressed = true;
 
         for limit in ROUNDS {
             let is_suspect = |&row: &usize| {
@@ -274,10 +276,11 @@ impl Gap {
     ) -> Result<bool> {
         let rows = self.last_rows(session);
         let is_exposed = |row: usize| {
-            let (token, start) = (rows[row], session.tokens.sequence_start(rows[row]));
+            let token = rows[row];
+            let start = session.tokens.sequence_start(rows[row]);
             let exposes = |&index: &usize| {
-                let (tied, first) =
-                    (&self.choices[index].tied, if self.reaches_other_tokens(index) { start } else { token });
+                let tied = &self.choices[index].tied;
+                let first = if self.reaches_other_tokens(index) { start } else { token };
                 tied.get(tied.partition_point(|&other| other < first)).is_some_and(|&other| other <= token)
             };
             !search.exhausted.contains(&token) && witness.choices.iter().any(exposes)

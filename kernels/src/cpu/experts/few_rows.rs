@@ -15,7 +15,8 @@ pub(super) struct FewRows {
 
 impl FewRows {
     pub fn new<S: Isa>(isa: S, x: Codes) -> Self {
-        let (mut values, slabs) = (Scratch::new(x.rows * x.depth), x.slabs().count());
+        let mut values = Scratch::new(x.rows * x.depth);
+        let slabs = x.slabs().count();
         vectorized!(isa, {
             for row in 0..x.rows {
                 for (slab, channels) in x.slabs() {
@@ -53,7 +54,8 @@ fn tile<S: Isa, const ROWS: usize>(isa: S, values: &[f32], band: Codes, first: u
                 next.get(TILE_WEIGHTS * channels.start..TILE_WEIGHTS * channels.end).unwrap_or_default(),
             );
             // Equal lengths let the compiler drop the loop's bounds checks.
-            let (start, depth) = (channels.start, channels.len());
+            let start = channels.start;
+            let depth = channels.len();
             let (mut weights, mut rows): ([&[u8]; TILE_WEIGHTS], [&[f32]; ROWS]) =
                 ([&[]; TILE_WEIGHTS], [&[]; ROWS]);
             for (index, weight) in weights.iter_mut().enumerate() {

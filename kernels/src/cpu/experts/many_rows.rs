@@ -15,13 +15,14 @@ pub(super) struct ManyRows {
 
 impl ManyRows {
     pub fn new<S: Isa>(isa: S, x: Codes) -> Self {
-        let (padded, slabs) = (x.rows.next_multiple_of(S::LANES), x.slabs().count());
+        let padded = x.rows.next_multiple_of(S::LANES);
+        let slabs = x.slabs().count();
         let mut panels = Scratch::new(slabs * GROUP * padded);
         vectorized!(isa, {
             for (slab, channels) in x.slabs() {
                 for row in 0..x.rows {
-                    let (codes, first) =
-                        (&x.codes[row * x.stride..][channels.clone()], row - row % (2 * S::LANES));
+                    let codes = &x.codes[row * x.stride..][channels.clone()];
+                    let first = row - row % (2 * S::LANES);
                     let column = &mut panels[(slab * padded + first) * GROUP + row - first..];
                     pack_column(
                         isa,
@@ -37,13 +38,12 @@ impl ManyRows {
     }
 
     pub fn multiply<S: Isa>(&self, isa: S, band: Codes) -> Vec<BandSums> {
-        let (mut totals, mut tile) = (Scratch::new(BAND * self.padded), Tile::EMPTY);
+        let mut totals = Scratch::new(BAND * self.padded);
+        let mut tile = Tile::EMPTY;
         vectorized!(isa, {
             for (slab, channels) in band.slabs() {
-                let (panels, scale) = (
-                    &self.panels[slab * GROUP * self.padded..][..GROUP * self.padded],
-                    band.scales[slab] * E4M3_FACTOR,
-                );
+                let panels = &self.panels[slab * GROUP * self.padded..][..GROUP * self.padded];
+                let scale = band.scales[slab] * E4M3_FACTOR;
                 for first in (0..band.rows).step_by(MAX_ROWS) {
                     let codes = &band.codes[first * band.stride + channels.start..];
                     tile.fill(isa, codes, band.stride, channels.len());

@@ -57,15 +57,17 @@ impl Kernel for Product {
     }
 
     fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
-        let (x, x_scales) =
-            (call.inputs.require("x")?.elements(), call.inputs.require("x_scales")?.elements());
-        let (w, w_scales) =
-            (call.inputs.require("w")?.elements(), call.inputs.require("w_scales")?.elements());
+        let x = call.inputs.require("x")?.elements();
+        let x_scales = call.inputs.require("x_scales")?.elements();
+        let w = call.inputs.require("w")?.elements();
+        let w_scales = call.inputs.require("w_scales")?.elements();
         let offsets: &[i32] = &call.inputs.require("offsets")?.elements()[..=self.groups];
         let [out] = call.outputs.require_mut(["out"])?;
-        let (Self { depth, columns, x_stride, out_stride, .. }, slabs) = (*self, self.slabs());
+        let Self { depth, columns, x_stride, out_stride, .. } = *self;
+        let slabs = self.slabs();
 
-        let (mut blocks, mut rest) = (Vec::new(), out.elements_mut::<T>());
+        let mut blocks = Vec::new();
+        let mut rest = out.elements_mut::<T>();
         for (group, ends) in offsets.windows(2).enumerate() {
             for first in (ends[0] as usize..ends[1] as usize).step_by(BLOCK_ROWS) {
                 let rows = BLOCK_ROWS.min(ends[1] as usize - first);
@@ -112,8 +114,8 @@ fn write<S: Isa, T: Element>(isa: S, op: &Product, sums: &[Vec<BandSums>], out: 
             for at in isa.steps(out.len()) {
                 let mut value = isa.load(&sums[band][row][at..]);
                 if let Some(limit) = op.swiglu_limit {
-                    let (gate, up) =
-                        (value.min(isa.splat(limit)), isa.load(&sums[op.columns / BAND + band][row][at..]));
+                    let gate = value.min(isa.splat(limit));
+                    let up = isa.load(&sums[op.columns / BAND + band][row][at..]);
                     value = gate * gate.sigmoid() * up.min(isa.splat(limit)).max(isa.splat(-limit));
                 }
                 value.store(&mut out[at..]);

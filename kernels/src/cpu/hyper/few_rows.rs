@@ -15,7 +15,8 @@ pub(super) fn project<S: Isa, T: Element, const TOKENS: usize>(
     width: usize,
     upcoming: &[T],
 ) -> ([PerToken; STREAMS], PerToken) {
-    let (tokens, mut results) = (streams.len() / width, [[0.0; BLOCK]; STREAMS + 1]);
+    let tokens = streams.len() / width;
+    let mut results = [[0.0; BLOCK]; STREAMS + 1];
     let mut lookahead = Lookahead::new(upcoming, tokens.div_ceil(TOKENS) * width / S::LANES);
     for first in (0..tokens).step_by(TOKENS) {
         // For each token, a vector for each row and then one for the squares.
@@ -26,8 +27,10 @@ pub(super) fn project<S: Isa, T: Element, const TOKENS: usize>(
             let values: [_; TOKENS] =
                 std::array::from_fn(|token| &streams[(first + token).min(tokens - 1) * width + start..]);
             vectorized!(isa, {
-                let (mut rows, mut values, mut ahead, depth) =
-                    (rows, values, lookahead, DEPTH.min(width - start));
+                let mut rows = rows;
+                let mut values = values;
+                let mut ahead = lookahead;
+                let depth = DEPTH.min(width - start);
                 // Equal lengths let the compiler drop the loop's bounds checks.
                 for row in &mut rows {
                     *row = &row[..depth];

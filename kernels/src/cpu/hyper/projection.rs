@@ -43,7 +43,8 @@ impl<'a, const MIXES: usize> Projector<'a, MIXES> {
 
     /// The products and the sums of squares of one block.
     pub fn project<S: Isa, T: Element>(&mut self, isa: S, streams: &[T]) -> ([PerToken; MIXES], PerToken) {
-        let (width, tokens) = (self.width, streams.len() / self.width);
+        let width = self.width;
+        let tokens = streams.len() / self.width;
         self.sums.fill(0.0);
         for start in (0..width).step_by(SLAB_CHANNELS) {
             let channels = start..width.min(start + SLAB_CHANNELS);
@@ -71,7 +72,8 @@ impl<'a, const MIXES: usize> Projector<'a, MIXES> {
                 add_slab(self, isa, slab_tokens, channels.clone(), &mut next_pieces);
             }
         }
-        let (mut products, mut squares) = ([[0.0; BLOCK]; MIXES], [0.0; BLOCK]);
+        let mut products = [[0.0; BLOCK]; MIXES];
+        let mut squares = [0.0; BLOCK];
         vectorized!(isa, {
             for (token, sums) in self.sums.chunks_exact(Self::sums_per_token::<S>()).take(tokens).enumerate()
             {
@@ -140,7 +142,8 @@ impl<'a, const MIXES: usize> Projector<'a, MIXES> {
     ) -> usize {
         vectorized!(isa, {
             // Equal, bounded lengths let the compiler drop the loop's bounds checks.
-            let (slab, depth) = (&slab[..TOKENS], rows[0].len().min(SLAB_CHANNELS));
+            let slab = &slab[..TOKENS];
+            let depth = rows[0].len().min(SLAB_CHANNELS);
             let mut rows = *rows;
             for row in &mut rows {
                 *row = &row[..depth];

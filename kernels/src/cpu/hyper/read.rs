@@ -139,7 +139,9 @@ impl<'a, T: Element, const ROWS: usize> Reader<'a, T, ROWS> {
         upcoming: &[T],
     ) -> [PerToken; ROWS] {
         let HcHead { hidden, norm_epsilon, hc_epsilon, .. } = self.op;
-        let (first, tokens, width) = (block * self.block, out.len() / hidden, STREAMS * hidden);
+        let first = block * self.block;
+        let tokens = out.len() / hidden;
+        let width = STREAMS * hidden;
         let streams = &self.streams[first * width..][..tokens * width];
         let (mut mixes, squares) = project(streams);
         let mut factors = [0.0; BLOCK];
@@ -171,8 +173,8 @@ fn of_token<const N: usize>(rows: &[PerToken], token: usize) -> [f32; N] {
 
 #[inline(always)]
 fn collapse<S: Isa, T: Element>(isa: S, streams: &[T], pre: [f32; STREAMS], out: &mut [T], upcoming: &[T]) {
-    let (streams, mut lookahead) =
-        (split_streams(streams, out.len()), Lookahead::new(upcoming, 2 * out.len() / S::LANES));
+    let streams = split_streams(streams, out.len());
+    let mut lookahead = Lookahead::new(upcoming, 2 * out.len() / S::LANES);
     for_vectors!(lanes in out.len(), {
         let mut sum = isa.splat(0.0);
         for stream in 0..STREAMS {

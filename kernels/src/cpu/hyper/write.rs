@@ -20,13 +20,15 @@ impl Kernel for HcPost {
         let post = call.inputs.require("post")?.elements().as_chunks().0;
         let comb = call.inputs.require("comb")?.elements().as_chunks().0.as_chunks().0;
         let [out, factors] = call.outputs.require_mut(["out", "norm_factor"])?;
-        let (hidden, width) = (self.hidden, STREAMS * self.hidden);
+        let hidden = self.hidden;
+        let width = STREAMS * self.hidden;
         runs(out, self.tokens, width)
             .zip(&mut factors.elements_mut::<f32>()[..self.tokens])
             .enumerate()
             .with_min_len(items_per_task(width))
             .for_each(|(token, (out, factor))| {
-                let (streams, update) = (&streams[token * width..], &update[token * hidden..][..hidden]);
+                let streams = &streams[token * width..];
+                let update = &update[token * hidden..][..hidden];
                 let squares = vectorized!(isa, mix(isa, streams, update, post[token], comb[token], out));
                 *factor = norm_factor(squares, width, self.norm_epsilon);
             });

@@ -30,7 +30,8 @@ impl Kernel for IndexerScores {
         let cache: &[u8] = call.inputs.require("cache")?.elements();
         let page_table: &[i32] = call.inputs.require("page_table")?.elements();
         let lengths: &[i32] = call.inputs.require("lengths")?.elements();
-        let ([scores], heads) = (call.outputs.require_mut(["scores"])?, self.heads);
+        let [scores] = call.outputs.require_mut(["scores"])?;
+        let heads = self.heads;
         if self.max_pages == 0 {
             return Ok(());
         }
@@ -42,8 +43,8 @@ impl Kernel for IndexerScores {
                     isa,
                     Query::new(isa, &q[own.start * WIDTH..], &weights[own.clone()], scales, self.scale)
                 );
-                let (length, table) =
-                    (lengths[index] as usize, &page_table[index / self.queries * self.max_pages..]);
+                let length = lengths[index] as usize;
+                let table = &page_table[index / self.queries * self.max_pages..];
                 let pages = length.div_ceil(PAGE_KEYS);
                 let page = |index: usize| {
                     &cache[(table[index.min(pages - 1)] as usize - self.first_page) * PAGE_BYTES..]
@@ -86,7 +87,8 @@ impl Query {
         scales: Option<&[f32]>,
         scale: f32,
     ) -> Self {
-        let (panel, heads) = (2 * S::LANES, weights.len());
+        let panel = 2 * S::LANES;
+        let heads = weights.len();
         let padded = heads.next_multiple_of(panel);
         let mut query = Self { panels: Scratch::new(padded * WIDTH), weights: Scratch::new(padded) };
         for head in 0..heads {
@@ -114,7 +116,8 @@ impl Query {
         scores: &mut [f32; PAGE_KEYS],
     ) {
         const TILE_BYTES: usize = PAGE_BYTES / (PAGE_KEYS / MAX_ROWS);
-        let (key_scales, zero) = (bytemuck::cast_slice::<_, f32>(&page[PAGE_KEYS * WIDTH..]), isa.splat(0.0));
+        let key_scales = bytemuck::cast_slice::<_, f32>(&page[PAGE_KEYS * WIDTH..]);
+        let zero = isa.splat(0.0);
         for first in (0..PAGE_KEYS).step_by(KEYS) {
             if first % MAX_ROWS == 0 {
                 tile.fill(isa, &page[first * WIDTH..], WIDTH, WIDTH);

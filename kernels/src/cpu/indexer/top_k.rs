@@ -72,11 +72,13 @@ fn likely_bound<S: Isa, T: Element>(isa: S, scores: &[T], top_k: usize, keys: &m
 /// The keys of the scores that reach `bound`: of all, or with a `step` of the first of every so many runs of 16.
 #[inline(always)]
 fn gather<S: Isa, T: Element>(isa: S, scores: &[T], step: usize, bound: f32, keys: &mut Vec<u64>) {
-    let (bound, run) = (isa.splat(bound), if step == 1 { STRETCH } else { MAX_LANES });
+    let bound = isa.splat(bound);
+    let run = if step == 1 { STRETCH } else { MAX_LANES };
     keys.clear();
     for first in (0..scores.len()).step_by(run * step) {
-        let (scores, mut widened, mut reaching) =
-            (&scores[first..scores.len().min(first + run)], [0.0; STRETCH], 0);
+        let scores = &scores[first..scores.len().min(first + run)];
+        let mut widened = [0.0; STRETCH];
+        let mut reaching = 0;
         for at in isa.steps(scores.len()) {
             let vector = isa.load(&scores[at..]).first(scores.len() - at, f32::NEG_INFINITY);
             vector.store(&mut widened[at..]);

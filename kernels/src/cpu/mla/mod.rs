@@ -130,7 +130,8 @@ fn panels<S: Isa>(op: &MlaDecode) -> impl Iterator<Item = Panel> + use<S> {
 
 /// The queries in float32, transposed within each panel to `[pair of channels, row, 2]`.
 fn pack_queries<S: Isa, T: Element>(isa: S, op: &MlaDecode, q: &[T]) -> Scratch {
-    let (rows, width) = (op.queries * op.heads, op.entry_width);
+    let rows = op.queries * op.heads;
+    let width = op.entry_width;
     let even_width = width.next_multiple_of(2);
     let mut packed = Scratch::new(rows.next_multiple_of(S::LANES) * even_width);
     let mut widened = [[0.0; WIDTH]; 4];
@@ -168,8 +169,8 @@ fn merge<S: Isa, T: Element>(isa: S, parts: &[Part], row: usize, out: &mut [T]) 
     let total = parts.iter().fold(0.0, |total, part| total + share(part) * f64::from(part.totals[row]));
     let mut sums = [0.0; WIDTH];
     for part in parts.iter().filter(|_| total != 0.0) {
-        let (weight, values) =
-            (isa.splat((share(part) / total) as f32), &part.values[row * WIDTH..][..WIDTH]);
+        let weight = isa.splat((share(part) / total) as f32);
+        let values = &part.values[row * WIDTH..][..WIDTH];
         for_vectors!(lanes in WIDTH, {
             isa.load(&values[lanes()]).mul_add(weight, isa.load(&sums[lanes()])).store(&mut sums[lanes()]);
         });

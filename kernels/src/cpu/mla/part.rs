@@ -32,7 +32,8 @@ struct Tile<'a> {
 
 impl Part {
     pub fn attend<S: Isa, T: Element>(isa: S, sequence: &Sequence, keys: Range<usize>) -> Self {
-        let (op, even_width) = (sequence.op, sequence.op.entry_width.next_multiple_of(2));
+        let op = sequence.op;
+        let even_width = sequence.op.entry_width.next_multiple_of(2);
         let rows = (op.queries * op.heads).next_multiple_of(S::LANES);
         let mut part = Self {
             peaks: Scratch::new(rows),
@@ -40,8 +41,10 @@ impl Part {
             values: Scratch::new(rows * WIDTH),
         };
         part.peaks.fill(f32::MIN);
-        let (mut entries, mut weights) = (Scratch::new(TILE_KEYS * WIDTH), Scratch::new(TILE_KEYS * PANEL));
-        let (entries, weights) = (entries.as_chunks_mut().0, weights.as_chunks_mut().0);
+        let mut entries = Scratch::new(TILE_KEYS * WIDTH);
+        let mut weights = Scratch::new(TILE_KEYS * PANEL);
+        let entries = entries.as_chunks_mut().0;
+        let weights = weights.as_chunks_mut().0;
 
         let mut halves = Scratch::new(TILE_KEYS * 2 * PANEL);
         let halves = halves.as_chunks_mut().0;

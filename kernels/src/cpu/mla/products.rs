@@ -29,8 +29,8 @@ pub(super) fn add_logits<S: Isa, const KEYS: usize, const VECTORS: usize>(
     vectorized!(isa, {
         let pairs = entries[..KEYS].as_flattened()[first_channel..].as_chunks::<2>().0;
         let turns = queries.chunks_exact(VECTORS * S::LANES);
-        let (mut sums, mut lookahead) =
-            ([[isa.splat(0.0); VECTORS]; KEYS], Lookahead::new(upcoming, turns.len()));
+        let mut sums = [[isa.splat(0.0); VECTORS]; KEYS];
+        let mut lookahead = Lookahead::new(upcoming, turns.len());
         for (column, rows) in pairs.windows((KEYS - 1) * WIDTH / 2 + 1).zip(turns) {
             lookahead.advance(isa);
             let rows = isa.load_several::<VECTORS>(rows);

@@ -49,7 +49,8 @@ impl Element for bf16 {
     #[inline(always)]
     fn narrow<S: Isa>(isa: S, lanes: Floats<S>, target: &mut [Self]) {
         let simd = isa.simd();
-        let (bits, half) = (cast(lanes), simd.splat_u32s(16));
+        let bits = cast(lanes);
+        let half = simd.splat_u32s(16);
         // Adding just under half a step, and one more to an odd result, carries exactly when rounding goes up.
         let odd = simd.and_u32s(simd.wrapping_dyn_shr_u32s(bits, half), simd.splat_u32s(1));
         let rounded = simd.add_u32s(simd.add_u32s(bits, simd.splat_u32s(0x7fff)), odd);

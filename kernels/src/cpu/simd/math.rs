@@ -29,7 +29,8 @@ impl<S: Isa> Vector<S> {
     #[inline(always)]
     pub fn exp(self) -> Self {
         // Beyond these the result is 0 or infinity. Comparing, unlike `max`, lets NaN through.
-        let (low, high) = (self.isa.splat(-105.0), self.isa.splat(89.0));
+        let low = self.isa.splat(-105.0);
+        let high = self.isa.splat(89.0);
         let (exponent, mantissa) =
             self.below(low).select(low, high.below(self).select(high, self)).exp_parts();
         // In two factors, since 2^exponent alone may be out of range.

@@ -101,7 +101,8 @@ fn scores_are_accurate_where_exp_overflows_or_underflows() {
 
 #[test]
 fn limits_and_nan_come_through() {
-    let (infinity, nan) = (f32::INFINITY, f32::NAN);
+    let infinity = f32::INFINITY;
+    let nan = f32::NAN;
     let table = [
         (Function::Exp, [-infinity, 0.0, 88.73, infinity, nan], [0.0, 1.0, infinity, infinity, nan]),
         (Function::SoftmaxWeight, [-infinity, f32::MIN, -87.0, 0.0, nan], [0.0, 0.0, 0.0, 1.0, nan]),

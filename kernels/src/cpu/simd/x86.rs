@@ -75,8 +75,8 @@ impl Isa for Avx2 {
 
     #[inline(always)]
     fn widen_e4m3(self, codes: &[u8]) -> Floats<Self> {
-        let (sse2, extended) =
-            (self.0.sse2, self.0.sse4_1._mm_cvtepi8_epi16(cast([read::<u64, _>(codes), 0])));
+        let sse2 = self.0.sse2;
+        let extended = self.0.sse4_1._mm_cvtepi8_epi16(cast([read::<u64, _>(codes), 0]));
         let halves = sse2._mm_and_si128(sse2._mm_slli_epi16::<7>(extended), sse2._mm_set1_epi16(E4M3_FIELDS));
         self.widen_f16(cast_slice(&[halves]))
     }

@@ -55,7 +55,8 @@ pub fn mla(
     splits: usize,
 ) -> Call {
     const PAGE: usize = 16;
-    let (batch, max_pages) = (lengths.len(), lengths.iter().max().map_or(0, |length| length.div_ceil(PAGE)));
+    let batch = lengths.len();
+    let max_pages = lengths.iter().max().map_or(0, |length| length.div_ceil(PAGE));
     let pages = batch * max_pages;
     let is_used = |listed: usize, offset| listed % max_pages * PAGE + offset < lengths[listed / max_pages];
     let table = |listed| if is_used(listed, 0) { (pages - 1 - listed) as f64 } else { -1.0 };

@@ -142,7 +142,9 @@ impl Driver {
 
     fn load(&mut self, ptx: &[u8]) -> Result<usize, Failure> {
         use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
-        let (ptx, mut log, mut module) = (c_string(ptx)?, vec![0u8; JIT_LOG_BYTES], ptr::null_mut());
+        let ptx = c_string(ptx)?;
+        let mut log = vec![0u8; JIT_LOG_BYTES];
+        let mut module = ptr::null_mut();
         let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast::<c_void>(), ptr::without_provenance_mut(log.len() - 1)];
         // SAFETY: the image is NUL-terminated PTX, which the driver copies, and the log is as long as it is told.
@@ -173,7 +175,8 @@ impl Driver {
         let (function, granted) = match self.functions.entry((launch.module, launch.entry.clone())) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
-                let (module, entry) = (self.modules[launch.module], c_string(launch.entry.as_bytes())?);
+                let module = self.modules[launch.module];
+                let entry = c_string(launch.entry.as_bytes())?;
                 // SAFETY: modules stay loaded as long as the context.
                 let function = unsafe { result::module::get_function(module, entry) };
                 place.insert((function.map_err(cannot(&format!("find {}", launch.entry)))?, 0))
@@ -262,8 +265,11 @@ pub(super) struct ReadyLaunch<'l> {
 /// parameter within the constant bank, and on Hopper the bank's first free byte is not a multiple of 64.
 pub(super) fn enqueue(launches: &[ReadyLaunch], stream: sys::CUstream) -> Result<(), DriverError> {
     for ReadyLaunch { function, launch, pointers, .. } in launches {
-        let ([x, y, z], [tx, ty, tz], shared) = (launch.grid, launch.block, launch.shared_bytes);
-        let (pointers, no_extra) = (pointers.as_ptr().cast_mut(), ptr::null_mut());
+        let [x, y, z] = launch.grid;
+        let [tx, ty, tz] = launch.block;
+        let shared = launch.shared_bytes;
+        let pointers = pointers.as_ptr().cast_mut();
+        let no_extra = ptr::null_mut();
         // SAFETY: the function's module is loaded, and there is a pointer for each parameter that its PTX declares.
         // The driver only copies what they point to, before it returns.
         unsafe { sys::cuLaunchKernel(*function, x, y, z, tx, ty, tz, shared, stream, pointers, no_extra) }
@@ -282,7 +288,8 @@ fn encode(map: &TiledMap) -> Result<[u8; 128], Failure> {
         4 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
         _ => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
     };
-    let (mut encoded, steps) = (Encoded([0; 128]), vec![1; map.shape.len()]);
+    let mut encoded = Encoded([0; 128]);
+    let steps = vec![1; map.shape.len()];
     // SAFETY: `encoded` has a map's size and alignment, and each array has the length that the rank implies.
     unsafe {
         sys::cuTensorMapEncodeTiled(

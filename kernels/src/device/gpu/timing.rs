@@ -43,7 +43,8 @@ impl Driver {
                 .new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT))
                 .map_err(cannot("make an event"))
         };
-        let (events, flush) = ([event()?, event()?], (flush_buffer, self.flush_bytes));
+        let events = [event()?, event()?];
+        let flush = (flush_buffer, self.flush_bytes);
         let stopwatch = Stopwatch { stream, events, flush, launches };
         let seconds = match clock {
             Clock::Events => (0..calls)
@@ -98,8 +99,8 @@ impl Stopwatch<'_> {
 
     /// Two events cost as much as a tiny kernel. So this takes what many calls add to a graph of as many flushes.
     fn mean_in_graphs(&self, replays: u64) -> Result<f64, Failure> {
-        let (whole, flushes) =
-            (self.graph(|| self.flush().and_then(|()| self.launch()))?, self.graph(|| self.flush())?);
+        let whole = self.graph(|| self.flush().and_then(|()| self.launch()))?;
+        let flushes = self.graph(|| self.flush())?;
         let added = |_| Ok(self.seconds(|| whole.launch())? - self.seconds(|| flushes.launch())?);
         let total =
             (0..replays).map(added).sum::<Result<f64, _>>().map_err(|error| fault(self.launches, error))?;

@@ -138,7 +138,9 @@ pub(super) fn serve_if_asked() -> Option<io::Result<()>> {
 }
 
 fn serve(mut socket: &UnixStream) -> io::Result<()> {
-    let (mut driver, mut input, mut output) = (Driver::open(), Vec::new(), Vec::new());
+    let mut driver = Driver::open();
+    let mut input = Vec::new();
+    let mut output = Vec::new();
     loop {
         let (request, input_bytes, output_bytes): Header = receive(socket)?;
         input.resize(input_bytes, 0);
