@@ -12,11 +12,11 @@ use anyhow::{Context, Result, ensure};
 use dsconform_checkpoint::presets::published_keys;
 use dsconform_checkpoint::writer::write_synthetic;
 use dsconform_checkpoint::{Checkpoint, WeightFormat};
-use dsconform_conformance::{Job, ValidateOptions, validate};
 use dsconform_reference::math::{map, values, widen};
 use dsconform_reference::{Chunk, Hook, LayerState, Model, Point, Probe, Tensor};
 use dsconform_reports::Verdict;
 use dsconform_tensor::{DType, FloatFormat, Generator, TensorFile};
+use dsconform_validate::{Job, ValidateOptions, validate};
 use serde_json::{Value, json};
 
 const MAX_LAYER_SECONDS: f64 = 90.0;
@@ -118,7 +118,7 @@ fn child(folder: &Path, layers: &str) -> Result<()> {
     let options =
         ValidateOptions { layers: layers.parse().map_err(anyhow::Error::msg)?, ..Default::default() };
     let observer = |event| {
-        if let dsconform_conformance::Event::Estimate(time) = event {
+        if let dsconform_validate::Event::Estimate(time) = event {
             print!("estimated {:.0} s; ", time.as_secs_f64());
         }
         ControlFlow::Continue(())

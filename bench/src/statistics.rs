@@ -3,7 +3,7 @@
 //! A shared machine now and then stalls a measurement by any amount. So the bounds are Yuen's: Student's `t` about a
 //! trimmed mean of logarithms.
 
-use dsconform_conformance::judge::student;
+use dsconform_judge::student;
 
 /// Leaves 0.5% of a normal distribution on each side.
 const SIGMAS: f64 = 2.576;

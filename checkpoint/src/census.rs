@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use dsconform_reference::{Family, WeightSpec};
+use dsconform_reference::WeightSpec;
 
 use crate::layout::Layout;
 use crate::names::{Part, split_module};
@@ -29,7 +29,7 @@ impl<'a> Census<'a> {
         let is_module =
             |depth: usize| ["enorm", "hnorm", "eh_proj", "e_proj"].iter().any(|leaf| holds(depth, leaf));
         // V4-Flash-0731 keeps another drafter under the same prefix.
-        let is_drafter = layout.settings.family == Family::V4
+        let is_drafter = layout.settings.family.has_native_names
             && !stored.iter().any(|&depth| is_module(depth))
             && layout.store.tensors.iter().any(|(name, _)| name.starts_with("mtp."));
 

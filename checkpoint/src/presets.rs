@@ -133,7 +133,7 @@ pub fn small_keys(family: Family, changes: Value) -> Value {
         "vocab_size": 37, "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 3,
         "num_attention_heads": 4, "rms_norm_eps": 1e-3, "first_k_dense_replace": 1,
         "n_routed_experts": 12, "n_shared_experts": 2, "moe_intermediate_size": 7, "num_experts_per_tok": 3,
-        "norm_topk_prob": family >= Family::V3, "routed_scaling_factor": 2.5, "n_group": 4, "topk_group": 2,
+        "norm_topk_prob": family.router.normalizes, "routed_scaling_factor": 2.5, "n_group": 4, "topk_group": 2,
         "q_lora_rank": 14, "kv_lora_rank": 18, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 6,
         "index_n_heads": 9, "index_head_dim": 16, "index_topk": 5, "rope_theta": 1000,
         "rope_scaling": {
@@ -155,6 +155,7 @@ pub fn small_keys(family: Family, changes: Value) -> Value {
             "compress_ratios": [0, 4, 7, 0], "num_key_value_heads": 1, "compress_rope_theta": 4000,
             "hc_mult": 4, "hc_sinkhorn_iters": 5, "hc_eps": 1e-4,
         }),
+        _ => panic!("{} has no small preset", family.name),
     };
     merged([common, own, changes])
 }

@@ -6,9 +6,9 @@ use dsconform_kernels::KernelError;
 use dsconform_tensor::Call;
 
 use crate::candidate::no_kernel;
-use crate::judge::has_ending;
 use crate::signature::{Survey, candidate_op};
 use crate::{Backend, Candidate, Op, Support};
+use dsconform_reference::stage::has_ending;
 
 /// A user's kernel, started, and the operation that it computes.
 pub struct Entrant {

@@ -2,7 +2,7 @@
 
 use dsconform_reports::{Breach, Measure};
 
-use crate::judge::Finding;
+use dsconform_judge::Finding;
 
 /// What came of one case.
 #[derive(Clone, Debug)]

@@ -15,7 +15,8 @@ use crate::domain::{Domain, TensorSpec};
 use crate::generate::one_for_each_feature;
 use crate::laws::KERNEL_LAWS;
 use crate::ops::LAYER;
-use crate::{Case, Fault, OPS, Op};
+use crate::{Case, OPS, Op};
+use dsconform_faults::Fault;
 
 /// The operations that a candidate may compute. Whole layers are assembled from them.
 pub fn candidate_ops() -> impl Iterator<Item = &'static dyn Op> {

@@ -2,10 +2,8 @@
 
 use std::collections::HashSet;
 
-use dsconform_conformance::{
-    Candidate, CpuKernels, CudaKernels, Fault, Imitation, Op, Outcome, diagnose, op_named, score_faults,
-    try_call,
-};
+use dsconform_conformance::{Candidate, CpuKernels, CudaKernels, Op, explain_call, op_named, score_faults};
+use dsconform_faults::{Fault, MODEL};
 use dsconform_reports::{Explanation, Verdict};
 use dsconform_tensor::{Call, Generator, Tensor};
 
@@ -28,7 +26,7 @@ fn explain(
         let values = out.to_f64();
         *out = Tensor::from_fn(out.dtype(), out.shape(), |index| spoil(&values, index));
     }
-    diagnose(op, &call, &finished, 0).unwrap()
+    explain_call(op, &call, &finished, 0).unwrap()
 }
 
 fn named(case: &str, misread: impl Fn(&mut Call)) -> Vec<String> {
@@ -45,20 +43,7 @@ fn described(case: &str, spoil: impl FnMut(&[f64], usize) -> f64) -> String {
 fn ids_are_distinct_and_every_fault_has_an_operation() {
     let ids: HashSet<_> = Fault::all().map(|fault| fault.id).collect();
     assert_eq!(ids.len(), Fault::all().count());
-    assert!(Fault::all().all(|fault| op_named(fault.op).is_some()));
-}
-
-#[test]
-fn sound_code_passes_every_case_of_the_operations_without_kernels() {
-    let ops: HashSet<_> = Fault::all().map(|fault| fault.op).collect();
-    let without_kernels =
-        ops.into_iter().filter(|&op| dsconform_conformance::OPS.iter().all(|own| own.name() != op));
-    for op in without_kernels.map(|op| op_named(op).unwrap()) {
-        for case in op.cases() {
-            let outcome = try_call(op, &case.call(1), &mut Imitation(&Fault::NONE), 1);
-            assert!(matches!(outcome, Outcome::Held(_)), "{}: {outcome:?}", case.name);
-        }
-    }
+    assert!(Fault::all().all(|fault| fault.op == MODEL || op_named(fault.op).is_some()));
 }
 
 #[test]
@@ -119,7 +104,7 @@ fn a_sequence_without_keys_is_not_the_source_of_a_permutation() {
     CudaKernels::emulated(None, 0).run(op.name(), &mut finished).unwrap();
     let mut random = Generator::new(0, "noise");
     finished.outputs.get_mut("lse").unwrap().rewrite(|_, value| value + 1e-2 * random.bell());
-    let description = diagnose(op, &call, &finished, 0).unwrap().description.unwrap();
+    let description = explain_call(op, &call, &finished, 0).unwrap().description.unwrap();
     assert!(description.ends_with("neither a scale nor a permutation."), "{description}");
 }
 

@@ -61,7 +61,7 @@ prop_compose! {
         });
         let mut settings = small(family, changes).unwrap();
         // Rounding after the rotation would depend on the absolute position, so only the cache is quantised.
-        Quantization { cache: DEEPSEEK.v4.cache.filter(|_| quantized), ..Quantization::NONE }.apply(&mut settings);
+        Quantization { cache: DEEPSEEK.entries.cache.filter(|_| quantized), ..Quantization::NONE }.apply(&mut settings);
         settings
     }
 }

@@ -97,12 +97,28 @@ impl TraceFile {
                 format!("`{name}` has shape {:?}, and so no row {row}", stored.shape),
             ));
         }
-        read(&self.path, stored, rows)
+        let Some(held) = self.trace.stages.get(name) else { return read(&self.path, stored, rows) };
+        let Some(rows) = rows else { return Ok(held.clone()) };
+        let bytes = held.to_bytes();
+        let size = bytes.len() / available.max(1);
+        let picked = Vec::from_iter(rows.iter().map(|row| &bytes[row * size..][..size])).concat();
+        Tensor::from_bytes(held.dtype(), &[&[rows.len()], &held.shape()[1..]].concat(), &picked)
+            .map_err(|error| FileError::new(&self.trace.name, error))
     }
 
     /// The path that it was opened from.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+}
+
+/// A trace that is in memory already, such as an embedded golden.
+impl From<Trace> for TraceFile {
+    fn from(trace: Trace) -> Self {
+        let stored =
+            |stage: &Tensor| Stored { dtype: stage.dtype(), shape: stage.shape().to_vec(), start: 0 };
+        let stages = trace.stages.iter().map(|(name, stage)| (name.clone(), stored(stage))).collect();
+        Self { trace, stages, path: PathBuf::new(), _scratch: None }
     }
 }
 

@@ -3,19 +3,26 @@
 //! Internal to `dsconform`: this API may change in any release.
 
 pub mod blocks;
+mod family;
 mod layout;
+mod linear;
 pub mod math;
 mod model;
+mod number_format;
 mod probe;
 pub mod profile;
 mod settings;
+pub mod stage;
 mod state;
 mod weights;
 
 pub use candle_core::{Error, Result, Tensor};
+pub use family::{AttentionKind, Family, KvCache, PublishedWeights, RouterKind};
 pub use layout::{Role, WeightSpec, weight_specs};
+pub use linear::Linear;
 pub use model::{Model, Output};
+pub use number_format::NumberFormat;
 pub use probe::{GroupChoice, Hook, Origin, Point, Probe};
-pub use settings::{Attention, Family, FeedForward, LayerSettings, ModelSettings};
-pub use state::{Chunk, LayerState, Rows, State};
-pub use weights::{Linear, Scope, Weights};
+pub use settings::{Attention, FeedForward, LayerSettings, ModelSettings};
+pub use state::{Chunk, CompressorState, LayerState, Rows, State};
+pub use weights::{Scope, Weights};

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::Family;
 use crate::blocks::compressed_attention::CompressedAttention;
 use crate::blocks::hyper::HyperConnections;
 use crate::blocks::indexer::Indexer;
@@ -10,18 +11,6 @@ use crate::blocks::mla::{LatentAttention, Sparsity};
 use crate::blocks::moe::Experts;
 use crate::blocks::overflow::OverflowScaling;
 use crate::blocks::rope::Rotary;
-
-/// The generation of the architecture. Kimi-K2 and Mistral's MLA models are V3; GLM-5 is V3.2.
-#[allow(missing_docs, reason = "the variants are the models' names")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub enum Family {
-    V1,
-    V2,
-    V3,
-    #[serde(rename = "V3.2")]
-    V32,
-    V4,
-}
 
 /// A layer's attention.
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -2,8 +2,6 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::blocks::compressor::CompressorState;
-
 /// The tokens of one sequence in one forward call: a whole prompt, a piece of one, or a decode step.
 #[derive(Clone, Debug, Default)]
 pub struct Chunk {
@@ -49,6 +47,19 @@ impl Rows {
         }
         Ok(())
     }
+}
+
+/// What a compressor carries between calls.
+#[derive(Clone, Debug, Default)]
+pub struct CompressorState {
+    /// The finished entries, as their user stores them.
+    pub entries: Rows,
+    /// `[tokens, 2, width]`: `u` and `z` of the open block, which is never attended to.
+    pub open: Rows,
+    /// The positions of those tokens.
+    pub open_positions: Vec<usize>,
+    /// `[m, 2, e]`: the first halves of the last closed block.
+    pub overlap: Option<Tensor>,
 }
 
 /// One layer's caches. Each kind of attention uses only its own.

@@ -1,31 +1,12 @@
 //! How the reference reaches weights: by name, and matrices only through [`Linear`].
 
 use std::collections::BTreeMap;
-use std::ops::{Deref, Range};
+use std::ops::Deref;
 use std::sync::Arc;
 
 use candle_core::{Error, Result, Tensor};
 
-use crate::Probe;
-
-/// A matrix `[out, in]` that need never be in memory whole.
-pub trait Linear: Send + Sync {
-    /// `W x` for each row `x` of `[rows, in]`.
-    fn apply(&self, x: &Tensor) -> Result<Tensor>;
-
-    /// Some of the matrix's rows.
-    fn rows(&self, rows: Range<usize>) -> Result<Tensor>;
-}
-
-impl Linear for Tensor {
-    fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        x.matmul(&self.t()?)
-    }
-
-    fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
-        self.narrow(0, rows.start, rows.len())
-    }
-}
+use crate::{Linear, Probe};
 
 /// A model's weights, under the names of [`crate::weight_specs`].
 pub trait Weights: Sync {

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use dsconform_checkpoint::Checkpoint;
-use dsconform_conformance::{CheckpointVocabulary, diff_traces};
 use dsconform_golden::TraceFile;
+use dsconform_validate::{CheckpointVocabulary, diff_traces};
 
 use super::import::DumpFlags;
 use super::output::Answer;

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use dsconform::Verdict;
 use dsconform_checkpoint::Checkpoint;
-use dsconform_conformance::CheckpointVocabulary;
 use dsconform_golden::{ImportOptions, TraceFile};
 use dsconform_tensor::{DType, replace_atomically};
+use dsconform_validate::CheckpointVocabulary;
 use serde_json::json;
 
 use super::output::Answer;

@@ -3,7 +3,6 @@
 use anyhow::Result;
 use dsconform_checkpoint::{Checkpoint, Depth, Findings, Inspection};
 use dsconform_reports::{InspectReport, LayerKind, ModelSummary, Remark, Remarks, WeightSummary};
-use serde_json::json;
 
 use super::output::{Answer, show_progress};
 
@@ -48,7 +47,7 @@ fn model_summary(inspection: &Inspection) -> ModelSummary {
     let Inspection { settings, parameters, .. } = inspection;
     let kinds = inspection.layer_kinds.iter().cloned();
     ModelSummary {
-        family: json!(settings.family).as_str().unwrap_or_default().to_owned(),
+        family: settings.family.name.to_owned(),
         layers: settings.layers.len(),
         hidden_size: settings.hidden,
         vocab_size: settings.vocabulary,

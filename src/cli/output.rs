@@ -4,7 +4,7 @@ use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
 use std::ops::ControlFlow;
 
 use dsconform::Verdict;
-use dsconform_conformance::Event;
+use dsconform_validate::Event;
 use serde_json::{Value, json};
 
 use super::colour;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use dsconform::Verdict;
-use dsconform_conformance::{Job, Prompt, record};
+use dsconform_validate::{Job, Prompt, record};
 use serde_json::json;
 
 use super::output::{Answer, show_event};

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use dsconform_bench::History;
-use dsconform_conformance::LayerRange;
 use dsconform_reports::Report;
+use dsconform_validate::LayerRange;
 
 use super::output::{Answer, log};
 use super::results;

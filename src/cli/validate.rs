@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use dsconform_conformance::{Job, LayerRange, ValidateOptions, validate};
 use dsconform_reports::Record;
+use dsconform_validate::{Job, LayerRange, ValidateOptions, validate};
 
 use super::import::DumpFlags;
 use super::output::{Answer, show_event};

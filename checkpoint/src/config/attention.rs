@@ -5,7 +5,7 @@ use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::blocks::mha::MultiHeadAttention;
 use dsconform_reference::blocks::mla::{Form, LatentAttention, Sparsity};
 use dsconform_reference::blocks::rope::Layout;
-use dsconform_reference::{Attention, Family};
+use dsconform_reference::{Attention, AttentionKind};
 
 use super::keys::{Flag, HEADS, Keys, LAYERS, LENGTH, Layer, OneOf, WIDTH};
 use super::model::epsilon;
@@ -21,10 +21,10 @@ const COMPRESSIONS: &[(&str, usize)] =
     &[("sliding_attention", 0), ("compressed_sparse_attention", 4), ("heavily_compressed_attention", 128)];
 
 pub(super) fn attention(keys: Keys, layer: Layer) -> Result<Attention> {
-    Ok(match keys.family() {
-        Family::V1 => Attention::MultiHead(multi_head(keys)?),
-        Family::V4 => Attention::Compressed(compressed(keys, layer)?),
-        _ => Attention::Latent(latent(keys, layer)?),
+    Ok(match keys.family().attention {
+        AttentionKind::MultiHead => Attention::MultiHead(multi_head(keys)?),
+        AttentionKind::Compressed => Attention::Compressed(compressed(keys, layer)?),
+        AttentionKind::Latent | AttentionKind::SparseLatent => Attention::Latent(latent(keys, layer)?),
     })
 }
 
@@ -62,7 +62,7 @@ fn latent(keys: Keys, layer: Layer) -> Result<LatentAttention> {
         epsilon: epsilon(keys)?,
         biased: keys.or("attention_bias", Flag, false)?,
         query_growth: query_growth(keys)?,
-        sparsity: if keys.family() == Family::V32 {
+        sparsity: if keys.family().attention == AttentionKind::SparseLatent {
             sparsity(keys, layer, rotated)?
         } else {
             Sparsity::Dense

@@ -1,6 +1,6 @@
 //! Keys that nothing reads, and that might change the numbers in some engine.
 
-use dsconform_reference::Family;
+use dsconform_reference::AttentionKind;
 use serde_json::Value;
 
 use super::Object;
@@ -47,11 +47,11 @@ const USUAL_LAYERS: [&str; 3] = ["full_attention", "indexed_attention", "deepsee
 
 pub(super) fn unknown_keys(model: &Normalized, remarks: &Remarks) {
     let mut known = vec![EVERY_FAMILY, HARMLESS];
-    known.extend_from_slice(match model.family {
-        Family::V1 => &[BEFORE_V4],
-        Family::V2 | Family::V3 => &[BEFORE_V4, LATENT],
-        Family::V32 => &[BEFORE_V4, LATENT, INDEXER, V32],
-        Family::V4 => &[INDEXER, V4],
+    known.extend_from_slice(match model.family.attention {
+        AttentionKind::MultiHead => &[BEFORE_V4],
+        AttentionKind::Latent => &[BEFORE_V4, LATENT],
+        AttentionKind::SparseLatent => &[BEFORE_V4, LATENT, INDEXER, V32],
+        AttentionKind::Compressed => &[INDEXER, V4],
     });
     known.extend(match model.dialect {
         Dialect::Hub => None,

@@ -1,6 +1,7 @@
 //! From each spelling of a config to the hub's.
 
 use dsconform_reference::Family;
+use dsconform_reference::blocks::routing::Method;
 use serde_json::{Value, json};
 
 use super::keys::{Kind, OneOf, Remarks, excerpt, number};
@@ -168,8 +169,8 @@ impl Normalized {
                 "norm_topk_prob": true, "num_nextn_predict_layers": 1, "n_group": 1, "topk_group": 1,
             }),
             (Dialect::Native, family, _) => json!({
-                "topk_method": if family == Family::V2 { "group_limited_greedy" } else { "noaux_tc" },
-                "norm_topk_prob": family != Family::V2, "n_group": 1, "topk_group": 1,
+                "topk_method": if family.router.method == Method::NoauxTc { "noaux_tc" } else { "group_limited_greedy" },
+                "norm_topk_prob": family.router.normalizes, "n_group": 1, "topk_group": 1,
             }),
             (_, Family::V1, _) => json!({"routed_scaling_factor": 1, "n_group": 1, "topk_group": 1}),
             (_, Family::V4, _) => json!({"n_group": 1, "topk_group": 1}),

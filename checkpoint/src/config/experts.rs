@@ -1,8 +1,8 @@
 //! The settings of a layer's feed-forward part.
 
+use dsconform_reference::FeedForward;
 use dsconform_reference::blocks::moe::Experts;
 use dsconform_reference::blocks::routing::{Method, Router, Scoring};
-use dsconform_reference::{Family, FeedForward};
 
 use super::dialect::Dialect;
 use super::keys::{Flag, Keys, LAYERS, Layer, OneOf, WIDTH};
@@ -43,17 +43,15 @@ pub(super) fn feed_forward(keys: Keys, layer: Layer) -> Result<FeedForward> {
     }
     let router = router(keys, routed)?;
     let biased = keys.or("moe.use_load_balancing_bias", Flag, router.method == Method::NoauxTc)?;
-    let is_native_v3 = keys.dialect() == Dialect::Native && keys.family() != Family::V4;
+    let is_native_v3 = keys.dialect() == Dialect::Native && !keys.family().has_native_names;
     if is_native_v3 && biased && keys.need("hidden_size", WIDTH)? != 7168 {
         keys.remarks.note(
             "DeepSeek's code gives the router its correction bias only when `dim` is 7168; it is used here"
                 .to_owned(),
         );
     }
-    let limit = match keys.family() {
-        Family::V4 => keys.assume("swiglu_limit", 0.0..=f64::MAX, 0.0)?,
-        _ => 0.0,
-    };
+    let limit =
+        if keys.family().clamps_swiglu { keys.assume("swiglu_limit", 0.0..=f64::MAX, 0.0)? } else { 0.0 };
     Ok(FeedForward::Experts(Experts {
         routed,
         shared: keys.assume("n_shared_experts", 0..=64usize, 0)?,
@@ -78,12 +76,12 @@ fn routed_experts(keys: Keys) -> Result<usize> {
 
 /// transformers 5 lists the kinds; older configs, and other engines, count the leading layers.
 fn kind(keys: Keys, layer: Layer) -> Result<Kind> {
-    let is_v4 = keys.family() == Family::V4;
-    let key = if is_v4 { "num_hash_layers" } else { "first_k_dense_replace" };
+    let hashes = keys.family().router.hashes_leading_layers;
+    let key = if hashes { "num_hash_layers" } else { "first_k_dense_replace" };
     let counted = || {
         let is_leading = layer.index < keys.assume(key, 0..=LAYERS, 0)?;
         let is_skipped = !layer.index.is_multiple_of(keys.or("moe_layer_freq", 1..=LAYERS, 1)?);
-        Ok(match is_v4 {
+        Ok(match hashes {
             true if is_leading && layer.is_main() => Kind::Hashed,
             false if is_leading || is_skipped => Kind::Dense,
             _ => Kind::Scored,
@@ -97,11 +95,7 @@ fn kind(keys: Keys, layer: Layer) -> Result<Kind> {
 }
 
 fn router(keys: Keys, routed: usize) -> Result<Router> {
-    let (scoring, method) = match keys.family() {
-        Family::V1 | Family::V2 => (Scoring::Softmax, Method::Greedy),
-        Family::V3 | Family::V32 => (Scoring::Sigmoid, Method::NoauxTc),
-        Family::V4 => (Scoring::SqrtSoftplus, Method::NoauxTc),
-    };
+    let default = keys.family().router;
     let groups = keys.assume("n_group", 1..=routed, 1)?;
     require!(
         routed.is_multiple_of(groups),
@@ -110,12 +104,12 @@ fn router(keys: Keys, routed: usize) -> Result<Router> {
     );
     let kept_groups = keys.assume("topk_group", 1..=groups, groups)?;
     let router = Router {
-        scoring: keys.or("scoring_func", SCORINGS, scoring)?,
-        method: keys.or("topk_method", METHODS, method)?,
+        scoring: keys.or("scoring_func", SCORINGS, default.scoring)?,
+        method: keys.or("topk_method", METHODS, default.method)?,
         groups,
         kept_groups,
         top_k: keys.need("num_experts_per_tok", 1..=routed / groups * kept_groups)?,
-        normalize: keys.assume("norm_topk_prob", Flag, keys.family() >= Family::V3)?,
+        normalize: keys.assume("norm_topk_prob", Flag, default.normalizes)?,
         scale: keys.assume("routed_scaling_factor", 1e-6..=1e6, 1.0)?,
     };
     if router.method == Method::Greedy && kept_groups < groups {
@@ -123,7 +117,7 @@ fn router(keys: Keys, routed: usize) -> Result<Router> {
             "routing is `greedy` but has groups: vLLM applies them, and other engines do not".to_owned(),
         );
     }
-    if keys.family() <= Family::V2 && router.normalize && router.scale != 1.0 {
+    if !default.normalizes && router.normalize && router.scale != 1.0 {
         keys.remarks
             .note("routing weights are normalised and scaled; DeepSeek's V2 code only normalises".to_owned());
     }

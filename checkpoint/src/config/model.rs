@@ -2,7 +2,7 @@
 
 use dsconform_reference::blocks::hyper::HyperConnections;
 use dsconform_reference::blocks::overflow::OverflowScaling;
-use dsconform_reference::{Family, FeedForward, LayerSettings, ModelSettings};
+use dsconform_reference::{FeedForward, LayerSettings, ModelSettings};
 
 use super::attention::attention;
 use super::experts::feed_forward;
@@ -43,8 +43,12 @@ pub(super) fn settings(keys: Keys) -> Result<ModelSettings> {
         prediction_layers: layers.split_off(main),
         layers,
         // Before V4, DeepSeek publishes no code for the modules, and the reference follows vLLM's.
-        blanks_first_embedding: keys.family() != Family::V4,
-        hyper_connections: (keys.family() == Family::V4).then(|| hyper_connections(keys)).transpose()?,
+        blanks_first_embedding: keys.family().blanks_first_embedding,
+        hyper_connections: keys
+            .family()
+            .has_hyper_connections
+            .then(|| hyper_connections(keys))
+            .transpose()?,
         overflow_scaling: OverflowScaling::NONE,
     })
 }

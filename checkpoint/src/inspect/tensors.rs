@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use dsconform_reference::{Family, Role};
+use dsconform_reference::{PublishedWeights, Role};
 use dsconform_tensor::DType;
 
 use crate::WeightFormat;
@@ -101,9 +101,9 @@ fn disagreement(layout: &Layout, weights: &[StoredWeight]) -> Option<String> {
             // Engines take V4's experts for FP4 unless the config says otherwise.
             let declared = layout.declared.expert_dtype.as_deref().unwrap_or("fp4");
             let format = expert?.format;
-            (layout.settings.family == Family::V4 && (declared == "fp4") != format.is_packed()).then(|| {
-                format!("engines take `expert_dtype` to be {declared}, but the experts are {format}")
-            })
+            (layout.settings.family.weights == PublishedWeights::Fp4Experts
+                && (declared == "fp4") != format.is_packed())
+            .then(|| format!("engines take `expert_dtype` to be {declared}, but the experts are {format}"))
         }
     }
 }

@@ -1,6 +1,6 @@
 //! From the reference's weight names to those of published checkpoints.
 
-use dsconform_reference::{Family, ModelSettings};
+use dsconform_reference::ModelSettings;
 
 use super::rename;
 
@@ -43,7 +43,7 @@ const BARE_ENDINGS: &[&str] = &["bias", "_fn", "_base", "_scale", "attn_sink", "
 
 /// The name under which a published checkpoint of this model stores the reference's weight `name`.
 pub fn published_name(settings: &ModelSettings, name: &str) -> String {
-    if settings.family == Family::V4 {
+    if settings.family.has_native_names {
         return native_name(name);
     }
     with_suffix(match name.splitn(3, '.').collect::<Vec<_>>().as_slice() {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use dsconform_reference::{Family, ModelSettings, Role, WeightSpec};
+use dsconform_reference::{ModelSettings, Role, WeightSpec};
 use dsconform_tensor::DType;
 
 use super::Naming;
@@ -69,7 +69,7 @@ pub(super) fn plan<'a>(
         };
         taken.extend(slices.iter().flatten().map(|spec| &spec.name));
 
-        let is_native = naming == Naming::Native || settings.family == Family::V4;
+        let is_native = naming == Naming::Native || settings.family.has_native_names;
         let own = if is_native { native_name(&spec.name) } else { published_name(settings, &spec.name) };
         let above = |levels: usize| own.rsplitn(levels + 1, '.').last().unwrap_or_default();
         let name = match (fusion, stack, naming) {

@@ -6,6 +6,7 @@ use dsconform_golden::{Cast, Golden};
 use dsconform_kernels::KernelError;
 use dsconform_kernels::device::GpuDevice;
 use dsconform_tensor::Call;
+use dsconform_validate::GoldenModel;
 
 use super::CheckOptions;
 use crate::backend::Conditions;
@@ -13,7 +14,7 @@ use crate::generate::{Generated, Plan};
 use crate::goldens::{Judgement, check_cast};
 use crate::laws::{KernelLaw, Law};
 use crate::trial::{Judged, try_large_call};
-use crate::{Architecture, Backend, Candidate, Case, Entrant, GoldenModel, Op, Outcome, try_call};
+use crate::{Architecture, Backend, Candidate, Case, Entrant, Op, Outcome, try_call};
 
 /// One case on one backend.
 pub(super) struct Entry<'a> {
@@ -95,7 +96,7 @@ impl Entry<'_> {
         };
         let outcome = match &self.job {
             Job::Golden(golden, judgement) => {
-                let judge = || GoldenModel::new(golden)?.judgement(seed);
+                let judge = || Judgement::of(&GoldenModel::new(golden)?, seed);
                 match judgement.get_or_init(|| judge().map_err(|error| format!("{error:#}"))) {
                     Ok(judgement) => judgement.outcome(self.area()),
                     Err(error) => Outcome::Undecided(error.clone()),

@@ -12,7 +12,7 @@ use super::shrink::shrink;
 use super::{CheckOptions, Entry, saved};
 use crate::generate::Kind;
 use crate::trial::Judged;
-use crate::{Architecture, Op, diagnose, try_call};
+use crate::{Architecture, Op, explain_call, try_call};
 
 /// One bug fails many cases. This many of an operation's failures on a backend are looked into.
 const STUDIED: usize = 3;
@@ -67,7 +67,7 @@ fn explain(
     // Faults are planted in whole calls: an excerpt lacks the neighbours and the positions that many turn on.
     let judged = judged.filter(|judged| judged.is_whole);
     if let Some((Judged { call, finished, .. }, (op, _))) = judged.zip(entry.kernel_case()) {
-        let explanation = diagnose(op, call, finished, options.seed);
+        let explanation = explain_call(op, call, finished, options.seed);
         result.explanation = explanation.with_context(|| format!("diagnosing {}", entry.name))?;
     }
     Ok(())

@@ -36,10 +36,10 @@ use subjects::{Subjects, read_model};
 pub use tier::Tier;
 
 use crate::backend::Conditions;
-use crate::fingerprint::fingerprint;
 use crate::threads::map_on_threads;
 use crate::trial::Judged;
 use crate::{Architecture, Backend, Card, CudaKernels, Entrant, Op, Outcome, with_architecture};
+use dsconform_validate::fingerprint;
 
 /// What to check. The default is everything that can run on this machine.
 #[derive(Clone, Debug, Default)]

@@ -58,7 +58,8 @@ fn halves(call: &Call, axis: &[(&str, usize)]) -> Vec<Call> {
 mod tests {
     use super::super::saved;
     use super::*;
-    use crate::{CpuKernels, Fault, Imitation, Outcome, op_named, try_call};
+    use crate::{CpuKernels, Imitation, Outcome, op_named, try_call};
+    use dsconform_faults::Fault;
 
     /// The shape of `input` in the shrunk case, which must survive a file, still fail, and pass on a sound kernel.
     fn shrunk(case: &str, fault: &str, input: &str) -> Vec<usize> {

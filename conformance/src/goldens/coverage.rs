@@ -7,14 +7,15 @@ use dsconform_reference::blocks::mla::{LatentAttention, Sparsity};
 use dsconform_reference::blocks::moe::Experts;
 use dsconform_reference::blocks::routing::{Method, Scoring};
 use dsconform_reference::profile::PROFILES;
-use dsconform_reference::{Attention, Family, FeedForward, ModelSettings};
-use dsconform_reports::{BlockRow, EngineTable, Standing};
+use dsconform_reference::stage::{LOG_PROBABILITIES, Owner};
+use dsconform_reference::{Attention, AttentionKind, FeedForward, ModelSettings};
+use dsconform_reports::{BlockRow, EngineTable, Standing, Verdict};
 use dsconform_tensor::DType;
+use dsconform_validate::GoldenModel;
 use rayon::prelude::*;
 
-use super::{GoldenModel, WHOLE_MODEL, check_cast};
+use super::{Judgement, WHOLE_MODEL, check_cast};
 use crate::Outcome;
-use crate::replay::LOG_PROBABILITIES;
 
 const ATTENTION_OVER_LATENTS: &str = "MLA: attention";
 const GROUP_LIMITED: &str = "Routing: `group_limited_greedy`";
@@ -60,19 +61,19 @@ const BLOCKS: &[Block] = &[
             summary: "The stream is stored divided by the routed scale, which changes the norms' epsilon.",
             undo: |settings, plain| settings.overflow_scaling = plain.overflow_scaling,
         }),
-        ..block(FLOAT16, &["out"], |model| model.precision.dtype == DType::F16)
+        ..block(FLOAT16, &["out"], |model| model.golden.trace.dtype().is_ok_and(|dtype| dtype == DType::F16))
     },
     block(ROTATION, &["attn.q_rope", "attn.heads", "attn_out"], |_| true),
     block("YaRN", &["attn.q_rope", "attn.heads", "attn_out"], |model| {
         model.settings.layers.iter().any(|layer| layer.attention.rotary().yarn.is_some())
     }),
     block("Llama-4 scaling", &["attn.q_grown", "attn.heads", "attn_out"], |model| {
-        model.any_mla(|mla| mla.query_growth.is_some())
+        any_mla(model, |mla| mla.query_growth.is_some())
     }),
     block("V1: projections and rotation", &["attn.q_rope", "attn_out"], |model| {
-        model.settings.family == Family::V1
+        model.plain.family.attention == AttentionKind::MultiHead
     }),
-    block("V1: attention", HEADS, |model| model.settings.family == Family::V1),
+    block("V1: attention", HEADS, |model| model.plain.family.attention == AttentionKind::MultiHead),
     Block {
         convention: Some(Convention {
             summary: "The two norms inside MLA take an epsilon of 1e-6, whatever the config says.",
@@ -80,23 +81,25 @@ const BLOCKS: &[Block] = &[
                 settings.latent_attention_mut().for_each(|mla| mla.epsilon = plain.epsilon)
             },
         }),
-        ..block("MLA: projections and norms", &["attn.latent", "attn_out"], |model| model.any_mla(|_| true))
+        ..block("MLA: projections and norms", &["attn.latent", "attn_out"], |model| any_mla(model, |_| true))
     },
-    block(ATTENTION_OVER_LATENTS, HEADS, |model| model.any_mla(|_| true)),
-    block("MLA: cached decode", HEADS, |model| model.any_mla(|_| model.golden.trace.passes.len() > 1)),
-    block("Attention biases", &["attn_out"], |model| model.any_mla(|mla| mla.biased)),
+    block(ATTENTION_OVER_LATENTS, HEADS, |model| any_mla(model, |_| true)),
+    block("MLA: cached decode", HEADS, |model| any_mla(model, |_| model.golden.trace.passes.len() > 1)),
+    block("Attention biases", &["attn_out"], |model| any_mla(model, |mla| mla.biased)),
     block("Dense SwiGLU", FFN, |model| {
         model.settings.layers.iter().any(|layer| matches!(layer.feed_forward, FeedForward::Dense { .. }))
     }),
-    block("Routing: `greedy`", CHOICE, |model| model.any_moe(|moe| moe.router.method == Method::Greedy)),
+    block("Routing: `greedy`", CHOICE, |model| any_moe(model, |moe| moe.router.method == Method::Greedy)),
     block(GROUP_LIMITED, CHOICE, |model| {
-        model.any_moe(|moe| moe.router.method == Method::GroupLimitedGreedy)
+        any_moe(model, |moe| moe.router.method == Method::GroupLimitedGreedy)
     }),
-    block("Routing: `noaux_tc`", CHOICE, |model| model.any_moe(|moe| moe.router.scoring == Scoring::Sigmoid)),
+    block("Routing: `noaux_tc`", CHOICE, |model| {
+        any_moe(model, |moe| moe.router.scoring == Scoring::Sigmoid)
+    }),
     block("Routing: sqrt-softplus", CHOICE, |model| {
-        model.any_moe(|moe| moe.router.scoring == Scoring::SqrtSoftplus)
+        any_moe(model, |moe| moe.router.scoring == Scoring::SqrtSoftplus)
     }),
-    block("Routing: hash", CHOICE, |model| model.any_moe(|moe| moe.hashed)),
+    block("Routing: hash", CHOICE, |model| any_moe(model, |moe| moe.hashed)),
     Block {
         convention: Some(Convention {
             summary: "Routing weights are normalised or scaled, never both.",
@@ -106,30 +109,32 @@ const BLOCKS: &[Block] = &[
                 }
             },
         }),
-        ..block("Routing: weights", &["router.weights", "ffn_out"], |model| model.any_moe(|_| true))
+        ..block("Routing: weights", &["router.weights", "ffn_out"], |model| any_moe(model, |_| true))
     },
-    block("Routed experts", &["ffn.routed", "ffn_out"], |model| model.any_moe(|_| true)),
-    block("Shared experts", &["ffn.shared", "ffn_out"], |model| model.any_moe(|moe| moe.shared > 0)),
-    block("SwiGLU clamp", &["ffn.shared", "ffn_out"], |model| model.any_moe(|moe| moe.limit.is_some())),
+    block("Routed experts", &["ffn.routed", "ffn_out"], |model| any_moe(model, |_| true)),
+    block("Shared experts", &["ffn.shared", "ffn_out"], |model| any_moe(model, |moe| moe.shared > 0)),
+    block("SwiGLU clamp", &["ffn.shared", "ffn_out"], |model| any_moe(model, |moe| moe.limit.is_some())),
     block("V3.2: indexer queries and keys", &["indexer.k", "indexer.ids"], |model| {
-        model.settings.family == Family::V32
+        model.plain.family.attention == AttentionKind::SparseLatent
     }),
-    block("V3.2: selection", SELECTION, |model| model.settings.family == Family::V32),
-    block("V3.2: sparse attention", HEADS, |model| model.settings.family == Family::V32),
-    block("Shared selection", HEADS, |model| model.any_mla(|mla| mla.sparsity == Sparsity::Shared)),
-    block("V4: hyper-connections", &["attn_hc.mixed", "out"], |model| model.any_v4(|_| true)),
-    block("V4: window, sinks and inverse rotation", HEADS, |model| model.any_v4(|_| true)),
-    block("V4: compressor at ratio 4", ENTRIES, |model| model.any_v4(|attention| attention.ratio == 4)),
-    block("V4: compressor at ratio 128", ENTRIES, |model| model.any_v4(|attention| attention.ratio == 128)),
-    block("V4: indexer", SELECTION, |model| model.any_v4(|attention| attention.indexer.is_some())),
-    block("V4: grouped output", &["attn.wo_a", "attn_out"], |model| model.any_v4(|_| true)),
-    block("V3: multi-token prediction", &["logits"], |model| model.predicts() && !model.any_v4(|_| true)),
+    block("V3.2: selection", SELECTION, |model| model.plain.family.attention == AttentionKind::SparseLatent),
+    block("V3.2: sparse attention", HEADS, |model| {
+        model.plain.family.attention == AttentionKind::SparseLatent
+    }),
+    block("Shared selection", HEADS, |model| any_mla(model, |mla| mla.sparsity == Sparsity::Shared)),
+    block("V4: hyper-connections", &["attn_hc.mixed", "out"], |model| any_v4(model, |_| true)),
+    block("V4: window, sinks and inverse rotation", HEADS, |model| any_v4(model, |_| true)),
+    block("V4: compressor at ratio 4", ENTRIES, |model| any_v4(model, |attention| attention.ratio == 4)),
+    block("V4: compressor at ratio 128", ENTRIES, |model| any_v4(model, |attention| attention.ratio == 128)),
+    block("V4: indexer", SELECTION, |model| any_v4(model, |attention| attention.indexer.is_some())),
+    block("V4: grouped output", &["attn.wo_a", "attn_out"], |model| any_v4(model, |_| true)),
+    block("V3: multi-token prediction", &["logits"], |model| predicts(model) && !any_v4(model, |_| true)),
     Block {
         convention: Some(Convention {
             summary: "The embedding at position 0 is taken as zero, which DeepSeek's code does not do.",
             undo: |settings, plain| settings.blanks_first_embedding = plain.blanks_first_embedding,
         }),
-        ..block("V4: multi-token prediction", &["in"], |model| model.predicts() && model.any_v4(|_| true))
+        ..block("V4: multi-token prediction", &["in"], |model| predicts(model) && any_v4(model, |_| true))
     },
     // Goldens are captured with quantisation off.
     block("Hadamard transform and quantised activations", &[], |_| false),
@@ -162,8 +167,8 @@ pub fn engine_table() -> Result<EngineTable> {
 /// What one golden says about each block. One that is kept for a bug vouches for nothing else.
 fn credits(golden: &Golden) -> Result<Vec<Option<Standing>>> {
     let model = GoldenModel::new(golden)?;
-    match (model.judgement(0)?.outcome(WHOLE_MODEL), &golden.known_divergence) {
-        (Outcome::Held(_), None) => BLOCKS.iter().map(|block| model.credit(block)).collect(),
+    match (Judgement::of(&model, 0)?.outcome(WHOLE_MODEL), &golden.known_divergence) {
+        (Outcome::Held(_), None) => BLOCKS.iter().map(|block| credit(&model, block)).collect(),
         (Outcome::KnownDivergence(..), Some(known)) => {
             let name = match known.fault.as_str() {
                 "routed-weights-zero" => GROUP_LIMITED,
@@ -181,47 +186,44 @@ fn credits(golden: &Golden) -> Result<Vec<Option<Standing>>> {
     }
 }
 
-impl GoldenModel<'_> {
-    /// A convention counts as a difference only if the golden rejects the model without it.
-    fn credit(&self, block: &Block) -> Result<Option<Standing>> {
-        let stages = &self.golden.trace.stages;
-        let is_recorded =
-            |leaf: &str| stages.keys().any(|name| name == leaf || name.splitn(3, '.').nth(2) == Some(leaf));
-        let mut chain = block.stages.iter().chain(&["logits", LOG_PROBABILITIES]);
-        let witness = chain.find(|leaf| self.golden.is_stand_in(leaf) || is_recorded(leaf));
-        let Some(witness) = witness.filter(|_| (block.is_in)(self)) else { return Ok(None) };
-        if self.golden.is_stand_in(witness) {
-            return Ok(Some(Standing::StandIn));
+/// A convention counts as a difference only if the golden rejects the model without it.
+fn credit(model: &GoldenModel, block: &Block) -> Result<Option<Standing>> {
+    let stages = &model.golden.trace.stages;
+    let is_recorded = |leaf: &str| stages.keys().any(|name| Owner::split(name).1 == leaf);
+    let mut chain = block.stages.iter().chain(&["logits", LOG_PROBABILITIES]);
+    let witness = chain.find(|leaf| model.golden.is_stand_in(leaf) || is_recorded(leaf));
+    let Some(witness) = witness.filter(|_| (block.is_in)(model)) else { return Ok(None) };
+    if model.golden.is_stand_in(witness) {
+        return Ok(Some(Standing::StandIn));
+    }
+    if let Some(convention) = &block.convention {
+        let mut without = model.settings.clone();
+        (convention.undo)(&mut without, &model.plain);
+        if without != model.settings
+            && model.judge(&without, None, 0)?.iter().any(|stage| stage.verdict == Verdict::Fail)
+        {
+            return Ok(Some(Standing::Differs(convention.summary.to_owned())));
         }
-        if let Some(convention) = &block.convention {
-            let mut without = self.clone();
-            (convention.undo)(&mut without.settings, &self.plain);
-            if without.settings != self.settings && Outcome::of(&without.findings(0)?).is_failure() {
-                return Ok(Some(Standing::Differs(convention.summary.to_owned())));
-            }
-        }
-        Ok(Some(Standing::Agrees))
     }
+    Ok(Some(Standing::Agrees))
+}
 
-    fn any_mla(&self, test: impl Fn(&LatentAttention) -> bool) -> bool {
-        self.plain.layers.iter().any(|layer| matches!(&layer.attention, Attention::Latent(mla) if test(mla)))
-    }
+fn any_mla(model: &GoldenModel, test: impl Fn(&LatentAttention) -> bool) -> bool {
+    model.plain.layers.iter().any(|layer| matches!(&layer.attention, Attention::Latent(mla) if test(mla)))
+}
 
-    fn any_v4(&self, test: impl Fn(&CompressedAttention) -> bool) -> bool {
-        self.plain
-            .layers
-            .iter()
-            .any(|layer| matches!(&layer.attention, Attention::Compressed(own) if test(own)))
-    }
+fn any_v4(model: &GoldenModel, test: impl Fn(&CompressedAttention) -> bool) -> bool {
+    model.plain.layers.iter().any(|layer| matches!(&layer.attention, Attention::Compressed(own) if test(own)))
+}
 
-    fn any_moe(&self, test: impl Fn(&Experts) -> bool) -> bool {
-        self.plain
-            .layers
-            .iter()
-            .any(|layer| matches!(&layer.feed_forward, FeedForward::Experts(moe) if test(moe)))
-    }
+fn any_moe(model: &GoldenModel, test: impl Fn(&Experts) -> bool) -> bool {
+    model
+        .plain
+        .layers
+        .iter()
+        .any(|layer| matches!(&layer.feed_forward, FeedForward::Experts(moe) if test(moe)))
+}
 
-    fn predicts(&self) -> bool {
-        self.golden.trace.stages.keys().any(|name| name.starts_with("mtp."))
-    }
+fn predicts(model: &GoldenModel) -> bool {
+    model.golden.trace.stages.keys().any(|name| matches!(Owner::split(name).0, Owner::Prediction(_)))
 }

@@ -27,7 +27,7 @@ pub(crate) use presets::{Law, laws};
 pub use subject::Subject;
 
 use crate::Outcome;
-use crate::judge::{Computation, Observation, Precision, compare};
+use dsconform_judge::{Computation, Observation, Precision, compare};
 
 /// Float64 rounds to 1e-16. This leaves a factor of a million for sums, depth and large angles, and is still a
 /// thousand times finer than float32.

@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use dsconform_checkpoint::presets::small;
-use dsconform_reference::Family::{V1, V2, V3, V4, V32};
 use dsconform_reference::blocks::rope::Rotary;
 use dsconform_reference::profile::DEEPSEEK;
 use dsconform_reference::{Family, ModelSettings, Probe};
@@ -41,11 +40,11 @@ const OF_EVERY_MODEL: [(&str, ModelLaw); 7] = [
 /// Each family's preset, under the area that sets it apart.
 fn families() -> [(&'static str, Family, Value); 5] {
     [
-        ("mha", V1, json!({"attention_bias": true})),
-        ("routing", V2, json!({})),
-        ("mla", V3, json!({"attention_bias": true})),
-        ("indexer", V32, json!({"indexer_types": ["full", "full", "shared"]})),
-        ("v4", V4, json!({})),
+        ("mha", Family::V1, json!({"attention_bias": true})),
+        ("routing", Family::V2, json!({})),
+        ("mla", Family::V3, json!({"attention_bias": true})),
+        ("indexer", Family::V32, json!({"indexer_types": ["full", "full", "shared"]})),
+        ("v4", Family::V4, json!({})),
     ]
 }
 
@@ -64,38 +63,48 @@ fn quantized(family: Family) -> Result<ModelSettings> {
 }
 
 fn rotary() -> Result<Rotary> {
-    Ok(small(V3, json!({}))?.layers[0].attention.rotary().clone())
+    Ok(small(Family::V3, json!({}))?.layers[0].attention.rotary().clone())
 }
 
 pub(crate) fn laws() -> Vec<Law> {
     let llama_4 = json!({"llama_4_scaling": {"beta": 0.3, "original_max_position_embeddings": 5}});
     let fp8 = |rule| Quantizer::fp8(128, rule);
     let mut laws = vec![
-        on_preset("mla/law/absorbed-equals-expanded", V3, llama_4.clone(), absorbed_equals_expanded),
+        on_preset("mla/law/absorbed-equals-expanded", Family::V3, llama_4.clone(), absorbed_equals_expanded),
         on_preset(
             "mla/law/absorbed-equals-expanded-no-query-rank",
-            V2,
+            Family::V2,
             json!({"q_lora_rank": null}),
             absorbed_equals_expanded,
         ),
-        on_preset("indexer/law/absorbed-equals-expanded", V32, json!({}), absorbed_equals_expanded),
-        on_preset("rope/law/llama-4-decode-equals-prefill", V3, llama_4, CHUNKS),
-        on_preset("fp16/law/scaling-changes-epsilon", V2, json!({}), |subject| {
+        on_preset("indexer/law/absorbed-equals-expanded", Family::V32, json!({}), absorbed_equals_expanded),
+        on_preset("rope/law/llama-4-decode-equals-prefill", Family::V3, llama_4, CHUNKS),
+        on_preset("fp16/law/scaling-changes-epsilon", Family::V2, json!({}), |subject| {
             scaling_changes_epsilon(subject, 16.0)
         }),
         on_preset(
             "hc/law/decode-equals-prefill",
-            V4,
+            Family::V4,
             json!({"compress_ratios": [0, 0, 0], "hc_mult": 3}),
             CHUNKS,
         ),
-        on_preset("mtp/law/decode-equals-prefill", V3, json!({"num_nextn_predict_layers": 2}), CHUNKS),
-        on_preset("mtp/law/v4-decode-equals-prefill", V4, json!({"num_nextn_predict_layers": 2}), CHUNKS),
+        on_preset(
+            "mtp/law/decode-equals-prefill",
+            Family::V3,
+            json!({"num_nextn_predict_layers": 2}),
+            CHUNKS,
+        ),
+        on_preset(
+            "mtp/law/v4-decode-equals-prefill",
+            Family::V4,
+            json!({"num_nextn_predict_layers": 2}),
+            CHUNKS,
+        ),
         law("indexer/law/quantized-decode-equals-prefill", |seed| {
-            CHUNKS(&Subject::new(quantized(V32)?, TOKENS, seed)?)
+            CHUNKS(&Subject::new(quantized(Family::V32)?, TOKENS, seed)?)
         }),
         law("v4/law/quantized-decode-equals-prefill", |seed| {
-            CHUNKS(&Subject::new(quantized(V4)?, TOKENS, seed)?)
+            CHUNKS(&Subject::new(quantized(Family::V4)?, TOKENS, seed)?)
         }),
         law("indexer/law/hadamard-keeps-products", |seed| {
             hadamard_keeps_products(&Probe::default(), 128, seed)

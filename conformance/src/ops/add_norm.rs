@@ -9,9 +9,9 @@ use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{exact_input, observed};
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, EPSILON, Far, Feature, HIDDEN_SIZES, Point, TOKENS, dense, strided};
-use crate::judge::{Computation, Evidence, Observation, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Observation, Precision};
 
 pub(super) struct AddNorm;
 

@@ -7,7 +7,7 @@ use dsconform_tensor::{Call, DType};
 
 use super::reading::observed;
 use crate::domain::{Axis, Feature, HEAD_COUNTS, Point};
-use crate::judge::{Accumulator, Evidence, Precision, Storage};
+use dsconform_judge::{Accumulator, Evidence, Precision, Storage};
 
 pub(super) const LATENT: usize = 512;
 pub(super) const ENTRY: usize = 576;

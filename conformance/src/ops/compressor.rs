@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::Result;
+use dsconform_reference::CompressorState;
 use dsconform_reference::ModelSettings;
-use dsconform_reference::blocks::compressor::{Compressor, CompressorState};
+use dsconform_reference::blocks::compressor::Compressor;
 use dsconform_reference::blocks::rope::{Layout, Rotary};
 use dsconform_reference::math::split;
 use dsconform_reference::{Scope, Tensor};
@@ -18,9 +19,10 @@ use super::rotation::{self, ROTARY, rotary, set_rotary, v4_rotary};
 use super::slices::{row_values, take_along};
 use super::store::write_rows;
 use super::{Case, Op, Profile, Work, model_parts, streaming_work, whole_rows};
+use crate::Picker;
 use crate::domain::{Axis, Domain, EPSILON, Feature, LONGEST_CONTEXT, Point, dense};
-use crate::judge::{Computation, Evidence, Precision};
-use crate::{Fault, Picker};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Precision};
 
 pub(super) struct Compress;
 

@@ -12,9 +12,9 @@ use super::fp8_quantize::{GROUP, Spread, judged_codes, show_codes, show_scales, 
 use super::reading::held_slots;
 use super::slices::row_values;
 use super::{Case, Op, Profile, Work, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, Feature, Indices, Point, TOKENS, dense, strided};
-use crate::judge::{Computation, Evidence, Observation, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Observation, Precision};
 
 pub(super) struct CacheWrite;
 

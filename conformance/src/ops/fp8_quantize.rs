@@ -12,9 +12,9 @@ use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{exact_input, observed};
 use super::{Case, Op, Profile, Work, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense};
-use crate::judge::{Computation, Evidence, Observation, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Observation, Precision};
 
 /// The channels of a group, and the side of a block of weights.
 pub(super) const GROUP: usize = 128;

@@ -9,9 +9,9 @@ use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{exact_input, observed};
 use super::{Case, Op, Profile, Work, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense};
-use crate::judge::{Computation, Evidence, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Precision};
 
 const WIDTH: usize = 128;
 

@@ -11,9 +11,9 @@ use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::{exact_input, observed, optional_input};
 use super::{Case, Op, Profile, Work, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense};
-use crate::judge::{Computation, Evidence, Observation, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Observation, Precision};
 
 const STREAMS: usize = 4;
 

@@ -15,9 +15,10 @@ use super::fp8_cache::Layout;
 use super::paging::{self, Table};
 use super::reading::{counts, exact_input, first_page, observed, optional_input};
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
+use crate::Picker;
 use crate::domain::{ABSENT, Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense};
-use crate::judge::{Computation, Evidence, Precision};
-use crate::{Fault, Picker};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Precision};
 
 const WIDTH: usize = 128;
 pub(crate) const PAGE_SIZE: usize = 64;

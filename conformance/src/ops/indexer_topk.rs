@@ -10,9 +10,9 @@ use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::counts;
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense, strided};
-use crate::judge::{Computation, Evidence, ObservedChoice, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, ObservedChoice, Precision};
 
 pub(super) struct TopK;
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use dsconform_checkpoint::presets::small_keys;
 use dsconform_reference::blocks::quantize::quantized;
 use dsconform_reference::{
-    Attention, Chunk, Family, Linear, Model, ModelSettings, Probe, State, Tensor, Weights,
+    Attention, Chunk, Family, Linear, Model, ModelSettings, Probe, PublishedWeights, State, Tensor, Weights,
 };
 use dsconform_tensor::{Call, DType, Quantizer};
 use serde_json::{Value, json};
@@ -19,12 +19,12 @@ use super::builder::CallBuilder;
 use super::case::Shape;
 use super::fp8_quantize::{GROUP, scale_rule};
 use super::matrices::{Format, exact_matrix};
-use super::model::{Forward, WEIGHT_PREFIX, model_settings, seeded_weights, stage_outputs};
+use super::model_call::{WEIGHT_PREFIX, model_settings, seeded_weights, stage_outputs};
 use super::reading::counts;
 use super::{Case, Op};
-use crate::Fault;
 use crate::domain::Domain;
-use crate::judge::{Accumulator, Computation, Evidence, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Accumulator, Computation, Evidence, Precision, Storage};
 
 /// The operation's name.
 pub(crate) const LAYER: &str = "layer/forward";
@@ -62,10 +62,10 @@ impl Preset {
     /// The format in which the published models of this family store the matrix `name`.
     fn format(&self, name: &str) -> Format {
         let stays_plain = ["wkv_b", "wo_a", "gate", "weights_proj", "embed", "head", "compressor"];
-        match self.family {
-            Family::V1 | Family::V2 => Format::Plain,
+        match self.family.weights {
+            PublishedWeights::Plain => Format::Plain,
             _ if stays_plain.iter().any(|part| name.contains(part)) => Format::Plain,
-            Family::V4 if name.contains(".experts.") => Format::Fp4,
+            PublishedWeights::Fp4Experts if name.contains(".experts.") => Format::Fp4,
             _ => Format::Fp8,
         }
     }
@@ -116,9 +116,11 @@ impl Shape for Preset {
     fn build(&self, call: &mut CallBuilder) {
         call.set("config", self.config().to_string().as_str());
         call.set("dtype", call.dtype.short_name());
-        call.set("quantized", true);
-        call.set("power_of_two", self.family > Family::V3);
-        let scales_stream = self.family == Family::V2 && call.dtype == DType::F16;
+        call.set(
+            "power_of_two",
+            matches!(self.family.weights, PublishedWeights::Fp8PowerOfTwo | PublishedWeights::Fp4Experts),
+        );
+        let scales_stream = !self.family.has_hyper_connections && call.dtype == DType::F16;
         call.set(
             "overflow_scaling",
             self.config()["routed_scaling_factor"].as_f64().filter(|_| scales_stream).unwrap_or(1.0),
@@ -262,10 +264,17 @@ impl Op for Layers {
     }
 
     fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision { accumulator: Accumulator::TensorCore, ..Forward.precision(call)? })
+        let fused = Precision::fused(call.settings.text("dtype")?.parse()?, &[]);
+        Ok(Precision {
+            accumulator: Accumulator::TensorCore,
+            storage: Storage::Eager { narrowed: Vec::new() },
+            ..fused
+        })
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {
-        Forward.evidence(call)
+        let mut evidence = Evidence::default();
+        call.outputs.iter().for_each(|(name, stage)| evidence.follow_stage(name, stage));
+        Ok(evidence)
     }
 }

@@ -17,9 +17,9 @@ use super::reading::{counts, exact_input, first_page, optional_input};
 use super::slices::row_values;
 use super::slot_lists::{Format, Holes, Lists};
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense, strided};
-use crate::judge::{Computation, Evidence, Precision, Storage};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Precision, Storage};
 
 /// The two operations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

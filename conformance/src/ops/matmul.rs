@@ -16,9 +16,10 @@ use super::matrices::{Format, exact_matrix};
 use super::reading::{exact_input, observed, runs};
 use super::slices::row_values;
 use super::{Case, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
+use crate::Picker;
 use crate::domain::{Axis, Domain, Far, Feature, Indices, LONGEST_CONTEXT, Point, dense, strided};
-use crate::judge::{Accumulator, Computation, Evidence, Precision};
-use crate::{Fault, Picker};
+use dsconform_faults::Fault;
+use dsconform_judge::{Accumulator, Computation, Evidence, Precision};
 
 /// The three operations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -22,9 +22,9 @@ use super::paging::{self, SEGMENT, Sharing, Table};
 use super::reading::{exact_input, first_page};
 use super::slices::{row_values, take};
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, Feature, Point, dense, strided};
-use crate::judge::{Computation, Evidence, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Precision};
 
 /// What the keys of a segment hold in the channels that mark it. It fits in e4m3 under each of the cache's scales.
 const MARK: f64 = 12.0;

@@ -13,9 +13,9 @@ use super::builder::CallBuilder;
 use super::case::{DTYPES, Shape};
 use super::reading::exact_input;
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, Far, Feature, HEAD_COUNTS, Point, TOKENS, dense, strided};
-use crate::judge::{Computation, Evidence, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Precision};
 
 pub(super) struct Merge;
 

@@ -16,9 +16,10 @@ use super::builder::CallBuilder;
 use super::case::{HALF_DTYPES, Shape};
 use super::reading::{counts, exact_input, runs};
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
+use crate::Picker;
 use crate::domain::{Axis, Domain, Far, Feature, HEAD_COUNTS, Indices, Point, dense, strided};
-use crate::judge::{Computation, Evidence, Precision};
-use crate::{Fault, Picker};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Precision};
 
 const KEY: usize = 192;
 const VALUE: usize = 128;

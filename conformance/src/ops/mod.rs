@@ -21,7 +21,7 @@ mod matrices;
 mod mla_decode;
 mod mla_merge;
 mod mla_prefill;
-mod model;
+mod model_call;
 mod model_parts;
 mod moe_combine;
 mod moe_dispatch;
@@ -46,15 +46,16 @@ pub(crate) use builder::GUARD;
 pub use case::{Case, Draw};
 pub(crate) use indexer_scores::PAGE_SIZE as INDEXER_PAGE_SIZE;
 pub(crate) use layer::{LAYER, forward_calls};
-pub(crate) use model::{WEIGHT_PREFIX, model_settings};
+pub(crate) use model_call::{WEIGHT_PREFIX, model_settings};
 pub(crate) use reading::first_page;
 pub(crate) use rotation::{rotary, set_rotary};
 pub(crate) use routing::router;
 pub(crate) use store::write_rows;
 
+use crate::Picker;
 use crate::domain::{Domain, Point};
-use crate::judge::{Accumulator, Computation, Evidence, Precision};
-use crate::{Fault, Picker};
+use dsconform_faults::Fault;
+use dsconform_judge::{Accumulator, Computation, Evidence, Precision};
 
 /// The operations that kernels compute, alone or together.
 pub const OPS: &[&dyn Op] = &[
@@ -85,12 +86,9 @@ pub const OPS: &[&dyn Op] = &[
     &layer::Layers,
 ];
 
-/// The operations that have none. Only `faults` runs their cases.
-const WITHOUT_KERNELS: &[&dyn Op] = &[&model::Forward];
-
 /// The operation called `name`.
 pub fn op_named(name: &str) -> Option<&'static dyn Op> {
-    OPS.iter().chain(WITHOUT_KERNELS).copied().find(|op| op.name() == name)
+    OPS.iter().copied().find(|op| op.name() == name)
 }
 
 /// The work of a call that touches each of its tensors once, and `extra_bytes` in those that it touches in part.

@@ -11,9 +11,9 @@ use super::case::{DTYPES, Shape};
 use super::reading::{observed, optional_input};
 use super::slices::row_values;
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, Far, Feature, HIDDEN_SIZES, Indices, Point, TOKENS, dense};
-use crate::judge::{Computation, Evidence, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Precision};
 
 pub(super) struct Combine;
 

@@ -12,9 +12,9 @@ use super::case::Shape;
 use super::reading::observed;
 use super::slices::row_values;
 use super::{Case, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
-use crate::Fault;
 use crate::domain::{Axis, Domain, Far, Feature, HIDDEN_SIZES, Indices, Point, TOKENS, dense, strided};
-use crate::judge::{Computation, Evidence, Observation, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Observation, Precision};
 
 /// Each input of rows, and its sorted copy.
 const COPIES: [(&str, &str); 2] = [("x", "out"), ("x_scales", "out_scales")];

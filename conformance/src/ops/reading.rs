@@ -5,7 +5,7 @@ use std::ops::Range;
 use dsconform_reference::math::widen;
 use dsconform_tensor::Call;
 
-use crate::judge::Observation;
+use dsconform_judge::Observation;
 
 /// The page that the cache tensor of `call` starts with.
 pub(crate) fn first_page(call: &Call) -> usize {

@@ -15,11 +15,11 @@ use super::rotation::{self, ROTARY, last_position, layout_name, mscale, rotary};
 use super::slices::row_values;
 use super::store::write_rows;
 use super::{Case, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
-use crate::Fault;
 use crate::domain::{
     Axis, Domain, EPSILON, Far, Feature, HEAD_COUNTS, Indices, Point, TOKENS, dense, strided,
 };
-use crate::judge::{Computation, Evidence, Observation, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Observation, Precision};
 
 const LATENT: usize = 512;
 

@@ -13,9 +13,9 @@ use super::case::{DTYPES, Shape};
 use super::reading::{counts, exact_input, observed, optional_input};
 use super::rotation::{self, ROTARY, last_position, rotary, set_rotary, v4_rotary};
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, EPSILON, Far, Feature, Point, TOKENS, dense, strided};
-use crate::judge::{Computation, Evidence, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Precision};
 
 pub(super) struct RopeHeads;
 

@@ -12,9 +12,9 @@ use super::case::{DTYPES, Shape};
 use super::reading::{counts, exact_input, optional_input, variant};
 use super::store::write_rows;
 use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Fault;
 use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense, strided};
-use crate::judge::{Computation, Evidence, Observation, ObservedChoice, Precision};
+use dsconform_faults::Fault;
+use dsconform_judge::{Computation, Evidence, Observation, ObservedChoice, Precision};
 
 pub(super) struct TopK;
 

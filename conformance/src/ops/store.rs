@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use dsconform_tensor::{Call, Tensor};
 
-use crate::judge::Evidence;
+use dsconform_judge::Evidence;
 
 /// Writes each output from the stage or the choice of its own name.
 pub(super) fn by_name(call: &mut Call, stages: &Evidence) -> Result<()> {

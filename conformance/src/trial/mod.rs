@@ -14,9 +14,10 @@ use dsconform_tensor::{Call, Tensor};
 pub use excerpt::Picker;
 pub(crate) use generated::with_shorter_lengths;
 
-use crate::judge::{Evidence, Finding, Precision, judge};
 use crate::tunings::in_every_tuning;
-use crate::{Candidate, Fault, Op, Outcome};
+use crate::{Candidate, Op, Outcome};
+use dsconform_faults::Fault;
+use dsconform_judge::{Accumulator, Evidence, Finding, Precision, Storage, judge};
 
 /// The elements of a call of a benchmark's size that the reference computes.
 const BENCHMARK_ELEMENTS: usize = 150_000;
@@ -149,7 +150,15 @@ pub(crate) fn precision(op: &dyn Op, call: &Call, finished: &Call) -> Result<Pre
     let has_fp8_sums =
         finished.settings.flag("fp8_sums").unwrap_or(allowances.sums == Some(Sums::Fp8TensorCores));
     declared.settings.set("fp8_sums", has_fp8_sums);
-    Ok(op.precision(&declared)?.allowing(allowances))
+    let mut precision = op.precision(&declared)?;
+    precision.dtype = allowances.rounding_type().unwrap_or(precision.dtype);
+    if let (true, Storage::Fused { outputs, intermediates }) = (allowances.is_eager, &precision.storage) {
+        precision.storage = Storage::Eager { narrowed: [*outputs, *intermediates].concat() };
+    }
+    if allowances.sums.is_some() && precision.accumulator == Accumulator::Float32 {
+        precision.accumulator = Accumulator::TensorCore;
+    }
+    Ok(Precision { declared: allowances.rounds, rescaled: allowances.rescaled, ..precision })
 }
 
 /// Whether two calls of one operation hold the same bytes, in their padding too.

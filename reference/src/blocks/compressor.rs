@@ -15,7 +15,7 @@ use super::norm::learned_norm;
 use super::rope::Rotary;
 use super::softmax::softmax;
 use crate::math::split;
-use crate::{Rows, Scope};
+use crate::{CompressorState, Scope};
 
 /// The ratio at which blocks overlap.
 const OVERLAPPING_RATIO: usize = 4;
@@ -31,19 +31,6 @@ pub struct Compressor<'a> {
     pub rotary: &'a Rotary,
     /// `ε` of the norm.
     pub epsilon: f64,
-}
-
-/// What a compressor carries between calls.
-#[derive(Clone, Debug, Default)]
-pub struct CompressorState {
-    /// The finished entries, as their user stores them.
-    pub entries: Rows,
-    /// `[tokens, 2, width]`: `u` and `z` of the open block, which is never attended to.
-    pub open: Rows,
-    /// The positions of those tokens.
-    pub open_positions: Vec<usize>,
-    /// `[m, 2, e]`: the first halves of the last closed block.
-    pub overlap: Option<Tensor>,
 }
 
 impl Compressor<'_> {

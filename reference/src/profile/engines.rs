@@ -3,7 +3,7 @@
 use dsconform_tensor::{Quantizer, ScaleRule};
 
 use super::{Defaults, Profile, Quantization};
-use crate::Family::{self, V1, V2, V3, V4, V32};
+use crate::Family;
 
 /// Every profile.
 pub const PROFILES: [&Profile; 10] = [
@@ -19,8 +19,8 @@ pub const PROFILES: [&Profile; 10] = [
     &GENERIC,
 ];
 
-const ALL: &[Family] = &[V1, V2, V3, V32, V4];
-const LATENT: &[Family] = &[V2, V3, V32];
+const ALL: &[Family] = &[Family::V1, Family::V2, Family::V3, Family::V32, Family::V4];
+const LATENT: &[Family] = &[Family::V2, Family::V3, Family::V32];
 
 const FP8_BY_128: Option<Quantizer> = Some(Quantizer::fp8(128, ScaleRule::PowerOfTwo));
 const FP8_BY_64: Option<Quantizer> = Some(Quantizer::fp8(64, ScaleRule::PowerOfTwo));
@@ -38,8 +38,8 @@ const PLAIN: Profile = Profile {
     always_normalizes: &[],
     normalizes_or_scales: &[],
     blanks_first_embedding: false,
-    v32: Quantization::NONE,
-    v4: Quantization::NONE,
+    latents: Quantization::NONE,
+    entries: Quantization::NONE,
     needs_both_mscales: false,
     unit_factor_unscales: false,
     defaults: &[],
@@ -77,12 +77,12 @@ const PUBLISHED_HEADS: Defaults = Defaults {
 /// The `inference/` code that DeepSeek publishes with V3, V3.2 and V4. Rests on reading.
 pub const DEEPSEEK: Profile = Profile {
     name: "deepseek",
-    narrow_router: &[V2, V3],
+    narrow_router: &[Family::V2, Family::V3],
     narrow_values: &["head_norm.squares", "head_norm.norm_factor"],
     always_groups: true,
     always_normalizes: ALL,
-    v32: Quantization { hadamard: true, indexer: FP8_BY_128, cache: FP8_BY_128 },
-    v4: Quantization { hadamard: true, indexer: Some(Quantizer::fp4()), cache: FP8_BY_64 },
+    latents: Quantization { hadamard: true, indexer: FP8_BY_128, cache: FP8_BY_128 },
+    entries: Quantization { hadamard: true, indexer: Some(Quantizer::fp4()), cache: FP8_BY_64 },
     defaults: &[V2_LITE, PUBLISHED_HEADS, Defaults { families: LATENT, keys: &[("mscale", "1")] }],
     ..PLAIN
 };
@@ -90,9 +90,9 @@ pub const DEEPSEEK: Profile = Profile {
 /// The `modeling_deepseek.py` that DeepSeek ships with V1, V2 and V3. Rests on reading.
 pub const DEEPSEEK_HF: Profile = Profile {
     name: "deepseek-hf",
-    narrow_router: &[V1],
+    narrow_router: &[Family::V1],
     latent_epsilon: Some(1e-6),
-    normalizes_or_scales: &[V1, V2],
+    normalizes_or_scales: &[Family::V1, Family::V2],
     ..PLAIN
 };
 
@@ -100,19 +100,19 @@ pub const DEEPSEEK_HF: Profile = Profile {
 pub const TRANSFORMERS: Profile = Profile {
     name: "transformers",
     was_run: true,
-    narrow_router: &[V4],
+    narrow_router: &[Family::V4],
     latent_epsilon: Some(1e-6),
-    always_normalizes: &[V4],
+    always_normalizes: &[Family::V4],
     needs_both_mscales: true,
     defaults: &[
         PUBLISHED_HEADS,
         Defaults { families: LATENT, keys: &[("q_lora_rank", "1536")] },
         Defaults {
-            families: &[V2],
+            families: &[Family::V2],
             keys: &[("n_routed_experts", "64"), ("n_shared_experts", "2"), ("moe_intermediate_size", "1407")],
         },
         Defaults {
-            families: &[V3, V32],
+            families: &[Family::V3, Family::V32],
             keys: &[
                 ("first_k_dense_replace", "3"),
                 ("routed_scaling_factor", "2.5"),
@@ -122,7 +122,7 @@ pub const TRANSFORMERS: Profile = Profile {
             ],
         },
         Defaults {
-            families: &[V3, V32, V4],
+            families: &[Family::V3, Family::V32, Family::V4],
             keys: &[
                 ("n_routed_experts", "256"),
                 ("n_shared_experts", "1"),
@@ -130,7 +130,7 @@ pub const TRANSFORMERS: Profile = Profile {
             ],
         },
         Defaults {
-            families: &[V4],
+            families: &[Family::V4],
             keys: &[
                 ("routed_scaling_factor", "1.5"),
                 ("num_experts_per_tok", "6"),
@@ -157,12 +157,12 @@ pub const VLLM_0_9: Profile = Profile {
 pub const VLLM_0_15: Profile = Profile {
     name: "vllm-0.15",
     was_run: true,
-    narrow_router: &[V1, V2, V3, V32],
+    narrow_router: &[Family::V1, Family::V2, Family::V3, Family::V32],
     scales_fp16: true,
     blanks_first_embedding: true,
     always_groups: true,
-    v32: Quantization { hadamard: false, indexer: FP8_BY_128, cache: None },
-    v4: Quantization { hadamard: false, indexer: FP8_BY_128, cache: FP8_BY_64 },
+    latents: Quantization { hadamard: false, indexer: FP8_BY_128, cache: None },
+    entries: Quantization { hadamard: false, indexer: FP8_BY_128, cache: FP8_BY_64 },
     defaults: &[Defaults { families: ALL, keys: &[("q_lora_rank", "0"), ("routed_scaling_factor", "1")] }],
     ..PLAIN
 };
@@ -174,10 +174,10 @@ pub const VLLM: Profile = Profile { name: "vllm", unit_factor_unscales: true, ..
 pub const MISTRAL_RS: Profile = Profile {
     name: "mistralrs",
     was_run: true,
-    always_normalizes: &[V3],
-    normalizes_or_scales: &[V2],
+    always_normalizes: &[Family::V3],
+    normalizes_or_scales: &[Family::V2],
     defaults: &[Defaults {
-        families: &[V2],
+        families: &[Family::V2],
         keys: &[("n_routed_experts", "null"), ("n_shared_experts", "null"), ("norm_topk_prob", "false")],
     }],
     ..PLAIN
@@ -188,12 +188,12 @@ pub const XLLM: Profile = Profile {
     name: "xllm",
     narrow_router: ALL,
     narrow_values: VLLM_0_9.narrow_values,
-    v32: HADAMARD_ONLY,
-    v4: HADAMARD_ONLY,
+    latents: HADAMARD_ONLY,
+    entries: HADAMARD_ONLY,
     defaults: &[
-        Defaults { families: &[V2], ..V2_LITE },
+        Defaults { families: &[Family::V2], ..V2_LITE },
         PUBLISHED_HEADS,
-        Defaults { families: &[V2], keys: &[("num_nextn_predict_layers", "1")] },
+        Defaults { families: &[Family::V2], keys: &[("num_nextn_predict_layers", "1")] },
         Defaults {
             families: LATENT,
             keys: &[("rope.mscale", "0"), ("rope.beta_fast", "0"), ("rope.beta_slow", "0")],
@@ -203,7 +203,7 @@ pub const XLLM: Profile = Profile {
 };
 
 /// Cambricon's vLLM-MLU, for V4. Rests on reading.
-pub const VLLM_MLU: Profile = Profile { name: "vllm-mlu", v4: HADAMARD_ONLY, ..PLAIN };
+pub const VLLM_MLU: Profile = Profile { name: "vllm-mlu", entries: HADAMARD_ONLY, ..PLAIN };
 
 /// An unknown engine, which may hold in the model's type whatever some sound engine does.
 ///
@@ -229,3 +229,41 @@ pub const GENERIC: Profile = Profile {
     ],
     ..PLAIN
 };
+
+impl Profile {
+    /// The profile of an engine in any common spelling, with or without a version: `HF`, `mistral.rs`, `vllm==0.9.0`.
+    pub fn named(engine: &str) -> Option<&'static Self> {
+        let (name, version) =
+            engine.split_at(engine.find(|c: char| c.is_ascii_digit()).unwrap_or(engine.len()));
+        let letters = String::from_iter(name.chars().filter(char::is_ascii_alphabetic)).to_ascii_lowercase();
+        Some(match letters.strip_suffix('v').unwrap_or(&letters) {
+            "deepseek" | "native" | "deepseeknative" | "deepseekinference" => &DEEPSEEK,
+            "deepseekhf" | "dshf" | "remotecode" => &DEEPSEEK_HF,
+            "transformers" | "hf" | "huggingface" | "hftransformers" | "huggingfacetransformers" => {
+                &TRANSFORMERS
+            }
+            "vllm" => match release(version) {
+                Some(release) if release < (0, 15) => &VLLM_0_9,
+                Some(release) if release < (0, 35) => &VLLM_0_15,
+                _ => &VLLM,
+            },
+            "mistralrs" => &MISTRAL_RS,
+            "xllm" => &XLLM,
+            "vllmmlu" => &VLLM_MLU,
+            "generic" => &GENERIC,
+            _ => return None,
+        })
+    }
+
+    /// The profile of one version of an engine. An empty or unreadable version means the newest.
+    pub fn of(engine: &str, version: &str) -> Option<&'static Self> {
+        let number = version.trim_start_matches(|c: char| !c.is_ascii_digit());
+        Self::named(&format!("{engine} {number}"))
+    }
+}
+
+/// The first two numbers of a version such as `0.9.0+cpu`.
+fn release(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}

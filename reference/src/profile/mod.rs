@@ -9,7 +9,7 @@ pub use engines::*;
 use crate::blocks::indexer::Indexer;
 use crate::blocks::overflow::OverflowScaling;
 use crate::blocks::routing::{Method, Router, Scoring};
-use crate::{Attention, Family, FeedForward, ModelSettings};
+use crate::{Attention, Family, FeedForward, KvCache, ModelSettings};
 
 /// One engine's conventions.
 #[derive(Clone, Debug)]
@@ -34,10 +34,10 @@ pub struct Profile {
     pub normalizes_or_scales: &'static [Family],
     /// Whether V4's prediction module takes the embedding at position 0 as zero, as V3's does.
     pub blanks_first_embedding: bool,
-    /// What it quantises in V3.2.
-    pub v32: Quantization,
-    /// What it quantises in V4.
-    pub v4: Quantization,
+    /// What it quantises in a family with [`KvCache::QuantizedLatents`].
+    pub latents: Quantization,
+    /// What it quantises in a family with [`KvCache::QuantizedEntries`].
+    pub entries: Quantization,
     /// Whether YaRN's amplitude is `G(1)` unless both mscale keys are given and neither is 0.
     pub needs_both_mscales: bool,
     /// Whether `attention_factor = 1` also takes `G²` out of the softmax scale.
@@ -67,36 +67,6 @@ pub struct Defaults {
 }
 
 impl Profile {
-    /// The profile of an engine in any common spelling, with or without a version: `HF`, `mistral.rs`, `vllm==0.9.0`.
-    pub fn named(engine: &str) -> Option<&'static Self> {
-        let (name, version) =
-            engine.split_at(engine.find(|c: char| c.is_ascii_digit()).unwrap_or(engine.len()));
-        let letters = String::from_iter(name.chars().filter(char::is_ascii_alphabetic)).to_ascii_lowercase();
-        Some(match letters.strip_suffix('v').unwrap_or(&letters) {
-            "deepseek" | "native" | "deepseeknative" | "deepseekinference" => &DEEPSEEK,
-            "deepseekhf" | "dshf" | "remotecode" => &DEEPSEEK_HF,
-            "transformers" | "hf" | "huggingface" | "hftransformers" | "huggingfacetransformers" => {
-                &TRANSFORMERS
-            }
-            "vllm" => match release(version) {
-                Some(release) if release < (0, 15) => &VLLM_0_9,
-                Some(release) if release < (0, 35) => &VLLM_0_15,
-                _ => &VLLM,
-            },
-            "mistralrs" => &MISTRAL_RS,
-            "xllm" => &XLLM,
-            "vllmmlu" => &VLLM_MLU,
-            "generic" => &GENERIC,
-            _ => return None,
-        })
-    }
-
-    /// The profile of one version of an engine. An empty or unreadable version means the newest.
-    pub fn of(engine: &str, version: &str) -> Option<&'static Self> {
-        let number = version.trim_start_matches(|c: char| !c.is_ascii_digit());
-        Self::named(&format!("{engine} {number}"))
-    }
-
     /// The JSON value that this engine takes for a missing config key.
     pub fn default_for(&self, family: Family, key: &str) -> Option<&'static str> {
         let applicable = self.defaults.iter().filter(|defaults| defaults.families.contains(&family));
@@ -110,6 +80,15 @@ impl Profile {
             endings.extend(["router.logits", "router.scores", "router.sum", "router.weights"]);
         }
         endings
+    }
+
+    /// The activations of a model of `family` that this engine quantises.
+    pub fn quantization(&self, family: Family) -> Quantization {
+        match family.cache {
+            KvCache::Unquantized => Quantization::NONE,
+            KvCache::QuantizedLatents => self.latents,
+            KvCache::QuantizedEntries => self.entries,
+        }
     }
 
     /// The model that this engine computes from `settings` in `dtype`.
@@ -126,12 +105,8 @@ impl Profile {
                 self.adapt_router(&mut experts.router, settings.family);
             }
         }
-        match settings.family {
-            Family::V32 => self.v32.apply(&mut adapted),
-            Family::V4 => self.v4.apply(&mut adapted),
-            _ => {}
-        }
-        if self.scales_fp16 && dtype == DType::F16 && settings.family != Family::V4 {
+        self.quantization(settings.family).apply(&mut adapted);
+        if self.scales_fp16 && dtype == DType::F16 && settings.hyper_connections.is_none() {
             adapted.overflow_scaling = OverflowScaling(routed_scale);
         }
         adapted
@@ -170,10 +145,4 @@ impl Quantization {
             }
         }
     }
-}
-
-/// The first two numbers of a version such as `0.9.0+cpu`.
-fn release(version: &str) -> Option<(u32, u32)> {
-    let mut numbers = version.split(|c: char| !c.is_ascii_digit()).map(str::parse);
-    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }

@@ -1,0 +1,105 @@
+//! The sparse indexer of V3.2 and V4.
+
+use dsconform_reference::blocks::mla::{LatentAttention, Sparsity};
+use dsconform_reference::blocks::rope::Rotary;
+use dsconform_reference::math::top_k;
+use dsconform_reference::{Attention, Probe};
+
+use super::edits::*;
+use super::rotation::{other_layout, unrotated};
+
+const SCORES: &str = "indexer/scores";
+const TOPK: &str = "indexer/topk";
+/// The candidates that a radix selection has room for.
+const BIN_CAPACITY: usize = 2048;
+
+pub(super) const FAULTS: &[Fault] = &[
+    fault(
+        "indexer-layout-swapped",
+        MODEL,
+        "The indexer pairs its rotary channels in the wrong layout, so it selects the wrong keys of a long context.",
+        "V3.2's indexer is half-split; GLM-5's and V4's are interleaved.",
+    )
+    .from(&[
+        "vllm-project/vllm/pull/28968",
+        "sgl-project/sglang/pull/13495",
+        "xLLM-AI/xllm/pull/853",
+        "ml-explore/mlx-lm/pull/1431",
+    ])
+    .by(&[Edit::Model(|model| {
+        let indexers = model.all_layers_mut().filter_map(|layer| layer.attention.indexer_mut());
+        indexers.for_each(|indexer| indexer.layout = other_layout(indexer.layout));
+    })]),
+    fault(
+        "indexer-key-layout-swapped",
+        MODEL,
+        "The indexer rotates its keys in another layout than its queries.",
+        "Use one layout for both.",
+    )
+    .by(&[Edit::Value("indexer.k_rope", |site, rotated| {
+        let Attention::Latent(LatentAttention { sparsity: Sparsity::Indexed(indexer), .. }) = &site.layer()?.attention
+        else {
+            return Ok(rotated);
+        };
+        let rotary = Rotary { layout: indexer.layout, ..site.rotary()?.clone() };
+        let probe = Probe::default();
+        let (positions, plain) = unrotated(site, &rotary, &rotated)?;
+        Ok(rotary.at(&probe, &positions)?.with_layout(other_layout(indexer.layout)).apply(&probe, "", &plain)?)
+    })]),
+    fault(
+        "indexer-relu-dropped",
+        SCORES,
+        "The indexer sums its heads' products without rectifying them.",
+        "Apply ReLU to each head's product before weighting it.",
+    )
+    .from(&["huggingface/transformers/pull/44364"])
+    .by(&[Edit::Value("indexer.rectified", |site, rectified| Ok(site.latest("indexer.dots")?.reshape(rectified.shape())?))]),
+    fault(
+        "indexer-cache-read-as-records",
+        SCORES,
+        "The indexer's cache is read as a record for each key, but a page holds all values and then all scales.",
+        "Find the scales after the page's last value.",
+    )
+    .from(&["1CatAI/1Cat-vLLM/pull/250"])
+    .by(&[Edit::Inputs(|call| {
+        let width = call.inputs.require("q")?.row_len();
+        let [cache] = call.inputs.require_mut(["cache"])?;
+        let bytes = cache.to_f64();
+        let page = cache.row_len();
+        let record = width + 4;
+        let values = page / record * width;
+        cache.rewrite(|at, _| {
+            let read = match (at % page).checked_sub(values) {
+                None => at % page / width * record + at % page % width,
+                Some(scale) => scale / 4 * record + width + scale % 4,
+            };
+            bytes[at / page * page + read]
+        });
+        Ok(())
+    })]),
+    fault(
+        "topk-bin-overflows",
+        TOPK,
+        "A radix top-k keeps only the first 2,048 candidates in the bin of its threshold.",
+        "Refine the bin again when it overflows.",
+    )
+    .from(&["sgl-project/sglang/pull/37591", "vllm-project/vllm/issues/51782", "flashinfer-ai/flashinfer/pull/2605"])
+    .by(&[Edit::Choice("indexer.ids", |_, ranking, chosen| {
+        let bin = |score: f64| FloatFormat::F16.encode(score) >> 8;
+        let choose = |(mut row, own): (Vec<f64>, Vec<usize>)| {
+            let threshold = own.last().map(|&last| bin(row[last]));
+            let candidates = row.iter_mut().filter(|score| Some(bin(**score)) == threshold);
+            candidates.skip(BIN_CAPACITY).for_each(|score| *score = f64::NEG_INFINITY);
+            top_k(&row, own.len())
+        };
+        Ok(ranking.to_vec2::<f64>()?.into_iter().zip(chosen).map(choose).collect())
+    })]),
+    fault(
+        "topk-ignores-row-stride",
+        TOPK,
+        "The top-k steps from row to row by the width, not by the stride.",
+        "Pass the scores' stride.",
+    )
+    .from(&["vllm-project/vllm/pull/42169"])
+    .by(&[Edit::Inputs(|call| ignore_stride(call, "scores"))]),
+];

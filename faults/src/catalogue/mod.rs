@@ -1,0 +1,42 @@
+//! The faults, by block. Where two fit a failure equally well, the earlier is named first.
+
+mod attention;
+mod compression;
+mod edits;
+mod experts;
+mod formats;
+mod hyper;
+mod indexer;
+mod norms;
+mod rotation;
+mod routing;
+mod splits;
+
+use anyhow::{Context, Result};
+
+use crate::Fault;
+
+const GROUPS: &[&[Fault]] = &[
+    rotation::FAULTS,
+    attention::FAULTS,
+    splits::FAULTS,
+    experts::FAULTS,
+    routing::FAULTS,
+    norms::FAULTS,
+    formats::FAULTS,
+    indexer::FAULTS,
+    hyper::FAULTS,
+    compression::FAULTS,
+];
+
+impl Fault {
+    /// Every known fault.
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        GROUPS.iter().copied().flatten()
+    }
+
+    /// The fault called `id`.
+    pub fn named(id: &str) -> Result<&'static Self> {
+        Self::all().find(|fault| fault.id == id).with_context(|| format!("there is no known fault `{id}`"))
+    }
+}

@@ -1,0 +1,179 @@
+//! Rotary embedding and YaRN.
+
+use dsconform_reference::blocks::rope::{Layout, Rotary, Yarn};
+use dsconform_reference::{Attention, Probe};
+
+use super::edits::*;
+
+const APPEND: &str = "rope/append";
+
+pub(super) const FAULTS: &[Fault] = &[
+    fault(
+        "softmax-scale-without-mscale",
+        MODEL,
+        "The softmax scale lacks YaRN's factor, the square of mscale.",
+        "Multiply `qk_head_dim^-0.5` by `(0.1 * mscale_all_dim * ln(factor) + 1)^2`.",
+    )
+    .from(&["huggingface/transformers/pull/47435", "onnxruntime/mobius/pull/548"])
+    .by(&[Edit::Rotary(|rotary| yarn(rotary, |yarn| yarn.scales_softmax = false))]),
+    fault(
+        "softmax-scale-reads-mscale",
+        MODEL,
+        "YaRN's factor in the softmax scale is taken from `mscale` rather than `mscale_all_dim`.",
+        "Read `mscale_all_dim` for the softmax scale.",
+    )
+    .from(&["NVIDIA/Megatron-LM/issues/1429"])
+    .by(&[Edit::Rotary(|rotary| with_softmax_mscale(rotary, |yarn| yarn.mscale))]),
+    fault(
+        "mscale-applied-twice",
+        MODEL,
+        "YaRN's factor enters the softmax scale twice.",
+        "Apply it once, either to the scale or to the queries.",
+    )
+    .by(&[Edit::Rotary(|rotary| {
+        with_softmax_mscale(rotary, |yarn| yarn.mscale_all_dim * (1.0 + yarn.gain(yarn.mscale_all_dim)))
+    })]),
+    fault(
+        "mscale-defaults-to-one",
+        MODEL,
+        "The model's mscale is missing from the config that is read, so 1 applies.",
+        "Carry `mscale` and `mscale_all_dim` over; V2 has 0.707.",
+    )
+    .from(&["deepseek-ai/DeepSeek-V3 (read in inference/configs/config_236B.json)"])
+    .by(&[Edit::Rotary(|rotary| yarn(rotary, |yarn| (yarn.mscale, yarn.mscale_all_dim) = (1.0, 1.0)))]),
+    fault(
+        "softmax-mscale-not-switched-off",
+        MODEL,
+        "The softmax scale has YaRN's factor although the config turns it off.",
+        "Honour both `apply_yarn_scaling: false` and `attention_factor: 1`.",
+    )
+    .from(&["vllm-project/vllm (read in deepseek_v2.py)"])
+    .by(&[Edit::Model(|model| {
+        model.latent_attention_mut().for_each(|mla| yarn(&mut mla.rotary, |yarn| yarn.scales_softmax = true))
+    })]),
+    fault(
+        "yarn-ignored",
+        APPEND,
+        "YaRN is off altogether: neither the frequencies nor the softmax scale have it.",
+        "Apply `rope_scaling` whatever the maximum length is.",
+    )
+    .from(&["deepseek-ai/DeepSeek-V3 (read in inference/model.py)"])
+    .by(&[Edit::Rotary(|rotary| rotary.yarn = rotary.yarn.take().filter(|yarn| !yarn.scales_softmax))]),
+    fault(
+        "yarn-betas-swapped",
+        APPEND,
+        "`beta_fast` and `beta_slow` change places, so YaRN slows the wrong pairs.",
+        "The ramp starts at the pair of `beta_fast` and ends at that of `beta_slow`.",
+    )
+    .by(&[Edit::Rotary(|rotary| {
+        yarn(rotary, |yarn| std::mem::swap(&mut yarn.beta_fast, &mut yarn.beta_slow))
+    })]),
+    fault(
+        "rotary-amplitude-dropped",
+        APPEND,
+        "Cosine and sine lack the ratio of YaRN's two mscale factors.",
+        "Multiply both by `G(mscale) / G(mscale_all_dim)`.",
+    )
+    .by(&[Edit::Rotary(|rotary| yarn(rotary, |yarn| yarn.amplitude = Some(1.0)))]),
+    fault(
+        "rotary-layout-swapped",
+        APPEND,
+        "Attention pairs its rotary channels half-split where they are interleaved, or the reverse.",
+        "Pair `2i` with `2i + 1` for DeepSeek's weights, or permute the weights.",
+    )
+    .from(&["NVIDIA-NeMo/Automodel/pull/2039", "hw-native-sys/pypto-lib/pull/244"])
+    .by(&[Edit::Rotary(|rotary| rotary.layout = other_layout(rotary.layout))]),
+    fault(
+        "rotated-twice",
+        APPEND,
+        "Queries and keys are rotated twice, by the caller and again by the kernel.",
+        "Rotate in one place only.",
+    )
+    .from(&["flashinfer-ai/flashinfer/pull/793"])
+    .by(&[
+        Edit::Value("rope.positions", |_, positions| Ok((positions * 2.0)?)),
+        Edit::Rotary(|rotary| {
+            let amplitude = rotary.amplitude();
+            yarn(rotary, |yarn| yarn.amplitude = Some(amplitude * amplitude))
+        }),
+    ]),
+    fault(
+        "rotation-reversed",
+        APPEND,
+        "Each pair is turned the wrong way.",
+        "Compute `(a cos - b sin, a sin + b cos)`.",
+    )
+    .by(&[Edit::Value("rope.sin", |_, sin| Ok(sin.neg()?))]),
+    fault(
+        "positions-off-by-one",
+        APPEND,
+        "Each token is rotated to the position after its own.",
+        "A decode step's position is the number of earlier tokens.",
+    )
+    .by(&[Edit::Value("rope.positions", |_, positions| Ok((positions + 1.0)?))]),
+    fault(
+        "frequencies-in-bf16",
+        APPEND,
+        "The rotary frequencies pass through bfloat16, so the phase error grows with the position.",
+        "Keep `inv_freq` in float32, out of reach of a cast of the whole model.",
+    )
+    .from(&["tenstorrent/tt-metal/issues/54516", "sgl-project/sglang-jax/issues/1472"])
+    .by(&[Edit::Value("rope.frequencies", in_bf16)]),
+    fault(
+        "query-rotated-by-row",
+        MODEL,
+        "The rotary kernel takes the stride between heads for that between tokens.",
+        "Pass the kernel contiguous queries and keys, or both strides.",
+    )
+    .from(&["vllm-project/vllm (run: 0.9.0 on a CPU)"])
+    .by(&[
+        Edit::Value("attn.q_rope", rows_taken_for_tokens),
+        Edit::Value("attn.k_rope", rows_taken_for_tokens),
+    ]),
+    fault(
+        "llama-4-scaling-dropped",
+        MODEL,
+        "Queries do not grow with their position, though the config has `llama_4_scaling`.",
+        "Multiply them by `1 + beta * ln(1 + floor(position / original_length))`.",
+    )
+    .by(&[Edit::Model(|model| model.latent_attention_mut().for_each(|mla| mla.query_growth = None))]),
+];
+
+pub(super) fn other_layout(layout: Layout) -> Layout {
+    if layout == Layout::Interleaved { Layout::HalfSplit } else { Layout::Interleaved }
+}
+
+pub(super) fn yarn(rotary: &mut Rotary, edit: impl FnOnce(&mut Yarn)) {
+    rotary.yarn.as_mut().map(edit);
+}
+
+/// Gives the softmax scale another mscale, and leaves the amplitude as it is.
+fn with_softmax_mscale(rotary: &mut Rotary, mscale: fn(&Yarn) -> f64) {
+    let amplitude = rotary.amplitude();
+    yarn(rotary, |yarn| (yarn.mscale_all_dim, yarn.amplitude) = (mscale(yarn), Some(amplitude)));
+}
+
+/// The positions of the tokens at hand, and `rotated` as it was before their rotation.
+pub(super) fn unrotated(site: &Site, rotary: &Rotary, rotated: &Tensor) -> Result<(Vec<usize>, Tensor)> {
+    let positions =
+        Vec::from_iter(values(site.latest("layers.rope.positions")?)?.into_iter().map(|t| t as usize));
+    let probe = Probe::default();
+    let turned_back = rotary.at(&probe, &positions)?.inverse()?.apply(&probe, "", rotated)?;
+    Ok((positions, (turned_back / rotary.amplitude().powi(2))?))
+}
+
+/// In a call of `T` tokens, the first `T` rows of the heads' stride are turned by the positions of tokens 0 to
+/// `T − 1`, and the rest not at all.
+fn rows_taken_for_tokens(site: &Site, rotated: Tensor) -> Result<Tensor> {
+    let mla = here(if let Attention::Latent(mla) = &site.layer()?.attention { Some(mla) } else { None })?;
+    let is_query = dsconform_reference::stage::has_ending(site.point.name, "q_rope");
+    let rows_per_token = if is_query { mla.heads } else { 1 + mla.latent_width / mla.rotary.width };
+    let (positions, plain) = unrotated(site, &mla.rotary, &rotated)?;
+    let (tokens, heads, _) = rotated.dims3()?;
+    let rows = (0..tokens).flat_map(|token| (0..heads).map(move |head| token * rows_per_token + head));
+    let taken = Vec::from_iter(rows.map(|row| positions.get(row).copied().unwrap_or(0)));
+    let probe = Probe::default();
+    let turned =
+        mla.rotary.at(&probe, &taken)?.apply(&probe, "", &plain.reshape((tokens * heads, 1, ()))?)?;
+    Ok(turned.reshape(rotated.shape())?)
+}

@@ -1,0 +1,111 @@
+//! Which known fault explains a failure. `docs/faults.md` has the method.
+//!
+//! A fault is named only if the error that it predicts is really there, and if with it every value is back within
+//! budget. The first test is needed because a fault that adds noise also widens the budget.
+
+use anyhow::Result;
+use dsconform_judge::Exact;
+use dsconform_reports::Explanation;
+
+use crate::{FailedStage, Fault};
+
+/// How much of a fault's predicted error must be there. A failure is at least 5σ, so chance moves this by a fifth.
+const SHARE_PRESENT: std::ops::RangeInclusive<f64> = 0.6..=1.4;
+/// Residuals within this factor of the least are a tie, which keeps the order of the fits.
+const TIE: f64 = 1.1;
+
+/// A kernel call or a trace that is over budget, and that can be computed again with a fault.
+pub trait Failure {
+    /// The first stage that is over budget.
+    fn stage(&self) -> FailedStage<'_>;
+
+    /// The operation that failed. In a tie, its own faults are named first.
+    fn op(&self) -> &str;
+
+    /// The exact pass that reaches the stage with `fault`, unless the fault changes nothing on the way.
+    fn exact_with(&self, fault: &'static Fault) -> Result<Option<Exact>>;
+
+    /// Whether the observed values are within budget of the reference with `fault`.
+    fn passes_with(&self, fault: &'static Fault) -> Result<bool>;
+}
+
+/// Names the faults that fit `failure`, best first, or else describes the error.
+///
+/// `progress` is told how many faults have been tried, and of how many. Its error ends the diagnosis.
+pub fn diagnose(failure: &dyn Failure, progress: &dyn Fn(usize, usize) -> Result<()>) -> Result<Explanation> {
+    let failed = failure.stage();
+    let mut fits = Vec::new();
+    for (index, fault) in Fault::all().enumerate() {
+        // A fault that cannot even be injected here explains nothing.
+        if let Ok(Some(faulty)) = failure.exact_with(fault)
+            && let Some(residual) = residual(&failed, &faulty)
+            && failure.passes_with(fault).unwrap_or(false)
+        {
+            fits.push((fault, residual));
+        }
+        progress(index + 1, Fault::all().count())?;
+    }
+    fits.sort_by_key(|(fault, _)| fault.op != failure.op());
+    let tie = TIE * fits.iter().map(|&(_, residual)| residual).fold(f64::INFINITY, f64::min);
+    fits.sort_by(|a, b| a.1.max(tie).total_cmp(&b.1.max(tie)));
+    let named = fits.iter().map(|(fault, _)| fault.diagnosis()).collect();
+    Ok(Explanation::new(named, fits.is_empty().then(|| failed.describe())))
+}
+
+/// What `faulty` leaves of the error in the stage, if the change that it predicts is really there.
+fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
+    let &FailedStage { stage, evidence, exact: sound, .. } = failed;
+    let mut predicted = 0.0;
+    let mut present = 0.0;
+    let mut left = 0.0;
+    let mut add_row = |rows: [&[f64]; 3]| {
+        // Each row counts in its own scale, and a value that is not finite as twice that.
+        let size = rows
+            .concat()
+            .iter()
+            .filter(|x| x.is_finite())
+            .fold(f64::MIN_POSITIVE, |size, x| size.max(x.abs()));
+        let [got, sound, faulty] =
+            rows.map(|row| row.iter().map(|x| if x.is_finite() { x / size } else { 2.0 }));
+        for ((got, sound), faulty) in got.zip(sound).zip(faulty) {
+            predicted += (faulty - sound).powi(2);
+            present += (faulty - sound) * (got - sound);
+            left += (got - faulty).powi(2);
+        }
+    };
+    if let Some(observed) = evidence.value(stage) {
+        let stored = |exact: &Exact| {
+            Some(Vec::from_iter(exact.values.get(stage)?.iter().map(|&x| observed.format().round(x))))
+        };
+        let sound = stored(sound)?;
+        let faulty = stored(faulty)?;
+        let width = observed.row_len;
+        for ((got, sound), faulty) in
+            observed.values.chunks(width).zip(sound.chunks(width)).zip(faulty.chunks(width))
+        {
+            add_row([got, sound, faulty]);
+        }
+    } else {
+        let rows = evidence
+            .choice(stage)?
+            .rows
+            .iter()
+            .zip(sound.choices.get(stage)?)
+            .zip(faulty.choices.get(stage)?);
+        for ((got, sound), faulty) in rows {
+            let got = Vec::from_iter(got.iter().filter_map(|&id| usize::try_from(id).ok()));
+            let options = sound.options.max(faulty.options);
+            let [got, sound, faulty] =
+                [&got, &sound.exact, &faulty.exact].map(|chosen| counts(chosen, options));
+            add_row([&got, &sound, &faulty]);
+        }
+    }
+    SHARE_PRESENT.contains(&(present / predicted)).then_some(left)
+}
+
+/// How often each of `options` was chosen.
+fn counts(chosen: &[usize], options: usize) -> Vec<f64> {
+    let mut counts = vec![0.0; options];
+    chosen.iter().filter(|&&option| option < options).for_each(|&option| counts[option] += 1.0);
+    counts
+}

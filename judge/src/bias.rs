@@ -1,0 +1,179 @@
+//! The test of bias: the error is regressed on the exact value, or on one part of it, weighting rows by `1 / σ²`.
+//!
+//! Rounding errors average out over many elements, so a wrong factor far below one row's budget stands out.
+
+use crate::values::{RowSums, Trial, ValueStage, furthest};
+use crate::{Precision, student};
+
+/// A slope may be this many times the replicas' own.
+const BIAS_SIGMAS: f64 = 5.0;
+/// The same for a share, by the σ of all shares together.
+const SHARE_SIGMAS: f64 = 6.0;
+
+/// What one expert adds to some rows of a stage.
+pub struct Share {
+    /// Its name in messages.
+    pub label: String,
+    /// Each row that it adds to, with what it adds.
+    pub rows: Vec<(usize, Vec<f32>)>,
+}
+
+/// Weighted least-squares slopes of errors on one direction.
+struct Regression {
+    observed: f64,
+    /// That of the exact value, rounded to float32 and then to its own type.
+    rounded: f64,
+    /// The deviation of a slope if the elements' errors were independent.
+    independent: f64,
+    /// The root mean square of the replicas' slopes.
+    replicas: f64,
+}
+
+/// The sums behind a [`Regression`], which add up over rows. Each is over elements, weighted by direction over σ².
+#[derive(Default)]
+struct Sums {
+    energy: f64,
+    observed: f64,
+    rounded: f64,
+    variance: f64,
+    replicas: Vec<f64>,
+}
+
+impl Sums {
+    fn add(mut self, other: &Self) -> Self {
+        self.energy += other.energy;
+        self.observed += other.observed;
+        self.rounded += other.rounded;
+        self.variance += other.variance;
+        self.replicas.resize(other.replicas.len(), 0.0);
+        self.replicas.iter_mut().zip(&other.replicas).for_each(|(own, other)| *own += other);
+        self
+    }
+
+    fn slopes(&self) -> Regression {
+        let squares = self.replicas.iter().map(|sum| (sum / self.energy).powi(2));
+        Regression {
+            observed: self.observed / self.energy,
+            rounded: self.rounded / self.energy,
+            independent: self.variance.sqrt() / self.energy,
+            replicas: (squares.sum::<f64>() / self.replicas.len() as f64).sqrt(),
+        }
+    }
+}
+
+/// In several partial sums, so that it vectorises.
+fn dot(weights: &[f64], errors: &[f32]) -> f64 {
+    let (weights, last_weights) = weights.as_chunks::<8>();
+    let (errors, last_errors) = errors.as_chunks::<8>();
+    let mut sums = [0.0; 8];
+    for (weights, errors) in weights.iter().zip(errors) {
+        for lane in 0..8 {
+            sums[lane] += weights[lane] * f64::from(errors[lane]);
+        }
+    }
+    let last = last_weights.iter().zip(last_errors).map(|(weight, &error)| weight * f64::from(error));
+    sums.into_iter().chain(last).sum()
+}
+
+impl Regression {
+    /// `least` is a floor for the part that noise accounts for.
+    fn budget(&self, least: f64, precision: &Precision) -> f64 {
+        let noise = BIAS_SIGMAS * self.independent.max(self.replicas);
+        self.rounded.abs() + precision.coherent_error() + noise.max(least)
+    }
+}
+
+impl ValueStage<'_> {
+    /// One trial for the whole stage, for each head and for each share.
+    pub(crate) fn bias_trials(
+        &self,
+        rows: &[RowSums],
+        shares: &[Share],
+        precision: &Precision,
+    ) -> Vec<Trial> {
+        let trial = |scope: &str, members: &[usize], regression: Regression, least| {
+            let offset = rows[furthest(rows, members.iter().copied())?].worst;
+            let error = regression.observed.abs();
+            let budget = regression.budget(least, precision);
+            error.is_finite().then(|| Trial {
+                test: format!("the relative bias of {scope}").into(),
+                offset,
+                error,
+                budget,
+            })
+        };
+        let heads = self.observation.heads().max(1);
+        let members = |first, step| {
+            Vec::from_iter((first..rows.len()).step_by(step).filter(|&row| rows[row].energy > 0.0))
+        };
+        let of_heads = Vec::from_iter((0..heads).map(|head| self.sums_on_exact(rows, &members(head, heads))));
+        let whole = of_heads.iter().fold(Sums::default(), Sums::add).slopes();
+        let regress_share = |share: &Share| {
+            let parts =
+                share.rows.iter().map(|(row, part)| (*row, part.iter().map(|&element| f64::from(element))));
+            self.sums(rows, parts).slopes()
+        };
+        let regressions = Vec::from_iter(shares.iter().map(regress_share));
+        // A share may rest on one token, and among a model's thousands some σ will be badly underestimated. So each
+        // is also given the σ that the stage's shares have on average, for its size.
+        let excesses = regressions.iter().map(|one| (one.replicas / one.independent).powi(2));
+        let excesses = Vec::from_iter(excesses.filter(|excess| excess.is_finite()));
+        let sigmas = student(SHARE_SIGMAS, (excesses.len().max(1) * self.replica_errors.len()) as f64)
+            * (excesses.iter().sum::<f64>() / excesses.len().max(1) as f64).sqrt();
+        let by_share = shares.iter().zip(regressions).filter_map(|(share, regression)| {
+            let members = Vec::from_iter(share.rows.iter().map(|(row, _)| *row));
+            let least = sigmas * regression.independent;
+            trial(&share.label, &members, regression, least)
+        });
+        let by_head = (of_heads.iter().enumerate().filter(|_| heads > 1)).filter_map(|(head, sums)| {
+            trial(&format!("head {head}"), &members(head, heads), sums.slopes(), 0.0)
+        });
+        trial("the whole stage", &members(0, 1), whole, 0.0)
+            .into_iter()
+            .chain(by_head)
+            .chain(by_share)
+            .collect()
+    }
+
+    /// The largest bias of the whole stage that would pass.
+    pub(crate) fn bias_budget(&self, rows: &[RowSums], precision: &Precision) -> f64 {
+        let members = Vec::from_iter((0..rows.len()).filter(|&row| rows[row].energy > 0.0));
+        let budget = self.sums_on_exact(rows, &members).slopes().budget(0.0, precision);
+        if budget.is_nan() { f64::INFINITY } else { budget }
+    }
+
+    fn sums_on_exact(&self, rows: &[RowSums], members: &[usize]) -> Sums {
+        self.sums(rows, members.iter().map(|&row| (row, self.exact[self.offsets(row)].iter().copied())))
+    }
+
+    /// `direction` gives some rows, each with its elements.
+    fn sums(
+        &self,
+        rows: &[RowSums],
+        direction: impl Iterator<Item = (usize, impl Iterator<Item = f64>)>,
+    ) -> Sums {
+        let got = &self.observation.values;
+        let format = self.observation.format();
+        let mut sums = Sums { replicas: vec![0.0; self.replica_errors.len()], ..Sums::default() };
+        let mut weights = vec![0.0; self.observation.row_len];
+        for (row, elements) in direction {
+            weights.fill(0.0);
+            for ((offset, element), weight) in self.offsets(row).zip(elements).zip(&mut weights) {
+                let exact = self.exact[offset];
+                if (got[offset] - exact).is_finite() {
+                    *weight = element / rows[row].variance;
+                    sums.energy += *weight * element;
+                    sums.observed += *weight * (got[offset] - exact);
+                    // A value beyond the format's range is not held against its neighbours.
+                    let rounding = *weight * (format.round(f64::from(exact as f32)) - exact);
+                    sums.rounded += if rounding.is_finite() { rounding } else { 0.0 };
+                    sums.variance += *weight * *weight * self.variances[offset];
+                }
+            }
+            for (sum, errors) in sums.replicas.iter_mut().zip(&self.replica_errors) {
+                *sum += dot(&weights, &errors[self.offsets(row)]);
+            }
+        }
+        sums
+    }
+}

@@ -1,0 +1,230 @@
+//! The test of a top-k choice: a set may differ from the exact one only where the scores' own error covers the gap.
+
+use std::f64::consts::SQRT_2;
+use std::ops::Range;
+
+use dsconform_reference::{GroupChoice, Result, Tensor};
+use dsconform_reports::{Breach, Measure};
+use dsconform_tensor::FloatFormat;
+
+use crate::noise::rounding_variance;
+use crate::{Finding, ObservedChoice, Replica, student};
+
+/// Each score may be off by this many of its own σ.
+const SCORE_SIGMAS: f64 = 4.0;
+
+/// One token's choice.
+#[derive(Clone, Debug)]
+pub struct ChoiceRow {
+    /// The ranking value of each option, then the worth of each group if groups play a part.
+    pub(crate) scores: Vec<f64>,
+    /// The number of options.
+    pub options: usize,
+    pub(crate) kept_groups: usize,
+    /// What the scores choose.
+    pub exact: Vec<usize>,
+    /// What the computation went on with: the observed choice, so that an excused row is still checked.
+    pub followed: Vec<usize>,
+}
+
+/// How a row's choice differs from the exact one.
+struct Departure {
+    slot: usize,
+    test: String,
+    /// The least amount by which two scores would have to close in on each other.
+    gap: f64,
+    /// The least share of their slack that the scores would need.
+    budget_used: f64,
+}
+
+/// The verdict on those rows of `observed` that are to be judged.
+pub(crate) fn finding(
+    observed: &ObservedChoice,
+    rows: &[ChoiceRow],
+    replicas: &[Replica],
+    is_judged: impl Fn(usize) -> bool,
+) -> Finding {
+    let mut budget_used = 0.0;
+    let mut breach = None;
+    for (token, (row, ids)) in
+        rows.iter().zip(&observed.rows).enumerate().filter(|&(token, _)| is_judged(token))
+    {
+        let slack = || row.slack(&observed.name, token, replicas);
+        let Some(Departure { slot, test, gap, budget_used: used }) = row.departure(ids, slack) else {
+            continue;
+        };
+        if used > f64::max(budget_used, 1.0) {
+            let passed_over = row.exact.iter().find(|&&option| !ids.contains(&(option as i64)));
+            breach = Some(Breach {
+                stage: observed.name.clone(),
+                element: vec![token, slot],
+                expected: passed_over.map_or(-1.0, |&option| option as f64),
+                got: ids.get(slot).map_or(-1.0, |&id| id as f64),
+                test,
+                error: gap,
+                budget: if gap.is_finite() { gap / used } else { 0.0 },
+                heat_map: None,
+                tuning: None,
+            });
+        }
+        budget_used = used.max(budget_used);
+    }
+    let measure = Measure { budget_used: budget_used.min(f64::MAX), ..Measure::default() };
+    Finding { stage: observed.name.clone(), measure, breach, vacuous: false, tokens: Vec::new() }
+}
+
+/// The least `x` at which `holds` starts to hold, to three digits; infinite if it never does.
+fn threshold(holds: impl Fn(f64) -> bool) -> f64 {
+    let mut low = -150.0f64;
+    let mut high = 150.0f64; // powers of two
+    if !holds(high.exp2()) {
+        return f64::INFINITY;
+    }
+    while high - low > 1e-3 {
+        let middle = low.midpoint(high);
+        *(if holds(middle.exp2()) { &mut high } else { &mut low }) = middle;
+    }
+    high.exp2()
+}
+
+impl ChoiceRow {
+    pub(crate) fn all(
+        ranking: &Tensor,
+        groups: Option<GroupChoice<'_>>,
+        chosen: Vec<Vec<usize>>,
+    ) -> Result<Vec<Self>> {
+        let worth = groups.map_or(Ok(vec![Vec::new(); chosen.len()]), |groups| groups.worth.to_vec2())?;
+        let row = |((options, worth), exact): ((Vec<f64>, Vec<f64>), Vec<usize>)| Self {
+            options: options.len(),
+            scores: [options, worth].concat(),
+            kept_groups: groups.map_or(0, |groups| groups.kept),
+            followed: exact.clone(),
+            exact,
+        };
+        Ok(ranking.to_vec2()?.into_iter().zip(worth).zip(chosen).map(row).collect())
+    }
+
+    /// Takes `choice` for the exact one if the two are worth the same by `ranked`. A fault can tie many options, as
+    /// when it masks with 0, and which of those an implementation then takes is its own affair.
+    pub(crate) fn break_ties_as(&mut self, choice: &[usize], ranked: &[f64]) {
+        let [own, observed] = [&self.exact[..], choice].map(|chosen| {
+            let mut values = Vec::from_iter(chosen.iter().map(|&option| ranked[option]));
+            values.sort_by(f64::total_cmp);
+            values
+        });
+        if own == observed {
+            self.exact = choice.to_vec();
+        }
+    }
+
+    /// Where the groups' worth sits in `scores`.
+    pub(crate) fn groups(&self) -> Range<usize> {
+        self.options..self.scores.len()
+    }
+
+    /// The options of the group whose worth is at `index`.
+    pub(crate) fn members(&self, index: usize) -> Range<usize> {
+        let group = index - self.options;
+        let size = self.options / self.groups().len();
+        group * size..(group + 1) * size
+    }
+
+    /// How far each score of row `row` of the choice `name` may be off.
+    pub(crate) fn slack(&self, name: &str, row: usize, replicas: &[Replica]) -> Vec<f64> {
+        let mut variances = vec![0.0; self.scores.len()];
+        for replica in replicas {
+            for (variance, &error) in variances.iter_mut().zip(&replica.score_errors[name][row]) {
+                *variance += f64::from(error).powi(2) / replicas.len() as f64;
+            }
+        }
+        // A flip takes two scores, whose σ are both estimates.
+        let sigmas = student(SQRT_2 * SCORE_SIGMAS, 2.0 * replicas.len() as f64) / SQRT_2;
+        let floor =
+            |score: f64| if score.is_finite() { rounding_variance(FloatFormat::F32, score) } else { 0.0 };
+        variances
+            .into_iter()
+            .zip(&self.scores)
+            .map(|(variance, &score)| sigmas * floor(score).max(variance).sqrt())
+            .collect()
+    }
+
+    /// The ids as a set of eligible options, or the slot at fault and why.
+    pub(crate) fn parse(&self, ids: &[i64]) -> std::result::Result<Vec<usize>, (usize, String)> {
+        // A table of experts may name one twice, and a planted fault may choose anything.
+        if ids.iter().filter(|&&id| id != -1).copied().eq(self.exact.iter().map(|&id| id as i64)) {
+            return Ok(self.exact.clone());
+        }
+        let mut chosen = Vec::new();
+        let mut taken = vec![false; self.options];
+        for (slot, &id) in ids.iter().enumerate().filter(|&(_, &id)| id != -1) {
+            match usize::try_from(id).ok().filter(|&option| option < self.options) {
+                None => return Err((slot, "the id is out of range".to_owned())),
+                Some(option) if taken[option] => return Err((slot, "the id is chosen twice".to_owned())),
+                Some(option) if !self.scores[option].is_finite() => {
+                    return Err((slot, "the id is not eligible".to_owned()));
+                }
+                Some(option) => {
+                    taken[option] = true;
+                    chosen.push(option);
+                }
+            }
+        }
+        if chosen.len() != self.exact.len() {
+            let slot = ids.iter().position(|&id| id == -1).unwrap_or(0);
+            return Err((slot, format!("{} ids were written, not {}", chosen.len(), self.exact.len())));
+        }
+        Ok(chosen)
+    }
+
+    fn departure(&self, ids: &[i64], slack: impl FnOnce() -> Vec<f64>) -> Option<Departure> {
+        let chosen = match self.parse(ids) {
+            Ok(chosen) => self.flags(&chosen),
+            Err((slot, test)) => {
+                return Some(Departure { slot, test, gap: f64::INFINITY, budget_used: f64::INFINITY });
+            }
+        };
+        let is_exact = self.flags(&self.exact);
+        let slot = ids.iter().position(|&id| id != -1 && !is_exact[id as usize])?;
+        let slack = slack();
+        Some(Departure {
+            slot,
+            test: "the gap in score that this choice ignores".to_owned(),
+            gap: threshold(|gap| self.is_feasible(&chosen, &|_| gap / 2.0)),
+            budget_used: threshold(|share| self.is_feasible(&chosen, &|index| share * slack[index])),
+        })
+    }
+
+    fn flags(&self, chosen: &[usize]) -> Vec<bool> {
+        let mut flags = vec![false; self.options];
+        chosen.iter().for_each(|&option| flags[option] = true);
+        flags
+    }
+
+    /// Whether some scores within `slack` of the exact ones lead to this choice, groups included.
+    fn is_feasible(&self, is_chosen: &[bool], slack: &dyn Fn(usize) -> f64) -> bool {
+        let low = |index| self.scores[index] - slack(index);
+        let high = |index| self.scores[index] + slack(index);
+        let cut =
+            (0..self.options).filter(|&option| is_chosen[option]).map(high).fold(f64::INFINITY, f64::min);
+        // A run of options may take part only if none that was passed over is surely above the cut.
+        let may_compete = |mut run: Range<usize>| run.all(|option| is_chosen[option] || low(option) <= cut);
+        if self.groups().is_empty() {
+            return may_compete(0..self.options);
+        }
+        let competes = Vec::from_iter(self.groups().map(|group| may_compete(self.members(group))));
+        // The bar between kept and rejected groups can be taken to be the best case of some group.
+        self.groups().map(high).any(|bar| {
+            let mut must = 0;
+            let mut may = 0;
+            for (group, &competes) in self.groups().zip(&competes) {
+                let must_keep = low(group) > bar || is_chosen[self.members(group)].contains(&true);
+                let may_keep = high(group) >= bar && competes;
+                if must_keep && !may_keep {
+                    return false;
+                }
+                (must, may) = (must + usize::from(must_keep), may + usize::from(may_keep));
+            }
+            (must..=may).contains(&self.kept_groups)
+        })
+    }
+}

@@ -1,0 +1,187 @@
+//! What a candidate or an engine produced, under the names of the reference's probe.
+
+use std::ops::Range;
+
+use dsconform_reference::math::with_values;
+use dsconform_reference::stage::Kind;
+use dsconform_reference::{Origin, Result};
+use dsconform_tensor::{DType, FloatFormat, Tensor};
+
+/// The values and choices to judge.
+#[derive(Clone, Debug, Default)]
+pub struct Evidence {
+    /// Real-valued stages.
+    pub values: Vec<Observation>,
+    /// Top-k choices. What follows a choice is checked under it.
+    pub choices: Vec<ObservedChoice>,
+}
+
+impl Evidence {
+    /// The real-valued stage called `name`.
+    pub fn value(&self, name: &str) -> Option<&Observation> {
+        self.values.iter().find(|observation| observation.name == name)
+    }
+
+    /// The choice called `name`.
+    pub fn choice(&self, name: &str) -> Option<&ObservedChoice> {
+        self.choices.iter().find(|choice| choice.name == name)
+    }
+
+    /// Adds the stage `name` of a model. Later stages are judged from its values, and not from the exact ones.
+    pub fn follow_stage(&mut self, name: &str, stage: &Tensor) {
+        let observation = || Observation::new(name, stage).follow();
+        match Kind::of(name) {
+            Kind::Ids => self.choices.push(ObservedChoice::new(name, stage)),
+            // The small entries of a table matter as much as its large ones.
+            Kind::Constant => self.values.push(observation().elementwise()),
+            _ => self.values.push(observation()),
+        }
+    }
+
+    /// The name of every stage.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let values = self.values.iter().map(|observation| observation.name.as_str());
+        values.chain(self.choices.iter().map(|choice| choice.name.as_str()))
+    }
+}
+
+impl<const N: usize> From<[Observation; N]> for Evidence {
+    fn from(values: [Observation; N]) -> Self {
+        Self { values: values.into(), choices: Vec::new() }
+    }
+}
+
+/// One stage. If the reference reaches its name several times, each visit takes the next elements.
+#[derive(Clone, Debug)]
+pub struct Observation {
+    /// The probe's name for it.
+    pub name: String,
+    /// Row-major.
+    pub values: Vec<f64>,
+    /// For reporting indices. With three axes or more, the last but one counts heads or streams.
+    pub shape: Vec<usize>,
+    /// The type that it was stored in.
+    pub dtype: DType,
+    /// The number of elements that share a budget.
+    pub row_len: usize,
+    /// Whether later stages are computed from these values rather than from the exact ones.
+    pub followed: bool,
+    /// Whether a value beyond the type's range must be infinite. Otherwise infinity fails.
+    pub overflows: bool,
+}
+
+impl Observation {
+    /// A stage whose rows are its last axis.
+    pub fn new(name: &str, tensor: &Tensor) -> Self {
+        Self::gathered(name, tensor.to_f64(), tensor.shape(), tensor.dtype())
+    }
+
+    /// A stage of these `values`, gathered from an output of type `dtype`.
+    pub fn gathered(name: &str, values: Vec<f64>, shape: &[usize], dtype: DType) -> Self {
+        let name = name.to_owned();
+        let row_len = shape.last().map_or(1, |&width| width.max(1));
+        Self { name, values, shape: shape.to_vec(), dtype, row_len, followed: false, overflows: false }
+    }
+
+    /// Only these rows of its last axis.
+    pub fn of_rows(self, rows: impl IntoIterator<Item = usize>) -> Self {
+        let values = Vec::from_iter(
+            rows.into_iter().flat_map(|row| &self.values[row * self.row_len..][..self.row_len]).copied(),
+        );
+        Self { shape: vec![values.len() / self.row_len, self.row_len], values, ..self }
+    }
+
+    /// Leaves no room for a rounding to the output's type, since the reference's values are rounded already.
+    pub fn exact(self) -> Self {
+        Self { dtype: DType::F32, ..self }
+    }
+
+    /// Gives each element its own budget, for coefficients whose small values matter as much as their large ones.
+    pub fn elementwise(self) -> Self {
+        Self { row_len: 1, ..self }
+    }
+
+    /// See [`Self::followed`].
+    pub fn follow(self) -> Self {
+        Self { followed: true, ..self }
+    }
+
+    /// The format that it was stored in, at best float32.
+    pub fn format(&self) -> FloatFormat {
+        self.dtype.float_format().unwrap_or(FloatFormat::F32)
+    }
+
+    /// What should have been stored for the exact value `exact`, short of rounding it.
+    pub(crate) fn expected(&self, exact: f64) -> f64 {
+        if self.overflows && self.format().round(exact).is_infinite() {
+            self.format().round(exact)
+        } else {
+            exact
+        }
+    }
+
+    /// The offsets that a visit of `count` elements covers after `seen` others, if the stage has that many.
+    pub(crate) fn visit(&self, seen: usize, count: usize) -> Option<Range<usize>> {
+        // A constant, such as a table of frequencies, comes whole at every visit.
+        let start = if self.shape.len() == 1 && count == self.values.len() { 0 } else { seen };
+        Some(start..start + count).filter(|visit| visit.end <= self.values.len())
+    }
+
+    /// Where `origin` allows two outcomes and the other one was observed, puts that in place of `computed`.
+    pub(crate) fn break_ties(
+        &self,
+        origin: Origin<'_>,
+        visit: Range<usize>,
+        computed: &mut [f64],
+    ) -> Result<()> {
+        let Origin::Either(others) = origin else { return Ok(()) };
+        with_values(others, |others| {
+            let outcomes = computed.iter_mut().zip(others).zip(&self.values[visit]);
+            outcomes.filter(|((_, other), got)| other == got).for_each(|((own, &other), _)| *own = other);
+        })
+    }
+
+    /// Puts the observed values in place of `computed` of a followed stage.
+    pub(crate) fn substitute(&self, visit: Range<usize>, computed: &mut [f64]) {
+        // A NaN fails at its own stage; following it would only bury the later ones.
+        let replaced = computed.iter_mut().zip(&self.values[visit]).filter(|(_, got)| got.is_finite());
+        replaced.for_each(|(own, &got)| *own = got);
+    }
+
+    /// The number of heads that consecutive rows cycle through.
+    pub(crate) fn heads(&self) -> usize {
+        match self.shape[..] {
+            [_, .., heads, width] if width == self.row_len => heads,
+            _ => 1,
+        }
+    }
+
+    /// The index of the element at row-major `offset`.
+    pub(crate) fn index(&self, mut offset: usize) -> Vec<usize> {
+        let mut index = vec![0; self.shape.len()];
+        for (coordinate, extent) in index.iter_mut().zip(&self.shape).rev() {
+            (*coordinate, offset) = (offset % extent, offset / extent);
+        }
+        index
+    }
+}
+
+/// The indices that each row chose, in any order.
+#[derive(Clone, Debug)]
+pub struct ObservedChoice {
+    /// The probe's name for it.
+    pub name: String,
+    /// One list for each row. -1 is padding.
+    pub rows: Vec<Vec<i64>>,
+}
+
+impl ObservedChoice {
+    /// A choice stored as `[rows, k]`.
+    pub fn new(name: &str, ids: &Tensor) -> Self {
+        let rows = match ids.shape() {
+            &[rows, 0] => vec![Vec::new(); rows],
+            _ => ids.to_i64().chunks(ids.row_len().max(1)).map(<[i64]>::to_vec).collect(),
+        };
+        Self { name: name.to_owned(), rows }
+    }
+}

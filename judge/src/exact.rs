@@ -1,0 +1,245 @@
+//! The exact pass: float64, following the evidence's values and choices.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use anyhow::ensure;
+use dsconform_reference::math::{map, tensor, values};
+use dsconform_reference::stage::has_ending;
+use dsconform_reference::{Error, GroupChoice, Hook, Point, Probe, Result, Tensor};
+use dsconform_tensor::FloatFormat;
+
+use crate::bias::Share;
+use crate::{ChoiceRow, Evidence, Judge, Observation};
+
+/// Shares are kept for the leading tokens of a stage, up to this many elements.
+const SHARE_ELEMENTS: usize = 1 << 26;
+
+/// May pick another set for an unobserved choice, given its name, the row and its scores.
+pub type Chooser<'a> = &'a dyn Fn(&str, usize, &ChoiceRow) -> Option<Vec<usize>>;
+
+/// What the exact pass computed.
+#[derive(Default)]
+pub struct Exact {
+    /// The observed stages and all choices, in the order first reached.
+    pub order: Vec<String>,
+    /// The exact values of the observed stages.
+    pub values: HashMap<String, Vec<f64>>,
+    /// Every choice, observed or not, since replicas must repeat them all.
+    pub choices: HashMap<String, Vec<ChoiceRow>>,
+    /// The stage that experts add to, and each one's part in it.
+    shares: Option<(String, Vec<Share>)>,
+}
+
+impl Exact {
+    /// Each token's L2 distance from its row of `stage` in `evidence`.
+    pub fn distances(&self, stage: &str, evidence: &Evidence) -> Vec<f64> {
+        evidence
+            .value(stage)
+            .map_or(Vec::new(), |observed| self.distances_from(stage, &observed.values, observed.shape[0]))
+    }
+
+    /// The same from `other`, which has `tokens` rows.
+    pub fn distances_from(&self, stage: &str, other: &[f64], tokens: usize) -> Vec<f64> {
+        let distance = |(own, other): (&[f64], &[f64])| {
+            own.iter()
+                .zip(other)
+                .map(|(own, other)| (own - other).powi(2))
+                .filter(|square| square.is_finite())
+                .sum::<f64>()
+                .sqrt()
+        };
+        let width = (other.len() / tokens.max(1)).max(1);
+        self.values[stage].chunks(width).zip(other.chunks(width)).map(distance).collect()
+    }
+
+    /// Takes `rows` from `other`, a pass of the same step over those rows alone.
+    pub fn replace_rows(&mut self, rows: &[usize], other: Self) {
+        for (name, own) in &mut self.values {
+            let width = other.values[name].len() / rows.len();
+            for (&row, values) in rows.iter().zip(other.values[name].chunks(width)) {
+                own[row * width..][..width].copy_from_slice(values);
+            }
+        }
+        for (name, own) in &mut self.choices {
+            rows.iter().zip(&other.choices[name]).for_each(|(&row, choice)| own[row] = choice.clone());
+        }
+        let Some(((_, shares), (_, new))) = self.shares.as_mut().zip(other.shares) else { return };
+        shares.iter_mut().for_each(|share| share.rows.retain(|(row, _)| !rows.contains(row)));
+        for Share { label, rows: parts } in new {
+            labelled(shares, label).rows.extend(parts.into_iter().map(|(place, part)| (rows[place], part)));
+        }
+    }
+
+    /// What each expert adds to `stage`, if that was kept.
+    pub fn shares_of(&self, stage: &str) -> &[Share] {
+        self.shares.as_ref().filter(|(name, _)| name == stage).map_or(&[], |(_, shares)| shares)
+    }
+}
+
+impl Judge<'_> {
+    /// Runs `computation` exactly. With `expert_scale`, the factor from the stored stream to the true one, it also
+    /// keeps each expert's share of the one layer that it computes.
+    pub fn exact(
+        &self,
+        chooser: Chooser,
+        expert_scale: Option<f64>,
+        computation: impl FnOnce(&Probe) -> Result<()>,
+    ) -> anyhow::Result<Exact> {
+        let hook = ExactHook {
+            judge: *self,
+            chooser,
+            expert_scale,
+            exact: RefCell::default(),
+            visit_start: 0.into(),
+            eligible: RefCell::default(),
+        };
+        computation(&Probe::new(&hook))?;
+        let exact = hook.exact.into_inner();
+        for (observation, computed) in
+            self.evidence.values.iter().filter_map(|one| Some((one, exact.values.get(&one.name)?)))
+        {
+            ensure!(computed.len() == observation.values.len(), misfit(observation, "fewer"));
+        }
+        for (choice, rows) in
+            self.evidence.choices.iter().filter_map(|one| Some((one, exact.choices.get(&one.name)?)))
+        {
+            ensure!(
+                rows.len() == choice.rows.len(),
+                "`{}` has {} rows, not {}",
+                choice.name,
+                choice.rows.len(),
+                rows.len()
+            );
+        }
+        Ok(exact)
+    }
+
+    /// The value that every pass starts from at `point`, before any noise.
+    pub(crate) fn as_engine_rounds(&self, point: Point<'_>, value: Tensor) -> Result<Tensor> {
+        if self.rounds_angles(point.name) {
+            map(&value, |angle| FloatFormat::F32.round(angle))
+        } else {
+            Ok(value)
+        }
+    }
+}
+
+/// The share called `label`, new if need be.
+fn labelled(shares: &mut Vec<Share>, label: String) -> &mut Share {
+    let index = shares.iter().position(|share| share.label == label).unwrap_or(shares.len());
+    if index == shares.len() {
+        shares.push(Share { label, rows: Vec::new() });
+    }
+    &mut shares[index]
+}
+
+fn misfit(observation: &Observation, comparison: &str) -> String {
+    format!(
+        "`{}` has shape {:?}, but the model computes {comparison} values",
+        observation.name, observation.shape
+    )
+}
+
+struct ExactHook<'a> {
+    judge: Judge<'a>,
+    chooser: Chooser<'a>,
+    expert_scale: Option<f64>,
+    exact: RefCell<Exact>,
+    /// The first row of the latest visit to a choice.
+    visit_start: std::cell::Cell<usize>,
+    /// Under a planted fault, the values that the next choice really ranks, `[rows, options]`.
+    eligible: RefCell<Vec<Vec<f64>>>,
+}
+
+impl ExactHook<'_> {
+    /// Keeps `value` if it is what one expert, or the shared ones, add to an observed stage.
+    fn keep_share(&self, name: &str, value: &Tensor, scale: f64) -> Result<()> {
+        let Some((layer, part)) = name.split_once(".ffn.") else { return Ok(()) };
+        let expert = part
+            .strip_prefix("experts.")
+            .and_then(|rest| rest.strip_suffix(".weighted")?.parse::<usize>().ok());
+        if expert.is_none() && part != "shared" {
+            return Ok(());
+        }
+        let stages = ["ffn_out", "out"].map(|leaf| self.judge.evidence.value(&format!("{layer}.{leaf}")));
+        let Some(stage) = stages.into_iter().flatten().find(|stage| stage.shape.len() == 2) else {
+            return Ok(());
+        };
+        let Exact { choices, shares, .. } = &mut *self.exact.borrow_mut();
+        let Some(chosen) = choices.get(&format!("{layer}.router.ids")) else { return Ok(()) };
+        let rows = (self.visit_start.get()..chosen.len())
+            .filter(|&row| expert.is_none_or(|id| chosen[row].followed.contains(&id)));
+
+        let label = expert.map_or("the shared experts".to_owned(), |id| format!("expert {id}"));
+        let share = labelled(&mut shares.get_or_insert_with(|| (stage.name.clone(), Vec::new())).1, label);
+        for (row, part) in rows.zip(value.to_vec2::<f64>()?) {
+            if row * stage.row_len * (chosen[row].followed.len() + 1) < SHARE_ELEMENTS {
+                share.rows.push((row, part.into_iter().map(|element| (element * scale) as f32).collect()));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Hook for ExactHook<'_> {
+    fn value(&self, point: Point<'_>, value: Tensor) -> Result<Tensor> {
+        let value = self.judge.as_engine_rounds(point, value)?;
+        if let Some(scale) = self.expert_scale {
+            self.keep_share(point.name, &value, scale)?;
+        }
+        if self.judge.precision.predicts_nan && has_ending(point.name, "eligible") {
+            self.eligible.replace(value.to_vec2()?);
+        }
+        let Some(observation) = self.judge.evidence.value(point.name) else { return Ok(value) };
+        let Exact { order, values: recorded, .. } = &mut *self.exact.borrow_mut();
+        let recorded = recorded.entry(observation.name.clone()).or_insert_with(|| {
+            order.push(observation.name.clone());
+            Vec::new()
+        });
+        let mut computed = values(&value)?;
+        let visit = observation
+            .visit(recorded.len(), computed.len())
+            .ok_or_else(|| Error::Msg(misfit(observation, "more")))?;
+        observation.break_ties(point.origin, visit.clone(), &mut computed)?;
+        if visit.start == recorded.len() {
+            recorded.extend(computed.iter().map(|&value| observation.expected(value)));
+        }
+        if observation.followed {
+            observation.substitute(visit, &mut computed);
+        }
+        tensor(computed, value.shape())
+    }
+
+    fn choice(
+        &self,
+        name: &str,
+        ranking: &Tensor,
+        groups: Option<GroupChoice<'_>>,
+        chosen: Vec<Vec<usize>>,
+    ) -> Result<Vec<Vec<usize>>> {
+        let Exact { order, choices, .. } = &mut *self.exact.borrow_mut();
+        let rows = choices.entry(name.to_owned()).or_insert_with(|| {
+            order.push(name.to_owned());
+            Vec::new()
+        });
+        self.visit_start.set(rows.len());
+        let mut eligible = self.eligible.take().into_iter();
+        for mut row in ChoiceRow::all(ranking, groups, chosen)? {
+            // A malformed row fails by itself, and the exact choice stands in for it.
+            let observed = self
+                .judge
+                .evidence
+                .choice(name)
+                .and_then(|choice| row.parse(choice.rows.get(rows.len())?).ok());
+            if let Some((ranked, choice)) = eligible.next().zip(observed.as_ref()) {
+                row.break_ties_as(choice, &ranked);
+            }
+            if let Some(choice) = observed.or_else(|| (self.chooser)(name, rows.len(), &row)) {
+                row.followed = choice;
+            }
+            rows.push(row);
+        }
+        Ok(rows[self.visit_start.get()..].iter().map(|row| row.followed.clone()).collect())
+    }
+}

@@ -1,0 +1,31 @@
+//! The result of judging one stage.
+
+use dsconform_reports::{Breach, Measure};
+
+/// The judgement of one stage.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    /// The stage.
+    pub stage: String,
+    /// The size of its error.
+    pub measure: Measure,
+    /// The rule that it broke by most, if it broke one.
+    pub breach: Option<Breach>,
+    /// Whether all zeros would have passed too, so that passing says nothing.
+    pub vacuous: bool,
+    /// Each index of the stage's first axis by itself. Empty for a choice.
+    pub tokens: Vec<TokenError>,
+}
+
+/// One token's part of a stage.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TokenError {
+    /// The L2 distance from exact.
+    pub distance: f64,
+    /// The replicas' typical distance.
+    pub sigma: f64,
+    /// The L2 norm of the exact values.
+    pub norm: f64,
+    /// The largest share of a row's or an element's budget that it used.
+    pub budget_used: f64,
+}

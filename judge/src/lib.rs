@@ -1,0 +1,35 @@
+//! Whether observed values are as close to the reference as their declared precision allows.
+//!
+//! The computation runs once exactly and then as noisy replicas, which err wherever a correct implementation may.
+//! The replicas' spread is the budget, so no tolerance is picked by hand. `docs/budgets.md` has the derivation.
+//!
+//! Internal to `dsconform`: this API may change in any release.
+
+mod bias;
+mod choices;
+mod drift;
+mod evidence;
+mod exact;
+mod finding;
+mod near_ties;
+mod noise;
+mod noisy_pass;
+mod parts;
+mod precision;
+mod replica;
+mod setup;
+mod statistics;
+mod values;
+mod verdict;
+
+pub use bias::Share;
+pub use choices::ChoiceRow;
+pub use evidence::{Evidence, Observation, ObservedChoice};
+pub use exact::{Chooser, Exact};
+pub use finding::{Finding, TokenError};
+pub use near_ties::{Alternatives, Spread};
+pub use precision::{Accumulator, Precision, Storage};
+pub use replica::Replica;
+pub use setup::{Computation, Judge};
+pub use statistics::student;
+pub use verdict::{REPLICAS, compare, judge};

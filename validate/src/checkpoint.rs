@@ -1,0 +1,192 @@
+//! `validate`: does this checkpoint compute what this trace holds, and where does it first not?
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use dsconform_checkpoint::{Checkpoint, CheckpointWeights, WeightFormat};
+use dsconform_golden::TraceFile;
+use dsconform_reference::stage::{Kind, Owner};
+use dsconform_reference::{FeedForward, ModelSettings, WeightSpec, weight_specs};
+use dsconform_reports::{Explanation, UnreachedExperts, ValidateReport, Verdict};
+
+use crate::job::{Event, Job, JobFolder, checkpoint_folder};
+use crate::rough_weights::Roughness;
+use crate::steps::Step;
+use crate::walk::{Progress, Walk};
+use crate::{CheckpointVocabulary, Driver, Engine, LayerRange, ValidateOptions, cost, fingerprint};
+
+const STATE_FILE: &str = "state.safetensors";
+
+/// Judges each stage of the trace, dump or responses at `golden` against the checkpoint at `source`.
+pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Job) -> Result<ValidateReport> {
+    let checkpoint = Checkpoint::open(source)?;
+    let file = TraceFile::import(golden, &options.import, &CheckpointVocabulary::of(Some(&checkpoint)))?;
+    let in_trace = || file.trace.name.clone();
+    let mut notes = Vec::from_iter(
+        checkpoint.config().problems().iter().map(|problem| format!("In the config: {problem}")),
+    );
+    notes.extend(file.trace.notes());
+    let engine = Engine::of(&file, options, &mut notes).with_context(in_trace)?;
+    let stored_settings = checkpoint.config().settings(Some(engine.profile))?;
+    let weights = checkpoint.weights(&stored_settings);
+    let specs = weight_specs(&stored_settings);
+    let roles = HashMap::<_, _>::from_iter(specs.iter().map(|spec| (spec.name.as_str(), spec.role)));
+    // A weight that cannot be read fails when it is used, with a better message.
+    let roughness = |name: &str| match (weights.format_of(name), roles.get(name)) {
+        (Ok(format), Some(&role)) => engine.roughness(format, role),
+        _ => Roughness::default(),
+    };
+    let mut driver =
+        Driver::new(&file, &engine, &stored_settings, &weights, options.layers).with_context(in_trace)?;
+    driver.roughness = &roughness;
+    let formats = formats(&specs, &weights, &driver.steps)?;
+    if engine.declares_quantization() {
+        let errors =
+            formats.iter().map(|(name, _)| roughness(name)).map(|rough| rough.weight.hypot(rough.input));
+        driver.precision.quantization = Some(errors.fold(0.0, f64::max));
+    }
+    let Driver { settings, layers, steps, .. } = &driver;
+    let tokens = driver.tokens();
+
+    let folder = job.folder(&[&checkpoint_folder(source), file.path()], (source, options));
+    let progress = run(&driver, options.quantized, job, &folder, &mut notes)
+        .with_context(|| format!("validating {}", in_trace()))?;
+    let (stages, skipped) = driver.conclude(progress.stages);
+    let failed = stages.iter().find(|stage| stage.verdict == Verdict::Fail);
+    let mut explanation = Explanation::default();
+    if let Some(breach) = failed.and_then(|stage| stage.breach.as_ref()).filter(|_| !options.skips_diagnosis)
+    {
+        job.report(Event::Diagnosing)?;
+        explanation = driver
+            .explain(breach, &|done, count| job.report(Event::Step(done, count)))
+            .with_context(|| format!("diagnosing {}", in_trace()))?;
+    }
+    folder.remove();
+
+    let engine_name =
+        ["engine", "engine_version"].iter().filter_map(|&key| file.trace.metadata.get(key).cloned());
+    let mut report = ValidateReport::new(stages, layers.clone(), tokens.len());
+    (report.engine, report.profile) = (Vec::from_iter(engine_name).join(" "), engine.profile.name.to_owned());
+    report.explanation = explanation;
+    (report.checkpoint, report.model_layers) = (checkpoint_name(source), settings.layers.len());
+    let rounding = (engine.dtype.short_name(), options.quantized, options.fp8_activations, options.fp8_cache);
+    report.subject = fingerprint(&(
+        &stored_settings,
+        &tokens.ids,
+        &tokens.positions,
+        &report.engine,
+        &report.profile,
+        rounding,
+    ))?;
+    report.dtype = engine.dtype.short_name().to_owned();
+    report.agreement = options.quantized.then(|| progress.agreement.figures());
+    report.unreached_experts = progress
+        .reached_experts
+        .iter()
+        .filter_map(|(&layer, reached)| unreached(settings, layer, reached))
+        .collect();
+    report.skipped = skipped;
+
+    let last_layer = steps.iter().rev().find_map(Step::layer);
+    if last_layer != Some(layers.end - 1) {
+        let first = last_layer.map_or(layers.start, |layer| layer + 1);
+        notes.push(format!("The trace has no stage from layer {first} on, so those layers are not checked."));
+        // A trace of the first few layers is a fair question. Layers that were asked for by number must be answered.
+        if last_layer.is_none() || options.layers != LayerRange::default() {
+            report.verdict = report.verdict.max(Verdict::Inconclusive);
+        }
+    }
+    if report.verdict == Verdict::Fail {
+        let is_quantized = formats.iter().any(|(_, format)| !matches!(format, WeightFormat::Plain(_)));
+        if is_quantized && !engine.declares_quantization() {
+            notes.push(QUANTIZATION_HINT.to_owned());
+        }
+        let is_whole = layers.len() == settings.layers.len();
+        if let Some(traced) =
+            file.trace.metadata.get("checkpoint_fingerprint").filter(|_| is_whole && !options.quantized)
+            && weights.fingerprint("").is_ok_and(|own| own != *traced)
+        {
+            notes.push(
+                "The trace was recorded from other weights: its checkpoint fingerprint differs.".to_owned(),
+            );
+        }
+    }
+    if report.stages.iter().all(|stage| Kind::of(&stage.name) == Kind::TopLogits) {
+        notes.push(LOG_PROBABILITIES_HINT.to_owned());
+    }
+    report.notes = notes;
+    Ok(report)
+}
+
+/// Each machine may keep a checkpoint in another place.
+fn checkpoint_name(source: &str) -> String {
+    let folder = checkpoint_folder(source).canonicalize().ok();
+    let name = folder.as_deref().and_then(Path::file_name);
+    name.map_or(source.to_owned(), |name| name.to_string_lossy().into_owned())
+}
+
+const LOG_PROBABILITIES_HINT: &str = "Log-probabilities alone cannot show a small fault, or say where one is. \
+    `dsconform-capture` records each layer and the router's ids.";
+
+const QUANTIZATION_HINT: &str = "The checkpoint is quantised. If the trace is of the unquantised model, add --quantized; \
+    if the engine quantised its activations, add --fp8-activations.";
+
+/// The format of every weight of the layers in `steps`. This finds a missing shard or tensor before any work.
+fn formats<'a>(
+    specs: &'a [WeightSpec],
+    weights: &CheckpointWeights,
+    steps: &[Step],
+) -> Result<Vec<(&'a str, WeightFormat)>> {
+    let layers = BTreeSet::from_iter(steps.iter().filter_map(Step::layer));
+    let is_needed = |name: &&str| Owner::layer_of(name).is_some_and(|layer| layers.contains(&layer));
+    let names = specs.iter().map(|spec| spec.name.as_str()).filter(is_needed);
+    names.map(|name| Ok((name, weights.format_of(name)?))).collect()
+}
+
+/// Takes the steps that an earlier run has not, and saves its state between layers.
+fn run(
+    driver: &Driver,
+    measures_agreement: bool,
+    job: &Job,
+    folder: &JobFolder,
+    notes: &mut Vec<String>,
+) -> Result<Progress> {
+    // State that cannot be read is only work lost.
+    let walk = Walk::load(&folder.path(STATE_FILE))
+        .unwrap_or_else(|_| Walk::new(driver.start.clone(), measures_agreement));
+    let (done, remaining) = driver.steps.split_at(walk.progress.steps_done.min(driver.steps.len()));
+    if let Some(layer) = done.iter().rev().find_map(Step::layer) {
+        job.report(Event::Resumed(layer + 1))?;
+    }
+    let free = usize::from(walk.free.is_some());
+    let runs = 1 + driver.replicas.count() + free;
+    job.report(Event::Estimate(cost::estimate(
+        &driver.settings,
+        driver.tokens(),
+        remaining,
+        runs,
+        2 + free,
+    )))?;
+
+    let mut saved = Some(Instant::now());
+    driver.walk_to_end(walk, |walk, step| {
+        if matches!(step, Step::FeedForward(_))
+            && saved.is_some_and(|saved| saved.elapsed() >= job.save_every)
+        {
+            let saving = folder.create().and_then(|()| walk.save(&folder.path(STATE_FILE)));
+            saved = saving
+                .map(|()| Instant::now())
+                .map_err(|error| notes.push(format!("This run could not have resumed: {error:#}")))
+                .ok();
+        }
+        job.report(Event::Step(walk.progress.steps_done, driver.steps.len()))
+    })
+}
+
+fn unreached(settings: &ModelSettings, layer: usize, reached: &BTreeSet<usize>) -> Option<UnreachedExperts> {
+    let FeedForward::Experts(moe) = &settings.layers[layer].feed_forward else { return None };
+    let experts = Vec::from_iter((0..moe.routed).filter(|expert| !reached.contains(expert)));
+    (!experts.is_empty()).then_some(UnreachedExperts { layer, experts })
+}

@@ -1,0 +1,126 @@
+//! What the steps cost, for the time estimate and for the allowance of a search.
+
+use std::time::{Duration, Instant};
+
+use dsconform_reference::math::matrix;
+use dsconform_reference::{Attention, FeedForward, LayerSettings, ModelSettings};
+
+use crate::steps::Step;
+use crate::tokens::Tokens;
+
+/// Decoding a weight takes about as long as this many floating-point operations.
+const FLOPS_PER_DECODED_WEIGHT: f64 = 16.0;
+/// The same for giving one value its noise, and for the copies around that.
+const FLOPS_PER_NOISY_VALUE: f64 = 700.0;
+
+/// The multiply-adds of one token, and the most weights that any number of tokens touch.
+fn attention(layer: &LayerSettings, d: usize, keys: usize) -> (usize, usize) {
+    let (weights, per_key) = match &layer.attention {
+        Attention::MultiHead(mha) => {
+            (2 * d * (mha.heads + mha.key_heads) * mha.head_width, 2 * mha.heads * mha.head_width)
+        }
+        Attention::Latent(mla) => {
+            let queries = mla.query_rank.map_or(d, |rank| rank + d * rank / (mla.heads * mla.query_width()))
+                * mla.query_width();
+            let per_head =
+                queries + mla.latent_width * (mla.plain_width + mla.value_width) + d * mla.value_width;
+            (mla.heads * per_head + d * mla.latent_width, 2 * mla.heads * mla.latent_width)
+        }
+        Attention::Compressed(v4) => {
+            let heads = v4.heads * v4.head_width;
+            let low_rank = v4.output_groups * v4.output_rank;
+            (
+                (d + heads) * v4.query_rank + heads * v4.output_rank + d * (low_rank + v4.head_width),
+                2 * heads / v4.ratio.max(4),
+            )
+        }
+    };
+    (weights + per_key * keys / 2, weights)
+}
+
+fn feed_forward(layer: &LayerSettings, d: usize) -> (usize, usize) {
+    match &layer.feed_forward {
+        FeedForward::Dense { width } => (3 * d * width, 3 * d * width),
+        FeedForward::Experts(moe) => {
+            [moe.router.top_k, moe.routed].map(|routed| 3 * d * moe.width * (routed + moe.shared)).into()
+        }
+    }
+}
+
+fn size(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> (usize, usize) {
+    let d = settings.hidden;
+    let keys = tokens.longest_sequence();
+    let head = (d * settings.vocabulary, d * settings.vocabulary);
+    match *step {
+        Step::Embed => (d, 0),
+        Step::Attention(layer) => attention(&settings.layers[layer], d, keys),
+        Step::FeedForward(layer) => feed_forward(&settings.layers[layer], d),
+        Step::Head(_) => head,
+        Step::Predict => {
+            let parts = [
+                attention(&settings.prediction_layers[0], d, keys),
+                feed_forward(&settings.prediction_layers[0], d),
+                head,
+                head,
+            ];
+            parts.into_iter().fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1))
+        }
+    }
+}
+
+/// Roughly how many values a token shows to the probe. In a narrow model they cost more than the products do.
+fn probed_values(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> usize {
+    let d = settings.hidden;
+    match *step {
+        Step::Attention(layer) => {
+            let attention = &settings.layers[layer].attention;
+            let keys = match attention {
+                Attention::Compressed(v4) => v4.window + tokens.longest_sequence() / v4.ratio.max(4),
+                _ => tokens.longest_sequence(),
+            };
+            8 * d + 3 * attention.heads() * keys
+        }
+        Step::FeedForward(layer) => match &settings.layers[layer].feed_forward {
+            FeedForward::Dense { width } => 8 * d + 6 * width,
+            FeedForward::Experts(moe) => 8 * d + (moe.router.top_k + moe.shared) * (4 * d + 6 * moe.width),
+        },
+        Step::Head(_) | Step::Predict => 4 * settings.vocabulary,
+        Step::Embed => d,
+    }
+}
+
+pub(crate) fn flops_per_token(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> f64 {
+    2.0 * size(settings, tokens, step).0 as f64
+}
+
+/// Roughly how long `runs` of each step take if they read its weights `reads` times. The disk is not counted.
+pub(crate) fn estimate(
+    settings: &ModelSettings,
+    tokens: &Tokens,
+    steps: &[Step],
+    runs: usize,
+    reads: usize,
+) -> Duration {
+    let flops = |step: &Step| {
+        let (per_token, all_weights) = size(settings, tokens, step);
+        let multiply_adds = per_token as f64 * step.rows(tokens).len() as f64;
+        let noisy_values =
+            (probed_values(settings, tokens, step) * step.rows(tokens).len() * (runs - 1)) as f64;
+        2.0 * multiply_adds * runs as f64
+            + FLOPS_PER_NOISY_VALUE * noisy_values
+            + FLOPS_PER_DECODED_WEIGHT * multiply_adds.min(all_weights as f64) * reads as f64
+    };
+    Duration::try_from_secs_f64(steps.iter().map(flops).sum::<f64>() / flops_per_second())
+        .unwrap_or(Duration::MAX)
+}
+
+/// This machine's float64 speed, from the best of a few small products.
+fn flops_per_second() -> f64 {
+    const SIDE: usize = 256;
+    let seconds = |_| {
+        let square = matrix(SIDE, SIDE, |row, column| (row ^ column) as f64).ok()?;
+        let start = Instant::now();
+        square.matmul(&square).ok().map(|_| start.elapsed().as_secs_f64())
+    };
+    2.0 * SIDE.pow(3) as f64 / (0..5).filter_map(seconds).fold(1.0, f64::min)
+}

@@ -1,0 +1,43 @@
+//! The one driver that runs a whole model against a trace, and its uses: `validate`, `record`, the goldens and the
+//! fault scorecard. `diff` of two traces is here too.
+//!
+//! Internal to `dsconform`: this API may change in any release.
+
+mod agreement;
+mod checkpoint;
+mod cost;
+mod driver;
+mod engine;
+mod failure;
+mod fingerprint;
+mod forward;
+mod gap;
+mod golden;
+mod job;
+mod lockstep;
+mod options;
+mod phases;
+mod plan;
+mod ranks;
+mod record;
+mod recorder;
+mod resume;
+mod rough_weights;
+mod stages;
+mod steps;
+mod tokens;
+mod trace_diff;
+mod vocabulary;
+mod walk;
+
+pub use checkpoint::validate;
+pub use driver::{Driver, Replicas};
+pub use engine::Engine;
+pub use fingerprint::fingerprint;
+pub use golden::GoldenModel;
+pub use job::{Event, Job};
+pub use options::{LayerRange, ValidateOptions};
+pub use record::{Prompt, record};
+pub use recorder::simulate;
+pub use trace_diff::diff_traces;
+pub use vocabulary::CheckpointVocabulary;

@@ -1,0 +1,71 @@
+//! What a user asks of `validate`.
+
+use std::ops::Range;
+use std::str::FromStr;
+
+use anyhow::{Result, ensure};
+use dsconform_golden::ImportOptions;
+use dsconform_reference::ModelSettings;
+
+/// How to read a trace, and how much of it.
+#[derive(Clone, Debug, Default, Hash)]
+pub struct ValidateOptions {
+    /// The engine's profile, in place of the one that the trace names.
+    pub profile: Option<String>,
+    /// How a dump is read.
+    pub import: ImportOptions,
+    /// The layers to judge.
+    pub layers: LayerRange,
+    /// The checkpoint is a quantised copy of the one that was traced.
+    pub quantized: bool,
+    /// The engine rounded the inputs of quantised GEMMs to FP8, though the trace does not say so.
+    pub fp8_activations: bool,
+    /// The same for its KV cache.
+    pub fp8_cache: bool,
+    /// The known faults are not tried on a failure.
+    pub skips_diagnosis: bool,
+}
+
+/// Layers `A..B`, without `B`. Either end may be left out; `A..=B` and `A` work too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct LayerRange {
+    start: usize,
+    end: Option<usize>,
+}
+
+impl FromStr for LayerRange {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = |text: &str| text.parse::<u32>().ok().map(|number| number as usize);
+        let range = || match text.split_once("..") {
+            None => Some(Self { start: number(text)?, end: Some(number(text)? + 1) }),
+            Some((start, end)) => Some(Self {
+                start: if start.is_empty() { 0 } else { number(start)? },
+                end: match end.strip_prefix('=') {
+                    Some(last) => Some(number(last)? + 1),
+                    None if end.is_empty() => None,
+                    None => Some(number(end)?),
+                },
+            }),
+        };
+        range().filter(|range| range.end.is_none_or(|end| end > range.start)).ok_or_else(|| {
+            format!("`{text}` is not a range of layers: write A..B for the layers from A up to but not including B")
+        })
+    }
+}
+
+impl From<LayerRange> for Range<usize> {
+    fn from(LayerRange { start, end }: LayerRange) -> Self {
+        start..end.unwrap_or(usize::MAX)
+    }
+}
+
+impl LayerRange {
+    /// An end past the last layer is cut, so that the jobs of an array can all be as wide.
+    pub(crate) fn within(self, settings: &ModelSettings) -> Result<Range<usize>> {
+        let count = settings.layers.len();
+        ensure!(self.start < count, "there is no layer {}: the checkpoint has {count} layers", self.start);
+        Ok(self.start..self.end.unwrap_or(count).min(count))
+    }
+}

@@ -1,0 +1,114 @@
+//! Turns a pass of the reference into a trace: an exact one for `record`, or a faulty engine's for the scorecard.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use dsconform_faults::{Fault, Seen};
+use dsconform_golden::Trace;
+use dsconform_judge::Precision;
+use dsconform_reference::blocks::overflow::OverflowScaling;
+use dsconform_reference::math::narrow;
+use dsconform_reference::stage::Stage;
+use dsconform_reference::{GroupChoice, Hook, Model, Point, Probe, Tensor};
+use dsconform_tensor::{DType, TensorFile};
+
+use crate::forward::Forward;
+use crate::resume::put;
+use crate::steps::{Flow, Step};
+use crate::tokens::Tokens;
+
+/// Keeps the stages that every engine can record, and the top-k selections.
+pub(crate) struct Recorder<'a> {
+    /// Where values are rounded. Without one, they stay float64.
+    precision: Option<&'a Precision>,
+    /// The type of the recorded stages.
+    dtype: DType,
+    values: RefCell<BTreeMap<String, Vec<Tensor>>>,
+    choices: RefCell<BTreeMap<String, Vec<Vec<usize>>>>,
+}
+
+impl<'a> Recorder<'a> {
+    pub(crate) fn new(precision: Option<&'a Precision>, dtype: DType) -> Self {
+        Self { precision, dtype, values: RefCell::default(), choices: RefCell::default() }
+    }
+
+    /// Advances `flow` through `steps`, and returns what a fault saw in each.
+    pub(crate) fn run(&self, forward: &Forward, steps: &[Step], flow: &mut Flow) -> Result<Vec<Seen>> {
+        let take = |step: &Step| {
+            let rows = step.rows(forward.tokens);
+            let (out, seen) = forward.run(step, &rows, &flow.gather(&rows)?, &Probe::new(self))?;
+            if step.advances() {
+                *flow = out;
+            }
+            Ok(seen)
+        };
+        steps.iter().map(take).collect()
+    }
+
+    pub(crate) fn into_file(self) -> Result<TensorFile> {
+        let mut file = TensorFile::default();
+        for (name, chunks) in self.values.into_inner() {
+            put(&mut file, &name, self.dtype, &Tensor::cat(&chunks, 0)?)?;
+        }
+        for (name, rows) in self.choices.into_inner() {
+            let width = rows.iter().map(Vec::len).max().unwrap_or(0).max(1);
+            let id = |index: usize| rows[index / width].get(index % width).map_or(-1.0, |&id| id as f64);
+            file.tensors
+                .insert(name, dsconform_tensor::Tensor::from_fn(DType::I32, &[rows.len(), width], id));
+        }
+        Ok(file)
+    }
+}
+
+impl Hook for Recorder<'_> {
+    fn value(&self, point: Point<'_>, mut value: Tensor) -> dsconform_reference::Result<Tensor> {
+        let is_kept = Stage::parse(point.name).is_some_and(|stage| stage.is_at_module_boundary());
+        if let Some(precision) = self.precision {
+            value = precision.round(point, self.dtype.float_format().filter(|_| is_kept), value)?;
+        }
+        if is_kept {
+            self.values.borrow_mut().entry(point.name.to_owned()).or_default().push(narrow(&value)?);
+        }
+        Ok(value)
+    }
+
+    fn choice(
+        &self,
+        name: &str,
+        _: &Tensor,
+        _: Option<GroupChoice<'_>>,
+        chosen: Vec<Vec<usize>>,
+    ) -> dsconform_reference::Result<Vec<Vec<usize>>> {
+        self.choices.borrow_mut().entry(name.to_owned()).or_default().extend(chosen.iter().cloned());
+        Ok(chosen)
+    }
+}
+
+/// The trace that an engine with `fault` would record for the tokens and forward calls of `request`, and what the
+/// fault saw in each step. The engine rounds as `precision` says, or not at all.
+pub fn simulate(
+    model: Model,
+    request: &Trace,
+    precision: Option<&Precision>,
+    fault: &'static Fault,
+) -> Result<(Trace, Vec<Seen>)> {
+    let tokens = Tokens::of(request);
+    let settings = fault.edited_model(model.settings);
+    let dtype = precision.map_or(DType::F32, |precision| precision.dtype);
+    let forward = Forward {
+        model: Model { settings: &settings, ..model },
+        tokens: &tokens,
+        fault: Some((fault, dtype)),
+        follows_calls: true,
+    };
+    // Stages are in the true scale, which a scaled stream's own type cannot hold.
+    let is_scaled = model.settings.overflow_scaling != OverflowScaling::NONE;
+    let recorder = Recorder::new(precision, if is_scaled { DType::F32 } else { dtype });
+    let head = Step::Head((0..tokens.len()).collect());
+    let steps = Vec::from_iter(
+        [Step::Embed].into_iter().chain(Step::of_layers(0..settings.layers.len())).chain([head]),
+    );
+    let seen = recorder.run(&forward, &steps, &mut Flow::empty(tokens.len())?)?;
+    Ok((Trace { stages: recorder.into_file()?.tensors, ..request.clone() }, seen))
+}

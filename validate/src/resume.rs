@@ -1,0 +1,66 @@
+//! The state of a validation between two layers, saved so that an interrupted run goes on from there.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use dsconform_reference::Tensor;
+use dsconform_reference::math::{narrow, values, widen};
+use dsconform_tensor::{DType, TensorFile};
+
+use crate::steps::Flow;
+use crate::walk::Walk;
+
+/// Stores `tensor` as `name`.
+pub(crate) fn put(file: &mut TensorFile, name: &str, dtype: DType, tensor: &Tensor) -> Result<()> {
+    let values = values(tensor)?;
+    file.tensors.insert(
+        name.to_owned(),
+        dsconform_tensor::Tensor::from_fn(dtype, tensor.dims(), |index| values[index]),
+    );
+    Ok(())
+}
+
+impl Flow {
+    pub(crate) fn store(&self, file: &mut TensorFile, name: &str) -> Result<()> {
+        file.metadata.insert(name.to_owned(), serde_json::to_string(&self.selection)?);
+        put(file, name, DType::F64, &self.stream)
+    }
+
+    pub(crate) fn stored(file: &TensorFile, name: &str) -> Result<Option<Self>> {
+        let Some((stream, selection)) = file.tensors.get(name).zip(file.metadata.get(name)) else {
+            return Ok(None);
+        };
+        Ok(Some(Self { stream: widen(stream)?, selection: serde_json::from_str(selection)? }))
+    }
+}
+
+impl Walk {
+    pub(crate) fn save(&self, path: &Path) -> Result<()> {
+        let mut file = TensorFile::default();
+        file.metadata.insert("progress".to_owned(), serde_json::to_string(&self.progress)?);
+        for (name, flow) in [
+            ("flow", Some(&self.flow)),
+            ("free", self.free.as_ref()),
+            ("gap", self.progress.gap.start.as_ref()),
+        ] {
+            flow.map(|flow| flow.store(&mut file, name)).transpose()?;
+        }
+        for (index, deviation) in self.deviations.iter().enumerate() {
+            put(&mut file, &format!("deviation.{index}"), DType::F32, deviation)?;
+        }
+        Ok(file.write(path)?)
+    }
+
+    pub(crate) fn load(path: &Path) -> Result<Self> {
+        let file = TensorFile::read(path)?;
+        let deviations = (0..).map_while(|index| file.tensors.get(&format!("deviation.{index}")));
+        let mut walk = Self {
+            progress: serde_json::from_str(file.metadata.get("progress").context("no progress is stored")?)?,
+            flow: Flow::stored(&file, "flow")?.context("no stream is stored")?,
+            deviations: deviations.map(|stored| narrow(&widen(stored)?)).collect::<Result<_, _>>()?,
+            free: Flow::stored(&file, "free")?,
+        };
+        walk.progress.gap.start = Flow::stored(&file, "gap")?;
+        Ok(walk)
+    }
+}

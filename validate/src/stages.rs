@@ -1,0 +1,230 @@
+//! Which of a trace's tensors can be judged, and their values as evidence.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail, ensure};
+use dsconform_golden::{RankFacts, TraceFile};
+use dsconform_judge::{Evidence, Observation};
+use dsconform_reference::blocks::rope::Layout;
+use dsconform_reference::math::{tensor, values};
+use dsconform_reference::stage::{Block, Kind, Owner, Stage};
+use dsconform_reference::{Attention, ModelSettings};
+use dsconform_reports::{SkippedStage, StageResult};
+
+use crate::ranks::rank_facts;
+use crate::steps::{Flow, Step};
+use crate::tokens::{LOGIT_ROWS, TOP_TOKENS, Tokens};
+
+/// The most logits in one step of the head.
+const MAX_LOGITS: usize = 1 << 22;
+
+pub(crate) struct Stages<'a> {
+    file: &'a TraceFile,
+    settings: ModelSettings,
+    pub(crate) tokens: Tokens,
+    /// The row of the logits for each token that has one, if not all do.
+    logit_rows: Option<BTreeMap<usize, usize>>,
+    pub(crate) ranks: RankFacts,
+    /// Tensors that cannot be judged, and why.
+    unusable: BTreeMap<String, &'static str>,
+}
+
+/// Whether `logit_rows` applies to it.
+fn is_logits(name: &str) -> bool {
+    Stage::parse(name).is_some_and(|stage| stage.owner == Owner::Model && stage.block == Block::Head)
+}
+
+fn is_of_prediction(name: &str) -> bool {
+    matches!(Owner::split(name).0, Owner::Prediction(_))
+}
+
+/// Whether it only says what a stage is of.
+fn is_index(name: &str) -> bool {
+    [LOGIT_ROWS, TOP_TOKENS].contains(&name)
+}
+
+impl<'a> Stages<'a> {
+    /// Checks the shapes that can be known up front, so that a wrong one does not end a long run.
+    pub(crate) fn new(file: &'a TraceFile, settings: &ModelSettings) -> Result<Self> {
+        let mut tokens = Tokens::of(&file.trace);
+        tokens.check_ids(settings.vocabulary)?;
+        tokens.read_top_ids(file, settings.vocabulary)?;
+        let mut stages = Self {
+            file,
+            settings: settings.clone(),
+            tokens,
+            logit_rows: None,
+            ranks: rank_facts(&file.trace)?,
+            unusable: BTreeMap::new(),
+        };
+        if file.stages.contains_key(LOGIT_ROWS) {
+            let token_of: BTreeMap<i64, usize> =
+                stages.tokens.trace_rows.iter().map(|&row| row as i64).zip(0..).collect();
+            let listed = file.read(LOGIT_ROWS, None)?.to_i64();
+            let rows = BTreeMap::from_iter(
+                listed.iter().zip(0..).filter_map(|(row, place)| Some((*token_of.get(row)?, place))),
+            );
+            ensure!(
+                rows.len() == listed.len(),
+                "`{LOGIT_ROWS}` must list distinct rows below {}",
+                stages.tokens.len()
+            );
+            stages.logit_rows = Some(rows);
+        }
+        for (name, stored) in file.stages.iter().filter(|(name, _)| !is_index(name)) {
+            if let Some(layer) = Owner::layer_of(name).filter(|&layer| layer >= settings.layers.len()) {
+                bail!(
+                    "`{name}` is of layer {layer}, but the checkpoint has {} layers",
+                    settings.layers.len()
+                );
+            }
+            if let Some(expected) = stages.shape_of(name) {
+                ensure!(
+                    stored.shape == expected,
+                    "`{name}` has shape {:?}, but the model gives {expected:?}",
+                    stored.shape
+                );
+                ensure!(stored.dtype.is_float(), "`{name}` is {}, not a floating-point type", stored.dtype);
+            }
+            ensure!(
+                Kind::of(name) != Kind::Ids || stored.shape.len() == 2,
+                "`{name}` has shape {:?}, not [tokens, k]",
+                stored.shape
+            );
+            let lacks_ids =
+                Kind::of(name) == Kind::RouterWeights && !stages.has(&name.replace("weights", "ids"));
+            let is_table = stored.shape.len() == 1 && Kind::of(name) == Kind::Constant;
+            if lacks_ids {
+                stages.unusable.insert(name.clone(), "their order is unknown without the router's ids");
+            } else if !is_table && (stored.shape.len() < 2 || stored.shape[0] != stages.row_count(name)) {
+                stages.unusable.insert(name.clone(), "it does not have one row for each token");
+            }
+        }
+        Ok(stages)
+    }
+
+    fn row_count(&self, name: &str) -> usize {
+        match &self.logit_rows {
+            Some(rows) if is_logits(name) => rows.len(),
+            _ if is_of_prediction(name) => self.tokens.len() - self.tokens.sequences.len(),
+            _ => self.tokens.len(),
+        }
+    }
+
+    /// The shape of a stage that every engine can record.
+    fn shape_of(&self, name: &str) -> Option<Vec<usize>> {
+        let rows = self.row_count(name);
+        let d = self.settings.hidden;
+        let streams = self.settings.hyper_connections.as_ref().map(|hyper| hyper.streams);
+        match Kind::of(name) {
+            Kind::Stream => Some([rows].into_iter().chain(streams).chain([d]).collect()),
+            Kind::Embedding | Kind::SublayerInput | Kind::SublayerOutput | Kind::FinalNorm => {
+                Some(vec![rows, d])
+            }
+            Kind::TopLogits => Some(vec![rows, self.tokens.top_ids.values().next()?.len()]),
+            Kind::Logits => Some(vec![rows, self.settings.vocabulary]),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.file.stages.contains_key(name)
+    }
+
+    /// The stages that could be judged.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &'a String> {
+        self.file.stages.keys().filter(|&name| !is_index(name) && !self.unusable.contains_key(name))
+    }
+
+    /// The steps of the head, over the tokens that have logits.
+    pub(crate) fn head_steps(&self) -> Vec<Step> {
+        let rows = self
+            .logit_rows
+            .as_ref()
+            .map_or_else(|| Vec::from_iter(0..self.tokens.len()), |rows| rows.keys().copied().collect());
+        rows.chunks((MAX_LOGITS / self.settings.vocabulary).max(1))
+            .map(|rows| Step::Head(rows.to_vec()))
+            .collect()
+    }
+
+    /// The stage's row for each of `tokens`.
+    pub(crate) fn stored_rows(&self, name: &str, tokens: &[usize]) -> Vec<usize> {
+        match &self.logit_rows {
+            Some(rows) if is_logits(name) => tokens.iter().map(|token| rows[token]).collect(),
+            _ if is_of_prediction(name) => {
+                let mut kept = Vec::from_iter(
+                    self.tokens.all_but_last().into_iter().map(|token| self.tokens.trace_rows[token]),
+                );
+                kept.sort_unstable();
+                tokens
+                    .iter()
+                    .map(|&token| kept.partition_point(|&row| row < self.tokens.trace_rows[token]))
+                    .collect()
+            }
+            _ => tokens.iter().map(|&token| self.tokens.trace_rows[token]).collect(),
+        }
+    }
+
+    /// The stage `name` as the input of the first step.
+    pub(crate) fn flow(&self, name: &str) -> Result<Flow> {
+        let stream = dsconform_reference::math::widen(&self.file.read(name, Some(&self.tokens.trace_rows))?)?;
+        Ok(Flow { stream, selection: None })
+    }
+
+    /// The stages that `step` reaches, for `tokens`.
+    pub(crate) fn evidence(&self, step: &Step, tokens: &[usize]) -> Result<Evidence> {
+        let mut evidence = Evidence::default();
+        for name in
+            self.names().filter(|name| step.owns(name) || (*step == Step::Predict && *name == "final_norm"))
+        {
+            let rows = (self.file.stages[name].shape.len() > 1).then(|| self.stored_rows(name, tokens));
+            evidence.follow_stage(name, &self.file.read(name, rows.as_deref())?);
+        }
+        let mut rotated = evidence.values.iter_mut().filter(|stage| Kind::of(&stage.name) == Kind::Rotated);
+        rotated.try_for_each(|stage| self.restore_layout(stage))?;
+        let ratio = step.layer().map(|layer| match &self.settings.layers[layer].attention {
+            Attention::Compressed(attention) => attention.ratio.max(1),
+            _ => 1,
+        });
+        // Engines take a top-k of fixed width, and mask afterwards the entries that a token cannot see yet.
+        let is_of_indexer =
+            |name: &str| Stage::parse(name).is_some_and(|stage| stage.block == Block::Indexer);
+        for choice in evidence.choices.iter_mut().filter(|choice| is_of_indexer(&choice.name)) {
+            for (ids, &token) in choice.rows.iter_mut().zip(tokens) {
+                let visible = (token - self.tokens.sequence_start(token) + 1) / ratio.unwrap_or(1);
+                ids.iter_mut().filter(|id| **id >= visible as i64).for_each(|id| *id = -1);
+            }
+        }
+        Ok(evidence)
+    }
+
+    /// Puts RoPE's output back in the model's own layout. Some engines read interleaved pairs and write them
+    /// half-split, which changes no attention logit.
+    fn restore_layout(&self, rotated: &mut Observation) -> Result<()> {
+        let Some(written) = self.file.trace.metadata.get("rotated_layout") else { return Ok(()) };
+        let written: Layout = serde_json::from_value(written.as_str().into())?;
+        let (a, b) = written.unpair(&tensor(std::mem::take(&mut rotated.values), rotated.shape.clone())?)?;
+        rotated.values = values(&self.settings.layers[0].attention.rotary().layout.pair(&a, &b)?)?;
+        Ok(())
+    }
+
+    /// The tensors that are not among the `judged` stages, each with the reason.
+    pub(crate) fn skipped(&self, judged: &[StageResult]) -> Vec<SkippedStage> {
+        let unjudged = self.names().filter(|&name| judged.iter().all(|stage| stage.name != *name));
+        let reason = |name: &str| match Stage::parse(name) {
+            Some(_) => "the reference does not compute it here",
+            None => "it is no stage of this model",
+        };
+        let all = self.unusable.iter().map(|(name, &reason)| (name, reason));
+        let all = all.chain(unjudged.map(|name| (name, reason(name))));
+        all.map(|(name, reason)| SkippedStage { name: name.clone(), reason: reason.to_owned() }).collect()
+    }
+
+    /// Makes a violation's first index count the trace's own rows.
+    pub(crate) fn locate(&self, mut result: StageResult, tokens: &[usize]) -> StageResult {
+        if let Some([row, _, ..]) = result.breach.as_mut().map(|breach| breach.element.as_mut_slice()) {
+            *row = self.stored_rows(&result.name, &tokens[*row..=*row])[0];
+        }
+        result
+    }
+}

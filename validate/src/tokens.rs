@@ -1,0 +1,150 @@
+//! A trace's tokens, sequence by sequence. Every row index in `validate` counts in this order.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use anyhow::{Result, bail, ensure};
+use dsconform_golden::{Pass, Trace, TraceFile};
+use dsconform_reference::Chunk;
+use dsconform_reference::stage::TOP_LOG_PROBABILITIES;
+use dsconform_reports::{Phase, Place};
+
+/// The optional list of the tokens that `logits` has rows for.
+pub(crate) const LOGIT_ROWS: &str = "logit_rows";
+/// The ids of the successors that `top_log_probabilities` is of.
+pub(crate) const TOP_TOKENS: &str = "top_tokens";
+
+/// The tokens of one or more sequences.
+pub(crate) struct Tokens {
+    /// Each token's id. Where embeddings stand in for them they are 0, and no layer may hash them.
+    pub(crate) ids: Vec<usize>,
+    pub(crate) has_ids: bool,
+    pub(crate) positions: Vec<usize>,
+    pub(crate) sequences: Vec<Range<usize>>,
+    /// Each token's row in the trace.
+    pub(crate) trace_rows: Vec<usize>,
+    pub(crate) places: Vec<Place>,
+    pub(crate) phases: Vec<Phase>,
+    /// The successors whose log-probabilities the trace gives, for the tokens that have such.
+    pub(crate) top_ids: BTreeMap<usize, Vec<usize>>,
+}
+
+impl Tokens {
+    /// One sequence from position 0.
+    pub(crate) fn sequence(ids: &[usize]) -> Self {
+        let counting = Vec::from_iter(0..ids.len());
+        Self {
+            ids: ids.to_vec(),
+            has_ids: true,
+            positions: counting.clone(),
+            sequences: Vec::from([0..ids.len(); 1]),
+            places: counting.iter().map(|&position| Place { step: 0, sequence: 0, position }).collect(),
+            phases: vec![Phase::Prefill; ids.len()],
+            trace_rows: counting,
+            top_ids: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn of(trace: &Trace) -> Self {
+        let mut trace_rows = Vec::new();
+        let mut sequences = Vec::new();
+        let mut places = Vec::new();
+        let mut phases = Vec::new();
+        for passes in trace.passes.chunk_by(|a, b| a.sequence == b.sequence) {
+            let start = trace_rows.len();
+            trace_rows.extend(passes.iter().flat_map(|pass| &pass.rows));
+            sequences.push(start..trace_rows.len());
+            for (index, &Pass { sequence, step, ref rows }) in passes.iter().enumerate() {
+                places.extend(rows.iter().map(|&row| Place {
+                    step,
+                    sequence,
+                    position: trace.positions[row],
+                }));
+                phases.resize(
+                    places.len(),
+                    if index > 0 && rows.len() == 1 { Phase::Decode } else { Phase::Prefill },
+                );
+            }
+        }
+        Self {
+            ids: trace_rows.iter().map(|&row| trace.input_ids.as_ref().map_or(0, |ids| ids[row])).collect(),
+            has_ids: trace.input_ids.is_some(),
+            positions: trace_rows.iter().map(|&row| trace.positions[row]).collect(),
+            sequences,
+            trace_rows,
+            places,
+            phases,
+            top_ids: BTreeMap::new(),
+        }
+    }
+
+    /// Reads [`Self::top_ids`], if the trace has top log-probabilities.
+    pub(crate) fn read_top_ids(&mut self, file: &TraceFile, vocabulary: usize) -> Result<()> {
+        let Some(values) = file.stages.get(TOP_LOG_PROBABILITIES) else { return Ok(()) };
+        let ids = file.read(TOP_TOKENS, None)?;
+        let is_table =
+            ids.shape() == values.shape && matches!(ids.shape(), [_, (1..)]) && !ids.dtype().is_float();
+        ensure!(
+            is_table,
+            "`{TOP_TOKENS}` is {ids:?}, but needs an id for each of `{TOP_LOG_PROBABILITIES}`, as [rows, k]"
+        );
+        let listed = file.stages.contains_key(LOGIT_ROWS).then(|| file.read(LOGIT_ROWS, None)).transpose()?;
+        let rows = listed.map_or_else(|| Vec::from_iter(0..self.len() as i64), |rows| rows.to_i64());
+        let flat = ids.to_i64();
+        let width = ids.row_len();
+        ensure!(
+            flat.len() == rows.len() * width,
+            "`{TOP_TOKENS}` is {ids:?}, but {} tokens have logits",
+            rows.len()
+        );
+        if let Some(id) = flat.iter().find(|&&id| !(0..vocabulary as i64).contains(&id)) {
+            bail!("`{TOP_TOKENS}` holds {id}, which is out of range for a vocabulary of {vocabulary}");
+        }
+        let by_row = BTreeMap::from_iter(rows.into_iter().zip(flat.chunks(width)));
+        let own = |(token, row): (usize, &usize)| {
+            Some((token, by_row.get(&(*row as i64))?.iter().map(|&id| id as usize).collect()))
+        };
+        self.top_ids = self.trace_rows.iter().enumerate().filter_map(own).collect();
+        Ok(())
+    }
+
+    pub(crate) fn check_ids(&self, vocabulary: usize) -> Result<()> {
+        if let Some(token) = self.ids.iter().position(|&id| id >= vocabulary) {
+            let row = self.trace_rows[token];
+            let id = self.ids[token];
+            bail!("token {row} has the id {id}, which is out of range for a vocabulary of {vocabulary}");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    pub(crate) fn longest_sequence(&self) -> usize {
+        self.sequences.iter().map(Range::len).max().unwrap_or(0)
+    }
+
+    /// The first token of the sequence that `token` is in.
+    pub(crate) fn sequence_start(&self, token: usize) -> usize {
+        self.sequences[self.sequences.partition_point(|sequence| sequence.end <= token)].start
+    }
+
+    /// Whether `token` is the first of its sequence in one of the engine's forward calls.
+    pub(crate) fn starts_call(&self, token: usize) -> bool {
+        token == self.sequence_start(token) || self.places[token].step != self.places[token - 1].step
+    }
+
+    /// The tokens that have a next one, for the prediction module.
+    pub(crate) fn all_but_last(&self) -> Vec<usize> {
+        self.sequences.iter().flat_map(|sequence| sequence.start..sequence.end - 1).collect()
+    }
+
+    pub(crate) fn chunk(&self, tokens: Range<usize>) -> Chunk {
+        Chunk {
+            tokens: self.ids[tokens.clone()].to_vec(),
+            positions: self.positions[tokens].to_vec(),
+            selection: None,
+        }
+    }
+}

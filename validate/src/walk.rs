@@ -1,0 +1,266 @@
+//! The walk through a model's steps, judging each stage from the trace's own earlier values.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use dsconform_reference::Tensor;
+use dsconform_reference::stage::{Block, Kind, Owner, Stage};
+use dsconform_reports::{SkippedStage, StageResult, Verdict};
+use serde::{Deserialize, Serialize};
+
+use crate::agreement::AgreementTally;
+use crate::driver::Driver;
+use crate::gap::{Gap, Search, Witness};
+use crate::phases::PhaseFindings;
+use crate::ranks::{blame_parts, fail_dissents};
+use crate::steps::{Flow, Step};
+use dsconform_judge::{Evidence, Exact, Finding};
+
+/// A stage says nothing if rounding alone may move the median token by this share of its length.
+const BLUNT: f64 = 0.2;
+/// Or a log-probability by this much: six times that is nearly a factor of two in the probability.
+const BLUNT_NATS: f64 = 0.1;
+
+/// Everything that the walk has learnt. With the streams beside it, it is enough to resume from.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    pub(crate) steps_done: usize,
+    pub(crate) stages: Vec<StageResult>,
+    /// The experts that some token went to, by layer.
+    pub(crate) reached_experts: BTreeMap<usize, BTreeSet<usize>>,
+    pub(crate) agreement: AgreementTally,
+    pub(crate) gap: Gap,
+    /// The undecided stage whose cause may still be in the stream.
+    doubt: Option<String>,
+}
+
+pub(crate) struct Walk {
+    pub(crate) progress: Progress,
+    pub(crate) flow: Flow,
+    /// How far each replica's stream is from the exact one.
+    pub(crate) deviations: Vec<Tensor>,
+    /// The checkpoint's stream when it follows nothing, if agreement is measured.
+    pub(crate) free: Option<Flow>,
+}
+
+impl Driver<'_> {
+    /// Judges every stage, each from the trace's own earlier values, and lists the tensors that were not judged.
+    pub fn run(&self) -> Result<(Vec<StageResult>, Vec<SkippedStage>)> {
+        let progress = self.walk_to_end(Walk::new(self.start.clone(), false), |_, _| Ok(()))?;
+        Ok(self.conclude(progress.stages))
+    }
+
+    /// Takes the steps that `walk` has not, and shows it to `after_step` after each.
+    pub(crate) fn walk_to_end(
+        &self,
+        mut walk: Walk,
+        mut after_step: impl FnMut(&Walk, &Step) -> Result<()>,
+    ) -> Result<Progress> {
+        for step in self.steps.iter().skip(walk.progress.steps_done) {
+            walk.take(self, step)?;
+            after_step(&walk, step)?;
+        }
+        Ok(walk.progress)
+    }
+
+    /// Fails the `stages` on which ranks disagree, and lists the tensors that were not judged.
+    pub(crate) fn conclude(&self, mut stages: Vec<StageResult>) -> (Vec<StageResult>, Vec<SkippedStage>) {
+        // A tensor of no layer goes with the job that has the last one.
+        let has_last_layer = self.layers.end == self.settings.layers.len();
+        let is_ours = |name: &str| {
+            Owner::layer_of(name)
+                .map_or(has_last_layer && name != "embed", |layer| self.layers.contains(&layer))
+        };
+        fail_dissents(&self.stages.ranks, self.tokens(), &mut stages, is_ours);
+        let mut skipped = self.stages.skipped(&stages);
+        skipped.retain(|stage| is_ours(&stage.name));
+        (stages, skipped)
+    }
+}
+
+impl Walk {
+    /// A walk that starts from `flow`, with a second stream that follows nothing if it `measures_agreement`.
+    pub(crate) fn new(flow: Flow, measures_agreement: bool) -> Self {
+        Self {
+            progress: Progress::default(),
+            free: measures_agreement.then(|| flow.clone()),
+            flow,
+            deviations: Vec::new(),
+        }
+    }
+
+    pub(crate) fn take(&mut self, driver: &Driver, step: &Step) -> Result<()> {
+        let rows = step.rows(driver.tokens());
+        let evidence = driver.stages.evidence(step, &rows)?;
+        let input = self.flow.gather(&rows)?;
+        let mut judged = driver.exact(step, &rows, &input, &evidence, &|_, _, _| None)?;
+        let (replicas, deviations) =
+            driver.run_replicas(step, (&self.flow, &self.deviations), &evidence, &judged)?;
+        self.progress.gap.enter(driver, step, &self.flow, &evidence, (&judged.0, &replicas));
+
+        let mut findings = driver.judge(&evidence).findings(&judged.0, &replicas);
+        for index in 0..findings.len() {
+            let stage = findings[index].stage.clone();
+            let choices = self.progress.gap.choices_before(&stage, &judged.0);
+            let witness = Witness { choices, stage: &stage, evidence: &evidence };
+            let mut search = Search::default();
+            if self.can_search(&witness) {
+                search = self.progress.gap.search(driver, &witness, &findings[index], &mut judged)?;
+            }
+            if search.flipped_tokens > 0 {
+                findings = driver.judge(&evidence).findings(&judged.0, &replicas);
+            }
+            if step.owns(&stage) {
+                let judge = driver.judge(&evidence);
+                let part = |axis, indices: &[usize]| {
+                    judge.finding_of_part(&stage, (&judged.0, &replicas), axis, indices)
+                };
+                let shape = evidence.value(&stage).map_or(&[][..], |observation| &observation.shape);
+                let whole = Some(&findings[index]).filter(|_| shape.len() != 1);
+                let phases = PhaseFindings::new(driver.tokens(), &rows, whole, |rows| part(0, rows));
+                let finding = phases.sharpen(&findings[index]);
+                let mut result = self.conclude(driver, &witness, &search, &finding, &judged.0)?;
+                result.phases = phases.results(&finding, result.verdict);
+                if result.verdict == Verdict::Fail {
+                    let fails = |axis, indices: &[usize]| {
+                        part(axis, indices).is_some_and(|part| part.breach.is_some())
+                    };
+                    blame_parts(&driver.stages.ranks, &mut result, shape, fails);
+                }
+                self.record(driver.stages.locate(result, &rows));
+            }
+            self.progress.gap.settle(&witness);
+        }
+        let (exact, out) = judged;
+        self.progress.gap.leave(&self.flow);
+        self.count_experts(step, &exact);
+        self.run_free(driver, step, &evidence, &exact)?;
+        if step.advances() {
+            (self.flow, self.deviations) = (out, deviations);
+        }
+        self.progress.steps_done += 1;
+        Ok(())
+    }
+
+    fn can_search(&self, witness: &Witness) -> bool {
+        let is_per_token = witness.evidence.value(witness.stage).is_some_and(|stage| stage.shape.len() > 1);
+        let depends_on_stream =
+            is_per_token && Stage::parse(witness.stage).is_some_and(|stage| stage.block != Block::Rope);
+        depends_on_stream && self.progress.doubt.is_none() && self.progress.gap.has_ties(&witness.choices)
+    }
+
+    fn conclude(
+        &mut self,
+        driver: &Driver,
+        witness: &Witness,
+        search: &Search,
+        finding: &Finding,
+        exact: &Exact,
+    ) -> Result<StageResult> {
+        let gap = &self.progress.gap;
+        let stage = witness.stage;
+        let mut result = StageResult::new(stage, finding.measure, finding.breach.clone());
+        result.near_ties = search.flipped_tokens;
+        // No flip gives a NaN.
+        let is_excusable = finding.breach.as_ref().is_some_and(|breach| breach.error.is_finite());
+        let doubt = match &self.progress.doubt {
+            Some(earlier) if is_excusable => {
+                Some(format!("it builds on `{earlier}`, which could not be decided"))
+            }
+            None if is_excusable && gap.has_ties(&witness.choices) => {
+                let explained = match self.can_search(witness) {
+                    true => gap.may_explain(driver, witness, search, finding, exact)?,
+                    false => finding.tokens.is_empty(),
+                };
+                explained.then(|| flips_message(&gap.names(&witness.choices)))
+            }
+            _ if finding.breach.is_none() && is_blunt(finding, driver) => Some(
+                "rounding alone could hide almost any fault here; record the stages before it".to_owned(),
+            ),
+            _ => None,
+        };
+        if doubt.is_some() {
+            (result.verdict, result.message) = (Verdict::Inconclusive, doubt);
+        }
+        // Following the stream itself leaves nothing of an unexplained flip.
+        if Kind::of(stage) == Kind::Stream {
+            self.progress.doubt = None;
+        } else if result.verdict == Verdict::Inconclusive
+            && is_excusable
+            && gap.inherits(&witness.choices)
+            && Owner::layer_of(stage).is_some()
+        {
+            self.progress.doubt.get_or_insert(stage.to_owned());
+        }
+        Ok(result)
+    }
+
+    /// The batches of the head share their stages' results.
+    fn record(&mut self, result: StageResult) {
+        match self.progress.stages.iter_mut().find(|earlier| earlier.name == result.name) {
+            Some(earlier) => earlier.absorb(result),
+            None => self.progress.stages.push(result),
+        }
+    }
+
+    fn count_experts(&mut self, step: &Step, exact: &Exact) {
+        if let Some((layer, rows)) =
+            step.layer().and_then(|layer| Some((layer, exact.choices.get(&router(layer))?)))
+        {
+            self.progress
+                .reached_experts
+                .insert(layer, rows.iter().flat_map(|row| row.followed.clone()).collect());
+        }
+    }
+
+    fn run_free(
+        &mut self,
+        driver: &Driver,
+        step: &Step,
+        evidence: &Evidence,
+        followed: &Exact,
+    ) -> Result<()> {
+        let Some(free) = self.free.as_ref().filter(|_| *step != Step::Predict) else { return Ok(()) };
+        let rows = step.rows(driver.tokens());
+        let (own, out) =
+            driver.exact(step, &rows, &free.gather(&rows)?, &Evidence::default(), &|_, _, _| None)?;
+        if let Some(name) = step.layer().map(router).filter(|name| own.choices.contains_key(name)) {
+            self.progress.agreement.add_routing(&followed.choices[&name], &own.choices[&name]);
+        }
+        match evidence.value("logits").or(evidence.value("log_probabilities")) {
+            _ if step.advances() => self.free = Some(out),
+            Some(golden) => self.progress.agreement.add_logits(&golden.values, &out.stream.to_vec2()?),
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+fn router(layer: usize) -> String {
+    format!("layers.{layer}.router.ids")
+}
+
+fn is_blunt(finding: &Finding, driver: &Driver) -> bool {
+    let top_count = driver
+        .tokens()
+        .top_ids
+        .values()
+        .next()
+        .filter(|_| Kind::of(&finding.stage) == Kind::TopLogits)
+        .map(Vec::len);
+    let limit = |norm: f64| top_count.map_or(BLUNT * norm, |count| BLUNT_NATS * (count as f64).sqrt());
+    let blunt =
+        finding.tokens.iter().filter(|token| token.sigma > limit(token.norm) && token.norm > 0.0).count();
+    // Under a quantised format the pooled tests carry the verdict, and stay sharp.
+    let in_bulk = 2 * blunt > finding.tokens.len() && driver.precision.quantization.is_none();
+    in_bulk || (finding.vacuous && finding.tokens.iter().any(|token| token.norm > 0.0))
+}
+
+fn flips_message(choices: &[&str]) -> String {
+    let more = if choices.len() > 1 {
+        format!(" and the {} choices after it", choices.len() - 1)
+    } else {
+        String::new()
+    };
+    format!("near-tied top-k choices could explain this as well as a fault; record `{}`{more}", choices[0])
+}
