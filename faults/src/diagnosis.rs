@@ -86,14 +86,13 @@ fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
             add_row([got, sound, faulty]);
         }
     } else {
-        let rows = evidence
-            .choice(stage)?
-            .rows
-            .iter()
-            .zip(sound.choices.get(stage)?)
-            .zip(faulty.choices.get(stage)?);
-        for ((got, sound), faulty) in rows {
-            let got = Vec::from_iter(got.iter().filter_map(|&id| usize::try_from(id).ok()));
+        let observed = evidence.choice(stage)?;
+        for (row, (sound, faulty)) in
+            sound.choices.get(stage)?.iter().zip(faulty.choices.get(stage)?).enumerate()
+        {
+            let got = Vec::from_iter(
+                observed.ids(row, &faulty.scores).into_iter().filter_map(|id| usize::try_from(id).ok()),
+            );
             let options = sound.options.max(faulty.options);
             let [got, sound, faulty] =
                 [&got, &sound.exact, &faulty.exact].map(|chosen| counts(chosen, options));

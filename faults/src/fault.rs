@@ -26,6 +26,8 @@ pub struct Fault {
     sources: &'static [&'static str],
     /// For a fault that cannot show in bfloat16, the type in which it must be caught, and why.
     pub only_in: Option<(DType, &'static str)>,
+    /// Whether its effect depends on how the engine cut a sequence into forward calls.
+    pub depends_on_calls: bool,
     pub(crate) edits: &'static [Edit],
 }
 
@@ -93,11 +95,6 @@ impl Fault {
         self.edits.iter().any(by_edit)
             || self.edits_any_of(seen)
             || model.is_some_and(|settings| self.edited_model(settings) != *settings)
-    }
-
-    /// Whether it edits what the KV caches carry from one forward call to the next.
-    pub fn edits_caches(&self) -> bool {
-        self.edits.iter().any(|edit| matches!(edit, Edit::State(_)))
     }
 
     /// Whether it edits a value, a top-k selection or a model's compressor that a computation has shown.
@@ -185,7 +182,7 @@ pub(crate) const fn fault(
     summary: &'static str,
     fix: &'static str,
 ) -> Fault {
-    Fault { id, op, summary, fix, sources: &[], only_in: None, edits: &[] }
+    Fault { id, op, summary, fix, sources: &[], only_in: None, depends_on_calls: false, edits: &[] }
 }
 
 impl Fault {
@@ -195,6 +192,10 @@ impl Fault {
 
     pub(crate) const fn by(self, edits: &'static [Edit]) -> Self {
         Self { edits, ..self }
+    }
+
+    pub(crate) const fn in_each_call(self) -> Self {
+        Self { depends_on_calls: true, ..self }
     }
 
     pub(crate) const fn only_in(self, dtype: DType, reason: &'static str) -> Self {

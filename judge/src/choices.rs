@@ -17,7 +17,7 @@ const SCORE_SIGMAS: f64 = 4.0;
 #[derive(Clone, Debug)]
 pub struct ChoiceRow {
     /// The ranking value of each option, then the worth of each group if groups play a part.
-    pub(crate) scores: Vec<f64>,
+    pub scores: Vec<f64>,
     /// The number of options.
     pub options: usize,
     pub(crate) kept_groups: usize,
@@ -46,9 +46,8 @@ pub(crate) fn finding(
 ) -> Finding {
     let mut budget_used = 0.0;
     let mut breach = None;
-    for (token, (row, ids)) in
-        rows.iter().zip(&observed.rows).enumerate().filter(|&(token, _)| is_judged(token))
-    {
+    for (token, row) in rows.iter().enumerate().filter(|&(token, _)| is_judged(token)) {
+        let ids = &observed.ids(token, &row.scores);
         let slack = || row.slack(&observed.name, token, replicas);
         let Some(Departure { slot, test, gap, budget_used: used }) = row.departure(ids, slack) else {
             continue;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use dsconform_reference::math::with_values;
-use dsconform_reference::stage::Kind;
+use dsconform_reference::stage::{Block, Kind, Stage};
 use dsconform_reference::{Origin, Result};
 use dsconform_tensor::{DType, FloatFormat, Tensor};
 
@@ -31,7 +31,10 @@ impl Evidence {
     pub fn follow_stage(&mut self, name: &str, stage: &Tensor) {
         let observation = || Observation::new(name, stage).follow();
         match Kind::of(name) {
-            Kind::Ids => self.choices.push(ObservedChoice::new(name, stage)),
+            Kind::Ids => self.choices.push(ObservedChoice {
+                masks_afterwards: Stage::parse(name).is_some_and(|stage| stage.block == Block::Indexer),
+                ..ObservedChoice::new(name, stage)
+            }),
             // The small entries of a table matter as much as its large ones.
             Kind::Constant => self.values.push(observation().elementwise()),
             _ => self.values.push(observation()),
@@ -173,6 +176,9 @@ pub struct ObservedChoice {
     pub name: String,
     /// One list for each row. -1 is padding.
     pub rows: Vec<Vec<i64>>,
+    /// Whether ids that a row cannot see count as padding. Engines take the indexer's top-k at a fixed width, and
+    /// mask those afterwards.
+    pub masks_afterwards: bool,
 }
 
 impl ObservedChoice {
@@ -182,6 +188,16 @@ impl ObservedChoice {
             &[rows, 0] => vec![Vec::new(); rows],
             _ => ids.to_i64().chunks(ids.row_len().max(1)).map(<[i64]>::to_vec).collect(),
         };
-        Self { name: name.to_owned(), rows }
+        Self { name: name.to_owned(), rows, masks_afterwards: false }
+    }
+
+    /// The ids of `row`, whose options have these `scores`.
+    pub fn ids(&self, row: usize, scores: &[f64]) -> Vec<i64> {
+        let is_masked = |id: i64| {
+            let is_hidden =
+                |option: usize| scores.get(option).is_none_or(|&score| score == f64::NEG_INFINITY);
+            self.masks_afterwards && usize::try_from(id).is_ok_and(is_hidden)
+        };
+        self.rows[row].iter().map(|&id| if is_masked(id) { -1 } else { id }).collect()
     }
 }

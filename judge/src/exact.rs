@@ -227,11 +227,8 @@ impl Hook for ExactHook<'_> {
         let mut eligible = self.eligible.take().into_iter();
         for mut row in ChoiceRow::all(ranking, groups, chosen)? {
             // A malformed row fails by itself, and the exact choice stands in for it.
-            let observed = self
-                .judge
-                .evidence
-                .choice(name)
-                .and_then(|choice| row.parse(choice.rows.get(rows.len())?).ok());
+            let observed = self.judge.evidence.choice(name).filter(|choice| rows.len() < choice.rows.len());
+            let observed = observed.and_then(|choice| row.parse(&choice.ids(rows.len(), &row.scores)).ok());
             if let Some((ranked, choice)) = eligible.next().zip(observed.as_ref()) {
                 row.break_ties_as(choice, &ranked);
             }

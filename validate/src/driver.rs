@@ -7,7 +7,9 @@ use anyhow::{Context, Result, ensure};
 use dsconform_faults::{Fault, Seen};
 use dsconform_golden::TraceFile;
 use dsconform_judge::{Chooser, Evidence, Exact, Judge, Precision, REPLICAS, Replica};
+use dsconform_reference::blocks::mla::Form;
 use dsconform_reference::math::narrow;
+use dsconform_reference::stage::Kind;
 use dsconform_reference::{Model, ModelSettings, Tensor, Weights};
 use dsconform_tensor::Generator;
 use rayon::prelude::*;
@@ -102,8 +104,21 @@ impl<'a> Driver<'a> {
 
     /// The same with `fault` injected into the reference.
     pub fn with_fault(&self, fault: &'static Fault) -> Self {
-        let settings = fault.edited_model(&self.settings);
-        Self { settings, fault: Some(fault), follows_calls: fault.edits_caches(), ..self.clone() }
+        let faulty =
+            Self { settings: fault.edited_model(&self.settings), fault: Some(fault), ..self.clone() };
+        if fault.depends_on_calls { faulty.in_engine_calls() } else { faulty }
+    }
+
+    /// The same, with attention cut into the engine's own forward calls.
+    pub(crate) fn in_engine_calls(mut self) -> Self {
+        let calls = (0..self.tokens().len()).filter(|&token| self.tokens().starts_call(token)).count();
+        // Each call would expand the earlier tokens' keys and values again, and the trace holds them once.
+        if calls > self.tokens().sequences.len()
+            && self.stages.names().any(|name| Kind::of(name) == Kind::ExpandedKv)
+        {
+            self.settings.latent_attention_mut().for_each(|mla| mla.form = Form::Absorbed);
+        }
+        Self { follows_calls: true, ..self }
     }
 
     pub(crate) fn tokens(&self) -> &Tokens {

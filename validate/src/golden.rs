@@ -73,7 +73,7 @@ impl<'a> GoldenModel<'a> {
         if self.engine.dtype == DType::F32 {
             results.extend(from_tokens_alone(&driver)?);
             driver.settings.latent_attention_mut().for_each(|mla| mla.form = Form::Absorbed);
-            results.extend(from_tokens_alone(&Driver { follows_calls: true, ..driver })?);
+            results.extend(from_tokens_alone(&driver.in_engine_calls())?);
         }
         results.retain(|stage| !self.golden.is_stand_in(&stage.name));
         Ok(results)

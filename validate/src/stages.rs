@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail, ensure};
 use dsconform_golden::{RankFacts, TraceFile};
 use dsconform_judge::{Evidence, Observation};
+use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::rope::Layout;
 use dsconform_reference::math::{tensor, values};
 use dsconform_reference::stage::{Block, Kind, Owner, Stage};
-use dsconform_reference::{Attention, ModelSettings};
 use dsconform_reports::{SkippedStage, StageResult};
 
 use crate::ranks::rank_facts;
@@ -182,19 +182,6 @@ impl<'a> Stages<'a> {
         }
         let mut rotated = evidence.values.iter_mut().filter(|stage| Kind::of(&stage.name) == Kind::Rotated);
         rotated.try_for_each(|stage| self.restore_layout(stage))?;
-        let ratio = step.layer().map(|layer| match &self.settings.layers[layer].attention {
-            Attention::Compressed(attention) => attention.ratio.max(1),
-            _ => 1,
-        });
-        // Engines take a top-k of fixed width, and mask afterwards the entries that a token cannot see yet.
-        let is_of_indexer =
-            |name: &str| Stage::parse(name).is_some_and(|stage| stage.block == Block::Indexer);
-        for choice in evidence.choices.iter_mut().filter(|choice| is_of_indexer(&choice.name)) {
-            for (ids, &token) in choice.rows.iter_mut().zip(tokens) {
-                let visible = (token - self.tokens.sequence_start(token) + 1) / ratio.unwrap_or(1);
-                ids.iter_mut().filter(|id| **id >= visible as i64).for_each(|id| *id = -1);
-            }
-        }
         Ok(evidence)
     }
 

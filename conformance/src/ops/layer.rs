@@ -275,6 +275,8 @@ impl Op for Layers {
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let mut evidence = Evidence::default();
         call.outputs.iter().for_each(|(name, stage)| evidence.follow_stage(name, stage));
+        // A kernel must write padding itself.
+        evidence.choices.iter_mut().for_each(|choice| choice.masks_afterwards = false);
         Ok(evidence)
     }
 }

@@ -344,6 +344,7 @@ impl Op for TopK {
         let weights = Observation::new("weights", call.outputs.require("weights")?).of_rows(tokens.clone());
         let ids = ObservedChoice::new("ids", call.outputs.require("ids")?);
         let choice = |name: &str, rows: Vec<usize>| ObservedChoice {
+            masks_afterwards: false,
             name: name.to_owned(),
             rows: rows.into_iter().map(|row| ids.rows[row].clone()).collect(),
         };

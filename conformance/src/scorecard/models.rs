@@ -37,13 +37,18 @@ fn preset(family: Family, mut changes: Value) -> Preset {
     Preset { family, changes, overflow_scaling: 1.0, resized: None }
 }
 
-fn presets() -> [(&'static str, Preset); 9] {
+fn presets() -> [(&'static str, Preset); 10] {
     let one_layer = |family, mut changes: Value| {
         changes["num_hidden_layers"] = json!(1);
         changes["first_k_dense_replace"] = json!(0);
         preset(family, changes)
     };
     let scaled = |factor: f64, preset| Preset { overflow_scaling: factor, ..preset };
+    // YaRN slows every frequency but the first, and those are fast enough to show within two dozen tokens.
+    let short_yarn = json!({
+        "compress_rope_theta": 30,
+        "rope_scaling": {"type": "yarn", "factor": 8, "original_max_position_embeddings": 32, "beta_fast": 16, "beta_slow": 2},
+    });
     let mistral = json!({
         "llama_4_scaling": {"beta": 0.3, "original_max_position_embeddings": 5},
         "rope_scaling": {
@@ -55,6 +60,7 @@ fn presets() -> [(&'static str, Preset); 9] {
         ("v3", preset(Family::V3, json!({"num_hidden_layers": 2, "attention_bias": true}))),
         ("v3.2", one_layer(Family::V32, json!({}))),
         ("v4", preset(Family::V4, json!({}))),
+        ("v4-short-yarn", preset(Family::V4, short_yarn)),
         ("v2-scaled", scaled(2.5, preset(Family::V2, json!({"first_k_dense_replace": 2})))),
         ("v2-scaled-unshared", scaled(2.5, one_layer(Family::V2, json!({"n_shared_experts": 0})))),
         ("v1-scaled", scaled(2.5, one_layer(Family::V1, json!({"routed_scaling_factor": 2.5})))),

@@ -33,6 +33,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "Query `i` of `n` sees the first `length - n + i + 1` keys.",
     )
     .from(&["lightseekorg/tokenspeed/pull/469", "ROCm/aiter/pull/3046"])
+    .in_each_call()
     .by(&[Edit::Value("attn.mask", zeros)]),
     fault(
         "own-key-masked",

@@ -120,6 +120,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "Query `t` sees the entries below `floor((t + 1) / ratio)`.",
     )
     .from(&["huggingface/transformers/pull/45892", "huggingface/transformers/issues/45758"])
+    .in_each_call()
     .by(&[Edit::Value("compressor.visible", zeros)]),
     fault(
         "entries-rotated-by-index",
@@ -146,6 +147,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "Keep the last closed block's first halves in the cache.",
     )
     .from(&["jundot/omlx/pull/2271"])
+    .in_each_call()
     .by(&[Edit::State(|start, _| {
         (start.compressor.overlap, start.index_compressor.overlap) = (None, None);
         Ok(())
@@ -157,6 +159,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "Clear the compressor's state at each prefill.",
     )
     .from(&["deepseek-ai (run: V4's inference/model.py)"])
+    .in_each_call()
     .by(&[Edit::State(|start, handover| {
         start.compressor.overlap.clone_from(&handover.left.compressor.overlap);
         start.index_compressor.overlap.clone_from(&handover.left.index_compressor.overlap);
@@ -169,6 +172,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "Reset the count of entries even when no block closes.",
     )
     .from(&["Avarok-Cybersecurity/atlas/pull/279"])
+    .in_each_call()
     .by(&[Edit::State(|start, handover| {
         start.compressor.entries = handover.left.compressor.entries.clone();
         start.index_compressor.entries = handover.left.index_compressor.entries.clone();
@@ -181,6 +185,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "Leave padding out of the compressor's blocks.",
     )
     .from(&["huggingface/transformers/issues/45938"])
+    .in_each_call()
     .by(&[Edit::State(|start, handover| {
         let left = [&handover.left.compressor, &handover.left.index_compressor];
         for (own, left) in [&mut start.compressor, &mut start.index_compressor].into_iter().zip(left) {

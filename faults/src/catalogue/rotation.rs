@@ -126,6 +126,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "Pass the kernel contiguous queries and keys, or both strides.",
     )
     .from(&["vllm-project/vllm (run: 0.9.0 on a CPU)"])
+    .in_each_call()
     .by(&[
         Edit::Value("attn.q_rope", rows_taken_for_tokens),
         Edit::Value("attn.k_rope", rows_taken_for_tokens),

@@ -1,15 +1,17 @@
 //! What `validate` says of a failure.
 
-use dsconform_checkpoint::{WeightFormat, parse_config};
+use dsconform_checkpoint::presets::small;
+use dsconform_checkpoint::{Recipe, SeededWeights, WeightFormat, parse_config};
 use dsconform_faults::Fault;
 use dsconform_golden::{Golden, Trace};
 use dsconform_judge::Precision;
-use dsconform_reference::Model;
 use dsconform_reference::math::matrix;
 use dsconform_reference::profile::TRANSFORMERS;
+use dsconform_reference::{Family, Model};
 use dsconform_reports::Verdict;
-use dsconform_tensor::{DType, Tensor};
+use dsconform_tensor::{DType, Tensor, TensorFile};
 use dsconform_validate::{ValidateOptions, simulate};
+use serde_json::json;
 
 use super::{Bench, COARSE, V3, V3_FLOAT32};
 
@@ -39,9 +41,8 @@ fn the_real_engines_bugs_are_named_first() {
 
 #[test]
 fn a_fault_in_what_the_kv_cache_carries_between_calls_is_named() {
-    let faults = Vec::from_iter(Fault::all().filter(|fault| fault.edits_caches()));
-    assert_eq!(faults.len(), 4);
-    for fault in faults {
+    for id in ["overlap-lost-between-calls", "overlap-inherited", "entries-inherited", "padding-pooled"] {
+        let fault = Fault::named(id).unwrap();
         let mut bench = Bench::new("transformers-5.27.1/v4-compressed.bfloat16").keep(&[]);
         // Two requests, each a prompt and then one token at a time.
         let column =
@@ -64,6 +65,38 @@ fn a_fault_in_what_the_kv_cache_carries_between_calls_is_named() {
             "{report}"
         );
     }
+}
+
+/// Diagnosis runs the others on whole sequences, whatever calls the engine made.
+#[test]
+fn every_fault_that_depends_on_the_forward_calls_says_so() {
+    let request = |step: fn(usize) -> usize| {
+        let column =
+            |value: fn(usize) -> usize| Tensor::from_fn(DType::I64, &[14], |token| value(token) as f64);
+        let tensors =
+            [("input_ids".to_owned(), column(|token| token)), ("step".to_owned(), column(step))].into();
+        Trace::new("request", TensorFile { tensors, ..Default::default() }).unwrap()
+    };
+    let requests = [request(|_| 0), request(|token| token.clamp(8, 10))];
+    let mut undeclared = Vec::new();
+    for (family, layers) in [(Family::V32, 1), (Family::V4, 3)] {
+        let changes =
+            json!({"num_hidden_layers": layers, "compress_ratios": [0, 4, 7], "num_nextn_predict_layers": 0});
+        let settings = small(family, changes).unwrap();
+        let model = Model {
+            settings: &settings,
+            weights: &SeededWeights::new(&settings, &Recipe::exposing(0)).unwrap(),
+        };
+        for fault in Fault::all().filter(|fault| !fault.depends_on_calls) {
+            let logits =
+                |request| Some(simulate(model, request, None, fault).ok()?.0.stages["logits"].to_f64());
+            let [Some(whole), Some(in_calls)] = requests.each_ref().map(logits) else { continue };
+            if whole.iter().zip(in_calls).any(|(a, b)| (a - b).abs() > 1e-4 || a.is_nan() != b.is_nan()) {
+                undeclared.push((fault.id, family.name));
+            }
+        }
+    }
+    assert_eq!(undeclared, []);
 }
 
 #[test]

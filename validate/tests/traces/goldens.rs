@@ -7,7 +7,7 @@ use dsconform_reference::blocks::overflow::OverflowScaling;
 use dsconform_reference::blocks::rope::Layout;
 use dsconform_reference::blocks::routing::{Method, Router};
 use dsconform_reference::{Attention, ModelSettings};
-use dsconform_reports::{Phase, StageResult, Verdict};
+use dsconform_reports::{StageResult, Verdict};
 use dsconform_validate::GoldenModel;
 
 fn golden(name: &str) -> Golden {
@@ -115,7 +115,7 @@ fn a_ratio_128_entry_is_attended_to_from_token_127_on() {
         assert_eq!(std::mem::take(&mut attention.ratio), 128);
     });
     assert_eq!(first.name, "layers.2.attn.heads");
-    assert_eq!(first.phases[&Phase::Prefill].place.unwrap().position, 127);
+    assert_eq!(first.phases.values().filter_map(|phase| Some(phase.place?.position)).min(), Some(127));
 }
 
 #[test]
