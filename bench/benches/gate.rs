@@ -1,4 +1,4 @@
-//! `cargo bench --bench gate`: how often `bench compare --paired` is right on this machine. See `docs/regressions.md`.
+//! `cargo bench --bench gate`: how often `bench compare --paired` is right on this machine. See `docs/benchmarks.md`.
 //!
 //! This program is both builds. Its copy under the name [`SLOWED`] runs the same kernels, and then spins.
 

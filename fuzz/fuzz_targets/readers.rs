@@ -1,4 +1,4 @@
-//! Feeds the reader that `READER` names. See `docs/dumps.md`.
+//! Feeds the reader that `READER` names. See `docs/serving.md`.
 #![no_main]
 
 use std::io::{Cursor, Write};

@@ -1,5 +1,5 @@
 //! Our kernels and the emulator could share a misreading of a fragment layout or a swizzle. So each such form that
-//! the kernels use must also give the right answer in a kernel from Triton, or be admitted in `docs/oracle.md`.
+//! the kernels use must also give the right answer in a kernel from Triton, or be admitted in `docs/emulator.md`.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -77,8 +77,8 @@ fn covered_forms() -> Forms {
 
 /// The forms in the list under the heading "Exceptions".
 fn documented_exceptions() -> Forms {
-    let page = fs::read_to_string(in_repository("docs/oracle.md")).unwrap();
-    let (_, rest) = page.split_once("# Exceptions\n").expect("docs/oracle.md has a section for exceptions");
+    let page = fs::read_to_string(in_repository("docs/emulator.md")).unwrap();
+    let (_, rest) = page.split_once("# Exceptions\n").expect("docs/emulator.md has a section for exceptions");
     let section = rest.lines().take_while(|line| !line.starts_with('#'));
     section.filter_map(|line| Some(line.strip_prefix("- `")?.split_once('`')?.0.to_owned())).collect()
 }

@@ -1,4 +1,4 @@
-//! Which of a dump's tensors is which stage, and how the ranks share it. `docs/dumps.md` has the format.
+//! Which of a dump's tensors is which stage, and how the ranks share it. `docs/serving.md` has the format.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
