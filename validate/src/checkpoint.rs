@@ -12,7 +12,7 @@ use dsconform_reference::{FeedForward, ModelSettings, WeightSpec, weight_specs};
 use dsconform_reports::{Explanation, UnreachedExperts, ValidateReport, Verdict};
 
 use crate::job::{Event, Job, JobFolder, checkpoint_folder};
-use crate::rough_weights::Roughness;
+use crate::noisy_weights::FormatError;
 use crate::steps::Step;
 use crate::walk::{Progress, Walk};
 use crate::{CheckpointVocabulary, Driver, Engine, LayerRange, ValidateOptions, cost, fingerprint};
@@ -34,17 +34,17 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     let specs = weight_specs(&stored_settings);
     let roles = HashMap::<_, _>::from_iter(specs.iter().map(|spec| (spec.name.as_str(), spec.role)));
     // A weight that cannot be read fails when it is used, with a better message.
-    let roughness = |name: &str| match (weights.format_of(name), roles.get(name)) {
-        (Ok(format), Some(&role)) => engine.roughness(format, role),
-        _ => Roughness::default(),
+    let format_error = |name: &str| match (weights.format_of(name), roles.get(name)) {
+        (Ok(format), Some(&role)) => engine.format_error(format, role),
+        _ => FormatError::default(),
     };
     let mut driver =
         Driver::new(&file, &engine, &stored_settings, &weights, options.layers).with_context(in_trace)?;
-    driver.roughness = &roughness;
+    driver.format_error = &format_error;
     let formats = formats(&specs, &weights, &driver.steps)?;
     if engine.declares_quantization() {
         let errors =
-            formats.iter().map(|(name, _)| roughness(name)).map(|rough| rough.weight.hypot(rough.input));
+            formats.iter().map(|(name, _)| format_error(name)).map(|error| error.weight.hypot(error.input));
         driver.precision.quantization = Some(errors.fold(0.0, f64::max));
     }
     let Driver { settings, layers, steps, .. } = &driver;

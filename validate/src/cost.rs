@@ -1,4 +1,4 @@
-//! What the steps cost, for the time estimate and for the allowance of a search.
+//! What the steps cost, for the time estimate and for the limit on a near-tie search.
 
 use std::time::{Duration, Instant};
 
@@ -68,7 +68,7 @@ fn size(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> (usize, usize
     }
 }
 
-/// Roughly how many values a token shows to the probe. In a narrow model they cost more than the products do.
+/// Roughly how many values a token shows to the probe. In a narrow model they cost more than the GEMMs do.
 fn probed_values(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> usize {
     let d = settings.hidden;
     match *step {
@@ -114,7 +114,7 @@ pub(crate) fn estimate(
         .unwrap_or(Duration::MAX)
 }
 
-/// This machine's float64 speed, from the best of a few small products.
+/// This machine's float64 speed, from the best of a few small GEMMs.
 fn flops_per_second() -> f64 {
     const SIDE: usize = 256;
     let seconds = |_| {

@@ -16,9 +16,9 @@ use rayon::prelude::*;
 
 use crate::forward::Forward;
 use crate::lockstep::in_lockstep;
-use crate::rough_weights::{RoughWeights, Roughness};
+use crate::noisy_weights::{FormatError, NoisyWeights};
 use crate::stages::Stages;
-use crate::steps::{Flow, Step};
+use crate::steps::{Activations, Step};
 use crate::tokens::Tokens;
 use crate::{Engine, LayerRange, plan};
 
@@ -56,12 +56,12 @@ pub struct Driver<'a> {
     /// Seeds the replicas' noise.
     pub seed: u64,
     pub(crate) weights: &'a dyn Weights,
-    pub(crate) roughness: &'a (dyn Fn(&str) -> Roughness + Sync),
+    pub(crate) format_error: &'a (dyn Fn(&str) -> FormatError + Sync),
     pub(crate) stages: Arc<Stages<'a>>,
     pub(crate) layers: Range<usize>,
     pub(crate) steps: Vec<Step>,
     /// The input of the first step.
-    pub(crate) start: Flow,
+    pub(crate) start: Activations,
     /// A fault to inject. Its edits of the settings are made already.
     pub(crate) fault: Option<&'static Fault>,
     /// See [`Forward::follows_calls`].
@@ -93,7 +93,7 @@ impl<'a> Driver<'a> {
             seed: 0,
             settings,
             weights,
-            roughness: &|_| Roughness::default(),
+            format_error: &|_| FormatError::default(),
             stages: Arc::new(stages),
             layers,
             steps,
@@ -143,10 +143,10 @@ impl<'a> Driver<'a> {
         &self,
         step: &Step,
         rows: &[usize],
-        flow: &Flow,
+        flow: &Activations,
         evidence: &Evidence,
         chooser: Chooser,
-    ) -> Result<(Exact, Flow)> {
+    ) -> Result<(Exact, Activations)> {
         self.watched_exact(step, rows, flow, evidence, chooser).map(|(exact, out, _)| (exact, out))
     }
 
@@ -155,10 +155,10 @@ impl<'a> Driver<'a> {
         &self,
         step: &Step,
         rows: &[usize],
-        flow: &Flow,
+        flow: &Activations,
         evidence: &Evidence,
         chooser: Chooser,
-    ) -> Result<(Exact, Flow, Seen)> {
+    ) -> Result<(Exact, Activations, Seen)> {
         let mut out = None;
         let expert_scale = matches!(step, Step::FeedForward(_)).then_some(self.settings.overflow_scaling.0);
         let exact = self.judge(evidence).exact(chooser, expert_scale, |probe| {
@@ -174,14 +174,14 @@ impl<'a> Driver<'a> {
     pub(crate) fn run_replicas(
         &self,
         step: &Step,
-        (flow, deviations): (&Flow, &[Tensor]),
+        (flow, deviations): (&Activations, &[Tensor]),
         evidence: &Evidence,
-        (exact, exact_out): &(Exact, Flow),
+        (exact, exact_out): &(Exact, Activations),
     ) -> Result<(Vec<Replica>, Vec<Tensor>)> {
         let rows = step.rows(self.tokens());
         let run = |index: usize, weights: &dyn Weights| {
             let seed = self.seed.wrapping_mul(REPLICAS as u64).wrapping_add(index as u64);
-            let weights = RoughWeights { weights, roughness: self.roughness, seed };
+            let weights = NoisyWeights { weights, format_error: self.format_error, seed };
             let mut start = flow.clone();
             if let Some(deviation) = deviations.get(index) {
                 start.stream = (&flow.stream + deviation.to_dtype(flow.stream.dtype())?)?;

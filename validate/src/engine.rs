@@ -9,7 +9,7 @@ use dsconform_reference::{Attention, ModelSettings, NumberFormat, Role};
 use dsconform_tensor::{DType, FloatFormat, Quantizer, ScaleRule};
 
 use crate::ValidateOptions;
-use crate::rough_weights::Roughness;
+use crate::noisy_weights::FormatError;
 
 /// The `engine` of the traces that `record` writes.
 pub(crate) const REFERENCE_ENGINE: &str = "dsconform";
@@ -119,10 +119,10 @@ impl Engine {
     }
 
     /// How far a weight that is stored in `format`, and its input, were from what the checkpoint gives exactly.
-    pub(crate) fn roughness(&self, format: WeightFormat, role: Role) -> Roughness {
+    pub(crate) fn format_error(&self, format: WeightFormat, role: Role) -> FormatError {
         let own_rounding = WeightFormat::Plain(self.dtype).relative_error();
         let (on_loading, activations) = match format {
-            WeightFormat::Plain(dtype) if !dtype.is_float() => return Roughness::default(),
+            WeightFormat::Plain(dtype) if !dtype.is_float() => return FormatError::default(),
             // Published checkpoints keep in float32 what engines keep so.
             WeightFormat::Plain(_) if role == Role::Wide || format.relative_error() >= own_rounding => {
                 (0.0, None)
@@ -133,7 +133,7 @@ impl Engine {
                 self.activations.or(format.activation_format().filter(|_| self.quantized_copy)),
             ),
         };
-        Roughness {
+        FormatError {
             weight: on_loading.hypot(if self.quantized_copy { format.relative_error() } else { 0.0 }),
             input: activations.map_or(0.0, WeightFormat::relative_error),
         }

@@ -10,19 +10,19 @@ use dsconform_reference::{Attention, ModelSettings, Probe, Scope};
 use dsconform_reports::{Breach, Explanation, Verdict};
 
 use crate::driver::Driver;
-use crate::steps::{Flow, Step};
+use crate::steps::{Activations, Step};
 use crate::walk::Walk;
 
 /// Each head's part of the output is computed for this many tokens.
 const TOKENS_FOR_HEADS: usize = 8;
 
-/// One step of the span, as the sound model takes it.
-struct SoundStep {
+/// One step of the span, as the correct model takes it.
+struct CorrectStep {
     step: Step,
     rows: Vec<usize>,
     evidence: Evidence,
-    input: Flow,
-    output: Flow,
+    input: Activations,
+    output: Activations,
     exact: Exact,
     seen: Seen,
 }
@@ -31,7 +31,7 @@ struct FailedSpan<'a> {
     /// Takes only the steps of the span.
     driver: Driver<'a>,
     stage: &'a str,
-    steps: Vec<SoundStep>,
+    steps: Vec<CorrectStep>,
     /// The trace's row for each row of the stage, if it has one for each token.
     rows: Option<Vec<usize>>,
     heads: Vec<Share>,
@@ -46,7 +46,7 @@ impl Driver<'_> {
     ) -> Result<Explanation> {
         let (steps, start) = span(self, breach)?;
         let driver = Driver { steps, start, ..self.clone() };
-        let steps = sound_steps(&driver.with_fault(&Fault::NONE))?;
+        let steps = correct_steps(&driver.with_fault(&Fault::NONE))?;
         let stage = &breach.stage;
         let last = steps.last().context("the span is empty")?;
         let rows = (Kind::of(stage) != Kind::Constant).then(|| self.stages.stored_rows(stage, &last.rows));
@@ -68,7 +68,7 @@ impl<'a> FailedSpan<'a> {
 
 impl Failure for FailedSpan<'_> {
     fn stage(&self) -> FailedStage<'_> {
-        let SoundStep { evidence, exact, .. } = &self.steps[self.steps.len() - 1];
+        let CorrectStep { evidence, exact, .. } = &self.steps[self.steps.len() - 1];
         let parts = if self.heads.is_empty() { exact.shares_of(self.stage) } else { &self.heads };
         FailedStage { stage: self.stage, scope: "", evidence, exact, parts, rows: self.rows.as_deref() }
     }
@@ -80,7 +80,7 @@ impl Failure for FailedSpan<'_> {
     /// Skips the steps that the fault leaves as they are.
     fn exact_with(&self, fault: &'static Fault) -> Result<Option<Exact>> {
         let faulty = self.with_fault(fault);
-        let mut changed = None::<Flow>;
+        let mut changed = None::<Activations>;
         let mut last = None;
         for own in &self.steps {
             last = None;
@@ -111,7 +111,7 @@ impl Failure for FailedSpan<'_> {
 }
 
 /// The steps from the last recorded stream to the one with `breach`, and their input.
-fn span(driver: &Driver, breach: &Breach) -> Result<(Vec<Step>, Flow)> {
+fn span(driver: &Driver, breach: &Breach) -> Result<(Vec<Step>, Activations)> {
     let Driver { steps, start, .. } = driver;
     let has_breach = |step: &Step| {
         let rows = || driver.stages.stored_rows(&breach.stage, &step.rows(driver.tokens()));
@@ -135,14 +135,14 @@ fn span(driver: &Driver, breach: &Breach) -> Result<(Vec<Step>, Flow)> {
     Ok((before.chain([&steps[last]]).cloned().collect(), input))
 }
 
-fn sound_steps(driver: &Driver) -> Result<Vec<SoundStep>> {
-    let mut taken: Vec<SoundStep> = Vec::new();
+fn correct_steps(driver: &Driver) -> Result<Vec<CorrectStep>> {
+    let mut taken: Vec<CorrectStep> = Vec::new();
     for step in &driver.steps {
         let rows = step.rows(driver.tokens());
         let input = taken.last().map_or(&driver.start, |before| &before.output).gather(&rows)?;
         let evidence = driver.stages.evidence(step, &rows)?;
         let (exact, output, seen) = driver.watched_exact(step, &rows, &input, &evidence, &|_, _, _| None)?;
-        taken.push(SoundStep { step: step.clone(), rows, evidence, input, output, exact, seen });
+        taken.push(CorrectStep { step: step.clone(), rows, evidence, input, output, exact, seen });
     }
     Ok(taken)
 }
@@ -160,7 +160,7 @@ fn have_same_settings(step: &Step, a: &ModelSettings, b: &ModelSettings) -> bool
 }
 
 /// What each head adds to the attention's output, for the last few tokens.
-fn head_parts(driver: &Driver, last: &SoundStep) -> Result<Vec<Share>> {
+fn head_parts(driver: &Driver, last: &CorrectStep) -> Result<Vec<Share>> {
     let (layer, all) = last.step.layer().zip(last.seen.latest("attn.heads")).context("there are no heads")?;
     let (chunk, count, _) = all.dims3()?;
     let tokens = chunk.min(TOKENS_FOR_HEADS);

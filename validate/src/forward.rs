@@ -8,7 +8,7 @@ use dsconform_reference::stage::{LOG_PROBABILITIES, TOP_LOG_PROBABILITIES};
 use dsconform_reference::{Attention, LayerState, Model, Probe, Result, State, Tensor};
 use dsconform_tensor::DType;
 
-use crate::steps::{Flow, Selection, Step};
+use crate::steps::{Activations, Selection, Step};
 use crate::tokens::Tokens;
 
 /// The most attention logits that one pass holds at a time, whatever the number of tokens.
@@ -37,9 +37,9 @@ impl Forward<'_> {
         &self,
         step: &Step,
         rows: &[usize],
-        flow: &Flow,
+        flow: &Activations,
         probe: &Probe,
-    ) -> Result<(Flow, Seen)> {
+    ) -> Result<(Activations, Seen)> {
         let run = |probe: &Probe| self.step(step, rows, flow, probe);
         match self.fault {
             Some((fault, dtype)) => fault.injected(&Scene::of_model(self.model.settings, dtype), probe, run),
@@ -47,7 +47,7 @@ impl Forward<'_> {
         }
     }
 
-    fn step(&self, step: &Step, rows: &[usize], flow: &Flow, probe: &Probe) -> Result<Flow> {
+    fn step(&self, step: &Step, rows: &[usize], flow: &Activations, probe: &Probe) -> Result<Activations> {
         let ids = Vec::from_iter(rows.iter().map(|&row| self.tokens.ids[row]));
         let stream = match *step {
             Step::Embed => self.model.embed(&ids, probe)?,
@@ -62,7 +62,7 @@ impl Forward<'_> {
             Step::Head(_) => self.head(rows, &flow.stream, probe)?,
             Step::Predict => self.predict(&flow.stream, probe)?,
         };
-        Ok(Flow { stream, selection: flow.selection.clone() })
+        Ok(Activations { stream, selection: flow.selection.clone() })
     }
 
     /// Cuts a sequence into chunks that shorten as the KV cache grows.
@@ -80,7 +80,7 @@ impl Forward<'_> {
         chunks
     }
 
-    fn attention(&self, layer: usize, flow: &Flow, probe: &Probe) -> Result<Flow> {
+    fn attention(&self, layer: usize, flow: &Activations, probe: &Probe) -> Result<Activations> {
         let fault = self.fault.map_or(&Fault::NONE, |(fault, _)| fault);
         let mut streams = Vec::new();
         let mut selection = Selection::None;
@@ -100,7 +100,7 @@ impl Forward<'_> {
                     .for_each(|chosen| selection.get_or_insert_default().extend(chosen));
             }
         }
-        Ok(Flow { stream: Tensor::cat(&streams, 0)?, selection })
+        Ok(Activations { stream: Tensor::cat(&streams, 0)?, selection })
     }
 
     /// Returns the logits, and shows the probe the log-probabilities too.

@@ -14,14 +14,14 @@ pub(crate) fn in_lockstep<T: Send>(
     replica: impl Fn(usize, &dyn Weights) -> anyhow::Result<T> + Sync,
 ) -> anyhow::Result<Vec<T>> {
     let round = Round { requests: vec![None; count], answers: vec![None; count], closed: None };
-    let table = Table { round: Mutex::new(round), changed: Condvar::new() };
+    let rendezvous = Rendezvous { round: Mutex::new(round), changed: Condvar::new() };
     std::thread::scope(|scope| {
-        let table = &table;
+        let rendezvous = &rendezvous;
         let replica = &replica;
         let spawn = |index| {
             scope.spawn(move || {
-                let seat = Seat { table, index, weights };
-                replica(index, &seat).inspect_err(|error| table.close(format!("{error:#}")))
+                let own = ReplicaWeights { rendezvous, index, weights };
+                replica(index, &own).inspect_err(|error| rendezvous.close(format!("{error:#}")))
             })
         };
         let threads = Vec::from_iter((0..count).map(spawn));
@@ -32,88 +32,88 @@ pub(crate) fn in_lockstep<T: Send>(
     })
 }
 
-struct Table {
+struct Rendezvous {
     round: Mutex<Round>,
     changed: Condvar,
 }
 
 struct Round {
-    /// Each seat's request, once it has arrived: rows to multiply, or nothing more to say.
+    /// Each replica's request, once it has arrived: the rows to multiply, or `None` to read the matrix itself.
     requests: Vec<Option<Option<Tensor>>>,
     answers: Vec<Option<Tensor>>,
     /// Why no further round can complete.
     closed: Option<String>,
 }
 
-impl Table {
+impl Rendezvous {
     fn close(&self, reason: String) {
         self.round.lock().unwrap_or_else(PoisonError::into_inner).closed.get_or_insert(reason);
         self.changed.notify_all();
     }
 }
 
-struct Seat<'a> {
-    table: &'a Table,
+struct ReplicaWeights<'a> {
+    rendezvous: &'a Rendezvous,
     index: usize,
     weights: &'a dyn Weights,
 }
 
 /// A replica that leaves, even by a panic, must not keep the others waiting.
-impl Drop for Seat<'_> {
+impl Drop for ReplicaWeights<'_> {
     fn drop(&mut self) {
-        self.table.close("the replicas fell out of step".to_owned());
+        self.rendezvous.close("the replicas fell out of step".to_owned());
     }
 }
 
-impl Seat<'_> {
-    /// Waits for every seat. The last to arrive runs `serve`, which gives an answer for each.
+impl ReplicaWeights<'_> {
+    /// Waits for every replica. The last to arrive runs `serve`, which gives an answer for each.
     fn meet(
         &self,
         request: Option<Tensor>,
         serve: impl FnOnce(Vec<Tensor>, usize) -> Result<Vec<Tensor>>,
     ) -> Result<Tensor> {
-        let mut round = self.table.round.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut round = self.rendezvous.round.lock().unwrap_or_else(PoisonError::into_inner);
         round.requests[self.index] = Some(request);
         if round.requests.iter().all(Option::is_some) {
             let requests = round.requests.iter_mut().filter_map(|request| request.take()?).collect();
             round.answers = serve(requests, round.answers.len())?.into_iter().map(Some).collect();
-            self.table.changed.notify_all();
+            self.rendezvous.changed.notify_all();
         }
         let is_waiting = |round: &mut Round| round.answers[self.index].is_none() && round.closed.is_none();
         let mut round =
-            self.table.changed.wait_while(round, is_waiting).unwrap_or_else(PoisonError::into_inner);
+            self.rendezvous.changed.wait_while(round, is_waiting).unwrap_or_else(PoisonError::into_inner);
         round.answers[self.index].take().ok_or_else(|| Error::Msg(round.closed.clone().unwrap_or_default()))
     }
 }
 
-impl Weights for Seat<'_> {
+impl Weights for ReplicaWeights<'_> {
     fn tensor(&self, name: &str) -> Result<Tensor> {
         self.weights.tensor(name)
     }
 
     fn linear(&self, name: &str) -> Result<Arc<dyn Linear + '_>> {
-        Ok(Arc::new(SharedMatrix { seat: self, matrix: self.weights.linear(name)? }))
+        Ok(Arc::new(SharedMatrix { replica: self, matrix: self.weights.linear(name)? }))
     }
 }
 
 struct SharedMatrix<'a> {
-    seat: &'a Seat<'a>,
+    replica: &'a ReplicaWeights<'a>,
     matrix: Arc<dyn Linear + 'a>,
 }
 
 impl Linear for SharedMatrix<'_> {
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        self.seat.meet(Some(x.clone()), |inputs, seats| {
-            self.matrix.apply(&Tensor::cat(&inputs, 0)?)?.chunk(seats, 0)
+        self.replica.meet(Some(x.clone()), |inputs, replicas| {
+            self.matrix.apply(&Tensor::cat(&inputs, 0)?)?.chunk(replicas, 0)
         })
     }
 
     fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
-        // One row of a table is not worth a meeting.
+        // Reading one embedding row costs less than waiting for the other replicas.
         if rows.len() == 1 {
             return self.matrix.rows(rows);
         }
-        self.seat.meet(None, |_, seats| Ok(vec![self.matrix.rows(rows)?; seats]))
+        self.replica.meet(None, |_, replicas| Ok(vec![self.matrix.rows(rows)?; replicas]))
     }
 }
 

@@ -37,7 +37,7 @@ impl<'a> PhaseFindings<'a> {
         Self { tokens, rows, parts: [Phase::Prefill, Phase::Decode].into_iter().filter_map(part).collect() }
     }
 
-    /// `whole`, which is also over budget if one of the phases is.
+    /// The finding `whole`, made to fail if either phase fails by itself.
     pub fn sharpen(&self, whole: &Finding) -> Finding {
         let mut finding = whole.clone();
         let parts = self.parts.iter().map(|(.., part)| part);
@@ -47,7 +47,7 @@ impl<'a> PhaseFindings<'a> {
         finding
     }
 
-    /// Shares out the `verdict` that the stage got for `whole`.
+    /// Attributes the stage's `verdict`, which came of `whole`, to the phases.
     pub fn results(&self, whole: &Finding, verdict: Verdict) -> Phases {
         let has_culprit = self.parts.iter().any(|(.., part)| part.breach.is_some());
         let result = |(phase, own, part): &(Phase, Vec<usize>, Finding)| {

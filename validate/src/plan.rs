@@ -8,7 +8,7 @@ use dsconform_reference::{Attention, FeedForward, Model, ModelSettings};
 
 use crate::forward::queries_in_chunk;
 use crate::stages::Stages;
-use crate::steps::{Flow, Step};
+use crate::steps::{Activations, Step};
 use crate::tokens::Tokens;
 
 /// The steps of `layers`, with the embedding if they include the first and the head if the last.
@@ -27,7 +27,7 @@ pub(crate) fn steps(settings: &ModelSettings, stages: &Stages, layers: &Range<us
 }
 
 /// The input of the first layer of `layers`, unless the embedding step makes it.
-pub(crate) fn start(model: Model, stages: &Stages, layers: &Range<usize>) -> Result<Flow> {
+pub(crate) fn start(model: Model, stages: &Stages, layers: &Range<usize>) -> Result<Activations> {
     let tokens = &stages.tokens;
     let is_hashed = |&layer: &usize| matches!(&model.settings.layers[layer].feed_forward, FeedForward::Experts(moe) if moe.hashed);
     if let Some(layer) = layers.clone().find(is_hashed).filter(|_| !tokens.has_ids) {
@@ -36,8 +36,8 @@ pub(crate) fn start(model: Model, stages: &Stages, layers: &Range<usize>) -> Res
     match layers.start.checked_sub(1).map(|previous| format!("layers.{previous}.out")) {
         Some(name) if stages.has(&name) => stages.flow(&name),
         Some(name) => bail!("to start at layer {}, the trace needs `{name}`", layers.start),
-        None if tokens.has_ids => Ok(Flow::empty(tokens.len())?),
-        None => Ok(Flow { stream: model.to_stream(stages.flow("embed")?.stream)?, selection: None }),
+        None if tokens.has_ids => Ok(Activations::empty(tokens.len())?),
+        None => Ok(Activations { stream: model.to_stream(stages.flow("embed")?.stream)?, selection: None }),
     }
 }
 

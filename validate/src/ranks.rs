@@ -6,7 +6,7 @@ use dsconform_reports::{Measure, PhaseResult, StageResult, Verdict};
 
 use crate::tokens::Tokens;
 
-/// Those of a trace of one rank are empty.
+/// How the trace's stages were split over ranks. A trace of one rank has no such facts.
 pub(crate) fn rank_facts(trace: &Trace) -> Result<RankFacts> {
     Ok(if trace.metadata.contains_key(RankFacts::KEY) {
         trace.json(RankFacts::KEY)?
@@ -15,7 +15,7 @@ pub(crate) fn rank_facts(trace: &Trace) -> Result<RankFacts> {
     })
 }
 
-/// Says of a failed stage with so many `axes` whose part is wrong. `fails` judges some indices of an axis.
+/// Names the ranks whose shards of a failed stage are wrong. `fails` judges some indices of one axis.
 pub(crate) fn blame_parts(
     facts: &RankFacts,
     result: &mut StageResult,
@@ -40,8 +40,8 @@ pub(crate) fn blame_parts(
     }
 }
 
-/// Fails the stages whose replicas differ. One that was not judged is added if it `is_in_scope`.
-pub(crate) fn fail_dissents(
+/// Fails the stages that should be equal on all ranks and are not. One that was not judged is added if it `is_in_scope`.
+pub(crate) fn fail_disagreeing_ranks(
     facts: &RankFacts,
     tokens: &Tokens,
     stages: &mut Vec<StageResult>,
@@ -65,7 +65,7 @@ pub(crate) fn fail_dissents(
         };
         let other = dissent.ranks.first().unwrap_or(&judged);
         stage.message = Some(format!(
-            "its replica on {others} differs from that on rank {judged}{standing}: {}. `--rank {other}` judges the other",
+            "its copy on {others} differs from that on rank {judged}{standing}: {}. `--rank {other}` judges the other",
             dissent.detail
         ));
         stage.ranks = dissent.ranks.iter().copied().filter(|_| stage.verdict != Verdict::Fail).collect();

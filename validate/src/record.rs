@@ -12,7 +12,7 @@ use crate::engine::REFERENCE_ENGINE;
 use crate::forward::Forward;
 use crate::job::{Event, Job, checkpoint_folder};
 use crate::recorder::Recorder;
-use crate::steps::{Flow, Step};
+use crate::steps::{Activations, Step};
 use crate::tokens::Tokens;
 use crate::{cost, plan};
 
@@ -61,10 +61,10 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
     let saved = || {
         let state = TensorFile::read(&folder.path(STATE_FILE)).ok()?;
         let done: usize = state.metadata.get("done")?.parse().ok()?;
-        Some((done, Flow::stored(&state, "flow").ok()??))
+        Some((done, Activations::stored(&state, "flow").ok()??))
             .filter(|_| paths.iter().take(done).all(|path| path.is_file()))
     };
-    let (done, mut flow) = saved().unwrap_or((0, Flow::empty(ids.len())?));
+    let (done, mut flow) = saved().unwrap_or((0, Activations::empty(ids.len())?));
     if done > 1 {
         job.report(Event::Resumed((done - 1).min(settings.layers.len())))?;
     }

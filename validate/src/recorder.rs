@@ -15,7 +15,7 @@ use dsconform_tensor::{DType, TensorFile};
 
 use crate::forward::Forward;
 use crate::resume::put;
-use crate::steps::{Flow, Step};
+use crate::steps::{Activations, Step};
 use crate::tokens::Tokens;
 
 /// Keeps the stages that every engine can record, and the top-k selections.
@@ -34,7 +34,7 @@ impl<'a> Recorder<'a> {
     }
 
     /// Advances `flow` through `steps`, and returns what a fault saw in each.
-    pub(crate) fn run(&self, forward: &Forward, steps: &[Step], flow: &mut Flow) -> Result<Vec<Seen>> {
+    pub(crate) fn run(&self, forward: &Forward, steps: &[Step], flow: &mut Activations) -> Result<Vec<Seen>> {
         let take = |step: &Step| {
             let rows = step.rows(forward.tokens);
             let (out, seen) = forward.run(step, &rows, &flow.gather(&rows)?, &Probe::new(self))?;
@@ -109,6 +109,6 @@ pub fn simulate(
     let steps = Vec::from_iter(
         [Step::Embed].into_iter().chain(Step::of_layers(0..settings.layers.len())).chain([head]),
     );
-    let seen = recorder.run(&forward, &steps, &mut Flow::empty(tokens.len())?)?;
+    let seen = recorder.run(&forward, &steps, &mut Activations::empty(tokens.len())?)?;
     Ok((Trace { stages: recorder.into_file()?.tensors, ..request.clone() }, seen))
 }

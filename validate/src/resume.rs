@@ -7,7 +7,7 @@ use dsconform_reference::Tensor;
 use dsconform_reference::math::{narrow, values, widen};
 use dsconform_tensor::{DType, TensorFile};
 
-use crate::steps::Flow;
+use crate::steps::Activations;
 use crate::walk::Walk;
 
 /// Stores `tensor` as `name`.
@@ -20,7 +20,7 @@ pub(crate) fn put(file: &mut TensorFile, name: &str, dtype: DType, tensor: &Tens
     Ok(())
 }
 
-impl Flow {
+impl Activations {
     pub(crate) fn store(&self, file: &mut TensorFile, name: &str) -> Result<()> {
         file.metadata.insert(name.to_owned(), serde_json::to_string(&self.selection)?);
         put(file, name, DType::F64, &self.stream)
@@ -41,7 +41,7 @@ impl Walk {
         for (name, flow) in [
             ("flow", Some(&self.flow)),
             ("free", self.free.as_ref()),
-            ("gap", self.progress.gap.start.as_ref()),
+            ("span", self.progress.span.start.as_ref()),
         ] {
             flow.map(|flow| flow.store(&mut file, name)).transpose()?;
         }
@@ -56,11 +56,11 @@ impl Walk {
         let deviations = (0..).map_while(|index| file.tensors.get(&format!("deviation.{index}")));
         let mut walk = Self {
             progress: serde_json::from_str(file.metadata.get("progress").context("no progress is stored")?)?,
-            flow: Flow::stored(&file, "flow")?.context("no stream is stored")?,
+            flow: Activations::stored(&file, "flow")?.context("no stream is stored")?,
             deviations: deviations.map(|stored| narrow(&widen(stored)?)).collect::<Result<_, _>>()?,
-            free: Flow::stored(&file, "free")?,
+            free: Activations::stored(&file, "free")?,
         };
-        walk.progress.gap.start = Flow::stored(&file, "gap")?;
+        walk.progress.span.start = Activations::stored(&file, "span")?;
         Ok(walk)
     }
 }

@@ -12,7 +12,7 @@ use dsconform_reference::stage::{Block, Kind, Owner, Stage};
 use dsconform_reports::{SkippedStage, StageResult};
 
 use crate::ranks::rank_facts;
-use crate::steps::{Flow, Step};
+use crate::steps::{Activations, Step};
 use crate::tokens::{LOGIT_ROWS, TOP_TOKENS, Tokens};
 
 /// The most logits in one step of the head.
@@ -166,9 +166,9 @@ impl<'a> Stages<'a> {
     }
 
     /// The stage `name` as the input of the first step.
-    pub(crate) fn flow(&self, name: &str) -> Result<Flow> {
+    pub(crate) fn flow(&self, name: &str) -> Result<Activations> {
         let stream = dsconform_reference::math::widen(&self.file.read(name, Some(&self.tokens.trace_rows))?)?;
-        Ok(Flow { stream, selection: None })
+        Ok(Activations { stream, selection: None })
     }
 
     /// The stages that `step` reaches, for `tokens`.

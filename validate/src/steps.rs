@@ -23,9 +23,9 @@ pub(crate) enum Step {
     Predict,
 }
 
-/// What flows from step to step.
+/// What one step hands to the next.
 #[derive(Clone)]
-pub(crate) struct Flow {
+pub(crate) struct Activations {
     /// One row for each token that the step runs on; after a head, its logits.
     pub(crate) stream: Tensor,
     pub(crate) selection: Selection,
@@ -78,13 +78,13 @@ impl Step {
     }
 }
 
-impl Flow {
-    /// The flow ahead of the embedding, which reads none.
+impl Activations {
+    /// The input of the embedding, which reads only token ids.
     pub(crate) fn empty(tokens: usize) -> Result<Self> {
         Ok(Self { stream: dsconform_reference::math::tensor(vec![0.0; tokens], tokens)?, selection: None })
     }
 
-    /// This flow with `rows` taken from `other`, which has one for each of them.
+    /// These activations with `rows` taken from `other`, which has one for each of them.
     pub(crate) fn with_rows(&self, rows: &[usize], other: &Self) -> Result<Self> {
         let count = self.stream.dim(0)?;
         let mut sources = Vec::from_iter(0..count);
@@ -93,7 +93,7 @@ impl Flow {
         Ok(Self { selection: self.selection.clone(), ..both.gather(&sources)? })
     }
 
-    /// The rows of these tokens, from a flow of all tokens.
+    /// The rows of these tokens, out of the activations of all tokens.
     pub(crate) fn gather(&self, rows: &[usize]) -> Result<Self> {
         if rows.iter().copied().eq(0..self.stream.dim(0)?) {
             return Ok(self.clone());

@@ -8,11 +8,11 @@ use dsconform_reports::{Breach, Measure, SkippedStage, StageResult, TraceDiffRep
 use dsconform_tensor::{DType, FloatFormat};
 
 use crate::engine::inferred_dtype;
-use crate::ranks::{fail_dissents, rank_facts};
+use crate::ranks::{fail_disagreeing_ranks, rank_facts};
 use crate::tokens::{LOGIT_ROWS, Tokens};
 
 /// Across a sublayer the median token's difference may grow by the first factor, and any one token's by the second.
-/// Sound sublayers reach about half of each.
+/// Correct sublayers reach about half of each.
 const SUBLAYER_GROWTH: (f64, f64) = (6.0, 24.0);
 /// The same across a norm, a residual sum or the head, which amplify less.
 const LINEAR_GROWTH: (f64, f64) = (3.0, 8.0);
@@ -22,7 +22,7 @@ const DEEPEST_MODEL: usize = 128;
 const FLIPPED_SHARE: f64 = 0.4;
 
 /// How many sublayers come before a stage's values, and its rank among the stages at that depth.
-fn place(name: &str, layers: usize) -> Option<(usize, usize)> {
+fn depth_and_rank(name: &str, layers: usize) -> Option<(usize, usize)> {
     let Stage { owner, part, kind, .. } = Stage::parse(name)?;
     let before = match owner {
         Owner::Layer(layer) => layer.checked_mul(2)? + usize::from(part == Part::FeedForward),
@@ -80,7 +80,7 @@ fn median(mut values: Vec<f64>) -> f64 {
 
 struct Comparison {
     sides: [Side; 2],
-    /// The relative difference that each token brings to the next stage.
+    /// Each token's relative difference in the input of the next stage.
     carried: Vec<f64>,
     /// The depth of the last compared stage.
     depth: usize,
@@ -112,7 +112,8 @@ pub fn diff_traces(first: TraceFile, second: TraceFile) -> Result<TraceDiffRepor
         let shapes = sides.each_ref().map(|side| side.file.stages.get(&name).map(|stored| &stored.shape));
         let reason = match (
             shapes,
-            place(&name, layers).filter(|_| Owner::layer_of(&name).is_none_or(|layer| layer < layers)),
+            depth_and_rank(&name, layers)
+                .filter(|_| Owner::layer_of(&name).is_none_or(|layer| layer < layers)),
         ) {
             ([Some(own), Some(other)], Some(place)) => {
                 // Each engine keeps the logits of the tokens that end its own steps.
@@ -140,7 +141,7 @@ pub fn diff_traces(first: TraceFile, second: TraceFile) -> Result<TraceDiffRepor
     let mut stages =
         compared.iter().map(|((depth, _), name)| comparison.stage(name, *depth)).collect::<Result<_>>()?;
     for Side { file, tokens, .. } in &comparison.sides {
-        fail_dissents(&rank_facts(&file.trace)?, tokens, &mut stages, |_| true);
+        fail_disagreeing_ranks(&rank_facts(&file.trace)?, tokens, &mut stages, |_| true);
     }
     Ok(TraceDiffReport::new(stages, skipped))
 }

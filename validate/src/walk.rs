@@ -10,18 +10,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::agreement::AgreementTally;
 use crate::driver::Driver;
-use crate::gap::{Gap, Search, Witness};
+use crate::near_ties::{RecordedStage, Search, UnrecordedSpan};
 use crate::phases::PhaseFindings;
-use crate::ranks::{blame_parts, fail_dissents};
-use crate::steps::{Flow, Step};
+use crate::ranks::{blame_parts, fail_disagreeing_ranks};
+use crate::steps::{Activations, Step};
 use dsconform_judge::{Evidence, Exact, Finding};
 
-/// A stage says nothing if rounding alone may move the median token by this share of its length.
-const BLUNT: f64 = 0.2;
-/// Or a log-probability by this much: six times that is nearly a factor of two in the probability.
-const BLUNT_NATS: f64 = 0.1;
+/// A stage is inconclusive if rounding alone may move the median token by this fraction of its norm.
+const TOO_NOISY: f64 = 0.2;
+/// The same for a log-probability, in nats: six times that is nearly a factor of two in the probability.
+const TOO_NOISY_NATS: f64 = 0.1;
 
-/// Everything that the walk has learnt. With the streams beside it, it is enough to resume from.
+/// The results so far. With the residual streams beside it, it is enough to resume from.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Progress {
     pub(crate) steps_done: usize,
@@ -29,18 +29,18 @@ pub(crate) struct Progress {
     /// The experts that some token went to, by layer.
     pub(crate) reached_experts: BTreeMap<usize, BTreeSet<usize>>,
     pub(crate) agreement: AgreementTally,
-    pub(crate) gap: Gap,
-    /// The undecided stage whose cause may still be in the stream.
+    pub(crate) span: UnrecordedSpan,
+    /// An inconclusive stage whose flipped near-tie may still be in the residual stream.
     doubt: Option<String>,
 }
 
 pub(crate) struct Walk {
     pub(crate) progress: Progress,
-    pub(crate) flow: Flow,
+    pub(crate) flow: Activations,
     /// How far each replica's stream is from the exact one.
     pub(crate) deviations: Vec<Tensor>,
-    /// The checkpoint's stream when it follows nothing, if agreement is measured.
-    pub(crate) free: Option<Flow>,
+    /// The stream of a run that takes nothing from the trace, if agreement is measured.
+    pub(crate) free: Option<Activations>,
 }
 
 impl Driver<'_> {
@@ -71,7 +71,7 @@ impl Driver<'_> {
             Owner::layer_of(name)
                 .map_or(has_last_layer && name != "embed", |layer| self.layers.contains(&layer))
         };
-        fail_dissents(&self.stages.ranks, self.tokens(), &mut stages, is_ours);
+        fail_disagreeing_ranks(&self.stages.ranks, self.tokens(), &mut stages, is_ours);
         let mut skipped = self.stages.skipped(&stages);
         skipped.retain(|stage| is_ours(&stage.name));
         (stages, skipped)
@@ -79,8 +79,8 @@ impl Driver<'_> {
 }
 
 impl Walk {
-    /// A walk that starts from `flow`, with a second stream that follows nothing if it `measures_agreement`.
-    pub(crate) fn new(flow: Flow, measures_agreement: bool) -> Self {
+    /// A walk that starts from `flow`, with a second, free-running stream if it `measures_agreement`.
+    pub(crate) fn new(flow: Activations, measures_agreement: bool) -> Self {
         Self {
             progress: Progress::default(),
             free: measures_agreement.then(|| flow.clone()),
@@ -96,16 +96,16 @@ impl Walk {
         let mut judged = driver.exact(step, &rows, &input, &evidence, &|_, _, _| None)?;
         let (replicas, deviations) =
             driver.run_replicas(step, (&self.flow, &self.deviations), &evidence, &judged)?;
-        self.progress.gap.enter(driver, step, &self.flow, &evidence, (&judged.0, &replicas));
+        self.progress.span.enter(driver, step, &self.flow, &evidence, (&judged.0, &replicas));
 
         let mut findings = driver.judge(&evidence).findings(&judged.0, &replicas);
         for index in 0..findings.len() {
             let stage = findings[index].stage.clone();
-            let choices = self.progress.gap.choices_before(&stage, &judged.0);
-            let witness = Witness { choices, stage: &stage, evidence: &evidence };
+            let choices = self.progress.span.choices_before(&stage, &judged.0);
+            let recorded = RecordedStage { choices, stage: &stage, evidence: &evidence };
             let mut search = Search::default();
-            if self.can_search(&witness) {
-                search = self.progress.gap.search(driver, &witness, &findings[index], &mut judged)?;
+            if self.can_search(&recorded) {
+                search = self.progress.span.search(driver, &recorded, &findings[index], &mut judged)?;
             }
             if search.flipped_tokens > 0 {
                 findings = driver.judge(&evidence).findings(&judged.0, &replicas);
@@ -119,7 +119,7 @@ impl Walk {
                 let whole = Some(&findings[index]).filter(|_| shape.len() != 1);
                 let phases = PhaseFindings::new(driver.tokens(), &rows, whole, |rows| part(0, rows));
                 let finding = phases.sharpen(&findings[index]);
-                let mut result = self.conclude(driver, &witness, &search, &finding, &judged.0)?;
+                let mut result = self.conclude(driver, &recorded, &search, &finding, &judged.0)?;
                 result.phases = phases.results(&finding, result.verdict);
                 if result.verdict == Verdict::Fail {
                     let fails = |axis, indices: &[usize]| {
@@ -129,10 +129,10 @@ impl Walk {
                 }
                 self.record(driver.stages.locate(result, &rows));
             }
-            self.progress.gap.settle(&witness);
+            self.progress.span.settle(&recorded);
         }
         let (exact, out) = judged;
-        self.progress.gap.leave(&self.flow);
+        self.progress.span.leave(&self.flow);
         self.count_experts(step, &exact);
         self.run_free(driver, step, &evidence, &exact)?;
         if step.advances() {
@@ -142,39 +142,39 @@ impl Walk {
         Ok(())
     }
 
-    fn can_search(&self, witness: &Witness) -> bool {
-        let is_per_token = witness.evidence.value(witness.stage).is_some_and(|stage| stage.shape.len() > 1);
+    fn can_search(&self, recorded: &RecordedStage) -> bool {
+        let is_per_token = recorded.evidence.value(recorded.stage).is_some_and(|stage| stage.shape.len() > 1);
         let depends_on_stream =
-            is_per_token && Stage::parse(witness.stage).is_some_and(|stage| stage.block != Block::Rope);
-        depends_on_stream && self.progress.doubt.is_none() && self.progress.gap.has_ties(&witness.choices)
+            is_per_token && Stage::parse(recorded.stage).is_some_and(|stage| stage.block != Block::Rope);
+        depends_on_stream && self.progress.doubt.is_none() && self.progress.span.has_ties(&recorded.choices)
     }
 
     fn conclude(
         &mut self,
         driver: &Driver,
-        witness: &Witness,
+        recorded: &RecordedStage,
         search: &Search,
         finding: &Finding,
         exact: &Exact,
     ) -> Result<StageResult> {
-        let gap = &self.progress.gap;
-        let stage = witness.stage;
+        let span = &self.progress.span;
+        let stage = recorded.stage;
         let mut result = StageResult::new(stage, finding.measure, finding.breach.clone());
         result.near_ties = search.flipped_tokens;
-        // No flip gives a NaN.
+        // A flipped near-tie cannot explain a NaN.
         let is_excusable = finding.breach.as_ref().is_some_and(|breach| breach.error.is_finite());
         let doubt = match &self.progress.doubt {
             Some(earlier) if is_excusable => {
                 Some(format!("it builds on `{earlier}`, which could not be decided"))
             }
-            None if is_excusable && gap.has_ties(&witness.choices) => {
-                let explained = match self.can_search(witness) {
-                    true => gap.may_explain(driver, witness, search, finding, exact)?,
+            None if is_excusable && span.has_ties(&recorded.choices) => {
+                let explained = match self.can_search(recorded) {
+                    true => span.may_explain(driver, recorded, search, finding, exact)?,
                     false => finding.tokens.is_empty(),
                 };
-                explained.then(|| flips_message(&gap.names(&witness.choices)))
+                explained.then(|| flips_message(&span.names(&recorded.choices)))
             }
-            _ if finding.breach.is_none() && is_blunt(finding, driver) => Some(
+            _ if finding.breach.is_none() && is_too_noisy(finding, driver) => Some(
                 "rounding alone could hide almost any fault here; record the stages before it".to_owned(),
             ),
             _ => None,
@@ -182,12 +182,12 @@ impl Walk {
         if doubt.is_some() {
             (result.verdict, result.message) = (Verdict::Inconclusive, doubt);
         }
-        // Following the stream itself leaves nothing of an unexplained flip.
+        // Later stages start from the recorded stream, so an earlier flip no longer affects them.
         if Kind::of(stage) == Kind::Stream {
             self.progress.doubt = None;
         } else if result.verdict == Verdict::Inconclusive
             && is_excusable
-            && gap.inherits(&witness.choices)
+            && span.inherits(&recorded.choices)
             && Owner::layer_of(stage).is_some()
         {
             self.progress.doubt.get_or_insert(stage.to_owned());
@@ -195,7 +195,7 @@ impl Walk {
         Ok(result)
     }
 
-    /// The batches of the head share their stages' results.
+    /// The head runs in batches of tokens, which add to the same stages' results.
     fn record(&mut self, result: StageResult) {
         match self.progress.stages.iter_mut().find(|earlier| earlier.name == result.name) {
             Some(earlier) => earlier.absorb(result),
@@ -240,7 +240,7 @@ fn router(layer: usize) -> String {
     format!("layers.{layer}.router.ids")
 }
 
-fn is_blunt(finding: &Finding, driver: &Driver) -> bool {
+fn is_too_noisy(finding: &Finding, driver: &Driver) -> bool {
     let top_count = driver
         .tokens()
         .top_ids
@@ -248,11 +248,12 @@ fn is_blunt(finding: &Finding, driver: &Driver) -> bool {
         .next()
         .filter(|_| Kind::of(&finding.stage) == Kind::TopLogits)
         .map(Vec::len);
-    let limit = |norm: f64| top_count.map_or(BLUNT * norm, |count| BLUNT_NATS * (count as f64).sqrt());
-    let blunt =
+    let limit =
+        |norm: f64| top_count.map_or(TOO_NOISY * norm, |count| TOO_NOISY_NATS * (count as f64).sqrt());
+    let too_noisy =
         finding.tokens.iter().filter(|token| token.sigma > limit(token.norm) && token.norm > 0.0).count();
     // Under a quantised format the pooled tests carry the verdict, and stay sharp.
-    let in_bulk = 2 * blunt > finding.tokens.len() && driver.precision.quantization.is_none();
+    let in_bulk = 2 * too_noisy > finding.tokens.len() && driver.precision.quantization.is_none();
     in_bulk || (finding.vacuous && finding.tokens.iter().any(|token| token.norm > 0.0))
 }
 

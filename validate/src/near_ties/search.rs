@@ -1,41 +1,42 @@
 //! The search for the near-ties that went the other way in the engine.
 //!
-//! Tokens that are off at a stage try the other feasible sets and keep the one that fits. Where that cannot be
-//! exhaustive, a failure has to be beyond what flips can do.
+//! When two scores are within rounding error, the engine may have selected either; taking the other one is a *flip*.
+//! The search retries each failing token with every plausible selection, and keeps the one that matches the trace.
+//! If there are too many to try, a stage fails only when its error is far larger than flips can cause.
 
 use std::cell::RefCell;
 
 use anyhow::{Context, Result};
 use dsconform_tensor::Generator;
 
-use super::{Gap, Witness};
+use super::{RecordedStage, UnrecordedSpan};
 use crate::cost::flops_per_token;
 use crate::driver::Driver;
-use crate::steps::{Flow, Step};
+use crate::steps::{Activations, Step};
 use dsconform_judge::{ChoiceRow, Chooser, Evidence, Exact, Finding};
 
-/// A sound token lies about one σ from exact; from this many on it is worth trying its other sets.
+/// A correct token lies about one σ from exact; from this many σ on, its other selections are tried.
 const SUSPECT_SIGMAS: f64 = 2.0;
 /// Each round tries a token's likeliest sets up to this count. Later rounds also find second flips.
 const ROUNDS: [usize; 5] = [6, 6, 48, 48, 512];
-/// Another set is taken if it leaves at most this share of the distance.
+/// Another selection is kept if it leaves at most this fraction of the token's distance from the trace.
 const IMPROVEMENT: f64 = 0.85;
 /// The arithmetic that a search may always spend: some seconds.
 const SEARCH_FLOPS: f64 = 3e11;
 /// What any run costs per step, in the same unit, however small the model.
 const OVERHEAD_FLOPS: f64 = 2e8;
-/// Runs in which the scores are shaken through their whole slack, to learn how far flips can move a token.
+/// The runs that perturb every score at random within its error, to learn how far flips can move a token.
 const ENVELOPE_RUNS: usize = 3;
-/// A token is beyond flips if it is this many times as far off as they moved it, on top of its budget.
+/// Flips cannot explain a token that exceeds its budget by this many times the distance that they moved it.
 const ENVELOPE_FACTOR: f64 = 3.0;
 
-/// Another set for one token, at the choice with this place in the gap.
+/// The index of a selection in the span, and other ids for one token there.
 type Flip = (usize, Vec<usize>);
 
-/// Is asked at each open choice, with the choice's place, the row, its token and its scores.
+/// May replace an open selection, given its index, the row, the row's token and the scores.
 type Flipper<'a> = &'a dyn Fn(usize, usize, usize, &ChoiceRow) -> Option<Vec<usize>>;
 
-/// What a search came to.
+/// The result of a search.
 #[derive(Default)]
 pub(crate) struct Search {
     pub(crate) flipped_tokens: usize,
@@ -43,7 +44,7 @@ pub(crate) struct Search {
     exhausted: Vec<usize>,
 }
 
-impl Gap {
+impl UnrecordedSpan {
     fn last_rows(&self, driver: &Driver) -> Vec<usize> {
         self.steps[self.steps.len() - 1].rows(driver.tokens())
     }
@@ -52,15 +53,15 @@ impl Gap {
         self.steps.iter().any(Step::mixes_tokens)
     }
 
-    /// Runs the gap exactly, on all tokens or on `batch`, in which a token may repeat.
+    /// Runs the span exactly, on all tokens or on `batch`, in which a token may repeat.
     fn run(
         &self,
         driver: &Driver,
         evidence: &Evidence,
         batch: Option<&[usize]>,
         flip: Flipper,
-    ) -> Result<(Exact, Flow)> {
-        let mut flow = self.start.clone().context("the gap has no start")?;
+    ) -> Result<(Exact, Activations)> {
+        let mut flow = self.start.clone().context("the span has no start")?;
         flow = batch.map_or(Ok(flow.clone()), |rows| flow.gather(rows))?;
         let mut last = Exact::default();
         for (place, step) in self.steps.iter().enumerate() {
@@ -83,9 +84,9 @@ impl Gap {
     pub(crate) fn search(
         &mut self,
         driver: &Driver,
-        witness: &Witness,
+        recorded: &RecordedStage,
         finding: &Finding,
-        judged: &mut (Exact, Flow),
+        judged: &mut (Exact, Activations),
     ) -> Result<Search> {
         let rows = self.last_rows(driver);
         let mut distances = Vec::from_iter(finding.tokens.iter().map(|token| token.distance));
@@ -111,7 +112,7 @@ impl Gap {
                 continue;
             }
             let tokens = Vec::from_iter(suspects.iter().map(|&row| rows[row]));
-            let mut options = self.options(driver, witness, &judged.0, &tokens, limit)?;
+            let mut options = self.options(driver, recorded, &judged.0, &tokens, limit)?;
             let affordable =
                 allowance / if self.mixes_tokens() { per_run } else { per_token * tokens.len() as f64 };
             for (flips, complete) in &mut options {
@@ -119,7 +120,7 @@ impl Gap {
                 flips.truncate(affordable as usize);
             }
             let flips = Vec::from_iter(options.iter().map(|(flips, _)| flips.as_slice()));
-            let outcomes = self.try_flips(driver, witness, &suspects, &flips)?;
+            let outcomes = self.try_flips(driver, recorded, &suspects, &flips)?;
             allowance -= match self.mixes_tokens() {
                 true => per_run * flips.iter().map(|flips| flips.len() + 1).max().unwrap_or(0) as f64,
                 false => per_token * flips.iter().map(|flips| flips.len() + 1).sum::<usize>() as f64,
@@ -135,33 +136,33 @@ impl Gap {
                     (distances[row], progressed) = (distance, true);
                     flipped.insert(row);
                 }
-                if *complete && witness.choices.len() == 1 && !self.spreads_between_tokens(witness) {
+                if *complete && recorded.choices.len() == 1 && !self.spreads_between_tokens(recorded) {
                     search.exhausted.push(rows[row]);
                 }
             }
-            if progressed && self.spreads_between_tokens(witness) {
-                let (exact, _) = self.run(driver, witness.evidence, None, &|_, _, _, _| None)?;
-                distances = exact.distances(witness.stage, witness.evidence);
+            if progressed && self.spreads_between_tokens(recorded) {
+                let (exact, _) = self.run(driver, recorded.evidence, None, &|_, _, _, _| None)?;
+                distances = exact.distances(recorded.stage, recorded.evidence);
             }
         }
         search.flipped_tokens = flipped.len();
         if !flipped.is_empty() {
-            self.update(driver, witness, &Vec::from_iter(flipped), judged)?;
+            self.update(driver, recorded, &Vec::from_iter(flipped), judged)?;
         }
         Ok(search)
     }
 
-    /// Runs the gap again under its flips: only for the `flipped` tokens, if they touch no others.
+    /// Runs the span again under its flips: only for the `flipped` tokens, if they touch no others.
     fn update(
         &self,
         driver: &Driver,
-        witness: &Witness,
+        recorded: &RecordedStage,
         flipped: &[usize],
-        judged: &mut (Exact, Flow),
+        judged: &mut (Exact, Activations),
     ) -> Result<()> {
         let is_local = matches!(self.steps[..], [Step::FeedForward(_)]);
         let (exact, out) =
-            self.run(driver, witness.evidence, is_local.then_some(flipped), &|_, _, _, _| None)?;
+            self.run(driver, recorded.evidence, is_local.then_some(flipped), &|_, _, _, _| None)?;
         if is_local {
             judged.0.replace_rows(flipped, exact);
             judged.1 = judged.1.with_rows(flipped, &out)?;
@@ -171,9 +172,9 @@ impl Gap {
         Ok(())
     }
 
-    /// Whether attention lies between one of the witness's choices and the witness.
-    fn spreads_between_tokens(&self, witness: &Witness) -> bool {
-        witness.choices.iter().any(|&index| self.reaches_other_tokens(index))
+    /// Whether attention lies between one of the recorded stage's choices and the recorded.
+    fn spreads_between_tokens(&self, recorded: &RecordedStage) -> bool {
+        recorded.choices.iter().any(|&index| self.reaches_other_tokens(index))
     }
 
     fn reaches_other_tokens(&self, choice: usize) -> bool {
@@ -184,14 +185,14 @@ impl Gap {
     fn options(
         &self,
         driver: &Driver,
-        witness: &Witness,
+        recorded: &RecordedStage,
         judged: &Exact,
         tokens: &[usize],
         limit: usize,
     ) -> Result<Vec<(Vec<Flip>, bool)>> {
         let found = RefCell::new(vec![(Vec::new(), true); tokens.len()]);
         let collect = |index: usize, _, token: usize, scores: &ChoiceRow| {
-            let place = tokens.binary_search(&token).ok().filter(|_| witness.choices.contains(&index))?;
+            let place = tokens.binary_search(&token).ok().filter(|_| recorded.choices.contains(&index))?;
             let choice = &self.choices[index];
             let current = choice.flips.get(&token).unwrap_or(&scores.exact);
             let alternatives = scores.alternatives(current, choice.spreads[&token], limit);
@@ -200,7 +201,7 @@ impl Gap {
             *complete &= !alternatives.truncated;
             None
         };
-        match witness.choices[..] {
+        match recorded.choices[..] {
             // No flip changes the scores of a lone choice, and the last step's are at hand.
             [index] if !self.inherits(&[index]) => {
                 for (token, scores) in
@@ -211,7 +212,7 @@ impl Gap {
             }
             _ => drop(self.run(
                 driver,
-                witness.evidence,
+                recorded.evidence,
                 (!self.mixes_tokens()).then_some(tokens),
                 &collect,
             )?),
@@ -228,7 +229,7 @@ impl Gap {
     fn try_flips(
         &self,
         driver: &Driver,
-        witness: &Witness,
+        recorded: &RecordedStage,
         suspects: &[usize],
         flips: &[&[Flip]],
     ) -> Result<Vec<Vec<f64>>> {
@@ -238,10 +239,10 @@ impl Gap {
             // Every suspect tries its next flip in the same run.
             let mut outcomes = vec![Vec::new(); suspects.len()];
             for turn in 0..flips.iter().map(|flips| flips.len()).max().unwrap_or(0) {
-                let (exact, _) = self.run(driver, witness.evidence, None, &|choice, _, token, _| {
+                let (exact, _) = self.run(driver, recorded.evidence, None, &|choice, _, token, _| {
                     at(flips[suspects.iter().position(|&row| rows[row] == token)?].get(turn)?, choice)
                 })?;
-                let distances = exact.distances(witness.stage, witness.evidence);
+                let distances = exact.distances(recorded.stage, recorded.evidence);
                 outcomes.iter_mut().zip(suspects).for_each(|(outcomes, &row)| outcomes.push(distances[row]));
             }
             return Ok(outcomes);
@@ -253,11 +254,11 @@ impl Gap {
         let mut distances = Vec::new();
         for trials in trials.chunks(rows.len().max(256)) {
             let batch = Vec::from_iter(trials.iter().map(|(row, _)| rows[*row]));
-            let (exact, _) = self.run(driver, witness.evidence, Some(&batch), &|choice, row, _, _| {
+            let (exact, _) = self.run(driver, recorded.evidence, Some(&batch), &|choice, row, _, _| {
                 at(trials[row].1, choice)
             })?;
             distances.extend(exact.distances(
-                witness.stage,
+                recorded.stage,
                 &driver.stages.evidence(&self.steps[self.steps.len() - 1], &batch)?,
             ));
         }
@@ -265,11 +266,11 @@ impl Gap {
         Ok(flips.iter().map(|flips| distances.by_ref().take(flips.len()).collect()).collect())
     }
 
-    /// Whether flips that the search has not ruled out could be the cause of the breach in `finding`.
+    /// Whether flips that the search has not ruled out could be the cause of the violation in `finding`.
     pub(crate) fn may_explain(
         &self,
         driver: &Driver,
-        witness: &Witness,
+        recorded: &RecordedStage,
         search: &Search,
         finding: &Finding,
         exact: &Exact,
@@ -283,7 +284,7 @@ impl Gap {
                 let first = if self.reaches_other_tokens(index) { start } else { token };
                 tied.get(tied.partition_point(|&other| other < first)).is_some_and(|&other| other <= token)
             };
-            !search.exhausted.contains(&token) && witness.choices.iter().any(exposes)
+            !search.exhausted.contains(&token) && recorded.choices.iter().any(exposes)
         };
         let tokens = &finding.tokens;
         let is_off = |&row: &usize| tokens[row].distance > SUSPECT_SIGMAS * tokens[row].sigma;
@@ -295,15 +296,15 @@ impl Gap {
         let mut reach = vec![0.0f64; rows.len()];
         for run in 0..ENVELOPE_RUNS {
             let generator = RefCell::new(Generator::new(run as u64, "flips"));
-            let (flipped, _) = self.run(driver, witness.evidence, None, &|index, _, token, scores| {
+            let (flipped, _) = self.run(driver, recorded.evidence, None, &|index, _, token, scores| {
                 let spread =
-                    *self.choices[index].spreads.get(&token).filter(|_| witness.choices.contains(&index))?;
+                    *self.choices[index].spreads.get(&token).filter(|_| recorded.choices.contains(&index))?;
                 Some(scores.perturbed(spread, &mut generator.borrow_mut()))
             })?;
-            let moved = flipped.distances_from(witness.stage, &exact.values[witness.stage], rows.len());
+            let moved = flipped.distances_from(recorded.stage, &exact.values[recorded.stage], rows.len());
             reach.iter_mut().zip(moved).for_each(|(reach, moved)| *reach = reach.max(moved));
         }
-        // A flip can set off others that no run met, so only a good part of the tokens counts.
+        // One flip can cause others that no run met, so a few unexplained tokens are not enough to fail.
         let is_beyond = |&row: &usize| {
             tokens[row].budget_used * (1.0 - ENVELOPE_FACTOR * reach[row] / tokens[row].distance) > 1.0
         };

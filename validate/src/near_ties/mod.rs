@@ -1,4 +1,5 @@
-//! Top-k choices that the trace does not record, from where they are made to the first stage that shows them.
+//! Tracks the top-k selections that the trace does not record, from the step that makes them to the first recorded
+//! stage that depends on them.
 
 mod search;
 
@@ -10,49 +11,49 @@ use serde::{Deserialize, Serialize};
 pub(crate) use search::Search;
 
 use crate::driver::Driver;
-use crate::steps::{Flow, Step};
+use crate::steps::{Activations, Step};
 use dsconform_judge::{Evidence, Exact, Replica, Spread};
 
-/// An unrecorded choice. Rows count among those of its step.
+/// An unrecorded top-k selection. Rows count among those of its step.
 #[derive(Clone, Serialize, Deserialize)]
-struct OpenChoice {
+struct OpenTopK {
     name: String,
-    /// Its step's place in the gap.
+    /// The index of its step in the span.
     step: usize,
     spreads: BTreeMap<usize, Spread>,
     /// The tokens with a near-tie.
     tied: Vec<usize>,
-    /// The sets that fit the trace better than the exact ones, by token.
+    /// By token, the selection that fits the trace better than the exact one does.
     flips: BTreeMap<usize, Vec<usize>>,
-    /// Whether a stage has shown it, so that it is no longer searched.
+    /// Whether a recorded stage has determined it, so that it is no longer searched.
     settled: bool,
 }
 
-/// The steps since the earliest choice that no stage has shown yet.
+/// The steps since the earliest selection that no recorded stage has determined yet.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Gap {
+pub(crate) struct UnrecordedSpan {
     steps: Vec<Step>,
-    choices: Vec<OpenChoice>,
-    /// The exact flow into the first step.
+    choices: Vec<OpenTopK>,
+    /// The exact input of the first step.
     #[serde(skip)]
-    pub(crate) start: Option<Flow>,
+    pub(crate) start: Option<Activations>,
 }
 
-/// A stage of the gap's last step, and the choices that lead to it.
-pub(crate) struct Witness<'a> {
+/// A stage of the span's last step, and the choices that lead to it.
+pub(crate) struct RecordedStage<'a> {
     pub(crate) stage: &'a str,
     pub(crate) evidence: &'a Evidence,
-    /// Places among the gap's choices.
+    /// Indices into the span's selections.
     pub(crate) choices: Vec<usize>,
 }
 
-impl Gap {
-    /// Extends the gap by a judged step, whose input was `flow`.
+impl UnrecordedSpan {
+    /// Extends the span by a judged step, whose input was `flow`.
     pub(crate) fn enter(
         &mut self,
         driver: &Driver,
         step: &Step,
-        flow: &Flow,
+        flow: &Activations,
         evidence: &Evidence,
         judged: (&Exact, &[Replica]),
     ) {
@@ -70,7 +71,7 @@ impl Gap {
             let rows = &exact.choices[name];
             let is_tied =
                 |&row: &usize| !rows[row].alternatives(&rows[row].exact, spreads[row], 1).sets.is_empty();
-            self.choices.push(OpenChoice {
+            self.choices.push(OpenTopK {
                 name: name.clone(),
                 step: self.steps.len(),
                 tied: (0..tokens.len()).filter(is_tied).map(|row| tokens[row]).collect(),
@@ -83,7 +84,7 @@ impl Gap {
     }
 
     /// Drops the steps that no open choice needs any more. `flow` was the input of the last step.
-    pub(crate) fn leave(&mut self, flow: &Flow) {
+    pub(crate) fn leave(&mut self, flow: &Activations) {
         let last = self.steps.len() - 1;
         if !self.steps[last].advances() {
             self.steps.pop();
@@ -113,7 +114,7 @@ impl Gap {
     pub(crate) fn choices_before(&self, stage: &str, exact: &Exact) -> Vec<usize> {
         let earlier = &exact.order[..exact.order.iter().position(|name| name == stage).unwrap_or(0)];
         let leads_there =
-            |choice: &OpenChoice| choice.step + 1 < self.steps.len() || earlier.contains(&choice.name);
+            |choice: &OpenTopK| choice.step + 1 < self.steps.len() || earlier.contains(&choice.name);
         (0..self.choices.len())
             .filter(|&index| !self.choices[index].settled && leads_there(&self.choices[index]))
             .collect()
@@ -135,15 +136,15 @@ impl Gap {
         tied.map(|choice| choice.name.as_str()).collect()
     }
 
-    /// Closes the choices that `witness` shows in full: all, for a stage that holds the whole stream.
-    pub(crate) fn settle(&mut self, witness: &Witness) {
-        let kind = Kind::of(witness.stage);
+    /// Closes the choices that `recorded` shows in full: all, for a stage that holds the whole stream.
+    pub(crate) fn settle(&mut self, recorded: &RecordedStage) {
+        let kind = Kind::of(recorded.stage);
         let last = self.steps.len() - 1;
         // The head runs in batches, and each must be able to search.
         let shows_stream =
             self.steps[last].layer().is_some() && matches!(kind, Kind::SublayerInput | Kind::Stream);
         let shows_sublayer = matches!(kind, Kind::SublayerOutput | Kind::Heads | Kind::Stream);
-        for &index in &witness.choices {
+        for &index in &recorded.choices {
             let choice = &mut self.choices[index];
             choice.settled = shows_stream || (choice.step == last && shows_sublayer);
         }

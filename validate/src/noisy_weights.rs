@@ -9,17 +9,17 @@ use dsconform_tensor::Generator;
 
 /// Root-mean-square relative errors.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Roughness {
+pub(crate) struct FormatError {
     /// Of each element of a weight.
     pub(crate) weight: f64,
     /// Of each element of the input that a matrix is applied to.
     pub(crate) input: f64,
 }
 
-/// The weights with errors of the size that `roughness` gives each name.
-pub(crate) struct RoughWeights<'a> {
+/// The weights with errors of the size that `format_error` gives each name.
+pub(crate) struct NoisyWeights<'a> {
     pub(crate) weights: &'a dyn Weights,
-    pub(crate) roughness: &'a (dyn Fn(&str) -> Roughness + Sync),
+    pub(crate) format_error: &'a (dyn Fn(&str) -> FormatError + Sync),
     pub(crate) seed: u64,
 }
 
@@ -28,49 +28,49 @@ fn factor(generator: &mut Generator, error: f64) -> f64 {
     1.0 + error * generator.bell()
 }
 
-impl Weights for RoughWeights<'_> {
+impl Weights for NoisyWeights<'_> {
     fn tensor(&self, name: &str) -> Result<Tensor> {
         let exact = self.weights.tensor(name)?;
-        let error = (self.roughness)(name).weight;
+        let error = (self.format_error)(name).weight;
         let mut generator = Generator::new(self.seed, name);
         if error == 0.0 { Ok(exact) } else { map(&exact, |value| value * factor(&mut generator, error)) }
     }
 
     fn linear(&self, name: &str) -> Result<Arc<dyn Linear + '_>> {
         let matrix = self.weights.linear(name)?;
-        let roughness = (self.roughness)(name);
-        if roughness.weight == 0.0 && roughness.input == 0.0 {
+        let format_error = (self.format_error)(name);
+        if format_error.weight == 0.0 && format_error.input == 0.0 {
             return Ok(matrix);
         }
         let fixed = Generator::new(self.seed, name);
         let fresh = Generator::new(!self.seed, name).into();
-        Ok(Arc::new(RoughMatrix { matrix, roughness, fixed, fresh }))
+        Ok(Arc::new(NoisyMatrix { matrix, format_error, fixed, fresh }))
     }
 }
 
-struct RoughMatrix<'a> {
+struct NoisyMatrix<'a> {
     matrix: Arc<dyn Linear + 'a>,
-    roughness: Roughness,
+    format_error: FormatError,
     /// Starts over at each use: a weight's error is the same for every token.
     fixed: Generator,
     fresh: Mutex<Generator>,
 }
 
-impl Linear for RoughMatrix<'_> {
+impl Linear for NoisyMatrix<'_> {
     /// An error in each column's input gives every output the variance that errors in the elements would.
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
         let mut fixed = self.fixed.clone();
         let mut fresh = self.fresh.lock().unwrap_or_else(PoisonError::into_inner);
-        let columns = Vec::from_iter((0..x.dim(1)?).map(|_| factor(&mut fixed, self.roughness.weight)));
+        let columns = Vec::from_iter((0..x.dim(1)?).map(|_| factor(&mut fixed, self.format_error.weight)));
         let mut columns = columns.iter().cycle();
         self.matrix.apply(&map(x, |value| {
-            value * columns.next().unwrap_or(&1.0) * factor(&mut fresh, self.roughness.input)
+            value * columns.next().unwrap_or(&1.0) * factor(&mut fresh, self.format_error.input)
         })?)
     }
 
     fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
         let mut generator = Generator::new(self.fixed.clone().word() ^ rows.start as u64, "rows");
-        let error = self.roughness.weight.hypot(self.roughness.input);
+        let error = self.format_error.weight.hypot(self.format_error.input);
         map(&self.matrix.rows(rows)?, |value| value * factor(&mut generator, error))
     }
 }
