@@ -9,7 +9,7 @@ use dsconform_tensor::Call;
 
 use crate::assembly;
 use crate::ops::LAYER;
-use crate::trial::have_same_bytes;
+use crate::same_bytes::have_same_bytes;
 
 /// Anything that computes operations.
 pub trait Candidate {
@@ -117,7 +117,7 @@ impl Candidate for CudaKernels {
             return Err(KernelError::Unsupported("the card is no Hopper".into()));
         }
         let fell_back = std::mem::replace(&mut self.falls_back, true);
-        let result = assembly::forward(self, call);
+        let result = assembly::forward(&mut |op, step| self.run(op, step), call);
         self.falls_back = fell_back;
         result.map_err(kernel_error)
     }

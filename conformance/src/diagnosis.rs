@@ -37,10 +37,8 @@ pub fn explain_call(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Res
     let exact = Judge { evidence: &evidence, precision: &precision }.whole_exact(&reference)?;
     let seen = seen_in_call(op, call)?;
     let model = model_settings(call)?;
-    diagnose(
-        &FailedCall { op, call, finished, seed, stage, evidence, precision, exact, seen, model },
-        &|_, _| Ok(()),
-    )
+    let failure = FailedCall { op, call, finished, seed, stage, evidence, precision, exact, seen, model };
+    diagnose(&failure, &|_, _| Ok(()))
 }
 
 impl Failure for FailedCall<'_> {

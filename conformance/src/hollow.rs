@@ -6,13 +6,7 @@ use dsconform_tensor::{Call, Tensor};
 
 use crate::domain::{Domain, Far, Indices};
 use crate::ops::GUARD;
-use crate::ops::slices::tensor_named;
-
-/// The size of `call` along `dimension`.
-pub(crate) fn extent(domain: &Domain, call: &Call, dimension: &str) -> usize {
-    let mut tensors = domain.along(dimension).into_iter();
-    tensors.find_map(|(name, axis)| tensor_named(call, name)?.shape().get(axis).copied()).unwrap_or(0)
-}
+use crate::ops::slices::extent;
 
 /// How a call is lengthened.
 #[derive(Clone, Copy, Debug)]
@@ -49,11 +43,8 @@ impl Lengthening {
             if small.inputs.contains_key(name) {
                 self.shift(domain, small, spec.indices, tensor, 1.0);
             }
-            let along = self
-                .far
-                .dimensions
-                .iter()
-                .find_map(|own| Some((spec.axis_of(own)?, self.added(domain, small, own))));
+            let mut dimensions = self.far.dimensions.iter();
+            let along = dimensions.find_map(|own| Some((spec.axis_of(own)?, self.added(domain, small, own))));
             let Some((axis, added)) = along else { continue };
             *tensor = match spec.indices {
                 Indices::Slots => behind(tensor, added, -1.0),

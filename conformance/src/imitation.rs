@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 
 use anyhow::{Context, Result};
+use dsconform_faults::Fault;
+use dsconform_judge::{Evidence, Precision};
 use dsconform_kernels::KernelError;
 use dsconform_reference::math::values;
 use dsconform_reference::{GroupChoice, Hook, Point, Probe, Tensor};
@@ -10,8 +12,6 @@ use dsconform_tensor::Call;
 
 use crate::injection::faulty_reference;
 use crate::{Candidate, Op, op_named};
-use dsconform_faults::Fault;
-use dsconform_judge::{Evidence, Precision};
 
 /// Computes any operation as an implementation with this fault would.
 #[derive(Clone, Copy)]

@@ -1,15 +1,13 @@
 //! What can be seen of the CUDA kernels' efficiency without a card: their counters on the emulator, and their
 //! machine code.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use anyhow::{Context, Result};
 use dsconform_kernels::cuda::{self, CudaKernel};
 use dsconform_kernels::device::{Counters, EmulatedDevice};
 use dsconform_kernels::{KernelError, ptx};
 use dsconform_reports::{CaseCounters, KernelCode, KernelTable, KernelTraffic, Work};
 
-use crate::threads::map_on_threads;
+use crate::threads::{map_on_threads, map_with_progress};
 use crate::{Case, Entrant, Op, Profile, op_named, with_architecture};
 
 const SECTOR_BYTES: u64 = 32;
@@ -70,12 +68,7 @@ pub fn emulate(
     cases: &[ProfiledCase],
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Vec<Result<Emulation, KernelError>> {
-    let done = AtomicUsize::new(0);
-    map_on_threads(cases, rayon::current_num_threads(), |case| {
-        let emulation = case.emulate();
-        progress(done.fetch_add(1, Ordering::Relaxed) + 1, cases.len());
-        emulation
-    })
+    map_with_progress(cases, rayon::current_num_threads(), progress, ProfiledCase::emulate)
 }
 
 impl ProfiledCase {

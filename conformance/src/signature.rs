@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use dsconform_candidates::{Role, Signature, TensorSignature};
+use dsconform_faults::Fault;
 use dsconform_reference::{Hook, Origin, Point, Probe, Tensor};
 use dsconform_reports::{
     AxisDescription, FeatureDescription, OpDescription, SettingDescription, TensorDescription,
@@ -16,7 +17,6 @@ use crate::generate::one_for_each_feature;
 use crate::laws::KERNEL_LAWS;
 use crate::ops::LAYER;
 use crate::{Case, OPS, Op};
-use dsconform_faults::Fault;
 
 /// The operations that a candidate may compute. Whole layers are assembled from them.
 pub fn candidate_ops() -> impl Iterator<Item = &'static dyn Op> {
@@ -73,13 +73,8 @@ impl Survey {
         let kind = |call: &Call| {
             let choices = call.settings.iter().filter(|&(name, _)| call.settings.number(name).is_err());
             let tensors = call.inputs.iter().chain(call.outputs.iter());
-            format!(
-                "{:?}",
-                (
-                    Vec::from_iter(choices),
-                    Vec::from_iter(tensors.map(|(name, own)| (name, own.dtype().size() == 1)))
-                )
-            )
+            let is_8_bit = tensors.map(|(name, own)| (name, own.dtype().size() == 1));
+            format!("{:?}", (Vec::from_iter(choices), Vec::from_iter(is_8_bit)))
         };
         let chosen = self.calls.iter().take(self.op.cases().len());
         chosen.filter(|(_, call)| seen.insert(kind(call))).map(|(case, _)| case.call(0)).collect()

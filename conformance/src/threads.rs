@@ -24,3 +24,18 @@ pub(crate) fn map_on_threads<T: Sync, R: Send>(
     done.sort_by_key(|&(index, _)| index);
     done.into_iter().map(|(_, result)| result).collect()
 }
+
+/// The same, and tells `progress` how many items are done, and of how many.
+pub(crate) fn map_with_progress<T: Sync, R: Send>(
+    items: &[T],
+    threads: usize,
+    progress: &(dyn Fn(usize, usize) + Sync),
+    work: impl Fn(&T) -> R + Sync,
+) -> Vec<R> {
+    let done = AtomicUsize::new(0);
+    map_on_threads(items, threads, |item| {
+        let result = work(item);
+        progress(done.fetch_add(1, Ordering::Relaxed) + 1, items.len());
+        result
+    })
+}

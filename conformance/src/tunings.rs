@@ -5,7 +5,7 @@ use dsconform_reports::Breach;
 use dsconform_tensor::Call;
 
 use crate::Outcome;
-use crate::trial::have_same_bytes;
+use crate::same_bytes::have_same_bytes;
 
 /// Runs `call` as often as the candidate has configurations for it, and assesses each different result. Gives the first
 /// outcome that does not hold, or else the worst measure, with what `assess` gave beside the latest outcome.

@@ -145,8 +145,9 @@ impl Fit {
         let mut product = 0.0;
         let mut length = 0.0;
         for (error, direction) in pairs.filter(|(_, direction)| direction.is_finite()) {
-            (energy, product, length) =
-                (energy + error * error, product + error * direction, length + direction * direction);
+            energy += error * error;
+            product += error * direction;
+            length += direction * direction;
         }
         let explained = Some(product * product / (length * energy)).filter(|share| share.is_finite());
         Self { slope: product / length, explained: explained.unwrap_or(0.0), energy }

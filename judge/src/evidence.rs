@@ -51,6 +51,12 @@ impl<const N: usize> From<[Observation; N]> for Evidence {
     }
 }
 
+impl FromIterator<Observation> for Evidence {
+    fn from_iter<I: IntoIterator<Item = Observation>>(values: I) -> Self {
+        Self { values: values.into_iter().collect(), choices: Vec::new() }
+    }
+}
+
 /// One stage. If the reference reaches its name several times, each visit takes the next elements.
 #[derive(Clone, Debug)]
 pub struct Observation {

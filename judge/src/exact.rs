@@ -10,7 +10,7 @@ use dsconform_reference::{Error, GroupChoice, Hook, Point, Probe, Result, Tensor
 use dsconform_tensor::FloatFormat;
 
 use crate::bias::Share;
-use crate::{ChoiceRow, Evidence, Judge, Observation};
+use crate::{ChoiceRow, Evidence, Judge, Observation, ObservedChoice};
 
 /// Shares are kept for the leading tokens of a stage, up to this many elements.
 const SHARE_ELEMENTS: usize = 1 << 26;
@@ -96,21 +96,13 @@ impl Judge<'_> {
         };
         computation(&Probe::new(&hook))?;
         let exact = hook.exact.into_inner();
-        for (observation, computed) in
-            self.evidence.values.iter().filter_map(|one| Some((one, exact.values.get(&one.name)?)))
-        {
+        for observation in &self.evidence.values {
+            let Some(computed) = exact.values.get(&observation.name) else { continue };
             ensure!(computed.len() == observation.values.len(), misfit(observation, "fewer"));
         }
-        for (choice, rows) in
-            self.evidence.choices.iter().filter_map(|one| Some((one, exact.choices.get(&one.name)?)))
-        {
-            ensure!(
-                rows.len() == choice.rows.len(),
-                "`{}` has {} rows, not {}",
-                choice.name,
-                choice.rows.len(),
-                rows.len()
-            );
+        for ObservedChoice { name, rows } in &self.evidence.choices {
+            let Some(computed) = exact.choices.get(name) else { continue };
+            ensure!(computed.len() == rows.len(), "`{name}` has {} rows, not {}", rows.len(), computed.len());
         }
         Ok(exact)
     }

@@ -196,11 +196,8 @@ fn with_errors(
         Origin::Product(terms) => {
             let (roughness, shrinkage) = truncation(accumulator, terms);
             each(exact, move |sum| {
-                noise.apply(
-                    sum,
-                    roughness * accumulation_variance(terms, 0.0, sum) + float32_variance(sum),
-                    shrinkage,
-                )
+                let variance = roughness * accumulation_variance(terms, 0.0, sum) + float32_variance(sum);
+                noise.apply(sum, variance, shrinkage)
             })
         }
         // A slightly different input can round the other way, so either side may be off by the whole rounding.

@@ -193,3 +193,8 @@ impl Owner {
 pub fn has_ending(name: &str, ending: &str) -> bool {
     name.strip_suffix(ending).is_some_and(|start| start.is_empty() || start.ends_with('.'))
 }
+
+/// Whether `part` is one of the dotted parts of the weight's or probed value's `name`.
+pub fn has_part(name: &str, part: &str) -> bool {
+    name.split('.').any(|own| own == part)
+}

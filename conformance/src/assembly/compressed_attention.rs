@@ -2,12 +2,11 @@
 
 use anyhow::Result;
 use dsconform_reference::blocks::compressed_attention::CompressedAttention;
-use dsconform_reference::blocks::rope::Rotary;
-use dsconform_tensor::{DType, Fp8Cache, Tensor};
+use dsconform_tensor::{Fp8Cache, Tensor};
 
-use super::batch::{Batch, Paging, SEQUENCES};
-use super::views::{integers, lists, reshaped};
-use super::{Engine, Step};
+use super::batch::{Batch, Paging};
+use super::engine::Engine;
+use super::views::{lists, reshaped};
 
 const WINDOW_PAGING: Paging = Paging(8);
 const ENTRY_PAGING: Paging = Paging(2);
@@ -94,52 +93,5 @@ impl Engine<'_> {
             }
         };
         Ok((cache, ENTRY_PAGING.listed_slots(&ids, batch)))
-    }
-
-    /// The compressor `block`: an entry at each token that closes a block, and poison at the others.
-    pub(super) fn compress(
-        &mut self,
-        block: &str,
-        rotary: &Rotary,
-        x: &Tensor,
-        batch: &Batch,
-    ) -> Result<Tensor> {
-        let ape = self.weight(&format!("{block}.ape"))?;
-        let norm = self.weight(&format!("{block}.norm"))?;
-        let values = self.linear_as(&format!("{block}.wkv"), x, DType::F32)?;
-        let gates = self.linear_as(&format!("{block}.wgate"), x, DType::F32)?;
-        let slots = ape.element_count() / norm.row_len();
-        let epsilon = self.settings.epsilon;
-        let state = self.cache(block, DType::F32, &[SEQUENCES, slots, 2, ape.row_len()]);
-        let step = self
-            .step("v4/compress")
-            .input("values", &values)
-            .input("gates", &gates)
-            .input("ape", &ape)
-            .input("norm_weight", &norm);
-        let step = step
-            .input("sequences", &integers(DType::I32, batch.tokens().map(|(sequence, _)| sequence as i64)));
-        let step = step
-            .input("positions", &batch.positions())
-            .rotary(rotary)
-            .set("epsilon", epsilon)
-            .input("state", &state);
-        let [entries, state] = step
-            .updating("state_out", &state)
-            .output("entries", &[batch.ids.len(), norm.row_len()])
-            .run(["entries", "state_out"])?;
-        self.keep(block, &state);
-        Ok(entries)
-    }
-
-    /// A step that only turns the last channels of each head, until it is told otherwise.
-    pub(super) fn rope_heads(&mut self, x: &Tensor, rotary: &Rotary, batch: &Batch) -> Step<'_> {
-        let step = self
-            .step("rope/heads")
-            .input("x", x)
-            .input("positions", &batch.positions())
-            .rotary(rotary)
-            .output("out", x.shape());
-        step.set("norm", "none").set("epsilon", 0.0).set("rotated", "last").set("inverse", false)
     }
 }

@@ -6,8 +6,8 @@ use dsconform_reference::blocks::moe::Experts;
 use dsconform_tensor::{DType, Tensor};
 
 use super::batch::Batch;
+use super::engine::{Engine, Update};
 use super::views::{integers, reshaped, starts};
-use super::{Engine, Update};
 
 /// The channels that share a scale.
 const GROUP: usize = 128;
@@ -87,7 +87,8 @@ impl Engine<'_> {
 
     /// The chosen experts, and their weights times `shrink`.
     fn route(&mut self, experts: &Experts, x: &Tensor, shrink: f64, batch: &Batch) -> Result<[Tensor; 2]> {
-        let (router, logits) = (&experts.router, self.linear_as("router.gate", x, DType::F32)?);
+        let router = &experts.router;
+        let logits = self.linear_as("router.gate", x, DType::F32)?;
         let bias = self.weight("router.bias").ok();
         let table = self.weight("router.tid2eid").ok();
         let table = table.map(|table| reshaped(&integers(DType::I32, table.to_i64()), table.shape()));

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use dsconform_tensor::{DType, Fp8Cache, Tensor};
 
-use super::Engine;
 use super::batch::Paging;
+use super::engine::Engine;
 use super::views::integers;
 
 impl Engine<'_> {
@@ -20,10 +20,8 @@ impl Engine<'_> {
         let name = if layout == Fp8Cache::V4 { "v4" } else { "v3.2" };
         let cache = self.write_fp8(stage, name, paging, layout.page_bytes(paging.0), entries, slots)?;
         for slot in slots.iter().filter_map(|&slot| usize::try_from(slot).ok()) {
-            self.record(
-                stage,
-                layout.read(&cache.to_bytes(), paging.0, slot).into_iter().take(layout.widths().0),
-            );
+            let entry = layout.read(&cache.to_bytes(), paging.0, slot);
+            self.record(stage, entry.into_iter().take(layout.widths().0));
         }
         Ok(cache)
     }

@@ -5,8 +5,8 @@ use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::blocks::rope::Rotary;
 use dsconform_tensor::{DType, Tensor};
 
-use super::Engine;
 use super::batch::{Batch, Paging};
+use super::engine::Engine;
 use super::views::{integers, reshaped};
 use crate::ops::slices::take;
 
@@ -61,10 +61,8 @@ impl Engine<'_> {
     }
 
     fn index_queries(&mut self, indexer: &Indexer, q_latent: &Tensor) -> Result<Tensor> {
-        Ok(reshaped(
-            &self.linear("indexer.wq_b", q_latent)?,
-            &[q_latent.shape()[0], indexer.heads, indexer.width],
-        ))
+        let q = self.linear("indexer.wq_b", q_latent)?;
+        Ok(reshaped(&q, &[q_latent.shape()[0], indexer.heads, indexer.width]))
     }
 
     /// The Hadamard transform of each row. V4 rounds it to FP4, which e4m3 then holds exactly.
@@ -92,10 +90,9 @@ impl Engine<'_> {
             closing.map(|(token, (sequence, at))| (token, PAGING.slot(sequence, at / ratio))).unzip();
         let k = self.encode(&take(k, 0, &rows), is_fp4)?;
         let cache = self.write_fp8("indexer.cache", "indexer", PAGING, PAGING.0 * (width + 4), &k, &slots)?;
-        for (page, slot) in slots
-            .iter()
-            .map(|&slot| (take(&cache, 0, &[slot as usize / PAGING.0]).to_bytes(), slot as usize % PAGING.0))
-        {
+        for &slot in &slots {
+            let page = take(&cache, 0, &[slot as usize / PAGING.0]).to_bytes();
+            let slot = slot as usize % PAGING.0;
             let codes = Tensor::from_bytes(DType::F8E4M3, &[width], &page[slot * width..][..width])?;
             let scale = Tensor::from_bytes(DType::F32, &[1], &page[PAGING.0 * width + 4 * slot..][..4])?;
             self.record("indexer.k", dequantized(&codes, &scale));

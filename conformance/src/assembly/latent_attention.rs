@@ -4,8 +4,8 @@ use anyhow::Result;
 use dsconform_reference::blocks::mla::{LatentAttention, Sparsity};
 use dsconform_tensor::{DType, Fp8Cache, ScaleRule, Tensor};
 
-use super::Engine;
 use super::batch::{Batch, Paging, SEQUENCES};
+use super::engine::Engine;
 use super::views::{channels, integers, joined, reshaped, stacked, starts, transposed};
 use crate::ops::slices::take;
 

@@ -5,6 +5,8 @@
 
 mod batch;
 mod compressed_attention;
+mod compressor;
+mod engine;
 mod feed_forward;
 mod fp8_caches;
 mod indexer;
@@ -12,161 +14,35 @@ mod latent_attention;
 mod step;
 mod views;
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result, bail};
+use dsconform_reference::Attention;
 use dsconform_reference::blocks::hyper::HyperConnections;
-use dsconform_reference::{Attention, ModelSettings};
-use dsconform_tensor::{Call, DType, Tensor};
+use dsconform_tensor::{Call, Tensor};
 
-use crate::Candidate;
 use crate::ops::slices::take;
 use crate::ops::{WEIGHT_PREFIX, forward_calls, model_settings, write_rows};
 use batch::Batch;
-use step::Step;
+use engine::{Engine, Update};
+use step::{RunKernel, Step};
 use views::reshaped;
 
 /// Computes a call of `layer/forward` with `kernels`.
-pub(crate) fn forward(kernels: &mut dyn Candidate, call: &mut Call) -> Result<()> {
+pub(crate) fn forward(kernels: RunKernel, call: &mut Call) -> Result<()> {
     let settings = model_settings(call)?.context("the call has no config")?;
     let dtype = call.settings.text("dtype")?.parse()?;
-    let (caches, stages) = Default::default();
-    let mut engine = Engine { kernels, call, settings: &settings, dtype, caches, stages, layer: 0 };
+    let mut engine = Engine::new(kernels, call, &settings, dtype);
     let mut ids = call.inputs.require("input_ids")?.to_i64().into_iter().map(|id| id as usize);
     for positions in forward_calls() {
         engine.forward(&Batch::new(positions, &mut ids))?;
     }
     let stages = engine.stages;
     for (name, output) in call.outputs.iter_mut() {
-        write_rows(output, 0.., stages.get(name).with_context(|| format!("no kernel gave `{name}`"))?);
+        write_rows(output, 0.., stages.get(name).with_context(|| format!("no kernel computed `{name}`"))?);
     }
     Ok(())
 }
 
-struct Engine<'a> {
-    kernels: &'a mut dyn Candidate,
-    call: &'a Call,
-    settings: &'a ModelSettings,
-    dtype: DType,
-    /// What lasts from one forward call to the next, by layer and name.
-    caches: BTreeMap<String, Tensor>,
-    /// The values so far of each stage.
-    stages: BTreeMap<String, Vec<f64>>,
-    layer: usize,
-}
-
-/// A sublayer's output, and what brings it to the scale in which the stream is stored.
-struct Update {
-    rows: Tensor,
-    scale: f64,
-}
-
 impl Engine<'_> {
-    fn step(&mut self, op: &'static str) -> Step<'_> {
-        Step::new(self.kernels, op, self.dtype)
-    }
-
-    /// `leaf` within the current layer, or within the model once the layers are done.
-    fn name(&self, leaf: &str) -> String {
-        if self.layer < self.settings.layers.len() {
-            format!("layers.{}.{leaf}", self.layer)
-        } else {
-            leaf.to_owned()
-        }
-    }
-
-    fn weight(&self, leaf: &str) -> Result<Tensor> {
-        Ok(self.call.inputs.require(&format!("{WEIGHT_PREFIX}{}", self.name(leaf)))?.clone())
-    }
-
-    fn scales(&self, leaf: &str) -> Option<Tensor> {
-        self.weight(&format!("{leaf}.scales")).ok()
-    }
-
-    /// This layer's cache called `leaf`, which starts as poison.
-    fn cache(&mut self, leaf: &str, dtype: DType, shape: &[usize]) -> Tensor {
-        self.caches.entry(self.name(leaf)).or_insert_with(|| Tensor::poisoned(dtype, shape)).clone()
-    }
-
-    fn keep(&mut self, leaf: &str, cache: &Tensor) {
-        self.caches.insert(self.name(leaf), cache.clone());
-    }
-
-    fn record(&mut self, leaf: &str, values: impl IntoIterator<Item = f64>) {
-        self.stages.entry(self.name(leaf)).or_default().extend(values);
-    }
-
-    /// Records stored rows in the model's true scale, as a capture does.
-    fn record_scaled(&mut self, leaf: &str, rows: &Tensor, scale: f64) {
-        let factor = scale * self.settings.overflow_scaling.0;
-        self.record(leaf, rows.to_f64().into_iter().map(|value| value * factor));
-    }
-
-    /// `W x` for rows `[tokens, depth]`, in `dtype`.
-    fn linear_as(&mut self, leaf: &str, x: &Tensor, dtype: DType) -> Result<Tensor> {
-        let weight = self.weight(leaf)?;
-        let tokens = x.shape()[0];
-        let rows = weight.shape()[0];
-        let depth = weight.row_len();
-        let Some(scales) = self.scales(leaf) else {
-            let out = self.by_group(
-                &reshaped(&weight, &[1, rows, depth]),
-                &reshaped(x, &[tokens, 1, depth]),
-                dtype,
-            )?;
-            return Ok(reshaped(&out, &[tokens, rows]));
-        };
-        let step = self
-            .step("fp8/matmul")
-            .input("x", &reshaped(x, &[tokens, depth]))
-            .input("codes", &weight)
-            .input("scales", &scales);
-        step.set("block_rows", 128)
-            .set("block_columns", 128)
-            .typed_output("out", dtype, &[tokens, rows])
-            .run_for("out")
-    }
-
-    fn linear(&mut self, leaf: &str, x: &Tensor) -> Result<Tensor> {
-        self.linear_as(leaf, x, self.dtype)
-    }
-
-    /// Each group's own matrix of `[groups, rows, depth]`, applied to `[tokens, groups, depth]`.
-    fn by_group(&mut self, weights: &Tensor, x: &Tensor, dtype: DType) -> Result<Tensor> {
-        let shape = [x.shape()[0], weights.shape()[0], weights.shape()[1]];
-        self.step("layer/linear")
-            .input("x", x)
-            .input("w", weights)
-            .typed_output("out", dtype, &shape)
-            .run_for("out")
-    }
-
-    /// The sum of `stream` times `stream_scale` and `update`, and its norm.
-    fn add_norm(
-        &mut self,
-        leaf: &str,
-        stream: &Tensor,
-        stream_scale: f64,
-        update: &Update,
-        epsilon: f64,
-    ) -> Result<[Tensor; 2]> {
-        let weight = self.weight(leaf)?;
-        let shape = stream.shape();
-        let step = self
-            .step("fp16/add_norm")
-            .input("x", &update.rows)
-            .input("residual", stream)
-            .input("weight", &weight);
-        let step =
-            step.set("x_scale", update.scale).set("residual_scale", stream_scale).set("epsilon", epsilon);
-        step.output("out", shape).output("residual_out", shape).run(["residual_out", "out"])
-    }
-
-    fn norm(&mut self, leaf: &str, x: &Tensor, epsilon: f64) -> Result<Tensor> {
-        let [_, out] = self.add_norm(leaf, x, 1.0, &Update { rows: x.clone(), scale: 0.0 }, epsilon)?;
-        Ok(out)
-    }
-
     fn forward(&mut self, batch: &Batch) -> Result<()> {
         let embeddings = take(self.call.inputs.require(&format!("{WEIGHT_PREFIX}embed"))?, 0, &batch.ids);
         let normed = match &self.settings.hyper_connections {
@@ -204,13 +80,8 @@ impl Engine<'_> {
             let update = self.feed_forward(&x, batch)?;
             let out = self.name("out");
             (self.layer, stream_scale) = (self.layer + 1, 1.0);
-            [stream, x] = self.add_norm(
-                if self.layer < layers { "attn_norm" } else { "norm" },
-                &stream,
-                1.0,
-                &update,
-                epsilon,
-            )?;
+            let next_norm = if self.layer < layers { "attn_norm" } else { "norm" };
+            [stream, x] = self.add_norm(next_norm, &stream, 1.0, &update, epsilon)?;
             let factor = self.settings.overflow_scaling.0;
             self.stages
                 .entry(out)

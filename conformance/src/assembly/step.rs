@@ -1,14 +1,17 @@
 //! One call of a kernel, in the making.
 
 use anyhow::{Context, Result};
+use dsconform_kernels::KernelError;
 use dsconform_reference::blocks::rope::Rotary;
 use dsconform_tensor::{Call, DType, Setting, Tensor};
 
-use crate::Candidate;
 use crate::ops::{GUARD, set_rotary};
 
+/// Runs the kernel of the named operation on a call.
+pub(crate) type RunKernel<'a> = &'a mut dyn FnMut(&str, &mut Call) -> Result<(), KernelError>;
+
 pub(super) struct Step<'a> {
-    kernels: &'a mut dyn Candidate,
+    kernels: RunKernel<'a>,
     op: &'static str,
     /// The activation type.
     dtype: DType,
@@ -16,7 +19,7 @@ pub(super) struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    pub fn new(kernels: &'a mut dyn Candidate, op: &'static str, dtype: DType) -> Self {
+    pub fn new(kernels: RunKernel<'a>, op: &'static str, dtype: DType) -> Self {
         Self { kernels, op, dtype, call: Call::default() }
     }
 
@@ -62,7 +65,7 @@ impl<'a> Step<'a> {
 
     /// Runs the kernel, and gives these of its outputs.
     pub fn run<const N: usize>(mut self, outputs: [&str; N]) -> Result<[Tensor; N]> {
-        self.kernels.run(self.op, &mut self.call).context(self.op)?;
+        (self.kernels)(self.op, &mut self.call).context(self.op)?;
         Ok(self.call.outputs.require_mut(outputs)?.map(|output| output.clone()))
     }
 

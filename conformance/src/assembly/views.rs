@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use dsconform_tensor::{DType, Tensor};
 
+use crate::ops::run_starts;
 use crate::ops::slices::take;
 
 fn of_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Tensor {
@@ -61,9 +62,5 @@ pub(super) fn lists(lists: impl IntoIterator<Item = Vec<i64>>) -> Tensor {
 
 /// Where each run of these `sizes` starts, and where the last one ends.
 pub(super) fn starts(sizes: impl IntoIterator<Item = usize>) -> Tensor {
-    let ends = sizes.into_iter().scan(0, |end, size| {
-        *end += size as i64;
-        Some(*end)
-    });
-    integers(DType::I32, std::iter::once(0).chain(ends))
+    integers(DType::I32, run_starts(sizes).into_iter().map(|start| start as i64))
 }

@@ -7,16 +7,17 @@ use anyhow::{Result, bail};
 use dsconform_golden::{Cast, Golden};
 
 use super::entry::{Entry, Job};
+use super::options::CheckOptions;
 use super::replay_command::path_flag;
+use super::saved;
 use super::subjects::Subjects;
-use super::{CheckOptions, Tier, saved};
 use crate::backend::with_architecture;
-use crate::generate::{Effort, Plan, Support, cases_of_shape, generate};
+use crate::generate::{Effort, Plan, Support, cases_of_shape, generate, sampled_cases};
 use crate::goldens::WHOLE_MODEL;
 use crate::laws::{KERNEL_LAWS, laws};
 use crate::support::BuiltIn;
 use crate::threads::map_on_threads;
-use crate::{Architecture, Backend, Entrant, OPS, Op};
+use crate::{Architecture, Backend, Entrant, OPS, Op, Tier};
 
 /// The order of the areas in reports; others follow.
 const AREAS: [&str; 5] = ["mla", "rope", "fp16", "routing", "hc"];
@@ -50,25 +51,20 @@ impl<'a> Kernel<'a> {
     }
 
     fn entry(self, name: String, selector: String, job: Job<'a>) -> Entry<'a> {
-        Entry {
-            name,
-            backend: self.backend,
-            selector,
-            architecture: self.architecture,
-            entrant: self.entrant,
-            job,
-        }
+        let Self { backend, architecture, entrant, .. } = self;
+        Entry { name, backend, selector, architecture, entrant, job }
     }
 
-    /// The cases from its domain, or those of the user's shape.
+    /// The backend whose problem sizes suit the device that the kernel runs on.
+    fn device(self) -> Backend {
+        self.entrant.map_or(self.backend, Entrant::like)
+    }
+
+    /// Generates its cases from the operation's domain, or from the user's `--shape`.
     fn plan(self, options: &CheckOptions) -> Result<Plan> {
         let built_in = BuiltIn { op: self.op.name(), backend: self.backend, architecture: self.architecture };
         let support = self.entrant.map_or(&built_in as &dyn Support, |entrant| entrant);
-        let effort = Effort::new(
-            self.entrant.map_or(self.backend, Entrant::like),
-            self.entrant.is_some(),
-            options.tier,
-        );
+        let effort = Effort::new(self.device(), self.entrant.is_some(), options.tier);
         match &options.shape {
             Some(shape) => cases_of_shape(self.op, support, effort, shape),
             None => Ok(generate(self.op, support, effort)),
@@ -128,8 +124,14 @@ impl<'a> Kernel<'a> {
         if subjects.model.is_none() && options.shape.is_none() {
             let laws = KERNEL_LAWS.iter().filter(|law| law.op().name() == op.name());
             laws.for_each(|law| add(law.name, Job::KernelLaw(law)));
-            tier.sampled_cases(op).for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
-            let large = tier.large_cases(op, self.entrant.map_or(self.backend, Entrant::like));
+        }
+        if subjects.model.is_none() && options.shape.is_none() && tier == Tier::Full {
+            sampled_cases(op).for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
+            let large = match self.device() {
+                Backend::Emulator => Vec::new(),
+                Backend::Gpu => [op.benchmarks(), op.card_benchmarks()].concat(),
+                _ => op.benchmarks(),
+            };
             large.into_iter().for_each(|case| add(&case.name.clone(), Job::LargeKernel(op, case)));
         }
         Ok(entries)
@@ -171,14 +173,8 @@ pub(super) fn catalogue<'a>(
     let mut misfit = None;
     for &backend in backends {
         let mut add = |name: String, job| {
-            entries.push(Entry {
-                selector: name.clone(),
-                name,
-                backend,
-                architecture: None,
-                entrant: None,
-                job,
-            })
+            let selector = name.clone();
+            entries.push(Entry { name, backend, selector, architecture: None, entrant: None, job })
         };
         match backend {
             Backend::Golden | Backend::Reference if subjects.model.is_some() || options.shape.is_some() => {}
@@ -188,10 +184,8 @@ pub(super) fn catalogue<'a>(
                     // A golden that is kept for a bug vouches for no area.
                     let areas = golden.areas.iter().filter(|_| golden.known_divergence.is_none());
                     for area in areas.map(String::as_str).chain([WHOLE_MODEL]) {
-                        add(
-                            format!("{area}/golden/{}", golden.trace.name),
-                            Job::Golden(golden, Arc::clone(&judgement)),
-                        );
+                        let job = Job::Golden(golden, Arc::clone(&judgement));
+                        add(format!("{area}/golden/{}", golden.trace.name), job);
                     }
                 }
                 casts.iter().for_each(|cast| add(format!("formats/golden/{}", cast.name), Job::Cast(cast)));
@@ -200,10 +194,8 @@ pub(super) fn catalogue<'a>(
             _ => {
                 let kernels = Kernel::all(backend, subjects.entrants);
                 let threads = rayon::current_num_threads();
-                for (kernel, own) in kernels
-                    .iter()
-                    .zip(map_on_threads(&kernels, threads, |own| own.entries(options, subjects)))
-                {
+                let lists = map_on_threads(&kernels, threads, |own| own.entries(options, subjects));
+                for (kernel, own) in kernels.iter().zip(lists) {
                     match own {
                         Ok(own) => entries.extend(own),
                         // A shape is for those of our operations that have its names.

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use dsconform_reports::{AxisCoverage, CaseResult, Coverage, FarCoverage, FeatureCoverage, Skipped, Verdict};
 
-use super::Entry;
-use super::entry::Job;
+use super::entry::{Entry, Job};
 use crate::domain::Coordinate;
 use crate::generate::{Generated, Kind, Plan};
 
@@ -31,13 +30,9 @@ fn of_kernel(
 ) -> Coverage {
     let first = members[0].0;
     let domain = &members[0].1.point.domain;
-    let is_its =
-        |entry: &Entry, name: &str, backend: &str| entry.name == name && entry.backend.name() == backend;
     let has_passed = |entry: &Entry| {
         cases.iter().any(|case| {
-            is_its(entry, &case.name, &case.backend)
-                && case.verdict == Verdict::Pass
-                && !case.expected_failure
+            entry.is(&case.name, &case.backend) && case.verdict == Verdict::Pass && !case.expected_failure
         })
     };
     let passed = Vec::from_iter(members.iter().filter(|(entry, _)| has_passed(entry)).map(|&(_, own)| own));
@@ -74,7 +69,7 @@ fn of_kernel(
         });
     }
     let refusals = members.iter().filter_map(|(entry, own)| {
-        let skip = skipped.iter().find(|skip| is_its(entry, &skip.name, &skip.backend))?;
+        let skip = skipped.iter().find(|skip| entry.is(&skip.name, &skip.backend))?;
         Some((own.case.label().to_owned(), skip.reason.clone()))
     });
     for (item, reason) in plan.refused.iter().cloned().chain(refusals) {

@@ -62,9 +62,7 @@ fn refuses_most(entrant: &Entrant, entries: &[&Entry], report: &CheckReport) -> 
         let sketch = entry.kernel_case().map(|(_, case)| case.sketch());
         sketch.is_some_and(|sketch| first_page(&sketch) == 0 && entrant.kernel.takes(&sketch))
     };
-    let refusal = |entry: &&Entry| {
-        report.skipped.iter().find(|own| own.name == entry.name && own.backend == entry.backend.name())
-    };
+    let refusal = |entry: &&Entry| report.skipped.iter().find(|skip| entry.is(&skip.name, &skip.backend));
     let own = Vec::from_iter(entries.iter().copied().filter(|entry| entry.is_of(entrant) && is_plain(entry)));
     let refusals =
         Vec::from_iter(own.iter().filter_map(|entry| refusal(entry).filter(|_| is_admitted(entry))));

@@ -3,18 +3,11 @@
 use std::sync::{Arc, OnceLock};
 
 use dsconform_golden::{Cast, Golden};
-use dsconform_kernels::KernelError;
-use dsconform_kernels::device::GpuDevice;
-use dsconform_tensor::Call;
-use dsconform_validate::GoldenModel;
 
-use super::CheckOptions;
-use crate::backend::Conditions;
 use crate::generate::{Generated, Plan};
-use crate::goldens::{Judgement, check_cast};
+use crate::goldens::Judgement;
 use crate::laws::{KernelLaw, Law};
-use crate::trial::{Judged, try_large_call};
-use crate::{Architecture, Backend, Candidate, Case, Entrant, Op, Outcome, try_call};
+use crate::{Architecture, Backend, Case, Entrant, Op};
 
 /// One case on one backend.
 pub(super) struct Entry<'a> {
@@ -47,6 +40,11 @@ impl Entry<'_> {
         self.name.split('/').next().unwrap_or_default()
     }
 
+    /// Whether a report's record with this case name and backend is about this entry.
+    pub(super) fn is(&self, name: &str, backend: &str) -> bool {
+        self.name == name && self.backend.name() == backend
+    }
+
     pub(super) fn is_of(&self, entrant: &Entrant) -> bool {
         self.entrant.is_some_and(|own| std::ptr::eq(own, entrant))
     }
@@ -61,74 +59,5 @@ impl Entry<'_> {
 
     pub(super) fn generated(&self) -> Option<&Generated> {
         if let Job::Generated(_, plan, index) = &self.job { Some(&plan.cases[*index]) } else { None }
-    }
-
-    pub(super) fn candidate(&self, options: &CheckOptions) -> Result<Box<dyn Candidate + '_>, KernelError> {
-        if let Some(entrant) = self.entrant {
-            return Ok(Box::new(entrant));
-        }
-        // Without a worker, a fault on a card ends the whole run. So a kernel that no card has passed is not tried unasked.
-        let is_named =
-            |name| !options.replay.is_empty() || options.filters.iter().any(|filter| filter.contains(name));
-        let is_exposed = self.backend == Backend::Gpu && !GpuDevice::is_isolated();
-        if let Some(name) =
-            self.architecture.map(Architecture::name).filter(|&name| is_exposed && !is_named(name))
-        {
-            return Err(KernelError::Unsupported(format!(
-                "it runs on a card only if a filter names `{name}`"
-            )));
-        }
-        let card = options.card;
-        let seed = options.seed;
-        let architecture = self.architecture;
-        let runs = options.tier.runs();
-        self.backend.candidate(Conditions { card, seed, architecture, runs })
-    }
-
-    /// The outcome, and what of a kernel's call was compared with the reference.
-    pub(super) fn run(&self, options: &CheckOptions) -> (Outcome, Option<Judged>) {
-        let seed = options.seed;
-        let mut judged = None;
-        let on_kernels = |run: &mut dyn FnMut(&mut dyn Candidate) -> Outcome| match self.candidate(options) {
-            Ok(mut candidate) => run(&mut *candidate),
-            Err(KernelError::Unsupported(reason)) => Outcome::Unsupported(reason),
-            Err(error) => Outcome::Undecided(error.to_string()),
-        };
-        let outcome = match &self.job {
-            Job::Golden(golden, judgement) => {
-                let judge = || Judgement::of(&GoldenModel::new(golden)?, seed);
-                match judgement.get_or_init(|| judge().map_err(|error| format!("{error:#}"))) {
-                    Ok(judgement) => judgement.outcome(self.area()),
-                    Err(error) => Outcome::Undecided(error.clone()),
-                }
-            }
-            Job::Cast(cast) => check_cast(cast),
-            Job::Law(law) => (law.run)(seed).into(),
-            Job::Kernel(op, case) => on_kernels(&mut |candidate| {
-                let given = case.call(seed);
-                let mut observed = |name: &str, call: &mut Call| {
-                    candidate.run(name, call).map_err(|error| match error {
-                        // A user's model may have sizes that the contract does not promise.
-                        KernelError::Call(cause) if options.config.is_some() => {
-                            KernelError::Unsupported(cause.0)
-                        }
-                        other => other,
-                    })?;
-                    judged = Some(Judged { call: given.clone(), finished: call.clone(), is_whole: true });
-                    Ok(())
-                };
-                try_call(*op, &given, &mut observed, seed)
-            }),
-            Job::Generated(op, plan, index) => on_kernels(&mut |candidate| {
-                let outcome;
-                (outcome, judged) = plan.cases[*index].run(*op, candidate, seed);
-                outcome
-            }),
-            Job::LargeKernel(op, case) => {
-                on_kernels(&mut |candidate| try_large_call(*op, &case.call(seed), candidate, seed))
-            }
-            Job::KernelLaw(law) => on_kernels(&mut |candidate| law.run(&law.case(), candidate, seed)),
-        };
-        (outcome, judged)
     }
 }

@@ -93,7 +93,7 @@ impl CaseList {
         ran: &[CaseResult],
     ) -> Vec<String> {
         let is_covered = |entry: &Entry| {
-            ran.iter().any(|case| case.name == entry.name && case.backend == entry.backend.name())
+            ran.iter().any(|case| entry.is(&case.name, &case.backend))
                 || other_shards.iter().any(|&other| std::ptr::eq(other, entry))
         };
         let mut problems = Vec::new();

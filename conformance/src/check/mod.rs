@@ -8,20 +8,18 @@ mod entrants;
 mod entry;
 mod failures;
 mod lists;
+mod options;
 mod replay_command;
+mod run;
 mod saved;
 mod selection;
 mod shrink;
 mod subjects;
-mod tier;
-
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, bail, ensure};
-use dsconform_candidates::Manifest;
 use dsconform_golden::{Cast, Golden};
 use dsconform_reports::{CaseResult, CheckReport, Skipped, Verdict};
+use dsconform_validate::fingerprint;
 
 use catalogue::{catalogue, saved_cases};
 use distance::Distances;
@@ -29,53 +27,16 @@ pub use drift::Baseline;
 use entrants::Shares;
 use entry::Entry;
 pub use lists::CaseList;
+pub use options::CheckOptions;
 use replay_command::replay_command;
 pub use selection::Shard;
 use selection::{Pattern, select};
 use subjects::{Subjects, read_model};
-pub use tier::Tier;
 
 use crate::backend::Conditions;
-use crate::threads::map_on_threads;
+use crate::threads::map_with_progress;
 use crate::trial::Judged;
-use crate::{Architecture, Backend, Card, CudaKernels, Entrant, Op, Outcome, with_architecture};
-use dsconform_validate::fingerprint;
-
-/// What to check. The default is everything that can run on this machine.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct CheckOptions {
-    /// Runs the cases that any of these selects; all if there are none.
-    pub filters: Vec<String>,
-    /// Runs these backends. With none, and no candidates, it runs all that are available.
-    pub backends: Vec<Backend>,
-    /// Kernels of your own, at most one for each operation. They run as the backend `candidate`.
-    pub candidates: Vec<Manifest>,
-    /// A model's config or checkpoint. Cases of its sizes and settings run in place of the built-in ones.
-    pub config: Option<PathBuf>,
-    /// Sizes and features, as in `length=32768,queries=4`. Cases of that shape run in place of the built-in ones.
-    pub shape: Option<String>,
-    /// Seeds the inputs, the judge's replicas and the emulator's warp order.
-    pub seed: u64,
-    /// How much is checked.
-    pub tier: Tier,
-    /// Runs one part of the selection.
-    pub shard: Option<Shard>,
-    /// The card that the emulator imitates; by default the one that the PTX targets.
-    pub card: Option<Card>,
-    /// Cases that must run.
-    pub required: CaseList,
-    /// Cases that are known to fail.
-    pub expected_failures: CaseList,
-    /// An earlier result. A kernel whose error has grown markedly since then fails.
-    pub baseline: Option<Baseline>,
-    /// Where to save the first failures of each kernel, shrunk.
-    pub save_failures: Option<PathBuf>,
-    /// Saved cases to run in place of the built-in ones.
-    pub replay: Vec<PathBuf>,
-    /// The known faults are not tried on a failure.
-    pub skips_diagnosis: bool,
-}
+use crate::{Architecture, Backend, CudaKernels, Entrant, Op, Outcome, with_architecture};
 
 /// Runs the selected cases. `progress` is told how many are done, and of how many.
 ///
@@ -97,7 +58,8 @@ fn check_subjects(
     subjects: &Subjects,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<CheckReport> {
-    let (goldens, casts) = (Golden::all()?, Cast::all()?);
+    let goldens = Golden::all()?;
+    let casts = Cast::all()?;
     let backends = backends(options, subjects)?;
     let known = match &options.replay[..] {
         [] => catalogue(&goldens, &casts, &backends, options, subjects)?,
@@ -124,11 +86,8 @@ fn check_subjects(
     {
         match outcome {
             Outcome::Unsupported(reason) => {
-                skipped.push(Skipped {
-                    name: entry.name.clone(),
-                    backend: entry.backend.to_string(),
-                    reason,
-                });
+                let backend = entry.backend.to_string();
+                skipped.push(Skipped { name: entry.name.clone(), backend, reason });
             }
             outcome => {
                 cases.push(record(entry, outcome));
@@ -145,11 +104,8 @@ fn check_subjects(
     let entries = Vec::from_iter(runs.iter().map(|&(entry, _)| entry));
     let mut report = CheckReport::new(options.seed, cases, skipped);
     report.coverage = coverage::of(&own, &report.cases, &report.skipped);
-    entrants::account_for(
-        subjects.entrants,
-        Shares { own: &own, others: &others, ran: &entries },
-        &mut report,
-    );
+    let shares = Shares { own: &own, others: &others, ran: &entries };
+    entrants::account_for(subjects.entrants, shares, &mut report);
     let names = Vec::from_iter(selected.iter().map(|entry| (&entry.name, entry.backend.name())));
     report.selection = fingerprint(&(names, options.tier.runs(), options.card.map(|card| card.to_string())))?;
     if let Some(shape) = &options.shape {
@@ -236,15 +192,13 @@ fn run_all(
 ) -> Vec<(Outcome, Option<Judged>)> {
     // A fault on a GPU ends its context, so it must be clear which case was running.
     let threads = if uses_gpu(entries) { 1 } else { rayon::current_num_threads() };
-    let done = AtomicUsize::new(0);
-    map_on_threads(entries, threads, |entry| {
+    map_with_progress(entries, threads, progress, |entry| {
         let (outcome, judged) = entry.run(options);
         // A generated case's name may mean another call on another backend.
         let chosen = entry.kernel_case().filter(|_| entry.generated().is_none());
         if let (Some(distances), Some((op, _)), Some(judged)) = (distances, chosen, &judged) {
             distances.add(entry.backend, op, &entry.name, &judged.finished);
         }
-        progress(done.fetch_add(1, Ordering::Relaxed) + 1, entries.len());
         let judged = judged.filter(|_| matches!(outcome, Outcome::Breached(..)));
         (outcome, judged)
     })

@@ -4,6 +4,7 @@ use dsconform_tensor::Call;
 
 use crate::Op;
 use crate::ops::slices::{take, tensor_named};
+use crate::same_bytes::have_same_bytes;
 
 /// Shrinking stops after this many calls, however far it has come.
 const MAX_TRIES: usize = 200;
@@ -21,16 +22,13 @@ pub(super) fn shrink(op: &dyn Op, mut call: Call, mut fails: impl FnMut(&Call) -
         Vec::from_iter(groups.map(|group| Vec::from_iter(group.iter().flat_map(|own| domain.along(own)))));
     loop {
         let halved = axes.iter().flat_map(|axis| halves(&call, axis));
-        let simpler = op.simpler(&call).unwrap_or_default().into_iter().filter(|other| differs(other, &call));
+        let simpler =
+            op.simpler(&call).unwrap_or_default().into_iter().filter(|other| !have_same_bytes(other, &call));
         match halved.chain(simpler).find(&mut is_kept) {
             Some(smaller) => call = smaller,
             None => return call,
         }
     }
-}
-
-fn differs(a: &Call, b: &Call) -> bool {
-    !crate::trial::have_same_bytes(a, b)
 }
 
 /// The call with only the first half of `axis`, and with only the second.
@@ -70,7 +68,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         saved::save(file.path(), case, &small).unwrap();
         let loaded = saved::load(file.path()).unwrap().1.call(7);
-        assert!(!differs(&loaded, &small) && loaded.settings.iter().eq(small.settings.iter()));
+        assert!(have_same_bytes(&loaded, &small) && loaded.settings.iter().eq(small.settings.iter()));
         assert!(fails(&loaded));
         let sound = try_call(op, &loaded, &mut CpuKernels, 0);
         assert!(matches!(sound, Outcome::Held(_)), "{sound:?}");

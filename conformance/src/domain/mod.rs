@@ -6,7 +6,6 @@
 mod point;
 
 use dsconform_kernels::cuda::Roof;
-use dsconform_tensor::DType;
 
 pub use point::{Coordinate, Point};
 
@@ -35,6 +34,8 @@ pub struct Domain {
     pub main_outputs: &'static [&'static str],
     /// Whether its launches must stay right when a CUDA graph replays them on other lengths.
     pub is_graphed: bool,
+    /// The values that a kernel may round to the activation type, under the names that the reference probes.
+    pub(crate) rounded: &'static [&'static str],
     /// The labels of the chosen cases that have a published model's shape and settings.
     pub published_cases: &'static [&'static str],
     /// The small inputs that every token reads. They stay in L2, so their traffic counts once.
@@ -53,6 +54,7 @@ impl Default for Domain {
             independent: &[],
             reducible: &[],
             main_outputs: &["out"],
+            rounded: &["out"],
             is_graphed: false,
             published_cases: &[],
             resident: &[],
@@ -246,9 +248,4 @@ impl Far {
     pub(crate) const fn rows(dimensions: &'static [&'static str], needs: &'static str) -> Self {
         Self { dimensions, most: LONGEST_CONTEXT, widest: usize::MAX, is_idle: false, needs }
     }
-}
-
-/// The activation type of the feature `dtype`.
-pub(crate) fn dtype_of(point: &Point) -> DType {
-    point.text("dtype").parse().expect("the feature's values are types")
 }

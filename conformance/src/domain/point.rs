@@ -53,12 +53,15 @@ impl Domain {
                 let names = Vec::from_iter(self.coordinates().map(|own| self.name_of(own)));
                 format!("there is no `{name}`; the names are {}", names.join(", "))
             })?;
-            Ok((
-                coordinate,
-                self.parse_value(coordinate, value).with_context(|| format!("`{name}={value}`"))?,
-            ))
+            let value = self.parse_value(coordinate, value).with_context(|| format!("`{name}={value}`"))?;
+            Ok((coordinate, value))
         };
         text.split(',').filter(|part| !part.trim().is_empty()).map(assignment).collect()
+    }
+
+    /// Parses the `needs` of one of the domain's own axes or far dimensions.
+    pub(crate) fn needed(&self, needs: &str) -> Vec<(Coordinate, usize)> {
+        self.parse(needs).expect("`needs` names values of its own domain")
     }
 
     fn parse_value(&self, coordinate: Coordinate, text: &str) -> Result<usize> {
@@ -140,6 +143,11 @@ impl Point {
 
     pub(crate) fn has(&self, name: &str) -> bool {
         matches!(self.text(name), "yes" | "true")
+    }
+
+    /// The activation type.
+    pub(crate) fn dtype(&self) -> DType {
+        self.text("dtype").parse().expect("the feature's values are types")
     }
 
     pub(crate) fn number(&self, name: &str) -> f64 {

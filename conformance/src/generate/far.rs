@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use dsconform_tensor::Call;
 
-use super::{Generation, Kind};
+use super::generation::Generation;
+use super::plan::Kind;
 use crate::Backend;
 use crate::domain::{Coordinate, Far, Point};
-use crate::hollow::{Lengthening, extent};
-use crate::ops::slices::tensor_named;
+use crate::hollow::Lengthening;
+use crate::ops::slices::{extent, tensor_named};
 
 /// Far enough past 2^32 elements that an offset which wraps does not land on the first rows.
 const TARGET_ELEMENTS: usize = 5 << 30;
@@ -86,7 +87,7 @@ impl Generation<'_> {
 
     pub(super) fn reach(&mut self, far: &Far) {
         let domain = self.anchor.domain.clone();
-        let needed = domain.parse(far.needs).expect("a far dimension needs values of its domain");
+        let needed = domain.needed(far.needs);
         let mut covered = BTreeSet::new();
         for (tensor, _) in far.dimensions.iter().flat_map(|own| domain.along(own)) {
             let needed = [needed.clone(), self.having(&self.search.origin.with(&needed), tensor)].concat();
@@ -118,9 +119,8 @@ impl Generation<'_> {
             if passed.iter().any(|(name, _)| *name == tensor)
                 && lengthening.apply(&point.domain, &sketch).is_ok_and(is_taken)
             {
-                covered.extend(
-                    passed.iter().filter(|&&(_, elements)| elements > 1 << 32).map(|&(name, _)| name),
-                );
+                let past_2_32 = passed.iter().filter(|&&(_, elements)| elements > 1 << 32);
+                covered.extend(past_2_32.map(|&(name, _)| name));
                 let label = format!("far-{}-of-{tensor}", far.dimensions[0]);
                 self.add_as(&label, point, Kind::Far(lengthening, passed));
             }

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use dsconform_tensor::Generator;
 
+use super::Effort;
+use super::generation::Generation;
 use super::search::Search;
-use super::{Effort, Generation};
 use crate::domain::{Coordinate, Point};
 
 type Value = (Coordinate, usize);
@@ -20,9 +21,8 @@ pub(super) fn witnesses(search: &Search, anchor: &Point) -> Vec<(Value, Point)> 
         for &value in search.values(coordinate) {
             let is_spare = matches!(coordinate, Coordinate::Axis(index) if !anchor.domain.axes[index].small.contains(&value));
             if !(is_spare && found.len() >= LEAST_SIZES) {
-                found.extend(
-                    search.anywhere(anchor, &[(coordinate, value)]).map(|point| ((coordinate, value), point)),
-                );
+                let point = search.anywhere(anchor, &[(coordinate, value)]);
+                found.extend(point.map(|point| ((coordinate, value), point)));
             }
         }
         found

@@ -2,7 +2,8 @@
 
 use dsconform_tensor::Call;
 
-use super::{Generation, Kind};
+use super::generation::{Generation, variant_suffix};
+use super::plan::Kind;
 use crate::Backend;
 use crate::domain::{Coordinate, Point};
 
@@ -49,7 +50,7 @@ impl Generation<'_> {
         let others = self.most_varied(if self.effort.is_thorough { 2 } else { 0 }, 0);
         let starts = Vec::from_iter([self.enlarged(&self.anchor)].into_iter().chain(others));
         for (variant, point) in starts.into_iter().enumerate() {
-            let suffix = if variant > 0 { format!("-with-features-{variant}") } else { String::new() };
+            let suffix = variant_suffix(variant);
             let small = self.anchor.clone();
             let large = self.enlarged(&point);
             let runs = [
@@ -79,11 +80,8 @@ impl Generation<'_> {
             [("full-width", self.full_width(&self.anchor, true)), ("batch", self.enlarged(&self.anchor))];
         for (label, point) in points {
             for threads in THREADS.into_iter().skip(if self.effort.is_thorough { 0 } else { 1 }) {
-                self.add_as(
-                    &format!("{label}-on-{threads}-threads"),
-                    point.clone(),
-                    Kind::OnThreads(threads),
-                );
+                let label = format!("{label}-on-{threads}-threads");
+                self.add_as(&label, point.clone(), Kind::OnThreads(threads));
             }
         }
     }

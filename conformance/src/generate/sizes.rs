@@ -1,6 +1,6 @@
 //! Cases that take one axis to a serving size, or all widths at once, with the rest as small as the kernel allows.
 
-use super::Generation;
+use super::generation::{Generation, variant_suffix};
 use super::pairs::features_of;
 use crate::domain::{Axis, Coordinate, Point};
 
@@ -16,10 +16,6 @@ const BATCHES: [usize; 3] = [1, 19, 300];
 const LONG: usize = 8200;
 
 impl Generation<'_> {
-    pub(super) fn fits(&self, point: &Point, cost: f64) -> bool {
-        self.search.cost(self.effort, point) <= cost && self.search.admits(point)
-    }
-
     /// A size up to `most` that a count cannot pass at this `cost`. It is found from below, since large sketches are slow.
     fn bound(&self, point: &Point, index: usize, most: usize, cost: f64) -> usize {
         let cost_at = |size| self.search.cost(self.effort, &point.with(&[(Coordinate::Axis(index), size)]));
@@ -32,8 +28,7 @@ impl Generation<'_> {
     /// The point near `start` that has `size` on an axis, and whatever that needs if the kernel takes it at this `cost`.
     fn at_size(&self, start: &Point, index: usize, size: usize, cost: f64) -> Option<Point> {
         let own = (Coordinate::Axis(index), size);
-        let needs = start.domain.axes[index].needs;
-        let needed = start.domain.parse(needs).expect("an axis needs values of its domain");
+        let needed = start.domain.needed(start.domain.axes[index].needs);
         // Large sketches are slow, so everything else is settled at the start's own size.
         let prepared = self.search.near(start, &needed).unwrap_or(start.clone());
         let point = match start.domain.axes[index].is_count() {
@@ -47,7 +42,7 @@ impl Generation<'_> {
     pub(super) fn stretch(&mut self, index: usize) {
         let axis = self.anchor.domain.axes[index];
         let anchor = self.anchor.clone();
-        let needed = anchor.domain.parse(axis.needs).expect("an axis needs values of its domain");
+        let needed = anchor.domain.needed(axis.needs);
         let start = self.search.near(&anchor, &needed).unwrap_or(anchor.clone());
         // Past the last threshold, more rows of the same kind can only outgrow an offset, which the far cases try.
         let has_far = anchor.domain.far.iter().any(|far| far.needs.starts_with(axis.name));
@@ -66,10 +61,10 @@ impl Generation<'_> {
 
         let reached = limit.get(Coordinate::Axis(index));
         sizes.retain(|&size| size < reached && self.effort.is_thorough);
-        self.add_size(&axis, limit, 1);
+        self.add_size(&axis, limit, 0);
         for &size in &sizes {
             let point = self.at_size(&anchor, index, size, cost / 8.0);
-            point.into_iter().for_each(|point| self.add_size(&axis, point, 1));
+            point.into_iter().for_each(|point| self.add_size(&axis, point, 0));
         }
         if self.effort.is_thorough {
             sizes.iter().chain([&reached]).for_each(|&size| self.add_variants(index, size, size == reached));
@@ -80,14 +75,13 @@ impl Generation<'_> {
             };
             for size in swept.into_iter().filter(|&size| size < reached) {
                 let point = self.at_size(&anchor, index, size, self.effort.for_variant());
-                point.into_iter().for_each(|point| self.add_size(&axis, point, 1));
+                point.into_iter().for_each(|point| self.add_size(&axis, point, 0));
             }
         }
     }
 
     fn add_size(&mut self, axis: &Axis, point: Point, variant: usize) {
-        let suffix = if variant > 1 { format!("-with-features-{}", variant - 1) } else { String::new() };
-        self.add(&format!("{}-{}{suffix}", axis.name, point.size(axis.name)), point);
+        self.add(&format!("{}-{}{}", axis.name, point.size(axis.name), variant_suffix(variant)), point);
     }
 
     /// The same size with other features.
@@ -106,7 +100,7 @@ impl Generation<'_> {
                     if is_worth_more { self.effort.for_limit() / 4.0 } else { self.effort.for_variant() };
                 self.at_size(&smallest, index, size, cost)
             });
-            point.into_iter().for_each(|point| self.add_size(&axis, point, variant + 1));
+            point.into_iter().for_each(|point| self.add_size(&axis, point, variant));
         }
     }
 
@@ -162,7 +156,7 @@ impl Generation<'_> {
         let wide =
             starts.enumerate().map(|(variant, start)| (variant, self.full_width(&start, variant == 2)));
         for (variant, wide) in Vec::from_iter(wide) {
-            let suffix = if variant > 0 { format!("-with-features-{variant}") } else { String::new() };
+            let suffix = variant_suffix(variant);
             let batches = BATCHES.into_iter().take(if is_thorough { BATCHES.len() } else { 1 });
             // With other features, a decode step adds little to a token and a prefill.
             let batches = batches.step_by(if variant > 0 { 2 } else { 1 });

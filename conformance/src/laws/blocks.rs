@@ -41,11 +41,8 @@ pub fn layouts_agree(probe: &Probe, rotary: &Rotary, seed: u64) -> Result<Outcom
         |x: &Tensor| Layout::Interleaved.unpair(x).and_then(|(a, b)| Layout::HalfSplit.pair(&a, &b));
     let x = random(seed, "x", &[TOKENS, 1, rotary.width])?;
     let interleaved = rotate(probe, &in_layout(Layout::Interleaved), &x, 3)?;
-    agree(
-        "rotated",
-        &to_halves(&interleaved)?,
-        &rotate(probe, &in_layout(Layout::HalfSplit), &to_halves(&x)?, 3)?,
-    )
+    let half_split = rotate(probe, &in_layout(Layout::HalfSplit), &to_halves(&x)?, 3)?;
+    agree("rotated", &to_halves(&interleaved)?, &half_split)
 }
 
 /// A pre step that is handed `ν` by the post step before it equals one that normalises the streams itself.

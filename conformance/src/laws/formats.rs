@@ -70,10 +70,6 @@ pub fn cache_round_trips(
         entry[plain..].iter_mut().for_each(|value| *value = FloatFormat::BF16.round(*value));
     }
     corrupt(&mut cache);
-    identical(
-        "entries",
-        width,
-        entries,
-        (0..tokens).flat_map(|index| layout.read(&cache, page_size, index)).collect(),
-    )
+    let read_back = (0..tokens).flat_map(|index| layout.read(&cache, page_size, index));
+    identical("entries", width, entries, read_back.collect())
 }

@@ -10,9 +10,9 @@ use dsconform_tensor::{Call, DType, Generator, Tensor};
 
 use crate::candidate::kernel_error;
 use crate::ops::rotary;
-use crate::ops::slices::{place, slice};
-use crate::trial::with_shorter_lengths;
-use crate::{Candidate, Case, OPS, Op, Outcome, try_call};
+use crate::ops::slices::{place, take};
+use crate::trial::{clear_unused_pages, with_shorter_lengths};
+use crate::{Candidate, Case, Op, Outcome, op_named, try_call};
 
 /// Fills the outputs of a call to the named operation, by way of other calls.
 type Detour = fn(&mut dyn Candidate, &str, &mut Call) -> Result<()>;
@@ -34,33 +34,28 @@ const fn law(name: &'static str, case: &'static str, detour: Detour) -> KernelLa
     KernelLaw { name, case, detour, is_exact: false, prepare: |_| {} }
 }
 
+const fn exact_law(name: &'static str, case: &'static str, detour: Detour) -> KernelLaw {
+    KernelLaw { is_exact: true, ..law(name, case, detour) }
+}
+
 const DECODE: &str = "mla/decode/32-heads-3-queries.bf16";
 /// How far apart the two positions of a token are.
 const SHIFT: usize = 4099;
 
 /// Every law of kernels.
 pub const KERNEL_LAWS: &[KernelLaw] = &[
-    KernelLaw { is_exact: true, ..law("mla/law/page-order", DECODE, with_pages_moved) },
-    KernelLaw { is_exact: true, ..law("mla/law/later-keys-change-nothing", DECODE, with_last_key_changed) },
+    exact_law("mla/law/page-order", DECODE, with_pages_moved),
+    exact_law("mla/law/later-keys-change-nothing", DECODE, with_last_key_changed),
     law("mla/law/split-count", DECODE, with_more_splits),
     law("mla/law/queries-equal-single-ones", DECODE, query_by_query),
     law("mla/law/batch-neighbours", DECODE, row_by_row),
-    KernelLaw {
-        is_exact: true,
-        ..law("mla/law/graph-replay", "mla/decode/16-heads-ragged.bf16", after_shorter_lengths)
-    },
-    KernelLaw {
-        is_exact: true,
-        ..law(
-            "mla/law/sparse-graph-replay",
-            "mla/sparse/packed-13-heads-one-block.bf16",
-            after_shorter_lengths,
-        )
-    },
-    KernelLaw {
-        is_exact: true,
-        ..law("indexer/law/graph-replay", "indexer/scores/ragged.bf16", after_shorter_lengths)
-    },
+    exact_law("mla/law/graph-replay", "mla/decode/16-heads-ragged.bf16", after_shorter_lengths),
+    exact_law(
+        "mla/law/sparse-graph-replay",
+        "mla/sparse/packed-13-heads-one-block.bf16",
+        after_shorter_lengths,
+    ),
+    exact_law("indexer/law/graph-replay", "indexer/scores/ragged.bf16", after_shorter_lengths),
     law("rope/law/batch-neighbours", "rope/append/padded-strided.bf16", row_by_row),
     KernelLaw {
         prepare: |call| shift_positions(call, SHIFT as f64),
@@ -80,8 +75,9 @@ pub const KERNEL_LAWS: &[KernelLaw] = &[
 impl KernelLaw {
     /// The operation.
     pub fn op(&self) -> &'static dyn Op {
-        *OPS.iter()
-            .find(|op| self.case.rsplit_once('/').is_some_and(|(own, _)| own == op.name()))
+        self.case
+            .rsplit_once('/')
+            .and_then(|(op, _)| op_named(op))
             .expect("a law names a case of an operation")
     }
 
@@ -146,7 +142,7 @@ fn part(
     let mut part = call.clone();
     for (_, tensor) in part.inputs.iter_mut().chain(part.outputs.iter_mut()).filter(|(name, _)| is_cut(name))
     {
-        *tensor = slice(tensor, axis, index);
+        *tensor = take(tensor, axis, &[index]);
     }
     edit(&mut part)?;
     candidate.run(op, &mut part)?;
@@ -171,25 +167,14 @@ fn row_by_row(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Resul
 /// Each query alone, with the cache ending at its own token.
 fn query_by_query(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     let [_, queries, _, _] = call.inputs.dims("q")?;
-    let [_, page_size, _] = call.inputs.dims("cache")?;
+    let is_cut = |name: &str| ["q", "out", "lse"].contains(&name);
     (0..queries).try_for_each(|query| {
-        part(
-            candidate,
-            op,
-            call,
-            (1, query),
-            |name| ["q", "out", "lse"].contains(&name),
-            |single| {
-                let [lengths, table] = single.inputs.require_mut(["lengths", "page_table"])?;
-                lengths.rewrite(|_, length| (length - (queries - 1 - query) as f64).max(0.0));
-                let lengths = lengths.to_f64();
-                let width = table.row_len();
-                table.rewrite(|at, page| {
-                    if ((at % width * page_size) as f64) < lengths[at / width] { page } else { -1.0 }
-                });
-                Ok(())
-            },
-        )
+        part(candidate, op, call, (1, query), is_cut, |single| {
+            let [lengths] = single.inputs.require_mut(["lengths"])?;
+            lengths.rewrite(|_, length| (length - (queries - 1 - query) as f64).max(0.0));
+            clear_unused_pages(single);
+            Ok(())
+        })
     })
 }
 
@@ -240,7 +225,7 @@ fn with_last_key_changed(candidate: &mut dyn Candidate, op: &str, call: &mut Cal
     })?;
     for (name, output) in call.outputs.iter_mut() {
         let last = output.shape()[1] - 1;
-        place(output, 1, last, &slice(direct.outputs.require(name)?, 1, last));
+        place(output, 1, last, &take(direct.outputs.require(name)?, 1, &[last]));
     }
     Ok(())
 }

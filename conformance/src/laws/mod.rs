@@ -11,6 +11,7 @@ mod presets;
 mod subject;
 
 use anyhow::Result;
+use dsconform_judge::{Computation, Observation, Precision, compare};
 use dsconform_reference::Tensor;
 use dsconform_reference::math::values;
 use dsconform_tensor::DType;
@@ -27,7 +28,6 @@ pub(crate) use presets::{Law, laws};
 pub use subject::Subject;
 
 use crate::Outcome;
-use dsconform_judge::{Computation, Observation, Precision, compare};
 
 /// Float64 rounds to 1e-16. This leaves a factor of a million for sums, depth and large angles, and is still a
 /// thousand times finer than float32.

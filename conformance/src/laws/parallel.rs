@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use dsconform_reference::blocks::moe::Experts;
 use dsconform_reference::blocks::swiglu::swiglu;
+use dsconform_reference::stage::{Owner, has_ending};
 use dsconform_reference::{Attention, Chunk, FeedForward, Model, Probe, Scope, State, Tensor, weight_specs};
 use dsconform_tensor::Generator;
 
@@ -17,7 +18,7 @@ use crate::Outcome;
 pub fn tensor_shards_recombine(subject: &Subject, ranks: usize) -> Result<Outcome> {
     let ending_in = |tape: &Tape, endings: [&str; 2]| {
         let values = tape.values.take().into_iter();
-        BTreeMap::from_iter(values.filter(|(name, _)| endings.iter().any(|ending| name.ends_with(ending))))
+        BTreeMap::from_iter(values.filter(|(name, _)| endings.iter().any(|ending| has_ending(name, ending))))
     };
     let run = |subject: &Subject, inputs: &BTreeMap<String, Tensor>, endings| {
         let mut tape = subject.tape();
@@ -25,12 +26,10 @@ pub fn tensor_shards_recombine(subject: &Subject, ranks: usize) -> Result<Outcom
         subject.prefill_through(&tape)?;
         anyhow::Ok(ending_in(&tape, endings))
     };
-    let inputs = run(subject, &BTreeMap::new(), [".attn_in", ".ffn_in"])?;
+    let inputs = run(subject, &BTreeMap::new(), ["attn_in", "ffn_in"])?;
     let outputs = |subject: &Subject| {
-        anyhow::Ok(Tensor::stack(
-            &Vec::from_iter(run(subject, &inputs, [".attn_out", ".ffn_out"])?.into_values()),
-            0,
-        )?)
+        let outputs = run(subject, &inputs, ["attn_out", "ffn_out"])?;
+        anyhow::Ok(Tensor::stack(&Vec::from_iter(outputs.into_values()), 0)?)
     };
     let shards =
         (0..ranks).map(|rank| outputs(&tensor_shard(subject, rank, ranks)?)).collect::<Result<Vec<_>>>()?;
@@ -61,7 +60,7 @@ fn tensor_shard<'a>(subject: &Subject<'a>, rank: usize, ranks: usize) -> Result<
         let weight = shard.weights.0.get_mut(&spec.name).context("a shard has the whole model's weights")?;
         if let Some(axis) = (0..spec.shape.len()).find(|&axis| spec.shape[axis] != weight.dims()[axis]) {
             *weight = weight.narrow(axis, rank * spec.shape[axis], spec.shape[axis])?;
-        } else if rank > 0 && spec.name.ends_with("attn.wo.bias") {
+        } else if rank > 0 && has_ending(&spec.name, "attn.wo.bias") {
             *weight = weight.zeros_like()?;
         }
     }
@@ -131,7 +130,7 @@ pub fn pipeline_stages_recombine(
     let mut batches = subject.chunks(lengths).into_iter().map(embedded).collect::<Result<Vec<_>>>()?;
     for stage in Vec::from_iter(0..settings.layers.len()).chunks(layers_per_stage) {
         let mut weights = subject.weights.0.clone();
-        weights.retain(|name, _| stage.iter().any(|index| name.starts_with(&format!("layers.{index}."))));
+        weights.retain(|name, _| Owner::layer_of(name).is_some_and(|layer| stage.contains(&layer)));
         let model = Model { settings, weights: &weights };
         let mut state = State::default();
         for (stream, chunk) in &mut batches {

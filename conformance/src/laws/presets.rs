@@ -68,38 +68,22 @@ fn rotary() -> Result<Rotary> {
 
 pub(crate) fn laws() -> Vec<Law> {
     let llama_4 = json!({"llama_4_scaling": {"beta": 0.3, "original_max_position_embeddings": 5}});
+    let no_query_rank = json!({"q_lora_rank": null});
+    let window_only = json!({"compress_ratios": [0, 0, 0], "hc_mult": 3});
+    let two_mtp_modules = json!({"num_nextn_predict_layers": 2});
+    let absorbed = absorbed_equals_expanded;
     let fp8 = |rule| Quantizer::fp8(128, rule);
     let mut laws = vec![
-        on_preset("mla/law/absorbed-equals-expanded", Family::V3, llama_4.clone(), absorbed_equals_expanded),
-        on_preset(
-            "mla/law/absorbed-equals-expanded-no-query-rank",
-            Family::V2,
-            json!({"q_lora_rank": null}),
-            absorbed_equals_expanded,
-        ),
-        on_preset("indexer/law/absorbed-equals-expanded", Family::V32, json!({}), absorbed_equals_expanded),
+        on_preset("mla/law/absorbed-equals-expanded", Family::V3, llama_4.clone(), absorbed),
+        on_preset("mla/law/absorbed-equals-expanded-no-query-rank", Family::V2, no_query_rank, absorbed),
+        on_preset("indexer/law/absorbed-equals-expanded", Family::V32, json!({}), absorbed),
         on_preset("rope/law/llama-4-decode-equals-prefill", Family::V3, llama_4, CHUNKS),
         on_preset("fp16/law/scaling-changes-epsilon", Family::V2, json!({}), |subject| {
             scaling_changes_epsilon(subject, 16.0)
         }),
-        on_preset(
-            "hc/law/decode-equals-prefill",
-            Family::V4,
-            json!({"compress_ratios": [0, 0, 0], "hc_mult": 3}),
-            CHUNKS,
-        ),
-        on_preset(
-            "mtp/law/decode-equals-prefill",
-            Family::V3,
-            json!({"num_nextn_predict_layers": 2}),
-            CHUNKS,
-        ),
-        on_preset(
-            "mtp/law/v4-decode-equals-prefill",
-            Family::V4,
-            json!({"num_nextn_predict_layers": 2}),
-            CHUNKS,
-        ),
+        on_preset("hc/law/decode-equals-prefill", Family::V4, window_only, CHUNKS),
+        on_preset("mtp/law/decode-equals-prefill", Family::V3, two_mtp_modules.clone(), CHUNKS),
+        on_preset("mtp/law/v4-decode-equals-prefill", Family::V4, two_mtp_modules, CHUNKS),
         law("indexer/law/quantized-decode-equals-prefill", |seed| {
             CHUNKS(&Subject::new(quantized(Family::V32)?, TOKENS, seed)?)
         }),

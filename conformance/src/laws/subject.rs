@@ -61,12 +61,7 @@ impl<'a> Subject<'a> {
     }
 
     pub(super) fn tape(&self) -> Tape<'a> {
-        Tape {
-            fault: self.fault,
-            imposed: HashMap::new(),
-            values: RefCell::default(),
-            choices: RefCell::default(),
-        }
+        Tape { fault: self.fault, ..Tape::default() }
     }
 
     /// The logits of `length` tokens from `start` on, each row followed by those of the prediction modules.
@@ -105,6 +100,7 @@ impl<'a> Subject<'a> {
 }
 
 /// Applies the subject's fault, imposes some values, and keeps the latest value and choice of every name.
+#[derive(Default)]
 pub(super) struct Tape<'a> {
     fault: Option<&'a dyn Hook>,
     pub(super) imposed: HashMap<String, Tensor>,

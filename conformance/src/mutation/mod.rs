@@ -2,8 +2,6 @@
 
 mod mutants;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use anyhow::{Context, Result, bail, ensure};
 use dsconform_kernels::cuda::CudaKernel;
 use dsconform_kernels::device::{EmulatedDevice, StandIn};
@@ -12,9 +10,10 @@ use dsconform_reports::{Fate, MutantResult, MutantsReport};
 use dsconform_tensor::{Call, Generator};
 
 use crate::generate::cheap_calls;
+use crate::same_bytes::have_same_bytes;
 use crate::support::BuiltIn;
-use crate::threads::map_on_threads;
-use crate::trial::{assess, have_same_bytes};
+use crate::threads::{map_on_threads, map_with_progress};
+use crate::trial::assess;
 use crate::{Backend, Case, Effort, Op, Outcome, Tier, op_named};
 use mutants::{Mutant, all_mutants, sample};
 
@@ -77,11 +76,8 @@ pub fn try_mutants(
     let mut baselines = baselines.into_iter().filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
     baselines.sort_by_key(|baseline| baseline.instructions);
 
-    let done = AtomicUsize::new(0);
-    let results = map_on_threads(&chosen, threads, |(module, text, mutant)| {
-        let result = try_mutant(module, text, mutant, &baselines, *seed).with_context(|| id(module, mutant));
-        progress(done.fetch_add(1, Ordering::Relaxed) + 1, chosen.len());
-        result
+    let results = map_with_progress(&chosen, threads, progress, |(module, text, mutant)| {
+        try_mutant(module, text, mutant, &baselines, *seed).with_context(|| id(module, mutant))
     });
     Ok(MutantsReport::new(*seed, results.into_iter().collect::<Result<_>>()?))
 }
@@ -120,15 +116,8 @@ fn baseline(
     let outcome = assess(op, &call, &finished, seed)?;
     ensure!(matches!(outcome, Outcome::Held(_)), "{} fails with no mutant: {outcome:?}", case.name);
     let instructions = device.counters().iter().map(|counters| counters.warp_instructions).sum();
-    Ok(Some(Baseline {
-        kernel,
-        op,
-        case: case.clone(),
-        call,
-        finished,
-        entries: launches.into_iter().map(|launch| launch.entry).collect(),
-        instructions,
-    }))
+    let entries = launches.into_iter().map(|launch| launch.entry).collect();
+    Ok(Some(Baseline { kernel, op, case: case.clone(), call, finished, entries, instructions }))
 }
 
 fn try_mutant(

@@ -1,17 +1,8 @@
 //! `fp16/add_norm`: scale, residual add and RMSNorm, fused.
 
-use anyhow::Result;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::norm::rms_norm;
-use dsconform_tensor::{Call, DType};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{exact_input, observed};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, EPSILON, Far, Feature, HIDDEN_SIZES, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Observation, Precision};
+use super::prelude::*;
 
 pub(super) struct AddNorm;
 
@@ -46,6 +37,8 @@ const PLAIN: Residual = Residual {
     zero_row: false,
     row_gap: 0,
 };
+
+const V2_SCALED: Residual = Residual { hidden: 5120, x_scale: 1.0 / 16.0, ..PLAIN };
 
 /// Each term fits in fp16, whose largest value is 65504, and their sum of about 100000 does not.
 const OVERFLOWING: Residual = Residual { hidden: 5120, magnitude: 300.0, outliers: Some(50_000.0), ..PLAIN };
@@ -93,6 +86,7 @@ impl Op for AddNorm {
             far: vec![Far::TOKENS],
             independent: &["tokens"],
             reducible: &[&["hidden"]],
+            rounded: &["out", "residual_out"],
             published_cases: &["v2-scaled", "v3-first-layer"],
             resident: &["weight"],
             ..Domain::new(tensors, axes, features)
@@ -114,7 +108,7 @@ impl Op for AddNorm {
     fn cases(&self) -> Vec<Case> {
         let shapes = [
             ("v2-lite", Residual { hidden: 2048, tokens: 19, zero_row: true, ..PLAIN }),
-            ("v2-scaled", Residual { hidden: 5120, x_scale: 1.0 / 16.0, ..PLAIN }),
+            ("v2-scaled", V2_SCALED),
             ("v3-first-layer", Residual { x_scale: 0.4, residual_scale: 0.4, ..PLAIN }),
             (
                 "small-activations",
@@ -153,18 +147,13 @@ impl Op for AddNorm {
         Case::of_model(self.name(), &DTYPES, shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v2-lite-decode-32-tokens", Residual { tokens: 32, hidden: 2048, ..PLAIN }),
-            ("v3-decode-32-tokens", Residual { tokens: 32, x_scale: 0.4, ..PLAIN }),
-            ("v3-prefill-2048-tokens", Residual { tokens: 2048, x_scale: 0.4, ..PLAIN }),
-            ("v2-prefill-2048-tokens", Residual { tokens: 2048, hidden: 5120, x_scale: 1.0 / 16.0, ..PLAIN }),
-        ];
-        Case::table(self.name(), &[DType::F16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(self.name(), "v3", DType::F16, PLAIN))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::F16)
+            .benchmark("v2-lite-decode-32-tokens", Residual { tokens: 32, hidden: 2048, ..PLAIN })
+            .benchmark("v3-decode-32-tokens", Residual { tokens: 32, x_scale: 0.4, ..PLAIN })
+            .benchmark("v3-prefill-2048-tokens", Residual { tokens: 2048, x_scale: 0.4, ..PLAIN })
+            .benchmark("v2-prefill-2048-tokens", Residual { tokens: 2048, ..V2_SCALED })
+            .memory_bound("v3", PLAIN)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -181,10 +170,6 @@ impl Op for AddNorm {
             probe.given("residual_out", sum.clone())?;
             probe.given("out", rms_norm(probe, &sum, Some(&weight), epsilon)?).map(drop)
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("x")?.dtype(), &["out", "residual_out"]))
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {

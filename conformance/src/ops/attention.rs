@@ -1,13 +1,13 @@
 //! What the attention operations share.
 
 use anyhow::Result;
+use dsconform_judge::{Accumulator, Evidence, Precision, Storage};
 use dsconform_reference::math::tensor;
 use dsconform_reference::{Probe, Tensor as Exact};
 use dsconform_tensor::{Call, DType};
 
 use super::reading::observed;
 use crate::domain::{Axis, Feature, HEAD_COUNTS, Point};
-use dsconform_judge::{Accumulator, Evidence, Precision, Storage};
 
 pub(super) const LATENT: usize = 512;
 pub(super) const ENTRY: usize = 576;

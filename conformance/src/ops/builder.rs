@@ -23,8 +23,9 @@ pub(super) struct CallBuilder {
 }
 
 /// Which tokens of a batch are padding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Padding {
+    #[default]
     None,
     EveryThird,
     /// All but the last, or the first 40.
@@ -118,12 +119,7 @@ impl CallBuilder {
 
     /// Adds an I32 input that says where each run of these `sizes` starts, and where the last one ends.
     pub(super) fn starts(&mut self, name: &str, sizes: &[usize]) {
-        let ends = sizes.iter().scan(0, |end, size| {
-            *end += size;
-            Some(*end)
-        });
-        let starts = Vec::from_iter([0].into_iter().chain(ends));
-        self.counts(name, &[starts.len()], &starts);
+        self.counts(name, &[sizes.len() + 1], &run_starts(sizes.iter().copied()));
     }
 
     /// Adds `slots`: distinct ones among `count` from `first` on, or -1 for padding.
@@ -152,6 +148,15 @@ impl CallBuilder {
     pub(super) fn set(&mut self, name: &str, value: impl Into<dsconform_tensor::Setting>) {
         self.call.settings.set(name, value);
     }
+}
+
+/// The prefix sums of `sizes`, starting with 0, as in `cu_seqlens`.
+pub(crate) fn run_starts(sizes: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    let ends = sizes.into_iter().scan(0, |end, size| {
+        *end += size;
+        Some(*end)
+    });
+    [0].into_iter().chain(ends).collect()
 }
 
 /// Zeros, for a sketch.

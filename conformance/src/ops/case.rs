@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dsconform_tensor::{Call, DType, Generator};
 
 use super::builder::CallBuilder;
-use crate::domain::{Point, dtype_of};
+use crate::domain::Point;
 
 /// The activation types.
 pub(super) const DTYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
@@ -56,7 +56,7 @@ impl Case {
     pub(super) fn at(point: &Point, shape: impl Shape) -> Option<Self> {
         Some(Self {
             name: String::new(),
-            dtype: dtype_of(point),
+            dtype: point.dtype(),
             shape: Arc::new(Located(point.clone(), shape)),
         })
     }
@@ -101,15 +101,12 @@ impl Case {
     ) -> Vec<Self> {
         let mut seen = HashSet::new();
         let mut uses = HashMap::new();
-        let labelled = shapes.into_iter().filter(|(_, shape)| seen.insert(format!("{shape:?}"))).map(
-            |(label, shape)| {
-                let count = uses.entry(label).and_modify(|count| *count += 1).or_insert(1);
-                (
-                    if *count == 1 { format!("config-{label}") } else { format!("config-{label}-{count}") },
-                    shape,
-                )
-            },
-        );
+        let distinct = shapes.into_iter().filter(|(_, shape)| seen.insert(format!("{shape:?}")));
+        let labelled =
+            distinct.map(|(label, shape)| match *uses.entry(label).and_modify(|n| *n += 1).or_insert(1) {
+                1 => (format!("config-{label}"), shape),
+                count => (format!("config-{label}-{count}"), shape),
+            });
         Self::table(op, dtypes, &Vec::from_iter(labelled))
     }
 
@@ -125,13 +122,9 @@ impl Case {
 
     fn build(&self, seed: u64, is_sketch: bool) -> Call {
         let random = Generator::new(seed, &self.name);
-        let mut builder = CallBuilder {
-            call: Call::default(),
-            random,
-            dtype: self.dtype,
-            is_sketch,
-            strided: ("no", Vec::new()),
-        };
+        let strided = ("no", Vec::new());
+        let mut builder =
+            CallBuilder { call: Call::default(), random, dtype: self.dtype, is_sketch, strided };
         self.shape.build(&mut builder);
         builder.call
     }
@@ -140,23 +133,5 @@ impl Case {
 impl std::fmt::Debug for Case {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(formatter, "{}: {:?}", self.name, self.shape)
-    }
-}
-
-/// A list of numbers that decides a sampled case. Smaller numbers give smaller cases, so shrinking the list
-/// shrinks the case; past its end every choice is the first.
-#[derive(Debug)]
-pub struct Draw<'a>(pub &'a [u16]);
-
-impl Draw<'_> {
-    /// A number in `range`.
-    pub fn within(&mut self, range: std::ops::RangeInclusive<usize>) -> usize {
-        let next = self.0.split_off_first().map_or(0, |&number| usize::from(number));
-        range.start() + ((next * (range.end() - range.start() + 1)) >> u16::BITS)
-    }
-
-    /// One of `options`.
-    pub fn one_of<T: Copy>(&mut self, options: &[T]) -> T {
-        options[self.within(0..=options.len() - 1)]
     }
 }

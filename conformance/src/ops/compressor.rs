@@ -3,26 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use anyhow::Result;
 use dsconform_reference::CompressorState;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::compressor::Compressor;
 use dsconform_reference::blocks::rope::{Layout, Rotary};
 use dsconform_reference::math::split;
 use dsconform_reference::{Scope, Tensor};
-use dsconform_tensor::{Call, DType};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{counts, exact_input, observed};
+use super::prelude::*;
 use super::rotation::{self, ROTARY, rotary, set_rotary, v4_rotary};
-use super::slices::{row_values, take_along};
+use super::slices::take_along;
 use super::store::write_rows;
-use super::{Case, Op, Profile, Work, model_parts, streaming_work, whole_rows};
-use crate::Picker;
-use crate::domain::{Axis, Domain, EPSILON, Feature, LONGEST_CONTEXT, Point, dense};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
 
 pub(super) struct Compress;
 
@@ -115,10 +105,8 @@ fn resume(compressor: &Compressor, ring: &Tensor, ape: &Tensor, next: usize) -> 
     let open = next - next % compressor.ratio;
     let members = |positions: Range<usize>| {
         let member = |at: usize| {
-            Tensor::stack(
-                &[ring.get(at % slots)?.get(0)?, (ring.get(at % slots)?.get(1)? + ape.get(at % m)?)?],
-                0,
-            )
+            let slot = ring.get(at % slots)?;
+            Tensor::stack(&[slot.get(0)?, (slot.get(1)? + ape.get(at % m)?)?], 0)
         };
         Tensor::stack(&positions.map(member).collect::<Result<Vec<_>, _>>()?, 0)
     };
@@ -226,15 +214,10 @@ impl Op for Compress {
     }
 
     fn cases(&self) -> Vec<Case> {
+        let decode = [3..4, 7..8, 0..1, 65_535..65_536, 9..10, 2..12];
         let shapes = [
             ("ratio-4", chunks(4, 512, &[0..13, 6..9])),
-            (
-                "ratio-4-decode",
-                Chunks {
-                    magnitude: 1e-3,
-                    ..chunks(4, 128, &[3..4, 7..8, 0..1, 65_535..65_536, 9..10, 2..12])
-                },
-            ),
+            ("ratio-4-decode", Chunks { magnitude: 1e-3, ..chunks(4, 128, &decode) }),
             ("ratio-128", chunks(128, 128, &[0..129, 250..257])),
             ("gates-near-100", Chunks { gates: (100.0, 8.0), ..chunks(4, 256, &[5..17]) }),
             ("ratio-3-gates-below-0", Chunks { gates: (-200.0, 1.0), ..chunks(3, 384, &[1..7, 0..3]) }),
@@ -247,45 +230,25 @@ impl Op for Compress {
             .filter(|own| own.ratio > 0 && own.rotary.width == ROTARY);
         let shapes = compressed.map(|own| {
             let positions = [0..own.ratio + 3, 3 * own.ratio - 2..3 * own.ratio + 1];
-            (
-                "chunks",
-                Chunks {
-                    rotary: own.rotary.clone(),
-                    epsilon: own.epsilon,
-                    ..chunks(own.ratio, own.head_width, &positions)
-                },
-            )
+            let plain = chunks(own.ratio, own.head_width, &positions);
+            ("chunks", Chunks { rotary: own.rotary.clone(), epsilon: own.epsilon, ..plain })
         });
         Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        Case::table(
-            self.name(),
-            &[DType::BF16],
-            &[4, 128].map(|ratio| (format!("ratio-{ratio}-4096-tokens"), chunks(ratio, 512, &[0..4096]))),
-        )
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        let profile = |ratio| {
-            Profile::memory_bound(Case::new(
-                self.name(),
-                &format!("ratio-{ratio}"),
-                DType::BF16,
-                chunks(ratio, 512, &[0..4096]),
-            ))
-        };
-        [4, 128].map(profile).into()
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("ratio-4-4096-tokens", chunks(4, 512, &[0..4096]))
+            .gpu_benchmark("ratio-128-4096-tokens", chunks(128, 512, &[0..4096]))
+            .memory_bound("ratio-4", chunks(4, 512, &[0..4096]))
+            .memory_bound("ratio-128", chunks(128, 512, &[0..4096]))
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
-        let [values, gates, rings, ape] =
-            ["values", "gates", "state", "ape"].map(|name| exact_input(call, name));
-        let values = values?;
-        let gates = gates?;
-        let rings = rings?;
-        let ape = ape?;
+        let values = exact_input(call, "values")?;
+        let gates = exact_input(call, "gates")?;
+        let rings = exact_input(call, "state")?;
+        let ape = exact_input(call, "ape")?;
         let mut rotary = rotary(call)?;
         fault.edit_rotary(&mut rotary);
         let [ratio, _] = call.inputs.dims("ape")?;
@@ -325,10 +288,7 @@ impl Op for Compress {
             observed(call, "entries")?.of_rows(closing(call)?),
             observed(call, "state_out")?.of_rows(kept_rows(call)?),
         ];
-        Ok(Evidence {
-            values: stages.into_iter().filter(|stage| !stage.values.is_empty()).collect(),
-            choices: Vec::new(),
-        })
+        Ok(stages.into_iter().filter(|stage| !stage.values.is_empty()).collect())
     }
 
     fn written(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
@@ -342,13 +302,7 @@ impl Op for Compress {
     /// Every sequence is taken to start in this call.
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, projected] = call.inputs.dims("values")?;
-        let bytes = |output| {
-            anyhow::Ok(
-                self.written(call, output)?.iter().map(Range::len).sum::<usize>()
-                    * call.outputs[output].dtype().size(),
-            )
-        };
-        let written = bytes("entries")? + bytes("state_out")?;
+        let written = written_bytes(self, call, "entries")? + written_bytes(self, call, "state_out")?;
         Ok(streaming_work(call, &["state", "state_out", "entries"], written, 6 * tokens * projected, tokens))
     }
 }

@@ -2,19 +2,12 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, bail};
+use anyhow::bail;
 use dsconform_reference::math::{split, tensor};
-use dsconform_tensor::{Call, DType, EntryOffsets, Fp8Cache, Quantizer, ScaleRule};
+use dsconform_tensor::{EntryOffsets, Fp8Cache, Quantizer, ScaleRule};
 
-use super::builder::{CallBuilder, Padding, far_page};
-use super::case::{DTYPES, Shape};
 use super::fp8_quantize::{GROUP, Spread, judged_codes, show_codes, show_scales, unrounded_scales};
-use super::reading::held_slots;
-use super::slices::row_values;
-use super::{Case, Op, Profile, Work, streaming_work};
-use crate::domain::{Axis, Domain, Feature, Indices, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Observation, Precision};
+use super::prelude::*;
 
 pub(super) struct CacheWrite;
 
@@ -185,6 +178,7 @@ impl Op for CacheWrite {
         Domain {
             independent: &["tokens"],
             main_outputs: &["cache"],
+            rounded: &[],
             published_cases: &["v3.2", "v4"],
             ..Domain::new(tensors, axes, features)
         }
@@ -236,24 +230,12 @@ impl Op for CacheWrite {
         Case::table(self.name(), &DTYPES, &Vec::from_iter(shapes))
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        Case::table(
-            self.name(),
-            &[DType::BF16],
-            &[("v3.2-8192-tokens", entries(1, 8192)), ("v4-8192-tokens", entries(2, 8192))],
-        )
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        let profile = |layout: usize| {
-            Profile::memory_bound(Case::new(
-                self.name(),
-                Layout::NAMED[layout].0,
-                DType::BF16,
-                entries(layout, 64),
-            ))
-        };
-        (0..Layout::NAMED.len()).map(profile).collect()
+    fn workloads(&self) -> Workloads {
+        let timed = Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("v3.2-8192-tokens", entries(1, 8192))
+            .gpu_benchmark("v4-8192-tokens", entries(2, 8192));
+        let layouts = Layout::NAMED.iter().enumerate();
+        layouts.fold(timed, |all, (layout, (name, _))| all.memory_bound(name, entries(layout, 64)))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -279,10 +261,6 @@ impl Op for CacheWrite {
         }))
     }
 
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("entries")?.dtype(), &[]))
-    }
-
     /// A stage for each part of an entry, `[write, element]`.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let bytes = call.outputs.require("cache")?.to_bytes();
@@ -299,10 +277,7 @@ impl Op for CacheWrite {
                 (_, kept) => kept,
             }
         };
-        Ok(Evidence {
-            values: entries.first().into_iter().flatten().enumerate().map(stage).collect(),
-            choices: Vec::new(),
-        })
+        Ok(entries.first().into_iter().flatten().enumerate().map(stage).collect())
     }
 
     fn written(&self, call: &Call, _: &str) -> Result<Vec<Range<usize>>> {
@@ -311,7 +286,7 @@ impl Op for CacheWrite {
 
     fn work(&self, call: &Call) -> Result<Work> {
         let entries = call.inputs.require("entries")?;
-        let written = self.written(call, "cache")?.iter().map(Range::len).sum();
+        let written = written_bytes(self, call, "cache")?;
         Ok(streaming_work(call, &["cache"], written, 2 * entries.element_count(), entries.shape()[0]))
     }
 }

@@ -2,19 +2,11 @@
 
 use std::f64::consts::LN_2;
 
-use anyhow::Result;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::math::map;
 use dsconform_reference::{Origin, Probe, Tensor};
-use dsconform_tensor::{Call, DType, FloatFormat, ScaleRule};
+use dsconform_tensor::{FloatFormat, ScaleRule};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{exact_input, observed};
-use super::{Case, Op, Profile, Work, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Observation, Precision};
+use super::prelude::*;
 
 /// The channels of a group, and the side of a block of weights.
 pub(super) const GROUP: usize = 128;
@@ -168,6 +160,7 @@ impl Op for Quantize {
             far: vec![Far { most, widest: 7168, ..Far::TOKENS }],
             independent: &["tokens", "groups"],
             main_outputs: &["codes", "rounded"],
+            rounded: &["rounded"],
             published_cases: &["v3", "ue8m0"],
             ..Domain::new(tensors, axes, features)
         }
@@ -196,27 +189,16 @@ impl Op for Quantize {
         let shapes = [("float-scales", false), ("power-of-two", true)].map(|(label, power_of_two)| {
             (label, Groups { groups: model.hidden / GROUP, power_of_two, ..V3 })
         });
-        Case::of_model(
-            self.name(),
-            &[DType::BF16],
-            shapes.into_iter().filter(|_| model.hidden.is_multiple_of(GROUP)),
-        )
+        let shapes = shapes.into_iter().filter(|_| model.hidden.is_multiple_of(GROUP));
+        Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes = [("decode", 32), ("prefill", 8192)].map(|(phase, tokens)| {
-            (format!("v3-{phase}-{tokens}-tokens"), Groups { tokens, groups: 56, rounded: false, ..V3 })
-        });
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(
-            self.name(),
-            "v3",
-            DType::BF16,
-            Groups { groups: 56, rounded: false, ..V3 },
-        ))]
+    fn workloads(&self) -> Workloads {
+        let v3 = |tokens| Groups { tokens, groups: 56, rounded: false, ..V3 };
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("v3-decode-32-tokens", v3(32))
+            .gpu_benchmark("v3-prefill-8192-tokens", v3(8192))
+            .memory_bound("v3", v3(5))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -229,10 +211,6 @@ impl Op for Quantize {
             probe.given("x", x.clone())?;
             probe.value("rounded", codes.broadcast_mul(&scales)?).map(drop)
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("x")?.dtype(), &["rounded"]))
     }
 
     /// Each output is judged from the candidate's own earlier ones.

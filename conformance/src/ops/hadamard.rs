@@ -1,17 +1,10 @@
 //! `indexer/hadamard`: the rotation that spreads outliers before the indexer quantises, and V4's FP4 rounding.
 
-use anyhow::Result;
 use dsconform_reference::blocks::quantize::hadamard;
 use dsconform_reference::math::{tensor, values};
-use dsconform_tensor::{Call, DType, Quantizer};
+use dsconform_tensor::Quantizer;
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{exact_input, observed};
-use super::{Case, Op, Profile, Work, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
 
 const WIDTH: usize = 128;
 
@@ -44,15 +37,12 @@ impl Op for Hadamard {
         let tensors = ["x", "out", "rounded"].map(|name| dense(name, "rows width")).into();
         // Each of the indexer's 64 heads is a row.
         let most = 64 * LONGEST_CONTEXT;
+        let axes = vec![Axis::count("rows", &[1, 3, 37], most)];
         Domain {
             far: vec![Far { most, ..Far::rows(&["rows"], "rows=3") }],
             independent: &["rows"],
             published_cases: &["v3.2", "v4"],
-            ..Domain::new(
-                tensors,
-                vec![Axis::count("rows", &[1, 3, 37], most)],
-                vec![Feature::flag("rounded")],
-            )
+            ..Domain::new(tensors, axes, vec![Feature::flag("rounded")])
         }
     }
 
@@ -61,19 +51,14 @@ impl Op for Hadamard {
     }
 
     fn cases(&self) -> Vec<Case> {
-        Case::table(
-            self.name(),
-            &DTYPES,
-            &[("v3.2", Rows { rows: 19, fp4: false }), ("v4", Rows { rows: 129, fp4: true })],
-        )
+        let shapes = [("v3.2", Rows { rows: 19, fp4: false }), ("v4", Rows { rows: 129, fp4: true })];
+        Case::table(self.name(), &DTYPES, &shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        vec![Case::new(self.name(), "v4-4096-tokens", DType::BF16, Rows { rows: 4096 * 64, fp4: true })]
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(self.name(), "v4", DType::BF16, Rows { rows: 64, fp4: true }))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("v4-4096-tokens", Rows { rows: 4096 * 64, fp4: true })
+            .memory_bound("v4", Rows { rows: 64, fp4: true })
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -84,10 +69,6 @@ impl Op for Hadamard {
             Quantizer::fp4().round_row(&mut rounded);
             probe.given("rounded", tensor(rounded, x.shape())?).map(drop)
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("x")?.dtype(), &["out"]))
     }
 
     /// What is rounded to FP4 is the candidate's own `out`.

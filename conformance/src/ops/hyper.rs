@@ -1,19 +1,10 @@
 //! `hc/pre`, `hc/post`, `hc/post_pre` and `hc/head`: V4's hyper-connection steps.
 
-use anyhow::Result;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::Probe;
 use dsconform_reference::blocks::hyper::{HyperConnections, HyperWeights};
 use dsconform_reference::blocks::norm::norm_factor;
-use dsconform_tensor::{Call, DType};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{exact_input, observed, optional_input};
-use super::{Case, Op, Profile, Work, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Observation, Precision};
+use super::prelude::*;
 
 const STREAMS: usize = 4;
 
@@ -164,6 +155,7 @@ impl Op for Step {
             independent: &["tokens"],
             // Any part of the projection's columns makes a projection.
             reducible: &[&["hidden", "all_channels"]],
+            rounded: &["out", "streams_out"],
             published_cases: &["v4-flash"],
             resident: &["projection", "base", "alpha"],
             ..Domain::new(tensors.collect(), axes, features.collect())
@@ -225,23 +217,14 @@ impl Op for Step {
         Case::of_model(self.name(), &DTYPES, shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v4-pro-decode-32-tokens", self.v4(32, 7168)),
-            ("v4-pro-prefill-1024-tokens", self.v4(1024, 7168)),
-            ("v4-flash-prefill-1024-tokens", self.v4(1024, 4096)),
-        ];
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes =
-            [("v4-pro-prefill-8192-tokens", self.v4(8192, 7168)), ("v4-pro-1-token", self.v4(1, 7168))];
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(self.name(), "v4-pro", DType::BF16, self.v4(4, 7168)))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .benchmark("v4-pro-decode-32-tokens", self.v4(32, 7168))
+            .benchmark("v4-pro-prefill-1024-tokens", self.v4(1024, 7168))
+            .benchmark("v4-flash-prefill-1024-tokens", self.v4(1024, 4096))
+            .gpu_benchmark("v4-pro-prefill-8192-tokens", self.v4(8192, 7168))
+            .gpu_benchmark("v4-pro-1-token", self.v4(1, 7168))
+            .memory_bound("v4-pro", self.v4(4, 7168))
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
@@ -287,10 +270,6 @@ impl Op for Step {
             probe.given("next_comb", read.comb)?;
             probe.given("out", read.mixed).map(drop)
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("streams")?.dtype(), &["out", "streams_out"]))
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {

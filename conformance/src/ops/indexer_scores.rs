@@ -2,30 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
 use dsconform_kernels::cuda::Roof;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::indexer::index_scores;
 use dsconform_reference::math::{matrix, tensor};
-use dsconform_tensor::{Call, DType, Tensor};
+use dsconform_tensor::Tensor;
 
-use super::builder::{CallBuilder, far_page};
-use super::case::{DTYPES, Shape};
 use super::fp8_cache::Layout;
 use super::paging::{self, Table};
-use super::reading::{counts, exact_input, first_page, observed, optional_input};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Picker;
-use crate::domain::{ABSENT, Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
 
 const WIDTH: usize = 128;
 pub(crate) const PAGE_SIZE: usize = 64;
 
 pub(super) struct Scores;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct Keys {
     heads: usize,
     queries: usize,
@@ -44,17 +35,7 @@ struct Keys {
 }
 
 fn keys(heads: usize, queries: usize, lengths: &[usize]) -> Keys {
-    Keys {
-        heads,
-        queries,
-        lengths: lengths.to_vec(),
-        step: 1.0,
-        table: Table::PLAIN,
-        has_q_scales: false,
-        scale: None,
-        far: false,
-        multiprocessors: 0,
-    }
+    Keys { heads, queries, lengths: lengths.to_vec(), step: 1.0, ..Keys::default() }
 }
 
 fn with_every_option(keys: Keys) -> Keys {
@@ -194,36 +175,18 @@ impl Op for Scores {
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let indexers = model_parts::indexers(model).filter(|(indexer, _)| indexer.width == WIDTH);
-        Case::of_model(
-            self.name(),
-            &[DType::F32],
-            indexers.map(|(indexer, _)| ("ragged", keys(indexer.heads, 2, &[200, 65]))),
-        )
+        let shapes = indexers.map(|(indexer, _)| ("ragged", keys(indexer.heads, 2, &[200, 65])));
+        Case::of_model(self.name(), &[DType::F32], shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v3.2-decode-batch-4-context-16384", keys(64, 1, &[16_384; 4])),
-            ("v3.2-prefill-16-queries-context-4096", keys(64, 16, &[4096])),
-        ];
-        Case::table(self.name(), &[DType::F32], &shapes)
-    }
-
-    fn card_benchmarks(&self) -> Vec<Case> {
-        vec![Case::new(
-            self.name(),
-            "v3.2-decode-batch-64-context-32768",
-            DType::F32,
-            keys(64, 1, &[32_768; 64]),
-        )]
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        let profile = |heads| {
-            let shape = Keys { multiprocessors: 1, ..keys(heads, 1, &[32_768; 4]) };
-            Profile::memory_bound(Case::new(self.name(), &format!("{heads}-heads"), DType::F32, shape))
-        };
-        [64, 32].map(profile).into()
+    fn workloads(&self) -> Workloads {
+        let on_one_sm = |heads| Keys { multiprocessors: 1, ..keys(heads, 1, &[32_768; 4]) };
+        Workloads::new(self.name(), DType::F32)
+            .benchmark("v3.2-decode-batch-4-context-16384", keys(64, 1, &[16_384; 4]))
+            .benchmark("v3.2-prefill-16-queries-context-4096", keys(64, 16, &[4096]))
+            .gpu_benchmark("v3.2-decode-batch-64-context-32768", keys(64, 1, &[32_768; 64]))
+            .memory_bound("64-heads", on_one_sm(64))
+            .memory_bound("32-heads", on_one_sm(32))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -265,11 +228,7 @@ impl Op for Scores {
 
     fn precision(&self, call: &Call) -> Result<Precision> {
         let fused = Precision::fused(call.inputs.require("weights")?.dtype(), &[]);
-        Ok(Precision { accumulator: super::fp8_accumulator(call), ..fused })
-    }
-
-    fn evidence(&self, call: &Call) -> Result<Evidence> {
-        Ok([observed(call, "scores")?].into())
+        Ok(Precision { accumulator: fp8_accumulator(call), ..fused })
     }
 
     fn work(&self, call: &Call) -> Result<Work> {

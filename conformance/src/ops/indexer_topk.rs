@@ -1,18 +1,10 @@
 //! `indexer/topk`: the best keys of each row of scores.
 
-use anyhow::Result;
-use dsconform_reference::ModelSettings;
+use dsconform_judge::ObservedChoice;
 use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::math::{matrix, top_k_rows};
-use dsconform_tensor::{Call, DType};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::counts;
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, ObservedChoice, Precision};
+use super::prelude::*;
 
 pub(super) struct TopK;
 
@@ -58,13 +50,8 @@ impl Shape for Rows {
             Scores::Clustered => 1.12 + 0.03 * z,
             Scores::LastBits => -1.5 + 30.0 * step * z,
             Scores::Tied => z.round(),
-            Scores::Masked => {
-                if z < 0.45 {
-                    f64::NEG_INFINITY
-                } else {
-                    z - 1.0
-                }
-            }
+            Scores::Masked if z < 0.45 => f64::NEG_INFINITY,
+            Scores::Masked => z - 1.0,
             Scores::Striped => z + if index % width % 256 < 16 { 20.0 } else { 0.0 },
         });
         call.counts("lengths", &[rows], &self.lengths);
@@ -94,6 +81,7 @@ impl Op for TopK {
             far: vec![Far::rows(&["rows"], "rows=1")],
             independent: &["rows"],
             main_outputs: &["ids"],
+            rounded: &[],
             published_cases: &["v3.2"],
             ..Domain::new(tensors, axes, features)
         }
@@ -149,19 +137,12 @@ impl Op for TopK {
         Case::of_model(self.name(), &[DType::F32], shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v3.2-32-rows-context-32768", rows(&[32_768; 32], 2048, Scores::Spread)),
-            ("v4-pro-256-rows-8192-entries", rows(&[8192; 256], 1024, Scores::Spread)),
-        ];
-        Case::table(self.name(), &[DType::F32], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        let profile = |(label, scores)| {
-            Profile::memory_bound(Case::new(self.name(), label, DType::F32, rows(&[32_768], 2048, scores)))
-        };
-        [("v3.2", Scores::Spread), ("clustered", Scores::Clustered)].map(profile).into()
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::F32)
+            .benchmark("v3.2-32-rows-context-32768", rows(&[32_768; 32], 2048, Scores::Spread))
+            .benchmark("v4-pro-256-rows-8192-entries", rows(&[8192; 256], 1024, Scores::Spread))
+            .memory_bound("v3.2", rows(&[32_768], 2048, Scores::Spread))
+            .memory_bound("clustered", rows(&[32_768], 2048, Scores::Clustered))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -174,10 +155,6 @@ impl Op for TopK {
         })?;
         let chosen = top_k_rows(&ranking, top_k)?;
         Ok(Box::new(move |probe| probe.choose("ids", &ranking, None, chosen.clone()).map(drop)))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("scores")?.dtype(), &[]))
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {

@@ -6,25 +6,21 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Context;
 use dsconform_checkpoint::presets::small_keys;
+use dsconform_judge::{Accumulator, Storage};
 use dsconform_reference::blocks::quantize::quantized;
+use dsconform_reference::stage::{has_ending, has_part};
 use dsconform_reference::{
-    Attention, Chunk, Family, Linear, Model, ModelSettings, Probe, PublishedWeights, State, Tensor, Weights,
+    Attention, Chunk, Family, Linear, Model, Probe, PublishedWeights, State, Tensor, Weights,
 };
-use dsconform_tensor::{Call, DType, Quantizer};
+use dsconform_tensor::Quantizer;
 use serde_json::{Value, json};
 
-use super::builder::CallBuilder;
-use super::case::Shape;
 use super::fp8_quantize::{GROUP, scale_rule};
 use super::matrices::{Format, exact_matrix};
 use super::model_call::{WEIGHT_PREFIX, model_settings, seeded_weights, stage_outputs};
-use super::reading::counts;
-use super::{Case, Op};
-use crate::domain::Domain;
-use dsconform_faults::Fault;
-use dsconform_judge::{Accumulator, Computation, Evidence, Precision, Storage};
+use super::prelude::*;
 
 /// The operation's name.
 pub(crate) const LAYER: &str = "layer/forward";
@@ -64,8 +60,8 @@ impl Preset {
         let stays_plain = ["wkv_b", "wo_a", "gate", "weights_proj", "embed", "head", "compressor"];
         match self.family.weights {
             PublishedWeights::Plain => Format::Plain,
-            _ if stays_plain.iter().any(|part| name.contains(part)) => Format::Plain,
-            PublishedWeights::Fp4Experts if name.contains(".experts.") => Format::Fp4,
+            _ if stays_plain.iter().any(|part| has_part(name, part)) => Format::Plain,
+            PublishedWeights::Fp4Experts if has_part(name, "experts") => Format::Fp4,
             _ => Format::Fp8,
         }
     }
@@ -78,7 +74,7 @@ impl Preset {
             };
             match (stacked_name(&name), weight.shape()) {
                 (Some((stack, group, 0)), &[rows, depth]) if group + 1 == stack_size(settings, &stack) => {
-                    let rows = if stack.ends_with("w13") { 2 * rows } else { rows };
+                    let rows = if has_ending(&stack, "w13") { 2 * rows } else { rows };
                     add(call, &stack, &[group + 1], [rows, depth]);
                 }
                 (Some(_), _) => {}
@@ -96,35 +92,32 @@ impl Preset {
 /// Kernels take the matrices of feed-forward networks stacked by expert, with `w3` under `w1`. This is the stack that
 /// holds `name`, its expert, and its half.
 fn stacked_name(name: &str) -> Option<(String, usize, usize)> {
-    let (block, leaf) =
-        name.rsplit_once('.').filter(|(block, _)| block.contains(".ffn") && !block.ends_with("_hc"))?;
-    let (leaf, half) = [("w1", ("w13", 0)), ("w3", ("w13", 1)), ("w2", ("w2", 0))]
-        .into_iter()
-        .find(|(own, _)| *own == leaf)?
-        .1;
+    let (block, leaf) = name.rsplit_once('.').filter(|(block, _)| has_part(block, "ffn"))?;
+    let (leaf, half) = match leaf {
+        "w1" => ("w13", 0),
+        "w3" => ("w13", 1),
+        "w2" => ("w2", 0),
+        _ => return None,
+    };
     let numbered = block.rsplit_once('.').and_then(|(block, expert)| Some((block, expert.parse().ok()?)));
     let (block, expert) = numbered.unwrap_or((block, 0));
     Some((format!("{block}.{leaf}"), expert, half))
 }
 
 fn stack_size(settings: &ModelSettings, stack: &str) -> usize {
-    let routed = settings.clone().experts_mut().next().map(|experts| experts.routed);
-    routed.filter(|_| stack.contains(".experts.")).unwrap_or(1)
+    model_parts::experts(settings).next().filter(|_| has_part(stack, "experts")).map_or(1, |moe| moe.routed)
 }
 
 impl Shape for Preset {
     fn build(&self, call: &mut CallBuilder) {
         call.set("config", self.config().to_string().as_str());
         call.set("dtype", call.dtype.short_name());
-        call.set(
-            "power_of_two",
-            matches!(self.family.weights, PublishedWeights::Fp8PowerOfTwo | PublishedWeights::Fp4Experts),
-        );
+        let is_ue8m0 =
+            matches!(self.family.weights, PublishedWeights::Fp8PowerOfTwo | PublishedWeights::Fp4Experts);
+        call.set("power_of_two", is_ue8m0);
         let scales_stream = !self.family.has_hyper_connections && call.dtype == DType::F16;
-        call.set(
-            "overflow_scaling",
-            self.config()["routed_scaling_factor"].as_f64().filter(|_| scales_stream).unwrap_or(1.0),
-        );
+        let routed_scale = self.config()["routed_scaling_factor"].as_f64();
+        call.set("overflow_scaling", routed_scale.filter(|_| scales_stream).unwrap_or(1.0));
         let mut settings = model_settings(&call.call).ok().flatten().expect("a preset is a model");
         self.add_weights(call, &settings);
         let tokens = CALLS.as_flattened().iter().sum();
@@ -181,7 +174,7 @@ impl StoredWeights {
             is_quantized |= stack.is_some() && call.inputs.contains_key(&scales);
             let weight = match spec.shape[..] {
                 [rows, _] => exact_matrix(call, [&stored, &scales], group)?.narrow(0, half * rows, rows)?,
-                _ => super::reading::exact_input(call, &stored)?,
+                _ => exact_input(call, &stored)?,
             };
             tensors.insert(spec.name, weight);
         }
@@ -196,10 +189,8 @@ impl Weights for StoredWeights {
     }
 
     fn linear(&self, name: &str) -> dsconform_reference::Result<Arc<dyn Linear + '_>> {
-        Ok(Arc::new(QuantizingMatrix(
-            self.tensor(name)?,
-            self.activations.filter(|_| stacked_name(name).is_some()),
-        )))
+        let quantizer = self.activations.filter(|_| stacked_name(name).is_some());
+        Ok(Arc::new(QuantizingMatrix(self.tensor(name)?, quantizer)))
     }
 }
 
@@ -265,11 +256,8 @@ impl Op for Layers {
 
     fn precision(&self, call: &Call) -> Result<Precision> {
         let fused = Precision::fused(call.settings.text("dtype")?.parse()?, &[]);
-        Ok(Precision {
-            accumulator: Accumulator::TensorCore,
-            storage: Storage::Eager { narrowed: Vec::new() },
-            ..fused
-        })
+        let storage = Storage::Eager { narrowed: Vec::new() };
+        Ok(Precision { accumulator: Accumulator::TensorCore, storage, ..fused })
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {

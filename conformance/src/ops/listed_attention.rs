@@ -1,46 +1,20 @@
 //! `mla/sparse` and `v4/attention`: attention over listed cache slots, with optional sinks.
 
-use anyhow::Result;
+use dsconform_judge::Storage;
 use dsconform_kernels::cuda::Roof;
+use dsconform_reference::Attention;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
 use dsconform_reference::math::{split, tensor};
-use dsconform_reference::{Attention, ModelSettings};
-use dsconform_tensor::{Call, DType, Fp8Cache, Tensor};
+use dsconform_tensor::Tensor;
 
 use super::attention::{
     CACHE_SCALES, ENTRY, HEADS, LATENT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, attention_evidence,
     attention_precision, cache_scale, lengths_in_every_run, logits_at, many_short_lengths, show_attention,
 };
-use super::case::{DTYPES, HALF_DTYPES};
-use super::fp8_quantize::scale_rule;
-use super::reading::{counts, exact_input, first_page, optional_input};
-use super::slices::row_values;
-use super::slot_lists::{Format, Holes, Lists};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision, Storage};
-
-/// The two operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Listed {
-    Sparse,
-    V4,
-}
+use super::prelude::*;
+use super::slot_lists::{Format, Holes, Listed, Lists};
 
 impl Listed {
-    pub(super) fn width(self) -> usize {
-        if self == Self::V4 { LATENT } else { ENTRY }
-    }
-
-    pub(super) fn prefixes(self) -> &'static [&'static str] {
-        if self == Self::V4 { &["window_", "compressed_"] } else { &[""] }
-    }
-
-    pub(super) fn layout(self, power_of_two: bool) -> Fp8Cache {
-        if self == Self::V4 { Fp8Cache::V4 } else { Fp8Cache::V32(scale_rule(power_of_two)) }
-    }
-
     /// For V4, up to `window` of each token's keys are in the window's cache.
     fn lists(self, heads: usize, lengths: &[usize], window: usize, format: Format) -> Lists {
         let part = |part: &dyn Fn(usize) -> usize| lengths.iter().copied().map(part).collect();
@@ -60,15 +34,10 @@ impl Listed {
             format,
             scales,
             sinks,
-            holes: Holes::None,
             has_lengths: true,
-            far: false,
-            row_gap: 0,
             spread: 1.5,
-            offset: 0.0,
             softmax_scale: SOFTMAX_SCALE,
-            splits: 0,
-            multiprocessors: 0,
+            ..Lists::default()
         }
     }
 
@@ -168,17 +137,14 @@ impl Op for Listed {
         ];
         let splits = Axis::width("splits", 1, [&[0, 1, 3], &[0, 8]], 64);
         let axes = [&[Axis { small: &[1, 3], ..TOKENS }, HEADS], &lists[..], &[splits]].concat();
+        let tensors = [tensors, vec![dense("lse", "tokens heads")]].concat();
         Domain {
             far: vec![Far::TOKENS],
             independent: &["tokens", "heads"],
             is_graphed: true,
             published_cases,
             arithmetic: Roof::Tensor16,
-            ..Domain::new(
-                [tensors, vec![dense("lse", "tokens heads")]].concat(),
-                axes,
-                [&own[..], &common].concat(),
-            )
+            ..Domain::new(tensors, axes, [&own[..], &common].concat())
         }
     }
 
@@ -250,31 +216,14 @@ impl Op for Listed {
                 (*window, *compressed) =
                     (window.iter().map(|length| 2 * length).collect(), vec![3; window.len()]);
             }
+            let holed = |lengths| Lists { holes: Holes::Scattered, has_lengths: false, ..lists(lengths) };
+            let one_block =
+                Lists { multiprocessors: 1, sinks: true, far: true, row_gap: 8, ..lists(&[9, 135, 0]) };
             let variants = [
                 ("every-length", uneven),
-                (
-                    "one-block-with-holes",
-                    Lists {
-                        multiprocessors: 1,
-                        holes: Holes::Scattered,
-                        has_lengths: false,
-                        ..lists(&[135])
-                    },
-                ),
-                (
-                    "one-block",
-                    Lists { multiprocessors: 1, sinks: true, far: true, row_gap: 8, ..lists(&[9, 135, 0]) },
-                ),
-                (
-                    "split-with-holes",
-                    Lists {
-                        splits: 4,
-                        holes: Holes::Scattered,
-                        has_lengths: false,
-                        sinks: heads == 13,
-                        ..lists(&[100, 40])
-                    },
-                ),
+                ("one-block-with-holes", Lists { multiprocessors: 1, ..holed(&[135]) }),
+                ("one-block", one_block),
+                ("split-with-holes", Lists { splits: 4, sinks: heads == 13, ..holed(&[100, 40]) }),
             ];
             by_kernel.extend(variants.map(|(label, shape)| (format!("{name}-{heads}-heads-{label}"), shape)));
         }
@@ -321,27 +270,18 @@ impl Op for Listed {
         Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
+    fn workloads(&self) -> Workloads {
         let (model, keys) = if *self == Self::V4 { ("v4-pro", 128 + 1024) } else { ("v3.2", 2048) };
-        let shapes = [("decode", 128), ("prefill", 512)].map(|(phase, tokens)| {
-            (
-                format!("{model}-{phase}-{tokens}-tokens"),
-                self.lists(128, &vec![keys; tokens], 128, Format::Packed(true)),
-            )
-        });
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        let keys = if *self == Self::V4 { 128 + 1024 } else { 2048 };
-        let case = |name: &str, heads, format| {
-            let shape = Lists { multiprocessors: 1, ..self.lists(heads, &[keys], 128, format) };
-            Case::new(self.name(), &format!("{name}-{heads}-heads"), DType::BF16, shape)
-        };
-        let profiles = |&(name, format)| {
-            [Profile::memory_bound(case(name, 16, format)), Profile::compute_bound(case(name, 64, format))]
-        };
-        self.formats().iter().flat_map(profiles).collect()
+        let batch = |tokens| self.lists(128, &vec![keys; tokens], 128, Format::Packed(true));
+        let on_one_sm =
+            |heads, format| Lists { multiprocessors: 1, ..self.lists(heads, &[keys], 128, format) };
+        let timed = Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark(&format!("{model}-decode-128-tokens"), batch(128))
+            .gpu_benchmark(&format!("{model}-prefill-512-tokens"), batch(512));
+        self.formats().iter().fold(timed, |all, &(name, format)| {
+            all.memory_bound(&format!("{name}-16-heads"), on_one_sm(16, format))
+                .compute_bound(&format!("{name}-64-heads"), on_one_sm(64, format))
+        })
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {

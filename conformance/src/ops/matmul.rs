@@ -2,34 +2,26 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
+use dsconform_judge::Accumulator;
 use dsconform_kernels::cuda::Roof;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::Tensor;
 use dsconform_reference::blocks::swiglu::gated;
-use dsconform_tensor::{Call, DType};
+use dsconform_reference::math::tensor;
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, HALF_DTYPES, Shape};
 use super::fp8_quantize::GROUP;
 use super::matrices::{Format, exact_matrix};
-use super::reading::{exact_input, observed, runs};
-use super::slices::row_values;
-use super::{Case, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
-use crate::Picker;
-use crate::domain::{Axis, Domain, Far, Feature, Indices, LONGEST_CONTEXT, Point, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Accumulator, Computation, Evidence, Precision};
+use super::prelude::*;
 
 /// The three operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Matmul {
+    #[default]
     Grouped,
     Fp8,
     Linear,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct Product {
     op: Matmul,
     /// The rows of each group. Those of `layer/linear` are all equal.
@@ -76,13 +68,8 @@ impl Shape for Product {
             });
         }
         let weight_rows = if self.swiglu.is_some() { 2 * self.columns } else { self.columns };
-        self.weights.draw(
-            call,
-            self.op.weight_names(),
-            &weight_groups,
-            [weight_rows, self.depth],
-            self.spread,
-        );
+        let weight_shape = [weight_rows, self.depth];
+        self.weights.draw(call, self.op.weight_names(), &weight_groups, weight_shape, self.spread);
         if self.powers_of_two && !call.is_sketch {
             let scales = call.call.inputs.iter_mut().filter(|(name, _)| name.ends_with("scales"));
             scales.for_each(|(_, scales)| scales.rewrite(|_, scale| scale.log2().round().exp2()));
@@ -95,12 +82,8 @@ impl Shape for Product {
         call.set("swiglu", self.swiglu.is_some());
         self.swiglu.filter(|limit| limit.is_finite()).into_iter().for_each(|limit| call.set("limit", limit));
         call.limit_multiprocessors(self.multiprocessors);
-        call.output(
-            "out",
-            if self.wide { DType::F32 } else { call.dtype },
-            &shape(self.columns),
-            self.row_gap / 2,
-        );
+        let out_dtype = if self.wide { DType::F32 } else { call.dtype };
+        call.output("out", out_dtype, &shape(self.columns), self.row_gap / 2);
     }
 }
 
@@ -113,18 +96,12 @@ impl Matmul {
         Product {
             op: self,
             rows: rows.to_vec(),
-            spare_rows: 0,
             columns,
             depth,
             fp8_activations: self == Self::Grouped,
             weights: if self == Self::Linear { Format::Plain } else { Format::Fp8 },
-            swiglu: None,
             spread: 0.5,
-            powers_of_two: false,
-            leaves_fp16: false,
-            wide: false,
-            row_gap: 0,
-            multiprocessors: 0,
+            ..Product::default()
         }
     }
 
@@ -161,10 +138,7 @@ impl Matmul {
         if let Some(scales) = call.inputs.get("x_scales") {
             let (rows, depth) = x.dims2()?;
             let spread = |row| row_values(scales, row).flat_map(|scale| [scale; GROUP]).take(depth);
-            x = (x * dsconform_reference::math::tensor(
-                (0..rows).flat_map(spread).collect(),
-                (rows, depth),
-            )?)?;
+            x = (x * tensor((0..rows).flat_map(spread).collect(), (rows, depth))?)?;
         }
         let parts = match self {
             Self::Grouped => {
@@ -173,12 +147,8 @@ impl Matmul {
             Self::Fp8 => vec![Ok(x)],
             Self::Linear => (0..x.dim(1)?).map(|group| x.get_on_dim(1, group)).collect(),
         };
-        let parts = parts
-            .into_iter()
-            .collect::<Result<Vec<_>, _>>()?
-            .into_iter()
-            .enumerate()
-            .filter(|(_, x)| x.elem_count() > 0);
+        let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let parts = parts.into_iter().enumerate().filter(|(_, x)| x.elem_count() > 0);
         parts.map(|(group, x)| Ok((x, exact_matrix(call, self.weight_names(), group)?))).collect()
     }
 }
@@ -337,25 +307,17 @@ impl Op for Matmul {
             Self::Grouped => {
                 let family = |name: &str, dtypes: &[DType], fp8_activations, weights| {
                     let shapes = self.ragged_experts(|shape| Product { fp8_activations, weights, ..shape });
-                    Case::table(
-                        self.name(),
-                        dtypes,
-                        &shapes.map(|(label, shape)| (format!("{name}-{label}"), shape)),
-                    )
+                    let shapes = shapes.map(|(label, shape)| (format!("{name}-{label}"), shape));
+                    Case::table(self.name(), dtypes, &shapes)
                 };
                 // A kernel unrolls its stores for each type, so a full tile ends after each run of eight columns.
                 let widths = (1..=16)
                     .map(|runs| (format!("fp8-{}-columns", 8 * runs), self.product(&[250], 8 * runs, 16)));
+                let short_last_slab = Product { spread: 2.0, ..self.product(&[4, 13, 7], 72, 176) };
                 [
                     Case::table(self.name(), &DTYPES, &Vec::from_iter(widths)),
                     family("fp8", &HALF_DTYPES, true, Format::Fp8),
-                    table(
-                        &[DType::F32],
-                        &[(
-                            "fp8-short-last-slab",
-                            Product { spread: 2.0, ..self.product(&[4, 13, 7], 72, 176) },
-                        )],
-                    ),
+                    table(&[DType::F32], &[("fp8-short-last-slab", short_last_slab)]),
                     family("fp4", &HALF_DTYPES, true, Format::Fp4),
                     family("fp8-weights", &HALF_DTYPES, false, Format::Fp8),
                     family("plain", &HALF_DTYPES, false, Format::Plain),
@@ -368,14 +330,8 @@ impl Op for Matmul {
                     // The rows of `kv_a_proj_with_mqa`.
                     ("576-rows", Product { spread: 1.5, ..self.product(&[3], 576, 208) }),
                 ];
-                [
-                    table(&DTYPES, &shapes),
-                    table(
-                        &HALF_DTYPES,
-                        &[("two-tiles", Product { row_gap: 16, ..self.product(&[77], 40, 48) })],
-                    ),
-                ]
-                .concat()
+                let two_tiles = Product { row_gap: 16, ..self.product(&[77], 40, 48) };
+                [table(&DTYPES, &shapes), table(&HALF_DTYPES, &[("two-tiles", two_tiles)])].concat()
             }
             Self::Linear => {
                 let shapes = [
@@ -400,46 +356,28 @@ impl Op for Matmul {
         Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let gate_up =
-            |rows: &[usize]| Product { swiglu: Some(f64::INFINITY), ..self.product(rows, 2048, 7168) };
-        let shapes = [
-            ("v3-gate-up-4-experts-2-rows", gate_up(&[2; 4])),
-            ("v3-down-2-experts-64-rows", self.product(&[64; 2], 7168, 2048)),
-        ];
-        if *self == Self::Grouped { Case::table(self.name(), &[DType::BF16], &shapes) } else { Vec::new() }
-    }
-
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes = match self {
-            Self::Grouped => vec![
-                ("v3-8-experts-4096-rows", self.product(&[4096; 8], 4096, 7168)),
-                (
-                    "v4-fp4-32-experts-4-rows",
-                    Product {
-                        weights: Format::Fp4,
-                        swiglu: Some(10.0),
-                        ..self.product(&[4; 32], 3072, 7168)
-                    },
-                ),
-            ],
-            Self::Fp8 => vec![("v3-output-32-tokens", self.product(&[32], 7168, 16_384))],
-            Self::Linear => vec![("v3-absorb-128-tokens", self.product(&[128; 128], 512, 128))],
+    fn workloads(&self) -> Workloads {
+        let workloads = Workloads::new(self.name(), DType::BF16);
+        let gate_up = |rows: &[usize], columns, weights, limit| Product {
+            weights,
+            swiglu: Some(limit),
+            ..self.product(rows, columns, 7168)
         };
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        let case = |label, shape| Case::new(self.name(), label, DType::BF16, shape);
-        let decode = Product { swiglu: Some(10.0), ..self.product(&[2; 2], 128, 7168) };
         match self {
-            Self::Grouped => vec![
-                Profile::memory_bound(case("fp8-2-rows", decode.clone())),
-                Profile::memory_bound(case("fp4-2-rows", Product { weights: Format::Fp4, ..decode })),
-                Profile::compute_bound(case("fp8-256-rows", self.product(&[256], 256, 2048))),
-            ],
-            Self::Fp8 => vec![Profile::memory_bound(case("2-rows", self.product(&[2], 256, 7168)))],
-            Self::Linear => vec![Profile::memory_bound(case("2-rows", self.product(&[2], 256, 7168)))],
+            Self::Grouped => workloads
+                .benchmark("v3-gate-up-4-experts-2-rows", gate_up(&[2; 4], 2048, Format::Fp8, f64::INFINITY))
+                .benchmark("v3-down-2-experts-64-rows", self.product(&[64; 2], 7168, 2048))
+                .gpu_benchmark("v3-8-experts-4096-rows", self.product(&[4096; 8], 4096, 7168))
+                .gpu_benchmark("v4-fp4-32-experts-4-rows", gate_up(&[4; 32], 3072, Format::Fp4, 10.0))
+                .memory_bound("fp8-2-rows", gate_up(&[2; 2], 128, Format::Fp8, 10.0))
+                .memory_bound("fp4-2-rows", gate_up(&[2; 2], 128, Format::Fp4, 10.0))
+                .compute_bound("fp8-256-rows", self.product(&[256], 256, 2048)),
+            Self::Fp8 => workloads
+                .gpu_benchmark("v3-output-32-tokens", self.product(&[32], 7168, 16_384))
+                .memory_bound("2-rows", self.product(&[2], 256, 7168)),
+            Self::Linear => workloads
+                .gpu_benchmark("v3-absorb-128-tokens", self.product(&[128; 128], 512, 128))
+                .memory_bound("2-rows", self.product(&[2], 256, 7168)),
         }
     }
 
@@ -462,7 +400,7 @@ impl Op for Matmul {
     fn precision(&self, call: &Call) -> Result<Precision> {
         let is_fp8 = |name| call.inputs.get(name).is_some_and(|operand| operand.dtype() == DType::F8E4M3);
         let accumulator =
-            if is_fp8("x") && is_fp8("w") { super::fp8_accumulator(call) } else { Accumulator::TensorCore };
+            if is_fp8("x") && is_fp8("w") { fp8_accumulator(call) } else { Accumulator::TensorCore };
         Ok(Precision { accumulator, ..Precision::fused(call.outputs.require("out")?.dtype(), &["out"]) })
     }
 

@@ -13,9 +13,10 @@ use super::slices::row_values;
 const FP4_GROUP: usize = 32;
 
 /// How a weight is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Format {
     /// In the activation type.
+    #[default]
     Plain,
     /// As e4m3, with a float32 scale for each block.
     Fp8,

@@ -2,29 +2,21 @@
 
 use std::collections::HashMap;
 
-use anyhow::Result;
 use dsconform_kernels::cuda::Roof;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::Tensor as Exact;
 use dsconform_reference::blocks::mla::attend_to_cache;
 use dsconform_reference::math::{matrix, tensor};
 use dsconform_reference::{Origin, Probe};
-use dsconform_tensor::{Call, DType, Tensor};
+use dsconform_tensor::Tensor;
 
 use super::attention::{
     CACHE_SCALES, CARRIER, DENSE_CONTEXT, ENTRY, HEADS, LATENT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES,
     attention_evidence, attention_precision, cache_scale, carried, lengths_in_every_run, logits_at,
     many_short_lengths, show_attention,
 };
-use super::builder::{CallBuilder, far_page};
-use super::case::{HALF_DTYPES, Shape};
 use super::paging::{self, SEGMENT, Sharing, Table};
-use super::reading::{exact_input, first_page};
-use super::slices::{row_values, take};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, Feature, Point, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
+use super::slices::take;
 
 /// What the keys of a segment hold in the channels that mark it. It fits in e4m3 under each of the cache's scales.
 const MARK: f64 = 12.0;
@@ -33,7 +25,7 @@ const MARKED_SEGMENTS: usize = DENSE_CONTEXT / SEGMENT;
 
 pub(super) struct MlaDecode;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct Decode {
     heads: usize,
     queries: usize,
@@ -70,20 +62,12 @@ fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
         heads,
         queries,
         lengths: lengths.to_vec(),
-        table: Table::PLAIN,
         widths: (LATENT, ENTRY),
         softmax_scale: SOFTMAX_SCALE,
         page_size: 64,
-        splits: 0,
         spread: 1.5,
-        offset: 0.0,
-        trend: 0.0,
         outliers: 1.0,
-        far: false,
-        dirty: false,
-        fp8: None,
-        multiprocessors: 0,
-        row_gap: 0,
+        ..Decode::default()
     }
 }
 
@@ -340,16 +324,15 @@ impl Op for MlaDecode {
                 };
                 (format!("{}{rows}-rows-every-length", if fp8.is_some() { "fp8-" } else { "" }), shape)
             });
-        let by_rows = [
+        [
+            Case::table(self.name(), &HALF_DTYPES, &shapes),
             Case::table(self.name(), &HALF_DTYPES, &every_run),
             Case::table(self.name(), &HALF_DTYPES, &Vec::from_iter(by_rows)),
             Case::table(self.name(), &HALF_DTYPES, &by_kernel),
+            // Only CPU kernels take float32; tensor cores take the 16-bit types.
+            Case::table(self.name(), &[DType::F32], &[shapes[0].clone(), shapes[4].clone()]),
         ]
-        .concat();
-        // Float32 is for CPU kernels; tensor cores take the 16-bit types.
-        let single_precision =
-            Case::table(self.name(), &[DType::F32], &[shapes[0].clone(), shapes[4].clone()]);
-        [Case::table(self.name(), &HALF_DTYPES, &shapes), by_rows, single_precision].concat()
+        .concat()
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
@@ -360,16 +343,11 @@ impl Op for MlaDecode {
                 ..decode(heads, queries, lengths)
             };
             let share = model_parts::rank_heads(attention.heads);
+            let queries = 1 + model.prediction_layers.len().clamp(1, 3);
             [
                 ("all-heads", own(attention.heads, 1, &[131, 37])),
                 ("one-rank", own(share, 1, &[1, 63, 64, 65, 200, 333])),
-                (
-                    "drafts",
-                    Decode {
-                        splits: 2,
-                        ..own(share, 1 + model.prediction_layers.len().clamp(1, 3), &[97, 4])
-                    },
-                ),
+                ("drafts", Decode { splits: 2, ..own(share, queries, &[97, 4]) }),
                 ("peaked", Decode { spread: 8.0, splits: 3, ..own(share, 1, &[290, 17]) }),
                 ("far-pages", Decode { far: true, ..own(share, 1, &[70, 21]) }),
             ]
@@ -377,45 +355,24 @@ impl Op for MlaDecode {
         Case::of_model(self.name(), &HALF_DTYPES, shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v2-lite-decode-batch-8-context-4096", decode(16, 1, &[4096; 8])),
-            ("v3-decode-batch-1-context-4096", decode(128, 1, &[4096])),
-            ("v3-decode-2-queries-batch-4-context-1024", decode(128, 2, &[1024; 4])),
-        ];
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v3-decode-batch-128-context-8192", decode(128, 1, &[8192; 128])),
-            ("v2-lite-decode-batch-128-context-8192", decode(16, 1, &[8192; 128])),
-            (
-                "v2-lite-decode-fp8-batch-128-context-8192",
-                Decode { fp8: Some(0.037), ..decode(16, 1, &[8192; 128]) },
-            ),
-        ];
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        // Two blocks get the keys that each of an H100's 132 gets at batch 128 and context 8192, and share a sequence.
-        const RECORD_SHARE: [usize; 3] = [2 * 128 * 8192 / 132 / 3; 3];
-        let case = |label, heads, fp8, lengths: &[usize]| {
-            Case::new(
-                self.name(),
-                label,
-                DType::BF16,
-                Decode { fp8, multiprocessors: 2, ..decode(heads, 1, lengths) },
-            )
-        };
-        vec![
-            Profile::memory_bound(case("16-heads", 16, None, &RECORD_SHARE)),
-            Profile::memory_bound(case("32-heads", 32, None, &RECORD_SHARE)),
-            Profile::memory_bound(case("fp8-16-heads", 16, Some(0.037), &RECORD_SHARE)),
-            Profile::compute_bound(case("128-heads", 128, None, &[1024])),
-            Profile::compute_bound(case("fp8-128-heads", 128, Some(0.037), &[1024])),
-        ]
+    fn workloads(&self) -> Workloads {
+        // Two blocks get as many keys each as an H100's 132 SMs do at batch 128 and context 8192, and share a sequence.
+        const TWO_SMS_SHARE: [usize; 3] = [2 * 128 * 8192 / 132 / 3; 3];
+        let on_two_sms =
+            |heads, lengths: &[usize]| Decode { multiprocessors: 2, ..decode(heads, 1, lengths) };
+        let fp8 = |shape| Decode { fp8: Some(0.037), ..shape };
+        Workloads::new(self.name(), DType::BF16)
+            .benchmark("v2-lite-decode-batch-8-context-4096", decode(16, 1, &[4096; 8]))
+            .benchmark("v3-decode-batch-1-context-4096", decode(128, 1, &[4096]))
+            .benchmark("v3-decode-2-queries-batch-4-context-1024", decode(128, 2, &[1024; 4]))
+            .gpu_benchmark("v3-decode-batch-128-context-8192", decode(128, 1, &[8192; 128]))
+            .gpu_benchmark("v2-lite-decode-batch-128-context-8192", decode(16, 1, &[8192; 128]))
+            .gpu_benchmark("v2-lite-decode-fp8-batch-128-context-8192", fp8(decode(16, 1, &[8192; 128])))
+            .memory_bound("16-heads", on_two_sms(16, &TWO_SMS_SHARE))
+            .memory_bound("32-heads", on_two_sms(32, &TWO_SMS_SHARE))
+            .memory_bound("fp8-16-heads", fp8(on_two_sms(16, &TWO_SMS_SHARE)))
+            .compute_bound("128-heads", on_two_sms(128, &[1024]))
+            .compute_bound("fp8-128-heads", fp8(on_two_sms(128, &[1024])))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -434,10 +391,8 @@ impl Op for MlaDecode {
                     } else {
                         entries.clone()
                     };
-                    sequence.with_every_term(
-                        probe,
-                        attend_to_cache(probe, &q.get(index)?, cache, latent, mask, scale)?,
-                    )
+                    let attended = attend_to_cache(probe, &q.get(index)?, cache, latent, mask, scale)?;
+                    sequence.with_every_term(probe, attended)
                 })?;
             }
             Ok(())

@@ -2,20 +2,12 @@
 
 use std::borrow::Cow;
 
-use anyhow::Result;
+use dsconform_reference::Origin;
 use dsconform_reference::blocks::softmax::softmax;
 use dsconform_reference::math::{map, tensor};
-use dsconform_reference::{ModelSettings, Origin};
-use dsconform_tensor::{Call, DType};
 
 use super::attention::attention_evidence;
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::exact_input;
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, HEAD_COUNTS, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
 
 pub(super) struct Merge;
 
@@ -132,12 +124,10 @@ impl Op for Merge {
         Case::of_model(self.name(), &DTYPES, shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        vec![Case::new(self.name(), "8192-tokens", DType::BF16, Parts { tokens: 8192, ..EVEN })]
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(self.name(), "two-parts", DType::BF16, EVEN))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("8192-tokens", Parts { tokens: 8192, ..EVEN })
+            .memory_bound("two-parts", EVEN)
     }
 
     fn work(&self, call: &Call) -> Result<Work> {
@@ -167,10 +157,6 @@ impl Op for Merge {
             // A kernel that works in base 2 multiplies by rounded constants.
             wide.value("lse", running).map(drop)
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("parts")?.dtype(), &["out"]))
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {

@@ -2,31 +2,22 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
 use dsconform_kernels::cuda::Roof;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
-use dsconform_tensor::{Call, DType, Tensor};
+use dsconform_tensor::Tensor;
 
 use super::attention::{
     CARRIER, DENSE_CONTEXT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, attention_evidence, attention_precision,
     carried, logits_at, show_attention,
 };
-use super::builder::CallBuilder;
-use super::case::{HALF_DTYPES, Shape};
-use super::reading::{counts, exact_input, runs};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Picker;
-use crate::domain::{Axis, Domain, Far, Feature, HEAD_COUNTS, Indices, Point, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
 
 const KEY: usize = 192;
 const VALUE: usize = 128;
 
 pub(super) struct Prefill;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct Sequences {
     heads: usize,
     /// Each one's queries and keys. The keys that it has more are a cached prefix.
@@ -53,16 +44,14 @@ fn sequences(heads: usize, lengths: &[(usize, usize)]) -> Sequences {
         softmax_scale: SOFTMAX_SCALE,
         causal: true,
         spread: 1.5,
-        offset: 0.0,
-        trend: 0.0,
-        row_gap: 0,
+        ..Sequences::default()
     }
 }
 
 impl Shape for Sequences {
     fn build(&self, call: &mut CallBuilder) {
-        let ((queries, keys), dtype): ((Vec<_>, Vec<_>), _) =
-            (self.lengths.iter().copied().unzip(), call.dtype);
+        let (queries, keys): (Vec<_>, Vec<_>) = self.lengths.iter().copied().unzip();
+        let dtype = call.dtype;
         let (key_width, value_width) = self.widths;
         call.starts("q_starts", &queries);
         call.starts("k_starts", &keys);
@@ -237,20 +226,11 @@ impl Op for Prefill {
         Case::of_model(self.name(), &HALF_DTYPES, shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes = [("v2-lite", 16), ("v3", 128)].map(|(model, heads)| {
-            (format!("{model}-prefill-4-by-2048-tokens"), sequences(heads, &[(2048, 2048); 4]))
-        });
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::compute_bound(Case::new(
-            self.name(),
-            "1024-tokens",
-            DType::BF16,
-            sequences(1, &[(1024, 1024)]),
-        ))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("v2-lite-prefill-4-by-2048-tokens", sequences(16, &[(2048, 2048); 4]))
+            .gpu_benchmark("v3-prefill-4-by-2048-tokens", sequences(128, &[(2048, 2048); 4]))
+            .compute_bound("1024-tokens", sequences(1, &[(1024, 1024)]))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -264,14 +244,10 @@ impl Op for Prefill {
                 show_attention(probe, [queries.len() * heads, keys.len(), width], || {
                     let mask =
                         &mask(queries.len(), keys.len(), |query, key| key < seen[queries.start + query])?;
-                    let (keys, values) =
-                        (&k.narrow(0, keys.start, keys.len())?, &v.narrow(0, keys.start, keys.len())?);
-                    attend(
-                        probe,
-                        &q.narrow(0, queries.start, queries.len())?,
-                        &Context { keys, values, mask, sinks: None },
-                        scale,
-                    )
+                    let q = q.narrow(0, queries.start, queries.len())?;
+                    let values = &v.narrow(0, keys.start, keys.len())?;
+                    let keys = &k.narrow(0, keys.start, keys.len())?;
+                    attend(probe, &q, &Context { keys, values, mask, sinks: None }, scale)
                 })
             })
         }))

@@ -1,19 +1,9 @@
 //! `moe/combine`: the weighted sum of each token's experts.
 
-use anyhow::Result;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::Origin;
 use dsconform_reference::math::tensor;
-use dsconform_tensor::{Call, DType};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{observed, optional_input};
-use super::slices::row_values;
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, HIDDEN_SIZES, Indices, Point, TOKENS, dense};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
 
 pub(super) struct Combine;
 
@@ -125,23 +115,14 @@ impl Op for Combine {
     }
 
     fn cases(&self) -> Vec<Case> {
+        let split = Rows { elsewhere: Elsewhere::EveryThird, ..V3 };
         let shapes = [
             ("v3", Rows { tokens: 2, ..V3 }),
             ("v2-scaled", Rows { hidden: 520, top_k: 6, shared: Some(1.0 / 16.0), ..V3 }),
-            (
-                "other-ranks",
-                Rows {
-                    tokens: 7,
-                    hidden: 136,
-                    top_k: 5,
-                    shared: None,
-                    elsewhere: Elsewhere::EveryThird,
-                    ..V3
-                },
-            ),
-            ("top-32", Rows { hidden: 8, top_k: 32, elsewhere: Elsewhere::EveryThird, ..V3 }),
+            ("other-ranks", Rows { tokens: 7, hidden: 136, top_k: 5, shared: None, ..split }),
+            ("top-32", Rows { hidden: 8, top_k: 32, ..split }),
             ("two-rows-for-all", Rows { tokens: 9, hidden: 8, distinct_rows: 2, ..V3 }),
-            ("top-1", Rows { hidden: 2056, top_k: 1, elsewhere: Elsewhere::EveryThird, ..V3 }),
+            ("top-1", Rows { hidden: 2056, top_k: 1, ..split }),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
     }
@@ -155,16 +136,11 @@ impl Op for Combine {
         Case::of_model(self.name(), &DTYPES, shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        Case::table(
-            self.name(),
-            &[DType::BF16],
-            &[32, 4096].map(|tokens| (format!("v3-{tokens}-tokens"), Rows { tokens, ..V3 })),
-        )
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(self.name(), "v3", DType::BF16, V3))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("v3-32-tokens", Rows { tokens: 32, ..V3 })
+            .gpu_benchmark("v3-4096-tokens", Rows { tokens: 4096, ..V3 })
+            .memory_bound("v3", V3)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -196,14 +172,6 @@ impl Op for Combine {
             }
             probe.given("out", out).map(drop)
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("rows")?.dtype(), &["out"]))
-    }
-
-    fn evidence(&self, call: &Call) -> Result<Evidence> {
-        Ok([observed(call, "out")?].into())
     }
 
     fn work(&self, call: &Call) -> Result<Work> {

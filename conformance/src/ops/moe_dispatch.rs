@@ -2,19 +2,10 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::math::tensor;
-use dsconform_tensor::{Call, DType, Tensor};
+use dsconform_tensor::Tensor;
 
-use super::builder::{CallBuilder, Padding};
-use super::case::Shape;
-use super::reading::observed;
-use super::slices::row_values;
-use super::{Case, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
-use crate::domain::{Axis, Domain, Far, Feature, HIDDEN_SIZES, Indices, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Observation, Precision};
+use super::prelude::*;
 
 /// Each input of rows, and its sorted copy.
 const COPIES: [(&str, &str); 2] = [("x", "out"), ("x_scales", "out_scales")];
@@ -123,6 +114,7 @@ impl Op for Dispatch {
             // The hollow tokens choose expert 0, which puts the others' rows at the end.
             far: vec![Far::rows(&["tokens", "choices"], "tokens=3,rank=only")],
             independent: &["hidden"],
+            rounded: &[],
             published_cases: &["v3"],
             ..Domain::new(tensors, axes, features)
         }
@@ -176,19 +168,12 @@ impl Op for Dispatch {
         Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes =
-            [32, 8192].map(|tokens| (format!("v3-{tokens}-tokens"), Choices { tokens, hidden: 7168, ..V3 }));
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(
-            self.name(),
-            "v3",
-            DType::BF16,
-            Choices { tokens: 32, hidden: 7168, ..V3 },
-        ))]
+    fn workloads(&self) -> Workloads {
+        let v3 = |tokens| Choices { tokens, hidden: 7168, ..V3 };
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("v3-32-tokens", v3(32))
+            .gpu_benchmark("v3-8192-tokens", v3(8192))
+            .memory_bound("v3", v3(32))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -199,25 +184,16 @@ impl Op for Dispatch {
         let numbers = experts.iter().map(|expert| expert.map_or(0.0, |expert| expert as f64 + 1.0));
         let mut stages =
             vec![("offsets", (0..ends).map(before).collect()), ("expert_at_place", numbers.collect())];
-        for (source, copy) in
-            COPIES.into_iter().filter_map(|(source, copy)| Some((call.inputs.get(source)?, copy)))
-        {
-            stages.push((
-                copy,
-                Vec::from_iter(
-                    placed(call)?.into_iter().flat_map(|choice| row_values(source, choice / top_k)),
-                ),
-            ));
+        for (source, copy) in COPIES {
+            let Some(source) = call.inputs.get(source) else { continue };
+            let rows = placed(call)?.into_iter().flat_map(|choice| row_values(source, choice / top_k));
+            stages.push((copy, Vec::from_iter(rows)));
         }
         Ok(Box::new(move |probe| {
             stages.iter().try_for_each(|(name, values)| {
                 probe.given(name, tensor(values.clone(), values.len())?).map(drop)
             })
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("x")?.dtype(), &[]))
     }
 
     /// An expert's rows may come in any order, so all is read back through `places`. `expert_at_place` counts experts
@@ -233,21 +209,14 @@ impl Op for Dispatch {
             number if (1..offsets.len()).contains(&number) && taken.insert(place) => number as f64,
             _ => f64::NAN,
         };
-        let experts = Observation::gathered(
-            "expert_at_place",
-            places.iter().map(expert_at).collect(),
-            shape,
-            DType::F32,
-        );
+        let experts = places.iter().map(expert_at).collect();
+        let experts = Observation::gathered("expert_at_place", experts, shape, DType::F32);
         let mut evidence = Evidence::from([observed(call, "offsets")?.elementwise(), experts.elementwise()]);
         let rows = Vec::from_iter(
             placed(call)?.into_iter().map(|choice| places[choice].clamp(0, places.len() as i64 - 1) as usize),
         );
-        evidence.values.extend(
-            COPIES
-                .iter()
-                .filter_map(|(_, copy)| Some(observed(call, copy).ok()?.of_rows(rows.clone()).exact())),
-        );
+        let copies = COPIES.iter().filter_map(|(_, copy)| observed(call, copy).ok());
+        evidence.values.extend(copies.map(|copy| copy.of_rows(rows.clone()).exact()));
         Ok(evidence)
     }
 

@@ -43,8 +43,10 @@ pub(super) struct Table {
     spare_columns: usize,
 }
 
-impl Table {
-    pub(super) const PLAIN: Self = Self { sharing: Sharing::None, spare_columns: 1 };
+impl Default for Table {
+    fn default() -> Self {
+        Self { sharing: Sharing::None, spare_columns: 1 }
+    }
 }
 
 /// The lengths of the batch at `point`: the last is the longest, and none but an empty one is below `least`.

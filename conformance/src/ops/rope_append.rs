@@ -2,24 +2,14 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
-use dsconform_reference::ModelSettings;
+use anyhow::Context;
 use dsconform_reference::blocks::norm::rms_norm;
+use dsconform_reference::blocks::rope::{Layout, Rotary, Yarn};
 use dsconform_reference::math::split;
-use dsconform_tensor::{Call, DType};
 
-use super::builder::{CallBuilder, Padding, far_page};
-use super::case::{DTYPES, Shape};
-use super::reading::{exact_input, held_slots};
-use super::rotation::{self, ROTARY, last_position, layout_name, mscale, rotary};
-use super::slices::row_values;
+use super::prelude::*;
+use super::rotation::{self, ROTARY, V3_YARN, last_position, rotary, set_rotary};
 use super::store::write_rows;
-use super::{Case, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
-use crate::domain::{
-    Axis, Domain, EPSILON, Far, Feature, HEAD_COUNTS, Indices, Point, TOKENS, dense, strided,
-};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Observation, Precision};
 
 const LATENT: usize = 512;
 
@@ -32,13 +22,9 @@ struct Append {
     /// The widths of the latent and of the rotated key.
     widths: (usize, usize),
     epsilon: f64,
-    layout: &'static str,
+    layout: Layout,
     theta: f64,
-    factor: f64,
-    original_length: usize,
-    betas: (f64, f64),
-    /// `mscale` and `mscale_all_dim`. Published configs set them equal, which hides a mix-up.
-    mscales: (f64, f64),
+    yarn: Yarn,
     /// Positions are spread evenly in magnitude up to this, since the budget for an angle grows with it.
     last_position: usize,
     /// The size of the latent. At 1e-3, epsilon matters.
@@ -59,12 +45,9 @@ const V3: Append = Append {
     heads: 16,
     widths: (LATENT, ROTARY),
     epsilon: 1e-6,
-    layout: "interleaved",
+    layout: Layout::Interleaved,
     theta: 10_000.0,
-    factor: 40.0,
-    original_length: 4096,
-    betas: (32.0, 1.0),
-    mscales: (1.0, 1.0),
+    yarn: V3_YARN,
     last_position: 163_839,
     magnitude: 1.0,
     page_size: 16,
@@ -73,6 +56,11 @@ const V3: Append = Append {
     far: false,
     row_gap: 0,
 };
+
+/// V3's shape with another `mscale` and `mscale_all_dim`. Published configs set the two equal, which hides a mix-up.
+fn with_mscales(mscale: f64, mscale_all_dim: f64) -> Append {
+    Append { yarn: Yarn { mscale, mscale_all_dim, ..V3_YARN }, ..V3 }
+}
 
 impl Shape for Append {
     fn build(&self, call: &mut CallBuilder) {
@@ -103,14 +91,8 @@ impl Shape for Append {
         });
         call.draw("norm_weight", dtype, &[latent], 0, |_, z| 1.0 + 0.3 * z);
         call.set("epsilon", self.epsilon);
-        call.set("layout", self.layout);
-        call.set("theta", self.theta);
-        call.set("factor", self.factor);
-        call.set("original_length", self.original_length);
-        call.set("beta_fast", self.betas.0);
-        call.set("beta_slow", self.betas.1);
-        call.set("mscale", self.mscales.0);
-        call.set("mscale_all_dim", self.mscales.1);
+        let yarn = Some(self.yarn);
+        set_rotary(&mut call.call, &Rotary { width: rotary, theta: self.theta, layout: self.layout, yarn });
         call.set("first_page", first_page);
         call.output("q_out", dtype, &[tokens, self.heads, rotary], 3 * self.row_gap);
         call.output("cache", dtype, &[pages, self.page_size, latent + rotary], 0);
@@ -153,6 +135,7 @@ impl Op for RopeAppend {
             far: vec![Far::TOKENS],
             independent: &["tokens", "heads"],
             main_outputs: &["q_out", "cache"],
+            rounded: &["q_out", "cache.latent", "cache.rotated"],
             published_cases: &["v3"],
             resident: &["norm_weight", "turns"],
             ..Domain::new(tensors, axes, [&rotation::FEATURES[..], &own].concat())
@@ -174,43 +157,22 @@ impl Op for RopeAppend {
     }
 
     fn cases(&self) -> Vec<Case> {
+        let kimi_k2 = Yarn { factor: 32.0, beta_fast: 1.0, ..V3_YARN };
+        let no_yarn = Yarn { factor: 1.0, mscale: 1.3, mscale_all_dim: 0.6, ..V3_YARN };
+        let million = Yarn { factor: 16.0, original_length: 65_536, ..V3_YARN };
+        let padded = Append { padding: Padding::EveryThird, ..V3 };
         let shapes = [
             ("v3", Append { heads: 128, tokens: 7, ..V3 }),
-            ("v2-lite", Append { mscales: (0.707, 0.707), tokens: 33, ..V3 }),
-            ("unequal-mscales", Append { mscales: (1.3, 0.6), last_position: 300, ..V3 }),
-            ("half-split", Append { layout: "half_split", mscales: (1.0, 0.0), ..V3 }),
-            (
-                "kimi-k2",
-                Append {
-                    heads: 64,
-                    theta: 50_000.0,
-                    factor: 32.0,
-                    betas: (1.0, 1.0),
-                    last_position: 131_071,
-                    ..V3
-                },
-            ),
-            (
-                "no-yarn",
-                Append { theta: 1e6, factor: 1.0, mscales: (1.3, 0.6), last_position: 202_751, ..V3 },
-            ),
-            (
-                "million",
-                Append {
-                    theta: 160_000.0,
-                    factor: 16.0,
-                    original_length: 65_536,
-                    last_position: 1_048_575,
-                    ..V3
-                },
-            ),
+            ("v2-lite", Append { tokens: 33, ..with_mscales(0.707, 0.707) }),
+            ("unequal-mscales", Append { last_position: 300, ..with_mscales(1.3, 0.6) }),
+            ("half-split", Append { layout: Layout::HalfSplit, ..with_mscales(1.0, 0.0) }),
+            ("kimi-k2", Append { heads: 64, theta: 50_000.0, yarn: kimi_k2, last_position: 131_071, ..V3 }),
+            ("no-yarn", Append { theta: 1e6, yarn: no_yarn, last_position: 202_751, ..V3 }),
+            ("million", Append { theta: 160_000.0, yarn: million, last_position: 1_048_575, ..V3 }),
             ("small-latent", Append { magnitude: 1e-3, ..V3 }),
-            (
-                "padded-strided",
-                Append { heads: 5, padding: Padding::EveryThird, row_gap: 128, layout: "half_split", ..V3 },
-            ),
+            ("padded-strided", Append { heads: 5, row_gap: 128, layout: Layout::HalfSplit, ..padded }),
             ("zero-and-outlier-rows", Append { heads: 1, extreme_rows: true, ..V3 }),
-            ("far-slots", Append { heads: 3, far: true, padding: Padding::EveryThird, ..V3 }),
+            ("far-slots", Append { heads: 3, far: true, ..padded }),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
     }
@@ -218,27 +180,18 @@ impl Op for RopeAppend {
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = model_parts::latent_attention(model).flat_map(|attention| {
             let rotary = &attention.rotary;
-            let plain = Append {
+            let yarn = rotary.yarn.unwrap_or(Yarn { factor: 1.0, ..V3_YARN });
+            let reach = (yarn.factor > 1.0).then(|| last_position(yarn.factor, yarn.original_length));
+            let own = Append {
                 heads: attention.heads,
                 widths: (attention.latent_width, rotary.width),
                 epsilon: attention.epsilon,
-                layout: layout_name(rotary.layout),
+                layout: rotary.layout,
                 theta: rotary.theta,
-                factor: 1.0,
+                yarn,
+                last_position: reach.unwrap_or(V3.last_position),
                 ..V3
             };
-            let own = rotary.yarn.as_ref().map_or(plain.clone(), |yarn| Append {
-                factor: yarn.factor,
-                original_length: yarn.original_length,
-                betas: (yarn.beta_fast, yarn.beta_slow),
-                mscales: (mscale(yarn), yarn.mscale_all_dim),
-                last_position: if yarn.factor > 1.0 {
-                    last_position(yarn.factor, yarn.original_length)
-                } else {
-                    V3.last_position
-                },
-                ..plain
-            });
             let heads = model_parts::rank_heads(own.heads);
             [
                 ("all-heads", own.clone()),
@@ -249,25 +202,19 @@ impl Op for RopeAppend {
         Case::of_model(self.name(), &DTYPES, shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v3-decode-32-tokens", Append { heads: 128, tokens: 32, ..V3 }),
-            ("v3-prefill-2048-tokens", Append { heads: 128, tokens: 2048, ..V3 }),
-            ("v2-lite-prefill-2048-tokens", Append { tokens: 2048, mscales: (0.707, 0.707), ..V3 }),
-        ];
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(self.name(), "v3", DType::BF16, Append { heads: 128, ..V3 }))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .benchmark("v3-decode-32-tokens", Append { heads: 128, tokens: 32, ..V3 })
+            .benchmark("v3-prefill-2048-tokens", Append { heads: 128, tokens: 2048, ..V3 })
+            .benchmark("v2-lite-prefill-2048-tokens", Append { tokens: 2048, ..with_mscales(0.707, 0.707) })
+            .memory_bound("v3", Append { heads: 128, ..V3 })
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
         let q = exact_input(call, "q")?;
         let kv = exact_input(call, "kv")?;
         let weight = exact_input(call, "norm_weight")?;
-        let positions =
-            Vec::from_iter(call.inputs.require("positions")?.to_i64().iter().map(|&t| t as usize));
+        let positions = counts(call, "positions")?;
         let mut rotary = rotary(call)?;
         let epsilon = call.settings.number("epsilon")?;
         let writes = writes(call)?;
@@ -286,10 +233,6 @@ impl Op for RopeAppend {
         }))
     }
 
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("q")?.dtype(), &["q_out", "cache.latent", "cache.rotated"]))
-    }
-
     /// The two parts of an entry have very different budgets, so they are stages of their own, `[write, channel]`.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let cache = call.outputs.require("cache")?;
@@ -301,7 +244,7 @@ impl Op for RopeAppend {
             Observation::gathered(name, entries.collect(), &[writes.len(), channels.len()], cache.dtype())
         };
         let latent = call.inputs.require("norm_weight")?.row_len();
-        let q = Observation::new("q_out", call.outputs.require("q_out")?);
+        let q = observed(call, "q_out")?;
         Ok([q, part("cache.latent", 0..latent), part("cache.rotated", latent..cache.row_len())].into())
     }
 
@@ -327,12 +270,7 @@ impl Op for RopeAppend {
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, heads, _] = call.inputs.dims("q")?;
         let written = writes(call)?.len() * (LATENT + ROTARY) * call.inputs.require("kv")?.dtype().size();
-        Ok(streaming_work(
-            call,
-            &["cache"],
-            written,
-            tokens * (3 * ROTARY * (heads + 1) + 4 * LATENT),
-            tokens,
-        ))
+        let flops = tokens * (3 * ROTARY * (heads + 1) + 4 * LATENT);
+        Ok(streaming_work(call, &["cache"], written, flops, tokens))
     }
 }

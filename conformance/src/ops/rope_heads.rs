@@ -2,20 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
 use dsconform_reference::blocks::norm::{layer_norm, rms_norm};
 use dsconform_reference::blocks::rope::{Layout, Rotary};
-use dsconform_reference::{Attention, ModelSettings, Scope};
-use dsconform_tensor::{Call, DType};
+use dsconform_reference::{Attention, Scope};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{counts, exact_input, observed, optional_input};
+use super::prelude::*;
 use super::rotation::{self, ROTARY, last_position, rotary, set_rotary, v4_rotary};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, EPSILON, Far, Feature, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
 
 pub(super) struct RopeHeads;
 
@@ -156,16 +148,10 @@ impl Op for RopeHeads {
                 model: Some((own.rotary.clone(), own.epsilon)),
                 ..V4_QUERIES
             };
+            let keys =
+                Heads { shape: [5, 1, own.head_width], weighted: true, magnitude: 1e-3, ..queries.clone() };
             [
-                (
-                    "keys",
-                    Heads {
-                        shape: [5, 1, own.head_width],
-                        weighted: true,
-                        magnitude: 1e-3,
-                        ..queries.clone()
-                    },
-                ),
+                ("keys", keys),
                 ("inverse", Heads { norm: "none", inverse: true, ..queries.clone() }),
                 ("queries", queries),
             ]
@@ -186,20 +172,11 @@ impl Op for RopeHeads {
         Case::of_model(self.name(), &DTYPES, compressed.chain(indexed).filter(turns_64))
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes = [("decode", 32), ("prefill", 2048)].map(|(phase, tokens)| {
-            (format!("v4-pro-{phase}-{tokens}-tokens"), Heads { shape: [tokens, 128, 512], ..V4_QUERIES })
-        });
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(
-            self.name(),
-            "v4-queries",
-            DType::BF16,
-            Heads { shape: [2, 64, 512], ..V4_QUERIES },
-        ))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("v4-pro-decode-32-tokens", Heads { shape: [32, 128, 512], ..V4_QUERIES })
+            .gpu_benchmark("v4-pro-prefill-2048-tokens", Heads { shape: [2048, 128, 512], ..V4_QUERIES })
+            .memory_bound("v4-queries", Heads { shape: [2, 64, 512], ..V4_QUERIES })
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
@@ -230,14 +207,6 @@ impl Op for RopeHeads {
             };
             probe.given("out", out?).map(drop)
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("x")?.dtype(), &["out"]))
-    }
-
-    fn evidence(&self, call: &Call) -> Result<Evidence> {
-        Ok([observed(call, "out")?].into())
     }
 
     fn work(&self, call: &Call) -> Result<Work> {

@@ -9,6 +9,17 @@ use crate::domain::{Axis, Feature, LONGEST_CONTEXT, Point};
 
 pub(super) const ROTARY: usize = 64;
 
+pub(super) const V3_YARN: Yarn = Yarn {
+    factor: 40.0,
+    original_length: 4096,
+    beta_fast: 32.0,
+    beta_slow: 1.0,
+    mscale: 1.0,
+    mscale_all_dim: 1.0,
+    amplitude: None,
+    scales_softmax: true,
+};
+
 /// The rotary settings, each with a published value first.
 pub(super) const FEATURES: [Feature; 8] = [
     Feature::setting("layout", &["interleaved", "half_split"]),
@@ -41,8 +52,7 @@ pub(crate) fn rotary(call: &Call) -> Result<Rotary> {
         beta_slow: settings.number("beta_slow")?,
         mscale: settings.number("mscale")?,
         mscale_all_dim: settings.number("mscale_all_dim")?,
-        amplitude: None,
-        scales_softmax: true,
+        ..V3_YARN
     };
     let width = call.inputs.get("q").map_or(ROTARY, |q| q.row_len());
     Ok(Rotary { width, theta: settings.number("theta")?, layout: variant(call, "layout")?, yarn: Some(yarn) })
@@ -54,12 +64,8 @@ pub(super) fn last_position(factor: f64, original_length: usize) -> usize {
     length.clamp(2, 1 << 24) - 1
 }
 
-pub(super) fn layout_name(layout: Layout) -> &'static str {
-    if layout == Layout::Interleaved { "interleaved" } else { "half_split" }
-}
-
 /// The `mscale` that gives the amplitude of `yarn`, which may state that in its place.
-pub(super) fn mscale(yarn: &Yarn) -> f64 {
+fn mscale(yarn: &Yarn) -> f64 {
     match yarn.amplitude {
         None => yarn.mscale,
         Some(amplitude) if amplitude == 1.0 || yarn.factor <= 1.0 => yarn.mscale_all_dim,
@@ -72,7 +78,7 @@ pub(crate) fn set_rotary(call: &mut Call, rotary: &Rotary) {
     let settings = &mut call.settings;
     let of_yarn = |field: fn(&Yarn) -> f64| rotary.yarn.as_ref().map_or(1.0, field);
     settings.set("theta", rotary.theta);
-    settings.set("layout", layout_name(rotary.layout));
+    settings.set("layout", if rotary.layout == Layout::Interleaved { "interleaved" } else { "half_split" });
     settings.set("factor", of_yarn(|yarn| yarn.factor));
     settings.set("original_length", of_yarn(|yarn| yarn.original_length as f64) as usize);
     settings.set("beta_fast", of_yarn(|yarn| yarn.beta_fast));
@@ -83,15 +89,7 @@ pub(crate) fn set_rotary(call: &mut Call, rotary: &Rotary) {
 
 /// The rotation of V4's compressed layers, with an amplitude that they lack.
 pub(super) fn v4_rotary(layout: Layout) -> Rotary {
-    let yarn = Yarn {
-        factor: 16.0,
-        original_length: 65_536,
-        beta_fast: 32.0,
-        beta_slow: 1.0,
-        mscale: 1.0,
-        mscale_all_dim: 0.5,
-        amplitude: None,
-        scales_softmax: false,
-    };
+    let yarn =
+        Yarn { factor: 16.0, original_length: 65_536, mscale_all_dim: 0.5, scales_softmax: false, ..V3_YARN };
     Rotary { width: ROTARY, theta: 160_000.0, layout, yarn: Some(yarn) }
 }

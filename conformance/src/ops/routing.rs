@@ -1,20 +1,14 @@
 //! `routing/topk`: scoring, grouped top-k and weights, fused.
 
-use anyhow::{Context, Result};
-use dsconform_reference::ModelSettings;
+use anyhow::Context;
+use dsconform_judge::ObservedChoice;
 use dsconform_reference::blocks::attention::selection_mask;
 use dsconform_reference::blocks::routing::Router;
 use dsconform_reference::math::{matrix, top_k_rows};
-use dsconform_tensor::{Call, DType};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{counts, exact_input, optional_input, variant};
+use super::prelude::*;
+use super::reading::variant;
 use super::store::write_rows;
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Observation, ObservedChoice, Precision};
 
 pub(super) struct TopK;
 
@@ -292,22 +286,17 @@ impl Op for TopK {
         Case::of_model(self.name(), &DTYPES, shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v2-lite-decode-32-tokens", Routing { tokens: 32, ..V2_LITE }),
-            ("v4-pro-decode-32-tokens", Routing { tokens: 32, ..V4 }),
-            ("v3-decode-32-tokens", Routing { tokens: 32, ..V3 }),
-            ("v3-prefill-4096-tokens", Routing { tokens: 4096, ..V3 }),
-            ("v2-prefill-4096-tokens", Routing { tokens: 4096, ..V2 }),
-            ("v4-pro-prefill-4096-tokens", Routing { tokens: 4096, ..V4 }),
-        ];
-        Case::table(self.name(), &[DType::F32], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        [("v3", V3), ("v2", V2), ("1024-experts", Routing { experts: 1024, ..V3 })]
-            .map(|(label, shape)| Profile::compute_bound(Case::new(self.name(), label, DType::F32, shape)))
-            .into()
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::F32)
+            .benchmark("v2-lite-decode-32-tokens", Routing { tokens: 32, ..V2_LITE })
+            .benchmark("v4-pro-decode-32-tokens", Routing { tokens: 32, ..V4 })
+            .benchmark("v3-decode-32-tokens", Routing { tokens: 32, ..V3 })
+            .benchmark("v3-prefill-4096-tokens", Routing { tokens: 4096, ..V3 })
+            .benchmark("v2-prefill-4096-tokens", Routing { tokens: 4096, ..V2 })
+            .benchmark("v4-pro-prefill-4096-tokens", Routing { tokens: 4096, ..V4 })
+            .compute_bound("v3", V3)
+            .compute_bound("v2", V2)
+            .compute_bound("1024-experts", Routing { experts: 1024, ..V3 })
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
@@ -341,7 +330,7 @@ impl Op for TopK {
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let (tokens, padding) = tokens_and_padding(call)?;
-        let weights = Observation::new("weights", call.outputs.require("weights")?).of_rows(tokens.clone());
+        let weights = observed(call, "weights")?.of_rows(tokens.clone());
         let ids = ObservedChoice::new("ids", call.outputs.require("ids")?);
         let choice = |name: &str, rows: Vec<usize>| ObservedChoice {
             name: name.to_owned(),

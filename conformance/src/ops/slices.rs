@@ -5,6 +5,7 @@ use std::ops::Range;
 use dsconform_tensor::{Call, Tensor};
 
 use super::GUARD;
+use crate::domain::Domain;
 
 /// The runs of a contiguous tensor's bytes that have `index` along `axis`.
 fn runs(tensor: &Tensor, axis: usize, index: usize) -> impl Iterator<Item = Range<usize>> + use<> {
@@ -37,6 +38,12 @@ pub(crate) fn tensor_named<'c>(call: &'c Call, name: &str) -> Option<&'c Tensor>
     call.inputs.get(name).or(call.outputs.get(name))
 }
 
+/// The size of `call` along `dimension`.
+pub(crate) fn extent(domain: &Domain, call: &Call, dimension: &str) -> usize {
+    let mut tensors = domain.along(dimension).into_iter();
+    tensors.find_map(|(name, axis)| tensor_named(call, name)?.shape().get(axis).copied()).unwrap_or(0)
+}
+
 /// The call of the parts at `indices` of one dimension, which these tensors have as these axes.
 pub(crate) fn take_along(call: &Call, axis: &[(&str, usize)], indices: &[usize]) -> Call {
     let mut part = call.clone();
@@ -46,11 +53,6 @@ pub(crate) fn take_along(call: &Call, axis: &[(&str, usize)], indices: &[usize])
         }
     }
     part
-}
-
-/// The part of `tensor` at `index` along `axis`, which keeps an extent of 1.
-pub(crate) fn slice(tensor: &Tensor, axis: usize, index: usize) -> Tensor {
-    take(tensor, axis, &[index])
 }
 
 /// The inverse of [`slice`].

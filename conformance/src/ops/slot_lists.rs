@@ -1,14 +1,37 @@
 //! Draws the calls of `mla/sparse` and `v4/attention`: caches, and lists of their slots.
 
-use dsconform_tensor::{DType, Tensor};
+use dsconform_tensor::{DType, Fp8Cache, Tensor};
 
-use super::attention::{CARRIER, LATENT, carried};
+use super::attention::{CARRIER, ENTRY, LATENT, carried};
 use super::builder::{CallBuilder, far_page};
 use super::case::Shape;
-use super::listed_attention::Listed;
+use super::fp8_quantize::scale_rule;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The two operations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Listed {
+    #[default]
+    Sparse,
+    V4,
+}
+
+impl Listed {
+    fn width(self) -> usize {
+        if self == Self::V4 { LATENT } else { ENTRY }
+    }
+
+    pub(super) fn prefixes(self) -> &'static [&'static str] {
+        if self == Self::V4 { &["window_", "compressed_"] } else { &[""] }
+    }
+
+    pub(super) fn layout(self, power_of_two: bool) -> Fp8Cache {
+        if self == Self::V4 { Fp8Cache::V4 } else { Fp8Cache::V32(scale_rule(power_of_two)) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Format {
+    #[default]
     Plain,
     E4m3,
     /// The model's own FP8 layout, and whether its scales are powers of two.
@@ -16,8 +39,9 @@ pub(super) enum Format {
 }
 
 /// Where a list has -1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Holes {
+    #[default]
     None,
     /// One index in five.
     Scattered,
@@ -42,7 +66,7 @@ impl Holes {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Lists {
     pub op: Listed,
     pub heads: usize,

@@ -11,7 +11,8 @@ use dsconform_tensor::{Call, DType, Generator};
 use super::case::{Caught, FaultCase, catch_by, shared};
 use super::usual_rules::{PlainTest, root_mean_square};
 use crate::injection::seen_in_call;
-use crate::trial::{assess, evidence, have_same_bytes};
+use crate::same_bytes::have_same_bytes;
+use crate::trial::{assess, evidence};
 use crate::{Case, Imitation, Op, Outcome, explain_call};
 
 struct KernelCase {

@@ -21,14 +21,17 @@ pub(crate) fn with_shorter_lengths(call: &Call) -> Call {
     for (_, lengths) in shorter.inputs.iter_mut().filter(|(name, _)| name.ends_with("lengths")) {
         lengths.rewrite(|index, length| (length / if index % 2 == 0 { 3.0 } else { 20.0 }).ceil());
     }
-    // An engine has not yet given a sequence the pages past its end.
-    let page_size = call
-        .inputs
-        .get("cache")
-        .map(|pool| if let &[_, size, _] = pool.shape() { size } else { INDEXER_PAGE_SIZE });
-    let lengths = shorter.inputs.get("lengths").map(Tensor::to_f64);
+    clear_unused_pages(&mut shorter);
+    shorter
+}
+
+/// Sets the page table's entries past each sequence's end to -1, since an engine has not allocated those pages yet.
+pub(crate) fn clear_unused_pages(call: &mut Call) {
+    let page_size = |pool: &Tensor| if let &[_, size, _] = pool.shape() { size } else { INDEXER_PAGE_SIZE };
+    let page_size = call.inputs.get("cache").map(page_size);
+    let lengths = call.inputs.get("lengths").map(Tensor::to_f64);
     if let (Some(table), Some(lengths), Some(page_size)) =
-        (shorter.inputs.get_mut("page_table"), lengths, page_size)
+        (call.inputs.get_mut("page_table"), lengths, page_size)
     {
         let width = table.row_len();
         let each = lengths.len() / table.shape()[0];
@@ -38,7 +41,6 @@ pub(crate) fn with_shorter_lengths(call: &Call) -> Call {
             |at, page| if ((at % width * page_size) as f64) < longest(at / width) { page } else { -1.0 },
         );
     }
-    shorter
 }
 
 impl Generated {
@@ -107,11 +109,8 @@ impl Generated {
                     Some(lengthening.rows as f64 / blocks as f64),
                 )
             };
-            in_every_tuning(
-                &long,
-                |long| attempt(long, |finished| candidate.run(op.name(), finished)),
-                assess,
-            )
+            let run = |long: &Call| attempt(long, |finished| candidate.run(op.name(), finished));
+            in_every_tuning(&long, run, assess)
         };
         let (outcome, rows_per_block) = run(*far);
         if !outcome.is_failure() || far.step_limit.is_none() {
@@ -128,7 +127,7 @@ impl Generated {
         if is_proven {
             return outcome;
         }
-        let reason = "the blocks at the ends of its grid do not compute the last rows by themselves, so this takes a GPU";
+        let reason = "the first and last blocks of its grid do not compute the last rows alone, so this case needs a GPU";
         Outcome::Unsupported(reason.to_owned())
     }
 }

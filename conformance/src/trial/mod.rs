@@ -1,6 +1,5 @@
 //! One call on one candidate: run it, see that it wrote only its outputs, and judge them.
 
-mod excerpt;
 mod generated;
 
 use std::ops::Range;
@@ -8,16 +7,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::Result;
 use dsconform_candidates::{Allowances, Sums};
+use dsconform_faults::Fault;
+use dsconform_judge::{Accumulator, Evidence, Finding, Precision, Storage, judge};
 use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, Tensor};
 
-pub use excerpt::Picker;
-pub(crate) use generated::with_shorter_lengths;
+pub(crate) use generated::{clear_unused_pages, with_shorter_lengths};
 
+use crate::ops::Picker;
 use crate::tunings::in_every_tuning;
 use crate::{Candidate, Op, Outcome};
-use dsconform_faults::Fault;
-use dsconform_judge::{Accumulator, Evidence, Finding, Precision, Storage, judge};
 
 /// The elements of a call of a benchmark's size that the reference computes.
 const BENCHMARK_ELEMENTS: usize = 150_000;
@@ -70,7 +69,10 @@ fn assess_excerpt(
         if let Some(damage) = first_stray_write(op, call, finished)? {
             return Ok((Outcome::Faulted(damage), None));
         }
-        let picker = Picker { op, domain: op.domain(), finished, elements, seed, taken: Default::default() };
+        let written = &|name: &str| op.written(finished, name).ok();
+        let flops = &|call: &Call| op.work(call).map_or(0, |work| work.flops);
+        let taken = Default::default();
+        let picker = Picker { domain: op.domain(), finished, written, flops, elements, seed, taken };
         let whole = call;
         let call = op.excerpt(call, &picker)?;
         let finished = op.excerpt(finished, &picker)?;
@@ -161,28 +163,13 @@ pub(crate) fn precision(op: &dyn Op, call: &Call, finished: &Call) -> Result<Pre
     Ok(Precision { declared: allowances.rounds, rescaled: allowances.rescaled, ..precision })
 }
 
-/// Whether two calls of one operation hold the same bytes, in their padding too.
-pub(crate) fn have_same_bytes(a: &Call, b: &Call) -> bool {
-    let pairs = a.inputs.values().zip(b.inputs.values()).chain(a.outputs.values().zip(b.outputs.values()));
-    let are_same = |(a, b): (&Tensor, &Tensor)| {
-        a.held() == b.held()
-            && a.held().into_iter().all(|range| a.storage()[range.clone()] == b.storage()[range])
-    };
-    pairs.into_iter().all(are_same)
-}
-
 /// The first change outside the runs of elements that may be written, each of which lies within a row.
 fn stray_write(before: &Tensor, after: Option<&Tensor>, writable: &[Range<usize>]) -> Option<String> {
-    let layout = |tensor: &Tensor| {
-        (
-            tensor.dtype(),
-            tensor.shape().to_vec(),
-            tensor.strides().to_vec(),
-            tensor.byte_offset(),
-            tensor.storage().len(),
-        )
+    let has_same_layout = |after: &&Tensor| {
+        (after.dtype(), after.shape(), after.strides()) == (before.dtype(), before.shape(), before.strides())
+            && (after.byte_offset(), after.storage().len()) == (before.byte_offset(), before.storage().len())
     };
-    let Some(after) = after.filter(|after| layout(after) == layout(before)) else {
+    let Some(after) = after.filter(has_same_layout) else {
         return Some("was removed, or replaced by a tensor of another layout".to_owned());
     };
     if before.storage() == after.storage() {

@@ -70,7 +70,8 @@ pub(super) const FAULTS: &[Fault] = &[
     )
     .from(&["EricLBuehler/mistral.rs/pull/1278"])
     .by(&[Edit::Value("router.group_worth", |site, worth| {
-        let (router, scores) = (site.router()?, site.latest("router.scores")?);
+        let router = site.router()?;
+        let scores = site.latest("router.scores")?;
         only_if(router.method == Method::GroupLimitedGreedy)?;
         let best = top_k_rows(scores, router.kept_groups)?;
         let size = scores.dim(1)? / router.groups;

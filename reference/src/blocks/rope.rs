@@ -50,7 +50,7 @@ impl Layout {
 }
 
 /// YaRN's context extension.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Yarn {
     /// `s`.
     pub factor: f64,

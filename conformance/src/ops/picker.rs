@@ -2,14 +2,13 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use dsconform_reports::Breach;
 use dsconform_tensor::{Call, Generator, Tensor};
 
-use crate::Op;
+use super::slices::{extent, row_values, take_along, tensor_named};
 use crate::domain::Domain;
-use crate::hollow::extent;
-use crate::ops::slices::{row_values, take_along, tensor_named};
 
 /// However wide they are: the first, the last two, and two from between.
 const LEAST_ROWS: usize = 5;
@@ -20,14 +19,17 @@ const SUSPECTS: usize = 2;
 
 /// Picks the same rows from a call and from what a kernel made of it.
 pub struct Picker<'a> {
-    pub(super) op: &'a dyn Op,
-    pub(super) domain: Domain,
-    pub(super) finished: &'a Call,
-    /// The elements that the reference can afford.
-    pub(super) elements: usize,
-    pub(super) seed: u64,
-    /// The indices that were kept of each dimension that was cut.
-    pub(super) taken: RefCell<BTreeMap<String, Vec<usize>>>,
+    pub(crate) domain: Domain,
+    pub(crate) finished: &'a Call,
+    /// Gives the runs of elements that the kernel should have written in the named output of `finished`.
+    pub(crate) written: &'a dyn Fn(&str) -> Option<Vec<Range<usize>>>,
+    /// Gives the FLOPs of a call.
+    pub(crate) flops: &'a dyn Fn(&Call) -> u64,
+    /// How many elements the reference can afford to compute.
+    pub(crate) elements: usize,
+    pub(crate) seed: u64,
+    /// The indices that were kept, for each dimension that was cut.
+    pub(crate) taken: RefCell<BTreeMap<String, Vec<usize>>>,
 }
 
 impl Picker<'_> {
@@ -38,7 +40,7 @@ impl Picker<'_> {
             let shape = output.shape();
             let width = output.row_len().max(1);
             let inner: usize = shape.get(axis + 1..)?.iter().product();
-            let written = self.op.written(self.finished, name).ok()?;
+            let written = (self.written)(name)?;
             let unwritten = written.into_iter().filter_map(|run| {
                 let mut values =
                     row_values(output, run.start / width).skip(run.start % width).take(run.len());
@@ -77,7 +79,7 @@ impl Picker<'_> {
     pub(crate) fn indices(&self, call: &Call, dimension: &str) -> Vec<usize> {
         let tensors =
             self.domain.along(dimension).into_iter().filter_map(|(name, _)| tensor_named(call, name));
-        let flops = self.op.work(call).map_or(0, |work| work.flops);
+        let flops = (self.flops)(call);
         let elements =
             tensors.map(Tensor::element_count).sum::<usize>() + (flops / FLOPS_PER_ELEMENT) as usize;
         let extent = extent(&self.domain, call, dimension);
@@ -95,7 +97,7 @@ impl Picker<'_> {
     }
 
     /// Makes the element of a `breach` in `excerpt` count in the whole call, or else says that it does not.
-    pub(super) fn locate(&self, excerpt: &Call, breach: &mut Breach) {
+    pub(crate) fn locate(&self, excerpt: &Call, breach: &mut Breach) {
         let taken = self.taken.borrow();
         let shape = excerpt.outputs.get(&breach.stage).map(Tensor::shape);
         let spec = self.domain.tensors.iter().find(|own| own.name == breach.stage);

@@ -1,0 +1,139 @@
+//! The trait that every operation implements, and helpers for its methods.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use dsconform_faults::Fault;
+use dsconform_judge::{Accumulator, Computation, Evidence, Precision};
+use dsconform_reference::ModelSettings;
+use dsconform_reports::Work;
+use dsconform_tensor::{Call, DType};
+
+use super::reading::observed;
+use super::workloads::{Profile, Workloads};
+use super::{Case, Picker, store};
+use crate::domain::{Domain, Point};
+
+/// An operation.
+pub trait Op: Sync {
+    /// `AREA/NAME`.
+    fn name(&self) -> &'static str;
+
+    /// Its tensors, and the sizes and features that serving reaches. `check` generates cases from it.
+    fn domain(&self) -> Domain;
+
+    /// The case at a point of the domain, unless its values make no valid call together.
+    fn case_at(&self, _point: &Point) -> Option<Case> {
+        None
+    }
+
+    /// The cases that need insight, such as near-ties and peaked logits, and those that reach each path of our kernels.
+    fn cases(&self) -> Vec<Case>;
+
+    /// The cases for a user's `model`: its sizes and settings, with the inputs that expose most.
+    fn model_cases(&self, _model: &ModelSettings) -> Vec<Case> {
+        Vec::new()
+    }
+
+    /// Ways to make a failing `call` smaller, besides cutting it along its dimensions.
+    fn simpler(&self, _call: &Call) -> Result<Vec<Call>> {
+        Ok(Vec::new())
+    }
+
+    /// The cases that are timed or profiled, at published shapes.
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+    }
+
+    /// The workloads that are timed on any device.
+    fn benchmarks(&self) -> Vec<Case> {
+        self.workloads().benchmarks
+    }
+
+    /// The workloads that are timed on a GPU only, since they are too large for a CPU.
+    fn card_benchmarks(&self) -> Vec<Case> {
+        self.workloads().gpu_benchmarks
+    }
+
+    /// A call of its own that is a small part of `call`, outputs included.
+    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+        Ok(picker.independent_parts(call))
+    }
+
+    /// The cases that are counted on the emulator.
+    fn profiles(&self) -> Vec<Profile> {
+        self.workloads().profiles
+    }
+
+    /// The reference for the inputs of `call`, with its settings as `fault` leaves them.
+    fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>>;
+
+    /// Where the contract lets a kernel round. By default, the domain's first tensor has the activation type.
+    fn precision(&self, call: &Call) -> Result<Precision> {
+        let domain = self.domain();
+        Ok(Precision::fused(call.inputs.require(domain.tensors[0].name)?.dtype(), domain.rounded))
+    }
+
+    /// The outputs of a finished `call`, under the names that the reference probes. By default, its main outputs.
+    fn evidence(&self, call: &Call) -> Result<Evidence> {
+        self.domain().main_outputs.iter().map(|name| observed(call, name)).collect()
+    }
+
+    /// The inverse of [`Self::evidence`]: writes `stages` into the outputs of `call`.
+    fn store(&self, call: &mut Call, stages: &Evidence) -> Result<()> {
+        store::by_name(call, stages)
+    }
+
+    /// The runs of elements of `output` that the operation writes, each within one row.
+    fn written(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
+        all_rows(call, output)
+    }
+
+    /// The least work of `call`.
+    fn work(&self, _call: &Call) -> Result<Work> {
+        anyhow::bail!("{} is not timed", self.name())
+    }
+}
+
+/// The work of a call that touches each of its tensors once, and `extra_bytes` in those that it touches in part.
+pub(super) fn streaming_work(
+    call: &Call,
+    partial: &[&str],
+    extra_bytes: usize,
+    flops: usize,
+    tokens: usize,
+) -> Work {
+    let whole =
+        call.inputs.iter().chain(call.outputs.iter()).filter(|(name, _)| !partial.contains(&name.as_str()));
+    let bytes: usize = whole.map(|(_, tensor)| tensor.element_count() * tensor.dtype().size()).sum();
+    Work { flops: flops as u64, bytes: (bytes + extra_bytes) as u64, tokens: tokens as u64 }
+}
+
+/// The number of bytes of `output` that `op` writes.
+pub(super) fn written_bytes(op: &dyn Op, call: &Call, output: &str) -> Result<usize> {
+    let elements: usize = op.written(call, output)?.iter().map(Range::len).sum();
+    Ok(elements * call.outputs.require(output)?.dtype().size())
+}
+
+/// How products of FP8 operands may be summed. Only a kernel that declares it gets the coarse FP8 tensor cores.
+pub(super) fn fp8_accumulator(call: &Call) -> Accumulator {
+    if call.settings.flag("fp8_sums").unwrap_or(false) {
+        Accumulator::Fp8TensorCore
+    } else {
+        Accumulator::TensorCore
+    }
+}
+
+/// The elements of these `rows` of `output`.
+pub(super) fn whole_rows(
+    call: &Call,
+    output: &str,
+    rows: impl IntoIterator<Item = usize>,
+) -> Result<Vec<Range<usize>>> {
+    let width = call.outputs.require(output)?.row_len();
+    Ok(rows.into_iter().map(|row| row * width..(row + 1) * width).collect())
+}
+
+pub(super) fn all_rows(call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
+    whole_rows(call, output, 0..call.outputs.require(output)?.row_ranges().count())
+}
