@@ -1,4 +1,4 @@
-//! A kernel call that is over budget, which diagnosis computes again with each known fault.
+//! Diagnoses a kernel call that is over budget, by computing it again with each known fault.
 
 use anyhow::Result;
 use dsconform_faults::{FailedStage, Failure, Fault, Seen, diagnose};
@@ -24,7 +24,7 @@ struct FailedCall<'a> {
     model: Option<ModelSettings>,
 }
 
-/// Explains why `finished`, a candidate's answer to `call`, is not within budget.
+/// Explains why `finished`, which is `call` with a candidate's outputs, is over budget.
 pub fn explain_call(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Explanation> {
     let evidence = trial::evidence(op, call, finished)?;
     let precision = trial::precision(op, call, finished)?;

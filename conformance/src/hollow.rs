@@ -1,4 +1,4 @@
-//! Puts a small call at the end of one of serving size, and takes its outputs back.
+//! Prepends rows of zeros to a small call until it has serving size, and extracts its outputs afterwards.
 
 use anyhow::{Context, Result};
 use dsconform_kernels::device::ChosenBlocks;
@@ -8,18 +8,18 @@ use crate::domain::{Domain, Far, Indices};
 use crate::ops::GUARD;
 use crate::ops::slices::extent;
 
-/// How a call is lengthened.
+/// The rows of zeros that are prepended to a call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Lengthening {
     pub far: Far,
-    /// Along its first dimension, the small call's own included.
+    /// The total size of its first dimension, including the small call's rows.
     pub rows: usize,
-    /// If only the blocks at the ends of a grid are to run, the warp instructions that each may take.
+    /// If only the first and last blocks of a grid are to run, the limit on each one's warp instructions.
     pub step_limit: Option<u64>,
 }
 
 impl Lengthening {
-    /// The rows that go ahead of those of `small` along `dimension`.
+    /// How many rows are prepended to `small` along `dimension`.
     fn added(&self, domain: &Domain, small: &Call, dimension: &str) -> usize {
         let own = extent(domain, small, self.far.dimensions[0]);
         let factor =
@@ -35,7 +35,7 @@ impl Lengthening {
         tensor.rewrite(|at, index| if stays(at, index) { index } else { index + added });
     }
 
-    /// The call of serving size.
+    /// Builds the call of serving size.
     pub fn apply(&self, domain: &Domain, small: &Call) -> Result<Call> {
         let mut long = small.clone();
         for (name, tensor) in long.inputs.iter_mut().chain(long.outputs.iter_mut()) {
@@ -61,7 +61,7 @@ impl Lengthening {
         Ok(long)
     }
 
-    /// `small` with the outputs and the settings of `long`, which a kernel has finished.
+    /// Copies the outputs and settings of the finished call `long` back into `small`.
     pub fn undo(&self, domain: &Domain, small: &Call, long: &Call) -> Result<Call> {
         let mut finished = Call { settings: long.settings.clone(), ..small.clone() };
         for (name, tensor) in finished.outputs.iter_mut() {
@@ -76,7 +76,7 @@ impl Lengthening {
     }
 }
 
-/// A list of integers with `count` times `filler` ahead of it.
+/// Prepends `count` copies of `filler` to a list of integers.
 fn behind(list: &Tensor, count: usize, filler: f64) -> Tensor {
     let own = list.to_f64();
     Tensor::from_fn(list.dtype(), &[count + own.len()], |at| {

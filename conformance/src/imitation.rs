@@ -1,4 +1,4 @@
-//! A candidate made of the reference: it rounds wherever its precision says, and may have a fault.
+//! A candidate simulated by the reference: it rounds wherever the contract allows, and may have an injected fault.
 
 use std::cell::RefCell;
 
@@ -33,7 +33,7 @@ impl Imitation {
         self.0.edit_finished(op.name(), call)
     }
 
-    /// The stages that `op` shows. Without a `precision`, nothing is rounded.
+    /// Computes the stages that `op` judges. Without a `precision`, nothing is rounded.
     pub(crate) fn stages(self, op: &dyn Op, call: &Call, precision: Option<Precision>) -> Result<Evidence> {
         let mut stages = op.evidence(call)?;
         let widths =

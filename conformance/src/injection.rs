@@ -9,7 +9,7 @@ use dsconform_tensor::{Call, DType};
 use crate::Op;
 use crate::ops::{model_settings, router};
 
-/// The block that the operation `op` is a part of.
+/// The name prefix of the model block that the operation `op` belongs to.
 pub(crate) fn scope(op: &str) -> &'static str {
     match op.split('/').next().unwrap_or_default() {
         _ if op == "v4/compress" => "attn.compressor.",
@@ -43,7 +43,7 @@ pub(crate) fn faulty_reference(
     }))
 }
 
-/// The names that the correct reference shows for `call`, which tell what faults could change it.
+/// The names that the correct reference probes for `call`. They tell which faults could change it.
 pub(crate) fn seen_in_call(op: &dyn Op, call: &Call) -> Result<Seen> {
     let scene = Scene { dtype: DType::F32, scope: scope(op.name()), call: None, router: None, model: None };
     Ok(Fault::NONE.injected(&scene, &Probe::default(), op.reference(call, &Fault::NONE)?)?.1)

@@ -1,28 +1,28 @@
-//! What came of one case.
+//! The outcome of one case.
 
 use dsconform_reports::{Breach, Measure};
 
 use dsconform_judge::Finding;
 
-/// What came of one case.
+/// The outcome of one case.
 #[derive(Clone, Debug)]
 pub enum Outcome {
     /// Every value is within its budget.
     Held(Measure),
-    /// An engine's recorded bug still shows, and with that bug planted every value is within its budget.
+    /// A golden still shows its engine's known bug, and with that bug injected every value is within budget.
     KnownDivergence(Measure, String),
-    /// A value is not within its budget; this is the first stage with one.
+    /// A value is over budget. The violation is in the first stage that has one.
     Breached(Measure, Box<Breach>),
     /// The candidate misbehaved in another way.
     Faulted(String),
-    /// The candidate cannot do this case.
+    /// The candidate does not support this case.
     Unsupported(String),
     /// No verdict could be reached.
     Undecided(String),
 }
 
 impl Outcome {
-    /// The outcome of these stages together. A case that proves nothing is refused.
+    /// Combines the findings of all stages. A case that any output would pass is undecided.
     pub fn of(findings: &[Finding]) -> Self {
         let measure = findings.iter().map(|finding| finding.measure).fold(Measure::default(), Measure::max);
         if let Some(breach) = findings.iter().find_map(|finding| finding.breach.clone()) {

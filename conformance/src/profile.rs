@@ -1,5 +1,4 @@
-//! What can be seen of the CUDA kernels' efficiency without a card: their counters on the emulator, and their
-//! machine code.
+//! Measures the CUDA kernels' efficiency without a GPU, from the emulator's counters and from their machine code.
 
 use anyhow::{Context, Result};
 use dsconform_kernels::cuda::{self, CudaKernel};
@@ -14,18 +13,18 @@ const SECTOR_BYTES: u64 = 32;
 
 /// One of an operation's [profiles](Op::profiles) on one of its CUDA kernels.
 pub struct ProfiledCase {
-    /// With the kernel's architecture, if it is not the default one.
+    /// The case's name, with the kernel's architecture if that is not the default.
     pub name: String,
     kernel: &'static CudaKernel,
     op: &'static dyn Op,
     profile: Profile,
 }
 
-/// What the launches of a case did.
+/// What the emulator counted for the launches of a case.
 pub struct Emulation {
     /// The counts, for comparing builds.
     pub counters: CaseCounters,
-    /// The same as shares of the least that would do.
+    /// The same counts, relative to the minimum that the operation needs.
     traffic: KernelTraffic,
     /// The PTX files that it runs.
     pub modules: Vec<&'static str>,
@@ -46,7 +45,7 @@ pub fn kernel_table(
     Ok(KernelTable::new(code, traffic.collect::<Result<_>>()?))
 }
 
-/// What ptxas makes of the modules that are wanted, by kernel.
+/// Assembles the wanted modules with ptxas, and describes each kernel's machine code.
 pub fn machine_code(assembler: &ptx::Assembler, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<KernelCode>> {
     let modules = Vec::from_iter(ptx::modules()?.into_iter().filter(|(name, _)| is_wanted(name)));
     let codes = map_on_threads(&modules, rayon::current_num_threads(), |(_, text)| assembler.assemble(text));
@@ -72,7 +71,7 @@ pub fn emulate(
 }
 
 impl ProfiledCase {
-    /// Those of every kernel.
+    /// Lists the profiled cases of every kernel.
     pub fn all() -> Vec<Self> {
         let kernels = cuda::KERNELS.iter().filter_map(|kernel| Some((kernel, op_named(kernel.op)?)));
         let cases = kernels.flat_map(|(kernel, op)| {
@@ -100,7 +99,7 @@ impl ProfiledCase {
         device.counters().iter().for_each(|counters| total += counters);
         let work = op.work(&call).map_err(crate::candidate::kernel_error)?;
 
-        // Resident inputs are among the least bytes, so each counts once in place of its requests.
+        // Inputs that stay in L2 count once, by their size, rather than by the requests for them.
         let requests =
             |name: &&str| total.sectors_read_by_buffer.get(*name).copied().unwrap_or(0) * SECTOR_BYTES;
         let size = |name: &&str| {
@@ -140,7 +139,7 @@ fn case_counters(name: &str, work: Work, entries: Vec<String>, total: &Counters)
 }
 
 impl Entrant {
-    /// What its launches for `case` do on the emulator.
+    /// Counts what its launches for `case` do on the emulator.
     pub fn count(&self, case: &Case) -> Result<CaseCounters, KernelError> {
         let mut call = case.call(0);
         let mut total = Counters::default();

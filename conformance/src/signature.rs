@@ -1,4 +1,4 @@
-//! An operation as a candidate's author sees it, gathered from its cases.
+//! Describes an operation to a candidate's author, by looking at its cases.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -23,7 +23,7 @@ pub fn candidate_ops() -> impl Iterator<Item = &'static dyn Op> {
     OPS.iter().copied().filter(|op| op.name() != LAYER)
 }
 
-/// The one of those that is called `name`.
+/// Finds the one called `name`.
 pub fn candidate_op(name: &str) -> Result<&'static dyn Op> {
     candidate_ops().find(|op| op.name() == name.trim_end_matches('/')).with_context(|| {
         let names = Vec::from_iter(candidate_ops().map(Op::name));
@@ -31,7 +31,7 @@ pub fn candidate_op(name: &str) -> Result<&'static dyn Op> {
     })
 }
 
-/// The chosen cases of an operation and one for each value of a feature, with their sketches.
+/// An operation's fixed cases and one case for each feature value, each with its shape-only call.
 pub(crate) struct Survey {
     op: &'static dyn Op,
     domain: Domain,
@@ -67,7 +67,7 @@ impl Survey {
         signature
     }
 
-    /// One call for each way through the reference.
+    /// One call for each code path of the reference.
     fn kinds(&self) -> Vec<Call> {
         let mut seen = BTreeSet::new();
         let kind = |call: &Call| {

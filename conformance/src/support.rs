@@ -1,4 +1,4 @@
-//! Which calls the built-in kernels take. Their launchers are asked, on a device that does nothing.
+//! Finds which calls the built-in kernels support, by running their launchers on a device that does nothing.
 
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ impl Support for BuiltIn {
     }
 }
 
-/// Lets a launcher plan, and keeps nothing.
+/// A device on which a launcher can plan, but which stores and runs nothing.
 struct Planning(Properties);
 
 impl Device for Planning {
@@ -44,7 +44,7 @@ impl Device for Planning {
     }
 
     fn allocate(&mut self, _: &str, _: usize) -> Result<Address, KernelError> {
-        // Far enough from 0 for a pool of far pages to start below it.
+        // This is high enough that the base address of a pool with far pages stays positive.
         Ok(1 << 40)
     }
 

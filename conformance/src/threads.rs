@@ -1,9 +1,9 @@
-//! Plain threads for long items, which leave rayon's pool to the kernels and products inside them.
+//! Runs long jobs on plain threads, which leaves rayon's pool to the kernels and GEMMs inside them.
 
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// `work` of each item, in order. Each thread takes the next item that is left.
+/// Applies `work` to each item, and returns the results in order. Each thread takes the next item that is left.
 pub(crate) fn map_on_threads<T: Sync, R: Send>(
     items: &[T],
     threads: usize,

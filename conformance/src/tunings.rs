@@ -1,4 +1,4 @@
-//! Puts one call to each configuration of a candidate's autotuners.
+//! Runs one call in each configuration of a candidate's autotuners.
 
 use dsconform_candidates::Tunings;
 use dsconform_reports::Breach;
@@ -7,10 +7,10 @@ use dsconform_tensor::Call;
 use crate::Outcome;
 use crate::same_bytes::have_same_bytes;
 
-/// Runs `call` as often as the candidate has configurations for it, and assesses each different result. Gives the first
-/// outcome that does not hold, or else the worst measure, with what `assess` gave beside the latest outcome.
+/// Runs `call` once for each configuration, and assesses each distinct result. Returns the first outcome that is not a
+/// pass, or else the worst measure, together with the second value of the latest `assess`.
 ///
-/// `run` gives the finished call, or the outcome that ends the case.
+/// `run` returns the finished call, or the outcome that ends the case.
 pub(crate) fn in_every_tuning<T: Default>(
     call: &Call,
     mut run: impl FnMut(&Call) -> Result<Call, Outcome>,

@@ -1,15 +1,15 @@
-//! An error in words: where in its stage it lies, and whether it is a scale or a permutation.
+//! Describes an error in words: where in its stage it lies, and whether it is a scale or a permutation.
 
 use dsconform_judge::{Evidence, Exact, Observation, Share};
 use dsconform_reference::stage::{Block, Kind, Stage, has_ending};
 
 /// An index stands out if its mean squared error is within this factor of the largest.
 const STANDS_OUT: f64 = 25.0;
-/// A scale, a permutation or one part accounts for an error if it leaves less than this share of its energy.
+/// A scale, a permutation or one expert explains an error if it leaves less than this fraction of the squared error.
 const LEFT_OVER: f64 = 0.15;
-/// A part whose own output was replaced takes about half of the error with it.
+/// If a head's or expert's output was replaced, regressing on it explains about half of the error.
 const LEAST_SHARE_OF_A_PART: f64 = 0.25;
-/// The least share of the tokens that are wrong or an expert's that must be both, to blame the expert.
+/// An expert is blamed if its tokens and the wrong tokens have at least this intersection over union.
 const LEAST_OVERLAP: f64 = 0.7;
 /// Shorter slices match by chance.
 const LEAST_SLICE: usize = 8;
@@ -105,7 +105,12 @@ impl FailedStage<'_> {
         let rows = Vec::from_iter(
             (0..exact.len()).filter(differs).map(|row| self.rows.map_or(row, |rows| rows[row])),
         );
-        format!("The choice differs for {} of {} tokens: {}.", rows.len(), exact.len(), numbers(&rows))
+        format!(
+            "The top-k selection differs for {} of {} tokens: {}.",
+            rows.len(),
+            exact.len(),
+            numbers(&rows)
+        )
     }
 
     fn list(&self, axis: usize, indices: &[usize]) -> String {
@@ -134,7 +139,7 @@ fn numbers(indices: &[usize]) -> String {
 /// The regression of errors on a direction.
 struct Fit {
     slope: f64,
-    /// The share of the errors' energy that it accounts for.
+    /// The fraction of the squared error that it explains.
     explained: f64,
     energy: f64,
 }
@@ -194,7 +199,7 @@ impl<'a> ErrorField<'a> {
         offset / self.stride(axis) % self.observed.shape[axis]
     }
 
-    /// The energy of the error at each index of `axis`.
+    /// The squared error at each index of `axis`.
     fn energies(&self, axis: usize) -> Vec<f64> {
         let mut energies = vec![0.0; self.observed.shape[axis]];
         let stride = self.stride(axis);
@@ -204,7 +209,7 @@ impl<'a> ErrorField<'a> {
         energies
     }
 
-    /// The indices that hold the error, if they are at most half of all and the rest hold next to none of it.
+    /// The indices that hold the error, if they are at most half of all indices and the rest hold almost none.
     fn standing_out(&self, axis: usize) -> Option<Vec<usize>> {
         let energies = self.energies(axis);
         let bar = energies.iter().copied().fold(0.0, f64::max) / STANDS_OUT;
@@ -215,12 +220,12 @@ impl<'a> ErrorField<'a> {
         (wrong.len() <= others.len() && mean(&wrong) > STANDS_OUT * mean(&others)).then_some(wrong)
     }
 
-    /// The worst index of `axis` and the one whose values it holds, if each of the worst holds another's.
+    /// If each of the worst indices of `axis` holds another index's values, returns the lowest of them and its source.
     fn permutation(&self, axis: usize) -> Option<(usize, usize)> {
         let energies = self.energies(axis);
         let stride = self.stride(axis);
         let extent = energies.len();
-        // Where index 0 lies; a few hundred elements tell slices apart.
+        // The offsets of a few hundred elements at index 0, which are enough to tell slices apart.
         let base = (0..self.errors.len() / extent).map(|at| at / stride * stride * extent + at % stride);
         let base = Vec::from_iter(base.step_by((self.errors.len() / extent / 256) | 1));
         let distance = |own: usize, other: usize| {
@@ -254,7 +259,7 @@ impl<'a> ErrorField<'a> {
         let covered = self.errors.chunks(width).zip(&is_covered).filter(|(_, is_covered)| **is_covered);
         let total: f64 = covered.flat_map(|(row, _)| row).map(|error| error * error).sum();
 
-        // Only a part that reaches nearly all of the error can be its cause.
+        // A head or expert can be the cause only if its rows hold nearly all of the error.
         let fits = parts
             .iter()
             .map(|part| (part, fit(part)))

@@ -9,9 +9,10 @@ use dsconform_reports::Explanation;
 
 use crate::{FailedStage, Fault};
 
-/// How much of a fault's predicted error must be there. A failure is at least 5σ, so chance moves this by a fifth.
+/// The fraction of a fault's predicted error that must be observed. A failure is at least 5σ, so chance moves it by
+/// 0.2.
 const SHARE_PRESENT: std::ops::RangeInclusive<f64> = 0.6..=1.4;
-/// Residuals within this factor of the least are a tie, which keeps the order of the fits.
+/// Residuals within this factor of the smallest count as tied, and keep their order.
 const TIE: f64 = 1.1;
 
 /// A kernel call or a trace that is over budget, and that can be computed again with a fault.
@@ -19,10 +20,10 @@ pub trait Failure {
     /// The first stage that is over budget.
     fn stage(&self) -> FailedStage<'_>;
 
-    /// The operation that failed. In a tie, its own faults are named first.
+    /// The operation that failed. In a tie, the faults of this operation are named first.
     fn op(&self) -> &str;
 
-    /// The exact pass that reaches the stage with `fault`, unless the fault changes nothing on the way.
+    /// The exact pass with `fault` injected, or `None` if the fault changes nothing up to the stage.
     fn exact_with(&self, fault: &'static Fault) -> Result<Option<Exact>>;
 
     /// Whether the observed values are within budget of the reference with `fault`.
@@ -52,14 +53,14 @@ pub fn diagnose(failure: &dyn Failure, progress: &dyn Fn(usize, usize) -> Result
     Ok(Explanation::new(named, fits.is_empty().then(|| failed.describe())))
 }
 
-/// What `faulty` leaves of the error in the stage, if the change that it predicts is really there.
+/// The squared error that remains in the stage against `faulty`, if the change that the fault predicts was observed.
 fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
     let &FailedStage { stage, evidence, exact: sound, .. } = failed;
     let mut predicted = 0.0;
     let mut present = 0.0;
     let mut left = 0.0;
     let mut add_row = |rows: [&[f64]; 3]| {
-        // Each row counts in its own scale, and a value that is not finite as twice that.
+        // Each row is normalised by its largest magnitude, and a value that is not finite counts as 2.
         let size = rows
             .concat()
             .iter()
@@ -103,7 +104,7 @@ fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
     SHARE_PRESENT.contains(&(present / predicted)).then_some(left)
 }
 
-/// How often each of `options` was chosen.
+/// How often each of `options` was selected.
 fn counts(chosen: &[usize], options: usize) -> Vec<f64> {
     let mut counts = vec![0.0; options];
     chosen.iter().filter(|&&option| option < options).for_each(|&option| counts[option] += 1.0);

@@ -10,7 +10,7 @@ use dsconform_tensor::{Call, DType};
 
 use crate::site::{Chosen, Seen, Site};
 
-/// The `op` of the faults that no kernel has, and that only the trace of a whole model can show.
+/// The `op` of the faults that lie outside any kernel, so that only the trace of a whole model shows them.
 pub const MODEL: &str = "model/forward";
 
 /// One way to get a block wrong.
@@ -31,12 +31,12 @@ pub struct Fault {
 
 #[derive(Debug)]
 pub(crate) enum Edit {
-    /// Misreads a call of the fault's own operation.
+    /// Changes the inputs or settings of a call of the fault's own operation.
     Inputs(fn(&mut Call) -> Result<()>),
-    /// Tampers with such a call once its outputs are written.
+    /// Changes such a call after its outputs are written.
     Finished(fn(&mut Call) -> Result<()>),
     Model(fn(&mut ModelSettings)),
-    /// The three after this apply to each layer of a model, and to a kernel's own settings.
+    /// This and the next two apply both to each layer of a model and to a kernel's own settings.
     Rotary(fn(&mut Rotary)),
     Router(fn(&mut Router)),
     HyperConnections(fn(&mut HyperConnections)),
@@ -44,13 +44,13 @@ pub(crate) enum Edit {
     State(fn(&mut LayerState, &Handover) -> dsconform_reference::Result<()>),
     /// Replaces each value whose name has this ending. See [`crate::site`] for the names.
     Value(&'static str, fn(&Site, Tensor) -> Result<Tensor>),
-    /// Replaces a top-k choice, given the ranking `[rows, options]`.
+    /// Replaces a top-k selection, given the scores `[rows, options]`.
     Choice(&'static str, fn(&Site, &Tensor, Chosen) -> Result<Chosen>),
 }
 
-/// What comes before a forward call.
+/// What the previous forward call left behind.
 pub(crate) struct Handover<'a> {
-    /// The caches as the call before left them.
+    /// The layer's caches at the end of that call.
     pub(crate) left: &'a LayerState,
     pub(crate) is_new_sequence: bool,
 }
@@ -59,7 +59,7 @@ impl Fault {
     /// Changes nothing.
     pub const NONE: Self = fault("none", "", "", "");
 
-    /// The type in which the gate must catch it.
+    /// The activation type in which the scorecard must catch it.
     pub fn required_dtype(&self) -> DType {
         self.only_in.map_or(DType::BF16, |(dtype, _)| dtype)
     }
@@ -81,7 +81,7 @@ impl Fault {
         Ok(misread)
     }
 
-    /// Whether it could change a call of `op`, whose sound computation saw `seen`.
+    /// Whether it could change a call of `op`, whose correct computation probed the names in `seen`.
     pub fn may_change(&self, op: &str, seen: &Seen, model: Option<&ModelSettings>) -> bool {
         let by_edit = |edit: &Edit| match edit {
             Edit::Inputs(_) | Edit::Finished(_) => op == self.op,
@@ -100,7 +100,7 @@ impl Fault {
         self.edits.iter().any(|edit| matches!(edit, Edit::State(_)))
     }
 
-    /// Whether it edits a value, a top-k selection or a model's compressor that a computation has shown.
+    /// Whether it edits a value, a top-k selection or a compressor that a computation has probed.
     pub fn edits_any_of(&self, seen: &Seen) -> bool {
         self.edits.iter().any(|edit| match edit {
             Edit::Value(name, _) | Edit::Choice(name, _) => seen.has(name),
@@ -155,7 +155,7 @@ impl Fault {
         }
     }
 
-    /// The KV caches that a layer starts a forward call with, when the call before left it those of `left`.
+    /// The KV caches that a layer starts a forward call with, if the previous call ended with `left`.
     pub fn caches_after(
         &self,
         left: &LayerState,

@@ -9,7 +9,7 @@ use crate::fault::{Edit, Fault};
 use crate::site::{Chosen, NotHere, Scene, Seen, Site, matches};
 
 impl Fault {
-    /// Runs `compute` with this fault's edits of values and choices, ahead of `probe`.
+    /// Runs `compute`, and applies this fault's edits to values and top-k selections before `probe` sees them.
     pub fn injected<T>(
         &self,
         scene: &Scene,

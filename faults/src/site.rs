@@ -14,14 +14,14 @@ use dsconform_reference::stage::{Owner, has_ending};
 use dsconform_reference::{FeedForward, LayerSettings, ModelSettings, Origin, Point, Tensor};
 use dsconform_tensor::{Call, DType};
 
-/// The options that each row chose.
+/// The options that each row selected.
 pub(crate) type Chosen = Vec<Vec<usize>>;
 
 /// What is being computed: a call of an operation, a model, or both.
 pub struct Scene<'a> {
     /// The activation type.
     pub dtype: DType,
-    /// The block that a kernel computes, as the start of its values' general names.
+    /// The block that a kernel computes, as the prefix of its values' general names.
     pub scope: &'static str,
     /// A kernel's call.
     pub call: Option<&'a Call>,
@@ -38,11 +38,11 @@ impl<'a> Scene<'a> {
     }
 }
 
-/// What a computation has shown so far, under general names.
+/// The values that a computation has probed so far, under their general names.
 #[derive(Default)]
 pub struct Seen {
     names: HashSet<String>,
-    /// The latest of each value in the current layer, and when it came.
+    /// The latest value of each name in the current layer, with the number of its visit.
     values: HashMap<String, (usize, Tensor)>,
     visits: usize,
     layer: Option<usize>,
@@ -68,7 +68,7 @@ impl Seen {
         self.values.insert(general_name, (self.visits, value));
     }
 
-    /// Whether it has shown a name with this ending.
+    /// Whether a name with this ending has been probed.
     pub fn has(&self, ending: &str) -> bool {
         self.names.iter().any(|name| matches(name, ending))
     }
@@ -94,7 +94,7 @@ fn general_name(scope: &str, name: &str) -> String {
     format!("{scope}{}", Vec::from_iter(parts).join("."))
 }
 
-/// An edit needs something that this place lacks, such as a bias. It then changes nothing.
+/// The error of an edit that needs something that is missing here, such as a bias. The value then stays unchanged.
 #[derive(Debug)]
 pub(crate) struct NotHere;
 
@@ -104,7 +104,7 @@ impl std::fmt::Display for NotHere {
     }
 }
 
-/// `found`, or else the error that leaves the value as it is.
+/// Unwraps `found`, or returns the error that leaves the value unchanged.
 pub(crate) fn here<T>(found: Option<T>) -> Result<T> {
     found.ok_or_else(|| anyhow::Error::msg(NotHere))
 }
@@ -114,7 +114,7 @@ pub(crate) fn only_if(condition: bool) -> Result<()> {
     here(condition.then_some(()))
 }
 
-/// The place of an edit.
+/// The point of the computation at which an edit applies.
 pub(crate) struct Site<'a> {
     pub(crate) point: Point<'a>,
     pub(crate) scene: &'a Scene<'a>,
@@ -127,7 +127,7 @@ impl Site<'_> {
         here(self.seen.latest(ending))
     }
 
-    /// The latest top-k choice.
+    /// The latest top-k selection.
     pub(crate) fn chosen(&self) -> &Chosen {
         &self.seen.chosen
     }

@@ -1,4 +1,4 @@
-//! The test of bias: the error is regressed on the exact value, or on one part of it, weighting rows by `1 / σ²`.
+//! The bias test regresses the error on the exact value, or on one expert's part of it, weighting rows by `1 / σ²`.
 //!
 //! Rounding errors average out over many elements, so a wrong factor far below one row's budget stands out.
 
@@ -7,10 +7,10 @@ use crate::{Precision, student};
 
 /// A slope may be this many times the replicas' own.
 const BIAS_SIGMAS: f64 = 5.0;
-/// The same for a share, by the σ of all shares together.
+/// The same for one expert's contribution, in units of the σ pooled over all experts.
 const SHARE_SIGMAS: f64 = 6.0;
 
-/// What one expert adds to some rows of a stage.
+/// One expert's contribution to some rows of a stage.
 pub struct Share {
     /// Its name in messages.
     pub label: String,
@@ -21,15 +21,15 @@ pub struct Share {
 /// Weighted least-squares slopes of errors on one direction.
 struct Regression {
     observed: f64,
-    /// That of the exact value, rounded to float32 and then to its own type.
+    /// The slope that rounding the exact value to float32, and then to the stage's type, would give.
     rounded: f64,
-    /// The deviation of a slope if the elements' errors were independent.
+    /// The standard deviation of a slope if the elements' errors were independent.
     independent: f64,
     /// The root mean square of the replicas' slopes.
     replicas: f64,
 }
 
-/// The sums behind a [`Regression`], which add up over rows. Each is over elements, weighted by direction over σ².
+/// The sums behind a [`Regression`], which add up over rows. Each element is weighted by its direction over σ².
 #[derive(Default)]
 struct Sums {
     energy: f64,
@@ -61,7 +61,7 @@ impl Sums {
     }
 }
 
-/// In several partial sums, so that it vectorises.
+/// A dot product with several accumulators, so that it vectorises.
 fn dot(weights: &[f64], errors: &[f32]) -> f64 {
     let (weights, last_weights) = weights.as_chunks::<8>();
     let (errors, last_errors) = errors.as_chunks::<8>();
@@ -84,7 +84,7 @@ impl Regression {
 }
 
 impl ValueStage<'_> {
-    /// One trial for the whole stage, for each head and for each share.
+    /// Tests the bias of the whole stage, of each head and of each expert's contribution.
     pub(crate) fn bias_trials(
         &self,
         rows: &[RowSums],
@@ -114,8 +114,8 @@ impl ValueStage<'_> {
             self.sums(rows, parts).slopes()
         };
         let regressions = Vec::from_iter(shares.iter().map(regress_share));
-        // A share may rest on one token, and among a model's thousands some σ will be badly underestimated. So each
-        // is also given the σ that the stage's shares have on average, for its size.
+        // An expert may have a single token, and among a model's thousands of experts some σ will be badly
+        // underestimated. So each one's budget is at least that of the stage's average σ, scaled to its size.
         let excesses = regressions.iter().map(|one| (one.replicas / one.independent).powi(2));
         let excesses = Vec::from_iter(excesses.filter(|excess| excess.is_finite()));
         let sigmas = student(SHARE_SIGMAS, (excesses.len().max(1) * self.replica_errors.len()) as f64)
@@ -146,7 +146,7 @@ impl ValueStage<'_> {
         self.sums(rows, members.iter().map(|&row| (row, self.exact[self.offsets(row)].iter().copied())))
     }
 
-    /// `direction` gives some rows, each with its elements.
+    /// `direction` yields some rows, each with the elements to regress on.
     fn sums(
         &self,
         rows: &[RowSums],
@@ -164,7 +164,7 @@ impl ValueStage<'_> {
                     *weight = element / rows[row].variance;
                     sums.energy += *weight * element;
                     sums.observed += *weight * (got[offset] - exact);
-                    // A value beyond the format's range is not held against its neighbours.
+                    // The rounding of a value that overflows the format is left out.
                     let rounding = *weight * (format.round(f64::from(exact as f32)) - exact);
                     sums.rounded += if rounding.is_finite() { rounding } else { 0.0 };
                     sums.variance += *weight * *weight * self.variances[offset];

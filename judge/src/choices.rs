@@ -1,4 +1,4 @@
-//! The test of a top-k choice: a set may differ from the exact one only where the scores' own error covers the gap.
+//! The test of a top-k selection: it may differ from the exact one only where the scores' error covers the gap.
 
 use std::f64::consts::SQRT_2;
 use std::ops::Range;
@@ -13,31 +13,31 @@ use crate::{Finding, ObservedChoice, Replica, student};
 /// Each score may be off by this many of its own σ.
 const SCORE_SIGMAS: f64 = 4.0;
 
-/// One token's choice.
+/// One token's top-k selection.
 #[derive(Clone, Debug)]
 pub struct ChoiceRow {
-    /// The ranking value of each option, then the worth of each group if groups play a part.
+    /// The score of each option, followed by the group scores if the selection is grouped.
     pub(crate) scores: Vec<f64>,
     /// The number of options.
     pub options: usize,
     pub(crate) kept_groups: usize,
-    /// What the scores choose.
+    /// The selection that the exact scores give.
     pub exact: Vec<usize>,
-    /// What the computation went on with: the observed choice, so that an excused row is still checked.
+    /// The selection that the computation continued with. It is the observed one, so later stages can still be judged.
     pub followed: Vec<usize>,
 }
 
-/// How a row's choice differs from the exact one.
+/// How a row's selection differs from the exact one.
 struct Departure {
     slot: usize,
     test: String,
-    /// The least amount by which two scores would have to close in on each other.
+    /// The least amount by which the gap between two scores would have to shrink.
     gap: f64,
-    /// The least share of their slack that the scores would need.
+    /// The least fraction of their tolerance by which the scores would have to move.
     budget_used: f64,
 }
 
-/// The verdict on those rows of `observed` that are to be judged.
+/// Judges the rows of `observed` for which `is_judged` is true.
 pub(crate) fn finding(
     observed: &ObservedChoice,
     rows: &[ChoiceRow],
@@ -104,8 +104,8 @@ impl ChoiceRow {
         Ok(ranking.to_vec2()?.into_iter().zip(worth).zip(chosen).map(row).collect())
     }
 
-    /// Takes `choice` for the exact one if the two are worth the same by `ranked`. A fault can tie many options, as
-    /// when it masks with 0, and which of those an implementation then takes is its own affair.
+    /// Adopts `choice` as the exact selection if both have the same scores in `ranked`. A fault can tie many options,
+    /// as when it masks with 0, and an implementation may then take any of them.
     pub(crate) fn break_ties_as(&mut self, choice: &[usize], ranked: &[f64]) {
         let [own, observed] = [&self.exact[..], choice].map(|chosen| {
             let mut values = Vec::from_iter(chosen.iter().map(|&option| ranked[option]));
@@ -117,19 +117,19 @@ impl ChoiceRow {
         }
     }
 
-    /// Where the groups' worth sits in `scores`.
+    /// The indices of the group scores in `scores`.
     pub(crate) fn groups(&self) -> Range<usize> {
         self.options..self.scores.len()
     }
 
-    /// The options of the group whose worth is at `index`.
+    /// The options of the group whose score is at `index`.
     pub(crate) fn members(&self, index: usize) -> Range<usize> {
         let group = index - self.options;
         let size = self.options / self.groups().len();
         group * size..(group + 1) * size
     }
 
-    /// How far each score of row `row` of the choice `name` may be off.
+    /// How far each score in row `row` of the selection `name` may be off.
     pub(crate) fn slack(&self, name: &str, row: usize, replicas: &[Replica]) -> Vec<f64> {
         let mut variances = vec![0.0; self.scores.len()];
         for replica in replicas {
@@ -137,7 +137,7 @@ impl ChoiceRow {
                 *variance += f64::from(error).powi(2) / replicas.len() as f64;
             }
         }
-        // A flip takes two scores, whose σ are both estimates.
+        // A swap involves two scores, and the σ of each is an estimate.
         let sigmas = student(SQRT_2 * SCORE_SIGMAS, 2.0 * replicas.len() as f64) / SQRT_2;
         let floor =
             |score: f64| if score.is_finite() { rounding_variance(FloatFormat::F32, score) } else { 0.0 };
@@ -148,9 +148,9 @@ impl ChoiceRow {
             .collect()
     }
 
-    /// The ids as a set of eligible options, or the slot at fault and why.
+    /// Parses the ids as a set of eligible options, or returns the invalid slot and the reason.
     pub(crate) fn parse(&self, ids: &[i64]) -> std::result::Result<Vec<usize>, (usize, String)> {
-        // A table of experts may name one twice, and a planted fault may choose anything.
+        // A hash-routing table may list an expert twice, and an injected fault may select anything.
         if ids.iter().filter(|&&id| id != -1).copied().eq(self.exact.iter().map(|&id| id as i64)) {
             return Ok(self.exact.clone());
         }
@@ -159,7 +159,7 @@ impl ChoiceRow {
         for (slot, &id) in ids.iter().enumerate().filter(|&(_, &id)| id != -1) {
             match usize::try_from(id).ok().filter(|&option| option < self.options) {
                 None => return Err((slot, "the id is out of range".to_owned())),
-                Some(option) if taken[option] => return Err((slot, "the id is chosen twice".to_owned())),
+                Some(option) if taken[option] => return Err((slot, "the id is selected twice".to_owned())),
                 Some(option) if !self.scores[option].is_finite() => {
                     return Err((slot, "the id is not eligible".to_owned()));
                 }
@@ -188,7 +188,7 @@ impl ChoiceRow {
         let slack = slack();
         Some(Departure {
             slot,
-            test: "the gap in score that this choice ignores".to_owned(),
+            test: "the score gap that this top-k selection ignores".to_owned(),
             gap: threshold(|gap| self.is_feasible(&chosen, &|_| gap / 2.0)),
             budget_used: threshold(|share| self.is_feasible(&chosen, &|index| share * slack[index])),
         })
@@ -200,19 +200,19 @@ impl ChoiceRow {
         flags
     }
 
-    /// Whether some scores within `slack` of the exact ones lead to this choice, groups included.
+    /// Whether some scores within `tolerance` of the exact ones lead to this selection, groups included.
     fn is_feasible(&self, is_chosen: &[bool], slack: &dyn Fn(usize) -> f64) -> bool {
         let low = |index| self.scores[index] - slack(index);
         let high = |index| self.scores[index] + slack(index);
         let cut =
             (0..self.options).filter(|&option| is_chosen[option]).map(high).fold(f64::INFINITY, f64::min);
-        // A run of options may take part only if none that was passed over is surely above the cut.
+        // A group may be kept only if none of its unselected options is certainly above the cut.
         let may_compete = |mut run: Range<usize>| run.all(|option| is_chosen[option] || low(option) <= cut);
         if self.groups().is_empty() {
             return may_compete(0..self.options);
         }
         let competes = Vec::from_iter(self.groups().map(|group| may_compete(self.members(group))));
-        // The bar between kept and rejected groups can be taken to be the best case of some group.
+        // It is enough to try each group's highest possible score as the threshold between kept and rejected groups.
         self.groups().map(high).any(|bar| {
             let mut must = 0;
             let mut may = 0;

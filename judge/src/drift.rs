@@ -1,8 +1,8 @@
-//! The error of a float32 loop whose roundings lean one way.
+//! The error of a sequential float32 sum whose roundings are biased one way.
 //!
-//! Terms that are equal, or too small to move the running result, round alike at every step, so their errors add
-//! up in proportion to their number and not to its root. No formula in the terms' sizes tells when that happens.
-//! A replica therefore runs the loop, and keeps its error if chance cannot explain it.
+//! Terms that are equal, or too small to change the accumulator, round the same way at every step, so their error grows
+//! with their number rather than its square root. No formula in the terms' magnitudes predicts this. So a replica runs
+//! the loop, and keeps its error if chance cannot explain it.
 
 use std::f32::consts::{LN_2, LOG2_E};
 use std::f64;
@@ -53,8 +53,8 @@ impl Loop {
     }
 }
 
-/// `terms` from the one of greatest `size` on, wrapping around. Every later term then meets a coarse running result,
-/// as in the least favourable order.
+/// Yields `terms` from the one of greatest `size` on, wrapping around. Every later term is then added to a large
+/// accumulator, as in the least favourable order.
 fn from_largest(terms: &[f64], size: impl Fn(f64) -> f64) -> impl Iterator<Item = f64> {
     let mut start = 0;
     let mut largest = f64::NEG_INFINITY;
@@ -70,7 +70,7 @@ fn log_add_exp(a: f64, b: f64) -> f64 {
     a.max(b) + softplus(-(a - b).abs())
 }
 
-/// A loop's `error` if independent roundings of this total `variance` would not give it, and otherwise 0.
+/// Returns a loop's `error` if independent roundings of this total `variance` cannot explain it, and otherwise 0.
 pub(crate) fn beyond_chance(error: f64, variance: f64) -> f64 {
     if error.is_finite() && error * error > CHANCE_SIGMAS * CHANCE_SIGMAS * variance { error } else { 0.0 }
 }

@@ -1,4 +1,4 @@
-//! What a candidate or an engine produced, under the names of the reference's probe.
+//! The values that a candidate or an engine produced, under the names that the reference probes.
 
 use std::ops::Range;
 
@@ -7,12 +7,12 @@ use dsconform_reference::stage::Kind;
 use dsconform_reference::{Origin, Result};
 use dsconform_tensor::{DType, FloatFormat, Tensor};
 
-/// The values and choices to judge.
+/// The values and top-k selections to judge.
 #[derive(Clone, Debug, Default)]
 pub struct Evidence {
     /// Real-valued stages.
     pub values: Vec<Observation>,
-    /// Top-k choices. What follows a choice is checked under it.
+    /// Top-k selections. Later stages are judged given the observed selection.
     pub choices: Vec<ObservedChoice>,
 }
 
@@ -22,7 +22,7 @@ impl Evidence {
         self.values.iter().find(|observation| observation.name == name)
     }
 
-    /// The choice called `name`.
+    /// The top-k selection called `name`.
     pub fn choice(&self, name: &str) -> Option<&ObservedChoice> {
         self.choices.iter().find(|choice| choice.name == name)
     }
@@ -64,7 +64,7 @@ pub struct Observation {
     pub name: String,
     /// Row-major.
     pub values: Vec<f64>,
-    /// For reporting indices. With three axes or more, the last but one counts heads or streams.
+    /// Its shape, used to report indices. With three axes or more, the second to last counts heads or streams.
     pub shape: Vec<usize>,
     /// The type that it was stored in.
     pub dtype: DType,
@@ -89,7 +89,7 @@ impl Observation {
         Self { name, values, shape: shape.to_vec(), dtype, row_len, followed: false, overflows: false }
     }
 
-    /// Only these rows of its last axis.
+    /// Keeps only these rows.
     pub fn of_rows(self, rows: impl IntoIterator<Item = usize>) -> Self {
         let values = Vec::from_iter(
             rows.into_iter().flat_map(|row| &self.values[row * self.row_len..][..self.row_len]).copied(),
@@ -97,7 +97,7 @@ impl Observation {
         Self { shape: vec![values.len() / self.row_len, self.row_len], values, ..self }
     }
 
-    /// Leaves no room for a rounding to the output's type, since the reference's values are rounded already.
+    /// Allows no rounding to the output's type, for a stage whose reference values are already rounded.
     pub fn exact(self) -> Self {
         Self { dtype: DType::F32, ..self }
     }
@@ -117,7 +117,7 @@ impl Observation {
         self.dtype.float_format().unwrap_or(FloatFormat::F32)
     }
 
-    /// What should have been stored for the exact value `exact`, short of rounding it.
+    /// The value that should be stored for `exact` before rounding: `exact` itself, or infinity if it must overflow.
     pub(crate) fn expected(&self, exact: f64) -> f64 {
         if self.overflows && self.format().round(exact).is_infinite() {
             self.format().round(exact)
@@ -133,7 +133,7 @@ impl Observation {
         Some(start..start + count).filter(|visit| visit.end <= self.values.len())
     }
 
-    /// Where `origin` allows two outcomes and the other one was observed, puts that in place of `computed`.
+    /// Where `origin` allows two results and the other one was observed, replaces `computed` with it.
     pub(crate) fn break_ties(
         &self,
         origin: Origin<'_>,
@@ -147,9 +147,9 @@ impl Observation {
         })
     }
 
-    /// Puts the observed values in place of `computed` of a followed stage.
+    /// Replaces `computed` with the observed values, so that later stages follow them.
     pub(crate) fn substitute(&self, visit: Range<usize>, computed: &mut [f64]) {
-        // A NaN fails at its own stage; following it would only bury the later ones.
+        // A NaN fails at its own stage. Following it would only hide the errors of later stages.
         let replaced = computed.iter_mut().zip(&self.values[visit]).filter(|(_, got)| got.is_finite());
         replaced.for_each(|(own, &got)| *own = got);
     }
@@ -172,7 +172,7 @@ impl Observation {
     }
 }
 
-/// The indices that each row chose, in any order.
+/// The indices that each row selected, in any order.
 #[derive(Clone, Debug)]
 pub struct ObservedChoice {
     /// The probe's name for it.
@@ -182,7 +182,7 @@ pub struct ObservedChoice {
 }
 
 impl ObservedChoice {
-    /// A choice stored as `[rows, k]`.
+    /// Reads a selection that is stored as `[rows, k]`.
     pub fn new(name: &str, ids: &Tensor) -> Self {
         let rows = match ids.shape() {
             &[rows, 0] => vec![Vec::new(); rows],

@@ -1,4 +1,4 @@
-//! The exact pass: float64, following the evidence's values and choices.
+//! The exact pass: it runs in float64, and continues from the observed values and top-k selections.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -12,22 +12,22 @@ use dsconform_tensor::FloatFormat;
 use crate::bias::Share;
 use crate::{ChoiceRow, Evidence, Judge, Observation, ObservedChoice};
 
-/// Shares are kept for the leading tokens of a stage, up to this many elements.
+/// The experts' contributions are kept for the first tokens of a stage, up to this many elements.
 const SHARE_ELEMENTS: usize = 1 << 26;
 
-/// May pick another set for an unobserved choice, given its name, the row and its scores.
+/// May override a top-k selection that was not observed, given its name, the row and its scores.
 pub type Chooser<'a> = &'a dyn Fn(&str, usize, &ChoiceRow) -> Option<Vec<usize>>;
 
 /// What the exact pass computed.
 #[derive(Default)]
 pub struct Exact {
-    /// The observed stages and all choices, in the order first reached.
+    /// The observed stages and all top-k selections, in the order in which they were first reached.
     pub order: Vec<String>,
     /// The exact values of the observed stages.
     pub values: HashMap<String, Vec<f64>>,
-    /// Every choice, observed or not, since replicas must repeat them all.
+    /// Every top-k selection, observed or not, since the replicas must repeat them all.
     pub choices: HashMap<String, Vec<ChoiceRow>>,
-    /// The stage that experts add to, and each one's part in it.
+    /// The stage that the experts add to, and each expert's contribution.
     shares: Option<(String, Vec<Share>)>,
 }
 
@@ -39,7 +39,7 @@ impl Exact {
             .map_or(Vec::new(), |observed| self.distances_from(stage, &observed.values, observed.shape[0]))
     }
 
-    /// The same from `other`, which has `tokens` rows.
+    /// The same distances from `other`, which has `tokens` rows.
     pub fn distances_from(&self, stage: &str, other: &[f64], tokens: usize) -> Vec<f64> {
         let distance = |(own, other): (&[f64], &[f64])| {
             own.iter()
@@ -78,8 +78,8 @@ impl Exact {
 }
 
 impl Judge<'_> {
-    /// Runs `computation` exactly. With `expert_scale`, the factor from the stored stream to the true one, it also
-    /// keeps each expert's share of the one layer that it computes.
+    /// Runs `computation` exactly. If `expert_scale`, the factor from the stored residual stream to the true one, is
+    /// given, it also keeps each expert's contribution to the one layer that it computes.
     pub fn exact(
         &self,
         chooser: Chooser,
@@ -117,7 +117,7 @@ impl Judge<'_> {
     }
 }
 
-/// The share called `label`, new if need be.
+/// Finds or adds the contribution called `label`.
 fn labelled(shares: &mut Vec<Share>, label: String) -> &mut Share {
     let index = shares.iter().position(|share| share.label == label).unwrap_or(shares.len());
     if index == shares.len() {
@@ -138,9 +138,9 @@ struct ExactHook<'a> {
     chooser: Chooser<'a>,
     expert_scale: Option<f64>,
     exact: RefCell<Exact>,
-    /// The first row of the latest visit to a choice.
+    /// The first row of the latest visit to a top-k selection.
     visit_start: std::cell::Cell<usize>,
-    /// Under a planted fault, the values that the next choice really ranks, `[rows, options]`.
+    /// Under an injected fault, the scores `[rows, options]` that the next top-k selection really ranks.
     eligible: RefCell<Vec<Vec<f64>>>,
 }
 
@@ -218,7 +218,7 @@ impl Hook for ExactHook<'_> {
         self.visit_start.set(rows.len());
         let mut eligible = self.eligible.take().into_iter();
         for mut row in ChoiceRow::all(ranking, groups, chosen)? {
-            // A malformed row fails by itself, and the exact choice stands in for it.
+            // A malformed row fails its own test, and the computation continues with the exact selection.
             let observed = self
                 .judge
                 .evidence

@@ -9,11 +9,11 @@ pub struct Finding {
     pub stage: String,
     /// The size of its error.
     pub measure: Measure,
-    /// The rule that it broke by most, if it broke one.
+    /// The test that it failed by the widest margin, if it failed any.
     pub breach: Option<Breach>,
     /// Whether all zeros would have passed too, so that passing says nothing.
     pub vacuous: bool,
-    /// Each index of the stage's first axis by itself. Empty for a choice.
+    /// The error of each index of the stage's first axis. Empty for a top-k selection.
     pub tokens: Vec<TokenError>,
 }
 
@@ -26,6 +26,6 @@ pub struct TokenError {
     pub sigma: f64,
     /// The L2 norm of the exact values.
     pub norm: f64,
-    /// The largest share of a row's or an element's budget that it used.
+    /// The largest fraction of a row's or an element's budget that it used.
     pub budget_used: f64,
 }

@@ -1,6 +1,6 @@
 //! Whether observed values are as close to the reference as their declared precision allows.
 //!
-//! The computation runs once exactly and then as noisy replicas, which err wherever a correct implementation may.
+//! The computation runs once exactly and then as noisy replicas, which add error wherever a correct implementation may.
 //! The replicas' spread is the budget, so no tolerance is picked by hand. `docs/budgets.md` has the derivation.
 //!
 //! Internal to `dsconform`: this API may change in any release.

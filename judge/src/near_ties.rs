@@ -1,4 +1,4 @@
-//! The other sets that an engine may have chosen, where a trace does not say.
+//! Lists the other top-k selections that an engine may have made at a near-tie, for traces that do not record them.
 
 use dsconform_reference::math::top_k;
 use dsconform_tensor::Generator;
@@ -6,27 +6,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ChoiceRow, Exact, Replica};
 
-/// The scores on either side of a cut whose slack is taken for all.
+/// The largest tolerance among this many scores on either side of the top-k cut is used for all scores.
 const NEIGHBOURS: usize = 4;
 
-/// How far the scores near a row's cuts may be off.
+/// How far the scores near a row's top-k cut, and near its cut between groups, may be off.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Spread {
     options: f64,
     groups: f64,
 }
 
-/// Sets that near-ties allow in place of the current one.
+/// The selections that near-ties allow in place of the current one.
 #[derive(Clone, Debug, Default)]
 pub struct Alternatives {
-    /// Each set with the share of the slack that it needs, likeliest first.
+    /// Each selection with the fraction of the tolerance that it needs, likeliest first.
     pub sets: Vec<(f64, Vec<usize>)>,
     /// Whether there are more than these.
     pub truncated: bool,
 }
 
 impl Exact {
-    /// The spread of each row of the choice `name`.
+    /// The spread of each row of the top-k selection `name`.
     pub fn spreads(&self, name: &str, replicas: &[Replica]) -> Vec<Spread> {
         let spread = |(index, row): (usize, &ChoiceRow)| {
             let slack = row.slack(name, index, replicas);
@@ -48,7 +48,7 @@ impl Exact {
 }
 
 impl ChoiceRow {
-    /// The set that scores lead to when each is off by a random amount within `spread`.
+    /// The selection that results when each score is off by a random amount within `spread`.
     pub fn perturbed(&self, spread: Spread, generator: &mut Generator) -> Vec<usize> {
         let mut shaken = |scores: &[f64], slack: f64| {
             Vec::from_iter(scores.iter().map(|score| score + slack * (2.0 * generator.uniform() - 1.0)))
@@ -66,7 +66,7 @@ impl ChoiceRow {
         eligible
     }
 
-    /// At most `limit` sets besides `current` that scores within `spread` could lead to.
+    /// Lists at most `limit` selections besides `current` that scores within `spread` could lead to.
     pub fn alternatives(&self, current: &[usize], spread: Spread, limit: usize) -> Alternatives {
         let mut found = Alternatives::default();
         let kept = match self.groups().is_empty() {
@@ -90,7 +90,7 @@ impl ChoiceRow {
     }
 }
 
-/// The sorted sets that can be the top `k` when each score may be off by `slack`, fewest exchanges first.
+/// The sorted sets that can be the top `k` when each score may be off by `tolerance`, fewest swaps first.
 fn top_sets(scores: &[f64], k: usize, slack: f64, limit: usize) -> Alternatives {
     let ranked = top_k(scores, scores.len());
     let (inside, outside) = ranked.split_at(k.min(ranked.len()));

@@ -19,9 +19,9 @@ const FLAT_FUNCTION_ERROR: f64 = 8.0 * U;
 /// sum on average. The running sum averages half the result, so `n` terms of one sign lose `0.18 n u` of it.
 const TRUNCATION_PER_TERM: f64 = 0.18 * U;
 
-/// An FP8 tensor core's steps are this many times as coarse as float32's,
+/// An FP8 tensor core's accumulator is this many times as coarse as float32.
 const FP8_COARSENESS: f64 = (1 << 10) as f64;
-/// within runs of at most this many terms.
+/// It accumulates at most this many terms before they are promoted to float32.
 const FP8_RUN: usize = 128;
 
 /// The variance of rounding `value` to `format`.
@@ -49,11 +49,11 @@ fn uniform_variance(bound: f64) -> f64 {
     bound * bound * (1.0 / 3.0)
 }
 
-/// For a product of `terms` terms: how many times the variance of rounding it has, and the share that it may lose.
+/// For a GEMM with K = `terms`: its variance relative to round-to-nearest, and the fraction that truncation may lose.
 fn truncation(accumulator: Accumulator, terms: usize) -> (f64, f64) {
     match accumulator {
         Accumulator::Float32 => (1.0, 0.0),
-        // Truncation is about twice as noisy as rounding, and shrinks sums besides.
+        // Truncation is about twice as noisy as rounding, and also shrinks the accumulator.
         Accumulator::TensorCore => (4.0, TRUNCATION_PER_TERM * terms as f64),
         // Its terms have both signs, so the running sum is `sqrt(n / 2)` times a term, and each term loses half a
         // step of that towards zero.
@@ -70,11 +70,11 @@ fn symmetric(generator: &mut Generator) -> f64 {
     2.0 * generator.uniform() - 1.0
 }
 
-/// The random choices of one replica at one point.
+/// One replica's random draws at one probed value.
 #[derive(Clone, Copy)]
 struct Noise {
     salt: u64,
-    /// The share of its bound that the error common to all elements takes.
+    /// The error that all elements share, as a fraction of its bound.
     common: f64,
     /// The narrower format that the result is rounded to.
     stored: Option<FloatFormat>,
@@ -94,7 +94,7 @@ impl Noise {
         from_two_to_four - 3.0
     }
 
-    /// `value` with an error of its own of this `variance`, and a relative one within `common_bound`.
+    /// Adds to `value` an independent error of this `variance`, and a shared relative error within `common_bound`.
     #[inline(always)]
     fn apply(self, value: f64, variance: f64, common_bound: f64) -> f64 {
         let variance = match self.stored {
@@ -108,7 +108,7 @@ impl Noise {
     }
 }
 
-/// `function` of each value, in the widest vector instructions that the host has.
+/// Applies `function` to each value, with the widest SIMD instructions that the host has.
 fn each(values: &[f64], function: impl Fn(f64) -> f64) -> Vec<f64> {
     struct InPlace<'a, F>(&'a mut [f64], F);
 
@@ -128,7 +128,7 @@ fn each(values: &[f64], function: impl Fn(f64) -> f64) -> Vec<f64> {
     results
 }
 
-/// `exact`, in rows of `width`, with the errors of float32 arithmetic of this `origin`.
+/// Adds to `exact`, which has rows of `width`, the errors of float32 arithmetic of this `origin`.
 fn with_errors(
     origin: Origin<'_>,
     exact: &[f64],
@@ -171,8 +171,8 @@ fn with_errors(
                 accumulation_variance(terms.len(), terms.iter().map(|term| term * term).sum(), sum);
             noise.apply(sum, variance, 0.0) + beyond_chance(order.sum_error(terms), variance)
         })?,
-        // Each merge takes a logarithm and rounds the running result. That is within `ln n` of the last one for as
-        // long as it has a say in it.
+        // Each merge takes a logarithm and rounds the running result. While that result still affects the final one, it
+        // is within `ln n` of it.
         Origin::LogTotal(terms) => reduced(terms, &|terms, total| {
             let merges = terms.iter().filter(|term| term.is_finite()).count().max(1) as f64;
             let rounding = float32_variance(total).max(float32_variance(total - merges.ln()));
@@ -186,7 +186,7 @@ fn with_errors(
                 .map(|(place, value)| value * (1.0 + bound * noise.draw_for(place.into())))
                 .collect()
         }
-        // Noise in proportion to each input gives every output its share of the energy, with no second product.
+        // Noise in proportion to each input gives every output the right variance, without a second GEMM.
         Origin::Operand => {
             let (roughness, _) = truncation(accumulator, width);
             each(exact, move |value| {
@@ -230,7 +230,7 @@ pub(crate) fn perturb(
     tensor(with_values(&value, noisy)??, value.shape())
 }
 
-/// Undoes a rounding to `format` at random: the values that an engine went on with, before they were recorded.
+/// Undoes a rounding to `format` at random, to model the values that an engine held before they were recorded.
 pub(crate) fn dither(elements: &mut [f64], format: FloatFormat, generator: &mut Generator) {
     for element in elements.iter_mut().filter(|element| element.is_finite()) {
         *element += format.ulp(*element) / 2.0 * symmetric(generator);

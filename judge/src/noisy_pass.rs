@@ -1,4 +1,4 @@
-//! A noisy replica of the exact pass, with the same choices.
+//! A noisy replica of the exact pass, with the same top-k selections.
 
 use std::cell::RefCell;
 
@@ -34,7 +34,7 @@ struct ReplicaHook<'a> {
     judge: Judge<'a>,
     exact: &'a Exact,
     generator: RefCell<Generator>,
-    /// Of the errors that recur in every step of an iteration.
+    /// The seed of the errors that recur in every step of an iteration.
     seed: u64,
     replica: RefCell<Replica>,
 }
@@ -82,7 +82,7 @@ impl Hook for ReplicaHook<'_> {
         }
         let mut noisy = values(&value)?;
         observation.substitute(visit, &mut noisy);
-        // A kernel goes on with what it stored; an engine goes on with what it had before it was recorded.
+        // A kernel continues from what it stored, but an engine continues from what it held before it was recorded.
         let is_recorded = matches!(precision.storage, Storage::Eager { .. });
         if is_recorded && observation.format().epsilon() > precision.format().epsilon() {
             dither(&mut noisy, observation.format(), generator);

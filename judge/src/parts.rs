@@ -1,10 +1,10 @@
-//! A part of a stage, judged by itself. A bias in a few tokens or heads is diluted in the whole.
+//! Judges a part of a stage by itself, since a bias in a few tokens or heads is diluted in the whole stage.
 
 use crate::values::ValueStage;
 use crate::{Exact, Finding, Judge, Observation, Replica, choices};
 
 impl Judge<'_> {
-    /// The verdict on these `indices` of one `axis` of the stage `name`. A breach's element counts in the whole stage.
+    /// Judges these `indices` of one `axis` of the stage `name`. A violation's index refers to the whole stage.
     ///
     /// `None` if the stage has no such part.
     pub fn finding_of_part(

@@ -13,24 +13,24 @@ pub enum Storage {
     Fused {
         /// Results.
         outputs: &'static [&'static str],
-        /// Values rounded on the way to them.
+        /// Intermediates that are rounded before the results are computed.
         intermediates: &'static [&'static str],
     },
-    /// An engine that runs operator by operator: every value but the wide ones, and of those the ones named here.
+    /// An eager engine: it rounds every value, except those that DeepSeek's code keeps in float32.
     Eager {
-        /// The endings of those names.
+        /// The name endings of the float32 values that it rounds anyway.
         narrowed: Vec<&'static str>,
     },
 }
 
-/// What adds the terms of matrix products.
+/// The accumulator of a GEMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Accumulator {
     /// Float32 additions, rounded to nearest, in any order.
     Float32,
     /// Tensor cores, which truncate.
     TensorCore,
-    /// Hopper's FP8 tensor cores, which keep 14 bits. Their sums move to float32 every 128 terms.
+    /// Hopper's FP8 tensor cores, which keep 14 bits. Their accumulators are promoted to float32 every 128 terms.
     Fp8TensorCore,
 }
 
@@ -39,17 +39,17 @@ pub enum Accumulator {
 pub struct Precision {
     /// The activation type.
     pub dtype: DType,
-    /// Where it applies.
+    /// Which values are rounded to it.
     pub storage: Storage,
-    /// The endings of the names of more values that are rounded, as a user's candidate declares.
+    /// The name endings of further values that a user's candidate declares it rounds.
     pub declared: Vec<String>,
-    /// The inputs that such a candidate is given in other units.
+    /// The inputs that the harness rescales for such a candidate, which adds a rounding.
     pub rescaled: Vec<String>,
-    /// How products are summed.
+    /// How GEMMs accumulate.
     pub accumulator: Accumulator,
     /// The relative error of the coarsest quantised format of weights or activations, if there is one.
     pub quantization: Option<f64>,
-    /// Whether a value may be NaN or infinite where the computation's is. Only a planted fault predicts that.
+    /// Whether a value may be NaN or infinite where the reference's is. Only an injected fault predicts that.
     pub predicts_nan: bool,
 }
 
@@ -90,8 +90,8 @@ impl Precision {
         Some(self.format()).filter(|&format| narrow && format != FloatFormat::F32)
     }
 
-    /// `value` as a correct implementation of this precision holds it at `point`. `read_back` is the format of the
-    /// tensor that the implementation stores it in and goes on from, if there is one.
+    /// Rounds `value` as a correct implementation of this precision does at `point`. If the implementation stores the
+    /// value in a tensor and reads it back, `read_back` is that tensor's format.
     pub fn round(&self, point: Point<'_>, read_back: Option<FloatFormat>, value: Tensor) -> Result<Tensor> {
         let computed = (!matches!(point.origin, Origin::Given)).then_some(FloatFormat::F32);
         match self.stored_as(point).or(read_back).or(computed) {
@@ -101,7 +101,7 @@ impl Precision {
         }
     }
 
-    /// The relative bias that rounding on the way to an output can give every row alike.
+    /// The relative bias that rounding intermediates can give all rows in the same direction.
     pub(crate) fn coherent_error(&self) -> f64 {
         let ulps = match self.storage {
             // Equal values round the same way, such as the weights of flat attention.
@@ -109,8 +109,8 @@ impl Precision {
             // Some engines truncate.
             Storage::Eager { .. } => 1.0,
         };
-        // Regressed on a quantised copy, the original is smaller by the square of the format's error, and a
-        // sublayer chains up to four such products, each of two factors.
+        // Regressed on a quantised copy, the original is smaller by the square of the format's error. A sublayer chains
+        // up to four GEMMs, each with two quantised operands.
         ulps * self.format().epsilon() + 8.0 * self.quantization.unwrap_or(0.0).powi(2)
     }
 }

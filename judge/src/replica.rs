@@ -1,4 +1,4 @@
-//! What one noisy pass leaves behind.
+//! The result of one noisy pass.
 
 use std::collections::HashMap;
 
@@ -7,6 +7,6 @@ use std::collections::HashMap;
 pub struct Replica {
     /// The error of each element of each observed stage.
     pub(crate) errors: HashMap<String, Vec<f32>>,
-    /// For each row of each choice, the errors of its options' scores and then of its groups'.
+    /// For each row of each top-k selection, the errors of its options' scores and then of its group scores.
     pub(crate) score_errors: HashMap<String, Vec<Vec<f32>>>,
 }

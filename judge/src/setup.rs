@@ -5,7 +5,7 @@ use dsconform_reference::stage::has_ending;
 
 use crate::{Evidence, Precision, Storage};
 
-/// The reference for one case: it shows its values to the probe.
+/// The reference computation of one case, which passes its values to the probe.
 pub type Computation<'a> = Box<dyn Fn(&Probe) -> dsconform_reference::Result<()> + 'a>;
 
 /// The steps of [`crate::judge`], for callers that run them in their own way.
@@ -18,7 +18,7 @@ pub struct Judge<'a> {
 }
 
 impl Judge<'_> {
-    /// An engine that shows its frequencies forms `t · ω` in float32, a rounding that can be followed exactly.
+    /// An engine that records its RoPE frequencies computes `t · ω` in float32, which the reference can match exactly.
     pub(crate) fn rounds_angles(&self, name: &str) -> bool {
         matches!(self.precision.storage, Storage::Eager { .. })
             && has_ending(name, "rope.angles")

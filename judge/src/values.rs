@@ -1,4 +1,4 @@
-//! The tests of a real-valued stage: finiteness, each row and each element. Those of bias are in `bias.rs`.
+//! The tests of a real-valued stage: finiteness, each row and each element. The bias tests are in `bias.rs`.
 
 use dsconform_reports::{Breach, HeatMap, Measure};
 
@@ -7,14 +7,14 @@ use crate::{Finding, Observation, TokenError, student};
 
 /// A row may lie this many times as far from exact as the replicas do.
 const ROW_SIGMAS: f64 = 6.0;
-/// One wrong element is diluted in a wide row, so each is also held to its own spread, or the row's mean if that is
-/// larger. There are far more elements than rows, and their spreads are less well known.
+/// One wrong element is diluted in a wide row, so each is also tested against its own σ, or the row's mean σ if that is
+/// larger. The margin is wider because there are far more elements than rows, and their σ are less certain.
 const ELEMENT_SIGMAS: f64 = 12.0;
 /// A format's error is known to within this factor for any one matrix.
 const FORMAT_MARGIN: f64 = 1.5;
 /// With fewer elements, a stage's typical error is mostly chance.
 const STEADY_ELEMENTS: usize = 100;
-/// The sums of this many elements stay in the cache while every replica adds to them.
+/// The sums of this many elements stay in the CPU's cache while every replica adds to them.
 const CACHED_ELEMENTS: usize = 2048;
 
 /// One stage: what was observed, the exact values and the replicas' errors.
@@ -82,7 +82,7 @@ impl<'a> ValueStage<'a> {
         Self { observation, exact, replica_errors, variances }
     }
 
-    /// The verdict under a fixed relative error for each row.
+    /// Judges the stage with a fixed limit on each row's relative error.
     pub(crate) fn finding_within(&self, limit: f64) -> Finding {
         let rows = self.row_sums();
         let local = rows.iter().map(|row| self.row_trial(row, limit * row.energy.sqrt())).collect();
@@ -90,7 +90,7 @@ impl<'a> ValueStage<'a> {
         self.conclude(&rows, local, Vec::new(), self.finiteness_trial(false), vacuous)
     }
 
-    /// `local` has one trial for each row.
+    /// Combines the tests into a finding. `local` has one test for each row.
     pub(crate) fn conclude(
         &self,
         rows: &[RowSums],
@@ -216,7 +216,7 @@ impl<'a> ValueStage<'a> {
         Some(Trial { test: test.into(), offset, error: f64::INFINITY, budget: 0.0 })
     }
 
-    /// σ is only estimated, and poorly where one element carries a row.
+    /// σ is only an estimate, and a poor one if a single element dominates the row, so the margin depends on that.
     pub(crate) fn row_budget(&self, row: &RowSums) -> f64 {
         let elements = (row.variance * row.variance / row.variance_squares).max(1.0);
         student(ROW_SIGMAS, self.replica_errors.len() as f64 * elements) * row.variance.sqrt()
@@ -227,7 +227,7 @@ impl<'a> ValueStage<'a> {
         Trial { test: test.into(), offset: row.worst, error: row.error.sqrt(), budget }
     }
 
-    /// The element of row `index` that is furthest out by its own spread.
+    /// Tests the element of row `index` whose error is largest relative to its own σ.
     pub(crate) fn element_trial(&self, index: usize, row: &RowSums) -> Trial {
         let error = |offset: usize| {
             Some((self.observation.values[offset] - self.exact[offset]).abs())
@@ -247,8 +247,8 @@ impl<'a> ValueStage<'a> {
         Trial { test: "its error".into(), offset, error: error(offset).unwrap_or(0.0), budget }
     }
 
-    /// Under a quantised format 6σ can be most of the signal. But its error is well known, and varies little when
-    /// pooled over all rows.
+    /// With a quantised format, 6σ can be most of the signal. But the format's error is well known and varies little
+    /// when pooled over all rows, so this tests the pooled error.
     pub(crate) fn pooled_trial(&self, rows: &[RowSums]) -> Option<Trial> {
         let counted = Vec::from_iter((0..rows.len()).filter(|&row| rows[row].variance > 0.0));
         let pooled = |error: &dyn Fn(usize) -> f64| {
@@ -272,7 +272,7 @@ impl<'a> ValueStage<'a> {
     }
 }
 
-/// Which of `members` is furthest off by its own σ.
+/// The row among `members` whose error is largest relative to its own σ.
 pub(crate) fn furthest(rows: &[RowSums], members: impl Iterator<Item = usize>) -> Option<usize> {
     members.max_by(|&a, &b| (rows[a].error / rows[a].variance).total_cmp(&(rows[b].error / rows[b].variance)))
 }

@@ -6,7 +6,7 @@ use dsconform_tensor::Generator;
 use crate::values::{ValueStage, worst};
 use crate::{Computation, Evidence, Exact, Finding, Judge, Precision, Replica, Share, choices};
 
-/// With fewer, σ is known so poorly that the budgets of narrow rows must grow to match.
+/// With fewer replicas, σ is so uncertain that the budgets of narrow rows must grow.
 pub const REPLICAS: usize = 16;
 
 /// Judges each stage of `evidence`, in the order that the computation reaches them.
@@ -26,7 +26,7 @@ pub fn judge(
 
 /// Compares each stage of `evidence` with the exact value, allowing each row a fixed relative error.
 ///
-/// This measures agreement with a stated figure. It does not judge choices, and is no substitute for [`judge`].
+/// This measures agreement with a stated figure. It skips top-k selections, and is no substitute for [`judge`].
 pub fn compare(
     computation: &Computation,
     evidence: &Evidence,
@@ -38,9 +38,10 @@ pub fn compare(
 }
 
 impl Judge<'_> {
-    /// The verdict on each observed stage that `exact` reached.
+    /// Judges each observed stage that `exact` reached.
     ///
-    /// The replicas may stem from an earlier exact pass with a few other choices: their errors are as typical.
+    /// The replicas may come from an earlier exact pass with a few other selections, since their errors are still
+    /// typical.
     pub fn findings(&self, exact: &Exact, replicas: &[Replica]) -> Vec<Finding> {
         let finding = |name: &String| match self.value_stage(name, exact, replicas) {
             Some(stage) => Some(stage.finding(self.precision, exact.shares_of(name))),
@@ -86,7 +87,7 @@ impl Judge<'_> {
 }
 
 impl ValueStage<'_> {
-    /// The verdict under the derived budgets.
+    /// Judges the stage against the budgets that the replicas give.
     pub(crate) fn finding(&self, precision: &Precision, shares: &[Share]) -> Finding {
         let rows = self.row_sums();
         let local =
@@ -95,7 +96,7 @@ impl ValueStage<'_> {
         let mut overall = self.bias_trials(&rows, shares, precision);
         overall.extend(precision.quantization.and_then(|_| self.pooled_trial(&rows)));
 
-        // Zeros are as far from exact as exact is long, and have a bias of 1.
+        // An output of zeros has an error as large as the exact norm, and a bias of 1.
         let zeros_pass = rows.iter().all(|row| row.energy.sqrt() <= self.row_budget(row));
         let vacuous = zeros_pass && self.bias_budget(&rows, precision) >= 1.0;
         self.conclude(&rows, local, overall, self.finiteness_trial(precision.predicts_nan), vacuous)

@@ -6,7 +6,7 @@ use crate::blocks::routing::{Method, Scoring};
 
 /// A generation of the architecture. Kimi-K2 and Mistral's MLA models are V3; GLM-5 is V3.2.
 ///
-/// Code asks a family what it has. Only config dialects, presets and engine profiles list families by name.
+/// Code should ask a family what it has. Only config dialects, presets and engine profiles list families by name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Family {
     /// The name in reports.

@@ -25,7 +25,7 @@ pub fn widen(stored: &dsconform_tensor::Tensor) -> Result<Tensor> {
     tensor(stored.to_f64(), stored.shape())
 }
 
-/// The same values in float32, for keeping.
+/// Converts to float32, to store the values in half the memory.
 pub fn narrow(x: &Tensor) -> Result<Tensor> {
     x.to_dtype(DType::F32)
 }
@@ -63,7 +63,7 @@ pub fn softplus(z: f64) -> f64 {
     z.max(0.0) + (-z.abs()).exp().ln_1p()
 }
 
-/// The indices of the `k` largest values, largest first. Ties go to the lower index; `-∞` is never chosen.
+/// The indices of the `k` largest values, largest first. Ties go to the lower index; `-∞` is never selected.
 pub fn top_k(values: &[f64], k: usize) -> Vec<usize> {
     let mut order: Vec<usize> =
         (0..values.len()).filter(|&index| values[index] > f64::NEG_INFINITY).collect();

@@ -20,7 +20,7 @@ pub struct Model<'a> {
     pub weights: &'a dyn Weights,
 }
 
-/// The end of a forward call.
+/// The outputs of a forward call.
 pub struct Output {
     /// `[T, d]`, or V4's `[T, n, d]`: the residual stream after the last layer.
     pub stream: Tensor,
@@ -89,7 +89,7 @@ impl Model<'_> {
         self.attention_of(&at, &self.settings.layers[index], index == 0, stream, chunk, state)
     }
 
-    /// The second half, in which each token is on its own.
+    /// The second half of [`Self::layer`], which computes each token independently.
     pub fn feed_forward(
         &self,
         index: usize,
@@ -107,7 +107,7 @@ impl Model<'_> {
         self.head_of(&at, &at, stream)
     }
 
-    /// Prediction module `depth`: from the state at each position and the token after it, the token after that.
+    /// Runs MTP module `depth`. From the state at each position and the next token, it predicts the token after that.
     ///
     /// `chunk` holds those following tokens at the positions of `previous`, which is the main model's output or
     /// that of the module before.

@@ -1,7 +1,7 @@
-//! The seam through which every named intermediate passes.
+//! The hook through which every named intermediate passes.
 //!
-//! The reference hands each value to one hook and goes on with what comes back. Recording a trace, following an
-//! engine's own values, adding rounding noise and planting a fault are all hooks; the blocks know none of them.
+//! The reference passes each value to one hook and continues with what comes back. Recording a trace, following an
+//! engine's own values, adding rounding noise and injecting a fault are all hooks; the blocks know none of them.
 
 use candle_core::{D, Result, Tensor};
 
@@ -24,35 +24,35 @@ pub enum Origin<'a> {
     Total(&'a Tensor),
     /// The log-sum-exp of `terms` along their last axis, as merging them two at a time gives it.
     LogTotal(&'a Tensor),
-    /// A value that each step of an iteration computes again in this `role`, with so many `roundings`. Once the
-    /// iteration has settled, they fall the same way in every step.
+    /// A value that each step of an iteration computes again. Once the iteration has converged, its roundings go the
+    /// same way in every step.
     Recurring {
-        /// The same in every step.
+        /// A name that is the same in every step.
         role: &'a str,
-        /// In one step.
+        /// The number of roundings in one step.
         roundings: usize,
     },
-    /// The left factor of a matrix product, just before it is used.
+    /// The left operand of a GEMM, just before it is used.
     Operand,
-    /// A matrix product whose elements each add this many terms.
+    /// The output of a GEMM with this K.
     Product(usize),
-    /// This tensor, quantised and expanded again.
+    /// This tensor, quantised and dequantised.
     Quantized(&'a Tensor),
-    /// The outcome of a coarse rounding. Where float32 error can tip it, this tensor has the other outcome, which
-    /// is as right. Elsewhere the two are equal.
+    /// The result of a coarse rounding. Where float32 error can tip the rounding, this tensor has the other result,
+    /// which is equally right. Elsewhere the two are equal.
     Either(&'a Tensor),
 }
 
-/// The first step of a grouped choice.
+/// The first step of a grouped top-k selection.
 #[derive(Clone, Copy)]
 pub struct GroupChoice<'a> {
-    /// `[rows, groups]`: what each run of options is worth.
+    /// `[rows, groups]`: the group scores.
     pub worth: &'a Tensor,
-    /// How many groups survive.
+    /// How many groups are kept.
     pub kept: usize,
 }
 
-/// A place in the computation.
+/// A probed point of the computation.
 #[derive(Clone, Copy)]
 pub struct Point<'a> {
     /// The dotted name, such as `layers.3.attn.latent`.
@@ -63,12 +63,12 @@ pub struct Point<'a> {
     pub wide: bool,
 }
 
-/// Sees, and may replace, each value and each top-k choice.
+/// Sees, and may replace, each value and each top-k selection.
 pub trait Hook {
-    /// Returns the value to go on with.
+    /// Returns the value to continue with.
     fn value(&self, point: Point<'_>, value: Tensor) -> Result<Tensor>;
 
-    /// Returns the indices to go on with. `ranking` is `[rows, options]`, before any group is rejected.
+    /// Returns the indices to continue with. `ranking` has the scores `[rows, options]`, before any group is rejected.
     fn choice(
         &self,
         _name: &str,
@@ -144,7 +144,7 @@ impl<'a> Probe<'a> {
         self.visit(leaf, Origin::Total(terms), terms.contiguous()?.sum_keepdim(D::Minus1)?)
     }
 
-    /// The matrix product of two activations.
+    /// The matmul of two activations.
     pub fn product(&self, leaf: &str, left: &Tensor, right: &Tensor) -> Result<Tensor> {
         let left = self.visit(&format!("{leaf}.input"), Origin::Operand, left.contiguous()?)?;
         self.visit(leaf, Origin::Product(left.dim(D::Minus1)?), left.matmul(right)?)
@@ -156,7 +156,7 @@ impl<'a> Probe<'a> {
         self.visit(leaf, Origin::Product(x.dim(D::Minus1)?), weight.apply(&x)?)
     }
 
-    /// Shows a top-k choice to the hook.
+    /// Shows a top-k selection to the hook.
     pub fn choose(
         &self,
         leaf: &str,

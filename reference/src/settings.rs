@@ -34,7 +34,7 @@ impl Attention {
         }
     }
 
-    /// The rotary embedding of this layer.
+    /// This layer's RoPE settings.
     pub fn rotary(&self) -> &Rotary {
         match self {
             Self::MultiHead(attention) => &attention.rotary,
@@ -114,7 +114,7 @@ pub struct ModelSettings {
     pub blanks_first_embedding: bool,
     /// V4's streams, in place of the plain residual.
     pub hyper_connections: Option<HyperConnections>,
-    /// The factor by which the residual stream is stored smaller.
+    /// The factor by which the residual stream is divided when it is stored.
     pub overflow_scaling: OverflowScaling,
 }
 

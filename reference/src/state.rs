@@ -52,24 +52,24 @@ impl Rows {
 /// What a compressor carries between calls.
 #[derive(Clone, Debug, Default)]
 pub struct CompressorState {
-    /// The finished entries, as their user stores them.
+    /// The complete compressed KV entries, as the KV cache stores them.
     pub entries: Rows,
-    /// `[tokens, 2, width]`: `u` and `z` of the open block, which is never attended to.
+    /// `[tokens, 2, width]`: `u` and `z` of the incomplete block, which is never attended to.
     pub open: Rows,
     /// The positions of those tokens.
     pub open_positions: Vec<usize>,
-    /// `[m, 2, e]`: the first halves of the last closed block.
+    /// `[m, 2, e]`: the first halves of the last complete block.
     pub overlap: Option<Tensor>,
 }
 
 /// One layer's caches. Each kind of attention uses only its own.
 #[derive(Clone, Debug, Default)]
 pub struct LayerState {
-    /// V1's keys and values, MLA's latent cache, or V4's window.
+    /// The KV cache: V1's keys and values, MLA's latents, or V4's sliding window.
     pub entries: Rows,
     /// V3.2's indexer keys.
     pub index_keys: Rows,
-    /// V4's compressed entries and open block.
+    /// V4's compressed KV entries and incomplete block.
     pub compressor: CompressorState,
     /// The same for V4's indexer.
     pub index_compressor: CompressorState,

@@ -1,4 +1,4 @@
-//! What a scheduler knows of one forward call.
+//! The scheduler's view of one forward call: its tokens, and where the KV cache keeps them.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use dsconform_tensor::{DType, Tensor};
 use super::views::{integers, lists};
 
 pub(super) const SEQUENCES: usize = 2;
-/// The entries that a cache has room for in each sequence.
+/// How many KV entries a cache has room for in each sequence.
 const CAPACITY: usize = 64;
 
 /// The tokens of one forward call.
@@ -18,7 +18,7 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    /// Takes the next tokens of `ids`.
+    /// Takes as many tokens from `ids` as `runs` has positions.
     pub fn new(runs: [Range<usize>; SEQUENCES], ids: impl Iterator<Item = usize>) -> Self {
         Self { ids: ids.take(runs.iter().map(Range::len).sum()).collect(), runs }
     }
@@ -36,7 +36,7 @@ impl Batch {
     }
 }
 
-/// Pages of this many entries, dealt to the sequences in turn.
+/// A paged KV cache with this page size. The sequences take its pages in turn.
 #[derive(Clone, Copy)]
 pub(super) struct Paging(pub usize);
 
@@ -49,12 +49,12 @@ impl Paging {
         ((entry / self.0 * SEQUENCES + sequence) * self.0 + entry % self.0) as i64
     }
 
-    /// The slot of each token's own entry.
+    /// The slot mapping: the slot of each token's own KV entry.
     pub fn own_slots(self, batch: &Batch) -> Vec<i64> {
         batch.tokens().map(|(sequence, position)| self.slot(sequence, position)).collect()
     }
 
-    /// A row for each of `sequences`.
+    /// The block table, with one row for each of `sequences`.
     pub fn table(self, sequences: impl Iterator<Item = usize>) -> Tensor {
         lists(
             sequences
@@ -62,7 +62,7 @@ impl Paging {
         )
     }
 
-    /// The slots of the entries that `ids` lists for each token.
+    /// Translates the KV entry indices that `ids` lists for each token into slots.
     pub fn listed_slots(self, ids: &Tensor, batch: &Batch) -> Tensor {
         let slots = |(ids, (sequence, _)): (&[i64], _)| {
             Vec::from_iter(

@@ -1,4 +1,4 @@
-//! V4's attention over a window and compressed entries, both in FP8.
+//! V4's attention over a sliding window and compressed KV entries, both cached in FP8.
 
 use anyhow::Result;
 use dsconform_reference::blocks::compressed_attention::CompressedAttention;
@@ -71,7 +71,7 @@ impl Engine<'_> {
         self.linear("attn.wo_b", &low_rank)
     }
 
-    /// The cache of compressed entries, and each token's slots in it.
+    /// Returns the cache of compressed KV entries, and the slots in it that each token attends to.
     fn compressed_entries(
         &mut self,
         attention: &CompressedAttention,

@@ -9,7 +9,7 @@ use super::engine::Engine;
 use super::views::integers;
 
 impl Engine<'_> {
-    /// The compressor `block`: an entry at each token that closes a block, and poison at the others.
+    /// Runs the compressor `block`. A token that completes a block gets a KV entry; other rows stay poisoned.
     pub(super) fn compress(
         &mut self,
         block: &str,

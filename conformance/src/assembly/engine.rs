@@ -24,7 +24,7 @@ pub(super) struct Engine<'a> {
     pub layer: usize,
 }
 
-/// A sublayer's output, and what brings it to the scale in which the stream is stored.
+/// A sublayer's output, and the factor that brings it to the scale in which the residual stream is stored.
 pub(super) struct Update {
     pub rows: Tensor,
     pub scale: f64,
@@ -39,7 +39,7 @@ impl<'a> Engine<'a> {
         Step::new(self.kernels, op, self.dtype)
     }
 
-    /// `leaf` within the current layer, or within the model once the layers are done.
+    /// The full name of `leaf` in the current layer, or in the model once all layers have run.
     pub fn name(&self, leaf: &str) -> String {
         if self.layer < self.settings.layers.len() {
             format!("layers.{}.{leaf}", self.layer)
@@ -56,7 +56,7 @@ impl<'a> Engine<'a> {
         self.weight(&format!("{leaf}.scales")).ok()
     }
 
-    /// This layer's cache called `leaf`, which starts as poison.
+    /// Returns this layer's cache called `leaf`. A new cache is filled with poison.
     pub fn cache(&mut self, leaf: &str, dtype: DType, shape: &[usize]) -> Tensor {
         self.caches.entry(self.name(leaf)).or_insert_with(|| Tensor::poisoned(dtype, shape)).clone()
     }
@@ -69,13 +69,13 @@ impl<'a> Engine<'a> {
         self.stages.entry(self.name(leaf)).or_default().extend(values);
     }
 
-    /// Records stored rows in the model's true scale, as a capture does.
+    /// Records rows of the scaled residual stream in the model's true scale, as a capture does.
     pub fn record_scaled(&mut self, leaf: &str, rows: &Tensor, scale: f64) {
         let factor = scale * self.settings.overflow_scaling.0;
         self.record(leaf, rows.to_f64().into_iter().map(|value| value * factor));
     }
 
-    /// `W x` for rows `[tokens, depth]`, in `dtype`.
+    /// Computes `W x` for rows `[tokens, K]`, with an output of type `dtype`.
     pub fn linear_as(&mut self, leaf: &str, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let weight = self.weight(leaf)?;
         let tokens = x.shape()[0];
@@ -101,7 +101,7 @@ impl<'a> Engine<'a> {
         self.linear_as(leaf, x, self.dtype)
     }
 
-    /// Each group's own matrix of `[groups, rows, depth]`, applied to `[tokens, groups, depth]`.
+    /// A batched GEMM: applies each group's matrix of `[groups, N, K]` to its part of `[tokens, groups, K]`.
     pub fn by_group(&mut self, weights: &Tensor, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let shape = [x.shape()[0], weights.shape()[0], weights.shape()[1]];
         self.step("layer/linear")
@@ -111,7 +111,7 @@ impl<'a> Engine<'a> {
             .run_for("out")
     }
 
-    /// The sum of `stream` times `stream_scale` and `update`, and its norm.
+    /// Returns the sum of `stream` times `stream_scale` and `update`, and the RMSNorm of that sum.
     pub fn add_norm(
         &mut self,
         leaf: &str,
@@ -137,7 +137,8 @@ impl<'a> Engine<'a> {
         Ok(out)
     }
 
-    /// A step that only turns the last channels of each head, until it is told otherwise.
+    /// Starts a `rope/heads` call. Unless the caller changes its settings, it only applies RoPE to each head's last
+    /// channels.
     pub fn rope_heads(&mut self, x: &Tensor, rotary: &Rotary, batch: &Batch) -> Step<'_> {
         let step = self
             .step("rope/heads")

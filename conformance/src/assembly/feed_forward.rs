@@ -12,7 +12,7 @@ use super::views::{integers, reshaped, starts};
 /// The channels that share a scale.
 const GROUP: usize = 128;
 
-/// Rows as a product takes them: in the activation type, or as codes with their scales.
+/// A GEMM's input rows: in the activation type, or as FP8 values with their scales.
 type Activations = (Tensor, Option<Tensor>);
 
 impl Engine<'_> {
@@ -29,7 +29,7 @@ impl Engine<'_> {
         Ok(update)
     }
 
-    /// The codes and scales of rows.
+    /// Quantises rows to FP8, and returns the values and their scales.
     pub(super) fn quantize(&mut self, x: &Tensor) -> Result<[Tensor; 2]> {
         let shape = [x.shape()[0], x.row_len() / GROUP, GROUP];
         let power_of_two = self.call.settings.flag("power_of_two")?;
@@ -45,7 +45,7 @@ impl Engine<'_> {
         Ok([reshaped(&codes, x.shape()), scales])
     }
 
-    /// `x` as the matrices of `block` take it.
+    /// Quantises `x` if the weights of `block` are quantised.
     fn activations(&mut self, block: &str, x: &Tensor) -> Result<Activations> {
         match self.scales(&format!("{block}.w2")) {
             Some(_) => self.quantize(x).map(|[codes, scales]| (codes, Some(scales))),
@@ -53,7 +53,7 @@ impl Engine<'_> {
         }
     }
 
-    /// The rows of each group through its network of `block`.
+    /// Runs each group of rows through its own MLP of `block`, as two grouped GEMMs.
     fn networks(
         &mut self,
         block: &str,
@@ -79,13 +79,13 @@ impl Engine<'_> {
         product(self, "w2", hidden, false)
     }
 
-    /// Every row through the one network of `block`.
+    /// Runs all rows through the single MLP of `block`.
     fn single(&mut self, block: &str, x: &Tensor, limit: Option<f64>) -> Result<Tensor> {
         let activations = self.activations(block, x)?;
         self.networks(block, activations, &starts([x.shape()[0]]), limit)
     }
 
-    /// The chosen experts, and their weights times `shrink`.
+    /// Returns the selected experts, and their routing weights times `shrink`.
     fn route(&mut self, experts: &Experts, x: &Tensor, shrink: f64, batch: &Batch) -> Result<[Tensor; 2]> {
         let router = &experts.router;
         let logits = self.linear_as("router.gate", x, DType::F32)?;
@@ -109,7 +109,7 @@ impl Engine<'_> {
         step.typed_output("ids", DType::I32, &shape).wide("weights", &shape).run(["ids", "weights"])
     }
 
-    /// `MoE(x)` times `shrink`, which never exists unshrunk.
+    /// Computes `MoE(x)` times `shrink`. The unscaled sum is never stored, since it could overflow fp16.
     fn mixture(&mut self, experts: &Experts, x: &Tensor, shrink: f64, batch: &Batch) -> Result<Tensor> {
         let [ids, weights] = self.route(experts, x, shrink, batch)?;
         self.record("router.ids", ids.to_f64());

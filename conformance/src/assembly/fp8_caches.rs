@@ -1,4 +1,4 @@
-//! Writing to the FP8 caches.
+//! Writes to the FP8 KV caches.
 
 use anyhow::Result;
 use dsconform_tensor::{DType, Fp8Cache, Tensor};
@@ -8,7 +8,7 @@ use super::engine::Engine;
 use super::views::integers;
 
 impl Engine<'_> {
-    /// Writes `entries` into the FP8 cache called `stage`, and records what their quantised channels now stand for.
+    /// Writes `entries` into the FP8 KV cache called `stage`, and records their dequantised values.
     pub(super) fn write_packed(
         &mut self,
         stage: &str,

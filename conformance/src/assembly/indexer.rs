@@ -14,14 +14,14 @@ const PAGING: Paging = Paging(64);
 /// `ε` of the V3.2 key's LayerNorm.
 const KEY_NORM_EPSILON: f64 = 1e-6;
 
-/// The values that e4m3 `codes` stand for, with a scale for each row.
+/// Dequantises the e4m3 `codes`, which have one scale for each row.
 fn dequantized(codes: &Tensor, scales: &Tensor) -> Vec<f64> {
     let scales = scales.to_f64();
     codes.to_f64().into_iter().enumerate().map(|(at, code)| code * scales[at / codes.row_len()]).collect()
 }
 
 impl Engine<'_> {
-    /// V3.2: each token's choice among the tokens up to itself. `inputs` are the layer's input and `c^Q`.
+    /// V3.2: selects each token's top-k among the tokens up to itself. `inputs` are the layer's input and `c^Q`.
     pub(super) fn select_tokens(
         &mut self,
         indexer: &Indexer,
@@ -45,7 +45,7 @@ impl Engine<'_> {
         self.select(indexer, 1, [&q, &k], inputs[0], batch)
     }
 
-    /// V4: each token's choice among the entries that are closed by then.
+    /// V4: selects each token's top-k among the compressed KV entries that are complete at its position.
     pub(super) fn select_entries(
         &mut self,
         indexer: &Indexer,
@@ -65,14 +65,14 @@ impl Engine<'_> {
         Ok(reshaped(&q, &[q_latent.shape()[0], indexer.heads, indexer.width]))
     }
 
-    /// The Hadamard transform of each row. V4 rounds it to FP4, which e4m3 then holds exactly.
+    /// Applies the Hadamard transform to each row. V4 rounds the result to FP4, which e4m3 then holds exactly.
     fn encode(&mut self, x: &Tensor, is_fp4: bool) -> Result<Tensor> {
         let shape = [x.element_count() / x.row_len(), x.row_len()];
         let step = self.step("indexer/hadamard").input("x", &reshaped(x, &shape)).output("out", &shape);
         if is_fp4 { step.output("rounded", &shape).run_for("rounded") } else { step.run_for("out") }
     }
 
-    /// `k` has a key at each token that closes a block of `ratio`.
+    /// Caches the keys, scores them and takes the top-k. `k` has a key at each token that completes a block of `ratio`.
     fn select(
         &mut self,
         indexer: &Indexer,
@@ -104,7 +104,7 @@ impl Engine<'_> {
         let asking = by_token.filter(|(_, (sequence, _))| batch.runs[*sequence].end >= ratio);
         self.record("indexer.q", asking.flat_map(|(own, _)| own.to_vec()));
 
-        // Each token is a sequence of its own, since they have unequal counts of queries.
+        // Each token is passed as a sequence of its own, because the real sequences have different query counts.
         let heads = [tokens, 1, indexer.heads];
         let weights = self.linear("indexer.weights_proj", x)?;
         let lengths =

@@ -1,4 +1,4 @@
-//! MLA: expanded in prefill, absorbed in decode, and over the indexer's choice in V3.2.
+//! MLA: expanded in prefill, absorbed in decode, and sparse over the indexer's top-k selection in V3.2.
 
 use anyhow::Result;
 use dsconform_reference::blocks::mla::{LatentAttention, Sparsity};
@@ -11,7 +11,7 @@ use crate::ops::slices::take;
 
 const PAGING: Paging = Paging(4);
 
-/// Worked out here, as an engine does, and not taken from the reference.
+/// Derives the scale independently of the reference, as an engine does.
 fn softmax_scale(mla: &LatentAttention) -> f64 {
     let yarn = mla.rotary.yarn.as_ref().filter(|yarn| yarn.scales_softmax && yarn.factor > 1.0);
     let gain = yarn.map_or(1.0, |yarn| 1.0 + 0.1 * yarn.mscale_all_dim * yarn.factor.ln());
@@ -80,7 +80,7 @@ impl Engine<'_> {
         self.linear("attn.wo", &heads)
     }
 
-    /// Folds `W_kvb` into the queries, whose two parts are apart, and into what `attend` makes of them.
+    /// Absorbs `W_kvb` into the queries, given as their NoPE and RoPE parts, and into the output of `attend`.
     fn absorbed(
         &mut self,
         mla: &LatentAttention,

@@ -1,7 +1,7 @@
 //! A small engine: whole layers, assembled from a candidate's kernels.
 //!
-//! Every floating-point operation is a kernel's. The host only does what an engine's loader and scheduler do: it lays
-//! out weights, slices and joins tensors, and works out pages, slots and lengths.
+//! Kernels do all floating-point arithmetic. The host only does what an engine's loader and scheduler do: it lays out
+//! weights, slices and joins tensors, and works out pages, slots and lengths.
 
 mod batch;
 mod compressed_attention;
@@ -66,7 +66,7 @@ impl Engine<'_> {
         Ok(Update { rows, scale: self.settings.overflow_scaling.0.recip() })
     }
 
-    /// V2 to V3.2: each addition is left to the next norm. Gives the final norm.
+    /// Runs the layers of V2 to V3.2, fusing each residual add into the next norm. Returns the final norm's output.
     fn through_residual(&mut self, mut stream: Tensor, batch: &Batch) -> Result<Tensor> {
         let epsilon = self.settings.epsilon;
         let layers = self.settings.layers.len();
@@ -91,7 +91,7 @@ impl Engine<'_> {
         Ok(x)
     }
 
-    /// A step that reads `streams` with the weights of `block`.
+    /// Starts a hyper-connection call that reads `streams` with the weights of `block`.
     fn read_step(
         &mut self,
         op: &'static str,
@@ -112,7 +112,7 @@ impl Engine<'_> {
             .set("iterations", hyper.iterations))
     }
 
-    /// V4. Within a layer the post and pre steps are fused; between layers, post hands its norm factor over.
+    /// Runs V4's layers. Within a layer, post and pre are fused; between layers, post passes its norm factor to pre.
     fn through_streams(
         &mut self,
         hyper: &HyperConnections,

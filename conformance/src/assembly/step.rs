@@ -1,4 +1,4 @@
-//! One call of a kernel, in the making.
+//! A builder for one kernel call.
 
 use anyhow::{Context, Result};
 use dsconform_kernels::KernelError;
@@ -32,7 +32,7 @@ impl<'a> Step<'a> {
         tensor.into_iter().fold(self, |step, tensor| step.input(name, tensor))
     }
 
-    /// An output that already holds something, such as a cache.
+    /// Adds an output that the kernel updates in place, such as a KV cache.
     pub fn updating(mut self, name: &str, tensor: &Tensor) -> Self {
         self.call.outputs.set(name, tensor.clone());
         self
@@ -42,13 +42,13 @@ impl<'a> Step<'a> {
         self.updating(name, &Tensor::poisoned(dtype, shape).padded(0, GUARD))
     }
 
-    /// An output in the activation type.
+    /// Adds an output in the activation type.
     pub fn output(self, name: &str, shape: &[usize]) -> Self {
         let dtype = self.dtype;
         self.typed_output(name, dtype, shape)
     }
 
-    /// An output in float32.
+    /// Adds an output in float32.
     pub fn wide(self, name: &str, shape: &[usize]) -> Self {
         self.typed_output(name, DType::F32, shape)
     }
@@ -63,7 +63,7 @@ impl<'a> Step<'a> {
         self
     }
 
-    /// Runs the kernel, and gives these of its outputs.
+    /// Runs the kernel, and returns the named outputs.
     pub fn run<const N: usize>(mut self, outputs: [&str; N]) -> Result<[Tensor; N]> {
         (self.kernels)(self.op, &mut self.call).context(self.op)?;
         Ok(self.call.outputs.require_mut(outputs)?.map(|output| output.clone()))

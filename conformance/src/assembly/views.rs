@@ -1,4 +1,4 @@
-//! Moving elements without changing them, where an engine would take a view.
+//! Copies that rearrange elements without arithmetic, where an engine would take a view.
 
 use std::ops::Range;
 
@@ -15,12 +15,12 @@ pub(super) fn reshaped(x: &Tensor, shape: &[usize]) -> Tensor {
     of_bytes(x.dtype(), shape, &x.to_bytes())
 }
 
-/// These channels of the last axis.
+/// Slices the last axis.
 pub(super) fn channels(x: &Tensor, range: Range<usize>) -> Tensor {
     take(x, x.shape().len() - 1, &Vec::from_iter(range))
 }
 
-/// `[a; b]` along the last axis.
+/// Concatenates `a` and `b` along the last axis.
 pub(super) fn joined(a: &Tensor, b: &Tensor) -> Tensor {
     let rows = a
         .row_ranges()
@@ -30,7 +30,7 @@ pub(super) fn joined(a: &Tensor, b: &Tensor) -> Tensor {
     of_bytes(a.dtype(), &shape, &Vec::from_iter(rows).concat())
 }
 
-/// `a` and `b` along a new first axis.
+/// Stacks `a` and `b` along a new first axis.
 pub(super) fn stacked(a: &Tensor, b: &Tensor) -> Tensor {
     of_bytes(a.dtype(), &[&[2], a.shape()].concat(), &[a.to_bytes(), b.to_bytes()].concat())
 }
@@ -51,7 +51,7 @@ pub(super) fn integers(dtype: DType, values: impl IntoIterator<Item = i64>) -> T
     Tensor::from_fn(dtype, &[values.len()], |index| values[index] as f64)
 }
 
-/// Lists of I32, padded with -1 to one width.
+/// Builds an I32 matrix from lists, padding the shorter ones with -1.
 pub(super) fn lists(lists: impl IntoIterator<Item = Vec<i64>>) -> Tensor {
     let lists = Vec::from_iter(lists);
     let width = lists.iter().map(Vec::len).max().unwrap_or(0).max(1);
@@ -60,7 +60,7 @@ pub(super) fn lists(lists: impl IntoIterator<Item = Vec<i64>>) -> Tensor {
     })
 }
 
-/// Where each run of these `sizes` starts, and where the last one ends.
+/// The I32 prefix sums of `sizes`, as in `cu_seqlens`.
 pub(super) fn starts(sizes: impl IntoIterator<Item = usize>) -> Tensor {
     integers(DType::I32, run_starts(sizes).into_iter().map(|start| start as i64))
 }

@@ -32,7 +32,7 @@ struct Kernel<'a> {
 }
 
 impl<'a> Kernel<'a> {
-    /// Those of `backend`.
+    /// Lists the kernels of `backend`.
     fn all(backend: Backend, entrants: &'a [Entrant]) -> Vec<Self> {
         let own = |op| Self { op, backend, architecture: None, entrant: None };
         if backend == Backend::Candidate {
@@ -71,7 +71,8 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    /// Whether a filter or a list of this run could name one of its generated cases. Generating takes a while.
+    /// Whether this run's filters or lists could name one of its generated cases. If not, the slow generation is
+    /// skipped.
     fn may_be_wanted(self, options: &CheckOptions) -> bool {
         let own = format!("{}/", self.op.name());
         let is_for_another = |filter: &String| {
@@ -91,7 +92,7 @@ impl<'a> Kernel<'a> {
             || !options.filters.iter().all(is_for_another)
     }
 
-    /// Its chosen cases, generated cases and laws, or else the cases of the user's model or shape.
+    /// Lists its fixed cases, generated cases and laws. With `--config` or `--shape`, it lists those cases instead.
     fn entries(self, options: &CheckOptions, subjects: &Subjects) -> Result<Vec<Entry<'a>>> {
         let op = self.op;
         let tier = options.tier;
@@ -138,7 +139,7 @@ impl<'a> Kernel<'a> {
     }
 }
 
-/// The case in each of `files`, on those of `backends` that have kernels.
+/// Loads the case in each of `files`, once for each of `backends` that has a kernel for it.
 pub(super) fn saved_cases<'a>(
     files: &[PathBuf],
     backends: &[Backend],
@@ -147,7 +148,7 @@ pub(super) fn saved_cases<'a>(
     let mut entries = Vec::new();
     for file in files {
         let (op, case) = saved::load(file)?;
-        // A case that was saved from another kernel than the default one has that kernel in its name.
+        // If a case was saved from a kernel other than the default, its name has that kernel's architecture.
         let is_named = |kernel: &Kernel| {
             kernel.op.name() == op.name()
                 && kernel.architecture.is_none_or(|own| case.name.contains(own.name()))
@@ -161,7 +162,7 @@ pub(super) fn saved_cases<'a>(
     Ok(entries)
 }
 
-/// The entries of `backends`, by area and then by backend.
+/// Lists every case of `backends`, sorted by area and then by backend.
 pub(super) fn catalogue<'a>(
     goldens: &'a [Golden],
     casts: &'a [Cast],
@@ -181,7 +182,7 @@ pub(super) fn catalogue<'a>(
             Backend::Golden => {
                 for golden in goldens {
                     let judgement = Arc::default();
-                    // A golden that is kept for a bug vouches for no area.
+                    // A golden that records an engine's bug is not evidence that any area is correct.
                     let areas = golden.areas.iter().filter(|_| golden.known_divergence.is_none());
                     for area in areas.map(String::as_str).chain([WHOLE_MODEL]) {
                         let job = Job::Golden(golden, Arc::clone(&judgement));
@@ -198,7 +199,7 @@ pub(super) fn catalogue<'a>(
                 for (kernel, own) in kernels.iter().zip(lists) {
                     match own {
                         Ok(own) => entries.extend(own),
-                        // A shape is for those of our operations that have its names.
+                        // `--shape` applies only to the built-in operations that have all of its names.
                         Err(error) if kernel.entrant.is_none() => misfit = misfit.or(Some(error)),
                         Err(error) => return Err(error),
                     }

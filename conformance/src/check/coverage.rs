@@ -1,4 +1,4 @@
-//! What the generated cases of each kernel have covered of its domain.
+//! Reports how much of each kernel's domain the generated cases covered.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::entry::{Entry, Job};
 use crate::domain::Coordinate;
 use crate::generate::{Generated, Kind, Plan};
 
-/// One record for each kernel that has a generated case among `entries`.
+/// Returns one record for each kernel that has a generated case among `entries`.
 pub(super) fn of(entries: &[&Entry], cases: &[CaseResult], skipped: &[Skipped]) -> Vec<Coverage> {
     let mut kernels: Vec<(&Arc<Plan>, Vec<_>)> = Vec::new();
     for entry in entries {

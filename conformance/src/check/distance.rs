@@ -1,4 +1,4 @@
-//! How far apart two backends' outputs are on the same calls. It changes no verdict.
+//! Measures how far apart two backends' outputs are on the same calls. This never changes a verdict.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -11,7 +11,7 @@ use crate::{Backend, Op};
 /// The rows that one backend wrote in one case.
 type Rows = Vec<Vec<f64>>;
 
-/// Gathers outputs as the cases finish, and keeps each only until its counterpart comes.
+/// Collects outputs as the cases finish, and keeps each only until the other backend's output arrives.
 pub(super) struct Distances {
     between: [Backend; 2],
     waiting: Mutex<BTreeMap<String, Rows>>,
@@ -23,7 +23,7 @@ impl Distances {
         Self { between: backends, waiting: Mutex::default(), by_op: Mutex::default() }
     }
 
-    /// Takes the `finished` call of `case`, if `backend` is one of the two.
+    /// Records the `finished` call of `case`, if `backend` is one of the two.
     pub(super) fn add(&self, backend: Backend, op: &dyn Op, case: &str, finished: &Call) {
         if !self.between.contains(&backend) {
             return;
@@ -48,7 +48,7 @@ impl Distances {
         }
     }
 
-    /// One distance for each operation that ran on both backends.
+    /// Returns one distance for each operation that ran on both backends.
     pub(super) fn finish(self) -> Vec<Distance> {
         self.by_op.into_inner().expect("comparing does not panic").into_values().collect()
     }
@@ -90,7 +90,7 @@ mod tests {
         assert_eq!(relative_difference(&[1.0, f64::NAN], &[1.0, 2.0]), f64::INFINITY);
     }
 
-    /// The SIMD kernels stand in for a card.
+    /// The SIMD kernels stand in for a GPU.
     #[test]
     fn each_operation_that_ran_on_both_gets_a_distance() {
         let backends = [Backend::Emulator, Backend::Cpu];

@@ -1,4 +1,4 @@
-//! Errors that have grown markedly since an earlier run, though they are still within budget.
+//! Finds errors that have grown markedly since an earlier run, even though they are still within budget.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -7,11 +7,11 @@ use anyhow::{Context, Result, ensure};
 use dsconform_reports::{CaseResult, CheckReport, Verdict};
 use dsconform_tensor::read_text;
 
-/// Far above the JSON of every case on every backend.
+/// This limit is far above the size of a report with every case on every backend.
 const MAX_BYTES: u64 = 64 << 20;
 /// A typical error may grow to this many times its old size, plus `SLACK`.
 const GROWTH: f64 = 1.5;
-/// In units of what rounding should cost. It keeps a reordered sum in a very exact kernel from failing.
+/// In units of the expected rounding error. It keeps a very accurate kernel from failing when a sum is reordered.
 const SLACK: f64 = 0.4;
 
 /// The typical error of each kernel case that passed in an earlier run.
@@ -19,7 +19,7 @@ const SLACK: f64 = 0.4;
 pub struct Baseline {
     file: String,
     seed: u64,
-    /// By name and backend.
+    /// Keyed by case name and backend.
     errors: HashMap<(String, String), f64>,
 }
 
@@ -41,7 +41,7 @@ impl Baseline {
         Ok(Self { errors: report.cases.iter().filter_map(error).collect(), file, seed: report.seed })
     }
 
-    /// Other inputs give other errors, which would pass for drift.
+    /// Refuses another seed: different inputs give different errors, which would look like drift.
     pub(super) fn require_seed(&self, seed: u64) -> Result<()> {
         ensure!(
             self.seed == seed,

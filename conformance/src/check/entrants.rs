@@ -1,4 +1,4 @@
-//! What a report says of each candidate as a whole.
+//! Adds to a report the notes and problems that concern a user's candidate as a whole.
 
 use std::collections::BTreeSet;
 
@@ -9,18 +9,18 @@ use crate::Entrant;
 use crate::generate::Kind;
 use crate::ops::first_page;
 
-/// Fewer failures than this can share a trait by chance.
+/// Fewer failures than this may have a property in common by chance.
 const LEAST_FAILURES: usize = 2;
 const MOST_TRAITS: usize = 6;
 
-/// The selected entries: this shard's, the other shards', and those that gave the report's cases.
+/// The selected entries: this shard's, the other shards', and those that produced a result in the report.
 pub(super) struct Shares<'s, 'a> {
     pub own: &'s [&'s Entry<'a>],
     pub others: &'s [&'s Entry<'a>],
     pub ran: &'s [&'s Entry<'a>],
 }
 
-/// Adds the notes on each of `entrants`, and a problem for one that no shard can judge.
+/// Adds the notes on each candidate, and a problem if no shard can judge it.
 pub(super) fn account_for(
     entrants: &[Entrant],
     Shares { own, others, ran }: Shares,
@@ -52,8 +52,9 @@ pub(super) fn account_for(
     }
 }
 
-/// A wrapper that declines whatever goes wrong would otherwise pass on the few calls that work. Calls that the harness may
-/// be unable to make, past 2^32 elements or in a graph, do not count.
+/// Reports a candidate that declines most of the calls that its `supports` admits. Otherwise a wrapper that turns every
+/// error into "unsupported" would pass. Calls past 2^32 elements or in a CUDA graph do not count, since the harness
+/// itself may be unable to make them.
 fn refuses_most(entrant: &Entrant, entries: &[&Entry], report: &CheckReport) -> Option<String> {
     let is_plain = |entry: &Entry| {
         entry.generated().is_none_or(|own| !matches!(own.kind, Kind::Far(..) | Kind::Replayed { .. }))
@@ -78,9 +79,8 @@ fn refuses_most(entrant: &Entrant, entries: &[&Entry], report: &CheckReport) -> 
     })
 }
 
-/// A kernel often fails a whole kind of call that it was never meant for.
-/// A sentence on the kinds of call that `entrant` fails without exception, if it passes others. `cases` are the results
-/// of `entries`.
+/// Describes the kinds of call that the candidate always fails while it passes others, since a kernel often fails calls
+/// that it was never meant for. `cases` are the results of `entries`.
 fn common_to_failures(entrant: &Entrant, entries: &[&Entry], cases: &[CaseResult]) -> Option<String> {
     let own =
         || entries.iter().zip(cases).filter(|(entry, case)| entry.is_of(entrant) && !case.expected_failure);

@@ -1,4 +1,4 @@
-//! One case on one backend, and how it is run.
+//! One case on one backend.
 
 use std::sync::{Arc, OnceLock};
 
@@ -15,7 +15,7 @@ pub(super) struct Entry<'a> {
     pub(super) backend: Backend,
     /// The arguments of `check` that select it.
     pub(super) selector: String,
-    /// The kernel that it asks for, if not the default one.
+    /// The architecture of the kernel to run, if it is not the default one.
     pub(super) architecture: Option<Architecture>,
     /// The user's kernel, on the backend `candidate`.
     pub(super) entrant: Option<&'a Entrant>,
@@ -23,7 +23,7 @@ pub(super) struct Entry<'a> {
 }
 
 pub(super) enum Job<'a> {
-    /// The areas of one golden share its judgement.
+    /// A golden is judged once, and its entries in all areas share the result.
     Golden(&'a Golden, Arc<OnceLock<Result<Judgement, String>>>),
     Cast(&'a Cast),
     Law(Law),
@@ -31,7 +31,7 @@ pub(super) enum Job<'a> {
     Kernel(&'static dyn Op, Case),
     /// The case at this index of a kernel's plan.
     Generated(&'static dyn Op, Arc<Plan>, usize),
-    /// At a published size.
+    /// A case at a benchmark's size, of which only an excerpt is judged.
     LargeKernel(&'static dyn Op, Case),
 }
 

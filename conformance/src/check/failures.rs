@@ -1,4 +1,4 @@
-//! What follows a kernel's failure: a diagnosis, and a small case to replay.
+//! Diagnoses a kernel's failures, and saves a small case that reproduces each.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -14,10 +14,10 @@ use crate::generate::Kind;
 use crate::trial::Judged;
 use crate::{Architecture, Op, explain_call, try_call};
 
-/// One bug fails many cases. This many of an operation's failures on a backend are looked into.
+/// One bug fails many cases, so only this many failures of each kernel are studied.
 const STUDIED: usize = 3;
 
-/// Adds to the first failed cases of each kernel. `runs` has each case's entry, and what the kernel made of its call.
+/// Adds a diagnosis and a saved case to each kernel's first failures. `runs` has each case's entry and outputs.
 pub(super) fn study(
     cases: &mut [CaseResult],
     runs: &[(&Entry, Option<Judged>)],
@@ -37,7 +37,7 @@ pub(super) fn study(
         for (result, run) in first.iter_mut() {
             let (entry, judged) = *run;
             explain(result, run, options)?;
-            // A file holds one call, and the reference must be able to compute all of it.
+            // A saved case holds a single call, and the reference must be able to compute all of it.
             let is_whole = judged.as_ref().is_some_and(|judged| judged.is_whole);
             let fits_a_file =
                 entry.generated().is_none_or(|own| matches!(own.kind, Kind::Single) && is_whole);
@@ -48,7 +48,7 @@ pub(super) fn study(
                 result.saved = Some(path.display().to_string());
             }
         }
-        // A bug can show faintly in the first cases, and plainly in others.
+        // A bug can show faintly in the first cases and clearly in others, so try those furthest over budget.
         if first.iter().all(|(result, _)| result.explanation.diagnosis.is_empty()) {
             let used = |result: &CaseResult| result.measure.map_or(0.0, |measure| measure.budget_used);
             rest.sort_by(|(a, _), (b, _)| used(b).total_cmp(&used(a)));
@@ -64,7 +64,7 @@ fn explain(
     options: &CheckOptions,
 ) -> Result<()> {
     let judged = judged.as_ref().filter(|_| result.breach.is_some() && !options.skips_diagnosis);
-    // Faults are planted in whole calls: an excerpt lacks the neighbours and the positions that many turn on.
+    // Faults are injected into whole calls only: many depend on neighbouring rows or positions, which an excerpt lacks.
     let judged = judged.filter(|judged| judged.is_whole);
     if let Some((Judged { call, finished, .. }, (op, _))) = judged.zip(entry.kernel_case()) {
         let explanation = explain_call(op, call, finished, options.seed);

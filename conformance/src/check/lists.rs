@@ -1,4 +1,4 @@
-//! The files of `--require` and `--expect-fail`.
+//! Reads and applies the lists of `--require` and `--expect-fail`.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use dsconform_tensor::read_text;
 use super::{Entry, Pattern};
 use crate::Backend;
 
-/// Far above a list of every case on every backend.
+/// This limit is far above the size of a list of every case on every backend.
 const MAX_BYTES: u64 = 4 << 20;
 
 /// Lines of `FILTER [BACKEND] [# REASON]`. Blank lines and lines that start with `#` are ignored.
@@ -25,7 +25,7 @@ struct Line {
     reason: String,
 }
 
-/// The first word, and what follows it. Spaces, commas, semicolons and colons all separate.
+/// Splits off the first word. Spaces, commas, semicolons and colons all separate words.
 fn first_word(text: &str) -> (&str, &str) {
     let is_separator = |character: char| character.is_whitespace() || ",;:".contains(character);
     let text = text.trim_start_matches(is_separator);
@@ -41,7 +41,7 @@ impl CaseList {
         if list.0.is_empty() {
             bail!("{}: the list is empty, so it would require nothing", path.display());
         }
-        // A misspelt backend would otherwise pass for a comment.
+        // A misspelt backend would otherwise be taken for a comment.
         if let Some(line) =
             list.0.iter().find(|line| !line.reason.is_empty() && !line.reason.starts_with('#'))
         {
@@ -85,7 +85,7 @@ impl CaseList {
         self.0.is_empty()
     }
 
-    /// What is required but neither ran here nor belongs to another shard.
+    /// Returns a problem for each required case that neither ran here nor belongs to another shard.
     pub(super) fn missing(
         &self,
         known: &[Entry],
@@ -105,7 +105,8 @@ impl CaseList {
                     line.place, line.filter
                 ));
             }
-            // Whether the emulator can reach a generated case is not the kernel's doing, and the report says so itself.
+            // The emulator cannot run every generated case, and the report says so. They are required only by full
+            // name.
             let is_binding = |entry: &Entry| entry.generated().is_none() || entry.name == line.filter;
             for entry in required.into_iter().filter(|entry| is_binding(entry) && !is_covered(entry)) {
                 problems.push(format!(

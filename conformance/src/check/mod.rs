@@ -1,4 +1,4 @@
-//! `check`: choose cases, run them, and hold the results against what was required.
+//! `check`: selects cases, runs them, and compares the results with what was required.
 
 mod catalogue;
 mod coverage;
@@ -123,7 +123,7 @@ fn check_subjects(
     for problem in options.required.missing(&known, &others, &report.cases) {
         report.add_problem(Verdict::Fail, problem);
     }
-    // A backend that this shard was given no case for is another shard's concern.
+    // If this shard has no case for a backend, another shard reports on that backend.
     for &backend in
         options.backends.iter().filter(|&&backend| own.iter().any(|entry| entry.backend == backend))
     {
@@ -157,7 +157,7 @@ pub fn check_entrant(entrant: &Entrant, seed: u64) -> Result<CheckReport> {
     check_subjects(&CheckOptions { seed, ..Default::default() }, &subjects, &|_, _| {})
 }
 
-/// A backend that was asked for must be there; a GPU that was not asked for is used if it is.
+/// The backends to run. One that was requested must be available; with no request, a GPU is used if there is one.
 fn backends(options: &CheckOptions, subjects: &Subjects) -> Result<Vec<Backend>> {
     let mut backends = Backend::ALL.to_vec();
     let has_candidates = !subjects.entrants.is_empty();
@@ -183,18 +183,18 @@ fn uses_gpu(entries: &[&Entry]) -> bool {
     entries.iter().any(|entry| entry.backend == Backend::Gpu)
 }
 
-/// Each entry's outcome, and for a kernel that broke its budget, what it made of its call.
+/// Returns each entry's outcome and, for a kernel that exceeded its budget, the call with its outputs.
 fn run_all(
     entries: &[&Entry],
     options: &CheckOptions,
     distances: Option<&Distances>,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Vec<(Outcome, Option<Judged>)> {
-    // A fault on a GPU ends its context, so it must be clear which case was running.
+    // A GPU fault destroys the CUDA context, so cases run one at a time to show which one caused it.
     let threads = if uses_gpu(entries) { 1 } else { rayon::current_num_threads() };
     map_with_progress(entries, threads, progress, |entry| {
         let (outcome, judged) = entry.run(options);
-        // A generated case's name may mean another call on another backend.
+        // A generated case with the same name may be a different call on another backend.
         let chosen = entry.kernel_case().filter(|_| entry.generated().is_none());
         if let (Some(distances), Some((op, _)), Some(judged)) = (distances, chosen, &judged) {
             distances.add(entry.backend, op, &entry.name, &judged.finished);

@@ -15,7 +15,7 @@ pub struct CheckOptions {
     pub filters: Vec<String>,
     /// Runs these backends. With none, and no candidates, it runs all that are available.
     pub backends: Vec<Backend>,
-    /// Kernels of your own, at most one for each operation. They run as the backend `candidate`.
+    /// Your own kernels, at most one for each operation. They run as the backend `candidate`.
     pub candidates: Vec<Manifest>,
     /// A model's config or checkpoint. Cases of its sizes and settings run in place of the built-in ones.
     pub config: Option<PathBuf>,
@@ -23,11 +23,11 @@ pub struct CheckOptions {
     pub shape: Option<String>,
     /// Seeds the inputs, the judge's replicas and the emulator's warp order.
     pub seed: u64,
-    /// How much is checked.
+    /// How thoroughly to check.
     pub tier: Tier,
     /// Runs one part of the selection.
     pub shard: Option<Shard>,
-    /// The card that the emulator imitates; by default the one that the PTX targets.
+    /// The GPU that the emulator imitates; by default the one that the PTX targets.
     pub card: Option<Card>,
     /// Cases that must run.
     pub required: CaseList,
@@ -39,6 +39,6 @@ pub struct CheckOptions {
     pub save_failures: Option<PathBuf>,
     /// Saved cases to run in place of the built-in ones.
     pub replay: Vec<PathBuf>,
-    /// The known faults are not tried on a failure.
+    /// Skips the search for a known fault that explains each failure.
     pub skips_diagnosis: bool,
 }

@@ -1,4 +1,4 @@
-//! The command that runs one case again.
+//! Builds the command that runs one case again.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ pub(super) fn path_flag(flag: &str, path: &Path) -> String {
     }
 }
 
-/// Runs what `selector` selects as `entry` was run. No command can run a Rust type.
+/// The command that runs `selector` with the options of this run. There is none for a kernel written as a Rust type.
 pub(super) fn replay_command(selector: &str, entry: &Entry, options: &CheckOptions) -> Option<String> {
     let subject = match entry.entrant.map(|entrant| entrant.kernel.manifest()) {
         Some(manifest) => {

@@ -17,7 +17,8 @@ impl Entry<'_> {
         if let Some(entrant) = self.entrant {
             return Ok(Box::new(entrant));
         }
-        // Without a worker, a fault on a card ends the whole run. So a kernel that no card has passed is not tried unasked.
+        // Without a worker process, a GPU fault ends the whole run. So a kernel that is not the default runs only if
+        // named.
         let is_named =
             |name| !options.replay.is_empty() || options.filters.iter().any(|filter| filter.contains(name));
         let is_exposed = self.backend == Backend::Gpu && !GpuDevice::is_isolated();
@@ -32,7 +33,7 @@ impl Entry<'_> {
         self.backend.candidate(Conditions { card, seed, architecture: self.architecture, runs: tier.runs() })
     }
 
-    /// The outcome, and what of a kernel's call was compared with the reference.
+    /// Returns the outcome and, for a kernel, the part of its call that was compared with the reference.
     pub(super) fn run(&self, options: &CheckOptions) -> (Outcome, Option<Judged>) {
         let seed = options.seed;
         let mut judged = None;

@@ -1,4 +1,4 @@
-//! One call in one file, for `check --replay`. `docs/check.md` has the format.
+//! Saves and loads one call as a file, for `check --replay`. `docs/check.md` has the format.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,7 +11,7 @@ use crate::ops::GUARD;
 use crate::{Case, OPS, Op};
 
 const FORMAT: &str = "dsconform-case-1";
-/// The most that a file may hold, and that the gaps after its rows may add. A built-in case has a few megabytes.
+/// The limit on a file's size, and on the padding that its row gaps add. A built-in case has a few megabytes.
 const MAX_BYTES: usize = 1 << 30;
 
 /// Writes `call`, whose outputs are still untouched, as the case `name`.
@@ -35,7 +35,7 @@ pub(super) fn save(path: &Path, name: &str, call: &Call) -> Result<()> {
     Ok(file.write(path)?)
 }
 
-/// The case in the file at `path`, and its operation.
+/// Reads the case in the file at `path`, and returns it with its operation.
 pub(super) fn load(path: &Path) -> Result<(&'static dyn Op, Case)> {
     let size = path.metadata().map_or(0, |metadata| metadata.len());
     ensure!(size <= MAX_BYTES as u64, "{}: the file is larger than the limit of 1 GiB", path.display());
@@ -84,7 +84,7 @@ fn parse(file: TensorFile) -> Result<(&'static dyn Op, Case)> {
         ensure!(gap_bytes <= MAX_BYTES, "`row_gaps` add more than the limit of 1 GiB");
         match name.split_once('.') {
             Some(("inputs", name)) => call.inputs.set(name, tensor.padded(gap, GUARD)),
-            // Stored values could pass for the kernel's own.
+            // Outputs are poisoned again, or stored values could be mistaken for the kernel's.
             Some(("outputs", name)) => {
                 call.outputs.set(name, Tensor::poisoned(tensor.dtype(), tensor.shape()).padded(gap, GUARD))
             }

@@ -9,7 +9,7 @@ use crate::same_bytes::have_same_bytes;
 /// Shrinking stops after this many calls, however far it has come.
 const MAX_TRIES: usize = 200;
 
-/// The smallest call found on which `fails` holds. A cut that breaks the contract does not fail, and so is undone.
+/// Returns the smallest call found for which `fails` is true. A cut that breaks the contract does not count as failing.
 pub(super) fn shrink(op: &dyn Op, mut call: Call, mut fails: impl FnMut(&Call) -> bool) -> Call {
     let mut tries = 0;
     let mut is_kept = |smaller: &Call| {
@@ -35,14 +35,14 @@ pub(super) fn shrink(op: &dyn Op, mut call: Call, mut fails: impl FnMut(&Call) -
 fn halves(call: &Call, axis: &[(&str, usize)]) -> Vec<Call> {
     let Some(first) = tensor_named(call, axis[0].0) else { return Vec::new() };
     let extent = first.shape()[axis[0].1];
-    // Kernels take rows in vectors of 8.
+    // Kernels load rows in vectors of 8 elements.
     let step = if axis[0].1 + 1 == first.shape().len() { 8 } else { 1 };
     let middle = (extent / 2).next_multiple_of(step);
     let half = |kept: std::ops::Range<usize>| {
         let mut half = call.clone();
         for &(name, own) in axis {
             for tensor in [half.inputs.get_mut(name), half.outputs.get_mut(name)].into_iter().flatten() {
-                // An axis may hold the dimension several times over, as a projection does for each stream.
+                // An axis may be a multiple of the dimension, as a projection has the hidden size once for each stream.
                 let indices = (0..tensor.shape()[own]).filter(|index| kept.contains(&(index % extent)));
                 *tensor = take(tensor, own, &Vec::from_iter(indices));
             }
@@ -59,7 +59,7 @@ mod tests {
     use crate::{CpuKernels, Imitation, Outcome, op_named, try_call};
     use dsconform_faults::Fault;
 
-    /// The shape of `input` in the shrunk case, which must survive a file, still fail, and pass on a sound kernel.
+    /// The shape of `input` in the shrunk case, which must load again, still fail, and pass on a correct kernel.
     fn shrunk(case: &str, fault: &str, input: &str) -> Vec<usize> {
         let op = op_named(case.rsplit_once('/').unwrap().0).unwrap();
         let fault = Fault::named(fault).unwrap();

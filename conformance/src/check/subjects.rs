@@ -1,4 +1,4 @@
-//! What a run is about, besides our own kernels: users' candidates, and a user's model.
+//! What a run tests besides the built-in kernels and cases: the user's candidates and model.
 
 use std::path::Path;
 
@@ -8,13 +8,13 @@ use dsconform_reference::ModelSettings;
 
 use crate::Entrant;
 
-/// The candidates of a run, started, and its model.
+/// The running candidates, and the model of `--config`.
 pub(super) struct Subjects<'a> {
     pub entrants: &'a [Entrant],
     pub model: Option<ModelSettings>,
 }
 
-/// The model of a config, or of a checkpoint's.
+/// Reads the model's settings from a config file or a checkpoint.
 pub(super) fn read_model(path: &Path) -> Result<ModelSettings> {
     let source = path.to_str().with_context(|| format!("{}: the name is not UTF-8", path.display()))?;
     Ok(Checkpoint::open(source)?.config().settings(None)?)

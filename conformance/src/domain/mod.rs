@@ -1,7 +1,7 @@
-//! What an operation is called with in service: its tensors, the range of each axis, and its features.
+//! An operation's domain: the tensors, sizes and features that it is called with in serving.
 //!
-//! Each operation declares its domain once. `list`, the generated cases, shrinking, excerpts and the report of what was
-//! judged all read it.
+//! Each operation declares its domain once. `list`, case generation, shrinking, excerpts and the coverage report all
+//! read it.
 
 mod point;
 
@@ -11,36 +11,37 @@ pub use point::{Coordinate, Point};
 
 /// The longest context of a published model. An engine that does not chunk its prefill has this many tokens in a call.
 pub(crate) const LONGEST_CONTEXT: usize = 1 << 20;
-/// Just past the sizes at which kernels change their plan or outgrow a limit: the SMs of a GPU, the threads of a
-/// block, a usual workspace, and a grid's second axis.
+/// Each is just past a size at which kernels change their launch or exceed a limit: a GPU's SM count, a block's
+/// threads, a typical workspace, and `gridDim.y`.
 const THRESHOLDS: [usize; 4] = [257, 1025, 4097, 65_537];
 
 /// The declaration of one operation.
 #[derive(Clone, Debug)]
 pub struct Domain {
-    /// Inputs and outputs. One that comes in two ranks is listed twice.
+    /// Inputs and outputs. A tensor that may have two ranks is listed twice.
     pub tensors: Vec<TensorSpec>,
     /// The sizes that vary.
     pub axes: Vec<Axis>,
-    /// Everything else that varies, each free of the others. The first is the activation type.
+    /// The other things that vary, independently of each other. The first is the activation type.
     pub features: Vec<Feature>,
-    /// The dimensions along which tensors outgrow 32-bit offsets.
+    /// The dimensions along which tensors grow past 32-bit offsets.
     pub far: Vec<Far>,
-    /// The dimensions whose parts are computed independently, so that some of them make a call of their own.
+    /// The dimensions whose indices are computed independently, so that any subset of them is a valid call.
     pub independent: &'static [&'static str],
-    /// More dimensions that a failing call can be cut along, each with those that hold it several times over.
+    /// More dimensions along which a failing call can be shrunk, each listed with the dimensions that are multiples of
+    /// it.
     pub reducible: &'static [&'static [&'static str]],
     /// A kernel that omits all of these outputs does not compute the operation.
     pub main_outputs: &'static [&'static str],
-    /// Whether its launches must stay right when a CUDA graph replays them on other lengths.
+    /// Whether its launches must stay correct when a CUDA graph replays them with other sequence lengths.
     pub is_graphed: bool,
     /// The values that a kernel may round to the activation type, under the names that the reference probes.
     pub(crate) rounded: &'static [&'static str],
-    /// The labels of the chosen cases that have a published model's shape and settings.
+    /// The labels of the fixed cases that have a published model's shape and settings.
     pub published_cases: &'static [&'static str],
     /// The small inputs that every token reads. They stay in L2, so their traffic counts once.
     pub resident: &'static [&'static str],
-    /// The arithmetic in which a GPU would compute it fastest.
+    /// The roofline peak that applies: that of the fastest arithmetic a GPU could use for it.
     pub arithmetic: Roof,
 }
 
@@ -78,7 +79,7 @@ impl Domain {
         Self { tensors, axes, features: features.collect(), ..Self::default() }
     }
 
-    /// Each tensor that has `dimension`, with its place among that tensor's axes.
+    /// Lists each tensor that has `dimension`, with the index of that axis.
     pub(crate) fn along(&self, dimension: &str) -> Vec<(&'static str, usize)> {
         let mut found =
             Vec::from_iter(self.tensors.iter().filter_map(|own| Some((own.name, own.axis_of(dimension)?))));
@@ -92,24 +93,24 @@ impl Domain {
 pub struct TensorSpec {
     /// Its name in a call.
     pub name: &'static str,
-    /// The names of its dimensions, with spaces between.
+    /// The names of its dimensions, separated by spaces.
     pub dimensions: &'static str,
     /// Whether its rows may have gaps between them.
     pub is_strided: bool,
-    /// What its integers mean when rows are put ahead of the call's own.
+    /// How its values change when rows are prepended to the call.
     pub(crate) indices: Indices,
 }
 
-/// How a tensor takes part in a call that gets rows ahead of its own.
+/// How a tensor changes when rows are prepended to a call, to take it past 32-bit offsets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Indices {
-    /// Zeros will do for those rows.
+    /// The new rows hold zeros.
     None,
-    /// Those rows must hold -1.
+    /// It is a slot mapping, so the new rows hold -1.
     Slots,
-    /// It names rows of this dimension, or -1.
+    /// It holds row indices of this dimension, or -1, so the indices shift.
     Into(&'static str),
-    /// It says where runs of this dimension start. The first run takes those rows.
+    /// It holds prefix sums over this dimension. The first segment gets the new rows.
     Starts(&'static str),
 }
 
@@ -133,20 +134,20 @@ impl TensorSpec {
     }
 }
 
-/// One size.
+/// A size that varies.
 #[derive(Clone, Copy, Debug)]
 pub struct Axis {
-    /// As `--shape` names it.
+    /// Its name in `--shape`.
     pub name: &'static str,
     /// Every value is a multiple of this.
     pub step: usize,
     /// Small values, which are combined with every feature. The first is the cheapest.
     pub small: &'static [usize],
-    /// Those of published models. A count, such as that of tokens, has none.
+    /// The values in published models. A count, such as the number of tokens, has none.
     pub published: &'static [usize],
-    /// The most that serving reaches.
+    /// The largest value in serving.
     pub most: usize,
-    /// What its larger values need in order to mean something, as `--shape` would say it.
+    /// The other values that a call needs for this axis's large values to matter, in the syntax of `--shape`.
     pub(crate) needs: &'static str,
 }
 
@@ -174,38 +175,38 @@ impl Axis {
         self.published.is_empty()
     }
 
-    /// Its values of serving size, in order.
+    /// Its values at serving sizes, in order.
     pub(crate) fn serving_values(&self) -> Vec<usize> {
         let below = if self.is_count() { &THRESHOLDS[..] } else { self.published };
         below.iter().copied().filter(|&value| value < self.most).chain([self.most]).collect()
     }
 }
 
-/// The tokens of a call that takes each by itself.
+/// The token count of an operation that computes each token independently.
 pub(crate) const TOKENS: Axis = Axis::count("tokens", &[1, 3, 37], LONGEST_CONTEXT);
 
-/// Those of V2-Lite, V4-Flash, V2 and V3.
+/// The hidden sizes of V2-Lite, V4-Flash, V2 and V3.
 pub(crate) const HIDDEN_SIZES: [usize; 4] = [2048, 4096, 5120, 7168];
 
-/// The heads of a model, and of one rank under each usual split.
+/// The head counts of a model, and of one rank at each usual tensor-parallel size.
 pub(crate) const HEAD_COUNTS: [usize; 5] = [8, 16, 32, 64, 128];
 
-/// The published one, and one that shows at any size of the inputs.
+/// The published epsilon, and one large enough to affect inputs of any magnitude.
 pub(crate) const EPSILON: Feature = Feature::setting("epsilon", &["1e-6", "1e-2"]);
 
 /// The value of a setting that a call lacks.
 pub(crate) const ABSENT: &str = "absent";
 
-/// A choice that is no size.
+/// Something that varies and is not a size.
 #[derive(Clone, Copy, Debug)]
 pub struct Feature {
-    /// As `--shape` names it.
+    /// Its name in `--shape`.
     pub name: &'static str,
-    /// The first is the plainest.
+    /// The first is the default.
     pub values: &'static [&'static str],
-    /// Whether it is the call's setting of that name, which is then set without the operation's help.
+    /// Whether it is copied into the call's setting of the same name, so that the operation need not set it.
     pub(crate) is_setting: bool,
-    /// Whether it only says how large the inputs' values are, so that a kernel is not compiled again for it.
+    /// Whether it only changes the magnitudes of the inputs, so that a JIT kernel is not compiled again for it.
     pub(crate) is_of_values: bool,
 }
 
@@ -227,18 +228,18 @@ impl Feature {
     }
 }
 
-/// A dimension that is lengthened, by rows of zeros ahead of a small call's own, until offsets pass 2^32.
+/// A dimension along which rows of zeros are prepended to a small call, until its offsets pass 2^32.
 #[derive(Clone, Copy, Debug)]
 pub struct Far {
     /// That dimension, and then those that grow with it.
     pub dimensions: &'static [&'static str],
-    /// The most that serving reaches.
+    /// The largest size in serving.
     pub most: usize,
-    /// The elements of a row when there are that many, if a call of more rows is narrower than the widest.
+    /// The most elements that a row has at that size, if such long calls have narrower rows than short ones.
     pub(crate) widest: usize,
-    /// Whether those rows ask for no work, so that any device can run the whole call.
+    /// Whether the prepended rows need no work, so that any device can run the whole call.
     pub(crate) is_idle: bool,
-    /// What the small call must be like, as `--shape` would say it.
+    /// The values that the small call must have, in the syntax of `--shape`.
     pub(crate) needs: &'static str,
 }
 

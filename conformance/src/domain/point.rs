@@ -1,4 +1,4 @@
-//! One choice of a value for every axis and feature of a domain.
+//! A point of a domain: one value for every axis and feature.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use dsconform_tensor::{DType, Setting};
 
 use super::{ABSENT, Domain};
 
-/// An axis or a feature, by its place in the domain.
+/// An axis or a feature, by its index in the domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Coordinate {
     /// Its value is a size.
@@ -42,7 +42,7 @@ impl Domain {
         self.coordinates().find(|&own| self.name_of(own) == name)
     }
 
-    /// The values that `text` gives, as in `length=32768,cache=e4m3`.
+    /// Parses assignments such as `length=32768,cache=e4m3`.
     pub(crate) fn parse(&self, text: &str) -> Result<Vec<(Coordinate, usize)>> {
         let assignment = |part: &str| {
             let (name, value) =
@@ -94,7 +94,7 @@ impl Domain {
 }
 
 impl Point {
-    /// The cheapest sizes and the plainest features.
+    /// The point with the cheapest sizes and the default features.
     pub(crate) fn origin(domain: Domain) -> Self {
         let sizes = domain.axes.iter().map(|axis| axis.small[0]).collect();
         let choices = vec![0; domain.features.len()];
@@ -108,7 +108,7 @@ impl Point {
         }
     }
 
-    /// The same with other `values`.
+    /// A copy with these `values` changed.
     pub(crate) fn with(&self, values: &[(Coordinate, usize)]) -> Self {
         let mut other = self.clone();
         for &(coordinate, value) in values {
@@ -154,7 +154,7 @@ impl Point {
         self.text(name).parse().expect("the feature's values are numbers")
     }
 
-    /// The one of `options` that stands where the feature's value does among its values.
+    /// Maps the feature's n-th value to the n-th of `options`.
     pub(crate) fn pick<T: Clone>(&self, name: &str, options: &[T]) -> T {
         options[self.get(self.domain.coordinate(name).expect("the domain has the feature"))].clone()
     }
@@ -171,7 +171,7 @@ impl Point {
     }
 }
 
-/// Its sizes, and the features that are not the plainest, as `--shape` takes them.
+/// Writes its sizes and its non-default features in the syntax of `--shape`.
 impl std::fmt::Display for Point {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let sizes =

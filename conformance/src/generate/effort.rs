@@ -1,4 +1,4 @@
-//! How much a backend can afford, and what a case costs.
+//! How much work a backend can afford, and what a case costs.
 
 use dsconform_tensor::{Call, Tensor};
 
@@ -9,24 +9,25 @@ use crate::{Backend, Op, Tier};
 pub struct Effort {
     /// The kind of device: [`Backend::Gpu`], [`Backend::Emulator`] or [`Backend::Cpu`].
     pub(crate) device: Backend,
-    /// Whether every published width is tried, each large size with several sets of features, and many sizes between.
-    /// The built-in kernels meet most of those in their chosen cases.
+    /// Whether to try every published width, each large size with several sets of features, and many sizes in between.
+    /// The built-in kernels' fixed cases already cover most of those.
     pub(crate) is_thorough: bool,
 }
 
 impl Effort {
-    /// For a kernel on `device`. One run judges few of users' kernels, and dozens of ours.
+    /// The effort for a kernel on `device`. A run has few candidates but dozens of built-in kernels, so candidates get
+    /// more.
     pub fn new(device: Backend, is_candidate: bool, tier: Tier) -> Self {
         let device = if matches!(device, Backend::Gpu | Backend::Emulator) { device } else { Backend::Cpu };
         Self { device, is_thorough: is_candidate || tier == Tier::Full }
     }
 
-    /// The elements of a large call that the reference computes.
+    /// How many elements of a large call the reference computes.
     pub(crate) fn judged_elements(self) -> usize {
         if self.is_thorough { 80_000 } else { 15_000 }
     }
 
-    /// The warp instructions that a chosen block may take.
+    /// How many warp instructions a block may run when the emulator runs only some blocks of a grid.
     pub(super) fn step_limit(self) -> u64 {
         if self.is_thorough { 60_000_000 } else { 1_000_000 }
     }
@@ -42,18 +43,18 @@ impl Effort {
         }
     }
 
-    /// The cost of a case that is about features or runs of calls, and no size.
+    /// The cost limit of a case that tests features or a sequence of calls rather than a size.
     pub(super) fn for_small(self) -> f64 {
         if self.is_thorough { 0.04 } else { 0.008 }
     }
 
-    /// The cost of any other case.
+    /// The cost limit of any other case.
     pub(super) fn for_variant(self) -> f64 {
         if self.is_thorough { 0.3 } else { 0.1 }
     }
 
-    /// Roughly the seconds that one core takes to draw a call like `sketch` and to compute it. It only decides which
-    /// cases run, so it must not depend on the machine.
+    /// Estimates the seconds that one core takes to draw and compute such a call. The estimate decides which cases run,
+    /// so it must not depend on the machine.
     pub(super) fn cost(self, op: &dyn Op, sketch: &Call) -> f64 {
         let work = op.work(sketch).unwrap_or_default();
         let elements: usize =

@@ -1,4 +1,4 @@
-//! Cases in which a tensor's offsets pass 2^31 and 2^32: a small call, behind rows of zeros that take no memory.
+//! Cases in which a tensor's offsets pass 2^31 and 2^32: a small call after rows of zeros that use no memory.
 
 use std::collections::BTreeSet;
 
@@ -11,21 +11,22 @@ use crate::domain::{Coordinate, Far, Point};
 use crate::hollow::Lengthening;
 use crate::ops::slices::{extent, tensor_named};
 
-/// Far enough past 2^32 elements that an offset which wraps does not land on the first rows.
+/// This is far enough past 2^32 elements that a wrapped offset does not land on the first rows.
 const TARGET_ELEMENTS: usize = 5 << 30;
 /// Below this many bytes no 32-bit offset can wrap.
 const SAFE_BYTES: usize = 1 << 31;
 /// Widths are cut back in steps that keep tiles and scale groups whole.
 const ROUND: usize = 128;
 
-/// The elements that each index of `dimension` adds to `tensor`.
+/// How many elements each row of the far dimension adds to `tensor`.
 fn per_row(sketch: &Call, point: &Point, far: &Far, tensor: &str) -> usize {
     let rows = extent(&point.domain, sketch, far.dimensions[0]).max(1);
     tensor_named(sketch, tensor).map_or(0, |own| own.element_count() / rows)
 }
 
 impl Generation<'_> {
-    /// `start` with the axes that widen `tensor` raised just until it gets past the target, or else to their limits.
+    /// Raises the axes of `start` that widen `tensor` until it passes the target size, or until they reach their
+    /// limits.
     fn widened(&self, start: &Point, far: &Far, tensor: &str, takes_all: bool) -> Point {
         let width = |point: &Point| {
             self.search.sketch(point).map_or(0, |sketch| per_row(&sketch, point, far, tensor))
@@ -33,7 +34,7 @@ impl Generation<'_> {
         let mut point = start.clone();
         let wanted = TARGET_ELEMENTS.div_ceil(far.most).min(far.widest);
         let is_taken = |point: &Point| takes_all || self.search.admits(point);
-        // A batch of many sequences has no sequence of the longest kind.
+        // Batch sizes stay small, since serving never has many sequences of the longest length.
         let axes = start.domain.axes.iter().enumerate();
         for (index, axis) in
             axes.filter(|(_, axis)| !(axis.is_count() && start.domain.independent.contains(&axis.name)))
@@ -61,7 +62,7 @@ impl Generation<'_> {
         point
     }
 
-    /// The tensors that `far` takes past 2 GiB at `point`, if it has `rows` rows.
+    /// Lists the tensors that pass 2 GiB at `point` when `far` has `rows` rows, with their element counts.
     fn past_32_bits(&self, point: &Point, far: &Far, rows: usize) -> Vec<(&'static str, usize)> {
         let Some(sketch) = self.search.sketch(point) else { return Vec::new() };
         let tensors = far.dimensions.iter().flat_map(|dimension| point.domain.along(dimension));
@@ -72,7 +73,7 @@ impl Generation<'_> {
         sizes.collect()
     }
 
-    /// The plainest features with which a call has `tensor`, which may be optional.
+    /// The smallest change of features that gives the call the optional `tensor`.
     fn having(&self, point: &Point, tensor: &str) -> Vec<(Coordinate, usize)> {
         let features = (0..point.domain.features.len()).map(Coordinate::Feature);
         let changes =
@@ -101,7 +102,7 @@ impl Generation<'_> {
                 continue;
             }
             self.plan.far_tensors.push(tensor);
-            // Only an emulator can leave out the blocks of the hollow rows, and only a GPU can afford them.
+            // The emulator can skip the blocks of the zero rows and a GPU can afford them, but a CPU can do neither.
             let can_run = far.is_idle || self.effort.device != Backend::Cpu;
             let Some(start) = start.as_ref().filter(|_| can_run && !covered.contains(tensor)) else {
                 continue;
@@ -109,7 +110,7 @@ impl Generation<'_> {
             let point = self.widened(start, far, tensor, false);
             let Some(sketch) = self.search.sketch(&point) else { continue };
             let rows = TARGET_ELEMENTS.div_ceil(per_row(&sketch, &point, far, tensor).max(1));
-            // Memory is no object to the emulator, which may as well take the axis to its limit.
+            // The zero rows cost the emulator nothing, so it takes the axis to its limit.
             let rows = if self.effort.device == Backend::Gpu { rows.min(far.most) } else { far.most };
             let step_limit =
                 (self.effort.device == Backend::Emulator && !far.is_idle).then(|| self.effort.step_limit());

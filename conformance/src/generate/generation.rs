@@ -41,7 +41,7 @@ impl Generation<'_> {
         self.plan.cases.extend(case);
     }
 
-    /// Asks the kernel about each value that no case has.
+    /// Records why the kernel refuses each feature value and axis limit that no case has.
     pub fn explain_refusals(&mut self) {
         let domain = self.anchor.domain.clone();
         let features = domain.features.iter().enumerate().flat_map(|(index, feature)| {

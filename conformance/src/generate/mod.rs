@@ -1,6 +1,7 @@
-//! Cases from an operation's domain, cut down to what one kernel takes and one backend can afford.
+//! Generates cases from an operation's domain, limited to what one kernel supports and one backend can afford.
 //!
-//! Their shapes depend on those two alone, and never on the seed, so a name means the same call in every run.
+//! Their shapes depend only on the kernel and the backend, not on the seed, so a name means the same shape in every
+//! run.
 
 mod effort;
 mod far;
@@ -25,7 +26,7 @@ pub use search::Support;
 
 use crate::{Case, Op};
 
-/// The cases of `op` for a kernel with this `support`.
+/// Generates the cases of `op` for a kernel with this `support`.
 pub fn generate(op: &dyn Op, support: &dyn Support, effort: Effort) -> Plan {
     let search = Search::new(op, support);
     let domain = search.origin.domain.clone();

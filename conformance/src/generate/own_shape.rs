@@ -1,4 +1,4 @@
-//! The cases of a shape that a user names.
+//! Generates the cases of `--shape`.
 
 use anyhow::{Context, Result, bail, ensure};
 use dsconform_tensor::Tensor;
@@ -8,11 +8,11 @@ use super::{Effort, Generated, Kind, Plan, Support};
 use crate::Op;
 use crate::domain::Coordinate;
 
-/// Of all tensors of the call, which is drawn on the host.
+/// The limit on all tensors of the call together, since they are drawn in host memory.
 const MAX_BYTES: usize = 8 << 30;
 
-/// One case for each activation type that the kernel takes at `shape`. A width that is not named has its first published
-/// value, and all else is as small and plain as the kernel allows.
+/// Returns one case for each activation type that the kernel supports at `shape`. A width that `shape` leaves out gets
+/// its first published value; everything else is as close to its default as the kernel allows.
 pub(crate) fn cases_of_shape(
     op: &dyn Op,
     support: &dyn Support,

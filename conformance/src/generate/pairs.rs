@@ -1,4 +1,4 @@
-//! Few small points in which every two values of different features and axes meet.
+//! Pairwise testing: a few small points that cover every pair of values of different features and axes.
 
 use std::collections::BTreeSet;
 
@@ -11,10 +11,10 @@ use crate::domain::{Coordinate, Point};
 
 type Value = (Coordinate, usize);
 
-/// An axis whose small sizes a kernel refuses still gets this many.
+/// Even if a kernel refuses an axis's small sizes, the axis gets this many values.
 const LEAST_SIZES: usize = 2;
 
-/// Each value that the kernel takes, with a point near `anchor` that has it.
+/// Lists each value that the kernel supports, with a point near `anchor` that has it.
 pub(super) fn witnesses(search: &Search, anchor: &Point) -> Vec<(Value, Point)> {
     let of_coordinate = |coordinate| {
         let mut found = Vec::new();
@@ -36,7 +36,7 @@ fn pairs_of(point: &Point) -> impl Iterator<Item = (Value, Value)> {
     Vec::from_iter(pairs.filter(|(first, second)| first.0 < second.0)).into_iter()
 }
 
-/// Greedy: each point starts from a pair that is still missing, and then takes the values that add most others.
+/// Covers the pairs greedily: each point starts from a missing pair, then takes the values that cover most others.
 pub(super) fn cover(search: &Search, effort: Effort, witnesses: &[(Value, Point)]) -> Vec<Point> {
     let values = || witnesses.iter().map(|&(value, _)| value);
     let witness = |value| witnesses.iter().filter(move |(own, _)| *own == value).map(|(_, point)| point);
@@ -46,7 +46,7 @@ pub(super) fn cover(search: &Search, effort: Effort, witnesses: &[(Value, Point)
     let mut points = Vec::new();
     let mut random = Generator::new(0, "pairs");
     while let Some((first, second)) = missing.pop_last() {
-        // Pairs with a size come last. Unless the effort is thorough, they are only taken along.
+        // Pairs of two sizes come last. They get points of their own only at thorough effort.
         if !effort.is_thorough && matches!(first.0, Coordinate::Axis(_)) {
             break;
         }
@@ -82,8 +82,8 @@ pub(super) fn features_of(point: &Point) -> Vec<Value> {
 }
 
 impl Generation<'_> {
-    /// Whether a number is out of range depends on its type and on the path that it takes. So the pairs' points are
-    /// tried with other values, until each kind of values has met each value of the other features in each type.
+    /// Whether a number overflows depends on its type and on the code path. So this repeats the pairwise points with
+    /// other input magnitudes, until each magnitude has met each value of the other features in each type.
     pub(super) fn vary_values(&mut self) {
         let domain = self.anchor.domain.clone();
         let dtype = Coordinate::Feature(0);
@@ -110,8 +110,8 @@ impl Generation<'_> {
         }
     }
 
-    /// Up to `count` of the pairs' points, each of which brings the most values of features that the anchor and the
-    /// earlier ones lack. `turn` decides ties.
+    /// Picks up to `count` of the pairwise points. Each adds the most feature values that neither `anchor` nor the
+    /// earlier picks have. `turn` breaks ties.
     pub(super) fn most_varied(&self, count: usize, turn: usize) -> Vec<Point> {
         let mut pool = self.pairs.clone();
         let mut met = BTreeSet::from_iter(features_of(&self.anchor));

@@ -5,18 +5,18 @@ use crate::Case;
 use crate::domain::Point;
 use crate::hollow::Lengthening;
 
-/// How a generated case is put to a kernel.
+/// How a generated case is run.
 #[derive(Clone, Debug)]
 pub(crate) enum Kind {
     /// As one call.
     Single,
-    /// After a call of each of these cases, with other values.
+    /// After one call of each of these cases, which have other input values.
     After(Vec<Case>),
-    /// By launches that a CUDA graph captured on shorter lengths, or on longer ones.
+    /// By replaying a CUDA graph that was captured on shorter sequence lengths, or on longer ones.
     Replayed { grows: bool },
-    /// On this many of a CPU's threads.
+    /// On this many CPU threads.
     OnThreads(usize),
-    /// Behind hollow rows, which give these tensors that many elements.
+    /// After prepended rows of zeros, which bring the listed tensors to the listed element counts.
     Far(Lengthening, Vec<(&'static str, usize)>),
 }
 
@@ -33,10 +33,10 @@ pub struct Generated {
 /// The cases for one kernel, and what they leave out.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    /// Empty if the kernel takes no point of the domain.
+    /// Empty if the kernel supports no point of the domain.
     pub cases: Vec<Generated>,
-    /// Values of features and limits of axes, as `name=value`, each with why the kernel refuses it.
+    /// The feature values and axis limits that the kernel refuses, as `name=value`, each with its reason.
     pub(crate) refused: Vec<(String, String)>,
-    /// The tensors that pass 2 GiB in service.
+    /// The tensors that pass 2 GiB in serving.
     pub(crate) far_tensors: Vec<&'static str>,
 }

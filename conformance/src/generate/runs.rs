@@ -1,4 +1,4 @@
-//! Cases that follow other calls as they do in an engine, and cases on other numbers of threads.
+//! Cases that run after other calls, as in an engine, and cases with other thread counts.
 
 use dsconform_tensor::Call;
 
@@ -7,7 +7,7 @@ use super::plan::Kind;
 use crate::Backend;
 use crate::domain::{Coordinate, Point};
 
-/// One, a number that divides no width, and more than a large server's cores.
+/// One thread, a count that divides no width, and more threads than a large server has cores.
 const THREADS: [usize; 3] = [1, 3, 200];
 
 fn layout(call: &Call) -> Vec<String> {
@@ -16,7 +16,7 @@ fn layout(call: &Call) -> Vec<String> {
 }
 
 impl Generation<'_> {
-    /// `point` with each axis in turn at its next small size, for as long as the kernel takes that and the call stays small.
+    /// Raises each axis of `point` through its small sizes, as long as the kernel supports the call and it stays cheap.
     fn enlarged(&self, point: &Point) -> Point {
         let axes = || point.domain.axes.iter().enumerate();
         let of_rank = |rank| {
@@ -30,7 +30,7 @@ impl Generation<'_> {
         })
     }
 
-    /// `point` with another value for each setting that can change while the tensors keep their layout.
+    /// Changes every setting of `point` that can change without changing the tensors' layout.
     fn with_other_settings(&self, point: &Point) -> Point {
         let layout_at = |point: &Point| self.search.sketch(point).as_ref().map(layout);
         let own = self.search.sketch(point).unwrap_or_default().settings;
@@ -71,7 +71,7 @@ impl Generation<'_> {
         }
     }
 
-    /// Work is dealt out by rows when there are many, and by columns when there is one.
+    /// CPU kernels split their work by rows if there are many, and by columns if there is one, so this tests both.
     pub(super) fn vary_threads(&mut self) {
         if self.effort.device != Backend::Cpu {
             return;

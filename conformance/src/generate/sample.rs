@@ -8,8 +8,8 @@ use crate::{Case, Op};
 /// How many shapes the full tier draws for each operation.
 const SAMPLES: u64 = 24;
 
-/// A list of numbers that decides a sampled case. Smaller numbers give smaller cases, so shrinking the list
-/// shrinks the case; past its end every choice is the first.
+/// The numbers that determine a sampled case. Smaller numbers give smaller cases, so shrinking the list shrinks the
+/// case. Once the list runs out, every draw gives its lowest value.
 #[derive(Debug)]
 pub struct Draw<'a>(pub &'a [u16]);
 
@@ -21,14 +21,14 @@ impl Draw<'_> {
     }
 }
 
-/// A small case of any valid shape, for property tests. Far pages are left out, since laws move pages about.
+/// Draws a small case of any valid shape. It never has far pages, because the laws move pages around.
 pub fn sample(op: &dyn Op, draw: &mut Draw) -> Case {
     let origin = Point::origin(op.domain());
     if origin.domain.axes.is_empty() {
         let mut cases = op.cases();
         return cases.swap_remove(draw.within(0..=cases.len() - 1));
     }
-    // A value that makes no valid call with those before it is passed over.
+    // A value is skipped if it makes the call invalid together with the earlier ones.
     let point = origin.domain.coordinates().fold(origin.clone(), |point, coordinate| {
         let value = match coordinate {
             Coordinate::Feature(_) if origin.domain.name_of(coordinate) == "far_pages" => 0,

@@ -1,4 +1,4 @@
-//! Finds the points of a domain that a kernel takes. What it takes is a black box, so this is a local search.
+//! Finds the points of a domain that a kernel supports. Its support is a black box, so this is a local search.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -9,20 +9,20 @@ use super::Effort;
 use crate::Op;
 use crate::domain::{Coordinate, Point};
 
-/// Where single steps find no way, this many random points are tried.
+/// If changing one value at a time finds no supported point, this many random points are tried.
 const RESTARTS: usize = 400;
-/// The objections to a point that is no valid call at all.
+/// The number of objections that counts for a point that is not a valid call.
 const INVALID: usize = 1000;
 
 /// Values that must stay as they are.
 pub(super) type Fixed<'a> = &'a [(Coordinate, usize)];
 
-/// What a kernel takes.
+/// Which calls a kernel supports.
 pub trait Support {
-    /// Each reason for which it would not take a call like `sketch`, whose floats are not drawn.
+    /// Lists each reason why it would refuse this call, whose floating-point tensors have shapes but no values.
     fn objections(&self, sketch: &Call) -> Vec<String>;
 
-    /// Numbers that its reasons turn on, which are worth trying as sizes.
+    /// The numbers that its conditions mention, which are good sizes to try.
     fn hints(&self) -> Vec<usize> {
         Vec::new()
     }
@@ -69,17 +69,17 @@ impl<'a> Search<'a> {
         &self.values[&coordinate]
     }
 
-    /// The call at `point` without its floats, if there is one.
+    /// The shape-only call at `point`, if the point is valid.
     pub fn sketch(&self, point: &Point) -> Option<Call> {
         Some(self.op.case_at(point)?.sketch())
     }
 
-    /// The kernel's objections to `sketch`.
+    /// The kernel's reasons for refusing a call.
     pub fn objections(&self, sketch: &Call) -> Vec<String> {
         self.support.objections(sketch)
     }
 
-    /// Infinite if `point` is no valid call.
+    /// The estimated cost of `point`, which is infinite if it is not a valid call.
     pub fn cost(&self, effort: Effort, point: &Point) -> f64 {
         let cost = || self.sketch(point).map_or(f64::INFINITY, |sketch| effort.cost(self.op, &sketch));
         *self.costs.borrow_mut().entry(point.key()).or_insert_with(cost)
@@ -98,7 +98,7 @@ impl<'a> Search<'a> {
         self.origin.domain.coordinates().filter(|own| fixed.iter().all(|(other, _)| other != own)).collect()
     }
 
-    /// An admitted point with the values `fixed`, reached from `start` by steps that each remove an objection.
+    /// Finds a supported point with the values `fixed`, going from `start` by steps that each remove an objection.
     pub fn near(&self, start: &Point, fixed: Fixed) -> Option<Point> {
         let mut point = start.with(fixed);
         let free = self.free(fixed);
@@ -110,7 +110,7 @@ impl<'a> Search<'a> {
         Some(point)
     }
 
-    /// The same from anywhere, and then as close to `start` as the kernel allows.
+    /// Like `near`, but also tries random starts, and then moves the result as close to `start` as the kernel allows.
     pub fn anywhere(&self, start: &Point, fixed: Fixed) -> Option<Point> {
         let free = self.free(fixed);
         let mut random = Generator::new(0, "search");
@@ -122,7 +122,7 @@ impl<'a> Search<'a> {
             best.sort_by_key(|point| self.distance(point));
             best.iter().take(3).find_map(|point| self.near(point, fixed))
         })?;
-        // Twice, since one value may be needed only as long as a later one stays.
+        // Two passes, because one value may be needed only until a later one has changed.
         Some(free.iter().chain(&free).fold(found, |point, &own| {
             let values = [start.get(own)].into_iter().chain(self.values(own).iter().copied());
             let earlier = values.take_while(|&value| value != point.get(own));
@@ -133,7 +133,7 @@ impl<'a> Search<'a> {
         }))
     }
 
-    /// `point` with the largest size of `axis` up to `most` that it `fits`, if that is above its own.
+    /// Raises `axis` of `point` to the largest size up to `most` that `fits`. Returns `None` if no larger size does.
     pub fn stretched(
         &self,
         point: &Point,

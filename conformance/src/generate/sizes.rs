@@ -4,19 +4,20 @@ use super::generation::{Generation, variant_suffix};
 use super::pairs::features_of;
 use crate::domain::{Axis, Coordinate, Point};
 
-/// Counts around the powers of two, at which launchers switch between kernels and tiles fill up.
+/// Counts around the powers of two, where launchers switch kernels and tiles fill up.
 const SWEPT_COUNTS: [usize; 18] = [2, 4, 5, 7, 8, 9, 16, 17, 31, 32, 33, 64, 65, 127, 128, 129, 256, 512];
-/// Widths in steps of their axis. For each size of tile, one of them is a multiple of it and not of the next.
+/// Widths, in steps of their axis. For each tile size, one of them is a multiple of that size but not of the next.
 const SWEPT_STEPS: [usize; 6] = [3, 6, 12, 24, 48, 96];
-/// The sets of features that one large size is tried with, at most.
+/// The most sets of features that one large size is tried with.
 const MOST_VARIANTS: usize = 5;
-/// The batches in which all widths are tried: one token, a decode step, and a prefill that outnumbers the SMs.
+/// The batch sizes for full-width cases: one token, a decode step, and a prefill with more tokens than a GPU has SMs.
 const BATCHES: [usize; 3] = [1, 19, 300];
-/// Each count is also tried at full width with up to this, since a workspace is outgrown by a product of sizes.
+/// Each count is also tried up to this size at full width, since a workspace overflows with a product of sizes.
 const LONG: usize = 8200;
 
 impl Generation<'_> {
-    /// A size up to `most` that a count cannot pass at this `cost`. It is found from below, since large sketches are slow.
+    /// An upper bound, at most `most`, on the count that `cost` affords. It searches upwards, since large calls are
+    /// slow.
     fn bound(&self, point: &Point, index: usize, most: usize, cost: f64) -> usize {
         let cost_at = |size| self.search.cost(self.effort, &point.with(&[(Coordinate::Axis(index), size)]));
         let mut probes =
@@ -25,11 +26,11 @@ impl Generation<'_> {
         if point.domain.axes[index].is_count() { probes.find(is_too_much).unwrap_or(most) } else { most }
     }
 
-    /// The point near `start` that has `size` on an axis, and whatever that needs if the kernel takes it at this `cost`.
+    /// The point near `start` with `size` on axis `index` and the values that the axis needs, if it fits `cost`.
     fn at_size(&self, start: &Point, index: usize, size: usize, cost: f64) -> Option<Point> {
         let own = (Coordinate::Axis(index), size);
         let needed = start.domain.needed(start.domain.axes[index].needs);
-        // Large sketches are slow, so everything else is settled at the start's own size.
+        // Large calls are slow to build, so the other values are settled first, at the size of `start`.
         let prepared = self.search.near(start, &needed).unwrap_or(start.clone());
         let point = match start.domain.axes[index].is_count() {
             true => (self.bound(&prepared, index, size, cost) == size).then(|| prepared.with(&[own])),
@@ -38,13 +39,13 @@ impl Generation<'_> {
         point.filter(|point| self.fits(point, cost))
     }
 
-    /// All the cases of one axis.
+    /// Adds the cases that take one axis through its sizes.
     pub(super) fn stretch(&mut self, index: usize) {
         let axis = self.anchor.domain.axes[index];
         let anchor = self.anchor.clone();
         let needed = anchor.domain.needed(axis.needs);
         let start = self.search.near(&anchor, &needed).unwrap_or(anchor.clone());
-        // Past the last threshold, more rows of the same kind can only outgrow an offset, which the far cases try.
+        // Past the last threshold, more rows can only overflow an offset, which the far cases test.
         let has_far = anchor.domain.far.iter().any(|far| far.needs.starts_with(axis.name));
         let are_rows = axis.is_count() && (has_far || anchor.domain.independent.contains(&axis.name));
         let mut sizes = axis.serving_values();
@@ -84,17 +85,17 @@ impl Generation<'_> {
         self.add(&format!("{}-{}{}", axis.name, point.size(axis.name), variant_suffix(variant)), point);
     }
 
-    /// The same size with other features.
+    /// Adds cases of the same size with other features.
     fn add_variants(&mut self, index: usize, size: usize, is_limit: bool) {
         let axis = self.anchor.domain.axes[index];
-        // A kernel is compiled again for each variant of a width, and not for those of a count.
+        // A JIT kernel is compiled again for each width, but not for each count, so widths get fewer variants.
         let most = if axis.is_count() { MOST_VARIANTS } else { 1 + usize::from(size == axis.most) };
-        // Each size starts elsewhere among the pairs, so that ties fall differently.
+        // Each size starts at another pairwise point, so that ties break differently.
         for (variant, own) in (1..).zip(self.most_varied(most, size + index)) {
             let with_its_sizes = self.at_size(&own, index, size, self.effort.for_variant());
             let point = with_its_sizes.or_else(|| {
                 let smallest = self.search.near(&self.anchor, &features_of(&own))?;
-                // The first is worth more, since it is the only other look at the largest size.
+                // The first variant may cost more, since it is the only other case at the largest size.
                 let is_worth_more = variant == 1 && is_limit;
                 let cost =
                     if is_worth_more { self.effort.for_limit() / 4.0 } else { self.effort.for_variant() };
@@ -104,8 +105,8 @@ impl Generation<'_> {
         }
     }
 
-    /// Every width at the largest published value that is taken and can be afforded, all at once.
-    /// The number of splits multiplies the cost, so it is only raised `with_splits`.
+    /// Raises every width to the largest published value that is supported and affordable. The number of splits
+    /// multiplies the cost, so it is raised only if `with_splits` is set.
     pub(super) fn full_width(&self, start: &Point, with_splits: bool) -> Point {
         let is_raised = |axis: &Axis| !axis.is_count() && (with_splits || axis.name != "splits");
         let widths = Vec::from_iter(start.domain.axes.iter().enumerate().filter(|(_, axis)| is_raised(axis)));
@@ -122,7 +123,7 @@ impl Generation<'_> {
         })
     }
 
-    /// Kernels are specialised on whole shapes of models, so every two published widths meet, where that is cheap.
+    /// Kernels are specialised for whole model shapes, so this adds every cheap pair of published widths.
     pub(super) fn pair_widths(&mut self) {
         let domain = self.anchor.domain.clone();
         let published = domain.axes.iter().enumerate().flat_map(|(index, axis)| {
@@ -138,7 +139,7 @@ impl Generation<'_> {
         }
     }
 
-    /// `point` with as much of `count` on an axis as can be afforded.
+    /// Sets axis `index` of `point` to the largest affordable size up to `count`.
     fn with_count(&self, point: &Point, index: usize, count: usize) -> Option<Point> {
         let cost = 2.0 * self.effort.for_variant();
         let own = Coordinate::Axis(index);
@@ -158,7 +159,7 @@ impl Generation<'_> {
         for (variant, wide) in Vec::from_iter(wide) {
             let suffix = variant_suffix(variant);
             let batches = BATCHES.into_iter().take(if is_thorough { BATCHES.len() } else { 1 });
-            // With other features, a decode step adds little to a token and a prefill.
+            // The variants skip the decode step, which adds little to one token and a prefill.
             let batches = batches.step_by(if variant > 0 { 2 } else { 1 });
             let long = counts.iter().filter(|_| is_thorough && variant == 0).map(|&index| (index, LONG));
             for (index, count) in batches.map(|count| (counts[0], count)).chain(long) {

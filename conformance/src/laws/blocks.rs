@@ -1,4 +1,4 @@
-//! Laws of single blocks. Each takes the probe that its blocks run under, through which a test can plant a fault.
+//! Laws of single blocks. Each takes the probe that its blocks run under, through which a test can inject a fault.
 
 use anyhow::Result;
 use dsconform_reference::blocks::hyper::{HyperConnections, HyperWeights};
@@ -17,13 +17,13 @@ fn random(seed: u64, name: &str, shape: &[usize]) -> Result<Tensor> {
     Ok(widen(&Generator::new(seed, name).tensor(DType::F64, shape, 0.0, 1.0))?)
 }
 
-/// Rotates `[TOKENS, 1, r]` to positions that begin at `start`.
+/// Applies RoPE to `[TOKENS, 1, r]`, at positions from `start` on.
 fn rotate(probe: &Probe, rotary: &Rotary, x: &Tensor, start: usize) -> Result<Tensor> {
     let positions = Vec::from_iter((0..TOKENS).map(|token| start + token * token));
     Ok(rotary.at(probe, &positions)?.apply(probe, "rotated", x)?.squeeze(1)?)
 }
 
-/// Moving every position by `shift` changes no product of a query and a key.
+/// Shifting every position by `shift` changes no dot product of a query and a key.
 pub fn scores_are_relative(probe: &Probe, rotary: &Rotary, shift: usize, seed: u64) -> Result<Outcome> {
     let shape = [TOKENS, 1, rotary.width];
     let q = random(seed, "q", &shape)?;
@@ -34,7 +34,7 @@ pub fn scores_are_relative(probe: &Probe, rotary: &Rotary, shift: usize, seed: u
     agree("scores", &scores(0)?, &scores(shift)?)
 }
 
-/// The two layouts are one rotation under a permutation of the channels.
+/// The two RoPE layouts differ only by a permutation of the channels.
 pub fn layouts_agree(probe: &Probe, rotary: &Rotary, seed: u64) -> Result<Outcome> {
     let in_layout = |layout| Rotary { layout, ..rotary.clone() };
     let to_halves =
@@ -45,7 +45,7 @@ pub fn layouts_agree(probe: &Probe, rotary: &Rotary, seed: u64) -> Result<Outcom
     agree("rotated", &to_halves(&interleaved)?, &half_split)
 }
 
-/// A pre step that is handed `ν` by the post step before it equals one that normalises the streams itself.
+/// A pre step that gets `ν` from the preceding post step equals one that normalises the streams itself.
 pub fn handed_norm_factor(probe: &Probe, n: usize, hidden: usize, seed: u64) -> Result<Outcome> {
     let hyper = HyperConnections { streams: n, norm_epsilon: 1e-2, epsilon: 1e-4, iterations: 3 };
     let weights = HyperWeights {
@@ -63,7 +63,7 @@ pub fn handed_norm_factor(probe: &Probe, n: usize, hidden: usize, seed: u64) -> 
     agree("read", &read(None)?, &read(Some(&hyper.norm_factor(&probe.enter("handed"), &streams)?))?)
 }
 
-/// The Hadamard transform of `width` channels changes no product of a query and a key.
+/// The Hadamard transform of `width` channels changes no dot product of a query and a key.
 pub fn hadamard_keeps_products(probe: &Probe, width: usize, seed: u64) -> Result<Outcome> {
     let q = random(seed, "q", &[TOKENS, width])?;
     let k = random(seed, "k", &[TOKENS, width])?;

@@ -1,6 +1,6 @@
 //! Laws of stored formats: what is read back is exactly what the reference's quantiser computes.
 //!
-//! `corrupt` edits the stored bytes before they are read, so that a test can plant a fault.
+//! `corrupt` edits the stored bytes before they are read, so that a test can inject a fault.
 
 use anyhow::Result;
 use dsconform_reference::math::tensor;
@@ -27,7 +27,7 @@ fn identical(stage: &str, columns: usize, expected: Vec<f64>, got: Vec<f64>) -> 
     within(0.0, stage, &tensor(expected, shape)?, &tensor(got, shape)?)
 }
 
-/// Each block of `height` rows by the quantiser's group, those at the edges too, is rounded as one group by itself.
+/// Each scale block of `height` rows, including the ragged ones at the edges, is quantised independently.
 pub fn blocks_are_independent(
     [rows, columns]: [usize; 2],
     quantizer: Quantizer,
@@ -50,7 +50,7 @@ pub fn blocks_are_independent(
     identical("weights", columns, values, matrix.values())
 }
 
-/// Entries written to three pages in any order come back with their plain channels quantised and the rest in bfloat16.
+/// KV entries written to three pages in any order read back with NoPE channels quantised and RoPE channels in bfloat16.
 pub fn cache_round_trips(
     layout: Fp8Cache,
     page_size: usize,

@@ -1,4 +1,5 @@
-//! Laws of kernels. Each computes a call by a detour that must not matter, and the result is judged as the call's own.
+//! Laws of kernels. Each computes a call in an equivalent, indirect way, and the result is judged against the original
+//! call.
 
 use anyhow::{Context, Result};
 use dsconform_candidates::Allowances;
@@ -14,7 +15,7 @@ use crate::ops::slices::{place, take};
 use crate::trial::{clear_unused_pages, with_shorter_lengths};
 use crate::{Candidate, Case, Op, Outcome, op_named, try_call};
 
-/// Fills the outputs of a call to the named operation, by way of other calls.
+/// Fills the outputs of a call to the named operation indirectly, through other calls.
 type Detour = fn(&mut dyn Candidate, &str, &mut Call) -> Result<()>;
 
 /// A law that every kernel of one operation must obey.
@@ -26,7 +27,7 @@ pub struct KernelLaw {
     detour: Detour,
     /// Whether the detour leaves the arithmetic as it is, so that a deterministic kernel must give the same bits.
     is_exact: bool,
-    /// Makes a call fit for the detour.
+    /// Adapts a call so that the detour applies to it.
     prepare: fn(&mut Call),
 }
 
@@ -115,7 +116,7 @@ fn output_bytes(call: &Call) -> Vec<Vec<u8>> {
     call.outputs.values().map(Tensor::to_bytes).collect()
 }
 
-/// Runs the call with its inputs and settings edited, and takes the outputs.
+/// Runs the call with edited inputs and settings, and copies the outputs back.
 fn edited(
     candidate: &mut dyn Candidate,
     op: &str,
@@ -154,7 +155,7 @@ fn part(
     Ok(())
 }
 
-/// Each token or sequence of the batch alone.
+/// Runs each token or sequence of the batch alone.
 fn row_by_row(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     let is_cut = |name: &str| {
         !["cache", "weight", "norm_weight", "bias", "table", "projection", "base", "alpha"].contains(&name)
@@ -164,7 +165,7 @@ fn row_by_row(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Resul
     (0..batched.shape()[0]).try_for_each(|row| part(candidate, op, call, (0, row), is_cut, |_| Ok(())))
 }
 
-/// Each query alone, with the cache ending at its own token.
+/// Runs each query alone, with the KV cache ending at its own token.
 fn query_by_query(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     let [_, queries, _, _] = call.inputs.dims("q")?;
     let is_cut = |name: &str| ["q", "out", "lse"].contains(&name);
@@ -178,7 +179,7 @@ fn query_by_query(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> R
     })
 }
 
-/// By launches that were planned for, and have run on, a batch with other lengths.
+/// Replays a CUDA graph that was captured, and has run, on a batch with shorter lengths.
 fn after_shorter_lengths(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     Ok(candidate.follow(op, &[with_shorter_lengths(call)], true, call)?)
 }
@@ -190,7 +191,7 @@ fn with_more_splits(candidate: &mut dyn Candidate, op: &str, call: &mut Call) ->
     })
 }
 
-/// The same pages, each at another place in the cache.
+/// Runs the call with its pages shuffled within the KV cache.
 fn with_pages_moved(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     edited(candidate, op, call, |other| {
         let [cache, table] = other.inputs.require_mut(["cache", "page_table"])?;
@@ -206,7 +207,7 @@ fn with_pages_moved(candidate: &mut dyn Candidate, op: &str, call: &mut Call) ->
     })
 }
 
-/// All queries but the last, with the entry that only the last may see replaced.
+/// Computes all queries but the last after changing the KV entry that only the last query may see.
 fn with_last_key_changed(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     let mut direct = call.clone();
     candidate.run(op, &mut direct)?;
@@ -236,8 +237,8 @@ fn shift_positions(call: &mut Call, shift: f64) {
         .and_modify(|positions| positions.rewrite(|_, position| position + shift));
 }
 
-/// Rotates to earlier positions, and turns the results the rest of the way exactly. If that gives the call's own
-/// values, the product of a query and a key depends on their distance alone.
+/// Runs the kernel at earlier positions, and applies the remaining RoPE angle in float64. If that matches the original
+/// call, the dot product of a query and a key depends only on their distance.
 fn from_earlier_positions(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     edited(candidate, op, call, |other| {
         shift_positions(other, -(SHIFT as f64));
@@ -254,7 +255,7 @@ fn from_earlier_positions(candidate: &mut dyn Candidate, op: &str, call: &mut Ca
     Ok(())
 }
 
-/// With the norm factor from a post step that hands the streams on unchanged.
+/// Takes the norm factor from an `hc/post` call that leaves the streams unchanged.
 fn with_handed_norm_factor(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     let [tokens, n, hidden] = call.inputs.dims("streams")?;
     let streams = call.inputs.require("streams")?;

@@ -1,4 +1,4 @@
-//! Laws: two routes to the same values, which need no golden.
+//! Laws: two ways to compute the same values must agree, so they need no golden.
 //!
 //! Each takes any model or shape, so `check` runs it on a preset and the property tests on generated ones.
 
@@ -29,8 +29,8 @@ pub use subject::Subject;
 
 use crate::Outcome;
 
-/// Float64 rounds to 1e-16. This leaves a factor of a million for sums, depth and large angles, and is still a
-/// thousand times finer than float32.
+/// Float64 rounds to 1e-16. This leaves a factor of a million for long sums, many layers and large angles, and is still
+/// a thousand times finer than float32.
 const FLOAT64_AGREEMENT: f64 = 1e-10;
 
 /// Whether `got` equals `expected` up to float64's rounding, row by row.

@@ -1,4 +1,4 @@
-//! Laws of whole models, compared on their logits and on those of their prediction modules.
+//! Laws of whole models, which compare their logits and those of their MTP modules.
 
 use anyhow::Result;
 use dsconform_reference::blocks::mla::Form;
@@ -15,7 +15,7 @@ pub fn absorbed_equals_expanded(subject: &Subject) -> Result<Outcome> {
     agree("logits", &subject.prefill()?, &absorbed.prefill()?)
 }
 
-/// Feeding a sequence through the caches, in chunks of any `lengths`, equals one prefill.
+/// Chunked prefill and decode through the KV caches, with chunks of any `lengths`, equal one prefill.
 pub fn chunks_equal_prefill(subject: &Subject, lengths: &[usize]) -> Result<Outcome> {
     let mut state = State::default();
     let tape = subject.tape();
@@ -26,13 +26,13 @@ pub fn chunks_equal_prefill(subject: &Subject, lengths: &[usize]) -> Result<Outc
     agree("logits", &subject.prefill()?, &Tensor::cat(&steps.collect::<Result<Vec<_>>>()?, 0)?)
 }
 
-/// Replacing all but the first `kept` tokens changes nothing in those.
+/// Replacing the tokens after the first `kept` does not change the logits of those first tokens.
 pub fn later_tokens_change_nothing(subject: &Subject, kept: usize) -> Result<Outcome> {
     let leading = |subject: &Subject| anyhow::Ok(subject.prefill()?.narrow(0, 0, kept)?);
     agree("logits", &leading(subject)?, &leading(&subject.diverging_at(kept))?)
 }
 
-/// A sequence inherits nothing from one that ran before it, or from one that branched off its first `shared` tokens.
+/// A sequence is unaffected by one that ran before it, and by one that shares its first `shared` tokens as a prefix.
 pub fn sequences_are_independent(subject: &Subject, shared: usize) -> Result<Outcome> {
     let alone = subject.prefill()?;
     let tape = subject.tape();
@@ -46,7 +46,7 @@ pub fn sequences_are_independent(subject: &Subject, shared: usize) -> Result<Out
 
 /// Starting a sequence `shift` positions later changes no logit, unless the model has llama-4 scaling.
 pub fn positions_are_relative(subject: &Subject, shift: usize) -> Result<Outcome> {
-    // Position 0 is special in prediction modules.
+    // MTP modules treat position 0 specially.
     let starting_at = |first_position| subject.starting_at(first_position).prefill();
     agree("logits", &starting_at(1)?, &starting_at(1 + shift)?)
 }

@@ -1,4 +1,4 @@
-//! Laws of a model spread over ranks: its parts recombine to the whole.
+//! Laws of a model that is sharded over ranks: the shards' results combine to the whole model's.
 
 use std::collections::BTreeMap;
 
@@ -36,7 +36,7 @@ pub fn tensor_shards_recombine(subject: &Subject, ranks: usize) -> Result<Outcom
     agree("sublayer_outputs", &outputs(subject)?, &Tensor::stack(&shards, 0)?.sum(0)?)
 }
 
-/// A narrower model, whose weights are cut along whichever axis became shorter.
+/// One rank's model, whose weights are sliced along whichever axis became shorter.
 fn tensor_shard<'a>(subject: &Subject<'a>, rank: usize, ranks: usize) -> Result<Subject<'a>> {
     let mut shard = subject.clone();
     for layer in shard.settings.all_layers_mut() {
@@ -67,8 +67,8 @@ fn tensor_shard<'a>(subject: &Subject<'a>, rank: usize, ranks: usize) -> Result<
     Ok(shard)
 }
 
-/// Expert parallelism: the experts and `replicas` copies of some are shuffled into slots and dealt to the ranks. Each
-/// token goes to any one copy of each of its experts, and what the ranks send back adds up to the layer's output.
+/// Expert parallelism: the experts and `replicas` redundant copies are shuffled over the ranks. Each token goes to any
+/// one copy of each of its experts, and the ranks' results add up to the layer's output.
 pub fn expert_shards_recombine(subject: &Subject, ranks: usize, replicas: usize) -> Result<Outcome> {
     let tape = subject.tape();
     let mut random = Generator::new(subject.seed, "placement");
@@ -112,8 +112,8 @@ pub fn expert_shards_recombine(subject: &Subject, ranks: usize, replicas: usize)
     agree("ffn_out", &Tensor::cat(&whole, 0)?, &Tensor::cat(&combined, 0)?)
 }
 
-/// Pipeline parallelism: each stage has the weights and caches of `layers_per_stage` layers, and is handed only the
-/// stream, the tokens and the last selection. A stage finishes all micro-batches before the next begins.
+/// Pipeline parallelism: each stage has the weights and KV caches of `layers_per_stage` layers, and receives only the
+/// residual stream, the tokens and the last top-k selection. It finishes all micro-batches before the next starts.
 pub fn pipeline_stages_recombine(
     subject: &Subject,
     layers_per_stage: usize,

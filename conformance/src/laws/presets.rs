@@ -17,7 +17,7 @@ pub(crate) struct Law {
     pub(crate) run: Box<dyn Fn(u64) -> Result<Outcome> + Send + Sync>,
 }
 
-/// Enough that every top-k is selective, and that each of V4's compressors closes several blocks.
+/// With this many tokens, every top-k drops some keys, and each of V4's compressors completes several blocks.
 const TOKENS: usize = 23;
 /// A prefill, a chunk and some decode steps.
 const STEPS: &[usize] = &[6, 5, 1, 1, 1, 3];
@@ -37,7 +37,7 @@ const OF_EVERY_MODEL: [(&str, ModelLaw); 7] = [
     ("pipeline-parallel", |subject| pipeline_stages_recombine(subject, 2, STEPS)),
 ];
 
-/// Each family's preset, under the area that sets it apart.
+/// Each family's preset, listed under the area that distinguishes the family.
 fn families() -> [(&'static str, Family, Value); 5] {
     [
         ("mha", Family::V1, json!({"attention_bias": true})),
@@ -57,7 +57,7 @@ fn on_preset(name: &str, family: Family, mut changes: Value, run: ModelLaw) -> L
     law(name, move |seed| run(&Subject::new(small(family, changes.clone())?, TOKENS, seed)?))
 }
 
-/// With the Hadamard transform, and the indexer and the cache quantised, as in DeepSeek's own code.
+/// A preset with the Hadamard transform and a quantised indexer and KV cache, as in DeepSeek's own code.
 fn quantized(family: Family) -> Result<ModelSettings> {
     Ok(DEEPSEEK.adapt(&small(family, json!({}))?, DType::BF16))
 }

@@ -15,7 +15,7 @@ pub struct Subject<'a> {
     pub(super) settings: ModelSettings,
     pub(super) weights: SeededWeights,
     pub(super) tokens: Vec<usize>,
-    /// The sequence from its second token on, as far as the prediction modules look.
+    /// The sequence from its second token on, as far ahead as the MTP modules look.
     following: Vec<usize>,
     first_position: usize,
     pub(super) seed: u64,
@@ -40,7 +40,7 @@ impl<'a> Subject<'a> {
         })
     }
 
-    /// The same model with `fault` planted on every route, to see whether a law notices.
+    /// The same model with `fault` injected into every run, to test whether a law detects it.
     pub fn with_fault(self, fault: &'a dyn Hook) -> Self {
         Self { fault: Some(fault), ..self }
     }
@@ -64,7 +64,7 @@ impl<'a> Subject<'a> {
         Tape { fault: self.fault, ..Tape::default() }
     }
 
-    /// The logits of `length` tokens from `start` on, each row followed by those of the prediction modules.
+    /// The logits of `length` tokens from `start` on, each row followed by those of the MTP modules.
     pub(super) fn step(&self, start: usize, length: usize, state: &mut State, tape: &Tape) -> Result<Tensor> {
         let model = self.model();
         let probe = Probe::new(tape);
@@ -78,7 +78,7 @@ impl<'a> Subject<'a> {
             .try_fold(output.logits, |logits, prediction| join(&logits, &prediction.logits))?)
     }
 
-    /// The logits of all tokens in one call, through `tape`.
+    /// The logits of all tokens in one forward call, recorded by `tape`.
     pub(super) fn prefill_through(&self, tape: &Tape) -> Result<Tensor> {
         self.step(0, self.tokens.len(), &mut State::default(), tape)
     }
@@ -87,7 +87,7 @@ impl<'a> Subject<'a> {
         self.prefill_through(&self.tape())
     }
 
-    /// The start and length of each chunk: `lengths` over and over, until the tokens run out.
+    /// The start and length of each chunk, cycling through `lengths` until the tokens run out.
     pub(super) fn chunks(&self, lengths: &[usize]) -> Vec<(usize, usize)> {
         let mut end = 0;
         let spans = lengths.iter().cycle().map(|&length| {
@@ -99,7 +99,7 @@ impl<'a> Subject<'a> {
     }
 }
 
-/// Applies the subject's fault, imposes some values, and keeps the latest value and choice of every name.
+/// Applies the fault, overrides some values, and records the latest value and top-k selection under every name.
 #[derive(Default)]
 pub(super) struct Tape<'a> {
     fault: Option<&'a dyn Hook>,

@@ -1,4 +1,4 @@
-//! `ptx mutate`: changes the kernels' own PTX, and holds each mutant to the ordinary cases on the emulator.
+//! `ptx mutate`: changes the built-in kernels' PTX, and runs the ordinary cases on each mutant in the emulator.
 
 mod mutants;
 
@@ -17,13 +17,13 @@ use crate::trial::assess;
 use crate::{Backend, Case, Effort, Op, Outcome, Tier, op_named};
 use mutants::{Mutant, all_mutants, sample};
 
-/// A mutant that runs this many times as many instructions as the original never ends.
+/// A mutant that runs this many times as many instructions as the original counts as hung.
 const STEP_FACTOR: u64 = 50;
 
 /// Which mutants to try.
 #[derive(Clone, Debug)]
 pub struct MutationOptions {
-    /// Names of PTX files without their ending, or ids of mutants. None means every file.
+    /// Names of PTX files without their extension, or ids of mutants. An empty list selects every file.
     pub filters: Vec<String>,
     /// How many to draw from each file.
     pub count: usize,
@@ -38,7 +38,7 @@ struct Baseline {
     case: Case,
     call: Call,
     finished: Call,
-    /// The entries that it launches.
+    /// The PTX entry points that it launches.
     entries: Vec<String>,
     instructions: u64,
 }
@@ -86,7 +86,7 @@ fn id(module: &str, mutant: &Mutant) -> String {
     format!("{module}:{}:{}", mutant.line, mutant.kind)
 }
 
-/// The chosen cases, and the cheap ones of those that the default `check` generates.
+/// The fixed cases, and the cheap ones among those that `check` generates by default.
 fn cases_of(kernel: &CudaKernel, op: &dyn Op) -> impl Iterator<Item = Case> + use<> {
     let backend = Backend::Emulator;
     let architecture = Some(kernel.architecture);

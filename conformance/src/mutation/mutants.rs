@@ -20,7 +20,7 @@ type Change = fn(&Instruction, &mut Generator) -> Option<String>;
 #[derive(Clone, Debug)]
 pub(super) struct Mutant {
     pub(super) kind: &'static str,
-    /// From 1.
+    /// Counted from 1.
     pub(super) line: usize,
     pub(super) entry: String,
     /// `FILE:LINE` in the CUDA source.
@@ -40,7 +40,7 @@ impl Mutant {
 struct Instruction<'a> {
     text: &'a str,
     opcode: &'a str,
-    /// The registers and numbers that it reads, each with its place in `text`.
+    /// The registers and immediates that it reads, each with its offset in `text`.
     reads: Vec<(usize, &'a str)>,
     /// The registers that earlier instructions of its kernel wrote, in order.
     earlier: &'a [&'a str],
@@ -126,7 +126,7 @@ fn one_of<T: Copy>(options: impl Iterator<Item = T>, random: &mut Generator) -> 
 
 /// A float is doubled, or made 1 if that changes nothing. An integer grows by one, and an address by 16 bytes.
 fn change_constant(instruction: &Instruction, random: &mut Generator) -> Option<String> {
-    // The sizes of a copy, counts of registers and the offsets of parameters must stay what they are to assemble.
+    // Copy sizes, register counts and parameter offsets must not change, or the PTX would not assemble.
     let is_fixed =
         ["cp.async.c", "setmaxnreg", "ld.param"].iter().any(|start| instruction.opcode.starts_with(start));
     let numbers = instruction.reads.iter().filter(|(_, word)| !word.starts_with('%') && !is_fixed);
@@ -156,7 +156,7 @@ fn change_comparison(instruction: &Instruction, random: &mut Generator) -> Optio
     Some(instruction.with_opcode(&format!("setp.{}{rest}", one_of(options.iter(), random)?)))
 }
 
-/// A register gives way to the latest other one of its type.
+/// A source register is replaced by the most recently written other register of its type.
 fn change_operand(instruction: &Instruction, random: &mut Generator) -> Option<String> {
     let class = |register: &str| register.trim_end_matches(|last: char| last.is_ascii_digit()).to_owned();
     let &(start, old) = one_of(instruction.reads.iter().filter(|(_, word)| word.starts_with('%')), random)?;
@@ -166,7 +166,7 @@ fn change_operand(instruction: &Instruction, random: &mut Generator) -> Option<S
     Some(instruction.with((start, old), new))
 }
 
-/// An operation gives way to its counterpart.
+/// An operation is replaced by its opposite.
 fn change_operation(instruction: &Instruction, _: &mut Generator) -> Option<String> {
     let (name, rest) = instruction.opcode.split_once('.')?;
     let counterpart = match name {
@@ -198,7 +198,7 @@ fn remove_barrier(instruction: &Instruction, _: &mut Generator) -> Option<String
     waits.iter().any(|start| instruction.opcode.starts_with(start)).then(String::new)
 }
 
-/// `count` of `mutants`, as evenly over the kinds as their numbers allow.
+/// Draws `count` of `mutants`, spread as evenly as possible over the kinds.
 pub(super) fn sample(mutants: Vec<Mutant>, count: usize, random: &mut Generator) -> Vec<Mutant> {
     let mut taken_of_kind = BTreeMap::new();
     let mut with_turns = Vec::from_iter(random.permutation(mutants.len()).into_iter().map(|index| {

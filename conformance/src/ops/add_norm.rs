@@ -13,17 +13,17 @@ struct Residual {
     x_scale: f64,
     residual_scale: f64,
     epsilon: f64,
-    /// The size of ordinary channels in the first row; later rows are up to twice or half that.
+    /// The magnitude of ordinary channels in the first row; later rows have from half to twice that.
     magnitude: f64,
-    /// The size of one channel in 500, in both terms and with the same sign. Its square overflows fp16 from 256 on.
+    /// The magnitude of one channel in 500, with the same sign in both terms. From 256 on, its square overflows fp16.
     outliers: Option<f64>,
     /// The second row is all zeros.
     zero_row: bool,
-    /// After each row of `x`. The other tensors have two, three and four times that.
+    /// The padding after each row of `x`. The other tensors have two, three and four times as much.
     row_gap: usize,
 }
 
-/// The sizes of rows repeat after this many.
+/// The rows' magnitudes repeat with this period.
 const SIZE_PERIOD: usize = 61;
 
 const PLAIN: Residual = Residual {
@@ -119,12 +119,12 @@ impl Op for AddNorm {
             ("strided-odd-width", Residual { hidden: 2056, row_gap: 40, ..PLAIN }),
             ("widest", Residual { hidden: 16_384, tokens: 2, ..PLAIN }),
         ];
-        // Unscaled, the residual must turn infinite exactly where it passes fp16's range; scaled, all of it holds.
+        // Unscaled, the residual must become infinite exactly where it leaves fp16's range; scaled, it stays finite.
         let overflow = [
             ("overflow-unscaled", OVERFLOWING),
             ("overflow-scaled", Residual { x_scale: 1.0 / 16.0, residual_scale: 1.0 / 16.0, ..OVERFLOWING }),
         ];
-        // The row ends within each of a warp's passes in turn.
+        // These rows end in each of a warp's loop iterations in turn.
         let widths = [136, 264, 392]
             .map(|hidden| (format!("{hidden}-wide"), Residual { hidden, row_gap: 8, x_scale: 0.4, ..PLAIN }));
         [

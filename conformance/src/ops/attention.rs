@@ -11,21 +11,21 @@ use crate::domain::{Axis, Feature, HEAD_COUNTS, Point};
 
 pub(super) const LATENT: usize = 512;
 pub(super) const ENTRY: usize = 576;
-/// V3's `τ`.
+/// V3's softmax scale.
 pub(super) const SOFTMAX_SCALE: f64 = 0.135_233_778_861;
 
-/// The longest context that is attended to densely, which is V3's.
+/// The longest context with dense attention, which is V3's.
 pub(super) const DENSE_CONTEXT: usize = 163_840;
 
-/// V3's, V2's, and one without YaRN.
+/// The softmax scales of V3 and V2, and one without YaRN.
 pub(super) const SOFTMAX_SCALES: Feature =
     Feature::setting("softmax_scale", &["0.135233778861", "0.114721386792", "0.0625"]);
 
 pub(super) const LOGITS: Feature =
     Feature::of_values("logits", &["usual", "peaked", "flat", "near-100", "near-8000"]);
 
-/// The deviation of the scaled logits at `point`, and how far from 0 those of a row lie. At 100 their exponentials
-/// leave float32. At 8000 the unscaled ones pass the finite numbers that kernels put in place of -inf.
+/// The standard deviation of the scaled logits at `point`, and their offset from 0. At an offset of 100 their
+/// exponentials overflow float32. At 8000 the unscaled logits pass the finite values that kernels use for -inf.
 pub(super) fn logits_at(point: &Point) -> (f64, f64) {
     point.pick("logits", &[(1.5, 0.0), (8.0, 0.0), (0.01, 0.0), (1.5, 100.0), (1.5, 8000.0)])
 }
@@ -33,24 +33,24 @@ pub(super) fn logits_at(point: &Point) -> (f64, f64) {
 /// The last channel of every key when the logits have an offset. It fits in e4m3 under each of the cache's scales.
 pub(super) const CARRIER: f64 = 8.0;
 
-/// What the last channel of a query adds to a scaled logit for each unit of the key's. Rows take turns below and above 0.
+/// The query's last channel that adds `offset` to each scaled logit. Its sign alternates from row to row.
 pub(super) fn carried(offset: f64, row: usize) -> f64 {
     offset / CARRIER * if row.is_multiple_of(2) { -1.0 } else { 1.0 }
 }
 
-/// The scale of an e4m3 cache: any number, a power of two, or none to speak of.
+/// The scale of an e4m3 KV cache: an arbitrary number, a power of two, or 1.
 pub(super) const CACHE_SCALES: Feature = Feature::setting("k_scale", &["0.037", "0.03125", "1.0"]);
 
-/// No model has one head on a rank, and some kernels take a slow path for it, so two are the cheapest.
+/// No model has one head on a rank, and some kernels take a slow path for it, so the smallest count is two.
 pub(super) const HEADS: Axis = Axis::width("heads", 1, [&[2, 16, 21], &HEAD_COUNTS], 128);
 
-/// What the values of the call's cache are multiplied by.
+/// The dequantisation scale of the call's KV cache.
 pub(super) fn cache_scale(call: &Call) -> Result<f64> {
     let is_scaled = call.inputs.get("cache").is_some_and(|cache| cache.dtype() == DType::F8E4M3);
     Ok(if is_scaled && call.settings.contains("k_scale") { call.settings.number("k_scale")? } else { 1.0 })
 }
 
-/// Shows the `out` and `lse` of `rows` rows. `attend` computes them, unless there is no key.
+/// Probes the `out` and `lse` of `rows` rows. `attend` computes them, unless there are no keys.
 pub(super) fn show_attention(
     probe: &Probe,
     [rows, keys, width]: [usize; 3],
@@ -70,12 +70,12 @@ pub(super) fn many_short_lengths() -> Vec<usize> {
     (0..35).map(|sequence| if sequence % 11 == 1 { 2 + sequence } else { 0 }).collect()
 }
 
-/// An even and an odd length within each run of eight keys, up to `longest`. Kernels unroll their masks over those.
+/// An even and an odd length in each group of eight keys, up to `longest`. Kernels unroll their masks by eight.
 pub(super) fn lengths_in_every_run(longest: usize) -> Vec<usize> {
     (0..longest).filter(|length| length % 8 >= 6).collect()
 }
 
-/// Attention on tensor cores, whose weights may be rounded before they multiply the values.
+/// The precision of attention on tensor cores, which may round P before the PV matmul.
 pub(super) fn attention_precision(call: &Call) -> Result<Precision> {
     Ok(Precision {
         storage: Storage::Fused { outputs: &["out"], intermediates: &["probabilities"] },

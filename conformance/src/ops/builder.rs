@@ -1,4 +1,4 @@
-//! Drawing the tensors of a call, each between guard bands.
+//! Builds the tensors of a call, each between guard bands.
 
 use dsconform_tensor::{Call, DType, Generator, Tensor};
 
@@ -7,16 +7,16 @@ use crate::domain::{Feature, Point};
 /// Poisoned elements before and after every tensor. A multiple of 64 keeps the tensor aligned.
 pub(crate) const GUARD: usize = 64;
 
-/// A sketch maps a tensor with more elements than this, in place of clearing it.
+/// In a shape-only call, a tensor with more elements than this is mapped lazily rather than zeroed.
 const CLEARED_ELEMENTS: usize = 1 << 14;
 
-/// A call in the making.
+/// A call while it is being built.
 pub(super) struct CallBuilder {
     pub(super) call: Call,
     pub(super) random: Generator,
     /// The activation type.
     pub(super) dtype: DType,
-    /// Only indices get their values.
+    /// Whether only index tensors get values.
     pub(super) is_sketch: bool,
     /// The value of the feature `strided`, and the tensors that it applies to.
     pub(super) strided: (&'static str, Vec<&'static str>),
@@ -28,9 +28,9 @@ pub(super) enum Padding {
     #[default]
     None,
     EveryThird,
-    /// All but the last, or the first 40.
+    /// All but the last token, or the first 40 if there are more.
     Leading,
-    /// All but the first, or the last 40, as in a CUDA graph.
+    /// All but the first token, or the last 40 if there are more, as when a batch is padded for a CUDA graph.
     Trailing,
 }
 
@@ -54,7 +54,7 @@ impl Padding {
 }
 
 impl CallBuilder {
-    /// `row_gap`, and a gap of its own if the feature `strided` gives the tensor one.
+    /// The padding after each row: `row_gap`, plus a distinct amount if the feature `strided` applies to the tensor.
     fn gap(&self, (name, role): (&str, &str), dtype: DType, row_gap: usize) -> usize {
         let (which, tensors) = &self.strided;
         let place = tensors.iter().position(|own| *own == name).filter(|_| ["all", role].contains(which));
@@ -67,7 +67,7 @@ impl CallBuilder {
         self.call.inputs.set(name, tensor.padded(row_gap, GUARD));
     }
 
-    /// Adds the input that `fill` makes, unless this is a sketch.
+    /// Adds the input that `fill` makes. A shape-only call gets zeros instead.
     pub(super) fn filled(
         &mut self,
         (name, dtype): (&str, DType),
@@ -85,7 +85,7 @@ impl CallBuilder {
         self.input(name, &tensor, row_gap);
     }
 
-    /// `count` distinct numbers below `bound`.
+    /// Draws `count` distinct numbers below `bound`.
     pub(super) fn distinct(&mut self, count: usize, bound: usize) -> Vec<usize> {
         let mut numbers =
             if self.is_sketch { Vec::from_iter(0..count) } else { self.random.permutation(bound) };
@@ -93,7 +93,7 @@ impl CallBuilder {
         numbers
     }
 
-    /// Adds an input whose element `i` is `value(i, z)`, for a fresh bell-shaped `z`.
+    /// Adds an input whose element `i` is `value(i, z)`, where each `z` is a new, roughly normal sample.
     pub(super) fn draw(
         &mut self,
         name: &str,
@@ -117,12 +117,12 @@ impl CallBuilder {
         self.input(name, &Tensor::from_fn(DType::I32, shape, |index| counts[index] as f64), 0);
     }
 
-    /// Adds an I32 input that says where each run of these `sizes` starts, and where the last one ends.
+    /// Adds an I32 input with the prefix sums of `sizes`, as in `cu_seqlens`.
     pub(super) fn starts(&mut self, name: &str, sizes: &[usize]) {
         self.counts(name, &[sizes.len() + 1], &run_starts(sizes.iter().copied()));
     }
 
-    /// Adds `slots`: distinct ones among `count` from `first` on, or -1 for padding.
+    /// Adds the slot mapping `slots`: distinct slots among the `count` from `first` on, and -1 for padding tokens.
     pub(super) fn slots(&mut self, tokens: usize, first: usize, count: usize, padding: Padding) {
         let slots = self.distinct(tokens, count).into_iter().enumerate();
         let slots =
@@ -130,7 +130,7 @@ impl CallBuilder {
         self.integers("slots", DType::I64, &[tokens], &Vec::from_iter(slots));
     }
 
-    /// Lets a kernel plan for only `count` multiprocessors, unless that is 0. Its blocks then take several tiles each.
+    /// Tells a kernel to plan for only `count` SMs, unless that is 0. Each of its blocks then takes several tiles.
     pub(super) fn limit_multiprocessors(&mut self, count: usize) {
         if count > 0 {
             self.set("multiprocessors", count);
@@ -159,7 +159,7 @@ pub(crate) fn run_starts(sizes: impl IntoIterator<Item = usize>) -> Vec<usize> {
     [0].into_iter().chain(ends).collect()
 }
 
-/// Zeros, for a sketch.
+/// A tensor of zeros for a shape-only call.
 fn blank(dtype: DType, shape: &[usize], row_gap: usize) -> Tensor {
     if shape.iter().product::<usize>() <= CLEARED_ELEMENTS {
         return Tensor::zeros(dtype, shape).padded(row_gap, 0);

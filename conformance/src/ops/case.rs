@@ -11,7 +11,7 @@ use crate::domain::Point;
 /// The activation types.
 pub(super) const DTYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 
-/// Those that tensor cores take.
+/// The activation types that tensor cores take.
 pub(super) const HALF_DTYPES: [DType; 2] = [DType::BF16, DType::F16];
 
 /// One input to an operation.
@@ -30,14 +30,14 @@ pub(super) trait Shape: std::fmt::Debug + Send + Sync + 'static {
     fn build(&self, call: &mut CallBuilder);
 }
 
-/// A saved call is its own shape.
+/// A saved call builds itself.
 impl Shape for Call {
     fn build(&self, builder: &mut CallBuilder) {
         builder.call = self.clone();
     }
 }
 
-/// A shape at a point of a domain, which adds the settings and strides that every operation treats alike.
+/// A shape at a point of a domain. It adds the settings and strides that all operations handle alike.
 #[derive(Debug)]
 struct Located<S>(Point, S);
 
@@ -61,17 +61,17 @@ impl Case {
         })
     }
 
-    /// The case that is `call` under every seed.
+    /// A case that builds `call` whatever the seed.
     pub(crate) fn fixed(name: &str, dtype: DType, call: Call) -> Self {
         Self { name: name.to_owned(), shape: Arc::new(call), dtype }
     }
 
-    /// The same case under another name, and so with other values.
+    /// Renames the case. Its name seeds its inputs, so their values change too.
     pub(crate) fn named(self, op: &str, label: &str) -> Self {
         Self { name: format!("{op}/{label}.{}", self.dtype.short_name()), ..self }
     }
 
-    /// What lies between the operation and the type in its name.
+    /// The part of its name between the operation and the type.
     pub(crate) fn label(&self) -> &str {
         let last = self.name.rsplit('/').next().unwrap_or_default();
         last.rsplit_once('.').map_or(last, |(label, _)| label)
@@ -81,7 +81,7 @@ impl Case {
         Self { name: format!("{op}/{label}.{}", dtype.short_name()), shape: Arc::new(shape), dtype }
     }
 
-    /// Each shape in each type.
+    /// Makes a case of each shape in each type.
     pub(super) fn table<L: AsRef<str>, S: Shape + Clone>(
         op: &str,
         dtypes: &[DType],
@@ -93,7 +93,8 @@ impl Case {
         shapes.iter().flat_map(in_each_type).collect()
     }
 
-    /// The same for the shapes of a user's model, whose layers may repeat a shape, or a label with another shape.
+    /// Like [`Self::table`], for a user's model. It drops shapes that several layers repeat, and numbers repeated
+    /// labels.
     pub(super) fn of_model<S: Shape + Clone>(
         op: &str,
         dtypes: &[DType],
@@ -115,7 +116,7 @@ impl Case {
         self.build(seed, false)
     }
 
-    /// The call with its layouts, settings and indices, but no other values. It is cheap at any size.
+    /// The call with its layouts, settings and indices, but no other values. It is cheap to build at any size.
     pub fn sketch(&self) -> Call {
         self.build(0, true)
     }

@@ -22,9 +22,9 @@ struct Chunks {
     width: usize,
     /// Each sequence's positions in this call.
     positions: Vec<Range<usize>>,
-    /// The mean and the deviation of the gates.
+    /// The mean and the standard deviation of the gates.
     gates: (f64, f64),
-    /// The size of the values. At 1e-3, epsilon matters.
+    /// The magnitude of the values. At 1e-3, epsilon matters.
     magnitude: f64,
     rotary: Rotary,
     epsilon: f64,
@@ -47,7 +47,7 @@ impl Shape for Chunks {
         let overlap = if self.ratio == 4 { 2 } else { 1 };
         let slots = overlap * self.ratio;
         let projected = overlap * self.width;
-        // One ring is nobody's.
+        // One ring buffer belongs to no sequence.
         let rings = call.random.permutation(self.positions.len() + 1);
         let sequences = Vec::from_iter(
             self.positions.iter().zip(&rings).flat_map(|(own, &ring)| own.clone().map(move |_| ring)),
@@ -61,7 +61,7 @@ impl Shape for Chunks {
         };
         call.draw("values", DType::F32, &[tokens, projected], 0, |_, z| draw(false, z));
         call.draw("gates", DType::F32, &[tokens, projected], 0, |_, z| draw(true, z));
-        // A slot that its sequence has not reached yet holds another's leftovers, which must not be read.
+        // A slot that its sequence has not reached yet holds stale data, which the kernel must not read.
         let mut reached = vec![0; rings.len()];
         self.positions.iter().zip(&rings).for_each(|(own, &ring)| reached[ring] = own.start);
         let shape = [rings.len(), slots, 2, projected];
@@ -78,14 +78,14 @@ impl Shape for Chunks {
     }
 }
 
-/// The tokens that close a block.
+/// The tokens that complete a block.
 fn closing(call: &Call) -> Result<Vec<usize>> {
     let [ratio, _] = call.inputs.dims("ape")?;
     let positions = counts(call, "positions")?;
     Ok((0..positions.len()).filter(|&token| (positions[token] + 1).is_multiple_of(ratio)).collect())
 }
 
-/// The tokens that stay in a ring, each with its slot among those of all rings.
+/// The tokens that remain in a ring buffer after the call, each with its slot counted over all ring buffers.
 fn kept(call: &Call) -> Result<Vec<(usize, usize)>> {
     let [_, slots, _, _] = call.inputs.dims("state")?;
     let sequences = counts(call, "sequences")?;
@@ -98,7 +98,7 @@ fn kept_rows(call: &Call) -> Result<impl Iterator<Item = usize>> {
     Ok(kept(call)?.into_iter().flat_map(|(_, slot)| [2 * slot, 2 * slot + 1]))
 }
 
-/// What `compressor` holds ahead of position `next`, from a ring `[slots, 2, projected]`.
+/// Rebuilds the state of `compressor` before position `next` from a ring buffer `[slots, 2, projected]`.
 fn resume(compressor: &Compressor, ring: &Tensor, ape: &Tensor, next: usize) -> Result<CompressorState> {
     let m = compressor.ratio;
     let slots = ring.dim(0)?;
@@ -158,7 +158,8 @@ impl Op for Compress {
         }
     }
 
-    /// The last sequence has `tokens` tokens. In a chunk it ends with the context, unless it is longer.
+    /// The last sequence has `tokens` tokens. In a chunk it ends at the end of the context, unless it is longer than
+    /// that.
     fn case_at(&self, at: &Point) -> Option<Case> {
         let [tokens, batch, ratio] = ["tokens", "batch", "ratio"].map(|name| at.size(name));
         let context = rotation::last_position_at(at)? + 1;
@@ -175,7 +176,7 @@ impl Op for Compress {
             .then(|| Case::at(at, Chunks { gates, ..chunks(ratio, at.size("width"), &positions) }))?
     }
 
-    /// Each picked token becomes a sequence of its own, with the ring that the tokens before it leave.
+    /// Each picked token becomes a sequence of its own, with the ring buffer that the tokens before it leave.
     fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
         let [_, slots, _, projected] = call.inputs.dims("state")?;
         let [tokens, _] = call.inputs.dims("values")?;
@@ -205,7 +206,7 @@ impl Op for Compress {
             for other in before {
                 put(part.inputs.require_mut(["state"])?[0], other);
             }
-            // A later token has taken its slot in the real ring, so there is nothing to judge there.
+            // A later token overwrote its slot in the real ring buffer, so fill in the expected value.
             if !kept.contains_key(&token) {
                 put(part.outputs.require_mut(["state_out"])?[0], token);
             }
@@ -299,7 +300,7 @@ impl Op for Compress {
         }
     }
 
-    /// Every sequence is taken to start in this call.
+    /// Assumes that every sequence starts in this call.
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, projected] = call.inputs.dims("values")?;
         let written = written_bytes(self, call, "entries")? + written_bytes(self, call, "state_out")?;

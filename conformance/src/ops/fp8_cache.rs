@@ -1,4 +1,4 @@
-//! `fp8/cache`: writing entries into the FP8 caches.
+//! `fp8/cache`: writes KV entries into the FP8 KV caches.
 
 use std::ops::Range;
 
@@ -11,17 +11,17 @@ use super::prelude::*;
 
 pub(super) struct CacheWrite;
 
-/// How a cache holds its entries.
+/// The layout of a KV cache.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Layout {
-    /// 576 codes of the call's one scale.
+    /// 576 e4m3 values for each entry, with one scale for the whole cache.
     E4m3,
     Packed(Fp8Cache),
-    /// A page's keys of 128 codes, and then a float32 scale for each.
+    /// A page has all its keys, of 128 e4m3 values each, and then a float32 scale for each key.
     Indexer,
 }
 
-/// A run of elements in a cache.
+/// One part of a KV entry: its scales, its FP8 values or its RoPE channels.
 struct Part {
     name: &'static str,
     dtype: DType,
@@ -44,7 +44,7 @@ impl Layout {
         Ok(layout)
     }
 
-    /// The quantised channels, those of them that share a scale, and the channels kept in bfloat16.
+    /// The number of quantised channels, how many of them share a scale, and the number kept in bfloat16.
     fn widths(self) -> [usize; 3] {
         match self {
             Self::E4m3 => [576, 576, 0],
@@ -261,7 +261,7 @@ impl Op for CacheWrite {
         }))
     }
 
-    /// A stage for each part of an entry, `[write, element]`.
+    /// Each part of a KV entry is a stage of shape `[writes, elements]`.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let bytes = call.outputs.require("cache")?.to_bytes();
         let entries = written_parts(call)?;

@@ -1,4 +1,4 @@
-//! `fp8/quantize`: activations in groups.
+//! `fp8/quantize`: per-token-group quantisation of activations.
 
 use std::f64::consts::LN_2;
 
@@ -16,9 +16,9 @@ pub(super) struct Quantize;
 /// How the values of groups are drawn.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Spread {
-    /// The size of each group's values in turn.
+    /// The magnitudes that successive groups cycle through.
     pub magnitudes: &'static [f64],
-    /// The factor of one channel in each group. Beside a large one, the others underflow.
+    /// The factor on one channel in each group. If it is large, the other channels underflow.
     pub outlier: f64,
 }
 
@@ -45,7 +45,7 @@ struct Groups {
     groups: usize,
     power_of_two: bool,
     spread: Spread,
-    /// Whether the values that the codes stand for are wanted too.
+    /// Whether the call also outputs the dequantised values.
     rounded: bool,
 }
 
@@ -66,7 +66,7 @@ impl Shape for Groups {
     }
 }
 
-/// A GPU's fast division is within 2 ulp. So is a product with a rounded reciprocal.
+/// A GPU's fast division is within 2 ulp, and so is multiplying by a rounded reciprocal.
 const DIVISION_ERROR: f64 = 2.0 * f32::EPSILON as f64;
 /// The error of `lg2.approx`: relative, or absolute for results within ±1.
 const LOGARITHM_ERROR: f64 = 2.0 * f32::EPSILON as f64;
@@ -87,7 +87,7 @@ fn powers_of_two(scale: f64) -> [f64; 2] {
     [own, if scale != nearest && (scale / nearest - 1.0).abs() <= reach { other } else { own }]
 }
 
-/// Shows the scales that follow from [`unrounded_scales`].
+/// Probes the final scales, given the result of [`unrounded_scales`].
 pub(super) fn show_scales(
     probe: &Probe,
     unrounded: &Tensor,
@@ -100,8 +100,8 @@ pub(super) fn show_scales(
     probe.wide().visit("scales", Origin::Either(&other?), own?)
 }
 
-/// Shows the codes of `x`. A power of two divides exactly, so then there is only one right code, ties included.
-/// Otherwise a kernel may multiply by a reciprocal, or by 448 over the amplitude, and round a near-tie the other way.
+/// Probes the FP8 values of `x`. Dividing by a power of two is exact, so then only one result is right, even at a tie.
+/// Otherwise a kernel may multiply by a reciprocal, or by 448 / amax, and round a near-tie the other way.
 pub(super) fn show_codes(
     probe: &Probe,
     x: &Tensor,
@@ -109,7 +109,7 @@ pub(super) fn show_codes(
     is_exact: bool,
 ) -> dsconform_reference::Result<Tensor> {
     const CODE: FloatFormat = FloatFormat::E4M3;
-    // The division that gave the scale, the one that gives its inverse, and the product.
+    // The errors of the division that gave the scale, of the one that inverts it, and of the multiplication.
     const REACH: f64 = 2.0 * DIVISION_ERROR + f32::EPSILON as f64 / 2.0;
     let largest = CODE.largest();
     let quotients =
@@ -144,7 +144,7 @@ impl Op for Quantize {
         let mut tensors =
             Vec::from(["x", "codes", "rounded"].map(|name| dense(name, "tokens groups group_size")));
         tensors.insert(1, dense("scales", "tokens groups"));
-        // Its largest call is the experts' input: 8 rows for each of 65,536 tokens, which is past 2^31 elements and 2^32 bytes.
+        // The largest call is the experts' input: 8 rows for each of 65,536 tokens, past 2^31 elements and 2^32 bytes.
         let most = 8 * 65_536;
         let axes = vec![
             Axis { most, ..TOKENS },
@@ -213,7 +213,7 @@ impl Op for Quantize {
         }))
     }
 
-    /// Each output is judged from the candidate's own earlier ones.
+    /// Each output is judged given the candidate's own earlier outputs.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let codes = judged_codes(observed(call, "codes")?, call.settings.flag("power_of_two")?);
         let mut evidence = Evidence::from([observed(call, "scales")?.elementwise().follow(), codes]);

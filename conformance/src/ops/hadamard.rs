@@ -1,4 +1,4 @@
-//! `indexer/hadamard`: the rotation that spreads outliers before the indexer quantises, and V4's FP4 rounding.
+//! `indexer/hadamard`: the transform that spreads outliers before the indexer quantises, and V4's FP4 rounding.
 
 use dsconform_reference::blocks::quantize::hadamard;
 use dsconform_reference::math::{tensor, values};
@@ -71,7 +71,7 @@ impl Op for Hadamard {
         }))
     }
 
-    /// What is rounded to FP4 is the candidate's own `out`.
+    /// The expected FP4 values are computed from the candidate's own `out`.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let mut evidence = Evidence::from([observed(call, "out")?.follow()]);
         evidence.values.extend(observed(call, "rounded").ok().map(|rounded| rounded.exact()));

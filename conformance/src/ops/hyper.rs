@@ -22,14 +22,14 @@ struct Streams {
     step: Step,
     tokens: usize,
     hidden: usize,
-    /// The size of the first stream. The others differ from it, or a transposed mix would not show.
+    /// The magnitude of the first stream. The others differ from it, or a transposed `comb` would go unnoticed.
     magnitude: f64,
-    /// The norm's and the sigmoid's. V4 sets them equal, which hides a mix-up.
+    /// `rms_norm_eps` and `hc_eps`. V4 sets them equal, which hides a mix-up.
     epsilons: (f64, f64),
-    /// The deviation of the coefficients' logits. From 3 on, Sinkhorn has not converged and its order shows.
+    /// The standard deviation of the coefficients' logits. From 3 on, Sinkhorn does not converge, so its order matters.
     spread: f64,
     iterations: usize,
-    /// A norm factor is handed over. It is not the streams' own, so ignoring it shows.
+    /// Whether the call has a `norm_factor` input. It differs from the streams' own, so a kernel that ignores it fails.
     handed: bool,
     /// The second token is all zeros, and the third has channels 300 times the size of the others.
     extreme_rows: bool,
@@ -88,7 +88,7 @@ impl Step {
         matches!(self, Self::Post | Self::PostPre)
     }
 
-    /// The fused step has other names for the outputs whose own are taken.
+    /// An output's name. The fused step renames those that would clash with its inputs or other outputs.
     fn name_of(self, apart: &'static str, fused: &'static str) -> &'static str {
         if self == Self::PostPre { fused } else { apart }
     }
@@ -153,7 +153,7 @@ impl Op for Step {
         Domain {
             far: vec![Far::TOKENS],
             independent: &["tokens"],
-            // Any part of the projection's columns makes a projection.
+            // Any subset of the projection's columns is a valid projection.
             reducible: &[&["hidden", "all_channels"]],
             rounded: &["out", "streams_out"],
             published_cases: &["v4-flash"],
@@ -194,7 +194,7 @@ impl Op for Step {
             shapes.push(("two-iterations", Streams { spread: 2.0, iterations: 2, ..small }));
             shapes.push(("handed-norm-factor", Streams { handed: true, ..small }));
         }
-        // Rows that end early and late in a block's first few passes, for each count of tokens in a block.
+        // Rows that end early and late in a block's first loop iterations, for each number of tokens in a block.
         let sizes = [(1, 72), (2, 200), (7, 328), (4, 408), (3, 776), (2, 1544)];
         let sizes = sizes.map(|(tokens, hidden)| (format!("{tokens}-by-{hidden}"), self.v4(tokens, hidden)));
         [Case::table(self.name(), &DTYPES, &shapes), Case::table(self.name(), &DTYPES, &sizes)].concat()
@@ -238,7 +238,7 @@ impl Op for Step {
         let out = self.name_of("out", "streams_out");
         let streams = move |probe: &Probe| match &mixing {
             Some([update, post, comb]) => {
-                // A candidate may declare that it rounds this, as it may `comb`, which is `carried.input`.
+                // A candidate may declare that it rounds this input, and likewise `comb`, which is `carried.input`.
                 let post = probe.given("written.input", post.clone())?;
                 probe.given(out, HyperConnections::post(probe, &streams, update, &post, comb)?)
             }
@@ -290,7 +290,8 @@ impl Op for Step {
 
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, n, hidden] = call.inputs.dims("streams")?;
-        // Multiply-adds for each element of the streams: its square, and its part in each product.
+        // Multiply-adds for each element of the streams: one for its square, and one for each matmul term that it is
+        // in.
         let products = 1 + match self {
             Self::Pre => (2 + n) * n + 1,
             Self::Post | Self::Head => n + 1,

@@ -20,12 +20,12 @@ pub(super) struct Scores;
 struct Keys {
     heads: usize,
     queries: usize,
-    /// What each sequence's last query sees.
+    /// How many keys each sequence's last query sees.
     lengths: Vec<usize>,
     /// Each earlier query sees this many keys fewer.
     step: f64,
     table: Table,
-    /// The queries' scales come apart from the weights.
+    /// Whether the queries' scales are a separate input, rather than folded into the weights.
     has_q_scales: bool,
     /// A factor common to all scores.
     scale: Option<f64>,
@@ -80,7 +80,7 @@ impl Shape for Keys {
     }
 }
 
-/// The keys of each sequence that any of its queries sees.
+/// For each sequence, the most keys that any of its queries sees.
 fn longest(call: &Call) -> Result<Vec<usize>> {
     let [_, queries] = call.inputs.dims("lengths")?;
     Ok(counts(call, "lengths")?.chunks(queries).map(|own| own.iter().copied().max().unwrap_or(0)).collect())
@@ -126,7 +126,7 @@ impl Op for Scores {
         let queries = at.size("queries");
         let shape = Keys {
             table,
-            // In a long prefill the queries' lengths still spread over the keys, and none is empty.
+            // In a long prefill, the step shrinks so that every query still sees at least one key.
             step: 1.0f64
                 .min((lengths.iter().filter(|&&length| length > 0).min()? - 1) as f64 / queries as f64),
             has_q_scales: at.has("q_scales"),
@@ -136,7 +136,7 @@ impl Op for Scores {
         Case::at(at, shape)
     }
 
-    /// Some queries, and some columns of the page table.
+    /// Keeps some queries, and some columns of the page table.
     fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
         let mut part = picker.independent_parts(call);
         let [batch, queries, heads, _] = part.inputs.dims("q")?;
@@ -154,7 +154,7 @@ impl Op for Scores {
         let edges = [
             ("ragged", Keys { step: 40.0, ..with_every_option(keys(64, 2, &[1, 0, 65, 150])) }),
             ("6-queries-21-heads", Keys { step: 23.0, ..with_every_option(keys(21, 6, &[100, 140])) }),
-            // Each warp and each stage of a ring takes several pages.
+            // Each warp and each pipeline stage processes several pages.
             ("long-43-heads", Keys { multiprocessors: 1, ..keys(43, 1, &[1300, 5, 0, 70]) }),
             ("short-before-long", Keys { multiprocessors: 1, ..keys(8, 2, &[5, 2100, 1]) }),
             ("5-queries", keys(64, 5, &[130])),

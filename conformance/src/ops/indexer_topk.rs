@@ -1,4 +1,4 @@
-//! `indexer/topk`: the best keys of each row of scores.
+//! `indexer/topk`: selects the top-k keys in each row of scores.
 
 use dsconform_judge::ObservedChoice;
 use dsconform_reference::blocks::indexer::Indexer;
@@ -20,7 +20,7 @@ enum Scores {
     Tied,
     /// Two thirds are `-∞`.
     Masked,
-    /// The first 16 of every 256 are far above the others, which misleads a sample.
+    /// The first 16 of every 256 are far above the others, which misleads a threshold estimated by sampling.
     Striped,
 }
 
@@ -29,7 +29,7 @@ struct Rows {
     lengths: Vec<usize>,
     top_k: usize,
     scores: Scores,
-    /// What lies past a row's length.
+    /// The value that fills a row past its length.
     beyond: f64,
 }
 
@@ -42,7 +42,7 @@ impl Shape for Rows {
         let rows = self.lengths.len();
         let width = self.lengths.iter().copied().max().unwrap_or(0);
         let step = call.dtype.float_format().map_or(0.0, |format| format.epsilon());
-        // Rows start on a 16-byte boundary, and a ragged width gets more than that needs.
+        // Rows start on a 16-byte boundary, and a ragged width gets extra padding.
         let row_gap = if width.is_multiple_of(8) { 0 } else { width.next_multiple_of(8) + 16 - width };
         call.draw("scores", call.dtype, &[rows, width], row_gap, |index, z| match self.scores {
             _ if index % width >= self.lengths[index / width] => self.beyond,
@@ -115,12 +115,12 @@ impl Op for TopK {
                     ..rows(&[901, 0, 102, 259, 516, 103, 104, 105], 101, Scores::LastBits)
                 },
             ),
-            // A row ends at each place of a vector, where a score of 0 would win.
+            // Rows end at each element of a vector load in turn. The scores are negative, so padding of 0 would win.
             ("every-tail", rows(&Vec::from_iter(40..56), 47, Scores::LastBits)),
             ("ties", rows(&[9000, 700], 1100, Scores::Tied)),
             ("masked", rows(&[2001, 500], 300, Scores::Masked)),
             ("top-1", rows(&[77, 1], 1, Scores::Spread)),
-            // More than a block's shared memory holds.
+            // The row is larger than a block's shared memory.
             ("long-striped", rows(&[70_003], 8192, Scores::Striped)),
         ];
         Case::table(self.name(), &DTYPES, &shapes)

@@ -1,6 +1,6 @@
 //! `layer/forward`: whole layers with published head widths, over a batch in prefill, a chunk and decode.
 //!
-//! No one kernel computes it: [`crate::assembly`] builds it from the others. Its outputs are a trace's stages.
+//! No single kernel computes it: [`crate::assembly`] builds it from the others. Its outputs are a trace's stages.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -89,8 +89,8 @@ impl Preset {
     }
 }
 
-/// Kernels take the matrices of feed-forward networks stacked by expert, with `w3` under `w1`. This is the stack that
-/// holds `name`, its expert, and its half.
+/// Kernels take MLP weights stacked by expert, with `w3` after `w1`. Returns the name of the stack that holds the
+/// weight `name`, the index of its expert, and which half of the rows it is.
 fn stacked_name(name: &str) -> Option<(String, usize, usize)> {
     let (block, leaf) = name.rsplit_once('.').filter(|(block, _)| has_part(block, "ffn"))?;
     let (leaf, half) = match leaf {
@@ -123,14 +123,14 @@ impl Shape for Preset {
         let tokens = CALLS.as_flattened().iter().sum();
         stage_outputs(call, &mut settings, tokens);
 
-        // What is quantised is a stage too, so that a code that rounds the other way blurs nothing after it.
+        // Quantised values are stages too, so that one rounded the other way does not affect the stages after it.
         for (index, layer) in settings.layers.iter_mut().enumerate() {
             let mut stage = |leaf: &str, shape: &[usize]| {
                 call.output(&format!("layers.{index}.{leaf}"), DType::F32, shape, 0)
             };
             let entries =
                 |ratio: usize| forward_calls().last().into_iter().flatten().map(|own| own.end / ratio).sum();
-            // A sequence without any key has no use for its queries.
+            // A sequence that has no keys yet does not use its queries.
             let asking = |ratio: usize| {
                 forward_calls().flatten().filter(|own| own.end >= ratio).map(|own| own.len()).sum()
             };
@@ -156,7 +156,7 @@ impl Shape for Preset {
     }
 }
 
-/// The call's weights, exactly. A quantised feed-forward matrix quantises its input.
+/// The call's weights in float64. A quantised MLP weight also quantises its input.
 struct StoredWeights {
     tensors: BTreeMap<String, Tensor>,
     activations: Option<Quantizer>,
@@ -194,7 +194,7 @@ impl Weights for StoredWeights {
     }
 }
 
-/// Each replica quantises its own noisy input, so its codes flip as often as a kernel's do.
+/// Each replica quantises its own noisy input, so its FP8 values round the other way as often as a kernel's do.
 struct QuantizingMatrix(Tensor, Option<Quantizer>);
 
 impl Linear for QuantizingMatrix {

@@ -1,4 +1,4 @@
-//! `mla/sparse` and `v4/attention`: attention over listed cache slots, with optional sinks.
+//! `mla/sparse` and `v4/attention`: sparse attention over lists of KV cache slots, with optional sinks.
 
 use dsconform_judge::Storage;
 use dsconform_kernels::cuda::Roof;
@@ -15,7 +15,7 @@ use super::prelude::*;
 use super::slot_lists::{Format, Holes, Listed, Lists};
 
 impl Listed {
-    /// For V4, up to `window` of each token's keys are in the window's cache.
+    /// A shape in which each token has `lengths` keys. For V4, up to `window` of them are in the sliding-window cache.
     fn lists(self, heads: usize, lengths: &[usize], window: usize, format: Format) -> Lists {
         let part = |part: &dyn Fn(usize) -> usize| lengths.iter().copied().map(part).collect();
         let caches = match self {
@@ -46,7 +46,7 @@ impl Listed {
         if self == Self::V4 { &all[..2] } else { all }
     }
 
-    /// Each token's keys in list order: an entry, or nothing where the list has -1 or has ended.
+    /// Gathers each token's KV entries in list order, with `None` where its list has -1 or has ended.
     fn gather(self, call: &Call) -> Result<Vec<Vec<Option<Vec<f64>>>>> {
         let mut keys = vec![Vec::new(); call.inputs.dims::<3>("q")?[0]];
         let scale = cache_scale(call)?;
@@ -114,14 +114,14 @@ impl Op for Listed {
                 ],
                 vec![
                     Axis::width("window_listed", 1, [&[21, 64], &[128]], 128),
-                    // At ratio 128 every entry of the longest context is listed.
+                    // At ratio 128 a token lists every compressed KV entry of the longest context.
                     Axis::width("compressed_listed", 1, [&[3, 0, 70], &[512, 1024]], 8192),
                 ],
                 vec![
                     Feature::one_of("cache", &["plain", "packed"]),
                     Feature::one_of("window_page_size", &["64", "16", "256"]),
                     Feature::one_of("compressed_page_size", &["2", "64"]),
-                    // No cache of V4 uses it, so it must be ignored.
+                    // No KV cache of V4 uses this scale, so a kernel must ignore it.
                     Feature::setting("k_scale", &["1.0", "0.75"]),
                 ],
                 &["v4-flash"],
@@ -181,7 +181,7 @@ impl Op for Listed {
             splits: at.size("splits"),
             ..self.lists(at.size("heads"), &[], 0, format)
         };
-        // Against a sink, an error that all logits share does not cancel. A large one would let any output pass.
+        // With a sink, an error common to all logits does not cancel, so a large offset would let any output pass.
         let is_blunt = shape.sinks && offset > if format == Format::Plain { 100.0 } else { 0.0 };
         (!is_blunt && (tokens > 1 || shape.holes != Holes::WholeRows)).then(|| Case::at(at, shape))?
     }
@@ -210,7 +210,7 @@ impl Op for Listed {
         for (&(name, format), heads) in self.formats().iter().flat_map(|format| [(format, 13), (format, 21)])
         {
             let lists = |lengths: &[usize]| self.lists(heads, lengths, 21, format);
-            // The lists end, and V4's first gives way to its second, all over a tile.
+            // Lists end at every position in a tile, and so does V4's switch from the window to the compressed entries.
             let mut uneven = Lists { multiprocessors: 3, sinks: false, ..lists(&lengths_in_every_run(32)) };
             if let [(_, window), (_, compressed)] = &mut uneven.caches[..] {
                 (*window, *compressed) =
@@ -242,7 +242,7 @@ impl Op for Listed {
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
-        // The heads, the window and the keys that are selected, where an entry has the published width.
+        // The head count, window and top-k of each layer whose KV entries have the published width.
         let sizes = match self {
             Self::Sparse => Vec::from_iter(model_parts::indexers(model).filter_map(
                 |(indexer, attention)| match attention {
@@ -308,7 +308,7 @@ impl Op for Listed {
         }))
     }
 
-    /// A code times a scale fits the activation type only if the scale is a power of two.
+    /// A dequantised value is exact in the activation type only if its scale is a power of two.
     fn precision(&self, call: &Call) -> Result<Precision> {
         let is_packed = call.inputs.get("cache").is_some_and(|cache| cache.dtype() == DType::U8);
         let mut precision = attention_precision(call)?;
@@ -323,7 +323,7 @@ impl Op for Listed {
         attention_evidence(call)
     }
 
-    /// Every list is taken to be full, and to share no entry with another.
+    /// Assumes that every list is full, and that no two lists share a KV entry.
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, heads, width] = call.inputs.dims("q")?;
         let first = self.prefixes()[0];

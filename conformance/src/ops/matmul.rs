@@ -1,4 +1,5 @@
-//! The matrix products: `moe/matmul` by expert, `fp8/matmul` with one FP8 weight, and `layer/linear` by head.
+//! The GEMMs: `moe/matmul` is grouped by expert, `fp8/matmul` has one FP8 weight, and `layer/linear` is batched by
+//! head.
 
 use std::ops::Range;
 
@@ -24,7 +25,7 @@ pub(super) enum Matmul {
 #[derive(Clone, Debug, Default)]
 struct Product {
     op: Matmul,
-    /// The rows of each group. Those of `layer/linear` are all equal.
+    /// M of each group. In `layer/linear` all groups have the same.
     rows: Vec<usize>,
     /// Rows after the last group's, which are not computed.
     spare_rows: usize,
@@ -34,13 +35,13 @@ struct Product {
     weights: Format,
     /// The limit of SwiGLU, if it is applied.
     swiglu: Option<f64>,
-    /// The deviation of the scales' binary logarithms.
+    /// The standard deviation of the scales' base-2 logarithms.
     spread: f64,
-    /// The float32 scales are powers of two, as ue8m0 has them.
+    /// Whether the float32 scales are powers of two, as in ue8m0.
     powers_of_two: bool,
-    /// Rows of `x` take turns above and below the range of fp16.
+    /// Whether the rows of `x` are alternately above and below the range of fp16.
     leaves_fp16: bool,
-    /// The output is float32 whatever the activations.
+    /// Whether the output is float32, whatever the activation type.
     wide: bool,
     row_gap: usize,
     multiprocessors: usize,
@@ -105,7 +106,7 @@ impl Matmul {
         }
     }
 
-    /// Shapes that reach every strip, stage and edge of a tile, with `format` applied.
+    /// Shapes that reach every warp strip, pipeline stage and edge of a tile, with `format` applied.
     fn ragged_experts(self, format: impl Fn(Product) -> Product) -> [(&'static str, Product); 9] {
         let many = Vec::from_iter((0..40).map(|expert| [0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 3][expert % 13]));
         let shapes = [
@@ -278,7 +279,7 @@ impl Op for Matmul {
             (shape.fp8_activations, shape.weights) = at.pick("operands", &operands);
         }
         shape.leaves_fp16 = at.text("values") == "outside-fp16";
-        // Two sets of scales that are far apart can take a product past the range of fp16.
+        // Two sets of widely spread scales can take the output past the range of fp16.
         let may_overflow = *self == Self::Grouped && at.text("scales") == "far-apart" && !shape.wide;
         let is_fp16 = at.text("dtype") == "fp16";
         if (shape.leaves_fp16 && (shape.fp8_activations || is_fp16)) || (may_overflow && is_fp16) {
@@ -310,7 +311,7 @@ impl Op for Matmul {
                     let shapes = shapes.map(|(label, shape)| (format!("{name}-{label}"), shape));
                     Case::table(self.name(), dtypes, &shapes)
                 };
-                // A kernel unrolls its stores for each type, so a full tile ends after each run of eight columns.
+                // A kernel unrolls its epilogue for each type, so these end a tile after each group of eight columns.
                 let widths = (1..=16)
                     .map(|runs| (format!("fp8-{}-columns", 8 * runs), self.product(&[250], 8 * runs, 16)));
                 let short_last_slab = Product { spread: 2.0, ..self.product(&[4, 13, 7], 72, 176) };
@@ -345,7 +346,7 @@ impl Op for Matmul {
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
-        // The depth decides the error, and further columns only repeat a tile.
+        // K decides the error, while a larger N only repeats a tile.
         let shapes = model_parts::experts(model).filter(|_| *self == Self::Grouped).flat_map(|experts| {
             let gate_up = self.product(&[3, 0, 18], experts.width.min(GROUP), model.hidden);
             [
@@ -417,7 +418,7 @@ impl Op for Matmul {
         }
     }
 
-    /// Every group is taken to have rows.
+    /// Assumes that every group has rows.
     fn work(&self, call: &Call) -> Result<Work> {
         let x = call.inputs.require("x")?;
         let w = call.inputs.require(self.weight_names()[0])?.shape();

@@ -1,4 +1,4 @@
-//! Weights in 16, 8 and 4 bits: drawing them into a call, and reading them back exactly.
+//! Draws 16-, 8- and 4-bit weights into a call, and dequantises them exactly.
 
 use anyhow::Result;
 use dsconform_reference::Tensor;
@@ -25,8 +25,8 @@ pub(super) enum Format {
 }
 
 impl Format {
-    /// Adds matrices `[..groups, rows, depth]` that keep the size of their inputs, and their scales if they have any.
-    /// `spread` is the deviation of the scales' binary logarithms.
+    /// Adds weights `[..groups, N, K]` whose outputs have the magnitude of their inputs, and their scales if they have
+    /// any. `spread` is the standard deviation of the scales' base-2 logarithms.
     pub fn draw(
         self,
         call: &mut CallBuilder,
@@ -57,7 +57,7 @@ impl Format {
     }
 }
 
-/// Matrix `group` of the input `name`, as `[rows, depth]`.
+/// Dequantises matrix `group` of the input `name` to `[N, K]`.
 pub(super) fn exact_matrix(call: &Call, [name, scales]: [&str; 2], group: usize) -> Result<Tensor> {
     let stored = call.inputs.require(name)?;
     let rows = stored.shape()[stored.shape().len() - 2];

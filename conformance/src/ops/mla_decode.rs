@@ -1,4 +1,4 @@
-//! `mla/decode`: absorbed attention over a paged latent cache.
+//! `mla/decode`: absorbed MLA over a paged KV cache.
 
 use std::collections::HashMap;
 
@@ -18,9 +18,9 @@ use super::paging::{self, SEGMENT, Sharing, Table};
 use super::prelude::*;
 use super::slices::take;
 
-/// What the keys of a segment hold in the channels that mark it. It fits in e4m3 under each of the cache's scales.
+/// The value in the channels that mark a key's segment. It fits in e4m3 under each of the cache's scales.
 const MARK: f64 = 12.0;
-/// Marks recur at this distance, which is the number of segments in the longest context.
+/// Marks repeat every so many channels, which is the number of segments in the longest context.
 const MARKED_SEGMENTS: usize = DENSE_CONTEXT / SEGMENT;
 
 pub(super) struct MlaDecode;
@@ -31,12 +31,12 @@ struct Decode {
     queries: usize,
     lengths: Vec<usize>,
     table: Table,
-    /// The widths of the latent and of a whole entry.
+    /// `kv_lora_rank`, and the width of a whole KV entry.
     widths: (usize, usize),
     softmax_scale: f64,
     page_size: usize,
     splits: usize,
-    /// The deviation of the scaled logits. At 1 a wrong scale shows; at 8 one key takes nearly all the weight.
+    /// The standard deviation of the scaled logits. At 1 a wrong scale shows; at 8 one key takes nearly all the weight.
     spread: f64,
     /// Added to every logit of even heads and taken from those of odd heads. Without a running maximum, ±100
     /// overflows or underflows.
@@ -44,16 +44,16 @@ struct Decode {
     /// The logits of eight rows rise by this much with each key, and those of the next eight fall. So some running
     /// maxima move in every tile, and others in none.
     trend: f64,
-    /// One channel in 61 of the cache is this many times as large, and as much smaller in the queries.
+    /// One channel in 61 is this many times larger in the KV cache, and as many times smaller in the queries.
     outliers: f64,
     /// The pages lie beyond 2^32 elements.
     far: bool,
-    /// The workspace holds finite leftovers.
+    /// Whether the workspace holds finite stale data.
     dirty: bool,
     /// The scale of an e4m3 cache.
     fp8: Option<f64>,
     multiprocessors: usize,
-    /// After each query; each output has twice that.
+    /// The padding after each query; each output has twice as much.
     row_gap: usize,
 }
 
@@ -84,8 +84,9 @@ impl Shape for Decode {
         // The one before it carries the trend: it grows with the key.
         let carries_trend = |index: usize| self.trend != 0.0 && index % entry == entry - 2;
         let size = |index: usize| if index % entry % 61 == 7 { self.outliers } else { 1.0 };
-        // One page of a long context weighs less than rounding does. So each segment marks channels of its own, and the
-        // first head weighs all keys alike: each of its channels then counts the keys of one segment.
+        // In a long context, dropping one page changes the output less than rounding does. So each segment marks its
+        // own channels, and the first head weighs all keys equally: each of its channels then counts one segment's
+        // keys.
         let is_long = self.table.sharing == Sharing::Repeats;
         let is_mark =
             |key: usize, channel: usize| channel < latent && channel % MARKED_SEGMENTS == key / SEGMENT;
@@ -128,11 +129,11 @@ impl Shape for Decode {
     }
 }
 
-/// The keys of one sequence. A slot that its pages name several times is one entry that counts as often.
+/// The keys of one sequence. A slot that its page table repeats is stored once, and weighted by its count.
 struct Sequence {
     /// `[slots, 576]`.
     entries: Exact,
-    /// `[queries, slots]`: the logarithm of how often each query sees each, which is `-∞` for never.
+    /// `[queries, slots]`: the logarithm of how often each query sees each slot, which is `-∞` for never.
     mask: Exact,
     length: usize,
 }
@@ -169,7 +170,7 @@ fn gather(call: &Call) -> Result<Vec<Sequence>> {
 }
 
 impl Sequence {
-    /// A kernel adds up every repeated key, so both of its sums have the rounding of `length` terms.
+    /// A kernel adds every repeat of a key, so both of its accumulators have the rounding error of `length` terms.
     fn with_every_term(
         &self,
         probe: &Probe,
@@ -305,7 +306,7 @@ impl Op for MlaDecode {
             ),
             ("fp8-70-rows", Decode { page_size: 16, splits: 3, row_gap: 8, ..fp8(35, 2, &[131]) }),
             ("fp8-44-rows-trending", Decode { trend: 0.1, multiprocessors: 1, ..fp8(11, 4, &[135, 0, 3]) }),
-            // One block takes them all, through every stage of its ring.
+            // One block processes all sequences, and so uses every pipeline stage.
             ("one-block", Decode { multiprocessors: 1, page_size: 32, ..decode(6, 3, &[260, 0, 129, 64]) }),
             (
                 "35-sequences",

@@ -1,4 +1,4 @@
-//! `mla/merge`: joins attention over parts of the keys, as a split decode or a chunked prefill does.
+//! `mla/merge`: merges attention outputs over parts of the keys, as split-KV decode and chunked prefill do.
 
 use std::borrow::Cow;
 
@@ -16,11 +16,11 @@ struct Parts {
     tokens: usize,
     heads: usize,
     width: usize,
-    /// The keys behind each part. Unequal counts give unequal log-sum-exps.
+    /// How many keys each part covers. Unequal counts give unequal log-sum-exps.
     keys: Cow<'static, [usize]>,
-    /// Every other token has no key in one part, each in the next.
+    /// Whether every other token has one part with no keys. That part changes from token to token.
     empty: bool,
-    /// Values that were padded to the width of the keys are sliced back to a view.
+    /// The padding after each row, as when values that were padded to the keys' width are sliced back to a view.
     row_gap: usize,
     /// Added to every log-sum-exp.
     offset: f64,
@@ -138,7 +138,7 @@ impl Op for Merge {
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
         let lse = exact_input(call, "part_lse")?;
         let stored = call.inputs.require("parts")?;
-        // What an empty part holds is never read.
+        // A kernel must ignore the output of an empty part.
         let mut parts = stored.to_f64();
         let logs = call.inputs.require("part_lse")?.to_f64();
         let rows = parts.chunks_mut(stored.row_len()).zip(logs);

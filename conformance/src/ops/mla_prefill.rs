@@ -1,4 +1,4 @@
-//! `mla/prefill`: attention over expanded keys and values, for sequences of any lengths.
+//! `mla/prefill`: variable-length attention over expanded keys and values.
 
 use std::ops::Range;
 
@@ -20,19 +20,19 @@ pub(super) struct Prefill;
 #[derive(Clone, Debug, Default)]
 struct Sequences {
     heads: usize,
-    /// Each one's queries and keys. The keys that it has more are a cached prefix.
+    /// Each sequence's query and key counts. The keys in excess of the queries are a cached prefix.
     lengths: Vec<(usize, usize)>,
     /// The widths of a key and of a value.
     widths: (usize, usize),
     softmax_scale: f64,
     causal: bool,
-    /// The deviation of the scaled logits.
+    /// The standard deviation of the scaled logits.
     spread: f64,
-    /// How far the logits of a row lie from 0.
+    /// The offset of a row's logits from 0.
     offset: f64,
     /// The logits of eight queries rise by this much with each key, and those of the next eight fall.
     trend: f64,
-    /// After each query; keys, values and outputs have two, three and four times that.
+    /// The padding after each query; keys, values and outputs have two, three and four times as much.
     row_gap: usize,
 }
 
@@ -55,7 +55,7 @@ impl Shape for Sequences {
         let (key_width, value_width) = self.widths;
         call.starts("q_starts", &queries);
         call.starts("k_starts", &keys);
-        // Three tokens after the last sequence's belong to nobody.
+        // `k` and `v` end with three tokens that belong to no sequence.
         let queries = queries.iter().sum::<usize>();
         let keys = keys.iter().sum::<usize>();
         let heads = self.heads;
@@ -120,7 +120,7 @@ impl Op for Prefill {
             strided("out", "queries heads value_width"),
             dense("lse", "queries heads"),
         ];
-        // `length` is the queries of the longest sequence, and `prefix` its cached keys.
+        // `length` is the query count of the longest sequence, and `prefix` is its count of cached keys.
         let axes = vec![
             Axis::count("length", &[5, 1, 33, 150], DENSE_CONTEXT),
             Axis::count("prefix", &[0, 70], DENSE_CONTEXT),
@@ -136,7 +136,7 @@ impl Op for Prefill {
         Domain {
             far: vec![
                 Far::rows(&["queries"], "length=5"),
-                // The first sequence takes the hollow keys, and has no queries.
+                // The prepended keys go to the first sequence, which has no queries.
                 Far { is_idle: true, ..Far::rows(&["keys"], "length=5,empty_sequences=yes") },
             ],
             independent: &["heads"],
@@ -166,7 +166,7 @@ impl Op for Prefill {
         Case::at(at, shape)
     }
 
-    /// Some of the queries, and for each the count of keys that it sees as the input `seen`.
+    /// Keeps some of the queries, and adds the input `seen` with the number of keys that each one sees.
     fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
         let picked = picker.indices(call, "queries");
         let queries = runs(call, "q_starts")?;
@@ -193,9 +193,9 @@ impl Op for Prefill {
         let shapes = [
             ("ragged", Sequences { row_gap: 8, ..sequences(3, &[(1, 1), (0, 5), (17, 17), (9, 70)]) }),
             ("two-blocks", sequences(1, &[(3, 3), (150, 150)])),
-            // Every stage of the ring is used twice.
+            // Every pipeline stage is used twice.
             ("cached-prefix", Sequences { trend: 0.05, spread: 0.5, ..sequences(1, &[(27, 530)]) }),
-            // A warp's first query sees all but the last key of a tile, or just all.
+            // A warp's first query sees all but the last key of a tile, or exactly all of them.
             (
                 "diagonal-at-tile-ends",
                 Sequences { spread: 0.01, ..sequences(1, &[(18, 144), (17, 144), (2, 129)]) },

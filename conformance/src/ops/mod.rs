@@ -1,7 +1,7 @@
 //! The operations that kernels compute. `docs/ops.md` has their contracts.
 //!
-//! One module states an operation's domain, its chosen cases, its reference call and its work. The same module drives checks,
-//! property tests and benchmarks, so a new kernel needs no new test code.
+//! One module states an operation's domain, fixed cases, reference and work. It drives checks, property tests and
+//! benchmarks, so a new kernel needs no new test code.
 
 mod add_norm;
 mod attention;

@@ -10,10 +10,10 @@ use dsconform_tensor::{Call, DType, Tensor};
 
 use super::builder::CallBuilder;
 
-/// Starts the names of the inputs that are weights.
+/// The prefix of the names of the inputs that are weights.
 pub(crate) const WEIGHT_PREFIX: &str = "weights.";
 
-/// Every weight of the model: in `dtype`, unless published checkpoints keep it in another.
+/// Draws every weight of the model in `dtype`, unless published checkpoints store it in another type.
 pub(super) fn seeded_weights(
     call: &mut CallBuilder,
     settings: &ModelSettings,
@@ -37,7 +37,7 @@ pub(super) fn seeded_weights(
 pub(super) fn stage_outputs(call: &mut CallBuilder, settings: &mut ModelSettings, tokens: usize) {
     let ids = Vec::from_iter((0..tokens).map(|_| call.random.below(settings.vocabulary) as i64));
     call.integers("input_ids", DType::I64, &[tokens], &ids);
-    // Stages are in the true scale, which a scaled stream's own type cannot hold.
+    // Stages are recorded in the true scale, which can overflow the type of a scaled residual stream.
     let dtype = if settings.overflow_scaling == OverflowScaling::NONE { call.dtype } else { DType::F32 };
     let hidden = settings.hidden;
     let streams = settings.hyper_connections.as_ref().map(|hyper| hyper.streams);

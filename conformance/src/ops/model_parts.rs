@@ -6,7 +6,7 @@ use dsconform_reference::blocks::mla::{LatentAttention, Sparsity};
 use dsconform_reference::blocks::moe::Experts;
 use dsconform_reference::{Attention, FeedForward, LayerSettings, ModelSettings};
 
-/// A node's GPUs, over which attention is usually split.
+/// The usual tensor-parallel size: the GPUs of one node.
 const RANKS: usize = 8;
 
 fn layers(model: &ModelSettings) -> impl Iterator<Item = &LayerSettings> {
@@ -27,7 +27,7 @@ pub(super) fn compressed_attention(model: &ModelSettings) -> impl Iterator<Item 
     })
 }
 
-/// Each with the attention that it serves.
+/// Lists each indexer with the attention block that it selects keys for.
 pub(super) fn indexers(model: &ModelSettings) -> impl Iterator<Item = (&Indexer, &Attention)> {
     layers(model).filter_map(|layer| match &layer.attention {
         Attention::Latent(LatentAttention { sparsity: Sparsity::Indexed(indexer), .. })
@@ -45,7 +45,7 @@ pub(super) fn experts(model: &ModelSettings) -> impl Iterator<Item = &Experts> {
     })
 }
 
-/// One rank's share of `heads`, or all if they do not divide.
+/// One rank's share of `heads`, or all of them if the ranks cannot split them evenly.
 pub(super) fn rank_heads(heads: usize) -> usize {
     if heads.is_multiple_of(RANKS) { heads / RANKS } else { heads }
 }

@@ -7,14 +7,14 @@ use super::prelude::*;
 
 pub(super) struct Combine;
 
-/// Which choices are another rank's. Their weights, and the rows that nobody takes, hold NaN.
+/// Which of the tokens' experts are on another rank. Their weights, and the rows that no token reads, hold NaN.
 #[derive(Clone, Copy, Debug)]
 enum Elsewhere {
     Nothing,
     EveryThird,
-    /// All but each token's last.
+    /// All but each token's last expert.
     Leading,
-    /// All those of every other token.
+    /// All experts of every other token.
     WholeTokens,
 }
 
@@ -26,7 +26,7 @@ struct Rows {
     /// The factor of the shared experts' output, if there is one.
     shared: Option<f64>,
     elsewhere: Elsewhere,
-    /// The choices share this many rows at most.
+    /// The permutation indices point to at most this many distinct rows.
     distinct_rows: usize,
 }
 
@@ -166,7 +166,7 @@ impl Op for Combine {
             if let Some(shared) = &shared {
                 // The scale is a float32 constant too.
                 let shared = probe.value("scaled_shared", (shared * scale)?)?;
-                // A sum that starts from the shared term rounds it at each step.
+                // An accumulator that starts from the shared experts' output rounds it again at each step.
                 let shared = probe.visit("shared", Origin::Product(top_k), shared)?;
                 out = probe.add("sum", &out, &shared)?;
             }

@@ -1,4 +1,4 @@
-//! `moe/dispatch`: sorting the tokens' rows by expert.
+//! `moe/dispatch`: permutes the tokens' rows so that they are sorted by expert.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use dsconform_tensor::Tensor;
 
 use super::prelude::*;
 
-/// Each input of rows, and its sorted copy.
+/// The name of each input that is permuted, and of its permuted copy.
 const COPIES: [(&str, &str); 2] = [("x", "out"), ("x_scales", "out_scales")];
 
 pub(super) struct Dispatch;
@@ -17,15 +17,15 @@ struct Choices {
     tokens: usize,
     hidden: usize,
     top_k: usize,
-    /// In the whole model.
+    /// The number of experts in the whole model.
     experts: usize,
-    /// Those of this rank.
+    /// The experts on this rank.
     own: Range<usize>,
-    /// The rows are e4m3 codes, with a scale for each 128.
+    /// Whether the rows are e4m3, with a scale for each 128 channels.
     fp8: bool,
     /// The tokens whose ids are -1.
     padding: Padding,
-    /// Every token chooses the same experts.
+    /// Whether every token selects the same experts.
     are_alike: bool,
     row_gap: usize,
 }
@@ -70,7 +70,7 @@ impl Shape for Choices {
     }
 }
 
-/// For each choice, the expert of this rank that it names, if any.
+/// For each element of `ids`, the local index of its expert, if that is on this rank.
 fn own_experts(call: &Call) -> Result<Vec<Option<usize>>> {
     let first = call.settings.count("first_expert").unwrap_or(0);
     let [ends] = call.outputs.dims("offsets")?;
@@ -78,7 +78,7 @@ fn own_experts(call: &Call) -> Result<Vec<Option<usize>>> {
     Ok(call.inputs.require("ids")?.to_i64().into_iter().map(own).collect())
 }
 
-/// The choices that get a place.
+/// The elements of `ids` whose expert is on this rank, and which therefore get a row of the output.
 fn placed(call: &Call) -> Result<Vec<usize>> {
     Ok(own_experts(call)?.iter().enumerate().filter_map(|(choice, expert)| expert.map(|_| choice)).collect())
 }
@@ -111,7 +111,7 @@ impl Op for Dispatch {
             Padding::FEATURE,
         ];
         Domain {
-            // The hollow tokens choose expert 0, which puts the others' rows at the end.
+            // The prepended tokens select expert 0, which puts the real tokens' rows at the end.
             far: vec![Far::rows(&["tokens", "choices"], "tokens=3,rank=only")],
             independent: &["hidden"],
             rounded: &[],
@@ -123,7 +123,7 @@ impl Op for Dispatch {
     fn case_at(&self, at: &Point) -> Option<Case> {
         let own = at.size("experts");
         let top_k = at.size("top_k");
-        // An idle rank's experts lie past those that are chosen.
+        // No token selects an idle rank's experts.
         let (ranks, first) = at.pick("rank", &[(1, 0), (2, 0), (3, own), (1, own)]);
         let shape = Choices {
             tokens: at.size("tokens"),
@@ -196,8 +196,8 @@ impl Op for Dispatch {
         }))
     }
 
-    /// An expert's rows may come in any order, so all is read back through `places`. `expert_at_place` counts experts
-    /// from 1; it is 0 for a choice without a place, and NaN for a place that is taken twice or is nobody's.
+    /// An expert's rows may come in any order, so they are read back through the permutation indices. `expert_at_place`
+    /// counts experts from 1; it is 0 for an index of -1, and NaN for one that is repeated or in no expert's range.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let offsets = call.outputs.require("offsets")?.to_i64();
         let places = call.outputs.require("places")?;

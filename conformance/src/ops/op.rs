@@ -22,15 +22,16 @@ pub trait Op: Sync {
     /// Its tensors, and the sizes and features that serving reaches. `check` generates cases from it.
     fn domain(&self) -> Domain;
 
-    /// The case at a point of the domain, unless its values make no valid call together.
+    /// The case at a point of the domain, unless its values do not make a valid call.
     fn case_at(&self, _point: &Point) -> Option<Case> {
         None
     }
 
-    /// The cases that need insight, such as near-ties and peaked logits, and those that reach each path of our kernels.
+    /// The fixed cases: inputs that expose bugs, such as near-ties, and shapes that reach each path of the built-in
+    /// kernels.
     fn cases(&self) -> Vec<Case>;
 
-    /// The cases for a user's `model`: its sizes and settings, with the inputs that expose most.
+    /// The cases for a user's `model`: its sizes and settings, with the inputs that expose the most bugs.
     fn model_cases(&self, _model: &ModelSettings) -> Vec<Case> {
         Vec::new()
     }
@@ -55,7 +56,7 @@ pub trait Op: Sync {
         self.workloads().gpu_benchmarks
     }
 
-    /// A call of its own that is a small part of `call`, outputs included.
+    /// A smaller, self-contained call made of some rows of `call`, outputs included.
     fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
         Ok(picker.independent_parts(call))
     }
@@ -65,7 +66,7 @@ pub trait Op: Sync {
         self.workloads().profiles
     }
 
-    /// The reference for the inputs of `call`, with its settings as `fault` leaves them.
+    /// The reference computation for the inputs of `call`, after `fault` has edited its settings.
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>>;
 
     /// Where the contract lets a kernel round. By default, the domain's first tensor has the activation type.
@@ -89,13 +90,13 @@ pub trait Op: Sync {
         all_rows(call, output)
     }
 
-    /// The least work of `call`.
+    /// The minimum FLOPs and bytes of `call`.
     fn work(&self, _call: &Call) -> Result<Work> {
         anyhow::bail!("{} is not timed", self.name())
     }
 }
 
-/// The work of a call that touches each of its tensors once, and `extra_bytes` in those that it touches in part.
+/// The work of a call that touches each tensor once, except the `partial` ones, of which it touches `extra_bytes`.
 pub(super) fn streaming_work(
     call: &Call,
     partial: &[&str],
@@ -115,7 +116,8 @@ pub(super) fn written_bytes(op: &dyn Op, call: &Call, output: &str) -> Result<us
     Ok(elements * call.outputs.require(output)?.dtype().size())
 }
 
-/// How products of FP8 operands may be summed. Only a kernel that declares it gets the coarse FP8 tensor cores.
+/// The accumulator of an FP8 GEMM. A kernel gets the budget of the less precise FP8 tensor cores only if it declares
+/// it.
 pub(super) fn fp8_accumulator(call: &Call) -> Accumulator {
     if call.settings.flag("fp8_sums").unwrap_or(false) {
         Accumulator::Fp8TensorCore

@@ -1,4 +1,4 @@
-//! Page tables, and the batches of sequences that they describe.
+//! Page tables (block tables), and the batches of sequences that they describe.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -18,9 +18,9 @@ pub(super) const FEATURES: [Feature; 4] = [
 
 /// Pages are repeated in a batch with more keys than this.
 const MOST_DISTINCT_KEYS: usize = 2048;
-/// Where pages are repeated, each run of this many keys has pages of its own.
+/// When pages are repeated, each segment of this many keys has its own pages.
 pub(super) const SEGMENT: usize = 512;
-/// The keys that the pages of one segment are drawn from.
+/// How many distinct keys the pages of one segment hold.
 const KEYS_PER_SEGMENT: usize = 64;
 /// Where pages are repeated, sequences this many apart may end in the same page.
 const DISTINCT_SEQUENCES: usize = 5;
@@ -29,13 +29,13 @@ const DISTINCT_SEQUENCES: usize = 5;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Sharing {
     None,
-    /// All sequences have the same full pages, as after a common prompt.
+    /// All sequences share their full pages, as with prefix caching.
     Prefix,
     /// Each [`SEGMENT`] repeats a few pages, so that a long context is cheap to draw and to compute exactly.
     Repeats,
 }
 
-/// What a page table is like, whatever the lengths.
+/// The properties of a page table that do not depend on the sequence lengths.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Table {
     pub sharing: Sharing,
@@ -49,7 +49,7 @@ impl Default for Table {
     }
 }
 
-/// The lengths of the batch at `point`: the last is the longest, and none but an empty one is below `least`.
+/// The sequence lengths at `point`. The last is the longest, and each is either 0 or at least `least`.
 pub(super) fn lengths_at(point: &Point, least: usize) -> Option<(Vec<usize>, Table)> {
     let batch = point.size("batch");
     let longest = point.size("length");
@@ -71,8 +71,8 @@ pub(super) fn lengths_at(point: &Point, least: usize) -> Option<(Vec<usize>, Tab
 }
 
 impl CallBuilder {
-    /// Adds a `page_table` for sequences of these `lengths`. Pages are scattered, and two belong to nobody.
-    /// Gives the keys that each page holds; for a repeated page, those of its first use.
+    /// Adds a `page_table` for sequences of these `lengths`. Its pages are shuffled, and two belong to no sequence.
+    /// Returns the key positions that each page holds; for a repeated page, those of its first use.
     pub(super) fn page_table(
         &mut self,
         lengths: &[usize],

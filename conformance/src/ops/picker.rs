@@ -10,14 +10,14 @@ use dsconform_tensor::{Call, Generator, Tensor};
 use super::slices::{extent, row_values, take_along, tensor_named};
 use crate::domain::Domain;
 
-/// However wide they are: the first, the last two, and two from between.
+/// At least this many rows are picked, however wide they are: the first, the last two, and two in between.
 const LEAST_ROWS: usize = 5;
-/// The reference spends as long on this many operations of a product as on one element, which it perturbs.
+/// This many GEMM FLOPs take the reference as long as adding noise to one element.
 const FLOPS_PER_ELEMENT: u64 = 100;
 /// Of the rows that look unwritten, this many are taken from each end.
 const SUSPECTS: usize = 2;
 
-/// Picks the same rows from a call and from what a kernel made of it.
+/// Picks the same rows from a call before and after a kernel has run it.
 pub struct Picker<'a> {
     pub(crate) domain: Domain,
     pub(crate) finished: &'a Call,
@@ -33,7 +33,7 @@ pub struct Picker<'a> {
 }
 
 impl Picker<'_> {
-    /// The indices of `dimension` at which an output holds NaN, or the -1 that an integer starts as.
+    /// The indices of `dimension` at which an output looks unwritten: NaN for a float, or -1 for an integer.
     fn suspects(&self, dimension: &str) -> BTreeSet<usize> {
         let of_output = |(name, axis): (&str, usize)| {
             let output: &Tensor = self.finished.outputs.get(name)?;
@@ -55,8 +55,8 @@ impl Picker<'_> {
         self.domain.along(dimension).into_iter().filter_map(of_output).flatten().collect()
     }
 
-    /// Some of `0..extent`, in order, if each costs `elements`: the ends, those around the powers of two, and others at
-    /// random. `suspects` are always among them.
+    /// Picks sorted indices below `extent`, if each costs `elements`: both ends, those around the powers of two, and
+    /// others at random. `suspects` are always included.
     pub(crate) fn among(&self, extent: usize, elements: usize, suspects: BTreeSet<usize>) -> Vec<usize> {
         let count = (self.elements / elements.max(1)).max(LEAST_ROWS);
         if count >= extent {
@@ -96,7 +96,7 @@ impl Picker<'_> {
         take_along(call, &self.domain.along(dimension), indices)
     }
 
-    /// Makes the element of a `breach` in `excerpt` count in the whole call, or else says that it does not.
+    /// Translates a violation's index in `excerpt` to the whole call. If it cannot, it says so in the stage's name.
     pub(crate) fn locate(&self, excerpt: &Call, breach: &mut Breach) {
         let taken = self.taken.borrow();
         let shape = excerpt.outputs.get(&breach.stage).map(Tensor::shape);

@@ -7,7 +7,7 @@ use dsconform_tensor::Call;
 
 use dsconform_judge::Observation;
 
-/// The page that the cache tensor of `call` starts with.
+/// The number of the first page that the KV cache tensor of `call` holds.
 pub(crate) fn first_page(call: &Call) -> usize {
     call.settings.count("first_page").unwrap_or(0)
 }
@@ -27,12 +27,12 @@ pub(super) fn counts(call: &Call, name: &str) -> anyhow::Result<Vec<usize>> {
     Ok(call.inputs.require(name)?.to_i64().into_iter().map(|count| count as usize).collect())
 }
 
-/// The runs of rows whose starts the input `name` of `call` holds.
+/// The ranges of rows whose prefix sums the input `name` of `call` holds.
 pub(super) fn runs(call: &Call, name: &str) -> anyhow::Result<Vec<Range<usize>>> {
     Ok(counts(call, name)?.windows(2).map(|ends| ends[0]..ends[1]).collect())
 }
 
-/// The tokens of `call` that have a slot, each with its place among the slots that the cache tensor holds.
+/// Lists the tokens that have a slot, each with that slot's index within the KV cache tensor.
 pub(super) fn held_slots(call: &Call, page_size: usize) -> anyhow::Result<Vec<(usize, usize)>> {
     let slots = call.inputs.require("slots")?.to_i64().into_iter().enumerate();
     let place = |slot| usize::try_from(slot).ok()?.checked_sub(first_page(call) * page_size);

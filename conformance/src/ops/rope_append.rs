@@ -1,4 +1,4 @@
-//! `rope/append`: rotation, the latent's norm and the cache write, fused.
+//! `rope/append`: RoPE, the latent's RMSNorm and the KV cache write, fused.
 
 use std::ops::Range;
 
@@ -19,15 +19,15 @@ pub(super) struct RopeAppend;
 struct Append {
     tokens: usize,
     heads: usize,
-    /// The widths of the latent and of the rotated key.
+    /// `kv_lora_rank` and `qk_rope_head_dim`.
     widths: (usize, usize),
     epsilon: f64,
     layout: Layout,
     theta: f64,
     yarn: Yarn,
-    /// Positions are spread evenly in magnitude up to this, since the budget for an angle grows with it.
+    /// Positions are spread logarithmically up to this, since the budget for an angle grows with the position.
     last_position: usize,
-    /// The size of the latent. At 1e-3, epsilon matters.
+    /// The magnitude of the latent. At 1e-3, epsilon matters.
     magnitude: f64,
     page_size: usize,
     /// The tokens whose slot is -1.
@@ -36,7 +36,7 @@ struct Append {
     extreme_rows: bool,
     /// The slots lie beyond 2^32 elements.
     far: bool,
-    /// After each query head; `kv` has twice that, and `q_out` three times.
+    /// The padding after each query head; `kv` has twice as much, and `q_out` three times.
     row_gap: usize,
 }
 
@@ -80,7 +80,7 @@ impl Shape for Append {
         let positions = Vec::from_iter((0..tokens).map(position));
         call.integers("positions", DType::I64, &[tokens], &positions);
         call.draw("q", dtype, &[tokens, self.heads, rotary], self.row_gap, |_, z| z);
-        // The key is far larger than the latent, so a norm that takes it in goes wrong.
+        // The RoPE key is far larger than the latent, so a norm that wrongly includes it fails.
         call.draw("kv", dtype, &[tokens, latent + rotary], 2 * self.row_gap, |index, z| {
             z * match (index / (latent + rotary), index % (latent + rotary)) {
                 (_, channel) if channel >= latent => 3.0,
@@ -99,7 +99,7 @@ impl Shape for Append {
     }
 }
 
-/// The tokens that write an entry, and their rows of the cache tensor.
+/// The tokens that write a KV entry, and their rows of the cache tensor.
 fn writes(call: &Call) -> Result<Vec<(usize, usize)>> {
     held_slots(call, call.outputs.dims::<3>("cache")?[1])
 }
@@ -233,7 +233,7 @@ impl Op for RopeAppend {
         }))
     }
 
-    /// The two parts of an entry have very different budgets, so they are stages of their own, `[write, channel]`.
+    /// The latent and the RoPE key have very different budgets, so each is a stage of shape `[writes, channels]`.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let cache = call.outputs.require("cache")?;
         let writes = writes(call)?;

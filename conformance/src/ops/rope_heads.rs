@@ -1,4 +1,4 @@
-//! `rope/heads`: a norm of each head, and the rotation of a part of it, as V4's attention and the indexers need.
+//! `rope/heads`: normalises each head and applies RoPE to part of it, as V4's attention and the indexers need.
 
 use std::collections::BTreeMap;
 
@@ -18,12 +18,12 @@ struct Heads {
     weighted: bool,
     rotated: &'static str,
     layout: Layout,
-    /// In place of V4's rotation and epsilon.
+    /// A model's RoPE settings and epsilon, in place of V4's.
     model: Option<(Rotary, f64)>,
     inverse: bool,
-    /// That of the first token. Later ones are spread below it.
+    /// The position of the first token. The other tokens' positions are spread below it.
     last_position: Option<usize>,
-    /// At 1e-3, epsilon matters.
+    /// The magnitude of the inputs. At 1e-3, epsilon matters.
     magnitude: f64,
     row_gap: usize,
 }
@@ -129,7 +129,7 @@ impl Op for RopeHeads {
             ("v3.2-indexer-queries", Heads { shape: [3, 11, 128], norm: "none", ..indexer.clone() }),
             ("v3.2-indexer-keys", Heads { norm: "layer", ..indexer.clone() }),
         ];
-        // The head ends after each vector in turn.
+        // These heads end after each vector load in turn.
         let widths = [64, 192, 256, 320, 384, 448, 512].map(|width| {
             let norm = if width < 512 && width % 128 == 0 { "rms" } else { "layer" };
             (

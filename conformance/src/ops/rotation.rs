@@ -1,4 +1,4 @@
-//! The rotary settings of a call, which every operation that rotates has.
+//! The RoPE settings of a call, which all operations that apply RoPE share.
 
 use anyhow::Result;
 use dsconform_reference::blocks::rope::{Layout, Rotary, Yarn};
@@ -20,7 +20,7 @@ pub(super) const V3_YARN: Yarn = Yarn {
     scales_softmax: true,
 };
 
-/// The rotary settings, each with a published value first.
+/// The RoPE settings as features, each with a published value first.
 pub(super) const FEATURES: [Feature; 8] = [
     Feature::setting("layout", &["interleaved", "half_split"]),
     Feature::setting("theta", &["10000.0", "160000.0"]),
@@ -42,7 +42,7 @@ pub(super) fn last_position_at(point: &Point) -> Option<usize> {
     Some(point.size("context") - 1).filter(|&last| last <= reach)
 }
 
-/// The rotation that the settings of `call` describe.
+/// Reads the RoPE settings of `call`.
 pub(crate) fn rotary(call: &Call) -> Result<Rotary> {
     let settings = &call.settings;
     let yarn = Yarn {
@@ -58,13 +58,13 @@ pub(crate) fn rotary(call: &Call) -> Result<Rotary> {
     Ok(Rotary { width, theta: settings.number("theta")?, layout: variant(call, "layout")?, yarn: Some(yarn) })
 }
 
-/// The last of YaRN's context, which is where a table of angles ends. Without YaRN it is the last that float32 holds.
+/// The last position of YaRN's context, where a cos/sin table ends. Without YaRN, the last that float32 holds exactly.
 pub(super) fn last_position(factor: f64, original_length: usize) -> usize {
     let length = if factor > 1.0 { (factor * original_length as f64) as usize } else { usize::MAX };
     length.clamp(2, 1 << 24) - 1
 }
 
-/// The `mscale` that gives the amplitude of `yarn`, which may state that in its place.
+/// The `mscale` that gives the amplitude of `yarn`, since a config may state the amplitude instead.
 fn mscale(yarn: &Yarn) -> f64 {
     match yarn.amplitude {
         None => yarn.mscale,
@@ -87,7 +87,7 @@ pub(crate) fn set_rotary(call: &mut Call, rotary: &Rotary) {
     settings.set("mscale_all_dim", of_yarn(|yarn| yarn.mscale_all_dim));
 }
 
-/// The rotation of V4's compressed layers, with an amplitude that they lack.
+/// The RoPE settings of V4's compressed layers, but with an amplitude other than 1, so that it is tested.
 pub(super) fn v4_rotary(layout: Layout) -> Rotary {
     let yarn =
         Yarn { factor: 16.0, original_length: 65_536, mscale_all_dim: 0.5, scales_softmax: false, ..V3_YARN };

@@ -19,24 +19,24 @@ struct Routing {
     top_k: usize,
     scoring: &'static str,
     method: &'static str,
-    /// How many there are, and how many are kept.
+    /// The number of groups, and how many of them are kept.
     groups: (usize, usize),
     normalize: bool,
     scale: f64,
-    /// Mean and deviation.
+    /// The logits' mean and standard deviation.
     logits: (f64, f64),
-    /// Mean and deviation.
+    /// The correction bias's mean and standard deviation.
     bias: Option<(f64, f64)>,
     /// Logits are whole numbers, so many scores are equal.
     tied: bool,
     /// Added to the logits of every third token. NaN makes them padding.
     third_rows: f64,
     row_gap: usize,
-    /// The rows of a table that names each token's experts.
+    /// For hash routing, the rows of the table that lists each token's experts.
     vocabulary: Option<usize>,
 }
 
-/// Of a small table.
+/// The vocabulary of a small hash-routing table.
 const VOCABULARY: usize = 50;
 
 const V3: Routing = Routing {
@@ -188,7 +188,7 @@ impl Op for TopK {
         };
         let size = experts / groups;
         let is_valid = experts == groups * size && size >= 2 && kept <= groups && top_k <= kept * size;
-        // Only V4 has hashed layers, and they rank nothing.
+        // Only V4 has hash-routed layers, and they use neither groups nor a bias.
         let is_served = match at.has("hashed") {
             true => at.text("scoring") == "sqrtsoftplus" && shape.bias.is_none() && groups == 1,
             false => at.size("vocabulary") == VOCABULARY,
@@ -201,7 +201,7 @@ impl Op for TopK {
         let exposing = [
             // Rejected groups that rank as 0, or as the least positive float, win here.
             ("negative-bias", Routing { bias: Some((-1.5, 0.05)), ..V3 }),
-            // Rounding the bias to 16 bits changes half the choices here.
+            // Rounding the bias to 16 bits changes half of the selections here.
             ("offset-bias", Routing { bias: Some((7.0, 0.05)), ..V3 }),
             // The biases take 8 values in bfloat16, and the scores are as close together.
             ("narrow-bias", Routing { logits: (0.0, 0.1), bias: Some((6.94, 0.04)), ..V3 }),
@@ -243,11 +243,11 @@ impl Op for TopK {
             ("strided-20-experts", Routing { experts: 20, groups: (4, 2), top_k: 3, row_gap: 8, ..V3 }),
             ("top-1", Routing { top_k: 1, tokens: 1, ..V2_LITE }),
         ];
-        // The last expert falls in each run of 32 in turn, and then in some of the wider kernel's.
+        // The last expert falls in each group of 32 in turn, and then in some groups of the wider kernel.
         let counts = Vec::from_iter((0..12).chain([12, 21, 29]).flat_map(|run| {
             let experts = 32 * run + 5 + run;
             let sized = |base| Routing { experts, tokens: 5, top_k: 32.min(experts - 1), ..base };
-            // Whatever stands in for the experts past the end must lose to these.
+            // Whatever value a kernel pads the experts with must rank below these negative ones.
             let negative = [
                 ("softmax", sized(Routing { logits: (-200.0, 2.0), ..V2_LITE })),
                 ("biased", sized(Routing { bias: Some((-3.0, 0.1)), ..[KIMI_K2, V4][run % 2].clone() })),
@@ -307,7 +307,7 @@ impl Op for TopK {
         let experts = all.dim(1)?;
         let rows = all.to_vec2::<f64>()?;
         let logits = matrix(tokens.len(), experts, |token, expert| rows[tokens[token]][expert])?;
-        // Padding may take any distinct experts, as if all were tied.
+        // A padding token may select any distinct experts, as if all were tied.
         let tied = matrix(padding.len(), experts, |_, _| 0.0)?;
         let bias = optional_input(call, "bias")?;
         let listed = listed_experts(call, &tokens)?;

@@ -1,4 +1,4 @@
-//! Cutting calls apart and putting their outputs together again.
+//! Slices calls apart, and puts their outputs together again.
 
 use std::ops::Range;
 
@@ -44,7 +44,7 @@ pub(crate) fn extent(domain: &Domain, call: &Call, dimension: &str) -> usize {
     tensors.find_map(|(name, axis)| tensor_named(call, name)?.shape().get(axis).copied()).unwrap_or(0)
 }
 
-/// The call of the parts at `indices` of one dimension, which these tensors have as these axes.
+/// Keeps only `indices` of one dimension of `call`. `axis` lists the tensors that have it, and as which axis.
 pub(crate) fn take_along(call: &Call, axis: &[(&str, usize)], indices: &[usize]) -> Call {
     let mut part = call.clone();
     for &(name, axis) in axis {
@@ -55,7 +55,7 @@ pub(crate) fn take_along(call: &Call, axis: &[(&str, usize)], indices: &[usize])
     part
 }
 
-/// The inverse of [`slice`].
+/// Writes `part` into `tensor` at `index` along `axis`.
 pub(crate) fn place(tensor: &mut Tensor, axis: usize, index: usize, part: &Tensor) {
     let mut bytes = tensor.to_bytes();
     runs(tensor, axis, index).flatten().zip(part.to_bytes()).for_each(|(at, byte)| bytes[at] = byte);

@@ -1,4 +1,4 @@
-//! Draws the calls of `mla/sparse` and `v4/attention`: caches, and lists of their slots.
+//! Draws the calls of `mla/sparse` and `v4/attention`: KV caches, and lists of their slots.
 
 use dsconform_tensor::{DType, Fp8Cache, Tensor};
 
@@ -45,16 +45,16 @@ pub(super) enum Holes {
     None,
     /// One index in five.
     Scattered,
-    /// The first three quarters, as a window that is not yet full has them.
+    /// The first three quarters, as in a sliding window that is not yet full.
     Leading,
     /// All but the first and the last three.
     WholeTiles,
-    /// All of every other token's.
+    /// The whole list of every other token.
     WholeRows,
 }
 
 impl Holes {
-    /// `later_tokens` follow this list's token.
+    /// Whether index `key` is -1, in the list of a token that `later_tokens` tokens follow.
     fn cover(self, key: usize, length: usize, later_tokens: usize) -> bool {
         match self {
             Self::None => false,
@@ -70,22 +70,22 @@ impl Holes {
 pub(super) struct Lists {
     pub op: Listed,
     pub heads: usize,
-    /// For each cache, its page size and how many of each token's indices count.
+    /// For each KV cache, its page size and each token's number of valid indices.
     pub caches: Vec<(usize, Vec<usize>)>,
     pub format: Format,
     /// `k_scale` and `v_scale`. Checkpoints leave both at 1, or carry them for a cache that is not quantised.
     pub scales: (f64, f64),
     pub sinks: bool,
     pub holes: Holes,
-    /// Without lengths, the lists end in -1.
+    /// Whether the call has `lengths`. Without them, the lists are padded with -1.
     pub has_lengths: bool,
     /// The slots lie beyond 2^32 elements.
     pub far: bool,
-    /// After each query; each output has twice that. With a gap, the workspace is dirty too.
+    /// The padding after each query; each output has twice as much. With padding, the workspace is dirty too.
     pub row_gap: usize,
-    /// The deviation of the scaled logits.
+    /// The standard deviation of the scaled logits.
     pub spread: f64,
-    /// How far the logits of a row lie from 0.
+    /// The offset of a row's logits from 0.
     pub offset: f64,
     pub softmax_scale: f64,
     pub splits: usize,
@@ -113,7 +113,7 @@ impl Lists {
         let width = self.op.width();
         let listed = lengths.iter().copied().max().unwrap_or(0).max(1);
         let pages = (2 * listed).div_ceil(page_size) + 1;
-        // With lengths, the first slot is never written and fills the rest of a list. Without, it is a key like any other.
+        // With lengths, the first slot holds NaN and pads the lists. Without them, it is an ordinary key.
         let first = (first_page * page_size) as i64;
         let mut indices = Vec::new();
         let filler = if self.has_lengths { first } else { -1 };

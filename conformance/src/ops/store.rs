@@ -1,11 +1,11 @@
-//! Writing stages back into a call's outputs, which turns a computation of the reference into a candidate.
+//! Writes stages into a call's outputs, which lets the reference act as a candidate.
 
 use anyhow::{Context, Result};
 use dsconform_tensor::{Call, Tensor};
 
 use dsconform_judge::Evidence;
 
-/// Writes each output from the stage or the choice of its own name.
+/// Writes each output from the stage or top-k selection of the same name.
 pub(super) fn by_name(call: &mut Call, stages: &Evidence) -> Result<()> {
     for (name, output) in call.outputs.iter_mut() {
         let values = match stages.choice(name) {

@@ -4,12 +4,12 @@ use dsconform_tensor::DType;
 
 use super::case::{Case, Shape};
 
-/// A case on which a CUDA kernel's use of memory is counted. It has a published model's widths, and few enough
-/// multiprocessors that each block has a long run of work, as it has at full size.
+/// A case on which the emulator counts a CUDA kernel's memory traffic. It has a published model's widths, and so few
+/// SMs that each block does as much work as it does at full size.
 pub struct Profile {
     /// The case.
     pub case: Case,
-    /// Whether bandwidth bounds the kernel there, so that it must waste none.
+    /// Whether the kernel is bound by bandwidth on this case, so that it must not waste any.
     pub is_memory_bound: bool,
 }
 

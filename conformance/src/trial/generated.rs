@@ -1,4 +1,4 @@
-//! Puts a generated case to a kernel, in the way that its kind asks for.
+//! Runs a generated case on a kernel, in the way that its kind specifies.
 
 use dsconform_kernels::cuda::LAUNCHED_BLOCKS;
 use dsconform_tensor::{Call, Tensor};
@@ -10,12 +10,12 @@ use crate::ops::INDEXER_PAGE_SIZE;
 use crate::tunings::in_every_tuning;
 use crate::{Candidate, Op, Outcome};
 
-/// The rows of the call which shows whether a kernel's chosen blocks compute the last rows at all.
+/// The rows of the control call, which shows whether the first and last blocks of a grid compute the last rows.
 const CONTROL_ROWS: usize = 8192;
-/// Two grids whose blocks take rows in this ratio or closer have the same plan.
+/// Two grids have the same launch plan if their rows per block differ by less than this factor.
 const SAME_PLAN: f64 = 1.1;
 
-/// The same call in the step before, when its sequences were shorter.
+/// The same call at an earlier step, when its sequences were shorter.
 pub(crate) fn with_shorter_lengths(call: &Call) -> Call {
     let mut shorter = call.clone();
     for (_, lengths) in shorter.inputs.iter_mut().filter(|(name, _)| name.ends_with("lengths")) {
@@ -44,7 +44,7 @@ pub(crate) fn clear_unused_pages(call: &mut Call) {
 }
 
 impl Generated {
-    /// The outcome, and what was judged if it came to that.
+    /// Returns the outcome, and the call that was judged if the kernel finished.
     pub(crate) fn run(
         &self,
         op: &dyn Op,
@@ -82,9 +82,8 @@ impl Generated {
         in_every_tuning(&call, |call| attempt(call, &mut serve), assess)
     }
 
-    /// The blocks at the ends of a grid need not be those that compute the last rows, and a later launch may miss what
-    /// the other blocks would have written. So a failure counts only if the same choice of blocks holds in a control
-    /// call, whose offsets are small.
+    /// The first and last blocks of a grid need not be those that compute the last rows, and a later launch may need
+    /// what the skipped blocks write. So a failure counts only if those blocks pass a control call with small offsets.
     fn run_far(
         &self,
         op: &dyn Op,
@@ -93,7 +92,7 @@ impl Generated {
         candidate: &mut dyn Candidate,
         seed: u64,
     ) -> Outcome {
-        // The outcome, and if the kernel finished, the rows for each block of its grids.
+        // Returns the outcome and, if the kernel finished, the rows per block of its grids.
         let mut run = |lengthening: Lengthening| {
             let domain = &self.point.domain;
             let long = match lengthening.apply(domain, small) {

@@ -1,4 +1,4 @@
-//! One call on one candidate: run it, see that it wrote only its outputs, and judge them.
+//! Runs one call on one candidate, checks that it wrote only its outputs, and judges them.
 
 mod generated;
 
@@ -18,14 +18,14 @@ use crate::ops::Picker;
 use crate::tunings::in_every_tuning;
 use crate::{Candidate, Op, Outcome};
 
-/// The elements of a call of a benchmark's size that the reference computes.
+/// How many elements of a benchmark-sized call the reference computes.
 const BENCHMARK_ELEMENTS: usize = 150_000;
 
-/// A call that was compared with the reference, and what the kernel made of it.
+/// A call that was compared with the reference, before and after the kernel ran it.
 pub(crate) struct Judged {
     pub call: Call,
     pub finished: Call,
-    /// Whether it is the call that the kernel ran, and no excerpt of it.
+    /// Whether it is the whole call that the kernel ran, rather than an excerpt.
     pub is_whole: bool,
 }
 
@@ -41,7 +41,7 @@ pub fn try_large_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, s
     in_every_tuning(call, run, |finished| assess_excerpt(op, call, finished, BENCHMARK_ELEMENTS, seed)).0
 }
 
-/// What `run` makes of a copy of `call`, or else the outcome that ends the case.
+/// Runs a copy of `call` and returns it finished, or returns the outcome that ends the case.
 fn attempt(call: &Call, run: impl FnOnce(&mut Call) -> Result<(), KernelError>) -> Result<Call, Outcome> {
     let mut finished = call.clone();
     Err(match catch_unwind(AssertUnwindSafe(|| run(&mut finished))) {
@@ -90,7 +90,7 @@ fn assess_excerpt(
     assess().unwrap_or_else(|error| (Err(error).into(), None))
 }
 
-/// Judges what a candidate made of `call`.
+/// Judges the outputs in `finished`, which a candidate computed for `call`.
 pub(crate) fn assess(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Outcome> {
     match first_stray_write(op, call, finished)? {
         Some(damage) => Ok(Outcome::Faulted(damage)),
@@ -98,7 +98,7 @@ pub(crate) fn assess(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Re
     }
 }
 
-/// On an idle rank zeros are the answer, or nothing is written at all, which the search for stray writes judges.
+/// On an idle rank the right output is zeros or no write at all, so such a case is not refused as vacuous.
 fn outcome_of(op: &dyn Op, call: &Call, mut findings: Vec<Finding>) -> Outcome {
     let is_zero = |finding: &&mut Finding| finding.tokens.iter().all(|token| token.norm == 0.0);
     findings.iter_mut().filter(is_zero).for_each(|finding| finding.vacuous = false);
@@ -133,7 +133,7 @@ fn findings(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Vec<
     judge(&op.reference(call, &Fault::NONE)?, &evidence, &precision(op, call, finished)?, seed)
 }
 
-/// Only the outputs come from the candidate: it has no say in what it is compared with.
+/// Takes only the outputs from `finished`, so that a candidate cannot change the inputs of the reference.
 pub(crate) fn evidence(op: &dyn Op, call: &Call, finished: &Call) -> Result<Evidence> {
     let mut evidence = op.evidence(&Call {
         inputs: call.inputs.clone(),
@@ -145,7 +145,7 @@ pub(crate) fn evidence(op: &dyn Op, call: &Call, finished: &Call) -> Result<Evid
     Ok(evidence)
 }
 
-/// That of `call`, with what the candidate declared in `finished`.
+/// The precision of `call`, widened by what the candidate declared in `finished`.
 pub(crate) fn precision(op: &dyn Op, call: &Call, finished: &Call) -> Result<Precision> {
     let mut declared = call.clone();
     let allowances = Allowances::of(&finished.settings);
@@ -163,7 +163,7 @@ pub(crate) fn precision(op: &dyn Op, call: &Call, finished: &Call) -> Result<Pre
     Ok(Precision { declared: allowances.rounds, rescaled: allowances.rescaled, ..precision })
 }
 
-/// The first change outside the runs of elements that may be written, each of which lies within a row.
+/// Describes the first change outside the `writable` runs of elements, each of which lies within a row.
 fn stray_write(before: &Tensor, after: Option<&Tensor>, writable: &[Range<usize>]) -> Option<String> {
     let has_same_layout = |after: &&Tensor| {
         (after.dtype(), after.shape(), after.strides()) == (before.dtype(), before.shape(), before.strides())

@@ -1,4 +1,4 @@
-//! Attention's scale, mask, cache and sinks.
+//! Faults in attention's scale, mask, KV cache and sinks.
 
 use std::f64::consts::LN_2;
 
@@ -6,7 +6,7 @@ use super::edits::*;
 
 const DECODE: &str = "mla/decode";
 const SPARSE: &str = "mla/sparse";
-/// The keys that a kernel takes at a time.
+/// The number of keys in a kernel's tile.
 const TILE: usize = 32;
 
 pub(super) const FAULTS: &[Fault] = &[
@@ -14,7 +14,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "softmax-scale-divided",
         DECODE,
         "The logits are divided by the softmax scale rather than multiplied by it.",
-        "The scale is already `d^-0.5`; multiply.",
+        "The scale is already `d^-0.5`, so multiply the logits by it.",
     )
     .from(&["AI-Hypercomputer/maxtext/issues/1370"])
     .by(&[Edit::Value("attn.softmax_scale", |_, scale| Ok(scale.recip()?))]),
@@ -29,7 +29,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "queries-see-later-keys",
         DECODE,
-        "Only the total length is masked, so earlier queries of a step see the later ones' keys.",
+        "The mask uses only the sequence length, so a step's earlier queries attend to the keys of its later ones.",
         "Query `i` of `n` sees the first `length - n + i + 1` keys.",
     )
     .from(&["lightseekorg/tokenspeed/pull/469", "ROCm/aiter/pull/3046"])
@@ -37,7 +37,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "own-key-masked",
         DECODE,
-        "The causal mask is one short, so a token does not see its own key.",
+        "The causal mask is off by one, so a token does not attend to its own key.",
         "Mask with `key > query`, not `key >= query`.",
     )
     .by(&[Edit::Value("attn.mask", |_, mask| {
@@ -46,8 +46,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "tail-tile-skipped",
         DECODE,
-        "The keys after the last whole tile of 32 are left out.",
-        "Round the number of tiles up, and mask the last.",
+        "The kernel skips the keys after the last full tile of 32.",
+        "Round the number of tiles up, and mask the last tile.",
     )
     .by(&[Edit::Value("attn.mask", |_, mask| {
         each_row(&mask, |_, row| {
@@ -58,8 +58,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "unused-slots-loaded",
         DECODE,
-        "Unused slots of the last page are multiplied by a weight of zero, so a NaN in them spreads.",
-        "Zero the values past the length, as well as their weights.",
+        "The kernel multiplies the unused slots of the last KV cache page by a probability of zero, so a NaN in them spreads.",
+        "Zero the V tile past the sequence length, as well as the probabilities.",
     )
     .from(&["flashinfer-ai/flashinfer/pull/942", "flashinfer-ai/flashinfer/issues/941"])
     .by(&[Edit::Value("attn.mix", |site, mix| {
@@ -70,7 +70,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "unlisted-slots-loaded",
         SPARSE,
-        "Slots past the end of a token's list are multiplied by a weight of zero, so a NaN in them spreads.",
+        "The kernel multiplies the slots past the end of a token's top-k list by a probability of zero, so a NaN in them spreads.",
         "Do not load past the valid length.",
     )
     .from(&["flashinfer-ai/flashinfer/pull/5193"])
@@ -82,7 +82,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "page-offset-wraps",
         DECODE,
-        "A page's offset is computed in 32 bits, so far pages are read from other memory.",
+        "A KV cache page's offset is computed in 32 bits, so pages past 2^31 elements are read from the wrong address.",
         "Widen the page number to 64 bits before multiplying.",
     )
     .from(&["flashinfer-ai/flashinfer/pull/3136", "vllm-project/vllm/pull/30754"])
@@ -96,8 +96,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "padding-slot-written",
         "rope/append",
-        "A padding token's slot of -1 is taken as an index from the end, and overwrites the cache's last entry.",
-        "Skip negative slots.",
+        "A padding token's slot of -1 is used as an index from the end, and overwrites the last KV entry of the cache.",
+        "Skip the tokens whose slot is negative.",
     )
     .by(&[Edit::Finished(|call| {
         if call.inputs.require("slots")?.to_i64().contains(&-1) {
@@ -111,7 +111,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "softmax-without-maximum",
         DECODE,
         "The largest logit is not subtracted, so the exponential overflows above 88.7.",
-        "Keep a running maximum.",
+        "Subtract a running maximum before the exponential.",
     )
     .by(&[Edit::Value("attn.softmax.exponentials", |site, exponentials| {
         each_with(&exponentials, site.latest("attn.logits")?, |own, logit| {
@@ -128,7 +128,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "latent-read-with-v-scale",
         SPARSE,
-        "The FP8 latent is written with `k_scale`, but read as a value with `v_scale`.",
+        "The FP8 KV cache is quantised with `k_scale`, but dequantised with `v_scale` when it is read as V.",
         "MLA's keys and values are one tensor: read both with `k_scale`.",
     )
     .from(&["vllm-project/vllm/pull/37054"])
@@ -140,8 +140,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "cache-scale-on-plain-cache",
         SPARSE,
-        "The checkpoint's cache scale is applied although the cache is not quantised.",
-        "Apply cache scales to an FP8 cache only.",
+        "The checkpoint's `k_scale` is applied although the KV cache is not quantised.",
+        "Apply `k_scale` only to an FP8 KV cache.",
     )
     .from(&["vllm-project/vllm/pull/37054"])
     .by(&[Edit::Inputs(|call| {
@@ -155,7 +155,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "latent-norm-fixed-epsilon",
         MODEL,
-        "The two norms inside MLA use an epsilon of 1e-6 whatever the config says; engines dispute which is meant.",
+        "MLA's `q_a_layernorm` and `kv_a_layernorm` use an epsilon of 1e-6 whatever the config says. Engines disagree on which is right.",
         "Pass `rms_norm_eps` to both, or validate under a profile that declares this.",
     )
     .from(&["huggingface/transformers/pull/44346", "huggingface/transformers/pull/48762"])
@@ -178,7 +178,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "sink-counted-per-split",
         SPARSE,
-        "Both splits of the keys add the sink, so it counts twice.",
+        "Both KV splits add the attention sink, so it is counted twice.",
         "Add the sink once, when the splits are merged.",
     )
     .by(&[Edit::Value("attn.softmax.sink", |_, sink| Ok((sink * 2.0)?))]),
@@ -195,7 +195,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "sinks-read-as-bf16",
         SPARSE,
-        "The float32 sinks are indexed as bfloat16, so each head reads half of some other head's.",
+        "The float32 sinks are read as bfloat16, so each head gets half of the bits of another head's sink.",
         "Read the sinks as float32.",
     )
     .from(&["Avarok-Cybersecurity/atlas/pull/341"])

@@ -1,4 +1,4 @@
-//! V4's attention: its rotation by layer, its window and its compressor.
+//! Faults in V4's attention: each layer's RoPE settings, the sliding window and the compressor.
 
 use dsconform_reference::blocks::compressed_attention::CompressedAttention;
 use dsconform_reference::blocks::rope::Rotary;
@@ -13,7 +13,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "v4-rotation-amplified",
         MODEL,
         "V4's compressed layers inherit V3's YaRN amplitude, and multiply cosine and sine by it.",
-        "V4's rotation has an amplitude of 1.",
+        "Do not scale cos and sin in V4: its RoPE amplitude is 1.",
     )
     .from(&["Avarok-Cybersecurity/atlas/pull/342", "Cambricon/vllm-mlu (read in deepseek_v4.py)"])
     .by(&[Edit::Model(|model| each_layer(model, |v4| yarn(&mut v4.rotary, |yarn| yarn.amplitude = Some(yarn.gain(1.0)))))]),
@@ -31,7 +31,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "v4-window-layers-with-yarn",
         MODEL,
         "V4's layers without a compressor keep YaRN's frequencies.",
-        "Use plain frequencies where the ratio is 0.",
+        "Use the unscaled RoPE frequencies in layers whose compression ratio is 0.",
     )
     .from(&["vllm-project/vllm/pull/54815", "sgl-project/sglang/pull/34788"])
     .by(&[Edit::Model(|model| borrow_rotation(model, Layers::Window, |own, other| own.yarn.clone_from(&other.yarn)))]),
@@ -39,7 +39,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "v4-compressed-theta-everywhere",
         MODEL,
         "V4's layers without a compressor use `compress_rope_theta`.",
-        "Use `rope_theta` where the ratio is 0.",
+        "Use `rope_theta` in layers whose compression ratio is 0.",
     )
     .from(&["Avarok-Cybersecurity/atlas/pull/276"])
     .by(&[Edit::Model(|model| borrow_rotation(model, Layers::Window, |own, other| own.theta = other.theta))]),
@@ -54,8 +54,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "v4-two-thetas-in-a-layer",
         MODEL,
-        "In V4's compressed layers, queries and the window use the plain rotation while the entries use their own.",
-        "Use the compressed rotation for everything in such a layer.",
+        "In V4's compressed layers, queries and window keys use `rope_theta`, while compressed KV entries use `compress_rope_theta`.",
+        "Use `compress_rope_theta` and YaRN for all RoPE in such a layer.",
     )
     .from(&["huggingface/transformers/issues/45910"])
     .by(&[Edit::Value("layers.rope.frequencies", |site, frequencies| {
@@ -66,14 +66,14 @@ pub(super) const FAULTS: &[Fault] = &[
         "v4-compressed-layers-without-yarn",
         MODEL,
         "V4's compressed layers lack YaRN's frequencies.",
-        "Apply `rope_scaling` where the ratio is not 0.",
+        "Apply `rope_scaling` in layers whose compression ratio is not 0.",
     )
     .from(&["NVIDIA-NeMo/Automodel/pull/2103"])
     .by(&[Edit::Model(|model| each_layer(model, |v4| v4.rotary.yarn = None))]),
     fault(
         "v4-yarn-length-lost",
         MODEL,
-        "A layer overwrites the YaRN settings that all share, so the others take a sixteenth of the original length.",
+        "One layer overwrites the YaRN settings that all layers share, so the others use a sixteenth of the original context length.",
         "Copy `rope_scaling` before changing it.",
     )
     .from(&["Cambricon/vllm-mlu (read in deepseek_v4.py)"])
@@ -83,8 +83,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "v4-output-not-unrotated",
         MODEL,
-        "The attention's output keeps the rotation of its values.",
-        "Turn each head's rotary channels back by the query's position.",
+        "The inverse RoPE is not applied to the attention output, whose values carry RoPE because V4's keys are also its values.",
+        "Apply the inverse RoPE at the query's position to each output head's RoPE channels.",
     )
     .from(&["AMD-AGI/Primus/pull/930"])
     .by(&[Edit::Value("attn.unrotated", |site, unrotated| {
@@ -94,7 +94,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "v4-output-rotated-forwards",
         MODEL,
-        "The attention's output is rotated forwards again rather than back.",
+        "The attention output gets RoPE again, rather than the inverse RoPE.",
         "Negate the sine for the output.",
     )
     .from(&["Cambricon/vllm-mlu (read in deepseek_scaling_rope.py)"])
@@ -116,7 +116,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "future-entries-visible",
         MODEL,
-        "Every query sees every compressed entry, even those of later tokens.",
+        "Every query attends to every compressed KV entry, even to those of later tokens.",
         "Query `t` sees the entries below `floor((t + 1) / ratio)`.",
     )
     .from(&["huggingface/transformers/pull/45892", "huggingface/transformers/issues/45758"])
@@ -124,8 +124,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "entries-rotated-by-index",
         MODEL,
-        "Compressed entry `j` is rotated to position `j`.",
-        "Rotate it to `j * ratio`, the position of its block's first token.",
+        "Compressed KV entry `j` gets RoPE at position `j`.",
+        "Use position `j * ratio`, which is that of its block's first token.",
     )
     .from(&["AMD-AGI/Primus/pull/930"])
     .by(&[Edit::Value("compressor.rope.positions", |site, positions| match &site.layer()?.attention {
@@ -135,15 +135,15 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "compressor-position-bias-dropped",
         MODEL,
-        "The compressor pools without its bias for each place in a block.",
+        "The compressor pools without `ape`, its bias for each position within a block.",
         "Add `ape[t mod ratio]` to the gate's logits.",
     )
     .by(&[Edit::Value("compressor.logits", |site, _| Ok(site.terms()?.0.clone()))]),
     fault(
         "overlap-lost-between-calls",
         MODEL,
-        "Decode forgets the block before, so an entry at ratio 4 pools 4 tokens rather than 8.",
-        "Keep the last closed block's first halves in the cache.",
+        "Decode loses the previous block, so a compressed KV entry at ratio 4 pools 4 tokens rather than 8.",
+        "Keep the first halves of the last complete block in the compressor's state.",
     )
     .from(&["jundot/omlx/pull/2271"])
     .by(&[Edit::State(|start, _| {
@@ -153,7 +153,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "overlap-inherited",
         MODEL,
-        "A new sequence's first entry at ratio 4 mixes in the last block of the sequence before.",
+        "A new sequence's first compressed KV entry at ratio 4 mixes in the last block of the previous sequence.",
         "Clear the compressor's state at each prefill.",
     )
     .from(&["deepseek-ai (run: V4's inference/model.py)"])
@@ -165,8 +165,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "entries-inherited",
         MODEL,
-        "A prompt shorter than the ratio inherits the compressed entries of the request before.",
-        "Reset the count of entries even when no block closes.",
+        "A prompt shorter than the compression ratio inherits the previous request's compressed KV entries.",
+        "Reset the number of compressed KV entries at each prefill, even if it completes no block.",
     )
     .from(&["Avarok-Cybersecurity/atlas/pull/279"])
     .by(&[Edit::State(|start, handover| {
@@ -177,7 +177,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "padding-pooled",
         MODEL,
-        "The padding ahead of a short prompt is pooled into its first block.",
+        "The left padding of a short prompt is pooled into its first block.",
         "Leave padding out of the compressor's blocks.",
     )
     .from(&["huggingface/transformers/issues/45938"])
@@ -218,7 +218,7 @@ fn rotation_of(model: &ModelSettings, wanted: Layers) -> Option<&Rotary> {
     })
 }
 
-/// Lets the `borrowers` take a part of the other kind's rotation.
+/// Copies some RoPE settings from the other kind of layer into the `borrowers`.
 fn borrow_rotation(model: &mut ModelSettings, borrowers: Layers, take: fn(&mut Rotary, &Rotary)) {
     let lenders = if borrowers == Layers::Window { Layers::Compressed } else { Layers::Window };
     let Some(other) = rotation_of(model, lenders).cloned() else { return };

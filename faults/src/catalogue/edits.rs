@@ -1,4 +1,4 @@
-//! What the entries of the catalogue are written with.
+//! The helpers and names that the catalogue's faults are written with.
 
 pub(super) use anyhow::Result;
 pub(super) use dsconform_reference::Tensor;
@@ -12,7 +12,7 @@ pub(super) fn each(x: &Tensor, function: impl FnMut(f64) -> f64) -> Result<Tenso
     Ok(map(x, function)?)
 }
 
-/// `function` of each element of `x` and its counterpart in `other`, which has as many.
+/// Applies `function` to each element of `x` and the corresponding element of `other`.
 pub(super) fn each_with(x: &Tensor, other: &Tensor, function: impl Fn(f64, f64) -> f64) -> Result<Tensor> {
     let pairs = values(x)?.into_iter().zip(values(other)?);
     Ok(tensor(pairs.map(|(own, other)| function(own, other)).collect(), x.shape())?)
@@ -38,7 +38,7 @@ pub(super) fn in_f32(value: f64) -> f64 {
     f64::from(value as f32)
 }
 
-/// A total in which each of a warp's 32 lanes keeps its sum in bfloat16, as does the sum of the lanes.
+/// Sums as a warp would if each of its 32 lanes, and the final reduction, accumulated in bfloat16.
 pub(super) fn summed_in_bf16(site: &Site, total: Tensor) -> Result<Tensor> {
     let add = |sum: f64, term: f64| FloatFormat::BF16.round(sum + term);
     let terms = values(site.summands()?)?;
@@ -49,7 +49,7 @@ pub(super) fn summed_in_bf16(site: &Site, total: Tensor) -> Result<Tensor> {
     })
 }
 
-/// Takes the rows of the input `name` to follow one another with no gap. What lay in the gaps reads as zero.
+/// Reads the input `name` as if its rows were contiguous. The padding between rows reads as zero.
 pub(super) fn ignore_stride(call: &mut Call, name: &str) -> Result<()> {
     let [input] = call.inputs.require_mut([name])?;
     let dtype = input.dtype();

@@ -1,4 +1,4 @@
-//! The experts, and the scaling of the residual stream in float16.
+//! Faults in the experts, and in the scaling of the residual stream in float16.
 
 use dsconform_reference::blocks::overflow::OverflowScaling;
 use dsconform_reference::{Attention, FeedForward, Origin};
@@ -9,7 +9,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "shared-expert-underweighted",
         MODEL,
-        "The shared expert is divided by `routed_scaling_factor`, to cancel a multiplication that never comes.",
+        "The shared expert's output is divided by `routed_scaling_factor`, to cancel a multiplication that this path never does.",
         "Give the fused shared expert a weight of 1 on this path.",
     )
     .from(&["sgl-project/sglang/pull/28237"])
@@ -55,7 +55,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "float16-overflows",
         MODEL,
-        "The residual stream is not stored divided by the routed scale, and passes 65,504.",
+        "The float16 residual stream is not divided by `routed_scaling_factor`, so it overflows past 65,504.",
         "Scale the stream as vLLM does, or use bfloat16.",
     )
     .from(&["vllm-project/vllm/pull/13232"])
@@ -94,8 +94,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "float16-routed-scale-kept",
         MODEL,
-        "Without shared experts, the routed scale is applied although the float16 stream is held divided by it.",
-        "Leave the routed scale out whenever the stream is scaled.",
+        "Without shared experts, `routed_scaling_factor` is applied although the float16 residual stream is stored divided by it.",
+        "Leave `routed_scaling_factor` out whenever the residual stream is scaled.",
     )
     .from(&["vllm-project/vllm (run: 0.35.0 on a CPU)"])
     .by(&[Edit::Value("ffn.routed", |site, routed| {

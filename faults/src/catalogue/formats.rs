@@ -1,4 +1,4 @@
-//! FP8: scales, blocks and encodings.
+//! Faults in FP8 scales, blocks and encodings.
 
 use super::edits::*;
 
@@ -9,7 +9,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "scale-rounded-after-quantizing",
         QUANTIZE,
-        "The codes come from the exact scale, which is only then rounded up to a power of two.",
+        "The values are quantised with the exact scale, which is only then rounded up to a power of two.",
         "Round the scale first, and divide by the rounded one.",
     )
     .from(&["huggingface/transformers/issues/47030", "sgl-project/sglang/pull/26766", "sgl-project/sglang/pull/28307"])
@@ -24,7 +24,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "scale-without-floor",
         QUANTIZE,
         "A group's scale has no floor, so a group of zeros divides 0 by 0.",
-        "Take the group's largest magnitude to be at least 1e-4.",
+        "Clamp the group's amax to at least 1e-4.",
     )
     .from(&["deepseek-ai/DeepSeek-V3/commit/adecc0efbe2fda18945734168fce6e0df0d804c3"])
     .by(&[Edit::Inputs(|call| set(call, "floor", 0.0))]),
@@ -49,7 +49,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "fp8-imitation-does-nothing",
         QUANTIZE,
-        "The in-place imitation of FP8 casts to bfloat16, and so leaves the values as they are.",
+        "The in-place fake quantisation casts to bfloat16 rather than FP8, so it leaves the values unchanged.",
         "Cast to e4m3 and back.",
     )
     .from(&["deepseek-ai (read in the first release of V4's inference/kernel.py)"])
@@ -57,15 +57,15 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "cache-read-as-fnuz",
         "mla/sparse",
-        "A cache that was written as e4m3fn is read as e4m3fnuz, which halves every value.",
-        "Write and read the cache in the same format.",
+        "A KV cache that was written as e4m3fn is read as e4m3fnuz, which halves every value.",
+        "Write and read the KV cache in the same format.",
     )
     .from(&["sgl-project/sglang/pull/28455"])
     .by(&[Edit::Inputs(|call| set(call, "k_scale", call.settings.number("k_scale")? / 2.0))]),
     fault(
         "block-size-inferred-from-grid",
         MATMUL,
-        "The block size is inferred by dividing the matrix by its grid of scales, which is wrong for ragged edges.",
+        "The block size is inferred by dividing the weight's shape by its scales' shape, which is wrong if the last block is partial.",
         "Read `weight_block_size` from the config.",
     )
     .from(&["NVIDIA/TensorRT-Model-Connect/pull/1115"])
@@ -78,7 +78,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "grid-taken-for-block-size",
         MATMUL,
-        "The shape of the grid of scales is used as the size of a block.",
+        "The shape of the scales tensor is used as the block size.",
         "Read `weight_block_size` from the config.",
     )
     .from(&["vllm-project/compressed-tensors/pull/411"])

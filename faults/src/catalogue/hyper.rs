@@ -1,4 +1,4 @@
-//! V4's hyper-connections.
+//! Faults in V4's hyper-connections.
 
 use super::edits::*;
 
@@ -8,7 +8,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "comb-transposed",
         "hc/post",
-        "The hyper-connection streams are mixed with `comb` where its transpose belongs.",
+        "The hyper-connection streams are mixed with `comb` rather than with its transpose.",
         "Sum over the first index: `out[j] = post[j] * y + sum_i comb[i, j] * streams[i]`.",
     )
     .from(&["NVIDIA-NeMo/Automodel/pull/2159", "NVIDIA/Megatron-LM/issues/4957"])
@@ -24,7 +24,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "sinkhorn-axes-swapped",
         PRE,
-        "Sinkhorn starts on the columns and ends on the rows, which shows before it has converged.",
+        "Sinkhorn normalises the columns first and the rows last, which changes the result unless it has converged.",
         "Start with a softmax over each row, and end with a column step.",
     )
     .from(&["NVIDIA-NeMo/Automodel/pull/2039"])
@@ -38,7 +38,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "sinkhorn-cut-short",
         PRE,
-        "Sinkhorn takes half its steps, as with a library's default of 10.",
+        "Sinkhorn runs half of its iterations, as happens with a library's default of 10.",
         "Pass `hc_sinkhorn_iters`.",
     )
     .from(&["deepseek-ai/TileKernels (read: its defaults)"])
@@ -73,7 +73,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "handed-norm-factor-ignored",
         PRE,
-        "The norm factor that the post step handed over is computed again.",
+        "The pre step computes the norm factor again, and ignores the one that the post step passed to it.",
         "Use `norm_factor` when it is given.",
     )
     .by(&[Edit::Inputs(|call| {

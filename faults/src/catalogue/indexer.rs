@@ -1,4 +1,4 @@
-//! The sparse indexer of V3.2 and V4.
+//! Faults in the sparse indexer of V3.2 and V4.
 
 use dsconform_reference::blocks::mla::{LatentAttention, Sparsity};
 use dsconform_reference::blocks::rope::Rotary;
@@ -10,15 +10,15 @@ use super::rotation::{other_layout, unrotated};
 
 const SCORES: &str = "indexer/scores";
 const TOPK: &str = "indexer/topk";
-/// The candidates that a radix selection has room for.
+/// How many scores a radix select has room for in one bin.
 const BIN_CAPACITY: usize = 2048;
 
 pub(super) const FAULTS: &[Fault] = &[
     fault(
         "indexer-layout-swapped",
         MODEL,
-        "The indexer pairs its rotary channels in the wrong layout, so it selects the wrong keys of a long context.",
-        "V3.2's indexer is half-split; GLM-5's and V4's are interleaved.",
+        "The indexer applies RoPE in the wrong layout, so it selects the wrong keys of a long context.",
+        "V3.2's indexer uses the half-split (NeoX) layout; GLM-5's and V4's use the interleaved (GPT-J) one.",
     )
     .from(&[
         "vllm-project/vllm/pull/28968",
@@ -33,7 +33,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "indexer-key-layout-swapped",
         MODEL,
-        "The indexer rotates its keys in another layout than its queries.",
+        "The indexer applies RoPE to its keys and to its queries in different layouts.",
         "Use one layout for both.",
     )
     .by(&[Edit::Value("indexer.k_rope", |site, rotated| {
@@ -49,16 +49,16 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "indexer-relu-dropped",
         SCORES,
-        "The indexer sums its heads' products without rectifying them.",
-        "Apply ReLU to each head's product before weighting it.",
+        "The indexer sums its heads' dot products without the ReLU.",
+        "Apply ReLU to each head's dot product before weighting it.",
     )
     .from(&["huggingface/transformers/pull/44364"])
     .by(&[Edit::Value("indexer.rectified", |site, rectified| Ok(site.latest("indexer.dots")?.reshape(rectified.shape())?))]),
     fault(
         "indexer-cache-read-as-records",
         SCORES,
-        "The indexer's cache is read as a record for each key, but a page holds all values and then all scales.",
-        "Find the scales after the page's last value.",
+        "The indexer's K cache is read as if each key were followed by its scale, but a page holds all keys and then all scales.",
+        "Read the scales from after the page's last key.",
     )
     .from(&["1CatAI/1Cat-vLLM/pull/250"])
     .by(&[Edit::Inputs(|call| {
@@ -80,7 +80,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "topk-bin-overflows",
         TOPK,
-        "A radix top-k keeps only the first 2,048 candidates in the bin of its threshold.",
+        "A radix top-k keeps only the first 2,048 scores in the threshold bin.",
         "Refine the bin again when it overflows.",
     )
     .from(&["sgl-project/sglang/pull/37591", "vllm-project/vllm/issues/51782", "flashinfer-ai/flashinfer/pull/2605"])
@@ -97,7 +97,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "topk-ignores-row-stride",
         TOPK,
-        "The top-k steps from row to row by the width, not by the stride.",
+        "The top-k kernel advances from row to row by the row's width rather than by its stride.",
         "Pass the scores' stride.",
     )
     .from(&["vllm-project/vllm/pull/42169"])

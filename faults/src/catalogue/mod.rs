@@ -1,4 +1,4 @@
-//! The faults, by block. Where two fit a failure equally well, the earlier is named first.
+//! The faults, by block. If two explain a failure equally well, the earlier one is named first.
 
 mod attention;
 mod compression;

@@ -1,9 +1,9 @@
-//! RMSNorm, and the last rounding of any kernel.
+//! Faults in RMSNorm, and in the final rounding of any kernel.
 
 use super::edits::*;
 
 const ADD_NORM: &str = "fp16/add_norm";
-/// The channels that a kernel takes at a time.
+/// The number of channels in a kernel's tile.
 const TILE: usize = 256;
 
 pub(super) const FAULTS: &[Fault] = &[
@@ -32,7 +32,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "norm-skips-tail-tile",
         ADD_NORM,
         "RMSNorm leaves the channels after the last whole tile of 256 out of its sum.",
-        "Round the number of tiles up, and mask the last.",
+        "Round the number of tiles up, and mask the last tile.",
     )
     .by(&[Edit::Value("squares", |site, _| {
         let squares = site.summands()?;

@@ -1,4 +1,4 @@
-//! Rotary embedding and YaRN.
+//! Faults in RoPE and YaRN.
 
 use dsconform_reference::blocks::rope::{Layout, Rotary, Yarn};
 use dsconform_reference::{Attention, Probe};
@@ -36,8 +36,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "mscale-defaults-to-one",
         MODEL,
-        "The model's mscale is missing from the config that is read, so 1 applies.",
-        "Carry `mscale` and `mscale_all_dim` over; V2 has 0.707.",
+        "The config that the engine reads lacks the model's mscale, so the default of 1 applies.",
+        "Copy `mscale` and `mscale_all_dim` into that config; V2 has 0.707.",
     )
     .from(&["deepseek-ai/DeepSeek-V3 (read in inference/configs/config_236B.json)"])
     .by(&[Edit::Rotary(|rotary| yarn(rotary, |yarn| (yarn.mscale, yarn.mscale_all_dim) = (1.0, 1.0)))]),
@@ -54,7 +54,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "yarn-ignored",
         APPEND,
-        "YaRN is off altogether: neither the frequencies nor the softmax scale have it.",
+        "YaRN is not applied at all, neither to the RoPE frequencies nor to the softmax scale.",
         "Apply `rope_scaling` whatever the maximum length is.",
     )
     .from(&["deepseek-ai/DeepSeek-V3 (read in inference/model.py)"])
@@ -62,8 +62,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "yarn-betas-swapped",
         APPEND,
-        "`beta_fast` and `beta_slow` change places, so YaRN slows the wrong pairs.",
-        "The ramp starts at the pair of `beta_fast` and ends at that of `beta_slow`.",
+        "`beta_fast` and `beta_slow` are swapped, so YaRN interpolates the wrong frequencies.",
+        "The ramp starts at the dimension given by `beta_fast`, and ends at the one given by `beta_slow`.",
     )
     .by(&[Edit::Rotary(|rotary| {
         yarn(rotary, |yarn| std::mem::swap(&mut yarn.beta_fast, &mut yarn.beta_slow))
@@ -78,7 +78,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "rotary-layout-swapped",
         APPEND,
-        "Attention pairs its rotary channels half-split where they are interleaved, or the reverse.",
+        "Attention applies RoPE in the half-split (NeoX) layout where it should be interleaved (GPT-J), or the reverse.",
         "Pair `2i` with `2i + 1` for DeepSeek's weights, or permute the weights.",
     )
     .from(&["NVIDIA-NeMo/Automodel/pull/2039", "hw-native-sys/pypto-lib/pull/244"])
@@ -86,8 +86,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "rotated-twice",
         APPEND,
-        "Queries and keys are rotated twice, by the caller and again by the kernel.",
-        "Rotate in one place only.",
+        "RoPE is applied to queries and keys twice, by the caller and again by the kernel.",
+        "Apply RoPE in one place only.",
     )
     .from(&["flashinfer-ai/flashinfer/pull/793"])
     .by(&[
@@ -100,29 +100,29 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "rotation-reversed",
         APPEND,
-        "Each pair is turned the wrong way.",
+        "RoPE rotates each pair of channels in the wrong direction.",
         "Compute `(a cos - b sin, a sin + b cos)`.",
     )
     .by(&[Edit::Value("rope.sin", |_, sin| Ok(sin.neg()?))]),
     fault(
         "positions-off-by-one",
         APPEND,
-        "Each token is rotated to the position after its own.",
+        "RoPE uses each token's position plus one.",
         "A decode step's position is the number of earlier tokens.",
     )
     .by(&[Edit::Value("rope.positions", |_, positions| Ok((positions + 1.0)?))]),
     fault(
         "frequencies-in-bf16",
         APPEND,
-        "The rotary frequencies pass through bfloat16, so the phase error grows with the position.",
-        "Keep `inv_freq` in float32, out of reach of a cast of the whole model.",
+        "The RoPE frequencies are rounded to bfloat16, so the angle's error grows with the position.",
+        "Keep `inv_freq` in float32, where casting the whole model does not reach it.",
     )
     .from(&["tenstorrent/tt-metal/issues/54516", "sgl-project/sglang-jax/issues/1472"])
     .by(&[Edit::Value("rope.frequencies", in_bf16)]),
     fault(
         "query-rotated-by-row",
         MODEL,
-        "The rotary kernel takes the stride between heads for that between tokens.",
+        "The RoPE kernel uses the stride between heads as the stride between tokens.",
         "Pass the kernel contiguous queries and keys, or both strides.",
     )
     .from(&["vllm-project/vllm (run: 0.9.0 on a CPU)"])
@@ -133,7 +133,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "llama-4-scaling-dropped",
         MODEL,
-        "Queries do not grow with their position, though the config has `llama_4_scaling`.",
+        "Queries are not scaled by their position, although the config has `llama_4_scaling`.",
         "Multiply them by `1 + beta * ln(1 + floor(position / original_length))`.",
     )
     .by(&[Edit::Model(|model| model.latent_attention_mut().for_each(|mla| mla.query_growth = None))]),
@@ -153,7 +153,7 @@ fn with_softmax_mscale(rotary: &mut Rotary, mscale: fn(&Yarn) -> f64) {
     yarn(rotary, |yarn| (yarn.mscale_all_dim, yarn.amplitude) = (mscale(yarn), Some(amplitude)));
 }
 
-/// The positions of the tokens at hand, and `rotated` as it was before their rotation.
+/// Returns the current tokens' positions, and `rotated` as it was before RoPE.
 pub(super) fn unrotated(site: &Site, rotary: &Rotary, rotated: &Tensor) -> Result<(Vec<usize>, Tensor)> {
     let positions =
         Vec::from_iter(values(site.latest("layers.rope.positions")?)?.into_iter().map(|t| t as usize));
@@ -162,8 +162,8 @@ pub(super) fn unrotated(site: &Site, rotary: &Rotary, rotated: &Tensor) -> Resul
     Ok((positions, (turned_back / rotary.amplitude().powi(2))?))
 }
 
-/// In a call of `T` tokens, the first `T` rows of the heads' stride are turned by the positions of tokens 0 to
-/// `T − 1`, and the rest not at all.
+/// In a call of `T` tokens, the first `T` rows at the heads' stride get RoPE at the positions of tokens 0 to `T − 1`,
+/// and the other rows get none.
 fn rows_taken_for_tokens(site: &Site, rotated: Tensor) -> Result<Tensor> {
     let mla = here(if let Attention::Latent(mla) = &site.layer()?.attention { Some(mla) } else { None })?;
     let is_query = dsconform_reference::stage::has_ending(site.point.name, "q_rope");

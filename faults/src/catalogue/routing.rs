@@ -1,4 +1,4 @@
-//! Scores, groups, the choice of experts and their weights.
+//! Faults in the router's scores, groups, top-k selection and weights.
 
 use dsconform_reference::blocks::routing::{Method, Scoring};
 use dsconform_reference::math::{top_k, top_k_rows};
@@ -11,7 +11,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "bias-in-weights",
         TOPK,
-        "The router adds its correction bias to the experts' weights; it should only rank with it.",
+        "The router adds its correction bias to the routing weights, although the bias should only affect the top-k selection.",
         "Gather the weights from the scores without the bias.",
     )
     .from(&["vllm-project/vllm/pull/12002"])
@@ -21,7 +21,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "groups-ranked-by-best-expert",
         TOPK,
-        "Under `noaux_tc` a group is worth its best expert, not the sum of its best two.",
+        "Under `noaux_tc`, a group's score is its best expert's score rather than the sum of its best two.",
         "Sum each group's two largest biased scores.",
     )
     .from(&["vllm-project/vllm/pull/13474"])
@@ -33,14 +33,14 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "groups-ignored",
         TOPK,
-        "Experts are chosen from all groups.",
-        "Keep the best `topk_group` groups, and choose within them.",
+        "The router selects experts from all groups.",
+        "Keep the best `topk_group` groups, and select experts only within them.",
     )
     .by(&[Edit::Router(|router| router.method = Method::Greedy)]),
     fault(
         "rejected-groups-rank-as-zero",
         TOPK,
-        "Experts of rejected groups rank as 0, and so beat valid ones whose biased score is negative.",
+        "The experts of rejected groups are masked with 0, so they outrank valid experts whose biased score is negative.",
         "Mask with -inf.",
     )
     .from(&[
@@ -52,7 +52,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "removed-marker-positive",
         TOPK,
-        "A chosen group is marked with the least positive float, so it beats every group of negative worth again.",
+        "A selected group's score is overwritten with the smallest positive float, so it again outranks every group with a negative score.",
         "Mark with -inf, not `numeric_limits::min()`.",
     )
     .from(&["vllm-project/vllm/pull/24146"])
@@ -83,7 +83,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "experts-chosen-by-group-mask",
         TOPK,
-        "The last top-k runs over the groups' mask rather than the masked scores.",
+        "The final top-k runs over the group mask rather than over the masked scores.",
         "Multiply the scores by the mask, and rank those.",
     )
     .from(&["EricLBuehler/mistral.rs (read in deepseek2.rs)", "huggingface/candle (read in deepseek2.rs)"])
@@ -91,7 +91,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "routed-weights-zero",
         TOPK,
-        "Under `group_limited_greedy` every routed weight is 0, so only the shared experts act.",
+        "Under `group_limited_greedy` every routing weight is 0, so only the shared experts contribute.",
         "Do not invert the group mask as `1 - mask` on unsigned bytes.",
     )
     .from(&["EricLBuehler/mistral.rs (run: 0.9.5 on a CPU)"])
@@ -112,7 +112,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "router-logits-in-bf16",
         TOPK,
         "The router's float32 logits are rounded to bfloat16.",
-        "Let the gate's product write float32.",
+        "Have the gate's GEMM write float32.",
     )
     .from(&["sgl-project/sglang/issues/34857", "sgl-project/sglang/pull/31213"])
     .only_in(DType::F32, "bfloat16 logits are rounded already")
@@ -145,7 +145,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "weights-not-normalized",
         TOPK,
         "`norm_topk_prob` is ignored, and the weights are not divided by their sum.",
-        "Divide by the chosen scores' sum when the config says so.",
+        "Divide by the sum of the selected scores when the config says so.",
     )
     .from(&["huggingface/transformers (read in modeling_deepseek_v2.py)"])
     .by(&[Edit::Router(|router| router.normalize = false)]),
@@ -176,7 +176,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "score-recovered-by-subtraction",
         TOPK,
-        "A weight is recovered as `(score + bias) - bias`, which cancels a small score.",
+        "A routing weight is recovered as `(score + bias) - bias`, which loses a small score to cancellation.",
         "Keep the unbiased score.",
     )
     .from(&["flashinfer-ai/flashinfer/pull/3875"])
@@ -187,7 +187,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "weight-sum-without-floor",
         TOPK,
-        "The chosen scores are divided by a sum that can be 0.",
+        "The selected scores are divided by their sum, which can be 0.",
         "Add 1e-20 to the sum.",
     )
     .from(&["flashinfer-ai/flashinfer/pull/3803", "sgl-project/sglang/pull/34459"])
@@ -198,7 +198,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "nan-row-chooses-expert-0",
         TOPK,
-        "A padding row of NaN chooses expert 0 in every slot.",
+        "A padding token whose logits are NaN selects expert 0 in every top-k slot.",
         "Replace NaN scores before ranking, so that the ids stay distinct.",
     )
     .from(&["vllm-project/vllm/pull/39391"])
@@ -223,7 +223,7 @@ pub(super) const FAULTS: &[Fault] = &[
     .by(&[Edit::Value("router.scores", |site, scores| with_softplus(site, &scores, |x| in_f32(x.exp()).ln_1p()))]),
 ];
 
-/// The entry of `table` for each chosen expert, in the shape of `like`.
+/// Gathers the entry of `table` for each selected expert, in the shape of `like`.
 fn of_chosen(site: &Site, table: &Tensor, like: &Tensor) -> Result<Tensor> {
     let table = values(table)?;
     each_row(like, |token, row| {

@@ -1,4 +1,4 @@
-//! Log-sum-exps, and the merging of attention over parts of the keys.
+//! Faults in log-sum-exps, and in merging attention over KV splits.
 
 use std::f64::consts::{LN_2, LOG2_E};
 
@@ -10,8 +10,8 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "lse-in-base-2",
         "mla/decode",
-        "The log-sum-exp is returned in base 2, where its reader expects base e.",
-        "Multiply it by `ln 2` on the way out.",
+        "The kernel returns the log-sum-exp in base 2, but its caller expects base e.",
+        "Multiply it by `ln 2` before storing it.",
     )
     .by(&[Edit::Value("attn.lse", |_, lse| Ok((lse * LOG2_E)?))]),
     fault(
@@ -36,7 +36,7 @@ pub(super) const FAULTS: &[Fault] = &[
     fault(
         "lse-transposed",
         MERGE,
-        "Log-sum-exps that are stored by token and head are read by head and token.",
+        "Log-sum-exps that are stored as `[tokens, heads]` are read as `[heads, tokens]`.",
         "Transpose them before the merge.",
     )
     .from(&["vllm-project/vllm/pull/26063"])

@@ -15,7 +15,7 @@ pub fn mask(queries: usize, keys: usize, sees: impl Fn(usize, usize) -> bool) ->
     matrix(queries, keys, |query, key| if sees(query, key) { 0.0 } else { f64::NEG_INFINITY })
 }
 
-/// The mask of a chunk that ends the sequence: the last query sees every key, each earlier one a key less.
+/// The causal mask of a chunk that ends the sequence: the last query sees every key, and each earlier one a key fewer.
 pub fn causal_mask(queries: usize, keys: usize) -> Result<Tensor> {
     mask(queries, keys, |query, key| key + queries <= keys + query)
 }
@@ -46,7 +46,7 @@ pub fn attend(at: &Probe, q: &Tensor, context: &Context, scale: f64) -> Result<(
     let (tokens, heads, _) = q.dims3()?;
     let (keys, key_heads, _) = context.keys.dims3()?;
     let group = heads / key_heads;
-    // Products run with the key head as the batch: [T, H, n] ↔ [H_kv, T · group, n].
+    // The matmuls are batched over key heads: [T, H, n] ↔ [H_kv, T · group, n].
     let by_key_head = |x: &Tensor| x.reshape((tokens, key_heads, group, ()))?.transpose(0, 1)?.flatten(1, 2);
     let by_token = |x: Tensor| x.reshape((key_heads, tokens, group, ()))?.transpose(0, 1)?.flatten(1, 2);
 

@@ -1,8 +1,8 @@
-//! V4's attention: a sliding window plus compressed entries, with one key head whose keys are also its values.
+//! V4's attention: a sliding window plus compressed KV entries, with one KV head whose keys are also its values.
 //!
 //! ```text
-//! c^Q = N(W_qa x; w_q),   q_h = T_t N((W_qb c^Q)_h),   v_t = T_t N(W_kv x; w_kv)        T turns the last d_r
-//! M   = the last W of the v_j, and the entries g_j closed by token t (at m = 4, the indexer's choice of them)
+//! c^Q = N(W_qa x; w_q),   q_h = T_t N((W_qb c^Q)_h),   v_t = T_t N(W_kv x; w_kv)        T: RoPE on the last d_r
+//! M   = the last W of the v_j, and the entries g_j complete at token t (at m = 4, the indexer's top-k of them)
 //! o_h = T_t⁻¹ Σ_{v ∈ M} E_v · v / (exp(sink_h) + Σ_{v ∈ M} E_v),   E_v = exp(q_h · v / sqrt(D))
 //! y   = W_ob [A_0 ō_0; …; A_{G−1} ō_{G−1}]          ō_g: a run of heads; A_g: its rows of W_oa
 //! ```
@@ -25,25 +25,25 @@ use crate::{Chunk, LayerState, Probe, Scope};
 pub struct CompressedAttention {
     /// `H`.
     pub heads: usize,
-    /// `D`.
+    /// `D`, the config's `head_dim`.
     pub head_width: usize,
-    /// The width of `c^Q`.
+    /// The width of `c^Q`, the config's `q_lora_rank`.
     pub query_rank: usize,
-    /// `W`.
+    /// `W`, the config's `sliding_window`.
     pub window: usize,
-    /// `m`: 0 for the window alone, otherwise the tokens in an entry.
+    /// `m`, the compression ratio: the tokens in a compressed KV entry, or 0 for the sliding window alone.
     pub ratio: usize,
-    /// The rotation of everything in this layer, the window included.
+    /// The RoPE settings of everything in this layer, including the sliding window.
     pub rotary: Rotary,
-    /// `G`.
+    /// `G`, the config's `o_groups`.
     pub output_groups: usize,
-    /// The rows of each `A_g`.
+    /// The rows of each `A_g`, the config's `o_lora_rank`.
     pub output_rank: usize,
     /// `ε` of the norms inside.
     pub epsilon: f64,
-    /// Without one, every closed entry is visible.
+    /// The indexer. Without one, a query sees every complete compressed KV entry.
     pub indexer: Option<Indexer>,
-    /// The rounding of the unrotated channels of `v_t` and `g_j`.
+    /// How the KV cache quantises the NoPE channels of `v_t` and `g_j`.
     #[serde(skip)]
     pub cache_quantizer: Option<Quantizer>,
 }
@@ -100,7 +100,7 @@ impl CompressedAttention {
         self.output(&at, &at.given("heads", heads)?)
     }
 
-    /// Every entry so far and its mask `[T, entries]`, if there is one.
+    /// Returns all compressed KV entries so far and their mask `[T, entries]`, if there are any.
     fn compressed(
         &self,
         layer: &Scope,

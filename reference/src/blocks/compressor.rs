@@ -1,9 +1,9 @@
-//! V4's compressor, which pools each block of `m` tokens into one entry of width `e`.
+//! V4's compressor, which pools each block of `m` tokens into one compressed KV entry of width `e`.
 //!
 //! ```text
 //! u_t = W_kv x_t,   z_t = W_gate x_t + ape[t mod m]
 //! p_j = Σ_members softmax(z) ⊙ u                  one softmax for each channel
-//! g_j = T_{jm} N(p_j; w)                          T turns the last d_r channels
+//! g_j = T_{jm} N(p_j; w)                          T applies RoPE to the last d_r channels
 //! ```
 //!
 //! The members of entry `j` are the tokens of block `j`. At `m = 4` the projections are twice as wide: a block
@@ -27,7 +27,7 @@ pub struct Compressor<'a> {
     pub ratio: usize,
     /// `e`.
     pub width: usize,
-    /// The layer's rotation.
+    /// The layer's RoPE settings.
     pub rotary: &'a Rotary,
     /// `ε` of the norm.
     pub epsilon: f64,
@@ -39,7 +39,7 @@ impl Compressor<'_> {
         if self.ratio == OVERLAPPING_RATIO { 2 * self.width } else { self.width }
     }
 
-    /// `g_j` as `[blocks, e]` for the blocks that the tokens `x` close, if they close any.
+    /// Returns `g_j` as `[blocks, e]` for the blocks that the tokens `x` complete, if there are any.
     pub fn forward(
         &self,
         at: &Scope,
@@ -87,7 +87,7 @@ impl Compressor<'_> {
         Ok(Some(at.given("entries", rotated.squeeze(1)?)?))
     }
 
-    /// `[members, 2, e]` for one closed block. The first block of a sequence has only its own.
+    /// Returns `[members, 2, e]` for one complete block. A sequence's first block has no earlier block to overlap with.
     fn members(&self, block: Tensor, overlap: &mut Option<Tensor>) -> Result<Tensor> {
         if self.ratio != OVERLAPPING_RATIO {
             return Ok(block);

@@ -67,7 +67,7 @@ impl HyperWeights {
     }
 }
 
-/// What the pre step gives.
+/// The outputs of the pre step.
 pub struct Read {
     /// `u`: `[T, d]`.
     pub mixed: Tensor,
@@ -78,12 +78,12 @@ pub struct Read {
 }
 
 impl HyperConnections {
-    /// `ν` of streams `[T, n, d]`, as `[T, 1]`. A post step may hand it to the next pre step.
+    /// `ν` of streams `[T, n, d]`, as `[T, 1]`. A post step may pass it to the next pre step.
     pub fn norm_factor(&self, at: &Probe, streams: &Tensor) -> Result<Tensor> {
         norm_factor(at, &streams.flatten_from(1)?, self.norm_epsilon)
     }
 
-    /// The pre step, with `ν` handed over or computed here.
+    /// The pre step. It computes `ν` unless that is passed in.
     pub fn pre(
         &self,
         at: &Probe,

@@ -4,8 +4,8 @@
 //! q^I_h = Q(Had · Rot (W_Iq c^Q)_h),   γ = W_Iw x / sqrt(H_I · d_I)
 //! I_{t,j} = Σ_h γ_h · max(0, q^I_h · k^I_j),   S_t = top_K of I_{t,·} over the visible j
 //!
-//! V3.2:   k^I_t = Q(Had · Rot LN(W_Ik x; w, b))        Rot turns the first d_r channels
-//! V4:     k^I_j = Q(Had · g_j)                         Rot turns the last; g_j is from its own compressor
+//! V3.2:   k^I_t = Q(Had · Rot LN(W_Ik x; w, b))        Rot: RoPE on the first d_r channels
+//! V4:     k^I_j = Q(Had · g_j)                         Rot: RoPE on the last; g_j is from its own compressor
 //! ```
 
 use candle_core::{Result, Tensor};
@@ -25,13 +25,13 @@ const KEY_NORM_EPSILON: f64 = 1e-6;
 /// The settings of an indexer.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Indexer {
-    /// `H_I`.
+    /// `H_I`, the config's `index_n_heads`.
     pub heads: usize,
-    /// `d_I`.
+    /// `d_I`, the config's `index_head_dim`.
     pub width: usize,
     /// `K`: tokens in V3.2, compressed entries in V4.
     pub top_k: usize,
-    /// Half-split in V3.2, unlike its attention; interleaved in GLM-5 and V4.
+    /// The RoPE layout: half-split in V3.2, unlike its attention, and interleaved in GLM-5 and V4.
     pub layout: Layout,
     /// Whether `Had` is applied.
     pub hadamard: bool,
@@ -46,12 +46,12 @@ pub struct IndexerInputs<'a> {
     pub x: &'a Tensor,
     /// `c^Q`.
     pub q_latent: &'a Tensor,
-    /// The attention's own angles.
+    /// The RoPE angles of the attention block.
     pub rotation: &'a Rotation,
 }
 
 impl Indexer {
-    /// V3.2: `S_t` among the tokens up to `t`. Nothing forces `t` itself in.
+    /// V3.2: selects `S_t` among the tokens up to `t`. Token `t` itself need not be selected.
     pub fn select_tokens(
         &self,
         at: &Scope,

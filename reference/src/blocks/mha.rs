@@ -1,7 +1,7 @@
 //! V1's multi-head attention.
 //!
 //! ```text
-//! q = R_t W_q x,   k = R_t W_k x,   v = W_v x          cut into heads; every channel is rotated
+//! q = R_t W_q x,   k = R_t W_k x,   v = W_v x          split into heads; RoPE covers every channel
 //! y = W_o Attend(q, k, v)
 //! ```
 
@@ -20,9 +20,9 @@ pub struct MultiHeadAttention {
     pub heads: usize,
     /// `H_kv`, which divides `H`.
     pub key_heads: usize,
-    /// `d_h`, which is also the rotary width.
+    /// `d_h`, which is also the number of RoPE channels.
     pub head_width: usize,
-    /// The rotation.
+    /// The RoPE settings.
     pub rotary: Rotary,
     /// Whether all four matrices have a bias.
     pub biased: bool,

@@ -24,13 +24,13 @@ use super::rope::{Rotary, Rotation};
 use crate::math::{join, matrix, split};
 use crate::{Chunk, LayerState, Probe, Scope};
 
-/// Two orders of the same products.
+/// The two equivalent orders of MLA's matmuls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Form {
     /// Keys and values are expanded from the latent.
     Expanded,
-    /// The expansion is folded into the query and the output.
+    /// The up-projection is absorbed into the query and the output.
     Absorbed,
 }
 
@@ -60,15 +60,15 @@ pub struct QueryGrowth {
 pub struct LatentAttention {
     /// `H`.
     pub heads: usize,
-    /// The width of `c^Q`.
+    /// The width of `c^Q`, the config's `q_lora_rank`.
     pub query_rank: Option<usize>,
-    /// `d_c`, the width of `c_t`.
+    /// `d_c`, the width of `c_t` and the config's `kv_lora_rank`.
     pub latent_width: usize,
-    /// `d_n`, the width of `q^N`.
+    /// `d_n`, the width of `q^N` and the config's `qk_nope_head_dim`.
     pub plain_width: usize,
-    /// `d_v`.
+    /// `d_v`, the config's `v_head_dim`.
     pub value_width: usize,
-    /// The rotation, whose width is `d_r`.
+    /// The RoPE settings, whose width is `d_r`, the config's `qk_rope_head_dim`.
     pub rotary: Rotary,
     /// `ε` of the two norms inside.
     pub epsilon: f64,
@@ -78,10 +78,10 @@ pub struct LatentAttention {
     pub query_growth: Option<QueryGrowth>,
     /// Which keys are visible.
     pub sparsity: Sparsity,
-    /// The rounding of `c_t` in an FP8 cache.
+    /// How an FP8 KV cache quantises `c_t`.
     #[serde(skip)]
     pub cache_quantizer: Option<Quantizer>,
-    /// The order of the products.
+    /// The order of the matmuls.
     pub form: Form,
 }
 
@@ -174,7 +174,7 @@ impl LatentAttention {
     }
 }
 
-/// What a decode kernel computes: absorbed queries `[T, H, d_c + d_r]` over the latent cache `[S, d_c + d_r]`.
+/// What a decode kernel computes: absorbed queries `[T, H, d_c + d_r]` over the KV cache `[S, d_c + d_r]`.
 ///
 /// Returns the weighted latents `[T, H, d_c]` and the log-sum-exps `[T, H]`.
 pub fn attend_to_cache(

@@ -22,7 +22,7 @@ use crate::Scope;
 pub struct Experts {
     /// `E`.
     pub routed: usize,
-    /// The shared experts, which form one FFN of `shared · width`.
+    /// The number of shared experts, which form one FFN of width `shared · width`.
     pub shared: usize,
     /// The inner width of one expert.
     pub width: usize,
@@ -30,7 +30,7 @@ pub struct Experts {
     pub router: Router,
     /// Whether the router has a correction bias.
     pub biased: bool,
-    /// Whether the token id picks the experts.
+    /// Whether the layer uses hash routing, in which the token id picks the experts.
     pub hashed: bool,
     /// The SwiGLU limit of every expert, shared ones too.
     pub limit: Option<f64>,
@@ -49,7 +49,7 @@ impl Experts {
         let (chosen, weights) = self.route(&layer.enter("router").wide(), x, tokens)?;
         let weights = scaling.stored(&weights)?.flatten_all()?;
 
-        // Slot `token · k + i` is the token's i-th choice.
+        // Slot `token · k + i` is the token's i-th selected expert.
         let mut slots_of: BTreeMap<usize, Vec<u32>> = BTreeMap::new();
         for (slot, &expert) in chosen.iter().flatten().enumerate() {
             slots_of.entry(expert).or_default().push(slot as u32);
@@ -82,7 +82,7 @@ impl Experts {
         Ok((chosen, weights))
     }
 
-    /// `S` from the table, shown as a choice in which only the table's experts are eligible.
+    /// Looks `S` up in the table, and probes it as a top-k selection in which only those experts are eligible.
     fn look_up_experts(&self, at: &Scope, tokens: &[usize]) -> Result<Vec<Vec<usize>>> {
         let table = at.look_up("tid2eid", tokens)?.to_vec2::<f64>()?;
         if let Some(id) = table.iter().flatten().find(|id| !(0.0..self.routed as f64).contains(id)) {

@@ -22,7 +22,7 @@ impl OverflowScaling {
     /// The stream is stored as it is.
     pub const NONE: Self = Self(1.0);
 
-    /// Divides a sublayer's output by `f`, as a step of the engine that rounds.
+    /// Divides a sublayer's output by `f`, and probes the result, since the engine rounds it.
     pub fn shrink(self, at: &Probe, leaf: &str, y: Tensor) -> Result<Tensor> {
         if self == Self::NONE { Ok(y) } else { at.value(leaf, self.stored(&y)?) }
     }

@@ -1,4 +1,4 @@
-//! The rounding that a model applies to activations on purpose, and the rotation that prepares for it.
+//! The quantisation that a model applies to its activations, and the Hadamard transform that precedes it.
 //!
 //! ```text
 //! Q(x) = s · value(round(x / s))          one scale s for each group of channels

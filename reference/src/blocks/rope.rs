@@ -1,4 +1,4 @@
-//! Rotary embedding with YaRN, for rotary width `r` and base `θ`.
+//! RoPE with YaRN, for `r` rotary channels and base `θ`.
 //!
 //! ```text
 //! f_i = θ^(−2i/r)                                   pair i < r/2
@@ -21,9 +21,9 @@ use crate::{Origin, Probe};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Layout {
-    /// `2i` and `2i + 1`.
+    /// `2i` and `2i + 1`, as in GPT-J.
     Interleaved,
-    /// `i` and `i + r/2`.
+    /// `i` and `i + r/2`, as in GPT-NeoX.
     HalfSplit,
 }
 
@@ -56,9 +56,9 @@ pub struct Yarn {
     pub factor: f64,
     /// `L0`.
     pub original_length: usize,
-    /// Pairs that turn more often than this within `L0` keep their frequency.
+    /// Pairs that make more rotations than this within `L0` keep their frequency.
     pub beta_fast: f64,
-    /// Pairs that turn less often than this are slowed by `s`.
+    /// Pairs that make fewer rotations than this have their frequency divided by `s`.
     pub beta_slow: f64,
     /// The argument of `G` in the numerator of `μ`.
     pub mscale: f64,
@@ -87,7 +87,7 @@ impl Yarn {
     }
 }
 
-/// A rotary embedding.
+/// The settings of RoPE.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Rotary {
     /// `r`.
@@ -149,7 +149,7 @@ pub struct Rotation {
 }
 
 impl Rotation {
-    /// The same angles under another pairing.
+    /// The same angles in another layout.
     pub fn with_layout(&self, layout: Layout) -> Self {
         Self { layout, ..self.clone() }
     }

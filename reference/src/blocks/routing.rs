@@ -3,7 +3,7 @@
 //! ```text
 //! a = softmax(z),  σ(z)  or  sqrt(ln(1 + e^z))          scores of the logits z
 //! r = a + b                                             the bias ranks, and never enters a weight
-//! a group is worth its largest r (group_limited_greedy), or the sum of its two largest (noaux_tc)
+//! a group's score is its largest r (group_limited_greedy), or the sum of its two largest (noaux_tc)
 //! S = top_k of r within the best groups                 the others rank as −∞, since r can be negative
 //! w_e = f · a_e,   divided by Σ_S a if normalised
 //! ```
@@ -27,34 +27,34 @@ pub enum Scoring {
     SqrtSoftplus,
 }
 
-/// How groups limit the choice.
+/// How expert groups limit the selection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
-    /// They do not.
+    /// Groups are ignored.
     Greedy,
-    /// A group is worth its best expert.
+    /// A group's score is that of its best expert.
     GroupLimitedGreedy,
-    /// A group is worth its two best experts.
+    /// A group's score is the sum of its two best experts' scores.
     NoauxTc,
 }
 
 /// The settings of a router.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Router {
-    /// The scores.
+    /// The scoring function.
     pub scoring: Scoring,
     /// The rule for groups.
     pub method: Method,
-    /// The number of equal runs of experts.
+    /// The number of expert groups, the config's `n_group`.
     pub groups: usize,
-    /// How many of them a token may use.
+    /// How many groups a token may use, the config's `topk_group`.
     pub kept_groups: usize,
     /// `k`.
     pub top_k: usize,
-    /// Whether the chosen scores are divided by their sum.
+    /// Whether the selected scores are divided by their sum.
     pub normalize: bool,
-    /// `f`.
+    /// `f`, the config's `routed_scaling_factor`.
     pub scale: f64,
 }
 

@@ -26,7 +26,7 @@ const FP8_BY_128: Option<Quantizer> = Some(Quantizer::fp8(128, ScaleRule::PowerO
 const FP8_BY_64: Option<Quantizer> = Some(Quantizer::fp8(64, ScaleRule::PowerOfTwo));
 const HADAMARD_ONLY: Quantization = Quantization { hadamard: true, ..Quantization::NONE };
 
-/// An engine that computes the reference's equations with rotary tables in the model's type.
+/// An engine that computes the reference's equations, with its RoPE cos/sin tables in the model's type.
 const PLAIN: Profile = Profile {
     name: "",
     was_run: false,
@@ -74,7 +74,7 @@ const PUBLISHED_HEADS: Defaults = Defaults {
     ],
 };
 
-/// The `inference/` code that DeepSeek publishes with V3, V3.2 and V4. Rests on reading.
+/// The `inference/` code that DeepSeek publishes with V3, V3.2 and V4. The profile comes from reading it.
 pub const DEEPSEEK: Profile = Profile {
     name: "deepseek",
     narrow_router: &[Family::V2, Family::V3],
@@ -87,7 +87,7 @@ pub const DEEPSEEK: Profile = Profile {
     ..PLAIN
 };
 
-/// The `modeling_deepseek.py` that DeepSeek ships with V1, V2 and V3. Rests on reading.
+/// The `modeling_deepseek.py` that DeepSeek ships with V1, V2 and V3. The profile comes from reading it.
 pub const DEEPSEEK_HF: Profile = Profile {
     name: "deepseek-hf",
     narrow_router: &[Family::V1],
@@ -183,7 +183,7 @@ pub const MISTRAL_RS: Profile = Profile {
     ..PLAIN
 };
 
-/// xLLM on Cambricon's cards. Rests on reading.
+/// xLLM on Cambricon's MLUs. The profile comes from reading its source.
 pub const XLLM: Profile = Profile {
     name: "xllm",
     narrow_router: ALL,
@@ -202,12 +202,12 @@ pub const XLLM: Profile = Profile {
     ..PLAIN
 };
 
-/// Cambricon's vLLM-MLU, for V4. Rests on reading.
+/// Cambricon's vLLM-MLU, for V4. The profile comes from reading its source.
 pub const VLLM_MLU: Profile = Profile { name: "vllm-mlu", entries: HADAMARD_ONLY, ..PLAIN };
 
-/// An unknown engine, which may hold in the model's type whatever some sound engine does.
+/// An unknown engine, which may round to the model's type any value that some correct engine does.
 ///
-/// It may not round the correction bias, which changes choices, and it quantises nothing.
+/// It may not round the correction bias, since that changes the selected experts, and it quantises nothing.
 pub const GENERIC: Profile = Profile {
     name: "generic",
     narrow_router: ALL,

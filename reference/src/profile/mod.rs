@@ -16,7 +16,7 @@ use crate::{Attention, Family, FeedForward, KvCache, ModelSettings};
 pub struct Profile {
     /// The name, which [`Self::named`] accepts.
     pub name: &'static str,
-    /// Whether goldens vouch for this profile. Otherwise it rests on reading the engine's source.
+    /// Whether goldens confirm this profile. Otherwise it comes from reading the engine's source.
     pub was_run: bool,
     /// The families whose router works in the model's type. DeepSeek's later code uses float32.
     pub narrow_router: &'static [Family],
@@ -26,7 +26,7 @@ pub struct Profile {
     pub latent_epsilon: Option<f64>,
     /// Whether float16 stores the residual stream divided by the routed scale.
     pub scales_fp16: bool,
-    /// Whether groups limit the choice even under `greedy`.
+    /// Whether expert groups limit the selection even under `greedy`.
     pub always_groups: bool,
     /// The families in which scores other than a softmax are normalised, whatever `norm_topk_prob` says.
     pub always_normalizes: &'static [Family],
@@ -42,7 +42,7 @@ pub struct Profile {
     pub needs_both_mscales: bool,
     /// Whether `attention_factor = 1` also takes `G²` out of the softmax scale.
     pub unit_factor_unscales: bool,
-    /// What it takes for keys that a config lacks. The first entry that applies counts.
+    /// The values that it uses for keys that a config lacks. The first entry that applies is used.
     pub defaults: &'static [Defaults],
 }
 
@@ -51,9 +51,9 @@ pub struct Profile {
 pub struct Quantization {
     /// Whether the indexer's queries and keys pass through the Hadamard transform.
     pub hadamard: bool,
-    /// Their rounding.
+    /// How they are quantised.
     pub indexer: Option<Quantizer>,
-    /// The rounding of the unrotated channels in the attention cache.
+    /// How the KV cache's NoPE channels are quantised.
     pub cache: Option<Quantizer>,
 }
 
