@@ -11,7 +11,6 @@ pub mod domain;
 mod entrant;
 mod generate;
 mod goldens;
-mod hollow;
 mod imitation;
 mod injection;
 pub mod laws;
@@ -27,6 +26,7 @@ mod threads;
 mod tier;
 mod trial;
 mod tunings;
+mod zero_prefix;
 
 pub use backend::{Backend, with_architecture};
 pub use candidate::{Architecture, Candidate, Card, CpuKernels, CudaKernels};

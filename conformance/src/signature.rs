@@ -41,7 +41,7 @@ pub(crate) struct Survey {
 impl Survey {
     pub fn of(op: &'static dyn Op) -> Self {
         let cases = op.cases().into_iter().chain(one_for_each_feature(op));
-        Self { op, domain: op.domain(), calls: cases.map(|case| (case.clone(), case.sketch())).collect() }
+        Self { op, domain: op.domain(), calls: cases.map(|case| (case.clone(), case.shape_only())).collect() }
     }
 
     pub fn signature(&self) -> Signature {

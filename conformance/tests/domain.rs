@@ -8,7 +8,7 @@ use dsconform_tensor::Call;
 /// The calls for a kernel that takes everything, but for their floats.
 fn sketches(op: &dyn Op) -> Vec<Call> {
     let plan = generate(op, &|_: &Call| Vec::new(), Effort::new(Backend::Cpu, false, Tier::Quick));
-    plan.cases.iter().map(|own| own.case.sketch()).collect()
+    plan.cases.iter().map(|own| own.case.shape_only()).collect()
 }
 
 #[test]
@@ -23,7 +23,7 @@ fn no_setting_is_constant_and_no_optional_input_is_left_out() {
         values.retain(|&name, own| own.len() == 1 && calls.iter().all(|call| call.settings.contains(name)));
         constant.extend(values.keys().map(|name| format!("{} {name}", op.name())));
 
-        let chosen = op.cases().into_iter().map(|case| case.sketch());
+        let chosen = op.cases().into_iter().map(|case| case.shape_only());
         for name in BTreeSet::from_iter(chosen.flat_map(|call| Vec::from_iter(call.inputs.keys().cloned()))) {
             assert!(calls.iter().any(|call| call.inputs.contains_key(&name)), "{}: {name}", op.name());
         }
@@ -46,7 +46,7 @@ fn scales_and_far_pages_are_free_of_each_other() {
 fn sketches_for_a_candidate(op: &str) -> Vec<Call> {
     let op = dsconform_conformance::op_named(op).unwrap();
     let effort = Effort::new(Backend::Emulator, true, Tier::Quick);
-    generate(op, &|_: &Call| Vec::new(), effort).cases.iter().map(|own| own.case.sketch()).collect()
+    generate(op, &|_: &Call| Vec::new(), effort).cases.iter().map(|own| own.case.shape_only()).collect()
 }
 
 #[test]

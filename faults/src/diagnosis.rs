@@ -55,7 +55,7 @@ pub fn diagnose(failure: &dyn Failure, progress: &dyn Fn(usize, usize) -> Result
 
 /// The squared error that remains in the stage against `faulty`, if the change that the fault predicts was observed.
 fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
-    let &FailedStage { stage, evidence, exact: sound, .. } = failed;
+    let &FailedStage { stage, evidence, exact: correct, .. } = failed;
     let mut predicted = 0.0;
     let mut present = 0.0;
     let mut left = 0.0;
@@ -66,11 +66,11 @@ fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
             .iter()
             .filter(|x| x.is_finite())
             .fold(f64::MIN_POSITIVE, |size, x| size.max(x.abs()));
-        let [got, sound, faulty] =
+        let [got, correct, faulty] =
             rows.map(|row| row.iter().map(|x| if x.is_finite() { x / size } else { 2.0 }));
-        for ((got, sound), faulty) in got.zip(sound).zip(faulty) {
-            predicted += (faulty - sound).powi(2);
-            present += (faulty - sound) * (got - sound);
+        for ((got, correct), faulty) in got.zip(correct).zip(faulty) {
+            predicted += (faulty - correct).powi(2);
+            present += (faulty - correct) * (got - correct);
             left += (got - faulty).powi(2);
         }
     };
@@ -78,27 +78,27 @@ fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
         let stored = |exact: &Exact| {
             Some(Vec::from_iter(exact.values.get(stage)?.iter().map(|&x| observed.format().round(x))))
         };
-        let sound = stored(sound)?;
+        let correct = stored(correct)?;
         let faulty = stored(faulty)?;
         let width = observed.row_len;
-        for ((got, sound), faulty) in
-            observed.values.chunks(width).zip(sound.chunks(width)).zip(faulty.chunks(width))
+        for ((got, correct), faulty) in
+            observed.values.chunks(width).zip(correct.chunks(width)).zip(faulty.chunks(width))
         {
-            add_row([got, sound, faulty]);
+            add_row([got, correct, faulty]);
         }
     } else {
         let rows = evidence
             .choice(stage)?
             .rows
             .iter()
-            .zip(sound.choices.get(stage)?)
+            .zip(correct.choices.get(stage)?)
             .zip(faulty.choices.get(stage)?);
-        for ((got, sound), faulty) in rows {
+        for ((got, correct), faulty) in rows {
             let got = Vec::from_iter(got.iter().filter_map(|&id| usize::try_from(id).ok()));
-            let options = sound.options.max(faulty.options);
-            let [got, sound, faulty] =
-                [&got, &sound.exact, &faulty.exact].map(|chosen| counts(chosen, options));
-            add_row([&got, &sound, &faulty]);
+            let options = correct.options.max(faulty.options);
+            let [got, correct, faulty] =
+                [&got, &correct.exact, &faulty.exact].map(|chosen| counts(chosen, options));
+            add_row([&got, &correct, &faulty]);
         }
     }
     SHARE_PRESENT.contains(&(present / predicted)).then_some(left)

@@ -41,7 +41,7 @@ pub(crate) enum Edit {
     Router(fn(&mut Router)),
     HyperConnections(fn(&mut HyperConnections)),
     /// Changes the compressor state that a layer starts a forward call with.
-    State(fn(&mut LayerState, &Handover) -> dsconform_reference::Result<()>),
+    State(fn(&mut LayerState, &PreviousCall) -> dsconform_reference::Result<()>),
     /// Replaces each value whose name has this ending. See [`crate::site`] for the names.
     Value(&'static str, fn(&Site, Tensor) -> Result<Tensor>),
     /// Replaces a top-k selection, given the scores `[rows, options]`.
@@ -49,7 +49,7 @@ pub(crate) enum Edit {
 }
 
 /// What the previous forward call left behind.
-pub(crate) struct Handover<'a> {
+pub(crate) struct PreviousCall<'a> {
     /// The layer's caches at the end of that call.
     pub(crate) left: &'a LayerState,
     pub(crate) is_new_sequence: bool,
@@ -164,7 +164,7 @@ impl Fault {
         let mut start = if is_new_sequence { LayerState::default() } else { left.clone() };
         for edit in self.edits {
             if let Edit::State(edit) = edit {
-                edit(&mut start, &Handover { left, is_new_sequence })?;
+                edit(&mut start, &PreviousCall { left, is_new_sequence })?;
             }
         }
         Ok(start)

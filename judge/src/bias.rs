@@ -2,7 +2,7 @@
 //!
 //! Rounding errors average out over many elements, so a wrong factor far below one row's budget stands out.
 
-use crate::values::{RowSums, Trial, ValueStage, furthest};
+use crate::values::{RowSums, TestResult, ValueStage, furthest};
 use crate::{Precision, student};
 
 /// A slope may be this many times the replicas' own.
@@ -90,12 +90,12 @@ impl ValueStage<'_> {
         rows: &[RowSums],
         shares: &[Share],
         precision: &Precision,
-    ) -> Vec<Trial> {
+    ) -> Vec<TestResult> {
         let trial = |scope: &str, members: &[usize], regression: Regression, least| {
             let offset = rows[furthest(rows, members.iter().copied())?].worst;
             let error = regression.observed.abs();
             let budget = regression.budget(least, precision);
-            error.is_finite().then(|| Trial {
+            error.is_finite().then(|| TestResult {
                 test: format!("the relative bias of {scope}").into(),
                 offset,
                 error,

@@ -28,7 +28,7 @@ pub struct ChoiceRow {
 }
 
 /// How a row's selection differs from the exact one.
-struct Departure {
+struct Mismatch {
     slot: usize,
     test: String,
     /// The least amount by which the gap between two scores would have to shrink.
@@ -49,8 +49,8 @@ pub(crate) fn finding(
     for (token, (row, ids)) in
         rows.iter().zip(&observed.rows).enumerate().filter(|&(token, _)| is_judged(token))
     {
-        let slack = || row.slack(&observed.name, token, replicas);
-        let Some(Departure { slot, test, gap, budget_used: used }) = row.departure(ids, slack) else {
+        let tolerance = || row.tolerance(&observed.name, token, replicas);
+        let Some(Mismatch { slot, test, gap, budget_used: used }) = row.mismatch(ids, tolerance) else {
             continue;
         };
         if used > f64::max(budget_used, 1.0) {
@@ -93,15 +93,16 @@ impl ChoiceRow {
         groups: Option<GroupChoice<'_>>,
         chosen: Vec<Vec<usize>>,
     ) -> Result<Vec<Self>> {
-        let worth = groups.map_or(Ok(vec![Vec::new(); chosen.len()]), |groups| groups.worth.to_vec2())?;
-        let row = |((options, worth), exact): ((Vec<f64>, Vec<f64>), Vec<usize>)| Self {
+        let group_scores =
+            groups.map_or(Ok(vec![Vec::new(); chosen.len()]), |groups| groups.group_scores.to_vec2())?;
+        let row = |((options, group_scores), exact): ((Vec<f64>, Vec<f64>), Vec<usize>)| Self {
             options: options.len(),
-            scores: [options, worth].concat(),
+            scores: [options, group_scores].concat(),
             kept_groups: groups.map_or(0, |groups| groups.kept),
             followed: exact.clone(),
             exact,
         };
-        Ok(ranking.to_vec2()?.into_iter().zip(worth).zip(chosen).map(row).collect())
+        Ok(ranking.to_vec2()?.into_iter().zip(group_scores).zip(chosen).map(row).collect())
     }
 
     /// Adopts `choice` as the exact selection if both have the same scores in `ranked`. A fault can tie many options,
@@ -130,7 +131,7 @@ impl ChoiceRow {
     }
 
     /// How far each score in row `row` of the selection `name` may be off.
-    pub(crate) fn slack(&self, name: &str, row: usize, replicas: &[Replica]) -> Vec<f64> {
+    pub(crate) fn tolerance(&self, name: &str, row: usize, replicas: &[Replica]) -> Vec<f64> {
         let mut variances = vec![0.0; self.scores.len()];
         for replica in replicas {
             for (variance, &error) in variances.iter_mut().zip(&replica.score_errors[name][row]) {
@@ -176,21 +177,21 @@ impl ChoiceRow {
         Ok(chosen)
     }
 
-    fn departure(&self, ids: &[i64], slack: impl FnOnce() -> Vec<f64>) -> Option<Departure> {
+    fn mismatch(&self, ids: &[i64], tolerance: impl FnOnce() -> Vec<f64>) -> Option<Mismatch> {
         let chosen = match self.parse(ids) {
             Ok(chosen) => self.flags(&chosen),
             Err((slot, test)) => {
-                return Some(Departure { slot, test, gap: f64::INFINITY, budget_used: f64::INFINITY });
+                return Some(Mismatch { slot, test, gap: f64::INFINITY, budget_used: f64::INFINITY });
             }
         };
         let is_exact = self.flags(&self.exact);
         let slot = ids.iter().position(|&id| id != -1 && !is_exact[id as usize])?;
-        let slack = slack();
-        Some(Departure {
+        let tolerance = tolerance();
+        Some(Mismatch {
             slot,
             test: "the score gap that this top-k selection ignores".to_owned(),
             gap: threshold(|gap| self.is_feasible(&chosen, &|_| gap / 2.0)),
-            budget_used: threshold(|share| self.is_feasible(&chosen, &|index| share * slack[index])),
+            budget_used: threshold(|share| self.is_feasible(&chosen, &|index| share * tolerance[index])),
         })
     }
 
@@ -201,9 +202,9 @@ impl ChoiceRow {
     }
 
     /// Whether some scores within `tolerance` of the exact ones lead to this selection, groups included.
-    fn is_feasible(&self, is_chosen: &[bool], slack: &dyn Fn(usize) -> f64) -> bool {
-        let low = |index| self.scores[index] - slack(index);
-        let high = |index| self.scores[index] + slack(index);
+    fn is_feasible(&self, is_chosen: &[bool], tolerance: &dyn Fn(usize) -> f64) -> bool {
+        let low = |index| self.scores[index] - tolerance(index);
+        let high = |index| self.scores[index] + tolerance(index);
         let cut =
             (0..self.options).filter(|&option| is_chosen[option]).map(high).fold(f64::INFINITY, f64::min);
         // A group may be kept only if none of its unselected options is certainly above the cut.

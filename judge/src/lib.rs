@@ -7,7 +7,6 @@
 
 mod bias;
 mod choices;
-mod drift;
 mod evidence;
 mod exact;
 mod finding;
@@ -17,6 +16,7 @@ mod noisy_pass;
 mod parts;
 mod precision;
 mod replica;
+mod sequential_sum;
 mod setup;
 mod statistics;
 mod values;

@@ -29,18 +29,18 @@ impl Exact {
     /// The spread of each row of the top-k selection `name`.
     pub fn spreads(&self, name: &str, replicas: &[Replica]) -> Vec<Spread> {
         let spread = |(index, row): (usize, &ChoiceRow)| {
-            let slack = row.slack(name, index, replicas);
-            let near = |scores: &[f64], slack: &[f64], kept: usize| {
+            let tolerance = row.tolerance(name, index, replicas);
+            let near = |scores: &[f64], tolerance: &[f64], kept: usize| {
                 let ranked = top_k(scores, kept + NEIGHBOURS);
                 ranked
                     .iter()
                     .skip(kept.saturating_sub(NEIGHBOURS))
-                    .map(|&index| slack[index])
+                    .map(|&index| tolerance[index])
                     .fold(0.0, f64::max)
             };
             Spread {
-                options: near(&row.scores[..row.options], &slack, row.exact.len()),
-                groups: near(&row.scores[row.groups()], &slack[row.groups()], row.kept_groups),
+                options: near(&row.scores[..row.options], &tolerance, row.exact.len()),
+                groups: near(&row.scores[row.groups()], &tolerance[row.groups()], row.kept_groups),
             }
         };
         self.choices[name].iter().enumerate().map(spread).collect()
@@ -50,11 +50,11 @@ impl Exact {
 impl ChoiceRow {
     /// The selection that results when each score is off by a random amount within `spread`.
     pub fn perturbed(&self, spread: Spread, generator: &mut Generator) -> Vec<usize> {
-        let mut shaken = |scores: &[f64], slack: f64| {
-            Vec::from_iter(scores.iter().map(|score| score + slack * (2.0 * generator.uniform() - 1.0)))
+        let mut with_noise = |scores: &[f64], tolerance: f64| {
+            Vec::from_iter(scores.iter().map(|score| score + tolerance * (2.0 * generator.uniform() - 1.0)))
         };
-        let kept = top_k(&shaken(&self.scores[self.groups()], spread.groups), self.kept_groups);
-        top_k(&shaken(&self.within(&kept), spread.options), self.exact.len())
+        let kept = top_k(&with_noise(&self.scores[self.groups()], spread.groups), self.kept_groups);
+        top_k(&with_noise(&self.within(&kept), spread.options), self.exact.len())
     }
 
     /// The options' scores, with those outside the `kept` groups masked.
@@ -91,25 +91,25 @@ impl ChoiceRow {
 }
 
 /// The sorted sets that can be the top `k` when each score may be off by `tolerance`, fewest swaps first.
-fn top_sets(scores: &[f64], k: usize, slack: f64, limit: usize) -> Alternatives {
+fn top_sets(scores: &[f64], k: usize, tolerance: f64, limit: usize) -> Alternatives {
     let ranked = top_k(scores, scores.len());
     let (inside, outside) = ranked.split_at(k.min(ranked.len()));
-    let gap = |leaving: usize, entering: usize| (scores[leaving] - scores[entering]) / (2.0 * slack);
+    let gap = |leaving: usize, entering: usize| (scores[leaving] - scores[entering]) / (2.0 * tolerance);
     // Both lists start at the cut.
     let may_leave = |&option: &usize| outside.first().is_some_and(|&best| gap(option, best) <= 1.0);
     let may_enter = |&option: &usize| inside.last().is_some_and(|&worst| gap(worst, option) <= 1.0);
     let leavers = Vec::from_iter(inside.iter().rev().copied().take_while(may_leave));
-    let entrants = Vec::from_iter(outside.iter().copied().take_while(may_enter));
+    let newcomers = Vec::from_iter(outside.iter().copied().take_while(may_enter));
 
     let mut found = Alternatives::default();
-    for exchanges in 0..=leavers.len().min(entrants.len()) {
+    for exchanges in 0..=leavers.len().min(newcomers.len()) {
         for leaving in Subsets::new(&leavers, exchanges) {
-            for entering in Subsets::new(&entrants, exchanges) {
+            for entering in Subsets::new(&newcomers, exchanges) {
                 // The last of each is furthest from the cut, and that pair decides.
                 let cost = leaving
                     .last()
                     .zip(entering.last())
-                    .map_or(0.0, |(&leaver, &entrant)| gap(leaver, entrant));
+                    .map_or(0.0, |(&leaver, &newcomer)| gap(leaver, newcomer));
                 if cost > 1.0 {
                     break;
                 }
@@ -124,7 +124,7 @@ fn top_sets(scores: &[f64], k: usize, slack: f64, limit: usize) -> Alternatives 
                 found.sets.push((cost, set));
             }
             // Later subsets reach no nearer to the cut than this one.
-            if leaving.last().is_some_and(|&leaver| gap(leaver, entrants[exchanges - 1]) > 1.0) {
+            if leaving.last().is_some_and(|&leaver| gap(leaver, newcomers[exchanges - 1]) > 1.0) {
                 break;
             }
         }

@@ -4,7 +4,7 @@ use dsconform_reference::math::{tensor, with_values};
 use dsconform_reference::{Origin, Point, Result, Tensor};
 use dsconform_tensor::{FloatFormat, Generator};
 
-use crate::drift::{Loop, beyond_chance};
+use crate::sequential_sum::{Loop, beyond_chance};
 use crate::{Accumulator, Precision};
 
 /// Float32's unit roundoff.

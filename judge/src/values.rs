@@ -42,20 +42,20 @@ pub(crate) struct RowSums {
 }
 
 /// The outcome of one test.
-pub(crate) struct Trial {
+pub(crate) struct TestResult {
     pub(crate) test: std::borrow::Cow<'static, str>,
     pub(crate) offset: usize,
     pub(crate) error: f64,
     pub(crate) budget: f64,
 }
 
-impl Trial {
+impl TestResult {
     fn budget_used(&self) -> f64 {
         if self.error == 0.0 { 0.0 } else { (self.error / self.budget).min(f64::MAX) }
     }
 }
 
-pub(crate) fn worst(trials: impl IntoIterator<Item = Trial>) -> Option<Trial> {
+pub(crate) fn worst(trials: impl IntoIterator<Item = TestResult>) -> Option<TestResult> {
     trials.into_iter().max_by(|a, b| a.budget_used().total_cmp(&b.budget_used()))
 }
 
@@ -94,16 +94,16 @@ impl<'a> ValueStage<'a> {
     pub(crate) fn conclude(
         &self,
         rows: &[RowSums],
-        local: Vec<Trial>,
-        overall: Vec<Trial>,
-        not_finite: Option<Trial>,
+        local: Vec<TestResult>,
+        overall: Vec<TestResult>,
+        not_finite: Option<TestResult>,
         vacuous: bool,
     ) -> Finding {
         let per_token =
             (rows.len() / self.observation.shape.first().map_or(1, |&tokens| tokens.max(1))).max(1);
-        let token = |(rows, trials): (&[RowSums], &[Trial])| {
+        let token = |(rows, trials): (&[RowSums], &[TestResult])| {
             let root = |of: fn(&RowSums) -> f64| rows.iter().map(of).sum::<f64>().sqrt();
-            let budget_used = trials.iter().map(Trial::budget_used).fold(0.0, f64::max);
+            let budget_used = trials.iter().map(TestResult::budget_used).fold(0.0, f64::max);
             TokenError {
                 distance: root(|row| row.error),
                 sigma: root(|row| row.variance),
@@ -115,7 +115,7 @@ impl<'a> ValueStage<'a> {
         let worst = worst(local.into_iter().chain(overall));
         let relative = rows.iter().filter(|row| row.energy > 0.0).map(|row| (row.error / row.energy).sqrt());
         let measure = Measure {
-            budget_used: worst.as_ref().map_or(0.0, Trial::budget_used),
+            budget_used: worst.as_ref().map_or(0.0, TestResult::budget_used),
             relative_error: relative.fold(0.0, f64::max).min(f64::MAX),
             typical_error: self.typical_error(rows),
         };
@@ -139,7 +139,7 @@ impl<'a> ValueStage<'a> {
         (squares.iter().sum::<f64>() / squares.len() as f64).sqrt().min(f64::MAX)
     }
 
-    fn breach(&self, Trial { test, offset, error, budget }: Trial, rows: &[RowSums]) -> Breach {
+    fn breach(&self, TestResult { test, offset, error, budget }: TestResult, rows: &[RowSums]) -> Breach {
         let stage = self.observation.name.clone();
         let element = self.observation.index(offset);
         Breach {
@@ -202,7 +202,7 @@ impl<'a> ValueStage<'a> {
     }
 
     /// NaN fails unless it is predicted, and so does an infinity on one side only.
-    pub(crate) fn finiteness_trial(&self, predicts_nan: bool) -> Option<Trial> {
+    pub(crate) fn finiteness_trial(&self, predicts_nan: bool) -> Option<TestResult> {
         let agrees = |got: f64, exact: f64| {
             got == exact || (got.is_finite() == exact.is_finite() && (got.is_finite() || predicts_nan))
         };
@@ -213,7 +213,7 @@ impl<'a> ValueStage<'a> {
             got if got.is_infinite() => "the value is infinite",
             _ => "the reference's value is not finite",
         };
-        Some(Trial { test: test.into(), offset, error: f64::INFINITY, budget: 0.0 })
+        Some(TestResult { test: test.into(), offset, error: f64::INFINITY, budget: 0.0 })
     }
 
     /// σ is only an estimate, and a poor one if a single element dominates the row, so the margin depends on that.
@@ -222,13 +222,13 @@ impl<'a> ValueStage<'a> {
         student(ROW_SIGMAS, self.replica_errors.len() as f64 * elements) * row.variance.sqrt()
     }
 
-    pub(crate) fn row_trial(&self, row: &RowSums, budget: f64) -> Trial {
+    pub(crate) fn row_trial(&self, row: &RowSums, budget: f64) -> TestResult {
         let test = if self.observation.row_len == 1 { "its error" } else { "the L2 error of its row" };
-        Trial { test: test.into(), offset: row.worst, error: row.error.sqrt(), budget }
+        TestResult { test: test.into(), offset: row.worst, error: row.error.sqrt(), budget }
     }
 
     /// Tests the element of row `index` whose error is largest relative to its own σ.
-    pub(crate) fn element_trial(&self, index: usize, row: &RowSums) -> Trial {
+    pub(crate) fn element_trial(&self, index: usize, row: &RowSums) -> TestResult {
         let error = |offset: usize| {
             Some((self.observation.values[offset] - self.exact[offset]).abs())
                 .filter(|error| error.is_finite())
@@ -244,12 +244,12 @@ impl<'a> ValueStage<'a> {
             }
         }
         let budget = ELEMENT_SIGMAS * self.spread(offset, row);
-        Trial { test: "its error".into(), offset, error: error(offset).unwrap_or(0.0), budget }
+        TestResult { test: "its error".into(), offset, error: error(offset).unwrap_or(0.0), budget }
     }
 
     /// With a quantised format, 6σ can be most of the signal. But the format's error is well known and varies little
     /// when pooled over all rows, so this tests the pooled error.
-    pub(crate) fn pooled_trial(&self, rows: &[RowSums]) -> Option<Trial> {
+    pub(crate) fn pooled_trial(&self, rows: &[RowSums]) -> Option<TestResult> {
         let counted = Vec::from_iter((0..rows.len()).filter(|&row| rows[row].variance > 0.0));
         let pooled = |error: &dyn Fn(usize) -> f64| {
             (counted.iter().map(|&row| error(row) / rows[row].variance).sum::<f64>() / counted.len() as f64)
@@ -263,7 +263,7 @@ impl<'a> ValueStage<'a> {
         let mean = replicas.iter().sum::<f64>() / replicas.len() as f64;
         let deviation =
             (replicas.iter().map(|pooled| (pooled - mean).powi(2)).sum::<f64>() / (count - 1.0)).sqrt();
-        Some(Trial {
+        Some(TestResult {
             test: "the stage's error, in units of what its formats should cost,".into(),
             offset: rows[furthest(rows, counted.iter().copied())?].worst,
             error: pooled(&|row| rows[row].error),

@@ -47,7 +47,7 @@ pub enum Origin<'a> {
 #[derive(Clone, Copy)]
 pub struct GroupChoice<'a> {
     /// `[rows, groups]`: the group scores.
-    pub worth: &'a Tensor,
+    pub group_scores: &'a Tensor,
     /// How many groups are kept.
     pub kept: usize,
 }

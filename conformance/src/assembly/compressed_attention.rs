@@ -61,13 +61,13 @@ impl Engine<'_> {
             .optional("compressed_indices", indices.as_ref());
         let attend =
             attend.set("window_page_size", WINDOW_PAGING.0).set("compressed_page_size", ENTRY_PAGING.0);
-        let out = attend.output("out", q.shape()).wide("lse", &[tokens, heads]).run_for("out")?;
+        let out = attend.output("out", q.shape()).fp32_output("lse", &[tokens, heads]).run_for("out")?;
         let out = self.rope_heads(&out, rotary, batch).set("inverse", true).run_for("out")?;
 
         let groups = attention.output_groups;
         let run = heads * width / attention.output_groups;
         let down = reshaped(&self.weight("attn.wo_a")?, &[groups, attention.output_rank, run]);
-        let low_rank = self.by_group(&down, &reshaped(&out, &[tokens, groups, run]), self.dtype)?;
+        let low_rank = self.batched_gemm(&down, &reshaped(&out, &[tokens, groups, run]), self.dtype)?;
         self.linear("attn.wo_b", &low_rank)
     }
 

@@ -80,15 +80,15 @@ impl<'a> Engine<'a> {
         let weight = self.weight(leaf)?;
         let tokens = x.shape()[0];
         let rows = weight.shape()[0];
-        let depth = weight.row_len();
+        let k = weight.row_len();
         let Some(scales) = self.scales(leaf) else {
-            let weight = reshaped(&weight, &[1, rows, depth]);
-            let out = self.by_group(&weight, &reshaped(x, &[tokens, 1, depth]), dtype)?;
+            let weight = reshaped(&weight, &[1, rows, k]);
+            let out = self.batched_gemm(&weight, &reshaped(x, &[tokens, 1, k]), dtype)?;
             return Ok(reshaped(&out, &[tokens, rows]));
         };
         let step = self
             .step("fp8/matmul")
-            .input("x", &reshaped(x, &[tokens, depth]))
+            .input("x", &reshaped(x, &[tokens, k]))
             .input("codes", &weight)
             .input("scales", &scales);
         step.set("block_rows", 128)
@@ -102,7 +102,7 @@ impl<'a> Engine<'a> {
     }
 
     /// A batched GEMM: applies each group's matrix of `[groups, N, K]` to its part of `[tokens, groups, K]`.
-    pub fn by_group(&mut self, weights: &Tensor, x: &Tensor, dtype: DType) -> Result<Tensor> {
+    pub fn batched_gemm(&mut self, weights: &Tensor, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let shape = [x.shape()[0], weights.shape()[0], weights.shape()[1]];
         self.step("layer/linear")
             .input("x", x)

@@ -20,7 +20,7 @@ impl Engine<'_> {
         self.record("ffn_in", x.to_f64());
         let shrink = self.settings.overflow_scaling.0.recip();
         let update = match &self.settings.layers[self.layer].feed_forward {
-            FeedForward::Dense { .. } => Update { rows: self.single("ffn", x, None)?, scale: shrink },
+            FeedForward::Dense { .. } => Update { rows: self.dense_mlp("ffn", x, None)?, scale: shrink },
             FeedForward::Experts(experts) => {
                 Update { rows: self.mixture(experts, x, shrink, batch)?, scale: 1.0 }
             }
@@ -40,7 +40,7 @@ impl Engine<'_> {
             .set("power_of_two", power_of_two);
         let [codes, scales] = step
             .typed_output("codes", DType::F8E4M3, &shape)
-            .wide("scales", &shape[..2])
+            .fp32_output("scales", &shape[..2])
             .run(["codes", "scales"])?;
         Ok([reshaped(&codes, x.shape()), scales])
     }
@@ -54,14 +54,14 @@ impl Engine<'_> {
     }
 
     /// Runs each group of rows through its own MLP of `block`, as two grouped GEMMs.
-    fn networks(
+    fn grouped_mlp(
         &mut self,
         block: &str,
         x: Activations,
         offsets: &Tensor,
         limit: Option<f64>,
     ) -> Result<Tensor> {
-        let product = |engine: &mut Self, leaf: &str, (x, x_scales): Activations, is_gated: bool| {
+        let gemm = |engine: &mut Self, leaf: &str, (x, x_scales): Activations, is_gated: bool| {
             let w = engine.weight(&format!("{block}.{leaf}"))?;
             let w_scales = engine.scales(&format!("{block}.{leaf}"));
             let step = engine
@@ -74,15 +74,15 @@ impl Engine<'_> {
             step.output("out", &[x.shape()[0], if is_gated { w.shape()[1] / 2 } else { w.shape()[1] }])
                 .run_for("out")
         };
-        let hidden = product(self, "w13", x, true)?;
+        let hidden = gemm(self, "w13", x, true)?;
         let hidden = self.activations(block, &hidden)?;
-        product(self, "w2", hidden, false)
+        gemm(self, "w2", hidden, false)
     }
 
     /// Runs all rows through the single MLP of `block`.
-    fn single(&mut self, block: &str, x: &Tensor, limit: Option<f64>) -> Result<Tensor> {
+    fn dense_mlp(&mut self, block: &str, x: &Tensor, limit: Option<f64>) -> Result<Tensor> {
         let activations = self.activations(block, x)?;
-        self.networks(block, activations, &starts([x.shape()[0]]), limit)
+        self.grouped_mlp(block, activations, &starts([x.shape()[0]]), limit)
     }
 
     /// Returns the selected experts, and their routing weights times `shrink`.
@@ -106,7 +106,7 @@ impl Engine<'_> {
             .set("normalize", router.normalize);
         let step = step.set("scale", router.scale * shrink);
         let shape = [batch.ids.len(), router.top_k];
-        step.typed_output("ids", DType::I32, &shape).wide("weights", &shape).run(["ids", "weights"])
+        step.typed_output("ids", DType::I32, &shape).fp32_output("weights", &shape).run(["ids", "weights"])
     }
 
     /// Computes `MoE(x)` times `shrink`. The unscaled sum is never stored, since it could overflow fp16.
@@ -115,7 +115,7 @@ impl Engine<'_> {
         self.record("router.ids", ids.to_f64());
 
         let (rows, scales) = self.activations("ffn.experts", x)?;
-        let choices = ids.element_count();
+        let routed_rows = ids.element_count();
         let dispatch = self.step("moe/dispatch").input("x", &rows).input("ids", &ids).typed_output(
             "places",
             DType::I32,
@@ -123,20 +123,26 @@ impl Engine<'_> {
         );
         let dispatch = dispatch.typed_output("offsets", DType::I32, &[experts.routed + 1]);
         let dispatch = dispatch
-            .typed_output("out", rows.dtype(), &[choices, rows.row_len()])
+            .typed_output("out", rows.dtype(), &[routed_rows, rows.row_len()])
             .optional("x_scales", scales.as_ref());
-        let dispatch = dispatch.wide("out_scales", &[choices, scales.as_ref().map_or(0, Tensor::row_len)]);
-        let [sorted, sorted_scales, offsets, places] =
+        let dispatch =
+            dispatch.fp32_output("out_scales", &[routed_rows, scales.as_ref().map_or(0, Tensor::row_len)]);
+        let [sorted, sorted_scales, offsets, permutation] =
             dispatch.run(["out", "out_scales", "offsets", "places"])?;
 
-        let routed =
-            self.networks("ffn.experts", (sorted, scales.map(|_| sorted_scales)), &offsets, experts.limit)?;
-        let shared =
-            (experts.shared > 0).then(|| self.single("ffn.shared_experts", x, experts.limit)).transpose()?;
+        let routed = self.grouped_mlp(
+            "ffn.experts",
+            (sorted, scales.map(|_| sorted_scales)),
+            &offsets,
+            experts.limit,
+        )?;
+        let shared = (experts.shared > 0)
+            .then(|| self.dense_mlp("ffn.shared_experts", x, experts.limit))
+            .transpose()?;
         let combine = self
             .step("moe/combine")
             .input("rows", &routed)
-            .input("places", &places)
+            .input("places", &permutation)
             .input("weights", &weights);
         combine
             .optional("shared", shared.as_ref())

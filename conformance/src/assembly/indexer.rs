@@ -101,8 +101,8 @@ impl Engine<'_> {
         let [q, q_scales] = self.quantize(&q)?;
         let values = dequantized(&q, &q_scales);
         let by_token = values.chunks(indexer.heads * width).zip(batch.tokens());
-        let asking = by_token.filter(|(_, (sequence, _))| batch.runs[*sequence].end >= ratio);
-        self.record("indexer.q", asking.flat_map(|(own, _)| own.to_vec()));
+        let used = by_token.filter(|(_, (sequence, _))| batch.runs[*sequence].end >= ratio);
+        self.record("indexer.q", used.flat_map(|(own, _)| own.to_vec()));
 
         // Each token is passed as a sequence of its own, because the real sequences have different query counts.
         let heads = [tokens, 1, indexer.heads];
@@ -120,10 +120,12 @@ impl Engine<'_> {
         let score = score
             .input("lengths", &reshaped(&lengths, &heads[..2]))
             .set("scale", ((indexer.heads * width) as f64).sqrt().recip());
-        let scores =
-            reshaped(&score.wide("scores", &[tokens, 1, PAGING.0]).run_for("scores")?, &[tokens, PAGING.0]);
-        let choose = self.step("indexer/topk").input("scores", &scores).input("lengths", &lengths);
-        let ids = choose.typed_output("ids", DType::I32, &[tokens, indexer.top_k]).run_for("ids")?;
+        let scores = reshaped(
+            &score.fp32_output("scores", &[tokens, 1, PAGING.0]).run_for("scores")?,
+            &[tokens, PAGING.0],
+        );
+        let select = self.step("indexer/topk").input("scores", &scores).input("lengths", &lengths);
+        let ids = select.typed_output("ids", DType::I32, &[tokens, indexer.top_k]).run_for("ids")?;
         self.record("indexer.ids", ids.to_f64());
         Ok(ids)
     }

@@ -26,12 +26,14 @@ impl Engine<'_> {
         batch: &Batch,
     ) -> Result<Tensor> {
         let tokens = batch.ids.len();
-        let plain = mla.plain_width;
+        let qk_nope_head_dim = mla.plain_width;
         let entry = mla.latent_width + mla.rotary.width;
         let compressed = self.linear("attn.wq_a", x)?;
         let q_latent = self.norm("attn.q_norm", &compressed, mla.epsilon)?;
-        let q =
-            reshaped(&self.linear("attn.wq_b", &q_latent)?, &[tokens, mla.heads, plain + mla.rotary.width]);
+        let q = reshaped(
+            &self.linear("attn.wq_b", &q_latent)?,
+            &[tokens, mla.heads, qk_nope_head_dim + mla.rotary.width],
+        );
         let kv = self.linear("attn.wkv_a", x)?;
         let norm_weight = self.weight("attn.kv_norm")?;
 
@@ -39,7 +41,7 @@ impl Engine<'_> {
         let cache = self.cache("latents", self.dtype, &[PAGING.pages(), PAGING.0, entry]);
         let append = self
             .step("rope/append")
-            .input("q", &channels(&q, plain..q.row_len()))
+            .input("q", &channels(&q, qk_nope_head_dim..q.row_len()))
             .input("kv", &kv)
             .rotary(&mla.rotary);
         let append = append
@@ -47,11 +49,11 @@ impl Engine<'_> {
             .set("epsilon", mla.epsilon)
             .input("positions", &batch.positions());
         let append = append.input("slots", &integers(DType::I64, slots.clone())).updating("cache", &cache);
-        let [q_rotary, cache] =
+        let [q_rope, cache] =
             append.output("q_out", &[tokens, mla.heads, mla.rotary.width]).run(["q_out", "cache"])?;
         self.keep("latents", &cache);
 
-        let q = [channels(&q, 0..plain), q_rotary];
+        let q = [channels(&q, 0..qk_nope_head_dim), q_rope];
         let entries = reshaped(&cache, &[PAGING.pages() * PAGING.0, entry]);
         let heads = if let Sparsity::Indexed(indexer) = &mla.sparsity {
             let new = take(&entries, 0, &Vec::from_iter(slots.iter().map(|&slot| slot as usize)));
@@ -69,7 +71,7 @@ impl Engine<'_> {
                     .set("softmax_scale", softmax_scale(mla));
                 sparse
                     .output("out", &[tokens, mla.heads, mla.latent_width])
-                    .wide("lse", &[tokens, mla.heads])
+                    .fp32_output("lse", &[tokens, mla.heads])
                     .run_for("out")
             })?
         } else if tokens == SEQUENCES {
@@ -84,16 +86,16 @@ impl Engine<'_> {
     fn absorbed(
         &mut self,
         mla: &LatentAttention,
-        [q_plain, q_rotary]: &[Tensor; 2],
+        [q_nope, q_rope]: &[Tensor; 2],
         attend: impl FnOnce(&mut Self, &Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let rows = mla.plain_width + mla.value_width;
         let expansion = reshaped(&self.weight("attn.wkv_b")?, &[mla.heads, rows, mla.latent_width]);
         let [keys, values] = [0..mla.plain_width, mla.plain_width..rows]
             .map(|rows| take(&expansion, 1, &Vec::from_iter(rows)));
-        let q = joined(&self.by_group(&transposed(&keys), q_plain, self.dtype)?, q_rotary);
+        let q = joined(&self.batched_gemm(&transposed(&keys), q_nope, self.dtype)?, q_rope);
         let latents = attend(self, &q)?;
-        self.by_group(&values, &latents, self.dtype)
+        self.batched_gemm(&values, &latents, self.dtype)
     }
 
     fn decode(&mut self, mla: &LatentAttention, q: &Tensor, cache: &Tensor, batch: &Batch) -> Result<Tensor> {
@@ -106,8 +108,10 @@ impl Engine<'_> {
             .set("splits", 0);
         let decode =
             decode.input("lengths", &integers(DType::I32, batch.runs.iter().map(|run| run.end as i64)));
-        let out =
-            decode.output("out", &shape(mla.latent_width)).wide("lse", &shape(0)[..3]).run_for("out")?;
+        let out = decode
+            .output("out", &shape(mla.latent_width))
+            .fp32_output("lse", &shape(0)[..3])
+            .run_for("out")?;
         Ok(reshaped(&out, &[SEQUENCES, mla.heads, mla.latent_width]))
     }
 
@@ -128,7 +132,7 @@ impl Engine<'_> {
             .step("mla/merge")
             .input("parts", &stacked(&prefix_out, &out))
             .input("part_lse", &stacked(&prefix_lse, &lse));
-        merge.output("out", out.shape()).wide("lse", lse.shape()).run_for("out")
+        merge.output("out", out.shape()).fp32_output("lse", lse.shape()).run_for("out")
     }
 
     fn prefill(
@@ -167,7 +171,7 @@ impl Engine<'_> {
         let tokens = batch.ids.len();
         prefill
             .output("out", &[tokens, mla.heads, mla.value_width])
-            .wide("lse", &[tokens, mla.heads])
+            .fp32_output("lse", &[tokens, mla.heads])
             .run(["out", "lse"])
     }
 }

@@ -131,15 +131,18 @@ impl Engine<'_> {
             let pre = self
                 .read_step("hc/pre", hyper, "attn_hc", &streams)?
                 .optional("norm_factor", factor.as_ref());
-            let [read, post, comb] =
-                pre.wide("post", &[tokens, n]).wide("comb", &[tokens, n, n]).run(["out", "post", "comb"])?;
+            let [read, post, comb] = pre
+                .fp32_output("post", &[tokens, n])
+                .fp32_output("comb", &[tokens, n, n])
+                .run(["out", "post", "comb"])?;
             let x = self.norm("attn_norm", &read, epsilon)?;
             let update = self.attention(&x, batch)?.rows;
 
             let fused =
                 self.read_step("hc/post_pre", hyper, "ffn_hc", &streams)?.output("streams_out", &shape);
             let fused = fused.input("update", &update).input("post", &post).input("comb", &comb);
-            let fused = fused.wide("next_post", &[tokens, n]).wide("next_comb", &[tokens, n, n]);
+            let fused =
+                fused.fp32_output("next_post", &[tokens, n]).fp32_output("next_comb", &[tokens, n, n]);
             let [mid, read, post, comb] = fused.run(["streams_out", "out", "next_post", "next_comb"])?;
             let x = self.norm("ffn_norm", &read, epsilon)?;
             let update = self.feed_forward(&x, batch)?.rows;
@@ -153,7 +156,7 @@ impl Engine<'_> {
             let write = write
                 .set("norm_epsilon", hyper.norm_epsilon)
                 .output("out", &shape)
-                .wide("norm_factor", &[tokens]);
+                .fp32_output("norm_factor", &[tokens]);
             let [out, handed] = write.run(["out", "norm_factor"])?;
             self.record("out", out.to_f64());
             (streams, factor) = (out, Some(handed));

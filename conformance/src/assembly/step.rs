@@ -49,7 +49,7 @@ impl<'a> Step<'a> {
     }
 
     /// Adds an output in float32.
-    pub fn wide(self, name: &str, shape: &[usize]) -> Self {
+    pub fn fp32_output(self, name: &str, shape: &[usize]) -> Self {
         self.typed_output(name, DType::F32, shape)
     }
 

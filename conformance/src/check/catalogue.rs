@@ -28,17 +28,17 @@ struct Kernel<'a> {
     op: &'static dyn Op,
     backend: Backend,
     architecture: Option<Architecture>,
-    entrant: Option<&'a Entrant>,
+    candidate: Option<&'a Entrant>,
 }
 
 impl<'a> Kernel<'a> {
     /// Lists the kernels of `backend`.
-    fn all(backend: Backend, entrants: &'a [Entrant]) -> Vec<Self> {
-        let own = |op| Self { op, backend, architecture: None, entrant: None };
+    fn all(backend: Backend, candidates: &'a [Entrant]) -> Vec<Self> {
+        let own = |op| Self { op, backend, architecture: None, candidate: None };
         if backend == Backend::Candidate {
-            return entrants
+            return candidates
                 .iter()
-                .map(|entrant| Self { entrant: Some(entrant), ..own(entrant.op) })
+                .map(|candidate| Self { candidate: Some(candidate), ..own(candidate.op) })
                 .collect();
         }
         let of_op = |&op: &&'static dyn Op| {
@@ -51,20 +51,20 @@ impl<'a> Kernel<'a> {
     }
 
     fn entry(self, name: String, selector: String, job: Job<'a>) -> Entry<'a> {
-        let Self { backend, architecture, entrant, .. } = self;
-        Entry { name, backend, selector, architecture, entrant, job }
+        let Self { backend, architecture, candidate, .. } = self;
+        Entry { name, backend, selector, architecture, candidate, job }
     }
 
     /// The backend whose problem sizes suit the device that the kernel runs on.
     fn device(self) -> Backend {
-        self.entrant.map_or(self.backend, Entrant::like)
+        self.candidate.map_or(self.backend, Entrant::like)
     }
 
     /// Generates its cases from the operation's domain, or from the user's `--shape`.
     fn plan(self, options: &CheckOptions) -> Result<Plan> {
         let built_in = BuiltIn { op: self.op.name(), backend: self.backend, architecture: self.architecture };
-        let support = self.entrant.map_or(&built_in as &dyn Support, |entrant| entrant);
-        let effort = Effort::new(self.device(), self.entrant.is_some(), options.tier);
+        let support = self.candidate.map_or(&built_in as &dyn Support, |candidate| candidate);
+        let effort = Effort::new(self.device(), self.candidate.is_some(), options.tier);
         match &options.shape {
             Some(shape) => cases_of_shape(self.op, support, effort, shape),
             None => Ok(generate(self.op, support, effort)),
@@ -113,10 +113,10 @@ impl<'a> Kernel<'a> {
         cases.for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
         if subjects.model.is_none() && self.may_be_wanted(options) {
             let plan = Arc::new(self.plan(options)?);
-            if let (Some(entrant), Some((shape, reason)), []) =
-                (self.entrant, plan.refused.first(), &plan.cases[..])
+            if let (Some(candidate), Some((shape, reason)), []) =
+                (self.candidate, plan.refused.first(), &plan.cases[..])
             {
-                bail!("{} does not take `{shape}`: {reason}", entrant.kernel.manifest());
+                bail!("{} does not take `{shape}`: {reason}", candidate.kernel.manifest());
             }
             for (index, own) in plan.cases.iter().enumerate() {
                 add(&own.case.name, Job::Generated(op, Arc::clone(&plan), index));
@@ -143,7 +143,7 @@ impl<'a> Kernel<'a> {
 pub(super) fn saved_cases<'a>(
     files: &[PathBuf],
     backends: &[Backend],
-    entrants: &'a [Entrant],
+    candidates: &'a [Entrant],
 ) -> Result<Vec<Entry<'a>>> {
     let mut entries = Vec::new();
     for file in files {
@@ -153,8 +153,9 @@ pub(super) fn saved_cases<'a>(
             kernel.op.name() == op.name()
                 && kernel.architecture.is_none_or(|own| case.name.contains(own.name()))
         };
-        let kernels =
-            backends.iter().filter_map(|&backend| Kernel::all(backend, entrants).into_iter().rfind(is_named));
+        let kernels = backends
+            .iter()
+            .filter_map(|&backend| Kernel::all(backend, candidates).into_iter().rfind(is_named));
         entries.extend(kernels.map(|kernel| {
             kernel.entry(case.name.clone(), path_flag("--replay", file), Job::Kernel(op, case.clone()))
         }));
@@ -175,7 +176,7 @@ pub(super) fn catalogue<'a>(
     for &backend in backends {
         let mut add = |name: String, job| {
             let selector = name.clone();
-            entries.push(Entry { name, backend, selector, architecture: None, entrant: None, job })
+            entries.push(Entry { name, backend, selector, architecture: None, candidate: None, job })
         };
         match backend {
             Backend::Golden | Backend::Reference if subjects.model.is_some() || options.shape.is_some() => {}
@@ -193,14 +194,14 @@ pub(super) fn catalogue<'a>(
             }
             Backend::Reference => laws().into_iter().for_each(|law| add(law.name.clone(), Job::Law(law))),
             _ => {
-                let kernels = Kernel::all(backend, subjects.entrants);
+                let kernels = Kernel::all(backend, subjects.candidates);
                 let threads = rayon::current_num_threads();
                 let lists = map_on_threads(&kernels, threads, |own| own.entries(options, subjects));
                 for (kernel, own) in kernels.iter().zip(lists) {
                     match own {
                         Ok(own) => entries.extend(own),
                         // `--shape` applies only to the built-in operations that have all of its names.
-                        Err(error) if kernel.entrant.is_none() => misfit = misfit.or(Some(error)),
+                        Err(error) if kernel.candidate.is_none() => misfit = misfit.or(Some(error)),
                         Err(error) => return Err(error),
                     }
                 }

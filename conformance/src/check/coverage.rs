@@ -38,21 +38,21 @@ fn of_kernel(
     let passed = Vec::from_iter(members.iter().filter(|(entry, _)| has_passed(entry)).map(|&(_, own)| own));
     let far = || {
         passed.iter().filter_map(|own| {
-            if let Kind::Far(lengthening, tensors) = &own.kind { Some((lengthening, tensors)) } else { None }
+            if let Kind::Far(prefix, tensors) = &own.kind { Some((prefix, tensors)) } else { None }
         })
     };
 
-    let kernel = first.entrant.map(|own| own.kernel.manifest().to_string());
+    let kernel = first.candidate.map(|own| own.kernel.manifest().to_string());
     let kernel = kernel.or(first.architecture.map(|own| own.name().to_owned()));
     let op = first.kernel_case().map_or("", |(op, _)| op.name());
     let mut coverage = Coverage::new(op, first.backend.name(), kernel);
     for (index, axis) in domain.axes.iter().enumerate() {
         let sizes = || passed.iter().map(|own| own.point.get(Coordinate::Axis(index)));
-        let lengthened = far().filter(|(own, _)| own.far.dimensions[0] == axis.name).map(|(own, _)| own.rows);
+        let prefixed = far().filter(|(own, _)| own.far.dimensions[0] == axis.name).map(|(own, _)| own.rows);
         coverage.axes.push(AxisCoverage {
             name: axis.name.to_owned(),
             judged: sizes().min().zip(sizes().max()).map(Into::into),
-            last_rows_of: lengthened.max().filter(|&rows| Some(rows) > sizes().max()),
+            last_rows_of: prefixed.max().filter(|&rows| Some(rows) > sizes().max()),
             serving: axis.most,
         });
     }
@@ -75,9 +75,9 @@ fn of_kernel(
     for (item, reason) in plan.refused.iter().cloned().chain(refusals) {
         coverage.excluded.entry(reason).or_default().push(item);
     }
-    if let Some(entrant) = first.entrant {
-        coverage.excluded.extend(entrant.kernel.unjudged().into_iter().map(|what| (what, Vec::new())));
-        coverage.converted = entrant.kernel.converted();
+    if let Some(candidate) = first.candidate {
+        coverage.excluded.extend(candidate.kernel.unjudged().into_iter().map(|what| (what, Vec::new())));
+        coverage.converted = candidate.kernel.converted();
     }
     coverage
 }

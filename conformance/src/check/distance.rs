@@ -94,7 +94,7 @@ mod tests {
     #[test]
     fn each_operation_that_ran_on_both_gets_a_distance() {
         let backends = [Backend::Emulator, Backend::Cpu];
-        let subjects = crate::check::Subjects { entrants: &[], model: None };
+        let subjects = crate::check::Subjects { candidates: &[], model: None };
         let known = catalogue(&[], &[], &backends, &crate::CheckOptions::default(), &subjects).unwrap();
         let mut entries = select(&known, &["hc/head/narrow".to_owned()], &[]).unwrap();
         let cases = entries.len() / 2;

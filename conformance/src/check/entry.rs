@@ -18,7 +18,7 @@ pub(super) struct Entry<'a> {
     /// The architecture of the kernel to run, if it is not the default one.
     pub(super) architecture: Option<Architecture>,
     /// The user's kernel, on the backend `candidate`.
-    pub(super) entrant: Option<&'a Entrant>,
+    pub(super) candidate: Option<&'a Entrant>,
     pub(super) job: Job<'a>,
 }
 
@@ -45,8 +45,8 @@ impl Entry<'_> {
         self.name == name && self.backend.name() == backend
     }
 
-    pub(super) fn is_of(&self, entrant: &Entrant) -> bool {
-        self.entrant.is_some_and(|own| std::ptr::eq(own, entrant))
+    pub(super) fn is_of(&self, candidate: &Entrant) -> bool {
+        self.candidate.is_some_and(|own| std::ptr::eq(own, candidate))
     }
 
     pub(super) fn kernel_case(&self) -> Option<(&'static dyn Op, &Case)> {

@@ -1,10 +1,10 @@
 //! `check`: selects cases, runs them, and compares the results with what was required.
 
+mod candidates;
 mod catalogue;
 mod coverage;
 mod distance;
 mod drift;
-mod entrants;
 mod entry;
 mod failures;
 mod lists;
@@ -21,10 +21,10 @@ use dsconform_golden::{Cast, Golden};
 use dsconform_reports::{CaseResult, CheckReport, Skipped, Verdict};
 use dsconform_validate::fingerprint;
 
+use candidates::ShardEntries;
 use catalogue::{catalogue, saved_cases};
 use distance::Distances;
 pub use drift::Baseline;
-use entrants::Shares;
 use entry::Entry;
 pub use lists::CaseList;
 pub use options::CheckOptions;
@@ -49,8 +49,8 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     let model = options.config.as_deref().map(read_model).transpose()?;
     let conditions =
         dsconform_candidates::Conditions { card: options.card, seed: options.seed, is_timed: false };
-    let entrants = Entrant::start_all(&options.candidates, conditions)?;
-    check_subjects(options, &Subjects { entrants: &entrants, model }, progress)
+    let candidates = Entrant::start_all(&options.candidates, conditions)?;
+    check_subjects(options, &Subjects { candidates: &candidates, model }, progress)
 }
 
 fn check_subjects(
@@ -63,11 +63,11 @@ fn check_subjects(
     let backends = backends(options, subjects)?;
     let known = match &options.replay[..] {
         [] => catalogue(&goldens, &casts, &backends, options, subjects)?,
-        files => saved_cases(files, &backends, subjects.entrants)?,
+        files => saved_cases(files, &backends, subjects.candidates)?,
     };
     let selected = select(&known, &options.filters, &options.backends)?;
     if let Some(idle) =
-        subjects.entrants.iter().find(|entrant| !selected.iter().any(|entry| entry.is_of(entrant)))
+        subjects.candidates.iter().find(|candidate| !selected.iter().any(|entry| entry.is_of(candidate)))
     {
         bail!("{}: no case of {} is selected", idle.kernel.manifest(), idle.op.name());
     }
@@ -104,15 +104,15 @@ fn check_subjects(
     let entries = Vec::from_iter(runs.iter().map(|&(entry, _)| entry));
     let mut report = CheckReport::new(options.seed, cases, skipped);
     report.coverage = coverage::of(&own, &report.cases, &report.skipped);
-    let shares = Shares { own: &own, others: &others, ran: &entries };
-    entrants::account_for(subjects.entrants, shares, &mut report);
+    let shard_entries = ShardEntries { own: &own, others: &others, ran: &entries };
+    candidates::account_for(subjects.candidates, shard_entries, &mut report);
     let names = Vec::from_iter(selected.iter().map(|entry| (&entry.name, entry.backend.name())));
     report.selection = fingerprint(&(names, options.tier.runs(), options.card.map(|card| card.to_string())))?;
     if let Some(shape) = &options.shape {
         report.selection = fingerprint(&(&report.selection, shape))?;
     }
-    if !subjects.entrants.is_empty() || subjects.model.is_some() {
-        let candidates = Vec::from_iter(subjects.entrants.iter().map(|entrant| entrant.kernel.name()));
+    if !subjects.candidates.is_empty() || subjects.model.is_some() {
+        let candidates = Vec::from_iter(subjects.candidates.iter().map(|candidate| candidate.kernel.name()));
         report.selection = fingerprint(&(&report.selection, candidates, &subjects.model))?;
     }
     report.shards = options.shard.unwrap_or_default().into();
@@ -152,15 +152,15 @@ pub fn check_op(
 }
 
 /// Runs the cases of a user's kernel.
-pub fn check_entrant(entrant: &Entrant, seed: u64) -> Result<CheckReport> {
-    let subjects = Subjects { entrants: std::slice::from_ref(entrant), model: None };
+pub fn check_entrant(candidate: &Entrant, seed: u64) -> Result<CheckReport> {
+    let subjects = Subjects { candidates: std::slice::from_ref(candidate), model: None };
     check_subjects(&CheckOptions { seed, ..Default::default() }, &subjects, &|_, _| {})
 }
 
 /// The backends to run. One that was requested must be available; with no request, a GPU is used if there is one.
 fn backends(options: &CheckOptions, subjects: &Subjects) -> Result<Vec<Backend>> {
     let mut backends = Backend::ALL.to_vec();
-    let has_candidates = !subjects.entrants.is_empty();
+    let has_candidates = !subjects.candidates.is_empty();
     ensure!(
         has_candidates || !options.backends.contains(&Backend::Candidate),
         "the backend candidate needs --candidate FILE"

@@ -15,7 +15,7 @@ pub(super) fn path_flag(flag: &str, path: &Path) -> String {
 
 /// The command that runs `selector` with the options of this run. There is none for a kernel written as a Rust type.
 pub(super) fn replay_command(selector: &str, entry: &Entry, options: &CheckOptions) -> Option<String> {
-    let subject = match entry.entrant.map(|entrant| entrant.kernel.manifest()) {
+    let subject = match entry.candidate.map(|candidate| candidate.kernel.manifest()) {
         Some(manifest) => {
             let device = manifest.device().map(|device| format!(" --device {device}")).unwrap_or_default();
             path_flag("--candidate", manifest.path()?) + &device

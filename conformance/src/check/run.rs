@@ -14,8 +14,8 @@ use crate::{Architecture, Backend, Candidate, Outcome, try_call};
 
 impl Entry<'_> {
     pub(super) fn candidate(&self, options: &CheckOptions) -> Result<Box<dyn Candidate + '_>, KernelError> {
-        if let Some(entrant) = self.entrant {
-            return Ok(Box::new(entrant));
+        if let Some(candidate) = self.candidate {
+            return Ok(Box::new(candidate));
         }
         // Without a worker process, a GPU fault ends the whole run. So a kernel that is not the default runs only if
         // named.

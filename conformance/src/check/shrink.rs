@@ -70,8 +70,8 @@ mod tests {
         let loaded = saved::load(file.path()).unwrap().1.call(7);
         assert!(have_same_bytes(&loaded, &small) && loaded.settings.iter().eq(small.settings.iter()));
         assert!(fails(&loaded));
-        let sound = try_call(op, &loaded, &mut CpuKernels, 0);
-        assert!(matches!(sound, Outcome::Held(_)), "{sound:?}");
+        let correct = try_call(op, &loaded, &mut CpuKernels, 0);
+        assert!(matches!(correct, Outcome::Held(_)), "{correct:?}");
         loaded.inputs[input].shape().to_vec()
     }
 

@@ -10,7 +10,7 @@ use crate::Entrant;
 
 /// The running candidates, and the model of `--config`.
 pub(super) struct Subjects<'a> {
-    pub entrants: &'a [Entrant],
+    pub candidates: &'a [Entrant],
     pub model: Option<ModelSettings>,
 }
 

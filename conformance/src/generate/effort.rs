@@ -55,23 +55,23 @@ impl Effort {
 
     /// Estimates the seconds that one core takes to draw and compute such a call. The estimate decides which cases run,
     /// so it must not depend on the machine.
-    pub(super) fn cost(self, op: &dyn Op, sketch: &Call) -> f64 {
-        let work = op.work(sketch).unwrap_or_default();
+    pub(super) fn cost(self, op: &dyn Op, shape_only: &Call) -> f64 {
+        let work = op.work(shape_only).unwrap_or_default();
         let elements: usize =
-            sketch.inputs.values().chain(sketch.outputs.values()).map(Tensor::element_count).sum();
+            shape_only.inputs.values().chain(shape_only.outputs.values()).map(Tensor::element_count).sum();
         let (per_byte, per_flop, per_token) = match self.device {
             Backend::Emulator => (10.0, 1.25, 40_000.0),
             Backend::Cpu => (1.0, 0.1, 1000.0),
             _ => (0.0, 0.001, 0.0),
         };
         // Each split of the keys writes float32 partial outputs, which a second launch reads.
-        let outputs: usize = sketch.outputs.values().map(Tensor::element_count).sum();
-        let partial_bytes = 8 * outputs * sketch.settings.count("splits").unwrap_or(0);
+        let outputs: usize = shape_only.outputs.values().map(Tensor::element_count).sum();
+        let partial_bytes = 8 * outputs * shape_only.settings.count("splits").unwrap_or(0);
         let computing = per_byte * (work.bytes as f64 + partial_bytes as f64)
             + per_flop * work.flops as f64
             + per_token * work.tokens as f64;
         // However short a paged sequence is, it takes a whole tile of heads and keys.
-        let sequences = sketch.inputs.get("page_table").map_or(0, |table| table.shape()[0]);
+        let sequences = shape_only.inputs.get("page_table").map_or(0, |table| table.shape()[0]);
         1e-9 * (20.0 * elements as f64 + computing + 12.0 * per_token * sequences as f64)
     }
 }

@@ -8,8 +8,8 @@ use super::generation::Generation;
 use super::plan::Kind;
 use crate::Backend;
 use crate::domain::{Coordinate, Far, Point};
-use crate::hollow::Lengthening;
 use crate::ops::slices::{extent, tensor_named};
+use crate::zero_prefix::ZeroPrefix;
 
 /// This is far enough past 2^32 elements that a wrapped offset does not land on the first rows.
 const TARGET_ELEMENTS: usize = 5 << 30;
@@ -19,9 +19,9 @@ const SAFE_BYTES: usize = 1 << 31;
 const ROUND: usize = 128;
 
 /// How many elements each row of the far dimension adds to `tensor`.
-fn per_row(sketch: &Call, point: &Point, far: &Far, tensor: &str) -> usize {
-    let rows = extent(&point.domain, sketch, far.dimensions[0]).max(1);
-    tensor_named(sketch, tensor).map_or(0, |own| own.element_count() / rows)
+fn per_row(shape_only: &Call, point: &Point, far: &Far, tensor: &str) -> usize {
+    let rows = extent(&point.domain, shape_only, far.dimensions[0]).max(1);
+    tensor_named(shape_only, tensor).map_or(0, |own| own.element_count() / rows)
 }
 
 impl Generation<'_> {
@@ -29,7 +29,7 @@ impl Generation<'_> {
     /// limits.
     fn widened(&self, start: &Point, far: &Far, tensor: &str, takes_all: bool) -> Point {
         let width = |point: &Point| {
-            self.search.sketch(point).map_or(0, |sketch| per_row(&sketch, point, far, tensor))
+            self.search.shape_only(point).map_or(0, |shape_only| per_row(&shape_only, point, far, tensor))
         };
         let mut point = start.clone();
         let wanted = TARGET_ELEMENTS.div_ceil(far.most).min(far.widest);
@@ -64,11 +64,12 @@ impl Generation<'_> {
 
     /// Lists the tensors that pass 2 GiB at `point` when `far` has `rows` rows, with their element counts.
     fn past_32_bits(&self, point: &Point, far: &Far, rows: usize) -> Vec<(&'static str, usize)> {
-        let Some(sketch) = self.search.sketch(point) else { return Vec::new() };
+        let Some(shape_only) = self.search.shape_only(point) else { return Vec::new() };
         let tensors = far.dimensions.iter().flat_map(|dimension| point.domain.along(dimension));
         let sizes = tensors.filter_map(|(name, _)| {
-            let elements = rows * per_row(&sketch, point, far, name);
-            (elements * tensor_named(&sketch, name)?.dtype().size() > SAFE_BYTES).then_some((name, elements))
+            let elements = rows * per_row(&shape_only, point, far, name);
+            (elements * tensor_named(&shape_only, name)?.dtype().size() > SAFE_BYTES)
+                .then_some((name, elements))
         });
         sizes.collect()
     }
@@ -80,25 +81,23 @@ impl Generation<'_> {
             features.flat_map(|own| self.search.values(own).iter().map(move |&value| vec![(own, value)]));
         let has_it = |change: &Vec<_>| {
             self.search
-                .sketch(&point.with(change))
-                .is_some_and(|sketch| tensor_named(&sketch, tensor).is_some())
+                .shape_only(&point.with(change))
+                .is_some_and(|shape_only| tensor_named(&shape_only, tensor).is_some())
         };
         [Vec::new()].into_iter().chain(changes).find(has_it).unwrap_or_default()
     }
 
-    pub(super) fn reach(&mut self, far: &Far) {
-        let domain = self.anchor.domain.clone();
+    pub(super) fn add_far_cases(&mut self, far: &Far) {
+        let domain = self.base.domain.clone();
         let needed = domain.needed(far.needs);
         let mut covered = BTreeSet::new();
         for (tensor, _) in far.dimensions.iter().flat_map(|own| domain.along(own)) {
             let needed = [needed.clone(), self.having(&self.search.origin.with(&needed), tensor)].concat();
-            let start = self
-                .search
-                .near(&self.anchor, &needed)
-                .or_else(|| self.search.near(&self.anchor, &needed[1..]));
+            let start =
+                self.search.near(&self.base, &needed).or_else(|| self.search.near(&self.base, &needed[1..]));
             let whole = self.search.origin.with(&needed);
-            let in_service = self.past_32_bits(&self.widened(&whole, far, tensor, true), far, far.most);
-            if in_service.iter().all(|(name, _)| *name != tensor) {
+            let in_serving = self.past_32_bits(&self.widened(&whole, far, tensor, true), far, far.most);
+            if in_serving.iter().all(|(name, _)| *name != tensor) {
                 continue;
             }
             self.plan.far_tensors.push(tensor);
@@ -108,22 +107,22 @@ impl Generation<'_> {
                 continue;
             };
             let point = self.widened(start, far, tensor, false);
-            let Some(sketch) = self.search.sketch(&point) else { continue };
-            let rows = TARGET_ELEMENTS.div_ceil(per_row(&sketch, &point, far, tensor).max(1));
+            let Some(shape_only) = self.search.shape_only(&point) else { continue };
+            let rows = TARGET_ELEMENTS.div_ceil(per_row(&shape_only, &point, far, tensor).max(1));
             // The zero rows cost the emulator nothing, so it takes the axis to its limit.
             let rows = if self.effort.device == Backend::Gpu { rows.min(far.most) } else { far.most };
             let step_limit =
                 (self.effort.device == Backend::Emulator && !far.is_idle).then(|| self.effort.step_limit());
-            let lengthening = Lengthening { far: *far, rows, step_limit };
+            let prefix = ZeroPrefix { far: *far, rows, step_limit };
             let passed = self.past_32_bits(&point, far, rows);
             let is_taken = |long: Call| self.search.objections(&long).is_empty();
             if passed.iter().any(|(name, _)| *name == tensor)
-                && lengthening.apply(&point.domain, &sketch).is_ok_and(is_taken)
+                && prefix.apply(&point.domain, &shape_only).is_ok_and(is_taken)
             {
                 let past_2_32 = passed.iter().filter(|&&(_, elements)| elements > 1 << 32);
                 covered.extend(past_2_32.map(|&(name, _)| name));
                 let label = format!("far-{}-of-{tensor}", far.dimensions[0]);
-                self.add_as(&label, point, Kind::Far(lengthening, passed));
+                self.add_as(&label, point, Kind::Far(prefix, passed));
             }
         }
     }

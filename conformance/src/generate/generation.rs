@@ -13,7 +13,7 @@ pub(super) struct Generation<'a> {
     pub search: Search<'a>,
     pub effort: Effort,
     /// The smallest point with the most default features that the kernel supports.
-    pub anchor: Point,
+    pub base: Point,
     /// The points that cover every pair of values.
     pub pairs: Vec<Point>,
     /// The keys of the points that already have a single call.
@@ -43,7 +43,7 @@ impl Generation<'_> {
 
     /// Records why the kernel refuses each feature value and axis limit that no case has.
     pub fn explain_refusals(&mut self) {
-        let domain = self.anchor.domain.clone();
+        let domain = self.base.domain.clone();
         let features = domain.features.iter().enumerate().flat_map(|(index, feature)| {
             let values = feature.values.iter().enumerate();
             values.map(move |(choice, text)| (Coordinate::Feature(index), choice, (*text).to_owned(), ""))
@@ -57,9 +57,10 @@ impl Generation<'_> {
             }
             let mut values = domain.needed(needs);
             values.push((coordinate, value));
-            let mut starts = [&self.anchor].into_iter().chain(&self.pairs);
-            let sketch = starts.find_map(|start| self.search.sketch(&start.with(&values)));
-            let reason = sketch.and_then(|sketch| self.search.objections(&sketch).into_iter().next());
+            let mut starts = [&self.base].into_iter().chain(&self.pairs);
+            let shape_only = starts.find_map(|start| self.search.shape_only(&start.with(&values)));
+            let reason =
+                shape_only.and_then(|shape_only| self.search.objections(&shape_only).into_iter().next());
             self.plan
                 .refused
                 .extend(reason.map(|reason| (format!("{}={text}", domain.name_of(coordinate)), reason)));

@@ -31,11 +31,11 @@ pub fn generate(op: &dyn Op, support: &dyn Support, effort: Effort) -> Plan {
     let search = Search::new(op, support);
     let domain = search.origin.domain.clone();
     let origin = search.origin.clone();
-    let anchor = (!domain.axes.is_empty()).then(|| search.anywhere(&origin, &[]));
-    let Some(anchor) = anchor.flatten() else { return Plan::default() };
-    let pairs = pairs::cover(&search, effort, &pairs::witnesses(&search, &anchor));
+    let base = (!domain.axes.is_empty()).then(|| search.anywhere(&origin, &[]));
+    let Some(base) = base.flatten() else { return Plan::default() };
+    let pairs = pairs::cover(&search, effort, &pairs::examples(&search, &base));
     let mut generation =
-        Generation { search, effort, anchor, pairs, single_calls: Default::default(), plan: Plan::default() };
+        Generation { search, effort, base, pairs, single_calls: Default::default(), plan: Plan::default() };
     for (number, point) in (1..).zip(generation.pairs.clone()) {
         generation.add(&format!("features-{number}"), point);
     }
@@ -44,10 +44,10 @@ pub fn generate(op: &dyn Op, support: &dyn Support, effort: Effort) -> Plan {
         generation.pair_widths();
     }
     generation.repeat_calls();
-    generation.widen();
+    generation.add_full_width_cases();
     generation.vary_threads();
-    (0..domain.axes.len()).for_each(|axis| generation.stretch(axis));
-    domain.far.iter().for_each(|far| generation.reach(far));
+    (0..domain.axes.len()).for_each(|axis| generation.add_axis_cases(axis));
+    domain.far.iter().for_each(|far| generation.add_far_cases(far));
     generation.explain_refusals();
     generation.plan
 }
@@ -56,14 +56,15 @@ pub fn generate(op: &dyn Op, support: &dyn Support, effort: Effort) -> Plan {
 pub(crate) fn one_for_each_feature(op: &dyn Op) -> Vec<Case> {
     let takes_all = |_: &dsconform_tensor::Call| Vec::new();
     let search = Search::new(op, &takes_all);
-    let points = pairs::witnesses(&search, &search.origin).into_iter();
+    let points = pairs::examples(&search, &search.origin).into_iter();
     points.filter_map(|(_, point)| Some(op.case_at(&point)?.named(op.name(), &point.to_string()))).collect()
 }
 
 /// The generated cases that are one call, and cheap enough to run many times.
 pub(crate) fn cheap_calls(op: &dyn Op, support: &dyn Support, effort: Effort) -> Vec<Case> {
     let is_cheap = |own: &Generated| {
-        matches!(own.kind, Kind::Single) && effort.cost(op, &own.case.sketch()) <= 4.0 * effort.for_small()
+        matches!(own.kind, Kind::Single)
+            && effort.cost(op, &own.case.shape_only()) <= 4.0 * effort.for_small()
     };
     generate(op, support, effort).cases.into_iter().filter(is_cheap).map(|own| own.case).collect()
 }

@@ -43,17 +43,17 @@ pub(crate) fn cases_of_shape(
             continue;
         };
         let case = op.case_at(&point).context("an admitted point has a case")?.named(op.name(), "shape");
-        let sketch = case.sketch();
-        let tensors = sketch.inputs.values().chain(sketch.outputs.values());
+        let shape_only = case.shape_only();
+        let tensors = shape_only.inputs.values().chain(shape_only.outputs.values());
         let bytes: usize = tensors.map(|own: &Tensor| own.storage().len()).sum();
         ensure!(bytes <= MAX_BYTES, "{}: {point} takes {} GiB, and the limit is 8", op.name(), bytes >> 30);
         plan.cases.push(Generated { case, point, kind: Kind::Single, effort });
     }
     if plan.cases.is_empty() {
-        let Some(sketch) = search.sketch(&start.with(&named)) else {
+        let Some(shape_only) = search.shape_only(&start.with(&named)) else {
             bail!("{} has no call with `{shape}`; `dsconform list {0}` has its contract", op.name())
         };
-        plan.refused.push((shape.to_owned(), search.objections(&sketch).join("; ")));
+        plan.refused.push((shape.to_owned(), search.objections(&shape_only).join("; ")));
     }
     Ok(plan)
 }

@@ -14,20 +14,20 @@ type Value = (Coordinate, usize);
 /// Even if a kernel refuses an axis's small sizes, the axis gets this many values.
 const LEAST_SIZES: usize = 2;
 
-/// Lists each value that the kernel supports, with a point near `anchor` that has it.
-pub(super) fn witnesses(search: &Search, anchor: &Point) -> Vec<(Value, Point)> {
+/// Lists each value that the kernel supports, with a point near `base` that has it.
+pub(super) fn examples(search: &Search, base: &Point) -> Vec<(Value, Point)> {
     let of_coordinate = |coordinate| {
         let mut found = Vec::new();
         for &value in search.values(coordinate) {
-            let is_spare = matches!(coordinate, Coordinate::Axis(index) if !anchor.domain.axes[index].small.contains(&value));
+            let is_spare = matches!(coordinate, Coordinate::Axis(index) if !base.domain.axes[index].small.contains(&value));
             if !(is_spare && found.len() >= LEAST_SIZES) {
-                let point = search.anywhere(anchor, &[(coordinate, value)]);
+                let point = search.anywhere(base, &[(coordinate, value)]);
                 found.extend(point.map(|point| ((coordinate, value), point)));
             }
         }
         found
     };
-    anchor.domain.coordinates().flat_map(of_coordinate).collect()
+    base.domain.coordinates().flat_map(of_coordinate).collect()
 }
 
 fn pairs_of(point: &Point) -> impl Iterator<Item = (Value, Value)> {
@@ -37,9 +37,9 @@ fn pairs_of(point: &Point) -> impl Iterator<Item = (Value, Value)> {
 }
 
 /// Covers the pairs greedily: each point starts from a missing pair, then takes the values that cover most others.
-pub(super) fn cover(search: &Search, effort: Effort, witnesses: &[(Value, Point)]) -> Vec<Point> {
-    let values = || witnesses.iter().map(|&(value, _)| value);
-    let witness = |value| witnesses.iter().filter(move |(own, _)| *own == value).map(|(_, point)| point);
+pub(super) fn cover(search: &Search, effort: Effort, examples: &[(Value, Point)]) -> Vec<Point> {
+    let values = || examples.iter().map(|&(value, _)| value);
+    let example = |value| examples.iter().filter(move |(own, _)| *own == value).map(|(_, point)| point);
     let mut missing = BTreeSet::from_iter(values().flat_map(|first| {
         values().filter(move |second| first.0 < second.0).map(move |second| (first, second))
     }));
@@ -50,15 +50,15 @@ pub(super) fn cover(search: &Search, effort: Effort, witnesses: &[(Value, Point)
         if !effort.is_thorough && matches!(first.0, Coordinate::Axis(_)) {
             break;
         }
-        let mut starts = witness(first).chain(witness(second));
+        let mut starts = example(first).chain(example(second));
         let Some(mut point) = starts.find_map(|start| search.near(start, &[first, second])) else { continue };
         let gain = |point: &Point, value: Value| {
             let others =
                 point.domain.coordinates().filter(|&own| own != value.0).map(|own| (own, point.get(own)));
             others.filter(|&other| missing.contains(&(value.min(other), value.max(other)))).count()
         };
-        for index in [random.permutation(witnesses.len()), random.permutation(witnesses.len())].concat() {
-            let (value @ (coordinate, _), _) = witnesses[index];
+        for index in [random.permutation(examples.len()), random.permutation(examples.len())].concat() {
+            let (value @ (coordinate, _), _) = examples[index];
             let is_better = gain(&point, value) > gain(&point, (coordinate, point.get(coordinate)));
             if coordinate != first.0
                 && coordinate != second.0
@@ -85,7 +85,7 @@ impl Generation<'_> {
     /// Whether a number overflows depends on its type and on the code path. So this repeats the pairwise points with
     /// other input magnitudes, until each magnitude has met each value of the other features in each type.
     pub(super) fn vary_values(&mut self) {
-        let domain = self.anchor.domain.clone();
+        let domain = self.base.domain.clone();
         let dtype = Coordinate::Feature(0);
         for (index, feature) in domain.features.iter().enumerate().filter(|(_, own)| own.is_of_values) {
             let own = Coordinate::Feature(index);
@@ -110,11 +110,11 @@ impl Generation<'_> {
         }
     }
 
-    /// Picks up to `count` of the pairwise points. Each adds the most feature values that neither `anchor` nor the
+    /// Picks up to `count` of the pairwise points. Each adds the most feature values that neither `base` nor the
     /// earlier picks have. `turn` breaks ties.
     pub(super) fn most_varied(&self, count: usize, turn: usize) -> Vec<Point> {
         let mut pool = self.pairs.clone();
-        let mut met = BTreeSet::from_iter(features_of(&self.anchor));
+        let mut met = BTreeSet::from_iter(features_of(&self.base));
         pool.rotate_left(turn % self.pairs.len().max(1));
         let next = || {
             let gain = |point: &&Point| features_of(point).iter().filter(|own| !met.contains(own)).count();

@@ -3,7 +3,7 @@
 use super::effort::Effort;
 use crate::Case;
 use crate::domain::Point;
-use crate::hollow::Lengthening;
+use crate::zero_prefix::ZeroPrefix;
 
 /// How a generated case is run.
 #[derive(Clone, Debug)]
@@ -17,7 +17,7 @@ pub(crate) enum Kind {
     /// On this many CPU threads.
     OnThreads(usize),
     /// After prepended rows of zeros, which bring the listed tensors to the listed element counts.
-    Far(Lengthening, Vec<(&'static str, usize)>),
+    Far(ZeroPrefix, Vec<(&'static str, usize)>),
 }
 
 /// A case, and where in the domain it lies.

@@ -32,8 +32,8 @@ impl Generation<'_> {
 
     /// Changes every setting of `point` that can change without changing the tensors' layout.
     fn with_other_settings(&self, point: &Point) -> Point {
-        let layout_at = |point: &Point| self.search.sketch(point).as_ref().map(layout);
-        let own = self.search.sketch(point).unwrap_or_default().settings;
+        let layout_at = |point: &Point| self.search.shape_only(point).as_ref().map(layout);
+        let own = self.search.shape_only(point).unwrap_or_default().settings;
         let features = point.domain.features.iter().enumerate();
         let settings = features.filter(|(_, feature)| feature.is_setting || own.contains(feature.name));
         settings.fold(point.clone(), |point, (index, feature)| {
@@ -48,10 +48,10 @@ impl Generation<'_> {
 
     pub(super) fn repeat_calls(&mut self) {
         let others = self.most_varied(if self.effort.is_thorough { 2 } else { 0 }, 0);
-        let starts = Vec::from_iter([self.enlarged(&self.anchor)].into_iter().chain(others));
+        let starts = Vec::from_iter([self.enlarged(&self.base)].into_iter().chain(others));
         for (variant, point) in starts.into_iter().enumerate() {
             let suffix = variant_suffix(variant);
-            let small = self.anchor.clone();
+            let small = self.base.clone();
             let large = self.enlarged(&point);
             let runs = [
                 ("after-other-values", vec![point.clone(); 2], &point),
@@ -77,7 +77,7 @@ impl Generation<'_> {
             return;
         }
         let points =
-            [("full-width", self.full_width(&self.anchor, true)), ("batch", self.enlarged(&self.anchor))];
+            [("full-width", self.full_width(&self.base, true)), ("batch", self.enlarged(&self.base))];
         for (label, point) in points {
             for threads in THREADS.into_iter().skip(if self.effort.is_thorough { 0 } else { 1 }) {
                 let label = format!("{label}-on-{threads}-threads");

@@ -20,7 +20,7 @@ pub(super) type Fixed<'a> = &'a [(Coordinate, usize)];
 /// Which calls a kernel supports.
 pub trait Support {
     /// Lists each reason why it would refuse this call, whose floating-point tensors have shapes but no values.
-    fn objections(&self, sketch: &Call) -> Vec<String>;
+    fn objections(&self, shape_only: &Call) -> Vec<String>;
 
     /// The numbers that its conditions mention, which are good sizes to try.
     fn hints(&self) -> Vec<usize> {
@@ -29,8 +29,8 @@ pub trait Support {
 }
 
 impl<F: Fn(&Call) -> Vec<String>> Support for F {
-    fn objections(&self, sketch: &Call) -> Vec<String> {
-        self(sketch)
+    fn objections(&self, shape_only: &Call) -> Vec<String> {
+        self(shape_only)
     }
 }
 
@@ -70,23 +70,25 @@ impl<'a> Search<'a> {
     }
 
     /// The shape-only call at `point`, if the point is valid.
-    pub fn sketch(&self, point: &Point) -> Option<Call> {
-        Some(self.op.case_at(point)?.sketch())
+    pub fn shape_only(&self, point: &Point) -> Option<Call> {
+        Some(self.op.case_at(point)?.shape_only())
     }
 
     /// The kernel's reasons for refusing a call.
-    pub fn objections(&self, sketch: &Call) -> Vec<String> {
-        self.support.objections(sketch)
+    pub fn objections(&self, shape_only: &Call) -> Vec<String> {
+        self.support.objections(shape_only)
     }
 
     /// The estimated cost of `point`, which is infinite if it is not a valid call.
     pub fn cost(&self, effort: Effort, point: &Point) -> f64 {
-        let cost = || self.sketch(point).map_or(f64::INFINITY, |sketch| effort.cost(self.op, &sketch));
+        let cost =
+            || self.shape_only(point).map_or(f64::INFINITY, |shape_only| effort.cost(self.op, &shape_only));
         *self.costs.borrow_mut().entry(point.key()).or_insert_with(cost)
     }
 
     fn distance(&self, point: &Point) -> usize {
-        let count = || self.sketch(point).map_or(INVALID, |sketch| self.objections(&sketch).len());
+        let count =
+            || self.shape_only(point).map_or(INVALID, |shape_only| self.objections(&shape_only).len());
         *self.known.borrow_mut().entry(point.key()).or_insert_with(count)
     }
 

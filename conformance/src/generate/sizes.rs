@@ -40,19 +40,19 @@ impl Generation<'_> {
     }
 
     /// Adds the cases that take one axis through its sizes.
-    pub(super) fn stretch(&mut self, index: usize) {
-        let axis = self.anchor.domain.axes[index];
-        let anchor = self.anchor.clone();
-        let needed = anchor.domain.needed(axis.needs);
-        let start = self.search.near(&anchor, &needed).unwrap_or(anchor.clone());
+    pub(super) fn add_axis_cases(&mut self, index: usize) {
+        let axis = self.base.domain.axes[index];
+        let base = self.base.clone();
+        let needed = base.domain.needed(axis.needs);
+        let start = self.search.near(&base, &needed).unwrap_or(base.clone());
         // Past the last threshold, more rows can only overflow an offset, which the far cases test.
-        let has_far = anchor.domain.far.iter().any(|far| far.needs.starts_with(axis.name));
-        let are_rows = axis.is_count() && (has_far || anchor.domain.independent.contains(&axis.name));
+        let has_far = base.domain.far.iter().any(|far| far.needs.starts_with(axis.name));
+        let are_rows = axis.is_count() && (has_far || base.domain.independent.contains(&axis.name));
         let mut sizes = axis.serving_values();
         sizes.truncate(sizes.len() - usize::from(are_rows && sizes.len() > 4));
         let top = sizes[sizes.len() - 1];
         let cost = self.effort.for_limit();
-        let limit = self.at_size(&anchor, index, top, cost);
+        let limit = self.at_size(&base, index, top, cost);
         let limit = limit.or_else(|| {
             self.search.stretched(&start, index, self.bound(&start, index, top, cost), |point| {
                 self.fits(point, cost)
@@ -64,7 +64,7 @@ impl Generation<'_> {
         sizes.retain(|&size| size < reached && self.effort.is_thorough);
         self.add_size(&axis, limit, 0);
         for &size in &sizes {
-            let point = self.at_size(&anchor, index, size, cost / 8.0);
+            let point = self.at_size(&base, index, size, cost / 8.0);
             point.into_iter().for_each(|point| self.add_size(&axis, point, 0));
         }
         if self.effort.is_thorough {
@@ -75,7 +75,7 @@ impl Generation<'_> {
                 SWEPT_STEPS.map(|steps| steps * axis.step).into()
             };
             for size in swept.into_iter().filter(|&size| size < reached) {
-                let point = self.at_size(&anchor, index, size, self.effort.for_variant());
+                let point = self.at_size(&base, index, size, self.effort.for_variant());
                 point.into_iter().for_each(|point| self.add_size(&axis, point, 0));
             }
         }
@@ -87,18 +87,18 @@ impl Generation<'_> {
 
     /// Adds cases of the same size with other features.
     fn add_variants(&mut self, index: usize, size: usize, is_limit: bool) {
-        let axis = self.anchor.domain.axes[index];
+        let axis = self.base.domain.axes[index];
         // A JIT kernel is compiled again for each width, but not for each count, so widths get fewer variants.
         let most = if axis.is_count() { MOST_VARIANTS } else { 1 + usize::from(size == axis.most) };
         // Each size starts at another pairwise point, so that ties break differently.
         for (variant, own) in (1..).zip(self.most_varied(most, size + index)) {
             let with_its_sizes = self.at_size(&own, index, size, self.effort.for_variant());
             let point = with_its_sizes.or_else(|| {
-                let smallest = self.search.near(&self.anchor, &features_of(&own))?;
+                let smallest = self.search.near(&self.base, &features_of(&own))?;
                 // The first variant may cost more, since it is the only other case at the largest size.
-                let is_worth_more = variant == 1 && is_limit;
+                let may_cost_more = variant == 1 && is_limit;
                 let cost =
-                    if is_worth_more { self.effort.for_limit() / 4.0 } else { self.effort.for_variant() };
+                    if may_cost_more { self.effort.for_limit() / 4.0 } else { self.effort.for_variant() };
                 self.at_size(&smallest, index, size, cost)
             });
             point.into_iter().for_each(|point| self.add_size(&axis, point, variant));
@@ -125,13 +125,13 @@ impl Generation<'_> {
 
     /// Kernels are specialised for whole model shapes, so this adds every cheap pair of published widths.
     pub(super) fn pair_widths(&mut self) {
-        let domain = self.anchor.domain.clone();
+        let domain = self.base.domain.clone();
         let published = domain.axes.iter().enumerate().flat_map(|(index, axis)| {
             axis.published.iter().map(move |&size| (axis.name, (Coordinate::Axis(index), size)))
         });
         for (name, first) in published.clone() {
             for (other, second) in published.clone().filter(|(_, second)| first.0 < second.0) {
-                let point = self.anchor.with(&[first, second]);
+                let point = self.base.with(&[first, second]);
                 if self.fits(&point, self.effort.for_small() / 16.0) {
                     self.add(&format!("{name}-{}-{other}-{}", first.1, second.1), point);
                 }
@@ -148,12 +148,12 @@ impl Generation<'_> {
     }
 
     /// All widths at once, in each batch. The first count is that of tokens or sequences.
-    pub(super) fn widen(&mut self) {
-        let domain = self.anchor.domain.clone();
+    pub(super) fn add_full_width_cases(&mut self) {
+        let domain = self.base.domain.clone();
         let is_thorough = self.effort.is_thorough;
         let counts = Vec::from_iter((0..domain.axes.len()).filter(|&index| domain.axes[index].is_count()));
         let starts =
-            [self.anchor.clone()].into_iter().chain(self.most_varied(if is_thorough { 3 } else { 0 }, 0));
+            [self.base.clone()].into_iter().chain(self.most_varied(if is_thorough { 3 } else { 0 }, 0));
         let wide =
             starts.enumerate().map(|(variant, start)| (variant, self.full_width(&start, variant == 2)));
         for (variant, wide) in Vec::from_iter(wide) {

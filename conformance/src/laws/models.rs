@@ -18,11 +18,11 @@ pub fn absorbed_equals_expanded(subject: &Subject) -> Result<Outcome> {
 /// Chunked prefill and decode through the KV caches, with chunks of any `lengths`, equal one prefill.
 pub fn chunks_equal_prefill(subject: &Subject, lengths: &[usize]) -> Result<Outcome> {
     let mut state = State::default();
-    let tape = subject.tape();
+    let recorder = subject.recorder();
     let steps = subject
         .chunks(lengths)
         .into_iter()
-        .map(|(start, length)| subject.step(start, length, &mut state, &tape));
+        .map(|(start, length)| subject.step(start, length, &mut state, &recorder));
     agree("logits", &subject.prefill()?, &Tensor::cat(&steps.collect::<Result<Vec<_>>>()?, 0)?)
 }
 
@@ -35,13 +35,13 @@ pub fn later_tokens_change_nothing(subject: &Subject, kept: usize) -> Result<Out
 /// A sequence is unaffected by one that ran before it, and by one that shares its first `shared` tokens as a prefix.
 pub fn sequences_are_independent(subject: &Subject, shared: usize) -> Result<Outcome> {
     let alone = subject.prefill()?;
-    let tape = subject.tape();
+    let recorder = subject.recorder();
     let rest = subject.tokens.len() - shared;
     subject.diverging_at(0).prefill()?;
     let mut state = State::default();
-    let prefix = subject.step(0, shared, &mut state, &tape)?;
-    subject.diverging_at(shared).step(shared, rest, &mut state.clone(), &tape)?;
-    agree("logits", &alone, &Tensor::cat(&[prefix, subject.step(shared, rest, &mut state, &tape)?], 0)?)
+    let prefix = subject.step(0, shared, &mut state, &recorder)?;
+    subject.diverging_at(shared).step(shared, rest, &mut state.clone(), &recorder)?;
+    agree("logits", &alone, &Tensor::cat(&[prefix, subject.step(shared, rest, &mut state, &recorder)?], 0)?)
 }
 
 /// Starting a sequence `shift` positions later changes no logit, unless the model has llama-4 scaling.
@@ -59,9 +59,9 @@ pub fn scaling_changes_epsilon(subject: &Subject, factor: f64) -> Result<Outcome
     let mut scaled = plain.clone();
     scaled.settings.overflow_scaling = OverflowScaling(factor);
 
-    let mut tape = subject.tape();
-    plain.prefill_through(&tape)?;
-    tape.imposed.extend(tape.values.get_mut().remove_entry(FIRST_NORM));
+    let mut recorder = subject.recorder();
+    plain.prefill_through(&recorder)?;
+    recorder.imposed.extend(recorder.values.get_mut().remove_entry(FIRST_NORM));
     plain.settings.epsilon *= factor * factor;
-    agree("logits", &plain.prefill_through(&tape)?, &scaled.prefill()?)
+    agree("logits", &plain.prefill_through(&recorder)?, &scaled.prefill()?)
 }

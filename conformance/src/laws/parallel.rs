@@ -9,22 +9,22 @@ use dsconform_reference::stage::{Owner, has_ending};
 use dsconform_reference::{Attention, Chunk, FeedForward, Model, Probe, Scope, State, Tensor, weight_specs};
 use dsconform_tensor::Generator;
 
-use super::subject::Tape;
+use super::subject::Recorder;
 use super::{Subject, agree};
 use crate::Outcome;
 
 /// Tensor parallelism: each rank has an equal share of the heads and of every FFN's width, and the ranks' outputs
 /// add up to the sublayer's. Latent projections, routers, compressors and indexers are on every rank.
 pub fn tensor_shards_recombine(subject: &Subject, ranks: usize) -> Result<Outcome> {
-    let ending_in = |tape: &Tape, endings: [&str; 2]| {
-        let values = tape.values.take().into_iter();
+    let ending_in = |recorder: &Recorder, endings: [&str; 2]| {
+        let values = recorder.values.take().into_iter();
         BTreeMap::from_iter(values.filter(|(name, _)| endings.iter().any(|ending| has_ending(name, ending))))
     };
     let run = |subject: &Subject, inputs: &BTreeMap<String, Tensor>, endings| {
-        let mut tape = subject.tape();
-        tape.imposed.extend(inputs.clone());
-        subject.prefill_through(&tape)?;
-        anyhow::Ok(ending_in(&tape, endings))
+        let mut recorder = subject.recorder();
+        recorder.imposed.extend(inputs.clone());
+        subject.prefill_through(&recorder)?;
+        anyhow::Ok(ending_in(&recorder, endings))
     };
     let inputs = run(subject, &BTreeMap::new(), ["attn_in", "ffn_in"])?;
     let outputs = |subject: &Subject| {
@@ -70,11 +70,11 @@ fn tensor_shard<'a>(subject: &Subject<'a>, rank: usize, ranks: usize) -> Result<
 /// Expert parallelism: the experts and `replicas` redundant copies are shuffled over the ranks. Each token goes to any
 /// one copy of each of its experts, and the ranks' results add up to the layer's output.
 pub fn expert_shards_recombine(subject: &Subject, ranks: usize, replicas: usize) -> Result<Outcome> {
-    let tape = subject.tape();
+    let recorder = subject.recorder();
     let mut random = Generator::new(subject.seed, "placement");
-    subject.prefill_through(&tape)?;
-    let values = tape.values.take();
-    let choices = tape.choices.take();
+    subject.prefill_through(&recorder)?;
+    let values = recorder.values.take();
+    let choices = recorder.choices.take();
     let mut whole = Vec::new();
     let mut combined = Vec::new();
     for (index, layer) in subject.settings.layers.iter().enumerate() {
@@ -101,7 +101,7 @@ pub fn expert_shards_recombine(subject: &Subject, ranks: usize, replicas: usize)
             for (&expert, &weight) in chosen.iter().zip(&weights[token]) {
                 let copies = Vec::from_iter((0..placed.len()).filter(|&slot| placed[slot] == expert));
                 let slot = copies[random.below(copies.len())];
-                let at = Scope::new(&held[slot % ranks], &Probe::new(&tape)).enter(slot / ranks);
+                let at = Scope::new(&held[slot % ranks], &Probe::new(&recorder)).enter(slot / ranks);
                 sum = (sum + swiglu(&at, &x, moe.limit)? * weight)?;
             }
             combined.push(sum);
@@ -120,9 +120,9 @@ pub fn pipeline_stages_recombine(
     lengths: &[usize],
 ) -> Result<Outcome> {
     let settings = &subject.settings;
-    let tape = subject.tape();
+    let recorder = subject.recorder();
     let whole = subject.prefill()?.narrow(1, 0, settings.vocabulary)?;
-    let probe = Probe::new(&tape);
+    let probe = Probe::new(&recorder);
     let embedded = |(start, length): (usize, usize)| {
         let chunk = Chunk::at(start, &subject.tokens[start..start + length]);
         anyhow::Ok((subject.model().embed(&chunk.tokens, &probe)?, chunk))

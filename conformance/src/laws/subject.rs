@@ -60,14 +60,20 @@ impl<'a> Subject<'a> {
         Self { first_position, ..self.clone() }
     }
 
-    pub(super) fn tape(&self) -> Tape<'a> {
-        Tape { fault: self.fault, ..Tape::default() }
+    pub(super) fn recorder(&self) -> Recorder<'a> {
+        Recorder { fault: self.fault, ..Recorder::default() }
     }
 
     /// The logits of `length` tokens from `start` on, each row followed by those of the MTP modules.
-    pub(super) fn step(&self, start: usize, length: usize, state: &mut State, tape: &Tape) -> Result<Tensor> {
+    pub(super) fn step(
+        &self,
+        start: usize,
+        length: usize,
+        state: &mut State,
+        recorder: &Recorder,
+    ) -> Result<Tensor> {
         let model = self.model();
-        let probe = Probe::new(tape);
+        let probe = Probe::new(recorder);
         let chunk = Chunk::at(self.first_position + start, &self.tokens[start..start + length]);
         let output = model.forward(&chunk, state, &probe)?;
         let modules = self.settings.prediction_layers.len();
@@ -78,13 +84,13 @@ impl<'a> Subject<'a> {
             .try_fold(output.logits, |logits, prediction| join(&logits, &prediction.logits))?)
     }
 
-    /// The logits of all tokens in one forward call, recorded by `tape`.
-    pub(super) fn prefill_through(&self, tape: &Tape) -> Result<Tensor> {
-        self.step(0, self.tokens.len(), &mut State::default(), tape)
+    /// The logits of all tokens in one forward call, recorded by `recorder`.
+    pub(super) fn prefill_through(&self, recorder: &Recorder) -> Result<Tensor> {
+        self.step(0, self.tokens.len(), &mut State::default(), recorder)
     }
 
     pub(super) fn prefill(&self) -> Result<Tensor> {
-        self.prefill_through(&self.tape())
+        self.prefill_through(&self.recorder())
     }
 
     /// The start and length of each chunk, cycling through `lengths` until the tokens run out.
@@ -101,14 +107,14 @@ impl<'a> Subject<'a> {
 
 /// Applies the fault, overrides some values, and records the latest value and top-k selection under every name.
 #[derive(Default)]
-pub(super) struct Tape<'a> {
+pub(super) struct Recorder<'a> {
     fault: Option<&'a dyn Hook>,
     pub(super) imposed: HashMap<String, Tensor>,
     pub(super) values: RefCell<HashMap<String, Tensor>>,
     pub(super) choices: RefCell<HashMap<String, Vec<Vec<usize>>>>,
 }
 
-impl Hook for Tape<'_> {
+impl Hook for Recorder<'_> {
     fn value(&self, point: Point<'_>, value: Tensor) -> dsconform_reference::Result<Tensor> {
         let value = match (self.imposed.get(point.name), self.fault) {
             (Some(imposed), _) => imposed.clone(),

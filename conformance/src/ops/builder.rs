@@ -17,7 +17,7 @@ pub(super) struct CallBuilder {
     /// The activation type.
     pub(super) dtype: DType,
     /// Whether only index tensors get values.
-    pub(super) is_sketch: bool,
+    pub(super) is_shape_only: bool,
     /// The value of the feature `strided`, and the tensors that it applies to.
     pub(super) strided: (&'static str, Vec<&'static str>),
 }
@@ -75,7 +75,7 @@ impl CallBuilder {
         row_gap: usize,
         fill: impl FnOnce(&mut Generator) -> Tensor,
     ) {
-        if self.is_sketch {
+        if self.is_shape_only {
             return self
                 .call
                 .inputs
@@ -88,7 +88,7 @@ impl CallBuilder {
     /// Draws `count` distinct numbers below `bound`.
     pub(super) fn distinct(&mut self, count: usize, bound: usize) -> Vec<usize> {
         let mut numbers =
-            if self.is_sketch { Vec::from_iter(0..count) } else { self.random.permutation(bound) };
+            if self.is_shape_only { Vec::from_iter(0..count) } else { self.random.permutation(bound) };
         numbers.truncate(count);
         numbers
     }
@@ -131,7 +131,7 @@ impl CallBuilder {
     }
 
     /// Tells a kernel to plan for only `count` SMs, unless that is 0. Each of its blocks then takes several tiles.
-    pub(super) fn limit_multiprocessors(&mut self, count: usize) {
+    pub(super) fn limit_sms(&mut self, count: usize) {
         if count > 0 {
             self.set("multiprocessors", count);
         }
@@ -141,7 +141,9 @@ impl CallBuilder {
     pub(super) fn output(&mut self, name: &str, dtype: DType, shape: &[usize], row_gap: usize) {
         let row_gap = self.gap((name, "outputs"), dtype, row_gap);
         let poisoned = || Tensor::poisoned(dtype, shape).padded(row_gap, GUARD);
-        self.call.outputs.set(name, if self.is_sketch { blank(dtype, shape, row_gap) } else { poisoned() });
+        self.call
+            .outputs
+            .set(name, if self.is_shape_only { blank(dtype, shape, row_gap) } else { poisoned() });
     }
 
     /// Adds a setting.

@@ -117,15 +117,15 @@ impl Case {
     }
 
     /// The call with its layouts, settings and indices, but no other values. It is cheap to build at any size.
-    pub fn sketch(&self) -> Call {
+    pub fn shape_only(&self) -> Call {
         self.build(0, true)
     }
 
-    fn build(&self, seed: u64, is_sketch: bool) -> Call {
+    fn build(&self, seed: u64, is_shape_only: bool) -> Call {
         let random = Generator::new(seed, &self.name);
         let strided = ("no", Vec::new());
         let mut builder =
-            CallBuilder { call: Call::default(), random, dtype: self.dtype, is_sketch, strided };
+            CallBuilder { call: Call::default(), random, dtype: self.dtype, is_shape_only, strided };
         self.shape.build(&mut builder);
         builder.call
     }

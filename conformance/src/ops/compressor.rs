@@ -10,7 +10,7 @@ use dsconform_reference::math::split;
 use dsconform_reference::{Scope, Tensor};
 
 use super::prelude::*;
-use super::rotation::{self, ROTARY, rotary, set_rotary, v4_rotary};
+use super::rope::{self, ROPE_HEAD_DIM, rotary, set_rotary, v4_rotary};
 use super::slices::take_along;
 use super::store::write_rows;
 
@@ -143,7 +143,7 @@ impl Op for Compress {
             Axis::count("batch", &[1, 3], 2048),
             Axis::width("ratio", 1, [&[4, 3, 128], &[4, 128]], 128),
             Axis::width("width", 128, [&[128, 256], &[128, 512]], 512),
-            rotation::CONTEXT,
+            rope::CONTEXT,
         ];
         let own = [
             EPSILON,
@@ -154,7 +154,7 @@ impl Op for Compress {
             main_outputs: &["entries"],
             published_cases: &["ratio-4", "ratio-128"],
             resident: &["ape", "norm_weight", "turns"],
-            ..Domain::new(tensors, axes, [&rotation::FEATURES[..], &own].concat())
+            ..Domain::new(tensors, axes, [&rope::FEATURES[..], &own].concat())
         }
     }
 
@@ -162,7 +162,7 @@ impl Op for Compress {
     /// that.
     fn case_at(&self, at: &Point) -> Option<Case> {
         let [tokens, batch, ratio] = ["tokens", "batch", "ratio"].map(|name| at.size(name));
-        let context = rotation::last_position_at(at)? + 1;
+        let context = rope::last_position_at(at)? + 1;
         let end =
             if at.text("phase") == "prefill" { tokens } else { (context - context % ratio).max(tokens) };
         let others = (1..batch).map(|sequence| {
@@ -171,13 +171,13 @@ impl Op for Compress {
         });
         let positions = Vec::from_iter(others.chain(Some(end - tokens..end)));
         let gates = at.pick("gates", &[(0.0, 1.0), (100.0, 8.0), (-200.0, 1.0)]);
-        let reach = rotation::last_position(at.number("factor"), at.number("original_length") as usize);
+        let reach = rope::last_position(at.number("factor"), at.number("original_length") as usize);
         (end <= reach + 1)
             .then(|| Case::at(at, Chunks { gates, ..chunks(ratio, at.size("width"), &positions) }))?
     }
 
     /// Each picked token becomes a sequence of its own, with the ring buffer that the tokens before it leave.
-    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+    fn excerpt(&self, call: &Call, picker: &RowPicker) -> Result<Call> {
         let [_, slots, _, projected] = call.inputs.dims("state")?;
         let [tokens, _] = call.inputs.dims("values")?;
         let closing = closing(call)?;
@@ -228,7 +228,7 @@ impl Op for Compress {
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let compressed = model_parts::compressed_attention(model)
-            .filter(|own| own.ratio > 0 && own.rotary.width == ROTARY);
+            .filter(|own| own.ratio > 0 && own.rotary.width == ROPE_HEAD_DIM);
         let shapes = compressed.map(|own| {
             let positions = [0..own.ratio + 3, 3 * own.ratio - 2..3 * own.ratio + 1];
             let plain = chunks(own.ratio, own.head_width, &positions);

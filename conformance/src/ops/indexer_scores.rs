@@ -31,7 +31,7 @@ struct Keys {
     scale: Option<f64>,
     /// The pages lie beyond 2^32 bytes.
     far: bool,
-    multiprocessors: usize,
+    sms: usize,
 }
 
 fn keys(heads: usize, queries: usize, lengths: &[usize]) -> Keys {
@@ -74,7 +74,7 @@ impl Shape for Keys {
             call.draw("q_scales", DType::F32, &heads, 0, |_, z| z.exp2());
         }
         self.scale.into_iter().for_each(|scale| call.set("scale", scale));
-        call.limit_multiprocessors(self.multiprocessors);
+        call.limit_sms(self.sms);
         let width = call.call.inputs["page_table"].row_len() * PAGE_SIZE;
         call.output("scores", DType::F32, &[heads[0], heads[1], width], 0);
     }
@@ -137,7 +137,7 @@ impl Op for Scores {
     }
 
     /// Keeps some queries, and some columns of the page table.
-    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+    fn excerpt(&self, call: &Call, picker: &RowPicker) -> Result<Call> {
         let mut part = picker.independent_parts(call);
         let [batch, queries, heads, _] = part.inputs.dims("q")?;
         let [_, pages] = part.inputs.dims("page_table")?;
@@ -155,8 +155,8 @@ impl Op for Scores {
             ("ragged", Keys { step: 40.0, ..with_every_option(keys(64, 2, &[1, 0, 65, 150])) }),
             ("6-queries-21-heads", Keys { step: 23.0, ..with_every_option(keys(21, 6, &[100, 140])) }),
             // Each warp and each pipeline stage processes several pages.
-            ("long-43-heads", Keys { multiprocessors: 1, ..keys(43, 1, &[1300, 5, 0, 70]) }),
-            ("short-before-long", Keys { multiprocessors: 1, ..keys(8, 2, &[5, 2100, 1]) }),
+            ("long-43-heads", Keys { sms: 1, ..keys(43, 1, &[1300, 5, 0, 70]) }),
+            ("short-before-long", Keys { sms: 1, ..keys(8, 2, &[5, 2100, 1]) }),
             ("5-queries", keys(64, 5, &[130])),
             ("long-8-heads", Keys { step: 600.0, ..keys(8, 2, &[1500]) }),
         ];
@@ -180,7 +180,7 @@ impl Op for Scores {
     }
 
     fn workloads(&self) -> Workloads {
-        let on_one_sm = |heads| Keys { multiprocessors: 1, ..keys(heads, 1, &[32_768; 4]) };
+        let on_one_sm = |heads| Keys { sms: 1, ..keys(heads, 1, &[32_768; 4]) };
         Workloads::new(self.name(), DType::F32)
             .benchmark("v3.2-decode-batch-4-context-16384", keys(64, 1, &[16_384; 4]))
             .benchmark("v3.2-prefill-16-queries-context-4096", keys(64, 16, &[4096]))

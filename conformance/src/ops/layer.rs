@@ -73,15 +73,13 @@ impl Preset {
                 self.format(name).draw(call, [&stored, &format!("{stored}.scales")], groups, shape, 0.3);
             };
             match (stacked_name(&name), weight.shape()) {
-                (Some((stack, group, 0)), &[rows, depth]) if group + 1 == stack_size(settings, &stack) => {
+                (Some((stack, group, 0)), &[rows, k]) if group + 1 == stack_size(settings, &stack) => {
                     let rows = if has_ending(&stack, "w13") { 2 * rows } else { rows };
-                    add(call, &stack, &[group + 1], [rows, depth]);
+                    add(call, &stack, &[group + 1], [rows, k]);
                 }
                 (Some(_), _) => {}
-                (None, &[rows, depth])
-                    if weight.dtype() == call.dtype && self.format(&name) == Format::Fp8 =>
-                {
-                    add(call, &name, &[], [rows, depth]);
+                (None, &[rows, k]) if weight.dtype() == call.dtype && self.format(&name) == Format::Fp8 => {
+                    add(call, &name, &[], [rows, k]);
                 }
                 _ => call.input(&format!("{WEIGHT_PREFIX}{name}"), &weight, 0),
             }
@@ -131,7 +129,7 @@ impl Shape for Preset {
             let entries =
                 |ratio: usize| forward_calls().last().into_iter().flatten().map(|own| own.end / ratio).sum();
             // A sequence that has no keys yet does not use its queries.
-            let asking = |ratio: usize| {
+            let used_queries = |ratio: usize| {
                 forward_calls().flatten().filter(|own| own.end >= ratio).map(|own| own.len()).sum()
             };
             let (keys, queries) = match &layer.attention {
@@ -140,7 +138,7 @@ impl Shape for Preset {
                     stage("attn.cached_window", &[tokens, quantized]);
                     let entries = if attention.ratio > 0 { entries(attention.ratio) } else { 0 };
                     (entries > 0).then(|| stage("attn.compressor.cached", &[entries, quantized]));
-                    (entries, asking(attention.ratio))
+                    (entries, used_queries(attention.ratio))
                 }
                 Attention::Latent(attention) if attention.cache_quantizer.is_some() => {
                     stage("attn.cached_latent", &[tokens, attention.latent_width]);

@@ -23,14 +23,14 @@ pub(super) enum Matmul {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Product {
+struct Gemm {
     op: Matmul,
     /// M of each group. In `layer/linear` all groups have the same.
     rows: Vec<usize>,
     /// Rows after the last group's, which are not computed.
     spare_rows: usize,
     columns: usize,
-    depth: usize,
+    k: usize,
     fp8_activations: bool,
     weights: Format,
     /// The limit of SwiGLU, if it is applied.
@@ -42,12 +42,12 @@ struct Product {
     /// Whether the rows of `x` are alternately above and below the range of fp16.
     leaves_fp16: bool,
     /// Whether the output is float32, whatever the activation type.
-    wide: bool,
+    fp32_output: bool,
     row_gap: usize,
-    multiprocessors: usize,
+    sms: usize,
 }
 
-impl Shape for Product {
+impl Shape for Gemm {
     fn build(&self, call: &mut CallBuilder) {
         let groups = self.rows.len();
         let used = self.rows.iter().sum::<usize>();
@@ -58,20 +58,20 @@ impl Shape for Product {
         };
         let (stored, size) = if self.fp8_activations { (DType::F8E4M3, 100.0) } else { (call.dtype, 1.0) };
         let shape = |width: usize| [&rows[..], &[width]].concat();
-        call.draw("x", stored, &shape(self.depth), self.row_gap, |index, z| match index / self.depth {
+        call.draw("x", stored, &shape(self.k), self.row_gap, |index, z| match index / self.k {
             row if row >= used => f64::NAN,
             row if self.leaves_fp16 => [1e5, 1e-8][row % 2] * z,
             _ => size * z,
         });
         if self.fp8_activations {
-            call.draw("x_scales", DType::F32, &shape(self.depth.div_ceil(GROUP)), 0, |_, z| {
+            call.draw("x_scales", DType::F32, &shape(self.k.div_ceil(GROUP)), 0, |_, z| {
                 (self.spread * z).exp2() / size
             });
         }
         let weight_rows = if self.swiglu.is_some() { 2 * self.columns } else { self.columns };
-        let weight_shape = [weight_rows, self.depth];
+        let weight_shape = [weight_rows, self.k];
         self.weights.draw(call, self.op.weight_names(), &weight_groups, weight_shape, self.spread);
-        if self.powers_of_two && !call.is_sketch {
+        if self.powers_of_two && !call.is_shape_only {
             let scales = call.call.inputs.iter_mut().filter(|(name, _)| name.ends_with("scales"));
             scales.for_each(|(_, scales)| scales.rewrite(|_, scale| scale.log2().round().exp2()));
         }
@@ -82,8 +82,8 @@ impl Shape for Product {
         }
         call.set("swiglu", self.swiglu.is_some());
         self.swiglu.filter(|limit| limit.is_finite()).into_iter().for_each(|limit| call.set("limit", limit));
-        call.limit_multiprocessors(self.multiprocessors);
-        let out_dtype = if self.wide { DType::F32 } else { call.dtype };
+        call.limit_sms(self.sms);
+        let out_dtype = if self.fp32_output { DType::F32 } else { call.dtype };
         call.output("out", out_dtype, &shape(self.columns), self.row_gap / 2);
     }
 }
@@ -93,42 +93,32 @@ impl Matmul {
         if self == Self::Fp8 { ["codes", "scales"] } else { ["w", "w_scales"] }
     }
 
-    fn product(self, rows: &[usize], columns: usize, depth: usize) -> Product {
-        Product {
+    fn gemm(self, rows: &[usize], columns: usize, k: usize) -> Gemm {
+        Gemm {
             op: self,
             rows: rows.to_vec(),
             columns,
-            depth,
+            k,
             fp8_activations: self == Self::Grouped,
             weights: if self == Self::Linear { Format::Plain } else { Format::Fp8 },
             spread: 0.5,
-            ..Product::default()
+            ..Gemm::default()
         }
     }
 
     /// Shapes that reach every warp strip, pipeline stage and edge of a tile, with `format` applied.
-    fn ragged_experts(self, format: impl Fn(Product) -> Product) -> [(&'static str, Product); 9] {
+    fn ragged_experts(self, format: impl Fn(Gemm) -> Gemm) -> [(&'static str, Gemm); 9] {
         let many = Vec::from_iter((0..40).map(|expert| [0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 3][expert % 13]));
         let shapes = [
-            ("ragged", Product { spare_rows: 5, row_gap: 16, ..self.product(&[9, 0, 70, 1], 200, 256) }),
-            (
-                "deep-swiglu",
-                Product {
-                    swiglu: Some(f64::INFINITY),
-                    multiprocessors: 1,
-                    ..self.product(&[2, 20], 64, 768)
-                },
-            ),
-            ("clamped", Product { swiglu: Some(0.8), spare_rows: 1, ..self.product(&[5, 58], 192, 128) }),
-            (
-                "tall-wide-output",
-                Product { wide: true, multiprocessors: 2, ..self.product(&[3, 330], 24, 256) },
-            ),
-            ("strip-edges", self.product(&[16, 17, 33, 48, 49], 144, 128)),
-            ("tall-clamped", Product { swiglu: Some(0.8), ..self.product(&[250], 64, 128) }),
-            ("many-row-tiles", self.product(&[1100], 8, 128)),
-            ("full-tile-wide-output", Product { wide: true, ..self.product(&[64], 136, 128) }),
-            ("40-experts", Product { multiprocessors: 3, ..self.product(&many, 8, 128) }),
+            ("ragged", Gemm { spare_rows: 5, row_gap: 16, ..self.gemm(&[9, 0, 70, 1], 200, 256) }),
+            ("deep-swiglu", Gemm { swiglu: Some(f64::INFINITY), sms: 1, ..self.gemm(&[2, 20], 64, 768) }),
+            ("clamped", Gemm { swiglu: Some(0.8), spare_rows: 1, ..self.gemm(&[5, 58], 192, 128) }),
+            ("tall-wide-output", Gemm { fp32_output: true, sms: 2, ..self.gemm(&[3, 330], 24, 256) }),
+            ("strip-edges", self.gemm(&[16, 17, 33, 48, 49], 144, 128)),
+            ("tall-clamped", Gemm { swiglu: Some(0.8), ..self.gemm(&[250], 64, 128) }),
+            ("many-row-tiles", self.gemm(&[1100], 8, 128)),
+            ("full-tile-wide-output", Gemm { fp32_output: true, ..self.gemm(&[64], 136, 128) }),
+            ("40-experts", Gemm { sms: 3, ..self.gemm(&many, 8, 128) }),
         ];
         shapes.map(|(label, shape)| (label, format(shape)))
     }
@@ -137,9 +127,9 @@ impl Matmul {
     fn operands(self, call: &Call) -> Result<Vec<(Tensor, Tensor)>> {
         let mut x = exact_input(call, "x")?;
         if let Some(scales) = call.inputs.get("x_scales") {
-            let (rows, depth) = x.dims2()?;
-            let spread = |row| row_values(scales, row).flat_map(|scale| [scale; GROUP]).take(depth);
-            x = (x * tensor((0..rows).flat_map(spread).collect(), (rows, depth))?)?;
+            let (rows, k) = x.dims2()?;
+            let spread = |row| row_values(scales, row).flat_map(|scale| [scale; GROUP]).take(k);
+            x = (x * tensor((0..rows).flat_map(spread).collect(), (rows, k))?)?;
         }
         let parts = match self {
             Self::Grouped => {
@@ -170,8 +160,8 @@ impl Op for Matmul {
     fn domain(&self) -> Domain {
         let rows = |most| Axis::count("rows", &[3, 1, 70], most);
         let columns = |published, most| Axis::width("columns", 8, [&[8, 64, 136], published], most);
-        let depth = |published, most| Axis::width("depth", 16, [&[128, 48, 384], published], most);
-        let wide = Feature::flag("fp32_output");
+        let k = |published, most| Axis::width("depth", 16, [&[128, 48, 384], published], most);
+        let fp32_output = Feature::flag("fp32_output");
         let spread = Feature::one_of("scales", &["usual", "far-apart", "powers-of-two"]);
         let values = Feature::of_values("values", &["usual", "outside-fp16"]);
         let far = Far::rows(&["rows"], "rows=3");
@@ -191,14 +181,14 @@ impl Op for Matmul {
                     rows(most),
                     Axis::width("experts", 1, [&[2, 1, 5], &[8, 32, 256, 384]], 1024).needing("rows=70"),
                     columns(&[256, 1408, 2048, 7168], 7168),
-                    depth(&[256, 1408, 2048, 7168], 7168),
+                    k(&[256, 1408, 2048, 7168], 7168),
                 ];
                 let features = vec![
                     Feature::one_of("operands", &["fp8", "fp4", "fp8-weights", "plain"]),
                     Feature::one_of("swiglu", &["no", "yes", "clamped", "clamped-wider"]),
                     Feature::one_of("load", &["even", "last-expert", "skewed", "idle"]),
                     Feature::flag("spare_rows"),
-                    wide,
+                    fp32_output,
                     spread,
                     values,
                 ];
@@ -219,14 +209,14 @@ impl Op for Matmul {
                 let axes = vec![
                     rows(LONGEST_CONTEXT),
                     columns(&[576, 1536, 2112, 7168], 36_864),
-                    depth(&[512, 1536, 2048, 7168], 18_432),
+                    k(&[512, 1536, 2048, 7168], 18_432),
                 ];
                 Domain {
                     far: vec![far],
                     independent: &["rows"],
                     published_cases: &["whole-blocks", "576-rows"],
                     arithmetic: Roof::Tensor16,
-                    ..Domain::new(tensors, axes, vec![wide, spread, values])
+                    ..Domain::new(tensors, axes, vec![fp32_output, spread, values])
                 }
             }
             Self::Linear => {
@@ -240,24 +230,24 @@ impl Op for Matmul {
                     rows(LONGEST_CONTEXT),
                     Axis::width("heads", 1, [&[1, 3], &[1, 16]], 128),
                     columns(&[256, 512], 129_280),
-                    depth(&[128, 512, 7168], 7168),
+                    k(&[128, 512, 7168], 7168),
                 ];
                 Domain {
                     far: vec![far],
                     independent: &["rows", "heads", "columns"],
                     published_cases: &["absorb"],
                     arithmetic: Roof::Tensor16,
-                    ..Domain::new(tensors, axes, vec![wide, values])
+                    ..Domain::new(tensors, axes, vec![fp32_output, values])
                 }
             }
         }
     }
 
     fn case_at(&self, at: &Point) -> Option<Case> {
-        let [rows, columns, depth] = ["rows", "columns", "depth"].map(|name| at.size(name));
+        let [rows, columns, k] = ["rows", "columns", "depth"].map(|name| at.size(name));
         let groups = if *self == Self::Linear { at.size("heads") } else { 1 };
         let mut shape =
-            Product { wide: at.has("fp32_output"), ..self.product(&vec![rows; groups], columns, depth) };
+            Gemm { fp32_output: at.has("fp32_output"), ..self.gemm(&vec![rows; groups], columns, k) };
         if *self != Self::Linear {
             (shape.spread, shape.powers_of_two) =
                 at.pick("scales", &[(0.5, false), (2.0, false), (0.5, true)]);
@@ -280,18 +270,18 @@ impl Op for Matmul {
         }
         shape.leaves_fp16 = at.text("values") == "outside-fp16";
         // Two sets of widely spread scales can take the output past the range of fp16.
-        let may_overflow = *self == Self::Grouped && at.text("scales") == "far-apart" && !shape.wide;
+        let may_overflow = *self == Self::Grouped && at.text("scales") == "far-apart" && !shape.fp32_output;
         let is_fp16 = at.text("dtype") == "fp16";
         if (shape.leaves_fp16 && (shape.fp8_activations || is_fp16)) || (may_overflow && is_fp16) {
             return None;
         }
         let splits_a_block =
             shape.swiglu.is_some() && shape.weights == Format::Fp8 && !columns.is_multiple_of(GROUP / 2);
-        (!splits_a_block && (shape.weights != Format::Fp4 || depth.is_multiple_of(GROUP)))
+        (!splits_a_block && (shape.weights != Format::Fp4 || k.is_multiple_of(GROUP)))
             .then(|| Case::at(at, shape))?
     }
 
-    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+    fn excerpt(&self, call: &Call, picker: &RowPicker) -> Result<Call> {
         if *self != Self::Grouped {
             return Ok(picker.independent_parts(call));
         }
@@ -303,18 +293,18 @@ impl Op for Matmul {
     }
 
     fn cases(&self) -> Vec<Case> {
-        let table = |dtypes: &[DType], shapes: &[(&str, Product)]| Case::table(self.name(), dtypes, shapes);
+        let table = |dtypes: &[DType], shapes: &[(&str, Gemm)]| Case::table(self.name(), dtypes, shapes);
         match self {
             Self::Grouped => {
                 let family = |name: &str, dtypes: &[DType], fp8_activations, weights| {
-                    let shapes = self.ragged_experts(|shape| Product { fp8_activations, weights, ..shape });
+                    let shapes = self.ragged_experts(|shape| Gemm { fp8_activations, weights, ..shape });
                     let shapes = shapes.map(|(label, shape)| (format!("{name}-{label}"), shape));
                     Case::table(self.name(), dtypes, &shapes)
                 };
                 // A kernel unrolls its epilogue for each type, so these end a tile after each group of eight columns.
                 let widths = (1..=16)
-                    .map(|runs| (format!("fp8-{}-columns", 8 * runs), self.product(&[250], 8 * runs, 16)));
-                let short_last_slab = Product { spread: 2.0, ..self.product(&[4, 13, 7], 72, 176) };
+                    .map(|runs| (format!("fp8-{}-columns", 8 * runs), self.gemm(&[250], 8 * runs, 16)));
+                let short_last_slab = Gemm { spread: 2.0, ..self.gemm(&[4, 13, 7], 72, 176) };
                 [
                     Case::table(self.name(), &DTYPES, &Vec::from_iter(widths)),
                     family("fp8", &HALF_DTYPES, true, Format::Fp8),
@@ -327,18 +317,18 @@ impl Op for Matmul {
             }
             Self::Fp8 => {
                 let shapes = [
-                    ("whole-blocks", Product { spread: 0.3, ..self.product(&[3], 256, 384) }),
+                    ("whole-blocks", Gemm { spread: 0.3, ..self.gemm(&[3], 256, 384) }),
                     // The rows of `kv_a_proj_with_mqa`.
-                    ("576-rows", Product { spread: 1.5, ..self.product(&[3], 576, 208) }),
+                    ("576-rows", Gemm { spread: 1.5, ..self.gemm(&[3], 576, 208) }),
                 ];
-                let two_tiles = Product { row_gap: 16, ..self.product(&[77], 40, 48) };
+                let two_tiles = Gemm { row_gap: 16, ..self.gemm(&[77], 40, 48) };
                 [table(&DTYPES, &shapes), table(&HALF_DTYPES, &[("two-tiles", two_tiles)])].concat()
             }
             Self::Linear => {
                 let shapes = [
-                    ("absorb", self.product(&[3; 4], 512, 128)),
-                    ("router", Product { wide: true, ..self.product(&[5], 40, 1024) }),
-                    ("two-tiles", Product { row_gap: 16, ..self.product(&[70; 2], 136, 80) }),
+                    ("absorb", self.gemm(&[3; 4], 512, 128)),
+                    ("router", Gemm { fp32_output: true, ..self.gemm(&[5], 40, 1024) }),
+                    ("two-tiles", Gemm { row_gap: 16, ..self.gemm(&[70; 2], 136, 80) }),
                 ];
                 table(&HALF_DTYPES, &shapes)
             }
@@ -348,10 +338,10 @@ impl Op for Matmul {
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         // K decides the error, while a larger N only repeats a tile.
         let shapes = model_parts::experts(model).filter(|_| *self == Self::Grouped).flat_map(|experts| {
-            let gate_up = self.product(&[3, 0, 18], experts.width.min(GROUP), model.hidden);
+            let gate_up = self.gemm(&[3, 0, 18], experts.width.min(GROUP), model.hidden);
             [
-                ("gate-up", Product { swiglu: Some(experts.limit.unwrap_or(f64::INFINITY)), ..gate_up }),
-                ("down", self.product(&[3, 0, 18], model.hidden.min(GROUP), experts.width)),
+                ("gate-up", Gemm { swiglu: Some(experts.limit.unwrap_or(f64::INFINITY)), ..gate_up }),
+                ("down", self.gemm(&[3, 0, 18], model.hidden.min(GROUP), experts.width)),
             ]
         });
         Case::of_model(self.name(), &[DType::BF16], shapes)
@@ -359,26 +349,26 @@ impl Op for Matmul {
 
     fn workloads(&self) -> Workloads {
         let workloads = Workloads::new(self.name(), DType::BF16);
-        let gate_up = |rows: &[usize], columns, weights, limit| Product {
+        let gate_up = |rows: &[usize], columns, weights, limit| Gemm {
             weights,
             swiglu: Some(limit),
-            ..self.product(rows, columns, 7168)
+            ..self.gemm(rows, columns, 7168)
         };
         match self {
             Self::Grouped => workloads
                 .benchmark("v3-gate-up-4-experts-2-rows", gate_up(&[2; 4], 2048, Format::Fp8, f64::INFINITY))
-                .benchmark("v3-down-2-experts-64-rows", self.product(&[64; 2], 7168, 2048))
-                .gpu_benchmark("v3-8-experts-4096-rows", self.product(&[4096; 8], 4096, 7168))
+                .benchmark("v3-down-2-experts-64-rows", self.gemm(&[64; 2], 7168, 2048))
+                .gpu_benchmark("v3-8-experts-4096-rows", self.gemm(&[4096; 8], 4096, 7168))
                 .gpu_benchmark("v4-fp4-32-experts-4-rows", gate_up(&[4; 32], 3072, Format::Fp4, 10.0))
                 .memory_bound("fp8-2-rows", gate_up(&[2; 2], 128, Format::Fp8, 10.0))
                 .memory_bound("fp4-2-rows", gate_up(&[2; 2], 128, Format::Fp4, 10.0))
-                .compute_bound("fp8-256-rows", self.product(&[256], 256, 2048)),
+                .compute_bound("fp8-256-rows", self.gemm(&[256], 256, 2048)),
             Self::Fp8 => workloads
-                .gpu_benchmark("v3-output-32-tokens", self.product(&[32], 7168, 16_384))
-                .memory_bound("2-rows", self.product(&[2], 256, 7168)),
+                .gpu_benchmark("v3-output-32-tokens", self.gemm(&[32], 7168, 16_384))
+                .memory_bound("2-rows", self.gemm(&[2], 256, 7168)),
             Self::Linear => workloads
-                .gpu_benchmark("v3-absorb-128-tokens", self.product(&[128; 128], 512, 128))
-                .memory_bound("2-rows", self.product(&[2], 256, 7168)),
+                .gpu_benchmark("v3-absorb-128-tokens", self.gemm(&[128; 128], 512, 128))
+                .memory_bound("2-rows", self.gemm(&[2], 256, 7168)),
         }
     }
 
@@ -388,12 +378,12 @@ impl Op for Matmul {
         let is_gated = call.settings.flag("swiglu").unwrap_or(false);
         let limit = call.settings.number("limit").ok();
         Ok(Box::new(move |probe| {
-            let product = |(x, w): &(Tensor, Tensor)| match is_gated {
+            let gemm = |(x, w): &(Tensor, Tensor)| match is_gated {
                 true => w.chunk(2, 0).and_then(|halves| gated(probe, [&halves[0], &halves[1]], x, limit)),
                 false => probe.project("product", w, x),
             };
-            let products = operands.iter().map(product).collect::<Result<Vec<_>, _>>()?;
-            let out = if is_by_row { Tensor::stack(&products, 1)? } else { Tensor::cat(&products, 0)? };
+            let outputs = operands.iter().map(gemm).collect::<Result<Vec<_>, _>>()?;
+            let out = if is_by_row { Tensor::stack(&outputs, 1)? } else { Tensor::cat(&outputs, 0)? };
             probe.given("out", out).map(drop)
         }))
     }

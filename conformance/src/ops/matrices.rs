@@ -32,24 +32,24 @@ impl Format {
         call: &mut CallBuilder,
         [name, scales]: [&str; 2],
         groups: &[usize],
-        [rows, depth]: [usize; 2],
+        [rows, k]: [usize; 2],
         spread: f64,
     ) {
         let shape = |last: [usize; 2]| [groups, &last].concat();
-        let size = (depth as f64).sqrt().recip();
+        let size = (k as f64).sqrt().recip();
         match self {
-            Self::Plain => call.draw(name, call.dtype, &shape([rows, depth]), 0, |_, z| size * z),
+            Self::Plain => call.draw(name, call.dtype, &shape([rows, k]), 0, |_, z| size * z),
             Self::Fp8 => {
-                call.draw(name, DType::F8E4M3, &shape([rows, depth]), 0, |_, z| 100.0 * z);
-                let grid = shape([rows.div_ceil(GROUP), depth.div_ceil(GROUP)]);
+                call.draw(name, DType::F8E4M3, &shape([rows, k]), 0, |_, z| 100.0 * z);
+                let grid = shape([rows.div_ceil(GROUP), k.div_ceil(GROUP)]);
                 call.draw(scales, DType::F32, &grid, 0, |_, z| size / 100.0 * (spread * z).exp2());
             }
             Self::Fp4 => {
-                let pairs = shape([rows, depth / 2]);
+                let pairs = shape([rows, k / 2]);
                 call.filled((name, DType::U8), &pairs, 0, |random| {
                     dsconform_tensor::Tensor::from_fn(DType::U8, &pairs, |_| random.below(256) as f64)
                 });
-                call.draw(scales, DType::F8E8M0, &shape([rows, depth / FP4_GROUP]), 0, |_, z| {
+                call.draw(scales, DType::F8E8M0, &shape([rows, k / FP4_GROUP]), 0, |_, z| {
                     size / 4.0 * (spread * z).exp2()
                 });
             }
@@ -86,6 +86,6 @@ pub(super) fn exact_matrix(call: &Call, [name, scales]: [&str; 2], group: usize)
             runs.for_each(|(run, scale)| run.iter_mut().for_each(|value| *value *= scale));
         }
     }
-    let depth = values.len() / rows;
-    Ok(tensor(values, (rows, depth))?)
+    let k = values.len() / rows;
+    Ok(tensor(values, (rows, k))?)
 }

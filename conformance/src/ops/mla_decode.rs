@@ -52,7 +52,7 @@ struct Decode {
     dirty: bool,
     /// The scale of an e4m3 cache.
     fp8: Option<f64>,
-    multiprocessors: usize,
+    sms: usize,
     /// The padding after each query; each output has twice as much.
     row_gap: usize,
 }
@@ -120,7 +120,7 @@ impl Shape for Decode {
         });
         call.counts("lengths", &[batch], &self.lengths);
         self.fp8.into_iter().for_each(|scale| call.set("k_scale", scale));
-        call.limit_multiprocessors(self.multiprocessors);
+        call.limit_sms(self.sms);
         call.set("softmax_scale", self.softmax_scale);
         call.set("splits", self.splits);
         call.set("dirty_workspace", self.dirty);
@@ -300,29 +300,18 @@ impl Op for MlaDecode {
         };
         let by_kernel = [
             ("fp8-8-heads", Decode { page_size: 2, splits: 2, far: true, ..fp8(8, 1, &[150, 0, 33]) }),
-            (
-                "fp8-trending",
-                Decode { trend: 0.1, spread: 0.5, multiprocessors: 1, ..fp8(5, 3, &[200, 2, 70]) },
-            ),
+            ("fp8-trending", Decode { trend: 0.1, spread: 0.5, sms: 1, ..fp8(5, 3, &[200, 2, 70]) }),
             ("fp8-70-rows", Decode { page_size: 16, splits: 3, row_gap: 8, ..fp8(35, 2, &[131]) }),
-            ("fp8-44-rows-trending", Decode { trend: 0.1, multiprocessors: 1, ..fp8(11, 4, &[135, 0, 3]) }),
+            ("fp8-44-rows-trending", Decode { trend: 0.1, sms: 1, ..fp8(11, 4, &[135, 0, 3]) }),
             // One block processes all sequences, and so uses every pipeline stage.
-            ("one-block", Decode { multiprocessors: 1, page_size: 32, ..decode(6, 3, &[260, 0, 129, 64]) }),
-            (
-                "35-sequences",
-                Decode { multiprocessors: 30, page_size: 8, ..decode(2, 1, &many_short_lengths()) },
-            ),
+            ("one-block", Decode { sms: 1, page_size: 32, ..decode(6, 3, &[260, 0, 129, 64]) }),
+            ("35-sequences", Decode { sms: 30, page_size: 8, ..decode(2, 1, &many_short_lengths()) }),
         ];
         let every_run =
             [(11, None), (27, None), (43, None), (11, Some(0.037)), (43, Some(0.037))].map(|(rows, fp8)| {
                 let queries = if rows == 27 { 3 } else { 1 };
                 let lengths = [lengths_in_every_run(64), vec![0; 17], vec![130]].concat();
-                let shape = Decode {
-                    fp8,
-                    multiprocessors: 29,
-                    spread: 0.3,
-                    ..decode(rows / queries, queries, &lengths)
-                };
+                let shape = Decode { fp8, sms: 29, spread: 0.3, ..decode(rows / queries, queries, &lengths) };
                 (format!("{}{rows}-rows-every-length", if fp8.is_some() { "fp8-" } else { "" }), shape)
             });
         [
@@ -359,8 +348,7 @@ impl Op for MlaDecode {
     fn workloads(&self) -> Workloads {
         // Two blocks get as many keys each as an H100's 132 SMs do at batch 128 and context 8192, and share a sequence.
         const TWO_SMS_SHARE: [usize; 3] = [2 * 128 * 8192 / 132 / 3; 3];
-        let on_two_sms =
-            |heads, lengths: &[usize]| Decode { multiprocessors: 2, ..decode(heads, 1, lengths) };
+        let on_two_sms = |heads, lengths: &[usize]| Decode { sms: 2, ..decode(heads, 1, lengths) };
         let fp8 = |shape| Decode { fp8: Some(0.037), ..shape };
         Workloads::new(self.name(), DType::BF16)
             .benchmark("v2-lite-decode-batch-8-context-4096", decode(16, 1, &[4096; 8]))

@@ -167,7 +167,7 @@ impl Op for Prefill {
     }
 
     /// Keeps some of the queries, and adds the input `seen` with the number of keys that each one sees.
-    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+    fn excerpt(&self, call: &Call, picker: &RowPicker) -> Result<Call> {
         let picked = picker.indices(call, "queries");
         let queries = runs(call, "q_starts")?;
         let mut part = picker.take(call, "queries", &picked);

@@ -15,7 +15,6 @@ mod hyper;
 mod indexer_scores;
 mod indexer_topk;
 mod layer;
-mod listed_attention;
 mod matmul;
 mod matrices;
 mod mla_decode;
@@ -30,12 +29,13 @@ mod paging;
 mod picker;
 mod prelude;
 mod reading;
+mod rope;
 mod rope_append;
 mod rope_heads;
-mod rotation;
 mod routing;
 pub(crate) mod slices;
 mod slot_lists;
+mod sparse_attention;
 mod store;
 mod workloads;
 
@@ -45,9 +45,9 @@ pub(crate) use indexer_scores::PAGE_SIZE as INDEXER_PAGE_SIZE;
 pub(crate) use layer::{LAYER, forward_calls};
 pub(crate) use model_call::{WEIGHT_PREFIX, model_settings};
 pub use op::Op;
-pub(crate) use picker::Picker;
+pub(crate) use picker::RowPicker;
 pub(crate) use reading::first_page;
-pub(crate) use rotation::{rotary, set_rotary};
+pub(crate) use rope::{rotary, set_rotary};
 pub(crate) use routing::router;
 pub(crate) use store::write_rows;
 pub use workloads::Profile;
@@ -57,7 +57,7 @@ pub const OPS: &[&dyn Op] = &[
     &mla_decode::MlaDecode,
     &mla_prefill::Prefill,
     &mla_merge::Merge,
-    &slot_lists::Listed::Sparse,
+    &slot_lists::SparseAttention::Sparse,
     &rope_append::RopeAppend,
     &rope_heads::RopeHeads,
     &add_norm::AddNorm,
@@ -76,7 +76,7 @@ pub const OPS: &[&dyn Op] = &[
     &indexer_scores::Scores,
     &indexer_topk::TopK,
     &compressor::Compress,
-    &slot_lists::Listed::V4,
+    &slot_lists::SparseAttention::V4,
     &matmul::Matmul::Linear,
     &layer::Layers,
 ];

@@ -9,7 +9,7 @@ pub(super) struct Combine;
 
 /// Which of the tokens' experts are on another rank. Their weights, and the rows that no token reads, hold NaN.
 #[derive(Clone, Copy, Debug)]
-enum Elsewhere {
+enum OtherRanks {
     Nothing,
     EveryThird,
     /// All but each token's last expert.
@@ -25,7 +25,7 @@ struct Rows {
     top_k: usize,
     /// The factor of the shared experts' output, if there is one.
     shared: Option<f64>,
-    elsewhere: Elsewhere,
+    other_ranks: OtherRanks,
     /// The permutation indices point to at most this many distinct rows.
     distinct_rows: usize,
 }
@@ -35,7 +35,7 @@ const V3: Rows = Rows {
     hidden: 7168,
     top_k: 8,
     shared: Some(1.0),
-    elsewhere: Elsewhere::Nothing,
+    other_ranks: OtherRanks::Nothing,
     distinct_rows: usize::MAX,
 };
 
@@ -43,20 +43,20 @@ impl Shape for Rows {
     fn build(&self, call: &mut CallBuilder) {
         let &Self { tokens, hidden, top_k, .. } = self;
         let dtype = call.dtype;
-        let is_absent = |choice: usize| match self.elsewhere {
-            Elsewhere::Nothing => false,
-            Elsewhere::EveryThird => choice % 3 == 1,
-            Elsewhere::Leading => choice % top_k + 1 < top_k,
-            Elsewhere::WholeTokens => (tokens - choice / top_k).is_multiple_of(2),
+        let is_absent = |choice: usize| match self.other_ranks {
+            OtherRanks::Nothing => false,
+            OtherRanks::EveryThird => choice % 3 == 1,
+            OtherRanks::Leading => choice % top_k + 1 < top_k,
+            OtherRanks::WholeTokens => (tokens - choice / top_k).is_multiple_of(2),
         };
         let order = call.distinct(tokens * top_k, tokens * top_k);
         let order = Vec::from_iter(order.into_iter().map(|row| row % self.distinct_rows));
-        let places = Vec::from_iter(
+        let permutation = Vec::from_iter(
             order.iter().enumerate().map(|(choice, &row)| if is_absent(choice) { -1 } else { row as i64 }),
         );
         let mut is_taken = vec![false; order.len()];
         order.iter().enumerate().for_each(|(choice, &row)| is_taken[row] = !is_absent(choice));
-        call.integers("places", DType::I32, &[tokens, top_k], &places);
+        call.integers("places", DType::I32, &[tokens, top_k], &permutation);
         call.draw("rows", dtype, &[order.len(), hidden], 0, |index, z| {
             if is_taken[index / hidden] { z } else { f64::NAN }
         });
@@ -102,20 +102,20 @@ impl Op for Combine {
     }
 
     fn case_at(&self, at: &Point) -> Option<Case> {
-        use Elsewhere::{EveryThird, Leading, Nothing, WholeTokens};
+        use OtherRanks::{EveryThird, Leading, Nothing, WholeTokens};
         let shape = Rows {
             tokens: at.size("tokens"),
             hidden: at.size("hidden"),
             top_k: at.size("top_k"),
             shared: at.pick("shared", &[None, Some(1.0), Some(0.4)]),
-            elsewhere: at.pick("other_ranks", &[Nothing, EveryThird, Leading, WholeTokens]),
+            other_ranks: at.pick("other_ranks", &[Nothing, EveryThird, Leading, WholeTokens]),
             ..V3
         };
         Case::at(at, shape)
     }
 
     fn cases(&self) -> Vec<Case> {
-        let split = Rows { elsewhere: Elsewhere::EveryThird, ..V3 };
+        let split = Rows { other_ranks: OtherRanks::EveryThird, ..V3 };
         let shapes = [
             ("v3", Rows { tokens: 2, ..V3 }),
             ("v2-scaled", Rows { hidden: 520, top_k: 6, shared: Some(1.0 / 16.0), ..V3 }),
@@ -131,7 +131,7 @@ impl Op for Combine {
         let shapes = model_parts::experts(model).flat_map(|experts| {
             let shared = (experts.shared > 0).then_some(1.0);
             let own = Rows { hidden: model.hidden, top_k: experts.router.top_k, shared, ..V3 };
-            [("usual", own.clone()), ("other-ranks", Rows { elsewhere: Elsewhere::EveryThird, ..own })]
+            [("usual", own.clone()), ("other-ranks", Rows { other_ranks: OtherRanks::EveryThird, ..own })]
         });
         Case::of_model(self.name(), &DTYPES, shapes)
     }
@@ -148,9 +148,9 @@ impl Op for Combine {
         let stored = call.inputs.require("rows")?;
         let mut weights = call.inputs.require("weights")?.to_f64();
         let mut rows = Vec::new();
-        for (place, weight) in call.inputs.require("places")?.to_i64().into_iter().zip(&mut weights) {
-            match usize::try_from(place) {
-                Ok(place) => rows.extend(row_values(stored, place)),
+        for (position, weight) in call.inputs.require("places")?.to_i64().into_iter().zip(&mut weights) {
+            match usize::try_from(position) {
+                Ok(position) => rows.extend(row_values(stored, position)),
                 Err(_) => {
                     *weight = 0.0;
                     rows.resize(rows.len() + stored.row_len(), 0.0);

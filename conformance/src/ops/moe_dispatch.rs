@@ -13,7 +13,7 @@ const COPIES: [(&str, &str); 2] = [("x", "out"), ("x_scales", "out_scales")];
 pub(super) struct Dispatch;
 
 #[derive(Clone, Debug)]
-struct Choices {
+struct Assignments {
     tokens: usize,
     hidden: usize,
     top_k: usize,
@@ -26,11 +26,11 @@ struct Choices {
     /// The tokens whose ids are -1.
     padding: Padding,
     /// Whether every token selects the same experts.
-    are_alike: bool,
+    same_experts: bool,
     row_gap: usize,
 }
 
-const V3: Choices = Choices {
+const V3: Assignments = Assignments {
     tokens: 37,
     hidden: 256,
     top_k: 8,
@@ -38,18 +38,18 @@ const V3: Choices = Choices {
     own: 0..256,
     fp8: true,
     padding: Padding::None,
-    are_alike: false,
+    same_experts: false,
     row_gap: 0,
 };
 
-impl Shape for Choices {
+impl Shape for Assignments {
     fn build(&self, call: &mut CallBuilder) {
         let stored = if self.fp8 { DType::F8E4M3 } else { call.dtype };
         let choices = self.tokens * self.top_k;
         let mut ids = Vec::new();
         let mut order = Vec::new();
         for token in 0..self.tokens {
-            if token == 0 || !self.are_alike {
+            if token == 0 || !self.same_experts {
                 order = call.distinct(if token == 0 { self.experts } else { self.top_k }, self.experts);
                 // The first token has this rank's last expert.
                 order.sort_by_key(|&expert| token > 0 || expert != self.own.end - 1);
@@ -125,7 +125,7 @@ impl Op for Dispatch {
         let top_k = at.size("top_k");
         // No token selects an idle rank's experts.
         let (ranks, first) = at.pick("rank", &[(1, 0), (2, 0), (3, own), (1, own)]);
-        let shape = Choices {
+        let shape = Assignments {
             tokens: at.size("tokens"),
             hidden: at.size("hidden"),
             top_k,
@@ -133,27 +133,30 @@ impl Op for Dispatch {
             own: first..first + own,
             fp8: at.has("fp8"),
             padding: Padding::at(at),
-            are_alike: at.text("load") == "same-experts",
+            same_experts: at.text("load") == "same-experts",
             row_gap: 0,
         };
         (top_k <= shape.experts).then(|| Case::at(at, shape))?
     }
 
     fn cases(&self) -> Vec<Case> {
-        let plain = Choices { fp8: false, hidden: 24, ..V3 };
+        let plain = Assignments { fp8: false, hidden: 24, ..V3 };
         let shapes = [
             ("v3", V3),
-            ("v3-wide", Choices { tokens: 2, hidden: 7168, ..V3 }),
+            ("v3-wide", Assignments { tokens: 2, hidden: 7168, ..V3 }),
             (
                 "one-rank-of-four",
-                Choices { own: 64..128, padding: Padding::EveryThird, row_gap: 8, ..plain.clone() },
+                Assignments { own: 64..128, padding: Padding::EveryThird, row_gap: 8, ..plain.clone() },
             ),
-            ("crowded", Choices { tokens: 90, top_k: 3, experts: 5, own: 0..5, ..plain.clone() }),
+            ("crowded", Assignments { tokens: 90, top_k: 3, experts: 5, own: 0..5, ..plain.clone() }),
             (
                 "1024-experts-top-32",
-                Choices { tokens: 8, top_k: 32, experts: 1024, own: 0..1024, ..plain.clone() },
+                Assignments { tokens: 8, top_k: 32, experts: 1024, own: 0..1024, ..plain.clone() },
             ),
-            ("one-token", Choices { tokens: 1, top_k: 6, experts: 160, own: 1..160, hidden: 5120, ..plain }),
+            (
+                "one-token",
+                Assignments { tokens: 1, top_k: 6, experts: 160, own: 1..160, hidden: 5120, ..plain },
+            ),
         ];
         Case::table(self.name(), &[DType::BF16], &shapes)
     }
@@ -162,14 +165,15 @@ impl Op for Dispatch {
         let shapes = model_parts::experts(model).flat_map(|experts| {
             let count = experts.routed;
             let top_k = experts.router.top_k;
-            let all = Choices { tokens: 9, hidden: model.hidden, top_k, experts: count, own: 0..count, ..V3 };
-            [("upper-half", Choices { own: count / 2..count, fp8: false, ..all }), ("all-experts", all)]
+            let all =
+                Assignments { tokens: 9, hidden: model.hidden, top_k, experts: count, own: 0..count, ..V3 };
+            [("upper-half", Assignments { own: count / 2..count, fp8: false, ..all }), ("all-experts", all)]
         });
         Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
     fn workloads(&self) -> Workloads {
-        let v3 = |tokens| Choices { tokens, hidden: 7168, ..V3 };
+        let v3 = |tokens| Assignments { tokens, hidden: 7168, ..V3 };
         Workloads::new(self.name(), DType::BF16)
             .gpu_benchmark("v3-32-tokens", v3(32))
             .gpu_benchmark("v3-8192-tokens", v3(8192))
@@ -200,20 +204,22 @@ impl Op for Dispatch {
     /// counts experts from 1; it is 0 for an index of -1, and NaN for one that is repeated or in no expert's range.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let offsets = call.outputs.require("offsets")?.to_i64();
-        let places = call.outputs.require("places")?;
-        let shape = places.shape();
-        let places = places.to_i64();
+        let permutation = call.outputs.require("places")?;
+        let shape = permutation.shape();
+        let permutation = permutation.to_i64();
         let mut taken = std::collections::HashSet::new();
-        let expert_at = |&place: &i64| match offsets.partition_point(|&start| start <= place) {
-            _ if place == -1 => 0.0,
-            number if (1..offsets.len()).contains(&number) && taken.insert(place) => number as f64,
+        let expert_at = |&position: &i64| match offsets.partition_point(|&start| start <= position) {
+            _ if position == -1 => 0.0,
+            number if (1..offsets.len()).contains(&number) && taken.insert(position) => number as f64,
             _ => f64::NAN,
         };
-        let experts = places.iter().map(expert_at).collect();
+        let experts = permutation.iter().map(expert_at).collect();
         let experts = Observation::gathered("expert_at_place", experts, shape, DType::F32);
         let mut evidence = Evidence::from([observed(call, "offsets")?.elementwise(), experts.elementwise()]);
         let rows = Vec::from_iter(
-            placed(call)?.into_iter().map(|choice| places[choice].clamp(0, places.len() as i64 - 1) as usize),
+            placed(call)?
+                .into_iter()
+                .map(|choice| permutation[choice].clamp(0, permutation.len() as i64 - 1) as usize),
         );
         let copies = COPIES.iter().filter_map(|(_, copy)| observed(call, copy).ok());
         evidence.values.extend(copies.map(|copy| copy.of_rows(rows.clone()).exact()));

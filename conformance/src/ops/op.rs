@@ -11,7 +11,7 @@ use dsconform_tensor::{Call, DType};
 
 use super::reading::observed;
 use super::workloads::{Profile, Workloads};
-use super::{Case, Picker, store};
+use super::{Case, RowPicker, store};
 use crate::domain::{Domain, Point};
 
 /// An operation.
@@ -57,7 +57,7 @@ pub trait Op: Sync {
     }
 
     /// A smaller, self-contained call made of some rows of `call`, outputs included.
-    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+    fn excerpt(&self, call: &Call, picker: &RowPicker) -> Result<Call> {
         Ok(picker.independent_parts(call))
     }
 

@@ -18,7 +18,7 @@ const FLOPS_PER_ELEMENT: u64 = 100;
 const SUSPECTS: usize = 2;
 
 /// Picks the same rows from a call before and after a kernel has run it.
-pub struct Picker<'a> {
+pub struct RowPicker<'a> {
     pub(crate) domain: Domain,
     pub(crate) finished: &'a Call,
     /// Gives the runs of elements that the kernel should have written in the named output of `finished`.
@@ -32,7 +32,7 @@ pub struct Picker<'a> {
     pub(crate) taken: RefCell<BTreeMap<String, Vec<usize>>>,
 }
 
-impl Picker<'_> {
+impl RowPicker<'_> {
     /// The indices of `dimension` at which an output looks unwritten: NaN for a float, or -1 for an integer.
     fn suspects(&self, dimension: &str) -> BTreeSet<usize> {
         let of_output = |(name, axis): (&str, usize)| {

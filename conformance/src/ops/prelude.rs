@@ -11,7 +11,7 @@ pub(super) use super::builder::{CallBuilder, Padding, far_page};
 pub(super) use super::case::{Case, DTYPES, HALF_DTYPES, Shape};
 pub(super) use super::model_parts;
 pub(super) use super::op::{Op, all_rows, fp8_accumulator, streaming_work, whole_rows, written_bytes};
-pub(super) use super::picker::Picker;
+pub(super) use super::picker::RowPicker;
 pub(super) use super::reading::{
     counts, exact_input, first_page, held_slots, observed, optional_input, runs,
 };

@@ -8,7 +8,7 @@ use dsconform_reference::blocks::rope::{Layout, Rotary, Yarn};
 use dsconform_reference::math::split;
 
 use super::prelude::*;
-use super::rotation::{self, ROTARY, V3_YARN, last_position, rotary, set_rotary};
+use super::rope::{self, ROPE_HEAD_DIM, V3_YARN, last_position, rotary, set_rotary};
 use super::store::write_rows;
 
 const LATENT: usize = 512;
@@ -43,7 +43,7 @@ struct Append {
 const V3: Append = Append {
     tokens: 12,
     heads: 16,
-    widths: (LATENT, ROTARY),
+    widths: (LATENT, ROPE_HEAD_DIM),
     epsilon: 1e-6,
     layout: Layout::Interleaved,
     theta: 10_000.0,
@@ -123,7 +123,7 @@ impl Op for RopeAppend {
             TOKENS,
             Axis::width("heads", 1, [&[1, 5, 16], &HEAD_COUNTS], 128),
             Axis::width("page_size", 1, [&[16, 1, 64], &[32, 128]], 256).needing("tokens=37"),
-            rotation::CONTEXT,
+            rope::CONTEXT,
         ];
         let own = [
             EPSILON,
@@ -138,7 +138,7 @@ impl Op for RopeAppend {
             rounded: &["q_out", "cache.latent", "cache.rotated"],
             published_cases: &["v3"],
             resident: &["norm_weight", "turns"],
-            ..Domain::new(tensors, axes, [&rotation::FEATURES[..], &own].concat())
+            ..Domain::new(tensors, axes, [&rope::FEATURES[..], &own].concat())
         }
     }
 
@@ -147,7 +147,7 @@ impl Op for RopeAppend {
             tokens: at.size("tokens"),
             heads: at.size("heads"),
             page_size: Some(at.size("page_size")).filter(|size| size.is_power_of_two())?,
-            last_position: rotation::last_position_at(at)?,
+            last_position: rope::last_position_at(at)?,
             magnitude: at.pick("values", &[1.0, 1e-3]),
             padding: Padding::at(at),
             far: at.has("far_pages"),
@@ -269,8 +269,9 @@ impl Op for RopeAppend {
 
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, heads, _] = call.inputs.dims("q")?;
-        let written = writes(call)?.len() * (LATENT + ROTARY) * call.inputs.require("kv")?.dtype().size();
-        let flops = tokens * (3 * ROTARY * (heads + 1) + 4 * LATENT);
+        let written =
+            writes(call)?.len() * (LATENT + ROPE_HEAD_DIM) * call.inputs.require("kv")?.dtype().size();
+        let flops = tokens * (3 * ROPE_HEAD_DIM * (heads + 1) + 4 * LATENT);
         Ok(streaming_work(call, &["cache"], written, flops, tokens))
     }
 }

@@ -7,7 +7,7 @@ use dsconform_reference::blocks::rope::{Layout, Rotary};
 use dsconform_reference::{Attention, Scope};
 
 use super::prelude::*;
-use super::rotation::{self, ROTARY, last_position, rotary, set_rotary, v4_rotary};
+use super::rope::{self, ROPE_HEAD_DIM, last_position, rotary, set_rotary, v4_rotary};
 
 pub(super) struct RopeHeads;
 
@@ -86,8 +86,8 @@ impl Op for RopeHeads {
         let axes = vec![
             TOKENS,
             Axis::width("heads", 1, [&[1, 3, 8], &[16, 64, 128]], 128),
-            Axis::width("width", ROTARY, [&[128, 64, 512], &[128, 512]], 512),
-            rotation::CONTEXT,
+            Axis::width("width", ROPE_HEAD_DIM, [&[128, 64, 512], &[128, 512]], 512),
+            rope::CONTEXT,
         ];
         let own = [
             Feature::one_of("norm", &["none", "rms", "weighted-rms", "layer"]),
@@ -101,7 +101,7 @@ impl Op for RopeHeads {
             independent: &["tokens", "heads"],
             published_cases: &["v4-queries"],
             resident: &["weight", "bias", "turns"],
-            ..Domain::new(tensors, axes, [&rotation::FEATURES[..], &own].concat())
+            ..Domain::new(tensors, axes, [&rope::FEATURES[..], &own].concat())
         }
     }
 
@@ -110,7 +110,7 @@ impl Op for RopeHeads {
             shape: ["tokens", "heads", "width"].map(|name| at.size(name)),
             norm: at.pick("norm", &["none", "rms", "rms", "layer"]),
             weighted: at.text("norm") == "weighted-rms",
-            last_position: Some(rotation::last_position_at(at)?),
+            last_position: Some(rope::last_position_at(at)?),
             magnitude: at.pick("values", &[1.0, 1e-3]),
             ..V4_QUERIES
         };
@@ -167,9 +167,10 @@ impl Op for RopeHeads {
             };
             ("indexer-queries", shape)
         });
-        let turns_64 =
-            |(_, shape): &(_, Heads)| shape.model.as_ref().is_some_and(|(rotary, _)| rotary.width == ROTARY);
-        Case::of_model(self.name(), &DTYPES, compressed.chain(indexed).filter(turns_64))
+        let has_64_rope_channels = |(_, shape): &(_, Heads)| {
+            shape.model.as_ref().is_some_and(|(rotary, _)| rotary.width == ROPE_HEAD_DIM)
+        };
+        Case::of_model(self.name(), &DTYPES, compressed.chain(indexed).filter(has_64_rope_channels))
     }
 
     fn workloads(&self) -> Workloads {

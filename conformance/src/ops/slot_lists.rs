@@ -9,13 +9,13 @@ use super::fp8_quantize::scale_rule;
 
 /// The two operations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Listed {
+pub(super) enum SparseAttention {
     #[default]
     Sparse,
     V4,
 }
 
-impl Listed {
+impl SparseAttention {
     fn width(self) -> usize {
         if self == Self::V4 { LATENT } else { ENTRY }
     }
@@ -68,7 +68,7 @@ impl Holes {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Lists {
-    pub op: Listed,
+    pub op: SparseAttention,
     pub heads: usize,
     /// For each KV cache, its page size and each token's number of valid indices.
     pub caches: Vec<(usize, Vec<usize>)>,
@@ -89,7 +89,7 @@ pub(super) struct Lists {
     pub offset: f64,
     pub softmax_scale: f64,
     pub splits: usize,
-    pub multiprocessors: usize,
+    pub sms: usize,
 }
 
 impl Lists {
@@ -130,7 +130,7 @@ impl Lists {
         if self.has_lengths {
             call.counts(&format!("{prefix}lengths"), &[lengths.len()], lengths);
         }
-        if self.op == Listed::V4 {
+        if self.op == SparseAttention::V4 {
             call.set(&format!("{prefix}page_size"), page_size);
         }
 
@@ -138,8 +138,11 @@ impl Lists {
         let Format::Packed(power_of_two) = self.format else {
             let (stored, scale) =
                 if self.format == Format::E4m3 { (DType::F8E4M3, self.scales.0) } else { (call.dtype, 1.0) };
-            let shape =
-                if self.op == Listed::V4 { vec![pages, page_size, width] } else { vec![pages, width] };
+            let shape = if self.op == SparseAttention::V4 {
+                vec![pages, page_size, width]
+            } else {
+                vec![pages, width]
+            };
             return call.draw(&name, stored, &shape, 0, |index, z| {
                 if index < width && self.has_lengths { f64::NAN } else { self.key(index, z) / scale }
             });
@@ -190,7 +193,7 @@ impl Shape for Lists {
         call.set("first_page", first_page);
         call.set("splits", self.splits);
         call.set("dirty_workspace", self.row_gap > 0);
-        call.limit_multiprocessors(self.multiprocessors);
+        call.limit_sms(self.sms);
         call.output("out", dtype, &[tokens, self.heads, LATENT], 2 * gap);
         call.output("lse", DType::F32, &[tokens, self.heads], 0);
     }

@@ -5,9 +5,9 @@ use dsconform_tensor::{Call, Tensor};
 
 use super::{Judged, assess_excerpt, attempt};
 use crate::generate::{Generated, Kind};
-use crate::hollow::Lengthening;
 use crate::ops::INDEXER_PAGE_SIZE;
 use crate::tunings::in_every_tuning;
+use crate::zero_prefix::ZeroPrefix;
 use crate::{Candidate, Op, Outcome};
 
 /// The rows of the control call, which shows whether the first and last blocks of a grid compute the last rows.
@@ -69,8 +69,8 @@ impl Generated {
                 call.settings.set("threads", threads);
                 (Vec::new(), false)
             }
-            Kind::Far(lengthening, _) => {
-                return (self.run_far(op, lengthening, &call, candidate, seed), None);
+            Kind::Far(prefix, _) => {
+                return (self.run_far(op, prefix, &call, candidate, seed), None);
             }
         };
         let mut serve = |finished: &mut Call| match earlier.is_empty() {
@@ -87,15 +87,15 @@ impl Generated {
     fn run_far(
         &self,
         op: &dyn Op,
-        far: &Lengthening,
+        far: &ZeroPrefix,
         small: &Call,
         candidate: &mut dyn Candidate,
         seed: u64,
     ) -> Outcome {
         // Returns the outcome and, if the kernel finished, the rows per block of its grids.
-        let mut run = |lengthening: Lengthening| {
+        let mut run = |prefix: ZeroPrefix| {
             let domain = &self.point.domain;
-            let long = match lengthening.apply(domain, small) {
+            let long = match prefix.apply(domain, small) {
                 Ok(long) => long,
                 Err(error) => return (Outcome::Unsupported(format!("{error:#}")), None),
             };
@@ -103,10 +103,7 @@ impl Generated {
                 |finished| assess_excerpt(op, small, &finished, self.effort.judged_elements(), seed).0;
             let assess = |long: &Call| {
                 let blocks = long.settings.count(LAUNCHED_BLOCKS).unwrap_or(1);
-                (
-                    lengthening.undo(domain, small, long).map(judge).into(),
-                    Some(lengthening.rows as f64 / blocks as f64),
-                )
+                (prefix.undo(domain, small, long).map(judge).into(), Some(prefix.rows as f64 / blocks as f64))
             };
             let run = |long: &Call| attempt(long, |finished| candidate.run(op.name(), finished));
             in_every_tuning(&long, run, assess)
@@ -115,7 +112,7 @@ impl Generated {
         if !outcome.is_failure() || far.step_limit.is_none() {
             return outcome;
         }
-        let (control, in_control) = run(Lengthening { rows: CONTROL_ROWS, ..*far });
+        let (control, in_control) = run(ZeroPrefix { rows: CONTROL_ROWS, ..*far });
         let is_proven = match (rows_per_block, in_control) {
             (None, Some(_)) => true,
             (Some(own), Some(other)) => {

@@ -14,7 +14,7 @@ use dsconform_tensor::{Call, Tensor};
 
 pub(crate) use generated::{clear_unused_pages, with_shorter_lengths};
 
-use crate::ops::Picker;
+use crate::ops::RowPicker;
 use crate::tunings::in_every_tuning;
 use crate::{Candidate, Op, Outcome};
 
@@ -72,7 +72,7 @@ fn assess_excerpt(
         let written = &|name: &str| op.written(finished, name).ok();
         let flops = &|call: &Call| op.work(call).map_or(0, |work| work.flops);
         let taken = Default::default();
-        let picker = Picker { domain: op.domain(), finished, written, flops, elements, seed, taken };
+        let picker = RowPicker { domain: op.domain(), finished, written, flops, elements, seed, taken };
         let whole = call;
         let call = op.excerpt(call, &picker)?;
         let finished = op.excerpt(finished, &picker)?;
@@ -82,8 +82,8 @@ fn assess_excerpt(
             .zip(whole.outputs.values())
             .all(|(own, whole)| own.shape() == whole.shape());
         let mut findings = findings(op, &call, &finished, seed)?;
-        let breaches = findings.iter_mut().filter_map(|finding| finding.breach.as_mut());
-        breaches.filter(|_| !is_whole).for_each(|breach| picker.locate(&call, breach));
+        let violations = findings.iter_mut().filter_map(|finding| finding.breach.as_mut());
+        violations.filter(|_| !is_whole).for_each(|breach| picker.locate(&call, breach));
         let outcome = outcome_of(op, &call, findings);
         anyhow::Ok((outcome, Some(Judged { call, finished, is_whole })))
     };

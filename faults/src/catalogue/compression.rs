@@ -6,7 +6,7 @@ use dsconform_reference::math::split;
 use dsconform_reference::{Attention, ModelSettings};
 
 use super::edits::*;
-use super::rotation::yarn;
+use super::rope::yarn;
 
 pub(super) const FAULTS: &[Fault] = &[
     fault(
@@ -157,9 +157,9 @@ pub(super) const FAULTS: &[Fault] = &[
         "Clear the compressor's state at each prefill.",
     )
     .from(&["deepseek-ai (run: V4's inference/model.py)"])
-    .by(&[Edit::State(|start, handover| {
-        start.compressor.overlap.clone_from(&handover.left.compressor.overlap);
-        start.index_compressor.overlap.clone_from(&handover.left.index_compressor.overlap);
+    .by(&[Edit::State(|start, previous| {
+        start.compressor.overlap.clone_from(&previous.left.compressor.overlap);
+        start.index_compressor.overlap.clone_from(&previous.left.index_compressor.overlap);
         Ok(())
     })]),
     fault(
@@ -169,9 +169,9 @@ pub(super) const FAULTS: &[Fault] = &[
         "Reset the number of compressed KV entries at each prefill, even if it completes no block.",
     )
     .from(&["Avarok-Cybersecurity/atlas/pull/279"])
-    .by(&[Edit::State(|start, handover| {
-        start.compressor.entries = handover.left.compressor.entries.clone();
-        start.index_compressor.entries = handover.left.index_compressor.entries.clone();
+    .by(&[Edit::State(|start, previous| {
+        start.compressor.entries = previous.left.compressor.entries.clone();
+        start.index_compressor.entries = previous.left.index_compressor.entries.clone();
         Ok(())
     })]),
     fault(
@@ -181,10 +181,10 @@ pub(super) const FAULTS: &[Fault] = &[
         "Leave padding out of the compressor's blocks.",
     )
     .from(&["huggingface/transformers/issues/45938"])
-    .by(&[Edit::State(|start, handover| {
-        let left = [&handover.left.compressor, &handover.left.index_compressor];
+    .by(&[Edit::State(|start, previous| {
+        let left = [&previous.left.compressor, &previous.left.index_compressor];
         for (own, left) in [&mut start.compressor, &mut start.index_compressor].into_iter().zip(left) {
-            if let Some(open) = left.open.all().filter(|_| handover.is_new_sequence) {
+            if let Some(open) = left.open.all().filter(|_| previous.is_new_sequence) {
                 own.open.append(&open.zeros_like()?)?;
                 own.open_positions = vec![0; left.open_positions.len()];
             }

@@ -6,7 +6,7 @@ use dsconform_reference::math::top_k;
 use dsconform_reference::{Attention, Probe};
 
 use super::edits::*;
-use super::rotation::{other_layout, unrotated};
+use super::rope::{other_layout, unrotated};
 
 const SCORES: &str = "indexer/scores";
 const TOPK: &str = "indexer/topk";

@@ -8,7 +8,7 @@ mod formats;
 mod hyper;
 mod indexer;
 mod norms;
-mod rotation;
+mod rope;
 mod routing;
 mod splits;
 
@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use crate::Fault;
 
 const GROUPS: &[&[Fault]] = &[
-    rotation::FAULTS,
+    rope::FAULTS,
     attention::FAULTS,
     splits::FAULTS,
     experts::FAULTS,

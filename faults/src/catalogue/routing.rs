@@ -56,8 +56,8 @@ pub(super) const FAULTS: &[Fault] = &[
         "Mark with -inf, not `numeric_limits::min()`.",
     )
     .from(&["vllm-project/vllm/pull/24146"])
-    .by(&[Edit::Value("router.group_worth", |_, worth| {
-        each_row(&worth, |_, row| {
+    .by(&[Edit::Value("router.group_worth", |_, group_scores| {
+        each_row(&group_scores, |_, row| {
             let best = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
             row.iter_mut().filter(|own| **own < best.min(0.0)).for_each(|own| *own = f64::NEG_INFINITY);
         })
@@ -69,13 +69,13 @@ pub(super) const FAULTS: &[Fault] = &[
         "Reduce each group to its best score first.",
     )
     .from(&["EricLBuehler/mistral.rs/pull/1278"])
-    .by(&[Edit::Value("router.group_worth", |site, worth| {
+    .by(&[Edit::Value("router.group_worth", |site, group_scores| {
         let router = site.router()?;
         let scores = site.latest("router.scores")?;
         only_if(router.method == Method::GroupLimitedGreedy)?;
         let best = top_k_rows(scores, router.kept_groups)?;
         let size = scores.dim(1)? / router.groups;
-        each_row(&worth, |token, row| {
+        each_row(&group_scores, |token, row| {
             let is_passed_over = |group: usize| best[token].iter().all(|expert| expert / size != group);
             (0..row.len()).filter(|&group| is_passed_over(group)).for_each(|group| row[group] = f64::NEG_INFINITY);
         })

@@ -110,8 +110,8 @@ impl LatentAttention {
         } else {
             (x.clone(), at.linear("wq", x)?)
         };
-        let (q_plain, q_rotary) = split(&q.reshape((tokens, self.heads, ()))?, self.plain_width)?;
-        let q = join(&at.given("q_nope", q_plain)?, &rotation.apply(&at, "q_rope", &q_rotary)?)?;
+        let (q_nope, q_rope) = split(&q.reshape((tokens, self.heads, ()))?, self.plain_width)?;
+        let q = join(&at.given("q_nope", q_nope)?, &rotation.apply(&at, "q_rope", &q_rope)?)?;
         let q = self.grown(&at, q, &chunk.positions)?;
 
         let cache = state.entries.append(&self.cache_entries(&at, x, &rotation)?)?; // [S, d_c + d_r]
@@ -152,12 +152,12 @@ impl LatentAttention {
     }
 
     fn expanded(&self, at: &Scope, q: &Tensor, cache: &Tensor, mask: &Tensor) -> Result<Tensor> {
-        let (latent, k_rotary) = split(cache, self.latent_width)?;
+        let (latent, k_rope) = split(cache, self.latent_width)?;
         let expansion = at.linear("wkv_b", &latent)?.reshape((cache.dim(0)?, self.heads, ()))?;
-        let (k_plain, values) = split(&expansion, self.plain_width)?;
-        let k_plain = at.given("k_nope", k_plain)?;
+        let (k_nope, values) = split(&expansion, self.plain_width)?;
+        let k_nope = at.given("k_nope", k_nope)?;
         let values = at.given("values", values)?;
-        let keys = join(&k_plain, &k_rotary.unsqueeze(1)?.repeat((1, self.heads, 1))?)?;
+        let keys = join(&k_nope, &k_rope.unsqueeze(1)?.repeat((1, self.heads, 1))?)?;
         let context = Context { keys: &keys, values: &values, mask, sinks: None };
         Ok(attend(at, q, &context, self.rotary.softmax_scale(self.query_width()))?.0)
     }
@@ -166,8 +166,8 @@ impl LatentAttention {
         let rows = self.plain_width + self.value_width;
         let expansion = at.matrix("wkv_b")?.rows(0..self.heads * rows)?.reshape((self.heads, rows, ()))?;
         let (key_rows, value_rows) = split(&expansion.t()?, self.plain_width)?; // U_hᵀ, V_hᵀ
-        let (q_plain, q_rotary) = split(q, self.plain_width)?;
-        let q = join(&per_head(at, "q_absorbed", &key_rows, &q_plain)?, &q_rotary)?;
+        let (q_nope, q_rope) = split(q, self.plain_width)?;
+        let q = join(&per_head(at, "q_absorbed", &key_rows, &q_nope)?, &q_rope)?;
         let scale = self.rotary.softmax_scale(self.query_width());
         let (latents, _) = attend_to_cache(at, &q, cache, self.latent_width, mask, scale)?;
         per_head(at, "values_absorbed", &value_rows.t()?, &latents)

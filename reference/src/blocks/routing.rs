@@ -83,17 +83,22 @@ impl Router {
         let rows = ranking.to_vec2::<f64>()?;
         let size = experts / self.groups;
         let counted = if self.method == Method::NoauxTc { 2 } else { 1 };
-        let worth = matrix(tokens, self.groups, |token, group| {
+        let group_scores = matrix(tokens, self.groups, |token, group| {
             let members = &rows[token][group * size..][..size];
             top_k(members, counted).into_iter().map(|member| members[member]).sum()
         })?;
-        let worth = at.value("group_worth", worth)?;
-        let kept = top_k_rows(&worth, self.kept_groups)?;
+        let group_scores = at.value("group_worth", group_scores)?;
+        let kept = top_k_rows(&group_scores, self.kept_groups)?;
         let eligible = matrix(tokens, experts, |token, expert| {
             if kept[token].contains(&(expert / size)) { rows[token][expert] } else { f64::NEG_INFINITY }
         })?;
         let chosen = top_k_rows(&at.given("eligible", eligible)?, self.top_k)?;
-        at.choose("ids", &ranking, Some(GroupChoice { worth: &worth, kept: self.kept_groups }), chosen)
+        at.choose(
+            "ids",
+            &ranking,
+            Some(GroupChoice { group_scores: &group_scores, kept: self.kept_groups }),
+            chosen,
+        )
     }
 
     /// `w` as `[T, k]`, in the order of `chosen`.

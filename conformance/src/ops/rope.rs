@@ -7,7 +7,7 @@ use dsconform_tensor::Call;
 use super::reading::variant;
 use crate::domain::{Axis, Feature, LONGEST_CONTEXT, Point};
 
-pub(super) const ROTARY: usize = 64;
+pub(super) const ROPE_HEAD_DIM: usize = 64;
 
 pub(super) const V3_YARN: Yarn = Yarn {
     factor: 40.0,
@@ -54,7 +54,7 @@ pub(crate) fn rotary(call: &Call) -> Result<Rotary> {
         mscale_all_dim: settings.number("mscale_all_dim")?,
         ..V3_YARN
     };
-    let width = call.inputs.get("q").map_or(ROTARY, |q| q.row_len());
+    let width = call.inputs.get("q").map_or(ROPE_HEAD_DIM, |q| q.row_len());
     Ok(Rotary { width, theta: settings.number("theta")?, layout: variant(call, "layout")?, yarn: Some(yarn) })
 }
 
@@ -91,5 +91,5 @@ pub(crate) fn set_rotary(call: &mut Call, rotary: &Rotary) {
 pub(super) fn v4_rotary(layout: Layout) -> Rotary {
     let yarn =
         Yarn { factor: 16.0, original_length: 65_536, mscale_all_dim: 0.5, scales_softmax: false, ..V3_YARN };
-    Rotary { width: ROTARY, theta: 160_000.0, layout, yarn: Some(yarn) }
+    Rotary { width: ROPE_HEAD_DIM, theta: 160_000.0, layout, yarn: Some(yarn) }
 }

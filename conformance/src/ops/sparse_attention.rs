@@ -12,9 +12,9 @@ use super::attention::{
     attention_precision, cache_scale, lengths_in_every_run, logits_at, many_short_lengths, show_attention,
 };
 use super::prelude::*;
-use super::slot_lists::{Format, Holes, Listed, Lists};
+use super::slot_lists::{Format, Holes, Lists, SparseAttention};
 
-impl Listed {
+impl SparseAttention {
     /// A shape in which each token has `lengths` keys. For V4, up to `window` of them are in the sliding-window cache.
     fn lists(self, heads: usize, lengths: &[usize], window: usize, format: Format) -> Lists {
         let part = |part: &dyn Fn(usize) -> usize| lengths.iter().copied().map(part).collect();
@@ -75,7 +75,7 @@ impl Listed {
     }
 }
 
-impl Op for Listed {
+impl Op for SparseAttention {
     fn name(&self) -> &'static str {
         if *self == Self::V4 { "v4/attention" } else { "mla/sparse" }
     }
@@ -182,8 +182,8 @@ impl Op for Listed {
             ..self.lists(at.size("heads"), &[], 0, format)
         };
         // With a sink, an error common to all logits does not cancel, so a large offset would let any output pass.
-        let is_blunt = shape.sinks && offset > if format == Format::Plain { 100.0 } else { 0.0 };
-        (!is_blunt && (tokens > 1 || shape.holes != Holes::WholeRows)).then(|| Case::at(at, shape))?
+        let is_vacuous = shape.sinks && offset > if format == Format::Plain { 100.0 } else { 0.0 };
+        (!is_vacuous && (tokens > 1 || shape.holes != Holes::WholeRows)).then(|| Case::at(at, shape))?
     }
 
     fn cases(&self) -> Vec<Case> {
@@ -211,27 +211,23 @@ impl Op for Listed {
         {
             let lists = |lengths: &[usize]| self.lists(heads, lengths, 21, format);
             // Lists end at every position in a tile, and so does V4's switch from the window to the compressed entries.
-            let mut uneven = Lists { multiprocessors: 3, sinks: false, ..lists(&lengths_in_every_run(32)) };
+            let mut uneven = Lists { sms: 3, sinks: false, ..lists(&lengths_in_every_run(32)) };
             if let [(_, window), (_, compressed)] = &mut uneven.caches[..] {
                 (*window, *compressed) =
                     (window.iter().map(|length| 2 * length).collect(), vec![3; window.len()]);
             }
             let holed = |lengths| Lists { holes: Holes::Scattered, has_lengths: false, ..lists(lengths) };
-            let one_block =
-                Lists { multiprocessors: 1, sinks: true, far: true, row_gap: 8, ..lists(&[9, 135, 0]) };
+            let one_block = Lists { sms: 1, sinks: true, far: true, row_gap: 8, ..lists(&[9, 135, 0]) };
             let variants = [
                 ("every-length", uneven),
-                ("one-block-with-holes", Lists { multiprocessors: 1, ..holed(&[135]) }),
+                ("one-block-with-holes", Lists { sms: 1, ..holed(&[135]) }),
                 ("one-block", one_block),
                 ("split-with-holes", Lists { splits: 4, sinks: heads == 13, ..holed(&[100, 40]) }),
             ];
             by_kernel.extend(variants.map(|(label, shape)| (format!("{name}-{heads}-heads-{label}"), shape)));
         }
         let packed = |heads, lengths: &[usize]| self.lists(heads, lengths, 21, Format::Packed(true));
-        by_kernel.push((
-            "35-tokens".to_owned(),
-            Lists { multiprocessors: 30, ..packed(2, &many_short_lengths()) },
-        ));
+        by_kernel.push(("35-tokens".to_owned(), Lists { sms: 30, ..packed(2, &many_short_lengths()) }));
         by_kernel.push(("75-heads".to_owned(), Lists { splits: 3, sinks: true, ..packed(75, &[70]) }));
         let exposing_types = if *self == Self::Sparse { &DTYPES[..] } else { &HALF_DTYPES };
         [
@@ -273,8 +269,7 @@ impl Op for Listed {
     fn workloads(&self) -> Workloads {
         let (model, keys) = if *self == Self::V4 { ("v4-pro", 128 + 1024) } else { ("v3.2", 2048) };
         let batch = |tokens| self.lists(128, &vec![keys; tokens], 128, Format::Packed(true));
-        let on_one_sm =
-            |heads, format| Lists { multiprocessors: 1, ..self.lists(heads, &[keys], 128, format) };
+        let on_one_sm = |heads, format| Lists { sms: 1, ..self.lists(heads, &[keys], 128, format) };
         let timed = Workloads::new(self.name(), DType::BF16)
             .gpu_benchmark(&format!("{model}-decode-128-tokens"), batch(128))
             .gpu_benchmark(&format!("{model}-prefill-512-tokens"), batch(512));

@@ -10,7 +10,7 @@ use crate::ops::slices::extent;
 
 /// The rows of zeros that are prepended to a call.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Lengthening {
+pub(crate) struct ZeroPrefix {
     pub far: Far,
     /// The total size of its first dimension, including the small call's rows.
     pub rows: usize,
@@ -18,7 +18,7 @@ pub(crate) struct Lengthening {
     pub step_limit: Option<u64>,
 }
 
-impl Lengthening {
+impl ZeroPrefix {
     /// How many rows are prepended to `small` along `dimension`.
     fn added(&self, domain: &Domain, small: &Call, dimension: &str) -> usize {
         let own = extent(domain, small, self.far.dimensions[0]);
@@ -47,8 +47,8 @@ impl Lengthening {
             let along = dimensions.find_map(|own| Some((spec.axis_of(own)?, self.added(domain, small, own))));
             let Some((axis, added)) = along else { continue };
             *tensor = match spec.indices {
-                Indices::Slots => behind(tensor, added, -1.0),
-                Indices::Starts(_) => behind(tensor, added, 0.0),
+                Indices::Slots => prepended(tensor, added, -1.0),
+                Indices::Starts(_) => prepended(tensor, added, 0.0),
                 _ => {
                     tensor.behind_hollow(axis, added).with_context(|| format!("`{name}` cannot be mapped"))?
                 }
@@ -66,7 +66,7 @@ impl Lengthening {
         let mut finished = Call { settings: long.settings.clone(), ..small.clone() };
         for (name, tensor) in finished.outputs.iter_mut() {
             match long.outputs.require(name)? {
-                hollow if hollow.is_hollow() => hollow.copy_tail_to(tensor),
+                prefixed if prefixed.is_hollow() => prefixed.copy_tail_to(tensor),
                 whole => tensor.clone_from(whole),
             }
             let spec = domain.tensors.iter().find(|own| own.name == name);
@@ -77,7 +77,7 @@ impl Lengthening {
 }
 
 /// Prepends `count` copies of `filler` to a list of integers.
-fn behind(list: &Tensor, count: usize, filler: f64) -> Tensor {
+fn prepended(list: &Tensor, count: usize, filler: f64) -> Tensor {
     let own = list.to_f64();
     Tensor::from_fn(list.dtype(), &[count + own.len()], |at| {
         at.checked_sub(count).map_or(filler, |at| own[at])

@@ -14,7 +14,7 @@ const LEAST_FAILURES: usize = 2;
 const MOST_TRAITS: usize = 6;
 
 /// The selected entries: this shard's, the other shards', and those that produced a result in the report.
-pub(super) struct Shares<'s, 'a> {
+pub(super) struct ShardEntries<'s, 'a> {
     pub own: &'s [&'s Entry<'a>],
     pub others: &'s [&'s Entry<'a>],
     pub ran: &'s [&'s Entry<'a>],
@@ -22,32 +22,32 @@ pub(super) struct Shares<'s, 'a> {
 
 /// Adds the notes on each candidate, and a problem if no shard can judge it.
 pub(super) fn account_for(
-    entrants: &[Entrant],
-    Shares { own, others, ran }: Shares,
+    candidates: &[Entrant],
+    ShardEntries { own, others, ran }: ShardEntries,
     report: &mut CheckReport,
 ) {
-    for entrant in entrants.iter().filter(|entrant| own.iter().any(|entry| entry.is_of(entrant))) {
-        let notes = [Some(entrant.kernel.summary()), common_to_failures(entrant, ran, &report.cases)];
+    for candidate in candidates.iter().filter(|candidate| own.iter().any(|entry| entry.is_of(candidate))) {
+        let notes = [Some(candidate.kernel.summary()), common_to_failures(candidate, ran, &report.cases)];
         report.notes.extend(notes.into_iter().flatten());
         let mut elsewhere =
-            others.iter().filter(|entry| entry.is_of(entrant)).filter_map(|entry| entry.kernel_case());
-        if !ran.iter().any(|entry| entry.is_of(entrant))
-            && !elsewhere.any(|(_, case)| entrant.kernel.takes(&case.sketch()))
+            others.iter().filter(|entry| entry.is_of(candidate)).filter_map(|entry| entry.kernel_case());
+        if !ran.iter().any(|entry| entry.is_of(candidate))
+            && !elsewhere.any(|(_, case)| candidate.kernel.takes(&case.shape_only()))
         {
-            let problem = format!("{} supports none of the selected cases", entrant.kernel.manifest());
+            let problem = format!("{} supports none of the selected cases", candidate.kernel.manifest());
             report.add_problem(Verdict::Inconclusive, problem);
-        } else if let Some(problem) = refuses_most(entrant, own, report) {
+        } else if let Some(problem) = refuses_most(candidate, own, report) {
             report.add_problem(Verdict::Inconclusive, problem);
         }
-        if !own.iter().chain(others).any(|entry| entry.is_of(entrant) && entry.generated().is_some()) {
-            let name = entrant.kernel.manifest();
+        if !own.iter().chain(others).any(|entry| entry.is_of(candidate) && entry.generated().is_some()) {
+            let name = candidate.kernel.manifest();
             report.notes.push(format!(
                 "No case from the domain of {} ran, so {name} was not judged at serving sizes.",
-                entrant.op.name()
+                candidate.op.name()
             ));
-            report
-                .notes
-                .extend(entrant.kernel.converted().iter().map(|own| format!("The harness converted {own}.")));
+            report.notes.extend(
+                candidate.kernel.converted().iter().map(|own| format!("The harness converted {own}.")),
+            );
         }
     }
 }
@@ -55,16 +55,18 @@ pub(super) fn account_for(
 /// Reports a candidate that declines most of the calls that its `supports` admits. Otherwise a wrapper that turns every
 /// error into "unsupported" would pass. Calls past 2^32 elements or in a CUDA graph do not count, since the harness
 /// itself may be unable to make them.
-fn refuses_most(entrant: &Entrant, entries: &[&Entry], report: &CheckReport) -> Option<String> {
+fn refuses_most(candidate: &Entrant, entries: &[&Entry], report: &CheckReport) -> Option<String> {
     let is_plain = |entry: &Entry| {
         entry.generated().is_none_or(|own| !matches!(own.kind, Kind::Far(..) | Kind::Replayed { .. }))
     };
     let is_admitted = |entry: &Entry| {
-        let sketch = entry.kernel_case().map(|(_, case)| case.sketch());
-        sketch.is_some_and(|sketch| first_page(&sketch) == 0 && entrant.kernel.takes(&sketch))
+        let shape_only = entry.kernel_case().map(|(_, case)| case.shape_only());
+        shape_only
+            .is_some_and(|shape_only| first_page(&shape_only) == 0 && candidate.kernel.takes(&shape_only))
     };
     let refusal = |entry: &&Entry| report.skipped.iter().find(|skip| entry.is(&skip.name, &skip.backend));
-    let own = Vec::from_iter(entries.iter().copied().filter(|entry| entry.is_of(entrant) && is_plain(entry)));
+    let own =
+        Vec::from_iter(entries.iter().copied().filter(|entry| entry.is_of(candidate) && is_plain(entry)));
     let refusals =
         Vec::from_iter(own.iter().filter_map(|entry| refusal(entry).filter(|_| is_admitted(entry))));
     let refused = refusals.len();
@@ -72,7 +74,7 @@ fn refuses_most(entrant: &Entrant, entries: &[&Entry], report: &CheckReport) -> 
     (refused > ran).then(|| {
         format!(
             "{} declined {refused} of the {} cases that its `supports` admits, the first with: {}. State there what it is meant for.",
-            entrant.kernel.manifest(),
+            candidate.kernel.manifest(),
             refused + ran,
             refusals[0].reason
         )
@@ -81,13 +83,15 @@ fn refuses_most(entrant: &Entrant, entries: &[&Entry], report: &CheckReport) -> 
 
 /// Describes the kinds of call that the candidate always fails while it passes others, since a kernel often fails calls
 /// that it was never meant for. `cases` are the results of `entries`.
-fn common_to_failures(entrant: &Entrant, entries: &[&Entry], cases: &[CaseResult]) -> Option<String> {
+fn common_to_failures(candidate: &Entrant, entries: &[&Entry], cases: &[CaseResult]) -> Option<String> {
     let own =
-        || entries.iter().zip(cases).filter(|(entry, case)| entry.is_of(entrant) && !case.expected_failure);
+        || entries.iter().zip(cases).filter(|(entry, case)| entry.is_of(candidate) && !case.expected_failure);
     let traits_of = |verdict| {
         let calls =
             own().filter(|(_, case)| case.verdict == verdict).filter_map(|(entry, _)| entry.kernel_case());
-        Vec::from_iter(calls.map(|(_, case)| BTreeSet::from_iter(entrant.kernel.traits(&case.sketch()))))
+        Vec::from_iter(
+            calls.map(|(_, case)| BTreeSet::from_iter(candidate.kernel.traits(&case.shape_only()))),
+        )
     };
     let mut failed = Some(traits_of(Verdict::Fail)).filter(|failed| !failed.is_empty())?;
     let passed = Some(traits_of(Verdict::Pass)).filter(|passed| !passed.is_empty())?;
@@ -106,7 +110,7 @@ fn common_to_failures(entrant: &Entrant, entries: &[&Entry], cases: &[CaseResult
     let others =
         if failed.is_empty() { "and no other".to_owned() } else { format!("and {} more", failed.len()) };
     (!found.is_empty()).then(|| {
-        let name = entrant.kernel.manifest();
+        let name = candidate.kernel.manifest();
         let kinds = found.join(" or ");
         format!(
             "{name} fails every case with {kinds}, {others}. `supports` leaves out what it is not meant for."
