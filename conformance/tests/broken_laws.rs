@@ -29,9 +29,9 @@ fn assert_broken(outcome: Result<Outcome>) {
 
 #[track_caller]
 fn breaks(family: Family, fault: &dyn Hook, law: impl Fn(&Subject) -> Result<Outcome>) {
-    let sound = Subject::new(small(family, json!({"moe_intermediate_size": 8})).unwrap(), 12, 0).unwrap();
-    assert!(matches!(law(&sound), Ok(Outcome::Held(_))));
-    assert_broken(law(&sound.with_fault(fault)));
+    let correct = Subject::new(small(family, json!({"moe_intermediate_size": 8})).unwrap(), 12, 0).unwrap();
+    assert!(matches!(law(&correct), Ok(Outcome::Held(_))));
+    assert_broken(law(&correct.with_fault(fault)));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The catalogue, and the diagnosis of real kernels that were made to go wrong. `dsconform faults` plants every fault.
+//! The catalogue, and the diagnosis of real kernels that were made to go wrong. `dsconform faults` injects every fault.
 
 use std::collections::HashSet;
 

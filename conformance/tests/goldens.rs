@@ -20,8 +20,8 @@ fn a_known_divergence_must_show_where_it_was_recorded() {
         assert!(matches!(outcome(&golden), Outcome::KnownDivergence(..)), "{}", golden.trace.name);
         golden.known_divergence.as_mut().unwrap().stage = "embed".to_owned();
         assert!(matches!(outcome(&golden), Outcome::Faulted(_)), "{}", golden.trace.name);
-        // A sound engine is no match for the bug.
-        let sound = Golden { known_divergence: golden.known_divergence, ..correct.clone() };
-        assert!(outcome(&sound).is_failure());
+        // A correct engine must not be taken to have the bug.
+        let mislabelled = Golden { known_divergence: golden.known_divergence, ..correct.clone() };
+        assert!(outcome(&mislabelled).is_failure());
     }
 }

@@ -233,9 +233,9 @@ fn noise_within_budget_shows_in_the_typical_error() {
             other => panic!("{other:?}"),
         }
     };
-    let sound = typical_error(0.0);
+    let correct = typical_error(0.0);
     let noisy = typical_error(4e-3);
-    assert!((0.8..1.1).contains(&sound) && noisy > 1.9, "{sound} {noisy}");
+    assert!((0.8..1.1).contains(&correct) && noisy > 1.9, "{correct} {noisy}");
 }
 
 #[test]

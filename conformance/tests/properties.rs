@@ -60,7 +60,7 @@ prop_compose! {
             },
         });
         let mut settings = small(family, changes).unwrap();
-        // Rounding after the rotation would depend on the absolute position, so only the cache is quantised.
+        // Rounding after RoPE would depend on the absolute position, so only the cache is quantised.
         Quantization { cache: DEEPSEEK.entries.cache.filter(|_| quantized), ..Quantization::NONE }.apply(&mut settings);
         settings
     }
@@ -200,7 +200,7 @@ fn equals_reference(
     OPS.iter().filter(|&&op| computes(op)).try_for_each(|&op| {
         let case = sample(op, &mut Draw(draws));
         let outcome = try_call(op, &case.call(seed), candidate, seed);
-        // The CPU has one of the expert product's four formats, and tensor cores have no float32.
+        // The CPU has one of the grouped GEMM's four formats, and tensor cores have no float32.
         let gaps = ["CPU kernel takes FP8", "fp32; the tensor cores"];
         if matches!(&outcome, Outcome::Unsupported(reason) if gaps.iter().any(|gap| reason.contains(gap))) {
             return Ok(());

@@ -9,8 +9,7 @@ use dsconform_reports::Explanation;
 
 use crate::{FailedStage, Fault};
 
-/// The fraction of a fault's predicted error that must be observed. A failure is at least 5σ, so chance moves it by
-/// 0.2.
+/// The fraction of a fault's predicted error that must be present. A failure is at least 5σ, so chance moves it by 0.2.
 const SHARE_PRESENT: std::ops::RangeInclusive<f64> = 0.6..=1.4;
 /// Residuals within this factor of the smallest count as tied, and keep their order.
 const TIE: f64 = 1.1;

@@ -111,24 +111,19 @@ impl Fault {
 
     /// A model's `settings` as an implementation with this fault reads them.
     pub fn edited_model(&self, settings: &ModelSettings) -> ModelSettings {
-        let mut edited = settings.clone();
-        self.edit_model(&mut edited);
-        edited
-    }
-
-    /// The same, in place.
-    pub fn edit_model(&self, settings: &mut ModelSettings) {
+        let mut settings = settings.clone();
         for edit in self.edits {
             if let Edit::Model(edit) = edit {
-                edit(settings);
+                edit(&mut settings);
             }
         }
         settings.all_layers_mut().for_each(|layer| self.edit_rotary(layer.attention.rotary_mut()));
         settings.experts_mut().for_each(|experts| self.edit_router(&mut experts.router));
         settings.hyper_connections.iter_mut().for_each(|hyper| self.edit_hyper_connections(hyper));
+        settings
     }
 
-    /// The same for RoPE settings.
+    /// Applies its edits to RoPE settings.
     pub fn edit_rotary(&self, rotary: &mut Rotary) {
         for edit in self.edits {
             if let Edit::Rotary(edit) = edit {
@@ -137,7 +132,7 @@ impl Fault {
         }
     }
 
-    /// The same for a router.
+    /// Applies its edits to a router.
     pub fn edit_router(&self, router: &mut Router) {
         for edit in self.edits {
             if let Edit::Router(edit) = edit {
@@ -146,7 +141,7 @@ impl Fault {
         }
     }
 
-    /// The same for hyper-connections.
+    /// Applies its edits to hyper-connections.
     pub fn edit_hyper_connections(&self, hyper: &mut HyperConnections) {
         for edit in self.edits {
             if let Edit::HyperConnections(edit) = edit {

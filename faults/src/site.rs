@@ -8,7 +8,6 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use dsconform_reference::blocks::moe::Experts;
-use dsconform_reference::blocks::rope::Rotary;
 use dsconform_reference::blocks::routing::Router;
 use dsconform_reference::stage::{Owner, has_ending};
 use dsconform_reference::{FeedForward, LayerSettings, ModelSettings, Origin, Point, Tensor};
@@ -46,6 +45,7 @@ pub struct Seen {
     values: HashMap<String, (usize, Tensor)>,
     visits: usize,
     layer: Option<usize>,
+    /// The latest top-k selection.
     pub(crate) chosen: Chosen,
 }
 
@@ -127,11 +127,6 @@ impl Site<'_> {
         here(self.seen.latest(ending))
     }
 
-    /// The latest top-k selection.
-    pub(crate) fn chosen(&self) -> &Chosen {
-        &self.seen.chosen
-    }
-
     /// The two terms of a sum.
     pub(crate) fn terms(&self) -> Result<(&Tensor, &Tensor)> {
         here(if let Origin::Sum(&[a, b]) = self.point.origin { Some((a, b)) } else { None })
@@ -173,10 +168,6 @@ impl Site<'_> {
             Some(_) => Ok(self.experts()?.router.clone()),
             None => here(self.scene.router.cloned()),
         }
-    }
-
-    pub(crate) fn rotary(&self) -> Result<&Rotary> {
-        Ok(self.layer()?.attention.rotary())
     }
 }
 

@@ -40,8 +40,7 @@ pub fn compare(
 impl Judge<'_> {
     /// Judges each observed stage that `exact` reached.
     ///
-    /// The replicas may come from an earlier exact pass with a few other selections, since their errors are still
-    /// typical.
+    /// The replicas may come from an earlier exact pass with a few other selections, since their errors are as typical.
     pub fn findings(&self, exact: &Exact, replicas: &[Replica]) -> Vec<Finding> {
         let finding = |name: &String| match self.value_stage(name, exact, replicas) {
             Some(stage) => Some(stage.finding(self.precision, exact.shares_of(name))),

@@ -7,9 +7,9 @@ use candle_core::{Result, Tensor};
 pub struct Chunk {
     /// Token ids.
     pub tokens: Vec<usize>,
-    /// The position that each token is rotated to. Causality follows the order, not these.
+    /// Each token's RoPE position. The causal mask follows the tokens' order, not these positions.
     pub positions: Vec<usize>,
-    /// The keys that the last layer with an indexer chose for each token; later layers may share them.
+    /// The keys that the last layer with an indexer selected for each token; later layers may share them.
     pub selection: Option<Vec<Vec<usize>>>,
 }
 

@@ -37,11 +37,8 @@ impl Engine<'_> {
         let v = reshaped(&v, &[tokens, width]);
         let slots = WINDOW_PAGING.own_slots(batch);
         let window = self.write_packed("attn.cached_window", Fp8Cache::V4, WINDOW_PAGING, &v, &slots)?;
-        let recent = lists(
-            batch
-                .tokens()
-                .map(|(_, at)| Vec::from_iter((at + 1).saturating_sub(attention.window) as i64..=at as i64)),
-        );
+        let in_window = |at: usize| (at + 1).saturating_sub(attention.window) as i64..=at as i64;
+        let recent = lists(batch.tokens().map(|(_, at)| in_window(at).collect()));
         let entries = (attention.ratio > 0)
             .then(|| self.compressed_entries(attention, [x, &q_latent], batch))
             .transpose()?;

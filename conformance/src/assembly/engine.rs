@@ -137,8 +137,7 @@ impl<'a> Engine<'a> {
         Ok(out)
     }
 
-    /// Starts a `rope/heads` call. Unless the caller changes its settings, it only applies RoPE to each head's last
-    /// channels.
+    /// Starts a `rope/heads` call. With the initial settings it only applies RoPE to each head's last channels.
     pub fn rope_heads(&mut self, x: &Tensor, rotary: &Rotary, batch: &Batch) -> Step<'_> {
         let step = self
             .step("rope/heads")

@@ -71,8 +71,7 @@ impl<'a> Kernel<'a> {
         }
     }
 
-    /// Whether this run's filters or lists could name one of its generated cases. If not, the slow generation is
-    /// skipped.
+    /// Whether this run's filters or lists could name one of its generated cases. If not, generation is skipped.
     fn may_be_wanted(self, options: &CheckOptions) -> bool {
         let own = format!("{}/", self.op.name());
         let is_for_another = |filter: &String| {

@@ -105,8 +105,7 @@ impl CaseList {
                     line.place, line.filter
                 ));
             }
-            // The emulator cannot run every generated case, and the report says so. They are required only by full
-            // name.
+            // The emulator cannot run every generated case, and the report says so. They count only if named in full.
             let is_binding = |entry: &Entry| entry.generated().is_none() || entry.name == line.filter;
             for entry in required.into_iter().filter(|entry| is_binding(entry) && !is_covered(entry)) {
                 problems.push(format!(

@@ -17,8 +17,7 @@ impl Entry<'_> {
         if let Some(candidate) = self.candidate {
             return Ok(Box::new(candidate));
         }
-        // Without a worker process, a GPU fault ends the whole run. So a kernel that is not the default runs only if
-        // named.
+        // Without a worker process, a GPU fault ends the whole run. So a non-default kernel runs only if named.
         let is_named =
             |name| !options.replay.is_empty() || options.filters.iter().any(|filter| filter.contains(name));
         let is_exposed = self.backend == Backend::Gpu && !GpuDevice::is_isolated();

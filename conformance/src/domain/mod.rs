@@ -1,7 +1,6 @@
 //! An operation's domain: the tensors, sizes and features that it is called with in serving.
 //!
-//! Each operation declares its domain once. `list`, case generation, shrinking, excerpts and the coverage report all
-//! read it.
+//! Each operation declares its domain once. `list`, case generation, shrinking, excerpts and coverage all read it.
 
 mod point;
 
@@ -28,8 +27,7 @@ pub struct Domain {
     pub far: Vec<Far>,
     /// The dimensions whose indices are computed independently, so that any subset of them is a valid call.
     pub independent: &'static [&'static str],
-    /// More dimensions along which a failing call can be shrunk, each listed with the dimensions that are multiples of
-    /// it.
+    /// More dimensions along which a failing call can be shrunk, each listed with those that are multiples of it.
     pub reducible: &'static [&'static [&'static str]],
     /// A kernel that omits all of these outputs does not compute the operation.
     pub main_outputs: &'static [&'static str],

@@ -15,8 +15,7 @@ pub struct Effort {
 }
 
 impl Effort {
-    /// The effort for a kernel on `device`. A run has few candidates but dozens of built-in kernels, so candidates get
-    /// more.
+    /// The effort for a kernel on `device`. Candidates get more than built-in kernels, of which a run has dozens.
     pub fn new(device: Backend, is_candidate: bool, tier: Tier) -> Self {
         let device = if matches!(device, Backend::Gpu | Backend::Emulator) { device } else { Backend::Cpu };
         Self { device, is_thorough: is_candidate || tier == Tier::Full }

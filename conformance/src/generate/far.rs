@@ -25,8 +25,7 @@ fn per_row(shape_only: &Call, point: &Point, far: &Far, tensor: &str) -> usize {
 }
 
 impl Generation<'_> {
-    /// Raises the axes of `start` that widen `tensor` until it passes the target size, or until they reach their
-    /// limits.
+    /// Raises the axes of `start` that widen `tensor` until it passes the target size, or they reach their limits.
     fn widened(&self, start: &Point, far: &Far, tensor: &str, takes_all: bool) -> Point {
         let width = |point: &Point| {
             self.search.shape_only(point).map_or(0, |shape_only| per_row(&shape_only, point, far, tensor))
@@ -115,7 +114,7 @@ impl Generation<'_> {
                 (self.effort.device == Backend::Emulator && !far.is_idle).then(|| self.effort.step_limit());
             let prefix = ZeroPrefix { far: *far, rows, step_limit };
             let passed = self.past_32_bits(&point, far, rows);
-            let is_taken = |long: Call| self.search.objections(&long).is_empty();
+            let is_taken = |long: Call| self.search.support.objections(&long).is_empty();
             if passed.iter().any(|(name, _)| *name == tensor)
                 && prefix.apply(&point.domain, &shape_only).is_ok_and(is_taken)
             {

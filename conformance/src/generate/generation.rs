@@ -59,8 +59,8 @@ impl Generation<'_> {
             values.push((coordinate, value));
             let mut starts = [&self.base].into_iter().chain(&self.pairs);
             let shape_only = starts.find_map(|start| self.search.shape_only(&start.with(&values)));
-            let reason =
-                shape_only.and_then(|shape_only| self.search.objections(&shape_only).into_iter().next());
+            let reason = shape_only
+                .and_then(|shape_only| self.search.support.objections(&shape_only).into_iter().next());
             self.plan
                 .refused
                 .extend(reason.map(|reason| (format!("{}={text}", domain.name_of(coordinate)), reason)));

@@ -1,7 +1,6 @@
 //! Generates cases from an operation's domain, limited to what one kernel supports and one backend can afford.
 //!
-//! Their shapes depend only on the kernel and the backend, not on the seed, so a name means the same shape in every
-//! run.
+//! Their shapes depend only on the kernel and the backend, not on the seed, so a name means the same shape each run.
 
 mod effort;
 mod far;

@@ -53,7 +53,7 @@ pub(crate) fn cases_of_shape(
         let Some(shape_only) = search.shape_only(&start.with(&named)) else {
             bail!("{} has no call with `{shape}`; `dsconform list {0}` has its contract", op.name())
         };
-        plan.refused.push((shape.to_owned(), search.objections(&shape_only).join("; ")));
+        plan.refused.push((shape.to_owned(), search.support.objections(&shape_only).join("; ")));
     }
     Ok(plan)
 }

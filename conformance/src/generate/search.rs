@@ -36,7 +36,7 @@ impl<F: Fn(&Call) -> Vec<String>> Support for F {
 
 pub(super) struct Search<'a> {
     pub op: &'a dyn Op,
-    support: &'a dyn Support,
+    pub support: &'a dyn Support,
     pub origin: Point,
     /// The values to try for each coordinate, cheapest first.
     values: HashMap<Coordinate, Vec<usize>>,
@@ -74,11 +74,6 @@ impl<'a> Search<'a> {
         Some(self.op.case_at(point)?.shape_only())
     }
 
-    /// The kernel's reasons for refusing a call.
-    pub fn objections(&self, shape_only: &Call) -> Vec<String> {
-        self.support.objections(shape_only)
-    }
-
     /// The estimated cost of `point`, which is infinite if it is not a valid call.
     pub fn cost(&self, effort: Effort, point: &Point) -> f64 {
         let cost =
@@ -87,8 +82,9 @@ impl<'a> Search<'a> {
     }
 
     fn distance(&self, point: &Point) -> usize {
-        let count =
-            || self.shape_only(point).map_or(INVALID, |shape_only| self.objections(&shape_only).len());
+        let count = || {
+            self.shape_only(point).map_or(INVALID, |shape_only| self.support.objections(&shape_only).len())
+        };
         *self.known.borrow_mut().entry(point.key()).or_insert_with(count)
     }
 

@@ -16,8 +16,7 @@ const BATCHES: [usize; 3] = [1, 19, 300];
 const LONG: usize = 8200;
 
 impl Generation<'_> {
-    /// An upper bound, at most `most`, on the count that `cost` affords. It searches upwards, since large calls are
-    /// slow.
+    /// An upper bound, at most `most`, on the count that `cost` affords. It searches upwards, as large calls are slow.
     fn bound(&self, point: &Point, index: usize, most: usize, cost: f64) -> usize {
         let cost_at = |size| self.search.cost(self.effort, &point.with(&[(Coordinate::Axis(index), size)]));
         let mut probes =
@@ -147,7 +146,7 @@ impl Generation<'_> {
         self.search.stretched(&point.with(&[(own, 0)]), index, most, |point| self.fits(point, cost))
     }
 
-    /// All widths at once, in each batch. The first count is that of tokens or sequences.
+    /// Adds cases with all widths raised at once, at each batch size. The first count is the tokens or sequences.
     pub(super) fn add_full_width_cases(&mut self) {
         let domain = self.base.domain.clone();
         let is_thorough = self.effort.is_thorough;

@@ -1,5 +1,4 @@
-//! Laws of kernels. Each computes a call in an equivalent, indirect way, and the result is judged against the original
-//! call.
+//! Laws of kernels. Each computes a call in an equivalent, indirect way, and is judged against the original call.
 
 use anyhow::{Context, Result};
 use dsconform_candidates::Allowances;

@@ -93,8 +93,7 @@ impl Case {
         shapes.iter().flat_map(in_each_type).collect()
     }
 
-    /// Like [`Self::table`], for a user's model. It drops shapes that several layers repeat, and numbers repeated
-    /// labels.
+    /// Like [`Self::table`], for a user's model. It drops shapes that layers repeat, and numbers repeated labels.
     pub(super) fn of_model<S: Shape + Clone>(
         op: &str,
         dtypes: &[DType],

@@ -158,8 +158,7 @@ impl Op for Compress {
         }
     }
 
-    /// The last sequence has `tokens` tokens. In a chunk it ends at the end of the context, unless it is longer than
-    /// that.
+    /// The last sequence has `tokens` tokens. In a chunk it ends at the end of the context, unless it is longer.
     fn case_at(&self, at: &Point) -> Option<Case> {
         let [tokens, batch, ratio] = ["tokens", "batch", "ratio"].map(|name| at.size(name));
         let context = rope::last_position_at(at)? + 1;

@@ -290,8 +290,7 @@ impl Op for Step {
 
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, n, hidden] = call.inputs.dims("streams")?;
-        // Multiply-adds for each element of the streams: one for its square, and one for each matmul term that it is
-        // in.
+        // Multiply-adds for each element of the streams: one for its square, and one for each of its matmul terms.
         let products = 1 + match self {
             Self::Pre => (2 + n) * n + 1,
             Self::Post | Self::Head => n + 1,

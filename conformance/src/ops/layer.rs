@@ -233,10 +233,10 @@ impl Op for Layers {
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
-        let mut settings = model_settings(call)?.context("the call has no config")?;
+        let settings = model_settings(call)?.context("the call has no config")?;
         let weights = StoredWeights::new(call, &settings)?;
         let ids = counts(call, "input_ids")?;
-        fault.edit_model(&mut settings);
+        let settings = fault.edited_model(&settings);
         Ok(Box::new(move |probe| {
             let model = Model { settings: &settings, weights: &weights };
             let mut states = <[State; 2]>::default();

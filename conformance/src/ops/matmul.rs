@@ -1,5 +1,4 @@
-//! The GEMMs: `moe/matmul` is grouped by expert, `fp8/matmul` has one FP8 weight, and `layer/linear` is batched by
-//! head.
+//! The GEMMs: `moe/matmul` is grouped by expert, `fp8/matmul` has one FP8 weight, `layer/linear` is batched by head.
 
 use std::ops::Range;
 

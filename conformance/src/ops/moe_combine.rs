@@ -148,9 +148,9 @@ impl Op for Combine {
         let stored = call.inputs.require("rows")?;
         let mut weights = call.inputs.require("weights")?.to_f64();
         let mut rows = Vec::new();
-        for (position, weight) in call.inputs.require("places")?.to_i64().into_iter().zip(&mut weights) {
-            match usize::try_from(position) {
-                Ok(position) => rows.extend(row_values(stored, position)),
+        for (row, weight) in call.inputs.require("places")?.to_i64().into_iter().zip(&mut weights) {
+            match usize::try_from(row) {
+                Ok(row) => rows.extend(row_values(stored, row)),
                 Err(_) => {
                     *weight = 0.0;
                     rows.resize(rows.len() + stored.row_len(), 0.0);

@@ -208,9 +208,9 @@ impl Op for Dispatch {
         let shape = permutation.shape();
         let permutation = permutation.to_i64();
         let mut taken = std::collections::HashSet::new();
-        let expert_at = |&position: &i64| match offsets.partition_point(|&start| start <= position) {
-            _ if position == -1 => 0.0,
-            number if (1..offsets.len()).contains(&number) && taken.insert(position) => number as f64,
+        let expert_at = |&row: &i64| match offsets.partition_point(|&start| start <= row) {
+            _ if row == -1 => 0.0,
+            number if (1..offsets.len()).contains(&number) && taken.insert(row) => number as f64,
             _ => f64::NAN,
         };
         let experts = permutation.iter().map(expert_at).collect();

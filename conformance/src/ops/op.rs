@@ -27,8 +27,7 @@ pub trait Op: Sync {
         None
     }
 
-    /// The fixed cases: inputs that expose bugs, such as near-ties, and shapes that reach each path of the built-in
-    /// kernels.
+    /// The fixed cases: inputs that expose bugs, such as near-ties, and shapes for each path of the built-in kernels.
     fn cases(&self) -> Vec<Case>;
 
     /// The cases for a user's `model`: its sizes and settings, with the inputs that expose the most bugs.
@@ -116,8 +115,7 @@ pub(super) fn written_bytes(op: &dyn Op, call: &Call, output: &str) -> Result<us
     Ok(elements * call.outputs.require(output)?.dtype().size())
 }
 
-/// The accumulator of an FP8 GEMM. A kernel gets the budget of the less precise FP8 tensor cores only if it declares
-/// it.
+/// The accumulator of an FP8 GEMM. A kernel gets the budget of the less precise FP8 tensor cores only if declared.
 pub(super) fn fp8_accumulator(call: &Call) -> Accumulator {
     if call.settings.flag("fp8_sums").unwrap_or(false) {
         Accumulator::Fp8TensorCore

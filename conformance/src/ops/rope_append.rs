@@ -7,11 +7,10 @@ use dsconform_reference::blocks::norm::rms_norm;
 use dsconform_reference::blocks::rope::{Layout, Rotary, Yarn};
 use dsconform_reference::math::split;
 
+use super::attention::LATENT;
 use super::prelude::*;
 use super::rope::{self, ROPE_HEAD_DIM, V3_YARN, last_position, rotary, set_rotary};
 use super::store::write_rows;
-
-const LATENT: usize = 512;
 
 pub(super) struct RopeAppend;
 

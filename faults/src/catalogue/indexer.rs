@@ -41,7 +41,7 @@ pub(super) const FAULTS: &[Fault] = &[
         else {
             return Ok(rotated);
         };
-        let rotary = Rotary { layout: indexer.layout, ..site.rotary()?.clone() };
+        let rotary = Rotary { layout: indexer.layout, ..site.layer()?.attention.rotary().clone() };
         let probe = Probe::default();
         let (positions, plain) = unrotated(site, &rotary, &rotated)?;
         Ok(rotary.at(&probe, &positions)?.with_layout(other_layout(indexer.layout)).apply(&probe, "", &plain)?)

@@ -227,7 +227,7 @@ pub(super) const FAULTS: &[Fault] = &[
 fn of_chosen(site: &Site, table: &Tensor, like: &Tensor) -> Result<Tensor> {
     let table = values(table)?;
     each_row(like, |token, row| {
-        row.iter_mut().zip(&site.chosen()[token]).for_each(|(own, &expert)| *own = table[expert])
+        row.iter_mut().zip(&site.seen.chosen[token]).for_each(|(own, &expert)| *own = table[expert])
     })
 }
 
