@@ -1,4 +1,4 @@
-//! A kernel call that is over budget, which diagnosis computes again with each known fault.
+//! Diagnoses a kernel call that is over budget, by computing it again with each known fault.
 
 use anyhow::Result;
 use dsconform_faults::{FailedStage, Failure, Fault, Seen, diagnose};
@@ -24,7 +24,7 @@ struct FailedCall<'a> {
     model: Option<ModelSettings>,
 }
 
-/// Explains why `finished`, a candidate's answer to `call`, is not within budget.
+/// Explains why `finished`, which is `call` with a candidate's outputs, is over budget.
 pub fn explain_call(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Explanation> {
     let evidence = trial::evidence(op, call, finished)?;
     let precision = trial::precision(op, call, finished)?;
@@ -37,10 +37,8 @@ pub fn explain_call(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Res
     let exact = Judge { evidence: &evidence, precision: &precision }.whole_exact(&reference)?;
     let seen = seen_in_call(op, call)?;
     let model = model_settings(call)?;
-    diagnose(
-        &FailedCall { op, call, finished, seed, stage, evidence, precision, exact, seen, model },
-        &|_, _| Ok(()),
-    )
+    let failure = FailedCall { op, call, finished, seed, stage, evidence, precision, exact, seen, model };
+    diagnose(&failure, &|_, _| Ok(()))
 }
 
 impl Failure for FailedCall<'_> {

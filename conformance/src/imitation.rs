@@ -1,8 +1,10 @@
-//! A candidate made of the reference: it rounds wherever its precision says, and may have a fault.
+//! A candidate simulated by the reference: it rounds wherever the contract allows, and may have an injected fault.
 
 use std::cell::RefCell;
 
 use anyhow::{Context, Result};
+use dsconform_faults::Fault;
+use dsconform_judge::{Evidence, Precision};
 use dsconform_kernels::KernelError;
 use dsconform_reference::math::values;
 use dsconform_reference::{GroupChoice, Hook, Point, Probe, Tensor};
@@ -10,8 +12,6 @@ use dsconform_tensor::Call;
 
 use crate::injection::faulty_reference;
 use crate::{Candidate, Op, op_named};
-use dsconform_faults::Fault;
-use dsconform_judge::{Evidence, Precision};
 
 /// Computes any operation as an implementation with this fault would.
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ impl Imitation {
         self.0.edit_finished(op.name(), call)
     }
 
-    /// The stages that `op` shows. Without a `precision`, nothing is rounded.
+    /// Computes the stages that `op` judges. Without a `precision`, nothing is rounded.
     pub(crate) fn stages(self, op: &dyn Op, call: &Call, precision: Option<Precision>) -> Result<Evidence> {
         let mut stages = op.evidence(call)?;
         let widths =

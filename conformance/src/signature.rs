@@ -1,10 +1,11 @@
-//! An operation as a candidate's author sees it, gathered from its cases.
+//! Describes an operation to a candidate's author, by looking at its cases.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use dsconform_candidates::{Role, Signature, TensorSignature};
+use dsconform_faults::Fault;
 use dsconform_reference::{Hook, Origin, Point, Probe, Tensor};
 use dsconform_reports::{
     AxisDescription, FeatureDescription, OpDescription, SettingDescription, TensorDescription,
@@ -16,14 +17,13 @@ use crate::generate::one_for_each_feature;
 use crate::laws::KERNEL_LAWS;
 use crate::ops::LAYER;
 use crate::{Case, OPS, Op};
-use dsconform_faults::Fault;
 
 /// The operations that a candidate may compute. Whole layers are assembled from them.
 pub fn candidate_ops() -> impl Iterator<Item = &'static dyn Op> {
     OPS.iter().copied().filter(|op| op.name() != LAYER)
 }
 
-/// The one of those that is called `name`.
+/// Finds the one called `name`.
 pub fn candidate_op(name: &str) -> Result<&'static dyn Op> {
     candidate_ops().find(|op| op.name() == name.trim_end_matches('/')).with_context(|| {
         let names = Vec::from_iter(candidate_ops().map(Op::name));
@@ -31,7 +31,7 @@ pub fn candidate_op(name: &str) -> Result<&'static dyn Op> {
     })
 }
 
-/// The chosen cases of an operation and one for each value of a feature, with their sketches.
+/// An operation's fixed cases and one case for each feature value, each with its shape-only call.
 pub(crate) struct Survey {
     op: &'static dyn Op,
     domain: Domain,
@@ -41,7 +41,7 @@ pub(crate) struct Survey {
 impl Survey {
     pub fn of(op: &'static dyn Op) -> Self {
         let cases = op.cases().into_iter().chain(one_for_each_feature(op));
-        Self { op, domain: op.domain(), calls: cases.map(|case| (case.clone(), case.sketch())).collect() }
+        Self { op, domain: op.domain(), calls: cases.map(|case| (case.clone(), case.shape_only())).collect() }
     }
 
     pub fn signature(&self) -> Signature {
@@ -67,19 +67,14 @@ impl Survey {
         signature
     }
 
-    /// One call for each way through the reference.
+    /// One call for each code path of the reference.
     fn kinds(&self) -> Vec<Call> {
         let mut seen = BTreeSet::new();
         let kind = |call: &Call| {
             let choices = call.settings.iter().filter(|&(name, _)| call.settings.number(name).is_err());
             let tensors = call.inputs.iter().chain(call.outputs.iter());
-            format!(
-                "{:?}",
-                (
-                    Vec::from_iter(choices),
-                    Vec::from_iter(tensors.map(|(name, own)| (name, own.dtype().size() == 1)))
-                )
-            )
+            let is_8_bit = tensors.map(|(name, own)| (name, own.dtype().size() == 1));
+            format!("{:?}", (Vec::from_iter(choices), Vec::from_iter(is_8_bit)))
         };
         let chosen = self.calls.iter().take(self.op.cases().len());
         chosen.filter(|(_, call)| seen.insert(kind(call))).map(|(case, _)| case.call(0)).collect()

@@ -1,4 +1,4 @@
-//! Which calls the built-in kernels take. Their launchers are asked, on a device that does nothing.
+//! Finds which calls the built-in kernels support, by running their launchers on a device that does nothing.
 
 use std::time::Duration;
 
@@ -17,11 +17,11 @@ pub(crate) struct BuiltIn {
 }
 
 impl Support for BuiltIn {
-    fn objections(&self, sketch: &Call) -> Vec<String> {
+    fn objections(&self, shape_only: &Call) -> Vec<String> {
         let mut device = Planning(self.architecture.unwrap_or(Architecture::Sm80).card().into());
         let planned = match kernels_for(self.op, device.0, self.architecture).next() {
-            Some(kernel) if self.backend.runs_cuda() => kernel.prepare(&mut device, sketch).map(drop),
-            _ => cpu::kernel(self.op).and_then(|kernel| (kernel.check)(sketch)),
+            Some(kernel) if self.backend.runs_cuda() => kernel.prepare(&mut device, shape_only).map(drop),
+            _ => cpu::kernel(self.op).and_then(|kernel| (kernel.check)(shape_only)),
         };
         match planned {
             Err(KernelError::Unsupported(reason)) => vec![reason],
@@ -31,7 +31,7 @@ impl Support for BuiltIn {
     }
 }
 
-/// Lets a launcher plan, and keeps nothing.
+/// A device on which a launcher can plan, but which stores and runs nothing.
 struct Planning(Properties);
 
 impl Device for Planning {
@@ -44,7 +44,7 @@ impl Device for Planning {
     }
 
     fn allocate(&mut self, _: &str, _: usize) -> Result<Address, KernelError> {
-        // Far enough from 0 for a pool of far pages to start below it.
+        // This is high enough that the base address of a pool with far pages stays positive.
         Ok(1 << 40)
     }
 

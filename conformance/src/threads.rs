@@ -1,9 +1,9 @@
-//! Plain threads for long items, which leave rayon's pool to the kernels and products inside them.
+//! Runs long jobs on plain threads, which leaves rayon's pool to the kernels and GEMMs inside them.
 
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// `work` of each item, in order. Each thread takes the next item that is left.
+/// Applies `work` to each item, and returns the results in order. Each thread takes the next item that is left.
 pub(crate) fn map_on_threads<T: Sync, R: Send>(
     items: &[T],
     threads: usize,
@@ -23,4 +23,19 @@ pub(crate) fn map_on_threads<T: Sync, R: Send>(
     });
     done.sort_by_key(|&(index, _)| index);
     done.into_iter().map(|(_, result)| result).collect()
+}
+
+/// The same, and tells `progress` how many items are done, and of how many.
+pub(crate) fn map_with_progress<T: Sync, R: Send>(
+    items: &[T],
+    threads: usize,
+    progress: &(dyn Fn(usize, usize) + Sync),
+    work: impl Fn(&T) -> R + Sync,
+) -> Vec<R> {
+    let done = AtomicUsize::new(0);
+    map_on_threads(items, threads, |item| {
+        let result = work(item);
+        progress(done.fetch_add(1, Ordering::Relaxed) + 1, items.len());
+        result
+    })
 }

@@ -9,9 +9,9 @@ use dsconform_reports::Explanation;
 
 use crate::{FailedStage, Fault};
 
-/// How much of a fault's predicted error must be there. A failure is at least 5σ, so chance moves this by a fifth.
+/// The fraction of a fault's predicted error that must be present. A failure is at least 5σ, so chance moves it by 0.2.
 const SHARE_PRESENT: std::ops::RangeInclusive<f64> = 0.6..=1.4;
-/// Residuals within this factor of the least are a tie, which keeps the order of the fits.
+/// Residuals within this factor of the smallest count as tied, and keep their order.
 const TIE: f64 = 1.1;
 
 /// A kernel call or a trace that is over budget, and that can be computed again with a fault.
@@ -19,10 +19,10 @@ pub trait Failure {
     /// The first stage that is over budget.
     fn stage(&self) -> FailedStage<'_>;
 
-    /// The operation that failed. In a tie, its own faults are named first.
+    /// The operation that failed. In a tie, the faults of this operation are named first.
     fn op(&self) -> &str;
 
-    /// The exact pass that reaches the stage with `fault`, unless the fault changes nothing on the way.
+    /// The exact pass with `fault` injected, or `None` if the fault changes nothing up to the stage.
     fn exact_with(&self, fault: &'static Fault) -> Result<Option<Exact>>;
 
     /// Whether the observed values are within budget of the reference with `fault`.
@@ -52,24 +52,24 @@ pub fn diagnose(failure: &dyn Failure, progress: &dyn Fn(usize, usize) -> Result
     Ok(Explanation::new(named, fits.is_empty().then(|| failed.describe())))
 }
 
-/// What `faulty` leaves of the error in the stage, if the change that it predicts is really there.
+/// The squared error that remains in the stage against `faulty`, if the change that the fault predicts was observed.
 fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
-    let &FailedStage { stage, evidence, exact: sound, .. } = failed;
+    let &FailedStage { stage, evidence, exact: correct, .. } = failed;
     let mut predicted = 0.0;
     let mut present = 0.0;
     let mut left = 0.0;
     let mut add_row = |rows: [&[f64]; 3]| {
-        // Each row counts in its own scale, and a value that is not finite as twice that.
+        // Each row is normalised by its largest magnitude, and a value that is not finite counts as 2.
         let size = rows
             .concat()
             .iter()
             .filter(|x| x.is_finite())
             .fold(f64::MIN_POSITIVE, |size, x| size.max(x.abs()));
-        let [got, sound, faulty] =
+        let [got, correct, faulty] =
             rows.map(|row| row.iter().map(|x| if x.is_finite() { x / size } else { 2.0 }));
-        for ((got, sound), faulty) in got.zip(sound).zip(faulty) {
-            predicted += (faulty - sound).powi(2);
-            present += (faulty - sound) * (got - sound);
+        for ((got, correct), faulty) in got.zip(correct).zip(faulty) {
+            predicted += (faulty - correct).powi(2);
+            present += (faulty - correct) * (got - correct);
             left += (got - faulty).powi(2);
         }
     };
@@ -77,32 +77,32 @@ fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
         let stored = |exact: &Exact| {
             Some(Vec::from_iter(exact.values.get(stage)?.iter().map(|&x| observed.format().round(x))))
         };
-        let sound = stored(sound)?;
+        let correct = stored(correct)?;
         let faulty = stored(faulty)?;
         let width = observed.row_len;
-        for ((got, sound), faulty) in
-            observed.values.chunks(width).zip(sound.chunks(width)).zip(faulty.chunks(width))
+        for ((got, correct), faulty) in
+            observed.values.chunks(width).zip(correct.chunks(width)).zip(faulty.chunks(width))
         {
-            add_row([got, sound, faulty]);
+            add_row([got, correct, faulty]);
         }
     } else {
         let observed = evidence.choice(stage)?;
-        for (row, (sound, faulty)) in
-            sound.choices.get(stage)?.iter().zip(faulty.choices.get(stage)?).enumerate()
+        for (row, (correct, faulty)) in
+            correct.choices.get(stage)?.iter().zip(faulty.choices.get(stage)?).enumerate()
         {
             let got = Vec::from_iter(
                 observed.ids(row, &faulty.scores).into_iter().filter_map(|id| usize::try_from(id).ok()),
             );
-            let options = sound.options.max(faulty.options);
-            let [got, sound, faulty] =
-                [&got, &sound.exact, &faulty.exact].map(|chosen| counts(chosen, options));
-            add_row([&got, &sound, &faulty]);
+            let options = correct.options.max(faulty.options);
+            let [got, correct, faulty] =
+                [&got, &correct.exact, &faulty.exact].map(|chosen| counts(chosen, options));
+            add_row([&got, &correct, &faulty]);
         }
     }
     SHARE_PRESENT.contains(&(present / predicted)).then_some(left)
 }
 
-/// How often each of `options` was chosen.
+/// How often each of `options` was selected.
 fn counts(chosen: &[usize], options: usize) -> Vec<f64> {
     let mut counts = vec![0.0; options];
     chosen.iter().filter(|&&option| option < options).for_each(|&option| counts[option] += 1.0);

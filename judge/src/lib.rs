@@ -1,13 +1,12 @@
 //! Whether observed values are as close to the reference as their declared precision allows.
 //!
-//! The computation runs once exactly and then as noisy replicas, which err wherever a correct implementation may.
+//! The computation runs once exactly and then as noisy replicas, which add error wherever a correct implementation may.
 //! The replicas' spread is the budget, so no tolerance is picked by hand. `docs/budgets.md` has the derivation.
 //!
 //! Internal to `dsconform`: this API may change in any release.
 
 mod bias;
 mod choices;
-mod drift;
 mod evidence;
 mod exact;
 mod finding;
@@ -17,6 +16,7 @@ mod noisy_pass;
 mod parts;
 mod precision;
 mod replica;
+mod sequential_sum;
 mod setup;
 mod statistics;
 mod values;

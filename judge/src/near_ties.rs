@@ -1,4 +1,4 @@
-//! The other sets that an engine may have chosen, where a trace does not say.
+//! Lists the other top-k selections that an engine may have made at a near-tie, for traces that do not record them.
 
 use dsconform_reference::math::top_k;
 use dsconform_tensor::Generator;
@@ -6,41 +6,41 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ChoiceRow, Exact, Replica};
 
-/// The scores on either side of a cut whose slack is taken for all.
+/// The largest tolerance among this many scores on either side of the top-k cut is used for all scores.
 const NEIGHBOURS: usize = 4;
 
-/// How far the scores near a row's cuts may be off.
+/// How far the scores near a row's top-k cut, and near its cut between groups, may be off.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Spread {
     options: f64,
     groups: f64,
 }
 
-/// Sets that near-ties allow in place of the current one.
+/// The selections that near-ties allow in place of the current one.
 #[derive(Clone, Debug, Default)]
 pub struct Alternatives {
-    /// Each set with the share of the slack that it needs, likeliest first.
+    /// Each selection with the fraction of the tolerance that it needs, likeliest first.
     pub sets: Vec<(f64, Vec<usize>)>,
     /// Whether there are more than these.
     pub truncated: bool,
 }
 
 impl Exact {
-    /// The spread of each row of the choice `name`.
+    /// The spread of each row of the top-k selection `name`.
     pub fn spreads(&self, name: &str, replicas: &[Replica]) -> Vec<Spread> {
         let spread = |(index, row): (usize, &ChoiceRow)| {
-            let slack = row.slack(name, index, replicas);
-            let near = |scores: &[f64], slack: &[f64], kept: usize| {
+            let tolerance = row.tolerance(name, index, replicas);
+            let near = |scores: &[f64], tolerance: &[f64], kept: usize| {
                 let ranked = top_k(scores, kept + NEIGHBOURS);
                 ranked
                     .iter()
                     .skip(kept.saturating_sub(NEIGHBOURS))
-                    .map(|&index| slack[index])
+                    .map(|&index| tolerance[index])
                     .fold(0.0, f64::max)
             };
             Spread {
-                options: near(&row.scores[..row.options], &slack, row.exact.len()),
-                groups: near(&row.scores[row.groups()], &slack[row.groups()], row.kept_groups),
+                options: near(&row.scores[..row.options], &tolerance, row.exact.len()),
+                groups: near(&row.scores[row.groups()], &tolerance[row.groups()], row.kept_groups),
             }
         };
         self.choices[name].iter().enumerate().map(spread).collect()
@@ -48,13 +48,13 @@ impl Exact {
 }
 
 impl ChoiceRow {
-    /// The set that scores lead to when each is off by a random amount within `spread`.
+    /// The selection that results when each score is off by a random amount within `spread`.
     pub fn perturbed(&self, spread: Spread, generator: &mut Generator) -> Vec<usize> {
-        let mut shaken = |scores: &[f64], slack: f64| {
-            Vec::from_iter(scores.iter().map(|score| score + slack * (2.0 * generator.uniform() - 1.0)))
+        let mut with_noise = |scores: &[f64], tolerance: f64| {
+            Vec::from_iter(scores.iter().map(|score| score + tolerance * (2.0 * generator.uniform() - 1.0)))
         };
-        let kept = top_k(&shaken(&self.scores[self.groups()], spread.groups), self.kept_groups);
-        top_k(&shaken(&self.within(&kept), spread.options), self.exact.len())
+        let kept = top_k(&with_noise(&self.scores[self.groups()], spread.groups), self.kept_groups);
+        top_k(&with_noise(&self.within(&kept), spread.options), self.exact.len())
     }
 
     /// The options' scores, with those outside the `kept` groups masked.
@@ -66,7 +66,7 @@ impl ChoiceRow {
         eligible
     }
 
-    /// At most `limit` sets besides `current` that scores within `spread` could lead to.
+    /// Lists at most `limit` selections besides `current` that scores within `spread` could lead to.
     pub fn alternatives(&self, current: &[usize], spread: Spread, limit: usize) -> Alternatives {
         let mut found = Alternatives::default();
         let kept = match self.groups().is_empty() {
@@ -90,26 +90,26 @@ impl ChoiceRow {
     }
 }
 
-/// The sorted sets that can be the top `k` when each score may be off by `slack`, fewest exchanges first.
-fn top_sets(scores: &[f64], k: usize, slack: f64, limit: usize) -> Alternatives {
+/// The sorted sets that can be the top `k` when each score may be off by `tolerance`, fewest swaps first.
+fn top_sets(scores: &[f64], k: usize, tolerance: f64, limit: usize) -> Alternatives {
     let ranked = top_k(scores, scores.len());
     let (inside, outside) = ranked.split_at(k.min(ranked.len()));
-    let gap = |leaving: usize, entering: usize| (scores[leaving] - scores[entering]) / (2.0 * slack);
+    let gap = |leaving: usize, entering: usize| (scores[leaving] - scores[entering]) / (2.0 * tolerance);
     // Both lists start at the cut.
     let may_leave = |&option: &usize| outside.first().is_some_and(|&best| gap(option, best) <= 1.0);
     let may_enter = |&option: &usize| inside.last().is_some_and(|&worst| gap(worst, option) <= 1.0);
     let leavers = Vec::from_iter(inside.iter().rev().copied().take_while(may_leave));
-    let entrants = Vec::from_iter(outside.iter().copied().take_while(may_enter));
+    let newcomers = Vec::from_iter(outside.iter().copied().take_while(may_enter));
 
     let mut found = Alternatives::default();
-    for exchanges in 0..=leavers.len().min(entrants.len()) {
+    for exchanges in 0..=leavers.len().min(newcomers.len()) {
         for leaving in Subsets::new(&leavers, exchanges) {
-            for entering in Subsets::new(&entrants, exchanges) {
+            for entering in Subsets::new(&newcomers, exchanges) {
                 // The last of each is furthest from the cut, and that pair decides.
                 let cost = leaving
                     .last()
                     .zip(entering.last())
-                    .map_or(0.0, |(&leaver, &entrant)| gap(leaver, entrant));
+                    .map_or(0.0, |(&leaver, &newcomer)| gap(leaver, newcomer));
                 if cost > 1.0 {
                     break;
                 }
@@ -124,7 +124,7 @@ fn top_sets(scores: &[f64], k: usize, slack: f64, limit: usize) -> Alternatives 
                 found.sets.push((cost, set));
             }
             // Later subsets reach no nearer to the cut than this one.
-            if leaving.last().is_some_and(|&leaver| gap(leaver, entrants[exchanges - 1]) > 1.0) {
+            if leaving.last().is_some_and(|&leaver| gap(leaver, newcomers[exchanges - 1]) > 1.0) {
                 break;
             }
         }

@@ -1,4 +1,4 @@
-//! The tests of a real-valued stage: finiteness, each row and each element. Those of bias are in `bias.rs`.
+//! The tests of a real-valued stage: finiteness, each row and each element. The bias tests are in `bias.rs`.
 
 use dsconform_reports::{Breach, HeatMap, Measure};
 
@@ -7,14 +7,14 @@ use crate::{Finding, Observation, TokenError, student};
 
 /// A row may lie this many times as far from exact as the replicas do.
 const ROW_SIGMAS: f64 = 6.0;
-/// One wrong element is diluted in a wide row, so each is also held to its own spread, or the row's mean if that is
-/// larger. There are far more elements than rows, and their spreads are less well known.
+/// One wrong element is diluted in a wide row, so each is also tested against its own σ, or the row's mean σ if that is
+/// larger. The margin is wider because there are far more elements than rows, and their σ are less certain.
 const ELEMENT_SIGMAS: f64 = 12.0;
 /// A format's error is known to within this factor for any one matrix.
 const FORMAT_MARGIN: f64 = 1.5;
 /// With fewer elements, a stage's typical error is mostly chance.
 const STEADY_ELEMENTS: usize = 100;
-/// The sums of this many elements stay in the cache while every replica adds to them.
+/// The sums of this many elements stay in the CPU's cache while every replica adds to them.
 const CACHED_ELEMENTS: usize = 2048;
 
 /// One stage: what was observed, the exact values and the replicas' errors.
@@ -42,20 +42,20 @@ pub(crate) struct RowSums {
 }
 
 /// The outcome of one test.
-pub(crate) struct Trial {
+pub(crate) struct TestResult {
     pub(crate) test: std::borrow::Cow<'static, str>,
     pub(crate) offset: usize,
     pub(crate) error: f64,
     pub(crate) budget: f64,
 }
 
-impl Trial {
+impl TestResult {
     fn budget_used(&self) -> f64 {
         if self.error == 0.0 { 0.0 } else { (self.error / self.budget).min(f64::MAX) }
     }
 }
 
-pub(crate) fn worst(trials: impl IntoIterator<Item = Trial>) -> Option<Trial> {
+pub(crate) fn worst(trials: impl IntoIterator<Item = TestResult>) -> Option<TestResult> {
     trials.into_iter().max_by(|a, b| a.budget_used().total_cmp(&b.budget_used()))
 }
 
@@ -82,7 +82,7 @@ impl<'a> ValueStage<'a> {
         Self { observation, exact, replica_errors, variances }
     }
 
-    /// The verdict under a fixed relative error for each row.
+    /// Judges the stage with a fixed limit on each row's relative error.
     pub(crate) fn finding_within(&self, limit: f64) -> Finding {
         let rows = self.row_sums();
         let local = rows.iter().map(|row| self.row_trial(row, limit * row.energy.sqrt())).collect();
@@ -90,20 +90,20 @@ impl<'a> ValueStage<'a> {
         self.conclude(&rows, local, Vec::new(), self.finiteness_trial(false), vacuous)
     }
 
-    /// `local` has one trial for each row.
+    /// Combines the tests into a finding. `local` has one test for each row.
     pub(crate) fn conclude(
         &self,
         rows: &[RowSums],
-        local: Vec<Trial>,
-        overall: Vec<Trial>,
-        not_finite: Option<Trial>,
+        local: Vec<TestResult>,
+        overall: Vec<TestResult>,
+        not_finite: Option<TestResult>,
         vacuous: bool,
     ) -> Finding {
         let per_token =
             (rows.len() / self.observation.shape.first().map_or(1, |&tokens| tokens.max(1))).max(1);
-        let token = |(rows, trials): (&[RowSums], &[Trial])| {
+        let token = |(rows, trials): (&[RowSums], &[TestResult])| {
             let root = |of: fn(&RowSums) -> f64| rows.iter().map(of).sum::<f64>().sqrt();
-            let budget_used = trials.iter().map(Trial::budget_used).fold(0.0, f64::max);
+            let budget_used = trials.iter().map(TestResult::budget_used).fold(0.0, f64::max);
             TokenError {
                 distance: root(|row| row.error),
                 sigma: root(|row| row.variance),
@@ -115,7 +115,7 @@ impl<'a> ValueStage<'a> {
         let worst = worst(local.into_iter().chain(overall));
         let relative = rows.iter().filter(|row| row.energy > 0.0).map(|row| (row.error / row.energy).sqrt());
         let measure = Measure {
-            budget_used: worst.as_ref().map_or(0.0, Trial::budget_used),
+            budget_used: worst.as_ref().map_or(0.0, TestResult::budget_used),
             relative_error: relative.fold(0.0, f64::max).min(f64::MAX),
             typical_error: self.typical_error(rows),
         };
@@ -139,7 +139,7 @@ impl<'a> ValueStage<'a> {
         (squares.iter().sum::<f64>() / squares.len() as f64).sqrt().min(f64::MAX)
     }
 
-    fn breach(&self, Trial { test, offset, error, budget }: Trial, rows: &[RowSums]) -> Breach {
+    fn breach(&self, TestResult { test, offset, error, budget }: TestResult, rows: &[RowSums]) -> Breach {
         let stage = self.observation.name.clone();
         let element = self.observation.index(offset);
         Breach {
@@ -202,7 +202,7 @@ impl<'a> ValueStage<'a> {
     }
 
     /// NaN fails unless it is predicted, and so does an infinity on one side only.
-    pub(crate) fn finiteness_trial(&self, predicts_nan: bool) -> Option<Trial> {
+    pub(crate) fn finiteness_trial(&self, predicts_nan: bool) -> Option<TestResult> {
         let agrees = |got: f64, exact: f64| {
             got == exact || (got.is_finite() == exact.is_finite() && (got.is_finite() || predicts_nan))
         };
@@ -213,22 +213,22 @@ impl<'a> ValueStage<'a> {
             got if got.is_infinite() => "the value is infinite",
             _ => "the reference's value is not finite",
         };
-        Some(Trial { test: test.into(), offset, error: f64::INFINITY, budget: 0.0 })
+        Some(TestResult { test: test.into(), offset, error: f64::INFINITY, budget: 0.0 })
     }
 
-    /// σ is only estimated, and poorly where one element carries a row.
+    /// σ is only an estimate, and a poor one if a single element dominates the row, so the margin depends on that.
     pub(crate) fn row_budget(&self, row: &RowSums) -> f64 {
         let elements = (row.variance * row.variance / row.variance_squares).max(1.0);
         student(ROW_SIGMAS, self.replica_errors.len() as f64 * elements) * row.variance.sqrt()
     }
 
-    pub(crate) fn row_trial(&self, row: &RowSums, budget: f64) -> Trial {
+    pub(crate) fn row_trial(&self, row: &RowSums, budget: f64) -> TestResult {
         let test = if self.observation.row_len == 1 { "its error" } else { "the L2 error of its row" };
-        Trial { test: test.into(), offset: row.worst, error: row.error.sqrt(), budget }
+        TestResult { test: test.into(), offset: row.worst, error: row.error.sqrt(), budget }
     }
 
-    /// The element of row `index` that is furthest out by its own spread.
-    pub(crate) fn element_trial(&self, index: usize, row: &RowSums) -> Trial {
+    /// Tests the element of row `index` whose error is largest relative to its own σ.
+    pub(crate) fn element_trial(&self, index: usize, row: &RowSums) -> TestResult {
         let error = |offset: usize| {
             Some((self.observation.values[offset] - self.exact[offset]).abs())
                 .filter(|error| error.is_finite())
@@ -244,12 +244,12 @@ impl<'a> ValueStage<'a> {
             }
         }
         let budget = ELEMENT_SIGMAS * self.spread(offset, row);
-        Trial { test: "its error".into(), offset, error: error(offset).unwrap_or(0.0), budget }
+        TestResult { test: "its error".into(), offset, error: error(offset).unwrap_or(0.0), budget }
     }
 
-    /// Under a quantised format 6σ can be most of the signal. But its error is well known, and varies little when
-    /// pooled over all rows.
-    pub(crate) fn pooled_trial(&self, rows: &[RowSums]) -> Option<Trial> {
+    /// With a quantised format, 6σ can be most of the signal. But the format's error is well known and varies little
+    /// when pooled over all rows, so this tests the pooled error.
+    pub(crate) fn pooled_trial(&self, rows: &[RowSums]) -> Option<TestResult> {
         let counted = Vec::from_iter((0..rows.len()).filter(|&row| rows[row].variance > 0.0));
         let pooled = |error: &dyn Fn(usize) -> f64| {
             (counted.iter().map(|&row| error(row) / rows[row].variance).sum::<f64>() / counted.len() as f64)
@@ -263,7 +263,7 @@ impl<'a> ValueStage<'a> {
         let mean = replicas.iter().sum::<f64>() / replicas.len() as f64;
         let deviation =
             (replicas.iter().map(|pooled| (pooled - mean).powi(2)).sum::<f64>() / (count - 1.0)).sqrt();
-        Some(Trial {
+        Some(TestResult {
             test: "the stage's error, in units of what its formats should cost,".into(),
             offset: rows[furthest(rows, counted.iter().copied())?].worst,
             error: pooled(&|row| rows[row].error),
@@ -272,7 +272,7 @@ impl<'a> ValueStage<'a> {
     }
 }
 
-/// Which of `members` is furthest off by its own σ.
+/// The row among `members` whose error is largest relative to its own σ.
 pub(crate) fn furthest(rows: &[RowSums], members: impl Iterator<Item = usize>) -> Option<usize> {
     members.max_by(|&a, &b| (rows[a].error / rows[a].variance).total_cmp(&(rows[b].error / rows[b].variance)))
 }

@@ -1,13 +1,12 @@
-//! V4's attention over a window and compressed entries, both in FP8.
+//! V4's attention over a sliding window and compressed KV entries, both cached in FP8.
 
 use anyhow::Result;
 use dsconform_reference::blocks::compressed_attention::CompressedAttention;
-use dsconform_reference::blocks::rope::Rotary;
-use dsconform_tensor::{DType, Fp8Cache, Tensor};
+use dsconform_tensor::{Fp8Cache, Tensor};
 
-use super::batch::{Batch, Paging, SEQUENCES};
-use super::views::{integers, lists, reshaped};
-use super::{Engine, Step};
+use super::batch::{Batch, Paging};
+use super::engine::Engine;
+use super::views::{lists, reshaped};
 
 const WINDOW_PAGING: Paging = Paging(8);
 const ENTRY_PAGING: Paging = Paging(2);
@@ -38,11 +37,8 @@ impl Engine<'_> {
         let v = reshaped(&v, &[tokens, width]);
         let slots = WINDOW_PAGING.own_slots(batch);
         let window = self.write_packed("attn.cached_window", Fp8Cache::V4, WINDOW_PAGING, &v, &slots)?;
-        let recent = lists(
-            batch
-                .tokens()
-                .map(|(_, at)| Vec::from_iter((at + 1).saturating_sub(attention.window) as i64..=at as i64)),
-        );
+        let in_window = |at: usize| (at + 1).saturating_sub(attention.window) as i64..=at as i64;
+        let recent = lists(batch.tokens().map(|(_, at)| in_window(at).collect()));
         let entries = (attention.ratio > 0)
             .then(|| self.compressed_entries(attention, [x, &q_latent], batch))
             .transpose()?;
@@ -62,17 +58,17 @@ impl Engine<'_> {
             .optional("compressed_indices", indices.as_ref());
         let attend =
             attend.set("window_page_size", WINDOW_PAGING.0).set("compressed_page_size", ENTRY_PAGING.0);
-        let out = attend.output("out", q.shape()).wide("lse", &[tokens, heads]).run_for("out")?;
+        let out = attend.output("out", q.shape()).fp32_output("lse", &[tokens, heads]).run_for("out")?;
         let out = self.rope_heads(&out, rotary, batch).set("inverse", true).run_for("out")?;
 
         let groups = attention.output_groups;
         let run = heads * width / attention.output_groups;
         let down = reshaped(&self.weight("attn.wo_a")?, &[groups, attention.output_rank, run]);
-        let low_rank = self.by_group(&down, &reshaped(&out, &[tokens, groups, run]), self.dtype)?;
+        let low_rank = self.batched_gemm(&down, &reshaped(&out, &[tokens, groups, run]), self.dtype)?;
         self.linear("attn.wo_b", &low_rank)
     }
 
-    /// The cache of compressed entries, and each token's slots in it.
+    /// Returns the cache of compressed KV entries, and the slots in it that each token attends to.
     fn compressed_entries(
         &mut self,
         attention: &CompressedAttention,
@@ -94,52 +90,5 @@ impl Engine<'_> {
             }
         };
         Ok((cache, ENTRY_PAGING.listed_slots(&ids, batch)))
-    }
-
-    /// The compressor `block`: an entry at each token that closes a block, and poison at the others.
-    pub(super) fn compress(
-        &mut self,
-        block: &str,
-        rotary: &Rotary,
-        x: &Tensor,
-        batch: &Batch,
-    ) -> Result<Tensor> {
-        let ape = self.weight(&format!("{block}.ape"))?;
-        let norm = self.weight(&format!("{block}.norm"))?;
-        let values = self.linear_as(&format!("{block}.wkv"), x, DType::F32)?;
-        let gates = self.linear_as(&format!("{block}.wgate"), x, DType::F32)?;
-        let slots = ape.element_count() / norm.row_len();
-        let epsilon = self.settings.epsilon;
-        let state = self.cache(block, DType::F32, &[SEQUENCES, slots, 2, ape.row_len()]);
-        let step = self
-            .step("v4/compress")
-            .input("values", &values)
-            .input("gates", &gates)
-            .input("ape", &ape)
-            .input("norm_weight", &norm);
-        let step = step
-            .input("sequences", &integers(DType::I32, batch.tokens().map(|(sequence, _)| sequence as i64)));
-        let step = step
-            .input("positions", &batch.positions())
-            .rotary(rotary)
-            .set("epsilon", epsilon)
-            .input("state", &state);
-        let [entries, state] = step
-            .updating("state_out", &state)
-            .output("entries", &[batch.ids.len(), norm.row_len()])
-            .run(["entries", "state_out"])?;
-        self.keep(block, &state);
-        Ok(entries)
-    }
-
-    /// A step that only turns the last channels of each head, until it is told otherwise.
-    pub(super) fn rope_heads(&mut self, x: &Tensor, rotary: &Rotary, batch: &Batch) -> Step<'_> {
-        let step = self
-            .step("rope/heads")
-            .input("x", x)
-            .input("positions", &batch.positions())
-            .rotary(rotary)
-            .output("out", x.shape());
-        step.set("norm", "none").set("epsilon", 0.0).set("rotated", "last").set("inverse", false)
     }
 }

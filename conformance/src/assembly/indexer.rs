@@ -5,8 +5,8 @@ use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::blocks::rope::Rotary;
 use dsconform_tensor::{DType, Tensor};
 
-use super::Engine;
 use super::batch::{Batch, Paging};
+use super::engine::Engine;
 use super::views::{integers, reshaped};
 use crate::ops::slices::take;
 
@@ -14,14 +14,14 @@ const PAGING: Paging = Paging(64);
 /// `ε` of the V3.2 key's LayerNorm.
 const KEY_NORM_EPSILON: f64 = 1e-6;
 
-/// The values that e4m3 `codes` stand for, with a scale for each row.
+/// Dequantises the e4m3 `codes`, which have one scale for each row.
 fn dequantized(codes: &Tensor, scales: &Tensor) -> Vec<f64> {
     let scales = scales.to_f64();
     codes.to_f64().into_iter().enumerate().map(|(at, code)| code * scales[at / codes.row_len()]).collect()
 }
 
 impl Engine<'_> {
-    /// V3.2: each token's choice among the tokens up to itself. `inputs` are the layer's input and `c^Q`.
+    /// V3.2: selects each token's top-k among the tokens up to itself. `inputs` are the layer's input and `c^Q`.
     pub(super) fn select_tokens(
         &mut self,
         indexer: &Indexer,
@@ -45,7 +45,7 @@ impl Engine<'_> {
         self.select(indexer, 1, [&q, &k], inputs[0], batch)
     }
 
-    /// V4: each token's choice among the entries that are closed by then.
+    /// V4: selects each token's top-k among the compressed KV entries that are complete at its position.
     pub(super) fn select_entries(
         &mut self,
         indexer: &Indexer,
@@ -61,20 +61,18 @@ impl Engine<'_> {
     }
 
     fn index_queries(&mut self, indexer: &Indexer, q_latent: &Tensor) -> Result<Tensor> {
-        Ok(reshaped(
-            &self.linear("indexer.wq_b", q_latent)?,
-            &[q_latent.shape()[0], indexer.heads, indexer.width],
-        ))
+        let q = self.linear("indexer.wq_b", q_latent)?;
+        Ok(reshaped(&q, &[q_latent.shape()[0], indexer.heads, indexer.width]))
     }
 
-    /// The Hadamard transform of each row. V4 rounds it to FP4, which e4m3 then holds exactly.
+    /// Applies the Hadamard transform to each row. V4 rounds the result to FP4, which e4m3 then holds exactly.
     fn encode(&mut self, x: &Tensor, is_fp4: bool) -> Result<Tensor> {
         let shape = [x.element_count() / x.row_len(), x.row_len()];
         let step = self.step("indexer/hadamard").input("x", &reshaped(x, &shape)).output("out", &shape);
         if is_fp4 { step.output("rounded", &shape).run_for("rounded") } else { step.run_for("out") }
     }
 
-    /// `k` has a key at each token that closes a block of `ratio`.
+    /// Caches the keys, scores them and takes the top-k. `k` has a key at each token that completes a block of `ratio`.
     fn select(
         &mut self,
         indexer: &Indexer,
@@ -92,10 +90,9 @@ impl Engine<'_> {
             closing.map(|(token, (sequence, at))| (token, PAGING.slot(sequence, at / ratio))).unzip();
         let k = self.encode(&take(k, 0, &rows), is_fp4)?;
         let cache = self.write_fp8("indexer.cache", "indexer", PAGING, PAGING.0 * (width + 4), &k, &slots)?;
-        for (page, slot) in slots
-            .iter()
-            .map(|&slot| (take(&cache, 0, &[slot as usize / PAGING.0]).to_bytes(), slot as usize % PAGING.0))
-        {
+        for &slot in &slots {
+            let page = take(&cache, 0, &[slot as usize / PAGING.0]).to_bytes();
+            let slot = slot as usize % PAGING.0;
             let codes = Tensor::from_bytes(DType::F8E4M3, &[width], &page[slot * width..][..width])?;
             let scale = Tensor::from_bytes(DType::F32, &[1], &page[PAGING.0 * width + 4 * slot..][..4])?;
             self.record("indexer.k", dequantized(&codes, &scale));
@@ -104,10 +101,10 @@ impl Engine<'_> {
         let [q, q_scales] = self.quantize(&q)?;
         let values = dequantized(&q, &q_scales);
         let by_token = values.chunks(indexer.heads * width).zip(batch.tokens());
-        let asking = by_token.filter(|(_, (sequence, _))| batch.runs[*sequence].end >= ratio);
-        self.record("indexer.q", asking.flat_map(|(own, _)| own.to_vec()));
+        let used = by_token.filter(|(_, (sequence, _))| batch.runs[*sequence].end >= ratio);
+        self.record("indexer.q", used.flat_map(|(own, _)| own.to_vec()));
 
-        // Each token is a sequence of its own, since they have unequal counts of queries.
+        // Each token is passed as a sequence of its own, because the real sequences have different query counts.
         let heads = [tokens, 1, indexer.heads];
         let weights = self.linear("indexer.weights_proj", x)?;
         let lengths =
@@ -123,10 +120,12 @@ impl Engine<'_> {
         let score = score
             .input("lengths", &reshaped(&lengths, &heads[..2]))
             .set("scale", ((indexer.heads * width) as f64).sqrt().recip());
-        let scores =
-            reshaped(&score.wide("scores", &[tokens, 1, PAGING.0]).run_for("scores")?, &[tokens, PAGING.0]);
-        let choose = self.step("indexer/topk").input("scores", &scores).input("lengths", &lengths);
-        let ids = choose.typed_output("ids", DType::I32, &[tokens, indexer.top_k]).run_for("ids")?;
+        let scores = reshaped(
+            &score.fp32_output("scores", &[tokens, 1, PAGING.0]).run_for("scores")?,
+            &[tokens, PAGING.0],
+        );
+        let select = self.step("indexer/topk").input("scores", &scores).input("lengths", &lengths);
+        let ids = select.typed_output("ids", DType::I32, &[tokens, indexer.top_k]).run_for("ids")?;
         self.record("indexer.ids", ids.to_f64());
         Ok(ids)
     }

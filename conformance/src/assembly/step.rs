@@ -1,14 +1,17 @@
-//! One call of a kernel, in the making.
+//! A builder for one kernel call.
 
 use anyhow::{Context, Result};
+use dsconform_kernels::KernelError;
 use dsconform_reference::blocks::rope::Rotary;
 use dsconform_tensor::{Call, DType, Setting, Tensor};
 
-use crate::Candidate;
 use crate::ops::{GUARD, set_rotary};
 
+/// Runs the kernel of the named operation on a call.
+pub(crate) type RunKernel<'a> = &'a mut dyn FnMut(&str, &mut Call) -> Result<(), KernelError>;
+
 pub(super) struct Step<'a> {
-    kernels: &'a mut dyn Candidate,
+    kernels: RunKernel<'a>,
     op: &'static str,
     /// The activation type.
     dtype: DType,
@@ -16,7 +19,7 @@ pub(super) struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    pub fn new(kernels: &'a mut dyn Candidate, op: &'static str, dtype: DType) -> Self {
+    pub fn new(kernels: RunKernel<'a>, op: &'static str, dtype: DType) -> Self {
         Self { kernels, op, dtype, call: Call::default() }
     }
 
@@ -29,7 +32,7 @@ impl<'a> Step<'a> {
         tensor.into_iter().fold(self, |step, tensor| step.input(name, tensor))
     }
 
-    /// An output that already holds something, such as a cache.
+    /// Adds an output that the kernel updates in place, such as a KV cache.
     pub fn updating(mut self, name: &str, tensor: &Tensor) -> Self {
         self.call.outputs.set(name, tensor.clone());
         self
@@ -39,14 +42,14 @@ impl<'a> Step<'a> {
         self.updating(name, &Tensor::poisoned(dtype, shape).padded(0, GUARD))
     }
 
-    /// An output in the activation type.
+    /// Adds an output in the activation type.
     pub fn output(self, name: &str, shape: &[usize]) -> Self {
         let dtype = self.dtype;
         self.typed_output(name, dtype, shape)
     }
 
-    /// An output in float32.
-    pub fn wide(self, name: &str, shape: &[usize]) -> Self {
+    /// Adds an output in float32.
+    pub fn fp32_output(self, name: &str, shape: &[usize]) -> Self {
         self.typed_output(name, DType::F32, shape)
     }
 
@@ -60,9 +63,9 @@ impl<'a> Step<'a> {
         self
     }
 
-    /// Runs the kernel, and gives these of its outputs.
+    /// Runs the kernel, and returns the named outputs.
     pub fn run<const N: usize>(mut self, outputs: [&str; N]) -> Result<[Tensor; N]> {
-        self.kernels.run(self.op, &mut self.call).context(self.op)?;
+        (self.kernels)(self.op, &mut self.call).context(self.op)?;
         Ok(self.call.outputs.require_mut(outputs)?.map(|output| output.clone()))
     }
 

@@ -7,16 +7,17 @@ use anyhow::{Result, bail};
 use dsconform_golden::{Cast, Golden};
 
 use super::entry::{Entry, Job};
+use super::options::CheckOptions;
 use super::replay_command::path_flag;
+use super::saved;
 use super::subjects::Subjects;
-use super::{CheckOptions, Tier, saved};
 use crate::backend::with_architecture;
-use crate::generate::{Effort, Plan, Support, cases_of_shape, generate};
+use crate::generate::{Effort, Plan, Support, cases_of_shape, generate, sampled_cases};
 use crate::goldens::WHOLE_MODEL;
 use crate::laws::{KERNEL_LAWS, laws};
 use crate::support::BuiltIn;
 use crate::threads::map_on_threads;
-use crate::{Architecture, Backend, Entrant, OPS, Op};
+use crate::{Architecture, Backend, Entrant, OPS, Op, Tier};
 
 /// The order of the areas in reports; others follow.
 const AREAS: [&str; 5] = ["mla", "rope", "fp16", "routing", "hc"];
@@ -27,17 +28,17 @@ struct Kernel<'a> {
     op: &'static dyn Op,
     backend: Backend,
     architecture: Option<Architecture>,
-    entrant: Option<&'a Entrant>,
+    candidate: Option<&'a Entrant>,
 }
 
 impl<'a> Kernel<'a> {
-    /// Those of `backend`.
-    fn all(backend: Backend, entrants: &'a [Entrant]) -> Vec<Self> {
-        let own = |op| Self { op, backend, architecture: None, entrant: None };
+    /// Lists the kernels of `backend`.
+    fn all(backend: Backend, candidates: &'a [Entrant]) -> Vec<Self> {
+        let own = |op| Self { op, backend, architecture: None, candidate: None };
         if backend == Backend::Candidate {
-            return entrants
+            return candidates
                 .iter()
-                .map(|entrant| Self { entrant: Some(entrant), ..own(entrant.op) })
+                .map(|candidate| Self { candidate: Some(candidate), ..own(candidate.op) })
                 .collect();
         }
         let of_op = |&op: &&'static dyn Op| {
@@ -50,32 +51,27 @@ impl<'a> Kernel<'a> {
     }
 
     fn entry(self, name: String, selector: String, job: Job<'a>) -> Entry<'a> {
-        Entry {
-            name,
-            backend: self.backend,
-            selector,
-            architecture: self.architecture,
-            entrant: self.entrant,
-            job,
-        }
+        let Self { backend, architecture, candidate, .. } = self;
+        Entry { name, backend, selector, architecture, candidate, job }
     }
 
-    /// The cases from its domain, or those of the user's shape.
+    /// The backend whose problem sizes suit the device that the kernel runs on.
+    fn device(self) -> Backend {
+        self.candidate.map_or(self.backend, Entrant::like)
+    }
+
+    /// Generates its cases from the operation's domain, or from the user's `--shape`.
     fn plan(self, options: &CheckOptions) -> Result<Plan> {
         let built_in = BuiltIn { op: self.op.name(), backend: self.backend, architecture: self.architecture };
-        let support = self.entrant.map_or(&built_in as &dyn Support, |entrant| entrant);
-        let effort = Effort::new(
-            self.entrant.map_or(self.backend, Entrant::like),
-            self.entrant.is_some(),
-            options.tier,
-        );
+        let support = self.candidate.map_or(&built_in as &dyn Support, |candidate| candidate);
+        let effort = Effort::new(self.device(), self.candidate.is_some(), options.tier);
         match &options.shape {
             Some(shape) => cases_of_shape(self.op, support, effort, shape),
             None => Ok(generate(self.op, support, effort)),
         }
     }
 
-    /// Whether a filter or a list of this run could name one of its generated cases. Generating takes a while.
+    /// Whether this run's filters or lists could name one of its generated cases. If not, generation is skipped.
     fn may_be_wanted(self, options: &CheckOptions) -> bool {
         let own = format!("{}/", self.op.name());
         let is_for_another = |filter: &String| {
@@ -95,7 +91,7 @@ impl<'a> Kernel<'a> {
             || !options.filters.iter().all(is_for_another)
     }
 
-    /// Its chosen cases, generated cases and laws, or else the cases of the user's model or shape.
+    /// Lists its fixed cases, generated cases and laws. With `--config` or `--shape`, it lists those cases instead.
     fn entries(self, options: &CheckOptions, subjects: &Subjects) -> Result<Vec<Entry<'a>>> {
         let op = self.op;
         let tier = options.tier;
@@ -116,10 +112,10 @@ impl<'a> Kernel<'a> {
         cases.for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
         if subjects.model.is_none() && self.may_be_wanted(options) {
             let plan = Arc::new(self.plan(options)?);
-            if let (Some(entrant), Some((shape, reason)), []) =
-                (self.entrant, plan.refused.first(), &plan.cases[..])
+            if let (Some(candidate), Some((shape, reason)), []) =
+                (self.candidate, plan.refused.first(), &plan.cases[..])
             {
-                bail!("{} does not take `{shape}`: {reason}", entrant.kernel.manifest());
+                bail!("{} does not take `{shape}`: {reason}", candidate.kernel.manifest());
             }
             for (index, own) in plan.cases.iter().enumerate() {
                 add(&own.case.name, Job::Generated(op, Arc::clone(&plan), index));
@@ -128,30 +124,37 @@ impl<'a> Kernel<'a> {
         if subjects.model.is_none() && options.shape.is_none() {
             let laws = KERNEL_LAWS.iter().filter(|law| law.op().name() == op.name());
             laws.for_each(|law| add(law.name, Job::KernelLaw(law)));
-            tier.sampled_cases(op).for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
-            let large = tier.large_cases(op, self.entrant.map_or(self.backend, Entrant::like));
+        }
+        if subjects.model.is_none() && options.shape.is_none() && tier == Tier::Full {
+            sampled_cases(op).for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
+            let large = match self.device() {
+                Backend::Emulator => Vec::new(),
+                Backend::Gpu => [op.benchmarks(), op.card_benchmarks()].concat(),
+                _ => op.benchmarks(),
+            };
             large.into_iter().for_each(|case| add(&case.name.clone(), Job::LargeKernel(op, case)));
         }
         Ok(entries)
     }
 }
 
-/// The case in each of `files`, on those of `backends` that have kernels.
+/// Loads the case in each of `files`, once for each of `backends` that has a kernel for it.
 pub(super) fn saved_cases<'a>(
     files: &[PathBuf],
     backends: &[Backend],
-    entrants: &'a [Entrant],
+    candidates: &'a [Entrant],
 ) -> Result<Vec<Entry<'a>>> {
     let mut entries = Vec::new();
     for file in files {
         let (op, case) = saved::load(file)?;
-        // A case that was saved from another kernel than the default one has that kernel in its name.
+        // If a case was saved from a kernel other than the default, its name has that kernel's architecture.
         let is_named = |kernel: &Kernel| {
             kernel.op.name() == op.name()
                 && kernel.architecture.is_none_or(|own| case.name.contains(own.name()))
         };
-        let kernels =
-            backends.iter().filter_map(|&backend| Kernel::all(backend, entrants).into_iter().rfind(is_named));
+        let kernels = backends
+            .iter()
+            .filter_map(|&backend| Kernel::all(backend, candidates).into_iter().rfind(is_named));
         entries.extend(kernels.map(|kernel| {
             kernel.entry(case.name.clone(), path_flag("--replay", file), Job::Kernel(op, case.clone()))
         }));
@@ -159,7 +162,7 @@ pub(super) fn saved_cases<'a>(
     Ok(entries)
 }
 
-/// The entries of `backends`, by area and then by backend.
+/// Lists every case of `backends`, sorted by area and then by backend.
 pub(super) fn catalogue<'a>(
     goldens: &'a [Golden],
     casts: &'a [Cast],
@@ -171,43 +174,33 @@ pub(super) fn catalogue<'a>(
     let mut misfit = None;
     for &backend in backends {
         let mut add = |name: String, job| {
-            entries.push(Entry {
-                selector: name.clone(),
-                name,
-                backend,
-                architecture: None,
-                entrant: None,
-                job,
-            })
+            let selector = name.clone();
+            entries.push(Entry { name, backend, selector, architecture: None, candidate: None, job })
         };
         match backend {
             Backend::Golden | Backend::Reference if subjects.model.is_some() || options.shape.is_some() => {}
             Backend::Golden => {
                 for golden in goldens {
                     let judgement = Arc::default();
-                    // A golden that is kept for a bug vouches for no area.
+                    // A golden that records an engine's bug is not evidence that any area is correct.
                     let areas = golden.areas.iter().filter(|_| golden.known_divergence.is_none());
                     for area in areas.map(String::as_str).chain([WHOLE_MODEL]) {
-                        add(
-                            format!("{area}/golden/{}", golden.trace.name),
-                            Job::Golden(golden, Arc::clone(&judgement)),
-                        );
+                        let job = Job::Golden(golden, Arc::clone(&judgement));
+                        add(format!("{area}/golden/{}", golden.trace.name), job);
                     }
                 }
                 casts.iter().for_each(|cast| add(format!("formats/golden/{}", cast.name), Job::Cast(cast)));
             }
             Backend::Reference => laws().into_iter().for_each(|law| add(law.name.clone(), Job::Law(law))),
             _ => {
-                let kernels = Kernel::all(backend, subjects.entrants);
+                let kernels = Kernel::all(backend, subjects.candidates);
                 let threads = rayon::current_num_threads();
-                for (kernel, own) in kernels
-                    .iter()
-                    .zip(map_on_threads(&kernels, threads, |own| own.entries(options, subjects)))
-                {
+                let lists = map_on_threads(&kernels, threads, |own| own.entries(options, subjects));
+                for (kernel, own) in kernels.iter().zip(lists) {
                     match own {
                         Ok(own) => entries.extend(own),
-                        // A shape is for those of our operations that have its names.
-                        Err(error) if kernel.entrant.is_none() => misfit = misfit.or(Some(error)),
+                        // `--shape` applies only to the built-in operations that have all of its names.
+                        Err(error) if kernel.candidate.is_none() => misfit = misfit.or(Some(error)),
                         Err(error) => return Err(error),
                     }
                 }

@@ -1,15 +1,14 @@
-//! What the generated cases of each kernel have covered of its domain.
+//! Reports how much of each kernel's domain the generated cases covered.
 
 use std::sync::Arc;
 
 use dsconform_reports::{AxisCoverage, CaseResult, Coverage, FarCoverage, FeatureCoverage, Skipped, Verdict};
 
-use super::Entry;
-use super::entry::Job;
+use super::entry::{Entry, Job};
 use crate::domain::Coordinate;
 use crate::generate::{Generated, Kind, Plan};
 
-/// One record for each kernel that has a generated case among `entries`.
+/// Returns one record for each kernel that has a generated case among `entries`.
 pub(super) fn of(entries: &[&Entry], cases: &[CaseResult], skipped: &[Skipped]) -> Vec<Coverage> {
     let mut kernels: Vec<(&Arc<Plan>, Vec<_>)> = Vec::new();
     for entry in entries {
@@ -31,33 +30,29 @@ fn of_kernel(
 ) -> Coverage {
     let first = members[0].0;
     let domain = &members[0].1.point.domain;
-    let is_its =
-        |entry: &Entry, name: &str, backend: &str| entry.name == name && entry.backend.name() == backend;
     let has_passed = |entry: &Entry| {
         cases.iter().any(|case| {
-            is_its(entry, &case.name, &case.backend)
-                && case.verdict == Verdict::Pass
-                && !case.expected_failure
+            entry.is(&case.name, &case.backend) && case.verdict == Verdict::Pass && !case.expected_failure
         })
     };
     let passed = Vec::from_iter(members.iter().filter(|(entry, _)| has_passed(entry)).map(|&(_, own)| own));
     let far = || {
         passed.iter().filter_map(|own| {
-            if let Kind::Far(lengthening, tensors) = &own.kind { Some((lengthening, tensors)) } else { None }
+            if let Kind::Far(prefix, tensors) = &own.kind { Some((prefix, tensors)) } else { None }
         })
     };
 
-    let kernel = first.entrant.map(|own| own.kernel.manifest().to_string());
+    let kernel = first.candidate.map(|own| own.kernel.manifest().to_string());
     let kernel = kernel.or(first.architecture.map(|own| own.name().to_owned()));
     let op = first.kernel_case().map_or("", |(op, _)| op.name());
     let mut coverage = Coverage::new(op, first.backend.name(), kernel);
     for (index, axis) in domain.axes.iter().enumerate() {
         let sizes = || passed.iter().map(|own| own.point.get(Coordinate::Axis(index)));
-        let lengthened = far().filter(|(own, _)| own.far.dimensions[0] == axis.name).map(|(own, _)| own.rows);
+        let prefixed = far().filter(|(own, _)| own.far.dimensions[0] == axis.name).map(|(own, _)| own.rows);
         coverage.axes.push(AxisCoverage {
             name: axis.name.to_owned(),
             judged: sizes().min().zip(sizes().max()).map(Into::into),
-            last_rows_of: lengthened.max().filter(|&rows| Some(rows) > sizes().max()),
+            last_rows_of: prefixed.max().filter(|&rows| Some(rows) > sizes().max()),
             serving: axis.most,
         });
     }
@@ -74,15 +69,15 @@ fn of_kernel(
         });
     }
     let refusals = members.iter().filter_map(|(entry, own)| {
-        let skip = skipped.iter().find(|skip| is_its(entry, &skip.name, &skip.backend))?;
+        let skip = skipped.iter().find(|skip| entry.is(&skip.name, &skip.backend))?;
         Some((own.case.label().to_owned(), skip.reason.clone()))
     });
     for (item, reason) in plan.refused.iter().cloned().chain(refusals) {
         coverage.excluded.entry(reason).or_default().push(item);
     }
-    if let Some(entrant) = first.entrant {
-        coverage.excluded.extend(entrant.kernel.unjudged().into_iter().map(|what| (what, Vec::new())));
-        coverage.converted = entrant.kernel.converted();
+    if let Some(candidate) = first.candidate {
+        coverage.excluded.extend(candidate.kernel.unjudged().into_iter().map(|what| (what, Vec::new())));
+        coverage.converted = candidate.kernel.converted();
     }
     coverage
 }

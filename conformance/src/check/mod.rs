@@ -1,81 +1,42 @@
-//! `check`: choose cases, run them, and hold the results against what was required.
+//! `check`: selects cases, runs them, and compares the results with what was required.
 
+mod candidates;
 mod catalogue;
 mod coverage;
 mod distance;
 mod drift;
-mod entrants;
 mod entry;
 mod failures;
 mod lists;
+mod options;
 mod replay_command;
+mod run;
 mod saved;
 mod selection;
 mod shrink;
 mod subjects;
-mod tier;
-
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, bail, ensure};
-use dsconform_candidates::Manifest;
 use dsconform_golden::{Cast, Golden};
 use dsconform_reports::{CaseResult, CheckReport, Skipped, Verdict};
+use dsconform_validate::fingerprint;
 
+use candidates::ShardEntries;
 use catalogue::{catalogue, saved_cases};
 use distance::Distances;
 pub use drift::Baseline;
-use entrants::Shares;
 use entry::Entry;
 pub use lists::CaseList;
+pub use options::CheckOptions;
 use replay_command::replay_command;
 pub use selection::Shard;
 use selection::{Pattern, select};
 use subjects::{Subjects, read_model};
-pub use tier::Tier;
 
 use crate::backend::Conditions;
-use crate::threads::map_on_threads;
+use crate::threads::map_with_progress;
 use crate::trial::Judged;
-use crate::{Architecture, Backend, Card, CudaKernels, Entrant, Op, Outcome, with_architecture};
-use dsconform_validate::fingerprint;
-
-/// What to check. The default is everything that can run on this machine.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct CheckOptions {
-    /// Runs the cases that any of these selects; all if there are none.
-    pub filters: Vec<String>,
-    /// Runs these backends. With none, and no candidates, it runs all that are available.
-    pub backends: Vec<Backend>,
-    /// Kernels of your own, at most one for each operation. They run as the backend `candidate`.
-    pub candidates: Vec<Manifest>,
-    /// A model's config or checkpoint. Cases of its sizes and settings run in place of the built-in ones.
-    pub config: Option<PathBuf>,
-    /// Sizes and features, as in `length=32768,queries=4`. Cases of that shape run in place of the built-in ones.
-    pub shape: Option<String>,
-    /// Seeds the inputs, the judge's replicas and the emulator's warp order.
-    pub seed: u64,
-    /// How much is checked.
-    pub tier: Tier,
-    /// Runs one part of the selection.
-    pub shard: Option<Shard>,
-    /// The card that the emulator imitates; by default the one that the PTX targets.
-    pub card: Option<Card>,
-    /// Cases that must run.
-    pub required: CaseList,
-    /// Cases that are known to fail.
-    pub expected_failures: CaseList,
-    /// An earlier result. A kernel whose error has grown markedly since then fails.
-    pub baseline: Option<Baseline>,
-    /// Where to save the first failures of each kernel, shrunk.
-    pub save_failures: Option<PathBuf>,
-    /// Saved cases to run in place of the built-in ones.
-    pub replay: Vec<PathBuf>,
-    /// The known faults are not tried on a failure.
-    pub skips_diagnosis: bool,
-}
+use crate::{Architecture, Backend, CudaKernels, Entrant, Op, Outcome, with_architecture};
 
 /// Runs the selected cases. `progress` is told how many are done, and of how many.
 ///
@@ -88,8 +49,8 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     let model = options.config.as_deref().map(read_model).transpose()?;
     let conditions =
         dsconform_candidates::Conditions { card: options.card, seed: options.seed, is_timed: false };
-    let entrants = Entrant::start_all(&options.candidates, conditions)?;
-    check_subjects(options, &Subjects { entrants: &entrants, model }, progress)
+    let candidates = Entrant::start_all(&options.candidates, conditions)?;
+    check_subjects(options, &Subjects { candidates: &candidates, model }, progress)
 }
 
 fn check_subjects(
@@ -97,15 +58,16 @@ fn check_subjects(
     subjects: &Subjects,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<CheckReport> {
-    let (goldens, casts) = (Golden::all()?, Cast::all()?);
+    let goldens = Golden::all()?;
+    let casts = Cast::all()?;
     let backends = backends(options, subjects)?;
     let known = match &options.replay[..] {
         [] => catalogue(&goldens, &casts, &backends, options, subjects)?,
-        files => saved_cases(files, &backends, subjects.entrants)?,
+        files => saved_cases(files, &backends, subjects.candidates)?,
     };
     let selected = select(&known, &options.filters, &options.backends)?;
     if let Some(idle) =
-        subjects.entrants.iter().find(|entrant| !selected.iter().any(|entry| entry.is_of(entrant)))
+        subjects.candidates.iter().find(|candidate| !selected.iter().any(|entry| entry.is_of(candidate)))
     {
         bail!("{}: no case of {} is selected", idle.kernel.manifest(), idle.op.name());
     }
@@ -124,11 +86,8 @@ fn check_subjects(
     {
         match outcome {
             Outcome::Unsupported(reason) => {
-                skipped.push(Skipped {
-                    name: entry.name.clone(),
-                    backend: entry.backend.to_string(),
-                    reason,
-                });
+                let backend = entry.backend.to_string();
+                skipped.push(Skipped { name: entry.name.clone(), backend, reason });
             }
             outcome => {
                 cases.push(record(entry, outcome));
@@ -145,18 +104,15 @@ fn check_subjects(
     let entries = Vec::from_iter(runs.iter().map(|&(entry, _)| entry));
     let mut report = CheckReport::new(options.seed, cases, skipped);
     report.coverage = coverage::of(&own, &report.cases, &report.skipped);
-    entrants::account_for(
-        subjects.entrants,
-        Shares { own: &own, others: &others, ran: &entries },
-        &mut report,
-    );
+    let shard_entries = ShardEntries { own: &own, others: &others, ran: &entries };
+    candidates::account_for(subjects.candidates, shard_entries, &mut report);
     let names = Vec::from_iter(selected.iter().map(|entry| (&entry.name, entry.backend.name())));
     report.selection = fingerprint(&(names, options.tier.runs(), options.card.map(|card| card.to_string())))?;
     if let Some(shape) = &options.shape {
         report.selection = fingerprint(&(&report.selection, shape))?;
     }
-    if !subjects.entrants.is_empty() || subjects.model.is_some() {
-        let candidates = Vec::from_iter(subjects.entrants.iter().map(|entrant| entrant.kernel.name()));
+    if !subjects.candidates.is_empty() || subjects.model.is_some() {
+        let candidates = Vec::from_iter(subjects.candidates.iter().map(|candidate| candidate.kernel.name()));
         report.selection = fingerprint(&(&report.selection, candidates, &subjects.model))?;
     }
     report.shards = options.shard.unwrap_or_default().into();
@@ -167,7 +123,7 @@ fn check_subjects(
     for problem in options.required.missing(&known, &others, &report.cases) {
         report.add_problem(Verdict::Fail, problem);
     }
-    // A backend that this shard was given no case for is another shard's concern.
+    // If this shard has no case for a backend, another shard reports on that backend.
     for &backend in
         options.backends.iter().filter(|&&backend| own.iter().any(|entry| entry.backend == backend))
     {
@@ -196,15 +152,15 @@ pub fn check_op(
 }
 
 /// Runs the cases of a user's kernel.
-pub fn check_entrant(entrant: &Entrant, seed: u64) -> Result<CheckReport> {
-    let subjects = Subjects { entrants: std::slice::from_ref(entrant), model: None };
+pub fn check_entrant(candidate: &Entrant, seed: u64) -> Result<CheckReport> {
+    let subjects = Subjects { candidates: std::slice::from_ref(candidate), model: None };
     check_subjects(&CheckOptions { seed, ..Default::default() }, &subjects, &|_, _| {})
 }
 
-/// A backend that was asked for must be there; a GPU that was not asked for is used if it is.
+/// The backends to run. One that was requested must be available; with no request, a GPU is used if there is one.
 fn backends(options: &CheckOptions, subjects: &Subjects) -> Result<Vec<Backend>> {
     let mut backends = Backend::ALL.to_vec();
-    let has_candidates = !subjects.entrants.is_empty();
+    let has_candidates = !subjects.candidates.is_empty();
     ensure!(
         has_candidates || !options.backends.contains(&Backend::Candidate),
         "the backend candidate needs --candidate FILE"
@@ -227,24 +183,22 @@ fn uses_gpu(entries: &[&Entry]) -> bool {
     entries.iter().any(|entry| entry.backend == Backend::Gpu)
 }
 
-/// Each entry's outcome, and for a kernel that broke its budget, what it made of its call.
+/// Returns each entry's outcome and, for a kernel that exceeded its budget, the call with its outputs.
 fn run_all(
     entries: &[&Entry],
     options: &CheckOptions,
     distances: Option<&Distances>,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Vec<(Outcome, Option<Judged>)> {
-    // A fault on a GPU ends its context, so it must be clear which case was running.
+    // A GPU fault destroys the CUDA context, so cases run one at a time to show which one caused it.
     let threads = if uses_gpu(entries) { 1 } else { rayon::current_num_threads() };
-    let done = AtomicUsize::new(0);
-    map_on_threads(entries, threads, |entry| {
+    map_with_progress(entries, threads, progress, |entry| {
         let (outcome, judged) = entry.run(options);
-        // A generated case's name may mean another call on another backend.
+        // A generated case with the same name may be a different call on another backend.
         let chosen = entry.kernel_case().filter(|_| entry.generated().is_none());
         if let (Some(distances), Some((op, _)), Some(judged)) = (distances, chosen, &judged) {
             distances.add(entry.backend, op, &entry.name, &judged.finished);
         }
-        progress(done.fetch_add(1, Ordering::Relaxed) + 1, entries.len());
         let judged = judged.filter(|_| matches!(outcome, Outcome::Breached(..)));
         (outcome, judged)
     })

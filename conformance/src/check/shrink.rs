@@ -4,11 +4,12 @@ use dsconform_tensor::Call;
 
 use crate::Op;
 use crate::ops::slices::{take, tensor_named};
+use crate::same_bytes::have_same_bytes;
 
 /// Shrinking stops after this many calls, however far it has come.
 const MAX_TRIES: usize = 200;
 
-/// The smallest call found on which `fails` holds. A cut that breaks the contract does not fail, and so is undone.
+/// Returns the smallest call found for which `fails` is true. A cut that breaks the contract does not count as failing.
 pub(super) fn shrink(op: &dyn Op, mut call: Call, mut fails: impl FnMut(&Call) -> bool) -> Call {
     let mut tries = 0;
     let mut is_kept = |smaller: &Call| {
@@ -21,7 +22,8 @@ pub(super) fn shrink(op: &dyn Op, mut call: Call, mut fails: impl FnMut(&Call) -
         Vec::from_iter(groups.map(|group| Vec::from_iter(group.iter().flat_map(|own| domain.along(own)))));
     loop {
         let halved = axes.iter().flat_map(|axis| halves(&call, axis));
-        let simpler = op.simpler(&call).unwrap_or_default().into_iter().filter(|other| differs(other, &call));
+        let simpler =
+            op.simpler(&call).unwrap_or_default().into_iter().filter(|other| !have_same_bytes(other, &call));
         match halved.chain(simpler).find(&mut is_kept) {
             Some(smaller) => call = smaller,
             None => return call,
@@ -29,22 +31,18 @@ pub(super) fn shrink(op: &dyn Op, mut call: Call, mut fails: impl FnMut(&Call) -
     }
 }
 
-fn differs(a: &Call, b: &Call) -> bool {
-    !crate::trial::have_same_bytes(a, b)
-}
-
 /// The call with only the first half of `axis`, and with only the second.
 fn halves(call: &Call, axis: &[(&str, usize)]) -> Vec<Call> {
     let Some(first) = tensor_named(call, axis[0].0) else { return Vec::new() };
     let extent = first.shape()[axis[0].1];
-    // Kernels take rows in vectors of 8.
+    // Kernels load rows in vectors of 8 elements.
     let step = if axis[0].1 + 1 == first.shape().len() { 8 } else { 1 };
     let middle = (extent / 2).next_multiple_of(step);
     let half = |kept: std::ops::Range<usize>| {
         let mut half = call.clone();
         for &(name, own) in axis {
             for tensor in [half.inputs.get_mut(name), half.outputs.get_mut(name)].into_iter().flatten() {
-                // An axis may hold the dimension several times over, as a projection does for each stream.
+                // An axis may be a multiple of the dimension, as a projection has the hidden size once for each stream.
                 let indices = (0..tensor.shape()[own]).filter(|index| kept.contains(&(index % extent)));
                 *tensor = take(tensor, own, &Vec::from_iter(indices));
             }
@@ -61,7 +59,7 @@ mod tests {
     use crate::{CpuKernels, Imitation, Outcome, op_named, try_call};
     use dsconform_faults::Fault;
 
-    /// The shape of `input` in the shrunk case, which must survive a file, still fail, and pass on a sound kernel.
+    /// The shape of `input` in the shrunk case, which must load again, still fail, and pass on a correct kernel.
     fn shrunk(case: &str, fault: &str, input: &str) -> Vec<usize> {
         let op = op_named(case.rsplit_once('/').unwrap().0).unwrap();
         let fault = Fault::named(fault).unwrap();
@@ -70,10 +68,10 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         saved::save(file.path(), case, &small).unwrap();
         let loaded = saved::load(file.path()).unwrap().1.call(7);
-        assert!(!differs(&loaded, &small) && loaded.settings.iter().eq(small.settings.iter()));
+        assert!(have_same_bytes(&loaded, &small) && loaded.settings.iter().eq(small.settings.iter()));
         assert!(fails(&loaded));
-        let sound = try_call(op, &loaded, &mut CpuKernels, 0);
-        assert!(matches!(sound, Outcome::Held(_)), "{sound:?}");
+        let correct = try_call(op, &loaded, &mut CpuKernels, 0);
+        assert!(matches!(correct, Outcome::Held(_)), "{correct:?}");
         loaded.inputs[input].shape().to_vec()
     }
 

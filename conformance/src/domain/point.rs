@@ -1,4 +1,4 @@
-//! One choice of a value for every axis and feature of a domain.
+//! A point of a domain: one value for every axis and feature.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use dsconform_tensor::{DType, Setting};
 
 use super::{ABSENT, Domain};
 
-/// An axis or a feature, by its place in the domain.
+/// An axis or a feature, by its index in the domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Coordinate {
     /// Its value is a size.
@@ -42,7 +42,7 @@ impl Domain {
         self.coordinates().find(|&own| self.name_of(own) == name)
     }
 
-    /// The values that `text` gives, as in `length=32768,cache=e4m3`.
+    /// Parses assignments such as `length=32768,cache=e4m3`.
     pub(crate) fn parse(&self, text: &str) -> Result<Vec<(Coordinate, usize)>> {
         let assignment = |part: &str| {
             let (name, value) =
@@ -53,12 +53,15 @@ impl Domain {
                 let names = Vec::from_iter(self.coordinates().map(|own| self.name_of(own)));
                 format!("there is no `{name}`; the names are {}", names.join(", "))
             })?;
-            Ok((
-                coordinate,
-                self.parse_value(coordinate, value).with_context(|| format!("`{name}={value}`"))?,
-            ))
+            let value = self.parse_value(coordinate, value).with_context(|| format!("`{name}={value}`"))?;
+            Ok((coordinate, value))
         };
         text.split(',').filter(|part| !part.trim().is_empty()).map(assignment).collect()
+    }
+
+    /// Parses the `needs` of one of the domain's own axes or far dimensions.
+    pub(crate) fn needed(&self, needs: &str) -> Vec<(Coordinate, usize)> {
+        self.parse(needs).expect("`needs` names values of its own domain")
     }
 
     fn parse_value(&self, coordinate: Coordinate, text: &str) -> Result<usize> {
@@ -91,7 +94,7 @@ impl Domain {
 }
 
 impl Point {
-    /// The cheapest sizes and the plainest features.
+    /// The point with the cheapest sizes and the default features.
     pub(crate) fn origin(domain: Domain) -> Self {
         let sizes = domain.axes.iter().map(|axis| axis.small[0]).collect();
         let choices = vec![0; domain.features.len()];
@@ -105,7 +108,7 @@ impl Point {
         }
     }
 
-    /// The same with other `values`.
+    /// A copy with these `values` changed.
     pub(crate) fn with(&self, values: &[(Coordinate, usize)]) -> Self {
         let mut other = self.clone();
         for &(coordinate, value) in values {
@@ -142,11 +145,16 @@ impl Point {
         matches!(self.text(name), "yes" | "true")
     }
 
+    /// The activation type.
+    pub(crate) fn dtype(&self) -> DType {
+        self.text("dtype").parse().expect("the feature's values are types")
+    }
+
     pub(crate) fn number(&self, name: &str) -> f64 {
         self.text(name).parse().expect("the feature's values are numbers")
     }
 
-    /// The one of `options` that stands where the feature's value does among its values.
+    /// Maps the feature's n-th value to the n-th of `options`.
     pub(crate) fn pick<T: Clone>(&self, name: &str, options: &[T]) -> T {
         options[self.get(self.domain.coordinate(name).expect("the domain has the feature"))].clone()
     }
@@ -163,7 +171,7 @@ impl Point {
     }
 }
 
-/// Its sizes, and the features that are not the plainest, as `--shape` takes them.
+/// Writes its sizes and its non-default features in the syntax of `--shape`.
 impl std::fmt::Display for Point {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let sizes =

@@ -1,4 +1,4 @@
-//! The cases of a shape that a user names.
+//! Generates the cases of `--shape`.
 
 use anyhow::{Context, Result, bail, ensure};
 use dsconform_tensor::Tensor;
@@ -8,11 +8,11 @@ use super::{Effort, Generated, Kind, Plan, Support};
 use crate::Op;
 use crate::domain::Coordinate;
 
-/// Of all tensors of the call, which is drawn on the host.
+/// The limit on all tensors of the call together, since they are drawn in host memory.
 const MAX_BYTES: usize = 8 << 30;
 
-/// One case for each activation type that the kernel takes at `shape`. A width that is not named has its first published
-/// value, and all else is as small and plain as the kernel allows.
+/// Returns one case for each activation type that the kernel supports at `shape`. A width that `shape` leaves out gets
+/// its first published value; everything else is as close to its default as the kernel allows.
 pub(crate) fn cases_of_shape(
     op: &dyn Op,
     support: &dyn Support,
@@ -43,17 +43,17 @@ pub(crate) fn cases_of_shape(
             continue;
         };
         let case = op.case_at(&point).context("an admitted point has a case")?.named(op.name(), "shape");
-        let sketch = case.sketch();
-        let tensors = sketch.inputs.values().chain(sketch.outputs.values());
+        let shape_only = case.shape_only();
+        let tensors = shape_only.inputs.values().chain(shape_only.outputs.values());
         let bytes: usize = tensors.map(|own: &Tensor| own.storage().len()).sum();
         ensure!(bytes <= MAX_BYTES, "{}: {point} takes {} GiB, and the limit is 8", op.name(), bytes >> 30);
         plan.cases.push(Generated { case, point, kind: Kind::Single, effort });
     }
     if plan.cases.is_empty() {
-        let Some(sketch) = search.sketch(&start.with(&named)) else {
+        let Some(shape_only) = search.shape_only(&start.with(&named)) else {
             bail!("{} has no call with `{shape}`; `dsconform list {0}` has its contract", op.name())
         };
-        plan.refused.push((shape.to_owned(), search.objections(&sketch).join("; ")));
+        plan.refused.push((shape.to_owned(), search.support.objections(&shape_only).join("; ")));
     }
     Ok(plan)
 }

@@ -1,12 +1,13 @@
-//! Cases that follow other calls as they do in an engine, and cases on other numbers of threads.
+//! Cases that run after other calls, as in an engine, and cases with other thread counts.
 
 use dsconform_tensor::Call;
 
-use super::{Generation, Kind};
+use super::generation::{Generation, variant_suffix};
+use super::plan::Kind;
 use crate::Backend;
 use crate::domain::{Coordinate, Point};
 
-/// One, a number that divides no width, and more than a large server's cores.
+/// One thread, a count that divides no width, and more threads than a large server has cores.
 const THREADS: [usize; 3] = [1, 3, 200];
 
 fn layout(call: &Call) -> Vec<String> {
@@ -15,7 +16,7 @@ fn layout(call: &Call) -> Vec<String> {
 }
 
 impl Generation<'_> {
-    /// `point` with each axis in turn at its next small size, for as long as the kernel takes that and the call stays small.
+    /// Raises each axis of `point` through its small sizes, as long as the kernel supports the call and it stays cheap.
     fn enlarged(&self, point: &Point) -> Point {
         let axes = || point.domain.axes.iter().enumerate();
         let of_rank = |rank| {
@@ -29,10 +30,10 @@ impl Generation<'_> {
         })
     }
 
-    /// `point` with another value for each setting that can change while the tensors keep their layout.
+    /// Changes every setting of `point` that can change without changing the tensors' layout.
     fn with_other_settings(&self, point: &Point) -> Point {
-        let layout_at = |point: &Point| self.search.sketch(point).as_ref().map(layout);
-        let own = self.search.sketch(point).unwrap_or_default().settings;
+        let layout_at = |point: &Point| self.search.shape_only(point).as_ref().map(layout);
+        let own = self.search.shape_only(point).unwrap_or_default().settings;
         let features = point.domain.features.iter().enumerate();
         let settings = features.filter(|(_, feature)| feature.is_setting || own.contains(feature.name));
         settings.fold(point.clone(), |point, (index, feature)| {
@@ -47,10 +48,10 @@ impl Generation<'_> {
 
     pub(super) fn repeat_calls(&mut self) {
         let others = self.most_varied(if self.effort.is_thorough { 2 } else { 0 }, 0);
-        let starts = Vec::from_iter([self.enlarged(&self.anchor)].into_iter().chain(others));
+        let starts = Vec::from_iter([self.enlarged(&self.base)].into_iter().chain(others));
         for (variant, point) in starts.into_iter().enumerate() {
-            let suffix = if variant > 0 { format!("-with-features-{variant}") } else { String::new() };
-            let small = self.anchor.clone();
+            let suffix = variant_suffix(variant);
+            let small = self.base.clone();
             let large = self.enlarged(&point);
             let runs = [
                 ("after-other-values", vec![point.clone(); 2], &point),
@@ -70,20 +71,17 @@ impl Generation<'_> {
         }
     }
 
-    /// Work is dealt out by rows when there are many, and by columns when there is one.
+    /// CPU kernels split their work by rows if there are many, and by columns if there is one, so this tests both.
     pub(super) fn vary_threads(&mut self) {
         if self.effort.device != Backend::Cpu {
             return;
         }
         let points =
-            [("full-width", self.full_width(&self.anchor, true)), ("batch", self.enlarged(&self.anchor))];
+            [("full-width", self.full_width(&self.base, true)), ("batch", self.enlarged(&self.base))];
         for (label, point) in points {
             for threads in THREADS.into_iter().skip(if self.effort.is_thorough { 0 } else { 1 }) {
-                self.add_as(
-                    &format!("{label}-on-{threads}-threads"),
-                    point.clone(),
-                    Kind::OnThreads(threads),
-                );
+                let label = format!("{label}-on-{threads}-threads");
+                self.add_as(&label, point.clone(), Kind::OnThreads(threads));
             }
         }
     }

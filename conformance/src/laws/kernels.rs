@@ -1,4 +1,4 @@
-//! Laws of kernels. Each computes a call by a detour that must not matter, and the result is judged as the call's own.
+//! Laws of kernels. Each computes a call in an equivalent, indirect way, and is judged against the original call.
 
 use anyhow::{Context, Result};
 use dsconform_candidates::Allowances;
@@ -10,11 +10,11 @@ use dsconform_tensor::{Call, DType, Generator, Tensor};
 
 use crate::candidate::kernel_error;
 use crate::ops::rotary;
-use crate::ops::slices::{place, slice};
-use crate::trial::with_shorter_lengths;
-use crate::{Candidate, Case, OPS, Op, Outcome, try_call};
+use crate::ops::slices::{place, take};
+use crate::trial::{clear_unused_pages, with_shorter_lengths};
+use crate::{Candidate, Case, Op, Outcome, op_named, try_call};
 
-/// Fills the outputs of a call to the named operation, by way of other calls.
+/// Fills the outputs of a call to the named operation indirectly, through other calls.
 type Detour = fn(&mut dyn Candidate, &str, &mut Call) -> Result<()>;
 
 /// A law that every kernel of one operation must obey.
@@ -26,12 +26,16 @@ pub struct KernelLaw {
     detour: Detour,
     /// Whether the detour leaves the arithmetic as it is, so that a deterministic kernel must give the same bits.
     is_exact: bool,
-    /// Makes a call fit for the detour.
+    /// Adapts a call so that the detour applies to it.
     prepare: fn(&mut Call),
 }
 
 const fn law(name: &'static str, case: &'static str, detour: Detour) -> KernelLaw {
     KernelLaw { name, case, detour, is_exact: false, prepare: |_| {} }
+}
+
+const fn exact_law(name: &'static str, case: &'static str, detour: Detour) -> KernelLaw {
+    KernelLaw { is_exact: true, ..law(name, case, detour) }
 }
 
 const DECODE: &str = "mla/decode/32-heads-3-queries.bf16";
@@ -40,27 +44,18 @@ const SHIFT: usize = 4099;
 
 /// Every law of kernels.
 pub const KERNEL_LAWS: &[KernelLaw] = &[
-    KernelLaw { is_exact: true, ..law("mla/law/page-order", DECODE, with_pages_moved) },
-    KernelLaw { is_exact: true, ..law("mla/law/later-keys-change-nothing", DECODE, with_last_key_changed) },
+    exact_law("mla/law/page-order", DECODE, with_pages_moved),
+    exact_law("mla/law/later-keys-change-nothing", DECODE, with_last_key_changed),
     law("mla/law/split-count", DECODE, with_more_splits),
     law("mla/law/queries-equal-single-ones", DECODE, query_by_query),
     law("mla/law/batch-neighbours", DECODE, row_by_row),
-    KernelLaw {
-        is_exact: true,
-        ..law("mla/law/graph-replay", "mla/decode/16-heads-ragged.bf16", after_shorter_lengths)
-    },
-    KernelLaw {
-        is_exact: true,
-        ..law(
-            "mla/law/sparse-graph-replay",
-            "mla/sparse/packed-13-heads-one-block.bf16",
-            after_shorter_lengths,
-        )
-    },
-    KernelLaw {
-        is_exact: true,
-        ..law("indexer/law/graph-replay", "indexer/scores/ragged.bf16", after_shorter_lengths)
-    },
+    exact_law("mla/law/graph-replay", "mla/decode/16-heads-ragged.bf16", after_shorter_lengths),
+    exact_law(
+        "mla/law/sparse-graph-replay",
+        "mla/sparse/packed-13-heads-one-block.bf16",
+        after_shorter_lengths,
+    ),
+    exact_law("indexer/law/graph-replay", "indexer/scores/ragged.bf16", after_shorter_lengths),
     law("rope/law/batch-neighbours", "rope/append/padded-strided.bf16", row_by_row),
     KernelLaw {
         prepare: |call| shift_positions(call, SHIFT as f64),
@@ -80,8 +75,9 @@ pub const KERNEL_LAWS: &[KernelLaw] = &[
 impl KernelLaw {
     /// The operation.
     pub fn op(&self) -> &'static dyn Op {
-        *OPS.iter()
-            .find(|op| self.case.rsplit_once('/').is_some_and(|(own, _)| own == op.name()))
+        self.case
+            .rsplit_once('/')
+            .and_then(|(op, _)| op_named(op))
             .expect("a law names a case of an operation")
     }
 
@@ -119,7 +115,7 @@ fn output_bytes(call: &Call) -> Vec<Vec<u8>> {
     call.outputs.values().map(Tensor::to_bytes).collect()
 }
 
-/// Runs the call with its inputs and settings edited, and takes the outputs.
+/// Runs the call with edited inputs and settings, and copies the outputs back.
 fn edited(
     candidate: &mut dyn Candidate,
     op: &str,
@@ -146,7 +142,7 @@ fn part(
     let mut part = call.clone();
     for (_, tensor) in part.inputs.iter_mut().chain(part.outputs.iter_mut()).filter(|(name, _)| is_cut(name))
     {
-        *tensor = slice(tensor, axis, index);
+        *tensor = take(tensor, axis, &[index]);
     }
     edit(&mut part)?;
     candidate.run(op, &mut part)?;
@@ -158,7 +154,7 @@ fn part(
     Ok(())
 }
 
-/// Each token or sequence of the batch alone.
+/// Runs each token or sequence of the batch alone.
 fn row_by_row(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     let is_cut = |name: &str| {
         !["cache", "weight", "norm_weight", "bias", "table", "projection", "base", "alpha"].contains(&name)
@@ -168,32 +164,21 @@ fn row_by_row(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Resul
     (0..batched.shape()[0]).try_for_each(|row| part(candidate, op, call, (0, row), is_cut, |_| Ok(())))
 }
 
-/// Each query alone, with the cache ending at its own token.
+/// Runs each query alone, with the KV cache ending at its own token.
 fn query_by_query(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     let [_, queries, _, _] = call.inputs.dims("q")?;
-    let [_, page_size, _] = call.inputs.dims("cache")?;
+    let is_cut = |name: &str| ["q", "out", "lse"].contains(&name);
     (0..queries).try_for_each(|query| {
-        part(
-            candidate,
-            op,
-            call,
-            (1, query),
-            |name| ["q", "out", "lse"].contains(&name),
-            |single| {
-                let [lengths, table] = single.inputs.require_mut(["lengths", "page_table"])?;
-                lengths.rewrite(|_, length| (length - (queries - 1 - query) as f64).max(0.0));
-                let lengths = lengths.to_f64();
-                let width = table.row_len();
-                table.rewrite(|at, page| {
-                    if ((at % width * page_size) as f64) < lengths[at / width] { page } else { -1.0 }
-                });
-                Ok(())
-            },
-        )
+        part(candidate, op, call, (1, query), is_cut, |single| {
+            let [lengths] = single.inputs.require_mut(["lengths"])?;
+            lengths.rewrite(|_, length| (length - (queries - 1 - query) as f64).max(0.0));
+            clear_unused_pages(single);
+            Ok(())
+        })
     })
 }
 
-/// By launches that were planned for, and have run on, a batch with other lengths.
+/// Replays a CUDA graph that was captured, and has run, on a batch with shorter lengths.
 fn after_shorter_lengths(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     Ok(candidate.follow(op, &[with_shorter_lengths(call)], true, call)?)
 }
@@ -205,7 +190,7 @@ fn with_more_splits(candidate: &mut dyn Candidate, op: &str, call: &mut Call) ->
     })
 }
 
-/// The same pages, each at another place in the cache.
+/// Runs the call with its pages shuffled within the KV cache.
 fn with_pages_moved(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     edited(candidate, op, call, |other| {
         let [cache, table] = other.inputs.require_mut(["cache", "page_table"])?;
@@ -221,7 +206,7 @@ fn with_pages_moved(candidate: &mut dyn Candidate, op: &str, call: &mut Call) ->
     })
 }
 
-/// All queries but the last, with the entry that only the last may see replaced.
+/// Computes all queries but the last after changing the KV entry that only the last query may see.
 fn with_last_key_changed(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     let mut direct = call.clone();
     candidate.run(op, &mut direct)?;
@@ -240,7 +225,7 @@ fn with_last_key_changed(candidate: &mut dyn Candidate, op: &str, call: &mut Cal
     })?;
     for (name, output) in call.outputs.iter_mut() {
         let last = output.shape()[1] - 1;
-        place(output, 1, last, &slice(direct.outputs.require(name)?, 1, last));
+        place(output, 1, last, &take(direct.outputs.require(name)?, 1, &[last]));
     }
     Ok(())
 }
@@ -251,8 +236,8 @@ fn shift_positions(call: &mut Call, shift: f64) {
         .and_modify(|positions| positions.rewrite(|_, position| position + shift));
 }
 
-/// Rotates to earlier positions, and turns the results the rest of the way exactly. If that gives the call's own
-/// values, the product of a query and a key depends on their distance alone.
+/// Runs the kernel at earlier positions, and applies the remaining RoPE angle in float64. If that matches the original
+/// call, the dot product of a query and a key depends only on their distance.
 fn from_earlier_positions(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     edited(candidate, op, call, |other| {
         shift_positions(other, -(SHIFT as f64));
@@ -269,7 +254,7 @@ fn from_earlier_positions(candidate: &mut dyn Candidate, op: &str, call: &mut Ca
     Ok(())
 }
 
-/// With the norm factor from a post step that hands the streams on unchanged.
+/// Takes the norm factor from an `hc/post` call that leaves the streams unchanged.
 fn with_handed_norm_factor(candidate: &mut dyn Candidate, op: &str, call: &mut Call) -> Result<()> {
     let [tokens, n, hidden] = call.inputs.dims("streams")?;
     let streams = call.inputs.require("streams")?;

@@ -1,43 +1,42 @@
-//! Laws of a model spread over ranks: its parts recombine to the whole.
+//! Laws of a model that is sharded over ranks: the shards' results combine to the whole model's.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use dsconform_reference::blocks::moe::Experts;
 use dsconform_reference::blocks::swiglu::swiglu;
+use dsconform_reference::stage::{Owner, has_ending};
 use dsconform_reference::{Attention, Chunk, FeedForward, Model, Probe, Scope, State, Tensor, weight_specs};
 use dsconform_tensor::Generator;
 
-use super::subject::Tape;
+use super::subject::Recorder;
 use super::{Subject, agree};
 use crate::Outcome;
 
 /// Tensor parallelism: each rank has an equal share of the heads and of every FFN's width, and the ranks' outputs
 /// add up to the sublayer's. Latent projections, routers, compressors and indexers are on every rank.
 pub fn tensor_shards_recombine(subject: &Subject, ranks: usize) -> Result<Outcome> {
-    let ending_in = |tape: &Tape, endings: [&str; 2]| {
-        let values = tape.values.take().into_iter();
-        BTreeMap::from_iter(values.filter(|(name, _)| endings.iter().any(|ending| name.ends_with(ending))))
+    let ending_in = |recorder: &Recorder, endings: [&str; 2]| {
+        let values = recorder.values.take().into_iter();
+        BTreeMap::from_iter(values.filter(|(name, _)| endings.iter().any(|ending| has_ending(name, ending))))
     };
     let run = |subject: &Subject, inputs: &BTreeMap<String, Tensor>, endings| {
-        let mut tape = subject.tape();
-        tape.imposed.extend(inputs.clone());
-        subject.prefill_through(&tape)?;
-        anyhow::Ok(ending_in(&tape, endings))
+        let mut recorder = subject.recorder();
+        recorder.imposed.extend(inputs.clone());
+        subject.prefill_through(&recorder)?;
+        anyhow::Ok(ending_in(&recorder, endings))
     };
-    let inputs = run(subject, &BTreeMap::new(), [".attn_in", ".ffn_in"])?;
+    let inputs = run(subject, &BTreeMap::new(), ["attn_in", "ffn_in"])?;
     let outputs = |subject: &Subject| {
-        anyhow::Ok(Tensor::stack(
-            &Vec::from_iter(run(subject, &inputs, [".attn_out", ".ffn_out"])?.into_values()),
-            0,
-        )?)
+        let outputs = run(subject, &inputs, ["attn_out", "ffn_out"])?;
+        anyhow::Ok(Tensor::stack(&Vec::from_iter(outputs.into_values()), 0)?)
     };
     let shards =
         (0..ranks).map(|rank| outputs(&tensor_shard(subject, rank, ranks)?)).collect::<Result<Vec<_>>>()?;
     agree("sublayer_outputs", &outputs(subject)?, &Tensor::stack(&shards, 0)?.sum(0)?)
 }
 
-/// A narrower model, whose weights are cut along whichever axis became shorter.
+/// One rank's model, whose weights are sliced along whichever axis became shorter.
 fn tensor_shard<'a>(subject: &Subject<'a>, rank: usize, ranks: usize) -> Result<Subject<'a>> {
     let mut shard = subject.clone();
     for layer in shard.settings.all_layers_mut() {
@@ -61,21 +60,21 @@ fn tensor_shard<'a>(subject: &Subject<'a>, rank: usize, ranks: usize) -> Result<
         let weight = shard.weights.0.get_mut(&spec.name).context("a shard has the whole model's weights")?;
         if let Some(axis) = (0..spec.shape.len()).find(|&axis| spec.shape[axis] != weight.dims()[axis]) {
             *weight = weight.narrow(axis, rank * spec.shape[axis], spec.shape[axis])?;
-        } else if rank > 0 && spec.name.ends_with("attn.wo.bias") {
+        } else if rank > 0 && has_ending(&spec.name, "attn.wo.bias") {
             *weight = weight.zeros_like()?;
         }
     }
     Ok(shard)
 }
 
-/// Expert parallelism: the experts and `replicas` copies of some are shuffled into slots and dealt to the ranks. Each
-/// token goes to any one copy of each of its experts, and what the ranks send back adds up to the layer's output.
+/// Expert parallelism: the experts and `replicas` redundant copies are shuffled over the ranks. Each token goes to any
+/// one copy of each of its experts, and the ranks' results add up to the layer's output.
 pub fn expert_shards_recombine(subject: &Subject, ranks: usize, replicas: usize) -> Result<Outcome> {
-    let tape = subject.tape();
+    let recorder = subject.recorder();
     let mut random = Generator::new(subject.seed, "placement");
-    subject.prefill_through(&tape)?;
-    let values = tape.values.take();
-    let choices = tape.choices.take();
+    subject.prefill_through(&recorder)?;
+    let values = recorder.values.take();
+    let choices = recorder.choices.take();
     let mut whole = Vec::new();
     let mut combined = Vec::new();
     for (index, layer) in subject.settings.layers.iter().enumerate() {
@@ -102,7 +101,7 @@ pub fn expert_shards_recombine(subject: &Subject, ranks: usize, replicas: usize)
             for (&expert, &weight) in chosen.iter().zip(&weights[token]) {
                 let copies = Vec::from_iter((0..placed.len()).filter(|&slot| placed[slot] == expert));
                 let slot = copies[random.below(copies.len())];
-                let at = Scope::new(&held[slot % ranks], &Probe::new(&tape)).enter(slot / ranks);
+                let at = Scope::new(&held[slot % ranks], &Probe::new(&recorder)).enter(slot / ranks);
                 sum = (sum + swiglu(&at, &x, moe.limit)? * weight)?;
             }
             combined.push(sum);
@@ -113,17 +112,17 @@ pub fn expert_shards_recombine(subject: &Subject, ranks: usize, replicas: usize)
     agree("ffn_out", &Tensor::cat(&whole, 0)?, &Tensor::cat(&combined, 0)?)
 }
 
-/// Pipeline parallelism: each stage has the weights and caches of `layers_per_stage` layers, and is handed only the
-/// stream, the tokens and the last selection. A stage finishes all micro-batches before the next begins.
+/// Pipeline parallelism: each stage has the weights and KV caches of `layers_per_stage` layers, and receives only the
+/// residual stream, the tokens and the last top-k selection. It finishes all micro-batches before the next starts.
 pub fn pipeline_stages_recombine(
     subject: &Subject,
     layers_per_stage: usize,
     lengths: &[usize],
 ) -> Result<Outcome> {
     let settings = &subject.settings;
-    let tape = subject.tape();
+    let recorder = subject.recorder();
     let whole = subject.prefill()?.narrow(1, 0, settings.vocabulary)?;
-    let probe = Probe::new(&tape);
+    let probe = Probe::new(&recorder);
     let embedded = |(start, length): (usize, usize)| {
         let chunk = Chunk::at(start, &subject.tokens[start..start + length]);
         anyhow::Ok((subject.model().embed(&chunk.tokens, &probe)?, chunk))
@@ -131,7 +130,7 @@ pub fn pipeline_stages_recombine(
     let mut batches = subject.chunks(lengths).into_iter().map(embedded).collect::<Result<Vec<_>>>()?;
     for stage in Vec::from_iter(0..settings.layers.len()).chunks(layers_per_stage) {
         let mut weights = subject.weights.0.clone();
-        weights.retain(|name, _| stage.iter().any(|index| name.starts_with(&format!("layers.{index}."))));
+        weights.retain(|name, _| Owner::layer_of(name).is_some_and(|layer| stage.contains(&layer)));
         let model = Model { settings, weights: &weights };
         let mut state = State::default();
         for (stream, chunk) in &mut batches {

@@ -17,7 +17,7 @@ pub(crate) struct Law {
     pub(crate) run: Box<dyn Fn(u64) -> Result<Outcome> + Send + Sync>,
 }
 
-/// Enough that every top-k is selective, and that each of V4's compressors closes several blocks.
+/// With this many tokens, every top-k drops some keys, and each of V4's compressors completes several blocks.
 const TOKENS: usize = 23;
 /// A prefill, a chunk and some decode steps.
 const STEPS: &[usize] = &[6, 5, 1, 1, 1, 3];
@@ -37,7 +37,7 @@ const OF_EVERY_MODEL: [(&str, ModelLaw); 7] = [
     ("pipeline-parallel", |subject| pipeline_stages_recombine(subject, 2, STEPS)),
 ];
 
-/// Each family's preset, under the area that sets it apart.
+/// Each family's preset, listed under the area that distinguishes the family.
 fn families() -> [(&'static str, Family, Value); 5] {
     [
         ("mha", Family::V1, json!({"attention_bias": true})),
@@ -57,7 +57,7 @@ fn on_preset(name: &str, family: Family, mut changes: Value, run: ModelLaw) -> L
     law(name, move |seed| run(&Subject::new(small(family, changes.clone())?, TOKENS, seed)?))
 }
 
-/// With the Hadamard transform, and the indexer and the cache quantised, as in DeepSeek's own code.
+/// A preset with the Hadamard transform and a quantised indexer and KV cache, as in DeepSeek's own code.
 fn quantized(family: Family) -> Result<ModelSettings> {
     Ok(DEEPSEEK.adapt(&small(family, json!({}))?, DType::BF16))
 }
@@ -68,38 +68,22 @@ fn rotary() -> Result<Rotary> {
 
 pub(crate) fn laws() -> Vec<Law> {
     let llama_4 = json!({"llama_4_scaling": {"beta": 0.3, "original_max_position_embeddings": 5}});
+    let no_query_rank = json!({"q_lora_rank": null});
+    let window_only = json!({"compress_ratios": [0, 0, 0], "hc_mult": 3});
+    let two_mtp_modules = json!({"num_nextn_predict_layers": 2});
+    let absorbed = absorbed_equals_expanded;
     let fp8 = |rule| Quantizer::fp8(128, rule);
     let mut laws = vec![
-        on_preset("mla/law/absorbed-equals-expanded", Family::V3, llama_4.clone(), absorbed_equals_expanded),
-        on_preset(
-            "mla/law/absorbed-equals-expanded-no-query-rank",
-            Family::V2,
-            json!({"q_lora_rank": null}),
-            absorbed_equals_expanded,
-        ),
-        on_preset("indexer/law/absorbed-equals-expanded", Family::V32, json!({}), absorbed_equals_expanded),
+        on_preset("mla/law/absorbed-equals-expanded", Family::V3, llama_4.clone(), absorbed),
+        on_preset("mla/law/absorbed-equals-expanded-no-query-rank", Family::V2, no_query_rank, absorbed),
+        on_preset("indexer/law/absorbed-equals-expanded", Family::V32, json!({}), absorbed),
         on_preset("rope/law/llama-4-decode-equals-prefill", Family::V3, llama_4, CHUNKS),
         on_preset("fp16/law/scaling-changes-epsilon", Family::V2, json!({}), |subject| {
             scaling_changes_epsilon(subject, 16.0)
         }),
-        on_preset(
-            "hc/law/decode-equals-prefill",
-            Family::V4,
-            json!({"compress_ratios": [0, 0, 0], "hc_mult": 3}),
-            CHUNKS,
-        ),
-        on_preset(
-            "mtp/law/decode-equals-prefill",
-            Family::V3,
-            json!({"num_nextn_predict_layers": 2}),
-            CHUNKS,
-        ),
-        on_preset(
-            "mtp/law/v4-decode-equals-prefill",
-            Family::V4,
-            json!({"num_nextn_predict_layers": 2}),
-            CHUNKS,
-        ),
+        on_preset("hc/law/decode-equals-prefill", Family::V4, window_only, CHUNKS),
+        on_preset("mtp/law/decode-equals-prefill", Family::V3, two_mtp_modules.clone(), CHUNKS),
+        on_preset("mtp/law/v4-decode-equals-prefill", Family::V4, two_mtp_modules, CHUNKS),
         law("indexer/law/quantized-decode-equals-prefill", |seed| {
             CHUNKS(&Subject::new(quantized(Family::V32)?, TOKENS, seed)?)
         }),

@@ -15,7 +15,7 @@ pub struct Subject<'a> {
     pub(super) settings: ModelSettings,
     pub(super) weights: SeededWeights,
     pub(super) tokens: Vec<usize>,
-    /// The sequence from its second token on, as far as the prediction modules look.
+    /// The sequence from its second token on, as far ahead as the MTP modules look.
     following: Vec<usize>,
     first_position: usize,
     pub(super) seed: u64,
@@ -40,7 +40,7 @@ impl<'a> Subject<'a> {
         })
     }
 
-    /// The same model with `fault` planted on every route, to see whether a law notices.
+    /// The same model with `fault` injected into every run, to test whether a law detects it.
     pub fn with_fault(self, fault: &'a dyn Hook) -> Self {
         Self { fault: Some(fault), ..self }
     }
@@ -60,19 +60,20 @@ impl<'a> Subject<'a> {
         Self { first_position, ..self.clone() }
     }
 
-    pub(super) fn tape(&self) -> Tape<'a> {
-        Tape {
-            fault: self.fault,
-            imposed: HashMap::new(),
-            values: RefCell::default(),
-            choices: RefCell::default(),
-        }
+    pub(super) fn recorder(&self) -> Recorder<'a> {
+        Recorder { fault: self.fault, ..Recorder::default() }
     }
 
-    /// The logits of `length` tokens from `start` on, each row followed by those of the prediction modules.
-    pub(super) fn step(&self, start: usize, length: usize, state: &mut State, tape: &Tape) -> Result<Tensor> {
+    /// The logits of `length` tokens from `start` on, each row followed by those of the MTP modules.
+    pub(super) fn step(
+        &self,
+        start: usize,
+        length: usize,
+        state: &mut State,
+        recorder: &Recorder,
+    ) -> Result<Tensor> {
         let model = self.model();
-        let probe = Probe::new(tape);
+        let probe = Probe::new(recorder);
         let chunk = Chunk::at(self.first_position + start, &self.tokens[start..start + length]);
         let output = model.forward(&chunk, state, &probe)?;
         let modules = self.settings.prediction_layers.len();
@@ -83,16 +84,16 @@ impl<'a> Subject<'a> {
             .try_fold(output.logits, |logits, prediction| join(&logits, &prediction.logits))?)
     }
 
-    /// The logits of all tokens in one call, through `tape`.
-    pub(super) fn prefill_through(&self, tape: &Tape) -> Result<Tensor> {
-        self.step(0, self.tokens.len(), &mut State::default(), tape)
+    /// The logits of all tokens in one forward call, recorded by `recorder`.
+    pub(super) fn prefill_through(&self, recorder: &Recorder) -> Result<Tensor> {
+        self.step(0, self.tokens.len(), &mut State::default(), recorder)
     }
 
     pub(super) fn prefill(&self) -> Result<Tensor> {
-        self.prefill_through(&self.tape())
+        self.prefill_through(&self.recorder())
     }
 
-    /// The start and length of each chunk: `lengths` over and over, until the tokens run out.
+    /// The start and length of each chunk, cycling through `lengths` until the tokens run out.
     pub(super) fn chunks(&self, lengths: &[usize]) -> Vec<(usize, usize)> {
         let mut end = 0;
         let spans = lengths.iter().cycle().map(|&length| {
@@ -104,15 +105,16 @@ impl<'a> Subject<'a> {
     }
 }
 
-/// Applies the subject's fault, imposes some values, and keeps the latest value and choice of every name.
-pub(super) struct Tape<'a> {
+/// Applies the fault, overrides some values, and records the latest value and top-k selection under every name.
+#[derive(Default)]
+pub(super) struct Recorder<'a> {
     fault: Option<&'a dyn Hook>,
     pub(super) imposed: HashMap<String, Tensor>,
     pub(super) values: RefCell<HashMap<String, Tensor>>,
     pub(super) choices: RefCell<HashMap<String, Vec<Vec<usize>>>>,
 }
 
-impl Hook for Tape<'_> {
+impl Hook for Recorder<'_> {
     fn value(&self, point: Point<'_>, value: Tensor) -> dsconform_reference::Result<Tensor> {
         let value = match (self.imposed.get(point.name), self.fault) {
             (Some(imposed), _) => imposed.clone(),

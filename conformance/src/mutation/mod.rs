@@ -1,8 +1,6 @@
-//! `ptx mutate`: changes the kernels' own PTX, and holds each mutant to the ordinary cases on the emulator.
+//! `ptx mutate`: changes the built-in kernels' PTX, and runs the ordinary cases on each mutant in the emulator.
 
 mod mutants;
-
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
 use dsconform_kernels::cuda::CudaKernel;
@@ -12,19 +10,20 @@ use dsconform_reports::{Fate, MutantResult, MutantsReport};
 use dsconform_tensor::{Call, Generator};
 
 use crate::generate::cheap_calls;
+use crate::same_bytes::have_same_bytes;
 use crate::support::BuiltIn;
-use crate::threads::map_on_threads;
-use crate::trial::{assess, have_same_bytes};
+use crate::threads::{map_on_threads, map_with_progress};
+use crate::trial::assess;
 use crate::{Backend, Case, Effort, Op, Outcome, Tier, op_named};
 use mutants::{Mutant, all_mutants, sample};
 
-/// A mutant that runs this many times as many instructions as the original never ends.
+/// A mutant that runs this many times as many instructions as the original counts as hung.
 const STEP_FACTOR: u64 = 50;
 
 /// Which mutants to try.
 #[derive(Clone, Debug)]
 pub struct MutationOptions {
-    /// Names of PTX files without their ending, or ids of mutants. None means every file.
+    /// Names of PTX files without their extension, or ids of mutants. An empty list selects every file.
     pub filters: Vec<String>,
     /// How many to draw from each file.
     pub count: usize,
@@ -39,7 +38,7 @@ struct Baseline {
     case: Case,
     call: Call,
     finished: Call,
-    /// The entries that it launches.
+    /// The PTX entry points that it launches.
     entries: Vec<String>,
     instructions: u64,
 }
@@ -77,11 +76,8 @@ pub fn try_mutants(
     let mut baselines = baselines.into_iter().filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
     baselines.sort_by_key(|baseline| baseline.instructions);
 
-    let done = AtomicUsize::new(0);
-    let results = map_on_threads(&chosen, threads, |(module, text, mutant)| {
-        let result = try_mutant(module, text, mutant, &baselines, *seed).with_context(|| id(module, mutant));
-        progress(done.fetch_add(1, Ordering::Relaxed) + 1, chosen.len());
-        result
+    let results = map_with_progress(&chosen, threads, progress, |(module, text, mutant)| {
+        try_mutant(module, text, mutant, &baselines, *seed).with_context(|| id(module, mutant))
     });
     Ok(MutantsReport::new(*seed, results.into_iter().collect::<Result<_>>()?))
 }
@@ -90,7 +86,7 @@ fn id(module: &str, mutant: &Mutant) -> String {
     format!("{module}:{}:{}", mutant.line, mutant.kind)
 }
 
-/// The chosen cases, and the cheap ones of those that the default `check` generates.
+/// The fixed cases, and the cheap ones among those that `check` generates by default.
 fn cases_of(kernel: &CudaKernel, op: &dyn Op) -> impl Iterator<Item = Case> + use<> {
     let backend = Backend::Emulator;
     let architecture = Some(kernel.architecture);
@@ -120,15 +116,8 @@ fn baseline(
     let outcome = assess(op, &call, &finished, seed)?;
     ensure!(matches!(outcome, Outcome::Held(_)), "{} fails with no mutant: {outcome:?}", case.name);
     let instructions = device.counters().iter().map(|counters| counters.warp_instructions).sum();
-    Ok(Some(Baseline {
-        kernel,
-        op,
-        case: case.clone(),
-        call,
-        finished,
-        entries: launches.into_iter().map(|launch| launch.entry).collect(),
-        instructions,
-    }))
+    let entries = launches.into_iter().map(|launch| launch.entry).collect();
+    Ok(Some(Baseline { kernel, op, case: case.clone(), call, finished, entries, instructions }))
 }
 
 fn try_mutant(

@@ -1,17 +1,8 @@
 //! `fp16/add_norm`: scale, residual add and RMSNorm, fused.
 
-use anyhow::Result;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::norm::rms_norm;
-use dsconform_tensor::{Call, DType};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{exact_input, observed};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, EPSILON, Far, Feature, HIDDEN_SIZES, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Observation, Precision};
+use super::prelude::*;
 
 pub(super) struct AddNorm;
 
@@ -22,17 +13,17 @@ struct Residual {
     x_scale: f64,
     residual_scale: f64,
     epsilon: f64,
-    /// The size of ordinary channels in the first row; later rows are up to twice or half that.
+    /// The magnitude of ordinary channels in the first row; later rows have from half to twice that.
     magnitude: f64,
-    /// The size of one channel in 500, in both terms and with the same sign. Its square overflows fp16 from 256 on.
+    /// The magnitude of one channel in 500, with the same sign in both terms. From 256 on, its square overflows fp16.
     outliers: Option<f64>,
     /// The second row is all zeros.
     zero_row: bool,
-    /// After each row of `x`. The other tensors have two, three and four times that.
+    /// The padding after each row of `x`. The other tensors have two, three and four times as much.
     row_gap: usize,
 }
 
-/// The sizes of rows repeat after this many.
+/// The rows' magnitudes repeat with this period.
 const SIZE_PERIOD: usize = 61;
 
 const PLAIN: Residual = Residual {
@@ -46,6 +37,8 @@ const PLAIN: Residual = Residual {
     zero_row: false,
     row_gap: 0,
 };
+
+const V2_SCALED: Residual = Residual { hidden: 5120, x_scale: 1.0 / 16.0, ..PLAIN };
 
 /// Each term fits in fp16, whose largest value is 65504, and their sum of about 100000 does not.
 const OVERFLOWING: Residual = Residual { hidden: 5120, magnitude: 300.0, outliers: Some(50_000.0), ..PLAIN };
@@ -93,6 +86,7 @@ impl Op for AddNorm {
             far: vec![Far::TOKENS],
             independent: &["tokens"],
             reducible: &[&["hidden"]],
+            rounded: &["out", "residual_out"],
             published_cases: &["v2-scaled", "v3-first-layer"],
             resident: &["weight"],
             ..Domain::new(tensors, axes, features)
@@ -114,7 +108,7 @@ impl Op for AddNorm {
     fn cases(&self) -> Vec<Case> {
         let shapes = [
             ("v2-lite", Residual { hidden: 2048, tokens: 19, zero_row: true, ..PLAIN }),
-            ("v2-scaled", Residual { hidden: 5120, x_scale: 1.0 / 16.0, ..PLAIN }),
+            ("v2-scaled", V2_SCALED),
             ("v3-first-layer", Residual { x_scale: 0.4, residual_scale: 0.4, ..PLAIN }),
             (
                 "small-activations",
@@ -125,12 +119,12 @@ impl Op for AddNorm {
             ("strided-odd-width", Residual { hidden: 2056, row_gap: 40, ..PLAIN }),
             ("widest", Residual { hidden: 16_384, tokens: 2, ..PLAIN }),
         ];
-        // Unscaled, the residual must turn infinite exactly where it passes fp16's range; scaled, all of it holds.
+        // Unscaled, the residual must become infinite exactly where it leaves fp16's range; scaled, it stays finite.
         let overflow = [
             ("overflow-unscaled", OVERFLOWING),
             ("overflow-scaled", Residual { x_scale: 1.0 / 16.0, residual_scale: 1.0 / 16.0, ..OVERFLOWING }),
         ];
-        // The row ends within each of a warp's passes in turn.
+        // These rows end in each of a warp's loop iterations in turn.
         let widths = [136, 264, 392]
             .map(|hidden| (format!("{hidden}-wide"), Residual { hidden, row_gap: 8, x_scale: 0.4, ..PLAIN }));
         [
@@ -153,18 +147,13 @@ impl Op for AddNorm {
         Case::of_model(self.name(), &DTYPES, shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v2-lite-decode-32-tokens", Residual { tokens: 32, hidden: 2048, ..PLAIN }),
-            ("v3-decode-32-tokens", Residual { tokens: 32, x_scale: 0.4, ..PLAIN }),
-            ("v3-prefill-2048-tokens", Residual { tokens: 2048, x_scale: 0.4, ..PLAIN }),
-            ("v2-prefill-2048-tokens", Residual { tokens: 2048, hidden: 5120, x_scale: 1.0 / 16.0, ..PLAIN }),
-        ];
-        Case::table(self.name(), &[DType::F16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(self.name(), "v3", DType::F16, PLAIN))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::F16)
+            .benchmark("v2-lite-decode-32-tokens", Residual { tokens: 32, hidden: 2048, ..PLAIN })
+            .benchmark("v3-decode-32-tokens", Residual { tokens: 32, x_scale: 0.4, ..PLAIN })
+            .benchmark("v3-prefill-2048-tokens", Residual { tokens: 2048, x_scale: 0.4, ..PLAIN })
+            .benchmark("v2-prefill-2048-tokens", Residual { tokens: 2048, ..V2_SCALED })
+            .memory_bound("v3", PLAIN)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -181,10 +170,6 @@ impl Op for AddNorm {
             probe.given("residual_out", sum.clone())?;
             probe.given("out", rms_norm(probe, &sum, Some(&weight), epsilon)?).map(drop)
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("x")?.dtype(), &["out", "residual_out"]))
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {

@@ -1,4 +1,4 @@
-//! Drawing the tensors of a call, each between guard bands.
+//! Builds the tensors of a call, each between guard bands.
 
 use dsconform_tensor::{Call, DType, Generator, Tensor};
 
@@ -7,29 +7,30 @@ use crate::domain::{Feature, Point};
 /// Poisoned elements before and after every tensor. A multiple of 64 keeps the tensor aligned.
 pub(crate) const GUARD: usize = 64;
 
-/// A sketch maps a tensor with more elements than this, in place of clearing it.
+/// In a shape-only call, a tensor with more elements than this is mapped lazily rather than zeroed.
 const CLEARED_ELEMENTS: usize = 1 << 14;
 
-/// A call in the making.
+/// A call while it is being built.
 pub(super) struct CallBuilder {
     pub(super) call: Call,
     pub(super) random: Generator,
     /// The activation type.
     pub(super) dtype: DType,
-    /// Only indices get their values.
-    pub(super) is_sketch: bool,
+    /// Whether only index tensors get values.
+    pub(super) is_shape_only: bool,
     /// The value of the feature `strided`, and the tensors that it applies to.
     pub(super) strided: (&'static str, Vec<&'static str>),
 }
 
 /// Which tokens of a batch are padding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Padding {
+    #[default]
     None,
     EveryThird,
-    /// All but the last, or the first 40.
+    /// All but the last token, or the first 40 if there are more.
     Leading,
-    /// All but the first, or the last 40, as in a CUDA graph.
+    /// All but the first token, or the last 40 if there are more, as when a batch is padded for a CUDA graph.
     Trailing,
 }
 
@@ -53,7 +54,7 @@ impl Padding {
 }
 
 impl CallBuilder {
-    /// `row_gap`, and a gap of its own if the feature `strided` gives the tensor one.
+    /// The padding after each row: `row_gap`, plus a distinct amount if the feature `strided` applies to the tensor.
     fn gap(&self, (name, role): (&str, &str), dtype: DType, row_gap: usize) -> usize {
         let (which, tensors) = &self.strided;
         let place = tensors.iter().position(|own| *own == name).filter(|_| ["all", role].contains(which));
@@ -66,7 +67,7 @@ impl CallBuilder {
         self.call.inputs.set(name, tensor.padded(row_gap, GUARD));
     }
 
-    /// Adds the input that `fill` makes, unless this is a sketch.
+    /// Adds the input that `fill` makes. A shape-only call gets zeros instead.
     pub(super) fn filled(
         &mut self,
         (name, dtype): (&str, DType),
@@ -74,7 +75,7 @@ impl CallBuilder {
         row_gap: usize,
         fill: impl FnOnce(&mut Generator) -> Tensor,
     ) {
-        if self.is_sketch {
+        if self.is_shape_only {
             return self
                 .call
                 .inputs
@@ -84,15 +85,15 @@ impl CallBuilder {
         self.input(name, &tensor, row_gap);
     }
 
-    /// `count` distinct numbers below `bound`.
+    /// Draws `count` distinct numbers below `bound`.
     pub(super) fn distinct(&mut self, count: usize, bound: usize) -> Vec<usize> {
         let mut numbers =
-            if self.is_sketch { Vec::from_iter(0..count) } else { self.random.permutation(bound) };
+            if self.is_shape_only { Vec::from_iter(0..count) } else { self.random.permutation(bound) };
         numbers.truncate(count);
         numbers
     }
 
-    /// Adds an input whose element `i` is `value(i, z)`, for a fresh bell-shaped `z`.
+    /// Adds an input whose element `i` is `value(i, z)`, where each `z` is a new, roughly normal sample.
     pub(super) fn draw(
         &mut self,
         name: &str,
@@ -116,17 +117,12 @@ impl CallBuilder {
         self.input(name, &Tensor::from_fn(DType::I32, shape, |index| counts[index] as f64), 0);
     }
 
-    /// Adds an I32 input that says where each run of these `sizes` starts, and where the last one ends.
+    /// Adds an I32 input with the prefix sums of `sizes`, as in `cu_seqlens`.
     pub(super) fn starts(&mut self, name: &str, sizes: &[usize]) {
-        let ends = sizes.iter().scan(0, |end, size| {
-            *end += size;
-            Some(*end)
-        });
-        let starts = Vec::from_iter([0].into_iter().chain(ends));
-        self.counts(name, &[starts.len()], &starts);
+        self.counts(name, &[sizes.len() + 1], &run_starts(sizes.iter().copied()));
     }
 
-    /// Adds `slots`: distinct ones among `count` from `first` on, or -1 for padding.
+    /// Adds the slot mapping `slots`: distinct slots among the `count` from `first` on, and -1 for padding tokens.
     pub(super) fn slots(&mut self, tokens: usize, first: usize, count: usize, padding: Padding) {
         let slots = self.distinct(tokens, count).into_iter().enumerate();
         let slots =
@@ -134,8 +130,8 @@ impl CallBuilder {
         self.integers("slots", DType::I64, &[tokens], &Vec::from_iter(slots));
     }
 
-    /// Lets a kernel plan for only `count` multiprocessors, unless that is 0. Its blocks then take several tiles each.
-    pub(super) fn limit_multiprocessors(&mut self, count: usize) {
+    /// Tells a kernel to plan for only `count` SMs, unless that is 0. Each of its blocks then takes several tiles.
+    pub(super) fn limit_sms(&mut self, count: usize) {
         if count > 0 {
             self.set("multiprocessors", count);
         }
@@ -145,7 +141,9 @@ impl CallBuilder {
     pub(super) fn output(&mut self, name: &str, dtype: DType, shape: &[usize], row_gap: usize) {
         let row_gap = self.gap((name, "outputs"), dtype, row_gap);
         let poisoned = || Tensor::poisoned(dtype, shape).padded(row_gap, GUARD);
-        self.call.outputs.set(name, if self.is_sketch { blank(dtype, shape, row_gap) } else { poisoned() });
+        self.call
+            .outputs
+            .set(name, if self.is_shape_only { blank(dtype, shape, row_gap) } else { poisoned() });
     }
 
     /// Adds a setting.
@@ -154,7 +152,16 @@ impl CallBuilder {
     }
 }
 
-/// Zeros, for a sketch.
+/// The prefix sums of `sizes`, starting with 0, as in `cu_seqlens`.
+pub(crate) fn run_starts(sizes: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    let ends = sizes.into_iter().scan(0, |end, size| {
+        *end += size;
+        Some(*end)
+    });
+    [0].into_iter().chain(ends).collect()
+}
+
+/// A tensor of zeros for a shape-only call.
 fn blank(dtype: DType, shape: &[usize], row_gap: usize) -> Tensor {
     if shape.iter().product::<usize>() <= CLEARED_ELEMENTS {
         return Tensor::zeros(dtype, shape).padded(row_gap, 0);

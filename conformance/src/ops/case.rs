@@ -6,12 +6,12 @@ use std::sync::Arc;
 use dsconform_tensor::{Call, DType, Generator};
 
 use super::builder::CallBuilder;
-use crate::domain::{Point, dtype_of};
+use crate::domain::Point;
 
 /// The activation types.
 pub(super) const DTYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 
-/// Those that tensor cores take.
+/// The activation types that tensor cores take.
 pub(super) const HALF_DTYPES: [DType; 2] = [DType::BF16, DType::F16];
 
 /// One input to an operation.
@@ -30,14 +30,14 @@ pub(super) trait Shape: std::fmt::Debug + Send + Sync + 'static {
     fn build(&self, call: &mut CallBuilder);
 }
 
-/// A saved call is its own shape.
+/// A saved call builds itself.
 impl Shape for Call {
     fn build(&self, builder: &mut CallBuilder) {
         builder.call = self.clone();
     }
 }
 
-/// A shape at a point of a domain, which adds the settings and strides that every operation treats alike.
+/// A shape at a point of a domain. It adds the settings and strides that all operations handle alike.
 #[derive(Debug)]
 struct Located<S>(Point, S);
 
@@ -56,22 +56,22 @@ impl Case {
     pub(super) fn at(point: &Point, shape: impl Shape) -> Option<Self> {
         Some(Self {
             name: String::new(),
-            dtype: dtype_of(point),
+            dtype: point.dtype(),
             shape: Arc::new(Located(point.clone(), shape)),
         })
     }
 
-    /// The case that is `call` under every seed.
+    /// A case that builds `call` whatever the seed.
     pub(crate) fn fixed(name: &str, dtype: DType, call: Call) -> Self {
         Self { name: name.to_owned(), shape: Arc::new(call), dtype }
     }
 
-    /// The same case under another name, and so with other values.
+    /// Renames the case. Its name seeds its inputs, so their values change too.
     pub(crate) fn named(self, op: &str, label: &str) -> Self {
         Self { name: format!("{op}/{label}.{}", self.dtype.short_name()), ..self }
     }
 
-    /// What lies between the operation and the type in its name.
+    /// The part of its name between the operation and the type.
     pub(crate) fn label(&self) -> &str {
         let last = self.name.rsplit('/').next().unwrap_or_default();
         last.rsplit_once('.').map_or(last, |(label, _)| label)
@@ -81,7 +81,7 @@ impl Case {
         Self { name: format!("{op}/{label}.{}", dtype.short_name()), shape: Arc::new(shape), dtype }
     }
 
-    /// Each shape in each type.
+    /// Makes a case of each shape in each type.
     pub(super) fn table<L: AsRef<str>, S: Shape + Clone>(
         op: &str,
         dtypes: &[DType],
@@ -93,7 +93,7 @@ impl Case {
         shapes.iter().flat_map(in_each_type).collect()
     }
 
-    /// The same for the shapes of a user's model, whose layers may repeat a shape, or a label with another shape.
+    /// Like [`Self::table`], for a user's model. It drops shapes that layers repeat, and numbers repeated labels.
     pub(super) fn of_model<S: Shape + Clone>(
         op: &str,
         dtypes: &[DType],
@@ -101,15 +101,12 @@ impl Case {
     ) -> Vec<Self> {
         let mut seen = HashSet::new();
         let mut uses = HashMap::new();
-        let labelled = shapes.into_iter().filter(|(_, shape)| seen.insert(format!("{shape:?}"))).map(
-            |(label, shape)| {
-                let count = uses.entry(label).and_modify(|count| *count += 1).or_insert(1);
-                (
-                    if *count == 1 { format!("config-{label}") } else { format!("config-{label}-{count}") },
-                    shape,
-                )
-            },
-        );
+        let distinct = shapes.into_iter().filter(|(_, shape)| seen.insert(format!("{shape:?}")));
+        let labelled =
+            distinct.map(|(label, shape)| match *uses.entry(label).and_modify(|n| *n += 1).or_insert(1) {
+                1 => (format!("config-{label}"), shape),
+                count => (format!("config-{label}-{count}"), shape),
+            });
         Self::table(op, dtypes, &Vec::from_iter(labelled))
     }
 
@@ -118,20 +115,16 @@ impl Case {
         self.build(seed, false)
     }
 
-    /// The call with its layouts, settings and indices, but no other values. It is cheap at any size.
-    pub fn sketch(&self) -> Call {
+    /// The call with its layouts, settings and indices, but no other values. It is cheap to build at any size.
+    pub fn shape_only(&self) -> Call {
         self.build(0, true)
     }
 
-    fn build(&self, seed: u64, is_sketch: bool) -> Call {
+    fn build(&self, seed: u64, is_shape_only: bool) -> Call {
         let random = Generator::new(seed, &self.name);
-        let mut builder = CallBuilder {
-            call: Call::default(),
-            random,
-            dtype: self.dtype,
-            is_sketch,
-            strided: ("no", Vec::new()),
-        };
+        let strided = ("no", Vec::new());
+        let mut builder =
+            CallBuilder { call: Call::default(), random, dtype: self.dtype, is_shape_only, strided };
         self.shape.build(&mut builder);
         builder.call
     }
@@ -140,23 +133,5 @@ impl Case {
 impl std::fmt::Debug for Case {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(formatter, "{}: {:?}", self.name, self.shape)
-    }
-}
-
-/// A list of numbers that decides a sampled case. Smaller numbers give smaller cases, so shrinking the list
-/// shrinks the case; past its end every choice is the first.
-#[derive(Debug)]
-pub struct Draw<'a>(pub &'a [u16]);
-
-impl Draw<'_> {
-    /// A number in `range`.
-    pub fn within(&mut self, range: std::ops::RangeInclusive<usize>) -> usize {
-        let next = self.0.split_off_first().map_or(0, |&number| usize::from(number));
-        range.start() + ((next * (range.end() - range.start() + 1)) >> u16::BITS)
-    }
-
-    /// One of `options`.
-    pub fn one_of<T: Copy>(&mut self, options: &[T]) -> T {
-        options[self.within(0..=options.len() - 1)]
     }
 }

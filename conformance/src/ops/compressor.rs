@@ -3,26 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use anyhow::Result;
 use dsconform_reference::CompressorState;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::compressor::Compressor;
 use dsconform_reference::blocks::rope::{Layout, Rotary};
 use dsconform_reference::math::split;
 use dsconform_reference::{Scope, Tensor};
-use dsconform_tensor::{Call, DType};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{counts, exact_input, observed};
-use super::rotation::{self, ROTARY, rotary, set_rotary, v4_rotary};
-use super::slices::{row_values, take_along};
+use super::prelude::*;
+use super::rope::{self, ROPE_HEAD_DIM, rotary, set_rotary, v4_rotary};
+use super::slices::take_along;
 use super::store::write_rows;
-use super::{Case, Op, Profile, Work, model_parts, streaming_work, whole_rows};
-use crate::Picker;
-use crate::domain::{Axis, Domain, EPSILON, Feature, LONGEST_CONTEXT, Point, dense};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
 
 pub(super) struct Compress;
 
@@ -32,9 +22,9 @@ struct Chunks {
     width: usize,
     /// Each sequence's positions in this call.
     positions: Vec<Range<usize>>,
-    /// The mean and the deviation of the gates.
+    /// The mean and the standard deviation of the gates.
     gates: (f64, f64),
-    /// The size of the values. At 1e-3, epsilon matters.
+    /// The magnitude of the values. At 1e-3, epsilon matters.
     magnitude: f64,
     rotary: Rotary,
     epsilon: f64,
@@ -57,7 +47,7 @@ impl Shape for Chunks {
         let overlap = if self.ratio == 4 { 2 } else { 1 };
         let slots = overlap * self.ratio;
         let projected = overlap * self.width;
-        // One ring is nobody's.
+        // One ring buffer belongs to no sequence.
         let rings = call.random.permutation(self.positions.len() + 1);
         let sequences = Vec::from_iter(
             self.positions.iter().zip(&rings).flat_map(|(own, &ring)| own.clone().map(move |_| ring)),
@@ -71,7 +61,7 @@ impl Shape for Chunks {
         };
         call.draw("values", DType::F32, &[tokens, projected], 0, |_, z| draw(false, z));
         call.draw("gates", DType::F32, &[tokens, projected], 0, |_, z| draw(true, z));
-        // A slot that its sequence has not reached yet holds another's leftovers, which must not be read.
+        // A slot that its sequence has not reached yet holds stale data, which the kernel must not read.
         let mut reached = vec![0; rings.len()];
         self.positions.iter().zip(&rings).for_each(|(own, &ring)| reached[ring] = own.start);
         let shape = [rings.len(), slots, 2, projected];
@@ -88,14 +78,14 @@ impl Shape for Chunks {
     }
 }
 
-/// The tokens that close a block.
+/// The tokens that complete a block.
 fn closing(call: &Call) -> Result<Vec<usize>> {
     let [ratio, _] = call.inputs.dims("ape")?;
     let positions = counts(call, "positions")?;
     Ok((0..positions.len()).filter(|&token| (positions[token] + 1).is_multiple_of(ratio)).collect())
 }
 
-/// The tokens that stay in a ring, each with its slot among those of all rings.
+/// The tokens that remain in a ring buffer after the call, each with its slot counted over all ring buffers.
 fn kept(call: &Call) -> Result<Vec<(usize, usize)>> {
     let [_, slots, _, _] = call.inputs.dims("state")?;
     let sequences = counts(call, "sequences")?;
@@ -108,17 +98,15 @@ fn kept_rows(call: &Call) -> Result<impl Iterator<Item = usize>> {
     Ok(kept(call)?.into_iter().flat_map(|(_, slot)| [2 * slot, 2 * slot + 1]))
 }
 
-/// What `compressor` holds ahead of position `next`, from a ring `[slots, 2, projected]`.
+/// Rebuilds the state of `compressor` before position `next` from a ring buffer `[slots, 2, projected]`.
 fn resume(compressor: &Compressor, ring: &Tensor, ape: &Tensor, next: usize) -> Result<CompressorState> {
     let m = compressor.ratio;
     let slots = ring.dim(0)?;
     let open = next - next % compressor.ratio;
     let members = |positions: Range<usize>| {
         let member = |at: usize| {
-            Tensor::stack(
-                &[ring.get(at % slots)?.get(0)?, (ring.get(at % slots)?.get(1)? + ape.get(at % m)?)?],
-                0,
-            )
+            let slot = ring.get(at % slots)?;
+            Tensor::stack(&[slot.get(0)?, (slot.get(1)? + ape.get(at % m)?)?], 0)
         };
         Tensor::stack(&positions.map(member).collect::<Result<Vec<_>, _>>()?, 0)
     };
@@ -155,7 +143,7 @@ impl Op for Compress {
             Axis::count("batch", &[1, 3], 2048),
             Axis::width("ratio", 1, [&[4, 3, 128], &[4, 128]], 128),
             Axis::width("width", 128, [&[128, 256], &[128, 512]], 512),
-            rotation::CONTEXT,
+            rope::CONTEXT,
         ];
         let own = [
             EPSILON,
@@ -166,14 +154,14 @@ impl Op for Compress {
             main_outputs: &["entries"],
             published_cases: &["ratio-4", "ratio-128"],
             resident: &["ape", "norm_weight", "turns"],
-            ..Domain::new(tensors, axes, [&rotation::FEATURES[..], &own].concat())
+            ..Domain::new(tensors, axes, [&rope::FEATURES[..], &own].concat())
         }
     }
 
-    /// The last sequence has `tokens` tokens. In a chunk it ends with the context, unless it is longer.
+    /// The last sequence has `tokens` tokens. In a chunk it ends at the end of the context, unless it is longer.
     fn case_at(&self, at: &Point) -> Option<Case> {
         let [tokens, batch, ratio] = ["tokens", "batch", "ratio"].map(|name| at.size(name));
-        let context = rotation::last_position_at(at)? + 1;
+        let context = rope::last_position_at(at)? + 1;
         let end =
             if at.text("phase") == "prefill" { tokens } else { (context - context % ratio).max(tokens) };
         let others = (1..batch).map(|sequence| {
@@ -182,13 +170,13 @@ impl Op for Compress {
         });
         let positions = Vec::from_iter(others.chain(Some(end - tokens..end)));
         let gates = at.pick("gates", &[(0.0, 1.0), (100.0, 8.0), (-200.0, 1.0)]);
-        let reach = rotation::last_position(at.number("factor"), at.number("original_length") as usize);
+        let reach = rope::last_position(at.number("factor"), at.number("original_length") as usize);
         (end <= reach + 1)
             .then(|| Case::at(at, Chunks { gates, ..chunks(ratio, at.size("width"), &positions) }))?
     }
 
-    /// Each picked token becomes a sequence of its own, with the ring that the tokens before it leave.
-    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+    /// Each picked token becomes a sequence of its own, with the ring buffer that the tokens before it leave.
+    fn excerpt(&self, call: &Call, picker: &RowPicker) -> Result<Call> {
         let [_, slots, _, projected] = call.inputs.dims("state")?;
         let [tokens, _] = call.inputs.dims("values")?;
         let closing = closing(call)?;
@@ -217,7 +205,7 @@ impl Op for Compress {
             for other in before {
                 put(part.inputs.require_mut(["state"])?[0], other);
             }
-            // A later token has taken its slot in the real ring, so there is nothing to judge there.
+            // A later token overwrote its slot in the real ring buffer, so fill in the expected value.
             if !kept.contains_key(&token) {
                 put(part.outputs.require_mut(["state_out"])?[0], token);
             }
@@ -226,15 +214,10 @@ impl Op for Compress {
     }
 
     fn cases(&self) -> Vec<Case> {
+        let decode = [3..4, 7..8, 0..1, 65_535..65_536, 9..10, 2..12];
         let shapes = [
             ("ratio-4", chunks(4, 512, &[0..13, 6..9])),
-            (
-                "ratio-4-decode",
-                Chunks {
-                    magnitude: 1e-3,
-                    ..chunks(4, 128, &[3..4, 7..8, 0..1, 65_535..65_536, 9..10, 2..12])
-                },
-            ),
+            ("ratio-4-decode", Chunks { magnitude: 1e-3, ..chunks(4, 128, &decode) }),
             ("ratio-128", chunks(128, 128, &[0..129, 250..257])),
             ("gates-near-100", Chunks { gates: (100.0, 8.0), ..chunks(4, 256, &[5..17]) }),
             ("ratio-3-gates-below-0", Chunks { gates: (-200.0, 1.0), ..chunks(3, 384, &[1..7, 0..3]) }),
@@ -244,48 +227,28 @@ impl Op for Compress {
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let compressed = model_parts::compressed_attention(model)
-            .filter(|own| own.ratio > 0 && own.rotary.width == ROTARY);
+            .filter(|own| own.ratio > 0 && own.rotary.width == ROPE_HEAD_DIM);
         let shapes = compressed.map(|own| {
             let positions = [0..own.ratio + 3, 3 * own.ratio - 2..3 * own.ratio + 1];
-            (
-                "chunks",
-                Chunks {
-                    rotary: own.rotary.clone(),
-                    epsilon: own.epsilon,
-                    ..chunks(own.ratio, own.head_width, &positions)
-                },
-            )
+            let plain = chunks(own.ratio, own.head_width, &positions);
+            ("chunks", Chunks { rotary: own.rotary.clone(), epsilon: own.epsilon, ..plain })
         });
         Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        Case::table(
-            self.name(),
-            &[DType::BF16],
-            &[4, 128].map(|ratio| (format!("ratio-{ratio}-4096-tokens"), chunks(ratio, 512, &[0..4096]))),
-        )
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        let profile = |ratio| {
-            Profile::memory_bound(Case::new(
-                self.name(),
-                &format!("ratio-{ratio}"),
-                DType::BF16,
-                chunks(ratio, 512, &[0..4096]),
-            ))
-        };
-        [4, 128].map(profile).into()
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("ratio-4-4096-tokens", chunks(4, 512, &[0..4096]))
+            .gpu_benchmark("ratio-128-4096-tokens", chunks(128, 512, &[0..4096]))
+            .memory_bound("ratio-4", chunks(4, 512, &[0..4096]))
+            .memory_bound("ratio-128", chunks(128, 512, &[0..4096]))
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
-        let [values, gates, rings, ape] =
-            ["values", "gates", "state", "ape"].map(|name| exact_input(call, name));
-        let values = values?;
-        let gates = gates?;
-        let rings = rings?;
-        let ape = ape?;
+        let values = exact_input(call, "values")?;
+        let gates = exact_input(call, "gates")?;
+        let rings = exact_input(call, "state")?;
+        let ape = exact_input(call, "ape")?;
         let mut rotary = rotary(call)?;
         fault.edit_rotary(&mut rotary);
         let [ratio, _] = call.inputs.dims("ape")?;
@@ -325,10 +288,7 @@ impl Op for Compress {
             observed(call, "entries")?.of_rows(closing(call)?),
             observed(call, "state_out")?.of_rows(kept_rows(call)?),
         ];
-        Ok(Evidence {
-            values: stages.into_iter().filter(|stage| !stage.values.is_empty()).collect(),
-            choices: Vec::new(),
-        })
+        Ok(stages.into_iter().filter(|stage| !stage.values.is_empty()).collect())
     }
 
     fn written(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
@@ -339,16 +299,10 @@ impl Op for Compress {
         }
     }
 
-    /// Every sequence is taken to start in this call.
+    /// Assumes that every sequence starts in this call.
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, projected] = call.inputs.dims("values")?;
-        let bytes = |output| {
-            anyhow::Ok(
-                self.written(call, output)?.iter().map(Range::len).sum::<usize>()
-                    * call.outputs[output].dtype().size(),
-            )
-        };
-        let written = bytes("entries")? + bytes("state_out")?;
+        let written = written_bytes(self, call, "entries")? + written_bytes(self, call, "state_out")?;
         Ok(streaming_work(call, &["state", "state_out", "entries"], written, 6 * tokens * projected, tokens))
     }
 }

@@ -2,59 +2,40 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
 use dsconform_kernels::cuda::Roof;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::indexer::index_scores;
 use dsconform_reference::math::{matrix, tensor};
-use dsconform_tensor::{Call, DType, Tensor};
+use dsconform_tensor::Tensor;
 
-use super::builder::{CallBuilder, far_page};
-use super::case::{DTYPES, Shape};
 use super::fp8_cache::Layout;
 use super::paging::{self, Table};
-use super::reading::{counts, exact_input, first_page, observed, optional_input};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Picker;
-use crate::domain::{ABSENT, Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
 
 const WIDTH: usize = 128;
 pub(crate) const PAGE_SIZE: usize = 64;
 
 pub(super) struct Scores;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct Keys {
     heads: usize,
     queries: usize,
-    /// What each sequence's last query sees.
+    /// How many keys each sequence's last query sees.
     lengths: Vec<usize>,
     /// Each earlier query sees this many keys fewer.
     step: f64,
     table: Table,
-    /// The queries' scales come apart from the weights.
+    /// Whether the queries' scales are a separate input, rather than folded into the weights.
     has_q_scales: bool,
     /// A factor common to all scores.
     scale: Option<f64>,
     /// The pages lie beyond 2^32 bytes.
     far: bool,
-    multiprocessors: usize,
+    sms: usize,
 }
 
 fn keys(heads: usize, queries: usize, lengths: &[usize]) -> Keys {
-    Keys {
-        heads,
-        queries,
-        lengths: lengths.to_vec(),
-        step: 1.0,
-        table: Table::PLAIN,
-        has_q_scales: false,
-        scale: None,
-        far: false,
-        multiprocessors: 0,
-    }
+    Keys { heads, queries, lengths: lengths.to_vec(), step: 1.0, ..Keys::default() }
 }
 
 fn with_every_option(keys: Keys) -> Keys {
@@ -93,13 +74,13 @@ impl Shape for Keys {
             call.draw("q_scales", DType::F32, &heads, 0, |_, z| z.exp2());
         }
         self.scale.into_iter().for_each(|scale| call.set("scale", scale));
-        call.limit_multiprocessors(self.multiprocessors);
+        call.limit_sms(self.sms);
         let width = call.call.inputs["page_table"].row_len() * PAGE_SIZE;
         call.output("scores", DType::F32, &[heads[0], heads[1], width], 0);
     }
 }
 
-/// The keys of each sequence that any of its queries sees.
+/// For each sequence, the most keys that any of its queries sees.
 fn longest(call: &Call) -> Result<Vec<usize>> {
     let [_, queries] = call.inputs.dims("lengths")?;
     Ok(counts(call, "lengths")?.chunks(queries).map(|own| own.iter().copied().max().unwrap_or(0)).collect())
@@ -145,7 +126,7 @@ impl Op for Scores {
         let queries = at.size("queries");
         let shape = Keys {
             table,
-            // In a long prefill the queries' lengths still spread over the keys, and none is empty.
+            // In a long prefill, the step shrinks so that every query still sees at least one key.
             step: 1.0f64
                 .min((lengths.iter().filter(|&&length| length > 0).min()? - 1) as f64 / queries as f64),
             has_q_scales: at.has("q_scales"),
@@ -155,8 +136,8 @@ impl Op for Scores {
         Case::at(at, shape)
     }
 
-    /// Some queries, and some columns of the page table.
-    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+    /// Keeps some queries, and some columns of the page table.
+    fn excerpt(&self, call: &Call, picker: &RowPicker) -> Result<Call> {
         let mut part = picker.independent_parts(call);
         let [batch, queries, heads, _] = part.inputs.dims("q")?;
         let [_, pages] = part.inputs.dims("page_table")?;
@@ -173,9 +154,9 @@ impl Op for Scores {
         let edges = [
             ("ragged", Keys { step: 40.0, ..with_every_option(keys(64, 2, &[1, 0, 65, 150])) }),
             ("6-queries-21-heads", Keys { step: 23.0, ..with_every_option(keys(21, 6, &[100, 140])) }),
-            // Each warp and each stage of a ring takes several pages.
-            ("long-43-heads", Keys { multiprocessors: 1, ..keys(43, 1, &[1300, 5, 0, 70]) }),
-            ("short-before-long", Keys { multiprocessors: 1, ..keys(8, 2, &[5, 2100, 1]) }),
+            // Each warp and each pipeline stage processes several pages.
+            ("long-43-heads", Keys { sms: 1, ..keys(43, 1, &[1300, 5, 0, 70]) }),
+            ("short-before-long", Keys { sms: 1, ..keys(8, 2, &[5, 2100, 1]) }),
             ("5-queries", keys(64, 5, &[130])),
             ("long-8-heads", Keys { step: 600.0, ..keys(8, 2, &[1500]) }),
         ];
@@ -194,36 +175,18 @@ impl Op for Scores {
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let indexers = model_parts::indexers(model).filter(|(indexer, _)| indexer.width == WIDTH);
-        Case::of_model(
-            self.name(),
-            &[DType::F32],
-            indexers.map(|(indexer, _)| ("ragged", keys(indexer.heads, 2, &[200, 65]))),
-        )
+        let shapes = indexers.map(|(indexer, _)| ("ragged", keys(indexer.heads, 2, &[200, 65])));
+        Case::of_model(self.name(), &[DType::F32], shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v3.2-decode-batch-4-context-16384", keys(64, 1, &[16_384; 4])),
-            ("v3.2-prefill-16-queries-context-4096", keys(64, 16, &[4096])),
-        ];
-        Case::table(self.name(), &[DType::F32], &shapes)
-    }
-
-    fn card_benchmarks(&self) -> Vec<Case> {
-        vec![Case::new(
-            self.name(),
-            "v3.2-decode-batch-64-context-32768",
-            DType::F32,
-            keys(64, 1, &[32_768; 64]),
-        )]
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        let profile = |heads| {
-            let shape = Keys { multiprocessors: 1, ..keys(heads, 1, &[32_768; 4]) };
-            Profile::memory_bound(Case::new(self.name(), &format!("{heads}-heads"), DType::F32, shape))
-        };
-        [64, 32].map(profile).into()
+    fn workloads(&self) -> Workloads {
+        let on_one_sm = |heads| Keys { sms: 1, ..keys(heads, 1, &[32_768; 4]) };
+        Workloads::new(self.name(), DType::F32)
+            .benchmark("v3.2-decode-batch-4-context-16384", keys(64, 1, &[16_384; 4]))
+            .benchmark("v3.2-prefill-16-queries-context-4096", keys(64, 16, &[4096]))
+            .gpu_benchmark("v3.2-decode-batch-64-context-32768", keys(64, 1, &[32_768; 64]))
+            .memory_bound("64-heads", on_one_sm(64))
+            .memory_bound("32-heads", on_one_sm(32))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -265,11 +228,7 @@ impl Op for Scores {
 
     fn precision(&self, call: &Call) -> Result<Precision> {
         let fused = Precision::fused(call.inputs.require("weights")?.dtype(), &[]);
-        Ok(Precision { accumulator: super::fp8_accumulator(call), ..fused })
-    }
-
-    fn evidence(&self, call: &Call) -> Result<Evidence> {
-        Ok([observed(call, "scores")?].into())
+        Ok(Precision { accumulator: fp8_accumulator(call), ..fused })
     }
 
     fn work(&self, call: &Call) -> Result<Work> {

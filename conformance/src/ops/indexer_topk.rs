@@ -1,18 +1,10 @@
-//! `indexer/topk`: the best keys of each row of scores.
+//! `indexer/topk`: selects the top-k keys in each row of scores.
 
-use anyhow::Result;
-use dsconform_reference::ModelSettings;
+use dsconform_judge::ObservedChoice;
 use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::math::{matrix, top_k_rows};
-use dsconform_tensor::{Call, DType};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::counts;
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, LONGEST_CONTEXT, Point, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, ObservedChoice, Precision};
+use super::prelude::*;
 
 pub(super) struct TopK;
 
@@ -28,7 +20,7 @@ enum Scores {
     Tied,
     /// Two thirds are `-∞`.
     Masked,
-    /// The first 16 of every 256 are far above the others, which misleads a sample.
+    /// The first 16 of every 256 are far above the others, which misleads a threshold estimated by sampling.
     Striped,
 }
 
@@ -37,7 +29,7 @@ struct Rows {
     lengths: Vec<usize>,
     top_k: usize,
     scores: Scores,
-    /// What lies past a row's length.
+    /// The value that fills a row past its length.
     beyond: f64,
 }
 
@@ -50,7 +42,7 @@ impl Shape for Rows {
         let rows = self.lengths.len();
         let width = self.lengths.iter().copied().max().unwrap_or(0);
         let step = call.dtype.float_format().map_or(0.0, |format| format.epsilon());
-        // Rows start on a 16-byte boundary, and a ragged width gets more than that needs.
+        // Rows start on a 16-byte boundary, and a ragged width gets extra padding.
         let row_gap = if width.is_multiple_of(8) { 0 } else { width.next_multiple_of(8) + 16 - width };
         call.draw("scores", call.dtype, &[rows, width], row_gap, |index, z| match self.scores {
             _ if index % width >= self.lengths[index / width] => self.beyond,
@@ -58,13 +50,8 @@ impl Shape for Rows {
             Scores::Clustered => 1.12 + 0.03 * z,
             Scores::LastBits => -1.5 + 30.0 * step * z,
             Scores::Tied => z.round(),
-            Scores::Masked => {
-                if z < 0.45 {
-                    f64::NEG_INFINITY
-                } else {
-                    z - 1.0
-                }
-            }
+            Scores::Masked if z < 0.45 => f64::NEG_INFINITY,
+            Scores::Masked => z - 1.0,
             Scores::Striped => z + if index % width % 256 < 16 { 20.0 } else { 0.0 },
         });
         call.counts("lengths", &[rows], &self.lengths);
@@ -94,6 +81,7 @@ impl Op for TopK {
             far: vec![Far::rows(&["rows"], "rows=1")],
             independent: &["rows"],
             main_outputs: &["ids"],
+            rounded: &[],
             published_cases: &["v3.2"],
             ..Domain::new(tensors, axes, features)
         }
@@ -127,12 +115,12 @@ impl Op for TopK {
                     ..rows(&[901, 0, 102, 259, 516, 103, 104, 105], 101, Scores::LastBits)
                 },
             ),
-            // A row ends at each place of a vector, where a score of 0 would win.
+            // Rows end at each element of a vector load in turn. The scores are negative, so padding of 0 would win.
             ("every-tail", rows(&Vec::from_iter(40..56), 47, Scores::LastBits)),
             ("ties", rows(&[9000, 700], 1100, Scores::Tied)),
             ("masked", rows(&[2001, 500], 300, Scores::Masked)),
             ("top-1", rows(&[77, 1], 1, Scores::Spread)),
-            // More than a block's shared memory holds.
+            // The row is larger than a block's shared memory.
             ("long-striped", rows(&[70_003], 8192, Scores::Striped)),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
@@ -149,19 +137,12 @@ impl Op for TopK {
         Case::of_model(self.name(), &[DType::F32], shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v3.2-32-rows-context-32768", rows(&[32_768; 32], 2048, Scores::Spread)),
-            ("v4-pro-256-rows-8192-entries", rows(&[8192; 256], 1024, Scores::Spread)),
-        ];
-        Case::table(self.name(), &[DType::F32], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        let profile = |(label, scores)| {
-            Profile::memory_bound(Case::new(self.name(), label, DType::F32, rows(&[32_768], 2048, scores)))
-        };
-        [("v3.2", Scores::Spread), ("clustered", Scores::Clustered)].map(profile).into()
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::F32)
+            .benchmark("v3.2-32-rows-context-32768", rows(&[32_768; 32], 2048, Scores::Spread))
+            .benchmark("v4-pro-256-rows-8192-entries", rows(&[8192; 256], 1024, Scores::Spread))
+            .memory_bound("v3.2", rows(&[32_768], 2048, Scores::Spread))
+            .memory_bound("clustered", rows(&[32_768], 2048, Scores::Clustered))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -174,10 +155,6 @@ impl Op for TopK {
         })?;
         let chosen = top_k_rows(&ranking, top_k)?;
         Ok(Box::new(move |probe| probe.choose("ids", &ranking, None, chosen.clone()).map(drop)))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("scores")?.dtype(), &[]))
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {

@@ -1,60 +1,52 @@
-//! The matrix products: `moe/matmul` by expert, `fp8/matmul` with one FP8 weight, and `layer/linear` by head.
+//! The GEMMs: `moe/matmul` is grouped by expert, `fp8/matmul` has one FP8 weight, `layer/linear` is batched by head.
 
 use std::ops::Range;
 
-use anyhow::Result;
+use dsconform_judge::Accumulator;
 use dsconform_kernels::cuda::Roof;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::Tensor;
 use dsconform_reference::blocks::swiglu::gated;
-use dsconform_tensor::{Call, DType};
+use dsconform_reference::math::tensor;
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, HALF_DTYPES, Shape};
 use super::fp8_quantize::GROUP;
 use super::matrices::{Format, exact_matrix};
-use super::reading::{exact_input, observed, runs};
-use super::slices::row_values;
-use super::{Case, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
-use crate::Picker;
-use crate::domain::{Axis, Domain, Far, Feature, Indices, LONGEST_CONTEXT, Point, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Accumulator, Computation, Evidence, Precision};
+use super::prelude::*;
 
 /// The three operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Matmul {
+    #[default]
     Grouped,
     Fp8,
     Linear,
 }
 
-#[derive(Clone, Debug)]
-struct Product {
+#[derive(Clone, Debug, Default)]
+struct Gemm {
     op: Matmul,
-    /// The rows of each group. Those of `layer/linear` are all equal.
+    /// M of each group. In `layer/linear` all groups have the same.
     rows: Vec<usize>,
     /// Rows after the last group's, which are not computed.
     spare_rows: usize,
     columns: usize,
-    depth: usize,
+    k: usize,
     fp8_activations: bool,
     weights: Format,
     /// The limit of SwiGLU, if it is applied.
     swiglu: Option<f64>,
-    /// The deviation of the scales' binary logarithms.
+    /// The standard deviation of the scales' base-2 logarithms.
     spread: f64,
-    /// The float32 scales are powers of two, as ue8m0 has them.
+    /// Whether the float32 scales are powers of two, as in ue8m0.
     powers_of_two: bool,
-    /// Rows of `x` take turns above and below the range of fp16.
+    /// Whether the rows of `x` are alternately above and below the range of fp16.
     leaves_fp16: bool,
-    /// The output is float32 whatever the activations.
-    wide: bool,
+    /// Whether the output is float32, whatever the activation type.
+    fp32_output: bool,
     row_gap: usize,
-    multiprocessors: usize,
+    sms: usize,
 }
 
-impl Shape for Product {
+impl Shape for Gemm {
     fn build(&self, call: &mut CallBuilder) {
         let groups = self.rows.len();
         let used = self.rows.iter().sum::<usize>();
@@ -65,25 +57,20 @@ impl Shape for Product {
         };
         let (stored, size) = if self.fp8_activations { (DType::F8E4M3, 100.0) } else { (call.dtype, 1.0) };
         let shape = |width: usize| [&rows[..], &[width]].concat();
-        call.draw("x", stored, &shape(self.depth), self.row_gap, |index, z| match index / self.depth {
+        call.draw("x", stored, &shape(self.k), self.row_gap, |index, z| match index / self.k {
             row if row >= used => f64::NAN,
             row if self.leaves_fp16 => [1e5, 1e-8][row % 2] * z,
             _ => size * z,
         });
         if self.fp8_activations {
-            call.draw("x_scales", DType::F32, &shape(self.depth.div_ceil(GROUP)), 0, |_, z| {
+            call.draw("x_scales", DType::F32, &shape(self.k.div_ceil(GROUP)), 0, |_, z| {
                 (self.spread * z).exp2() / size
             });
         }
         let weight_rows = if self.swiglu.is_some() { 2 * self.columns } else { self.columns };
-        self.weights.draw(
-            call,
-            self.op.weight_names(),
-            &weight_groups,
-            [weight_rows, self.depth],
-            self.spread,
-        );
-        if self.powers_of_two && !call.is_sketch {
+        let weight_shape = [weight_rows, self.k];
+        self.weights.draw(call, self.op.weight_names(), &weight_groups, weight_shape, self.spread);
+        if self.powers_of_two && !call.is_shape_only {
             let scales = call.call.inputs.iter_mut().filter(|(name, _)| name.ends_with("scales"));
             scales.for_each(|(_, scales)| scales.rewrite(|_, scale| scale.log2().round().exp2()));
         }
@@ -94,13 +81,9 @@ impl Shape for Product {
         }
         call.set("swiglu", self.swiglu.is_some());
         self.swiglu.filter(|limit| limit.is_finite()).into_iter().for_each(|limit| call.set("limit", limit));
-        call.limit_multiprocessors(self.multiprocessors);
-        call.output(
-            "out",
-            if self.wide { DType::F32 } else { call.dtype },
-            &shape(self.columns),
-            self.row_gap / 2,
-        );
+        call.limit_sms(self.sms);
+        let out_dtype = if self.fp32_output { DType::F32 } else { call.dtype };
+        call.output("out", out_dtype, &shape(self.columns), self.row_gap / 2);
     }
 }
 
@@ -109,48 +92,32 @@ impl Matmul {
         if self == Self::Fp8 { ["codes", "scales"] } else { ["w", "w_scales"] }
     }
 
-    fn product(self, rows: &[usize], columns: usize, depth: usize) -> Product {
-        Product {
+    fn gemm(self, rows: &[usize], columns: usize, k: usize) -> Gemm {
+        Gemm {
             op: self,
             rows: rows.to_vec(),
-            spare_rows: 0,
             columns,
-            depth,
+            k,
             fp8_activations: self == Self::Grouped,
             weights: if self == Self::Linear { Format::Plain } else { Format::Fp8 },
-            swiglu: None,
             spread: 0.5,
-            powers_of_two: false,
-            leaves_fp16: false,
-            wide: false,
-            row_gap: 0,
-            multiprocessors: 0,
+            ..Gemm::default()
         }
     }
 
-    /// Shapes that reach every strip, stage and edge of a tile, with `format` applied.
-    fn ragged_experts(self, format: impl Fn(Product) -> Product) -> [(&'static str, Product); 9] {
+    /// Shapes that reach every warp strip, pipeline stage and edge of a tile, with `format` applied.
+    fn ragged_experts(self, format: impl Fn(Gemm) -> Gemm) -> [(&'static str, Gemm); 9] {
         let many = Vec::from_iter((0..40).map(|expert| [0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 3][expert % 13]));
         let shapes = [
-            ("ragged", Product { spare_rows: 5, row_gap: 16, ..self.product(&[9, 0, 70, 1], 200, 256) }),
-            (
-                "deep-swiglu",
-                Product {
-                    swiglu: Some(f64::INFINITY),
-                    multiprocessors: 1,
-                    ..self.product(&[2, 20], 64, 768)
-                },
-            ),
-            ("clamped", Product { swiglu: Some(0.8), spare_rows: 1, ..self.product(&[5, 58], 192, 128) }),
-            (
-                "tall-wide-output",
-                Product { wide: true, multiprocessors: 2, ..self.product(&[3, 330], 24, 256) },
-            ),
-            ("strip-edges", self.product(&[16, 17, 33, 48, 49], 144, 128)),
-            ("tall-clamped", Product { swiglu: Some(0.8), ..self.product(&[250], 64, 128) }),
-            ("many-row-tiles", self.product(&[1100], 8, 128)),
-            ("full-tile-wide-output", Product { wide: true, ..self.product(&[64], 136, 128) }),
-            ("40-experts", Product { multiprocessors: 3, ..self.product(&many, 8, 128) }),
+            ("ragged", Gemm { spare_rows: 5, row_gap: 16, ..self.gemm(&[9, 0, 70, 1], 200, 256) }),
+            ("deep-swiglu", Gemm { swiglu: Some(f64::INFINITY), sms: 1, ..self.gemm(&[2, 20], 64, 768) }),
+            ("clamped", Gemm { swiglu: Some(0.8), spare_rows: 1, ..self.gemm(&[5, 58], 192, 128) }),
+            ("tall-wide-output", Gemm { fp32_output: true, sms: 2, ..self.gemm(&[3, 330], 24, 256) }),
+            ("strip-edges", self.gemm(&[16, 17, 33, 48, 49], 144, 128)),
+            ("tall-clamped", Gemm { swiglu: Some(0.8), ..self.gemm(&[250], 64, 128) }),
+            ("many-row-tiles", self.gemm(&[1100], 8, 128)),
+            ("full-tile-wide-output", Gemm { fp32_output: true, ..self.gemm(&[64], 136, 128) }),
+            ("40-experts", Gemm { sms: 3, ..self.gemm(&many, 8, 128) }),
         ];
         shapes.map(|(label, shape)| (label, format(shape)))
     }
@@ -159,12 +126,9 @@ impl Matmul {
     fn operands(self, call: &Call) -> Result<Vec<(Tensor, Tensor)>> {
         let mut x = exact_input(call, "x")?;
         if let Some(scales) = call.inputs.get("x_scales") {
-            let (rows, depth) = x.dims2()?;
-            let spread = |row| row_values(scales, row).flat_map(|scale| [scale; GROUP]).take(depth);
-            x = (x * dsconform_reference::math::tensor(
-                (0..rows).flat_map(spread).collect(),
-                (rows, depth),
-            )?)?;
+            let (rows, k) = x.dims2()?;
+            let spread = |row| row_values(scales, row).flat_map(|scale| [scale; GROUP]).take(k);
+            x = (x * tensor((0..rows).flat_map(spread).collect(), (rows, k))?)?;
         }
         let parts = match self {
             Self::Grouped => {
@@ -173,12 +137,8 @@ impl Matmul {
             Self::Fp8 => vec![Ok(x)],
             Self::Linear => (0..x.dim(1)?).map(|group| x.get_on_dim(1, group)).collect(),
         };
-        let parts = parts
-            .into_iter()
-            .collect::<Result<Vec<_>, _>>()?
-            .into_iter()
-            .enumerate()
-            .filter(|(_, x)| x.elem_count() > 0);
+        let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let parts = parts.into_iter().enumerate().filter(|(_, x)| x.elem_count() > 0);
         parts.map(|(group, x)| Ok((x, exact_matrix(call, self.weight_names(), group)?))).collect()
     }
 }
@@ -199,8 +159,8 @@ impl Op for Matmul {
     fn domain(&self) -> Domain {
         let rows = |most| Axis::count("rows", &[3, 1, 70], most);
         let columns = |published, most| Axis::width("columns", 8, [&[8, 64, 136], published], most);
-        let depth = |published, most| Axis::width("depth", 16, [&[128, 48, 384], published], most);
-        let wide = Feature::flag("fp32_output");
+        let k = |published, most| Axis::width("depth", 16, [&[128, 48, 384], published], most);
+        let fp32_output = Feature::flag("fp32_output");
         let spread = Feature::one_of("scales", &["usual", "far-apart", "powers-of-two"]);
         let values = Feature::of_values("values", &["usual", "outside-fp16"]);
         let far = Far::rows(&["rows"], "rows=3");
@@ -220,14 +180,14 @@ impl Op for Matmul {
                     rows(most),
                     Axis::width("experts", 1, [&[2, 1, 5], &[8, 32, 256, 384]], 1024).needing("rows=70"),
                     columns(&[256, 1408, 2048, 7168], 7168),
-                    depth(&[256, 1408, 2048, 7168], 7168),
+                    k(&[256, 1408, 2048, 7168], 7168),
                 ];
                 let features = vec![
                     Feature::one_of("operands", &["fp8", "fp4", "fp8-weights", "plain"]),
                     Feature::one_of("swiglu", &["no", "yes", "clamped", "clamped-wider"]),
                     Feature::one_of("load", &["even", "last-expert", "skewed", "idle"]),
                     Feature::flag("spare_rows"),
-                    wide,
+                    fp32_output,
                     spread,
                     values,
                 ];
@@ -248,14 +208,14 @@ impl Op for Matmul {
                 let axes = vec![
                     rows(LONGEST_CONTEXT),
                     columns(&[576, 1536, 2112, 7168], 36_864),
-                    depth(&[512, 1536, 2048, 7168], 18_432),
+                    k(&[512, 1536, 2048, 7168], 18_432),
                 ];
                 Domain {
                     far: vec![far],
                     independent: &["rows"],
                     published_cases: &["whole-blocks", "576-rows"],
                     arithmetic: Roof::Tensor16,
-                    ..Domain::new(tensors, axes, vec![wide, spread, values])
+                    ..Domain::new(tensors, axes, vec![fp32_output, spread, values])
                 }
             }
             Self::Linear => {
@@ -269,24 +229,24 @@ impl Op for Matmul {
                     rows(LONGEST_CONTEXT),
                     Axis::width("heads", 1, [&[1, 3], &[1, 16]], 128),
                     columns(&[256, 512], 129_280),
-                    depth(&[128, 512, 7168], 7168),
+                    k(&[128, 512, 7168], 7168),
                 ];
                 Domain {
                     far: vec![far],
                     independent: &["rows", "heads", "columns"],
                     published_cases: &["absorb"],
                     arithmetic: Roof::Tensor16,
-                    ..Domain::new(tensors, axes, vec![wide, values])
+                    ..Domain::new(tensors, axes, vec![fp32_output, values])
                 }
             }
         }
     }
 
     fn case_at(&self, at: &Point) -> Option<Case> {
-        let [rows, columns, depth] = ["rows", "columns", "depth"].map(|name| at.size(name));
+        let [rows, columns, k] = ["rows", "columns", "depth"].map(|name| at.size(name));
         let groups = if *self == Self::Linear { at.size("heads") } else { 1 };
         let mut shape =
-            Product { wide: at.has("fp32_output"), ..self.product(&vec![rows; groups], columns, depth) };
+            Gemm { fp32_output: at.has("fp32_output"), ..self.gemm(&vec![rows; groups], columns, k) };
         if *self != Self::Linear {
             (shape.spread, shape.powers_of_two) =
                 at.pick("scales", &[(0.5, false), (2.0, false), (0.5, true)]);
@@ -308,19 +268,19 @@ impl Op for Matmul {
             (shape.fp8_activations, shape.weights) = at.pick("operands", &operands);
         }
         shape.leaves_fp16 = at.text("values") == "outside-fp16";
-        // Two sets of scales that are far apart can take a product past the range of fp16.
-        let may_overflow = *self == Self::Grouped && at.text("scales") == "far-apart" && !shape.wide;
+        // Two sets of widely spread scales can take the output past the range of fp16.
+        let may_overflow = *self == Self::Grouped && at.text("scales") == "far-apart" && !shape.fp32_output;
         let is_fp16 = at.text("dtype") == "fp16";
         if (shape.leaves_fp16 && (shape.fp8_activations || is_fp16)) || (may_overflow && is_fp16) {
             return None;
         }
         let splits_a_block =
             shape.swiglu.is_some() && shape.weights == Format::Fp8 && !columns.is_multiple_of(GROUP / 2);
-        (!splits_a_block && (shape.weights != Format::Fp4 || depth.is_multiple_of(GROUP)))
+        (!splits_a_block && (shape.weights != Format::Fp4 || k.is_multiple_of(GROUP)))
             .then(|| Case::at(at, shape))?
     }
 
-    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+    fn excerpt(&self, call: &Call, picker: &RowPicker) -> Result<Call> {
         if *self != Self::Grouped {
             return Ok(picker.independent_parts(call));
         }
@@ -332,30 +292,22 @@ impl Op for Matmul {
     }
 
     fn cases(&self) -> Vec<Case> {
-        let table = |dtypes: &[DType], shapes: &[(&str, Product)]| Case::table(self.name(), dtypes, shapes);
+        let table = |dtypes: &[DType], shapes: &[(&str, Gemm)]| Case::table(self.name(), dtypes, shapes);
         match self {
             Self::Grouped => {
                 let family = |name: &str, dtypes: &[DType], fp8_activations, weights| {
-                    let shapes = self.ragged_experts(|shape| Product { fp8_activations, weights, ..shape });
-                    Case::table(
-                        self.name(),
-                        dtypes,
-                        &shapes.map(|(label, shape)| (format!("{name}-{label}"), shape)),
-                    )
+                    let shapes = self.ragged_experts(|shape| Gemm { fp8_activations, weights, ..shape });
+                    let shapes = shapes.map(|(label, shape)| (format!("{name}-{label}"), shape));
+                    Case::table(self.name(), dtypes, &shapes)
                 };
-                // A kernel unrolls its stores for each type, so a full tile ends after each run of eight columns.
+                // A kernel unrolls its epilogue for each type, so these end a tile after each group of eight columns.
                 let widths = (1..=16)
-                    .map(|runs| (format!("fp8-{}-columns", 8 * runs), self.product(&[250], 8 * runs, 16)));
+                    .map(|runs| (format!("fp8-{}-columns", 8 * runs), self.gemm(&[250], 8 * runs, 16)));
+                let short_last_slab = Gemm { spread: 2.0, ..self.gemm(&[4, 13, 7], 72, 176) };
                 [
                     Case::table(self.name(), &DTYPES, &Vec::from_iter(widths)),
                     family("fp8", &HALF_DTYPES, true, Format::Fp8),
-                    table(
-                        &[DType::F32],
-                        &[(
-                            "fp8-short-last-slab",
-                            Product { spread: 2.0, ..self.product(&[4, 13, 7], 72, 176) },
-                        )],
-                    ),
+                    table(&[DType::F32], &[("fp8-short-last-slab", short_last_slab)]),
                     family("fp4", &HALF_DTYPES, true, Format::Fp4),
                     family("fp8-weights", &HALF_DTYPES, false, Format::Fp8),
                     family("plain", &HALF_DTYPES, false, Format::Plain),
@@ -364,24 +316,18 @@ impl Op for Matmul {
             }
             Self::Fp8 => {
                 let shapes = [
-                    ("whole-blocks", Product { spread: 0.3, ..self.product(&[3], 256, 384) }),
+                    ("whole-blocks", Gemm { spread: 0.3, ..self.gemm(&[3], 256, 384) }),
                     // The rows of `kv_a_proj_with_mqa`.
-                    ("576-rows", Product { spread: 1.5, ..self.product(&[3], 576, 208) }),
+                    ("576-rows", Gemm { spread: 1.5, ..self.gemm(&[3], 576, 208) }),
                 ];
-                [
-                    table(&DTYPES, &shapes),
-                    table(
-                        &HALF_DTYPES,
-                        &[("two-tiles", Product { row_gap: 16, ..self.product(&[77], 40, 48) })],
-                    ),
-                ]
-                .concat()
+                let two_tiles = Gemm { row_gap: 16, ..self.gemm(&[77], 40, 48) };
+                [table(&DTYPES, &shapes), table(&HALF_DTYPES, &[("two-tiles", two_tiles)])].concat()
             }
             Self::Linear => {
                 let shapes = [
-                    ("absorb", self.product(&[3; 4], 512, 128)),
-                    ("router", Product { wide: true, ..self.product(&[5], 40, 1024) }),
-                    ("two-tiles", Product { row_gap: 16, ..self.product(&[70; 2], 136, 80) }),
+                    ("absorb", self.gemm(&[3; 4], 512, 128)),
+                    ("router", Gemm { fp32_output: true, ..self.gemm(&[5], 40, 1024) }),
+                    ("two-tiles", Gemm { row_gap: 16, ..self.gemm(&[70; 2], 136, 80) }),
                 ];
                 table(&HALF_DTYPES, &shapes)
             }
@@ -389,57 +335,39 @@ impl Op for Matmul {
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
-        // The depth decides the error, and further columns only repeat a tile.
+        // K decides the error, while a larger N only repeats a tile.
         let shapes = model_parts::experts(model).filter(|_| *self == Self::Grouped).flat_map(|experts| {
-            let gate_up = self.product(&[3, 0, 18], experts.width.min(GROUP), model.hidden);
+            let gate_up = self.gemm(&[3, 0, 18], experts.width.min(GROUP), model.hidden);
             [
-                ("gate-up", Product { swiglu: Some(experts.limit.unwrap_or(f64::INFINITY)), ..gate_up }),
-                ("down", self.product(&[3, 0, 18], model.hidden.min(GROUP), experts.width)),
+                ("gate-up", Gemm { swiglu: Some(experts.limit.unwrap_or(f64::INFINITY)), ..gate_up }),
+                ("down", self.gemm(&[3, 0, 18], model.hidden.min(GROUP), experts.width)),
             ]
         });
         Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let gate_up =
-            |rows: &[usize]| Product { swiglu: Some(f64::INFINITY), ..self.product(rows, 2048, 7168) };
-        let shapes = [
-            ("v3-gate-up-4-experts-2-rows", gate_up(&[2; 4])),
-            ("v3-down-2-experts-64-rows", self.product(&[64; 2], 7168, 2048)),
-        ];
-        if *self == Self::Grouped { Case::table(self.name(), &[DType::BF16], &shapes) } else { Vec::new() }
-    }
-
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes = match self {
-            Self::Grouped => vec![
-                ("v3-8-experts-4096-rows", self.product(&[4096; 8], 4096, 7168)),
-                (
-                    "v4-fp4-32-experts-4-rows",
-                    Product {
-                        weights: Format::Fp4,
-                        swiglu: Some(10.0),
-                        ..self.product(&[4; 32], 3072, 7168)
-                    },
-                ),
-            ],
-            Self::Fp8 => vec![("v3-output-32-tokens", self.product(&[32], 7168, 16_384))],
-            Self::Linear => vec![("v3-absorb-128-tokens", self.product(&[128; 128], 512, 128))],
+    fn workloads(&self) -> Workloads {
+        let workloads = Workloads::new(self.name(), DType::BF16);
+        let gate_up = |rows: &[usize], columns, weights, limit| Gemm {
+            weights,
+            swiglu: Some(limit),
+            ..self.gemm(rows, columns, 7168)
         };
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        let case = |label, shape| Case::new(self.name(), label, DType::BF16, shape);
-        let decode = Product { swiglu: Some(10.0), ..self.product(&[2; 2], 128, 7168) };
         match self {
-            Self::Grouped => vec![
-                Profile::memory_bound(case("fp8-2-rows", decode.clone())),
-                Profile::memory_bound(case("fp4-2-rows", Product { weights: Format::Fp4, ..decode })),
-                Profile::compute_bound(case("fp8-256-rows", self.product(&[256], 256, 2048))),
-            ],
-            Self::Fp8 => vec![Profile::memory_bound(case("2-rows", self.product(&[2], 256, 7168)))],
-            Self::Linear => vec![Profile::memory_bound(case("2-rows", self.product(&[2], 256, 7168)))],
+            Self::Grouped => workloads
+                .benchmark("v3-gate-up-4-experts-2-rows", gate_up(&[2; 4], 2048, Format::Fp8, f64::INFINITY))
+                .benchmark("v3-down-2-experts-64-rows", self.gemm(&[64; 2], 7168, 2048))
+                .gpu_benchmark("v3-8-experts-4096-rows", self.gemm(&[4096; 8], 4096, 7168))
+                .gpu_benchmark("v4-fp4-32-experts-4-rows", gate_up(&[4; 32], 3072, Format::Fp4, 10.0))
+                .memory_bound("fp8-2-rows", gate_up(&[2; 2], 128, Format::Fp8, 10.0))
+                .memory_bound("fp4-2-rows", gate_up(&[2; 2], 128, Format::Fp4, 10.0))
+                .compute_bound("fp8-256-rows", self.gemm(&[256], 256, 2048)),
+            Self::Fp8 => workloads
+                .gpu_benchmark("v3-output-32-tokens", self.gemm(&[32], 7168, 16_384))
+                .memory_bound("2-rows", self.gemm(&[2], 256, 7168)),
+            Self::Linear => workloads
+                .gpu_benchmark("v3-absorb-128-tokens", self.gemm(&[128; 128], 512, 128))
+                .memory_bound("2-rows", self.gemm(&[2], 256, 7168)),
         }
     }
 
@@ -449,12 +377,12 @@ impl Op for Matmul {
         let is_gated = call.settings.flag("swiglu").unwrap_or(false);
         let limit = call.settings.number("limit").ok();
         Ok(Box::new(move |probe| {
-            let product = |(x, w): &(Tensor, Tensor)| match is_gated {
+            let gemm = |(x, w): &(Tensor, Tensor)| match is_gated {
                 true => w.chunk(2, 0).and_then(|halves| gated(probe, [&halves[0], &halves[1]], x, limit)),
                 false => probe.project("product", w, x),
             };
-            let products = operands.iter().map(product).collect::<Result<Vec<_>, _>>()?;
-            let out = if is_by_row { Tensor::stack(&products, 1)? } else { Tensor::cat(&products, 0)? };
+            let outputs = operands.iter().map(gemm).collect::<Result<Vec<_>, _>>()?;
+            let out = if is_by_row { Tensor::stack(&outputs, 1)? } else { Tensor::cat(&outputs, 0)? };
             probe.given("out", out).map(drop)
         }))
     }
@@ -462,7 +390,7 @@ impl Op for Matmul {
     fn precision(&self, call: &Call) -> Result<Precision> {
         let is_fp8 = |name| call.inputs.get(name).is_some_and(|operand| operand.dtype() == DType::F8E4M3);
         let accumulator =
-            if is_fp8("x") && is_fp8("w") { super::fp8_accumulator(call) } else { Accumulator::TensorCore };
+            if is_fp8("x") && is_fp8("w") { fp8_accumulator(call) } else { Accumulator::TensorCore };
         Ok(Precision { accumulator, ..Precision::fused(call.outputs.require("out")?.dtype(), &["out"]) })
     }
 
@@ -479,7 +407,7 @@ impl Op for Matmul {
         }
     }
 
-    /// Every group is taken to have rows.
+    /// Assumes that every group has rows.
     fn work(&self, call: &Call) -> Result<Work> {
         let x = call.inputs.require("x")?;
         let w = call.inputs.require(self.weight_names()[0])?.shape();

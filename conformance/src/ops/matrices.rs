@@ -1,4 +1,4 @@
-//! Weights in 16, 8 and 4 bits: drawing them into a call, and reading them back exactly.
+//! Draws 16-, 8- and 4-bit weights into a call, and dequantises them exactly.
 
 use anyhow::Result;
 use dsconform_reference::Tensor;
@@ -13,9 +13,10 @@ use super::slices::row_values;
 const FP4_GROUP: usize = 32;
 
 /// How a weight is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Format {
     /// In the activation type.
+    #[default]
     Plain,
     /// As e4m3, with a float32 scale for each block.
     Fp8,
@@ -24,31 +25,31 @@ pub(super) enum Format {
 }
 
 impl Format {
-    /// Adds matrices `[..groups, rows, depth]` that keep the size of their inputs, and their scales if they have any.
-    /// `spread` is the deviation of the scales' binary logarithms.
+    /// Adds weights `[..groups, N, K]` whose outputs have the magnitude of their inputs, and their scales if they have
+    /// any. `spread` is the standard deviation of the scales' base-2 logarithms.
     pub fn draw(
         self,
         call: &mut CallBuilder,
         [name, scales]: [&str; 2],
         groups: &[usize],
-        [rows, depth]: [usize; 2],
+        [rows, k]: [usize; 2],
         spread: f64,
     ) {
         let shape = |last: [usize; 2]| [groups, &last].concat();
-        let size = (depth as f64).sqrt().recip();
+        let size = (k as f64).sqrt().recip();
         match self {
-            Self::Plain => call.draw(name, call.dtype, &shape([rows, depth]), 0, |_, z| size * z),
+            Self::Plain => call.draw(name, call.dtype, &shape([rows, k]), 0, |_, z| size * z),
             Self::Fp8 => {
-                call.draw(name, DType::F8E4M3, &shape([rows, depth]), 0, |_, z| 100.0 * z);
-                let grid = shape([rows.div_ceil(GROUP), depth.div_ceil(GROUP)]);
+                call.draw(name, DType::F8E4M3, &shape([rows, k]), 0, |_, z| 100.0 * z);
+                let grid = shape([rows.div_ceil(GROUP), k.div_ceil(GROUP)]);
                 call.draw(scales, DType::F32, &grid, 0, |_, z| size / 100.0 * (spread * z).exp2());
             }
             Self::Fp4 => {
-                let pairs = shape([rows, depth / 2]);
+                let pairs = shape([rows, k / 2]);
                 call.filled((name, DType::U8), &pairs, 0, |random| {
                     dsconform_tensor::Tensor::from_fn(DType::U8, &pairs, |_| random.below(256) as f64)
                 });
-                call.draw(scales, DType::F8E8M0, &shape([rows, depth / FP4_GROUP]), 0, |_, z| {
+                call.draw(scales, DType::F8E8M0, &shape([rows, k / FP4_GROUP]), 0, |_, z| {
                     size / 4.0 * (spread * z).exp2()
                 });
             }
@@ -56,7 +57,7 @@ impl Format {
     }
 }
 
-/// Matrix `group` of the input `name`, as `[rows, depth]`.
+/// Dequantises matrix `group` of the input `name` to `[N, K]`.
 pub(super) fn exact_matrix(call: &Call, [name, scales]: [&str; 2], group: usize) -> Result<Tensor> {
     let stored = call.inputs.require(name)?;
     let rows = stored.shape()[stored.shape().len() - 2];
@@ -85,6 +86,6 @@ pub(super) fn exact_matrix(call: &Call, [name, scales]: [&str; 2], group: usize)
             runs.for_each(|(run, scale)| run.iter_mut().for_each(|value| *value *= scale));
         }
     }
-    let depth = values.len() / rows;
-    Ok(tensor(values, (rows, depth))?)
+    let k = values.len() / rows;
+    Ok(tensor(values, (rows, k))?)
 }

@@ -1,50 +1,42 @@
-//! `mla/decode`: absorbed attention over a paged latent cache.
+//! `mla/decode`: absorbed MLA over a paged KV cache.
 
 use std::collections::HashMap;
 
-use anyhow::Result;
 use dsconform_kernels::cuda::Roof;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::Tensor as Exact;
 use dsconform_reference::blocks::mla::attend_to_cache;
 use dsconform_reference::math::{matrix, tensor};
 use dsconform_reference::{Origin, Probe};
-use dsconform_tensor::{Call, DType, Tensor};
+use dsconform_tensor::Tensor;
 
 use super::attention::{
     CACHE_SCALES, CARRIER, DENSE_CONTEXT, ENTRY, HEADS, LATENT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES,
     attention_evidence, attention_precision, cache_scale, carried, lengths_in_every_run, logits_at,
     many_short_lengths, show_attention,
 };
-use super::builder::{CallBuilder, far_page};
-use super::case::{HALF_DTYPES, Shape};
 use super::paging::{self, SEGMENT, Sharing, Table};
-use super::reading::{exact_input, first_page};
-use super::slices::{row_values, take};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, Feature, Point, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
+use super::slices::take;
 
-/// What the keys of a segment hold in the channels that mark it. It fits in e4m3 under each of the cache's scales.
+/// The value in the channels that mark a key's segment. It fits in e4m3 under each of the cache's scales.
 const MARK: f64 = 12.0;
-/// Marks recur at this distance, which is the number of segments in the longest context.
+/// Marks repeat every so many channels, which is the number of segments in the longest context.
 const MARKED_SEGMENTS: usize = DENSE_CONTEXT / SEGMENT;
 
 pub(super) struct MlaDecode;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct Decode {
     heads: usize,
     queries: usize,
     lengths: Vec<usize>,
     table: Table,
-    /// The widths of the latent and of a whole entry.
+    /// `kv_lora_rank`, and the width of a whole KV entry.
     widths: (usize, usize),
     softmax_scale: f64,
     page_size: usize,
     splits: usize,
-    /// The deviation of the scaled logits. At 1 a wrong scale shows; at 8 one key takes nearly all the weight.
+    /// The standard deviation of the scaled logits. At 1 a wrong scale shows; at 8 one key takes nearly all the weight.
     spread: f64,
     /// Added to every logit of even heads and taken from those of odd heads. Without a running maximum, ±100
     /// overflows or underflows.
@@ -52,16 +44,16 @@ struct Decode {
     /// The logits of eight rows rise by this much with each key, and those of the next eight fall. So some running
     /// maxima move in every tile, and others in none.
     trend: f64,
-    /// One channel in 61 of the cache is this many times as large, and as much smaller in the queries.
+    /// One channel in 61 is this many times larger in the KV cache, and as many times smaller in the queries.
     outliers: f64,
     /// The pages lie beyond 2^32 elements.
     far: bool,
-    /// The workspace holds finite leftovers.
+    /// Whether the workspace holds finite stale data.
     dirty: bool,
     /// The scale of an e4m3 cache.
     fp8: Option<f64>,
-    multiprocessors: usize,
-    /// After each query; each output has twice that.
+    sms: usize,
+    /// The padding after each query; each output has twice as much.
     row_gap: usize,
 }
 
@@ -70,20 +62,12 @@ fn decode(heads: usize, queries: usize, lengths: &[usize]) -> Decode {
         heads,
         queries,
         lengths: lengths.to_vec(),
-        table: Table::PLAIN,
         widths: (LATENT, ENTRY),
         softmax_scale: SOFTMAX_SCALE,
         page_size: 64,
-        splits: 0,
         spread: 1.5,
-        offset: 0.0,
-        trend: 0.0,
         outliers: 1.0,
-        far: false,
-        dirty: false,
-        fp8: None,
-        multiprocessors: 0,
-        row_gap: 0,
+        ..Decode::default()
     }
 }
 
@@ -100,8 +84,9 @@ impl Shape for Decode {
         // The one before it carries the trend: it grows with the key.
         let carries_trend = |index: usize| self.trend != 0.0 && index % entry == entry - 2;
         let size = |index: usize| if index % entry % 61 == 7 { self.outliers } else { 1.0 };
-        // One page of a long context weighs less than rounding does. So each segment marks channels of its own, and the
-        // first head weighs all keys alike: each of its channels then counts the keys of one segment.
+        // In a long context, dropping one page changes the output less than rounding does. So each segment marks its
+        // own channels, and the first head weighs all keys equally: each of its channels then counts one segment's
+        // keys.
         let is_long = self.table.sharing == Sharing::Repeats;
         let is_mark =
             |key: usize, channel: usize| channel < latent && channel % MARKED_SEGMENTS == key / SEGMENT;
@@ -135,7 +120,7 @@ impl Shape for Decode {
         });
         call.counts("lengths", &[batch], &self.lengths);
         self.fp8.into_iter().for_each(|scale| call.set("k_scale", scale));
-        call.limit_multiprocessors(self.multiprocessors);
+        call.limit_sms(self.sms);
         call.set("softmax_scale", self.softmax_scale);
         call.set("splits", self.splits);
         call.set("dirty_workspace", self.dirty);
@@ -144,11 +129,11 @@ impl Shape for Decode {
     }
 }
 
-/// The keys of one sequence. A slot that its pages name several times is one entry that counts as often.
+/// The keys of one sequence. A slot that its page table repeats is stored once, and weighted by its count.
 struct Sequence {
     /// `[slots, 576]`.
     entries: Exact,
-    /// `[queries, slots]`: the logarithm of how often each query sees each, which is `-∞` for never.
+    /// `[queries, slots]`: the logarithm of how often each query sees each slot, which is `-∞` for never.
     mask: Exact,
     length: usize,
 }
@@ -185,7 +170,7 @@ fn gather(call: &Call) -> Result<Vec<Sequence>> {
 }
 
 impl Sequence {
-    /// A kernel adds up every repeated key, so both of its sums have the rounding of `length` terms.
+    /// A kernel adds every repeat of a key, so both of its accumulators have the rounding error of `length` terms.
     fn with_every_term(
         &self,
         probe: &Probe,
@@ -315,41 +300,29 @@ impl Op for MlaDecode {
         };
         let by_kernel = [
             ("fp8-8-heads", Decode { page_size: 2, splits: 2, far: true, ..fp8(8, 1, &[150, 0, 33]) }),
-            (
-                "fp8-trending",
-                Decode { trend: 0.1, spread: 0.5, multiprocessors: 1, ..fp8(5, 3, &[200, 2, 70]) },
-            ),
+            ("fp8-trending", Decode { trend: 0.1, spread: 0.5, sms: 1, ..fp8(5, 3, &[200, 2, 70]) }),
             ("fp8-70-rows", Decode { page_size: 16, splits: 3, row_gap: 8, ..fp8(35, 2, &[131]) }),
-            ("fp8-44-rows-trending", Decode { trend: 0.1, multiprocessors: 1, ..fp8(11, 4, &[135, 0, 3]) }),
-            // One block takes them all, through every stage of its ring.
-            ("one-block", Decode { multiprocessors: 1, page_size: 32, ..decode(6, 3, &[260, 0, 129, 64]) }),
-            (
-                "35-sequences",
-                Decode { multiprocessors: 30, page_size: 8, ..decode(2, 1, &many_short_lengths()) },
-            ),
+            ("fp8-44-rows-trending", Decode { trend: 0.1, sms: 1, ..fp8(11, 4, &[135, 0, 3]) }),
+            // One block processes all sequences, and so uses every pipeline stage.
+            ("one-block", Decode { sms: 1, page_size: 32, ..decode(6, 3, &[260, 0, 129, 64]) }),
+            ("35-sequences", Decode { sms: 30, page_size: 8, ..decode(2, 1, &many_short_lengths()) }),
         ];
         let every_run =
             [(11, None), (27, None), (43, None), (11, Some(0.037)), (43, Some(0.037))].map(|(rows, fp8)| {
                 let queries = if rows == 27 { 3 } else { 1 };
                 let lengths = [lengths_in_every_run(64), vec![0; 17], vec![130]].concat();
-                let shape = Decode {
-                    fp8,
-                    multiprocessors: 29,
-                    spread: 0.3,
-                    ..decode(rows / queries, queries, &lengths)
-                };
+                let shape = Decode { fp8, sms: 29, spread: 0.3, ..decode(rows / queries, queries, &lengths) };
                 (format!("{}{rows}-rows-every-length", if fp8.is_some() { "fp8-" } else { "" }), shape)
             });
-        let by_rows = [
+        [
+            Case::table(self.name(), &HALF_DTYPES, &shapes),
             Case::table(self.name(), &HALF_DTYPES, &every_run),
             Case::table(self.name(), &HALF_DTYPES, &Vec::from_iter(by_rows)),
             Case::table(self.name(), &HALF_DTYPES, &by_kernel),
+            // Only CPU kernels take float32; tensor cores take the 16-bit types.
+            Case::table(self.name(), &[DType::F32], &[shapes[0].clone(), shapes[4].clone()]),
         ]
-        .concat();
-        // Float32 is for CPU kernels; tensor cores take the 16-bit types.
-        let single_precision =
-            Case::table(self.name(), &[DType::F32], &[shapes[0].clone(), shapes[4].clone()]);
-        [Case::table(self.name(), &HALF_DTYPES, &shapes), by_rows, single_precision].concat()
+        .concat()
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
@@ -360,16 +333,11 @@ impl Op for MlaDecode {
                 ..decode(heads, queries, lengths)
             };
             let share = model_parts::rank_heads(attention.heads);
+            let queries = 1 + model.prediction_layers.len().clamp(1, 3);
             [
                 ("all-heads", own(attention.heads, 1, &[131, 37])),
                 ("one-rank", own(share, 1, &[1, 63, 64, 65, 200, 333])),
-                (
-                    "drafts",
-                    Decode {
-                        splits: 2,
-                        ..own(share, 1 + model.prediction_layers.len().clamp(1, 3), &[97, 4])
-                    },
-                ),
+                ("drafts", Decode { splits: 2, ..own(share, queries, &[97, 4]) }),
                 ("peaked", Decode { spread: 8.0, splits: 3, ..own(share, 1, &[290, 17]) }),
                 ("far-pages", Decode { far: true, ..own(share, 1, &[70, 21]) }),
             ]
@@ -377,45 +345,23 @@ impl Op for MlaDecode {
         Case::of_model(self.name(), &HALF_DTYPES, shapes)
     }
 
-    fn benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v2-lite-decode-batch-8-context-4096", decode(16, 1, &[4096; 8])),
-            ("v3-decode-batch-1-context-4096", decode(128, 1, &[4096])),
-            ("v3-decode-2-queries-batch-4-context-1024", decode(128, 2, &[1024; 4])),
-        ];
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes = [
-            ("v3-decode-batch-128-context-8192", decode(128, 1, &[8192; 128])),
-            ("v2-lite-decode-batch-128-context-8192", decode(16, 1, &[8192; 128])),
-            (
-                "v2-lite-decode-fp8-batch-128-context-8192",
-                Decode { fp8: Some(0.037), ..decode(16, 1, &[8192; 128]) },
-            ),
-        ];
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        // Two blocks get the keys that each of an H100's 132 gets at batch 128 and context 8192, and share a sequence.
-        const RECORD_SHARE: [usize; 3] = [2 * 128 * 8192 / 132 / 3; 3];
-        let case = |label, heads, fp8, lengths: &[usize]| {
-            Case::new(
-                self.name(),
-                label,
-                DType::BF16,
-                Decode { fp8, multiprocessors: 2, ..decode(heads, 1, lengths) },
-            )
-        };
-        vec![
-            Profile::memory_bound(case("16-heads", 16, None, &RECORD_SHARE)),
-            Profile::memory_bound(case("32-heads", 32, None, &RECORD_SHARE)),
-            Profile::memory_bound(case("fp8-16-heads", 16, Some(0.037), &RECORD_SHARE)),
-            Profile::compute_bound(case("128-heads", 128, None, &[1024])),
-            Profile::compute_bound(case("fp8-128-heads", 128, Some(0.037), &[1024])),
-        ]
+    fn workloads(&self) -> Workloads {
+        // Two blocks get as many keys each as an H100's 132 SMs do at batch 128 and context 8192, and share a sequence.
+        const TWO_SMS_SHARE: [usize; 3] = [2 * 128 * 8192 / 132 / 3; 3];
+        let on_two_sms = |heads, lengths: &[usize]| Decode { sms: 2, ..decode(heads, 1, lengths) };
+        let fp8 = |shape| Decode { fp8: Some(0.037), ..shape };
+        Workloads::new(self.name(), DType::BF16)
+            .benchmark("v2-lite-decode-batch-8-context-4096", decode(16, 1, &[4096; 8]))
+            .benchmark("v3-decode-batch-1-context-4096", decode(128, 1, &[4096]))
+            .benchmark("v3-decode-2-queries-batch-4-context-1024", decode(128, 2, &[1024; 4]))
+            .gpu_benchmark("v3-decode-batch-128-context-8192", decode(128, 1, &[8192; 128]))
+            .gpu_benchmark("v2-lite-decode-batch-128-context-8192", decode(16, 1, &[8192; 128]))
+            .gpu_benchmark("v2-lite-decode-fp8-batch-128-context-8192", fp8(decode(16, 1, &[8192; 128])))
+            .memory_bound("16-heads", on_two_sms(16, &TWO_SMS_SHARE))
+            .memory_bound("32-heads", on_two_sms(32, &TWO_SMS_SHARE))
+            .memory_bound("fp8-16-heads", fp8(on_two_sms(16, &TWO_SMS_SHARE)))
+            .compute_bound("128-heads", on_two_sms(128, &[1024]))
+            .compute_bound("fp8-128-heads", fp8(on_two_sms(128, &[1024])))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -434,10 +380,8 @@ impl Op for MlaDecode {
                     } else {
                         entries.clone()
                     };
-                    sequence.with_every_term(
-                        probe,
-                        attend_to_cache(probe, &q.get(index)?, cache, latent, mask, scale)?,
-                    )
+                    let attended = attend_to_cache(probe, &q.get(index)?, cache, latent, mask, scale)?;
+                    sequence.with_every_term(probe, attended)
                 })?;
             }
             Ok(())

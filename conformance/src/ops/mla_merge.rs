@@ -1,21 +1,13 @@
-//! `mla/merge`: joins attention over parts of the keys, as a split decode or a chunked prefill does.
+//! `mla/merge`: merges attention outputs over parts of the keys, as split-KV decode and chunked prefill do.
 
 use std::borrow::Cow;
 
-use anyhow::Result;
+use dsconform_reference::Origin;
 use dsconform_reference::blocks::softmax::softmax;
 use dsconform_reference::math::{map, tensor};
-use dsconform_reference::{ModelSettings, Origin};
-use dsconform_tensor::{Call, DType};
 
 use super::attention::attention_evidence;
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::exact_input;
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, HEAD_COUNTS, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
 
 pub(super) struct Merge;
 
@@ -24,11 +16,11 @@ struct Parts {
     tokens: usize,
     heads: usize,
     width: usize,
-    /// The keys behind each part. Unequal counts give unequal log-sum-exps.
+    /// How many keys each part covers. Unequal counts give unequal log-sum-exps.
     keys: Cow<'static, [usize]>,
-    /// Every other token has no key in one part, each in the next.
+    /// Whether every other token has one part with no keys. That part changes from token to token.
     empty: bool,
-    /// Values that were padded to the width of the keys are sliced back to a view.
+    /// The padding after each row, as when values that were padded to the keys' width are sliced back to a view.
     row_gap: usize,
     /// Added to every log-sum-exp.
     offset: f64,
@@ -132,12 +124,10 @@ impl Op for Merge {
         Case::of_model(self.name(), &DTYPES, shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        vec![Case::new(self.name(), "8192-tokens", DType::BF16, Parts { tokens: 8192, ..EVEN })]
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(self.name(), "two-parts", DType::BF16, EVEN))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("8192-tokens", Parts { tokens: 8192, ..EVEN })
+            .memory_bound("two-parts", EVEN)
     }
 
     fn work(&self, call: &Call) -> Result<Work> {
@@ -148,7 +138,7 @@ impl Op for Merge {
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
         let lse = exact_input(call, "part_lse")?;
         let stored = call.inputs.require("parts")?;
-        // What an empty part holds is never read.
+        // A kernel must ignore the output of an empty part.
         let mut parts = stored.to_f64();
         let logs = call.inputs.require("part_lse")?.to_f64();
         let rows = parts.chunks_mut(stored.row_len()).zip(logs);
@@ -167,10 +157,6 @@ impl Op for Merge {
             // A kernel that works in base 2 multiplies by rounded constants.
             wide.value("lse", running).map(drop)
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("parts")?.dtype(), &["out"]))
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {

@@ -1,47 +1,38 @@
-//! `mla/prefill`: attention over expanded keys and values, for sequences of any lengths.
+//! `mla/prefill`: variable-length attention over expanded keys and values.
 
 use std::ops::Range;
 
-use anyhow::Result;
 use dsconform_kernels::cuda::Roof;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
-use dsconform_tensor::{Call, DType, Tensor};
+use dsconform_tensor::Tensor;
 
 use super::attention::{
     CARRIER, DENSE_CONTEXT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, attention_evidence, attention_precision,
     carried, logits_at, show_attention,
 };
-use super::builder::CallBuilder;
-use super::case::{HALF_DTYPES, Shape};
-use super::reading::{counts, exact_input, runs};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::Picker;
-use crate::domain::{Axis, Domain, Far, Feature, HEAD_COUNTS, Indices, Point, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
 
 const KEY: usize = 192;
 const VALUE: usize = 128;
 
 pub(super) struct Prefill;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct Sequences {
     heads: usize,
-    /// Each one's queries and keys. The keys that it has more are a cached prefix.
+    /// Each sequence's query and key counts. The keys in excess of the queries are a cached prefix.
     lengths: Vec<(usize, usize)>,
     /// The widths of a key and of a value.
     widths: (usize, usize),
     softmax_scale: f64,
     causal: bool,
-    /// The deviation of the scaled logits.
+    /// The standard deviation of the scaled logits.
     spread: f64,
-    /// How far the logits of a row lie from 0.
+    /// The offset of a row's logits from 0.
     offset: f64,
     /// The logits of eight queries rise by this much with each key, and those of the next eight fall.
     trend: f64,
-    /// After each query; keys, values and outputs have two, three and four times that.
+    /// The padding after each query; keys, values and outputs have two, three and four times as much.
     row_gap: usize,
 }
 
@@ -53,20 +44,18 @@ fn sequences(heads: usize, lengths: &[(usize, usize)]) -> Sequences {
         softmax_scale: SOFTMAX_SCALE,
         causal: true,
         spread: 1.5,
-        offset: 0.0,
-        trend: 0.0,
-        row_gap: 0,
+        ..Sequences::default()
     }
 }
 
 impl Shape for Sequences {
     fn build(&self, call: &mut CallBuilder) {
-        let ((queries, keys), dtype): ((Vec<_>, Vec<_>), _) =
-            (self.lengths.iter().copied().unzip(), call.dtype);
+        let (queries, keys): (Vec<_>, Vec<_>) = self.lengths.iter().copied().unzip();
+        let dtype = call.dtype;
         let (key_width, value_width) = self.widths;
         call.starts("q_starts", &queries);
         call.starts("k_starts", &keys);
-        // Three tokens after the last sequence's belong to nobody.
+        // `k` and `v` end with three tokens that belong to no sequence.
         let queries = queries.iter().sum::<usize>();
         let keys = keys.iter().sum::<usize>();
         let heads = self.heads;
@@ -131,7 +120,7 @@ impl Op for Prefill {
             strided("out", "queries heads value_width"),
             dense("lse", "queries heads"),
         ];
-        // `length` is the queries of the longest sequence, and `prefix` its cached keys.
+        // `length` is the query count of the longest sequence, and `prefix` is its count of cached keys.
         let axes = vec![
             Axis::count("length", &[5, 1, 33, 150], DENSE_CONTEXT),
             Axis::count("prefix", &[0, 70], DENSE_CONTEXT),
@@ -147,7 +136,7 @@ impl Op for Prefill {
         Domain {
             far: vec![
                 Far::rows(&["queries"], "length=5"),
-                // The first sequence takes the hollow keys, and has no queries.
+                // The prepended keys go to the first sequence, which has no queries.
                 Far { is_idle: true, ..Far::rows(&["keys"], "length=5,empty_sequences=yes") },
             ],
             independent: &["heads"],
@@ -177,8 +166,8 @@ impl Op for Prefill {
         Case::at(at, shape)
     }
 
-    /// Some of the queries, and for each the count of keys that it sees as the input `seen`.
-    fn excerpt(&self, call: &Call, picker: &Picker) -> Result<Call> {
+    /// Keeps some of the queries, and adds the input `seen` with the number of keys that each one sees.
+    fn excerpt(&self, call: &Call, picker: &RowPicker) -> Result<Call> {
         let picked = picker.indices(call, "queries");
         let queries = runs(call, "q_starts")?;
         let mut part = picker.take(call, "queries", &picked);
@@ -204,9 +193,9 @@ impl Op for Prefill {
         let shapes = [
             ("ragged", Sequences { row_gap: 8, ..sequences(3, &[(1, 1), (0, 5), (17, 17), (9, 70)]) }),
             ("two-blocks", sequences(1, &[(3, 3), (150, 150)])),
-            // Every stage of the ring is used twice.
+            // Every pipeline stage is used twice.
             ("cached-prefix", Sequences { trend: 0.05, spread: 0.5, ..sequences(1, &[(27, 530)]) }),
-            // A warp's first query sees all but the last key of a tile, or just all.
+            // A warp's first query sees all but the last key of a tile, or exactly all of them.
             (
                 "diagonal-at-tile-ends",
                 Sequences { spread: 0.01, ..sequences(1, &[(18, 144), (17, 144), (2, 129)]) },
@@ -237,20 +226,11 @@ impl Op for Prefill {
         Case::of_model(self.name(), &HALF_DTYPES, shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes = [("v2-lite", 16), ("v3", 128)].map(|(model, heads)| {
-            (format!("{model}-prefill-4-by-2048-tokens"), sequences(heads, &[(2048, 2048); 4]))
-        });
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::compute_bound(Case::new(
-            self.name(),
-            "1024-tokens",
-            DType::BF16,
-            sequences(1, &[(1024, 1024)]),
-        ))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("v2-lite-prefill-4-by-2048-tokens", sequences(16, &[(2048, 2048); 4]))
+            .gpu_benchmark("v3-prefill-4-by-2048-tokens", sequences(128, &[(2048, 2048); 4]))
+            .compute_bound("1024-tokens", sequences(1, &[(1024, 1024)]))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -264,14 +244,10 @@ impl Op for Prefill {
                 show_attention(probe, [queries.len() * heads, keys.len(), width], || {
                     let mask =
                         &mask(queries.len(), keys.len(), |query, key| key < seen[queries.start + query])?;
-                    let (keys, values) =
-                        (&k.narrow(0, keys.start, keys.len())?, &v.narrow(0, keys.start, keys.len())?);
-                    attend(
-                        probe,
-                        &q.narrow(0, queries.start, queries.len())?,
-                        &Context { keys, values, mask, sinks: None },
-                        scale,
-                    )
+                    let q = q.narrow(0, queries.start, queries.len())?;
+                    let values = &v.narrow(0, keys.start, keys.len())?;
+                    let keys = &k.narrow(0, keys.start, keys.len())?;
+                    attend(probe, &q, &Context { keys, values, mask, sinks: None }, scale)
                 })
             })
         }))

@@ -1,30 +1,20 @@
 //! `moe/combine`: the weighted sum of each token's experts.
 
-use anyhow::Result;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::Origin;
 use dsconform_reference::math::tensor;
-use dsconform_tensor::{Call, DType};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{observed, optional_input};
-use super::slices::row_values;
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, HIDDEN_SIZES, Indices, Point, TOKENS, dense};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
 
 pub(super) struct Combine;
 
-/// Which choices are another rank's. Their weights, and the rows that nobody takes, hold NaN.
+/// Which of the tokens' experts are on another rank. Their weights, and the rows that no token reads, hold NaN.
 #[derive(Clone, Copy, Debug)]
-enum Elsewhere {
+enum OtherRanks {
     Nothing,
     EveryThird,
-    /// All but each token's last.
+    /// All but each token's last expert.
     Leading,
-    /// All those of every other token.
+    /// All experts of every other token.
     WholeTokens,
 }
 
@@ -35,8 +25,8 @@ struct Rows {
     top_k: usize,
     /// The factor of the shared experts' output, if there is one.
     shared: Option<f64>,
-    elsewhere: Elsewhere,
-    /// The choices share this many rows at most.
+    other_ranks: OtherRanks,
+    /// The permutation indices point to at most this many distinct rows.
     distinct_rows: usize,
 }
 
@@ -45,7 +35,7 @@ const V3: Rows = Rows {
     hidden: 7168,
     top_k: 8,
     shared: Some(1.0),
-    elsewhere: Elsewhere::Nothing,
+    other_ranks: OtherRanks::Nothing,
     distinct_rows: usize::MAX,
 };
 
@@ -53,20 +43,20 @@ impl Shape for Rows {
     fn build(&self, call: &mut CallBuilder) {
         let &Self { tokens, hidden, top_k, .. } = self;
         let dtype = call.dtype;
-        let is_absent = |choice: usize| match self.elsewhere {
-            Elsewhere::Nothing => false,
-            Elsewhere::EveryThird => choice % 3 == 1,
-            Elsewhere::Leading => choice % top_k + 1 < top_k,
-            Elsewhere::WholeTokens => (tokens - choice / top_k).is_multiple_of(2),
+        let is_absent = |choice: usize| match self.other_ranks {
+            OtherRanks::Nothing => false,
+            OtherRanks::EveryThird => choice % 3 == 1,
+            OtherRanks::Leading => choice % top_k + 1 < top_k,
+            OtherRanks::WholeTokens => (tokens - choice / top_k).is_multiple_of(2),
         };
         let order = call.distinct(tokens * top_k, tokens * top_k);
         let order = Vec::from_iter(order.into_iter().map(|row| row % self.distinct_rows));
-        let places = Vec::from_iter(
+        let permutation = Vec::from_iter(
             order.iter().enumerate().map(|(choice, &row)| if is_absent(choice) { -1 } else { row as i64 }),
         );
         let mut is_taken = vec![false; order.len()];
         order.iter().enumerate().for_each(|(choice, &row)| is_taken[row] = !is_absent(choice));
-        call.integers("places", DType::I32, &[tokens, top_k], &places);
+        call.integers("places", DType::I32, &[tokens, top_k], &permutation);
         call.draw("rows", dtype, &[order.len(), hidden], 0, |index, z| {
             if is_taken[index / hidden] { z } else { f64::NAN }
         });
@@ -112,36 +102,27 @@ impl Op for Combine {
     }
 
     fn case_at(&self, at: &Point) -> Option<Case> {
-        use Elsewhere::{EveryThird, Leading, Nothing, WholeTokens};
+        use OtherRanks::{EveryThird, Leading, Nothing, WholeTokens};
         let shape = Rows {
             tokens: at.size("tokens"),
             hidden: at.size("hidden"),
             top_k: at.size("top_k"),
             shared: at.pick("shared", &[None, Some(1.0), Some(0.4)]),
-            elsewhere: at.pick("other_ranks", &[Nothing, EveryThird, Leading, WholeTokens]),
+            other_ranks: at.pick("other_ranks", &[Nothing, EveryThird, Leading, WholeTokens]),
             ..V3
         };
         Case::at(at, shape)
     }
 
     fn cases(&self) -> Vec<Case> {
+        let split = Rows { other_ranks: OtherRanks::EveryThird, ..V3 };
         let shapes = [
             ("v3", Rows { tokens: 2, ..V3 }),
             ("v2-scaled", Rows { hidden: 520, top_k: 6, shared: Some(1.0 / 16.0), ..V3 }),
-            (
-                "other-ranks",
-                Rows {
-                    tokens: 7,
-                    hidden: 136,
-                    top_k: 5,
-                    shared: None,
-                    elsewhere: Elsewhere::EveryThird,
-                    ..V3
-                },
-            ),
-            ("top-32", Rows { hidden: 8, top_k: 32, elsewhere: Elsewhere::EveryThird, ..V3 }),
+            ("other-ranks", Rows { tokens: 7, hidden: 136, top_k: 5, shared: None, ..split }),
+            ("top-32", Rows { hidden: 8, top_k: 32, ..split }),
             ("two-rows-for-all", Rows { tokens: 9, hidden: 8, distinct_rows: 2, ..V3 }),
-            ("top-1", Rows { hidden: 2056, top_k: 1, elsewhere: Elsewhere::EveryThird, ..V3 }),
+            ("top-1", Rows { hidden: 2056, top_k: 1, ..split }),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
     }
@@ -150,21 +131,16 @@ impl Op for Combine {
         let shapes = model_parts::experts(model).flat_map(|experts| {
             let shared = (experts.shared > 0).then_some(1.0);
             let own = Rows { hidden: model.hidden, top_k: experts.router.top_k, shared, ..V3 };
-            [("usual", own.clone()), ("other-ranks", Rows { elsewhere: Elsewhere::EveryThird, ..own })]
+            [("usual", own.clone()), ("other-ranks", Rows { other_ranks: OtherRanks::EveryThird, ..own })]
         });
         Case::of_model(self.name(), &DTYPES, shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        Case::table(
-            self.name(),
-            &[DType::BF16],
-            &[32, 4096].map(|tokens| (format!("v3-{tokens}-tokens"), Rows { tokens, ..V3 })),
-        )
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(self.name(), "v3", DType::BF16, V3))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("v3-32-tokens", Rows { tokens: 32, ..V3 })
+            .gpu_benchmark("v3-4096-tokens", Rows { tokens: 4096, ..V3 })
+            .memory_bound("v3", V3)
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -172,9 +148,9 @@ impl Op for Combine {
         let stored = call.inputs.require("rows")?;
         let mut weights = call.inputs.require("weights")?.to_f64();
         let mut rows = Vec::new();
-        for (place, weight) in call.inputs.require("places")?.to_i64().into_iter().zip(&mut weights) {
-            match usize::try_from(place) {
-                Ok(place) => rows.extend(row_values(stored, place)),
+        for (row, weight) in call.inputs.require("places")?.to_i64().into_iter().zip(&mut weights) {
+            match usize::try_from(row) {
+                Ok(row) => rows.extend(row_values(stored, row)),
                 Err(_) => {
                     *weight = 0.0;
                     rows.resize(rows.len() + stored.row_len(), 0.0);
@@ -190,20 +166,12 @@ impl Op for Combine {
             if let Some(shared) = &shared {
                 // The scale is a float32 constant too.
                 let shared = probe.value("scaled_shared", (shared * scale)?)?;
-                // A sum that starts from the shared term rounds it at each step.
+                // An accumulator that starts from the shared experts' output rounds it again at each step.
                 let shared = probe.visit("shared", Origin::Product(top_k), shared)?;
                 out = probe.add("sum", &out, &shared)?;
             }
             probe.given("out", out).map(drop)
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("rows")?.dtype(), &["out"]))
-    }
-
-    fn evidence(&self, call: &Call) -> Result<Evidence> {
-        Ok([observed(call, "out")?].into())
     }
 
     fn work(&self, call: &Call) -> Result<Work> {

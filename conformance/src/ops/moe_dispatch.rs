@@ -1,45 +1,36 @@
-//! `moe/dispatch`: sorting the tokens' rows by expert.
+//! `moe/dispatch`: permutes the tokens' rows so that they are sorted by expert.
 
 use std::ops::Range;
 
-use anyhow::Result;
-use dsconform_reference::ModelSettings;
 use dsconform_reference::math::tensor;
-use dsconform_tensor::{Call, DType, Tensor};
+use dsconform_tensor::Tensor;
 
-use super::builder::{CallBuilder, Padding};
-use super::case::Shape;
-use super::reading::observed;
-use super::slices::row_values;
-use super::{Case, Op, Profile, Work, all_rows, model_parts, streaming_work, whole_rows};
-use crate::domain::{Axis, Domain, Far, Feature, HIDDEN_SIZES, Indices, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Observation, Precision};
+use super::prelude::*;
 
-/// Each input of rows, and its sorted copy.
+/// The name of each input that is permuted, and of its permuted copy.
 const COPIES: [(&str, &str); 2] = [("x", "out"), ("x_scales", "out_scales")];
 
 pub(super) struct Dispatch;
 
 #[derive(Clone, Debug)]
-struct Choices {
+struct Assignments {
     tokens: usize,
     hidden: usize,
     top_k: usize,
-    /// In the whole model.
+    /// The number of experts in the whole model.
     experts: usize,
-    /// Those of this rank.
+    /// The experts on this rank.
     own: Range<usize>,
-    /// The rows are e4m3 codes, with a scale for each 128.
+    /// Whether the rows are e4m3, with a scale for each 128 channels.
     fp8: bool,
     /// The tokens whose ids are -1.
     padding: Padding,
-    /// Every token chooses the same experts.
-    are_alike: bool,
+    /// Whether every token selects the same experts.
+    same_experts: bool,
     row_gap: usize,
 }
 
-const V3: Choices = Choices {
+const V3: Assignments = Assignments {
     tokens: 37,
     hidden: 256,
     top_k: 8,
@@ -47,18 +38,18 @@ const V3: Choices = Choices {
     own: 0..256,
     fp8: true,
     padding: Padding::None,
-    are_alike: false,
+    same_experts: false,
     row_gap: 0,
 };
 
-impl Shape for Choices {
+impl Shape for Assignments {
     fn build(&self, call: &mut CallBuilder) {
         let stored = if self.fp8 { DType::F8E4M3 } else { call.dtype };
         let choices = self.tokens * self.top_k;
         let mut ids = Vec::new();
         let mut order = Vec::new();
         for token in 0..self.tokens {
-            if token == 0 || !self.are_alike {
+            if token == 0 || !self.same_experts {
                 order = call.distinct(if token == 0 { self.experts } else { self.top_k }, self.experts);
                 // The first token has this rank's last expert.
                 order.sort_by_key(|&expert| token > 0 || expert != self.own.end - 1);
@@ -79,7 +70,7 @@ impl Shape for Choices {
     }
 }
 
-/// For each choice, the expert of this rank that it names, if any.
+/// For each element of `ids`, the local index of its expert, if that is on this rank.
 fn own_experts(call: &Call) -> Result<Vec<Option<usize>>> {
     let first = call.settings.count("first_expert").unwrap_or(0);
     let [ends] = call.outputs.dims("offsets")?;
@@ -87,7 +78,7 @@ fn own_experts(call: &Call) -> Result<Vec<Option<usize>>> {
     Ok(call.inputs.require("ids")?.to_i64().into_iter().map(own).collect())
 }
 
-/// The choices that get a place.
+/// The elements of `ids` whose expert is on this rank, and which therefore get a row of the output.
 fn placed(call: &Call) -> Result<Vec<usize>> {
     Ok(own_experts(call)?.iter().enumerate().filter_map(|(choice, expert)| expert.map(|_| choice)).collect())
 }
@@ -120,9 +111,10 @@ impl Op for Dispatch {
             Padding::FEATURE,
         ];
         Domain {
-            // The hollow tokens choose expert 0, which puts the others' rows at the end.
+            // The prepended tokens select expert 0, which puts the real tokens' rows at the end.
             far: vec![Far::rows(&["tokens", "choices"], "tokens=3,rank=only")],
             independent: &["hidden"],
+            rounded: &[],
             published_cases: &["v3"],
             ..Domain::new(tensors, axes, features)
         }
@@ -131,9 +123,9 @@ impl Op for Dispatch {
     fn case_at(&self, at: &Point) -> Option<Case> {
         let own = at.size("experts");
         let top_k = at.size("top_k");
-        // An idle rank's experts lie past those that are chosen.
+        // No token selects an idle rank's experts.
         let (ranks, first) = at.pick("rank", &[(1, 0), (2, 0), (3, own), (1, own)]);
-        let shape = Choices {
+        let shape = Assignments {
             tokens: at.size("tokens"),
             hidden: at.size("hidden"),
             top_k,
@@ -141,27 +133,30 @@ impl Op for Dispatch {
             own: first..first + own,
             fp8: at.has("fp8"),
             padding: Padding::at(at),
-            are_alike: at.text("load") == "same-experts",
+            same_experts: at.text("load") == "same-experts",
             row_gap: 0,
         };
         (top_k <= shape.experts).then(|| Case::at(at, shape))?
     }
 
     fn cases(&self) -> Vec<Case> {
-        let plain = Choices { fp8: false, hidden: 24, ..V3 };
+        let plain = Assignments { fp8: false, hidden: 24, ..V3 };
         let shapes = [
             ("v3", V3),
-            ("v3-wide", Choices { tokens: 2, hidden: 7168, ..V3 }),
+            ("v3-wide", Assignments { tokens: 2, hidden: 7168, ..V3 }),
             (
                 "one-rank-of-four",
-                Choices { own: 64..128, padding: Padding::EveryThird, row_gap: 8, ..plain.clone() },
+                Assignments { own: 64..128, padding: Padding::EveryThird, row_gap: 8, ..plain.clone() },
             ),
-            ("crowded", Choices { tokens: 90, top_k: 3, experts: 5, own: 0..5, ..plain.clone() }),
+            ("crowded", Assignments { tokens: 90, top_k: 3, experts: 5, own: 0..5, ..plain.clone() }),
             (
                 "1024-experts-top-32",
-                Choices { tokens: 8, top_k: 32, experts: 1024, own: 0..1024, ..plain.clone() },
+                Assignments { tokens: 8, top_k: 32, experts: 1024, own: 0..1024, ..plain.clone() },
             ),
-            ("one-token", Choices { tokens: 1, top_k: 6, experts: 160, own: 1..160, hidden: 5120, ..plain }),
+            (
+                "one-token",
+                Assignments { tokens: 1, top_k: 6, experts: 160, own: 1..160, hidden: 5120, ..plain },
+            ),
         ];
         Case::table(self.name(), &[DType::BF16], &shapes)
     }
@@ -170,25 +165,19 @@ impl Op for Dispatch {
         let shapes = model_parts::experts(model).flat_map(|experts| {
             let count = experts.routed;
             let top_k = experts.router.top_k;
-            let all = Choices { tokens: 9, hidden: model.hidden, top_k, experts: count, own: 0..count, ..V3 };
-            [("upper-half", Choices { own: count / 2..count, fp8: false, ..all }), ("all-experts", all)]
+            let all =
+                Assignments { tokens: 9, hidden: model.hidden, top_k, experts: count, own: 0..count, ..V3 };
+            [("upper-half", Assignments { own: count / 2..count, fp8: false, ..all }), ("all-experts", all)]
         });
         Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes =
-            [32, 8192].map(|tokens| (format!("v3-{tokens}-tokens"), Choices { tokens, hidden: 7168, ..V3 }));
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(
-            self.name(),
-            "v3",
-            DType::BF16,
-            Choices { tokens: 32, hidden: 7168, ..V3 },
-        ))]
+    fn workloads(&self) -> Workloads {
+        let v3 = |tokens| Assignments { tokens, hidden: 7168, ..V3 };
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("v3-32-tokens", v3(32))
+            .gpu_benchmark("v3-8192-tokens", v3(8192))
+            .memory_bound("v3", v3(32))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -199,15 +188,10 @@ impl Op for Dispatch {
         let numbers = experts.iter().map(|expert| expert.map_or(0.0, |expert| expert as f64 + 1.0));
         let mut stages =
             vec![("offsets", (0..ends).map(before).collect()), ("expert_at_place", numbers.collect())];
-        for (source, copy) in
-            COPIES.into_iter().filter_map(|(source, copy)| Some((call.inputs.get(source)?, copy)))
-        {
-            stages.push((
-                copy,
-                Vec::from_iter(
-                    placed(call)?.into_iter().flat_map(|choice| row_values(source, choice / top_k)),
-                ),
-            ));
+        for (source, copy) in COPIES {
+            let Some(source) = call.inputs.get(source) else { continue };
+            let rows = placed(call)?.into_iter().flat_map(|choice| row_values(source, choice / top_k));
+            stages.push((copy, Vec::from_iter(rows)));
         }
         Ok(Box::new(move |probe| {
             stages.iter().try_for_each(|(name, values)| {
@@ -216,38 +200,29 @@ impl Op for Dispatch {
         }))
     }
 
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("x")?.dtype(), &[]))
-    }
-
-    /// An expert's rows may come in any order, so all is read back through `places`. `expert_at_place` counts experts
-    /// from 1; it is 0 for a choice without a place, and NaN for a place that is taken twice or is nobody's.
+    /// An expert's rows may come in any order, so they are read back through the permutation indices. `expert_at_place`
+    /// counts experts from 1; it is 0 for an index of -1, and NaN for one that is repeated or in no expert's range.
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let offsets = call.outputs.require("offsets")?.to_i64();
-        let places = call.outputs.require("places")?;
-        let shape = places.shape();
-        let places = places.to_i64();
+        let permutation = call.outputs.require("places")?;
+        let shape = permutation.shape();
+        let permutation = permutation.to_i64();
         let mut taken = std::collections::HashSet::new();
-        let expert_at = |&place: &i64| match offsets.partition_point(|&start| start <= place) {
-            _ if place == -1 => 0.0,
-            number if (1..offsets.len()).contains(&number) && taken.insert(place) => number as f64,
+        let expert_at = |&row: &i64| match offsets.partition_point(|&start| start <= row) {
+            _ if row == -1 => 0.0,
+            number if (1..offsets.len()).contains(&number) && taken.insert(row) => number as f64,
             _ => f64::NAN,
         };
-        let experts = Observation::gathered(
-            "expert_at_place",
-            places.iter().map(expert_at).collect(),
-            shape,
-            DType::F32,
-        );
+        let experts = permutation.iter().map(expert_at).collect();
+        let experts = Observation::gathered("expert_at_place", experts, shape, DType::F32);
         let mut evidence = Evidence::from([observed(call, "offsets")?.elementwise(), experts.elementwise()]);
         let rows = Vec::from_iter(
-            placed(call)?.into_iter().map(|choice| places[choice].clamp(0, places.len() as i64 - 1) as usize),
+            placed(call)?
+                .into_iter()
+                .map(|choice| permutation[choice].clamp(0, permutation.len() as i64 - 1) as usize),
         );
-        evidence.values.extend(
-            COPIES
-                .iter()
-                .filter_map(|(_, copy)| Some(observed(call, copy).ok()?.of_rows(rows.clone()).exact())),
-        );
+        let copies = COPIES.iter().filter_map(|(_, copy)| observed(call, copy).ok());
+        evidence.values.extend(copies.map(|copy| copy.of_rows(rows.clone()).exact()));
         Ok(evidence)
     }
 

@@ -1,21 +1,13 @@
-//! `rope/heads`: a norm of each head, and the rotation of a part of it, as V4's attention and the indexers need.
+//! `rope/heads`: normalises each head and applies RoPE to part of it, as V4's attention and the indexers need.
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
 use dsconform_reference::blocks::norm::{layer_norm, rms_norm};
 use dsconform_reference::blocks::rope::{Layout, Rotary};
-use dsconform_reference::{Attention, ModelSettings, Scope};
-use dsconform_tensor::{Call, DType};
+use dsconform_reference::{Attention, Scope};
 
-use super::builder::CallBuilder;
-use super::case::{DTYPES, Shape};
-use super::reading::{counts, exact_input, observed, optional_input};
-use super::rotation::{self, ROTARY, last_position, rotary, set_rotary, v4_rotary};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, EPSILON, Far, Feature, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision};
+use super::prelude::*;
+use super::rope::{self, ROPE_HEAD_DIM, last_position, rotary, set_rotary, v4_rotary};
 
 pub(super) struct RopeHeads;
 
@@ -26,12 +18,12 @@ struct Heads {
     weighted: bool,
     rotated: &'static str,
     layout: Layout,
-    /// In place of V4's rotation and epsilon.
+    /// A model's RoPE settings and epsilon, in place of V4's.
     model: Option<(Rotary, f64)>,
     inverse: bool,
-    /// That of the first token. Later ones are spread below it.
+    /// The position of the first token. The other tokens' positions are spread below it.
     last_position: Option<usize>,
-    /// At 1e-3, epsilon matters.
+    /// The magnitude of the inputs. At 1e-3, epsilon matters.
     magnitude: f64,
     row_gap: usize,
 }
@@ -94,8 +86,8 @@ impl Op for RopeHeads {
         let axes = vec![
             TOKENS,
             Axis::width("heads", 1, [&[1, 3, 8], &[16, 64, 128]], 128),
-            Axis::width("width", ROTARY, [&[128, 64, 512], &[128, 512]], 512),
-            rotation::CONTEXT,
+            Axis::width("width", ROPE_HEAD_DIM, [&[128, 64, 512], &[128, 512]], 512),
+            rope::CONTEXT,
         ];
         let own = [
             Feature::one_of("norm", &["none", "rms", "weighted-rms", "layer"]),
@@ -109,7 +101,7 @@ impl Op for RopeHeads {
             independent: &["tokens", "heads"],
             published_cases: &["v4-queries"],
             resident: &["weight", "bias", "turns"],
-            ..Domain::new(tensors, axes, [&rotation::FEATURES[..], &own].concat())
+            ..Domain::new(tensors, axes, [&rope::FEATURES[..], &own].concat())
         }
     }
 
@@ -118,7 +110,7 @@ impl Op for RopeHeads {
             shape: ["tokens", "heads", "width"].map(|name| at.size(name)),
             norm: at.pick("norm", &["none", "rms", "rms", "layer"]),
             weighted: at.text("norm") == "weighted-rms",
-            last_position: Some(rotation::last_position_at(at)?),
+            last_position: Some(rope::last_position_at(at)?),
             magnitude: at.pick("values", &[1.0, 1e-3]),
             ..V4_QUERIES
         };
@@ -137,7 +129,7 @@ impl Op for RopeHeads {
             ("v3.2-indexer-queries", Heads { shape: [3, 11, 128], norm: "none", ..indexer.clone() }),
             ("v3.2-indexer-keys", Heads { norm: "layer", ..indexer.clone() }),
         ];
-        // The head ends after each vector in turn.
+        // These heads end after each vector load in turn.
         let widths = [64, 192, 256, 320, 384, 448, 512].map(|width| {
             let norm = if width < 512 && width % 128 == 0 { "rms" } else { "layer" };
             (
@@ -156,16 +148,10 @@ impl Op for RopeHeads {
                 model: Some((own.rotary.clone(), own.epsilon)),
                 ..V4_QUERIES
             };
+            let keys =
+                Heads { shape: [5, 1, own.head_width], weighted: true, magnitude: 1e-3, ..queries.clone() };
             [
-                (
-                    "keys",
-                    Heads {
-                        shape: [5, 1, own.head_width],
-                        weighted: true,
-                        magnitude: 1e-3,
-                        ..queries.clone()
-                    },
-                ),
+                ("keys", keys),
                 ("inverse", Heads { norm: "none", inverse: true, ..queries.clone() }),
                 ("queries", queries),
             ]
@@ -181,25 +167,17 @@ impl Op for RopeHeads {
             };
             ("indexer-queries", shape)
         });
-        let turns_64 =
-            |(_, shape): &(_, Heads)| shape.model.as_ref().is_some_and(|(rotary, _)| rotary.width == ROTARY);
-        Case::of_model(self.name(), &DTYPES, compressed.chain(indexed).filter(turns_64))
+        let has_64_rope_channels = |(_, shape): &(_, Heads)| {
+            shape.model.as_ref().is_some_and(|(rotary, _)| rotary.width == ROPE_HEAD_DIM)
+        };
+        Case::of_model(self.name(), &DTYPES, compressed.chain(indexed).filter(has_64_rope_channels))
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
-        let shapes = [("decode", 32), ("prefill", 2048)].map(|(phase, tokens)| {
-            (format!("v4-pro-{phase}-{tokens}-tokens"), Heads { shape: [tokens, 128, 512], ..V4_QUERIES })
-        });
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        vec![Profile::memory_bound(Case::new(
-            self.name(),
-            "v4-queries",
-            DType::BF16,
-            Heads { shape: [2, 64, 512], ..V4_QUERIES },
-        ))]
+    fn workloads(&self) -> Workloads {
+        Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark("v4-pro-decode-32-tokens", Heads { shape: [32, 128, 512], ..V4_QUERIES })
+            .gpu_benchmark("v4-pro-prefill-2048-tokens", Heads { shape: [2048, 128, 512], ..V4_QUERIES })
+            .memory_bound("v4-queries", Heads { shape: [2, 64, 512], ..V4_QUERIES })
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {
@@ -230,14 +208,6 @@ impl Op for RopeHeads {
             };
             probe.given("out", out?).map(drop)
         }))
-    }
-
-    fn precision(&self, call: &Call) -> Result<Precision> {
-        Ok(Precision::fused(call.inputs.require("x")?.dtype(), &["out"]))
-    }
-
-    fn evidence(&self, call: &Call) -> Result<Evidence> {
-        Ok([observed(call, "out")?].into())
     }
 
     fn work(&self, call: &Call) -> Result<Work> {

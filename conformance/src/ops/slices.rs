@@ -1,10 +1,11 @@
-//! Cutting calls apart and putting their outputs together again.
+//! Slices calls apart, and puts their outputs together again.
 
 use std::ops::Range;
 
 use dsconform_tensor::{Call, Tensor};
 
 use super::GUARD;
+use crate::domain::Domain;
 
 /// The runs of a contiguous tensor's bytes that have `index` along `axis`.
 fn runs(tensor: &Tensor, axis: usize, index: usize) -> impl Iterator<Item = Range<usize>> + use<> {
@@ -37,7 +38,13 @@ pub(crate) fn tensor_named<'c>(call: &'c Call, name: &str) -> Option<&'c Tensor>
     call.inputs.get(name).or(call.outputs.get(name))
 }
 
-/// The call of the parts at `indices` of one dimension, which these tensors have as these axes.
+/// The size of `call` along `dimension`.
+pub(crate) fn extent(domain: &Domain, call: &Call, dimension: &str) -> usize {
+    let mut tensors = domain.along(dimension).into_iter();
+    tensors.find_map(|(name, axis)| tensor_named(call, name)?.shape().get(axis).copied()).unwrap_or(0)
+}
+
+/// Keeps only `indices` of one dimension of `call`. `axis` lists the tensors that have it, and as which axis.
 pub(crate) fn take_along(call: &Call, axis: &[(&str, usize)], indices: &[usize]) -> Call {
     let mut part = call.clone();
     for &(name, axis) in axis {
@@ -48,12 +55,7 @@ pub(crate) fn take_along(call: &Call, axis: &[(&str, usize)], indices: &[usize])
     part
 }
 
-/// The part of `tensor` at `index` along `axis`, which keeps an extent of 1.
-pub(crate) fn slice(tensor: &Tensor, axis: usize, index: usize) -> Tensor {
-    take(tensor, axis, &[index])
-}
-
-/// The inverse of [`slice`].
+/// Writes `part` into `tensor` at `index` along `axis`.
 pub(crate) fn place(tensor: &mut Tensor, axis: usize, index: usize, part: &Tensor) {
     let mut bytes = tensor.to_bytes();
     runs(tensor, axis, index).flatten().zip(part.to_bytes()).for_each(|(at, byte)| bytes[at] = byte);

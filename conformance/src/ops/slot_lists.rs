@@ -1,14 +1,37 @@
-//! Draws the calls of `mla/sparse` and `v4/attention`: caches, and lists of their slots.
+//! Draws the calls of `mla/sparse` and `v4/attention`: KV caches, and lists of their slots.
 
-use dsconform_tensor::{DType, Tensor};
+use dsconform_tensor::{DType, Fp8Cache, Tensor};
 
-use super::attention::{CARRIER, LATENT, carried};
+use super::attention::{CARRIER, ENTRY, LATENT, carried};
 use super::builder::{CallBuilder, far_page};
 use super::case::Shape;
-use super::listed_attention::Listed;
+use super::fp8_quantize::scale_rule;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The two operations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum SparseAttention {
+    #[default]
+    Sparse,
+    V4,
+}
+
+impl SparseAttention {
+    fn width(self) -> usize {
+        if self == Self::V4 { LATENT } else { ENTRY }
+    }
+
+    pub(super) fn prefixes(self) -> &'static [&'static str] {
+        if self == Self::V4 { &["window_", "compressed_"] } else { &[""] }
+    }
+
+    pub(super) fn layout(self, power_of_two: bool) -> Fp8Cache {
+        if self == Self::V4 { Fp8Cache::V4 } else { Fp8Cache::V32(scale_rule(power_of_two)) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Format {
+    #[default]
     Plain,
     E4m3,
     /// The model's own FP8 layout, and whether its scales are powers of two.
@@ -16,21 +39,22 @@ pub(super) enum Format {
 }
 
 /// Where a list has -1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Holes {
+    #[default]
     None,
     /// One index in five.
     Scattered,
-    /// The first three quarters, as a window that is not yet full has them.
+    /// The first three quarters, as in a sliding window that is not yet full.
     Leading,
     /// All but the first and the last three.
     WholeTiles,
-    /// All of every other token's.
+    /// The whole list of every other token.
     WholeRows,
 }
 
 impl Holes {
-    /// `later_tokens` follow this list's token.
+    /// Whether index `key` is -1, in the list of a token that `later_tokens` tokens follow.
     fn cover(self, key: usize, length: usize, later_tokens: usize) -> bool {
         match self {
             Self::None => false,
@@ -42,30 +66,30 @@ impl Holes {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Lists {
-    pub op: Listed,
+    pub op: SparseAttention,
     pub heads: usize,
-    /// For each cache, its page size and how many of each token's indices count.
+    /// For each KV cache, its page size and each token's number of valid indices.
     pub caches: Vec<(usize, Vec<usize>)>,
     pub format: Format,
     /// `k_scale` and `v_scale`. Checkpoints leave both at 1, or carry them for a cache that is not quantised.
     pub scales: (f64, f64),
     pub sinks: bool,
     pub holes: Holes,
-    /// Without lengths, the lists end in -1.
+    /// Whether the call has `lengths`. Without them, the lists are padded with -1.
     pub has_lengths: bool,
     /// The slots lie beyond 2^32 elements.
     pub far: bool,
-    /// After each query; each output has twice that. With a gap, the workspace is dirty too.
+    /// The padding after each query; each output has twice as much. With padding, the workspace is dirty too.
     pub row_gap: usize,
-    /// The deviation of the scaled logits.
+    /// The standard deviation of the scaled logits.
     pub spread: f64,
-    /// How far the logits of a row lie from 0.
+    /// The offset of a row's logits from 0.
     pub offset: f64,
     pub softmax_scale: f64,
     pub splits: usize,
-    pub multiprocessors: usize,
+    pub sms: usize,
 }
 
 impl Lists {
@@ -89,7 +113,7 @@ impl Lists {
         let width = self.op.width();
         let listed = lengths.iter().copied().max().unwrap_or(0).max(1);
         let pages = (2 * listed).div_ceil(page_size) + 1;
-        // With lengths, the first slot is never written and fills the rest of a list. Without, it is a key like any other.
+        // With lengths, the first slot holds NaN and pads the lists. Without them, it is an ordinary key.
         let first = (first_page * page_size) as i64;
         let mut indices = Vec::new();
         let filler = if self.has_lengths { first } else { -1 };
@@ -106,7 +130,7 @@ impl Lists {
         if self.has_lengths {
             call.counts(&format!("{prefix}lengths"), &[lengths.len()], lengths);
         }
-        if self.op == Listed::V4 {
+        if self.op == SparseAttention::V4 {
             call.set(&format!("{prefix}page_size"), page_size);
         }
 
@@ -114,8 +138,11 @@ impl Lists {
         let Format::Packed(power_of_two) = self.format else {
             let (stored, scale) =
                 if self.format == Format::E4m3 { (DType::F8E4M3, self.scales.0) } else { (call.dtype, 1.0) };
-            let shape =
-                if self.op == Listed::V4 { vec![pages, page_size, width] } else { vec![pages, width] };
+            let shape = if self.op == SparseAttention::V4 {
+                vec![pages, page_size, width]
+            } else {
+                vec![pages, width]
+            };
             return call.draw(&name, stored, &shape, 0, |index, z| {
                 if index < width && self.has_lengths { f64::NAN } else { self.key(index, z) / scale }
             });
@@ -166,7 +193,7 @@ impl Shape for Lists {
         call.set("first_page", first_page);
         call.set("splits", self.splits);
         call.set("dirty_workspace", self.row_gap > 0);
-        call.limit_multiprocessors(self.multiprocessors);
+        call.limit_sms(self.sms);
         call.output("out", dtype, &[tokens, self.heads, LATENT], 2 * gap);
         call.output("lse", DType::F32, &[tokens, self.heads], 0);
     }

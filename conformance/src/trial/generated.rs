@@ -1,34 +1,37 @@
-//! Puts a generated case to a kernel, in the way that its kind asks for.
+//! Runs a generated case on a kernel, in the way that its kind specifies.
 
 use dsconform_kernels::cuda::LAUNCHED_BLOCKS;
 use dsconform_tensor::{Call, Tensor};
 
 use super::{Judged, assess_excerpt, attempt};
 use crate::generate::{Generated, Kind};
-use crate::hollow::Lengthening;
 use crate::ops::INDEXER_PAGE_SIZE;
 use crate::tunings::in_every_tuning;
+use crate::zero_prefix::ZeroPrefix;
 use crate::{Candidate, Op, Outcome};
 
-/// The rows of the call which shows whether a kernel's chosen blocks compute the last rows at all.
+/// The rows of the control call, which shows whether the first and last blocks of a grid compute the last rows.
 const CONTROL_ROWS: usize = 8192;
-/// Two grids whose blocks take rows in this ratio or closer have the same plan.
+/// Two grids have the same launch plan if their rows per block differ by less than this factor.
 const SAME_PLAN: f64 = 1.1;
 
-/// The same call in the step before, when its sequences were shorter.
+/// The same call at an earlier step, when its sequences were shorter.
 pub(crate) fn with_shorter_lengths(call: &Call) -> Call {
     let mut shorter = call.clone();
     for (_, lengths) in shorter.inputs.iter_mut().filter(|(name, _)| name.ends_with("lengths")) {
         lengths.rewrite(|index, length| (length / if index % 2 == 0 { 3.0 } else { 20.0 }).ceil());
     }
-    // An engine has not yet given a sequence the pages past its end.
-    let page_size = call
-        .inputs
-        .get("cache")
-        .map(|pool| if let &[_, size, _] = pool.shape() { size } else { INDEXER_PAGE_SIZE });
-    let lengths = shorter.inputs.get("lengths").map(Tensor::to_f64);
+    clear_unused_pages(&mut shorter);
+    shorter
+}
+
+/// Sets the page table's entries past each sequence's end to -1, since an engine has not allocated those pages yet.
+pub(crate) fn clear_unused_pages(call: &mut Call) {
+    let page_size = |pool: &Tensor| if let &[_, size, _] = pool.shape() { size } else { INDEXER_PAGE_SIZE };
+    let page_size = call.inputs.get("cache").map(page_size);
+    let lengths = call.inputs.get("lengths").map(Tensor::to_f64);
     if let (Some(table), Some(lengths), Some(page_size)) =
-        (shorter.inputs.get_mut("page_table"), lengths, page_size)
+        (call.inputs.get_mut("page_table"), lengths, page_size)
     {
         let width = table.row_len();
         let each = lengths.len() / table.shape()[0];
@@ -38,11 +41,10 @@ pub(crate) fn with_shorter_lengths(call: &Call) -> Call {
             |at, page| if ((at % width * page_size) as f64) < longest(at / width) { page } else { -1.0 },
         );
     }
-    shorter
 }
 
 impl Generated {
-    /// The outcome, and what was judged if it came to that.
+    /// Returns the outcome, and the call that was judged if the kernel finished.
     pub(crate) fn run(
         &self,
         op: &dyn Op,
@@ -67,8 +69,8 @@ impl Generated {
                 call.settings.set("threads", threads);
                 (Vec::new(), false)
             }
-            Kind::Far(lengthening, _) => {
-                return (self.run_far(op, lengthening, &call, candidate, seed), None);
+            Kind::Far(prefix, _) => {
+                return (self.run_far(op, prefix, &call, candidate, seed), None);
             }
         };
         let mut serve = |finished: &mut Call| match earlier.is_empty() {
@@ -80,21 +82,20 @@ impl Generated {
         in_every_tuning(&call, |call| attempt(call, &mut serve), assess)
     }
 
-    /// The blocks at the ends of a grid need not be those that compute the last rows, and a later launch may miss what
-    /// the other blocks would have written. So a failure counts only if the same choice of blocks holds in a control
-    /// call, whose offsets are small.
+    /// The first and last blocks of a grid need not be those that compute the last rows, and a later launch may need
+    /// what the skipped blocks write. So a failure counts only if those blocks pass a control call with small offsets.
     fn run_far(
         &self,
         op: &dyn Op,
-        far: &Lengthening,
+        far: &ZeroPrefix,
         small: &Call,
         candidate: &mut dyn Candidate,
         seed: u64,
     ) -> Outcome {
-        // The outcome, and if the kernel finished, the rows for each block of its grids.
-        let mut run = |lengthening: Lengthening| {
+        // Returns the outcome and, if the kernel finished, the rows per block of its grids.
+        let mut run = |prefix: ZeroPrefix| {
             let domain = &self.point.domain;
-            let long = match lengthening.apply(domain, small) {
+            let long = match prefix.apply(domain, small) {
                 Ok(long) => long,
                 Err(error) => return (Outcome::Unsupported(format!("{error:#}")), None),
             };
@@ -102,22 +103,16 @@ impl Generated {
                 |finished| assess_excerpt(op, small, &finished, self.effort.judged_elements(), seed).0;
             let assess = |long: &Call| {
                 let blocks = long.settings.count(LAUNCHED_BLOCKS).unwrap_or(1);
-                (
-                    lengthening.undo(domain, small, long).map(judge).into(),
-                    Some(lengthening.rows as f64 / blocks as f64),
-                )
+                (prefix.undo(domain, small, long).map(judge).into(), Some(prefix.rows as f64 / blocks as f64))
             };
-            in_every_tuning(
-                &long,
-                |long| attempt(long, |finished| candidate.run(op.name(), finished)),
-                assess,
-            )
+            let run = |long: &Call| attempt(long, |finished| candidate.run(op.name(), finished));
+            in_every_tuning(&long, run, assess)
         };
         let (outcome, rows_per_block) = run(*far);
         if !outcome.is_failure() || far.step_limit.is_none() {
             return outcome;
         }
-        let (control, in_control) = run(Lengthening { rows: CONTROL_ROWS, ..*far });
+        let (control, in_control) = run(ZeroPrefix { rows: CONTROL_ROWS, ..*far });
         let is_proven = match (rows_per_block, in_control) {
             (None, Some(_)) => true,
             (Some(own), Some(other)) => {
@@ -128,7 +123,7 @@ impl Generated {
         if is_proven {
             return outcome;
         }
-        let reason = "the blocks at the ends of its grid do not compute the last rows by themselves, so this takes a GPU";
+        let reason = "the first and last blocks of its grid do not compute the last rows alone, so this case needs a GPU";
         Outcome::Unsupported(reason.to_owned())
     }
 }

@@ -1,4 +1,4 @@
-//! The faults, by block. Where two fit a failure equally well, the earlier is named first.
+//! The faults, by block. If two explain a failure equally well, the earlier one is named first.
 
 mod attention;
 mod compression;
@@ -8,7 +8,7 @@ mod formats;
 mod hyper;
 mod indexer;
 mod norms;
-mod rotation;
+mod rope;
 mod routing;
 mod splits;
 
@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use crate::Fault;
 
 const GROUPS: &[&[Fault]] = &[
-    rotation::FAULTS,
+    rope::FAULTS,
     attention::FAULTS,
     splits::FAULTS,
     experts::FAULTS,

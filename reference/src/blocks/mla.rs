@@ -24,13 +24,13 @@ use super::rope::{Rotary, Rotation};
 use crate::math::{join, matrix, split};
 use crate::{Chunk, LayerState, Probe, Scope};
 
-/// Two orders of the same products.
+/// The two equivalent orders of MLA's matmuls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Form {
     /// Keys and values are expanded from the latent.
     Expanded,
-    /// The expansion is folded into the query and the output.
+    /// The up-projection is absorbed into the query and the output.
     Absorbed,
 }
 
@@ -60,15 +60,15 @@ pub struct QueryGrowth {
 pub struct LatentAttention {
     /// `H`.
     pub heads: usize,
-    /// The width of `c^Q`.
+    /// The width of `c^Q`, the config's `q_lora_rank`.
     pub query_rank: Option<usize>,
-    /// `d_c`, the width of `c_t`.
+    /// `d_c`, the width of `c_t` and the config's `kv_lora_rank`.
     pub latent_width: usize,
-    /// `d_n`, the width of `q^N`.
+    /// `d_n`, the width of `q^N` and the config's `qk_nope_head_dim`.
     pub plain_width: usize,
-    /// `d_v`.
+    /// `d_v`, the config's `v_head_dim`.
     pub value_width: usize,
-    /// The rotation, whose width is `d_r`.
+    /// The RoPE settings, whose width is `d_r`, the config's `qk_rope_head_dim`.
     pub rotary: Rotary,
     /// `ε` of the two norms inside.
     pub epsilon: f64,
@@ -78,10 +78,10 @@ pub struct LatentAttention {
     pub query_growth: Option<QueryGrowth>,
     /// Which keys are visible.
     pub sparsity: Sparsity,
-    /// The rounding of `c_t` in an FP8 cache.
+    /// How an FP8 KV cache quantises `c_t`.
     #[serde(skip)]
     pub cache_quantizer: Option<Quantizer>,
-    /// The order of the products.
+    /// The order of the matmuls.
     pub form: Form,
 }
 
@@ -110,8 +110,8 @@ impl LatentAttention {
         } else {
             (x.clone(), at.linear("wq", x)?)
         };
-        let (q_plain, q_rotary) = split(&q.reshape((tokens, self.heads, ()))?, self.plain_width)?;
-        let q = join(&at.given("q_nope", q_plain)?, &rotation.apply(&at, "q_rope", &q_rotary)?)?;
+        let (q_nope, q_rope) = split(&q.reshape((tokens, self.heads, ()))?, self.plain_width)?;
+        let q = join(&at.given("q_nope", q_nope)?, &rotation.apply(&at, "q_rope", &q_rope)?)?;
         let q = self.grown(&at, q, &chunk.positions)?;
 
         let cache = state.entries.append(&self.cache_entries(&at, x, &rotation)?)?; // [S, d_c + d_r]
@@ -152,12 +152,12 @@ impl LatentAttention {
     }
 
     fn expanded(&self, at: &Scope, q: &Tensor, cache: &Tensor, mask: &Tensor) -> Result<Tensor> {
-        let (latent, k_rotary) = split(cache, self.latent_width)?;
+        let (latent, k_rope) = split(cache, self.latent_width)?;
         let expansion = at.linear("wkv_b", &latent)?.reshape((cache.dim(0)?, self.heads, ()))?;
-        let (k_plain, values) = split(&expansion, self.plain_width)?;
-        let k_plain = at.given("k_nope", k_plain)?;
+        let (k_nope, values) = split(&expansion, self.plain_width)?;
+        let k_nope = at.given("k_nope", k_nope)?;
         let values = at.given("values", values)?;
-        let keys = join(&k_plain, &k_rotary.unsqueeze(1)?.repeat((1, self.heads, 1))?)?;
+        let keys = join(&k_nope, &k_rope.unsqueeze(1)?.repeat((1, self.heads, 1))?)?;
         let context = Context { keys: &keys, values: &values, mask, sinks: None };
         Ok(attend(at, q, &context, self.rotary.softmax_scale(self.query_width()))?.0)
     }
@@ -166,15 +166,15 @@ impl LatentAttention {
         let rows = self.plain_width + self.value_width;
         let expansion = at.matrix("wkv_b")?.rows(0..self.heads * rows)?.reshape((self.heads, rows, ()))?;
         let (key_rows, value_rows) = split(&expansion.t()?, self.plain_width)?; // U_hᵀ, V_hᵀ
-        let (q_plain, q_rotary) = split(q, self.plain_width)?;
-        let q = join(&per_head(at, "q_absorbed", &key_rows, &q_plain)?, &q_rotary)?;
+        let (q_nope, q_rope) = split(q, self.plain_width)?;
+        let q = join(&per_head(at, "q_absorbed", &key_rows, &q_nope)?, &q_rope)?;
         let scale = self.rotary.softmax_scale(self.query_width());
         let (latents, _) = attend_to_cache(at, &q, cache, self.latent_width, mask, scale)?;
         per_head(at, "values_absorbed", &value_rows.t()?, &latents)
     }
 }
 
-/// What a decode kernel computes: absorbed queries `[T, H, d_c + d_r]` over the latent cache `[S, d_c + d_r]`.
+/// What a decode kernel computes: absorbed queries `[T, H, d_c + d_r]` over the KV cache `[S, d_c + d_r]`.
 ///
 /// Returns the weighted latents `[T, H, d_c]` and the log-sum-exps `[T, H]`.
 pub fn attend_to_cache(

@@ -1,47 +1,21 @@
-//! `mla/sparse` and `v4/attention`: attention over listed cache slots, with optional sinks.
+//! `mla/sparse` and `v4/attention`: sparse attention over lists of KV cache slots, with optional sinks.
 
-use anyhow::Result;
+use dsconform_judge::Storage;
 use dsconform_kernels::cuda::Roof;
+use dsconform_reference::Attention;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
 use dsconform_reference::math::{split, tensor};
-use dsconform_reference::{Attention, ModelSettings};
-use dsconform_tensor::{Call, DType, Fp8Cache, Tensor};
+use dsconform_tensor::Tensor;
 
 use super::attention::{
     CACHE_SCALES, ENTRY, HEADS, LATENT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, attention_evidence,
     attention_precision, cache_scale, lengths_in_every_run, logits_at, many_short_lengths, show_attention,
 };
-use super::case::{DTYPES, HALF_DTYPES};
-use super::fp8_quantize::scale_rule;
-use super::reading::{counts, exact_input, first_page, optional_input};
-use super::slices::row_values;
-use super::slot_lists::{Format, Holes, Lists};
-use super::{Case, Op, Profile, Work, model_parts, streaming_work};
-use crate::domain::{Axis, Domain, Far, Feature, Point, TOKENS, dense, strided};
-use dsconform_faults::Fault;
-use dsconform_judge::{Computation, Evidence, Precision, Storage};
+use super::prelude::*;
+use super::slot_lists::{Format, Holes, Lists, SparseAttention};
 
-/// The two operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Listed {
-    Sparse,
-    V4,
-}
-
-impl Listed {
-    pub(super) fn width(self) -> usize {
-        if self == Self::V4 { LATENT } else { ENTRY }
-    }
-
-    pub(super) fn prefixes(self) -> &'static [&'static str] {
-        if self == Self::V4 { &["window_", "compressed_"] } else { &[""] }
-    }
-
-    pub(super) fn layout(self, power_of_two: bool) -> Fp8Cache {
-        if self == Self::V4 { Fp8Cache::V4 } else { Fp8Cache::V32(scale_rule(power_of_two)) }
-    }
-
-    /// For V4, up to `window` of each token's keys are in the window's cache.
+impl SparseAttention {
+    /// A shape in which each token has `lengths` keys. For V4, up to `window` of them are in the sliding-window cache.
     fn lists(self, heads: usize, lengths: &[usize], window: usize, format: Format) -> Lists {
         let part = |part: &dyn Fn(usize) -> usize| lengths.iter().copied().map(part).collect();
         let caches = match self {
@@ -60,15 +34,10 @@ impl Listed {
             format,
             scales,
             sinks,
-            holes: Holes::None,
             has_lengths: true,
-            far: false,
-            row_gap: 0,
             spread: 1.5,
-            offset: 0.0,
             softmax_scale: SOFTMAX_SCALE,
-            splits: 0,
-            multiprocessors: 0,
+            ..Lists::default()
         }
     }
 
@@ -77,7 +46,7 @@ impl Listed {
         if self == Self::V4 { &all[..2] } else { all }
     }
 
-    /// Each token's keys in list order: an entry, or nothing where the list has -1 or has ended.
+    /// Gathers each token's KV entries in list order, with `None` where its list has -1 or has ended.
     fn gather(self, call: &Call) -> Result<Vec<Vec<Option<Vec<f64>>>>> {
         let mut keys = vec![Vec::new(); call.inputs.dims::<3>("q")?[0]];
         let scale = cache_scale(call)?;
@@ -106,7 +75,7 @@ impl Listed {
     }
 }
 
-impl Op for Listed {
+impl Op for SparseAttention {
     fn name(&self) -> &'static str {
         if *self == Self::V4 { "v4/attention" } else { "mla/sparse" }
     }
@@ -145,14 +114,14 @@ impl Op for Listed {
                 ],
                 vec![
                     Axis::width("window_listed", 1, [&[21, 64], &[128]], 128),
-                    // At ratio 128 every entry of the longest context is listed.
+                    // At ratio 128 a token lists every compressed KV entry of the longest context.
                     Axis::width("compressed_listed", 1, [&[3, 0, 70], &[512, 1024]], 8192),
                 ],
                 vec![
                     Feature::one_of("cache", &["plain", "packed"]),
                     Feature::one_of("window_page_size", &["64", "16", "256"]),
                     Feature::one_of("compressed_page_size", &["2", "64"]),
-                    // No cache of V4 uses it, so it must be ignored.
+                    // No KV cache of V4 uses this scale, so a kernel must ignore it.
                     Feature::setting("k_scale", &["1.0", "0.75"]),
                 ],
                 &["v4-flash"],
@@ -168,17 +137,14 @@ impl Op for Listed {
         ];
         let splits = Axis::width("splits", 1, [&[0, 1, 3], &[0, 8]], 64);
         let axes = [&[Axis { small: &[1, 3], ..TOKENS }, HEADS], &lists[..], &[splits]].concat();
+        let tensors = [tensors, vec![dense("lse", "tokens heads")]].concat();
         Domain {
             far: vec![Far::TOKENS],
             independent: &["tokens", "heads"],
             is_graphed: true,
             published_cases,
             arithmetic: Roof::Tensor16,
-            ..Domain::new(
-                [tensors, vec![dense("lse", "tokens heads")]].concat(),
-                axes,
-                [&own[..], &common].concat(),
-            )
+            ..Domain::new(tensors, axes, [&own[..], &common].concat())
         }
     }
 
@@ -215,9 +181,9 @@ impl Op for Listed {
             splits: at.size("splits"),
             ..self.lists(at.size("heads"), &[], 0, format)
         };
-        // Against a sink, an error that all logits share does not cancel. A large one would let any output pass.
-        let is_blunt = shape.sinks && offset > if format == Format::Plain { 100.0 } else { 0.0 };
-        (!is_blunt && (tokens > 1 || shape.holes != Holes::WholeRows)).then(|| Case::at(at, shape))?
+        // With a sink, an error common to all logits does not cancel, so a large offset would let any output pass.
+        let is_vacuous = shape.sinks && offset > if format == Format::Plain { 100.0 } else { 0.0 };
+        (!is_vacuous && (tokens > 1 || shape.holes != Holes::WholeRows)).then(|| Case::at(at, shape))?
     }
 
     fn cases(&self) -> Vec<Case> {
@@ -244,45 +210,24 @@ impl Op for Listed {
         for (&(name, format), heads) in self.formats().iter().flat_map(|format| [(format, 13), (format, 21)])
         {
             let lists = |lengths: &[usize]| self.lists(heads, lengths, 21, format);
-            // The lists end, and V4's first gives way to its second, all over a tile.
-            let mut uneven = Lists { multiprocessors: 3, sinks: false, ..lists(&lengths_in_every_run(32)) };
+            // Lists end at every position in a tile, and so does V4's switch from the window to the compressed entries.
+            let mut uneven = Lists { sms: 3, sinks: false, ..lists(&lengths_in_every_run(32)) };
             if let [(_, window), (_, compressed)] = &mut uneven.caches[..] {
                 (*window, *compressed) =
                     (window.iter().map(|length| 2 * length).collect(), vec![3; window.len()]);
             }
+            let holed = |lengths| Lists { holes: Holes::Scattered, has_lengths: false, ..lists(lengths) };
+            let one_block = Lists { sms: 1, sinks: true, far: true, row_gap: 8, ..lists(&[9, 135, 0]) };
             let variants = [
                 ("every-length", uneven),
-                (
-                    "one-block-with-holes",
-                    Lists {
-                        multiprocessors: 1,
-                        holes: Holes::Scattered,
-                        has_lengths: false,
-                        ..lists(&[135])
-                    },
-                ),
-                (
-                    "one-block",
-                    Lists { multiprocessors: 1, sinks: true, far: true, row_gap: 8, ..lists(&[9, 135, 0]) },
-                ),
-                (
-                    "split-with-holes",
-                    Lists {
-                        splits: 4,
-                        holes: Holes::Scattered,
-                        has_lengths: false,
-                        sinks: heads == 13,
-                        ..lists(&[100, 40])
-                    },
-                ),
+                ("one-block-with-holes", Lists { sms: 1, ..holed(&[135]) }),
+                ("one-block", one_block),
+                ("split-with-holes", Lists { splits: 4, sinks: heads == 13, ..holed(&[100, 40]) }),
             ];
             by_kernel.extend(variants.map(|(label, shape)| (format!("{name}-{heads}-heads-{label}"), shape)));
         }
         let packed = |heads, lengths: &[usize]| self.lists(heads, lengths, 21, Format::Packed(true));
-        by_kernel.push((
-            "35-tokens".to_owned(),
-            Lists { multiprocessors: 30, ..packed(2, &many_short_lengths()) },
-        ));
+        by_kernel.push(("35-tokens".to_owned(), Lists { sms: 30, ..packed(2, &many_short_lengths()) }));
         by_kernel.push(("75-heads".to_owned(), Lists { splits: 3, sinks: true, ..packed(75, &[70]) }));
         let exposing_types = if *self == Self::Sparse { &DTYPES[..] } else { &HALF_DTYPES };
         [
@@ -293,7 +238,7 @@ impl Op for Listed {
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
-        // The heads, the window and the keys that are selected, where an entry has the published width.
+        // The head count, window and top-k of each layer whose KV entries have the published width.
         let sizes = match self {
             Self::Sparse => Vec::from_iter(model_parts::indexers(model).filter_map(
                 |(indexer, attention)| match attention {
@@ -321,27 +266,17 @@ impl Op for Listed {
         Case::of_model(self.name(), &[DType::BF16], shapes)
     }
 
-    fn card_benchmarks(&self) -> Vec<Case> {
+    fn workloads(&self) -> Workloads {
         let (model, keys) = if *self == Self::V4 { ("v4-pro", 128 + 1024) } else { ("v3.2", 2048) };
-        let shapes = [("decode", 128), ("prefill", 512)].map(|(phase, tokens)| {
-            (
-                format!("{model}-{phase}-{tokens}-tokens"),
-                self.lists(128, &vec![keys; tokens], 128, Format::Packed(true)),
-            )
-        });
-        Case::table(self.name(), &[DType::BF16], &shapes)
-    }
-
-    fn profiles(&self) -> Vec<Profile> {
-        let keys = if *self == Self::V4 { 128 + 1024 } else { 2048 };
-        let case = |name: &str, heads, format| {
-            let shape = Lists { multiprocessors: 1, ..self.lists(heads, &[keys], 128, format) };
-            Case::new(self.name(), &format!("{name}-{heads}-heads"), DType::BF16, shape)
-        };
-        let profiles = |&(name, format)| {
-            [Profile::memory_bound(case(name, 16, format)), Profile::compute_bound(case(name, 64, format))]
-        };
-        self.formats().iter().flat_map(profiles).collect()
+        let batch = |tokens| self.lists(128, &vec![keys; tokens], 128, Format::Packed(true));
+        let on_one_sm = |heads, format| Lists { sms: 1, ..self.lists(heads, &[keys], 128, format) };
+        let timed = Workloads::new(self.name(), DType::BF16)
+            .gpu_benchmark(&format!("{model}-decode-128-tokens"), batch(128))
+            .gpu_benchmark(&format!("{model}-prefill-512-tokens"), batch(512));
+        self.formats().iter().fold(timed, |all, &(name, format)| {
+            all.memory_bound(&format!("{name}-16-heads"), on_one_sm(16, format))
+                .compute_bound(&format!("{name}-64-heads"), on_one_sm(64, format))
+        })
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {
@@ -368,7 +303,7 @@ impl Op for Listed {
         }))
     }
 
-    /// A code times a scale fits the activation type only if the scale is a power of two.
+    /// A dequantised value is exact in the activation type only if its scale is a power of two.
     fn precision(&self, call: &Call) -> Result<Precision> {
         let is_packed = call.inputs.get("cache").is_some_and(|cache| cache.dtype() == DType::U8);
         let mut precision = attention_precision(call)?;
@@ -383,7 +318,7 @@ impl Op for Listed {
         attention_evidence(call)
     }
 
-    /// Every list is taken to be full, and to share no entry with another.
+    /// Assumes that every list is full, and that no two lists share a KV entry.
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, heads, width] = call.inputs.dims("q")?;
         let first = self.prefixes()[0];

@@ -2,43 +2,45 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use dsconform_reports::Breach;
 use dsconform_tensor::{Call, Generator, Tensor};
 
-use crate::Op;
+use super::slices::{extent, row_values, take_along, tensor_named};
 use crate::domain::Domain;
-use crate::hollow::extent;
-use crate::ops::slices::{row_values, take_along, tensor_named};
 
-/// However wide they are: the first, the last two, and two from between.
+/// At least this many rows are picked, however wide they are: the first, the last two, and two in between.
 const LEAST_ROWS: usize = 5;
-/// The reference spends as long on this many operations of a product as on one element, which it perturbs.
+/// This many GEMM FLOPs take the reference as long as adding noise to one element.
 const FLOPS_PER_ELEMENT: u64 = 100;
 /// Of the rows that look unwritten, this many are taken from each end.
 const SUSPECTS: usize = 2;
 
-/// Picks the same rows from a call and from what a kernel made of it.
-pub struct Picker<'a> {
-    pub(super) op: &'a dyn Op,
-    pub(super) domain: Domain,
-    pub(super) finished: &'a Call,
-    /// The elements that the reference can afford.
-    pub(super) elements: usize,
-    pub(super) seed: u64,
-    /// The indices that were kept of each dimension that was cut.
-    pub(super) taken: RefCell<BTreeMap<String, Vec<usize>>>,
+/// Picks the same rows from a call before and after a kernel has run it.
+pub struct RowPicker<'a> {
+    pub(crate) domain: Domain,
+    pub(crate) finished: &'a Call,
+    /// Gives the runs of elements that the kernel should have written in the named output of `finished`.
+    pub(crate) written: &'a dyn Fn(&str) -> Option<Vec<Range<usize>>>,
+    /// Gives the FLOPs of a call.
+    pub(crate) flops: &'a dyn Fn(&Call) -> u64,
+    /// How many elements the reference can afford to compute.
+    pub(crate) elements: usize,
+    pub(crate) seed: u64,
+    /// The indices that were kept, for each dimension that was cut.
+    pub(crate) taken: RefCell<BTreeMap<String, Vec<usize>>>,
 }
 
-impl Picker<'_> {
-    /// The indices of `dimension` at which an output holds NaN, or the -1 that an integer starts as.
+impl RowPicker<'_> {
+    /// The indices of `dimension` at which an output looks unwritten: NaN for a float, or -1 for an integer.
     fn suspects(&self, dimension: &str) -> BTreeSet<usize> {
         let of_output = |(name, axis): (&str, usize)| {
             let output: &Tensor = self.finished.outputs.get(name)?;
             let shape = output.shape();
             let width = output.row_len().max(1);
             let inner: usize = shape.get(axis + 1..)?.iter().product();
-            let written = self.op.written(self.finished, name).ok()?;
+            let written = (self.written)(name)?;
             let unwritten = written.into_iter().filter_map(|run| {
                 let mut values =
                     row_values(output, run.start / width).skip(run.start % width).take(run.len());
@@ -53,8 +55,8 @@ impl Picker<'_> {
         self.domain.along(dimension).into_iter().filter_map(of_output).flatten().collect()
     }
 
-    /// Some of `0..extent`, in order, if each costs `elements`: the ends, those around the powers of two, and others at
-    /// random. `suspects` are always among them.
+    /// Picks sorted indices below `extent`, if each costs `elements`: both ends, those around the powers of two, and
+    /// others at random. `suspects` are always included.
     pub(crate) fn among(&self, extent: usize, elements: usize, suspects: BTreeSet<usize>) -> Vec<usize> {
         let count = (self.elements / elements.max(1)).max(LEAST_ROWS);
         if count >= extent {
@@ -77,7 +79,7 @@ impl Picker<'_> {
     pub(crate) fn indices(&self, call: &Call, dimension: &str) -> Vec<usize> {
         let tensors =
             self.domain.along(dimension).into_iter().filter_map(|(name, _)| tensor_named(call, name));
-        let flops = self.op.work(call).map_or(0, |work| work.flops);
+        let flops = (self.flops)(call);
         let elements =
             tensors.map(Tensor::element_count).sum::<usize>() + (flops / FLOPS_PER_ELEMENT) as usize;
         let extent = extent(&self.domain, call, dimension);
@@ -94,8 +96,8 @@ impl Picker<'_> {
         take_along(call, &self.domain.along(dimension), indices)
     }
 
-    /// Makes the element of a `breach` in `excerpt` count in the whole call, or else says that it does not.
-    pub(super) fn locate(&self, excerpt: &Call, breach: &mut Breach) {
+    /// Translates a violation's index in `excerpt` to the whole call. If it cannot, it says so in the stage's name.
+    pub(crate) fn locate(&self, excerpt: &Call, breach: &mut Breach) {
         let taken = self.taken.borrow();
         let shape = excerpt.outputs.get(&breach.stage).map(Tensor::shape);
         let spec = self.domain.tensors.iter().find(|own| own.name == breach.stage);

@@ -1,4 +1,4 @@
-//! Puts a small call at the end of one of serving size, and takes its outputs back.
+//! Prepends rows of zeros to a small call until it has serving size, and extracts its outputs afterwards.
 
 use anyhow::{Context, Result};
 use dsconform_kernels::device::ChosenBlocks;
@@ -6,26 +6,20 @@ use dsconform_tensor::{Call, Tensor};
 
 use crate::domain::{Domain, Far, Indices};
 use crate::ops::GUARD;
-use crate::ops::slices::tensor_named;
+use crate::ops::slices::extent;
 
-/// The size of `call` along `dimension`.
-pub(crate) fn extent(domain: &Domain, call: &Call, dimension: &str) -> usize {
-    let mut tensors = domain.along(dimension).into_iter();
-    tensors.find_map(|(name, axis)| tensor_named(call, name)?.shape().get(axis).copied()).unwrap_or(0)
-}
-
-/// How a call is lengthened.
+/// The rows of zeros that are prepended to a call.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Lengthening {
+pub(crate) struct ZeroPrefix {
     pub far: Far,
-    /// Along its first dimension, the small call's own included.
+    /// The total size of its first dimension, including the small call's rows.
     pub rows: usize,
-    /// If only the blocks at the ends of a grid are to run, the warp instructions that each may take.
+    /// If only the first and last blocks of a grid are to run, the limit on each one's warp instructions.
     pub step_limit: Option<u64>,
 }
 
-impl Lengthening {
-    /// The rows that go ahead of those of `small` along `dimension`.
+impl ZeroPrefix {
+    /// How many rows are prepended to `small` along `dimension`.
     fn added(&self, domain: &Domain, small: &Call, dimension: &str) -> usize {
         let own = extent(domain, small, self.far.dimensions[0]);
         let factor =
@@ -41,7 +35,7 @@ impl Lengthening {
         tensor.rewrite(|at, index| if stays(at, index) { index } else { index + added });
     }
 
-    /// The call of serving size.
+    /// Builds the call of serving size.
     pub fn apply(&self, domain: &Domain, small: &Call) -> Result<Call> {
         let mut long = small.clone();
         for (name, tensor) in long.inputs.iter_mut().chain(long.outputs.iter_mut()) {
@@ -49,15 +43,12 @@ impl Lengthening {
             if small.inputs.contains_key(name) {
                 self.shift(domain, small, spec.indices, tensor, 1.0);
             }
-            let along = self
-                .far
-                .dimensions
-                .iter()
-                .find_map(|own| Some((spec.axis_of(own)?, self.added(domain, small, own))));
+            let mut dimensions = self.far.dimensions.iter();
+            let along = dimensions.find_map(|own| Some((spec.axis_of(own)?, self.added(domain, small, own))));
             let Some((axis, added)) = along else { continue };
             *tensor = match spec.indices {
-                Indices::Slots => behind(tensor, added, -1.0),
-                Indices::Starts(_) => behind(tensor, added, 0.0),
+                Indices::Slots => prepended(tensor, added, -1.0),
+                Indices::Starts(_) => prepended(tensor, added, 0.0),
                 _ => {
                     tensor.behind_hollow(axis, added).with_context(|| format!("`{name}` cannot be mapped"))?
                 }
@@ -70,12 +61,12 @@ impl Lengthening {
         Ok(long)
     }
 
-    /// `small` with the outputs and the settings of `long`, which a kernel has finished.
+    /// Copies the outputs and settings of the finished call `long` back into `small`.
     pub fn undo(&self, domain: &Domain, small: &Call, long: &Call) -> Result<Call> {
         let mut finished = Call { settings: long.settings.clone(), ..small.clone() };
         for (name, tensor) in finished.outputs.iter_mut() {
             match long.outputs.require(name)? {
-                hollow if hollow.is_hollow() => hollow.copy_tail_to(tensor),
+                prefixed if prefixed.is_hollow() => prefixed.copy_tail_to(tensor),
                 whole => tensor.clone_from(whole),
             }
             let spec = domain.tensors.iter().find(|own| own.name == name);
@@ -85,8 +76,8 @@ impl Lengthening {
     }
 }
 
-/// A list of integers with `count` times `filler` ahead of it.
-fn behind(list: &Tensor, count: usize, filler: f64) -> Tensor {
+/// Prepends `count` copies of `filler` to a list of integers.
+fn prepended(list: &Tensor, count: usize, filler: f64) -> Tensor {
     let own = list.to_f64();
     Tensor::from_fn(list.dtype(), &[count + own.len()], |at| {
         at.checked_sub(count).map_or(filler, |at| own[at])
