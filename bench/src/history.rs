@@ -116,15 +116,19 @@ fn read_runs(path: &Path) -> Result<(Vec<BenchReport>, Vec<usize>)> {
             0 => break,
             length => ensure!(length < MAX_LINE_BYTES, "line {number} is longer than the limit of 16 MiB"),
         }
-        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-        match serde_json::from_slice::<Value>(text) {
+        // Runs are appended in UTF-8, so a history cannot be in UTF-16.
+        let (text, is_malformed) = encoding_rs::UTF_8.decode_with_bom_removal(&line);
+        let text = text.trim_ascii();
+        match serde_json::from_str::<Value>(text) {
             _ if text.is_empty() => {}
-            Ok(object) => runs.push(parse_run(object).with_context(|| format!("line {number}"))?),
+            Ok(object) if !is_malformed => {
+                runs.push(parse_run(object).with_context(|| format!("line {number}"))?)
+            }
             // Before the first run, this is more likely a file of another kind.
-            Err(_) if runs.is_empty() && !could_be_torn(text) => {
+            _ if runs.is_empty() && !could_be_torn(text.as_bytes()) => {
                 bail!("line {number} is no run of `bench`; a history has one on each line, in UTF-8")
             }
-            Err(_) => damaged.push(number),
+            _ => damaged.push(number),
         }
     }
     Ok((runs, damaged))

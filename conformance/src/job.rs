@@ -33,9 +33,7 @@ pub struct Job<'a> {
 impl<'a> Job<'a> {
     /// A job that keeps its state in the user's cache.
     pub fn new(observer: &'a dyn Fn(Event) -> ControlFlow<()>) -> Self {
-        let cache = std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-        let cache =
-            cache.or_else(|| Some(std::env::home_dir()?.join(".cache"))).unwrap_or_else(std::env::temp_dir);
+        let cache = dsconform_tensor::user_cache_folder().unwrap_or_else(std::env::temp_dir);
         Self { observer, state_folder: cache.join("dsconform/resume"), save_every: Duration::from_secs(1) }
     }
 

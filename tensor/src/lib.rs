@@ -15,6 +15,7 @@ mod random;
 mod storage;
 mod tensor;
 mod text;
+mod user_cache;
 
 pub use atomic::{replace_atomically, write_atomically};
 pub use call::{Call, CallError, Setting, Settings, Tensors};
@@ -28,4 +29,5 @@ pub use quantized_matrix::QuantizedMatrix;
 pub use random::Generator;
 pub use storage::untouched_zeros;
 pub use tensor::{Tensor, TensorError};
-pub use text::read_text;
+pub use text::{decode_text, read_text};
+pub use user_cache::user_cache_folder;

@@ -63,3 +63,12 @@ fn text_reads_alike_in_every_encoding() {
         assert!(read_text(&path, 2).unwrap_err().cause.contains("limit"));
     }
 }
+
+#[test]
+fn bytes_that_are_not_text_are_rejected() {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    for bytes in [&b"caf\xe9"[..], b"a\0b\0", b"\xff\xfea\0b", b"\xff\xfe\0\xd8"] {
+        std::fs::write(&path, bytes).unwrap();
+        assert!(read_text(&path, 10).unwrap_err().cause.contains("not UTF-8"), "{bytes:?}");
+    }
+}

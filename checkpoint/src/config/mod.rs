@@ -125,7 +125,7 @@ fn object(text: &str) -> Result<Object> {
     if text.starts_with("version https://git-lfs") {
         return Err(ConfigError("this is a Git LFS pointer, not the file; run `git lfs pull`".to_owned()));
     }
-    match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+    match serde_json::from_str(text) {
         Ok(Value::Object(keys)) => Ok(keys),
         Ok(_) => Err(ConfigError("a config is a JSON object, and this is not".to_owned())),
         Err(error) => Err(ConfigError(format!("not JSON: {error}"))),

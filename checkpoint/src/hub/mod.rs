@@ -246,9 +246,6 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn home() -> PathBuf {
-    let caches = || {
-        variable("XDG_CACHE_HOME")
-            .map_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
-    };
+    let caches = || dsconform_tensor::user_cache_folder().unwrap_or_default();
     variable("HF_HOME").map_or_else(|| caches().join("huggingface"), PathBuf::from)
 }

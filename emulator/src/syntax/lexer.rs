@@ -38,7 +38,7 @@ pub(super) fn tokenize(text: &str) -> Result<Vec<Token<'_>>, ParseError> {
         let rest = &text[start..];
         let failed = |message: String| ParseError { line, message };
         let (length, is_token) = match first {
-            _ if first.is_whitespace() || first == '\u{feff}' || first == '\0' => (first.len_utf8(), false),
+            _ if first.is_whitespace() || first == '\0' => (first.len_utf8(), false),
             '/' if rest.starts_with("//") => (rest.find('\n').unwrap_or(rest.len()), false),
             '/' if rest.starts_with("/*") => {
                 (rest[2..].find("*/").ok_or_else(|| failed("the comment is never closed".into()))? + 4, false)

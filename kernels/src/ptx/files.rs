@@ -5,6 +5,8 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use dsconform_tensor::decode_text;
+
 use super::stamp;
 
 /// Names and texts, listed by the build script.
@@ -37,14 +39,10 @@ pub(super) fn checkouts() -> Vec<PathBuf> {
     folders
 }
 
-/// An editor's line endings and byte order mark are no change to a file.
-fn normalized(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
-}
-
 impl Files {
     pub fn embedded() -> Self {
-        let texts = EMBEDDED.iter().map(|&(name, text)| (name.to_owned(), normalized(text))).collect();
+        let texts =
+            EMBEDDED.iter().map(|&(name, text)| (name.to_owned(), decode_text(text.as_bytes()).0)).collect();
         Self { origin: "this binary".to_owned(), texts }
     }
 
@@ -62,7 +60,7 @@ impl Files {
                 let name = entry.file_name().to_string_lossy().into_owned();
                 if !name.starts_with('.') && endings.iter().any(|ending| name.ends_with(ending)) {
                     let bytes = fs::read(entry.path()).map_err(|error| unreadable(&entry.path(), error))?;
-                    texts.insert(name, normalized(&String::from_utf8_lossy(&bytes)));
+                    texts.insert(name, decode_text(&bytes).0);
                 }
             }
         }

@@ -1,8 +1,8 @@
 //! NVIDIA's tools, installed with pip into the user's cache.
 
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs};
 
 /// A pinned package.
 pub(super) struct Wheel {
@@ -10,12 +10,6 @@ pub(super) struct Wheel {
     pub tool: &'static str,
     pub package: &'static str,
     pub version: &'static str,
-}
-
-fn cache_folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let base = variable("XDG_CACHE_HOME").or_else(|| variable("LOCALAPPDATA"));
-    Some(base.or_else(|| Some(variable("HOME")?.join(".cache")))?.join("dsconform"))
 }
 
 /// The first pip that starts. An environment that uv made has none of its own.
@@ -35,7 +29,7 @@ impl Wheel {
     /// user names a copy of their own.
     pub fn installed(&self, advice: &str) -> Result<PathBuf, String> {
         let Self { tool, package, version } = self;
-        let cache = cache_folder();
+        let cache = dsconform_tensor::user_cache_folder().map(|folder| folder.join("dsconform"));
         let cache =
             cache.ok_or(format!("there is no cache folder for {tool}: set XDG_CACHE_HOME, or {advice}"))?;
         let folder = cache.join(format!("{tool}-{version}"));
