@@ -65,7 +65,7 @@ fn unusable_input_names_its_file_and_cause() {
         ("cut", &golden[..golden.len() - 1], "truncated"),
         ("pointer", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("huge", &[0xff; 16], "header"),
-        ("empty", &[], "too short"),
+        ("empty", &[], "truncated"),
     ] {
         std::fs::write(folder.path().join(name), bytes).unwrap();
         let run = dsconform_in(folder.path(), &["validate", "model", "--golden", name]);

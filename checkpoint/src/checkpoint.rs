@@ -5,15 +5,13 @@ use std::sync::{Arc, OnceLock};
 
 use dsconform_reference::ModelSettings;
 
+use crate::config::CONFIG_FILES;
 use crate::declared::Declared;
 use crate::error::{CheckpointError, Result};
 use crate::hub::Repository;
 use crate::layout::Layout;
 use crate::store::{Folder, INDEX_ENDING, SHARD_ENDING, Store};
 use crate::{CheckpointWeights, Config};
-
-/// The hub's name for a config, and Mistral's.
-pub(crate) const CONFIG_FILES: &[&str] = &["config.json", "params.json"];
 
 /// A config, and the weights and tokenizer that go with it. Opening one reads only the config.
 pub struct Checkpoint {
@@ -64,7 +62,7 @@ impl Checkpoint {
         &self.config
     }
 
-    /// The ids that the checkpoint's tokenizer gives to `text`, with its start token and no chat template.
+    /// The ids that the checkpoint's tokenizer gives to `text`, with its BOS token and no chat template.
     pub fn tokenize(&self, text: &str) -> Result<Vec<usize>> {
         crate::tokenizer::tokenize(&self.folder, text, self.config.settings(None)?.vocabulary)
     }
@@ -74,8 +72,8 @@ impl Checkpoint {
         crate::tokenizer::ids_by_text(&self.folder)
     }
 
-    /// The weights of the model that `settings` describe. This reads the index; each shard waits until it is needed.
-    /// What is wrong with the files shows when a weight is asked for.
+    /// The weights of the model that `settings` describe. This reads the index; shards are opened lazily, so a
+    /// damaged file gives its error only when one of its weights is used.
     pub fn weights(&self, settings: &ModelSettings) -> CheckpointWeights {
         CheckpointWeights(self.layout(settings))
     }

@@ -22,7 +22,7 @@ impl CheckpointError {
         Self { message: format!("{file}: {cause}"), is_defect: true }
     }
 
-    /// The checkpoint may be sound, but it is out of reach or in a form that is not supported.
+    /// The checkpoint may be correct, but it is out of reach or in a form that is not supported.
     pub(crate) fn unusable(file: impl Display, cause: impl Display) -> Self {
         Self { is_defect: false, ..Self::defect(file, cause) }
     }

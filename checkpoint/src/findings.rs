@@ -1,4 +1,4 @@
-//! What an inspection or a comparison has to say.
+//! The problems, warnings and notes of `inspect` and `diff`.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -12,9 +12,9 @@ const MAX_OF_A_KIND: usize = 200;
 pub struct Findings {
     /// Defects.
     pub problems: Vec<String>,
-    /// What deserves a look, but occurs in sound checkpoints too.
+    /// Things that deserve a look, but occur in correct checkpoints too.
     pub warnings: Vec<String>,
-    /// What was assumed or left aside.
+    /// What was assumed or skipped.
     pub notes: Vec<String>,
 }
 
@@ -29,7 +29,7 @@ pub(crate) struct Collector {
 }
 
 impl Collector {
-    /// Adds a defect, unless it is known: a missing shard is the error of each of its tensors.
+    /// Adds a defect, unless it is a repeat: every tensor of a missing shard gives the same error.
     pub fn problem(&mut self, kind: &'static str, message: impl ToString) {
         let message = message.to_string();
         if self.seen.insert(message.clone()) {

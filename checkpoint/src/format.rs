@@ -1,17 +1,15 @@
-//! The formats that weights are stored in, and what each one costs.
+//! The formats that weights are stored in, and the quantisation error of each.
 
 use std::f64::consts::{LN_2, TAU};
 use std::fmt;
 use std::sync::LazyLock;
 
-use dsconform_tensor::{DType, FloatFormat, Generator};
-
-use crate::writer::round_trip;
+use dsconform_tensor::{DType, FloatFormat, Generator, QuantizedMatrix, Quantizer, ScaleRule};
 
 /// How a weight is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum WeightFormat {
-    /// The values themselves.
+    /// Unquantised values.
     Plain(DType),
     /// e4m3 codes, with a scale for each block.
     Fp8 {
@@ -49,7 +47,7 @@ impl WeightFormat {
         }
     }
 
-    /// The format that they quantise it to.
+    /// The format that engines quantise the GEMM's activations to, if they do.
     pub fn activation_format(self) -> Option<Self> {
         match self {
             Self::Plain(_) | Self::Nvfp4 { activations: false } => None,
@@ -94,13 +92,26 @@ impl WeightFormat {
         }
     }
 
+    /// Quantises row-major `values` as this format's own quantiser does. `None` for a format without scales.
+    pub(crate) fn quantize(self, values: &[f64], columns: usize) -> Option<QuantizedMatrix> {
+        match self {
+            Self::Plain(_) => None,
+            Self::Fp8 { block: [height, width], power_of_two } => {
+                let rule = if power_of_two { ScaleRule::PowerOfTwo } else { ScaleRule::Quotient };
+                Some(QuantizedMatrix::new(values, columns, Quantizer::fp8(width, rule), height))
+            }
+            Self::Mxfp4 => Some(QuantizedMatrix::new(values, columns, Quantizer::fp4(), 1)),
+            Self::Nvfp4 { .. } => Some(QuantizedMatrix::nvfp4(values, columns)),
+        }
+    }
+
     /// FP4 has too few binades for a closed form, so this quantises a fixed normal sample.
     fn simulated_error(self) -> f64 {
         const SIDE: usize = 256;
         let mut random = Generator::new(0, "normal weights");
         let mut normal = || (-2.0 * (1.0 - random.uniform()).ln()).sqrt() * (TAU * random.uniform()).cos();
         let exact: Vec<f64> = (0..SIDE * SIDE).map(|_| normal()).collect();
-        let rounded = round_trip(&exact, SIDE, self);
+        let rounded = self.quantize(&exact, SIDE).map_or_else(|| exact.clone(), |matrix| matrix.values());
         let error: f64 = exact.iter().zip(rounded).map(|(exact, rounded)| (exact - rounded).powi(2)).sum();
         (error / exact.iter().map(|value| value * value).sum::<f64>()).sqrt()
     }

@@ -6,11 +6,9 @@ use std::sync::Arc;
 use dsconform_reference::{ModelSettings, WeightSpec, weight_specs};
 
 use crate::declared::Declared;
-use crate::error::{CheckpointError, Result};
+use crate::error::Result;
 use crate::names::{FUSIONS, Part, parse_stored_name, split_expert, split_module};
-use crate::published_name;
 use crate::store::{Located, Store};
-use crate::stored::StoredWeight;
 
 /// Item `index` of `count`.
 #[derive(Clone, Copy, Debug)]
@@ -19,14 +17,14 @@ pub(crate) struct Among {
     pub count: usize,
 }
 
-/// The place of a weight within the tensors that hold it.
+/// The slice that a weight takes of the tensors that hold it.
 #[derive(Clone, Debug)]
 pub(crate) struct Placement<'a> {
     /// The key in [`Layout::groups`].
     pub group: &'a str,
     /// Its slice of a tensor of stacked experts.
     pub expert: Option<Among>,
-    /// Its rank in a fused matrix.
+    /// Its position in a fused matrix, such as `gate_up_proj`.
     pub member: Among,
     /// The rows of the members before it, and those of all members.
     pub first_row: Among,
@@ -41,7 +39,7 @@ pub(crate) struct Layout {
     spec_numbers: HashMap<String, usize>,
     /// The tensors that make up each stored weight, as numbers in [`Store::tensors`].
     pub groups: HashMap<String, Vec<(Part, usize)>>,
-    /// The depths of the prediction modules that have any tensor.
+    /// The indices of the MTP modules that have any tensor.
     pub modules: HashSet<usize>,
 }
 
@@ -61,25 +59,6 @@ impl Layout {
 
     pub fn spec(&self, name: &str) -> Option<&WeightSpec> {
         self.spec_numbers.get(name).map(|&number| &self.specs[number])
-    }
-
-    /// The reference's weight `name`, with its shapes and format checked.
-    pub fn named(&self, name: &str) -> Result<StoredWeight<'_>> {
-        self.weight(self.spec(name).ok_or_else(|| {
-            CheckpointError::unusable(
-                self.store.folder.describe(""),
-                format_args!("the model has no weight `{name}`"),
-            )
-        })?)
-    }
-
-    pub fn weight<'a>(&'a self, spec: &'a WeightSpec) -> Result<StoredWeight<'a>> {
-        let missing = || match self.spec(&spec.name) {
-            Some(_) => self.store.missing(&published_name(&self.settings, &spec.name)),
-            None => self.store.missing(&spec.name),
-        };
-        let placement = self.place(spec).ok_or_else(missing)?;
-        StoredWeight::new(self, spec, placement)?.ok_or_else(missing)
     }
 
     /// Looks for a weight on its own, then in a stack of experts, and then in a fused matrix of either kind.

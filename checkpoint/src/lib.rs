@@ -10,6 +10,7 @@ mod diff;
 mod error;
 mod findings;
 mod format;
+mod hexadecimal;
 mod hub;
 mod inspect;
 mod layout;

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-/// Is told how much is done, and of how much.
+/// A callback that receives the work done and the total.
 pub type Progress<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 pub(crate) const MEGA: u64 = 1_000_000;
@@ -10,7 +10,7 @@ pub(crate) const MEGA: u64 = 1_000_000;
 pub(crate) struct Meter<'a> {
     progress: Progress<'a>,
     total: u64,
-    /// The work that counts as one.
+    /// The amount of work that is reported as 1.
     unit: u64,
     done: Mutex<u64>,
 }

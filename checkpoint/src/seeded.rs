@@ -32,7 +32,7 @@ struct Rule {
 }
 
 impl Recipe {
-    /// Weights that hide no fault: norms far from 1, negative router biases, and Sinkhorn far from converged.
+    /// Weights that make faults visible: norms far from 1, negative router biases, and Sinkhorn far from converged.
     pub fn exposing(seed: u64) -> Self {
         let rule = |pattern: &str, mean, deviation| Rule {
             pattern: pattern.to_owned(),

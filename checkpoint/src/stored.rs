@@ -3,13 +3,13 @@
 use dsconform_reference::{Role, WeightSpec};
 use dsconform_tensor::DType;
 
-use crate::WeightFormat;
 use crate::declared::refusal;
 use crate::error::{CheckpointError, Result};
 use crate::layout::{Layout, Placement, rows_and_columns};
 use crate::matrix::{Matrix, Scales};
 use crate::names::Part;
 use crate::store::Located;
+use crate::{WeightFormat, published_name};
 
 const DEFAULT_BLOCK: [usize; 2] = [128, 128];
 
@@ -19,13 +19,34 @@ pub(crate) struct StoredWeight<'a> {
     pub format: WeightFormat,
     pub values: Located<'a>,
     pub scales: Option<Located<'a>>,
-    /// NVFP4's scale of the whole matrix, and whether it divides.
+    /// NVFP4's per-tensor scale, and whether it is stored as a divisor.
     pub global: Option<(Located<'a>, bool)>,
 }
 
+impl Layout {
+    /// The reference's weight `name`, with its shapes and format checked.
+    pub fn named(&self, name: &str) -> Result<StoredWeight<'_>> {
+        self.weight(self.spec(name).ok_or_else(|| {
+            CheckpointError::unusable(
+                self.store.folder.describe(""),
+                format_args!("the model has no weight `{name}`"),
+            )
+        })?)
+    }
+
+    pub fn weight<'a>(&'a self, spec: &'a WeightSpec) -> Result<StoredWeight<'a>> {
+        let missing = || match self.spec(&spec.name) {
+            Some(_) => self.store.missing(&published_name(&self.settings, &spec.name)),
+            None => self.store.missing(&spec.name),
+        };
+        let placement = self.place(spec).ok_or_else(missing)?;
+        StoredWeight::new(self, spec, placement)?.ok_or_else(missing)
+    }
+}
+
 impl<'a> StoredWeight<'a> {
-    /// `None` if only its scales are there.
-    pub fn new(layout: &'a Layout, spec: &'a WeightSpec, placement: Placement<'a>) -> Result<Option<Self>> {
+    /// `None` if the checkpoint has its scales but not its values.
+    fn new(layout: &'a Layout, spec: &'a WeightSpec, placement: Placement<'a>) -> Result<Option<Self>> {
         let part = |part| layout.part(placement.group, part);
         for &(kind, id) in &layout.groups[placement.group] {
             if let Part::Foreign(name) = kind {
@@ -52,7 +73,7 @@ impl<'a> StoredWeight<'a> {
         let values = self.values;
         let declared = &layout.declared;
         let dtype = self.values.entry.dtype;
-        let foreign = |name: &str| Err(refuse(values, name));
+        let unsupported = |name: &str| Err(refuse(values, name));
         let is_wide_float = matches!(dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16);
         let Some(scales) = self.scales else {
             return match dtype {
@@ -63,7 +84,7 @@ impl<'a> StoredWeight<'a> {
                 DType::F8E4M3 | DType::I8 | DType::U8 if self.spec.role == Role::Matrix => {
                     Err(values.defect(format_args!("holds {dtype} codes, but its scale tensor is missing")))
                 }
-                DType::F8E5M2 => foreign("FP8 e5m2"),
+                DType::F8E5M2 => unsupported("FP8 e5m2"),
                 _ => Err(values
                     .defect(format_args!("has the type {dtype}, but should hold floating-point values"))),
             };
@@ -78,16 +99,18 @@ impl<'a> StoredWeight<'a> {
                 return Err(values.defect(cause));
             }
             (_, scale) if !scale.is_float() => {
-                return Err(scales.defect(format_args!("has the type {scale}, which no scale has")));
+                return Err(
+                    scales.defect(format_args!("has the type {scale}, but a scale must be floating-point"))
+                );
             }
             (DType::F8E4M3, scale) => {
                 let is_blockwise = declared.block.is_some() || !scales.name.ends_with("weight_scale");
                 match scales.entry.element_count() / self.placement.expert.map_or(1, |expert| expert.count) {
                     1 if !is_blockwise && scales.entry.shape.len() < values.entry.shape.len() => {
-                        return foreign("per-tensor FP8");
+                        return unsupported("per-tensor FP8");
                     }
                     count if !is_blockwise && count == self.placement.first_row.count => {
-                        return foreign("per-channel FP8");
+                        return unsupported("per-channel FP8");
                     }
                     _ => WeightFormat::Fp8 {
                         block: declared.block.unwrap_or(DEFAULT_BLOCK),
@@ -105,10 +128,10 @@ impl<'a> StoredWeight<'a> {
                 return Err(values.defect(cause));
             }
             (DType::I8 | DType::U8, _) if values.entry.shape.last() == Some(&columns) => {
-                return foreign("INT8");
+                return unsupported("INT8");
             }
-            (DType::F8E5M2, _) => return foreign("FP8 e5m2"),
-            (_, scale) => return foreign(&format!("packed {dtype} with {scale} scales")),
+            (DType::F8E5M2, _) => return unsupported("FP8 e5m2"),
+            (_, scale) => return unsupported(&format!("packed {dtype} with {scale} scales")),
         };
         match self.global {
             Some((global, _)) if !matches!(format, WeightFormat::Nvfp4 { .. }) => {
@@ -132,7 +155,7 @@ impl<'a> StoredWeight<'a> {
             check(
                 self.values,
                 stacked(&[rows, columns.div_ceil(2)]),
-                "the config, at two codes a byte, gives",
+                "the config, at two codes per byte, gives",
             )?;
         } else if self.spec.shape.len() == 2 {
             check(self.values, stacked(&[rows, columns]), "the config gives")?;
@@ -149,7 +172,7 @@ impl<'a> StoredWeight<'a> {
                 if ![experts, experts * member.count].contains(&global.entry.element_count()) =>
             {
                 Err(global.defect(format_args!(
-                    "has shape {:?}, but should hold one scale a matrix",
+                    "has shape {:?}, but should hold one scale per matrix",
                     global.entry.shape
                 )))
             }

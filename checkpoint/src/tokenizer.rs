@@ -25,7 +25,7 @@ fn load(folder: &Folder) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
-/// The token that decodes to each text; `None` where several do, as the parts of a character all do.
+/// The token that decodes to each text; `None` where several do, as with the bytes of a multi-byte character.
 pub(crate) fn ids_by_text(folder: &Folder) -> Result<HashMap<String, Option<usize>>> {
     let tokenizer = load(folder)?;
     let mut ids = HashMap::new();
@@ -42,7 +42,7 @@ pub(crate) fn tokenize(folder: &Folder, text: &str, vocabulary: usize) -> Result
     let error = |cause: &dyn std::fmt::Display| CheckpointError::unusable(folder.describe(FILE), cause);
     let tokenizer = load(folder)?;
     let mut ids = tokenizer.encode(text, true).map_err(|cause| error(&cause))?.get_ids().to_vec();
-    let start = start_token(folder)?.and_then(|token| tokenizer.token_to_id(&token));
+    let start = bos_token(folder)?.and_then(|token| tokenizer.token_to_id(&token));
     if let Some(start) = start.filter(|start| ids.first() != Some(start)) {
         ids.insert(0, start);
     }
@@ -54,8 +54,8 @@ pub(crate) fn tokenize(folder: &Folder, text: &str, vocabulary: usize) -> Result
     }
 }
 
-/// DeepSeek's tokenizers ask for their start token in a second file.
-fn start_token(folder: &Folder) -> Result<Option<String>> {
+/// DeepSeek's tokenizers set `add_bos_token` in a second file.
+fn bos_token(folder: &Folder) -> Result<Option<String>> {
     let Some(file) = folder.find(&[SETTINGS_FILE])? else { return Ok(None) };
     let settings: Value =
         serde_json::from_str(&read_text(&folder.fetch(file)?, MAX_BYTES)?).map_err(|cause| {

@@ -7,6 +7,7 @@ use sha2::{Digest, Sha256};
 
 use crate::WeightFormat;
 use crate::error::Result;
+use crate::hexadecimal::hexadecimal;
 use crate::layout::Layout;
 
 /// Weights that are read from their files when they are used.
@@ -22,13 +23,13 @@ impl CheckpointWeights {
         Ok(self.layout()?.named(name)?.format)
     }
 
-    /// Whether the checkpoint lists the reference's weight `name`. Prediction modules are often left out.
+    /// Whether the checkpoint lists the reference's weight `name`. MTP modules are often left out.
     pub fn contains(&self, name: &str) -> bool {
         self.layout().is_ok_and(|layout| layout.spec(name).is_some_and(|spec| layout.place(spec).is_some()))
     }
 
     /// A hash of the weights whose reference names start with `prefix`, from their shapes, formats and a sample of
-    /// their bytes. Names, shards and stacking do not change it. It tells checkpoints apart, and proves no more.
+    /// their bytes. Names, shards and stacking do not change it. It tells checkpoints apart, but is no integrity check.
     pub fn fingerprint(&self, prefix: &str) -> Result<String> {
         let layout = self.layout()?;
         let mut hash = Sha256::new();
@@ -58,10 +59,6 @@ fn sample(hash: &mut Sha256, bytes: &[u8]) {
     for start in [0, bytes.len() / 2, bytes.len() - WINDOW] {
         hash.update(&bytes[start..start + WINDOW]);
     }
-}
-
-pub(crate) fn hexadecimal(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl Weights for CheckpointWeights {

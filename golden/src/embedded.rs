@@ -10,11 +10,11 @@ use crate::Trace;
 
 static DATA: Dir = include_dir!("$CARGO_MANIFEST_DIR/data");
 
-/// The ending of the files that hold casts rather than traces.
+/// The suffix of the files that hold casts rather than traces.
 const CASTS: &str = "/casts";
 const CASTS_FORMAT: &str = "dsconform-casts-1";
 
-/// A part of the engine that could not run, and so proves nothing.
+/// A part of the engine that could not run during capture and was stubbed. Its stages are not evidence.
 #[derive(Clone, Debug, Deserialize)]
 pub struct StandIn {
     /// What was replaced.
@@ -41,11 +41,11 @@ pub struct KnownDivergence {
 pub struct Golden {
     /// The trace, named `ENGINE-VERSION/MODEL.DTYPE`.
     pub trace: Trace,
-    /// The areas that it vouches for.
+    /// The areas of the reference that it checks.
     pub areas: Vec<String>,
-    /// What did not come from the engine.
+    /// The parts that were stubbed.
     pub stand_ins: Vec<StandIn>,
-    /// The bug that it is kept for.
+    /// The upstream bug that it reproduces.
     pub known_divergence: Option<KnownDivergence>,
 }
 

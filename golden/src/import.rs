@@ -5,33 +5,13 @@ use std::path::Path;
 use dsconform_tensor::{FileError, read_text};
 
 use crate::formats::Format;
-use crate::{TraceFile, Vocabulary, dump, responses_trace};
+use crate::{ImportOptions, TraceFile, Vocabulary, dump, responses_trace};
 
 /// Responses with a million log-probabilities take about 100 MB.
 const MAX_RESPONSE_BYTES: u64 = 256 << 20;
 
-/// What a dump cannot say of itself.
-#[derive(Clone, Debug, Default, Hash)]
-pub struct ImportOptions {
-    /// The file of a name map, or the name of a preset.
-    pub map: Option<String>,
-    /// How many ranks ran.
-    pub ranks: Option<usize>,
-    /// The rank whose replicas are judged; by default 0.
-    pub rank: Option<usize>,
-    /// The type that the engine computed in.
-    pub dtype: Option<String>,
-}
-
-impl ImportOptions {
-    /// What it overrides in a trace's metadata.
-    pub(crate) fn metadata(&self) -> Option<(String, String)> {
-        self.dtype.clone().map(|dtype| ("dtype".to_owned(), dtype))
-    }
-}
-
 impl TraceFile {
-    /// Opens `source`. Unless it is a trace, one is made of it in the temporary folder, and lasts as long as this.
+    /// Opens `source`. A dump or saved responses are converted to a temporary trace, which is removed on drop.
     pub fn import(
         source: &Path,
         options: &ImportOptions,
@@ -62,7 +42,7 @@ impl TraceFile {
                 trace.write(&path)?;
             }
             let opened = Self::open(&path).map_err(|error| FileError::new(source.display(), error.cause))?;
-            opened.standing_for(source, scratch)
+            opened.converted_from(source, scratch)
         } else {
             Self::open(source)?
         };

@@ -11,11 +11,10 @@ mod responses;
 mod trace;
 mod trace_file;
 
-pub use dump::{Dissent, RankFacts, Split, ranks_in_words};
+pub use dump::{Dissent, ImportOptions, RankFacts, Split, ranks_in_words};
 pub use embedded::{Cast, Golden, KnownDivergence, StandIn};
 pub use formats::{Contents, Format, Location};
-pub use import::ImportOptions;
 pub use merge::merge_parts;
 pub use responses::{Vocabulary, responses_trace};
 pub use trace::{Pass, TRACE_FORMAT, Trace};
-pub use trace_file::{Stored, TraceFile};
+pub use trace_file::TraceFile;

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use dsconform_tensor::{FileError, TensorFile, replace_atomically};
-use serde_json::json;
+use dsconform_tensor::{FileError, Header, TensorFile, replace_atomically};
+
+use crate::formats::Format;
 
 /// Writes the tensors of all `parts` to `path` atomically, holding only one part in memory.
 pub fn merge_parts(
@@ -13,22 +14,15 @@ pub fn merge_parts(
     metadata: &BTreeMap<String, String>,
     path: &Path,
 ) -> Result<(), FileError> {
-    let mut header = json!({"__metadata__": metadata});
-    let mut end = 0;
+    let mut entries = Vec::new();
     for part in parts {
-        for (name, tensor) in TensorFile::read(part)?.tensors {
-            let start = end;
-            end += tensor.element_count() * tensor.dtype().size();
-            header[name] = json!({"dtype": tensor.dtype().to_string(), "shape": tensor.shape(), "data_offsets": [start, end]});
-        }
+        entries.extend(Format::Safetensors.index_file(part)?.tensors);
     }
-    // Spaces pad the header, so that the data is aligned.
-    let mut header = header.to_string();
-    header.extend(std::iter::repeat_n(' ', header.len().next_multiple_of(8) - header.len()));
+    let listed = entries.iter().map(|(name, entry)| (name.as_str(), entry.dtype, &entry.shape[..]));
+    let header = Header::encode(metadata, listed);
     let written = replace_atomically(path, |file| {
         let mut file = BufWriter::new(file);
-        file.write_all(&(header.len() as u64).to_le_bytes())?;
-        file.write_all(header.as_bytes())?;
+        file.write_all(&header)?;
         for part in parts {
             let tensors = TensorFile::read(part).map_err(std::io::Error::other)?.tensors;
             tensors.values().try_for_each(|tensor| file.write_all(&tensor.to_bytes()))?;

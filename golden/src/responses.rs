@@ -1,4 +1,4 @@
-//! Makes a trace of saved OpenAI-style responses, whose top log-probabilities are all that a server shows.
+//! Builds a trace from saved OpenAI-style responses, whose top log-probabilities are all that a server shows.
 
 use std::collections::BTreeMap;
 
@@ -9,12 +9,12 @@ use crate::TRACE_FORMAT;
 use crate::formats::Cause;
 use crate::trace_file::MAX_TOKENS;
 
-/// A step's likeliest tokens, with their log-probabilities.
-type Top = Vec<(usize, f64)>;
+/// A step's top-k tokens, with their log-probabilities.
+type TopLogprobs = Vec<(usize, f64)>;
 
-/// OpenAI's stand-in for a log-probability that it will not tell.
+/// OpenAI's placeholder for a log-probability that it does not report.
 const WITHHELD: f64 = -9999.0;
-/// Settings of a request that servers apply before they take log-probabilities, each with the values that do nothing.
+/// Sampling parameters that servers may apply before they compute log-probabilities, each with its no-op values.
 const NEUTRAL: [(&str, &[f64]); 7] = [
     ("temperature", &[0.0, 1.0]),
     ("top_p", &[1.0]),
@@ -38,8 +38,8 @@ pub trait Vocabulary {
 struct Sequence {
     ids: Vec<usize>,
     prompt_length: usize,
-    /// By the index of the token that they follow.
-    tops: BTreeMap<usize, Top>,
+    /// Keyed by the index of the token that they follow.
+    tops: BTreeMap<usize, TopLogprobs>,
 }
 
 /// The trace of `text`: responses, each by itself or as `{"request", "response"}`, in a list or one after another.
@@ -70,7 +70,7 @@ fn parse(saved: &Value, vocabulary: &dyn Vocabulary) -> Result<Vec<Sequence>, Ca
         }
     }
     let choices =
-        response["choices"].as_array().ok_or("it has no `choices`, so it is no OpenAI-style response")?;
+        response["choices"].as_array().ok_or("it has no `choices`, so it is not an OpenAI-style response")?;
     choices.iter().map(|choice| Choice { choice, response, request, vocabulary }.sequence()).collect()
 }
 
@@ -90,7 +90,7 @@ fn id_list(value: &Value) -> Option<Vec<usize>> {
 }
 
 impl Choice<'_> {
-    /// Servers put their extras in either place.
+    /// Servers put their extension fields in either the choice or the response.
     fn extra(&self, key: &str) -> &Value {
         if self.choice[key].is_null() { &self.response[key] } else { &self.choice[key] }
     }
@@ -102,15 +102,15 @@ impl Choice<'_> {
         }
     }
 
-    /// A list of `{token, logprob}`, or an object from tokens to numbers. A token that cannot be told is left out.
-    fn top(&self, value: &Value) -> Result<Top, Cause> {
+    /// A list of `{token, logprob}`, or an object from tokens to numbers. A token with an ambiguous id is left out.
+    fn top(&self, value: &Value) -> Result<TopLogprobs, Cause> {
         let listed = value
             .as_array()
             .into_iter()
             .flatten()
             .filter_map(|own| Some((own["token"].as_str()?, &own["logprob"])));
         let keyed = value.as_object().into_iter().flatten().map(|(token, number)| (token.as_str(), number));
-        let mut top = Top::new();
+        let mut top = TopLogprobs::new();
         for (token, number) in listed.chain(keyed) {
             top.extend(self.id(token)?.zip(number.as_f64()));
         }
@@ -172,7 +172,7 @@ impl Choice<'_> {
             )
             .into());
         }
-        // vLLM's, by id.
+        // vLLM's `prompt_logprobs` are keyed by token id.
         for (index, top) in self.extra("prompt_logprobs").as_array().into_iter().flatten().enumerate().skip(1)
         {
             let entry = |(id, own): (&String, &Value)| {
@@ -188,7 +188,7 @@ impl Choice<'_> {
             top.sort_by(|a, b| b.1.total_cmp(&a.1));
             index < length && !top.is_empty()
         });
-        // No later token can have had a part in them.
+        // Later tokens cannot have affected any log-probability.
         sequence.ids.truncate(sequence.tops.last_key_value().map_or(0, |(last, _)| last + 1));
         Ok(sequence)
     }
@@ -212,7 +212,7 @@ fn trace(sequences: &[Sequence]) -> Result<TensorFile, Cause> {
     );
     let mut lengths = Vec::from_iter(tops.iter().map(|(_, top)| top.len()));
     lengths.sort_unstable();
-    // One short list should not cut all the others, so up to a tenth of them are left out.
+    // One short list should not truncate all the others, so up to a tenth of them are left out.
     let width = *lengths
         .get(lengths.len() / 10)
         .ok_or("it has no top log-probabilities; ask for `logprobs`, and in a chat for `top_logprobs`")?;

@@ -14,22 +14,22 @@ pub struct Trace {
     pub name: String,
     /// The metadata, as stored.
     pub metadata: BTreeMap<String, String>,
-    /// Token ids, unless the `embed` stage stands in for them.
+    /// Token ids, unless the `embed` stage replaces them.
     pub input_ids: Option<Vec<usize>>,
     /// The position of each token.
     pub positions: Vec<usize>,
-    /// The forward calls, sequence by sequence.
+    /// The forward passes, sequence by sequence.
     pub passes: Vec<Pass>,
     /// Every other tensor.
     pub stages: BTreeMap<String, Tensor>,
 }
 
-/// The tokens of one sequence in one forward call.
+/// The tokens of one sequence in one forward pass.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pass {
     /// The sequence.
     pub sequence: usize,
-    /// The forward call.
+    /// The index of the forward pass.
     pub step: usize,
     /// Their rows in the trace, in order.
     pub rows: Vec<usize>,
@@ -70,12 +70,12 @@ impl Trace {
             .map_err(|error| FileError::new(&self.name, format!("`{key}`: {error}")))
     }
 
-    /// What was found or assumed when it was imported, a sentence each.
+    /// What the import found or assumed, as sentences.
     pub fn notes(&self) -> Vec<String> {
         self.json("notes").unwrap_or_default()
     }
 
-    /// The type that the engine computed in.
+    /// The dtype that the engine computed in.
     pub fn dtype(&self) -> Result<DType, FileError> {
         self.text("dtype")?.parse().map_err(|error| FileError::new(&self.name, error))
     }

@@ -2,39 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use dsconform_tensor::Scratch;
-use dsconform_tensor::{DType, FileError, Tensor, TensorFile};
+use dsconform_tensor::{DType, FileError, Scratch, Tensor, TensorFile};
 
 use crate::Trace;
 use crate::formats::{Contents, Format, Location};
 
 /// Four times the longest published context.
 pub(crate) const MAX_TOKENS: usize = 1 << 22;
-/// Tensors that describe the tokens, and are no stage.
+/// Tensors that describe the tokens, and are not stages.
 const COLUMNS: [&str; 4] = ["input_ids", "positions", "sequence_ids", "step"];
-
-/// Where one stage is stored.
-#[derive(Clone, Debug)]
-pub struct Stored {
-    /// Its type.
-    pub dtype: DType,
-    /// Its shape, without a batch axis of 1.
-    pub shape: Vec<usize>,
-    start: u64,
-}
 
 /// An open trace.
 #[derive(Debug)]
 pub struct TraceFile {
     /// The metadata and the tokens, with no stages.
     pub trace: Trace,
-    /// The stages.
-    pub stages: BTreeMap<String, Stored>,
+    /// The stages. A batch axis of 1 is left out of their shapes.
+    pub stages: BTreeMap<String, Location>,
     path: PathBuf,
-    /// Holds `path`, if the trace was made of something else.
+    /// Holds `path`, if the trace was converted from a dump or from responses.
     _scratch: Option<Scratch>,
 }
 
@@ -43,9 +31,7 @@ impl TraceFile {
     pub fn open(path: &Path) -> Result<Self, FileError> {
         let name = path.display().to_string();
         let Contents { tensors, metadata } = Format::Safetensors.index_file(path)?;
-        let stored = |Location { dtype, shape, bytes, .. }| Stored { dtype, shape, start: bytes.start };
-        let mut stages =
-            BTreeMap::from_iter(tensors.into_iter().map(|(name, location)| (name, stored(location))));
+        let mut stages = BTreeMap::from_iter(tensors);
         let mut columns = TensorFile { metadata, ..TensorFile::default() };
         for (key, stored) in COLUMNS.iter().filter_map(|&key| stages.remove_entry(key)) {
             if stored.shape.iter().product::<usize>() > MAX_TOKENS {
@@ -67,7 +53,7 @@ impl TraceFile {
         for stored in
             stages.values_mut().filter(|stored| stored.shape.len() > 2 && stored.shape[..2] == [1, tokens])
         {
-            stored.shape.remove(0);
+            stored.squeeze_first();
         }
         // Only its length is needed here.
         columns.tensors.insert("embed".to_owned(), Tensor::zeros(DType::F32, &[tokens, 0]));
@@ -75,8 +61,8 @@ impl TraceFile {
         Ok(Self { trace, stages, path: path.to_owned(), _scratch: None })
     }
 
-    /// The same under the name of the `source` that it was made of, in `scratch`.
-    pub(crate) fn standing_for(self, source: &Path, scratch: Scratch) -> Self {
+    /// Names the trace after the `source` that it was converted from, and keeps `scratch` alive.
+    pub(crate) fn converted_from(self, source: &Path, scratch: Scratch) -> Self {
         Self {
             trace: Trace { name: source.display().to_string(), ..self.trace },
             _scratch: Some(scratch),
@@ -106,24 +92,10 @@ impl TraceFile {
     }
 }
 
-fn read(path: &Path, stored: &Stored, rows: Option<&[usize]>) -> Result<Tensor, FileError> {
-    let fill = || {
-        let mut file = File::open(path)?;
-        let Some(rows) = rows else {
-            let mut tensor = Tensor::zeros(stored.dtype, &stored.shape);
-            file.seek(SeekFrom::Start(stored.start))?;
-            return file.read_exact(tensor.storage_mut()).map(|()| tensor);
-        };
-        let row_shape = stored.shape.get(1..).unwrap_or_default();
-        let mut tensor = Tensor::zeros(stored.dtype, &[&[rows.len()], row_shape].concat());
-        let size = row_shape.iter().product::<usize>() * stored.dtype.size();
-        let mut filled = 0;
-        for run in rows.chunk_by(|a, b| a + 1 == *b) {
-            file.seek(SeekFrom::Start(stored.start + (run[0] * size) as u64))?;
-            file.read_exact(&mut tensor.storage_mut()[filled..][..run.len() * size])?;
-            filled += run.len() * size;
-        }
-        Ok(tensor)
-    };
-    fill().map_err(|error| FileError::new(path.display(), error))
+fn read(path: &Path, stored: &Location, rows: Option<&[usize]>) -> Result<Tensor, FileError> {
+    let tensor = File::open(path).and_then(|mut file| match rows {
+        Some(rows) => stored.read_rows(&mut file, rows),
+        None => stored.read(&mut file),
+    });
+    tensor.map_err(|error| FileError::new(path.display(), error))
 }

@@ -73,7 +73,7 @@ fn a_pickle_that_does_anything_else_is_refused() {
     for (pickle, cause) in [
         (&b"cbuiltins\nprint\nU\x02hi\x85R."[..], "names `builtins.print`"),
         (b"\x80\x04\x8c\x05torch\x8c\x04load\x93)R.", "names `torch.load`"),
-        (b"ctorch\nFloatStorage\n)R.", "calls what is no constructor"),
+        (b"ctorch\nFloatStorage\n)R.", "not a tensor constructor"),
         (b"(ibuiltins\nprint\n.", "opcode 0x69"),
         (b"]q\0h\0a.", "beyond the limits"),
         (&doubling, "beyond the limits"),
@@ -83,7 +83,52 @@ fn a_pickle_that_does_anything_else_is_refused() {
         let error = read(Format::Torch, &archive_of(pickle)).unwrap_err();
         assert!(error.contains(cause), "{cause}: {error}");
     }
-    let objects = String::from_utf8_lossy(&sample("rows.npy")[10..128]).replace("<f2", "|O");
+    let objects = String::from_utf8_lossy(&sample("rows.npy")[10..128]).replace("'<f2'", "'|O' ");
     let objects = [&sample("rows.npy")[..10], objects.as_bytes(), &[b' '; 64]].concat();
     assert!(read(Format::Npy, &objects).unwrap_err().contains("never executed"));
+}
+
+/// An `.npy` file of `version` with this header and 16 bytes of data.
+fn npy(version: u8, header: &str) -> Vec<u8> {
+    let length = (header.len() as u32).to_le_bytes();
+    [
+        b"\x93NUMPY",
+        &[version, 0][..],
+        &length[..if version == 1 { 2 } else { 4 }],
+        header.as_bytes(),
+        &[0; 16],
+    ]
+    .concat()
+}
+
+fn npy_header(descr: &str, shape: &str) -> String {
+    format!("{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}, }}\n")
+}
+
+#[test]
+fn every_npy_version_and_numeric_type_is_read() {
+    let types = ["<f2", "<f4", "<f8", "|i1", "<i2", "<i4", "<i8", "|u1", "<u2", "<u4", "<u8", "|b1"];
+    let names = ["F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "BOOL"];
+    for ((descr, name), version) in types.into_iter().zip(names).zip((1..=3).cycle()) {
+        let mut file = Cursor::new(npy(version, &npy_header(&format!("'{descr}'"), "(2,)")));
+        let (_, location) = &Format::Npy.index(&mut file).unwrap().tensors[0];
+        assert_eq!(format!("{:?}", location.read(&mut file).unwrap()), format!("{name}[2]"));
+    }
+}
+
+#[test]
+fn an_unusable_npy_header_is_refused_with_its_cause() {
+    for (header, cause) in [
+        (npy_header("'>f4'", "(2,)"), "little-endian"),
+        (npy_header("'<V2'", "(2,)"), "bfloat16"),
+        (npy_header("[('a', '<f4')]", "(2,)"), "structured"),
+        (npy_header("'<f4'", "(-2,)"), "negative"),
+        (npy_header("'<f4'", "(4294967296, 4294967296, 4)"), "has only 16 bytes"),
+        (npy_header("'<f4'", "(2,"), "not valid"),
+        ("[".repeat(60_000), "array of numbers"),
+        (" ".repeat(70_000), "the limit is 65536"),
+    ] {
+        let error = read(Format::Npy, &npy(2, &header)).unwrap_err();
+        assert!(error.contains(cause) && error.len() < 200, "{cause}: {error}");
+    }
 }

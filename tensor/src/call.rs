@@ -13,9 +13,9 @@ pub struct CallError(pub String);
 /// The arguments of one operation.
 #[derive(Clone, Debug, Default)]
 pub struct Call {
-    /// What the candidate may only read.
+    /// The tensors that the candidate may only read.
     pub inputs: Tensors,
-    /// What it writes, already allocated. Elements that the operation does not define must stay as they are.
+    /// The tensors that it writes, preallocated. Elements that the operation does not define must stay as they are.
     pub outputs: Tensors,
     /// Scalars.
     pub settings: Settings,
@@ -78,7 +78,7 @@ pub enum Setting {
     Count(usize),
     /// A real number.
     Number(f64),
-    /// A switch.
+    /// A boolean.
     Flag(bool),
     /// One of a fixed set of names.
     Text(String),
@@ -108,7 +108,7 @@ impl From<&str> for Setting {
     }
 }
 
-/// As the bare value. JSON lacks infinity, so that is the text `inf`.
+/// Serialises the bare value. JSON has no infinity, so that becomes the string `inf`.
 impl serde::Serialize for Setting {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
@@ -149,7 +149,7 @@ impl Settings {
         }
     }
 
-    /// The [`Setting::Number`] called `name`. A count will do.
+    /// The [`Setting::Number`] called `name`. A count is accepted too.
     pub fn number(&self, name: &str) -> Result<f64, CallError> {
         match self.0.get(name) {
             Some(&Setting::Number(value)) => Ok(value),

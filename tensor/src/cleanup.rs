@@ -1,4 +1,4 @@
-//! What an interrupted process must not leave behind: temporary files, and processes of its own.
+//! Removes temporary files and kills child processes when this process is interrupted.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,12 +15,12 @@ fn pending() -> MutexGuard<'static, Pending> {
     PENDING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// While this lives, [`clean_up_for_exit`] undoes something.
+/// A cleanup action, which [`clean_up_for_exit`] runs unless this guard has been dropped.
 #[derive(Debug)]
 pub struct Cleanup(u64);
 
 impl Cleanup {
-    /// What `make` makes, and the promise to undo it as `undoing` says. No interruption comes between the two.
+    /// Creates a resource with `make` and registers the action that `undoing` returns, with no interruption between.
     pub fn after<T, U: FnOnce() + Send + 'static>(
         make: impl FnOnce() -> io::Result<T>,
         undoing: impl FnOnce(&T) -> U,
@@ -40,15 +40,15 @@ impl Drop for Cleanup {
     }
 }
 
-/// Undoes all that is pending, the latest first. The process must then end: any thread that starts or finishes
-/// such work from now on waits for ever.
+/// Runs the registered actions, the latest first. The process must then exit: any thread that creates or drops a
+/// [`Cleanup`] afterwards blocks for ever.
 pub fn clean_up_for_exit() {
     let mut pending = pending();
     std::mem::take(&mut *pending).into_values().rev().for_each(|undo| undo());
     std::mem::forget(pending);
 }
 
-/// A temporary folder that goes when it is dropped, or when the process is interrupted.
+/// A temporary folder that is removed when it is dropped, or when the process is interrupted.
 #[derive(Debug)]
 pub struct Scratch {
     folder: TempDir,
@@ -56,12 +56,12 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// In the system's place for them.
+    /// Creates one in the system's temporary folder.
     pub fn new() -> io::Result<Self> {
         Self::within(&std::env::temp_dir())
     }
 
-    /// In `parent`.
+    /// Creates one in `parent`.
     pub fn within(parent: &Path) -> io::Result<Self> {
         let mut builder = tempfile::Builder::new();
         let (folder, _cleanup) = Cleanup::after(
@@ -74,7 +74,7 @@ impl Scratch {
         Ok(Self { folder, _cleanup })
     }
 
-    /// Where it is.
+    /// Its path.
     pub fn path(&self) -> &Path {
         self.folder.path()
     }

@@ -3,7 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{FloatFormat, TensorError};
+use crate::FloatFormat;
+
+/// A name that is not that of a [`DType`].
+#[derive(Debug, thiserror::Error)]
+#[error("unknown element type `{0}`")]
+pub struct UnknownDType(String);
 
 /// An element type. Multi-byte values are little-endian.
 #[allow(missing_docs, reason = "the variants are safetensors' own names")]
@@ -122,7 +127,7 @@ impl DType {
         fn each<const SIZE: usize>(bytes: &[u8], values: &mut Vec<f64>, decode: impl Fn(&[u8]) -> f64) {
             values.extend(bytes.as_chunks::<SIZE>().0.iter().map(|element| decode(element)));
         }
-        // A loop of its own for each common type is several times as fast.
+        // A specialised loop for each common dtype is several times as fast.
         match self {
             Self::F32 => each::<4>(bytes, values, |element| Self::F32.decode(element)),
             Self::BF16 => each::<2>(bytes, values, |element| Self::BF16.decode(element)),
@@ -177,14 +182,14 @@ impl fmt::Display for DType {
 
 /// Accepts safetensors, torch and short names in any case: `BF16`, `torch.bfloat16`, `bf16`.
 impl FromStr for DType {
-    type Err = TensorError;
+    type Err = UnknownDType;
 
-    fn from_str(text: &str) -> Result<Self, TensorError> {
+    fn from_str(text: &str) -> Result<Self, UnknownDType> {
         let bare = text.trim().trim_start_matches("torch.");
         NAMES
             .iter()
             .find(|(_, names)| names.iter().any(|name| name.eq_ignore_ascii_case(bare)))
             .map(|&(dtype, _)| dtype)
-            .ok_or_else(|| TensorError::UnknownType(text.to_owned()))
+            .ok_or_else(|| UnknownDType(text.to_owned()))
     }
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::Path;
 
-use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use safetensors::tensor::TensorView;
 
-use crate::{DType, Tensor, write_atomically};
+use crate::{Header, Tensor, write_atomically};
 
 /// Why a tensor file cannot be read or written.
 #[derive(Debug, thiserror::Error)]
@@ -43,18 +43,14 @@ impl TensorFile {
 
     /// Parses the content of a file; errors call it `name`.
     pub fn parse(name: &str, bytes: &[u8]) -> Result<Self, FileError> {
-        if bytes.starts_with(b"version https://git-lfs") {
-            return Err(FileError::new(name, "this is a Git LFS pointer, not the data; run `git lfs pull`"));
-        }
-        let malformed = |error| FileError::new(name, format!("not a whole safetensors file: {error}"));
-        let (_, header) = SafeTensors::read_metadata(bytes).map_err(malformed)?;
-        let mut file = Self::default();
-        file.metadata.extend(header.metadata().clone().unwrap_or_default());
-        for (key, view) in SafeTensors::deserialize(bytes).map_err(malformed)?.iter() {
-            let tensor = (view.dtype().to_string().parse())
-                .and_then(|dtype| Tensor::from_bytes(dtype, view.shape(), view.data()))
+        let header = Header::read(&mut &bytes[..], bytes.len() as u64);
+        let Header { tensors, metadata } = header.map_err(|error| FileError::new(name, error))?;
+        let mut file = Self { metadata, ..Self::default() };
+        for (key, entry) in tensors {
+            let data = &bytes[entry.bytes.start as usize..entry.bytes.end as usize];
+            let tensor = Tensor::from_bytes(entry.dtype, &entry.shape, data)
                 .map_err(|error| FileError::new(name, format!("tensor `{key}`: {error}")))?;
-            file.tensors.insert(key.to_owned(), tensor);
+            file.tensors.insert(key, tensor);
         }
         Ok(file)
     }
@@ -71,30 +67,10 @@ impl TensorFile {
         let data: Vec<_> = self.tensors.values().map(Tensor::to_bytes).collect();
         let mut views = Vec::new();
         for ((key, tensor), bytes) in self.tensors.iter().zip(&data) {
-            views.push((key, TensorView::new(stored_type(tensor.dtype()), tensor.shape().to_vec(), bytes)?));
+            let dtype = serde_json::from_value(tensor.dtype().to_string().into())?;
+            views.push((key, TensorView::new(dtype, tensor.shape().to_vec(), bytes)?));
         }
         let metadata: HashMap<_, _> = self.metadata.clone().into_iter().collect();
         safetensors::serialize(views, (!metadata.is_empty()).then_some(metadata))
-    }
-}
-
-fn stored_type(dtype: DType) -> Dtype {
-    match dtype {
-        DType::F64 => Dtype::F64,
-        DType::F32 => Dtype::F32,
-        DType::F16 => Dtype::F16,
-        DType::BF16 => Dtype::BF16,
-        DType::F8E4M3 => Dtype::F8_E4M3,
-        DType::F8E5M2 => Dtype::F8_E5M2,
-        DType::F8E8M0 => Dtype::F8_E8M0,
-        DType::I64 => Dtype::I64,
-        DType::I32 => Dtype::I32,
-        DType::I16 => Dtype::I16,
-        DType::I8 => Dtype::I8,
-        DType::U64 => Dtype::U64,
-        DType::U32 => Dtype::U32,
-        DType::U16 => Dtype::U16,
-        DType::U8 => Dtype::U8,
-        DType::Bool => Dtype::BOOL,
     }
 }

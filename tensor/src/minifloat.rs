@@ -60,8 +60,8 @@ impl FloatFormat {
         }
     }
 
-    /// The power of two that starts the binade of `value`; subnormals share the least one. Whatever is beyond every
-    /// format's range shares one too.
+    /// The largest power of two that is at most `|value|`, clamped below to the least normal number and above to
+    /// `2^BEYOND_RANGE`.
     #[inline(always)]
     fn binade(self, value: f64) -> f64 {
         let own = f64::from_bits(value.to_bits() & f64::INFINITY.to_bits());
@@ -72,9 +72,9 @@ impl FloatFormat {
         if own < most { own } else { most }
     }
 
-    /// A number whose last place is this format's at `value`, so that adding it rounds a magnitude.
+    /// A magic number whose float64 ulp is this format's ulp at `value`. Adding it rounds a magnitude.
     #[inline(always)]
-    fn rounder(self, value: f64) -> f64 {
+    fn magic_number(self, value: f64) -> f64 {
         self.binade(value) * power_of_two(52 - self.mantissa_bits as i32)
     }
 
@@ -122,8 +122,8 @@ impl FloatFormat {
             return sign | all_ones;
         }
         let binade = (self.binade(value).to_bits() - power_of_two(self.least_exponent()).to_bits()) >> 52;
-        let rounder = self.rounder(value);
-        let steps = (value.abs() + rounder).to_bits() - rounder.to_bits();
+        let magic = self.magic_number(value);
+        let steps = (value.abs() + magic).to_bits() - magic.to_bits();
         let overflow = (self.largest_code() + 1).min(all_ones);
         sign | ((binade << self.mantissa_bits) + steps).min(overflow.into()) as u32
     }
@@ -131,8 +131,8 @@ impl FloatFormat {
     /// The nearest value of this format.
     #[inline(always)]
     pub fn round(self, value: f64) -> f64 {
-        let rounder = self.rounder(value);
-        let magnitude = value.abs() + rounder - rounder;
+        let magic = self.magic_number(value);
+        let magnitude = value.abs() + magic - magic;
         if magnitude <= self.largest() { magnitude.copysign(value) } else { self.decode(self.encode(value)) }
     }
 }

@@ -7,7 +7,7 @@
 
 use crate::{DType, FloatFormat};
 
-/// How a scale follows from a group's largest magnitude.
+/// How a scale follows from `A`, the group's amax.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ScaleRule {
     /// `A / largest`, as V3 computes it.
@@ -18,16 +18,16 @@ pub enum ScaleRule {
     PowerOfTwo,
 }
 
-/// One scale for each run of channels. The last run of a row may be shorter.
+/// Per-group quantisation: each group of channels has one scale. The last group of a row may be shorter.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Quantizer {
     /// The format of the codes.
     pub format: FloatFormat,
-    /// Channels to a scale.
+    /// The group size, in channels.
     pub group: usize,
     /// How the scale is formed.
     pub scale_rule: ScaleRule,
-    /// The least `A`, which keeps an all-zero group from dividing by 0.
+    /// The lower bound on `A`, which keeps an all-zero group from dividing by 0.
     pub floor: f32,
 }
 
@@ -50,14 +50,14 @@ impl Quantizer {
 
     /// The scale of one group or block.
     pub fn scale(&self, values: impl IntoIterator<Item = f64>) -> f32 {
-        let amplitude = values.into_iter().fold(self.floor, |largest, value| largest.max(value.abs() as f32));
+        let amax = values.into_iter().fold(self.floor, |largest, value| largest.max(value.abs() as f32));
         let largest = self.format.largest() as f32;
         match self.scale_rule {
-            ScaleRule::Quotient => amplitude / largest,
-            ScaleRule::Reciprocal => amplitude * largest.recip(),
+            ScaleRule::Quotient => amax / largest,
+            ScaleRule::Reciprocal => amax * largest.recip(),
             // Any mantissa bit carries into the exponent.
             ScaleRule::PowerOfTwo => {
-                f32::from_bits(((amplitude * largest.recip()).to_bits() + 0x7f_ffff) & !0x7f_ffff)
+                f32::from_bits(((amax * largest.recip()).to_bits() + 0x7f_ffff) & !0x7f_ffff)
             }
         }
     }
@@ -68,7 +68,7 @@ impl Quantizer {
         self.format.encode(f64::from(value as f32 / scale).clamp(-largest, largest)) as u8
     }
 
-    /// Replaces each `x` of a row by `x̂`.
+    /// Quantises and dequantises a row in place.
     pub fn round_row(&self, row: &mut [f64]) {
         for group in row.chunks_mut(self.group) {
             let scale = self.scale(group.iter().copied());

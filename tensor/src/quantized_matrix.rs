@@ -1,20 +1,22 @@
-//! Weights as checkpoints store them: FP8 with a scale for each block, or packed FP4 with one for each run.
+//! Weights as checkpoints store them: block-scaled FP8, or packed FP4 with a scale for each group of a row.
 //!
 //! ```text
-//! W[i, j] = value(code[i, j]) · scale[floor(i / height), floor(j / group)]
+//! W[i, j] = value(code[i, j]) · scale[floor(i / height), floor(j / group)] · global_scale
 //! ```
 //!
 //! A block at an edge takes its scale from the elements that it has.
 
-use crate::{FloatFormat, Quantizer, Tensor};
+use crate::{DType, FloatFormat, Quantizer, ScaleRule, Tensor};
 
 /// A quantised matrix.
 #[derive(Clone, Debug)]
 pub struct QuantizedMatrix {
     /// Row by row. In FP4, element `2j` is the low nibble of byte `j` and `2j + 1` the high one.
     pub bytes: Vec<u8>,
-    /// `[ceil(rows / height), ceil(columns / group)]`, as float32 or ue8m0.
+    /// `[ceil(rows / height), ceil(columns / group)]`, as float32, ue8m0 or e4m3.
     pub scales: Tensor,
+    /// NVFP4's per-tensor scale. It is 1 in the other formats.
+    pub global_scale: f64,
     quantizer: Quantizer,
     height: usize,
     columns: usize,
@@ -23,28 +25,55 @@ pub struct QuantizedMatrix {
 impl QuantizedMatrix {
     /// Quantises row-major `values` in blocks of `height` rows by the quantiser's group.
     pub fn new(values: &[f64], columns: usize, quantizer: Quantizer, height: usize) -> Self {
+        Self::quantize(values, columns, quantizer, height, None)
+    }
+
+    /// Quantises to NVFP4 as ModelOpt does. The global scale maps the largest block scale to e4m3's largest value.
+    pub fn nvfp4(values: &[f64], columns: usize) -> Self {
+        let quantizer = Quantizer { group: 16, scale_rule: ScaleRule::Quotient, ..Quantizer::fp4() };
+        let global_scale = f64::from(quantizer.scale(values.iter().copied())) / FloatFormat::E4M3.largest();
+        Self::quantize(values, columns, quantizer, 1, Some(FloatFormat::F32.round(global_scale)))
+    }
+
+    /// With a `global` scale, block scales are relative to it and are rounded to e4m3.
+    fn quantize(
+        values: &[f64],
+        columns: usize,
+        quantizer: Quantizer,
+        height: usize,
+        global: Option<f64>,
+    ) -> Self {
+        const E4M3: FloatFormat = FloatFormat::E4M3;
         let group = quantizer.group;
+        let global_scale = global.unwrap_or(1.0);
+        let stored = |scale: f64| {
+            global.map_or(scale, |global| E4M3.round((scale / global).clamp(E4M3.ulp(0.0), E4M3.largest())))
+        };
         let mut scales = Vec::new();
         let mut bytes = Vec::new();
         for band in values.chunks(height * columns) {
             let block =
                 |start| band.chunks(columns).flat_map(move |row| &row[start..columns.min(start + group)]);
             let own = Vec::from_iter(
-                (0..columns).step_by(group).map(|start| quantizer.scale(block(start).copied())),
+                (0..columns)
+                    .step_by(group)
+                    .map(|start| stored(quantizer.scale(block(start).copied()).into())),
             );
             for row in band.chunks(columns) {
-                let codes = Vec::from_iter((0..columns).map(|j| quantizer.code(row[j], own[j / group])));
+                let code = |j: usize| quantizer.code(row[j], (own[j / group] * global_scale) as f32);
+                let codes = Vec::from_iter((0..columns).map(code));
                 let pack = |codes: &[u8]| codes.iter().rev().fold(0, |byte, code| byte << 4 | code);
                 bytes.extend(codes.chunks(codes_per_byte(quantizer.format)).map(pack));
             }
             scales.extend(own);
         }
         let shape = [(values.len() / columns).div_ceil(height), columns.div_ceil(group)];
-        let scales = Tensor::from_fn(quantizer.scale_dtype(), &shape, |index| scales[index].into());
-        Self { bytes, scales, quantizer, height, columns }
+        let dtype = if global.is_some() { DType::F8E4M3 } else { quantizer.scale_dtype() };
+        let scales = Tensor::from_fn(dtype, &shape, |index| scales[index]);
+        Self { bytes, scales, global_scale, quantizer, height, columns }
     }
 
-    /// The values that the codes and scales stand for, row by row.
+    /// The dequantised values, row by row.
     pub fn values(&self) -> Vec<f64> {
         let Quantizer { format, group, .. } = self.quantizer;
         let scales = &self.scales.to_f64();
@@ -56,7 +85,7 @@ impl QuantizedMatrix {
                 format.decode(code.into()) * scales[i / self.height * self.scales.row_len() + j / group]
             })
         });
-        row_values.collect()
+        row_values.map(|value| value * self.global_scale).collect()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Layouts, tensor files and text files.
 
-use dsconform_tensor::{DType, Generator, Tensor, TensorFile, read_text};
+use dsconform_tensor::{DType, Generator, Header, Tensor, TensorFile, read_text};
 
 fn sample_file() -> (tempfile::TempDir, std::path::PathBuf, Tensor) {
     let folder = tempfile::tempdir().unwrap();
@@ -71,4 +71,14 @@ fn bytes_that_are_not_text_are_rejected() {
         std::fs::write(&path, bytes).unwrap();
         assert!(read_text(&path, 10).unwrap_err().cause.contains("not UTF-8"), "{bytes:?}");
     }
+}
+
+#[test]
+fn a_streamed_file_is_one_that_the_safetensors_library_reads() {
+    let metadata = [("engine".to_owned(), "test".to_owned())].into();
+    let header = Header::encode(&metadata, [("b", DType::F32, &[1][..]), ("a", DType::U8, &[2][..])]);
+    let bytes = [&header[..], &1.5f32.to_le_bytes(), &[7, 9]].concat();
+    assert_eq!(safetensors::SafeTensors::deserialize(&bytes).unwrap().tensor("a").unwrap().data(), [7, 9]);
+    let file = TensorFile::parse("streamed", &bytes).unwrap();
+    assert_eq!((file.tensors["b"].to_f64(), file.metadata), (vec![1.5], metadata));
 }

@@ -25,8 +25,10 @@ use keys::{Keys, Remarks};
 
 /// Configs that list every quantised module reach a few megabytes.
 const MAX_BYTES: u64 = 64 << 20;
+/// The hub's name for a config, and Mistral's.
+pub(crate) const CONFIG_FILES: &[&str] = &["config.json", "params.json"];
 /// Where NVIDIA's ModelOpt keeps its settings.
-const SIDECAR: &str = "hf_quant_config.json";
+pub(crate) const SIDECAR: &str = "hf_quant_config.json";
 
 /// What is wrong with a config.
 #[derive(Debug, thiserror::Error)]

@@ -1,4 +1,4 @@
-//! Whether two checkpoints hold the same model, as far as their formats can.
+//! Whether two checkpoints hold the same model, up to their formats' quantisation error.
 
 mod settings;
 mod values;
@@ -19,7 +19,7 @@ use crate::names::{Part, split_module};
 use crate::progress::{MEGA, Meter, Progress};
 use crate::stored::StoredWeight;
 use crate::{Checkpoint, WeightFormat};
-use values::{BLOCK, Breach, Gap};
+use values::{BLOCK, Difference, Violation};
 
 /// What [`Checkpoint::compare`] found.
 #[derive(Clone, Debug)]
@@ -35,11 +35,11 @@ pub struct Comparison {
 pub struct Agreement {
     /// How many were compared.
     pub weights: usize,
-    /// How many have the very same values.
+    /// How many have identical values.
     pub equal: usize,
     /// How many differ by more than the formats allow.
     pub failed: usize,
-    /// The relative error between honest copies in these formats.
+    /// The relative error between correct copies in these formats.
     pub usual_error: f64,
     /// The weight with the largest relative error, and that error.
     pub worst: Option<(String, f64)>,
@@ -84,26 +84,26 @@ fn compare_layouts(
     found: &mut Collector,
     progress: Progress,
 ) -> Result<BTreeMap<[WeightFormat; 2], Agreement>> {
-    let mut subjects = Vec::new();
+    let mut weights = Vec::new();
     let mut pairs = Vec::new();
-    layouts.into_iter().for_each(|layout| list_subjects(layout, &mut subjects));
+    layouts.into_iter().for_each(|layout| list_weights(layout, &mut weights));
     // A name that one side expects and the other holds as an extra is judged as expected.
-    subjects.sort_by_key(|subject| subject.is_optional);
+    weights.sort_by_key(|expected| expected.is_optional);
     let mut seen = HashSet::new();
-    for subject in subjects.iter().filter(|subject| seen.insert(&subject.spec.name)) {
-        pairs.extend(pair(layouts, subject, found)?);
+    for expected in weights.iter().filter(|expected| seen.insert(&expected.spec.name)) {
+        pairs.extend(pair(layouts, expected, found)?);
     }
     compare_calibration(layouts, found)?;
 
     let meter = Meter::new(progress, pairs.iter().map(|[a, _]| element_count(a.spec)).sum(), MEGA);
-    let gaps: Vec<Gap> = pairs
+    let differences: Vec<Difference> = pairs
         .par_iter()
         .map(|pair| meter.count(element_count(pair[0].spec), measure(pair)))
         .collect::<Result<_>>()?;
     let mut groups: BTreeMap<_, Agreement> = BTreeMap::new();
-    for (pair @ [a, b], gap) in pairs.iter().zip(gaps) {
+    for (pair @ [a, b], difference) in pairs.iter().zip(differences) {
         let formats = [a.format, b.format];
-        let error = gap.energy.relative_error();
+        let error = difference.squares.relative_error();
         let group = groups.entry(formats).or_insert_with(|| Agreement {
             usual_error: values::usual_error(formats),
             ..Agreement::default()
@@ -113,25 +113,25 @@ fn compare_layouts(
         if error > group.worst.as_ref().map_or(0.0, |(_, worst)| *worst) && error.is_finite() {
             group.worst = Some((a.spec.name.clone(), error));
         }
-        if let Some(breach) = gap.breach {
+        if let Some(violation) = difference.violation {
             group.failed += 1;
-            found.problem("differing tensors", describe(pair, &gap, breach));
+            found.problem("differing tensors", describe(pair, &difference, violation));
         }
     }
     Ok(groups)
 }
 
 /// A weight to compare.
-struct Subject {
+struct Expected {
     spec: WeightSpec,
     /// Whether a copy may leave it out.
     is_optional: bool,
 }
 
 /// The model's weights, and all other tensors in the shapes that they are stored in.
-fn list_subjects(layout: &Layout, subjects: &mut Vec<Subject>) {
+fn list_weights(layout: &Layout, weights: &mut Vec<Expected>) {
     let census = Census::new(layout);
-    subjects.extend(census.expected.iter().map(|&spec| Subject { spec: spec.clone(), is_optional: false }));
+    weights.extend(census.expected.iter().map(|&spec| Expected { spec: spec.clone(), is_optional: false }));
     let extras = census.extras.values().flatten().map(|&name| (name, true));
     for (name, is_optional) in extras.chain(census.strays.iter().map(|&name| (name, false))) {
         let Ok(Some(values)) = layout.part(name, Part::Values) else { continue };
@@ -147,30 +147,30 @@ fn list_subjects(layout: &Layout, subjects: &mut Vec<Subject>) {
         } else {
             Role::ExpertIds(usize::MAX)
         };
-        subjects.push(Subject { spec: WeightSpec { name: name.to_owned(), shape, role }, is_optional });
+        weights.push(Expected { spec: WeightSpec { name: name.to_owned(), shape, role }, is_optional });
     }
 }
 
-/// Both sides' form of a weight. If they cannot be compared, says why.
+/// A weight as each checkpoint stores it. If the two cannot be compared, this records why.
 fn pair<'a>(
     layouts: [&'a Layout; 2],
-    subject: &'a Subject,
+    expected: &'a Expected,
     found: &mut Collector,
 ) -> Result<Option<[StoredWeight<'a>; 2]>> {
     let mut sides = Vec::new();
     for layout in layouts {
-        let name = if subject.spec.name == "head"
+        let name = if expected.spec.name == "head"
             && layout.settings.tied_embeddings
             && !layout.groups.contains_key("head")
         {
             "embed"
         } else {
-            &subject.spec.name
+            &expected.spec.name
         };
-        let spec = layout.spec(name).unwrap_or(&subject.spec);
+        let spec = layout.spec(name).unwrap_or(&expected.spec);
         let lacks_module = |(depth, _)| !layout.modules.contains(&depth);
         if layout.place(spec).is_none()
-            && (subject.is_optional || split_module(name).is_some_and(lacks_module))
+            && (expected.is_optional || split_module(name).is_some_and(lacks_module))
         {
             let folder = layout.store.folder.describe("");
             found.warn(
@@ -196,7 +196,7 @@ fn pair<'a>(
     }
 }
 
-/// Input and cache scales come from calibration data, so two honest copies can differ in them.
+/// Input scales and KV cache scales come from calibration data, so two correct copies can differ in them.
 fn compare_calibration([a, b]: [&Layout; 2], found: &mut Collector) -> Result<()> {
     let mut shared: Vec<&String> = a.groups.keys().filter(|&name| b.groups.contains_key(name)).collect();
     shared.sort();
@@ -215,10 +215,10 @@ fn compare_calibration([a, b]: [&Layout; 2], found: &mut Collector) -> Result<()
     Ok(())
 }
 
-fn measure([a, b]: &[StoredWeight; 2]) -> Result<Gap> {
+fn measure([a, b]: &[StoredWeight; 2]) -> Result<Difference> {
     let matrices = [a.matrix()?, b.matrix()?];
     if have_same_bytes(matrices.each_ref()) && is_finite(&matrices[0], a.values.entry.dtype) {
-        return Ok(Gap::default());
+        return Ok(Difference::default());
     }
     Ok(values::compare(matrices.each_ref()))
 }
@@ -237,24 +237,24 @@ fn is_finite(matrix: &Matrix, dtype: DType) -> bool {
     (largest(dtype, &matrix.codes) * scale).is_finite()
 }
 
-fn describe([a, b]: &[StoredWeight; 2], gap: &Gap, breach: Breach) -> String {
-    let place = match breach {
-        Breach::Element { at, values: [x, y], allowed } => {
+fn describe([a, b]: &[StoredWeight; 2], difference: &Difference, violation: Violation) -> String {
+    let detail = match violation {
+        Violation::Element { at, values: [x, y], allowed } => {
             format!("element {at:?} is {y:.4e} against {x:.4e}, and rounding explains {allowed:.1e}")
         }
-        Breach::Block { at, error, allowed } => {
+        Violation::Block { at, error, allowed } => {
             format!(
                 "the block at {at:?} has a relative error of {error:.3}, and the formats allow {allowed:.3}"
             )
         }
     };
     let formats = format!("{} against {}", b.format, a.format);
-    let blocks = format!("{} of {}", gap.bad_blocks, gap.blocks);
+    let blocks = format!("{} of {}", difference.bad_blocks, difference.blocks);
     let name = &a.spec.name;
     let other = a.values.shard.describe();
     b.values
         .defect(format_args!(
-            "(`{name}`, {formats}) differs from {other} in {blocks} blocks of {BLOCK}x{BLOCK}: {place}"
+            "(`{name}`, {formats}) differs from {other} in {blocks} blocks of {BLOCK}x{BLOCK}: {detail}"
         ))
         .to_string()
 }

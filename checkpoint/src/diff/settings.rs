@@ -10,8 +10,9 @@ pub(super) fn differences([a, b]: [&ModelSettings; 2]) -> Vec<String> {
     let mut lines = Vec::new();
     let whole = |settings: &ModelSettings| {
         let mut whole = json!(settings);
-        // Whether prediction modules and a separate head are there is judged from the tensors.
-        (whole["layers"], whole["prediction_layers"]) = (json!(settings.layers.len()), Value::Null);
+        // Whether MTP modules and an untied head are present is decided from the tensors.
+        whole["layers"] = json!(settings.layers.len());
+        whole["prediction_layers"] = Value::Null;
         whole["tied_embeddings"] = Value::Null;
         whole
     };

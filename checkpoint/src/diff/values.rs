@@ -1,8 +1,8 @@
 //! Whether two matrices can both be roundings of one original.
 //!
 //! Each stored value stands for an interval: all that its format rounds to it. The two intervals of every element
-//! must meet. Intervals grow with the stored scale, so a scale that is far too large could excuse anything. Hence
-//! each block's error must also stay within a multiple of what the two formats cost.
+//! must meet. Intervals grow with the stored scale, so a scale that is far too large would let any error pass. Hence
+//! each block's error must also stay within a multiple of the two formats' usual quantisation error.
 
 use dsconform_tensor::FloatFormat;
 use rayon::prelude::*;
@@ -11,7 +11,7 @@ use crate::WeightFormat;
 use crate::matrix::Matrix;
 
 pub(super) const BLOCK: usize = 128;
-/// MXFP4's worst honest group has one code of 3 and 31 values just under 0.25: an error of 42%, or 3.6 times the usual.
+/// MXFP4's worst correct group has one code of 3 and 31 values just under 0.25: an error of 42%, or 3.6 times the usual.
 const BLOCK_MARGIN: f64 = 4.0;
 /// Quantisers may divide in bfloat16, and store the scale in it: two roundings of up to 2^-8.
 const ARITHMETIC: f64 = 1.0 / 128.0;
@@ -20,28 +20,28 @@ const NUDGE: f64 = 1e-6;
 
 /// How two matrices differ.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Gap {
-    pub energy: Energy,
+pub(super) struct Difference {
+    pub squares: SumsOfSquares,
     pub blocks: usize,
     pub bad_blocks: usize,
-    /// The worst place in the first bad block.
-    pub breach: Option<Breach>,
+    /// The worst violation in the first bad block.
+    pub violation: Option<Violation>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Breach {
+pub(super) enum Violation {
     Element { at: [usize; 2], values: [f64; 2], allowed: f64 },
     Block { at: [usize; 2], error: f64, allowed: f64 },
 }
 
-/// Sums of squares.
+/// The sums of squares of the error, and of each side's values.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Energy {
+pub(super) struct SumsOfSquares {
     error: f64,
     values: [f64; 2],
 }
 
-impl Energy {
+impl SumsOfSquares {
     fn add(&mut self, other: Self) {
         self.error += other.error;
         self.values = [0, 1].map(|side| self.values[side] + other.values[side]);
@@ -56,19 +56,19 @@ impl Energy {
     }
 }
 
-/// The relative error between honest copies in two formats.
+/// The relative error between correct copies in two formats.
 pub(super) fn usual_error([a, b]: [WeightFormat; 2]) -> f64 {
     if a == b && a.block().is_none() { 0.0 } else { a.relative_error().hypot(b.relative_error()) }
 }
 
-/// What one side's values stand for.
+/// How one side's values were rounded.
 struct Rounding {
     /// `None` for exact values.
     codes: Option<FloatFormat>,
     /// The largest code, and how far beyond it a value may have been.
     clip: (f64, f64),
     arithmetic: f64,
-    /// What may be lost near zero whatever the scale.
+    /// The absolute error that underflow allows, whatever the scale.
     floor: f64,
 }
 
@@ -86,7 +86,7 @@ impl Rounding {
             // The block scale is itself rounded, at worst to zero.
             WeightFormat::Nvfp4 { .. } => fp4_top * least_e4m3 / 2.0 * scales.factor.abs(),
             WeightFormat::Mxfp4 => f32::MIN_POSITIVE.into(),
-            // DeepSeek's quantiser takes a block's amplitude to be at least 1e-4.
+            // DeepSeek's quantiser takes a block's amax to be at least 1e-4.
             _ => 1e-4 / FloatFormat::E4M3.largest() * least_e4m3,
         };
         // The MX standard rounds its scale down, and clips values of up to 8.
@@ -96,7 +96,7 @@ impl Rounding {
 
     /// How far the original of `value` can lie in the direction of `other`.
     #[inline]
-    fn reach(&self, value: f64, scale: f64, other: f64) -> f64 {
+    fn tolerance(&self, value: f64, scale: f64, other: f64) -> f64 {
         let Some(codes) = self.codes else { return 0.0 };
         let is_outward = (other - value) * value >= 0.0;
         let code = (value / scale).abs() * if is_outward { 1.0 + NUDGE } else { 1.0 - NUDGE };
@@ -105,30 +105,30 @@ impl Rounding {
     }
 }
 
-/// Compares two matrices of one shape. NaN and infinity are breaches.
-pub(super) fn compare(matrices: [&Matrix; 2]) -> Gap {
-    let bands = (0..matrices[0].rows).into_par_iter().step_by(BLOCK);
-    let bands: Vec<Gap> = bands.map(|first_row| compare_band(matrices, first_row)).collect();
-    bands.into_iter().fold(Gap::default(), |mut gap, band| {
-        gap.energy.add(band.energy);
-        Gap {
-            blocks: gap.blocks + band.blocks,
-            bad_blocks: gap.bad_blocks + band.bad_blocks,
-            breach: gap.breach.or(band.breach),
-            ..gap
+/// Compares two matrices of one shape. NaN and infinity are violations.
+pub(super) fn compare(matrices: [&Matrix; 2]) -> Difference {
+    let panels = (0..matrices[0].rows).into_par_iter().step_by(BLOCK);
+    let panels: Vec<Difference> = panels.map(|first_row| compare_panel(matrices, first_row)).collect();
+    panels.into_iter().fold(Difference::default(), |mut difference, panel| {
+        difference.squares.add(panel.squares);
+        Difference {
+            blocks: difference.blocks + panel.blocks,
+            bad_blocks: difference.bad_blocks + panel.bad_blocks,
+            violation: difference.violation.or(panel.violation),
+            ..difference
         }
     })
 }
 
 #[derive(Clone, Default)]
 struct Block {
-    energy: Energy,
+    squares: SumsOfSquares,
     elements: usize,
-    /// The element that exceeds its allowance most, and by how much.
-    worst: Option<(f64, Breach)>,
+    /// The element that exceeds its tolerance most, and by how much.
+    worst: Option<(f64, Violation)>,
 }
 
-fn compare_band([a, b]: [&Matrix; 2], first_row: usize) -> Gap {
+fn compare_panel([a, b]: [&Matrix; 2], first_row: usize) -> Difference {
     let roundings = [Rounding::new(a, b.format), Rounding::new(b, a.format)];
     let mut blocks = vec![Block::default(); a.columns.div_ceil(BLOCK)];
     let [mut values_a, mut values_b, mut scales_a, mut scales_b] = [(); 4].map(|()| vec![1.0; a.columns]);
@@ -140,37 +140,37 @@ fn compare_band([a, b]: [&Matrix; 2], first_row: usize) -> Gap {
         }
         for (number, block) in blocks.iter_mut().enumerate() {
             let columns = number * BLOCK..a.columns.min((number + 1) * BLOCK);
-            let mut energy = block.energy;
+            let mut squares = block.squares;
             block.elements += columns.len();
             for column in columns {
                 let x = values_a[column];
                 let y = values_b[column];
-                energy.add(Energy { error: (x - y) * (x - y), values: [x * x, y * y] });
-                let allowed =
-                    roundings[0].reach(x, scales_a[column], y) + roundings[1].reach(y, scales_b[column], x);
+                squares.add(SumsOfSquares { error: (x - y) * (x - y), values: [x * x, y * y] });
+                let allowed = roundings[0].tolerance(x, scales_a[column], y)
+                    + roundings[1].tolerance(y, scales_b[column], x);
                 let excess = (x - y).abs() - allowed;
                 if (excess > 0.0 || excess.is_nan()) && block.worst.is_none_or(|(worst, _)| excess > worst) {
                     block.worst =
-                        Some((excess, Breach::Element { at: [row, column], values: [x, y], allowed }));
+                        Some((excess, Violation::Element { at: [row, column], values: [x, y], allowed }));
                 }
             }
-            block.energy = energy;
+            block.squares = squares;
         }
     }
 
     let allowed = BLOCK_MARGIN * usual_error([a.format, b.format]);
     let floor = roundings[0].floor + roundings[1].floor;
     let is_scaled = a.scales.is_some() || b.scales.is_some();
-    let mut gap = Gap { blocks: blocks.len(), ..Gap::default() };
-    for (number, Block { energy, elements, worst }) in blocks.into_iter().enumerate() {
+    let mut difference = Difference { blocks: blocks.len(), ..Difference::default() };
+    for (number, Block { squares, elements, worst }) in blocks.into_iter().enumerate() {
         let is_noisy =
-            is_scaled && energy.error > allowed * allowed * energy.size() + elements as f64 * floor * floor;
+            is_scaled && squares.error > allowed * allowed * squares.size() + elements as f64 * floor * floor;
         let noise =
-            Breach::Block { at: [first_row, number * BLOCK], error: energy.relative_error(), allowed };
-        let breach = worst.map(|(_, breach)| breach).or(is_noisy.then_some(noise));
-        gap.energy.add(energy);
-        gap.bad_blocks += usize::from(breach.is_some());
-        gap.breach = gap.breach.or(breach);
+            Violation::Block { at: [first_row, number * BLOCK], error: squares.relative_error(), allowed };
+        let violation = worst.map(|(_, violation)| violation).or(is_noisy.then_some(noise));
+        difference.squares.add(squares);
+        difference.bad_blocks += usize::from(violation.is_some());
+        difference.violation = difference.violation.or(violation);
     }
-    gap
+    difference
 }

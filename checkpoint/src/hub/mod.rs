@@ -12,9 +12,9 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use dsconform_tensor::{read_text, replace_atomically, write_atomically};
 use sha2::{Digest, Sha256};
 
-use crate::checkpoint::CONFIG_FILES;
+use crate::config::CONFIG_FILES;
 use crate::error::{CheckpointError, Result};
-use crate::weights::hexadecimal;
+use crate::hexadecimal::hexadecimal;
 use client::{Client, Reply, escape};
 
 /// Files that a config is read together with.

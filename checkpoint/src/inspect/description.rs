@@ -22,17 +22,17 @@ pub struct LayerKind {
 /// Parameter counts.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Parameters {
-    /// Those of the main model.
+    /// The parameters of the main model.
     pub total: u64,
-    /// The same with only as many routed experts as a token uses.
+    /// The activated parameters: only the top-k routed experts count.
     pub active: u64,
-    /// Those of the prediction modules.
+    /// The parameters of the MTP modules.
     pub prediction: u64,
 }
 
 impl Parameters {
     pub(super) fn new(settings: &ModelSettings) -> Self {
-        let chosen = settings.layers.iter().find_map(|layer| match &layer.feed_forward {
+        let top_k = settings.layers.iter().find_map(|layer| match &layer.feed_forward {
             FeedForward::Experts(experts) => Some(experts.router.top_k),
             FeedForward::Dense { .. } => None,
         });
@@ -41,7 +41,7 @@ impl Parameters {
             let is_main = !spec.name.starts_with("mtp.");
             let count = element_count(&spec);
             let is_active =
-                is_main && split_expert(&spec.name).is_none_or(|(_, expert, _)| Some(expert) < chosen);
+                is_main && split_expert(&spec.name).is_none_or(|(_, expert, _)| Some(expert) < top_k);
             let sum = if is_main { &mut counts.total } else { &mut counts.prediction };
             *sum = sum.saturating_add(count);
             counts.active = counts.active.saturating_add(if is_active { count } else { 0 });
@@ -64,7 +64,7 @@ pub(super) fn layer_kinds(settings: &ModelSettings) -> Vec<LayerKind> {
                 layer.attention.softmax_scale()
             ))
         }),
-        ("rotation", |layer| Some(rotation(layer.attention.rotary()))),
+        ("rotation", |layer| Some(rope(layer.attention.rotary()))),
         ("feed-forward", |layer| Some(feed_forward(&layer.feed_forward))),
         ("routing", |layer| routing(&layer.feed_forward)),
     ];
@@ -83,20 +83,21 @@ pub(super) fn layer_kinds(settings: &ModelSettings) -> Vec<LayerKind> {
 
 fn attention(attention: &Attention) -> String {
     let indexer = |indexer: &Indexer| {
-        format!(", indexer {}x{} keeping {}", indexer.heads, indexer.width, indexer.top_k)
+        format!(", indexer {}x{} with top-k {}", indexer.heads, indexer.width, indexer.top_k)
     };
     match attention {
         Attention::MultiHead(mha) => {
-            format!("{} heads of {} with {} key heads", mha.heads, mha.head_width, mha.key_heads)
+            format!("{} heads of {} with {} KV heads", mha.heads, mha.head_width, mha.key_heads)
         }
         Attention::Latent(mla) => {
-            let rank = mla.query_rank.map_or("no query rank".to_owned(), |rank| format!("query rank {rank}"));
+            let rank =
+                mla.query_rank.map_or("no q_lora_rank".to_owned(), |rank| format!("q_lora_rank {rank}"));
             let sparsity = match &mla.sparsity {
                 Sparsity::Dense => String::new(),
                 Sparsity::Indexed(own) => indexer(own),
-                Sparsity::Shared => ", an earlier layer's selection".to_owned(),
+                Sparsity::Shared => ", an earlier layer's top-k indices".to_owned(),
             };
-            format!("MLA, {} heads, {rank}, latent {}{sparsity}", mla.heads, mla.latent_width)
+            format!("MLA, {} heads, {rank}, kv_lora_rank {}{sparsity}", mla.heads, mla.latent_width)
         }
         Attention::Compressed(own) => {
             let ratio = if own.ratio > 0 { format!(", compressed {}:1", own.ratio) } else { String::new() };
@@ -106,7 +107,7 @@ fn attention(attention: &Attention) -> String {
     }
 }
 
-fn rotation(rotary: &Rotary) -> String {
+fn rope(rotary: &Rotary) -> String {
     let layout = if rotary.layout == Layout::Interleaved { "interleaved" } else { "half-split" };
     let yarn = rotary.yarn.as_ref().map_or("no scaling".to_owned(), |yarn| {
         format!("YaRN x{} over {}, amplitude {:.4}", yarn.factor, yarn.original_length, rotary.amplitude())
@@ -128,14 +129,14 @@ fn routing(feed_forward: &FeedForward) -> Option<String> {
     let FeedForward::Experts(moe) = feed_forward else { return None };
     let router = &moe.router;
     let names = json!(moe.router);
-    let choice = match (moe.hashed, names["method"].as_str()?) {
+    let selection = match (moe.hashed, names["method"].as_str()?) {
         (true, _) => "by token id".to_owned(),
         (_, method) if method == "greedy" || router.groups == 1 => format!("by {method}"),
         (_, method) => format!("by {method} from {} of {} groups", router.kept_groups, router.groups),
     };
     let normalised = if router.normalize { "normalised" } else { "not normalised" };
     Some(format!(
-        "top {} {choice}; {} scores, {normalised}, times {}",
+        "top {} {selection}; {} scores, {normalised}, times {}",
         router.top_k,
         names["scoring"].as_str()?,
         router.scale

@@ -24,7 +24,7 @@ pub(crate) fn reconcile(layout: &Layout, found: &mut Collector, progress: Progre
         let Some(header) = found.check("damaged files", header)? else { continue };
         inventory.shards += 1;
         inventory.tensors += header.len();
-        inventory.bytes += header.values().map(|entry| entry.bytes.end - entry.bytes.start).sum::<u64>();
+        inventory.bytes += header.values().map(|entry| entry.byte_count()).sum::<u64>();
         for name in header.keys().filter(|name| !listed.contains(&(name.as_str(), number))) {
             let cause = match shard_of.get(name.as_str()) {
                 Some(&other) => format!(
@@ -39,22 +39,22 @@ pub(crate) fn reconcile(layout: &Layout, found: &mut Collector, progress: Progre
     for id in 0..store.tensors.len() {
         found.check("missing tensors", store.locate(id))?;
     }
-    check_neighbours(layout, found);
+    check_unlisted_shards(layout, found);
     Ok(inventory)
 }
 
 /// Engines that load every safetensors file of a folder would take stale weights from a shard that is left over.
-fn check_neighbours(layout: &Layout, found: &mut Collector) {
+fn check_unlisted_shards(layout: &Layout, found: &mut Collector) {
     let is_weight = |stored: &&String| {
         let name = parse_stored_name(stored, layout.settings.layers.len()).0;
         // A trace has a stage called `embed`.
         *stored != "embed" && (layout.groups.contains_key(&name) || layout.spec(&name).is_some())
     };
-    for shard in layout.store.neighbours() {
+    for shard in layout.store.unlisted_shards() {
         match shard.header().map(|header| header.keys().find(is_weight)) {
             Ok(Some(name)) => {
                 let cause = format!(
-                    "this stray shard is no part of the checkpoint, but holds weights such as `{name}`"
+                    "this stray shard is not part of the checkpoint, but holds weights such as `{name}`"
                 );
                 found.problem("stray shards", CheckpointError::defect(shard.describe(), cause));
             }

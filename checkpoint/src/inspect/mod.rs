@@ -1,4 +1,4 @@
-//! Whether a checkpoint is whole: its files, then its tensors, and on request their values.
+//! Checks that a checkpoint is complete: its files, then its tensors, and on request their values.
 
 mod description;
 mod files;
@@ -36,7 +36,7 @@ pub enum Depth {
 pub struct Inspection {
     /// What the config resolves to.
     pub settings: ModelSettings,
-    /// The same in words.
+    /// The settings of the layers, in words.
     pub layer_kinds: Vec<LayerKind>,
     /// The size of the model.
     pub parameters: Parameters,

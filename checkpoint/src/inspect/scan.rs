@@ -20,7 +20,7 @@ use crate::stored::{StoredWeight, scale_type};
 const PIECE_BYTES: u64 = 64 << 20;
 
 /// A tensor, its part, and the type of its elements.
-type Subject<'a> = (Located<'a>, Part, DType);
+type Scanned<'a> = (Located<'a>, Part, DType);
 
 pub(super) fn scan(
     layout: &Layout,
@@ -28,38 +28,39 @@ pub(super) fn scan(
     found: &mut Collector,
     progress: Progress,
 ) -> Result<()> {
-    let subject = |&(part, id): &(Part, usize)| {
+    let to_scan = |&(part, id): &(Part, usize)| {
         let tensor = layout.store.locate(id).ok()?;
         Some((tensor, part, if part == Part::Scales { scale_type(tensor) } else { tensor.entry.dtype }))
     };
-    let mut subjects: Vec<Subject> = layout.groups.values().flatten().filter_map(subject).collect();
-    subjects.sort_by_key(|(tensor, ..)| (&tensor.shard.file, tensor.entry.bytes.start));
-    let summaries = summarize(&subjects, progress)?;
-    for (subject, summary) in subjects.iter().zip(&summaries) {
-        judge_tensor(*subject, summary, found)?;
+    let mut scanned: Vec<Scanned> = layout.groups.values().flatten().filter_map(to_scan).collect();
+    scanned.sort_by_key(|(tensor, ..)| (&tensor.shard.file, tensor.entry.bytes.start));
+    let summaries = summarize(&scanned, progress)?;
+    for (subject, summary) in scanned.iter().zip(&summaries) {
+        check_tensor(*subject, summary, found)?;
     }
     let by_name: HashMap<&str, Summary> =
-        subjects.iter().map(|(tensor, ..)| tensor.name).zip(summaries).collect();
-    weights.iter().try_for_each(|weight| judge_weight(weight, &by_name, found))
+        scanned.iter().map(|(tensor, ..)| tensor.name).zip(summaries).collect();
+    weights.iter().try_for_each(|weight| check_weight(weight, &by_name, found))
 }
 
-fn summarize(subjects: &[Subject], progress: Progress) -> Result<Vec<Summary>> {
-    let size = |tensor: &Located| tensor.entry.bytes.end - tensor.entry.bytes.start;
-    let meter = Meter::new(progress, subjects.iter().map(|(tensor, ..)| size(tensor)).sum(), MEGA);
-    let summarize = |&(tensor, _, dtype): &Subject| {
+fn summarize(scanned: &[Scanned], progress: Progress) -> Result<Vec<Summary>> {
+    let meter =
+        Meter::new(progress, scanned.iter().map(|(tensor, ..)| tensor.entry.byte_count()).sum(), MEGA);
+    let summarize = |&(tensor, _, dtype): &Scanned| {
+        let size = tensor.entry.byte_count();
         let piece = |number: u64| {
-            let bytes = number * PIECE_BYTES..size(&tensor).min((number + 1) * PIECE_BYTES);
+            let bytes = number * PIECE_BYTES..size.min((number + 1) * PIECE_BYTES);
             meter.count(bytes.end - bytes.start, Summary::read(tensor, dtype, bytes))
         };
-        let pieces = (0..size(&tensor).div_ceil(PIECE_BYTES)).into_par_iter().map(piece);
+        let pieces = (0..size.div_ceil(PIECE_BYTES)).into_par_iter().map(piece);
         pieces.try_reduce(|| Summary::empty(dtype), |a, b| Ok(a.merge(b)))
     };
-    subjects.par_iter().map(summarize).collect()
+    scanned.par_iter().map(summarize).collect()
 }
 
-/// What holds for any tensor, whether the model uses it or not.
-fn judge_tensor(
-    subject @ (tensor, part, dtype): Subject,
+/// The checks that apply to any tensor, whether the model uses it or not.
+fn check_tensor(
+    subject @ (tensor, part, dtype): Scanned,
     summary: &Summary,
     found: &mut Collector,
 ) -> Result<()> {
@@ -74,7 +75,7 @@ fn judge_tensor(
     if part != Part::Values && summary.has_negative() {
         report("bad scales", "a negative scale", &|scale| scale < 0.0)?;
     }
-    // A zero among other block scales can be sound; `judge_weight` tells.
+    // A zero among other block scales can be correct; `check_weight` tells.
     let is_one_of_many = part == Part::Scales && (!summary.is_all_zero() || dtype == DType::F8E8M0);
     if part != Part::Values && summary.has_zero() && !is_one_of_many && tensor.entry.element_count() > 0 {
         report("bad scales", "a zero scale", &|scale| scale == 0.0)?;
@@ -82,7 +83,7 @@ fn judge_tensor(
     Ok(())
 }
 
-fn judge_weight(
+fn check_weight(
     weight: &StoredWeight,
     summaries: &HashMap<&str, Summary>,
     found: &mut Collector,
@@ -91,7 +92,7 @@ fn judge_weight(
     let summary = summaries[weight.values.name];
     let width = weight.spec.shape[weight.spec.shape.len() - 1];
     match weight.spec.role {
-        Role::ExpertIds(experts) => return judge_ids(weight, experts, found),
+        Role::ExpertIds(experts) => return check_ids(weight, experts, found),
         Role::Matrix | Role::Norm if summary.is_all_zero() => {
             found.warn("zero tensors", values.defect("is all zeros"))
         }
@@ -109,11 +110,11 @@ fn judge_weight(
     if let Some(scales) = weight.scales {
         peak *= summaries[scales.name].largest() * weight.global_factor()?.abs();
         if summaries[scales.name].has_zero() {
-            judge_zero_scales(weight, scales, found)?;
+            check_zero_scales(weight, scales, found)?;
         }
     }
-    // A normalised row can put all of its length, √width, into one channel.
-    let (reach, what) = if weight.spec.role == Role::Norm {
+    // A normalised row can put all of its norm, √width, into one channel.
+    let (bound, what) = if weight.spec.role == Role::Norm {
         (peak * (width as f64).sqrt(), "outputs")
     } else {
         (peak, "values")
@@ -123,17 +124,17 @@ fn judge_weight(
             "bad scales",
             scales.defect(format_args!("gives weights of up to {peak:.3e}, which overflow float32")),
         );
-    } else if reach.is_finite() && reach > FloatFormat::F16.largest() && weight.spec.role != Role::Wide {
+    } else if bound.is_finite() && bound > FloatFormat::F16.largest() && weight.spec.role != Role::Wide {
         found.warn(
             "fp16 risks",
-            values.defect(format_args!("risks overflow in fp16: its {what} reach up to {reach:.3e}")),
+            values.defect(format_args!("risks overflow in fp16: its {what} reach up to {bound:.3e}")),
         );
     }
     Ok(())
 }
 
 /// Quantisers give a scale of zero to a block of zeros. Any other block has been erased by it.
-fn judge_zero_scales(weight: &StoredWeight, tensor: Located, found: &mut Collector) -> Result<()> {
+fn check_zero_scales(weight: &StoredWeight, tensor: Located, found: &mut Collector) -> Result<()> {
     let matrix = weight.matrix()?;
     let Some(scales) = &matrix.scales else { return Ok(()) };
     // Where NVFP4's scale underflows e4m3, the division by it saturates every code.
@@ -165,7 +166,7 @@ fn judge_zero_scales(weight: &StoredWeight, tensor: Located, found: &mut Collect
     Ok(())
 }
 
-fn judge_ids(weight: &StoredWeight, experts: usize, found: &mut Collector) -> Result<()> {
+fn check_ids(weight: &StoredWeight, experts: usize, found: &mut Collector) -> Result<()> {
     let tensor = weight.values;
     let matrix = weight.matrix()?;
     let is_bad = |id: f64| !(0.0..experts as f64).contains(&id) || id.fract() != 0.0;
@@ -187,9 +188,9 @@ fn judge_ids(weight: &StoredWeight, experts: usize, found: &mut Collector) -> Re
     Ok(())
 }
 
-/// Says where the tensor has `what`, if anywhere.
+/// An error that counts the elements that are `what` and locates the first, if there are any.
 fn find(
-    (tensor, _, dtype): Subject,
+    (tensor, _, dtype): Scanned,
     what: &str,
     is_bad: &dyn Fn(f64) -> bool,
 ) -> Result<Option<CheckpointError>> {

@@ -1,4 +1,4 @@
-//! What one pass over a tensor's bits can tell, at the speed of memory.
+//! Statistics of a tensor, from one memory-bound pass over its bits.
 
 use std::io::Read;
 use std::ops::{BitAnd, BitOr, Range};
@@ -9,11 +9,11 @@ use pulp::{Arch, Simd, WithSimd};
 use crate::error::Result;
 use crate::store::Located;
 
-/// One read, which is still in L2 when it is summarised.
+/// The size of one read, so that the data is still in L2 when it is summarised.
 const BUFFER_BYTES: usize = 256 << 10;
 
-/// Float codes without their sign are ordered as their magnitudes are, with infinity and NaN on top. So integer
-/// comparisons do all the work.
+/// Without the sign bit, floats sort as unsigned integers do, with infinity and NaN last. Integer comparisons
+/// therefore do all the work.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Summary {
     dtype: DType,
@@ -119,8 +119,9 @@ impl Pass<'_> {
         let mut bits = zero;
         for &element in self.bytes.as_chunks().0 {
             let element = load(element);
-            (least, greatest, bits) =
-                (least.min(element & mask), greatest.max(element & mask), bits | element);
+            least = least.min(element & mask);
+            greatest = greatest.max(element & mask);
+            bits = bits | element;
         }
         Summary { dtype: self.dtype, least: least.into(), greatest: greatest.into(), bits: bits.into() }
     }

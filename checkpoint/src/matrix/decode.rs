@@ -1,4 +1,4 @@
-//! Codes to float64, in branch-free loops that the compiler vectorises. Everything is inlined into the caller's
+//! Converts stored codes to float64, in branch-free loops that the compiler vectorises. Everything is inlined into the caller's
 //! instruction set, and no step makes a subnormal, which would be slow.
 
 use dsconform_tensor::DType;

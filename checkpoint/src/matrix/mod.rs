@@ -1,16 +1,12 @@
-//! A stored matrix, read in place.
+//! A memory-mapped weight matrix, dequantised as it is used.
 
 mod decode;
-mod product;
+mod gemm;
+mod linear;
 
-use std::ops::Range;
-
-use dsconform_reference::math::{tensor, values};
-use dsconform_reference::{Error, Linear, Result, Tensor};
 use dsconform_tensor::DType;
 use memmap2::Mmap;
 use pulp::{Arch, Simd, WithSimd};
-use rayon::prelude::*;
 
 use crate::WeightFormat;
 
@@ -36,7 +32,7 @@ pub(crate) struct Scales {
 }
 
 impl Scales {
-    /// Gives each element of `row` its full scale.
+    /// Fills `out` with the scale of each element of `row`, the global factor included.
     pub fn spread(&self, row: usize, out: &mut [f64]) {
         for (index, run) in (self.row_start(row)..).zip(out.chunks_mut(self.block[1])) {
             run.fill(self.at(index));
@@ -79,7 +75,7 @@ impl Matrix {
         Arch::new().dispatch(Rows(self, first_row, out));
     }
 
-    /// Fills `out` with a run of one row, before any scale. `first_column` is even.
+    /// Fills `out` with consecutive unscaled values of one row. `first_column` is even.
     #[inline(always)]
     pub fn decode_codes(&self, row: usize, first_column: usize, out: &mut [f64]) {
         let start = row * self.format.row_bytes(self.columns) + self.format.row_bytes(first_column);
@@ -102,7 +98,7 @@ impl Matrix {
 
 #[inline(always)]
 fn scale_run(run: &mut [f64], scale: f64) {
-    // FP4's runs are too short for a loop of unknown length to reach its vector body.
+    // FP4's groups are too short for a loop of unknown length to reach its vector body.
     let (sixteens, rest) = run.as_chunks_mut::<16>();
     for sixteen in sixteens {
         for value in sixteen {
@@ -111,33 +107,5 @@ fn scale_run(run: &mut [f64], scale: f64) {
     }
     for value in rest {
         *value *= scale;
-    }
-}
-
-impl Linear for Matrix {
-    fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        let (inputs, width) = x.dims2()?;
-        if width != self.columns {
-            return Err(Error::Msg(format!(
-                "a matrix of {} columns cannot take rows of {width}",
-                self.columns
-            )));
-        }
-        tensor(product::multiply(self, &values(x)?), (inputs, self.rows))
-    }
-
-    fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
-        const BAND: usize = 64;
-        if rows.end > self.rows {
-            return Err(Error::Msg(format!(
-                "row {} is out of range: the table has {}",
-                rows.end - 1,
-                self.rows
-            )));
-        }
-        let mut decoded = vec![0.0; rows.len() * self.columns];
-        let bands = decoded.par_chunks_mut(BAND * self.columns.max(1)).enumerate();
-        bands.for_each(|(band, out)| self.decode_rows(rows.start + band * BAND, out));
-        tensor(decoded, (rows.len(), self.columns))
     }
 }

@@ -1,4 +1,4 @@
-//! The place that holds a checkpoint's files.
+//! The local folder or hub repository that holds a checkpoint's files.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -70,7 +70,7 @@ impl Folder {
         let cause = match path.metadata() {
             Ok(metadata) if metadata.is_file() => return Ok(path),
             Ok(_) => "this is not a regular file",
-            Err(_) if path.is_symlink() => "the file is missing: this link leads nowhere",
+            Err(_) if path.is_symlink() => "the file is missing: this symbolic link is broken",
             Err(error) if error.kind() == io::ErrorKind::NotFound => "the file is missing",
             Err(error) => return Err(self.unreadable(file, error)),
         };

@@ -61,7 +61,7 @@ fn loose(folder: &Folder, shards: Vec<String>) -> Result<Listing> {
     if let Some(slice) = shards.iter().find(|file| ranks(file).is_some_and(|ranks| ranks > 1)) {
         return refuse(
             slice,
-            "tensor-parallel slices are not supported; use the checkpoint that they were cut from",
+            "tensor-parallel shards are not supported; use the checkpoint that they were converted from",
         );
     }
     if !shards.is_empty() {

@@ -1,7 +1,6 @@
 //! A checkpoint's files, as a set of named tensors. A shard is touched only when one of its tensors is needed.
 
 mod folder;
-mod header;
 mod listing;
 
 use std::collections::{BTreeMap, HashSet};
@@ -10,19 +9,22 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use dsconform_tensor::{Header, HeaderEntry, HeaderError};
 use memmap2::{Mmap, MmapOptions};
 
 use crate::error::{CheckpointError, Result};
 pub(crate) use folder::Folder;
-pub(crate) use header::{Entry, Header};
 pub(crate) use listing::{INDEX_ENDING, SHARD_ENDING};
 use listing::{Listing, list_shards, read_index};
+
+/// The tensors that a header lists.
+type Entries = BTreeMap<String, HeaderEntry>;
 
 /// One safetensors file.
 pub(crate) struct Shard {
     pub file: String,
     folder: Arc<Folder>,
-    header: OnceLock<Result<Header>>,
+    header: OnceLock<Result<Entries>>,
 }
 
 impl Shard {
@@ -30,11 +32,20 @@ impl Shard {
         Self { file, folder: folder.clone(), header: OnceLock::new() }
     }
 
-    pub fn header(&self) -> Result<&Header> {
-        self.header
-            .get_or_init(|| header::read_header(&self.folder, &self.file))
-            .as_ref()
-            .map_err(Clone::clone)
+    pub fn header(&self) -> Result<&Entries> {
+        self.header.get_or_init(|| self.read_header()).as_ref().map_err(Clone::clone)
+    }
+
+    /// Takes two ranged reads, so a shard on the hub is not downloaded.
+    fn read_header(&self) -> Result<Entries> {
+        let in_file = |error| match error {
+            HeaderError::Malformed(_) => CheckpointError::defect(self.describe(), error),
+            _ => CheckpointError::unusable(self.describe(), error),
+        };
+        let (prefix, file_bytes) = self.folder.read_range(&self.file, 0..Header::PREFIX_BYTES)?;
+        let end = Header::PREFIX_BYTES + Header::json_length(&prefix, file_bytes).map_err(in_file)?;
+        let (json, _) = self.folder.read_range(&self.file, Header::PREFIX_BYTES..end)?;
+        Ok(Header::parse(&json, file_bytes).map_err(in_file)?.tensors)
     }
 
     pub fn describe(&self) -> String {
@@ -46,7 +57,7 @@ impl Shard {
 #[derive(Clone, Copy)]
 pub(crate) struct Located<'a> {
     pub name: &'a str,
-    pub entry: &'a Entry,
+    pub entry: &'a HeaderEntry,
     pub shard: &'a Shard,
 }
 
@@ -66,7 +77,7 @@ impl Located<'_> {
     }
 
     pub fn map_all(&self) -> Result<Mmap> {
-        self.map(0..self.entry.element_count() * self.entry.dtype.size())
+        self.map(0..self.entry.byte_count() as usize)
     }
 
     /// Maps some of the tensor's bytes. Each use has its own map, so that pages do not pile up in the process.
@@ -120,7 +131,7 @@ impl Store {
             Listing::Loose(files) => {
                 store.shards = files.into_iter().map(|file| Shard::new(folder, file)).collect();
                 for (number, shard) in store.shards.iter().enumerate() {
-                    let names = shard.header().into_iter().flat_map(Header::keys);
+                    let names = shard.header().into_iter().flat_map(Entries::keys);
                     store.tensors.extend(names.map(|name| (name.clone(), number)));
                 }
             }
@@ -128,9 +139,9 @@ impl Store {
         Ok(store)
     }
 
-    /// The folder's safetensors files that belong neither to this checkpoint nor to another form of it. A user who
-    /// names a lone file has chosen among them.
-    pub fn neighbours(&self) -> Vec<Shard> {
+    /// The folder's safetensors files that belong neither to this checkpoint nor to another layout of it. There
+    /// are none if the user named a single file.
+    pub fn unlisted_shards(&self) -> Vec<Shard> {
         let files = if self.is_chosen && self.index.is_none() { Vec::new() } else { self.folder.list() };
         let other_indexes =
             files.iter().filter(|&file| file.ends_with(INDEX_ENDING) && Some(file) != self.index.as_ref());
@@ -139,10 +150,10 @@ impl Store {
             other_indexes.flat_map(|index| read_index(&self.folder, index).unwrap_or_default().into_values()),
         );
         // Mistral publishes its own layout beside the hub's.
-        let is_neighbour = |file: &String| {
+        let is_unlisted = |file: &String| {
             file.ends_with(SHARD_ENDING) && !known.contains(file) && !file.starts_with("consolidated")
         };
-        files.into_iter().filter(is_neighbour).map(|file| Shard::new(&self.folder, file)).collect()
+        files.into_iter().filter(is_unlisted).map(|file| Shard::new(&self.folder, file)).collect()
     }
 
     /// Tensor number `id` of [`Self::tensors`].

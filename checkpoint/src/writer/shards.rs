@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::path::Path;
 
-use dsconform_tensor::write_atomically;
+use dsconform_tensor::{Header, write_atomically};
 use serde_json::json;
 
 use super::plan::Planned;
@@ -37,7 +37,8 @@ pub(super) fn write_shards(
         };
         let partial = folder.join(format!(".{name}.partial"));
         let mut file = File::create(&partial)?;
-        file.write_all(&header(&tensors[start..end]))?;
+        let listed = tensors[start..end].iter().map(|own| (own.name.as_str(), own.dtype, &own.shape[..]));
+        file.write_all(&Header::encode(&[("format".to_owned(), "pt".to_owned())].into(), listed))?;
         for number in start..end {
             fill(number, &mut file)?;
         }
@@ -52,17 +53,4 @@ pub(super) fn write_shards(
     let total_size: usize = tensors.iter().map(|tensor| tensor.byte_size()).sum();
     let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
     write_atomically(&folder.join("model.safetensors.index.json"), format!("{index:#}\n").as_bytes())
-}
-
-fn header(tensors: &[&Planned]) -> Vec<u8> {
-    let mut header = json!({"__metadata__": {"format": "pt"}});
-    let mut end = 0;
-    for Planned { name, dtype, shape, .. } in tensors {
-        let start = end;
-        end += shape.iter().product::<usize>() * dtype.size();
-        header[name] = json!({"dtype": dtype.to_string(), "shape": shape, "data_offsets": [start, end]});
-    }
-    let mut text = header.to_string().into_bytes();
-    text.resize(text.len().next_multiple_of(8), b' ');
-    [&(text.len() as u64).to_le_bytes(), &text[..]].concat()
 }

@@ -9,10 +9,10 @@ use std::path::Path;
 use dsconform_reference::{Role, WeightSpec, weight_specs};
 use dsconform_tensor::{DType, FloatFormat, Generator};
 
+use super::common::{UNCALIBRATED_INPUT_SCALE, encode, unwritable, write_config};
+use super::options::Naming;
 use super::plan::{Planned, Unit, plan};
-use super::quantize::encode;
 use super::shards::write_shards;
-use super::{Naming, UNCALIBRATED_INPUT_SCALE, unwritable, write_config};
 use crate::WeightFormat;
 use crate::error::Result;
 use crate::names::Part;
@@ -59,7 +59,7 @@ pub fn write_synthetic(
 
 struct Pools {
     random: Generator,
-    /// By type, and the bits of the mean and the deviation.
+    /// Keyed by dtype and by the bits of the mean and the deviation.
     drawn: HashMap<(DType, u64, u64), Vec<u8>>,
 }
 
@@ -103,7 +103,7 @@ impl Pools {
     }
 }
 
-/// The mean and deviation of one part, such that a matrix keeps the size of its input.
+/// The mean and deviation of one part, such that a matrix preserves the RMS of its input.
 fn distribution(spec: &WeightSpec, format: WeightFormat, part: Part) -> (f64, f64) {
     let (mean, deviation) = match (spec.role, spec.shape.as_slice()) {
         (Role::Norm, _) => (1.0, 0.1),

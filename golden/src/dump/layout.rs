@@ -15,9 +15,9 @@ static TAG: LazyLock<Regex> = LazyLock::new(|| {
 pub(super) struct Tags {
     pub rank: Option<usize>,
     pub step: Option<usize>,
-    /// The file's name without its tags and its ending.
+    /// The file's name without its tags and its extension.
     pub name: String,
-    /// Only SGLang's dumper has this, which orders its files. Each holds just the tensor `name`.
+    /// The order of dumping. Only SGLang's dumper records it, and each of its files holds just the tensor `name`.
     pub dump_index: Option<usize>,
 }
 
@@ -52,7 +52,7 @@ impl Tags {
         })
     }
 
-    /// Gives what is left of `text`.
+    /// Records the tags in `text`, and returns the rest of it.
     fn take_from(&mut self, text: &str) -> String {
         let mut text = text.to_owned();
         while let Some(found) = TAG.captures(&text) {

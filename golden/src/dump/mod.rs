@@ -1,29 +1,27 @@
-//! Makes one trace of a dump: the tensors that an engine left in many files, for each step and rank.
+//! Builds one trace from a dump: the tensors that an engine left in many files, for each step and rank.
 
 mod layout;
 mod name_map;
+mod options;
 mod ranks;
 mod scan;
 mod sequences;
 mod stage;
 mod tensors;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use dsconform_tensor::{DType, FileError, Tensor, TensorFile};
 use serde_json::json;
 
 use crate::formats::Cause;
-use crate::{ImportOptions, TRACE_FORMAT, merge_parts};
-use name_map::NameMap;
-pub use ranks::{Dissent, RankFacts, Split};
+use crate::{TRACE_FORMAT, merge_parts};
+use name_map::{COLUMNS, NameMap};
+pub use options::ImportOptions;
+pub use ranks::{Dissent, RankFacts, Split, ranks_in_words};
 use scan::Dump;
 use sequences::StepTokens;
-
-/// Tensors that describe the tokens, and are no stage.
-const COLUMNS: [&str; 6] =
-    ["input_ids", "positions", "sequence_ids", "token_mask", "sequence_lengths", "request_ids"];
 
 /// Writes the trace of the dump at `source` to `trace`. `scratch` is an empty folder.
 pub(crate) fn import(
@@ -48,7 +46,7 @@ pub(crate) fn import(
             let (tensor, rows) = stage::assemble(&dump, name, &steps, &mut facts)
                 .map_err(|cause| format!("`{name}`: {cause}"))?;
             if stage::is_logits(name) && *logit_rows.get_or_insert_with(|| rows.clone()) != rows {
-                return Err("`logits` and `log_probabilities` are of different tokens".into());
+                return Err("`logits` and `log_probabilities` cover different tokens".into());
             }
             keep([(name.clone(), tensor)].into())?;
         }
@@ -81,10 +79,4 @@ fn columns(steps: &[StepTokens], logit_rows: Option<Vec<usize>>) -> BTreeMap<Str
     ]);
     columns.extend(logit_rows.filter(|rows| rows.len() < tokens.len()).map(|rows| ("logit_rows", rows)));
     columns.into_iter().map(|(name, values)| (name.to_owned(), column(values))).collect()
-}
-
-/// Such as `rank 1` or `ranks 1, 3`.
-pub fn ranks_in_words(ranks: impl IntoIterator<Item = usize>) -> String {
-    let ranks = Vec::from_iter(BTreeSet::from_iter(ranks).iter().map(usize::to_string));
-    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, ranks.join(", "))
 }

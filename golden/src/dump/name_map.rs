@@ -1,4 +1,4 @@
-//! Which of a dump's tensors is which stage, and how the ranks share it. `docs/dumps.md` has the format.
+//! Maps a dump's tensor names to stages, and says how each is sharded. `docs/dumps.md` has the format.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,6 @@ use dsconform_tensor::{FileError, read_text};
 use regex::Regex;
 use serde::Deserialize;
 
-use super::COLUMNS;
 use super::layout::Tags;
 use crate::formats::Cause;
 
@@ -18,13 +17,17 @@ const FILE: &str = "map.toml";
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_NAMES: usize = 4096;
 
+/// Tensors that describe the tokens, and are not stages.
+pub(super) const COLUMNS: [&str; 6] =
+    ["input_ids", "positions", "sequence_ids", "token_mask", "sequence_lengths", "request_ids"];
+
 const PRESETS: [(&str, &str); 3] = [
     ("sglang-dumper", include_str!("../../presets/sglang-dumper.toml")),
     ("sglang-hooks", include_str!("../../presets/sglang-hooks.toml")),
     ("transformers-debugger", include_str!("../../presets/transformers-debugger.toml")),
 ];
 
-/// The names that need no entry.
+/// Stage names, which need no entry in a map.
 static STAGE: LazyLock<Regex> = LazyLock::new(|| {
     let in_layer = r"(attn|ffn)_(in|out)|mid|out|(attn|router|indexer|attn_hc|ffn_hc)\.\w+|rope\.(cos|sin)";
     let stages =
@@ -32,38 +35,38 @@ static STAGE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!("^({stages}|{})$", COLUMNS.join("|"))).expect("it is valid")
 });
 
-/// How the ranks share a tensor.
+/// How a tensor is sharded across tensor-parallel ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Sharing {
-    /// Each has all of it.
+pub(super) enum Sharding {
+    /// Every rank has all of it.
     #[default]
     Replicated,
-    /// Each has a part, along [`Entry::axis`].
+    /// Every rank has a shard, along [`Entry::axis`].
     Concatenated,
-    /// Each has a term of it.
+    /// Every rank has a partial sum, before the all-reduce.
     Summed,
-    /// At least one has all of it.
+    /// At least one rank has all of it.
     Gathered,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub(super) struct Entry {
-    /// The first that the dump has counts. By default it is the stage's own name.
+    /// The dumped name, or alternatives in order of preference. By default it is the stage's own name.
     name: Names,
     /// A tensor that is added to it.
     residual: Names,
-    pub ranks: Sharing,
-    /// Of the dumped tensor; from the end if it is negative. By default the last.
+    pub ranks: Sharding,
+    /// The sharded axis of the dumped tensor, counted from the end if negative. By default it is the last.
     pub axis: Option<isize>,
-    /// Rows after those of the step's tokens are dropped.
+    /// Whether to drop the padding rows that follow the step's tokens.
     pub padded_rows: bool,
-    /// Elements of the last axis after so many are dropped.
+    /// The last axis is truncated to this size.
     pub width: Option<usize>,
-    /// Brings it to the model's true scale.
+    /// A factor that undoes any scaling by the engine.
     pub scale: Option<f64>,
-    /// So many steps after its own it is dumped.
+    /// The engine dumps it this many steps after the step that it belongs to.
     pub steps_late: usize,
     /// The dump need not have it.
     optional: bool,
@@ -92,7 +95,7 @@ struct MapFile {
 /// One name in a dump.
 struct Pattern {
     regex: Regex,
-    /// What the name's number is more than the stage's.
+    /// The layer number in the name, minus the stage's.
     offset: usize,
     rule: usize,
     is_residual: bool,
@@ -106,19 +109,19 @@ pub(super) struct Rule {
     pub has_residual: bool,
 }
 
-/// What a dumped tensor is.
-pub(super) struct Meaning {
+/// A stage that a dumped tensor maps to.
+pub(super) struct Match {
     pub stage: String,
     /// An index into [`NameMap::rules`], unless the name is the stage's own.
     pub rule: Option<usize>,
     pub is_residual: bool,
-    /// Of several names for one stage, the lowest counts.
+    /// Of several names for one stage, the one with the lowest value is used.
     pub preference: usize,
 }
 
 #[derive(Default)]
 pub(super) struct NameMap {
-    /// Where it came from, if there is one.
+    /// The file or preset that it came from.
     pub origin: Option<String>,
     pub ranks: Option<usize>,
     pub metadata: BTreeMap<String, String>,
@@ -127,7 +130,7 @@ pub(super) struct NameMap {
 }
 
 impl NameMap {
-    /// That which was `asked` for, or else the dump's own, or else the preset that its `files` look like.
+    /// The map that was `asked` for, or else the dump's `map.toml`, or else the preset that matches its `files`.
     pub fn choose(source: &Path, files: &[PathBuf], asked: Option<&str>) -> Result<Self, FileError> {
         let own =
             Some(source.join(FILE)).filter(|path| path.is_file()).map(|path| path.display().to_string());
@@ -169,7 +172,7 @@ impl NameMap {
 
     fn add(&mut self, stage: &str, value: toml::Value, is_own: bool) -> Result<(), Cause> {
         if !STAGE.is_match(&stage.replace("{layer}", "0")) {
-            return Err("this is no stage; a name with dots needs quotes".into());
+            return Err("this is not a stage; a name with dots needs quotes".into());
         }
         let entry = if value.is_table() {
             value.try_into()?
@@ -211,34 +214,34 @@ impl NameMap {
         Ok(())
     }
 
-    /// All that the dumped tensor `name` is.
-    pub fn meanings(&self, name: &str) -> Vec<Meaning> {
-        let meaning = |(preference, pattern): (usize, &Pattern)| {
+    /// Every stage that the dumped tensor `name` maps to.
+    pub fn matches(&self, name: &str) -> Vec<Match> {
+        let matched = |(preference, pattern): (usize, &Pattern)| {
             let found = pattern.regex.captures(name)?;
             let stage = &self.rules[pattern.rule].stage;
             let layer = found.get(1).map_or(Some(0), |number| {
                 number.as_str().parse::<usize>().ok()?.checked_sub(pattern.offset)
             })?;
             let stage = stage.replace("{layer}", &layer.to_string());
-            Some(Meaning { stage, rule: Some(pattern.rule), is_residual: pattern.is_residual, preference })
+            Some(Match { stage, rule: Some(pattern.rule), is_residual: pattern.is_residual, preference })
         };
-        let mut meanings = Vec::from_iter(self.patterns.iter().enumerate().filter_map(meaning));
-        if meanings.is_empty() && STAGE.is_match(name) {
-            meanings.push(Meaning {
+        let mut matches = Vec::from_iter(self.patterns.iter().enumerate().filter_map(matched));
+        if matches.is_empty() && STAGE.is_match(name) {
+            matches.push(Match {
                 stage: name.to_owned(),
                 rule: None,
                 is_residual: false,
                 preference: usize::MAX,
             });
         }
-        meanings
+        matches
     }
 }
 
 fn preset(name: &str) -> Result<&'static str, String> {
     let found = PRESETS.iter().find(|(own, _)| *own == name).map(|(_, text)| *text);
     found.ok_or_else(|| {
-        format!("`{name}` is none of the presets: {}", PRESETS.map(|(name, _)| name).join(", "))
+        format!("`{name}` is not one of the presets: {}", PRESETS.map(|(name, _)| name).join(", "))
     })
 }
 

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use dsconform_tensor::{FileError, Tensor};
 
 use super::layout::Tags;
-use super::name_map::{Entry, Meaning, NameMap, Sharing};
-use super::{COLUMNS, ranks_in_words};
-use crate::ImportOptions;
+use super::name_map::{COLUMNS, Entry, Match, NameMap, Sharding};
+use super::options::ImportOptions;
+use super::ranks::ranks_in_words;
 use crate::formats::{Cause, Format, Location};
 
 /// SGLang's dumper writes about 5,000 for one step of V3 on one rank.
@@ -19,38 +19,38 @@ const MAX_RANKS: usize = 4096;
 /// The keys of a trace's metadata that a dump's files may state.
 const METADATA: [&str; 5] = ["engine", "engine_version", "dtype", "activation_dtype", "cache_dtype"];
 
-/// One tensor in one file.
-pub(super) struct Piece {
+/// One rank's tensor for one step.
+pub(super) struct RankTensor {
     path: PathBuf,
     location: Location,
     /// Its name's preference, and its place in the order of dumping.
     order: (usize, usize),
 }
 
-impl Piece {
+impl RankTensor {
     pub fn read(&self) -> Result<Tensor, FileError> {
         let tensor = File::open(&self.path).and_then(|mut file| self.location.read(&mut file));
         tensor.map_err(|error| FileError::new(self.path.display(), error))
     }
 }
 
-/// By step, then by rank.
-pub(super) type Pieces = BTreeMap<usize, BTreeMap<usize, Piece>>;
+/// Keyed by step, then by rank.
+pub(super) type RankTensors = BTreeMap<usize, BTreeMap<usize, RankTensor>>;
 
 #[derive(Default)]
 pub(super) struct Stage {
     pub entry: Entry,
-    pub pieces: Pieces,
+    pub tensors: RankTensors,
     /// `None` unless the map names one.
-    pub residual: Option<Pieces>,
+    pub residual: Option<RankTensors>,
 }
 
 #[derive(Default)]
 pub(super) struct Dump {
-    /// The columns too.
+    /// The stages, and the columns such as `input_ids`.
     pub stages: BTreeMap<String, Stage>,
     pub ranks: usize,
-    /// Whose replicas go into the trace.
+    /// The rank whose copy of each replicated tensor goes into the trace.
     pub judged_rank: usize,
     pub metadata: BTreeMap<String, String>,
     pub notes: Vec<String>,
@@ -104,14 +104,14 @@ impl Dump {
         let ranks = ranks_in_words(0..dump.ranks);
         let unused = dump.unused_names.len();
         let unused =
-            if unused == 0 { String::new() } else { format!(" Of its names, {unused} are no stage.") };
+            if unused == 0 { String::new() } else { format!(" Of its names, {unused} match no stage.") };
         dump.notes.push(format!("The dump has {ranks}, and is read with {origin}.{unused}"));
         Ok(dump)
     }
 
     fn add_file(&mut self, path: &Path, format: Format, tags: &Tags, map: &NameMap) -> Result<(), Cause> {
         self.found_ranks.insert(tags.rank.unwrap_or(0));
-        if tags.dump_index.is_some() && map.meanings(&tags.name).is_empty() {
+        if tags.dump_index.is_some() && map.matches(&tags.name).is_empty() {
             self.unused_names.insert(tags.name.clone());
             return Ok(());
         }
@@ -127,13 +127,13 @@ impl Dump {
                 index if index.parse::<usize>().is_ok() => format!("{}.{index}", tags.name),
                 _ => key,
             };
-            let meanings = map.meanings(&name);
-            self.unused_names.extend(meanings.is_empty().then_some(name));
-            for meaning in meanings {
-                let order = (meaning.preference, tags.dump_index.unwrap_or(0));
+            let matches = map.matches(&name);
+            self.unused_names.extend(matches.is_empty().then_some(name));
+            for matched in matches {
+                let order = (matched.preference, tags.dump_index.unwrap_or(0));
                 self.add(
-                    meaning,
-                    Piece { path: path.to_owned(), location: location.clone(), order },
+                    matched,
+                    RankTensor { path: path.to_owned(), location: location.clone(), order },
                     tags,
                     map,
                 )?;
@@ -142,35 +142,35 @@ impl Dump {
         Ok(())
     }
 
-    fn add(&mut self, meaning: Meaning, piece: Piece, tags: &Tags, map: &NameMap) -> Result<(), Cause> {
-        self.used_rules.extend(meaning.rule.filter(|_| !meaning.is_residual));
-        let stage = self.stages.entry(meaning.stage.clone()).or_default();
-        if let Some(rule) = meaning.rule.map(|rule| &map.rules[rule]) {
+    fn add(&mut self, matched: Match, dumped: RankTensor, tags: &Tags, map: &NameMap) -> Result<(), Cause> {
+        self.used_rules.extend(matched.rule.filter(|_| !matched.is_residual));
+        let stage = self.stages.entry(matched.stage.clone()).or_default();
+        if let Some(rule) = matched.rule.map(|rule| &map.rules[rule]) {
             stage.entry = rule.entry.clone();
-            stage.residual = stage.residual.take().or(rule.has_residual.then(Pieces::new));
+            stage.residual = stage.residual.take().or(rule.has_residual.then(RankTensors::new));
         }
         let Some(step) = tags.step.unwrap_or(0).checked_sub(stage.entry.steps_late) else { return Ok(()) };
-        let pieces = stage.residual.as_mut().filter(|_| meaning.is_residual).unwrap_or(&mut stage.pieces);
-        let ranks = pieces.entry(step).or_default();
+        let tensors = stage.residual.as_mut().filter(|_| matched.is_residual).unwrap_or(&mut stage.tensors);
+        let ranks = tensors.entry(step).or_default();
         let rank = tags.rank.unwrap_or(0);
         // SGLang's dumper repeats a column for each module that takes it.
-        let may_repeat = tags.dump_index.is_some() && COLUMNS.contains(&meaning.stage.as_str());
+        let may_repeat = tags.dump_index.is_some() && COLUMNS.contains(&matched.stage.as_str());
         match ranks.get(&rank) {
             Some(earlier)
-                if earlier.order == piece.order || (earlier.order.0 == piece.order.0 && !may_repeat) =>
+                if earlier.order == dumped.order || (earlier.order.0 == dumped.order.0 && !may_repeat) =>
             {
-                let stage = meaning.stage;
-                let paths = [earlier.path.display(), piece.path.display()];
+                let stage = matched.stage;
+                let paths = [earlier.path.display(), dumped.path.display()];
                 return Err(format!("`{stage}` of step {step} on rank {rank} is in both {} and {}; a folder must hold one run", paths[0], paths[1]).into());
             }
-            Some(earlier) if earlier.order < piece.order => {}
-            _ => _ = ranks.insert(rank, piece),
+            Some(earlier) if earlier.order < dumped.order => {}
+            _ => _ = ranks.insert(rank, dumped),
         }
         Ok(())
     }
 
     fn require_stages(&mut self, map: &NameMap) -> Result<(), Cause> {
-        self.stages.retain(|_, stage| !stage.pieces.is_empty());
+        self.stages.retain(|_, stage| !stage.tensors.is_empty());
         let names =
             Vec::from_iter(self.unused_names.iter().take(5).map(|name| format!("`{}`", name.escape_debug())));
         let hint = match map.origin.as_deref() {
@@ -198,15 +198,17 @@ impl Dump {
 
     fn count_ranks(&mut self, asked: Option<usize>, judged: usize) -> Result<(), Cause> {
         let found = self.found_ranks.last().map_or(1, |last| last + 1);
-        let is_split = |stage: &Stage| [Sharing::Summed, Sharing::Concatenated].contains(&stage.entry.ranks);
+        let is_split =
+            |stage: &Stage| [Sharding::Summed, Sharding::Concatenated].contains(&stage.entry.ranks);
         let split = self.stages.iter().find(|(_, stage)| is_split(stage));
-        (self.ranks, self.judged_rank) = (asked.or(self.stated_ranks).unwrap_or(found), judged);
+        self.ranks = asked.or(self.stated_ranks).unwrap_or(found);
+        self.judged_rank = judged;
         let missing =
             Vec::from_iter((0..self.ranks.min(MAX_RANKS)).filter(|rank| !self.found_ranks.contains(rank)));
         Err(match split.filter(|_| asked.or(self.stated_ranks).is_none()) {
-            // With the last rank lost, a sum would look like a fault.
+            // If the last rank's files were missing, an incomplete all-reduce would look like a fault.
             Some((name, _)) => format!(
-                "`{name}` is split among the ranks, and the dump does not say how many ran; give --ranks N"
+                "`{name}` is sharded across the ranks, and the dump does not say how many ran; give --ranks N"
             ),
             None if self.ranks > MAX_RANKS => format!("it has more than the limit of {MAX_RANKS} ranks"),
             None if found > self.ranks => {

@@ -1,4 +1,4 @@
-//! Which sequence each token of a dump belongs to. Engines record a flat batch, and rarely say so outright.
+//! Which sequence each token of a dump belongs to. Engines record a flat batch, and rarely record the sequence ids.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ pub(super) struct Token {
     pub sequence: usize,
 }
 
-/// One forward call.
+/// One forward pass.
 pub(super) struct StepTokens {
     pub step: usize,
     /// The rows of its tensors, masked ones too.
@@ -32,7 +32,7 @@ impl StepTokens {
         self.tokens.get(index + 1).is_none_or(|next| next.sequence != self.tokens[index].sequence)
     }
 
-    /// In a batch that is padded on the right they are not.
+    /// Whether each sequence ends in its row's last slot, which is false in a right-padded batch.
     pub fn last_slots_are_tokens(&self) -> bool {
         let mut last = (0..self.tokens.len()).filter(|&index| self.ends_sequence(index));
         self.batch
@@ -52,8 +52,8 @@ struct Columns {
     requests: Option<Vec<i64>>,
 }
 
-/// A sequence that may go on.
-struct Open {
+/// A sequence that a later step may continue.
+struct ActiveSequence {
     next_position: usize,
     latest_step: usize,
     request: Option<i64>,
@@ -63,16 +63,16 @@ struct Open {
 pub(super) fn tokens(dump: &Dump) -> Result<Vec<StepTokens>, Cause> {
     let ids = dump.stages.get("input_ids").ok_or("no tensor is `input_ids`; --map says which is")?;
     let mut dumped =
-        dump.stages.iter().flat_map(|(name, stage)| stage.pieces.keys().map(move |step| (name, step)));
-    if let Some((name, step)) = dumped.find(|(_, step)| !ids.pieces.contains_key(step)) {
+        dump.stages.iter().flat_map(|(name, stage)| stage.tensors.keys().map(move |step| (name, step)));
+    if let Some((name, step)) = dumped.find(|(_, step)| !ids.tensors.contains_key(step)) {
         return Err(format!("step {step} has `{name}`, but no `input_ids`").into());
     }
     let mut steps = Vec::new();
-    let mut open = BTreeMap::new();
+    let mut active = BTreeMap::new();
     let mut first_row = 0;
-    for &step in ids.pieces.keys() {
+    for &step in ids.tensors.keys() {
         let found =
-            Columns::of(dump, step).and_then(|columns| Ok((columns.tokens(step, &mut open)?, columns)));
+            Columns::of(dump, step).and_then(|columns| Ok((columns.tokens(step, &mut active)?, columns)));
         let (tokens, columns) = found.map_err(|cause| format!("in step {step}, {cause}"))?;
         let count = tokens.len();
         steps.extend((count > 0).then_some(StepTokens {
@@ -96,15 +96,19 @@ type Integers = (Vec<i64>, Vec<usize>);
 /// The column `name`, which all ranks must agree on.
 fn column(dump: &Dump, name: &str, step: usize) -> Result<Option<Integers>, Cause> {
     let mut found: Option<Integers> = None;
-    for (rank, piece) in dump.stages.get(name).and_then(|stage| stage.pieces.get(&step)).into_iter().flatten()
+    for (rank, dumped) in
+        dump.stages.get(name).and_then(|stage| stage.tensors.get(&step)).into_iter().flatten()
     {
-        let tensor = piece.read()?;
+        let tensor = dumped.read()?;
         if tensor.dtype().is_float() && name != "token_mask" {
             return Err(format!("`{name}` is {tensor:?}, but must be integers").into());
         }
-        let values = Vec::from_iter(tensor.to_f64().into_iter().map(|value| value as i64));
+        let values = tensor.to_i64();
         if found.get_or_insert_with(|| (values.clone(), tensor.shape().to_vec())).0 != values {
-            return Err(format!("rank {rank} has other `{name}` than the first; ranks that serve different requests cannot be put together").into());
+            return Err(format!(
+                "rank {rank} has different `{name}` from the first rank; data-parallel ranks cannot be merged"
+            )
+            .into());
         }
     }
     Ok(found)
@@ -119,7 +123,7 @@ impl Columns {
             match (batch, &shape[..]) {
                 _ if values.len() == ids.len() => Ok(Some(values)),
                 (Some([rows, length]), [1, own] | [own]) if *own == length => Ok(Some(values.repeat(rows))),
-                // A mask also covers the tokens in the cache.
+                // A mask also covers the tokens in the KV cache.
                 (Some([rows, length]), &[own_rows, own])
                     if name == "token_mask" && own_rows == rows && own > length =>
                 {
@@ -143,11 +147,11 @@ impl Columns {
         })
     }
 
-    fn tokens(&self, step: usize, open: &mut BTreeMap<usize, Open>) -> Result<Vec<Token>, Cause> {
+    fn tokens(&self, step: usize, active: &mut BTreeMap<usize, ActiveSequence>) -> Result<Vec<Token>, Cause> {
         let natural =
             |name: &str, value: i64| usize::try_from(value).map_err(|_| format!("`{name}` holds {value}"));
         let mut tokens = Vec::new();
-        for (index, run) in self.runs(open).iter().enumerate() {
+        for (index, run) in self.runs(active).iter().enumerate() {
             let given = |column: &Option<Vec<i64>>, name, slot: usize| {
                 column.as_ref().map(|values| natural(name, values[slot])).transpose()
             };
@@ -159,17 +163,22 @@ impl Columns {
             let is_padded = self.batch.is_some_and(|[_, length]| !run[0].is_multiple_of(length));
             let sequence = match given(&self.sequence_ids, "sequence_ids", run[0])? {
                 Some(sequence) => sequence,
-                None if is_padded => open.len(),
-                None => continued(open, given(&self.positions, "positions", run[0])?, request, step)?,
+                None if is_padded => active.len(),
+                None => continued(active, given(&self.positions, "positions", run[0])?, request, step)?,
             };
-            let state = open.entry(sequence).or_insert(Open { next_position: 0, latest_step: step, request });
+            let state = active.entry(sequence).or_insert(ActiveSequence {
+                next_position: 0,
+                latest_step: step,
+                request,
+            });
             let start = given(&self.positions, "positions", run[0])?;
             if let Some(position) = start.filter(|&start| start != state.next_position && !is_padded) {
                 return Err(lost_tokens(position));
             }
             for &slot in run {
                 let position = given(&self.positions, "positions", slot)?.unwrap_or(state.next_position);
-                (state.next_position, state.latest_step) = (position + 1, step);
+                state.next_position = position + 1;
+                state.latest_step = step;
                 tokens.push(Token { slot, id: natural("input_ids", self.ids[slot])?, position, sequence });
             }
         }
@@ -177,15 +186,15 @@ impl Columns {
     }
 
     /// The slots of each sequence in the step.
-    fn runs(&self, open: &BTreeMap<usize, Open>) -> Vec<Vec<usize>> {
-        let latest = open.values().map(|own| own.latest_step).max();
-        let is_awaited = |position: i64| {
-            open.values().any(|own| Some(own.latest_step) == latest && own.next_position as i64 == position)
+    fn runs(&self, active: &BTreeMap<usize, ActiveSequence>) -> Vec<Vec<usize>> {
+        let latest = active.values().map(|own| own.latest_step).max();
+        let is_expected = |position: i64| {
+            active.values().any(|own| Some(own.latest_step) == latest && own.next_position as i64 == position)
         };
         let mut runs: Vec<Vec<usize>> = Vec::new();
         for slot in (0..self.ids.len()).filter(|&slot| self.mask.as_ref().is_none_or(|mask| mask[slot] != 0))
         {
-            let goes_on = runs.last().is_some_and(|run| {
+            let continues = runs.last().is_some_and(|run| {
                 let last = run[run.len() - 1];
                 match (&self.sequence_ids, self.batch, &self.positions, &self.lengths) {
                     (Some(ids), ..) => ids[slot] == ids[last],
@@ -199,11 +208,11 @@ impl Columns {
                     }
                     // Two sequences may decode at neighbouring positions.
                     (_, _, Some(positions), None) => {
-                        !(run.len() == 1 && positions[last] > 0 && is_awaited(positions[slot]))
+                        !(run.len() == 1 && positions[last] > 0 && is_expected(positions[slot]))
                     }
                 }
             });
-            match runs.last_mut().filter(|_| goes_on) {
+            match runs.last_mut().filter(|_| continues) {
                 Some(run) => run.push(slot),
                 None => runs.push(vec![slot]),
             }
@@ -212,33 +221,35 @@ impl Columns {
     }
 }
 
-/// The sequence that goes on at `position` in `step`, or the number of a new one.
+/// The sequence that continues at `position` in `step`, or the number of a new one.
 fn continued(
-    open: &BTreeMap<usize, Open>,
+    active: &BTreeMap<usize, ActiveSequence>,
     position: Option<usize>,
     request: Option<i64>,
     step: usize,
 ) -> Result<usize, Cause> {
-    let fits = |own: &Open| {
+    let fits = |own: &ActiveSequence| {
         own.latest_step < step
             && own.request == request
             && position.is_none_or(|position| position == own.next_position)
     };
-    // A sequence that has ended still seems to wait, so the latest is taken.
-    let latest = open.values().filter(|own| fits(own)).map(|own| own.latest_step).max();
-    let mut candidates = open.iter().filter(|(_, own)| fits(own) && Some(own.latest_step) == latest);
+    // A dump does not record that a sequence has finished, so the most recently active one is taken.
+    let latest = active.values().filter(|own| fits(own)).map(|own| own.latest_step).max();
+    let mut candidates = active.iter().filter(|(_, own)| fits(own) && Some(own.latest_step) == latest);
     match (candidates.next(), candidates.next(), position.unwrap_or(0)) {
         (Some((&sequence, _)), None, _) => Ok(sequence),
-        (None, _, 0) => Ok(open.len()),
+        (None, _, 0) => Ok(active.len()),
         (None, _, position) => Err(lost_tokens(position)),
         (.., position) => Err(format!(
-            "two sequences could go on at position {position}; use prompts of different lengths, or dump `sequence_ids`"
+            "two sequences could continue at position {position}; use prompts of different lengths, or dump `sequence_ids`"
         ).into()),
     }
 }
 
 fn lost_tokens(position: usize) -> Cause {
-    let advice = "dump every step, with no prefix cache";
-    format!("a sequence goes on at position {position}, but its earlier tokens are not in the dump; {advice}")
-        .into()
+    let advice = "dump every step, with prefix caching off";
+    format!(
+        "a sequence continues at position {position}, but its earlier tokens are not in the dump; {advice}"
+    )
+    .into()
 }

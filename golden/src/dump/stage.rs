@@ -1,15 +1,14 @@
-//! One stage of a dump: its ranks put together, its padding dropped, and its steps joined.
+//! One stage of a dump: its ranks merged, its padding dropped, and its steps concatenated.
 
 use std::collections::BTreeMap;
 
 use dsconform_tensor::Tensor;
 
-use super::name_map::{Entry, Sharing};
-use super::ranks::{RankFacts, Split};
-use super::ranks_in_words;
-use super::scan::{Dump, Piece, Stage};
+use super::name_map::{Entry, Sharding};
+use super::ranks::{RankFacts, Split, ranks_in_words};
+use super::scan::{Dump, RankTensor, Stage};
 use super::sequences::StepTokens;
-use super::tensors::{joined, reshaped, summed, taken};
+use super::tensors::{concatenate, index_select, reshaped, summed};
 use crate::formats::Cause;
 
 /// Engines keep these only for the tokens that they sample from.
@@ -17,7 +16,7 @@ pub(super) fn is_logits(name: &str) -> bool {
     name == "logits" || name == "log_probabilities"
 }
 
-/// The stage, and the trace's row for each of its own.
+/// The stage's tensor, and the trace's row for each of its rows.
 pub(super) fn assemble(
     dump: &Dump,
     name: &str,
@@ -27,16 +26,16 @@ pub(super) fn assemble(
     let stage = &dump.stages[name];
     let mut parts = Vec::new();
     let mut rows = Vec::new();
-    for step in steps.iter().filter(|step| !is_logits(name) || stage.pieces.contains_key(&step.step)) {
+    for step in steps.iter().filter(|step| !is_logits(name) || stage.tensors.contains_key(&step.step)) {
         let assembled = StageStep { dump, name, stage, step }.assemble(facts);
         let (tensor, own_rows) = assembled.map_err(|cause| format!("in step {}, {cause}", step.step))?;
         parts.push(tensor);
         rows.extend(own_rows);
     }
     if parts.is_empty() {
-        return Err("it is in no step that has tokens".into());
+        return Err("no step that has tokens contains it".into());
     }
-    Ok((joined(&parts, 0)?, rows))
+    Ok((concatenate(&parts, 0)?, rows))
 }
 
 struct StageStep<'a> {
@@ -48,13 +47,13 @@ struct StageStep<'a> {
 
 impl StageStep<'_> {
     fn assemble(&self, facts: &mut RankFacts) -> Result<(Tensor, Vec<usize>), Cause> {
-        let Entry { ranks: sharing, scale, .. } = self.stage.entry;
-        let mut terms = vec![self.shared(self.stage.pieces.get(&self.step.step), sharing, facts)?];
+        let Entry { ranks: sharding, scale, .. } = self.stage.entry;
+        let mut terms = vec![self.merged(self.stage.tensors.get(&self.step.step), sharding, facts)?];
         if let Some(residual) = &self.stage.residual {
-            // Only the rest of the stream is owed a sum across the ranks.
-            let sharing = if sharing == Sharing::Summed { Sharing::Replicated } else { sharing };
+            // The residual is replicated even where the tensor that it is added to awaits an all-reduce.
+            let sharding = if sharding == Sharding::Summed { Sharding::Replicated } else { sharding };
             terms.push(
-                self.shared(residual.get(&self.step.step), sharing, facts)
+                self.merged(residual.get(&self.step.step), sharding, facts)
                     .map_err(|cause| format!("of its residual: {cause}"))?,
             );
         }
@@ -67,31 +66,31 @@ impl StageStep<'_> {
         Ok((tensor, rows.swap_remove(0)))
     }
 
-    /// The ranks' `pieces` as one.
-    fn shared(
+    /// Merges the ranks' `tensors` into one.
+    fn merged(
         &self,
-        pieces: Option<&BTreeMap<usize, Piece>>,
-        sharing: Sharing,
+        tensors: Option<&BTreeMap<usize, RankTensor>>,
+        sharding: Sharding,
         facts: &mut RankFacts,
     ) -> Result<(Tensor, Vec<usize>), Cause> {
-        let pieces = pieces.ok_or("it is missing")?;
-        let missing = Vec::from_iter((0..self.dump.ranks).filter(|rank| !pieces.contains_key(rank)));
-        if sharing != Sharing::Gathered && !missing.is_empty() {
+        let tensors = tensors.ok_or("it is missing")?;
+        let missing = Vec::from_iter((0..self.dump.ranks).filter(|rank| !tensors.contains_key(rank)));
+        if sharding != Sharding::Gathered && !missing.is_empty() {
             return Err(format!("it is missing on {}", ranks_in_words(missing)).into());
         }
-        let all = || pieces.values().map(Piece::read).collect::<Result<Vec<_>, _>>();
-        match sharing {
-            Sharing::Summed if pieces.len() > 1 => {
+        let all = || tensors.values().map(RankTensor::read).collect::<Result<Vec<_>, _>>();
+        match sharding {
+            Sharding::Summed if tensors.len() > 1 => {
                 facts.sums.insert(self.name.to_owned());
                 self.rows(&summed(&all()?, 1.0)?)
             }
-            Sharing::Concatenated => self.concatenated(&all()?, facts),
+            Sharding::Concatenated => self.concatenated(&all()?, facts),
             _ => {
-                let judged = pieces.get_key_value(&self.dump.judged_rank).or(pieces.first_key_value());
-                let (judged, piece) = judged.ok_or("it is missing")?;
-                let (own, rows) = self.rows(&piece.read()?)?;
-                for (&rank, piece) in pieces.iter().filter(|(rank, _)| *rank != judged) {
-                    let (other, _) = self.rows(&piece.read()?)?;
+                let judged = tensors.get_key_value(&self.dump.judged_rank).or(tensors.first_key_value());
+                let (judged, dumped) = judged.ok_or("it is missing")?;
+                let (own, rows) = self.rows(&dumped.read()?)?;
+                for (&rank, dumped) in tensors.iter().filter(|(rank, _)| *rank != judged) {
+                    let (other, _) = self.rows(&dumped.read()?)?;
                     if (own.shape(), own.dtype()) != (other.shape(), other.dtype()) {
                         return Err(format!("it is {own:?} on rank {judged} and {other:?} on rank {rank}, so it is not replicated").into());
                     }
@@ -108,7 +107,7 @@ impl StageStep<'_> {
         let axis = if asked < 0 { axes.checked_add_signed(asked) } else { Some(asked as usize) };
         let axis =
             axis.filter(|&axis| axis < axes).ok_or_else(|| format!("{:?} has no axis {asked}", parts[0]))?;
-        let (whole, rows) = self.rows(&joined(parts, axis)?)?;
+        let (whole, rows) = self.rows(&concatenate(parts, axis)?)?;
         let axis_from_end = axes - 1 - axis;
         if parts.len() > 1 && axis_from_end < whole.shape().len() - 1 {
             let ends = parts
@@ -150,12 +149,12 @@ impl StageStep<'_> {
                 .into());
             }
         };
-        tensor = taken(&tensor, 0, &given)?;
+        tensor = index_select(&tensor, 0, &given)?;
         if let Some(width) = *width {
             if width > tensor.row_len() {
                 return Err(format!("{tensor:?} is narrower than its `width` of {width}").into());
             }
-            tensor = taken(&tensor, tensor.shape().len() - 1, &Vec::from_iter(0..width))?;
+            tensor = index_select(&tensor, tensor.shape().len() - 1, &Vec::from_iter(0..width))?;
         }
         Ok((tensor, tokens.into_iter().map(|index| step.first_row + index).collect()))
     }

@@ -1,4 +1,4 @@
-//! Cutting and joining contiguous tensors.
+//! `index_select`, `cat` and `sum` for contiguous tensors of any dtype.
 
 use dsconform_tensor::{DType, Tensor};
 
@@ -13,8 +13,8 @@ pub(super) fn reshaped(tensor: &Tensor, shape: &[usize]) -> Result<Tensor, Cause
     Ok(Tensor::from_bytes(tensor.dtype(), shape, tensor.storage())?)
 }
 
-/// These `indices` of `axis`, which it must have.
-pub(super) fn taken(tensor: &Tensor, axis: usize, indices: &[usize]) -> Result<Tensor, Cause> {
+/// Selects these `indices` of `axis`. They must be in range.
+pub(super) fn index_select(tensor: &Tensor, axis: usize, indices: &[usize]) -> Result<Tensor, Cause> {
     let slab = slab(tensor, axis);
     let mut shape = tensor.shape().to_vec();
     let blocks = tensor.storage().chunks((slab * shape[axis]).max(1));
@@ -25,8 +25,8 @@ pub(super) fn taken(tensor: &Tensor, axis: usize, indices: &[usize]) -> Result<T
     Ok(Tensor::from_bytes(tensor.dtype(), &shape, &bytes.concat())?)
 }
 
-/// `parts`, of which there is at least one, along `axis`.
-pub(super) fn joined(parts: &[Tensor], axis: usize) -> Result<Tensor, Cause> {
+/// Concatenates one or more `parts` along `axis`.
+pub(super) fn concatenate(parts: &[Tensor], axis: usize) -> Result<Tensor, Cause> {
     let across = |part: &Tensor| {
         Vec::from_iter(part.shape().iter().enumerate().map(|(own, &extent)| (own != axis).then_some(extent)))
     };

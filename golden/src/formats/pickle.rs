@@ -1,16 +1,16 @@
 //! Reads a pickle as data. Nothing is imported or called: a name is only compared with those of the constructors
-//! of tensors, and a call of one is only noted.
+//! of tensors, and a call of one is only recorded.
 
 use std::collections::HashMap;
 
 use dsconform_tensor::DType;
 
-use super::Cause;
+use super::location::Cause;
 
-/// A pass of the largest model has about 100,000.
+/// A forward pass of the largest model has about 100,000.
 const MAX_VALUES: usize = 1 << 22;
 
-/// A value's place in [`Pickle::values`]. Values may refer to each other in any way, even in a circle.
+/// A value's index in [`Pickle::values`]. Values may refer to each other in any way, even in a cycle.
 pub(super) type Id = usize;
 
 /// What a pickle may name.
@@ -84,7 +84,7 @@ fn global(module: &str, name: &str) -> Result<Global, Cause> {
     known.ok_or_else(|| {
         let name = format!("{module:.100}.{name:.100}");
         format!(
-            "its pickle names `{}`, which is no constructor of a tensor; nothing was executed",
+            "its pickle names `{}`, which is not a tensor constructor; nothing was executed",
             name.escape_debug()
         )
         .into()
@@ -130,7 +130,7 @@ impl<'a> Machine<'a> {
         Ok(self.take(bytes)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
-    /// Bytes behind their count, which takes `width` bytes itself.
+    /// Bytes with a length prefix of `width` bytes.
     fn counted(&mut self, width: u64) -> Result<&'a [u8], Cause> {
         self.unsigned(width).and_then(|count| self.take(count))
     }
@@ -174,14 +174,11 @@ impl<'a> Machine<'a> {
             b'0' | b'b' => _ = self.pop()?,
             0x90 => _ = self.pop_many(None)?,
             // BINPUT, LONG_BINPUT and MEMOIZE.
-            b'q' | b'r' | 0x94 => {
-                let key = if opcode == 0x94 {
-                    self.memo.len() as u64
-                } else {
-                    self.unsigned(if opcode == b'q' { 1 } else { 4 })?
-                };
+            b'q' | b'r' => {
+                let key = self.unsigned(if opcode == b'q' { 1 } else { 4 })?;
                 self.memo.insert(key, self.top()?);
             }
+            0x94 => _ = self.memo.insert(self.memo.len() as u64, self.top()?),
             // BINGET and LONG_BINGET.
             b'h' | b'j' => {
                 let key = self.unsigned(if opcode == b'h' { 1 } else { 4 })?;
@@ -209,15 +206,9 @@ impl<'a> Machine<'a> {
             // NONE, EMPTY_SET, BINFLOAT, and bytes of three lengths.
             b'N' | 0x8f => Value::Other,
             b'G' => self.take(8).map(|_| Value::Other)?,
-            b'C' | b'B' | 0x8e => self
-                .counted(if opcode == b'C' {
-                    1
-                } else if opcode == b'B' {
-                    4
-                } else {
-                    8
-                })
-                .map(|_| Value::Other)?,
+            b'C' => self.counted(1).map(|_| Value::Other)?,
+            b'B' => self.counted(4).map(|_| Value::Other)?,
+            0x8e => self.counted(8).map(|_| Value::Other)?,
             0x88 | 0x89 => Value::Integer((opcode == 0x88).into()),
             b'K' => Value::Integer(self.unsigned(1)? as i64),
             b'M' => Value::Integer(self.unsigned(2)? as i64),
@@ -266,7 +257,8 @@ impl<'a> Machine<'a> {
             }
             _ => {
                 return Err(
-                    "its pickle calls what is no constructor of a tensor; nothing was executed".into()
+                    "its pickle calls something that is not a tensor constructor; nothing was executed"
+                        .into(),
                 );
             }
         }

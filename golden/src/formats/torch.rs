@@ -4,13 +4,13 @@ use std::io::{Read, Seek};
 
 use zip::{CompressionMethod, ZipArchive};
 
+use super::location::{Cause, Contents, Location, MAX_AXES};
 use super::pickle::{Global, Id, Pickle, Value};
-use super::{Cause, Contents, Location, MAX_AXES};
 
-/// A pass of the largest model has a pickle of about 1 MB.
+/// A forward pass of the largest model has a pickle of about 1 MB.
 const MAX_PICKLE_BYTES: u64 = 64 << 20;
 const MAX_DEPTH: usize = 32;
-/// Shared references can make a small pickle unfold without end.
+/// Shared references can make a small pickle expand exponentially.
 const MAX_VISITS: usize = 1 << 20;
 const MAX_TEXT_BYTES: usize = 1024;
 

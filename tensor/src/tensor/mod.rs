@@ -1,6 +1,6 @@
 //! A typed, strided view of bytes.
 
-mod hollow;
+mod shape_only;
 
 use std::fmt;
 
@@ -9,25 +9,16 @@ use bytemuck::Pod;
 use crate::DType;
 use crate::storage::Storage;
 
-/// Elements that are computed before they are encoded together.
+/// `from_fn` computes this many elements before it encodes them.
 const BATCH: usize = 256;
 
-/// Why a tensor cannot be made.
+/// The data for a tensor does not fill its shape exactly.
 #[derive(Debug, thiserror::Error)]
-pub enum TensorError {
-    /// The name is not that of a [`DType`].
-    #[error("unknown element type `{0}`")]
-    UnknownType(String),
-    /// The data does not fill the shape exactly.
-    #[error("{bytes} bytes do not make a {dtype} tensor of shape {shape:?}")]
-    WrongSize {
-        /// The element type.
-        dtype: DType,
-        /// The shape asked for.
-        shape: Vec<usize>,
-        /// The size of the data.
-        bytes: usize,
-    },
+#[error("{bytes} bytes do not make a {dtype} tensor of shape {shape:?}")]
+pub struct TensorError {
+    dtype: DType,
+    shape: Vec<usize>,
+    bytes: usize,
 }
 
 /// A view of a storage that may be larger: the rest is padding and guard bands.
@@ -78,7 +69,7 @@ impl Tensor {
     /// A contiguous tensor holding a copy of `bytes`.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self, TensorError> {
         if Self::byte_size(dtype, shape) != Some(bytes.len()) {
-            return Err(TensorError::WrongSize { dtype, shape: shape.to_vec(), bytes: bytes.len() });
+            return Err(TensorError { dtype, shape: shape.to_vec(), bytes: bytes.len() });
         }
         let mut tensor = Self::zeros(dtype, shape);
         tensor.storage_mut().copy_from_slice(bytes);
@@ -120,7 +111,7 @@ impl Tensor {
         &self.shape
     }
 
-    /// The step along each axis, in elements. The last is always 1.
+    /// The stride of each axis, in elements. The last is always 1.
     pub fn strides(&self) -> &[usize] {
         &self.strides
     }
@@ -206,7 +197,7 @@ impl Tensor {
         let dtype = self.dtype;
         for (index, element) in bytes.chunks_mut(dtype.size()).enumerate() {
             let old = dtype.decode(element);
-            let new = value(index, dtype.decode(element));
+            let new = value(index, old);
             // Encoding a NaN again could change its bits.
             if !(old.is_nan() && new.is_nan()) {
                 dtype.encode(new, element);

@@ -1,0 +1,46 @@
+//! What the writers of small and of full-size checkpoints share.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use dsconform_reference::ModelSettings;
+use dsconform_tensor::{DType, Tensor, write_atomically};
+use serde_json::{Value, json};
+
+use crate::error::{CheckpointError, Result};
+use crate::{WeightFormat, parse_config};
+
+/// NVFP4's input scale for activations of up to 16: their bound over the largest code and the largest block scale.
+pub(super) const UNCALIBRATED_INPUT_SCALE: f64 = 16.0 / (6.0 * 448.0);
+
+pub(super) fn encode(dtype: DType, values: &[f64]) -> Vec<u8> {
+    Tensor::from_fn(dtype, &[values.len()], |index| values[index]).to_bytes()
+}
+
+pub(super) fn write_config(folder: &Path, text: &str, format: WeightFormat) -> Result<ModelSettings> {
+    let settings = parse_config(text).map_err(|error| unwritable(folder, error))?;
+    let mut config: serde_json::Map<String, Value> =
+        serde_json::from_str(text).map_err(|error| unwritable(folder, error))?;
+    config.remove("quantization_config");
+    let section = match format {
+        WeightFormat::Plain(_) => None,
+        WeightFormat::Fp8 { block, power_of_two } => Some(json!({
+            "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block,
+            "scale_fmt": power_of_two.then_some("ue8m0"),
+        })),
+        WeightFormat::Mxfp4 => Some(json!({"quant_method": "mxfp4"})),
+        WeightFormat::Nvfp4 { .. } => {
+            Some(json!({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}))
+        }
+    };
+    config.extend(section.map(|section| ("quantization_config".to_owned(), section)));
+    let text = format!("{:#}\n", Value::Object(config));
+    std::fs::create_dir_all(folder)
+        .and_then(|()| write_atomically(&folder.join("config.json"), text.as_bytes()))
+        .map_err(|error| unwritable(folder, error))?;
+    Ok(settings)
+}
+
+pub(super) fn unwritable(folder: &Path, cause: impl Display) -> CheckpointError {
+    CheckpointError::unusable(folder.display(), format_args!("cannot write the checkpoint: {cause}"))
+}
