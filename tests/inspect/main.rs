@@ -82,6 +82,7 @@ impl Model {
 struct Run {
     code: i32,
     json: Value,
+    stderr: String,
 }
 
 fn inspect(folder: &Path, arguments: &[&str], variables: &[(&str, &str)]) -> Run {
@@ -94,7 +95,11 @@ fn run(folder: &Path, arguments: &[&str], variables: &[(&str, &str)]) -> Run {
     command.env_clear().env("HF_HUB_OFFLINE", "1").env("HF_HOME", folder).envs(variables.iter().copied());
     let output = command.current_dir(folder).arg("--json").args(arguments).output().unwrap();
     let json = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-    Run { code: output.status.code().unwrap(), json }
+    Run {
+        code: output.status.code().unwrap(),
+        json,
+        stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
+    }
 }
 
 impl Run {

@@ -24,6 +24,11 @@ pub(super) fn is_name(text: &str) -> bool {
         && text.chars().all(|character| character.is_ascii_alphanumeric() || "-_.".contains(character))
 }
 
+/// Whether `revision` is a full commit hash, and so can never move.
+pub(super) fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 #[cfg(test)]
 mod tests {
     use super::parse;
