@@ -54,7 +54,7 @@ pub(super) fn retry<T>(
 }
 
 impl Failure {
-    pub fn may_pass(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         matches!(self, Self::Unreachable(..) | Self::Transient(_))
     }
 }

@@ -20,7 +20,7 @@ pub(super) fn download(
     repository: &Path,
     link: &Path,
 ) -> Result<(), Failure> {
-    let reply = retry(Failure::may_pass, || client.get(url_path, 0..1))?;
+    let reply = retry(Failure::is_retryable, || client.get(url_path, 0..1))?;
     // The hub states a SHA-256 for a file in LFS, and Git's SHA-1 for any other.
     let is_hash =
         |tag: &&str| [40, 64].contains(&tag.len()) && tag.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -60,7 +60,7 @@ fn fetch_blob(
         return Ok(());
     }
     let mut done = file.seek(io::SeekFrom::End(0))?;
-    retry(Failure::may_pass, || {
+    retry(Failure::is_retryable, || {
         loop {
             let start = done;
             let result = client.get(url_path, start..u64::MAX)?.stream(&mut |chunk| {
@@ -74,7 +74,7 @@ fn fetch_blob(
                 Ok(())
             });
             // A transfer that made progress before it broke off goes on at once, and uses up no retry.
-            if done == start || !result.as_ref().is_err_and(Failure::may_pass) {
+            if done == start || !result.as_ref().is_err_and(Failure::is_retryable) {
                 return result;
             }
         }

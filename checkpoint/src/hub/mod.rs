@@ -118,7 +118,7 @@ impl Repository {
         let Some(client) = self.client.as_ref().filter(|_| !absent.join(file).exists()) else {
             return Ok(false);
         };
-        match retry(Failure::may_pass, || client.get(&self.url_path(&self.commit, file), 0..1)) {
+        match retry(Failure::is_retryable, || client.get(&self.url_path(&self.commit, file), 0..1)) {
             Ok(_) => Ok(true),
             Err(Failure::NotFound) => {
                 // The marker only saves a request, so a read-only cache is no error.
@@ -132,7 +132,7 @@ impl Repository {
     /// As much of `range` as `file` has, and the size of the whole file. Nothing is stored.
     pub fn read_range(&self, file: &str, range: Range<u64>) -> Result<(Vec<u8>, u64)> {
         let client = self.client(file)?;
-        let read = retry(Failure::may_pass, || {
+        let read = retry(Failure::is_retryable, || {
             let reply = client.get(&self.url_path(&self.commit, file), range.clone())?;
             let size = reply.file_bytes().ok_or(Failure::Permanent("the server gives no size".to_owned()))?;
             let mut bytes = Vec::new();
