@@ -100,7 +100,7 @@ impl Judge<'_> {
             let Some(computed) = exact.values.get(&observation.name) else { continue };
             ensure!(computed.len() == observation.values.len(), misfit(observation, "fewer"));
         }
-        for ObservedChoice { name, rows } in &self.evidence.choices {
+        for ObservedChoice { name, rows, .. } in &self.evidence.choices {
             let Some(computed) = exact.choices.get(name) else { continue };
             ensure!(computed.len() == rows.len(), "`{name}` has {} rows, not {}", rows.len(), computed.len());
         }

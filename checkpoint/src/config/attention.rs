@@ -7,9 +7,9 @@ use dsconform_reference::blocks::mla::{Form, LatentAttention, Sparsity};
 use dsconform_reference::blocks::rope::Layout;
 use dsconform_reference::{Attention, AttentionKind};
 
-use super::keys::{Flag, HEADS, Keys, LAYERS, LENGTH, Layer, OneOf, WIDTH};
-use super::model::epsilon;
+use super::keys::{EPSILON, HEADS, Keys, LAYERS, LENGTH, Layer, WIDTH};
 use super::rotary::{compressed_rotary, query_growth, rotary, rotated_share};
+use super::values::{Flag, OneOf};
 use super::{ConfigError, Result, require};
 
 const RATIO: std::ops::RangeInclusive<usize> = 0..=1 << 16;
@@ -178,4 +178,8 @@ fn indexer(keys: Keys, rotated: usize, layout: Layout) -> Result<Indexer> {
 
 fn layout(keys: Keys, key: &str, interleaved: bool) -> Result<Layout> {
     Ok(if keys.or(key, Flag, interleaved)? { Layout::Interleaved } else { Layout::HalfSplit })
+}
+
+pub(super) fn epsilon(keys: Keys) -> Result<f64> {
+    keys.assume("rms_norm_eps", EPSILON, 1e-6)
 }

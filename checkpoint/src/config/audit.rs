@@ -5,7 +5,8 @@ use serde_json::Value;
 
 use super::Object;
 use super::dialect::{Dialect, Normalized};
-use super::keys::{Remarks, excerpt, number};
+use super::remarks::Remarks;
+use super::values::{excerpt, number};
 
 // Each list is names separated by spaces. A `*` at either end of a name matches anything.
 

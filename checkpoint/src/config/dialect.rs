@@ -4,7 +4,8 @@ use dsconform_reference::Family;
 use dsconform_reference::blocks::routing::Method;
 use serde_json::{Value, json};
 
-use super::keys::{Kind, OneOf, Remarks, excerpt, number};
+use super::remarks::Remarks;
+use super::values::{Kind, OneOf, excerpt, number};
 use super::{ConfigError, Object, Result, require};
 
 /// Who wrote a config.

@@ -5,7 +5,8 @@ use dsconform_reference::blocks::moe::Experts;
 use dsconform_reference::blocks::routing::{Method, Router, Scoring};
 
 use super::dialect::Dialect;
-use super::keys::{Flag, Keys, LAYERS, Layer, OneOf, WIDTH};
+use super::keys::{Keys, LAYERS, Layer, WIDTH};
+use super::values::{Flag, OneOf};
 use super::{Result, require};
 
 const EXPERTS: usize = 1 << 16;

@@ -1,6 +1,5 @@
 //! Typed and bounded access to a config's keys.
 
-use std::cell::RefCell;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
@@ -10,112 +9,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::dialect::{Dialect, Normalized};
-use super::{ConfigError, Object, Result};
-
-/// What reading a config assumed, and what it found suspect.
-#[derive(Default)]
-pub(super) struct Remarks {
-    notes: RefCell<Vec<String>>,
-    problems: RefCell<Vec<String>>,
-}
-
-impl Remarks {
-    pub(super) fn note(&self, text: String) {
-        add_once(&self.notes, text);
-    }
-
-    pub(super) fn problem(&self, text: String) {
-        add_once(&self.problems, text);
-    }
-
-    /// The notes and the problems.
-    pub(super) fn into_lists(self) -> (Vec<String>, Vec<String>) {
-        (self.notes.into_inner(), self.problems.into_inner())
-    }
-}
-
-/// Every layer reads the same keys, and would repeat the remark.
-fn add_once(list: &RefCell<Vec<String>>, text: String) {
-    const MOST: usize = 200;
-    let mut list = list.borrow_mut();
-    if list.len() < MOST && !list.contains(&text) {
-        list.push(text);
-    }
-}
-
-/// The values that a key may take.
-pub(super) trait Kind {
-    type Value;
-
-    /// The value, or what it should have been.
-    fn read(&self, value: &Value) -> std::result::Result<Self::Value, String>;
-}
-
-/// Any spelling of a number: `2`, `2.0` or `"2"`.
-pub(crate) fn number(value: &Value) -> Option<f64> {
-    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
-}
-
-impl Kind for RangeInclusive<usize> {
-    type Value = usize;
-
-    fn read(&self, value: &Value) -> std::result::Result<usize, String> {
-        let whole = number(value).filter(|number| *number >= 0.0 && number.fract() == 0.0);
-        (whole.map(|number| number as usize).filter(|count| self.contains(count)))
-            .ok_or_else(|| format!("a whole number from {} to {}", self.start(), self.end()))
-    }
-}
-
-impl Kind for RangeInclusive<f64> {
-    type Value = f64;
-
-    fn read(&self, value: &Value) -> std::result::Result<f64, String> {
-        (number(value).filter(|number| self.contains(number)))
-            .ok_or_else(|| format!("a number from {:?} to {:?}", self.start(), self.end()))
-    }
-}
-
-/// `true` or `false`; 1 and 0 count as those.
-pub(super) struct Flag;
-
-impl Kind for Flag {
-    type Value = bool;
-
-    fn read(&self, value: &Value) -> std::result::Result<bool, String> {
-        let numeric = || Some((0..=1usize).read(value).ok()? == 1);
-        value.as_bool().or_else(numeric).ok_or_else(|| "true or false".to_owned())
-    }
-}
-
-/// One of some names, each with its meaning.
-pub(super) struct OneOf<T: 'static>(pub(super) &'static [(&'static str, T)]);
-
-impl<T: Copy> Kind for OneOf<T> {
-    type Value = T;
-
-    fn read(&self, value: &Value) -> std::result::Result<T, String> {
-        let found = self
-            .0
-            .iter()
-            .find(|(name, _)| value.as_str().is_some_and(|text| text.eq_ignore_ascii_case(name)));
-        found.map(|&(_, meaning)| meaning).ok_or_else(|| {
-            format!(
-                "one of {}",
-                Vec::from_iter(self.0.iter().map(|(name, _)| format!("`{name}`"))).join(", ")
-            )
-        })
-    }
-}
-
-/// The start of a value, for messages.
-pub(super) fn excerpt(value: &impl Display) -> String {
-    const LENGTH: usize = 60;
-    let text = value.to_string().replace(char::is_control, " ");
-    match text.char_indices().nth(LENGTH) {
-        Some((end, _)) => format!("{}...", &text[..end]),
-        None => text,
-    }
-}
+use super::values::{Kind, excerpt};
+use super::{ConfigError, Object, Remarks, Result};
 
 /// One object of a config. A key that is absent takes the engine's default; one that is null is unset.
 #[derive(Clone, Copy)]

@@ -9,32 +9,30 @@ mod dialect;
 mod experts;
 mod keys;
 mod model;
+mod remarks;
 mod rotary;
 mod storage;
+mod values;
 
 use std::path::Path;
 
 use dsconform_reference::ModelSettings;
 use dsconform_reference::profile::Profile;
 use dsconform_tensor::{DType, read_text};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use dialect::Normalized;
-pub(crate) use keys::number;
-use keys::{Keys, Remarks};
+use keys::Keys;
+pub use remarks::ConfigError;
+use remarks::{Remarks, Result, require};
+pub(crate) use storage::SIDECAR;
+use values::Object;
+pub(crate) use values::number;
 
 /// Configs that list every quantised module reach a few megabytes.
 const MAX_BYTES: u64 = 64 << 20;
-/// Where NVIDIA's ModelOpt keeps its settings.
-const SIDECAR: &str = "hf_quant_config.json";
-
-/// What is wrong with a config.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct ConfigError(String);
-
-type Result<T> = std::result::Result<T, ConfigError>;
-type Object = Map<String, Value>;
+/// The hub's name for a config, and Mistral's.
+pub(crate) const CONFIG_FILES: &[&str] = &["config.json", "params.json"];
 
 /// A model's config, in any dialect.
 #[derive(Clone, Debug)]
@@ -115,30 +113,13 @@ pub fn parse_config(text: &str) -> Result<ModelSettings> {
     Config::parse(text)?.settings(None)
 }
 
-impl ConfigError {
-    fn within(self, file: impl std::fmt::Display) -> Self {
-        Self(format!("{file}: {self}"))
-    }
-}
-
 fn object(text: &str) -> Result<Object> {
     if text.starts_with("version https://git-lfs") {
         return Err(ConfigError("this is a Git LFS pointer, not the file; run `git lfs pull`".to_owned()));
     }
-    match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+    match serde_json::from_str(text) {
         Ok(Value::Object(keys)) => Ok(keys),
         Ok(_) => Err(ConfigError("a config is a JSON object, and this is not".to_owned())),
         Err(error) => Err(ConfigError(format!("not JSON: {error}"))),
     }
 }
-
-/// Returns a [`ConfigError`] unless the condition holds.
-macro_rules! require {
-    ($condition:expr, $($message:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::config::ConfigError(format!($($message)+)));
-        }
-    };
-}
-use require;

@@ -4,9 +4,10 @@ use dsconform_reference::blocks::hyper::HyperConnections;
 use dsconform_reference::blocks::overflow::OverflowScaling;
 use dsconform_reference::{FeedForward, LayerSettings, ModelSettings};
 
-use super::attention::attention;
+use super::attention::{attention, epsilon};
 use super::experts::feed_forward;
-use super::keys::{EPSILON, Flag, Keys, LAYERS, Layer, OneOf, WIDTH};
+use super::keys::{EPSILON, Keys, LAYERS, Layer, WIDTH};
+use super::values::{Flag, OneOf};
 use super::{Result, require};
 
 /// Over all layers. V4-Pro has 23,808.
@@ -51,10 +52,6 @@ pub(super) fn settings(keys: Keys) -> Result<ModelSettings> {
             .transpose()?,
         overflow_scaling: OverflowScaling::NONE,
     })
-}
-
-pub(super) fn epsilon(keys: Keys) -> Result<f64> {
-    keys.assume("rms_norm_eps", EPSILON, 1e-6)
 }
 
 fn prediction_modules(keys: Keys) -> Result<usize> {

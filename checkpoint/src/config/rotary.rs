@@ -7,7 +7,8 @@ use dsconform_reference::blocks::mla::QueryGrowth;
 use dsconform_reference::blocks::rope::{Layout, Rotary, Yarn};
 
 use super::dialect::{Dialect, same};
-use super::keys::{Flag, Keys, LENGTH, OneOf, WIDTH, excerpt};
+use super::keys::{Keys, LENGTH, WIDTH};
+use super::values::{Flag, OneOf, excerpt};
 use super::{Result, require};
 
 const THETA: RangeInclusive<f64> = 2.0..=1e15;

@@ -3,9 +3,13 @@
 use dsconform_tensor::DType;
 use serde_json::{Value, json};
 
+use super::Object;
 use super::dialect::same;
-use super::keys::{Remarks, excerpt};
-use super::{Object, SIDECAR};
+use super::remarks::Remarks;
+use super::values::excerpt;
+
+/// Where NVIDIA's ModelOpt keeps its settings.
+pub(crate) const SIDECAR: &str = "hf_quant_config.json";
 
 /// Keys at the top of a config that belong with its quantisation.
 const LOOSE_KEYS: [&str; 3] = ["scale_fmt", "scale_dtype", "expert_dtype"];

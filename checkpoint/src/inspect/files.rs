@@ -1,15 +1,28 @@
 //! Reconciles the index, the shards and the folder, in both directions.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use rayon::prelude::*;
 
-use super::Inventory;
+use crate::WeightFormat;
 use crate::error::{CheckpointError, Result};
 use crate::findings::Collector;
 use crate::layout::Layout;
 use crate::names::parse_stored_name;
 use crate::progress::{Meter, Progress};
+
+/// The readable part of a checkpoint.
+#[derive(Clone, Debug, Default)]
+pub struct Inventory {
+    /// The number of files.
+    pub shards: usize,
+    /// The number of tensors, scales included.
+    pub tensors: usize,
+    /// The size of their data.
+    pub bytes: u64,
+    /// The number of parameters in each format.
+    pub formats: BTreeMap<WeightFormat, u64>,
+}
 
 pub(crate) fn reconcile(layout: &Layout, found: &mut Collector, progress: Progress) -> Result<Inventory> {
     let store = &layout.store;
@@ -24,7 +37,7 @@ pub(crate) fn reconcile(layout: &Layout, found: &mut Collector, progress: Progre
         let Some(header) = found.check("damaged files", header)? else { continue };
         inventory.shards += 1;
         inventory.tensors += header.len();
-        inventory.bytes += header.values().map(|entry| entry.bytes.end - entry.bytes.start).sum::<u64>();
+        inventory.bytes += header.values().map(|entry| entry.byte_count()).sum::<u64>();
         for name in header.keys().filter(|name| !listed.contains(&(name.as_str(), number))) {
             let cause = match shard_of.get(name.as_str()) {
                 Some(&other) => format!(
@@ -39,22 +52,22 @@ pub(crate) fn reconcile(layout: &Layout, found: &mut Collector, progress: Progre
     for id in 0..store.tensors.len() {
         found.check("missing tensors", store.locate(id))?;
     }
-    check_neighbours(layout, found);
+    check_unlisted_shards(layout, found);
     Ok(inventory)
 }
 
 /// Engines that load every safetensors file of a folder would take stale weights from a shard that is left over.
-fn check_neighbours(layout: &Layout, found: &mut Collector) {
+fn check_unlisted_shards(layout: &Layout, found: &mut Collector) {
     let is_weight = |stored: &&String| {
         let name = parse_stored_name(stored, layout.settings.layers.len()).0;
         // A trace has a stage called `embed`.
         *stored != "embed" && (layout.groups.contains_key(&name) || layout.spec(&name).is_some())
     };
-    for shard in layout.store.neighbours() {
+    for shard in layout.store.unlisted_shards() {
         match shard.header().map(|header| header.keys().find(is_weight)) {
             Ok(Some(name)) => {
                 let cause = format!(
-                    "this stray shard is no part of the checkpoint, but holds weights such as `{name}`"
+                    "this stray shard is not part of the checkpoint, but holds weights such as `{name}`"
                 );
                 found.problem("stray shards", CheckpointError::defect(shard.describe(), cause));
             }

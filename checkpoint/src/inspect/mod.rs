@@ -1,4 +1,4 @@
-//! Whether a checkpoint is whole: its files, then its tensors, and on request their values.
+//! Checks that a checkpoint is complete: its files, then its tensors, and on request their values.
 
 mod description;
 mod files;
@@ -6,7 +6,7 @@ mod scan;
 mod summary;
 mod tensors;
 
-use std::collections::BTreeMap;
+pub use files::Inventory;
 
 use dsconform_reference::ModelSettings;
 
@@ -14,7 +14,7 @@ use crate::declared::Declared;
 use crate::error::Result;
 use crate::findings::{Collector, Findings};
 use crate::layout::Layout;
-use crate::{Checkpoint, Progress, WeightFormat};
+use crate::{Checkpoint, Progress};
 pub(crate) use description::element_count;
 pub use description::{LayerKind, Parameters};
 pub(crate) use files::reconcile as reconcile_files;
@@ -36,7 +36,7 @@ pub enum Depth {
 pub struct Inspection {
     /// What the config resolves to.
     pub settings: ModelSettings,
-    /// The same in words.
+    /// The settings of the layers, in words.
     pub layer_kinds: Vec<LayerKind>,
     /// The size of the model.
     pub parameters: Parameters,
@@ -46,19 +46,6 @@ pub struct Inspection {
     pub inventory: Option<Inventory>,
     /// What is wrong, and what else there is to know.
     pub findings: Findings,
-}
-
-/// The readable part of a checkpoint.
-#[derive(Clone, Debug, Default)]
-pub struct Inventory {
-    /// The number of files.
-    pub shards: usize,
-    /// The number of tensors, scales included.
-    pub tensors: usize,
-    /// The size of their data.
-    pub bytes: u64,
-    /// The number of parameters in each format.
-    pub formats: BTreeMap<WeightFormat, u64>,
 }
 
 impl Checkpoint {

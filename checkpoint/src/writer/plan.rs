@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use dsconform_reference::{ModelSettings, Role, WeightSpec};
 use dsconform_tensor::DType;
 
-use super::Naming;
+use super::options::Naming;
 use crate::layout::rows_and_columns;
 use crate::names::{FUSIONS, Part, native_name, split_expert};
 use crate::{WeightFormat, published_name};
