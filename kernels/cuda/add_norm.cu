@@ -10,6 +10,8 @@
 
 constexpr int MAX_THREADS = 1024;
 constexpr int THREAD_CHANNELS = 16;
+static_assert(is_whole_warps(MAX_THREADS), "block_reduce_sum needs whole warps");
+static_assert(MAX_THREADS * THREAD_CHANNELS >= 16384, "one block must hold the contract's largest hidden size");
 
 template <class T> struct Params {
     const T* x;         // [tokens, hidden]
@@ -24,6 +26,7 @@ template <class T> struct Params {
 
 template <class T> DEVICE void add_norm(const Params<T>& p) {
     constexpr int N = VECTOR<T>, PASSES = THREAD_CHANNELS / N;
+    static_assert(THREAD_CHANNELS % N == 0, "a thread holds whole 16-byte vectors");
     const u64 token = blockIdx.x;
     const auto channel = [](int pass) { return (pass * blockDim.x + threadIdx.x) * N; };
 
@@ -37,7 +40,7 @@ template <class T> DEVICE void add_norm(const Params<T>& p) {
         add_scaled(sum[pass], p.residual_scale, load<N>(p.residual + token * p.residual_stride + channel(pass)));
         squares = dot(sum[pass], sum[pass], squares);
     }
-    const float factor = inverse_rms(block_sum(squares), p.hidden, p.epsilon);
+    const float factor = inverse_rms(block_reduce_sum(squares), p.hidden, p.epsilon);
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
         if (channel(pass) >= p.hidden) continue;

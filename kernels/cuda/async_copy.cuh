@@ -3,15 +3,16 @@
 
 #include "common.cuh"
 
-// Reads `present` bytes, and fills the rest with zeros. Copies of 4 or 8 bytes pass through L1.
-template <int BYTES = 16> DEVICE void copy_async(u32 s_target, const void* g_source, u32 present = BYTES) {
+// Reads `src_size` bytes, and zero-fills the rest. Copies of 4 or 8 bytes pass through L1.
+template <int BYTES = 16> DEVICE void copy_async(u32 s_target, const void* g_source, u32 src_size = BYTES) {
+    static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async copies 4, 8 or 16 bytes");
     const u64 source = __cvta_generic_to_global(g_source);
     if constexpr (BYTES == 16) {
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     :: "r"(s_target), "l"(source), "r"(present) : "memory");
+                     :: "r"(s_target), "l"(source), "r"(src_size) : "memory");
     } else {
         asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
-                     :: "r"(s_target), "l"(source), "r"(present), "n"(BYTES) : "memory");
+                     :: "r"(s_target), "l"(source), "r"(src_size), "n"(BYTES) : "memory");
     }
 }
 

@@ -3,7 +3,7 @@
 
 #define DEVICE __device__ __forceinline__
 
-// Expands ENTRY(T) for each activation type. T's name ends the entry's name.
+// Expands ENTRY(T) for each activation type. The kernel's name ends with the name of T.
 #define FOR_HALF_TYPES(ENTRY) ENTRY(bf16) ENTRY(fp16)
 #define FOR_ALL_TYPES(ENTRY) FOR_HALF_TYPES(ENTRY) ENTRY(fp32)
 
@@ -16,7 +16,20 @@ struct fp16 { unsigned short bits; };
 using fp32 = float;
 
 constexpr int WARP = 32;
-constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr u32 FULL_MASK = 0xffffffffu;
+
+// Hardware limits. They are enumerators because NVRTC emits a PTX global for every constexpr variable.
+enum {
+    MAX_BLOCK_THREADS = 1024,
+    MAX_STATIC_SHARED_BYTES = 48 * 1024,
+    SM80_SHARED_BYTES = 163 * 1024,  // that one block can opt in to
+    SM90_SHARED_BYTES = 227 * 1024,
+};
+
+DEVICE constexpr bool is_power_of_two(int x) { return x > 0 && (x & (x - 1)) == 0; }
+
+// Full-mask shuffles and block reductions need a block without a partial warp.
+DEVICE constexpr bool is_whole_warps(int threads) { return threads % WARP == 0 && threads <= MAX_BLOCK_THREADS; }
 
 // Elements in one 16-byte access.
 template <class T> constexpr int VECTOR = 16 / sizeof(T);
@@ -26,7 +39,7 @@ enum class Element : u32 { BF16, FP16, FP32 };
 
 DEVICE u32 lane_index() { return threadIdx.x % WARP; }
 DEVICE u32 warp_index() { return threadIdx.x / WARP; }
-DEVICE u32 divide_up(u32 count, u32 unit) { return (count + unit - 1) / unit; }
+DEVICE u32 ceil_div(u32 count, u32 unit) { return (count + unit - 1) / unit; }
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
@@ -68,15 +81,16 @@ template <> DEVICE float2 unpack_pair<fp16>(u32 pair) {
     return {to_float(low), to_float(high)};
 }
 
-// N consecutive elements, widened, in registers.
+// N consecutive elements in registers, converted to float32.
 template <int N> struct Floats {
     float values[N];
     DEVICE float& operator[](int i) { return values[i]; }
     DEVICE float operator[](int i) const { return values[i]; }
 };
 
-// The same elements as memory holds them. The alignment makes each access 16 bytes wide, or 8 if that is all.
+// N elements in their storage type. The alignment makes the compiler emit 16-byte accesses, or one of 8 bytes.
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? 8 : 16) Packed {
+    static_assert(N * sizeof(T) == 8 || N * sizeof(T) % 16 == 0, "a vector access moves 8 bytes or a multiple of 16");
     u32 words[N * sizeof(T) / 4];
 };
 
@@ -141,45 +155,49 @@ template <int N> DEVICE Floats<N> scaled(float weight, Floats<N> x) {
     return x;
 }
 
-// Butterflies over LANES lanes that lie STEP apart. Each of those lanes gets the same bits.
-template <int LANES = WARP, int STEP = 1> DEVICE float lane_sum(float x) {
+// Butterfly reductions over LANES lanes that lie STEP apart. All of those lanes get the same bits.
+template <int LANES = WARP, int STEP = 1> DEVICE float warp_reduce_sum(float x) {
+    static_assert(is_power_of_two(LANES) && is_power_of_two(STEP), "an XOR butterfly needs powers of two");
+    static_assert(LANES * STEP <= WARP, "a shuffle cannot leave its warp");
 #pragma unroll
-    for (int mask = STEP; mask < LANES * STEP; mask *= 2) x += __shfl_xor_sync(ALL_LANES, x, mask);
+    for (int mask = STEP; mask < LANES * STEP; mask *= 2) x += __shfl_xor_sync(FULL_MASK, x, mask);
     return x;
 }
 
-template <int LANES = WARP> DEVICE float lane_max(float x) {
+template <int LANES = WARP> DEVICE float warp_reduce_max(float x) {
+    static_assert(is_power_of_two(LANES) && LANES <= WARP, "an XOR butterfly covers a power of two of a warp's lanes");
 #pragma unroll
-    for (int mask = 1; mask < LANES; mask *= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, mask));
+    for (int mask = 1; mask < LANES; mask *= 2) x = fmaxf(x, __shfl_xor_sync(FULL_MASK, x, mask));
     return x;
 }
 
-// The sum over this lane and those before it.
-DEVICE u32 running_sum(u32 x) {
+// An inclusive prefix sum across the warp.
+DEVICE u32 warp_inclusive_sum(u32 x) {
 #pragma unroll
     for (int distance = 1; distance < WARP; distance *= 2) {
-        const u32 earlier = __shfl_up_sync(ALL_LANES, x, distance);
+        const u32 earlier = __shfl_up_sync(FULL_MASK, x, distance);
         if (lane_index() >= distance) x += earlier;
     }
     return x;
 }
 
-// Of two lanes that lie `distance` apart, the lower ends with both lanes' `first` and the upper with both `second`.
-template <class V> DEVICE void trade(V& first, V& second, u32 distance) {
+// A 2x2 transpose between two lanes that lie `distance` apart: the lower lane ends with both lanes' `first`, and the
+// upper lane with both lanes' `second`.
+template <class V> DEVICE void transpose_pair(V& first, V& second, u32 distance) {
     const bool is_upper = threadIdx.x & distance;
-    const V got = __shfl_xor_sync(ALL_LANES, is_upper ? first : second, distance);
+    const V got = __shfl_xor_sync(FULL_MASK, is_upper ? first : second, distance);
     first = is_upper ? got : first;
     second = is_upper ? second : got;
 }
 
-// The sum over a block of whole warps, in every thread. A kernel may call it once.
-DEVICE float block_sum(float x) {
+// Returns the block's sum to every thread. The block must have whole warps, and a kernel may call this only once.
+DEVICE float block_reduce_sum(float x) {
     __shared__ float s_warp_sums[WARP];
     const u32 lane = threadIdx.x % WARP;
-    x = lane_sum(x);
+    x = warp_reduce_sum(x);
     if (lane == 0) s_warp_sums[threadIdx.x / WARP] = x;
     __syncthreads();
-    return lane_sum(lane < blockDim.x / WARP ? s_warp_sums[lane] : 0.0f);
+    return warp_reduce_sum(lane < blockDim.x / WARP ? s_warp_sums[lane] : 0.0f);
 }
 
 // 1 / sqrt(mean + epsilon), with correctly rounded steps: an error here would bias a whole row.

@@ -8,6 +8,7 @@
 #include "quantize.cuh"
 
 constexpr int THREADS = 256;
+static_assert(is_whole_warps(THREADS), "every lane joins the amax shuffles");
 
 template <class T> struct Params {
     const T* x;     // [groups, 128]
@@ -20,20 +21,20 @@ template <class T> struct Params {
 };
 
 template <class T> DEVICE void fp8_quantize(const Params<T>& p) {
-    const u64 group = u64(blockIdx.x) * (THREADS / TEAM) + threadIdx.x / TEAM;
-    const u64 first = group * RUN + threadIdx.x % TEAM * 8;
-    const bool exists = group < p.groups;  // a team without a group still joins the shuffles
+    const u64 group = u64(blockIdx.x) * (THREADS / TILE_LANES) + threadIdx.x / TILE_LANES;
+    const u64 first = group * TILE + threadIdx.x % TILE_LANES * 8;
+    const bool exists = group < p.groups;  // lanes past the last group still join the shuffles
     Floats<8> x[2] = {};
-    if (exists) x[0] = load<8>(p.x + first), x[1] = load<8>(p.x + first + HALF_RUN);
+    if (exists) x[0] = load<8>(p.x + first), x[1] = load<8>(p.x + first + HALF_TILE);
 
-    const float scale = group_scale(largest_magnitude(x[0], largest_magnitude(x[1], p.floor)), p.power_of_two);
+    const float scale = group_scale(abs_max(x[0], abs_max(x[1], p.floor)), p.power_of_two);
     const Floats<8> values[2] = {quantized(x[0], scale), quantized(x[1], scale)};
-    store_codes(p.codes + group * RUN, values, exists ? RUN : 0);
+    store_codes(p.codes + group * TILE, values, exists ? TILE : 0);
     if (!exists) return;
-    if (threadIdx.x % TEAM == 0) p.scales[group] = scale;
+    if (threadIdx.x % TILE_LANES == 0) p.scales[group] = scale;
     if (p.rounded) {
         store(p.rounded + first, scaled(scale, values[0]));
-        store(p.rounded + first + HALF_RUN, scaled(scale, values[1]));
+        store(p.rounded + first + HALF_TILE, scaled(scale, values[1]));
     }
 }
 

@@ -1,9 +1,10 @@
-// The pre step on streams in shared memory: its three sets of coefficients, and the sublayer's input.
+// mHC's pre step on streams in shared memory: the pre, post and comb coefficients, and the sublayer's input.
 #pragma once
 
 #include "hc_read.cuh"
 
 constexpr int ROWS = (2 + STREAMS) * STREAMS;
+static_assert(STREAMS * STREAMS <= WARP, "Sinkhorn keeps one element of its matrix in each lane");
 
 template <class T> struct PreParams {
     ReadParams<T> read;
@@ -12,11 +13,11 @@ template <class T> struct PreParams {
 };
 
 // Lane 4i + j of each half warp holds element (i, j).
-DEVICE float row_sum(float element) { return lane_sum<STREAMS>(element); }
-DEVICE float column_sum(float element) { return lane_sum<STREAMS, STREAMS>(element); }
+DEVICE float row_sum(float element) { return warp_reduce_sum<STREAMS>(element); }
+DEVICE float column_sum(float element) { return warp_reduce_sum<STREAMS, STREAMS>(element); }
 
 DEVICE float sinkhorn(float logit, u32 iterations, float epsilon) {
-    float element = expf(logit - lane_max<STREAMS>(logit));
+    float element = expf(logit - warp_reduce_max<STREAMS>(logit));
     element = element / row_sum(element) + epsilon;
     element /= column_sum(element) + epsilon;
 #pragma unroll 1
@@ -27,7 +28,7 @@ DEVICE float sinkhorn(float logit, u32 iterations, float epsilon) {
     return element;
 }
 
-// Once the block's streams are on their way into shared memory.
+// Call this once the block's threads have written the streams to shared memory. It starts with a barrier.
 template <class T> DEVICE void read_streams(const PreParams<T>& params, const StreamReader<T, ROWS>& reader) {
     const ReadParams<T>& p = params.read;
     const u32 lane = reader.lane;
@@ -45,7 +46,7 @@ template <class T> DEVICE void read_streams(const PreParams<T>& params, const St
     }
     reader.collapse(pre);
 
-    // Last, because it is a long chain of divisions that no other warp needs to wait for.
+    // Sinkhorn comes last, because it is a long chain of divisions that no other warp needs to wait for.
     if (reader.owns_token()) {
         const float comb = sinkhorn(comb_logit, p.iterations, p.hc_epsilon);
         if (lane < STREAMS * STREAMS) params.comb[reader.own_token() * STREAMS * STREAMS + lane] = comb;

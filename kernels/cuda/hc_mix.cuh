@@ -1,4 +1,4 @@
-// The post step on one token's streams.
+// mHC's post step on one token's residual streams.
 #pragma once
 
 #include "common.cuh"
@@ -13,7 +13,8 @@ template <class T> struct MixParams {
     T* out;             // [tokens, 4, hidden]
 };
 
-// The whole block stores the new streams. `keep` gets each vector as rounded, after its offset among them.
+// The whole block computes and stores the new streams. `keep` receives the offset and the rounded values of each stored
+// vector.
 template <class T, class Keep> DEVICE void mix_streams(const MixParams<T>& p, u64 token, u32 hidden, Keep keep) {
     constexpr int N = VECTOR<T>;
     const u64 first_stream = token * STREAMS;

@@ -9,6 +9,7 @@
 #include "hc_mix.cuh"
 
 constexpr int MAX_THREADS = 256;
+static_assert(is_whole_warps(MAX_THREADS), "block_reduce_sum needs whole warps");
 
 template <class T> struct Params {
     MixParams<T> mix;
@@ -21,7 +22,7 @@ template <class T> DEVICE void hc_post(const Params<T>& p) {
     float squares = 0.0f;
     mix_streams(p.mix, blockIdx.x, p.hidden,
                 [&](u32, const Floats<VECTOR<T>>& rounded) { squares += dot(rounded, rounded, 0.0f); });
-    squares = block_sum(squares);
+    squares = block_reduce_sum(squares);
     if (threadIdx.x == 0) p.norm_factor[blockIdx.x] = inverse_rms(squares, STREAMS * p.hidden, p.norm_epsilon);
 }
 

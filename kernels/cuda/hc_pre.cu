@@ -5,9 +5,9 @@
 //   FLOPs     208 * hidden per token, nearly all in the 24 projections.
 //   Limit     L2 bandwidth. Shared memory holds only 2 to 4 tokens at published widths, so a block reads 12 to 24
 //             bytes of projection for each byte of streams.
-//   Schedule  A block copies up to 4 tokens into shared memory. Each pair of warps multiplies 4 rows of the
-//             projection into all of them, in float32. One warp per token then makes the coefficients, with a lane
-//             for each element of the Sinkhorn matrix, and all warps collapse the streams.
+//   Schedule  A block copies up to 4 tokens into shared memory. Each pair of warps multiplies all of them by 4 rows of
+//             the projection, in float32. One warp per token then computes the coefficients, with a lane for each
+//             element of the Sinkhorn matrix. Last, all warps sum the weighted streams.
 
 #include "hc_coefficients.cuh"
 

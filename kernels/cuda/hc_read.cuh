@@ -1,4 +1,5 @@
-// What the reading steps share: hold a few tokens' streams in shared memory, project them, and collapse them.
+// Shared by hc/pre, hc/post_pre and hc/head: hold a few tokens' streams in shared memory, multiply them by the
+// projection, and collapse them into a weighted sum.
 #pragma once
 
 #include "async_copy.cuh"
@@ -8,6 +9,8 @@ constexpr int MAX_TOKENS = 4;  // in a block; each projection weight that is loa
 constexpr int WARP_ROWS = 4;   // projection rows that a warp works on
 constexpr int WARPS = 12;
 constexpr int THREADS = WARPS * WARP;
+static_assert(MAX_TOKENS <= WARPS, "each token needs a warp for its coefficients");
+static_assert(WARPS <= WARP, "one warp reduces all warps' sums of squares");
 
 template <class T> struct ReadParams {
     const T* streams;          // [tokens, 4, hidden]
@@ -23,10 +26,11 @@ template <class T> struct ReadParams {
 };
 
 struct ReadScratch {
-    float products[WARPS][MAX_TOKENS][WARP_ROWS];
+    float dots[WARPS][MAX_TOKENS][WARP_ROWS];
     float squares[WARPS][MAX_TOKENS];
     float pre[MAX_TOKENS][STREAMS];
 };
+static_assert(sizeof(ReadScratch) <= 1024, "the launcher reserves 1 KiB of shared memory beside the streams");
 
 extern __shared__ __align__(16) char s_dynamic[];
 
@@ -35,6 +39,8 @@ template <class T, int ROWS> struct StreamReader {
     static constexpr int N = VECTOR<T>;
     // Warps that share rows of the projection, and divide its columns.
     static constexpr int SLICES = WARPS / (ROWS / WARP_ROWS);
+    static_assert(ROWS % WARP_ROWS == 0, "a warp takes WARP_ROWS whole rows of the projection");
+    static_assert(WARPS % (ROWS / WARP_ROWS) == 0, "every group of rows gets the same number of warps");
 
     const ReadParams<T>& p;
     ReadScratch& scratch;
@@ -66,14 +72,14 @@ template <class T, int ROWS> struct StreamReader {
                 const Floats<N> x = load<N>(s_streams + token * width + column);
                 squares = dot(x, x, squares);
             }
-            squares = lane_sum(squares);
+            squares = warp_reduce_sum(squares);
             if (lane == 0) scratch.squares[warp][token] = squares;
         }
     }
 
     DEVICE void multiply() const {
         const float* g_rows = p.projection + u64(warp / SLICES * WARP_ROWS) * width;
-        float products[MAX_TOKENS][WARP_ROWS] = {};
+        float dots[MAX_TOKENS][WARP_ROWS] = {};
 #pragma unroll 2
         for (u32 column = (warp % SLICES * WARP + lane) * 4; column < width; column += SLICES * WARP * 4) {
             Floats<4> weights[WARP_ROWS];
@@ -85,7 +91,7 @@ template <class T, int ROWS> struct StreamReader {
                 const Floats<4> x = load<4>(s_streams + token * width + column);
 #pragma unroll
                 for (int row = 0; row < WARP_ROWS; ++row) {
-                    products[token][row] = dot(x, weights[row], products[token][row]);
+                    dots[token][row] = dot(x, weights[row], dots[token][row]);
                 }
             }
         }
@@ -94,8 +100,8 @@ template <class T, int ROWS> struct StreamReader {
             if (token >= tokens) break;
 #pragma unroll
             for (int row = 0; row < WARP_ROWS; ++row) {
-                const float product = lane_sum(products[token][row]);
-                if (lane == 0) scratch.products[warp][token][row] = product;
+                const float sum = warp_reduce_sum(dots[token][row]);
+                if (lane == 0) scratch.dots[warp][token][row] = sum;
             }
         }
     }
@@ -107,20 +113,20 @@ template <class T, int ROWS> struct StreamReader {
         __syncthreads();
     }
 
-    // Of the warp's own token. The whole warp calls it.
+    // The RMS norm factor of the warp's own token. The whole warp must call it.
     DEVICE float norm_factor() const {
         if (p.norm_factor) return p.norm_factor[own_token()];
-        return inverse_rms(lane_sum(lane < WARPS ? scratch.squares[lane][warp] : 0.0f), width, p.norm_epsilon);
+        return inverse_rms(warp_reduce_sum(lane < WARPS ? scratch.squares[lane][warp] : 0.0f), width, p.norm_epsilon);
     }
 
     // alpha * factor * (projection * streams) + base, for one row and the warp's own token.
     DEVICE float logit(u32 row, float alpha, float factor) const {
-        float product = 0.0f;
+        float sum = 0.0f;
 #pragma unroll
         for (int slice = 0; slice < SLICES; ++slice) {
-            product += scratch.products[row / WARP_ROWS * SLICES + slice][warp][row % WARP_ROWS];
+            sum += scratch.dots[row / WARP_ROWS * SLICES + slice][warp][row % WARP_ROWS];
         }
-        return fmaf(alpha, factor * product, p.base[row]);
+        return fmaf(alpha, factor * sum, p.base[row]);
     }
 
     // Lanes 0 to 3 of each token's warp pass the weights of its streams.

@@ -9,8 +9,11 @@
 
 constexpr int THREADS = 256;
 constexpr int WIDTH = 128;
-constexpr int TEAM = WIDTH / 8;
+constexpr int ROW_LANES = WIDTH / 8;
 constexpr int FP4_GROUP = 32;
+static_assert(WIDTH == 128, "the normalisation below is 1 / sqrt(128)");
+static_assert(is_whole_warps(THREADS) && WARP % ROW_LANES == 0, "a row's butterflies stay within one full warp");
+static_assert(FP4_GROUP % 8 == 0 && WIDTH % FP4_GROUP == 0, "an FP4 group is whole lanes of one row");
 
 template <class T> struct Params {
     const T* x;  // [rows, 128]
@@ -21,7 +24,7 @@ template <class T> struct Params {
 
 template <class T> DEVICE void indexer_hadamard(const Params<T>& p) {
     const u64 first = (u64(blockIdx.x) * THREADS + threadIdx.x) * 8;
-    const bool exists = first < p.rows * WIDTH;  // a team without a row still joins the shuffles
+    const bool exists = first < p.rows * WIDTH;  // lanes past the last row still join the shuffles
     Floats<8> x = {};
     if (exists) x = load<8>(p.x + first);
 #pragma unroll
@@ -31,16 +34,16 @@ template <class T> DEVICE void indexer_hadamard(const Params<T>& p) {
         for (int i = 0; i < 8; ++i) x[i] = old[i ^ distance] + (i & distance ? -old[i] : old[i]);
     }
 #pragma unroll
-    for (int distance = 1; distance < TEAM; distance *= 2) {
+    for (int distance = 1; distance < ROW_LANES; distance *= 2) {
         const float sign = threadIdx.x & distance ? -1.0f : 1.0f;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) x[i] = fmaf(sign, x[i], __shfl_xor_sync(ALL_LANES, x[i], distance));
+        for (int i = 0; i < 8; ++i) x[i] = fmaf(sign, x[i], __shfl_xor_sync(FULL_MASK, x[i], distance));
     }
     if (exists) x = store(p.out + first, scaled(0.088388347648318441f, x));  // 1 / sqrt(128)
     if (!p.rounded) return;
 
-    const float largest = lane_max<FP4_GROUP / 8>(largest_magnitude(x, 6.0f * 0x1p-126f));
-    const float scale = next_power_of_two(largest * (1.0f / 6.0f)), inverse = 1.0f / scale;
+    const float amax = warp_reduce_max<FP4_GROUP / 8>(abs_max(x, 6.0f * 0x1p-126f));
+    const float scale = next_power_of_two(amax * (1.0f / 6.0f)), inverse = 1.0f / scale;
 #pragma unroll
     for (int i = 0; i < 8; ++i) x[i] = round_e2m1(x[i] * inverse) * scale;
     if (exists) store(p.rounded + first, x);

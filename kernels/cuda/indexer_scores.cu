@@ -1,11 +1,11 @@
-// indexer/scores: the weighted sum over heads of the rectified products of a query with each key of an FP8 cache.
+// indexer/scores: the weighted sum over heads of ReLU(q . k), for each key of the indexer's FP8 cache.
 //
 //   Bytes     136 per query and key; the queries of one sequence share the keys in L2.
 //   FLOPs     259 per head and key, which is 122 per byte with 64 heads.
 //   Limit     Memory and the tensor cores about equally.
-//   Schedule  A warp keeps one query's heads in registers, widened to fp16, and takes every n-th page, so any length
-//             is shared evenly. Keys go straight from global memory to registers, 16 at a time and a step ahead. A
-//             lane has the same channels of the keys and of the heads, and their order does not matter.
+//   Schedule  A warp keeps one query's heads in registers as fp16, and takes every n-th page, so the warps share any
+//             length evenly. Keys go straight from global memory to registers, 16 at a time and one step ahead. A lane
+//             holds the same channels of the keys and of the heads, and the order along K does not matter.
 
 #include "indexer.cuh"
 #include "narrow_floats.cuh"
@@ -13,8 +13,11 @@
 
 constexpr int WARPS = 4;
 constexpr int TILE_KEYS = 16;
+static_assert(TILE_KEYS == 16, "a tile of keys is the M of one m16n8k16");
+static_assert(PAGE_KEYS % TILE_KEYS == 0, "a tile must not straddle two pages");
+static_assert(WIDTH == 4 * 2 * 16, "four lanes load a row, with two 16-byte loads each");
 
-// A lane's 32 codes of one row: 16 of each half.
+// A lane's 32 e4m3 values of one row: 16 from each half.
 struct Codes {
     Words<4> halves[2];
 
@@ -41,8 +44,8 @@ template <int BLOCKS> DEVICE void indexer_scores(const ScoreParams& p) {
     constexpr int STEPS = WIDTH / 16;
     const u32 query = blockIdx.x, sequence = query / p.queries;
     const u32 warp = blockIdx.y * WARPS + warp_index(), warps = gridDim.y * WARPS;
-    const u32 length = p.lengths[query], pages = divide_up(length, PAGE_KEYS);
-    hide_pages(p, query, pages, warp * WARP + lane_index(), warps * WARP);
+    const u32 length = p.lengths[query], pages = ceil_div(length, PAGE_KEYS);
+    mask_pages(p, query, pages, warp * WARP + lane_index(), warps * WARP);
     if (warp >= pages) return;
 
     KeyTile next = KeyTile::at(p, sequence, warp * PAGE_KEYS);

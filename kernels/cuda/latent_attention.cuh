@@ -1,66 +1,77 @@
-// Attention on sm_80 in which each cache entry is the key, and its first 512 channels the value, of every head.
+// Absorbed MLA on sm_80, which is MQA: for every head, a KV entry is the key and its first 512 channels are the value.
 //
 // A block takes 16, 32 or 64 rows and one part of the keys. Tiles of 32 keys pass through a three-stage cp.async
-// ring; an FP8 tile is then expanded beside it. A team of 2 or 4 warps owns 16 rows, and each member owns a slice of
-// the channels, so queries and outputs stay in registers. Members add up their partial logits through shared memory,
-// run the same online softmax, and multiply the weights into their own slice of the values.
+// pipeline, and an FP8 tile is then dequantised into a buffer beside it. The warps form a WARPS_M x WARPS_N grid. Each
+// row of the grid owns 16 query rows, and each of its 2 or 4 warps owns a slice of the channels, so Q and O stay in
+// registers. Those warps add up their partial logits through shared memory, run the same online softmax, and multiply
+// the probabilities by their own slice of V.
 #pragma once
 
-#include "cache_formats.cuh"
+#include "kv_formats.cuh"
 #include "split_attention.cuh"
 
 constexpr int TILE_KEYS = 32;
 constexpr int LOGIT_BLOCKS = TILE_KEYS / 8;
 constexpr int STAGES = 3;
-constexpr int TEAM_ROWS = 16;
+constexpr int MMA_M = 16;
 constexpr int SLOT_BYTES = TILE_KEYS * 576 * 2;  // of the widest tile
+static_assert(TILE_KEYS % 16 == 0, "the keys of a tile are the K of m16n8k16 in P V");
+static_assert(STAGES == 3, "the prologue prefetches exactly two tiles");
 
 template <int WARPS> struct AttentionShared {
-    char ring[STAGES * SLOT_BYTES];
+    char buffers[STAGES * SLOT_BYTES];
     float partial_logits[WARPS][LOGIT_BLOCKS][WARP][4];
-    float masks[STAGES][TILE_KEYS];  // -inf for a key that is absent, and so all zeros
-    // Warp 0 walks the schedule here, since the widest variant has no register to spare.
-    u32 share, sequence, start, has_piece;
-    Piece piece;
+    float masks[STAGES][TILE_KEYS];  // -inf for an absent key, whose row is zero-filled
+    // The scheduler's state is kept here, because the widest variant has no register to spare.
+    u32 part_tiles, sequence, start, has_split;
+    KvSplit split;
 };
 
 extern __shared__ __align__(128) char s_dynamic[];
 
-template <class T, class Format, class Keys, int TEAMS, int MEMBERS> struct Attention {
-    static constexpr int THREADS = TEAMS * MEMBERS * WARP;
-    static constexpr int ROWS = TEAMS * TEAM_ROWS;
+template <class T, class Format, class Keys, int WARPS_M, int WARPS_N> struct Attention {
+    static constexpr int THREADS = WARPS_M * WARPS_N * WARP;
+    static constexpr int ROWS = WARPS_M * MMA_M;
     static constexpr int ENTRY_BYTES = 2 * Format::WIDTH;
-    static constexpr int KEY_STEPS = Format::WIDTH / MEMBERS / 16;
-    static constexpr int SLICE = VALUE_WIDTH / MEMBERS;
+    static constexpr int KEY_STEPS = Format::WIDTH / WARPS_N / 16;
+    static constexpr int SLICE = V_HEAD_DIM / WARPS_N;
     static constexpr int STAGE_BYTES = TILE_KEYS * (Format::IS_FP8 ? STAGED_BYTES : ENTRY_BYTES);
-    static constexpr int EXPANDED = (STAGES - 1) * SLOT_BYTES;  // where an FP8 tile is expanded to
-    static_assert(!Format::IS_FP8 || STAGES * STAGE_BYTES <= EXPANDED);
-    static_assert(ROWS * ENTRY_BYTES <= (STAGES - 1) * SLOT_BYTES, "the queries borrow the ring after tile 0");
+    static constexpr int DEQUANTIZED = (STAGES - 1) * SLOT_BYTES;  // the offset of the dequantised FP8 tile
+    static_assert(Format::WIDTH >= V_HEAD_DIM, "the value is a prefix of the KV entry");
+    static_assert(Format::WIDTH % (WARPS_N * 16) == 0, "each warp takes whole k16 steps of Q K^T");
+    static_assert(V_HEAD_DIM % (WARPS_N * 16) == 0, "each warp takes whole ldmatrix.x4 columns of V");
+    static_assert(TILE_KEYS % (THREADS / 8) == 0, "eight threads copy each KV entry, with no bounds check");
+    static_assert(TILE_KEYS * ENTRY_BYTES <= SLOT_BYTES, "a tile must fit its pipeline stage");
+    static_assert(!Format::IS_FP8 || STAGES * STAGE_BYTES <= DEQUANTIZED,
+                  "the FP8 stages overlap the dequantised tile");
+    static_assert(sizeof(AttentionShared<WARPS_M * WARPS_N>) <= SM80_SHARED_BYTES,
+                  "the block exceeds an SM's shared memory");
+    static_assert(ROWS * ENTRY_BYTES <= (STAGES - 1) * SLOT_BYTES, "Q is staged in the buffers after tile 0");
 
     const SplitParams<T>& p;
     const Keys& keys;
-    AttentionShared<TEAMS * MEMBERS>& shared = *reinterpret_cast<AttentionShared<TEAMS * MEMBERS>*>(s_dynamic);
-    const Piece& piece = shared.piece;
-    const u32 lane = lane_index(), warp = warp_index(), team = warp / MEMBERS, member = warp % MEMBERS;
-    const u32 team_row = blockIdx.x * ROWS + team * TEAM_ROWS;
+    AttentionShared<WARPS_M * WARPS_N>& shared = *reinterpret_cast<AttentionShared<WARPS_M * WARPS_N>*>(s_dynamic);
+    const KvSplit& split = shared.split;
+    const u32 lane = lane_index(), warp = warp_index(), warp_m = warp / WARPS_N, warp_n = warp % WARPS_N;
+    const u32 first_row = blockIdx.x * ROWS + warp_m * MMA_M;
 
     Matrices q[KEY_STEPS];
     Floats<4> output[SLICE / 8];
-    TwoRows softmax;
+    OnlineSoftmax softmax;
 
-    // Tiles are counted from the piece's first.
-    DEVICE u32 first_key(u32 count) const { return piece.first_key + count * TILE_KEYS; }
+    // `count` numbers the tiles from the start of the split.
+    DEVICE u32 first_key(u32 count) const { return split.first_key + count * TILE_KEYS; }
 
     DEVICE Slot locate(u32 count, u32 entry) const {
-        const Slot at = keys.locate(piece.sequence, first_key(count) + entry, piece.end_key);
+        const Slot at = keys.locate(split.sequence, first_key(count) + entry, split.end_key);
         if (Keys::HAS_GAPS) shared.masks[count % STAGES][entry] = at.slot >= 0 ? 0.0f : minus_infinity();
         return at;
     }
 
-    // Always commits one group, so that the count of groups in flight is the same in every round.
+    // Always commits one group, so that the same number of groups is in flight in every iteration.
     DEVICE void fetch_tile(u32 count) const {
-        const u32 s_stage = shared_address(shared.ring) + count % STAGES * STAGE_BYTES;
-        if (first_key(count) < piece.end_key) {
+        const u32 s_stage = shared_address(shared.buffers) + count % STAGES * STAGE_BYTES;
+        if (first_key(count) < split.end_key) {
             if constexpr (Format::IS_FP8) {
 #pragma unroll
                 for (int first = 0; first < TILE_KEYS; first += THREADS / 8) {
@@ -77,57 +88,57 @@ template <class T, class Format, class Keys, int TEAMS, int MEMBERS> struct Atte
         commit_copies();
     }
 
-    // Gives the address of the stage's tile in T.
-    DEVICE u32 expand_tile(u32 stage) const {
+    // Returns the shared-memory address of the stage's tile in type T.
+    DEVICE u32 dequantize_tile(u32 stage) const {
         if constexpr (Format::IS_FP8) {
 #pragma unroll 1
             for (u32 entry = threadIdx.x / 8; entry < TILE_KEYS; entry += THREADS / 8) {
-                char* const s_chunk = shared.ring + EXPANDED + swizzled<ENTRY_BYTES>(entry, threadIdx.x % 8);
-                Format::template expand<T>(shared.ring + stage * STAGE_BYTES + entry * STAGED_BYTES,
-                                           [&](int run, Words<4> chunk) { store_words(s_chunk + run * 128, chunk); });
+                char* const s_chunk = shared.buffers + DEQUANTIZED + swizzled<ENTRY_BYTES>(entry, threadIdx.x % 8);
+                Format::template dequantize<T>(shared.buffers + stage * STAGE_BYTES + entry * STAGED_BYTES,
+                                               [&](int i, Words<4> chunk) { store_words(s_chunk + i * 128, chunk); });
             }
             __syncthreads();
         }
-        return shared_address(shared.ring) + (Format::IS_FP8 ? EXPANDED : stage * STAGE_BYTES);
+        return shared_address(shared.buffers) + (Format::IS_FP8 ? DEQUANTIZED : stage * STAGE_BYTES);
     }
 
-    // Brings the queries into registers, and leaves the first two tiles in flight.
+    // The prologue: loads Q into registers, and leaves the first two tiles in flight.
     DEVICE void start() {
-        const u32 s_queries = shared_address(shared.ring) + SLOT_BYTES;
+        const u32 s_queries = shared_address(shared.buffers) + SLOT_BYTES;
         fetch_rows<ROWS, ENTRY_BYTES, THREADS>(s_queries, [&](u32 entry) -> RowSource {
             const u32 row = blockIdx.x * ROWS + entry;
-            return {p.q + (u64(piece.sequence) * p.rows + row) * p.q_stride, row < p.rows};
+            return {p.q + (u64(split.sequence) * p.rows + row) * p.q_stride, row < p.rows};
         });
         commit_copies();
         fetch_tile(0);
         wait_for_copies<1>();
         __syncthreads();
-        const Walk<ENTRY_BYTES> walk(s_queries, team * TEAM_ROWS + lane % 16, member * 2 * KEY_STEPS + lane / 16);
+        const Ldmatrix<ENTRY_BYTES> address(s_queries, warp_m * MMA_M + lane % 16, warp_n * 2 * KEY_STEPS + lane / 16);
 #pragma unroll
-        for (int step = 0; step < KEY_STEPS; ++step) q[step] = load_matrices(walk.at(step));
+        for (int step = 0; step < KEY_STEPS; ++step) q[step] = load_matrices(address.at(step));
         __syncthreads();
         fetch_tile(1);
     }
 
-    // This member's channels of queries * keys.
+    // Computes Q K^T over this warp's slice of the channels.
     DEVICE void publish_partial_logits(u32 s_tile) const {
-        const Walk<ENTRY_BYTES> walk(s_tile, lane / 16 * 8 + lane % 8, member * 2 * KEY_STEPS + lane / 8 % 2);
+        const Ldmatrix<ENTRY_BYTES> address(s_tile, lane / 16 * 8 + lane % 8, warp_n * 2 * KEY_STEPS + lane / 8 % 2);
         Floats<4> logits[LOGIT_BLOCKS] = {};
-        multiply_by_rows<T>(logits, q, walk);
+        gemm_qk<T>(logits, q, address);
 #pragma unroll
         for (int block = 0; block < LOGIT_BLOCKS; ++block) {
             store(shared.partial_logits[warp][block][lane], logits[block]);
         }
     }
 
-    // Scaled and masked. Every member adds in the same order, and so gets the same bits.
+    // Sums, scales and masks the partial logits. Every warp adds in the same order, and so gets the same bits.
     DEVICE void gather_logits(Floats<4> (&tile)[LOGIT_BLOCKS], u32 count) const {
 #pragma unroll
         for (int block = 0; block < LOGIT_BLOCKS; ++block) {
-            tile[block] = load<4>(shared.partial_logits[team * MEMBERS][block][lane]);
+            tile[block] = load<4>(shared.partial_logits[warp_m * WARPS_N][block][lane]);
 #pragma unroll
-            for (int other = 1; other < MEMBERS; ++other) {
-                add_scaled(tile[block], 1.0f, load<4>(shared.partial_logits[team * MEMBERS + other][block][lane]));
+            for (int other = 1; other < WARPS_N; ++other) {
+                add_scaled(tile[block], 1.0f, load<4>(shared.partial_logits[warp_m * WARPS_N + other][block][lane]));
             }
         }
         if constexpr (Keys::HAS_GAPS) {
@@ -138,68 +149,68 @@ template <class T, class Format, class Keys, int TEAMS, int MEMBERS> struct Atte
                 for (int i = 0; i < 4; ++i) tile[block][i] = fmaf(tile[block][i], p.scale_log2, masks[i % 2]);
             }
         } else {
-            const u32 row = team_row + lane / 4, ahead = piece.length - first_key(count);
+            const u32 row = first_row + lane / 4, ahead = split.length - first_key(count);
             scale_and_mask(tile, p.scale_log2, {keys.visible(ahead, row), keys.visible(ahead, row + 8)});
         }
     }
 
     DEVICE void attend() {
-        // A team without rows still copies and meets the barriers. The vote shows the compiler that lanes agree.
-        const bool has_rows = __any_sync(ALL_LANES, team_row < p.rows);
+        // A warp without rows still copies and joins the barriers. The vote tells the compiler that this is uniform.
+        const bool has_rows = __any_sync(FULL_MASK, first_row < p.rows);
         softmax = {};
 #pragma unroll
         for (auto& block : output) block = {};
         start();
-        for (u32 count = 0; first_key(count) < piece.end_key; ++count) {
+        for (u32 count = 0; first_key(count) < split.end_key; ++count) {
             // After the barrier this tile has landed, and the last tile's stage and partial logits are free.
             wait_for_copies<STAGES - 2>();
             __syncthreads();
             fetch_tile(count + STAGES - 1);
-            const u32 s_tile = expand_tile(count % STAGES);
+            const u32 s_tile = dequantize_tile(count % STAGES);
             if (has_rows) publish_partial_logits(s_tile);
             __syncthreads();
             if (!has_rows) continue;
             Floats<4> tile[LOGIT_BLOCKS];
             gather_logits(tile, count);
-            apply_decay(output, softmax.weigh(tile));
-            add_weighted_rows<T>(output, tile, Walk<ENTRY_BYTES>(s_tile, lane % 16, member * (SLICE / 8) + lane / 16));
+            rescale_output(output, softmax.exponentiate(tile));
+            gemm_pv<T>(output, tile, Ldmatrix<ENTRY_BYTES>(s_tile, lane % 16, warp_n * (SLICE / 8) + lane / 16));
         }
-        softmax.complete();
-        write_piece(p, piece, team_row, member * SLICE, output, softmax);
+        softmax.reduce_sums();
+        write_split(p, split, first_row, warp_n * SLICE, output, softmax);
     }
 
-    DEVICE void keep(Schedule<TILE_KEYS, Keys> schedule) const {
-        shared.has_piece = schedule.next(shared.piece);
-        shared.share = schedule.share, shared.sequence = schedule.sequence, shared.start = schedule.start;
+    DEVICE void save(Scheduler<TILE_KEYS, Keys> scheduler) const {
+        shared.has_split = scheduler.next(shared.split);
+        shared.part_tiles = scheduler.part_tiles, shared.sequence = scheduler.sequence, shared.start = scheduler.start;
     }
 
     DEVICE void run() {
         if (warp == 0) {
-            const auto schedule = Schedule<TILE_KEYS, Keys>::of_own_part(keys, p.batch);
-            if (lane == 0) keep(schedule);
+            const auto scheduler = Scheduler<TILE_KEYS, Keys>::for_this_part(keys, p.batch);
+            if (lane == 0) save(scheduler);
         }
         while (true) {
             __syncthreads();
-            if (!shared.has_piece) return;
+            if (!shared.has_split) return;
             attend();
             __syncthreads();
-            if (threadIdx.x == 0) keep({keys, p.batch, shared.share, shared.sequence, shared.start});
+            if (threadIdx.x == 0) save({keys, p.batch, shared.part_tiles, shared.sequence, shared.start});
         }
     }
 };
 
 template <class T, class Keys> struct Params {
-    SplitParams<T> split;
+    SplitParams<T> common;
     Keys keys;
 };
 
-#define ATTENTION_ENTRY(NAME, T, FORMAT, KEYS, ROWS, MEMBERS)                            \
-    extern "C" __global__ void __launch_bounds__(ROWS / TEAM_ROWS * MEMBERS * WARP, 1)   \
-        NAME##_rows##ROWS##_##T(const Params<T, KEYS> p) {                               \
-        Attention<T, FORMAT, KEYS, ROWS / TEAM_ROWS, MEMBERS>{p.split, p.keys}.run();    \
+#define ATTENTION_ENTRY(NAME, T, FORMAT, KEYS, ROWS, WARPS_N)                      \
+    extern "C" __global__ void __launch_bounds__(ROWS / MMA_M * WARPS_N * WARP, 1) \
+        NAME##_rows##ROWS##_##T(const Params<T, KEYS> p) {                         \
+        Attention<T, FORMAT, KEYS, ROWS / MMA_M, WARPS_N>{p.common, p.keys}.run(); \
     }
 
-// The narrowest block, which memory bounds, and the widest, which the tensor cores do.
+// The smallest block, which is memory-bound, and the largest, which is compute-bound.
 #define ATTENTION_ENTRIES(NAME, T, FORMAT, KEYS)  \
     ATTENTION_ENTRY(NAME, T, FORMAT, KEYS, 16, 4) \
     ATTENTION_ENTRY(NAME, T, FORMAT, KEYS, 64, 2)

@@ -1,150 +1,159 @@
-// moe/matmul, fp8/matmul and layer/linear: products of activations and weights in 16, 8 or 4 bits, in groups.
+// moe/matmul, fp8/matmul and layer/linear: grouped GEMMs of activations and weights in 16, 8 or 4 bits.
 //
 //   Bytes     Each used weight once, and the activations from L2 for every 128 weight rows.
 //   FLOPs     2 per row, weight row and channel.
-//   Limit     Memory while a group has few rows, as in decode; otherwise the tensor cores and the widening of codes.
-//   Schedule  A block takes 64 rows of one group and 128 weight rows. Slabs of 128 channels pass through a
-//             three-stage cp.async ring as they are stored, and are widened in registers. A warp widens its 32 weight
-//             rows once a slab, and multiplies only the 16-row strips of activations that exist. It has the gate and
-//             the up row of each of its outputs, so SwiGLU needs no exchange.
+//   Limit     Memory while a group has few rows, as in decode; otherwise the tensor cores and the conversion of FP8 and
+//             FP4.
+//   Schedule  A block computes a 64x128 tile of one group. K blocks of 128 channels pass through a three-stage cp.async
+//             pipeline in their storage format, and are converted to 16 bits in registers. A warp converts its 32
+//             weight rows once per K block, and skips the 16-row blocks of activations that the group lacks. It holds
+//             both the gate and the up row of each of its outputs, so SwiGLU needs no shuffle.
 
-#include "product.cuh"
-#include "product_operands.cuh"
+#include "gemm.cuh"
+#include "gemm_operands.cuh"
 
-constexpr int TILE_ROWS = 64;
+constexpr int BLOCK_M = 64;
 constexpr int STAGES = 3;
-constexpr int THREADS = BAND / 16 * WARP;
+constexpr int THREADS = HALF_N / 16 * WARP;
+static_assert(BLOCK_M % 16 == 0, "a tile's rows are whole m16 blocks");
+static_assert(HALF_N % 16 == 0, "each warp takes two n8 blocks of each half");
+static_assert(STAGES >= 2, "the main loop fills one stage while it reads another");
 
-// The ring, and then a word for each slab of each row that has scales of its own.
+// The pipeline's stages, and then one word for each K block of each row that has its own scales.
 extern __shared__ __align__(128) char s_dynamic[];
 
 template <class T, class X, class W> struct Matmul {
     static constexpr bool X_HAS_SCALES = X::HAS_BLOCK_SCALES;
-    static constexpr int X_BYTES = TILE_ROWS * X::ROW_BYTES;
-    static constexpr int STAGE_BYTES = X_BYTES + 2 * BAND * W::ROW_BYTES;
+    static constexpr int X_BYTES = BLOCK_M * X::ROW_BYTES;
+    static constexpr int STAGE_BYTES = X_BYTES + 2 * HALF_N * W::ROW_BYTES;
+    static_assert(X_BYTES % 128 == 0 && STAGE_BYTES % 128 == 0,
+                  "the swizzle assumes that each operand starts at bank 0");
+    static_assert(STAGES * STAGE_BYTES <= SM80_SHARED_BYTES, "the pipeline exceeds an SM's shared memory");
 
-    const ProductParams& p;
+    const GemmParams& p;
     const u32 group;
     const TileRows rows;
-    const u32 pitch = p.slabs | 1;  // odd, so that the scales of eight rows lie in eight banks
+    const u32 pitch = p.k_blocks | 1;  // odd, so that the scales of eight rows lie in eight banks
     u32* const s_x_scales = reinterpret_cast<u32*>(s_dynamic + STAGES * STAGE_BYTES);
-    u32* const s_w_scales = s_x_scales + TILE_ROWS * pitch;
+    u32* const s_w_scales = s_x_scales + BLOCK_M * pitch;
 
-    Floats<4> sums[TILE_ROWS / 16][4] = {};
+    Floats<4> acc[BLOCK_M / 16][4] = {};
 
-    // The weight row of the tile's row `row`, counted through all groups, and whether it exists.
+    // Returns the index, among all groups' weight rows, of the tile's row `row`, and sets whether it exists.
     DEVICE u64 weight_row(u32 row, bool& exists) const {
-        const u32 band = row / BAND;
-        exists = p.band_start(blockIdx.x, p.gated ? 0 : band) + row % BAND < p.columns;
-        return u64(group) * p.weight_rows() + p.band_start(blockIdx.x, band) + row % BAND;
+        const u32 half = row / HALF_N;
+        exists = p.half_start(blockIdx.x, p.gated ? 0 : half) + row % HALF_N < p.columns;
+        return u64(group) * p.weight_rows() + p.half_start(blockIdx.x, half) + row % HALF_N;
     }
 
-    // What lies past a row's end, or in a row that does not exist, becomes zeros.
-    template <class Operand, int ROWS, class Locate> DEVICE void fetch(u32 s_rows, u32 slab, Locate locate) const {
+    // Zero-fills what lies past the end of K, and the rows that do not exist.
+    template <class Operand, int ROWS, class Locate> DEVICE void fetch(u32 s_rows, u32 k_block, Locate locate) const {
+        static_assert(THREADS % Operand::CHUNKS == 0, "a thread copies the same chunk of each of its rows");
         const u32 chunk = threadIdx.x % Operand::CHUNKS;
-        const bool is_inside = slab * SLAB + chunk * (SLAB / Operand::CHUNKS) < p.depth;
+        const bool is_inside = k_block * BLOCK_K + chunk * (BLOCK_K / Operand::CHUNKS) < p.k;
 #pragma unroll 4
         for (u32 row = threadIdx.x / Operand::CHUNKS; row < ROWS; row += THREADS / Operand::CHUNKS) {
             bool exists;
-            const char* g_chunk = locate(row, exists) + slab * Operand::ROW_BYTES + chunk * 16;
+            const char* g_chunk = locate(row, exists) + k_block * Operand::ROW_BYTES + chunk * 16;
             copy_async(s_rows + Operand::offset(row, chunk), g_chunk, exists && is_inside ? 16 : 0);
         }
     }
 
-    // Always commits one group, so that the count of groups in flight is the same in every round.
-    DEVICE void fetch_slab(u32 slab) const {
-        const u32 s_stage = shared_address(s_dynamic) + slab % STAGES * STAGE_BYTES;
-        if (slab < p.slabs) {
-            fetch<X, TILE_ROWS>(s_stage, slab, [&](u32 row, bool& exists) {
+    // Always commits one group, so that the same number of groups is in flight in every iteration.
+    DEVICE void fetch_k_block(u32 k_block) const {
+        const u32 s_stage = shared_address(s_dynamic) + k_block % STAGES * STAGE_BYTES;
+        if (k_block < p.k_blocks) {
+            fetch<X, BLOCK_M>(s_stage, k_block, [&](u32 row, bool& exists) {
                 exists = row < rows.count;
                 return p.x + (rows.first + row * rows.step) * p.x_row_bytes;
             });
-            fetch<W, 2 * BAND>(s_stage + X_BYTES, slab, [&](u32 row, bool& exists) {
-                return p.w + weight_row(row, exists) * (p.depth / (SLAB / W::CHUNKS) * 16);
+            fetch<W, 2 * HALF_N>(s_stage + X_BYTES, k_block, [&](u32 row, bool& exists) {
+                return p.w + weight_row(row, exists) * (p.k / (BLOCK_K / W::CHUNKS) * 16);
             });
         }
         commit_copies();
     }
 
-    // A slab takes 4 bytes of each row's scales, which would waste the rest of a sector. So all come at the start.
+    // One K block needs 4 bytes of each row's scales, which would waste the rest of a sector. So the prologue loads
+    // them all.
     template <int ROWS, class Locate>
     DEVICE void fetch_scales(u32* s_scales, const void* g_scales, Locate locate) const {
 #pragma unroll 1
         for (u32 row = warp_index(); row < ROWS; row += THREADS / WARP) {
             bool exists;
-            const u32* g_row = static_cast<const u32*>(g_scales) + locate(row, exists) * p.slabs;
+            const u32* g_row = static_cast<const u32*>(g_scales) + locate(row, exists) * p.k_blocks;
 #pragma unroll 1
-            for (u32 slab = lane_index(); slab < p.slabs; slab += WARP) {
-                copy_async<4>(shared_address(s_scales + row * pitch + slab), g_row + slab, exists ? 4 : 0);
+            for (u32 k_block = lane_index(); k_block < p.k_blocks; k_block += WARP) {
+                copy_async<4>(shared_address(s_scales + row * pitch + k_block), g_row + k_block, exists ? 4 : 0);
             }
         }
     }
 
-    DEVICE void add_slab(u32 slab) {
-        const char* const s_stage = s_dynamic + slab % STAGES * STAGE_BYTES;
-        Strip weights[4];
-        float band_scales[2] = {1.0f, 1.0f};
+    DEVICE void accumulate(u32 k_block) {
+        const char* const s_stage = s_dynamic + k_block % STAGES * STAGE_BYTES;
+        Fragment weights[4];
+        float w_scales[2] = {1.0f, 1.0f};
 #pragma unroll
         for (int block = 0; block < 4; ++block) {
-            const u32 row = block / 2 * BAND + warp_index() * 16 + block % 2 * 8 + lane_index() / 4;
-            weights[block] = W::read(s_stage + X_BYTES, row, W::HAS_ROW_SCALES ? s_w_scales[row * pitch + slab] : 0);
-            if (W::HAS_BLOCK_SCALES && block < 2) band_scales[block] = p.block_scales(group, blockIdx.x, block)[slab];
+            const u32 row = block / 2 * HALF_N + warp_index() * 16 + block % 2 * 8 + lane_index() / 4;
+            weights[block] = W::read(s_stage + X_BYTES, row, W::HAS_ROW_SCALES ? s_w_scales[row * pitch + k_block] : 0);
+            if (W::HAS_BLOCK_SCALES && block < 2) w_scales[block] = p.block_scales(group, blockIdx.x, block)[k_block];
         }
 #pragma unroll
-        for (int strip = 0; strip < TILE_ROWS / 16; ++strip) {
-            if (strip * 16 >= rows.count) break;
-            const u32 row = strip * 16 + lane_index() / 4;
-            const Strip top = X::read(s_stage, row, 0), bottom = X::read(s_stage, row + 8, 0);
-            Floats<4> products[4] = {};
+        for (int m_block = 0; m_block < BLOCK_M / 16; ++m_block) {
+            if (m_block * 16 >= rows.count) break;
+            const u32 row = m_block * 16 + lane_index() / 4;
+            const Fragment top = X::read(s_stage, row, 0), bottom = X::read(s_stage, row + 8, 0);
+            Floats<4> partial[4] = {};
 #pragma unroll
             for (int pair = 0; pair < 16; pair += 2) {
                 const Matrices x = {{top.pairs[pair], bottom.pairs[pair], top.pairs[pair + 1], bottom.pairs[pair + 1]}};
 #pragma unroll
                 for (int block = 0; block < 4; ++block) {
-                    mma<T>(products[block], x, weights[block].pairs[pair], weights[block].pairs[pair + 1]);
+                    mma<T>(partial[block], x, weights[block].pairs[pair], weights[block].pairs[pair + 1]);
                 }
             }
 #pragma unroll
             for (int i = 0; i < 16; ++i) {
-                const u32* s_scale = s_x_scales + (row + i / 2 % 2 * 8) * pitch + slab;
+                const u32* s_scale = s_x_scales + (row + i / 2 % 2 * 8) * pitch + k_block;
                 const float x_scale = X_HAS_SCALES ? __uint_as_float(*s_scale) : 1.0f;
-                sums[strip][i / 4][i % 4] += products[i / 4][i % 4] * (x_scale * band_scales[i / 8]);
+                acc[m_block][i / 4][i % 4] += partial[i / 4][i % 4] * (x_scale * w_scales[i / 8]);
             }
         }
     }
 
     DEVICE void run() {
         if (X_HAS_SCALES) {
-            fetch_scales<TILE_ROWS>(s_x_scales, p.x_scales, [&](u32 row, bool& exists) {
+            fetch_scales<BLOCK_M>(s_x_scales, p.x_scales, [&](u32 row, bool& exists) {
                 exists = row < rows.count;
                 return rows.first + row;
             });
         }
         if (W::HAS_ROW_SCALES) {
-            fetch_scales<2 * BAND>(s_w_scales, p.w_scales,
-                                   [&](u32 row, bool& exists) { return weight_row(row, exists); });
+            fetch_scales<2 * HALF_N>(s_w_scales, p.w_scales,
+                                     [&](u32 row, bool& exists) { return weight_row(row, exists); });
         }
 #pragma unroll 1
-        for (u32 slab = 0; slab < STAGES - 1; ++slab) fetch_slab(slab);
+        for (u32 k_block = 0; k_block < STAGES - 1; ++k_block) fetch_k_block(k_block);
 #pragma unroll 1
-        for (u32 slab = 0; slab < p.slabs; ++slab) {
-            // After the barrier this slab has landed, and the last one's stage is free.
+        for (u32 k_block = 0; k_block < p.k_blocks; ++k_block) {
+            // After the barrier this K block has landed, and the previous one's stage is free.
             wait_for_copies<STAGES - 2>();
             __syncthreads();
-            fetch_slab(slab + STAGES - 1);
-            add_slab(slab);
+            fetch_k_block(k_block + STAGES - 1);
+            accumulate(k_block);
         }
 #pragma unroll
-        for (int strip = 0; strip < TILE_ROWS / 16; ++strip) {
-            if (strip * 16 >= rows.count) break;
-            write_product<2>(p, rows, strip * 16, blockIdx.x, warp_index() * 16, sums[strip]);
+        for (int m_block = 0; m_block < BLOCK_M / 16; ++m_block) {
+            if (m_block * 16 >= rows.count) break;
+            epilogue<2>(p, rows, m_block * 16, blockIdx.x, warp_index() * 16, acc[m_block]);
         }
     }
 };
 
-template <class T, class X, class W> DEVICE void matmul(const ProductParams& p) {
-    const SegmentTile tile = p.offsets ? find_tile<TILE_ROWS>(p.offsets, p.groups, blockIdx.y)
-                                       : SegmentTile{blockIdx.z, 0, p.rows, blockIdx.y * TILE_ROWS};
+template <class T, class X, class W> DEVICE void matmul(const GemmParams& p) {
+    const SegmentTile tile = p.offsets ? find_tile<BLOCK_M>(p.offsets, p.groups, blockIdx.y)
+                                       : SegmentTile{blockIdx.z, 0, p.rows, blockIdx.y * BLOCK_M};
     if (!tile.exists()) return;
     const u32 step = gridDim.z;
     const TileRows rows = {u64(tile.start + tile.first) * step + blockIdx.z, step, tile.size - tile.first};
@@ -152,8 +161,8 @@ template <class T, class X, class W> DEVICE void matmul(const ProductParams& p) 
 }
 
 #define ENTRY(NAME, T, X, W) \
-    extern "C" __global__ void __launch_bounds__(THREADS) matmul_##NAME(const ProductParams p) { matmul<T, X, W>(p); }
-#define ENTRIES(T)                                  \
+    extern "C" __global__ void __launch_bounds__(THREADS) matmul_##NAME(const GemmParams p) { matmul<T, X, W>(p); }
+#define ENTRIES(T)                                    \
     ENTRY(T##_##T, T, HalfOperand<T>, HalfOperand<T>) \
     ENTRY(T##_e4m3, T, HalfOperand<T>, Fp8Operand<T>)
 FOR_HALF_TYPES(ENTRIES)

@@ -1,37 +1,38 @@
-// The last launch of every split attention: joins the results of the parts that shared a sequence.
+// The combine step of split-KV attention: merges the partial results of the parts that shared a sequence.
 //
 //   Bytes     2056 per row and part, and 1028 per row.
 //   FLOPs     1024 per row and part.
 //   Limit     L2, where the parts have just left their results.
-//   Schedule  A warp per row adds the parts in order. A sequence that one part had to itself is done already.
+//   Schedule  A warp per row adds the parts in order. A sequence that was not split has already been written.
 
 #include "split_attention.cuh"
 
 constexpr int WARPS = 4;
-constexpr int PASSES = VALUE_WIDTH / (4 * WARP);
+constexpr int PASSES = V_HEAD_DIM / (4 * WARP);
+static_assert(V_HEAD_DIM % (4 * WARP) == 0, "every lane takes the same number of float4 vectors of a row");
 
 template <class T> DEVICE void mla_combine(const SplitParams<T>& p) {
     const u32 sequence = blockIdx.x, row = blockIdx.y * WARPS + warp_index(), lane = lane_index();
-    const Span span = p.spans[sequence];
-    if (span.first == span.last || row >= p.rows) return;
-    const auto part_row = [&](u32 part) { return u64(span.place(part)) * p.rows + row; };
+    const PartRange parts = p.spans[sequence];
+    if (parts.first == parts.last || row >= p.rows) return;
+    const auto part_row = [&](u32 part) { return u64(parts.split_index(part)) * p.rows + row; };
 
     Softmax total;
 #pragma unroll 1
-    for (u32 part = span.first + lane; part <= span.last; part += WARP) {
+    for (u32 part = parts.first + lane; part <= parts.last; part += WARP) {
         total.max = fmaxf(total.max, p.part_softmax[part_row(part)].max);
     }
-    total.max = lane_max(total.max);
+    total.max = warp_reduce_max(total.max);
 
     Floats<4> out[PASSES] = {};
 #pragma unroll 2
-    for (u32 part = span.first; part <= span.last; ++part) {
+    for (u32 part = parts.first; part <= parts.last; ++part) {
         const Softmax own = p.part_softmax[part_row(part)];
         const float weight = exp2_approx(own.max - total.max);
         total.sum = fmaf(weight, own.sum, total.sum);
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
-            const float* g_own = p.part_out + part_row(part) * VALUE_WIDTH + (pass * WARP + lane) * 4;
+            const float* g_own = p.part_out + part_row(part) * V_HEAD_DIM + (pass * WARP + lane) * 4;
             add_scaled(out[pass], weight, load<4>(g_own));
         }
     }

@@ -1,10 +1,10 @@
-// mla/decode: absorbed latent attention over a paged cache.
+// mla/decode: absorbed MLA over a paged KV cache.
 //
-//   Bytes     1152 per key, or 576 in FP8; 2176 per row; and 4112 more per row for each piece of a shared sequence.
+//   Bytes     1152 per key, or 576 in FP8; 2176 per row; and 4112 more per row for each split of a split sequence.
 //   FLOPs     2 * (576 + 512) per row and key, which is 1.9 * rows per byte.
 //   Limit     Memory up to about 64 rows. Beyond that the tensor cores, and just as tightly the shared-memory
-//             reads that feed them: one 512-byte ldmatrix for two products.
-//   Schedule  split_attention.cuh deals the keys to the blocks, and latent_attention.cuh has a block's work.
+//             reads that feed them: one 512-byte ldmatrix for two mma.
+//   Schedule  split_attention.cuh divides the keys among the blocks, and latent_attention.cuh is one block's work.
 
 #include "latent_attention.cuh"
 

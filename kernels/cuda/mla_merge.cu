@@ -1,10 +1,10 @@
-// mla/merge: attention over all keys, from the outputs and log-sum-exps of parts.
+// mla/merge: merges partial attention outputs by their log-sum-exps, as vLLM's merge_attn_states does.
 //
 //   Bytes     A row of each part and of the output, with 4 more for each.
 //   FLOPs     2 per element of a part.
 //   Limit     Memory.
-//   Schedule  A thread takes 16 bytes of one row, and works out the row's weights for itself. A part without keys
-//             may hold anything, so it is skipped and not weighted by 0.
+//   Schedule  A thread takes 16 bytes of one row, and computes the row's weights itself. A part without keys may hold
+//             anything, so the thread skips it and does not multiply it by 0.
 
 #include "online_softmax.cuh"
 
@@ -34,10 +34,10 @@ template <class T> DEVICE void mla_merge(const Params<T>& p) {
         const float lse = p.part_lse[part_row];
         if (lse == minus_infinity()) continue;
         const float smaller = exp2_approx(-fabsf(lse - max) * LOG2_E);
-        const float decay = lse > max ? smaller : 1.0f, weight = lse > max ? 1.0f : smaller;
-        out = scaled(decay, out);
+        const float rescale = lse > max ? smaller : 1.0f, weight = lse > max ? 1.0f : smaller;
+        out = scaled(rescale, out);
         add_scaled(out, weight, load<N>(p.parts + part_row * p.part_stride + column));
-        sum = fmaf(sum, decay, weight);
+        sum = fmaf(sum, rescale, weight);
         max = fmaxf(max, lse);
     }
     store(p.out + row * p.out_stride + column, scaled(sum == 0.0f ? 0.0f : 1.0f / sum, out));

@@ -1,4 +1,4 @@
-// mla/prefill: causal attention over expanded keys of 192 and values of 128 channels, for sequences of any lengths.
+// mla/prefill: causal varlen attention, with heads of 192 channels for Q and K and of 128 for V.
 //
 //   Bytes     640 per head of each query and each key. Every block of 128 queries reads its keys from L2.
 //   FLOPs     640 per head, query and visible key.
@@ -12,9 +12,13 @@
 
 constexpr int THREADS = BLOCK_QUERIES / 16 * WARP;
 constexpr int TILE_KEYS = 64;
-constexpr int KEY_BYTES = 2 * KEY_WIDTH;
-constexpr int VALUE_BYTES = 2 * VALUE_WIDTH;
+constexpr int KEY_BYTES = 2 * QK_HEAD_DIM;
+constexpr int VALUE_BYTES = 2 * V_HEAD_DIM;
 constexpr int STAGE_BYTES = TILE_KEYS * (KEY_BYTES + VALUE_BYTES);
+static_assert(BLOCK_QUERIES % 16 == 0 && is_whole_warps(THREADS), "each warp takes the 16 rows of an m16n8k16");
+static_assert(TILE_KEYS % 16 == 0 && QK_HEAD_DIM % 16 == 0, "both GEMMs take whole k16 steps");
+static_assert(BLOCK_QUERIES * KEY_BYTES >= STAGE_BYTES, "the launcher sizes the second stage for Q");
+static_assert(STAGE_BYTES + BLOCK_QUERIES * KEY_BYTES <= SM80_SHARED_BYTES, "the block exceeds an SM's shared memory");
 
 template <class T> struct Params {
     PrefillParams<T> prefill;
@@ -24,7 +28,7 @@ template <class T> struct Params {
     u64 q_stride, k_stride, v_stride;
 };
 
-// Two stages. The queries pass through the second, and a little beyond.
+// Two stages. Q is staged in the second, and extends a little past it.
 extern __shared__ __align__(128) char s_dynamic[];
 
 template <class T> struct Prefill {
@@ -32,11 +36,11 @@ template <class T> struct Prefill {
     const QueryBlock<T> block{p.prefill};
     const u32 lane = lane_index(), warp_row = warp_index() * 16;
 
-    Matrices q[KEY_WIDTH / 16];
-    Floats<4> output[VALUE_WIDTH / 8] = {};
-    TwoRows softmax;
+    Matrices q[QK_HEAD_DIM / 16];
+    Floats<4> output[V_HEAD_DIM / 8] = {};
+    OnlineSoftmax softmax;
 
-    // ROWS tokens from `first` on, of the `count` that start at `start`.
+    // Loads ROWS tokens from `first` on, of the sequence of `count` tokens that begins at `start`.
     template <int ROWS, int BYTES>
     DEVICE void fetch(u32 s_rows, const T* g_tensor, u64 stride, u32 start, u32 count, u32 first) const {
         fetch_rows<ROWS, BYTES, THREADS>(s_rows, [&](u32 row) -> RowSource {
@@ -60,19 +64,19 @@ template <class T> struct Prefill {
         fetch_tile(0);
         wait_for_copies<0>();
         __syncthreads();
-        const Walk<KEY_BYTES> walk(s_queries, warp_row + lane % 16, lane / 16);
+        const Ldmatrix<KEY_BYTES> address(s_queries, warp_row + lane % 16, lane / 16);
 #pragma unroll
-        for (int step = 0; step < KEY_WIDTH / 16; ++step) q[step] = load_matrices(walk.at(step));
+        for (int step = 0; step < QK_HEAD_DIM / 16; ++step) q[step] = load_matrices(address.at(step));
     }
 
     DEVICE void attend(int key) {
         Floats<4> tile[TILE_KEYS / 8] = {};
-        const Walk<KEY_BYTES> key_walk(stage_of(key), lane / 16 * 8 + lane % 8, lane / 8 % 2);
-        multiply_by_rows<T>(tile, q, key_walk);
+        const Ldmatrix<KEY_BYTES> key_address(stage_of(key), lane / 16 * 8 + lane % 8, lane / 8 % 2);
+        gemm_qk<T>(tile, q, key_address);
         block.mask(tile, warp_row, key);
-        apply_decay(output, softmax.weigh(tile));
-        const Walk<VALUE_BYTES> value_walk(stage_of(key) + TILE_KEYS * KEY_BYTES, lane % 16, lane / 16);
-        add_weighted_rows<T>(output, tile, value_walk);
+        rescale_output(output, softmax.exponentiate(tile));
+        const Ldmatrix<VALUE_BYTES> value_address(stage_of(key) + TILE_KEYS * KEY_BYTES, lane % 16, lane / 16);
+        gemm_pv<T>(output, tile, value_address);
     }
 
     DEVICE void run() {

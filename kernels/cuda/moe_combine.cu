@@ -1,17 +1,18 @@
-// moe/combine: weights the experts' outputs for each token, and adds the shared experts'.
+// moe/combine: un-permutes the experts' outputs, sums them by the routing weights, and adds the shared experts'.
 //
-//   Bytes     A row per choice, and one or two per token.
+//   Bytes     A row per selected expert, and one or two per token.
 //   FLOPs     2 per element read.
 //   Limit     Memory.
-//   Schedule  A thread takes 16 bytes of one token's output, and adds the choices in their order, in float32.
+//   Schedule  A thread takes 16 bytes of one token's output, and adds its experts in top-k order, in float32.
 
 #include "common.cuh"
 
 constexpr int MAX_THREADS = 256;
+static_assert(is_whole_warps(MAX_THREADS), "every warp shuffles its token's indices and weights with a full mask");
 
 template <class T> struct Params {
     const T* rows;         // [rows, hidden]
-    const int* places;     // [tokens, top_k]; -1 adds nothing
+    const int* places;     // [tokens, top_k]: permutation indices into `rows`; -1 adds nothing
     const float* weights;  // [tokens, top_k]
     const T* shared;       // [tokens, hidden], or null
     T* out;                // [tokens, hidden]
@@ -23,9 +24,9 @@ template <class T> struct Params {
 template <class T> DEVICE void moe_combine(const Params<T>& p) {
     constexpr int N = VECTOR<T>;
     const u64 token = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * N;
-    const bool chooses = lane_index() < p.top_k, exists = column < p.hidden;
-    const int own_place = chooses ? p.places[token * p.top_k + lane_index()] : -1;
-    const float own_weight = chooses ? p.weights[token * p.top_k + lane_index()] : 0.0f;
+    const bool has_expert = lane_index() < p.top_k, exists = column < p.hidden;
+    const int own_row = has_expert ? p.places[token * p.top_k + lane_index()] : -1;
+    const float own_weight = has_expert ? p.weights[token * p.top_k + lane_index()] : 0.0f;
 
     Floats<N> out = {};
     if (p.shared && exists) out = scaled(p.shared_scale, load<N>(p.shared + token * p.hidden + column));
@@ -36,11 +37,11 @@ template <class T> DEVICE void moe_combine(const Params<T>& p) {
         float weights[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            const i64 place = __shfl_sync(ALL_LANES, own_place, first + i);
-            const float weight = __shfl_sync(ALL_LANES, own_weight, first + i);
-            weights[i] = place >= 0 ? weight : 0.0f;
-            const T* g_row = p.rows + place * p.hidden + column;
-            if (place >= 0 && exists) rows[i] = *reinterpret_cast<const Packed<T, N>*>(g_row);
+            const i64 row = __shfl_sync(FULL_MASK, own_row, first + i);
+            const float weight = __shfl_sync(FULL_MASK, own_weight, first + i);
+            weights[i] = row >= 0 ? weight : 0.0f;
+            const T* g_row = p.rows + row * p.hidden + column;
+            if (row >= 0 && exists) rows[i] = *reinterpret_cast<const Packed<T, N>*>(g_row);
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) add_scaled(out, weights[i], unpack(rows[i]));

@@ -1,4 +1,4 @@
-// Single instructions whose results the PTX manual leaves open, to hold the emulator's model of them against a GPU.
+// Single instructions whose results the PTX manual leaves open, to compare the emulator's model of them with a GPU.
 // None computes an operation.
 
 #include "tensor_core.cuh"
@@ -31,13 +31,14 @@ APPROXIMATION(tanh_approx_f32, "tanh.approx.f32 %0, %1")
 APPROXIMATION(div_approx_f32, "div.approx.f32 %0, %1, %2")
 APPROXIMATION(div_full_f32, "div.full.f32 %0, %1, %2")
 
-// d = a * b + c, with one m16n8k16 for each warp. A thread's fragments lie together: 4 words of a, 2 of b, 4 of c and d.
+// d = a * b + c, with one m16n8k16 for each warp. A thread's fragments are contiguous: 4 words of a, 2 of b, and 4 each
+// of c and d.
 template <class T> DEVICE void multiply(const Params& p) {
     const u32 at = thread_index();
     const Matrices a = {{p.a[4 * at], p.a[4 * at + 1], p.a[4 * at + 2], p.a[4 * at + 3]}};
-    Floats<4> sums = load<4>(p.c + 4 * at);
-    mma<T>(sums, a, p.b[2 * at], p.b[2 * at + 1]);
-    store(p.d + 4 * at, sums);
+    Floats<4> acc = load<4>(p.c + 4 * at);
+    mma<T>(acc, a, p.b[2 * at], p.b[2 * at + 1]);
+    store(p.d + 4 * at, acc);
 }
 
 extern "C" __global__ void probe_mma_bf16(const Params p) { multiply<bf16>(p); }

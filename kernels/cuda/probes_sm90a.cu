@@ -1,4 +1,4 @@
-// The sums of Hopper's own tensor-core instructions. See probes.cu.
+// Probes how wgmma accumulates. See probes.cu.
 
 #include "wgmma.cuh"
 
@@ -20,12 +20,12 @@ template <class T> DEVICE void multiply(const Params& p) {
     fence_async_proxy();
     __syncthreads();
     const u32 first = (blockIdx.x * WARPGROUP + threadIdx.x) * 32;
-    Floats<4> sums[8];
+    Floats<4> acc[8];
 #pragma unroll
-    for (int block = 0; block < 8; ++block) sums[block] = load<4>(p.c + first + 4 * block);
-    run_products([&] { multiply_boxes<T>(sums, s_a, 0, s_b, true); }, sums);
+    for (int block = 0; block < 8; ++block) acc[block] = load<4>(p.c + first + 4 * block);
+    run_wgmma([&] { wgmma_boxes<T>(acc, s_a, 0, s_b, true); }, acc);
 #pragma unroll
-    for (int block = 0; block < 8; ++block) store(p.d + first + 4 * block, sums[block]);
+    for (int block = 0; block < 8; ++block) store(p.d + first + 4 * block, acc[block]);
 }
 
 extern "C" __global__ void probe_wgmma_bf16(const Params p) { multiply<bf16>(p); }

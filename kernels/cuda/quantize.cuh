@@ -1,16 +1,18 @@
-// Quantising 128 channels to e4m3 with a team of 8 lanes. Member j holds channels 8j to 8j + 7 of each half.
+// Eight lanes quantise a 1x128 tile to e4m3. Lane j of them holds channels 8j to 8j + 7 of each half of the tile.
 #pragma once
 
 #include "narrow_floats.cuh"
 
-constexpr int TEAM = 8;
-constexpr int RUN = 128;
-constexpr int HALF_RUN = RUN / 2;
+constexpr int TILE_LANES = 8;
+constexpr int TILE = 128;
+constexpr int HALF_TILE = TILE / 2;
+static_assert(TILE == TILE_LANES * 16, "each lane quantises 8 channels of each half, and stores 16 bytes");
+static_assert(TILE_LANES % 2 == 0 && WARP % TILE_LANES == 0, "the lanes of a tile pair up within one warp");
 
-// Of the group whose largest magnitudes the team's members pass.
-DEVICE float group_scale(float largest, bool power_of_two) {
-    largest = lane_max<TEAM>(largest);
-    return power_of_two ? next_power_of_two(largest * (1.0f / E4M3_LARGEST)) : largest / E4M3_LARGEST;
+// The scale of a quantisation group, given each lane's own amax.
+DEVICE float group_scale(float amax, bool power_of_two) {
+    amax = warp_reduce_max<TILE_LANES>(amax);
+    return power_of_two ? next_power_of_two(amax * (1.0f / E4M3_MAX)) : amax / E4M3_MAX;
 }
 
 DEVICE Floats<8> quantized(Floats<8> x, float scale) {
@@ -19,12 +21,12 @@ DEVICE Floats<8> quantized(Floats<8> x, float scale) {
     return x;
 }
 
-// Neighbours trade halves, so that each stores 16 codes. Only the run's first `count` codes are stored.
-DEVICE void store_codes(char* g_run, const Floats<8> (&halves)[2], int count) {
+// Neighbouring lanes swap halves, so that each stores 16 bytes. Only the tile's first `count` values are stored.
+DEVICE void store_codes(char* g_tile, const Floats<8> (&halves)[2], int count) {
     const Words<2> low = e4m3_codes(halves[0]), high = e4m3_codes(halves[1]);
     Words<4> codes = {{low.words[0], low.words[1], high.words[0], high.words[1]}};
-    trade(codes.words[0], codes.words[2], 1);
-    trade(codes.words[1], codes.words[3], 1);
-    const int first = threadIdx.x % 2 * HALF_RUN + threadIdx.x % TEAM / 2 * 16;
-    if (first < count) store_words(g_run + first, codes);
+    transpose_pair(codes.words[0], codes.words[2], 1);
+    transpose_pair(codes.words[1], codes.words[3], 1);
+    const int first = threadIdx.x % 2 * HALF_TILE + threadIdx.x % TILE_LANES / 2 * 16;
+    if (first < count) store_words(g_tile + first, codes);
 }

@@ -1,15 +1,18 @@
-// rope/append: rotates the queries and the shared key, normalises the latent and writes the cache entry.
+// rope/append: applies RoPE to the queries and the shared key, normalises the latent, and writes the KV entry.
 //
 //   Bytes     2 * (64 * heads + 576) elements per token.
 //   FLOPs     3 per element, and 32 sines and cosines per token.
 //   Limit     Memory; launch latency for a few tokens.
-//   Schedule  A block per token. Warp 0 makes the token's 32 rotations while warp 1 normalises the latent. Then
-//             four threads rotate each head, and the key goes along as one more head.
+//   Schedule  A block per token. Warp 0 computes the token's 32 cosines and sines while warp 1 normalises the latent.
+//             Then four threads rotate each head, and the key is treated as one more head.
 
-#include "rotation.cuh"
+#include "rope.cuh"
 
-constexpr int LATENT = 512;
+constexpr int KV_LORA_RANK = 512;
 constexpr int MAX_THREADS = 256;
+static_assert(PAIRS == WARP, "each lane of warp 0 computes the angle of one pair");
+static_assert(PAIRS == 4 * 8, "four threads rotate a head, with 8 pairs each");
+static_assert(is_whole_warps(MAX_THREADS) && MAX_THREADS >= 2 * WARP, "warp 1 normalises the latent");
 
 template <class T> struct Params {
     const T* q;            // [tokens * heads, 64]
@@ -17,12 +20,12 @@ template <class T> struct Params {
     const T* norm_weight;  // [512]
     const i64* positions;  // [tokens]
     const i64* slots;      // [tokens]
-    const u64* turns;      // [32]: each pair's frequency, in units of 2^-64 turns per position
+    const u64* inv_freq;   // [32]: each pair's frequency, in units of 2^-64 turns per position
     T* q_out;              // [tokens * heads, 64]
     T* cache;              // [slots, 576]
     u64 q_stride, kv_stride, q_out_stride;
     u32 heads, interleaved;
-    float amplitude, epsilon;
+    float mscale, epsilon;
 };
 
 // Rotates channels `first` to `first + 7` of both halves of a head. They make whole pairs in either layout.
@@ -47,9 +50,10 @@ DEVICE void rotate_part(const T* g_head, T* g_out, u32 first, bool interleaved,
     store(g_out + PAIRS + first, high);
 }
 
-// The work of one warp.
+// One whole warp must call this.
 template <class T> DEVICE void normalize_latent(const Params<T>& p, const T* g_latent, T* g_entry, u32 lane) {
-    constexpr int N = VECTOR<T>, PASSES = LATENT / (WARP * N);
+    constexpr int N = VECTOR<T>, PASSES = KV_LORA_RANK / (WARP * N);
+    static_assert(KV_LORA_RANK % (WARP * N) == 0, "every lane takes the same number of 16-byte vectors of the latent");
     Floats<N> latent[PASSES], weight[PASSES];
     float squares = 0.0f;
 #pragma unroll
@@ -58,7 +62,7 @@ template <class T> DEVICE void normalize_latent(const Params<T>& p, const T* g_l
         weight[pass] = load<N>(p.norm_weight + (pass * WARP + lane) * N);
         squares = dot(latent[pass], latent[pass], squares);
     }
-    const float factor = inverse_rms(lane_sum(squares), LATENT, p.epsilon);
+    const float factor = inverse_rms(warp_reduce_sum(squares), KV_LORA_RANK, p.epsilon);
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
         store(g_entry + (pass * WARP + lane) * N, normalized(latent[pass], factor, weight[pass]));
@@ -73,12 +77,12 @@ template <class T> DEVICE void rope_append(const Params<T>& p) {
     const i64 slot = p.slots[token];
     const bool appends = slot >= 0;
     const T* g_kv = p.kv + token * p.kv_stride;
-    T* g_entry = p.cache + slot * (LATENT + ROTARY);
+    T* g_entry = p.cache + slot * (KV_LORA_RANK + ROPE_DIM);
 
     if (warp == 0) {
-        const float2 turn = rotation(p.positions[token], p.turns[lane], p.amplitude);
-        s_cos[lane] = turn.x;
-        s_sin[lane] = turn.y;
+        const float2 cos_sin = rope_cos_sin(p.positions[token], p.inv_freq[lane], p.mscale);
+        s_cos[lane] = cos_sin.x;
+        s_sin[lane] = cos_sin.y;
     } else if (warp == 1 && appends) {
         normalize_latent(p, g_kv, g_entry, lane);
     }
@@ -88,8 +92,8 @@ template <class T> DEVICE void rope_append(const Params<T>& p) {
     for (u32 head = threadIdx.x / 4; head < p.heads + appends; head += blockDim.x / 4) {
         const bool is_key = head == p.heads;
         const u64 row = token * p.heads + head;
-        rotate_part(is_key ? g_kv + LATENT : p.q + row * p.q_stride,
-                    is_key ? g_entry + LATENT : p.q_out + row * p.q_out_stride,
+        rotate_part(is_key ? g_kv + KV_LORA_RANK : p.q + row * p.q_stride,
+                    is_key ? g_entry + KV_LORA_RANK : p.q_out + row * p.q_out_stride,
                     threadIdx.x % 4 * 8, p.interleaved, s_cos, s_sin);
     }
 }

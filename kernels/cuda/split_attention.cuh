@@ -1,23 +1,23 @@
-// Attention whose keys are dealt evenly to the parts of a grid, and what becomes of each part's results.
+// Split-KV attention: the tile scheduler that divides the keys evenly among the parts of a grid, and the epilogue.
 //
-// The tiles of all sequences form one line, with a gap before each sequence for the cost of starting it. Part
-// blockIdx.y takes an equal stretch of the line, so it has pieces of one or more sequences. The kernels read the
-// lengths and the host does not, so a launch that was captured in a graph stays right and balanced when they change.
+// The scheduler lays all sequences' tiles end to end, with a gap before each sequence for its fixed overhead. Part
+// blockIdx.y takes an equal share of that line, and so gets a split of one or more sequences. Only the kernels read the
+// lengths, so a launch that was captured in a CUDA graph stays correct and balanced when they change.
 #pragma once
 
 #include "online_softmax.cuh"
 #include "tensor_core.cuh"
 
-constexpr int VALUE_WIDTH = 512;
+constexpr int V_HEAD_DIM = 512;
 // A sequence's queries and results move about as many bytes as this many keys.
 constexpr int OVERHEAD_KEYS = 128;
 
 // The parts that share a sequence.
-struct alignas(8) Span {
+struct alignas(8) PartRange {
     u32 first, last;
 
-    // Only a part's first and last pieces can be shared, so it has two places for results that await the others'.
-    DEVICE u32 place(u32 part) const { return 2 * part + (part == first); }
+    // Only a part's first and last splits can be partial, so each part has two buffers for partial results.
+    DEVICE u32 split_index(u32 part) const { return 2 * part + (part == first); }
 };
 
 // A row is one head of one query, and all rows of a sequence share its keys.
@@ -28,74 +28,76 @@ template <class T> struct SplitParams {
     float* lse;             // [batch * rows]
     float* part_out;        // [2 * parts, rows, 512], not normalised
     Softmax* part_softmax;  // [2 * parts, rows]
-    Span* spans;            // [batch]
+    PartRange* spans;       // [batch]
     u64 q_stride, out_stride;
     u32 batch, rows;
-    float scale_log2;       // the factor from products to logits in base 2
+    float scale_log2;       // the softmax scale times log2(e)
     float value_scale;
 
-    // The factor from a row's weighted values to its output.
+    // The factor that turns a row's accumulator into its output.
     DEVICE float normalizer(Softmax total, u32 row) const {
         return value_scale * total.inverse_sum(sinks && row < rows ? sinks[row] : minus_infinity());
     }
 };
 
-struct Piece {
+struct KvSplit {
     u32 sequence, length;
     u32 first_key, end_key;
-    Span span;
+    PartRange parts;
 };
 
-// A walk through a part's pieces. `Keys` has `length(sequence)`.
-template <int TILE_KEYS, class Keys> struct Schedule {
+// Iterates over one part's splits. `Keys` must have `length(sequence)`.
+template <int TILE_KEYS, class Keys> struct Scheduler {
     static constexpr int OVERHEAD = OVERHEAD_KEYS / TILE_KEYS;
+    static_assert(OVERHEAD_KEYS % TILE_KEYS == 0, "the scheduler counts the overhead in whole tiles");
 
     const Keys& keys;
     const u32 batch;
-    u32 share;            // of the line, in tiles
-    u32 sequence, start;  // the next sequence, and its place on the line
+    u32 part_tiles;       // each part's share of the line
+    u32 sequence, start;  // the next sequence, and its offset on the line
 
     // An empty sequence has a tile too, since its output must be written.
-    DEVICE static u32 cost(u32 length) { return OVERHEAD + max(divide_up(length, TILE_KEYS), 1u); }
+    DEVICE static u32 cost(u32 length) { return OVERHEAD + max(ceil_div(length, TILE_KEYS), 1u); }
 
-    // The work of a whole warp.
-    DEVICE static Schedule of_own_part(const Keys& keys, u32 batch) {
+    // One whole warp must call this.
+    DEVICE static Scheduler for_this_part(const Keys& keys, u32 batch) {
         u32 total = 0, sequence = 0, start = 0;
 #pragma unroll 1
         for (u32 index = lane_index(); index < batch; index += WARP) total += cost(keys.length(index));
-        const u32 share = divide_up(__reduce_add_sync(ALL_LANES, total), gridDim.y);
-        // Passes the sequences that end before this part, 32 at a time.
+        const u32 part_tiles = ceil_div(__reduce_add_sync(FULL_MASK, total), gridDim.y);
+        // Skips the sequences that end before this part, 32 at a time.
 #pragma unroll 1
         for (u32 passed = WARP; passed == WARP && sequence < batch; sequence += passed) {
             const u32 index = sequence + lane_index(), own = index < batch ? cost(keys.length(index)) : 0;
-            const bool is_before = start + running_sum(own) <= blockIdx.y * share;
-            passed = __popc(__ballot_sync(ALL_LANES, is_before));
-            start += __reduce_add_sync(ALL_LANES, is_before ? own : 0);
+            const bool is_before = start + warp_inclusive_sum(own) <= blockIdx.y * part_tiles;
+            passed = __popc(__ballot_sync(FULL_MASK, is_before));
+            start += __reduce_add_sync(FULL_MASK, is_before ? own : 0);
         }
-        return {keys, batch, share, sequence, start};
+        return {keys, batch, part_tiles, sequence, start};
     }
 
-    DEVICE bool next(Piece& piece) {
-        const u32 begin = blockIdx.y * share, first_tile = start + OVERHEAD;
-        if (sequence >= batch || first_tile >= begin + share) return false;
+    DEVICE bool next(KvSplit& split) {
+        const u32 begin = blockIdx.y * part_tiles, first_tile = start + OVERHEAD;
+        if (sequence >= batch || first_tile >= begin + part_tiles) return false;
         const u32 length = keys.length(sequence);
         start += cost(length);
-        piece = {sequence++, length, (max(begin, first_tile) - first_tile) * TILE_KEYS,
-                 min(length, (min(start, begin + share) - first_tile) * TILE_KEYS),
-                 {first_tile / share, (start - 1) / share}};
+        split = {sequence++, length, (max(begin, first_tile) - first_tile) * TILE_KEYS,
+                 min(length, (min(start, begin + part_tiles) - first_tile) * TILE_KEYS),
+                 {first_tile / part_tiles, (start - 1) / part_tiles}};
         return true;
     }
 };
 
 // A warp writes 16 rows from `first_row` on, and its blocks of channels from `first_channel` on.
 template <class T, int BLOCKS>
-DEVICE void write_piece(const SplitParams<T>& p, const Piece& piece, u32 first_row, u32 first_channel,
-                        Floats<4> (&output)[BLOCKS], const TwoRows& softmax) {
+DEVICE void write_split(const SplitParams<T>& p, const KvSplit& split, u32 first_row, u32 first_channel,
+                        Floats<4> (&output)[BLOCKS], const OnlineSoftmax& softmax) {
+    static_assert(BLOCKS % 2 == 0, "store_tile writes two n8 blocks at a time");
     const u32 rows[2] = {first_row + lane_index() / 4, first_row + lane_index() / 4 + 8};
-    const bool is_whole = piece.span.first == piece.span.last;
-    const u64 base = u64(is_whole ? piece.sequence : piece.span.place(blockIdx.y)) * p.rows;
+    const bool is_whole = split.parts.first == split.parts.last;
+    const u64 base = u64(is_whole ? split.sequence : split.parts.split_index(blockIdx.y)) * p.rows;
     if (first_channel == 0 && threadIdx.x % 4 == 0) {
-        if (rows[0] == 0 && piece.first_key == 0) p.spans[piece.sequence] = piece.span;
+        if (rows[0] == 0 && split.first_key == 0) p.spans[split.sequence] = split.parts;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             if (rows[half] >= p.rows) break;
@@ -104,11 +106,11 @@ DEVICE void write_piece(const SplitParams<T>& p, const Piece& piece, u32 first_r
         }
     }
     const auto write = [&](auto* g_rows, u64 stride) {
-        const auto result = result_rows(g_rows + base * stride + first_channel, stride, rows[0], p.rows);
+        const auto result = output_rows(g_rows + base * stride + first_channel, stride, rows[0], p.rows);
 #pragma unroll
         for (int block = 0; block < BLOCKS; block += 2) result.store_tile(8 * block, output[block], output[block + 1]);
     };
-    if (!is_whole) return write(p.part_out, VALUE_WIDTH);
+    if (!is_whole) return write(p.part_out, V_HEAD_DIM);
     scale_rows(output, {{p.normalizer(softmax.rows[0], rows[0]), p.normalizer(softmax.rows[1], rows[1])}});
     write(p.out, p.out_stride);
 }

@@ -1,25 +1,29 @@
-// v4/compress: pools each closed block of tokens into an entry, and keeps what later calls need in a ring.
+// v4/compress: pools each completed block of tokens into a compressed KV entry. A ring buffer keeps the tokens that
+// later calls need.
 //
-//   Bytes     8 * projected width per token, and an entry per block. The table of positions stays in L2.
-//   FLOPs     About 8 per member and channel.
+//   Bytes     8 * projected width per token, and a KV entry per block. The position embedding stays in L2.
+//   FLOPs     About 8 per pooled token and channel.
 //   Limit     Memory.
-//   Schedule  `v4_compress` has a block for each token, which stops unless the token closes a block. A thread takes
-//             4 channels and every fourth member, from the call or else from the ring, under an online softmax. The
-//             four sets of threads then merge, and the first normalises and rotates. `v4_keep` runs afterwards, so
-//             the ring may be updated in place.
+//   Schedule  `v4_compress` has a thread block for each token, which exits unless that token completes a block. A
+//             thread takes 4 channels of every fourth pooled token, from the inputs or else from the ring buffer, under
+//             an online softmax. The four sets of threads then merge, and the first applies the norm and RoPE.
+//             `v4_keep` runs afterwards, so the ring buffer can be updated in place.
 
 #include "online_softmax.cuh"
-#include "rotation.cuh"
+#include "rope.cuh"
 
 constexpr int MAX_WIDTH = 512;
 constexpr int SETS = 4;
 constexpr int KEEP_THREADS = 256;
+static_assert(SETS == 4, "`width` threads of 4 channels each make four sets");
+static_assert(is_whole_warps(MAX_WIDTH), "the block has a thread for each channel, and reduces over whole warps");
+static_assert(ROPE_DIM == 2 * 8 * 4, "the half-split layout pairs threads that are 8 lanes apart");
 
 struct Tokens {
     const float* values;   // [tokens, projected]
     const float* gates;    // [tokens, projected]
     const i64* positions;  // [tokens]
-    const int* sequences;  // [tokens]: the ring of each; a sequence's tokens are consecutive
+    const int* sequences;  // [tokens]: each one's ring buffer; a sequence's tokens are consecutive
     u32 count, projected;
     u64 ring_slots;        // a position's slot is its remainder by this
 
@@ -34,14 +38,14 @@ template <class T> struct Params {
     const float* rings;
     const float* ape;      // [ratio, projected]
     const T* norm_weight;  // [width]
-    const u64* turns;      // [32], as for rope/append
+    const u64* inv_freq;   // [32], as for rope/append
     T* entries;            // [tokens, width]
     u64 interleaved;
     u32 ratio, width;
-    float amplitude, epsilon;
+    float mscale, epsilon;
 };
 
-// For each of four channels, a softmax over the members so far, in base e, and the sum of their weighted values.
+// For each of four channels, an online softmax in base e over the tokens so far, and their weighted sum.
 struct Pool {
     Floats<4> max = {{NO_LOGIT, NO_LOGIT, NO_LOGIT, NO_LOGIT}}, sum = {}, weighted = {};
 
@@ -50,37 +54,37 @@ struct Pool {
         for (int i = 0; i < 4; ++i) {
             const float smaller = exp2_approx(-fabsf(other.max[i] - max[i]) * LOG2_E);
             const bool rises = other.max[i] > max[i];
-            const float decay = rises ? smaller : 1.0f, weight = rises ? 1.0f : smaller;
-            sum[i] = fmaf(sum[i], decay, other.sum[i] * weight);
-            weighted[i] = fmaf(weighted[i], decay, other.weighted[i] * weight);
+            const float rescale = rises ? smaller : 1.0f, weight = rises ? 1.0f : smaller;
+            sum[i] = fmaf(sum[i], rescale, other.sum[i] * weight);
+            weighted[i] = fmaf(weighted[i], rescale, other.weighted[i] * weight);
             max[i] = fmaxf(max[i], other.max[i]);
         }
     }
 };
 
-// `width` threads.
+// The block has `width` threads.
 template <class T> DEVICE void v4_compress(const Params<T>& p) {
     __shared__ __align__(16) float s_pools[SETS - 1][3][MAX_WIDTH];
     const Tokens& tokens = p.tokens;
     const u32 token = blockIdx.x;
-    // Most blocks stop here, so only one thread looks.
+    // Most thread blocks exit here, so only one thread reads the position.
     if (!__syncthreads_or(threadIdx.x == 0 && u32(tokens.positions[token] + 1) % p.ratio == 0)) return;
     const u32 position = tokens.positions[token], sequence = tokens.sequences[token];
-    const u32 members = min(u32(tokens.ring_slots), position + 1);
-    u32 new_members = 0;  // those that this call brings
+    const u32 pooled = min(u32(tokens.ring_slots), position + 1);
+    u32 new_tokens = 0;  // those that are among this call's inputs
 #pragma unroll 1
-    for (u32 back = lane_index(); back < min(members, token + 1); back += WARP) {
-        new_members += tokens.sequences[token - back] == sequence;
+    for (u32 back = lane_index(); back < min(pooled, token + 1); back += WARP) {
+        new_tokens += tokens.sequences[token - back] == sequence;
     }
-    new_members = __reduce_add_sync(ALL_LANES, new_members);
+    new_tokens = __reduce_add_sync(FULL_MASK, new_tokens);
     const u32 set = threadIdx.x / (p.width / 4), channel = threadIdx.x % (p.width / 4) * 4;
 
     // Where blocks overlap, a block gives its second halves to its own entry and its first halves to the next.
     Pool pool;
 #pragma unroll 2
-    for (u32 back = set; back < members; back += SETS) {
+    for (u32 back = set; back < pooled; back += SETS) {
         const u32 column = channel + (back < p.ratio ? tokens.projected - p.width : 0);
-        const bool is_new = back < new_members;
+        const bool is_new = back < new_tokens;
         const u64 offset = u64(token - back) * tokens.projected + column;
         const float* g_kept = p.rings + tokens.in_ring(sequence, position - back) + column;
         Floats<4> logits = load<4>(is_new ? tokens.gates + offset : g_kept + tokens.projected);
@@ -102,24 +106,24 @@ template <class T> DEVICE void v4_compress(const Params<T>& p) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) x[i] = pool.weighted[i] / pool.sum[i];
     }
-    const float factor = inverse_rms(block_sum(dot(x, x, 0.0f)), p.width, p.epsilon);
+    const float factor = inverse_rms(block_reduce_sum(dot(x, x, 0.0f)), p.width, p.epsilon);
     if (set > 0) return;
 
     x = normalized(x, factor, load<4>(p.norm_weight + channel));
-    const bool is_rotated = channel >= p.width - ROTARY;
-    const u32 member = channel % ROTARY / 4;
-    // In the half-split layout a thread trades for two whole pairs, with the one that is 32 channels away.
-    const u32 first_pair = p.interleaved ? 2 * member : member % 8 * 4 + member / 8 * 2;
+    const bool is_rotated = channel >= p.width - ROPE_DIM;
+    const u32 rope_lane = channel % ROPE_DIM / 4;
+    // In the half-split (NeoX) layout a thread gets two whole pairs by swapping with the thread 32 channels away.
+    const u32 first_pair = p.interleaved ? 2 * rope_lane : rope_lane % 8 * 4 + rope_lane / 8 * 2;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-        const float2 turn =
-            is_rotated ? rotation(position + 1 - p.ratio, p.turns[first_pair + i], p.amplitude) : float2{1.0f, 0.0f};
+        const float2 cos_sin = is_rotated ? rope_cos_sin(position + 1 - p.ratio, p.inv_freq[first_pair + i], p.mscale)
+                                          : float2{1.0f, 0.0f};
         if (!p.interleaved) {
-            trade(x[i], x[2 + i], 8);
-            if (is_rotated) rotate(x[i], x[2 + i], turn.x, turn.y);
-            trade(x[i], x[2 + i], 8);
+            transpose_pair(x[i], x[2 + i], 8);
+            if (is_rotated) rotate(x[i], x[2 + i], cos_sin.x, cos_sin.y);
+            transpose_pair(x[i], x[2 + i], 8);
         } else if (is_rotated) {
-            rotate(x[2 * i], x[2 * i + 1], turn.x, turn.y);
+            rotate(x[2 * i], x[2 * i + 1], cos_sin.x, cos_sin.y);
         }
     }
     store(p.entries + u64(token) * p.width + channel, x);
@@ -138,8 +142,8 @@ struct KeepParams {
 extern "C" __global__ void __launch_bounds__(KEEP_THREADS) v4_keep(const KeepParams p) {
     const Tokens& tokens = p.tokens;
     const u64 token = blockIdx.x, successor = token + tokens.ring_slots;
-    const bool looks = threadIdx.x == 0 && successor < tokens.count;
-    if (__syncthreads_or(looks && tokens.sequences[successor] == tokens.sequences[token])) return;
+    const bool checks = threadIdx.x == 0 && successor < tokens.count;
+    if (__syncthreads_or(checks && tokens.sequences[successor] == tokens.sequences[token])) return;
     float* const g_kept = p.rings + tokens.in_ring(tokens.sequences[token], tokens.positions[token]);
 #pragma unroll 1
     for (u32 column = threadIdx.x * 4; column < tokens.projected; column += blockDim.x * 4) {

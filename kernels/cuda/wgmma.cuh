@@ -1,5 +1,5 @@
-// wgmma: a warpgroup multiplies 64 rows by 64 or 128 columns, 32 bytes deep. Each warp's 16 rows of the result are
-// laid out as those of mma.sync.
+// wgmma with M = 64, N = 64 or 128, and 32 bytes of K. Each warp's 16 rows of the accumulator are laid out as those of
+// mma.sync.
 #pragma once
 
 #include "hopper.cuh"
@@ -7,43 +7,44 @@
 
 struct e4m3;
 
-// Describes swizzled boxes to wgmma. Eight rows take 1024 bytes.
-DEVICE u64 describe(const void* s_start, u32 box_bytes) {
+// The matrix descriptor of boxes with the 128-byte swizzle. Eight rows take 1024 bytes.
+DEVICE u64 make_descriptor(const void* s_start, u32 box_bytes) {
     return u64(1 << 30 | 1024 / 16) << 32 | box_bytes / 16 << 16 | shared_address(s_start) / 16;
 }
 
-// Step `step` of a product that runs along a box's rows, from `row` on.
-template <int ROWS> DEVICE u64 along_rows(const Box<ROWS>& s_box, int step, u32 row = 0) {
-    return describe(&s_box.chunks[row], 16) + 2 * step;
+// The descriptor of K step `step` of a K-major operand, from row `row` of the box on.
+template <int ROWS> DEVICE u64 k_major(const Box<ROWS>& s_box, int step, u32 row = 0) {
+    return make_descriptor(&s_box.chunks[row], 16) + 2 * step;
 }
 
-// Step `step` of a product that runs down the rows of consecutive boxes, whose channels are the result's columns.
-template <int ROWS> DEVICE u64 down_rows(const Box<ROWS>& s_box, int step) {
-    return describe(&s_box, sizeof s_box) + 16 * 8 * step;
+// The descriptor of K step `step` of an MN-major operand: K runs down the rows, and N across consecutive boxes.
+template <int ROWS> DEVICE u64 mn_major(const Box<ROWS>& s_box, int step) {
+    static_assert(ROWS % 16 == 0, "a K step takes 16 rows of the box");
+    return make_descriptor(&s_box, sizeof s_box) + 16 * 8 * step;
 }
 
 // Keeps the compiler from moving a use of the registers across this point.
-template <int BLOCKS> DEVICE void pin(Floats<4> (&d)[BLOCKS]) {
+template <int BLOCKS> DEVICE void fence_operands(Floats<4> (&d)[BLOCKS]) {
 #pragma unroll
     for (auto& block : d) asm volatile("" : "+f"(block[0]), "+f"(block[1]), "+f"(block[2]), "+f"(block[3]) :: "memory");
 }
 
-template <int COUNT> DEVICE void pin(Matrices (&a)[COUNT]) {
+template <int COUNT> DEVICE void fence_operands(Matrices (&a)[COUNT]) {
 #pragma unroll
     for (auto& m : a) asm volatile("" : "+r"(m.part[0]), "+r"(m.part[1]), "+r"(m.part[2]), "+r"(m.part[3]) :: "memory");
 }
 
-// Runs the wgmma that `issue` starts, and waits for them. `registers` are all that they read or write.
-template <class Issue, class... Registers> DEVICE void run_products(Issue issue, Registers&... registers) {
-    (pin(registers), ...);
+// Runs the wgmma that `issue` starts, and waits for them. `registers` must include all that they read or write.
+template <class Issue, class... Registers> DEVICE void run_wgmma(Issue issue, Registers&... registers) {
+    (fence_operands(registers), ...);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     issue();
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    (pin(registers), ...);
+    (fence_operands(registers), ...);
 }
 
-// Stores a 16x16 left operand. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
+// Stores a 16x16 A fragment. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i.
 DEVICE void store_matrices(void* s_row, const Matrices& m) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  :: "r"(shared_address(s_row)), "r"(m.part[0]), "r"(m.part[1]), "r"(m.part[2]),
@@ -64,39 +65,40 @@ DEVICE void store_matrices(void* s_row, const Matrices& m) {
 
 template <class T> struct Wgmma;
 
-// d = a * the transpose of b, plus d if ADDS. Both run along rows.
-#define DEFINE_MULTIPLY(DEPTH, TYPE, MODES)                                                        \
-    template <bool ADDS> DEVICE static void multiply(Floats<4> (&d)[8], u64 a, u64 b) {            \
-        asm volatile(WGMMA("m64n64" DEPTH, TYPE) "{" NAMES_64 "}, %32, %33, %34, " MODES ";"       \
-                     : D_64 : "l"(a), "l"(b), "n"(int(ADDS)) : "memory");                          \
-    }                                                                                              \
-    template <bool ADDS> DEVICE static void multiply(Floats<4> (&d)[16], u64 a, u64 b) {           \
-        asm volatile(WGMMA("m64n128" DEPTH, TYPE) "{" NAMES_128 "}, %64, %65, %66, " MODES ";"     \
-                     : D_128 : "l"(a), "l"(b), "n"(int(ADDS)) : "memory");                         \
+// d = a * b^T, plus d if ADDS. Both operands are K-major.
+#define DEFINE_K_MAJOR(K, TYPE, MODES)                                                     \
+    template <bool ADDS> DEVICE static void multiply(Floats<4> (&d)[8], u64 a, u64 b) {    \
+        asm volatile(WGMMA("m64n64" K, TYPE) "{" NAMES_64 "}, %32, %33, %34, " MODES ";"   \
+                     : D_64 : "l"(a), "l"(b), "n"(int(ADDS)) : "memory");                  \
+    }                                                                                      \
+    template <bool ADDS> DEVICE static void multiply(Floats<4> (&d)[16], u64 a, u64 b) {   \
+        asm volatile(WGMMA("m64n128" K, TYPE) "{" NAMES_128 "}, %64, %65, %66, " MODES ";" \
+                     : D_128 : "l"(a), "l"(b), "n"(int(ADDS)) : "memory");                 \
     }
 
-// d += a * b, where b runs down rows, and a runs along rows or is in registers.
-#define DEFINE_ADD_WEIGHTED(TYPE)                                                                                 \
-    DEVICE static void add_weighted(Floats<4> (&d)[16], u64 a, u64 b) {                                           \
-        asm volatile(WGMMA("m64n128k16", TYPE) "{" NAMES_128 "}, %64, %65, 1, 1, 1, 0, 1;"                        \
-                     : D_128 : "l"(a), "l"(b) : "memory");                                                        \
-    }                                                                                                             \
-    DEVICE static void add_weighted(Floats<4> (&d)[16], const Matrices& a, u64 b) {                               \
-        asm volatile(WGMMA("m64n128k16", TYPE) "{" NAMES_128 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"          \
+// d += a * b, where b is MN-major, and a is K-major or in registers.
+#define DEFINE_MN_MAJOR(TYPE)                                                                                      \
+    DEVICE static void multiply_mn_major(Floats<4> (&d)[16], u64 a, u64 b) {                                       \
+        asm volatile(WGMMA("m64n128k16", TYPE) "{" NAMES_128 "}, %64, %65, 1, 1, 1, 0, 1;"                         \
+                     : D_128 : "l"(a), "l"(b) : "memory");                                                         \
+    }                                                                                                              \
+    DEVICE static void multiply_mn_major(Floats<4> (&d)[16], const Matrices& a, u64 b) {                           \
+        asm volatile(WGMMA("m64n128k16", TYPE) "{" NAMES_128 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"           \
                      : D_128 : "r"(a.part[0]), "r"(a.part[1]), "r"(a.part[2]), "r"(a.part[3]), "l"(b) : "memory"); \
     }
 
-template <> struct Wgmma<bf16> { DEFINE_MULTIPLY("k16", "bf16", "1, 1, 0, 0") DEFINE_ADD_WEIGHTED("bf16") };
-template <> struct Wgmma<fp16> { DEFINE_MULTIPLY("k16", "f16", "1, 1, 0, 0") DEFINE_ADD_WEIGHTED("f16") };
-template <> struct Wgmma<e4m3> { DEFINE_MULTIPLY("k32", "e4m3", "1, 1") };
+template <> struct Wgmma<bf16> { DEFINE_K_MAJOR("k16", "bf16", "1, 1, 0, 0") DEFINE_MN_MAJOR("bf16") };
+template <> struct Wgmma<fp16> { DEFINE_K_MAJOR("k16", "f16", "1, 1, 0, 0") DEFINE_MN_MAJOR("f16") };
+template <> struct Wgmma<e4m3> { DEFINE_K_MAJOR("k32", "e4m3", "1, 1") };
 
-// d = the 64 rows of `s_a` from `row` on * the transpose of `s_b`, plus d if `adds`.
+// d = a * b^T over one box of K, plus d if `adds`. a is the 64 rows of `s_a` from `row` on.
 template <class T, int BLOCKS, int ROWS>
-DEVICE void multiply_boxes(Floats<4> (&d)[BLOCKS], const Box<ROWS>& s_a, u32 row, const Box<8 * BLOCKS>& s_b,
-                           bool adds) {
+DEVICE void wgmma_boxes(Floats<4> (&d)[BLOCKS], const Box<ROWS>& s_a, u32 row, const Box<8 * BLOCKS>& s_b, bool adds) {
+    static_assert(BLOCKS == 8 || BLOCKS == 16, "only N = 64 and N = 128 have an instruction above");
+    static_assert(ROWS % 64 == 0, "wgmma reads 64 rows of A");
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-        const u64 a = along_rows(s_a, step, row), b = along_rows(s_b, step);
+        const u64 a = k_major(s_a, step, row), b = k_major(s_b, step);
         if (adds || step > 0) Wgmma<T>::template multiply<true>(d, a, b);
         else Wgmma<T>::template multiply<false>(d, a, b);
     }

@@ -1,4 +1,4 @@
-//! Launches `roofs.cu` and `roofs_sm90a.cu`.
+//! Launches `roofline.cu` and `roofline_sm90a.cu`.
 
 use bytemuck::NoUninit;
 use dsconform_tensor::Call;
@@ -52,11 +52,11 @@ impl Roof {
         // The work of a block in a round.
         let (module, entry, work) = match self {
             Self::Memory => return copy(memory, blocks * rounds.div_ceil(16)),
-            Self::Float32 => ("roofs", "roof_float32", 2 * STEPS * THREADS),
-            Self::Tensor16 if memory.card.is_hopper => ("roofs_sm90a", "roof_wgmma_bf16", 64 * wgmma),
-            Self::Tensor8 if memory.card.is_hopper => ("roofs_sm90a", "roof_wgmma_e4m3", 128 * wgmma),
+            Self::Float32 => ("roofline", "roof_float32", 2 * STEPS * THREADS),
+            Self::Tensor16 if memory.card.is_hopper => ("roofline_sm90a", "roof_wgmma_bf16", 64 * wgmma),
+            Self::Tensor8 if memory.card.is_hopper => ("roofline_sm90a", "roof_wgmma_e4m3", 128 * wgmma),
             Self::Tensor16 | Self::Tensor8 => {
-                ("roofs", "roof_tensor", 2 * STEPS * 16 * 8 * 16 * THREADS / WARP)
+                ("roofline", "roof_tensor", 2 * STEPS * 16 * 8 * 16 * THREADS / WARP)
             }
         };
         let sink = memory.workspace(&Call::default(), "sink", 4 * blocks * THREADS)?;
@@ -71,7 +71,7 @@ fn copy(mut memory: Memory, blocks: usize) -> Result<(Prepared, u64), KernelErro
     let source = memory.constant("source", &Vec::from_iter((0..bytes).map(|byte| (byte % 251) as u8)))?;
     let sink = memory.workspace(&Call::default(), "sink", bytes)?;
     let params = Params { sink, source, rounds: COPIES as u32, seed: 0.0 };
-    let launches = vec![Launch::new("roofs", "roof_copy", [blocks, 1, 1], THREADS, &params)?];
+    let launches = vec![Launch::new("roofline", "roof_copy", [blocks, 1, 1], THREADS, &params)?];
     Ok((Prepared { memory, launches }, 2 * bytes as u64))
 }
 

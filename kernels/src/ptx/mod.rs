@@ -53,7 +53,7 @@ pub(crate) fn load(module: &str) -> Result<&'static str, KernelError> {
 
 /// The name and the PTX of each module that computes an operation. Those of the roofs and the probes do not.
 pub fn modules() -> Result<Vec<(&'static str, &'static str)>, KernelError> {
-    let computes = |module: &&str| !module.starts_with("roofs") && !module.starts_with("probes");
+    let computes = |module: &&str| !module.starts_with("roofline") && !module.starts_with("probes");
     let names = loaded()?.sources().map(|(module, _)| module).filter(computes);
     names.map(|module| Ok((module, load(module)?))).collect()
 }

@@ -1,16 +1,17 @@
-// Which entries of a cache a sequence attends to.
+// Maps a sequence's keys to slots of a KV cache: through a page table, or through lists of indices.
 #pragma once
 
 #include "common.cuh"
 
-// Entry `slot` of the pool at `cache`, if `slot` is not negative.
+// KV entry `slot` of the cache at `cache`. A negative slot means that the key is absent.
 struct Slot {
     const char* cache;
     i64 slot;
     u32 log2_page_size;
 };
 
-// Every token of a sequence, through its page table. The last keys are the queries' own.
+// Dense attention: every token of a sequence. The last keys are the queries' own. Engines call `page_table` and
+// `lengths` block_table and cache_seqlens.
 struct PagedKeys {
     static constexpr bool HAS_GAPS = false;
 
@@ -29,7 +30,7 @@ struct PagedKeys {
     }
 };
 
-// Slots of one cache, for each token. A slot of -1 is skipped.
+// Each token's list of slots in one KV cache. A slot of -1 is skipped.
 struct SlotList {
     const char* cache;
     const int* slots;    // [tokens, width]
@@ -40,7 +41,7 @@ struct SlotList {
     DEVICE const int* list(u32 token) const { return slots + u64(token) * width; }
 };
 
-// One list after another. Each token is a sequence of its own.
+// Sparse attention: the keys of `first`, and then those of `second`. Each token counts as a sequence.
 struct ListedKeys {
     static constexpr bool HAS_GAPS = true;
 

@@ -1,8 +1,8 @@
-// What Hopper's tensor cores can do at best, which mma.sync does not reach. See roofs.cu.
+// Measures the peak of Hopper's tensor cores, which mma.sync does not reach. See roofline.cu.
 
 #include "wgmma.cuh"
 
-constexpr int BOXES_IN_A_ROUND = 4;
+constexpr int BOXES_PER_ROUND = 4;
 
 struct Params {
     float* sink;          // a value for each thread
@@ -11,7 +11,7 @@ struct Params {
     float seed;
 };
 
-// Each warpgroup does BOXES_IN_A_ROUND products of 64 x 128 x 128 bytes in a round.
+// In each round, a warpgroup does BOXES_PER_ROUND GEMMs with M = 64, N = 128 and 128 bytes of K.
 template <class T> DEVICE void multiply(const Params& p) {
     __shared__ Box<128> s_box;
     // Varied bits draw the power that real operands do. These are small and finite in both types.
@@ -20,16 +20,16 @@ template <class T> DEVICE void multiply(const Params& p) {
     }
     fence_async_proxy();
     __syncthreads();
-    Floats<4> sums[16] = {};
+    Floats<4> acc[16] = {};
 #pragma unroll 1
     for (u32 round = 0; round < p.rounds; ++round) {
-        run_products([&] {
+        run_wgmma([&] {
 #pragma unroll
-            for (int box = 0; box < BOXES_IN_A_ROUND; ++box) multiply_boxes<T>(sums, s_box, box % 2 * 64, s_box, true);
-        }, sums);
+            for (int box = 0; box < BOXES_PER_ROUND; ++box) wgmma_boxes<T>(acc, s_box, box % 2 * 64, s_box, true);
+        }, acc);
     }
     float total = 0.0f;
-    for (auto& sum : sums) total += sum[0] + sum[1] + sum[2] + sum[3];
+    for (auto& sum : acc) total += sum[0] + sum[1] + sum[2] + sum[3];
     p.sink[blockIdx.x * blockDim.x + threadIdx.x] = total;
 }
 

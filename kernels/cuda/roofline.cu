@@ -1,8 +1,8 @@
-// Loops that do nothing but move memory or multiply, to measure what a card can do at best. None computes an operation.
+// Loops that only copy memory or multiply, to measure a GPU's roofline peaks. None computes an operation.
 
 #include "tensor_core.cuh"
 
-// Independent sums, enough to hide the latency of one.
+// Independent accumulators, enough to hide the latency of one instruction.
 constexpr int CHAINS = 8;
 constexpr int UNROLL = 16;
 
@@ -27,29 +27,31 @@ extern "C" __global__ void roof_copy(const Params p) {
 
 // Each thread does UNROLL * CHAINS multiply-adds in a round.
 extern "C" __global__ void roof_float32(const Params p) {
-    float sums[CHAINS], total = 0.0f;
-    for (int chain = 0; chain < CHAINS; ++chain) sums[chain] = threadIdx.x + chain;
-#pragma unroll 1
-    for (u32 round = 0; round < p.rounds; ++round) {
-#pragma unroll
-        for (int step = 0; step < UNROLL * CHAINS; ++step) sums[step % CHAINS] = fmaf(sums[step % CHAINS], p.seed, p.seed);
-    }
-    for (float sum : sums) total += sum;
-    p.sink[thread_index()] = total;
-}
-
-// Each warp does UNROLL * CHAINS products of 16 x 8 x 16 in a round.
-extern "C" __global__ void roof_tensor(const Params p) {
-    const u32 pair = pack_pair<bf16>(p.seed * (threadIdx.x + 1), -p.seed * threadIdx.x);
-    Floats<4> sums[CHAINS] = {};
+    float acc[CHAINS], total = 0.0f;
+    for (int chain = 0; chain < CHAINS; ++chain) acc[chain] = threadIdx.x + chain;
 #pragma unroll 1
     for (u32 round = 0; round < p.rounds; ++round) {
 #pragma unroll
         for (int step = 0; step < UNROLL * CHAINS; ++step) {
-            mma<bf16>(sums[step % CHAINS], {{pair, pair, pair, pair}}, pair, pair + step % CHAINS);
+            acc[step % CHAINS] = fmaf(acc[step % CHAINS], p.seed, p.seed);
+        }
+    }
+    for (float sum : acc) total += sum;
+    p.sink[thread_index()] = total;
+}
+
+// Each warp does UNROLL * CHAINS m16n8k16 in a round.
+extern "C" __global__ void roof_tensor(const Params p) {
+    const u32 pair = pack_pair<bf16>(p.seed * (threadIdx.x + 1), -p.seed * threadIdx.x);
+    Floats<4> acc[CHAINS] = {};
+#pragma unroll 1
+    for (u32 round = 0; round < p.rounds; ++round) {
+#pragma unroll
+        for (int step = 0; step < UNROLL * CHAINS; ++step) {
+            mma<bf16>(acc[step % CHAINS], {{pair, pair, pair, pair}}, pair, pair + step % CHAINS);
         }
     }
     float total = 0.0f;
-    for (auto& sum : sums) total += sum[0] + sum[1] + sum[2] + sum[3];
+    for (auto& sum : acc) total += sum[0] + sum[1] + sum[2] + sum[3];
     p.sink[thread_index()] = total;
 }
