@@ -14,7 +14,7 @@ use dsconform_emulator::{Counters, LaunchFile, Options};
 use dsconform_tensor::{DType, Generator, TensorFile};
 use serde_json::{Value, json};
 
-/// The rows, columns and depth of the products. The corpus's own are too small to reach a steady state.
+/// M, N and K of the GEMMs. The corpus's own are too small to reach a steady state.
 const PRODUCT: [usize; 3] = [128, 128, 1024];
 
 struct Work {

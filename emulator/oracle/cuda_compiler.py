@@ -1,4 +1,4 @@
-"""Compiles CUDA C++ with the pinned NVRTC, and has the pinned ptxas confirm that a card would take the PTX."""
+"""Compiles CUDA C++ with the pinned NVRTC, and has the pinned ptxas confirm that a GPU would take the PTX."""
 
 import ctypes
 import os

@@ -1,11 +1,11 @@
-//! The cards that the emulator stands in for.
+//! The GPUs that the emulator models.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// A card: it sets the launch limits and the tensor-core arithmetic.
+/// A GPU model. It sets the launch limits and the tensor cores' arithmetic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Card {
@@ -24,7 +24,7 @@ impl Card {
         }
     }
 
-    /// The number of streaming multiprocessors of the SXM model.
+    /// The number of SMs of the SXM model.
     pub fn multiprocessors(self) -> u32 {
         match self {
             Self::A100 => 108,

@@ -1,4 +1,4 @@
-//! Launching a grid of serving size, and running only the blocks at its ends.
+//! Launches a grid of serving size, but runs only the blocks at its ends.
 
 use dsconform_tensor::Settings;
 
@@ -13,7 +13,7 @@ const MARGIN: u64 = 2;
 /// longest axis, or at the other if the kernel counts backwards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChosenBlocks {
-    /// The call's tokens, say.
+    /// The rows of the call, such as its tokens.
     pub rows: u64,
     /// How many of them are judged.
     pub tail: u64,
@@ -39,7 +39,8 @@ impl ChosenBlocks {
 
     /// The indices of the chosen clusters in a grid of `size` clusters, in order.
     pub(crate) fn clusters(self, size: [u32; 3]) -> Result<Vec<u64>, LaunchError> {
-        let (size, longest) = (size.map(u64::from), u64::from(size.into_iter().max().unwrap_or(1)));
+        let size = size.map(u64::from);
+        let longest = size.into_iter().max().unwrap_or(1);
         if self.rows / longest * STEPS_PER_ROW > self.step_limit {
             return Err(Self::too_long());
         }

@@ -3,19 +3,18 @@
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::memory::GlobalMemory;
 
 /// Totals over a launch. The same kernel, inputs and seed always give the same totals.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Counters {
     /// PTX instructions issued, counted once for a warp.
     pub warp_instructions: u64,
     /// The same by kind, such as `fma`, `mma` or `ld.global`.
     pub instructions: BTreeMap<String, u64>,
     /// Those that are floating-point arithmetic or comparisons, off the tensor cores.
-    #[serde(default)]
     pub float_instructions: u64,
     /// Bytes that threads asked to read from global memory.
     pub global_bytes_read: u64,
@@ -26,26 +25,22 @@ pub struct Counters {
     /// The 32-byte sectors that each warp's write touched, summed.
     pub global_sectors_written: u64,
     /// The sectors read, by the label of their buffer. A warp's access counts for its first lane's buffer.
-    #[serde(default)]
     pub sectors_read_by_buffer: BTreeMap<String, u64>,
     /// The part of the bytes read and written that moved 16 bytes a thread, or in bulk.
-    #[serde(default)]
     pub global_bytes_wide: u64,
-    /// Different bytes that the launch read: the least that has to come from memory.
+    /// Distinct bytes that the launch read: the least that has to come from memory.
     pub distinct_bytes_read: u64,
-    /// Different bytes that the launch wrote.
+    /// Distinct bytes that the launch wrote.
     pub distinct_bytes_written: u64,
     /// The same, by the label of their buffer.
-    #[serde(default)]
     pub bytes_written_by_buffer: BTreeMap<String, u64>,
-    /// Different 32-byte sectors that the launch read.
+    /// Distinct 32-byte sectors that the launch read.
     pub distinct_sectors_read: u64,
-    /// Different 32-byte sectors that the launch wrote.
+    /// Distinct 32-byte sectors that the launch wrote.
     pub distinct_sectors_written: u64,
-    /// The passes through shared memory that threads' accesses need if no lanes conflict.
-    #[serde(default)]
+    /// The shared-memory wavefronts that the accesses would need without bank conflicts.
     pub shared_passes: u64,
-    /// Extra passes through shared memory because lanes wanted different words of one bank.
+    /// The extra wavefronts that bank conflicts cost.
     pub shared_bank_conflicts: u64,
     /// Floating-point operations on tensor cores: two for each multiply-add.
     pub tensor_core_flops: u64,

@@ -7,42 +7,9 @@ use memmap2::MmapMut;
 use crate::machine::Grid;
 use crate::memory::GlobalMemory;
 use crate::syntax::{Operand, Space, Variable};
-use crate::{AddressError, Card, ChosenBlocks, Counters, FaultKind, Launch, LaunchError, Module};
+use crate::{AddressError, ChosenBlocks, Counters, FaultKind, Launch, LaunchError, Module, Options};
 
 const MAX_VARIABLE_BYTES: usize = 1 << 30;
-
-/// How to emulate.
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    /// The card to stand in for. `None` follows each module's `.target`.
-    pub card: Option<Card>,
-    /// Picks the order in which warps take turns.
-    pub seed: u64,
-    /// Picks another order for the same seed, and changes nothing else.
-    pub warp_order: u64,
-    /// The most warp instructions that one block, or one cluster, may run.
-    pub step_limit: u64,
-    /// Makes each approximate instruction err within its documented bound, by an amount that depends only
-    /// on its input and the seed. Otherwise it gives the rounded exact value.
-    pub perturb_approximations: bool,
-    /// The compiler gives one value to several threads, as Triton does. Within a block it is then no race if one
-    /// instruction stores copies that differ in their rounding to shared memory, or if a load comes before a store
-    /// in the code: the spare threads drop what they load.
-    pub replicates_values: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            card: None,
-            seed: 0,
-            warp_order: 0,
-            step_limit: 100_000_000,
-            perturb_approximations: false,
-            replicates_values: false,
-        }
-    }
-}
 
 /// A device: global memory, and launches on it.
 #[derive(Default)]
@@ -64,7 +31,7 @@ impl Emulator {
         Self { options, ..Self::default() }
     }
 
-    /// The address of `bytes` uninitialised, poisoned bytes, 256-byte aligned. Faults call them `label`.
+    /// Allocates `bytes` uninitialised, poisoned bytes, aligned to 256. Faults name the buffer `label`.
     pub fn allocate(&mut self, label: &str, bytes: usize) -> u64 {
         self.memory.allocate(label, bytes)
     }

@@ -68,7 +68,7 @@ pub enum LaunchError {
         line: u32,
         /// The instruction as written.
         instruction: String,
-        /// What stands in the way.
+        /// Why it cannot run.
         reason: String,
     },
     /// A driver would refuse the grid or the block.

@@ -6,7 +6,7 @@ use crate::syntax::{Function, Kind, Variable};
 
 const MAX_THREADS: u64 = 1024;
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
-/// The most blocks that every Hopper card gives a cluster.
+/// The most blocks that every Hopper GPU gives a cluster.
 const MAX_CLUSTER_BLOCKS: u64 = 8;
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 

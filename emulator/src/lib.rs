@@ -1,7 +1,7 @@
 //! Runs PTX on the CPU, warp by warp, with sanitizers.
 //!
 //! `syntax` parses a file, `decode` turns an entry into a `kernel`, and `machine` executes that on `registers`
-//! and `memory`, with the card's arithmetic from `numeric`.
+//! and `memory`, with the GPU's arithmetic from `numeric`.
 //!
 //! Internal to `dsconform`: this API may change in any release.
 
@@ -18,6 +18,7 @@ mod machine;
 mod memory;
 mod module;
 mod numeric;
+mod options;
 mod registers;
 mod simd;
 mod syntax;
@@ -26,10 +27,11 @@ mod tensor_map;
 pub use card::Card;
 pub use chosen_blocks::ChosenBlocks;
 pub use counters::Counters;
-pub use emulator::{Emulator, Options};
+pub use emulator::Emulator;
 pub use error::{AddressError, Fault, FaultKind, LaunchError, ParseError};
 pub use launch::{Argument, Launch};
 pub use launch_file::{LaunchFile, Outcome};
 pub use module::{Module, Parameter};
 pub use numeric::approximation_bound;
+pub use options::Options;
 pub use tensor_map::TensorMap;

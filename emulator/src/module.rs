@@ -21,7 +21,7 @@ pub struct Module {
 /// One parameter of a kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Parameter {
-    /// Its place among the bytes of all of them.
+    /// Its byte range within the packed parameters.
     pub bytes: std::ops::Range<usize>,
     /// `None` if the PTX does not say, as for a structure.
     pub is_float: Option<bool>,
@@ -64,7 +64,7 @@ impl Module {
         Ok(parameters.collect())
     }
 
-    /// The card that runs this module: the one asked for, or else the oldest that can.
+    /// The GPU that runs this module: the one asked for, or else the oldest that can.
     pub fn card(&self, asked: Option<Card>) -> Result<Card, LaunchError> {
         let target = &self.source.target;
         let oldest = match target.strip_prefix("sm_").map(|version| (version, version.parse::<u32>())) {

@@ -138,7 +138,7 @@ impl Registers {
         self.is_written[slot.0 as usize] = true;
     }
 
-    /// The register's bits, of which only as many as the place's type has are meaningful.
+    /// The register's bits, of which only as many as its type has are meaningful.
     #[inline(always)]
     pub fn read(&self, place: Place) -> [u64; LANES] {
         let low = self.get(place.slot);
@@ -150,7 +150,7 @@ impl Registers {
         }
     }
 
-    /// Writes the bits that the place's type has, extended to the register's width.
+    /// Writes the bits that its type has, extended to the register's width.
     #[inline(always)]
     pub fn write(&mut self, place: Place, values: &[u64; LANES], lanes: Mask) {
         let unused = 64 - place.element.bits;
@@ -244,24 +244,21 @@ pub(crate) fn vectorized<A: Word, B: Word, C: Word, D: Word>(
     }
 
     Box::new(move |registers, lanes| {
-        simd::widest(
-            #[inline(always)]
-            || {
-                let a = halves::<A>(registers, a);
-                let b = halves::<B>(registers, b);
-                let c = halves::<C>(registers, c);
-                let mut low = [0; LANES];
-                let mut high = [0; LANES];
-                for lane in 0..LANES {
-                    let result = function(word(a, lane), word(b, lane), word(c, lane)).to_register();
-                    (low[lane], high[lane]) = (result as u32, (result >> 32) as u32);
-                }
-                registers.set(output, &low, lanes);
-                if D::WIDE {
-                    registers.set(output.high(), &high, lanes);
-                }
-            },
-        );
+        simd::widest!({
+            let a = halves::<A>(registers, a);
+            let b = halves::<B>(registers, b);
+            let c = halves::<C>(registers, c);
+            let mut low = [0; LANES];
+            let mut high = [0; LANES];
+            for lane in 0..LANES {
+                let result = function(word(a, lane), word(b, lane), word(c, lane)).to_register();
+                (low[lane], high[lane]) = (result as u32, (result >> 32) as u32);
+            }
+            registers.set(output, &low, lanes);
+            if D::WIDE {
+                registers.set(output.high(), &high, lanes);
+            }
+        });
     })
 }
 
@@ -269,7 +266,7 @@ pub(crate) fn vectorized<A: Word, B: Word, C: Word, D: Word>(
 pub(crate) const MAX_OPERANDS: usize = 4;
 pub(crate) type Values = [i128; MAX_OPERANDS];
 
-/// The general way to compute: lane by lane, on the integers that the operands' bits stand for.
+/// The general way to compute: lane by lane, on the operands as integers.
 pub(crate) fn lane_by_lane(
     outputs: Vec<Place>,
     inputs: Vec<Place>,

@@ -1,6 +1,6 @@
 //! Tensor maps, which tell a bulk copy how to cut boxes from a tensor.
 //!
-//! A card's encoding is secret, and kernels treat it as opaque, so the emulator has one of its own.
+//! A GPU's encoding is undocumented, and kernels treat it as opaque, so the emulator has one of its own.
 
 use dsconform_tensor::DType;
 
@@ -166,14 +166,14 @@ pub(crate) struct Tiling {
     pub fills_with_nan: bool,
 }
 
-type Flaw = (FaultKind, String);
+type Invalid = (FaultKind, String);
 
-fn require(holds: bool, kind: FaultKind, rule: &str) -> Result<(), Flaw> {
+fn require(holds: bool, kind: FaultKind, rule: &str) -> Result<(), Invalid> {
     if holds { Ok(()) } else { Err((kind, format!("the tensor map needs {rule}"))) }
 }
 
 impl Tiling {
-    pub fn read(map: &[u8; BYTES]) -> Result<Self, Flaw> {
+    pub fn read(map: &[u8; BYTES]) -> Result<Self, Invalid> {
         use FaultKind::{Misaligned, OutOfBounds, Uninitialized};
         let [last_axis, element, swizzle, fill, interleave] =
             [LAST_AXIS, ELEMENT, SWIZZLE, FILL, INTERLEAVE].map(|field| field.get(map, 0) as usize);
@@ -215,7 +215,7 @@ impl Tiling {
     }
 
     /// Checks the coordinates of a box.
-    pub fn check(&self, corner: &[i64], stores: bool) -> Result<(), Flaw> {
+    pub fn check(&self, corner: &[i64], stores: bool) -> Result<(), Invalid> {
         require(corner.len() == self.axes.len(), FaultKind::OutOfBounds, "a coordinate for each dimension")?;
         let is_aligned = corner[0] * i64::from(self.element.bytes()) % CHUNK as i64 == 0;
         require(is_aligned, FaultKind::Misaligned, "boxes that start at a multiple of 16 bytes")?;

@@ -8,7 +8,7 @@ use dsconform_tensor::TensorFile;
 use serde::Deserialize;
 
 const WARP_ORDERS: u64 = 6;
-/// Far above what a sound kernel of the corpus needs, and soon reached by one that never ends.
+/// Far above what a correct kernel of the corpus needs, and soon reached by one that never ends.
 const STEP_LIMIT: u64 = 1_000_000;
 
 #[derive(Deserialize)]
@@ -124,7 +124,7 @@ impl Case {
     }
 }
 
-/// The sound kernels, and the faulty twins.
+/// The correct kernels, and the faulty twins.
 fn corpus() -> (Vec<Case>, Vec<Case>) {
     let folders = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/corpus")).unwrap();
     folders.map(|entry| Case::read(entry.unwrap().path())).partition(|case| case.check.fault.is_none())
@@ -138,7 +138,7 @@ fn run_all(cases: &[Case]) {
 }
 
 #[test]
-fn sound_kernels_give_numpys_answer_and_no_report() {
+fn correct_kernels_give_numpys_answer_and_no_report() {
     let (sound, _) = corpus();
     assert!(sound.len() >= 30, "only {} kernels", sound.len());
     run_all(&sound);

@@ -1,4 +1,4 @@
-"""Flash attention in Triton. The weights go from one product's accumulator straight to the next one's operand."""
+"""Flash attention in Triton. The probabilities go from one GEMM's accumulator straight to the next's operand."""
 
 from collections.abc import Iterator
 

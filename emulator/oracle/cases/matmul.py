@@ -1,4 +1,4 @@
-"""Triton matrix products through pointers: every operand type, storage order and swizzle."""
+"""Triton matmuls through pointers: every operand type, storage order and swizzle."""
 
 from collections.abc import Iterator
 

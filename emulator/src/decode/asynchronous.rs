@@ -1,8 +1,8 @@
 //! Mbarriers, bulk copies and tensor maps.
 
-use super::Decoded;
 use super::memory::{OPERATIONS, take_cache_hints, take_semantics, update};
 use super::reader::{Reader, unsupported};
+use super::scope::Decoded;
 use crate::kernel::{Address, BulkCopy, End, Matrix, Op, Signal, Wait};
 use crate::syntax::{Operand, Space, Type};
 use crate::tensor_map;
@@ -17,7 +17,7 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
             reader.kind = "cp.async.mbarrier".into();
             ["async", "arrive", "b64"].into_iter().try_for_each(|word| reader.require(word))?;
             let signal = Signal::AfterCopies { counts: reader.has("noinc") };
-            let space = take_space(reader);
+            let space = reader.space();
             Op::Mbarrier(reader.address(space)?, Box::new(signal))
         }
         "cp" if reader.has("bulk") => bulk(reader)?,
@@ -26,13 +26,9 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
     }))
 }
 
-fn take_space(reader: &mut Reader) -> Space {
-    reader.take(Space::parse).unwrap_or(Space::Generic)
-}
-
 fn mbarrier(reader: &mut Reader) -> Decoded {
     reader.require("b64")?;
-    let space = take_space(reader);
+    let space = reader.space();
     let releases = !reader.has("relaxed");
     take_semantics(reader);
     let action = reader
@@ -71,7 +67,7 @@ fn mbarrier(reader: &mut Reader) -> Decoded {
     Ok(Op::Mbarrier(address, Box::new(signal)))
 }
 
-/// The end of a bulk copy that is in global memory or another block: a tensor of `rank` dimensions, if given.
+/// The side of a bulk copy that is in global memory or in another block: a tensor of `rank` dimensions, if given.
 fn far_end(reader: &mut Reader, space: Space, rank: Option<usize>) -> Decoded<End> {
     let Some(rank) = rank else { return Ok(End::Linear(reader.address(space)?)) };
     match reader.bracketed()? {
@@ -118,8 +114,8 @@ fn bulk(reader: &mut Reader) -> Decoded {
 }
 
 fn bulk_copy(reader: &mut Reader, rank: Option<usize>) -> Decoded<BulkCopy> {
-    let to = take_space(reader);
-    let from = take_space(reader);
+    let to = reader.space();
+    let from = reader.space();
     let (near, far) = match (to, from) {
         (Space::Shared, Space::Global) => (reader.address(to)?, far_end(reader, from, rank)?),
         (Space::Shared | Space::Global, Space::Shared) => {
@@ -166,7 +162,7 @@ fn tensor_map(reader: &mut Reader) -> Decoded {
     reader.require_target("sm_90a")?;
     ["replace", "tile", "b1024"].into_iter().try_for_each(|word| reader.require(word))?;
     let field = reader.choose(&tensor_map::FIELDS).map_or_else(unsupported, Ok)?;
-    let space = take_space(reader);
+    let space = reader.space();
     let element = reader.element()?;
     let map = reader.address(space)?;
     let index = if field.count > 1 { reader.integer()? as usize } else { 0 };

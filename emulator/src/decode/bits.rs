@@ -1,7 +1,7 @@
 //! Moves, logic, shifts and bit fields.
 
-use super::Decoded;
-use super::reader::{Reader, by_integer, by_width, general, unsupported};
+use super::reader::{Reader, by_integer, by_width, unsupported};
+use super::scope::Decoded;
 use crate::kernel::Op;
 use crate::registers::each;
 use crate::simd;
@@ -34,23 +34,20 @@ fn copy(reader: &mut Reader, element: Type) -> Decoded {
             let outputs = reader.output_vector(part, parts.len())?;
             let whole = reader.input(element)?;
             Ok(Op::Compute(Box::new(move |registers, lanes| {
-                simd::widest(
-                    #[inline(always)]
-                    || {
-                        let words = [
-                            *registers.get(whole.slot),
-                            *registers.get(if whole.wide { whole.slot.high() } else { whole.slot }),
-                        ];
-                        for (index, output) in outputs.iter().enumerate() {
-                            let start = index * part.bits as usize;
-                            registers.set(
-                                output.slot,
-                                &each(|lane| words[start / 32 % 2][lane] >> (start % 32)),
-                                lanes,
-                            );
-                        }
-                    },
-                )
+                simd::widest!({
+                    let words = [
+                        *registers.get(whole.slot),
+                        *registers.get(if whole.wide { whole.slot.high() } else { whole.slot }),
+                    ];
+                    for (index, output) in outputs.iter().enumerate() {
+                        let start = index * part.bits as usize;
+                        registers.set(
+                            output.slot,
+                            &each(|lane| words[start / 32 % 2][lane] >> (start % 32)),
+                            lanes,
+                        );
+                    }
+                })
             })))
         }
         [_, Operand::List(parts)] if parts.len() > 1 => {
@@ -58,16 +55,13 @@ fn copy(reader: &mut Reader, element: Type) -> Decoded {
             let whole = reader.output(element)?;
             let inputs = reader.input_vector(part, parts.len())?;
             Ok(Op::Compute(Box::new(move |registers, lanes| {
-                simd::widest(
-                    #[inline(always)]
-                    || {
-                        let words = registers.pack::<2>(&inputs);
-                        registers.set(whole.slot, &words[0], lanes);
-                        if whole.wide {
-                            registers.set(whole.slot.high(), &words[1], lanes);
-                        }
-                    },
-                )
+                simd::widest!({
+                    let words = registers.pack::<2>(&inputs);
+                    registers.set(whole.slot, &words[0], lanes);
+                    if whole.wide {
+                        registers.set(whole.slot.high(), &words[1], lanes);
+                    }
+                })
             })))
         }
         [_, Operand::Name(name, 0)] if ["%clock", "%clock64", "%globaltimer"].contains(&name.as_str()) => {
@@ -166,13 +160,11 @@ fn field(reader: &mut Reader, element: Type) -> Decoded {
             extend(a >> byte(start).min(64), byte(length), signed)
         }),
         "bfi" => {
-            let output = reader.output(element)?;
-            let inputs = reader.inputs(&[element, element, U32, U32])?;
-            Ok(general(vec![output], inputs, move |&[field, base, start, length]| {
+            reader.general(&[element, element, element, U32, U32], move |&[field, base, start, length]| {
                 let start = byte(start).min(64);
                 let mask = ones(byte(length)) << start;
-                [base & !mask | field << start & mask, 0, 0, 0]
-            }))
+                base & !mask | field << start & mask
+            })
         }
         "bmsk" => {
             let count = bit_count(reader)?;

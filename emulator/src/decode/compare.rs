@@ -1,7 +1,7 @@
 //! Comparisons and selection.
 
-use super::Decoded;
 use super::reader::{Reader, by_integer, by_width, general, unsupported};
+use super::scope::Decoded;
 use crate::kernel::{Op, Preset, Reduction};
 use crate::numeric::{Format, Rounding};
 use crate::syntax::{Operand, Type};

@@ -2,10 +2,9 @@
 
 use half::{bf16, f16};
 
-use super::Decoded;
 use super::float::Mode;
 use super::reader::{Reader, general, unsupported};
-use super::scope::Symbol;
+use super::scope::{Decoded, Symbol};
 use crate::kernel::{Op, Preset};
 use crate::memory::{in_block, rank_of};
 use crate::numeric::{Format, Rounding};

@@ -2,8 +2,8 @@
 
 use half::{bf16, f16};
 
-use super::Decoded;
 use super::reader::{Reader, general, unsupported};
+use super::scope::Decoded;
 use crate::kernel::{Op, Preset};
 use crate::numeric::approximation::{self, exp2, perturb};
 use crate::numeric::{Format, Inexact, Rounding};
@@ -137,7 +137,7 @@ impl Float {
         self.mode.apply(self.element, self.format, [a, b, c].map(u64::from), fused) as u32
     }
 
-    /// If the host's `f32` will do, the function that applies `.ftz` to one.
+    /// Returns the function that applies `.ftz` to an `f32`, if the host's `f32` arithmetic gives the right result.
     fn native(self) -> Option<impl Fn(f32) -> f32 + Copy + use<>> {
         let least = if self.mode.flushes { f32::MIN_POSITIVE } else { 0.0 };
         let flush = move |value: f32| if value.abs() < least { 0f32.copysign(value) } else { value };
@@ -192,10 +192,16 @@ fn function(reader: &mut Reader, float: Float) -> Decoded {
             #[inline(always)]
             |a, _| exp2(a),
         ),
-        ("lg2", ..) => approximate(reader, float, |a, _| a.log2()),
-        ("sin", ..) => approximate(reader, float, |a, _| a.sin()),
-        ("cos", ..) => approximate(reader, float, |a, _| a.cos()),
-        _ => approximate(reader, float, |a, _| a.tanh()),
+        // These call the host's library and do not vectorise, so they share one copy of the loop.
+        (opcode, ..) => {
+            let exact: fn(f64) -> f64 = match opcode {
+                "lg2" => f64::log2,
+                "sin" => f64::sin,
+                "cos" => f64::cos,
+                _ => f64::tanh,
+            };
+            approximate(reader, float, move |a, _| exact(a))
+        }
     }
 }
 
@@ -213,16 +219,12 @@ fn approximate(
     let Some(flush) = float.native() else {
         let output = reader.output(element)?;
         let inputs = reader.inputs(&vec![element; count])?;
-        return Ok(general(
-            vec![output],
-            vec![inputs[0], inputs[count - 1], noise],
-            move |&[a, b, seed, _]| {
-                let function = |[a, b, _]: [f64; 3]| {
-                    if seed == 0 { exact(a, b) } else { noisy(a, b, seed as u32) }.into()
-                };
-                [mode.apply(element, format, [a as u64, b as u64, 0], function).into(), 0, 0, 0]
-            },
-        ));
+        let inputs = vec![inputs[0], inputs[count - 1], noise];
+        return Ok(general(vec![output], inputs, move |&[a, b, seed, _]| {
+            let function =
+                |[a, b, _]: [f64; 3]| if seed == 0 { exact(a, b) } else { noisy(a, b, seed as u32) }.into();
+            [mode.apply(element, format, [a as u64, b as u64, 0], function).into(), 0, 0, 0]
+        }));
     };
     let (output, inputs) = reader.slots(&[F32; 3][..=count])?;
     let inputs = [inputs[0], inputs[count - 1], noise.slot];
@@ -239,7 +241,7 @@ fn approximate(
     })))
 }
 
-/// The larger or the smaller, with -0 below +0. A lone NaN loses, unless it propagates.
+/// The maximum or the minimum, with -0 below +0. A single NaN is ignored, unless `propagates_nan`.
 #[inline(always)]
 pub(super) fn pick(a: f64, b: f64, larger: bool, propagates_nan: bool) -> f64 {
     // Without branches, so that it vectorises.

@@ -1,7 +1,7 @@
 //! Integer arithmetic.
 
-use super::Decoded;
 use super::reader::{Reader, by_integer, by_width, general, unsupported};
+use super::scope::Decoded;
 use crate::kernel::{Op, Preset};
 use crate::syntax::{Kind, Type};
 
@@ -112,7 +112,7 @@ fn product(reader: &mut Reader, element: Type) -> Decoded {
 
 fn other(reader: &mut Reader, element: Type) -> Decoded {
     match reader.opcode {
-        // PTX leaves division by zero unspecified. Cards give all ones, and do not trap.
+        // PTX leaves division by zero unspecified. GPUs give all ones, and do not trap.
         "div" => {
             by_integer!(element, W => reader.map2([element; 3], |a: W, b| if b == 0 { !0 } else { a.wrapping_div(b) }))
         }

@@ -1,8 +1,8 @@
 //! Matrix instructions: `ldmatrix` and its kin, `mma`, `wmma` and `wgmma`.
 
-use super::Decoded;
 use super::reader::{Reader, unsupported};
-use crate::kernel::{Described, Factor, Fragment, Matrix, Op, Product, Wait, Wgmma};
+use super::scope::Decoded;
+use crate::kernel::{Fragment, Matrix, Mma, Op, OperandA, SharedOperand, Wait, Wgmma};
 use crate::numeric::Format;
 use crate::registers::{LANES, Place, Slot};
 use crate::syntax::{Kind, Operand, Space, Type};
@@ -10,7 +10,7 @@ use crate::syntax::{Kind, Operand, Space, Type};
 const U32: Type = Type::U32;
 const F16: Type = Type { kind: Kind::Float(Format::F16), bits: 16 };
 
-/// Rows, columns and depth.
+/// M, N and K.
 type Shape = [usize; 3];
 
 pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
@@ -37,8 +37,8 @@ fn slots(places: Vec<Place>) -> Vec<Slot> {
 fn take_shape(reader: &mut Reader) -> Decoded<Shape> {
     let parse = |word: &str| {
         let (rows, rest) = word.strip_prefix('m')?.split_once('n')?;
-        let (columns, depth) = rest.split_once('k')?;
-        Some([rows.parse().ok()?, columns.parse().ok()?, depth.parse().ok()?])
+        let (columns, k) = rest.split_once('k')?;
+        Some([rows.parse().ok()?, columns.parse().ok()?, k.parse().ok()?])
     };
     reader.take(parse).map_or_else(unsupported, Ok)
 }
@@ -65,20 +65,17 @@ fn move_matrix(reader: &mut Reader) -> Decoded {
     let space =
         if reader.one_of(&["shared", "shared::cta"]).is_some() { Space::Shared } else { Space::Generic };
     let stores = reader.opcode == "stmatrix";
-    let (address, fragments) = if stores {
+    if stores {
         reader.require_target("sm_90")?;
-        (reader.address(space)?, reader.input_vector(U32, count)?)
-    } else {
-        let fragments = reader.output_vector(U32, count)?;
-        (reader.address(space)?, fragments)
-    };
+    }
+    let (address, fragments) = reader.transfer(space, stores, U32, count)?;
     op(Matrix::Move { address, fragments: slots(fragments), transposed: reader.has("trans"), stores })
 }
 
 /// Checks that tensor cores multiply these types, and takes the result's registers.
-fn product(reader: &mut Reader, shape: Shape, inputs: [Type; 2], accumulator: Type) -> Decoded<Product> {
+fn take_mma(reader: &mut Reader, shape: Shape, inputs: [Type; 2], accumulator: Type) -> Decoded<Mma> {
     use Format::{BF16, E4M3, E5M2, F32, F64, TF32};
-    let [rows, columns, depth] = shape;
+    let [rows, columns, k] = shape;
     let [a, b] = inputs;
     let is_scalar = |element: Type| element.format().map_or(8, Format::bits) == element.bits;
     let is_known = match (a.format(), b.format(), accumulator.format()) {
@@ -95,20 +92,20 @@ fn product(reader: &mut Reader, shape: Shape, inputs: [Type; 2], accumulator: Ty
     let saturates = accumulator == Type::S32 && reader.has("satfinite");
     let (register, count) = registers(accumulator, rows * columns);
     let d = slots(reader.output_vector(register, count)?);
-    Ok(Product { rows, columns, depth, inputs, accumulator, saturates, c: d.clone(), d })
+    Ok(Mma { rows, columns, k, inputs, accumulator, saturates, c: d.clone(), d })
 }
 
-/// How many registers `wmma` gives a factor of `count` elements. One of f16 repeats itself to fill eight.
+/// How many registers `wmma` gives an A or B fragment of `count` elements. One of f16 repeats itself to fill eight.
 fn wmma_registers(element: Type, count: usize) -> (Type, usize) {
     if element == F16 { (U32, 8) } else { registers(element, count) }
 }
 
-/// The operands of `mma` and `wmma.mma`. `factor` gives the registers of a factor.
+/// The operands of `mma` and `wmma.mma`. `operand` returns the registers of A or of B.
 fn multiply_add(
     reader: &mut Reader,
-    shape @ [rows, columns, depth]: Shape,
+    shape @ [rows, columns, k]: Shape,
     [d, a, b, c]: [Type; 4],
-    factor: fn(Type, usize) -> (Type, usize),
+    operand: fn(Type, usize) -> (Type, usize),
 ) -> Decoded {
     if d == Type::F64 {
         reader.has("rn");
@@ -116,11 +113,11 @@ fn multiply_add(
     if c != d {
         return unsupported();
     }
-    let mut product = product(reader, shape, [a, b], d)?;
-    let a = inputs(reader, factor(a, rows * depth))?;
-    let b = inputs(reader, factor(b, columns * depth))?;
-    product.c = inputs(reader, registers(c, rows * columns))?;
-    op(Matrix::MultiplyAdd { product, a, b })
+    let mut mma = take_mma(reader, shape, [a, b], d)?;
+    let a = inputs(reader, operand(a, rows * k))?;
+    let b = inputs(reader, operand(b, columns * k))?;
+    mma.c = inputs(reader, registers(c, rows * columns))?;
+    op(Matrix::MultiplyAdd { mma, a, b })
 }
 
 fn mma(reader: &mut Reader) -> Decoded {
@@ -139,7 +136,7 @@ fn mma(reader: &mut Reader) -> Decoded {
     multiply_add(reader, shape, types, registers)
 }
 
-/// Whether `wmma` has factors of `element` in this shape.
+/// Whether `wmma` takes A and B of `element` in this shape.
 fn is_wmma_shape(element: Type, shape: Shape) -> bool {
     matches!(
         (element.bits, shape),
@@ -169,40 +166,35 @@ fn wmma(reader: &mut Reader) -> Decoded {
 
 /// A `wmma` fragment is laid out as `mma` would have its tiles.
 fn fragment(reader: &mut Reader, shape: Shape, stores: bool, is_row_major: bool) -> Decoded<Fragment> {
-    let [rows, columns, depth] = shape;
+    let [rows, columns, k] = shape;
     let role = reader.one_of(if stores { &["d"] } else { &["a", "b", "c"] }).map_or_else(unsupported, Ok)?;
-    let space = reader.take(Space::parse).unwrap_or(Space::Generic);
+    let space = reader.space();
     let element = reader.element()?;
-    let is_factor = matches!(role, "a" | "b");
-    let is_known = if is_factor {
+    let is_operand = matches!(role, "a" | "b");
+    let is_known = if is_operand {
         is_wmma_shape(element, shape)
     } else {
-        element.bits >= 16 && [F16, U32, Type::F64].iter().any(|&factor| is_wmma_shape(factor, shape))
+        element.bits >= 16 && [F16, U32, Type::F64].iter().any(|&operand| is_wmma_shape(operand, shape))
     };
     if !is_known {
         return unsupported();
     }
-    let run = if is_factor { (32 / element.bits as usize).max(1) } else { 2 };
-    let (across, along, band) = match role {
-        "a" => (rows, depth, rows.min(16)),
-        "b" => (columns, depth, 8),
+    let run = if is_operand { (32 / element.bits as usize).max(1) } else { 2 };
+    let (across, along, tile_rows) = match role {
+        "a" => (rows, k, rows.min(16)),
+        "b" => (columns, k, 8),
         _ => (rows, columns, rows.min(16)),
     };
     let mut elements = Vec::new();
-    for first in (0..across).step_by(band) {
+    for first in (0..across).step_by(tile_rows) {
         for start in (0..along).step_by(4 * run) {
-            for group in (first..first + band).step_by(8) {
+            for group in (first..first + tile_rows).step_by(8) {
                 elements.extend((start..start + run).map(|position| [group, position]));
             }
         }
     }
-    let (register, count) = if is_factor { wmma_registers } else { registers }(element, across * along);
-    let (address, registers) = if stores {
-        (reader.address(space)?, reader.input_vector(register, count)?)
-    } else {
-        let registers = reader.output_vector(register, count)?;
-        (reader.address(space)?, registers)
-    };
+    let (register, count) = if is_operand { wmma_registers } else { registers }(element, across * along);
+    let (address, registers) = reader.transfer(space, stores, register, count)?;
     let groups_are_strided = is_row_major != (role == "b");
     let stride = reader.slot_or(if groups_are_strided { along } else { across } as u64)?;
     Ok(Fragment { address, stride, element, stores, groups_are_strided, run, elements, registers })
@@ -227,32 +219,32 @@ fn wgmma(reader: &mut Reader) -> Decoded {
         };
     }
     reader.require("mma_async")?;
-    let [rows, columns, depth] = take_shape(reader)?;
+    let [rows, columns, k] = take_shape(reader)?;
     let accumulator = reader.element()?;
     let left = reader.element()?;
     let right = reader.element()?;
     let is_known = rows == 64 && (8..=256).contains(&columns) && columns.is_multiple_of(8);
-    if !is_known || !(8..=32).contains(&left.bits) || depth != 256 / left.bits as usize {
+    if !is_known || !(8..=32).contains(&left.bits) || k != 256 / left.bits as usize {
         return unsupported();
     }
-    let product = product(reader, [rows / 4, columns, depth], [left, right], accumulator)?;
-    // One `wgmma` may follow another on the same sums, so they are no operands in the usual sense.
+    let mma = take_mma(reader, [rows / 4, columns, k], [left, right], accumulator)?;
+    // One `wgmma` may follow another on the same accumulators without a wait, so those do not count as written.
     reader.scopes.operands.written.clear();
-    let described = |reader: &mut Reader| {
-        reader.input(Type::U64).map(|descriptor| Described { descriptor, transposed: false })
+    let descriptor_operand = |reader: &mut Reader| {
+        reader.input(Type::U64).map(|descriptor| SharedOperand { descriptor, transposed: false })
     };
     let mut a = match reader.remaining() {
-        [Operand::List(_), ..] => Factor::Registers(inputs(reader, (U32, 4))?),
-        _ => Factor::Shared(described(reader)?),
+        [Operand::List(_), ..] => OperandA::Registers(inputs(reader, (U32, 4))?),
+        _ => OperandA::Shared(descriptor_operand(reader)?),
     };
-    let mut b = described(reader)?;
+    let mut b = descriptor_operand(reader)?;
     let accumulates = reader.input(Type::PRED)?;
     let negates = left.format().is_some() && switch(reader, [1, -1])? != switch(reader, [1, -1])?;
     if left.bits == 16 {
-        if let Factor::Shared(a) = &mut a {
+        if let OperandA::Shared(a) = &mut a {
             a.transposed = switch(reader, [0, 1])?;
         }
         b.transposed = switch(reader, [0, 1])?;
     }
-    op(Matrix::Wgmma(Wgmma { product, a, b, accumulates, negates }))
+    op(Matrix::Wgmma(Wgmma { mma, a, b, accumulates, negates }))
 }

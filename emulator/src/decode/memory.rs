@@ -1,22 +1,22 @@
 //! Loads, stores, atomics, fences and asynchronous copies.
 
-use super::Decoded;
 use super::float::{Mode, pick};
 use super::reader::{Reader, unsupported};
+use super::scope::Decoded;
 use super::warp::REDUCTIONS;
 use crate::kernel::{
-    Address, Atomic, CopyAsync, Op, Preset, Proxy, Reach, Reduction, Semantics, Transfer, Update,
+    Address, Atomic, CopyAsync, Op, Preset, Proxy, Reduction, Scope, Semantics, Transfer, Update,
 };
 use crate::numeric::{Inexact, Rounding};
 use crate::registers::Place;
 use crate::syntax::{Space, Type};
 
-const SCOPES: [(&str, Reach); 5] = [
-    ("cta", Reach::Cluster),
-    ("cluster", Reach::Cluster),
-    ("gpu", Reach::Grid),
-    ("gl", Reach::Grid),
-    ("sys", Reach::Grid),
+const SCOPES: [(&str, Scope); 5] = [
+    ("cta", Scope::Cluster),
+    ("cluster", Scope::Cluster),
+    ("gpu", Scope::Grid),
+    ("gl", Scope::Grid),
+    ("sys", Scope::Grid),
 ];
 pub(super) const OPERATIONS: [&str; 10] =
     ["add", "min", "max", "and", "or", "xor", "cas", "exch", "inc", "dec"];
@@ -46,10 +46,10 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
 
 fn fence(reader: &mut Reader) -> Decoded {
     let order = reader.one_of(&["sc", "acq_rel", "acquire", "release"]);
-    let reach = reader.choose(&SCOPES).unwrap_or_default();
+    let scope = reader.choose(&SCOPES).unwrap_or_default();
     reader.one_of(&["mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"]);
     if !reader.has("proxy") {
-        return Ok(if order == Some("acquire") { Op::Nothing } else { Op::Fence(reach) });
+        return Ok(if order == Some("acquire") { Op::Nothing } else { Op::Fence(scope) });
     }
     reader.kind = "fence.proxy".into();
     if reader.has("alias") {
@@ -58,7 +58,7 @@ fn fence(reader: &mut Reader) -> Decoded {
     reader.require_target("sm_90")?;
     if reader.has("tensormap::generic") {
         if order != Some("acquire") {
-            return Ok(Op::Fence(reach));
+            return Ok(Op::Fence(scope));
         }
         reader.address(Space::Generic)?;
         reader.integer()?;
@@ -75,7 +75,7 @@ fn fence(reader: &mut Reader) -> Decoded {
 
 /// Takes the state space, which becomes part of the instruction's kind.
 fn take_space(reader: &mut Reader) -> Space {
-    let space = reader.take(Space::parse).unwrap_or(Space::Generic);
+    let space = reader.space();
     reader.kind = format!("{}.{space:?}", reader.opcode).to_lowercase();
     space
 }
@@ -103,12 +103,12 @@ fn take_async(reader: &mut Reader) -> Decoded<bool> {
 }
 
 pub(super) fn take_semantics(reader: &mut Reader) -> Semantics {
-    let reach = reader.choose(&SCOPES).unwrap_or_default();
+    let scope = reader.choose(&SCOPES).unwrap_or_default();
     let order = reader.one_of(&["weak", "volatile", "relaxed", "acquire", "release", "acq_rel"]);
     Semantics {
         strong: order.is_some_and(|order| order != "weak"),
         release: matches!(order, Some("release" | "acq_rel")),
-        reach,
+        scope,
     }
 }
 
@@ -127,12 +127,7 @@ fn transfer(reader: &mut Reader) -> Decoded {
         return unsupported();
     }
     let is_store = reader.opcode == "st";
-    let (address, values) = if is_store {
-        (reader.address(space)?, reader.input_vector(element, count)?)
-    } else {
-        let values = reader.output_vector(element, count)?;
-        (reader.address(space)?, values)
-    };
+    let (address, values) = reader.transfer(space, is_store, element, count)?;
     if is_store && matches!(address.space, Space::Const | Space::Param) {
         return Err("this state space is read-only".into());
     }

@@ -9,10 +9,10 @@ mod compare;
 mod convert;
 mod float;
 mod integer;
-mod joins;
 mod matrix;
 mod memory;
 mod reader;
+mod reconvergence;
 mod scope;
 mod warp;
 
@@ -21,13 +21,11 @@ use crate::kernel::{Branch, Kernel, Op, Operands, Pc, Site, Step};
 use crate::registers::Place;
 use crate::syntax::{Function, Instruction, Operand, Source, Statement, Type};
 use reader::Reader;
-use scope::{Scopes, Symbol};
+use scope::{Decoded, Scopes, Symbol};
 
 const MAX_STEPS: usize = 1 << 20;
 const MAX_CALL_DEPTH: usize = 32;
 
-/// A value, or why the instruction cannot run.
-type Decoded<T = Op> = Result<T, String>;
 type Family = fn(&mut Reader) -> Decoded<Option<Op>>;
 
 const FAMILIES: [Family; 9] = [
@@ -65,7 +63,7 @@ pub(crate) fn decode(source: &Source, entry: &Function) -> Result<Kernel, Launch
             branch.targets.iter_mut().for_each(|target| *target = decoder.labels[*target as usize]);
         }
     }
-    joins::assign(&mut kernel.steps);
+    reconvergence::assign(&mut kernel.steps);
     Ok(kernel)
 }
 

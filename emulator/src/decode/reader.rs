@@ -1,7 +1,6 @@
 //! Consumes one instruction's modifiers and operands, and builds computations from them.
 
-use super::Decoded;
-use super::scope::{Scopes, Symbol};
+use super::scope::{Decoded, Scopes, Symbol};
 use crate::kernel::{Address, Op, Preset};
 use crate::registers::{Place, Slot, Values, Word, lane_by_lane, vectorized};
 use crate::syntax::{Instruction, Operand, Space, Type};
@@ -82,6 +81,11 @@ impl<'r, 'a> Reader<'r, 'a> {
         }
     }
 
+    /// Takes the next state space. An instruction without one uses generic addresses.
+    pub fn space(&mut self) -> Space {
+        self.take(Space::parse).unwrap_or(Space::Generic)
+    }
+
     /// Takes the next type.
     pub fn element(&mut self) -> Decoded<Type> {
         self.take(Type::parse).map_or_else(unsupported, Ok)
@@ -115,7 +119,7 @@ impl<'a> Reader<'_, 'a> {
         self.scopes.output(operand, element)
     }
 
-    /// An input that is read as it stands.
+    /// An input that may not be negated.
     pub fn slot(&mut self, element: Type) -> Decoded<Slot> {
         let place = self.input(element)?;
         if place.negated { unsupported() } else { Ok(place.slot) }
@@ -202,15 +206,26 @@ impl<'a> Reader<'_, 'a> {
         }
     }
 
+    /// The operands of a load, `values, [address]`, or those of a store, `[address], values`.
+    pub fn transfer(
+        &mut self,
+        space: Space,
+        stores: bool,
+        element: Type,
+        count: usize,
+    ) -> Decoded<(Address, Vec<Place>)> {
+        if stores {
+            return Ok((self.address(space)?, self.input_vector(element, count)?));
+        }
+        let values = self.output_vector(element, count)?;
+        Ok((self.address(space)?, values))
+    }
+
     pub fn address_from(&mut self, operand: &'a Operand, space: Space) -> Decoded<Address> {
         let cluster_wide = self.names_cluster || space == Space::Generic;
         let Operand::Name(ref name, offset) = *operand else {
-            return Ok(Address {
-                space,
-                base: self.scopes.input(operand, Type::U64)?,
-                offset: 0,
-                cluster_wide,
-            });
+            let base = self.scopes.input(operand, Type::U64)?;
+            return Ok(Address { space, base, offset: 0, cluster_wide });
         };
         let (space, base) = match self.scopes.resolve(name)? {
             Symbol::Register(slot, element) if element.bits >= 32 => {

@@ -1,20 +1,21 @@
-//! Names: registers get slots, and variables get addresses.
+//! Name resolution: registers get slots, and variables get addresses.
 
 use std::collections::HashMap;
 
-use super::Decoded;
-use crate::kernel::{Kernel, Operands, Preset, SharedVariable};
-
+use crate::kernel::{Kernel, Op, Operands, Preset, SharedVariable};
 use crate::registers::{Place, Slot};
 use crate::syntax::{Function, Operand, Source, Space, Type, Variable};
 
 const MAX_PARAMETER_BYTES: u32 = 32764;
 const MAX_LOCAL_BYTES: u32 = 512 * 1024;
 const MAX_STATIC_SHARED_BYTES: u32 = 48 * 1024;
-/// Cards reserve the first KiB of shared memory, and kernels count on dynamic memory being as well aligned.
+/// GPUs reserve the first KiB of shared memory, and kernels count on dynamic memory being as well aligned.
 const SHARED_START: u32 = 1024;
 /// The least gap between shared variables, and their least alignment.
 const SHARED_GAP: u32 = 256;
+
+/// A value, or why the instruction cannot run.
+pub(super) type Decoded<T = Op> = Result<T, String>;
 
 #[derive(Clone, Copy)]
 pub(super) enum Symbol<'a> {
@@ -71,8 +72,8 @@ fn special_register(name: &str) -> Option<Preset> {
         "%cluster_ctarank" => Preset::Rank,
         "%cluster_nctarank" => Preset::Ranks,
         "%is_explicit_cluster" => Preset::HasClusters,
-        "%smid" => Preset::Multiprocessor,
-        "%nsmid" => Preset::Multiprocessors,
+        "%smid" => Preset::SmId,
+        "%nsmid" => Preset::SmCount,
         "%dynamic_smem_size" => Preset::DynamicSharedBytes,
         "%lanemask_lt" => Preset::LaneMask([true, false, false]),
         "%lanemask_le" => Preset::LaneMask([true, true, false]),
@@ -96,14 +97,13 @@ fn append(end: &mut u32, variable: &Variable, limit: u32, what: &str) -> Decoded
 /// Declarations.
 impl<'a> Scopes<'a> {
     pub fn new(source: &'a Source) -> Self {
-        let (kernel, operands, stack, presets, shared) = Default::default();
         Self {
-            kernel,
-            operands,
+            kernel: Kernel::default(),
+            operands: Operands::default(),
             source,
-            stack,
-            presets,
-            shared,
+            stack: Vec::new(),
+            presets: HashMap::new(),
+            shared: HashMap::new(),
             dynamic_alignment: SHARED_START,
             carry: None,
         }

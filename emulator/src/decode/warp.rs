@@ -1,7 +1,7 @@
 //! Instructions that several threads execute together: exchanges and barriers.
 
-use super::Decoded;
 use super::reader::{Reader, unsupported};
+use super::scope::Decoded;
 use crate::kernel::{Barrier, BarrierVote, Collective, Exchange, Op, Reduction, Shuffle, Wait};
 
 use crate::registers::LANES;

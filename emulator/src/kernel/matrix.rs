@@ -20,7 +20,7 @@ pub(crate) enum Matrix {
     Fragment(Fragment),
     /// `mma` and `wmma.mma`.
     MultiplyAdd {
-        product: Product,
+        mma: Mma,
         a: Vec<Slot>,
         b: Vec<Slot>,
     },
@@ -36,11 +36,12 @@ pub(crate) enum Matrix {
 
 /// One warp's `d = a * b + c`.
 ///
-/// The rows go in bands of 16, or one of 8. The sums go band by band in tiles of 8 columns.
-pub(crate) struct Product {
+/// M is cut into tiles of 16 rows, or is one tile of 8. The accumulator registers hold one M tile after another, each
+/// in tiles of 8 columns.
+pub(crate) struct Mma {
     pub rows: usize,
     pub columns: usize,
-    pub depth: usize,
+    pub k: usize,
     pub inputs: [Type; 2],
     pub accumulator: Type,
     /// `.satfinite` on integers.
@@ -49,24 +50,24 @@ pub(crate) struct Product {
     pub c: Vec<Slot>,
 }
 
-/// A factor in shared memory.
+/// A `wgmma` operand in shared memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Described {
+pub(crate) struct SharedOperand {
     pub descriptor: Place,
-    /// Whether rows or columns, rather than the depth, are contiguous.
+    /// Whether it is MN-major rather than K-major.
     pub transposed: bool,
 }
 
-pub(crate) enum Factor {
+pub(crate) enum OperandA {
     Registers(Vec<Slot>),
-    Shared(Described),
+    Shared(SharedOperand),
 }
 
 pub(crate) struct Wgmma {
-    pub product: Product,
-    pub a: Factor,
-    pub b: Described,
-    /// A predicate: whether the sums so far count.
+    pub mma: Mma,
+    pub a: OperandA,
+    pub b: SharedOperand,
+    /// The predicate `scale-d`: whether the accumulator's current value is added.
     pub accumulates: Place,
     pub negates: bool,
 }

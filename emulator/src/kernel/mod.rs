@@ -1,14 +1,16 @@
-//! An entry decoded for execution: calls inlined, names resolved to slots, modifiers settled.
+//! A kernel that is decoded for execution: calls are inlined, names are resolved to slots, and modifiers are applied.
 
 mod asynchronous;
 mod matrix;
+mod memory;
 
 use std::fmt;
 
 use crate::registers::{Computation, Place, Slot};
-use crate::syntax::{Space, Type};
+use crate::syntax::Type;
 pub(crate) use asynchronous::{BulkCopy, End, Signal, Wait};
-pub(crate) use matrix::{Described, Factor, Fragment, Matrix, Product, Wgmma};
+pub(crate) use matrix::{Fragment, Matrix, Mma, OperandA, SharedOperand, Wgmma};
+pub(crate) use memory::{Address, Atomic, CopyAsync, Proxy, Scope, Semantics, Transfer, Update};
 
 /// An index into [`Kernel::steps`].
 pub(crate) type Pc = u32;
@@ -87,8 +89,8 @@ pub(crate) enum Preset {
     Warp,
     /// The lanes below, at and above this one.
     LaneMask([bool; 3]),
-    Multiprocessor,
-    Multiprocessors,
+    SmId,
+    SmCount,
     DynamicSharedBytes,
 }
 
@@ -106,7 +108,7 @@ pub(crate) enum Op {
     Load(Transfer),
     Store(Transfer),
     Atomic(Box<Atomic>),
-    Fence(Reach),
+    Fence(Scope),
     ProxyFence(&'static [Proxy]),
     CopyAsync(Box<CopyAsync>),
     CommitCopies,
@@ -142,77 +144,8 @@ pub(crate) struct Branch {
     pub targets: Vec<Pc>,
     /// Picks among the targets of `brx.idx`.
     pub index: Option<Slot>,
-    /// The first step that every way on from here passes: where split lanes meet again.
+    /// The reconvergence point: the first step that every path from here passes.
     pub join: Option<Pc>,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Address {
-    pub space: Space,
-    pub base: Place,
-    pub offset: i64,
-    /// Whether it may point into another block's shared memory.
-    pub cluster_wide: bool,
-}
-
-/// How far a fence or a strong access orders memory. `.cta` counts as `.cluster`.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Reach {
-    Cluster,
-    #[default]
-    Grid,
-}
-
-/// A way to memory other than ordinary loads and stores. It sees their writes only after a proxy fence.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Proxy {
-    AsyncShared,
-    AsyncGlobal,
-    TensorMap,
-}
-
-impl Proxy {
-    pub const COUNT: usize = 3;
-}
-
-/// How an access takes part in synchronisation.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Semantics {
-    /// Volatile, relaxed or stronger: it may meet other such accesses without a race.
-    pub strong: bool,
-    pub release: bool,
-    pub reach: Reach,
-}
-
-pub(crate) struct Transfer {
-    pub address: Address,
-    pub semantics: Semantics,
-    /// The elements of a vector, all of one type.
-    pub values: Vec<Place>,
-    /// The mbarrier of `st.async`.
-    pub mbarrier: Option<Address>,
-}
-
-/// The new value in memory, from the old one, the two operands and the space.
-pub(crate) type Update = Box<dyn Fn(u64, [u64; 2], Space) -> u64 + Send + Sync>;
-
-pub(crate) struct Atomic {
-    pub address: Address,
-    pub semantics: Semantics,
-    /// One for each element of a vector; none for `red`.
-    pub results: Vec<Place>,
-    pub operands: Vec<[Place; 2]>,
-    pub update: Update,
-    /// The mbarrier of `red.async`.
-    pub mbarrier: Option<Address>,
-}
-
-pub(crate) struct CopyAsync {
-    pub destination: Address,
-    pub source: Address,
-    pub size: usize,
-    /// The bytes to read, the rest being zero; or a predicate that says to read none.
-    pub source_size: Place,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,8 +1,8 @@
 //! Loads, stores and atomics in every state space.
 
 use super::targets::{Targets, run_length};
-use super::warp::Turn;
-use crate::kernel::{Address, Atomic, Reach, Semantics, Transfer};
+use super::turn::Turn;
+use crate::kernel::{Address, Atomic, Scope, Semantics, Transfer};
 use crate::memory::{Access, Checked, PAGE, Stamp, bad_access, traffic, violation};
 use crate::registers::{LANES, Mask, each, lanes_where, members, span};
 use crate::syntax::Space;
@@ -43,7 +43,7 @@ impl Turn<'_, '_> {
         let warp = self.warp.index;
         let flag = |holds: bool, flag: u8| if holds { flag } else { 0 };
         let flags = flag(semantics.strong, Stamp::STRONG)
-            | flag(semantics.strong && semantics.reach < Reach::Grid, Stamp::NARROW)
+            | flag(semantics.strong && semantics.scope < Scope::Grid, Stamp::NARROW)
             | flag(order.follows_earlier_clusters(warp), Stamp::ACQUIRED);
         let stamp = Stamp {
             time: order.now(warp),
@@ -74,7 +74,7 @@ impl Turn<'_, '_> {
         let size = bytes.len();
         let source = match space {
             Space::Shared => {
-                self.visit(access.stamp, address)?;
+                self.cluster.peers.visit(self.warp, access.stamp, address)?;
                 let read = self.cluster.shared.read::<true>(&self.cluster.order, access, address, bytes);
                 return read.or_else(|violation| self.cluster.suspect(access.stamp, violation));
             }
@@ -96,7 +96,7 @@ impl Turn<'_, '_> {
         let size = bytes.len();
         let target = match space {
             Space::Shared => {
-                self.visit(access.stamp, address)?;
+                self.cluster.peers.visit(self.warp, access.stamp, address)?;
                 return self.cluster.shared.write(&self.cluster.order, access, address, bytes);
             }
             Space::Local => self.local(lane, address, size),
@@ -108,6 +108,24 @@ impl Turn<'_, '_> {
         let Some(target) = target else { return self.outside(space, lane, "writes", address, size) };
         target.copy_from_slice(bytes);
         Ok(())
+    }
+
+    /// One shared copy of [`Self::read`], for rare instructions.
+    #[inline(never)]
+    pub fn read_outlined(
+        &mut self,
+        space: Space,
+        access: &Access,
+        address: u64,
+        bytes: &mut [u8],
+    ) -> Checked {
+        self.read(space, access, address, bytes)
+    }
+
+    /// The same for [`Self::write`].
+    #[inline(never)]
+    pub fn write_outlined(&mut self, space: Space, access: &Access, address: u64, bytes: &[u8]) -> Checked {
+        self.write(space, access, address, bytes)
     }
 
     #[inline(always)]
@@ -126,109 +144,102 @@ impl Turn<'_, '_> {
             counters.global_sectors_written += sectors * u64::from(writes);
         }
         if shared != 0 {
-            counters.shared_passes += traffic::least_passes::<SIZE>(shared);
+            counters.shared_passes += traffic::ideal_wavefronts::<SIZE>(shared);
             counters.shared_bank_conflicts += traffic::bank_conflicts::<SIZE>(&targets.addresses, shared);
         }
     }
 
-    /// Reads `SIZE` bytes for each lane. Lanes that read the same or adjacent bytes go together.
+    /// Reads `SIZE` bytes for each lane. Lanes that read the same or adjacent bytes are coalesced.
     pub fn gather<const SIZE: usize>(
         &mut self,
         targets: &Targets,
         access: Access,
     ) -> Checked<[[u8; SIZE]; LANES]> {
         let mut data = [[0; SIZE]; LANES];
-        simd::widest(
-            #[inline(always)]
-            || -> Checked {
-                for (space, mut lanes) in targets.spaces {
-                    if lanes == 0 {
-                        continue;
-                    }
-                    if space == Space::Global {
-                        let adjacent = targets.followers(lanes, SIZE);
-                        for first in members(lanes & !adjacent & adjacent >> 1) {
-                            let count = run_length(adjacent, first);
-                            let run = data[first..first + count].as_flattened_mut();
-                            if self.cluster.global.read_unwatched(targets.addresses[first], run) {
-                                lanes &= !span(first, count);
-                            }
-                        }
-                    }
-                    let mut may_share = space != Space::Local;
-                    while let Some(first) = members(lanes).next() {
-                        let group = if may_share { lanes & targets.like(first) } else { 1 << first };
-                        let mut bytes = [0; SIZE];
-                        may_share = group != 1 << first;
-                        match self.read(space, &access.by_all(group), targets.addresses[first], &mut bytes) {
-                            // The lanes try again on their own, to find the culprit.
-                            Err(_) if may_share => may_share = false,
-                            Err(violation) => return Err(violation),
-                            Ok(()) => {
-                                members(group).for_each(|lane| data[lane] = bytes);
-                                lanes &= !group;
-                            }
+        simd::widest!({
+            for (space, mut lanes) in targets.spaces {
+                if lanes == 0 {
+                    continue;
+                }
+                if space == Space::Global {
+                    let adjacent = targets.followers(lanes, SIZE);
+                    for first in members(lanes & !adjacent & adjacent >> 1) {
+                        let count = run_length(adjacent, first);
+                        let run = data[first..first + count].as_flattened_mut();
+                        if self.cluster.global.read_unwatched(targets.addresses[first], run) {
+                            lanes &= !span(first, count);
                         }
                     }
                 }
-                self.count::<SIZE>(targets, true, false);
-                Ok(())
-            },
-        )?;
+                let mut may_share = space != Space::Local;
+                while let Some(first) = members(lanes).next() {
+                    let group = if may_share { lanes & targets.like(first) } else { 1 << first };
+                    let mut bytes = [0; SIZE];
+                    may_share = group != 1 << first;
+                    match self.read(space, &access.by_all(group), targets.addresses[first], &mut bytes) {
+                        // The lanes retry one by one, to find the one that faults.
+                        Err(_) if may_share => may_share = false,
+                        Err(violation) => return Err(violation),
+                        Ok(()) => {
+                            members(group).for_each(|lane| data[lane] = bytes);
+                            lanes &= !group;
+                        }
+                    }
+                }
+            }
+            self.count::<SIZE>(targets, true, false);
+            Ok(())
+        })?;
         Ok(data)
     }
 
-    /// Writes `SIZE` bytes for each lane. Lanes that fill fresh output, or store the same, go together.
+    /// Writes `SIZE` bytes for each lane. Lanes that fill untouched output, or store the same value, are coalesced.
     pub fn scatter<const SIZE: usize>(
         &mut self,
         targets: &Targets,
         access: Access,
         data: &[[u8; SIZE]; LANES],
     ) -> Checked {
-        simd::widest(
-            #[inline(always)]
-            || {
-                for (space, mut lanes) in targets.spaces {
-                    if space == Space::Global && lanes != 0 {
-                        let starting_lines =
-                            lanes_where(|lane| targets.addresses[lane].is_multiple_of(PAGE as u64));
-                        let adjacent = targets.followers(lanes, SIZE) & !starting_lines;
-                        for first in members(lanes & !adjacent) {
-                            let address = targets.addresses[first];
-                            let count = run_length(adjacent, first);
-                            let run = data[first..first + count].as_flattened();
-                            if self.cluster.global.write_fresh(&access.by(first), address, SIZE, run) {
-                                lanes &= !span(first, count);
-                            }
+        simd::widest!({
+            for (space, mut lanes) in targets.spaces {
+                if space == Space::Global && lanes != 0 {
+                    let starting_lines =
+                        lanes_where(|lane| targets.addresses[lane].is_multiple_of(PAGE as u64));
+                    let adjacent = targets.followers(lanes, SIZE) & !starting_lines;
+                    for first in members(lanes & !adjacent) {
+                        let address = targets.addresses[first];
+                        let count = run_length(adjacent, first);
+                        let run = data[first..first + count].as_flattened();
+                        if self.cluster.global.write_fresh(&access.by(first), address, SIZE, run) {
+                            lanes &= !span(first, count);
                         }
-                    }
-                    let mut may_share = space == Space::Shared && access.stamp.flags & Stamp::STRONG == 0;
-                    while let Some(first) = members(lanes).next() {
-                        let mut group = if may_share { lanes & targets.like(first) } else { 1 << first };
-                        may_share =
-                            group != 1 << first && members(group).all(|lane| data[lane] == data[first]);
-                        if !may_share {
-                            group = 1 << first;
-                        }
-                        self.write(space, &access.by_all(group), targets.addresses[first], &data[first])?;
-                        lanes &= !group;
                     }
                 }
-                self.count::<SIZE>(targets, false, true);
-                Ok(())
-            },
-        )
+                let mut may_share = space == Space::Shared && access.stamp.flags & Stamp::STRONG == 0;
+                while let Some(first) = members(lanes).next() {
+                    let mut group = if may_share { lanes & targets.like(first) } else { 1 << first };
+                    may_share = group != 1 << first && members(group).all(|lane| data[lane] == data[first]);
+                    if !may_share {
+                        group = 1 << first;
+                    }
+                    self.write(space, &access.by_all(group), targets.addresses[first], &data[first])?;
+                    lanes &= !group;
+                }
+            }
+            self.count::<SIZE>(targets, false, true);
+            Ok(())
+        })
     }
 
     fn before_strong_write(&mut self, targets: &Targets, semantics: Semantics) {
         if semantics.release {
-            self.cluster.order.fence(self.warp.index, semantics.reach);
+            self.cluster.order.fence(self.warp.index, semantics.scope);
         }
-        self.cluster.order.publish(self.warp.index, targets.reach(semantics));
+        self.cluster.order.publish(self.warp.index, targets.scope(semantics));
     }
 
     fn after_strong_read(&mut self, targets: &Targets, semantics: Semantics) {
-        self.cluster.order.observe(self.warp.index, targets.reach(semantics));
+        self.cluster.order.observe(self.warp.index, targets.scope(semantics));
         self.polls += 1;
     }
 
@@ -270,24 +281,21 @@ impl Turn<'_, '_> {
     fn load_sized<const SIZE: usize>(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
         let targets = self.targets(transfer.address, lanes, SIZE, "reads")?;
         let data = self.gather::<SIZE>(&targets, self.access(transfer.semantics))?;
-        simd::widest(
-            #[inline(always)]
-            || {
-                for (index, &value) in transfer.values.iter().enumerate() {
-                    let start = index * value.element.bytes() as usize;
-                    if value.element.bits == 32 && !value.wide {
-                        let start = start.min(SIZE - SIZE.min(4));
-                        let words = each(|lane| little_endian(&data[lane][start..][..SIZE.min(4)]) as u32);
-                        self.warp.registers.set(value.slot, &words, lanes);
-                    } else {
-                        let word = start / 8 * 8 % SIZE;
-                        let shift = start % 8 * 8;
-                        let column = each(|lane| little_endian(&data[lane][word..][..SIZE.min(8)]) >> shift);
-                        self.warp.registers.write(value, &column, lanes);
-                    }
+        simd::widest!({
+            for (index, &value) in transfer.values.iter().enumerate() {
+                let start = index * value.element.bytes() as usize;
+                if value.element.bits == 32 && !value.wide {
+                    let start = start.min(SIZE - SIZE.min(4));
+                    let words = each(|lane| little_endian(&data[lane][start..][..SIZE.min(4)]) as u32);
+                    self.warp.registers.set(value.slot, &words, lanes);
+                } else {
+                    let word = start / 8 * 8 % SIZE;
+                    let shift = start % 8 * 8;
+                    let column = each(|lane| little_endian(&data[lane][word..][..SIZE.min(8)]) >> shift);
+                    self.warp.registers.write(value, &column, lanes);
                 }
-            },
-        );
+            }
+        });
         if transfer.semantics.strong {
             self.after_strong_read(&targets, transfer.semantics);
         }
@@ -301,17 +309,14 @@ impl Turn<'_, '_> {
     fn store_sized<const SIZE: usize>(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
         let targets = self.targets(transfer.address, lanes, SIZE, "writes")?;
         let mut data = [[0; SIZE]; LANES];
-        simd::widest(
-            #[inline(always)]
-            || {
-                let words = self.warp.registers.pack::<4>(&transfer.values);
-                for (lane, bytes) in data.iter_mut().enumerate() {
-                    for (part, words) in bytes.chunks_mut(4).zip(&words) {
-                        part.copy_from_slice(&words[lane].to_le_bytes()[..SIZE.min(4)]);
-                    }
+        simd::widest!({
+            let words = self.warp.registers.pack::<4>(&transfer.values);
+            for (lane, bytes) in data.iter_mut().enumerate() {
+                for (part, words) in bytes.chunks_mut(4).zip(&words) {
+                    part.copy_from_slice(&words[lane].to_le_bytes()[..SIZE.min(4)]);
                 }
-            },
-        );
+            }
+        });
         if transfer.semantics.strong {
             self.before_strong_write(&targets, transfer.semantics);
         }
@@ -320,15 +325,13 @@ impl Turn<'_, '_> {
             return self.scatter(&targets, access, &data);
         }
         self.each_lane(&targets, access, transfer.mbarrier, SIZE, |turn, space, access, lane| {
-            turn.write(space, access, targets.addresses[lane], &data[lane])
+            turn.write_outlined(space, access, targets.addresses[lane], &data[lane])
         })
     }
 
     pub fn atomic(&mut self, atomic: &Atomic, lanes: Mask) -> Checked {
-        by_size!(
-            atomic.operands.len() * atomic.operands[0][0].element.bytes() as usize,
-            self.atomic_sized(atomic, lanes)
-        )
+        let size = atomic.operands.len() * atomic.operands[0][0].element.bytes() as usize;
+        by_size!(size, self.atomic_sized(atomic, lanes))
     }
 
     fn atomic_sized<const SIZE: usize>(&mut self, atomic: &Atomic, lanes: Mask) -> Checked {
@@ -341,25 +344,20 @@ impl Turn<'_, '_> {
         self.before_strong_write(&targets, atomic.semantics);
         let mut previous = [[0; SIZE]; LANES];
         let part = SIZE / operands.len();
-        self.each_lane(
-            &targets,
-            self.access(atomic.semantics),
-            atomic.mbarrier,
-            SIZE,
-            |turn, space, access, lane| {
-                let address = targets.addresses[lane];
-                turn.read(space, access, address, &mut previous[lane])?;
-                let mut bytes = previous[lane];
-                for (element, [first, second]) in bytes.chunks_exact_mut(part).zip(&operands) {
-                    let updated = (atomic.update)(little_endian(element), [first[lane], second[lane]], space);
-                    element.copy_from_slice(&updated.to_le_bytes()[..part]);
-                }
-                if space == Space::Global && !atomic.results.is_empty() {
-                    turn.cluster.global.follow_strong_accesses(address, SIZE);
-                }
-                turn.write(space, access, address, &bytes)
-            },
-        )?;
+        let access = self.access(atomic.semantics);
+        self.each_lane(&targets, access, atomic.mbarrier, SIZE, |turn, space, access, lane| {
+            let address = targets.addresses[lane];
+            turn.read(space, access, address, &mut previous[lane])?;
+            let mut bytes = previous[lane];
+            for (element, [first, second]) in bytes.chunks_exact_mut(part).zip(&operands) {
+                let updated = (atomic.update)(little_endian(element), [first[lane], second[lane]], space);
+                element.copy_from_slice(&updated.to_le_bytes()[..part]);
+            }
+            if space == Space::Global && !atomic.results.is_empty() {
+                turn.cluster.global.follow_strong_accesses(address, SIZE);
+            }
+            turn.write(space, access, address, &bytes)
+        })?;
         self.count::<SIZE>(&targets, true, true);
         for (index, &result) in atomic.results.iter().enumerate() {
             let column = each(|lane| little_endian(&previous[lane][index * part..][..part]));

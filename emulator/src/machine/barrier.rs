@@ -41,7 +41,7 @@ impl<'a> Barriers<'a> {
         }
     }
 
-    /// Registers the warp's arrival, if its turn has left all of its lanes at one barrier.
+    /// Registers the warp's arrival, if its time slice has left all of its lanes at one barrier.
     pub fn arrive(&mut self, warp: &mut Warp, order: &mut Order) -> Checked {
         let Some(&first) = warp.flow.waiting.first() else { return Ok(()) };
         let Some(barrier) = self.at(first.pc) else { return Ok(()) };

@@ -1,9 +1,9 @@
 //! Bulk copies, of plain ranges and of a tensor's boxes (TMA), and the tensor maps that kernels build.
 
 use super::access::little_endian;
-use super::warp::Turn;
+use super::turn::Turn;
 use crate::FaultKind;
-use crate::kernel::{Address, BulkCopy, End, Proxy, Reach, Semantics, Update};
+use crate::kernel::{Address, BulkCopy, End, Proxy, Scope, Semantics, Update};
 use crate::memory::traffic::SECTOR_BYTES;
 use crate::memory::{Access, Agent, Checked, Stamp, in_block, rank_of, violation};
 use crate::numeric::{Format, Rounding};
@@ -16,7 +16,7 @@ const BOX_ALIGNMENT: usize = 128;
 /// What a load that fills with NaN puts in every 16 bits.
 const NAN_FILL: [u8; 2] = 0x7ff7u16.to_le_bytes();
 
-/// The far end of one thread's copy.
+/// The side of one thread's copy that is not in its own block's shared memory.
 enum Far {
     Range(Space, u64),
     Box(Tiling, Vec<i64>),
@@ -83,11 +83,8 @@ impl Turn<'_, '_> {
             End::Linear(address) => {
                 let bytes = copy.size.map_or(0, |size| self.warp.registers.get(size)[lane]);
                 if !bytes.is_multiple_of(CHUNK as u32) {
-                    return violation(
-                        FaultKind::Misaligned,
-                        lane,
-                        format!("copies {bytes} bytes, no multiple of 16"),
-                    );
+                    let detail = format!("copies {bytes} bytes, no multiple of 16");
+                    return violation(FaultKind::Misaligned, lane, detail);
                 }
                 let start = self.targets(*address, 1 << lane, CHUNK, "copies")?.addresses[lane];
                 (Far::Range(address.space, start), bytes.into(), CHUNK)
@@ -108,7 +105,7 @@ impl Turn<'_, '_> {
     }
 
     fn bulk_load(&mut self, copy: &BulkCopy, route: &Route, mbarrier: u64, lane: usize) -> Checked {
-        let places: Vec<(u64, u64)> = match copy.multicast {
+        let destinations: Vec<(u64, u64)> = match copy.multicast {
             Some(ranks) => members(self.warp.registers.get(ranks)[lane] & 0xffff)
                 .map(|rank| (in_block(route.near, rank), in_block(mbarrier, rank)))
                 .collect(),
@@ -116,9 +113,9 @@ impl Turn<'_, '_> {
         };
         let fill = if route.tiling().is_some_and(|tiling| tiling.fills_with_nan) { NAN_FILL } else { [0; 2] };
         let rounds = route.tiling().is_some_and(|tiling| tiling.element.format() == Some(Format::TF32));
-        let (chunks, fill): (Vec<_>, [u8; CHUNK]) =
-            (route.chunks().collect(), bytemuck::cast([fill; CHUNK / 2]));
-        for (start, mbarrier) in places {
+        let fill: [u8; CHUNK] = bytemuck::cast([fill; CHUNK / 2]);
+        let chunks = Vec::from_iter(route.chunks());
+        for (start, mbarrier) in destinations {
             let writing = self.signalling(self.through(Proxy::AsyncShared, lane), mbarrier, start)?;
             let reading = Access { proxy: Some(Proxy::AsyncGlobal), ..writing };
             self.cluster.peers.note(rank_of(start).unwrap_or(self.warp.rank), writing.stamp);
@@ -133,12 +130,8 @@ impl Turn<'_, '_> {
                         .encode(f64::from(f32::from_le_bytes(*word)).into(), Rounding::NearestEven);
                     *word = (code as u32).to_le_bytes();
                 }
-                self.write(
-                    Space::Shared,
-                    &writing,
-                    near.wrapping_sub(route.near).wrapping_add(start),
-                    &chunk,
-                )?;
+                let target = near.wrapping_sub(route.near).wrapping_add(start);
+                self.write(Space::Shared, &writing, target, &chunk)?;
             }
             self.complete_bytes(mbarrier, lane, route.bytes as usize)?;
         }
@@ -150,7 +143,7 @@ impl Turn<'_, '_> {
         Ok(())
     }
 
-    /// Goes to another block if it has an mbarrier, and otherwise to global memory.
+    /// Stores to another block's shared memory if it has an mbarrier, and otherwise to global memory.
     fn bulk_store(&mut self, copy: &BulkCopy, route: &Route, mbarrier: Option<u64>, lane: usize) -> Checked {
         let reduction = match route.tiling() {
             Some(tiling) => copy.updates.iter().find(|(element, _)| *element == tiling.element),
@@ -226,7 +219,7 @@ impl Turn<'_, '_> {
         }
         let mut bytes = [0; tensor_map::BYTES];
         for (index, part) in bytes.chunks_mut(tensor_map::ALIGNMENT).enumerate() {
-            self.read(space, &access, start + (index * tensor_map::ALIGNMENT) as u64, part)?;
+            self.read_outlined(space, &access, start + (index * tensor_map::ALIGNMENT) as u64, part)?;
         }
         Ok(bytes)
     }
@@ -237,7 +230,7 @@ impl Turn<'_, '_> {
             let (space, start) = self.locate_tensor_map(map, lane)?;
             let access = self.access(Semantics::default());
             let bytes = &values[lane].to_le_bytes()[..value.element.bytes() as usize];
-            self.write(space, &access.by(lane), start + offset as u64, bytes)?;
+            self.write_outlined(space, &access.by(lane), start + offset as u64, bytes)?;
         }
         Ok(())
     }
@@ -248,10 +241,10 @@ impl Turn<'_, '_> {
         let bytes = self.read_tensor_map(source, access)?;
         let (space, start) = self.locate_tensor_map(destination, 0)?;
         for (index, part) in bytes.chunks(tensor_map::ALIGNMENT).enumerate() {
-            self.write(space, &access, start + (index * tensor_map::ALIGNMENT) as u64, part)?;
+            self.write_outlined(space, &access, start + (index * tensor_map::ALIGNMENT) as u64, part)?;
         }
         self.cluster.order.sync_lanes(self.warp.index, Mask::MAX, true);
-        self.cluster.order.fence(self.warp.index, Reach::Grid);
+        self.cluster.order.fence(self.warp.index, Scope::Grid);
         Ok(())
     }
 }

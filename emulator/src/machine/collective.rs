@@ -1,7 +1,7 @@
 //! Shuffles, votes, matches, reductions and `__syncwarp`.
 
 use super::flow::Path;
-use super::warp::Turn;
+use super::turn::Turn;
 use crate::kernel::{Collective, Exchange, Op, Shuffle};
 use crate::memory::{Checked, violation};
 use crate::registers::{LANES, Mask, Registers, Slot, blend, each, lanes_where, members};
@@ -100,20 +100,15 @@ impl<'a> Turn<'_, 'a> {
             let named = self.warp.registers.get(collective.members)[lane];
             let naming = path.lanes & self.lanes_holding(collective.members, named);
             if let Some(outsider) = members(naming & !named).next() {
-                return violation(
-                    FaultKind::Trap,
-                    outsider,
-                    format!("is not in its own member mask {named:#010x}"),
-                );
+                let detail = format!("is not in its own member mask {named:#010x}");
+                return violation(FaultKind::Trap, outsider, detail);
             }
             untried &= !naming;
             let part = |&other: &Path| {
                 let partner =
                     self.collective_at(other).filter(|partner| partner.exchange == collective.exchange)?;
-                Some(Path {
-                    lanes: other.lanes & named & self.lanes_holding(partner.members, named),
-                    ..other
-                })
+                let lanes = other.lanes & named & self.lanes_holding(partner.members, named);
+                Some(Path { lanes, ..other })
             };
             let parts: Vec<Path> = self.warp.flow.waiting.iter().filter_map(part).collect();
             let present = parts.iter().fold(0, |lanes, part| lanes | part.lanes);
@@ -159,10 +154,7 @@ impl<'a> Turn<'_, 'a> {
                 }
             }
         }
-        let results = simd::widest(
-            #[inline(always)]
-            || evaluate(exchange, &inputs, lanes),
-        );
+        let results = simd::widest!(evaluate(exchange, &inputs, lanes));
         for &part in parts {
             let Some(collective) = self.collective_at(part) else { continue };
             for (column, &output) in results.iter().zip(&collective.outputs) {

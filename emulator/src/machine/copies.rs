@@ -1,33 +1,12 @@
-//! `cp.async`. A copy's bytes are off limits from its start until its own thread has waited for its group.
+//! `cp.async`. Nothing may touch a copy's bytes from its start until its own thread has waited for its group.
 
-use super::warp::Turn;
+use super::in_flight::{Copies, InFlight, commit};
+use super::turn::Turn;
 use crate::FaultKind;
-use crate::kernel::{CopyAsync, Pc, Semantics};
+use crate::kernel::{CopyAsync, Semantics};
 use crate::memory::{Checked, Stamp, traffic, violation};
-use crate::registers::{LANES, Mask, lanes_where, members};
+use crate::registers::{Mask, lanes_where, members};
 use crate::syntax::{Space, Type};
-
-/// One instruction's copies.
-struct InFlight {
-    pc: Pc,
-    lanes: Mask,
-    size: usize,
-    destinations: [u64; LANES],
-    groups: [u32; LANES],
-}
-
-/// A warp's copies. Groups are per thread, and numbered from 0.
-#[derive(Default)]
-pub(super) struct Copies {
-    in_flight: Vec<InFlight>,
-    /// How many groups each lane has committed, of `cp.async` and of bulk copies.
-    pub groups: [u32; LANES],
-    pub bulk_groups: [u32; LANES],
-}
-
-pub(super) fn commit(groups: &mut [u32; LANES], lanes: Mask) {
-    members(lanes).for_each(|lane| groups[lane] = groups[lane].wrapping_add(1));
-}
 
 impl Turn<'_, '_> {
     pub fn start_copies(&mut self, copy: &CopyAsync, lanes: Mask) -> Checked {
@@ -52,37 +31,25 @@ impl Turn<'_, '_> {
         let mut data = self.gather::<SIZE>(&sources, access)?;
         for lane in members(partial) {
             let Some(bytes) = data[lane].get_mut(..lengths[lane] as usize) else {
-                return violation(
-                    FaultKind::Trap,
-                    lane,
-                    format!("asks for {} bytes in a copy of {SIZE}", lengths[lane]),
-                );
+                let detail = format!("asks for {} bytes in a copy of {SIZE}", lengths[lane]);
+                return violation(FaultKind::Trap, lane, detail);
             };
-            self.read(Space::Global, &access.by(lane), sources.addresses[lane], bytes)?;
+            self.read_outlined(Space::Global, &access.by(lane), sources.addresses[lane], bytes)?;
         }
         if partial != 0 {
             let [all, whole] =
                 [reading, reading & !partial].map(|lanes| traffic::sectors(&sources.addresses, lanes));
             let first = sources.addresses[partial.trailing_zeros() as usize];
-            self.cluster.counters.count_read(
-                first,
-                members(partial).map(|lane| lengths[lane]).sum(),
-                all - whole,
-            );
+            let bytes = members(partial).map(|lane| lengths[lane]).sum();
+            self.cluster.counters.count_read(first, bytes, all - whole);
         }
 
         let targets = self.targets(copy.destination, lanes, SIZE, "writes")?;
         access.stamp.flags |= Stamp::IN_FLIGHT;
         self.scatter(&targets, access, &data)?;
-        let pc = self.warp.pc;
-        let copies = &mut self.warp.copies;
-        copies.in_flight.push(InFlight {
-            pc,
-            lanes,
-            size: SIZE,
-            destinations: targets.addresses,
-            groups: copies.groups,
-        });
+        let Copies { in_flight, groups, .. } = &mut self.warp.copies;
+        let destinations = targets.addresses;
+        in_flight.push(InFlight { pc: self.warp.pc, lanes, size: SIZE, destinations, groups: *groups });
         Ok(())
     }
 
@@ -96,7 +63,7 @@ impl Turn<'_, '_> {
         });
     }
 
-    /// Counts copies as written by `stamp`, if they are `old_enough`: so many commits have followed them.
+    /// Counts copies as written by `stamp`, if `old_enough` accepts the number of commits that have followed them.
     pub fn complete_copies(&mut self, stamp: Stamp, lanes: Mask, old_enough: impl Fn(u32) -> bool) {
         let Copies { in_flight, groups, .. } = &mut self.warp.copies;
         in_flight.retain_mut(|copy| {

@@ -1,7 +1,7 @@
 //! Divergence and reconvergence within a warp.
 //!
-//! Lanes that a branch splits run apart, and wait for each other at its post-dominator. As on a card since
-//! Volta, that wait is only a preference: it gives way whenever it would keep the warp from making progress.
+//! Lanes that a branch splits run apart, and reconverge at its post-dominator. As with independent thread scheduling
+//! since Volta, that is only a preference: it is dropped whenever it would keep the warp from making progress.
 
 use crate::kernel::Pc;
 use crate::registers::Mask;
@@ -82,7 +82,7 @@ impl Flow {
         }
     }
 
-    /// Parks `path` if it has reached a meeting point.
+    /// Parks `path` if it has reached a reconvergence point.
     #[inline(always)]
     pub fn parks(&mut self, path: Path) -> bool {
         let join = self.joins.iter_mut().rfind(|join| join.pc == path.pc && join.expected & path.lanes != 0);
@@ -106,8 +106,8 @@ impl Flow {
         self.ready.pop()
     }
 
-    /// The last path seems to spin on a flag, which one of the others may have to set: lets them go first.
-    pub fn give_way(&mut self) {
+    /// Lets the other paths run first. The last one seems to spin on a flag, which one of them may have to set.
+    pub fn yield_to_others(&mut self) {
         let spinning = self.ready.pop();
         while let Some(occupied) = self.joins.iter().rposition(|join| join.arrived != 0) {
             self.dissolve(occupied);

@@ -107,11 +107,11 @@ impl Grid<'_> {
             }
             Preset::Noise => 0,
             Preset::Warp => warp as u64,
-            Preset::Multiprocessor => {
+            Preset::SmId => {
                 let block = cluster * self.blocks_per_cluster() as u64 + rank as u64;
                 block % u64::from(self.card.multiprocessors())
             }
-            Preset::Multiprocessors => self.card.multiprocessors().into(),
+            Preset::SmCount => self.card.multiprocessors().into(),
             Preset::DynamicSharedBytes => self.dynamic_shared_bytes.into(),
         };
         [uniform; LANES]

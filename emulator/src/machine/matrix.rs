@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use super::access::little_endian;
-use super::warp::Turn;
+use super::turn::Turn;
 use crate::kernel::{Address, Fragment, Matrix, Semantics};
 use crate::memory::Checked;
 use crate::registers::{LANES, Mask, Slot};
@@ -43,7 +43,7 @@ impl Turn<'_, '_> {
                 4 => self.move_fragment::<4>(fragment)?,
                 _ => self.move_fragment::<8>(fragment)?,
             },
-            Matrix::MultiplyAdd { product, a, b } => self.multiply_add(product, a, b),
+            Matrix::MultiplyAdd { mma, a, b } => self.multiply_add(mma, a, b),
             Matrix::Wgmma(wgmma) => self.wgmma(wgmma)?,
             Matrix::WgmmaFence => self.warp.wgmma.fence(),
             Matrix::WgmmaCommit => self.commit_wgmma(),

@@ -1,62 +1,19 @@
-//! Mbarriers. A phase completes when its arrivals and its bytes are all in.
+//! The mbarrier instructions. A phase completes when its pending count and its transaction count are both zero.
 //!
 //! A copy counts its bytes as soon as it starts, but stamps them with the phase, so only those who have seen
 //! that phase complete may touch them.
 
-use std::collections::BTreeMap;
-
-use super::warp::Turn;
+use super::mbarrier_state::Mbarrier;
+use super::turn::Turn;
 use crate::FaultKind;
-use crate::kernel::{Address, Reach, Semantics, Signal};
-use crate::memory::{Access, Agent, Checked, SharedMemory, VectorClock, in_block, rank_of, violation};
+use crate::kernel::{Address, Scope, Semantics, Signal};
+use crate::memory::{Access, Agent, Checked, in_block, rank_of, violation};
 use crate::registers::{LANES, Mask, Place, Slot, each, lanes_where, members};
 
 const MAX_COUNT: i64 = (1 << 20) - 1;
 /// What an mbarrier's eight bytes hold, so that overwriting them shows.
 const MARK: [u8; 8] = *b"mbarrier";
-const STRONG: Semantics = Semantics { strong: true, release: false, reach: Reach::Cluster };
-
-#[derive(Default)]
-struct Mbarrier {
-    /// The arrivals of each phase; `None` once it is invalidated.
-    count: Option<i64>,
-    pending: i64,
-    pending_bytes: i64,
-    /// Phases completed at this address, and how many of them before the latest `init`.
-    phases: u32,
-    earlier_phases: u32,
-    /// What the current phase has gathered, and whether copies take part in it; and the same of the last.
-    gathering: (VectorClock, bool),
-    completed: (VectorClock, bool),
-    /// By warp, the lanes whose last wait returned false.
-    refused: BTreeMap<usize, Mask>,
-}
-
-impl Mbarrier {
-    fn parity(&self) -> u32 {
-        (self.phases - self.earlier_phases) & 1
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Mbarriers(BTreeMap<u64, Mbarrier>);
-
-impl Mbarriers {
-    /// What each mbarrier that threads are waiting for still lacks.
-    pub fn awaited(&self, shared: &SharedMemory) -> impl Iterator<Item = String> {
-        let awaited =
-            self.0.iter().filter(|(_, mbarrier)| mbarrier.refused.values().any(|&lanes| lanes != 0));
-        awaited.map(|(&address, mbarrier @ Mbarrier { pending, pending_bytes, .. })| {
-            let place = shared.describe(address);
-            let parity = mbarrier.parity();
-            format!("the mbarrier at {place} lacks {pending} arrivals and {pending_bytes} bytes for parity {parity}")
-        })
-    }
-
-    fn at(&mut self, address: u64) -> &mut Mbarrier {
-        self.0.entry(address).or_default()
-    }
-}
+const STRONG: Semantics = Semantics { strong: true, release: false, scope: Scope::Cluster };
 
 impl Turn<'_, '_> {
     pub fn mbarrier_addresses(&self, address: Address, lanes: Mask) -> Checked<[u64; LANES]> {
@@ -73,7 +30,7 @@ impl Turn<'_, '_> {
             let detail = format!("finds no valid mbarrier at {}", cluster.shared.describe(address));
             return violation(FaultKind::Uninitialized, lane, detail);
         }
-        if RECORDS { self.visit(access.stamp, address) } else { Ok(()) }
+        if RECORDS { self.cluster.peers.visit(self.warp, access.stamp, address) } else { Ok(()) }
     }
 
     /// Counts arrivals and bytes, which may complete the phase.
@@ -92,12 +49,12 @@ impl Turn<'_, '_> {
             mbarrier.phases += 1;
             mbarrier.completed.0.join(&mbarrier.gathering.0);
             mbarrier.completed.1 = std::mem::take(&mut mbarrier.gathering.1);
-            self.cluster.has_news = true;
+            self.cluster.may_unblock = true;
         }
         Ok(())
     }
 
-    /// `access`, made asynchronously, to end with the current phase of the mbarrier at `address`.
+    /// Makes `access` asynchronous: it ends with the current phase of the mbarrier at `address`.
     pub fn signalling(&mut self, access: Access, address: u64, destination: u64) -> Checked<Access> {
         if rank_of(address) != rank_of(destination) {
             let detail = "signals an mbarrier outside the block that it writes to".into();
@@ -108,7 +65,7 @@ impl Turn<'_, '_> {
         mbarrier.gathering.1 = true;
         let agent = self.cluster.order.component(Agent::Mbarrier(address));
         let access = access.on(agent, mbarrier.phases);
-        self.visit(access.stamp, address)?;
+        self.cluster.peers.visit(self.warp, access.stamp, address)?;
         Ok(access)
     }
 
@@ -158,7 +115,7 @@ impl Turn<'_, '_> {
                 if releases {
                     cluster.order.release(self.warp.index, &mut mbarrier.gathering.0);
                 } else {
-                    cluster.order.release_fenced(self.warp.index, Reach::Cluster, &mut mbarrier.gathering.0);
+                    cluster.order.release_fenced(self.warp.index, Scope::Cluster, &mut mbarrier.gathering.0);
                 }
                 mbarrier.count = mbarrier.count.map(|each| each - if drops { count } else { 0 });
                 let token = (mbarrier.pending as u64) << 32 | u64::from(mbarrier.parity());
@@ -173,8 +130,9 @@ impl Turn<'_, '_> {
         }
     }
 
-    /// `try_wait`, which says whether it has returned. It fails at first unless the warp can know that the
-    /// phase is over, so a kernel has to loop. A second attempt holds the lanes until the phase or a time-out.
+    /// Runs `try_wait`, and says whether it has returned. It fails at first unless the warp can know that the phase is
+    /// over, so a kernel has to loop. A second attempt blocks the lanes until the phase completes or the wait times
+    /// out.
     pub fn wait_for_phase(
         &mut self,
         address: Address,

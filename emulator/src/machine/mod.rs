@@ -1,4 +1,4 @@
-//! Executes a decoded kernel: a grid of clusters, each a set of warps that take turns.
+//! Executes a decoded kernel: a grid of clusters, whose warps run in seeded time slices.
 //!
 //! A launch without clusters has one block in each.
 
@@ -10,46 +10,31 @@ mod collective;
 mod copies;
 mod flow;
 mod grid;
+mod in_flight;
 mod matrix;
 mod mbarrier;
+mod mbarrier_state;
+mod mma;
 mod peers;
-mod product;
+mod schedule;
 mod targets;
+mod turn;
 mod warp;
 mod wgmma;
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rayon::prelude::*;
 
-use crate::kernel::Pc;
-use crate::memory::{GlobalMemory, GridRace, Lines, Overlay, Usage};
+use crate::memory::{GlobalMemory, GridRace, Overlay, Usage};
 use crate::{Counters, Fault, FaultKind};
 use cluster::Cluster;
 pub(crate) use grid::Grid;
+use schedule::Effects;
 
 /// How many clusters run side by side before their effects are merged, unless they communicate.
 const WAVE: u64 = 256;
-
-/// The first read of uninitialised memory. If an unordered write to it follows, the fault is a race instead.
-struct Suspect {
-    fault: Fault,
-    /// Its step, and those of later such reads.
-    steps: BTreeSet<Pc>,
-}
-
-/// What one cluster did, or all so far, up to the first fault.
-#[derive(Default)]
-struct Effects {
-    lines: Lines,
-    /// All but `instructions`, which stay a plain list by kind until the end.
-    counters: Counters,
-    issued: Vec<u64>,
-    suspect: Option<Suspect>,
-    fault: Option<Fault>,
-}
 
 impl Grid<'_> {
     /// Runs the `chosen` clusters, or all. The result is that of the first block to fault, however the host schedules them.

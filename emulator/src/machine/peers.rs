@@ -1,8 +1,8 @@
-//! The blocks of a cluster among themselves: their barrier, and the lifetime of the memory that they share.
+//! The cluster barrier, and the lifetime of distributed shared memory.
 
-use super::warp::{Turn, Warp};
+use super::warp::Warp;
 use crate::FaultKind;
-use crate::kernel::Reach;
+use crate::kernel::Scope;
 use crate::memory::{Checked, Order, Stamp, VectorClock, Violation, rank_of, violation};
 use crate::registers::Mask;
 
@@ -39,7 +39,7 @@ impl Peers {
         }
     }
 
-    /// A block has exited, and its memory is gone. Returns an access that might have come later.
+    /// Records that a block has exited and its shared memory is gone. Fails with an access that might have come later.
     pub fn leave(&mut self, block: &[Warp], order: &Order) -> Result<(), (Stamp, Violation)> {
         let rank = block[0].rank;
         let is_over =
@@ -53,60 +53,57 @@ impl Peers {
                     }
                     false => outlives(rank),
                 };
-                Err((visit, Violation { kind: FaultKind::Race, lane: visit.lane(), detail, rival: None }))
+                Err((
+                    visit,
+                    Violation { kind: FaultKind::Race, lane: visit.lane(), detail, conflicting: None },
+                ))
             }
             None => Ok(()),
+        }
+    }
+
+    pub fn arrive(&mut self, warp: &mut Warp, order: &mut Order, releases: bool, lanes: Mask) {
+        if releases {
+            order.release(warp.index, &mut self.arriving);
+        } else {
+            order.release_fenced(warp.index, Scope::Cluster, &mut self.arriving);
+        }
+        warp.at_cluster_barrier |= lanes;
+    }
+
+    pub fn wait(&self, warp: &Warp, order: &mut Order, lanes: Mask) -> bool {
+        let clock = self.completed.as_ref().filter(|_| warp.at_cluster_barrier & lanes == 0);
+        clock.inspect(|clock| order.acquire(warp.index, clock)).is_some()
+    }
+
+    /// Notes an access to shared memory, if that is another block's.
+    #[inline(always)]
+    pub fn visit(&mut self, warp: &Warp, stamp: Stamp, address: u64) -> Checked {
+        match rank_of(address) {
+            Some(rank) if rank != warp.rank => self.visit_peer(stamp, rank),
+            _ => Ok(()),
+        }
+    }
+
+    fn visit_peer(&mut self, stamp: Stamp, rank: usize) -> Checked {
+        let fault = |kind, detail| violation(kind, stamp.lane(), detail);
+        match self.visits.get(rank) {
+            Some(None) => fault(FaultKind::Race, outlives(rank)),
+            Some(_) if self.completed.is_none() => {
+                let detail = format!(
+                    "uses the shared memory of rank {rank} before a cluster barrier shows that it has started"
+                );
+                fault(FaultKind::Race, detail)
+            }
+            // A rank that does not exist is for the access itself to report.
+            _ => {
+                self.note(rank, stamp);
+                Ok(())
+            }
         }
     }
 }
 
 fn outlives(rank: usize) -> String {
     format!("uses the shared memory of rank {rank}, which exits without waiting for that")
-}
-
-impl Turn<'_, '_> {
-    pub fn arrive_at_cluster_barrier(&mut self, releases: bool, lanes: Mask) {
-        let order = &mut self.cluster.order;
-        let arriving = &mut self.cluster.peers.arriving;
-        if releases {
-            order.release(self.warp.index, arriving);
-        } else {
-            order.release_fenced(self.warp.index, Reach::Cluster, arriving);
-        }
-        self.warp.at_cluster_barrier |= lanes;
-    }
-
-    pub fn wait_for_cluster(&mut self, lanes: Mask) -> bool {
-        let clock =
-            self.cluster.peers.completed.as_ref().filter(|_| self.warp.at_cluster_barrier & lanes == 0);
-        clock.inspect(|clock| self.cluster.order.acquire(self.warp.index, clock)).is_some()
-    }
-
-    /// Notes an access to shared memory, if that is another block's.
-    #[inline(always)]
-    pub fn visit(&mut self, stamp: Stamp, address: u64) -> Checked {
-        match rank_of(address) {
-            Some(rank) if rank != self.warp.rank => self.visit_peer(stamp, rank),
-            _ => Ok(()),
-        }
-    }
-
-    fn visit_peer(&mut self, stamp: Stamp, rank: usize) -> Checked {
-        let peers = &mut self.cluster.peers;
-        let fault = |kind, detail| violation(kind, stamp.lane(), detail);
-        match peers.visits.get(rank) {
-            Some(None) => fault(FaultKind::Race, outlives(rank)),
-            Some(_) if peers.completed.is_none() => fault(
-                FaultKind::Race,
-                format!(
-                    "uses the shared memory of rank {rank} before a cluster barrier shows that it has started"
-                ),
-            ),
-            // A rank that does not exist is for the access itself to report.
-            _ => {
-                peers.note(rank, stamp);
-                Ok(())
-            }
-        }
-    }
 }

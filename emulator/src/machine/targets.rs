@@ -1,7 +1,7 @@
-//! Where the lanes of one instruction point.
+//! The addresses of one instruction's lanes.
 
-use super::warp::Turn;
-use crate::kernel::{Address, Reach, Semantics};
+use super::turn::Turn;
+use crate::kernel::{Address, Scope, Semantics};
 use crate::memory::{Checked, bad_access, in_block, rank_of, violation};
 use crate::registers::{LANES, Mask, blend, each, lanes_where, members};
 use crate::syntax::Space;
@@ -43,8 +43,8 @@ impl Targets {
     }
 
     /// Only global memory reaches other clusters.
-    pub fn reach(&self, semantics: Semantics) -> Reach {
-        if self.lanes_in(Space::Global) == 0 { Reach::Cluster } else { semantics.reach }
+    pub fn scope(&self, semantics: Semantics) -> Scope {
+        if self.lanes_in(Space::Global) == 0 { Scope::Cluster } else { semantics.scope }
     }
 
     #[inline(always)]
@@ -56,64 +56,51 @@ impl Targets {
 impl Turn<'_, '_> {
     /// Resolves an address for `lanes`, and checks that it is a multiple of `size`.
     pub fn targets(&self, address: Address, lanes: Mask, size: usize, verb: &str) -> Checked<Targets> {
-        let (targets, strangers, misaligned) = simd::widest(
-            #[inline(always)]
-            || {
-                let bases = self.warp.registers.read(address.base);
-                let given = each(|lane| bases[lane].wrapping_add_signed(address.offset));
-                let within = |space: Space| match address.space {
-                    Space::Generic => lanes & lanes_where(|lane| space.is_window_of(given[lane])),
-                    named if named == space => lanes,
-                    _ => 0,
-                };
-                let shared = within(Space::Shared);
-                let local = within(Space::Local);
-                let param = within(Space::Param);
-                let global = lanes & !(shared | local | param);
-                let mut addresses = given;
-                let mut strangers = 0;
-                if global != lanes {
-                    let own = in_block(0, self.warp.rank) as u32;
-                    let [offsets, highs] =
-                        [each(|lane| given[lane] as u32), each(|lane| (given[lane] >> 32) as u32)];
-                    let ranked = each(|lane| {
-                        offsets[lane] | own & u32::from(rank_of(given[lane]).is_none()).wrapping_neg()
-                    });
-                    let lows = blend(shared, &ranked, &offsets);
-                    let highs = blend(global, &highs, &[0; LANES]);
-                    addresses = each(|lane| u64::from(highs[lane]) << 32 | u64::from(lows[lane]));
-                    if !address.cluster_wide {
-                        strangers = shared
-                            & lanes_where(|lane| {
-                                in_block(addresses[lane], self.warp.rank) != addresses[lane]
-                            });
-                    }
+        let (targets, remote, misaligned) = simd::widest!({
+            let bases = self.warp.registers.read(address.base);
+            let given = each(|lane| bases[lane].wrapping_add_signed(address.offset));
+            let within = |space: Space| match address.space {
+                Space::Generic => lanes & lanes_where(|lane| space.is_window_of(given[lane])),
+                named if named == space => lanes,
+                _ => 0,
+            };
+            let shared = within(Space::Shared);
+            let local = within(Space::Local);
+            let param = within(Space::Param);
+            let global = lanes & !(shared | local | param);
+            let mut addresses = given;
+            let mut remote = 0;
+            if global != lanes {
+                let own = in_block(0, self.warp.rank) as u32;
+                let [offsets, highs] =
+                    [each(|lane| given[lane] as u32), each(|lane| (given[lane] >> 32) as u32)];
+                let ranked = each(|lane| {
+                    offsets[lane] | own & u32::from(rank_of(given[lane]).is_none()).wrapping_neg()
+                });
+                let lows = blend(shared, &ranked, &offsets);
+                let highs = blend(global, &highs, &[0; LANES]);
+                addresses = each(|lane| u64::from(highs[lane]) << 32 | u64::from(lows[lane]));
+                if !address.cluster_wide {
+                    remote = shared
+                        & lanes_where(|lane| in_block(addresses[lane], self.warp.rank) != addresses[lane]);
                 }
-                let spaces = [
-                    (Space::Global, global),
-                    (Space::Shared, shared),
-                    (Space::Local, local),
-                    (Space::Param, param),
-                ];
-                (
-                    Targets { addresses, spaces },
-                    strangers,
-                    lanes & lanes_where(|lane| given[lane] & (size as u64 - 1) != 0),
-                )
-            },
-        );
-        match members(strangers | misaligned).next() {
+            }
+            let spaces = [
+                (Space::Global, global),
+                (Space::Shared, shared),
+                (Space::Local, local),
+                (Space::Param, param),
+            ];
+            let misaligned = lanes & lanes_where(|lane| given[lane] & (size as u64 - 1) != 0);
+            (Targets { addresses, spaces }, remote, misaligned)
+        });
+        match members(remote | misaligned).next() {
             None => Ok(targets),
             Some(lane) => {
                 let kind =
                     if misaligned & 1 << lane != 0 { FaultKind::Misaligned } else { FaultKind::OutOfBounds };
-                bad_access(
-                    kind,
-                    lane,
-                    verb,
-                    size,
-                    &self.describe(targets.space_of(lane), targets.addresses[lane]),
-                )
+                let place = &self.describe(targets.space_of(lane), targets.addresses[lane]);
+                bad_access(kind, lane, verb, size, place)
             }
         }
     }

@@ -1,9 +1,10 @@
 //! Global memory: labelled buffers that know which of their bytes were written.
 
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 
 use dsconform_tensor::Tensor;
 use memmap2::MmapMut;
+use rayon::iter::Either;
 
 /// Each buffer has 2^40 addresses to itself. The first such region holds the generic windows instead.
 const REGION_BITS: u32 = 40;
@@ -12,35 +13,10 @@ const START: u64 = (1 << (REGION_BITS - 1)) + 256;
 
 pub(crate) struct Buffer {
     pub label: String,
-    pub bytes: Bytes,
+    /// On the heap, or else mapped.
+    pub bytes: Either<Vec<u8>, MmapMut>,
     /// For each byte; empty in a mapped buffer, all of which counts as initialised.
     initialized: Vec<bool>,
-}
-
-pub(crate) enum Bytes {
-    Owned(Vec<u8>),
-    Mapped(MmapMut),
-}
-
-impl Deref for Bytes {
-    type Target = [u8];
-
-    #[inline(always)]
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Owned(bytes) => bytes,
-            Self::Mapped(bytes) => bytes,
-        }
-    }
-}
-
-impl DerefMut for Bytes {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        match self {
-            Self::Owned(bytes) => bytes,
-            Self::Mapped(bytes) => bytes,
-        }
-    }
 }
 
 impl Buffer {
@@ -63,14 +39,14 @@ pub(crate) struct GlobalMemory {
 
 impl GlobalMemory {
     pub fn allocate(&mut self, label: &str, size: usize) -> u64 {
-        self.add(label, Bytes::Owned(vec![Tensor::POISON; size]), vec![false; size])
+        self.add(label, Either::Left(vec![Tensor::POISON; size]), vec![false; size])
     }
 
     pub fn attach(&mut self, label: &str, bytes: MmapMut) -> u64 {
-        self.add(label, Bytes::Mapped(bytes), Vec::new())
+        self.add(label, Either::Right(bytes), Vec::new())
     }
 
-    fn add(&mut self, label: &str, bytes: Bytes, initialized: Vec<bool>) -> u64 {
+    fn add(&mut self, label: &str, bytes: Either<Vec<u8>, MmapMut>, initialized: Vec<bool>) -> u64 {
         self.buffers.push(Buffer { label: label.to_owned(), bytes, initialized });
         (self.buffers.len() as u64) << REGION_BITS | START
     }
@@ -79,7 +55,7 @@ impl GlobalMemory {
         let (buffer, _) = self.locate_mut(address, 0)?;
         *buffer = Buffer {
             label: format!("{} (freed)", buffer.label),
-            bytes: Bytes::Owned(vec![]),
+            bytes: Either::Left(vec![]),
             initialized: vec![],
         };
         Ok(())

@@ -5,33 +5,35 @@ mod order;
 mod overlay;
 mod shadow;
 mod shared;
+mod stamp;
 pub(crate) mod traffic;
 mod usage;
 
 pub(crate) use global::GlobalMemory;
 pub(crate) use order::{Agent, Order, VectorClock};
 pub(crate) use overlay::{GridRace, Lines, Overlay};
-pub(crate) use shadow::{Access, PAGE, Stamp};
+pub(crate) use shadow::{Access, PAGE};
 pub(crate) use shared::{SharedMemory, in_block, rank_of};
+pub(crate) use stamp::Stamp;
 pub(crate) use usage::Usage;
 
 use crate::FaultKind;
 use crate::kernel::Pc;
 
-/// A fault, before the block adds where it happened.
+/// A fault, before the cluster adds the block, the thread and the instruction.
 pub(crate) struct Violation {
     pub kind: FaultKind,
     pub lane: usize,
     pub detail: String,
     /// The thread, counted through the cluster, and the step of the other access in a race.
-    pub rival: Option<(usize, Pc)>,
+    pub conflicting: Option<(usize, Pc)>,
 }
 
 pub(crate) type Checked<T = ()> = Result<T, Box<Violation>>;
 
 #[cold]
 pub(crate) fn violation<T>(kind: FaultKind, lane: usize, detail: String) -> Checked<T> {
-    Err(Box::new(Violation { kind, lane, detail, rival: None }))
+    Err(Box::new(Violation { kind, lane, detail, conflicting: None }))
 }
 
 /// A fault of one access; `verb` is `reads` or `writes`.

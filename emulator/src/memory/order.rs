@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use super::Stamp;
-use crate::kernel::{Proxy, Reach};
+use crate::kernel::{Proxy, Scope};
 use crate::registers::{LANES, Mask, members};
 
 /// For each component, a time: what happened there earlier is known. Missing components are zero.
@@ -59,14 +59,15 @@ struct Timeline {
     reads_over: u32,
 }
 
-/// The components are: the warps; one that is 1 once earlier clusters have been heard from; for each
-/// [`Proxy`] the warps again, as far as a proxy fence has covered them; and the agents.
+/// The components are: the warps; one that becomes 1 once a warp has acquired from earlier clusters; for each [`Proxy`]
+/// the warps again, as far as a proxy fence has covered them; and the agents.
+#[derive(Default)]
 pub(crate) struct Order {
     warps: Vec<Timeline>,
     agents: HashMap<Agent, u16>,
-    /// By [`Reach`], what fences have covered.
+    /// By [`Scope`], what fences have covered.
     fenced: [VectorClock; 2],
-    /// By [`Reach`], what of that strong writes have made available to strong reads.
+    /// By [`Scope`], what of that strong writes have made available to strong reads.
     published: [VectorClock; 2],
     /// As in [`crate::Options`].
     pub replicates_values: bool,
@@ -74,8 +75,7 @@ pub(crate) struct Order {
 
 impl Order {
     pub fn new(warps: usize, replicates_values: bool) -> Self {
-        let (agents, fenced, published) = Default::default();
-        Self { warps: vec![Timeline::default(); warps], agents, fenced, published, replicates_values }
+        Self { warps: vec![Timeline::default(); warps], replicates_values, ..Self::default() }
     }
 
     #[inline(always)]
@@ -111,7 +111,7 @@ impl Order {
         if self.knows(later.warp.into(), earlier.agent, earlier.time) {
             return 0;
         }
-        // Of several lanes that come later, at least one is a stranger to each earlier lane.
+        // If several lanes come later, each earlier lane differs from at least one of them.
         if !later.lanes.is_power_of_two() {
             return earlier.lanes;
         }
@@ -124,6 +124,12 @@ impl Order {
                 .map(|other| 1 << other)
                 .sum(),
         }
+    }
+
+    /// Whether `read` may be a redundant thread's read of what `write` then updates in place.
+    #[inline(always)]
+    pub fn is_redundant_read(&self, read: &Stamp, write: &Stamp) -> bool {
+        self.replicates_values && read.pc < write.pc && !(read.is_asynchronous() || write.is_asynchronous())
     }
 
     /// Whether a fence for `proxy` lies between `earlier` and what `warp` does now.
@@ -144,7 +150,7 @@ impl Order {
     }
 
     pub fn is_published_to_grid(&self, stamp: &Stamp) -> bool {
-        stamp.time < self.published[Reach::Grid as usize].get(stamp.agent.into())
+        stamp.time < self.published[Scope::Grid as usize].get(stamp.agent.into())
     }
 
     fn tick(&mut self, warp: usize) -> &mut Timeline {
@@ -181,11 +187,11 @@ impl Order {
     }
 
     /// As [`Self::release`] for a relaxed operation, which hands on only what a fence has covered.
-    pub fn release_fenced(&mut self, warp: usize, reach: Reach, clock: &mut VectorClock) {
-        if !self.fenced[reach as usize].0.is_empty() {
+    pub fn release_fenced(&mut self, warp: usize, scope: Scope, clock: &mut VectorClock) {
+        if !self.fenced[scope as usize].0.is_empty() {
             let mut all = VectorClock::default();
             self.release(warp, &mut all);
-            clock.join(&all.meet(&self.fenced[reach as usize]));
+            clock.join(&all.meet(&self.fenced[scope as usize]));
         }
     }
 
@@ -199,10 +205,10 @@ impl Order {
         self.warps[warp].known.raise(component.into(), time);
     }
 
-    pub fn fence(&mut self, warp: usize, reach: Reach) {
+    pub fn fence(&mut self, warp: usize, scope: Scope) {
         let mut clock = VectorClock::default();
         self.release(warp, &mut clock);
-        self.fenced[..=reach as usize].iter_mut().for_each(|fenced| fenced.join(&clock));
+        self.fenced[..=scope as usize].iter_mut().for_each(|fenced| fenced.join(&clock));
     }
 
     pub fn fence_proxy(&mut self, warp: usize, proxy: Proxy) {
@@ -214,21 +220,21 @@ impl Order {
         }
     }
 
-    /// A strong write, which others as far away as `reach` can read.
-    pub fn publish(&mut self, warp: usize, reach: Reach) {
-        for &reach in &[Reach::Cluster, Reach::Grid][..=reach as usize] {
-            let mut published = std::mem::take(&mut self.published[reach as usize]);
-            self.release_fenced(warp, reach, &mut published);
-            self.published[reach as usize] = published;
+    /// A strong write, which others as far away as `scope` can read.
+    pub fn publish(&mut self, warp: usize, scope: Scope) {
+        for &scope in &[Scope::Cluster, Scope::Grid][..=scope as usize] {
+            let mut published = std::mem::take(&mut self.published[scope as usize]);
+            self.release_fenced(warp, scope, &mut published);
+            self.published[scope as usize] = published;
         }
     }
 
-    /// A strong read, of what others as far away as `reach` can have written.
-    pub fn observe(&mut self, warp: usize, reach: Reach) {
+    /// A strong read, of what others as far away as `scope` can have written.
+    pub fn observe(&mut self, warp: usize, scope: Scope) {
         let earlier_clusters = self.warps.len();
         let known = &mut self.warps[warp].known;
-        known.join(&self.published[Reach::Cluster as usize]);
-        if reach == Reach::Grid {
+        known.join(&self.published[Scope::Cluster as usize]);
+        if scope == Scope::Grid {
             known.raise(earlier_clusters, 1);
         }
     }

@@ -4,7 +4,6 @@
 //! which is when races between them are found.
 
 use std::collections::{BTreeMap, HashMap};
-use std::hash::{BuildHasherDefault, Hasher};
 
 use super::shadow::{PAGE, Page};
 use super::traffic::Footprint;
@@ -33,29 +32,12 @@ pub(crate) struct GridRace {
     pub later: Stamp,
 }
 
-/// The standard hasher would take longer than the access.
-#[derive(Default)]
-struct AddressHasher(u64);
-
-impl Hasher for AddressHasher {
-    fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
-    }
-
-    fn write_u64(&mut self, address: u64) {
-        self.0 = (self.0 ^ address).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    }
-
-    fn finish(&self) -> u64 {
-        self.0 ^ self.0 >> 40
-    }
-}
-
 /// The lines that one cluster, or all clusters so far, have touched.
 #[derive(Default)]
 pub(crate) struct Lines {
     lines: Vec<Line>,
-    index: HashMap<u64, usize, BuildHasherDefault<AddressHasher>>,
+    /// By address. The standard hasher would take longer than the access.
+    index: HashMap<u64, usize, foldhash::fast::FixedState>,
 }
 
 impl Lines {
@@ -65,7 +47,7 @@ impl Lines {
         self.lines.len() - 1
     }
 
-    /// Takes in the lines of the next cluster.
+    /// Merges the lines of the next cluster.
     pub fn absorb(&mut self, later: Self) -> Result<(), GridRace> {
         for added in later.lines {
             let Some(&known) = self.index.get(&added.address) else {
@@ -97,7 +79,7 @@ impl Lines {
         Footprint::of(self.lines.iter().flat_map(|line| [line.written as u64, (line.written >> 64) as u64]))
     }
 
-    /// The different bytes that were written, by the label of their buffer.
+    /// The distinct bytes that were written, by the label of their buffer.
     pub fn written_by_buffer(&self, memory: &GlobalMemory) -> BTreeMap<String, u64> {
         let mut by_index = vec![0; memory.buffer_count()];
         let mut by_label = BTreeMap::new();

@@ -1,79 +1,20 @@
-//! The record of past accesses from which races are found, in shared and global memory alike.
+//! Shadow memory: the record of past accesses from which races are found, in shared and global memory alike.
 //!
-//! A cell keeps the last write, and each agent's last read since. A conflicting access must be ordered after
-//! them, so a race is found whichever way the warps happened to take turns.
+//! A cell keeps the last write, and each agent's last read since. A conflicting access must be ordered after them, so a
+//! race is found however the warps happened to be scheduled.
 
 use std::iter::repeat_n;
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{Checked, Order, Violation};
+use super::{Checked, Order, Stamp, Violation};
 use crate::FaultKind;
-use crate::kernel::{Pc, Proxy};
-use crate::registers::{LANES, Mask};
+use crate::kernel::Proxy;
+use crate::registers::Mask;
 
 /// Bytes that share one cell size. A page's cells are as large as its smallest access so far.
 pub(crate) const PAGE: usize = 128;
-
-/// Who made an access, when and how.
-#[derive(Clone, Copy)]
-pub(crate) struct Stamp {
-    /// On the agent's clock. Once the cluster has ended, the cluster's index.
-    pub time: u32,
-    pub lanes: Mask,
-    pub pc: Pc,
-    /// A component of [`Order`]: the warp's own, unless the access is asynchronous.
-    pub agent: u16,
-    pub warp: u8,
-    pub flags: u8,
-}
-
-impl Stamp {
-    const WRITE: u8 = 1;
-    /// Atomic or volatile: no race with another such access.
-    pub const STRONG: u8 = 2;
-    /// Strong only within its cluster.
-    pub const NARROW: u8 = 4;
-    /// The start of a `cp.async`. Nothing may touch the bytes until it is completed.
-    pub const IN_FLIGHT: u8 = 8;
-    /// A write that followed a read of what the cluster found there.
-    const UPDATE: u8 = 16;
-    /// Ordered after what earlier clusters published.
-    pub const ACQUIRED: u8 = 32;
-    /// Published to later clusters.
-    const RELEASED: u8 = 64;
-
-    #[inline(always)]
-    fn has(&self, flags: u8) -> bool {
-        self.flags & flags != 0
-    }
-
-    #[inline(always)]
-    pub fn is_asynchronous(&self) -> bool {
-        self.agent != u16::from(self.warp)
-    }
-
-    #[inline(always)]
-    pub fn lane(&self) -> usize {
-        self.lanes.trailing_zeros() as usize % LANES
-    }
-
-    /// Whether this read may be a spare thread's, of what `write` then updates in place.
-    #[inline(always)]
-    fn is_spare_for(&self, write: &Self, order: &Order) -> bool {
-        order.replicates_values && self.pc < write.pc && !(self.is_asynchronous() || write.is_asynchronous())
-    }
-
-    /// The first of its threads, counted through the cluster.
-    pub fn thread(&self) -> usize {
-        usize::from(self.warp) * LANES + self.lane()
-    }
-
-    pub fn verb(&self) -> &'static str {
-        if self.has(Self::WRITE) { "writes" } else { "reads" }
-    }
-}
 
 /// An access by one thread, or by several that read one address or store one value there.
 #[derive(Clone, Copy)]
@@ -107,7 +48,7 @@ impl Access {
     }
 }
 
-/// An earlier access that stands in the way.
+/// An earlier access that the current one races with.
 pub(super) enum Conflict {
     Unordered(Stamp),
     Unfenced(Stamp),
@@ -116,26 +57,26 @@ pub(super) enum Conflict {
 impl Conflict {
     #[cold]
     pub fn report<T>(self, access: &Access, verb: &str, size: usize, place: &str) -> Checked<T> {
-        let (relation, rival) = match self {
-            Self::Unfenced(rival) if access.proxy == Some(Proxy::TensorMap) => {
-                ("with no `fence.proxy.tensormap` after the write", rival)
+        let (relation, conflicting) = match self {
+            Self::Unfenced(conflicting) if access.proxy == Some(Proxy::TensorMap) => {
+                ("with no `fence.proxy.tensormap` after the write", conflicting)
             }
-            Self::Unfenced(rival) => ("with no `fence.proxy.async` after the write", rival),
-            Self::Unordered(rival) => {
-                let is_pending = rival.is_asynchronous() || rival.has(Stamp::IN_FLIGHT);
-                let relation = match (is_pending, rival.has(Stamp::WRITE)) {
+            Self::Unfenced(conflicting) => ("with no `fence.proxy.async` after the write", conflicting),
+            Self::Unordered(conflicting) => {
+                let is_pending = conflicting.is_asynchronous() || conflicting.has(Stamp::IN_FLIGHT);
+                let relation = match (is_pending, conflicting.has(Stamp::WRITE)) {
                     (true, true) => "before the wait for the asynchronous copy",
                     (true, false) => "before the wait for the asynchronous read",
                     (false, true) => "with no barrier after the write",
                     (false, false) => "with no barrier after the read",
                 };
-                (relation, rival)
+                (relation, conflicting)
             }
         };
         let detail = format!("{verb} {size} bytes at {place}, {relation}");
         let lane = access.stamp.lane();
-        let rival = Some((rival.thread(), rival.pc));
-        Err(Box::new(Violation { kind: FaultKind::Race, lane, detail, rival }))
+        let conflicting = Some((conflicting.thread(), conflicting.pc));
+        Err(Box::new(Violation { kind: FaultKind::Race, lane, detail, conflicting }))
     }
 }
 
@@ -170,7 +111,7 @@ impl Cell {
                 return Err(Conflict::Unordered(*old));
             } else if old.has(Stamp::STRONG) && lanes != 0 {
                 return Err(Conflict::Unordered(Stamp { lanes, ..*old }));
-            } else if lanes == old.lanes && !access.stamp.is_spare_for(old, order) {
+            } else if lanes == old.lanes && !order.is_redundant_read(&access.stamp, old) {
                 conflict = Some(Conflict::Unordered(*old));
             } else if access.lacks_proxy_fence(order, old) {
                 conflict = Some(Conflict::Unfenced(*old));
@@ -236,7 +177,7 @@ impl Cell {
             let lanes = order.concurrent(old, &access.stamp);
             let is_own = old.agent == u16::from(new.warp);
             let is_over = || is_own && (GLOBAL || order.read_is_over(new.warp.into(), old.time));
-            if lanes != 0 && !is_over() && !old.is_spare_for(&new, order) {
+            if lanes != 0 && !is_over() && !order.is_redundant_read(old, &new) {
                 return Err(Conflict::Unordered(Stamp { lanes, ..*old }));
             }
         }
@@ -366,8 +307,8 @@ impl Page {
         }
     }
 
-    /// Takes in the sealed page of a later cluster. The two
-    /// `are_disjoint` if no byte was written by both. `agree` says whether both left the same value in a range.
+    /// Merges the sealed page of a later cluster. The two `are_disjoint` if no byte was written by both. `agree` says
+    /// whether both left the same value in a range.
     pub fn absorb(
         &mut self,
         mut later: Self,

@@ -1,4 +1,4 @@
-//! What one warp's access costs: sectors of global memory, and passes through shared memory's banks.
+//! What one warp's access costs: sectors of global memory, and wavefronts of shared memory.
 
 use crate::registers::{LANES, Mask, lanes_where, members, span};
 
@@ -40,22 +40,26 @@ pub(crate) fn sectors(addresses: &[u64; LANES], lanes: Mask) -> u64 {
     firsts(addresses, lanes, SECTOR_BYTES).count_ones().into()
 }
 
-/// The passes for accesses of `SIZE` bytes that do not conflict.
+/// The wavefronts that accesses of `SIZE` bytes need without bank conflicts.
 #[inline(always)]
-pub(crate) fn least_passes<const SIZE: usize>(lanes: Mask) -> u64 {
-    let lanes_per_pass = BANK_ROW_BYTES / SIZE.max(4);
-    (0..LANES).step_by(lanes_per_pass).map(|first| u64::from(lanes & span(first, lanes_per_pass) != 0)).sum()
+pub(crate) fn ideal_wavefronts<const SIZE: usize>(lanes: Mask) -> u64 {
+    let lanes_per_wavefront = BANK_ROW_BYTES / SIZE.max(4);
+    (0..LANES)
+        .step_by(lanes_per_wavefront)
+        .map(|first| u64::from(lanes & span(first, lanes_per_wavefront) != 0))
+        .sum()
 }
 
-/// The extra passes for accesses of `SIZE` bytes. Wide accesses are served a half or a quarter warp at a time.
+/// The extra wavefronts that bank conflicts cost accesses of `SIZE` bytes. Wide accesses are served a half or a quarter
+/// warp at a time.
 #[inline(always)]
 pub(crate) fn bank_conflicts<const SIZE: usize>(addresses: &[u64; LANES], lanes: Mask) -> u64 {
     let unit = SIZE.max(4) as u64;
-    let lanes_per_pass = BANK_ROW_BYTES / unit as usize;
-    let bank = |lane: usize| (addresses[lane] / unit) as usize % lanes_per_pass;
+    let lanes_per_wavefront = BANK_ROW_BYTES / unit as usize;
+    let bank = |lane: usize| (addresses[lane] / unit) as usize % lanes_per_wavefront;
     let mut conflicts = 0;
-    for first in (0..LANES).step_by(lanes_per_pass) {
-        let group = lanes & span(first, lanes_per_pass);
+    for first in (0..LANES).step_by(lanes_per_wavefront) {
+        let group = lanes & span(first, lanes_per_wavefront);
         let leader = addresses[group.trailing_zeros() as usize % LANES];
         let is_one_row = group & lanes_where(|lane| addresses[lane] ^ leader >= BANK_ROW_BYTES as u64) == 0;
         let banks = || members(group).fold(0u32, |banks, lane| banks | 1 << bank(lane));

@@ -5,11 +5,6 @@ use super::{Format, Rounding};
 /// The largest error, given the inputs and the exact result.
 pub(crate) type Bound = fn([f64; 2], f64) -> f64;
 
-/// `2^-22.9` and so on, as the manual gives them.
-fn power(exponent: f64) -> f64 {
-    exponent.exp2()
-}
-
 /// The spacing of `f32` values at `exact`, or just below it.
 fn ulp(exact: f64) -> f64 {
     let binade = (exact * (1.0 - f64::from(4.0 * f32::EPSILON))).to_bits() & f64::INFINITY.to_bits();
@@ -33,19 +28,23 @@ pub(crate) fn bound(opcode: &str, format: Format) -> Bound {
             if is_power_of_two(b) || cancels { 0.0 } else { 2.0 * ulp(exact) }
         },
         ("ex2", Format::F32) => |[a, _], exact| if a == f64::from(a as i32) { 0.0 } else { 2.0 * ulp(exact) },
-        ("sqrt", Format::F32) => |_, exact| if is_power_of_two(exact) { 0.0 } else { exact * power(-23.0) },
-        ("rsqrt", Format::F32) => |_, exact| if is_power_of_two(exact) { 0.0 } else { exact * power(-22.9) },
+        ("sqrt", Format::F32) => {
+            |_, exact| if is_power_of_two(exact) { 0.0 } else { exact * f64::exp2(-23.0) }
+        }
+        ("rsqrt", Format::F32) => {
+            |_, exact| if is_power_of_two(exact) { 0.0 } else { exact * f64::exp2(-22.9) }
+        }
         ("lg2", Format::F32) => {
-            |[a, _], exact| if is_power_of_two(a) { 0.0 } else { exact.abs().max(1.0) * power(-22.0) }
+            |[a, _], exact| if is_power_of_two(a) { 0.0 } else { exact.abs().max(1.0) * f64::exp2(-22.0) }
         }
         ("sin" | "cos", Format::F32) => {
-            |[input, _], _| power(if input.abs() <= std::f64::consts::TAU { -20.5 } else { -14.7 })
+            |[input, _], _| f64::exp2(if input.abs() <= std::f64::consts::TAU { -20.5 } else { -14.7 })
         }
-        ("tanh", Format::F32) => |_, exact| exact.abs() * power(-11.0),
-        ("ex2", Format::F16) => |_, exact| exact * power(-9.9),
-        ("ex2", Format::BF16) => |_, exact| exact * power(-7.0),
-        ("tanh", Format::F16) => |_, _| power(-10.987),
-        ("tanh", Format::BF16) => |_, _| power(-8.0),
+        ("tanh", Format::F32) => |_, exact| exact.abs() * f64::exp2(-11.0),
+        ("ex2", Format::F16) => |_, exact| exact * f64::exp2(-9.9),
+        ("ex2", Format::BF16) => |_, exact| exact * f64::exp2(-7.0),
+        ("tanh", Format::F16) => |_, _| f64::exp2(-10.987),
+        ("tanh", Format::BF16) => |_, _| f64::exp2(-8.0),
         // The manual gives none for `f64`.
         _ => |_, _| 0.0,
     }

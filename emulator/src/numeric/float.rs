@@ -180,7 +180,7 @@ impl Format {
         }
     }
 
-    /// The code of `value`. Every NaN becomes the card's canonical one.
+    /// The code of `value`. Every NaN becomes the GPU's canonical one.
     #[inline]
     pub fn encode(self, value: Inexact, rounding: Rounding) -> u64 {
         if value.nearest.is_nan() {

@@ -1,4 +1,4 @@
-//! Tensor-core sums, as Khattak and Mikaitis measured them (arXiv 2512.07004).
+//! Tensor-core accumulation, as Khattak and Mikaitis measured it (arXiv 2512.07004).
 //!
 //! Products are exact and stay unnormalised. A block of them and the addend are aligned to their largest
 //! exponent, truncated towards zero, and added exactly. The sum is truncated too, and is the next block's addend.
@@ -12,11 +12,11 @@ use crate::Card;
 
 pub(crate) const ROWS: usize = 16;
 pub(crate) const COLUMNS: usize = 8;
-const MAX_DEPTH: usize = 32;
+const MAX_K: usize = 32;
 
 /// The exponent given to zero, which takes no part in the alignment.
 const ZERO_EXPONENT: i32 = -1000;
-/// Of the significands of `b`. Those of `a` have the rest.
+/// The fraction bits of the significands of `b`. Those of `a` have the rest.
 const RIGHT_FRACTION_BITS: u32 = 10;
 
 #[derive(Clone, Copy, Debug)]
@@ -71,24 +71,24 @@ impl<const N: usize> Split<N> {
     }
 }
 
-/// A factor with `N` lines: the rows of `a` or the columns of `b`.
+/// An operand tile with `N` lines, which are the rows of `a` or the columns of `b`.
 #[derive(Clone)]
-pub(crate) struct Codes<const N: usize> {
-    /// By depth, then by line. A narrow code may keep junk above it.
-    pub by_depth: [[u32; N]; MAX_DEPTH],
+pub(crate) struct OperandTile<const N: usize> {
+    /// Indexed by K, and then by line. A narrow value may have junk in its upper bits.
+    pub by_k: [[u32; N]; MAX_K],
     /// The rest is what [`TensorCore::prepare`] makes of them.
-    splits: [Split<N>; MAX_DEPTH],
+    splits: [Split<N>; MAX_K],
     format: Format,
     all_finite: bool,
     /// A bit for each line that equals the one before it.
     repeats: u32,
 }
 
-impl<const N: usize> Default for Codes<N> {
+impl<const N: usize> Default for OperandTile<N> {
     fn default() -> Self {
-        let by_depth = [[0; N]; MAX_DEPTH];
-        let splits = [Split::EMPTY; MAX_DEPTH];
-        Self { by_depth, splits, format: Format::F32, all_finite: true, repeats: 0 }
+        let by_k = [[0; N]; MAX_K];
+        let splits = [Split::EMPTY; MAX_K];
+        Self { by_k, splits, format: Format::F32, all_finite: true, repeats: 0 }
     }
 }
 
@@ -124,31 +124,31 @@ fn truncate(value: f64) -> u32 {
     nearest.to_bits().wrapping_sub(overshot.into())
 }
 
-/// As [`TensorCore::accumulate`] for bytes, each side `signed` or not, and `i32` sums.
+/// As [`TensorCore::accumulate`] for bytes, each operand `signed` or not, and `i32` accumulators.
 pub(crate) fn accumulate_integers(
     signed: [bool; 2],
     saturates: bool,
     a: &[[u32; ROWS]],
     b: &[[u32; COLUMNS]],
-    sums: &mut [[u32; ROWS]; COLUMNS],
+    acc: &mut [[u32; ROWS]; COLUMNS],
 ) {
     let value =
         |side: usize, code: u32| if signed[side] { i32::from(code as i8) } else { (code as u8).into() };
-    for (column, sums) in sums.iter_mut().enumerate() {
+    for (column, acc) in acc.iter_mut().enumerate() {
         let mut products = [0i32; ROWS];
         for (a, b) in a.iter().zip(b) {
             let right = value(1, b[column]);
             products = from_fn(|row| products[row].wrapping_add(value(0, a[row]).wrapping_mul(right)));
         }
         let add = if saturates { i32::saturating_add } else { i32::wrapping_add };
-        *sums = from_fn(|row| add(sums[row] as i32, products[row]) as u32);
+        *acc = from_fn(|row| add(acc[row] as i32, products[row]) as u32);
     }
 }
 
 impl TensorCore {
-    /// The sums of `mma`, or of `wgmma`. `accumulator` is `F32` or `F16`.
+    /// The accumulation of `mma`, or of `wgmma`. `accumulator` is `F32` or `F16`.
     pub fn new(card: Card, inputs: [Format; 2], accumulator: Format, is_wgmma: bool) -> Self {
-        // Only `wgmma` has FP8 units. `mma` widens its factors to f16.
+        // Only `wgmma` has FP8 units. `mma` converts its operands to f16.
         let bits = inputs[0].bits().max(if is_wgmma { 8 } else { 16 });
         let (block_bits, fraction_bits) = match card {
             Card::A100 => (128, 24),
@@ -158,36 +158,36 @@ impl TensorCore {
         Self { inputs, accumulator, block: (block_bits / bits) as usize, fraction_bits }
     }
 
-    /// Readies the first `depth` codes of `a` (`side` 0) or `b` (`side` 1) for any number of products.
+    /// Prepares the first `k` elements of `a` (`side` 0) or `b` (`side` 1) for any number of MMAs.
     #[inline(always)]
-    pub fn prepare<const N: usize>(self, side: usize, codes: &mut Codes<N>, depth: usize) {
+    pub fn prepare<const N: usize>(self, side: usize, codes: &mut OperandTile<N>, k: usize) {
         let format = self.inputs[side];
         let mut specials = [0; N];
         let fraction_bits = [self.fraction_bits - RIGHT_FRACTION_BITS, RIGHT_FRACTION_BITS][side];
-        for (split, codes) in codes.splits.iter_mut().zip(&codes.by_depth[..depth]) {
+        for (split, codes) in codes.splits.iter_mut().zip(&codes.by_k[..k]) {
             split.set(black_box(codes), format, fraction_bits, &mut specials);
         }
         codes.format = format;
         codes.all_finite = specials == [0; N];
-        codes.repeats = repeated_lanes(&codes.by_depth[..depth], u32::MAX >> (32 - format.bits()));
+        codes.repeats = repeated_lanes(&codes.by_k[..k], u32::MAX >> (32 - format.bits()));
     }
 
-    /// Adds `a[k][row] * b[k][column]` over `k` to `sums[column][row]`, which are `f32` codes.
+    /// Adds `a[k][row] * b[k][column]` over `k` to `acc[column][row]`, which are `f32` codes.
     ///
     /// A kernel with few heads or queries pads its tiles with equal rows or columns. Each run of those is computed
     /// once, along whichever side leaves less to do.
     #[inline(always)]
     pub fn accumulate(
         self,
-        a: &Codes<ROWS>,
-        b: &Codes<COLUMNS>,
-        depth: usize,
-        sums: &mut [[u32; ROWS]; COLUMNS],
+        a: &OperandTile<ROWS>,
+        b: &OperandTile<COLUMNS>,
+        k: usize,
+        acc: &mut [[u32; ROWS]; COLUMNS],
     ) {
-        let rows = if a.repeats == 0 { 0 } else { a.repeats & repeated_lanes(sums, u32::MAX) };
+        let rows = if a.repeats == 0 { 0 } else { a.repeats & repeated_lanes(acc, u32::MAX) };
         let mut columns = b.repeats;
         for column in 1..COLUMNS {
-            if columns >> column & 1 == 1 && sums[column] != sums[column - 1] {
+            if columns >> column & 1 == 1 && acc[column] != acc[column - 1] {
                 columns &= !(1 << column);
             }
         }
@@ -195,16 +195,16 @@ impl TensorCore {
             let mut line = [0; COLUMNS];
             for row in 0..ROWS {
                 if rows >> row & 1 == 0 {
-                    line.iter_mut().zip(&*sums).for_each(|(sum, column)| *sum = column[row]);
-                    self.add_line(b, a, row, depth, &mut line);
+                    line.iter_mut().zip(&*acc).for_each(|(sum, column)| *sum = column[row]);
+                    self.add_line(b, a, row, k, &mut line);
                 }
-                line.iter().zip(&mut *sums).for_each(|(&sum, column)| column[row] = sum);
+                line.iter().zip(&mut *acc).for_each(|(&sum, column)| column[row] = sum);
             }
         } else {
             for column in 0..COLUMNS {
                 match columns >> column & 1 {
-                    0 => self.add_line(a, b, column, depth, &mut sums[column]),
-                    _ => sums[column] = sums[column - 1],
+                    0 => self.add_line(a, b, column, k, &mut acc[column]),
+                    _ => acc[column] = acc[column - 1],
                 }
             }
         }
@@ -214,26 +214,26 @@ impl TensorCore {
     #[inline(always)]
     fn add_line<const N: usize, const M: usize>(
         self,
-        all: &Codes<N>,
-        one: &Codes<M>,
+        all: &OperandTile<N>,
+        one: &OperandTile<M>,
         line: usize,
-        depth: usize,
-        sums: &mut [u32; N],
+        k: usize,
+        acc: &mut [u32; N],
     ) {
         let mut start = 0;
-        while start < depth {
-            let block = start..depth.min(start + self.block);
-            let before = *sums;
+        while start < k {
+            let block = start..k.min(start + self.block);
+            let before = *acc;
             let addends_finite =
-                self.add_block(&all.splits[block.clone()], &one.splits[block.clone()], line, sums);
+                self.add_block(&all.splits[block.clone()], &one.splits[block.clone()], line, acc);
             if !(all.all_finite && one.all_finite && addends_finite) {
-                apply_non_finite(all, one, line, block, &before, sums);
+                apply_non_finite(all, one, line, block, &before, acc);
             }
             start += self.block;
         }
     }
 
-    /// Says whether `sums` were finite before. The loops over lanes vectorise; wrapping operations keep overflow
+    /// Says whether `acc` were finite before. The loops over lanes vectorise; wrapping operations keep overflow
     /// checks out of them.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "one index walks several arrays of lanes")]
@@ -242,7 +242,7 @@ impl TensorCore {
         all: &[Split<N>],
         one: &[Split<M>],
         line: usize,
-        sums: &mut [u32; N],
+        acc: &mut [u32; N],
     ) -> bool {
         // The low bits of an `f32` for which the adder has no room, going in or coming out.
         let lost_bits = 23u32.saturating_sub(self.fraction_bits);
@@ -251,7 +251,7 @@ impl TensorCore {
         let mut addend = Split::EMPTY;
         let mut specials = [0; N];
         let line = line % M;
-        addend.set(sums, Format::F32, self.fraction_bits + lost_bits, &mut specials);
+        addend.set(acc, Format::F32, self.fraction_bits + lost_bits, &mut specials);
         let mut largest = addend.exponents;
         for (all, one) in terms() {
             for lane in 0..N {
@@ -275,39 +275,54 @@ impl TensorCore {
             let unit = largest[lane].wrapping_add(1023).wrapping_sub(self.fraction_bits as i32).max(1);
             exact[lane] =
                 (f64::from(products[lane]) + f64::from(aligned)) * f64::from_bits((unit as u64) << 52);
-            sums[lane] = truncate(exact[lane]) & u32::MAX << lost_bits;
+            acc[lane] = truncate(exact[lane]) & u32::MAX << lost_bits;
         }
         if self.accumulator == Format::F16 {
             let round = |sum: f64| Format::F16.decode(Format::F16.encode(sum.into(), Rounding::NearestEven));
-            *sums = from_fn(|lane| (round(exact[lane]) as f32).to_bits());
+            *acc = from_fn(|lane| (round(exact[lane]) as f32).to_bits());
         }
         specials == [0; N]
     }
 }
 
-/// Overwrites those sums of a `block` that involve an infinity or a NaN, which follow IEEE 754.
+/// Overwrites those accumulators of a `block` that involve an infinity or a NaN, which follow IEEE 754.
 #[cold]
 fn apply_non_finite<const N: usize, const M: usize>(
-    all: &Codes<N>,
-    one: &Codes<M>,
+    all: &OperandTile<N>,
+    one: &OperandTile<M>,
     line: usize,
     block: Range<usize>,
     addends: &[u32; N],
-    sums: &mut [u32; N],
+    acc: &mut [u32; N],
 ) {
     let mut totals = addends.map(|addend| f64::from(f32::from_bits(addend)));
-    for k in block {
-        let factor = one.format.decode(one.by_depth[k][line].into());
+    for index in block {
+        let operand = one.format.decode(one.by_k[index][line].into());
         // Only a total that is not finite is kept, and finite products cannot make or change one.
-        for (total, &code) in totals.iter_mut().zip(&all.by_depth[k]) {
-            if !(total.is_nan() || all.all_finite && factor.is_finite()) {
-                *total += all.format.decode(code.into()) * factor;
+        for (total, &code) in totals.iter_mut().zip(&all.by_k[index]) {
+            if !(total.is_nan() || all.all_finite && operand.is_finite()) {
+                *total += all.format.decode(code.into()) * operand;
             }
         }
     }
-    for (sum, total) in sums.iter_mut().zip(totals) {
+    for (sum, total) in acc.iter_mut().zip(totals) {
         if !total.is_finite() {
             *sum = Format::F32.encode(total.into(), Rounding::NearestEven) as u32;
         }
+    }
+}
+
+/// The operands of the current MMA. They are reused, since zeroing new ones would cost as much as the MMA.
+#[derive(Default)]
+pub(crate) struct MmaOperands {
+    pub a_tiles: Vec<OperandTile<ROWS>>,
+    pub b_tiles: Vec<OperandTile<COLUMNS>>,
+}
+
+impl MmaOperands {
+    /// Makes room for the operands of an MMA of this size.
+    pub fn fit(&mut self, rows: usize, columns: usize) {
+        self.a_tiles.resize_with(self.a_tiles.len().max(rows.div_ceil(ROWS)), OperandTile::default);
+        self.b_tiles.resize_with(self.b_tiles.len().max(columns / COLUMNS), OperandTile::default);
     }
 }

@@ -168,7 +168,7 @@ fn device_built_map() -> Program {
 }
 
 #[test]
-fn tensor_copies_keep_the_cards_rules() {
+fn tensor_copies_keep_the_gpus_rules() {
     let program = device_built_map();
     assert_eq!(program.run().unwrap().0[..4], [354, 355, 0, 0]);
     for (from, to, kind, words) in [

@@ -42,12 +42,12 @@ fn small_integers_multiply_exactly() {
 }
 
 #[test]
-fn repeated_rows_and_columns_keep_their_own_sums() {
+fn repeated_rows_and_columns_keep_their_own_accumulators() {
     let mut random = Generator::new(0, "factors");
     for (rows, columns) in [(1, 8), (3, 8), (16, 1), (16, 3), (2, 2), (15, 7)] {
         let [a, b] =
             [256, 128].map(|count| Vec::from_iter((0..count).map(|_| random.below(19) as f64 - 9.0)));
-        // The last of so many lines repeats, but for one element at the end of the depth.
+        // The last of so many lines repeats, but for one element at the end of K.
         let mut a = Vec::from_iter((0..256).map(|at| a[(at / 16).min(rows - 1) * 16 + at % 16]));
         let mut b = Vec::from_iter((0..128).map(|at| b[at / 8 * 8 + (at % 8).min(columns - 1)]));
         (a[13 * 16 + 15], b[15 * 8 + 5]) = (11.0, -12.0);
@@ -55,7 +55,7 @@ fn repeated_rows_and_columns_keep_their_own_sums() {
         let expected: Vec<f32> = (0..128).map(|index| dot(index) as f32 + 3.0).collect();
         assert_eq!(multiply("bf16", FloatFormat::BF16, Card::A100, &a, &b, 3.0), expected);
     }
-    // Equal factors, with addends that differ by row or by column.
+    // Equal operands, with addends that differ by row or by column.
     for (mask, addends) in [(28, "%r4, %r4, %r4, %r4"), (3, "%r4, 0, %r4, 0")] {
         let body = format!(
             "and.b32 %r4, %t, {mask}; cvt.rn.f32.u32 %r4, %r4; mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32
@@ -66,7 +66,7 @@ fn repeated_rows_and_columns_keep_their_own_sums() {
 }
 
 #[test]
-fn each_card_truncates_in_its_own_way() {
+fn each_gpu_truncates_in_its_own_way() {
     let sum = |card, term: f64, addend| {
         multiply("bf16", FloatFormat::BF16, card, &[term; 256], &[1.0; 128], addend)[0]
     };
@@ -82,7 +82,7 @@ fn each_card_truncates_in_its_own_way() {
 }
 
 #[test]
-fn tf32_factors_and_f16_sums() {
+fn tf32_operands_and_f16_accumulators() {
     // a[row][k] is 4 * row + k in its top left quarter, else zero, and b is all ones but for ignored bits.
     let tf32 = "cvt.rn.f32.u32 %r4, %t; mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32
         {%r0, %r1, %r2, %r3}, {%r4, 0, 0, 0}, {0x3f801fff, 0x3f801fff}, {0, 0, 0, 0};";

@@ -1,4 +1,4 @@
-//! Dot products recorded on cards by Khattak and Mikaitis (arXiv 2512.07004), run through real instructions.
+//! Dot products recorded on GPUs by Khattak and Mikaitis (arXiv 2512.07004), run through real instructions.
 
 use dsconform_emulator::{Card, Options};
 use dsconform_tensor::{FloatFormat, TensorFile};
@@ -32,7 +32,7 @@ fn wgmma(name: &str) -> Program {
     Program::hopper(128, &body)
 }
 
-/// The bits of `a · b + c`, for factors of `size` bytes.
+/// The bits of `a · b + c`, for operands of `size` bytes.
 fn dot(
     program: &Program,
     card: Card,
@@ -52,7 +52,7 @@ fn dot(
 }
 
 #[test]
-fn fp8_sums_keep_thirteen_bits() {
+fn fp8_accumulators_keep_thirteen_bits() {
     let sum = |term: f64, addend| {
         f32::from_bits(dot(
             &wgmma("e4m3"),

@@ -1,4 +1,4 @@
-//! Where lanes that a branch splits meet again: its immediate post-dominator, wherever that is laid out.
+//! Finds where each branch reconverges: at its immediate post-dominator, wherever that is laid out.
 
 use crate::kernel::{Op, Pc, Step};
 
@@ -7,7 +7,7 @@ fn successors(steps: &[Step]) -> Vec<Vec<usize>> {
     let of = |(pc, step): (usize, &Step)| {
         let mut next = match &step.op {
             Op::Branch(branch) => branch.targets.iter().map(|&target| target as usize).collect(),
-            // Lanes that leave under a guard hold nobody up, so they do not move the meeting point.
+            // Lanes that exit under a guard block nobody, so they do not move the reconvergence point.
             Op::Exit | Op::Trap(_) if step.guard.is_none() => vec![steps.len()],
             _ => return vec![pc + 1],
         };

@@ -1,0 +1,188 @@
+//! The fragment layouts of `mma`: how its operands and accumulators are spread over lanes.
+//!
+//! A register holds a tile of eight rows. Lane `4 * group + part` has a quarter of its row `group`.
+
+use std::array::from_fn;
+
+use super::turn::Turn;
+use crate::kernel::Mma;
+use crate::numeric::{
+    COLUMNS, Format, MmaOperands, OperandTile, ROWS, Rounding, TensorCore, accumulate_integers,
+};
+use crate::registers::{LANES, Mask, Place, Registers, Slot};
+use crate::simd;
+use crate::syntax::Type;
+
+/// Puts 16 bytes of each of eight rows of A, or columns of B, in `by_k`, from index `first` on.
+#[inline(always)]
+pub(super) fn place_words<const N: usize>(
+    lines: &[[u32; 4]; 8],
+    element: Type,
+    by_k: &mut [[u32; N]],
+    first: usize,
+) {
+    let mut parts = [[0; 8]; 4];
+    for (line, words) in lines.iter().enumerate() {
+        for (part, &word) in parts.iter_mut().zip(words) {
+            part[line] = word;
+        }
+    }
+    let mut k = 0;
+    for words in &parts {
+        let mut shift = 0;
+        while shift < 32 {
+            let mut codes = *words;
+            for code in &mut codes {
+                *code >>= shift;
+            }
+            by_k[k][first..][..8].copy_from_slice(&codes);
+            (k, shift) = (k + 1, shift + element.bits);
+        }
+    }
+}
+
+/// Fills an operand tile of `N` rows or columns, or of only `height`, from its fragment registers.
+pub(super) fn load_fragments<const N: usize>(
+    registers: &Registers,
+    slots: &[Slot],
+    element: Type,
+    height: usize,
+    codes: &mut OperandTile<N>,
+) {
+    let run = 32 / element.bits as usize;
+    let halves = height / 8;
+    simd::widest!({
+        for (index, &slot) in slots.iter().enumerate() {
+            // There are one or two halves.
+            let words = registers.get(slot);
+            let first = 8 * (index & (halves - 1));
+            let along = index >> (halves - 1);
+            let by_k = &mut codes.by_k[4 * run * along..];
+            place_words(bytemuck::cast_ref(words), element, by_k, first);
+        }
+    });
+}
+
+/// Each lane's accumulators as the bits of `f32` or `i32`: two columns of its row, then the same eight rows down.
+#[inline(always)]
+fn read_accumulators(registers: &Registers, slots: &[Slot], accumulator: Type) -> [[u32; LANES]; 4] {
+    let widen = |code: u32| (Format::F16.decode(code.into()) as f32).to_bits();
+    // A tile of eight rows repeats its accumulators, and drops the copies afterwards.
+    let mut acc = [[0; LANES]; 4];
+    let wrap = slots.len() - 1;
+    for (index, acc) in acc.iter_mut().enumerate() {
+        *acc = match accumulator.bits {
+            16 => registers.get(slots[(index / 2) & wrap]).map(|pair| widen(pair >> (16 * (index % 2)))),
+            _ => *registers.get(slots[index & wrap]),
+        };
+    }
+    acc
+}
+
+#[inline(always)]
+fn write_accumulators(registers: &mut Registers, slots: &[Slot], accumulator: Type, acc: &[[u32; LANES]; 4]) {
+    let half =
+        |code: u32| Format::F16.encode(Format::F32.decode(code.into()).into(), Rounding::NearestEven) as u32;
+    for (index, &slot) in slots.iter().enumerate() {
+        let values = match accumulator.bits {
+            16 => from_fn(|lane| half(acc[2 * index][lane]) | half(acc[2 * index + 1][lane]) << 16),
+            _ => acc[index],
+        };
+        registers.set(slot, &values, Mask::MAX);
+    }
+}
+
+impl Turn<'_, '_> {
+    pub fn multiply_add(&mut self, mma: &Mma, a: &[Slot], b: &[Slot]) {
+        let &Mma { rows, columns, k, inputs: [left, right], .. } = mma;
+        if mma.accumulator == Type::F64 {
+            return self.multiply_doubles(mma, a, b);
+        }
+        let registers = &self.warp.registers;
+        let height = rows.min(ROWS);
+        let per_tile = k * left.bits as usize / 128;
+        let operands = &mut self.cluster.operands;
+        operands.fit(rows, columns);
+        for (slots, a_tile) in a.chunks(per_tile * height / 8).take(rows / height).zip(&mut operands.a_tiles)
+        {
+            load_fragments(registers, slots, left, height, a_tile);
+        }
+        for (slots, tile) in b.chunks(per_tile).take(columns / COLUMNS).zip(&mut operands.b_tiles) {
+            load_fragments(registers, slots, right, COLUMNS, tile);
+        }
+        self.multiply(mma, true, false);
+    }
+
+    /// Multiplies each A tile of the cluster's [`MmaOperands`] by each B tile.
+    pub fn multiply(&mut self, mma: &Mma, accumulates: bool, is_wgmma: bool) {
+        let &Mma { rows, columns, k, inputs, accumulator, saturates, .. } = mma;
+        let core = inputs[0].format().zip(inputs[1].format()).zip(accumulator.format());
+        let core =
+            core.map(|(formats, sum)| TensorCore::new(self.cluster.grid.card, formats.into(), sum, is_wgmma));
+        let MmaOperands { a_tiles, b_tiles } = &mut self.cluster.operands;
+        let a_tiles = &mut a_tiles[..rows.div_ceil(ROWS)];
+        let b_tiles = &mut b_tiles[..columns / COLUMNS];
+        let registers = &mut self.warp.registers;
+        let per_tile = mma.d.len() / (a_tiles.len() * b_tiles.len());
+        if let Some(core) = core {
+            simd::widest!({
+                for a_tile in &mut *a_tiles {
+                    core.prepare(0, a_tile, k);
+                }
+                for tile in &mut *b_tiles {
+                    core.prepare(1, tile, k);
+                }
+            });
+        }
+        let operands = a_tiles.iter().flat_map(|a_tile| b_tiles.iter().map(move |tile| (a_tile, tile)));
+        for ((a, b), (d, c)) in operands.zip(mma.d.chunks(per_tile).zip(mma.c.chunks(per_tile))) {
+            simd::widest!({
+                let mut acc = [[0; ROWS]; COLUMNS];
+                if accumulates {
+                    let addends = read_accumulators(registers, c, accumulator);
+                    for (column, acc) in acc.iter_mut().enumerate() {
+                        for (row, sum) in acc.iter_mut().enumerate() {
+                            *sum = addends[row / 8 * 2 + column % 2][row % 8 * 4 + column / 2];
+                        }
+                    }
+                }
+                match core {
+                    Some(core) => core.accumulate(a, b, k, &mut acc),
+                    None => {
+                        let a = &a.by_k[..k];
+                        let b = &b.by_k[..k];
+                        accumulate_integers(inputs.map(Type::is_signed), saturates, a, b, &mut acc);
+                    }
+                }
+                let mut results = [[0; LANES]; 4];
+                for (index, results) in results.iter_mut().enumerate() {
+                    for (lane, result) in results.iter_mut().enumerate() {
+                        *result = acc[lane % 4 * 2 + index % 2][index / 2 * 8 + lane / 4];
+                    }
+                }
+                write_accumulators(registers, d, accumulator, &results);
+            });
+        }
+        self.cluster.counters.tensor_core_flops += (2 * rows * columns * k) as u64;
+    }
+
+    /// FP64 is a chain of fused multiply-adds, in the order of K.
+    fn multiply_doubles(&mut self, mma: &Mma, a: &[Slot], b: &[Slot]) {
+        let place = |slot| Place { slot, element: Type::F64, wide: true, negated: false };
+        let registers = &mut self.warp.registers;
+        let [a, b, c] = [a, b, &mma.c].map(|slots| {
+            Vec::from_iter(slots.iter().map(|&slot| registers.read(place(slot)).map(f64::from_bits)))
+        });
+        for (index, &slot) in mma.d.iter().enumerate() {
+            let sum = |lane: usize| {
+                let column = lane % 4 * 2 + index % 2;
+                (0..mma.k).fold(c[index][lane], |sum, at| {
+                    let left = a[at / 4 * (mma.rows / 8) + index / 2][lane / 4 * 4 + at % 4];
+                    left.mul_add(b[at / 4][4 * column + at % 4], sum)
+                })
+            };
+            registers.write(place(slot), &from_fn(|lane| sum(lane).to_bits()), Mask::MAX);
+        }
+        self.cluster.counters.tensor_core_flops += (2 * mma.rows * mma.columns * mma.k) as u64;
+    }
+}

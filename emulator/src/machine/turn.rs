@@ -1,0 +1,174 @@
+//! The interpreter's loop: one time slice of one warp. Other files add each family of instructions to [`Turn`].
+
+use super::cluster::Cluster;
+use super::flow::Path;
+use super::in_flight::commit;
+use super::warp::Warp;
+use crate::kernel::{Branch, Op, Step, Wait};
+use crate::memory::{Checked, violation};
+use crate::registers::{LANES, Mask, members};
+use crate::{FaultKind, simd};
+
+/// After this many atomics, volatile reads or sleeps in one time slice, a warp may be spinning, and yields.
+const POLLS_PER_TURN: u32 = 16;
+
+/// A warp during one time slice, with the cluster that it runs in.
+pub(super) struct Turn<'t, 'a> {
+    pub cluster: &'t mut Cluster<'a>,
+    pub warp: &'t mut Warp,
+    pub steps: &'a [Step],
+    pub polls: u32,
+}
+
+impl<'t, 'a> Turn<'t, 'a> {
+    pub fn new(cluster: &'t mut Cluster<'a>, warp: &'t mut Warp) -> Self {
+        Self { steps: &cluster.grid.kernel.steps, cluster, warp, polls: 0 }
+    }
+
+    /// Runs until the warp has made `length` steps, or cannot go on.
+    pub fn take(mut self, length: u32) -> Checked {
+        let end = self.cluster.counters.warp_instructions + u64::from(length);
+        simd::widest!(self.run_until(end))
+    }
+
+    #[inline(always)]
+    fn run_until(&mut self, end: u64) -> Checked {
+        while let Some(mut path) = self.warp.flow.next() {
+            while path.lanes != 0 && !self.warp.flow.parks(path) {
+                let is_spinning = self.polls >= POLLS_PER_TURN;
+                if is_spinning || self.cluster.counters.warp_instructions >= end {
+                    self.warp.flow.make_ready(path);
+                    if self.polls > 0 {
+                        self.warp.flow.yield_to_others();
+                    }
+                    return self.serve_waiting();
+                }
+                path = self.step(path)?;
+            }
+            self.serve_waiting()?;
+        }
+        Ok(())
+    }
+
+    /// Executes one step, and returns the lanes that go straight on.
+    #[inline(always)]
+    fn step(&mut self, path: Path) -> Checked<Path> {
+        let step = &self.steps[path.pc as usize];
+        self.warp.pc = path.pc;
+        self.cluster.counters.warp_instructions += 1;
+        self.cluster.issued[step.kind] += 1;
+        let lanes = match step.guard {
+            Some(guard) => path.lanes & self.warp.registers.mask(guard),
+            None => path.lanes,
+        };
+        let next = Path { pc: path.pc + 1, ..path };
+        let active = Path { lanes, ..path };
+        let skipping = Path { lanes: path.lanes & !lanes, ..next };
+
+        if self.warp.wgmma.is_busy() && lanes != 0 {
+            self.check_claims(lanes)?;
+        }
+        match &step.op {
+            _ if lanes == 0 => {}
+            Op::Nothing => {}
+            Op::Compute(computation) => computation(&mut self.warp.registers, lanes),
+            Op::Clock(result) => {
+                self.warp.registers.write(*result, &[self.cluster.counters.warp_instructions; LANES], lanes);
+            }
+            Op::Load(transfer) => self.load(transfer, lanes)?,
+            Op::Store(transfer) => self.store(transfer, lanes)?,
+            Op::Atomic(atomic) => self.atomic(atomic, lanes)?,
+            Op::Fence(scope) => self.cluster.order.fence(self.warp.index, *scope),
+            Op::ProxyFence(proxies) => {
+                proxies.iter().for_each(|&proxy| self.cluster.order.fence_proxy(self.warp.index, proxy))
+            }
+            Op::CopyAsync(copy) => self.start_copies(copy, lanes)?,
+            Op::CommitCopies => commit(&mut self.warp.copies.groups, lanes),
+            Op::WaitCopies(pending) => self.wait_for_copies(*pending, lanes),
+            Op::BulkCopy(copy) => self.bulk_copy(copy, lanes)?,
+            Op::CommitBulk => commit(&mut self.warp.copies.bulk_groups, lanes),
+            &Op::WaitBulk { pending, only_reads } => self.wait_for_bulk_groups(pending, only_reads, lanes),
+            &Op::ReplaceField { map, offset, value } => self.replace_field(map, offset, value, lanes)?,
+            Op::Mbarrier(address, signal) => self.signal(*address, signal, lanes)?,
+            &Op::ClusterArrive { releases } => {
+                self.cluster.peers.arrive(self.warp, &mut self.cluster.order, releases, lanes)
+            }
+            Op::Wait(wait) if self.wait(wait, step, lanes)? => {}
+            Op::Sleep => self.polls += 1,
+            Op::Matrix(matrix) if lanes == Mask::MAX => self.matrix(matrix)?,
+            Op::Collective(collective) if self.is_self_contained(collective, lanes) => {
+                self.exchange_within(collective, active)
+            }
+            Op::Matrix(_) | Op::Collective(_) | Op::Barrier(_) | Op::Wait(_) => {
+                if skipping.lanes != 0 {
+                    self.warp.flow.expect_at(next.pc, path.lanes);
+                }
+                self.warp.flow.hold(active);
+                return Ok(skipping);
+            }
+            Op::Branch(branch) => return self.branch(branch, active, skipping),
+            Op::Exit => {
+                self.warp.flow.live &= !lanes;
+                return Ok(skipping);
+            }
+            Op::Trap(reason) => return violation(FaultKind::Trap, active.first_lane(), (*reason).into()),
+        }
+        Ok(next)
+    }
+
+    /// Says whether the wait is over. If not, the step will run again, and counts only then.
+    fn wait(&mut self, wait: &Wait, step: &Step, lanes: Mask) -> Checked<bool> {
+        let is_over = match *wait {
+            Wait::Mbarrier { address, phase, result } => {
+                self.wait_for_phase(address, phase, result, lanes)?
+            }
+            Wait::Wgmma(pending) => self.wait_for_wgmma(pending),
+            Wait::Cluster => self.cluster.peers.wait(self.warp, &mut self.cluster.order, lanes),
+        };
+        self.cluster.counters.warp_instructions -= u64::from(!is_over);
+        self.cluster.issued[step.kind] -= u64::from(!is_over);
+        Ok(is_over)
+    }
+
+    fn branch(&mut self, branch: &Branch, taken: Path, skipping: Path) -> Checked<Path> {
+        if branch.index.is_none() && skipping.lanes == 0 {
+            return Ok(Path { pc: branch.targets[0], ..taken });
+        }
+        if let Some(join) = branch.join {
+            self.warp.flow.expect_at(join, taken.lanes | skipping.lanes);
+        }
+        let Some(index) = branch.index else {
+            self.warp.flow.make_ready(Path { pc: branch.targets[0], ..taken });
+            return Ok(skipping);
+        };
+        for lane in members(taken.lanes) {
+            let index = self.warp.registers.get(index)[lane];
+            let Some(&pc) = branch.targets.get(index as usize) else {
+                return violation(FaultKind::Trap, lane, format!("there is no branch target {index}"));
+            };
+            self.warp.flow.make_ready(Path { pc, lanes: 1 << lane });
+        }
+        Ok(skipping)
+    }
+
+    /// Executes each blocked instruction whose threads have all arrived or exited.
+    fn serve_waiting(&mut self) -> Checked {
+        let mut index = 0;
+        while let Some(&path) = self.warp.flow.waiting.get(index) {
+            self.warp.pc = path.pc;
+            let served = match &self.steps[path.pc as usize].op {
+                Op::Collective(collective) => self.serve_collective(collective, path)?,
+                Op::Matrix(_) if path.lanes != self.warp.flow.live => 0,
+                Op::Matrix(matrix) if path.lanes == Mask::MAX => self.matrix(matrix).map(|()| path.lanes)?,
+                Op::Matrix(_) => {
+                    let detail = format!("needs all 32 lanes, but only {:#010x} are left", path.lanes);
+                    return violation(FaultKind::Trap, path.first_lane(), detail);
+                }
+                _ => 0,
+            };
+            self.warp.flow.resume(served);
+            index = if served == 0 { index + 1 } else { 0 };
+        }
+        Ok(())
+    }
+}
