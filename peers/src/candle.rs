@@ -36,7 +36,7 @@ impl Array for Tensor {
         Ok(self.reshape(shape)?)
     }
 
-    fn part(&self, start: usize, len: usize) -> Result<Self> {
+    fn narrowed(&self, start: usize, len: usize) -> Result<Self> {
         Ok(self.narrow(D::Minus1, start, len)?)
     }
 
@@ -44,7 +44,7 @@ impl Array for Tensor {
         Ok(self.t()?)
     }
 
-    fn joined(&self, other: &Self) -> Result<Self> {
+    fn concatenated(&self, other: &Self) -> Result<Self> {
         Ok(Self::cat(&[self, other], D::Minus1)?)
     }
 
@@ -56,7 +56,7 @@ impl Array for Tensor {
         Ok(self.broadcast_mul(other)?)
     }
 
-    fn over(&self, other: &Self) -> Result<Self> {
+    fn divided_by(&self, other: &Self) -> Result<Self> {
         Ok(self.broadcast_div(other)?)
     }
 
@@ -94,16 +94,16 @@ impl Array for Tensor {
         })
     }
 
-    fn product(&self, other: &Self) -> Result<Self> {
+    fn matmul(&self, other: &Self) -> Result<Self> {
         // It takes some strided operands as they are, and refuses others.
         Ok(self.matmul(other).or_else(|_| self.contiguous()?.matmul(&other.contiguous()?))?)
     }
 
-    fn total(&self, axis: usize) -> Result<Self> {
+    fn sum_over(&self, axis: usize) -> Result<Self> {
         Ok(self.sum_keepdim(axis)?)
     }
 
-    fn largest(&self) -> Result<Self> {
+    fn amax(&self) -> Result<Self> {
         Ok(self.max_keepdim(D::Minus1)?)
     }
 
@@ -111,12 +111,12 @@ impl Array for Tensor {
         Ok(self.sqr()?.sum_keepdim(D::Minus1)?)
     }
 
-    fn normalized(&self, weight: &Self, epsilon: f64) -> Result<Self> {
+    fn rms_normed(&self, weight: &Self, epsilon: f64) -> Result<Self> {
         Ok(ops::rms_norm(&self.contiguous()?, weight, epsilon as f32)?)
     }
 
-    fn top(&self, k: usize) -> Result<Self> {
-        Ok(self.contiguous()?.arg_sort_last_dim(false)?.part(0, k)?.contiguous()?)
+    fn topk_indices(&self, k: usize) -> Result<Self> {
+        Ok(self.contiguous()?.arg_sort_last_dim(false)?.narrowed(0, k)?.contiguous()?)
     }
 
     fn gathered(&self, indices: &Self) -> Result<Self> {
@@ -127,12 +127,12 @@ impl Array for Tensor {
         Ok(self.scatter(indices, &Self::zeros(indices.shape(), self.dtype(), &Device::Cpu)?, D::Minus1)?)
     }
 
-    fn rotated(&self, cos: &Self, sin: &Self, is_interleaved: bool) -> Result<Self> {
+    fn with_rope(&self, cos: &Self, sin: &Self, is_interleaved: bool) -> Result<Self> {
         let rotate = if is_interleaved { rotary_emb::rope_i } else { rotary_emb::rope };
         Ok(rotate(&self.contiguous()?.unsqueeze(2)?, cos, sin)?.squeeze(2)?)
     }
 
-    fn attended(&self, _: &Self, _: Option<&Self>, _: f64) -> Result<Option<[Self; 2]>> {
+    fn fused_attention(&self, _: &Self, _: Option<&Self>, _: f64) -> Result<Option<[Self; 2]>> {
         Ok(None)
     }
 }

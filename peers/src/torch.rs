@@ -43,7 +43,7 @@ impl Array for Tensor {
         Ok(self.f_reshape(sizes(shape))?)
     }
 
-    fn part(&self, start: usize, len: usize) -> Result<Self> {
+    fn narrowed(&self, start: usize, len: usize) -> Result<Self> {
         Ok(self.f_narrow(-1, start as i64, len as i64)?)
     }
 
@@ -51,7 +51,7 @@ impl Array for Tensor {
         Ok(self.f_transpose(-1, -2)?)
     }
 
-    fn joined(&self, other: &Self) -> Result<Self> {
+    fn concatenated(&self, other: &Self) -> Result<Self> {
         Ok(Self::f_cat(&[self, other], -1)?)
     }
 
@@ -63,7 +63,7 @@ impl Array for Tensor {
         Ok(self.f_mul(other)?)
     }
 
-    fn over(&self, other: &Self) -> Result<Self> {
+    fn divided_by(&self, other: &Self) -> Result<Self> {
         Ok(self.f_div(other)?)
     }
 
@@ -93,15 +93,15 @@ impl Array for Tensor {
         }?)
     }
 
-    fn product(&self, other: &Self) -> Result<Self> {
+    fn matmul(&self, other: &Self) -> Result<Self> {
         Ok(self.f_matmul(other)?)
     }
 
-    fn total(&self, axis: usize) -> Result<Self> {
+    fn sum_over(&self, axis: usize) -> Result<Self> {
         Ok(self.f_sum_dim_intlist(axis as i64, true, None)?)
     }
 
-    fn largest(&self) -> Result<Self> {
+    fn amax(&self) -> Result<Self> {
         Ok(self.f_amax(-1, true)?)
     }
 
@@ -109,11 +109,11 @@ impl Array for Tensor {
         Ok(self.f_linalg_norm(2.0, -1, true, None)?.f_square()?)
     }
 
-    fn normalized(&self, weight: &Self, epsilon: f64) -> Result<Self> {
+    fn rms_normed(&self, weight: &Self, epsilon: f64) -> Result<Self> {
         Ok(self.f_rms_norm([width(self)], Some(weight), epsilon)?)
     }
 
-    fn top(&self, k: usize) -> Result<Self> {
+    fn topk_indices(&self, k: usize) -> Result<Self> {
         Ok(self.f_topk(k as i64, -1, true, false)?.1)
     }
 
@@ -125,21 +125,21 @@ impl Array for Tensor {
         Ok(self.f_scatter_value(-1, indices, 0.0)?)
     }
 
-    fn rotated(&self, cos: &Self, sin: &Self, is_interleaved: bool) -> Result<Self> {
+    fn with_rope(&self, cos: &Self, sin: &Self, is_interleaved: bool) -> Result<Self> {
         let (pairs, axis) = if is_interleaved { ([-1, 2], -1) } else { ([2, -1], -2) };
         let pairs = self.f_unflatten(-1, pairs)?;
-        // One complex product, as in DeepSeek's own code.
+        // One complex multiplication, as in DeepSeek's own code.
         if is_interleaved && self.kind() == Kind::Float {
-            let turned = pairs.f_view_as_complex()?.f_mul(&Self::f_complex(cos, sin)?)?;
-            return Ok(turned.f_view_as_real()?.f_flatten(-2, -1)?);
+            let rotated = pairs.f_view_as_complex()?.f_mul(&Self::f_complex(cos, sin)?)?;
+            return Ok(rotated.f_view_as_real()?.f_flatten(-2, -1)?);
         }
         let a = pairs.f_select(axis, 0)?;
         let b = pairs.f_select(axis, 1)?;
-        let turned = [a.times(cos)?.plus_product(&b, &sin.f_neg()?)?, b.times(cos)?.plus_product(&a, sin)?];
-        Ok(Self::f_stack(&turned, axis)?.f_flatten(-2, -1)?)
+        let rotated = [a.times(cos)?.plus_product(&b, &sin.f_neg()?)?, b.times(cos)?.plus_product(&a, sin)?];
+        Ok(Self::f_stack(&rotated, axis)?.f_flatten(-2, -1)?)
     }
 
-    fn attended(&self, entries: &Self, mask: Option<&Self>, scale: f64) -> Result<Option<[Self; 2]>> {
+    fn fused_attention(&self, entries: &Self, mask: Option<&Self>, scale: f64) -> Result<Option<[Self; 2]>> {
         let q = self.f_unsqueeze(1)?;
         let entries = entries.f_unsqueeze(1)?;
         let (out, lse) = Self::f_internal_scaled_dot_product_flash_attention_for_cpu(

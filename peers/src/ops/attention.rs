@@ -1,9 +1,10 @@
-//! `mla/decode`. Neighbouring sequences of one length form a batch, whose entries are gathered beforehand.
+//! `mla/decode`. Neighbouring sequences of one length form a batch, whose KV entries are gathered beforehand.
 
 use anyhow::Result;
 use dsconform_tensor::Call;
 
-use super::{Plan, counts, floats, paged_slots, write};
+use super::plan::Plan;
+use super::tensors::{counts, floats, paged_slots, write};
 use crate::Form;
 use crate::array::{Array, Function};
 
@@ -17,20 +18,22 @@ struct Batch<A> {
 }
 
 impl<A: Array> Batch<A> {
-    fn attend(&self, latent: usize, scale: f64, is_fused: bool) -> Result<[A; 2]> {
-        if let Some([out, lse]) =
-            is_fused.then(|| self.q.attended(&self.entries, self.mask.as_ref(), scale)).transpose()?.flatten()
+    fn attend(&self, kv_lora_rank: usize, scale: f64, is_fused: bool) -> Result<[A; 2]> {
+        if let Some([out, lse]) = is_fused
+            .then(|| self.q.fused_attention(&self.entries, self.mask.as_ref(), scale))
+            .transpose()?
+            .flatten()
         {
-            return Ok([out.part(0, latent)?, lse]);
+            return Ok([out.narrowed(0, kv_lora_rank)?, lse]);
         }
-        let mut logits = self.q.product(&self.entries.transposed()?)?.linear(scale, 0.0)?;
+        let mut logits = self.q.matmul(&self.entries.transposed()?)?.linear(scale, 0.0)?;
         if let Some(mask) = &self.mask {
             logits = logits.plus(mask)?;
         }
         let weights = logits.apply(Function::Softmax)?;
-        // The largest weight is `exp(largest logit - lse)`, so no second exponential is needed.
-        let lse = logits.largest()?.plus(&weights.largest()?.apply(Function::Log)?.linear(-1.0, 0.0)?)?;
-        Ok([weights.product(&self.entries.part(0, latent)?)?, lse])
+        // The largest weight is `exp(amax logit - lse)`, so no second exponential is needed.
+        let lse = logits.amax()?.plus(&weights.amax()?.apply(Function::Log)?.linear(-1.0, 0.0)?)?;
+        Ok([weights.matmul(&self.entries.narrowed(0, kv_lora_rank)?)?, lse])
     }
 }
 
@@ -44,7 +47,7 @@ pub(super) fn decode<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     let cache = floats(cache);
     let lengths = counts(call, "lengths")?;
     let rows = queries * heads;
-    let latent = call.outputs.require("out")?.row_len();
+    let kv_lora_rank = call.outputs.require("out")?.row_len();
     let scale = call.settings.number("softmax_scale")?;
     let seen = move |length: usize, row: usize| (length + row / heads + 1).saturating_sub(queries);
 
@@ -74,15 +77,15 @@ pub(super) fn decode<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
         });
     }
     let compute = move || {
-        let results = batches.iter().map(|batch| batch.attend(latent, scale, form.is_alternative));
+        let results = batches.iter().map(|batch| batch.attend(kv_lora_rank, scale, form.is_alternative));
         Ok(results.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
     };
     Plan::new(compute, move |results, call| {
         // A row that sees no key is padding, of which the libraries know nothing.
-        for (part, (name, width, padding)) in
-            [("out", latent, 0.0), ("lse", 1, f32::NEG_INFINITY)].into_iter().enumerate()
+        for (index, (name, width, padding)) in
+            [("out", kv_lora_rank, 0.0), ("lse", 1, f32::NEG_INFINITY)].into_iter().enumerate()
         {
-            let mut computed = results.iter().skip(part).step_by(2).flat_map(|values| values.chunks(width));
+            let mut computed = results.iter().skip(index).step_by(2).flat_map(|values| values.chunks(width));
             let all_rows = lengths.iter().flat_map(|&length| (0..rows).map(move |row| (length, row)));
             let values = all_rows.flat_map(|(length, row)| {
                 let own = if length > 0 { computed.next() } else { None };

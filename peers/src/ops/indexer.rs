@@ -3,14 +3,15 @@
 use anyhow::Result;
 use dsconform_tensor::{Call, DType};
 
-use super::{Plan, counts, decoded, floats, paged_slots, write};
+use super::plan::Plan;
+use super::tensors::{counts, decoded, floats, paged_slots, write};
 use crate::Form;
 use crate::array::{Array, Function};
 
 const PAGE_KEYS: usize = 64;
 
-/// Keys are gathered and dequantised beforehand. The second form takes one query at a time, whose products then stay
-/// in the cache.
+/// Keys are gathered and dequantised beforehand. The second form takes one query at a time, so that its logits stay in
+/// the CPU's cache.
 pub(super) fn scores<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     let [_, queries, heads, width] = call.inputs.dims("q")?;
     let cache = call.inputs.require("cache")?;
@@ -30,7 +31,7 @@ pub(super) fn scores<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
 
     let longest = Vec::from_iter(lengths.chunks(queries).map(|own| own.iter().copied().max().unwrap_or(0)));
     let together = if form.is_alternative { 1 } else { queries };
-    let mut products = Vec::new();
+    let mut gemms = Vec::new();
     for (sequence, slots) in
         paged_slots(call, &longest, PAGE_KEYS)?.iter().enumerate().filter(|(_, slots)| !slots.is_empty())
     {
@@ -43,14 +44,14 @@ pub(super) fn scores<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
                 form.dtype,
             )?;
             let weights = A::new(&weights[first..][..together * heads], &[together, 1, heads], form.dtype)?;
-            products.push((q, keys.transposed()?, weights, [together, heads, slots.len()]));
+            gemms.push((q, keys.transposed()?, weights, [together, heads, slots.len()]));
         }
     }
     let score = |(q, keys, weights, shape): &(A, A, A, [usize; 3])| {
-        weights.product(&q.product(keys)?.apply(Function::Relu)?.reshaped(shape)?)
+        weights.matmul(&q.matmul(keys)?.apply(Function::Relu)?.reshaped(shape)?)
     };
     Plan::new(
-        move || products.iter().map(score).collect(),
+        move || gemms.iter().map(score).collect(),
         move |results, call| {
             let mut computed = results.into_iter().flatten();
             let width = call.outputs.require("scores")?.row_len();
@@ -73,7 +74,7 @@ pub(super) fn top_k<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     let scores = A::new(&values, &shape, form.dtype)?;
     let taken = top_k.min(width);
     Plan::new(
-        move || Ok(vec![scores.top(taken)?]),
+        move || Ok(vec![scores.topk_indices(taken)?]),
         move |results, call| {
             results[0].chunks(taken).zip(values.chunks(width)).enumerate().try_for_each(
                 |(row, (ids, scores))| {

@@ -4,7 +4,8 @@ use anyhow::Result;
 use dsconform_kernels::cpu::rotation;
 use dsconform_tensor::{Call, DType};
 
-use super::{Plan, counts, input, write};
+use super::plan::Plan;
+use super::tensors::{counts, input, write};
 use crate::Form;
 use crate::array::{Array, Function};
 
@@ -18,37 +19,35 @@ pub(super) fn norm_factor<A: Array>(rows: &A, epsilon: f64) -> Result<A> {
 
 /// The second form takes the library's own norm.
 pub(super) fn add_norm<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
-    let [x, residual, weight] = ["x", "residual", "weight"].map(|name| input::<A>(call, name, form.dtype));
-    let x = x?;
-    let residual = residual?;
-    let weight = weight?;
+    let x = input::<A>(call, "x", form.dtype)?;
+    let residual = input::<A>(call, "residual", form.dtype)?;
+    let weight = input::<A>(call, "weight", form.dtype)?;
     let epsilon = call.settings.number("epsilon")?;
     let x_scale = A::new(&[call.settings.number("x_scale")? as f32], &[1], form.dtype)?;
     let residual_scale = call.settings.number("residual_scale")?;
     Plan::of_outputs(&["out", "residual_out"], move || {
         let sum = residual.linear(residual_scale, 0.0)?.plus_product(&x, &x_scale)?;
-        let normalized = match form.is_alternative {
-            true => sum.normalized(&weight, epsilon)?,
+        let out = match form.is_alternative {
+            true => sum.rms_normed(&weight, epsilon)?,
             false => sum.times(&norm_factor(&sum, epsilon)?.cast(form.dtype)?)?.times(&weight)?,
         };
-        Ok(vec![normalized, sum])
+        Ok(vec![out, sum])
     })
 }
 
-/// The cosines and sines are looked up beforehand, and the entries reach their slots afterwards.
+/// The cos and sin tables are built beforehand, and the KV entries are written to their slots afterwards.
 pub(super) fn rope_append<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
-    let [q, kv, weight] = ["q", "kv", "norm_weight"].map(|name| input::<A>(call, name, form.dtype));
-    let q = q?;
-    let kv = kv?;
-    let weight = weight?;
+    let q = input::<A>(call, "q", form.dtype)?;
+    let kv = input::<A>(call, "kv", form.dtype)?;
+    let weight = input::<A>(call, "norm_weight", form.dtype)?;
     let epsilon = call.settings.number("epsilon")?;
     let [tokens, _, width] = call.inputs.dims("q")?;
     let [latent] = call.inputs.dims("norm_weight")?;
-    let (frequencies, amplitude) = rotation(call)?;
+    let (inv_freq, mscale) = rotation(call)?;
     let positions = counts(call, "positions")?;
     let table = |wave: fn(f32) -> f32| {
         let row = |&position: &usize| {
-            frequencies.iter().map(move |frequency| amplitude * wave(position as f32 * frequency))
+            inv_freq.iter().map(move |frequency| mscale * wave(position as f32 * frequency))
         };
         A::new(&Vec::from_iter(positions.iter().flat_map(row)), &[tokens, 1, width / 2], form.dtype)
     };
@@ -56,11 +55,16 @@ pub(super) fn rope_append<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> 
     let sin = table(f32::sin)?;
     let is_interleaved = call.settings.text("layout")? == "interleaved";
     let compute = move || {
-        let key =
-            kv.part(latent, width)?.reshaped(&[tokens, 1, width])?.rotated(&cos, &sin, is_interleaved)?;
-        let entries =
-            kv.part(0, latent)?.normalized(&weight, epsilon)?.joined(&key.reshaped(&[tokens, width])?)?;
-        Ok(vec![q.rotated(&cos, &sin, is_interleaved)?, entries])
+        let key = kv.narrowed(latent, width)?.reshaped(&[tokens, 1, width])?.with_rope(
+            &cos,
+            &sin,
+            is_interleaved,
+        )?;
+        let entries = kv
+            .narrowed(0, latent)?
+            .rms_normed(&weight, epsilon)?
+            .concatenated(&key.reshaped(&[tokens, width])?)?;
+        Ok(vec![q.with_rope(&cos, &sin, is_interleaved)?, entries])
     };
     Plan::new(compute, move |results, call| {
         let first_slot = call.settings.count("first_page").unwrap_or(0) * call.outputs.dims::<3>("cache")?[1];
