@@ -46,7 +46,7 @@ fn launch_folder(ptx: &str, outputs: usize) -> tempfile::TempDir {
 }
 
 #[test]
-fn a_sound_launch_writes_its_outputs() {
+fn a_correct_launch_writes_its_outputs() {
     let folder = launch_folder(DOUBLE, 3);
     let run = dsconform_in(folder.path(), RUN);
     assert_eq!((run.code, run.json["fault"].is_null()), (0, true), "{}", run.json);

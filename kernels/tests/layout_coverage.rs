@@ -60,7 +60,7 @@ fn run_time_forms(instructions: &Forms) -> Forms {
     used.flat_map(|(_, kind)| SWIZZLES.map(|bytes| format!("{kind} swizzle {bytes}"))).collect()
 }
 
-/// What the sound Triton kernels of the corpus use. The emulator's `corpus` test holds each to its answer.
+/// What the correct Triton kernels of the corpus use. The emulator's `corpus` test holds each to its answer.
 fn covered_forms() -> Forms {
     let mut forms = Forms::new();
     for case in entries("emulator/tests/corpus") {

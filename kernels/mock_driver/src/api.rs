@@ -71,7 +71,7 @@ driver! {
     free cuDeviceGetName(name: *mut u8) { copy_nonoverlapping(c"Mock".as_ptr().cast(), name, 5) }
     free cuDeviceGetAttribute(value: *mut u32, attribute: i32) {
         let card = gpu().card;
-        // Multiprocessors, PCI bus, L2 bytes, compute capability, shared bytes.
+        // SMs, PCI bus, L2 bytes, compute capability, shared bytes.
         *value = match attribute {
             16 => card.multiprocessors(),
             33 => 0x4e,

@@ -1,4 +1,4 @@
-//! The state of the pretended GPU.
+//! The state of the mock GPU.
 
 use std::io::Write;
 use std::ops::Range;
@@ -30,7 +30,7 @@ pub struct Function {
 /// What the next synchronisation finds.
 #[derive(Clone, Copy, PartialEq)]
 enum Health {
-    Sound,
+    Healthy,
     Faulted,
     Hung,
 }
@@ -52,7 +52,7 @@ pub fn gpu() -> MutexGuard<'static, Gpu> {
         let emulator = Emulator::new(Options { card: Some(card), ..Options::default() });
         let modules = Vec::new();
         let functions = Vec::new();
-        Mutex::new(Gpu { card, emulator, modules, functions, health: Health::Sound, now: 0, capture: None })
+        Mutex::new(Gpu { card, emulator, modules, functions, health: Health::Healthy, now: 0, capture: None })
     });
     GPU.lock().unwrap()
 }
@@ -76,7 +76,7 @@ impl Gpu {
     /// A fault is sticky, and a kernel that hangs blocks all later work.
     pub fn wait(&self) -> Result<(), Code> {
         match self.health {
-            Health::Sound => Ok(()),
+            Health::Healthy => Ok(()),
             Health::Faulted => Err(ILLEGAL_ADDRESS),
             Health::Hung => loop {
                 thread::park();
@@ -120,7 +120,7 @@ impl Gpu {
         self.health = match self.emulator.launch(&self.modules[module].1, &launch) {
             _ if is_told_to("hang", entry) => Health::Hung,
             _ if is_told_to("fault", entry) => Health::Faulted,
-            Ok(_) => Health::Sound,
+            Ok(_) => Health::Healthy,
             Err(LaunchError::Fault(fault))
                 if matches!(fault.kind, FaultKind::Deadlock | FaultKind::StepLimit) =>
             {

@@ -9,13 +9,13 @@ use super::*;
 pub(crate) struct MlaPrefill {
     pub dtype: DType,
     pub batch: usize,
-    /// Of all sequences together.
+    /// The query tokens of all sequences together.
     pub queries: usize,
     pub keys: usize,
     pub heads: usize,
-    pub key_width: usize,
-    pub value_width: usize,
-    /// Of `q`, `k` and `v`, from one head to the next.
+    pub qk_head_dim: usize,
+    pub v_head_dim: usize,
+    /// The strides of `q`, `k` and `v` from one head to the next.
     pub strides: [usize; 3],
     pub out_stride: usize,
     pub is_causal: bool,
@@ -26,8 +26,8 @@ impl MlaPrefill {
     pub fn check(call: &Call) -> Result<Self, CallError> {
         let inputs = &call.inputs;
         let dtype = activation(call, "q")?;
-        let [queries, heads, key_width] = inputs.dims("q")?;
-        let [keys, _, value_width] = inputs.dims("v")?;
+        let [queries, heads, qk_head_dim] = inputs.dims("q")?;
+        let [keys, _, v_head_dim] = inputs.dims("v")?;
         let batch = inputs.require("q_starts")?.element_count().saturating_sub(1);
         let covered = starts(call, "q_starts", batch, queries)?;
         ensure!(covered == queries, "`q_starts` ends at {covered}, but `q` has {queries} tokens");
@@ -39,14 +39,14 @@ impl MlaPrefill {
             queries,
             keys,
             heads,
-            key_width,
-            value_width,
+            qk_head_dim,
+            v_head_dim,
             strides: [
-                strided(inputs, "q", dtype, &[queries, heads, key_width])?,
-                strided(inputs, "k", dtype, &[keys, heads, key_width])?,
-                strided(inputs, "v", dtype, &[keys, heads, value_width])?,
+                strided(inputs, "q", dtype, &[queries, heads, qk_head_dim])?,
+                strided(inputs, "k", dtype, &[keys, heads, qk_head_dim])?,
+                strided(inputs, "v", dtype, &[keys, heads, v_head_dim])?,
             ],
-            out_stride: strided(&call.outputs, "out", dtype, &[queries, heads, value_width])?,
+            out_stride: strided(&call.outputs, "out", dtype, &[queries, heads, v_head_dim])?,
             is_causal: call.settings.flag("causal")?,
             softmax_scale: finite(call, "softmax_scale")?,
         })
@@ -84,18 +84,18 @@ impl MlaMerge {
     }
 }
 
-/// How a cache stores its entries.
+/// The format of a KV cache.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum CacheFormat {
     /// In the activation type.
     Plain,
-    /// As e4m3 codes of this one scale.
+    /// In e4m3, with this one scale.
     E4m3(f32),
     /// In the model's own FP8 layout.
     Packed,
 }
 
-/// A cache, and each token's list of slots in it.
+/// A KV cache, and each token's list of slots in it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SlotList {
     /// The names of the cache, the lists and their optional lengths.
@@ -136,18 +136,18 @@ pub(crate) struct ListedAttention {
     pub tokens: usize,
     pub heads: usize,
     pub format: CacheFormat,
-    /// One, or the window's and the compressed entries'.
+    /// One list, or in V4 those of the sliding window and of the compressed KV entries.
     pub lists: Vec<SlotList>,
     pub first_page: usize,
     pub q_stride: usize,
     pub out_stride: usize,
     pub softmax_scale: f32,
-    /// 0 lets the kernel choose.
+    /// The number of KV splits, or 0 to let the kernel choose.
     pub splits: usize,
 }
 
 impl ListedAttention {
-    const VALUE_WIDTH: usize = 512;
+    const V_HEAD_DIM: usize = 512;
 
     pub fn check_sparse(call: &Call) -> Result<Self, CallError> {
         const WIDTH: usize = 576;
@@ -167,7 +167,7 @@ impl ListedAttention {
     pub fn check_v4(call: &Call) -> Result<Self, CallError> {
         let is_packed = call.inputs.require("window_cache")?.dtype() == DType::U8;
         let format = if is_packed { CacheFormat::Packed } else { CacheFormat::Plain };
-        let mut op = Self::check_queries(call, Self::VALUE_WIDTH, format)?;
+        let mut op = Self::check_queries(call, Self::V_HEAD_DIM, format)?;
         let lists = [
             (["window_cache", "window_indices", "window_lengths"], "window_page_size"),
             (["compressed_cache", "compressed_indices", "compressed_lengths"], "compressed_page_size"),
@@ -176,15 +176,11 @@ impl ListedAttention {
             let page_size = call.settings.count(page_size)?;
             check_page_size(page_size)?;
             let pages = call.inputs.require(names[0])?.shape().first().copied().unwrap_or(0);
-            match is_packed {
-                true => contiguous(
-                    &call.inputs,
-                    names[0],
-                    DType::U8,
-                    &[pages, Fp8Cache::V4.page_bytes(page_size)],
-                ),
-                false => contiguous(&call.inputs, names[0], op.dtype, &[pages, page_size, Self::VALUE_WIDTH]),
-            }?;
+            let (stored, shape) = match is_packed {
+                true => (DType::U8, &[pages, Fp8Cache::V4.page_bytes(page_size)][..]),
+                false => (op.dtype, &[pages, page_size, Self::V_HEAD_DIM][..]),
+            };
+            contiguous(&call.inputs, names[0], stored, shape)?;
             op.lists.push(SlotList::check(call, names, op.tokens, page_size)?);
         }
         Ok(op)
@@ -204,7 +200,7 @@ impl ListedAttention {
             lists: Vec::new(),
             first_page: first_page(call)?,
             q_stride: strided(&call.inputs, "q", dtype, &[tokens, heads, width])?,
-            out_stride: strided(&call.outputs, "out", dtype, &[tokens, heads, Self::VALUE_WIDTH])?,
+            out_stride: strided(&call.outputs, "out", dtype, &[tokens, heads, Self::V_HEAD_DIM])?,
             softmax_scale: finite(call, "softmax_scale")?,
             splits: call.settings.count("splits").unwrap_or(0),
         })

@@ -11,7 +11,7 @@ pub(crate) const GROUP: usize = 128;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Quantize {
     pub dtype: DType,
-    /// Of all tokens together.
+    /// The quantisation groups of all tokens together.
     pub groups: usize,
     pub floor: f32,
     pub is_power_of_two: bool,
@@ -32,19 +32,19 @@ impl Quantize {
     }
 }
 
-/// The layouts of FP8 caches.
+/// The layouts of FP8 KV caches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CacheLayout {
-    /// 576 codes of one given scale.
+    /// 576 e4m3 values, with one given scale.
     E4m3,
     V32,
     V4,
-    /// A page's keys of 128 codes, and then a float32 scale for each.
+    /// A page holds its keys of 128 e4m3 values, and then a float32 scale for each.
     Indexer,
 }
 
 impl CacheLayout {
-    /// The channels of an entry.
+    /// The channels of a KV entry.
     pub fn width(self) -> usize {
         match self {
             Self::E4m3 | Self::V32 => 576,
@@ -81,7 +81,7 @@ impl CacheWrite {
     pub fn check(call: &Call) -> Result<Self, CallError> {
         use CacheLayout::{E4m3, Indexer, V4, V32};
         let layout =
-            choice(call, "layout", &[("e4m3", E4m3), ("v3.2", V32), ("v4", V4), ("indexer", Indexer)])?;
+            parse_option(call, "layout", &[("e4m3", E4m3), ("v3.2", V32), ("v4", V4), ("indexer", Indexer)])?;
         let dtype = activation(call, "entries")?;
         let [tokens, _] = call.inputs.dims("entries")?;
         let [pages, _] = call.outputs.dims("cache")?;

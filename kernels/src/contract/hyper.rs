@@ -10,7 +10,7 @@ pub(crate) const STREAMS: usize = 4;
 pub(crate) const MIXES: usize = (2 + STREAMS) * STREAMS;
 const MAX_HIDDEN: usize = 8192;
 
-/// Checks `streams`, and gives its type, tokens and hidden size.
+/// Checks `streams`, and returns its type, tokens and hidden size.
 fn check_streams(call: &Call) -> Result<(DType, usize, usize), CallError> {
     let dtype = activation(call, "streams")?;
     let [tokens, _, hidden] = call.inputs.dims("streams")?;
@@ -51,8 +51,6 @@ impl HcHead {
 pub(crate) struct HcPre {
     /// The dimensions and epsilons.
     pub read: HcHead,
-    /// Whether `hc/post` handed its norm factor over.
-    pub has_norm_factor: bool,
     pub iterations: usize,
 }
 
@@ -67,8 +65,8 @@ impl HcPre {
         contiguous(&call.outputs, comb, DType::F32, &[read.tokens, STREAMS, STREAMS])?;
         let iterations = call.settings.count("iterations")?;
         ensure!(iterations >= 1, "`iterations` must be at least 1");
-        let has_norm_factor = optional(&call.inputs, "norm_factor", DType::F32, &[read.tokens])?;
-        Ok(Self { read, has_norm_factor, iterations })
+        optional(&call.inputs, "norm_factor", DType::F32, &[read.tokens])?;
+        Ok(Self { read, iterations })
     }
 }
 
@@ -106,7 +104,7 @@ impl HcPostPre {
     pub fn check(call: &Call) -> Result<Self, CallError> {
         HcPost::check_mixing(call, "streams_out")?;
         let pre = HcPre::check_with(call, ["next_post", "next_comb"])?;
-        ensure!(!pre.has_norm_factor, "the fused step takes no `norm_factor`");
+        ensure!(!call.inputs.contains_key("norm_factor"), "the fused step takes no `norm_factor`");
         Ok(Self(pre))
     }
 }

@@ -5,7 +5,7 @@ use super::*;
 /// A valid `indexer/scores` call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct IndexerScores {
-    /// That of the heads' weights.
+    /// The type of the heads' weights.
     pub dtype: DType,
     pub batch: usize,
     pub queries: usize,
@@ -37,24 +37,12 @@ impl IndexerScores {
         contiguous(inputs, "cache", DType::U8, &[pages, Self::PAGE_BYTES])?;
         let capacity = max_pages * Self::PAGE_KEYS;
         contiguous(&call.outputs, "scores", DType::F32, &[batch, queries, capacity])?;
-        let table = integers(call, "page_table", &[batch, max_pages])?;
-        for (sequence, own) in
-            lengths(call, "lengths", &[batch, queries], capacity)?.chunks(queries.max(1)).enumerate()
-        {
-            let row = (sequence, &table[sequence * max_pages..]);
-            let longest = own.iter().max().map_or(0, |&n| n as usize);
-            check_pages(row, longest, Self::PAGE_KEYS, &(first_page..first_page + pages))?;
-        }
-        Ok(Self {
-            dtype,
-            batch,
-            queries,
-            heads,
-            pages,
-            first_page,
-            max_pages,
-            scale: finite_or(call, "scale", 1.0)?,
-        })
+        let lengths = lengths(call, "lengths", &[batch, queries], capacity)?;
+        let longest = |sequence| lengths[sequence * queries..][..queries].iter().copied().fold(0, i32::max);
+        let longest = Vec::from_iter((0..batch).map(longest));
+        check_page_table(call, &longest, Self::PAGE_KEYS, first_page..first_page + pages)?;
+        let scale = finite_or(call, "scale", 1.0)?;
+        Ok(Self { dtype, batch, queries, heads, pages, first_page, max_pages, scale })
     }
 }
 

@@ -1,17 +1,17 @@
 //! The contracts of `docs/ops.md`, checked once for every kernel.
 //!
-//! Each `check` validates a call's types, shapes, strides, settings and indices, and gives its dimensions and
-//! settings. Strides are in elements. What passes here can be indexed without further checks.
+//! Each `check` validates a call's types, shapes, strides, settings and indices, and returns its dimensions and
+//! settings. Strides are in elements. A kernel may index a call that passes here without further checks.
 
 mod add_norm;
 mod attention;
 mod compressor;
 mod fp8;
+mod gemm;
 mod hyper;
 mod indexer;
 mod mla;
 mod moe;
-mod product;
 mod rope;
 mod routing;
 
@@ -23,12 +23,12 @@ pub(crate) use add_norm::AddNorm;
 pub(crate) use attention::{CacheFormat, ListedAttention, MlaMerge, MlaPrefill, SlotList};
 pub(crate) use compressor::Compress;
 pub(crate) use fp8::{CacheLayout, CacheWrite, GROUP, Quantize};
+pub(crate) use gemm::{Gemm, Operand};
 pub(crate) use hyper::{HcHead, HcPost, HcPostPre, HcPre, MIXES, STREAMS};
 pub(crate) use indexer::{Hadamard, IndexerScores, IndexerTopK};
 pub(crate) use mla::MlaDecode;
 pub(crate) use moe::{Combine, Dispatch};
-pub(crate) use product::{Operand, Product};
-pub(crate) use rope::{HeadNorm, RopeAppend, RopeHeads, RopeLayout, Rotation};
+pub(crate) use rope::{Rope, RopeAppend, RopeHeads, RopeLayout};
 pub(crate) use routing::{Method, RoutingTopK, Scoring};
 
 /// Tensors start, and rows are padded, on multiples of this many bytes.
@@ -57,7 +57,7 @@ fn activation_among(tensors: &Tensors, name: &str) -> Result<DType, CallError> {
     Ok(dtype)
 }
 
-/// Checks a tensor whose rows may be padded, and gives the step from one row to the next.
+/// Checks a tensor whose rows may be padded, and returns the step from one row to the next.
 fn strided(tensors: &Tensors, name: &str, dtype: DType, shape: &[usize]) -> Result<usize, CallError> {
     let tensor = tensors.require(name)?;
     let matches = tensor.dtype() == dtype && tensor.shape() == shape;
@@ -97,7 +97,7 @@ fn optional(tensors: &Tensors, name: &str, dtype: DType, shape: &[usize]) -> Res
     Ok(present)
 }
 
-/// Checks a contiguous input of I32 or I64, and gives its elements.
+/// Checks a contiguous input of I32 or I64, and returns its elements.
 fn integers<'a, T: bytemuck::Pod>(call: &'a Call, name: &str, shape: &[usize]) -> Result<&'a [T], CallError> {
     let dtype = if size_of::<T>() == 4 { DType::I32 } else { DType::I64 };
     Ok(&contiguous(&call.inputs, name, dtype, shape)?.elements()[..shape.iter().product()])
@@ -117,27 +117,32 @@ fn lengths<'a>(call: &'a Call, name: &str, shape: &[usize], largest: usize) -> R
     Ok(lengths)
 }
 
-/// Checks an I32 input that cuts up to `rows` rows into `segments` runs, and gives where the last one ends.
+/// Checks an I32 input of cumulative offsets, which divides up to `rows` rows into `segments`. Returns the last offset.
 fn starts(call: &Call, name: &str, segments: usize, rows: usize) -> Result<usize, CallError> {
     let starts = lengths(call, name, &[segments + 1], rows)?;
     ensure!(starts[0] == 0 && starts.is_sorted(), "`{name}` must start at 0 and never fall");
     Ok(starts[segments] as usize)
 }
 
-/// Checks that the pages which hold the first `length` keys of a row of the page table are in the cache.
-fn check_pages(
-    (sequence, row): (usize, &[i32]),
-    length: usize,
+/// Checks `page_table`: the pages that hold the first `lengths[i]` keys of its row `i` must be among the `held` ones.
+fn check_page_table(
+    call: &Call,
+    lengths: &[i32],
     page_size: usize,
-    held: &Range<usize>,
+    held: Range<usize>,
 ) -> Result<(), CallError> {
+    let [_, max_pages] = call.inputs.dims("page_table")?;
+    let table: &[i32] = integers(call, "page_table", &[lengths.len(), max_pages])?;
     let pages = held.len();
     let first = held.start;
-    for (index, &page) in row[..length.div_ceil(page_size)].iter().enumerate() {
-        ensure!(
-            is_within(page, held),
-            "`page_table[{sequence}, {index}]` is {page}, but the cache has {pages} pages from {first} on"
-        );
+    for (sequence, &length) in lengths.iter().enumerate() {
+        let row = &table[sequence * max_pages..][..(length as usize).div_ceil(page_size)];
+        for (index, &page) in row.iter().enumerate() {
+            ensure!(
+                is_within(page, &held),
+                "`page_table[{sequence}, {index}]` is {page}, but the cache has {pages} pages from {first} on"
+            );
+        }
     }
     Ok(())
 }
@@ -159,7 +164,7 @@ fn check_slots(call: &Call, tokens: usize, held: Range<usize>) -> Result<(), Cal
     Ok(())
 }
 
-/// The slots of a cache that holds `pages` pages from the call's `first_page` on.
+/// The slots of a KV cache that holds `pages` pages from the call's `first_page` on.
 fn held_slots(call: &Call, pages: usize, page_size: usize) -> Result<Range<usize>, CallError> {
     let first = first_page(call)?.saturating_mul(page_size);
     Ok(first..first.saturating_add(pages.saturating_mul(page_size)))
@@ -202,8 +207,8 @@ fn epsilon(call: &Call, name: &str) -> Result<f32, CallError> {
     Ok(value)
 }
 
-/// The meaning of a text setting.
-fn choice<T: Copy>(call: &Call, name: &str, options: &[(&str, T)]) -> Result<T, CallError> {
+/// Parses a text setting that must be one of `options`.
+fn parse_option<T: Copy>(call: &Call, name: &str, options: &[(&str, T)]) -> Result<T, CallError> {
     let text = call.settings.text(name)?;
     options.iter().find(|(spelling, _)| *spelling == text).map(|&(_, meaning)| meaning).ok_or_else(|| {
         let spellings: Vec<_> = options.iter().map(|&(spelling, _)| spelling).collect();

@@ -11,7 +11,7 @@ pub(crate) struct Dispatch {
     pub experts: usize,
     pub row_bytes: usize,
     pub x_stride_bytes: usize,
-    /// For each row; 0 if there are none.
+    /// The scales of each row, or 0 if there are none.
     pub scales: usize,
 }
 
@@ -75,10 +75,10 @@ impl Combine {
         contiguous(inputs, "weights", DType::F32, &[tokens, top_k])?;
         optional(inputs, "shared", dtype, &[tokens, hidden])?;
         contiguous(&call.outputs, "out", dtype, &[tokens, hidden])?;
-        for &place in integers::<i32>(call, "places", &[tokens, top_k])? {
+        for &row in integers::<i32>(call, "places", &[tokens, top_k])? {
             ensure!(
-                place == -1 || is_within(place, &(0..rows)),
-                "`places` names row {place}, but there are {rows}"
+                row == -1 || is_within(row, &(0..rows)),
+                "`places` names row {row}, but there are {rows}"
             );
         }
         Ok(Self { dtype, tokens, top_k, hidden, shared_scale: finite_or(call, "shared_scale", 1.0)? })

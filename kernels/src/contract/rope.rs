@@ -1,4 +1,4 @@
-//! `rope/append` and `rope/heads`, and the frequencies and amplitude that their settings imply.
+//! `rope/append` and `rope/heads`, and the RoPE frequencies that their settings imply.
 
 use std::f64::consts::TAU;
 
@@ -10,9 +10,9 @@ const POSITION_LIMIT: i64 = 1 << 24;
 /// Which channels form a pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum RopeLayout {
-    /// `2i` and `2i + 1`.
+    /// `2i` and `2i + 1`, as in GPT-J.
     Interleaved,
-    /// `i` and `i + rotary_width / 2`.
+    /// `i` and `i + qk_rope_head_dim / 2`, as in GPT-NeoX.
     HalfSplit,
 }
 
@@ -22,11 +22,11 @@ pub(crate) struct RopeAppend {
     pub dtype: DType,
     pub tokens: usize,
     pub heads: usize,
-    /// Even; 64 in the published models.
-    pub rotary_width: usize,
+    /// `qk_rope_head_dim`. It is even, and 64 in the published models.
+    pub rope_dim: usize,
     /// 512 in the published models.
-    pub latent_width: usize,
-    /// From one head to the next; tokens follow with no further gap.
+    pub kv_lora_rank: usize,
+    /// The stride from one head to the next. Tokens follow with no further gap.
     pub q_stride: usize,
     pub q_out_stride: usize,
     pub kv_stride: usize,
@@ -34,7 +34,7 @@ pub(crate) struct RopeAppend {
     pub first_slot: usize,
     pub epsilon: f32,
     pub layout: RopeLayout,
-    pub rotation: Rotation,
+    pub rope: Rope,
 }
 
 impl RopeAppend {
@@ -42,15 +42,15 @@ impl RopeAppend {
         let inputs = &call.inputs;
         let outputs = &call.outputs;
         let dtype = activation(call, "q")?;
-        let q_shape @ [tokens, heads, rotary_width] = inputs.dims("q")?;
-        let [latent_width] = inputs.dims("norm_weight")?;
+        let q_shape @ [tokens, heads, rope_dim] = inputs.dims("q")?;
+        let [kv_lora_rank] = inputs.dims("norm_weight")?;
         let [pages, page_size, _] = outputs.dims("cache")?;
-        let is_pairs = rotary_width > 0 && rotary_width.is_multiple_of(2);
-        ensure!(is_pairs, "`q` is {rotary_width} wide, but rotation needs whole pairs");
+        let is_pairs = rope_dim > 0 && rope_dim.is_multiple_of(2);
+        ensure!(is_pairs, "`q` is {rope_dim} wide, but RoPE needs whole pairs");
         ensure!(heads > 0, "`q` has no heads");
-        ensure!(latent_width > 0, "`norm_weight` is empty");
-        contiguous(inputs, "norm_weight", dtype, &[latent_width])?;
-        contiguous(outputs, "cache", dtype, &[pages, page_size, latent_width + rotary_width])?;
+        ensure!(kv_lora_rank > 0, "`norm_weight` is empty");
+        contiguous(inputs, "norm_weight", dtype, &[kv_lora_rank])?;
+        contiguous(outputs, "cache", dtype, &[pages, page_size, kv_lora_rank + rope_dim])?;
         positions(call, tokens)?;
         let held = held_slots(call, pages, page_size)?;
         check_slots(call, tokens, held.clone())?;
@@ -58,25 +58,25 @@ impl RopeAppend {
             dtype,
             tokens,
             heads,
-            rotary_width,
-            latent_width,
+            rope_dim,
+            kv_lora_rank,
             q_stride: strided(inputs, "q", dtype, &q_shape)?,
             q_out_stride: strided(outputs, "q_out", dtype, &q_shape)?,
-            kv_stride: strided(inputs, "kv", dtype, &[tokens, latent_width + rotary_width])?,
+            kv_stride: strided(inputs, "kv", dtype, &[tokens, kv_lora_rank + rope_dim])?,
             first_slot: held.start,
             epsilon: epsilon(call, "epsilon")?,
             layout: layout(call)?,
-            rotation: Rotation::new(call, rotary_width)?,
+            rope: Rope::new(call, rope_dim)?,
         })
     }
 }
 
-/// What is done to a head before it is rotated.
+/// The norm that is applied to a head before RoPE. The values are those of the CUDA kernel's enum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum HeadNorm {
-    None,
-    Rms,
-    Layer,
+    None = 0,
+    Rms = 1,
+    Layer = 2,
 }
 
 /// A valid `rope/heads` call.
@@ -85,22 +85,22 @@ pub(crate) struct RopeHeads {
     pub dtype: DType,
     pub tokens: usize,
     pub heads: usize,
-    /// A multiple of [`Self::ROTARY`].
+    /// A multiple of [`Self::ROPE_DIM`].
     pub width: usize,
     pub x_stride: usize,
     pub out_stride: usize,
     pub norm: HeadNorm,
     pub epsilon: f32,
-    /// Whether the last channels turn, or the first.
+    /// Whether RoPE applies to the last channels, or to the first.
     pub rotates_last: bool,
     pub is_inverse: bool,
     pub layout: RopeLayout,
-    pub rotation: Rotation,
+    pub rope: Rope,
 }
 
 impl RopeHeads {
-    /// The channels that turn.
-    pub const ROTARY: usize = 64;
+    /// The channels that RoPE applies to.
+    pub const ROPE_DIM: usize = 64;
     const MAX_WIDTH: usize = 512;
 
     pub fn check(call: &Call) -> Result<Self, CallError> {
@@ -108,9 +108,9 @@ impl RopeHeads {
         let shape @ [tokens, heads, width] = call.inputs.dims("x")?;
         check_count("the width of a head", width, Self::MAX_WIDTH)?;
         ensure!(
-            width.is_multiple_of(Self::ROTARY),
+            width.is_multiple_of(Self::ROPE_DIM),
             "`x` is {width} wide, not a multiple of {}",
-            Self::ROTARY
+            Self::ROPE_DIM
         );
         positions(call, tokens)?;
         optional(&call.inputs, "weight", dtype, &[width])?;
@@ -123,21 +123,25 @@ impl RopeHeads {
             width,
             x_stride: strided(&call.inputs, "x", dtype, &shape)?,
             out_stride: strided(&call.outputs, "out", dtype, &shape)?,
-            norm: choice(call, "norm", &norms)?,
+            norm: parse_option(call, "norm", &norms)?,
             epsilon: epsilon(call, "epsilon")?,
-            rotates_last: choice(call, "rotated", &[("first", false), ("last", true)])?,
+            rotates_last: parse_option(call, "rotated", &[("first", false), ("last", true)])?,
             is_inverse: call.settings.flag("inverse")?,
             layout: layout(call)?,
-            rotation: Rotation::new(call, Self::ROTARY)?,
+            rope: Rope::new(call, Self::ROPE_DIM)?,
         })
     }
 }
 
 pub(super) fn layout(call: &Call) -> Result<RopeLayout, CallError> {
-    choice(call, "layout", &[("interleaved", RopeLayout::Interleaved), ("half_split", RopeLayout::HalfSplit)])
+    parse_option(
+        call,
+        "layout",
+        &[("interleaved", RopeLayout::Interleaved), ("half_split", RopeLayout::HalfSplit)],
+    )
 }
 
-/// Checks and gives `positions`.
+/// Checks and returns `positions`.
 pub(super) fn positions(call: &Call, tokens: usize) -> Result<&[i64], CallError> {
     let positions = integers(call, "positions", &[tokens])?;
     for (token, position) in positions.iter().enumerate() {
@@ -147,50 +151,47 @@ pub(super) fn positions(call: &Call, tokens: usize) -> Result<&[i64], CallError>
     Ok(positions)
 }
 
-/// What a call's rotary settings come to.
+/// The RoPE parameters that a call's settings imply.
 #[derive(Clone, Debug)]
-pub(crate) struct Rotation {
+pub(crate) struct Rope {
     /// Radians per position for each pair, YaRN included.
-    pub frequencies: Vec<f32>,
-    /// Multiplies the cosine and the sine.
-    pub amplitude: f32,
+    pub inv_freq: Vec<f32>,
+    /// YaRN's factor on the cosine and the sine.
+    pub mscale: f32,
 }
 
-impl Rotation {
-    pub(super) fn new(call: &Call, rotary_width: usize) -> Result<Self, CallError> {
-        rotation(call, rotary_width).map(|(frequencies, amplitude)| Self { frequencies, amplitude })
-    }
-}
+impl Rope {
+    /// Computes them in float64, and rounds once.
+    pub(super) fn new(call: &Call, rope_dim: usize) -> Result<Self, CallError> {
+        let number = |name| finite(call, name).and_then(|_| call.settings.number(name));
+        let theta = number("theta")?;
+        let factor = number("factor")?;
+        ensure!(theta > 1.0, "`theta` is {theta}, but must be above 1");
+        ensure!(factor > 0.0, "`factor` is {factor}, but must be positive");
+        let width = rope_dim as f64;
+        let pairs = (0..rope_dim / 2).map(|pair| pair as f64);
+        let plain = |pair: f64| theta.powf(-2.0 * pair / width);
+        if factor == 1.0 {
+            return Ok(Self { inv_freq: pairs.map(|pair| plain(pair) as f32).collect(), mscale: 1.0 });
+        }
 
-/// The frequencies and the amplitude, computed in float64 and rounded once.
-fn rotation(call: &Call, rotary_width: usize) -> Result<(Vec<f32>, f32), CallError> {
-    let number = |name| finite(call, name).and_then(|_| call.settings.number(name));
-    let theta = number("theta")?;
-    let factor = number("factor")?;
-    ensure!(theta > 1.0, "`theta` is {theta}, but must be above 1");
-    ensure!(factor > 0.0, "`factor` is {factor}, but must be positive");
-    let width = rotary_width as f64;
-    let pairs = (0..rotary_width / 2).map(|pair| pair as f64);
-    let plain = |pair: f64| theta.powf(-2.0 * pair / width);
-    if factor == 1.0 {
-        return Ok((pairs.map(|pair| plain(pair) as f32).collect(), 1.0));
+        let original_length = call.settings.count("original_length")? as f64;
+        let beta_fast = number("beta_fast")?;
+        let beta_slow = number("beta_slow")?;
+        let positive = original_length > 0.0 && beta_fast > 0.0 && beta_slow > 0.0;
+        ensure!(positive, "YaRN needs a positive `original_length`, `beta_fast` and `beta_slow`");
+        // YaRN's correction dimension: the pair that makes this many rotations over the original length.
+        let correction_dim =
+            |rotations: f64| width * (original_length / (TAU * rotations)).ln() / (2.0 * theta.ln());
+        let low = correction_dim(beta_fast).floor().max(0.0);
+        let high = correction_dim(beta_slow).ceil().min(width - 1.0);
+        let span = if low == high { 0.001 } else { high - low };
+        let interpolated = |pair: f64| {
+            let ramp = ((pair - low) / span).clamp(0.0, 1.0);
+            (plain(pair) * (1.0 - ramp + ramp / factor)) as f32
+        };
+        let gain = |mscale: f64| if factor > 1.0 { 1.0 + 0.1 * mscale * factor.ln() } else { 1.0 };
+        let mscale = gain(number("mscale")?) / gain(number("mscale_all_dim")?);
+        Ok(Self { inv_freq: pairs.map(interpolated).collect(), mscale: mscale as f32 })
     }
-
-    let original_length = call.settings.count("original_length")? as f64;
-    let beta_fast = number("beta_fast")?;
-    let beta_slow = number("beta_slow")?;
-    let positive = original_length > 0.0 && beta_fast > 0.0 && beta_slow > 0.0;
-    ensure!(positive, "YaRN needs a positive `original_length`, `beta_fast` and `beta_slow`");
-    // The pair that makes this many turns over the original length.
-    let pair_turning = |turns: f64| width * (original_length / (TAU * turns)).ln() / (2.0 * theta.ln());
-    let low = pair_turning(beta_fast).floor().max(0.0);
-    let high = pair_turning(beta_slow).ceil().min(width - 1.0);
-    let span = if low == high { 0.001 } else { high - low };
-    let stretched = |pair: f64| {
-        let ramp = ((pair - low) / span).clamp(0.0, 1.0);
-        (plain(pair) * (1.0 - ramp + ramp / factor)) as f32
-    };
-    let gain = |mscale: f64| if factor > 1.0 { 1.0 + 0.1 * mscale * factor.ln() } else { 1.0 };
-    let amplitude = gain(number("mscale")?) / gain(number("mscale_all_dim")?);
-    Ok((pairs.map(stretched).collect(), amplitude as f32))
 }

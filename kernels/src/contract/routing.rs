@@ -2,22 +2,22 @@
 
 use super::*;
 
-/// What turns a logit into a score.
+/// The function that turns a logit into a score. The values are those of the CUDA kernel's enum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scoring {
-    Softmax,
-    Sigmoid,
-    SqrtSoftplus,
+    Softmax = 0,
+    Sigmoid = 1,
+    SqrtSoftplus = 2,
 }
 
-/// What a group of experts is worth.
+/// How the group score is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Method {
     /// There are no groups.
     Greedy,
-    /// Its best ranking value.
+    /// The group's largest biased score.
     GroupLimitedGreedy,
-    /// The sum of its best two.
+    /// The sum of its two largest.
     NoAuxTc,
 }
 
@@ -30,9 +30,6 @@ pub(crate) struct RoutingTopK {
     /// At most the number of experts in the kept groups.
     pub top_k: usize,
     pub logits_stride: usize,
-    pub has_bias: bool,
-    /// Whether a table names each token's experts, and the ranking plays no part.
-    pub is_hashed: bool,
     pub scoring: Scoring,
     pub method: Method,
     /// Divides `experts`.
@@ -64,7 +61,7 @@ impl RoutingTopK {
             ("group_limited_greedy", Method::GroupLimitedGreedy),
             ("noaux_tc", Method::NoAuxTc),
         ];
-        let method = choice(call, "method", &methods)?;
+        let method = parse_option(call, "method", &methods)?;
         let (groups, kept_groups) = match method {
             Method::Greedy => (1, 1),
             _ => (call.settings.count("groups")?, call.settings.count("kept_groups")?),
@@ -76,15 +73,17 @@ impl RoutingTopK {
         let group_size = experts / groups;
         check_count("`top_k`", top_k, Self::MAX_TOP_K.min(kept_groups * group_size))?;
         ensure!(method != Method::NoAuxTc || group_size >= 2, "`noaux_tc` needs two experts in a group");
+        optional(&call.inputs, "bias", DType::F32, &[experts])?;
+        if call.inputs.contains_key("table") {
+            check_table(call, tokens, experts, top_k)?;
+        }
         Ok(Self {
             dtype,
             tokens,
             experts,
             top_k,
             logits_stride: strided(&call.inputs, "logits", dtype, &[tokens, experts])?,
-            has_bias: optional(&call.inputs, "bias", DType::F32, &[experts])?,
-            is_hashed: check_table(call, tokens, experts, top_k)?,
-            scoring: choice(call, "scoring", &scorings)?,
+            scoring: parse_option(call, "scoring", &scorings)?,
             method,
             groups,
             kept_groups,
@@ -94,11 +93,8 @@ impl RoutingTopK {
     }
 }
 
-/// Checks the rows of the table that the tokens name, and says whether there is a table.
-fn check_table(call: &Call, tokens: usize, experts: usize, top_k: usize) -> Result<bool, CallError> {
-    if !call.inputs.contains_key("table") {
-        return Ok(false);
-    }
+/// For hash routing, checks the rows of `table` that the tokens name. Each lists a token id's experts.
+fn check_table(call: &Call, tokens: usize, experts: usize, top_k: usize) -> Result<(), CallError> {
     let [vocabulary, _] = call.inputs.dims("table")?;
     let table: &[i32] = integers(call, "table", &[vocabulary, top_k])?;
     for (token, &id) in integers::<i64>(call, "token_ids", &[tokens])?.iter().enumerate() {
@@ -110,5 +106,5 @@ fn check_table(call: &Call, tokens: usize, experts: usize, top_k: usize) -> Resu
             table[id as usize * top_k..][..top_k].iter().all(|&expert| is_within(expert, &(0..experts)));
         ensure!(exist, "row {id} of `table` names an expert that is not among the {experts}");
     }
-    Ok(true)
+    Ok(())
 }

@@ -6,13 +6,14 @@
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
+use super::parallel::{for_each, items_per_task, par_rows};
 use super::simd::{Element, Isa, Vector, for_vectors, vectorized};
-use super::{Kernel, items_per_task, norm_factor, runs};
+use super::{Kernel, norm_factor};
 use crate::KernelError;
 use crate::contract::AddNorm;
 
-/// The squares of this many vectors are summed apart. After an outlier, one long sum would round all later terms away.
-const RUN_VECTORS: usize = 64;
+/// Squares are summed in blocks of this many vectors. After an outlier, one long sum would lose all later terms.
+const BLOCK_VECTORS: usize = 64;
 
 impl Kernel for AddNorm {
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
@@ -24,14 +25,15 @@ impl Kernel for AddNorm {
         let residual: &[T] = call.inputs.require("residual")?.elements();
         let weight: &[T] = call.inputs.require("weight")?.elements();
         let [out, residual_out] = call.outputs.require_mut(["out", "residual_out"])?;
-        runs(out, self.tokens, self.out_stride)
-            .zip(runs(residual_out, self.tokens, self.residual_out_stride))
-            .enumerate()
-            .with_min_len(items_per_task(2 * self.hidden))
-            .for_each(|(token, (out, residual_out))| {
-                let inputs = [&x[token * self.x_stride..], &residual[token * self.residual_stride..], weight];
-                vectorized!(isa, add_norm_row(isa, *self, inputs, [out, residual_out]));
-            });
+        let rows = par_rows(out, self.tokens, self.out_stride).zip(par_rows(
+            residual_out,
+            self.tokens,
+            self.residual_out_stride,
+        ));
+        for_each(rows, items_per_task(2 * self.hidden), &|token, (out, residual_out)| {
+            let inputs = [&x[token * self.x_stride..], &residual[token * self.residual_stride..], weight];
+            vectorized!(isa, add_norm_row(isa, *self, inputs, [out, residual_out]));
+        });
         Ok(())
     }
 }
@@ -42,20 +44,20 @@ fn add_norm_row<S: Isa, T: Element>(isa: S, op: AddNorm, inputs: [&[T]; 3], outp
     let next_rows = [&inputs[0][op.x_stride..], &inputs[1][op.residual_stride..]];
     let [out, residual_out] = outputs.map(|row| &mut row[..op.hidden]);
     let mut squares = isa.splat(0.0);
-    for start in (0..op.hidden).step_by(RUN_VECTORS * S::LANES) {
-        let run = start..op.hidden.min(start + RUN_VECTORS * S::LANES);
-        let x = &x[run.clone()];
-        let residual = &residual[run.clone()];
-        let out = &out[run.clone()];
-        let residual_out = &mut residual_out[run];
-        let mut run_squares = isa.splat(0.0);
+    for start in (0..op.hidden).step_by(BLOCK_VECTORS * S::LANES) {
+        let block = start..op.hidden.min(start + BLOCK_VECTORS * S::LANES);
+        let x = &x[block.clone()];
+        let residual = &residual[block.clone()];
+        let out = &out[block.clone()];
+        let residual_out = &mut residual_out[block];
+        let mut block_squares = isa.splat(0.0);
         for_vectors!(lanes in x.len(), {
             let sum = scaled_sum(isa, &op, &x[lanes()], &residual[lanes()]);
             sum.store(&mut residual_out[lanes()]);
-            run_squares = sum.mul_add(sum, run_squares);
+            block_squares = sum.mul_add(sum, block_squares);
             isa.prefetch_line(out[lanes()].as_ptr().cast());
         });
-        squares = squares + run_squares;
+        squares = squares + block_squares;
     }
     let factor = norm_factor(squares.sum(), op.hidden, op.epsilon);
     for_vectors!(lanes in op.hidden, {

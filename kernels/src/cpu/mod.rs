@@ -10,6 +10,7 @@ mod fp8_tile;
 mod hyper;
 mod indexer;
 mod mla;
+mod parallel;
 pub mod roofs;
 mod rope;
 mod routing;
@@ -17,14 +18,15 @@ mod simd;
 #[cfg(test)]
 mod tests;
 
-use dsconform_tensor::{Call, DType, Tensor};
+use dsconform_tensor::{Call, DType};
 use half::{bf16, f16};
 
 use crate::KernelError;
 use crate::contract::{
-    AddNorm, HcHead, HcPost, HcPre, IndexerScores, IndexerTopK, MlaDecode, Product, RopeAppend, RoutingTopK,
+    AddNorm, Gemm, HcHead, HcPost, HcPre, IndexerScores, IndexerTopK, MlaDecode, RopeAppend, RoutingTopK,
 };
-use simd::{Element, Isa, Level, WithIsa};
+pub use simd::InstructionSet;
+use simd::{Element, Isa, with_isa};
 
 /// A CPU kernel for one operation.
 pub struct CpuKernel {
@@ -40,7 +42,12 @@ pub struct CpuKernel {
 
 impl CpuKernel {
     const fn of<K: Kernel>(op: &'static str) -> Self {
-        Self { op, check: |call| K::prepare(call).map(drop), run: run::<K>, run_with: run_with::<K> }
+        Self {
+            op,
+            check: |call| K::prepare(call).map(drop),
+            run: |call| run_with::<K>(InstructionSet::best(), call),
+            run_with: run_with::<K>,
+        }
     }
 }
 
@@ -53,7 +60,7 @@ pub const KERNELS: &[CpuKernel] = &[
     CpuKernel::of::<HcPre>("hc/pre"),
     CpuKernel::of::<HcPost>("hc/post"),
     CpuKernel::of::<HcHead>("hc/head"),
-    CpuKernel::of::<Product>("moe/matmul"),
+    CpuKernel::of::<Gemm>("moe/matmul"),
     CpuKernel::of::<IndexerScores>("indexer/scores"),
     CpuKernel::of::<IndexerTopK>("indexer/topk"),
 ];
@@ -64,87 +71,36 @@ pub fn kernel(op: &str) -> Result<&'static CpuKernel, KernelError> {
     kernel.ok_or_else(|| KernelError::Unsupported(format!("there is no kernel for {op}")))
 }
 
-/// The frequencies and the amplitude of a `rope/append` call.
+/// RoPE's inverse frequencies for a `rope/append` call, and YaRN's factor on the cosine and sine.
 pub fn rotation(call: &Call) -> Result<(Vec<f32>, f32), KernelError> {
-    let rotation = RopeAppend::check(call)?.rotation;
-    Ok((rotation.frequencies, rotation.amplitude))
+    let rope = RopeAppend::check(call)?.rope;
+    Ok((rope.inv_freq, rope.mscale))
 }
 
-/// The instruction set that the kernels use on this processor: `AVX-512`, `AVX2`, `NEON` or `portable`.
+/// The instruction set that the kernels use on this CPU: `AVX-512`, `AVX2`, `NEON` or `portable`.
 pub fn instruction_set() -> &'static str {
-    Level::best().name()
-}
-
-/// An instruction set that this processor has.
-#[derive(Clone, Copy)]
-pub struct InstructionSet(Level);
-
-impl InstructionSet {
-    /// All that this processor has, the fastest first.
-    pub fn available() -> impl Iterator<Item = Self> {
-        Level::available().map(Self)
-    }
-
-    /// As [`instruction_set`] spells it.
-    pub fn name(self) -> &'static str {
-        self.0.name()
-    }
+    InstructionSet::best().name()
 }
 
 /// A checked call that the CPU can compute.
 trait Kernel: Sized {
-    /// Checks the call, and gives its activation type.
+    /// Checks the call, and returns its activation type.
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError>;
 
     fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError>;
 }
 
-fn run<K: Kernel>(call: &mut Call) -> Result<(), KernelError> {
-    run_with::<K>(InstructionSet(Level::best()), call)
-}
-
-fn run_with<K: Kernel>(InstructionSet(level): InstructionSet, call: &mut Call) -> Result<(), KernelError> {
+fn run_with<K: Kernel>(set: InstructionSet, call: &mut Call) -> Result<(), KernelError> {
     let (kernel, dtype) = K::prepare(call)?;
-    level.dispatch(Job { kernel, dtype, call })
-}
-
-struct Job<'a, K> {
-    kernel: K,
-    dtype: DType,
-    call: &'a mut Call,
-}
-
-impl<K: Kernel> WithIsa for Job<'_, K> {
-    type Output = Result<(), KernelError>;
-
-    fn with<S: Isa>(self, isa: S) -> Self::Output {
-        match self.dtype {
-            DType::BF16 => self.kernel.compute::<S, bf16>(isa, self.call),
-            DType::F16 => self.kernel.compute::<S, f16>(isa, self.call),
-            DType::F32 => self.kernel.compute::<S, f32>(isa, self.call),
-            other => Err(KernelError::Unsupported(format!("{other} activations"))),
-        }
+    match dtype {
+        DType::BF16 => with_isa!(set, |isa| kernel.compute::<_, bf16>(isa, call)),
+        DType::F16 => with_isa!(set, |isa| kernel.compute::<_, f16>(isa, call)),
+        DType::F32 => with_isa!(set, |isa| kernel.compute::<_, f32>(isa, call)),
+        other => Err(KernelError::Unsupported(format!("{other} activations"))),
     }
 }
 
-/// The fewest items to hand to a thread, if each costs about as much as streaming `elements` elements.
-///
-/// A task then outlasts the waking of a thread, and a tiny call stays on the caller's.
-fn items_per_task(elements: usize) -> usize {
-    const TASK_ELEMENTS: usize = 1 << 17;
-    TASK_ELEMENTS.div_ceil(elements.max(1))
-}
-
-/// An output's first `count` runs of `stride` elements, for threads to share out.
-fn runs<T: bytemuck::Pod + Send>(
-    output: &mut Tensor,
-    count: usize,
-    stride: usize,
-) -> rayon::slice::ChunksMut<'_, T> {
-    rayon::slice::ParallelSliceMut::par_chunks_mut(&mut output.elements_mut()[..count * stride], stride)
-}
-
-/// What an RMS norm multiplies by.
+/// The factor that an RMS norm multiplies by.
 fn norm_factor(sum_of_squares: f32, count: usize, epsilon: f32) -> f32 {
     (f64::from(sum_of_squares) / count as f64 + f64::from(epsilon)).sqrt().recip() as f32
 }

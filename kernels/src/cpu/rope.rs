@@ -8,8 +8,9 @@ use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
+use super::parallel::{for_each_init, items_per_task, par_rows};
 use super::simd::{Element, Isa, MAX_LANES, Scratch, for_vectors, vectorized};
-use super::{Kernel, items_per_task, norm_factor, runs};
+use super::{Kernel, norm_factor};
 use crate::KernelError;
 use crate::contract::{RopeAppend, RopeLayout};
 
@@ -27,37 +28,38 @@ impl Kernel for RopeAppend {
     fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
         let q: &[T] = call.inputs.require("q")?.elements();
         let kv: &[T] = call.inputs.require("kv")?.elements();
-        let weight: &[T] = &call.inputs.require("norm_weight")?.elements()[..self.latent_width];
+        let weight: &[T] = &call.inputs.require("norm_weight")?.elements()[..self.kv_lora_rank];
         let positions: &[i64] = call.inputs.require("positions")?.elements();
         let slots: &[i64] = &call.inputs.require("slots")?.elements()[..self.tokens];
         let [q_out, cache] = call.outputs.require_mut(["q_out", "cache"])?;
-        let entry_width = self.latent_width + self.rotary_width;
-        let speeds = channel_speeds(self);
-        runs::<T>(q_out, self.tokens, self.heads * self.q_out_stride)
-            .zip(claim_entries(cache.elements_mut::<T>(), entry_width, self.first_slot, slots))
-            .enumerate()
-            .with_min_len(items_per_task(self.heads * self.rotary_width + 2 * entry_width))
-            .for_each_init(
-                || Rotation::new(self, &speeds),
-                |rotation, (token, (q_out, entry))| {
-                    let q = &q[token * self.heads * self.q_stride..];
-                    let (latent, key) = kv[token * self.kv_stride..].split_at(self.latent_width);
-                    entry.iter().for_each(|entry| isa.prefetch(&entry[..entry_width / 2]));
-                    vectorized!(isa, rotation.turn_to(isa, positions[token]));
-                    rotation.apply(isa, (q, self.q_stride), (q_out, self.q_out_stride));
-                    if let Some(entry) = entry {
-                        let (normed, rotated) = entry.split_at_mut(self.latent_width);
-                        vectorized!(isa, normalize(isa, latent, weight, self.epsilon, normed));
-                        rotation.apply(isa, (key, self.rotary_width), (rotated, self.rotary_width));
-                    }
-                },
-            );
+        let head_dim = self.kv_lora_rank + self.rope_dim;
+        let inv_freq = channel_frequencies(self);
+        let entries = split_entries(cache.elements_mut::<T>(), head_dim, self.first_slot, slots);
+        let tokens = par_rows::<T>(q_out, self.tokens, self.heads * self.q_out_stride).zip(entries);
+        let min_tokens = items_per_task(self.heads * self.rope_dim + 2 * head_dim);
+        for_each_init(
+            tokens,
+            min_tokens,
+            &|| CosSin::new(self, &inv_freq),
+            &|rotation, token, (q_out, entry)| {
+                let q = &q[token * self.heads * self.q_stride..];
+                let (latent, key) = kv[token * self.kv_stride..].split_at(self.kv_lora_rank);
+                entry.iter().for_each(|entry| isa.prefetch(&entry[..head_dim / 2]));
+                vectorized!(isa, rotation.set_position(isa, positions[token]));
+                rotation.apply(isa, (q, self.q_stride), (q_out, self.q_out_stride));
+                if let Some(entry) = entry {
+                    let (normed, rotated) = entry.split_at_mut(self.kv_lora_rank);
+                    vectorized!(isa, normalize(isa, latent, weight, self.epsilon, normed));
+                    rotation.apply(isa, (key, self.rope_dim), (rotated, self.rope_dim));
+                }
+            },
+        );
         Ok(())
     }
 }
 
-/// Each token's own cache entry, if it has a slot. Slots are distinct and in range.
-fn claim_entries<'a, T>(
+/// Each token's own KV entry, if it has a slot. Slots are distinct and in range.
+fn split_entries<'a, T>(
     cache: &'a mut [T],
     width: usize,
     first_slot: usize,
@@ -77,51 +79,51 @@ fn claim_entries<'a, T>(
     claimed
 }
 
-/// Quarter turns per position for each channel, padded with zeros to whole vectors.
-fn channel_speeds(op: &RopeAppend) -> Vec<f64> {
-    let pairs = op.rotation.frequencies.len();
-    let mut speeds = vec![0.0; op.rotary_width.next_multiple_of(MAX_LANES)];
-    for (pair, &frequency) in op.rotation.frequencies.iter().enumerate() {
+/// Each channel's frequency in quarter turns per position, padded with zeros to whole vectors.
+fn channel_frequencies(op: &RopeAppend) -> Vec<f64> {
+    let pairs = op.rope.inv_freq.len();
+    let mut inv_freq = vec![0.0; op.rope_dim.next_multiple_of(MAX_LANES)];
+    for (pair, &frequency) in op.rope.inv_freq.iter().enumerate() {
         let (first, second) = match op.layout {
             RopeLayout::Interleaved => (2 * pair, 2 * pair + 1),
             RopeLayout::HalfSplit => (pair, pair + pairs),
         };
-        speeds[second] = f64::from(frequency) * FRAC_2_PI;
-        speeds[first] = -speeds[second];
+        inv_freq[second] = f64::from(frequency) * FRAC_2_PI;
+        inv_freq[first] = -inv_freq[second];
     }
-    speeds
+    inv_freq
 }
 
-/// The rotation at one position.
-struct Rotation<'a> {
+/// RoPE's cosines and sines at one position.
+struct CosSin<'a> {
     op: &'a RopeAppend,
-    speeds: &'a [f64],
-    /// By channel, times the amplitude.
+    inv_freq: &'a [f64],
+    /// By channel, times YaRN's `mscale`.
     cos: Scratch,
     sin: Scratch,
 }
 
-impl<'a> Rotation<'a> {
-    fn new(op: &'a RopeAppend, speeds: &'a [f64]) -> Self {
-        Self { op, speeds, cos: Scratch::new(speeds.len()), sin: Scratch::new(speeds.len()) }
+impl<'a> CosSin<'a> {
+    fn new(op: &'a RopeAppend, inv_freq: &'a [f64]) -> Self {
+        Self { op, inv_freq, cos: Scratch::new(inv_freq.len()), sin: Scratch::new(inv_freq.len()) }
     }
 
     #[inline(always)]
-    fn turn_to<S: Isa>(&mut self, isa: S, position: i64) {
-        for (index, speeds) in self.speeds.chunks_exact(S::LANES).enumerate() {
-            // Whole quarter turns come off in float64, so a late position loses nothing more.
+    fn set_position<S: Isa>(&mut self, isa: S, position: i64) {
+        for (index, inv_freq) in self.inv_freq.chunks_exact(S::LANES).enumerate() {
+            // The angle is reduced in float64, so a late position loses no more accuracy than an early one.
             let mut angles = [0.0; MAX_LANES];
             let mut quadrants = [0.0; MAX_LANES];
             for lane in 0..S::LANES {
-                let quarters = position as f64 * speeds[lane];
+                let quarters = position as f64 * inv_freq[lane];
                 let whole = quarters.round_ties_even();
                 angles[lane] = ((quarters - whole) * FRAC_PI_2) as f32;
                 quadrants[lane] = (whole - 4.0 * (whole * 0.25).round_ties_even()) as f32;
             }
             let angle = isa.load(&angles);
             let quadrant = isa.load(&quadrants);
-            let cos = (angle * angle).polynomial(COS_SERIES) * self.op.rotation.amplitude;
-            let sin = (angle * angle).polynomial(SIN_SERIES) * angle * self.op.rotation.amplitude;
+            let cos = (angle * angle).polynomial(COS_SERIES) * self.op.rope.mscale;
+            let sin = (angle * angle).polynomial(SIN_SERIES) * angle * self.op.rope.mscale;
             // The exact cosine and sine of -2 to 2 quarter turns.
             let quadrant_cos = -quadrant.abs() + 1.0;
             let quadrant_sin = quadrant * (quadrant_cos + 1.0);
@@ -134,17 +136,19 @@ impl<'a> Rotation<'a> {
     fn apply<S: Isa, T: Element>(&self, isa: S, source: (&[T], usize), target: (&mut [T], usize)) {
         let heads = source.0.chunks(source.1).zip(target.0.chunks_mut(target.1));
         // A head is only a few vectors, so the published width gets unrolled copies of the loop.
-        match (self.op.rotary_width, self.op.layout) {
+        match (self.op.rope_dim, self.op.layout) {
             (64, RopeLayout::Interleaved) => {
-                vectorized!(isa, self.turn(isa, 64, RopeLayout::Interleaved, heads))
+                vectorized!(isa, self.rotate(isa, 64, RopeLayout::Interleaved, heads))
             }
-            (64, RopeLayout::HalfSplit) => vectorized!(isa, self.turn(isa, 64, RopeLayout::HalfSplit, heads)),
-            (width, layout) => vectorized!(isa, self.turn(isa, width, layout, heads)),
+            (64, RopeLayout::HalfSplit) => {
+                vectorized!(isa, self.rotate(isa, 64, RopeLayout::HalfSplit, heads))
+            }
+            (width, layout) => vectorized!(isa, self.rotate(isa, width, layout, heads)),
         }
     }
 
     #[inline(always)]
-    fn turn<'h, S: Isa, T: Element>(
+    fn rotate<'h, S: Isa, T: Element>(
         &self,
         isa: S,
         width: usize,
@@ -179,7 +183,7 @@ impl<'a> Rotation<'a> {
     }
 }
 
-/// Prefetches what a stream that is now at `data` will soon reach. The processor's own prefetcher stops at each page.
+/// Prefetches what a stream that is now at `data` will soon reach. The CPU's own prefetcher stops at each page.
 #[inline(always)]
 fn prefetch_beyond<S: Isa, T>(isa: S, data: &[T]) {
     const DISTANCE_BYTES: usize = 2048;

@@ -1,13 +1,14 @@
 //! `routing/topk`: bound by the scoring function and the selection.
 //!
-//! Nothing is sorted. A cheap lower bound on the k-th best value leaves a few more than k candidates, and each
-//! one's place is the number that beat it, counted a vector at a time. Ties go to the lower index.
+//! Nothing is sorted. A cheap lower bound on the k-th best biased score leaves a few more than k experts. Each one's
+//! rank is the number that beat it, counted a vector at a time. Ties go to the lower index.
 
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
+use super::Kernel;
+use super::parallel::{for_each_init, items_per_task, par_rows};
 use super::simd::{Element, Isa, MAX_LANES, vectorized};
-use super::{Kernel, items_per_task, runs};
 use crate::KernelError;
 use crate::contract::{Method, RoutingTopK, Scoring};
 
@@ -15,8 +16,8 @@ use crate::contract::{Method, RoutingTopK, Scoring};
 const CAPACITY: usize = RoutingTopK::MAX_EXPERTS + MAX_LANES;
 /// Keeps the normalisation finite when every chosen score is 0.
 const SUM_FLOOR: f32 = 1e-20;
-/// The ranking value of padding and of a rejected expert. Every other is at least `f32::MIN`.
-const REJECTED: f32 = f32::NEG_INFINITY;
+/// The biased score of padding and of an expert in a masked group. Every other is at least `f32::MIN`.
+const MASKED: f32 = f32::NEG_INFINITY;
 
 impl Kernel for RoutingTopK {
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
@@ -26,34 +27,30 @@ impl Kernel for RoutingTopK {
     fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
         let logits: &[T] = call.inputs.require("logits")?.elements();
         let mut bias = [0.0; CAPACITY];
-        if self.has_bias {
-            bias[..self.experts].copy_from_slice(&call.inputs.require("bias")?.elements()[..self.experts]);
+        if let Some(given) = call.inputs.get("bias") {
+            bias[..self.experts].copy_from_slice(&given.elements()[..self.experts]);
         }
-        let table: Option<(&[i32], &[i64])> = match self.is_hashed {
-            true => {
-                Some((call.inputs.require("table")?.elements(), call.inputs.require("token_ids")?.elements()))
-            }
-            false => None,
-        };
+        let hashed = call.inputs.get("table").zip(call.inputs.get("token_ids"));
+        let table: Option<(&[i32], &[i64])> =
+            hashed.map(|(table, tokens)| (table.elements(), tokens.elements()));
         let [ids, weights] = call.outputs.require_mut(["ids", "weights"])?;
-        runs(ids, self.tokens, self.top_k)
-            .zip(runs(weights, self.tokens, self.top_k))
-            .enumerate()
-            .with_min_len(items_per_task(8 * self.experts))
-            .for_each_init(
-                || Router::new(*self),
-                |router, (token, (ids, weights))| {
-                    let logits = &logits[token * self.logits_stride..][..self.experts];
-                    vectorized!(isa, router.score(isa, logits, &bias));
-                    match table {
-                        Some((table, tokens)) => {
-                            ids.copy_from_slice(&table[tokens[token] as usize * self.top_k..][..self.top_k])
-                        }
-                        None => router.choose(isa, ids),
+        let rows = par_rows(ids, self.tokens, self.top_k).zip(par_rows(weights, self.tokens, self.top_k));
+        for_each_init(
+            rows,
+            items_per_task(8 * self.experts),
+            &|| Router::new(*self),
+            &|router, token, (ids, weights)| {
+                let logits = &logits[token * self.logits_stride..][..self.experts];
+                vectorized!(isa, router.score(isa, logits, &bias));
+                match table {
+                    Some((table, tokens)) => {
+                        ids.copy_from_slice(&table[tokens[token] as usize * self.top_k..][..self.top_k])
                     }
-                    router.weigh(ids, weights);
-                },
-            );
+                    None => router.select_experts(isa, ids),
+                }
+                router.set_weights(ids, weights);
+            },
+        );
         Ok(())
     }
 }
@@ -62,20 +59,20 @@ impl Kernel for RoutingTopK {
 #[repr(C, align(64))]
 struct Router {
     scores: [f32; CAPACITY],
-    ranking: [f32; CAPACITY],
-    /// The values and the experts of the shortlist.
-    candidates: [f32; CAPACITY],
-    candidate_ids: [usize; CAPACITY],
+    biased: [f32; CAPACITY],
+    /// The biased scores and the indices of the shortlisted experts.
+    short_scores: [f32; CAPACITY],
+    short_ids: [usize; CAPACITY],
     op: RoutingTopK,
 }
 
 impl Router {
     fn new(op: RoutingTopK) -> Self {
-        let blank = [REJECTED; CAPACITY];
-        Self { scores: blank, ranking: blank, candidates: blank, candidate_ids: [0; CAPACITY], op }
+        let blank = [MASKED; CAPACITY];
+        Self { scores: blank, biased: blank, short_scores: blank, short_ids: [0; CAPACITY], op }
     }
 
-    /// Fills `scores` and `ranking`.
+    /// Fills `scores` and `biased`.
     #[inline(always)]
     fn score<S: Isa, T: Element>(&mut self, isa: S, logits: &[T], bias: &[f32; CAPACITY]) {
         let experts = logits.len();
@@ -96,30 +93,27 @@ impl Router {
         let lowest = isa.splat(f32::MIN);
         for at in isa.steps(experts) {
             let value = isa.load(&self.scores[at..]) + isa.load(&bias[at..]);
-            lowest
-                .below(value)
-                .select(value, lowest)
-                .first(experts - at, REJECTED)
-                .store(&mut self.ranking[at..]);
+            let biased = lowest.below(value).select(value, lowest);
+            biased.first(experts - at, MASKED).store(&mut self.biased[at..]);
         }
     }
 
-    fn choose<S: Isa>(&mut self, isa: S, ids: &mut [i32]) {
+    fn select_experts<S: Isa>(&mut self, isa: S, ids: &mut [i32]) {
         vectorized!(isa, {
             if self.op.kept_groups < self.op.groups {
-                self.reject_groups(isa);
+                self.mask_groups(isa);
             }
             let count = self.shortlist(isa);
-            for (index, &expert) in self.candidate_ids[..count].iter().enumerate() {
-                let place = place(isa, &self.candidates, count, index);
-                if place < ids.len() {
-                    ids[place] = expert as i32;
+            for (index, &expert) in self.short_ids[..count].iter().enumerate() {
+                let rank = rank(isa, &self.short_scores, count, index);
+                if rank < ids.len() {
+                    ids[rank] = expert as i32;
                 }
             }
         });
     }
 
-    fn weigh(&self, ids: &[i32], weights: &mut [f32]) {
+    fn set_weights(&self, ids: &[i32], weights: &mut [f32]) {
         weights.iter_mut().zip(ids).for_each(|(weight, &expert)| *weight = self.scores[expert as usize]);
         // In float32, the roundings of many equal scores would all lean one way.
         let sum = || weights.iter().copied().map(f64::from).sum::<f64>() as f32;
@@ -128,32 +122,32 @@ impl Router {
     }
 
     #[inline(always)]
-    fn reject_groups<S: Isa>(&mut self, isa: S) {
+    fn mask_groups<S: Isa>(&mut self, isa: S) {
         let groups = self.op.groups;
         let size = self.op.experts / self.op.groups;
-        let mut worth = [REJECTED; RoutingTopK::MAX_GROUPS];
-        for (group, worth) in worth[..groups].iter_mut().enumerate() {
-            let (best, second) = best_two(isa, &self.ranking[group * size..], size);
-            *worth = if self.op.method == Method::NoAuxTc { best + second } else { best };
+        let mut group_score = [MASKED; RoutingTopK::MAX_GROUPS];
+        for (group, group_score) in group_score[..groups].iter_mut().enumerate() {
+            let (best, second) = best_two(isa, &self.biased[group * size..], size);
+            *group_score = if self.op.method == Method::NoAuxTc { best + second } else { best };
         }
-        for (group, ranking) in self.ranking.chunks_exact_mut(size).take(groups).enumerate() {
-            if place(isa, &worth, groups, group) >= self.op.kept_groups {
-                ranking.fill(REJECTED);
+        for (group, biased) in self.biased.chunks_exact_mut(size).take(groups).enumerate() {
+            if rank(isa, &group_score, groups, group) >= self.op.kept_groups {
+                biased.fill(MASKED);
             }
         }
     }
 
-    /// Gathers, in order, every expert that can be among the best `top_k`, and gives their number.
+    /// Gathers, in order, every expert that can be among the best `top_k`, and returns their number.
     #[inline(always)]
     fn shortlist<S: Isa>(&mut self, isa: S) -> usize {
         let RoutingTopK { experts, top_k, .. } = self.op;
-        // Deal the experts into columns. The k-th best column's best is matched by k experts at least.
+        // Lay the experts out in columns. At least k experts reach the k-th largest of the columns' maxima.
         let columns = if 2 * top_k <= MAX_LANES { MAX_LANES } else { RoutingTopK::MAX_TOP_K };
-        let mut column_best = [REJECTED; RoutingTopK::MAX_TOP_K];
+        let mut column_best = [MASKED; RoutingTopK::MAX_TOP_K];
         for column in isa.steps(columns) {
-            let mut best = isa.splat(REJECTED);
+            let mut best = isa.splat(MASKED);
             for at in (column..experts).step_by(columns) {
-                best = best.max(isa.load(&self.ranking[at..]));
+                best = best.max(isa.load(&self.biased[at..]));
             }
             best.store(&mut column_best[column..]);
         }
@@ -163,16 +157,16 @@ impl Router {
         for first in (0..experts).step_by(u64::BITS as usize) {
             let mut reaching = 0;
             for at in isa.steps((experts - first).min(u64::BITS as usize)) {
-                reaching |= u64::from(bound.at_most(isa.load(&self.ranking[first + at..])).bits()) << at;
+                reaching |= u64::from(bound.at_most(isa.load(&self.biased[first + at..])).bits()) << at;
             }
             while reaching != 0 {
                 let expert = first + reaching.trailing_zeros() as usize;
-                (self.candidate_ids[count], self.candidates[count]) = (expert, self.ranking[expert]);
+                (self.short_ids[count], self.short_scores[count]) = (expert, self.biased[expert]);
                 count += 1;
                 reaching &= reaching - 1;
             }
         }
-        isa.splat(REJECTED).store(&mut self.candidates[count..]);
+        isa.splat(MASKED).store(&mut self.short_scores[count..]);
         count
     }
 }
@@ -180,14 +174,14 @@ impl Router {
 #[inline(always)]
 fn softmax<S: Isa, T: Element>(isa: S, logits: &[T], scores: &mut [f32; CAPACITY]) {
     let experts = logits.len();
-    let mut peak = isa.splat(f32::MIN);
+    let mut max = isa.splat(f32::MIN);
     for chunk in logits.chunks(S::LANES) {
-        peak = peak.max(isa.load(chunk).first(chunk.len(), f32::MIN));
+        max = max.max(isa.load(chunk).first(chunk.len(), f32::MIN));
     }
-    let peak = peak.largest();
+    let max = max.largest();
     let mut total = isa.splat(0.0);
     for at in isa.steps(experts) {
-        let weight = (isa.load(&logits[at..]) - peak).exp().first(experts - at, 0.0);
+        let weight = (isa.load(&logits[at..]) - max).exp().first(experts - at, 0.0);
         weight.store(&mut scores[at..]);
         total = total + weight;
     }
@@ -200,10 +194,10 @@ fn softmax<S: Isa, T: Element>(isa: S, logits: &[T], scores: &mut [f32; CAPACITY
 /// The largest two of the first `count` values.
 #[inline(always)]
 fn best_two<S: Isa>(isa: S, values: &[f32], count: usize) -> (f32, f32) {
-    let mut firsts = isa.splat(REJECTED);
-    let mut seconds = isa.splat(REJECTED);
+    let mut firsts = isa.splat(MASKED);
+    let mut seconds = isa.splat(MASKED);
     for at in isa.steps(count) {
-        let value = isa.load(&values[at..]).first(count - at, REJECTED);
+        let value = isa.load(&values[at..]).first(count - at, MASKED);
         seconds = seconds.max(firsts.min(value));
         firsts = firsts.max(value);
     }
@@ -215,7 +209,7 @@ fn best_two<S: Isa>(isa: S, values: &[f32], count: usize) -> (f32, f32) {
 /// The k-th largest of a whole number of vectors: the largest value that `k` values reach.
 #[inline(always)]
 fn kth_largest<S: Isa>(isa: S, values: &[f32], k: usize) -> f32 {
-    let mut found = isa.splat(REJECTED);
+    let mut found = isa.splat(MASKED);
     for chunk in values.chunks_exact(S::LANES) {
         let own = isa.load(chunk);
         let mut reaching = isa.splat(0.0);
@@ -227,9 +221,9 @@ fn kth_largest<S: Isa>(isa: S, values: &[f32], k: usize) -> f32 {
     found.largest()
 }
 
-/// How many of the first `count` values come before `values[index]`. Padding after them is [`REJECTED`].
+/// The rank of `values[index]` among the first `count` values. The padding after them must be [`MASKED`].
 #[inline(always)]
-fn place<S: Isa>(isa: S, values: &[f32], count: usize, index: usize) -> usize {
+fn rank<S: Isa>(isa: S, values: &[f32], count: usize, index: usize) -> usize {
     let own = isa.splat(values[index]);
     let mut ahead = 0;
     for at in isa.steps(count) {

@@ -5,16 +5,16 @@ use dsconform_tensor::{Call, CallError, DType, Generator, Tensor, Tensors};
 use crate::KernelError;
 use crate::device::{Address, ChosenBlocks, Device, Properties, TensorMap};
 
-/// A larger workspace belongs to a call with hollow tensors, and is left untouched as they are.
+/// A larger workspace belongs to a call with shape-only tensors. Like those, it is left untouched.
 const MAX_POISONED_BYTES: usize = 1 << 30;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Role {
     Input,
     Output,
 }
 
-/// A copy of the whole storage of one of the call's tensors.
+/// The device's copy of the whole storage of one of the call's tensors.
 struct Mirror {
     role: Role,
     name: String,
@@ -22,8 +22,8 @@ struct Mirror {
     bytes: usize,
 }
 
-/// What a workspace holds when `call` starts: poison, or if it asks for that, bytes that read as finite numbers of at
-/// least 2 in every float type. A maximum skips NaN, but not these.
+/// What a workspace holds when `call` starts. That is poison, unless the call asks for a dirty workspace, whose bytes
+/// read as finite numbers of at least 2 in every float type. A maximum skips NaN, but not these.
 pub fn workspace_bytes(call: &Call, label: &str, bytes: usize) -> Vec<u8> {
     if !is_dirty(call) {
         return vec![Tensor::POISON; bytes];
@@ -43,7 +43,7 @@ fn not_prepared(name: &str) -> KernelError {
 /// Owns buffers, and frees them when dropped.
 pub struct Memory<'d> {
     pub(super) device: &'d mut dyn Device,
-    /// The device, with no more multiprocessors than the call allows.
+    /// The GPU's properties, with no more SMs than the call allows.
     pub card: Properties,
     buffers: Vec<Address>,
     mirrors: Vec<Mirror>,
@@ -60,7 +60,7 @@ impl<'d> Memory<'d> {
         Self { device, card, buffers: Vec::new(), mirrors: Vec::new(), zeroed: Vec::new() }
     }
 
-    /// Uninitialised bytes: poison, or what looks like an earlier call's results if `call` asks for that.
+    /// Allocates uninitialised bytes: poison, or what looks like an earlier call's results if `call` asks for that.
     pub fn workspace(&mut self, call: &Call, label: &str, bytes: usize) -> Result<Address, KernelError> {
         if bytes > MAX_POISONED_BYTES {
             return self.zeros(label, bytes);
@@ -78,7 +78,7 @@ impl<'d> Memory<'d> {
         Ok(buffer)
     }
 
-    /// `bytes` zeros.
+    /// Allocates `bytes` zeros.
     pub fn zeros(&mut self, label: &str, bytes: usize) -> Result<Address, KernelError> {
         let buffer = self.device.allocate_zeroed(label, bytes)?;
         self.buffers.push(buffer);
@@ -91,14 +91,14 @@ impl<'d> Memory<'d> {
         named.try_for_each(|&(_, buffer, bytes)| self.device.upload(buffer, &vec![0; bytes]))
     }
 
-    /// A copy of `bytes`.
+    /// Uploads `bytes` into a new buffer.
     pub fn constant(&mut self, label: &str, bytes: &[u8]) -> Result<Address, KernelError> {
         let buffer = self.allocate(label, bytes.len())?;
         self.device.upload(buffer, bytes)?;
         Ok(buffer)
     }
 
-    /// Uploads an input, and gives the address of its first element.
+    /// Uploads an input, unless it is on the device already, and returns the address of its first element.
     pub fn input(&mut self, call: &Call, name: &str) -> Result<Address, KernelError> {
         self.mirror(Role::Input, &call.inputs, name)
     }
@@ -113,8 +113,8 @@ impl<'d> Memory<'d> {
         if call.outputs.contains_key(name) { self.output(call, name) } else { Ok(0) }
     }
 
-    /// A map of `[planes, rows, columns]`, for boxes of `[planes, rows]` that are 128 bytes wide.
-    /// `strides` are those of the planes and the rows, in bytes.
+    /// A TMA descriptor of `[planes, rows, columns]`, for boxes of `[planes, rows]` that are 128 bytes wide. `strides`
+    /// are those of the planes and the rows, in bytes.
     pub fn tensor_map(
         &mut self,
         (address, dtype): (Address, DType),
@@ -123,7 +123,7 @@ impl<'d> Memory<'d> {
         [planes, rows]: [usize; 2],
     ) -> Result<[u8; 128], KernelError> {
         const SWIZZLE: usize = 128;
-        // No map can be empty, and no box is taken from one that would be.
+        // The driver refuses an empty tensor map. No kernel loads a box from a tensor that is really empty.
         let shape = &shape.map(|extent| extent.max(1));
         let box_shape = &[planes, rows, SWIZZLE / dtype.size()];
         self.device.tensor_map(&TensorMap {
@@ -149,13 +149,16 @@ impl<'d> Memory<'d> {
         Ok(())
     }
 
-    /// Uploads an output as it stands, and gives the address of its first element.
+    /// The same for an output, which is uploaded with its current contents.
     pub fn output(&mut self, call: &Call, name: &str) -> Result<Address, KernelError> {
         self.mirror(Role::Output, &call.outputs, name)
     }
 
     fn mirror(&mut self, role: Role, tensors: &Tensors, name: &str) -> Result<Address, KernelError> {
         let tensor = tensors.require(name)?;
+        if let Some(known) = self.mirrors.iter().find(|known| known.role == role && known.name == name) {
+            return Ok(known.buffer + tensor.byte_offset() as Address);
+        }
         let bytes = tensor.storage().len();
         let buffer = if tensor.is_hollow() { self.zeros(name, bytes) } else { self.allocate(name, bytes) }?;
         self.fill(buffer, tensor)?;
@@ -170,7 +173,7 @@ impl<'d> Memory<'d> {
         if tensor.is_hollow() {
             return Ok(());
         }
-        // In an engine a guard band is someone else's memory, or none, so even reading it is a fault.
+        // In an engine a guard band is someone else's memory, or unmapped, so even reading it is a fault.
         let start = tensor.byte_offset();
         let storage = tensor.storage();
         let end = tensor.row_ranges().last().map_or(start, |row| row.end);
@@ -200,7 +203,7 @@ impl<'d> Memory<'d> {
 impl Drop for Memory<'_> {
     fn drop(&mut self) {
         for &buffer in &self.buffers {
-            // Freeing fails only on a device that a fault has ended, and that fault has been reported.
+            // Freeing fails only after a fault has killed the context, and that fault has been reported.
             let _ = self.device.free(buffer);
         }
     }

@@ -1,12 +1,14 @@
-//! Every CUDA kernel, and which of an operation's a card gets.
+//! The table of CUDA kernels, and the choice among an operation's kernels for a GPU.
 
 use dsconform_tensor::Call;
 
+use super::launch::Launches;
 use super::*;
-use crate::device::{Card, Properties};
+use crate::KernelError;
+use crate::device::{Card, Device, Properties};
 
-/// Checks a call, moves its tensors to the device, and gives the launches that compute it.
-type Launcher = fn(&Call, &mut Memory) -> Result<Vec<Launch>, KernelError>;
+/// Checks a call, moves its tensors to the device, and returns the launches that compute it.
+type Launcher = fn(&Call, &mut Memory) -> Launches;
 
 /// What a kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,7 +25,7 @@ impl Architecture {
         ["sm80", "sm90a"][self as usize]
     }
 
-    /// The card that the emulator stands in for when it runs such kernels.
+    /// The GPU that the emulator models when it runs such kernels.
     pub fn card(self) -> Card {
         [Card::A100, Card::H100][self as usize]
     }
@@ -34,18 +36,43 @@ impl Architecture {
 pub struct CudaKernel {
     /// The operation's name in `docs/ops.md`.
     pub op: &'static str,
-    /// What it needs of a card.
+    /// The architecture that it is compiled for.
     pub architecture: Architecture,
-    /// Whether a card that can run it gets it unasked. A Hopper kernel earns that by passing `check` on a card.
+    /// Whether it is chosen by default on a GPU that can run it. A Hopper kernel must first pass `check` on a GPU.
     pub is_default: bool,
-    pub(super) launcher: Launcher,
+    launcher: Launcher,
+}
+
+impl CudaKernel {
+    /// Declares in `call` how the kernel rounds: Hopper's FP8 tensor cores accumulate with reduced precision.
+    pub fn declare(&self, call: &mut Call) {
+        if self.architecture == Architecture::Sm90a {
+            call.settings.set("fp8_sums", true);
+        }
+    }
+
+    /// Computes `call` on `device`. Inputs and padding come back too, so that any stray write shows.
+    pub fn run(&self, device: &mut dyn Device, call: &mut Call) -> Result<(), KernelError> {
+        self.declare(call);
+        let mut prepared = self.prepare(device, call)?;
+        prepared.run()?;
+        prepared.download(call)
+    }
+
+    /// Moves `call` to `device`, to be run any number of times.
+    pub fn prepare<'d>(&self, device: &'d mut dyn Device, call: &Call) -> Result<Prepared<'d>, KernelError> {
+        if self.architecture == Architecture::Sm90a && !device.properties().is_hopper {
+            return Err(KernelError::Unsupported("it needs a Hopper GPU".into()));
+        }
+        Prepared::new(device, call, |memory| (self.launcher)(call, memory))
+    }
 }
 
 const fn sm80(op: &'static str, launcher: Launcher) -> CudaKernel {
     CudaKernel { op, architecture: Architecture::Sm80, is_default: true, launcher }
 }
 
-/// A Hopper kernel that has not passed on a card.
+/// A Hopper kernel that has not passed on a GPU.
 const fn untried_sm90a(op: &'static str, launcher: Launcher) -> CudaKernel {
     CudaKernel { op, architecture: Architecture::Sm90a, is_default: false, launcher }
 }
@@ -82,8 +109,8 @@ pub const KERNELS: &[CudaKernel] = &[
     sm80("layer/linear", matmul::linear),
 ];
 
-/// The kernels of `op` for `card`, to be tried in turn until one supports the call. `asked` is let in even where it
-/// is not the default.
+/// The kernels of `op` for `card`, to be tried in order until one supports the call. Those of the architecture `asked`
+/// are included even if they are not the default.
 pub fn kernels_for(
     op: &str,
     card: Properties,

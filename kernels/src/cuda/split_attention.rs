@@ -2,70 +2,34 @@
 
 use std::f64::consts::LOG2_E;
 
-use bytemuck::{NoUninit, Pod, Zeroable};
 use dsconform_tensor::{Call, DType};
 
 use super::Memory;
-use super::launch::{MAX_GRID_SIDE, SPECIALIZED_THREADS, WARP, count, pool_start, require_16_bits};
+use super::launch::{
+    Launches, MAX_GRID_SIDE, SPECIALIZED_THREADS, WARP, count, params, pool_start, require_16_bits,
+    require_head_dims,
+};
 use crate::KernelError;
 use crate::contract::{CacheFormat, ListedAttention, MlaDecode, SlotList};
 use crate::device::{Address, Launch};
 
-const KEY_WIDTH: usize = 576;
-const VALUE_WIDTH: usize = 512;
+const QK_HEAD_DIM: usize = 576;
+const V_HEAD_DIM: usize = 512;
 const TILE_KEYS: usize = 32;
-const RING_BYTES: usize = 3 * TILE_KEYS * KEY_WIDTH * 2;
+const PIPELINE_BYTES: usize = 3 * TILE_KEYS * QK_HEAD_DIM * 2;
 /// One warp's partial logits: 16 rows by a tile, in float32.
 const WARP_LOGIT_BYTES: usize = 16 * TILE_KEYS * 4;
 /// Room for the rest of `AttentionShared`, or for the maxima, sums and barriers on Hopper.
 const SMALL_SHARED_BYTES: usize = 2048;
-/// Starting a piece costs as much as this many keys, so no part should have fewer.
+/// A split's fixed overhead equals the cost of this many keys, so no part should have fewer.
 const OVERHEAD_KEYS: usize = 128;
 const COMBINE_WARPS: usize = 4;
+/// `ListedKeys` has two lists. One that is all zeros is empty.
+const LISTED_KEYS_BYTES: usize = 2 * 32;
 /// The rows of a block on Hopper, and the keys of its tiles.
 const HOPPER_ROWS: usize = 64;
 
-#[derive(Clone, Copy, NoUninit)]
-#[repr(C)]
-struct SplitParams {
-    q: Address,
-    sinks: Address,
-    out: Address,
-    lse: Address,
-    part_out: Address,
-    part_softmax: Address,
-    spans: Address,
-    q_stride: u64,
-    out_stride: u64,
-    batch: u32,
-    rows: u32,
-    scale_log2: f32,
-    value_scale: f32,
-}
-
-#[derive(Clone, Copy, NoUninit)]
-#[repr(C)]
-struct PagedKeys {
-    cache: Address,
-    page_table: Address,
-    lengths: Address,
-    max_pages: u32,
-    log2_page_size: u32,
-    queries: u32,
-    heads: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct ListParams {
-    cache: Address,
-    slots: Address,
-    lengths: Address,
-    width: u32,
-    log2_page_size: u32,
-}
-
-/// What the host knows of a call. The lengths are not among it, so its launches can be replayed with others.
+/// What the host knows of a call. That excludes the lengths, so a CUDA graph can replay the launches with others.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Problem {
     pub dtype: DType,
@@ -82,12 +46,7 @@ pub(super) struct Problem {
 
 impl Problem {
     fn of_decode(op: &MlaDecode) -> Result<Self, KernelError> {
-        let key = op.entry_width;
-        let value = op.latent_width;
-        if (key, value) != (KEY_WIDTH, VALUE_WIDTH) {
-            let reason = format!("widths {key}/{value}; the kernel is built for {KEY_WIDTH}/{VALUE_WIDTH}");
-            return Err(KernelError::Unsupported(reason));
-        }
+        require_head_dims([op.head_dim, op.kv_lora_rank], [QK_HEAD_DIM, V_HEAD_DIM])?;
         let MlaDecode { dtype, batch, splits, q_stride, out_stride, softmax_scale, .. } = *op;
         let rows = op.queries * op.heads;
         let capacity = op.max_pages * op.page_size;
@@ -95,7 +54,8 @@ impl Problem {
         Ok(Self { dtype, batch, rows, capacity, splits, q_stride, out_stride, softmax_scale, cache_scale })
     }
 
-    /// Blocks of rows, and parts of the keys. Blocks that read the same keys are neighbours, and share them in L2.
+    /// Axis x has the blocks of rows, and y the parts of the keys. Blocks that read the same keys are thus neighbours,
+    /// and share them in L2.
     pub fn grid(&self, block_rows: usize, multiprocessors: usize) -> [usize; 3] {
         let row_blocks = self.rows.div_ceil(block_rows);
         let parts = match self.splits {
@@ -107,48 +67,42 @@ impl Problem {
         [row_blocks, parts, 1]
     }
 
-    fn params(&self, parts: usize, call: &Call, memory: &mut Memory) -> Result<SplitParams, KernelError> {
+    fn params(&self, parts: usize, call: &Call, memory: &mut Memory) -> Result<Vec<u8>, KernelError> {
         require_16_bits(self.dtype)?;
         count("keys in a sequence", self.capacity + OVERHEAD_KEYS)?;
         count("tiles in all", self.batch * ((self.capacity + OVERHEAD_KEYS) / TILE_KEYS + 1) + parts)?;
         let part_rows = if parts > 1 { 2 * parts * self.rows } else { 0 };
-        Ok(SplitParams {
-            q: memory.input(call, "q")?,
-            sinks: memory.optional_input(call, "sinks")?,
-            out: memory.output(call, "out")?,
-            lse: memory.output(call, "lse")?,
-            part_out: memory.workspace(call, "part_out", part_rows * size_of::<[f32; VALUE_WIDTH]>())?,
-            part_softmax: memory.workspace(call, "part_softmax", part_rows * size_of::<[f32; 2]>())?,
-            spans: memory.workspace(call, "spans", self.batch * size_of::<[u32; 2]>())?,
-            q_stride: self.q_stride as u64,
-            out_stride: self.out_stride as u64,
-            batch: count("sequences", self.batch)?,
-            rows: count("rows", self.rows)?,
-            scale_log2: (f64::from(self.softmax_scale) * f64::from(self.cache_scale) * LOG2_E) as f32,
-            value_scale: self.cache_scale,
+        Ok(params! {
+            q: Address = memory.input(call, "q")?,
+            sinks: Address = memory.optional_input(call, "sinks")?,
+            out: Address = memory.output(call, "out")?,
+            lse: Address = memory.output(call, "lse")?,
+            part_out: Address = memory.workspace(call, "part_out", part_rows * size_of::<[f32; V_HEAD_DIM]>())?,
+            part_softmax: Address = memory.workspace(call, "part_softmax", part_rows * size_of::<[f32; 2]>())?,
+            spans: Address = memory.workspace(call, "spans", self.batch * size_of::<[u32; 2]>())?,
+            q_stride: u64 = self.q_stride as u64,
+            out_stride: u64 = self.out_stride as u64,
+            batch: u32 = count("sequences", self.batch)?,
+            rows: u32 = count("rows", self.rows)?,
+            scale_log2: f32 = (f64::from(self.softmax_scale) * f64::from(self.cache_scale) * LOG2_E) as f32,
+            value_scale: f32 = self.cache_scale,
         })
     }
 
-    /// `attend`, which takes `keys` after `params`, and the combining of its parts if it has several.
-    fn launches(
-        &self,
-        mut attend: Launch,
-        params: &SplitParams,
-        keys: &impl NoUninit,
-    ) -> Result<Vec<Launch>, KernelError> {
-        attend.params.extend(bytemuck::bytes_of(keys));
+    /// `attend`, and then the combine kernel. Its grid is empty unless the keys are split.
+    fn with_combine(&self, attend: Launch, params: &[u8]) -> Launches {
         let grid = [if attend.grid[1] > 1 { self.batch } else { 0 }, self.rows.div_ceil(COMBINE_WARPS), 1];
         Ok(vec![attend, Launch::typed("mla_combine", self.dtype, grid, COMBINE_WARPS * WARP, params)?])
     }
 
-    /// The launches of the sm_80 entries of `module` whose names go on with `variant`.
+    /// The launches of the sm_80 kernel whose name starts with `module` and then `variant`.
     fn on_sm80(
         &self,
         (module, variant): (&'static str, &str),
-        keys: &impl NoUninit,
+        keys: &[u8],
         call: &Call,
         memory: &mut Memory,
-    ) -> Result<Vec<Launch>, KernelError> {
+    ) -> Launches {
         let (block_rows, warps) = match self.rows {
             ..=16 => (16, 4),
             17..=32 if (module, variant) == ("mla_decode", "") => (32, 8),
@@ -157,122 +111,96 @@ impl Problem {
         let grid = self.grid(block_rows, memory.card.multiprocessors);
         let params = self.params(grid[1], call, memory)?;
         let entry = format!("{module}{variant}_rows{block_rows}_{}", self.dtype.short_name());
-        let attend = Launch::new(module, entry, grid, warps * WARP, &params)?;
-        self.launches(
-            attend.with_shared(RING_BYTES + warps * WARP_LOGIT_BYTES + SMALL_SHARED_BYTES),
-            &params,
-            keys,
-        )
+        let attend = Launch::new(module, entry, grid, warps * WARP, &[&params, keys].concat())?;
+        let shared_bytes = PIPELINE_BYTES + warps * WARP_LOGIT_BYTES + SMALL_SHARED_BYTES;
+        self.with_combine(attend.with_shared(shared_bytes), &params)
     }
 }
 
-impl PagedKeys {
-    fn new(op: &MlaDecode, call: &Call, memory: &mut Memory) -> Result<Self, KernelError> {
-        let page_bytes = op.page_size * KEY_WIDTH * call.inputs.require("cache")?.dtype().size();
-        Ok(Self {
-            cache: pool_start(memory.input(call, "cache")?, op.first_page, page_bytes),
-            page_table: memory.input(call, "page_table")?,
-            lengths: memory.input(call, "lengths")?,
-            max_pages: count("pages", op.max_pages)?,
-            log2_page_size: op.page_size.ilog2(),
-            queries: count("queries", op.queries)?,
-            heads: count("heads", op.heads)?,
-        })
-    }
+fn cache_start(op: &MlaDecode, call: &Call, memory: &mut Memory) -> Result<Address, KernelError> {
+    let page_bytes = op.page_size * QK_HEAD_DIM * call.inputs.require("cache")?.dtype().size();
+    Ok(pool_start(memory.input(call, "cache")?, op.first_page, page_bytes))
+}
+
+fn paged_keys(op: &MlaDecode, call: &Call, memory: &mut Memory) -> Result<Vec<u8>, KernelError> {
+    Ok(params! {
+        cache: Address = cache_start(op, call, memory)?,
+        page_table: Address = memory.input(call, "page_table")?,
+        lengths: Address = memory.input(call, "lengths")?,
+        max_pages: u32 = count("pages", op.max_pages)?,
+        log2_page_size: u32 = op.page_size.ilog2(),
+        queries: u32 = count("queries", op.queries)?,
+        heads: u32 = count("heads", op.heads)?,
+    })
 }
 
 fn decode_variant(op: &MlaDecode) -> &'static str {
     if op.cache_scale.is_some() { "_e4m3" } else { "" }
 }
 
-pub(super) fn decode(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
+pub(super) fn decode(call: &Call, memory: &mut Memory) -> Launches {
     let op = MlaDecode::check(call)?;
     let problem = Problem::of_decode(&op)?;
-    let keys = PagedKeys::new(&op, call, memory)?;
+    let keys = paged_keys(&op, call, memory)?;
     problem.on_sm80(("mla_decode", decode_variant(&op)), &keys, call, memory)
 }
 
-pub(super) fn decode_sm90a(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
+pub(super) fn decode_sm90a(call: &Call, memory: &mut Memory) -> Launches {
     const MODULE: &str = "mla_decode_sm90a";
     let op = MlaDecode::check(call)?;
     let problem = Problem::of_decode(&op)?;
-    let keys = PagedKeys::new(&op, call, memory)?;
+    let keys = paged_keys(&op, call, memory)?;
     let grid = problem.grid(HOPPER_ROWS, memory.card.multiprocessors);
     let params = problem.params(grid[1], call, memory)?;
 
     let q_bytes = op.q_stride * 2;
-    let entry_bytes = KEY_WIDTH * 2;
-    let q = memory.tensor_map(
-        (params.q, op.dtype),
-        [op.batch, problem.rows, KEY_WIDTH],
-        [problem.rows * q_bytes, q_bytes],
-        [1, HOPPER_ROWS],
-    )?;
-    // An FP8 cache passes through registers, and needs no map.
+    let entry_bytes = QK_HEAD_DIM * 2;
+    let q = (memory.input(call, "q")?, op.dtype);
+    let q_shape = [op.batch, problem.rows, QK_HEAD_DIM];
+    let q = memory.tensor_map(q, q_shape, [problem.rows * q_bytes, q_bytes], [1, HOPPER_ROWS])?;
     let slots = count("slots", (op.first_page + call.inputs.dims::<3>("cache")?[0]) * op.page_size)? as usize;
-    let shape = [1, slots, KEY_WIDTH];
+    let shape = [1, slots, QK_HEAD_DIM];
     let page_box = [1, op.page_size.min(HOPPER_ROWS)];
+    let cache = (cache_start(&op, call, memory)?, op.dtype);
     let cache = match op.cache_scale {
-        None => memory.tensor_map(
-            (keys.cache, op.dtype),
-            shape,
-            [slots.max(1) * entry_bytes, entry_bytes],
-            page_box,
-        )?,
+        None => memory.tensor_map(cache, shape, [slots.max(1) * entry_bytes, entry_bytes], page_box)?,
+        // An FP8 KV cache is loaded through registers, and needs no tensor map.
         Some(_) => [0; 128],
     };
     let entry = format!("{MODULE}{}_{}", decode_variant(&op), op.dtype.short_name());
-    let attend = Launch::new(MODULE, entry, grid, SPECIALIZED_THREADS, &params)?;
-    let mut launches = problem.launches(
-        attend.with_shared(3 * HOPPER_ROWS * entry_bytes + SMALL_SHARED_BYTES),
-        &params,
-        &keys,
-    )?;
-    launches[0] = launches[0].clone().with_maps(&[q, cache]);
-    Ok(launches)
+    let attend = Launch::new(MODULE, entry, grid, SPECIALIZED_THREADS, &[&params[..], &keys].concat())?;
+    let shared_bytes = 3 * HOPPER_ROWS * entry_bytes + SMALL_SHARED_BYTES;
+    problem.with_combine(attend.with_maps(&[q, cache]).with_shared(shared_bytes), &params)
 }
 
-pub(super) fn sparse(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
+pub(super) fn sparse(call: &Call, memory: &mut Memory) -> Launches {
     listed("mla_sparse", &ListedAttention::check_sparse(call)?, call, memory)
 }
 
-pub(super) fn v4(call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
+pub(super) fn v4(call: &Call, memory: &mut Memory) -> Launches {
     listed("v4_attention", &ListedAttention::check_v4(call)?, call, memory)
 }
 
-fn listed(
-    module: &'static str,
-    op: &ListedAttention,
-    call: &Call,
-    memory: &mut Memory,
-) -> Result<Vec<Launch>, KernelError> {
-    let mut keys = [ListParams::zeroed(); 2];
-    for (params, &SlotList { names: [cache, slots, lengths], width, page_size, page_bytes }) in
-        keys.iter_mut().zip(&op.lists)
-    {
-        *params = ListParams {
-            cache: pool_start(memory.input(call, cache)?, op.first_page, page_bytes),
-            slots: memory.input(call, slots)?,
-            lengths: memory.optional_input(call, lengths)?,
-            width: count("listed slots", width)?,
-            log2_page_size: page_size.ilog2(),
-        };
+fn listed(module: &'static str, op: &ListedAttention, call: &Call, memory: &mut Memory) -> Launches {
+    let mut keys = Vec::new();
+    for &SlotList { names: [cache, slots, lengths], width, page_size, page_bytes } in &op.lists {
+        keys.extend(params! {
+            cache: Address = pool_start(memory.input(call, cache)?, op.first_page, page_bytes),
+            slots: Address = memory.input(call, slots)?,
+            lengths: Address = memory.optional_input(call, lengths)?,
+            width: u32 = count("listed slots", width)?,
+            log2_page_size: u32 = page_size.ilog2(),
+        });
     }
+    keys.resize(LISTED_KEYS_BYTES, 0);
     let (variant, cache_scale) = match op.format {
         CacheFormat::Plain => ("", 1.0),
         CacheFormat::E4m3(scale) => ("_e4m3", scale),
         CacheFormat::Packed => ("_packed", 1.0),
     };
-    let ListedAttention {
-        dtype,
-        tokens: batch,
-        heads: rows,
-        splits,
-        q_stride,
-        out_stride,
-        softmax_scale,
-        ..
-    } = *op;
+    let ListedAttention { dtype, splits, q_stride, out_stride, softmax_scale, .. } = *op;
+    let batch = op.tokens;
+    let rows = op.heads;
     let capacity = op.lists.iter().map(|list| list.width).sum();
     let problem =
         Problem { dtype, batch, rows, capacity, splits, q_stride, out_stride, softmax_scale, cache_scale };

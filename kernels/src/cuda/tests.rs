@@ -11,7 +11,7 @@ use crate::contract::HcHead;
 use crate::device::{Card, Properties};
 
 /// An RTX 4090.
-const SMALL_CARD: Properties =
+const SMALL_GPU: Properties =
     Properties { multiprocessors: 128, shared_bytes_per_block: 99 * 1024, is_hopper: false };
 
 fn decode_grid(batch: usize, rows: usize, capacity: usize, splits: usize) -> [usize; 3] {
@@ -33,7 +33,7 @@ fn decode_grid(batch: usize, rows: usize, capacity: usize, splits: usize) -> [us
 }
 
 #[test]
-fn decode_has_a_block_for_each_multiprocessor_if_there_is_work_for_it() {
+fn decode_has_a_block_for_each_sm_if_there_is_work_for_it() {
     assert_eq!(decode_grid(128, 128, 8192, 0), [2, 66, 1]);
     assert_eq!(decode_grid(1, 128, 4096, 0), [2, 32, 1]);
     assert_eq!(decode_grid(1, 16, 0, 0), [1, 1, 1]);
@@ -41,7 +41,7 @@ fn decode_has_a_block_for_each_multiprocessor_if_there_is_work_for_it() {
 }
 
 #[test]
-fn a_hopper_kernel_that_no_card_has_passed_runs_only_when_asked() {
+fn a_hopper_kernel_that_has_not_passed_on_a_gpu_runs_only_when_asked() {
     let order = |op, asked| {
         Vec::from_iter(kernels_for(op, Card::H100.into(), asked).map(|kernel| kernel.architecture))
     };
@@ -58,7 +58,7 @@ fn a_block_takes_the_tokens_that_shared_memory_holds() {
     assert_eq!(block_tokens(&op, Card::H100.into()).unwrap(), 4);
     assert_eq!(block_tokens(&HcHead { tokens: 1, ..op }, Card::H100.into()).unwrap(), 1);
     assert_eq!(block_tokens(&widest, Card::A100.into()).unwrap(), 1);
-    assert!(matches!(block_tokens(&widest, SMALL_CARD), Err(KernelError::Unsupported(_))));
+    assert!(matches!(block_tokens(&widest, SMALL_GPU), Err(KernelError::Unsupported(_))));
 }
 
 #[test]

@@ -17,7 +17,7 @@ pub struct EmulatedDevice {
     stand_in: Option<StandIn>,
 }
 
-/// Other PTX for one module.
+/// PTX that replaces one of the project's modules, such as a mutant.
 #[derive(Clone)]
 pub struct StandIn {
     name: String,
@@ -34,8 +34,8 @@ impl StandIn {
 }
 
 impl EmulatedDevice {
-    /// A stand-in for `card`, or else for the A100 that the PTX targets. `seed` picks the order of the warps,
-    /// and the errors of approximate instructions.
+    /// Emulates `card`, or else the A100 that the PTX targets. `seed` picks the order of the warps, and the errors of
+    /// approximate instructions.
     pub fn new(card: Option<Card>, seed: u64) -> Self {
         Self::in_order(card, seed, 0)
     }
@@ -157,7 +157,7 @@ impl Device for EmulatedDevice {
 
     fn time(&mut self, _: &[Launch], _: Clock, _: u64) -> Result<Duration, KernelError> {
         Err(KernelError::Unsupported(
-            "timing needs a GPU: the emulator's speed says nothing of a card's".into(),
+            "timing needs a GPU: the emulator's speed says nothing about a GPU's".into(),
         ))
     }
 }

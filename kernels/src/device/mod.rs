@@ -15,13 +15,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::KernelError;
 
-/// A place in a device's global memory. 0 is null.
+/// An address in a device's global memory. 0 is null.
 pub type Address = u64;
 
-/// What launchers need to know of a card.
+/// What launchers need to know of a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Properties {
-    /// Streaming multiprocessors.
+    /// The number of SMs.
     pub multiprocessors: usize,
     /// The most shared memory, static and dynamic, that one block may opt in to.
     pub shared_bytes_per_block: usize,
@@ -65,9 +65,9 @@ impl ForeignPtx {
 /// The PTX that holds a kernel.
 #[derive(Clone, Debug)]
 pub enum Code {
-    /// That of a source file of ours, which is named without `.cu`.
+    /// One of this project's modules, named after its source file without `.cu`.
     Own(&'static str),
-    /// A user's.
+    /// A user's PTX.
     Foreign(Arc<ForeignPtx>),
 }
 
@@ -111,12 +111,12 @@ impl Launch {
     }
 }
 
-/// A GPU, or a stand-in for one. Every method returns once its work is done.
+/// A GPU or the emulator. Every method is synchronous.
 pub trait Device {
-    /// The card, in words.
+    /// The GPU's name, for reports.
     fn name(&self) -> String;
 
-    /// The card's size.
+    /// The GPU's SM count and limits.
     fn properties(&self) -> Properties;
 
     /// A buffer whose every byte is poison, and counts as uninitialised. Faults may call it `label`.
@@ -134,7 +134,7 @@ pub trait Device {
     /// Copies to the device.
     fn upload(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError>;
 
-    /// Copies to the device, where the bytes still count as uninitialised.
+    /// Copies to the device, but the emulator still treats the bytes as uninitialised.
     fn soil(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError> {
         self.upload(target, bytes)
     }
@@ -148,15 +148,15 @@ pub trait Device {
     /// Runs kernels in order.
     fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError>;
 
-    /// Runs kernels in order `calls` times, each time from a cold L2 cache, and gives their time on the device.
+    /// Runs kernels in order `calls` times, each time from a cold L2 cache, and returns their time on the device.
     fn time(&mut self, launches: &[Launch], clock: Clock, calls: u64) -> Result<Duration, KernelError>;
 }
 
-/// How a card's time is taken.
+/// How kernels are timed on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Clock {
-    /// By device events around each call.
+    /// By CUDA events around each call.
     Events,
-    /// By device events around a graph of many calls, for kernels of a few microseconds.
+    /// By CUDA events around a CUDA graph of many calls, for kernels of a few microseconds.
     Graph,
 }

@@ -1,6 +1,6 @@
 //! What ptxas makes of the PTX: registers, spills and tensor-core instructions.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -20,13 +20,13 @@ pub struct MachineCode {
     pub entry: String,
     /// Such as `sm_80`.
     pub target: &'static str,
-    /// Of a thread, at launch.
+    /// The registers of a thread at launch.
     pub registers: u32,
     /// A thread's stack frame, spills included.
     pub local_bytes: u32,
     /// The tensor-core instructions in its SASS.
     pub tensor_instructions: BTreeSet<&'static str>,
-    /// Whether ptxas gave up running its `wgmma` back to back.
+    /// Whether ptxas had to serialise its `wgmma`.
     pub is_serialized: bool,
 }
 
@@ -52,7 +52,7 @@ fn find(wheel: &Wheel, folder: Option<&Path>) -> Result<PathBuf, String> {
     }
 }
 
-/// All that the program prints.
+/// Runs the program, and returns its standard output and error.
 fn run(program: &Path, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<String, String> {
     let output = Command::new(program).args(arguments).output();
     let output = output.map_err(|error| format!("cannot run {}: {error}", program.display()))?;
@@ -71,7 +71,7 @@ impl Assembler {
         Ok(Self { ptxas: find(&PTXAS)?, nvdisasm: find(&NVDISASM)? })
     }
 
-    /// Each kernel of `ptx` for an A100 and an H100, or if it is Hopper's own, for that alone.
+    /// Assembles each kernel of `ptx` for sm_80 and sm_90, or for sm_90a alone if that is its target.
     pub fn assemble(&self, ptx: &str) -> Result<Vec<MachineCode>, KernelError> {
         let targets: &[_] = if ptx.contains(".target sm_90a") { &["sm_90a"] } else { &["sm_80", "sm_90"] };
         let assemble = |&target: &&'static str| {
@@ -83,15 +83,13 @@ impl Assembler {
         Ok(codes.map_err(KernelError::Unavailable)?.concat())
     }
 
-    /// Where the cubin for `target` reads each parameter of `entry`, in bytes from the start of the parameters.
-    pub fn parameter_offsets(&self, ptx: &str, target: &str, entry: &str) -> Result<Vec<usize>, KernelError> {
-        let (_, listing) = self.listing(ptx, target, Some(&[])).map_err(KernelError::Unavailable)?;
-        parse_offsets(&listing, entry)
-            .ok_or_else(|| KernelError::Unavailable(format!("nvdisasm lists no parameters of {entry}")))
-    }
-
     /// The log of ptxas, and what nvdisasm prints of its cubin with `flags`, if there are any.
-    fn listing(&self, ptx: &str, target: &str, flags: Option<&[&str]>) -> Result<(String, String), String> {
+    pub fn listing(
+        &self,
+        ptx: &str,
+        target: &str,
+        flags: Option<&[&str]>,
+    ) -> Result<(String, String), String> {
         let folder = dsconform_tensor::Scratch::new().map_err(|error| error.to_string())?;
         let source = folder.path().join("kernels.ptx");
         let binary = folder.path().join("kernels.cubin");
@@ -103,22 +101,6 @@ impl Assembler {
             |flags: &[&str]| run(&self.nvdisasm, flags.iter().map(OsStr::new).chain([binary.as_ref()]));
         Ok((log, flags.map(disassemble).transpose()?.unwrap_or_default()))
     }
-}
-
-/// The entry's section of facts has a record for each parameter. Its halfwords are its length, the parameter's number,
-/// and the offset.
-fn parse_offsets(listing: &str, entry: &str) -> Option<Vec<usize>> {
-    let section =
-        listing.split_once(&format!(".section\t.nv.info.{entry},"))?.1.split(".section\t").next()?;
-    let offset = |record: &str| {
-        let mut halfwords = record
-            .split(".short")
-            .skip(2)
-            .map(|rest| usize::from_str_radix(rest.split_whitespace().next()?.strip_prefix("0x")?, 16).ok());
-        Some((halfwords.next()??, halfwords.next()??))
-    };
-    let offsets: Option<BTreeMap<_, _>> = section.split("EIATTR_KPARAM_INFO").skip(1).map(offset).collect();
-    Some(offsets.filter(|offsets| !offsets.is_empty())?.into_values().collect())
 }
 
 /// The number just ahead of `unit` in `text`.

@@ -5,13 +5,11 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use super::nvrtc::File;
 use super::stamp;
 
 /// Names and texts, listed by the build script.
 const EMBEDDED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
-
-/// A file's name and its text.
-pub(super) type File<'a> = (&'a str, &'a str);
 
 /// The `.cu`, `.cuh` and `.ptx` files of one `kernels` folder.
 pub(super) struct Files {

@@ -2,8 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::files::File;
-use super::nvrtc::{self, Nvrtc};
+use super::nvrtc::{self, File, Nvrtc};
 use super::wheel::Wheel;
 use crate::KernelError;
 use crate::device::ForeignPtx;
@@ -32,8 +31,9 @@ const MATH: &str = "#pragma once
 #define M_LN2 0.6931471805599453
 #define M_LOG2E 1.4426950408889634";
 
-/// NVRTC has no standard library, and the runtime's types are built into it. This is what kernels usually want of them.
-const STAND_INS: [File; 8] = [
+/// NVRTC has no standard library, and the runtime's types are built into it. These stubs have what kernels usually need
+/// of those headers.
+const STUB_HEADERS: [File; 8] = [
     ("stdint.h", INTEGERS),
     ("cstdint", "#include <stdint.h>"),
     ("float.h", FLOATS),
@@ -53,15 +53,15 @@ pub struct ForeignCompiler {
 }
 
 /// The GPU's own architecture, from Hopper on with the instructions that only it has. A compiler that is older than the
-/// GPU gives its newest portable one.
+/// GPU returns its newest portable one.
 pub(super) fn architecture(supported: &[u32], compute_capability: u32) -> Option<String> {
     let newest = supported.iter().copied().filter(|&own| own <= compute_capability).max()?;
     Some(format!("{newest}{}", if newest == compute_capability && newest >= 90 { "a" } else { "" }))
 }
 
 impl ForeignCompiler {
-    /// That of the toolkit in `CUDA_HOME`. Without that variable it is the pinned one, which pip installs into the
-    /// user's cache. It compiles for a GPU of `compute_capability`, such as 90.
+    /// Loads the NVRTC of the toolkit in `CUDA_HOME`, or without that variable the pinned one, which pip installs into
+    /// the user's cache. It compiles for a GPU of `compute_capability`, such as 90.
     pub fn load(compute_capability: u32) -> Result<Self, KernelError> {
         let loaded = match std::env::var_os("CUDA_HOME").filter(|folder| !folder.is_empty()) {
             Some(toolkit) => Self::of_toolkit(toolkit.as_ref(), compute_capability).map_err(|cause| {
@@ -117,7 +117,7 @@ impl ForeignCompiler {
         ];
         let options = Vec::from_iter(options.iter().chain(&defaults).map(String::as_str));
         let kernels = Vec::from_iter(kernels.iter().map(String::as_str));
-        let compiled = self.nvrtc.compile_with((&name, source), &STAND_INS, &options, &kernels);
+        let compiled = self.nvrtc.compile_with((&name, source), &STUB_HEADERS, &options, &kernels);
         let (ptx, entries) =
             compiled.map_err(|log| KernelError::Unavailable(format!("{name} does not compile:\n{log}")))?;
         Ok((ForeignPtx::parse(&name, ptx)?, entries))

@@ -51,7 +51,7 @@ pub(crate) fn load(module: &str) -> Result<&'static str, KernelError> {
         .ok_or_else(|| KernelError::Unavailable(format!("there is no kernels/cuda/{module}.cu")))
 }
 
-/// The name and the PTX of each module that computes an operation. Those of the roofs and the probes do not.
+/// The name and the PTX of each module that computes an operation, which leaves out the roofline loops and the probes.
 pub fn modules() -> Result<Vec<(&'static str, &'static str)>, KernelError> {
     let computes = |module: &&str| !module.starts_with("roofline") && !module.starts_with("probes");
     let names = loaded()?.sources().map(|(module, _)| module).filter(computes);
@@ -64,7 +64,7 @@ pub fn is_argued_equivalent(id: &str, original: &str) -> bool {
     include_str!("../../equivalent-mutants.txt").lines().any(|line| line.split_whitespace().eq(words()))
 }
 
-/// In a checkout the files on disk count, so that an old binary cannot vouch for new sources.
+/// In a checkout the files on disk are used, so that an old binary cannot pass a check of new sources.
 fn fresh_files() -> Result<Files, String> {
     let checkouts = files::checkouts().into_iter().filter(|_| !IGNORES_CHECKOUTS.load(Ordering::Relaxed));
     let on_disk = checkouts.map(|folder| Files::read(&folder)?.verified());

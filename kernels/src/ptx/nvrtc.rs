@@ -6,8 +6,10 @@ use std::ptr;
 
 use libloading::{Library, Symbol};
 
-use super::files::File;
 use super::wheel::Wheel;
+
+/// A file's name and its text.
+pub(super) type File<'a> = (&'a str, &'a str);
 
 /// An old release on purpose: its PTX 8.4 loads on every driver from CUDA 12.4 on.
 pub(super) const VERSION: &str = "12.4.127";
@@ -110,7 +112,7 @@ impl Nvrtc {
         Ok(capabilities.into_iter().map(|capability| capability as u32).collect())
     }
 
-    /// The same, but refuses any version but the pinned one.
+    /// As [`Self::load_any`], but refuses any version but the pinned one.
     pub fn load(folder: Option<&Path>) -> Result<Self, String> {
         let nvrtc = Self::load_any(folder, "pass --nvrtc DIR")?;
         // `nvrtcVersion` leaves out the patch number, which only the output's banner gives.

@@ -2,8 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use super::files::File;
-use super::nvrtc;
+use super::nvrtc::{self, File};
 
 /// Changes whenever the stamp's form, or what `build` does to NVRTC's output, changes.
 const FORMAT: &str = "dsconform-ptx-1";

@@ -1,5 +1,7 @@
 //! The mock driver must read parameters where real cubins do.
 
+use std::collections::BTreeMap;
+
 use dsconform_emulator::Module;
 use dsconform_kernels::ptx::{self, Assembler};
 use dsconform_mock_driver::parameter_layout;
@@ -28,6 +30,22 @@ fn mock_offsets(ptx: &str, target: &str, entry: &str) -> Vec<usize> {
     layout.into_iter().map(|bytes| bytes.start).collect()
 }
 
+/// Where the cubin reads each parameter. The kernel's `.nv.info` section has a record for each, whose halfwords are its
+/// length, the parameter's index, and the offset.
+fn cubin_offsets(assembler: &Assembler, ptx: &str, target: &str, entry: &str) -> Vec<usize> {
+    let (_, listing) = assembler.listing(ptx, target, Some(&[])).unwrap();
+    let (_, rest) = listing.split_once(&format!(".section\t.nv.info.{entry},")).unwrap();
+    let section = rest.split(".section\t").next().unwrap();
+    let offset = |record: &str| {
+        let mut halfwords = record.split(".short").skip(2).map(|rest| {
+            usize::from_str_radix(rest.split_whitespace().next().unwrap().trim_start_matches("0x"), 16)
+                .unwrap()
+        });
+        (halfwords.next().unwrap(), halfwords.next().unwrap())
+    };
+    BTreeMap::from_iter(section.split("EIATTR_KPARAM_INFO").skip(1).map(offset)).into_values().collect()
+}
+
 #[test]
 fn the_mock_has_the_recorded_layouts() {
     for (target, parameters, offsets) in RECORDED {
@@ -44,13 +62,13 @@ fn the_mock_has_the_recorded_layouts() {
 fn ptxas_has_the_recorded_layouts() {
     let assembler = Assembler::new(None).unwrap();
     for (target, parameters, offsets) in RECORDED {
-        let found = assembler.parameter_offsets(&kernel_with(target, parameters), target, "k").unwrap();
+        let found = cubin_offsets(&assembler, &kernel_with(target, parameters), target, "k");
         assert_eq!(found, offsets, "{target}: {parameters}");
     }
     for (_, text) in ptx::modules().unwrap().into_iter().filter(|(name, _)| name.ends_with("_sm90a")) {
         let module = Module::parse(text).unwrap();
         let entry = module.entries().next().unwrap();
-        let found = assembler.parameter_offsets(text, "sm_90a", entry).unwrap();
+        let found = cubin_offsets(&assembler, text, "sm_90a", entry);
         assert_eq!(found, mock_offsets(text, "sm_90a", entry), "{entry}");
     }
 }

@@ -29,7 +29,7 @@ fn head_call(dtype: DType) -> Call {
     call
 }
 
-fn copies_larger_than_a_piece_arrive_whole(device: &mut GpuDevice) {
+fn copies_larger_than_a_chunk_arrive_whole(device: &mut GpuDevice) {
     let sent = Vec::from_iter((0..(17 << 20) + 5).map(|index| (index % 251) as u8));
     let buffer = device.allocate("long", sent.len() + 1).unwrap();
     let mut back = vec![0; sent.len() + 1];
@@ -45,7 +45,7 @@ fn drive(mut device: GpuDevice) {
     assert!(!GpuDevice::is_isolated());
     let empty = device.allocate("empty", 0).unwrap();
     device.free(empty).unwrap();
-    copies_larger_than_a_piece_arrive_whole(&mut device);
+    copies_larger_than_a_chunk_arrive_whole(&mut device);
     let too_much = mock::MAX_BUFFER_BYTES + 1;
     assert!(matches!(device.allocate_zeroed("hollow", too_much), Err(KernelError::Unsupported(_))));
     assert!(matches!(device.allocate("solid", too_much), Err(KernelError::Unavailable(_))));

@@ -1,29 +1,29 @@
-//! A few rows against a band, as in decode: a lane is a channel, and weights are widened in registers.
+//! The GEMM of a few rows, as in decode. It vectorises along K, and converts the weights in registers.
 
-use super::{BAND, BandSums, Codes};
+use super::operand::{Accumulators, BLOCK_N, Fp8Rows};
 use crate::cpu::simd::{E4M3_FACTOR, Isa, Scratch, vectorized};
 
 /// The weight rows of a register tile.
 const TILE_WEIGHTS: usize = 4;
 
-/// The rows, widened and scaled.
+/// The activations, dequantised to float32.
 pub(super) struct FewRows {
-    /// `[rows, depth]`.
+    /// `[rows, k]`.
     values: Scratch,
     rows: usize,
 }
 
 impl FewRows {
-    pub fn new<S: Isa>(isa: S, x: Codes) -> Self {
-        let mut values = Scratch::new(x.rows * x.depth);
-        let slabs = x.slabs().count();
+    pub fn new<S: Isa>(isa: S, x: Fp8Rows) -> Self {
+        let mut values = Scratch::new(x.rows * x.k);
+        let k_blocks = x.k_blocks().count();
         vectorized!(isa, {
             for row in 0..x.rows {
-                for (slab, channels) in x.slabs() {
+                for (k_block, channels) in x.k_blocks() {
                     for at in channels.step_by(S::LANES) {
                         let value = isa.load_e4m3(&x.codes[row * x.stride + at..])
-                            * (x.scales[row * slabs + slab] * E4M3_FACTOR);
-                        value.store(&mut values[row * x.depth + at..]);
+                            * (x.scales[row * k_blocks + k_block] * E4M3_FACTOR);
+                        value.store(&mut values[row * x.k + at..]);
                     }
                 }
             }
@@ -31,41 +31,47 @@ impl FewRows {
         Self { values, rows: x.rows }
     }
 
-    pub fn multiply<S: Isa>(&self, isa: S, band: Codes) -> Vec<BandSums> {
-        let mut sums = vec![[0.0; BAND]; self.rows];
+    pub fn multiply<S: Isa>(&self, isa: S, w_block: Fp8Rows) -> Vec<Accumulators> {
+        let mut acc = vec![[0.0; BLOCK_N]; self.rows];
         let most = if S::MANY_REGISTERS { 4 } else { 2 };
-        for first in (0..band.rows).step_by(TILE_WEIGHTS) {
-            for (values, sums) in self.values.chunks(most * band.depth).zip(sums.chunks_mut(most)) {
-                let tile = [tile::<S, 1>, tile::<S, 2>, tile::<S, 3>, tile::<S, 4>][sums.len() - 1];
-                tile(isa, values, band, first, sums);
+        for first in (0..w_block.rows).step_by(TILE_WEIGHTS) {
+            for (values, acc) in self.values.chunks(most * w_block.k).zip(acc.chunks_mut(most)) {
+                let tile = [tile::<S, 1>, tile::<S, 2>, tile::<S, 3>, tile::<S, 4>][acc.len() - 1];
+                tile(isa, values, w_block, first, acc);
             }
         }
-        sums
+        acc
     }
 }
 
-/// The products of `ROWS` rows with the weight rows from `first` on. The next weight rows are prefetched meanwhile.
-fn tile<S: Isa, const ROWS: usize>(isa: S, values: &[f32], band: Codes, first: usize, sums: &mut [BandSums]) {
+/// Multiplies `ROWS` rows by the weight rows from `first` on, and prefetches the next weight rows meanwhile.
+fn tile<S: Isa, const ROWS: usize>(
+    isa: S,
+    values: &[f32],
+    w_block: Fp8Rows,
+    first: usize,
+    acc: &mut [Accumulators],
+) {
     vectorized!(isa, {
-        let (codes, next) = band.codes[first * band.depth..].split_at(TILE_WEIGHTS * band.depth);
-        let mut totals = [[isa.splat(0.0); TILE_WEIGHTS]; ROWS];
-        for (slab, channels) in band.slabs() {
+        let (codes, next) = w_block.codes[first * w_block.k..].split_at(TILE_WEIGHTS * w_block.k);
+        let mut partial = [[isa.splat(0.0); TILE_WEIGHTS]; ROWS];
+        for (k_block, channels) in w_block.k_blocks() {
             isa.prefetch(
                 next.get(TILE_WEIGHTS * channels.start..TILE_WEIGHTS * channels.end).unwrap_or_default(),
             );
             // Equal lengths let the compiler drop the loop's bounds checks.
             let start = channels.start;
-            let depth = channels.len();
-            let (mut weights, mut rows): ([&[u8]; TILE_WEIGHTS], [&[f32]; ROWS]) =
-                ([&[]; TILE_WEIGHTS], [&[]; ROWS]);
+            let k = channels.len();
+            let mut weights: [&[u8]; TILE_WEIGHTS] = [&[]; TILE_WEIGHTS];
+            let mut rows: [&[f32]; ROWS] = [&[]; ROWS];
             for (index, weight) in weights.iter_mut().enumerate() {
-                *weight = &codes[index * band.depth + start..][..depth];
+                *weight = &codes[index * w_block.k + start..][..k];
             }
             for (index, row) in rows.iter_mut().enumerate() {
-                *row = &values[index * band.depth + start..][..depth];
+                *row = &values[index * w_block.k + start..][..k];
             }
-            let scale = band.scales[slab] * E4M3_FACTOR;
-            for step in 0..depth / S::LANES {
+            let scale = w_block.scales[k_block] * E4M3_FACTOR;
+            for step in 0..k / S::LANES {
                 let lanes = step * S::LANES..(step + 1) * S::LANES;
                 let mut scaled = [isa.splat(0.0); ROWS];
                 for row in 0..ROWS {
@@ -74,14 +80,14 @@ fn tile<S: Isa, const ROWS: usize>(isa: S, values: &[f32], band: Codes, first: u
                 for weight in 0..TILE_WEIGHTS {
                     let widened = isa.load_e4m3(&weights[weight][lanes.clone()]);
                     for row in 0..ROWS {
-                        totals[row][weight] = widened.mul_add(scaled[row], totals[row][weight]);
+                        partial[row][weight] = widened.mul_add(scaled[row], partial[row][weight]);
                     }
                 }
             }
         }
         for row in 0..ROWS {
             for weight in 0..TILE_WEIGHTS {
-                sums[row][first + weight] = totals[row][weight].sum();
+                acc[row][first + weight] = partial[row][weight].sum();
             }
         }
     });

@@ -1,53 +1,29 @@
-//! `moe/matmul` in FP8: bound by widening the weights while an expert has few rows, and then by multiply-adds.
+//! `moe/matmul` in FP8. Converting the weights bounds it while an expert has few rows, and FMA throughput after that.
 //!
-//! Threads share out the blocks of an expert's rows, and within each the bands of its weight rows. No weight is ever
-//! widened beyond the first-level cache.
+//! Threads divide the M blocks of each expert's rows, and within each the N blocks of its weight rows. Converted
+//! weights never leave the L1 cache.
 
 mod few_rows;
 mod many_rows;
-
-use std::ops::Range;
+mod operand;
 
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
 use super::Kernel;
+use super::parallel::{for_each, map};
 use super::simd::{Element, Isa, vectorized};
 use crate::KernelError;
-use crate::contract::{GROUP, Operand, Product};
+use crate::contract::{GROUP, Gemm, Operand};
 use few_rows::FewRows;
 use many_rows::ManyRows;
+use operand::{Accumulators, BLOCK_N, Fp8Rows};
 
 /// The most rows that are multiplied together.
-const BLOCK_ROWS: usize = 64;
-/// From this many rows on, a lane is a row.
+const BLOCK_M: usize = 64;
+/// From this many rows on, the kernel vectorises along M rather than K.
 const MANY_ROWS: usize = 12;
-/// Weight rows that lie within one block of scales.
-const BAND: usize = GROUP / 2;
-
-/// One row's products with a band.
-type BandSums = [f32; BAND];
-
-/// Some rows of one operand.
-#[derive(Clone, Copy)]
-struct Codes<'a> {
-    codes: &'a [u8],
-    stride: usize,
-    rows: usize,
-    depth: usize,
-    /// `[rows, slabs]` for activations, and `[slabs]` for a band of weights.
-    scales: &'a [f32],
-}
-
-impl Codes<'_> {
-    /// The channels of each slab.
-    fn slabs(&self) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-        let depth = self.depth;
-        (0..depth.div_ceil(GROUP)).map(move |slab| (slab, slab * GROUP..depth.min((slab + 1) * GROUP)))
-    }
-}
-
-impl Kernel for Product {
+impl Kernel for Gemm {
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
         let op = Self::check_grouped(call)?;
         if (op.x, op.w) != (Operand::E4m3, Operand::E4m3) {
@@ -63,59 +39,58 @@ impl Kernel for Product {
         let w_scales = call.inputs.require("w_scales")?.elements();
         let offsets: &[i32] = &call.inputs.require("offsets")?.elements()[..=self.groups];
         let [out] = call.outputs.require_mut(["out"])?;
-        let Self { depth, columns, x_stride, out_stride, .. } = *self;
-        let slabs = self.slabs();
+        let Self { k, columns, x_stride, out_stride, .. } = *self;
+        let k_blocks = self.k_blocks();
 
         let mut blocks = Vec::new();
         let mut rest = out.elements_mut::<T>();
         for (group, ends) in offsets.windows(2).enumerate() {
-            for first in (ends[0] as usize..ends[1] as usize).step_by(BLOCK_ROWS) {
-                let rows = BLOCK_ROWS.min(ends[1] as usize - first);
+            for first in (ends[0] as usize..ends[1] as usize).step_by(BLOCK_M) {
+                let rows = BLOCK_M.min(ends[1] as usize - first);
                 let own;
                 (own, rest) = rest.split_at_mut(rows * out_stride);
-                let x = Codes {
+                let x = Fp8Rows {
                     codes: &x[first * x_stride..],
                     stride: x_stride,
                     rows,
-                    depth,
-                    scales: &x_scales[first * slabs..],
+                    k,
+                    scales: &x_scales[first * k_blocks..],
                 };
                 blocks.push((group, x, own));
             }
         }
-        blocks.into_par_iter().for_each(|(group, x, out)| {
-            let band = |first: usize| Codes {
-                codes: &w[(group * self.weight_rows() + first) * depth..],
-                stride: depth,
-                rows: BAND.min(columns - first % columns),
-                depth,
-                scales: &w_scales[(group * self.weight_rows().div_ceil(GROUP) + first / GROUP) * slabs..],
+        for_each(blocks.into_par_iter(), 1, &|_, (group, x, out)| {
+            let w_block = |first: usize| Fp8Rows {
+                codes: &w[(group * self.weight_rows() + first) * k..],
+                stride: k,
+                rows: BLOCK_N.min(columns - first % columns),
+                k,
+                scales: &w_scales[(group * self.weight_rows().div_ceil(GROUP) + first / GROUP) * k_blocks..],
             };
-            let bands =
-                (0..self.weight_rows().div_ceil(BAND)).into_par_iter().map(|index| band(index * BAND));
-            let sums: Vec<_> = if x.rows < MANY_ROWS {
+            let n_blocks = self.weight_rows().div_ceil(BLOCK_N);
+            let acc = if x.rows < MANY_ROWS {
                 let x = FewRows::new(isa, x);
-                bands.map(|band| x.multiply(isa, band)).collect()
+                map(n_blocks, 1, &|index| x.multiply(isa, w_block(index * BLOCK_N)))
             } else {
                 let x = ManyRows::new(isa, x);
-                bands.map(|band| x.multiply(isa, band)).collect()
+                map(n_blocks, 1, &|index| x.multiply(isa, w_block(index * BLOCK_N)))
             };
-            vectorized!(isa, write::<S, T>(isa, self, &sums, out));
+            vectorized!(isa, epilogue::<S, T>(isa, self, &acc, out));
         });
         Ok(())
     }
 }
 
-/// Stores `sums`, which are by band and row, after SwiGLU if the call asks for it.
+/// The epilogue: stores `acc`, which are indexed by N block and row, after SwiGLU if the call asks for it.
 #[inline(always)]
-fn write<S: Isa, T: Element>(isa: S, op: &Product, sums: &[Vec<BandSums>], out: &mut [T]) {
+fn epilogue<S: Isa, T: Element>(isa: S, op: &Gemm, acc: &[Vec<Accumulators>], out: &mut [T]) {
     for (row, out) in out.chunks_mut(op.out_stride).enumerate() {
-        for (band, out) in out[..op.columns].chunks_mut(BAND).enumerate() {
+        for (w_block, out) in out[..op.columns].chunks_mut(BLOCK_N).enumerate() {
             for at in isa.steps(out.len()) {
-                let mut value = isa.load(&sums[band][row][at..]);
+                let mut value = isa.load(&acc[w_block][row][at..]);
                 if let Some(limit) = op.swiglu_limit {
                     let gate = value.min(isa.splat(limit));
-                    let up = isa.load(&sums[op.columns / BAND + band][row][at..]);
+                    let up = isa.load(&acc[op.columns / BLOCK_N + w_block][row][at..]);
                     value = gate * gate.sigmoid() * up.min(isa.splat(limit)).max(isa.splat(-limit));
                 }
                 value.store(&mut out[at..]);

@@ -1,13 +1,14 @@
-//! The projection of `hc/head`, whose rows are so few that a token's value meets them all in a register.
+//! The projection of `hc/head`, which has so few rows that all their accumulators fit in registers.
 
 use super::{BLOCK, PerToken};
 use crate::contract::STREAMS;
 use crate::cpu::simd::{Element, Isa, Lookahead, vectorized};
 
-/// Channels summed in one go: short chains round less than one long one.
-const DEPTH: usize = 1536;
+/// The K block. Short sums have less rounding error than one long one.
+const BLOCK_K: usize = 1536;
 
-/// The products and the sums of squares of a block's tokens, `TOKENS` at a time. It prefetches `upcoming`.
+/// Returns the projections and the sums of squares of a block's tokens, taken `TOKENS` at a time. It prefetches
+/// `upcoming`.
 pub(super) fn project<S: Isa, T: Element, const TOKENS: usize>(
     isa: S,
     projection: &[f32],
@@ -21,25 +22,25 @@ pub(super) fn project<S: Isa, T: Element, const TOKENS: usize>(
     for first in (0..tokens).step_by(TOKENS) {
         // For each token, a vector for each row and then one for the squares.
         let mut sums = [[isa.splat(0.0); STREAMS + 1]; TOKENS];
-        for start in (0..width).step_by(DEPTH) {
+        for start in (0..width).step_by(BLOCK_K) {
             let rows: [_; STREAMS] = std::array::from_fn(|row| &projection[row * width + start..]);
-            // The last token stands in for those that the tile lacks.
+            // A partial tile repeats its last token.
             let values: [_; TOKENS] =
                 std::array::from_fn(|token| &streams[(first + token).min(tokens - 1) * width + start..]);
             vectorized!(isa, {
                 let mut rows = rows;
                 let mut values = values;
                 let mut ahead = lookahead;
-                let depth = DEPTH.min(width - start);
+                let k = BLOCK_K.min(width - start);
                 // Equal lengths let the compiler drop the loop's bounds checks.
                 for row in &mut rows {
-                    *row = &row[..depth];
+                    *row = &row[..k];
                 }
                 for values in &mut values {
-                    *values = &values[..depth];
+                    *values = &values[..k];
                 }
                 let mut tile = [[isa.splat(0.0); STREAMS + 1]; TOKENS];
-                for step in 0..depth / S::LANES {
+                for step in 0..k / S::LANES {
                     let lanes = step * S::LANES..(step + 1) * S::LANES;
                     ahead.advance(isa);
                     for token in 0..TOKENS {

@@ -1,4 +1,4 @@
-//! From projected streams to mixing coefficients. A lane is a token, so no step crosses lanes.
+//! Turns projected streams into mixing coefficients. Each lane is a token, so no step crosses lanes.
 
 use super::PerToken;
 use crate::contract::STREAMS;
@@ -23,7 +23,8 @@ pub(super) fn gate<S: Isa>(isa: S, logits: &mut [PerToken], scale: f32, offset: 
     });
 }
 
-/// Turns logits, as `[i, j]`, into comb: a softmax along rows, then columns and rows in turn, ending on columns.
+/// Turns logits `[i, j]` into comb: a softmax along rows, and then alternating normalisations of columns and rows,
+/// which end on columns.
 pub(super) fn sinkhorn<S: Isa>(
     isa: S,
     logits: &mut [PerToken],

@@ -1,4 +1,4 @@
-//! `hc/pre` and `hc/head`: the first is bound by the projection's multiply-adds, the second by memory.
+//! `hc/pre`, which is bound by the projection's FMAs, and `hc/head`, which is bound by memory.
 //!
 //! A block of tokens is projected, and then collapsed while its streams are still in a cache.
 
@@ -10,8 +10,9 @@ use super::projection::Projector;
 use super::{BLOCK, PerToken, few_rows, split_streams};
 use crate::KernelError;
 use crate::contract::{HcHead, HcPre, MIXES, STREAMS};
+use crate::cpu::parallel::{for_each, for_each_init, items_per_task};
 use crate::cpu::simd::{Element, Isa, Lookahead, for_vectors, vectorized};
-use crate::cpu::{Kernel, items_per_task, norm_factor};
+use crate::cpu::{Kernel, norm_factor};
 
 impl Kernel for HcHead {
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
@@ -19,30 +20,20 @@ impl Kernel for HcHead {
     }
 
     fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
-        let reader = Reader::<T, STREAMS>::new(*self, &call.inputs, false)?;
+        let reader = Reader::<T, STREAMS>::new(*self, &call.inputs)?;
         let [out] = call.outputs.require_mut(["out"])?;
-        out.elements_mut()[..self.tokens * self.hidden]
-            .par_chunks_mut(reader.block * self.hidden)
-            .enumerate()
-            .with_min_len(reader.blocks_per_task())
-            .for_each(|(block, out)| {
-                // Half of the next block is prefetched beside the projection, and half beside the collapse.
-                let next = reader.block_at(block + 1).unwrap_or(&reader.streams[..1]);
-                let (early, late) = next.split_at(next.len() / 2);
-                let project = if S::MANY_REGISTERS {
-                    few_rows::project::<S, T, 4>
-                } else {
-                    few_rows::project::<S, T, 2>
-                };
-                let width = STREAMS * self.hidden;
-                reader.read(
-                    isa,
-                    block,
-                    out,
-                    |streams| project(isa, reader.projection, streams, width, early),
-                    late,
-                );
-            });
+        let blocks =
+            out.elements_mut()[..self.tokens * self.hidden].par_chunks_mut(reader.block * self.hidden);
+        for_each(blocks, reader.blocks_per_task(), &|block, out| {
+            // Half of the next block is prefetched beside the projection, and half beside the collapse.
+            let next = reader.block_at(block + 1).unwrap_or(&reader.streams[..1]);
+            let (early, late) = next.split_at(next.len() / 2);
+            let project =
+                if S::MANY_REGISTERS { few_rows::project::<S, T, 4> } else { few_rows::project::<S, T, 2> };
+            let width = STREAMS * self.hidden;
+            let projected = |streams: &[T]| project(isa, reader.projection, streams, width, early);
+            reader.read(isa, block, out, projected, late);
+        });
         Ok(())
     }
 }
@@ -54,7 +45,7 @@ impl Kernel for HcPre {
 
     fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
         let HcHead { tokens, hidden, hc_epsilon, .. } = self.read;
-        let reader = Reader::<T, MIXES>::new(self.read, &call.inputs, self.has_norm_factor)?;
+        let reader = Reader::<T, MIXES>::new(self.read, &call.inputs)?;
         let [out, post, comb] = call.outputs.require_mut(["out", "post", "comb"])?;
         let outputs = (
             out.elements_mut()[..tokens * hidden].par_chunks_mut(reader.block * hidden),
@@ -62,10 +53,13 @@ impl Kernel for HcPre {
             comb.elements_mut().as_chunks_mut::<{ STREAMS * STREAMS }>().0[..tokens]
                 .par_chunks_mut(reader.block),
         );
-        outputs.into_par_iter().enumerate().with_min_len(reader.blocks_per_task()).for_each_init(
-            || Projector::new::<S>(reader.projection, STREAMS * hidden, reader.block),
-            |projector, (block, (out, post, comb))| {
-                // A block outgrows the second-level cache, so each token's collapse prefetches the next one's streams.
+        let init = || Projector::new::<S>(reader.projection, STREAMS * hidden, reader.block);
+        for_each_init(
+            outputs.into_par_iter(),
+            reader.blocks_per_task(),
+            &init,
+            &|projector, block, (out, post, comb)| {
+                // A block outgrows the L2 cache, so each token's collapse prefetches the next one's streams.
                 let later =
                     reader.block_at(block).map_or(&reader.streams[..1], |own| &own[STREAMS * hidden - 1..]);
                 let mut logits =
@@ -96,26 +90,21 @@ struct Reader<'a, T, const ROWS: usize> {
 }
 
 impl<'a, T: Element, const ROWS: usize> Reader<'a, T, ROWS> {
-    fn new(op: HcHead, inputs: &'a Tensors, has_norm_factor: bool) -> Result<Self, KernelError> {
+    fn new(op: HcHead, inputs: &'a Tensors) -> Result<Self, KernelError> {
         let alpha = inputs.require("alpha")?;
         // The head's small projection stays in the cache, where a few tokens can stay beside it.
         let largest_block = if ROWS == MIXES { BLOCK } else { 4 };
+        let norm_factors =
+            inputs.get("norm_factor").filter(|_| ROWS == MIXES).map(|factors| factors.elements());
+        let block = op.tokens.div_ceil(rayon::current_num_threads()).next_multiple_of(4);
         Ok(Self {
             op,
             streams: inputs.require("streams")?.elements(),
             projection: inputs.require("projection")?.elements(),
             base: inputs.require("base")?.elements(),
             alpha: &alpha.elements()[..alpha.element_count()],
-            norm_factors: if has_norm_factor {
-                Some(inputs.require("norm_factor")?.elements())
-            } else {
-                None
-            },
-            block: op
-                .tokens
-                .div_ceil(rayon::current_num_threads())
-                .next_multiple_of(4)
-                .clamp(4, largest_block),
+            norm_factors,
+            block: block.clamp(4, largest_block),
         })
     }
 
@@ -129,7 +118,7 @@ impl<'a, T: Element, const ROWS: usize> Reader<'a, T, ROWS> {
         items_per_task(self.block * (STREAMS + ROWS / 2) * self.op.hidden)
     }
 
-    /// Writes a block's `out`, and prefetches `upcoming` meanwhile. Of the rows given back, those after pre's hold logits.
+    /// Writes a block's `out`, and prefetches `upcoming` meanwhile. The returned rows after those of pre hold logits.
     fn read<S: Isa>(
         &self,
         isa: S,

@@ -6,8 +6,9 @@ use rayon::prelude::*;
 use super::split_streams;
 use crate::KernelError;
 use crate::contract::{HcPost, STREAMS};
+use crate::cpu::parallel::{for_each, items_per_task, par_rows};
 use crate::cpu::simd::{Element, Isa, vectorized};
-use crate::cpu::{Kernel, items_per_task, norm_factor, runs};
+use crate::cpu::{Kernel, norm_factor};
 
 impl Kernel for HcPost {
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
@@ -22,21 +23,18 @@ impl Kernel for HcPost {
         let [out, factors] = call.outputs.require_mut(["out", "norm_factor"])?;
         let hidden = self.hidden;
         let width = STREAMS * self.hidden;
-        runs(out, self.tokens, width)
-            .zip(&mut factors.elements_mut::<f32>()[..self.tokens])
-            .enumerate()
-            .with_min_len(items_per_task(width))
-            .for_each(|(token, (out, factor))| {
-                let streams = &streams[token * width..];
-                let update = &update[token * hidden..][..hidden];
-                let squares = vectorized!(isa, mix(isa, streams, update, post[token], comb[token], out));
-                *factor = norm_factor(squares, width, self.norm_epsilon);
-            });
+        let rows = par_rows(out, self.tokens, width).zip(&mut factors.elements_mut::<f32>()[..self.tokens]);
+        for_each(rows, items_per_task(width), &|token, (out, factor)| {
+            let streams = &streams[token * width..];
+            let update = &update[token * hidden..][..hidden];
+            let squares = vectorized!(isa, mix(isa, streams, update, post[token], comb[token], out));
+            *factor = norm_factor(squares, width, self.norm_epsilon);
+        });
         Ok(())
     }
 }
 
-/// Writes one token's streams, and gives the sum of their squares as stored.
+/// Writes one token's streams, and returns the sum of their squares as stored.
 #[inline(always)]
 fn mix<S: Isa, T: Element>(
     isa: S,

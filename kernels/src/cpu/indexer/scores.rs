@@ -1,16 +1,17 @@
 //! `indexer/scores`: bound by multiply-adds, 128 for each key and head against 132 bytes for each key.
 //!
-//! A lane is a head. Eight keys are widened at a time and meet every head, so the ReLU and the heads' weights apply
-//! in registers, and a key costs one sum across lanes.
+//! Each lane is a head. Eight keys are converted at a time and multiplied by every head, so the ReLU and the heads'
+//! weights apply in registers, and a key costs one horizontal sum.
 
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
 use crate::KernelError;
 use crate::contract::IndexerScores;
+use crate::cpu::Kernel;
 use crate::cpu::fp8_tile::{MAX_ROWS, Tile, pack_column};
+use crate::cpu::parallel::{for_each, for_each_init, par_rows};
 use crate::cpu::simd::{E4M3_FACTOR, Element, Isa, Scratch, vectorized};
-use crate::cpu::{Kernel, runs};
 
 const WIDTH: usize = IndexerScores::WIDTH;
 const PAGE_KEYS: usize = IndexerScores::PAGE_KEYS;
@@ -35,14 +36,14 @@ impl Kernel for IndexerScores {
         if self.max_pages == 0 {
             return Ok(());
         }
-        runs(scores, self.batch * self.queries, self.max_pages * PAGE_KEYS).enumerate().for_each(
-            |(index, scores)| {
+        for_each(
+            par_rows(scores, self.batch * self.queries, self.max_pages * PAGE_KEYS),
+            1,
+            &|index, scores| {
                 let own = index * heads..(index + 1) * heads;
                 let scales = q_scales.map(|scales| &scales[own.clone()]);
-                let query = vectorized!(
-                    isa,
-                    Query::new(isa, &q[own.start * WIDTH..], &weights[own.clone()], scales, self.scale)
-                );
+                let codes = &q[own.start * WIDTH..];
+                let query = vectorized!(isa, Query::new(isa, codes, &weights[own], scales, self.scale));
                 let length = lengths[index] as usize;
                 let table = &page_table[index / self.queries * self.max_pages..];
                 let pages = length.div_ceil(PAGE_KEYS);
@@ -50,20 +51,14 @@ impl Kernel for IndexerScores {
                     &cache[(table[index.min(pages - 1)] as usize - self.first_page) * PAGE_BYTES..]
                         [..PAGE_BYTES]
                 };
-                let rows = scores.as_chunks_mut().0[..pages].par_iter_mut().enumerate();
-                rows.with_min_len(TASK_PAGES).for_each_init(
-                    || Tile::EMPTY,
-                    |tile, (index, scores)| match S::MANY_REGISTERS {
-                        true => vectorized!(
-                            isa,
-                            query.score::<S, 8>(isa, tile, [page(index), page(index + 1)], scores)
-                        ),
-                        false => vectorized!(
-                            isa,
-                            query.score::<S, 4>(isa, tile, [page(index), page(index + 1)], scores)
-                        ),
-                    },
-                );
+                let rows = scores.as_chunks_mut().0[..pages].par_iter_mut();
+                for_each_init(rows, TASK_PAGES, &|| Tile::EMPTY, &|tile, index, scores| {
+                    let pages = [page(index), page(index + 1)];
+                    match S::MANY_REGISTERS {
+                        true => vectorized!(isa, query.score::<S, 8>(isa, tile, pages, scores)),
+                        false => vectorized!(isa, query.score::<S, 4>(isa, tile, pages, scores)),
+                    }
+                });
                 scores[length..].fill(f32::NEG_INFINITY);
             },
         );
@@ -95,7 +90,7 @@ impl Query {
             let column = &mut query.panels[head / panel * panel * WIDTH + head % panel..];
             pack_column(isa, &codes[head * WIDTH..][..WIDTH], E4M3_FACTOR, column, panel);
         }
-        // The queries' scales are positive, so they pass the ReLU.
+        // The queries' scales are positive, so they can be applied after the ReLU, with the weights.
         for at in isa.steps(heads) {
             let scales = match scales {
                 Some(scales) => isa.load(&scales[at..]),

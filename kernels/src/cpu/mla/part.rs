@@ -1,31 +1,31 @@
-//! Attention over a run of keys, with an online softmax.
+//! Attention over one part of a sequence's keys, with an online softmax.
 
 use std::ops::Range;
 
-use super::products::{PANEL, PairedRow, PanelRow, ROW_GROUP, add_logits, add_values};
-use super::{Panel, Sequence, TILE_KEYS, WIDTH, panels};
+use super::gemm::{PANEL, PairedRow, PanelRow, ROW_GROUP, add_logits, add_values};
+use super::sequence::{Panel, Sequence, TILE_KEYS, WIDTH, panels};
 use crate::contract::MlaDecode;
 use crate::cpu::simd::{Element, Isa, Scratch, Vector, vectorized};
 
-/// Channels summed in one go. A panel's queries for them stay in the first-level cache, and the short chains
-/// round less than one long one.
-const DEPTH: usize = 144;
+/// The K block of Q K^T. A panel's queries for it stay in L1, and short sums have less rounding error than one long
+/// one.
+const BLOCK_K: usize = 144;
 
 /// The unnormalised result of some keys, for each row.
 pub(super) struct Part {
     /// The largest logit. It is finite even for a row that saw no key, so that differences are never NaN.
-    pub peaks: Scratch,
-    /// `Σ exp(logit − peak)`.
-    pub totals: Scratch,
-    /// `Σ exp(logit − peak) · value`, as `[row, WIDTH]`.
+    pub row_max: Scratch,
+    /// `Σ exp(logit − max)`.
+    pub row_sum: Scratch,
+    /// `Σ exp(logit − max) · value`, as `[row, WIDTH]`.
     pub values: Scratch,
 }
 
-/// The keys in hand.
+/// The current tile of keys.
 struct Tile<'a> {
-    /// Their places in the sequence.
+    /// Their positions in the sequence.
     keys: Range<usize>,
-    /// Their entries. Those after them are stale: logits are computed for them, and never read.
+    /// Their KV entries in float32. The rows after them are stale: their logits are computed, and never read.
     entries: &'a [[f32; WIDTH]],
     length: usize,
 }
@@ -33,14 +33,14 @@ struct Tile<'a> {
 impl Part {
     pub fn attend<S: Isa, T: Element>(isa: S, sequence: &Sequence, keys: Range<usize>) -> Self {
         let op = sequence.op;
-        let even_width = sequence.op.entry_width.next_multiple_of(2);
+        let even_width = sequence.op.head_dim.next_multiple_of(2);
         let rows = (op.queries * op.heads).next_multiple_of(S::LANES);
         let mut part = Self {
-            peaks: Scratch::new(rows),
-            totals: Scratch::new(rows),
+            row_max: Scratch::new(rows),
+            row_sum: Scratch::new(rows),
             values: Scratch::new(rows * WIDTH),
         };
-        part.peaks.fill(f32::MIN);
+        part.row_max.fill(f32::MIN);
         let mut entries = Scratch::new(TILE_KEYS * WIDTH);
         let mut weights = Scratch::new(TILE_KEYS * PANEL);
         let entries = entries.as_chunks_mut().0;
@@ -56,7 +56,7 @@ impl Part {
                     sequence.widen_entry::<S, T>(isa, key, entry);
                 }
             });
-            // Each register tile prefetches one entry, and the last of them when all are on their way.
+            // Each register tile prefetches one KV entry. Once all are requested, it repeats the last.
             let mut upcoming = end..keys.end.min(end + TILE_KEYS);
             let last = upcoming.end - 1;
             let mut next_entry = || sequence.entry::<T>(upcoming.next().unwrap_or(last));
@@ -71,7 +71,7 @@ impl Part {
         part
     }
 
-    /// Turns the logits into weights, and gives what the rows' earlier sums must be multiplied by.
+    /// Turns the logits into probabilities, and returns the factors that rescale the rows' accumulators.
     fn softmax<S: Isa>(
         &mut self,
         isa: S,
@@ -84,25 +84,26 @@ impl Part {
         vectorized!(isa, {
             for lane in isa.steps(panel.rows) {
                 let row = panel.first_row + lane;
-                let earlier_peak = isa.load(&self.peaks[row..]);
-                let mut peak = earlier_peak;
+                let earlier_max = isa.load(&self.row_max[row..]);
+                let mut max = earlier_max;
                 for (key, weights) in tile.keys.clone().zip(&mut *weights) {
-                    // The last keys are the queries' own: each is hidden from the queries before it.
-                    let blind_rows = (key + op.queries).saturating_sub(tile.length) * op.heads;
+                    // The causal mask: the last keys are the queries' own, and each is masked for the queries before
+                    // it.
+                    let masked_rows = (key + op.queries).saturating_sub(tile.length) * op.heads;
                     let logit = isa.load(&weights[lane..]) * op.softmax_scale;
-                    let logit = logit.without_first(blind_rows.saturating_sub(row), f32::NEG_INFINITY);
+                    let logit = logit.without_first(masked_rows.saturating_sub(row), f32::NEG_INFINITY);
                     logit.store(&mut weights[lane..]);
-                    peak = peak.max(logit);
+                    max = max.max(logit);
                 }
                 let mut total = isa.splat(0.0);
                 for weights in &mut *weights {
-                    let weight = (isa.load(&weights[lane..]) - peak).softmax_weight();
+                    let weight = (isa.load(&weights[lane..]) - max).softmax_weight();
                     weight.store(&mut weights[lane..]);
                     total = total + weight;
                 }
-                let rescale = (earlier_peak - peak).softmax_weight();
-                isa.load(&self.totals[row..]).mul_add(rescale, total).store(&mut self.totals[row..]);
-                peak.store(&mut self.peaks[row..]);
+                let rescale = (earlier_max - max).softmax_weight();
+                isa.load(&self.row_sum[row..]).mul_add(rescale, total).store(&mut self.row_sum[row..]);
+                max.store(&mut self.row_max[row..]);
                 rescale.store(&mut rescales[lane..]);
             }
         });
@@ -124,7 +125,7 @@ impl Part {
         let sums = self.values.as_chunks_mut().0[panel.first_row..][..rows].as_chunks_mut().0;
         let (add, vectors): (fn(_, _, _, _, _, &mut _, _), _) =
             if S::MANY_REGISTERS { (add_values::<S, 4>, 4) } else { (add_values::<S, 3>, 3) };
-        for channel in (0..op.latent_width).step_by(vectors * S::LANES) {
+        for channel in (0..op.kv_lora_rank).step_by(vectors * S::LANES) {
             for (group, sums) in sums.iter_mut().enumerate() {
                 add(isa, entries, weights, rescales, (group, channel), sums, next_entry());
             }
@@ -133,7 +134,7 @@ impl Part {
 }
 
 impl Tile<'_> {
-    /// Fills `logits`, as `[key, row]`, with the unscaled products.
+    /// Fills `logits`, which is `[key, row]`, with the unscaled Q K^T.
     fn logits<'a, S: Isa>(
         &self,
         isa: S,
@@ -148,11 +149,12 @@ impl Tile<'_> {
             (_, true) => (add_logits::<S, 6, 4>, 6),
             (_, false) => (add_logits::<S, 3, 4>, 3),
         };
-        // One vector of rows takes short runs, so that there are enough tiles to prefetch every entry.
-        let depth = if panel.rows == S::LANES { DEPTH / 2 } else { DEPTH };
-        for (block, queries) in queries.chunks(depth * panel.rows).enumerate() {
+        // A panel of one vector takes shorter K blocks, so that there are enough register tiles to prefetch every
+        // entry.
+        let k = if panel.rows == S::LANES { BLOCK_K / 2 } else { BLOCK_K };
+        for (block, queries) in queries.chunks(k * panel.rows).enumerate() {
             for key in (0..self.keys.len()).step_by(height) {
-                add(isa, &self.entries[key..], block * depth, queries, &mut halves[key..], next_entry());
+                add(isa, &self.entries[key..], block * k, queries, &mut halves[key..], next_entry());
             }
         }
         vectorized!(isa, {

@@ -38,7 +38,7 @@ impl<S: Isa> Vector<S> {
         mantissa * half.power_of_two() * (exponent - half).power_of_two()
     }
 
-    /// e^x for x ≤ 0, but 0 below 2^-125: a subnormal weight would slow every product that it enters.
+    /// e^x for x ≤ 0, but 0 below 2^-125: a subnormal weight would slow every multiplication that it enters.
     #[inline(always)]
     pub fn softmax_weight(self) -> Self {
         let zero = self.isa.splat(0.0);

@@ -1,9 +1,9 @@
-//! Conversions and elementary functions, on every instruction set that this processor has.
+//! Conversions and elementary functions, on every instruction set that this CPU has.
 
 use dsconform_tensor::Generator;
 use half::{bf16, f16};
 
-use super::{Element, Isa, Level, WithIsa, vectorized};
+use super::{Element, InstructionSet, Isa, vectorized, with_isa};
 
 #[derive(Clone, Copy)]
 enum Function {
@@ -15,32 +15,25 @@ enum Function {
 }
 
 /// Loads `source`, applies the function and stores to `target`.
-struct Apply<'a, T, U>(Function, &'a [T], &'a mut [U]);
-
-impl<T: Element, U: Element> WithIsa for Apply<'_, T, U> {
-    type Output = ();
-
-    fn with<S: Isa>(self, isa: S) {
-        let Self(function, source, target) = self;
-        vectorized!(isa, {
-            for at in isa.steps(source.len()) {
-                let value = isa.load(&source[at..]);
-                let result = match function {
-                    Function::Identity => value,
-                    Function::Exp => value.exp(),
-                    Function::SoftmaxWeight => value.softmax_weight(),
-                    Function::Sigmoid => value.sigmoid(),
-                    Function::SqrtSoftplus => value.sqrt_softplus(),
-                };
-                result.store(&mut target[at..]);
-            }
-        });
-    }
+fn apply_on<S: Isa, T: Element, U: Element>(isa: S, function: Function, source: &[T], target: &mut [U]) {
+    vectorized!(isa, {
+        for at in isa.steps(source.len()) {
+            let value = isa.load(&source[at..]);
+            let result = match function {
+                Function::Identity => value,
+                Function::Exp => value.exp(),
+                Function::SoftmaxWeight => value.softmax_weight(),
+                Function::Sigmoid => value.sigmoid(),
+                Function::SqrtSoftplus => value.sqrt_softplus(),
+            };
+            result.store(&mut target[at..]);
+        }
+    });
 }
 
-fn apply<T: Element, U: Element>(level: Level, function: Function, source: &[T]) -> Vec<U> {
+fn apply<T: Element, U: Element>(set: InstructionSet, function: Function, source: &[T]) -> Vec<U> {
     let mut target = vec![U::zeroed(); source.len()];
-    level.dispatch(Apply(function, source, &mut target));
+    with_isa!(set, |isa| apply_on(isa, function, source, &mut target));
     target
 }
 
@@ -53,12 +46,12 @@ fn assert_converts<T: Element + Into<f32>>(round: fn(f32) -> T) {
     // Every tie of both formats and its neighbours, with an odd count so that the last vector is partial.
     let ties = (0..1u32 << 20).flat_map(|high| [high << 12, (high << 12) + 1, (high << 12) + 0xfff]);
     let floats: Vec<f32> = ties.skip(1).map(f32::from_bits).collect();
-    for level in Level::available() {
-        for (&code, widened) in codes.iter().zip(apply(level, Function::Identity, &codes)) {
-            assert!(is_same(widened, code.into()), "{}: widened {}", level.name(), code.into());
+    for set in InstructionSet::available() {
+        for (&code, widened) in codes.iter().zip(apply(set, Function::Identity, &codes)) {
+            assert!(is_same(widened, code.into()), "{}: widened {}", set.name(), code.into());
         }
-        for (&float, narrowed) in floats.iter().zip(apply::<_, T>(level, Function::Identity, &floats)) {
-            assert!(is_same(narrowed.into(), round(float).into()), "{}: rounded {float:e}", level.name());
+        for (&float, narrowed) in floats.iter().zip(apply::<_, T>(set, Function::Identity, &floats)) {
+            assert!(is_same(narrowed.into(), round(float).into()), "{}: rounded {float:e}", set.name());
         }
     }
 }
@@ -77,12 +70,12 @@ fn assert_within_ulps(limit: f64, function: Function, exact: fn(f64) -> f64, (lo
     let mut generator = Generator::new(0, "arguments");
     let mut draw = |shrink: f64| (shrink * (low + (high - low) * generator.uniform())) as f32;
     let arguments: Vec<f32> = (0..300_001).map(|index| draw([1.0, 0.05, 1e-4][index % 3])).collect();
-    for level in Level::available() {
-        for (&argument, got) in arguments.iter().zip(apply::<_, f32>(level, function, &arguments)) {
+    for set in InstructionSet::available() {
+        for (&argument, got) in arguments.iter().zip(apply::<_, f32>(set, function, &arguments)) {
             let expected = exact(argument.into());
             let ulp = f64::from((expected as f32).next_up() - expected as f32);
             let ulps = (f64::from(got) - expected).abs() / ulp;
-            assert!(ulps <= limit, "{}: {ulps} ulp at {argument:e}", level.name());
+            assert!(ulps <= limit, "{}: {ulps} ulp at {argument:e}", set.name());
         }
     }
 }
@@ -113,11 +106,11 @@ fn limits_and_nan_come_through() {
             [0.0, 0.0, 64.0, infinity, nan],
         ),
     ];
-    for level in Level::available() {
+    for set in InstructionSet::available() {
         for (function, arguments, expected) in table {
-            let got: Vec<f32> = apply(level, function, &arguments);
+            let got: Vec<f32> = apply(set, function, &arguments);
             let agree = got.iter().zip(expected).all(|(&got, expected)| is_same(got, expected));
-            assert!(agree, "{}: {arguments:?} gave {got:?}", level.name());
+            assert!(agree, "{}: {arguments:?} gave {got:?}", set.name());
         }
     }
 }

@@ -2,10 +2,60 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use bytemuck::cast;
+use bytemuck::{Pod, cast};
 use pulp::Simd;
 
-use super::{Element, Floats, Isa, MAX_LANES, Mask};
+use super::Element;
+use super::intrinsics::{Floats, Intrinsics, MAX_LANES, Mask};
+
+/// An instruction set, with the constructors of its vectors.
+pub(in crate::cpu) trait Isa: Intrinsics {
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector<Self> {
+        Vector::new(self, self.simd().splat_f32s(value))
+    }
+
+    /// A vector in which the two values alternate.
+    #[inline(always)]
+    fn splat_pair(self, values: [f32; 2]) -> Vector<Self> {
+        Vector::new(self, cast(self.simd().splat_f64s(cast(values))))
+    }
+
+    /// The first elements of `source`; zeros follow if it is shorter than a vector.
+    #[inline(always)]
+    fn load<T: Element>(self, source: &[T]) -> Vector<Self> {
+        let lanes = match source.get(..Self::LANES) {
+            Some(whole) => T::widen(self, whole),
+            None => T::widen(self, &zero_padded(source)[..Self::LANES]),
+        };
+        Vector::new(self, lanes)
+    }
+
+    /// Loads one vector of finite e4m3 values. They come out too small by `E4M3_FACTOR`.
+    #[inline(always)]
+    fn load_e4m3(self, codes: &[u8]) -> Vector<Self> {
+        Vector::new(self, self.widen_e4m3(&codes[..Self::LANES]))
+    }
+
+    /// The first `N` vectors of `source`.
+    #[inline(always)]
+    fn load_several<const N: usize>(self, source: &[f32]) -> [Vector<Self>; N] {
+        let mut vectors = [self.splat(0.0); N];
+        for (index, vector) in vectors.iter_mut().enumerate() {
+            *vector = self.load(&source[index * Self::LANES..][..Self::LANES]);
+        }
+        vectors
+    }
+}
+
+impl<S: Intrinsics> Isa for S {}
+
+#[cold]
+fn zero_padded<T: Pod>(source: &[T]) -> [T; MAX_LANES] {
+    let mut padded = [T::zeroed(); MAX_LANES];
+    padded[..source.len()].copy_from_slice(source);
+    padded
+}
 
 /// `S::LANES` float32 values.
 #[derive(Clone, Copy)]
@@ -36,7 +86,7 @@ impl<S: Isa> Condition<S> {
 
 impl<S: Isa> Vector<S> {
     #[inline(always)]
-    pub(super) fn new(isa: S, lanes: Floats<S>) -> Self {
+    fn new(isa: S, lanes: Floats<S>) -> Self {
         Self { isa, lanes }
     }
 
@@ -63,7 +113,7 @@ impl<S: Isa> Vector<S> {
         (self.isa.load(target) + self).store(target);
     }
 
-    /// `self · factor + addend`, fused where the processor can.
+    /// `self · factor + addend`, fused where the CPU can.
     #[inline(always)]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
         if S::HAS_FMA {
@@ -126,7 +176,7 @@ impl<S: Isa> Vector<S> {
     /// Exchanges lanes `2i` and `2i + 1`.
     #[inline(always)]
     pub fn swap_pairs(self) -> Self {
-        self.with(self.isa.swap_pairs(self.lanes))
+        self.with(cast(self.isa.simd().swap_re_im_c32s(cast(self.lanes))))
     }
 
     /// Lane `i` is the sum of lanes `2i` and `2i + 1`, counted through both vectors.

@@ -6,10 +6,7 @@ use bytemuck::{Pod, bytes_of, cast, cast_slice, cast_slice_mut, pod_read_unalign
 use half::f16;
 use pulp::x86::{V3, V4};
 
-use super::{E4M3_FIELDS, Floats, Isa, Mask, Words};
-
-/// The selector of lanes 1, 0, 3, 2.
-const SWAP_PAIRS: i32 = 0b10_11_00_01;
+use super::intrinsics::{E4M3_FIELDS, Floats, Intrinsics, Mask, Words};
 
 #[inline(always)]
 fn read<R: Pod, T: Pod>(source: &[T]) -> R {
@@ -23,7 +20,7 @@ fn write<R: Pod, T: Pod>(register: R, target: &mut [T]) {
 
 /// pulp's AVX2 and FMA, with F16C as well.
 #[derive(Clone, Copy)]
-pub(in crate::cpu) struct Avx2(V3);
+pub struct Avx2(V3);
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
@@ -32,7 +29,7 @@ impl Avx2 {
 }
 
 #[allow(unsafe_code, reason = "pulp has no F16C")]
-impl Isa for Avx2 {
+impl Intrinsics for Avx2 {
     type Simd = V3;
 
     #[inline(always)]
@@ -88,17 +85,12 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn swap_pairs(self, lanes: Floats<Self>) -> Floats<Self> {
-        cast(self.0.avx._mm256_permute_ps::<SWAP_PAIRS>(cast(lanes)))
-    }
-
-    #[inline(always)]
     fn mask_bits(self, mask: Mask<Self>) -> u32 {
         self.0.avx._mm256_movemask_ps(cast(mask)) as u32
     }
 }
 
-impl Isa for V4 {
+impl Intrinsics for V4 {
     type Simd = Self;
 
     #[inline(always)]
@@ -143,11 +135,6 @@ impl Isa for V4 {
     #[inline(always)]
     fn narrow_f16(self, lanes: Floats<Self>, target: &mut [f16]) {
         write(self.avx512f._mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(lanes)), target);
-    }
-
-    #[inline(always)]
-    fn swap_pairs(self, lanes: Floats<Self>) -> Floats<Self> {
-        cast(self.avx512f._mm512_permute_ps::<SWAP_PAIRS>(cast(lanes)))
     }
 
     #[inline(always)]

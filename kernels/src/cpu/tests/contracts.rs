@@ -105,7 +105,7 @@ fn slots_positions_and_rotation_settings() {
 }
 
 #[test]
-fn groups_and_choices() {
+fn groups_and_top_k() {
     let valid = Valid("routing/topk", calls::routing(DType::F32, [1, 16, 4, 2, 6], "sigmoid", "noaux_tc"));
     valid.refuses_setting("groups", 3, "do not make 3 equal groups");
     valid.refuses_setting("groups", 0, "`groups` is 0");

@@ -47,7 +47,7 @@ pub(super) fn cannot(action: &str) -> impl Fn(DriverError) -> Failure {
     }
 }
 
-/// The failure of `launches`. It is their own fault unless the machine is to blame.
+/// Classifies an error of `launches`. It is the kernels' fault unless the hardware, the memory or a watchdog caused it.
 pub(super) fn fault(launches: &[ReadyLaunch], DriverError(code): DriverError) -> Failure {
     let cause = match code {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => Cause::OutOfMemory,
@@ -70,7 +70,7 @@ pub(super) fn require_library() -> Result<(), Failure> {
     is_present.then_some(()).ok_or_else(|| Failure::new(Cause::Other, "no CUDA driver was found"))
 }
 
-/// The version of CUDA that the driver is for, if it will do.
+/// The CUDA version that the driver supports, if that is new enough.
 fn cuda_version() -> Result<String, Failure> {
     require_library()?;
     let mut version = 0;
@@ -182,7 +182,8 @@ impl Driver {
                 place.insert((function.map_err(cannot(&format!("find {}", launch.entry)))?, 0))
             }
         };
-        // Without this a block gets at most 48 KiB. The grant only grows, since earlier launches may still need theirs.
+        // Without this opt-in a block gets at most 48 KiB. The limit only grows, since earlier launches may still need
+        // theirs.
         if launch.shared_bytes > *granted {
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             // SAFETY: the function's module is loaded.
@@ -193,7 +194,7 @@ impl Driver {
         Ok(*function)
     }
 
-    /// Does all that is slow on the host, so that [`enqueue`] is quick.
+    /// Does the slow host work in advance, so that [`enqueue`] is quick.
     pub fn make_ready<'l>(&mut self, launches: &'l [KernelLaunch]) -> Result<Vec<ReadyLaunch<'l>>, Failure> {
         let ready = |launch: &'l KernelLaunch| {
             let mut arguments = launch.arguments.clone();

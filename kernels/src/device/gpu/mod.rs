@@ -1,6 +1,6 @@
 //! A real GPU.
 //!
-//! [`GpuDevice`] turns each call into a request of `protocol`. A `session` has the context that performs it: the
+//! [`GpuDevice`] turns each call into a request of `protocol`. A `session` holds the CUDA context that performs it: the
 //! `driver` itself, or a `worker` that runs the driver in a child process.
 
 mod driver;
@@ -25,21 +25,21 @@ use session::{HOST_TIMEOUT, Session, unexpected};
 use super::{Address, Clock, Code, Device, Launch, Properties, TensorMap};
 use crate::{KernelError, ptx};
 
-/// For the kernels of one call.
+/// The timeout for the kernels of one call.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-/// What a timing may take for each call, beyond the timeout: far more than a flush of the L2 cache.
+/// The time that each timed call adds to the timeout. It is far more than a flush of the L2 cache takes.
 const TIME_FOR_A_CALL: Duration = Duration::from_millis(1);
 /// A module whose launches time out this often in a row is not launched again, or each of its cases would wait.
 const MAX_TIMEOUTS_IN_A_ROW: u32 = 5;
-/// Copies go in pieces, so that a worker never holds a whole tensor.
-const PIECE_BYTES: usize = 8 << 20;
+/// Copies are chunked, so that a worker never holds a whole tensor.
+const CHUNK_BYTES: usize = 8 << 20;
 
 /// The first visible CUDA device. It is cheap to open, since contexts outlive it.
 pub struct GpuDevice {
     description: Description,
     /// Held while there are buffers.
     session: Option<Session>,
-    /// If there are some and no session, they were lost with their context, and can only be freed.
+    /// The live buffers. If there are some but no session, they were lost with their context, and can only be freed.
     buffers: usize,
 }
 
@@ -60,7 +60,7 @@ fn timeout() -> Result<Duration, KernelError> {
     })
 }
 
-/// By the module's name.
+/// Each module's count of consecutive timeouts.
 fn timeouts_in_a_row() -> MutexGuard<'static, BTreeMap<String, u32>> {
     static COUNTS: Mutex<BTreeMap<String, u32>> = Mutex::new(BTreeMap::new());
     COUNTS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -69,14 +69,14 @@ fn timeouts_in_a_row() -> MutexGuard<'static, BTreeMap<String, u32>> {
 impl GpuDevice {
     /// The environment variable that gives the kernels of a call another number of seconds.
     pub const TIMEOUT_VARIABLE: &str = "DSCONFORM_GPU_TIMEOUT";
-    /// The words that a message has if memory ran out.
+    /// The text that every out-of-memory message contains.
     pub const NO_ROOM: &str = "the GPU has no room";
 
     /// Opens the GPU, or says why there is none that can run the kernels.
     pub fn open() -> Result<Self, KernelError> {
         let session = Session::borrow()?;
         let description = session.description.clone();
-        session.give_back();
+        session.release();
         Ok(Self { description, session: None, buffers: 0 })
     }
 
@@ -95,7 +95,7 @@ impl GpuDevice {
         self.description.compute_capability
     }
 
-    /// Does `work` in this device's context, and lets the context go if that has ended it.
+    /// Does `work` in this device's context, and drops the context after a fatal error.
     fn in_session<T>(&mut self, work: impl FnOnce(&mut Session) -> Result<T, Failure>) -> Result<T, Failure> {
         let mut session = match self.session.take() {
             Some(session) => session,
@@ -111,8 +111,8 @@ impl GpuDevice {
         self.in_session(|session| session.context.perform(request, input, output, HOST_TIMEOUT))
     }
 
-    fn give_back_if_idle(&mut self) {
-        self.session.take_if(|_| self.buffers == 0).into_iter().for_each(Session::give_back);
+    fn release_if_idle(&mut self) {
+        self.session.take_if(|_| self.buffers == 0).into_iter().for_each(Session::release);
     }
 
     fn allocate_filled(&mut self, label: &str, bytes: usize, fill: u8) -> Result<Address, Failure> {
@@ -127,7 +127,7 @@ impl GpuDevice {
             Err(failure) => Err(failure),
         };
         self.buffers += usize::from(allocated.is_ok());
-        self.give_back_if_idle();
+        self.release_if_idle();
         allocated
     }
 
@@ -205,20 +205,20 @@ impl Device for GpuDevice {
     fn free(&mut self, buffer: Address) -> Result<(), KernelError> {
         let freed = self.session.is_some().then(|| self.perform(&Request::Free(buffer), &[], &mut []));
         self.buffers = self.buffers.saturating_sub(1);
-        self.give_back_if_idle();
+        self.release_if_idle();
         Ok(freed.transpose().map(drop)?)
     }
 
     fn upload(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError> {
-        for (address, piece) in (target..).step_by(PIECE_BYTES).zip(bytes.chunks(PIECE_BYTES)) {
-            self.perform(&Request::Upload(address), piece, &mut [])?;
+        for (address, chunk) in (target..).step_by(CHUNK_BYTES).zip(bytes.chunks(CHUNK_BYTES)) {
+            self.perform(&Request::Upload(address), chunk, &mut [])?;
         }
         Ok(())
     }
 
     fn download(&mut self, source: Address, bytes: &mut [u8]) -> Result<(), KernelError> {
-        for (address, piece) in (source..).step_by(PIECE_BYTES).zip(bytes.chunks_mut(PIECE_BYTES)) {
-            self.perform(&Request::Download(address), &[], piece)?;
+        for (address, chunk) in (source..).step_by(CHUNK_BYTES).zip(bytes.chunks_mut(CHUNK_BYTES)) {
+            self.perform(&Request::Download(address), &[], chunk)?;
         }
         Ok(())
     }
@@ -255,6 +255,6 @@ impl Device for GpuDevice {
 /// A context that still holds buffers is closed, which frees them.
 impl Drop for GpuDevice {
     fn drop(&mut self) {
-        self.give_back_if_idle();
+        self.release_if_idle();
     }
 }

@@ -1,4 +1,4 @@
-//! What is asked of a CUDA context. It is plain data, so the context may be in another process.
+//! The requests that a CUDA context serves. They are plain data, so the context may be in another process.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -66,7 +66,7 @@ pub(super) enum Reply {
     Timed(Duration),
 }
 
-/// The facts of a GPU.
+/// A GPU's name, driver and limits.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Description {
     pub name: String,
@@ -94,7 +94,7 @@ pub(super) enum Cause {
 pub(super) struct Failure {
     pub cause: Cause,
     pub message: String,
-    /// Whether the context is of no more use, and its buffers are gone.
+    /// Whether the context is dead, and its buffers are gone.
     pub is_fatal: bool,
 }
 

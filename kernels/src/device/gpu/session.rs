@@ -1,4 +1,4 @@
-//! Contexts that stay open, each with the modules that it has loaded.
+//! A pool of open CUDA contexts, each with the modules that it has loaded.
 //!
 //! A device borrows one while it has buffers, so a fault costs no other device anything. Cases that run one after
 //! another all get the same context.
@@ -12,13 +12,14 @@ use super::driver::{self, Driver};
 use super::protocol::{Cause, Context, Description, Failure, Reply, Request};
 use crate::device::Code;
 
-/// For all but kernels. It is ample for a cold start of the driver, or for compiling the largest module.
+/// The timeout of every request but a launch. It is ample for a cold start of the driver, or for compiling the largest
+/// module.
 pub(super) const HOST_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Whether this program's `main` serves as a worker when it is asked to.
 static HAS_WORKERS: AtomicBool = AtomicBool::new(false);
 
-/// Does the work of a GPU's process, if this process was started for that, and gives how it went.
+/// Runs the GPU worker, if this process was started as one, and returns its result.
 ///
 /// A `main` that calls this first has all its GPU work done in child processes, where a kernel that hangs or faults
 /// costs one case. Otherwise the work is done in the program's own process, and such a kernel ends its use of the GPU.
@@ -55,13 +56,13 @@ pub(super) fn unexpected(reply: &Reply) -> Failure {
 pub(super) struct Session {
     pub context: Box<dyn Context>,
     pub description: Description,
-    /// By the address of their text, which holding the code keeps from being used again. PTX that does not compile is
-    /// not tried twice.
+    /// Keyed by the address of their text, which stays unique because the `Code` is kept alive. PTX that does not
+    /// compile is not tried twice.
     modules: BTreeMap<usize, (Code, Result<usize, Failure>)>,
 }
 
 impl Session {
-    /// The one that was used last, or a new one if all are in use.
+    /// Takes the most recently used session from the pool, or opens one if all are in use.
     pub fn borrow() -> Result<Self, Failure> {
         if let Some(session) = idle().pop() {
             return Ok(session);
@@ -73,12 +74,12 @@ impl Session {
         }
     }
 
-    /// Keeps it for the next borrower. It must hold no buffers.
-    pub fn give_back(self) {
+    /// Returns the session to the pool. It must hold no buffers.
+    pub fn release(self) {
         idle().push(self);
     }
 
-    /// The context's number for `code`, whose PTX is `text`.
+    /// The index of `code`, whose PTX is `text`, among the context's modules. It is loaded on first use.
     pub fn module(&mut self, code: &Code, text: &str) -> Result<usize, Failure> {
         if let Some((_, known)) = self.modules.get(&text.as_ptr().addr()) {
             return known.clone();

@@ -1,4 +1,4 @@
-//! Times launches on a card, each call from a cold L2 cache.
+//! Times launches on a GPU, each call from a cold L2 cache.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -67,7 +67,7 @@ impl Stopwatch<'_> {
         enqueue(self.launches, self.stream.cu_stream())
     }
 
-    /// The seconds between two events around `work`. The card is still busy with the flush while the host enqueues
+    /// The seconds between two events around `work`. The GPU is still busy with the flush while the host enqueues
     /// the rest, so host time is not counted.
     fn seconds(&self, work: impl FnOnce() -> Result<(), DriverError>) -> Result<f64, DriverError> {
         let [start, end] = &self.events;

@@ -1,9 +1,8 @@
 //! Launches `roofline.cu` and `roofline_sm90a.cu`.
 
-use bytemuck::NoUninit;
 use dsconform_tensor::Call;
 
-use super::launch::{WARP, count};
+use super::launch::{WARP, count, params};
 use super::{Memory, Prepared};
 use crate::KernelError;
 use crate::device::{Address, Device, Launch};
@@ -11,11 +10,11 @@ use crate::device::{Address, Device, Launch};
 const THREADS: usize = 8 * WARP;
 /// `UNROLL * CHAINS`.
 const STEPS: usize = 128;
-const BOXES_IN_A_ROUND: usize = 4;
-/// Of 16 bytes, for each thread.
+const BOXES_PER_ROUND: usize = 4;
+/// The 16-byte vectors that each thread copies.
 const COPIES: usize = 4;
 
-/// What bounds a kernel on a card.
+/// A roofline peak of a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Roof {
     /// The bandwidth of its memory.
@@ -24,22 +23,13 @@ pub enum Roof {
     Float32,
     /// Its tensor cores, on 16-bit operands.
     Tensor16,
-    /// Its tensor cores on FP8 operands, which a card before Hopper widens to 16 bits.
+    /// Its tensor cores on FP8 operands, which a GPU before Hopper widens to 16 bits.
     Tensor8,
 }
 
-#[derive(Clone, Copy, NoUninit)]
-#[repr(C)]
-struct Params {
-    sink: Address,
-    source: Address,
-    rounds: u32,
-    seed: f32,
-}
-
 impl Roof {
-    /// A loop that nothing else bounds, and its bytes or operations. Those grow with `rounds`, of which a thousand
-    /// take a few milliseconds. It fills at most `multiprocessors`.
+    /// Prepares a loop that only this peak bounds, and returns it with its bytes or FLOPs. Those grow with `rounds`, of
+    /// which a thousand take a few milliseconds. The loop fills at most `multiprocessors` SMs.
     pub fn prepare(
         self,
         device: &mut dyn Device,
@@ -48,7 +38,7 @@ impl Roof {
     ) -> Result<(Prepared<'_>, u64), KernelError> {
         let mut memory = Memory::new(device, &Call::default());
         let blocks = 8 * memory.card.multiprocessors.min(multiprocessors);
-        let wgmma = 2 * BOXES_IN_A_ROUND * 64 * 128 * THREADS / (4 * WARP);
+        let wgmma = 2 * BOXES_PER_ROUND * 64 * 128 * THREADS / (4 * WARP);
         // The work of a block in a round.
         let (module, entry, work) = match self {
             Self::Memory => return copy(memory, blocks * rounds.div_ceil(16)),
@@ -60,9 +50,18 @@ impl Roof {
             }
         };
         let sink = memory.workspace(&Call::default(), "sink", 4 * blocks * THREADS)?;
-        let params = Params { sink, source: 0, rounds: count("rounds", rounds)?, seed: 0.5 };
+        let params = loop_params(sink, 0, count("rounds", rounds)?);
         let launches = vec![Launch::new(module, entry, [blocks, 1, 1], THREADS, &params)?];
         Ok((Prepared { memory, launches }, (work * blocks * rounds) as u64))
+    }
+}
+
+fn loop_params(sink: Address, source: Address, rounds: u32) -> Vec<u8> {
+    params! {
+        sink: Address = sink,
+        source: Address = source,
+        rounds: u32 = rounds,
+        seed: f32 = 0.5,
     }
 }
 
@@ -70,7 +69,7 @@ fn copy(mut memory: Memory, blocks: usize) -> Result<(Prepared, u64), KernelErro
     let bytes = 16 * COPIES * THREADS * blocks;
     let source = memory.constant("source", &Vec::from_iter((0..bytes).map(|byte| (byte % 251) as u8)))?;
     let sink = memory.workspace(&Call::default(), "sink", bytes)?;
-    let params = Params { sink, source, rounds: COPIES as u32, seed: 0.0 };
+    let params = loop_params(sink, source, COPIES as u32);
     let launches = vec![Launch::new("roofline", "roof_copy", [blocks, 1, 1], THREADS, &params)?];
     Ok((Prepared { memory, launches }, 2 * bytes as u64))
 }

@@ -1,11 +1,11 @@
-//! The matrix products: `moe/matmul`, `fp8/matmul` and `layer/linear`.
+//! The GEMMs: `moe/matmul`, `fp8/matmul` and `layer/linear`.
 
 use super::*;
 
 /// The channels that share an FP4 scale.
 const FP4_GROUP: usize = 32;
 
-/// The format of a product's activations or weights.
+/// The format of a GEMM's activations or weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operand {
     Plain(DType),
@@ -35,7 +35,7 @@ impl Operand {
 
 /// A valid call of any of the three.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Product {
+pub(crate) struct Gemm {
     pub x: Operand,
     pub w: Operand,
     /// The names of the weight and of its scales.
@@ -45,31 +45,31 @@ pub(crate) struct Product {
     pub groups: usize,
     /// Whether `offsets` gives each group its own rows. Otherwise every group has all rows.
     pub is_ragged: bool,
-    /// Of the output. The weight has twice as many rows if there is a [`Self::swiglu_limit`].
+    /// N of the output. The weight has twice as many rows if there is a [`Self::swiglu_limit`].
     pub columns: usize,
-    pub depth: usize,
+    pub k: usize,
     pub x_stride: usize,
     pub out_stride: usize,
     /// Infinite for a SwiGLU without clamps.
     pub swiglu_limit: Option<f32>,
 }
 
-impl Product {
+impl Gemm {
     pub fn weight_rows(&self) -> usize {
         if self.swiglu_limit.is_some() { 2 * self.columns } else { self.columns }
     }
 
-    pub fn slabs(&self) -> usize {
-        self.depth.div_ceil(GROUP)
+    pub fn k_blocks(&self) -> usize {
+        self.k.div_ceil(GROUP)
     }
 
     pub fn check_grouped(call: &Call) -> Result<Self, CallError> {
-        let [rows, depth] = call.inputs.dims("x")?;
+        let [rows, k] = call.inputs.dims("x")?;
         let [groups, _, _] = call.inputs.dims("w")?;
         starts(call, "offsets", groups, rows)?;
         let op = Self::check_with(call, &[rows], &[groups], ["w", "w_scales"])?;
         if op.x == Operand::E4m3 {
-            contiguous(&call.inputs, "x_scales", DType::F32, &[rows, depth.div_ceil(GROUP)])?;
+            contiguous(&call.inputs, "x_scales", DType::F32, &[rows, k.div_ceil(GROUP)])?;
         }
         Ok(Self { is_ragged: true, ..op })
     }
@@ -101,7 +101,7 @@ impl Product {
         let out_type = activation_among(&call.outputs, "out")?;
         let x_type = inputs.require("x")?.dtype();
         let w_type = inputs.require(w)?.dtype();
-        let depth = inputs.require("x")?.row_len();
+        let k = inputs.require("x")?.row_len();
         let columns = call.outputs.require("out")?.row_len();
         let is_gated = call.settings.flag("swiglu").unwrap_or(false);
         let op = Self {
@@ -117,39 +117,36 @@ impl Product {
             groups: groups.iter().product(),
             is_ragged: false,
             columns,
-            depth,
-            x_stride: strided(inputs, "x", x_type, &[rows, &[depth]].concat())?,
+            k,
+            x_stride: strided(inputs, "x", x_type, &[rows, &[k]].concat())?,
             out_stride: strided(&call.outputs, "out", out_type, &[rows, &[columns]].concat())?,
             swiglu_limit: is_gated.then(|| finite_or(call, "limit", f32::INFINITY)).transpose()?,
         };
         op.check_sizes()?;
         let weight =
             |name, dtype, shape: [usize; 2]| contiguous(inputs, name, dtype, &[groups, &shape].concat());
-        weight(w, w_type, [op.weight_rows(), op.w.bytes(depth) / w_type.size()])?;
+        weight(w, w_type, [op.weight_rows(), op.w.bytes(k) / w_type.size()])?;
         match op.w {
             Operand::Plain(_) => {}
             Operand::E4m3 => {
-                _ = weight(w_scales, DType::F32, [op.weight_rows().div_ceil(GROUP), op.slabs()])?
+                _ = weight(w_scales, DType::F32, [op.weight_rows().div_ceil(GROUP), op.k_blocks()])?
             }
-            Operand::E2m1 => _ = weight(w_scales, DType::F8E8M0, [op.weight_rows(), depth / FP4_GROUP])?,
+            Operand::E2m1 => _ = weight(w_scales, DType::F8E8M0, [op.weight_rows(), k / FP4_GROUP])?,
         }
         Ok(op)
     }
 
     fn check_sizes(&self) -> Result<(), CallError> {
-        let Self { x, w, columns, depth, .. } = *self;
+        let Self { x, w, columns, k, .. } = *self;
         let is_pair = match (x, w) {
             (Operand::Plain(_), Operand::Plain(_)) => x == w,
             (Operand::Plain(_), _) => w == Operand::E4m3,
             (_, w) => !matches!(w, Operand::Plain(_)),
         };
-        ensure!(is_pair, "{} activations do not go with {} weights", x.name(), w.name());
+        ensure!(is_pair, "{} activations cannot be multiplied by {} weights", x.name(), w.name());
         let unit = if w == Operand::E2m1 { GROUP } else { 16 };
-        ensure!(
-            depth > 0 && depth.is_multiple_of(unit),
-            "`x` has {depth} channels, not a multiple of {unit}"
-        );
-        // Under SwiGLU the up rows follow the gate rows, and must not start in the middle of a half block.
+        ensure!(k > 0 && k.is_multiple_of(unit), "`x` has {k} channels, not a multiple of {unit}");
+        // Under SwiGLU the up rows follow the gate rows, and must start at a multiple of half a scale block.
         let unit = if self.swiglu_limit.is_some() && w == Operand::E4m3 { GROUP / 2 } else { 8 };
         ensure!(
             columns > 0 && columns.is_multiple_of(unit),
