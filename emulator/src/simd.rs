@@ -1,6 +1,6 @@
 //! Picks the host's widest vector instructions at run time.
 
-/// Evaluates the expression in code that is compiled for the host's best instruction set. Only what it inlines benefits.
+/// Evaluates the expression in code that is compiled for the host's best instruction set. Only inlined code benefits.
 macro_rules! widest {
     ($body:expr) => {
         crate::simd::dispatch(

@@ -53,10 +53,9 @@ impl Peers {
                     }
                     false => outlives(rank),
                 };
-                Err((
-                    visit,
-                    Violation { kind: FaultKind::Race, lane: visit.lane(), detail, conflicting: None },
-                ))
+                let violation =
+                    Violation { kind: FaultKind::Race, lane: visit.lane(), detail, conflicting: None };
+                Err((visit, violation))
             }
             None => Ok(()),
         }

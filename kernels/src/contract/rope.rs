@@ -134,11 +134,8 @@ impl RopeHeads {
 }
 
 pub(super) fn layout(call: &Call) -> Result<RopeLayout, CallError> {
-    parse_option(
-        call,
-        "layout",
-        &[("interleaved", RopeLayout::Interleaved), ("half_split", RopeLayout::HalfSplit)],
-    )
+    let layouts = [("interleaved", RopeLayout::Interleaved), ("half_split", RopeLayout::HalfSplit)];
+    parse_option(call, "layout", &layouts)
 }
 
 /// Checks and returns `positions`.

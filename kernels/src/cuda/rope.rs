@@ -32,6 +32,7 @@ pub(super) fn upload_inv_freq(
 pub(super) fn append(call: &Call, memory: &mut Memory) -> Launches {
     let op = RopeAppend::check(call)?;
     require_head_dims([op.kv_lora_rank, op.rope_dim], [KV_LORA_RANK, ROPE_DIM])?;
+    let entry_bytes = (KV_LORA_RANK + ROPE_DIM) * op.dtype.size();
     let params = params! {
         q: Address = memory.input(call, "q")?,
         kv: Address = memory.input(call, "kv")?,
@@ -40,7 +41,7 @@ pub(super) fn append(call: &Call, memory: &mut Memory) -> Launches {
         slots: Address = memory.input(call, "slots")?,
         inv_freq: Address = upload_inv_freq(memory, &op.rope, false)?,
         q_out: Address = memory.output(call, "q_out")?,
-        cache: Address = pool_start(memory.output(call, "cache")?, op.first_slot, (KV_LORA_RANK + ROPE_DIM) * op.dtype.size()),
+        cache: Address = pool_start(memory.output(call, "cache")?, op.first_slot, entry_bytes),
         q_stride: u64 = op.q_stride as u64,
         kv_stride: u64 = op.kv_stride as u64,
         q_out_stride: u64 = op.q_out_stride as u64,
