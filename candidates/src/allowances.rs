@@ -1,4 +1,4 @@
-//! What a candidate asks of the judge. It travels in the call that the candidate fills.
+//! The conventions that change how a candidate is judged. They reach the judge in the settings of the finished call.
 
 use dsconform_tensor::{DType, Settings};
 use serde::{Deserialize, Serialize};
@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 const SETTING: &str = "allowances";
 const ALL: &str = "all";
 
-/// What adds the terms of a kernel's matrix products.
+/// The hardware that accumulates a kernel's matmuls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Sums {
     /// Tensor cores, which truncate.
     TensorCores,
-    /// Those, and for FP8 operands Hopper's coarse ones.
+    /// Tensor cores, with Hopper's reduced-precision accumulator for FP8 operands.
     Fp8TensorCores,
 }
 
@@ -23,7 +23,7 @@ pub struct Allowances {
     pub rounds: Vec<String>,
     /// Whether it also rounds after every operator, as eager PyTorch does.
     pub is_eager: bool,
-    /// What sums its products, if that is coarser than float32.
+    /// What accumulates its matmuls, if that is less precise than float32.
     pub sums: Option<Sums>,
     /// The outputs, or parts of them, that it does not compute.
     pub omits: Vec<String>,
@@ -38,12 +38,12 @@ impl Allowances {
         Self { rounds, is_eager: !all.is_empty(), sums, omits: omits.to_vec(), ..Self::default() }
     }
 
-    /// Those that a candidate left in `settings`.
+    /// The allowances that a candidate left in `settings`.
     pub fn of(settings: &Settings) -> Self {
         settings.text(SETTING).ok().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
 
-    /// Hands on what a candidate left in `from`.
+    /// Copies the allowances in `from` to `to`.
     pub fn carry(from: &Settings, to: &mut Settings) {
         from.text(SETTING).into_iter().for_each(|text| to.set(SETTING, text));
     }
@@ -69,13 +69,13 @@ impl Allowances {
         stage.strip_prefix(output).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
     }
 
-    /// Each in a clause, for the report.
+    /// A clause for each allowance, for the report.
     pub(crate) fn in_words(&self) -> Vec<String> {
         let listed =
             |names: &[String]| Some(format!("`{}`", names.join("`, `"))).filter(|_| !names.is_empty());
         let sums = self.sums.map(|sums| match sums {
-            Sums::TensorCores => "it sums on tensor cores",
-            Sums::Fp8TensorCores => "it sums on FP8 tensor cores",
+            Sums::TensorCores => "it accumulates on tensor cores",
+            Sums::Fp8TensorCores => "it accumulates on FP8 tensor cores",
         });
         let clauses = [
             self.is_eager.then(|| "it rounds after every operator".to_owned()),

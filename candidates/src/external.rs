@@ -1,13 +1,14 @@
-//! A candidate that is ready for calls.
+//! A started candidate: it converts each call to the kernel's conventions, runs it, and converts the outputs back.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use dsconform_kernels::KernelError;
 use dsconform_kernels::cuda::LAUNCHED_BLOCKS;
 use dsconform_kernels::device::{Card, ChosenBlocks, Clock};
 use dsconform_tensor::{Call, DType, Tensor};
+use itertools::Itertools;
+use parking_lot::Mutex;
 
 use crate::formula::{Formula, Scope};
 use crate::manifest::{Implementation, WorkspaceRule};
@@ -15,7 +16,7 @@ use crate::runner::{Earlier, Plan, Runner, Workspace};
 use crate::timer::InConventions;
 use crate::{Conditions, Manifest, Ran, Signature, Site, Timer, cuda, process, supports, traits};
 
-/// Of one workspace.
+/// The limit for one workspace.
 const MAX_WORKSPACE_BYTES: usize = 8 << 30;
 
 /// A user's kernel, which takes calls in the operation's own conventions.
@@ -23,14 +24,14 @@ pub struct External {
     manifest: Manifest,
     /// The operation's names, with the axes in their own order.
     signature: Signature,
-    /// Those of the manifest, with our names for types.
+    /// The manifest's `supports`, split at each `and`, and with our names for dtypes.
     supports: Vec<Formula>,
     runner: Box<dyn Runner>,
     converted: Mutex<BTreeSet<String>>,
 }
 
 impl External {
-    /// Holds `manifest` against the `signature` of its operation, and starts or loads what it names.
+    /// Checks `manifest` against the `signature` of its operation, and starts or loads what it names.
     pub fn start(manifest: &Manifest, signature: Signature, conditions: Conditions) -> Result<Self> {
         let start = || {
             let declarations = &manifest.declarations;
@@ -39,12 +40,8 @@ impl External {
             let resolve = |rule| {
                 supports::resolved(rule, &signature).and_then(|rule| rule.verify(&names).map(|()| rule))
             };
-            let supports = declarations
-                .supports
-                .iter()
-                .map(resolve)
-                .collect::<Result<Vec<_>>>()
-                .context("`supports`")?;
+            let supports: Vec<_> =
+                declarations.supports.iter().map(resolve).try_collect().context("`supports`")?;
             let supports = supports.into_iter().flat_map(supports::conjuncts).collect();
             for (name, rule) in &manifest.workspaces {
                 ensure!(
@@ -88,14 +85,14 @@ impl External {
         self.runner.site()
     }
 
-    /// Where it runs, and all that it is excused from.
+    /// A sentence that says where it runs, and which of its conventions loosen the check.
     pub fn summary(&self) -> String {
         let Site { device, hardware, software, .. } = self.site();
         let software = software.map(|software| format!(", with {software}")).unwrap_or_default();
         let start =
             format!("{} ran on {}{software}", self.manifest, hardware.unwrap_or(format!("the {device}")));
         let mut clauses = [vec![start], self.manifest.allowances().in_words()].concat();
-        if self.manifest.declarations.conventions.ignores_empty {
+        if self.manifest.conventions().ignores_empty {
             clauses.push("queries that see no key are not judged".to_owned());
         }
         format!("{}.", clauses.join("; "))
@@ -103,36 +100,27 @@ impl External {
 
     /// What its conventions keep from being judged.
     pub fn unjudged(&self) -> Vec<String> {
-        let omitted = self
-            .manifest
-            .allowances()
-            .omits
-            .into_iter()
-            .map(|name| format!("the output `{name}`, which it omits"));
-        let empty = self
-            .manifest
-            .declarations
-            .conventions
-            .ignores_empty
-            .then(|| "queries that see no key".to_owned());
+        let omits = self.manifest.allowances().omits;
+        let omitted = omits.iter().map(|name| format!("the output `{name}`, which it omits"));
+        let empty = self.manifest.conventions().ignores_empty.then(|| "queries that see no key".to_owned());
         omitted.chain(empty).collect()
     }
 
     /// The outputs that have come back in another type so far.
     pub fn converted(&self) -> Vec<String> {
-        self.converted.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
+        self.converted.lock().iter().cloned().collect()
     }
 
-    /// Whether its file lets it take `call`.
+    /// Whether its manifest accepts `call`.
     pub fn takes(&self, call: &Call) -> bool {
         self.objections(call).is_empty()
     }
 
-    /// Each reason in its file against `call`, whose floats need not be drawn. A formula that cannot be evaluated is none:
-    /// running the call then reports it.
+    /// The reasons why its manifest rejects `call`, of which only the shapes and indices matter. A formula that cannot
+    /// be evaluated is not among them: running the call reports it.
     pub fn objections(&self, call: &Call) -> Vec<String> {
         let mut scope = self.scope(&self.signature, call);
-        self.manifest.declarations.conventions.rename(&mut scope);
+        self.manifest.conventions().rename(&mut scope);
         self.unmet(&scope, call).filter_map(Result::ok).collect()
     }
 
@@ -160,7 +148,7 @@ impl External {
         self.supports.iter().filter_map(unmet).chain(far)
     }
 
-    /// What sets `call` apart in kind, as conditions that `supports` could state.
+    /// Describes `call` by conditions that `supports` could state.
     pub fn traits(&self, call: &Call) -> Vec<String> {
         traits::of(&self.signature, call)
     }
@@ -170,7 +158,7 @@ impl External {
         self.follow(&[], false, call)
     }
 
-    /// The same after the `earlier` calls, in one process and one loaded module. With `is_graph`, the launches of the
+    /// Fills the outputs of `call` after running the `earlier` calls, in one process and one loaded module. With `is_graph`, the launches of the
     /// first are replayed for the others.
     pub fn follow(&self, earlier: &[Call], is_graph: bool, call: &mut Call) -> Result<Ran, KernelError> {
         if is_graph && self.manifest.declarations.graphs == Some(false) {
@@ -180,30 +168,32 @@ impl External {
         let (plan, given) = self.plan(call)?;
         let mut finished = given.clone();
         let ran = self.runner.run(Earlier { calls, is_graph }, plan, &mut finished)?;
-        self.manifest.declarations.conventions.restore(&self.signature, [&given, &finished], call)?;
-        self.manifest.allowances().declare(self.signature.dtype(call), &mut call.settings);
+        self.manifest.conventions().restore(&self.signature, [&given, &finished], call)?;
         ran.tunings.declare(&mut call.settings);
         if ChosenBlocks::of(&call.settings).is_some() {
             call.settings.set(LAUNCHED_BLOCKS, ran.launched.iter().map(|own| own.blocks).sum::<usize>());
         }
-        self.converted.lock().unwrap_or_else(PoisonError::into_inner).extend(ran.converted.iter().cloned());
+        self.converted.lock().extend(ran.converted.iter().cloned());
         Ok(ran)
     }
 
-    /// Makes `call` resident, to be computed again and again. `clock` is for a GPU.
+    /// Makes `call` resident, so that it can be timed repeatedly. Only a GPU uses `clock`.
     pub fn timer(&mut self, call: &Call, clock: Clock) -> Result<Timer<'_>, KernelError> {
         let (plan, given) = self.plan(call)?;
         let timer = self.runner.timer(plan, given, clock)?;
-        Ok(Box::new(InConventions { timer, manifest: &self.manifest, signature: &self.signature }))
+        Ok(Box::new(InConventions {
+            timer,
+            conventions: self.manifest.conventions(),
+            signature: &self.signature,
+        }))
     }
 
     /// `call` in the candidate's conventions, if it supports it.
     fn plan(&self, call: &Call) -> Result<(Plan, Call), KernelError> {
         let unusable =
             |error: anyhow::Error| KernelError::Unavailable(format!("{}: {error:#}", self.manifest));
-        let declarations = &self.manifest.declarations;
-        let given = declarations.conventions.adapt(&self.signature, call)?;
-        let signature = declarations.conventions.as_seen(&self.signature);
+        let given = self.manifest.conventions().adapt(&self.signature, call)?;
+        let signature = self.manifest.conventions().as_seen(&self.signature);
         let scope = self.scope(&signature, &given);
         if let Some(reason) = self.unmet(&scope, &given).next() {
             return Err(KernelError::Unsupported(reason.map_err(unusable)?));
@@ -212,7 +202,7 @@ impl External {
         let workspaces =
             self.manifest.workspaces.iter().map(|(name, rule)| rule.resolve(name, dtype, &scope));
         let workspaces = match workspaces.collect::<Result<Vec<_>>>() {
-            // In a call of serving size, the limit is the harness's and no mistake in the file.
+            // In a call of serving size, it is the harness's limit that is met, and the manifest is not wrong.
             Err(error) if given.inputs.values().any(Tensor::is_hollow) => {
                 return Err(KernelError::Unsupported(format!("{error:#}")));
             }

@@ -1,14 +1,17 @@
-//! The formulas of a candidate's file: Jinja expressions over the names of a call.
+//! The formulas of a manifest: Jinja expressions over the names of a call.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use dsconform_tensor::{Call, DType, Setting, Tensor};
+use itertools::Itertools;
 use minijinja::{Environment, UndefinedBehavior, Value};
 use serde::{Deserialize, Serialize};
 
-use crate::Signature;
+use crate::shape_only::tail_of;
+use crate::signature::{Signature, cuda_type};
+use crate::syntax::unknown;
 
 /// What every call has besides its operation's names.
 const EXTRAS: [&str; 4] = ["dtype", "T", "strided", "multiprocessors"];
@@ -36,26 +39,21 @@ pub(crate) enum Formula {
     Text(String),
 }
 
-/// A text with expressions in `{{ }}`.
+/// A string with expressions in `{{ }}`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct Template(String);
 
-fn require_known(text: &str, mut used: Vec<String>, names: &[&str]) -> Result<()> {
-    used.sort();
+fn require_known(text: &str, used: HashSet<String>, names: &[&str]) -> Result<()> {
     let is_known = |name: &str| [names, &EXTRAS, &FUNCTIONS].iter().any(|known| known.contains(&name));
-    match used.iter().find(|name| !is_known(name)) {
-        Some(name) => {
-            bail!("`{text}`: there is no `{name}`; the names are {}", [names, &EXTRAS].concat().join(", "))
-        }
+    match used.iter().filter(|name| !is_known(name)).min() {
+        Some(name) => bail!("`{text}`: {}", unknown("name", name, &[names, &EXTRAS].concat())),
         None => Ok(()),
     }
 }
 
 fn short(text: &str) -> Result<&str> {
-    if text.len() > MAX_BYTES {
-        bail!("a formula is longer than the limit of {MAX_BYTES} bytes");
-    }
+    ensure!(text.len() <= MAX_BYTES, "a formula is longer than the limit of {MAX_BYTES} bytes");
     Ok(text)
 }
 
@@ -64,12 +62,12 @@ fn failure(text: &str) -> impl Fn(minijinja::Error) -> anyhow::Error {
 }
 
 impl Formula {
-    /// Sees that it parses, and uses only these `names`.
+    /// Checks that it parses and uses only these `names`.
     pub fn verify(&self, names: &[&str]) -> Result<()> {
         let Self::Text(text) = self else { return Ok(()) };
         let expression =
             ENVIRONMENT.compile_expression_owned(short(text)?.to_owned()).map_err(failure(text))?;
-        require_known(text, Vec::from_iter(expression.undeclared_variables(false)), names)
+        require_known(text, expression.undeclared_variables(false), names)
     }
 }
 
@@ -83,11 +81,11 @@ impl std::fmt::Display for Formula {
 }
 
 impl Template {
-    /// Sees that it parses, and uses only these `names`.
+    /// Checks that it parses and uses only these `names`.
     pub fn verify(&self, names: &[&str]) -> Result<()> {
         let environment = ENVIRONMENT.clone();
         let template = environment.template_from_str(short(&self.0)?).map_err(failure(&self.0))?;
-        require_known(&self.0, Vec::from_iter(template.undeclared_variables(false)), names)
+        require_known(&self.0, template.undeclared_variables(false), names)
     }
 }
 
@@ -123,7 +121,7 @@ impl Scope {
 
     /// `address` is that of its first element on a device.
     pub fn set_tensor(&mut self, name: &str, tensor: &Tensor, address: Option<u64>) {
-        let (least, most) = extremes(tensor).unzip();
+        let (least, most) = min_and_max(tensor).unzip();
         let fields = [
             ("dtype", tensor.dtype().short_name().into()),
             ("shape", tensor.shape().to_vec().into()),
@@ -145,15 +143,15 @@ impl Scope {
         };
         let expression = ENVIRONMENT.compile_expression_owned(text.clone()).map_err(failure(text))?;
         let value = expression.eval(self.0.clone()).map_err(failure(text))?;
-        if value.is_undefined() {
-            bail!("`{text}` has no value");
-        }
+        ensure!(!value.is_undefined(), "`{text}` has no value");
         Ok(value)
     }
 
     pub fn count(&self, formula: &Formula) -> Result<usize> {
         let value = self.value(formula)?;
-        value.as_usize().with_context(|| format!("`{formula}` is {value}, which is no count"))
+        value
+            .as_usize()
+            .with_context(|| format!("`{formula}` is {value}, which is not a whole number from 0 up"))
     }
 
     pub fn text(&self, Template(text): &Template) -> Result<String> {
@@ -162,20 +160,8 @@ impl Scope {
 }
 
 /// The least and the largest element of a tensor of indices or lengths.
-pub(crate) fn extremes(tensor: &Tensor) -> Option<(i64, i64)> {
-    let held = || match tensor.is_hollow() {
-        true => [vec![0], crate::conventions::tail_of(tensor).to_i64()].concat(),
-        false => tensor.to_i64(),
-    };
-    let values = matches!(tensor.dtype(), DType::I32 | DType::I64).then(held)?;
-    values.iter().copied().min().zip(values.iter().copied().max())
-}
-
-pub(crate) fn cuda_type(dtype: DType) -> &'static str {
-    match dtype {
-        DType::BF16 => "__nv_bfloat16",
-        DType::F16 => "__half",
-        DType::F8E4M3 => "__nv_fp8_e4m3",
-        _ => "float",
-    }
+pub(crate) fn min_and_max(tensor: &Tensor) -> Option<(i64, i64)> {
+    let held =
+        || if tensor.is_hollow() { [vec![0], tail_of(tensor).to_i64()].concat() } else { tensor.to_i64() };
+    matches!(tensor.dtype(), DType::I32 | DType::I64).then(held)?.into_iter().minmax().into_option()
 }

@@ -1,4 +1,4 @@
-//! The kernels that users bring: Python, Triton, CUDA, any program, or Rust. `docs/candidates.md` has their file.
+//! The kernels that users bring: Python, Triton, CUDA, any program, or Rust. `docs/candidates.md` describes their manifest.
 //!
 //! Internal to `dsconform`: this API may change in any release.
 
@@ -7,14 +7,15 @@ mod conventions;
 mod cuda;
 mod external;
 mod formula;
-mod lists;
 mod manifest;
 mod native;
 mod process;
 mod runner;
+mod shape_only;
 mod signature;
 mod starter;
 mod supports;
+mod syntax;
 mod timer;
 mod traits;
 mod tunings;

@@ -1,10 +1,11 @@
-//! A candidate's file.
+//! The manifest: the TOML file that names a candidate's kernel and declares what it supports.
 
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use dsconform_kernels::device::Card;
 use dsconform_tensor::read_text;
 use serde::Deserialize;
@@ -12,9 +13,9 @@ use serde::Deserialize;
 use crate::conventions::Conventions;
 use crate::cuda::{LaunchRule, Source};
 use crate::formula::{Formula, Template};
-use crate::lists::one_or_many;
 use crate::native::Native;
-use crate::process::Program;
+use crate::process::{Binding, Expression, Program};
+use crate::syntax::{one_or_many, parse};
 use crate::{Allowances, Device, Kernel};
 
 pub(crate) const FORMAT: &str = "dsconform-candidate-1";
@@ -68,45 +69,40 @@ pub(crate) struct WorkspaceRule {
 #[serde(default, deny_unknown_fields)]
 struct Keys {
     format: Option<String>,
-    #[serde(alias = "operation")]
     op: Option<String>,
     name: Option<String>,
     python: Option<String>,
     triton: Option<String>,
     prepare: Option<String>,
     interpreter: Option<PathBuf>,
+    #[serde(deserialize_with = "one_or_many")]
+    args: Vec<Expression>,
+    kwargs: BTreeMap<String, Expression>,
+    #[serde(deserialize_with = "one_or_many")]
+    grid: Vec<Expression>,
+    #[serde(deserialize_with = "one_or_many")]
+    returns: Vec<String>,
     command: Option<Vec<String>>,
-    #[serde(alias = "ptx")]
     cuda: Option<PathBuf>,
     #[serde(deserialize_with = "one_or_many")]
     options: Vec<Template>,
-    #[serde(alias = "launches")]
     launch: Vec<LaunchRule>,
     device: Option<String>,
     card: Option<String>,
     timeout: Option<f64>,
     #[serde(deserialize_with = "one_or_many")]
     supports: Vec<Formula>,
-    #[serde(alias = "far-pages")]
     far_pages: Option<bool>,
     graphs: Option<bool>,
     conventions: Conventions,
-    #[serde(alias = "workspace")]
     workspaces: BTreeMap<String, WorkspaceRule>,
-}
-
-fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
-    toml::from_str(text).map_err(|error| {
-        let line = error.span().map(|span| 1 + text[..span.start].matches('\n').count());
-        anyhow!("{}{}", line.map(|line| format!("line {line}: ")).unwrap_or_default(), error.message())
-    })
 }
 
 impl Manifest {
     /// The candidate that a TOML file names. Nothing is run yet.
     ///
     /// # Errors
-    /// If the file cannot be read, or is no candidate's.
+    /// If the file cannot be read, or is not a valid manifest.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let text = read_text(path, MAX_BYTES)?;
@@ -127,7 +123,7 @@ impl Manifest {
         }
     }
 
-    /// The same with other `supports`, `far_pages`, `graphs` and `[conventions]`, written as in a candidate's file.
+    /// This candidate with other `supports`, `far_pages`, `graphs` and `[conventions]`, written as in a manifest.
     ///
     /// # Errors
     /// If the text has anything else.
@@ -135,7 +131,7 @@ impl Manifest {
         Ok(Self { declarations: parse(toml)?, ..self })
     }
 
-    /// The same on `device`, whatever its file says.
+    /// This candidate on `device`, whatever its manifest says.
     #[must_use]
     pub fn on(self, device: Device) -> Self {
         Self { device: Some(device), ..self }
@@ -151,14 +147,18 @@ impl Manifest {
         self.path.as_deref()
     }
 
-    /// The device that it is held to. Without one, it takes a GPU if there is one.
+    /// The device that it must run on. With `None`, it runs on a GPU if there is one.
     pub fn device(&self) -> Option<Device> {
         self.device
     }
 
     #[doc(hidden)]
     pub fn allowances(&self) -> Allowances {
-        self.declarations.conventions.allowances()
+        self.conventions().allowances()
+    }
+
+    pub(crate) fn conventions(&self) -> &Conventions {
+        &self.declarations.conventions
     }
 
     fn of_keys(mut keys: Keys, path: &Path) -> Result<Self> {
@@ -167,13 +167,12 @@ impl Manifest {
         }
         let op = keys.op.take().context("`op` is missing; `dsconform list` names the operations")?;
         let implementation = keys.implementation(&path.with_file_name(""))?;
-        let device = keys.device.filter(|device| device != "auto");
         Ok(Self {
             path: Some(path.to_owned()),
             op: op.trim().to_ascii_lowercase(),
             name: keys.name.unwrap_or_else(|| path.file_stem().unwrap_or_default().display().to_string()),
             implementation,
-            device: device.map(|device| device.parse()).transpose().map_err(anyhow::Error::msg)?,
+            device: keys.device.map(|device| device.parse()).transpose().map_err(anyhow::Error::msg)?,
             card: keys.card.map(|card| card.parse()).transpose().map_err(anyhow::Error::msg)?,
             declarations: Declarations {
                 supports: keys.supports,
@@ -199,11 +198,19 @@ impl std::fmt::Display for Manifest {
 impl Keys {
     /// Paths are relative to `folder`.
     fn implementation(&mut self, folder: &Path) -> Result<Implementation> {
-        let is_python = self.python.is_some() || self.triton.is_some();
+        let binding = Binding {
+            args: take(&mut self.args),
+            kwargs: take(&mut self.kwargs),
+            grid: take(&mut self.grid),
+            returns: take(&mut self.returns),
+        };
+        let has_python_keys =
+            self.prepare.is_some() || self.interpreter.is_some() || binding != Binding::default();
         ensure!(
-            is_python || (self.prepare.is_none() && self.interpreter.is_none()),
-            "`prepare` and `interpreter` go with `python` or `triton`"
+            self.python.is_some() || self.triton.is_some() || !has_python_keys,
+            "at the top level, `args`, `kwargs`, `grid`, `returns`, `prepare` and `interpreter` go with `python` or `triton`"
         );
+        ensure!(binding.grid.len() <= 3, "`grid` has one to three dimensions");
         ensure!(
             self.cuda.is_some() || (self.launch.is_empty() && self.options.is_empty()),
             "`[[launch]]` and `options` go with `cuda`"
@@ -214,7 +221,7 @@ impl Keys {
         );
         let timeout = self.timeout.map(Duration::from_secs_f64);
         let python = |function: &str, has_triton| {
-            let functions = (function, self.prepare.as_deref());
+            let functions = (function, &binding, self.prepare.as_deref());
             Program::python(folder, self.interpreter.as_deref(), functions, has_triton, timeout)
         };
         Ok(match (&self.python, &self.triton, &self.command, &self.cuda) {
@@ -223,11 +230,11 @@ impl Keys {
             (None, None, Some(command), None) => {
                 Implementation::Process(Program::any(folder, command, timeout)?)
             }
-            (None, None, None, Some(file)) => {
-                let options = self.options.clone();
-                let launches = self.launch.clone();
-                Implementation::Cuda(Source::read(folder.join(file), options, launches)?)
-            }
+            (None, None, None, Some(file)) => Implementation::Cuda(Source::read(
+                folder.join(file),
+                take(&mut self.options),
+                take(&mut self.launch),
+            )?),
             _ => bail!("name the kernel with one of `python`, `triton`, `cuda` and `command`"),
         })
     }

@@ -1,4 +1,4 @@
-//! A kernel in Rust, and the small view of a call that it is promised.
+//! A candidate written in Rust, and the public view of a call that it gets.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -45,7 +45,7 @@ impl Inputs<'_> {
         Ok(self.1.number(name)?)
     }
 
-    /// A setting that is a switch.
+    /// A setting that is a boolean.
     pub fn flag(&self, name: &str) -> Result<bool> {
         Ok(self.1.flag(name)?)
     }
@@ -171,6 +171,6 @@ impl Runner for Native {
     }
 
     fn timer(&mut self, _: Plan, _: Call, _: Clock) -> Result<Timer<'_>, KernelError> {
-        Err(KernelError::Unsupported("a Rust type is only checked".into()))
+        Err(KernelError::Unsupported("a candidate in Rust can be checked, but not timed".into()))
     }
 }

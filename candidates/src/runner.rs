@@ -17,10 +17,9 @@ use crate::formula::Scope;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Device {
-    /// The processor.
+    /// The CPU.
     Cpu,
     /// The first GPU.
-    #[serde(alias = "cuda")]
     Gpu,
     /// The PTX emulator.
     Emulator,
@@ -44,9 +43,9 @@ impl std::fmt::Display for Device {
 /// How a candidate's kernels are run.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Conditions {
-    /// In place of the card that the candidate's file names.
+    /// Overrides the `card` of the manifest.
     pub card: Option<Card>,
-    /// Of the order of the warps.
+    /// Seeds the emulator's warp order.
     pub seed: u64,
     /// Whether some calls will be timed, and not only judged.
     pub is_timed: bool,
@@ -57,9 +56,9 @@ pub struct Conditions {
 pub struct Site {
     /// The kind of device.
     pub device: Device,
-    /// The card, if it runs on one or on the emulator.
+    /// The GPU, real or emulated, if it runs on one.
     pub hardware: Option<String>,
-    /// What it runs on, such as `torch 2.14.0`.
+    /// Its software, such as `torch 2.14.0`.
     pub software: Option<String>,
     /// On a CPU, the threads that it uses.
     pub threads: Option<usize>,
@@ -76,7 +75,7 @@ pub struct Launched {
     pub counters: Counters,
 }
 
-/// A kernel with a call in place, to be computed again and again.
+/// A kernel whose tensors are resident, so that the same call can be timed repeatedly.
 pub trait Timed {
     /// Makes a number of calls, and says how long they took.
     fn time(&mut self, calls: u64) -> Result<Duration, KernelError>;
@@ -102,15 +101,20 @@ pub(crate) struct Workspace {
     pub is_zeroed: bool,
 }
 
-/// What a candidate's file makes of one call.
+/// The manifest's formulas, evaluated for one call.
 pub(crate) struct Plan {
     pub scope: Scope,
     pub dimensions: BTreeMap<&'static str, usize>,
     pub workspaces: Vec<Workspace>,
 }
 
+impl Plan {
+    pub fn zeroed_workspaces(&self) -> Vec<String> {
+        self.workspaces.iter().filter(|own| own.is_zeroed).map(|own| own.name.clone()).collect()
+    }
+}
+
 /// The calls that come before the one that is judged.
-#[derive(Default)]
 pub(crate) struct Earlier {
     pub calls: Vec<(Plan, Call)>,
     /// Whether the launches of the first are captured, and replayed for the others. All then have one layout.
@@ -124,7 +128,7 @@ pub struct Ran {
     pub launched: Vec<Launched>,
     /// The outputs that came back in another type, such as "`ids` from int64 to int32".
     pub converted: Vec<String>,
-    /// What it says of its autotuners.
+    /// The configurations of its autotuners.
     pub tunings: Tunings,
 }
 
@@ -135,6 +139,6 @@ pub(crate) trait Runner: Send + Sync {
     /// Fills the outputs of `call`, after the `earlier` calls and with whatever state they leave.
     fn run(&self, earlier: Earlier, plan: Plan, call: &mut Call) -> Result<Ran, KernelError>;
 
-    /// Makes `call` resident, to be computed again and again. `clock` is for a GPU.
+    /// Makes `call` resident, so that it can be timed repeatedly. Only a GPU uses `clock`.
     fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError>;
 }

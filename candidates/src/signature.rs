@@ -3,19 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use dsconform_tensor::{Call, DType, Tensor};
+use itertools::Itertools;
 use serde::Serialize;
-
-use crate::formula::cuda_type;
 
 /// What a kernel does with a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
-    /// It only reads it.
+    /// The kernel only reads it.
     Input,
-    /// It writes it.
+    /// The kernel writes it.
     Output,
-    /// It may do as it likes.
+    /// The kernel may use it as scratch memory.
     Workspace,
 }
 
@@ -39,7 +38,7 @@ pub struct Signature {
     pub activation: &'static str,
     /// The scalars.
     pub settings: Vec<String>,
-    /// The values of each name that is a text in a formula, such as `scoring`, `dtype` and `cache.dtype`.
+    /// The values of each name that is a string in a formula, such as `scoring`, `dtype` and `cache.dtype`.
     pub choices: BTreeMap<String, BTreeSet<String>>,
 }
 
@@ -68,7 +67,7 @@ impl Signature {
         tensor.map_or(DType::F32, Tensor::dtype)
     }
 
-    /// Adds the texts that formulas see in `call` to [`Self::choices`].
+    /// Adds the strings that formulas see in `call` to [`Self::choices`].
     pub fn add_choices(&mut self, call: &Call) {
         let dtype = self.dtype(call);
         let tensors = call.inputs.iter().chain(call.outputs.iter());
@@ -87,11 +86,7 @@ impl Signature {
     pub fn names(&self) -> Vec<&str> {
         let tensors = self.tensors.iter().map(|tensor| tensor.name);
         let axes = self.tensors.iter().flat_map(|tensor| tensor.axes.iter().copied());
-        let mut names = Vec::new();
-        for name in tensors.chain(axes).chain(self.settings.iter().map(String::as_str)) {
-            names.extend(Some(name).filter(|name| !names.contains(name)));
-        }
-        names
+        tensors.chain(axes).chain(self.settings.iter().map(String::as_str)).unique().collect()
     }
 
     pub(crate) fn has_tensor(&self, name: &str) -> bool {
@@ -99,7 +94,16 @@ impl Signature {
     }
 }
 
-/// The number in the whole pool of the first page that the tensor `name` of `call` holds.
+/// The index, in the whole KV cache, of the first page that the tensor `name` of `call` holds.
 pub(crate) fn first_page(call: &Call, name: &str) -> usize {
     if name.ends_with("cache") { call.settings.count("first_page").unwrap_or(0) } else { 0 }
+}
+
+pub(crate) fn cuda_type(dtype: DType) -> &'static str {
+    match dtype {
+        DType::BF16 => "__nv_bfloat16",
+        DType::F16 => "__half",
+        DType::F8E4M3 => "__nv_fp8_e4m3",
+        _ => "float",
+    }
 }

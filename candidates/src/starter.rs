@@ -5,10 +5,11 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail};
 use include_dir::{Dir, include_dir};
+use itertools::Itertools;
 
 use crate::manifest::FORMAT;
 
-/// A source is named after its operation, with `_` for `/`. A `.toml` beside it has the rest of its candidate's file.
+/// A source is named after its operation, with `_` for `/`. A `.toml` beside it has the rest of its manifest.
 static TEMPLATES: Dir = include_dir!("$CARGO_MANIFEST_DIR/templates");
 
 /// What a candidate is written in.
@@ -23,7 +24,7 @@ pub enum Language {
 }
 
 impl Language {
-    /// The key of its candidates.
+    /// Its key in a manifest.
     fn name(self) -> &'static str {
         ["python", "triton", "cuda"][self as usize]
     }
@@ -44,7 +45,7 @@ impl FromStr for Language {
     }
 }
 
-/// The name and the text of a candidate's file for `op`, and then of its source.
+/// The name and the text of a manifest for `op`, and then of its source.
 pub fn starter_files(op: &str, language: Language) -> Result<[(String, String); 2]> {
     let file = op.replace('/', "_") + language.ending();
     let key = language.name();
@@ -52,8 +53,8 @@ pub fn starter_files(op: &str, language: Language) -> Result<[(String, String); 
     let Some(source) = text(&file) else {
         let stems =
             TEMPLATES.files().filter_map(|file| file.path().to_str()?.strip_suffix(language.ending()));
-        let ops = Vec::from_iter(stems.map(|stem| stem.replacen('_', "/", 1))).join(", ");
-        bail!("there is no {key} to start from for {op}, only for {ops}; every operation has python");
+        let ops = stems.map(|stem| stem.replacen('_', "/", 1)).join(", ");
+        bail!("there is no {key} starter for {op}, only for {ops}; every operation has python");
     };
     let name = Path::new(&file).with_extension("toml").display().to_string();
     let function = if language == Language::Cuda { "" } else { ":run" };
@@ -65,6 +66,10 @@ pub fn starter_files(op: &str, language: Language) -> Result<[(String, String); 
 const HINTS: &str = "
 # The calls that your kernel takes. Others are skipped, and never count as a pass.
 # supports = [\"dtype == 'bf16'\", \"not strided\"]
+
+# The values of your function's parameters, where it has other names than `dsconform list` shows.
+# [kwargs]
+# my_parameter = \"name_in_the_list\"
 
 # How it legitimately differs from the contract that `dsconform list` shows.
 # [conventions]

@@ -1,19 +1,23 @@
-//! The constants in the formulas of `supports`. One that no call can have would skip cases in silence.
+//! Checks the constants in the formulas of `supports`. One that no call can have would silently skip every case.
 
 use std::sync::LazyLock;
 
 use anyhow::{Result, bail};
 use dsconform_tensor::DType;
+use itertools::Itertools;
 use regex::{Captures, Regex};
 
 use crate::Signature;
 use crate::formula::Formula;
 
+const TORCH_ALIASES: [(&str, &str); 4] =
+    [("half", "fp16"), ("float", "fp32"), ("long", "i64"), ("int", "i32")];
+
 fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("the pattern is valid")
 }
 
-/// A text in quotes, or a bare `torch.bfloat16`.
+/// A string in quotes, or a bare `torch.bfloat16`.
 static TEXT: LazyLock<Regex> = LazyLock::new(|| pattern(r#"'([^']*)'|"([^"]*)"|\b(torch\.\w+)"#));
 /// A name, and the constant or the list of them that it is compared with.
 static COMPARISON: LazyLock<Regex> = LazyLock::new(|| {
@@ -32,8 +36,7 @@ pub(crate) fn resolved(rule: &Formula, signature: &Signature) -> Result<Formula>
     let can_occur = |text: &str| signature.choices.values().any(|values| values.contains(text));
     let text = TEXT.replace_all(written, |found: &Captures| {
         let bare = inner(found).trim_start_matches("torch.");
-        let as_type = [("half", "fp16"), ("float", "fp32"), ("long", "i64"), ("int", "i32")].into_iter();
-        let as_type = as_type.filter(|&(torch, _)| torch == bare).map(|(_, ours)| ours).next();
+        let as_type = TORCH_ALIASES.iter().find(|(torch, _)| *torch == bare).map(|&(_, ours)| ours);
         let as_type =
             as_type.or(bare.parse().ok().map(DType::short_name)).filter(|_| !can_occur(inner(found)));
         format!("'{}'", as_type.unwrap_or(inner(found)))
@@ -43,15 +46,17 @@ pub(crate) fn resolved(rule: &Formula, signature: &Signature) -> Result<Formula>
         let constants = &comparison[2];
         let texts = Vec::from_iter(TEXT.captures_iter(constants).map(|own| inner(&own).to_owned()));
         match (signature.choices.get(name), texts.first()) {
-            (None, Some(first)) => bail!("`{written}`: `{name}` is no text, so it is never '{first}'"),
+            (None, Some(first)) => bail!("`{written}`: `{name}` is not a string, so it is never '{first}'"),
             (None, None) => {}
             (Some(values), _) => {
                 let number = NUMBER.find(&TEXT.replace_all(constants, "")).map(|own| own.as_str().to_owned());
                 let never =
                     texts.iter().find(|own| !values.contains(*own)).map(|own| format!("'{own}'")).or(number);
                 if let Some(never) = never {
-                    let values = Vec::from_iter(values.iter().map(String::as_str)).join("', '");
-                    bail!("`{written}`: `{name}` is never {never}; it is one of '{values}'");
+                    bail!(
+                        "`{written}`: `{name}` is never {never}; it is one of '{}'",
+                        values.iter().join("', '")
+                    );
                 }
             }
         }
@@ -64,7 +69,7 @@ pub(crate) fn resolved(rule: &Formula, signature: &Signature) -> Result<Formula>
     }
 }
 
-/// The conditions that `rule` joins with `and`. The search for cases meets them one at a time.
+/// The conditions that `rule` joins with `and`. The case generator satisfies them one at a time.
 pub(crate) fn conjuncts(rule: Formula) -> Vec<Formula> {
     let Formula::Text(text) = &rule else { return vec![rule] };
     let mut parts = Vec::new();

@@ -5,12 +5,13 @@ use std::time::Duration;
 use dsconform_kernels::KernelError;
 use dsconform_tensor::Call;
 
-use crate::{Manifest, Signature, Timed, Timer};
+use crate::conventions::Conventions;
+use crate::{Signature, Timed, Timer};
 
 pub(crate) struct InConventions<'a> {
     /// It takes calls in the candidate's conventions.
     pub timer: Timer<'a>,
-    pub manifest: &'a Manifest,
+    pub conventions: &'a Conventions,
     pub signature: &'a Signature,
 }
 
@@ -20,13 +21,10 @@ impl Timed for InConventions<'_> {
     }
 
     fn finish(&mut self, call: &mut Call) -> Result<(), KernelError> {
-        let conventions = &self.manifest.declarations.conventions;
-        let given = conventions.adapt(self.signature, call)?;
+        let given = self.conventions.adapt(self.signature, call)?;
         let mut finished = given.clone();
         self.timer.finish(&mut finished)?;
-        conventions.restore(self.signature, [&given, &finished], call)?;
-        self.manifest.allowances().declare(self.signature.dtype(call), &mut call.settings);
-        Ok(())
+        self.conventions.restore(self.signature, [&given, &finished], call)
     }
 
     fn caveat(&self) -> Option<&'static str> {

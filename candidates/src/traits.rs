@@ -1,9 +1,9 @@
-//! The kinds of call that a kernel may never have been meant for.
+//! Describes a call in the terms of `supports`, so that a report can say what its failures have in common.
 
 use dsconform_tensor::{Call, Setting};
 
 use crate::Signature;
-use crate::formula::extremes;
+use crate::formula::min_and_max;
 
 /// Conditions that hold for `call`, as formulas.
 pub(crate) fn of(signature: &Signature, call: &Call) -> Vec<String> {
@@ -23,7 +23,7 @@ pub(crate) fn of(signature: &Signature, call: &Call) -> Vec<String> {
                 traits.push(format!("{name} is not none"));
                 traits.extend((!tensor.is_contiguous()).then(|| "strided".to_owned()));
                 let is_count = name.ends_with("lengths") || name == "slots";
-                let least = extremes(tensor).map(|(least, _)| least).filter(|_| is_count);
+                let least = min_and_max(tensor).map(|(least, _)| least).filter(|_| is_count);
                 let none = if name == "slots" { -1 } else { 0 };
                 traits.extend((least == Some(none)).then(|| format!("{name}.min == {none}")));
                 let is_quantized = tensor.dtype().size() == 1;

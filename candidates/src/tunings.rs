@@ -1,5 +1,5 @@
-//! The configurations of a candidate's autotuners. A GPU may pick any, so each must be right. They travel in the
-//! settings of a call: a finished one says how many to try, and the same call is then made again for each.
+//! The configurations of a candidate's autotuners. A GPU may pick any, so each must be right. The settings of a
+//! finished call say how many to try, and the harness then repeats the call for each.
 
 use dsconform_tensor::Settings;
 
@@ -10,14 +10,14 @@ const WORDS: &str = "tunings.words";
 /// What a candidate says of its autotuners after a call.
 #[derive(Clone, Debug, Default)]
 pub struct Tunings {
-    /// How many configurations this call should meet.
+    /// How many configurations this call should try.
     pub count: usize,
-    /// Those that have just run, in words.
+    /// A description of the configurations that have just run.
     pub ran: Option<String>,
 }
 
 impl Tunings {
-    /// Those that a candidate left in `settings`.
+    /// What a candidate left in `settings`.
     pub fn of(settings: &Settings) -> Self {
         Self { count: settings.count(COUNT).unwrap_or(0), ran: settings.text(WORDS).ok().map(str::to_owned) }
     }

@@ -1,4 +1,4 @@
-"""Quantises entries, and writes them to their slots.
+"""Quantises KV entries to FP8, and writes them to their slots in the KV cache.
 
 Parameters are filled by name: see `dsconform list fp8/cache`. Return the outputs, or fill them in place.
 """

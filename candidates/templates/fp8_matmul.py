@@ -1,4 +1,4 @@
-"""Rows times a transposed weight in FP8 blocks.
+"""A GEMM with a transposed, block-scaled FP8 weight.
 
 Parameters are filled by name: see `dsconform list fp8/matmul`. Return the outputs, or fill them in place.
 """

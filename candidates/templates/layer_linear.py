@@ -1,4 +1,4 @@
-"""Each head's rows times that head's transposed weight.
+"""A batched GEMM, with a transposed weight for each head.
 
 Parameters are filled by name: see `dsconform list layer/linear`. Return the outputs, or fill them in place.
 """

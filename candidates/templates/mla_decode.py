@@ -1,4 +1,4 @@
-"""Absorbed latent attention over a paged cache.
+"""MLA decode with absorbed weights, over a paged KV cache.
 
 Parameters are filled by name: see `dsconform list mla/decode`. Return the outputs, or fill them in place.
 """

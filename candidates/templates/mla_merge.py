@@ -1,4 +1,4 @@
-"""Attention over all keys, from the results of its parts.
+"""Merges split-KV attention outputs by their log-sum-exps.
 
 Parameters are filled by name: see `dsconform list mla/merge`. Return the outputs, or fill them in place.
 """

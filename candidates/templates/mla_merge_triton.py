@@ -1,4 +1,4 @@
-"""Attention over all keys, from the results of its parts. One program takes one head of one token.
+"""Merges split-KV attention outputs by their log-sum-exps. One program takes one head of one token.
 
 `run` is the usual wrapper. Its parameters are filled by name, and `dsconform list mla/merge` shows them all.
 """

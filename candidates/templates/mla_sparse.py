@@ -1,4 +1,4 @@
-"""Latent attention over listed slots.
+"""Sparse MLA over the listed slots of the KV cache.
 
 Parameters are filled by name: see `dsconform list mla/sparse`. Return the outputs, or fill them in place.
 """
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def unpack(entries: Tensor) -> Tensor:
-    """[keys, 656] bytes: 512 codes, 4 scales, and the rotated key in bf16."""
+    """[keys, 656] bytes: 512 codes, 4 scales, and the RoPE key in bf16."""
     codes, scales, rotated = (part.contiguous() for part in entries.split([512, 16, 128], -1))
     latent = codes.view(torch.float8_e4m3fn).float() * scales.view(torch.float32).repeat_interleave(128, -1)
     return torch.cat([latent, rotated.view(torch.bfloat16)], -1)

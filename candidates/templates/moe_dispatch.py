@@ -1,4 +1,4 @@
-"""Sorts the tokens' choices by expert, and copies each token's row to its places.
+"""Sorts the top-k selections by expert, and permutes the tokens' rows. `places` has the permutation indices.
 
 Parameters are filled by name: see `dsconform list moe/dispatch`. Return the outputs, or fill them in place.
 """

@@ -1,4 +1,4 @@
-"""Each expert's rows times its transposed weight.
+"""The grouped GEMM of an MoE layer, with a transposed weight for each expert.
 
 Parameters are filled by name: see `dsconform list moe/matmul`. Return the outputs, or fill them in place.
 """

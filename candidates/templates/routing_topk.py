@@ -1,4 +1,4 @@
-"""Scores the experts, chooses `top_k` of them, and weights the choice.
+"""Scores the experts, selects `top_k` of them, and computes their weights.
 
 Parameters are filled by name: see `dsconform list routing/topk`. Return the outputs, or fill them in place.
 """

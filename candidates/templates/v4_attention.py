@@ -1,4 +1,4 @@
-"""V4's attention: one softmax over a window and compressed entries, with a sink for each head.
+"""V4's attention: one softmax over a window and compressed KV entries, with a sink for each head.
 
 Parameters are filled by name: see `dsconform list v4/attention`. Return the outputs, or fill them in place.
 """

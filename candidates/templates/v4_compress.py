@@ -1,4 +1,4 @@
-"""V4's compressor: each token that closes a block pools it into one entry.
+"""V4's compressor: each token that closes a block pools it into one compressed KV entry.
 
 Parameters are filled by name: see `dsconform list v4/compress`. Return the outputs, or fill them in place.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def rotate(x: Tensor, positions: Tensor, settings: dict[str, Any]) -> Tensor:
-    """Turns the pairs of x [tokens, ..., rotary] by YaRN's angles."""
+    """Applies RoPE to x [tokens, ..., rotary], with YaRN's frequencies."""
     rotary, theta, factor = x.shape[-1], settings["theta"], settings["factor"]
     pair = torch.arange(rotary // 2, dtype=torch.float64, device=x.device)
     fast, slow = (

@@ -1,4 +1,4 @@
-"""Bugs that only a generated case shows, planted in the starters."""
+"""Bugs that only a generated case shows, injected in the starters."""
 
 import pytest
 from conftest import starter
@@ -22,7 +22,7 @@ TABLE = [
 ]
 
 
-@pytest.mark.parametrize(("op", "language", "cases", "sound", "planted"), TABLE)
-def test_a_bug_of_serving_sizes_and_features_is_caught(op, language, cases, sound, planted):
-    report = check(starter(op, language, [(sound, planted)]), f"/{cases}", flags=["--no-diagnosis"])
+@pytest.mark.parametrize(("op", "language", "cases", "correct", "injected"), TABLE)
+def test_a_bug_of_serving_sizes_and_features_is_caught(op, language, cases, correct, injected):
+    report = check(starter(op, language, [(correct, injected)]), f"/{cases}", flags=["--no-diagnosis"])
     assert report.verdict == "fail", report

@@ -1,4 +1,4 @@
-"""Every starter passes, and a bug planted in one is caught and named."""
+"""Every starter passes, and a bug injected in one is caught and named."""
 
 import pytest
 from conftest import dsconform, starter
@@ -15,7 +15,7 @@ def test_a_starter_passes(op, language):
 
 
 @pytest.mark.parametrize(
-    ("op", "language", "case", "sound", "planted", "fault"),
+    ("op", "language", "case", "correct", "injected", "fault"),
     [
         ("routing/topk", "python", "negative-bias.fp32", "-torch.inf)", "0.0)", "rejected-groups-rank-as-zero"),
         ("routing/topk", "triton", "v3.fp32", "scale * scores,", "scores,", "routed-scale-dropped"),
@@ -23,8 +23,8 @@ def test_a_starter_passes(op, language):
         ("hc/post", "cuda", "v4-flash.bf16", "(token * N + i) * N + j", "(token * N + j) * N + i", "comb-transposed"),
     ],
 )
-def test_a_planted_bug_is_named(op, language, case, sound, planted, fault):
-    report = check(starter(op, language, [(sound, planted)]), f"{op}/{case}")
+def test_an_injected_bug_is_named(op, language, case, correct, injected, fault):
+    report = check(starter(op, language, [(correct, injected)]), f"{op}/{case}")
     assert (report.verdict, report.cases[0].faults[0]) == ("fail", fault)
     assert f"diagnosis: {fault}" in str(report)
 

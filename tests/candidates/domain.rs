@@ -5,7 +5,7 @@ use dsconform::{Candidate, CheckOptions, CheckReport, Error, Inputs, Kernel, Out
 use super::library::PLAIN;
 use super::{assert_says, cases, common, ptx, with_candidate};
 
-/// A sound `mla/merge` that gives up on the calls for which the function says so.
+/// A correct `mla/merge` that gives up on the calls for which the function says so.
 struct Flawed<F>(F);
 
 impl<F: FnMut(&Inputs) -> Result<bool, Error> + Send> Kernel for Flawed<F> {

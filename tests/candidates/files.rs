@@ -1,4 +1,4 @@
-//! Candidates' files as people write them, and as `new` does.
+//! Manifests as people write them, and as `new` does.
 
 use super::common::{dsconform, dsconform_in};
 use super::{assert_says, ptx, with_candidate};
@@ -13,15 +13,30 @@ fn a_mistake_is_refused_with_the_file_and_the_cause() {
         (router.replace("topk", "top"), "there is no operation `routing/top`"),
         (router.replace("routing/topk", "layer/forward"), "there is no operation"),
         (router.replace(":run", ""), "names no function"),
-        (format!("{router}suports = []"), "line 3: unknown field `suports`"),
-        (format!("{router}supports = 'expert < 3'"), "there is no `expert`"),
+        (format!("{router}suports = []"), "line 3: there is no key `suports`; the nearest is `supports`"),
+        (format!("{router}far-pages = true"), "the nearest is `far_pages`"),
+        (format!("{router}conventions.lse-base = 2"), "the nearest is `lse_base`"),
+        (
+            format!("{router}conventions.rotation = 'half-split'"),
+            "no value `half-split`; the nearest is `half_split`",
+        ),
+        (format!("{router}conventions.axes.logit = ['tokens']"), "the nearest is `logits`"),
+        (
+            format!("{router}workspaces.a = {{ dtype = 'fp32', shape = 1, zero = true }}"),
+            "the nearest is `zeroed`",
+        ),
+        (format!("{router}[[launch]]\nshared = 1"), "the nearest is `shared_bytes`"),
+        (format!("{router}kwargs.a = {{ b = 1 }}"), "write a Python expression"),
+        (format!("{router}grid = [1, 1, 1, 1]"), "one to three"),
+        ("op = 'hc/pre'\ncommand = ['a']\nreturns = 'out'".into(), "go with `python` or `triton`"),
+        (format!("{router}supports = 'expert < 3'"), "there is no name `expert`; the nearest is `experts`"),
         (format!("{router}supports = 'experts <'"), "`supports`"),
         (format!("{router}supports = '{}1{}'", "(".repeat(9999), ")".repeat(9999)), "limit of 500 bytes"),
         (format!("{router}supports = {}", "[".repeat(99_999)), "own.toml"),
         (format!("{router}#{}", " ".repeat(1 << 20)), "limit"),
         (format!("{router}timeout = -1"), "`timeout`"),
         (format!("{router}format = 'dsconform-candidate-2'"), "this release reads"),
-        (format!("{router}conventions.lse_base = 2"), "means nothing to routing/topk"),
+        (format!("{router}conventions.lse_base = 2"), "does not apply to routing/topk"),
         (format!("{router}conventions.lse_base = 10"), "is 2 or"),
         (format!("{router}conventions.rounds = 'score'"), "there is no `score`"),
         (format!("{router}conventions.omits = 'ids'"), "cannot be left out"),
@@ -44,7 +59,7 @@ fn a_mistake_is_refused_with_the_file_and_the_cause() {
 
 #[test]
 fn a_file_from_windows_is_read() {
-    let text = format!("\u{feff}{}", ptx::manifest().replace("cuda =", "ptx =").replace('\n', "\r\n"));
+    let text = format!("\u{feff}{}", ptx::manifest().replace('\n', "\r\n"));
     assert_eq!(with_candidate("check", &text, &["narrow.bf16"]).code, 0);
 }
 

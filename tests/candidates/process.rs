@@ -67,7 +67,7 @@ fn mix(request: &Value, file: &mut [u8]) {
 #[test]
 #[ignore = "this is the process that the other tests start"]
 fn serve() {
-    let misdeed = std::env::var("MISDEED").expect("only a candidate's file runs this");
+    let misdeed = std::env::var("MISDEED").expect("only a manifest runs this");
     for line in std::io::stdin().lines() {
         let request: Value = serde_json::from_str(&line.unwrap()).unwrap();
         let is_fp16 = request["tensors"].to_string().contains("\"F16\"");
@@ -122,7 +122,7 @@ fn a_misdeed_fails_its_own_case_and_no_other() {
         ("error", "out of ideas"),
         ("idle", "never written"),
         ("scribble", "input `comb` was written"),
-        ("truncate", "spoilt"),
+        ("truncate", "corrupted"),
     ];
     for (misdeed, words) in table {
         let run = with_candidate("check", &manifest(misdeed), &["narrow"]);

@@ -1,4 +1,4 @@
-//! Our own `add_norm.ptx`, launched from a candidate's file as a stranger's would be.
+//! Our own `add_norm.ptx`, launched from a manifest as a stranger's would be.
 
 use super::{assert_says, case, cases, common, with_candidate};
 
@@ -67,13 +67,13 @@ fn arguments_that_do_not_fit_give_no_verdict() {
         ("{ u32 = 'hidden' }", "'hidden'", "needs its type"),
         ("{ u32 = 'hidden' }", "{ u32 = 'epsilon' }", "real number"),
         ("{ u32 = 'hidden' }", "{ u8 = 'hidden' }", "does not fit in 8 bits"),
-        ("{ u32 = 'hidden' }", "{ u32 = 'x' }", "no pointer"),
+        ("{ u32 = 'hidden' }", "{ u32 = 'x' }", "not a pointer"),
         ("args = [", "args = [1, ", "takes 1 arguments"),
-        ("'tokens'", "'tokens / 2'", "no count"),
+        ("'tokens'", "'tokens / 2'", "not a whole number"),
         ("add_norm_{{", "add_{{", "no entry"),
     ];
-    for (sound, broken, words) in table {
-        let run = with_candidate("check", &manifest().replace(sound, broken), &["v2-lite.bf16"]);
+    for (correct, broken, words) in table {
+        let run = with_candidate("check", &manifest().replace(correct, broken), &["v2-lite.bf16"]);
         assert_eq!(run.code, 2, "{broken}");
         assert_says(&cases(&run)[0]["message"], words);
     }

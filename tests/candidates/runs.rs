@@ -1,4 +1,4 @@
-//! Runs of calls, hollow tensors and thread counts, on calls of `layer/linear` whose results are whole numbers.
+//! Runs of calls, shape-only tensors and thread counts, on calls of `layer/linear` whose results are whole numbers.
 
 use std::path::Path;
 
@@ -22,7 +22,7 @@ fn call(x: f64) -> Call {
 }
 
 /// The same with its rows past 2^31 elements.
-fn hollow_call(x: f64) -> Call {
+fn shape_only_call(x: f64) -> Call {
     let mut call = call(x);
     let rows = 1 << 27;
     for tensor in [call.inputs.get_mut("x").unwrap(), call.outputs.get_mut("out").unwrap()] {
@@ -93,7 +93,7 @@ fn a_program_without_abilities_gets_a_new_process_or_no_case() {
     let (on_cpu, _folder) = program("cpu");
     assert_unsupported(result(&on_cpu, &[], false, on_threads(37)), "threads: 37.");
     assert_unsupported(result(&on_cpu, &[1.0], true, on_threads(3)), "threads: 3.");
-    assert_unsupported(result(&on_cpu, &[], false, hollow_call(1.0)), "`hollow`");
+    assert_unsupported(result(&on_cpu, &[], false, shape_only_call(1.0)), "`hollow`");
     let (on_gpu, _folder) = program("gpu");
     assert_unsupported(result(&on_gpu, &[1.0], true, call(1.0)), "`graphs`");
 }
@@ -114,16 +114,16 @@ fn python_keeps_its_tensors_and_its_plans_through_a_run() {
 
 #[test]
 #[ignore = "needs torch in DSCONFORM_PYTHON"]
-fn python_takes_threads_and_hollow_tensors() {
+fn python_takes_threads_and_shape_only_tensors() {
     let (counts, _folder) = written("python = 'runs.py:count_threads'");
     let own = result(&counts, &[], false, call(1.0)).unwrap();
     assert_eq!(result(&counts, &[], false, on_threads(37)).unwrap(), 37.0);
     assert_eq!(result(&counts, &[], false, call(1.0)).unwrap(), own);
 
     let (by_index, _folder) = written("python = 'runs.py:last_rows'");
-    assert_eq!(result(&by_index, &[], false, hollow_call(5.0)).unwrap(), 5.0);
+    assert_eq!(result(&by_index, &[], false, shape_only_call(5.0)).unwrap(), 5.0);
     let (sweeps, _folder) = written("python = 'runs.py:cached_by_object'");
-    assert_unsupported(result(&sweeps, &[], false, hollow_call(5.0)), "whole tensor");
+    assert_unsupported(result(&sweeps, &[], false, shape_only_call(5.0)), "whole tensor");
 }
 
 #[test]
@@ -131,7 +131,7 @@ fn python_takes_threads_and_hollow_tensors() {
 fn triton_launches_are_replayed_and_reach_past_32_bits() {
     let (honest, _folder) = written("triton = 'runs.py:launched'");
     assert_eq!(result(&honest, &[1.0, 2.0], true, call(3.0)).unwrap(), 3.0);
-    assert_eq!(result(&honest, &[], false, hollow_call(5.0)).unwrap(), 5.0);
+    assert_eq!(result(&honest, &[], false, shape_only_call(5.0)).unwrap(), 5.0);
 
     let (reads, _folder) = written("triton = 'runs.py:scaled_by_a_host_read'");
     assert_eq!(result(&reads, &[2.0], false, call(3.0)).unwrap(), 9.0);
@@ -139,7 +139,7 @@ fn triton_launches_are_replayed_and_reach_past_32_bits() {
 
     let (narrow, _folder) = written("triton = 'runs.py:launched_with_32_bits'");
     assert_eq!(result(&narrow, &[], false, call(3.0)).unwrap(), 3.0);
-    let wrapped = result(&narrow, &[], false, hollow_call(5.0));
+    let wrapped = result(&narrow, &[], false, shape_only_call(5.0));
     assert!(
         matches!(&wrapped, Err(KernelError::Fault(fault)) if fault.contains("out-of-bounds")),
         "{wrapped:?}"

@@ -1,5 +1,5 @@
-//! The legitimate ways in which a kernel may differ from its operation's contract. A call is put into the kernel's
-//! conventions before it runs, and its outputs are brought back before they are judged.
+//! The legitimate ways in which a kernel may differ from its operation's contract. The harness converts each call to
+//! the kernel's conventions before it runs, and converts the outputs back before it judges them.
 
 mod pages;
 mod rearrangement;
@@ -10,34 +10,30 @@ use std::f64::consts::LN_2;
 use anyhow::{Result, bail, ensure};
 use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, Tensor};
+use itertools::Itertools;
 use serde::Deserialize;
 
 use crate::formula::Scope;
-use crate::lists::one_or_many;
+use crate::shape_only::rewrite_held;
 use crate::signature::first_page;
+use crate::syntax::{one_or_many, unknown};
 use crate::{Allowances, Role, Signature, Sums};
-pub(crate) use rearrangement::tail_of;
 use rearrangement::{Pairing, Rearrangement};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Conventions {
-    #[serde(alias = "lse-base")]
     lse_base: Option<Base>,
-    #[serde(alias = "empty-lse")]
     empty_lse: Option<f64>,
     rotation: Option<Rotation>,
-    /// The tensors whose entries have the rotated key ahead of the latent.
-    #[serde(alias = "key-first", deserialize_with = "one_or_many")]
+    /// The tensors in which the RoPE channels come before the latent.
+    #[serde(deserialize_with = "one_or_many")]
     key_first: Vec<String>,
     /// For some tensors, the names of their axes in the kernel's order.
     axes: BTreeMap<String, Vec<String>>,
-    #[serde(alias = "page-size")]
     page_size: Option<usize>,
-    #[serde(alias = "finite-padding")]
     finite_padding: bool,
-    /// What it gives for a query that sees no key is undefined.
-    #[serde(alias = "ignores-empty")]
+    /// The kernel's outputs are undefined for a query that sees no key.
     pub ignores_empty: bool,
     #[serde(deserialize_with = "one_or_many")]
     rounds: Vec<String>,
@@ -58,24 +54,22 @@ impl TryFrom<toml::Value> for Base {
 
     fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
         match value {
-            _ if matches!(value.as_str(), Some("e" | "E")) => Ok(Self::E),
+            _ if value.as_str() == Some("e") => Ok(Self::E),
             toml::Value::Integer(2) | toml::Value::Float(2.0) => Ok(Self::Two),
-            _ if value.as_str() == Some("2") => Ok(Self::Two),
             _ => Err("the base of a log-sum-exp is 2 or \"e\""),
         }
     }
 }
 
-/// The one pairing that a kernel has.
+/// The RoPE layout of a kernel that supports only one.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Rotation {
     #[serde(alias = "gptj")]
     Interleaved,
-    #[serde(alias = "half-split", alias = "neox")]
+    #[serde(alias = "neox")]
     HalfSplit,
     /// As in DeepSeek's models for transformers.
-    #[serde(alias = "interleaved-to-half-split")]
     InterleavedToHalfSplit,
 }
 
@@ -95,31 +89,25 @@ impl Conventions {
         allowances
     }
 
-    /// Refuses a convention that means nothing to the operation, since its author expects something of it.
+    /// Rejects a convention that does not apply to the operation, since its author expects it to have an effect.
     pub fn verify(&self, signature: &Signature) -> Result<()> {
+        let has_lse = signature.has_tensor("lse");
+        let is_paged = signature.has_tensor("page_table");
         let has_axis = |name| signature.tensors.iter().any(|tensor| tensor.axes.contains(&name));
-        let meanings = [
-            (
-                "ignores_empty",
-                self.ignores_empty,
-                signature.has_tensor("page_table") && signature.has_tensor("lse"),
-            ),
-            ("lse_base", self.lse_base.is_some(), signature.has_tensor("lse")),
-            ("empty_lse", self.empty_lse.is_some(), signature.has_tensor("lse")),
+        let keys = [
+            ("ignores_empty", self.ignores_empty, is_paged && has_lse),
+            ("lse_base", self.lse_base.is_some(), has_lse),
+            ("empty_lse", self.empty_lse.is_some(), has_lse),
             ("rotation", self.rotation.is_some(), signature.settings.iter().any(|name| name == "theta")),
-            (
-                "page_size",
-                self.page_size.is_some(),
-                signature.has_tensor("page_table") && has_axis("page_size"),
-            ),
+            ("page_size", self.page_size.is_some(), is_paged && has_axis("page_size")),
             (
                 "finite_padding",
                 self.finite_padding,
                 pages::PADDED.iter().any(|name| signature.has_tensor(name)),
             ),
         ];
-        if let Some((key, ..)) = meanings.iter().find(|&&(_, is_set, has_meaning)| is_set && !has_meaning) {
-            bail!("`{key}` means nothing to {}", signature.op);
+        if let Some((key, ..)) = keys.iter().find(|&&(_, is_set, applies)| is_set && !applies) {
+            bail!("`{key}` does not apply to {}", signature.op);
         }
         ensure!(
             self.page_size.is_none_or(|size| (1..=4096).contains(&size)),
@@ -128,11 +116,16 @@ impl Conventions {
         for name in &self.key_first {
             let has_entries =
                 signature.tensors.iter().any(|own| own.name == name && own.axes.ends_with(&["entry"]));
-            ensure!(has_entries, "`key_first`: {} has no tensor `{name}` that ends in `entry`", signature.op);
+            ensure!(
+                has_entries,
+                "`key_first`: {} has no tensor `{name}` whose last axis is `entry`",
+                signature.op
+            );
         }
         for (name, order) in &self.axes {
             let own = Vec::from_iter(signature.tensors.iter().filter(|own| own.name == name));
-            ensure!(!own.is_empty(), "`axes`: {} has no tensor `{name}`", signature.op);
+            let names = signature.tensors.iter().map(|own| own.name).unique().collect_vec();
+            ensure!(!own.is_empty(), "`axes`: {}", unknown("tensor", name, &names));
             ensure!(
                 own.iter().any(|own| permutation(&own.axes, order).is_some()),
                 "`axes`: `{name}` has the axes {}; list each once",
@@ -157,12 +150,12 @@ impl Conventions {
     /// Gives the names in `scope` the values that [`Self::adapt`] would, without touching a tensor.
     pub fn rename(&self, scope: &mut Scope) {
         self.page_size.into_iter().for_each(|size| scope.set("page_size", size));
-        self.rotation
-            .into_iter()
-            .for_each(|rotation| scope.set("layout", rotation.pairing(Role::Input).name()));
+        if let Some(rotation) = self.rotation {
+            scope.set("layout", rotation.pairing(Role::Input).name());
+        }
     }
 
-    /// `call` as the kernel takes it.
+    /// Converts `call` to the kernel's conventions.
     pub fn adapt(&self, signature: &Signature, call: &Call) -> Result<Call, KernelError> {
         let mut given = call.clone();
         self.page_size.into_iter().try_for_each(|size| pages::repage(&mut given, size))?;
@@ -193,7 +186,8 @@ impl Conventions {
         Ok(given)
     }
 
-    /// Brings what the kernel made of the call that it was given back into `call`, stray writes included.
+    /// Converts the `finished` call back into `call`, stray writes included. `given` is what the kernel started from.
+    /// It also leaves the allowances in `call` for the judge.
     pub fn restore(
         &self,
         signature: &Signature,
@@ -240,6 +234,7 @@ impl Conventions {
         if self.ignores_empty {
             pages::define_empty_queries(call)?;
         }
+        self.allowances().declare(signature.dtype(call), &mut call.settings);
         Ok(())
     }
 
@@ -266,21 +261,23 @@ impl Conventions {
         let mut change = Rearrangement::none(tensor.shape());
         let dimensions = signature.dimensions(call);
         if let Some(rotation) =
-            self.rotation.filter(|_| own.axes.last().is_some_and(|axis| ROTATED_AXES.contains(axis)))
+            self.rotation.filter(|_| own.axes.last().is_some_and(|axis| ROPE_AXES.contains(axis)))
         {
             let ours = call.settings.text("layout").map_or(Pairing::Interleaved, Pairing::named);
             let run = dimensions.get("width").copied().unwrap_or(tensor.row_len());
             let is_first = call.settings.text("rotated").is_ok_and(|end| end == "first");
-            let width = dimensions.get("rotary").copied().unwrap_or(ROTARY);
-            // The compressor's state is as it was before any rotation.
+            let width = dimensions.get("rotary").copied().unwrap_or(QK_ROPE_HEAD_DIM);
+            // The compressor's state is stored before RoPE.
             let theirs = rotation.pairing(if name == "state_out" { Role::Input } else { role });
             (0..tensor.row_len()).step_by(run).for_each(|start| {
                 let start = if is_first { start } else { start + run - width };
-                change.repair(start..start + width, [ours, theirs]);
+                change.re_pair(start..start + width, [ours, theirs]);
             });
         }
         if self.key_first.iter().any(|listed| listed == name) {
-            change.move_to_front(dimensions.get("latent").map_or(ROTARY, |latent| tensor.row_len() - latent));
+            change.move_to_front(
+                dimensions.get("latent").map_or(QK_ROPE_HEAD_DIM, |latent| tensor.row_len() - latent),
+            );
         }
         if let Some(order) = self.axes.get(name).and_then(|order| permutation(&own.axes, order)) {
             change.permute_axes(order);
@@ -289,27 +286,15 @@ impl Conventions {
     }
 }
 
-/// Replaces each element of `tensor` that holds data by `value` of it.
-fn rewrite_held(tensor: &mut Tensor, value: impl Fn(f64) -> f64) {
-    if !tensor.is_hollow() {
-        return tensor.rewrite(|_, old| value(old));
-    }
-    let dtype = tensor.dtype();
-    for range in tensor.held() {
-        let elements = tensor.storage_mut()[range].chunks_exact_mut(dtype.size());
-        elements.for_each(|element| dtype.encode(value(dtype.decode(element)), element));
-    }
-}
+/// The same in every published model.
+const QK_ROPE_HEAD_DIM: usize = 64;
 
-/// The rotary channels of every published model.
-const ROTARY: usize = 64;
+/// In an operation that applies RoPE, the last axes that hold its channels.
+const ROPE_AXES: [&str; 4] = ["rotary", "entry", "width", "overlapped"];
 
-/// In an operation that rotates, the last axes that hold rotary channels.
-const ROTATED_AXES: [&str; 4] = ["rotary", "entry", "width", "overlapped"];
-
-/// For each axis in `order`, its place among `axes`.
+/// For each axis in `order`, its index in `axes`.
 fn permutation(axes: &[&str], order: &[String]) -> Option<Vec<usize>> {
-    let places =
+    let indices =
         order.iter().map(|name| axes.iter().position(|axis| axis == name)).collect::<Option<Vec<_>>>()?;
-    (places.len() == axes.len() && (0..axes.len()).all(|axis| places.contains(&axis))).then_some(places)
+    (indices.len() == axes.len() && (0..axes.len()).all(|axis| indices.contains(&axis))).then_some(indices)
 }

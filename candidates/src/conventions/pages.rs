@@ -1,15 +1,16 @@
-//! A paged cache as another kernel wants it: other pages, other padding.
+//! Converts a paged KV cache to the page size and the padding that a kernel needs.
 
 use dsconform_tensor::{Call, CallError, DType, Tensor};
 
+use crate::shape_only::rewrite_held;
 use crate::signature::first_page;
 
 /// The inputs whose unused rows hold NaN.
 pub(super) const PADDED: [&str; 6] = ["cache", "window_cache", "compressed_cache", "k", "v", "parts"];
-/// What a finite cache holds there: large enough to show if it is attended to.
-const LEFTOVER: f64 = 7.0;
+/// Replaces that NaN under `finite_padding`. It is large enough to show in the output if a kernel attends to it.
+const STALE_VALUE: f64 = 7.0;
 
-/// Moves the entries of `call` into pages of `size`. The new pages lie in the order of the old, so they stay scattered.
+/// Moves the KV entries of `call` into pages of `size`. The new pages lie in the order of the old, so they stay scattered.
 pub(super) fn repage(call: &mut Call, size: usize) -> Result<(), CallError> {
     let [_, old_size, width] = call.inputs.dims("cache")?;
     let first = first_page(call, "cache");
@@ -33,7 +34,7 @@ pub(super) fn repage(call: &mut Call, size: usize) -> Result<(), CallError> {
     let old_bytes = cache.to_bytes();
     let new_first = first * old_size / size;
     let columns = (old_columns * old_size).div_ceil(size);
-    // The first page belongs to nobody.
+    // The first page belongs to no sequence.
     let mut new_cache = Tensor::poisoned(cache.dtype(), &[pages.len() + 1, size, width]);
     let mut new_table = vec![-1.0; lengths.len() * columns];
     for (page, &(sequence, start)) in (1..).zip(&pages) {
@@ -50,14 +51,14 @@ pub(super) fn repage(call: &mut Call, size: usize) -> Result<(), CallError> {
     Ok(())
 }
 
-/// Puts leftovers in place of the NaN in unused rows, and a real page in place of -1 in the page table.
+/// Puts a finite value in place of the NaN in unused rows, and a real page in place of -1 in the page table.
 pub(super) fn make_padding_finite(call: &mut Call) {
     let first = first_page(call, "cache") as f64;
     for (name, tensor) in call.inputs.iter_mut() {
         if name == "page_table" {
             tensor.rewrite(|_, page| page.max(first));
         } else if PADDED.contains(&name.as_str()) && tensor.dtype().is_float() {
-            super::rewrite_held(tensor, |value| if value.is_nan() { LEFTOVER } else { value });
+            rewrite_held(tensor, |value| if value.is_nan() { STALE_VALUE } else { value });
         }
     }
 }

@@ -1,11 +1,13 @@
-//! The same elements in another order.
+//! Reorders a tensor's axes and channels from our layout into a kernel's, and back.
 
 use std::ops::Range;
 
 use dsconform_kernels::KernelError;
 use dsconform_tensor::Tensor;
 
-/// Which channels of `r` form the rotary pair `i`.
+use crate::shape_only::{lengthened, tail_of};
+
+/// Which of `r` channels form the RoPE pair `i`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pairing {
     /// `2i` and `2i + 1`.
@@ -19,7 +21,7 @@ impl Pairing {
         if name == Self::HalfSplit.name() { Self::HalfSplit } else { Self::Interleaved }
     }
 
-    /// As the setting `layout`.
+    /// Its value in the setting `layout`.
     pub fn name(self) -> &'static str {
         ["interleaved", "half_split"][self as usize]
     }
@@ -29,29 +31,13 @@ impl Pairing {
     }
 }
 
-/// The rows of a hollow tensor that hold data.
-pub(crate) fn tail_of(hollow: &Tensor) -> Tensor {
-    let mut shape = hollow.shape().to_vec();
-    hollow.tail().into_iter().for_each(|(axis, count)| shape[axis] = count);
-    let mut tail = Tensor::zeros(hollow.dtype(), &shape).padded(hollow.row_gap(), 0);
-    hollow.copy_tail_to(&mut tail);
-    tail
-}
-
-fn lengthened(tail: &Tensor, axis: usize, extent: usize) -> Result<Tensor, KernelError> {
-    let hollow = tail.behind_hollow(axis, extent - tail.shape()[axis]);
-    hollow.map_err(|error| {
-        KernelError::Unsupported(format!("a tensor of serving size cannot be mapped: {error}"))
-    })
-}
-
 /// Turns a tensor of ours into a kernel's.
 pub(super) struct Rearrangement {
-    /// Ours.
+    /// The shape in our layout.
     shape: Vec<usize>,
-    /// For each of the kernel's channels, ours.
+    /// For each of the kernel's channels, its index in our layout.
     channels: Vec<usize>,
-    /// For each of the kernel's axes, ours.
+    /// For each of the kernel's axes, its index in our layout.
     axes: Vec<usize>,
 }
 
@@ -70,7 +56,7 @@ impl Rearrangement {
     }
 
     /// Pairs these `channels` as the kernel does.
-    pub fn repair(&mut self, channels: Range<usize>, [ours, theirs]: [Pairing; 2]) {
+    pub fn re_pair(&mut self, channels: Range<usize>, [ours, theirs]: [Pairing; 2]) {
         let pairs = channels.len() / 2;
         let before = self.channels[channels.clone()].to_vec();
         for (pair, member) in (0..pairs).flat_map(|pair| [(pair, 0), (pair, 1)]) {
@@ -104,7 +90,7 @@ impl Rearrangement {
         Ok(theirs)
     }
 
-    /// The same for some rows of the tensor.
+    /// The same rearrangement for `part`, which has some rows of the tensor.
     fn of_part(&self, part: &Tensor) -> Self {
         let channels =
             if self.channels.is_sorted() { (0..part.row_len()).collect() } else { self.channels.clone() };
@@ -130,13 +116,13 @@ impl Rearrangement {
 
     /// For each of the kernel's elements in row-major order, the row-major index of ours.
     fn sources(&self) -> impl Iterator<Item = usize> {
-        let strides =
+        let strides: Vec<usize> =
             Vec::from_iter((0..self.shape.len()).map(|axis| self.shape[axis + 1..].iter().product()));
         (0..self.shape.iter().product()).map(move |mut rest: usize| {
             let offsets = self.axes.iter().rev().map(|&axis| {
-                let (index, stride): (_, usize) = (rest % self.shape[axis], strides[axis]);
+                let index = rest % self.shape[axis];
                 rest /= self.shape[axis];
-                if axis + 1 == self.shape.len() { self.channels[index] } else { index * stride }
+                if axis + 1 == self.shape.len() { self.channels[index] } else { index * strides[axis] }
             });
             offsets.sum()
         })

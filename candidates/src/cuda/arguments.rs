@@ -1,8 +1,8 @@
-//! From the `args` of a launch to the bytes of a kernel's parameters.
+//! Packs the `args` of a launch into the bytes of a kernel's parameters.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use dsconform_emulator::Parameter;
 use dsconform_tensor::DType;
 use minijinja::Value;
@@ -10,6 +10,7 @@ use minijinja::value::ValueKind;
 use serde::Deserialize;
 
 use crate::formula::{Formula, Scope};
+use crate::syntax::unknown;
 
 /// One argument.
 #[derive(Clone, Debug, Deserialize)]
@@ -30,8 +31,9 @@ fn typed(table: &BTreeMap<String, Formula>) -> Result<(DType, &Formula)> {
     let [(name, formula)] = Vec::from_iter(table)[..] else {
         bail!("a typed argument has one key, its type")
     };
-    let name = if name == "pointer" { "u64" } else { name };
-    Ok((name.parse()?, formula))
+    const TYPES: [&str; 12] =
+        ["i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "fp16", "bf16", "fp32", "fp64"];
+    Ok((name.parse().map_err(|_| anyhow!(unknown("type", name, &TYPES)))?, formula))
 }
 
 impl ArgumentRule {
@@ -76,7 +78,7 @@ fn inferred(value: &Value, parameter: Option<&Parameter>) -> Result<DType> {
     let Some(parameter) = parameter else {
         ensure!(
             is_tensor(value) || value.is_none(),
-            "a field that is no tensor needs its type: {{ i32 = … }}"
+            "a field that is not a tensor needs its type: {{ i32 = … }}"
         );
         return Ok(DType::U64);
     };
@@ -96,10 +98,10 @@ fn inferred(value: &Value, parameter: Option<&Parameter>) -> Result<DType> {
 fn scalar(value: &Value, dtype: DType) -> Result<Vec<u8>> {
     let number = match value.kind() {
         ValueKind::Map if matches!(dtype, DType::U64 | DType::I64) => value.get_attr("address")?,
-        ValueKind::Map => bail!("it is a tensor, but its parameter is no pointer"),
+        ValueKind::Map => bail!("it is a tensor, but its parameter is not a pointer"),
         ValueKind::None | ValueKind::Bool => Value::from(u8::from(value.is_true())),
         ValueKind::Number => value.clone(),
-        _ => bail!("it is {value:?}, which is no number; compare it, as in `scoring == 'softmax'`"),
+        _ => bail!("it is {value:?}, which is not a number; compare it, as in `scoring == 'softmax'`"),
     };
     let mut bytes = vec![0; dtype.size()];
     if dtype.is_float() {
@@ -116,7 +118,7 @@ fn scalar(value: &Value, dtype: DType) -> Result<Vec<u8>> {
 
 /// The bytes of all `parameters`.
 pub(super) fn pack(rules: &[ArgumentRule], parameters: &[Parameter], scope: &Scope) -> Result<Vec<u8>> {
-    /// CUDA's.
+    /// CUDA's limit.
     const MAX_BYTES: usize = 32_764;
     ensure!(
         rules.len() == parameters.len(),

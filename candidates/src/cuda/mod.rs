@@ -1,10 +1,10 @@
-//! A `.cu` or `.ptx` kernel, launched as its file says.
+//! A `.cu` or `.ptx` kernel, launched as its manifest says.
 
 mod arguments;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,33 +15,32 @@ use dsconform_kernels::device::{
 };
 use dsconform_kernels::ptx::ForeignCompiler;
 use dsconform_tensor::{Call, read_text};
+use itertools::Itertools;
+use parking_lot::Mutex;
 use serde::Deserialize;
 
 use crate::formula::{Formula, Scope, Template};
-use crate::lists::one_or_many;
 use crate::runner::{Earlier, Plan, Runner};
 use crate::signature::first_page;
+use crate::syntax::one_or_many;
 use crate::{Conditions, Device, Launched, Ran, Site, Timed, Timer};
 use arguments::ArgumentRule;
 
-/// As for `ptx run`.
+/// The same limit as in `ptx run`.
 const MAX_BYTES: u64 = 64 << 20;
 
 /// One `[[launch]]`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct LaunchRule {
-    #[serde(alias = "kernel")]
     entry: Template,
     #[serde(deserialize_with = "one_or_many")]
     grid: Vec<Formula>,
     #[serde(deserialize_with = "one_or_many")]
     block: Vec<Formula>,
-    #[serde(alias = "shared-bytes", alias = "shared")]
     shared_bytes: Option<Formula>,
-    #[serde(alias = "arguments")]
     args: Vec<ArgumentRule>,
-    /// Without it, every call has this launch.
+    /// The launch is left out unless this holds.
     when: Option<Formula>,
 }
 
@@ -70,7 +69,7 @@ impl Source {
 impl LaunchRule {
     fn verify(&self, names: &[&str]) -> Result<()> {
         for (key, sides) in [("grid", &self.grid), ("block", &self.block)] {
-            ensure!((1..=3).contains(&sides.len()), "`{key}` has one to three sides");
+            ensure!((1..=3).contains(&sides.len()), "`{key}` has one to three dimensions");
         }
         self.entry.verify(names)?;
         let mut formulas = self.grid.iter().chain(&self.block).chain(&self.shared_bytes).chain(&self.when);
@@ -79,11 +78,12 @@ impl LaunchRule {
     }
 
     fn launch(&self, ptx: &Arc<ForeignPtx>, entry: String, scope: &Scope) -> Result<Launch> {
-        let count = |formula| u32::try_from(scope.count(formula)?).with_context(|| format!("`{formula}`"));
+        let count =
+            |formula: &Formula| u32::try_from(scope.count(formula)?).with_context(|| format!("`{formula}`"));
         let sides = |formulas: &[Formula]| {
             let mut sides = [1; 3];
             for (side, formula) in sides.iter_mut().zip(formulas) {
-                *side = u32::try_from(scope.count(formula)?).with_context(|| format!("`{formula}`"))?;
+                *side = count(formula)?;
             }
             anyhow::Ok(sides)
         };
@@ -102,7 +102,7 @@ impl LaunchRule {
 /// PTX, and the name in it of each kernel that was asked for.
 type Compiled = (Arc<ForeignPtx>, Vec<String>);
 
-/// By their options and their kernels.
+/// Keyed by the compiler options and the names of the kernels.
 type Compilations = HashMap<[Vec<String>; 2], Result<Compiled, String>>;
 
 /// The kernels of a source.
@@ -115,7 +115,7 @@ enum Kernels {
 struct Planner {
     source: Source,
     kernels: Kernels,
-    /// What the emulator stands in for.
+    /// The GPU that the emulator imitates.
     card: Card,
 }
 
@@ -174,15 +174,13 @@ impl Planner {
     fn compiled(&self, entries: Vec<String>, scope: &Scope) -> Result<Compiled> {
         let (compiler, cache) = match &self.kernels {
             Kernels::Ptx(ptx) => {
-                return Ok((
-                    Arc::clone(ptx),
-                    entries.into_iter().map(|entry| demangled(ptx, entry)).collect(),
-                ));
+                let entries = entries.into_iter().map(|entry| demangled(ptx, entry)).collect();
+                return Ok((Arc::clone(ptx), entries));
             }
             Kernels::Cu(compiler, cache) => (compiler, cache),
         };
         let options = self.source.options.iter().map(|option| scope.text(option)).collect::<Result<_>>()?;
-        let mut cache = cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = cache.lock();
         let compiled = cache.entry([options, entries]).or_insert_with_key(|[options, entries]| {
             let compiled = compiler.compile((&self.source.path, &self.source.text), options, entries);
             compiled.map(|(ptx, entries)| (Arc::new(ptx), entries)).map_err(|error| error.to_string())
@@ -203,20 +201,17 @@ impl Planner {
             Prepared::new(device, &own, |memory| self.launches(plan, &own, memory))?.run()?;
         }
         let (plan, first) = calls.next().unwrap_or((plan, call.clone()));
-        let zeroed =
-            Vec::from_iter(plan.workspaces.iter().filter(|own| own.is_zeroed).map(|own| own.name.clone()));
+        let zeroed = plan.zeroed_workspaces();
         let mut prepared = Prepared::new(device, &first, |memory| self.launches(plan, &first, memory))?;
         prepared.run()?;
         for next in calls.map(|(_, own)| own).chain(is_graph.then(|| call.clone())) {
-            prepared.refill(&next)?;
-            zeroed.iter().try_for_each(|name| prepared.clear(name))?;
-            prepared.run()?;
+            replay(&mut prepared, &next, &zeroed)?;
         }
         prepared.download(call)?;
         Ok(prepared.launches().to_vec())
     }
 
-    /// Moves all of `call` to the device.
+    /// Uploads `call` and its workspaces, and gives the launches that compute it.
     fn launches(&self, plan: Plan, call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
         let Plan { mut scope, workspaces, .. } = plan;
         scope.set("multiprocessors", memory.card.multiprocessors);
@@ -236,7 +231,7 @@ impl Planner {
             };
             scope.set(&workspace.name, address);
         }
-        let plan = || {
+        let plan = || -> Result<_> {
             let mut rules = Vec::new();
             for rule in &self.source.launches {
                 let is_due = rule.when.as_ref().map(|when| scope.value(when)).transpose()?;
@@ -244,24 +239,25 @@ impl Planner {
             }
             let entries = rules.iter().map(|rule| scope.text(&rule.entry)).collect::<Result<_>>()?;
             let (ptx, entries) = self.compiled(entries, &scope)?;
-            rules
-                .iter()
-                .zip(entries)
-                .map(|(rule, entry)| rule.launch(&ptx, entry, &scope))
-                .collect::<Result<_>>()
+            rules.iter().zip(entries).map(|(rule, entry)| rule.launch(&ptx, entry, &scope)).try_collect()
         };
         plan().map_err(|error| KernelError::Unavailable(format!("{error:#}")))
     }
+}
+
+/// Repeats the launches on the inputs of `call`, after clearing the `zeroed` workspaces.
+fn replay(prepared: &mut Prepared, call: &Call, zeroed: &[String]) -> Result<(), KernelError> {
+    prepared.refill(call)?;
+    zeroed.iter().try_for_each(|name| prepared.clear(name))?;
+    prepared.run()
 }
 
 /// The only kernel of `ptx` whose C++ name is `name`, or else `name` itself.
 fn demangled(ptx: &ForeignPtx, name: String) -> String {
     let mangled = format!("{}{name}", name.len());
     let is_its = |entry: &&str| *entry == name || (entry.starts_with("_Z") && entry.contains(&mangled));
-    match Vec::from_iter(ptx.module().entries().filter(is_its))[..] {
-        [only] => only.to_owned(),
-        _ => name,
-    }
+    let only = ptx.module().entries().filter(is_its).exactly_one().ok().map(str::to_owned);
+    only.unwrap_or(name)
 }
 
 impl Runner for Launcher {
@@ -271,7 +267,7 @@ impl Runner for Launcher {
 
     fn run(&self, earlier: Earlier, plan: Plan, call: &mut Call) -> Result<Ran, KernelError> {
         if let Some(gpu) = &self.gpu {
-            let mut gpu = gpu.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut gpu = gpu.lock();
             return self.planner.run(&mut *gpu, earlier, plan, call).map(|_| Ran::default());
         }
         let mut emulator = EmulatedDevice::new(Some(self.planner.card), self.seed);
@@ -287,8 +283,8 @@ impl Runner for Launcher {
 
     fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError> {
         let gpu = self.gpu.as_mut().ok_or_else(|| KernelError::Unsupported("timing needs a GPU".into()))?;
-        let gpu = gpu.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let zeroed = plan.workspaces.iter().filter(|own| own.is_zeroed).map(|own| own.name.clone()).collect();
+        let gpu = gpu.get_mut();
+        let zeroed = plan.zeroed_workspaces();
         let prepared = Prepared::new(gpu, &call, |memory| self.planner.launches(plan, &call, memory))?;
         Ok(Box::new(TimedLaunches { prepared, clock, zeroed }))
     }
@@ -307,9 +303,7 @@ impl Timed for TimedLaunches<'_> {
     }
 
     fn finish(&mut self, call: &mut Call) -> Result<(), KernelError> {
-        self.prepared.refill(call)?;
-        self.zeroed.iter().try_for_each(|name| self.prepared.clear(name))?;
-        self.prepared.run()?;
+        replay(&mut self.prepared, call, &self.zeroed)?;
         self.prepared.download(call)
     }
 }

@@ -8,15 +8,15 @@ use dsconform_kernels::KernelError;
 use dsconform_kernels::cuda::workspace_bytes;
 use dsconform_tensor::{Call, Setting, Tensor};
 
-use super::protocol::{Description, Placed};
+use super::protocol::{Description, Placed, Turn};
 use crate::Role;
 use crate::runner::{Plan, Workspace};
 use crate::signature::first_page;
 
-/// Of each storage, so that a mapping of the file can be used in place.
+/// Each storage is aligned to this, so that a mapping of the file can be used in place.
 const ALIGNMENT: usize = 256;
-/// In a call with hollow tensors, a workspace of this size is hollow too.
-const HOLLOW_WORKSPACE_BYTES: usize = 256 << 20;
+/// In a call with shape-only tensors, a workspace of this size is shape-only too.
+const SHAPE_ONLY_WORKSPACE_BYTES: usize = 256 << 20;
 /// What is read back at a time.
 const PIECE_BYTES: usize = 1 << 20;
 
@@ -24,7 +24,7 @@ fn tensors(call: &Call) -> impl Iterator<Item = &Tensor> {
     call.inputs.values().chain(call.outputs.values())
 }
 
-pub(super) fn has_hollow(call: &Call) -> bool {
+pub(super) fn has_shape_only(call: &Call) -> bool {
     tensors(call).any(Tensor::is_hollow)
 }
 
@@ -32,7 +32,7 @@ pub(super) fn held_bytes(call: &Call) -> usize {
     tensors(call).flat_map(Tensor::held).map(|range| range.len()).sum()
 }
 
-/// The operation's settings. A name with a dot is the harness's own business.
+/// The operation's settings. A name with a dot is internal to the harness.
 pub(super) fn own_settings(call: &Call) -> impl Iterator<Item = (String, Setting)> {
     let own = call.settings.iter().filter(|(name, _)| !name.contains('.'));
     own.map(|(name, setting)| (name.to_owned(), setting.clone()))
@@ -65,13 +65,13 @@ fn placed_workspace(call: &Call, Workspace { name, dtype, shape, bytes, .. }: &W
         bytes: *bytes,
         offset: 0,
         first_page: 0,
-        held: (has_hollow(call) && *bytes >= HOLLOW_WORKSPACE_BYTES).then(Vec::new),
+        held: (has_shape_only(call) && *bytes >= SHAPE_ONLY_WORKSPACE_BYTES).then(Vec::new),
         tail: None,
     }
 }
 
-/// Writes every tensor's storage to a new file at `path`. What a hollow one does not hold stays a hole.
-pub(super) fn write(path: &Path, plan: &Plan, call: &Call) -> io::Result<Description> {
+/// Writes every tensor's storage to a new file at `path`. What a shape-only one does not hold stays a hole.
+pub(super) fn write(path: &Path, plan: &Plan, call: &Call, turn: Turn) -> io::Result<Description> {
     let mut all = Vec::from_iter(
         (call.inputs.iter().map(|own| placed(call, Role::Input, own)))
             .chain(call.outputs.iter().map(|own| placed(call, Role::Output, own)))
@@ -106,7 +106,7 @@ pub(super) fn write(path: &Path, plan: &Plan, call: &Call) -> io::Result<Descrip
         tensors: all,
         settings: own_settings(call).collect(),
         dimensions: plan.dimensions.clone(),
-        turn: None,
+        turn,
     })
 }
 
@@ -133,5 +133,5 @@ pub(super) fn read(description: &Description, call: &Call) -> Result<Call, Kerne
         }
         io::Result::Ok(finished)
     };
-    read().map_err(|error| KernelError::Fault(format!("it has spoilt the file of the call: {error}")))
+    read().map_err(|error| KernelError::Fault(format!("it has corrupted the call's file: {error}")))
 }

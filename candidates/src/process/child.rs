@@ -1,28 +1,30 @@
-//! A process whose every way of misbehaving ends in a message.
+//! A child process that takes requests. A crash, a hang or a malformed reply becomes an error message.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use dsconform_tensor::Cleanup;
+use parking_lot::Mutex;
 
 use super::protocol::{MARKER, Reply, Request};
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
-/// Of what it printed last, a message quotes this many lines, and this many characters of each.
-const QUOTED: (usize, usize) = (12, 300);
+/// An error message quotes this many of the process's last lines, and this many characters of each.
+const QUOTED_LINES: usize = 12;
+const QUOTED_CHARACTERS: usize = 300;
 const POLL: Duration = Duration::from_millis(20);
-/// How long it has to end by itself, and its pipes to drain.
+/// How long the process gets to exit by itself, and its pipes to drain.
 const GRACE: Duration = Duration::from_millis(500);
 
 /// Why there is no reply.
-pub(super) enum Silence {
+pub(super) enum NoReply {
     Hung,
-    /// It ended, or spoke nonsense.
+    /// The process ended, or its reply was malformed.
     Broken(String),
 }
 
@@ -65,9 +67,9 @@ fn read_lines(
                 line.split_once(MARKER).map_or((&*line, None), |(own, rest)| (own, Some(rest)));
             if !printed.trim().is_empty() {
                 _ = writeln!(io::stderr(), "{}", printed.trim_end());
-                let mut tail = tail.lock().unwrap_or_else(PoisonError::into_inner);
-                tail.push_back(printed.trim_end().chars().take(QUOTED.1).collect());
-                if tail.len() > QUOTED.0 {
+                let mut tail = tail.lock();
+                tail.push_back(printed.trim_end().chars().take(QUOTED_CHARACTERS).collect());
+                if tail.len() > QUOTED_LINES {
                     tail.pop_front();
                 }
             }
@@ -102,10 +104,10 @@ impl Child {
         Ok(Self { process, requests: Some(requests), replies, readers, tail, _cleanup })
     }
 
-    /// Sends `request`, and takes the wait for its reply out of `patience`.
-    pub fn ask(&mut self, request: &Request, patience: &mut Duration) -> Result<Reply, Silence> {
-        let line = serde_json::to_string(request).map_err(|error| Silence::Broken(error.to_string()))?;
-        self.tail.lock().unwrap_or_else(PoisonError::into_inner).clear();
+    /// Sends `request`, and takes the wait for its reply out of `time_left`.
+    pub fn ask(&mut self, request: &Request, time_left: &mut Duration) -> Result<Reply, NoReply> {
+        let line = serde_json::to_string(request).map_err(|error| NoReply::Broken(error.to_string()))?;
+        self.tail.lock().clear();
         // If it has ended, the wait below says how.
         self.requests.iter().for_each(|requests| _ = requests.send(format!("{line}\n")));
         let start = Instant::now();
@@ -113,26 +115,26 @@ impl Child {
             match (self.replies.recv_timeout(POLL), self.process.try_wait()) {
                 (Ok(reply), _) => break reply,
                 (_, Ok(Some(status))) => {
-                    // Its last words may still be in the pipes.
+                    // Its last output may still be in the pipes.
                     wait_until(|| self.readers.iter().all(JoinHandle::is_finished));
                     break self
                         .replies
                         .try_recv()
-                        .map_err(|_| Silence::Broken(format!("its process ended with {status}")))?;
+                        .map_err(|_| NoReply::Broken(format!("its process ended with {status}")))?;
                 }
-                _ if start.elapsed() > *patience => return Err(Silence::Hung),
+                _ if start.elapsed() > *time_left => return Err(NoReply::Hung),
                 _ if self.readers[0].is_finished() => thread::sleep(POLL),
                 _ => {}
             }
         };
-        *patience = patience.saturating_sub(start.elapsed());
+        *time_left = time_left.saturating_sub(start.elapsed());
         serde_json::from_str(&reply)
-            .map_err(|error| Silence::Broken(format!("its reply cannot be read: {error}")))
+            .map_err(|error| NoReply::Broken(format!("its reply cannot be read: {error}")))
     }
 
     /// `message`, and what it has printed since the latest request.
     pub fn quoting(&self, message: &str) -> String {
-        let tail = self.tail.lock().unwrap_or_else(PoisonError::into_inner);
+        let tail = self.tail.lock();
         tail.iter().fold(message.to_owned(), |message, line| format!("{message}\n| {line}"))
     }
 }
@@ -145,7 +147,7 @@ fn wait_until(mut is_over: impl FnMut() -> bool) {
 }
 
 impl Drop for Child {
-    /// The end of its input asks it to end.
+    /// Closing its standard input asks the process to exit.
     fn drop(&mut self) {
         self.requests = None;
         wait_until(|| self.readers[0].is_finished());

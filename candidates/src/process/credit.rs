@@ -1,5 +1,5 @@
-//! Whether the outputs of an emulated call come from its launches. A wrapper that finds no GPU may fall back to other
-//! code, and one written by a machine may do so on purpose. Neither must pass for the kernel.
+//! Checks that the outputs of an emulated call come from its kernel launches. A wrapper that finds no GPU may fall back
+//! to PyTorch, and a generated one may do so on purpose. Neither may pass in the kernel's place.
 
 use std::collections::HashMap;
 
@@ -7,8 +7,8 @@ use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, Tensor};
 
 use super::call_file;
-use super::protocol::Use;
-use super::session::Answer;
+use super::protocol::{Done, Use};
+use crate::Launched;
 
 /// Data is recognised in pieces of this many bytes, which are too long to recur by chance.
 const PIECE: usize = 16;
@@ -24,8 +24,8 @@ enum Source {
     Launch,
 }
 
-/// What the harness sees by itself of a program that does not follow its own data: the buffers of its launches.
-pub(super) struct Witness {
+/// Traces data through the buffers of the launches, for a program that does not report its own data flow.
+pub(super) struct Tracer {
     /// Where each piece was seen first. One in `stride` is followed, chosen by its content.
     sources: HashMap<u128, Source>,
     stride: u64,
@@ -38,17 +38,17 @@ fn runs(tensor: &Tensor) -> Vec<std::ops::Range<usize>> {
     if tensor.is_hollow() { tensor.held() } else { tensor.row_ranges().collect() }
 }
 
-impl Witness {
+impl Tracer {
     pub fn of(call: &Call) -> Self {
         let stride = 1 + (call_file::held_bytes(call) / PIECE / SAMPLE) as u64;
-        let mut witness = Self { sources: HashMap::new(), stride, has_read: false, bytes_written: 0 };
+        let mut tracer = Self { sources: HashMap::new(), stride, has_read: false, bytes_written: 0 };
         for tensor in call.inputs.values().chain(call.outputs.values()) {
-            runs(tensor).into_iter().for_each(|run| witness.note(&tensor.storage()[run], Source::Input));
+            runs(tensor).into_iter().for_each(|run| tracer.note(&tensor.storage()[run], Source::Input));
         }
-        witness
+        tracer
     }
 
-    /// Those of the pieces that are followed. One that repeats a value, such as zeros, could come from anywhere.
+    /// The pieces of `bytes` that are followed. One that repeats a value, such as zeros, could come from anywhere.
     fn pieces(stride: u64, bytes: &[u8]) -> impl Iterator<Item = u128> {
         let pieces = bytes.as_chunks::<PIECE>().0.iter().map(|&piece| u128::from_le_bytes(piece));
         let hash =
@@ -60,7 +60,7 @@ impl Witness {
         Self::pieces(self.stride, bytes).for_each(|piece| _ = self.sources.entry(piece).or_insert(source));
     }
 
-    /// Takes in what a launch did with a buffer, and the buffer's `bytes` afterwards.
+    /// Records what a launch did with a buffer, and the buffer's `bytes` afterwards.
     pub fn see(&mut self, own: &Use, bytes: &[u8]) {
         self.has_read |= own.is_read;
         self.bytes_written += own.bytes_written;
@@ -99,16 +99,16 @@ fn has_result(before: &Tensor, after: &Tensor) -> bool {
 
 /// Gives no verdict on a call one of whose judged outputs the launches did not compute.
 pub(super) fn require(
-    answer: &Answer,
-    witness: Option<&Witness>,
+    (launched, done): (&[Launched], &Done),
+    tracer: Option<&Tracer>,
     [call, finished]: [&Call; 2],
     omits: &[String],
 ) -> Result<(), KernelError> {
     for ((name, before), after) in call.outputs.iter().zip(finished.outputs.values()) {
-        let objection = match witness {
-            _ if answer.launched.is_empty() => Some("it launched no kernel".to_owned()),
-            Some(witness) => witness.objection(after),
-            None => answer.done.uncredited.get(name).cloned(),
+        let objection = match tracer {
+            _ if launched.is_empty() => Some("it launched no kernel".to_owned()),
+            Some(tracer) => tracer.objection(after),
+            None => done.uncredited.get(name).cloned(),
         };
         if let Some(objection) = objection.filter(|_| !omits.contains(name) && has_result(before, after)) {
             return Err(KernelError::Unavailable(format!(
@@ -135,10 +135,10 @@ mod tests {
     fn objection(read: &str, written: &str, bytes_written: u64) -> Option<String> {
         let mut call = Call::default();
         call.inputs.set("x", drawn("input"));
-        let mut witness = Witness::of(&call);
-        witness.see(&READ, drawn(read).storage());
-        witness.see(&Use { is_read: false, bytes_written }, drawn(written).storage());
-        witness.objection(&drawn("result"))
+        let mut tracer = Tracer::of(&call);
+        tracer.see(&READ, drawn(read).storage());
+        tracer.see(&Use { is_read: false, bytes_written }, drawn(written).storage());
+        tracer.objection(&drawn("result"))
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The launches that a process hands to the emulator.
+//! Runs the kernel launches that a candidate's process hands to the emulator.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -13,11 +13,11 @@ use dsconform_kernels::KernelError;
 use dsconform_tensor::read_text;
 use memmap2::{MmapMut, MmapOptions};
 
-use super::credit::Witness;
-use super::protocol::{Buffer, Effects, LaunchArgument, LaunchOrder, Pointer, Use};
+use super::credit::Tracer;
+use super::protocol::{Buffer, Effects, LaunchArgument, LaunchRequest, Pointer, Use};
 use crate::Launched;
 
-/// As for `ptx run`.
+/// The same limit as in `ptx run`.
 const MAX_PTX_BYTES: u64 = 64 << 20;
 const MAX_BUFFER_BYTES: u64 = 4 << 30;
 const WARP_THREADS: u64 = 32;
@@ -40,11 +40,11 @@ impl Emulation {
     /// Runs the kernel on the order's buffers, and writes back those that it changed.
     pub fn launch(
         &mut self,
-        order: &LaunchOrder,
+        order: &LaunchRequest,
         extent: Extent,
-        witness: Option<&mut Witness>,
+        tracer: Option<&mut Tracer>,
     ) -> Result<(Launched, Effects), KernelError> {
-        self.run(order, extent, witness).map_err(|error| match error.downcast_ref() {
+        self.run(order, extent, tracer).map_err(|error| match error.downcast_ref() {
             Some(fault @ (LaunchError::Fault(_) | LaunchError::Refused(_))) => {
                 KernelError::Fault(fault.to_string())
             }
@@ -55,9 +55,9 @@ impl Emulation {
 
     fn run(
         &mut self,
-        order: &LaunchOrder,
-        (chosen, length): Extent,
-        mut witness: Option<&mut Witness>,
+        order: &LaunchRequest,
+        (chosen, timeout_factor): Extent,
+        mut tracer: Option<&mut Tracer>,
     ) -> Result<(Launched, Effects)> {
         let text = read_text(&order.ptx, MAX_PTX_BYTES)?;
         if self.modules.get(&order.ptx).is_none_or(|(known, _)| *known != text) {
@@ -71,33 +71,33 @@ impl Emulation {
         let stated = copied.try_fold(0u64, |sum, buffer| sum.checked_add(buffer.bytes as u64));
         ensure!(stated == Some(size), "{} does not have the size of its buffers", about_file());
 
-        let step_limit = self.options.step_limit * u64::from(length);
+        let step_limit = self.options.step_limit * u64::from(timeout_factor);
         let mut emulator =
             Emulator::new(Options { replicates_values: order.replicates_values, step_limit, ..self.options });
         emulator.choose_blocks(chosen);
         let mut contents = std::fs::read(&order.file).with_context(about_file)?;
         let labels = labels(&order.buffers);
-        // For each buffer, its address and its place in `contents`, which is empty for one that is mapped.
+        // For each buffer, its address and its range in `contents`, which is empty for one that is mapped.
         let mut addresses = Vec::new();
-        let mut places = Vec::new();
+        let mut ranges = Vec::new();
         let mut start = 0;
         for (buffer, label) in order.buffers.iter().zip(&labels) {
-            let place = start..start + if buffer.file.is_some() { 0 } else { buffer.bytes };
+            let range = start..start + if buffer.file.is_some() { 0 } else { buffer.bytes };
             addresses.push(match &buffer.file {
                 Some(path) => {
                     emulator.attach(label, map(path, buffer).with_context(|| path.display().to_string())?)
                 }
                 None => {
                     let address = emulator.allocate(label, buffer.bytes);
-                    emulator.write(address, &contents[place.clone()])?;
+                    emulator.write(address, &contents[range.clone()])?;
                     address
                 }
             });
-            start = place.end;
-            places.push(place);
+            start = range.end;
+            ranges.push(range);
         }
         let args = order.args.iter().map(|own| argument(own, &addresses)).collect::<Result<Vec<_>>>()?;
-        let LaunchOrder { ref entry, grid, block, cluster, shared_bytes, .. } = *order;
+        let LaunchRequest { ref entry, grid, block, cluster, shared_bytes, .. } = *order;
         let launch = Launch { entry, grid, block, cluster, shared_bytes, args: &args };
         let counters = emulator.launch(&self.modules[&order.ptx].1, &launch)?;
 
@@ -106,13 +106,13 @@ impl Emulation {
             bytes_written: counters.bytes_written_by_buffer.get(label).copied().unwrap_or(0),
         }));
         let mut file = File::options().write(true).open(&order.file).with_context(about_file)?;
-        for ((own, address), place) in uses.iter().zip(addresses).zip(places) {
+        for ((own, address), range) in uses.iter().zip(addresses).zip(ranges) {
             if own.bytes_written > 0 {
-                emulator.read(address, &mut contents[place.clone()])?;
-                file.seek(SeekFrom::Start(place.start as u64)).with_context(about_file)?;
-                file.write_all(&contents[place.clone()]).with_context(about_file)?;
+                emulator.read(address, &mut contents[range.clone()])?;
+                file.seek(SeekFrom::Start(range.start as u64)).with_context(about_file)?;
+                file.write_all(&contents[range.clone()]).with_context(about_file)?;
             }
-            witness.iter_mut().for_each(|witness| witness.see(own, &contents[place.clone()]));
+            tracer.iter_mut().for_each(|tracer| tracer.see(own, &contents[range.clone()]));
         }
         let operations = WARP_THREADS * counters.float_instructions + counters.tensor_core_flops;
         let blocks = grid.iter().map(|&side| side as usize).product();
@@ -122,12 +122,12 @@ impl Emulation {
 
 /// The buffers' names, made distinct, since the counters go by them.
 fn labels(buffers: &[Buffer]) -> Vec<String> {
-    let label = |(index, buffer): (usize, &Buffer)| match buffers[..index]
-        .iter()
-        .any(|own| own.name == buffer.name)
-    {
-        true => format!("{} #{index}", buffer.name),
-        false => buffer.name.clone(),
+    let label = |(index, Buffer { name, .. }): (usize, &Buffer)| {
+        if buffers[..index].iter().any(|own| own.name == *name) {
+            format!("{name} #{index}")
+        } else {
+            name.clone()
+        }
     };
     buffers.iter().enumerate().map(label).collect()
 }

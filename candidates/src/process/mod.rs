@@ -1,5 +1,6 @@
-//! A candidate in a process of its own. A crash or a hang costs one case, and the next gets a new process.
+//! Runs a candidate in a process of its own. A crash or a hang costs one case, and the next case gets a new process.
 
+mod binding;
 mod call_file;
 mod child;
 mod credit;
@@ -20,14 +21,15 @@ use dsconform_tensor::{Call, Generator};
 
 use crate::runner::{Earlier, Plan, Runner};
 use crate::{Conditions, Device, Launched, Ran, Site, Timer, Tunings};
-use credit::Witness;
+pub(crate) use binding::{Binding, Expression};
+use credit::Tracer;
 use pool::{MOST_PROCESSES, Pool};
 pub(crate) use program::Program;
 use protocol::{Ability, Opening, PROTOCOL, Request, Turn};
 use session::{Answer, Session};
 use timing::TimedProcess;
 
-/// What the further configurations of autotuners may cost for one call, in warp instructions: a few seconds.
+/// The warp instructions that one call may spend on further autotuner configurations. They take a few seconds.
 const TUNING_BUDGET: u64 = 40_000_000;
 /// Far above any real autotuner.
 const MOST_TUNINGS: usize = 4096;
@@ -68,30 +70,30 @@ impl Supervisor {
         Ok(Self { site, seed, omits, pool, has_begun: AtomicBool::new(false) })
     }
 
-    /// Refuses what the program has not said that it can do.
+    /// Skips a call that needs an ability which the program has not declared.
     fn admit(&self, session: &Session, earlier: &Earlier, call: &Call) -> Result<(), KernelError> {
         let lacks = |ability: &str, use_: &str| {
             Err(KernelError::Unsupported(format!("{use_} needs the ability `{ability}` of the protocol")))
         };
-        if call_file::has_hollow(call) && !session.has(Ability::Hollow) {
+        if call_file::has_shape_only(call) && !session.has(Ability::ShapeOnly) {
             return lacks("hollow", "a tensor of serving size");
         }
         // On a CPU there is nothing to capture, so the calls are simply made.
         if earlier.is_graph && self.site.device != Device::Cpu && !session.has(Ability::Graphs) {
-            return lacks("graphs", "a replay of its launches");
+            return lacks("graphs", "a CUDA graph replay");
         }
         Ok(())
     }
 }
 
-/// The configuration that `call` runs. Calls start at different ones, since a large one does not meet them all.
+/// The autotuner configuration for `call`. Calls start at different ones, since a large call cannot try them all.
 fn tuning(seed: u64, call: &Call) -> u64 {
     let settings = Vec::from_iter(call_file::own_settings(call));
     let first = Generator::new(seed, &format!("{:?}{settings:?}", call.inputs)).word() >> 32;
     first + Tunings::asked(&call.settings) as u64
 }
 
-/// How many configurations a run of `calls` calls like `call` can afford to meet.
+/// How many configurations a run of `calls` calls like `call` can afford to try.
 fn affordable_tunings(calls: usize, call: &Call, launched: &[Launched]) -> usize {
     let instructions = launched.iter().map(|own| own.counters.warp_instructions).sum::<u64>();
     let cost = CALL_COST + instructions + call_file::held_bytes(call) as u64 / BYTES_PER_INSTRUCTION;
@@ -113,7 +115,7 @@ impl Runner for Supervisor {
         let tuning = Some(tuning(self.seed, call));
         let turn = |index: usize| Turn { follows: index > 0, graph: earlier.is_graph, tuning, timed: false };
         for (index, (plan, call)) in earlier.calls.iter().enumerate() {
-            let description = session.describe(plan, call)?.in_turn(turn(index));
+            let description = session.describe(plan, call, turn(index))?;
             session.ask(&Request::Run(&description), call, None).map_err(|error| match error {
                 KernelError::Fault(fault) => {
                     KernelError::Fault(format!("in call {} of {calls}: {fault}", index + 1))
@@ -122,17 +124,22 @@ impl Runner for Supervisor {
             })?;
         }
         let is_emulated = self.site.device == Device::Emulator;
-        let mut witness = (is_emulated && !session.has(Ability::DataFlow)).then(|| Witness::of(call));
-        let description = session.describe(&plan, call)?.in_turn(turn(calls - 1));
-        let answer = session.ask(&Request::Run(&description), call, witness.as_mut())?;
+        let mut tracer = (is_emulated && !session.has(Ability::DataFlow)).then(|| Tracer::of(call));
+        let description = session.describe(&plan, call, turn(calls - 1))?;
+        let answer = session.ask(&Request::Run(&description), call, tracer.as_mut())?;
         let finished = call_file::read(&description, call)?;
         if is_emulated {
-            credit::require(&answer, witness.as_ref(), [call, &finished], &self.omits)?;
+            credit::require(
+                (&answer.launched, &answer.done),
+                tracer.as_ref(),
+                [call, &finished],
+                &self.omits,
+            )?;
         }
         *call = finished;
 
         let Answer { launched, done } = answer;
-        // The first call may be its only one, as in the replay of a failure, so it meets every configuration.
+        // The first call may be its only one, as in the replay of a failure, so it tries every configuration.
         let most = if is_first { MOST_TUNINGS } else { affordable_tunings(calls, call, &launched) };
         let tunings = Tunings { count: done.tunings.min(most), ran: done.tuning };
         Ok(Ran { launched, converted: done.converted, tunings })

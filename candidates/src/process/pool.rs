@@ -1,12 +1,13 @@
 //! The processes of one candidate. Each takes one run of calls at a time.
 
-use std::ops::{Deref, DerefMut};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::ops::DerefMut;
 use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
 
 use super::session::Session;
 
-/// Each holds torch and an engine, which is a gigabyte or more.
+/// Each process imports torch and an engine, which takes a gigabyte or more.
 pub(super) const MOST_PROCESSES: usize = 4;
 
 /// A further process is started only once runs have waited for as long as starting one takes.
@@ -18,13 +19,10 @@ pub(super) struct Pool {
 
 struct State {
     idle: Vec<Session>,
-    /// Those whose process has yet to start.
+    /// The sessions whose process has yet to start.
     spare: Vec<Session>,
     waited: Duration,
 }
-
-/// A session, which goes back to its pool.
-pub(super) struct Lease<'a>(&'a Pool, Option<Session>);
 
 impl Pool {
     pub fn new(first: Session, spare: Vec<Session>, time_to_start: Duration) -> Self {
@@ -32,46 +30,27 @@ impl Pool {
         Self { state: Mutex::new(state), returned: Condvar::new(), time_to_start }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn lease(&self) -> Lease<'_> {
-        let mut state = self.state();
+    /// Waits for a session, which returns to the pool when it is dropped.
+    pub fn lease(&self) -> impl DerefMut<Target = Session> {
+        let mut state = self.state.lock();
         loop {
             let is_overdue = state.waited >= self.time_to_start;
             if let Some(session) = state.idle.pop().or_else(|| state.spare.pop_if(|_| is_overdue)) {
-                return Lease(self, Some(session));
+                return scopeguard::guard(session, |session| self.take_back(session));
             }
             let since = Instant::now();
-            state = self.returned.wait(state).unwrap_or_else(PoisonError::into_inner);
+            self.returned.wait(&mut state);
             state.waited += since.elapsed();
         }
     }
 
-    /// One that stays warm for as long as it is borrowed.
+    /// Gives the first session, which stays warm for as long as it is borrowed.
     pub fn exclusive(&mut self) -> &mut Session {
-        &mut self.state.get_mut().unwrap_or_else(PoisonError::into_inner).idle[0]
+        &mut self.state.get_mut().idle[0]
     }
-}
 
-impl Deref for Lease<'_> {
-    type Target = Session;
-
-    fn deref(&self) -> &Session {
-        self.1.as_ref().expect("it is held until the lease is dropped")
-    }
-}
-
-impl DerefMut for Lease<'_> {
-    fn deref_mut(&mut self) -> &mut Session {
-        self.1.as_mut().expect("it is held until the lease is dropped")
-    }
-}
-
-impl Drop for Lease<'_> {
-    fn drop(&mut self) {
-        self.0.state().idle.extend(self.1.take());
-        self.0.returned.notify_all();
+    fn take_back(&self, session: Session) {
+        self.state.lock().idle.push(session);
+        self.returned.notify_all();
     }
 }

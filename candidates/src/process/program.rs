@@ -1,11 +1,13 @@
 //! The command that starts a candidate's process.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::Binding;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A call may have to compile several kernels first.
@@ -15,21 +17,18 @@ const TRITON_TIMEOUT: Duration = Duration::from_secs(180);
 #[derive(Clone, Debug)]
 pub(crate) struct Program {
     program: PathBuf,
-    arguments: Vec<OsString>,
-    /// That of the candidate's file.
+    arguments: Vec<String>,
+    /// The manifest's folder.
     folder: PathBuf,
     pub(super) is_python: bool,
-    /// For one call.
+    /// The limit for one call.
     pub(super) timeout: Duration,
 }
 
 /// A bare name is looked up on the path, and any other is relative to `folder`.
 fn located(folder: &Path, program: &Path) -> Result<PathBuf> {
-    Ok(if program.components().count() > 1 {
-        std::path::absolute(folder.join(program))?
-    } else {
-        program.into()
-    })
+    let is_bare = program.components().count() <= 1;
+    Ok(if is_bare { program.into() } else { std::path::absolute(folder.join(program))? })
 }
 
 impl Program {
@@ -37,18 +36,18 @@ impl Program {
         let (program, arguments) = command.split_first().context("`command` is empty")?;
         Ok(Self {
             program: located(folder, Path::new(program))?,
-            arguments: arguments.iter().map(OsString::from).collect(),
+            arguments: arguments.to_vec(),
             folder: folder.join("."),
             is_python: false,
             timeout: timeout.unwrap_or(TIMEOUT),
         })
     }
 
-    /// The Python package's server, for a function and the one that prepares its calls.
+    /// Runs the Python package's server for a function, its binding and its `prepare`.
     pub fn python(
         folder: &Path,
         interpreter: Option<&Path>,
-        (function, prepare): (&str, Option<&str>),
+        (function, binding, prepare): (&str, &Binding, Option<&str>),
         has_triton: bool,
         timeout: Option<Duration>,
     ) -> Result<Self> {
@@ -63,15 +62,13 @@ impl Program {
             (None, Some(chosen)) => located(Path::new(""), Path::new(&chosen))?,
             (None, None) => if cfg!(windows) { "python" } else { "python3" }.into(),
         };
-        let flags = [
-            ("--triton".to_owned(), has_triton),
-            (format!("--prepare={}", prepare.unwrap_or_default()), prepare.is_some()),
-        ];
-        let flags = flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag));
-        let start = ["-m", "dsconform.candidate", function].map(str::to_owned);
+        let mut arguments = Vec::from(["-m", "dsconform.candidate", function].map(str::to_owned));
+        arguments.extend(has_triton.then(|| "--triton".to_owned()));
+        arguments.extend(prepare.map(|prepare| format!("--prepare={prepare}")));
+        arguments.extend((*binding != Binding::default()).then(|| format!("--binding={}", json!(binding))));
         Ok(Self {
             program,
-            arguments: start.into_iter().chain(flags).map(OsString::from).collect(),
+            arguments,
             folder: folder.join("."),
             is_python: true,
             timeout: timeout.unwrap_or(if has_triton { TRITON_TIMEOUT } else { TIMEOUT }),

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Device, Role, Site};
 
 pub(super) const PROTOCOL: &str = "dsconform-protocol-1";
-/// What precedes a reply. Anything else that the process prints is its own affair.
+/// What precedes a reply. Anything else that the process prints is passed on to standard error.
 pub(super) const MARKER: &str = "@dsconform ";
 
 #[derive(Serialize)]
@@ -31,7 +31,7 @@ pub(super) enum Request<'a> {
 
 impl Request<'_> {
     /// How many times as long as one call it may take.
-    pub fn length(&self) -> u32 {
+    pub fn timeout_factor(&self) -> u32 {
         match self {
             // A batch of several calls is one that should take a second or two.
             Self::Time { calls } => (*calls).min(4) as u32,
@@ -45,7 +45,8 @@ impl Request<'_> {
 #[serde(rename_all = "snake_case")]
 pub(super) enum Ability {
     Graphs,
-    Hollow,
+    #[serde(rename = "hollow")]
+    ShapeOnly,
     Threads,
     DataFlow,
     Timing,
@@ -88,25 +89,19 @@ pub(super) struct Description {
     pub settings: BTreeMap<String, Setting>,
     pub dimensions: BTreeMap<&'static str, usize>,
     #[serde(flatten)]
-    pub turn: Option<Turn>,
+    pub turn: Turn,
 }
 
-impl Description {
-    pub fn in_turn(self, turn: Turn) -> Self {
-        Self { turn: Some(turn), ..self }
-    }
-}
-
-/// A call's place in a run of calls.
+/// A call's position in a run of calls.
 #[derive(Serialize)]
 pub(super) struct Turn {
-    /// It is not the first.
+    /// The call is not the first of its run.
     pub follows: bool,
-    /// The first is captured, and the others are its replays.
+    /// The first call is captured in a CUDA graph, and the others replay it.
     pub graph: bool,
-    /// The configuration for each autotuner, counted round. Without it they tune.
+    /// Each autotuner takes the configuration with this index, modulo its count. With `None` they tune.
     pub tuning: Option<u64>,
-    /// It is made as the timed calls before it were, and its outputs keep what those left in them.
+    /// The call is made like the timed calls before it, and its outputs keep what those wrote.
     pub timed: bool,
 }
 
@@ -122,10 +117,10 @@ pub(super) struct Placed {
     /// Where its storage starts in the file, and its size there, in bytes.
     pub start: usize,
     pub bytes: usize,
-    /// Of its first element within that storage, in bytes.
+    /// The offset of its first element within that storage, in bytes.
     pub offset: usize,
     pub first_page: usize,
-    /// If it is hollow, the start and the end of each range of its storage that holds data.
+    /// If it is shape-only, the start and the end of each range of its storage that holds data.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held: Option<Vec<[usize; 2]>>,
     /// As [`dsconform_tensor::Tensor::tail`].
@@ -151,12 +146,12 @@ pub(super) enum Reply {
     },
     Error {
         message: String,
-        /// The process is of no more use.
+        /// The process must be restarted.
         #[serde(default)]
         fatal: bool,
         tuning: Option<String>,
     },
-    Launch(Box<LaunchOrder>),
+    Launch(Box<LaunchRequest>),
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -176,7 +171,7 @@ pub(super) struct Done {
 
 /// A kernel that the process wants run on the emulator.
 #[derive(Debug, Deserialize)]
-pub(super) struct LaunchOrder {
+pub(super) struct LaunchRequest {
     pub ptx: PathBuf,
     pub entry: String,
     pub grid: [u32; 3],
@@ -187,7 +182,7 @@ pub(super) struct LaunchOrder {
     /// As [`dsconform_emulator::Options::replicates_values`].
     #[serde(default)]
     pub replicates_values: bool,
-    /// It is part of the preparation, and so is not counted.
+    /// The launch belongs to `prepare`, so its counters are left out.
     #[serde(default)]
     pub preparing: bool,
     /// Holds the buffers that have no file of their own, one after another, and gets them back.

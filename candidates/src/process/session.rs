@@ -1,26 +1,26 @@
-//! One program's process, and the exchange of one request with it.
+//! Starts a candidate's process, and exchanges requests and replies with it.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use dsconform_kernels::KernelError;
 use dsconform_kernels::device::ChosenBlocks;
 use dsconform_tensor::{Call, Scratch};
 
-use super::child::{Child, Silence};
-use super::credit::Witness;
+use super::child::{Child, NoReply};
+use super::credit::Tracer;
 use super::emulation::Emulation;
-use super::protocol::{Ability, Description, Done, Effects, Opening, PROTOCOL, Reply, Request};
+use super::protocol::{Ability, Description, Done, Effects, Opening, PROTOCOL, Reply, Request, Turn};
 use super::{Program, call_file};
 use crate::runner::Plan;
 use crate::{Launched, Site, Tunings};
 
 /// Importing an engine from a cold disk takes minutes.
-const LEAST_TO_START: Duration = Duration::from_secs(300);
-/// After this many hangs in a row, calls get a share of their time, until one is answered.
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(300);
+/// After this many hangs in a row, the timeout is divided by [`SHARE_AFTER_HANGS`] until a call is answered.
 const HANGS: usize = 3;
 const SHARE_AFTER_HANGS: u32 = 10;
-/// A call gets its time once more for every so many bytes or rows, up to a limit that a hollow call always gets.
+/// A call gets one more timeout for every so many bytes or rows, up to a limit. A shape-only call gets the limit.
 const BYTES_PER_TIMEOUT: usize = 20 << 20;
 const ROWS_PER_TIMEOUT: usize = 500;
 const MOST_TIMEOUTS: usize = 10;
@@ -32,26 +32,26 @@ pub(super) struct Session {
     opening: Opening,
     abilities: Vec<Ability>,
     child: Option<Child>,
-    /// What the process's environment says, if it cannot change its threads by itself.
+    /// The thread count in the process's environment, for a program that cannot change it while running.
     threads: Option<usize>,
     emulation: Emulation,
     hangs: usize,
-    /// Last, since the process may still be using it.
+    /// Declared last so that it is dropped last, since the process may still be using it.
     scratch: Scratch,
 }
 
 /// What came of a request.
 pub(super) struct Answer {
-    /// But for those that prepare the call.
+    /// The launches, except those of `prepare`.
     pub launched: Vec<Launched>,
     pub done: Done,
 }
 
 /// How many times as long as a small call `call` may take.
-fn length(call: &Call) -> u32 {
+fn timeout_factor(call: &Call) -> u32 {
     let rows = call.outputs.values().filter_map(|output| output.shape().first()).max().unwrap_or(&0);
     let by_size = 1 + call_file::held_bytes(call) / BYTES_PER_TIMEOUT + rows / ROWS_PER_TIMEOUT;
-    (if call_file::has_hollow(call) { MOST_TIMEOUTS } else { by_size.min(MOST_TIMEOUTS) }) as u32
+    (if call_file::has_shape_only(call) { MOST_TIMEOUTS } else { by_size.min(MOST_TIMEOUTS) }) as u32
 }
 
 impl Session {
@@ -69,7 +69,7 @@ impl Session {
         })
     }
 
-    /// Another for the same program and device.
+    /// Another session for the same program and device.
     pub fn twin(&self) -> Result<Self> {
         Self::new(&self.program, self.opening.clone(), self.abilities.clone())
     }
@@ -78,8 +78,9 @@ impl Session {
         let mut session = Self::new(program, opening, Vec::new())?;
         let (child, site, abilities) = session.open()?;
         // A later process must not move to another device unseen.
-        (session.child, session.opening.device, session.abilities) =
-            (Some(child), Some(site.device), abilities);
+        session.opening.device = Some(site.device);
+        session.child = Some(child);
+        session.abilities = abilities;
         Ok((session, site))
     }
 
@@ -90,7 +91,8 @@ impl Session {
     /// Gets ready for a run of calls on so many `threads`.
     pub fn begin(&mut self, threads: Option<usize>) {
         if !self.has(Ability::Threads) && self.threads != threads {
-            (self.child, self.threads) = (None, threads);
+            self.child = None;
+            self.threads = threads;
         }
     }
 
@@ -106,12 +108,12 @@ impl Session {
             command.envs(THREAD_VARIABLES.map(|name| (name, threads.to_string())));
         }
         let mut child = Child::spawn(command).with_context(|| format!("cannot start {program}"))?;
-        let limit = program.timeout.max(LEAST_TO_START);
+        let limit = program.timeout.max(STARTUP_TIMEOUT);
         match child.ask(&Request::Open(&self.opening), &mut limit.clone()) {
             Ok(Reply::Ready { protocol, site, abilities }) => {
                 ensure!(
                     protocol == PROTOCOL,
-                    "it speaks `{}`, and this release `{PROTOCOL}`",
+                    "it speaks `{}`, but this release speaks `{PROTOCOL}`",
                     protocol.escape_debug()
                 );
                 if let Some(asked) = self.opening.device.filter(|&asked| asked != site.device) {
@@ -123,27 +125,24 @@ impl Session {
                 bail!("it cannot start: {message}")
             }
             Ok(_) => bail!("its first reply is not `ready`"),
-            Err(Silence::Hung) => {
+            Err(NoReply::Hung) => {
                 bail!(child.quoting(&format!("it was not ready after {} s", limit.as_secs())))
             }
-            Err(Silence::Broken(cause)) => match child.quoting(&cause) {
-                said if program.is_python
-                    && said.contains("No module named")
-                    && said.contains("dsconform") =>
-                {
-                    bail!(
-                        "{program} lacks the package dsconform: run `pip install ./python` in a clone, or name another Python in DSCONFORM_PYTHON"
-                    )
-                }
-                said => Err(anyhow!(said)),
-            },
+            Err(NoReply::Broken(cause)) => {
+                let said = child.quoting(&cause);
+                ensure!(
+                    !(program.is_python && said.contains("No module named") && said.contains("dsconform")),
+                    "{program} lacks the package dsconform: run `pip install ./python` in a clone, or name another Python in DSCONFORM_PYTHON"
+                );
+                bail!(said)
+            }
         }
     }
 
     /// Writes the file of `call`.
-    pub fn describe(&self, plan: &Plan, call: &Call) -> Result<Description, KernelError> {
+    pub fn describe(&self, plan: &Plan, call: &Call, turn: Turn) -> Result<Description, KernelError> {
         let path = self.scratch.path().join("call");
-        call_file::write(&path, plan, call)
+        call_file::write(&path, plan, call, turn)
             .map_err(|error| KernelError::Unavailable(format!("{}: {error}", path.display())))
     }
 
@@ -153,22 +152,22 @@ impl Session {
         &mut self,
         request: &Request,
         call: &Call,
-        mut witness: Option<&mut Witness>,
+        mut tracer: Option<&mut Tracer>,
     ) -> Result<Answer, KernelError> {
         let mut child = match self.child.take() {
             Some(child) => child,
             None => self.open().map_err(|error| KernelError::Unavailable(format!("{error:#}")))?.0,
         };
-        let is_hurried = self.hangs >= HANGS;
-        let patience = self.program.timeout * length(call) * request.length();
-        let limit = if is_hurried { patience / SHARE_AFTER_HANGS } else { patience };
+        let is_shortened = self.hangs >= HANGS;
+        let timeout = self.program.timeout * timeout_factor(call) * request.timeout_factor();
+        let limit = if is_shortened { timeout / SHARE_AFTER_HANGS } else { timeout };
         let mut left = limit;
         let mut launched = Vec::new();
         let mut failure = None;
         let mut reply = child.ask(request, &mut left);
         while let Ok(Reply::Launch(order)) = &reply {
-            let extent = (ChosenBlocks::of(&call.settings), length(call));
-            let (error, effects) = match self.emulation.launch(order, extent, witness.as_deref_mut()) {
+            let extent = (ChosenBlocks::of(&call.settings), timeout_factor(call));
+            let (error, effects) = match self.emulation.launch(order, extent, tracer.as_deref_mut()) {
                 Ok((own, effects)) => {
                     launched.extend(Some(own).filter(|_| !order.preparing));
                     (None, effects)
@@ -177,7 +176,7 @@ impl Session {
             };
             reply = child.ask(&Request::Launched { error, effects }, &mut left);
         }
-        self.hangs = if matches!(reply, Err(Silence::Hung)) { self.hangs + 1 } else { 0 };
+        self.hangs = if matches!(reply, Err(NoReply::Hung)) { self.hangs + 1 } else { 0 };
         let (is_alive, tuning) = match &reply {
             Ok(Reply::Done(done)) => (true, done.tuning.clone()),
             Ok(Reply::Unsupported { fatal, .. }) => (!fatal, None),
@@ -190,17 +189,17 @@ impl Session {
             Ok(Reply::Unsupported { message, .. }) => Err(KernelError::Unsupported(message)),
             Ok(Reply::Error { message, .. }) => Err(KernelError::Fault(message)),
             Ok(_) => Err(KernelError::Fault("its reply came out of turn".into())),
-            Err(Silence::Broken(cause)) => Err(KernelError::Fault(child.quoting(&cause))),
-            Err(Silence::Hung) if is_hurried => Err(KernelError::Unavailable(format!(
+            Err(NoReply::Broken(cause)) => Err(KernelError::Fault(child.quoting(&cause))),
+            Err(NoReply::Hung) if is_shortened => Err(KernelError::Unavailable(format!(
                 "it gave no answer in the {seconds} s that a call gets after {HANGS} hangs in a row"
             ))),
             // A busy machine looks the same as a kernel that hangs.
-            Err(Silence::Hung) => Err(KernelError::Unavailable(
-                child.quoting(&format!("it gave no answer in {seconds} s; `timeout` sets that")),
-            )),
+            Err(NoReply::Hung) => Err(KernelError::Unavailable(child.quoting(&format!(
+                "it gave no answer in {seconds} s; `timeout` in the manifest sets this limit"
+            )))),
         };
         self.child = is_alive.then_some(child);
-        // Whatever the process made of a failed launch, the launch is the cause.
+        // A failed launch is the cause, whatever error the process then reported.
         let blame = Tunings { count: 0, ran: tuning }.blame();
         failure.map_or(result, Err).map_err(|error| match (error, blame) {
             (KernelError::Fault(fault), Some(blame)) => KernelError::Fault(format!("{fault}\n{blame}")),

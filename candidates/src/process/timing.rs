@@ -1,4 +1,4 @@
-//! Times a program by its own clock, and holds that against ours.
+//! Times a program by its own clock, and checks that clock against the harness's.
 
 use std::time::{Duration, Instant};
 
@@ -15,8 +15,9 @@ use crate::{Device, Timed};
 /// The share of a batch, by our clock, that the program's must account for. The rest is for the messages.
 const LEAST_ACCOUNTED: f64 = 0.9;
 /// On a busy machine a message can take long, so the clocks disagree only if this many batches of this many seconds do.
-const LONG_BATCHES: (usize, f64) = (3, 0.5);
-/// A batch that stays short of those seconds with this many calls makes none.
+const LONG_BATCHES: usize = 3;
+const LONG_BATCH_SECONDS: f64 = 0.5;
+/// A program whose batch of this many calls is still shorter than that is not making the calls.
 const MOST_CALLS: u64 = 1 << 32;
 /// By how much two clocks may differ in their rates.
 const DRIFT: f64 = 1.05;
@@ -26,7 +27,7 @@ pub(super) struct TimedProcess<'a> {
     device: Device,
     plan: Plan,
     call: Call,
-    /// Those of the latest batch.
+    /// The number of calls in the latest batch.
     calls: u64,
     caveat: Option<&'static str>,
 }
@@ -49,7 +50,7 @@ impl<'a> TimedProcess<'a> {
         let has_timing = session.has(Ability::Timing);
         let mut load = |graph| {
             let turn = Turn { follows: false, graph, tuning: None, timed: false };
-            let description = session.describe(&plan, &call)?.in_turn(turn);
+            let description = session.describe(&plan, &call, turn)?;
             session.ask(&Request::Load(&description), &call, None).map(drop)
         };
         let is_graph = has_timing && device == Device::Gpu && clock == Clock::Graph;
@@ -73,7 +74,7 @@ impl<'a> TimedProcess<'a> {
         let done = self.session.ask(&Request::Time { calls }, &self.call, None)?.done;
         let by_our_clock = start.elapsed().as_secs_f64();
         let stated = done.seconds.filter(|&seconds| seconds > 0.0);
-        let stated = stated.ok_or_else(|| KernelError::Fault("it stated no time".into()))?;
+        let stated = stated.ok_or_else(|| KernelError::Fault("it reported no time".into()))?;
         let batch = Batch { stated, untimed: done.untimed.max(0.0), by_our_clock };
         if stated + batch.untimed > DRIFT * by_our_clock { Err(batch.disagreement()) } else { Ok(batch) }
     }
@@ -87,12 +88,12 @@ impl<'a> TimedProcess<'a> {
             if batch.stated + batch.untimed >= LEAST_ACCOUNTED * batch.by_our_clock {
                 return Ok(());
             }
-            if batch.by_our_clock < LONG_BATCHES.1 && calls < MOST_CALLS {
+            if batch.by_our_clock < LONG_BATCH_SECONDS && calls < MOST_CALLS {
                 calls *= 2;
                 continue;
             }
             long_batches += 1;
-            if long_batches == LONG_BATCHES.0 {
+            if long_batches == LONG_BATCHES {
                 return Err(batch.disagreement());
             }
         }
@@ -116,12 +117,12 @@ impl Timed for TimedProcess<'_> {
     }
 
     fn finish(&mut self, call: &mut Call) -> Result<(), KernelError> {
-        // A GPU's events leave out its flushes, which only a program with this ability accounts for.
+        // A GPU's events leave out the L2 flushes, which only a program with this ability accounts for.
         if self.device == Device::Cpu || self.session.has(Ability::Timing) {
             self.check_clock()?;
         }
         let turn = Turn { follows: true, graph: false, tuning: None, timed: true };
-        let description = self.session.describe(&self.plan, call)?.in_turn(turn);
+        let description = self.session.describe(&self.plan, call, turn)?;
         self.session.ask(&Request::Run(&description), call, None)?;
         *call = call_file::read(&description, call)?;
         Ok(())

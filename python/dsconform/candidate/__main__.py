@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import json
 import traceback
 from pathlib import Path
 
@@ -18,6 +19,7 @@ def _failure(error: Exception, is_fatal: bool) -> Message:
     frames[:] = [own for own in frames if Path(own.filename).parent != Path(__file__).parent and own.line]
     del frames[1:-_FRAMES_SHOWN]
     text = "".join(traceback.format_exception_only(error)).strip()[:_MAX_CHARACTERS]
+    text = text.removeprefix("dsconform.candidate.binding.BindingError: ")
     if "0 active drivers" in text:
         text += "\nWrite `triton =` in place of `python =`, and its kernels run on the emulator."
     places = (f"at {own.filename}:{own.lineno}: {own.line}" for own in reversed(frames))
@@ -27,6 +29,7 @@ def _failure(error: Exception, is_fatal: bool) -> Message:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m dsconform.candidate", description=__doc__)
     parser.add_argument("function", help="file.py:name or module:name")
+    parser.add_argument("--binding", type=json.loads, default={}, help="the manifest's args, kwargs, grid and returns")
     parser.add_argument("--prepare", help="the function that runs before each call, untimed")
     parser.add_argument("--triton", action="store_true", help="without a GPU, send Triton's launches to the emulator")
     arguments = parser.parse_args()
@@ -36,9 +39,11 @@ def main() -> None:
         return
     try:
         # Importing torch can fail too.
+        from dsconform.candidate.binding import Binding
         from dsconform.candidate.server import Server
 
-        server = Server(channel, opening, arguments.function, arguments.prepare, arguments.triton)
+        binding = Binding.parse(arguments.binding)
+        server = Server(channel, opening, arguments.function, binding, arguments.prepare, arguments.triton)
     except Exception as error:
         channel.send(_failure(error, is_fatal=True))
         return
@@ -47,10 +52,10 @@ def main() -> None:
         try:
             channel.send(server.answer(request))
         except Unsupported as reason:
-            channel.send({"type": "unsupported", "message": str(reason), "fatal": server.is_spoilt})
+            channel.send({"type": "unsupported", "message": str(reason), "fatal": server.needs_restart})
         except Exception as error:
             # An error of CUDA's lasts as long as the process.
-            channel.send(_failure(error, is_fatal=server.device == "gpu") | server.circumstances())
+            channel.send(_failure(error, is_fatal=server.device == "gpu") | server.autotuner_state())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """The tensors of one call, with the padding and guard bands that they have in the harness."""
 
+import itertools
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +37,7 @@ SHARED_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Span:
-    """The addresses of a tensor's own elements. What else its storage has belongs to nobody."""
+    """The addresses of a tensor's own elements. The rest of its storage is out of bounds."""
 
     name: str
     start: int
@@ -50,6 +53,17 @@ def _type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _regroups(shape: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether one shape becomes the other by merging neighbouring axes, and adding or dropping axes of size 1."""
+    own, others = ({1, *itertools.accumulate(sizes, operator.mul)} for sizes in (shape, other))
+    return math.prod(shape) == math.prod(other) and (own <= others or others <= own)
+
+
+def _is_view_of(value: Any, output: torch.Tensor) -> bool:
+    """Whether the function has returned the output that it was given to fill, in whichever shape."""
+    return type(value) is torch.Tensor and bool(value.data_ptr() == output.data_ptr())
+
+
 class Call:
     """`values` has the tensors, dimensions and settings by name."""
 
@@ -61,7 +75,7 @@ class Call:
         self.outputs: dict[str, torch.Tensor] = {}
         self.spans: dict[int, Span] = {}
         """By the address of the storage."""
-        self.vast: set[int] = set()
+        self.huge: set[int] = set()
         """The addresses of the storages that are mostly untouched."""
         self._tensors: dict[str, torch.Tensor] = {}
         self._storages: dict[str, torch.Tensor] = {}
@@ -78,13 +92,13 @@ class Call:
             whole_shape, self._tails[name] = [placed["first_page"] + shape[0], *shape[1:]], (0, shape[0])
         if placed.get("tail"):
             self._tails[name] = tuple(placed["tail"])
-        size, is_vast = skipped + placed["bytes"], skipped or placed.get("held") is not None
-        if is_vast or (self._device == "emulator" and size >= SHARED_BYTES):
+        size, is_huge = skipped + placed["bytes"], skipped or placed.get("held") is not None
+        if is_huge or (self._device == "emulator" and size >= SHARED_BYTES):
             whole = untouched_zeros(size, self._device)
         else:
             whole = torch.empty(size, dtype=torch.uint8, device="cuda" if self._device == "gpu" else "cpu")
-        if is_vast:
-            self.vast.add(whole.data_ptr())
+        if is_huge:
+            self.huge.add(whole.data_ptr())
         tensor = whole.view(dtype).as_strided(whole_shape, strides, placed["offset"] // dtype.itemsize)
         self._tensors[name], self._storages[name] = tensor, whole[skipped:]
         reach = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
@@ -122,17 +136,20 @@ class Call:
     def take(self, result: object) -> list[str]:
         """Copies what the function returned into the outputs, unless it is there already. Says what it converted."""
         items = result if isinstance(result, tuple | list) else [result]
-        if all(item is None or any(item is own for own in self.outputs.values()) for item in items):
+        if all(item is None or any(_is_view_of(item, own) for own in self.outputs.values()) for item in items):
             return []
         if isinstance(result, torch.Tensor) and len(self.outputs) == 1:
             result = dict.fromkeys(self.outputs, result)
         if not isinstance(result, dict) or not result.keys() <= self.outputs.keys():
             found = list(result) if isinstance(result, dict) else f"a {type(result).__name__}"
-            raise TypeError(f"return a dict whose keys are among {list(self.outputs)}, or fill those; got {found}")
+            raise TypeError(
+                f"the outputs are {list(self.outputs)}; got {found}. "
+                "Fill them in place, return a dict of them, or list what the function returns in `returns`"
+            )
         converted = []
         for name, value in result.items():
             output = self.outputs[name]
-            if not isinstance(value, torch.Tensor) or value.shape != output.shape:
+            if not isinstance(value, torch.Tensor) or not _regroups(value.shape, output.shape):
                 found = list(value.shape) if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
                 raise TypeError(f"`{name}` must be a tensor of shape {list(output.shape)}; got {found}")
             if type(value) not in (torch.Tensor, torch.nn.Parameter):
@@ -143,8 +160,8 @@ class Call:
                 raise TypeError(f"`{name}` is {output.dtype}; got {value.dtype}")
             if value.dtype != output.dtype:
                 converted.append(f"`{name}` from {_type_name(value.dtype)} to {_type_name(output.dtype)}")
-            if value is not output:
-                self.tail(name, output).copy_(self.tail(name, value))
+            if not _is_view_of(value, output):
+                self.tail(name, output).copy_(self.tail(name, value.reshape(output.shape)))
         return converted
 
     def write_back(self) -> None:

@@ -12,7 +12,7 @@ from dsconform.candidate.graph import capture_on_gpu
 
 Work = Callable[[], object]
 
-# The finite values at each end of an input that change places, and the elements among which they are sought.
+# The finite values at each end of an input that are shuffled, and the elements among which they are sought.
 _MOVED, _SEARCHED = 1024, 1 << 16
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # In one batch, `prepare` may take this many seconds, or as long as the calls. The other calls then go without.
@@ -24,14 +24,14 @@ _DRAIN = 2e-4
 _milliseconds = torch.cuda.Event.elapsed_time
 
 
-def _stirrer(values: torch.Tensor) -> Work:
+def _shuffler(values: torch.Tensor) -> Work:
     """Shuffles the ends of a flat tensor, which are what the harness judges. Padding is NaN, and stays."""
     count, start = len(values), max(0, len(values) - _SEARCHED)
     first, last = (values[own].float().isfinite().nonzero()[:, 0] for own in (slice(_SEARCHED), slice(start, count)))
-    places = torch.cat([first[:_MOVED], start + last[-_MOVED:]]).unique()
-    order = torch.randperm(len(places), generator=torch.Generator().manual_seed(0), device="cpu")
-    bits, sources = values.view(_INTEGERS[values.element_size()]), places[order.to(places.device)]
-    return lambda: bits.index_copy_(0, places, bits.index_select(0, sources))
+    indices = torch.cat([first[:_MOVED], start + last[-_MOVED:]]).unique()
+    order = torch.randperm(len(indices), generator=torch.Generator().manual_seed(0), device="cpu")
+    bits, sources = values.view(_INTEGERS[values.element_size()]), indices[order.to(indices.device)]
+    return lambda: bits.index_copy_(0, indices, bits.index_select(0, sources))
 
 
 @functools.cache
@@ -62,7 +62,7 @@ class Clock:
     def __init__(self, call: Call, prepared: Callable[[], Work], is_on_gpu: bool) -> None:
         self._prepared, self._is_on_gpu = prepared, is_on_gpu
         floats = (call.storage(name).view(own.dtype) for name, own in call.inputs.items() if own.is_floating_point())
-        self._stirrers = [_stirrer(values) for values in floats]
+        self._shufflers = [_shuffler(values) for values in floats]
         workspaces = (call.storage(own["name"]) for own in call.layout if own["role"] == "workspace")
         self._zeroed = [storage for storage in workspaces if not storage.any()]
 
@@ -70,10 +70,10 @@ class Clock:
         for storage in self._zeroed:
             storage.zero_()
 
-    def _stir(self) -> None:
+    def _shuffle(self) -> None:
         self._clear()
-        for stir in self._stirrers:
-            stir()
+        for shuffle in self._shufflers:
+            shuffle()
 
     def batch(self, calls: int) -> dict[str, float]:
         """The `seconds` of so many calls, and the `untimed` ones between them."""
@@ -84,7 +84,7 @@ class Clock:
     def _time(self, calls: int) -> float:
         timed, preparing, drains = 0.0, 0.0, []
         for _ in range(calls):
-            self._stir()
+            self._shuffle()
             start = perf_counter()
             if preparing <= max(_PREPARING, timed):
                 work = self._prepared()
@@ -117,7 +117,7 @@ class GraphClock(Clock):
 
         def steps(own: Work) -> None:
             for _ in range(_GRAPH_CALLS):
-                self._stir()
+                self._shuffle()
                 _flush_buffer().zero_()
                 own()
 

@@ -17,10 +17,10 @@ from dsconform.candidate.call import Call
 from dsconform.candidate.operators import Operator, mutated_by, name_of, tensors_in
 
 _MOVES = {"_to_copy", "copy", "clone", "cat", "stack", "repeat", "constant_pad_nd"}
-# Choosing among values is no arithmetic, though the result is the host's doing.
+# Selecting among values is not arithmetic, although the host still produces the result.
 _CHOICES = operators.GATHERS | {"index_put", "_index_put_impl", "index_copy", "index_fill", "scatter", "flip", "roll"}
 _CHOICES |= {"where", "masked_fill", "nan_to_num", "clamp", "clamp_min", "clamp_max", "neg"}
-# For a GEMM, the place among the arguments of its left matrix.
+# For a GEMM, the index of its left matrix among the arguments.
 _GEMMS = {"mm": 0, "bmm": 0, "mv": 0, "_scaled_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 # The operations that code outside torch is taken to spend on each value that it is given.
 _UNSEEN_OPERATIONS = 4
@@ -39,7 +39,7 @@ class _Origin:
 
     has_input: bool = False
     has_values: bool = False
-    """Of an input that is not indices or lengths."""
+    """Whether it comes from an input that is not indices or lengths."""
     launches: int = 0
     host: int = 0
     bypass: int = 0
@@ -87,7 +87,7 @@ class DataFlow:
         self._steps: list[_Step] = []
         self._sizes: dict[StorageWeakRef, int] = {}
         self._escaped = _Origin()
-        """Of all the values that have left torch."""
+        """The origin of all the values that have left torch."""
         self._exposed: set[StorageWeakRef] = set()
         """The storages that code outside torch can write."""
         self._has_launched = False
@@ -124,7 +124,7 @@ class DataFlow:
             self._exposed.add(_key(tensor))
 
     def _operations(self, operator: Operator, args: tuple[Any, ...], result: torch.Tensor) -> int:
-        """The floating-point arithmetic on the inputs' values, but for scaling by one number."""
+        """The floating-point arithmetic on the inputs' values, except scaling by a scalar."""
         name, operands = name_of(operator), tensors_in(args)
         values = [own for own in operands if own.is_floating_point() and self._origin(own).has_values]
         is_scaling = name in ("mul", "div") and sum(own.numel() > 1 for own in operands) < 2

@@ -24,7 +24,7 @@ def _overwrite(captured: torch.Tensor, fresh: torch.Tensor, what: str) -> None:
 
 
 def refreshed(captured: Any, fresh: Any, own_storages: set[int]) -> Any:
-    """What a replay sees of all that `prepare` returned: new values in the captured tensors, and the old host data.
+    """What a graph replay sees of the result of `prepare`: new values in the captured tensors, and the old host data.
 
     A view of the call's `own_storages` has its new values already.
     """

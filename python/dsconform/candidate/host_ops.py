@@ -20,7 +20,7 @@ from dsconform.candidate.operators import Operator, name_of, tensors_in
 # An allocation from this size on is mapped, so that a launch does not copy it.
 _MAPPED_BYTES = 16 << 20
 # From this size on it is not poisoned, and no operator may sweep that much of a mostly untouched tensor.
-_VAST_BYTES = 256 << 20
+_HUGE_BYTES = 256 << 20
 # While a call has such a tensor, the same goes for this much of any other.
 _SWEPT_BYTES = 2 << 30
 _WIDEST_BYTES = 8
@@ -32,12 +32,12 @@ def _bytes(tensor: torch.Tensor) -> int:
 
 
 class GuardedOps(TorchDispatchMode):
-    """Keeps a call with hollow tensors or far pages from filling the machine's memory."""
+    """Keeps a call with shape-only tensors or far pages from filling the machine's memory."""
 
     def __init__(self, device: str) -> None:
         super().__init__()
         self._device = device
-        self.vast: set[int] = set()
+        self.huge: set[int] = set()
         """The addresses of the call's storages that are mostly untouched."""
 
     @classmethod
@@ -72,7 +72,7 @@ class GuardedOps(TorchDispatchMode):
         name = name_of(operator)
         if name in operators.UNINITIALISED | operators.ZEROS and "out" not in kwargs:
             return self._allocate(operator, args, kwargs)
-        if self.vast and not operators.touches_no_element(operator):
+        if self.huge and not operators.touches_no_element(operator):
             self._refuse_sweep(operator, args, kwargs)
         return operator(*args, **kwargs)
 
@@ -85,8 +85,8 @@ class GuardedOps(TorchDispatchMode):
         if (size := planned.untyped_storage().nbytes()) < _MAPPED_BYTES:
             return operator(*args, **kwargs)
         storage = untouched_zeros(size, self._device).untyped_storage()
-        if self.vast and size >= _VAST_BYTES:
-            self.vast.add(storage.data_ptr())
+        if self.huge and size >= _HUGE_BYTES:
+            self.huge.add(storage.data_ptr())
         return torch.empty(0, dtype=planned.dtype, device="cpu").set_(storage, 0, planned.shape, planned.stride())
 
     def _refuse_sweep(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -100,15 +100,15 @@ class GuardedOps(TorchDispatchMode):
         if name in ("ones", "full", "new_ones", "new_full"):
             swept = [operator(*args, **kwargs | {"device": torch.device("meta")})]
         for tensor in swept:
-            is_vast = not tensor.is_meta and tensor.untyped_storage().data_ptr() in self.vast
-            if _bytes(tensor) >= (_VAST_BYTES if is_vast else _SWEPT_BYTES):
+            is_huge = not tensor.is_meta and tensor.untyped_storage().data_ptr() in self.huge
+            if _bytes(tensor) >= (_HUGE_BYTES if is_huge else _SWEPT_BYTES):
                 raise Unsupported(
                     f"its `{name}` would touch a whole tensor of serving size, which only a GPU has room for"
                 )
 
 
 class EmulatedOps(GuardedOps):
-    """Around a wrapper whose launches go to the emulator. `torch.empty` holds NaN, so that what depends on it fails."""
+    """Watches a wrapper whose launches go to the emulator. `torch.empty` holds NaN, so that what depends on it fails."""
 
     def __init__(self) -> None:
         super().__init__("emulator")
@@ -145,7 +145,7 @@ class EmulatedOps(GuardedOps):
             return result
         if name_of(operator) in operators.UNINITIALISED:
             storage = result.untyped_storage()
-            if 0 < storage.nbytes() < _VAST_BYTES:
+            if 0 < storage.nbytes() < _HUGE_BYTES:
                 memory(storage.data_ptr(), storage.nbytes())[:] = bytes([_POISON]) * storage.nbytes()
         self.flow.note_operator(operator, args, kwargs, result)
         if self._recording is not None:

@@ -12,8 +12,8 @@ from dsconform.candidate.data_flow import DataFlow
 
 
 @dataclass(frozen=True)
-class Card:
-    """With the names of torch's device properties."""
+class Gpu:
+    """An emulated GPU. The fields have the names of torch's device properties."""
 
     name: str
     major: int
@@ -25,9 +25,9 @@ class Card:
     warp_size: int = 32
 
 
-CARDS = {
-    "a100": Card("NVIDIA A100 (emulated)", 8, 108, 163 << 10, 40 << 20),
-    "h100": Card("NVIDIA H100 (emulated)", 9, 132, 227 << 10, 50 << 20),
+GPUS = {
+    "a100": Gpu("NVIDIA A100 (emulated)", 8, 108, 163 << 10, 40 << 20),
+    "h100": Gpu("NVIDIA H100 (emulated)", 9, 132, 227 << 10, 50 << 20),
 }
 DEVICE = torch.device("cuda", 0)
 
@@ -70,12 +70,12 @@ class PretendCuda(TorchFunctionMode):
         return function(*map(_on_cpu, args), **kwargs)
 
 
-def describe_card(card: Card) -> None:
-    """Makes `torch.cuda` answer for `card`. `is_available` stays false, or torch itself would look for a driver."""
+def describe_gpu(gpu: Gpu) -> None:
+    """Makes `torch.cuda` answer for `gpu`. `is_available` stays false, or torch itself would look for a driver."""
     answers = {
-        "get_device_properties": card,
-        "get_device_capability": (card.major, card.minor),
-        "get_device_name": card.name,
+        "get_device_properties": gpu,
+        "get_device_capability": (gpu.major, gpu.minor),
+        "get_device_name": gpu.name,
         "is_bf16_supported": True,
         "current_device": 0,
         "set_device": None,

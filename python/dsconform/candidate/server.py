@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from dsconform import Unsupported
+from dsconform.candidate.binding import Binding
 from dsconform.candidate.call import Call
 from dsconform.candidate.channel import Channel, Message
 from dsconform.candidate.clock import Clock, GraphClock
 from dsconform.candidate.function import Function
 from dsconform.candidate.graph import capture_on_gpu, refreshed
 from dsconform.candidate.host_ops import EmulatedOps, GuardedOps
-from dsconform.candidate.pretend_cuda import CARDS, PretendCuda, describe_card
+from dsconform.candidate.pretend_cuda import GPUS, PretendCuda, describe_gpu
 from dsconform.candidate.threads import on_threads
 
 if TYPE_CHECKING:
@@ -34,14 +35,14 @@ def _device(asked: str | None, has_triton: bool) -> str:
 
 
 class Server:
-    """One function, and the one that prepares its calls."""
+    """Serves one function, with its `prepare`."""
 
     def __init__(
-        self, channel: Channel, opening: Message, function: str, prepare: str | None, has_triton: bool
+        self, channel: Channel, opening: Message, function: str, binding: Binding, prepare: str | None, has_triton: bool
     ) -> None:
         self.device = _device(opening["device"], has_triton)
-        self.is_spoilt = False
-        """Whether the process is of no more use."""
+        self.needs_restart = False
+        """Whether the harness must start a new process for the next case."""
         self._names = opening["names"]
         self._software = f"torch {torch.__version__}"
         self._emulator: Emulator | None = None
@@ -55,7 +56,10 @@ class Server:
             self._set_up_triton(channel, opening["card"])
         torch.set_grad_enabled(False)
         with self._as_on_device():
-            self._function, self._prepare = Function(function), Function(prepare) if prepare else None
+            self._function = Function(function, binding)
+            self._prepare = Function(prepare, Binding()) if prepare else None
+        binding.require_known_outputs(self._names)
+        # The names that `prepare` adds are known only once it has run.
         (self._prepare or self._function).require_known(self._names)
 
     def _set_up_triton(self, channel: Channel, card: str) -> None:
@@ -70,9 +74,9 @@ class Server:
             self._tuning = Tuning(run_once)
             return
         self._emulator = Emulator(channel, EmulatedOps())
-        driver = Driver(self._emulator, CARDS[card])
+        driver = Driver(self._emulator, GPUS[card])
         driver.install()
-        describe_card(CARDS[card])
+        describe_gpu(GPUS[card])
         self._tuning = Tuning(driver.compile_only)
 
     def _as_on_device(self) -> contextlib.AbstractContextManager[object]:
@@ -80,17 +84,17 @@ class Server:
 
     @contextlib.contextmanager
     def _watching(self, call: Call) -> Iterator[None]:
-        """Around all that runs on the tensors of `call`."""
-        if self.device == "gpu" or not (self._emulator or call.vast):
+        """Guards everything that runs on the tensors of `call` against running out of memory."""
+        if self.device == "gpu" or not (self._emulator or call.huge):
             try:
                 yield
             except torch.cuda.OutOfMemoryError as error:
-                if not call.vast:
+                if not call.huge:
                     raise
                 raise Unsupported("the GPU has no room for a call of this size") from error
             return
         ops = self._emulator.ops if self._emulator else GuardedOps(self.device)
-        ops.vast = set(call.vast)
+        ops.huge = set(call.huge)
         with ops:
             yield
 
@@ -100,8 +104,8 @@ class Server:
         site = {"device": self.device, "hardware": hardware, "software": self._software, "threads": threads}
         return {"type": "ready", "protocol": PROTOCOL, "abilities": _ABILITIES, **site}
 
-    def circumstances(self) -> Message:
-        """What a reply says of the autotuners."""
+    def autotuner_state(self) -> Message:
+        """The keys of a reply that describe the autotuners."""
         if self._tuning is None or not self._tuning.chosen:
             return {}
         return {"tunings": self._tuning.count, "tuning": " and ".join(self._tuning.chosen)}
@@ -122,9 +126,9 @@ class Server:
             self._run_prepare(call, is_replay=is_graph)
             return self._bound(call)
 
-        self.is_spoilt = is_graph  # A capture that fails leaves its stream unusable.
+        self.needs_restart = is_graph  # A capture that fails leaves its stream unusable.
         self._clock = GraphClock(call, prepared) if is_graph else Clock(call, prepared, self.device == "gpu")
-        self.is_spoilt = False
+        self.needs_restart = False
 
     def _time(self, request: Message) -> Message:
         assert self._clock is not None and self._call is not None, "timed calls follow `load`"
@@ -182,10 +186,10 @@ class Server:
         call.write_back()
         if self._emulator:
             reply["uncredited"] = self._emulator.ops.flow.uncredited(call)
-        return reply | self.circumstances()
+        return reply | self.autotuner_state()
 
     def _capture(self, call: Call) -> object:
-        """Computes `call`, and keeps the way to replay it."""
+        """Computes `call`, and keeps a function that replays it."""
         if self.device == "cpu":
             self._replay = lambda: self._compute(call)
             return self._replay()
@@ -193,9 +197,9 @@ class Server:
             with self._emulator.ops.capturing() as graph:
                 result = self._compute(call)
         else:
-            self.is_spoilt = True  # A capture that fails leaves its stream unusable.
+            self.needs_restart = True  # A capture that fails leaves its stream unusable.
             graph, result = capture_on_gpu(self._bound(call))
-            self.is_spoilt = False
+            self.needs_restart = False
             graph.replay()
 
         def replay() -> object:

@@ -1,4 +1,4 @@
-"""A Triton driver for a card that is not there. Triton specialises and compiles as ever; only the launch differs."""
+"""A Triton driver for a GPU that is not there. Triton specialises and compiles as usual; only the launch differs."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import triton
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 
-from dsconform.candidate.pretend_cuda import DEVICE, Card
+from dsconform.candidate.pretend_cuda import DEVICE, Gpu
 from dsconform.candidate.triton_launch import Emulator, Launcher
 
 _OLDEST = (3, 4)
@@ -18,8 +18,8 @@ _OLDEST = (3, 4)
 class Driver:
     """The part of Triton's driver, and of its `utils`, that launching a kernel needs."""
 
-    def __init__(self, emulator: Emulator, card: Card) -> None:
-        self._emulator, self._card = emulator, card
+    def __init__(self, emulator: Emulator, gpu: Gpu) -> None:
+        self._emulator, self._gpu = emulator, gpu
         self.utils = self
         self.launcher_cls = functools.partial(Launcher, emulator)
 
@@ -31,7 +31,7 @@ class Driver:
         backends["nvidia"].driver.is_active = staticmethod(lambda: True)
 
     def compile_only(self, launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
-        """Stands for a benchmark. Nothing can be timed, but compiling rules out what the card has no room for."""
+        """Replaces the benchmark. Nothing can be timed, but compiling rules out what the GPU has no room for."""
         self._emulator.only_compiles = True
         try:
             launch()
@@ -43,7 +43,7 @@ class Driver:
         return self.compile_only
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", 10 * self._card.major, self._card.warp_size)
+        return GPUTarget("cuda", 10 * self._gpu.major, self._gpu.warp_size)
 
     def get_current_device(self) -> int:
         return 0
@@ -59,10 +59,10 @@ class Driver:
 
     def get_device_properties(self, device: int) -> dict[str, int]:
         return {
-            "max_shared_mem": self._card.shared_memory_per_block_optin,
-            "multiprocessor_count": self._card.multi_processor_count,
+            "max_shared_mem": self._gpu.shared_memory_per_block_optin,
+            "multiprocessor_count": self._gpu.multi_processor_count,
             "max_num_regs": 65536,
-            "warpSize": self._card.warp_size,
+            "warpSize": self._gpu.warp_size,
         }
 
     def load_binary(self, name: str, *_: object) -> tuple[str, str, int, int, int]:

@@ -28,7 +28,7 @@ class LaunchError(RuntimeError):
 
 @dataclass
 class Emulator:
-    """The way to the harness's emulator, and what it needs to know of the current call."""
+    """The connection to the harness's emulator, and what it needs to know about the current call."""
 
     channel: Channel
     ops: EmulatedOps
@@ -94,7 +94,7 @@ class _Arguments:
 
 
 class Launcher:
-    """Stands where Triton's own launcher does, and is called as that is."""
+    """Replaces Triton's own launcher, and has the same interface."""
 
     def __init__(self, emulator: Emulator, source: Any, metadata: Any) -> None:
         self._emulator, self._signature, self._metadata = emulator, source.signature, metadata

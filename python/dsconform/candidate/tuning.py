@@ -26,7 +26,7 @@ class Tuning:
         self.count = 1
         """The most configurations that an autotuner has had since `choose`."""
         self.chosen: dict[str, None] = {}
-        """Those that it was given, in words."""
+        """A description of each configuration that has run."""
         run = Autotuner.run
 
         def run_in_turn(tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +46,7 @@ class Tuning:
         Autotuner.run = run_in_turn
 
     def choose(self, turn: int | None) -> None:
-        """From now on each autotuner takes its configuration number `turn`, counted round. With None it tunes."""
+        """From now on each autotuner takes its configuration number `turn`, modulo its count. With None it tunes."""
         self._turn, self.count, self.chosen = turn, 1, {}
         for tuner in self._tuners:
             tuner.cache.clear()

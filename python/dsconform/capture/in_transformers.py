@@ -1,4 +1,4 @@
-"""A capture in transformers. Each sequence has a cache of its own, and they take turns."""
+"""A capture in transformers. Each sequence has a KV cache of its own, and they take turns."""
 
 import inspect
 import os
@@ -69,7 +69,7 @@ def _watch(dump: Dump, network: Any) -> None:
 
 
 def _chosen(result: Any) -> Any:
-    """The one tensor of integers among a router's results. Its place differs between releases."""
+    """The one tensor of integers among a router's results. Its index differs between releases."""
     parts = result if isinstance(result, tuple) else ()
     return next((part for part in parts if isinstance(part, torch.Tensor) and not part.is_floating_point()), None)
 

@@ -53,7 +53,7 @@ def standard_sequences(
     if long:
         if not config.get("index_topk"):
             raise CaptureError("--long is for a model with an indexer, and this config has no `index_topk`")
-        # V4's indexer chooses among entries of four tokens.
+        # V4's indexer selects among compressed KV entries of four tokens each.
         keys = config["index_topk"] * (4 if "v4" in config["model_type"] else 1)
         prompts.append(("prose.txt", max(keys, STANDARD[-1][1]) + _SELECTING_TOKENS))
     return [
