@@ -15,7 +15,7 @@
 //!
 //! # Gating a kernel of your own
 //!
-//! [`Candidate::read`] takes the TOML file of a Python, Triton or CUDA kernel. A kernel in Rust implements [`Kernel`]:
+//! [`Candidate::read`] takes the manifest of a Python, Triton or CUDA kernel. A kernel in Rust implements [`Kernel`]:
 //!
 //! ```
 //! use std::f64::consts::FRAC_1_SQRT_2;

@@ -18,7 +18,7 @@ use cli::output::{Answer, print_answer, print_error};
   dsconform validate ./model --golden trace.safetensors
   dsconform bench --against main
 
-Exit codes: 0 all held, 1 a check failed, 2 unusable input or no verdict."
+Exit codes: 0 everything passed, 1 a check failed, 2 unusable input or no verdict."
 )]
 struct Arguments {
     #[command(subcommand)]
@@ -69,7 +69,7 @@ impl Command {
     }
 }
 
-/// Unless told these counts, candle reads `/proc/cpuinfo` for every matrix product and keeps threads of its own
+/// Unless told these counts, candle reads `/proc/cpuinfo` for every matmul and keeps threads of its own
 /// spinning beside ours, which doubles the time of small models.
 #[allow(unsafe_code)]
 fn fix_thread_counts() {
@@ -84,14 +84,12 @@ fn fix_thread_counts() {
 
 fn main() -> ExitCode {
     fix_thread_counts();
-    if let Some(served) = dsconform::serve_gpu_if_asked() {
-        return served.map_or_else(
-            |error| print_error(&error.to_string(), false).exit_code().into(),
-            |()| ExitCode::SUCCESS,
-        );
-    }
-    cli::interrupt::clean_up_on_signals();
-    match dsconform_bench::work_if_asked() {
+    // This process may be a child that another `dsconform` has started for one job.
+    let job = dsconform::serve_gpu_if_asked().map(|served| Ok(served?)).or_else(|| {
+        cli::interrupt::clean_up_on_signals();
+        dsconform_bench::work_if_asked()
+    });
+    match job {
         Some(Ok(())) => return ExitCode::SUCCESS,
         Some(Err(error)) => return print_error(&format!("{error:#}"), false).exit_code().into(),
         None => {}

@@ -7,12 +7,14 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use cpu_time::ProcessTime;
+use dsconform_checkpoint::presets::published_keys;
 use dsconform_checkpoint::writer::write_synthetic;
 use dsconform_checkpoint::{Checkpoint, Depth, Inventory, WeightFormat};
 use dsconform_reference::math::matrix;
 use dsconform_reference::{Role, WeightSpec, Weights, weight_specs};
 use rayon::prelude::*;
-use serde_json::{Value, json};
+use serde_json::json;
 
 const ROUNDS: usize = 5;
 /// As many of V3's experts as keep one layer under 3 GB of disk.
@@ -31,7 +33,7 @@ fn main() -> Result<()> {
     let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let whole = scratch.path().join("whole");
     let layer = scratch.path().join("layer");
-    let mut config = v3_config();
+    let mut config = published_keys("v3").context("V3 is a preset")?;
     write_synthetic(&whole, &config.to_string(), 0..0, WeightFormat::FP8)?;
     let changes = [
         ("num_hidden_layers", 1),
@@ -44,19 +46,9 @@ fn main() -> Result<()> {
     write_synthetic(&layer, &config.to_string(), 0..1, WeightFormat::FP8)?;
 
     println!("{} threads; files in the page cache", rayon::current_num_threads());
-    let met = [headers(&whole)?, scan(&layer)?, products(&layer)?];
+    let met = [headers(&whole)?, scan(&layer)?, matmuls(&layer)?];
     ensure!(met == [true; 3], "a target was missed");
     Ok(())
-}
-
-fn v3_config() -> Value {
-    json!({
-        "model_type": "deepseek_v3", "vocab_size": 129_280, "hidden_size": 7168, "num_hidden_layers": 61,
-        "num_nextn_predict_layers": 1, "first_k_dense_replace": 3, "intermediate_size": 18_432,
-        "num_attention_heads": 128, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64, "v_head_dim": 128, "n_routed_experts": V3_EXPERTS, "n_shared_experts": 1,
-        "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "n_group": 8, "topk_group": 4,
-    })
 }
 
 fn open(folder: &Path) -> Result<Checkpoint> {
@@ -110,8 +102,8 @@ fn read_all(path: &Path) -> Result<()> {
     })
 }
 
-/// The products of one MoE layer for 64 tokens: once exactly, and once for 16 noisy replicas.
-fn products(folder: &Path) -> Result<bool> {
+/// The matmuls of one MoE layer for 64 tokens: once exactly, and once for 16 noisy replicas.
+fn matmuls(folder: &Path) -> Result<bool> {
     let checkpoint = open(folder)?;
     let settings = checkpoint.config().settings(None)?;
     let weights = checkpoint.weights(&settings);
@@ -134,26 +126,23 @@ fn products(folder: &Path) -> Result<bool> {
         println!("{rows} rows through the {label}: {time}");
         seconds += time.wall;
     }
-    println!("the layer's products take {seconds:.1} s; the target is {MAX_LAYER_SECONDS} s");
+    println!("the layer's matmuls take {seconds:.1} s; the target is {MAX_LAYER_SECONDS} s");
     Ok(seconds < MAX_LAYER_SECONDS)
 }
 
-/// Seconds. CPU time, which a busy machine distorts less, is known on Linux only.
+/// Seconds by the wall clock, and of CPU time, which a busy machine distorts less.
 #[derive(Clone, Copy)]
 struct Time {
     wall: f64,
-    cpu: Option<f64>,
+    cpu: f64,
 }
 
 impl Time {
     fn of<T>(work: impl FnOnce() -> Result<T>) -> Result<Self> {
         let start = Instant::now();
-        let cpu_start = cpu_seconds();
+        let cpu_start = ProcessTime::now();
         black_box(work()?);
-        Ok(Self {
-            wall: start.elapsed().as_secs_f64(),
-            cpu: cpu_seconds().zip(cpu_start).map(|(end, start)| end - start),
-        })
+        Ok(Self { wall: start.elapsed().as_secs_f64(), cpu: cpu_start.elapsed().as_secs_f64() })
     }
 
     fn median(times: impl IntoIterator<Item = Result<Self>>) -> Result<Self> {
@@ -165,14 +154,6 @@ impl Time {
 
 impl std::fmt::Display for Time {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:.2} s", self.wall)?;
-        self.cpu.map_or(Ok(()), |cpu| write!(f, " ({cpu:.2} s of CPU)"))
+        write!(f, "{:.2} s ({:.2} s of CPU)", self.wall, self.cpu)
     }
-}
-
-/// The user and system time of this process: fields 14 and 15 of its status line, in hundredths of a second.
-fn cpu_seconds() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/stat").ok()?;
-    let fields = status.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
-    fields.map(|ticks| Some(ticks.parse::<f64>().ok()? / 100.0)).sum()
 }

@@ -51,7 +51,7 @@ fn main() -> Result<()> {
         let verdicts =
             (0..TRIALS).map(|trial| compare([&same, &slow], &one(trial)?)).collect::<Result<Vec<_>>>()?;
         let caught = verdicts.iter().filter(|&&verdict| verdict == Verdict::Fail).count();
-        println!("a planted slowdown of 10% was caught {caught} times in {TRIALS}; the target is 18");
+        println!("an injected slowdown of 10% was caught {caught} times in {TRIALS}; the target is 18");
         ensure!(caught >= 18, "a target was missed");
     }
     if is_wanted("itself") {

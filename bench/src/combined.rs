@@ -1,4 +1,4 @@
-//! Several runs as one, as when a commit was measured in parts.
+//! Merges several runs into one, as when a commit was measured in parts.
 
 use dsconform_reports::BenchReport;
 

@@ -1,4 +1,4 @@
-//! The figures of the CUDA kernels that need no card, and that no neighbour can disturb.
+//! Counts the CUDA kernels' memory traffic, instructions and registers. These need no GPU, and have no noise.
 
 use std::path::PathBuf;
 
@@ -24,13 +24,13 @@ pub enum Registers {
     Skipped,
 }
 
-fn cases(selection: &Selection) -> Result<Vec<ProfiledCase>> {
-    let selects = selection.selects()?;
-    Ok(ProfiledCase::all().into_iter().filter(|case| selects(&case.name, Backend::Emulator.name())).collect())
+fn cases(selection: &Selection) -> Vec<ProfiledCase> {
+    let is_selected = |case: &ProfiledCase| selection.selects(&case.name, Backend::Emulator.name());
+    ProfiledCase::all().into_iter().filter(is_selected).collect()
 }
 
-pub(crate) fn names(selection: &Selection) -> Result<Vec<String>> {
-    Ok(cases(selection)?.iter().map(|case| format!("{}/{}", case.name, Backend::Emulator)).collect())
+pub(crate) fn names(selection: &Selection) -> Vec<String> {
+    cases(selection).iter().map(|case| format!("{}/{}", case.name, Backend::Emulator)).collect()
 }
 
 /// Adds the selected cases to `report`.
@@ -40,15 +40,12 @@ pub(crate) fn count(
     report: &mut BenchReport,
     log: Log,
 ) -> Result<()> {
-    let cases = cases(selection)?;
+    let cases = cases(selection);
     let mut modules = Vec::new();
     if cases.is_empty() {
         return Ok(());
     }
-    log(&format!(
-        "Counting {} on the emulator",
-        if cases.len() == 1 { "1 case".into() } else { format!("{} cases", cases.len()) }
-    ));
+    log(&format!("Counting {} case{} on the emulator", cases.len(), if cases.len() == 1 { "" } else { "s" }));
     for (case, emulation) in cases.iter().zip(emulate(&cases, &|_, _| {})) {
         match emulation {
             Ok(emulation) => {

@@ -5,13 +5,13 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use dsconform_reports::BenchReport;
 use serde_json::Value;
 
 use crate::combined;
+use crate::revision::git;
 
 /// About ten thousand full runs.
 const MAX_BYTES: u64 = 1 << 30;
@@ -92,12 +92,10 @@ impl History {
 }
 
 fn git_id(name: &str) -> Option<String> {
-    let commit = format!("{name}^{{commit}}");
-    let output = Command::new("git")
-        .args(["rev-parse", "--verify", "--quiet", "--end-of-options", &commit])
-        .output()
-        .ok()?;
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    git(
+        Path::new("."),
+        &["rev-parse", "--verify", "--quiet", "--end-of-options", &format!("{name}^{{commit}}")],
+    )
 }
 
 /// The runs, and the numbers of the damaged lines.

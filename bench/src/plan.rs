@@ -5,18 +5,18 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use dsconform_candidates::Conditions;
 use dsconform_conformance::{
-    Architecture, Backend, Candidate, Case, CpuKernels, Entrant, OPS, Op, Tier, check_entrant,
-    with_architecture,
+    Backend, Candidate, Case, CpuKernels, Entrant, OPS, Op, Tier, check_entrant, with_architecture,
 };
 use dsconform_kernels::KernelError;
 use dsconform_peers::Library;
-use dsconform_reports::{BenchReport, Roofs, Work};
+use dsconform_reports::{BenchReport, Peaks, Work};
 use dsconform_tensor::Call;
 
 use crate::refusal::Refusal;
+use crate::shuffle::shuffle_inputs;
 use crate::statistics::median;
-use crate::stirring::stir;
-use crate::target::{Cpu, Gpu, Peer, Target, Timer};
+use crate::target::{Target, Timer};
+use crate::targets::{Cpu, Gpu, Peer};
 use crate::{SEED, Selection, vetting};
 
 /// One case on one target.
@@ -40,12 +40,12 @@ pub(crate) struct Plan {
     counted: Vec<(Entrant, Vec<Case>)>,
     /// The backends that this machine lacks, and what else a reader should know, a sentence each.
     pub notes: Vec<String>,
-    /// The latest case and its call, whose inputs take long to draw.
+    /// The latest case and its call, whose inputs take long to generate.
     drawn: Option<(String, Call)>,
-    /// By operation and target.
+    /// The result of each check, by operation and target.
     admissions: HashMap<(&'static str, usize), Result<(), Refusal>>,
-    /// By target.
-    limits: HashMap<usize, Option<Roofs>>,
+    /// The rates that no kernel can exceed, by target.
+    limits: HashMap<usize, Option<Peaks>>,
 }
 
 impl Plan {
@@ -65,39 +65,28 @@ impl Plan {
             plan.try_open(selection, backend, || Ok(vec![Box::new(Peer::open(library, tier)?)]))?;
         }
         plan.try_open(selection, Backend::Gpu, || {
-            let default = Gpu::open(None)?;
-            let hopper = default.is_hopper().then(|| Gpu::open(Some(Architecture::Sm90a))).transpose()?;
-            Ok([default].into_iter().chain(hopper).map(|gpu| Box::new(gpu) as _).collect())
+            Ok(Gpu::open_all()?.into_iter().map(|gpu| Box::new(gpu) as _).collect())
         })?;
         plan.add_candidates(selection)?;
-        plan.select(selection)?;
+        plan.select(selection);
         Ok(plan)
     }
 
     fn add_candidates(&mut self, selection: &Selection) -> Result<()> {
-        let selects = selection.selects()?;
-        let selected = |cases: Vec<Case>| {
-            Vec::from_iter(cases.into_iter().filter(|case| selects(&case.name, Backend::Candidate.name())))
-        };
-        for entrant in Entrant::start_all(
-            &selection.candidates()?,
-            Conditions { card: None, seed: SEED, is_timed: true },
-        )? {
-            let op = entrant.op;
-            let is_counted = entrant.like() == Backend::Emulator;
+        let conditions = Conditions { card: None, seed: SEED, is_timed: true };
+        for candidate in Entrant::start_all(&selection.candidates()?, conditions)? {
+            let op = candidate.op;
+            let is_counted = candidate.like() == Backend::Emulator;
             let profiled = || op.profiles().into_iter().map(|profile| profile.case).collect();
-            let cases = selected(if is_counted { profiled() } else { entrant.benchmarks(op) });
-            ensure!(
-                !cases.is_empty(),
-                "{}: no benchmark of {} is selected",
-                entrant.kernel.manifest(),
-                op.name()
-            );
-            self.notes.push(entrant.kernel.summary());
+            let mut cases = if is_counted { profiled() } else { candidate.benchmarks(op) };
+            cases.retain(|case| selection.selects(&case.name, Backend::Candidate.name()));
+            let manifest = candidate.kernel.manifest();
+            ensure!(!cases.is_empty(), "{manifest}: no benchmark of {} is selected", op.name());
+            self.notes.push(candidate.kernel.summary());
             if is_counted {
-                self.counted.push((entrant, cases));
+                self.counted.push((candidate, cases));
             } else {
-                self.targets.push(Box::new(entrant));
+                self.targets.push(Box::new(candidate));
             }
         }
         Ok(())
@@ -105,20 +94,18 @@ impl Plan {
 
     /// The names of the candidates' benchmarks on the emulator.
     pub fn counted_names(&self) -> impl Iterator<Item = String> {
-        self.counted
-            .iter()
-            .flat_map(|(_, cases)| cases)
-            .map(|case| format!("{}/{}", case.name, Backend::Candidate))
+        let cases = self.counted.iter().flat_map(|(_, cases)| cases);
+        cases.map(|case| format!("{}/{}", case.name, Backend::Candidate))
     }
 
-    /// Adds those to `report`, for the candidates that pass their check.
+    /// Adds their counters to `report`, for the candidates that pass their check.
     pub fn count_candidates(&self, report: &mut BenchReport) {
-        for (entrant, cases) in &self.counted {
-            let admission = check_entrant(entrant, SEED)
+        for (candidate, cases) in &self.counted {
+            let admission = check_entrant(candidate, SEED)
                 .map_err(Refusal::from)
                 .and_then(|check| Refusal::unless_passed(&check));
             for case in cases {
-                match admission.clone().and_then(|()| Ok(entrant.count(case)?)) {
+                match admission.clone().and_then(|()| Ok(candidate.count(case)?)) {
                     Ok(counters) => report.counters.push(counters),
                     Err(refusal) => report.add_untimed(refusal.of(&case.name, Backend::Candidate.name())),
                 }
@@ -143,8 +130,7 @@ impl Plan {
         Ok(())
     }
 
-    pub fn select(&mut self, selection: &Selection) -> Result<()> {
-        let selects = selection.selects()?;
+    pub fn select(&mut self, selection: &Selection) {
         for &op in OPS {
             let first = self.benchmarks.len();
             for (index, target) in self.targets.iter().enumerate() {
@@ -153,15 +139,14 @@ impl Plan {
                     let label = with_architecture(&case.name, target.architecture());
                     Benchmark { name: format!("{label}/{backend}"), label, op, case, target: index }
                 });
-                self.benchmarks.extend(all.filter(|own| selects(&own.label, backend)));
+                self.benchmarks.extend(all.filter(|own| selection.selects(&own.label, backend)));
             }
             // A kernel and its peers follow each other, so that they meet the machine in the same state.
             let cases = Vec::from_iter(self.benchmarks[first..].iter().map(|own| own.case.name.clone()));
             self.benchmarks[first..].sort_by_key(|own| cases.iter().position(|case| *case == own.case.name));
         }
-        // Kernels that no card has passed come last, since a fault spoils the card's context for the rest.
+        // Kernels that no GPU has passed come last, since a fault corrupts the CUDA context for the rest.
         self.benchmarks.sort_by_key(|own| self.targets[own.target].architecture().is_some());
-        Ok(())
     }
 
     pub fn call(&mut self, Benchmark { case, .. }: &Benchmark) -> Call {
@@ -178,9 +163,9 @@ impl Plan {
         let call = self.call(benchmark);
         let target = &mut self.targets[benchmark.target];
         let backend = target.backend();
-        let mut stirred = call.clone();
-        stir(&mut stirred);
-        let mut timer = target.timer(benchmark.op, stirred)?;
+        let mut shuffled = call.clone();
+        shuffle_inputs(&mut shuffled);
+        let mut timer = target.timer(benchmark.op, shuffled)?;
         // The first call pays for loading code and touching memory.
         timer.time(1)?;
         let samples = sample(&mut timer)?;
@@ -190,10 +175,10 @@ impl Plan {
         vetting::judge(benchmark.op, &call, &mut timer)?;
         let caveat = timer.caveat();
         drop(timer);
-        caveat
-            .into_iter()
-            .for_each(|own| self.note(format!("The {backend} for {} {own}.", benchmark.op.name())));
-        self.hold_to_limits(benchmark.target, benchmark.op.work(&call)?, median(&samples))?;
+        if let Some(caveat) = caveat {
+            self.note(format!("The {backend} for {} {caveat}.", benchmark.op.name()));
+        }
+        self.check_limits(benchmark.target, benchmark.op.work(&call)?, median(&samples))?;
         Ok(samples)
     }
 
@@ -203,7 +188,7 @@ impl Plan {
         }
     }
 
-    fn hold_to_limits(&mut self, index: usize, work: Work, seconds: f64) -> Result<(), Refusal> {
+    fn check_limits(&mut self, index: usize, work: Work, seconds: f64) -> Result<(), Refusal> {
         let target = &mut self.targets[index];
         let Some(limits) = *self.limits.entry(index).or_insert_with(|| target.limits()) else {
             let note = format!("No limits could be measured for the times on {}.", target.backend());
@@ -211,8 +196,8 @@ impl Plan {
             return Ok(());
         };
         // A busy moment makes the limits seem low, so they are measured again before a refusal.
-        vetting::hold_to(limits, work, seconds)
-            .or_else(|refusal| vetting::hold_to(target.limits().ok_or(refusal)?, work, seconds))
+        vetting::require_possible(limits, work, seconds)
+            .or_else(|refusal| vetting::require_possible(target.limits().ok_or(refusal)?, work, seconds))
     }
 
     /// Only a kernel that passes its check may be timed. The check runs once.

@@ -1,4 +1,4 @@
-//! Why a benchmark has no figure.
+//! Why a benchmark was not measured.
 
 use dsconform_kernels::KernelError;
 use dsconform_reports::{CheckReport, Untimed, Verdict};
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Refusal {
-    /// What it makes of the run. A shape that a kernel does not support leaves it a pass.
+    /// Its effect on the verdict of the run. A shape that a kernel does not support leaves it a pass.
     pub verdict: Verdict,
     pub reason: String,
 }
@@ -16,7 +16,7 @@ impl Refusal {
         Self { verdict: Verdict::Inconclusive, reason: reason.into() }
     }
 
-    /// Only a kernel that passes its check gets a figure.
+    /// Only a kernel that passes its check is measured.
     pub fn unless_passed(report: &CheckReport) -> Result<(), Self> {
         if report.verdict == Verdict::Pass {
             return Ok(());
@@ -28,12 +28,8 @@ impl Refusal {
     }
 
     pub fn of(self, case: &str, backend: &str) -> Untimed {
-        Untimed {
-            name: case.to_owned(),
-            backend: backend.to_owned(),
-            verdict: self.verdict,
-            reason: self.reason,
-        }
+        let Self { verdict, reason } = self;
+        Untimed { name: case.to_owned(), backend: backend.to_owned(), verdict, reason }
     }
 }
 

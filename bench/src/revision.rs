@@ -7,7 +7,7 @@ use dsconform_reports::Revision;
 
 use crate::Selection;
 
-/// That of the first candidate's repository, or else that of this build's own kernels.
+/// The revision of the first candidate's repository, or else that of this build's own kernels.
 pub(crate) fn of(selection: &Selection) -> Revision {
     selection.candidate_files().first().map_or_else(of_build, |file| of_folder(&file.with_file_name(".")))
 }
@@ -21,20 +21,18 @@ fn of_build() -> Revision {
     }
 }
 
+/// What `git ARGUMENTS` prints in `folder`, if it succeeds.
+pub(crate) fn git(folder: &Path, arguments: &[&str]) -> Option<String> {
+    let output =
+        Command::new("git").arg("--no-optional-locks").args(arguments).current_dir(folder).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
 fn of_folder(folder: &Path) -> Revision {
-    let git = |arguments: &[&str]| {
-        let output = Command::new("git")
-            .arg("--no-optional-locks")
-            .args(arguments)
-            .current_dir(folder)
-            .output()
-            .ok()?;
-        output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
-    };
     // Results and caches lie untracked in most trees.
-    let changes = git(&["status", "--porcelain", "--untracked-files=no"]);
+    let changes = git(folder, &["status", "--porcelain", "--untracked-files=no"]);
     Revision {
-        commit: git(&["rev-parse", "HEAD"]),
+        commit: git(folder, &["rev-parse", "HEAD"]),
         dirty: changes.is_some_and(|changes| !changes.is_empty()),
     }
 }

@@ -1,4 +1,4 @@
-//! Times that lie apart.
+//! Measures the noise between runs, by timing each benchmark again at intervals.
 //!
 //! criterion's samples follow each other on the same memory, so they agree far better than two runs do. A round
 //! times a call briefly, on memory of its own, and the rounds of a benchmark are spread over the run.
@@ -11,7 +11,7 @@ use dsconform_tensor::Call;
 use crate::statistics::median;
 use crate::target::Timer;
 
-/// Long against the clock, and short against a neighbour's bursts.
+/// Long against the clock, and short against another tenant's bursts of load.
 const BATCH: Duration = Duration::from_millis(2);
 const BATCHES: usize = 5;
 

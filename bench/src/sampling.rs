@@ -1,4 +1,4 @@
-//! Timing one kernel under criterion, and keeping what was measured.
+//! Times one kernel under criterion, and keeps the samples.
 //!
 //! Figures come from the batches that this process timed. criterion's files are never read back: they may be
 //! left from an earlier run, or be a loaded baseline.
@@ -62,20 +62,14 @@ fn without_warm_up(batches: &[Batch]) -> Vec<f64> {
 }
 
 #[cfg(test)]
-pub(crate) mod tests {
+mod tests {
     use dsconform_reports::Verdict;
     use dsconform_tensor::Call;
     use tempfile::TempDir;
 
     use super::*;
     use crate::target::Timed;
-
-    /// A criterion whose warm-up ends at once, since these tests' clocks are scripted.
-    pub fn criterion(home: &TempDir) -> Criterion {
-        let instant = Duration::from_nanos(1);
-        let criterion = Criterion::default().warm_up_time(instant).measurement_time(instant);
-        criterion.output_directory(home.path()).sample_size(10).nresamples(1001)
-    }
+    use crate::tests::criterion;
 
     fn batch(calls: u64, seconds: u64) -> Batch {
         Batch { calls, elapsed: Duration::from_secs(seconds) }
@@ -99,7 +93,8 @@ pub(crate) mod tests {
                 unreachable!("only its time is asked for")
             }
         }
-        let (home, mut timer): (_, Timer) = (TempDir::new().unwrap(), Box::new(Races));
+        let home = TempDir::new().unwrap();
+        let mut timer: Timer = Box::new(Races);
         let refusal = sample(&mut criterion(&home), "area/op/case", "cpu", &mut timer).unwrap_err();
         assert_eq!((refusal.verdict, home.path().read_dir().unwrap().count()), (Verdict::Fail, 0));
     }

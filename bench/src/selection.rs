@@ -1,18 +1,17 @@
-//! Which benchmarks are meant. A benchmark's name is `CASE/BACKEND`.
+//! Selects benchmarks. A benchmark's name is `CASE/BACKEND`.
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Error, Result, bail, ensure};
 use dsconform_candidates::{Device, Manifest};
 use dsconform_conformance::Backend;
-use regex::Regex;
+use dsconform_reports::Filter;
 use serde::{Deserialize, Serialize};
 
 /// Filters and backends. The default is everything.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Selection {
-    /// Regular expressions, as in criterion.
-    filters: Vec<String>,
+    filters: Filter,
     backends: Vec<String>,
     #[serde(default)]
     candidates: Vec<PathBuf>,
@@ -22,15 +21,8 @@ pub struct Selection {
     skips_peers: bool,
 }
 
-/// Says whether a case on a backend is selected.
-pub(crate) type Selects<'a> = Box<dyn Fn(&str, &str) -> bool + 'a>;
-
-fn compiled(filter: &str) -> Result<Regex> {
-    Regex::new(filter).with_context(|| format!("the filter `{filter}` is not a regular expression"))
-}
-
 impl Selection {
-    /// What any of `filters` matches, or with `exact` is, on any of `backends`. An empty list allows all.
+    /// `filters` are regular expressions, or with `exact` whole names. An empty list of them, or of `backends`, allows all.
     pub fn new(filters: &[String], exact: bool, backends: &[Backend]) -> Result<Self> {
         if let Some(backend) = backends.iter().find(|own| matches!(own, Backend::Golden | Backend::Reference))
         {
@@ -38,15 +30,12 @@ impl Selection {
                 "{backend} has no benchmarks; the backends are cpu, gpu, emulator, torch, candle and candidate"
             );
         }
-        let pattern =
-            |filter: &String| if exact { format!("^{}$", regex::escape(filter)) } else { filter.clone() };
-        let backends = backends.iter().map(ToString::to_string).collect();
-        let selection = Self { filters: filters.iter().map(pattern).collect(), backends, ..Self::default() };
-        drop(selection.selects()?);
-        Ok(selection)
+        let filters =
+            if exact { Filter::exact(filters) } else { filters.to_vec().try_into().map_err(Error::msg)? };
+        Ok(Self { filters, backends: backends.iter().map(ToString::to_string).collect(), ..Self::default() })
     }
 
-    /// The same with the candidates in these `files`. Other backends then run only if they are named.
+    /// This selection with the candidates in these `files`. Other backends then run only if they are named.
     #[must_use]
     pub fn with_candidates(mut self, files: &[PathBuf], device: Option<Device>) -> Self {
         self.backends.extend((!files.is_empty()).then(|| Backend::Candidate.to_string()));
@@ -58,22 +47,15 @@ impl Selection {
     }
 
     pub(crate) fn candidates(&self) -> Result<Vec<Manifest>> {
-        self.candidates
-            .iter()
-            .map(|file| Ok(self.device.into_iter().fold(Manifest::read(file)?, Manifest::on)))
-            .collect()
+        let read = |file| Ok(self.device.into_iter().fold(Manifest::read(file)?, Manifest::on));
+        self.candidates.iter().map(read).collect()
     }
 
-    pub(crate) fn selects(&self) -> Result<Selects<'_>> {
-        let patterns = self.filters.iter().map(|filter| compiled(filter)).collect::<Result<Vec<_>>>()?;
-        Ok(Box::new(move |case, backend| {
-            let name = format!("{case}/{backend}");
-            self.allows(backend)
-                && (patterns.is_empty() || patterns.iter().any(|pattern| pattern.is_match(&name)))
-        }))
+    pub(crate) fn selects(&self, case: &str, backend: &str) -> bool {
+        self.allows(backend) && self.filters.selects(&[&format!("{case}/{backend}")])
     }
 
-    /// The same without other libraries, which are not gated.
+    /// This selection without libtorch and candle, which are not gated.
     pub(crate) fn without_peers(&self) -> Self {
         Self { skips_peers: true, ..self.clone() }
     }
@@ -89,13 +71,8 @@ impl Selection {
 
     /// Each filter and each backend that was named must have one of these benchmarks.
     pub(crate) fn require_all_used(&self, names: &[String]) -> Result<()> {
-        for filter in &self.filters {
-            let pattern = compiled(filter)?;
-            let is_used = names.iter().any(|name| pattern.is_match(name));
-            ensure!(
-                is_used,
-                "the filter `{filter}` selects no benchmark; `dsconform bench --list` names them"
-            );
+        if let Some(filter) = self.filters.unused(names.iter()) {
+            bail!("the filter `{filter}` selects no benchmark; `dsconform bench --list` names them");
         }
         for backend in &self.backends {
             let is_used = names.iter().any(|name| name.rsplit('/').next() == Some(backend));

@@ -4,6 +4,7 @@
 //! trimmed mean of logarithms.
 
 use dsconform_conformance::judge::student;
+use itertools::Itertools;
 
 /// Leaves 0.5% of a normal distribution on each side.
 const SIGMAS: f64 = 2.576;
@@ -12,7 +13,7 @@ pub(crate) const LEAST_VALUES: usize = 6;
 
 /// The value that `share` of the others lie below. There must be one.
 pub(crate) fn quantile(values: &[f64], share: f64) -> f64 {
-    let sorted = sorted(values);
+    let sorted = values.iter().copied().sorted_by(f64::total_cmp).collect_vec();
     let rank = share * (values.len() - 1) as f64;
     let below = sorted[rank.floor() as usize];
     let above = sorted[rank.ceil() as usize];
@@ -21,12 +22,6 @@ pub(crate) fn quantile(values: &[f64], share: f64) -> f64 {
 
 pub(crate) fn median(values: &[f64]) -> f64 {
     quantile(values, 0.5)
-}
-
-fn sorted(values: &[f64]) -> Vec<f64> {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted
 }
 
 /// The logarithm of a typical value, and how well it is known.
@@ -40,7 +35,7 @@ pub(crate) struct Estimate {
 impl Estimate {
     /// Without the lowest and the highest fifth. `None` if the values are too few, or are not all positive numbers.
     pub fn of(values: &[f64]) -> Option<Self> {
-        let logarithms = sorted(&Vec::from_iter(values.iter().map(|value| value.ln())));
+        let logarithms = values.iter().map(|value| value.ln()).sorted_by(f64::total_cmp).collect_vec();
         if logarithms.len() < LEAST_VALUES || !logarithms.iter().all(|logarithm| logarithm.is_finite()) {
             return None;
         }

@@ -1,4 +1,4 @@
-//! Check each kernel, and time those that pass.
+//! Checks each kernel, and times those that pass.
 
 use std::time::Duration;
 
@@ -8,12 +8,13 @@ use dsconform_conformance::{Backend, Tier};
 use dsconform_reports::{BenchReport, Timing};
 use dsconform_tensor::Call;
 
+use crate::cpu_peaks::CpuPeaks;
 use crate::plan::{Benchmark, Plan};
 use crate::refusal::Refusal;
 use crate::rounds::{relocated, round};
 use crate::sampling::sample;
 use crate::statistics::quantile;
-use crate::target::{Timer, Yardstick};
+use crate::target::Timer;
 use crate::{Selection, revision};
 
 /// A run in progress.
@@ -76,29 +77,29 @@ impl Suite {
         let mut timing =
             Timing { name: benchmark.label.clone(), platform, work, quartiles, ..Timing::default() };
         timing.samples = samples.len();
-        // A card has no neighbours, and its inputs are too large to keep. Its samples serve as its rounds.
-        if target.is_card() {
+        // A GPU is not shared, and its inputs are too large to keep. Its samples serve as its rounds.
+        if target.is_gpu() {
             timing.rounds = samples;
         }
         target.describe(benchmark.op, &mut timing);
-        let has_rounds = !target.is_card() && !target.backend().is_peer();
+        let has_rounds = !target.is_gpu() && !target.backend().is_peer();
         self.timed.push((benchmark.clone(), timing, Some(call).filter(|_| has_rounds)));
         Ok(())
     }
 
-    /// Comes back to each CPU kernel `rounds` times, and measures the processor in between.
+    /// Comes back to each CPU kernel `rounds` times, and measures the CPU in between.
     fn take_rounds(&mut self, rounds: usize) {
         if self.timed.iter().all(|(.., call)| call.is_none()) {
             return;
         }
         eprintln!("Timing the CPU kernels again, in {rounds} rounds");
-        let mut yardstick = Yardstick::new();
+        let mut cpu_peaks = CpuPeaks::new();
         let mut refused = Vec::new();
         for turn in 1..=rounds {
-            yardstick.measure();
+            cpu_peaks.measure();
             self.timed.retain_mut(|(benchmark, timing, call)| {
                 let Some(call) = call else { return true };
-                // The place that this leaves goes to the next, so no round has the layout of the last.
+                // The next call reuses the memory that this frees, so no round has the previous round's layout.
                 *call = relocated(call);
                 let take = |timer: &mut Timer| Ok(vec![round(timer, timing.quartiles[1])?]);
                 let target = &mut self.plan.targets[benchmark.target];
@@ -114,7 +115,8 @@ impl Suite {
         }
         refused.into_iter().for_each(|(benchmark, refusal)| self.refuse(&benchmark, refusal));
         for (_, timing, _) in self.timed.iter_mut().filter(|(.., call)| call.is_some()) {
-            (timing.roofs, timing.pace) = (Some(yardstick.roofs()), yardstick.pace());
+            timing.peaks = Some(cpu_peaks.best());
+            timing.pace = cpu_peaks.pace();
         }
     }
 }
@@ -123,11 +125,11 @@ impl Suite {
 mod tests {
     use dsconform_conformance::{Candidate, CpuKernels, Op};
     use dsconform_kernels::KernelError;
-    use dsconform_reports::{CaseResult, CheckReport, Roofs, Verdict};
+    use dsconform_reports::{CaseResult, CheckReport, Peaks, Platform, Verdict};
     use tempfile::TempDir;
 
     use super::*;
-    use crate::target::{Target, Timed};
+    use crate::target::{Target, Timed, platform_of};
 
     #[derive(Clone, Copy)]
     enum Conduct {
@@ -176,8 +178,8 @@ mod tests {
             Backend::Cpu
         }
 
-        fn hardware(&self) -> String {
-            "scripted".to_owned()
+        fn platform(&self) -> Platform {
+            platform_of(Backend::Cpu, "scripted".to_owned())
         }
 
         fn benchmarks(&self, op: &dyn Op) -> Vec<dsconform_conformance::Case> {
@@ -189,8 +191,8 @@ mod tests {
             Ok(Box::new(ScriptedTimer(self.conduct, op, call)))
         }
 
-        fn limits(&mut self) -> Option<Roofs> {
-            Some(Roofs { bytes_per_second: 1e12, flops_per_second: 1e13 })
+        fn limits(&mut self) -> Option<Peaks> {
+            Some(Peaks { bytes_per_second: 1e12, flops_per_second: 1e13 })
         }
 
         fn check(&mut self, op: &dyn Op) -> Result<CheckReport> {
@@ -204,9 +206,8 @@ mod tests {
         let home = TempDir::new().unwrap();
         let mut plan = Plan::default();
         plan.targets.push(Box::new(Scripted { verdict, conduct, checks: 0 }));
-        plan.select(&Selection::new(&["routing/topk/v[34].*decode".to_owned()], false, &[]).unwrap())
-            .unwrap();
-        measure(crate::sampling::tests::criterion(&home), plan, 2, BenchReport::new(Default::default()))
+        plan.select(&Selection::new(&["routing/topk/v[34].*decode".to_owned()], false, &[]).unwrap());
+        measure(crate::tests::criterion(&home), plan, 2, BenchReport::new(Default::default()))
     }
 
     #[test]

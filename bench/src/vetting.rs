@@ -1,7 +1,7 @@
 //! A time counts only if the timed calls did the work.
 
 use dsconform_conformance::{Op, Outcome, try_large_call};
-use dsconform_reports::{Roofs, Verdict, Work};
+use dsconform_reports::{Peaks, Verdict, Work};
 use dsconform_tensor::Call;
 
 use crate::SEED;
@@ -13,7 +13,7 @@ pub(crate) fn judge(op: &dyn Op, call: &Call, timer: &mut Timer) -> Result<(), R
     let (verdict, cause) =
         match try_large_call(op, call, &mut |_: &str, call: &mut Call| timer.finish(call), SEED) {
             Outcome::Held(_) | Outcome::KnownDivergence(..) => return Ok(()),
-            Outcome::Breached(_, breach) => (Verdict::Fail, breach.to_string()),
+            Outcome::Breached(_, violation) => (Verdict::Fail, violation.to_string()),
             Outcome::Faulted(fault) => (Verdict::Fail, fault),
             Outcome::Unsupported(reason) | Outcome::Undecided(reason) => {
                 return Err(Refusal::undecided(reason));
@@ -22,8 +22,8 @@ pub(crate) fn judge(op: &dyn Op, call: &Call, timer: &mut Timer) -> Result<(), R
     Err(Refusal { verdict, reason: format!("a timed call gave a wrong output at this size\n{cause}") })
 }
 
-/// Refuses `seconds` for `work` if no kernel can be that fast within `limits`.
-pub(crate) fn hold_to(limits: Roofs, work: Work, seconds: f64) -> Result<(), Refusal> {
+/// Rejects `seconds` for `work` if no kernel can be that fast within `limits`.
+pub(crate) fn require_possible(limits: Peaks, work: Work, seconds: f64) -> Result<(), Refusal> {
     let rates = [
         (work.bytes as f64 / seconds, limits.bytes_per_second, "GB/s"),
         (work.flops as f64 / seconds, limits.flops_per_second, "GFLOP/s"),

@@ -18,7 +18,7 @@ pub(crate) struct Conditions {
     pub(crate) card: Option<Card>,
     pub(crate) seed: u64,
     pub(crate) architecture: Option<Architecture>,
-    /// How often a CUDA kernel runs each call. The emulator takes its warps in another order each time.
+    /// How often a CUDA kernel runs each call. The emulator schedules its warps in a different order each time.
     pub(crate) runs: u64,
 }
 

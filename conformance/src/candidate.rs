@@ -16,8 +16,8 @@ pub trait Candidate {
     /// Fills the outputs of `call`, or says that it does not support it.
     fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError>;
 
-    /// The same after the `earlier` calls, with whatever state they leave. With `is_graph`, all have one layout and the
-    /// same settings, and the launches of the first are replayed for the others, as in a CUDA graph.
+    /// Runs the `earlier` calls and then `call`, keeping whatever state they leave. With `is_graph`, all have the same
+    /// layout and settings, and the launches of the first are replayed for the others, as in a CUDA graph.
     fn follow(
         &mut self,
         op: &str,
@@ -40,7 +40,7 @@ pub(crate) fn no_kernel(op: &str) -> KernelError {
     KernelError::Unsupported(format!("there is no kernel for {op}"))
 }
 
-/// The kernel's error that `error` stems from, with what was added to it since.
+/// Recovers the [`KernelError`] that caused `error`, keeping the context that was added to it.
 pub(crate) fn kernel_error(error: anyhow::Error) -> KernelError {
     let message = format!("{error:#}");
     let is_bare = error.chain().count() == 1;
@@ -114,7 +114,7 @@ impl Candidate for CudaKernels {
             return self.with_kernel(op, |kernel, device| kernel.run(device, call));
         }
         if self.asked == Some(Architecture::Sm90a) && !self.device.properties().is_hopper {
-            return Err(KernelError::Unsupported("the card is no Hopper".into()));
+            return Err(KernelError::Unsupported("the GPU is not a Hopper".into()));
         }
         let fell_back = std::mem::replace(&mut self.falls_back, true);
         let result = assembly::forward(self, call);
@@ -146,7 +146,7 @@ impl Candidate for CudaKernels {
     }
 }
 
-/// Several candidates that must give the same bits.
+/// The same kernels under several warp orders, which must give bitwise identical results.
 pub(crate) struct Unanimous(pub(crate) Vec<CudaKernels>);
 
 impl Candidate for Unanimous {

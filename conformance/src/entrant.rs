@@ -19,7 +19,7 @@ pub struct Entrant {
 }
 
 impl Entrant {
-    /// Starts each of `manifests`, after seeing that all name operations, and different ones.
+    /// Starts each of `manifests`, after checking that they name distinct, known operations.
     pub fn start_all(manifests: &[Manifest], conditions: Conditions) -> Result<Vec<Self>> {
         let mut ops = Vec::new();
         for (index, manifest) in manifests.iter().enumerate() {
@@ -49,7 +49,7 @@ impl Entrant {
     }
 }
 
-/// A misspelt name would excuse nothing, and leave its author puzzled.
+/// Rejects an unknown name in `rounds` or `omits`, which would otherwise silently have no effect.
 fn verify(allowances: &Allowances, op: &dyn Op, survey: &Survey) -> Result<()> {
     if !allowances.rounds.is_empty() {
         let known = survey.intermediates()?;
@@ -65,10 +65,8 @@ fn verify(allowances: &Allowances, op: &dyn Op, survey: &Survey) -> Result<()> {
             ensure!(is_known, "`omits`: `{name}` cannot be left out; these can: {}", stages.join(", "));
         }
         let main = op.domain().main_outputs;
-        let mut of_main = stages
-            .iter()
-            .filter(|stage| main.iter().any(|own| Allowances::is_part_of(stage, own)))
-            .peekable();
+        let is_main = |stage: &&String| main.iter().any(|own| Allowances::is_part_of(stage, own));
+        let mut of_main = stages.iter().filter(is_main).peekable();
         ensure!(
             of_main.peek().is_none() || !of_main.all(|stage| allowances.omits_stage(stage)),
             "`omits`: a kernel without `{}` does not compute {}, so a pass would say nothing",

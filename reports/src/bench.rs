@@ -5,10 +5,11 @@ use std::fmt::{self, Display, Formatter};
 
 use serde::{Deserialize, Serialize};
 
+use crate::text::counted;
 use crate::{KernelCode, Verdict};
 
 /// Everything that one `bench` measured.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct BenchReport {
     /// [`Self::FORMAT`].
     pub format: String,
@@ -25,9 +26,9 @@ pub struct BenchReport {
     pub timings: Vec<Timing>,
     /// What the CUDA kernels did on the emulator.
     pub counters: Vec<CaseCounters>,
-    /// What ptxas made of them.
+    /// Their registers and spills, as ptxas reports them.
     pub code: Vec<KernelCode>,
-    /// The selected benchmarks that have no figure.
+    /// The selected benchmarks that were not measured.
     pub untimed: Vec<Untimed>,
     /// What else was not measured, a sentence each.
     pub notes: Vec<String>,
@@ -46,15 +47,11 @@ impl BenchReport {
             verdict: Verdict::Pass,
             started: now.to_rfc3339_opts(chrono::SecondsFormat::Secs, true),
             revision,
-            timings: Vec::new(),
-            counters: Vec::new(),
-            code: Vec::new(),
-            untimed: Vec::new(),
-            notes: Vec::new(),
+            ..Self::default()
         }
     }
 
-    /// Lists a benchmark that has no figure.
+    /// Lists a benchmark that was not measured.
     pub fn add_untimed(&mut self, untimed: Untimed) {
         self.verdict = self.verdict.max(untimed.verdict);
         self.untimed.push(untimed);
@@ -84,13 +81,13 @@ impl Display for Revision {
 }
 
 /// Where a kernel ran. Timings can be compared only if all of this is equal.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Platform {
     /// `cpu`, `gpu`, `torch`, `candle` or `candidate`.
     pub backend: String,
-    /// The processor and its instruction set, or the card.
+    /// The CPU and its instruction set, or the GPU.
     pub hardware: String,
-    /// The card's driver.
+    /// The GPU's driver.
     pub driver: Option<String>,
     /// The size of the thread pool, on a CPU.
     pub threads: Option<usize>,
@@ -109,23 +106,21 @@ impl Display for Platform {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(&self.hardware)?;
         self.driver.iter().try_for_each(|driver| write!(f, ", driver {driver}"))?;
-        self.threads
-            .iter()
-            .try_for_each(|&count| write!(f, ", {}", crate::text::counted(count, "thread")))?;
+        self.threads.iter().try_for_each(|&count| write!(f, ", {}", counted(count, "thread")))?;
         f.write_str(if self.debug_build { ", debug build" } else { "" })
     }
 }
 
-/// What a device can do at best, in the arithmetic that an operation calls for.
+/// A device's roofline peaks, for the dtype that an operation computes in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Roofs {
+pub struct Peaks {
     /// The bandwidth of its memory.
     pub bytes_per_second: f64,
     /// Its rate of multiply-adds, each counted as two operations.
     pub flops_per_second: f64,
 }
 
-/// What one call costs at least.
+/// The minimum work of one call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Work {
     /// Floating-point operations; a multiply-add counts as two.
@@ -144,7 +139,7 @@ pub struct Timing {
     /// Where it ran.
     #[serde(flatten)]
     pub platform: Platform,
-    /// The type and the formulation in which a peer was fastest, or how a card was timed.
+    /// The type and the formulation in which a peer was fastest, or how a GPU was timed.
     pub form: Option<String>,
     /// What a call does.
     #[serde(flatten)]
@@ -153,15 +148,16 @@ pub struct Timing {
     pub samples: usize,
     /// Seconds for a call: the first quartile, the median and the third quartile of the samples.
     pub quartiles: [f64; 3],
-    /// Seconds for a call at moments that lie apart. Their spread is the noise between runs.
+    /// Seconds for a call, measured at intervals throughout the run. Their spread is the noise between runs.
     pub rounds: Vec<f64>,
     /// Rates that tell how fast the device itself was in this run, whatever the kernel.
     pub pace: Vec<f64>,
-    /// The share of the batches after which a card said that it was throttled, if it could be asked.
+    /// The share of the batches after which a GPU said that it was throttled, if it could be asked.
     pub throttled: Option<f64>,
     /// Measured on the same device, in the same run.
-    pub roofs: Option<Roofs>,
-    /// What follows from the rest.
+    #[serde(rename = "roofs")]
+    pub peaks: Option<Peaks>,
+    /// The rates that are derived from the other fields.
     #[serde(flatten)]
     pub figures: Figures,
 }
@@ -169,7 +165,7 @@ pub struct Timing {
 /// A timing's rates and ratios, at its median time.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Figures {
-    /// For a call.
+    /// The time of one call.
     pub seconds: f64,
     /// Tokens in a second.
     pub tokens_per_s: f64,
@@ -177,20 +173,21 @@ pub struct Figures {
     pub gb_per_s: f64,
     /// 10⁹ floating-point operations in a second.
     pub gflop_per_s: f64,
-    /// The least time that the roofs allow, over the time taken.
+    /// The least time that the peaks allow, over the time taken.
     pub roofline_share: Option<f64>,
     /// Each peer's time over this one.
     pub speedups: BTreeMap<String, f64>,
 }
 
 impl Figures {
-    fn of(timing: &Timing, run: &[Timing]) -> Self {
+    /// The figures of `timing`, with its speed-ups over the peers in `run`.
+    pub fn of(timing: &Timing, run: &[Timing]) -> Self {
         let seconds = timing.quartiles[1];
         let Work { flops, bytes, tokens } = timing.work;
-        let least = |roofs: Roofs| {
-            f64::max(bytes as f64 / roofs.bytes_per_second, flops as f64 / roofs.flops_per_second)
+        let least = |peaks: Peaks| {
+            f64::max(bytes as f64 / peaks.bytes_per_second, flops as f64 / peaks.flops_per_second)
         };
-        // The peers run on the CPU, so a card is not held against them.
+        // The peers run on the CPU, so a GPU is not compared with them.
         let peers = run.iter().filter(|other| {
             timing.platform.backend == "cpu" && other.platform.is_peer() && other.name == timing.name
         });
@@ -199,14 +196,14 @@ impl Figures {
             tokens_per_s: tokens as f64 / seconds,
             gb_per_s: bytes as f64 / seconds / 1e9,
             gflop_per_s: flops as f64 / seconds / 1e9,
-            roofline_share: timing.roofs.map(|roofs| least(roofs) / seconds),
+            roofline_share: timing.peaks.map(|peaks| least(peaks) / seconds),
             speedups: peers
                 .map(|peer| (peer.platform.backend.clone(), peer.quartiles[1] / seconds))
                 .collect(),
         }
     }
 
-    /// Over the fastest peer.
+    /// The speed-up over the fastest peer.
     pub(crate) fn speedup(&self) -> Option<f64> {
         self.speedups.values().copied().reduce(f64::min)
     }
@@ -227,11 +224,11 @@ pub struct CaseCounters {
     pub entries: Vec<String>,
     /// The 32-byte sectors that each warp's reads touch, summed.
     pub sectors_read: u64,
-    /// The same for its writes.
+    /// The 32-byte sectors that each warp's writes touch, summed.
     pub sectors_written: u64,
-    /// The passes through shared memory that it needs if no lanes conflict.
+    /// The shared-memory wavefronts that it needs without bank conflicts.
     pub shared_passes: u64,
-    /// The extra passes because they do.
+    /// The extra wavefronts that bank conflicts cause.
     pub bank_conflicts: u64,
     /// PTX instructions, counted once for a warp.
     pub instructions: u64,
@@ -244,15 +241,20 @@ impl CaseCounters {
     }
 }
 
-/// A benchmark that has no figure.
+/// A benchmark that was not measured.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Untimed {
     /// The case.
     pub name: String,
     /// Its backend.
     pub backend: String,
-    /// What that makes of the run. A shape that the kernel does not support leaves it a pass.
+    /// Its effect on the verdict of the run. A shape that the kernel does not support leaves it a pass.
     pub verdict: Verdict,
     /// Why.
     pub reason: String,
+}
+
+pub(crate) fn geometric_mean(ratios: impl Iterator<Item = f64>) -> Option<f64> {
+    let logarithms = Vec::from_iter(ratios.map(f64::ln));
+    (!logarithms.is_empty()).then(|| (logarithms.iter().sum::<f64>() / logarithms.len() as f64).exp())
 }

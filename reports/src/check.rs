@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Coverage, Explanation, HeatMap, Verdict};
 
 /// Everything that one `check` found.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CheckReport {
     /// [`Self::FORMAT`].
@@ -48,16 +48,11 @@ impl CheckReport {
         Self {
             format: Self::FORMAT.to_owned(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            verdict: cases.iter().map(|case| case.verdict).max().unwrap_or(Verdict::Inconclusive),
+            verdict: cases.iter().map(|case| case.verdict).max().unwrap_or_default(),
             seed,
-            selection: String::new(),
-            shards: Shards::default(),
             cases,
             skipped,
-            problems: Vec::new(),
-            distances: Vec::new(),
-            notes: Vec::new(),
-            coverage: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -68,7 +63,7 @@ impl CheckReport {
     }
 }
 
-/// Some of the parts that a selection is dealt into.
+/// Some of the parts that a selection is split into.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shards {
     /// Their numbers, from 1.
@@ -84,7 +79,7 @@ impl Default for Shards {
 }
 
 /// One case on one backend.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CaseResult {
     /// The case, starting with its area.
@@ -122,19 +117,7 @@ pub struct CaseResult {
 impl CaseResult {
     /// A result with nothing but its verdict.
     pub fn new(name: &str, backend: &str, verdict: Verdict) -> Self {
-        Self {
-            name: name.to_owned(),
-            backend: backend.to_owned(),
-            verdict,
-            shape: None,
-            measure: None,
-            message: None,
-            breach: None,
-            explanation: Explanation::default(),
-            saved: None,
-            replay: None,
-            expected_failure: false,
-        }
+        Self { name: name.to_owned(), backend: backend.to_owned(), verdict, ..Self::default() }
     }
 }
 
@@ -161,7 +144,7 @@ impl Measure {
     }
 }
 
-/// Where and how a value broke its budget. In JSON, NaN and infinities are the strings `NaN`, `inf` and `-inf`.
+/// Where and how a value exceeded its budget. In JSON, NaN and infinities are the strings `NaN`, `inf` and `-inf`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Breach {
     /// The output or stage.
@@ -174,7 +157,7 @@ pub struct Breach {
     /// The candidate's value.
     #[serde(with = "any_number")]
     pub got: f64,
-    /// The rule that it broke.
+    /// The rule that it violated.
     pub test: String,
     /// What that rule measured.
     #[serde(with = "any_number")]
@@ -182,7 +165,7 @@ pub struct Breach {
     /// The most that the rule allows.
     #[serde(with = "any_number")]
     pub budget: f64,
-    /// The errors of the whole stage, unless it is a choice.
+    /// The errors of the whole stage, unless it is a top-k selection.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub heat_map: Option<HeatMap>,
     /// A sentence that names the autotuner's configuration. It becomes the case's message.

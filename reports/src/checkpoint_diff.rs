@@ -1,6 +1,4 @@
-//! The record of one `diff` of two checkpoints, and its text.
-
-use std::fmt::{self, Display, Formatter};
+//! The record of one `diff` of two checkpoints.
 
 use serde::{Deserialize, Serialize};
 
@@ -35,7 +33,7 @@ pub struct FormatPair {
     pub equal: usize,
     /// How many differ by more than the formats allow.
     pub failed: usize,
-    /// The relative error between honest copies of normal weights in these formats.
+    /// The relative error between correct copies of normal weights in these formats.
     pub usual_error: f64,
     /// The largest finite relative error of a weight.
     pub worst_error: f64,
@@ -51,37 +49,7 @@ impl CheckpointDiffReport {
     pub fn new(sources: [&str; 2], groups: Vec<FormatPair>, remarks: Remarks) -> Self {
         let format = Self::FORMAT.to_owned();
         let version = env!("CARGO_PKG_VERSION").to_owned();
-        Self {
-            format,
-            version,
-            verdict: remarks.verdict(),
-            sources: sources.map(str::to_owned),
-            groups,
-            remarks,
-        }
-    }
-}
-
-impl Display for CheckpointDiffReport {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{:19}{:19}weights   equal  failed  usual error  worst error", "first", "second")?;
-        for FormatPair { formats: [a, b], weights, equal, failed, usual_error, worst_error, worst_weight } in
-            &self.groups
-        {
-            let worst = worst_weight
-                .as_ref()
-                .map_or("0".to_owned(), |name| format!("{worst_error:.2e} in {}", name.escape_debug()));
-            let usual = if *usual_error > 0.0 { format!("{usual_error:.2e}") } else { "0".to_owned() };
-            writeln!(f, "{a:19}{b:19}{weights:7}{equal:8}{failed:8}  {usual:13}{worst}")?;
-        }
-        let are_equal = self.groups.iter().all(|group| group.equal == group.weights);
-        self.remarks.conclude(
-            f,
-            if are_equal {
-                "the settings and weights are equal"
-            } else {
-                "the settings are equal, and rounding explains every difference of the weights"
-            },
-        )
+        let sources = sources.map(str::to_owned);
+        Self { format, version, verdict: remarks.verdict(), sources, groups, remarks }
     }
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Verdict;
 
-/// How the figures of a new build stand against those of an old one.
+/// A comparison of the times and counters of a new build with those of an old one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Comparison {
     /// [`Self::FORMAT`].
@@ -15,7 +15,7 @@ pub struct Comparison {
     pub old: String,
     /// What the new ones are of.
     pub new: String,
-    /// Whether the two builds took turns on one machine.
+    /// Whether the two builds were interleaved on one machine.
     pub paired: bool,
     /// The share by which a figure may grow.
     pub threshold: f64,
@@ -29,7 +29,7 @@ impl Comparison {
     /// The name and version of this format.
     pub const FORMAT: &str = "dsconform-comparison-1";
 
-    /// A comparison of runs that were made apart.
+    /// A comparison of runs that were made separately.
     pub fn new([old, new]: [String; 2], threshold: f64, changes: Vec<Change>) -> Self {
         let format = Self::FORMAT.to_owned();
         let verdict = verdict(&changes);
@@ -37,9 +37,9 @@ impl Comparison {
     }
 }
 
-/// Figures that have nothing to be held against are no evidence.
+/// A figure that only one side has is no evidence, so it does not count.
 pub(crate) fn verdict(changes: &[Change]) -> Verdict {
-    changes.iter().filter_map(|change| change.outcome.verdict()).max().unwrap_or(Verdict::Inconclusive)
+    changes.iter().filter_map(|change| change.outcome.verdict()).max().unwrap_or_default()
 }
 
 /// One figure of one benchmark. Smaller is better.
@@ -51,7 +51,7 @@ pub struct Change {
     pub backend: String,
     /// [`Self::SECONDS`], or the name of a count.
     pub figure: String,
-    /// What came of it.
+    /// The result of the comparison.
     pub outcome: ChangeOutcome,
     /// The old value.
     pub old: Option<f64>,
@@ -75,7 +75,7 @@ impl Change {
         Self { name, backend, figure, outcome, old: None, new: None, interval: None, reason: None }
     }
 
-    /// The same with a reason.
+    /// This change with a reason.
     pub fn because(self, reason: impl Into<String>) -> Self {
         Self { reason: Some(reason.into()), ..self }
     }

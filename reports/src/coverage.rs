@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::distinct;
+use crate::text::first_few;
 
-/// Of the values and cases that one reason took away. The JSON has them all.
+/// The text names this many of the values and cases that one reason excluded. The JSON has them all.
 const MOST_NAMED: usize = 8;
 
 /// What the generated cases that passed have covered, for one kernel.
@@ -18,15 +19,15 @@ pub struct Coverage {
     pub op: String,
     /// The backend.
     pub backend: String,
-    /// A candidate's file, or the architecture of a built-in kernel that is not the default.
+    /// A manifest, or the architecture of a built-in kernel that is not the default.
     pub kernel: Option<String>,
     /// Each size.
     pub axes: Vec<AxisCoverage>,
     /// Each feature.
     pub features: Vec<FeatureCoverage>,
-    /// Each tensor that passes 2 GiB in service.
+    /// Each tensor that passes 2 GiB in serving.
     pub far: Vec<FarCoverage>,
-    /// What `supports`, the conventions and refusals took away: for each reason, the values or cases.
+    /// What `supports`, the conventions and refusals excluded: for each reason, the values or cases.
     pub excluded: BTreeMap<String, Vec<String>>,
     /// The outputs that came back in another type than the contract's, and were converted.
     pub converted: Vec<String>,
@@ -82,10 +83,6 @@ impl Display for AxisCoverage {
     }
 }
 
-fn listed(items: impl Iterator<Item = impl ToString>, separator: &str) -> String {
-    Vec::from_iter(items.map(|item| item.to_string())).join(separator)
-}
-
 impl Coverage {
     /// Nothing of `op` on `backend`.
     pub fn new(op: &str, backend: &str, kernel: Option<String>) -> Self {
@@ -96,13 +93,13 @@ impl Coverage {
         self.backend == "candidate"
     }
 
-    /// The sizes and the tensors that were not judged as large as they get in service.
+    /// The sizes and the tensors that were not judged as large as they get in serving.
     pub(crate) fn shortfalls(&self) -> Vec<String> {
         let axes = self.axes.iter().filter(|axis| axis.falls_short()).map(|axis| {
             let reached = axis.judged.map(|[_, most]| most).max(axis.last_rows_of).unwrap_or(0);
             format!("{} above {reached}, where serving reaches {}", axis.name, axis.serving)
         });
-        let far = listed(self.far.iter().filter(|own| own.elements.is_none()).map(|own| &own.tensor), "`, `");
+        let far = self.far.iter().filter(|own| own.elements.is_none()).map(|own| &own.tensor).join("`, `");
         axes.chain((!far.is_empty()).then(|| format!("offsets past 2 GiB in `{far}`"))).collect()
     }
 
@@ -112,16 +109,39 @@ impl Coverage {
             .features
             .iter()
             .flat_map(|own| own.not_judged.iter().map(|value| format!("{}={value}", own.name)));
-        let unexplained =
-            listed(values.filter(|value| !self.excluded.values().flatten().any(|own| own == value)), ", ");
+        let unexplained = values.filter(|value| !self.excluded.values().flatten().contains(value)).join(", ");
         let excluded = self.excluded.iter().map(|(reason, items)| match items.len() {
             0 => reason.clone(),
-            1..=MOST_NAMED => format!("{}: {reason}", items.join(", ")),
-            count => format!("{} and {} more: {reason}", items[..MOST_NAMED].join(", "), count - MOST_NAMED),
+            _ => format!("{}: {reason}", first_few(items, MOST_NAMED, ", ")),
         });
-        Vec::from_iter(
-            excluded.chain(self.shortfalls()).chain(Some(unexplained).filter(|text| !text.is_empty())),
-        )
+        excluded.chain(self.shortfalls()).chain(Some(unexplained).filter(|text| !text.is_empty())).collect()
+    }
+
+    /// What passed and what was not judged, each as a heading with a line for each item.
+    pub(crate) fn paragraphs(&self) -> Vec<String> {
+        let kernel = match &self.kernel {
+            None => self.backend.clone(),
+            Some(kernel) if self.is_candidate() => kernel.clone(),
+            Some(kernel) => format!("{} ({kernel})", self.backend),
+        };
+        let sizes = self.axes.iter().filter(|axis| axis.judged.is_some()).join("; ");
+        let features = self.features.iter().filter(|own| !own.judged.is_empty());
+        let far =
+            |own: &FarCoverage| Some(format!("`{}` ({:.1e} elements)", own.tensor, own.elements? as f64));
+        let none = if sizes.is_empty() { "\nnone of its generated cases" } else { "" };
+        let passed = [
+            ("sizes", sizes),
+            ("features", features.map(|own| format!("{} {}", own.name, own.judged.join(", "))).join("; ")),
+            ("past 2 GiB", self.far.iter().filter_map(far).join(", ")),
+            ("converted by the harness", self.converted.join("; ")),
+        ];
+        let lines = passed
+            .iter()
+            .filter(|(_, text)| !text.is_empty())
+            .map(|(title, text)| format!("\n{title}: {text}"));
+        let passed = format!("The domain of {} that {kernel} passed on:{}{none}", self.op, lines.format(""));
+        let gaps = Some(self.gaps()).filter(|gaps| !gaps.is_empty());
+        [passed].into_iter().chain(gaps.map(|gaps| format!("Not judged:\n{}", gaps.join("\n")))).collect()
     }
 
     /// Adds what another shard covered of the same kernel.
@@ -132,47 +152,22 @@ impl Coverage {
             own.last_rows_of = own.last_rows_of.max(other.last_rows_of);
         }
         for (own, other) in self.features.iter_mut().zip(other.features) {
-            own.judged = distinct(own.judged.drain(..).chain(other.judged));
+            own.judged = own.judged.drain(..).chain(other.judged).unique().collect_vec();
             own.not_judged.retain(|value| other.not_judged.contains(value));
         }
-        self.far
-            .iter_mut()
-            .zip(other.far)
-            .for_each(|(own, other)| own.elements = own.elements.max(other.elements));
+        for (own, other) in self.far.iter_mut().zip(other.far) {
+            own.elements = own.elements.max(other.elements);
+        }
         for (reason, items) in other.excluded {
             let own = self.excluded.entry(reason).or_default();
-            *own = distinct(own.drain(..).chain(items));
+            *own = own.drain(..).chain(items).unique().collect_vec();
         }
-        self.converted = distinct(self.converted.drain(..).chain(other.converted));
+        self.converted = self.converted.drain(..).chain(other.converted).unique().collect_vec();
     }
 }
 
 impl Display for Coverage {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let kernel = self.kernel.as_ref().map_or(self.backend.clone(), |kernel| match self.is_candidate() {
-            true => kernel.clone(),
-            false => format!("{} ({kernel})", self.backend),
-        });
-        let features = self.features.iter().filter(|own| !own.judged.is_empty());
-        let far = self
-            .far
-            .iter()
-            .filter_map(|own| Some(format!("`{}` ({:.1e} elements)", own.tensor, own.elements? as f64)));
-        let passed = [
-            ("sizes", listed(self.axes.iter().filter(|axis| axis.judged.is_some()), "; ")),
-            ("features", listed(features.map(|own| format!("{} {}", own.name, own.judged.join(", "))), "; ")),
-            ("past 2 GiB", listed(far, ", ")),
-            ("converted by the harness", self.converted.join("; ")),
-        ];
-        write!(f, "The domain of {} that {kernel} passed on:", self.op)?;
-        for (title, text) in passed.iter().filter(|(_, text)| !text.is_empty()) {
-            write!(f, "\n    {title}: {text}")?;
-        }
-        if self.axes.iter().all(|axis| axis.judged.is_none()) {
-            write!(f, "\n    none of its generated cases")?;
-        }
-        let gaps = self.gaps();
-        gaps.first().iter().try_for_each(|_| write!(f, "\nNot judged:"))?;
-        gaps.iter().try_for_each(|gap| write!(f, "\n    {gap}"))
+        write!(f, "{}", self.paragraphs().iter().map(|own| own.replace('\n', "\n    ")).format("\n"))
     }
 }

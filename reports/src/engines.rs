@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display, Formatter};
 
+use itertools::Itertools;
+
 /// What one golden says about one block, from the least telling to the most.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
@@ -79,14 +81,12 @@ Which upstream engine vouches for which block of the reference. Every engine ran
 
 impl Display for EngineTable {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let engines = BTreeSet::from_iter(self.blocks.iter().flat_map(|block| block.results.keys()));
-        let mut engines = Vec::from_iter(engines.into_iter().map(String::as_str));
-        engines.sort_by_key(|engine| release_order(engine));
+        let engines = self.blocks.iter().flat_map(|block| block.results.keys().map(String::as_str)).unique();
+        let engines = engines.sorted_by_key(|&engine| (release_order(engine), engine)).collect_vec();
         writeln!(f, "{INTRODUCTION}\n## Engine by block\n")?;
         writeln!(f, "| Block | {} |\n|{}", engines.join(" | "), " --- |".repeat(engines.len() + 1))?;
         for block in &self.blocks {
-            let cells = Vec::from_iter(engines.iter().map(|engine| block.cell(engine)));
-            writeln!(f, "| {} | {} |", block.name, cells.join(" | "))?;
+            writeln!(f, "| {} | {} |", block.name, engines.iter().map(|own| block.cell(own)).join(" | "))?;
         }
 
         writeln!(
@@ -101,12 +101,8 @@ impl Display for EngineTable {
                         Standing::KnownBug(summary) => ("bug", summary),
                         Standing::StandIn | Standing::Agrees => continue,
                     };
-                    writeln!(
-                        f,
-                        "| {} | `{engine}/{model}` | {kind} | {} |",
-                        block.name,
-                        summary.replace('|', "\\|")
-                    )?;
+                    let summary = summary.replace('|', "\\|");
+                    writeln!(f, "| {} | `{engine}/{model}` | {kind} | {summary} |", block.name)?;
                 }
             }
         }
@@ -115,12 +111,8 @@ impl Display for EngineTable {
         for block in self.blocks.iter().filter(|block| !block.is_vouched_for()) {
             writeln!(f, "- {}", block.name)?;
         }
-        let profiles = Vec::from_iter(self.profiles_from_reading.iter().map(|name| format!("`{name}`")));
-        writeln!(
-            f,
-            "\n## Engines that were not run\n\nThe profiles {} rest on reading their source.",
-            profiles.join(", ")
-        )
+        let profiles = self.profiles_from_reading.iter().map(|name| format!("`{name}`")).join(", ");
+        writeln!(f, "\n## Engines that were not run\n\nThe profiles {profiles} rest on reading their source.")
     }
 }
 

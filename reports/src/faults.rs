@@ -1,10 +1,9 @@
 //! The record of one `faults`: which planted faults the gate caught, beside what the usual tolerances would have.
 
-use std::fmt::{self, Display, Formatter};
-
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Diagnosis, Verdict, distinct};
+use crate::{Diagnosis, Verdict};
 
 /// Everything that one `faults` found.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,7 +33,7 @@ impl FaultsReport {
     }
 
     pub(crate) fn dtypes(&self) -> Vec<&str> {
-        distinct(self.trials().map(|trial| trial.dtype.as_str()))
+        self.trials().map(|trial| trial.dtype.as_str()).unique().collect_vec()
     }
 
     /// How many faults our gate and each of the usual rules catch, in each of [`Self::dtypes`].
@@ -114,7 +113,7 @@ impl FaultResult {
         self.trials.iter().find(|trial| trial.dtype == self.dtype)
     }
 
-    fn is_named_first(&self) -> bool {
+    pub(crate) fn is_named_first(&self) -> bool {
         self.diagnosed_as.first() == Some(&self.id)
     }
 }
@@ -190,67 +189,7 @@ impl UsualRules {
         }
     }
 
-    fn all(self) -> [RuleOutcome; 3] {
+    pub(crate) fn all(self) -> [RuleOutcome; 3] {
         [self.assert_close, self.one_percent, self.cosine]
-    }
-}
-
-pub(crate) fn margin(catch: Option<&Catch>) -> String {
-    match catch.map(|catch| catch.margin) {
-        None => "-".to_owned(),
-        Some(None) => "yes".to_owned(),
-        Some(Some(margin @ ..10.0)) => format!("{margin:.1}x"),
-        Some(Some(margin @ ..1e4)) => format!("{margin:.0}x"),
-        Some(Some(margin)) => format!("{margin:.0e}x"),
-    }
-}
-
-impl Display for FaultResult {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "  {:38}", self.id)?;
-        self.trials.iter().try_for_each(|trial| write!(f, "{:>7}", margin(trial.catch.as_ref())))?;
-        let Some(required) = self.required_trial() else {
-            return Ok(());
-        };
-        let marks = required.usual_rules.all().map(|outcome| ["!", "-", "+"][outcome as usize]).join(" ");
-        let named = if self.is_named_first() { "+" } else { "-" };
-        let case = required.catch.as_ref().and_then(|catch| catch.case.rsplit('/').next());
-        write!(
-            f,
-            "   {marks}  {named:7}{}",
-            case.map_or(format!("SURVIVED in {}", self.dtype), str::to_owned)
-        )
-    }
-}
-
-impl Display for FaultsReport {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let header: String = self.dtypes().iter().map(|dtype| format!("{dtype:>7}")).collect();
-        for op in distinct(self.faults.iter().map(|fault| &fault.op)) {
-            writeln!(f, "{op:40}{header}   usual  named  case")?;
-            self.faults
-                .iter()
-                .filter(|fault| fault.op == *op)
-                .try_for_each(|fault| writeln!(f, "{fault}"))?;
-        }
-        writeln!(
-            f,
-            "\nA margin is the error over its budget in a case that fails; `yes` is a NaN or a stray write."
-        )?;
-        writeln!(
-            f,
-            "usual: the last three rules below, on plain inputs: + caught, - missed, ! fails sound code too.\n"
-        )?;
-        writeln!(f, "{:40}{header}", format!("Caught, of {}", self.faults.len()))?;
-        for (rule, counts) in self.scores() {
-            writeln!(f, "  {rule:38}{}", String::from_iter(counts.iter().map(|count| format!("{count:7}"))))?;
-        }
-        for fault in &self.faults {
-            fault
-                .reason
-                .iter()
-                .try_for_each(|reason| writeln!(f, "{} needs {}: {reason}.", fault.id, fault.dtype))?;
-        }
-        write!(f, "{}: {}", self.verdict, self.tally())
     }
 }

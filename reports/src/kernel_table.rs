@@ -3,15 +3,16 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::Verdict;
 
-/// A memory-bound kernel may request this many times its operation's least bytes.
+/// A memory-bound kernel may request this many times its operation's minimum bytes.
 const TRAFFIC_LIMIT: f64 = 1.1;
 /// And must move this share of its bytes 16 at a time; the rest are scales, indices and the like.
 const WIDE_LIMIT: f64 = 0.8;
-/// Any kernel may take this share of extra passes through shared memory.
+/// Any kernel may take this share of extra shared-memory wavefronts.
 const CONFLICT_LIMIT: f64 = 0.05;
 
 /// One kernel, assembled for one architecture.
@@ -21,7 +22,7 @@ pub struct KernelCode {
     pub entry: String,
     /// Such as `sm_80`.
     pub target: String,
-    /// Of a thread, at launch.
+    /// Registers per thread, at launch.
     pub registers: u32,
     /// A thread's stack frame, spills included.
     pub local_bytes: u32,
@@ -40,13 +41,13 @@ pub struct KernelTraffic {
     pub entries: Vec<String>,
     /// Whether bandwidth bounds it.
     pub is_memory_bound: bool,
-    /// The bytes of the sectors requested, over the operation's least bytes. Resident inputs count once.
+    /// The bytes of the sectors requested, over the operation's minimum bytes. Resident inputs count once.
     pub traffic_ratio: f64,
     /// The requests for resident inputs, in the same unit.
     pub resident_ratio: f64,
     /// The share of global bytes that moved 16 a thread, or in bulk.
     pub wide_share: f64,
-    /// Extra passes through shared memory, as a share of the least.
+    /// Extra shared-memory wavefronts, as a share of the least.
     pub conflict_share: f64,
 }
 
@@ -61,7 +62,7 @@ pub struct KernelTable {
     pub code: Vec<KernelCode>,
     /// Each profiled case.
     pub traffic: Vec<KernelTraffic>,
-    /// The limits that are broken.
+    /// The limits that are exceeded.
     pub problems: Vec<String>,
 }
 
@@ -73,10 +74,8 @@ impl KernelCode {
             (self.is_serialized, "has its wgmma serialised"),
             (self.target == "sm_90a" && !has_wgmma, "has no wgmma in its SASS"),
         ];
-        checks
-            .into_iter()
-            .filter(|check| check.0)
-            .map(|(_, problem)| format!("`{}` {problem} on {}", self.entry, self.target))
+        let Self { entry, target, .. } = self;
+        checks.into_iter().filter(|check| check.0).map(move |(_, own)| format!("`{entry}` {own} on {target}"))
     }
 
     fn family(&self) -> String {
@@ -91,10 +90,7 @@ impl KernelCode {
 
 /// A kernel's name without the activation type.
 fn family(entry: &str) -> String {
-    Vec::from_iter(
-        entry.split('_').map(|part| if ["bf16", "fp16", "fp32"].contains(&part) { "T" } else { part }),
-    )
-    .join("_")
+    entry.split('_').map(|part| if ["bf16", "fp16", "fp32"].contains(&part) { "T" } else { part }).join("_")
 }
 
 impl KernelTraffic {
@@ -109,13 +105,10 @@ impl KernelTraffic {
 }
 
 impl KernelTable {
-    /// Holds the figures to their limits.
+    /// Checks the figures against their limits.
     pub fn new(code: Vec<KernelCode>, traffic: Vec<KernelTraffic>) -> Self {
-        let mut problems = Vec::from_iter(
-            code.iter()
-                .flat_map(KernelCode::problems)
-                .chain(traffic.iter().flat_map(KernelTraffic::problems)),
-        );
+        let mut problems = Vec::from_iter(code.iter().flat_map(KernelCode::problems));
+        problems.extend(traffic.iter().flat_map(KernelTraffic::problems));
         let is_profiled = |own: &KernelCode| traffic.iter().any(|case| case.entries.contains(&own.entry));
         let profiled =
             BTreeSet::from_iter(code.iter().filter(|own| is_profiled(own)).map(KernelCode::family));
@@ -136,36 +129,21 @@ impl fmt::Display for KernelTable {
         for family in BTreeSet::from_iter(self.code.iter().map(KernelCode::family)) {
             let own = || self.code.iter().filter(|code| code.family() == family);
             let most = |of: fn(&KernelCode) -> u32| own().map(of).max().unwrap_or(0);
-            let instructions = BTreeSet::from_iter(
-                own().flat_map(|code| code.tensor_instructions.iter().map(String::as_str)),
-            );
+            let instructions = own().flat_map(|code| &code.tensor_instructions).sorted().dedup().join(", ");
             let registers = most(|code| code.registers);
             let local = most(|code| code.local_bytes);
-            writeln!(
-                f,
-                "| `{family}` | {registers} | {local} | {} |",
-                Vec::from_iter(instructions).join(", ")
-            )?;
+            writeln!(f, "| `{family}` | {registers} | {local} | {instructions} |")?;
         }
         writeln!(
             f,
             "\n| Case | Kernels | Memory-bound | Traffic | Resident | 16-byte | Conflicts |\n|{}",
             " --- |".repeat(7)
         )?;
-        for KernelTraffic {
-            case,
-            entries,
-            is_memory_bound,
-            traffic_ratio,
-            resident_ratio,
-            wide_share,
-            conflict_share,
-        } in &self.traffic
-        {
-            let entries = entries.join("`, `");
-            let bound = if *is_memory_bound { "yes" } else { "no" };
-            let wide = 100.0 * wide_share;
-            let conflicts = 100.0 * conflict_share;
+        for traffic @ KernelTraffic { case, traffic_ratio, resident_ratio, .. } in &self.traffic {
+            let entries = traffic.entries.join("`, `");
+            let bound = if traffic.is_memory_bound { "yes" } else { "no" };
+            let wide = 100.0 * traffic.wide_share;
+            let conflicts = 100.0 * traffic.conflict_share;
             writeln!(
                 f,
                 "| `{case}` | `{entries}` | {bound} | {traffic_ratio:.3} | {resident_ratio:.2} | {wide:.0}% | {conflicts:.1}% |"

@@ -3,7 +3,7 @@
 //! Internal to `dsconform`: this API may change in any release.
 
 mod bench;
-mod breach;
+mod case_text;
 mod charts;
 mod check;
 mod checkpoint_diff;
@@ -12,6 +12,7 @@ mod coverage;
 mod engines;
 mod explanation;
 mod faults;
+mod filter;
 mod heat_map;
 mod inspect;
 mod kernel_table;
@@ -21,17 +22,16 @@ mod operations;
 mod record;
 mod render;
 mod report;
+mod section;
 mod sections;
 mod selftest;
 mod serving;
-mod stage_chart;
 mod stages;
 mod table;
-mod terminal;
 mod text;
 mod verdict;
 
-pub use bench::{BenchReport, CaseCounters, Figures, Platform, Revision, Roofs, Timing, Untimed, Work};
+pub use bench::{BenchReport, CaseCounters, Figures, Peaks, Platform, Revision, Timing, Untimed, Work};
 pub use check::{Breach, CaseResult, CheckReport, Distance, Measure, Shards, Skipped};
 pub use checkpoint_diff::{CheckpointDiffReport, FormatPair};
 pub use comparison::{Change, ChangeOutcome, Comparison};
@@ -39,6 +39,7 @@ pub use coverage::{AxisCoverage, Coverage, FarCoverage, FeatureCoverage};
 pub use engines::{BlockRow, EngineTable, Standing};
 pub use explanation::{Diagnosis, Explanation};
 pub use faults::{Catch, FaultResult, FaultTrial, FaultsReport, RuleOutcome, UsualRules};
+pub use filter::Filter;
 pub use heat_map::HeatMap;
 pub use inspect::{InspectReport, LayerKind, ModelSummary, Remark, Remarks, WeightSummary};
 pub use kernel_table::{KernelCode, KernelTable, KernelTraffic};
@@ -54,19 +55,3 @@ pub use selftest::{KernelCheck, ProbeResult, SelftestReport, SelftestStep, Targe
 pub use serving::{Phase, PhaseResult, Phases, Place};
 pub use stages::{Agreement, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport};
 pub use verdict::Verdict;
-
-/// The items in order of first appearance.
-fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {
-    let mut seen = Vec::new();
-    for item in items {
-        if !seen.contains(&item) {
-            seen.push(item);
-        }
-    }
-    seen
-}
-
-fn geometric_mean(ratios: impl Iterator<Item = f64>) -> Option<f64> {
-    let logarithms = Vec::from_iter(ratios.map(f64::ln));
-    (!logarithms.is_empty()).then(|| (logarithms.iter().sum::<f64>() / logarithms.len() as f64).exp())
-}

@@ -1,10 +1,12 @@
 //! Puts the parts of a job together: the shards of a check, and the layers of a validation.
 
-use std::collections::HashMap;
 use std::hash::Hash;
 use std::ops::Range;
 
-use crate::{CheckReport, Coverage, Record, ValidateReport, Verdict, distinct};
+use indexmap::IndexMap;
+use itertools::Itertools;
+
+use crate::{CheckReport, Coverage, Record, ValidateReport, Verdict};
 
 /// One record for each job. What is missing from one goes to `problems`.
 pub(crate) fn merge(
@@ -37,16 +39,11 @@ pub(crate) fn merge(
     merged
 }
 
-/// In order of first appearance.
+/// Groups `items` by `key`, in order of first appearance.
 fn grouped<T, K: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
-    let mut places = HashMap::new();
-    let mut groups = Vec::new();
-    for item in items {
-        let place = *places.entry(key(&item)).or_insert(groups.len());
-        groups.resize_with(groups.len().max(place + 1), Vec::new);
-        groups[place].push(item);
-    }
-    groups
+    let mut groups = IndexMap::<K, Vec<T>>::new();
+    items.into_iter().for_each(|item| groups.entry(key(&item)).or_default().push(item));
+    groups.into_values().collect()
 }
 
 /// Where a part was given twice, its worse result counts.
@@ -58,13 +55,12 @@ fn worst_of_each<T, K: Eq + Hash>(
     grouped(items, key).into_iter().filter_map(|same| same.into_iter().max_by_key(&verdict)).collect()
 }
 
-/// What `parts` leave of `whole`.
+/// The ranges of `whole` that `parts` do not cover.
 fn uncovered(whole: Range<usize>, parts: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
-    let mut parts = Vec::from_iter(parts.filter(|part| !part.is_empty()));
-    parts.sort_by_key(|part| part.start);
+    let parts = parts.filter(|part| !part.is_empty()).sorted_by_key(|part| part.start);
     let mut gaps = Vec::new();
     let mut reached = whole.start;
-    for part in parts.into_iter().chain([whole.end..whole.end; 1]) {
+    for part in parts.chain([whole.end..whole.end; 1]) {
         gaps.extend(Some(reached..part.start.min(whole.end)).filter(|gap| !gap.is_empty()));
         reached = reached.max(part.end);
     }
@@ -73,11 +69,11 @@ fn uncovered(whole: Range<usize>, parts: impl Iterator<Item = Range<usize>>) -> 
 
 /// Such as `2, 5 to 7`.
 fn in_words(gaps: &[Range<usize>]) -> String {
-    let words = gaps.iter().map(|gap| match gap.len() {
+    let mut words = gaps.iter().map(|gap| match gap.len() {
         1 => gap.start.to_string(),
         _ => format!("{} to {}", gap.start, gap.end - 1),
     });
-    Vec::from_iter(words).join(", ")
+    words.join(", ")
 }
 
 fn shards(parts: Vec<CheckReport>, problems: &mut Vec<String>) -> Option<CheckReport> {
@@ -104,8 +100,8 @@ fn shards(parts: Vec<CheckReport>, problems: &mut Vec<String>) -> Option<CheckRe
         whole
     };
     all.coverage = kernels.into_iter().filter_map(|parts| parts.into_iter().reduce(united)).collect();
-    all.notes = distinct(all.notes.into_iter());
-    all.problems = distinct(all.problems.into_iter());
+    all.notes = all.notes.into_iter().unique().collect_vec();
+    all.problems = all.problems.into_iter().unique().collect_vec();
 
     let count = all.shards.count;
     let present = all.shards.numbers.iter().map(|&number| number..number.saturating_add(1));
@@ -134,11 +130,13 @@ fn layer_ranges(
         expected.map_or(0..count, |expected| expected.start..expected.end.min(count).max(expected.start + 1));
     let gaps = uncovered(whole, parts.iter().flat_map(ValidateReport::ranges));
     let mut all = parts.into_iter().reduce(|mut all, part| {
-        all.parts = distinct(all.ranges().into_iter().chain(part.ranges()));
+        all.parts = all.ranges().into_iter().chain(part.ranges()).unique().collect_vec();
         if all.first_divergence.is_none() {
-            (all.first_divergence, all.explanation) = (part.first_divergence, part.explanation);
+            all.first_divergence = part.first_divergence;
+            all.explanation = part.explanation;
         }
-        (all.verdict, all.layers.end) = (all.verdict.max(part.verdict), all.layers.end.max(part.layers.end));
+        all.verdict = all.verdict.max(part.verdict);
+        all.layers.end = all.layers.end.max(part.layers.end);
         // Each part ran on its own from its first layer, so none of their figures is the model's.
         all.agreement = None;
         all.stages.extend(part.stages);
@@ -148,8 +146,8 @@ fn layer_ranges(
         all
     })?;
     all.stages = worst_of_each(all.stages, |stage| stage.name.clone(), |stage| stage.verdict);
-    all.phases = crate::serving::summary(&all.stages);
-    all.notes = distinct(all.notes.into_iter());
+    all.phases = crate::stages::phases_of(&all.stages);
+    all.notes = all.notes.into_iter().unique().collect_vec();
     if !gaps.is_empty() {
         all.verdict = all.verdict.max(Verdict::Inconclusive);
         problems.push(format!(

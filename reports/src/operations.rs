@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use itertools::Itertools;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -18,7 +19,7 @@ pub struct OpDescription {
     pub tensors: Vec<TensorDescription>,
     /// Scalars.
     pub settings: Vec<SettingDescription>,
-    /// The sizes that vary in service.
+    /// The sizes that vary in serving.
     pub axes: Vec<AxisDescription>,
     /// All else that varies.
     pub features: Vec<FeatureDescription>,
@@ -87,7 +88,7 @@ impl OpDescription {
     pub fn outline(&self) -> String {
         let names = |is_output| {
             let tensors = self.tensors.iter().filter(|tensor| tensor.is_output == is_output);
-            crate::distinct(tensors.map(|tensor| tensor.name.as_str())).join(", ")
+            tensors.map(|tensor| tensor.name.as_str()).unique().join(", ")
         };
         format!("{:17}{:4} cases  {} -> {}", self.name, self.cases.len(), names(false), names(true))
     }

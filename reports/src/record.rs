@@ -3,22 +3,25 @@
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{BenchReport, CheckReport, Comparison, FaultsReport, Report, ValidateReport, Verdict};
+use crate::{BenchReport, CheckReport, Comparison, FaultsReport, ValidateReport, Verdict};
+
+/// The name and version of the JSON of a whole report.
+pub(crate) const REPORT_FORMAT: &str = "dsconform-report-1";
 
 /// What one command printed with `--json`.
 #[derive(Clone, Debug, Serialize)]
 #[serde(untagged)]
 #[allow(clippy::large_enum_variant, reason = "a report has a handful of them")]
 pub enum Record {
-    /// Of `check`.
+    /// The result of `check`.
     Check(CheckReport),
-    /// Of `faults`.
+    /// The result of `faults`.
     Faults(FaultsReport),
-    /// Of `validate`.
+    /// The result of `validate`.
     Validate(ValidateReport),
-    /// Of `bench`.
+    /// The result of `bench`.
     Bench(BenchReport),
-    /// Of `bench compare`.
+    /// The result of `bench compare`.
     Comparison(Comparison),
 }
 
@@ -35,7 +38,7 @@ pub enum RecordError {
     #[error("its job reached no verdict: {0}")]
     Unfinished(String),
     /// It has no `format`.
-    #[error("it has no `format`, so it is no result of check, faults, validate or bench")]
+    #[error("it has no `format`, so it is not a result of check, faults, validate or bench")]
     NoFormat,
     /// Its `format` is another one.
     #[error(
@@ -45,13 +48,13 @@ pub enum RecordError {
 }
 
 impl Record {
-    /// The records in `text`: one, or those of a [`Report`], whose problems come second.
+    /// The records in `text`: one, or those of a whole report, whose problems come second.
     pub fn parse(text: &str) -> Result<(Vec<Self>, Vec<String>), RecordError> {
         if text.trim().is_empty() {
             return Err(RecordError::Empty);
         }
         let mut object: Value = serde_json::from_str(text)?;
-        if object["format"] == Report::FORMAT {
+        if object["format"] == REPORT_FORMAT {
             let results: Vec<Value> = serde_json::from_value(object["results"].take())?;
             let records = results.into_iter().map(Self::of).collect::<Result<_, _>>()?;
             return Ok((records, serde_json::from_value(object["problems"].take())?));
@@ -81,8 +84,7 @@ impl Record {
 
     /// Its own verdict, or that of its parts if that is worse.
     pub(crate) fn verdict(&self) -> Verdict {
-        let worst =
-            |verdicts: &mut dyn Iterator<Item = Verdict>| verdicts.max().unwrap_or(Verdict::Inconclusive);
+        let worst = |verdicts: &mut dyn Iterator<Item = Verdict>| verdicts.max().unwrap_or_default();
         match self {
             Self::Check(check) => check.verdict.max(worst(&mut check.cases.iter().map(|case| case.verdict))),
             Self::Faults(faults) => {

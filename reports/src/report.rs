@@ -3,11 +3,13 @@
 use std::fmt::{self, Display, Formatter};
 use std::ops::Range;
 
+use itertools::Itertools;
 use serde::Serialize;
 
-use crate::sections::{self, Section};
+use crate::record::REPORT_FORMAT;
+use crate::section::Section;
 use crate::text::{counted, one_line};
-use crate::{BenchReport, Record, Verdict, merge, render};
+use crate::{BenchReport, Record, Verdict, merge, render, sections};
 
 /// Results, with the parts of each job put together.
 #[derive(Clone, Debug, Serialize)]
@@ -24,24 +26,21 @@ pub struct Report {
 }
 
 impl Report {
-    /// The name and version of its JSON.
-    pub const FORMAT: &str = "dsconform-report-1";
-
     /// Merges the shards of each check and the layers of each validation, and says which are missing. A validation
     /// must cover `layers`, or else its whole model.
     pub fn merged(records: Vec<Record>, mut problems: Vec<String>, layers: Option<Range<usize>>) -> Self {
         let results = merge::merge(records, layers, &mut problems);
-        Self::new(results, crate::distinct(problems.into_iter()))
+        Self::new(results, problems.into_iter().unique().collect())
     }
 
-    /// Of these results as they are.
+    /// A report of these results, without merging them.
     pub fn new(results: Vec<Record>, problems: Vec<String>) -> Self {
         let gaps = problems.iter().map(|_| Verdict::Inconclusive);
-        let verdict = results.iter().map(Record::verdict).chain(gaps).max().unwrap_or(Verdict::Inconclusive);
-        Self { format: Self::FORMAT, verdict, problems, results, history: Vec::new() }
+        let verdict = results.iter().map(Record::verdict).chain(gaps).max().unwrap_or_default();
+        Self { format: REPORT_FORMAT, verdict, problems, results, history: Vec::new() }
     }
 
-    /// The same, with the trend over these runs.
+    /// This report with the trend over these runs.
     pub fn with_history(self, history: Vec<BenchReport>) -> Self {
         Self { history, ..self }
     }
@@ -73,7 +72,8 @@ impl Report {
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for record in &self.results {
-            writeln!(f, "{}\n", sections::of(record))?;
+            let section = sections::of(record);
+            writeln!(f, "{}\n{section}\n", one_line(&section.title))?;
         }
         self.problems.iter().try_for_each(|problem| writeln!(f, "Missing: {}", one_line(problem)))?;
         write!(f, "{}: {}", self.verdict, counted(self.results.len(), "result"))?;

@@ -5,9 +5,9 @@ use std::fmt::{self, Display, Formatter};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{StageResult, Verdict};
+use crate::Verdict;
 
-/// Engines run different kernels for the two.
+/// Prefill or decode, for which engines run different kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
@@ -45,7 +45,7 @@ pub struct PhaseResult {
 pub type Phases = BTreeMap<Phase, PhaseResult>;
 
 impl PhaseResult {
-    /// That of one stage.
+    /// The result of one stage.
     pub fn new(verdict: Verdict, place: Option<Place>) -> Self {
         Self { verdict, first_divergence: None, place }
     }
@@ -56,18 +56,6 @@ impl PhaseResult {
             phases.insert(phase, self);
         }
     }
-}
-
-/// Over all `stages`, which are in the model's order.
-pub(crate) fn summary(stages: &[StageResult]) -> Phases {
-    let mut phases = Phases::new();
-    for (stage, (&phase, own)) in
-        stages.iter().flat_map(|stage| stage.phases.iter().map(move |own| (stage, own)))
-    {
-        let first_divergence = (own.verdict == Verdict::Fail).then(|| stage.name.clone());
-        PhaseResult { first_divergence, ..own.clone() }.add_to(&mut phases, phase);
-    }
-    phases
 }
 
 impl Display for Phase {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Breach, Explanation, Measure, Phases, Verdict, serving};
+use crate::{Breach, Explanation, Measure, PhaseResult, Phases, Verdict};
 
 /// One stage.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,6 +48,11 @@ impl StageResult {
         }
     }
 
+    /// `layers.3` for the stages of that layer, and otherwise the stage itself.
+    pub(crate) fn group(&self) -> &str {
+        self.name.match_indices('.').nth(1).map_or(&self.name, |(end, _)| &self.name[..end])
+    }
+
     /// Adds the result of further rows of the same stage.
     pub fn absorb(&mut self, other: Self) {
         let measure = self.measure.max(other.measure);
@@ -88,6 +93,18 @@ pub struct Agreement {
     pub top_1: Option<f64>,
     /// The share of the golden's expert choices that it makes too.
     pub routing: Option<f64>,
+}
+
+/// The result of each phase over all `stages`, which are in the model's order.
+pub(crate) fn phases_of(stages: &[StageResult]) -> Phases {
+    let mut phases = Phases::new();
+    for (stage, (&phase, own)) in
+        stages.iter().flat_map(|stage| stage.phases.iter().map(move |own| (stage, own)))
+    {
+        let first_divergence = (own.verdict == Verdict::Fail).then(|| stage.name.clone());
+        PhaseResult { first_divergence, ..own.clone() }.add_to(&mut phases, phase);
+    }
+    phases
 }
 
 /// The verdict of all stages, and the first that fails.
@@ -159,7 +176,7 @@ impl ValidateReport {
             format: Self::FORMAT.to_owned(),
             verdict,
             first_divergence,
-            phases: serving::summary(&stages),
+            phases: phases_of(&stages),
             explanation: Explanation::default(),
             checkpoint: String::new(),
             subject: String::new(),

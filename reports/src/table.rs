@@ -7,10 +7,10 @@ use crate::text::{one_line, significant};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Cell {
-    /// Of a case, a stage or the like.
+    /// The name of a case, a stage or the like.
     Name(String),
     Text(String),
-    /// Made by us, so a sign in front of it starts no formula.
+    /// The harness formats it, so a leading sign needs no escaping in a spreadsheet.
     Number(String),
     /// Text in the colour of a verdict.
     Mark(Verdict, String),
@@ -68,12 +68,19 @@ pub(crate) struct Table {
 }
 
 impl Table {
+    pub fn new(
+        headings: impl IntoIterator<Item = impl ToString>,
+        rows: impl Iterator<Item = Vec<Cell>>,
+    ) -> Self {
+        Self {
+            headings: headings.into_iter().map(|heading| heading.to_string()).collect(),
+            rows: rows.collect(),
+        }
+    }
+
     pub fn of<'r, T: 'r>(records: impl IntoIterator<Item = &'r T>, columns: &[Column<T>]) -> Self {
         let row = |record| columns.iter().map(|(_, cell)| cell(record)).collect();
-        Self {
-            headings: columns.iter().map(|(heading, _)| (*heading).to_owned()).collect(),
-            rows: records.into_iter().map(row).collect(),
-        }
+        Self::new(columns.iter().map(|(heading, _)| heading), records.into_iter().map(row))
     }
 
     pub fn without_empty_columns(mut self) -> Self {
@@ -112,15 +119,15 @@ fn inert(cell: &Cell) -> String {
     if is_formula { format!("'{text}") } else { text }
 }
 
-/// Whole lines, in aligned columns.
+/// Prints whole lines, in aligned columns. Headings that are all empty get no line.
 impl Display for Table {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         /// A longer cell pushes its own line along, and no other.
         const WIDEST: usize = 72;
         let rows = self.rows.iter().map(|row| Vec::from_iter(row.iter().map(|cell| one_line(cell.as_str()))));
-        let lines = Vec::from_iter(
-            [self.headings.iter().map(|text| one_line(text)).collect()].into_iter().chain(rows),
-        );
+        let headings = Vec::from_iter(self.headings.iter().map(|text| one_line(text)));
+        let lines =
+            Vec::from_iter(Some(headings).filter(|own| !own.concat().is_empty()).into_iter().chain(rows));
         let layout = Vec::from_iter((0..self.headings.len()).map(|column| {
             let widest = lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
             (widest.min(WIDEST), self.is_numeric(column))

@@ -1,4 +1,8 @@
-//! Numbers and names as people read them.
+//! Formats numbers and names for people to read.
+
+use std::fmt::Display;
+
+use itertools::Itertools;
 
 /// A value in plain decimals, with at least `digits` significant ones.
 pub(crate) fn significant(value: f64, digits: i32) -> String {
@@ -39,7 +43,21 @@ pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Without what would steer a terminal, or is not allowed in XML. Line breaks stay.
+/// Lists up to `most` of `items`, and counts the rest.
+pub(crate) fn first_few(
+    items: impl IntoIterator<Item = impl Display>,
+    most: usize,
+    separator: &str,
+) -> String {
+    let mut items = items.into_iter();
+    let listed = items.by_ref().take(most).join(separator);
+    match items.count() {
+        0 => listed,
+        more => format!("{listed} and {more} more"),
+    }
+}
+
+/// Replaces the characters that would control a terminal, or that XML forbids. Line breaks stay.
 pub(crate) fn printable(text: &str) -> String {
     text.replace(
         |character: char| {

@@ -3,12 +3,13 @@
 use serde::{Deserialize, Serialize};
 
 /// An outcome. The greater of two is the verdict of both together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
-    /// All that was asked held.
+    /// Everything that was checked passed.
     Pass,
     /// No verdict could be reached.
+    #[default]
     Inconclusive,
     /// A check failed.
     Fail,

@@ -10,7 +10,7 @@ use super::candidates::CandidateFlags;
 use super::output::{Answer, show_progress};
 use super::results::ReportFlag;
 
-/// Judge the kernels against the reference, and the reference against upstream engines
+/// Check the kernels against the float64 reference, and the reference against traces of upstream engines
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   dsconform check
@@ -40,16 +40,16 @@ pub struct Check {
     /// quick, or full: more shapes, three warp orders, and published sizes on a GPU or CPU
     #[arg(long, default_value = "quick")]
     tier: Tier,
-    /// Run the K-th of N parts of the selection
+    /// Run the K-th of N shards of the selected cases
     #[arg(long, value_name = "K/N")]
     shard: Option<Shard>,
     /// Fail unless the cases listed in FILE run
     #[arg(long, value_name = "FILE")]
     require: Option<PathBuf>,
-    /// Excuse the failures listed in FILE, and fail if one of them passes
+    /// Expect the cases listed in FILE to fail, and fail if one of them passes
     #[arg(long, value_name = "FILE")]
     expect_fail: Option<PathBuf>,
-    /// The emulator's tensor-core arithmetic: a100 or h100 [default: the PTX's target; h100 for Triton]
+    /// The GPU whose tensor cores the emulator imitates: a100 or h100 [default: the PTX's target; h100 for Triton]
     #[arg(long)]
     card: Option<Card>,
     /// Fail if a kernel's error has grown markedly since this output of `check --json`
@@ -61,7 +61,7 @@ pub struct Check {
     /// Run these saved cases in place of the built-in ones
     #[arg(long, value_name = "FILE", num_args = 1..)]
     replay: Vec<PathBuf>,
-    /// Do not try the known faults on a failure
+    /// Do not match a failure against the known faults
     #[arg(long)]
     no_diagnosis: bool,
     #[command(flatten)]
@@ -72,16 +72,19 @@ impl Check {
     pub fn run(self) -> Result<Answer> {
         self.report.prepare()?;
         let mut options = CheckOptions::default();
-        (options.filters, options.backends) = (self.filters, self.backends);
-        (options.seed, options.shard, options.card) = (self.seed, self.shard, self.card);
-        (options.save_failures, options.replay) = (self.save_failures, self.replay);
-        (options.tier, options.skips_diagnosis) = (self.tier, self.no_diagnosis);
-        (options.config, options.shape) = (self.config, self.shape);
-        for file in &self.candidates.files {
-            options
-                .candidates
-                .push(self.candidates.device.into_iter().fold(Candidate::read(file)?, Candidate::on));
-        }
+        options.filters = self.filters;
+        options.backends = self.backends;
+        options.seed = self.seed;
+        options.shard = self.shard;
+        options.card = self.card;
+        options.save_failures = self.save_failures;
+        options.replay = self.replay;
+        options.tier = self.tier;
+        options.skips_diagnosis = self.no_diagnosis;
+        options.config = self.config;
+        options.shape = self.shape;
+        let read = |file| Ok(self.candidates.device.into_iter().fold(Candidate::read(file)?, Candidate::on));
+        options.candidates = self.candidates.files.iter().map(read).collect::<Result<_>>()?;
         options.baseline = self.baseline.as_deref().map(Baseline::read).transpose()?;
         if let Some(path) = &self.require {
             options.required = CaseList::required(path)?;
@@ -103,9 +106,6 @@ fn program() -> String {
     let is_plain = |path: &String| {
         path.chars().all(|character| character.is_alphanumeric() || "/._-".contains(character))
     };
-    std::env::args_os()
-        .next()
-        .and_then(|path| path.into_string().ok())
-        .filter(is_plain)
-        .unwrap_or("dsconform".to_owned())
+    let path = std::env::args_os().next().and_then(|path| path.into_string().ok());
+    path.filter(is_plain).unwrap_or("dsconform".to_owned())
 }

@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use clap_complete::Shell;
-use dsconform::Verdict;
 use serde_json::json;
 
 use super::output::Answer;
@@ -22,6 +21,6 @@ impl Completions {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut command, "dsconform", &mut script);
         let text = String::from_utf8(script)?;
-        Ok(Answer { verdict: Verdict::Pass, json: json!({"script": text}), text })
+        Ok(Answer::pass(text.clone(), json!({"script": text})))
     }
 }

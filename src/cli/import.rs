@@ -4,7 +4,6 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use dsconform::Verdict;
 use dsconform_checkpoint::Checkpoint;
 use dsconform_conformance::CheckpointVocabulary;
 use dsconform_golden::{ImportOptions, TraceFile};
@@ -19,13 +18,13 @@ pub struct DumpFlags {
     /// A name map, or sglang-dumper, sglang-hooks or transformers-debugger [default: the dump's map.toml, or what it looks like]
     #[arg(long, value_name = "FILE|PRESET")]
     map: Option<String>,
-    /// How many ranks ran, if the dump does not say
+    /// The tensor-parallel size, if the dump does not say
     #[arg(long, value_name = "N")]
     ranks: Option<usize>,
-    /// The rank whose replicas are judged [default: 0]
+    /// The rank whose copy of a replicated tensor is judged [default: 0]
     #[arg(long, value_name = "K")]
     rank: Option<usize>,
-    /// What the engine computed in: float32, bfloat16 or float16
+    /// The dtype that the engine computed in: float32, bfloat16 or float16
     #[arg(long)]
     dtype: Option<DType>,
 }
@@ -33,16 +32,12 @@ pub struct DumpFlags {
 impl DumpFlags {
     pub fn options(&self) -> ImportOptions {
         let Self { map, ranks, rank, dtype } = self;
-        ImportOptions {
-            map: map.clone(),
-            ranks: *ranks,
-            rank: *rank,
-            dtype: dtype.map(|dtype| dtype.short_name().to_owned()),
-        }
+        let dtype = dtype.map(|dtype| dtype.short_name().to_owned());
+        ImportOptions { map: map.clone(), ranks: *ranks, rank: *rank, dtype }
     }
 }
 
-/// Make one trace of a folder of dumped tensors, or of saved responses with log-probabilities
+/// Convert a folder of dumped tensors, or saved responses with log-probabilities, to one trace
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   dsconform import /tmp/dumper/run -o sglang.safetensors
@@ -54,7 +49,7 @@ pub struct Import {
     /// Where to write the trace
     #[arg(short, long, value_name = "TRACE")]
     output: PathBuf,
-    /// Whose tokenizer reads the tokens that responses give as text
+    /// The checkpoint whose tokenizer turns the tokens that responses give as text into ids
     #[arg(long)]
     checkpoint: Option<String>,
     #[command(flatten)]
@@ -64,11 +59,8 @@ pub struct Import {
 impl Import {
     pub fn run(self) -> Result<Answer> {
         let checkpoint = self.checkpoint.as_deref().map(Checkpoint::open).transpose()?;
-        let file = TraceFile::import(
-            &self.source,
-            &self.dump.options(),
-            &CheckpointVocabulary::of(checkpoint.as_ref()),
-        )?;
+        let vocabulary = CheckpointVocabulary::of(checkpoint.as_ref());
+        let file = TraceFile::import(&self.source, &self.dump.options(), &vocabulary)?;
         ensure!(file.path() != self.source, "{} is a trace already", self.source.display());
         let path = self.output.display().to_string();
         replace_atomically(&self.output, |output| {
@@ -80,10 +72,6 @@ impl Import {
         let notes = file.trace.notes();
         let summary = format!("{} tensors of {tokens} tokens are in {path}", stages.len());
         let text = [notes.clone(), vec![summary]].concat().join("\n");
-        Ok(Answer {
-            verdict: Verdict::Pass,
-            text,
-            json: json!({"trace": path, "tokens": tokens, "stages": stages, "notes": notes}),
-        })
+        Ok(Answer::pass(text, json!({"trace": path, "tokens": tokens, "stages": stages, "notes": notes})))
     }
 }

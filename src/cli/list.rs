@@ -1,7 +1,6 @@
 //! `dsconform list`.
 
 use anyhow::Result;
-use dsconform::Verdict;
 use dsconform_conformance::{candidate_op, candidate_ops, describe};
 use serde_json::json;
 
@@ -22,10 +21,10 @@ pub struct List {
 
 impl List {
     pub fn run(self) -> Result<Answer> {
-        let ops = self
-            .op
-            .as_deref()
-            .map_or(Ok(candidate_ops().collect()), |op| candidate_op(op).map(|op| vec![op]))?;
+        let ops = match &self.op {
+            Some(op) => vec![candidate_op(op)?],
+            None => candidate_ops().collect(),
+        };
         let described = ops.into_iter().map(describe).collect::<Result<Vec<_>>>()?;
         let text = match &described[..] {
             [op] => format!("{op}\n\nContract:\n\n{}", contract(&op.name).unwrap_or_default().trim()),
@@ -36,11 +35,7 @@ impl List {
                 )
             }
         };
-        Ok(Answer {
-            verdict: Verdict::Pass,
-            text,
-            json: json!({"format": "dsconform-list-1", "ops": described}),
-        })
+        Ok(Answer::pass(text, json!({"format": "dsconform-list-1", "ops": described})))
     }
 }
 

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use dsconform::Verdict;
 use dsconform_candidates::{Language, starter_files};
 use dsconform_conformance::candidate_op;
 use dsconform_tensor::write_atomically;
@@ -12,7 +11,7 @@ use serde_json::json;
 use super::output::Answer;
 use super::results::make_folder;
 
-/// Write a working candidate to start from: its TOML file and its source
+/// Write a working candidate to start from: its manifest and its source
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   dsconform new routing/topk
@@ -46,6 +45,6 @@ impl New {
         }
         let [manifest, source] = files.map(|(path, _)| path.display().to_string());
         let text = format!("Wrote {manifest} and {source}. Next:\n  dsconform check --candidate {manifest}");
-        Ok(Answer { verdict: Verdict::Pass, text, json: json!({"files": [manifest, source]}) })
+        Ok(Answer::pass(text, json!({"files": [manifest, source]})))
     }
 }

@@ -18,6 +18,11 @@ pub struct Answer {
 }
 
 impl Answer {
+    /// The answer of a command that judges nothing.
+    pub fn pass(text: String, json: Value) -> Self {
+        Self { verdict: Verdict::Pass, text, json }
+    }
+
     /// The answer that is one record.
     pub fn of(
         verdict: Verdict,
@@ -55,7 +60,7 @@ pub fn print_error(message: &str, as_json: bool) -> Verdict {
     Verdict::Inconclusive
 }
 
-/// Says how a command is going.
+/// Prints a progress message on standard error.
 pub fn log(line: &str) {
     let _ = writeln!(stderr(), "{line}");
 }

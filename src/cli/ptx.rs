@@ -67,7 +67,7 @@ impl Build {
     after_help = "Example:\n  dsconform ptx run launch.json --inputs in.safetensors -o out.safetensors"
 )]
 pub struct Run {
-    /// The PTX file, entry, geometry and arguments
+    /// The PTX file, kernel name, grid, block and arguments
     #[arg(value_name = "LAUNCH.json")]
     launch: PathBuf,
     /// The input tensors that the launch names
@@ -76,7 +76,7 @@ pub struct Run {
     /// Where to write the outputs; nothing is written after a fault
     #[arg(short, long, value_name = "OUT.safetensors")]
     output: Option<PathBuf>,
-    /// The tensor-core arithmetic: a100 or h100 [default: the PTX's target]
+    /// The GPU whose tensor cores the emulator imitates: a100 or h100 [default: the PTX's target]
     #[arg(long)]
     card: Option<Card>,
     /// Seed of the warp order
@@ -106,16 +106,16 @@ impl Run {
     }
 }
 
-/// Change single instructions of the kernels, and count how many of the changes the cases catch
+/// Mutate single PTX instructions of the kernels, and count how many mutants the cases catch
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   dsconform ptx mutate
   dsconform ptx mutate mla_decode --count 200 --seed 3")]
 pub struct Mutate {
-    /// A file of kernels/ptx without its ending, or a mutant's id
+    /// A file of kernels/ptx without its extension, or a mutant's id
     #[arg(value_name = "MODULE|ID")]
     filters: Vec<String>,
-    /// Mutants to draw from each file
+    /// Mutants to sample from each file
     #[arg(long, value_name = "N", default_value_t = 50)]
     count: usize,
     /// Seed of the sample, the inputs and the warp order

@@ -10,7 +10,7 @@ use dsconform_bench::{SelftestOptions, selftest};
 use super::output::{Answer, log};
 use super::results::make_folder;
 
-/// Check and time every CUDA kernel on this GPU, and hold the emulator against it; rehearses if there is no GPU
+/// Check and time every CUDA kernel on this GPU, and compare the emulator with it. Without a GPU, do a dry run on the emulator
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   dsconform selftest -o selftest
@@ -22,10 +22,10 @@ pub struct Selftest {
     /// Where to write selftest.json and selftest.txt, after each step
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
-    /// The time limit
+    /// The time limit, in seconds
     #[arg(long, value_name = "N", default_value_t = 470, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
-    /// gpu to refuse a rehearsal, or emulator to ask for one [default: a GPU if there is one]
+    /// gpu to insist on a GPU, or emulator for a dry run [default: a GPU if there is one]
     #[arg(long)]
     device: Option<Device>,
 }

@@ -2,8 +2,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
-mod planted;
 mod scripted;
+mod slow_edits;
 
 use std::path::Path;
 
@@ -148,7 +148,7 @@ fn unusable_input_is_never_a_pass() {
         (&["("], "regular expression"),
         (&["mla/prefill", "--backend", "cpu,emulator"], "backend cpu"),
         (&["--backend", "golden"], "has no benchmarks"),
-        (&["--sample-size", "3"], "from 10 on"),
+        (&["--sample-size", "3"], "is not in 10.."),
         (&["--history", "notes.txt"], "notes.txt"),
         (&["--against", "notes.txt"], "notes.txt"),
         (&["compare", "old.json", "new.json"], "old.json"),

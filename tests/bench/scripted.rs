@@ -41,25 +41,25 @@ fn paired(builds: [(&str, &str); 2]) -> (i32, String) {
 
 #[test]
 fn each_kind_of_answer_has_its_outcome() {
-    let sound = ("TIME", "ok 1.0");
+    let correct = ("TIME", "ok 1.0");
     let unsupported = ("PREPARE", "refuse pass");
     for (old, new, code, outcome) in [
-        (sound, ("TIME", "ok 1.04"), 0, "held"),
-        (sound, ("TIME", "ok 1.06"), 1, "regressed"),
-        (sound, ("TIME", "ok 0.9"), 0, "improved"),
-        (sound, ("TIME", "[ $((round % 2)) = 0 ] && ok 0.6 || ok 1.8"), 2, "undecided"),
+        (correct, ("TIME", "ok 1.04"), 0, "held"),
+        (correct, ("TIME", "ok 1.06"), 1, "regressed"),
+        (correct, ("TIME", "ok 0.9"), 0, "improved"),
+        (correct, ("TIME", "[ $((round % 2)) = 0 ] && ok 0.6 || ok 1.8"), 2, "undecided"),
         // One unlucky process neither makes a regression nor hides one.
-        (sound, ("TIME", r#"[ -n "$first" ] && ok 1.2 || ok 1.0"#), 0, "held"),
+        (correct, ("TIME", r#"[ -n "$first" ] && ok 1.2 || ok 1.0"#), 0, "held"),
         (("TIME", r#"[ -n "$first" ] && ok 1.3 || ok 1.0"#), ("TIME", "ok 1.1"), 1, "regressed"),
-        (sound, ("CHECK", "refuse fail"), 1, "broken"),
-        (sound, ("TIME", "refuse fail"), 1, "broken"),
-        (("CHECK", "refuse fail"), sound, 2, "undecided"),
-        (sound, ("PREPARE", "work 2"), 2, "undecided"),
-        (sound, unsupported, 2, "undecided"),
+        (correct, ("CHECK", "refuse fail"), 1, "broken"),
+        (correct, ("TIME", "refuse fail"), 1, "broken"),
+        (("CHECK", "refuse fail"), correct, 2, "undecided"),
+        (correct, ("PREPARE", "work 2"), 2, "undecided"),
+        (correct, unsupported, 2, "undecided"),
         // With nothing else to compare, these two leave no verdict.
-        (unsupported, sound, 2, "added"),
+        (unsupported, correct, 2, "added"),
         (unsupported, unsupported, 2, "skipped"),
-        (sound, ("TIME", "exit"), 2, "new: it ended without an answer"),
+        (correct, ("TIME", "exit"), 2, "new: it ended without an answer"),
     ] {
         let found = paired([old, new]);
         assert!(found.0 == code && found.1.contains(outcome), "{old:?} against {new:?}: {found:?}");

@@ -120,5 +120,5 @@ fn an_ampere_gpu_skips_hopper_kernels() {
     let run =
         Machine::new().with(mock::CARD, "a100").run(&["check", "sm90a/ragged.bf16", "--backend", "gpu"]);
     assert_eq!((run.code, run.list("cases").len()), (2, 0));
-    assert_says(&run.json["skipped"], "no Hopper");
+    assert_says(&run.json["skipped"], "Hopper");
 }

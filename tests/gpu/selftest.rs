@@ -69,5 +69,5 @@ fn a_rehearsal_says_so_and_measures_nothing() {
 fn a_filter_that_selects_nothing_is_an_error() {
     let run = Machine::new().run(&["selftest", "mla/decod", "-o", "out"]);
     assert_eq!(run.code, 2);
-    assert_says(&run.json["error"], "`mla/decod` is no area or operation");
+    assert_says(&run.json["error"], "`mla/decod` is not an area or an operation");
 }

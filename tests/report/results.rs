@@ -34,7 +34,7 @@ impl Results {
         let results = Self::with_models();
         results.save("check", &["check", "hc/post/narrow", "mla/decode/4-queries-empty-splits.fp32"]);
         results.save("faults", &["faults", "comb-transposed"]);
-        results.save("sound", &["validate", "model", "--golden", "golden"]);
+        results.save("correct", &["validate", "model", "--golden", "golden"]);
         results.save("faulty", &["validate", "copy", "--golden", "golden"]);
         let bench = [
             "bench",
@@ -55,7 +55,7 @@ impl Results {
         (
             results,
             [
-                vec!["check", "faults", "sound", "bench"],
+                vec!["check", "faults", "correct", "bench"],
                 vec!["faults", "failed", "faulty", "bench", "regression"],
             ],
         )

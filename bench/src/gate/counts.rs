@@ -1,16 +1,16 @@
-//! The emulator's counters, and ptxas's registers and spills. These have no noise.
+//! Compares the emulator's counters, and ptxas's registers and spills. These have no noise.
 
 use dsconform_reports::{BenchReport, CaseCounters, Change, ChangeOutcome, KernelCode};
 
-use super::{MISSING, OTHER_WORK, outcome};
+use super::outcome::{MISSING, OTHER_WORK, outcome};
 
 pub(super) const EMULATOR: &str = "emulator";
 const PTXAS: &str = "ptxas";
 /// Stands for every count of a case.
 pub(super) const ALL: &str = "counters";
-/// A thread gets its registers in eights, so growth within one eight costs no occupancy.
+/// Registers are allocated to a thread in units of 8, so growth within one unit costs no occupancy.
 const REGISTER_UNIT: u32 = 8;
-/// Fewer new conflicts than this share of all passes through shared memory cannot be timed.
+/// New bank conflicts below this share of all shared-memory wavefronts have no measurable cost.
 const LEAST_CONFLICTS: f64 = 0.001;
 
 type Count = (&'static str, fn(&CaseCounters) -> u64);

@@ -1,6 +1,7 @@
-//! Holds the figures of a new run against those of an old one.
+//! The regression gate: compares the times and counters of a new run with those of an old one.
 
 mod counts;
+mod outcome;
 #[cfg(test)]
 mod tests;
 mod times;
@@ -8,12 +9,9 @@ mod times;
 use anyhow::Result;
 use dsconform_reports::{BenchReport, Change, ChangeOutcome, Comparison, Untimed, Verdict};
 
-pub(crate) use times::outcome;
+pub(crate) use outcome::{OTHER_WORK, outcome};
 
 use crate::Selection;
-
-const MISSING: &str = "the new run lacks it";
-pub(crate) const OTHER_WORK: &str = "the case itself has changed";
 
 /// Compares the selected benchmarks. A figure regresses if it grows by more than the share `threshold`.
 pub fn compare(
@@ -23,7 +21,7 @@ pub fn compare(
     threshold: f64,
 ) -> Result<Comparison> {
     selection.require_all_used(&runs.map(names).concat())?;
-    let (changes, notes) = changes(runs, selection, threshold)?;
+    let (changes, notes) = changes(runs, selection, threshold);
     Ok(Comparison { notes, ..Comparison::new(labels, threshold, changes) })
 }
 
@@ -39,27 +37,23 @@ pub(crate) fn changes(
     runs: [&BenchReport; 2],
     selection: &Selection,
     threshold: f64,
-) -> Result<(Vec<Change>, Vec<String>)> {
+) -> (Vec<Change>, Vec<String>) {
     let selection = selection.without_peers();
-    let selects = selection.selects()?;
     let [old, new] = runs.map(|run| {
         let mut run = run.clone();
-        run.timings.retain(|own| selects(&own.name, &own.platform.backend));
-        run.counters.retain(|own| selects(&own.name, own.backend()));
+        run.timings.retain(|own| selection.selects(&own.name, &own.platform.backend));
+        run.counters.retain(|own| selection.selects(&own.name, own.backend()));
         run.code.retain(|code| {
             let own = run.counters.iter().filter(|case| !case.is_candidate);
             own.flat_map(|case| &case.entries).any(|entry| code.is_like(entry))
         });
-        run.untimed.retain(|own| selects(&own.name, &own.backend));
+        run.untimed.retain(|own| selection.selects(&own.name, &own.backend));
         run
     });
     let mut changes = times::changes(&old.timings, &new.timings, threshold);
     let mut notes = Vec::new();
     if changes.iter().any(|change| change.outcome == ChangeOutcome::Undecided && change.interval.is_some()) {
-        notes.push(
-            "Runs that are made apart can be too noisy to decide. `--paired` lets two builds take turns."
-                .to_owned(),
-        );
+        notes.push("Separate runs can be too noisy to decide. `--paired` interleaves two builds.".to_owned());
     }
     changes.extend(counts::changes(&old, &new, threshold, &mut notes));
     for untimed in &new.untimed {
@@ -68,7 +62,7 @@ pub(crate) fn changes(
         changes.retain(|change| !is_its(change));
         changes.push(refused(untimed, had_figure));
     }
-    Ok((changes, notes))
+    (changes, notes)
 }
 
 /// A benchmark that has no new figure. One that is not supported matters only if it `had_figure` before.

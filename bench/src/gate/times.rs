@@ -1,19 +1,9 @@
-//! Times of two runs that were made apart.
+//! Compares the times of two separate runs.
 
 use dsconform_reports::{Change, ChangeOutcome, Timing};
 
-use super::{MISSING, OTHER_WORK};
+use super::outcome::{MISSING, OTHER_WORK, outcome};
 use crate::statistics::Estimate;
-
-/// What bounds on the ratio of new to old decide.
-pub(crate) fn outcome([low, high]: [f64; 2], threshold: f64) -> ChangeOutcome {
-    match 1.0 + threshold {
-        limit if low > limit => ChangeOutcome::Regressed,
-        limit if high < 1.0 / limit => ChangeOutcome::Improved,
-        limit if high <= limit => ChangeOutcome::Held,
-        _ => ChangeOutcome::Undecided,
-    }
-}
 
 pub(super) fn changes(old: &[Timing], new: &[Timing], threshold: f64) -> Vec<Change> {
     let mut changes: Vec<Change> = Vec::new();
@@ -55,7 +45,7 @@ fn change([old, new]: [&Timing; 2], threshold: f64) -> Change {
     let Some((before, after)) = Estimate::of(&old.rounds).zip(Estimate::of(&new.rounds)) else {
         return undecided.because("there are too few usable rounds to tell the noise");
     };
-    // A kernel may follow the device's own change of speed wholly, or not at all.
+    // If the device itself changed its speed, the kernel's time may reflect all of that change or none of it.
     let slowdowns = Vec::from_iter(old.pace.iter().zip(&new.pace).map(|(old, new)| old / new));
     let [most, least] = [f64::max, f64::min].map(|extreme| slowdowns.iter().copied().fold(1.0, extreme));
     let [low, high] = after.over(before).bounds();
@@ -69,7 +59,7 @@ fn change([old, new]: [&Timing; 2], threshold: f64) -> Change {
     };
     let was_throttled = [old, new].iter().any(|own| own.throttled.is_some_and(|share| share > 0.0));
     match change.outcome {
-        ChangeOutcome::Undecided if was_throttled => change.because("the card was throttled"),
+        ChangeOutcome::Undecided if was_throttled => change.because("the GPU was throttled"),
         ChangeOutcome::Undecided if outcome([low, high], threshold) != change.outcome => {
             change.because("the machine itself changed its speed")
         }

@@ -1,10 +1,10 @@
-//! Two builds take turns, a few milliseconds each, so that whatever slows the machine slows both.
+//! Interleaves two builds, a few milliseconds each, so that whatever slows the machine slows both.
 //!
-//! The ratios of neighbouring turns make a round, for which both sides have moved their tensors to fresh memory. The
-//! rounds of one pair of processes make a sitting. No benchmark is decided by one sitting, so a process that was
-//! laid out badly can neither make a regression nor hide one.
+//! A round moves both sides' tensors to fresh memory, and takes the median ratio of several neighbouring turns. After a
+//! few rounds both processes are restarted. No benchmark is decided by one pair of processes, so an unlucky memory
+//! layout can neither cause a regression nor hide one.
 
-mod contest;
+mod benchmark;
 mod protocol;
 mod server;
 mod sides;
@@ -15,7 +15,7 @@ use std::path::Path;
 use anyhow::Result;
 use dsconform_reports::{BenchReport, Comparison};
 
-use contest::{Contest, MOST_SITTINGS};
+use benchmark::{MOST_STARTS, PairedBenchmark};
 use protocol::{Listing, Request};
 pub use server::serve;
 pub(crate) use server::serve_with;
@@ -23,8 +23,8 @@ use sides::Sides;
 
 use crate::{Log, Registers, Selection, gate};
 
-/// Times and counts the selected kernels of two `dsconform` programs, or of two candidates' files. A figure regresses if it grows by more than
-/// the share `threshold`.
+/// Times and counts the selected kernels of two `dsconform` programs, or of two manifests. A figure regresses if it
+/// grows by more than the share `threshold`.
 pub fn compare_builds(
     programs: [&Path; 2],
     selection: &Selection,
@@ -44,21 +44,21 @@ pub fn compare_builds(
         log("Counting on the emulator");
     }
     let counted = sides.required::<BenchReport>(&Request::Count(selection.clone(), registers.clone()))?;
-    let (counts, mut notes) = gate::changes(counted.each_ref(), selection, threshold)?;
+    let (counts, mut notes) = gate::changes(counted.each_ref(), selection, threshold);
     notes.extend(new.notes.iter().chain(&counted[1].notes).cloned());
 
-    let mut contests = Contest::all(&old, &new);
-    for sitting in 1..=MOST_SITTINGS {
-        let open = Vec::from_iter(contests.iter_mut().filter(|contest| contest.result.is_none()));
+    let mut benchmarks = PairedBenchmark::all(&old, &new);
+    for starts in 1..=MOST_STARTS {
+        let open = Vec::from_iter(benchmarks.iter_mut().filter(|benchmark| benchmark.result.is_none()));
         if open.is_empty() {
             break;
         }
-        log(&format!("Sitting {sitting}: {} to decide", open.len()));
-        if sitting > 1 {
+        log(&format!("Process start {starts}: {} to decide", open.len()));
+        if starts > 1 {
             (sides, _) = start()?;
         }
-        open.into_iter().try_for_each(|contest| contest.sit(&mut sides, sitting, threshold))?;
+        open.into_iter().try_for_each(|benchmark| benchmark.measure(&mut sides, starts, threshold))?;
     }
-    let changes = contests.into_iter().filter_map(|contest| contest.result).chain(counts).collect();
+    let changes = benchmarks.into_iter().filter_map(|benchmark| benchmark.result).chain(counts).collect();
     Ok(Comparison { paired: true, notes, ..Comparison::new(sides.labels(), threshold, changes) })
 }

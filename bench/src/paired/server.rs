@@ -1,4 +1,4 @@
-//! A build's side of a paired comparison: it does as standard input says, until that ends.
+//! A build's side of a paired comparison: it answers the requests on standard input, until that closes.
 
 use std::io::Write;
 use std::iter::Peekable;
@@ -24,7 +24,7 @@ fn reply<T: Serialize>(result: Result<T, impl Into<Refusal>>) -> Result<()> {
     print(&result.map_err(Into::<Refusal>::into))
 }
 
-/// Serves with `kernels` as the CPU's.
+/// Serves requests, with `kernels` as the backend `cpu`.
 pub fn serve(kernels: impl Candidate + Send + 'static) -> Result<()> {
     serve_with(kernels, &[])
 }
@@ -45,17 +45,15 @@ pub(crate) fn serve_with(kernels: impl Candidate + Send + 'static, candidates: &
         Ok(plan) => plan,
         Err(error) => return reply(Err::<(), _>(error)),
     };
-    reply(listing(&plan, &selection))?;
+    print(&Ok::<_, Refusal>(listing(&plan, &selection)))?;
 
     while let Some(request) = requests.next() {
         match request? {
             Request::Count(selection, registers) => {
                 let mut report = BenchReport::new(revision.clone());
                 plan.count_candidates(&mut report);
-                reply(
-                    counting::count(&with_candidates(selection), &registers, &mut report, &|_| {})
-                        .map(|()| report),
-                )?;
+                let counted = counting::count(&with_candidates(selection), &registers, &mut report, &|_| {});
+                reply(counted.map(|()| report))?;
             }
             Request::Check(name) => {
                 let benchmark = named(&plan, &name)?;
@@ -68,27 +66,21 @@ pub(crate) fn serve_with(kernels: impl Candidate + Send + 'static, candidates: &
     Ok(())
 }
 
-/// Enough timed calls to vet them.
+/// Makes enough timed calls for their output to be checked.
 fn one_sample(timer: &mut Timer) -> Result<Vec<f64>, Refusal> {
     let seconds = batch(timer, 1)?;
     Ok(vec![batch(timer, calls_in_batch(seconds))?])
 }
 
-fn listing(plan: &Plan, selection: &Selection) -> Result<Listing> {
+fn listing(plan: &Plan, selection: &Selection) -> Listing {
     let timed = plan.benchmarks.iter().map(|own| (own.label.clone(), plan.targets[own.target].platform()));
-    Ok(Listing {
-        timed: timed.collect(),
-        counted: plan.counted_names().chain(counting::names(selection)?).collect(),
-        notes: plan.notes.clone(),
-    })
+    let counted = plan.counted_names().chain(counting::names(selection));
+    Listing { timed: timed.collect(), counted: counted.collect(), notes: plan.notes.clone() }
 }
 
 fn named(plan: &Plan, name: &str) -> Result<Benchmark> {
-    plan.benchmarks
-        .iter()
-        .find(|own| own.name == name)
-        .cloned()
-        .with_context(|| format!("there is no `{name}`"))
+    let found = plan.benchmarks.iter().find(|own| own.name == name);
+    found.cloned().with_context(|| format!("there is no `{name}`"))
 }
 
 /// Answers a `Prepare`, and each `Time` that follows it.

@@ -1,4 +1,4 @@
-//! The two builds, asked together or in turn.
+//! Sends requests to the two builds, together or in turn.
 
 use std::path::Path;
 
@@ -30,7 +30,7 @@ impl Sides {
         Ok([self.0[0].receive()?, self.0[1].receive()?])
     }
 
-    /// The same for what neither may refuse.
+    /// Like [`Self::ask`], but a refusal is an error.
     pub fn required<T: DeserializeOwned>(&mut self, request: &Request) -> Result<[T; 2]> {
         let [old, new] = self.ask(request)?;
         let failed = |side: usize, refusal: Refusal| anyhow!("{}: {}", self.0[side].name, refusal.reason);

@@ -12,7 +12,7 @@ use dsconform_tensor::Cleanup;
 use serde::de::DeserializeOwned;
 
 use super::protocol::{Greeting, PROTOCOL, Request};
-use crate::child::{Job, ask_to_end, spawn};
+use crate::job::{Job, ask_to_end, spawn};
 use crate::refusal::Refusal;
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -51,12 +51,8 @@ impl Worker {
             let mut output = BufReader::new(output);
             let next_line = || {
                 let mut line = String::new();
-                output
-                    .by_ref()
-                    .take(MAX_LINE_BYTES)
-                    .read_line(&mut line)
-                    .is_ok_and(|length| length > 0)
-                    .then_some(line)
+                let length = output.by_ref().take(MAX_LINE_BYTES).read_line(&mut line).ok()?;
+                (length > 0).then_some(line)
             };
             std::iter::from_fn(next_line).try_for_each(|line| sender.send(line))
         });
@@ -64,10 +60,10 @@ impl Worker {
             Self { name: name.clone(), revision: Revision::default(), child, input, lines, _cleanup };
         let greeting: Greeting = worker
             .read(GREETING_TIMEOUT)
-            .with_context(|| format!("{name} is no dsconform that has `bench`"))?;
+            .with_context(|| format!("{name} is not a dsconform that has `bench`"))?;
         ensure!(
             greeting.protocol == PROTOCOL,
-            "{name} speaks `{}`, and this release `{PROTOCOL}`",
+            "{name} speaks `{}`, but this release speaks `{PROTOCOL}`",
             greeting.protocol.escape_debug()
         );
         worker.revision = greeting.revision;

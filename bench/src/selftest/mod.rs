@@ -1,12 +1,14 @@
-//! `selftest`: all that a few minutes on a GPU can tell, the most useful first.
+//! `selftest` checks and times as much as fits in a few minutes on a GPU, the most useful first.
 //!
 //! Each step runs in a process of its own, so that the time limit can end it, and its findings are kept as they come.
 
 mod checks;
+mod finding;
 mod plan;
 mod probes;
+mod process;
 mod step;
-mod targets;
+mod target_times;
 mod timings;
 
 use std::collections::VecDeque;
@@ -19,9 +21,11 @@ use dsconform_reports::{SelftestReport, SelftestStep, Verdict};
 use dsconform_tensor::write_atomically;
 
 use crate::Log;
+use finding::Finding;
 use plan::Phase;
+use process::Running;
+pub(crate) use process::work;
 pub(crate) use step::Step;
-use step::{Finding, Running};
 
 const POLL: Duration = Duration::from_millis(20);
 /// Each step that runs beside others has a context, and at times tens of gigabytes, on the GPU.
@@ -74,7 +78,7 @@ pub fn selftest(options: &SelftestOptions, log: Log) -> Result<SelftestReport> {
     let start = Instant::now();
     dsconform_kernels::ptx::verify()?;
     let subject = subject(options.on_gpu)?;
-    let phases = plan::phases(&options.filters, subject.as_ref().ok())?;
+    let phases = plan::phases(&options.filters, subject.as_ref().ok().map(|gpu| gpu.is_hopper))?;
     let mut report = SelftestReport::new(subject.map(|subject| subject.description));
     let waiting = |step: &Step| SelftestStep {
         name: step.to_string(),
@@ -119,7 +123,7 @@ impl Run<'_> {
         let at_once = rayon::current_num_threads().min(MOST_AT_ONCE);
         let is_crowded = at_once.min(steps.len()) > 1;
         let short_of_memory = self.run_steps(steps, at_once, deadline)?;
-        // Their neighbours may have had the memory.
+        // The steps that ran beside them may have held the memory, so they are tried again one at a time.
         self.run_steps(Vec::from_iter(short_of_memory.into_iter().filter(|_| is_crowded)), 1, deadline)
             .map(drop)
     }
@@ -171,7 +175,7 @@ impl Run<'_> {
                     report.distances.retain(|own| own.op != distance.op);
                     report.distances.push(distance);
                 }
-                // In a rehearsal the emulator has only met itself.
+                // In a rehearsal the emulator was only compared with itself.
                 Finding::Probe(probe) if report.rehearsal.is_some() && probe.contradictions == 0 => {}
                 Finding::Probe(probe) => report.probes.push(probe),
                 Finding::Timing(timing) => report.timings.push(*timing),

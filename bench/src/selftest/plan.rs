@@ -1,16 +1,17 @@
 //! The steps of a self-test, and their order.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use dsconform_conformance::{Architecture, OPS};
 use dsconform_kernels::cuda::KERNELS;
+use dsconform_reports::Filter;
 
+use super::Step;
 use super::checks::LAWS;
-use super::{Step, Subject};
 
 /// Steps that may run side by side.
 pub(super) struct Phase {
     pub steps: Vec<Step>,
-    /// The share of the time limit at which it is ended. What it leaves over goes to the next.
+    /// The share of the time limit at which it is ended. Time that it does not use goes to the next phase.
     pub ends_at: f64,
 }
 
@@ -20,25 +21,21 @@ fn has_hopper_kernel(op: &str) -> bool {
 
 /// The operations that `filters` select, those with a Hopper kernel first.
 fn selected(filters: &[String]) -> Result<Vec<String>> {
-    let all = Vec::from_iter(OPS.iter().map(|op| op.name()).chain([LAWS]));
-    let selects = |filter: &String, op: &str| {
-        format!("{op}/").starts_with(&format!("{}/", filter.trim_end_matches('/')))
-    };
-    for filter in filters {
-        let is_used = all.iter().any(|op| selects(filter, op));
-        ensure!(is_used, "`{filter}` is no area or operation; `dsconform list` names them");
+    let all = OPS.iter().map(|op| op.name()).chain([LAWS]);
+    let filter = Filter::leading_parts(filters);
+    if let Some(unused) = filter.unused(all.clone()) {
+        bail!("`{unused}` is not an area or an operation; `dsconform list` names them");
     }
-    let is_wanted = |op: &&str| filters.is_empty() || filters.iter().any(|filter| selects(filter, op));
-    let mut ops = Vec::from_iter(all.into_iter().filter(is_wanted).map(str::to_owned));
+    let mut ops = Vec::from_iter(all.filter(|op| filter.selects(&[op])).map(str::to_owned));
     ops.sort_by_key(|op| !has_hopper_kernel(op));
     Ok(ops)
 }
 
 /// Without a GPU there is nothing to time, and nothing to compare the emulator with.
-pub(super) fn phases(filters: &[String], gpu: Option<&Subject>) -> Result<Vec<Phase>> {
+pub(super) fn phases(filters: &[String], gpu_is_hopper: Option<bool>) -> Result<Vec<Phase>> {
     let ops = selected(filters)?;
-    let on_gpu = gpu.is_some();
-    let is_hopper = gpu.is_none_or(|gpu| gpu.is_hopper);
+    let on_gpu = gpu_is_hopper.is_some();
+    let is_hopper = gpu_is_hopper.unwrap_or(true);
     let checks = ops.iter().map(|op| Step::Check { op: op.clone(), on_gpu, is_hopper }).collect();
     let phase = |ends_at, steps| Phase { steps, ends_at };
     if !on_gpu {

@@ -1,4 +1,4 @@
-//! The step that holds the emulator's model of single instructions against the GPU.
+//! The step that checks the emulator's model of single instructions against the GPU.
 
 use std::f64::consts::{PI, TAU};
 
@@ -9,10 +9,10 @@ use dsconform_kernels::device::{Card, Device, EmulatedDevice, GpuDevice};
 use dsconform_reports::ProbeResult;
 use dsconform_tensor::{DType, Generator, Tensor};
 
-use super::step::{Finding, Tell};
+use super::finding::{Finding, Sink};
 use crate::SEED;
 
-/// Of each probe.
+/// The number of results of each probe.
 const RESULTS: usize = 1 << 16;
 
 /// A kind of operand, and how to draw one. An instruction with one operand ignores the second.
@@ -38,8 +38,8 @@ const POWERS_OF_TWO: Operands = ("powers of 2", |random| [whole_number(random, 1
 const POWERS_OF_FOUR: Operands = ("powers of 4", |random| [(2.0 * whole_number(random, 63)).exp2(), 0.0]);
 const NEAR_ONE: Operands = ("from 1/2 to 2", |random| [within(random, 1.0).exp2(), 0.0]);
 const ANY: Operands = ("any size", |random| [any_size(random), any_size(random)]);
-const TWO_TURNS: Operands = ("from -2 pi to 2 pi", |random| [within(random, TAU), 0.0]);
-const MANY_TURNS: Operands = ("from -100 pi to 100 pi", |random| [within(random, 100.0 * PI), 0.0]);
+const TWO_PERIODS: Operands = ("from -2 pi to 2 pi", |random| [within(random, TAU), 0.0]);
+const MANY_PERIODS: Operands = ("from -100 pi to 100 pi", |random| [within(random, 100.0 * PI), 0.0]);
 const UP_TO_SATURATION: Operands = ("from -10 to 10", |random| [within(random, 10.0), 0.0]);
 const BY_POWERS_OF_TWO: Operands =
     ("by powers of 2", |random| [any_size(random), whole_number(random, 60).exp2()]);
@@ -64,13 +64,13 @@ const APPROXIMATIONS: [Approximation; 11] = [
     ("sqrt.approx.f32", |a, _| a.sqrt(), &[POWERS_OF_FOUR, ANY]),
     ("div.approx.f32", |a, b| a / b, QUOTIENTS),
     ("div.full.f32", |a, b| a / b, QUOTIENTS),
-    ("sin.approx.f32", |a, _| a.sin(), &[TWO_TURNS, MANY_TURNS]),
-    ("cos.approx.f32", |a, _| a.cos(), &[TWO_TURNS, MANY_TURNS]),
+    ("sin.approx.f32", |a, _| a.sin(), &[TWO_PERIODS, MANY_PERIODS]),
+    ("cos.approx.f32", |a, _| a.cos(), &[TWO_PERIODS, MANY_PERIODS]),
     ("tanh.approx.f32", |a, _| a.tanh(), &[FRACTIONS, UP_TO_SATURATION]),
 ];
 
 /// An instruction, its probe, and the binades to either side of 1 over which its widely spread factors lie.
-const SUMS: [(&str, Probe, f64); 5] = [
+const MMAS: [(&str, Probe, f64); 5] = [
     ("mma.m16n8k16.bf16", Probe::Mma(DType::BF16), 20.0),
     ("mma.m16n8k16.f16", Probe::Mma(DType::F16), 13.0),
     ("wgmma.m64n64k16.bf16", Probe::Wgmma(DType::BF16), 20.0),
@@ -83,10 +83,7 @@ fn blank(instruction: &str, operands: &str) -> ProbeResult {
         instruction: instruction.to_owned(),
         operands: operands.to_owned(),
         results: RESULTS,
-        exact: 0,
-        contradictions: 0,
-        bound_used: None,
-        example: None,
+        ..ProbeResult::default()
     }
 }
 
@@ -125,18 +122,21 @@ fn probe_approximation(
     Ok(result)
 }
 
-/// Each sum must have the bits that `model` gives. Operands of very unequal sizes show how products are aligned and cut.
-fn probe_sums(
+/// Each accumulator must have the bits that `model` gives. Operands of very unequal sizes show how products are aligned and truncated.
+fn probe_mma(
     [device, model]: [&mut dyn Device; 2],
     (instruction, probe): (&str, Probe),
     (kind, binades): (&str, f64),
 ) -> Result<ProbeResult> {
-    let (Probe::Mma(dtype) | Probe::Wgmma(dtype)) = probe else { anyhow::bail!("{instruction} is no sum") };
+    let (Probe::Mma(dtype) | Probe::Wgmma(dtype)) = probe else {
+        anyhow::bail!("{instruction} is not an MMA")
+    };
     let mut random = Generator::new(SEED, instruction);
     let mut draw = |binades| random.bell() * within(&mut random, binades).exp2();
-    let [a_bytes, b_bytes, sums] = probe.block_sizes();
-    let [a, b] = [a_bytes, b_bytes]
-        .map(|bytes| Tensor::from_fn(dtype, &[RESULTS / sums * bytes / dtype.size()], |_| draw(binades)));
+    let [a_bytes, b_bytes, accumulators] = probe.block_sizes();
+    let [a, b] = [a_bytes, b_bytes].map(|bytes| {
+        Tensor::from_fn(dtype, &[RESULTS / accumulators * bytes / dtype.size()], |_| draw(binades))
+    });
     let c = Vec::from_iter(
         (0..RESULTS).map(|index| if index % 3 == 0 { 0.0 } else { draw(2.0 * binades) as f32 }),
     );
@@ -146,38 +146,38 @@ fn probe_sums(
     for (index, (got, expected)) in results.into_iter().zip(expected).enumerate() {
         match got == expected {
             true => result.exact += 1,
-            false => contradict(&mut result, || format!("sum {index} is {got:e}, not {expected:e}")),
+            false => contradict(&mut result, || format!("accumulator {index} is {got:e}, not {expected:e}")),
         }
     }
     Ok(result)
 }
 
 /// Probes `device`, whose tensor cores the emulator's `card` claims to imitate.
-fn probe_device(device: &mut dyn Device, card: Option<Card>, tell: Tell) -> Result<()> {
+fn probe_device(device: &mut dyn Device, card: Option<Card>, sink: Sink) -> Result<()> {
     for approximation in APPROXIMATIONS {
         for &operands in approximation.2 {
-            tell(Finding::Probe(probe_approximation(device, approximation, operands)?))?;
+            sink(Finding::Probe(probe_approximation(device, approximation, operands)?))?;
         }
     }
     let Some(card) = card else { return Ok(()) };
-    for (instruction, probe, binades) in SUMS {
+    for (instruction, probe, binades) in MMAS {
         if card == Card::H100 || matches!(probe, Probe::Mma(_)) {
             for operands in [("similar sizes", 0.0), ("spread sizes", binades)] {
                 let model = &mut EmulatedDevice::new(Some(card), SEED);
-                tell(Finding::Probe(probe_sums([device, model], (instruction, probe), operands)?))?;
+                sink(Finding::Probe(probe_mma([device, model], (instruction, probe), operands)?))?;
             }
         }
     }
     Ok(())
 }
 
-pub(super) fn probe(on_gpu: bool, tell: Tell) -> Result<()> {
+pub(super) fn probe(on_gpu: bool, sink: Sink) -> Result<()> {
     if !on_gpu {
-        return probe_device(&mut EmulatedDevice::new(Some(Card::H100), SEED), Some(Card::H100), tell);
+        return probe_device(&mut EmulatedDevice::new(Some(Card::H100), SEED), Some(Card::H100), sink);
     }
     let mut gpu = GpuDevice::open()?;
     let card = [(80, Card::A100), (90, Card::H100)].into_iter().find(|own| own.0 == gpu.compute_capability());
-    probe_device(&mut gpu, card.map(|(_, card)| card), tell)
+    probe_device(&mut gpu, card.map(|(_, card)| card), sink)
 }
 
 #[cfg(test)]
@@ -185,11 +185,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_sums_of_one_gpu_contradict_the_model_of_another() {
-        let (instruction, probe, binades) = SUMS[0];
+    fn the_mmas_of_one_gpu_contradict_the_model_of_another() {
+        let (instruction, probe, binades) = MMAS[0];
         let against_h100 = |card| {
             let [mut device, mut model] = [card, Card::H100].map(|card| EmulatedDevice::new(Some(card), 0));
-            probe_sums([&mut device, &mut model], (instruction, probe), ("spread", binades))
+            probe_mma([&mut device, &mut model], (instruction, probe), ("spread", binades))
                 .unwrap()
                 .contradictions
         };
@@ -200,8 +200,8 @@ mod tests {
     #[test]
     fn an_ulp_too_much_at_integers_is_a_contradiction() {
         let mut device = EmulatedDevice::new(None, 0);
-        let sound = probe_approximation(&mut device, APPROXIMATIONS[0], INTEGERS).unwrap();
-        assert_eq!((sound.exact, sound.contradictions), (RESULTS, 0));
+        let correct = probe_approximation(&mut device, APPROXIMATIONS[0], INTEGERS).unwrap();
+        assert_eq!((correct.exact, correct.contradictions), (RESULTS, 0));
         let skewed: Approximation =
             ("ex2.approx.f32", |a, _| a.exp2() * (1.0 + f64::from(f32::EPSILON)), &[]);
         assert_eq!(probe_approximation(&mut device, skewed, INTEGERS).unwrap().contradictions, RESULTS);

@@ -2,15 +2,16 @@
 
 use anyhow::Result;
 use dsconform_conformance::{Architecture, Backend, Op, op_named, with_architecture};
-use dsconform_reports::{BenchReport, TargetedTiming, Timing, Verdict};
+use dsconform_reports::{Figures, TargetedTiming, Timing, Verdict};
 use dsconform_tensor::Call;
 
-use super::step::{Finding, Tell};
-use super::targets;
+use super::finding::{Finding, Sink};
+use super::target_times;
 use crate::SEED;
 use crate::refusal::Refusal;
 use crate::statistics::quantile;
-use crate::target::{Gpu, Target};
+use crate::target::Target;
+use crate::targets::Gpu;
 
 const SAMPLES: usize = 9;
 /// A sample has enough calls to take this many seconds, within these bounds. Each call also pays for a flush.
@@ -33,22 +34,17 @@ fn measure(gpu: &mut Gpu, op: &'static dyn Op, name: &str, call: &Call) -> Resul
     let mut timing =
         Timing { name, platform, work, samples: SAMPLES, quartiles, rounds, ..Timing::default() };
     gpu.describe(op, &mut timing);
-    let mut report = BenchReport::new(Default::default());
-    report.timings.push(timing);
-    report.derive_figures();
-    Ok(report.timings.remove(0))
+    Ok(Timing { figures: Figures::of(&timing, &[]), ..timing })
 }
 
 /// Times those benchmarks of `ops` that have a target, or the others. Only the kernels that `passed` get a time.
-pub(super) fn time(ops: &[String], has_target: bool, passed: &[(String, String)], tell: Tell) -> Result<()> {
-    let mut gpus = vec![Gpu::open(None)?];
-    if gpus[0].is_hopper() {
-        gpus.push(Gpu::open(Some(Architecture::Sm90a))?);
-    }
+pub(super) fn time(ops: &[String], has_target: bool, passed: &[(String, String)], sink: Sink) -> Result<()> {
+    let mut gpus = Gpu::open_all()?;
     for op in ops.iter().filter_map(|op| op_named(op)) {
-        for case in gpus[0].benchmarks(op).iter().filter(|case| targets::has_target(&case.name) == has_target)
+        for case in
+            gpus[0].benchmarks(op).iter().filter(|case| target_times::has_target(&case.name) == has_target)
         {
-            // Its inputs take seconds to draw, so the kernels share them.
+            // Its inputs take seconds to generate, so the kernels share them.
             let mut call = None;
             for gpu in gpus.iter_mut().filter(|gpu| !gpu.benchmarks(op).is_empty()) {
                 let name = with_architecture(&case.name, gpu.architecture());
@@ -60,8 +56,8 @@ pub(super) fn time(ops: &[String], has_target: bool, passed: &[(String, String)]
                         Err(Refusal { verdict: Verdict::Pass, reason: "it has not passed its check".into() })
                     }
                 };
-                let target_seconds = targets::target_seconds(&case.name, &gpu.hardware());
-                tell(match timing {
+                let target_seconds = target_times::target_seconds(&case.name, &gpu.platform().hardware);
+                sink(match timing {
                     Ok(timing) => Finding::Timing(Box::new(TargetedTiming { timing, target_seconds })),
                     Err(refusal) => Finding::Untimed(refusal.of(&name, Backend::Gpu.name())),
                 })?;

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use dsconform_reports::{CaseResult, Verdict};
+use dsconform_reports::{CaseResult, Filter, Verdict};
 use dsconform_tensor::read_text;
 
-use super::{Entry, Pattern};
+use super::Entry;
+use super::selection::filter_of;
 use crate::Backend;
 
 /// Far above a list of every case on every backend.
@@ -119,10 +120,11 @@ impl CaseList {
 
     /// Passes the listed cases that failed, and fails those that passed. Returns the lines that name no case.
     pub(super) fn excuse(&self, known: &[Entry], cases: &mut [CaseResult]) -> Vec<String> {
-        let patterns: Vec<_> = self.0.iter().map(|line| Pattern::new(&line.filter, known)).collect();
+        let patterns: Vec<_> =
+            self.0.iter().map(|line| filter_of(std::slice::from_ref(&line.filter), known)).collect();
         for case in cases {
-            let applies = |(line, pattern): &(&Line, &Pattern)| {
-                pattern.selects(&case.name)
+            let applies = |(line, pattern): &(&Line, &Filter)| {
+                pattern.selects(&[&case.name])
                     && line.backend.is_none_or(|backend| backend.name() == case.backend)
             };
             let Some((line, _)) = self.0.iter().zip(&patterns).find(applies) else { continue };
@@ -148,9 +150,9 @@ impl CaseList {
 
 impl Line {
     fn entries<'k, 'a>(&self, known: &'k [Entry<'a>]) -> Vec<&'k Entry<'a>> {
-        let pattern = Pattern::new(&self.filter, known);
+        let pattern = filter_of(std::slice::from_ref(&self.filter), known);
         let on_backend =
             known.iter().filter(|entry| self.backend.is_none_or(|backend| backend == entry.backend));
-        on_backend.filter(|entry| pattern.selects(&entry.name)).collect()
+        on_backend.filter(|entry| pattern.selects(&[&entry.name])).collect()
     }
 }

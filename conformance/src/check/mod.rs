@@ -31,7 +31,7 @@ use entry::Entry;
 pub use lists::CaseList;
 use replay_command::replay_command;
 pub use selection::Shard;
-use selection::{Pattern, select};
+use selection::select;
 use subjects::{Subjects, read_model};
 pub use tier::Tier;
 

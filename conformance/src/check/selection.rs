@@ -1,37 +1,16 @@
-//! Filters and shards.
+//! Selects the cases of a run by its filters and its shard.
 
 use std::str::FromStr;
 
 use anyhow::{Result, bail};
-use dsconform_reports::Shards;
+use dsconform_reports::{Filter, Shards};
 
 use super::Entry;
 use crate::Backend;
 
-/// A filter. If it is the leading parts of some case's name, it selects by those parts; otherwise it selects
-/// the names that contain it. So `fp16` is the area and `.fp16` is the type.
-pub(super) struct Pattern<'a> {
-    text: &'a str,
-    anchored: bool,
-}
-
-impl<'a> Pattern<'a> {
-    pub(super) fn new(text: &'a str, known: &[Entry]) -> Self {
-        let anchored = Self { text: text.trim_end_matches('/'), anchored: true };
-        if known.iter().any(|entry| anchored.selects(&entry.name)) {
-            anchored
-        } else {
-            Self { text, anchored: false }
-        }
-    }
-
-    pub(super) fn selects(&self, name: &str) -> bool {
-        if self.anchored {
-            name.strip_prefix(self.text).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-        } else {
-            name.contains(self.text)
-        }
-    }
+/// The filter that `texts` mean among the `known` cases.
+pub(super) fn filter_of(texts: &[String], known: &[Entry]) -> Filter {
+    Filter::paths(texts, known.iter().map(|entry| entry.name.as_str()))
 }
 
 /// The entries that `filters` select. Each filter and each requested backend must select something.
@@ -40,17 +19,13 @@ pub(super) fn select<'k, 'a>(
     filters: &[String],
     requested: &[Backend],
 ) -> Result<Vec<&'k Entry<'a>>> {
-    let patterns: Vec<_> = filters.iter().map(|filter| Pattern::new(filter, known)).collect();
-    for (filter, pattern) in filters.iter().zip(&patterns) {
-        if !known.iter().any(|entry| pattern.selects(&entry.name)) {
-            bail!(
-                "the filter `{filter}` selects no case; names start with an area, such as `mla/` or `routing/`"
-            );
-        }
+    let filter = filter_of(filters, known);
+    if let Some(unused) = filter.unused(known.iter().map(|entry| &entry.name)) {
+        bail!(
+            "the filter `{unused}` selects no case; names start with an area, such as `mla/` or `routing/`"
+        );
     }
-    let is_wanted =
-        |entry: &&Entry| patterns.is_empty() || patterns.iter().any(|pattern| pattern.selects(&entry.name));
-    let selected: Vec<_> = known.iter().filter(is_wanted).collect();
+    let selected = Vec::from_iter(known.iter().filter(|entry| filter.selects(&[&entry.name])));
     if let Some(idle) =
         requested.iter().find(|&&backend| selected.iter().all(|entry| entry.backend != backend))
     {
@@ -73,7 +48,7 @@ impl Default for Shard {
 }
 
 impl Shard {
-    /// This shard's items and the other shards'. Items are dealt in turn, so that costly neighbours are spread.
+    /// This shard's items and the other shards'. Items are assigned round-robin, so that costly neighbours are spread.
     pub(super) fn split<T: Copy>(self, items: &[T]) -> (Vec<T>, Vec<T>) {
         let part = |own: bool| {
             let dealt =

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use dsconform_kernels::cuda::CudaKernel;
 use dsconform_kernels::device::{EmulatedDevice, StandIn};
 use dsconform_kernels::{KernelError, cuda, ptx};
-use dsconform_reports::{Fate, MutantResult, MutantsReport};
+use dsconform_reports::{Fate, Filter, MutantResult, MutantsReport};
 use dsconform_tensor::{Call, Generator};
 
 use crate::generate::cheap_calls;
@@ -50,19 +50,18 @@ pub fn try_mutants(
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<MutantsReport> {
     let MutationOptions { filters, count, seed } = options;
+    let filter = Filter::exact(filters);
     let mut chosen = Vec::new();
     for (module, text) in ptx::modules()? {
         let all = all_mutants(text);
-        let own = match filters.is_empty() || filters.iter().any(|filter| filter == module) {
+        let own = match filter.selects(&[module]) {
             true => sample(all, *count, &mut Generator::new(*seed, module)),
-            false => all.into_iter().filter(|mutant| filters.contains(&id(module, mutant))).collect(),
+            false => all.into_iter().filter(|mutant| filter.selects(&[&id(module, mutant)])).collect(),
         };
         chosen.extend(own.into_iter().map(|mutant| (module, text, mutant)));
     }
-    let selects = |filter: &String| {
-        chosen.iter().any(|(module, _, mutant)| module == filter || id(module, mutant) == *filter)
-    };
-    if let Some(idle) = filters.iter().find(|filter| !selects(filter)) {
+    let names = chosen.iter().flat_map(|(module, _, mutant)| [module.to_string(), id(module, mutant)]);
+    if let Some(idle) = filter.unused(names) {
         bail!("`{idle}` selects no mutant; give a file of kernels/ptx without its ending, or a mutant's id");
     }
 

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use plotters::style::RGBColor;
 
 use super::Chart;
 use super::axis::Axis;
 use super::plot::{FAILED, HEIGHT, INK, PANEL, Plot, UNDECIDED, colour};
-use crate::stage_chart::group;
 use crate::text::{amount, budget_share, leading};
-use crate::{CaseResult, HeatMap, StageResult, Verdict, distinct};
+use crate::{CaseResult, HeatMap, StageResult, Verdict};
 
 /// Shares of a budget beyond these are drawn at them.
 const SHARES: [f64; 2] = [0.01, 1000.0];
 
-/// A NaN breaks every budget, though it has no size.
+/// A NaN exceeds every budget, though it has no size.
 fn share(verdict: Verdict, used: f64) -> f64 {
     if verdict == Verdict::Fail && used <= 1.0 { SHARES[1] } else { used.clamp(SHARES[0], SHARES[1]) }
 }
@@ -36,13 +36,13 @@ pub(crate) fn error_against_budget(cases: &[CaseResult]) -> Option<Chart> {
     };
     let mut points = Vec::from_iter(cases.iter().filter_map(|case| Some((case, used(case)?))));
     points.first()?;
-    let areas = distinct(points.iter().map(|(case, _)| leading(&case.name, 1)));
-    let backends = distinct(points.iter().map(|(case, _)| case.backend.as_str()));
+    let areas = points.iter().map(|(case, _)| leading(&case.name, 1)).unique().collect_vec();
+    let backends = points.iter().map(|(case, _)| case.backend.as_str()).unique().collect_vec();
     let x = share_axis(points.iter().map(|&(_, used)| used))?;
     let subtitle = "A dot for each case. Right of the line it fails.";
     let mut plot =
         Plot::new("Error against budget", subtitle, x, Axis::rows(&areas), 24 * areas.len() as i32);
-    plot.upright(1.0, INK);
+    plot.vertical(1.0, INK);
     points.sort_by_key(|(case, _)| case.verdict);
     for (case, used) in points {
         let row = areas.iter().position(|&area| area == leading(&case.name, 1))?;
@@ -56,13 +56,13 @@ pub(crate) fn error_against_budget(cases: &[CaseResult]) -> Option<Chart> {
 
 /// The share of the budget, and the relative error.
 pub(crate) fn error_by_layer(stages: &[StageResult]) -> Vec<Chart> {
-    let layers = distinct(stages.iter().map(group));
+    let layers = stages.iter().map(StageResult::group).unique().collect_vec();
     let short = |layer: &&str| layer.trim_start_matches("layers.").trim_start_matches("final_").to_owned();
     let labels = Vec::from_iter(layers.iter().map(short));
     let chart = |title, subtitle, y: Option<Axis>, value: &dyn Fn(&StageResult) -> f64| {
         let mut plot =
             Plot::new(title, subtitle, Axis::bands("layer", &labels, labels.len().div_ceil(9)), y?, HEIGHT);
-        let own = |layer: &str| Vec::from_iter(stages.iter().filter(|stage| group(stage) == layer));
+        let own = |layer: &str| Vec::from_iter(stages.iter().filter(|stage| stage.group() == layer));
         let worst = layers
             .iter()
             .zip(0..)
@@ -83,7 +83,7 @@ pub(crate) fn error_by_layer(stages: &[StageResult]) -> Vec<Chart> {
     let shares =
         chart("Error by layer", "Above the line a stage fails.", share_axis(stages.iter().map(used)), &used);
     let shares = shares.map(|mut plot| {
-        plot.level(1.0, INK);
+        plot.horizontal(1.0, INK);
         plot.finish().saved_as("error-by-layer")
     });
     let y = Axis::logarithmic("L2 error of the worst row", stages.iter().map(error), |error| {

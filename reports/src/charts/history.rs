@@ -2,11 +2,14 @@
 
 use std::collections::HashMap;
 
+use itertools::Itertools;
+
 use super::Chart;
 use super::axis::Axis;
 use super::plot::{FAILED, HEIGHT, INK, MUTED, Plot, UNDECIDED, colour};
+use crate::bench::geometric_mean;
 use crate::text::leading;
-use crate::{BenchReport, Comparison, Verdict, distinct, geometric_mean};
+use crate::{BenchReport, Comparison, Verdict};
 
 /// A trend shows this many of the latest runs.
 const RUNS: usize = 60;
@@ -32,8 +35,8 @@ pub(crate) fn changes(comparison: &Comparison) -> Option<Chart> {
     let names = Vec::from_iter(rows.iter().map(|(change, ..)| &change.name));
     let subtitle = "Bounds that lie right of the threshold are a regression.";
     let mut plot = Plot::new("Change in time", subtitle, x, Axis::rows(&names), 16 * rows.len() as i32 + 16);
-    plot.upright(0.0, MUTED);
-    plot.upright(comparison.threshold, INK);
+    plot.vertical(0.0, MUTED);
+    plot.vertical(comparison.threshold, INK);
     plot.key("threshold", INK);
     for ((change, growth, bounds), row) in rows.into_iter().zip(0..) {
         let (name, colour) = match change.outcome.verdict() {
@@ -51,30 +54,18 @@ pub(crate) fn changes(comparison: &Comparison) -> Option<Chart> {
 /// The time on each platform, and the CUDA kernels' traffic.
 pub(crate) fn trends(history: &[BenchReport]) -> Vec<Chart> {
     let platforms = history.iter().rev().flat_map(|run| &run.timings).map(|timing| &timing.platform);
-    let times =
-        distinct(platforms.filter(|platform| !platform.is_peer())).into_iter().filter_map(|platform| {
-            trend(
-                &format!("Time over commits: {}", platform.backend),
-                &platform.to_string(),
-                history,
-                |run| {
-                    let own = run.timings.iter().filter(|timing| timing.platform == *platform);
-                    own.map(|timing| (timing.name.as_str(), timing.quartiles[1])).collect()
-                },
-            )
-        });
-    let traffic = trend(
-        "Traffic over commits",
-        "Sectors that the CUDA kernels request, on the emulator",
-        history,
-        |run| {
-            run.counters
-                .iter()
-                .filter(|case| case.is_candidate == run.counters.iter().any(|own| own.is_candidate))
-                .map(|case| (case.name.as_str(), case.sectors_read as f64 + case.sectors_written as f64))
-                .collect()
-        },
-    );
+    let times = platforms.filter(|platform| !platform.is_peer()).unique().filter_map(|platform| {
+        trend(&format!("Time over commits: {}", platform.backend), &platform.to_string(), history, |run| {
+            let own = run.timings.iter().filter(|timing| timing.platform == *platform);
+            own.map(|timing| (timing.name.as_str(), timing.quartiles[1])).collect()
+        })
+    });
+    let subtitle = "Sectors that the CUDA kernels request, on the emulator";
+    let traffic = trend("Traffic over commits", subtitle, history, |run| {
+        let has_candidate = run.counters.iter().any(|case| case.is_candidate);
+        let own = run.counters.iter().filter(|case| case.is_candidate == has_candidate);
+        own.map(|case| (case.name.as_str(), case.sectors_read as f64 + case.sectors_written as f64)).collect()
+    });
     times.chain(traffic).collect()
 }
 
@@ -99,7 +90,7 @@ fn trend<'a>(
         };
         (area, Vec::from_iter(runs.iter().zip(0..).filter_map(point)))
     };
-    let lines = Vec::from_iter(distinct(all().map(|(name, _)| leading(name, 1))).into_iter().map(line));
+    let lines = Vec::from_iter(all().map(|(name, _)| leading(name, 1)).unique().map(line));
     let growths = lines.iter().flat_map(|(_, points)| points).map(|point| point.1);
     let y = Axis::linear("change since the first run shown", growths.chain([-0.05, 0.05]), signed_percent)?;
     let commits = Vec::from_iter(runs.iter().map(|(run, _)| run.revision.to_string().replace("-dirty", "*")));

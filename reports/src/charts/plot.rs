@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::Chart;
 use super::axis::Axis;
 use crate::text::{one_line, shortened};
 
@@ -34,6 +33,20 @@ pub(super) fn colour(index: usize) -> RGBColor {
     RGBColor(red, green, blue)
 }
 
+pub(crate) struct Chart {
+    pub title: String,
+    /// Its name as a file of its own, if it gets one.
+    pub file_stem: Option<&'static str>,
+    /// Users' text is escaped in it.
+    pub svg: String,
+}
+
+impl Chart {
+    pub(super) fn saved_as(self, stem: &'static str) -> Self {
+        Self { file_stem: Some(stem), ..self }
+    }
+}
+
 type Point = (i32, i32);
 
 enum Mark {
@@ -51,7 +64,7 @@ pub(super) struct Plot {
     top_left: Point,
     bottom_right: Point,
     marks: Vec<Mark>,
-    /// Thousands of cases share a few hundred places.
+    /// Thousands of cases fall on a few hundred pixels.
     dots: HashSet<(Point, RGBColor)>,
     legend: Vec<(String, RGBColor)>,
 }
@@ -122,13 +135,13 @@ impl Plot {
         self.marks.push(Mark::Line(points, colour.stroke_width(2)));
     }
 
-    /// A line across the chart, where `x` is.
-    pub fn upright(&mut self, x: f64, colour: RGBColor) {
+    /// Draws a line across the chart at `x`.
+    pub fn vertical(&mut self, x: f64, colour: RGBColor) {
         self.line(&self.y.limits().map(|y| (x, y)), colour);
     }
 
-    /// A line across the chart, where `y` is.
-    pub fn level(&mut self, y: f64, colour: RGBColor) {
+    /// Draws a line across the chart at `y`.
+    pub fn horizontal(&mut self, y: f64, colour: RGBColor) {
         self.line(&self.x.limits().map(|x| (x, y)), colour);
     }
 

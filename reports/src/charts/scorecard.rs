@@ -1,15 +1,15 @@
-//! How many of the planted faults each rule catches.
+//! How many of the injected faults each rule catches.
 
 use super::Chart;
 use super::axis::Axis;
 use super::plot::{Plot, colour};
 
 /// `scores` has each rule's count in each of `dtypes`.
-pub(crate) fn scorecard(dtypes: &[&str], scores: &[(&str, Vec<usize>)], planted: usize) -> Option<Chart> {
+pub(crate) fn scorecard(dtypes: &[&str], scores: &[(&str, Vec<usize>)], injected: usize) -> Option<Chart> {
     let whole = |count: f64| if count.fract() == 0.0 { count.to_string() } else { String::new() };
-    let x = Axis::linear("faults caught", [0.0, 1.05 * planted as f64], whole)?;
+    let x = Axis::linear("faults caught", [0.0, 1.05 * injected as f64], whole)?;
     let rules = Vec::from_iter(scores.iter().map(|&(rule, _)| rule));
-    let subtitle = format!("Of {planted} planted faults. The usual rules get plain inputs.");
+    let subtitle = format!("Of {injected} injected faults. The usual rules get plain inputs.");
     let height = (rules.len() * (16 * dtypes.len() + 12)) as i32;
     let mut plot = Plot::new("Fault scorecard", &subtitle, x, Axis::rows(&rules), height);
     let thickness = 0.8 / dtypes.len() as f64;

@@ -4,7 +4,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use crate::Verdict;
 use crate::charts::{self, Chart};
-use crate::sections::{Section, Test};
+use crate::section::{Section, Test};
 use crate::table::{Cell, Table};
 use crate::text::{counted, one_line};
 

@@ -3,7 +3,7 @@
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use crate::Verdict;
-use crate::sections::Section;
+use crate::section::Section;
 use crate::text::{one_line, printable};
 
 pub(crate) fn junit(sections: &[Section]) -> String {

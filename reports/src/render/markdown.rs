@@ -2,8 +2,10 @@
 
 use std::fmt::Write;
 
+use itertools::Itertools;
+
 use crate::Verdict;
-use crate::sections::Section;
+use crate::section::Section;
 use crate::table::{Cell, Table};
 use crate::text::{one_line, shortened};
 
@@ -27,7 +29,7 @@ pub(crate) fn markdown(verdict: Verdict, sections: &[Section]) -> String {
 fn blocks(section: &Section) -> Vec<String> {
     let verdict = section.verdict.map(|verdict| verdict.to_string()).unwrap_or_default();
     let mut blocks = vec![format!("### {}: {verdict}", prose(&section.title)), prose(&section.summary)];
-    for (caption, own) in &section.tables {
+    for (caption, own) in section.tables.iter().filter(|(_, own)| !own.rows.is_empty()) {
         blocks.extend([prose(caption) + ":", table(own)]);
     }
     let failures = section.failures();
@@ -41,10 +43,9 @@ fn blocks(section: &Section) -> Vec<String> {
         ));
     }
     blocks.extend(more(failures.len(), MAX_FAILURES));
-    let notes = Vec::from_iter(section.notes.iter().take(MAX_ROWS).map(|note| format!("- {}", prose(note))));
-    blocks.extend(
-        (!notes.is_empty()).then(|| notes.join("\n")).into_iter().chain(more(section.notes.len(), MAX_ROWS)),
-    );
+    let notes = section.notes.iter().take(MAX_ROWS).map(|note| format!("- {}", prose(note))).join("\n");
+    blocks.extend((!notes.is_empty()).then_some(notes));
+    blocks.extend(more(section.notes.len(), MAX_ROWS));
     blocks
 }
 
@@ -66,8 +67,8 @@ fn table(table: &Table) -> String {
         (0..table.headings.len()).map(alignment).collect(),
     ];
     let rows = table.rows.iter().take(MAX_ROWS).map(|row| row.iter().map(cell).collect());
-    let lines = Vec::from_iter(head.into_iter().chain(rows).map(line)).join("\n");
-    Vec::from_iter([lines].into_iter().chain(more(table.rows.len(), MAX_ROWS))).join("\n\n")
+    let lines = head.into_iter().chain(rows).map(line).join("\n");
+    [lines].into_iter().chain(more(table.rows.len(), MAX_ROWS)).join("\n\n")
 }
 
 /// More backticks than any run in `text`.

@@ -1,9 +1,10 @@
-//! The files of a report. Each format escapes users' text in its own way.
+//! Renders sections for the terminal and as the files of a report. Each format escapes users' text in its own way.
 
 mod html;
 mod junit;
 mod markdown;
 mod sheets;
+mod terminal;
 
 use std::collections::HashMap;
 
@@ -13,7 +14,7 @@ pub(crate) use markdown::markdown;
 pub use sheets::bench_csv;
 pub(crate) use sheets::sheets;
 
-use crate::sections::Section;
+use crate::section::Section;
 
 /// The charts that are of use by themselves. A second one of a kind gets a number.
 pub(crate) fn chart_files(sections: &[Section]) -> Vec<(String, Vec<u8>)> {

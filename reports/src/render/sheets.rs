@@ -1,17 +1,18 @@
 //! CSV files, one for each kind of row. `docs/reports.md` has their columns.
 
+use indexmap::IndexMap;
+
 use crate::table::{Cell, Table};
 use crate::text::leading;
 use crate::{BenchReport, Record};
 
 /// The files that `records` have rows for.
 pub(crate) fn sheets(records: &[Record]) -> Vec<(String, Vec<u8>)> {
-    let mut sheets: Vec<(&str, Table)> = Vec::new();
-    for (kind, table) in records.iter().flat_map(tables).filter(|(_, table)| !table.rows.is_empty()) {
-        match sheets.iter_mut().find(|(own, _)| *own == kind) {
-            Some((_, earlier)) => earlier.rows.extend(table.rows),
-            None => sheets.push((kind, table)),
-        }
+    let mut sheets = IndexMap::new();
+    for (kind, Table { headings, rows }) in
+        records.iter().flat_map(tables).filter(|own| !own.1.rows.is_empty())
+    {
+        sheets.entry(kind).or_insert(Table { headings, rows: Vec::new() }).rows.extend(rows);
     }
     sheets.iter().map(|(kind, table)| file(kind, table)).collect()
 }
@@ -120,7 +121,7 @@ fn tables(record: &Record) -> Vec<(&'static str, Table)> {
 
 /// The rows that `table` makes of each run, behind the run's start and commit.
 fn of_runs(runs: &[BenchReport], table: impl Fn(&BenchReport) -> Table) -> Table {
-    let own_headings = table(&BenchReport::new(Default::default())).headings;
+    let own_headings = table(&BenchReport::default()).headings;
     let rows = runs.iter().flat_map(|run| {
         let revision = &run.revision;
         let lead =
@@ -128,7 +129,7 @@ fn of_runs(runs: &[BenchReport], table: impl Fn(&BenchReport) -> Table) -> Table
         table(run).rows.into_iter().map(move |row| [&lead[..], &row].concat())
     });
     let headings = ["started", "commit", "dirty"].map(str::to_owned).into_iter().chain(own_headings);
-    Table { headings: headings.collect(), rows: rows.collect() }
+    Table::new(headings, rows)
 }
 
 fn timings(runs: &[BenchReport]) -> Table {

@@ -1,11 +1,12 @@
-//! A `bench`: each device's timings against its roofs and its peers, and the CUDA kernels' counters.
+//! A `bench`: each device's timings against its roofline peaks and its peers, and the CUDA kernels' counters.
 
-use std::fmt::{self, Display, Formatter};
+use itertools::Itertools;
 
-use super::{Section, Test};
+use crate::bench::geometric_mean;
+use crate::section::{Section, Test};
 use crate::table::{Cell, Table};
 use crate::text::{amount, counted, duration, percent, significant};
-use crate::{BenchReport, Record, Timing, Verdict, charts, distinct};
+use crate::{BenchReport, Timing, Verdict, charts};
 
 pub(super) fn section(run: &BenchReport) -> Section {
     let timed =
@@ -15,42 +16,32 @@ pub(super) fn section(run: &BenchReport) -> Section {
     let untimed = run.untimed.iter().map(|own| {
         Test::new(&own.name, &own.backend, Some(own.verdict).filter(|&own| own != Verdict::Pass), &own.reason)
     });
-    let mut section = Section {
-        title: "Benchmarks".to_owned(),
-        summary: format!(
-            "{} timed, {} counted on the emulator, {} without a figure (commit {})",
-            run.timings.len(),
-            run.counters.len(),
-            run.untimed.len(),
-            run.revision
-        ),
-        tests: timed.chain(counted_cases).chain(untimed).collect(),
-        notes: vec![format!("Started at {}.", run.started)],
-        ..Section::default()
-    };
-    for platform in distinct(run.timings.iter().map(|timing| &timing.platform)) {
+    let summary = format!(
+        "{} timed, {} counted on the emulator, {} not measured (commit {})",
+        run.timings.len(),
+        run.counters.len(),
+        run.untimed.len(),
+        run.revision
+    );
+    let mut section = Section::new("Benchmarks", run.verdict, summary);
+    section.tests = timed.chain(counted_cases).chain(untimed).collect();
+    section.notes.push(format!("Started at {}.", run.started));
+    for platform in run.timings.iter().map(|timing| &timing.platform).unique() {
         let own = Vec::from_iter(run.timings.iter().filter(|timing| timing.platform == *platform));
         let table = (format!("{}: {platform}", platform.backend), timings(&own));
         // A peer's table is of interest by itself only if there is no other.
-        if platform.is_peer() && !section.tables.is_empty() {
-            &mut section.appendices
-        } else {
-            &mut section.tables
-        }
-        .push(table);
+        let is_appendix = platform.is_peer() && !section.tables.is_empty();
+        if is_appendix { &mut section.appendices } else { &mut section.tables }.push(table);
         if !platform.is_peer() {
-            section.notes.extend(standing(&platform.backend, &own));
-            section
-                .charts
-                .extend(charts::roofline(platform, &own).into_iter().chain(charts::speedups(platform, &own)));
+            section.notes.extend(summary_notes(&platform.backend, &own));
+            section.charts.extend(charts::roofline(platform, &own));
+            section.charts.extend(charts::speedups(platform, &own));
         }
     }
     section.charts.extend(charts::throughput_by_size(&run.timings));
     let skipped = run.untimed.iter().filter(|own| own.verdict == Verdict::Pass);
-    section
-        .notes
-        .extend(skipped.map(|own| format!("Skipped on {}: {}: {}", own.backend, own.name, own.reason)));
-    section.notes.extend(run.notes.iter().cloned());
+    let skipped = skipped.map(|own| format!("Skipped on {}: {}: {}", own.backend, own.name, own.reason));
+    section.notes.extend(skipped.chain(run.notes.iter().cloned()));
 
     let counters = ("CUDA kernels on the emulator: counts, not times".to_owned(), counters(run));
     if run.timings.is_empty() { &mut section.tables } else { &mut section.appendices }.push(counters);
@@ -106,34 +97,25 @@ fn counters(run: &BenchReport) -> Table {
     )
 }
 
-/// The roofs of one device, and the mean of its speed-ups.
-fn standing(backend: &str, timings: &[&Timing]) -> Vec<String> {
-    let roofs = Vec::from_iter(timings.iter().filter_map(|timing| timing.roofs));
-    let peaks = distinct(roofs.iter().map(|roofs| significant(roofs.flops_per_second / 1e9, 3))).join(" or ");
-    let roofs = roofs.first().map(|roofs| {
-        format!(
-            "The {backend}'s roofs are {} GB/s and {peaks} GFLOP/s.",
-            significant(roofs.bytes_per_second / 1e9, 3)
-        )
-    });
-    let mean = crate::geometric_mean(timings.iter().filter_map(|timing| timing.figures.speedup()));
+/// The roofline peaks of one device, and the mean of its speed-ups.
+fn summary_notes(backend: &str, timings: &[&Timing]) -> Vec<String> {
+    let peaks = timings.iter().filter_map(|timing| timing.peaks);
+    let flops = peaks.clone().map(|own| significant(own.flops_per_second / 1e9, 3)).unique().join(" or ");
+    let bandwidth = peaks.map(|own| significant(own.bytes_per_second / 1e9, 3)).next();
+    let peaks =
+        bandwidth.map(|own| format!("The {backend}'s roofline peaks are {own} GB/s and {flops} GFLOP/s."));
+    let mean = geometric_mean(timings.iter().filter_map(|timing| timing.figures.speedup()));
     let mean = mean.map(|mean| {
         format!("Against the fastest peer, the geometric mean of the speed-ups is {}.", significant(mean, 2))
     });
-    roofs.into_iter().chain(mean).collect()
-}
-
-impl Display for BenchReport {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        super::of(&Record::Bench(self.clone())).fmt(f)
-    }
+    peaks.into_iter().chain(mean).collect()
 }
 
 /// A line for each of these runs.
 pub fn history_text(runs: &[BenchReport]) -> String {
     let devices = |run: &BenchReport| {
         let own = run.timings.iter().map(|timing| &timing.platform).filter(|platform| !platform.is_peer());
-        distinct(own.map(ToString::to_string)).join("; ")
+        own.unique().join("; ")
     };
     let table = Table::of(
         runs,

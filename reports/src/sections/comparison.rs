@@ -1,11 +1,11 @@
 //! A `bench compare`: what regressed, what is undecided, and the rest.
 
-use std::fmt::{self, Display, Formatter};
+use itertools::Itertools;
 
-use super::{Section, Test};
+use crate::section::{Section, Test};
 use crate::table::{Cell, Table};
 use crate::text::{duration, growth};
-use crate::{Change, ChangeOutcome, Comparison, Record, charts};
+use crate::{Change, ChangeOutcome, Comparison, charts};
 
 pub(super) fn section(comparison: &Comparison) -> Section {
     let mut changes = Vec::from_iter(&comparison.changes);
@@ -21,27 +21,21 @@ pub(super) fn section(comparison: &Comparison) -> Section {
         let growth = (!ratio.is_empty()).then(|| format!("from {old} to {new}: {ratio}"));
         let bounds = change.interval.map(|_| format!("between {}", bounds(change).replace(" to ", " and ")));
         let words = [Some(change.outcome.name().to_owned()), growth, bounds, change.reason.clone()];
-        let detail = Vec::from_iter(words.into_iter().flatten()).join(", ");
-        Test::new(
-            &format!("{} {}", change.name, change.figure),
-            &change.backend,
-            change.outcome.verdict(),
-            &detail,
-        )
+        let name = format!("{} {}", change.name, change.figure);
+        Test::new(&name, &change.backend, change.outcome.verdict(), &words.iter().flatten().join(", "))
     };
-    let method = if comparison.paired { "taking turns" } else { "run apart" };
+    let method = if comparison.paired { "interleaved" } else { "run separately" };
     let caption = format!("{} against {}, {method}", comparison.new, comparison.old);
     let tally = if tally.is_empty() { "nothing was compared".to_owned() } else { tally.join(", ") };
+    let summary = format!("{tally} (threshold {})", growth(1.0 + comparison.threshold));
     Section {
-        title: "Comparison".to_owned(),
-        summary: format!("{tally} (threshold {})", growth(1.0 + comparison.threshold)),
         tables: Vec::from_iter((!notable.is_empty()).then(|| (caption, table(&notable)))),
         tests: changes.iter().map(test).collect(),
         lists_its_failures: true,
         notes: comparison.notes.clone(),
         charts: charts::changes(comparison).into_iter().collect(),
         appendices: vec![("Counts that held or are new".to_owned(), table(&rest))],
-        ..Section::default()
+        ..Section::new("Comparison", comparison.verdict, summary)
     }
 }
 
@@ -82,10 +76,4 @@ fn table(changes: &[&Change]) -> Table {
         ],
     );
     table.without_empty_columns()
-}
-
-impl Display for Comparison {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        super::of(&Record::Comparison(self.clone())).fmt(f)
-    }
 }

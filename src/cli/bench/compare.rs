@@ -6,11 +6,11 @@ use anyhow::{Context, Result, ensure};
 use dsconform_bench::{History, combined, compare, compare_builds};
 use dsconform_reports::{BenchReport, Record};
 
-use super::options::{Choice, HistoryFile, Threshold, Tools};
+use super::options::{HistoryFile, SelectionFlags, Threshold, Tools};
 use crate::cli::output::{Answer, log};
 use crate::cli::results::{self, ReportFlag};
 
-/// Exit 1 on a regression, 0 on none, and 2 if noise or other hardware leaves it undecided
+/// Compare two runs: exit 1 on a regression, 0 on none, and 2 if noise or different hardware leaves it undecided
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   dsconform bench compare old.json new.json --threshold 10%
@@ -19,11 +19,11 @@ use crate::cli::results::{self, ReportFlag};
 pub struct Compare {
     /// What `bench --json` printed, or a commit of the history
     old: String,
-    /// The same for the change
+    /// The same for the new build
     new: String,
     #[command(flatten)]
-    choice: Choice,
-    /// OLD and NEW are dsconform programs, or candidates' files: run them in turns, and judge the ratios
+    selection: SelectionFlags,
+    /// OLD and NEW are dsconform programs, or manifests: interleave their runs, and compare the ratios of their times
     #[arg(long, visible_alias = "interleave", conflicts_with = "history")]
     paired: bool,
     #[command(flatten)]
@@ -38,17 +38,12 @@ pub struct Compare {
 
 impl Compare {
     pub fn run(self) -> Result<Answer> {
-        let selection = self.choice.selection()?;
+        let selection = self.selection.selection()?;
         let threshold = self.threshold.share;
         self.report.prepare()?;
         let comparison = if self.paired {
-            compare_builds(
-                [&self.old, &self.new].map(Path::new),
-                &selection,
-                &self.tools.registers(),
-                threshold,
-                &log,
-            )?
+            let programs = [&self.old, &self.new].map(Path::new);
+            compare_builds(programs, &selection, &self.tools.registers(), threshold, &log)?
         } else {
             let history = self.history.path(None);
             let (old, old_label) = find_run(&self.old, &history)?;
@@ -68,11 +63,11 @@ pub fn find_run(name: &str, history: &Path) -> Result<(BenchReport, String)> {
             Record::Bench(run) => Some(run),
             _ => None,
         });
-        combined(runs).with_context(|| format!("{name}: this is no result of `bench`"))?
+        combined(runs).with_context(|| format!("{name}: this is not a result of `bench`"))?
     } else {
         ensure!(
             history.exists(),
-            "`{name}` is no file, and there is no history at {} to find a commit in",
+            "`{name}` is not a file, and there is no history at {} to find a commit in",
             history.display()
         );
         let history = History::read(history)?;

@@ -1,70 +1,55 @@
 //! criterion's own flags. They are checked here, since criterion answers a bad value with a panic.
 
-use clap::builder::ValueParser;
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 
-#[derive(Clone, Copy)]
-enum Value {
-    None,
-    /// Of a baseline, which becomes a folder.
-    Name,
-    OneOf(&'static [&'static str]),
-    /// A whole number from this one on.
-    Count(u32),
-    /// Within these bounds.
-    Number(f64, f64),
+/// A flag without `help` is left out of `--help`.
+fn flag(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).help(help).hide(help.is_empty()).help_heading("Criterion").value_name("N")
 }
 
-const SECONDS: Value = Value::Number(1e-6, 1e6);
-const PROBABILITY: Value = Value::Number(1e-9, 1.0 - 1e-9);
+fn switch(name: &'static str, help: &'static str) -> Arg {
+    flag(name, help).value_name(None).action(ArgAction::SetTrue)
+}
 
-/// Those without help are left out of `--help`.
-const FLAGS: [(&str, Option<char>, Value, &str); 21] = [
-    ("save-baseline", Some('s'), Value::Name, "Keep criterion's samples under this name"),
-    ("baseline", Some('b'), Value::Name, "Print the change from that baseline, which must exist"),
-    ("baseline-lenient", None, Value::Name, "The same, where it exists"),
-    ("discard-baseline", None, Value::None, ""),
-    ("load-baseline", None, Value::Name, ""),
-    ("measurement-time", None, SECONDS, "Seconds of samples for each benchmark"),
-    ("warm-up-time", None, SECONDS, "Seconds of warm-up for each benchmark"),
-    ("sample-size", None, Value::Count(10), "Samples of each benchmark"),
-    (
-        "profile-time",
-        None,
-        Value::Number(1.0, 1e6),
-        "Only run each benchmark for so many seconds, for a profiler",
-    ),
-    ("test", None, Value::None, "Only try each benchmark"),
-    ("quick", None, Value::None, ""),
-    ("nresamples", None, Value::Count(1001), ""),
-    ("noise-threshold", None, Value::Number(1e-9, 1e6), ""),
-    ("confidence-level", None, PROBABILITY, ""),
-    ("significance-level", None, PROBABILITY, ""),
-    ("color", Some('c'), Value::OneOf(&["auto", "always", "never"]), ""),
-    ("output-format", None, Value::OneOf(&["criterion", "bencher"]), ""),
-    ("verbose", Some('v'), Value::None, ""),
-    ("quiet", None, Value::None, ""),
-    ("noplot", Some('n'), Value::None, ""),
-    ("nocapture", None, Value::None, ""),
-];
+/// The name of a baseline becomes that of a folder.
+fn baseline(name: &'static str, help: &'static str) -> Arg {
+    flag(name, help).value_name("NAME").value_parser(|text: &str| {
+        if text.is_empty() || text.contains("..") { Err("it takes a name without `..`") } else { Ok(()) }
+    })
+}
 
-impl Value {
-    fn check(self, text: &str) -> Result<String, String> {
-        let (is_valid, wanted) = match self {
-            Self::None => (true, String::new()),
-            Self::Name => (!text.is_empty() && !text.contains(".."), "a name without `..`".to_owned()),
-            Self::OneOf(choices) => (choices.contains(&text), format!("one of {}", choices.join(", "))),
-            Self::Count(least) => (
-                text.parse::<u32>().is_ok_and(|count| count >= least),
-                format!("a whole number from {least} on"),
-            ),
-            Self::Number(least, most) => (
-                text.parse::<f64>().is_ok_and(|own| (least..=most).contains(&own)),
-                format!("a number from {least} to {most}"),
-            ),
-        };
-        if is_valid { Ok(text.to_owned()) } else { Err(format!("it takes {wanted}")) }
-    }
+fn number(name: &'static str, least: f64, most: f64, help: &'static str) -> Arg {
+    flag(name, help).value_parser(move |text: &str| {
+        let number = text.parse::<f64>().ok().filter(|number| (least..=most).contains(number));
+        number.ok_or(format!("it takes a number from {least} to {most}"))
+    })
+}
+
+fn flags() -> [Arg; 21] {
+    [
+        baseline("save-baseline", "Keep criterion's samples under this name").short('s'),
+        baseline("baseline", "Print the change from that baseline, which must exist").short('b'),
+        baseline("baseline-lenient", "Print the change from that baseline, where it exists"),
+        switch("discard-baseline", ""),
+        baseline("load-baseline", ""),
+        number("measurement-time", 1e-6, 1e6, "Seconds of samples for each benchmark"),
+        number("warm-up-time", 1e-6, 1e6, "Seconds of warm-up for each benchmark"),
+        flag("sample-size", "Samples of each benchmark").value_parser(value_parser!(u32).range(10..)),
+        number("profile-time", 1.0, 1e6, "Only run each benchmark for so many seconds, for a profiler"),
+        switch("test", "Only try each benchmark"),
+        switch("quick", ""),
+        flag("nresamples", "").value_parser(value_parser!(u32).range(1001..)),
+        number("noise-threshold", 1e-9, 1e6, ""),
+        number("confidence-level", 1e-9, 1.0 - 1e-9, ""),
+        number("significance-level", 1e-9, 1.0 - 1e-9, ""),
+        flag("color", "").short('c').value_parser(["auto", "always", "never"]),
+        flag("output-format", "").value_parser(["criterion", "bencher"]),
+        switch("verbose", "").short('v'),
+        switch("quiet", ""),
+        switch("noplot", "").short('n'),
+        switch("nocapture", ""),
+    ]
 }
 
 /// The flags that were given, as criterion takes them.
@@ -82,20 +67,7 @@ impl CriterionFlags {
 
 impl clap::Args for CriterionFlags {
     fn augment_args(command: Command) -> Command {
-        command.args(FLAGS.map(|(name, short, value, help)| {
-            let flag = Arg::new(name)
-                .long(name)
-                .short(short)
-                .help(help)
-                .hide(help.is_empty())
-                .help_heading("Criterion");
-            match value {
-                Value::None => flag.action(ArgAction::SetTrue),
-                _ => flag
-                    .value_name(if matches!(value, Value::Name) { "NAME" } else { "N" })
-                    .value_parser(ValueParser::new(move |text: &str| value.check(text))),
-            }
-        }))
+        command.args(flags())
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -105,11 +77,17 @@ impl clap::Args for CriterionFlags {
 
 impl clap::FromArgMatches for CriterionFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let arguments = FLAGS.iter().filter_map(|&(name, _, value, _)| match value {
-            Value::None => matches.get_flag(name).then(|| format!("--{name}")),
-            _ => matches.get_one::<String>(name).map(|text| format!("--{name}={text}")),
-        });
-        Ok(Self { arguments: arguments.collect() })
+        let argument = |flag: Arg| {
+            let name = flag.get_id().as_str();
+            let value = matches.get_raw(name)?.next()?.display();
+            let text = if flag.get_action().takes_values() {
+                format!("--{name}={value}")
+            } else {
+                format!("--{name}")
+            };
+            (matches.value_source(name) == Some(ValueSource::CommandLine)).then_some(text)
+        };
+        Ok(Self { arguments: flags().into_iter().filter_map(argument).collect() })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use dsconform::Verdict;
 use dsconform_bench::History;
 use dsconform_reports::{bench_csv, history_text};
 use serde_json::json;
@@ -28,10 +27,6 @@ impl Show {
         let History { runs, damage, .. } = History::read(&self.history.path(None))?;
         damage.as_deref().inspect(|damage| log(damage));
         self.csv.iter().try_for_each(|folder| results::write_files(folder, &bench_csv(&runs)))?;
-        Ok(Answer {
-            verdict: Verdict::Pass,
-            text: history_text(&runs),
-            json: json!({"runs": runs, "damage": damage}),
-        })
+        Ok(Answer::pass(history_text(&runs), json!({"runs": runs, "damage": damage})))
     }
 }

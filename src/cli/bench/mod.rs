@@ -10,16 +10,16 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use dsconform::{Tier, Verdict};
 use dsconform_bench::{BenchOptions, History, Selection};
-use dsconform_reports::{BenchReport, Record, Report};
+use dsconform_reports::{BenchReport, Record, Report, Untimed};
 use serde_json::json;
 
 use super::candidates::CandidateFlags;
 use super::output::{Answer, log};
 use super::results;
 use criterion::CriterionFlags;
-use options::{Choice, HistoryFile, Threshold, Tools, target_folder};
+use options::{HistoryFile, SelectionFlags, Threshold, Tools, target_folder};
 
-/// Time the kernels, count the CUDA kernels' traffic, and compare with earlier runs
+/// Time the kernels, count the CUDA kernels' memory traffic, and compare with earlier runs
 #[derive(clap::Args)]
 #[command(
     args_conflicts_with_subcommands = true,
@@ -46,7 +46,7 @@ enum Command {
 #[derive(clap::Args)]
 struct Run {
     #[command(flatten)]
-    choice: Choice,
+    selection: SelectionFlags,
     #[command(flatten)]
     candidates: CandidateFlags,
     /// Print the names of the selected benchmarks, and run none
@@ -81,11 +81,7 @@ impl Bench {
             Some(Command::History(show)) => show.run(),
             None if self.run.list => {
                 let names = dsconform_bench::list(&self.run.selection()?)?;
-                Ok(Answer {
-                    verdict: Verdict::Pass,
-                    text: names.join("\n"),
-                    json: json!({"benchmarks": names}),
-                })
+                Ok(Answer::pass(names.join("\n"), json!({"benchmarks": names})))
             }
             None => self.run.run(),
         }
@@ -94,7 +90,7 @@ impl Bench {
 
 impl Run {
     fn selection(&self) -> Result<Selection> {
-        Ok(self.choice.selection()?.with_candidates(&self.candidates.files, self.candidates.device))
+        Ok(self.selection.selection()?.with_candidates(&self.candidates.files, self.candidates.device))
     }
 
     fn run(self) -> Result<Answer> {
@@ -108,7 +104,7 @@ impl Run {
             criterion_home: criterion_home
                 .unwrap_or_else(|| self.output.clone().unwrap_or_else(target_folder).join("criterion")),
         };
-        // All that can be wrong with the input is found before the run.
+        // Mistakes in the input are reported before the long run starts.
         dsconform_bench::list(&options.selection)?;
         let history_path = self.history.path(Some(&folder));
         let mut history = History::read_if_any(&history_path)?;
@@ -143,10 +139,7 @@ impl Run {
 /// The answer of a run that criterion took no samples in.
 fn tried(run: &BenchReport) -> Answer {
     let verdict = run.untimed.iter().map(|untimed| untimed.verdict).max().unwrap_or(Verdict::Pass);
-    let lines = run
-        .untimed
-        .iter()
-        .map(|own| format!("{} on {} did not run: {}\n", own.name, own.backend, own.reason));
-    let text = format!("{}{verdict}: nothing was recorded", String::from_iter(lines));
+    let line = |own: &Untimed| format!("{} on {} did not run: {}\n", own.name, own.backend, own.reason);
+    let text = format!("{}{verdict}: nothing was recorded", String::from_iter(run.untimed.iter().map(line)));
     Answer { verdict, text, json: json!({"untimed": run.untimed}) }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use dsconform::Backend;
 use dsconform_bench::{Registers, Selection};
 
-/// As cargo and criterion would choose it.
+/// The target directory, as cargo and criterion would choose it.
 pub fn target_folder() -> PathBuf {
     std::env::var_os("CARGO_TARGET_DIR")
         .filter(|folder| !folder.is_empty())
@@ -14,7 +14,7 @@ pub fn target_folder() -> PathBuf {
 }
 
 #[derive(clap::Args)]
-pub struct Choice {
+pub struct SelectionFlags {
     /// A regular expression for names, which are AREA/OP/SHAPE.TYPE/BACKEND
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
@@ -26,7 +26,7 @@ pub struct Choice {
     backends: Vec<Backend>,
 }
 
-impl Choice {
+impl SelectionFlags {
     pub fn selection(&self) -> Result<Selection> {
         Selection::new(&self.filters, self.exact, &self.backends)
     }
@@ -34,7 +34,7 @@ impl Choice {
 
 #[derive(clap::Args)]
 pub struct HistoryFile {
-    /// The history [default: history.jsonl in target/dsconform]
+    /// The file of earlier runs [default: history.jsonl in target/dsconform]
     #[arg(long, value_name = "FILE")]
     history: Option<PathBuf>,
 }
@@ -69,7 +69,7 @@ pub struct Tools {
     /// A folder with the pinned ptxas and nvdisasm [default: installed with pip into the user's cache]
     #[arg(long, value_name = "DIR")]
     tools: Option<PathBuf>,
-    /// Do not count registers and spills, which takes ptxas
+    /// Do not count registers and spills, which needs ptxas
     #[arg(long, conflicts_with = "tools")]
     no_registers: bool,
 }

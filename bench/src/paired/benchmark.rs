@@ -12,28 +12,28 @@ use crate::statistics::{Estimate, median};
 const TURNS: usize = 6;
 const ROUNDS: usize = 4;
 /// About one process in fifty runs some kernel a tenth or more slower for as long as it lives.
-const LEAST_SITTINGS: usize = 2;
-pub(super) const MOST_SITTINGS: usize = 24;
+const LEAST_STARTS: usize = 2;
+pub(super) const MOST_STARTS: usize = 24;
 
-pub(super) struct Contest {
+pub(super) struct PairedBenchmark {
     label: String,
     backend: String,
     /// For each round, the old build's seconds.
     seconds: Vec<f64>,
     /// For each round, the ratio of the new build's to them.
     ratios: Vec<f64>,
-    /// `None` while it is open.
+    /// `None` while it is undecided.
     pub result: Option<Change>,
 }
 
-impl Contest {
-    /// Those that cannot be compared are settled at once.
+impl PairedBenchmark {
+    /// Every benchmark of either build. One that cannot be compared is decided at once.
     pub fn all(old: &Listing, new: &Listing) -> Vec<Self> {
         let is_debug = |listing: &Listing, (label, platform): &(String, Platform)| {
             let found = listing.timed.iter().find(|own| own.0 == *label && own.1.backend == platform.backend);
             found.map(|own| own.1.debug_build)
         };
-        let contest = |benchmark: &(String, Platform)| {
+        let paired = |benchmark: &(String, Platform)| {
             let label = benchmark.0.clone();
             let backend = benchmark.1.backend.clone();
             let open = Self { label, backend, seconds: Vec::new(), ratios: Vec::new(), result: None };
@@ -44,11 +44,8 @@ impl Contest {
             };
             Self { result, ..open }
         };
-        new.timed
-            .iter()
-            .chain(old.timed.iter().filter(|own| is_debug(new, own).is_none()))
-            .map(contest)
-            .collect()
+        let removed = old.timed.iter().filter(|own| is_debug(new, own).is_none());
+        new.timed.iter().chain(removed).map(paired).collect()
     }
 
     fn bare(&self, outcome: ChangeOutcome) -> Change {
@@ -59,7 +56,7 @@ impl Contest {
         self.bare(ChangeOutcome::Undecided).because(reason)
     }
 
-    /// Both answers. A refusal settles the contest; what the old build cannot do is no fault of the new one.
+    /// Gives both answers. A refusal decides the benchmark, but the new build is not blamed for what the old one cannot do.
     fn both<T>(&mut self, answers: Answers<T>) -> Option<[T; 2]> {
         self.result = Some(match answers {
             [Ok(old), Ok(new)] => return Some([old, new]),
@@ -70,10 +67,10 @@ impl Contest {
         None
     }
 
-    /// Takes the rounds of one sitting, and settles the contest if they allow it.
-    pub fn sit(&mut self, sides: &mut Sides, sitting: usize, threshold: f64) -> Result<()> {
+    /// Takes the rounds of one pair of processes, and decides if it can. `starts` counts the pairs so far.
+    pub fn measure(&mut self, sides: &mut Sides, starts: usize, threshold: f64) -> Result<()> {
         let name = format!("{}/{}", self.label, self.backend);
-        if sitting == 1 {
+        if starts == 1 {
             self.both::<()>(sides.ask(&Request::Check(name.clone()))?);
         }
         for round in 0..ROUNDS {
@@ -81,8 +78,8 @@ impl Contest {
                 self.take_round(sides, &name, round)?;
             }
         }
-        if self.result.is_none() && sitting >= LEAST_SITTINGS {
-            self.result = self.decision(sitting, threshold).with_context(|| name)?;
+        if self.result.is_none() && starts >= LEAST_STARTS {
+            self.result = self.decision(starts, threshold).with_context(|| name)?;
         }
         Ok(())
     }
@@ -114,7 +111,7 @@ impl Contest {
         Ok(())
     }
 
-    fn decision(&self, sitting: usize, threshold: f64) -> Result<Option<Change>> {
+    fn decision(&self, starts: usize, threshold: f64) -> Result<Option<Change>> {
         let ratio = Estimate::of(&self.ratios).context("a time is not a positive number")?;
         let old = median(&self.seconds);
         let interval = ratio.bounds();
@@ -126,7 +123,7 @@ impl Contest {
             ..self.bare(outcome)
         };
         Ok(match outcome {
-            ChangeOutcome::Undecided => (sitting == MOST_SITTINGS)
+            ChangeOutcome::Undecided => (starts == MOST_STARTS)
                 .then(|| change.because("noise, or a change that is close to the threshold")),
             _ => Some(change),
         })

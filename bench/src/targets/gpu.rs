@@ -1,4 +1,4 @@
-//! The CUDA kernels on a card, by device events.
+//! Times the CUDA kernels on a GPU, by CUDA events or in a CUDA graph.
 
 use std::time::Duration;
 
@@ -6,20 +6,20 @@ use dsconform_conformance::{Architecture, Backend, Case, Op};
 use dsconform_kernels::cuda::Roof;
 use dsconform_kernels::device::{Clock, Device, GpuDevice, Monitor, Reading};
 use dsconform_kernels::{KernelError, cuda};
-use dsconform_reports::{Roofs, Timing, Work};
+use dsconform_reports::{Peaks, Platform, Timing, Work};
 use dsconform_tensor::Call;
 
-use super::{Target, Timed, Timer};
 use crate::statistics::median;
+use crate::target::{Target, Timed, Timer, platform_of};
 
 /// A call with less work than this takes an H100 about 10 µs at most. The choice of a clock must not depend on a
 /// measurement, or two runs could differ in it.
 const TINY: Work = Work { bytes: 16 << 20, flops: 4_000_000_000, tokens: 0 };
 /// The copy then moves 2 GB on an H100, far beyond its L2 cache.
-const ROOF_ROUNDS: usize = 1000;
-const ROOF_TRIALS: usize = 5;
-/// L2 over memory, whose writes it absorbs, and 4-bit tensor cores over 16-bit ones.
-const BEYOND_ROOFS: f64 = 4.0;
+const PEAK_ROUNDS: usize = 1000;
+const PEAK_TRIALS: usize = 5;
+/// A kernel may exceed the measured peaks by this factor: L2 is that much faster than HBM, and 4-bit MMAs than 16-bit ones.
+const BEYOND_PEAKS: f64 = 4.0;
 
 pub(super) fn clock_for(op: &dyn Op, call: &Call) -> Clock {
     let is_tiny = op.work(call).is_ok_and(|work| work.bytes < TINY.bytes && work.flops < TINY.flops);
@@ -31,11 +31,11 @@ pub(crate) struct Gpu {
     device: GpuDevice,
     monitor: Option<Monitor>,
     asked: Option<Architecture>,
-    /// Of the latest timer: its clock, and the card after each batch.
+    /// The latest timer's clock, and the GPU's state after each of its batches.
     clock: Clock,
     readings: Vec<Reading>,
-    /// Each is measured once; `None` if that failed.
-    roofs: Vec<(Roof, Option<f64>)>,
+    /// Each roofline peak is measured once; `None` if that failed.
+    peaks: Vec<(Roof, Option<f64>)>,
 }
 
 impl Gpu {
@@ -43,12 +43,21 @@ impl Gpu {
     pub fn open(asked: Option<Architecture>) -> Result<Self, KernelError> {
         let device = GpuDevice::open()?;
         let readings = Vec::new();
-        let roofs = Vec::new();
-        Ok(Self { monitor: device.monitor(), device, asked, clock: Clock::Events, readings, roofs })
+        let peaks = Vec::new();
+        Ok(Self { monitor: device.monitor(), device, asked, clock: Clock::Events, readings, peaks })
     }
 
-    pub fn is_hopper(&self) -> bool {
-        self.device.properties().is_hopper
+    /// The default kernels, and on a Hopper GPU also those for `sm_90a`.
+    pub fn open_all() -> Result<Vec<Self>, KernelError> {
+        let default = Self::open(None)?;
+        let hopper = default.device.properties().is_hopper.then(|| Self::open(Some(Architecture::Sm90a)));
+        [Ok(default)].into_iter().chain(hopper).collect()
+    }
+
+    fn driver(&self) -> String {
+        let cuda = self.device.cuda_version();
+        let release = self.monitor.as_ref().and_then(Monitor::driver_release);
+        release.map_or(format!("for {cuda}"), |release| format!("{release} for {cuda}"))
     }
 
     fn kernel(&self, op: &str) -> Option<&'static cuda::CudaKernel> {
@@ -56,19 +65,19 @@ impl Gpu {
         preferred.filter(|kernel| self.asked.is_none_or(|asked| asked == kernel.architecture))
     }
 
-    /// Bytes or operations in a second.
-    fn roof(&mut self, roof: Roof) -> Option<f64> {
-        if let Some(&(_, rate)) = self.roofs.iter().find(|(own, _)| *own == roof) {
+    /// A roofline peak, in bytes or FLOPs per second.
+    fn peak(&mut self, roof: Roof) -> Option<f64> {
+        if let Some(&(_, rate)) = self.peaks.iter().find(|(own, _)| *own == roof) {
             return rate;
         }
         let mut best = || {
-            let (mut prepared, work) = roof.prepare(&mut self.device, usize::MAX, ROOF_ROUNDS).ok()?;
+            let (mut prepared, work) = roof.prepare(&mut self.device, usize::MAX, PEAK_ROUNDS).ok()?;
             let times =
-                (0..ROOF_TRIALS).map(|_| prepared.time(Clock::Events, 1).ok()).collect::<Option<Vec<_>>>()?;
+                (0..PEAK_TRIALS).map(|_| prepared.time(Clock::Events, 1).ok()).collect::<Option<Vec<_>>>()?;
             Some(work as f64 / times.into_iter().min()?.as_secs_f64())
         };
         let rate = best();
-        self.roofs.push((roof, rate));
+        self.peaks.push((roof, rate));
         rate
     }
 }
@@ -101,14 +110,8 @@ impl Target for Gpu {
         Backend::Gpu
     }
 
-    fn hardware(&self) -> String {
-        self.device.name()
-    }
-
-    fn driver(&self) -> Option<String> {
-        let cuda = self.device.cuda_version();
-        let release = self.monitor.as_ref().and_then(Monitor::driver_release);
-        Some(release.map_or(format!("for {cuda}"), |release| format!("{release} for {cuda}")))
+    fn platform(&self) -> Platform {
+        Platform { driver: Some(self.driver()), ..platform_of(self.backend(), self.device.name()) }
     }
 
     fn architecture(&self) -> Option<Architecture> {
@@ -121,9 +124,8 @@ impl Target for Gpu {
     }
 
     fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {
-        let kernel = self.kernel(op.name());
-        let kernel = kernel
-            .ok_or_else(|| KernelError::Unsupported(format!("there is no kernel for {}", op.name())))?;
+        let missing = || KernelError::Unsupported(format!("there is no kernel for {}", op.name()));
+        let kernel = self.kernel(op.name()).ok_or_else(missing)?;
         self.clock = clock_for(op, &call);
         self.readings.clear();
         let Self { device, monitor, clock, readings, .. } = self;
@@ -132,9 +134,9 @@ impl Target for Gpu {
         Ok(Box::new(TimedKernel { kernel, prepared, clock: *clock, monitor, readings }))
     }
 
-    fn limits(&mut self) -> Option<Roofs> {
-        let (memory, tensor_cores) = self.roof(Roof::Memory).zip(self.roof(Roof::Tensor16))?;
-        Some(Roofs { bytes_per_second: BEYOND_ROOFS * memory, flops_per_second: BEYOND_ROOFS * tensor_cores })
+    fn limits(&mut self) -> Option<Peaks> {
+        let (memory, tensor_cores) = self.peak(Roof::Memory).zip(self.peak(Roof::Tensor16))?;
+        Some(Peaks { bytes_per_second: BEYOND_PEAKS * memory, flops_per_second: BEYOND_PEAKS * tensor_cores })
     }
 
     fn describe(&mut self, op: &dyn Op, timing: &mut Timing) {
@@ -147,8 +149,8 @@ impl Target for Gpu {
             timing.pace =
                 vec![median(&Vec::from_iter(readings.iter().map(|reading| f64::from(reading.megahertz))))];
         }
-        let rates = self.roof(Roof::Memory).zip(self.roof(op.domain().arithmetic));
-        timing.roofs =
-            rates.map(|(bytes_per_second, flops_per_second)| Roofs { bytes_per_second, flops_per_second });
+        let rates = self.peak(Roof::Memory).zip(self.peak(op.domain().arithmetic));
+        timing.peaks =
+            rates.map(|(bytes_per_second, flops_per_second)| Peaks { bytes_per_second, flops_per_second });
     }
 }

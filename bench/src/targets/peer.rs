@@ -1,14 +1,15 @@
-//! libtorch and candle, each in the form that is fastest on the case.
+//! Times libtorch and candle, each in the dtype and formulation that is fastest on the case.
 
 use std::time::{Duration, Instant};
 
 use dsconform_conformance::{Backend, Case, Op, Tier};
 use dsconform_kernels::KernelError;
 use dsconform_peers::{Form, Library, Prepared};
-use dsconform_reports::Timing;
+use dsconform_reports::{Platform, Timing};
 use dsconform_tensor::{Call, DType};
 
-use super::{Target, Timed, Timer, cpu};
+use super::cpu;
+use crate::target::{Target, Timed, Timer, platform_of};
 
 /// How long each form is tried, after its first call.
 const TRIAL: Duration = Duration::from_millis(100);
@@ -37,12 +38,11 @@ impl Target for Peer {
         }
     }
 
-    fn hardware(&self) -> String {
-        cpu::processor()
-    }
-
-    fn threads(&self) -> Option<usize> {
-        Some(rayon::current_num_threads())
+    fn platform(&self) -> Platform {
+        Platform {
+            threads: Some(rayon::current_num_threads()),
+            ..platform_of(self.backend(), cpu::processor())
+        }
     }
 
     fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
@@ -54,7 +54,7 @@ impl Target for Peer {
     }
 
     fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {
-        // A library may lack an operator in one type, as candle lacks a bf16 product.
+        // A library may lack an operator in one type, as candle lacks a bf16 matmul.
         let tried = self.forms.iter().filter_map(|&form| {
             let mut prepared = self.library.prepare(op.name(), &call, form).ok()?;
             Some((shortest_call(&mut *prepared).ok()?, form, prepared))
@@ -80,9 +80,9 @@ impl Timed for TimedPeer {
 
 fn time(prepared: &mut dyn Prepared, calls: u64) -> Result<Duration, KernelError> {
     let start = Instant::now();
-    (0..calls)
-        .try_for_each(|_| prepared.compute())
-        .map_err(|error| KernelError::Fault(format!("{error:#}")))?;
+    for _ in 0..calls {
+        prepared.compute().map_err(|error| KernelError::Fault(format!("{error:#}")))?;
+    }
     Ok(start.elapsed())
 }
 

@@ -1,9 +1,9 @@
-//! What this processor can do, on the threads that the kernels have.
+//! Measures this CPU's roofline peaks, on as many threads as the kernels have.
 
 use std::time::Instant;
 
 use dsconform_kernels::cpu::roofs;
-use dsconform_reports::Roofs;
+use dsconform_reports::Peaks;
 
 use crate::statistics::median;
 
@@ -15,33 +15,33 @@ const MULTIPLY_ADD_ROUNDS: usize = 1 << 23;
 
 /// A core loads two vectors and stores one in the cycle of two multiply-adds, which is 3 bytes for each operation.
 const CACHE_BYTES_PER_OPERATION: f64 = 3.0;
-/// AMX in 8 bits, over AVX-512 in float32.
+/// How much faster AMX is in 8 bits than AVX-512 in float32.
 const MATRIX_UNIT_SPEEDUP: f64 = 32.0;
 
-pub(crate) struct Yardstick {
+pub(crate) struct CpuPeaks {
     arrays: [Vec<f32>; 3],
     /// Bytes and operations in a second, in each trial.
     rates: [Vec<f64>; 2],
 }
 
-/// `work` says how much it did.
+/// `work` returns how many bytes or FLOPs it did.
 fn rate(work: impl FnOnce() -> usize) -> f64 {
     let start = Instant::now();
     work() as f64 / start.elapsed().as_secs_f64()
 }
 
 /// The most that all cores can do from their first-level caches, however many of them the kernels use.
-pub(super) fn limits() -> Roofs {
+pub(crate) fn limits() -> Peaks {
     let best = (0..TRIALS).map(|_| rate(|| roofs::multiply_add(MULTIPLY_ADD_ROUNDS))).fold(0.0, f64::max);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let flops = best * (cores as f64 / rayon::current_num_threads() as f64).max(1.0);
-    Roofs {
+    Peaks {
         bytes_per_second: CACHE_BYTES_PER_OPERATION * flops,
         flops_per_second: MATRIX_UNIT_SPEEDUP * flops,
     }
 }
 
-impl Yardstick {
+impl CpuPeaks {
     pub fn new() -> Self {
         Self { arrays: [1.0, 2.0, 3.0].map(|value| vec![value; TRIAD_ELEMENTS]), rates: Default::default() }
     }
@@ -54,10 +54,10 @@ impl Yardstick {
     }
 
     /// The best of all trials, since a shared machine's speed drifts.
-    pub fn roofs(&self) -> Roofs {
+    pub fn best(&self) -> Peaks {
         let [bytes_per_second, flops_per_second] =
             self.rates.each_ref().map(|own| own.iter().copied().fold(0.0, f64::max));
-        Roofs { bytes_per_second, flops_per_second }
+        Peaks { bytes_per_second, flops_per_second }
     }
 
     /// The typical rates.

@@ -1,13 +1,15 @@
-//! A user's kernel, by the clock of its own process or of its card.
+//! Times a user's kernel, by the clock of its own process or of its GPU.
 
 use anyhow::Result;
+use dsconform_candidates::Site;
 use dsconform_conformance::{Backend, Case, Entrant, Op, check_entrant};
 use dsconform_kernels::KernelError;
-use dsconform_reports::{CheckReport, Roofs, Timing};
+use dsconform_reports::{CheckReport, Peaks, Platform, Timing};
 use dsconform_tensor::Call;
 
-use super::{Gpu, Target, Timer, cpu, gpu, yardstick};
-use crate::SEED;
+use super::{Gpu, cpu, gpu};
+use crate::target::{Target, Timer, platform_of};
+use crate::{SEED, cpu_peaks};
 
 /// How many of its check's cases are timed, for an operation with no benchmark that suits the device.
 const STAND_INS: usize = 3;
@@ -17,27 +19,21 @@ impl Target for Entrant {
         Backend::Candidate
     }
 
-    fn is_card(&self) -> bool {
+    fn is_gpu(&self) -> bool {
         self.like() == Backend::Gpu
     }
 
-    fn hardware(&self) -> String {
-        self.kernel.site().hardware.unwrap_or_else(cpu::processor)
-    }
-
-    fn driver(&self) -> Option<String> {
-        self.kernel.site().software.filter(|_| self.is_card())
-    }
-
-    fn threads(&self) -> Option<usize> {
-        self.kernel.site().threads
+    fn platform(&self) -> Platform {
+        let Site { hardware, software, threads, .. } = self.kernel.site();
+        let driver = software.filter(|_| self.is_gpu());
+        Platform { driver, threads, ..platform_of(self.backend(), hardware.unwrap_or_else(cpu::processor)) }
     }
 
     fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
         if op.name() != self.op.name() {
             return Vec::new();
         }
-        let large = if self.is_card() { op.card_benchmarks() } else { Vec::new() };
+        let large = if self.is_gpu() { op.card_benchmarks() } else { Vec::new() };
         let published = Vec::from_iter(op.benchmarks().into_iter().chain(large));
         if !published.is_empty() {
             return published;
@@ -50,8 +46,8 @@ impl Target for Entrant {
         self.kernel.timer(&call, gpu::clock_for(op, &call))
     }
 
-    fn limits(&mut self) -> Option<Roofs> {
-        if self.is_card() { Gpu::open(None).ok()?.limits() } else { Some(yardstick::limits()) }
+    fn limits(&mut self) -> Option<Peaks> {
+        if self.is_gpu() { Gpu::open(None).ok()?.limits() } else { Some(cpu_peaks::limits()) }
     }
 
     fn describe(&mut self, _: &dyn Op, timing: &mut Timing) {

@@ -1,4 +1,4 @@
-//! The SIMD kernels, by the wall clock.
+//! Times the SIMD kernels, by the wall clock.
 
 use std::hint::black_box;
 use std::process::Command;
@@ -6,15 +6,16 @@ use std::time::{Duration, Instant};
 
 use dsconform_conformance::{Backend, Candidate, Case, Op};
 use dsconform_kernels::{KernelError, cpu};
+use dsconform_reports::Platform;
 use dsconform_tensor::Call;
 
-use super::{Target, Timed, Timer};
-use crate::stirring::stir;
+use crate::shuffle::shuffle_inputs;
+use crate::target::{Target, Timed, Timer, platform_of};
 
 /// The CPU kernels on rayon's global pool.
 pub(crate) struct Cpu(pub Box<dyn Candidate + Send>);
 
-/// The cases of `op` that a CPU kernel is there for.
+/// The benchmarks of `op`, if it has a CPU kernel.
 pub(super) fn benchmarks(op: &dyn Op) -> Vec<Case> {
     if cpu::kernel(op.name()).is_ok() { op.benchmarks() } else { Vec::new() }
 }
@@ -24,12 +25,9 @@ impl Target for Cpu {
         Backend::Cpu
     }
 
-    fn hardware(&self) -> String {
-        format!("{}, {}", processor(), cpu::instruction_set())
-    }
-
-    fn threads(&self) -> Option<usize> {
-        Some(rayon::current_num_threads())
+    fn platform(&self) -> Platform {
+        let hardware = format!("{}, {}", processor(), cpu::instruction_set());
+        Platform { threads: Some(rayon::current_num_threads()), ..platform_of(self.backend(), hardware) }
     }
 
     fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
@@ -49,7 +47,7 @@ struct TimedKernel<'a> {
 
 impl Timed for TimedKernel<'_> {
     fn time(&mut self, calls: u64) -> Result<Duration, KernelError> {
-        stir(&mut self.call);
+        shuffle_inputs(&mut self.call);
         // Inside the pool the caller works too, where outside it each call would wait for a hand-over.
         rayon::scope(|_| {
             let start = Instant::now();
@@ -70,7 +68,7 @@ impl Timed for TimedKernel<'_> {
     }
 }
 
-/// The processor's model, or its architecture where the system does not say.
+/// The CPU's model, or its architecture where the system does not say.
 pub(super) fn processor() -> String {
     let model = if cfg!(target_os = "macos") {
         let output = Command::new("sysctl").args(["-n", "machdep.cpu.brand_string"]).output().ok();
