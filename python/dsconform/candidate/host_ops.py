@@ -108,7 +108,7 @@ class GuardedOps(TorchDispatchMode):
 
 
 class EmulatedOps(GuardedOps):
-    """Watches a wrapper whose launches go to the emulator. `torch.empty` holds NaN, so that what depends on it fails."""
+    """Watches a wrapper whose launches go to the emulator. `torch.empty` holds NaN, so a use of it fails."""
 
     def __init__(self) -> None:
         super().__init__("emulator")
