@@ -30,7 +30,7 @@ pub use lists::CaseList;
 pub use options::CheckOptions;
 use replay_command::replay_command;
 pub use selection::Shard;
-use selection::{Pattern, select};
+use selection::select;
 use subjects::{Subjects, read_model};
 
 use crate::backend::Conditions;
