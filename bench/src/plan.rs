@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use dsconform_candidates::Conditions;
 use dsconform_conformance::{
-    Backend, Candidate, Case, CpuKernels, Entrant, OPS, Op, Tier, check_entrant, with_architecture,
+    Backend, Candidate, Case, CpuKernels, OPS, Op, Tier, UserKernel, check_user_kernel, with_architecture,
 };
 use dsconform_kernels::KernelError;
 use dsconform_peers::Library;
@@ -37,7 +37,7 @@ pub(crate) struct Plan {
     pub targets: Vec<Box<dyn Target>>,
     pub benchmarks: Vec<Benchmark>,
     /// The candidates on the emulator, with their selected cases. They are counted, and never timed.
-    counted: Vec<(Entrant, Vec<Case>)>,
+    counted: Vec<(UserKernel, Vec<Case>)>,
     /// The backends that this machine lacks, and what else a reader should know, a sentence each.
     pub notes: Vec<String>,
     /// The latest case and its call, whose inputs take long to generate.
@@ -74,7 +74,7 @@ impl Plan {
 
     fn add_candidates(&mut self, selection: &Selection) -> Result<()> {
         let conditions = Conditions { card: None, seed: SEED, is_timed: true };
-        for candidate in Entrant::start_all(&selection.candidates()?, conditions)? {
+        for candidate in UserKernel::start_all(&selection.candidates()?, conditions)? {
             let op = candidate.op;
             let is_counted = candidate.like() == Backend::Emulator;
             let profiled = || op.profiles().into_iter().map(|profile| profile.case).collect();
@@ -101,7 +101,7 @@ impl Plan {
     /// Adds their counters to `report`, for the candidates that pass their check.
     pub fn count_candidates(&self, report: &mut BenchReport) {
         for (candidate, cases) in &self.counted {
-            let admission = check_entrant(candidate, SEED)
+            let admission = check_user_kernel(candidate, SEED)
                 .map_err(Refusal::from)
                 .and_then(|check| Refusal::unless_passed(&check));
             for case in cases {

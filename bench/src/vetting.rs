@@ -12,8 +12,8 @@ use crate::target::Timer;
 pub(crate) fn judge(op: &dyn Op, call: &Call, timer: &mut Timer) -> Result<(), Refusal> {
     let (verdict, cause) =
         match try_large_call(op, call, &mut |_: &str, call: &mut Call| timer.finish(call), SEED) {
-            Outcome::Held(_) | Outcome::KnownDivergence(..) => return Ok(()),
-            Outcome::Breached(_, violation) => (Verdict::Fail, violation.to_string()),
+            Outcome::WithinBudget(_) | Outcome::KnownDivergence(..) => return Ok(()),
+            Outcome::OverBudget(_, violation) => (Verdict::Fail, violation.to_string()),
             Outcome::Faulted(fault) => (Verdict::Fail, fault),
             Outcome::Unsupported(reason) | Outcome::Undecided(reason) => {
                 return Err(Refusal::undecided(reason));

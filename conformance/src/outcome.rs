@@ -8,11 +8,11 @@ use dsconform_judge::Finding;
 #[derive(Clone, Debug)]
 pub enum Outcome {
     /// Every value is within its budget.
-    Held(Measure),
+    WithinBudget(Measure),
     /// A golden still shows its engine's known bug, and with that bug injected every value is within budget.
     KnownDivergence(Measure, String),
     /// A value is over budget. The violation is in the first stage that has one.
-    Breached(Measure, Box<Breach>),
+    OverBudget(Measure, Box<Breach>),
     /// The candidate misbehaved in another way.
     Faulted(String),
     /// The candidate does not support this case.
@@ -26,7 +26,7 @@ impl Outcome {
     pub fn of(findings: &[Finding]) -> Self {
         let measure = findings.iter().map(|finding| finding.measure).fold(Measure::default(), Measure::max);
         if let Some(breach) = findings.iter().find_map(|finding| finding.breach.clone()) {
-            return Self::Breached(measure, Box::new(breach));
+            return Self::OverBudget(measure, Box::new(breach));
         }
         match findings.iter().find(|finding| finding.vacuous) {
             Some(finding) => {
@@ -35,13 +35,13 @@ impl Outcome {
             None if findings.is_empty() => {
                 Self::Undecided("the case is refused: it compares nothing".to_owned())
             }
-            None => Self::Held(measure),
+            None => Self::WithinBudget(measure),
         }
     }
 
     /// Whether the case failed.
     pub fn is_failure(&self) -> bool {
-        matches!(self, Self::Breached(..) | Self::Faulted(_))
+        matches!(self, Self::OverBudget(..) | Self::Faulted(_))
     }
 }
 

@@ -7,7 +7,7 @@ use dsconform_kernels::{KernelError, ptx};
 use dsconform_reports::{CaseCounters, KernelCode, KernelTable, KernelTraffic, Work};
 
 use crate::threads::{map_on_threads, map_with_progress};
-use crate::{Case, Entrant, Op, Profile, op_named, with_architecture};
+use crate::{Case, Op, Profile, UserKernel, op_named, with_architecture};
 
 const SECTOR_BYTES: u64 = 32;
 
@@ -138,7 +138,7 @@ fn case_counters(name: &str, work: Work, entries: Vec<String>, total: &Counters)
     }
 }
 
-impl Entrant {
+impl UserKernel {
     /// Counts what its launches for `case` do on the emulator.
     pub fn count(&self, case: &Case) -> Result<CaseCounters, KernelError> {
         let mut call = case.call(0);

@@ -36,16 +36,16 @@ pub(crate) fn in_every_tuning<T: Default>(
         let outcome;
         (outcome, beside) = assess(&finished);
         match (outcome, tunings.blame()) {
-            (Outcome::Held(measure), _) => worst = measure.max(worst),
+            (Outcome::WithinBudget(measure), _) => worst = measure.max(worst),
             (Outcome::Faulted(fault), Some(blame)) => {
                 return (Outcome::Faulted(format!("{fault}\n{blame}")), beside);
             }
-            (Outcome::Breached(measure, breach), tuning) => {
-                return (Outcome::Breached(measure, Box::new(Breach { tuning, ..*breach })), beside);
+            (Outcome::OverBudget(measure, breach), tuning) => {
+                return (Outcome::OverBudget(measure, Box::new(Breach { tuning, ..*breach })), beside);
             }
             (other, _) => return (other, beside),
         }
         judged.push(finished);
     }
-    (Outcome::Held(worst), beside)
+    (Outcome::WithinBudget(worst), beside)
 }

@@ -24,13 +24,13 @@ impl<F: Fn(Tensor) -> Value> Hook for Fault<F> {
 
 #[track_caller]
 fn assert_broken(outcome: Result<Outcome>) {
-    assert!(matches!(outcome, Ok(Outcome::Breached(..))), "{outcome:?}");
+    assert!(matches!(outcome, Ok(Outcome::OverBudget(..))), "{outcome:?}");
 }
 
 #[track_caller]
 fn breaks(family: Family, fault: &dyn Hook, law: impl Fn(&Subject) -> Result<Outcome>) {
     let correct = Subject::new(small(family, json!({"moe_intermediate_size": 8})).unwrap(), 12, 0).unwrap();
-    assert!(matches!(law(&correct), Ok(Outcome::Held(_))));
+    assert!(matches!(law(&correct), Ok(Outcome::WithinBudget(_))));
     assert_broken(law(&correct.with_fault(fault)));
 }
 
@@ -146,7 +146,11 @@ fn a_kernel_that_passes_a_case_can_fail_each_law_on_it() {
         let case = law.case();
         let plain = law.case().call(0);
         let mut candidate = wrong_when(differs_from(&plain), far_off);
-        assert!(matches!(try_call(law.op(), &plain, &mut candidate, 0), Outcome::Held(_)), "{}", law.name);
+        assert!(
+            matches!(try_call(law.op(), &plain, &mut candidate, 0), Outcome::WithinBudget(_)),
+            "{}",
+            law.name
+        );
         assert!(law.run(&case, &mut candidate, 0).is_failure(), "{}", law.name);
     }
     let law = KERNEL_LAWS.iter().find(|law| law.name.ends_with("relative-positions")).unwrap();

@@ -29,15 +29,15 @@ fn store(call: &mut Call, name: &str, values: &[f32]) {
 #[track_caller]
 fn assert_passes(outcome: Outcome, label: &str) {
     match outcome {
-        Outcome::Held(measure) => println!("{label}: {:.2} of a budget", measure.budget_used),
-        Outcome::Breached(_, breach) => panic!("{label}: {breach}"),
+        Outcome::WithinBudget(measure) => println!("{label}: {:.2} of a budget", measure.budget_used),
+        Outcome::OverBudget(_, breach) => panic!("{label}: {breach}"),
         other => panic!("{label}: {other:?}"),
     }
 }
 
 #[track_caller]
 fn assert_fails_at(outcome: Outcome, stage: &str) {
-    let Outcome::Breached(_, breach) = outcome else { panic!("{outcome:?}") };
+    let Outcome::OverBudget(_, breach) = outcome else { panic!("{outcome:?}") };
     assert_eq!(breach.stage, stage, "{breach}");
 }
 
@@ -368,7 +368,7 @@ fn attention_may_run_key_by_key_over_repeated_pages() {
 #[test]
 fn a_failure_shows_where_its_numbers_differ() {
     let call = quantize_call(Tensor::from_fn(DType::F32, &[1, 1, 128], |_| 448.0 * 0.123_456_7), false);
-    let Outcome::Breached(_, mut breach) = quantized(&call, |amplitude| amplitude / 447.0, DIVIDED) else {
+    let Outcome::OverBudget(_, mut breach) = quantized(&call, |amplitude| amplitude / 447.0, DIVIDED) else {
         panic!()
     };
     (breach.expected, breach.got, breach.error, breach.budget) =

@@ -45,7 +45,7 @@ fn output<'a>(call: &'a mut Call, name: &str) -> &'a mut Tensor {
 
 #[track_caller]
 fn assert_breach(outcome: Outcome, expected: &[&str]) {
-    let Outcome::Breached(_, breach) = outcome else { panic!("{outcome:?}") };
+    let Outcome::OverBudget(_, breach) = outcome else { panic!("{outcome:?}") };
     assert!(expected.iter().all(|part| breach.to_string().contains(part)), "{breach}");
 }
 
@@ -158,7 +158,7 @@ fn a_case_that_zeros_would_pass_is_refused_unless_they_are_the_answer() {
 
     let (op, mut idle) = find("hc/head/narrow.bf16");
     edit(idle.inputs.get_mut("streams").unwrap(), |_, _| 0.0);
-    assert!(matches!(try_call(op, &idle, &mut CpuKernels, 0), Outcome::Held(_)));
+    assert!(matches!(try_call(op, &idle, &mut CpuKernels, 0), Outcome::WithinBudget(_)));
     assert!(try_call(op, &idle, &mut |_: &str, _: &mut Call| Ok(()), 0).is_failure());
 }
 
@@ -185,7 +185,7 @@ fn an_exact_tie_may_go_either_way() {
     };
     let outcome =
         tampered("routing/topk/ties.fp32", reverse, |call| edit(output(call, "ids"), |_, id| 255.0 - id));
-    assert!(matches!(outcome, Outcome::Held(_)), "{outcome:?}");
+    assert!(matches!(outcome, Outcome::WithinBudget(_)), "{outcome:?}");
 }
 
 #[test]
@@ -229,7 +229,7 @@ fn noise_within_budget_shows_in_the_typical_error() {
     let typical_error = |size: f64| {
         let noisy = |index: usize, value: f64| value * (1.0 + size * ((index * index) as f64).sin());
         match wrong_output("fp16/add_norm/v2-scaled.bf16", |call| edit(output(call, "out"), noisy)) {
-            Outcome::Held(measure) => measure.typical_error,
+            Outcome::WithinBudget(measure) => measure.typical_error,
             other => panic!("{other:?}"),
         }
     };
@@ -250,5 +250,5 @@ fn coarse_fp8_sums_pass_only_if_they_are_declared() {
     };
     let calls = op.cases().into_iter().map(|case| case.call(0));
     let call = calls.into_iter().find(|call| outcome(call, false).is_failure()).unwrap();
-    assert!(matches!(outcome(&call, true), Outcome::Held(_)));
+    assert!(matches!(outcome(&call, true), Outcome::WithinBudget(_)));
 }

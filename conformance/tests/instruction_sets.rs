@@ -24,7 +24,7 @@ fn every_instruction_set_passes_the_judge() {
             for set in InstructionSet::available() {
                 let mut candidate = |_: &str, call: &mut Call| (kernel.run_with)(set, call);
                 match try_call(op, &call, &mut candidate, 0) {
-                    Outcome::Held(_) => judged += 1,
+                    Outcome::WithinBudget(_) => judged += 1,
                     Outcome::Unsupported(_) => {}
                     other => panic!("{} with {}: {other:?}", case.name, set.name()),
                 }

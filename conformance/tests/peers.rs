@@ -15,7 +15,11 @@ fn both_formulations_pass_each_operations_first_cases() {
         for &op in OPS.iter().filter(|op| cpu::kernel(op.name()).is_ok()) {
             for case in op.cases().into_iter().take(3) {
                 let outcome = try_call(op, &case.call(0), &mut peer, 0);
-                assert!(matches!(outcome, Outcome::Held(_)), "{} in {library:?}: {outcome:?}", case.name);
+                assert!(
+                    matches!(outcome, Outcome::WithinBudget(_)),
+                    "{} in {library:?}: {outcome:?}",
+                    case.name
+                );
             }
         }
     }

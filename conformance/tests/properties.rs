@@ -27,7 +27,7 @@ fn seeded(cases: u32) -> ProptestConfig {
 }
 
 fn held(outcome: Outcome, subject: &dyn std::fmt::Debug) -> Result<(), TestCaseError> {
-    prop_assert!(matches!(outcome, Outcome::Held(_)), "{subject:?}: {outcome:?}");
+    prop_assert!(matches!(outcome, Outcome::WithinBudget(_)), "{subject:?}: {outcome:?}");
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Describes an error in words: where in its stage it lies, and whether it is a scale or a permutation.
 
-use dsconform_judge::{Evidence, Exact, Observation, Share};
+use dsconform_judge::{Contribution, Evidence, Exact, Observation};
 use dsconform_reference::stage::{Block, Kind, Stage, has_ending};
 
 /// An index stands out if its mean squared error is within this factor of the largest.
@@ -49,7 +49,7 @@ pub struct FailedStage<'a> {
     /// The exact pass without a fault.
     pub exact: &'a Exact,
     /// What each head or expert adds to some of its rows.
-    pub parts: &'a [Share],
+    pub parts: &'a [Contribution],
     /// The number that the user knows each index of the first axis by.
     pub rows: Option<&'a [usize]>,
 }
@@ -246,9 +246,9 @@ impl<'a> ErrorField<'a> {
     }
 
     /// Names the one head or expert that the error comes from, if there is one.
-    fn blame(&self, parts: &[Share]) -> Option<String> {
+    fn blame(&self, parts: &[Contribution]) -> Option<String> {
         let width = self.observed.row_len;
-        let fit = |part: &Share| {
+        let fit = |part: &Contribution| {
             Fit::of(part.rows.iter().flat_map(|(row, values)| {
                 let direction = values.iter().map(move |&value| f64::from(value) / self.sizes[*row]);
                 self.errors[row * width..][..width].iter().copied().zip(direction)
@@ -280,14 +280,14 @@ impl<'a> ErrorField<'a> {
     }
 
     /// Names the expert whose tokens are the wrong ones. A few may differ, through near-ties or a small weight.
-    fn blame_by_rows(&self, parts: &[Share]) -> Option<String> {
+    fn blame_by_rows(&self, parts: &[Contribution]) -> Option<String> {
         parts.first()?;
         let energies = self.energies(0);
         let mut sorted = energies.clone();
         sorted.sort_by(f64::total_cmp);
         let is_wrong = |row: usize| energies[row] > STANDS_OUT * sorted[sorted.len() / 4];
         let wrong = (0..energies.len()).filter(|&row| is_wrong(row)).count();
-        let overlap = |part: &Share| {
+        let overlap = |part: &Contribution| {
             let both = part.rows.iter().filter(|(row, _)| is_wrong(*row)).count();
             both as f64 / (wrong + part.rows.len() - both) as f64
         };

@@ -4,11 +4,11 @@ use anyhow::Result;
 use dsconform_reference::blocks::hyper::HyperConnections;
 use dsconform_reference::blocks::rope::Rotary;
 use dsconform_reference::blocks::routing::Router;
-use dsconform_reference::{LayerState, ModelSettings, Tensor};
+use dsconform_reference::{Chosen, LayerState, ModelSettings, Tensor};
 use dsconform_reports::Diagnosis;
 use dsconform_tensor::{Call, DType};
 
-use crate::site::{Chosen, Seen, Site};
+use crate::site::{Seen, Site};
 
 /// The `op` of the faults that lie outside any kernel, so that only the trace of a whole model shows them.
 pub const MODEL: &str = "model/forward";

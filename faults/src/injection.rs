@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 
 use anyhow::Result;
-use dsconform_reference::{Error, GroupChoice, Hook, Origin, Point, Probe, Tensor};
+use dsconform_reference::{Chosen, Error, Hook, Origin, Point, Probe, Tensor, TopK};
 
 use crate::fault::{Edit, Fault};
-use crate::site::{Chosen, NotHere, Scene, Seen, Site, matches};
+use crate::site::{NotHere, Scene, Seen, Site, matches};
 
 impl Fault {
     /// Runs `compute`, and applies this fault's edits to values and top-k selections before `probe` sees them.
@@ -52,24 +52,18 @@ impl Hook for Injected<'_> {
         Ok(value)
     }
 
-    fn choice(
-        &self,
-        name: &str,
-        ranking: &Tensor,
-        groups: Option<GroupChoice<'_>>,
-        mut chosen: Chosen,
-    ) -> dsconform_reference::Result<Chosen> {
-        let general = self.seen.borrow_mut().arrive(self.scene.scope, name);
+    fn choice(&self, top_k: TopK<'_>, mut chosen: Chosen) -> dsconform_reference::Result<Chosen> {
+        let general = self.seen.borrow_mut().arrive(self.scene.scope, top_k.name);
         for edit in self.edits {
             if let Edit::Choice(ending, edit) = edit
                 && matches(&general, ending)
             {
-                let point = Point { name, origin: Origin::Given, wide: false };
+                let point = Point { name: top_k.name, origin: Origin::Given, wide: false };
                 let site = Site { point, scene: self.scene, seen: &self.seen.borrow() };
-                chosen = or_unchanged(edit(&site, ranking, chosen.clone()), chosen)?;
+                chosen = or_unchanged(edit(&site, top_k.ranking, chosen.clone()), chosen)?;
             }
         }
-        let chosen = self.probe.choose(name, ranking, groups, chosen)?;
+        let chosen = self.probe.choose(top_k.name, top_k.ranking, top_k.groups, chosen)?;
         self.seen.borrow_mut().chosen.clone_from(&chosen);
         Ok(chosen)
     }

@@ -10,11 +10,8 @@ use anyhow::Result;
 use dsconform_reference::blocks::moe::Experts;
 use dsconform_reference::blocks::routing::Router;
 use dsconform_reference::stage::{Owner, has_ending};
-use dsconform_reference::{FeedForward, LayerSettings, ModelSettings, Origin, Point, Tensor};
+use dsconform_reference::{Chosen, FeedForward, LayerSettings, ModelSettings, Origin, Point, Tensor};
 use dsconform_tensor::{Call, DType};
-
-/// The options that each row selected.
-pub(crate) type Chosen = Vec<Vec<usize>>;
 
 /// What is being computed: a call of an operation, a model, or both.
 pub struct Scene<'a> {

@@ -11,7 +11,7 @@ const BIAS_SIGMAS: f64 = 5.0;
 const SHARE_SIGMAS: f64 = 6.0;
 
 /// One expert's contribution to some rows of a stage.
-pub struct Share {
+pub struct Contribution {
     /// Its name in messages.
     pub label: String,
     /// Each row that it adds to, with what it adds.
@@ -88,7 +88,7 @@ impl ValueStage<'_> {
     pub(crate) fn bias_trials(
         &self,
         rows: &[RowSums],
-        shares: &[Share],
+        shares: &[Contribution],
         precision: &Precision,
     ) -> Vec<TestResult> {
         let trial = |scope: &str, members: &[usize], regression: Regression, least| {
@@ -108,7 +108,7 @@ impl ValueStage<'_> {
         };
         let of_heads = Vec::from_iter((0..heads).map(|head| self.sums_on_exact(rows, &members(head, heads))));
         let whole = of_heads.iter().fold(Sums::default(), Sums::add).slopes();
-        let regress_share = |share: &Share| {
+        let regress_share = |share: &Contribution| {
             let parts =
                 share.rows.iter().map(|(row, part)| (*row, part.iter().map(|&element| f64::from(element))));
             self.sums(rows, parts).slopes()

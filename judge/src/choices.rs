@@ -3,19 +3,19 @@
 use std::f64::consts::SQRT_2;
 use std::ops::Range;
 
-use dsconform_reference::{GroupChoice, Result, Tensor};
+use dsconform_reference::{Chosen, Result, TopK};
 use dsconform_reports::{Breach, Measure};
 use dsconform_tensor::FloatFormat;
 
 use crate::noise::rounding_variance;
-use crate::{Finding, ObservedChoice, Replica, student};
+use crate::{Finding, ObservedSelection, Replica, student};
 
 /// Each score may be off by this many of its own σ.
 const SCORE_SIGMAS: f64 = 4.0;
 
 /// One token's top-k selection.
 #[derive(Clone, Debug)]
-pub struct ChoiceRow {
+pub struct SelectionRow {
     /// The score of each option, followed by the group scores if the selection is grouped.
     pub scores: Vec<f64>,
     /// The number of options.
@@ -39,8 +39,8 @@ struct Mismatch {
 
 /// Judges the rows of `observed` for which `is_judged` is true.
 pub(crate) fn finding(
-    observed: &ObservedChoice,
-    rows: &[ChoiceRow],
+    observed: &ObservedSelection,
+    rows: &[SelectionRow],
     replicas: &[Replica],
     is_judged: impl Fn(usize) -> bool,
 ) -> Finding {
@@ -86,12 +86,8 @@ fn threshold(holds: impl Fn(f64) -> bool) -> f64 {
     high.exp2()
 }
 
-impl ChoiceRow {
-    pub(crate) fn all(
-        ranking: &Tensor,
-        groups: Option<GroupChoice<'_>>,
-        chosen: Vec<Vec<usize>>,
-    ) -> Result<Vec<Self>> {
+impl SelectionRow {
+    pub(crate) fn all(TopK { ranking, groups, .. }: TopK<'_>, chosen: Chosen) -> Result<Vec<Self>> {
         let group_scores =
             groups.map_or(Ok(vec![Vec::new(); chosen.len()]), |groups| groups.group_scores.to_vec2())?;
         let row = |((options, group_scores), exact): ((Vec<f64>, Vec<f64>), Vec<usize>)| Self {

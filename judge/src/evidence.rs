@@ -13,7 +13,7 @@ pub struct Evidence {
     /// Real-valued stages.
     pub values: Vec<Observation>,
     /// Top-k selections. Later stages are judged given the observed selection.
-    pub choices: Vec<ObservedChoice>,
+    pub choices: Vec<ObservedSelection>,
 }
 
 impl Evidence {
@@ -23,7 +23,7 @@ impl Evidence {
     }
 
     /// The top-k selection called `name`.
-    pub fn choice(&self, name: &str) -> Option<&ObservedChoice> {
+    pub fn choice(&self, name: &str) -> Option<&ObservedSelection> {
         self.choices.iter().find(|choice| choice.name == name)
     }
 
@@ -31,9 +31,9 @@ impl Evidence {
     pub fn follow_stage(&mut self, name: &str, stage: &Tensor) {
         let observation = || Observation::new(name, stage).follow();
         match Kind::of(name) {
-            Kind::Ids => self.choices.push(ObservedChoice {
+            Kind::Ids => self.choices.push(ObservedSelection {
                 masks_afterwards: Stage::parse(name).is_some_and(|stage| stage.block == Block::Indexer),
-                ..ObservedChoice::new(name, stage)
+                ..ObservedSelection::new(name, stage)
             }),
             // The small entries of a table matter as much as its large ones.
             Kind::Constant => self.values.push(observation().elementwise()),
@@ -177,7 +177,7 @@ impl Observation {
 
 /// The indices that each row selected, in any order.
 #[derive(Clone, Debug)]
-pub struct ObservedChoice {
+pub struct ObservedSelection {
     /// The probe's name for it.
     pub name: String,
     /// One list for each row. -1 is padding.
@@ -187,7 +187,7 @@ pub struct ObservedChoice {
     pub masks_afterwards: bool,
 }
 
-impl ObservedChoice {
+impl ObservedSelection {
     /// Reads a selection that is stored as `[rows, k]`.
     pub fn new(name: &str, ids: &Tensor) -> Self {
         let rows = match ids.shape() {

@@ -6,17 +6,17 @@ use std::collections::HashMap;
 use anyhow::ensure;
 use dsconform_reference::math::{map, tensor, values};
 use dsconform_reference::stage::has_ending;
-use dsconform_reference::{Error, GroupChoice, Hook, Point, Probe, Result, Tensor};
+use dsconform_reference::{Chosen, Error, Hook, Point, Probe, Result, Tensor, TopK};
 use dsconform_tensor::FloatFormat;
 
-use crate::bias::Share;
-use crate::{ChoiceRow, Evidence, Judge, Observation, ObservedChoice};
+use crate::bias::Contribution;
+use crate::{Evidence, Judge, Observation, ObservedSelection, SelectionRow};
 
 /// The experts' contributions are kept for the first tokens of a stage, up to this many elements.
 const SHARE_ELEMENTS: usize = 1 << 26;
 
 /// May override a top-k selection that was not observed, given its name, the row and its scores.
-pub type Chooser<'a> = &'a dyn Fn(&str, usize, &ChoiceRow) -> Option<Vec<usize>>;
+pub type Chooser<'a> = &'a dyn Fn(&str, usize, &SelectionRow) -> Option<Vec<usize>>;
 
 /// What the exact pass computed.
 #[derive(Default)]
@@ -26,9 +26,9 @@ pub struct Exact {
     /// The exact values of the observed stages.
     pub values: HashMap<String, Vec<f64>>,
     /// Every top-k selection, observed or not, since the replicas must repeat them all.
-    pub choices: HashMap<String, Vec<ChoiceRow>>,
+    pub choices: HashMap<String, Vec<SelectionRow>>,
     /// The stage that the experts add to, and each expert's contribution.
-    shares: Option<(String, Vec<Share>)>,
+    shares: Option<(String, Vec<Contribution>)>,
 }
 
 impl Exact {
@@ -66,13 +66,13 @@ impl Exact {
         }
         let Some(((_, shares), (_, new))) = self.shares.as_mut().zip(other.shares) else { return };
         shares.iter_mut().for_each(|share| share.rows.retain(|(row, _)| !rows.contains(row)));
-        for Share { label, rows: parts } in new {
+        for Contribution { label, rows: parts } in new {
             labelled(shares, label).rows.extend(parts.into_iter().map(|(place, part)| (rows[place], part)));
         }
     }
 
     /// What each expert adds to `stage`, if that was kept.
-    pub fn shares_of(&self, stage: &str) -> &[Share] {
+    pub fn contributions_to(&self, stage: &str) -> &[Contribution] {
         self.shares.as_ref().filter(|(name, _)| name == stage).map_or(&[], |(_, shares)| shares)
     }
 }
@@ -100,7 +100,7 @@ impl Judge<'_> {
             let Some(computed) = exact.values.get(&observation.name) else { continue };
             ensure!(computed.len() == observation.values.len(), misfit(observation, "fewer"));
         }
-        for ObservedChoice { name, rows, .. } in &self.evidence.choices {
+        for ObservedSelection { name, rows, .. } in &self.evidence.choices {
             let Some(computed) = exact.choices.get(name) else { continue };
             ensure!(computed.len() == rows.len(), "`{name}` has {} rows, not {}", rows.len(), computed.len());
         }
@@ -118,10 +118,10 @@ impl Judge<'_> {
 }
 
 /// Finds or adds the contribution called `label`.
-fn labelled(shares: &mut Vec<Share>, label: String) -> &mut Share {
+fn labelled(shares: &mut Vec<Contribution>, label: String) -> &mut Contribution {
     let index = shares.iter().position(|share| share.label == label).unwrap_or(shares.len());
     if index == shares.len() {
-        shares.push(Share { label, rows: Vec::new() });
+        shares.push(Contribution { label, rows: Vec::new() });
     }
     &mut shares[index]
 }
@@ -203,28 +203,23 @@ impl Hook for ExactHook<'_> {
         tensor(computed, value.shape())
     }
 
-    fn choice(
-        &self,
-        name: &str,
-        ranking: &Tensor,
-        groups: Option<GroupChoice<'_>>,
-        chosen: Vec<Vec<usize>>,
-    ) -> Result<Vec<Vec<usize>>> {
+    fn choice(&self, top_k: TopK<'_>, chosen: Chosen) -> Result<Chosen> {
         let Exact { order, choices, .. } = &mut *self.exact.borrow_mut();
-        let rows = choices.entry(name.to_owned()).or_insert_with(|| {
-            order.push(name.to_owned());
+        let rows = choices.entry(top_k.name.to_owned()).or_insert_with(|| {
+            order.push(top_k.name.to_owned());
             Vec::new()
         });
         self.visit_start.set(rows.len());
         let mut eligible = self.eligible.take().into_iter();
-        for mut row in ChoiceRow::all(ranking, groups, chosen)? {
+        for mut row in SelectionRow::all(top_k, chosen)? {
             // A malformed row fails its own test, and the computation continues with the exact selection.
-            let observed = self.judge.evidence.choice(name).filter(|choice| rows.len() < choice.rows.len());
+            let observed =
+                self.judge.evidence.choice(top_k.name).filter(|choice| rows.len() < choice.rows.len());
             let observed = observed.and_then(|choice| row.parse(&choice.ids(rows.len(), &row.scores)).ok());
             if let Some((ranked, choice)) = eligible.next().zip(observed.as_ref()) {
                 row.break_ties_as(choice, &ranked);
             }
-            if let Some(choice) = observed.or_else(|| (self.chooser)(name, rows.len(), &row)) {
+            if let Some(choice) = observed.or_else(|| (self.chooser)(top_k.name, rows.len(), &row)) {
                 row.followed = choice;
             }
             rows.push(row);

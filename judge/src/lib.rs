@@ -22,9 +22,9 @@ mod statistics;
 mod values;
 mod verdict;
 
-pub use bias::Share;
-pub use choices::ChoiceRow;
-pub use evidence::{Evidence, Observation, ObservedChoice};
+pub use bias::Contribution;
+pub use choices::SelectionRow;
+pub use evidence::{Evidence, Observation, ObservedSelection};
 pub use exact::{Chooser, Exact};
 pub use finding::{Finding, TokenError};
 pub use near_ties::{Alternatives, Spread};

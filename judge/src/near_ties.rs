@@ -4,7 +4,7 @@ use dsconform_reference::math::top_k;
 use dsconform_tensor::Generator;
 use serde::{Deserialize, Serialize};
 
-use crate::{ChoiceRow, Exact, Replica};
+use crate::{Exact, Replica, SelectionRow};
 
 /// The largest tolerance among this many scores on either side of the top-k cut is used for all scores.
 const NEIGHBOURS: usize = 4;
@@ -28,7 +28,7 @@ pub struct Alternatives {
 impl Exact {
     /// The spread of each row of the top-k selection `name`.
     pub fn spreads(&self, name: &str, replicas: &[Replica]) -> Vec<Spread> {
-        let spread = |(index, row): (usize, &ChoiceRow)| {
+        let spread = |(index, row): (usize, &SelectionRow)| {
             let tolerance = row.tolerance(name, index, replicas);
             let near = |scores: &[f64], tolerance: &[f64], kept: usize| {
                 let ranked = top_k(scores, kept + NEIGHBOURS);
@@ -47,7 +47,7 @@ impl Exact {
     }
 }
 
-impl ChoiceRow {
+impl SelectionRow {
     /// The selection that results when each score is off by a random amount within `spread`.
     pub fn perturbed(&self, spread: Spread, generator: &mut Generator) -> Vec<usize> {
         let mut with_noise = |scores: &[f64], tolerance: f64| {
@@ -186,7 +186,8 @@ mod tests {
     #[test]
     fn a_near_tie_between_groups_changes_several_options() {
         let scores = vec![0.9, 0.1, 0.6, 0.4, 1.0, 0.999];
-        let row = ChoiceRow { scores, options: 4, kept_groups: 1, exact: vec![0, 1], followed: vec![0, 1] };
+        let row =
+            SelectionRow { scores, options: 4, kept_groups: 1, exact: vec![0, 1], followed: vec![0, 1] };
         assert_eq!(sets(row.alternatives(&[0, 1], Spread { options: 0.01, groups: 0.01 }, 9)), [[2, 3]]);
     }
 }

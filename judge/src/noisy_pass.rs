@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 
 use dsconform_reference::math::{tensor, values, with_values};
-use dsconform_reference::{GroupChoice, Hook, Origin, Point, Probe, Result, Tensor};
+use dsconform_reference::{Chosen, Hook, Origin, Point, Probe, Result, Tensor, TopK};
 use dsconform_tensor::Generator;
 
 use crate::noise::{dither, perturb};
-use crate::{ChoiceRow, Exact, Judge, Replica, Storage};
+use crate::{Exact, Judge, Replica, SelectionRow, Storage};
 
 impl Judge<'_> {
     /// Runs `computation` with noise from `generator`.
@@ -90,17 +90,11 @@ impl Hook for ReplicaHook<'_> {
         tensor(noisy, value.shape())
     }
 
-    fn choice(
-        &self,
-        name: &str,
-        ranking: &Tensor,
-        groups: Option<GroupChoice<'_>>,
-        chosen: Vec<Vec<usize>>,
-    ) -> Result<Vec<Vec<usize>>> {
+    fn choice(&self, top_k: TopK<'_>, chosen: Chosen) -> Result<Chosen> {
         let mut replica = self.replica.borrow_mut();
-        let recorded = replica.score_errors.entry(name.to_owned()).or_default();
-        let exact = &self.exact.choices[name][recorded.len()..][..chosen.len()];
-        let noisy = ChoiceRow::all(ranking, groups, chosen)?;
+        let recorded = replica.score_errors.entry(top_k.name.to_owned()).or_default();
+        let exact = &self.exact.choices[top_k.name][recorded.len()..][..chosen.len()];
+        let noisy = SelectionRow::all(top_k, chosen)?;
         recorded.extend(
             noisy.iter().zip(exact).map(|(noisy, exact)| errors(&noisy.scores, &exact.scores).collect()),
         );

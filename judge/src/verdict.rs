@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use dsconform_tensor::Generator;
 
 use crate::values::{ValueStage, worst};
-use crate::{Computation, Evidence, Exact, Finding, Judge, Precision, Replica, Share, choices};
+use crate::{Computation, Contribution, Evidence, Exact, Finding, Judge, Precision, Replica, choices};
 
 /// With fewer replicas, σ is so uncertain that the budgets of narrow rows must grow.
 pub const REPLICAS: usize = 16;
@@ -43,7 +43,7 @@ impl Judge<'_> {
     /// The replicas may come from an earlier exact pass with a few other selections, since their errors are as typical.
     pub fn findings(&self, exact: &Exact, replicas: &[Replica]) -> Vec<Finding> {
         let finding = |name: &String| match self.value_stage(name, exact, replicas) {
-            Some(stage) => Some(stage.finding(self.precision, exact.shares_of(name))),
+            Some(stage) => Some(stage.finding(self.precision, exact.contributions_to(name))),
             None => {
                 Some(choices::finding(self.evidence.choice(name)?, &exact.choices[name], replicas, |_| true))
             }
@@ -87,7 +87,7 @@ impl Judge<'_> {
 
 impl ValueStage<'_> {
     /// Judges the stage against the budgets that the replicas give.
-    pub(crate) fn finding(&self, precision: &Precision, shares: &[Share]) -> Finding {
+    pub(crate) fn finding(&self, precision: &Precision, shares: &[Contribution]) -> Finding {
         let rows = self.row_sums();
         let local =
             |(index, row)| worst([self.row_trial(row, self.row_budget(row)), self.element_trial(index, row)]);

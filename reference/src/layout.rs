@@ -150,10 +150,10 @@ impl List<'_> {
         } else {
             self.matrix(at, "attn.wq", queries, d);
         }
-        self.affine(at, "attn.wkv_a", mla.latent_width + mla.rotary.width, d, mla.biased);
-        self.norm(at, "attn.kv_norm", mla.latent_width);
-        self.matrix(at, "attn.wkv_b", mla.heads * (mla.plain_width + mla.value_width), mla.latent_width);
-        self.affine(at, "attn.wo", d, mla.heads * mla.value_width, mla.biased);
+        self.affine(at, "attn.wkv_a", mla.kv_lora_rank + mla.rotary.width, d, mla.biased);
+        self.norm(at, "attn.kv_norm", mla.kv_lora_rank);
+        self.matrix(at, "attn.wkv_b", mla.heads * (mla.qk_nope_head_dim + mla.v_head_dim), mla.kv_lora_rank);
+        self.affine(at, "attn.wo", d, mla.heads * mla.v_head_dim, mla.biased);
         if let Sparsity::Indexed(indexer) = &mla.sparsity {
             self.matrix(at, "indexer.wq_b", indexer.heads * indexer.width, mla.query_rank.unwrap_or(d));
             self.matrix(at, "indexer.weights_proj", indexer.heads, d);

@@ -22,7 +22,7 @@ pub use layout::{Role, WeightSpec, weight_specs};
 pub use linear::Linear;
 pub use model::{Model, Output};
 pub use number_format::NumberFormat;
-pub use probe::{GroupChoice, Hook, Origin, Point, Probe};
+pub use probe::{Chosen, GroupSelection, Hook, Origin, Point, Probe, TopK};
 pub use settings::{Attention, FeedForward, LayerSettings, ModelSettings};
 pub use state::{Chunk, CompressorState, LayerState, Rows, State};
 pub use weights::{Scope, Weights};

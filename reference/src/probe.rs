@@ -45,11 +45,25 @@ pub enum Origin<'a> {
 
 /// The first step of a grouped top-k selection.
 #[derive(Clone, Copy)]
-pub struct GroupChoice<'a> {
+pub struct GroupSelection<'a> {
     /// `[rows, groups]`: the group scores.
     pub group_scores: &'a Tensor,
     /// How many groups are kept.
     pub kept: usize,
+}
+
+/// The indices that each row of a top-k selects.
+pub type Chosen = Vec<Vec<usize>>;
+
+/// A probed top-k selection.
+#[derive(Clone, Copy)]
+pub struct TopK<'a> {
+    /// The dotted name, such as `layers.3.router.ids`.
+    pub name: &'a str,
+    /// `[rows, options]`: the scores, before any group is rejected.
+    pub ranking: &'a Tensor,
+    /// The groups, if the selection is grouped.
+    pub groups: Option<GroupSelection<'a>>,
 }
 
 /// A probed point of the computation.
@@ -68,14 +82,8 @@ pub trait Hook {
     /// Returns the value to continue with.
     fn value(&self, point: Point<'_>, value: Tensor) -> Result<Tensor>;
 
-    /// Returns the indices to continue with. `ranking` has the scores `[rows, options]`, before any group is rejected.
-    fn choice(
-        &self,
-        _name: &str,
-        _ranking: &Tensor,
-        _groups: Option<GroupChoice<'_>>,
-        chosen: Vec<Vec<usize>>,
-    ) -> Result<Vec<Vec<usize>>> {
+    /// Returns the indices to continue with.
+    fn choice(&self, _top_k: TopK<'_>, chosen: Chosen) -> Result<Chosen> {
         Ok(chosen)
     }
 }
@@ -161,11 +169,11 @@ impl<'a> Probe<'a> {
         &self,
         leaf: &str,
         ranking: &Tensor,
-        groups: Option<GroupChoice<'_>>,
-        chosen: Vec<Vec<usize>>,
-    ) -> Result<Vec<Vec<usize>>> {
+        groups: Option<GroupSelection<'_>>,
+        chosen: Chosen,
+    ) -> Result<Chosen> {
         match self.hook {
-            Some(hook) => hook.choice(&self.name(leaf), ranking, groups, chosen),
+            Some(hook) => hook.choice(TopK { name: &self.name(leaf), ranking, groups }, chosen),
             None => Ok(chosen),
         }
     }

@@ -9,7 +9,6 @@ mod check;
 mod checkpoint_diff;
 mod comparison;
 mod coverage;
-mod engines;
 mod explanation;
 mod faults;
 mod filter;
@@ -36,7 +35,6 @@ pub use check::{Breach, CaseResult, CheckReport, Distance, Measure, Shards, Skip
 pub use checkpoint_diff::{CheckpointDiffReport, FormatPair};
 pub use comparison::{Change, ChangeOutcome, Comparison};
 pub use coverage::{AxisCoverage, Coverage, FarCoverage, FeatureCoverage};
-pub use engines::{BlockRow, EngineTable, Standing};
 pub use explanation::{Diagnosis, Explanation};
 pub use faults::{Catch, FaultResult, FaultTrial, FaultsReport, RuleOutcome, UsualRules};
 pub use filter::Filter;

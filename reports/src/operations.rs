@@ -117,14 +117,14 @@ impl Display for OpDescription {
             let role = if own.is_output { "output" } else { "input" };
             let dtypes = own.dtypes.join(" or ");
             let marks = marks(&[(own.is_optional, ", optional"), (own.is_strided, ", strided")]);
-            writeln!(f, "  {:20}{role:8}{dtypes} [{}]{marks}", own.name, own.axes.join(", "))?;
+            writeln!(f, "  {:19} {role:8}{dtypes} [{}]{marks}", own.name, own.axes.join(", "))?;
         }
         writeln!(f, "\nSettings, and their values in the cases:")?;
         for own in &self.settings {
             let values = Vec::from_iter(own.values.iter().take(VALUES_SHOWN).map(Value::to_string));
             let marks =
                 marks(&[(own.values.len() > VALUES_SHOWN, ", ..."), (own.is_optional, ", or absent")]);
-            writeln!(f, "  {:20}{}{marks}", own.name, values.join(", "))?;
+            writeln!(f, "  {:19} {}{marks}", own.name, values.join(", "))?;
         }
         writeln!(f, "\nThe domain, from which more cases are generated, as `--shape` names it:")?;
         for AxisDescription { name, step, published, most } in &self.axes {

@@ -126,7 +126,7 @@ fn two_builds_take_turns() {
 #[test]
 fn the_benchmarks_cover_each_published_model_in_both_phases() {
     let cases =
-        dsconform_conformance::OPS.iter().flat_map(|op| [op.benchmarks(), op.card_benchmarks()].concat());
+        dsconform_conformance::OPS.iter().flat_map(|op| [op.benchmarks(), op.gpu_benchmarks()].concat());
     let names = Vec::from_iter(cases.map(|case| case.name));
     for label in ["v2-lite", "v3", "v3.2", "v4-pro"]
         .map(|model| ["decode", "prefill"].map(|phase| format!("/{model}-{phase}")))

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use dsconform_candidates::{Conditions, Inputs, Kernel, Manifest, Outputs};
-use dsconform_conformance::Entrant;
+use dsconform_conformance::UserKernel;
 use dsconform_emulator::ChosenBlocks;
 use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, DType, Tensor};
@@ -32,12 +32,12 @@ fn shape_only_call(x: f64) -> Call {
     call
 }
 
-fn start(manifest: Manifest) -> Entrant {
-    Entrant::start_all(&[manifest], Conditions::default()).unwrap().remove(0)
+fn start(manifest: Manifest) -> UserKernel {
+    UserKernel::start_all(&[manifest], Conditions::default()).unwrap().remove(0)
 }
 
 /// The candidate that `keys` name, beside the file `runs.py`.
-fn written(keys: &str) -> (Entrant, TempDir) {
+fn written(keys: &str) -> (UserKernel, TempDir) {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("own.toml");
     std::fs::copy(
@@ -50,8 +50,13 @@ fn written(keys: &str) -> (Entrant, TempDir) {
 }
 
 /// The last element of the output of `call`, divided by `WIDTH`, after the calls with the `earlier` values of `x`.
-fn result(entrant: &Entrant, earlier: &[f64], is_graph: bool, mut last: Call) -> Result<f64, KernelError> {
-    entrant.kernel.follow(&Vec::from_iter(earlier.iter().map(|&x| call(x))), is_graph, &mut last)?;
+fn result(
+    user_kernel: &UserKernel,
+    earlier: &[f64],
+    is_graph: bool,
+    mut last: Call,
+) -> Result<f64, KernelError> {
+    user_kernel.kernel.follow(&Vec::from_iter(earlier.iter().map(|&x| call(x))), is_graph, &mut last)?;
     Ok(f64::from(*last.outputs["out"].elements::<f32>().last().unwrap()) / WIDTH as f64)
 }
 

@@ -4,7 +4,7 @@ use dsconform_reference::math::top_k;
 use dsconform_reports::Agreement;
 use serde::{Deserialize, Serialize};
 
-use dsconform_judge::ChoiceRow;
+use dsconform_judge::SelectionRow;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct AgreementTally {
@@ -22,7 +22,7 @@ fn log_softmax(logits: &[f64]) -> impl Iterator<Item = f64> {
 }
 
 impl AgreementTally {
-    pub(crate) fn add_routing(&mut self, golden: &[ChoiceRow], own: &[ChoiceRow]) {
+    pub(crate) fn add_routing(&mut self, golden: &[SelectionRow], own: &[SelectionRow]) {
         for (golden, own) in golden.iter().zip(own) {
             self.choices += golden.followed.len();
             self.same_choices +=

@@ -23,8 +23,8 @@ fn attention(layer: &LayerSettings, d: usize, keys: usize) -> (usize, usize) {
             let queries = mla.query_rank.map_or(d, |rank| rank + d * rank / (mla.heads * mla.query_width()))
                 * mla.query_width();
             let per_head =
-                queries + mla.latent_width * (mla.plain_width + mla.value_width) + d * mla.value_width;
-            (mla.heads * per_head + d * mla.latent_width, 2 * mla.heads * mla.latent_width)
+                queries + mla.kv_lora_rank * (mla.qk_nope_head_dim + mla.v_head_dim) + d * mla.v_head_dim;
+            (mla.heads * per_head + d * mla.kv_lora_rank, 2 * mla.heads * mla.kv_lora_rank)
         }
         Attention::Compressed(v4) => {
             let heads = v4.heads * v4.head_width;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use dsconform_faults::{FailedStage, Failure, Fault, MODEL, Seen, diagnose};
-use dsconform_judge::{Evidence, Exact, Share};
+use dsconform_judge::{Contribution, Evidence, Exact};
 use dsconform_reference::blocks::mla::Sparsity;
 use dsconform_reference::math::{matrix, values};
 use dsconform_reference::stage::Kind;
@@ -34,7 +34,7 @@ struct FailedSpan<'a> {
     steps: Vec<CorrectStep>,
     /// The trace's row for each row of the stage, if it has one for each token.
     rows: Option<Vec<usize>>,
-    heads: Vec<Share>,
+    heads: Vec<Contribution>,
 }
 
 impl Driver<'_> {
@@ -69,7 +69,7 @@ impl<'a> FailedSpan<'a> {
 impl Failure for FailedSpan<'_> {
     fn stage(&self) -> FailedStage<'_> {
         let CorrectStep { evidence, exact, .. } = &self.steps[self.steps.len() - 1];
-        let parts = if self.heads.is_empty() { exact.shares_of(self.stage) } else { &self.heads };
+        let parts = if self.heads.is_empty() { exact.contributions_to(self.stage) } else { &self.heads };
         FailedStage { stage: self.stage, scope: "", evidence, exact, parts, rows: self.rows.as_deref() }
     }
 
@@ -160,7 +160,7 @@ fn have_same_settings(step: &Step, a: &ModelSettings, b: &ModelSettings) -> bool
 }
 
 /// What each head adds to the attention's output, for the last few tokens.
-fn head_parts(driver: &Driver, last: &CorrectStep) -> Result<Vec<Share>> {
+fn head_parts(driver: &Driver, last: &CorrectStep) -> Result<Vec<Contribution>> {
     let (layer, all) = last.step.layer().zip(last.seen.latest("attn.heads")).context("there are no heads")?;
     let (chunk, count, _) = all.dims3()?;
     let tokens = chunk.min(TOKENS_FOR_HEADS);
@@ -174,7 +174,7 @@ fn head_parts(driver: &Driver, last: &CorrectStep) -> Result<Vec<Share>> {
     };
     let part = |(head, rows): (usize, &[Vec<f64>])| {
         let rows = rows.iter().map(|row| row.iter().map(|&value| value as f32).collect());
-        Share { label: format!("head {head}"), rows: (last.rows.len() - tokens..).zip(rows).collect() }
+        Contribution { label: format!("head {head}"), rows: (last.rows.len() - tokens..).zip(rows).collect() }
     };
     Ok(outputs.to_vec2()?.chunks(tokens).enumerate().map(part).collect())
 }

@@ -10,7 +10,7 @@ use dsconform_judge::Precision;
 use dsconform_reference::blocks::overflow::OverflowScaling;
 use dsconform_reference::math::narrow;
 use dsconform_reference::stage::Stage;
-use dsconform_reference::{GroupChoice, Hook, Model, Point, Probe, Tensor};
+use dsconform_reference::{Chosen, Hook, Model, Point, Probe, Tensor, TopK};
 use dsconform_tensor::{DType, TensorFile};
 
 use crate::forward::Forward;
@@ -73,14 +73,8 @@ impl Hook for Recorder<'_> {
         Ok(value)
     }
 
-    fn choice(
-        &self,
-        name: &str,
-        _: &Tensor,
-        _: Option<GroupChoice<'_>>,
-        chosen: Vec<Vec<usize>>,
-    ) -> dsconform_reference::Result<Vec<Vec<usize>>> {
-        self.choices.borrow_mut().entry(name.to_owned()).or_default().extend(chosen.iter().cloned());
+    fn choice(&self, top_k: TopK<'_>, chosen: Chosen) -> dsconform_reference::Result<Chosen> {
+        self.choices.borrow_mut().entry(top_k.name.to_owned()).or_default().extend(chosen.iter().cloned());
         Ok(chosen)
     }
 }

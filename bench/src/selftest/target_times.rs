@@ -35,8 +35,7 @@ mod tests {
     fn each_target_is_a_benchmark_and_is_in_the_manual() {
         let manual =
             std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/kernels.md")).unwrap();
-        let cases =
-            Vec::from_iter(OPS.iter().flat_map(|op| [op.benchmarks(), op.card_benchmarks()].concat()));
+        let cases = Vec::from_iter(OPS.iter().flat_map(|op| [op.benchmarks(), op.gpu_benchmarks()].concat()));
         for (name, h100, h200) in TARGETS {
             assert!(cases.iter().any(|case| case.name == name), "there is no benchmark {name}");
             assert!(manual.contains(&format!("| `{name}` | {h100} | {h200} |")), "{name}");

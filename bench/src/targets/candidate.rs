@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use dsconform_candidates::Site;
-use dsconform_conformance::{Backend, Case, Entrant, Op, check_entrant};
+use dsconform_conformance::{Backend, Case, Op, UserKernel, check_user_kernel};
 use dsconform_kernels::KernelError;
 use dsconform_reports::{CheckReport, Peaks, Platform, Timing};
 use dsconform_tensor::Call;
@@ -14,7 +14,7 @@ use crate::{SEED, cpu_peaks};
 /// How many of its check's cases are timed, for an operation with no benchmark that suits the device.
 const STAND_INS: usize = 3;
 
-impl Target for Entrant {
+impl Target for UserKernel {
     fn backend(&self) -> Backend {
         Backend::Candidate
     }
@@ -33,7 +33,7 @@ impl Target for Entrant {
         if op.name() != self.op.name() {
             return Vec::new();
         }
-        let large = if self.is_gpu() { op.card_benchmarks() } else { Vec::new() };
+        let large = if self.is_gpu() { op.gpu_benchmarks() } else { Vec::new() };
         let published = Vec::from_iter(op.benchmarks().into_iter().chain(large));
         if !published.is_empty() {
             return published;
@@ -55,6 +55,6 @@ impl Target for Entrant {
     }
 
     fn check(&mut self, _: &dyn Op) -> Result<CheckReport> {
-        check_entrant(self, SEED)
+        check_user_kernel(self, SEED)
     }
 }

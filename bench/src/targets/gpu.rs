@@ -119,7 +119,7 @@ impl Target for Gpu {
     }
 
     fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
-        let cases = op.benchmarks().into_iter().chain(op.card_benchmarks());
+        let cases = op.benchmarks().into_iter().chain(op.gpu_benchmarks());
         cases.filter(|_| self.kernel(op.name()).is_some()).collect()
     }
 

@@ -55,9 +55,9 @@ fn latent(keys: Keys, layer: Layer) -> Result<LatentAttention> {
     let attention = LatentAttention {
         heads,
         query_rank: Some(keys.assume("q_lora_rank", 0..=*WIDTH.end(), 0)?).filter(|&rank| rank > 0),
-        latent_width: keys.need("kv_lora_rank", WIDTH)?,
-        plain_width: keys.need("qk_nope_head_dim", WIDTH)?,
-        value_width: keys.need("v_head_dim", WIDTH)?,
+        kv_lora_rank: keys.need("kv_lora_rank", WIDTH)?,
+        qk_nope_head_dim: keys.need("qk_nope_head_dim", WIDTH)?,
+        v_head_dim: keys.need("v_head_dim", WIDTH)?,
         rotary: rotary(keys, rotated, layout(keys, "rope_interleave", true)?)?,
         epsilon: epsilon(keys)?,
         biased: keys.or("attention_bias", Flag, false)?,

@@ -97,7 +97,7 @@ fn attention(attention: &Attention) -> String {
                 Sparsity::Indexed(own) => indexer(own),
                 Sparsity::Shared => ", an earlier layer's top-k indices".to_owned(),
             };
-            format!("MLA, {} heads, {rank}, kv_lora_rank {}{sparsity}", mla.heads, mla.latent_width)
+            format!("MLA, {} heads, {rank}, kv_lora_rank {}{sparsity}", mla.heads, mla.kv_lora_rank)
         }
         Attention::Compressed(own) => {
             let ratio = if own.ratio > 0 { format!(", compressed {}:1", own.ratio) } else { String::new() };

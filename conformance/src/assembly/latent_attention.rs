@@ -15,7 +15,7 @@ const PAGING: Paging = Paging(4);
 fn softmax_scale(mla: &LatentAttention) -> f64 {
     let yarn = mla.rotary.yarn.as_ref().filter(|yarn| yarn.scales_softmax && yarn.factor > 1.0);
     let gain = yarn.map_or(1.0, |yarn| 1.0 + 0.1 * yarn.mscale_all_dim * yarn.factor.ln());
-    gain * gain / ((mla.plain_width + mla.rotary.width) as f64).sqrt()
+    gain * gain / ((mla.qk_nope_head_dim + mla.rotary.width) as f64).sqrt()
 }
 
 impl Engine<'_> {
@@ -26,8 +26,8 @@ impl Engine<'_> {
         batch: &Batch,
     ) -> Result<Tensor> {
         let tokens = batch.ids.len();
-        let qk_nope_head_dim = mla.plain_width;
-        let entry = mla.latent_width + mla.rotary.width;
+        let qk_nope_head_dim = mla.qk_nope_head_dim;
+        let entry = mla.kv_lora_rank + mla.rotary.width;
         let compressed = self.linear("attn.wq_a", x)?;
         let q_latent = self.norm("attn.q_norm", &compressed, mla.epsilon)?;
         let q = reshaped(
@@ -70,7 +70,7 @@ impl Engine<'_> {
                     .input("indices", &PAGING.listed_slots(&ids, batch))
                     .set("softmax_scale", softmax_scale(mla));
                 sparse
-                    .output("out", &[tokens, mla.heads, mla.latent_width])
+                    .output("out", &[tokens, mla.heads, mla.kv_lora_rank])
                     .fp32_output("lse", &[tokens, mla.heads])
                     .run_for("out")
             })?
@@ -89,9 +89,9 @@ impl Engine<'_> {
         [q_nope, q_rope]: &[Tensor; 2],
         attend: impl FnOnce(&mut Self, &Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let rows = mla.plain_width + mla.value_width;
-        let expansion = reshaped(&self.weight("attn.wkv_b")?, &[mla.heads, rows, mla.latent_width]);
-        let [keys, values] = [0..mla.plain_width, mla.plain_width..rows]
+        let rows = mla.qk_nope_head_dim + mla.v_head_dim;
+        let expansion = reshaped(&self.weight("attn.wkv_b")?, &[mla.heads, rows, mla.kv_lora_rank]);
+        let [keys, values] = [0..mla.qk_nope_head_dim, mla.qk_nope_head_dim..rows]
             .map(|rows| take(&expansion, 1, &Vec::from_iter(rows)));
         let q = joined(&self.batched_gemm(&transposed(&keys), q_nope, self.dtype)?, q_rope);
         let latents = attend(self, &q)?;
@@ -109,10 +109,10 @@ impl Engine<'_> {
         let decode =
             decode.input("lengths", &integers(DType::I32, batch.runs.iter().map(|run| run.end as i64)));
         let out = decode
-            .output("out", &shape(mla.latent_width))
+            .output("out", &shape(mla.kv_lora_rank))
             .fp32_output("lse", &shape(0)[..3])
             .run_for("out")?;
-        Ok(reshaped(&out, &[SEQUENCES, mla.heads, mla.latent_width]))
+        Ok(reshaped(&out, &[SEQUENCES, mla.heads, mla.kv_lora_rank]))
     }
 
     /// Causal attention within the new tokens, merged with attention over the cached ones if there are any.
@@ -150,27 +150,27 @@ impl Engine<'_> {
             .flat_map(|(sequence, keys)| keys.clone().map(move |key| PAGING.slot(sequence, key) as usize));
         let entries = take(entries, 0, &Vec::from_iter(slots));
         let count = entries.shape()[0];
-        let width = mla.plain_width + mla.value_width;
+        let width = mla.qk_nope_head_dim + mla.v_head_dim;
         let expansion = reshaped(
-            &self.linear("attn.wkv_b", &channels(&entries, 0..mla.latent_width))?,
+            &self.linear("attn.wkv_b", &channels(&entries, 0..mla.kv_lora_rank))?,
             &[count, mla.heads, width],
         );
         let for_each_head = Vec::from_iter((0..count * mla.heads).map(|row| row / mla.heads));
-        let rotated = take(&channels(&entries, mla.latent_width..entries.row_len()), 0, &for_each_head);
+        let rotated = take(&channels(&entries, mla.kv_lora_rank..entries.row_len()), 0, &for_each_head);
 
         let prefill = self
             .step("mla/prefill")
             .input("q", q)
-            .input("k", &joined(&channels(&expansion, 0..mla.plain_width), &rotated));
+            .input("k", &joined(&channels(&expansion, 0..mla.qk_nope_head_dim), &rotated));
         let prefill = prefill
-            .input("v", &channels(&expansion, mla.plain_width..width))
+            .input("v", &channels(&expansion, mla.qk_nope_head_dim..width))
             .set("softmax_scale", softmax_scale(mla));
         let prefill =
             prefill.input("q_starts", &starts(batch.runs.iter().map(|run| run.len()))).set("causal", is_new);
         let prefill = prefill.input("k_starts", &starts(keys.map(|run| run.len())));
         let tokens = batch.ids.len();
         prefill
-            .output("out", &[tokens, mla.heads, mla.value_width])
+            .output("out", &[tokens, mla.heads, mla.v_head_dim])
             .fp32_output("lse", &[tokens, mla.heads])
             .run(["out", "lse"])
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use dsconform_reports::{CaseResult, CheckReport, Verdict};
 
 use super::Entry;
-use crate::Entrant;
+use crate::UserKernel;
 use crate::generate::Kind;
 use crate::ops::first_page;
 
@@ -22,7 +22,7 @@ pub(super) struct ShardEntries<'s, 'a> {
 
 /// Adds the notes on each candidate, and a problem if no shard can judge it.
 pub(super) fn account_for(
-    candidates: &[Entrant],
+    candidates: &[UserKernel],
     ShardEntries { own, others, ran }: ShardEntries,
     report: &mut CheckReport,
 ) {
@@ -55,7 +55,7 @@ pub(super) fn account_for(
 /// Reports a candidate that declines most of the calls that its `supports` admits. Otherwise a wrapper that turns every
 /// error into "unsupported" would pass. Calls past 2^32 elements or in a CUDA graph do not count, since the harness
 /// itself may be unable to make them.
-fn refuses_most(candidate: &Entrant, entries: &[&Entry], report: &CheckReport) -> Option<String> {
+fn refuses_most(candidate: &UserKernel, entries: &[&Entry], report: &CheckReport) -> Option<String> {
     let is_plain = |entry: &Entry| {
         entry.generated().is_none_or(|own| !matches!(own.kind, Kind::Far(..) | Kind::Replayed { .. }))
     };
@@ -83,7 +83,7 @@ fn refuses_most(candidate: &Entrant, entries: &[&Entry], report: &CheckReport) -
 
 /// Describes the kinds of call that the candidate always fails while it passes others, since a kernel often fails calls
 /// that it was never meant for. `cases` are the results of `entries`.
-fn common_to_failures(candidate: &Entrant, entries: &[&Entry], cases: &[CaseResult]) -> Option<String> {
+fn common_to_failures(candidate: &UserKernel, entries: &[&Entry], cases: &[CaseResult]) -> Option<String> {
     let own =
         || entries.iter().zip(cases).filter(|(entry, case)| entry.is_of(candidate) && !case.expected_failure);
     let traits_of = |verdict| {

@@ -17,7 +17,7 @@ use crate::goldens::WHOLE_MODEL;
 use crate::laws::{KERNEL_LAWS, laws};
 use crate::support::BuiltIn;
 use crate::threads::map_on_threads;
-use crate::{Architecture, Backend, Entrant, OPS, Op, Tier};
+use crate::{Architecture, Backend, OPS, Op, Tier, UserKernel};
 
 /// The order of the areas in reports; others follow.
 const AREAS: [&str; 5] = ["mla", "rope", "fp16", "routing", "hc"];
@@ -28,12 +28,12 @@ struct Kernel<'a> {
     op: &'static dyn Op,
     backend: Backend,
     architecture: Option<Architecture>,
-    candidate: Option<&'a Entrant>,
+    candidate: Option<&'a UserKernel>,
 }
 
 impl<'a> Kernel<'a> {
     /// Lists the kernels of `backend`.
-    fn all(backend: Backend, candidates: &'a [Entrant]) -> Vec<Self> {
+    fn all(backend: Backend, candidates: &'a [UserKernel]) -> Vec<Self> {
         let own = |op| Self { op, backend, architecture: None, candidate: None };
         if backend == Backend::Candidate {
             return candidates
@@ -57,7 +57,7 @@ impl<'a> Kernel<'a> {
 
     /// The backend whose problem sizes suit the device that the kernel runs on.
     fn device(self) -> Backend {
-        self.candidate.map_or(self.backend, Entrant::like)
+        self.candidate.map_or(self.backend, UserKernel::like)
     }
 
     /// Generates its cases from the operation's domain, or from the user's `--shape`.
@@ -129,7 +129,7 @@ impl<'a> Kernel<'a> {
             sampled_cases(op).for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
             let large = match self.device() {
                 Backend::Emulator => Vec::new(),
-                Backend::Gpu => [op.benchmarks(), op.card_benchmarks()].concat(),
+                Backend::Gpu => [op.benchmarks(), op.gpu_benchmarks()].concat(),
                 _ => op.benchmarks(),
             };
             large.into_iter().for_each(|case| add(&case.name.clone(), Job::LargeKernel(op, case)));
@@ -142,7 +142,7 @@ impl<'a> Kernel<'a> {
 pub(super) fn saved_cases<'a>(
     files: &[PathBuf],
     backends: &[Backend],
-    candidates: &'a [Entrant],
+    candidates: &'a [UserKernel],
 ) -> Result<Vec<Entry<'a>>> {
     let mut entries = Vec::new();
     for file in files {

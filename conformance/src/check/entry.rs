@@ -7,7 +7,7 @@ use dsconform_golden::{Cast, Golden};
 use crate::generate::{Generated, Plan};
 use crate::goldens::Judgement;
 use crate::laws::{KernelLaw, Law};
-use crate::{Architecture, Backend, Case, Entrant, Op};
+use crate::{Architecture, Backend, Case, Op, UserKernel};
 
 /// One case on one backend.
 pub(super) struct Entry<'a> {
@@ -18,7 +18,7 @@ pub(super) struct Entry<'a> {
     /// The architecture of the kernel to run, if it is not the default one.
     pub(super) architecture: Option<Architecture>,
     /// The user's kernel, on the backend `candidate`.
-    pub(super) candidate: Option<&'a Entrant>,
+    pub(super) candidate: Option<&'a UserKernel>,
     pub(super) job: Job<'a>,
 }
 
@@ -45,7 +45,7 @@ impl Entry<'_> {
         self.name == name && self.backend.name() == backend
     }
 
-    pub(super) fn is_of(&self, candidate: &Entrant) -> bool {
+    pub(super) fn is_of(&self, candidate: &UserKernel) -> bool {
         self.candidate.is_some_and(|own| std::ptr::eq(own, candidate))
     }
 

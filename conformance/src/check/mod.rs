@@ -36,7 +36,7 @@ use subjects::{Subjects, read_model};
 use crate::backend::Conditions;
 use crate::threads::map_with_progress;
 use crate::trial::Judged;
-use crate::{Architecture, Backend, CudaKernels, Entrant, Op, Outcome, with_architecture};
+use crate::{Architecture, Backend, CudaKernels, Op, Outcome, UserKernel, with_architecture};
 
 /// Runs the selected cases. `progress` is told how many are done, and of how many.
 ///
@@ -49,7 +49,7 @@ pub fn check(options: &CheckOptions, progress: &(dyn Fn(usize, usize) + Sync)) -
     let model = options.config.as_deref().map(read_model).transpose()?;
     let conditions =
         dsconform_candidates::Conditions { card: options.card, seed: options.seed, is_timed: false };
-    let candidates = Entrant::start_all(&options.candidates, conditions)?;
+    let candidates = UserKernel::start_all(&options.candidates, conditions)?;
     check_subjects(options, &Subjects { candidates: &candidates, model }, progress)
 }
 
@@ -152,7 +152,7 @@ pub fn check_op(
 }
 
 /// Runs the cases of a user's kernel.
-pub fn check_entrant(candidate: &Entrant, seed: u64) -> Result<CheckReport> {
+pub fn check_user_kernel(candidate: &UserKernel, seed: u64) -> Result<CheckReport> {
     let subjects = Subjects { candidates: std::slice::from_ref(candidate), model: None };
     check_subjects(&CheckOptions { seed, ..Default::default() }, &subjects, &|_, _| {})
 }
@@ -199,7 +199,7 @@ fn run_all(
         if let (Some(distances), Some((op, _)), Some(judged)) = (distances, chosen, &judged) {
             distances.add(entry.backend, op, &entry.name, &judged.finished);
         }
-        let judged = judged.filter(|_| matches!(outcome, Outcome::Breached(..)));
+        let judged = judged.filter(|_| matches!(outcome, Outcome::OverBudget(..)));
         (outcome, judged)
     })
 }
@@ -208,12 +208,12 @@ fn record(entry: &Entry, outcome: Outcome) -> CaseResult {
     let mut result = CaseResult::new(&entry.name, entry.backend.name(), Verdict::Fail);
     result.shape = entry.generated().map(|own| own.point.to_string());
     match outcome {
-        Outcome::Held(measure) => (result.verdict, result.measure) = (Verdict::Pass, Some(measure)),
+        Outcome::WithinBudget(measure) => (result.verdict, result.measure) = (Verdict::Pass, Some(measure)),
         Outcome::KnownDivergence(measure, message) => {
             (result.verdict, result.expected_failure) = (Verdict::Pass, true);
             (result.measure, result.message) = (Some(measure), Some(message));
         }
-        Outcome::Breached(measure, breach) => {
+        Outcome::OverBudget(measure, breach) => {
             result.message = breach.tuning.clone();
             (result.measure, result.breach) = (Some(measure), Some(*breach))
         }

@@ -56,14 +56,14 @@ fn halves(call: &Call, axis: &[(&str, usize)]) -> Vec<Call> {
 mod tests {
     use super::super::saved;
     use super::*;
-    use crate::{CpuKernels, Imitation, Outcome, op_named, try_call};
+    use crate::{CpuKernels, Outcome, SimulatedKernel, op_named, try_call};
     use dsconform_faults::Fault;
 
     /// The shape of `input` in the shrunk case, which must load again, still fail, and pass on a correct kernel.
     fn shrunk(case: &str, fault: &str, input: &str) -> Vec<usize> {
         let op = op_named(case.rsplit_once('/').unwrap().0).unwrap();
         let fault = Fault::named(fault).unwrap();
-        let fails = |call: &Call| try_call(op, call, &mut Imitation(fault), 0).is_failure();
+        let fails = |call: &Call| try_call(op, call, &mut SimulatedKernel(fault), 0).is_failure();
         let small = shrink(op, op.cases().into_iter().find(|one| one.name == case).unwrap().call(0), fails);
         let file = tempfile::NamedTempFile::new().unwrap();
         saved::save(file.path(), case, &small).unwrap();
@@ -71,7 +71,7 @@ mod tests {
         assert!(have_same_bytes(&loaded, &small) && loaded.settings.iter().eq(small.settings.iter()));
         assert!(fails(&loaded));
         let correct = try_call(op, &loaded, &mut CpuKernels, 0);
-        assert!(matches!(correct, Outcome::Held(_)), "{correct:?}");
+        assert!(matches!(correct, Outcome::WithinBudget(_)), "{correct:?}");
         loaded.inputs[input].shape().to_vec()
     }
 

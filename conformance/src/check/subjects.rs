@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use dsconform_checkpoint::Checkpoint;
 use dsconform_reference::ModelSettings;
 
-use crate::Entrant;
+use crate::UserKernel;
 
 /// The running candidates, and the model of `--config`.
 pub(super) struct Subjects<'a> {
-    pub candidates: &'a [Entrant],
+    pub candidates: &'a [UserKernel],
     pub model: Option<ModelSettings>,
 }
 

@@ -7,7 +7,7 @@ use dsconform_tensor::{DType, Quantizer, ScaleRule};
 use crate::Outcome;
 
 /// Every code must have the library's value, and every input the library's code.
-pub(crate) fn check_cast(cast: &Cast) -> Outcome {
+pub fn check_cast(cast: &Cast) -> Outcome {
     let value_of = |code: u8| cast.dtype.decode(&[code]);
     let same = |a: f64, b: f64| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
     if cast.decoded.len() != 256 || cast.encoded.is_empty() {
@@ -26,7 +26,7 @@ pub(crate) fn check_cast(cast: &Cast) -> Outcome {
             _ => {}
         }
     }
-    Outcome::Held(Measure::default())
+    Outcome::WithinBudget(Measure::default())
 }
 
 /// The code that DeepSeek's quantisers give `value`, where a plain cast is meant to give the same.

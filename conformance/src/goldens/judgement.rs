@@ -10,7 +10,7 @@ use dsconform_validate::GoldenModel;
 use crate::Outcome;
 
 /// The area that takes every stage of every golden.
-pub(crate) const WHOLE_MODEL: &str = "model";
+pub const WHOLE_MODEL: &str = "model";
 
 /// Whether `stage` is evidence about `area`.
 fn concerns(area: &str, stage: Stage) -> bool {
@@ -70,7 +70,7 @@ impl Judgement {
         let first = |verdict| own().find(|stage| stage.verdict == verdict);
         if let Some(stage) = first(Verdict::Fail).or(first(Verdict::Inconclusive)) {
             return match stage.breach.clone().filter(|_| stage.verdict == Verdict::Fail) {
-                Some(breach) => Outcome::Breached(measure, Box::new(breach)),
+                Some(breach) => Outcome::OverBudget(measure, Box::new(breach)),
                 None => Outcome::Undecided(format!(
                     "`{}`: {}",
                     stage.name,
@@ -78,7 +78,9 @@ impl Judgement {
                 )),
             };
         }
-        let Some(KnownDivergence { stage, summary, .. }) = &self.known else { return Outcome::Held(measure) };
+        let Some(KnownDivergence { stage, summary, .. }) = &self.known else {
+            return Outcome::WithinBudget(measure);
+        };
         let instead = match &self.divergent_stage {
             Some(first) if first == stage => {
                 return Outcome::KnownDivergence(

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use dsconform_checkpoint::{Recipe, SeededWeights};
 use dsconform_reference::math::join;
-use dsconform_reference::{Chunk, GroupChoice, Hook, Model, ModelSettings, Point, Probe, State, Tensor};
+use dsconform_reference::{Chosen, Chunk, Hook, Model, ModelSettings, Point, Probe, State, Tensor, TopK};
 use dsconform_tensor::Generator;
 
 /// A model with seeded weights and tokens.
@@ -125,14 +125,8 @@ impl Hook for Recorder<'_> {
         Ok(value)
     }
 
-    fn choice(
-        &self,
-        name: &str,
-        _ranking: &Tensor,
-        _groups: Option<GroupChoice<'_>>,
-        chosen: Vec<Vec<usize>>,
-    ) -> dsconform_reference::Result<Vec<Vec<usize>>> {
-        self.choices.borrow_mut().insert(name.to_owned(), chosen.clone());
+    fn choice(&self, top_k: TopK<'_>, chosen: Chosen) -> dsconform_reference::Result<Chosen> {
+        self.choices.borrow_mut().insert(top_k.name.to_owned(), chosen.clone());
         Ok(chosen)
     }
 }

@@ -113,7 +113,7 @@ fn baseline(
     let mut finished = call.clone();
     kernel.run(&mut device, &mut finished).with_context(|| case.name.clone())?;
     let outcome = assess(op, &call, &finished, seed)?;
-    ensure!(matches!(outcome, Outcome::Held(_)), "{} fails with no mutant: {outcome:?}", case.name);
+    ensure!(matches!(outcome, Outcome::WithinBudget(_)), "{} fails with no mutant: {outcome:?}", case.name);
     let instructions = device.counters().iter().map(|counters| counters.warp_instructions).sum();
     let entries = launches.into_iter().map(|launch| launch.entry).collect();
     Ok(Some(Baseline { kernel, op, case: case.clone(), call, finished, entries, instructions }))

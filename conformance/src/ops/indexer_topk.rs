@@ -1,6 +1,6 @@
 //! `indexer/topk`: selects the top-k keys in each row of scores.
 
-use dsconform_judge::ObservedChoice;
+use dsconform_judge::ObservedSelection;
 use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::math::{matrix, top_k_rows};
 
@@ -160,7 +160,7 @@ impl Op for TopK {
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         Ok(Evidence {
             values: Vec::new(),
-            choices: vec![ObservedChoice::new("ids", call.outputs.require("ids")?)],
+            choices: vec![ObservedSelection::new("ids", call.outputs.require("ids")?)],
         })
     }
 

@@ -141,7 +141,7 @@ impl Shape for Preset {
                     (entries, used_queries(attention.ratio))
                 }
                 Attention::Latent(attention) if attention.cache_quantizer.is_some() => {
-                    stage("attn.cached_latent", &[tokens, attention.latent_width]);
+                    stage("attn.cached_latent", &[tokens, attention.kv_lora_rank]);
                     (tokens, tokens)
                 }
                 _ => (tokens, tokens),

@@ -328,7 +328,7 @@ impl Op for MlaDecode {
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = model_parts::latent_attention(model).flat_map(|attention| {
             let own = |heads, queries, lengths: &[usize]| Decode {
-                widths: (attention.latent_width, attention.latent_width + attention.rotary.width),
+                widths: (attention.kv_lora_rank, attention.kv_lora_rank + attention.rotary.width),
                 softmax_scale: attention.rotary.softmax_scale(attention.query_width()),
                 ..decode(heads, queries, lengths)
             };

@@ -118,7 +118,7 @@ impl Op for Merge {
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = model_parts::latent_attention(model).flat_map(|attention| {
-            let own = Parts { width: attention.value_width, ..EVEN };
+            let own = Parts { width: attention.v_head_dim, ..EVEN };
             [("even", own.clone()), ("empty-parts", Parts { empty: true, ..own })]
         });
         Case::of_model(self.name(), &DTYPES, shapes)

@@ -52,7 +52,7 @@ impl Shape for Sequences {
     fn build(&self, call: &mut CallBuilder) {
         let (queries, keys): (Vec<_>, Vec<_>) = self.lengths.iter().copied().unzip();
         let dtype = call.dtype;
-        let (key_width, value_width) = self.widths;
+        let (key_width, v_head_dim) = self.widths;
         call.starts("q_starts", &queries);
         call.starts("k_starts", &keys);
         // `k` and `v` end with three tokens that belong to no sequence.
@@ -80,12 +80,12 @@ impl Shape for Sequences {
                 _ => z,
             }
         });
-        call.draw("v", dtype, &[keys + 3, heads, value_width], 3 * self.row_gap, |index, z| {
-            if index / value_width / heads < keys { z } else { f64::NAN }
+        call.draw("v", dtype, &[keys + 3, heads, v_head_dim], 3 * self.row_gap, |index, z| {
+            if index / v_head_dim / heads < keys { z } else { f64::NAN }
         });
         call.set("causal", self.causal);
         call.set("softmax_scale", self.softmax_scale);
-        call.output("out", dtype, &[queries, heads, value_width], 4 * self.row_gap);
+        call.output("out", dtype, &[queries, heads, v_head_dim], 4 * self.row_gap);
         call.output("lse", DType::F32, &[queries, heads], 0);
     }
 }
@@ -214,7 +214,7 @@ impl Op for Prefill {
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         let shapes = model_parts::latent_attention(model).flat_map(|attention| {
             let own = |lengths: &[(usize, usize)]| Sequences {
-                widths: (attention.query_width(), attention.value_width),
+                widths: (attention.query_width(), attention.v_head_dim),
                 softmax_scale: attention.rotary.softmax_scale(attention.query_width()),
                 ..sequences(model_parts::rank_heads(attention.heads), lengths)
             };

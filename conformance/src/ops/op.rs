@@ -51,7 +51,7 @@ pub trait Op: Sync {
     }
 
     /// The workloads that are timed on a GPU only, since they are too large for a CPU.
-    fn card_benchmarks(&self) -> Vec<Case> {
+    fn gpu_benchmarks(&self) -> Vec<Case> {
         self.workloads().gpu_benchmarks
     }
 

@@ -183,7 +183,7 @@ impl Op for RopeAppend {
             let reach = (yarn.factor > 1.0).then(|| last_position(yarn.factor, yarn.original_length));
             let own = Append {
                 heads: attention.heads,
-                widths: (attention.latent_width, rotary.width),
+                widths: (attention.kv_lora_rank, rotary.width),
                 epsilon: attention.epsilon,
                 layout: rotary.layout,
                 theta: rotary.theta,

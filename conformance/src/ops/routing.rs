@@ -1,7 +1,7 @@
 //! `routing/topk`: scoring, grouped top-k and weights, fused.
 
 use anyhow::Context;
-use dsconform_judge::ObservedChoice;
+use dsconform_judge::ObservedSelection;
 use dsconform_reference::blocks::attention::selection_mask;
 use dsconform_reference::blocks::routing::Router;
 use dsconform_reference::math::{matrix, top_k_rows};
@@ -331,8 +331,8 @@ impl Op for TopK {
     fn evidence(&self, call: &Call) -> Result<Evidence> {
         let (tokens, padding) = tokens_and_padding(call)?;
         let weights = observed(call, "weights")?.of_rows(tokens.clone());
-        let ids = ObservedChoice::new("ids", call.outputs.require("ids")?);
-        let choice = |name: &str, rows: Vec<usize>| ObservedChoice {
+        let ids = ObservedSelection::new("ids", call.outputs.require("ids")?);
+        let choice = |name: &str, rows: Vec<usize>| ObservedSelection {
             masks_afterwards: false,
             name: name.to_owned(),
             rows: rows.into_iter().map(|row| ids.rows[row].clone()).collect(),

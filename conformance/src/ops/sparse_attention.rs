@@ -243,7 +243,7 @@ impl Op for SparseAttention {
             Self::Sparse => Vec::from_iter(model_parts::indexers(model).filter_map(
                 |(indexer, attention)| match attention {
                     Attention::Latent(own)
-                        if (own.latent_width, own.rotary.width) == (LATENT, ENTRY - LATENT) =>
+                        if (own.kv_lora_rank, own.rotary.width) == (LATENT, ENTRY - LATENT) =>
                     {
                         Some((own.heads, 0, indexer.top_k))
                     }

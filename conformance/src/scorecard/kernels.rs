@@ -13,7 +13,7 @@ use super::usual_rules::{PlainTest, root_mean_square};
 use crate::injection::seen_in_call;
 use crate::same_bytes::have_same_bytes;
 use crate::trial::{assess, evidence};
-use crate::{Case, Imitation, Op, Outcome, explain_call};
+use crate::{Case, Op, Outcome, SimulatedKernel, explain_call};
 
 struct KernelCase {
     op: &'static dyn Op,
@@ -59,7 +59,7 @@ impl KernelCase {
 
     fn finished(&self, call: &Call, fault: &'static Fault) -> Result<Call> {
         let mut finished = call.clone();
-        Imitation(fault).fill(self.op, &mut finished)?;
+        SimulatedKernel(fault).fill(self.op, &mut finished)?;
         Ok(finished)
     }
 
@@ -75,7 +75,7 @@ impl KernelCase {
             let size = root_mean_square(&input.to_f64());
             input.rewrite(|_, _| size * random.bell());
         }
-        let exact = Imitation(&Fault::NONE).stages(self.op, &call, None)?;
+        let exact = SimulatedKernel(&Fault::NONE).stages(self.op, &call, None)?;
         let correct = self.outputs(&call, &Fault::NONE)?;
         Ok((call, PlainTest { exact, correct }))
     }
@@ -99,12 +99,15 @@ impl FaultCase for KernelCase {
             return Ok(None);
         };
         let catch = match assess(self.op, call, &finished, self.seed)? {
-            Outcome::Breached(_, breach) => catch_by(name, &breach),
+            Outcome::OverBudget(_, breach) => catch_by(name, &breach),
             Outcome::Faulted(test) => Catch { case: name.clone(), margin: None, test },
             _ => return Ok(None),
         };
         let control = self.control.get_or_init(|| assess(self.op, call, correct, self.seed).into());
-        ensure!(matches!(control, Outcome::Held(_)), "correct code does not pass {name}: {control:?}");
+        ensure!(
+            matches!(control, Outcome::WithinBudget(_)),
+            "correct code does not pass {name}: {control:?}"
+        );
         Ok(Some(Caught {
             catch,
             diagnose: Box::new(move || explain_call(self.op, call, &finished, self.seed)),

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, bail};
 use dsconform_faults::{Fault, MODEL};
-use dsconform_reports::{FaultResult, FaultTrial, FaultsReport, UsualRules};
+use dsconform_reports::{FaultResult, FaultTrial, FaultsReport, Filter, UsualRules};
 use dsconform_tensor::DType;
 
 use crate::op_named;
@@ -26,15 +26,13 @@ pub fn score_faults(
     seed: u64,
     progress: &(dyn Fn(usize, usize) + Sync),
 ) -> Result<FaultsReport> {
-    let selects = |filter: &String, fault: &Fault| fault.id.contains(filter) || fault.op.contains(filter);
-    if let Some(idle) = filters.iter().find(|filter| !Fault::all().any(|fault| selects(filter, fault))) {
+    let filter = Filter::substrings(filters);
+    if let Some(idle) = filter.unused(Fault::all().flat_map(|fault| [fault.id, fault.op])) {
         bail!(
             "the filter `{idle}` selects no fault; give a part of an id, or an operation such as `routing/topk`"
         );
     }
-    let is_wanted =
-        |fault: &&Fault| filters.is_empty() || filters.iter().any(|filter| selects(filter, fault));
-    let faults = Vec::from_iter(Fault::all().filter(is_wanted));
+    let faults = Vec::from_iter(Fault::all().filter(|fault| filter.selects(&[fault.id, fault.op])));
     let mut cases = BTreeMap::new();
     for fault in &faults {
         if !cases.contains_key(fault.op) {

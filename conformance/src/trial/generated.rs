@@ -116,7 +116,7 @@ impl Generated {
         let is_proven = match (rows_per_block, in_control) {
             (None, Some(_)) => true,
             (Some(own), Some(other)) => {
-                matches!(control, Outcome::Held(_)) && (own / other).max(other / own) < SAME_PLAN
+                matches!(control, Outcome::WithinBudget(_)) && (own / other).max(other / own) < SAME_PLAN
             }
             (_, None) => false,
         };

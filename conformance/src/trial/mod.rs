@@ -105,7 +105,7 @@ fn outcome_of(op: &dyn Op, call: &Call, mut findings: Vec<Finding>) -> Outcome {
     let writes_nothing =
         || call.outputs.keys().all(|name| op.written(call, name).is_ok_and(|runs| runs.is_empty()));
     if findings.is_empty() && writes_nothing() {
-        Outcome::Held(Default::default())
+        Outcome::WithinBudget(Default::default())
     } else {
         Outcome::of(&findings)
     }

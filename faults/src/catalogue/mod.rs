@@ -31,7 +31,7 @@ const GROUPS: &[&[Fault]] = &[
 
 impl Fault {
     /// Every known fault.
-    pub fn all() -> impl Iterator<Item = &'static Self> {
+    pub fn all() -> impl Iterator<Item = &'static Self> + Clone {
         GROUPS.iter().copied().flatten()
     }
 

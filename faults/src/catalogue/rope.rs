@@ -168,7 +168,7 @@ pub(super) fn unrotated(site: &Site, rotary: &Rotary, rotated: &Tensor) -> Resul
 fn rows_taken_for_tokens(site: &Site, rotated: Tensor) -> Result<Tensor> {
     let mla = here(if let Attention::Latent(mla) = &site.layer()?.attention { Some(mla) } else { None })?;
     let is_query = dsconform_reference::stage::has_ending(site.point.name, "q_rope");
-    let rows_per_token = if is_query { mla.heads } else { 1 + mla.latent_width / mla.rotary.width };
+    let rows_per_token = if is_query { mla.heads } else { 1 + mla.kv_lora_rank / mla.rotary.width };
     let (positions, plain) = unrotated(site, &mla.rotary, &rotated)?;
     let (tokens, heads, _) = rotated.dims3()?;
     let rows = (0..tokens).flat_map(|token| (0..heads).map(move |head| token * rows_per_token + head));

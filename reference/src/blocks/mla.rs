@@ -63,11 +63,14 @@ pub struct LatentAttention {
     /// The width of `c^Q`, the config's `q_lora_rank`.
     pub query_rank: Option<usize>,
     /// `d_c`, the width of `c_t` and the config's `kv_lora_rank`.
-    pub latent_width: usize,
+    #[serde(rename = "latent_width")]
+    pub kv_lora_rank: usize,
     /// `d_n`, the width of `q^N` and the config's `qk_nope_head_dim`.
-    pub plain_width: usize,
+    #[serde(rename = "plain_width")]
+    pub qk_nope_head_dim: usize,
     /// `d_v`, the config's `v_head_dim`.
-    pub value_width: usize,
+    #[serde(rename = "value_width")]
+    pub v_head_dim: usize,
     /// The RoPE settings, whose width is `d_r`, the config's `qk_rope_head_dim`.
     pub rotary: Rotary,
     /// `ε` of the two norms inside.
@@ -88,7 +91,7 @@ pub struct LatentAttention {
 impl LatentAttention {
     /// `d_qk = d_n + d_r`. It sets `τ` in both forms.
     pub fn query_width(&self) -> usize {
-        self.plain_width + self.rotary.width
+        self.qk_nope_head_dim + self.rotary.width
     }
 
     /// The output `[T, d]` for the normalised input `x`.
@@ -110,7 +113,7 @@ impl LatentAttention {
         } else {
             (x.clone(), at.linear("wq", x)?)
         };
-        let (q_nope, q_rope) = split(&q.reshape((tokens, self.heads, ()))?, self.plain_width)?;
+        let (q_nope, q_rope) = split(&q.reshape((tokens, self.heads, ()))?, self.qk_nope_head_dim)?;
         let q = join(&at.given("q_nope", q_nope)?, &rotation.apply(&at, "q_rope", &q_rope)?)?;
         let q = self.grown(&at, q, &chunk.positions)?;
 
@@ -138,7 +141,7 @@ impl LatentAttention {
 
     /// `[c_t; k^R_t]` for each token.
     fn cache_entries(&self, at: &Scope, x: &Tensor, rotation: &Rotation) -> Result<Tensor> {
-        let (latent, key) = split(&at.affine("wkv_a", x, self.biased)?, self.latent_width)?;
+        let (latent, key) = split(&at.affine("wkv_a", x, self.biased)?, self.kv_lora_rank)?;
         let latent = at.given("latent", learned_norm(at, "kv_norm", &latent, self.epsilon)?)?;
         let key = rotation.apply(at, "k_rope", &key.unsqueeze(1)?)?.squeeze(1)?;
         join(&quantized(at, "cached_latent", latent, self.cache_quantizer)?, &key)
@@ -152,9 +155,9 @@ impl LatentAttention {
     }
 
     fn expanded(&self, at: &Scope, q: &Tensor, cache: &Tensor, mask: &Tensor) -> Result<Tensor> {
-        let (latent, k_rope) = split(cache, self.latent_width)?;
+        let (latent, k_rope) = split(cache, self.kv_lora_rank)?;
         let expansion = at.linear("wkv_b", &latent)?.reshape((cache.dim(0)?, self.heads, ()))?;
-        let (k_nope, values) = split(&expansion, self.plain_width)?;
+        let (k_nope, values) = split(&expansion, self.qk_nope_head_dim)?;
         let k_nope = at.given("k_nope", k_nope)?;
         let values = at.given("values", values)?;
         let keys = join(&k_nope, &k_rope.unsqueeze(1)?.repeat((1, self.heads, 1))?)?;
@@ -163,13 +166,13 @@ impl LatentAttention {
     }
 
     fn absorbed(&self, at: &Scope, q: &Tensor, cache: &Tensor, mask: &Tensor) -> Result<Tensor> {
-        let rows = self.plain_width + self.value_width;
+        let rows = self.qk_nope_head_dim + self.v_head_dim;
         let expansion = at.matrix("wkv_b")?.rows(0..self.heads * rows)?.reshape((self.heads, rows, ()))?;
-        let (key_rows, value_rows) = split(&expansion.t()?, self.plain_width)?; // U_hᵀ, V_hᵀ
-        let (q_nope, q_rope) = split(q, self.plain_width)?;
+        let (key_rows, value_rows) = split(&expansion.t()?, self.qk_nope_head_dim)?; // U_hᵀ, V_hᵀ
+        let (q_nope, q_rope) = split(q, self.qk_nope_head_dim)?;
         let q = join(&per_head(at, "q_absorbed", &key_rows, &q_nope)?, &q_rope)?;
         let scale = self.rotary.softmax_scale(self.query_width());
-        let (latents, _) = attend_to_cache(at, &q, cache, self.latent_width, mask, scale)?;
+        let (latents, _) = attend_to_cache(at, &q, cache, self.kv_lora_rank, mask, scale)?;
         per_head(at, "values_absorbed", &value_rows.t()?, &latents)
     }
 }
@@ -181,10 +184,10 @@ pub fn attend_to_cache(
     at: &Probe,
     q: &Tensor,
     cache: &Tensor,
-    latent_width: usize,
+    kv_lora_rank: usize,
     mask: &Tensor,
     scale: f64,
 ) -> Result<(Tensor, Tensor)> {
     let keys = cache.unsqueeze(1)?;
-    attend(at, q, &Context { keys: &keys, values: &split(&keys, latent_width)?.0, mask, sinks: None }, scale)
+    attend(at, q, &Context { keys: &keys, values: &split(&keys, kv_lora_rank)?.0, mask, sinks: None }, scale)
 }

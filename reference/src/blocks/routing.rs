@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::softmax::softmax;
 use crate::math::{matrix, sigmoid, softplus, top_k, top_k_rows};
-use crate::{GroupChoice, Probe};
+use crate::{GroupSelection, Probe};
 
 /// The function from logits to scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,7 +96,7 @@ impl Router {
         at.choose(
             "ids",
             &ranking,
-            Some(GroupChoice { group_scores: &group_scores, kept: self.kept_groups }),
+            Some(GroupSelection { group_scores: &group_scores, kept: self.kept_groups }),
             chosen,
         )
     }

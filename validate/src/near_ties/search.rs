@@ -13,7 +13,7 @@ use super::{RecordedStage, UnrecordedSpan};
 use crate::cost::flops_per_token;
 use crate::driver::Driver;
 use crate::steps::{Activations, Step};
-use dsconform_judge::{ChoiceRow, Chooser, Evidence, Exact, Finding};
+use dsconform_judge::{Chooser, Evidence, Exact, Finding, SelectionRow};
 
 /// A correct token lies about one σ from exact; from this many σ on, its other selections are tried.
 const SUSPECT_SIGMAS: f64 = 2.0;
@@ -34,7 +34,7 @@ const ENVELOPE_FACTOR: f64 = 3.0;
 type Flip = (usize, Vec<usize>);
 
 /// May replace an open selection, given its index, the row, the row's token and the scores.
-type Flipper<'a> = &'a dyn Fn(usize, usize, usize, &ChoiceRow) -> Option<Vec<usize>>;
+type Flipper<'a> = &'a dyn Fn(usize, usize, usize, &SelectionRow) -> Option<Vec<usize>>;
 
 /// The result of a search.
 #[derive(Default)]
@@ -191,7 +191,7 @@ impl UnrecordedSpan {
         limit: usize,
     ) -> Result<Vec<(Vec<Flip>, bool)>> {
         let found = RefCell::new(vec![(Vec::new(), true); tokens.len()]);
-        let collect = |index: usize, _, token: usize, scores: &ChoiceRow| {
+        let collect = |index: usize, _, token: usize, scores: &SelectionRow| {
             let place = tokens.binary_search(&token).ok().filter(|_| recorded.choices.contains(&index))?;
             let choice = &self.choices[index];
             let current = choice.flips.get(&token).unwrap_or(&scores.exact);

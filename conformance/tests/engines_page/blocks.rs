@@ -1,6 +1,7 @@
 //! Which engine vouches for which block, from the goldens' results.
 
 use anyhow::{Result, bail};
+use dsconform_conformance::{Judgement, Outcome, WHOLE_MODEL, check_cast};
 use dsconform_golden::{Cast, Golden};
 use dsconform_reference::blocks::compressed_attention::CompressedAttention;
 use dsconform_reference::blocks::mla::{LatentAttention, Sparsity};
@@ -9,17 +10,16 @@ use dsconform_reference::blocks::routing::{Method, Scoring};
 use dsconform_reference::profile::PROFILES;
 use dsconform_reference::stage::{LOG_PROBABILITIES, Owner};
 use dsconform_reference::{Attention, AttentionKind, FeedForward, ModelSettings};
-use dsconform_reports::{BlockRow, EngineTable, Standing, Verdict};
+use dsconform_reports::Verdict;
 use dsconform_tensor::DType;
 use dsconform_validate::GoldenModel;
 use rayon::prelude::*;
 
-use super::{Judgement, WHOLE_MODEL, check_cast};
-use crate::Outcome;
+use crate::table::{BlockRow, EngineTable, Standing};
 
 const ATTENTION_OVER_LATENTS: &str = "MLA: attention";
 const GROUP_LIMITED: &str = "Routing: `group_limited_greedy`";
-const ROTATION: &str = "Rotation";
+const ROTATION: &str = "RoPE";
 const FLOAT16: &str = "Float16 residual stream";
 
 /// A row of the table.
@@ -70,7 +70,7 @@ const BLOCKS: &[Block] = &[
     block("Llama-4 scaling", &["attn.q_grown", "attn.heads", "attn_out"], |model| {
         any_mla(model, |mla| mla.query_growth.is_some())
     }),
-    block("V1: projections and rotation", &["attn.q_rope", "attn_out"], |model| {
+    block("V1: projections and RoPE", &["attn.q_rope", "attn_out"], |model| {
         model.plain.family.attention == AttentionKind::MultiHead
     }),
     block("V1: attention", HEADS, |model| model.plain.family.attention == AttentionKind::MultiHead),
@@ -123,7 +123,7 @@ const BLOCKS: &[Block] = &[
     }),
     block("Shared selection", HEADS, |model| any_mla(model, |mla| mla.sparsity == Sparsity::Shared)),
     block("V4: hyper-connections", &["attn_hc.mixed", "out"], |model| any_v4(model, |_| true)),
-    block("V4: window, sinks and inverse rotation", HEADS, |model| any_v4(model, |_| true)),
+    block("V4: window, sinks and inverse RoPE", HEADS, |model| any_v4(model, |_| true)),
     block("V4: compressor at ratio 4", ENTRIES, |model| any_v4(model, |attention| attention.ratio == 4)),
     block("V4: compressor at ratio 128", ENTRIES, |model| any_v4(model, |attention| attention.ratio == 128)),
     block("V4: indexer", SELECTION, |model| any_v4(model, |attention| attention.indexer.is_some())),
@@ -155,7 +155,7 @@ pub fn engine_table() -> Result<EngineTable> {
     let mut casts = BlockRow::new("e4m3, e5m2 and ue8m0 codes");
     for cast in Cast::all()? {
         match check_cast(&cast) {
-            Outcome::Held(_) => casts.add(&cast.name, Standing::Agrees),
+            Outcome::WithinBudget(_) => casts.add(&cast.name, Standing::Agrees),
             other => bail!("{} does not pass: {other:?}", cast.name),
         }
     }
@@ -168,7 +168,7 @@ pub fn engine_table() -> Result<EngineTable> {
 fn credits(golden: &Golden) -> Result<Vec<Option<Standing>>> {
     let model = GoldenModel::new(golden)?;
     match (Judgement::of(&model, 0)?.outcome(WHOLE_MODEL), &golden.known_divergence) {
-        (Outcome::Held(_), None) => BLOCKS.iter().map(|block| credit(&model, block)).collect(),
+        (Outcome::WithinBudget(_), None) => BLOCKS.iter().map(|block| credit(&model, block)).collect(),
         (Outcome::KnownDivergence(..), Some(known)) => {
             let name = match known.fault.as_str() {
                 "routed-weights-zero" => GROUP_LIMITED,

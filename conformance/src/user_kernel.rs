@@ -11,14 +11,14 @@ use crate::{Backend, Candidate, Op, Support};
 use dsconform_reference::stage::has_ending;
 
 /// A user's kernel, started, and the operation that it computes.
-pub struct Entrant {
+pub struct UserKernel {
     /// The operation.
     pub op: &'static dyn Op,
     /// The kernel.
     pub kernel: External,
 }
 
-impl Entrant {
+impl UserKernel {
     /// Starts each of `manifests`, after checking that they name distinct, known operations.
     pub fn start_all(manifests: &[Manifest], conditions: Conditions) -> Result<Vec<Self>> {
         let mut ops = Vec::new();
@@ -77,7 +77,7 @@ fn verify(allowances: &Allowances, op: &dyn Op, survey: &Survey) -> Result<()> {
     Ok(())
 }
 
-impl Support for Entrant {
+impl Support for UserKernel {
     fn objections(&self, sketch: &Call) -> Vec<String> {
         self.kernel.objections(sketch)
     }
@@ -87,7 +87,7 @@ impl Support for Entrant {
     }
 }
 
-impl Candidate for &Entrant {
+impl Candidate for &UserKernel {
     fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError> {
         if op != self.op.name() {
             return Err(no_kernel(op));

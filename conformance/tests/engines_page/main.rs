@@ -1,8 +1,11 @@
 //! `docs/engines.md` is what the goldens' results say.
 
+mod blocks;
+mod table;
+
 use std::path::Path;
 
-use dsconform_conformance::engine_table;
+use blocks::engine_table;
 
 #[test]
 fn the_engines_page_is_current() {

@@ -66,8 +66,8 @@ pub struct EngineTable {
 const INTRODUCTION: &str = "\
 # Engines
 
-Which upstream engine vouches for which block of the reference. Every engine ran on a CPU, on the small models of
-[the goldens](goldens.md). This page is generated from their results:
+This page shows which upstream engines confirm each block of the reference. Every engine ran on a CPU, on the small models of
+[the goldens](goldens.md). A test generates it from their results:
 
     UPDATE_DOCS=1 cargo test --workspace --test engines_page
 
@@ -75,7 +75,7 @@ Which upstream engine vouches for which block of the reference. Every engine ran
 | --- | --- |
 | agrees | The first recorded stage that depends on the block is within its budget in every golden. |
 | differs legitimately | It is within budget under a convention of the engine's [profile](models.md#profiles), and not without it. |
-| known bug | A golden diverges at the recorded stage, and is within budget once the bug is planted in the reference. |
+| known bug | A golden diverges at the recorded stage, and is within budget once the bug is injected into the reference. |
 | not run | No golden of the engine has the block, or a stand-in computed it. |
 ";
 
@@ -112,7 +112,10 @@ impl Display for EngineTable {
             writeln!(f, "- {}", block.name)?;
         }
         let profiles = self.profiles_from_reading.iter().map(|name| format!("`{name}`")).join(", ");
-        writeln!(f, "\n## Engines that were not run\n\nThe profiles {profiles} rest on reading their source.")
+        writeln!(
+            f,
+            "\n## Engines that were not run\n\nThe profiles {profiles} come from reading those engines' source."
+        )
     }
 }
 

@@ -7,7 +7,7 @@ use dsconform_faults::Fault;
 use dsconform_judge::{Evidence, Precision};
 use dsconform_kernels::KernelError;
 use dsconform_reference::math::values;
-use dsconform_reference::{GroupChoice, Hook, Point, Probe, Tensor};
+use dsconform_reference::{Chosen, Hook, Point, Probe, Tensor, TopK};
 use dsconform_tensor::Call;
 
 use crate::injection::faulty_reference;
@@ -15,9 +15,9 @@ use crate::{Candidate, Op, op_named};
 
 /// Computes any operation as an implementation with this fault would.
 #[derive(Clone, Copy)]
-pub struct Imitation(pub &'static Fault);
+pub struct SimulatedKernel(pub &'static Fault);
 
-impl Candidate for Imitation {
+impl Candidate for SimulatedKernel {
     fn run(&mut self, op: &str, call: &mut Call) -> Result<(), KernelError> {
         let result = op_named(op).context("there is no such operation").and_then(|op| self.fill(op, call));
         result.map_err(|error| {
@@ -26,7 +26,7 @@ impl Candidate for Imitation {
     }
 }
 
-impl Imitation {
+impl SimulatedKernel {
     pub(crate) fn fill(self, op: &dyn Op, call: &mut Call) -> Result<()> {
         let stages = self.stages(op, call, Some(op.precision(call)?))?;
         op.store(call, &stages)?;
@@ -70,14 +70,10 @@ impl Hook for Recorder {
         Ok(value)
     }
 
-    fn choice(
-        &self,
-        name: &str,
-        _ranking: &Tensor,
-        _groups: Option<GroupChoice<'_>>,
-        chosen: Vec<Vec<usize>>,
-    ) -> dsconform_reference::Result<Vec<Vec<usize>>> {
-        if let Some(choice) = self.stages.borrow_mut().choices.iter_mut().find(|choice| choice.name == name) {
+    fn choice(&self, top_k: TopK<'_>, chosen: Chosen) -> dsconform_reference::Result<Chosen> {
+        if let Some(choice) =
+            self.stages.borrow_mut().choices.iter_mut().find(|choice| choice.name == top_k.name)
+        {
             choice.rows.extend(chosen.iter().map(|row| row.iter().map(|&id| id as i64).collect()));
         }
         Ok(chosen)
