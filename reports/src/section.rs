@@ -12,6 +12,8 @@ pub(crate) struct Section {
     pub verdict: Option<Verdict>,
     /// One line.
     pub summary: String,
+    /// What the terminal prints ahead of the tables, such as where the run took place.
+    pub preface: Vec<String>,
     /// What to read first.
     pub tables: Vec<(String, Table)>,
     /// All that was judged or skipped.

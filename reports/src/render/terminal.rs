@@ -19,6 +19,9 @@ fn paragraph(f: &mut Formatter<'_>, text: &str) -> fmt::Result {
 
 impl Display for Section {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if !self.preface.is_empty() {
+            writeln!(f, "{}\n", self.preface.iter().map(|line| one_line(line)).format("\n"))?;
+        }
         for (caption, table) in self.tables.iter().filter(|(_, table)| !table.rows.is_empty()) {
             writeln!(f, "{}:\n{table}", one_line(caption))?;
         }

@@ -62,12 +62,13 @@ pub(super) fn section(report: &SelftestReport) -> Section {
         ..Test::new(&case.name, &case.backend, case.verdict, &case.details())
     });
 
-    let mut notes = Vec::from_iter(report.gpu.iter().map(|gpu| format!("Self-test on {gpu}")));
+    let mut preface = Vec::from_iter(report.gpu.iter().map(|gpu| format!("Self-test on {gpu}")));
     if let Some(cause) = &report.rehearsal {
-        notes.push(format!("Rehearsal on the emulator, because {cause}."));
-        notes.push("Nothing ran on a GPU, and nothing was timed, compared or measured.".to_owned());
+        preface.push(format!("Rehearsal on the emulator, because {cause}."));
+        preface.push("Nothing ran on a GPU, and nothing was timed, compared or measured.".to_owned());
     }
-    notes.extend(report.untimed.iter().map(|own| format!("Not timed: {}: {}", own.name, own.reason)));
+    let mut notes =
+        Vec::from_iter(report.untimed.iter().map(|own| format!("Not timed: {}: {}", own.name, own.reason)));
     notes.extend(report.distances.iter().map(ToString::to_string));
     notes.extend(report.unfinished().map(|(name, cause)| format!("Unfinished: {name}: {cause}")));
 
@@ -78,6 +79,7 @@ pub(super) fn section(report: &SelftestReport) -> Section {
     Section {
         tables: tables.map(|(caption, table)| (caption.to_owned(), table.without_empty_columns())).into(),
         tests: tests.collect(),
+        preface,
         notes,
         ..Section::new("Self-test", report.verdict, summary)
     }
