@@ -124,7 +124,7 @@ fn read_runs(path: &Path) -> Result<(Vec<BenchReport>, Vec<usize>)> {
             }
             // Before the first run, this is more likely a file of another kind.
             _ if runs.is_empty() && !could_be_torn(text.as_bytes()) => {
-                bail!("line {number} is no run of `bench`; a history has one on each line, in UTF-8")
+                bail!("line {number} is not a result of `bench`; a history has one on each line, in UTF-8")
             }
             _ => damaged.push(number),
         }
@@ -138,7 +138,7 @@ fn could_be_torn(text: &[u8]) -> bool {
 }
 
 fn parse_run(object: Value) -> Result<BenchReport> {
-    let format = object["format"].as_str().context("it is no run of `bench`")?;
+    let format = object["format"].as_str().context("it is not a result of `bench`")?;
     ensure!(
         format == BenchReport::FORMAT,
         "the format is `{}`; this release reads `{}`",

@@ -91,8 +91,8 @@ fn other_files_are_refused_and_windows_ones_are_read() {
     };
     assert_eq!(read(&format!("\u{feff}{line}\r\n\r\n{line}")), Ok(2));
     for (text, cause) in [
-        ("my notes\n".to_owned(), "line 1 is no run"),
-        (serde_json::to_string_pretty(&run).unwrap(), "line 2 is no run"),
+        ("my notes\n".to_owned(), "line 1 is not a result"),
+        (serde_json::to_string_pretty(&run).unwrap(), "line 2 is not a result"),
         (
             format!("{line}\n{}", line.replace("bench-1", "bench-2")),
             "line 2: the format is `dsconform-bench-2`",

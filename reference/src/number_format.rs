@@ -17,31 +17,14 @@ pub enum NumberFormat {
     Nvfp4,
 }
 
-/// Each format's names in vLLM, SGLang and PyTorch, without separators.
-const NAMES: &[(NumberFormat, &[&str])] = &[
+/// The words that name each format in vLLM, SGLang and PyTorch. The first row with a word of the name applies, so
+/// `fp8_e5m2` is e5m2 and `fp8_ds_mla` is e4m3.
+const WORDS: &[(NumberFormat, &[&str])] = &[
     (NumberFormat::Unquantized, &["none", "auto"]),
-    (
-        NumberFormat::E4m3,
-        &[
-            "fp8",
-            "e4m3",
-            "e4m3fn",
-            "fp8e4m3",
-            "fp8e4m3fn",
-            "fp8e4m3fnuz",
-            "f8e4m3",
-            "float8e4m3",
-            "float8e4m3fn",
-            "float8e4m3fnuz",
-            "fp8dsmla",
-            "fp8inc",
-            "fp8pertokenhead",
-            "mxfp8",
-        ],
-    ),
-    (NumberFormat::E5m2, &["e5m2", "fp8e5m2", "f8e5m2", "float8e5m2", "float8e5m2fnuz"]),
-    (NumberFormat::Mxfp4, &["mxfp4", "fp4", "fp4e2m1"]),
+    (NumberFormat::E5m2, &["e5m2", "e5m2fnuz", "fp8e5m2"]),
+    (NumberFormat::E4m3, &["e4m3", "e4m3fn", "e4m3fnuz", "fp8e4m3", "fp8", "mxfp8"]),
     (NumberFormat::Nvfp4, &["nvfp4"]),
+    (NumberFormat::Mxfp4, &["mxfp4", "fp4", "e2m1"]),
 ];
 
 impl NumberFormat {
@@ -50,7 +33,14 @@ impl NumberFormat {
         if name.parse::<DType>().is_ok_and(|dtype| dtype.size() > 1) {
             return Some(Self::Unquantized);
         }
-        let bare = name.trim().trim_start_matches("torch.").replace(['_', '-'], "").to_ascii_lowercase();
-        NAMES.iter().find(|(_, names)| names.contains(&bare.as_str())).map(|&(format, _)| format)
+        let name = name.to_ascii_lowercase();
+        let words = || name.split(|character: char| !character.is_ascii_alphanumeric());
+        // `fp8_e3m4` must not pass for plain `fp8`. `e8m0` is the format of scales, and not of values.
+        let is_unknown_encoding = |word: &str| {
+            matches!(word.as_bytes(), [b'e', b'0'..=b'7', b'm', ..])
+                && WORDS.iter().all(|row| !row.1.contains(&word))
+        };
+        let found = WORDS.iter().find(|(_, known)| words().any(|word| known.contains(&word)));
+        found.filter(|_| !words().any(is_unknown_encoding)).map(|&(format, _)| format)
     }
 }
