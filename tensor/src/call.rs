@@ -43,9 +43,8 @@ impl Tensors {
     /// The shape of the tensor called `name`, which must have `RANK` axes.
     pub fn dims<const RANK: usize>(&self, name: &str) -> Result<[usize; RANK], CallError> {
         let shape = self.require(name)?.shape();
-        shape
-            .try_into()
-            .map_err(|_| CallError(format!("`{name}` has shape {shape:?}, but needs {RANK} axes")))
+        let wrong_rank = |_| CallError(format!("`{name}` has shape {shape:?}, but needs {RANK} axes"));
+        shape.try_into().map_err(wrong_rank)
     }
 
     /// Several distinct tensors at once, for writing.

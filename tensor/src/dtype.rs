@@ -186,10 +186,7 @@ impl FromStr for DType {
 
     fn from_str(text: &str) -> Result<Self, UnknownDType> {
         let bare = text.trim().trim_start_matches("torch.");
-        NAMES
-            .iter()
-            .find(|(_, names)| names.iter().any(|name| name.eq_ignore_ascii_case(bare)))
-            .map(|&(dtype, _)| dtype)
-            .ok_or_else(|| UnknownDType(text.to_owned()))
+        let found = NAMES.iter().find(|(_, names)| names.iter().any(|name| name.eq_ignore_ascii_case(bare)));
+        found.map(|&(dtype, _)| dtype).ok_or_else(|| UnknownDType(text.to_owned()))
     }
 }

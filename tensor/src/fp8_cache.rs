@@ -61,10 +61,8 @@ impl Fp8Cache {
         let (nope, rope) = entry.split_at(self.widths().0);
         for (number, group) in nope.chunks(quantizer.group).enumerate() {
             let scale = quantizer.scale(group.iter().copied());
-            scale_type.encode(
-                scale.into(),
-                &mut cache[at.scales + number * scale_type.size()..][..scale_type.size()],
-            );
+            let start = at.scales + number * scale_type.size();
+            scale_type.encode(scale.into(), &mut cache[start..][..scale_type.size()]);
             let codes = &mut cache[at.codes + number * quantizer.group..];
             codes.iter_mut().zip(group).for_each(|(code, &value)| *code = quantizer.code(value, scale));
         }
@@ -103,11 +101,8 @@ impl Fp8Cache {
             }
             Self::V4 => {
                 let codes = page + V4_DATA * token;
-                EntryOffsets {
-                    codes,
-                    scales: page + V4_DATA * page_size + V4_SCALES * token,
-                    rotated: codes + nope,
-                }
+                let scales = page + V4_DATA * page_size + V4_SCALES * token;
+                EntryOffsets { codes, scales, rotated: codes + nope }
             }
         }
     }

@@ -3,6 +3,7 @@
 //! The safetensors library needs the whole file to check a header, accepts a repeated name, and does not say which
 //! tensor is wrong. Shards on a hub are never in memory, and `inspect` has to name each defect.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{self, Read};
@@ -170,13 +171,11 @@ fn check_coverage(header: &Header, data_start: u64, file_bytes: u64) -> Result<(
         end = entry.bytes.end;
     }
     match file_bytes.cmp(&end) {
-        std::cmp::Ordering::Less => {
+        Ordering::Less => {
             Err(format!("the file is truncated: it has {file_bytes} bytes, and its header describes {end}"))
         }
-        std::cmp::Ordering::Greater => {
-            Err(format!("{} stray bytes follow the last tensor", file_bytes - end))
-        }
-        std::cmp::Ordering::Equal => Ok(()),
+        Ordering::Greater => Err(format!("{} stray bytes follow the last tensor", file_bytes - end)),
+        Ordering::Equal => Ok(()),
     }
 }
 

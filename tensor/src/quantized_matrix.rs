@@ -54,11 +54,8 @@ impl QuantizedMatrix {
         for band in values.chunks(height * columns) {
             let block =
                 |start| band.chunks(columns).flat_map(move |row| &row[start..columns.min(start + group)]);
-            let own = Vec::from_iter(
-                (0..columns)
-                    .step_by(group)
-                    .map(|start| stored(quantizer.scale(block(start).copied()).into())),
-            );
+            let scale = |start| stored(quantizer.scale(block(start).copied()).into());
+            let own = Vec::from_iter((0..columns).step_by(group).map(scale));
             for row in band.chunks(columns) {
                 let code = |j: usize| quantizer.code(row[j], (own[j / group] * global_scale) as f32);
                 let codes = Vec::from_iter((0..columns).map(code));
