@@ -38,14 +38,10 @@ impl Checkpoint {
                 None => return Err(CheckpointError::unusable(source, error)),
             },
         };
+        let no_config = || folder.unusable("", "there is no config.json, so this is not a checkpoint");
         let config_file = match named.as_deref().filter(|file| !holds_weights(file)) {
             Some(file) => file,
-            None => folder.find(CONFIG_FILES)?.ok_or_else(|| {
-                CheckpointError::unusable(
-                    folder.describe(""),
-                    "there is no config.json, so this is not a checkpoint",
-                )
-            })?,
+            None => folder.find(CONFIG_FILES)?.ok_or_else(no_config)?,
         };
         let config = Config::read(&folder.fetch(config_file)?)?;
         let config_file = folder.describe(config_file);

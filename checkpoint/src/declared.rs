@@ -79,12 +79,9 @@ impl Declared {
 }
 
 fn block_size(value: &Value) -> Option<[usize; 2]> {
-    let side =
-        |side: &Value| number(side).filter(|&side| (1.0..1e9).contains(&side)).map(|side| side as usize);
-    match value.as_array()?.as_slice() {
-        [rows, columns] => Some([side(rows)?, side(columns)?]),
-        _ => None,
-    }
+    let [rows, columns] = value.as_array()?.as_slice() else { return None };
+    let side = |side| number(side).filter(|side| (1.0..1e9).contains(side)).map(|side| side as usize);
+    Some([side(rows)?, side(columns)?])
 }
 
 /// Why a checkpoint that is quantised with `name` cannot be read.

@@ -63,11 +63,8 @@ impl Collector {
             self.findings.problems.push(format!("{} more {kind} are not listed", count - MAX_OF_A_KIND));
         }
         for (kind, (first, count)) in self.warnings {
-            self.findings.warnings.push(if count > 1 {
-                format!("{first} (the first of {count} {kind})")
-            } else {
-                first
-            });
+            let warning = if count > 1 { format!("{first} (the first of {count} {kind})") } else { first };
+            self.findings.warnings.push(warning);
         }
         self.findings
     }

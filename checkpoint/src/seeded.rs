@@ -34,12 +34,8 @@ struct Rule {
 impl Recipe {
     /// Weights that make faults visible: norms far from 1, negative router biases, and Sinkhorn far from converged.
     pub fn exposing(seed: u64) -> Self {
-        let rule = |pattern: &str, mean, deviation| Rule {
-            pattern: pattern.to_owned(),
-            mean,
-            deviation,
-            ..Rule::default()
-        };
+        let rule =
+            |part: &str, mean, deviation| Rule { pattern: part.into(), mean, deviation, ..Rule::default() };
         let rules = vec![
             rule("norm.weight", 1.0, 0.3),
             rule("correction_bias", -1.0, 0.05),

@@ -26,12 +26,8 @@ pub(crate) struct StoredWeight<'a> {
 impl Layout {
     /// The reference's weight `name`, with its shapes and format checked.
     pub fn named(&self, name: &str) -> Result<StoredWeight<'_>> {
-        self.weight(self.spec(name).ok_or_else(|| {
-            CheckpointError::unusable(
-                self.store.folder.describe(""),
-                format_args!("the model has no weight `{name}`"),
-            )
-        })?)
+        let unknown = || self.store.folder.unusable("", format_args!("the model has no weight `{name}`"));
+        self.weight(self.spec(name).ok_or_else(unknown)?)
     }
 
     pub fn weight<'a>(&'a self, spec: &'a WeightSpec) -> Result<StoredWeight<'a>> {
@@ -92,16 +88,14 @@ impl<'a> StoredWeight<'a> {
         let columns = rows_and_columns(&self.spec.shape).1;
         let format = match (dtype, scale_type(scales)) {
             _ if is_wide_float => {
-                let cause = format!(
-                    "is {dtype} but still has the scale `{}`, which may or may not be applied",
-                    scales.name
-                );
+                let name = scales.name;
+                let cause =
+                    format!("is {dtype} but still has the scale `{name}`, which may or may not be applied");
                 return Err(values.defect(cause));
             }
             (_, scale) if !scale.is_float() => {
-                return Err(
-                    scales.defect(format_args!("has the type {scale}, but a scale must be floating-point"))
-                );
+                let cause = format!("has the type {scale}, but a scale must be floating-point");
+                return Err(scales.defect(cause));
             }
             (DType::F8E4M3, scale) => {
                 let is_blockwise = declared.block.is_some() || !scales.name.ends_with("weight_scale");
@@ -152,11 +146,8 @@ impl<'a> StoredWeight<'a> {
         let rows = first_row.count;
         let columns = rows_and_columns(&self.spec.shape).1;
         if self.format.is_packed() {
-            check(
-                self.values,
-                stacked(&[rows, columns.div_ceil(2)]),
-                "the config, at two codes per byte, gives",
-            )?;
+            let packed = stacked(&[rows, columns.div_ceil(2)]);
+            check(self.values, packed, "the config, at two codes per byte, gives")?;
         } else if self.spec.shape.len() == 2 {
             check(self.values, stacked(&[rows, columns]), "the config gives")?;
         } else {
@@ -167,17 +158,14 @@ impl<'a> StoredWeight<'a> {
             check(scales, grid, &format!("blocks of {height}x{width} need"))?;
         }
         let experts = expert.map_or(1, |expert| expert.count);
-        match self.global {
-            Some((global, _))
-                if ![experts, experts * member.count].contains(&global.entry.element_count()) =>
-            {
-                Err(global.defect(format_args!(
-                    "has shape {:?}, but should hold one scale per matrix",
-                    global.entry.shape
-                )))
-            }
-            _ => Ok(()),
+        if let Some((global, _)) = self.global
+            && ![experts, experts * member.count].contains(&global.entry.element_count())
+        {
+            let shape = &global.entry.shape;
+            let cause = format!("has shape {shape:?}, but should hold one scale per matrix");
+            return Err(global.defect(cause));
         }
+        Ok(())
     }
 
     /// Maps the weight's own rows, and their scales.
@@ -219,8 +207,6 @@ pub(crate) fn scale_type(scales: Located) -> DType {
 }
 
 fn refuse(tensor: Located, name: &str) -> CheckpointError {
-    CheckpointError::unusable(
-        tensor.shard.describe(),
-        format_args!("tensor `{}`: {}", tensor.name, refusal(name)),
-    )
+    let cause = format!("tensor `{}`: {}", tensor.name, refusal(name));
+    CheckpointError::unusable(tensor.shard.describe(), cause)
 }

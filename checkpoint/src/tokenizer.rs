@@ -6,7 +6,7 @@ use dsconform_tensor::read_text;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use crate::error::{CheckpointError, Result};
+use crate::error::Result;
 use crate::store::Folder;
 
 const FILE: &str = "tokenizer.json";
@@ -15,13 +15,13 @@ const SETTINGS_FILE: &str = "tokenizer_config.json";
 const MAX_BYTES: u64 = 256 << 20;
 
 fn load(folder: &Folder) -> Result<Tokenizer> {
-    let error = |cause: &dyn std::fmt::Display| CheckpointError::unusable(folder.describe(FILE), cause);
     if folder.find(&[FILE])?.is_none() {
-        return Err(error(&"the file is missing, so text cannot be tokenized; give token ids instead"));
+        let cause = "the file is missing, so text cannot be tokenized; give token ids instead";
+        return Err(folder.unusable(FILE, cause));
     }
     let mut tokenizer: Tokenizer = (read_text(&folder.fetch(FILE)?, MAX_BYTES)?.parse())
-        .map_err(|cause| error(&format_args!("not a valid tokenizer: {cause}")))?;
-    tokenizer.with_padding(None).with_truncation(None).map_err(|cause| error(&cause))?;
+        .map_err(|cause| folder.unusable(FILE, format_args!("not a valid tokenizer: {cause}")))?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(|cause| folder.unusable(FILE, cause))?;
     Ok(tokenizer)
 }
 
@@ -39,28 +39,25 @@ pub(crate) fn ids_by_text(folder: &Folder) -> Result<HashMap<String, Option<usiz
 
 /// The ids that transformers gives for `text`, with no chat template. Each is below `vocabulary`.
 pub(crate) fn tokenize(folder: &Folder, text: &str, vocabulary: usize) -> Result<Vec<usize>> {
-    let error = |cause: &dyn std::fmt::Display| CheckpointError::unusable(folder.describe(FILE), cause);
     let tokenizer = load(folder)?;
-    let mut ids = tokenizer.encode(text, true).map_err(|cause| error(&cause))?.get_ids().to_vec();
+    let mut ids =
+        tokenizer.encode(text, true).map_err(|cause| folder.unusable(FILE, cause))?.get_ids().to_vec();
     let start = bos_token(folder)?.and_then(|token| tokenizer.token_to_id(&token));
     if let Some(start) = start.filter(|start| ids.first() != Some(start)) {
         ids.insert(0, start);
     }
-    match ids.iter().find(|&&id| id as usize >= vocabulary) {
-        Some(id) => {
-            Err(error(&format_args!("token id {id} is out of range: the vocabulary has {vocabulary}")))
-        }
-        None => Ok(ids.into_iter().map(|id| id as usize).collect()),
+    if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
+        let cause = format!("token id {id} is out of range: the vocabulary has {vocabulary}");
+        return Err(folder.unusable(FILE, cause));
     }
+    Ok(ids.into_iter().map(|id| id as usize).collect())
 }
 
 /// DeepSeek's tokenizers set `add_bos_token` in a second file.
 fn bos_token(folder: &Folder) -> Result<Option<String>> {
     let Some(file) = folder.find(&[SETTINGS_FILE])? else { return Ok(None) };
-    let settings: Value =
-        serde_json::from_str(&read_text(&folder.fetch(file)?, MAX_BYTES)?).map_err(|cause| {
-            CheckpointError::unusable(folder.describe(file), format_args!("not JSON: {cause}"))
-        })?;
+    let settings: Value = serde_json::from_str(&read_text(&folder.fetch(file)?, MAX_BYTES)?)
+        .map_err(|cause| folder.unusable(file, format_args!("not JSON: {cause}")))?;
     let token = settings["bos_token"].as_str().or(settings["bos_token"]["content"].as_str());
     Ok(token.filter(|_| settings["add_bos_token"] == true).map(str::to_owned))
 }

@@ -10,7 +10,7 @@ use dsconform_reference::{Attention, AttentionKind};
 use super::keys::{EPSILON, HEADS, Keys, LAYERS, LENGTH, Layer, WIDTH};
 use super::rotary::{compressed_rotary, query_growth, rotary, rotated_share};
 use super::values::{Flag, OneOf};
-use super::{ConfigError, Result, require};
+use super::{ConfigError, Result, require, require_divisor};
 
 const RATIO: std::ops::RangeInclusive<usize> = 0..=1 << 16;
 /// The ratio of the V4 layers that have an indexer.
@@ -32,14 +32,8 @@ fn multi_head(keys: Keys) -> Result<MultiHeadAttention> {
     let hidden = keys.need("hidden_size", WIDTH)?;
     let heads = keys.need("num_attention_heads", HEADS)?;
     let key_heads = keys.or("num_key_value_heads", HEADS, heads)?;
-    require!(
-        hidden.is_multiple_of(heads),
-        "`num_attention_heads` is {heads}, which does not divide {hidden} channels"
-    );
-    require!(
-        heads.is_multiple_of(key_heads),
-        "`num_key_value_heads` is {key_heads}, which does not divide {heads} heads"
-    );
+    require_divisor("`num_attention_heads`", heads, hidden, "channels")?;
+    require_divisor("`num_key_value_heads`", key_heads, heads, "heads")?;
     Ok(MultiHeadAttention {
         heads,
         key_heads,
@@ -62,32 +56,28 @@ fn latent(keys: Keys, layer: Layer) -> Result<LatentAttention> {
         epsilon: epsilon(keys)?,
         biased: keys.or("attention_bias", Flag, false)?,
         query_growth: query_growth(keys)?,
-        sparsity: if keys.family().attention == AttentionKind::SparseLatent {
-            sparsity(keys, layer, rotated)?
-        } else {
-            Sparsity::Dense
-        },
+        sparsity: sparsity(keys, layer, rotated)?,
         cache_quantizer: None,
         form: Form::Expanded,
     };
     if keys.get("qk_head_dim", WIDTH)?.is_some_and(|width| width != attention.query_width()) {
-        keys.remarks.problem(
-            "`qk_head_dim` is not `qk_nope_head_dim` + `qk_rope_head_dim`, which is used".to_owned(),
-        );
+        keys.remarks.problem("`qk_head_dim` is not `qk_nope_head_dim` + `qk_rope_head_dim`, which is used");
     }
     if keys.get("num_key_value_heads", HEADS)?.is_some_and(|key_heads| key_heads != heads) {
-        keys.remarks
-            .note("`num_key_value_heads` is ignored: latent attention has a key for every head".to_owned());
+        keys.remarks.note("`num_key_value_heads` is ignored: latent attention has a key for every head");
     }
     if attention.epsilon != 1e-6 {
-        keys.remarks
-            .note("the norms inside MLA take `rms_norm_eps`; transformers keeps them at 1e-6".to_owned());
+        keys.remarks.note("the norms inside MLA take `rms_norm_eps`; transformers keeps them at 1e-6");
     }
     Ok(attention)
 }
 
+/// Only sparse MLA has an indexer.
 /// GLM-5.2 lets a layer reuse an earlier selection, and has three ways to say which layers do.
 fn sparsity(keys: Keys, layer: Layer, rotated: usize) -> Result<Sparsity> {
+    if keys.family().attention != AttentionKind::SparseLatent {
+        return Ok(Sparsity::Dense);
+    }
     let kinds = || OneOf(&[("full", false), ("shared", true)]);
     let by_pattern = || match keys.object.get("index_topk_pattern").and_then(|pattern| pattern.as_str()) {
         Some(letters) => Ok(Some(letters.as_bytes().get(layer.index) == Some(&b'S'))),
@@ -114,10 +104,8 @@ fn compressed(keys: Keys, layer: Layer) -> Result<CompressedAttention> {
         (heads * head_width).is_multiple_of(output_groups),
         "`o_groups` is {output_groups}, which does not divide {heads} heads of {head_width}"
     );
-    require!(
-        !keys.or("attention_bias", Flag, false)?,
-        "`attention_bias` is set, but V4's attention has no bias"
-    );
+    let is_biased = keys.or("attention_bias", Flag, false)?;
+    require!(!is_biased, "`attention_bias` is set, but V4's attention has no bias");
     keys.get("num_key_value_heads", 1..=1usize)?;
     Ok(CompressedAttention {
         heads,
@@ -158,7 +146,7 @@ fn ratio(keys: Keys, layer: Layer) -> Result<usize> {
     );
     let listed = keys.of_layer("compress_ratios", layer, RATIO)?;
     if by_type.zip(listed).is_some_and(|(by_type, listed)| by_type != listed) {
-        keys.remarks.problem("`compress_ratios` disagrees with `layer_types`, which is used".to_owned());
+        keys.remarks.problem("`compress_ratios` disagrees with `layer_types`, which is used");
     }
     // Published prediction modules have the window alone.
     let ratio = by_type.or(listed).or((!layer.is_main()).then_some(0));

@@ -80,11 +80,8 @@ fn report(keys: &Object, prefix: &str, known: &[&str], remarks: &Remarks) {
     let patterns = Vec::from_iter(known.iter().flat_map(|list| list.split_whitespace()));
     for (key, value) in keys {
         if !is_inert(key, value) && !patterns.iter().any(|pattern| matches(pattern, key)) {
-            remarks.problem(format!(
-                "`{prefix}{}` is {}, which is not applied here, and could change the numbers",
-                excerpt(key),
-                excerpt(value)
-            ));
+            let setting = format!("`{prefix}{}` is {}", excerpt(key), excerpt(value));
+            remarks.problem(format!("{setting}, which is not applied here, and could change the numbers"));
         }
     }
 }

@@ -190,16 +190,13 @@ pub(super) fn same(a: &Value, b: &Value) -> bool {
 /// The `text_config` of a multimodal model, or else the config itself.
 fn language_model(mut outer: Object, remarks: &Remarks) -> Object {
     let Some(Value::Object(mut inner)) = outer.remove("text_config") else { return outer };
-    remarks.note("the language model is read from `text_config`".to_owned());
+    remarks.note("the language model is read from `text_config`");
     for key in INHERITED {
         let Some(value) = outer.remove(key).filter(|value| !value.is_null()) else { continue };
         match inner.get(key).filter(|own| !own.is_null()) {
-            Some(own) if !same(own, &value) => {
-                remarks.problem(format!(
-                    "`{key}` differs inside and outside `text_config`; the inner one is used"
-                ));
-            }
-            Some(_) => {}
+            Some(own) if same(own, &value) => {}
+            Some(_) => remarks
+                .problem(format!("`{key}` differs inside and outside `text_config`; the inner one is used")),
             None => drop(inner.insert(key.to_owned(), value)),
         }
     }
@@ -209,12 +206,9 @@ fn language_model(mut outer: Object, remarks: &Remarks) -> Object {
 fn hub_family(keys: &Object, remarks: &Remarks) -> Result<Family> {
     let architecture = keys.get("architectures").and_then(|names| ARCHITECTURES.read(&names[0]).ok());
     let Some(model_type) = keys.get("model_type").filter(|name| !name.is_null()) else {
-        let family = architecture.ok_or_else(|| {
-            ConfigError(
-                "this is not a model config: it has neither `model_type` nor DeepSeek's `dim`".to_owned(),
-            )
-        })?;
-        remarks.note("`model_type` is missing; the family is taken from `architectures`".to_owned());
+        let cause = "this is not a model config: it has neither `model_type` nor DeepSeek's `dim`";
+        let family = architecture.ok_or_else(|| ConfigError(cause.to_owned()))?;
+        remarks.note("`model_type` is missing; the family is taken from `architectures`");
         return Ok(family);
     };
     match (MODEL_TYPES.read(model_type), architecture) {
@@ -222,9 +216,7 @@ fn hub_family(keys: &Object, remarks: &Remarks) -> Result<Family> {
         (Ok(Family::V3), Some(Family::V32)) => Ok(Family::V32),
         (Ok(family), other) => {
             if other.is_some_and(|other| other != family) {
-                remarks.problem(
-                    "`architectures` names another family than `model_type`, which is used".to_owned(),
-                );
+                remarks.problem("`architectures` names another family than `model_type`, which is used");
             }
             Ok(family)
         }

@@ -7,7 +7,7 @@ use dsconform_reference::blocks::routing::{Method, Router, Scoring};
 use super::dialect::Dialect;
 use super::keys::{Keys, LAYERS, Layer, WIDTH};
 use super::values::{Flag, OneOf};
-use super::{Result, require};
+use super::{Result, require_divisor};
 
 const EXPERTS: usize = 1 << 16;
 
@@ -47,8 +47,7 @@ pub(super) fn feed_forward(keys: Keys, layer: Layer) -> Result<FeedForward> {
     let is_native_v3 = keys.dialect() == Dialect::Native && !keys.family().has_native_names;
     if is_native_v3 && biased && keys.need("hidden_size", WIDTH)? != 7168 {
         keys.remarks.note(
-            "DeepSeek's code gives the router its correction bias only when `dim` is 7168; it is used here"
-                .to_owned(),
+            "DeepSeek's code gives the router its correction bias only when `dim` is 7168; it is used here",
         );
     }
     let limit =
@@ -98,11 +97,7 @@ fn kind(keys: Keys, layer: Layer) -> Result<Kind> {
 fn router(keys: Keys, routed: usize) -> Result<Router> {
     let default = keys.family().router;
     let groups = keys.assume("n_group", 1..=routed, 1)?;
-    require!(
-        routed.is_multiple_of(groups),
-        "{} is {groups}, which does not divide {routed} experts",
-        keys.name("n_group")
-    );
+    require_divisor(&keys.name("n_group"), groups, routed, "experts")?;
     let kept_groups = keys.assume("topk_group", 1..=groups, groups)?;
     let router = Router {
         scoring: keys.or("scoring_func", SCORINGS, default.scoring)?,
@@ -114,13 +109,10 @@ fn router(keys: Keys, routed: usize) -> Result<Router> {
         scale: keys.assume("routed_scaling_factor", 1e-6..=1e6, 1.0)?,
     };
     if router.method == Method::Greedy && kept_groups < groups {
-        keys.remarks.note(
-            "routing is `greedy` but has groups: vLLM applies them, and other engines do not".to_owned(),
-        );
+        keys.remarks.note("routing is `greedy` but has groups: vLLM applies them, and other engines do not");
     }
     if !default.normalizes && router.normalize && router.scale != 1.0 {
-        keys.remarks
-            .note("routing weights are normalised and scaled; DeepSeek's V2 code only normalises".to_owned());
+        keys.remarks.note("routing weights are normalised and scaled; DeepSeek's V2 code only normalises");
     }
     Ok(router)
 }

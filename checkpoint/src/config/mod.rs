@@ -24,7 +24,7 @@ use serde_json::Value;
 use dialect::Normalized;
 use keys::Keys;
 pub use remarks::ConfigError;
-use remarks::{Remarks, Result, require};
+use remarks::{Remarks, Result, require, require_divisor};
 pub(crate) use storage::SIDECAR;
 use values::Object;
 pub(crate) use values::number;
@@ -79,12 +79,9 @@ impl Config {
 
     /// The model. Missing keys take the defaults of `profile`, or else the values that [`Self::notes`] states.
     pub fn settings(&self, profile: Option<&Profile>) -> Result<ModelSettings> {
-        model::settings(Keys::new(&self.model, profile, &Remarks::default())).map_err(|error| {
-            match &self.file {
-                Some(file) => error.within(file),
-                None => error,
-            }
-        })
+        let settings = model::settings(Keys::new(&self.model, profile, &Remarks::default()));
+        let Some(file) = &self.file else { return settings };
+        settings.map_err(|error| error.within(file))
     }
 
     /// The `quantization_config`, wherever it was found, with the native `dtype`, `scale_fmt` and `expert_dtype`.
@@ -114,9 +111,8 @@ pub fn parse_config(text: &str) -> Result<ModelSettings> {
 }
 
 fn object(text: &str) -> Result<Object> {
-    if text.starts_with("version https://git-lfs") {
-        return Err(ConfigError("this is a Git LFS pointer, not the file; run `git lfs pull`".to_owned()));
-    }
+    let is_pointer = text.starts_with("version https://git-lfs");
+    require!(!is_pointer, "this is a Git LFS pointer, not the file; run `git lfs pull`");
     match serde_json::from_str(text) {
         Ok(Value::Object(keys)) => Ok(keys),
         Ok(_) => Err(ConfigError("a config is a JSON object, and this is not".to_owned())),

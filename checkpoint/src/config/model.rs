@@ -15,10 +15,8 @@ const MOST_EXPERTS: usize = 1 << 18;
 
 pub(super) fn settings(keys: Keys) -> Result<ModelSettings> {
     keys.get("hidden_act", OneOf(&[("silu", ()), ("swish", ())]))?;
-    require!(
-        !keys.or("mlp_bias", Flag, false)?,
-        "`mlp_bias` is set, but no DeepSeek-family model has that bias"
-    );
+    let is_biased = keys.or("mlp_bias", Flag, false)?;
+    require!(!is_biased, "`mlp_bias` is set, but no DeepSeek-family model has that bias");
 
     let main = keys.need("num_hidden_layers", 1..=LAYERS)?;
     let layer = |index| {
@@ -30,13 +28,12 @@ pub(super) fn settings(keys: Keys) -> Result<ModelSettings> {
         FeedForward::Dense { .. } => 0,
         FeedForward::Experts(experts) => experts.routed,
     });
-    require!(
-        experts.sum::<usize>() <= MOST_EXPERTS,
-        "the layers have more than {MOST_EXPERTS} experts in all"
-    );
+    let total: usize = experts.sum();
+    require!(total <= MOST_EXPERTS, "the layers have more than {MOST_EXPERTS} experts in all");
 
+    let family = keys.family();
     Ok(ModelSettings {
-        family: keys.family(),
+        family,
         vocabulary: keys.need("vocab_size", 1..=1usize << 24)?,
         hidden: keys.need("hidden_size", WIDTH)?,
         epsilon: epsilon(keys)?,
@@ -44,20 +41,15 @@ pub(super) fn settings(keys: Keys) -> Result<ModelSettings> {
         prediction_layers: layers.split_off(main),
         layers,
         // Before V4, DeepSeek publishes no code for the modules, and the reference follows vLLM's.
-        blanks_first_embedding: keys.family().blanks_first_embedding,
-        hyper_connections: keys
-            .family()
-            .has_hyper_connections
-            .then(|| hyper_connections(keys))
-            .transpose()?,
+        blanks_first_embedding: family.blanks_first_embedding,
+        hyper_connections: family.has_hyper_connections.then(|| hyper_connections(keys)).transpose()?,
         overflow_scaling: OverflowScaling::NONE,
     })
 }
 
 fn prediction_modules(keys: Keys) -> Result<usize> {
     if keys.or("dspark_block_size", 0..=LAYERS, 0)? > 0 {
-        keys.remarks
-            .note("the DSpark drafter under `mtp.` is left out; the main model does not use it".to_owned());
+        keys.remarks.note("the DSpark drafter under `mtp.` is left out; the main model does not use it");
         return Ok(0);
     }
     keys.or("num_nextn_predict_layers", 0..=64usize, 0)

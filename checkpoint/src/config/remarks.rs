@@ -26,6 +26,12 @@ macro_rules! require {
 }
 pub(super) use require;
 
+/// `divisor`, which is the value of `key`, must divide a `count` of `things`.
+pub(super) fn require_divisor(key: &str, divisor: usize, count: usize, things: &str) -> Result<()> {
+    require!(count.is_multiple_of(divisor), "{key} is {divisor}, which does not divide {count} {things}");
+    Ok(())
+}
+
 /// What reading a config assumed, and what it found suspect.
 #[derive(Default)]
 pub(super) struct Remarks {
@@ -34,12 +40,12 @@ pub(super) struct Remarks {
 }
 
 impl Remarks {
-    pub(super) fn note(&self, text: String) {
-        add_once(&self.notes, text);
+    pub(super) fn note(&self, text: impl Into<String>) {
+        add_once(&self.notes, text.into());
     }
 
-    pub(super) fn problem(&self, text: String) {
-        add_once(&self.problems, text);
+    pub(super) fn problem(&self, text: impl Into<String>) {
+        add_once(&self.problems, text.into());
     }
 
     /// The notes and the problems.

@@ -23,9 +23,7 @@ const IS_YARN: OneOf<bool> = OneOf(&[("default", false), ("yarn", true), ("deeps
 /// The rotation of V1 to V3.2.
 pub(super) fn rotary(keys: Keys, width: usize, layout: Layout) -> Result<Rotary> {
     let section = section(keys)?;
-    let rotary =
-        Rotary { width, theta: theta(keys, section, "rope_theta")?, layout, yarn: yarn(keys, section)? };
-    paired(rotary)
+    paired(Rotary { width, theta: theta(keys, section, "rope_theta")?, layout, yarn: yarn(keys, section)? })
 }
 
 /// The rotation of a V4 layer. Compressed layers take YaRN's frequencies alone, and the others no YaRN.
@@ -38,20 +36,14 @@ pub(super) fn compressed_rotary(keys: Keys, width: usize, compresses: bool) -> R
         None if compresses => (keys.need(key, THETA)?, yarn(keys, shared)?),
         None => (theta(keys, shared, key)?, None),
     };
-    let yarn = yarn.map(|yarn| Yarn {
-        mscale: 1.0,
-        mscale_all_dim: 0.0,
-        amplitude: Some(1.0),
-        scales_softmax: false,
-        ..yarn
-    });
+    let unscaled =
+        |yarn| Yarn { mscale: 1.0, mscale_all_dim: 0.0, amplitude: Some(1.0), scales_softmax: false, ..yarn };
     if let Some(scaling) = own.or(shared)
         && scaling.or("attention_factor", MSCALE, 1.0)? != 1.0
     {
-        keys.remarks
-            .problem("`attention_factor` is not 1, but V4 has no amplitude; it is ignored".to_owned());
+        keys.remarks.problem("`attention_factor` is not 1, but V4 has no amplitude; it is ignored");
     }
-    paired(Rotary { width, theta, layout: Layout::Interleaved, yarn })
+    paired(Rotary { width, theta, layout: Layout::Interleaved, yarn: yarn.map(unscaled) })
 }
 
 /// V4's `partial_rotary_factor`.
@@ -70,21 +62,15 @@ pub(super) fn query_growth(keys: Keys) -> Result<Option<QueryGrowth>> {
             (section(keys)?.filter(|rope| rope.object.get(key).is_some_and(|beta| !beta.is_null())), key)
         }
     };
-    let growth = |section: Keys| {
-        Ok(QueryGrowth {
-            beta: section.need(key, MSCALE)?,
-            length: section.need("original_max_position_embeddings", LENGTH)?,
-        })
-    };
-    section.map(growth).transpose()
+    let Some(section) = section else { return Ok(None) };
+    let beta = section.need(key, MSCALE)?;
+    Ok(Some(QueryGrowth { beta, length: section.need("original_max_position_embeddings", LENGTH)? }))
 }
 
 fn paired(rotary: Rotary) -> Result<Rotary> {
     let width = rotary.width;
-    require!(
-        width > 0 && width.is_multiple_of(2),
-        "{width} channels of a head are rotated, which are not whole pairs"
-    );
+    let is_paired = width > 0 && width.is_multiple_of(2);
+    require!(is_paired, "{width} channels of a head are rotated, which are not whole pairs");
     Ok(rotary)
 }
 
@@ -108,11 +94,8 @@ fn theta(keys: Keys, section: Option<Keys>, key: &str) -> Result<f64> {
         return if key == "rope_theta" { keys.assume(key, THETA, 10_000.0) } else { keys.need(key, THETA) };
     };
     if let Some(outer) = keys.object.get(key).filter(|outer| !outer.is_null()) {
-        require!(
-            same(outer, &nested.into()),
-            "`{key}` is {}, but {nested} in the rotary section",
-            excerpt(outer)
-        );
+        let agrees = same(outer, &nested.into());
+        require!(agrees, "`{key}` is {}, but {nested} in the rotary section", excerpt(outer));
     }
     Ok(nested)
 }
@@ -121,10 +104,8 @@ fn is_yarn(section: Keys) -> Result<bool> {
     let new = section.get("rope_type", IS_YARN)?;
     let old = section.get("type", IS_YARN)?;
     require!(new.zip(old).is_none_or(|(new, old)| new == old), "the rotary `rope_type` and `type` disagree");
-    require!(
-        new.or(old).is_some() || !section.object.contains_key("factor"),
-        "the rotary section has a `factor` but no `type`"
-    );
+    let has_factor = section.object.contains_key("factor");
+    require!(new.or(old).is_some() || !has_factor, "the rotary section has a `factor` but no `type`");
     Ok(new.or(old).unwrap_or(false))
 }
 
@@ -160,9 +141,7 @@ fn hub_yarn(section: Keys) -> Result<Yarn> {
     }
     let has_both = mscale.is_some() && yarn.mscale != 0.0 && yarn.mscale_all_dim != 0.0;
     if !has_both && yarn.amplitude.is_none() && (yarn.mscale, yarn.mscale_all_dim) != (1.0, 0.0) {
-        section
-            .remarks
-            .note("YaRN has only one of its two mscales; transformers takes another amplitude".to_owned());
+        section.remarks.note("YaRN has only one of its two mscales; transformers takes another amplitude");
         yarn.amplitude = section.profile.filter(|profile| profile.needs_both_mscales).map(|_| yarn.gain(1.0));
     }
     Ok(yarn)
@@ -183,8 +162,7 @@ fn native_yarn(keys: Keys) -> Result<Option<Yarn>> {
     if !is_v4 && keys.get("max_seq_len", LENGTH)?.is_some_and(|longest| longest <= original_length) {
         keys.remarks.problem(
             "`max_seq_len` is within `original_seq_len`, which turns YaRN off in DeepSeek's code and here, \
-             although the published weights were trained with it"
-                .to_owned(),
+             although the published weights were trained with it",
         );
         return Ok(None);
     }
@@ -194,8 +172,7 @@ fn native_yarn(keys: Keys) -> Result<Option<Yarn>> {
         (None, Family::V2) if keys.get("hidden_size", WIDTH)? == Some(5120) => {
             keys.remarks.problem(
                 "`mscale` is missing: V2 was trained with 0.707, which is used here, but DeepSeek's code takes 1 \
-                 and so a softmax scale 18% larger"
-                    .to_owned(),
+                 and so a softmax scale 18% larger",
             );
             0.707
         }

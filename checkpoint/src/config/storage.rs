@@ -36,10 +36,8 @@ pub(super) fn quantization(keys: &Object, sidecar: Option<Object>, remarks: &Rem
     }
     let mut merge = |place: &str, key: String, value: Value| {
         if !same(block.entry(&key).or_insert(value.clone()), &value) {
-            remarks.problem(format!(
-                "`{}` in {place} differs from `quantization_config`, which is used",
-                excerpt(&key)
-            ));
+            let key = excerpt(&key);
+            remarks.problem(format!("`{key}` in {place} differs from `quantization_config`, which is used"));
         }
     };
     for key in LOOSE_KEYS {
@@ -74,7 +72,7 @@ pub(super) fn dtype(keys: &Object, remarks: &Remarks) -> Option<DType> {
     let new = read("dtype");
     let old = read("torch_dtype");
     if new.zip(old).is_some_and(|(new, old)| new != old) {
-        remarks.problem("`torch_dtype` differs from `dtype`, which is used".to_owned());
+        remarks.problem("`torch_dtype` differs from `dtype`, which is used");
     }
     new.or(old)
 }

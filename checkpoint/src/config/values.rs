@@ -58,16 +58,10 @@ impl<T: Copy> Kind for OneOf<T> {
     type Value = T;
 
     fn read(&self, value: &Value) -> std::result::Result<T, String> {
-        let found = self
-            .0
-            .iter()
-            .find(|(name, _)| value.as_str().is_some_and(|text| text.eq_ignore_ascii_case(name)));
-        found.map(|&(_, meaning)| meaning).ok_or_else(|| {
-            format!(
-                "one of {}",
-                Vec::from_iter(self.0.iter().map(|(name, _)| format!("`{name}`"))).join(", ")
-            )
-        })
+        let is_named = |name: &str| value.as_str().is_some_and(|text| text.eq_ignore_ascii_case(name));
+        let found = self.0.iter().find(|(name, _)| is_named(name)).map(|&(_, meaning)| meaning);
+        let names = || Vec::from_iter(self.0.iter().map(|(name, _)| format!("`{name}`")));
+        found.ok_or_else(|| format!("one of {}", names().join(", ")))
     }
 }
 

@@ -55,17 +55,13 @@ impl Checkpoint {
         let mut layouts = Vec::new();
         let settings = [self.config().settings(None)?, other.config().settings(None)?];
         for line in settings::differences(settings.each_ref()) {
-            found.problem(
-                "differing settings",
-                format_args!("{} and {}: {line}", self.config_file(), other.config_file()),
-            );
+            let message = format!("{} and {}: {line}", self.config_file(), other.config_file());
+            found.problem("differing settings", message);
         }
         for (checkpoint, settings) in [self, other].into_iter().zip(&settings) {
             let file = checkpoint.config_file();
-            found
-                .findings
-                .warnings
-                .extend(checkpoint.config().problems().iter().map(|problem| format!("{file}: {problem}")));
+            let problems = checkpoint.config().problems().iter();
+            found.findings.warnings.extend(problems.map(|problem| format!("{file}: {problem}")));
             if let Some(layout) = found.check("damaged files", checkpoint.layout(settings))? {
                 reconcile_files(&layout, &mut found, &|_, _| {})?;
                 layouts.push(layout);
@@ -135,18 +131,13 @@ fn list_weights(layout: &Layout, weights: &mut Vec<Expected>) {
     let extras = census.extras.values().flatten().map(|&name| (name, true));
     for (name, is_optional) in extras.chain(census.strays.iter().map(|&name| (name, false))) {
         let Ok(Some(values)) = layout.part(name, Part::Values) else { continue };
+        let dtype = values.entry.dtype;
         let mut shape = values.entry.shape.clone();
         let has_scales = matches!(layout.part(name, Part::Scales), Ok(Some(_)));
-        if let (Some(columns), DType::I8 | DType::U8, true) =
-            (shape.last_mut(), values.entry.dtype, has_scales)
-        {
+        if let (Some(columns), DType::I8 | DType::U8, true) = (shape.last_mut(), dtype, has_scales) {
             *columns *= 2;
         }
-        let role = if values.entry.dtype.is_float() || has_scales {
-            Role::Matrix
-        } else {
-            Role::ExpertIds(usize::MAX)
-        };
+        let role = if dtype.is_float() || has_scales { Role::Matrix } else { Role::ExpertIds(usize::MAX) };
         weights.push(Expected { spec: WeightSpec { name: name.to_owned(), shape, role }, is_optional });
     }
 }
@@ -159,36 +150,23 @@ fn pair<'a>(
 ) -> Result<Option<[StoredWeight<'a>; 2]>> {
     let mut sides = Vec::new();
     for layout in layouts {
-        let name = if expected.spec.name == "head"
-            && layout.settings.tied_embeddings
-            && !layout.groups.contains_key("head")
-        {
-            "embed"
-        } else {
-            &expected.spec.name
-        };
+        let is_tied = layout.settings.tied_embeddings && !layout.groups.contains_key("head");
+        let name = if expected.spec.name == "head" && is_tied { "embed" } else { &expected.spec.name };
         let spec = layout.spec(name).unwrap_or(&expected.spec);
         let lacks_module = |(depth, _)| !layout.modules.contains(&depth);
-        if layout.place(spec).is_none()
-            && (expected.is_optional || split_module(name).is_some_and(lacks_module))
-        {
+        let may_lack = expected.is_optional || split_module(name).is_some_and(lacks_module);
+        if may_lack && layout.place(spec).is_none() {
             let folder = layout.store.folder.describe("");
-            found.warn(
-                "tensors that one side lacks",
-                format_args!("{folder}: `{name}` is absent; the main model does not need it"),
-            );
+            let message = format!("{folder}: `{name}` is absent; the main model does not need it");
+            found.warn("tensors that one side lacks", message);
             continue;
         }
         sides.extend(found.check("missing or malformed tensors", layout.weight(spec))?);
     }
     match <[StoredWeight; 2]>::try_from(sides) {
         Ok([a, b]) if a.spec.shape != b.spec.shape => {
-            let cause = format!(
-                "has shape {:?}, against {:?} in {}",
-                b.spec.shape,
-                a.spec.shape,
-                a.values.shard.describe()
-            );
+            let other = a.values.shard.describe();
+            let cause = format!("has shape {:?}, against {:?} in {other}", b.spec.shape, a.spec.shape);
             found.problem("missing or malformed tensors", b.values.defect(cause));
             Ok(None)
         }
@@ -200,16 +178,13 @@ fn pair<'a>(
 fn compare_calibration([a, b]: [&Layout; 2], found: &mut Collector) -> Result<()> {
     let mut shared: Vec<&String> = a.groups.keys().filter(|&name| b.groups.contains_key(name)).collect();
     shared.sort();
-    for (name, part) in
-        shared.into_iter().flat_map(|name| [(name, Part::InputScale), (name, Part::CacheScale)])
-    {
+    let scales = shared.into_iter().flat_map(|name| [(name, Part::InputScale), (name, Part::CacheScale)]);
+    for (name, part) in scales {
         if let (Ok(Some(first)), Ok(Some(second))) = (a.part(name, part), b.part(name, part))
             && first.map_all()?[..] != second.map_all()?[..]
         {
-            found.warn(
-                "calibrated scales",
-                second.defect(format_args!("differs from that in {}", first.shard.describe())),
-            );
+            let cause = format!("differs from that in {}", first.shard.describe());
+            found.warn("calibrated scales", second.defect(cause));
         }
     }
     Ok(())
@@ -242,19 +217,14 @@ fn describe([a, b]: &[StoredWeight; 2], difference: &Difference, violation: Viol
         Violation::Element { at, values: [x, y], allowed } => {
             format!("element {at:?} is {y:.4e} against {x:.4e}, and rounding explains {allowed:.1e}")
         }
-        Violation::Block { at, error, allowed } => {
-            format!(
-                "the block at {at:?} has a relative error of {error:.3}, and the formats allow {allowed:.3}"
-            )
-        }
+        Violation::Block { at, error, allowed } => format!(
+            "the block at {at:?} has a relative error of {error:.3}, and the formats allow {allowed:.3}"
+        ),
     };
     let formats = format!("{} against {}", b.format, a.format);
-    let blocks = format!("{} of {}", difference.bad_blocks, difference.blocks);
+    let blocks = format!("{} of {} blocks of {BLOCK}x{BLOCK}", difference.bad_blocks, difference.blocks);
     let name = &a.spec.name;
     let other = a.values.shard.describe();
-    b.values
-        .defect(format_args!(
-            "(`{name}`, {formats}) differs from {other} in {blocks} blocks of {BLOCK}x{BLOCK}: {detail}"
-        ))
-        .to_string()
+    let cause = format!("(`{name}`, {formats}) differs from {other} in {blocks}: {detail}");
+    b.values.defect(cause).to_string()
 }

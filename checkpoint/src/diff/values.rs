@@ -15,7 +15,7 @@ pub(super) const BLOCK: usize = 128;
 const BLOCK_MARGIN: f64 = 4.0;
 /// Quantisers may divide in bfloat16, and store the scale in it: two roundings of up to 2^-8.
 const ARITHMETIC: f64 = 1.0 / 128.0;
-/// Moves a code off the edge of a binade, which a division leaves it on only roughly.
+/// A code is recovered by an inexact division. This moves one at a binade's edge towards the other copy's value.
 const NUDGE: f64 = 1e-6;
 
 /// How two matrices differ.
@@ -109,15 +109,14 @@ impl Rounding {
 pub(super) fn compare(matrices: [&Matrix; 2]) -> Difference {
     let panels = (0..matrices[0].rows).into_par_iter().step_by(BLOCK);
     let panels: Vec<Difference> = panels.map(|first_row| compare_panel(matrices, first_row)).collect();
-    panels.into_iter().fold(Difference::default(), |mut difference, panel| {
+    let mut difference = Difference::default();
+    for panel in panels {
         difference.squares.add(panel.squares);
-        Difference {
-            blocks: difference.blocks + panel.blocks,
-            bad_blocks: difference.bad_blocks + panel.bad_blocks,
-            violation: difference.violation.or(panel.violation),
-            ..difference
-        }
-    })
+        difference.blocks += panel.blocks;
+        difference.bad_blocks += panel.bad_blocks;
+        difference.violation = difference.violation.or(panel.violation);
+    }
+    difference
 }
 
 #[derive(Clone, Default)]

@@ -57,12 +57,8 @@ pub(crate) fn element_count(spec: &WeightSpec) -> u64 {
 pub(super) fn layer_kinds(settings: &ModelSettings) -> Vec<LayerKind> {
     type Describe = fn(&LayerSettings) -> Option<String>;
     let parts: [(&str, Describe); 4] = [
-        ("attention", |layer| {
-            Some(format!(
-                "{}; softmax scale {:.7}",
-                attention(&layer.attention),
-                layer.attention.softmax_scale()
-            ))
+        ("attention", |LayerSettings { attention: own, .. }| {
+            Some(format!("{}; softmax scale {:.7}", attention(own), own.softmax_scale()))
         }),
         ("rotation", |layer| Some(rope(layer.attention.rotary()))),
         ("feed-forward", |layer| Some(feed_forward(&layer.feed_forward))),
@@ -135,10 +131,6 @@ fn routing(feed_forward: &FeedForward) -> Option<String> {
         (_, method) => format!("by {method} from {} of {} groups", router.kept_groups, router.groups),
     };
     let normalised = if router.normalize { "normalised" } else { "not normalised" };
-    Some(format!(
-        "top {} {selection}; {} scores, {normalised}, times {}",
-        router.top_k,
-        names["scoring"].as_str()?,
-        router.scale
-    ))
+    let scoring = names["scoring"].as_str()?;
+    Some(format!("top {} {selection}; {scoring} scores, {normalised}, times {}", router.top_k, router.scale))
 }

@@ -39,11 +39,8 @@ pub(crate) fn reconcile(layout: &Layout, found: &mut Collector, progress: Progre
         inventory.tensors += header.len();
         inventory.bytes += header.values().map(|entry| entry.byte_count()).sum::<u64>();
         for name in header.keys().filter(|name| !listed.contains(&(name.as_str(), number))) {
-            let cause = match shard_of.get(name.as_str()) {
-                Some(&other) => format!(
-                    "tensor `{name}` is here, but the index places it in {}",
-                    store.shards[other].file
-                ),
+            let cause = match shard_of.get(name.as_str()).map(|&other| &store.shards[other].file) {
+                Some(other) => format!("tensor `{name}` is here, but the index places it in {other}"),
                 None => format!("tensor `{name}` is not in the index"),
             };
             found.problem("tensors that the index lacks", CheckpointError::defect(shard.describe(), cause));

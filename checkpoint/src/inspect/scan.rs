@@ -98,10 +98,8 @@ fn check_weight(
         }
         // Constants such as an initial 0 or 1 fit any format.
         Role::Wide if summary.fits_bfloat16() && !summary.is_constant() => {
-            found.warn(
-                "rounded tensors",
-                values.defect("is float32, but all its values went through bfloat16"),
-            );
+            let cause = "is float32, but all its values went through bfloat16";
+            found.warn("rounded tensors", values.defect(cause));
         }
         _ => {}
     }
@@ -114,21 +112,14 @@ fn check_weight(
         }
     }
     // A normalised row can put all of its norm, √width, into one channel.
-    let (bound, what) = if weight.spec.role == Role::Norm {
-        (peak * (width as f64).sqrt(), "outputs")
-    } else {
-        (peak, "values")
-    };
+    let is_norm = weight.spec.role == Role::Norm;
+    let (bound, what) = if is_norm { (peak * (width as f64).sqrt(), "outputs") } else { (peak, "values") };
     if let Some(scales) = weight.scales.filter(|_| peak.is_finite() && peak > FloatFormat::F32.largest()) {
-        found.problem(
-            "bad scales",
-            scales.defect(format_args!("gives weights of up to {peak:.3e}, which overflow float32")),
-        );
+        let cause = format!("gives weights of up to {peak:.3e}, which overflow float32");
+        found.problem("bad scales", scales.defect(cause));
     } else if bound.is_finite() && bound > FloatFormat::F16.largest() && weight.spec.role != Role::Wide {
-        found.warn(
-            "fp16 risks",
-            values.defect(format_args!("risks overflow in fp16: its {what} reach up to {bound:.3e}")),
-        );
+        let cause = format!("risks overflow in fp16: its {what} reach up to {bound:.3e}");
+        found.warn("fp16 risks", values.defect(cause));
     }
     Ok(())
 }
@@ -147,21 +138,16 @@ fn check_zero_scales(weight: &StoredWeight, tensor: Located, found: &mut Collect
             if scales.is_zero(row, block) && run.iter().any(|code| ![0.0, saturated].contains(&code.abs())) {
                 let column = block * scales.block[1];
                 let name = &weight.spec.name;
-                found.problem(
-                    "bad scales",
-                    tensor.defect(format_args!(
-                        "has a zero scale, which erases the block of `{name}` at [{row}, {column}]"
-                    )),
-                );
+                let cause =
+                    format!("has a zero scale, which erases the block of `{name}` at [{row}, {column}]");
+                found.problem("bad scales", tensor.defect(cause));
                 return Ok(());
             }
         }
     }
     if scales.dtype != DType::F8E8M0 {
-        found.warn(
-            "tensors with zero scales",
-            tensor.defect("has zero scales, over blocks that hold nothing"),
-        );
+        let cause = "has zero scales, over blocks that hold nothing";
+        found.warn("tensors with zero scales", tensor.defect(cause));
     }
     Ok(())
 }
@@ -180,10 +166,8 @@ fn check_ids(weight: &StoredWeight, experts: usize, found: &mut Collector) -> Re
         (1..ids.len()).any(|slot| ids[..slot].contains(&ids[slot]))
     };
     if let Some(token) = (0..matrix.rows).find(repeats) {
-        found.warn(
-            "tables with repeats",
-            tensor.defect(format_args!("sends token {token} to one expert twice")),
-        );
+        let cause = format!("sends token {token} to one expert twice");
+        found.warn("tables with repeats", tensor.defect(cause));
     }
     Ok(())
 }
@@ -195,20 +179,15 @@ fn find(
     is_bad: &dyn Fn(f64) -> bool,
 ) -> Result<Option<CheckpointError>> {
     let bytes = tensor.map_all()?;
-    let mut bad = bytes
-        .chunks(dtype.size())
-        .map(|element| dtype.decode(element))
-        .enumerate()
-        .filter(|&(_, value)| is_bad(value));
-    Ok(bad.next().map(|(mut flat, value)| {
-        let mut index = tensor.entry.shape.clone();
-        for extent in index.iter_mut().rev() {
-            (*extent, flat) = (flat % *extent, flat / *extent);
-        }
-        let count = 1 + bad.count();
-        let all = tensor.entry.element_count();
-        tensor.defect(format_args!(
-            "has {what} in {count} of {all} elements: the first is {value} at {index:?}"
-        ))
-    }))
+    let values = bytes.chunks(dtype.size()).map(|element| dtype.decode(element));
+    let mut bad = values.enumerate().filter(|&(_, value)| is_bad(value));
+    let Some((mut flat, value)) = bad.next() else { return Ok(None) };
+    let mut index = tensor.entry.shape.clone();
+    for extent in index.iter_mut().rev() {
+        (*extent, flat) = (flat % *extent, flat / *extent);
+    }
+    let count = 1 + bad.count();
+    let all = tensor.entry.element_count();
+    let cause = format!("has {what} in {count} of {all} elements: the first is {value} at {index:?}");
+    Ok(Some(tensor.defect(cause)))
 }

@@ -26,18 +26,14 @@ pub(super) fn reconcile<'a>(
     }
     for &(_, id) in census.strays.iter().flat_map(|&group| &layout.groups[group]) {
         if let Ok(tensor) = layout.store.locate(id) {
-            found.problem(
-                "stray tensors",
-                tensor.defect("is unexpected: the config's model has no use for it"),
-            );
+            let cause = "is unexpected: the config's model has no use for it";
+            found.problem("stray tensors", tensor.defect(cause));
         }
     }
     for (description, groups) in &census.extras {
         let count: usize = groups.iter().map(|&group| layout.groups[group].len()).sum();
-        found
-            .findings
-            .notes
-            .push(format!("{count} tensors have shapes that the config does not fix: {description}"));
+        let note = format!("{count} tensors have shapes that the config does not fix: {description}");
+        found.findings.notes.push(note);
     }
     for depth in census.absent_modules {
         let cause =
@@ -57,10 +53,8 @@ fn check_type(weight: &StoredWeight, found: &mut Collector) {
     let dtype = weight.values.entry.dtype;
     match (weight.spec.role, dtype.float_format()) {
         (Role::Wide, _) if dtype.size() < DType::F32.size() => {
-            found.warn(
-                "narrowed tensors",
-                tensor.defect(format_args!("is {dtype}, where published checkpoints have float32")),
-            );
+            let cause = format!("is {dtype}, where published checkpoints have float32");
+            found.warn("narrowed tensors", tensor.defect(cause));
         }
         // A format of precision p holds every integer up to 2^p.
         (Role::ExpertIds(experts), Some(format)) if (experts - 1) as f64 > 2.0 / format.epsilon() => {

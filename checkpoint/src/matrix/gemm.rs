@@ -43,14 +43,9 @@ pub(super) fn multiply(matrix: &Matrix, x: &[f64]) -> Vec<f64> {
             || Box::new([PackedRow::ZERO; TILE_N]),
             |tile, (panel, accumulators)| {
                 let accumulators = accumulators.as_chunks_mut().0;
-                Arch::new().dispatch(Panel {
-                    matrix,
-                    first_row: panel * height,
-                    packed: &packed,
-                    inputs,
-                    tile,
-                    accumulators,
-                });
+                let first_row = panel * height;
+                let panel = Panel { matrix, first_row, packed: &packed, inputs, tile, accumulators };
+                Arch::new().dispatch(panel);
             },
         );
         for (tile, accumulators) in transposed.as_chunks::<TILE_N>().0.chunks(inputs).enumerate() {

@@ -12,10 +12,9 @@ impl Linear for Matrix {
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
         let (inputs, width) = x.dims2()?;
         if width != self.columns {
-            return Err(Error::Msg(format!(
-                "a matrix with {} input features cannot multiply rows of {width}",
-                self.columns
-            )));
+            let cause =
+                format!("a matrix with {} input features cannot multiply rows of {width}", self.columns);
+            return Err(Error::Msg(cause));
         }
         tensor(gemm::multiply(self, &values(x)?), (inputs, self.rows))
     }
@@ -23,11 +22,8 @@ impl Linear for Matrix {
     fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
         const PANEL: usize = 64;
         if rows.end > self.rows {
-            return Err(Error::Msg(format!(
-                "row {} is out of range: the table has {}",
-                rows.end - 1,
-                self.rows
-            )));
+            let cause = format!("row {} is out of range: the table has {}", rows.end - 1, self.rows);
+            return Err(Error::Msg(cause));
         }
         let mut decoded = vec![0.0; rows.len() * self.columns];
         let panels = decoded.par_chunks_mut(PANEL * self.columns.max(1)).enumerate();

@@ -1,5 +1,6 @@
 //! The local folder or hub repository that holds a checkpoint's files.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
@@ -16,10 +17,8 @@ pub(crate) struct Folder {
 
 impl Folder {
     pub fn local(path: &Path) -> Self {
-        Self {
-            path: if path.as_os_str().is_empty() { PathBuf::from(".") } else { path.to_owned() },
-            repository: None,
-        }
+        let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
+        Self { path: path.to_owned(), repository: None }
     }
 
     pub fn hub(repository: Repository) -> Self {
@@ -74,7 +73,7 @@ impl Folder {
             Err(error) if error.kind() == io::ErrorKind::NotFound => "the file is missing",
             Err(error) => return Err(self.unreadable(file, error)),
         };
-        Err(CheckpointError::defect(self.describe(file), cause))
+        Err(self.defect(file, cause))
     }
 
     /// Opens `file` at `offset`.
@@ -97,6 +96,14 @@ impl Folder {
     }
 
     pub fn unreadable(&self, file: &str, error: io::Error) -> CheckpointError {
-        CheckpointError::unusable(self.describe(file), format_args!("cannot read the file: {error}"))
+        self.unusable(file, format_args!("cannot read the file: {error}"))
+    }
+
+    pub fn defect(&self, file: &str, cause: impl Display) -> CheckpointError {
+        CheckpointError::defect(self.describe(file), cause)
+    }
+
+    pub fn unusable(&self, file: &str, cause: impl Display) -> CheckpointError {
+        CheckpointError::unusable(self.describe(file), cause)
     }
 }

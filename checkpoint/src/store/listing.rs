@@ -7,7 +7,7 @@ use dsconform_tensor::read_text;
 use serde::Deserialize;
 
 use super::Folder;
-use crate::error::{CheckpointError, Result};
+use crate::error::Result;
 
 /// Kimi-K2's index, the largest published, has 14 MB.
 const MAX_INDEX_BYTES: u64 = 256 << 20;
@@ -55,30 +55,25 @@ pub(super) fn list_shards(folder: &Folder, chosen: Option<&str>) -> Result<Listi
 }
 
 fn loose(folder: &Folder, shards: Vec<String>) -> Result<Listing> {
-    let refuse = |file: &str, cause| Err(CheckpointError::unusable(folder.describe(file), cause));
     // DeepSeek's converter writes `model{rank}-mp{ranks}.safetensors`.
     let ranks = |file: &str| file.strip_suffix(SHARD_ENDING)?.rsplit_once("-mp")?.1.parse::<usize>().ok();
     if let Some(slice) = shards.iter().find(|file| ranks(file).is_some_and(|ranks| ranks > 1)) {
-        return refuse(
-            slice,
-            "tensor-parallel shards are not supported; use the checkpoint that they were converted from",
-        );
+        let cause =
+            "tensor-parallel shards are not supported; use the checkpoint that they were converted from";
+        return Err(folder.unusable(slice, cause));
     }
     if !shards.is_empty() {
         return Ok(Listing::Loose(shards));
     }
     for file in folder.list() {
-        match file.rsplit_once('.') {
-            Some((_, "gguf")) => {
-                return refuse(&file, "GGUF is not supported; weights must be in safetensors files");
-            }
-            Some((_, "bin" | "pt" | "pth")) => {
-                return refuse(&file, "pickles are never loaded; convert the weights to safetensors");
-            }
-            _ => {}
-        }
+        let cause = match file.rsplit_once('.') {
+            Some((_, "gguf")) => "GGUF is not supported; weights must be in safetensors files",
+            Some((_, "bin" | "pt" | "pth")) => "pickles are never loaded; convert the weights to safetensors",
+            _ => continue,
+        };
+        return Err(folder.unusable(&file, cause));
     }
-    Err(CheckpointError::defect(folder.describe(""), "the weights are missing: there is no safetensors file"))
+    Err(folder.defect("", "the weights are missing: there is no safetensors file"))
 }
 
 /// Every file of the series that a name such as `model-00002-of-00163.safetensors` belongs to.
@@ -98,7 +93,7 @@ pub(super) fn read_index(folder: &Folder, file: &str) -> Result<BTreeMap<String,
         weight_map: BTreeMap<String, String>,
     }
 
-    let defect = |cause: String| CheckpointError::defect(folder.describe(file), cause);
+    let defect = |cause: String| folder.defect(file, cause);
     let text = read_text(&folder.fetch(file)?, MAX_INDEX_BYTES)?;
     if text.starts_with("version https://git-lfs") {
         return Err(defect("this is a Git LFS pointer, not the index; run `git lfs pull`".to_owned()));
@@ -111,9 +106,8 @@ pub(super) fn read_index(folder: &Folder, file: &str) -> Result<BTreeMap<String,
         }
         let descends = Path::new(shard).components().all(|part| matches!(part, Component::Normal(_)));
         if !descends || shard.is_empty() || shard.contains('\\') {
-            return Err(defect(format!(
-                "the path `{shard}` of tensor `{tensor}` leaves the checkpoint's folder"
-            )));
+            let cause = format!("the path `{shard}` of tensor `{tensor}` leaves the checkpoint's folder");
+            return Err(defect(cause));
         }
     }
     Ok(weight_map)

@@ -3,7 +3,7 @@
 mod folder;
 mod listing;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -109,34 +109,26 @@ pub(crate) struct Store {
 impl Store {
     /// Reads the index, or else every header. `chosen` is the shard or index that the user named.
     pub fn open(folder: &Arc<Folder>, chosen: Option<&str>) -> Result<Self> {
-        let mut store = Self {
-            folder: folder.clone(),
-            index: None,
-            is_chosen: chosen.is_some(),
-            shards: Vec::new(),
-            tensors: Vec::new(),
-        };
-        match list_shards(folder, chosen)? {
+        let mut shards = Vec::new();
+        let mut tensors = Vec::new();
+        let index = match list_shards(folder, chosen)? {
             Listing::Indexed(index, shard_of) => {
-                let mut numbers: BTreeMap<&str, usize> =
-                    shard_of.values().map(|file| (file.as_str(), 0)).collect();
-                for (file, number) in &mut numbers {
-                    *number = store.shards.len();
-                    store.shards.push(Shard::new(folder, (*file).to_owned()));
-                }
-                store.tensors =
-                    shard_of.iter().map(|(name, file)| (name.clone(), numbers[file.as_str()])).collect();
-                store.index = Some(index);
+                let files = Vec::from_iter(BTreeSet::from_iter(shard_of.values()));
+                shards.extend(files.iter().map(|&file| Shard::new(folder, file.clone())));
+                let number = |file: &String| files.partition_point(|&other| other < file);
+                tensors.extend(shard_of.iter().map(|(name, file)| (name.clone(), number(file))));
+                Some(index)
             }
             Listing::Loose(files) => {
-                store.shards = files.into_iter().map(|file| Shard::new(folder, file)).collect();
-                for (number, shard) in store.shards.iter().enumerate() {
+                shards.extend(files.into_iter().map(|file| Shard::new(folder, file)));
+                for (number, shard) in shards.iter().enumerate() {
                     let names = shard.header().into_iter().flat_map(Entries::keys);
-                    store.tensors.extend(names.map(|name| (name.clone(), number)));
+                    tensors.extend(names.map(|name| (name.clone(), number)));
                 }
+                None
             }
-        }
-        Ok(store)
+        };
+        Ok(Self { folder: folder.clone(), index, is_chosen: chosen.is_some(), shards, tensors })
     }
 
     /// The folder's safetensors files that belong neither to this checkpoint nor to another layout of it. There
@@ -173,7 +165,7 @@ impl Store {
         unlisted.filter_map(|shard| shard.header().err()).next().unwrap_or_else(|| {
             let only_shard = (self.shards.len() == 1).then(|| &self.shards[0].file);
             let file = self.index.as_ref().or(only_shard).map_or("", String::as_str);
-            CheckpointError::defect(self.folder.describe(file), format_args!("tensor `{name}` is missing"))
+            self.folder.defect(file, format_args!("tensor `{name}` is missing"))
         })
     }
 }

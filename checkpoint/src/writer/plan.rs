@@ -52,10 +52,8 @@ pub(super) fn plan<'a>(
         let stack = split_expert(&spec.name).filter(|_| matches!(naming, Naming::Stacked | Naming::Fused));
         let (parent, leaf) = spec.name.rsplit_once('.').unwrap_or(("", &spec.name));
         let siblings = |parent: &str, leaves: &[&str]| -> Option<Vec<&WeightSpec>> {
-            leaves
-                .iter()
-                .map(|leaf| by_name.get(format!("{parent}.{leaf}").trim_start_matches('.')).copied())
-                .collect()
+            let named = |leaf| by_name.get(format!("{parent}.{leaf}").trim_start_matches('.')).copied();
+            leaves.iter().map(named).collect()
         };
         let fusion = (FUSIONS.iter().filter(|_| naming == Naming::Fused || stack.is_some()))
             .find(|(_, members)| members[0] == leaf && siblings(parent, members).is_some());
@@ -89,13 +87,12 @@ pub(super) fn plan<'a>(
 
 /// The format that a checkpoint in `format` gives to one weight.
 fn format_for(spec: &WeightSpec, format: WeightFormat) -> WeightFormat {
+    let is_unquantized = UNQUANTIZED.iter().any(|ending| spec.name.ends_with(ending));
     match (spec.role, format) {
         (Role::ExpertIds(_), _) => WeightFormat::Plain(DType::I64),
         (Role::Wide, _) => WeightFormat::Plain(DType::F32),
         (_, WeightFormat::Plain(_)) => format,
-        (Role::Matrix, _) if UNQUANTIZED.iter().any(|ending| spec.name.ends_with(ending)) => {
-            WeightFormat::BF16
-        }
+        (Role::Matrix, _) if is_unquantized => WeightFormat::BF16,
         (Role::Matrix, _) if !format.is_packed() || spec.name.contains(".ffn.") => format,
         _ => WeightFormat::BF16,
     }
@@ -137,10 +134,9 @@ fn tensors(
                 tensor(format!("{prefix}weight_scale"), Part::Scales, DType::F8E4M3, &grid),
                 tensor(format!("{prefix}weight_scale_2"), Part::GlobalFactor, DType::F32, &[]),
             ];
-            tensors.extend(
-                activations
-                    .then(|| tensor(format!("{prefix}input_scale"), Part::InputScale, DType::F32, &[])),
-            );
+            if activations {
+                tensors.push(tensor(format!("{prefix}input_scale"), Part::InputScale, DType::F32, &[]));
+            }
             tensors
         }
     }

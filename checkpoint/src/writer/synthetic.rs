@@ -85,10 +85,8 @@ impl Pools {
                 let mut code = || FloatFormat::E2M1.encode(draw()) as u8;
                 (0..POOL).map(|_| code() | code() << 4).collect()
             } else {
-                let is_exponent = matches!(
-                    (tensor.part, format),
-                    (Part::Scales, WeightFormat::Fp8 { power_of_two: true, .. })
-                );
+                let is_ue8m0 = matches!(format, WeightFormat::Fp8 { power_of_two: true, .. });
+                let is_exponent = is_ue8m0 && tensor.part == Part::Scales;
                 let value = |_| if is_exponent { draw().log2().round().exp2() } else { draw() };
                 encode(dtype, &(0..POOL).map(value).collect::<Vec<_>>())
             }
