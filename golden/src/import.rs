@@ -24,10 +24,8 @@ impl TraceFile {
             || options.map.is_some()
             || matches!(Format::of(source), Some(Format::Npy | Format::Torch));
         if !is_dump && options.ranks.or(options.rank).is_some() {
-            return Err(FileError::new(
-                source.display(),
-                "--ranks and --rank are for a dump of several ranks",
-            ));
+            let cause = "--ranks and --rank are for a dump of several ranks";
+            return Err(FileError::new(source.display(), cause));
         }
         let mut file = if is_dump || is_responses {
             let scratch = dsconform_tensor::Scratch::new()

@@ -2,6 +2,7 @@
 //!
 //! Internal to `dsconform`: this API may change in any release.
 
+mod cause;
 mod dump;
 mod embedded;
 mod formats;

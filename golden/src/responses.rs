@@ -6,7 +6,7 @@ use dsconform_tensor::{DType, Tensor, TensorFile};
 use serde_json::Value;
 
 use crate::TRACE_FORMAT;
-use crate::formats::Cause;
+use crate::cause::{Cause, bail, ensure};
 use crate::trace_file::MAX_TOKENS;
 
 /// A step's top-k tokens, with their log-probabilities.
@@ -51,22 +51,21 @@ pub fn responses_trace(text: &str, vocabulary: &dyn Vocabulary) -> Result<Tensor
         values.iter().flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
     for (saved, number) in saved.zip(1..) {
         sequences.extend(parse(saved, vocabulary).map_err(|cause| format!("response {number}: {cause}"))?);
-        if sequences.iter().map(|own| own.ids.len()).sum::<usize>() > MAX_TOKENS {
-            return Err(format!("it has more than the limit of {MAX_TOKENS} tokens").into());
-        }
+        let tokens: usize = sequences.iter().map(|own| own.ids.len()).sum();
+        ensure!(tokens <= MAX_TOKENS, "it has more than the limit of {MAX_TOKENS} tokens");
     }
     trace(&sequences)
 }
 
 fn parse(saved: &Value, vocabulary: &dyn Vocabulary) -> Result<Vec<Sequence>, Cause> {
-    let response = [&saved["response"]["body"], &saved["response"]]
-        .into_iter()
-        .find(|own| own.is_object())
-        .unwrap_or(saved);
+    let wrapped = [&saved["response"]["body"], &saved["response"]];
+    let response = wrapped.into_iter().find(|own| own.is_object()).unwrap_or(saved);
     let request = saved.get("request").unwrap_or(saved);
     for (key, neutral) in NEUTRAL {
         if let Some(value) = request[key].as_f64().filter(|value| !neutral.contains(value)) {
-            return Err(format!("its request has `{key}` {value}, which may have changed the log-probabilities; ask again without it").into());
+            bail!(
+                "its request has `{key}` {value}, which may have changed the log-probabilities; ask again without it"
+            );
         }
     }
     let choices =
@@ -82,11 +81,8 @@ struct Choice<'a> {
 }
 
 fn id_list(value: &Value) -> Option<Vec<usize>> {
-    value
-        .as_array()?
-        .iter()
-        .map(|id| id.as_u64().filter(|&id| id <= u32::MAX.into()).map(|id| id as usize))
-        .collect()
+    let id = |id: &Value| Some(u32::try_from(id.as_u64()?).ok()? as usize);
+    value.as_array()?.iter().map(id).collect()
 }
 
 impl Choice<'_> {
@@ -104,11 +100,8 @@ impl Choice<'_> {
 
     /// A list of `{token, logprob}`, or an object from tokens to numbers. A token with an ambiguous id is left out.
     fn top(&self, value: &Value) -> Result<TopLogprobs, Cause> {
-        let listed = value
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(|own| Some((own["token"].as_str()?, &own["logprob"])));
+        let listed = value.as_array().into_iter().flatten();
+        let listed = listed.filter_map(|own| Some((own["token"].as_str()?, &own["logprob"])));
         let keyed = value.as_object().into_iter().flatten().map(|(token, number)| (token.as_str(), number));
         let mut top = TopLogprobs::new();
         for (token, number) in listed.chain(keyed) {
@@ -119,58 +112,51 @@ impl Choice<'_> {
 
     fn sequence(&self) -> Result<Sequence, Cause> {
         let logprobs = &self.choice["logprobs"];
-        let steps: Vec<(&Value, &Value)> =
-            match (logprobs["content"].as_array(), logprobs["tokens"].as_array()) {
-                (Some(content), _) => {
-                    content.iter().map(|step| (&step["token"], &step["top_logprobs"])).collect()
-                }
-                (_, Some(tokens)) => tokens
-                    .iter()
-                    .enumerate()
-                    .map(|(index, token)| (token, &logprobs["top_logprobs"][index]))
-                    .collect(),
-                _ => Vec::new(),
-            };
+        let tops = &logprobs["top_logprobs"];
+        let steps: Vec<_> = match (logprobs["content"].as_array(), logprobs["tokens"].as_array()) {
+            (Some(content), _) => {
+                content.iter().map(|step| (&step["token"], &step["top_logprobs"])).collect()
+            }
+            (_, Some(tokens)) => {
+                tokens.iter().enumerate().map(|(index, token)| (token, &tops[index])).collect()
+            }
+            _ => Vec::new(),
+        };
         // With `echo` the prompt's tokens come first, and nothing predicts the very first.
         let echoes = logprobs["token_logprobs"].get(0).is_some_and(Value::is_null);
         let prompt = self.prompt()?;
-        let generated = id_list(&self.choice["token_ids"]);
+        let generated = id_list(&self.choice["token_ids"]).filter(|_| prompt.is_some());
         let mut sequence = Sequence::default();
         match (&prompt, echoes) {
             (Some(prompt), false) => sequence.ids.clone_from(prompt),
-            (None, false) => return Err("its prompt is not known: save it with its `request`, or ask for `return_token_ids` or `echo`".into()),
+            (None, false) => bail!(
+                "its prompt is not known: save it with its `request`, or ask for `return_token_ids` or `echo`"
+            ),
             (_, true) => {}
         }
-        let known = prompt
-            .iter()
-            .chain(generated.iter().filter(|_| prompt.is_some()))
-            .flatten()
-            .copied()
-            .collect::<Vec<_>>();
+        let known = Vec::from_iter(prompt.iter().chain(&generated).flatten().copied());
         for (token, top) in steps {
             let index = sequence.ids.len();
             let text = token.as_str().unwrap_or_default();
             let id = known.get(index).copied().map_or_else(|| self.id(text), |id| Ok(Some(id)))?;
-            let unknown = || {
-                format!(
+            let Some(id) = id else {
+                bail!(
                     "the token `{}` is not exactly one id; ask for `return_token_ids`",
                     text.escape_debug()
-                )
+                );
             };
-            sequence.ids.push(id.ok_or_else(unknown)?);
+            sequence.ids.push(id);
             sequence.tops.extend(index.checked_sub(1).zip(Some(self.top(top)?)));
         }
-        let counted = self.response["usage"]["prompt_tokens"]
-            .as_u64()
-            .filter(|_| self.response["choices"][1].is_null());
+        let is_only_choice = self.response["choices"][1].is_null();
+        let counted = self.response["usage"]["prompt_tokens"].as_u64().filter(|_| is_only_choice);
         sequence.prompt_length =
             prompt.map(|ids| ids.len()).or(counted.map(|count| count as usize)).unwrap_or(sequence.ids.len());
         if let Some(count) = counted.filter(|&count| count as usize != sequence.prompt_length) {
             let own = sequence.prompt_length;
-            return Err(format!(
+            bail!(
                 "the server counted {count} tokens in its prompt, but it has {own}; send the prompt as ids"
-            )
-            .into());
+            );
         }
         // vLLM's `prompt_logprobs` are keyed by token id.
         for (index, top) in self.extra("prompt_logprobs").as_array().into_iter().flatten().enumerate().skip(1)
@@ -178,9 +164,8 @@ impl Choice<'_> {
             let entry = |(id, own): (&String, &Value)| {
                 Some((id.parse::<u32>().ok()? as usize, own["logprob"].as_f64()?))
             };
-            sequence
-                .tops
-                .insert(index - 1, top.as_object().into_iter().flatten().filter_map(entry).collect());
+            let entries = top.as_object().into_iter().flatten().filter_map(entry);
+            sequence.tops.insert(index - 1, entries.collect());
         }
         let length = sequence.ids.len();
         sequence.tops.retain(|&index, top| {
@@ -201,15 +186,13 @@ impl Choice<'_> {
 }
 
 fn trace(sequences: &[Sequence]) -> Result<TensorFile, Cause> {
-    let tokens = Vec::from_iter(
-        sequences
-            .iter()
-            .zip(0..)
-            .flat_map(|(own, number)| (0..own.ids.len()).map(move |index| (own, number, index))),
-    );
-    let tops = Vec::from_iter(
-        tokens.iter().enumerate().filter_map(|(row, (own, _, index))| Some((row, own.tops.get(index)?))),
-    );
+    let mut tokens = Vec::new();
+    for (number, own) in sequences.iter().enumerate() {
+        tokens.extend((0..own.ids.len()).map(|index| (own, number, index)));
+    }
+    let tops =
+        tokens.iter().enumerate().filter_map(|(row, (own, _, index))| Some((row, own.tops.get(index)?)));
+    let tops = Vec::from_iter(tops);
     let mut lengths = Vec::from_iter(tops.iter().map(|(_, top)| top.len()));
     lengths.sort_unstable();
     // One short list should not truncate all the others, so up to a tenth of them are left out.

@@ -85,11 +85,8 @@ fn per_token(key: &str, tensor: &Tensor, tokens: usize) -> Result<Vec<usize>, St
     if tensor.dtype().is_float() || tensor.element_count() != tokens {
         return Err(format!("`{key}` is {tensor:?}, but needs one integer for each of the {tokens} tokens"));
     }
-    tensor
-        .to_i64()
-        .into_iter()
-        .map(|value| value.try_into().map_err(|_| format!("`{key}` holds {value}")))
-        .collect()
+    let natural = |value: i64| value.try_into().map_err(|_| format!("`{key}` holds {value}"));
+    tensor.to_i64().into_iter().map(natural).collect()
 }
 
 fn passes(sequences: &[usize], steps: &[usize]) -> Vec<Pass> {

@@ -32,30 +32,24 @@ impl TraceFile {
     pub fn open(path: &Path) -> Result<Self, FileError> {
         let name = path.display().to_string();
         let Contents { tensors, metadata } = Format::Safetensors.index_file(path)?;
+        let too_long = |key: &str| {
+            FileError::new(&name, format!("`{key}` is longer than the limit of {MAX_TOKENS} tokens"))
+        };
         let mut stages = BTreeMap::from_iter(tensors);
         let mut columns = TensorFile { metadata, ..TensorFile::default() };
         for (key, stored) in COLUMNS.iter().filter_map(|&key| stages.remove_entry(key)) {
             if stored.shape.iter().product::<usize>() > MAX_TOKENS {
-                return Err(FileError::new(
-                    &name,
-                    format!("`{key}` is longer than the limit of {MAX_TOKENS} tokens"),
-                ));
+                return Err(too_long(&key));
             }
             columns.tensors.insert(key, read(path, &stored, None)?);
         }
         let counted = columns.tensors.get("input_ids").map(Tensor::element_count);
         let tokens = counted.or_else(|| stages.get("embed")?.shape.iter().rev().nth(1).copied()).unwrap_or(0);
         if tokens > MAX_TOKENS {
-            return Err(FileError::new(
-                &name,
-                format!("`embed` is longer than the limit of {MAX_TOKENS} tokens"),
-            ));
+            return Err(too_long("embed"));
         }
-        for stored in
-            stages.values_mut().filter(|stored| stored.shape.len() > 2 && stored.shape[..2] == [1, tokens])
-        {
-            stored.squeeze_first();
-        }
+        let is_batched = |shape: &[usize]| shape.len() > 2 && shape[..2] == [1, tokens];
+        stages.values_mut().filter(|stored| is_batched(&stored.shape)).for_each(Location::squeeze_first);
         // Only its length is needed here.
         columns.tensors.insert("embed".to_owned(), Tensor::zeros(DType::F32, &[tokens, 0]));
         let trace = Trace { stages: BTreeMap::new(), ..Trace::new(&name, columns)? };
@@ -64,31 +58,21 @@ impl TraceFile {
 
     /// Names the trace after the `source` that it was converted from, and keeps `scratch` alive.
     pub(crate) fn converted_from(self, source: &Path, scratch: Scratch) -> Self {
-        Self {
-            trace: Trace { name: source.display().to_string(), ..self.trace },
-            _scratch: Some(scratch),
-            ..self
-        }
+        let trace = Trace { name: source.display().to_string(), ..self.trace };
+        Self { trace, _scratch: Some(scratch), ..self }
     }
 
     /// The stage `name`: whole, or these indices of its first axis in this order.
     pub fn read(&self, name: &str, rows: Option<&[usize]>) -> Result<Tensor, FileError> {
-        let stored = self
-            .stages
-            .get(name)
-            .ok_or_else(|| FileError::new(&self.trace.name, format!("there is no `{name}`")))?;
+        let error = |cause: String| FileError::new(&self.trace.name, cause);
+        let stored = self.stages.get(name).ok_or_else(|| error(format!("there is no `{name}`")))?;
         let available = stored.shape.first().copied().unwrap_or(0);
         if let Some(row) = rows.unwrap_or_default().iter().find(|&&row| row >= available) {
-            return Err(FileError::new(
-                &self.trace.name,
-                format!("`{name}` has shape {:?}, and so no row {row}", stored.shape),
-            ));
+            return Err(error(format!("`{name}` has shape {:?}, and so no row {row}", stored.shape)));
         }
         let Some(held) = self.trace.stages.get(name) else { return read(&self.path, stored, rows) };
         let Some(rows) = rows else { return Ok(held.clone()) };
-        stored
-            .read_rows(&mut Cursor::new(held.to_bytes()), rows)
-            .map_err(|error| FileError::new(&self.trace.name, error))
+        stored.read_rows(&mut Cursor::new(held.to_bytes()), rows).map_err(|cause| error(cause.to_string()))
     }
 
     /// The path that it was opened from.

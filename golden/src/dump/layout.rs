@@ -44,12 +44,8 @@ impl Tags {
         };
         let rank = number(&["rank"]);
         let step = number(&["step", "forward_pass_id", "curr_step"]);
-        Some(Self {
-            rank,
-            step,
-            name: text("name")?.to_owned(),
-            dump_index: number(&["dump_index"]).or(Some(0)),
-        })
+        let dump_index = number(&["dump_index"]).or(Some(0));
+        Some(Self { rank, step, name: text("name")?.to_owned(), dump_index })
     }
 
     /// Records the tags in `text`, and returns the rest of it.

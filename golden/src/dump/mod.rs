@@ -15,7 +15,7 @@ use std::path::Path;
 use dsconform_tensor::{DType, FileError, Tensor, TensorFile};
 use serde_json::json;
 
-use crate::formats::Cause;
+use crate::cause::{Cause, bail};
 use crate::{TRACE_FORMAT, merge_parts};
 use name_map::{COLUMNS, NameMap};
 pub use options::ImportOptions;
@@ -46,17 +46,15 @@ pub(crate) fn import(
             let (tensor, rows) = stage::assemble(&dump, name, &steps, &mut facts)
                 .map_err(|cause| format!("`{name}`: {cause}"))?;
             if stage::is_logits(name) && *logit_rows.get_or_insert_with(|| rows.clone()) != rows {
-                return Err("`logits` and `log_probabilities` cover different tokens".into());
+                bail!("`logits` and `log_probabilities` cover different tokens");
             }
             keep([(name.clone(), tensor)].into())?;
         }
         keep(columns(&steps, logit_rows))?;
         facts.judged = dump.judged_rank;
         let mut metadata = dump.metadata;
-        metadata.extend(
-            [("format", TRACE_FORMAT.to_owned()), ("notes", json!(dump.notes).to_string())]
-                .map(|(key, text)| (key.to_owned(), text)),
-        );
+        metadata.insert("format".to_owned(), TRACE_FORMAT.to_owned());
+        metadata.insert("notes".to_owned(), json!(dump.notes).to_string());
         metadata.extend((dump.ranks > 1).then(|| (RankFacts::KEY.to_owned(), json!(facts).to_string())));
         Ok(merge_parts(&parts, &metadata, trace)?)
     };

@@ -9,7 +9,7 @@ use regex::Regex;
 use serde::Deserialize;
 
 use super::layout::Tags;
-use crate::formats::Cause;
+use crate::cause::{Cause, bail, ensure};
 
 const FORMAT: &str = "dsconform-map-1";
 /// A dump's own map.
@@ -154,11 +154,12 @@ impl NameMap {
     fn parse(text: &str) -> Result<Self, Cause> {
         let own: MapFile = toml::from_str(text)?;
         if let Some(format) = own.format.filter(|format| format != FORMAT) {
-            return Err(format!("the format is `{format}`, but this release reads `{FORMAT}`").into());
+            bail!("the format is `{format}`, but this release reads `{FORMAT}`");
         }
-        let mut base: MapFile = own
-            .preset
-            .map_or(Ok(MapFile::default()), |name| Ok::<_, Cause>(toml::from_str(preset(&name)?)?))?;
+        let mut base: MapFile = match own.preset {
+            Some(name) => toml::from_str(preset(&name)?)?,
+            None => MapFile::default(),
+        };
         base.metadata.extend(own.metadata);
         base.tensors.retain(|stage, _| !own.tensors.contains_key(stage));
         let mut map = Self { ranks: own.ranks, metadata: base.metadata, ..Self::default() };
@@ -171,9 +172,8 @@ impl NameMap {
     }
 
     fn add(&mut self, stage: &str, value: toml::Value, is_own: bool) -> Result<(), Cause> {
-        if !STAGE.is_match(&stage.replace("{layer}", "0")) {
-            return Err("this is not a stage; a name with dots needs quotes".into());
-        }
+        let is_stage = STAGE.is_match(&stage.replace("{layer}", "0"));
+        ensure!(is_stage, "this is not a stage; a name with dots needs quotes");
         let entry = if value.is_table() {
             value.try_into()?
         } else {
@@ -186,30 +186,24 @@ impl NameMap {
         };
         let names = list(&entry.name).unwrap_or(vec![stage.to_owned()]);
         let residuals = list(&entry.residual).unwrap_or_default();
-        for (name, is_residual) in
-            names.iter().map(|name| (name, false)).chain(residuals.iter().map(|name| (name, true)))
-        {
+        let all = names.iter().map(|name| (name, false)).chain(residuals.iter().map(|name| (name, true)));
+        for (name, is_residual) in all {
             let offset = usize::from(name.contains("{layer+1}"));
             let name = name.replace("{layer+1}", "{layer}");
             if name.matches("{layer}").count() != stage.matches("{layer}").count() {
                 return Err("`{layer}` must be once in the stage and once in each name, or in neither".into());
             }
-            if self.patterns.len() == MAX_NAMES {
-                return Err(format!("the map has more than the limit of {MAX_NAMES} names").into());
-            }
+            ensure!(self.patterns.len() < MAX_NAMES, "the map has more than the limit of {MAX_NAMES} names");
             let regex = regex::escape(&name).replace(r"\{layer\}", "([0-9]{1,6})").replace(r"\*", ".*");
-            self.patterns.push(Pattern {
-                regex: Regex::new(&format!("^{regex}$"))?,
-                offset,
-                rule: self.rules.len(),
-                is_residual,
-            });
+            let regex = Regex::new(&format!("^{regex}$"))?;
+            self.patterns.push(Pattern { regex, offset, rule: self.rules.len(), is_residual });
         }
+        let is_required = is_own && !entry.optional;
         self.rules.push(Rule {
             stage: stage.to_owned(),
-            is_required: is_own && !entry.optional,
-            has_residual: !residuals.is_empty(),
             entry,
+            is_required,
+            has_residual: !residuals.is_empty(),
         });
         Ok(())
     }
@@ -227,12 +221,8 @@ impl NameMap {
         };
         let mut matches = Vec::from_iter(self.patterns.iter().enumerate().filter_map(matched));
         if matches.is_empty() && STAGE.is_match(name) {
-            matches.push(Match {
-                stage: name.to_owned(),
-                rule: None,
-                is_residual: false,
-                preference: usize::MAX,
-            });
+            let stage = name.to_owned();
+            matches.push(Match { stage, rule: None, is_residual: false, preference: usize::MAX });
         }
         matches
     }

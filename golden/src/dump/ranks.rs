@@ -55,13 +55,9 @@ impl RankFacts {
         let is_selection = !own.dtype().is_float();
         let [own, other] = [own, other].map(Tensor::to_f64);
         for ((own, other), &row) in own.chunks(width).zip(other.chunks(width)).zip(rows) {
-            let Some(detail) = (if is_selection {
-                selection_mismatch(own, other)
-            } else {
-                value_mismatch(own, other, limit)
-            }) else {
-                continue;
-            };
+            let mismatch =
+                if is_selection { selection_mismatch(own, other) } else { value_mismatch(own, other, limit) };
+            let Some(detail) = mismatch else { continue };
             let dissent = self.dissents.entry(stage.to_owned()).or_default();
             if dissent.rows.first().is_none_or(|&first| row < first) {
                 dissent.detail = detail;

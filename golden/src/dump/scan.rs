@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use dsconform_tensor::{FileError, Tensor};
 
 use super::layout::Tags;
-use super::name_map::{COLUMNS, Entry, Match, NameMap, Sharding};
+use super::name_map::{COLUMNS, Entry, Match, NameMap, Rule, Sharding};
 use super::options::ImportOptions;
 use super::ranks::ranks_in_words;
-use crate::formats::{Cause, Format, Location};
+use crate::cause::{Cause, bail, ensure};
+use crate::formats::{Format, Location};
 
 /// SGLang's dumper writes about 5,000 for one step of V3 on one rank.
 const MAX_FILES: usize = 1 << 21;
@@ -68,12 +69,9 @@ pub(super) fn files(source: &Path) -> Result<Vec<PathBuf>, Cause> {
         .filter_entry(|entry| entry.depth() == 0 || !entry.file_name().to_string_lossy().starts_with('.'));
     let mut files = Vec::new();
     for entry in visible {
-        files.extend(
-            Some(entry?).filter(|entry| entry.file_type().is_file()).map(walkdir::DirEntry::into_path),
-        );
-        if files.len() > MAX_FILES {
-            return Err(format!("it has more than the limit of {MAX_FILES} files").into());
-        }
+        let entry = entry?;
+        files.extend(entry.file_type().is_file().then(|| entry.into_path()));
+        ensure!(files.len() <= MAX_FILES, "it has more than the limit of {MAX_FILES} files");
     }
     files.sort();
     Ok(files)
@@ -89,12 +87,8 @@ impl Dump {
         let mut dump = Self::default();
         for (path, format) in files.iter().filter_map(|path| Some((path, Format::of(path)?))) {
             let relative = path.strip_prefix(source).ok().filter(|relative| !relative.as_os_str().is_empty());
-            dump.add_file(
-                path,
-                format,
-                &Tags::of(relative.or(path.file_name().map(Path::new)).unwrap_or(path)),
-                map,
-            )?;
+            let tags = Tags::of(relative.or(path.file_name().map(Path::new)).unwrap_or(path));
+            dump.add_file(path, format, &tags, map)?;
         }
         dump.metadata.extend(map.metadata.clone().into_iter().chain(options.metadata()));
         dump.require_stages(map)?;
@@ -131,12 +125,8 @@ impl Dump {
             self.unused_names.extend(matches.is_empty().then_some(name));
             for matched in matches {
                 let order = (matched.preference, tags.dump_index.unwrap_or(0));
-                self.add(
-                    matched,
-                    RankTensor { path: path.to_owned(), location: location.clone(), order },
-                    tags,
-                    map,
-                )?;
+                let dumped = RankTensor { path: path.to_owned(), location: location.clone(), order };
+                self.add(matched, dumped, tags, map)?;
             }
         }
         Ok(())
@@ -160,8 +150,10 @@ impl Dump {
                 if earlier.order == dumped.order || (earlier.order.0 == dumped.order.0 && !may_repeat) =>
             {
                 let stage = matched.stage;
-                let paths = [earlier.path.display(), dumped.path.display()];
-                return Err(format!("`{stage}` of step {step} on rank {rank} is in both {} and {}; a folder must hold one run", paths[0], paths[1]).into());
+                let paths = format!("{} and {}", earlier.path.display(), dumped.path.display());
+                bail!(
+                    "`{stage}` of step {step} on rank {rank} is in both {paths}; a folder must hold one run"
+                );
             }
             Some(earlier) if earlier.order < dumped.order => {}
             _ => _ = ranks.insert(rank, dumped),
@@ -180,19 +172,12 @@ impl Dump {
             }
             _ => "it has no other tensor in a .safetensors, .npy or .pt file".to_owned(),
         };
-        let unused = map
-            .rules
-            .iter()
-            .enumerate()
-            .find(|(index, rule)| rule.is_required && !self.used_rules.contains(index));
-        if let Some((_, rule)) = unused {
-            return Err(
-                format!("no tensor has the name that the map gives for `{}`; {hint}", rule.stage).into()
-            );
+        for (index, Rule { stage, is_required, .. }) in map.rules.iter().enumerate() {
+            let is_missing = *is_required && !self.used_rules.contains(&index);
+            ensure!(!is_missing, "no tensor has the name that the map gives for `{stage}`; {hint}");
         }
-        if self.stages.keys().all(|name| COLUMNS.contains(&name.as_str())) {
-            return Err(format!("no tensor is a stage; {hint}. --map says which is which").into());
-        }
+        let has_stage = self.stages.keys().any(|name| !COLUMNS.contains(&name.as_str()));
+        ensure!(has_stage, "no tensor is a stage; {hint}. --map says which is which");
         Ok(())
     }
 
@@ -201,23 +186,21 @@ impl Dump {
         let is_split =
             |stage: &Stage| [Sharding::Summed, Sharding::Concatenated].contains(&stage.entry.ranks);
         let split = self.stages.iter().find(|(_, stage)| is_split(stage));
-        self.ranks = asked.or(self.stated_ranks).unwrap_or(found);
-        self.judged_rank = judged;
-        let missing =
-            Vec::from_iter((0..self.ranks.min(MAX_RANKS)).filter(|rank| !self.found_ranks.contains(rank)));
-        Err(match split.filter(|_| asked.or(self.stated_ranks).is_none()) {
-            // If the last rank's files were missing, an incomplete all-reduce would look like a fault.
-            Some((name, _)) => format!(
+        let stated = asked.or(self.stated_ranks);
+        // If the last rank's files were missing, an incomplete all-reduce would look like a fault.
+        if let (Some((name, _)), None) = (split, stated) {
+            bail!(
                 "`{name}` is sharded across the ranks, and the dump does not say how many ran; give --ranks N"
-            ),
-            None if self.ranks > MAX_RANKS => format!("it has more than the limit of {MAX_RANKS} ranks"),
-            None if found > self.ranks => {
-                format!("it has rank {}, though only {} ranks are stated", found - 1, self.ranks)
-            }
-            None if !missing.is_empty() => format!("it lacks {} of {}", ranks_in_words(missing), self.ranks),
-            None if judged >= self.ranks => format!("it has no rank {judged}"),
-            None => return Ok(()),
+            );
         }
-        .into())
+        let ranks = stated.unwrap_or(found);
+        ensure!(ranks <= MAX_RANKS, "it has more than the limit of {MAX_RANKS} ranks");
+        ensure!(found <= ranks, "it has rank {}, though only {ranks} ranks are stated", found - 1);
+        let missing = Vec::from_iter((0..ranks).filter(|rank| !self.found_ranks.contains(rank)));
+        ensure!(missing.is_empty(), "it lacks {} of {ranks}", ranks_in_words(missing));
+        ensure!(judged < ranks, "it has no rank {judged}");
+        self.ranks = ranks;
+        self.judged_rank = judged;
+        Ok(())
     }
 }

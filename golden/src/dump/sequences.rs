@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::scan::Dump;
-use crate::formats::Cause;
+use crate::cause::{Cause, bail, ensure};
 use crate::trace_file::MAX_TOKENS;
 
 pub(super) struct Token {
@@ -65,7 +65,7 @@ pub(super) fn tokens(dump: &Dump) -> Result<Vec<StepTokens>, Cause> {
     let mut dumped =
         dump.stages.iter().flat_map(|(name, stage)| stage.tensors.keys().map(move |step| (name, step)));
     if let Some((name, step)) = dumped.find(|(_, step)| !ids.tensors.contains_key(step)) {
-        return Err(format!("step {step} has `{name}`, but no `input_ids`").into());
+        bail!("step {step} has `{name}`, but no `input_ids`");
     }
     let mut steps = Vec::new();
     let mut active = BTreeMap::new();
@@ -75,17 +75,12 @@ pub(super) fn tokens(dump: &Dump) -> Result<Vec<StepTokens>, Cause> {
             Columns::of(dump, step).and_then(|columns| Ok((columns.tokens(step, &mut active)?, columns)));
         let (tokens, columns) = found.map_err(|cause| format!("in step {step}, {cause}"))?;
         let count = tokens.len();
-        steps.extend((count > 0).then_some(StepTokens {
-            step,
-            slots: columns.ids.len(),
-            batch: columns.batch,
-            tokens,
-            first_row,
-        }));
-        first_row += count;
-        if first_row > MAX_TOKENS {
-            return Err(format!("it has more than the limit of {MAX_TOKENS} tokens").into());
+        if count > 0 {
+            let slots = columns.ids.len();
+            steps.push(StepTokens { step, slots, batch: columns.batch, tokens, first_row });
         }
+        first_row += count;
+        ensure!(first_row <= MAX_TOKENS, "it has more than the limit of {MAX_TOKENS} tokens");
     }
     Ok(steps)
 }
@@ -96,19 +91,16 @@ type Integers = (Vec<i64>, Vec<usize>);
 /// The column `name`, which all ranks must agree on.
 fn column(dump: &Dump, name: &str, step: usize) -> Result<Option<Integers>, Cause> {
     let mut found: Option<Integers> = None;
-    for (rank, dumped) in
-        dump.stages.get(name).and_then(|stage| stage.tensors.get(&step)).into_iter().flatten()
-    {
+    let ranks = dump.stages.get(name).and_then(|stage| stage.tensors.get(&step));
+    for (rank, dumped) in ranks.into_iter().flatten() {
         let tensor = dumped.read()?;
-        if tensor.dtype().is_float() && name != "token_mask" {
-            return Err(format!("`{name}` is {tensor:?}, but must be integers").into());
-        }
+        let is_allowed = !tensor.dtype().is_float() || name == "token_mask";
+        ensure!(is_allowed, "`{name}` is {tensor:?}, but must be integers");
         let values = tensor.to_i64();
         if found.get_or_insert_with(|| (values.clone(), tensor.shape().to_vec())).0 != values {
-            return Err(format!(
+            bail!(
                 "rank {rank} has different `{name}` from the first rank; data-parallel ranks cannot be merged"
-            )
-            .into());
+            );
         }
     }
     Ok(found)
@@ -136,15 +128,9 @@ impl Columns {
         let positions = per_slot("positions")?;
         let sequence_ids = per_slot("sequence_ids")?;
         let mask = per_slot("token_mask")?;
-        Ok(Self {
-            batch,
-            positions,
-            sequence_ids,
-            mask,
-            lengths: per_sequence("sequence_lengths")?,
-            requests: per_sequence("request_ids")?,
-            ids,
-        })
+        let lengths = per_sequence("sequence_lengths")?;
+        let requests = per_sequence("request_ids")?;
+        Ok(Self { batch, ids, positions, sequence_ids, mask, lengths, requests })
     }
 
     fn tokens(&self, step: usize, active: &mut BTreeMap<usize, ActiveSequence>) -> Result<Vec<Token>, Cause> {
@@ -166,11 +152,8 @@ impl Columns {
                 None if is_padded => active.len(),
                 None => continued(active, given(&self.positions, "positions", run[0])?, request, step)?,
             };
-            let state = active.entry(sequence).or_insert(ActiveSequence {
-                next_position: 0,
-                latest_step: step,
-                request,
-            });
+            let new = ActiveSequence { next_position: 0, latest_step: step, request };
+            let state = active.entry(sequence).or_insert(new);
             let start = given(&self.positions, "positions", run[0])?;
             if let Some(position) = start.filter(|&start| start != state.next_position && !is_padded) {
                 return Err(lost_tokens(position));
@@ -240,16 +223,15 @@ fn continued(
         (Some((&sequence, _)), None, _) => Ok(sequence),
         (None, _, 0) => Ok(active.len()),
         (None, _, position) => Err(lost_tokens(position)),
-        (.., position) => Err(format!(
+        (.., position) => bail!(
             "two sequences could continue at position {position}; use prompts of different lengths, or dump `sequence_ids`"
-        ).into()),
+        ),
     }
 }
 
 fn lost_tokens(position: usize) -> Cause {
     let advice = "dump every step, with prefix caching off";
-    format!(
-        "a sequence continues at position {position}, but its earlier tokens are not in the dump; {advice}"
-    )
-    .into()
+    let cause =
+        format!("a sequence continues at position {position}, but its earlier tokens are not in the dump");
+    format!("{cause}; {advice}").into()
 }

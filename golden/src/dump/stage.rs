@@ -9,7 +9,7 @@ use super::ranks::{RankFacts, Split, ranks_in_words};
 use super::scan::{Dump, RankTensor, Stage};
 use super::sequences::StepTokens;
 use super::tensors::{concatenate, index_select, reshaped, summed};
-use crate::formats::Cause;
+use crate::cause::{Cause, bail, ensure};
 
 /// Engines keep these only for the tokens that they sample from.
 pub(super) fn is_logits(name: &str) -> bool {
@@ -32,9 +32,7 @@ pub(super) fn assemble(
         parts.push(tensor);
         rows.extend(own_rows);
     }
-    if parts.is_empty() {
-        return Err("no step that has tokens contains it".into());
-    }
+    ensure!(!parts.is_empty(), "no step that has tokens contains it");
     Ok((concatenate(&parts, 0)?, rows))
 }
 
@@ -48,22 +46,18 @@ struct StageStep<'a> {
 impl StageStep<'_> {
     fn assemble(&self, facts: &mut RankFacts) -> Result<(Tensor, Vec<usize>), Cause> {
         let Entry { ranks: sharding, scale, .. } = self.stage.entry;
-        let mut terms = vec![self.merged(self.stage.tensors.get(&self.step.step), sharding, facts)?];
+        let (tensor, rows) = self.merged(self.stage.tensors.get(&self.step.step), sharding, facts)?;
+        if self.stage.residual.is_none() && scale.is_none() {
+            return Ok((tensor, rows));
+        }
+        let mut terms = vec![tensor];
         if let Some(residual) = &self.stage.residual {
             // The residual is replicated even where the tensor that it is added to awaits an all-reduce.
             let sharding = if sharding == Sharding::Summed { Sharding::Replicated } else { sharding };
-            terms.push(
-                self.merged(residual.get(&self.step.step), sharding, facts)
-                    .map_err(|cause| format!("of its residual: {cause}"))?,
-            );
+            let merged = self.merged(residual.get(&self.step.step), sharding, facts);
+            terms.push(merged.map_err(|cause| format!("of its residual: {cause}"))?.0);
         }
-        let (mut terms, mut rows): (Vec<_>, Vec<_>) = terms.into_iter().unzip();
-        let tensor = if terms.len() > 1 || scale.is_some() {
-            summed(&terms, scale.unwrap_or(1.0))?
-        } else {
-            terms.swap_remove(0)
-        };
-        Ok((tensor, rows.swap_remove(0)))
+        Ok((summed(&terms, scale.unwrap_or(1.0))?, rows))
     }
 
     /// Merges the ranks' `tensors` into one.
@@ -75,9 +69,8 @@ impl StageStep<'_> {
     ) -> Result<(Tensor, Vec<usize>), Cause> {
         let tensors = tensors.ok_or("it is missing")?;
         let missing = Vec::from_iter((0..self.dump.ranks).filter(|rank| !tensors.contains_key(rank)));
-        if sharding != Sharding::Gathered && !missing.is_empty() {
-            return Err(format!("it is missing on {}", ranks_in_words(missing)).into());
-        }
+        let is_complete = sharding == Sharding::Gathered || missing.is_empty();
+        ensure!(is_complete, "it is missing on {}", ranks_in_words(missing));
         let all = || tensors.values().map(RankTensor::read).collect::<Result<Vec<_>, _>>();
         match sharding {
             Sharding::Summed if tensors.len() > 1 => {
@@ -92,7 +85,9 @@ impl StageStep<'_> {
                 for (&rank, dumped) in tensors.iter().filter(|(rank, _)| *rank != judged) {
                     let (other, _) = self.rows(&dumped.read()?)?;
                     if (own.shape(), own.dtype()) != (other.shape(), other.dtype()) {
-                        return Err(format!("it is {own:?} on rank {judged} and {other:?} on rank {rank}, so it is not replicated").into());
+                        bail!(
+                            "it is {own:?} on rank {judged} and {other:?} on rank {rank}, so it is not replicated"
+                        );
                     }
                     facts.compare(self.name, rank, [&own, &other], &rows);
                 }
@@ -127,7 +122,7 @@ impl StageStep<'_> {
                 reshaped(tensor, &[&[batch * length], rest].concat())?
             }
             [_, _, ..] => tensor.clone(),
-            _ => return Err(format!("{tensor:?} has no row for each token").into()),
+            _ => bail!("{tensor:?} has no row for each token"),
         };
         let last = Vec::from_iter((0..step.tokens.len()).filter(|&index| step.ends_sequence(index)));
         let (given, tokens) = match tensor.shape()[0] {
@@ -142,18 +137,12 @@ impl StageStep<'_> {
                 (Vec::from_iter(0..last.len()), last)
             }
             _ => {
-                return Err(format!(
-                    "it is {tensor:?}, for {} tokens; a map can say that it is padded or split",
-                    step.slots
-                )
-                .into());
+                bail!("it is {tensor:?}, for {} tokens; a map can say that it is padded or split", step.slots)
             }
         };
         tensor = index_select(&tensor, 0, &given)?;
         if let Some(width) = *width {
-            if width > tensor.row_len() {
-                return Err(format!("{tensor:?} is narrower than its `width` of {width}").into());
-            }
+            ensure!(width <= tensor.row_len(), "{tensor:?} is narrower than its `width` of {width}");
             tensor = index_select(&tensor, tensor.shape().len() - 1, &Vec::from_iter(0..width))?;
         }
         Ok((tensor, tokens.into_iter().map(|index| step.first_row + index).collect()))

@@ -2,7 +2,7 @@
 
 use dsconform_tensor::{DType, Tensor};
 
-use crate::formats::Cause;
+use crate::cause::{Cause, ensure};
 
 /// The bytes of one index of `axis`, for fixed indices of the axes before it.
 fn slab(tensor: &Tensor, axis: usize) -> usize {
@@ -18,11 +18,9 @@ pub(super) fn index_select(tensor: &Tensor, axis: usize, indices: &[usize]) -> R
     let slab = slab(tensor, axis);
     let mut shape = tensor.shape().to_vec();
     let blocks = tensor.storage().chunks((slab * shape[axis]).max(1));
-    let bytes = Vec::from_iter(
-        blocks.flat_map(|block| indices.iter().map(move |index| &block[index * slab..][..slab])),
-    );
+    let pieces = blocks.flat_map(|block| indices.iter().map(move |index| &block[index * slab..][..slab]));
     shape[axis] = indices.len();
-    Ok(Tensor::from_bytes(tensor.dtype(), &shape, &bytes.concat())?)
+    Ok(Tensor::from_bytes(tensor.dtype(), &shape, &Vec::from_iter(pieces).concat())?)
 }
 
 /// Concatenates one or more `parts` along `axis`.
@@ -31,10 +29,9 @@ pub(super) fn concatenate(parts: &[Tensor], axis: usize) -> Result<Tensor, Cause
         Vec::from_iter(part.shape().iter().enumerate().map(|(own, &extent)| (own != axis).then_some(extent)))
     };
     let first = &parts[0];
-    if let Some(other) =
-        parts.iter().find(|part| across(part) != across(first) || part.dtype() != first.dtype())
-    {
-        return Err(format!("{first:?} and {other:?} cannot be joined along axis {axis}").into());
+    for other in parts {
+        let fits = across(other) == across(first) && other.dtype() == first.dtype();
+        ensure!(fits, "{first:?} and {other:?} cannot be joined along axis {axis}");
     }
     let mut shape = first.shape().to_vec();
     shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
@@ -51,9 +48,8 @@ pub(super) fn concatenate(parts: &[Tensor], axis: usize) -> Result<Tensor, Cause
 pub(super) fn summed(terms: &[Tensor], scale: f64) -> Result<Tensor, Cause> {
     let mut sums = vec![0.0; terms[0].element_count()];
     for term in terms {
-        if term.shape() != terms[0].shape() || !term.dtype().is_float() {
-            return Err(format!("{:?} and {term:?} cannot be added", terms[0]).into());
-        }
+        let fits = term.shape() == terms[0].shape() && term.dtype().is_float();
+        ensure!(fits, "{:?} and {term:?} cannot be added", terms[0]);
         sums.iter_mut().zip(term.to_f64()).for_each(|(sum, value)| *sum += value);
     }
     Ok(Tensor::from_fn(DType::F32, terms[0].shape(), |index| scale * sums[index]))

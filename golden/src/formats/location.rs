@@ -5,8 +5,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 
 use dsconform_tensor::{DType, Tensor};
 
-/// Why a file cannot be read, without its name.
-pub(crate) type Cause = Box<dyn std::error::Error>;
+use crate::cause::{Cause, bail};
 
 /// numpy's limit on dimensions.
 pub(super) const MAX_AXES: usize = 64;
@@ -50,13 +49,9 @@ impl Location {
         strides: Vec<usize>,
         storage: std::ops::Range<u64>,
     ) -> Result<Self, Cause> {
-        if shape.len() > MAX_AXES || strides.len() != shape.len() {
-            return Err(format!(
-                "a tensor has {} axes and {} strides; the limit is {MAX_AXES}",
-                shape.len(),
-                strides.len()
-            )
-            .into());
+        let axes = shape.len();
+        if axes > MAX_AXES || strides.len() != axes {
+            bail!("a tensor has {axes} axes and {} strides; the limit is {MAX_AXES}", strides.len());
         }
         let available = storage.end.saturating_sub(storage.start) as usize;
         // An empty axis must not hide how large the others are.
@@ -64,34 +59,24 @@ impl Location {
         let extend = |last: usize, (extent, stride): (&usize, &usize)| {
             last.checked_add((extent - 1).checked_mul(*stride)?)
         };
-        let span = match shape.contains(&0) {
-            true => Some(0),
-            false => shape
-                .iter()
-                .zip(&strides)
-                .try_fold(1, extend)
-                .and_then(|elements| elements.checked_mul(dtype.size())),
-        };
+        let elements =
+            if shape.contains(&0) { Some(0) } else { shape.iter().zip(&strides).try_fold(1, extend) };
+        let span = elements.and_then(|elements| elements.checked_mul(dtype.size()));
         match (span, bytes) {
             (Some(span), Some(bytes)) if span <= available && bytes <= available.max(MAX_EXPANDED_BYTES) => {
                 Ok(Self { dtype, shape, strides, bytes: storage.start..storage.start + span as u64 })
             }
-            _ => Err(format!(
+            _ => bail!(
                 "it is truncated or damaged: a {dtype} tensor of shape {shape:?} has only {available} bytes"
-            )
-            .into()),
+            ),
         }
     }
 
     /// Where `tensor` lies in its own row-major bytes.
     pub(crate) fn of(tensor: &Tensor) -> Self {
         let bytes = 0..(tensor.element_count() * tensor.dtype().size()) as u64;
-        Self {
-            dtype: tensor.dtype(),
-            shape: tensor.shape().to_vec(),
-            strides: row_major(tensor.shape()),
-            bytes,
-        }
+        let shape = tensor.shape().to_vec();
+        Self { dtype: tensor.dtype(), strides: row_major(&shape), shape, bytes }
     }
 
     /// Drops the first axis, whose extent is 1.

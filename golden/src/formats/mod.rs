@@ -11,7 +11,7 @@ use std::path::Path;
 
 use dsconform_tensor::{FileError, Header, HeaderEntry};
 
-pub(crate) use location::Cause;
+use crate::cause::Cause;
 use location::row_major;
 pub use location::{Contents, Location};
 

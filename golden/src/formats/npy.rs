@@ -5,7 +5,8 @@ use std::io::{ErrorKind, Read};
 use dsconform_tensor::DType;
 use npyz::NpyHeader;
 
-use super::location::{Cause, Contents, Location};
+use super::location::{Contents, Location};
+use crate::cause::{Cause, bail, ensure};
 
 /// numpy's own limit is 10,000.
 const MAX_HEADER_BYTES: u32 = 1 << 16;
@@ -33,15 +34,12 @@ fn header_bytes(file: &mut dyn Read) -> Result<Vec<u8>, Cause> {
     let length = match *bytes.strip_prefix(b"\x93NUMPY").unwrap_or_default() {
         [1, _, a, b, _, _] => u32::from_le_bytes([a, b, 0, 0]).saturating_sub(2),
         [_, _, a, b, c, d] => u32::from_le_bytes([a, b, c, d]),
-        _ => return Err("this is not an `.npy` file, or it is truncated".into()),
+        _ => bail!("this is not an `.npy` file, or it is truncated"),
     };
-    if length > MAX_HEADER_BYTES {
-        return Err(format!("its header claims {length} bytes; the limit is {MAX_HEADER_BYTES}").into());
-    }
+    ensure!(length <= MAX_HEADER_BYTES, "its header claims {length} bytes; the limit is {MAX_HEADER_BYTES}");
     file.take(length.into()).read_to_end(&mut bytes)?;
-    if bytes.iter().filter(|byte| b"([{".contains(byte)).count() > MAX_BRACKETS {
-        return Err(STRUCTURED.into());
-    }
+    let brackets = bytes.iter().filter(|byte| b"([{".contains(byte)).count();
+    ensure!(brackets <= MAX_BRACKETS, "{STRUCTURED}");
     Ok(bytes)
 }
 

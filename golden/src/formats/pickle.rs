@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use dsconform_tensor::DType;
 
-use super::location::Cause;
+use crate::cause::{Cause, bail, ensure};
 
 /// A forward pass of the largest model has about 100,000.
 const MAX_VALUES: usize = 1 << 22;
@@ -63,12 +63,7 @@ const STORAGES: [(&str, DType); 11] = [
 ];
 
 fn global(module: &str, name: &str) -> Result<Global, Cause> {
-    let storage = || {
-        STORAGES
-            .iter()
-            .find(|(own, _)| name.strip_suffix("Storage") == Some(own))
-            .map(|own| Global::Storage(own.1))
-    };
+    let storage = STORAGES.iter().find(|(own, _)| name.strip_suffix("Storage") == Some(own));
     let known = match (module, name) {
         ("torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3") => {
             Some(Global::Tensor)
@@ -77,18 +72,15 @@ fn global(module: &str, name: &str) -> Result<Global, Cause> {
         ("collections", "OrderedDict") => Some(Global::OrderedDict),
         ("torch", "Size") => Some(Global::Size),
         ("torch" | "torch.cuda" | "torch.storage", _) => {
-            storage().or_else(|| name.parse().ok().map(Global::Type))
+            storage.map(|&(_, dtype)| Global::Storage(dtype)).or_else(|| name.parse().ok().map(Global::Type))
         }
         _ => None,
     };
-    known.ok_or_else(|| {
-        let name = format!("{module:.100}.{name:.100}");
-        format!(
-            "its pickle names `{}`, which is not a tensor constructor; nothing was executed",
-            name.escape_debug()
-        )
-        .into()
-    })
+    let Some(known) = known else {
+        let name = format!("{module:.100}.{name:.100}").escape_debug().to_string();
+        bail!("its pickle names `{name}`, which is not a tensor constructor; nothing was executed");
+    };
+    Ok(known)
 }
 
 #[derive(Default)]
@@ -111,11 +103,9 @@ impl Pickle {
                 b'.' => return Ok(Self { root: machine.pop()?, values: machine.values }),
                 opcode => machine.step(opcode)?,
             }
-            if machine.values.len().max(machine.stack.len()).max(machine.marks.len()).max(machine.memo.len())
-                > MAX_VALUES
-            {
-                return Err(format!("its pickle has more than the limit of {MAX_VALUES} values").into());
-            }
+            let Machine { values, stack, marks, memo, .. } = &machine;
+            let most = values.len().max(stack.len()).max(marks.len()).max(memo.len());
+            ensure!(most <= MAX_VALUES, "its pickle has more than the limit of {MAX_VALUES} values");
         }
     }
 }
@@ -218,9 +208,9 @@ impl<'a> Machine<'a> {
                 bytes if bytes.len() > 8 => Value::Other,
                 bytes => {
                     let sign = -i64::from(bytes.last().is_some_and(|&byte| byte >= 0x80));
-                    Value::Integer(
-                        bytes.iter().rev().fold(sign, |number, &byte| number << 8 | i64::from(byte)),
-                    )
+                    let integer =
+                        bytes.iter().rev().fold(sign, |number, &byte| number << 8 | i64::from(byte));
+                    Value::Integer(integer)
                 }
             },
             b'U' | 0x8c => text(self.counted(1)?),
@@ -236,10 +226,9 @@ impl<'a> Machine<'a> {
                 [Value::Text(name), Value::Text(module)] => Value::Global(global(module, name)?),
                 _ => return Err(MALFORMED.into()),
             },
-            _ => return Err(format!(
+            _ => bail!(
                 "its pickle has the opcode {opcode:#04x}, which no saved tensor needs; nothing was executed"
-            )
-            .into()),
+            ),
         })
     }
 
@@ -255,12 +244,7 @@ impl<'a> Machine<'a> {
             (Value::Global(Global::Parameter | Global::Size), Value::Sequence(own)) if !own.is_empty() => {
                 self.stack.push(own[0])
             }
-            _ => {
-                return Err(
-                    "its pickle calls something that is not a tensor constructor; nothing was executed"
-                        .into(),
-                );
-            }
+            _ => bail!("its pickle calls something that is not a tensor constructor; nothing was executed"),
         }
         Ok(())
     }

@@ -4,8 +4,9 @@ use std::io::{Read, Seek};
 
 use zip::{CompressionMethod, ZipArchive};
 
-use super::location::{Cause, Contents, Location, MAX_AXES};
+use super::location::{Contents, Location, MAX_AXES};
 use super::pickle::{Global, Id, Pickle, Value};
+use crate::cause::{Cause, bail, ensure};
 
 /// A forward pass of the largest model has a pickle of about 1 MB.
 const MAX_PICKLE_BYTES: u64 = 64 << 20;
@@ -29,26 +30,20 @@ pub(super) fn index(file: &mut (impl Read + Seek), size: u64) -> Result<Contents
     match start[..] {
         [b'P', b'K', ..] => {}
         [0x80, ..] => {
-            return Err(
-                "this is a bare pickle, as torch wrote before 1.6; save it again with `torch.save`".into()
-            );
+            bail!("this is a bare pickle, as torch wrote before 1.6; save it again with `torch.save`")
         }
-        _ => return Err("this is not a file of `torch.save`, or it is truncated".into()),
+        _ => bail!("this is not a file of `torch.save`, or it is truncated"),
     }
     let archive =
         ZipArchive::new(file).map_err(|error| format!("the file is truncated or damaged: {error}"))?;
     let is_pickle = |name: &str| {
         name.strip_suffix("data.pkl").filter(|folder| folder.matches('/').count() == 1).map(str::to_owned)
     };
-    let folder = archive
-        .file_names()
-        .flatten()
-        .find_map(|name| is_pickle(&name))
-        .ok_or("its archive has no `data.pkl`")?;
+    let folder = archive.file_names().flatten().find_map(|name| is_pickle(&name));
+    let folder = folder.ok_or("its archive has no `data.pkl`")?;
     let mut walk = Walk { archive, folder, size, visits: 0, contents: Contents::default() };
-    if walk.entry("byteorder").is_ok_and(|order| order != b"little") {
-        return Err("it was saved on a big-endian machine".into());
-    }
+    let is_big_endian = walk.entry("byteorder").is_ok_and(|order| order != b"little");
+    ensure!(!is_big_endian, "it was saved on a big-endian machine");
     let pickle = Pickle::parse(&walk.entry("data.pkl")?)?;
     walk.visit(&pickle.values, pickle.root, "", 0)?;
     Ok(walk.contents)
@@ -70,15 +65,11 @@ impl<R: Read + Seek> Walk<R> {
         if depth > MAX_DEPTH || self.visits > MAX_VISITS || name.len() > MAX_TEXT_BYTES {
             let limits =
                 format!("{MAX_DEPTH} levels, {MAX_VISITS} values or names of {MAX_TEXT_BYTES} bytes");
-            return Err(format!("it is beyond the limits of {limits}").into());
+            bail!("it is beyond the limits of {limits}");
         }
         let mut within = |key: &dyn std::fmt::Display, id| {
-            self.visit(
-                values,
-                id,
-                &if name.is_empty() { key.to_string() } else { format!("{name}.{key}") },
-                depth + 1,
-            )
+            let name = if name.is_empty() { key.to_string() } else { format!("{name}.{key}") };
+            self.visit(values, id, &name, depth + 1)
         };
         match &values[id] {
             Value::Sequence(items) => {
@@ -92,9 +83,8 @@ impl<R: Read + Seek> Walk<R> {
                 })?
             }
             Value::Tensor(arguments) => {
-                let location = self
-                    .locate(values, *arguments)
-                    .map_err(|cause| format!("`{}`: {cause}", name.escape_debug()))?;
+                let named = |cause| format!("`{}`: {cause}", name.escape_debug());
+                let location = self.locate(values, *arguments).map_err(named)?;
                 self.contents.tensors.push((name.to_owned(), location));
             }
             Value::Integer(number) if depth <= 2 => {
@@ -127,10 +117,8 @@ impl<R: Read + Seek> Walk<R> {
                 .filter(|_| key.len() <= MAX_TEXT_BYTES)
         };
         let (key, dtype, offset, shape, strides) = described().ok_or("the tensor is malformed")?;
-        let entry = self
-            .archive
-            .by_name(&format!("{}data/{key}", self.folder))
-            .map_err(|error| format!("its storage cannot be read: {error}"))?;
+        let entry = self.archive.by_name(&format!("{}data/{key}", self.folder));
+        let entry = entry.map_err(|error| format!("its storage cannot be read: {error}"))?;
         let start = entry.data_start().filter(|_| entry.compression() == CompressionMethod::Stored);
         let start = start.ok_or("its storage is compressed, which `torch.save` never does")?;
         let end = start.saturating_add(entry.compressed_size()).min(self.size);
