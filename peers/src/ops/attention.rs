@@ -19,10 +19,8 @@ struct Batch<A> {
 
 impl<A: Array> Batch<A> {
     fn attend(&self, kv_lora_rank: usize, scale: f64, is_fused: bool) -> Result<[A; 2]> {
-        if let Some([out, lse]) = is_fused
-            .then(|| self.q.fused_attention(&self.entries, self.mask.as_ref(), scale))
-            .transpose()?
-            .flatten()
+        if is_fused
+            && let Some([out, lse]) = self.q.fused_attention(&self.entries, self.mask.as_ref(), scale)?
         {
             return Ok([out.narrowed(0, kv_lora_rank)?, lse]);
         }
@@ -61,19 +59,14 @@ pub(super) fn decode<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
         if keys == 0 {
             continue;
         }
-        let entries = run
-            .iter()
-            .flatten()
-            .flat_map(|slot| &cache[slot * width..][..width])
-            .map(|value| value * cache_scale);
-        let mask = (0..rows * keys)
-            .map(|at| if at % keys < seen(keys, at / keys) { 0.0 } else { f32::NEG_INFINITY });
+        let stored = run.iter().flatten().flat_map(|slot| &cache[slot * width..][..width]);
+        let entries = stored.map(|value| value * cache_scale);
+        let bias = |at: usize| if at % keys < seen(keys, at / keys) { 0.0 } else { f32::NEG_INFINITY };
+        let mask = || A::new(&Vec::from_iter((0..rows * keys).map(bias)), &[rows, keys], form.dtype);
         batches.push(Batch {
             q: A::new(&own[..sequences * rows * width], &[sequences, rows, width], form.dtype)?,
             entries: A::new(&Vec::from_iter(entries), &[sequences, keys, width], form.dtype)?,
-            mask: (queries > 1)
-                .then(|| A::new(&Vec::from_iter(mask), &[rows, keys], form.dtype))
-                .transpose()?,
+            mask: (queries > 1).then(mask).transpose()?,
         });
     }
     let compute = move || {
@@ -82,9 +75,8 @@ pub(super) fn decode<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     };
     Plan::new(compute, move |results, call| {
         // A row that sees no key is padding, of which the libraries know nothing.
-        for (index, (name, width, padding)) in
-            [("out", kv_lora_rank, 0.0), ("lse", 1, f32::NEG_INFINITY)].into_iter().enumerate()
-        {
+        let outputs = [("out", kv_lora_rank, 0.0), ("lse", 1, f32::NEG_INFINITY)];
+        for (index, (name, width, padding)) in outputs.into_iter().enumerate() {
             let mut computed = results.iter().skip(index).step_by(2).flat_map(|values| values.chunks(width));
             let all_rows = lengths.iter().flat_map(|&length| (0..rows).map(move |row| (length, row)));
             let values = all_rows.flat_map(|(length, row)| {

@@ -47,8 +47,6 @@ pub(super) fn matmul<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
         }
         gate.apply(Function::Silu)?.times(&up)
     };
-    Plan::new(
-        move || groups.iter().map(gemm).collect(),
-        |results, call| write(call, "out", 0.., &results.concat()),
-    )
+    let compute = move || groups.iter().map(gemm).collect();
+    Plan::new(compute, |results, call| write(call, "out", 0.., &results.concat()))
 }

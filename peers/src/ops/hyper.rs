@@ -61,11 +61,8 @@ pub(super) fn post<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     let post = input::<A>(call, "post", form.dtype)?.reshaped(&[tokens, n, 1])?;
     let mut comb = input::<A>(call, "comb", form.dtype)?.transposed()?;
     if form.is_alternative {
-        streams = streams.reshaped(&[tokens, n * hidden])?.concatenated(&update)?.reshaped(&[
-            tokens,
-            n + 1,
-            hidden,
-        ])?;
+        let joined = streams.reshaped(&[tokens, n * hidden])?.concatenated(&update)?;
+        streams = joined.reshaped(&[tokens, n + 1, hidden])?;
         comb = comb.concatenated(&post)?;
     }
     let update = update.reshaped(&[tokens, 1, hidden])?;

@@ -32,37 +32,30 @@ pub(super) fn scores<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     let longest = Vec::from_iter(lengths.chunks(queries).map(|own| own.iter().copied().max().unwrap_or(0)));
     let together = if form.is_alternative { 1 } else { queries };
     let mut gemms = Vec::new();
-    for (sequence, slots) in
-        paged_slots(call, &longest, PAGE_KEYS)?.iter().enumerate().filter(|(_, slots)| !slots.is_empty())
-    {
+    let rows = together * heads;
+    let sequences = paged_slots(call, &longest, PAGE_KEYS)?;
+    for (sequence, slots) in sequences.iter().enumerate().filter(|(_, slots)| !slots.is_empty()) {
         let keys = A::new(&Vec::from_iter(slots.iter().flat_map(key)), &[slots.len(), width], form.dtype)?;
-        for first in (sequence * queries * heads..(sequence + 1) * queries * heads).step_by(together * heads)
-        {
-            let q = A::new(
-                &q[first * width..][..together * heads * width],
-                &[together * heads, width],
-                form.dtype,
-            )?;
-            let weights = A::new(&weights[first..][..together * heads], &[together, 1, heads], form.dtype)?;
+        for first in (sequence * queries * heads..(sequence + 1) * queries * heads).step_by(rows) {
+            let q = A::new(&q[first * width..][..rows * width], &[rows, width], form.dtype)?;
+            let weights = A::new(&weights[first..][..rows], &[together, 1, heads], form.dtype)?;
             gemms.push((q, keys.transposed()?, weights, [together, heads, slots.len()]));
         }
     }
     let score = |(q, keys, weights, shape): &(A, A, A, [usize; 3])| {
         weights.matmul(&q.matmul(keys)?.apply(Function::Relu)?.reshaped(shape)?)
     };
-    Plan::new(
-        move || gemms.iter().map(score).collect(),
-        move |results, call| {
-            let mut computed = results.into_iter().flatten();
-            let width = call.outputs.require("scores")?.row_len();
-            lengths.iter().enumerate().try_for_each(|(query, &length)| {
-                let mut row = Vec::from_iter(computed.by_ref().take(longest[query / queries]));
-                row.truncate(length);
-                row.resize(width, f32::NEG_INFINITY);
-                write(call, "scores", [query], &row)
-            })
-        },
-    )
+    let compute = move || gemms.iter().map(score).collect();
+    Plan::new(compute, move |results, call| {
+        let mut computed = results.into_iter().flatten();
+        let width = call.outputs.require("scores")?.row_len();
+        lengths.iter().enumerate().try_for_each(|(query, &length)| {
+            let mut row = Vec::from_iter(computed.by_ref().take(longest[query / queries]));
+            row.truncate(length);
+            row.resize(width, f32::NEG_INFINITY);
+            write(call, "scores", [query], &row)
+        })
+    })
 }
 
 pub(super) fn top_k<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
@@ -73,18 +66,14 @@ pub(super) fn top_k<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     values.chunks_mut(width).zip(lengths).for_each(|(row, length)| row[length..].fill(f32::NEG_INFINITY));
     let scores = A::new(&values, &shape, form.dtype)?;
     let taken = top_k.min(width);
-    Plan::new(
-        move || Ok(vec![scores.topk_indices(taken)?]),
-        move |results, call| {
-            results[0].chunks(taken).zip(values.chunks(width)).enumerate().try_for_each(
-                |(row, (ids, scores))| {
-                    let mut ids = Vec::from_iter(
-                        ids.iter().copied().filter(|&id| scores[id as usize] > f32::NEG_INFINITY),
-                    );
-                    ids.resize(top_k, -1.0);
-                    write(call, "ids", [row], &ids)
-                },
-            )
-        },
-    )
+    let compute = move || Ok(vec![scores.topk_indices(taken)?]);
+    Plan::new(compute, move |results, call| {
+        for (row, (ids, scores)) in results[0].chunks(taken).zip(values.chunks(width)).enumerate() {
+            let mut ids = ids.to_vec();
+            ids.retain(|&id| scores[id as usize] > f32::NEG_INFINITY);
+            ids.resize(top_k, -1.0);
+            write(call, "ids", [row], &ids)?;
+        }
+        Ok(())
+    })
 }

@@ -11,10 +11,8 @@ use crate::array::{Array, Function};
 
 /// `1 / sqrt(mean(x²) + ε)` of each row, in float32.
 pub(super) fn norm_factor<A: Array>(rows: &A, epsilon: f64) -> Result<A> {
-    rows.sum_of_squares()?
-        .cast(DType::F32)?
-        .linear((rows.dims()[1] as f64).recip(), epsilon)?
-        .apply(Function::InverseSqrt)
+    let squares = rows.sum_of_squares()?.cast(DType::F32)?;
+    squares.linear((rows.dims()[1] as f64).recip(), epsilon)?.apply(Function::InverseSqrt)
 }
 
 /// The second form takes the library's own norm.
@@ -55,22 +53,15 @@ pub(super) fn rope_append<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> 
     let sin = table(f32::sin)?;
     let is_interleaved = call.settings.text("layout")? == "interleaved";
     let compute = move || {
-        let key = kv.narrowed(latent, width)?.reshaped(&[tokens, 1, width])?.with_rope(
-            &cos,
-            &sin,
-            is_interleaved,
-        )?;
-        let entries = kv
-            .narrowed(0, latent)?
-            .rms_normed(&weight, epsilon)?
-            .concatenated(&key.reshaped(&[tokens, width])?)?;
+        let key = kv.narrowed(latent, width)?.reshaped(&[tokens, 1, width])?;
+        let key = key.with_rope(&cos, &sin, is_interleaved)?.reshaped(&[tokens, width])?;
+        let entries = kv.narrowed(0, latent)?.rms_normed(&weight, epsilon)?.concatenated(&key)?;
         Ok(vec![q.with_rope(&cos, &sin, is_interleaved)?, entries])
     };
     Plan::new(compute, move |results, call| {
         let first_slot = call.settings.count("first_page").unwrap_or(0) * call.outputs.dims::<3>("cache")?[1];
-        for (slot, entry) in
-            call.inputs.require("slots")?.to_i64().into_iter().zip(results[1].chunks(latent + width))
-        {
+        let slots = call.inputs.require("slots")?.to_i64();
+        for (slot, entry) in slots.into_iter().zip(results[1].chunks(latent + width)) {
             write(call, "cache", usize::try_from(slot).map(|slot| slot - first_slot), entry)?;
         }
         write(call, "q_out", 0.., &results[0])

@@ -11,10 +11,8 @@ use crate::array::{Array, Function};
 /// The experts that a table names for each token, if the call has one.
 fn hashed<A: Array>(call: &Call, shape @ [_, top_k]: [usize; 2]) -> Result<Option<A>> {
     let Some(table) = call.inputs.get("table").map(|table| table.to_i64()) else { return Ok(None) };
-    let ids = Vec::from_iter(
-        counts(call, "token_ids")?.into_iter().flat_map(|id| table[id * top_k..][..top_k].to_vec()),
-    );
-    A::indices(&ids, &shape).map(Some)
+    let ids = counts(call, "token_ids")?.into_iter().flat_map(|id| &table[id * top_k..][..top_k]);
+    A::indices(&Vec::from_iter(ids.copied()), &shape).map(Some)
 }
 
 pub(super) fn top_k<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
@@ -22,9 +20,8 @@ pub(super) fn top_k<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     let [tokens, experts] = call.inputs.dims("logits")?;
     let [_, top_k] = call.outputs.dims("ids")?;
     // A padding token may select any experts, and a sort need not cope with NaN.
-    let logits = Vec::from_iter(
-        floats(call.inputs.require("logits")?).into_iter().map(|z| if z.is_nan() { 0.0 } else { z }),
-    );
+    let logits = floats(call.inputs.require("logits")?);
+    let logits = Vec::from_iter(logits.into_iter().map(|z| if z.is_nan() { 0.0 } else { z }));
     let logits = A::new(&logits, &[tokens, experts], form.dtype)?;
     let hashed = hashed::<A>(call, [tokens, top_k])?;
     let bias = optional_input::<A>(call, "bias", form.dtype)?;
