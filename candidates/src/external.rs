@@ -53,12 +53,9 @@ impl External {
             names.extend(manifest.workspaces.keys().map(String::as_str));
             let conditions = Conditions { card: conditions.card.or(manifest.card), ..conditions };
             let runner: Box<dyn Runner> = match &manifest.implementation {
-                Implementation::Process(program) => Box::new(process::Supervisor::start(
-                    program,
-                    (signature.op, &names),
-                    (manifest.device, manifest.allowances().omits),
-                    conditions,
-                )?),
+                Implementation::Process(program) => {
+                    Box::new(process::Supervisor::start(program, manifest, signature.op, &names, conditions)?)
+                }
                 Implementation::Cuda(source) => {
                     Box::new(cuda::Launcher::start(source, &names, manifest.device, conditions)?)
                 }
@@ -181,11 +178,8 @@ impl External {
     pub fn timer(&mut self, call: &Call, clock: Clock) -> Result<Timer<'_>, KernelError> {
         let (plan, given) = self.plan(call)?;
         let timer = self.runner.timer(plan, given, clock)?;
-        Ok(Box::new(InConventions {
-            timer,
-            conventions: self.manifest.conventions(),
-            signature: &self.signature,
-        }))
+        let conventions = self.manifest.conventions();
+        Ok(Box::new(InConventions { timer, conventions, signature: &self.signature }))
     }
 
     /// `call` in the candidate's conventions, if it supports it.
@@ -202,7 +196,7 @@ impl External {
         let workspaces =
             self.manifest.workspaces.iter().map(|(name, rule)| rule.resolve(name, dtype, &scope));
         let workspaces = match workspaces.collect::<Result<Vec<_>>>() {
-            // In a call of serving size, it is the harness's limit that is met, and the manifest is not wrong.
+            // A serving-size call may exceed the harness's workspace limit although the manifest is correct.
             Err(error) if given.inputs.values().any(Tensor::is_hollow) => {
                 return Err(KernelError::Unsupported(format!("{error:#}")));
             }

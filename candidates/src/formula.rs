@@ -149,9 +149,8 @@ impl Scope {
 
     pub fn count(&self, formula: &Formula) -> Result<usize> {
         let value = self.value(formula)?;
-        value
-            .as_usize()
-            .with_context(|| format!("`{formula}` is {value}, which is not a whole number from 0 up"))
+        let count = value.as_usize();
+        count.with_context(|| format!("`{formula}` is {value}, which is not a whole number from 0 up"))
     }
 
     pub fn text(&self, Template(text): &Template) -> Result<String> {

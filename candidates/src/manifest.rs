@@ -211,14 +211,10 @@ impl Keys {
             "at the top level, `args`, `kwargs`, `grid`, `returns`, `prepare` and `interpreter` go with `python` or `triton`"
         );
         ensure!(binding.grid.len() <= 3, "`grid` has one to three dimensions");
-        ensure!(
-            self.cuda.is_some() || (self.launch.is_empty() && self.options.is_empty()),
-            "`[[launch]]` and `options` go with `cuda`"
-        );
-        ensure!(
-            self.timeout.is_none_or(|seconds| seconds > 0.0 && seconds <= MAX_SECONDS),
-            "`timeout` is in seconds, above 0 and up to {MAX_SECONDS}"
-        );
+        let has_cuda_keys = !self.launch.is_empty() || !self.options.is_empty();
+        ensure!(self.cuda.is_some() || !has_cuda_keys, "`[[launch]]` and `options` go with `cuda`");
+        let is_in_range = self.timeout.is_none_or(|seconds| seconds > 0.0 && seconds <= MAX_SECONDS);
+        ensure!(is_in_range, "`timeout` is in seconds, above 0 and up to {MAX_SECONDS}");
         let timeout = self.timeout.map(Duration::from_secs_f64);
         let python = |function: &str, has_triton| {
             let functions = (function, &binding, self.prepare.as_deref());
@@ -230,11 +226,10 @@ impl Keys {
             (None, None, Some(command), None) => {
                 Implementation::Process(Program::any(folder, command, timeout)?)
             }
-            (None, None, None, Some(file)) => Implementation::Cuda(Source::read(
-                folder.join(file),
-                take(&mut self.options),
-                take(&mut self.launch),
-            )?),
+            (None, None, None, Some(file)) => {
+                let source = Source::read(folder.join(file), take(&mut self.options), take(&mut self.launch));
+                Implementation::Cuda(source?)
+            }
             _ => bail!("name the kernel with one of `python`, `triton`, `cuda` and `command`"),
         })
     }

@@ -72,10 +72,9 @@ impl Signature {
         let dtype = self.dtype(call);
         let tensors = call.inputs.iter().chain(call.outputs.iter());
         let types = tensors.map(|(name, tensor)| (format!("{name}.dtype"), tensor.dtype().short_name()));
-        let texts = call
-            .settings
-            .iter()
-            .filter_map(|(name, _)| Some((name.to_owned(), call.settings.text(name).ok()?)));
+        let settings = &call.settings;
+        let texts =
+            settings.iter().filter_map(|(name, _)| Some((name.to_owned(), settings.text(name).ok()?)));
         let own = [("dtype".to_owned(), dtype.short_name()), ("T".to_owned(), cuda_type(dtype))];
         for (name, value) in types.chain(texts).chain(own) {
             self.choices.entry(name).or_default().insert(value.to_owned());

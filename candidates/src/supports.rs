@@ -53,10 +53,8 @@ pub(crate) fn resolved(rule: &Formula, signature: &Signature) -> Result<Formula>
                 let never =
                     texts.iter().find(|own| !values.contains(*own)).map(|own| format!("'{own}'")).or(number);
                 if let Some(never) = never {
-                    bail!(
-                        "`{written}`: `{name}` is never {never}; it is one of '{}'",
-                        values.iter().join("', '")
-                    );
+                    let values = values.iter().join("', '");
+                    bail!("`{written}`: `{name}` is never {never}; it is one of '{values}'");
                 }
             }
         }

@@ -17,21 +17,18 @@ pub(crate) fn of(signature: &Signature, call: &Call) -> Vec<String> {
         });
     }
     for name in signature.tensors.iter().map(|tensor| tensor.name) {
-        match call.inputs.get(name).or(call.outputs.get(name)) {
-            None => traits.push(format!("{name} is none")),
-            Some(tensor) => {
-                traits.push(format!("{name} is not none"));
-                traits.extend((!tensor.is_contiguous()).then(|| "strided".to_owned()));
-                let is_count = name.ends_with("lengths") || name == "slots";
-                let least = min_and_max(tensor).map(|(least, _)| least).filter(|_| is_count);
-                let none = if name == "slots" { -1 } else { 0 };
-                traits.extend((least == Some(none)).then(|| format!("{name}.min == {none}")));
-                let is_quantized = tensor.dtype().size() == 1;
-                traits.extend(
-                    is_quantized.then(|| format!("{name}.dtype == '{}'", tensor.dtype().short_name())),
-                );
-            }
-        }
+        let Some(tensor) = call.inputs.get(name).or(call.outputs.get(name)) else {
+            traits.push(format!("{name} is none"));
+            continue;
+        };
+        traits.push(format!("{name} is not none"));
+        traits.extend((!tensor.is_contiguous()).then(|| "strided".to_owned()));
+        let is_count = name.ends_with("lengths") || name == "slots";
+        let least = min_and_max(tensor).map(|(least, _)| least).filter(|_| is_count);
+        let none = if name == "slots" { -1 } else { 0 };
+        traits.extend((least == Some(none)).then(|| format!("{name}.min == {none}")));
+        let is_quantized = tensor.dtype().size() == 1;
+        traits.extend(is_quantized.then(|| format!("{name}.dtype == '{}'", tensor.dtype().short_name())));
     }
     traits
 }

@@ -6,6 +6,7 @@ mod rearrangement;
 
 use std::collections::BTreeMap;
 use std::f64::consts::LN_2;
+use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use dsconform_kernels::KernelError;
@@ -91,8 +92,10 @@ impl Conventions {
 
     /// Rejects a convention that does not apply to the operation, since its author expects it to have an effect.
     pub fn verify(&self, signature: &Signature) -> Result<()> {
+        let op = signature.op;
         let has_lse = signature.has_tensor("lse");
         let is_paged = signature.has_tensor("page_table");
+        let is_padded = pages::PADDED.iter().any(|name| signature.has_tensor(name));
         let has_axis = |name| signature.tensors.iter().any(|tensor| tensor.axes.contains(&name));
         let keys = [
             ("ignores_empty", self.ignores_empty, is_paged && has_lse),
@@ -100,34 +103,26 @@ impl Conventions {
             ("empty_lse", self.empty_lse.is_some(), has_lse),
             ("rotation", self.rotation.is_some(), signature.settings.iter().any(|name| name == "theta")),
             ("page_size", self.page_size.is_some(), is_paged && has_axis("page_size")),
-            (
-                "finite_padding",
-                self.finite_padding,
-                pages::PADDED.iter().any(|name| signature.has_tensor(name)),
-            ),
+            ("finite_padding", self.finite_padding, is_padded),
         ];
         if let Some((key, ..)) = keys.iter().find(|&&(_, is_set, applies)| is_set && !applies) {
-            bail!("`{key}` does not apply to {}", signature.op);
+            bail!("`{key}` does not apply to {op}");
         }
-        ensure!(
-            self.page_size.is_none_or(|size| (1..=4096).contains(&size)),
-            "`page_size` is from 1 to 4096"
-        );
+        if let Some(size) = self.page_size {
+            ensure!((1..=4096).contains(&size), "`page_size` is from 1 to 4096");
+        }
         for name in &self.key_first {
             let has_entries =
                 signature.tensors.iter().any(|own| own.name == name && own.axes.ends_with(&["entry"]));
-            ensure!(
-                has_entries,
-                "`key_first`: {} has no tensor `{name}` whose last axis is `entry`",
-                signature.op
-            );
+            ensure!(has_entries, "`key_first`: {op} has no tensor `{name}` whose last axis is `entry`");
         }
         for (name, order) in &self.axes {
             let own = Vec::from_iter(signature.tensors.iter().filter(|own| own.name == name));
             let names = signature.tensors.iter().map(|own| own.name).unique().collect_vec();
             ensure!(!own.is_empty(), "`axes`: {}", unknown("tensor", name, &names));
+            let is_permutation = own.iter().any(|own| permutation(&own.axes, order).is_some());
             ensure!(
-                own.iter().any(|own| permutation(&own.axes, order).is_some()),
+                is_permutation,
                 "`axes`: `{name}` has the axes {}; list each once",
                 own[0].axes.join(", ")
             );
@@ -173,9 +168,8 @@ impl Conventions {
                     continue;
                 };
                 if first_page(call, name) > 0 && change.moves_first_axis() {
-                    return Err(KernelError::Unsupported(
-                        "far pages need the pages as the first axis".into(),
-                    ));
+                    let reason = "far pages need the pages as the first axis";
+                    return Err(KernelError::Unsupported(reason.into()));
                 }
                 *tensor = change.apply(tensor)?;
             }
@@ -198,11 +192,8 @@ impl Conventions {
         for (name, input) in call.inputs.iter_mut() {
             let before = given.inputs.require(name)?;
             let after = finished.inputs.require(name)?;
-            if before
-                .held()
-                .into_iter()
-                .all(|range| before.storage()[range.clone()] == after.storage()[range])
-            {
+            let is_intact = |range: Range<usize>| before.storage()[range.clone()] == after.storage()[range];
+            if before.held().into_iter().all(is_intact) {
                 continue;
             }
             if before.is_hollow() || before.shape() != input.shape() || before.storage() != input.storage() {
@@ -254,15 +245,12 @@ impl Conventions {
         call: &Call,
         (role, name, tensor): (Role, &str, &Tensor),
     ) -> Option<Rearrangement> {
-        let own = signature
-            .tensors
-            .iter()
-            .find(|own| own.name == name && own.axes.len() == tensor.shape().len())?;
+        let rank = tensor.shape().len();
+        let own = signature.tensors.iter().find(|own| own.name == name && own.axes.len() == rank)?;
         let mut change = Rearrangement::none(tensor.shape());
         let dimensions = signature.dimensions(call);
-        if let Some(rotation) =
-            self.rotation.filter(|_| own.axes.last().is_some_and(|axis| ROPE_AXES.contains(axis)))
-        {
+        let has_rope = own.axes.last().is_some_and(|axis| ROPE_AXES.contains(axis));
+        if let Some(rotation) = self.rotation.filter(|_| has_rope) {
             let ours = call.settings.text("layout").map_or(Pairing::Interleaved, Pairing::named);
             let run = dimensions.get("width").copied().unwrap_or(tensor.row_len());
             let is_first = call.settings.text("rotated").is_ok_and(|end| end == "first");
@@ -275,9 +263,8 @@ impl Conventions {
             });
         }
         if self.key_first.iter().any(|listed| listed == name) {
-            change.move_to_front(
-                dimensions.get("latent").map_or(QK_ROPE_HEAD_DIM, |latent| tensor.row_len() - latent),
-            );
+            let rope_dim = dimensions.get("latent").map_or(QK_ROPE_HEAD_DIM, |rank| tensor.row_len() - rank);
+            change.move_to_front(rope_dim);
         }
         if let Some(order) = self.axes.get(name).and_then(|order| permutation(&own.axes, order)) {
             change.permute_axes(order);

@@ -70,16 +70,10 @@ impl ArgumentRule {
     }
 }
 
-fn is_tensor(value: &Value) -> bool {
-    value.kind() == ValueKind::Map
-}
-
 fn inferred(value: &Value, parameter: Option<&Parameter>) -> Result<DType> {
     let Some(parameter) = parameter else {
-        ensure!(
-            is_tensor(value) || value.is_none(),
-            "a field that is not a tensor needs its type: {{ i32 = … }}"
-        );
+        let is_pointer = value.kind() == ValueKind::Map || value.is_none();
+        ensure!(is_pointer, "a field that is not a tensor needs its type: {{ i32 = … }}");
         return Ok(DType::U64);
     };
     let is_float = parameter.is_float.unwrap_or(value.is_number() && !value.is_integer());
@@ -120,23 +114,16 @@ fn scalar(value: &Value, dtype: DType) -> Result<Vec<u8>> {
 pub(super) fn pack(rules: &[ArgumentRule], parameters: &[Parameter], scope: &Scope) -> Result<Vec<u8>> {
     /// CUDA's limit.
     const MAX_BYTES: usize = 32_764;
-    ensure!(
-        rules.len() == parameters.len(),
-        "it takes {} arguments, and `args` has {}",
-        parameters.len(),
-        rules.len()
-    );
+    let count = parameters.len();
+    ensure!(rules.len() == count, "it takes {count} arguments, and `args` has {}", rules.len());
     let size = parameters.last().map_or(0, |last| last.bytes.end);
     ensure!(size <= MAX_BYTES, "its parameters are larger than the limit of {MAX_BYTES} bytes");
     let mut packed = vec![0; size];
     for (number, (rule, parameter)) in (1..).zip(rules.iter().zip(parameters)) {
         let (bytes, _) = rule.encode(Some(parameter), scope).with_context(|| format!("argument {number}"))?;
         let expected = parameter.bytes.len();
-        ensure!(
-            bytes.len() == expected,
-            "argument {number} has {} bytes, and its parameter {expected}",
-            bytes.len()
-        );
+        let given = bytes.len();
+        ensure!(given == expected, "argument {number} has {given} bytes, and its parameter {expected}");
         packed[parameter.bytes.clone()].copy_from_slice(&bytes);
     }
     Ok(packed)

@@ -216,11 +216,8 @@ impl Planner {
         let Plan { mut scope, workspaces, .. } = plan;
         scope.set("multiprocessors", memory.card.multiprocessors);
         for (name, tensor) in call.inputs.iter().chain(call.outputs.iter()) {
-            let held = if call.inputs.contains_key(name) {
-                memory.input(call, name)?
-            } else {
-                memory.output(call, name)?
-            };
+            let is_input = call.inputs.contains_key(name);
+            let held = if is_input { memory.input(call, name)? } else { memory.output(call, name)? };
             let page_bytes = tensor.strides().first().unwrap_or(&0) * tensor.dtype().size();
             scope.set_tensor(name, tensor, Some(pool_start(held, first_page(call, name), page_bytes)));
         }
@@ -272,13 +269,13 @@ impl Runner for Launcher {
         }
         let mut emulator = EmulatedDevice::new(Some(self.planner.card), self.seed);
         let launches = self.planner.run(&mut emulator, earlier, plan, call)?;
-        let launched = launches.into_iter().zip(emulator.counters().iter().cloned());
-        let launched = launched.map(|(launch, counters)| Launched {
+        let record = |(launch, counters): (Launch, _)| Launched {
             blocks: launch.blocks(),
             entry: launch.entry,
             counters,
-        });
-        Ok(Ran { launched: launched.collect(), ..Ran::default() })
+        };
+        let launched = launches.into_iter().zip(emulator.counters().iter().cloned()).map(record).collect();
+        Ok(Ran { launched, ..Ran::default() })
     }
 
     fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError> {

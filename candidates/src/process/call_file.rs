@@ -72,11 +72,10 @@ fn placed_workspace(call: &Call, Workspace { name, dtype, shape, bytes, .. }: &W
 
 /// Writes every tensor's storage to a new file at `path`. What a shape-only one does not hold stays a hole.
 pub(super) fn write(path: &Path, plan: &Plan, call: &Call, turn: Turn) -> io::Result<Description> {
-    let mut all = Vec::from_iter(
-        (call.inputs.iter().map(|own| placed(call, Role::Input, own)))
-            .chain(call.outputs.iter().map(|own| placed(call, Role::Output, own)))
-            .chain(plan.workspaces.iter().map(|own| placed_workspace(call, own))),
-    );
+    let inputs = call.inputs.iter().map(|own| placed(call, Role::Input, own));
+    let outputs = call.outputs.iter().map(|own| placed(call, Role::Output, own));
+    let workspaces = plan.workspaces.iter().map(|own| placed_workspace(call, own));
+    let mut all = Vec::from_iter(inputs.chain(outputs).chain(workspaces));
     let mut size = 0;
     for placed in &mut all {
         placed.start = size;
@@ -91,20 +90,20 @@ pub(super) fn write(path: &Path, plan: &Plan, call: &Call, turn: Turn) -> io::Re
         file.write_all(bytes)
     };
     for (placed, tensor) in all.iter().zip(tensors(call)) {
-        tensor
-            .held()
-            .into_iter()
-            .try_for_each(|own| write_at(placed.start + own.start, &tensor.storage()[own]))?;
+        for range in tensor.held() {
+            write_at(placed.start + range.start, &tensor.storage()[range])?;
+        }
     }
     for (placed, workspace) in all[all.len() - plan.workspaces.len()..].iter().zip(&plan.workspaces) {
         if !workspace.is_zeroed && placed.held.is_none() {
             write_at(placed.start, &workspace_bytes(call, &workspace.name, workspace.bytes))?;
         }
     }
+    let settings = own_settings(call).collect();
     Ok(Description {
         file: path.to_owned(),
         tensors: all,
-        settings: own_settings(call).collect(),
+        settings,
         dimensions: plan.dimensions.clone(),
         turn,
     })

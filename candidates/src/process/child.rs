@@ -84,13 +84,11 @@ impl Child {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
-        let (mut process, _cleanup) = Cleanup::after(
-            || command.spawn(),
-            |process| {
-                let id = process.id();
-                move || kill_group(id)
-            },
-        )?;
+        let killing = |process: &std::process::Child| {
+            let id = process.id();
+            move || kill_group(id)
+        };
+        let (mut process, _cleanup) = Cleanup::after(|| command.spawn(), killing)?;
         let pipes = process.stdin.take().zip(process.stdout.take().zip(process.stderr.take()));
         let (mut input, (output, errors)) = pipes.ok_or_else(|| io::Error::other("it has no pipes"))?;
         let (requests, unsent) = channel::<String>();
@@ -117,10 +115,8 @@ impl Child {
                 (_, Ok(Some(status))) => {
                     // Its last output may still be in the pipes.
                     wait_until(|| self.readers.iter().all(JoinHandle::is_finished));
-                    break self
-                        .replies
-                        .try_recv()
-                        .map_err(|_| NoReply::Broken(format!("its process ended with {status}")))?;
+                    let ended = |_| NoReply::Broken(format!("its process ended with {status}"));
+                    break self.replies.try_recv().map_err(ended)?;
                 }
                 _ if start.elapsed() > *time_left => return Err(NoReply::Hung),
                 _ if self.readers[0].is_finished() => thread::sleep(POLL),

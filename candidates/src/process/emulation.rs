@@ -123,11 +123,8 @@ impl Emulation {
 /// The buffers' names, made distinct, since the counters go by them.
 fn labels(buffers: &[Buffer]) -> Vec<String> {
     let label = |(index, Buffer { name, .. }): (usize, &Buffer)| {
-        if buffers[..index].iter().any(|own| own.name == *name) {
-            format!("{name} #{index}")
-        } else {
-            name.clone()
-        }
+        let is_repeat = buffers[..index].iter().any(|own| own.name == *name);
+        if is_repeat { format!("{name} #{index}") } else { name.clone() }
     };
     buffers.iter().enumerate().map(label).collect()
 }
@@ -151,14 +148,9 @@ fn argument(argument: &LaunchArgument, buffers: &[u64]) -> Result<Argument> {
         LaunchArgument::Pointer(pointer) => Argument::U64(address(*pointer)?),
         LaunchArgument::Bytes(bytes) => Argument::Bytes(bytes.clone()),
         LaunchArgument::TensorMap { base, dtype, shape, strides, r#box: box_shape, swizzle } => {
-            let map = TensorMap {
-                address: address(*base)?,
-                dtype: dtype.parse()?,
-                shape,
-                strides,
-                box_shape,
-                swizzle: *swizzle,
-            };
+            let address = address(*base)?;
+            let map =
+                TensorMap { address, dtype: dtype.parse()?, shape, strides, box_shape, swizzle: *swizzle };
             Argument::Bytes(map.encode().map_err(anyhow::Error::msg)?.to_vec())
         }
     })

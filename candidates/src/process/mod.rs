@@ -20,7 +20,7 @@ use dsconform_kernels::device::{Card, Clock};
 use dsconform_tensor::{Call, Generator};
 
 use crate::runner::{Earlier, Plan, Runner};
-use crate::{Conditions, Device, Launched, Ran, Site, Timer, Tunings};
+use crate::{Conditions, Device, Launched, Manifest, Ran, Site, Timer, Tunings};
 pub(crate) use binding::{Binding, Expression};
 use credit::Tracer;
 use pool::{MOST_PROCESSES, Pool};
@@ -51,23 +51,25 @@ impl Supervisor {
     /// Starts `program` for an operation whose calls have these names.
     pub fn start(
         program: &Program,
-        (op, names): (&'static str, &[&str]),
-        (device, omits): (Option<Device>, Vec<String>),
+        manifest: &Manifest,
+        op: &'static str,
+        names: &[&str],
         Conditions { card, seed, is_timed }: Conditions,
     ) -> Result<Self> {
         // Triton has FP8 only from Hopper on.
         let card = card.unwrap_or(Card::H100);
         let names = names.iter().map(|&name| name.to_owned()).collect();
+        let opening =
+            Opening { protocol: PROTOCOL, op, names, device: manifest.device, card, seed, is_timed };
         let since = Instant::now();
-        let (session, mut site) =
-            Session::start(program, Opening { protocol: PROTOCOL, op, names, device, card, seed, is_timed })?;
+        let (session, mut site) = Session::start(program, opening)?;
         if site.device == Device::Emulator {
             site.hardware = Some(format!("an emulated {}", card.to_string().to_uppercase()));
         }
         let processes = if program.is_python && site.device == Device::Emulator { MOST_PROCESSES } else { 1 };
         let spare = (1..processes).map(|_| session.twin()).collect::<Result<_>>()?;
         let pool = Pool::new(session, spare, since.elapsed());
-        Ok(Self { site, seed, omits, pool, has_begun: AtomicBool::new(false) })
+        Ok(Self { site, seed, omits: manifest.allowances().omits, pool, has_begun: AtomicBool::new(false) })
     }
 
     /// Skips a call that needs an ability which the program has not declared.
@@ -126,19 +128,13 @@ impl Runner for Supervisor {
         let is_emulated = self.site.device == Device::Emulator;
         let mut tracer = (is_emulated && !session.has(Ability::DataFlow)).then(|| Tracer::of(call));
         let description = session.describe(&plan, call, turn(calls - 1))?;
-        let answer = session.ask(&Request::Run(&description), call, tracer.as_mut())?;
+        let Answer { launched, done } = session.ask(&Request::Run(&description), call, tracer.as_mut())?;
         let finished = call_file::read(&description, call)?;
         if is_emulated {
-            credit::require(
-                (&answer.launched, &answer.done),
-                tracer.as_ref(),
-                [call, &finished],
-                &self.omits,
-            )?;
+            credit::require((&launched, &done), tracer.as_ref(), [call, &finished], &self.omits)?;
         }
         *call = finished;
 
-        let Answer { launched, done } = answer;
         // The first call may be its only one, as in the replay of a failure, so it tries every configuration.
         let most = if is_first { MOST_TUNINGS } else { affordable_tunings(calls, call, &launched) };
         let tunings = Tunings { count: done.tunings.min(most), ran: done.tuning };

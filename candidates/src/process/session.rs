@@ -111,11 +111,8 @@ impl Session {
         let limit = program.timeout.max(STARTUP_TIMEOUT);
         match child.ask(&Request::Open(&self.opening), &mut limit.clone()) {
             Ok(Reply::Ready { protocol, site, abilities }) => {
-                ensure!(
-                    protocol == PROTOCOL,
-                    "it speaks `{}`, but this release speaks `{PROTOCOL}`",
-                    protocol.escape_debug()
-                );
+                let spoken = protocol.escape_debug();
+                ensure!(protocol == PROTOCOL, "it speaks `{spoken}`, but this release speaks `{PROTOCOL}`");
                 if let Some(asked) = self.opening.device.filter(|&asked| asked != site.device) {
                     bail!("it runs on the {}, and not on the {asked}", site.device);
                 }

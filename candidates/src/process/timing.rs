@@ -14,13 +14,16 @@ use crate::{Device, Timed};
 
 /// The share of a batch, by our clock, that the program's must account for. The rest is for the messages.
 const LEAST_ACCOUNTED: f64 = 0.9;
-/// On a busy machine a message can take long, so the clocks disagree only if this many batches of this many seconds do.
+/// A busy machine can delay a message, so the clocks count as disagreeing only after this many long batches.
 const LONG_BATCHES: usize = 3;
 const LONG_BATCH_SECONDS: f64 = 0.5;
 /// A program whose batch of this many calls is still shorter than that is not making the calls.
 const MOST_CALLS: u64 = 1 << 32;
 /// By how much two clocks may differ in their rates.
 const DRIFT: f64 = 1.05;
+const NO_GRAPH: &str =
+    "cannot be captured in a CUDA graph, so its small calls are timed by events, launch overhead included";
+const NO_TIMING: &str = "lacks the ability `timing`, so its inputs stay the same between timed calls";
 
 pub(super) struct TimedProcess<'a> {
     session: &'a mut Session,
@@ -57,14 +60,9 @@ impl<'a> TimedProcess<'a> {
         let caveat = match load(is_graph) {
             Err(KernelError::Unsupported(_)) if is_graph => {
                 load(false)?;
-                Some(
-                    "cannot be captured in a CUDA graph, so its small calls are timed by events, launch overhead included",
-                )
+                Some(NO_GRAPH)
             }
-            result => result.map(|()| {
-                (!has_timing)
-                    .then_some("lacks the ability `timing`, so its inputs stay the same between timed calls")
-            })?,
+            result => result.map(|()| (!has_timing).then_some(NO_TIMING))?,
         };
         Ok(Self { session, device, plan, call, calls: 1, caveat })
     }
