@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use dsconform_kernels::cpu::roofs;
+use dsconform_kernels::cpu::roofline;
 use dsconform_reports::Peaks;
 
 use crate::statistics::median;
@@ -32,7 +32,7 @@ fn rate(work: impl FnOnce() -> usize) -> f64 {
 
 /// The most that all cores can do from their first-level caches, however many of them the kernels use.
 pub(crate) fn limits() -> Peaks {
-    let best = (0..TRIALS).map(|_| rate(|| roofs::multiply_add(MULTIPLY_ADD_ROUNDS))).fold(0.0, f64::max);
+    let best = (0..TRIALS).map(|_| rate(|| roofline::multiply_add(MULTIPLY_ADD_ROUNDS))).fold(0.0, f64::max);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let flops = best * (cores as f64 / rayon::current_num_threads() as f64).max(1.0);
     Peaks {
@@ -49,8 +49,8 @@ impl CpuPeaks {
     pub fn measure(&mut self) {
         let [a, b, c] = &mut self.arrays;
         let [bytes, flops] = &mut self.rates;
-        bytes.extend((0..TRIALS).map(|_| rate(|| roofs::triad(a, b, c))));
-        flops.extend((0..TRIALS).map(|_| rate(|| roofs::multiply_add(MULTIPLY_ADD_ROUNDS))));
+        bytes.extend((0..TRIALS).map(|_| rate(|| roofline::triad(a, b, c))));
+        flops.extend((0..TRIALS).map(|_| rate(|| roofline::multiply_add(MULTIPLY_ADD_ROUNDS))));
     }
 
     /// The best of all trials, since a shared machine's speed drifts.

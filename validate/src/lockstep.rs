@@ -8,6 +8,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use dsconform_reference::{Error, Linear, Result, Tensor, Weights};
 
 /// Runs `replica(index, weights)` on `count` threads.
+///
+/// Their GEMMs run on rayon's pool, so a caller that is itself a task of that pool can deadlock.
 pub(crate) fn in_lockstep<T: Send>(
     weights: &dyn Weights,
     count: usize,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dsconform_conformance::{Architecture, Backend, Case, Op};
-use dsconform_kernels::cuda::Roof;
+use dsconform_kernels::cuda::RooflinePeak;
 use dsconform_kernels::device::{Clock, Device, GpuDevice, Monitor, Reading};
 use dsconform_kernels::{KernelError, cuda};
 use dsconform_reports::{Peaks, Platform, Timing, Work};
@@ -35,7 +35,7 @@ pub(crate) struct Gpu {
     clock: Clock,
     readings: Vec<Reading>,
     /// Each roofline peak is measured once; `None` if that failed.
-    peaks: Vec<(Roof, Option<f64>)>,
+    peaks: Vec<(RooflinePeak, Option<f64>)>,
 }
 
 impl Gpu {
@@ -66,7 +66,7 @@ impl Gpu {
     }
 
     /// A roofline peak, in bytes or FLOPs per second.
-    fn peak(&mut self, roof: Roof) -> Option<f64> {
+    fn peak(&mut self, roof: RooflinePeak) -> Option<f64> {
         if let Some(&(_, rate)) = self.peaks.iter().find(|(own, _)| *own == roof) {
             return rate;
         }
@@ -135,7 +135,8 @@ impl Target for Gpu {
     }
 
     fn limits(&mut self) -> Option<Peaks> {
-        let (memory, tensor_cores) = self.peak(Roof::Memory).zip(self.peak(Roof::Tensor16))?;
+        let (memory, tensor_cores) =
+            self.peak(RooflinePeak::Memory).zip(self.peak(RooflinePeak::Tensor16))?;
         Some(Peaks { bytes_per_second: BEYOND_PEAKS * memory, flops_per_second: BEYOND_PEAKS * tensor_cores })
     }
 
@@ -149,7 +150,7 @@ impl Target for Gpu {
             timing.pace =
                 vec![median(&Vec::from_iter(readings.iter().map(|reading| f64::from(reading.megahertz))))];
         }
-        let rates = self.peak(Roof::Memory).zip(self.peak(op.domain().arithmetic));
+        let rates = self.peak(RooflinePeak::Memory).zip(self.peak(op.domain().arithmetic));
         timing.peaks =
             rates.map(|(bytes_per_second, flops_per_second)| Peaks { bytes_per_second, flops_per_second });
     }

@@ -4,7 +4,7 @@ mod mutants;
 
 use anyhow::{Context, Result, bail, ensure};
 use dsconform_kernels::cuda::CudaKernel;
-use dsconform_kernels::device::{EmulatedDevice, StandIn};
+use dsconform_kernels::device::{EmulatedDevice, PtxOverride};
 use dsconform_kernels::{KernelError, cuda, ptx};
 use dsconform_reports::{Fate, Filter, MutantResult, MutantsReport};
 use dsconform_tensor::{Call, Generator};
@@ -132,13 +132,13 @@ fn try_mutant(
     let fate = if argued { Fate::Equivalent } else { Fate::Survived };
     let mut result =
         MutantResult { id, entry, source, original, mutated, fate, case: None, changed_output: false };
-    let Ok(stand_in) = StandIn::new(module, &mutant.applied_to(text), &mutant.entry) else {
+    let Ok(stand_in) = PtxOverride::new(module, &mutant.applied_to(text), &mutant.entry) else {
         return Ok(MutantResult { fate: Fate::Invalid, ..result });
     };
     for baseline in baselines.iter().filter(|baseline| baseline.entries.contains(&mutant.entry)) {
         let card = Some(baseline.kernel.architecture.card());
         let steps = STEP_FACTOR * baseline.instructions;
-        let mut device = EmulatedDevice::with_stand_in(card, seed, stand_in.clone(), steps);
+        let mut device = EmulatedDevice::with_override(card, seed, stand_in.clone(), steps);
         let mut finished = baseline.call.clone();
         let fate = match baseline.kernel.run(&mut device, &mut finished) {
             Ok(()) if have_same_bytes(&finished, &baseline.finished) => continue,

@@ -13,7 +13,6 @@ use dsconform_reference::{Attention, AttentionKind, FeedForward, ModelSettings};
 use dsconform_reports::Verdict;
 use dsconform_tensor::DType;
 use dsconform_validate::GoldenModel;
-use rayon::prelude::*;
 
 use crate::table::{BlockRow, EngineTable, Standing};
 
@@ -145,7 +144,13 @@ const ENTRIES: &[&str] = &["attn.compressor.entries", "attn.heads", "attn_out"];
 /// Judges every golden and cast, and credits each block to the engines that computed it themselves.
 pub fn engine_table() -> Result<EngineTable> {
     let goldens = Golden::all()?;
-    let results = goldens.par_iter().map(credits).collect::<Result<Vec<_>>>()?;
+    // Replicas in lockstep need rayon's pool, so the goldens cannot wait for them on it.
+    let results = std::thread::scope(|scope| {
+        let halves = goldens.chunks(goldens.len().div_ceil(2));
+        let threads =
+            Vec::from_iter(halves.map(|half| scope.spawn(|| Vec::from_iter(half.iter().map(credits)))));
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect::<Result<Vec<_>>>()
+    })?;
     let mut blocks = Vec::from_iter(BLOCKS.iter().map(|block| BlockRow::new(block.name)));
     for (golden, credits) in goldens.iter().zip(results) {
         for (row, standing) in blocks.iter_mut().zip(credits) {

@@ -11,7 +11,7 @@ mod hyper;
 mod indexer;
 mod mla;
 mod parallel;
-pub mod roofs;
+pub mod roofline;
 mod rope;
 mod routing;
 mod simd;

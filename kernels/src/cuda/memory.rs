@@ -67,7 +67,7 @@ impl<'d> Memory<'d> {
         }
         let buffer = self.allocate(label, bytes)?;
         if is_dirty(call) {
-            self.device.soil(buffer, &workspace_bytes(call, label, bytes))?;
+            self.device.upload_uninitialized(buffer, &workspace_bytes(call, label, bytes))?;
         }
         Ok(buffer)
     }
@@ -178,7 +178,7 @@ impl<'d> Memory<'d> {
         let storage = tensor.storage();
         let end = tensor.row_ranges().last().map_or(start, |row| row.end);
         for band in [0..start, end..storage.len()].into_iter().filter(|band| !band.is_empty()) {
-            self.device.soil(buffer + band.start as Address, &storage[band])?;
+            self.device.upload_uninitialized(buffer + band.start as Address, &storage[band])?;
         }
         Ok(())
     }

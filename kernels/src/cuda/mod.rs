@@ -28,4 +28,4 @@ pub use memory::{Memory, workspace_bytes};
 pub use prepared::{LAUNCHED_BLOCKS, Prepared};
 pub use probes::Probe;
 pub use registry::{Architecture, CudaKernel, KERNELS, kernels_for};
-pub use roofline::Roof;
+pub use roofline::RooflinePeak;

@@ -16,7 +16,7 @@ const COPIES: usize = 4;
 
 /// A roofline peak of a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Roof {
+pub enum RooflinePeak {
     /// The bandwidth of its memory.
     Memory,
     /// Multiply-adds outside the tensor cores.
@@ -27,7 +27,7 @@ pub enum Roof {
     Tensor8,
 }
 
-impl Roof {
+impl RooflinePeak {
     /// Prepares a loop that only this peak bounds, and returns it with its bytes or FLOPs. Those grow with `rounds`, of
     /// which a thousand take a few milliseconds. The loop fills at most `multiprocessors` SMs.
     pub fn prepare(
@@ -82,16 +82,18 @@ mod tests {
     #[test]
     fn each_loop_does_the_work_that_it_claims() {
         for card in [Card::A100, Card::H100] {
-            for roof in [Roof::Memory, Roof::Float32, Roof::Tensor16, Roof::Tensor8] {
+            for roof in
+                [RooflinePeak::Memory, RooflinePeak::Float32, RooflinePeak::Tensor16, RooflinePeak::Tensor8]
+            {
                 let mut device = EmulatedDevice::new(Some(card), 0);
                 let (mut prepared, claimed) = roof.prepare(&mut device, 1, 2).unwrap();
                 prepared.run().unwrap();
                 drop(prepared);
                 let counters = &device.counters()[0];
                 let done = match roof {
-                    Roof::Memory => counters.distinct_bytes_read + counters.distinct_bytes_written,
-                    Roof::Float32 => 2 * WARP as u64 * counters.instructions["fma"],
-                    Roof::Tensor16 | Roof::Tensor8 => counters.tensor_core_flops,
+                    RooflinePeak::Memory => counters.distinct_bytes_read + counters.distinct_bytes_written,
+                    RooflinePeak::Float32 => 2 * WARP as u64 * counters.instructions["fma"],
+                    RooflinePeak::Tensor16 | RooflinePeak::Tensor8 => counters.tensor_core_flops,
                 };
                 assert_eq!(done, claimed, "{roof:?} on {card}");
             }

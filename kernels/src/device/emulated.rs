@@ -14,17 +14,17 @@ pub struct EmulatedDevice {
     card: Card,
     emulator: Emulator,
     counters: Vec<Counters>,
-    stand_in: Option<StandIn>,
+    stand_in: Option<PtxOverride>,
 }
 
 /// PTX that replaces one of the project's modules, such as a mutant.
 #[derive(Clone)]
-pub struct StandIn {
+pub struct PtxOverride {
     name: String,
     module: Arc<Module>,
 }
 
-impl StandIn {
+impl PtxOverride {
     /// `ptx` in place of the module `name`, if the emulator can run its `entry`.
     pub fn new(name: &str, ptx: &str, entry: &str) -> Result<Self, KernelError> {
         let module = Module::parse(ptx).map_err(|error| unusable(&name, &error))?;
@@ -46,11 +46,11 @@ impl EmulatedDevice {
     }
 
     /// The same, running `stand_in` for at most `step_limit` warp instructions in a block.
-    pub fn with_stand_in(card: Option<Card>, seed: u64, stand_in: StandIn, step_limit: u64) -> Self {
+    pub fn with_override(card: Option<Card>, seed: u64, stand_in: PtxOverride, step_limit: u64) -> Self {
         Self::with_options(emulator::Options { card, seed, step_limit, ..Default::default() }, Some(stand_in))
     }
 
-    fn with_options(options: emulator::Options, stand_in: Option<StandIn>) -> Self {
+    fn with_options(options: emulator::Options, stand_in: Option<PtxOverride>) -> Self {
         let emulator = Emulator::new(emulator::Options { perturb_approximations: true, ..options });
         let card = options.card.unwrap_or(Card::A100);
         Self { card, emulator, counters: Vec::new(), stand_in }
@@ -112,7 +112,7 @@ impl Device for EmulatedDevice {
         self.emulator.write(target, bytes).map_err(bad_address)
     }
 
-    fn soil(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError> {
+    fn upload_uninitialized(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError> {
         self.upload(target, bytes)?;
         self.emulator.mark_uninitialized(target, bytes.len()).map_err(bad_address)
     }

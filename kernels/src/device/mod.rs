@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use dsconform_emulator::Module;
 pub use dsconform_emulator::{Card, ChosenBlocks, Counters, TensorMap};
-pub use emulated::{EmulatedDevice, StandIn};
+pub use emulated::{EmulatedDevice, PtxOverride};
 pub use gpu::{GpuDevice, Monitor, Reading, serve_gpu_if_asked};
 use serde::{Deserialize, Serialize};
 
@@ -135,7 +135,7 @@ pub trait Device {
     fn upload(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError>;
 
     /// Copies to the device, but the emulator still treats the bytes as uninitialised.
-    fn soil(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError> {
+    fn upload_uninitialized(&mut self, target: Address, bytes: &[u8]) -> Result<(), KernelError> {
         self.upload(target, bytes)
     }
 
