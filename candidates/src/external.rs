@@ -136,7 +136,10 @@ impl External {
     /// Why it does not take `call`, whose names are in `scope`.
     fn unmet<'s>(&'s self, scope: &'s Scope, call: &Call) -> impl Iterator<Item = Result<String>> + use<'s> {
         let unmet = |rule| {
-            scope.value(rule).map(|value| (!value.is_true()).then(|| format!("it needs {rule}"))).transpose()
+            scope
+                .value(rule)
+                .map(|value| (!value.is_true()).then(|| format!("the kernel needs {rule}")))
+                .transpose()
         };
         let is_native = matches!(self.manifest.implementation, Implementation::Native(_));
         let is_too_far = !self.manifest.declarations.far_pages.unwrap_or(!is_native)

@@ -96,7 +96,7 @@ impl ValueStage<'_> {
             let error = regression.observed.abs();
             let budget = regression.budget(least, precision);
             error.is_finite().then(|| TestResult {
-                test: format!("the relative bias of {scope}").into(),
+                test: format!("the systematic relative error of {scope}").into(),
                 offset,
                 error,
                 budget,

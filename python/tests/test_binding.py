@@ -123,7 +123,7 @@ def test_a_triton_kernel_is_launched_on_its_grid():
         (GEMM_KEYS.replace("'w'", "'colums'"), "the operation has no `colums`. To pass a string"),
         (GEMM_KEYS.replace("'w'", "'w[:colums]'"), "Did you mean `columns`?"),
         (GEMM_KEYS.replace("'w'", "'w['"), "`kwargs.rhs`, `w[`, is not a Python expression"),
-        ("args = ['x', 'w']", "takes `transposed`, which no call has"),
+        ("args = ['x', 'w']", "takes `transposed`, which is not a name of this operation"),
         ("args = ['x', 'w', 'out', 1]", "takes 3 positional arguments, and `args` has 4"),
         (f"args = 'x'\n{GEMM_KEYS}", "both give run its `lhs`"),
         (f"returns = 'output'\n{GEMM_KEYS}", "the operation has no `output`. Did you mean `out`?"),

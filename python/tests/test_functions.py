@@ -34,6 +34,27 @@ def test_a_misdeed_fails_its_own_case(misdeed, words):
     assert words in str(report)
 
 
+NORM = """
+import torch
+
+def run(x, residual, weight, x_scale, residual_scale, epsilon):
+    total = x_scale * x.float() + residual_scale * residual.float()
+    out = weight * total * torch.rsqrt(total.square().mean(-1, keepdim=True) + epsilon)
+    {}
+    return {{"out": out, "residual_out": total}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "hints"),
+    [("x.copy_(out)", ["out.copy_(x)"]), ("out *= 1 + 2.5e-4", ["`rounds`"]), ("out *= 1.1", [])],
+)
+def test_a_failure_hints_at_a_declaration_only_if_one_could_explain_it(line, hints):
+    report = check(written("fp16/add_norm", "python", NORM.format(line)), "fp16/add_norm/v2-lite.bf16")
+    assert report.verdict == "fail", str(report)
+    assert [hint for hint in ["out.copy_(x)", "`rounds`"] if hint in str(report)] == hints, str(report)
+
+
 def test_a_timeout_is_inconclusive():
     report = check(written(OP, "python", FUNCTION.format("time.sleep(1000)"), "timeout = 1"), f"{OP}/absorb.fp16")
     assert report.verdict == "inconclusive" and "no answer in 1 s" in str(report)
@@ -47,7 +68,10 @@ def test_printing_is_harmless_and_declining_skips():
 
 @pytest.mark.parametrize(
     ("source", "words"),
-    [("def run(x, weight): ...", "takes `weight`, which no call has"), ("import absent", "No module named 'absent'")],
+    [
+        ("def run(x, weight): ...", "takes `weight`, which is not a name of this operation"),
+        ("import absent", "No module named 'absent'"),
+    ],
 )
 def test_a_function_that_cannot_be_called_gives_no_verdict(source, words):
     with pytest.raises(AssertionError, match=f"(?s)inconclusive.*{words}"):

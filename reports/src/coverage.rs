@@ -139,7 +139,11 @@ impl Coverage {
             .iter()
             .filter(|(_, text)| !text.is_empty())
             .map(|(title, text)| format!("\n{title}: {text}"));
-        let passed = format!("The domain of {} that {kernel} passed on:{}{none}", self.op, lines.format(""));
+        let passed = format!(
+            "The sizes and features of {} that {kernel} passed on:{}{none}",
+            self.op,
+            lines.format("")
+        );
         let gaps = Some(self.gaps()).filter(|gaps| !gaps.is_empty());
         [passed].into_iter().chain(gaps.map(|gaps| format!("Not judged:\n{}", gaps.join("\n")))).collect()
     }

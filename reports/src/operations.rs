@@ -126,7 +126,10 @@ impl Display for OpDescription {
                 marks(&[(own.values.len() > VALUES_SHOWN, ", ..."), (own.is_optional, ", or absent")]);
             writeln!(f, "  {:19} {}{marks}", own.name, values.join(", "))?;
         }
-        writeln!(f, "\nThe domain, from which more cases are generated, as `--shape` names it:")?;
+        writeln!(
+            f,
+            "\nSizes and features from which `check` generates more cases, as `--shape` names them:"
+        )?;
         for AxisDescription { name, step, published, most } in &self.axes {
             let steps = if *step > 1 { format!(" in steps of {step}") } else { String::new() };
             let published =
@@ -134,9 +137,9 @@ impl Display for OpDescription {
             writeln!(f, "  {name:22}up to {most}{steps}{published}")?;
         }
         self.features.iter().try_for_each(|own| writeln!(f, "  {:22}{}", own.name, own.values.join(", ")))?;
-        write!(f, "\nValues that `rounds` may name:")?;
+        write!(f, "\nIntermediate values that `rounds` may name, in the order computed:")?;
         wrapped(f, std::iter::once("all").chain(self.intermediates.iter().map(String::as_str)))?;
-        write!(f, "\n\nChosen cases:")?;
+        write!(f, "\n\nFixed cases, which run besides the generated ones:")?;
         let prefix = format!("{}/", self.name);
         wrapped(f, self.cases.iter().map(|case| case.strip_prefix(&prefix).unwrap_or(case)))
     }

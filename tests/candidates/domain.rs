@@ -129,7 +129,7 @@ fn a_pass_says_what_supports_took_away() {
         with_candidate("check", &format!("supports = 'not strided'\n{}", ptx::manifest()), &["/features"]);
     let coverage = &run.json["coverage"][0];
     assert_eq!(run.code, 0);
-    assert_says(&coverage["excluded"]["it needs not strided"], "strided=inputs");
+    assert_says(&coverage["excluded"]["the kernel needs not strided"], "strided=inputs");
     assert_eq!(coverage["features"][0]["judged"], serde_json::json!(["bf16", "fp16", "fp32"]));
     assert_eq!(coverage["far"][0]["elements"], serde_json::Value::Null);
 }

@@ -49,7 +49,7 @@ fn failures_of_one_kind_are_pointed_out_and_can_be_declared_away() {
     let run =
         with_candidate("check", &format!("supports = 'not strided'\n{contiguous}"), &["wide", "narrow"]);
     assert_eq!((run.code, run.json["skipped"].as_array().unwrap().len()), (0, 9));
-    assert_eq!(run.json["skipped"][0]["reason"], "it needs not strided");
+    assert_eq!(run.json["skipped"][0]["reason"], "the kernel needs not strided");
 }
 
 #[test]

@@ -213,7 +213,7 @@ impl Comparison {
                 Some(breach("the median token's relative difference", bulk * typical, bulk_limit * typical))
             }
             () if slope.abs() > bias_budget => {
-                Some(breach("the median token's relative bias", slope.abs(), bias_budget))
+                Some(breach("the median token's systematic relative error", slope.abs(), bias_budget))
             }
             () if outliers > 0 => {
                 Some(breach("its token's relative difference", relative[worst], token_limit * bases[worst]))

@@ -12,6 +12,8 @@ use crate::ops::first_page;
 /// Fewer failures than this may have a property in common by chance.
 const LEAST_FAILURES: usize = 2;
 const MOST_TRAITS: usize = 6;
+/// One undeclared rounding takes a kernel about this far over its budget at most.
+const NEAR_MISS: f64 = 2.0;
 
 /// The selected entries: this shard's, the other shards', and those that produced a result in the report.
 pub(super) struct ShardEntries<'s, 'a> {
@@ -27,7 +29,11 @@ pub(super) fn account_for(
     report: &mut CheckReport,
 ) {
     for candidate in candidates.iter().filter(|candidate| own.iter().any(|entry| entry.is_of(candidate))) {
-        let notes = [Some(candidate.kernel.summary()), common_to_failures(candidate, ran, &report.cases)];
+        let notes = [
+            Some(candidate.kernel.summary()),
+            common_to_failures(candidate, ran, &report.cases),
+            advice(candidate, ran, &report.cases),
+        ];
         report.notes.extend(notes.into_iter().flatten());
         let mut elsewhere =
             others.iter().filter(|entry| entry.is_of(candidate)).filter_map(|entry| entry.kernel_case());
@@ -42,7 +48,7 @@ pub(super) fn account_for(
         if !own.iter().chain(others).any(|entry| entry.is_of(candidate) && entry.generated().is_some()) {
             let name = candidate.kernel.manifest();
             report.notes.push(format!(
-                "No case from the domain of {} ran, so {name} was not judged at serving sizes.",
+                "No generated case of {} ran, so {name} was not judged at serving sizes.",
                 candidate.op.name()
             ));
             report.notes.extend(
@@ -81,6 +87,26 @@ fn refuses_most(candidate: &UserKernel, entries: &[&Entry], report: &CheckReport
     })
 }
 
+/// Points to the declaration that a newcomer's correct kernel most often lacks, if its failures look like that.
+fn advice(candidate: &UserKernel, entries: &[&Entry], cases: &[CaseResult]) -> Option<String> {
+    let own = entries.iter().zip(cases).filter(|(entry, _)| entry.is_of(candidate)).map(|(_, case)| case);
+    let failed = Vec::from_iter(own.filter(|case| case.verdict == Verdict::Fail && !case.expected_failure));
+    let changes_input =
+        |case: &&CaseResult| case.message.as_ref().is_some_and(|text| text.starts_with("input `"));
+    let is_near_miss = |case: &&CaseResult| {
+        let is_close = case.breach.as_ref().is_some_and(|breach| breach.error < NEAR_MISS * breach.budget);
+        is_close && case.explanation.diagnosis.is_empty()
+    };
+    let op = candidate.op.name();
+    if failed.first().is_some_and(changes_input) {
+        Some("If a Python function is meant to work in place, give it an output that starts as a copy of the input, as in `input = \"out.copy_(x)\"` under `[kwargs]`.".to_owned())
+    } else {
+        (!failed.is_empty() && failed.iter().all(is_near_miss)).then(|| {
+            format!("Every failure is within twice its budget. If the kernel rounds an intermediate value to the activation dtype on purpose, name it in `rounds` under `[conventions]`; `dsconform list {op}` shows the names.")
+        })
+    }
+}
+
 /// Describes the kinds of call that the candidate always fails while it passes others, since a kernel often fails calls
 /// that it was never meant for. `cases` are the results of `entries`.
 fn common_to_failures(candidate: &UserKernel, entries: &[&Entry], cases: &[CaseResult]) -> Option<String> {
@@ -107,13 +133,16 @@ fn common_to_failures(candidate: &UserKernel, entries: &[&Entry], cases: &[CaseR
         failed.retain(|traits| !traits.contains(widest));
         found.push(format!("`{widest}`"));
     }
-    let others =
-        if failed.is_empty() { "and no other".to_owned() } else { format!("and {} more", failed.len()) };
+    let others = if failed.is_empty() {
+        "and no other".to_owned()
+    } else {
+        format!("and {} other cases", failed.len())
+    };
     (!found.is_empty()).then(|| {
         let name = candidate.kernel.manifest();
         let kinds = found.join(" or ");
         format!(
-            "{name} fails every case with {kinds}, {others}. `supports` leaves out what it is not meant for."
+            "{name} fails every case with {kinds}, {others}. That may point to the bug. Exclude such calls with `supports` only if the kernel is not meant for them."
         )
     })
 }

@@ -4,7 +4,7 @@
 
 mod point;
 
-use dsconform_kernels::cuda::Roof;
+use dsconform_kernels::cuda::RooflinePeak;
 
 pub use point::{Coordinate, Point};
 
@@ -40,7 +40,7 @@ pub struct Domain {
     /// The small inputs that every token reads. They stay in L2, so their traffic counts once.
     pub resident: &'static [&'static str],
     /// The roofline peak that applies: that of the fastest arithmetic a GPU could use for it.
-    pub arithmetic: Roof,
+    pub arithmetic: RooflinePeak,
 }
 
 impl Default for Domain {
@@ -57,7 +57,7 @@ impl Default for Domain {
             is_graphed: false,
             published_cases: &[],
             resident: &[],
-            arithmetic: Roof::Float32,
+            arithmetic: RooflinePeak::Float32,
         }
     }
 }

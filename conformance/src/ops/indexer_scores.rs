@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use dsconform_kernels::cuda::Roof;
+use dsconform_kernels::cuda::RooflinePeak;
 use dsconform_reference::blocks::indexer::index_scores;
 use dsconform_reference::math::{matrix, tensor};
 use dsconform_tensor::Tensor;
@@ -116,7 +116,7 @@ impl Op for Scores {
             main_outputs: &["scores"],
             is_graphed: true,
             published_cases: &["v3.2"],
-            arithmetic: Roof::Tensor8,
+            arithmetic: RooflinePeak::Tensor8,
             ..Domain::new(tensors, axes, [&own[..], &paging::FEATURES].concat())
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use dsconform_judge::Accumulator;
-use dsconform_kernels::cuda::Roof;
+use dsconform_kernels::cuda::RooflinePeak;
 use dsconform_reference::Tensor;
 use dsconform_reference::blocks::swiglu::gated;
 use dsconform_reference::math::tensor;
@@ -194,7 +194,7 @@ impl Op for Matmul {
                 let experts = Far::rows(&["experts", "starts"], "experts=2,load=last-expert");
                 Domain {
                     far: vec![Far { most, ..far }, Far { most: 1024, is_idle: true, ..experts }],
-                    arithmetic: Roof::Tensor8,
+                    arithmetic: RooflinePeak::Tensor8,
                     ..Domain::new(tensors, axes, features)
                 }
             }
@@ -214,7 +214,7 @@ impl Op for Matmul {
                     far: vec![far],
                     independent: &["rows"],
                     published_cases: &["whole-blocks", "576-rows"],
-                    arithmetic: Roof::Tensor16,
+                    arithmetic: RooflinePeak::Tensor16,
                     ..Domain::new(tensors, axes, vec![fp32_output, spread, values])
                 }
             }
@@ -235,7 +235,7 @@ impl Op for Matmul {
                     far: vec![far],
                     independent: &["rows", "heads", "columns"],
                     published_cases: &["absorb"],
-                    arithmetic: Roof::Tensor16,
+                    arithmetic: RooflinePeak::Tensor16,
                     ..Domain::new(tensors, axes, vec![fp32_output, values])
                 }
             }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use dsconform_kernels::cuda::Roof;
+use dsconform_kernels::cuda::RooflinePeak;
 use dsconform_reference::Tensor as Exact;
 use dsconform_reference::blocks::mla::attend_to_cache;
 use dsconform_reference::math::{matrix, tensor};
@@ -235,7 +235,7 @@ impl Op for MlaDecode {
             reducible: &[&["queries"]],
             is_graphed: true,
             published_cases: &["16-heads-ragged", "32-heads-3-queries"],
-            arithmetic: Roof::Tensor16,
+            arithmetic: RooflinePeak::Tensor16,
             ..Domain::new(tensors, axes, [&own[..], &paging::FEATURES].concat())
         }
     }

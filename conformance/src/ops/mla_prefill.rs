@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dsconform_kernels::cuda::Roof;
+use dsconform_kernels::cuda::RooflinePeak;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
 use dsconform_tensor::Tensor;
 
@@ -141,7 +141,7 @@ impl Op for Prefill {
             ],
             independent: &["heads"],
             published_cases: &["two-blocks"],
-            arithmetic: Roof::Tensor16,
+            arithmetic: RooflinePeak::Tensor16,
             ..Domain::new(tensors, axes, features)
         }
     }

@@ -1,7 +1,7 @@
 //! `mla/sparse` and `v4/attention`: sparse attention over lists of KV cache slots, with optional sinks.
 
 use dsconform_judge::Storage;
-use dsconform_kernels::cuda::Roof;
+use dsconform_kernels::cuda::RooflinePeak;
 use dsconform_reference::Attention;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
 use dsconform_reference::math::{split, tensor};
@@ -143,7 +143,7 @@ impl Op for SparseAttention {
             independent: &["tokens", "heads"],
             is_graphed: true,
             published_cases,
-            arithmetic: Roof::Tensor16,
+            arithmetic: RooflinePeak::Tensor16,
             ..Domain::new(tensors, axes, [&own[..], &common].concat())
         }
     }

@@ -84,8 +84,8 @@ class Function:
         for own in self._after_args:
             if own.name not in names and own.name not in self._binding.kwargs and own.default is own.empty:
                 raise BindingError(
-                    f"{self._name} takes `{own.name}`, which no call has, so give it a value under `[kwargs]`. "
-                    + suggest(own.name, names)
+                    f"{self._name} takes `{own.name}`, which is not a name of this operation. "
+                    f"Give it a value under `[kwargs]`. {suggest(own.name, names)}"
                 )
 
     def bind(self, values: Mapping[str, Any], names: Collection[str]) -> Callable[[], object]:

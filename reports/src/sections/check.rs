@@ -60,7 +60,7 @@ pub(super) fn section(check: &CheckReport) -> Section {
         .chain(candidates.flat_map(Coverage::paragraphs))
         .chain(check.notes.iter().map(|note| format!("Note: {note}")))
         .chain(check.problems.iter().map(|problem| format!("Problem: {problem}")));
-    let caption = "Cases passed, and the largest share of an error budget that any used";
+    let caption = "Results by area, with the largest share of an error budget that a case used";
     Section {
         tables: vec![(caption.to_owned(), matrix(check))],
         tests: judged.chain(skipped).collect(),

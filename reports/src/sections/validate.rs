@@ -87,9 +87,12 @@ fn notes(report: &ValidateReport) -> Vec<String> {
     }
     notes.extend(report.agreement.map(|agreement| format!("Running on its own: {agreement}.")));
     notes.extend(report.notes.iter().cloned());
-    // A pass of prefill alone says no more than the verdict.
-    if phases.contains_key(&Phase::Decode) || report.verdict == Verdict::Fail {
-        notes.extend(phases.iter().map(|(phase, result)| format!("{phase}: {result}")));
+    if report.stages.iter().filter(|stage| stage.verdict == Verdict::Fail).count() > 1 {
+        notes.push("Only the first stage that fails is diagnosed.".to_owned());
+    }
+    notes.extend(phases.iter().map(|(phase, result)| format!("{phase}: {result}")));
+    if !phases.is_empty() && !phases.contains_key(&Phase::Decode) {
+        notes.push("Decode: not checked, since the trace marks no token as a decode step.".to_owned());
     }
     notes
 }
@@ -110,13 +113,15 @@ fn with_bars(mut section: Section, stages: &[StageResult], skipped: &[SkippedSta
         &[
             ("Layer", &|stage| Cell::name(stage.group())),
             ("Stage", &|stage| Cell::name(stage.name[stage.group().len()..].trim_start_matches('.'))),
-            ("Error", &|stage| Cell::Number(format!("{:.1e}", stage.measure.relative_error))),
             ("1%      budget       100x", &|stage| Cell::text(bar(stage.measure.budget_used))),
             ("Used", &|stage| Cell::shown(stage.measure.budget_used, budget_share)),
+            ("Error", &|stage| Cell::Number(format!("{:.1e}", stage.measure.relative_error))),
             ("", &|stage| Cell::optional(Some(stage.verdict).filter(|&own| own != Verdict::Pass))),
         ],
     );
-    section.tables.push(("The worst stage of each layer".to_owned(), layers));
+    section
+        .tables
+        .push(("The worst stage of each layer, and how much of its error budget it used".to_owned(), layers));
     for reason in skipped.iter().map(|stage| &stage.reason).unique() {
         let names =
             skipped.iter().filter(|stage| stage.reason == *reason).map(|stage| stage.name.escape_debug());

@@ -119,7 +119,7 @@ fn a_bias_in_decode_is_not_lost_among_the_prefill() {
     assert_eq!(verdicts(&report), [Verdict::Pass, Verdict::Fail], "{report}");
     assert_eq!(
         first_failure(&report).breach.as_ref().unwrap().test,
-        "the relative bias of its decode tokens"
+        "the systematic relative error of its decode tokens"
     );
 }
 
