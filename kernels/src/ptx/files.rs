@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use dsconform_tensor::decode_text;
+use miniz_oxide::inflate::decompress_to_vec;
 
 use super::nvrtc::File;
 use super::stamp;
 
-/// Names and texts, listed by the build script.
-const EMBEDDED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
+/// Names and deflated texts, listed by the build script.
+const EMBEDDED: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 
 /// The `.cu`, `.cuh` and `.ptx` files of one `kernels` folder.
 pub(super) struct Files {
@@ -39,8 +40,11 @@ pub(super) fn checkouts() -> Vec<PathBuf> {
 
 impl Files {
     pub fn embedded() -> Self {
-        let texts =
-            EMBEDDED.iter().map(|&(name, text)| (name.to_owned(), decode_text(text.as_bytes()).0)).collect();
+        let inflated = |bytes| decompress_to_vec(bytes).expect("the build script deflated it");
+        let texts = EMBEDDED
+            .iter()
+            .map(|&(name, bytes)| (name.to_owned(), decode_text(&inflated(bytes)).0))
+            .collect();
         Self { origin: "this binary".to_owned(), texts }
     }
 
