@@ -29,8 +29,10 @@ def run(
     ranking = scores if bias is None else scores + bias
     if method != "greedy":
         grouped = ranking.unflatten(-1, (groups, -1))
-        worth = grouped.topk(2 if method == "noaux_tc" else 1).values.sum(-1)
-        is_kept = torch.zeros_like(worth, dtype=torch.bool).scatter(-1, worth.topk(kept_groups).indices, True)
+        group_scores = grouped.topk(2 if method == "noaux_tc" else 1).values.sum(-1)
+        is_kept = torch.zeros_like(group_scores, dtype=torch.bool).scatter(
+            -1, group_scores.topk(kept_groups).indices, True
+        )
         ranking = grouped.masked_fill(~is_kept[..., None], -torch.inf).flatten(-2)
     ids = ranking.topk(top_k).indices if table is None else table[token_ids].long()
     weights = scores.gather(-1, ids)

@@ -38,10 +38,10 @@ def route(
     ranking = tl.where(exists, scores + tl.load(bias + expert, exists, 0.0), -float("inf"))
 
     best, best_member = tl.max(ranking, 1, return_indices=True)
-    worth = best + tl.max(tl.where(member == best_member[:, None], -float("inf"), ranking), 1)
+    group_scores = best + tl.max(tl.where(member == best_member[:, None], -float("inf"), ranking), 1)
     is_kept = group < 0
     for _ in range(kept_groups):
-        is_kept |= take_best(worth, group, (group < groups) & ~is_kept)
+        is_kept |= take_best(group_scores, group, (group < groups) & ~is_kept)
 
     place = tl.full(expert.shape, -1, tl.int32)
     for taken in range(top_k):

@@ -1,4 +1,4 @@
-//! The record of one `faults`: which planted faults the gate caught, beside what the usual tolerances would have.
+//! The record of one `faults`: which injected faults the gate caught, beside what the usual tolerances would have.
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ pub struct FaultsReport {
     pub verdict: Verdict,
     /// The seed of the inputs.
     pub seed: u64,
-    /// The faults that were planted.
+    /// The faults that were injected.
     pub faults: Vec<FaultResult>,
 }
 
@@ -72,7 +72,7 @@ pub struct FaultResult {
     pub fix: String,
     /// Where it was reported or seen. A synthetic fault has no source.
     pub sources: Vec<String>,
-    /// The operation that it was planted in.
+    /// The operation that it was injected in.
     pub op: String,
     /// The type in which it must be caught.
     pub dtype: String,

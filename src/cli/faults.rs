@@ -7,13 +7,13 @@ use dsconform_reports::Record;
 use super::output::{Answer, show_progress};
 use super::results::ReportFlag;
 
-/// Plant each known fault, and show that the ordinary cases catch it
+/// Inject each known fault, and show that the ordinary cases catch it
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   dsconform faults
   dsconform faults routing/topk mscale --json")]
 pub struct Faults {
-    /// A part of a fault's id, or of the operation that it is planted in
+    /// A part of a fault's id, or of the operation that it is injected in
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
     /// Seed of the inputs

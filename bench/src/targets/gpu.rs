@@ -66,18 +66,18 @@ impl Gpu {
     }
 
     /// A roofline peak, in bytes or FLOPs per second.
-    fn peak(&mut self, roof: RooflinePeak) -> Option<f64> {
-        if let Some(&(_, rate)) = self.peaks.iter().find(|(own, _)| *own == roof) {
+    fn peak(&mut self, peak: RooflinePeak) -> Option<f64> {
+        if let Some(&(_, rate)) = self.peaks.iter().find(|(own, _)| *own == peak) {
             return rate;
         }
         let mut best = || {
-            let (mut prepared, work) = roof.prepare(&mut self.device, usize::MAX, PEAK_ROUNDS).ok()?;
+            let (mut prepared, work) = peak.prepare(&mut self.device, usize::MAX, PEAK_ROUNDS).ok()?;
             let times =
                 (0..PEAK_TRIALS).map(|_| prepared.time(Clock::Events, 1).ok()).collect::<Option<Vec<_>>>()?;
             Some(work as f64 / times.into_iter().min()?.as_secs_f64())
         };
         let rate = best();
-        self.peaks.push((roof, rate));
+        self.peaks.push((peak, rate));
         rate
     }
 }

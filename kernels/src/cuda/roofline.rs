@@ -82,20 +82,20 @@ mod tests {
     #[test]
     fn each_loop_does_the_work_that_it_claims() {
         for card in [Card::A100, Card::H100] {
-            for roof in
+            for peak in
                 [RooflinePeak::Memory, RooflinePeak::Float32, RooflinePeak::Tensor16, RooflinePeak::Tensor8]
             {
                 let mut device = EmulatedDevice::new(Some(card), 0);
-                let (mut prepared, claimed) = roof.prepare(&mut device, 1, 2).unwrap();
+                let (mut prepared, claimed) = peak.prepare(&mut device, 1, 2).unwrap();
                 prepared.run().unwrap();
                 drop(prepared);
                 let counters = &device.counters()[0];
-                let done = match roof {
+                let done = match peak {
                     RooflinePeak::Memory => counters.distinct_bytes_read + counters.distinct_bytes_written,
                     RooflinePeak::Float32 => 2 * WARP as u64 * counters.instructions["fma"],
                     RooflinePeak::Tensor16 | RooflinePeak::Tensor8 => counters.tensor_core_flops,
                 };
-                assert_eq!(done, claimed, "{roof:?} on {card}");
+                assert_eq!(done, claimed, "{peak:?} on {card}");
             }
         }
     }
