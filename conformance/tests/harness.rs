@@ -105,7 +105,7 @@ fn truncating_instead_of_rounding_fails() {
         }
         Ok(())
     };
-    assert_breach(try_call(op, &call, &mut truncating, 0), &["bias"]);
+    assert_breach(try_call(op, &call, &mut truncating, 0), &["systematic"]);
 }
 
 #[test]
