@@ -257,15 +257,15 @@ fn a_cached_branch_is_refreshed_and_unchanged_shards_are_kept() {
 }
 
 #[test]
-fn without_the_hub_a_cached_branch_is_used_with_a_warning() {
+fn without_the_hub_a_cached_branch_is_used_only_if_asked_for() {
     let hub = Hub::new(Quirk::Down);
     hub.inspect(&["org/tiny"]).refuses(&["cannot reach", &hub.endpoint]);
     hub.switch_to(Quirk::None);
     assert_eq!(hub.inspect(&["org/tiny", "--scan"]).stderr.matches(COMMIT).count(), 1);
     hub.switch_to(Quirk::Down);
-    let run = hub.inspect(&["org/tiny"]);
-    run.passes_cleanly();
-    assert!(run.stderr.contains(&format!("cached commit {COMMIT}, which may be stale")), "{}", run.stderr);
+    hub.inspect(&["org/tiny"]).refuses(&[COMMIT, "HF_HUB_OFFLINE=1"]);
+    hub.inspect(&[&format!("org/tiny@{COMMIT}")]).passes_cleanly();
+    inspect(hub.home.path(), &["org/tiny"], &[("HF_HUB_OFFLINE", "1")]).passes_cleanly();
 }
 
 #[test]

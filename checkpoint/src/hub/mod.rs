@@ -57,19 +57,16 @@ impl Repository {
         if is_cached && (repository.client.is_none() || id::is_commit(revision)) {
             return Ok(Some(repository));
         }
-        match repository.refresh(revision, is_cached) {
-            Ok(()) => {}
-            Err(cause) if is_cached => {
-                repository.commit = cached.to_owned();
-                announce(format_args!(
-                    "warning: {cause}; using the cached commit {cached}, which may be stale\n"
-                ));
-            }
-            Err(cause) => {
-                let cause = format!("there is no such file or folder, and as a hub id: {cause}");
-                return Err(CheckpointError::unusable(source, cause));
-            }
-        }
+        // A verdict on a stale commit could be a false pass, so the user has to ask for the cached one.
+        repository.refresh(revision, is_cached).map_err(|cause| {
+            let cause = match is_cached {
+                true => format!(
+                    "{cause}; the cached commit {cached} may be stale, so set HF_HUB_OFFLINE=1 to use it"
+                ),
+                false => format!("there is no such file or folder, and as a hub id: {cause}"),
+            };
+            CheckpointError::unusable(source, cause)
+        })?;
         Ok(Some(repository))
     }
 
