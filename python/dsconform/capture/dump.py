@@ -24,6 +24,7 @@ class Dump:
         self._metadata = {"engine": engine, "engine_version": version, "dtype": str(dtype), "ranks": str(ranks)}
         self._tensors: dict[str, torch.Tensor] = {}
         self._step = 0
+        self._hooks: list[Any] = []
 
     def declare(self, key: str, value: str) -> None:
         """Adds to the metadata."""
@@ -37,11 +38,16 @@ class Dump:
 
     def output(self, stage: str, module: torch.nn.Module, pick: Pick = first) -> None:
         """Records `pick` of whatever `module` returns."""
-        module.register_forward_hook(lambda _module, _args, result: self.add(stage, pick(result)))
+        self._hooks.append(module.register_forward_hook(lambda _module, _args, result: self.add(stage, pick(result))))
 
     def input(self, stage: str, module: torch.nn.Module, pick: Pick = lambda value: value) -> None:
         """Records `pick` of the first argument of `module`."""
-        module.register_forward_pre_hook(lambda _module, args: self.add(stage, pick(args[0])))
+        self._hooks.append(module.register_forward_pre_hook(lambda _module, args: self.add(stage, pick(args[0]))))
+
+    def unhook(self) -> None:
+        """Leaves the model as it was found."""
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def heads(self, prefix: str, attention: Any) -> None:
         """Records this rank's heads, if the attention is MLA. They alone can show which rank's attention is wrong."""

@@ -48,6 +48,7 @@ def trace(network: Any, plan: Plan, folder: Path) -> None:
             dump.add("sequence_ids", torch.full_like(ids, index))
             dump.add("logits", output.logits[:, -1:])
             dump.end_step()
+    dump.unhook()
 
 
 def _watch(dump: Dump, network: Any) -> None:

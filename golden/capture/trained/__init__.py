@@ -1,0 +1,1 @@
+"""DeepSeek-V3 checkpoints that keep the outliers of small trained models, and bugs to plant in their runs."""
