@@ -28,9 +28,11 @@ from transformers import AutoTokenizer
 from dsconform.capture import in_transformers
 from dsconform.capture.plan import STANDARD, Plan, standard_sequences
 from trained.conversion import convert, fidelity
-from trained.planted import BUGS, DTYPES, PlantedBug
+from trained.planted import BUGS, PlantedBug
 from trained.source import ConversionError, Source
 
+_DTYPES = ("float32", "bfloat16", "float16")
+_LONG_TOKENS = 512
 _CHUNK = 32
 _DECODE_STEPS = 16
 _TOPICS = sorted({text for text in topics.values() if len(text) > 2000})
@@ -45,6 +47,8 @@ class _Run:
     dtype: str
     text: int = 0
     bug: PlantedBug | None = None
+    is_long: bool = False
+    """Whether it runs one long prompt in place of a text."""
 
     @property
     def is_eager(self) -> bool:
@@ -55,15 +59,19 @@ class _Run:
 def _runs(dtypes: list[str], texts: int, bugs: dict[str, PlantedBug]) -> Iterator[_Run]:
     """Runs that can share a loaded model follow each other."""
     for dtype in dtypes:
-        yield from (_Run(name, dtype, bug=bug) for name, bug in bugs.items() if dtype in bug.dtypes)
+        yield from (_Run(name, dtype, bug=bug, is_long=bug.needs_long_prompt) for name, bug in bugs.items())
+        if any(bug.needs_long_prompt for bug in bugs.values()):
+            yield _Run("sound-long", dtype, is_long=True)
         yield from (_Run(f"sound-{text}", dtype, text) for text in [*range(0, texts, 2), *range(1, texts, 2)])
 
 
-def _plan(model: Path, config: dict[str, Any], text: int) -> Plan:
+def _plan(model: Path, config: dict[str, Any], run: _Run) -> Plan:
     encode = AutoTokenizer.from_pretrained(model).encode
-    if text == 0:
+    if run.is_long:
+        return Plan([encode(topics["execmodel"])[:_LONG_TOKENS]], _CHUNK, _DECODE_STEPS)
+    if run.text == 0:
         return Plan(standard_sequences(config, encode, _DECODE_STEPS, False), _CHUNK, _DECODE_STEPS)
-    topic = _TOPICS[text - 1]
+    topic = _TOPICS[run.text - 1]
     halves = (topic[len(topic) // 2 :], topic[: len(topic) // 2])
     sequences = [encode(half)[: prefill + _DECODE_STEPS] for half, (_, prefill) in zip(halves, STANDARD, strict=True)]
     return Plan(sequences, _CHUNK, _DECODE_STEPS)
@@ -78,7 +86,7 @@ def _network(model: Path, dtype: str, is_eager: bool) -> Any:
 def _capture(model: Path, run: _Run, folder: Path) -> None:
     network = _network(model, run.dtype, run.is_eager)
     with run.bug.planted_in(network) if run.bug else nullcontext():
-        in_transformers.trace(network, _plan(model, network.config.to_dict(), run.text), folder)
+        in_transformers.trace(network, _plan(model, network.config.to_dict(), run), folder)
 
 
 def _kept(folder: Path, fill: Callable[[Path], None]) -> Path:
@@ -126,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--layers", type=int, metavar="N", help="keep only the first layers (default: all)")
     add("--rotary-pairs", type=int, default=24, metavar="N", help="a head's pairs that still rotate (default: 24)")
     add("--texts", type=int, default=20, metavar="N", help="sound runs in each dtype (default: 20)")
-    add("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    add("--dtypes", nargs="+", choices=_DTYPES, default=list(_DTYPES))
     add("--bugs", default="*", metavar="PATTERN", help=f"a shell pattern for {', '.join(BUGS)}")
     return parser
 

@@ -13,7 +13,6 @@ from transformers.models.deepseek_v3 import modeling_deepseek_v3 as modeling
 Change = tuple[Any, str, Any]
 """An object, one of its attributes, and the value to give that."""
 
-DTYPES = ("float32", "bfloat16", "float16")
 _WRONG_HEAD = 4
 _WRONG_EXPERT = 7
 
@@ -24,8 +23,8 @@ class PlantedBug:
 
     changes: Callable[[Any], Iterable[Change]]
     needs_experts: bool = False
-    dtypes: tuple[str, ...] = DTYPES
-    """The dtypes in which it is a bug."""
+    needs_long_prompt: bool = False
+    """Whether its error grows with the position, and is within 16-bit rounding on the standard prompts."""
 
     @contextmanager
     def planted_in(self, network: Any) -> Iterator[None]:
@@ -110,7 +109,7 @@ BUGS = {
     "softmax-scale-1.02-in-one-layer": PlantedBug(_softmax_scale_in_one_layer),
     "epsilon-times-10": PlantedBug(_epsilon),
     "head-4-rotates-backwards": PlantedBug(_head_rotates_backwards),
-    "bfloat16-frequencies": PlantedBug(_bfloat16_frequencies),
+    "bfloat16-frequencies": PlantedBug(_bfloat16_frequencies, needs_long_prompt=True),
     "decode-position-plus-1": PlantedBug(_decode_position),
     "undeclared-fp8-cache": PlantedBug(_undeclared_fp8_cache),
     "expert-7-times-1.1": PlantedBug(_expert_scale, needs_experts=True),
