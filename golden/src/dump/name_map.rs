@@ -35,6 +35,12 @@ static STAGE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!("^({stages}|{})$", COLUMNS.join("|"))).expect("it is valid")
 });
 
+/// Names that a user would expect to be judged: those of a layer, and the tensors that only a trace file can hold.
+static STAGE_LIKE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?i)^((layers?|mtp)[._]?[0-9]+[._].*|top_log_probabilities|top_tokens|logit_rows)$")
+        .expect("it is valid")
+});
+
 /// How a tensor is sharded across tensor-parallel ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -88,6 +94,7 @@ struct MapFile {
     format: Option<String>,
     preset: Option<String>,
     ranks: Option<usize>,
+    ignore: Vec<String>,
     metadata: BTreeMap<String, String>,
     tensors: BTreeMap<String, toml::Value>,
 }
@@ -127,6 +134,8 @@ pub(super) struct NameMap {
     pub metadata: BTreeMap<String, String>,
     pub rules: Vec<Rule>,
     patterns: Vec<Pattern>,
+    /// The tensors and files that are left out on purpose.
+    ignored: Vec<Regex>,
 }
 
 impl NameMap {
@@ -163,6 +172,8 @@ impl NameMap {
         base.metadata.extend(own.metadata);
         base.tensors.retain(|stage, _| !own.tensors.contains_key(stage));
         let mut map = Self { ranks: own.ranks, metadata: base.metadata, ..Self::default() };
+        ensure!(own.ignore.len() <= MAX_NAMES, "`ignore` has more than the limit of {MAX_NAMES} names");
+        map.ignored = own.ignore.iter().map(|name| name_pattern(name)).collect::<Result<_, _>>()?;
         for (is_own, tensors) in [(true, own.tensors), (false, base.tensors)] {
             for (stage, value) in tensors.into_iter().filter(|(_, value)| value.as_bool() != Some(false)) {
                 map.add(&stage, value, is_own).map_err(|cause| format!("`{stage}`: {cause}"))?;
@@ -194,8 +205,7 @@ impl NameMap {
                 return Err("`{layer}` must be once in the stage and once in each name, or in neither".into());
             }
             ensure!(self.patterns.len() < MAX_NAMES, "the map has more than the limit of {MAX_NAMES} names");
-            let regex = regex::escape(&name).replace(r"\{layer\}", "([0-9]{1,6})").replace(r"\*", ".*");
-            let regex = Regex::new(&format!("^{regex}$"))?;
+            let regex = name_pattern(&name)?;
             self.patterns.push(Pattern { regex, offset, rule: self.rules.len(), is_residual });
         }
         let is_required = is_own && !entry.optional;
@@ -226,6 +236,22 @@ impl NameMap {
         }
         matches
     }
+
+    /// Whether the map says to leave out the tensor or file `name`.
+    pub fn ignores(&self, name: &str) -> bool {
+        self.ignored.iter().any(|pattern| pattern.is_match(name))
+    }
+}
+
+/// Whether a tensor called `name` was probably meant as a stage.
+pub(super) fn looks_like_stage(name: &str) -> bool {
+    STAGE_LIKE.is_match(name)
+}
+
+/// `*` matches any text, and `{layer}` a number, which is captured.
+fn name_pattern(name: &str) -> Result<Regex, regex::Error> {
+    let regex = regex::escape(name).replace(r"\{layer\}", "([0-9]{1,6})").replace(r"\*", ".*");
+    Regex::new(&format!("^{regex}$"))
 }
 
 fn preset(name: &str) -> Result<&'static str, String> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use dsconform_tensor::{FileError, Tensor};
 
 use super::layout::Tags;
-use super::name_map::{COLUMNS, Entry, Match, NameMap, Rule, Sharding};
+use super::name_map::{COLUMNS, Entry, Match, NameMap, Rule, Sharding, looks_like_stage};
 use super::options::ImportOptions;
 use super::ranks::ranks_in_words;
 use crate::cause::{Cause, bail, ensure};
@@ -19,6 +19,10 @@ const MAX_DEPTH: usize = 8;
 const MAX_RANKS: usize = 4096;
 /// The keys of a trace's metadata that a dump's files may state.
 const METADATA: [&str; 5] = ["engine", "engine_version", "dtype", "activation_dtype", "cache_dtype"];
+/// The key under which a capture's files state how many tokens it ran.
+const PLANNED_TOKENS: &str = "planned_tokens";
+/// Extensions of files that hold tensors in a format that has no reader here.
+const UNREAD_FORMATS: [&str; 7] = ["npz", "bin", "raw", "pkl", "pickle", "h5", "gguf"];
 
 /// One rank's tensor for one step.
 pub(super) struct RankTensor {
@@ -55,6 +59,8 @@ pub(super) struct Dump {
     pub judged_rank: usize,
     pub metadata: BTreeMap<String, String>,
     pub notes: Vec<String>,
+    /// How many tokens the dump must have, if its files say.
+    pub planned_tokens: Option<usize>,
     stated_ranks: Option<usize>,
     found_ranks: BTreeSet<usize>,
     used_rules: BTreeSet<usize>,
@@ -70,11 +76,24 @@ pub(super) fn files(source: &Path) -> Result<Vec<PathBuf>, Cause> {
     let mut files = Vec::new();
     for entry in visible {
         let entry = entry?;
+        let is_too_deep = entry.depth() == MAX_DEPTH && entry.file_type().is_dir();
+        ensure!(!is_too_deep, "{} is deeper than the limit of {MAX_DEPTH} levels", entry.path().display());
         files.extend(entry.file_type().is_file().then(|| entry.into_path()));
         ensure!(files.len() <= MAX_FILES, "it has more than the limit of {MAX_FILES} files");
     }
     files.sort();
     Ok(files)
+}
+
+/// Such a file may hold a step or a layer, which would go unjudged.
+fn refuse_unread_tensors(path: &Path) -> Result<(), Cause> {
+    let extension = path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    ensure!(
+        !UNREAD_FORMATS.contains(&extension.as_str()),
+        "{} cannot be read; save it as .safetensors, .npy or .pt, or list it under `ignore` in a name map",
+        path.display()
+    );
+    Ok(())
 }
 
 impl Dump {
@@ -85,13 +104,20 @@ impl Dump {
         options: &ImportOptions,
     ) -> Result<Self, Cause> {
         let mut dump = Self::default();
-        for (path, format) in files.iter().filter_map(|path| Some((path, Format::of(path)?))) {
+        for path in files {
             let relative = path.strip_prefix(source).ok().filter(|relative| !relative.as_os_str().is_empty());
-            let tags = Tags::of(relative.or(path.file_name().map(Path::new)).unwrap_or(path));
-            dump.add_file(path, format, &tags, map)?;
+            let relative = relative.or(path.file_name().map(Path::new)).unwrap_or(path);
+            if map.ignores(&relative.to_string_lossy()) {
+                continue;
+            }
+            match Format::of(path) {
+                Some(format) => dump.add_file(path, format, &Tags::of(relative), map)?,
+                None => refuse_unread_tensors(relative)?,
+            }
         }
         dump.metadata.extend(map.metadata.clone().into_iter().chain(options.metadata()));
         dump.require_stages(map)?;
+        dump.refuse_unjudged_stages(map)?;
         dump.count_ranks(options.ranks.or(map.ranks), options.rank.unwrap_or(0))?;
         let origin =
             map.origin.as_ref().map_or("no name map".to_owned(), |origin| format!("the name map {origin}"));
@@ -110,7 +136,16 @@ impl Dump {
             return Ok(());
         }
         let mut contents = format.index_file(path)?;
-        self.metadata.extend(METADATA.iter().filter_map(|&key| contents.metadata.remove_entry(key)));
+        for (key, value) in METADATA.iter().filter_map(|&key| contents.metadata.remove_entry(key)) {
+            let earlier = self.metadata.entry(key.clone()).or_insert_with(|| value.clone());
+            ensure!(
+                *earlier == value,
+                "`{key}` is `{value}` in {}, and `{earlier}` in another file; a folder must hold one run",
+                path.display()
+            );
+        }
+        let planned = contents.metadata.get(PLANNED_TOKENS).and_then(|count| count.parse().ok());
+        self.planned_tokens = self.planned_tokens.max(planned);
         let stated =
             ["meta.world_size", "ranks"].iter().find_map(|&key| contents.metadata.get(key)?.parse().ok());
         self.stated_ranks = self.stated_ranks.max(stated);
@@ -181,11 +216,26 @@ impl Dump {
         Ok(())
     }
 
+    /// A misspelt stage would otherwise be left out of a verdict that seems to cover it.
+    fn refuse_unjudged_stages(&self, map: &NameMap) -> Result<(), Cause> {
+        match self.unused_names.iter().find(|name| looks_like_stage(name) && !map.ignores(name)) {
+            Some(name) => bail!(
+                "`{}` looks like a stage, but is none that a dump can have; rename it, or give it an entry or \
+                 list it under `ignore` in a name map",
+                name.escape_debug()
+            ),
+            None => Ok(()),
+        }
+    }
+
     fn count_ranks(&mut self, asked: Option<usize>, judged: usize) -> Result<(), Cause> {
         let found = self.found_ranks.last().map_or(1, |last| last + 1);
         let is_split =
             |stage: &Stage| [Sharding::Summed, Sharding::Concatenated].contains(&stage.entry.ranks);
         let split = self.stages.iter().find(|(_, stage)| is_split(stage));
+        if let Some((asked, stated)) = asked.zip(self.stated_ranks) {
+            ensure!(asked >= stated, "its files say that {stated} ranks ran, and not {asked}");
+        }
         let stated = asked.or(self.stated_ranks);
         // If the last rank's files were missing, an incomplete all-reduce would look like a fault.
         if let (Some((name, _)), None) = (split, stated) {

@@ -82,6 +82,9 @@ pub(super) fn tokens(dump: &Dump) -> Result<Vec<StepTokens>, Cause> {
         first_row += count;
         ensure!(first_row <= MAX_TOKENS, "it has more than the limit of {MAX_TOKENS} tokens");
     }
+    if let Some(planned) = dump.planned_tokens {
+        ensure!(first_row == planned, "it has {first_row} of the {planned} tokens that were captured");
+    }
     Ok(steps)
 }
 

@@ -10,12 +10,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from dsconform.capture.plan import CaptureError, Encoder, Plan, standard_sequences
+from dsconform.capture.plan import CaptureError, Encoder, Plan, indexer_keys, long_chunk, standard_sequences
 
 _EXAMPLES = """examples:
   dsconform-capture ./model --engine vllm --ranks 8 -o capture
   dsconform-capture ./model --engine transformers --set dtype=float32 --long -o capture
   dsconform validate ./model --golden capture"""
+_CHUNKS = {"transformers": 32, "vllm": 32, "sglang": 64}
+"""The default chunk in each engine. SGLang's must be whole pages, and it forces pages of 64 for V3.2."""
 _FOLDER = "DSCONFORM_CAPTURE_FOLDER"
 """Set for the processes of a capture in transformers on several ranks."""
 
@@ -42,13 +44,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("model", help="a folder or a hub id")
-    add("--engine", required=True, choices=["transformers", "vllm", "sglang"])
+    add("--engine", required=True, choices=list(_CHUNKS))
     add("-o", "--output", required=True, type=Path, metavar="DIR", help="a new folder")
     add("--ranks", type=_positive, default=1, metavar="N", help="tensor-parallel processes (default: 1)")
     prompts = parser.add_mutually_exclusive_group().add_argument
-    prompts("--long", action="store_true", help="add a prompt that is long enough to make the indexer select")
+    prompts("--long", action="store_true", help="add two prompts that are long enough to make the indexer select")
     prompts("--prompt", action="append", metavar="TEXT", help="in place of the standard ones; its end is decoded")
-    add("--chunk", type=_positive, default=32, metavar="N", help="the most tokens in a prefill step (default: 32)")
+    add("--chunk", type=_positive, metavar="N", help="the most tokens in a prefill step (default: 32; 64 in SGLang)")
     add("--decode-steps", type=_positive, default=16, metavar="N", help="for each sequence (default: 16)")
     add("--set", type=_option, action="append", default=[], metavar="KEY=VALUE", help="an argument of the engine")
     return parser
@@ -62,14 +64,24 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         _encoder(arguments.model, dict(arguments.set).get("trust_remote_code", False)),
         arguments.decode_steps,
     )
+    chunk = arguments.chunk or _CHUNKS[arguments.engine]
     if not arguments.prompt:
-        return Plan(standard_sequences(config, encode, steps, arguments.long), arguments.chunk, steps)
+        sequences = standard_sequences(config, encode, steps, arguments.long)
+        keys = indexer_keys(config) if arguments.long else None
+        # transformers runs one sequence at a time, so no budget would make two share a step.
+        if keys is not None and arguments.engine != "transformers":
+            chunk = arguments.chunk or long_chunk(keys)
+            if chunk <= keys:
+                raise CaptureError(
+                    f"with --chunk {chunk}, two long prompts cannot share a step; use {long_chunk(keys)}"
+                )
+        return Plan(sequences, chunk, steps, keys)
     if encode is None:
         raise CaptureError(f"{arguments.model} has no tokenizer, which --prompt needs")
     sequences = [encode(prompt) for prompt in arguments.prompt]
     if min(map(len, sequences)) <= steps:
         raise CaptureError(f"each prompt needs more than {steps} tokens, since so many are decoded; see --decode-steps")
-    return Plan(sequences, arguments.chunk, steps)
+    return Plan(sequences, chunk, steps)
 
 
 def _encoder(model: str, trust_remote_code: bool) -> Encoder | None:

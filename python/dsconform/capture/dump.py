@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from dsconform.capture.plan import CaptureError, Plan
+
 Pick = Callable[[Any], Any]
+PickInput = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 def first(result: Any) -> Any:
@@ -15,20 +18,29 @@ def first(result: Any) -> Any:
     return result[0] if isinstance(result, tuple | list) else result
 
 
+def leading(args: tuple[Any, ...], _keywords: dict[str, Any]) -> Any:
+    """A module's first argument."""
+    return args[0]
+
+
+def hidden_states(args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """The input of a layer or an attention block in vLLM and SGLang, which follows the positions."""
+    return keywords["hidden_states"] if "hidden_states" in keywords else args[1]
+
+
 class Dump:
     """One rank's part."""
 
-    def __init__(self, folder: Path, rank: int, ranks: int, engine: str, version: str, dtype: torch.dtype) -> None:
+    def __init__(self, folder: Path, rank: int, ranks: int, plan: Plan, metadata: dict[str, str]) -> None:
+        """`metadata` is a trace's. The planned tokens are added, so that a copy that lost its last steps is refused."""
         self._folder = folder / f"rank{rank}"
         self._folder.mkdir()
-        self._metadata = {"engine": engine, "engine_version": version, "dtype": str(dtype), "ranks": str(ranks)}
+        self._metadata = metadata | {"ranks": str(ranks), "planned_tokens": str(plan.tokens)}
         self._tensors: dict[str, torch.Tensor] = {}
+        # Engines may gather the logits on the first rank only.
+        self._required = {"logits"} if rank == 0 else set()
         self._step = 0
         self._hooks: list[Any] = []
-
-    def declare(self, key: str, value: str) -> None:
-        """Adds to the metadata."""
-        self._metadata[key] = value
 
     def add(self, stage: str, value: Any) -> None:
         """Keeps a copy, since engines overwrite their buffers. Anything but a tensor is ignored."""
@@ -36,13 +48,22 @@ class Dump:
             local = value.to_local() if hasattr(value, "to_local") else value
             self._tensors[stage] = local.detach().to("cpu", copy=True).contiguous()
 
-    def output(self, stage: str, module: torch.nn.Module, pick: Pick = first) -> None:
-        """Records `pick` of whatever `module` returns."""
-        self._hooks.append(module.register_forward_hook(lambda _module, _args, result: self.add(stage, pick(result))))
+    def output(self, stage: str, module: torch.nn.Module, pick: Pick = first, *, optional: bool = False) -> None:
+        """Records `pick` of whatever `module` returns. Unless the stage is `optional`, every step must give it."""
+        hook = module.register_forward_hook(lambda _module, _args, result: self.add(stage, pick(result)))
+        self._keep(hook, stage, optional)
 
-    def input(self, stage: str, module: torch.nn.Module, pick: Pick = lambda value: value) -> None:
-        """Records `pick` of the first argument of `module`."""
-        self._hooks.append(module.register_forward_pre_hook(lambda _module, args: self.add(stage, pick(args[0]))))
+    def input(self, stage: str, module: torch.nn.Module, pick: PickInput = leading, *, optional: bool = False) -> None:
+        """Records `pick` of the positional and keyword arguments of `module`."""
+        hook = module.register_forward_pre_hook(
+            lambda _module, args, keywords: self.add(stage, pick(args, keywords)), with_kwargs=True
+        )
+        self._keep(hook, stage, optional)
+
+    def _keep(self, hook: Any, stage: str, optional: bool) -> None:
+        self._hooks.append(hook)
+        if not optional:
+            self._required.add(stage)
 
     def unhook(self) -> None:
         """Leaves the model as it was found."""
@@ -53,10 +74,12 @@ class Dump:
         """Records this rank's heads, if the attention is MLA. They alone can show which rank's attention is wrong."""
         if hasattr(attention, "o_proj") and hasattr(attention, "v_head_dim"):
             width = attention.v_head_dim
-            self.input(prefix + "attn.heads", attention.o_proj, lambda heads: _by_head(heads, width))
+            self.input(prefix + "attn.heads", attention.o_proj, lambda args, _: _by_head(args[0], width), optional=True)
 
     def end_step(self) -> None:
         """Writes what has been added since the last step."""
+        if missing := sorted(self._required - self._tensors.keys()):
+            raise CaptureError(f"in step {self._step}, the engine bypassed the hook that records `{missing[0]}`")
         save_file(self._tensors, self._folder / f"step{self._step}.safetensors", self._metadata)
         self._tensors, self._step = {}, self._step + 1
 

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from functools import partial
 from importlib import import_module
 from itertools import zip_longest
 from pathlib import Path
@@ -30,7 +31,8 @@ def load(model: str, ranks: int, options: dict[str, Any]) -> Any:
 def trace(network: Any, plan: Plan, folder: Path) -> None:
     """Traces a model that is loaded already, into `folder`, which must exist."""
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    dump = Dump(folder, rank, ranks, "transformers", transformers.__version__, network.dtype)
+    metadata = {"engine": "transformers", "engine_version": transformers.__version__, "dtype": str(network.dtype)}
+    dump = Dump(folder, rank, ranks, plan, metadata)
     dump.write_map({})
     _watch(dump, network)
     cache_key = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
@@ -63,10 +65,10 @@ def _watch(dump: Dump, network: Any) -> None:
         dump.output(prefix + "ffn_out", layer.mlp)
         dump.output(prefix + "out", layer)
         if hasattr(layer.mlp, "gate"):
-            dump.output(prefix + "router.ids", layer.mlp.gate, _chosen)
+            dump.output(prefix + "router.ids", layer.mlp.gate, _chosen, optional=True)
         for name, module in layer.named_modules():
             if name.endswith(".indexer"):
-                dump.output(prefix + "indexer.ids", module, lambda ids: _padded(ids, network.config.index_topk))
+                dump.output(prefix + "indexer.ids", module, partial(_padded, network.config.index_topk), optional=True)
 
 
 def _chosen(result: Any) -> Any:
@@ -75,6 +77,6 @@ def _chosen(result: Any) -> Any:
     return next((part for part in parts if isinstance(part, torch.Tensor) and not part.is_floating_point()), None)
 
 
-def _padded(ids: torch.Tensor, width: int) -> torch.Tensor:
+def _padded(width: int, ids: torch.Tensor) -> torch.Tensor:
     """An indexer gives fewer ids while there are fewer keys."""
     return torch.nn.functional.pad(ids.int(), (0, width - ids.shape[-1]), value=-1)

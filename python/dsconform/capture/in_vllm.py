@@ -1,34 +1,58 @@
 """A capture in vLLM's engine: its own scheduler batches the sequences and chunks their prefill."""
 
 import inspect
+import os
 from pathlib import Path
 from typing import Any
 
-import torch
 import vllm
 
+from dsconform.capture import vllm_stages
+from dsconform.capture.audit import audit
 from dsconform.capture.dump import Dump, first
 from dsconform.capture.plan import CaptureError, Plan
+from dsconform.capture.settings import engine_arguments, refuse_parallelism
 from dsconform.capture.teacher import Teacher
+
+_CACHE_DTYPES = {
+    "auto": "auto",
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "fp8": "fp8_per_tensor",
+    "fp8_e4m3": "fp8_per_tensor",
+    "fp8_ds_mla": "fp8",
+    "fp8_e5m2": "fp8_e5m2",
+    "nvfp4_ds_mla": "nvfp4",
+    "mxfp4_mla": "mxfp4",
+}
+"""A trace's `cache_dtype` for each of vLLM's that `validate` can model."""
 
 
 def capture(model: str, plan: Plan, folder: Path, ranks: int, options: dict[str, Any]) -> None:
     """`options` go to `LLM`."""
+    refuse_parallelism(options, ("pipeline_parallel_size", "data_parallel_size", "prefill_context_parallel_size"))
     defaults = {
-        "tensor_parallel_size": ranks,
         "max_model_len": max(map(len, plan.sequences)) + 2,
         "max_num_seqs": len(plan.sequences),
         "enable_chunked_prefill": True,
         "max_num_batched_tokens": plan.chunk,
         "skip_tokenizer_init": True,
-        "worker_extension_cls": f"{__name__}.Worker",
     }
-    # A CUDA graph would skip the hooks, and a cached prefix would leave tokens out of the trace.
-    engine = vllm.LLM(model, **(defaults | options | {"enforce_eager": True, "enable_prefix_caching": False}))
+    fixed = {
+        "tensor_parallel_size": ranks,
+        "worker_extension_cls": f"{__name__}.Worker",
+        # A CUDA graph would skip the hooks, and a cached prefix would leave tokens out of the trace.
+        "enforce_eager": True,
+        "enable_prefix_caching": False,
+    }
+    # In a process of its own, the scheduler would start on the first prompt before the second has arrived.
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    engine = vllm.LLM(model, **engine_arguments(defaults, options, fixed))
     engine.collective_rpc("start_capture", args=(plan.to_json(), str(folder)))
     sampling = vllm.SamplingParams(temperature=0, max_tokens=plan.decode_steps + 1, ignore_eos=True, detokenize=False)
-    prompts = [{"prompt_token_ids": plan.prompt(index)} for index in range(len(plan.sequences))]
-    engine.generate(prompts, sampling, use_tqdm=False)
+    for indices in plan.rounds():
+        engine.generate([{"prompt_token_ids": plan.prompt(index)} for index in indices], sampling, use_tqdm=False)
+    audit(folder, plan)
 
 
 class Worker:
@@ -37,23 +61,31 @@ class Worker:
     model_runner: Any
     vllm_config: Any
 
-    def start_capture(self, plan: str, folder: str) -> None:
+    def start_capture(self, plan_json: str, folder: str) -> None:
         """Hooks this rank's model."""
         from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 
-        network, config = self.model_runner.model, self.vllm_config
-        if config.parallel_config.pipeline_parallel_size > 1:
-            raise CaptureError("pipeline parallelism cannot be captured")
-        rank, ranks = get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
-        dump = Dump(Path(folder), rank, ranks, "vllm", vllm.__version__, config.model_config.dtype)
-        dump.declare("cache_dtype", config.cache_config.cache_dtype)
-        # In float16 it holds the stream divided by this.
-        is_scaled = config.model_config.dtype == torch.float16
-        scale = float(getattr(config.model_config.hf_text_config, "routed_scaling_factor", 1.0)) if is_scaled else 1.0
-        scaled = {f"layers.{{layer}}.{stage}": f"scale = {scale}" for stage in ("attn_out", "ffn_out", "out")}
-        dump.write_map(scaled if scale != 1.0 else {})
-        _watch(dump, network.model)
-        _teach(dump, network, Teacher(plan, dump))
+        network = self.model_runner.model
+        plan = Plan.from_json(plan_json)
+        metadata = {
+            "engine": "vllm-dsa" if vllm_stages.is_dsa_model(network.model) else "vllm",
+            "engine_version": vllm.__version__,
+            "dtype": str(self.vllm_config.model_config.dtype),
+            "cache_dtype": _cache_dtype(network, self.vllm_config.cache_config.cache_dtype),
+        }
+        rank = get_tensor_model_parallel_rank()
+        dump = Dump(Path(folder), rank, get_tensor_model_parallel_world_size(), plan, metadata)
+        teacher = Teacher(plan, dump)
+        vllm_stages.watch(dump, network.model, self.vllm_config, teacher)
+        _teach(dump, network, teacher)
+
+
+def _cache_dtype(network: Any, configured: str) -> str:
+    """The attention layers know best: a backend may replace the configured format, even `auto`, with its own."""
+    used = {getattr(module, "kv_cache_dtype", None) for module in network.modules()} - {None} or {configured}
+    if len(used) > 1 or not used <= _CACHE_DTYPES.keys():
+        raise CaptureError(f"a trace cannot declare vLLM's KV cache of {' and '.join(sorted(map(str, used)))}")
+    return _CACHE_DTYPES[str(used.pop())]
 
 
 def _teach(dump: Dump, network: Any, teacher: Teacher) -> None:
@@ -61,6 +93,7 @@ def _teach(dump: Dump, network: Any, teacher: Teacher) -> None:
         return args, keywords | {"input_ids": teacher.force(keywords["input_ids"], keywords["positions"])}
 
     def after(_network: Any, _args: Any, hidden: Any) -> None:
+        dump.add("final_norm", first(hidden))
         # The sampler may change the engine's own logits in place, so its head is run once more.
         no_sampler = [None] * (len(inspect.signature(network.compute_logits).parameters) - 1)
         dump.add("logits", network.compute_logits(first(hidden)[teacher.last_rows], *no_sampler))
@@ -68,38 +101,3 @@ def _teach(dump: Dump, network: Any, teacher: Teacher) -> None:
 
     network.register_forward_pre_hook(before, with_kwargs=True)
     network.register_forward_hook(after)
-
-
-def _watch(dump: Dump, body: Any) -> None:
-    dump.output("embed", body.embed_tokens)
-    dump.output("final_norm", body.norm)
-    for index, layer in enumerate(body.layers):
-        if not hasattr(layer, "input_layernorm"):
-            raise CaptureError(f"the stages of vLLM's {type(layer).__name__} are not known")
-        prefix = f"layers.{index}."
-        dump.output(prefix + "attn_in", layer.input_layernorm)
-        dump.heads(prefix, layer.self_attn)
-        # The sublayers' outputs are taken as they reach the residual, which is after the float16 scaling.
-        dump.input(prefix + "attn_out", layer.post_attention_layernorm)
-        dump.output(prefix + "ffn_in", layer.post_attention_layernorm)
-        dump.output(prefix + "ffn_out", layer)
-        dump.output(prefix + "out", layer, lambda result: result[0].float() + result[1].float())
-        _watch_choices(dump, prefix, layer)
-
-
-def _watch_choices(dump: Dump, prefix: str, layer: Any) -> None:
-    """The router's and the indexer's ids, where this release and backend let them be seen."""
-    router = getattr(getattr(layer.mlp, "experts", None), "router", None)
-    if router is not None:
-        select = router.select_experts
-
-        def selected(*args: Any, **keywords: Any) -> Any:
-            result = select(*args, **keywords)
-            dump.add(prefix + "router.ids", result[1])
-            return result
-
-        router.select_experts = selected
-    elif hasattr(layer.mlp, "gate"):
-        dump.output(prefix + "router.logits", layer.mlp.gate)
-    if (indexer := getattr(layer.self_attn, "indexer", None)) is not None:
-        dump.output(prefix + "indexer.ids", layer.self_attn, lambda out: indexer.topk_indices_buffer[: len(first(out))])

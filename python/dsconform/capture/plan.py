@@ -1,6 +1,7 @@
 """What a capture runs: its sequences of tokens, and how they are fed."""
 
 import json
+import math
 import random
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -12,7 +13,11 @@ Encoder = Callable[[str], list[int]]
 STANDARD = (("prose.txt", 21), ("mixed.txt", 70))
 """The text of each standard prompt, and the tokens in its prefill. Neither is a multiple of a page or a chunk."""
 _SELECTING_TOKENS = 67
-"""So many of the long prompt's tokens see more keys than the indexer keeps."""
+"""At least so many tokens of each long prompt see more keys than the indexer keeps."""
+_LARGEST_PAGE = 128
+"""SGLang cuts a prefill at whole pages of its KV cache, which have up to so many tokens."""
+_CONTINUING_TOKENS = 35
+"""The second long prompt leaves at least so many tokens for a later step."""
 
 
 class CaptureError(Exception):
@@ -27,6 +32,14 @@ class Plan:
     chunk: int
     """The most tokens of a prefill in one forward call."""
     decode_steps: int
+    indexer_keys: int | None = None
+    """For a long plan, the most tokens that a sequence can have before the indexer drops some."""
+
+    def rounds(self) -> list[list[int]]:
+        """The sequences to submit together. Short prompts go alone, since engines have a dense prefill for them."""
+        indices = range(len(self.sequences))
+        long = [index for index in indices if self.indexer_keys and index >= len(STANDARD)]
+        return [group for group in ([index for index in indices if index not in long], long) if group]
 
     def prompt(self, index: int) -> list[int]:
         """The tokens of one sequence's prefill."""
@@ -38,9 +51,40 @@ class Plan:
         starts = [*range(0, prefill, self.chunk), *range(prefill, length)]
         return [range(start, end) for start, end in zip(starts, [*starts[1:], length], strict=True)]
 
+    @property
+    def tokens(self) -> int:
+        """How many the whole capture computes."""
+        return sum(map(len, self.sequences))
+
     def to_json(self) -> str:
         """For an engine's worker processes."""
         return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Plan":
+        """The inverse of `to_json`."""
+        return cls(**json.loads(text))
+
+
+def indexer_keys(config: dict[str, Any]) -> int | None:
+    """The most tokens that a sequence can have before the indexer drops some, if the model has one."""
+    if not config.get("index_topk"):
+        return None
+    # V4's indexer selects among compressed KV entries of four tokens each.
+    return int(config["index_topk"]) * (4 if "v4" in config["model_type"] else 1)
+
+
+def long_chunk(keys: int) -> int:
+    """A token budget that holds the first long prompt and as much of the second, even in whole pages.
+
+    A first-come scheduler starts a prompt in what is left of a step. So only a budget of more than `keys` can put a
+    sequence that has to select behind another, where its row of the indexer's scores does not start at column 0.
+    """
+    return 2 * _LARGEST_PAGE * math.ceil(_first_long_prompt(keys) / _LARGEST_PAGE)
+
+
+def _first_long_prompt(keys: int) -> int:
+    return max(keys, STANDARD[-1][1]) + _SELECTING_TOKENS
 
 
 def standard_sequences(
@@ -51,11 +95,11 @@ def standard_sequences(
         raise CaptureError("the model has no config with a `vocab_size`")
     prompts = list(STANDARD)
     if long:
-        if not config.get("index_topk"):
+        keys = indexer_keys(config)
+        if keys is None:
             raise CaptureError("--long is for a model with an indexer, and this config has no `index_topk`")
-        # V4's indexer selects among compressed KV entries of four tokens each.
-        keys = config["index_topk"] * (4 if "v4" in config["model_type"] else 1)
-        prompts.append(("prose.txt", max(keys, STANDARD[-1][1]) + _SELECTING_TOKENS))
+        first = _first_long_prompt(keys)
+        prompts += [("prose.txt", first), ("mixed.txt", long_chunk(keys) - first + _CONTINUING_TOKENS)]
     return [
         _tokens(name, prefill + decode_steps, seed, config["vocab_size"], encode)
         for seed, (name, prefill) in enumerate(prompts)

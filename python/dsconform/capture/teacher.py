@@ -1,7 +1,5 @@
 """Teacher forcing inside a serving engine, whose scheduler decides what is in a batch."""
 
-import json
-
 import torch
 
 from dsconform.capture.dump import Dump
@@ -11,11 +9,15 @@ from dsconform.capture.plan import CaptureError, Plan
 class Teacher:
     """Follows each sequence through the batches, and puts the planned tokens in place of the sampled ones."""
 
-    def __init__(self, plan: str, dump: Dump) -> None:
-        self._plan, self._dump = Plan(**json.loads(plan)), dump
+    def __init__(self, plan: Plan, dump: Dump) -> None:
+        self._plan, self._dump = plan, dump
         self._next = [0] * len(self._plan.sequences)
         self.last_rows: list[int] = []
         """The row of each sequence's last token in the latest batch."""
+        self.positions: list[int] = []
+        """The position of each of its rows."""
+        self.is_prefill = False
+        """Whether all of its tokens are of prompts."""
 
     def force(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """The ids for this batch. They are dumped, with their positions and sequences."""
@@ -33,6 +35,8 @@ class Teacher:
             self._next[owner] += length
             owners += [owner] * length
             self.last_rows.append(len(owners) - 1)
+        self.positions = places
+        self.is_prefill = all(places[row] < len(self._plan.prompt(owners[row])) for row in self.last_rows)
         for name, column in {"input_ids": ids, "positions": places, "sequence_ids": owners}.items():
             self._dump.add(name, torch.tensor(column))
         return input_ids.new_tensor(ids)

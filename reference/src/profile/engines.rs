@@ -6,13 +6,15 @@ use super::{Defaults, Profile, Quantization};
 use crate::Family;
 
 /// Every profile.
-pub const PROFILES: [&Profile; 10] = [
+pub const PROFILES: [&Profile; 12] = [
     &DEEPSEEK,
     &DEEPSEEK_HF,
     &TRANSFORMERS,
     &VLLM_0_9,
     &VLLM_0_15,
     &VLLM,
+    &VLLM_DSA,
+    &SGLANG,
     &MISTRAL_RS,
     &XLLM,
     &VLLM_MLU,
@@ -170,6 +172,16 @@ pub const VLLM_0_15: Profile = Profile {
 /// vLLM from 0.35 on.
 pub const VLLM: Profile = Profile { name: "vllm", unit_factor_unscales: true, ..VLLM_0_15 };
 
+/// The model that serves V3.2 and GLM-5 in vLLM on a GPU. The profile comes from reading its source.
+pub const VLLM_DSA: Profile = Profile { name: "vllm-dsa", was_run: false, scales_fp16: false, ..VLLM };
+
+/// SGLang. What it quantises comes from reading its source, and it may round wherever an unknown engine may.
+pub const SGLANG: Profile = Profile {
+    name: "sglang",
+    latents: Quantization { hadamard: true, indexer: FP8_BY_128, cache: None },
+    ..GENERIC
+};
+
 /// mistral.rs.
 pub const MISTRAL_RS: Profile = Profile {
     name: "mistralrs",
@@ -247,6 +259,8 @@ impl Profile {
                 Some(release) if release < (0, 35) => &VLLM_0_15,
                 _ => &VLLM,
             },
+            "vllmdsa" => &VLLM_DSA,
+            "sglang" => &SGLANG,
             "mistralrs" => &MISTRAL_RS,
             "xllm" => &XLLM,
             "vllmmlu" => &VLLM_MLU,

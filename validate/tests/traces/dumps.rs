@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use dsconform_golden::{ImportOptions, TraceFile};
+use dsconform_reference::profile::Profile;
 use dsconform_reports::{Phase, Place, StageResult, ValidateReport, Verdict};
 use dsconform_tensor::{DType, Tensor, TensorFile};
 use dsconform_validate::{CheckpointVocabulary, ValidateOptions, diff_traces, validate};
@@ -205,4 +206,75 @@ fn what_a_dump_lacks_gives_no_verdict() {
         let error = judge(&bench, &edited(&bench, name, edit), ImportOptions::default()).unwrap_err();
         assert!(error.contains(cause), "{cause}: {error}");
     }
+}
+
+#[test]
+fn a_capture_that_lost_its_last_steps_gives_no_verdict() {
+    let bench = Bench::new(MODEL);
+    let with_steps = |count: usize| {
+        let dump = edited(&bench, "vllm", |_, step, file| {
+            file.metadata.insert("planned_tokens".to_owned(), "32".to_owned());
+            file.tensors.retain(|_, _| step < count);
+        });
+        judge(&bench, &dump, ImportOptions::default())
+    };
+    assert_eq!(with_steps(8).unwrap().verdict, Verdict::Pass);
+    assert!(with_steps(7).unwrap_err().contains("of the 32 tokens that were captured"));
+}
+
+#[test]
+fn what_would_go_unjudged_is_refused_unless_the_map_ignores_it() {
+    let bench = Bench::new(MODEL);
+    let import = |dump: &Path| {
+        let imported = TraceFile::import(dump, &ImportOptions::default(), &CheckpointVocabulary::of(None));
+        imported.map(drop).map_err(|error| error.to_string())
+    };
+    let ignore = |dump: &Path, pattern: &str| {
+        let map = std::fs::read_to_string(dump.join("map.toml")).unwrap();
+        std::fs::write(dump.join("map.toml"), format!("ignore = ['{pattern}']\n{map}")).unwrap();
+    };
+    for (name, pattern) in [
+        ("layers.1.attn_output", "layers.{layer}.attn_output"),
+        ("layer_1.out", "layer_*"),
+        ("mtp.0.out", "mtp.*"),
+    ] {
+        let dump = edited(&bench, "vllm", |_, _, file| {
+            file.tensors.insert(name.to_owned(), file.tensors["embed"].clone());
+        });
+        assert!(import(&dump).unwrap_err().contains(&format!("`{name}` looks like a stage")));
+        ignore(&dump, pattern);
+        import(&dump).unwrap();
+    }
+
+    let dump = edited(&bench, "vllm", |_, _, _| {});
+    std::fs::write(dump.join("engine.log"), "").unwrap();
+    std::fs::write(dump.join("step8.npz"), "").unwrap();
+    assert!(import(&dump).unwrap_err().contains("step8.npz cannot be read"));
+    ignore(&dump, "*.npz");
+    import(&dump).unwrap();
+    std::fs::create_dir_all(dump.join("1/2/3/4/5/6/7/8")).unwrap();
+    assert!(import(&dump).unwrap_err().contains("deeper than the limit"));
+}
+
+#[test]
+fn contradictions_about_a_dump_give_no_verdict() {
+    let bench = Bench::new(MODEL);
+    let mixed = edited(&bench, "vllm", |_, step, file| {
+        file.metadata.extend((step == 7).then(|| ("dtype".to_owned(), "bfloat16".to_owned())));
+    });
+    assert!(judge(&bench, &mixed, ImportOptions::default()).unwrap_err().contains("must hold one run"));
+
+    // The fault is on the rank that is gone.
+    let half = edited(&bench, "two-ranks-norm-fault", |rank, _, file| {
+        file.tensors.retain(|name, _| rank == 0 && !name.ends_with("heads"));
+    });
+    let one_rank = ImportOptions { ranks: Some(1), ..Default::default() };
+    assert!(judge(&bench, &half, one_rank).unwrap_err().contains("2 ranks ran"));
+}
+
+#[test]
+fn a_capture_selects_the_profile_of_the_model_that_ran() {
+    let scales_fp16 = |engine| Profile::of(engine, "0.36.0").unwrap().scales_fp16;
+    assert!(scales_fp16("vllm") && !scales_fp16("vllm-dsa"));
+    assert_eq!(report("sglang").profile, "sglang");
 }
