@@ -234,7 +234,7 @@ fn profiles_are_found_by_any_spelling_and_version() {
         versions.map(|version| Profile::of("vllm", version).unwrap().name),
         ["vllm-0.9", "vllm-0.15", "vllm", "vllm", "vllm", "vllm"]
     );
-    assert!(Profile::named("sglang").is_none());
+    assert!(Profile::named("tensorrt-llm").is_none());
 }
 
 #[test]
