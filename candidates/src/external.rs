@@ -36,6 +36,12 @@ impl External {
         let start = || {
             let declarations = &manifest.declarations;
             declarations.conventions.verify(&signature)?;
+            let has_starts = signature.has_tensor("row_starts");
+            ensure!(
+                has_starts || !declarations.row_starts,
+                "`row_starts` does not apply to {}",
+                signature.op
+            );
             let mut names = signature.names();
             let resolve = |rule| {
                 supports::resolved(rule, &signature).and_then(|rule| rule.verify(&names).map(|()| rule))
@@ -145,7 +151,10 @@ impl External {
         let is_too_far = !self.manifest.declarations.far_pages.unwrap_or(!is_native)
             && call.settings.count("first_page").is_ok_and(|page| page > 0);
         let far = is_too_far.then(|| Ok("pages past 2^32 elements need `far_pages = true`".to_owned()));
-        self.supports.iter().filter_map(unmet).chain(far)
+        let lacks_starts = !self.manifest.declarations.row_starts && call.inputs.contains_key("row_starts");
+        let starts =
+            lacks_starts.then(|| Ok("rows that start past column 0 need `row_starts = true`".to_owned()));
+        self.supports.iter().filter_map(unmet).chain(far).chain(starts)
     }
 
     /// Describes `call` by conditions that `supports` could state.

@@ -50,6 +50,7 @@ pub(crate) struct Declarations {
     pub supports: Vec<Formula>,
     pub far_pages: Option<bool>,
     pub graphs: Option<bool>,
+    pub row_starts: bool,
     pub conventions: Conventions,
 }
 
@@ -94,6 +95,7 @@ struct Keys {
     supports: Vec<Formula>,
     far_pages: Option<bool>,
     graphs: Option<bool>,
+    row_starts: bool,
     conventions: Conventions,
     workspaces: BTreeMap<String, WorkspaceRule>,
 }
@@ -123,7 +125,7 @@ impl Manifest {
         }
     }
 
-    /// This candidate with other `supports`, `far_pages`, `graphs` and `[conventions]`, written as in a manifest.
+    /// This candidate with other `supports`, `far_pages`, `graphs`, `row_starts` and `[conventions]`, written as in a manifest.
     ///
     /// # Errors
     /// If the text has anything else.
@@ -178,6 +180,7 @@ impl Manifest {
                 supports: keys.supports,
                 far_pages: keys.far_pages,
                 graphs: keys.graphs,
+                row_starts: keys.row_starts,
                 conventions: keys.conventions,
             },
             workspaces: keys.workspaces,

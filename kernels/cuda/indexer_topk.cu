@@ -19,12 +19,13 @@ static_assert(BINS == 1 << 8, "each pass selects one byte of the key");
 static_assert(BINS * WARP >= 8192, "the counters are reused for the ids of the contract's largest top_k");
 
 template <class T> struct Params {
-    const T* scores;     // [rows, width]
-    const int* lengths;  // [rows]
-    int* ids;            // [rows, top_k]
+    const T* scores;        // [rows, width]
+    const int* lengths;     // [rows]
+    const int* row_starts;  // [rows], or null for zeros
+    int* ids;               // [rows, top_k], counted from the row's start
     u64 scores_stride;
-    u32 top_k;           // at most BINS * WARP
-    u32 capacity;        // of `s_cached`, in vectors
+    u32 top_k;              // at most BINS * WARP
+    u32 capacity;           // of `s_cached`, in vectors
 };
 
 struct Scratch {
@@ -54,15 +55,17 @@ template <class T> struct Selection {
 
     const Params<T>& p;
     Scratch& scratch;
-    const T* const g_row = p.scores + blockIdx.x * p.scores_stride;
-    const u32 length = p.lengths[blockIdx.x], vectors = ceil_div(length, N);
+    // Vectors are aligned, so the first one has `skipped` scores from before the row's start.
+    const u32 start = p.row_starts ? p.row_starts[blockIdx.x] : 0, skipped = start % N;
+    const T* const g_row = p.scores + blockIdx.x * p.scores_stride + (start - skipped);
+    const u32 length = p.lengths[blockIdx.x], vectors = ceil_div(skipped + length, N);
     // Shared memory caches the row's tail, because only cp.async can stop in the middle of a vector.
     const u32 first_cached = vectors - min(vectors, p.capacity);
 
     DEVICE void fetch() const {
 #pragma unroll 1
         for (u32 vector = first_cached + threadIdx.x; vector < vectors; vector += THREADS) {
-            const u32 present = min(length - vector * N, N) * sizeof(T);
+            const u32 present = min(skipped + length - vector * N, N) * sizeof(T);
             copy_async(shared_address(s_cached + (vector - first_cached)), g_row + vector * N, present);
         }
         commit_copies();
@@ -73,7 +76,7 @@ template <class T> struct Selection {
     }
 
     // Calls visit(first index, keys) with whole warps, each on its own contiguous part of the row. Radix keys are
-    // ordered as the scores are, and are 0 for -inf, for NaN and past the row's end.
+    // ordered as the scores are, and are 0 for -inf, for NaN and outside the row.
     template <class Visit> DEVICE void sweep(Visit visit) const {
         const u32 share = ceil_div(vectors, THREADS) * WARP, end = min(vectors, (warp_index() + 1) * share);
 #pragma unroll 1
@@ -82,14 +85,15 @@ template <class T> struct Selection {
             Floats<N> scores = {};
             if (vector < first_cached) scores = load<N>(g_row + vector * N);
             else if (vector < vectors) scores = load<N>(reinterpret_cast<const T*>(s_cached + (vector - first_cached)));
+            const u32 first_index = vector * N - skipped;  // wraps past `length` before the row's start
             u32 keys[N];
 #pragma unroll
             for (int i = 0; i < N; ++i) {
                 const u32 bits = __float_as_uint(scores[i]), ordered = bits ^ (int(bits) >> 31 | 0x80000000u);
-                const bool is_valid = vector * N + i < length && scores[i] > minus_infinity();
+                const bool is_valid = first_index + i < length && scores[i] > minus_infinity();
                 keys[i] = is_valid ? ordered >> (32 - 8 * KEY_BYTES<T>) : 0;
             }
-            visit(vector * N, keys);
+            visit(first_index, keys);
         }
     }
 

@@ -9,6 +9,7 @@ mod models;
 #[cfg(unix)]
 mod process;
 mod ptx;
+mod row_starts;
 mod runs;
 
 use common::{Run, dsconform_in};

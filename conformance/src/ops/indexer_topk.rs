@@ -1,5 +1,7 @@
 //! `indexer/topk`: selects the top-k keys in each row of scores.
 
+use std::ops::Range;
+
 use dsconform_judge::ObservedSelection;
 use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::math::{matrix, top_k_rows};
@@ -27,25 +29,55 @@ enum Scores {
 #[derive(Clone, Debug)]
 struct Rows {
     lengths: Vec<usize>,
+    /// The column of each row's first key, if the call has `row_starts`.
+    starts: Option<Vec<usize>>,
     top_k: usize,
     scores: Scores,
-    /// The value that fills a row past its length.
+    /// The value that fills a row before its start and past its length.
     beyond: f64,
 }
 
 fn rows(lengths: &[usize], top_k: usize, scores: Scores) -> Rows {
-    Rows { lengths: lengths.to_vec(), top_k, scores, beyond: f64::NAN }
+    Rows { lengths: lengths.to_vec(), starts: None, top_k, scores, beyond: f64::NAN }
+}
+
+/// A prefill batch whose sequences have so many `keys`, side by side. Each has a row for its last two tokens.
+fn prefill(keys: &[usize], top_k: usize, scores: Scores) -> Rows {
+    let lengths = Vec::from_iter(keys.iter().flat_map(|&own| [own - 1, own]));
+    let starts = (0..lengths.len()).map(|row| keys[..row / 2].iter().sum()).collect();
+    Rows { starts: Some(starts), beyond: 100.0, ..rows(&lengths, top_k, scores) }
+}
+
+impl Rows {
+    /// The columns of `row` that hold its scores.
+    fn columns(&self, row: usize) -> Range<usize> {
+        let start = self.starts.as_ref().map_or(0, |starts| starts[row]);
+        start..start + self.lengths[row]
+    }
+
+    /// Moves each row to a start within `width`. A row that is full gives up its first keys.
+    fn shifted(mut self, width: usize) -> Self {
+        let start = |(row, length): (usize, &mut usize)| {
+            let room = if *length == width { width / 2 } else { width - *length };
+            // Successive rows start at each element of a vector load in turn.
+            let start = room.saturating_sub(row % 8);
+            *length = (*length).min(width - start);
+            start
+        };
+        self.starts = Some(self.lengths.iter_mut().enumerate().map(start).collect());
+        self
+    }
 }
 
 impl Shape for Rows {
     fn build(&self, call: &mut CallBuilder) {
         let rows = self.lengths.len();
-        let width = self.lengths.iter().copied().max().unwrap_or(0);
+        let width = (0..rows).map(|row| self.columns(row).end).max().unwrap_or(0);
         let step = call.dtype.float_format().map_or(0.0, |format| format.epsilon());
         // Rows start on a 16-byte boundary, and a ragged width gets extra padding.
         let row_gap = if width.is_multiple_of(8) { 0 } else { width.next_multiple_of(8) + 16 - width };
         call.draw("scores", call.dtype, &[rows, width], row_gap, |index, z| match self.scores {
-            _ if index % width >= self.lengths[index / width] => self.beyond,
+            _ if !self.columns(index / width).contains(&(index % width)) => self.beyond,
             Scores::Spread => 4.0 * z,
             Scores::Clustered => 1.12 + 0.03 * z,
             Scores::LastBits => -1.5 + 30.0 * step * z,
@@ -55,6 +87,9 @@ impl Shape for Rows {
             Scores::Striped => z + if index % width % 256 < 16 { 20.0 } else { 0.0 },
         });
         call.counts("lengths", &[rows], &self.lengths);
+        if let Some(starts) = &self.starts {
+            call.counts("row_starts", &[rows], starts);
+        }
         call.output("ids", DType::I32, &[rows, self.top_k], 0);
     }
 }
@@ -65,8 +100,12 @@ impl Op for TopK {
     }
 
     fn domain(&self) -> Domain {
-        let tensors =
-            vec![strided("scores", "rows width"), dense("lengths", "rows"), dense("ids", "rows top_k")];
+        let tensors = vec![
+            strided("scores", "rows width"),
+            dense("lengths", "rows"),
+            dense("row_starts", "rows"),
+            dense("ids", "rows top_k"),
+        ];
         let axes = vec![
             Axis::count("rows", &[1, 4], LONGEST_CONTEXT),
             Axis::count("width", &[77, 1024, 5001], LONGEST_CONTEXT / 4).needing("top_k=2048"),
@@ -76,6 +115,7 @@ impl Op for TopK {
             Feature::of_values("scores", &["spread", "clustered", "last-bits", "tied", "masked", "striped"]),
             Feature::one_of("lengths", &["full", "ragged", "with-empty"]),
             Feature::one_of("beyond", &["nan", "large"]),
+            Feature::flag("row_starts"),
         ];
         Domain {
             far: vec![Far::rows(&["rows"], "rows=1")],
@@ -87,7 +127,7 @@ impl Op for TopK {
         }
     }
 
-    /// The last row is full.
+    /// The last row ends at the last column.
     fn case_at(&self, at: &Point) -> Option<Case> {
         use Scores::{Clustered, LastBits, Masked, Spread, Striped, Tied};
         let [count, width, top_k] = ["rows", "width", "top_k"].map(|name| at.size(name));
@@ -99,6 +139,7 @@ impl Op for TopK {
         };
         let scores = at.pick("scores", &[Spread, Clustered, LastBits, Tied, Masked, Striped]);
         let shape = rows(&Vec::from_iter((0..count).map(length)), top_k, scores);
+        let shape = if at.text("row_starts") == "yes" { shape.shifted(width) } else { shape };
         (count > 1 || kind == "full")
             .then(|| Case::at(at, Rows { beyond: at.pick("beyond", &[f64::NAN, 100.0]), ..shape }))?
     }
@@ -117,6 +158,9 @@ impl Op for TopK {
             ),
             // Rows end at each element of a vector load in turn. The scores are negative, so padding of 0 would win.
             ("every-tail", rows(&Vec::from_iter(40..56), 47, Scores::LastBits)),
+            ("prefill", prefill(&[701, 90, 1302], 512, Scores::Spread)),
+            // Sequences start at each element of a vector load in turn.
+            ("every-start", prefill(&[57; 9], 47, Scores::LastBits)),
             ("ties", rows(&[9000, 700], 1100, Scores::Tied)),
             ("masked", rows(&[2001, 500], 300, Scores::Masked)),
             ("top-1", rows(&[77, 1], 1, Scores::Spread)),
@@ -132,6 +176,7 @@ impl Op for TopK {
             [
                 ("spread", rows(&lengths, top_k, Scores::Spread)),
                 ("clustered", rows(&lengths, top_k, Scores::Clustered)),
+                ("prefill", prefill(&[top_k + 3, 2 * top_k + 1], top_k, Scores::Spread)),
             ]
         });
         Case::of_model(self.name(), &[DType::F32], shapes)
@@ -149,9 +194,14 @@ impl Op for TopK {
         let [rows, width] = call.inputs.dims("scores")?;
         let scores = call.inputs.require("scores")?.to_f64();
         let lengths = counts(call, "lengths")?;
+        let has_starts = call.inputs.contains_key("row_starts");
+        let starts = if has_starts { counts(call, "row_starts")? } else { vec![0; rows] };
+        let fits = |row: usize| starts[row].saturating_add(lengths[row]) <= width;
+        let is_valid = [starts.len(), lengths.len()] == [rows; 2] && (0..rows).all(fits);
+        anyhow::ensure!(is_valid, "each row needs a start and a length that lie within `scores`");
         let top_k = call.outputs.require("ids")?.row_len();
         let ranking = matrix(rows, width, |row, key| {
-            if key < lengths[row] { scores[row * width + key] } else { f64::NEG_INFINITY }
+            if key < lengths[row] { scores[row * width + starts[row] + key] } else { f64::NEG_INFINITY }
         })?;
         let chosen = top_k_rows(&ranking, top_k)?;
         Ok(Box::new(move |probe| probe.choose("ids", &ranking, None, chosen.clone()).map(drop)))

@@ -102,4 +102,17 @@ pub(super) const FAULTS: &[Fault] = &[
     )
     .from(&["vllm-project/vllm/pull/42169"])
     .by(&[Edit::Inputs(|call| ignore_stride(call, "scores"))]),
+    fault(
+        "topk-ignores-row-start",
+        TOPK,
+        "In a prefill batch the top-k kernel reads each row from column 0, where another sequence's keys are.",
+        "Start each row at its sequence's first key.",
+    )
+    .from(&["sgl-project/sglang/pull/12582"])
+    .by(&[Edit::Inputs(|call| {
+        if let Some(starts) = call.inputs.get_mut("row_starts") {
+            *starts = dsconform_tensor::Tensor::zeros(starts.dtype(), starts.shape());
+        }
+        Ok(())
+    })]),
 ];

@@ -69,7 +69,13 @@ impl IndexerTopK {
         let is_aligned =
             [scores.byte_offset(), scores_stride * dtype.size()].map(|bytes| bytes.is_multiple_of(ALIGNMENT));
         ensure!(is_aligned == [true; 2], "each row of `scores` must start on a {ALIGNMENT}-byte boundary");
-        lengths(call, "lengths", &[rows], width)?;
+        let row_lengths = lengths(call, "lengths", &[rows], width)?;
+        if call.inputs.contains_key("row_starts") {
+            for (row, &start) in lengths(call, "row_starts", &[rows], width)?.iter().enumerate() {
+                let end = start as usize + row_lengths[row] as usize;
+                ensure!(end <= width, "row {row} ends at column {end}, but `scores` has {width}");
+            }
+        }
         contiguous(&call.outputs, "ids", DType::I32, &[rows, top_k])?;
         Ok(Self { dtype, rows, width, scores_stride, top_k })
     }

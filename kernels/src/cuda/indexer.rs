@@ -88,6 +88,7 @@ pub(super) fn top_k(call: &Call, memory: &mut Memory) -> Launches {
     let params = params! {
         scores: Address = memory.input(call, "scores")?,
         lengths: Address = memory.input(call, "lengths")?,
+        row_starts: Address = memory.optional_input(call, "row_starts")?,
         ids: Address = memory.output(call, "ids")?,
         scores_stride: u64 = op.scores_stride as u64,
         top_k: u32 = op.top_k as u32,

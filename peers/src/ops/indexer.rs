@@ -63,6 +63,12 @@ pub(super) fn top_k<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
     let [_, top_k] = call.outputs.dims("ids")?;
     let lengths = counts(call, "lengths")?;
     let mut values = floats(call.inputs.require("scores")?);
+    if call.inputs.contains_key("row_starts") {
+        values
+            .chunks_mut(width)
+            .zip(counts(call, "row_starts")?)
+            .for_each(|(row, start)| row.rotate_left(start));
+    }
     values.chunks_mut(width).zip(lengths).for_each(|(row, length)| row[length..].fill(f32::NEG_INFINITY));
     let scores = A::new(&values, &shape, form.dtype)?;
     let taken = top_k.min(width);

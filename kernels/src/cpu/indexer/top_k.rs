@@ -24,10 +24,12 @@ impl Kernel for IndexerTopK {
     fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
         let scores: &[T] = call.inputs.require("scores")?.elements();
         let lengths: &[i32] = call.inputs.require("lengths")?.elements();
+        let starts = call.inputs.get("row_starts").map(|starts| starts.elements::<i32>());
         let [ids] = call.outputs.require_mut(["ids"])?;
         let rows = par_rows::<i32>(ids, self.rows, self.top_k);
         for_each_init(rows, items_per_task(2 * self.width), &Vec::new, &|keys, row, ids| {
-            let scores = &scores[row * self.scores_stride..][..lengths[row] as usize];
+            let start = starts.map_or(0, |starts| starts[row] as usize);
+            let scores = &scores[row * self.scores_stride + start..][..lengths[row] as usize];
             vectorized!(isa, {
                 let bound = estimate_threshold(isa, scores, ids.len(), keys);
                 gather(isa, scores, 1, bound, keys);
