@@ -41,11 +41,16 @@ impl Diff {
     pub fn run(self) -> Result<Answer> {
         match [&self.first, &self.second].map(|source| is_trace(source)) {
             [true, true] => {
-                // The flags for dumps are not held against a trace on the other side.
+                // The flags for dumps are not held against a trace on the other side, nor `--dtype` against its own.
                 let open = |source: &str| {
-                    let options =
-                        if Path::new(source).is_dir() { self.dump.options() } else { Default::default() };
-                    TraceFile::import(Path::new(source), &options, &CheckpointVocabulary::of(None))
+                    let flags = self.dump.options();
+                    let path = Path::new(source);
+                    let options = if path.is_dir() { flags.clone() } else { Default::default() };
+                    let mut file = TraceFile::import(path, &options, &CheckpointVocabulary::of(None))?;
+                    if let Some(dtype) = flags.dtype {
+                        file.trace.metadata.entry("dtype".to_owned()).or_insert(dtype);
+                    }
+                    anyhow::Ok(file)
                 };
                 let report = diff_traces(open(&self.first)?, open(&self.second)?)?;
                 Answer::of(report.verdict, &report)
