@@ -42,7 +42,7 @@ runs:
       shell: bash
       run: '"$GITHUB_ACTION_PATH/action/install.sh" key'
     - id: cache
-      uses: actions/cache/restore@v4
+      uses: actions/cache/restore@v6
       with:
         path: ${{ runner.temp }}/dsconform-program
         key: dsconform-${{ runner.os }}-${{ runner.arch }}-${{ steps.sources.outputs.key }}
@@ -50,12 +50,12 @@ runs:
       run: '"$GITHUB_ACTION_PATH/action/install.sh"'
     # Saved at once, since a gate that fails would skip the usual save at the end of the job.
     - if: steps.cache.outputs.cache-hit != 'true'
-      uses: actions/cache/save@v4
+      uses: actions/cache/save@v6
       with:
         path: ${{ runner.temp }}/dsconform-program
         key: ${{ steps.cache.outputs.cache-primary-key }}
     - if: inputs.command == 'report'
-      uses: actions/download-artifact@v4
+      uses: actions/download-artifact@v8
       with:
         pattern: ${{ inputs.name }}-check-*
         path: ${{ runner.temp }}/${{ inputs.name }}-parts
@@ -70,9 +70,10 @@ runs:
         GATE_NAME: ${{ inputs.name }}
         GATE_HISTORY_BRANCH: ${{ inputs.history-branch }}
         GATE_THRESHOLD: ${{ inputs.threshold }}
+        GATE_QUEUE_BASE: ${{ github.event.merge_group.base_ref }}
         DSCONFORM_PYTHON: ${{ inputs.python }}
     - if: ${{ !cancelled() && steps.gate.outputs.report }}
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: ${{ steps.gate.outputs.artifact }}
         path: ${{ steps.gate.outputs.report }}

@@ -8,6 +8,8 @@ source "$action/history.sh"
 
 artifact="$GATE_NAME-$GATE_COMMAND-${GATE_SHARD/\//-of-}"
 report="$RUNNER_TEMP/$artifact"
+# An earlier step of this job may have left a result there.
+rm -rf "$report"
 mkdir -p "$report"
 printf 'artifact=%s\nreport=%s\n' "$artifact" "$report" >>"$GITHUB_OUTPUT"
 
@@ -44,16 +46,25 @@ case "$GATE_COMMAND" in
     history="$RUNNER_TEMP/$artifact.jsonl"
     fetch_history "$history"
     known=$(wc -l <"$history")
-    if [ -n "${GITHUB_BASE_REF:-}" ]; then
-      base=$(merge_base "$GITHUB_BASE_REF")
-      if grep -q "\"commit\":\"$base\"" "$history"; then
-        arguments+=(--against "$base" --threshold "$GATE_THRESHOLD")
-      else
-        remark="Speed was not compared: the history has no run of the merge base, $base."
-        echo "::warning::$remark"
-      fi
+    # A pull request names its target branch, and a merge queue the full ref.
+    target=${GITHUB_BASE_REF:-${GATE_QUEUE_BASE:-}}
+    target=${target#refs/heads/}
+    if [ -z "$target" ]; then
+      :
+    elif ! base=$(merge_base "$target"); then
+      remark="Speed was not compared: this commit has no merge base with $target."
+    elif ! grep -q "\"commit\":\"$base\"" "$history"; then
+      remark="Speed was not compared: the history has no run of the merge base, $base."
+      remark+=" Run this job for a push of that commit, or rebase onto one that has a run."
+    else
+      arguments+=(--against "$base" --threshold "$GATE_THRESHOLD")
     fi
-    dsconform bench "${arguments[@]}" --history "$history" -o "$report" || status=$?
+    if [ -n "$remark" ]; then
+      echo "::error::$remark"
+      status=2
+    else
+      dsconform bench "${arguments[@]}" --history "$history" -o "$report" || status=$?
+    fi
     if [ "$GITHUB_EVENT_NAME" = push ] && [ "$(wc -l <"$history")" -gt "$known" ]; then
       tail -n 1 "$history" >"$history.new"
       push_history "$history.new"
@@ -69,10 +80,10 @@ verdicts=(pass fail)
 verdict=${verdicts[status]:-inconclusive}
 echo "verdict=$verdict" | tee -a "$GITHUB_OUTPUT"
 if [ ! -e "$report/report.md" ]; then
-  echo "dsconform reached no verdict. The job's log says why." >>"$GITHUB_STEP_SUMMARY"
+  echo "dsconform reached no verdict. ${remark:-The log of the job says why.}" >>"$GITHUB_STEP_SUMMARY"
 else
   [ "$GATE_COMMAND" != check ] || cat "$report/report.md"
   # One shard is part of a result, which the `report` job sums up.
-  [ "$GATE_SHARD" != 1/1 ] || { echo "$remark"; cat "$report/report.md"; } >>"$GITHUB_STEP_SUMMARY"
+  [ "$GATE_SHARD" != 1/1 ] || cat "$report/report.md" >>"$GITHUB_STEP_SUMMARY"
 fi
 exit "$status"

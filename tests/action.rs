@@ -87,7 +87,9 @@ fn shards_merge_into_one_result_and_a_missing_one_is_no_pass() {
     let whole = merge();
     assert!(whole.summary.contains("9 passed"), "{}", whole.summary);
     assert!(fs::read_to_string(whole.report.join("junit.xml")).unwrap().matches("<testcase").count() >= 9);
-    assert_eq!(job(&home, "main", &[("GATE_CANDIDATES", "absent/*.toml")]).code, 2);
+    // The result of the earlier step is not uploaded as this one's.
+    let absent = job(&home, "main", &[("GATE_SHARD", "2/2"), ("GATE_CANDIDATES", "absent/*.toml")]);
+    assert!(absent.code == 2 && !absent.report.join("result.json").exists());
 }
 
 #[test]
@@ -109,7 +111,13 @@ fn pushes_are_recorded_and_a_pull_request_is_held_against_its_merge_base() {
     change("slower", "main", "cat ../launch >> gate/*.toml");
 
     let early = job(&home, "slower", &request);
-    assert!(early.code == 0 && early.summary.contains("Speed was not compared"), "{}", early.summary);
+    assert!(early.code == 2 && early.summary.contains("no run of the merge base"), "{}", early.summary);
+    shell(
+        &work,
+        &format!("git checkout -q --orphan unrelated && touch own && {COMMIT} && git push -q origin HEAD"),
+    );
+    let unrelated = job(&home, "unrelated", &request);
+    assert!(unrelated.code == 2 && unrelated.summary.contains("no merge base"), "{}", unrelated.summary);
     assert_eq!(job(&home, "main", &bench).code, 0);
     // The tip of main is then as slow as the pull request, and the merge base is not.
     change("main", "main", "cat ../launch >> gate/*.toml && touch later");
@@ -118,5 +126,7 @@ fn pushes_are_recorded_and_a_pull_request_is_held_against_its_merge_base() {
     assert_eq!(job(&home, "harmless", &request).code, 0);
     let slower = job(&home, "slower", &request);
     assert!(slower.code == 1 && slower.summary.contains("sectors"), "{}", slower.summary);
+    let queued = [bench[0], ("GITHUB_EVENT_NAME", "merge_group"), ("GATE_QUEUE_BASE", "refs/heads/main")];
+    assert_eq!(job(&home, "slower", &queued).code, 1);
     assert_eq!(shell(home.path(), "git -C remote show speed:history.jsonl").lines().count(), 2);
 }
