@@ -99,10 +99,16 @@ fn main() -> ExitCode {
             Ok(answer) => print_answer(&answer, json),
             Err(error) => print_error(&format!("{error:#}"), json),
         },
-        Err(usage) if usage.use_stderr() && std::env::args_os().any(|argument| argument == "--json") => {
+        Err(usage) if usage.use_stderr() => {
+            let words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+            let words = Vec::from_iter(words);
+            cli::results::withdraw_report(&words);
+            if !words.iter().any(|word| word == "--json") {
+                usage.exit();
+            }
             print_error(usage.to_string().trim_start_matches("error: ").trim_end(), true)
         }
-        Err(usage) => usage.exit(),
+        Err(help) => help.exit(),
     };
     verdict.exit_code().into()
 }

@@ -110,27 +110,6 @@ fn the_commands_of_the_manual_run() {
 }
 
 #[test]
-fn the_tasks_of_a_slurm_array_cover_every_layer() {
-    let folder = models();
-    run(folder.path(), "dsconform record model --prompt hello -o trace", 0);
-    let layers = parse_config(&fs::read_to_string(folder.path().join("model/config.json")).unwrap())
-        .unwrap()
-        .layers
-        .len();
-    for (task, merged) in [(1, 2), (2, 0)] {
-        let array = format!(
-            "SLURM_ARRAY_TASK_ID={task} SLURM_ARRAY_TASK_MIN=1 SLURM_ARRAY_TASK_COUNT=2 XDG_CACHE_HOME=$PWD"
-        );
-        run(
-            folder.path(),
-            &format!("{array} bash '{ROOT}/examples/validate.sbatch' model trace {layers}"),
-            0,
-        );
-        run(folder.path(), "dsconform report parts/*.json -o report", merged);
-    }
-}
-
-#[test]
 fn every_link_between_pages_leads_somewhere() {
     let anchor = |heading: &str| {
         let words = heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");

@@ -1,5 +1,6 @@
 //! Lists or runs the selected benchmarks.
 
+use std::io::{BufRead, BufReader, IsTerminal, Write, stderr};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
@@ -37,7 +38,7 @@ pub fn list(selection: &Selection) -> Result<Vec<String>> {
 /// Checks, times and counts the kernels that [`list`] names. criterion runs in a child, which is this program again: its `main`
 /// must call [`work_if_asked`](crate::work_if_asked).
 pub fn run(options: &BenchOptions, log: Log) -> Result<BenchReport> {
-    let mut report = run_suite(options)?;
+    let mut report = run_suite(options, log)?;
     counting::count(&options.selection, &options.registers, &mut report, log)?;
     if report.timings.is_empty() && report.counters.is_empty() {
         report.verdict = report.verdict.max(Verdict::Inconclusive);
@@ -45,7 +46,7 @@ pub fn run(options: &BenchOptions, log: Log) -> Result<BenchReport> {
     Ok(report)
 }
 
-fn run_suite(options: &BenchOptions) -> Result<BenchReport> {
+fn run_suite(options: &BenchOptions, log: Log) -> Result<BenchReport> {
     let scratch = Scratch::new().context("cannot make a temporary folder")?;
     let result = scratch.path().join("result.json");
     let selection = options.selection.clone();
@@ -61,8 +62,16 @@ fn run_suite(options: &BenchOptions) -> Result<BenchReport> {
         // glibc would otherwise charge the peers a page fault for each page of each temporary.
         .envs([("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "4000000000")])
         .stdin(Stdio::null())
-        .stdout(std::io::stderr());
+        .stdout(stderr())
+        .stderr(if stderr().is_terminal() { Stdio::inherit() } else { Stdio::piped() });
     let (mut child, _cleanup) = spawn(&mut command).context("cannot start the benchmarks")?;
+    // Outside a terminal, criterion prints four lines of progress for each benchmark.
+    for line in child.stderr.take().into_iter().flat_map(|pipe| BufReader::new(pipe).split(b'\n')) {
+        match String::from_utf8_lossy(&line?).as_ref() {
+            line if line.starts_with("Benchmarking ") => log(line),
+            line => _ = writeln!(stderr(), "{line}"),
+        }
+    }
     let status = child.wait()?;
     ensure!(status.success(), "the benchmarks ended early, with {status}");
     Ok(serde_json::from_slice(&std::fs::read(&result)?)?)

@@ -229,6 +229,11 @@ impl LaunchFile {
         Ok(Self { path: path.to_owned(), ptx_path, module, entry, grid, block, cluster, shared_bytes, args })
     }
 
+    /// The PTX file that it names.
+    pub fn ptx_path(&self) -> &Path {
+        &self.ptx_path
+    }
+
     /// Runs the kernel on `inputs`. A fault is an outcome; an error means that the input is unusable.
     pub fn run(&self, inputs: &TensorFile, options: Options) -> Result<Outcome, FileError> {
         let failed = |cause: &dyn ToString| FileError::new(self.path.display(), cause.to_string());

@@ -19,6 +19,9 @@ pub struct BenchReport {
     pub verdict: Verdict,
     /// When it began, as in RFC 3339.
     pub started: String,
+    /// How long the run took. Results of earlier releases lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<f64>,
     /// The sources of the kernels.
     #[serde(flatten)]
     pub revision: Revision,

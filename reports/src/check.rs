@@ -1,5 +1,7 @@
 //! The record of one `check`.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Coverage, Explanation, HeatMap, Verdict};
@@ -37,6 +39,9 @@ pub struct CheckReport {
     /// For each kernel, the domain that it passed on and what was not judged.
     #[serde(default)]
     pub coverage: Vec<Coverage>,
+    /// How long each case took to run and to judge, by backend and name. It is apart from `cases`, which a seed decides.
+    #[serde(default)]
+    pub seconds: BTreeMap<String, BTreeMap<String, f64>>,
 }
 
 impl CheckReport {

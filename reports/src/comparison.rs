@@ -19,6 +19,9 @@ pub struct Comparison {
     pub paired: bool,
     /// The share by which a figure may grow.
     pub threshold: f64,
+    /// How long `bench compare` took. Results of earlier releases lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<f64>,
     /// One for each figure.
     pub changes: Vec<Change>,
     /// What was not compared, and hints.
@@ -33,7 +36,17 @@ impl Comparison {
     pub fn new([old, new]: [String; 2], threshold: f64, changes: Vec<Change>) -> Self {
         let format = Self::FORMAT.to_owned();
         let verdict = verdict(&changes);
-        Self { format, verdict, old, new, paired: false, threshold, changes, notes: Vec::new() }
+        Self {
+            format,
+            verdict,
+            old,
+            new,
+            paired: false,
+            threshold,
+            seconds: None,
+            changes,
+            notes: Vec::new(),
+        }
     }
 }
 

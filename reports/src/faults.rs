@@ -1,5 +1,7 @@
 //! The record of one `faults`: which injected faults the gate caught, beside what the usual tolerances would have.
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +18,9 @@ pub struct FaultsReport {
     pub seed: u64,
     /// The faults that were injected.
     pub faults: Vec<FaultResult>,
+    /// How long each one's trials took, by its id.
+    #[serde(default)]
+    pub seconds: BTreeMap<String, f64>,
 }
 
 impl FaultsReport {
@@ -25,7 +30,7 @@ impl FaultsReport {
     /// A report of these faults.
     pub fn new(seed: u64, faults: Vec<FaultResult>) -> Self {
         let verdict = faults.iter().map(FaultResult::verdict).max().unwrap_or(Verdict::Inconclusive);
-        Self { format: Self::FORMAT.to_owned(), verdict, seed, faults }
+        Self { format: Self::FORMAT.to_owned(), verdict, seed, faults, seconds: BTreeMap::new() }
     }
 
     fn trials(&self) -> impl Iterator<Item = &FaultTrial> {

@@ -86,6 +86,9 @@ fn shards(parts: Vec<CheckReport>, problems: &mut Vec<String>) -> Option<CheckRe
         all.notes.extend(part.notes);
         all.distances.extend(part.distances);
         all.coverage.extend(part.coverage);
+        part.seconds
+            .into_iter()
+            .for_each(|(backend, own)| all.seconds.entry(backend).or_default().extend(own));
         all
     })?;
     all.shards.numbers.sort_unstable();
@@ -139,6 +142,7 @@ fn layer_ranges(
         all.layers.end = all.layers.end.max(part.layers.end);
         // Each part ran on its own from its first layer, so none of their figures is the model's.
         all.agreement = None;
+        all.seconds = all.seconds.zip(part.seconds).map(|(all, part)| (all + part).min(f64::MAX));
         all.stages.extend(part.stages);
         all.skipped.extend(part.skipped);
         all.unreached_experts.extend(part.unreached_experts);

@@ -26,9 +26,15 @@ pub struct Report {
 }
 
 impl Report {
+    /// The one of its files that can be read back.
+    pub const JSON_FILE: &str = "report.json";
+
     /// Merges the shards of each check and the layers of each validation, and says which are missing. A validation
     /// must cover `layers`, or else its whole model.
     pub fn merged(records: Vec<Record>, mut problems: Vec<String>, layers: Option<Range<usize>>) -> Self {
+        if layers.is_some() && !records.iter().any(|record| matches!(record, Record::Validate(_))) {
+            problems.push("--layers asks for a validation, but none of the results is one.".to_owned());
+        }
         let results = merge::merge(records, layers, &mut problems);
         Self::new(results, problems.into_iter().unique().collect())
     }
@@ -62,7 +68,7 @@ impl Report {
             ("report.html", render::html(self.verdict, &sections)),
             ("report.md", render::markdown(self.verdict, &sections)),
             ("junit.xml", render::junit(&sections)),
-            ("report.json", json),
+            (Self::JSON_FILE, json),
         ];
         let pages = pages.map(|(name, text)| (name.to_owned(), text.into_bytes()));
         pages.into_iter().chain(render::sheets(&self.results)).chain(render::chart_files(&sections)).collect()

@@ -10,6 +10,8 @@ pub(crate) struct Section {
     pub title: String,
     /// `None` if it judges nothing.
     pub verdict: Option<Verdict>,
+    /// How long the run took, where its tests have no times of their own.
+    pub seconds: Option<f64>,
     /// One line.
     pub summary: String,
     /// What the terminal prints ahead of the tables, such as where the run took place.
@@ -35,6 +37,8 @@ pub(crate) struct Test {
     /// Why it did not pass.
     pub detail: String,
     pub heat_map: Option<HeatMap>,
+    /// How long it took, if that was measured.
+    pub seconds: Option<f64>,
     /// Whether it was diagnosed or saved, so that the terminal shows its detail however many failures precede it.
     pub is_studied: bool,
 }
@@ -44,7 +48,15 @@ impl Test {
         let name = one_line(name);
         let group = one_line(group);
         let detail = printable(detail.trim_end());
-        Self { name, group, verdict: verdict.into(), detail, heat_map: None, is_studied: false }
+        Self {
+            name,
+            group,
+            verdict: verdict.into(),
+            detail,
+            heat_map: None,
+            seconds: None,
+            is_studied: false,
+        }
     }
 }
 

@@ -148,6 +148,9 @@ pub struct ValidateReport {
     pub model_layers: usize,
     /// The number of tokens.
     pub tokens: usize,
+    /// How long the command took, or all of its parts together. Results of earlier releases lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<f64>,
     /// The stages, in the model's order.
     pub stages: Vec<StageResult>,
     /// The tensors that were not judged.
@@ -187,6 +190,7 @@ impl ValidateReport {
             layers,
             parts: Vec::new(),
             tokens,
+            seconds: None,
             stages,
             skipped: Vec::new(),
             unreached_experts: Vec::new(),

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use dsconform::{Backend, Baseline, Candidate, Card, CaseList, CheckOptions, Shard, Tier};
 use dsconform_reports::Record;
 
 use super::candidates::CandidateFlags;
+use super::inputs::Inputs;
 use super::output::{Answer, show_progress};
 use super::results::ReportFlag;
 
@@ -70,7 +71,18 @@ pub struct Check {
 
 impl Check {
     pub fn run(self) -> Result<Answer> {
-        self.report.prepare()?;
+        let named = [&self.config, &self.require, &self.expect_fail, &self.baseline].into_iter().flatten();
+        let pending = self.report.open(Inputs::of(named).and(&self.candidates.files).and(&self.replay))?;
+        // A case is saved under its own name, so a replayed one would replace its file.
+        if let Some(folder) = &self.save_failures {
+            let mut saved = self
+                .replay
+                .iter()
+                .filter_map(|file| Some(folder.join(file.canonicalize().ok()?.file_name()?)));
+            saved
+                .try_for_each(|file| Inputs::of(&self.replay).spare_file(&file))
+                .context("--save-failures")?;
+        }
         let mut options = CheckOptions::default();
         options.filters = self.filters;
         options.backends = self.backends;
@@ -96,7 +108,7 @@ impl Check {
         for replay in report.cases.iter_mut().filter_map(|case| case.replay.as_mut()) {
             *replay = replay.replacen("dsconform", &program(), 1);
         }
-        self.report.write(|| Record::Check(report.clone()))?;
+        pending.write(Record::Check(report.clone()))?;
         Answer::of(report.verdict, &report)
     }
 }

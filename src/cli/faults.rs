@@ -4,6 +4,7 @@ use anyhow::Result;
 use dsconform_conformance::score_faults;
 use dsconform_reports::Record;
 
+use super::inputs::Inputs;
 use super::output::{Answer, show_progress};
 use super::results::ReportFlag;
 
@@ -25,9 +26,9 @@ pub struct Faults {
 
 impl Faults {
     pub fn run(self) -> Result<Answer> {
-        self.report.prepare()?;
+        let pending = self.report.open(Inputs::default())?;
         let report = score_faults(&self.filters, self.seed, &show_progress)?;
-        self.report.write(|| Record::Faults(report.clone()))?;
+        pending.write(Record::Faults(report.clone()))?;
         Answer::of(report.verdict, &report)
     }
 }

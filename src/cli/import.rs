@@ -1,7 +1,7 @@
 //! `dsconform import`, and the flags with which `validate` and `diff` read the same sources.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use dsconform_checkpoint::Checkpoint;
@@ -10,6 +10,7 @@ use dsconform_tensor::{DType, replace_atomically};
 use dsconform_validate::CheckpointVocabulary;
 use serde_json::json;
 
+use super::inputs::Inputs;
 use super::output::Answer;
 
 #[derive(clap::Args)]
@@ -30,6 +31,11 @@ pub struct DumpFlags {
 }
 
 impl DumpFlags {
+    /// What is read to open `source`.
+    pub fn inputs(&self, source: &Path) -> Inputs {
+        Inputs::of([source]).and(&self.map)
+    }
+
     pub fn options(&self) -> ImportOptions {
         let Self { map, ranks, rank, dtype } = self;
         let dtype = dtype.map(|dtype| dtype.short_name().to_owned());
@@ -58,6 +64,12 @@ pub struct Import {
 
 impl Import {
     pub fn run(self) -> Result<Answer> {
+        let inputs = self.dump.inputs(&self.source);
+        self.checkpoint
+            .as_deref()
+            .into_iter()
+            .fold(inputs, Inputs::and_checkpoint)
+            .spare_trace(&self.output)?;
         let checkpoint = self.checkpoint.as_deref().map(Checkpoint::open).transpose()?;
         let vocabulary = CheckpointVocabulary::of(checkpoint.as_ref());
         let file = TraceFile::import(&self.source, &self.dump.options(), &vocabulary)?;

@@ -1,6 +1,6 @@
 //! Standard output holds the answer, as text or as one JSON object. Everything else goes to standard error.
 
-use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
+use std::io::{ErrorKind, Write, stderr, stdout};
 use std::ops::ControlFlow;
 
 use dsconform::Verdict;
@@ -8,6 +8,7 @@ use dsconform_validate::Event;
 use serde_json::{Value, json};
 
 use super::colour;
+pub use super::progress::{log_progress, show_progress};
 
 /// What a command found.
 pub struct Answer {
@@ -60,23 +61,13 @@ pub fn print_error(message: &str, as_json: bool) -> Verdict {
     Verdict::Inconclusive
 }
 
-/// Prints a progress message on standard error.
+/// Prints a remark on standard error.
 pub fn log(line: &str) {
     let _ = writeln!(stderr(), "{line}");
 }
 
-/// Keeps a count on the terminal's last line, and clears it at the end. Logs get nothing.
-pub fn show_progress(done: usize, total: usize) {
-    if stderr().is_terminal() {
-        let line = if done < total { format!("{done}/{total}") } else { String::new() };
-        let _ = write!(stderr(), "\r{line:16}\r");
-    }
-}
-
-/// Shows how a long job is going. A log gets a line for each step only once the job has run for a while.
+/// Shows how a long job is going.
 pub fn show_event(event: Event) -> ControlFlow<()> {
-    static START: std::sync::OnceLock<std::time::Instant> = std::sync::OnceLock::new();
-    let elapsed = START.get_or_init(std::time::Instant::now).elapsed().as_secs();
     let _ = match event {
         Event::Estimate(time) => match time.as_secs() {
             seconds @ ..120 => writeln!(stderr(), "Estimated time: about {} s", seconds + 1),
@@ -85,9 +76,6 @@ pub fn show_event(event: Event) -> ControlFlow<()> {
         },
         Event::Resumed(layer) => writeln!(stderr(), "Resuming an interrupted run at layer {layer}"),
         Event::Diagnosing => writeln!(stderr(), "A stage has failed; trying the known faults on it"),
-        Event::Step(done, total) if elapsed >= 10 && !stderr().is_terminal() => {
-            writeln!(stderr(), "Step {done} of {total} after {elapsed} s")
-        }
         Event::Step(done, total) => {
             show_progress(done, total);
             Ok(())

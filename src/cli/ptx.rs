@@ -10,6 +10,7 @@ use dsconform_kernels::ptx::{Assembler, BuildOptions, build};
 use dsconform_tensor::TensorFile;
 use serde_json::json;
 
+use super::inputs::Inputs;
 use super::output::{Answer, show_progress};
 
 #[derive(clap::Subcommand)]
@@ -87,6 +88,8 @@ pub struct Run {
 impl Run {
     fn run(self) -> Result<Answer> {
         let launch = LaunchFile::read(&self.launch)?;
+        let read = Inputs::of([&*self.launch, launch.ptx_path()]).and(&self.inputs);
+        self.output.iter().try_for_each(|output| read.spare_file(output))?;
         let inputs = self.inputs.as_deref().map(TensorFile::read).transpose()?.unwrap_or_default();
         let outcome =
             launch.run(&inputs, Options { card: self.card, seed: self.seed, ..Options::default() })?;

@@ -7,6 +7,7 @@ use dsconform::Verdict;
 use dsconform_validate::{Job, Prompt, record};
 use serde_json::json;
 
+use super::inputs::Inputs;
 use super::output::{Answer, show_event};
 
 /// Write the reference's trace of a checkpoint, as a golden for later copies of it
@@ -45,6 +46,7 @@ fn parse_ids(text: &str) -> Result<Vec<usize>> {
 
 impl Record {
     pub fn run(self) -> Result<Answer> {
+        Inputs::default().and_checkpoint(&self.checkpoint).spare_trace(&self.output)?;
         let prompt = match self.tokens {
             Some(tokens) => Prompt::Ids(parse_ids(&tokens)?),
             None => Prompt::Text(self.prompt.unwrap_or_default()),

@@ -7,8 +7,9 @@ use dsconform_bench::History;
 use dsconform_reports::Report;
 use dsconform_validate::LayerRange;
 
+use super::inputs::Inputs;
 use super::output::{Answer, log};
-use super::results;
+use super::results::{self, PendingReport};
 
 /// Merge results into one report: HTML, Markdown, JUnit, CSV and JSON
 #[derive(clap::Args)]
@@ -32,6 +33,8 @@ pub struct Merge {
 
 impl Merge {
     pub fn run(self) -> Result<Answer> {
+        let pending =
+            PendingReport::open(self.output.as_deref(), Inputs::of(&self.results).and(&self.history))?;
         let history = self.history.as_deref().map(History::read).transpose()?;
         history.iter().filter_map(|history| history.damage.as_deref()).for_each(log);
         // One job that died must not hide what the others found.
@@ -47,7 +50,7 @@ impl Merge {
         }
         let report = Report::merged(records, problems, self.layers.map(Into::into));
         let report = report.with_history(history.map(|history| history.runs).unwrap_or_default());
-        self.output.iter().try_for_each(|folder| results::write_files(folder, &report.files()))?;
+        pending.write_report(&report)?;
         Answer::of(report.verdict, &report)
     }
 }

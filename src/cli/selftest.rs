@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use dsconform::Device;
 use dsconform_bench::{SelftestOptions, selftest};
 
-use super::output::{Answer, log};
+use super::output::{Answer, log_progress};
 use super::results::make_folder;
 
 /// Check and time every CUDA kernel on this GPU, and compare the emulator with it. Without a GPU, do a dry run on the emulator
@@ -32,6 +32,10 @@ pub struct Selftest {
 
 impl Selftest {
     pub fn run(self) -> Result<Answer> {
+        // An error must not leave an earlier pass in place. A folder that cannot be changed is reported below.
+        for name in ["selftest.json", "selftest.txt"] {
+            let _ = std::fs::remove_file(self.output.join(name));
+        }
         ensure!(self.device != Some(Device::Cpu), "a self-test runs on the gpu or on the emulator");
         make_folder(&self.output)?;
         let options = SelftestOptions {
@@ -40,7 +44,7 @@ impl Selftest {
             time_limit: Duration::from_secs(self.seconds.into()),
             on_gpu: self.device.map(|device| device == Device::Gpu),
         };
-        let report = selftest(&options, &log)?;
+        let report = selftest(&options, &log_progress)?;
         Answer::of(report.verdict, &report)
     }
 }

@@ -49,7 +49,7 @@ pub struct Validate {
 
 impl Validate {
     pub fn run(self) -> Result<Answer> {
-        self.report.prepare()?;
+        let pending = self.report.open(self.dump.inputs(&self.golden).and_checkpoint(&self.checkpoint))?;
         let Self {
             checkpoint,
             golden,
@@ -70,8 +70,9 @@ impl Validate {
             fp8_cache,
             skips_diagnosis: no_diagnosis,
         };
-        let report = validate(&checkpoint, &golden, &options, &Job::new(&show_event))?;
-        self.report.write(|| Record::Validate(report.clone()))?;
+        let mut report = validate(&checkpoint, &golden, &options, &Job::new(&show_event))?;
+        report.seconds = pending.seconds();
+        pending.write(Record::Validate(report.clone()))?;
         Answer::of(report.verdict, &report)
     }
 }

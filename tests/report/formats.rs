@@ -83,3 +83,37 @@ fn every_format_has_the_verdict_and_keeps_names_as_text() {
         );
     }
 }
+
+#[test]
+fn junit_has_the_measured_times_and_none_for_results_without_them() {
+    let results = Results::with_models();
+    let start = std::time::Instant::now();
+    results.save("check", &["check", "hc/post/narrow", "--backend", "emulator"]);
+    results.save("faults", &["faults", "comb-transposed"]);
+    results.save("first", &["validate", "model", "--golden", "golden", "--layers", "..1"]);
+    results.save("rest", &["validate", "model", "--golden", "golden", "--layers", "1.."]);
+    let elapsed = start.elapsed().as_secs_f64();
+    let files = ["check", "faults", "first", "rest"];
+    let times = |tag: &str| {
+        assert_eq!(results.run(&[&["report", "-o", "out"], &files[..]].concat()).code, 0);
+        let text = results.read("out/junit.xml");
+        let document = roxmltree::Document::parse(&text).unwrap();
+        let nodes = document.descendants().filter(|node| node.has_tag_name(tag));
+        Vec::from_iter(nodes.filter_map(|node| node.attribute("time")?.parse::<f64>().ok()))
+    };
+    let suites = times("testsuite");
+    assert!(suites.len() == 3 && suites.iter().all(|&own| own > 0.0 && own < 3.0 * elapsed), "{suites:?}");
+    let cases: f64 = times("testcase").iter().sum();
+    assert!((cases - times("testsuites")[0]).abs() < 0.02, "{cases}");
+
+    fn drop_times(value: &mut serde_json::Value) {
+        if let Some(object) = value.as_object_mut() {
+            object.remove("seconds");
+            object.values_mut().for_each(drop_times);
+        }
+        value.as_array_mut().into_iter().flatten().for_each(drop_times);
+    }
+    files.iter().for_each(|file| results.edit(file, file, drop_times));
+    assert!(times("testsuite").is_empty() && times("testcase").is_empty());
+    assert_eq!(results.run(&["report", "check", "--layers", "0..1"]).code, 2);
+}

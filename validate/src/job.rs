@@ -1,6 +1,7 @@
 //! What `record` and `validate` share as long jobs: their progress, and a folder to resume from.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::fs::File;
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -56,7 +57,7 @@ impl<'a> Job<'a> {
             stamps.sort();
             (stamps, file.is_file().then(|| stamp(file)), file).hash(&mut hasher);
         }
-        JobFolder(self.state_folder.join(format!("{:016x}", hasher.finish())))
+        JobFolder::claim(&self.state_folder, &format!("{:016x}", hasher.finish()))
     }
 }
 
@@ -81,22 +82,73 @@ pub(crate) fn checkpoint_folder(source: &str) -> PathBuf {
         .map_or(path.to_owned(), |parent| parent.join("."))
 }
 
-/// One job's files. The folder is made when the first is written.
-pub(crate) struct JobFolder(PathBuf);
+/// The file that a run locks for as long as the folder is its own. The lock ends with the process, however that ends.
+const LOCK_FILE: &str = "lock";
+
+/// The files of one run of a job. Equal runs at the same time each have their own.
+pub(crate) struct JobFolder {
+    path: PathBuf,
+    /// `None` on a file system without locks, where no other run takes the folder over, and so none resumes.
+    lock: Option<File>,
+}
 
 impl JobFolder {
+    /// Takes over the folder in `parent` that an interrupted run of `job` left, or else starts a new one.
+    fn claim(parent: &Path, job: &str) -> Self {
+        let entries = std::fs::read_dir(parent).into_iter().flatten().flatten();
+        let mut earlier = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(job));
+        earlier.find_map(|entry| Self::take_over(entry.path())).unwrap_or_else(|| {
+            let path = parent.join(format!("{job}-{:016x}", RandomState::new().hash_one(job)));
+            Self { lock: first_lock(&path).ok(), path }
+        })
+    }
+
+    fn take_over(path: PathBuf) -> Option<Self> {
+        let lock = File::options().write(true).open(path.join(LOCK_FILE)).ok()?;
+        lock.try_lock().ok()?;
+        // Its run may have finished and removed the folder since the file was opened.
+        path.join(LOCK_FILE).exists().then(|| Self { path, lock: Some(lock) })
+    }
+
     pub(crate) fn path(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+        self.path.join(name)
     }
 
     pub(crate) fn create(&self) -> Result<()> {
-        std::fs::create_dir_all(&self.0).with_context(|| {
-            format!("{}: cannot keep the job's state here; XDG_CACHE_HOME moves it", self.0.display())
+        std::fs::create_dir_all(&self.path).with_context(|| {
+            format!("{}: cannot keep the job's state here; XDG_CACHE_HOME moves it", self.path.display())
         })
     }
 
     /// A folder that stays behind wastes space, and spoils no result.
-    pub(crate) fn remove(self) {
-        let _ = std::fs::remove_dir_all(self.0);
+    pub(crate) fn remove(mut self) {
+        self.clear();
     }
+
+    fn clear(&mut self) {
+        let _ = std::fs::remove_file(self.path(LOCK_FILE));
+        // NFS cannot remove a folder in which a file is open.
+        self.lock = None;
+        let _ = std::fs::remove_dir_all(&self.path);
+    }
+}
+
+/// A run that ends before it has saved anything leaves nothing.
+impl Drop for JobFolder {
+    fn drop(&mut self) {
+        let mut entries = std::fs::read_dir(&self.path).into_iter().flatten().flatten();
+        if entries.all(|entry| entry.file_name() == LOCK_FILE) {
+            self.clear();
+        }
+    }
+}
+
+/// Makes `folder` and locks it. The file gets its name only once it is locked, so no other run can be first.
+fn first_lock(folder: &Path) -> std::io::Result<File> {
+    std::fs::create_dir_all(folder)?;
+    let unnamed = folder.join("locking");
+    let lock = File::create(&unnamed)?;
+    lock.try_lock()?;
+    std::fs::rename(unnamed, folder.join(LOCK_FILE))?;
+    Ok(lock)
 }

@@ -16,6 +16,9 @@ mod selection;
 mod shrink;
 mod subjects;
 
+use std::collections::BTreeMap;
+use std::time::Instant;
+
 use anyhow::{Result, bail, ensure};
 use dsconform_golden::{Cast, Golden};
 use dsconform_reports::{CaseResult, CheckReport, Skipped, Verdict};
@@ -82,7 +85,9 @@ fn check_subjects(
     let mut cases = Vec::new();
     let mut runs = Vec::new();
     let mut skipped = Vec::new();
-    for (&entry, (outcome, finished)) in own.iter().zip(run_all(&own, options, distances.as_ref(), progress))
+    let mut times = BTreeMap::<_, BTreeMap<_, _>>::new();
+    for (&entry, (outcome, finished, seconds)) in
+        own.iter().zip(run_all(&own, options, distances.as_ref(), progress))
     {
         match outcome {
             Outcome::Unsupported(reason) => {
@@ -92,6 +97,7 @@ fn check_subjects(
             outcome => {
                 cases.push(record(entry, outcome));
                 runs.push((entry, finished));
+                times.entry(entry.backend.name().to_owned()).or_default().insert(entry.name.clone(), seconds);
             }
         }
     }
@@ -103,6 +109,7 @@ fn check_subjects(
     failures::study(&mut cases, &runs, options)?;
     let entries = Vec::from_iter(runs.iter().map(|&(entry, _)| entry));
     let mut report = CheckReport::new(options.seed, cases, skipped);
+    report.seconds = times;
     report.coverage = coverage::of(&own, &report.cases, &report.skipped);
     let shard_entries = ShardEntries { own: &own, others: &others, ran: &entries };
     candidates::account_for(subjects.candidates, shard_entries, &mut report);
@@ -183,16 +190,17 @@ fn uses_gpu(entries: &[&Entry]) -> bool {
     entries.iter().any(|entry| entry.backend == Backend::Gpu)
 }
 
-/// Returns each entry's outcome and, for a kernel that exceeded its budget, the call with its outputs.
+/// Returns each entry's outcome, the call with its outputs if a kernel exceeded its budget, and the seconds that it took.
 fn run_all(
     entries: &[&Entry],
     options: &CheckOptions,
     distances: Option<&Distances>,
     progress: &(dyn Fn(usize, usize) + Sync),
-) -> Vec<(Outcome, Option<Judged>)> {
+) -> Vec<(Outcome, Option<Judged>, f64)> {
     // A GPU fault destroys the CUDA context, so cases run one at a time to show which one caused it.
     let threads = if uses_gpu(entries) { 1 } else { rayon::current_num_threads() };
     map_with_progress(entries, threads, progress, |entry| {
+        let start = Instant::now();
         let (outcome, judged) = entry.run(options);
         // A generated case with the same name may be a different call on another backend.
         let chosen = entry.kernel_case().filter(|_| entry.generated().is_none());
@@ -200,7 +208,7 @@ fn run_all(
             distances.add(entry.backend, op, &entry.name, &judged.finished);
         }
         let judged = judged.filter(|_| matches!(outcome, Outcome::OverBudget(..)));
-        (outcome, judged)
+        (outcome, judged, start.elapsed().as_secs_f64())
     })
 }
 

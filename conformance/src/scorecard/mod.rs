@@ -7,6 +7,7 @@ mod usual_rules;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use dsconform_faults::{Fault, MODEL};
@@ -48,11 +49,13 @@ pub fn score_faults(
     }
     let done = AtomicUsize::new(0);
     let results = map_on_threads(&faults, rayon::current_num_threads(), |&fault| {
+        let start = Instant::now();
         let result = score(fault, &cases[fault.op]).with_context(|| format!("injecting `{}`", fault.id));
         progress(done.fetch_add(1, Ordering::Relaxed) + 1, faults.len());
-        result
+        Ok((result?, (fault.id.to_owned(), start.elapsed().as_secs_f64())))
     });
-    Ok(FaultsReport::new(seed, results.into_iter().collect::<Result<_>>()?))
+    let (results, seconds) = results.into_iter().collect::<Result<_>>()?;
+    Ok(FaultsReport { seconds, ..FaultsReport::new(seed, results) })
 }
 
 fn score(fault: &'static Fault, cases: &[Box<dyn FaultCase>]) -> Result<FaultResult> {

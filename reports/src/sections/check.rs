@@ -13,6 +13,7 @@ const CLOSEST: usize = 20;
 pub(super) fn section(check: &CheckReport) -> Section {
     let judged = check.cases.iter().map(|case| Test {
         heat_map: case.breach.as_ref().and_then(|breach| breach.heat_map.clone()),
+        seconds: check.seconds.get(&case.backend).and_then(|own| own.get(&case.name)).copied(),
         is_studied: case.saved.is_some() || !case.explanation.to_string().is_empty(),
         ..Test::new(&case.name, &case.backend, case.verdict, &case.details())
     });

@@ -20,7 +20,10 @@ pub(super) fn section(report: &FaultsReport) -> Section {
     let scorecard = Table::new(["Rule"].iter().chain(&dtypes), scores.iter().map(row));
     let test = |fault: &FaultResult| {
         let detail = format!("No case catches it in {}. {}", fault.dtype, fault.summary);
-        Test::new(&fault.id, &fault.op, fault.verdict(), &detail)
+        Test {
+            seconds: report.seconds.get(&fault.id).copied(),
+            ..Test::new(&fault.id, &fault.op, fault.verdict(), &detail)
+        }
     };
     let needs = |fault: &FaultResult| {
         Some(format!("{} needs {}: {}.", fault.id, fault.dtype, fault.reason.as_ref()?))

@@ -42,9 +42,13 @@ pub(crate) fn of(record: &Record) -> Section {
     let section = match record {
         Record::Check(check) => check::section(check),
         Record::Faults(faults) => faults::section(faults),
-        Record::Validate(validation) => validate::section(validation),
-        Record::Bench(run) => bench::section(run),
-        Record::Comparison(comparison) => comparison::section(comparison),
+        Record::Validate(validation) => {
+            Section { seconds: validation.seconds, ..validate::section(validation) }
+        }
+        Record::Bench(run) => Section { seconds: run.seconds, ..bench::section(run) },
+        Record::Comparison(comparison) => {
+            Section { seconds: comparison.seconds, ..comparison::section(comparison) }
+        }
     };
     Section { verdict: Some(record.verdict()), ..section }
 }

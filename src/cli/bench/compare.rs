@@ -7,7 +7,8 @@ use dsconform_bench::{History, combined, compare, compare_builds};
 use dsconform_reports::{BenchReport, Record};
 
 use super::options::{HistoryFile, SelectionFlags, Threshold, Tools};
-use crate::cli::output::{Answer, log};
+use crate::cli::inputs::Inputs;
+use crate::cli::output::{Answer, log, log_progress};
 use crate::cli::results::{self, ReportFlag};
 
 /// Compare two runs: exit 1 on a regression, 0 on none, and 2 if noise or different hardware leaves it undecided
@@ -38,19 +39,20 @@ pub struct Compare {
 
 impl Compare {
     pub fn run(self) -> Result<Answer> {
+        let history = self.history.path(None);
+        let pending = self.report.open(Inputs::of([&self.old, &self.new]).and([&history]))?;
         let selection = self.selection.selection()?;
         let threshold = self.threshold.share;
-        self.report.prepare()?;
-        let comparison = if self.paired {
+        let mut comparison = if self.paired {
             let programs = [&self.old, &self.new].map(Path::new);
-            compare_builds(programs, &selection, &self.tools.registers(), threshold, &log)?
+            compare_builds(programs, &selection, &self.tools.registers(), threshold, &log_progress)?
         } else {
-            let history = self.history.path(None);
             let (old, old_label) = find_run(&self.old, &history)?;
             let (new, new_label) = find_run(&self.new, &history)?;
             compare([&old, &new], [old_label, new_label], &selection, threshold)?
         };
-        self.report.write(|| Record::Comparison(comparison.clone()))?;
+        comparison.seconds = pending.seconds();
+        pending.write(Record::Comparison(comparison.clone()))?;
         Answer::of(comparison.verdict, &comparison)
     }
 }

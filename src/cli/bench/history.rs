@@ -8,6 +8,7 @@ use dsconform_reports::{bench_csv, history_text};
 use serde_json::json;
 
 use super::options::HistoryFile;
+use crate::cli::inputs::Inputs;
 use crate::cli::output::{Answer, log};
 use crate::cli::results;
 
@@ -24,9 +25,12 @@ pub struct Show {
 
 impl Show {
     pub fn run(self) -> Result<Answer> {
-        let History { runs, damage, .. } = History::read(&self.history.path(None))?;
+        let path = self.history.path(None);
+        let History { runs, damage, .. } = History::read(&path)?;
         damage.as_deref().inspect(|damage| log(damage));
-        self.csv.iter().try_for_each(|folder| results::write_files(folder, &bench_csv(&runs)))?;
+        self.csv
+            .iter()
+            .try_for_each(|folder| results::write_files(folder, &bench_csv(&runs), &Inputs::of([&path])))?;
         Ok(Answer::pass(history_text(&runs), json!({"runs": runs, "damage": damage})))
     }
 }

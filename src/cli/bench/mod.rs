@@ -7,15 +7,16 @@ mod options;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use dsconform::{Tier, Verdict};
 use dsconform_bench::{BenchOptions, History, Selection};
 use dsconform_reports::{BenchReport, Record, Report, Untimed};
 use serde_json::json;
 
 use super::candidates::CandidateFlags;
-use super::output::{Answer, log};
-use super::results;
+use super::inputs::Inputs;
+use super::output::{Answer, log, log_progress};
+use super::results::{self, PendingReport};
 use criterion::CriterionFlags;
 use options::{HistoryFile, SelectionFlags, Threshold, Tools, target_folder};
 
@@ -95,6 +96,12 @@ impl Run {
 
     fn run(self) -> Result<Answer> {
         let folder = self.output.clone().unwrap_or_else(|| target_folder().join("dsconform"));
+        let history_path = self.history.path(Some(&folder));
+        let inputs = Inputs::of(&self.candidates.files).and(&self.against);
+        let spares_inputs = inputs.spare_file(&history_path).context("--history");
+        let is_reported = self.criterion.measures() || self.against.is_some();
+        let pending = PendingReport::open(is_reported.then_some(&*folder), inputs.and([&history_path]))?;
+        spares_inputs?;
         let criterion_home = std::env::var_os("CRITERION_HOME").map(PathBuf::from);
         let options = BenchOptions {
             selection: self.selection()?,
@@ -106,14 +113,14 @@ impl Run {
         };
         // Mistakes in the input are reported before the long run starts.
         dsconform_bench::list(&options.selection)?;
-        let history_path = self.history.path(Some(&folder));
         let mut history = History::read_if_any(&history_path)?;
         history.damage.as_deref().inspect(|damage| log(damage));
         let old = self.against.as_deref().map(|name| compare::find_run(name, &history_path)).transpose()?;
         ensure!(old.is_none() || self.criterion.measures(), "--against needs a run that measures");
         results::make_folder(&folder)?;
 
-        let run = dsconform_bench::run(&options, &log)?;
+        let mut run = dsconform_bench::run(&options, &log_progress)?;
+        run.seconds = pending.seconds();
         if !self.criterion.measures() {
             return Ok(tried(&run));
         }
@@ -131,7 +138,8 @@ impl Run {
             records.push(Record::Comparison(comparison));
         }
         history.runs.push(run);
-        results::write_files(&folder, &Report::new(records, Vec::new()).with_history(history.runs).files())?;
+        let problems = Vec::from_iter(appended.as_ref().err().map(|error| format!("{error:#}")));
+        pending.write_report(&Report::new(records, problems).with_history(history.runs))?;
         appended.map(|_| answer)
     }
 }
