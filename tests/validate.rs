@@ -79,6 +79,9 @@ fn unusable_input_names_its_file_and_cause() {
             run.stderr
         );
     }
+    for limit in ["--max-kl=-1", "--max-kl=nan", "--min-top-1=95"] {
+        assert_eq!(dsconform_in(folder.path(), &["validate", "model", "--golden", "golden", limit]).code, 2);
+    }
     assert_eq!(dsconform(&["validate", "./missing", "--golden", "golden", "--layers", "3..2"]).code, 2);
 }
 

@@ -5,11 +5,15 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use dsconform_reference::WeightSpec;
 
 use crate::layout::Layout;
+use crate::module::Extent;
 use crate::names::{Part, split_module};
 
 /// The first segments of names in the image part of a multimodal model.
 const VISION: &[&str] =
     &["vision", "visual", "mm_projector", "multi_modal_projector", "patch_merger", "pre_mm_projector"];
+
+/// The one kind of extra that a copy cannot do without.
+pub(crate) const IMAGE_ENCODER: &str = "the image encoder";
 
 /// Tensors are given by their keys in [`Layout::groups`].
 pub(crate) struct Census<'a> {
@@ -23,7 +27,7 @@ pub(crate) struct Census<'a> {
 }
 
 impl<'a> Census<'a> {
-    pub fn new(layout: &'a Layout) -> Self {
+    pub fn new(layout: &'a Layout, extent: Extent) -> Self {
         let stored = &layout.modules;
         let holds = |depth: usize, leaf: &str| layout.groups.contains_key(&format!("mtp.{depth}.{leaf}"));
         let is_module =
@@ -36,18 +40,20 @@ impl<'a> Census<'a> {
         let is_expected = |spec: &&WeightSpec| {
             split_module(&spec.name).is_none_or(|(depth, _)| stored.contains(&depth) && !is_drafter)
         };
-        let expected: Vec<_> = layout.specs.iter().filter(is_expected).collect();
+        let expected: Vec<_> =
+            layout.specs.iter().filter(|spec| extent.has(&spec.name)).filter(is_expected).collect();
         let used: HashSet<&str> =
             expected.iter().filter_map(|spec| Some(layout.place(spec)?.group)).collect();
         let declared = layout.settings.prediction_layers.len();
-        let absent_modules = (0..declared).filter(|depth| !stored.contains(depth)).collect();
+        let absent_modules =
+            (0..declared).filter(|depth| extent.has_remainder() && !stored.contains(depth)).collect();
 
         let mut census = Self { expected, absent_modules, extras: BTreeMap::new(), strays: BTreeSet::new() };
-        for (name, parts) in layout.groups.iter().filter(|(name, _)| !used.contains(name.as_str())) {
+        for (name, parts) in layout.groups_in(extent).filter(|(name, _)| !used.contains(name.as_str())) {
             let description = match split_module(name) {
                 _ if parts.iter().all(|(part, _)| *part == Part::CacheScale) => "scales of a quantised cache",
                 _ if name.ends_with("inv_freq") => "rotary frequencies, which engines compute afresh",
-                _ if VISION.iter().any(|start| name.starts_with(start)) => "the image encoder",
+                _ if VISION.iter().any(|start| name.starts_with(start)) => IMAGE_ENCODER,
                 Some(_) if is_drafter => "a drafter that is not the usual prediction module",
                 Some((_, "embed" | "head")) => "a prediction module's copies of the embedding and the head",
                 Some((depth, _)) if depth >= declared && is_module(depth) => {

@@ -81,12 +81,17 @@ impl Checkpoint {
         }
         let chosen = self.named.as_deref().filter(|file| holds_weights(file));
         let store = self.store.get_or_init(|| Store::open(&self.folder, chosen).map(Arc::new));
-        Ok(Layout::new(store.clone()?, settings, declared))
+        Ok(Layout::new(store.clone()?, settings, declared, &self.config_file))
     }
 
     /// How messages name the config.
     pub fn config_file(&self) -> &str {
         &self.config_file
+    }
+
+    /// The config's problems, each with the file's name. No command passes a checkpoint that has one.
+    pub fn config_problems(&self) -> impl Iterator<Item = String> {
+        self.config.problems().iter().map(|problem| format!("{}: {problem}", self.config_file))
     }
 
     /// Whether the user named a config, and not a folder or its weights.

@@ -1,9 +1,12 @@
 //! What a config says about quantisation. The headers decide each tensor's format; this fills in what they cannot.
 
+use std::collections::BTreeSet;
+use std::fmt;
+
 use serde_json::Value;
 
-use crate::CheckpointError;
 use crate::config::number;
+use crate::{CheckpointError, WeightFormat};
 
 /// The methods under which FP8 blocks, MXFP4 and NVFP4 are published.
 const KNOWN_METHODS: &[&str] = &[
@@ -16,6 +19,61 @@ const KNOWN_METHODS: &[&str] = &[
     "compressed-tensors",
     "compressed_tensors",
 ];
+
+/// The keys under which quantisers list the modules that they left alone.
+const EXCLUSION_KEYS: [&str; 4] = ["ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers"];
+
+/// A quantised format, without its details.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Scheme {
+    Fp8,
+    Mxfp4,
+    Nvfp4,
+}
+
+impl Scheme {
+    pub fn of(format: WeightFormat) -> Option<Self> {
+        match format {
+            WeightFormat::Plain(_) => None,
+            WeightFormat::Fp8 { .. } => Some(Self::Fp8),
+            WeightFormat::Mxfp4 => Some(Self::Mxfp4),
+            WeightFormat::Nvfp4 { .. } => Some(Self::Nvfp4),
+        }
+    }
+
+    /// The scheme that a method or an algorithm names, such as `modelopt_fp4` or `FP8_PB_WO`.
+    fn named(name: &str) -> Option<Self> {
+        let words = [("mxfp4", Self::Mxfp4), ("fp4", Self::Nvfp4), ("fp8", Self::Fp8)];
+        words.into_iter().find(|(word, _)| name.to_lowercase().contains(word)).map(|(_, scheme)| scheme)
+    }
+
+    /// The scheme of the `weights` of one of compressed-tensors' groups.
+    fn of_group(weights: &Value) -> Option<Self> {
+        match (number(&weights["num_bits"])?, number(&weights["group_size"])) {
+            (8.0, _) => Some(Self::Fp8),
+            (4.0, Some(32.0)) => Some(Self::Mxfp4),
+            _ => Some(Self::Nvfp4),
+        }
+    }
+}
+
+impl fmt::Display for Scheme {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&format!("{self:?}").to_uppercase())
+    }
+}
+
+/// The matrices that a section declares to be quantised, unless it lists them as exceptions.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Coverage {
+    /// The projections of attention and of every MLP.
+    Linear,
+    /// At least the routed experts.
+    Experts,
+    /// It picks its own targets.
+    #[default]
+    Unknown,
+}
 
 /// A config's quantisation section.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +90,13 @@ pub(crate) struct Declared {
     pub expert_dtype: Option<String>,
     /// ModelOpt's name for the format.
     algorithm: Option<String>,
+    /// The formats that it names. It may name none.
+    pub schemes: BTreeSet<Scheme>,
+    /// The inputs that share one of NVFP4's scales.
+    pub group: Option<usize>,
+    pub coverage: Coverage,
+    /// The modules that are not quantised, as names or patterns.
+    pub excluded: Vec<String>,
 }
 
 impl Declared {
@@ -50,13 +115,45 @@ impl Declared {
         let foreign_algorithm = algorithm.clone().filter(|name| name.contains("int") || name.contains("awq"));
         let integers = schemes.iter().find(|scheme| scheme["type"] == "int");
         let integers = integers.map(|scheme| format!("compressed-tensors INT{}", scheme["num_bits"]));
+        let layers = section["quantized_layers"].as_object().into_iter().flat_map(|layers| layers.values());
+        let algorithms = [section].into_iter().chain(layers).map(|section| &section["quant_algo"]);
+        let names = algorithms.chain([&section["quant_method"], &section["moe_quant_algo"]]);
+        let named = names.filter_map(|name| Scheme::named(name.as_str()?));
+        let excluded = EXCLUSION_KEYS.iter().filter_map(|key| section[key].as_array()).flatten();
+        let groups = section["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
+        let is_linear =
+            |group: &Value| group["targets"].as_array().is_some_and(|all| all.contains(&"Linear".into()));
+        let has_own_targets = !section["quantized_layers"].is_null()
+            || (!schemes.is_empty() && !groups.into_iter().any(is_linear));
         Self {
+            schemes: named.chain(schemes.iter().filter_map(|weights| Scheme::of_group(weights))).collect(),
+            group: number(&section["group_size"]).map(|size| size as usize),
+            coverage: match method.as_deref() {
+                _ if has_own_targets => Coverage::Unknown,
+                Some("fp8") => Coverage::Linear,
+                _ => Coverage::Experts,
+            },
+            excluded: excluded.filter_map(|name| Some(name.as_str()?.to_owned())).collect(),
             block: block.filter_map(block_size).next(),
             power_of_two: text("scale_fmt").is_some_and(|format| format == "ue8m0"),
             refused: foreign_method.or(foreign_algorithm).map(|name| format!("`{name}`")).or(integers),
             method: method.or(algorithm.clone()),
             expert_dtype: text("expert_dtype"),
             algorithm: text("moe_quant_algo").or(algorithm),
+        }
+    }
+
+    /// Whether the method is DeepSeek's own.
+    pub fn is_fp8(&self) -> bool {
+        matches!(self.method.as_deref(), Some("fp8" | "deepseek_v4_fp8"))
+    }
+
+    /// The format that vLLM expects of V4's routed experts under DeepSeek's own method.
+    pub fn expert_scheme(&self) -> Scheme {
+        match (self.expert_dtype.as_deref(), self.algorithm.as_deref()) {
+            (Some("fp8"), _) => Scheme::Fp8,
+            (_, Some("nvfp4")) => Scheme::Nvfp4,
+            _ => Scheme::Mxfp4,
         }
     }
 

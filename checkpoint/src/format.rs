@@ -6,6 +6,9 @@ use std::sync::LazyLock;
 
 use dsconform_tensor::{DType, FloatFormat, Generator, QuantizedMatrix, Quantizer, ScaleRule};
 
+/// Quantisers may divide in bfloat16, and store the scale in it: two roundings of up to 2^-8.
+pub(crate) const QUANTIZER_ARITHMETIC: f64 = 1.0 / 128.0;
+
 /// How a weight is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum WeightFormat {
@@ -65,6 +68,19 @@ impl WeightFormat {
             Self::Plain(dtype) => dtype.float_format(),
             Self::Fp8 { .. } => Some(FloatFormat::E4M3),
             Self::Mxfp4 | Self::Nvfp4 { .. } => Some(FloatFormat::E2M1),
+        }
+    }
+
+    /// The absolute error that underflow allows, whatever a block's scale. `factor` is NVFP4's global scale.
+    pub(crate) fn underflow(self, factor: f64) -> f64 {
+        let least_e4m3 = FloatFormat::E4M3.ulp(0.0);
+        match self {
+            Self::Plain(_) => 0.0,
+            // The block scale is itself rounded, at worst to zero.
+            Self::Nvfp4 { .. } => FloatFormat::E2M1.largest() * least_e4m3 / 2.0 * factor.abs(),
+            Self::Mxfp4 => f32::MIN_POSITIVE.into(),
+            // DeepSeek's quantiser takes a block's amax to be at least 1e-4.
+            Self::Fp8 { .. } => 1e-4 / FloatFormat::E4M3.largest() * least_e4m3,
         }
     }
 

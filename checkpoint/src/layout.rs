@@ -7,6 +7,7 @@ use dsconform_reference::{ModelSettings, WeightSpec, weight_specs};
 
 use crate::declared::Declared;
 use crate::error::Result;
+use crate::module::Extent;
 use crate::names::{FUSIONS, Part, parse_stored_name, split_expert, split_module};
 use crate::store::{Located, Store};
 
@@ -35,6 +36,8 @@ pub(crate) struct Layout {
     pub store: Arc<Store>,
     pub settings: ModelSettings,
     pub declared: Declared,
+    /// How messages name the config.
+    pub config_file: String,
     pub specs: Vec<WeightSpec>,
     spec_numbers: HashMap<String, usize>,
     /// The tensors that make up each stored weight, as numbers in [`Store::tensors`].
@@ -44,7 +47,7 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub fn new(store: Arc<Store>, settings: &ModelSettings, declared: Declared) -> Self {
+    pub fn new(store: Arc<Store>, settings: &ModelSettings, declared: Declared, config_file: &str) -> Self {
         let mut groups: HashMap<String, Vec<(Part, usize)>> = HashMap::new();
         for (id, (stored, _)) in store.tensors.iter().enumerate() {
             let (name, part) = parse_stored_name(stored, settings.layers.len());
@@ -54,11 +57,34 @@ impl Layout {
         let specs = weight_specs(settings);
         let spec_numbers =
             specs.iter().enumerate().map(|(number, spec)| (spec.name.clone(), number)).collect();
-        Self { store, settings: settings.clone(), declared, specs, spec_numbers, groups, modules }
+        let config_file = config_file.to_owned();
+        Self {
+            store,
+            settings: settings.clone(),
+            declared,
+            config_file,
+            specs,
+            spec_numbers,
+            groups,
+            modules,
+        }
+    }
+
+    pub fn groups_in(&self, extent: Extent) -> impl Iterator<Item = (&String, &Vec<(Part, usize)>)> {
+        self.groups.iter().filter(move |(name, _)| extent.has(name))
     }
 
     pub fn spec(&self, name: &str) -> Option<&WeightSpec> {
         self.spec_numbers.get(name).map(|&number| &self.specs[number])
+    }
+
+    /// The message for an MTP module that the original has, and that this copy declares but lacks.
+    pub fn lost_module(&self, depth: usize) -> String {
+        format!(
+            "{}: multi-token prediction (MTP) module {depth} is declared, but its weights were lost; if that is \
+             intended, set `num_nextn_predict_layers` to {depth}",
+            self.config_file
+        )
     }
 
     /// Looks for a weight on its own, then in a stack of experts, and then in a fused matrix of either kind.

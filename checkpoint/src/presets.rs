@@ -1,6 +1,6 @@
 //! The published models, and small ones whose settings expose what the published ones hide.
 
-use dsconform_reference::{Family, ModelSettings};
+use dsconform_reference::{AttentionKind, Family, ModelSettings};
 use serde_json::{Value, json};
 
 use crate::{ConfigError, parse_config};
@@ -131,16 +131,26 @@ pub fn small(family: Family, changes: Value) -> Result<ModelSettings, ConfigErro
 pub fn small_keys(family: Family, changes: Value) -> Value {
     let common = json!({
         "vocab_size": 37, "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 3,
-        "num_attention_heads": 4, "rms_norm_eps": 1e-3, "first_k_dense_replace": 1,
+        "num_attention_heads": 4, "rms_norm_eps": 1e-3,
         "n_routed_experts": 12, "n_shared_experts": 2, "moe_intermediate_size": 7, "num_experts_per_tok": 3,
         "norm_topk_prob": family.router.normalizes, "routed_scaling_factor": 2.5, "n_group": 4, "topk_group": 2,
-        "q_lora_rank": 14, "kv_lora_rank": 18, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 6,
-        "index_n_heads": 9, "index_head_dim": 16, "index_topk": 5, "rope_theta": 1000,
+        "rope_theta": 1000,
         "rope_scaling": {
             "type": "yarn", "factor": 8, "original_max_position_embeddings": 256,
             "beta_fast": 16, "beta_slow": 2, "mscale": 1.3, "mscale_all_dim": 0.6,
         },
     });
+    let dense = json!({"first_k_dense_replace": 1});
+    let queries = json!({"q_lora_rank": 14, "qk_rope_head_dim": 8});
+    let latent = json!({"kv_lora_rank": 18, "qk_nope_head_dim": 10, "v_head_dim": 6});
+    let indexer = json!({"index_n_heads": 9, "index_head_dim": 16, "index_topk": 5});
+    // A key that the family does not read is a problem of the config.
+    let blocks = match family.attention {
+        AttentionKind::MultiHead => dense,
+        AttentionKind::Latent => merged([dense, queries, latent]),
+        AttentionKind::SparseLatent => merged([dense, queries, latent, indexer]),
+        AttentionKind::Compressed => merged([queries, indexer]),
+    };
     let own = match family {
         Family::V1 => json!({
             "model_type": "deepseek", "num_key_value_heads": 2, "rope_scaling": null, "routed_scaling_factor": 1,
@@ -149,7 +159,7 @@ pub fn small_keys(family: Family, changes: Value) -> Value {
         Family::V3 => json!({"model_type": "deepseek_v3", "num_nextn_predict_layers": 1}),
         Family::V32 => json!({"model_type": "deepseek_v32", "num_nextn_predict_layers": 1}),
         Family::V4 => json!({
-            "model_type": "deepseek_v4", "num_nextn_predict_layers": 1, "first_k_dense_replace": 0,
+            "model_type": "deepseek_v4", "num_nextn_predict_layers": 1,
             "scoring_func": "sqrtsoftplus", "n_group": 1, "topk_group": 1, "num_hash_layers": 1, "swiglu_limit": 1.5,
             "head_dim": 20, "sliding_window": 5, "o_groups": 2, "o_lora_rank": 11, "index_topk": 2,
             "compress_ratios": [0, 4, 7, 0], "num_key_value_heads": 1, "compress_rope_theta": 4000,
@@ -157,5 +167,5 @@ pub fn small_keys(family: Family, changes: Value) -> Value {
         }),
         _ => panic!("{} has no small preset", family.name),
     };
-    merged([common, own, changes])
+    merged([common, blocks, own, changes])
 }

@@ -1,5 +1,7 @@
 //! One weight as the headers describe it: its format, and tensors of the right shapes.
 
+use std::ops::Range;
+
 use dsconform_reference::{Role, WeightSpec};
 use dsconform_tensor::DType;
 
@@ -168,14 +170,21 @@ impl<'a> StoredWeight<'a> {
         Ok(())
     }
 
+    /// Where the weight's own rows lie within its tensor.
+    pub fn code_bytes(&self) -> Range<usize> {
+        let Placement { expert, first_row, .. } = self.placement;
+        let (rows, columns) = rows_and_columns(&self.spec.shape);
+        let start = expert.map_or(0, |expert| expert.index) * first_row.count + first_row.index;
+        let row_bytes = self.format.row_bytes(columns);
+        start * row_bytes..(start + rows) * row_bytes
+    }
+
     /// Maps the weight's own rows, and their scales.
     pub fn matrix(&self) -> Result<Matrix> {
         let Placement { expert, first_row, .. } = self.placement;
         let (rows, columns) = rows_and_columns(&self.spec.shape);
         let slice = expert.map_or(0, |expert| expert.index);
-        let start = slice * first_row.count + first_row.index;
-        let row_bytes = self.format.row_bytes(columns);
-        let codes = self.values.map(start * row_bytes..(start + rows) * row_bytes)?;
+        let codes = self.values.map(self.code_bytes())?;
         let scales = self.scales.zip(self.format.block()).map(|(tensor, block @ [height, width])| {
             let dtype = scale_type(tensor);
             let per_row = columns.div_ceil(width);

@@ -14,7 +14,7 @@ use crate::layout::Layout;
 pub struct CheckpointWeights(pub(crate) Result<Layout>);
 
 impl CheckpointWeights {
-    fn layout(&self) -> Result<&Layout> {
+    pub(crate) fn layout(&self) -> Result<&Layout> {
         self.0.as_ref().map_err(Clone::clone)
     }
 

@@ -260,6 +260,23 @@ fn keys_that_could_change_the_numbers_are_problems() {
 }
 
 #[test]
+fn v4_may_repeat_what_it_implies_but_not_contradict_it() {
+    let problems = |changes| edited(Family::V4, changes, &[]).problems().to_vec();
+    let mut rope = small_keys(Family::V4, json!({}))["rope_scaling"].clone();
+    rope["rope_theta"] = json!(4000);
+    let repeated = json!({"qk_nope_head_dim": 12, "rope_interleave": true, "compress_rope_parameters": rope});
+    assert_eq!(problems(repeated), [""; 0]);
+    rope["factor"] = json!(16);
+    for (key, value) in [
+        ("qk_nope_head_dim", json!(10)),
+        ("rope_interleave", json!(false)),
+        ("compress_rope_parameters", rope),
+    ] {
+        assert!(mentions(&problems(json!({key: value})), key));
+    }
+}
+
+#[test]
 fn impossible_models_are_refused_by_key() {
     for (family, changes, cause) in [
         (Family::V3, json!({"num_attention_heads": 0}), "`num_attention_heads` is 0"),

@@ -18,4 +18,4 @@ pub use formats::{Contents, Format, Location};
 pub use merge::merge_parts;
 pub use responses::{Vocabulary, responses_trace};
 pub use trace::{Pass, TRACE_FORMAT, Trace};
-pub use trace_file::TraceFile;
+pub use trace_file::{SKETCH_PREFIX, TraceFile};

@@ -15,6 +15,9 @@ pub(crate) const MAX_TOKENS: usize = 1 << 22;
 /// Tensors that describe the tokens, and are not stages.
 const COLUMNS: [&str; 4] = ["input_ids", "positions", "sequence_ids", "step"];
 
+/// Starts the name of a tensor that is no stage, but the sketch of the weight that the rest names.
+pub const SKETCH_PREFIX: &str = "sketch.";
+
 /// An open trace.
 #[derive(Debug)]
 pub struct TraceFile {
@@ -22,6 +25,8 @@ pub struct TraceFile {
     pub trace: Trace,
     /// The stages. A batch axis of 1 is left out of their shapes.
     pub stages: BTreeMap<String, Location>,
+    /// The sketches of the weights that it was recorded from, by the names of the weights.
+    pub sketches: BTreeMap<String, Location>,
     path: PathBuf,
     /// Holds `path`, if the trace was converted from a dump or from responses.
     _scratch: Option<Scratch>,
@@ -36,6 +41,9 @@ impl TraceFile {
             FileError::new(&name, format!("`{key}` is longer than the limit of {MAX_TOKENS} tokens"))
         };
         let mut stages = BTreeMap::from_iter(tensors);
+        let sketches = stages.extract_if(.., |name, _| name.starts_with(SKETCH_PREFIX));
+        let sketches =
+            sketches.map(|(name, stored)| (name[SKETCH_PREFIX.len()..].to_owned(), stored)).collect();
         let mut columns = TensorFile { metadata, ..TensorFile::default() };
         for (key, stored) in COLUMNS.iter().filter_map(|&key| stages.remove_entry(key)) {
             if stored.shape.iter().product::<usize>() > MAX_TOKENS {
@@ -53,7 +61,7 @@ impl TraceFile {
         // Only its length is needed here.
         columns.tensors.insert("embed".to_owned(), Tensor::zeros(DType::F32, &[tokens, 0]));
         let trace = Trace { stages: BTreeMap::new(), ..Trace::new(&name, columns)? };
-        Ok(Self { trace, stages, path: path.to_owned(), _scratch: None })
+        Ok(Self { trace, stages, sketches, path: path.to_owned(), _scratch: None })
     }
 
     /// Names the trace after the `source` that it was converted from, and keeps `scratch` alive.
@@ -75,6 +83,11 @@ impl TraceFile {
         stored.read_rows(&mut Cursor::new(held.to_bytes()), rows).map_err(|cause| error(cause.to_string()))
     }
 
+    /// The sketch of `weight`, which is a key of [`Self::sketches`].
+    pub fn read_sketch(&self, weight: &str) -> Result<Tensor, FileError> {
+        read(&self.path, &self.sketches[weight], None)
+    }
+
     /// The path that it was opened from.
     pub fn path(&self) -> &Path {
         &self.path
@@ -85,7 +98,7 @@ impl TraceFile {
 impl From<Trace> for TraceFile {
     fn from(trace: Trace) -> Self {
         let stages = trace.stages.iter().map(|(name, stage)| (name.clone(), Location::of(stage))).collect();
-        Self { trace, stages, path: PathBuf::new(), _scratch: None }
+        Self { trace, stages, sketches: BTreeMap::new(), path: PathBuf::new(), _scratch: None }
     }
 }
 

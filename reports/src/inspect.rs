@@ -104,7 +104,7 @@ pub struct Remarks {
 }
 
 /// One message.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Remark {
     /// The file and the cause.
     pub message: String,

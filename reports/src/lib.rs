@@ -51,5 +51,7 @@ pub use report::Report;
 pub use sections::history_text;
 pub use selftest::{KernelCheck, ProbeResult, SelftestReport, SelftestStep, TargetedTiming};
 pub use serving::{Phase, PhaseResult, Phases, Place};
-pub use stages::{Agreement, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport};
+pub use stages::{
+    Agreement, LayerCost, SkippedStage, StageResult, TraceDiffReport, UnreachedExperts, ValidateReport,
+};
 pub use verdict::Verdict;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use indexmap::IndexMap;
 use itertools::Itertools;
 
-use crate::{CheckReport, Coverage, Record, ValidateReport, Verdict};
+use crate::{CheckReport, Coverage, LayerCost, Record, ValidateReport, Verdict};
 
 /// One record for each job. What is missing from one goes to `problems`.
 pub(crate) fn merge(
@@ -126,6 +126,7 @@ fn layer_ranges(
 ) -> Option<ValidateReport> {
     parts.sort_by_key(|part| part.layers.start);
     let count = parts.first()?.model_layers;
+    let needs_head = expected.is_none();
     let whole =
         expected.map_or(0..count, |expected| expected.start..expected.end.min(count).max(expected.start + 1));
     let gaps = uncovered(whole, parts.iter().flat_map(ValidateReport::ranges));
@@ -139,6 +140,10 @@ fn layer_ranges(
         all.layers.end = all.layers.end.max(part.layers.end);
         // Each part ran on its own from its first layer, so none of their figures is the model's.
         all.agreement = None;
+        all.layer_costs.extend(part.layer_costs);
+        all.problems.extend(part.problems);
+        all.gaps.extend(part.gaps);
+        all.sketched_weights += part.sketched_weights;
         all.stages.extend(part.stages);
         all.skipped.extend(part.skipped);
         all.unreached_experts.extend(part.unreached_experts);
@@ -148,6 +153,17 @@ fn layer_ranges(
     all.stages = worst_of_each(all.stages, |stage| stage.name.clone(), |stage| stage.verdict);
     all.phases = crate::stages::phases_of(&all.stages);
     all.notes = all.notes.into_iter().unique().collect_vec();
+    all.problems = all.problems.into_iter().unique().collect_vec();
+    all.gaps = all.gaps.into_iter().unique().collect_vec();
+    all.layer_costs = LayerCost::ranked(all.layer_costs);
+    if needs_head && gaps.is_empty() && all.verdict == Verdict::Pass && !all.has_logits() {
+        all.verdict = Verdict::Inconclusive;
+        problems.push(format!(
+            "The validation of {} has no logits, so its LM head is not judged. `--layers 0..{count}` asks only \
+             about the layers.",
+            all.checkpoint
+        ));
+    }
     if !gaps.is_empty() {
         all.verdict = all.verdict.max(Verdict::Inconclusive);
         problems.push(format!(

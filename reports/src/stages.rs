@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Breach, Explanation, Measure, PhaseResult, Phases, Verdict};
+use crate::{Breach, Explanation, Measure, PhaseResult, Phases, Remark, Verdict};
 
 /// One stage.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,7 +76,7 @@ pub struct SkippedStage {
     pub reason: String,
 }
 
-/// The experts of one layer that no token went to, and that so went unchecked.
+/// The experts of one layer that no token went to, so that no stage depends on them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct UnreachedExperts {
     /// The layer.
@@ -93,6 +94,25 @@ pub struct Agreement {
     pub top_1: Option<f64>,
     /// The share of the golden's expert choices that it makes too.
     pub routing: Option<f64>,
+    /// At least how many times as far from the golden it is as its formats explain, at the worst stage.
+    #[serde(default)]
+    pub drift: Option<f64>,
+}
+
+/// What quantising one layer costs.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LayerCost {
+    /// The layer.
+    pub layer: usize,
+    /// The error that it adds to the median token's residual stream, relative to that stream.
+    pub error: f64,
+}
+
+impl LayerCost {
+    /// The costliest first.
+    pub fn ranked(costs: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        costs.into_iter().sorted_by(|a, b| b.error.total_cmp(&a.error)).unique_by(|cost| cost.layer).collect()
+    }
 }
 
 /// The result of each phase over all `stages`, which are in the model's order.
@@ -119,11 +139,17 @@ fn summary(stages: &[StageResult]) -> (Verdict, Option<String>) {
 pub struct ValidateReport {
     /// [`Self::FORMAT`].
     pub format: String,
-    /// The worst verdict of the stages.
+    /// The worst verdict of the stages. A problem makes it a failure, and a gap inconclusive.
     pub verdict: Verdict,
     /// The first stage that fails.
     pub first_divergence: Option<String>,
-    /// The same for prefill and for decode, with the sequence and the step.
+    /// What fails apart from the stages: the config, the weights, and the figures of a free run.
+    #[serde(default)]
+    pub problems: Vec<Remark>,
+    /// What was asked about and could not be judged.
+    #[serde(default)]
+    pub gaps: Vec<Remark>,
+    /// The verdict and first divergence for prefill and for decode, with the sequence and the step.
     #[serde(default)]
     pub phases: Phases,
     /// Why it fails.
@@ -152,10 +178,16 @@ pub struct ValidateReport {
     pub stages: Vec<StageResult>,
     /// The tensors that were not judged.
     pub skipped: Vec<SkippedStage>,
-    /// The experts that were not checked.
+    /// The number of weights that were held to the golden's sketches.
+    #[serde(default)]
+    pub sketched_weights: usize,
+    /// The experts that no stage depends on.
     pub unreached_experts: Vec<UnreachedExperts>,
     /// For a quantised copy, how close it ends to the golden.
     pub agreement: Option<Agreement>,
+    /// For a quantised copy, what each layer costs, the costliest first.
+    #[serde(default)]
+    pub layer_costs: Vec<LayerCost>,
     /// What was assumed, and hints.
     pub notes: Vec<String>,
 }
@@ -169,6 +201,24 @@ impl ValidateReport {
         if self.parts.is_empty() { vec![self.layers.clone()] } else { self.parts.clone() }
     }
 
+    /// Whether a stage shows the output of the LM head.
+    pub fn has_logits(&self) -> bool {
+        let names = ["logits", "log_probabilities", "top_log_probabilities"];
+        self.stages.iter().any(|stage| names.contains(&stage.name.as_str()))
+    }
+
+    /// Adds problems and gaps, and makes the verdict as bad as they call for.
+    pub fn add_findings(&mut self, problems: Vec<String>, gaps: Vec<String>) {
+        for (messages, list, verdict) in
+            [(problems, &mut self.problems, Verdict::Fail), (gaps, &mut self.gaps, Verdict::Inconclusive)]
+        {
+            for message in messages {
+                self.verdict = self.verdict.max(verdict);
+                list.push(Remark { message });
+            }
+        }
+    }
+
     /// A report of these stages.
     pub fn new(stages: Vec<StageResult>, layers: Range<usize>, tokens: usize) -> Self {
         let (verdict, first_divergence) = summary(&stages);
@@ -176,6 +226,8 @@ impl ValidateReport {
             format: Self::FORMAT.to_owned(),
             verdict,
             first_divergence,
+            problems: Vec::new(),
+            gaps: Vec::new(),
             phases: phases_of(&stages),
             explanation: Explanation::default(),
             checkpoint: String::new(),
@@ -189,8 +241,10 @@ impl ValidateReport {
             tokens,
             stages,
             skipped: Vec::new(),
+            sketched_weights: 0,
             unreached_experts: Vec::new(),
             agreement: None,
+            layer_costs: Vec::new(),
             notes: Vec::new(),
         }
     }

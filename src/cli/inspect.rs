@@ -16,7 +16,7 @@ pub struct Inspect {
     /// A checkpoint's folder, one of its safetensors files, a hub id, or a config alone
     #[arg(value_name = "CHECKPOINT|CONFIG")]
     source: String,
-    /// Read every value too: NaN, infinity, bad scales, expert ids, lost precision, fp16 overflow
+    /// Read every value too: NaN, infinity, zeroed data, bad scales, expert ids, lost precision, fp16 overflow
     #[arg(long)]
     scan: bool,
 }

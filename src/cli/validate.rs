@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use dsconform_reports::Record;
-use dsconform_validate::{Job, LayerRange, ValidateOptions, validate};
+use dsconform_validate::{Job, LayerRange, Limits, ValidateOptions, validate};
 
 use super::import::DumpFlags;
 use super::output::{Answer, show_event};
@@ -32,6 +32,15 @@ pub struct Validate {
     /// The checkpoint is a quantised copy of the traced one: allow what its formats should cost
     #[arg(long, alias = "quantised")]
     quantized: bool,
+    /// Fail if the mean KL divergence from the trace's next-token distributions is larger
+    #[arg(long, value_name = "NATS", value_parser = nats)]
+    max_kl: Option<f64>,
+    /// Fail if a smaller fraction of the tokens has the trace's likeliest successor
+    #[arg(long, value_name = "FRACTION", value_parser = fraction)]
+    min_top_1: Option<f64>,
+    /// The weights were changed on purpose, as by AWQ or training: do not hold them to the golden's sketches
+    #[arg(long)]
+    no_sketches: bool,
     /// The engine rounded the inputs of quantised matrices to FP8
     #[arg(long)]
     fp8_activations: bool,
@@ -45,6 +54,17 @@ pub struct Validate {
     report: ReportFlag,
     #[command(flatten)]
     dump: DumpFlags,
+}
+
+fn nats(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|nats| (0.0..f64::INFINITY).contains(nats)).ok_or("write a number from 0 up")
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|share| (0.0..=1.0).contains(share))
+        .ok_or("write a fraction from 0 to 1, such as 0.95")
 }
 
 impl Validate {
@@ -69,6 +89,8 @@ impl Validate {
             fp8_activations,
             fp8_cache,
             skips_diagnosis: no_diagnosis,
+            skips_sketches: self.no_sketches,
+            limits: Limits { max_kl: self.max_kl, min_top_1: self.min_top_1 },
         };
         let report = validate(&checkpoint, &golden, &options, &Job::new(&show_event))?;
         self.report.write(|| Record::Validate(report.clone()))?;

@@ -128,13 +128,6 @@ fn a_prediction_module_may_be_absent_or_undeclared_but_a_real_layer_is_not_one()
 }
 
 #[test]
-fn the_headers_win_over_a_config_that_lost_its_quantisation() {
-    let model = v3(WeightFormat::FP8);
-    model.edit_json("config.json", |config| config["quantization_config"] = json!(null));
-    model.inspect(&["--scan"]).warns(&["no quantisation is declared", "FP8"]);
-}
-
-#[test]
 fn other_quantisations_and_files_are_refused_by_name() {
     let model = v3(WeightFormat::BF16);
     model.remove(EXPERT);

@@ -1,13 +1,15 @@
 //! `dsconform inspect` and `diff`, on checkpoints that are sound and on ones that are broken in each known way.
 
+mod contradictions;
 mod files;
 mod hub;
 mod values;
+mod zeros;
 
 use std::path::{Path, PathBuf};
 
 use dsconform_checkpoint::writer::{WriteOptions, write};
-use dsconform_checkpoint::{Config, Recipe, SeededWeights, WeightFormat, parse_config, presets};
+use dsconform_checkpoint::{Recipe, SeededWeights, WeightFormat, parse_config, presets};
 use dsconform_reference::Family;
 use dsconform_tensor::{Tensor, TensorFile};
 use serde_json::{Value, json};
@@ -24,11 +26,7 @@ impl Model {
     }
 
     fn with(family: Family, options: &WriteOptions) -> Self {
-        let mut config = presets::small_keys(family, json!({"hidden_size": 64}));
-        // The presets share their keys among the families, and `inspect` reports those that a family ignores.
-        let ignored = Config::parse(&config.to_string()).unwrap().problems().concat();
-        config.as_object_mut().unwrap().retain(|key, _| !ignored.contains(&format!("`{key}` is")));
-        let config = config.to_string();
+        let config = presets::small_keys(family, json!({"hidden_size": 64})).to_string();
         let weights = SeededWeights::new(&parse_config(&config).unwrap(), &Recipe::exposing(1)).unwrap();
         let folder = tempfile::tempdir().unwrap();
         write(folder.path(), &config, &weights, options).unwrap();
@@ -76,6 +74,25 @@ impl Model {
 
     fn inspect(&self, options: &[&str]) -> Run {
         inspect(self.0.path(), &[&["."], options].concat(), &[])
+    }
+
+    fn record(&self) -> Run {
+        let cache = self.path("cache");
+        let variables = [("XDG_CACHE_HOME", cache.to_str().unwrap())];
+        run(self.0.path(), &["record", ".", "--tokens", "1,2", "-o", "golden"], &variables)
+    }
+
+    /// Needs the golden that [`Self::record`] wrote while the checkpoint was sound.
+    #[track_caller]
+    fn fails_everywhere(&self, words: &[&str]) {
+        let cache = self.path("cache");
+        for arguments in
+            [&["inspect", ".", "--scan"][..], &["diff", ".", "."], &["validate", ".", "--golden", "golden"]]
+        {
+            let run = run(self.0.path(), arguments, &[("XDG_CACHE_HOME", cache.to_str().unwrap())]);
+            run.expect(1, &run.json["problems"][0]["message"], words);
+        }
+        self.record().refuses(words);
     }
 }
 

@@ -24,7 +24,7 @@ pub struct Engine {
     /// The checkpoint is a quantised copy of the one that was traced.
     quantized_copy: bool,
     /// The format of the inputs of quantised GEMMs, if the trace states one.
-    activations: Option<WeightFormat>,
+    pub(crate) activations: Option<WeightFormat>,
     cache: NumberFormat,
 }
 
@@ -136,6 +136,7 @@ impl Engine {
         FormatError {
             weight: on_loading.hypot(if self.quantized_copy { format.relative_error() } else { 0.0 }),
             input: activations.map_or(0.0, WeightFormat::relative_error),
+            columns: None,
         }
     }
 }

@@ -5,12 +5,15 @@
 
 mod agreement;
 mod checkpoint;
+mod column_errors;
 mod cost;
+mod coverage;
 mod driver;
 mod engine;
 mod failure;
 mod fingerprint;
 mod forward;
+mod free_run;
 mod golden;
 mod job;
 mod lockstep;
@@ -29,6 +32,7 @@ mod tokens;
 mod trace_diff;
 mod vocabulary;
 mod walk;
+mod weight_check;
 
 pub use checkpoint::validate;
 pub use driver::{Driver, Replicas};
@@ -36,7 +40,7 @@ pub use engine::Engine;
 pub use fingerprint::fingerprint;
 pub use golden::GoldenModel;
 pub use job::{Event, Job};
-pub use options::{LayerRange, ValidateOptions};
+pub use options::{LayerRange, Limits, ValidateOptions};
 pub use record::{Prompt, record};
 pub use recorder::simulate;
 pub use trace_diff::diff_traces;

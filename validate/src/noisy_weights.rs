@@ -8,12 +8,14 @@ use dsconform_reference::{Linear, Result, Tensor, Weights};
 use dsconform_tensor::Generator;
 
 /// Root-mean-square relative errors.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct FormatError {
     /// Of each element of a weight.
     pub(crate) weight: f64,
     /// Of each element of the input that a matrix is applied to.
     pub(crate) input: f64,
+    /// Of the elements of each column, if some have more than `weight`.
+    pub(crate) columns: Option<Arc<[f64]>>,
 }
 
 /// The weights with errors of the size that `format_error` gives each name.
@@ -61,7 +63,9 @@ impl Linear for NoisyMatrix<'_> {
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
         let mut fixed = self.fixed.clone();
         let mut fresh = self.fresh.lock().unwrap_or_else(PoisonError::into_inner);
-        let columns = Vec::from_iter((0..x.dim(1)?).map(|_| factor(&mut fixed, self.format_error.weight)));
+        let FormatError { weight, columns, .. } = &self.format_error;
+        let error = |column: usize| columns.as_ref().map_or(*weight, |errors| weight.max(errors[column]));
+        let columns = Vec::from_iter((0..x.dim(1)?).map(|column| factor(&mut fixed, error(column))));
         let mut columns = columns.iter().cycle();
         self.matrix.apply(&map(x, |value| {
             value * columns.next().unwrap_or(&1.0) * factor(&mut fresh, self.format_error.input)

@@ -1,5 +1,6 @@
 //! What a user asks of `validate`.
 
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::str::FromStr;
 
@@ -24,6 +25,31 @@ pub struct ValidateOptions {
     pub fp8_cache: bool,
     /// The known faults are not tried on a failure.
     pub skips_diagnosis: bool,
+    /// The weights were changed on purpose, so they are not held to a golden's sketches.
+    pub skips_sketches: bool,
+    /// What the checkpoint must reach when it runs on its own.
+    pub limits: Limits,
+}
+
+/// Limits on the figures of a checkpoint that runs on its own.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    /// The largest mean KL divergence from the trace's next-token distributions, in nats.
+    pub max_kl: Option<f64>,
+    /// The least fraction of tokens whose likeliest successor is the trace's.
+    pub min_top_1: Option<f64>,
+}
+
+impl Limits {
+    pub(crate) fn is_set(&self) -> bool {
+        self.max_kl.or(self.min_top_1).is_some()
+    }
+}
+
+impl Hash for Limits {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        [self.max_kl, self.min_top_1].map(|limit| limit.map(f64::to_bits)).hash(state);
+    }
 }
 
 /// Layers `A..B`, without `B`. Either end may be left out; `A..=B` and `A` work too.

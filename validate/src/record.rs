@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use dsconform_checkpoint::Checkpoint;
-use dsconform_golden::{TRACE_FORMAT, merge_parts};
+use anyhow::{Context, Result, bail, ensure};
+use dsconform_checkpoint::{Checkpoint, CheckpointWeights, Depth, Module, ResolvedSettings};
+use dsconform_golden::{SKETCH_PREFIX, TRACE_FORMAT, merge_parts};
 use dsconform_reference::Model;
 use dsconform_tensor::{DType, TensorFile};
 
@@ -14,6 +14,7 @@ use crate::job::{Event, Job, checkpoint_folder};
 use crate::recorder::Recorder;
 use crate::steps::{Activations, Step};
 use crate::tokens::Tokens;
+use crate::weight_check::{SETTINGS_KEY, modules};
 use crate::{cost, plan};
 
 const STATE_FILE: &str = "state.safetensors";
@@ -44,6 +45,7 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
     let mut settings = checkpoint.config().settings(None)?;
     tokens.check_ids(settings.vocabulary).with_context(|| checkpoint.config_file().to_owned())?;
     let weights = checkpoint.weights(&settings);
+    refuse(source, checkpoint.inspect(Depth::Headers, &|_, _| {})?.findings.problems)?;
     let fingerprint = weights.fingerprint("")?;
     plan::absorb_if_chunked(&mut settings, &tokens);
 
@@ -54,6 +56,7 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
     parts.push(
         all.chunks((MAX_LOGITS / settings.vocabulary).max(1)).map(|rows| Step::Head(rows.to_vec())).collect(),
     );
+    let modules = modules(&(0..settings.layers.len()), settings.layers.len());
     let folder = job.folder(&[&checkpoint_folder(source)], ("record", source, &ids, &fingerprint));
     let paths = Vec::from_iter((0..parts.len()).map(|part| folder.path(&format!("{part}.safetensors"))));
     folder.create()?;
@@ -72,13 +75,14 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
     let model = Model { settings: &settings, weights: &weights };
     let forward = Forward { model, tokens: &tokens, fault: None, follows_calls: false };
     for (index, steps) in parts.iter().enumerate().skip(done) {
+        refuse(source, weights.defects(modules[index])?)?;
         let recorder = Recorder::new(None, DType::F32);
         recorder.run(&forward, steps, &mut flow)?;
         let mut part = recorder.into_file()?;
         for (name, stage) in part.tensors.iter().filter(|(_, stage)| stage.dtype().is_float()) {
             ensure!(
                 stage.elements::<f32>().iter().all(|value| value.is_finite()),
-                "{source}: `{name}` is not finite, so this is no golden; `dsconform inspect --scan` finds bad weights"
+                "{source}: `{name}` is not finite, so this is no golden"
             );
         }
         if index == 0 {
@@ -86,6 +90,7 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
                 dsconform_tensor::Tensor::from_fn(DType::I64, &[ids.len()], |token| ids[token] as f64);
             part.tensors.insert("input_ids".to_owned(), input_ids);
         }
+        add_sketches(&mut part, &weights, modules[index])?;
         part.write(&paths[index])?;
         let mut state = TensorFile::default();
         state.metadata.insert("done".to_owned(), (index + 1).to_string());
@@ -94,12 +99,14 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
         job.report(Event::Step(index + 1, parts.len()))?;
     }
 
+    let resolved = serde_json::to_string(&ResolvedSettings::new(checkpoint.config())?)?;
     let metadata = [
         ("format", TRACE_FORMAT),
         ("engine", REFERENCE_ENGINE),
         ("engine_version", env!("CARGO_PKG_VERSION")),
         ("dtype", "float64"),
         ("checkpoint_fingerprint", &fingerprint),
+        (SETTINGS_KEY, &resolved),
     ];
     merge_parts(
         &paths,
@@ -108,4 +115,22 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
     )?;
     folder.remove();
     Ok(ids)
+}
+
+/// A golden vouches for its checkpoint, so a checkpoint with `problems` gets none.
+fn refuse(source: &str, problems: Vec<String>) -> Result<()> {
+    let Some(first) = problems.first() else { return Ok(()) };
+    bail!(
+        "{source} has a problem, so no golden is recorded (`dsconform inspect --scan` lists them all): {first}"
+    )
+}
+
+fn add_sketches(part: &mut TensorFile, weights: &CheckpointWeights, module: Module) -> Result<()> {
+    for (name, sketch) in weights.sketches(module)? {
+        let numbers = sketch.to_numbers();
+        let tensor =
+            dsconform_tensor::Tensor::from_fn(DType::F32, &[numbers.len()], |index| numbers[index].into());
+        part.tensors.insert(format!("{SKETCH_PREFIX}{name}"), tensor);
+    }
+    Ok(())
 }

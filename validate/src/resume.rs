@@ -7,6 +7,7 @@ use dsconform_reference::Tensor;
 use dsconform_reference::math::{narrow, values, widen};
 use dsconform_tensor::{DType, TensorFile};
 
+use crate::free_run::FreeRun;
 use crate::steps::Activations;
 use crate::walk::Walk;
 
@@ -34,17 +35,28 @@ impl Activations {
     }
 }
 
+impl FreeRun {
+    fn store(&self, file: &mut TensorFile) -> Result<()> {
+        let mut streams = [&self.own].into_iter().chain(&self.steered).enumerate();
+        streams.try_for_each(|(index, stream)| stream.store(file, &format!("free.{index}")))
+    }
+
+    fn stored(file: &TensorFile) -> Result<Option<Self>> {
+        let mut streams =
+            (0..).map_while(|index| Activations::stored(file, &format!("free.{index}")).transpose());
+        let Some(own) = streams.next().transpose()? else { return Ok(None) };
+        Ok(Some(Self { steered: streams.collect::<Result<_>>()?, ..Self::new(&own) }))
+    }
+}
+
 impl Walk {
     pub(crate) fn save(&self, path: &Path) -> Result<()> {
         let mut file = TensorFile::default();
         file.metadata.insert("progress".to_owned(), serde_json::to_string(&self.progress)?);
-        for (name, flow) in [
-            ("flow", Some(&self.flow)),
-            ("free", self.free.as_ref()),
-            ("span", self.progress.span.start.as_ref()),
-        ] {
+        for (name, flow) in [("flow", Some(&self.flow)), ("span", self.progress.span.start.as_ref())] {
             flow.map(|flow| flow.store(&mut file, name)).transpose()?;
         }
+        self.free.as_ref().map(|free| free.store(&mut file)).transpose()?;
         for (index, deviation) in self.deviations.iter().enumerate() {
             put(&mut file, &format!("deviation.{index}"), DType::F32, deviation)?;
         }
@@ -58,7 +70,7 @@ impl Walk {
             progress: serde_json::from_str(file.metadata.get("progress").context("no progress is stored")?)?,
             flow: Activations::stored(&file, "flow")?.context("no stream is stored")?,
             deviations: deviations.map(|stored| narrow(&widen(stored)?)).collect::<Result<_, _>>()?,
-            free: Activations::stored(&file, "free")?,
+            free: FreeRun::stored(&file)?,
         };
         walk.progress.span.start = Activations::stored(&file, "span")?;
         Ok(walk)

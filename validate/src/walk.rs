@@ -10,11 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::agreement::AgreementTally;
 use crate::driver::Driver;
+use crate::free_run::{FreeRun, Judged};
 use crate::near_ties::{RecordedStage, Search, UnrecordedSpan};
 use crate::phases::PhaseFindings;
 use crate::ranks::{blame_parts, fail_disagreeing_ranks};
 use crate::steps::{Activations, Step};
-use dsconform_judge::{Evidence, Exact, Finding};
+use dsconform_judge::{Exact, Finding};
 
 /// A stage is inconclusive if rounding alone may move the median token by this fraction of its norm.
 const TOO_NOISY: f64 = 0.2;
@@ -40,7 +41,7 @@ pub(crate) struct Walk {
     /// How far each replica's stream is from the exact one.
     pub(crate) deviations: Vec<Tensor>,
     /// The stream of a run that takes nothing from the trace, if agreement is measured.
-    pub(crate) free: Option<Activations>,
+    pub(crate) free: Option<FreeRun>,
 }
 
 impl Driver<'_> {
@@ -83,7 +84,7 @@ impl Walk {
     pub(crate) fn new(flow: Activations, measures_agreement: bool) -> Self {
         Self {
             progress: Progress::default(),
-            free: measures_agreement.then(|| flow.clone()),
+            free: measures_agreement.then(|| FreeRun::new(&flow)),
             flow,
             deviations: Vec::new(),
         }
@@ -134,7 +135,10 @@ impl Walk {
         let (exact, out) = judged;
         self.progress.span.leave(&self.flow);
         self.count_experts(step, &exact);
-        self.run_free(driver, step, &evidence, &exact)?;
+        if let Some(free) = &mut self.free {
+            let judged = Judged { evidence: &evidence, exact: &exact, findings: &findings };
+            free.take(driver, step, &judged, &mut self.progress.agreement)?;
+        }
         if step.advances() {
             (self.flow, self.deviations) = (out, deviations);
         }
@@ -211,28 +215,6 @@ impl Walk {
                 .reached_experts
                 .insert(layer, rows.iter().flat_map(|row| row.followed.clone()).collect());
         }
-    }
-
-    fn run_free(
-        &mut self,
-        driver: &Driver,
-        step: &Step,
-        evidence: &Evidence,
-        followed: &Exact,
-    ) -> Result<()> {
-        let Some(free) = self.free.as_ref().filter(|_| *step != Step::Predict) else { return Ok(()) };
-        let rows = step.rows(driver.tokens());
-        let (own, out) =
-            driver.exact(step, &rows, &free.gather(&rows)?, &Evidence::default(), &|_, _, _| None)?;
-        if let Some(name) = step.layer().map(router).filter(|name| own.choices.contains_key(name)) {
-            self.progress.agreement.add_routing(&followed.choices[&name], &own.choices[&name]);
-        }
-        match evidence.value("logits").or(evidence.value("log_probabilities")) {
-            _ if step.advances() => self.free = Some(out),
-            Some(golden) => self.progress.agreement.add_logits(&golden.values, &out.stream.to_vec2()?),
-            None => {}
-        }
-        Ok(())
     }
 }
 

@@ -107,6 +107,13 @@ fn compressed(keys: Keys, layer: Layer) -> Result<CompressedAttention> {
     let is_biased = keys.or("attention_bias", Flag, false)?;
     require!(!is_biased, "`attention_bias` is set, but V4's attention has no bias");
     keys.get("num_key_value_heads", 1..=1usize)?;
+    // Some published copies repeat what V4 implies anyway.
+    if keys.get("qk_nope_head_dim", WIDTH)?.is_some_and(|width| width + rotated != head_width) {
+        keys.remarks.problem("`qk_nope_head_dim` is not `head_dim` - `qk_rope_head_dim`, which is used");
+    }
+    if !keys.or("rope_interleave", Flag, true)? {
+        keys.remarks.problem("`rope_interleave` is false, but V4 always rotates interleaved pairs");
+    }
     Ok(CompressedAttention {
         heads,
         head_width,

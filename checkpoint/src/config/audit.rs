@@ -24,7 +24,7 @@ const V32: &str = "indexer_rope_interleave indexer_types index_topk_pattern inde
     index_share_for_mtp_iteration";
 const V4: &str = "q_lora_rank qk_rope_head_dim partial_rotary_factor sliding_window compress_ratios compress_rates \
     layer_types compress_rope_theta o_groups o_lora_rank num_hash_layers swiglu_limit hc_mult hc_eps \
-    hc_sinkhorn_iters dspark_*";
+    hc_sinkhorn_iters dspark_* qk_nope_head_dim rope_interleave compress_rope_parameters";
 const NATIVE: &str = "original_seq_len rope_factor beta_fast beta_slow mscale";
 const MISTRAL: &str =
     "yarn moe.expert_parallel moe.expert_model_parallel moe.renorm_strategy vision_encoder multimodal";
@@ -66,6 +66,7 @@ pub(super) fn unknown_keys(model: &Normalized, remarks: &Remarks) {
         ("rope_parameters", ROTARY),
         ("rope_parameters.main", ROTARY),
         ("rope_parameters.compress", ROTARY),
+        ("compress_rope_parameters", ROTARY),
         ("yarn", MISTRAL_YARN),
         ("llama_4_scaling", "beta original_max_position_embeddings"),
     ];

@@ -21,7 +21,7 @@ use dsconform_reference::profile::Profile;
 use dsconform_tensor::{DType, read_text};
 use serde_json::Value;
 
-use dialect::Normalized;
+use dialect::{Dialect, Normalized};
 use keys::Keys;
 pub use remarks::ConfigError;
 use remarks::{Remarks, Result, require, require_divisor};
@@ -87,6 +87,11 @@ impl Config {
     /// The `quantization_config`, wherever it was found, with the native `dtype`, `scale_fmt` and `expert_dtype`.
     pub fn quantization(&self) -> Option<&Value> {
         self.quantization.as_ref()
+    }
+
+    /// Whether it is in the hub's dialect, which transformers reads.
+    pub(crate) fn is_for_transformers(&self) -> bool {
+        self.model.dialect == Dialect::Hub
     }
 
     /// The type of the weights that are not quantised.

@@ -31,11 +31,17 @@ pub(super) fn compressed_rotary(keys: Keys, width: usize, compresses: bool) -> R
     let (part, key) = if compresses { ("compress", "compress_rope_theta") } else { ("main", "rope_theta") };
     let shared = section(keys)?;
     let own = shared.map(|shared| shared.section(part, "rope.")).transpose()?.flatten();
+    let repeated = keys.section("compress_rope_parameters", "rope.")?.filter(|_| compresses);
+    let repeated = repeated.map(|section| Ok((theta(keys, Some(section), key)?, yarn(keys, Some(section))?)));
     let (theta, yarn) = match own {
         Some(_) => (theta(keys, own, key)?, yarn(keys, own)?),
         None if compresses => (keys.need(key, THETA)?, yarn(keys, shared)?),
         None => (theta(keys, shared, key)?, None),
     };
+    if repeated.transpose()?.is_some_and(|repeated| repeated != (theta, yarn)) {
+        keys.remarks
+            .problem("`compress_rope_parameters` disagrees with the other rotary settings, which are used");
+    }
     let unscaled =
         |yarn| Yarn { mscale: 1.0, mscale_all_dim: 0.0, amplitude: Some(1.0), scales_softmax: false, ..yarn };
     if let Some(scaling) = own.or(shared)

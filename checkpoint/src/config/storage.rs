@@ -18,6 +18,16 @@ fn is_native_fp8(keys: &Object) -> bool {
     keys.get("dtype").is_some_and(|dtype| dtype == "fp8")
 }
 
+/// Whether a `quantization_config` knows nothing of ModelOpt's `algorithm`, as one that is left from the original.
+fn is_stale(section: &Value, algorithm: &str) -> bool {
+    let text = section.to_string().to_lowercase();
+    let algorithm = algorithm.to_lowercase();
+    let format = ["nvfp4", "mxfp4", "fp8"].into_iter().find(|format| algorithm.contains(format));
+    section["quant_algo"].is_null()
+        && !text.contains("modelopt")
+        && !text.contains(format.unwrap_or(&algorithm))
+}
+
 /// One block with everything that the config and its sidecar say about quantisation.
 pub(super) fn quantization(keys: &Object, sidecar: Option<Object>, remarks: &Remarks) -> Option<Value> {
     let mut block = match keys.get("quantization_config") {
@@ -28,6 +38,7 @@ pub(super) fn quantization(keys: &Object, sidecar: Option<Object>, remarks: &Rem
             Object::new()
         }
     };
+    let stated = Some(Value::Object(block.clone())).filter(|_| !block.is_empty());
     if block.is_empty() && is_native_fp8(keys) {
         let fp8 = json!({
             "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
@@ -49,6 +60,15 @@ pub(super) fn quantization(keys: &Object, sidecar: Option<Object>, remarks: &Rem
         remarks.note(format!("quantisation settings are read from {SIDECAR}"));
         if let Some(Value::Object(settings)) = sidecar.remove("quantization") {
             sidecar.extend(settings);
+        }
+        let algorithm = sidecar.get("quant_algo").and_then(Value::as_str);
+        if let Some((_, algorithm)) =
+            stated.zip(algorithm).filter(|(stated, algorithm)| is_stale(stated, algorithm))
+        {
+            remarks.problem(format!(
+                "{SIDECAR} declares {}, but `quantization_config`, which engines read first, does not",
+                excerpt(&algorithm)
+            ));
         }
         sidecar.into_iter().for_each(|(key, value)| merge(SIDECAR, key, value));
         block.entry("quant_method").or_insert("modelopt".into());

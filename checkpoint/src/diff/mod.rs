@@ -9,16 +9,18 @@ use dsconform_reference::{Role, WeightSpec};
 use dsconform_tensor::DType;
 use rayon::prelude::*;
 
-use crate::census::Census;
+use crate::census::{Census, IMAGE_ENCODER};
 use crate::error::Result;
 use crate::findings::{Collector, Findings};
-use crate::inspect::{Summary, element_count, reconcile_files};
+use crate::inspect::{Depth, element_count, examine};
 use crate::layout::Layout;
 use crate::matrix::Matrix;
+use crate::module::Extent;
 use crate::names::{Part, split_module};
 use crate::progress::{MEGA, Meter, Progress};
 use crate::stored::StoredWeight;
 use crate::{Checkpoint, WeightFormat};
+pub use settings::ResolvedSettings;
 use values::{BLOCK, Difference, Violation};
 
 /// What [`Checkpoint::compare`] found.
@@ -46,7 +48,8 @@ pub struct Agreement {
 }
 
 impl Checkpoint {
-    /// Compares the settings and every weight. `progress` counts millions of parameters.
+    /// Compares the settings and every weight. A problem that `inspect --scan` finds in either is one here too.
+    /// `progress` counts shards and megabytes of each, and then millions of parameters.
     ///
     /// # Errors
     /// If either has no usable config, or weights that cannot be reached or are in a form that is not supported.
@@ -54,16 +57,17 @@ impl Checkpoint {
         let mut found = Collector::default();
         let mut layouts = Vec::new();
         let settings = [self.config().settings(None)?, other.config().settings(None)?];
-        for line in settings::differences(settings.each_ref()) {
+        let resolved = ResolvedSettings::new(self.config())?;
+        for line in resolved.differences(&ResolvedSettings::new(other.config())?, 0..usize::MAX) {
             let message = format!("{} and {}: {line}", self.config_file(), other.config_file());
             found.problem("differing settings", message);
         }
         for (checkpoint, settings) in [self, other].into_iter().zip(&settings) {
-            let file = checkpoint.config_file();
-            let problems = checkpoint.config().problems().iter();
-            found.findings.warnings.extend(problems.map(|problem| format!("{file}: {problem}")));
+            checkpoint.config_problems().for_each(|problem| found.problem("faults in the config", problem));
             if let Some(layout) = found.check("damaged files", checkpoint.layout(settings))? {
-                reconcile_files(&layout, &mut found, &|_, _| {})?;
+                let mut own = Collector::default();
+                examine(&layout, Depth::Values, Extent::WHOLE, &mut own, progress)?;
+                own.finish().problems.iter().for_each(|problem| found.problem("defects", problem));
                 layouts.push(layout);
             }
         }
@@ -124,12 +128,13 @@ struct Expected {
     is_optional: bool,
 }
 
-/// The model's weights, and all other tensors in the shapes that they are stored in.
+/// The model's weights, and the known extras in the shapes that they are stored in.
 fn list_weights(layout: &Layout, weights: &mut Vec<Expected>) {
-    let census = Census::new(layout);
+    let census = Census::new(layout, Extent::WHOLE);
     weights.extend(census.expected.iter().map(|&spec| Expected { spec: spec.clone(), is_optional: false }));
-    let extras = census.extras.values().flatten().map(|&name| (name, true));
-    for (name, is_optional) in extras.chain(census.strays.iter().map(|&name| (name, false))) {
+    let extras = census.extras.iter().flat_map(|(&kind, names)| names.iter().map(move |&name| (name, kind)));
+    for (name, kind) in extras {
+        let is_optional = kind != IMAGE_ENCODER;
         let Ok(Some(values)) = layout.part(name, Part::Values) else { continue };
         let dtype = values.entry.dtype;
         let mut shape = values.entry.shape.clone();
@@ -153,8 +158,13 @@ fn pair<'a>(
         let is_tied = layout.settings.tied_embeddings && !layout.groups.contains_key("head");
         let name = if expected.spec.name == "head" && is_tied { "embed" } else { &expected.spec.name };
         let spec = layout.spec(name).unwrap_or(&expected.spec);
-        let lacks_module = |(depth, _)| !layout.modules.contains(&depth);
-        let may_lack = expected.is_optional || split_module(name).is_some_and(lacks_module);
+        let lacked_module =
+            split_module(name).map(|(depth, _)| depth).filter(|depth| !layout.modules.contains(depth));
+        if let Some(depth) = lacked_module.filter(|&depth| depth < layout.settings.prediction_layers.len()) {
+            found.problem("lost modules", layout.lost_module(depth));
+            continue;
+        }
+        let may_lack = expected.is_optional || lacked_module.is_some();
         if may_lack && layout.place(spec).is_none() {
             let folder = layout.store.folder.describe("");
             let message = format!("{folder}: `{name}` is absent; the main model does not need it");
@@ -192,7 +202,7 @@ fn compare_calibration([a, b]: [&Layout; 2], found: &mut Collector) -> Result<()
 
 fn measure([a, b]: &[StoredWeight; 2]) -> Result<Difference> {
     let matrices = [a.matrix()?, b.matrix()?];
-    if have_same_bytes(matrices.each_ref()) && is_finite(&matrices[0], a.values.entry.dtype) {
+    if have_same_bytes(matrices.each_ref()) {
         return Ok(Difference::default());
     }
     Ok(values::compare(matrices.each_ref()))
@@ -203,13 +213,6 @@ fn have_same_bytes([a, b]: [&Matrix; 2]) -> bool {
         (a.dtype, a.first_row, a.factor) == (b.dtype, b.first_row, b.factor) && a.bytes[..] == b.bytes[..]
     });
     a.format == b.format && same_scales && a.codes[..] == b.codes[..]
-}
-
-fn is_finite(matrix: &Matrix, dtype: DType) -> bool {
-    let largest = |dtype, bytes| Summary::of(dtype, bytes).largest();
-    let scale =
-        matrix.scales.as_ref().map_or(1.0, |scales| largest(scales.dtype, &scales.bytes) * scales.factor);
-    (largest(dtype, &matrix.codes) * scale).is_finite()
 }
 
 fn describe([a, b]: &[StoredWeight; 2], difference: &Difference, violation: Violation) -> String {

@@ -1,28 +1,73 @@
 //! Where two models' settings differ. Configs are compared by what they resolve to, so spellings do not matter.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
-use dsconform_reference::ModelSettings;
-use serde_json::{Value, json};
+use dsconform_reference::profile::TRANSFORMERS;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
-/// One line for each difference. Layers that share one are named together.
-pub(super) fn differences([a, b]: [&ModelSettings; 2]) -> Vec<String> {
+use crate::Config;
+use crate::config::ConfigError;
+
+/// What a config resolves to, in the form that a golden stores.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ResolvedSettings {
+    model: Model,
+    /// The same with the defaults of transformers, through which vLLM and SGLang read a config too. A copy that lost
+    /// a key may differ only in these.
+    in_transformers: Option<Model>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Model {
+    layers: Vec<Value>,
+    prediction_layers: Vec<Value>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+impl ResolvedSettings {
+    /// Resolves `config`.
+    pub fn new(config: &Config) -> Result<Self, ConfigError> {
+        let model =
+            |settings| serde_json::from_value(json!(settings)).expect("settings have lists of layers");
+        let in_transformers =
+            config.settings(Some(&TRANSFORMERS)).ok().filter(|_| config.is_for_transformers());
+        Ok(Self { model: model(config.settings(None)?), in_transformers: in_transformers.map(model) })
+    }
+
+    /// One line for each difference of the whole model or of `layers`. The MTP modules go with the last layer.
+    pub fn differences(&self, other: &Self, layers: Range<usize>) -> Vec<String> {
+        let lines = differences([&self.model, &other.model], &layers);
+        match (&self.in_transformers, &other.in_transformers) {
+            (Some(own), Some(other)) if lines.is_empty() => {
+                let lines = differences([own, other], &layers).into_iter();
+                lines.map(|line| format!("{line}, once transformers fills in the missing keys")).collect()
+            }
+            _ => lines,
+        }
+    }
+}
+
+/// Layers that share a difference are named together.
+fn differences([a, b]: [&Model; 2], layers: &Range<usize>) -> Vec<String> {
     let mut lines = Vec::new();
-    let whole = |settings: &ModelSettings| {
-        let mut whole = json!(settings);
+    let whole = |model: &Model| {
+        let mut whole = json!(model.rest);
         // Whether MTP modules and an untied head are present is decided from the tensors.
-        whole["layers"] = json!(settings.layers.len());
-        whole["prediction_layers"] = Value::Null;
+        whole["layers"] = json!(model.layers.len());
         whole["tied_embeddings"] = Value::Null;
         whole
     };
     walk("", [&whole(a), &whole(b)], &mut lines);
 
     let mut layers_of: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+    let last = a.layers.len().min(b.layers.len()).saturating_sub(1);
     let pairs = a.layers.iter().zip(&b.layers).chain(a.prediction_layers.iter().zip(&b.prediction_layers));
-    for (layer, (a, b)) in pairs.enumerate() {
+    for (layer, (a, b)) in pairs.enumerate().filter(|(layer, _)| layers.contains(layer.min(&last))) {
         let mut own = Vec::new();
-        walk("", [&json!(a), &json!(b)], &mut own);
+        walk("", [a, b], &mut own);
         own.into_iter().for_each(|line| layers_of.entry(line).or_default().push(layer));
     }
     lines.extend(layers_of.into_iter().map(|(line, layers)| match layers[..] {
@@ -38,7 +83,13 @@ fn walk(path: &str, [a, b]: [&Value; 2], lines: &mut Vec<String>) {
             walk(path, [&a["kind"], &b["kind"]], lines)
         }
         (Value::Object(keys_a), Value::Object(keys_b)) => {
-            for key in keys_a.keys().chain(keys_b.keys()).collect::<BTreeSet<_>>() {
+            let [keys_a, keys_b] = [keys_a, keys_b].map(|keys| BTreeSet::from_iter(keys.keys()));
+            // A golden lacks the settings that later releases add. An enum's variants share no key.
+            let shared = Vec::from_iter(keys_a.intersection(&keys_b));
+            if shared.is_empty() && a != b {
+                lines.push(format!("`{path}` is {a} against {b}"));
+            }
+            for key in shared {
                 walk(format!("{path}.{key}").trim_start_matches('.'), [&a[key], &b[key]], lines);
             }
         }

@@ -8,13 +8,12 @@ use dsconform_tensor::FloatFormat;
 use rayon::prelude::*;
 
 use crate::WeightFormat;
+use crate::format::QUANTIZER_ARITHMETIC;
 use crate::matrix::Matrix;
 
 pub(super) const BLOCK: usize = 128;
 /// MXFP4's worst correct group has one code of 3 and 31 values just under 0.25: an error of 42%, or 3.6 times the usual.
 const BLOCK_MARGIN: f64 = 4.0;
-/// Quantisers may divide in bfloat16, and store the scale in it: two roundings of up to 2^-8.
-const ARITHMETIC: f64 = 1.0 / 128.0;
 /// A code is recovered by an inexact division. This moves one at a binade's edge towards the other copy's value.
 const NUDGE: f64 = 1e-6;
 
@@ -81,17 +80,10 @@ impl Rounding {
             return Self { codes: codes.filter(|_| matrix.format != other), ..exact };
         };
         let fp4_top = FloatFormat::E2M1.largest();
-        let least_e4m3 = FloatFormat::E4M3.ulp(0.0);
-        let floor = match matrix.format {
-            // The block scale is itself rounded, at worst to zero.
-            WeightFormat::Nvfp4 { .. } => fp4_top * least_e4m3 / 2.0 * scales.factor.abs(),
-            WeightFormat::Mxfp4 => f32::MIN_POSITIVE.into(),
-            // DeepSeek's quantiser takes a block's amax to be at least 1e-4.
-            _ => 1e-4 / FloatFormat::E4M3.largest() * least_e4m3,
-        };
+        let floor = matrix.format.underflow(scales.factor);
         // The MX standard rounds its scale down, and clips values of up to 8.
         let clip = if matrix.format.is_packed() { (fp4_top, 8.0 - fp4_top) } else { exact.clip };
-        Self { codes, clip, arithmetic: ARITHMETIC, floor }
+        Self { codes, clip, arithmetic: QUANTIZER_ARITHMETIC, floor }
     }
 
     /// How far the original of `value` can lie in the direction of `other`.

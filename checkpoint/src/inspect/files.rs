@@ -1,6 +1,6 @@
 //! Reconciles the index, the shards and the folder, in both directions.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use rayon::prelude::*;
 
@@ -8,6 +8,7 @@ use crate::WeightFormat;
 use crate::error::{CheckpointError, Result};
 use crate::findings::Collector;
 use crate::layout::Layout;
+use crate::module::Extent;
 use crate::names::parse_stored_name;
 use crate::progress::{Meter, Progress};
 
@@ -24,16 +25,28 @@ pub struct Inventory {
     pub formats: BTreeMap<WeightFormat, u64>,
 }
 
-pub(crate) fn reconcile(layout: &Layout, found: &mut Collector, progress: Progress) -> Result<Inventory> {
+pub(super) fn reconcile(
+    layout: &Layout,
+    extent: Extent,
+    found: &mut Collector,
+    progress: Progress,
+) -> Result<Inventory> {
     let store = &layout.store;
-    let meter = Meter::new(progress, store.shards.len() as u64, 1);
-    let headers: Vec<_> = store.shards.par_iter().map(|shard| meter.count(1, shard.header())).collect();
+    let ids = BTreeSet::from_iter(layout.groups_in(extent).flat_map(|(_, parts)| parts).map(|&(_, id)| id));
+    let numbers = match extent.0 {
+        Some(_) => Vec::from_iter(BTreeSet::from_iter(ids.iter().map(|&id| store.tensors[id].1))),
+        None => Vec::from_iter(0..store.shards.len()),
+    };
+    let meter = Meter::new(progress, numbers.len() as u64, 1);
+    let headers: Vec<_> =
+        numbers.par_iter().map(|&number| meter.count(1, store.shards[number].header())).collect();
     let listed: HashSet<(&str, usize)> =
         store.tensors.iter().map(|(name, shard)| (name.as_str(), *shard)).collect();
     let shard_of: HashMap<&str, usize> = listed.iter().copied().collect();
 
     let mut inventory = Inventory::default();
-    for (number, (shard, header)) in store.shards.iter().zip(headers).enumerate() {
+    for (number, header) in numbers.into_iter().zip(headers) {
+        let shard = &store.shards[number];
         let Some(header) = found.check("damaged files", header)? else { continue };
         inventory.shards += 1;
         inventory.tensors += header.len();
@@ -46,10 +59,12 @@ pub(crate) fn reconcile(layout: &Layout, found: &mut Collector, progress: Progre
             found.problem("tensors that the index lacks", CheckpointError::defect(shard.describe(), cause));
         }
     }
-    for id in 0..store.tensors.len() {
+    for id in ids {
         found.check("missing tensors", store.locate(id))?;
     }
-    check_unlisted_shards(layout, found);
+    if extent.has_remainder() {
+        check_unlisted_shards(layout, found);
+    }
     Ok(inventory)
 }
 

@@ -2,9 +2,11 @@
 
 mod description;
 mod files;
+mod quantization;
 mod scan;
 mod summary;
 mod tensors;
+mod zeros;
 
 pub use files::Inventory;
 
@@ -14,11 +16,10 @@ use crate::declared::Declared;
 use crate::error::Result;
 use crate::findings::{Collector, Findings};
 use crate::layout::Layout;
-use crate::{Checkpoint, Progress};
+use crate::module::Extent;
+use crate::{Checkpoint, CheckpointWeights, Module, Progress};
 pub(crate) use description::element_count;
 pub use description::{LayerKind, Parameters};
-pub(crate) use files::reconcile as reconcile_files;
-pub(crate) use summary::Summary;
 
 /// How much of a checkpoint to read. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,9 +60,7 @@ impl Checkpoint {
         let declared = Declared::new(self.config().quantization());
         let mut found = Collector::default();
         found.findings.notes.extend_from_slice(self.config().notes());
-        for problem in self.config().problems() {
-            found.problem("faults in the config", format_args!("{config_file}: {problem}"));
-        }
+        self.config_problems().for_each(|problem| found.problem("faults in the config", problem));
         let layout = match depth {
             Depth::Config => None,
             _ => found.check("damaged files", self.layout(&settings))?,
@@ -70,7 +69,7 @@ impl Checkpoint {
             found.warn("refusals", refusal);
         }
         let inventory =
-            layout.map(|layout| examine(&layout, depth, config_file, &mut found, progress)).transpose()?;
+            layout.map(|layout| examine(&layout, depth, Extent::WHOLE, &mut found, progress)).transpose()?;
         let layer_kinds = description::layer_kinds(&settings);
         let parameters = Parameters::new(&settings);
         Ok(Inspection {
@@ -84,20 +83,30 @@ impl Checkpoint {
     }
 }
 
-fn examine(
+impl CheckpointWeights {
+    /// The problems that `inspect --scan` finds in one module. It opens only that module's shards.
+    pub fn defects(&self, module: Module) -> Result<Vec<String>> {
+        let mut found = Collector::default();
+        examine(self.layout()?, Depth::Values, Extent(Some(module)), &mut found, &|_, _| {})?;
+        Ok(found.finish().problems)
+    }
+}
+
+pub(crate) fn examine(
     layout: &Layout,
     depth: Depth,
-    config_file: &str,
+    extent: Extent,
     found: &mut Collector,
     progress: Progress,
 ) -> Result<Inventory> {
-    let mut inventory = files::reconcile(layout, found, progress)?;
-    let weights = tensors::reconcile(layout, config_file, found)?;
+    let mut inventory = files::reconcile(layout, extent, found, progress)?;
+    let weights = tensors::reconcile(layout, extent, found)?;
+    quantization::check(layout, &weights, extent, found);
     for weight in &weights {
         *inventory.formats.entry(weight.format).or_default() += element_count(weight.spec);
     }
     if depth == Depth::Values {
-        scan::scan(layout, &weights, found, progress)?;
+        scan::scan(layout, extent, &weights, found, progress)?;
     }
     Ok(inventory)
 }

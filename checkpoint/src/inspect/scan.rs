@@ -1,16 +1,18 @@
 //! Streams every value once, and looks again only at the tensors whose summary is suspect.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use dsconform_reference::Role;
+use dsconform_reference::{Role, WeightSpec};
 use dsconform_tensor::{DType, FloatFormat};
 use rayon::prelude::*;
 
 use super::summary::Summary;
+use super::zeros;
 use crate::WeightFormat;
 use crate::error::{CheckpointError, Result};
 use crate::findings::Collector;
 use crate::layout::Layout;
+use crate::module::Extent;
 use crate::names::Part;
 use crate::progress::{MEGA, Meter, Progress};
 use crate::store::Located;
@@ -24,6 +26,7 @@ type Scanned<'a> = (Located<'a>, Part, DType);
 
 pub(super) fn scan(
     layout: &Layout,
+    extent: Extent,
     weights: &[StoredWeight],
     found: &mut Collector,
     progress: Progress,
@@ -32,15 +35,45 @@ pub(super) fn scan(
         let tensor = layout.store.locate(id).ok()?;
         Some((tensor, part, if part == Part::Scales { scale_type(tensor) } else { tensor.entry.dtype }))
     };
-    let mut scanned: Vec<Scanned> = layout.groups.values().flatten().filter_map(to_scan).collect();
+    let mut scanned: Vec<Scanned> =
+        layout.groups_in(extent).flat_map(|(_, parts)| parts).filter_map(to_scan).collect();
     scanned.sort_by_key(|(tensor, ..)| (&tensor.shard.file, tensor.entry.bytes.start));
     let summaries = summarize(&scanned, progress)?;
-    for (subject, summary) in scanned.iter().zip(&summaries) {
-        check_tensor(*subject, summary, found)?;
-    }
-    let by_name: HashMap<&str, Summary> =
+    let summaries: HashMap<&str, Summary> =
         scanned.iter().map(|(tensor, ..)| tensor.name).zip(summaries).collect();
-    weights.iter().try_for_each(|weight| check_weight(weight, &by_name, found))
+    let damaged = zeros::check(layout, weights, &summaries, found)?;
+    let is_intact = |tensor: Located| !damaged.contains(tensor.shard.file.as_str());
+    // Quantisers may give a matrix of zeros the scale 0.
+    let empty = weights.iter().filter(|weight| summaries[weight.values.name].is_all_zero());
+    let idle_scales =
+        empty.flat_map(|weight| [weight.scales, weight.global.filter(|own| !own.1).map(|own| own.0)]);
+    let idle_scales: HashSet<&str> = idle_scales.flatten().map(|tensor| tensor.name).collect();
+    for &subject @ (tensor, ..) in scanned.iter().filter(|(tensor, ..)| is_intact(*tensor)) {
+        check_tensor(subject, &summaries[tensor.name], idle_scales.contains(tensor.name), found)?;
+    }
+    for weight in weights.iter().filter(|weight| is_intact(weight.values)) {
+        check_weight(weight, &summaries, found)?;
+    }
+    if extent.has_remainder() && layout.settings.tied_embeddings {
+        check_tied_head(layout, found)?;
+    }
+    Ok(())
+}
+
+/// With tied embeddings, some engines load a stored head and others ignore it, so it must equal the embedding.
+fn check_tied_head(layout: &Layout, found: &mut Collector) -> Result<()> {
+    let Ok(embedding) = layout.named("embed") else { return Ok(()) };
+    let spec = WeightSpec { name: "head".to_owned(), ..embedding.spec.clone() };
+    let stored =
+        layout.place(&spec).map(|_| found.check("missing or malformed tensors", layout.weight(&spec)));
+    let Some(head) = stored.transpose()?.flatten().filter(|head| head.format == embedding.format) else {
+        return Ok(());
+    };
+    if head.matrix()?.codes[..] != embedding.matrix()?.codes[..] {
+        let cause = "differs from the embedding, though `tie_word_embeddings` is set";
+        found.problem("contradictions", head.values.defect(cause));
+    }
+    Ok(())
 }
 
 fn summarize(scanned: &[Scanned], progress: Progress) -> Result<Vec<Summary>> {
@@ -62,6 +95,7 @@ fn summarize(scanned: &[Scanned], progress: Progress) -> Result<Vec<Summary>> {
 fn check_tensor(
     subject @ (tensor, part, dtype): Scanned,
     summary: &Summary,
+    may_be_zero: bool,
     found: &mut Collector,
 ) -> Result<()> {
     let mut report = |kind, what: &str, is_bad: &dyn Fn(f64) -> bool| {
@@ -77,7 +111,12 @@ fn check_tensor(
     }
     // A zero among other block scales can be correct; `check_weight` tells.
     let is_one_of_many = part == Part::Scales && (!summary.is_all_zero() || dtype == DType::F8E8M0);
-    if part != Part::Values && summary.has_zero() && !is_one_of_many && tensor.entry.element_count() > 0 {
+    if part != Part::Values
+        && summary.has_zero()
+        && !is_one_of_many
+        && !may_be_zero
+        && tensor.entry.element_count() > 0
+    {
         report("bad scales", "a zero scale", &|scale| scale == 0.0)?;
     }
     Ok(())
@@ -92,10 +131,7 @@ fn check_weight(
     let summary = summaries[weight.values.name];
     let width = weight.spec.shape[weight.spec.shape.len() - 1];
     match weight.spec.role {
-        Role::ExpertIds(experts) => return check_ids(weight, experts, found),
-        Role::Matrix | Role::Norm if summary.is_all_zero() => {
-            found.warn("zero tensors", values.defect("is all zeros"))
-        }
+        Role::ExpertIds(experts) => return check_ids(weight, experts, summary, found),
         // Constants such as an initial 0 or 1 fit any format.
         Role::Wide if summary.fits_bfloat16() && !summary.is_constant() => {
             let cause = "is float32, but all its values went through bfloat16";
@@ -152,7 +188,7 @@ fn check_zero_scales(weight: &StoredWeight, tensor: Located, found: &mut Collect
     Ok(())
 }
 
-fn check_ids(weight: &StoredWeight, experts: usize, found: &mut Collector) -> Result<()> {
+fn check_ids(weight: &StoredWeight, experts: usize, summary: Summary, found: &mut Collector) -> Result<()> {
     let tensor = weight.values;
     let matrix = weight.matrix()?;
     let is_bad = |id: f64| !(0.0..experts as f64).contains(&id) || id.fract() != 0.0;
@@ -167,7 +203,13 @@ fn check_ids(weight: &StoredWeight, experts: usize, found: &mut Collector) -> Re
     };
     if let Some(token) = (0..matrix.rows).find(repeats) {
         let cause = format!("sends token {token} to one expert twice");
-        found.warn("tables with repeats", tensor.defect(cause));
+        if summary.has_zero_run || summary.is_constant() {
+            let cause =
+                format!("{cause}, and has a long run of equal ids; it may never have been written in full");
+            found.problem("bad expert ids", tensor.defect(cause));
+        } else {
+            found.warn("tables with repeats", tensor.defect(cause));
+        }
     }
     Ok(())
 }

@@ -12,23 +12,27 @@ use crate::store::Located;
 /// The size of one read, so that the data is still in L2 when it is summarised.
 const BUFFER_BYTES: usize = 256 << 10;
 
+/// Every run of zero bytes that is twice this long, which is a disk sector, holds an aligned one of this length.
+pub(super) const ZERO_RUN_BYTES: usize = 256;
+
 /// Without the sign bit, floats sort as unsigned integers do, with infinity and NaN last. Integer comparisons
 /// therefore do all the work.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Summary {
+pub(super) struct Summary {
     dtype: DType,
     least: u64,
     greatest: u64,
     /// The union of all elements' bits.
     bits: u64,
+    pub has_zero_run: bool,
 }
 
 impl Summary {
     pub fn empty(dtype: DType) -> Self {
-        Self { dtype, least: u64::MAX, greatest: 0, bits: 0 }
+        Self { dtype, least: u64::MAX, greatest: 0, bits: 0, has_zero_run: false }
     }
 
-    pub fn of(dtype: DType, bytes: &[u8]) -> Self {
+    fn of(dtype: DType, bytes: &[u8]) -> Self {
         Arch::new().dispatch(Pass { dtype, bytes })
     }
 
@@ -50,7 +54,8 @@ impl Summary {
     pub fn merge(self, other: Self) -> Self {
         let least = self.least.min(other.least);
         let greatest = self.greatest.max(other.greatest);
-        Self { least, greatest, bits: self.bits | other.bits, ..self }
+        let has_zero_run = self.has_zero_run || other.has_zero_run;
+        Self { least, greatest, bits: self.bits | other.bits, has_zero_run, ..self }
     }
 
     /// The greatest magnitude of a float tensor; NaN if it holds one.
@@ -123,6 +128,14 @@ impl Pass<'_> {
             greatest = greatest.max(element & mask);
             bits = bits | element;
         }
-        Summary { dtype: self.dtype, least: least.into(), greatest: greatest.into(), bits: bits.into() }
+        let is_zero = |run: &[u8; ZERO_RUN_BYTES]| run.as_chunks().0.iter().all(|word| *word == [0; 8]);
+        let has_zero_run = self.bytes.as_chunks().0.iter().any(is_zero);
+        Summary {
+            dtype: self.dtype,
+            least: least.into(),
+            greatest: greatest.into(),
+            bits: bits.into(),
+            has_zero_run,
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use dsconform_reference::{PublishedWeights, Role};
+use dsconform_reference::Role;
 use dsconform_tensor::DType;
 
 use crate::WeightFormat;
@@ -10,16 +10,17 @@ use crate::census::Census;
 use crate::error::Result;
 use crate::findings::Collector;
 use crate::layout::Layout;
+use crate::module::Extent;
 use crate::names::split_expert;
 use crate::stored::StoredWeight;
 
 /// Returns the weights that are in order.
 pub(super) fn reconcile<'a>(
     layout: &'a Layout,
-    config_file: &str,
+    extent: Extent,
     found: &mut Collector,
 ) -> Result<Vec<StoredWeight<'a>>> {
-    let census = Census::new(layout);
+    let census = Census::new(layout, extent);
     let mut weights = Vec::new();
     for spec in &census.expected {
         weights.extend(found.check("missing or malformed tensors", layout.weight(spec))?);
@@ -38,13 +39,10 @@ pub(super) fn reconcile<'a>(
     for depth in census.absent_modules {
         let cause =
             format!("multi-token prediction (MTP) module {depth} is declared, but its weights are absent");
-        found.warn("absent modules", format_args!("{config_file}: {cause}"));
+        found.warn("absent modules", format_args!("{}: {cause}", layout.config_file));
     }
     weights.iter().for_each(|weight| check_type(weight, found));
     check_input_scales(&weights, found);
-    if let Some(disagreement) = disagreement(layout, &weights) {
-        found.warn("disagreements", format_args!("{config_file}: {disagreement}; the tensors are trusted"));
-    }
     Ok(weights)
 }
 
@@ -77,27 +75,5 @@ fn check_input_scales(weights: &[StoredWeight], found: &mut Collector) {
         let cause =
             "is missing its `input_scale` (or `input_global_scale`), which the layer's other experts have";
         found.problem("missing input scales", weight.values.defect(cause));
-    }
-}
-
-fn disagreement(layout: &Layout, weights: &[StoredWeight]) -> Option<String> {
-    let quantized = weights.iter().find(|weight| weight.scales.is_some());
-    let expert =
-        weights.iter().find(|weight| split_expert(&weight.spec.name).is_some() && weight.scales.is_some());
-    match (&layout.declared.method, quantized) {
-        (Some(method), None) if !weights.is_empty() => {
-            Some(format!("`{method}` quantisation is declared, but no weight is quantised"))
-        }
-        (None, Some(weight)) => {
-            Some(format!("no quantisation is declared, but `{}` is {}", weight.values.name, weight.format))
-        }
-        _ => {
-            // Engines take V4's experts for FP4 unless the config says otherwise.
-            let declared = layout.declared.expert_dtype.as_deref().unwrap_or("fp4");
-            let format = expert?.format;
-            (layout.settings.family.weights == PublishedWeights::Fp4Experts
-                && (declared == "fp4") != format.is_packed())
-            .then(|| format!("engines take `expert_dtype` to be {declared}, but the experts are {format}"))
-        }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::Path;
 
-use dsconform_reference::ModelSettings;
+use dsconform_reference::{ModelSettings, PublishedWeights};
 use dsconform_tensor::{DType, Tensor, write_atomically};
 use serde_json::{Value, json};
 
@@ -22,6 +22,10 @@ pub(super) fn write_config(folder: &Path, text: &str, format: WeightFormat) -> R
     let mut config: serde_json::Map<String, Value> =
         serde_json::from_str(text).map_err(|error| unwritable(folder, error))?;
     config.remove("quantization_config");
+    config.remove("expert_dtype");
+    if settings.family.weights == PublishedWeights::Fp4Experts && matches!(format, WeightFormat::Fp8 { .. }) {
+        config.insert("expert_dtype".to_owned(), "fp8".into());
+    }
     let section = match format {
         WeightFormat::Plain(_) => None,
         WeightFormat::Fp8 { block, power_of_two } => Some(json!({

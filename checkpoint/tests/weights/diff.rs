@@ -126,11 +126,19 @@ fn settings_and_missing_tensors_are_reported() {
     };
     let original = v3(json!({}), true);
     expect_one_problem(&original, &v3(json!({"rope_theta": 5000}), true), "`attention.rotary.theta`");
-    let without_module = compare(&original, &v3(json!({}), false));
+    expect_one_problem(&original, &v3(json!({}), false), "its weights were lost");
+    let undeclared = compare(&original, &v3(json!({"num_nextn_predict_layers": 0}), false));
     assert!(
-        without_module.problems.is_empty() && without_module.warnings.concat().contains("`mtp.0."),
-        "{without_module:?}"
+        undeclared.problems.is_empty() && undeclared.warnings.concat().contains("`mtp.0."),
+        "{undeclared:?}"
     );
+
+    // Without the key, transformers scales the experts by 2.5.
+    let [unscaled, keyless] = [(); 2].map(|()| v3(json!({"routed_scaling_factor": 1}), true));
+    let path = keyless.folder.path().join("config.json");
+    std::fs::write(&path, std::fs::read_to_string(&path).unwrap().replace("\"routed_scaling", "\"_"))
+        .unwrap();
+    expect_one_problem(&unscaled, &keyless, "once transformers fills in");
 
     let copy = v3(json!({}), true);
     let path = copy.folder.path().join("model.safetensors");
@@ -140,5 +148,9 @@ fn settings_and_missing_tensors_are_reported() {
     expect_one_problem(&original, &copy, &format!("`{EXPERT}` is missing"));
     file.tensors.extend([EXPERT, "adapter.weight"].map(|name| (name.to_owned(), expert.clone())));
     file.write(&path).unwrap();
-    expect_one_problem(&original, &copy, "`adapter` is missing");
+    expect_one_problem(&original, &copy, "`adapter.weight` is unexpected");
+    let adapter = file.tensors.remove("adapter.weight").unwrap();
+    file.tensors.insert("vision_tower.proj.weight".to_owned(), adapter);
+    file.write(&path).unwrap();
+    expect_one_problem(&original, &copy, "`vision_tower.proj` is missing");
 }

@@ -4,6 +4,7 @@ mod diff;
 mod files;
 mod formats;
 mod quantizers;
+mod sketches;
 
 use dsconform_checkpoint::writer::{WriteOptions, write};
 use dsconform_checkpoint::{Checkpoint, CheckpointWeights, Recipe, SeededWeights, parse_config, presets};

@@ -91,7 +91,11 @@ pub(super) fn diff(report: &CheckpointDiffReport) -> Section {
         true => "the settings and weights are equal",
         false => "the settings are equal, and rounding explains every difference of the weights",
     };
-    section("Weights by format", table, &report.remarks, pass)
+    let pass = match report.remarks.warnings.len() {
+        0 => pass.to_owned(),
+        _ => format!("{pass}, apart from what the warnings name"),
+    };
+    section("Weights by format", table, &report.remarks, &pass)
 }
 
 /// `671.0 B`.

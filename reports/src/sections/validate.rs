@@ -6,10 +6,10 @@ use itertools::Itertools;
 
 use crate::section::{Section, Test};
 use crate::table::{Cell, Table};
-use crate::text::{budget_share, first_few};
+use crate::text::{budget_share, counted, first_few};
 use crate::{
-    Agreement, Explanation, Phase, SkippedStage, StageResult, TraceDiffReport, ValidateReport, Verdict,
-    charts,
+    Agreement, Explanation, Phase, Remark, SkippedStage, StageResult, TraceDiffReport, ValidateReport,
+    Verdict, charts,
 };
 
 /// A bar spans this many factors of ten on either side of the budget.
@@ -64,7 +64,19 @@ fn of_stages(
 
 pub(super) fn section(report: &ValidateReport) -> Section {
     let ValidateReport { checkpoint, verdict, stages, skipped, explanation, .. } = report;
-    let section = of_stages(checkpoint, *verdict, stages, skipped, explanation);
+    let mut section = of_stages(checkpoint, *verdict, stages, skipped, explanation);
+    for (noun, remarks, verdict) in
+        [("problem", &report.problems, Verdict::Fail), ("gap", &report.gaps, Verdict::Inconclusive)]
+    {
+        let test = |(Remark { message }, number): (&Remark, usize)| Test {
+            is_studied: number <= LISTED,
+            ..Test::new(&format!("{noun} {number}"), checkpoint, verdict, message)
+        };
+        section.tests.extend(remarks.iter().zip(1..).map(test));
+        if !remarks.is_empty() {
+            section.summary = format!("{}; {}", counted(remarks.len(), noun), section.summary);
+        }
+    }
     Section { notes: notes(report), charts: charts::error_by_layer(stages), ..section }
 }
 
@@ -76,16 +88,26 @@ fn notes(report: &ValidateReport) -> Vec<String> {
     let layers = report.ranges().into_iter().format(", ");
     let mut notes =
         vec![format!("{tokens} tokens from {engine} in {dtype}; profile {profile}; layers {layers:?}")];
-    if !unreached_experts.is_empty() {
+    if report.sketched_weights > 0 {
+        notes.push(format!("Weights held to the golden's sketches: {}.", report.sketched_weights));
+    } else if !unreached_experts.is_empty() {
         let layers = unreached_experts
             .iter()
             .map(|own| format!("layer {}: {}", own.layer, first_few(&own.experts, LISTED, ", ")));
         notes.push(format!(
-            "Experts that no token reached, and so are not checked: {}",
+            "Experts that no token reached, and that are therefore not compared with anything: {}",
             first_few(layers, LISTED, "; ")
         ));
     }
     notes.extend(report.agreement.map(|agreement| format!("Running on its own: {agreement}.")));
+    if !report.layer_costs.is_empty() {
+        let costs =
+            report.layer_costs.iter().map(|cost| format!("layer {} {:.2}%", cost.layer, 100.0 * cost.error));
+        notes.push(format!(
+            "Error added to the residual stream, the costliest first: {}.",
+            first_few(costs, LISTED, ", ")
+        ));
+    }
     notes.extend(report.notes.iter().cloned());
     if report.stages.iter().filter(|stage| stage.verdict == Verdict::Fail).count() > 1 {
         notes.push("Only the first stage that fails is diagnosed.".to_owned());
@@ -140,6 +162,7 @@ impl Display for Agreement {
             self.kl_divergence.map(|nats| format!("KL divergence {nats:.2e} nats")),
             self.top_1.map(|share| format!("top-1 agreement {:.1}%", 100.0 * share)),
             self.routing.map(|share| format!("routing agreement {:.1}%", 100.0 * share)),
+            self.drift.map(|ratio| format!("drift {ratio:.2} times what its formats explain")),
         ];
         let figures = figures.iter().flatten().join(", ");
         f.write_str(if figures.is_empty() { "no logits or routing to compare" } else { &figures })

@@ -1,6 +1,7 @@
 //! `validate`, `record` and `diff` on real engines' traces: the embedded goldens, with their checkpoints on disk.
 
 mod bench;
+mod copies;
 mod diagnosis;
 mod dumps;
 mod goldens;
@@ -11,7 +12,7 @@ use std::cell::RefCell;
 use std::ops::ControlFlow;
 
 use dsconform_checkpoint::WeightFormat;
-use dsconform_reports::{ValidateReport, Verdict};
+use dsconform_reports::{Record, Report, ValidateReport, Verdict};
 use dsconform_tensor::{DType, Tensor};
 use dsconform_validate::{Event, ValidateOptions, diff_traces, validate};
 
@@ -41,7 +42,7 @@ fn sound_traces_pass_with_any_subset_of_their_stages() {
         let whole = Bench::new(golden).validate();
         assert_passes(&whole);
         assert!(whole.skipped.is_empty(), "{whole}");
-        for subset in [COARSE, &[".out"], &["_in"]] {
+        for subset in [COARSE, &[".out", "logits"], &["_in", "logits"]] {
             assert_passes(&Bench::new(golden).keep(subset).validate());
         }
         assert_ne!(Bench::new(golden).keep(&["logits"]).validate().verdict, Verdict::Fail);
@@ -92,7 +93,7 @@ fn a_near_tie_is_excused_only_within_the_scores_error() {
         })
         .unwrap();
         bench.store(WeightFormat::BF16);
-        bench = bench.with_recorded_trace(48).keep(&[".out"]);
+        bench = bench.with_recorded_trace(48).keep(&[".out", "logits"]);
         bench.trace.metadata.insert("dtype".to_owned(), "bfloat16".to_owned());
         bench.weights = sound;
         bench.store(WeightFormat::BF16);
@@ -176,11 +177,35 @@ fn a_range_of_layers_needs_only_its_own_shards() {
 
 #[test]
 fn layers_that_the_trace_does_not_reach_are_never_passed() {
-    let bench = Bench::new(V3).keep(&["layers.0.out"]);
-    let report = bench.validate();
-    assert!(report.verdict == Verdict::Pass && report.notes[0].contains("from layer 1 on"), "{report}");
-    assert_eq!(bench.try_validate(&layers("0..2")).unwrap().verdict, Verdict::Inconclusive);
+    for (kept, passing, undecided, gap) in [
+        (&["layers.0.out"][..], "0..1", "0..2", "from layer 1 on"),
+        (&["_in", "1.ffn_out"], "0..2", "0..3", "from layer 2 on"),
+        (&[".out", "final_norm"], "0..3", "..", "LM head"),
+    ] {
+        let bench = Bench::new(V3).keep(kept);
+        let report = bench.validate();
+        assert!(report.verdict == Verdict::Inconclusive && report.gaps[0].message.contains(gap), "{report}");
+        assert_eq!(bench.try_validate(&layers(undecided)).unwrap().verdict, Verdict::Inconclusive);
+        assert_passes(&bench.try_validate(&layers(passing)).unwrap());
+    }
     assert_eq!(Bench::new(V3).keep(&["embed"]).validate().verdict, Verdict::Inconclusive);
+}
+
+#[test]
+fn merged_parts_need_the_head_too_and_keep_their_problems() {
+    let merged = |bench: &Bench, expected| {
+        let parts =
+            ["0..1", "1..3"].map(|range| Record::Validate(bench.try_validate(&layers(range)).unwrap()));
+        Report::merged(parts.into(), Vec::new(), expected)
+    };
+    let mut bench = Bench::new(V3).with_recorded_trace(2);
+    assert_eq!(merged(&bench, None).verdict, Verdict::Pass);
+    bench.trace.tensors.remove("logits");
+    assert_eq!(merged(&bench, None).verdict, Verdict::Inconclusive);
+    assert_eq!(merged(&bench, Some(0..3)).verdict, Verdict::Pass);
+    bench.scale("head", 2.0);
+    let report = merged(&bench, Some(0..3));
+    assert!(report.verdict == Verdict::Fail && report.to_string().contains("lm_head.weight"), "{report}");
 }
 
 #[test]
@@ -271,11 +296,18 @@ fn unusable_traces_get_an_error_that_names_the_cause() {
 }
 
 #[test]
-fn a_tensor_that_is_no_stage_is_reported_as_skipped() {
-    let mut bench = Bench::new(V3).keep(&[".out", "router.weights"]);
-    bench.trace.tensors.insert("layers.0.mystery".to_owned(), Tensor::zeros(DType::F32, &[16, 2]));
-    let skipped = Vec::from_iter(bench.validate().skipped.into_iter().map(|stage| stage.name));
-    assert_eq!(skipped, ["layers.1.router.weights", "layers.2.router.weights", "layers.0.mystery"]);
+fn an_unjudged_tensor_prevents_a_pass_if_it_looks_like_a_stage() {
+    let with = |name: &str| {
+        let mut bench = Bench::new(V3).keep(COARSE);
+        bench.trace.tensors.insert(name.to_owned(), Tensor::zeros(DType::F32, &[16, 2]));
+        let report = bench.validate();
+        assert_eq!(Vec::from_iter(report.skipped.iter().map(|stage| &stage.name)), [name]);
+        report.verdict
+    };
+    assert_eq!(with("attention_mask"), Verdict::Pass);
+    for name in ["layers.0.mystery", "model.layers.1.out", "layers.1.router.weights"] {
+        assert_eq!(with(name), Verdict::Inconclusive, "{name}");
+    }
 }
 
 fn stop_at(step: usize) -> impl Fn(Event) -> ControlFlow<()> {

@@ -1,0 +1,31 @@
+//! The quantisation error of each column of an FP4 matrix, kept while the replicas of one layer ask for it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use dsconform_checkpoint::{CheckpointWeights, Module};
+
+/// By the name of the matrix.
+type Known = HashMap<String, Option<Arc<[f64]>>>;
+
+pub(crate) struct ColumnErrors<'a> {
+    weights: &'a CheckpointWeights,
+    /// Those of all of V3's layers would take 2 GB.
+    latest: Mutex<(Module, Known)>,
+}
+
+impl<'a> ColumnErrors<'a> {
+    pub(crate) fn new(weights: &'a CheckpointWeights) -> Self {
+        Self { weights, latest: Mutex::new((Module::Embedding, Known::new())) }
+    }
+
+    /// A weight that cannot be read has none, and fails when it is used.
+    pub(crate) fn of(&self, name: &str) -> Option<Arc<[f64]>> {
+        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        if latest.0 != Module::of(name) {
+            *latest = (Module::of(name), Known::new());
+        }
+        let measure = || self.weights.column_errors(name).ok().flatten().map(Arc::from);
+        latest.1.entry(name.to_owned()).or_insert_with(measure).clone()
+    }
+}
