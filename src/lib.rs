@@ -58,7 +58,7 @@ pub use dsconform_conformance::{Backend, Baseline, Card, CaseList, CheckOptions,
 pub use dsconform_kernels::device::serve_gpu_if_asked;
 pub use dsconform_reports::{
     AxisCoverage, Breach, CaseResult, CheckReport, Coverage, Diagnosis, Distance, Explanation, FarCoverage,
-    FeatureCoverage, HeatMap, Measure, Shards, Skipped, Verdict,
+    FeatureCoverage, FittedSetting, HeatMap, Measure, Shards, Skipped, Verdict,
 };
 
 /// Judges the selected kernels against the reference, and the reference against the goldens and its laws.

@@ -1,8 +1,8 @@
-//! Diagnoses a kernel call that is over budget, by computing it again with each known fault.
+//! Diagnoses a kernel call that is over budget, by computing it again with each suspected cause.
 
 use anyhow::Result;
-use dsconform_faults::{FailedStage, Failure, Fault, Seen, diagnose};
-use dsconform_judge::{Evidence, Exact, Judge, Precision, judge};
+use dsconform_faults::{Cause, FailedStage, Failure, Fault, Nudge, Seen, diagnose};
+use dsconform_judge::{Computation, Evidence, Exact, Judge, Precision, judge};
 use dsconform_reference::ModelSettings;
 use dsconform_reports::Explanation;
 use dsconform_tensor::Call;
@@ -41,6 +41,19 @@ pub fn explain_call(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Res
     diagnose(&failure, &|_, _| Ok(()))
 }
 
+impl FailedCall<'_> {
+    fn reference_with(&self, cause: Cause) -> Result<Computation<'_>> {
+        match cause {
+            Cause::Fault(fault) => faulty_reference(self.op, self.call, fault),
+            Cause::Setting(nudge) => {
+                let reference = self.op.reference(self.call, &Fault::NONE)?;
+                let scope = scope(self.op.name());
+                Ok(Box::new(move |probe| Nudge::applied(&[nudge], scope, &[], probe, &reference)))
+            }
+        }
+    }
+}
+
 impl Failure for FailedCall<'_> {
     fn stage(&self) -> FailedStage<'_> {
         let Self { stage, evidence, exact, .. } = self;
@@ -51,19 +64,22 @@ impl Failure for FailedCall<'_> {
         self.op.name()
     }
 
-    fn exact_with(&self, fault: &'static Fault) -> Result<Option<Exact>> {
+    fn exact_with(&self, cause: Cause) -> Result<Option<Exact>> {
         let judge = Judge { evidence: &self.evidence, precision: &self.precision };
-        let exact = || judge.whole_exact(&faulty_reference(self.op, self.call, fault)?);
-        fault.may_change(self.op.name(), &self.seen, self.model.as_ref()).then(exact).transpose()
+        let may_change = match cause {
+            Cause::Fault(fault) => fault.may_change(self.op.name(), &self.seen, self.model.as_ref()),
+            Cause::Setting(nudge) => nudge.edits_any_of(&self.seen),
+        };
+        may_change.then(|| judge.whole_exact(&self.reference_with(cause)?)).transpose()
     }
 
-    fn passes_with(&self, fault: &'static Fault) -> Result<bool> {
+    fn passes_with(&self, cause: Cause) -> Result<bool> {
+        let fault = if let Cause::Fault(fault) = cause { fault } else { &Fault::NONE };
         // Which outputs must be exact can depend on a setting that the fault misreads.
         let misread =
             Call { settings: fault.misread(self.op.name(), self.call)?.settings, ..self.call.clone() };
         let evidence = trial::evidence(self.op, &misread, self.finished)?;
-        let findings =
-            judge(&faulty_reference(self.op, self.call, fault)?, &evidence, &self.precision, self.seed)?;
+        let findings = judge(&self.reference_with(cause)?, &evidence, &self.precision, self.seed)?;
         Ok(findings.iter().all(|finding| finding.breach.is_none()))
     }
 }

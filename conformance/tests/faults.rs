@@ -76,6 +76,27 @@ fn a_real_kernel_with_wrong_settings_gets_its_fault() {
 }
 
 #[test]
+fn a_real_kernel_with_a_setting_that_no_fault_has_gets_its_value() {
+    let fitted = |case: &str, setting: &'static str, factor: f64| {
+        let misread =
+            |call: &mut Call| call.settings.set(setting, factor * call.settings.number(setting).unwrap());
+        let explanation = explain(case, misread, |values, index| values[index]);
+        assert!(explanation.fitted.is_some(), "{explanation}");
+        explanation.description.unwrap()
+    };
+    let scale = fitted("mla/decode/16-heads-ragged.bf16", "softmax_scale", 1.02);
+    assert_eq!(scale, "The softmax scale is 1.02 times the call's.");
+    assert_eq!(
+        fitted("routing/topk/v3.fp32", "scale", 2.4),
+        "The routed scaling factor is 2.4 times the call's."
+    );
+    let late =
+        |call: &mut Call| call.inputs.get_mut("positions").unwrap().rewrite(|_, position| position - 1.0);
+    let explanation = explain("rope/append/v3.bf16", late, |values, index| values[index]);
+    assert!(explanation.to_string().contains("The positions are 1 too small."), "{explanation}");
+}
+
+#[test]
 fn errors_outside_the_catalogue_are_described() {
     const CASE: &str = "mla/decode/16-heads-ragged.bf16";
     let head = |index: usize| index / 512 % 16;

@@ -7,29 +7,18 @@ use anyhow::Result;
 use dsconform_judge::Exact;
 use dsconform_reports::Explanation;
 
-use crate::{FailedStage, Fault};
+use crate::fit::fit_setting;
+use crate::{Cause, FailedStage, Failure, Fault};
 
 /// The fraction of a fault's predicted error that must be present. A failure is at least 5σ, so chance moves it by 0.2.
 const SHARE_PRESENT: std::ops::RangeInclusive<f64> = 0.6..=1.4;
+/// The same if the fault leaves the pick among tied options open. The options that it drops are then known and those that
+/// it takes are not, so about half of the prediction holds.
+const SHARE_PRESENT_WITH_TIES: std::ops::RangeInclusive<f64> = 0.3..=1.4;
 /// Residuals within this factor of the smallest count as tied, and keep their order.
 const TIE: f64 = 1.1;
 
-/// A kernel call or a trace that is over budget, and that can be computed again with a fault.
-pub trait Failure {
-    /// The first stage that is over budget.
-    fn stage(&self) -> FailedStage<'_>;
-
-    /// The operation that failed. In a tie, the faults of this operation are named first.
-    fn op(&self) -> &str;
-
-    /// The exact pass with `fault` injected, or `None` if the fault changes nothing up to the stage.
-    fn exact_with(&self, fault: &'static Fault) -> Result<Option<Exact>>;
-
-    /// Whether the observed values are within budget of the reference with `fault`.
-    fn passes_with(&self, fault: &'static Fault) -> Result<bool>;
-}
-
-/// Names the faults that fit `failure`, best first, or else describes the error.
+/// Names the faults that fit `failure`, best first, or else a setting that does, or else describes the error.
 ///
 /// `progress` is told how many faults have been tried, and of how many. Its error ends the diagnosis.
 pub fn diagnose(failure: &dyn Failure, progress: &dyn Fn(usize, usize) -> Result<()>) -> Result<Explanation> {
@@ -37,9 +26,9 @@ pub fn diagnose(failure: &dyn Failure, progress: &dyn Fn(usize, usize) -> Result
     let mut fits = Vec::new();
     for (index, fault) in Fault::all().enumerate() {
         // A fault that cannot even be injected here explains nothing.
-        if let Ok(Some(faulty)) = failure.exact_with(fault)
+        if let Ok(Some(faulty)) = failure.exact_with(Cause::Fault(fault))
             && let Some(residual) = residual(&failed, &faulty)
-            && failure.passes_with(fault).unwrap_or(false)
+            && failure.passes_with(Cause::Fault(fault)).unwrap_or(false)
         {
             fits.push((fault, residual));
         }
@@ -48,8 +37,14 @@ pub fn diagnose(failure: &dyn Failure, progress: &dyn Fn(usize, usize) -> Result
     fits.sort_by_key(|(fault, _)| fault.op != failure.op());
     let tie = TIE * fits.iter().map(|&(_, residual)| residual).fold(f64::INFINITY, f64::min);
     fits.sort_by(|a, b| a.1.max(tie).total_cmp(&b.1.max(tie)));
-    let named = fits.iter().map(|(fault, _)| fault.diagnosis()).collect();
-    Ok(Explanation::new(named, fits.is_empty().then(|| failed.describe())))
+    if !fits.is_empty() {
+        return Ok(Explanation::new(fits.iter().map(|(fault, _)| fault.diagnosis()).collect(), None));
+    }
+    let count = Fault::all().count();
+    Ok(match fit_setting(failure, &|| progress(count, count))? {
+        Some((fitted, sentence)) => Explanation::of_setting(fitted, sentence),
+        None => Explanation::new(Vec::new(), Some(failed.describe())),
+    })
 }
 
 /// The squared error that remains in the stage against `faulty`, if the change that the fault predicts was observed.
@@ -99,7 +94,8 @@ fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
             add_row([&got, &correct, &faulty]);
         }
     }
-    SHARE_PRESENT.contains(&(present / predicted)).then_some(left)
+    let plausible = if faulty.undetermined.is_empty() { SHARE_PRESENT } else { SHARE_PRESENT_WITH_TIES };
+    plausible.contains(&(present / predicted)).then_some(left)
 }
 
 /// How often each of `options` was selected.

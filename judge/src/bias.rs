@@ -1,6 +1,9 @@
-//! The bias test regresses the error on the exact value, or on one expert's part of it, weighting rows by `1 / σ²`.
+//! The bias test regresses the error on the exact value, on one expert's part of it, or on its derivative with respect
+//! to a setting. It weights rows by `1 / σ²`.
 //!
 //! Rounding errors average out over many elements, so a wrong factor far below one row's budget stands out.
+
+use std::borrow::Cow;
 
 use crate::values::{RowSums, TestResult, ValueStage, furthest};
 use crate::{Precision, student};
@@ -9,6 +12,8 @@ use crate::{Precision, student};
 const BIAS_SIGMAS: f64 = 5.0;
 /// The same for one expert's contribution, in units of the σ pooled over all experts.
 const SHARE_SIGMAS: f64 = 6.0;
+/// A derivative with less than this fraction of its energy left is the same as those before it, but for its rounding.
+const LEAST_LEFT: f64 = 1e-6;
 
 /// One expert's contribution to some rows of a stage.
 pub struct Contribution {
@@ -81,33 +86,40 @@ impl Regression {
         let noise = BIAS_SIGMAS * self.independent.max(self.replicas);
         self.rounded.abs() + precision.coherent_error() + noise.max(least)
     }
+
+    /// The test of `scope`, whose rows are `members`.
+    fn trial(&self, scope: &str, rows: &[RowSums], members: &[usize], budget: f64) -> Option<TestResult> {
+        let offset = rows[furthest(rows, members.iter().copied())?].worst;
+        let test = format!("the systematic relative error of {scope}").into();
+        self.observed.is_finite().then(|| TestResult { test, offset, error: self.observed.abs(), budget })
+    }
 }
 
 impl ValueStage<'_> {
-    /// Tests the bias of the whole stage, of each head and of each expert's contribution.
-    pub(crate) fn bias_trials(
-        &self,
-        rows: &[RowSums],
-        shares: &[Contribution],
-        precision: &Precision,
-    ) -> Vec<TestResult> {
-        let trial = |scope: &str, members: &[usize], regression: Regression, least| {
-            let offset = rows[furthest(rows, members.iter().copied())?].worst;
-            let error = regression.observed.abs();
-            let budget = regression.budget(least, precision);
-            error.is_finite().then(|| TestResult {
-                test: format!("the systematic relative error of {scope}").into(),
-                offset,
-                error,
-                budget,
-            })
+    /// Tests the bias of the whole stage, and of each head.
+    pub(crate) fn bias_trials(&self, rows: &[RowSums], precision: &Precision) -> Vec<TestResult> {
+        let trial = |scope: &str, members: &[usize], sums: &Sums| {
+            let regression = sums.slopes();
+            regression.trial(scope, rows, members, regression.budget(0.0, precision))
         };
         let heads = self.observation.heads().max(1);
         let members = |first, step| {
             Vec::from_iter((first..rows.len()).step_by(step).filter(|&row| rows[row].energy > 0.0))
         };
         let of_heads = Vec::from_iter((0..heads).map(|head| self.sums_on_exact(rows, &members(head, heads))));
-        let whole = of_heads.iter().fold(Sums::default(), Sums::add).slopes();
+        let whole = of_heads.iter().fold(Sums::default(), Sums::add);
+        let by_head = (of_heads.iter().enumerate().filter(|_| heads > 1))
+            .filter_map(|(head, sums)| trial(&format!("head {head}"), &members(head, heads), sums));
+        trial("the whole stage", &members(0, 1), &whole).into_iter().chain(by_head).collect()
+    }
+
+    /// Tests the bias of each expert's contribution. Each test comes with its rows.
+    pub(crate) fn share_trials(
+        &self,
+        rows: &[RowSums],
+        shares: &[Contribution],
+        precision: &Precision,
+    ) -> Vec<(TestResult, Vec<usize>)> {
         let regress_share = |share: &Contribution| {
             let parts =
                 share.rows.iter().map(|(row, part)| (*row, part.iter().map(|&element| f64::from(element))));
@@ -120,19 +132,56 @@ impl ValueStage<'_> {
         let excesses = Vec::from_iter(excesses.filter(|excess| excess.is_finite()));
         let sigmas = student(SHARE_SIGMAS, (excesses.len().max(1) * self.replica_errors.len()) as f64)
             * (excesses.iter().sum::<f64>() / excesses.len().max(1) as f64).sqrt();
-        let by_share = shares.iter().zip(regressions).filter_map(|(share, regression)| {
+        let trial = |(share, regression): (&Contribution, Regression)| {
             let members = Vec::from_iter(share.rows.iter().map(|(row, _)| *row));
-            let least = sigmas * regression.independent;
-            trial(&share.label, &members, regression, least)
-        });
-        let by_head = (of_heads.iter().enumerate().filter(|_| heads > 1)).filter_map(|(head, sums)| {
-            trial(&format!("head {head}"), &members(head, heads), sums.slopes(), 0.0)
-        });
-        trial("the whole stage", &members(0, 1), whole, 0.0)
-            .into_iter()
-            .chain(by_head)
-            .chain(by_share)
-            .collect()
+            let budget = regression.budget(sigmas * regression.independent, precision);
+            Some((regression.trial(&share.label, rows, &members, budget)?, members))
+        };
+        shares.iter().zip(regressions).filter_map(trial).collect()
+    }
+
+    /// Tests whether the error is what another value of some setting would cause.
+    ///
+    /// Each derivative is first made orthogonal to the stage itself and to the derivatives before it, since those have
+    /// allowances of their own. One key's rounding can move every query's slope alike, so only the replicas can
+    /// estimate a slope's spread.
+    pub(crate) fn setting_trials(&self, rows: &[RowSums]) -> Vec<TestResult> {
+        let members = Vec::from_iter((0..rows.len()).filter(|&row| rows[row].energy > 0.0));
+        let Some(furthest) = furthest(rows, members.iter().copied()) else { return Vec::new() };
+        let inner = |a: &[f64], b: &[f64]| {
+            let of_row = |&row: &usize| {
+                let products = self.offsets(row).map(|offset| a[offset] * b[offset]);
+                products.filter(|product| product.is_finite()).sum::<f64>() / rows[row].variance
+            };
+            members.iter().map(of_row).sum::<f64>()
+        };
+        let sigmas = student(BIAS_SIGMAS, self.replica_errors.len() as f64);
+        let mut basis = vec![Cow::Borrowed(self.exact)];
+        let mut trials = Vec::new();
+        for &(setting, change) in self.changes.iter().filter(|(_, change)| change.iter().any(|&x| x != 0.0)) {
+            let mut direction = Vec::from_iter(change.iter().map(|&x| f64::from(x)));
+            let energy = inner(&direction, &direction);
+            for earlier in &basis {
+                let share = inner(&direction, earlier) / inner(earlier, earlier);
+                direction.iter_mut().zip(earlier.iter()).for_each(|(own, other)| *own -= share * other);
+            }
+            let left = inner(&direction, &direction) / energy;
+            if left.is_nan() || left < LEAST_LEFT {
+                continue;
+            }
+            let parts = members.iter().map(|&row| (row, direction[self.offsets(row)].iter().copied()));
+            let fit = self.sums(rows, parts).slopes();
+            let noise = (BIAS_SIGMAS * fit.independent).max(sigmas * fit.replicas);
+            trials.push(TestResult {
+                test: format!("the fitted error of {}", setting.label).into(),
+                offset: rows[furthest].worst,
+                error: setting.size * fit.observed.abs(),
+                budget: setting.size * (1.0 + fit.rounded.abs() + noise),
+            });
+            basis.push(direction.into());
+        }
+        trials.retain(|trial| trial.error.is_finite());
+        trials
     }
 
     /// The largest bias of the whole stage that would pass.

@@ -3,6 +3,7 @@
 use std::f64::consts::SQRT_2;
 use std::ops::Range;
 
+use dsconform_reference::math::top_k;
 use dsconform_reference::{Chosen, Result, TopK};
 use dsconform_reports::{Breach, Measure};
 use dsconform_tensor::FloatFormat;
@@ -111,6 +112,28 @@ impl SelectionRow {
         if own == observed {
             self.exact = choice.to_vec();
         }
+    }
+
+    /// Whether the selection takes an option of a rejected group, which `ranked` has level with one that is left out.
+    pub(crate) fn takes_tied_outsider(&self, ranked: &[f64]) -> bool {
+        let kept = top_k(&self.scores[self.groups()], self.kept_groups);
+        let is_inside =
+            |own: &usize| kept.iter().any(|group| self.members(self.options + group).contains(own));
+        let is_level = |&own: &usize| {
+            (0..self.options).any(|other| ranked[other] == ranked[own] && !self.exact.contains(&other))
+        };
+        self.exact.iter().any(|own| !is_inside(own) && is_level(own))
+    }
+
+    /// The gap between two scores that the selection `ids` ignores, relative to the scores' root mean square.
+    pub(crate) fn ignored_gap(&self, ids: &[i64]) -> f64 {
+        let Ok(chosen) = self.parse(ids).map(|chosen| self.flags(&chosen)) else { return f64::INFINITY };
+        if chosen == self.flags(&self.exact) {
+            return 0.0;
+        }
+        let finite = || self.scores[..self.options].iter().filter(|score| score.is_finite());
+        let mean_square = finite().map(|score| score * score).sum::<f64>() / finite().count() as f64;
+        threshold(|gap| self.is_feasible(&chosen, &|_| gap / 2.0)) / mean_square.max(f64::MIN_POSITIVE).sqrt()
     }
 
     /// The indices of the group scores in `scores`.

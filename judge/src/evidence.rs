@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use dsconform_reference::math::with_values;
 use dsconform_reference::stage::{Block, Kind, Stage};
-use dsconform_reference::{Origin, Result};
+use dsconform_reference::{Error, Origin, Result};
 use dsconform_tensor::{DType, FloatFormat, Tensor};
 
 /// The values and top-k selections to judge.
@@ -130,10 +130,18 @@ impl Observation {
     }
 
     /// The offsets that a visit of `count` elements covers after `seen` others, if the stage has that many.
-    pub(crate) fn visit(&self, seen: usize, count: usize) -> Option<Range<usize>> {
+    pub(crate) fn next_visit(&self, seen: usize, count: usize) -> Result<Range<usize>> {
         // A constant, such as a table of frequencies, comes whole at every visit.
         let start = if self.shape.len() == 1 && count == self.values.len() { 0 } else { seen };
-        Some(start..start + count).filter(|visit| visit.end <= self.values.len())
+        if start + count <= self.values.len() { Ok(start..start + count) } else { Err(self.misfit("more")) }
+    }
+
+    /// The error for a model that computes `more` or `fewer` values than this stage has.
+    pub(crate) fn misfit(&self, comparison: &str) -> Error {
+        Error::Msg(format!(
+            "`{}` has shape {:?}, but the model computes {comparison} values",
+            self.name, self.shape
+        ))
     }
 
     /// Where `origin` allows two results and the other one was observed, replaces `computed` with it.

@@ -1,16 +1,16 @@
 //! The exact pass: it runs in float64, and continues from the observed values and top-k selections.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::ensure;
 use dsconform_reference::math::{map, tensor, values};
 use dsconform_reference::stage::has_ending;
-use dsconform_reference::{Chosen, Error, Hook, Point, Probe, Result, Tensor, TopK};
+use dsconform_reference::{Chosen, Hook, Point, Probe, Result, Tensor, TopK};
 use dsconform_tensor::FloatFormat;
 
 use crate::bias::Contribution;
-use crate::{Evidence, Judge, Observation, ObservedSelection, SelectionRow};
+use crate::{Evidence, Judge, ObservedSelection, SelectionRow, Sensitivity};
 
 /// The experts' contributions are kept for the first tokens of a stage, up to this many elements.
 const SHARE_ELEMENTS: usize = 1 << 26;
@@ -27,6 +27,10 @@ pub struct Exact {
     pub values: HashMap<String, Vec<f64>>,
     /// Every top-k selection, observed or not, since the replicas must repeat them all.
     pub choices: HashMap<String, Vec<SelectionRow>>,
+    /// How the stages change with each setting. The errors are regressed on these too.
+    pub sensitivities: Vec<Sensitivity>,
+    /// The rows in which an injected fault ties the options of rejected groups, and the engine's pick among them is not observed.
+    pub undetermined: BTreeSet<usize>,
     /// The stage that the experts add to, and each expert's contribution.
     shares: Option<(String, Vec<Contribution>)>,
 }
@@ -98,7 +102,7 @@ impl Judge<'_> {
         let exact = hook.exact.into_inner();
         for observation in &self.evidence.values {
             let Some(computed) = exact.values.get(&observation.name) else { continue };
-            ensure!(computed.len() == observation.values.len(), misfit(observation, "fewer"));
+            ensure!(computed.len() == observation.values.len(), observation.misfit("fewer"));
         }
         for ObservedSelection { name, rows, .. } in &self.evidence.choices {
             let Some(computed) = exact.choices.get(name) else { continue };
@@ -124,13 +128,6 @@ fn labelled(shares: &mut Vec<Contribution>, label: String) -> &mut Contribution 
         shares.push(Contribution { label, rows: Vec::new() });
     }
     &mut shares[index]
-}
-
-fn misfit(observation: &Observation, comparison: &str) -> String {
-    format!(
-        "`{}` has shape {:?}, but the model computes {comparison} values",
-        observation.name, observation.shape
-    )
 }
 
 struct ExactHook<'a> {
@@ -190,9 +187,7 @@ impl Hook for ExactHook<'_> {
             Vec::new()
         });
         let mut computed = values(&value)?;
-        let visit = observation
-            .visit(recorded.len(), computed.len())
-            .ok_or_else(|| Error::Msg(misfit(observation, "more")))?;
+        let visit = observation.next_visit(recorded.len(), computed.len())?;
         observation.break_ties(point.origin, visit.clone(), &mut computed)?;
         if visit.start == recorded.len() {
             recorded.extend(computed.iter().map(|&value| observation.expected(value)));
@@ -204,7 +199,7 @@ impl Hook for ExactHook<'_> {
     }
 
     fn choice(&self, top_k: TopK<'_>, chosen: Chosen) -> Result<Chosen> {
-        let Exact { order, choices, .. } = &mut *self.exact.borrow_mut();
+        let Exact { order, choices, undetermined, .. } = &mut *self.exact.borrow_mut();
         let rows = choices.entry(top_k.name.to_owned()).or_insert_with(|| {
             order.push(top_k.name.to_owned());
             Vec::new()
@@ -216,8 +211,12 @@ impl Hook for ExactHook<'_> {
             let observed =
                 self.judge.evidence.choice(top_k.name).filter(|choice| rows.len() < choice.rows.len());
             let observed = observed.and_then(|choice| row.parse(&choice.ids(rows.len(), &row.scores)).ok());
-            if let Some((ranked, choice)) = eligible.next().zip(observed.as_ref()) {
-                row.break_ties_as(choice, &ranked);
+            match (eligible.next(), &observed) {
+                (Some(ranked), Some(choice)) => row.break_ties_as(choice, &ranked),
+                (Some(ranked), None) if row.takes_tied_outsider(&ranked) => {
+                    undetermined.insert(rows.len());
+                }
+                _ => {}
             }
             if let Some(choice) = observed.or_else(|| (self.chooser)(top_k.name, rows.len(), &row)) {
                 row.followed = choice;

@@ -5,7 +5,8 @@ use dsconform_reference::{Origin, Point, Result, Tensor};
 use dsconform_tensor::{FloatFormat, Generator};
 
 use crate::sequential_sum::{Loop, beyond_chance};
-use crate::{Accumulator, Precision};
+use crate::statistics::ROW_SIGMAS;
+use crate::{Accumulator, Precision, Storage};
 
 /// Float32's unit roundoff.
 const U: f64 = 1.0 / (1u64 << 24) as f64;
@@ -23,6 +24,12 @@ const TRUNCATION_PER_TERM: f64 = 0.18 * U;
 const FP8_COARSENESS: f64 = (1 << 10) as f64;
 /// It accumulates at most this many terms before they are promoted to float32.
 const FP8_RUN: usize = 128;
+
+/// The gap between two logits is off by at most this many ulps: half of one for the query, the key, their dot product
+/// and its scaling, on each side.
+const LOGIT_GAP_ULPS: f64 = 4.0;
+/// Under a smaller shift of its logits, softmax is linear to within a twentieth.
+const LEAST_SHIFT: f64 = 0.1;
 
 /// The variance of rounding `value` to `format`.
 #[inline(always)]
@@ -108,7 +115,8 @@ impl Noise {
     }
 }
 
-/// Applies `function` to each value, with the widest SIMD instructions that the host has.
+/// Applies `function` to each value, with the widest SIMD instructions that the host has. Only a closure that is
+/// inlined gets those.
 fn each(values: &[f64], function: impl Fn(f64) -> f64) -> Vec<f64> {
     struct InPlace<'a, F>(&'a mut [f64], F);
 
@@ -144,19 +152,35 @@ fn with_errors(
         with_values(terms, |terms| exact.iter().enumerate().map(|row| of_row(terms, row)).collect())
     };
     Ok(match origin {
-        Origin::Given | Origin::Either(_) => each(exact, move |value| noise.apply(value, 0.0, 0.0)),
+        Origin::Given | Origin::Either(_) => each(
+            exact,
+            #[inline(always)]
+            move |value| noise.apply(value, 0.0, 0.0),
+        ),
         // The common part is a constant factor that was itself rounded.
-        Origin::Arithmetic => each(exact, move |value| noise.apply(value, 2.0 * float32_variance(value), U)),
-        Origin::Function => each(exact, move |value| {
-            // Results below the least normal number may be flushed to zero.
-            let bound = (FUNCTION_ULPS * FloatFormat::F32.ulp(value)).max(f32::MIN_POSITIVE.into());
-            let noisy = noise.apply(value, uniform_variance(bound), 2.0 * U);
-            // An exponential that underflows stops at zero; a negative one would poison a logarithm or a root.
-            if noisy.is_sign_negative() == value.is_sign_negative() { noisy } else { 0.0 }
-        }),
-        Origin::FlatFunction => each(exact, move |value| {
-            noise.apply(value, uniform_variance(FLAT_FUNCTION_ERROR * value.abs().max(1.0)), 2.0 * U)
-        }),
+        Origin::Arithmetic | Origin::Softmax(_) => each(
+            exact,
+            #[inline(always)]
+            move |value| noise.apply(value, 2.0 * float32_variance(value), U),
+        ),
+        Origin::Function => each(
+            exact,
+            #[inline(always)]
+            move |value| {
+                // Results below the least normal number may be flushed to zero.
+                let bound = (FUNCTION_ULPS * FloatFormat::F32.ulp(value)).max(f32::MIN_POSITIVE.into());
+                let noisy = noise.apply(value, uniform_variance(bound), 2.0 * U);
+                // An exponential that underflows stops at zero; a negative one would poison a logarithm or a root.
+                if noisy.is_sign_negative() == value.is_sign_negative() { noisy } else { 0.0 }
+            },
+        ),
+        Origin::FlatFunction => each(
+            exact,
+            #[inline(always)]
+            move |value| {
+                noise.apply(value, uniform_variance(FLAT_FUNCTION_ERROR * value.abs().max(1.0)), 2.0 * U)
+            },
+        ),
         Origin::Sum(terms) => {
             let mut variances = each(exact, float32_variance);
             for term in terms {
@@ -189,16 +213,24 @@ fn with_errors(
         // Noise in proportion to each input gives every output the right variance, without a second GEMM.
         Origin::Operand => {
             let (roughness, _) = truncation(accumulator, width);
-            each(exact, move |value| {
-                noise.apply(value, roughness * accumulation_variance(width, value * value, 0.0), 0.0)
-            })
+            each(
+                exact,
+                #[inline(always)]
+                move |value| {
+                    noise.apply(value, roughness * accumulation_variance(width, value * value, 0.0), 0.0)
+                },
+            )
         }
         Origin::Product(terms) => {
             let (roughness, shrinkage) = truncation(accumulator, terms);
-            each(exact, move |sum| {
-                let variance = roughness * accumulation_variance(terms, 0.0, sum) + float32_variance(sum);
-                noise.apply(sum, variance, shrinkage)
-            })
+            each(
+                exact,
+                #[inline(always)]
+                move |sum| {
+                    let variance = roughness * accumulation_variance(terms, 0.0, sum) + float32_variance(sum);
+                    noise.apply(sum, variance, shrinkage)
+                },
+            )
         }
         // A slightly different input can round the other way, so either side may be off by the whole rounding.
         Origin::Quantized(input) => with_values(input, |input| {
@@ -208,6 +240,28 @@ fn with_errors(
             exact.iter().zip(input).map(noisy).collect()
         })?,
     })
+}
+
+/// Softmax is not linear in its logits' error. At a logit of 3,000 a bf16 ulp is 16, so a key that has no weight in
+/// most replicas may take half of it in the engine. This adds noise whose budget covers the part of the largest
+/// possible swing that the linear error does not.
+fn add_swing(probabilities: &mut [f64], logits: &[f64], format: FloatFormat, noise: Noise) {
+    let largest = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let shift = if largest.is_finite() { LOGIT_GAP_ULPS * format.ulp(largest) } else { 0.0 };
+    if shift < LEAST_SHIFT {
+        return;
+    }
+    let odds = shift.exp().min(f64::MAX);
+    let lesser: f64 = probabilities.iter().filter(|&&p| p <= 0.5).sum();
+    for probability in probabilities {
+        let p = probability.clamp(0.0, 1.0);
+        // Near 1, `1 − p` is mostly the rounding of `p`.
+        let rest = if p > 0.5 { lesser.max(1.0 - p - format.epsilon()).max(0.0) } else { 1.0 - p };
+        let up = p * odds / (rest + p * odds) - p / (rest + p);
+        let down = p / (rest + p) - p / (rest * odds + p);
+        let beyond_linear = (up.max(down) - p * rest * shift).max(0.0);
+        *probability += 3f64.sqrt() * beyond_linear / ROW_SIGMAS * noise.draw_for(p);
+    }
 }
 
 /// `value` as one replica computes it.
@@ -227,7 +281,19 @@ pub(crate) fn perturb(
     let width = value.dims().last().copied().unwrap_or(1);
     let order = Loop::draw(generator);
     let noisy = |exact: &[f64]| with_errors(point.origin, exact, width, precision.accumulator, noise, order);
-    tensor(with_values(&value, noisy)??, value.shape())
+    let mut noisy = with_values(&value, noisy)??;
+    // An eager engine that rounds its probabilities has rounded its logits too.
+    if let (Origin::Softmax(logits), Some(format), Storage::Eager { .. }) =
+        (point.origin, stored, &precision.storage)
+    {
+        let rows = |logits: &[f64]| {
+            for (row, logits) in noisy.chunks_mut(width.max(1)).zip(logits.chunks(width.max(1))) {
+                add_swing(row, logits, format, noise);
+            }
+        };
+        with_values(logits, rows)?;
+    }
+    tensor(noisy, value.shape())
 }
 
 /// Undoes a rounding to `format` at random, to model the values that an engine held before they were recorded.

@@ -1,6 +1,7 @@
-//! A noisy replica of the exact pass, with the same top-k selections.
+//! A replica of the exact pass, with the same top-k selections and, as a rule, with noise.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 
 use dsconform_reference::math::{tensor, values, with_values};
 use dsconform_reference::{Chosen, Hook, Origin, Point, Probe, Result, Tensor, TopK};
@@ -10,33 +11,54 @@ use crate::noise::{dither, perturb};
 use crate::{Exact, Judge, Replica, SelectionRow, Storage};
 
 impl Judge<'_> {
-    /// Runs `computation` with noise from `generator`.
+    /// Runs `computation` with `noise`. Without any, the result is how `computation` itself differs from `exact`.
     pub fn replica(
         &self,
         exact: &Exact,
-        generator: Generator,
+        noise: Option<Generator>,
         computation: impl FnOnce(&Probe) -> Result<()>,
     ) -> anyhow::Result<Replica> {
-        let seed = generator.clone().word();
-        let hook = ReplicaHook {
-            judge: *self,
-            exact,
-            generator: generator.into(),
-            seed,
-            replica: RefCell::default(),
-        };
+        let hook = ReplicaHook::new(*self, Some(exact), noise);
         computation(&Probe::new(&hook))?;
         Ok(hook.replica.into_inner())
+    }
+
+    /// Runs `computation` from the observed values as a replica does, but measures nothing.
+    pub fn follow<T>(
+        &self,
+        noise: Option<Generator>,
+        computation: impl FnOnce(&Probe) -> Result<T>,
+    ) -> Result<T> {
+        computation(&Probe::new(&ReplicaHook::new(*self, None, noise)))
     }
 }
 
 struct ReplicaHook<'a> {
     judge: Judge<'a>,
-    exact: &'a Exact,
-    generator: RefCell<Generator>,
-    /// The seed of the errors that recur in every step of an iteration.
-    seed: u64,
+    exact: Option<&'a Exact>,
+    /// The generator, and the seed of the errors that recur in every step of an iteration.
+    noise: Option<(RefCell<Generator>, u64)>,
+    /// How many elements of each observed stage have been reached.
+    reached: RefCell<HashMap<&'a str, usize>>,
     replica: RefCell<Replica>,
+}
+
+impl<'a> ReplicaHook<'a> {
+    fn new(judge: Judge<'a>, exact: Option<&'a Exact>, noise: Option<Generator>) -> Self {
+        let noise = noise.map(|generator| (generator.clone().into(), generator.clone().word()));
+        Self { judge, exact, noise, reached: RefCell::default(), replica: RefCell::default() }
+    }
+
+    fn perturbed(&self, point: Point<'_>, value: Tensor) -> Result<Tensor> {
+        let precision = self.judge.precision;
+        match (&self.noise, point.origin) {
+            (None, _) => Ok(value),
+            (Some((_, seed)), Origin::Recurring { role, .. }) => {
+                perturb(point, value, precision, &mut Generator::new(*seed, role))
+            }
+            (Some((generator, _)), _) => perturb(point, value, precision, &mut generator.borrow_mut()),
+        }
+    }
 }
 
 /// `noisy − exact`; 0 where either is masked or infinite.
@@ -50,30 +72,23 @@ fn errors(noisy: &[f64], exact: &[f64]) -> impl Iterator<Item = f32> {
 impl Hook for ReplicaHook<'_> {
     fn value(&self, point: Point<'_>, value: Tensor) -> Result<Tensor> {
         let Judge { evidence, precision } = self.judge;
-        let generator = &mut *self.generator.borrow_mut();
         let mut value = self.judge.as_engine_rounds(point, value)?;
-        let Some(observation) = evidence.value(point.name) else {
-            return match point.origin {
-                Origin::Recurring { role, .. } => {
-                    perturb(point, value, precision, &mut Generator::new(self.seed, role))
-                }
-                _ => perturb(point, value, precision, generator),
-            };
-        };
+        let Some(observation) = evidence.value(point.name) else { return self.perturbed(point, value) };
 
-        let mut replica = self.replica.borrow_mut();
-        let recorded = replica.errors.entry(observation.name.clone()).or_default();
-        let visit = observation
-            .visit(recorded.len(), value.elem_count())
-            .expect("the exact pass made the same visit");
+        let mut reached = self.reached.borrow_mut();
+        let reached = reached.entry(&observation.name).or_default();
+        let visit = observation.next_visit(*reached, value.elem_count())?;
         if matches!(point.origin, Origin::Either(_)) {
             let mut computed = values(&value)?;
             observation.break_ties(point.origin, visit.clone(), &mut computed)?;
             value = tensor(computed, value.shape())?;
         }
-        let value = perturb(point, value, precision, generator)?;
-        if visit.start == recorded.len() {
-            let exact = &self.exact.values[point.name];
+        let value = self.perturbed(point, value)?;
+        let is_new = visit.start == std::mem::replace(reached, visit.end);
+        if let Some(exact) = self.exact.filter(|_| is_new) {
+            let exact = &exact.values[point.name];
+            let mut replica = self.replica.borrow_mut();
+            let recorded = replica.errors.entry(observation.name.clone()).or_default();
             recorded.reserve_exact(exact.len() - recorded.len());
             with_values(&value, |noisy| recorded.extend(errors(noisy, &exact[visit.clone()])))?;
         }
@@ -84,16 +99,20 @@ impl Hook for ReplicaHook<'_> {
         observation.substitute(visit, &mut noisy);
         // A kernel continues from what it stored, but an engine continues from what it held before it was recorded.
         let is_recorded = matches!(precision.storage, Storage::Eager { .. });
-        if is_recorded && observation.format().epsilon() > precision.format().epsilon() {
-            dither(&mut noisy, observation.format(), generator);
+        if let Some((generator, _)) = &self.noise
+            && is_recorded
+            && observation.format().epsilon() > precision.format().epsilon()
+        {
+            dither(&mut noisy, observation.format(), &mut generator.borrow_mut());
         }
         tensor(noisy, value.shape())
     }
 
     fn choice(&self, top_k: TopK<'_>, chosen: Chosen) -> Result<Chosen> {
+        let Some(exact) = self.exact else { return Ok(chosen) };
         let mut replica = self.replica.borrow_mut();
         let recorded = replica.score_errors.entry(top_k.name.to_owned()).or_default();
-        let exact = &self.exact.choices[top_k.name][recorded.len()..][..chosen.len()];
+        let exact = &exact.choices[top_k.name][recorded.len()..][..chosen.len()];
         let noisy = SelectionRow::all(top_k, chosen)?;
         recorded.extend(
             noisy.iter().zip(exact).map(|(noisy, exact)| errors(&noisy.scores, &exact.scores).collect()),

@@ -41,8 +41,16 @@ impl Judge<'_> {
         };
         let exact = taken(whole.exact, &runs);
         let errors = Vec::from_iter(whole.replica_errors.iter().map(|own| taken(own, &runs)));
-        let mut finding = ValueStage::new(&part, &exact, errors.iter().map(Vec::as_slice).collect())
-            .finding(self.precision, &[]);
+        let changes =
+            Vec::from_iter(whole.changes.iter().map(|&(setting, own)| (setting, taken(own, &runs))));
+        let stage = ValueStage {
+            observation: &part,
+            exact: &exact,
+            replica_errors: errors.iter().map(Vec::as_slice).collect(),
+            variances: taken(&whole.variances, &runs),
+            changes: changes.iter().map(|(setting, change)| (*setting, change.as_slice())).collect(),
+        };
+        let mut finding = stage.finding(self.precision, &[]);
         if let Some(index) = finding.breach.as_mut().and_then(|breach| breach.element.get_mut(axis)) {
             *index = indices[*index];
         }

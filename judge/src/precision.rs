@@ -49,6 +49,8 @@ pub struct Precision {
     pub accumulator: Accumulator,
     /// The relative error of the coarsest quantised format of weights or activations, if there is one.
     pub quantization: Option<f64>,
+    /// The format that an engine casts whole KV cache entries to, if it is not that of the activations.
+    pub cache: Option<FloatFormat>,
     /// Whether a value may be NaN or infinite where the reference's is. Only an injected fault predicts that.
     pub predicts_nan: bool,
 }
@@ -63,6 +65,7 @@ impl Precision {
             rescaled: Vec::new(),
             accumulator: Accumulator::Float32,
             quantization: None,
+            cache: None,
             predicts_nan: false,
         }
     }
@@ -79,6 +82,13 @@ impl Precision {
 
     /// The format narrower than float32 that the value at `point` is rounded to, if there is one.
     pub fn stored_as(&self, point: Point<'_>) -> Option<FloatFormat> {
+        if let Some(cache) = self.cache {
+            // Attention kernels that read an FP8 cache take FP8 queries too.
+            let is_fp8 = cache.epsilon() > FloatFormat::BF16.epsilon();
+            if has_ending(point.name, "cache_entries") || (is_fp8 && has_ending(point.name, "attn.queries")) {
+                return Some(cache);
+            }
+        }
         let listed = |endings: &[&str]| endings.iter().any(|ending| has_ending(point.name, ending));
         let narrow = match &self.storage {
             Storage::Fused { outputs, intermediates } => listed(outputs) || listed(intermediates),
@@ -109,8 +119,17 @@ impl Precision {
             // Some engines truncate.
             Storage::Eager { .. } => 1.0,
         };
-        // Regressed on a quantised copy, the original is smaller by the square of the format's error. A sublayer chains
-        // up to four GEMMs, each with two quantised operands.
-        ulps * self.format().epsilon() + 8.0 * self.quantization.unwrap_or(0.0).powi(2)
+        ulps * self.format().epsilon() + self.attenuation()
+    }
+
+    /// The relative error of a setting in a correct implementation, which may round it to the activation type.
+    pub fn setting_error(&self) -> f64 {
+        0.5 * self.format().epsilon() + self.attenuation()
+    }
+
+    /// Regressed on a quantised copy, the original is smaller by the square of the format's error. A sublayer chains
+    /// up to four GEMMs, each with two quantised operands.
+    fn attenuation(&self) -> f64 {
+        8.0 * self.quantization.unwrap_or(0.0).powi(2)
     }
 }

@@ -1,4 +1,4 @@
-//! The result of one noisy pass.
+//! The results of the passes that are measured against the exact one.
 
 use std::collections::HashMap;
 
@@ -9,4 +9,14 @@ pub struct Replica {
     pub(crate) errors: HashMap<String, Vec<f32>>,
     /// For each row of each top-k selection, the errors of its options' scores and then of its group scores.
     pub(crate) score_errors: HashMap<String, Vec<Vec<f32>>>,
+}
+
+/// The change that a slightly different value of one setting makes.
+pub struct Sensitivity {
+    /// The setting's name in messages.
+    pub label: &'static str,
+    /// How much it was changed. A correct implementation may be off by this much.
+    pub size: f64,
+    /// A pass without noise, with the changed setting.
+    pub change: Replica,
 }

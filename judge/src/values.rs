@@ -3,10 +3,9 @@
 use dsconform_reports::{Breach, HeatMap, Measure};
 
 use crate::noise::rounding_variance;
-use crate::{Finding, Observation, TokenError, student};
+use crate::statistics::ROW_SIGMAS;
+use crate::{Finding, Observation, Sensitivity, TokenError, student};
 
-/// A row may lie this many times as far from exact as the replicas do.
-const ROW_SIGMAS: f64 = 6.0;
 /// One wrong element is diluted in a wide row, so each is also tested against its own σ, or the row's mean σ if that is
 /// larger. The margin is wider because there are far more elements than rows, and their σ are less certain.
 const ELEMENT_SIGMAS: f64 = 12.0;
@@ -24,6 +23,8 @@ pub(crate) struct ValueStage<'a> {
     pub(crate) replica_errors: Vec<&'a [f32]>,
     /// Each element's variance, or 0 where the exact value is not finite.
     pub(crate) variances: Vec<f64>,
+    /// Each setting, with the change that it makes to this stage.
+    pub(crate) changes: Vec<(&'a Sensitivity, &'a [f32])>,
 }
 
 /// Sums over the finite elements of one row.
@@ -50,7 +51,7 @@ pub(crate) struct TestResult {
 }
 
 impl TestResult {
-    fn budget_used(&self) -> f64 {
+    pub(crate) fn budget_used(&self) -> f64 {
         if self.error == 0.0 { 0.0 } else { (self.error / self.budget).min(f64::MAX) }
     }
 }
@@ -79,7 +80,15 @@ impl<'a> ValueStage<'a> {
             let floor = if exact.is_finite() { rounding_variance(format, exact) } else { 0.0 };
             *variance = floor.max(*variance / replica_errors.len().max(1) as f64);
         }
-        Self { observation, exact, replica_errors, variances }
+        Self { observation, exact, replica_errors, variances, changes: Vec::new() }
+    }
+
+    /// Lets these `tokens` have any finite values, and gives them no weight in the bias tests.
+    pub(crate) fn excuse(&mut self, tokens: impl IntoIterator<Item = usize>) {
+        let width: usize = self.observation.shape[1..].iter().product();
+        for token in tokens {
+            self.variances[token * width..][..width].fill(f64::from(f32::MAX).powi(2));
+        }
     }
 
     /// Judges the stage with a fixed limit on each row's relative error.
@@ -113,10 +122,9 @@ impl<'a> ValueStage<'a> {
         };
         let tokens = rows.chunks(per_token).zip(local.chunks(per_token)).map(token).collect();
         let worst = worst(local.into_iter().chain(overall));
-        let relative = rows.iter().filter(|row| row.energy > 0.0).map(|row| (row.error / row.energy).sqrt());
         let measure = Measure {
             budget_used: worst.as_ref().map_or(0.0, TestResult::budget_used),
-            relative_error: relative.fold(0.0, f64::max).min(f64::MAX),
+            relative_error: largest_relative_error(rows),
             typical_error: self.typical_error(rows),
         };
         let broken = not_finite.or(worst.filter(|trial| trial.budget_used() > 1.0));
@@ -270,6 +278,11 @@ impl<'a> ValueStage<'a> {
             budget: FORMAT_MARGIN * (1.0 + ROW_SIGMAS * deviation),
         })
     }
+}
+
+fn largest_relative_error(rows: &[RowSums]) -> f64 {
+    let relative = rows.iter().filter(|row| row.energy > 0.0).map(|row| (row.error / row.energy).sqrt());
+    relative.fold(0.0, f64::max).min(f64::MAX)
 }
 
 /// The row among `members` whose error is largest relative to its own σ.

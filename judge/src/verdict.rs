@@ -4,7 +4,9 @@ use anyhow::{Result, bail};
 use dsconform_tensor::Generator;
 
 use crate::values::{ValueStage, worst};
-use crate::{Computation, Contribution, Evidence, Exact, Finding, Judge, Precision, Replica, choices};
+use crate::{
+    Computation, Contribution, Evidence, Exact, Finding, Judge, Precision, Replica, Sensitivity, choices,
+};
 
 /// With fewer replicas, σ is so uncertain that the budgets of narrow rows must grow.
 pub const REPLICAS: usize = 16;
@@ -19,7 +21,7 @@ pub fn judge(
     let judge = Judge { evidence, precision };
     let exact = judge.whole_exact(computation)?;
     let replica =
-        |index| judge.replica(&exact, Generator::new(seed, &format!("replica {index}")), computation);
+        |index| judge.replica(&exact, Some(Generator::new(seed, &format!("replica {index}"))), computation);
     let replicas = (0..REPLICAS).map(replica).collect::<Result<Vec<_>>>()?;
     Ok(judge.findings(&exact, &replicas))
 }
@@ -70,7 +72,13 @@ impl Judge<'_> {
             .iter()
             .map(|replica| replica.errors.get(name).map(Vec::as_slice))
             .collect::<Option<_>>()?;
-        Some(ValueStage::new(self.evidence.value(name)?, exact.values.get(name)?, errors))
+        let mut stage = ValueStage::new(self.evidence.value(name)?, exact.values.get(name)?, errors);
+        let change = |setting: &'s Sensitivity| Some((setting, setting.change.errors.get(name)?.as_slice()));
+        stage.changes = exact.sensitivities.iter().filter_map(change).collect();
+        if stage.observation.shape.len() > 1 {
+            stage.excuse(exact.undetermined.iter().copied());
+        }
+        Some(stage)
     }
 
     /// An exact pass that must reach every stage of the evidence.
@@ -92,7 +100,9 @@ impl ValueStage<'_> {
         let local =
             |(index, row)| worst([self.row_trial(row, self.row_budget(row)), self.element_trial(index, row)]);
         let local = Vec::from_iter(rows.iter().enumerate().filter_map(local));
-        let mut overall = self.bias_trials(&rows, shares, precision);
+        let mut overall = self.bias_trials(&rows, precision);
+        overall.extend(self.share_trials(&rows, shares, precision).into_iter().map(|(trial, _)| trial));
+        overall.extend(self.setting_trials(&rows));
         overall.extend(precision.quantization.and_then(|_| self.pooled_trial(&rows)));
 
         // An output of zeros has an error as large as the exact norm, and a bias of 1.

@@ -78,7 +78,7 @@ def test_a_sound_engine_passes_on_two_ranks(engine, capture, truth):
     [(stand_in_vllm.DeepseekV32DecoderLayer, "vllm-dsa"), (stand_in_vllm.DeepseekV2DecoderLayer, "vllm")],
 )
 def test_vllm_gives_every_stage_of_a_long_plan_at_its_true_scale(layer, engine, ranks, capture, truth):
-    capture("vllm", f"--long --ranks {ranks} --set dtype=float16", layer=layer)
+    capture("vllm", f"--ranks {ranks} --set dtype=float16", layer=layer)
     assert_holds_the_truth(truth, dtype=torch.float16)
     assert metadata()["engine"] == engine
 
@@ -140,7 +140,7 @@ class BypassedAttention(stand_in_vllm.DeepseekV32DecoderLayer):
         ("sglang", "--long", {"batches": False}, "never put two prompts"),
         ("vllm", "--long --set max_num_batched_tokens=32", {}, "never put two prompts"),
         ("vllm", "--long --chunk 32", {}, "cannot share a step; use 512"),
-        ("sglang", "--chunk 32", {}, "whole pages"),
+        ("sglang", "--no-long --chunk 32", {}, "whole pages"),
         ("vllm", "", {"layer": BypassedAttention}, "bypassed the hook"),
         ("vllm", "--set enforce_eager=False", {}, "`enforce_eager=False` cannot be captured"),
         ("sglang", "--ranks 2 --set tp_size=1", {}, "needs `tp_size=2`"),

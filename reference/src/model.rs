@@ -89,6 +89,38 @@ impl Model<'_> {
         self.attention_of(&at, &self.settings.layers[index], index == 0, stream, chunk, state)
     }
 
+    /// The normalised input that [`Self::attention`] makes of `stream`.
+    pub fn attention_input(&self, index: usize, stream: &Tensor, probe: &Probe) -> Result<Tensor> {
+        let at = Scope::new(self.weights, probe).enter(format_args!("layers.{index}"));
+        let input = match &self.settings.hyper_connections {
+            Some(hyper) => {
+                let at = at.enter("attn_hc");
+                hyper.pre(&at, &HyperWeights::load(&at)?, stream, None)?.mixed
+            }
+            None if index == 0 => stream.clone(),
+            None => self.settings.overflow_scaling.stored(stream)?,
+        };
+        learned_norm(&at, "attn_norm", &input, self.settings.epsilon)
+    }
+
+    /// Leaves the caches as [`Self::attention`] does, given its normalised input `x`, and computes nothing else.
+    pub fn fill_cache(
+        &self,
+        index: usize,
+        x: Tensor,
+        chunk: &Chunk,
+        state: &mut LayerState,
+        probe: &Probe,
+    ) -> Result<()> {
+        let at = Scope::new(self.weights, probe).enter(format_args!("layers.{index}"));
+        let x = at.given("attn_in", x)?;
+        match &self.settings.layers[index].attention {
+            Attention::MultiHead(attention) => attention.fill_cache(&at, &x, chunk, state),
+            Attention::Latent(attention) => attention.fill_cache(&at, &x, chunk, state),
+            Attention::Compressed(attention) => attention.fill_cache(&at, &x, chunk, state),
+        }
+    }
+
     /// The second half of [`Self::layer`], which computes each token independently.
     pub fn feed_forward(
         &self,
@@ -164,7 +196,7 @@ impl Model<'_> {
             outputs.push(self.predict(
                 depth,
                 &previous,
-                &Chunk { tokens, positions, selection: None },
+                &Chunk { tokens, positions, ..Chunk::default() },
                 state,
                 probe,
             )?);

@@ -24,6 +24,8 @@ pub enum Origin<'a> {
     Total(&'a Tensor),
     /// The log-sum-exp of `terms` along their last axis, as merging them two at a time gives it.
     LogTotal(&'a Tensor),
+    /// The softmax of these logits along their last axis.
+    Softmax(&'a Tensor),
     /// A value that each step of an iteration computes again. Once the iteration has converged, its roundings go the
     /// same way in every step.
     Recurring {

@@ -11,12 +11,31 @@ pub struct Chunk {
     pub positions: Vec<usize>,
     /// The keys that the last layer with an indexer selected for each token; later layers may share them.
     pub selection: Option<Vec<Vec<usize>>>,
+    /// For tokens that are in the KV cache already, and so need not be consecutive: how many cached tokens follow each.
+    pub followers: Option<Vec<usize>>,
 }
 
 impl Chunk {
     /// Tokens at consecutive positions from `start`.
     pub fn at(start: usize, tokens: &[usize]) -> Self {
-        Self { tokens: tokens.to_vec(), positions: (start..start + tokens.len()).collect(), selection: None }
+        Self {
+            tokens: tokens.to_vec(),
+            positions: (start..start + tokens.len()).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// The index of its token number `token` in a KV cache of `length` tokens, which includes this chunk.
+    pub fn index(&self, token: usize, length: usize) -> usize {
+        length - 1 - self.followers.as_ref().map_or(self.positions.len() - 1 - token, |counts| counts[token])
+    }
+
+    /// Every row of `cache`, after this chunk's `entries` are added unless it has them already.
+    pub fn cached(&self, cache: &mut Rows, entries: &Tensor) -> Result<Tensor> {
+        match (&self.followers, cache.all()) {
+            (Some(_), Some(all)) => Ok(all.clone()),
+            _ => cache.append(entries),
+        }
     }
 }
 

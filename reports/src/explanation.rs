@@ -25,6 +25,17 @@ impl Diagnosis {
     }
 }
 
+/// The value of one setting with which a failure is within budget.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FittedSetting {
+    /// Which, such as `softmax_scale`.
+    pub setting: String,
+    /// Where it has that value, if not everywhere.
+    pub place: Option<String>,
+    /// Its ratio to the correct value. For `position`, its difference from it.
+    pub value: f64,
+}
+
 /// The known faults that explain a failure, or else a description of it. It is empty if nothing was tried.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -35,12 +46,25 @@ pub struct Explanation {
     /// If there is none, where the error lies and of what kind it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
+    /// The setting that the description names, if one explains the failure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fitted: Option<FittedSetting>,
 }
 
 impl Explanation {
     /// An explanation of these parts.
     pub fn new(diagnosis: Vec<Diagnosis>, description: Option<String>) -> Self {
-        Self { diagnosis, description }
+        Self { diagnosis, description, fitted: None }
+    }
+
+    /// An explanation by one setting, which `sentence` states.
+    pub fn of_setting(fitted: FittedSetting, sentence: String) -> Self {
+        Self { diagnosis: Vec::new(), description: Some(sentence), fitted: Some(fitted) }
+    }
+
+    /// Whether it names a fault or a setting.
+    pub fn names_a_cause(&self) -> bool {
+        !self.diagnosis.is_empty() || self.fitted.is_some()
     }
 }
 
@@ -54,6 +78,7 @@ impl Display for Explanation {
                 .iter()
                 .try_for_each(|other| writeln!(f, "also fits: {}. {}", other.fault, other.summary))?;
         }
-        self.description.iter().try_for_each(|text| writeln!(f, "No known fault explains it. {text}"))
+        let lead = if self.fitted.is_some() { "cause:" } else { "No known fault explains it." };
+        self.description.iter().try_for_each(|text| writeln!(f, "{lead} {text}"))
     }
 }

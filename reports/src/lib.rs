@@ -35,7 +35,7 @@ pub use check::{Breach, CaseResult, CheckReport, Distance, Measure, Shards, Skip
 pub use checkpoint_diff::{CheckpointDiffReport, FormatPair};
 pub use comparison::{Change, ChangeOutcome, Comparison};
 pub use coverage::{AxisCoverage, Coverage, FarCoverage, FeatureCoverage};
-pub use explanation::{Diagnosis, Explanation};
+pub use explanation::{Diagnosis, Explanation, FittedSetting};
 pub use faults::{Catch, FaultResult, FaultTrial, FaultsReport, RuleOutcome, UsualRules};
 pub use filter::Filter;
 pub use heat_map::HeatMap;

@@ -50,9 +50,15 @@ impl PhaseResult {
         Self { verdict, first_divergence: None, place }
     }
 
-    /// Keeps the first of the worst results of `phase`.
+    /// Keeps the first of the worst results of `phase`. Within one stage, the first is the one at the earliest token.
     pub fn add_to(self, phases: &mut Phases, phase: Phase) {
-        if phases.get(&phase).is_none_or(|earlier| earlier.verdict < self.verdict) {
+        let replaces = |earlier: &Self| {
+            let is_sooner = self.place.zip(earlier.place).is_some_and(|(own, other)| own < other);
+            let is_same_stage =
+                (earlier.verdict, &earlier.first_divergence) == (self.verdict, &self.first_divergence);
+            earlier.verdict < self.verdict || (is_same_stage && is_sooner)
+        };
+        if phases.get(&phase).is_none_or(replaces) {
             phases.insert(phase, self);
         }
     }

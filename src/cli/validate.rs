@@ -44,9 +44,12 @@ pub struct Validate {
     /// The engine rounded the inputs of quantised matrices to FP8
     #[arg(long)]
     fp8_activations: bool,
-    /// The engine kept its attention cache in FP8
+    /// The engine kept its KV cache in DeepSeek's FP8 format
     #[arg(long)]
     fp8_cache: bool,
+    /// The format of the engine's KV cache, such as bfloat16 or fp8_per_tensor [default: the trace's]
+    #[arg(long, value_name = "FORMAT", conflicts_with = "fp8_cache")]
+    cache_dtype: Option<String>,
     /// Do not try the known faults on a failure
     #[arg(long)]
     no_diagnosis: bool,
@@ -78,6 +81,7 @@ impl Validate {
             quantized,
             fp8_activations,
             fp8_cache,
+            cache_dtype,
             no_diagnosis,
             ..
         } = self;
@@ -88,6 +92,7 @@ impl Validate {
             quantized,
             fp8_activations,
             fp8_cache,
+            cache_dtype,
             skips_diagnosis: no_diagnosis,
             skips_sketches: self.no_sketches,
             limits: Limits { max_kl: self.max_kl, min_top_1: self.min_top_1 },

@@ -1,23 +1,24 @@
 //! `validate`: does this checkpoint compute what this trace holds, and where does it first not?
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use dsconform_checkpoint::{Checkpoint, CheckpointWeights, Module, WeightFormat};
+use dsconform_checkpoint::{Checkpoint, Module, WeightFormat};
 use dsconform_golden::TraceFile;
-use dsconform_reference::stage::{Kind, LOG_PROBABILITIES, Owner};
-use dsconform_reference::{FeedForward, ModelSettings, WeightSpec, weight_specs};
+use dsconform_reference::stage::{Kind, LOG_PROBABILITIES};
+use dsconform_reference::{FeedForward, ModelSettings};
 use dsconform_reports::{Explanation, UnreachedExperts, ValidateReport, Verdict};
 
-use crate::column_errors::ColumnErrors;
+use crate::fingerprint::{fingerprint, trace_fingerprint};
 use crate::job::{Event, Job, JobFolder, checkpoint_folder};
-use crate::noisy_weights::FormatError;
 use crate::steps::Step;
+use crate::stored_model::StoredModel;
+use crate::undeclared::undeclared_precision;
 use crate::walk::{Progress, Walk};
 use crate::weight_check::{WeightCheck, WeightFindings, config_problems, modules};
-use crate::{CheckpointVocabulary, Driver, Engine, LayerRange, ValidateOptions, cost, coverage, fingerprint};
+use crate::{CheckpointVocabulary, Driver, Engine, LayerRange, ValidateOptions, coverage};
 
 const STATE_FILE: &str = "state.safetensors";
 const WEIGHTS_FILE: &str = "weights.json";
@@ -31,27 +32,8 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     let engine = Engine::of(&file, options, &mut notes).with_context(in_trace)?;
     let stored_settings = checkpoint.config().settings(Some(engine.profile))?;
     let weights = checkpoint.weights(&stored_settings);
-    let specs = weight_specs(&stored_settings);
-    let roles = HashMap::<_, _>::from_iter(specs.iter().map(|spec| (spec.name.as_str(), spec.role)));
-    // A weight that cannot be read fails when it is used, with a better message.
-    let format_error = |name: &str| match (weights.format_of(name), roles.get(name)) {
-        (Ok(format), Some(&role)) => engine.format_error(format, role),
-        _ => FormatError::default(),
-    };
-    let mut driver =
-        Driver::new(&file, &engine, &stored_settings, &weights, options.layers).with_context(in_trace)?;
-    let column_errors = ColumnErrors::new(&weights);
-    let with_columns = |name: &str| FormatError {
-        columns: options.quantized.then(|| column_errors.of(name)).flatten(),
-        ..format_error(name)
-    };
-    driver.format_error = &with_columns;
-    let formats = formats(&specs, &weights, &driver.steps)?;
-    if engine.declares_quantization() {
-        let errors =
-            formats.iter().map(|(name, _)| format_error(name)).map(|error| error.weight.hypot(error.input));
-        driver.precision.quantization = Some(errors.fold(0.0, f64::max));
-    }
+    let stored = StoredModel::new(&stored_settings, &weights);
+    let driver = stored.driver(&file, &engine, options.layers).with_context(in_trace)?;
     let Driver { settings, layers, .. } = &driver;
     let tokens = driver.tokens();
 
@@ -73,6 +55,12 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
         explanation = driver
             .explain(breach, &|done, count| job.report(Event::Step(done, count)))
             .with_context(|| format!("diagnosing {}", in_trace()))?;
+        let passes = |coarser: &Engine| {
+            stored.driver(&file, coarser, options.layers)?.span_of(breach)?.passes_at(&breach.stage)
+        };
+        if !explanation.names_a_cause() {
+            notes.extend(undeclared_precision(&engine, passes)?);
+        }
     }
     folder.remove();
 
@@ -82,7 +70,13 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     (report.engine, report.profile) = (Vec::from_iter(engine_name).join(" "), engine.profile.name.to_owned());
     report.explanation = explanation;
     (report.checkpoint, report.model_layers) = (checkpoint_name(source), settings.layers.len());
-    let rounding = (engine.dtype.short_name(), options.quantized, options.fp8_activations, options.fp8_cache);
+    let rounding = (
+        engine.dtype.short_name(),
+        options.quantized,
+        options.fp8_activations,
+        options.fp8_cache,
+        &options.cache_dtype,
+    );
     report.subject = fingerprint(&(
         &stored_settings,
         &tokens.ids,
@@ -90,6 +84,7 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
         &report.engine,
         &report.profile,
         rounding,
+        trace_fingerprint(&file)?,
     ))?;
     report.dtype = engine.dtype.short_name().to_owned();
     report.sketched_weights = weight_findings.sketched;
@@ -111,7 +106,10 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     report.add_findings(problems, gaps);
 
     if report.verdict == Verdict::Fail {
-        let is_quantized = formats.iter().any(|(_, format)| !matches!(format, WeightFormat::Plain(_)));
+        let is_quantized = stored
+            .formats(&driver.steps)?
+            .iter()
+            .any(|(_, format)| !matches!(format, WeightFormat::Plain(_)));
         if is_quantized && !engine.declares_quantization() {
             notes.push(QUANTIZATION_HINT.to_owned());
         }
@@ -156,20 +154,8 @@ fn checkpoint_name(source: &str) -> String {
 const LOG_PROBABILITIES_HINT: &str = "Log-probabilities alone cannot show a small fault, or say where one is. \
     `dsconform-capture` records each layer and the router's ids.";
 
-const QUANTIZATION_HINT: &str = "The checkpoint is quantised. If the trace is of the unquantised model, add --quantized; \
-    if the engine quantised its activations, add --fp8-activations.";
-
-/// The format of every weight of the layers in `steps`. This finds a missing shard or tensor before any work.
-fn formats<'a>(
-    specs: &'a [WeightSpec],
-    weights: &CheckpointWeights,
-    steps: &[Step],
-) -> Result<Vec<(&'a str, WeightFormat)>> {
-    let layers = BTreeSet::from_iter(steps.iter().filter_map(Step::layer));
-    let is_needed = |name: &&str| Owner::layer_of(name).is_some_and(|layer| layers.contains(&layer));
-    let names = specs.iter().map(|spec| spec.name.as_str()).filter(is_needed);
-    names.map(|name| Ok((name, weights.format_of(name)?))).collect()
-}
+const QUANTIZATION_HINT: &str =
+    "The checkpoint is quantised. If the trace is of the unquantised model, add --quantized.";
 
 /// Takes the steps that an earlier run has not, checks the weights, and saves its state between layers.
 fn run(
@@ -181,8 +167,8 @@ fn run(
     notes: &mut Vec<String>,
 ) -> Result<(Progress, WeightFindings)> {
     // State that cannot be read is only work lost.
-    let mut walk = Walk::load(&folder.path(STATE_FILE))
-        .unwrap_or_else(|_| Walk::new(driver.start.clone(), runs_freely(check.options)));
+    let mut walk =
+        Walk::load(&folder.path(STATE_FILE)).or_else(|_| driver.new_walk(runs_freely(check.options)))?;
     walk.free.iter_mut().for_each(|free| free.has_quantized_activations = engine.activations.is_some());
     let mut findings = WeightFindings::load(&folder.path(WEIGHTS_FILE));
     let (done, remaining) = driver.steps.split_at(walk.progress.steps_done.min(driver.steps.len()));
@@ -190,14 +176,7 @@ fn run(
         job.report(Event::Resumed(layer + 1))?;
     }
     let free = walk.free.as_ref().map_or(0, |free| 1 + free.steered.len());
-    let runs = 1 + driver.replicas.count() + free;
-    job.report(Event::Estimate(cost::estimate(
-        &driver.settings,
-        driver.tokens(),
-        remaining,
-        runs,
-        2 + free,
-    )))?;
+    job.report(Event::Estimate(driver.estimate(remaining, free)))?;
 
     let mut saved = Some(Instant::now());
     let progress = driver.walk_to_end(walk, |walk, step| {

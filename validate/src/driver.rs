@@ -1,22 +1,19 @@
-//! What stays fixed while a model is judged against a trace, and the two kinds of pass over a step.
+//! What stays fixed while a model is judged against a trace, and the exact pass over a step.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use dsconform_faults::{Fault, Seen};
+use anyhow::{Context as _, Result, ensure};
+use dsconform_faults::{Fault, Nudge, Seen};
 use dsconform_golden::TraceFile;
-use dsconform_judge::{Chooser, Evidence, Exact, Judge, Precision, REPLICAS, Replica};
+use dsconform_judge::{Chooser, Evidence, Exact, Judge, Precision, REPLICAS};
 use dsconform_reference::blocks::mla::Form;
-use dsconform_reference::math::narrow;
 use dsconform_reference::stage::Kind;
-use dsconform_reference::{Model, ModelSettings, Tensor, Weights};
-use dsconform_tensor::Generator;
-use rayon::prelude::*;
+use dsconform_reference::{Model, ModelSettings, Weights};
 
-use crate::forward::Forward;
-use crate::lockstep::in_lockstep;
-use crate::noisy_weights::{FormatError, NoisyWeights};
+use crate::context::{Context, KeptCaches};
+use crate::forward::{Forward, Surroundings};
+use crate::noisy_weights::FormatError;
 use crate::stages::Stages;
 use crate::steps::{Activations, Step};
 use crate::tokens::Tokens;
@@ -24,6 +21,9 @@ use crate::{Engine, LayerRange, plan};
 
 /// From this hidden size on, rows are so wide that half the replicas estimate σ as well.
 const WIDE_MODEL: usize = 1024;
+/// The tokens of a long trace that have replicas at a time.
+const SAMPLE: usize = 64;
+const SMALL_SAMPLE: usize = 8;
 
 /// How many noisy replicas set the budgets, and how they reach the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,18 +52,24 @@ pub struct Driver<'a> {
     /// Where the engine may round.
     pub precision: Precision,
     /// By default, what suits the model's width.
-    pub replicas: Replicas,
+    pub(crate) replicas: Replicas,
+    /// In a trace of over four times this many tokens, only this many have replicas at a time. See `sampling.rs`.
+    pub(crate) sample: usize,
     /// Seeds the replicas' noise.
     pub seed: u64,
     pub(crate) weights: &'a dyn Weights,
-    pub(crate) format_error: &'a (dyn Fn(&str) -> FormatError + Sync),
+    pub(crate) format_error: Arc<dyn Fn(&str) -> FormatError + Send + Sync + 'a>,
     pub(crate) stages: Arc<Stages<'a>>,
     pub(crate) layers: Range<usize>,
     pub(crate) steps: Vec<Step>,
-    /// The input of the first step.
-    pub(crate) start: Activations,
+    /// The rest of the trace, if `stages` has only some of its tokens.
+    pub(crate) context: Option<Arc<Context<'a>>>,
+    /// Whether those tokens were picked for their large errors, and so are not typical of the trace.
+    pub(crate) is_picked: bool,
     /// A fault to inject. Its edits of the settings are made already.
     pub(crate) fault: Option<&'static Fault>,
+    /// A change of a setting, for diagnosis.
+    pub(crate) nudge: Option<Nudge>,
     /// See [`Forward::follows_calls`].
     pub(crate) follows_calls: bool,
 }
@@ -86,20 +92,31 @@ impl<'a> Driver<'a> {
         let last = steps.iter().rposition(|step| stages.names().any(|name| step.owns(name)));
         steps.truncate(last.map_or(0, |last| last + 1));
         ensure!(!steps.is_empty(), "there is no stage to judge in layers {layers:?}");
+        plan::check_start(&settings, &stages, &layers)?;
         Ok(Self {
-            start: plan::start(Model { settings: &settings, weights }, &stages, &layers)?,
-            precision: Precision::of_engine(engine.profile, settings.family, engine.dtype),
+            precision: engine.precision(settings.family),
+            sample: SAMPLE,
+            context: None,
+            is_picked: false,
+            nudge: None,
             replicas: if settings.hidden < WIDE_MODEL { Replicas::Independent } else { Replicas::Lockstep },
             seed: 0,
             settings,
             weights,
-            format_error: &|_| FormatError::default(),
+            format_error: Arc::new(|_| FormatError::default()),
             stages: Arc::new(stages),
             layers,
             steps,
             fault: None,
             follows_calls: false,
         })
+    }
+
+    /// The same in one of the two ways in which goldens and faults are judged. Their traces are short, so for
+    /// [`Replicas::Lockstep`] the sample shrinks until they are judged as long ones are.
+    pub fn judged_with(self, replicas: Replicas) -> Self {
+        let sample = if replicas == Replicas::Lockstep { SMALL_SAMPLE } else { self.sample };
+        Self { replicas, sample, ..self }
     }
 
     /// The same with `fault` injected into the reference.
@@ -121,6 +138,35 @@ impl<'a> Driver<'a> {
         Self { follows_calls: true, ..self }
     }
 
+    /// The input of the first step.
+    pub(crate) fn start(&self) -> Result<Activations> {
+        let model = Model { settings: &self.settings, weights: self.weights };
+        Ok(match plan::stream_before(model, &self.stages, self.layers.start, 0..self.tokens().len())? {
+            Some(stream) => Activations { stream, selection: None },
+            None => Activations::empty(self.tokens().len())?,
+        })
+    }
+
+    /// The same for `steps` alone. The trace must hold their input.
+    pub(crate) fn of_steps(&self, steps: &[Step]) -> Self {
+        let first = steps.first().and_then(Step::layer);
+        let start = first.unwrap_or(if steps.contains(&Step::Embed) { 0 } else { self.layers.end });
+        Self { steps: steps.to_vec(), layers: start..self.layers.end, ..self.clone() }
+    }
+
+    /// The same for these `tokens` alone, which are in order. The trace must hold the input of each layer.
+    pub(crate) fn of_tokens(&self, tokens: &[usize], kept: Option<Arc<KeptCaches>>) -> Self {
+        let stages = self.stages.subset(tokens);
+        let mut steps = Vec::from_iter(self.steps.iter().filter(|step| step.advances()).cloned());
+        if self.steps.iter().any(|step| matches!(step, Step::Head(_))) {
+            steps.extend(stages.head_steps());
+        }
+        let context = Context { whole: self.stages.clone(), tokens: tokens.to_vec(), kept };
+        let mut part = Self { stages: stages.into(), steps, context: Some(context.into()), ..self.clone() };
+        part.settings.latent_attention_mut().for_each(|mla| mla.form = Form::Absorbed);
+        Self { replicas: Replicas::Lockstep, ..part }
+    }
+
     pub(crate) fn tokens(&self) -> &Tokens {
         &self.stages.tokens
     }
@@ -129,12 +175,15 @@ impl<'a> Driver<'a> {
         Judge { evidence, precision: &self.precision }
     }
 
-    fn forward<'f>(&'f self, weights: &'f dyn Weights) -> Forward<'f> {
+    /// A pass through `weights`. A replica gives the seed of its `noise`.
+    pub(crate) fn forward<'f>(&'f self, weights: &'f dyn Weights, noise: Option<u64>) -> Forward<'f> {
+        let around = |context| Surroundings { context, precision: &self.precision, noise };
         Forward {
-            model: Model { settings: &self.settings, weights },
-            tokens: self.tokens(),
+            nudges: self.nudge.as_slice(),
+            surroundings: self.context.as_deref().map(around),
             fault: self.fault.map(|fault| (fault, self.precision.dtype)),
             follows_calls: self.follows_calls,
+            ..Forward::new(Model { settings: &self.settings, weights }, self.tokens())
         }
     }
 
@@ -162,57 +211,9 @@ impl<'a> Driver<'a> {
         let mut out = None;
         let expert_scale = matches!(step, Step::FeedForward(_)).then_some(self.settings.overflow_scaling.0);
         let exact = self.judge(evidence).exact(chooser, expert_scale, |probe| {
-            self.forward(self.weights).run(step, rows, flow, probe).map(|result| out = Some(result))
+            self.forward(self.weights, None).run(step, rows, flow, probe).map(|result| out = Some(result))
         })?;
         let (out, seen) = out.context("the step gave no result")?;
         Ok((exact, out, seen))
-    }
-
-    /// The replicas of `exact`, and how far each one's stream ends from `exact_out`.
-    ///
-    /// `deviations` are the same for the step's input; there are none where the trace's own stream is followed.
-    pub(crate) fn run_replicas(
-        &self,
-        step: &Step,
-        (flow, deviations): (&Activations, &[Tensor]),
-        evidence: &Evidence,
-        (exact, exact_out): &(Exact, Activations),
-    ) -> Result<(Vec<Replica>, Vec<Tensor>)> {
-        let rows = step.rows(self.tokens());
-        let run = |index: usize, weights: &dyn Weights| {
-            let seed = self.seed.wrapping_mul(REPLICAS as u64).wrapping_add(index as u64);
-            let weights = NoisyWeights { weights, format_error: self.format_error, seed };
-            let mut start = flow.clone();
-            if let Some(deviation) = deviations.get(index) {
-                start.stream = (&flow.stream + deviation.to_dtype(flow.stream.dtype())?)?;
-            }
-            let start = start.gather(&rows)?;
-            let mut deviation = None;
-            let generator = Generator::new(seed, &format!("{step:?}"));
-            let replica = self.judge(evidence).replica(exact, generator, |probe| {
-                let (out, _) = self.forward(&weights).run(step, &rows, &start, probe)?;
-                drop(start);
-                if step.advances() {
-                    deviation = Some(narrow(&(out.stream - &exact_out.stream)?)?);
-                }
-                Ok(())
-            })?;
-            Ok((replica, deviation))
-        };
-        let count = self.replicas.count();
-        let results: Vec<_> = match self.replicas {
-            Replicas::Independent => {
-                (0..count).into_par_iter().map(|index| run(index, self.weights)).collect::<Result<_>>()?
-            }
-            Replicas::Lockstep => in_lockstep(self.weights, count, run)?,
-        };
-        let (replicas, deviations): (Vec<_>, Vec<_>) = results.into_iter().unzip();
-        let mut deviations = Vec::from_iter(deviations.into_iter().flatten());
-        if deviations.first().map(|first| first.abs()?.max_all()?.to_scalar::<f32>()).transpose()?
-            == Some(0.0)
-        {
-            deviations.clear();
-        }
-        Ok((replicas, deviations))
     }
 }

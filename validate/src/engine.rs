@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, bail};
 use dsconform_checkpoint::WeightFormat;
 use dsconform_golden::TraceFile;
+use dsconform_judge::Precision;
 use dsconform_reference::profile::{GENERIC, PROFILES, Profile};
 use dsconform_reference::stage::{Stage, TOP_LOG_PROBABILITIES};
-use dsconform_reference::{Attention, ModelSettings, NumberFormat, Role};
+use dsconform_reference::{Attention, AttentionKind, Family, ModelSettings, NumberFormat, Role};
 use dsconform_tensor::{DType, FloatFormat, Quantizer, ScaleRule};
 
 use crate::ValidateOptions;
@@ -16,16 +17,43 @@ pub(crate) const REFERENCE_ENGINE: &str = "dsconform";
 /// The stages that are read to infer a type.
 const INFERENCE_STAGES: usize = 8;
 
+/// How an engine stores its KV cache.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Cache {
+    /// As it computed it.
+    Exact,
+    /// With a scale for each group of channels, and the rotary ones left out, as in DeepSeek's kernels.
+    Grouped(NumberFormat),
+    /// Every channel cast to this format. Under FP8, the queries are too.
+    Cast(FloatFormat),
+}
+
+impl Cache {
+    /// The cache that a trace's `cache_dtype` names.
+    fn named(name: &str) -> Option<Self> {
+        let is_per_tensor = name.to_ascii_lowercase().replace('-', "_").contains("per_tensor");
+        Some(match NumberFormat::named(name)? {
+            NumberFormat::Unquantized => {
+                name.parse::<DType>().ok().and_then(DType::float_format).map_or(Self::Exact, Self::Cast)
+            }
+            NumberFormat::E4m3 if is_per_tensor => Self::Cast(FloatFormat::E4M3),
+            NumberFormat::E5m2 => Self::Cast(FloatFormat::E5M2),
+            format => Self::Grouped(format),
+        })
+    }
+}
+
 /// The engine that computed a trace.
+#[derive(Clone)]
 pub struct Engine {
     /// Its conventions.
     pub profile: &'static Profile,
     pub(crate) dtype: DType,
     /// The checkpoint is a quantised copy of the one that was traced.
-    quantized_copy: bool,
+    pub(crate) quantized_copy: bool,
     /// The format of the inputs of quantised GEMMs, if the trace states one.
     pub(crate) activations: Option<WeightFormat>,
-    cache: NumberFormat,
+    pub(crate) cache: Cache,
 }
 
 impl Engine {
@@ -67,39 +95,62 @@ impl Engine {
                 "`dtype` is {dtype}, but must be the type of the activations; declare FP8 in `activation_dtype`"
             );
         }
-        let format = |key, is_flagged| match stated(key).map(|text| (text, NumberFormat::named(text))) {
-            Some((text, None)) => bail!("`{key}` is `{text}`; write fp8, fp8_e5m2, mxfp4, nvfp4 or none"),
-            Some((_, Some(format))) if format != NumberFormat::Unquantized => Ok(format),
-            _ => Ok(if is_flagged { NumberFormat::E4m3 } else { NumberFormat::Unquantized }),
+        let named = |text| {
+            NumberFormat::named(text).with_context(|| {
+                format!("`activation_dtype` is `{text}`; write fp8, fp8_e5m2, mxfp4, nvfp4 or none")
+            })
         };
-        let activations = match format("activation_dtype", options.fp8_activations)? {
-            NumberFormat::Unquantized => None,
+        let activations = match stated("activation_dtype").map_or(Ok(NumberFormat::Unquantized), named)? {
+            NumberFormat::Unquantized => options.fp8_activations.then_some(WeightFormat::FP8),
             NumberFormat::E4m3 => Some(WeightFormat::FP8),
             NumberFormat::E5m2 => Some(WeightFormat::Plain(DType::F8E5M2)),
             NumberFormat::Mxfp4 => Some(WeightFormat::Mxfp4),
             NumberFormat::Nvfp4 => Some(WeightFormat::NVFP4),
         };
-        let cache = format("cache_dtype", options.fp8_cache)?;
+        let cache = match options.cache_dtype.as_deref().or(stated("cache_dtype")) {
+            Some(name) => Cache::named(name).with_context(|| {
+                format!("`cache_dtype` is `{name}`; write a 16-bit type, fp8, fp8_per_tensor, fp8_e5m2, mxfp4, nvfp4 or none")
+            })?,
+            None => Cache::Exact,
+        };
+        let is_8_bit =
+            matches!(cache, Cache::Grouped(_) | Cache::Cast(FloatFormat::E4M3 | FloatFormat::E5M2));
+        let cache = if options.fp8_cache && !is_8_bit { Cache::Grouped(NumberFormat::E4m3) } else { cache };
         Ok(Self { profile, dtype, quantized_copy: options.quantized, activations, cache })
     }
 
     /// How it rounds its KV cache, if `fp8` is what DeepSeek's code does for e4m3.
     fn cache_quantizer(&self, fp8: Quantizer) -> Option<Quantizer> {
         match self.cache {
-            NumberFormat::Unquantized => None,
-            NumberFormat::E4m3 => Some(fp8),
-            NumberFormat::E5m2 => Some(Quantizer { format: FloatFormat::E5M2, ..fp8 }),
-            NumberFormat::Mxfp4 => Some(Quantizer::fp4()),
-            NumberFormat::Nvfp4 => {
+            Cache::Exact | Cache::Cast(_) => None,
+            Cache::Grouped(NumberFormat::Mxfp4) => Some(Quantizer::fp4()),
+            Cache::Grouped(NumberFormat::Nvfp4) => {
                 Some(Quantizer { group: 16, scale_rule: ScaleRule::Quotient, ..Quantizer::fp4() })
             }
+            Cache::Grouped(_) => Some(fp8),
         }
+    }
+
+    /// The format of its activations, at best float32.
+    pub(crate) fn format(&self) -> FloatFormat {
+        self.dtype.float_format().unwrap_or(FloatFormat::F32)
+    }
+
+    /// Where it may round, in a model of `family`.
+    pub(crate) fn precision(&self, family: Family) -> Precision {
+        let cache = match self.cache {
+            Cache::Cast(format) if format.epsilon() > self.format().epsilon() => Some(format),
+            // No grouped format exists for separate keys and values.
+            Cache::Grouped(_) if family.attention == AttentionKind::MultiHead => Some(FloatFormat::E4M3),
+            _ => None,
+        };
+        Precision { cache, ..Precision::of_engine(self.profile, family, self.dtype) }
     }
 
     /// The model that this engine computes.
     pub(crate) fn adapt(&self, settings: &ModelSettings) -> ModelSettings {
         let mut adapted = self.profile.adapt(settings, self.dtype);
-        for layer in adapted.all_layers_mut().filter(|_| self.cache != NumberFormat::Unquantized) {
+        for layer in adapted.all_layers_mut().filter(|_| matches!(self.cache, Cache::Grouped(_))) {
             match &mut layer.attention {
                 Attention::Latent(mla) => {
                     mla.cache_quantizer = self.cache_quantizer(Quantizer::fp8(128, ScaleRule::Reciprocal))

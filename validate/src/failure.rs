@@ -1,17 +1,16 @@
-//! The steps that lead to a failed stage, which diagnosis runs again with each known fault.
+//! The steps that lead to a failed stage, which diagnosis runs again with each suspected cause.
 
 use anyhow::{Context, Result};
-use dsconform_faults::{FailedStage, Failure, Fault, MODEL, Seen, diagnose};
+use dsconform_faults::{Cause, FailedStage, Failure, Fault, MODEL, Seen, diagnose};
 use dsconform_judge::{Contribution, Evidence, Exact};
-use dsconform_reference::blocks::mla::Sparsity;
 use dsconform_reference::math::{matrix, values};
 use dsconform_reference::stage::Kind;
 use dsconform_reference::{Attention, ModelSettings, Probe, Scope};
 use dsconform_reports::{Breach, Explanation, Verdict};
 
 use crate::driver::Driver;
-use crate::steps::{Activations, Step};
-use crate::walk::Walk;
+use crate::plan::recorded_input;
+use crate::steps::{Activations, MAX_CHUNK, Step};
 
 /// Each head's part of the output is computed for this many tokens.
 const TOKENS_FOR_HEADS: usize = 8;
@@ -44,23 +43,25 @@ impl Driver<'_> {
         breach: &Breach,
         progress: &dyn Fn(usize, usize) -> Result<()>,
     ) -> Result<Explanation> {
-        let (steps, start) = span(self, breach)?;
-        let driver = Driver { steps, start, ..self.clone() };
+        let driver = self.span_of(breach)?;
         let steps = correct_steps(&driver.with_fault(&Fault::NONE))?;
         let stage = &breach.stage;
         let last = steps.last().context("the span is empty")?;
-        let rows = (Kind::of(stage) != Kind::Constant).then(|| self.stages.stored_rows(stage, &last.rows));
+        let rows = (Kind::of(stage) != Kind::Constant).then(|| driver.stages.stored_rows(stage, &last.rows));
         let is_attention_output =
             matches!(last.step, Step::Attention(_)) && Kind::of(stage) == Kind::SublayerOutput;
         let heads =
-            is_attention_output.then(|| head_parts(self, last)).and_then(Result::ok).unwrap_or_default();
+            is_attention_output.then(|| head_parts(&driver, last)).and_then(Result::ok).unwrap_or_default();
         diagnose(&FailedSpan { driver, stage, steps, rows, heads }, progress)
     }
 }
 
 impl<'a> FailedSpan<'a> {
-    fn with_fault(&self, fault: &'static Fault) -> Driver<'a> {
-        let mut faulty = self.driver.with_fault(fault);
+    fn with(&self, cause: Cause) -> Driver<'a> {
+        let mut faulty = match cause {
+            Cause::Fault(fault) => self.driver.with_fault(fault),
+            Cause::Setting(nudge) => Driver { nudge: Some(nudge), ..self.driver.clone() },
+        };
         faulty.precision.predicts_nan = true;
         faulty
     }
@@ -77,15 +78,15 @@ impl Failure for FailedSpan<'_> {
         MODEL
     }
 
-    /// Skips the steps that the fault leaves as they are.
-    fn exact_with(&self, fault: &'static Fault) -> Result<Option<Exact>> {
-        let faulty = self.with_fault(fault);
+    /// Skips the steps that the cause leaves as they are.
+    fn exact_with(&self, cause: Cause) -> Result<Option<Exact>> {
+        let faulty = self.with(cause);
         let mut changed = None::<Activations>;
         let mut last = None;
         for own in &self.steps {
             last = None;
             if changed.is_some()
-                || fault.edits_any_of(&own.seen)
+                || cause.edits_any_of(&own.seen)
                 || !have_same_settings(&own.step, &self.driver.settings, &faulty.settings)
             {
                 let input = changed.map_or_else(|| Ok(own.input.clone()), |flow| flow.gather(&own.rows))?;
@@ -100,46 +101,67 @@ impl Failure for FailedSpan<'_> {
         Ok(last)
     }
 
-    /// The stage must pass, and nothing else in the span may fail.
-    fn passes_with(&self, fault: &'static Fault) -> Result<bool> {
-        let walk =
-            self.with_fault(fault).walk_to_end(Walk::new(self.driver.start.clone(), false), |_, _| Ok(()))?;
-        let worst_allowed =
-            |name: &str| if name == self.stage { Verdict::Pass } else { Verdict::Inconclusive };
-        Ok(walk.stages.iter().all(|result| result.verdict <= worst_allowed(&result.name)))
+    fn passes_with(&self, cause: Cause) -> Result<bool> {
+        self.with(cause).passes_at(self.stage)
     }
 }
 
-/// The steps from the last recorded stream to the one with `breach`, and their input.
-fn span(driver: &Driver, breach: &Breach) -> Result<(Vec<Step>, Activations)> {
-    let Driver { steps, start, .. } = driver;
-    let has_breach = |step: &Step| {
-        let rows = || driver.stages.stored_rows(&breach.stage, &step.rows(driver.tokens()));
-        step.owns(&breach.stage) && (breach.element.len() < 2 || rows().contains(&breach.element[0]))
-    };
-    let last = steps.iter().position(has_breach).context("no step has the failed stage")?;
-    let recorded_after = |index: usize| {
-        let Step::FeedForward(layer) = steps[index] else { return None };
-        // A shared selection is not a part of the stream.
-        let next = driver.settings.layers.get(layer + 1).map(|next| &next.attention);
-        let needs_selection =
-            matches!(next, Some(Attention::Latent(mla)) if mla.sparsity == Sparsity::Shared);
-        Some((index + 1, format!("layers.{layer}.out")))
-            .filter(|(_, name)| driver.stages.has(name) && !needs_selection)
-    };
-    let (first, input) = match (0..last).rev().find_map(recorded_after) {
-        Some((first, name)) => (first, driver.stages.flow(&name)?),
-        None => (0, start.clone()),
-    };
-    let before = steps[first..last].iter().filter(|step| step.advances());
-    Ok((before.chain([&steps[last]]).cloned().collect(), input))
+impl Driver<'_> {
+    /// Whether `stage` passes, and nothing else fails.
+    pub(crate) fn passes_at(&self, stage: &str) -> Result<bool> {
+        let progress = self.walk_to_end(self.new_walk(false)?, |_, _| Ok(()))?;
+        let worst_allowed = |name: &str| if name == stage { Verdict::Pass } else { Verdict::Inconclusive };
+        Ok(progress.stages.iter().all(|result| result.verdict <= worst_allowed(&result.name)))
+    }
+
+    /// The same for the steps from the last recorded stream to the one with `breach`. Of a long trace, it has only
+    /// the tokens around the violation.
+    pub(crate) fn span_of(&self, breach: &Breach) -> Result<Self> {
+        let steps = &self.steps;
+        let token_in = |step: &Step| {
+            let tokens = step.rows(self.tokens());
+            let rows = step.owns(&breach.stage).then(|| self.stages.stored_rows(&breach.stage, &tokens))?;
+            let place = rows.iter().position(|&row| breach.element.len() < 2 || row == breach.element[0])?;
+            Some(tokens[place])
+        };
+        let found = steps.iter().enumerate().find_map(|(index, step)| Some((index, token_in(step)?)));
+        let (last, token) = found.context("no step has the failed stage")?;
+        let precedes_recorded_input = |&index: &usize| match steps[index] {
+            Step::FeedForward(layer) => {
+                recorded_input(layer + 1).is_some_and(|name| self.stages.has(&name))
+                    && !self.shares_selection(layer + 1)
+            }
+            _ => false,
+        };
+        let first = (0..last).rev().find(precedes_recorded_input).map_or(0, |index| index + 1);
+        let before = steps[first..last].iter().filter(|step| step.advances());
+        let span = self.of_steps(&Vec::from_iter(before.chain([&steps[last]]).cloned()));
+        if !self.is_sampled(false) || self.tokens().len() <= MAX_CHUNK || steps[last] == Step::Predict {
+            return Ok(span);
+        }
+        let window = match &steps[last] {
+            Step::Head(tokens) => tokens.clone(),
+            _ => window_around(self, token).collect(),
+        };
+        Ok(span.of_tokens(&window, None))
+    }
+}
+
+/// Consecutive tokens around `token`, which start with one of the engine's forward calls if they can.
+fn window_around(driver: &Driver, token: usize) -> std::ops::Range<usize> {
+    let earliest = (token + 1).saturating_sub(MAX_CHUNK);
+    let centred = token.saturating_sub(MAX_CHUNK / 2).min(driver.tokens().len() - MAX_CHUNK);
+    let starts = (earliest..=token).filter(|&start| driver.tokens().starts_call(start));
+    let start = starts.min_by_key(|start| start.abs_diff(centred)).unwrap_or(centred);
+    start..driver.tokens().len().min(start + MAX_CHUNK)
 }
 
 fn correct_steps(driver: &Driver) -> Result<Vec<CorrectStep>> {
+    let start = driver.start()?;
     let mut taken: Vec<CorrectStep> = Vec::new();
     for step in &driver.steps {
         let rows = step.rows(driver.tokens());
-        let input = taken.last().map_or(&driver.start, |before| &before.output).gather(&rows)?;
+        let input = taken.last().map_or(&start, |before| &before.output).gather(&rows)?;
         let evidence = driver.stages.evidence(step, &rows)?;
         let (exact, output, seen) = driver.watched_exact(step, &rows, &input, &evidence, &|_, _, _| None)?;
         taken.push(CorrectStep { step: step.clone(), rows, evidence, input, output, exact, seen });

@@ -2,21 +2,16 @@
 
 use std::ops::Range;
 
-use dsconform_faults::{Fault, Scene, Seen};
+use dsconform_faults::{Fault, Nudge, Scene, Seen};
+use dsconform_judge::{Judge, Precision};
 use dsconform_reference::blocks::softmax::softmax;
 use dsconform_reference::stage::{LOG_PROBABILITIES, TOP_LOG_PROBABILITIES};
-use dsconform_reference::{Attention, LayerState, Model, Probe, Result, State, Tensor};
-use dsconform_tensor::DType;
+use dsconform_reference::{Error, LayerState, Model, Probe, Result, State, Tensor};
+use dsconform_tensor::{DType, Generator};
 
-use crate::steps::{Activations, Selection, Step};
+use crate::context::{Context, Filled};
+use crate::steps::{Activations, MAX_CHUNK, Selection, Step};
 use crate::tokens::Tokens;
-
-/// The most attention logits that one pass holds at a time, whatever the number of tokens.
-const MAX_ATTENTION_LOGITS: usize = 1 << 22;
-/// The most for each head. A model with few heads is small, and loses little by reading its weights more often.
-const MAX_HEAD_LOGITS: usize = 1 << 17;
-/// The most tokens in one call of a block.
-const MAX_CHUNK: usize = 256;
 
 /// A model and the tokens that it runs on.
 #[derive(Clone, Copy)]
@@ -25,12 +20,38 @@ pub(crate) struct Forward<'a> {
     pub(crate) tokens: &'a Tokens,
     /// A fault to inject, and the activation type that it sees. The model's settings are edited already.
     pub(crate) fault: Option<(&'static Fault, DType)>,
+    pub(crate) nudges: &'a [Nudge],
     /// Whether attention is cut into the engine's own forward calls. Correct code gives the same values either way,
     /// and long chunks read the weights less often.
     pub(crate) follows_calls: bool,
+    /// The most queries in one call of attention.
+    pub(crate) most_queries: usize,
+    pub(crate) surroundings: Option<Surroundings<'a>>,
 }
 
-impl Forward<'_> {
+/// The tokens around [`Forward::tokens`], and how this pass computes their KV entries.
+#[derive(Clone, Copy)]
+pub(crate) struct Surroundings<'a> {
+    pub(crate) context: &'a Context<'a>,
+    pub(crate) precision: &'a Precision,
+    /// A replica's seed.
+    pub(crate) noise: Option<u64>,
+}
+
+impl<'a> Forward<'a> {
+    /// The correct model, on all of a trace's `tokens`.
+    pub(crate) fn new(model: Model<'a>, tokens: &'a Tokens) -> Self {
+        Self {
+            model,
+            tokens,
+            fault: None,
+            nudges: &[],
+            follows_calls: false,
+            most_queries: MAX_CHUNK,
+            surroundings: None,
+        }
+    }
+
     /// Runs `step` on `rows`, which `flow` has one row each for, and says what the fault saw. A step that mixes tokens
     /// needs all of its [`Step::rows`].
     pub(crate) fn run(
@@ -40,7 +61,13 @@ impl Forward<'_> {
         flow: &Activations,
         probe: &Probe,
     ) -> Result<(Activations, Seen)> {
-        let run = |probe: &Probe| self.step(step, rows, flow, probe);
+        self.injected(probe, |probe| match *step {
+            Step::Attention(layer) => self.attention(layer, flow, probe),
+            _ => Nudge::applied(self.nudges, "", &[], probe, |probe| self.step(step, rows, flow, probe)),
+        })
+    }
+
+    fn injected<T>(&self, probe: &Probe, run: impl FnOnce(&Probe) -> Result<T>) -> Result<(T, Seen)> {
         match self.fault {
             Some((fault, dtype)) => fault.injected(&Scene::of_model(self.model.settings, dtype), probe, run),
             None => Ok((run(probe)?, Seen::default())),
@@ -65,14 +92,14 @@ impl Forward<'_> {
         Ok(Activations { stream, selection: flow.selection.clone() })
     }
 
-    /// Cuts a sequence into chunks that shorten as the KV cache grows.
-    fn chunks(&self, attention: &Attention, sequence: Range<usize>) -> Vec<Range<usize>> {
+    /// Cuts `range` of `tokens` into chunks of at most `length`.
+    fn chunks(&self, tokens: &Tokens, range: Range<usize>, length: usize) -> Vec<Range<usize>> {
         let mut chunks = Vec::new();
-        let mut start = sequence.start;
-        while start < sequence.end {
-            let longest = start + queries_in_chunk(attention, sequence.clone(), start);
+        let mut start = range.start;
+        while start < range.end {
+            let longest = range.end.min(start + length);
             let next_call =
-                (start + 1..longest).find(|&token| self.follows_calls && self.tokens.starts_call(token));
+                (start + 1..longest).find(|&token| self.follows_calls && tokens.starts_call(token));
             let end = next_call.unwrap_or(longest);
             chunks.push(start..end);
             start = end;
@@ -80,27 +107,77 @@ impl Forward<'_> {
         chunks
     }
 
+    /// All of the trace's tokens, of which [`Self::tokens`] may be only some.
+    fn all_tokens(&self) -> &Tokens {
+        self.surroundings.map_or(self.tokens, |around| &around.context.whole.tokens)
+    }
+
     fn attention(&self, layer: usize, flow: &Activations, probe: &Probe) -> Result<Activations> {
-        let fault = self.fault.map_or(&Fault::NONE, |(fault, _)| fault);
+        let context = self.surroundings.map(|around| around.context);
         let mut streams = Vec::new();
         let mut selection = Selection::None;
-        let mut caches = LayerState::default();
+        let mut filled = context.and_then(|context| context.take_caches(layer)).unwrap_or_default();
         for sequence in &self.tokens.sequences {
-            for range in self.chunks(&self.model.settings.layers[layer].attention, sequence.clone()) {
-                if self.tokens.starts_call(range.start) {
-                    caches = fault.caches_after(&caches, range.start == sequence.start)?;
+            for rows in self.chunks(self.tokens, sequence.clone(), self.most_queries) {
+                let mut chunk = self.tokens.chunk(rows.clone());
+                chunk.selection = flow.selection.as_ref().map(|all| all[rows.clone()].to_vec());
+                let own = Vec::from_iter(
+                    rows.clone().map(|row| context.map_or(row, |context| context.tokens[row])),
+                );
+                let span = own[0]..own[own.len() - 1] + 1;
+                if span.len() == own.len() {
+                    self.fill(layer, &mut filled, span.start, span.start)?;
+                    self.enter_call(span.start, &mut filled.caches)?;
+                } else {
+                    self.fill(layer, &mut filled, span.start, span.end)?;
+                    chunk.followers = Some(own.iter().map(|token| span.end - 1 - token).collect());
                 }
-                let mut chunk = self.tokens.chunk(range.clone());
-                chunk.selection = flow.selection.as_ref().map(|all| all[range.clone()].to_vec());
-                let input = flow.stream.narrow(0, range.start, range.len())?;
-                streams.push(self.model.attention(layer, &input, &mut chunk, &mut caches, probe)?);
+                filled.end = span.end;
+                let input = flow.stream.narrow(0, rows.start, rows.len())?;
+                streams.push(Nudge::applied(self.nudges, "", &self.tokens.decodes(rows), probe, |probe| {
+                    self.model.attention(layer, &input, &mut chunk, &mut filled.caches, probe)
+                })?);
                 chunk
                     .selection
                     .into_iter()
                     .for_each(|chosen| selection.get_or_insert_default().extend(chosen));
             }
         }
+        context.into_iter().zip([filled]).for_each(|(context, filled)| context.keep_caches(layer, filled));
         Ok(Activations { stream: Tensor::cat(&streams, 0)?, selection })
+    }
+
+    /// If one of the engine's forward calls starts at `token`, makes `caches` what that call finds.
+    fn enter_call(&self, token: usize, caches: &mut LayerState) -> Result<()> {
+        if self.all_tokens().starts_call(token) {
+            let fault = self.fault.map_or(&Fault::NONE, |(fault, _)| fault);
+            *caches = fault.caches_after(caches, token == self.all_tokens().sequence_start(token))?;
+        }
+        Ok(())
+    }
+
+    /// Caches the tokens before `end` that the sequence of `token` still lacks.
+    fn fill(&self, layer: usize, filled: &mut Filled, token: usize, end: usize) -> Result<()> {
+        let Some(Surroundings { context, precision, noise }) = self.surroundings else { return Ok(()) };
+        let all = self.all_tokens();
+        for tokens in self.chunks(all, filled.end.max(all.sequence_start(token))..end, MAX_CHUNK) {
+            self.enter_call(tokens.start, &mut filled.caches)?;
+            let filler = context
+                .filler(self.model, layer, tokens.clone())
+                .map_err(|error| Error::Msg(format!("{error:#}")))?;
+            let noise =
+                noise.map(|seed| Generator::new(seed, &format!("cache of layer {layer} for {tokens:?}")));
+            let fill = |probe: &Probe| {
+                let x = filler.input(self.model, probe)?;
+                self.model.fill_cache(layer, x, &all.chunk(tokens.clone()), &mut filled.caches, probe)
+            };
+            Judge { evidence: &filler.evidence, precision }.follow(noise, |probe| {
+                self.injected(probe, |probe| {
+                    Nudge::applied(self.nudges, "", &all.decodes(tokens.clone()), probe, fill)
+                })
+            })?;
+        }
+        Ok(())
     }
 
     /// Returns the logits, and shows the probe the log-probabilities too.
@@ -119,12 +196,11 @@ impl Forward<'_> {
 
     /// Returns the prediction module's stream. `stream` is the main model's, for every token that has a next one.
     fn predict(&self, stream: &Tensor, probe: &Probe) -> Result<Tensor> {
-        let attention = &self.model.settings.prediction_layers[0].attention;
         let mut streams = Vec::new();
         let mut done = 0;
         for sequence in &self.tokens.sequences {
             let mut state = State::default();
-            for range in self.chunks(attention, sequence.start..sequence.end - 1) {
+            for range in self.chunks(self.tokens, sequence.start..sequence.end - 1, self.most_queries) {
                 let previous = self.model.head(stream.narrow(0, done, range.len())?, probe)?;
                 let mut chunk = self.tokens.chunk(range.clone());
                 chunk.tokens = self.tokens.ids[range.start + 1..range.end + 1].to_vec();
@@ -134,11 +210,4 @@ impl Forward<'_> {
         }
         Tensor::cat(&streams, 0)
     }
-}
-
-/// The most queries of `sequence` from `start` on whose attention logits fit in memory together.
-pub(crate) fn queries_in_chunk(attention: &Attention, sequence: Range<usize>, start: usize) -> usize {
-    let keys = (start + MAX_CHUNK).min(sequence.end) - sequence.start;
-    let queries = MAX_HEAD_LOGITS.min(MAX_ATTENTION_LOGITS / attention.heads()) / keys;
-    queries.clamp(1, MAX_CHUNK).min(sequence.end - start)
 }

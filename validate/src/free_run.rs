@@ -160,7 +160,7 @@ impl<'a> Watcher<'a> {
         flow: &mut Activations,
     ) -> Result<Tensor> {
         let model = Model { settings: &driver.settings, weights };
-        let forward = Forward { model, tokens: driver.tokens(), fault: None, follows_calls: false };
+        let forward = Forward::new(model, driver.tokens());
         let rows = step.rows(driver.tokens());
         let (out, _) = forward.run(step, &rows, &flow.gather(&rows)?, &Probe::new(self))?;
         let output = out.stream.clone();

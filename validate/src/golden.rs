@@ -64,7 +64,7 @@ impl<'a> GoldenModel<'a> {
         let mut driver = fault.map_or_else(|| driver.clone(), |fault| driver.with_fault(fault));
         let mut results = Vec::new();
         for replicas in Replicas::BOTH {
-            let (stages, skipped) = Driver { replicas, ..driver.clone() }.run()?;
+            let (stages, skipped) = driver.clone().judged_with(replicas).run()?;
             if let Some(stage) = skipped.first() {
                 bail!("`{}` cannot be judged: {}", stage.name, stage.reason);
             }
@@ -83,7 +83,7 @@ impl<'a> GoldenModel<'a> {
 /// Compares each stage with a pass that takes only the top-k selections and RoPE's frequencies from the trace. Far
 /// positions magnify the last bit of those frequencies.
 fn from_tokens_alone(driver: &Driver) -> Result<Vec<StageResult>> {
-    let mut flow = driver.start.clone();
+    let mut flow = driver.start()?;
     let mut results = Vec::new();
     for step in &driver.steps {
         let rows = step.rows(driver.tokens());

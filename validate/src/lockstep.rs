@@ -3,7 +3,7 @@
 //! Their choices are frozen, so they ask for the same matrices in the same order.
 
 use std::ops::Range;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use dsconform_reference::{Error, Linear, Result, Tensor, Weights};
 
@@ -15,13 +15,16 @@ pub(crate) fn in_lockstep<T: Send>(
     count: usize,
     replica: impl Fn(usize, &dyn Weights) -> anyhow::Result<T> + Sync,
 ) -> anyhow::Result<Vec<T>> {
-    let round = Round { requests: vec![None; count], answers: vec![None; count], closed: None };
+    // With one for each core, a core would idle whenever its replica waits for a GEMM.
+    let free_turns = 2 * rayon::current_num_threads();
+    let round = Round { requests: vec![None; count], answers: vec![None; count], closed: None, free_turns };
     let rendezvous = Rendezvous { round: Mutex::new(round), changed: Condvar::new() };
     std::thread::scope(|scope| {
         let rendezvous = &rendezvous;
         let replica = &replica;
         let spawn = |index| {
             scope.spawn(move || {
+                rendezvous.take_turn(rendezvous.lock(), |_| true);
                 let own = ReplicaWeights { rendezvous, index, weights };
                 replica(index, &own).inspect_err(|error| rendezvous.close(format!("{error:#}")))
             })
@@ -45,11 +48,23 @@ struct Round {
     answers: Vec<Option<Tensor>>,
     /// Why no further round can complete.
     closed: Option<String>,
+    /// How many more replicas may compute now. Those that wait hold no temporaries.
+    free_turns: usize,
 }
 
 impl Rendezvous {
+    fn lock(&self) -> MutexGuard<'_, Round> {
+        self.round.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits until `is_ready` and a turn is free, and takes it.
+    fn take_turn(&self, round: MutexGuard<Round>, is_ready: impl Fn(&Round) -> bool) {
+        let is_waiting = |round: &mut Round| round.free_turns == 0 || !is_ready(round);
+        self.changed.wait_while(round, is_waiting).unwrap_or_else(PoisonError::into_inner).free_turns -= 1;
+    }
+
     fn close(&self, reason: String) {
-        self.round.lock().unwrap_or_else(PoisonError::into_inner).closed.get_or_insert(reason);
+        self.lock().closed.get_or_insert(reason);
         self.changed.notify_all();
     }
 }
@@ -63,6 +78,7 @@ struct ReplicaWeights<'a> {
 /// A replica that leaves, even by a panic, must not keep the others waiting.
 impl Drop for ReplicaWeights<'_> {
     fn drop(&mut self) {
+        self.rendezvous.lock().free_turns += 1;
         self.rendezvous.close("the replicas fell out of step".to_owned());
     }
 }
@@ -74,16 +90,17 @@ impl ReplicaWeights<'_> {
         request: Option<Tensor>,
         serve: impl FnOnce(Vec<Tensor>, usize) -> Result<Vec<Tensor>>,
     ) -> Result<Tensor> {
-        let mut round = self.rendezvous.round.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut round = self.rendezvous.lock();
         round.requests[self.index] = Some(request);
         if round.requests.iter().all(Option::is_some) {
             let requests = round.requests.iter_mut().filter_map(|request| request.take()?).collect();
             round.answers = serve(requests, round.answers.len())?.into_iter().map(Some).collect();
-            self.rendezvous.changed.notify_all();
         }
-        let is_waiting = |round: &mut Round| round.answers[self.index].is_none() && round.closed.is_none();
-        let mut round =
-            self.rendezvous.changed.wait_while(round, is_waiting).unwrap_or_else(PoisonError::into_inner);
+        round.free_turns += 1;
+        self.rendezvous.changed.notify_all();
+        self.rendezvous
+            .take_turn(round, |round| round.answers[self.index].is_some() || round.closed.is_some());
+        let mut round = self.rendezvous.lock();
         round.answers[self.index].take().ok_or_else(|| Error::Msg(round.closed.clone().unwrap_or_default()))
     }
 }

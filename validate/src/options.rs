@@ -23,6 +23,8 @@ pub struct ValidateOptions {
     pub fp8_activations: bool,
     /// The same for its KV cache.
     pub fp8_cache: bool,
+    /// The format of its KV cache, in place of the trace's `cache_dtype`.
+    pub cache_dtype: Option<String>,
     /// The known faults are not tried on a failure.
     pub skips_diagnosis: bool,
     /// The weights were changed on purpose, so they are not held to a golden's sketches.

@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use anyhow::{Result, bail};
 use dsconform_reference::blocks::mla::Form;
-use dsconform_reference::{Attention, FeedForward, Model, ModelSettings};
+use dsconform_reference::{FeedForward, Model, ModelSettings, Tensor};
 
-use crate::forward::queries_in_chunk;
 use crate::stages::Stages;
-use crate::steps::{Activations, Step};
+use crate::steps::{MAX_CHUNK, Step};
 use crate::tokens::Tokens;
 
 /// The steps of `layers`, with the embedding if they include the first and the head if the last.
@@ -26,28 +25,42 @@ pub(crate) fn steps(settings: &ModelSettings, stages: &Stages, layers: &Range<us
     steps
 }
 
-/// The input of the first layer of `layers`, unless the embedding step makes it.
-pub(crate) fn start(model: Model, stages: &Stages, layers: &Range<usize>) -> Result<Activations> {
-    let tokens = &stages.tokens;
-    let is_hashed = |&layer: &usize| matches!(&model.settings.layers[layer].feed_forward, FeedForward::Experts(moe) if moe.hashed);
-    if let Some(layer) = layers.clone().find(is_hashed).filter(|_| !tokens.has_ids) {
+/// Checks that the trace has what the first of `layers` starts from.
+pub(crate) fn check_start(settings: &ModelSettings, stages: &Stages, layers: &Range<usize>) -> Result<()> {
+    let is_hashed = |&layer: &usize| matches!(&settings.layers[layer].feed_forward, FeedForward::Experts(moe) if moe.hashed);
+    if let Some(layer) = layers.clone().find(is_hashed).filter(|_| !stages.tokens.has_ids) {
         bail!("layer {layer} routes by token id, and there are no `input_ids`");
     }
-    match layers.start.checked_sub(1).map(|previous| format!("layers.{previous}.out")) {
-        Some(name) if stages.has(&name) => stages.flow(&name),
-        Some(name) => bail!("to start at layer {}, the trace needs `{name}`", layers.start),
-        None if tokens.has_ids => Ok(Activations::empty(tokens.len())?),
-        None => Ok(Activations { stream: model.to_stream(stages.flow("embed")?.stream)?, selection: None }),
+    match recorded_input(layers.start) {
+        Some(name) if !stages.has(&name) => {
+            bail!("to start at layer {}, the trace needs `{name}`", layers.start)
+        }
+        _ => Ok(()),
     }
+}
+
+/// The stage that holds the stream ahead of `layer`, for all but the first.
+pub(crate) fn recorded_input(layer: usize) -> Option<String> {
+    layer.checked_sub(1).map(|previous| format!("layers.{previous}.out"))
+}
+
+/// The stream of `tokens` ahead of `layer`, unless the embedding step makes it.
+pub(crate) fn stream_before(
+    model: Model,
+    stages: &Stages,
+    layer: usize,
+    tokens: Range<usize>,
+) -> Result<Option<Tensor>> {
+    Ok(match recorded_input(layer) {
+        Some(name) => Some(stages.read(&name, tokens)?),
+        None if stages.tokens.has_ids => None,
+        None => Some(model.to_stream(stages.read("embed", tokens)?)?),
+    })
 }
 
 /// Expanding the whole KV cache again for every chunk would cost far more memory than absorbing.
 pub(crate) fn absorb_if_chunked(settings: &mut ModelSettings, tokens: &Tokens) {
-    let longest = tokens.longest_sequence();
-    for layer in settings.all_layers_mut() {
-        let is_chunked = queries_in_chunk(&layer.attention, 0..longest, 0) < longest;
-        if let (Attention::Latent(mla), true) = (&mut layer.attention, is_chunked) {
-            mla.form = Form::Absorbed;
-        }
+    if tokens.longest_sequence() > MAX_CHUNK {
+        settings.latent_attention_mut().for_each(|mla| mla.form = Form::Absorbed);
     }
 }

@@ -73,7 +73,7 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
     }
     job.report(Event::Estimate(cost::estimate(&settings, &tokens, &parts[done..].concat(), 1, 1)))?;
     let model = Model { settings: &settings, weights: &weights };
-    let forward = Forward { model, tokens: &tokens, fault: None, follows_calls: false };
+    let forward = Forward::new(model, &tokens);
     for (index, steps) in parts.iter().enumerate().skip(done) {
         refuse(source, weights.defects(modules[index])?)?;
         let recorder = Recorder::new(None, DType::F32);

@@ -91,10 +91,9 @@ pub fn simulate(
     let settings = fault.edited_model(model.settings);
     let dtype = precision.map_or(DType::F32, |precision| precision.dtype);
     let forward = Forward {
-        model: Model { settings: &settings, ..model },
-        tokens: &tokens,
         fault: Some((fault, dtype)),
         follows_calls: true,
+        ..Forward::new(Model { settings: &settings, ..model }, &tokens)
     };
     // Stages are in the true scale, which a scaled stream's own type cannot hold.
     let is_scaled = model.settings.overflow_scaling != OverflowScaling::NONE;

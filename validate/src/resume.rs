@@ -57,7 +57,7 @@ impl Walk {
             flow.map(|flow| flow.store(&mut file, name)).transpose()?;
         }
         self.free.as_ref().map(|free| free.store(&mut file)).transpose()?;
-        for (index, deviation) in self.deviations.iter().enumerate() {
+        for (index, deviation) in &self.deviations {
             put(&mut file, &format!("deviation.{index}"), DType::F32, deviation)?;
         }
         Ok(file.write(path)?)
@@ -65,11 +65,14 @@ impl Walk {
 
     pub(crate) fn load(path: &Path) -> Result<Self> {
         let file = TensorFile::read(path)?;
-        let deviations = (0..).map_while(|index| file.tensors.get(&format!("deviation.{index}")));
+        let deviations =
+            file.tensors.iter().filter_map(|(name, stored)| Some((name.strip_prefix("deviation.")?, stored)));
         let mut walk = Self {
             progress: serde_json::from_str(file.metadata.get("progress").context("no progress is stored")?)?,
             flow: Activations::stored(&file, "flow")?.context("no stream is stored")?,
-            deviations: deviations.map(|stored| narrow(&widen(stored)?)).collect::<Result<_, _>>()?,
+            deviations: deviations
+                .map(|(pass, stored)| Ok((pass.parse()?, narrow(&widen(stored)?)?)))
+                .collect::<Result<_>>()?,
             free: FreeRun::stored(&file)?,
         };
         walk.progress.span.start = Activations::stored(&file, "span")?;

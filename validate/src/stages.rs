@@ -1,19 +1,20 @@
 //! Which of a trace's tensors can be judged, and their values as evidence.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use dsconform_golden::{RankFacts, TraceFile};
 use dsconform_judge::{Evidence, Observation};
-use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::rope::Layout;
-use dsconform_reference::math::{tensor, values};
+use dsconform_reference::math::{tensor, values, widen};
 use dsconform_reference::stage::{Block, Kind, Owner, Stage};
+use dsconform_reference::{ModelSettings, Tensor};
 use dsconform_reports::{SkippedStage, StageResult};
 
 use crate::ranks::rank_facts;
-use crate::steps::{Activations, Step};
-use crate::tokens::{LOGIT_ROWS, TOP_TOKENS, Tokens};
+use crate::steps::Step;
+use crate::tokens::{LOGIT_ROWS, TOP_TOKENS, Tokens, renumbered};
 
 /// The most logits in one step of the head.
 const MAX_LOGITS: usize = 1 << 22;
@@ -103,6 +104,18 @@ impl<'a> Stages<'a> {
         Ok(stages)
     }
 
+    /// The same stages, with these `tokens` alone.
+    pub(crate) fn subset(&self, tokens: &[usize]) -> Self {
+        Self {
+            file: self.file,
+            settings: self.settings.clone(),
+            tokens: self.tokens.subset(tokens),
+            logit_rows: self.logit_rows.as_ref().map(|rows| renumbered(rows, tokens)),
+            ranks: self.ranks.clone(),
+            unusable: self.unusable.clone(),
+        }
+    }
+
     fn row_count(&self, name: &str) -> usize {
         match &self.logit_rows {
             Some(rows) if is_logits(name) => rows.len(),
@@ -138,13 +151,16 @@ impl<'a> Stages<'a> {
 
     /// The steps of the head, over the tokens that have logits.
     pub(crate) fn head_steps(&self) -> Vec<Step> {
-        let rows = self
-            .logit_rows
-            .as_ref()
-            .map_or_else(|| Vec::from_iter(0..self.tokens.len()), |rows| rows.keys().copied().collect());
+        let rows = self.tokens_with_logits();
         rows.chunks((MAX_LOGITS / self.settings.vocabulary).max(1))
             .map(|rows| Step::Head(rows.to_vec()))
             .collect()
+    }
+
+    pub(crate) fn tokens_with_logits(&self) -> Vec<usize> {
+        self.logit_rows
+            .as_ref()
+            .map_or_else(|| Vec::from_iter(0..self.tokens.len()), |rows| rows.keys().copied().collect())
     }
 
     /// The stage's row for each of `tokens`.
@@ -165,18 +181,20 @@ impl<'a> Stages<'a> {
         }
     }
 
-    /// The stage `name` as the input of the first step.
-    pub(crate) fn flow(&self, name: &str) -> Result<Activations> {
-        let stream = dsconform_reference::math::widen(&self.file.read(name, Some(&self.tokens.trace_rows))?)?;
-        Ok(Activations { stream, selection: None })
+    /// The rows of the stage `name` for `tokens`.
+    pub(crate) fn read(&self, name: &str, tokens: Range<usize>) -> Result<Tensor> {
+        Ok(widen(&self.file.read(name, Some(&self.tokens.trace_rows[tokens]))?)?)
     }
 
     /// The stages that `step` reaches, for `tokens`.
     pub(crate) fn evidence(&self, step: &Step, tokens: &[usize]) -> Result<Evidence> {
+        self.evidence_of(tokens, |name| step.owns(name) || (*step == Step::Predict && name == "final_norm"))
+    }
+
+    /// The stages whose names are `wanted`, for `tokens`.
+    pub(crate) fn evidence_of(&self, tokens: &[usize], wanted: impl Fn(&str) -> bool) -> Result<Evidence> {
         let mut evidence = Evidence::default();
-        for name in
-            self.names().filter(|name| step.owns(name) || (*step == Step::Predict && *name == "final_norm"))
-        {
+        for name in self.names().filter(|name| wanted(name)) {
             let rows = (self.file.stages[name].shape.len() > 1).then(|| self.stored_rows(name, tokens));
             evidence.follow_stage(name, &self.file.read(name, rows.as_deref())?);
         }

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::tokens::Tokens;
 
+/// The most tokens in one call of a block.
+pub(crate) const MAX_CHUNK: usize = 256;
+
 /// The keys that an indexer chose for each token.
 pub(crate) type Selection = Option<Vec<Vec<usize>>>;
 

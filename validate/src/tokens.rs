@@ -78,6 +78,25 @@ impl Tokens {
         }
     }
 
+    /// These `tokens` alone, which are in order.
+    pub(crate) fn subset(&self, tokens: &[usize]) -> Self {
+        fn pick<T: Copy>(all: &[T], tokens: &[usize]) -> Vec<T> {
+            tokens.iter().map(|&token| all[token]).collect()
+        }
+        let before = |end: usize| tokens.partition_point(|&token| token < end);
+        let sequences = self.sequences.iter().map(|sequence| before(sequence.start)..before(sequence.end));
+        Self {
+            ids: pick(&self.ids, tokens),
+            has_ids: self.has_ids,
+            positions: pick(&self.positions, tokens),
+            sequences: sequences.filter(|sequence| !sequence.is_empty()).collect(),
+            trace_rows: pick(&self.trace_rows, tokens),
+            places: pick(&self.places, tokens),
+            phases: pick(&self.phases, tokens),
+            top_ids: renumbered(&self.top_ids, tokens),
+        }
+    }
+
     /// Reads [`Self::top_ids`], if the trace has top log-probabilities.
     pub(crate) fn read_top_ids(&mut self, file: &TraceFile, vocabulary: usize) -> Result<()> {
         let Some(values) = file.stages.get(TOP_LOG_PROBABILITIES) else { return Ok(()) };
@@ -144,7 +163,21 @@ impl Tokens {
         Chunk {
             tokens: self.ids[tokens.clone()].to_vec(),
             positions: self.positions[tokens].to_vec(),
-            selection: None,
+            ..Chunk::default()
         }
     }
+
+    /// Whether each of `tokens` is of a decode step.
+    pub(crate) fn decodes(&self, tokens: Range<usize>) -> Vec<bool> {
+        self.phases[tokens].iter().map(|&phase| phase == Phase::Decode).collect()
+    }
+}
+
+/// The entries of `by_token` for these `tokens`, each under its index among them.
+pub(crate) fn renumbered<T: Clone>(by_token: &BTreeMap<usize, T>, tokens: &[usize]) -> BTreeMap<usize, T> {
+    tokens
+        .iter()
+        .enumerate()
+        .filter_map(|(index, token)| Some((index, by_token.get(token)?.clone())))
+        .collect()
 }

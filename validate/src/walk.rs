@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use dsconform_reference::Tensor;
 use dsconform_reference::stage::{Block, Kind, Owner, Stage};
-use dsconform_reports::{SkippedStage, StageResult, Verdict};
+use dsconform_reports::{StageResult, Verdict};
 use serde::{Deserialize, Serialize};
 
 use crate::agreement::AgreementTally;
@@ -13,7 +12,8 @@ use crate::driver::Driver;
 use crate::free_run::{FreeRun, Judged};
 use crate::near_ties::{RecordedStage, Search, UnrecordedSpan};
 use crate::phases::PhaseFindings;
-use crate::ranks::{blame_parts, fail_disagreeing_ranks};
+use crate::ranks::blame_parts;
+use crate::replicas::Deviations;
 use crate::steps::{Activations, Step};
 use dsconform_judge::{Exact, Finding};
 
@@ -38,44 +38,26 @@ pub(crate) struct Progress {
 pub(crate) struct Walk {
     pub(crate) progress: Progress,
     pub(crate) flow: Activations,
-    /// How far each replica's stream is from the exact one.
-    pub(crate) deviations: Vec<Tensor>,
+    pub(crate) deviations: Deviations,
     /// The stream of a run that takes nothing from the trace, if agreement is measured.
     pub(crate) free: Option<FreeRun>,
 }
 
-impl Driver<'_> {
-    /// Judges every stage, each from the trace's own earlier values, and lists the tensors that were not judged.
-    pub fn run(&self) -> Result<(Vec<StageResult>, Vec<SkippedStage>)> {
-        let progress = self.walk_to_end(Walk::new(self.start.clone(), false), |_, _| Ok(()))?;
-        Ok(self.conclude(progress.stages))
-    }
-
-    /// Takes the steps that `walk` has not, and shows it to `after_step` after each.
-    pub(crate) fn walk_to_end(
-        &self,
-        mut walk: Walk,
-        mut after_step: impl FnMut(&Walk, &Step) -> Result<()>,
-    ) -> Result<Progress> {
-        for step in self.steps.iter().skip(walk.progress.steps_done) {
-            walk.take(self, step)?;
-            after_step(&walk, step)?;
+impl Progress {
+    /// Batches of tokens add to the same stages' results.
+    pub(crate) fn record(&mut self, result: StageResult) {
+        match self.stages.iter_mut().find(|earlier| earlier.name == result.name) {
+            Some(earlier) => earlier.absorb(result),
+            None => self.stages.push(result),
         }
-        Ok(walk.progress)
     }
 
-    /// Fails the `stages` on which ranks disagree, and lists the tensors that were not judged.
-    pub(crate) fn conclude(&self, mut stages: Vec<StageResult>) -> (Vec<StageResult>, Vec<SkippedStage>) {
-        // A tensor of no layer goes with the job that has the last one.
-        let has_last_layer = self.layers.end == self.settings.layers.len();
-        let is_ours = |name: &str| {
-            Owner::layer_of(name)
-                .map_or(has_last_layer && name != "embed", |layer| self.layers.contains(&layer))
-        };
-        fail_disagreeing_ranks(&self.stages.ranks, self.tokens(), &mut stages, is_ours);
-        let mut skipped = self.stages.skipped(&stages);
-        skipped.retain(|stage| is_ours(&stage.name));
-        (stages, skipped)
+    pub(crate) fn count_experts(&mut self, step: &Step, exact: &Exact) {
+        if let Some((layer, rows)) =
+            step.layer().and_then(|layer| Some((layer, exact.choices.get(&router(layer))?)))
+        {
+            self.reached_experts.entry(layer).or_default().extend(rows.iter().flat_map(|row| &row.followed));
+        }
     }
 }
 
@@ -86,7 +68,7 @@ impl Walk {
             progress: Progress::default(),
             free: measures_agreement.then(|| FreeRun::new(&flow)),
             flow,
-            deviations: Vec::new(),
+            deviations: Deviations::new(),
         }
     }
 
@@ -96,7 +78,7 @@ impl Walk {
         let input = self.flow.gather(&rows)?;
         let mut judged = driver.exact(step, &rows, &input, &evidence, &|_, _, _| None)?;
         let (replicas, deviations) =
-            driver.run_replicas(step, (&self.flow, &self.deviations), &evidence, &judged)?;
+            driver.run_replicas(step, (&self.flow, &self.deviations), &evidence, &mut judged)?;
         self.progress.span.enter(driver, step, &self.flow, &evidence, (&judged.0, &replicas));
 
         let mut findings = driver.judge(&evidence).findings(&judged.0, &replicas);
@@ -128,13 +110,13 @@ impl Walk {
                     };
                     blame_parts(&driver.stages.ranks, &mut result, shape, fails);
                 }
-                self.record(driver.stages.locate(result, &rows));
+                self.progress.record(driver.stages.locate(result, &rows));
             }
             self.progress.span.settle(&recorded);
         }
         let (exact, out) = judged;
         self.progress.span.leave(&self.flow);
-        self.count_experts(step, &exact);
+        self.progress.count_experts(step, &exact);
         if let Some(free) = &mut self.free {
             let judged = Judged { evidence: &evidence, exact: &exact, findings: &findings };
             free.take(driver, step, &judged, &mut self.progress.agreement)?;
@@ -165,6 +147,7 @@ impl Walk {
         let stage = recorded.stage;
         let mut result = StageResult::new(stage, finding.measure, finding.breach.clone());
         result.near_ties = search.flipped_tokens;
+        let is_typical = !driver.is_picked && exact.undetermined.is_empty();
         // A flipped near-tie cannot explain a NaN.
         let is_excusable = finding.breach.as_ref().is_some_and(|breach| breach.error.is_finite());
         let doubt = match &self.progress.doubt {
@@ -178,7 +161,7 @@ impl Walk {
                 };
                 explained.then(|| flips_message(&span.names(&recorded.choices)))
             }
-            _ if finding.breach.is_none() && is_too_noisy(finding, driver) => Some(
+            _ if finding.breach.is_none() && is_typical && is_too_noisy(finding, driver) => Some(
                 "rounding alone could hide almost any fault here; record the stages before it".to_owned(),
             ),
             _ => None,
@@ -197,24 +180,6 @@ impl Walk {
             self.progress.doubt.get_or_insert(stage.to_owned());
         }
         Ok(result)
-    }
-
-    /// The head runs in batches of tokens, which add to the same stages' results.
-    fn record(&mut self, result: StageResult) {
-        match self.progress.stages.iter_mut().find(|earlier| earlier.name == result.name) {
-            Some(earlier) => earlier.absorb(result),
-            None => self.progress.stages.push(result),
-        }
-    }
-
-    fn count_experts(&mut self, step: &Step, exact: &Exact) {
-        if let Some((layer, rows)) =
-            step.layer().and_then(|layer| Some((layer, exact.choices.get(&router(layer))?)))
-        {
-            self.progress
-                .reached_experts
-                .insert(layer, rows.iter().flat_map(|row| row.followed.clone()).collect());
-        }
     }
 }
 

@@ -157,9 +157,8 @@ impl ModelCase {
     fn driver<'a>(&'a self, file: &'a TraceFile, replicas: Replicas) -> Result<Driver<'a>> {
         let engine = Engine::of(file, &Default::default(), &mut Vec::new())?;
         let mut driver = Driver::new(file, &engine, &self.settings, &self.weights, Default::default())?;
-        driver.replicas = replicas;
         driver.seed = self.seed;
-        Ok(driver)
+        Ok(driver.judged_with(replicas))
     }
 
     /// The violation in the first stage that fails.

@@ -14,7 +14,7 @@ from dsconform.capture.plan import CaptureError, Encoder, Plan, indexer_keys, lo
 
 _EXAMPLES = """examples:
   dsconform-capture ./model --engine vllm --ranks 8 -o capture
-  dsconform-capture ./model --engine transformers --set dtype=float32 --long -o capture
+  dsconform-capture ./model --engine transformers --set dtype=float32 -o capture
   dsconform validate ./model --golden capture"""
 _CHUNKS = {"transformers": 32, "vllm": 32, "sglang": 64}
 """The default chunk in each engine. SGLang's must be whole pages, and it forces pages of 64 for V3.2."""
@@ -48,7 +48,11 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", required=True, type=Path, metavar="DIR", help="a new folder")
     add("--ranks", type=_positive, default=1, metavar="N", help="tensor-parallel processes (default: 1)")
     prompts = parser.add_mutually_exclusive_group().add_argument
-    prompts("--long", action="store_true", help="add two prompts that are long enough to make the indexer select")
+    prompts(
+        "--long",
+        action=argparse.BooleanOptionalAction,
+        help="add two prompts that are long enough to make the indexer select (default: if the model has one)",
+    )
     prompts("--prompt", action="append", metavar="TEXT", help="in place of the standard ones; its end is decoded")
     add("--chunk", type=_positive, metavar="N", help="the most tokens in a prefill step (default: 32; 64 in SGLang)")
     add("--decode-steps", type=_positive, default=16, metavar="N", help="for each sequence (default: 16)")
@@ -66,8 +70,10 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     )
     chunk = arguments.chunk or _CHUNKS[arguments.engine]
     if not arguments.prompt:
-        sequences = standard_sequences(config, encode, steps, arguments.long)
-        keys = indexer_keys(config) if arguments.long else None
+        # An indexer keeps every key of the standard prompts, so those alone would pass any fault of it.
+        is_long = bool(config.get("index_topk")) if arguments.long is None else arguments.long
+        sequences = standard_sequences(config, encode, steps, is_long)
+        keys = indexer_keys(config) if is_long else None
         # transformers runs one sequence at a time, so no budget would make two share a step.
         if keys is not None and arguments.engine != "transformers":
             chunk = arguments.chunk or long_chunk(keys)

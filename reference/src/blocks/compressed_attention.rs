@@ -11,12 +11,12 @@ use candle_core::{Result, Tensor};
 use dsconform_tensor::Quantizer;
 use serde::Serialize;
 
-use super::attention::{Context, attend, mask, selection_mask};
+use super::attention::{Context, attend_in_blocks, mask, selection_mask};
 use super::compressor::Compressor;
 use super::indexer::{Indexer, IndexerInputs};
 use super::norm::{learned_norm, rms_norm};
 use super::quantize::quantized;
-use super::rope::Rotary;
+use super::rope::{Rotary, Rotation};
 use crate::math::{join, split};
 use crate::{Chunk, LayerState, Probe, Scope};
 
@@ -79,25 +79,63 @@ impl CompressedAttention {
             "q_rope",
             &rms_norm(&at.enter("head_norm"), &q, None, self.epsilon)?,
         )?;
-        let v = at.given("latent", learned_norm(&at, "kv_norm", &at.linear("wkv", x)?, self.epsilon)?)?;
-        let v = rotation.apply_to_last(&at, "k_rope", &v.unsqueeze(1)?)?.squeeze(1)?;
 
-        let mut keys = state.entries.append(&self.cached(&at, "cached_window", &v)?)?;
-        state.entries.keep_last(self.window - 1)?;
-        let earlier = keys.dim(0)? - tokens;
-        let mut visible = mask(tokens, keys.dim(0)?, |t, j| (j..j + self.window).contains(&(earlier + t)))?;
+        let mut keys = chunk.cached(&mut state.entries, &self.window_entries(&at, x, &rotation)?)?;
+        if chunk.followers.is_none() {
+            state.entries.keep_last(self.window - 1)?;
+            self.compress(layer, x, &chunk.positions, state)?;
+        }
+        let length = keys.dim(0)?;
+        let mut visible =
+            mask(tokens, length, |t, j| (j..j + self.window).contains(&chunk.index(t, length)))?;
         let inputs = IndexerInputs { x, q_latent: &q_latent, rotation: &rotation };
-        if let Some((entries, mask)) = self.compressed(layer, &inputs, &chunk.positions, state)? {
+        if let Some((entries, mask)) = self.compressed(layer, &inputs, chunk, state)? {
             (keys, visible) = (Tensor::cat(&[keys, entries], 0)?, join(&visible, &mask)?);
         }
 
         let keys = keys.unsqueeze(1)?;
         let sinks = at.weight("attn_sink")?;
         let context = Context { keys: &keys, values: &keys, mask: &visible, sinks: Some(&sinks) };
-        let (heads, _) = attend(&at, &q, &context, self.rotary.softmax_scale(self.head_width))?;
+        let heads = attend_in_blocks(
+            &at,
+            &at.given("queries", q)?,
+            &context,
+            self.rotary.softmax_scale(self.head_width),
+        )?;
         let heads =
             rotation.inverse()?.apply_to_last(&at, "unrotated", &at.given("rotated_heads", heads)?)?;
         self.output(&at, &at.given("heads", heads)?)
+    }
+
+    /// Adds the tokens `x` to the caches, without attending. The sliding window forgets nothing.
+    pub fn fill_cache(&self, layer: &Scope, x: &Tensor, chunk: &Chunk, state: &mut LayerState) -> Result<()> {
+        let rotation = self.rotary.at(layer, &chunk.positions)?;
+        state.entries.append(&self.window_entries(&layer.enter("attn"), x, &rotation)?)?;
+        self.compress(layer, x, &chunk.positions, state)
+    }
+
+    /// `v_t` for each token.
+    fn window_entries(&self, at: &Scope, x: &Tensor, rotation: &Rotation) -> Result<Tensor> {
+        let v = at.given("latent", learned_norm(at, "kv_norm", &at.linear("wkv", x)?, self.epsilon)?)?;
+        self.cached(at, "cached_window", &rotation.apply_to_last(at, "k_rope", &v.unsqueeze(1)?)?.squeeze(1)?)
+    }
+
+    /// Caches the `g_j` that the tokens `x` complete, and the indexer's keys for them.
+    fn compress(&self, layer: &Scope, x: &Tensor, positions: &[usize], state: &mut LayerState) -> Result<()> {
+        let Some(compressor) = self.compressor(self.head_width) else { return Ok(()) };
+        let at = layer.enter("attn.compressor");
+        if let Some(new) = compressor.forward(&at, x, positions, &mut state.compressor)? {
+            state.compressor.entries.append(&self.cached(&at, "cached", &new)?)?;
+        }
+        let Some(indexer) = &self.indexer else { return Ok(()) };
+        let at = layer.enter("indexer");
+        let compressor = Compressor { width: indexer.width, ..compressor };
+        if let Some(new) =
+            compressor.forward(&at.enter("compressor"), x, positions, &mut state.index_compressor)?
+        {
+            state.index_compressor.entries.append(&indexer.encode(&at, "k", new)?)?;
+        }
+        Ok(())
     }
 
     /// Returns all compressed KV entries so far and their mask `[T, entries]`, if there are any.
@@ -105,36 +143,31 @@ impl CompressedAttention {
         &self,
         layer: &Scope,
         inputs: &IndexerInputs,
-        positions: &[usize],
-        state: &mut LayerState,
+        chunk: &Chunk,
+        state: &LayerState,
     ) -> Result<Option<(Tensor, Tensor)>> {
-        let Some(compressor) = self.compressor(self.head_width) else { return Ok(None) };
-        let at = layer.enter("attn.compressor");
-        let own = &mut state.compressor;
-        if let Some(new) = compressor.forward(&at, inputs.x, positions, own)? {
-            own.entries.append(&self.cached(&at, "cached", &new)?)?;
+        if self.ratio == 0 {
+            return Ok(None);
         }
+        let own = &state.compressor;
         let count = own.entries.all().map_or(Ok(0), |entries| entries.dim(0))?;
-        let earlier = count * self.ratio + own.open_positions.len() - positions.len();
-        let closed = mask(positions.len(), count, |t, j| j < (earlier + t + 1) / self.ratio)?;
-        let mut visible = at.given("visible", closed)?;
-
+        let length = count * self.ratio + own.open_positions.len();
+        let closed =
+            mask(chunk.positions.len(), count, |t, j| j < (chunk.index(t, length) + 1) / self.ratio)?;
+        let mut visible = layer.enter("attn.compressor").given("visible", closed)?;
         if let Some(indexer) = &self.indexer {
-            let at = layer.enter("indexer");
-            let index = &mut state.index_compressor;
-            let compressor = Compressor { width: indexer.width, ..compressor };
-            if let Some(new) = compressor.forward(&at.enter("compressor"), inputs.x, positions, index)? {
-                index.entries.append(&indexer.encode(&at, "k", new)?)?;
-            }
-            visible =
-                selection_mask(&indexer.select_entries(&at, inputs, index.entries.all(), &visible)?, count)?;
+            let keys = state.index_compressor.entries.all();
+            visible = selection_mask(
+                &indexer.select_entries(&layer.enter("indexer"), inputs, keys, &visible)?,
+                count,
+            )?;
         }
         Ok(own.entries.all().map(|entries| (entries.clone(), visible)))
     }
 
     fn cached(&self, at: &Probe, leaf: &str, entries: &Tensor) -> Result<Tensor> {
         let (plain, rotated) = split(entries, self.head_width - self.rotary.width)?;
-        join(&quantized(at, leaf, plain, self.cache_quantizer)?, &rotated)
+        at.given("cache_entries", join(&quantized(at, leaf, plain, self.cache_quantizer)?, &rotated)?)
     }
 
     /// `y` from the heads `[T, H, D]`.

@@ -12,15 +12,17 @@ use candle_core::{Result, Tensor};
 use dsconform_tensor::Quantizer;
 use serde::Serialize;
 
-use super::attention::causal_mask;
+use super::attention::chunk_mask;
 use super::norm::layer_norm;
 use super::quantize::{hadamard, quantized};
 use super::rope::{Layout, Rotation};
 use crate::math::top_k_rows;
-use crate::{Probe, Rows, Scope};
+use crate::{Chunk, Probe, Rows, Scope};
 
 /// `ε` of the V3.2 key's LayerNorm, which no config states.
 const KEY_NORM_EPSILON: f64 = 1e-6;
+/// The most dot products of a head and a key that are held at a time, unless one query has more.
+const BLOCK_DOTS: usize = 1 << 20;
 
 /// The settings of an indexer.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -56,14 +58,20 @@ impl Indexer {
         &self,
         at: &Scope,
         inputs: &IndexerInputs,
+        chunk: &Chunk,
         cache: &mut Rows,
     ) -> Result<Vec<Vec<usize>>> {
         let rotation = inputs.rotation.with_layout(self.layout);
         let q = rotation.apply_to_first(at, "q_rope", &self.queries(at, inputs)?)?;
-        let k = layer_norm(at, "k_norm", &at.linear("wk", inputs.x)?, KEY_NORM_EPSILON)?;
-        let k = rotation.apply_to_first(at, "k_rope", &k.unsqueeze(1)?)?.squeeze(1)?;
-        let keys = cache.append(&self.encode(at, "k", k)?)?;
-        self.select(at, inputs.x, q, &keys, &causal_mask(inputs.x.dim(0)?, keys.dim(0)?)?)
+        let keys = chunk.cached(cache, &self.token_keys(at, inputs.x, &rotation)?)?;
+        self.select(at, inputs.x, q, &keys, &chunk_mask(chunk, keys.dim(0)?)?)
+    }
+
+    /// V3.2: `k^I_t` for each token of `x`.
+    pub fn token_keys(&self, at: &Scope, x: &Tensor, rotation: &Rotation) -> Result<Tensor> {
+        let k = layer_norm(at, "k_norm", &at.linear("wk", x)?, KEY_NORM_EPSILON)?;
+        let k = rotation.with_layout(self.layout).apply_to_first(at, "k_rope", &k.unsqueeze(1)?)?;
+        self.encode(at, "k", k.squeeze(1)?)
     }
 
     /// V4: `S_t` among the encoded entries `keys` that `mask` leaves visible.
@@ -105,7 +113,11 @@ impl Indexer {
     ) -> Result<Vec<Vec<usize>>> {
         let q = self.encode(at, "q", q)?;
         let gamma = (at.linear("weights_proj", x)? / ((self.heads * self.width) as f64).sqrt())?;
-        let ranking = (index_scores(at, &q, gamma, keys)? + at.given("mask", mask.clone())?)?;
+        let blocks = (x.dim(0)? * self.heads * keys.dim(0)?).div_ceil(BLOCK_DOTS);
+        let block = |(q, gamma): (Tensor, Tensor)| index_scores(at, &q, gamma, keys);
+        let scores = q.chunk(blocks, 0)?.into_iter().zip(gamma.chunk(blocks, 0)?).map(block);
+        let ranking =
+            (Tensor::cat(&scores.collect::<Result<Vec<_>>>()?, 0)? + at.given("mask", mask.clone())?)?;
         at.choose("ids", &ranking, None, top_k_rows(&ranking, self.top_k)?)
     }
 }

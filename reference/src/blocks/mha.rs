@@ -8,8 +8,8 @@
 use candle_core::{Result, Tensor};
 use serde::Serialize;
 
-use super::attention::{Context, attend, causal_mask};
-use super::rope::Rotary;
+use super::attention::{Context, attend_in_blocks, chunk_mask};
+use super::rope::{Rotary, Rotation};
 use crate::math::{join, split};
 use crate::{Chunk, LayerState, Scope};
 
@@ -38,18 +38,31 @@ impl MultiHeadAttention {
         state: &mut LayerState,
     ) -> Result<Tensor> {
         let at = layer.enter("attn");
-        let tokens = x.dim(0)?;
         let rotation = self.rotary.at(layer, &chunk.positions)?;
-        let heads_of = |leaf| at.affine(leaf, x, self.biased)?.reshape((tokens, (), self.head_width));
+        let q = at.given("queries", rotation.apply(&at, "q_rope", &self.heads_of(&at, "wq", x)?)?)?;
+        let cache = chunk.cached(&mut state.entries, &self.cache_entries(&at, x, &rotation)?)?;
+        let (keys, values) = split(&cache, self.head_width)?;
 
-        let q = rotation.apply(&at, "q_rope", &heads_of("wq")?)?;
-        let k = rotation.apply(&at, "k_rope", &heads_of("wk")?)?;
-        let v = at.given("values", heads_of("wv")?)?;
-        let (keys, values) = split(&state.entries.append(&join(&k, &v)?)?, self.head_width)?;
-
-        let mask = causal_mask(tokens, keys.dim(0)?)?;
+        let mask = chunk_mask(chunk, keys.dim(0)?)?;
         let context = Context { keys: &keys, values: &values, mask: &mask, sinks: None };
-        let (heads, _) = attend(&at, &q, &context, self.rotary.softmax_scale(self.head_width))?;
+        let heads = attend_in_blocks(&at, &q, &context, self.rotary.softmax_scale(self.head_width))?;
         at.affine("wo", &at.given("heads", heads)?.flatten_from(1)?, self.biased)
+    }
+
+    /// Adds the tokens `x` to the KV cache, without attending.
+    pub fn fill_cache(&self, layer: &Scope, x: &Tensor, chunk: &Chunk, state: &mut LayerState) -> Result<()> {
+        let rotation = self.rotary.at(layer, &chunk.positions)?;
+        state.entries.append(&self.cache_entries(&layer.enter("attn"), x, &rotation)?).map(drop)
+    }
+
+    /// `[k; v]` for each token and key head.
+    fn cache_entries(&self, at: &Scope, x: &Tensor, rotation: &Rotation) -> Result<Tensor> {
+        let k = rotation.apply(at, "k_rope", &self.heads_of(at, "wk", x)?)?;
+        let v = at.given("values", self.heads_of(at, "wv", x)?)?;
+        at.given("cache_entries", join(&k, &v)?)
+    }
+
+    fn heads_of(&self, at: &Scope, matrix: &str, x: &Tensor) -> Result<Tensor> {
+        at.affine(matrix, x, self.biased)?.reshape((x.dim(0)?, (), self.head_width))
     }
 }

@@ -16,7 +16,7 @@ use candle_core::{Result, Tensor, bail};
 use dsconform_tensor::Quantizer;
 use serde::Serialize;
 
-use super::attention::{Context, attend, causal_mask, per_head, selection_mask};
+use super::attention::{Context, attend, attend_in_blocks, chunk_mask, per_head, selection_mask};
 use super::indexer::{Indexer, IndexerInputs};
 use super::norm::learned_norm;
 use super::quantize::quantized;
@@ -117,15 +117,19 @@ impl LatentAttention {
         let q = join(&at.given("q_nope", q_nope)?, &rotation.apply(&at, "q_rope", &q_rope)?)?;
         let q = self.grown(&at, q, &chunk.positions)?;
 
-        let cache = state.entries.append(&self.cache_entries(&at, x, &rotation)?)?; // [S, d_c + d_r]
+        let cache = chunk.cached(&mut state.entries, &self.cache_entries(&at, x, &rotation)?)?; // [S, d_c + d_r]
         let keys = cache.dim(0)?;
         if let Sparsity::Indexed(indexer) = &self.sparsity {
             let inputs = IndexerInputs { x, q_latent: &q_latent, rotation: &rotation };
-            chunk.selection =
-                Some(indexer.select_tokens(&layer.enter("indexer"), &inputs, &mut state.index_keys)?);
+            chunk.selection = Some(indexer.select_tokens(
+                &layer.enter("indexer"),
+                &inputs,
+                chunk,
+                &mut state.index_keys,
+            )?);
         }
         let mask = match (&self.sparsity, &chunk.selection) {
-            (Sparsity::Dense, _) => causal_mask(tokens, keys)?,
+            (Sparsity::Dense, _) => chunk_mask(chunk, keys)?,
             (_, Some(selection)) => selection_mask(selection, keys)?,
             (_, None) => {
                 bail!("`{}` needs the keys that an earlier layer's indexer selected", at.name("mask"))
@@ -139,12 +143,22 @@ impl LatentAttention {
         at.affine("wo", &at.given("heads", heads)?.flatten_from(1)?, self.biased)
     }
 
+    /// Adds the tokens `x` to the caches, without attending.
+    pub fn fill_cache(&self, layer: &Scope, x: &Tensor, chunk: &Chunk, state: &mut LayerState) -> Result<()> {
+        let rotation = self.rotary.at(layer, &chunk.positions)?;
+        state.entries.append(&self.cache_entries(&layer.enter("attn"), x, &rotation)?)?;
+        if let Sparsity::Indexed(indexer) = &self.sparsity {
+            state.index_keys.append(&indexer.token_keys(&layer.enter("indexer"), x, &rotation)?)?;
+        }
+        Ok(())
+    }
+
     /// `[c_t; k^R_t]` for each token.
     fn cache_entries(&self, at: &Scope, x: &Tensor, rotation: &Rotation) -> Result<Tensor> {
         let (latent, key) = split(&at.affine("wkv_a", x, self.biased)?, self.kv_lora_rank)?;
         let latent = at.given("latent", learned_norm(at, "kv_norm", &latent, self.epsilon)?)?;
         let key = rotation.apply(at, "k_rope", &key.unsqueeze(1)?)?.squeeze(1)?;
-        join(&quantized(at, "cached_latent", latent, self.cache_quantizer)?, &key)
+        at.given("cache_entries", join(&quantized(at, "cached_latent", latent, self.cache_quantizer)?, &key)?)
     }
 
     fn grown(&self, at: &Probe, q: Tensor, positions: &[usize]) -> Result<Tensor> {
@@ -162,7 +176,12 @@ impl LatentAttention {
         let values = at.given("values", values)?;
         let keys = join(&k_nope, &k_rope.unsqueeze(1)?.repeat((1, self.heads, 1))?)?;
         let context = Context { keys: &keys, values: &values, mask, sinks: None };
-        Ok(attend(at, q, &context, self.rotary.softmax_scale(self.query_width()))?.0)
+        attend_in_blocks(
+            at,
+            &at.given("queries", q.clone())?,
+            &context,
+            self.rotary.softmax_scale(self.query_width()),
+        )
     }
 
     fn absorbed(&self, at: &Scope, q: &Tensor, cache: &Tensor, mask: &Tensor) -> Result<Tensor> {
@@ -170,9 +189,10 @@ impl LatentAttention {
         let expansion = at.matrix("wkv_b")?.rows(0..self.heads * rows)?.reshape((self.heads, rows, ()))?;
         let (key_rows, value_rows) = split(&expansion.t()?, self.qk_nope_head_dim)?; // U_hᵀ, V_hᵀ
         let (q_nope, q_rope) = split(q, self.qk_nope_head_dim)?;
-        let q = join(&per_head(at, "q_absorbed", &key_rows, &q_nope)?, &q_rope)?;
-        let scale = self.rotary.softmax_scale(self.query_width());
-        let (latents, _) = attend_to_cache(at, &q, cache, self.kv_lora_rank, mask, scale)?;
+        let q = at.given("queries", join(&per_head(at, "q_absorbed", &key_rows, &q_nope)?, &q_rope)?)?;
+        let keys = cache.unsqueeze(1)?;
+        let context = Context { keys: &keys, values: &split(&keys, self.kv_lora_rank)?.0, mask, sinks: None };
+        let latents = attend_in_blocks(at, &q, &context, self.rotary.softmax_scale(self.query_width()))?;
         per_head(at, "values_absorbed", &value_rows.t()?, &latents)
     }
 }

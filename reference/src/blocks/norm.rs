@@ -7,12 +7,14 @@
 
 use candle_core::{D, Result, Tensor};
 
+use crate::math::{tensor, values};
 use crate::{Probe, Scope};
 
 /// `ν = 1 / sqrt(mean(x²) + ε)`, with a last axis of extent 1.
 pub fn norm_factor(at: &Probe, x: &Tensor, epsilon: f64) -> Result<Tensor> {
     let at = at.wide();
     let width = x.dim(D::Minus1)? as f64;
+    let epsilon = values(&at.given("epsilon", tensor(vec![epsilon], 1)?)?)?[0];
     at.function("norm_factor", &at.total("squares", &x.sqr()?)?, |squares| {
         1.0 / (squares / width + epsilon).sqrt()
     })

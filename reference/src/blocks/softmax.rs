@@ -29,7 +29,11 @@ pub fn softmax(at: &Probe, logits: &Tensor, sink: Option<&Tensor>) -> Result<Sof
         None => total.maximum(f64::MIN_POSITIVE)?,
     };
     Ok(Softmax {
-        probabilities: at.value("probabilities", exponentials.broadcast_div(&denominator)?)?,
+        probabilities: at.visit(
+            "probabilities",
+            Origin::Softmax(logits),
+            exponentials.broadcast_div(&denominator)?,
+        )?,
         lse: wide.add("lse", &log_total, &largest)?,
     })
 }

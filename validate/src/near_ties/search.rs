@@ -167,7 +167,9 @@ impl UnrecordedSpan {
             judged.0.replace_rows(flipped, exact);
             judged.1 = judged.1.with_rows(flipped, &out)?;
         } else {
+            let sensitivities = std::mem::take(&mut judged.0.sensitivities);
             *judged = (exact, out);
+            judged.0.sensitivities = sensitivities;
         }
         Ok(())
     }
@@ -292,6 +294,10 @@ impl UnrecordedSpan {
             || !(0..rows.len()).filter(is_off).any(is_exposed)
         {
             return Ok(false);
+        }
+        // Among tokens that were picked for their errors, any number may have flipped.
+        if driver.is_picked {
+            return Ok(true);
         }
         let mut reach = vec![0.0f64; rows.len()];
         for run in 0..ENVELOPE_RUNS {

@@ -5,7 +5,10 @@ mod copies;
 mod diagnosis;
 mod dumps;
 mod goldens;
+mod long;
 mod responses;
+mod settings;
+mod simulated;
 mod stage_table;
 
 use std::cell::RefCell;
@@ -266,12 +269,9 @@ fn a_declared_fp8_format_is_read_by_its_whole_name() {
         let [fp8, e4m3, e5m2] =
             ["fp8", "torch.float8_e4m3fn", "FP8-E5M2"].map(|name| measure(key, name).unwrap());
         assert_eq!((fp8.relative_error, fp8.budget_used), (e4m3.relative_error, e4m3.budget_used));
-        // The trace is unquantised, so its distance from a quantised KV cache is that cache's own error.
-        let ratio = if key == "cache_dtype" {
-            e5m2.relative_error / fp8.relative_error
-        } else {
-            fp8.typical_error / e5m2.typical_error
-        };
+        // e5m2 has twice the error, so the same trace lies half as many σ from exact.
+        let finer = if key == "cache_dtype" { measure(key, "fp8_per_tensor").unwrap() } else { fp8 };
+        let ratio = finer.typical_error / e5m2.typical_error;
         assert!((1.5..3.0).contains(&ratio), "{key}: {ratio}");
         assert!(format!("{:#}", measure(key, "fp8_e3m4").unwrap_err()).contains("`fp8_e3m4`"));
     }
