@@ -206,7 +206,12 @@ impl Fitter<'_> {
         let explained = dot(&self.errors, &self.errors) - left;
         for digits in 0..6 {
             let rounded = Nudge { size: format!("{:.digits$e}", nudge.size).parse()?, ..nudge };
-            if self.trial(rounded)?.is_some_and(|trial| trial.left <= left + 0.01 * left.min(explained)) {
+            // The implementation rounded its own setting to float32.
+            let is_same =
+                (rounded.size - nudge.size).abs() < f64::from(f32::EPSILON) * (1.0 + nudge.size).abs();
+            if is_same
+                || self.trial(rounded)?.is_some_and(|trial| trial.left <= left + 0.01 * left.min(explained))
+            {
                 return Ok(rounded);
             }
         }

@@ -26,6 +26,8 @@ pub struct TokenError {
     pub sigma: f64,
     /// The L2 norm of the exact values.
     pub norm: f64,
+    /// σ relative to the norm in its median row, so that a few ill-conditioned heads do not speak for the rest.
+    pub relative_noise: f64,
     /// The largest fraction of a row's or an element's budget that it used.
     pub budget_used: f64,
 }

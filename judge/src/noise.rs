@@ -253,14 +253,19 @@ fn add_swing(probabilities: &mut [f64], logits: &[f64], format: FloatFormat, noi
     }
     let odds = shift.exp().min(f64::MAX);
     let lesser: f64 = probabilities.iter().filter(|&&p| p <= 0.5).sum();
-    for probability in probabilities {
+    let beyond_linear = |probability: &f64| {
         let p = probability.clamp(0.0, 1.0);
         // Near 1, `1 − p` is mostly the rounding of `p`.
         let rest = if p > 0.5 { lesser.max(1.0 - p - format.epsilon()).max(0.0) } else { 1.0 - p };
         let up = p * odds / (rest + p * odds) - p / (rest + p);
         let down = p / (rest + p) - p / (rest * odds + p);
-        let beyond_linear = (up.max(down) - p * rest * shift).max(0.0);
-        *probability += 3f64.sqrt() * beyond_linear / ROW_SIGMAS * noise.draw_for(p);
+        (up.max(down) - p * rest * shift).max(0.0)
+    };
+    let swings = Vec::from_iter(probabilities.iter().map(beyond_linear));
+    // Not every key can gain at once: two distributions are at most √2 apart.
+    let excess = (swings.iter().map(|swing| swing * swing).sum::<f64>() / 2.0).sqrt().max(1.0);
+    for (probability, swing) in probabilities.iter_mut().zip(swings) {
+        *probability += 3f64.sqrt() * swing / (excess * ROW_SIGMAS) * noise.draw_for(*probability);
     }
 }
 

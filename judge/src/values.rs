@@ -113,7 +113,12 @@ impl<'a> ValueStage<'a> {
         let token = |(rows, trials): (&[RowSums], &[TestResult])| {
             let root = |of: fn(&RowSums) -> f64| rows.iter().map(of).sum::<f64>().sqrt();
             let budget_used = trials.iter().map(TestResult::budget_used).fold(0.0, f64::max);
+            let noises =
+                rows.iter().filter(|row| row.energy > 0.0).map(|row| (row.variance / row.energy).sqrt());
+            let mut noises = Vec::from_iter(noises);
+            noises.sort_by(f64::total_cmp);
             TokenError {
+                relative_noise: noises.get(noises.len() / 2).copied().unwrap_or(0.0),
                 distance: root(|row| row.error),
                 sigma: root(|row| row.variance),
                 norm: root(|row| row.energy),

@@ -15,7 +15,7 @@ use crate::phases::PhaseFindings;
 use crate::ranks::blame_parts;
 use crate::replicas::Deviations;
 use crate::steps::{Activations, Step};
-use dsconform_judge::{Exact, Finding};
+use dsconform_judge::{Exact, Finding, TokenError};
 
 /// A stage is inconclusive if rounding alone may move the median token by this fraction of its norm.
 const TOO_NOISY: f64 = 0.2;
@@ -195,10 +195,11 @@ fn is_too_noisy(finding: &Finding, driver: &Driver) -> bool {
         .next()
         .filter(|_| Kind::of(&finding.stage) == Kind::TopLogits)
         .map(Vec::len);
-    let limit =
-        |norm: f64| top_count.map_or(TOO_NOISY * norm, |count| TOO_NOISY_NATS * (count as f64).sqrt());
-    let too_noisy =
-        finding.tokens.iter().filter(|token| token.sigma > limit(token.norm) && token.norm > 0.0).count();
+    let is_noisy = |token: &&TokenError| match top_count {
+        Some(count) => token.sigma > TOO_NOISY_NATS * (count as f64).sqrt() && token.norm > 0.0,
+        None => token.relative_noise > TOO_NOISY,
+    };
+    let too_noisy = finding.tokens.iter().filter(is_noisy).count();
     // Under a quantised format the pooled tests carry the verdict, and stay sharp.
     let in_bulk = 2 * too_noisy > finding.tokens.len() && driver.precision.quantization.is_none();
     in_bulk || (finding.vacuous && finding.tokens.iter().any(|token| token.norm > 0.0))
