@@ -91,9 +91,9 @@ fn a_real_kernel_with_a_setting_that_no_fault_has_gets_its_value() {
         "The routed scaling factor is 2.4 times the call's."
     );
     let late =
-        |call: &mut Call| call.inputs.get_mut("positions").unwrap().rewrite(|_, position| position - 1.0);
+        |call: &mut Call| call.inputs.get_mut("positions").unwrap().rewrite(|_, position| position + 2.0);
     let explanation = explain("rope/append/v3.bf16", late, |values, index| values[index]);
-    assert!(explanation.to_string().contains("The positions are 1 too small."), "{explanation}");
+    assert!(explanation.to_string().contains("The positions are 2 too large."), "{explanation}");
 }
 
 #[test]
