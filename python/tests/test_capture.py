@@ -165,4 +165,4 @@ def test_steps_that_ran_no_hook_are_noticed(capture, capsys, monkeypatch):
     monkeypatch.setattr(stand_in_sglang, "schedule", prefill_only)
     with pytest.raises(SystemExit, match="2"):
         capture("sglang")
-    assert "saw 91 of the 123 planned tokens" in capsys.readouterr().err
+    assert "saw 638 of the 702 planned tokens" in capsys.readouterr().err
