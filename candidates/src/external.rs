@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use dsconform_kernels::KernelError;
 use dsconform_kernels::cuda::LAUNCHED_BLOCKS;
-use dsconform_kernels::device::{Card, ChosenBlocks, Clock};
+use dsconform_kernels::device::{Card, ChosenBlocks, Clock, Hazards};
 use dsconform_tensor::{Call, DType, Tensor};
 use itertools::Itertools;
 use parking_lot::Mutex;
@@ -14,7 +14,7 @@ use crate::formula::{Formula, Scope};
 use crate::manifest::{Implementation, WorkspaceRule};
 use crate::runner::{Earlier, Plan, Runner, Workspace};
 use crate::timer::InConventions;
-use crate::{Conditions, Manifest, Ran, Signature, Site, Timer, cuda, process, supports, traits};
+use crate::{Conditions, HAZARDS, Manifest, Ran, Signature, Site, Timer, cuda, process, supports, traits};
 
 /// The limit for one workspace.
 const MAX_WORKSPACE_BYTES: usize = 8 << 30;
@@ -28,6 +28,7 @@ pub struct External {
     supports: Vec<Formula>,
     runner: Box<dyn Runner>,
     converted: Mutex<BTreeSet<String>>,
+    hazards: Mutex<Hazards>,
 }
 
 impl External {
@@ -70,7 +71,14 @@ impl External {
             Ok((supports, runner))
         };
         let (supports, runner) = start().with_context(|| manifest.to_string())?;
-        Ok(Self { manifest: manifest.clone(), signature, supports, runner, converted: Mutex::default() })
+        Ok(Self {
+            manifest: manifest.clone(),
+            signature,
+            supports,
+            runner,
+            converted: Mutex::default(),
+            hazards: Mutex::default(),
+        })
     }
 
     /// What it was started from.
@@ -99,6 +107,11 @@ impl External {
             clauses.push("queries that see no key are not judged".to_owned());
         }
         format!("{}.", clauses.join("; "))
+    }
+
+    /// A sentence for each of its waivers, and for each notice of the emulator, in the calls that have finished.
+    pub fn remarks(&self) -> Vec<String> {
+        self.hazards.lock().remarks(&self.manifest.conventions().waivers)
     }
 
     /// What its conventions keep from being judged.
@@ -177,13 +190,18 @@ impl External {
         let (plan, given) = self.plan(call)?;
         let mut finished = given.clone();
         let ran = self.runner.run(Earlier { calls, is_graph }, plan, &mut finished)?;
-        self.manifest.conventions().restore(&self.signature, [&given, &finished], call)?;
+        let hazards = ran.hazards.clone();
+        self.hazards.lock().merge(hazards.clone());
+        let restored = self.manifest.conventions().restore(&self.signature, [&given, &finished], call);
+        let ran = Ran::with_hazards(restored.map(|()| ran), hazards)?;
         ran.tunings.declare(&mut call.settings);
         if ChosenBlocks::of(&call.settings).is_some() {
             call.settings.set(LAUNCHED_BLOCKS, ran.launched.iter().map(|own| own.blocks).sum::<usize>());
         }
         self.converted.lock().extend(ran.converted.iter().cloned());
-        Ok(ran)
+        let Some(failure) = ran.hazards.failure() else { return Ok(ran) };
+        call.settings.set(HAZARDS, failure.as_str());
+        Err(KernelError::Fault(failure))
     }
 
     /// Makes `call` resident, so that it can be timed repeatedly. Only a GPU uses `clock`.
@@ -214,7 +232,8 @@ impl External {
             }
             other => other.map_err(unusable)?,
         };
-        Ok((Plan { scope, dimensions: signature.dimensions(&given), workspaces }, given))
+        let waivers = self.manifest.conventions().waivers.clone();
+        Ok((Plan { scope, dimensions: signature.dimensions(&given), workspaces, waivers }, given))
     }
 }
 

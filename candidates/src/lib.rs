@@ -24,7 +24,7 @@ pub use allowances::{Allowances, Sums};
 pub use external::External;
 pub use manifest::Manifest;
 pub use native::{Inputs, Kernel, Output, Outputs, Unsupported, View};
-pub use runner::{Conditions, Device, Launched, Ran, Site, Timed, Timer};
+pub use runner::{Conditions, Device, HAZARDS, Launched, Ran, Site, Timed, Timer};
 pub use signature::{Role, Signature, TensorSignature};
 pub use starter::{Language, starter_files};
 pub use tunings::Tunings;

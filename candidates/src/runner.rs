@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use dsconform_kernels::KernelError;
-use dsconform_kernels::device::{Card, Clock, Counters};
+use dsconform_kernels::device::{Card, Clock, Counters, Hazards, Waiver};
 use dsconform_tensor::{Call, DType};
 use serde::{Deserialize, Serialize};
 
@@ -106,6 +106,7 @@ pub(crate) struct Plan {
     pub scope: Scope,
     pub dimensions: BTreeMap<&'static str, usize>,
     pub workspaces: Vec<Workspace>,
+    pub waivers: Vec<Waiver>,
 }
 
 impl Plan {
@@ -130,7 +131,26 @@ pub struct Ran {
     pub converted: Vec<String>,
     /// The configurations of its autotuners.
     pub tunings: Tunings,
+    /// What the emulator found and went on after, in this call and in the earlier ones.
+    pub hazards: Hazards,
 }
+
+impl Ran {
+    /// Joins the `hazards` of a run to its `result`. They fail a run that gave no outputs, whatever ended it.
+    pub(crate) fn with_hazards(
+        result: Result<Self, KernelError>,
+        hazards: Hazards,
+    ) -> Result<Self, KernelError> {
+        match (result, hazards.failure()) {
+            (Ok(ran), _) => Ok(Self { hazards, ..ran }),
+            (Err(error), Some(failure)) => Err(KernelError::Fault(format!("{failure}\nAfter that: {error}"))),
+            (Err(error), None) => Err(error),
+        }
+    }
+}
+
+/// The setting in which a call that failed by its hazards describes them. Its outputs are complete, and can be judged.
+pub const HAZARDS: &str = "hazards";
 
 /// Runs calls that are already in the candidate's conventions.
 pub(crate) trait Runner: Send + Sync {

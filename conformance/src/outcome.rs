@@ -39,6 +39,23 @@ impl Outcome {
         }
     }
 
+    /// The failure of a case with these `hazards`, whose values had this outcome.
+    pub(crate) fn after_hazards(self, hazards: &str) -> Self {
+        Self::Faulted(match self {
+            Self::WithinBudget(measure) | Self::KnownDivergence(measure, _) => {
+                format!(
+                    "{hazards}\nIts values are right, and use {:.2} of their budget.",
+                    measure.budget_used
+                )
+            }
+            Self::OverBudget(_, breach) => format!("{hazards}\nIts values are wrong too: {breach}"),
+            Self::Faulted(fault) => format!("{hazards}\nIn addition, {fault}"),
+            Self::Unsupported(reason) | Self::Undecided(reason) => {
+                format!("{hazards}\nIts values were not judged: {reason}")
+            }
+        })
+    }
+
     /// Whether the case failed.
     pub fn is_failure(&self) -> bool {
         matches!(self, Self::OverBudget(..) | Self::Faulted(_))

@@ -1,6 +1,6 @@
 //! Runs one call in each configuration of a candidate's autotuners.
 
-use dsconform_candidates::Tunings;
+use dsconform_candidates::{HAZARDS, Tunings};
 use dsconform_reports::Breach;
 use dsconform_tensor::Call;
 
@@ -30,11 +30,13 @@ pub(crate) fn in_every_tuning<T: Default>(
         let tunings = Tunings::of(&finished.settings);
         (count, turn) = (if turn == 0 { tunings.count } else { count }, turn + 1);
         Tunings::ask(turn, &mut call.settings);
-        if judged.iter().any(|own| have_same_bytes(own, &finished)) {
+        let hazards = finished.settings.text(HAZARDS).ok();
+        if hazards.is_none() && judged.iter().any(|own| have_same_bytes(own, &finished)) {
             continue;
         }
         let outcome;
         (outcome, beside) = assess(&finished);
+        let outcome = if let Some(hazards) = hazards { outcome.after_hazards(hazards) } else { outcome };
         match (outcome, tunings.blame()) {
             (Outcome::WithinBudget(measure), _) => worst = measure.max(worst),
             (Outcome::Faulted(fault), Some(blame)) => {

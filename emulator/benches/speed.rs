@@ -62,7 +62,7 @@ fn measure(criterion: &mut Criterion, unit: &str, works: &[Work], count: fn(&Cou
         let run = || {
             let start = ThreadTime::now();
             let outcome = launch.run(inputs, Options::default()).unwrap();
-            assert_eq!(outcome.fault, None);
+            assert_eq!((outcome.fault, outcome.hazards.failure()), (None, None));
             (start.elapsed(), outcome.counters)
         };
         group.throughput(Throughput::Elements(count(&core.install(run).1)));

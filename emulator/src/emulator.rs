@@ -6,8 +6,11 @@ use memmap2::MmapMut;
 
 use crate::machine::Grid;
 use crate::memory::GlobalMemory;
+use crate::printing::Printed;
 use crate::syntax::{Operand, Space, Variable};
-use crate::{AddressError, ChosenBlocks, Counters, FaultKind, Launch, LaunchError, Module, Options};
+use crate::{
+    AddressError, ChosenBlocks, Counters, FaultKind, Hazards, Launch, LaunchError, Module, Options, Waiver,
+};
 
 const MAX_VARIABLE_BYTES: usize = 1 << 30;
 
@@ -19,6 +22,10 @@ pub struct Emulator {
     memory: GlobalMemory,
     /// For each module that has run here, the addresses of its variables.
     variables: HashMap<u64, Vec<u64>>,
+    waivers: Vec<Waiver>,
+    /// The notices and the waived hazards of every [`Self::launch`] so far.
+    tolerated: Hazards,
+    printed: Printed,
 }
 
 fn outside(size: usize) -> impl Fn(String) -> AddressError {
@@ -74,8 +81,43 @@ impl Emulator {
         Ok(())
     }
 
-    /// Runs a kernel to its end, or to its first fault.
+    /// Makes later launches tolerate these hazards, in place of those of an earlier call.
+    pub fn waive(&mut self, waivers: Vec<Waiver>) {
+        self.waivers = waivers;
+    }
+
+    /// The [remarks](Hazards::remarks) on the waivers and the notices of every [`Self::launch`] so far.
+    pub fn remarks(&self) -> Vec<String> {
+        self.tolerated.remarks(&self.waivers)
+    }
+
+    /// Takes what kernels have printed since the last call, up to 1 MiB, including in launches that failed.
+    pub fn take_printed(&mut self) -> String {
+        std::mem::take(&mut self.printed).into_text()
+    }
+
+    /// Runs a kernel to its end, or to its first fault. After [`LaunchError::Hazards`] its results are in memory.
     pub fn launch(&mut self, module: &Module, launch: &Launch) -> Result<Counters, LaunchError> {
+        let mut found = Hazards::default();
+        let result = self.launch_noting(module, launch, &mut found);
+        let hazards = std::mem::take(&mut found.failing);
+        self.tolerated.merge(found);
+        let counters = result?;
+        if hazards.is_empty() {
+            Ok(counters)
+        } else {
+            Err(LaunchError::Hazards { hazards, counters: counters.into() })
+        }
+    }
+
+    /// The same for a caller that runs several launches before it reports: their hazards are added to `hazards`, and
+    /// are no error.
+    pub fn launch_noting(
+        &mut self,
+        module: &Module,
+        launch: &Launch,
+        hazards: &mut Hazards,
+    ) -> Result<Counters, LaunchError> {
         let invalid = |cause| LaunchError::Invalid(format!("cannot launch `{}`: {cause}", launch.entry));
         let card = module.card(self.options.card)?;
         let (function, kernel) = module.kernel(launch.entry)?;
@@ -101,11 +143,15 @@ impl Emulator {
             shared: launch.shared_layout(kernel, card).map_err(invalid)?,
             dynamic_shared_bytes: launch.shared_bytes,
             variables: &self.variables[&module.id],
+            waivers: &self.waivers,
         };
-        let Some(chosen) = self.chosen else { return Ok(grid.run(None, &mut self.memory)?) };
-        grid.run(Some(&chosen.clusters(grid.size_in_clusters())?), &mut self.memory).map_err(|fault| {
-            if fault.kind == FaultKind::StepLimit { ChosenBlocks::too_long() } else { fault.into() }
-        })
+        let chosen = self.chosen.map(|chosen| chosen.clusters(grid.size_in_clusters())).transpose()?;
+        match grid.run(chosen.as_deref(), &mut self.memory, &mut self.printed, hazards) {
+            Err(LaunchError::Fault(fault)) if chosen.is_some() && fault.kind == FaultKind::StepLimit => {
+                Err(ChosenBlocks::too_long())
+            }
+            result => result,
+        }
     }
 
     /// Gives a module's global and constant variables their memory, which lasts from launch to launch.

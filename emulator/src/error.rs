@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::location::Location;
+
 /// Text that is not well-formed PTX.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("PTX line {line}: {message}")]
@@ -53,31 +55,6 @@ pub struct Fault {
     pub kind: FaultKind,
     /// What happened, with the block, the thread, the instruction and the memory involved.
     pub message: String,
-}
-
-/// Why a launch gave no result. Only [`LaunchError::Fault`] and [`LaunchError::Refused`] are verdicts on the kernel.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum LaunchError {
-    /// The kernel misbehaved.
-    #[error(transparent)]
-    Fault(#[from] Fault),
-    /// The kernel has an instruction that is malformed, or that the emulator lacks.
-    #[error("PTX line {line}: cannot run `{instruction}`: {reason}")]
-    Instruction {
-        /// The line, from 1.
-        line: u32,
-        /// The instruction as written.
-        instruction: String,
-        /// Why it cannot run.
-        reason: String,
-    },
-    /// A driver would refuse the grid or the block.
-    #[error("{0}")]
-    Refused(String),
-    /// The [chosen blocks](crate::ChosenBlocks) cannot stand for the launch.
-    #[error("{0}")]
-    OutOfReach(String),
-    /// The target, the entry or the arguments are unusable.
-    #[error("{0}")]
-    Invalid(String),
+    /// The instruction. In a race it is the later access, and in a deadlock the first wait.
+    pub location: Location,
 }

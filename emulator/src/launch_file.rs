@@ -7,7 +7,9 @@ use dsconform_tensor::{DType, FileError, Tensor, TensorFile, read_text};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{Argument, Counters, Emulator, Fault, Launch, LaunchError, Module, Options, TensorMap};
+use crate::{
+    Argument, Counters, Emulator, Fault, Hazards, Launch, LaunchError, Module, Options, TensorMap, Waiver,
+};
 
 const FORMAT: &str = "dsconform-launch-1";
 const MAX_JSON_BYTES: u64 = 1 << 20;
@@ -28,6 +30,8 @@ struct Stored {
     shared_bytes: u32,
     #[serde(default)]
     args: Vec<Map<String, Value>>,
+    #[serde(default)]
+    waivers: Vec<Waiver>,
 }
 
 #[derive(Debug)]
@@ -63,6 +67,7 @@ pub struct LaunchFile {
     cluster: Option<[u32; 3]>,
     shared_bytes: u32,
     args: Vec<Source>,
+    waivers: Vec<Waiver>,
 }
 
 /// What running a launch file gave.
@@ -72,8 +77,14 @@ pub struct Outcome {
     pub outputs: TensorFile,
     /// The counters; all zero after a fault.
     pub counters: Counters,
-    /// What the kernel did wrong, if anything.
+    /// What stopped the kernel, if anything.
     pub fault: Option<Fault>,
+    /// What else it did wrong. The outputs are complete all the same.
+    pub hazards: Hazards,
+    /// The [remarks](Hazards::remarks) on the file's waivers, and the notices.
+    pub remarks: Vec<String>,
+    /// What it printed.
+    pub printed: String,
 }
 
 fn dimensions(key: &str, sizes: &[u32]) -> Result<[u32; 3], String> {
@@ -224,9 +235,19 @@ impl LaunchFile {
         let ptx_path = path.parent().unwrap_or(path).join(stored.ptx.replace('\\', "/"));
         let module = Module::parse(&read_text(&ptx_path, MAX_PTX_BYTES)?)
             .map_err(|error| FileError::new(ptx_path.display(), error))?;
-        let entry = stored.entry;
-        let shared_bytes = stored.shared_bytes;
-        Ok(Self { path: path.to_owned(), ptx_path, module, entry, grid, block, cluster, shared_bytes, args })
+        let Stored { entry, shared_bytes, waivers, .. } = stored;
+        Ok(Self {
+            path: path.to_owned(),
+            ptx_path,
+            module,
+            entry,
+            grid,
+            block,
+            cluster,
+            shared_bytes,
+            args,
+            waivers,
+        })
     }
 
     /// The PTX file that it names.
@@ -247,7 +268,9 @@ impl LaunchFile {
 
         let Self { grid, block, cluster, shared_bytes, .. } = *self;
         let launch = Launch { entry: &self.entry, grid, block, cluster, shared_bytes, args: &args };
-        let (counters, fault) = match emulator.launch(&self.module, &launch) {
+        let mut hazards = Hazards::default();
+        emulator.waive(self.waivers.clone());
+        let (counters, fault) = match emulator.launch_noting(&self.module, &launch, &mut hazards) {
             Ok(counters) => (counters, None),
             Err(LaunchError::Fault(fault)) => (Counters::default(), Some(fault)),
             Err(error @ LaunchError::Instruction { .. }) => {
@@ -266,6 +289,7 @@ impl LaunchFile {
                 outputs.tensors.insert(name.to_owned(), after);
             }
         }
-        Ok(Outcome { outputs, counters, fault })
+        let remarks = hazards.remarks(&self.waivers);
+        Ok(Outcome { outputs, counters, fault, hazards, remarks, printed: emulator.take_printed() })
     }
 }

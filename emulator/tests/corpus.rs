@@ -43,6 +43,12 @@ struct ExpectedFault {
     instruction: String,
 }
 
+/// The first hazard or notice, or else the fault.
+fn first_report(outcome: &Outcome) -> Option<String> {
+    let hazard = outcome.hazards.failing.iter().chain(&outcome.hazards.tolerated).next();
+    hazard.map(ToString::to_string).or(outcome.fault.as_ref().map(ToString::to_string))
+}
+
 struct Case {
     folder: PathBuf,
     check: Check,
@@ -89,15 +95,15 @@ impl Case {
     }
 
     fn judge(&self, outcome: &Outcome) -> Result<(), String> {
-        match (&self.check.fault, &outcome.fault) {
+        match (&self.check.fault, first_report(outcome)) {
             (None, None) => self.compare(&outcome.outputs),
-            (None, Some(fault)) => Err(format!("a false report: {fault}")),
+            (None, Some(report)) => Err(format!("a false report: {report}")),
             (Some(expected), None) => Err(format!("the {} went unreported", expected.kind)),
-            (Some(ExpectedFault { kind, instruction }), Some(fault)) => {
-                let is_right = fault.kind == *kind && fault.message.contains(instruction);
+            (Some(ExpectedFault { kind, instruction }), Some(report)) => {
+                let is_right = report.starts_with(&format!("{kind}:")) && report.contains(instruction);
                 is_right
                     .then_some(())
-                    .ok_or_else(|| format!("expected {kind} at `{instruction}`, not {fault}"))
+                    .ok_or_else(|| format!("expected {kind} at `{instruction}`, not {report}"))
             }
         }
     }
@@ -165,8 +171,14 @@ fn triton_kernels_race_without_their_waits_and_fences() {
         let outcomes: Vec<_> = triton.filter_map(|case| Some((case, case.run_without(opcode)?))).collect();
         assert!(!outcomes.is_empty(), "no kernel has {opcode}");
         for (case, outcome) in outcomes {
-            let kind = outcome.fault.map(|fault| fault.kind);
-            assert_eq!(kind, Some(FaultKind::Race), "{} without {opcode}", case.name());
+            let report = first_report(&outcome).unwrap_or_default();
+            assert!(report.starts_with("race:"), "{} without {opcode}: {report}", case.name());
+            // A missing fence is only a hazard, so the launch goes on to the right answer.
+            assert_eq!(outcome.fault.is_none(), fences.contains(&opcode), "{}: {report}", case.name());
+            if outcome.fault.is_none() {
+                assert!(outcome.hazards.failure().is_some());
+                case.compare(&outcome.outputs).unwrap();
+            }
         }
     }
 }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use dsconform::{Card, Verdict};
 use dsconform_conformance::{MutationOptions, kernel_table, try_mutants};
-use dsconform_emulator::{LaunchFile, Options};
+use dsconform_emulator::{LaunchFile, Options, Outcome};
+use dsconform_kernels::device::show_printed;
 use dsconform_kernels::ptx::{Assembler, BuildOptions, build};
 use dsconform_tensor::TensorFile;
 use serde_json::json;
@@ -74,7 +75,7 @@ pub struct Run {
     /// The input tensors that the launch names
     #[arg(long, value_name = "IN.safetensors")]
     inputs: Option<PathBuf>,
-    /// Where to write the outputs; nothing is written after a fault
+    /// Where to write the outputs; they are written after a hazard, but not after a fault
     #[arg(short, long, value_name = "OUT.safetensors")]
     output: Option<PathBuf>,
     /// The GPU whose tensor cores the emulator imitates: a100 or h100 [default: the PTX's target]
@@ -93,19 +94,26 @@ impl Run {
         let inputs = self.inputs.as_deref().map(TensorFile::read).transpose()?.unwrap_or_default();
         let outcome =
             launch.run(&inputs, Options { card: self.card, seed: self.seed, ..Options::default() })?;
-        let json = json!({"fault": outcome.fault, "counters": outcome.counters});
-        if let Some(fault) = &outcome.fault {
-            return Ok(Answer { verdict: Verdict::Fail, text: format!("FAIL: {fault}"), json });
+        let Outcome { outputs, counters, fault, hazards, remarks, printed } = outcome;
+        show_printed(&printed);
+        let json = json!({"fault": fault, "hazards": hazards, "remarks": remarks, "counters": counters});
+        let mut lines = Vec::new();
+        if fault.is_none() {
+            lines.extend(outputs.tensors.iter().map(|(name, tensor)| format!("{name}: {tensor:?}")));
+            if let Some(path) = &self.output {
+                outputs.write(path)?;
+                lines.push(format!("written to {}", path.display()));
+            }
         }
-        let mut lines = Vec::from_iter(
-            outcome.outputs.tensors.iter().map(|(name, tensor)| format!("{name}: {tensor:?}")),
-        );
-        if let Some(path) = &self.output {
-            outcome.outputs.write(path)?;
-            lines.push(format!("written to {}", path.display()));
-        }
-        lines.push(format!("pass: no fault in {} warp instructions", outcome.counters.warp_instructions));
-        Ok(Answer { verdict: Verdict::Pass, text: lines.join("\n"), json })
+        lines.extend(remarks);
+        let failures =
+            Vec::from_iter(fault.map(|fault| fault.to_string()).into_iter().chain(hazards.failure()));
+        let verdict = if failures.is_empty() { Verdict::Pass } else { Verdict::Fail };
+        lines.push(match verdict {
+            Verdict::Pass => format!("pass: no fault in {} warp instructions", counters.warp_instructions),
+            _ => format!("FAIL: {}", failures.join("\n")),
+        });
+        Ok(Answer { verdict, text: lines.join("\n"), json })
     }
 }
 

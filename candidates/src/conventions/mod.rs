@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use dsconform_kernels::KernelError;
+use dsconform_kernels::device::Waiver;
 use dsconform_tensor::{Call, Tensor};
 use itertools::Itertools;
 use serde::Deserialize;
@@ -41,6 +42,7 @@ pub(crate) struct Conventions {
     sums: Option<Sums>,
     #[serde(deserialize_with = "one_or_many")]
     omits: Vec<String>,
+    pub waivers: Vec<Waiver>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

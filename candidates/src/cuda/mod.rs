@@ -268,14 +268,20 @@ impl Runner for Launcher {
             return self.planner.run(&mut *gpu, earlier, plan, call).map(|_| Ran::default());
         }
         let mut emulator = EmulatedDevice::new(Some(self.planner.card), self.seed);
-        let launches = self.planner.run(&mut emulator, earlier, plan, call)?;
+        let waivers = plan.waivers.clone();
+        let (launches, hazards) =
+            emulator.noting_hazards(&waivers, |emulator| self.planner.run(emulator, earlier, plan, call));
         let record = |(launch, counters): (Launch, _)| Launched {
             blocks: launch.blocks(),
             entry: launch.entry,
             counters,
         };
-        let launched = launches.into_iter().zip(emulator.counters().iter().cloned()).map(record).collect();
-        Ok(Ran { launched, ..Ran::default() })
+        let ran = launches.map(|launches| {
+            let launched =
+                launches.into_iter().zip(emulator.counters().iter().cloned()).map(record).collect();
+            Ran { launched, ..Ran::default() }
+        });
+        Ran::with_hazards(ran, hazards)
     }
 
     fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError> {

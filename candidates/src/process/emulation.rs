@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use dsconform_emulator::{
-    Argument, Card, ChosenBlocks, Emulator, Launch, LaunchError, Module, Options, TensorMap,
+    Argument, Card, ChosenBlocks, Emulator, Hazards, Launch, LaunchError, Module, Options, TensorMap, Waiver,
 };
 use dsconform_kernels::KernelError;
+use dsconform_kernels::device::show_printed;
 use dsconform_tensor::read_text;
 use memmap2::{MmapMut, MmapOptions};
 
@@ -26,6 +27,8 @@ pub(super) struct Emulation {
     options: Options,
     /// Each file is parsed once, unless its text changes.
     modules: HashMap<PathBuf, (String, Module)>,
+    /// Set between [`Self::note_hazards`] and [`Self::take_hazards`]. At other times a hazard fails its launch.
+    noted: Option<(Vec<Waiver>, Hazards)>,
 }
 
 /// The blocks that run, and how many times as long as in a small call each may take.
@@ -34,7 +37,16 @@ type Extent = (Option<ChosenBlocks>, u32);
 impl Emulation {
     pub fn new(card: Card, seed: u64) -> Self {
         let options = Options { card: Some(card), seed, perturb_approximations: true, ..Options::default() };
-        Self { options, modules: HashMap::new() }
+        Self { options, modules: HashMap::new(), noted: None }
+    }
+
+    /// Lets launches succeed in spite of their hazards, which the caller must then take and report.
+    pub fn note_hazards(&mut self, waivers: &[Waiver]) {
+        self.noted = Some((waivers.to_vec(), Hazards::default()));
+    }
+
+    pub fn take_hazards(&mut self) -> Hazards {
+        self.noted.take().unwrap_or_default().1
     }
 
     /// Runs the kernel on the order's buffers, and writes back those that it changed.
@@ -45,7 +57,7 @@ impl Emulation {
         tracer: Option<&mut Tracer>,
     ) -> Result<(Launched, Effects), KernelError> {
         self.run(order, extent, tracer).map_err(|error| match error.downcast_ref() {
-            Some(fault @ (LaunchError::Fault(_) | LaunchError::Refused(_))) => {
+            Some(fault @ (LaunchError::Fault(_) | LaunchError::Hazards { .. } | LaunchError::Refused(_))) => {
                 KernelError::Fault(fault.to_string())
             }
             Some(LaunchError::OutOfReach(reason)) => KernelError::Unsupported(reason.clone()),
@@ -99,7 +111,16 @@ impl Emulation {
         let args = order.args.iter().map(|own| argument(own, &addresses)).collect::<Result<Vec<_>>>()?;
         let LaunchRequest { ref entry, grid, block, cluster, shared_bytes, .. } = *order;
         let launch = Launch { entry, grid, block, cluster, shared_bytes, args: &args };
-        let counters = emulator.launch(&self.modules[&order.ptx].1, &launch)?;
+        let module = &self.modules[&order.ptx].1;
+        let result = match &mut self.noted {
+            Some((waivers, hazards)) => {
+                emulator.waive(waivers.clone());
+                emulator.launch_noting(module, &launch, hazards)
+            }
+            None => emulator.launch(module, &launch),
+        };
+        show_printed(&emulator.take_printed());
+        let counters = result?;
 
         let uses = Vec::from_iter(labels.iter().map(|label| Use {
             is_read: counters.sectors_read_by_buffer.contains_key(label),

@@ -86,30 +86,15 @@ impl Supervisor {
         }
         Ok(())
     }
-}
 
-/// The autotuner configuration for `call`. Calls start at different ones, since a large call cannot try them all.
-fn tuning(seed: u64, call: &Call) -> u64 {
-    let settings = Vec::from_iter(call_file::own_settings(call));
-    let first = Generator::new(seed, &format!("{:?}{settings:?}", call.inputs)).word() >> 32;
-    first + Tunings::asked(&call.settings) as u64
-}
-
-/// How many configurations a run of `calls` calls like `call` can afford to try.
-fn affordable_tunings(calls: usize, call: &Call, launched: &[Launched]) -> usize {
-    let instructions = launched.iter().map(|own| own.counters.warp_instructions).sum::<u64>();
-    let cost = CALL_COST + instructions + call_file::held_bytes(call) as u64 / BYTES_PER_INSTRUCTION;
-    1 + (TUNING_BUDGET / cost) as usize / calls
-}
-
-impl Runner for Supervisor {
-    fn site(&self) -> Site {
-        self.site.clone()
-    }
-
-    fn run(&self, earlier: Earlier, plan: Plan, call: &mut Call) -> Result<Ran, KernelError> {
-        let mut session = self.pool.lease();
-        self.admit(&session, &earlier, call)?;
+    fn run_in(
+        &self,
+        session: &mut Session,
+        earlier: Earlier,
+        plan: Plan,
+        call: &mut Call,
+    ) -> Result<Ran, KernelError> {
+        self.admit(session, &earlier, call)?;
         let threads = call.settings.count("threads").ok().filter(|_| self.site.device == Device::Cpu);
         session.begin(threads);
         let is_first = !self.has_begun.swap(true, Ordering::Relaxed);
@@ -138,7 +123,34 @@ impl Runner for Supervisor {
         // The first call may be its only one, as in the replay of a failure, so it tries every configuration.
         let most = if is_first { MOST_TUNINGS } else { affordable_tunings(calls, call, &launched) };
         let tunings = Tunings { count: done.tunings.min(most), ran: done.tuning };
-        Ok(Ran { launched, converted: done.converted, tunings })
+        Ok(Ran { launched, converted: done.converted, tunings, ..Ran::default() })
+    }
+}
+
+/// The autotuner configuration for `call`. Calls start at different ones, since a large call cannot try them all.
+fn tuning(seed: u64, call: &Call) -> u64 {
+    let settings = Vec::from_iter(call_file::own_settings(call));
+    let first = Generator::new(seed, &format!("{:?}{settings:?}", call.inputs)).word() >> 32;
+    first + Tunings::asked(&call.settings) as u64
+}
+
+/// How many configurations a run of `calls` calls like `call` can afford to try.
+fn affordable_tunings(calls: usize, call: &Call, launched: &[Launched]) -> usize {
+    let instructions = launched.iter().map(|own| own.counters.warp_instructions).sum::<u64>();
+    let cost = CALL_COST + instructions + call_file::held_bytes(call) as u64 / BYTES_PER_INSTRUCTION;
+    1 + (TUNING_BUDGET / cost) as usize / calls
+}
+
+impl Runner for Supervisor {
+    fn site(&self) -> Site {
+        self.site.clone()
+    }
+
+    fn run(&self, earlier: Earlier, plan: Plan, call: &mut Call) -> Result<Ran, KernelError> {
+        let mut session = self.pool.lease();
+        session.emulation.note_hazards(&plan.waivers);
+        let result = self.run_in(&mut session, earlier, plan, call);
+        Ran::with_hazards(result, session.emulation.take_hazards())
     }
 
     fn timer(&mut self, plan: Plan, call: Call, clock: Clock) -> Result<Timer<'_>, KernelError> {

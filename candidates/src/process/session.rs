@@ -34,7 +34,7 @@ pub(super) struct Session {
     child: Option<Child>,
     /// The thread count in the process's environment, for a program that cannot change it while running.
     threads: Option<usize>,
-    emulation: Emulation,
+    pub emulation: Emulation,
     hangs: usize,
     /// Declared last so that it is dropped last, since the process may still be using it.
     scratch: Scratch,

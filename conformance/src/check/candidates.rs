@@ -35,6 +35,7 @@ pub(super) fn account_for(
             advice(candidate, ran, &report.cases),
         ];
         report.notes.extend(notes.into_iter().flatten());
+        report.notes.extend(candidate.kernel.remarks());
         let mut elsewhere =
             others.iter().filter(|entry| entry.is_of(candidate)).filter_map(|entry| entry.kernel_case());
         if !ran.iter().any(|entry| entry.is_of(candidate))

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::Result;
-use dsconform_candidates::{Allowances, Sums};
+use dsconform_candidates::{Allowances, HAZARDS, Sums};
 use dsconform_faults::Fault;
 use dsconform_judge::{Accumulator, Evidence, Finding, Precision, Storage, judge};
 use dsconform_kernels::KernelError;
@@ -46,6 +46,8 @@ fn attempt(call: &Call, run: impl FnOnce(&mut Call) -> Result<(), KernelError>) 
     let mut finished = call.clone();
     Err(match catch_unwind(AssertUnwindSafe(|| run(&mut finished))) {
         Ok(Ok(())) => return Ok(finished),
+        // Its values are still judged, and `in_every_tuning` fails it.
+        Ok(Err(KernelError::Fault(_))) if finished.settings.contains(HAZARDS) => return Ok(finished),
         Ok(Err(KernelError::Unsupported(reason))) => Outcome::Unsupported(reason),
         Ok(Err(KernelError::Fault(fault))) => Outcome::Faulted(fault),
         Ok(Err(error)) => Outcome::Undecided(error.to_string()),

@@ -5,6 +5,7 @@
 
 mod asynchronous;
 mod bits;
+mod call;
 mod compare;
 mod convert;
 mod float;
@@ -19,12 +20,12 @@ mod warp;
 use crate::LaunchError;
 use crate::kernel::{Branch, Kernel, Op, Operands, Pc, Site, Step};
 use crate::registers::Place;
-use crate::syntax::{Function, Instruction, Operand, Source, Statement, Type};
+use crate::syntax::{Function, Instruction, Origin, Source, Statement, Type};
+use call::Call;
 use reader::Reader;
 use scope::{Decoded, Scopes, Symbol};
 
 const MAX_STEPS: usize = 1 << 20;
-const MAX_CALL_DEPTH: usize = 32;
 
 type Family = fn(&mut Reader) -> Decoded<Option<Op>>;
 
@@ -51,13 +52,14 @@ fn is_float_arithmetic(opcode: &str) -> bool {
 
 pub(crate) fn decode(source: &Source, entry: &Function) -> Result<Kernel, LaunchError> {
     let mut decoder =
-        Decoder { source, scopes: Scopes::new(source), labels: Vec::new(), returns: Vec::new() };
+        Decoder { scopes: Scopes::new(source), labels: Vec::new(), returns: Vec::new(), callers: Vec::new() };
     let parameters = decoder.scopes.lay_out_parameters(entry).map_err(LaunchError::Invalid)?;
     decoder.function(entry, parameters)?;
-    let end = Site { line: 0, text: format!("the end of {}", entry.name), origin: None };
+    let end = Site { line: 0, text: format!("the end of {}", entry.name), origin: Origin::default() };
     decoder.push(Op::Exit, None, ("exit", false), end);
 
     let mut kernel = decoder.scopes.finish();
+    kernel.files.clone_from(&source.files);
     for step in &mut kernel.steps {
         if let Op::Branch(branch) = &mut step.op {
             branch.targets.iter_mut().for_each(|target| *target = decoder.labels[*target as usize]);
@@ -68,12 +70,13 @@ pub(crate) fn decode(source: &Source, entry: &Function) -> Result<Kernel, Launch
 }
 
 struct Decoder<'a> {
-    source: &'a Source,
     scopes: Scopes<'a>,
     /// The step of each label. Until the end, branches hold indices into this.
     labels: Vec<Pc>,
     /// The label at the end of each function that is being inlined, the entry first.
     returns: Vec<u32>,
+    /// The names of those functions.
+    callers: Vec<&'a str>,
 }
 
 fn jump(label: u32) -> Op {
@@ -109,6 +112,7 @@ impl<'a> Decoder<'a> {
     fn function(&mut self, function: &'a Function, bindings: Vec<Symbol<'a>>) -> Result<(), LaunchError> {
         let end = self.new_label();
         self.returns.push(end);
+        self.callers.push(&function.name);
         self.scopes.open(true);
         for (formal, actual) in function.results.iter().chain(&function.parameters).zip(bindings) {
             self.scopes.define(&formal.name, actual);
@@ -116,6 +120,7 @@ impl<'a> Decoder<'a> {
         self.scope(&function.body)?;
         self.scopes.close();
         self.returns.pop();
+        self.callers.pop();
         self.place_label(end);
         Ok(())
     }
@@ -163,61 +168,31 @@ impl<'a> Decoder<'a> {
                 "with calls inlined, the kernel exceeds the limit of {MAX_STEPS} instructions"
             )));
         }
-        let origin = instruction.origin.map(|(file, line)| {
-            format!("{}:{line}", self.source.files.get(&file).map_or("source", String::as_str))
-        });
-        let site = Site { line: *line, text: text.clone(), origin };
+        let site = Site { line: *line, text: text.clone(), origin: instruction.origin.clone() };
         let guard = instruction.guard.as_ref().map(|guard| self.scopes.input(guard, Type::PRED));
         let guard = guard.transpose().map_err(refuse)?;
 
         if !matches!(instruction.opcode.as_str(), "call" | "call.uni") {
             let (op, kind) = self.operation(instruction).map_err(refuse)?;
             self.push(op, guard, (&kind, is_float_arithmetic(&instruction.opcode)), site);
-        } else if let Some((callee, bindings)) = self.callee(&instruction.operands).map_err(refuse)? {
-            let after = self.new_label();
-            let skip = guard.map(|guard| Place { negated: !guard.negated, ..guard });
-            self.push(if skip.is_some() { jump(after) } else { Op::Nothing }, skip, ("call", false), site);
-            self.function(callee, bindings)?;
-            self.place_label(after);
-        } else {
-            self.push(Op::Trap("an assertion failed"), guard, ("call", false), site);
+            return Ok(());
+        }
+        match call::decode(&instruction.operands, &mut self.scopes, &self.callers).map_err(refuse)? {
+            Call::Step(op) => self.push(op, guard, ("call", false), site),
+            Call::Inlined(callee, bindings) => {
+                let after = self.new_label();
+                let skip = guard.map(|guard| Place { negated: !guard.negated, ..guard });
+                self.push(
+                    if skip.is_some() { jump(after) } else { Op::Nothing },
+                    skip,
+                    ("call", false),
+                    site,
+                );
+                self.function(callee, bindings)?;
+                self.place_label(after);
+            }
         }
         Ok(())
-    }
-
-    /// The function that a call names, with its results and arguments; `None` for a failed `assert`.
-    fn callee(&mut self, operands: &'a [Operand]) -> Decoded<Option<(&'a Function, Vec<Symbol<'a>>)>> {
-        let (results, name, arguments) = match operands {
-            [Operand::List(results), Operand::Name(name, 0), Operand::List(arguments)] => {
-                (&results[..], name, &arguments[..])
-            }
-            [Operand::List(results), Operand::Name(name, 0)] => (&results[..], name, &[][..]),
-            [Operand::Name(name, 0), Operand::List(arguments)] => (&[][..], name, &arguments[..]),
-            [Operand::Name(name, 0)] => (&[][..], name, &[][..]),
-            _ => return Err("the emulator lacks indirect calls".into()),
-        };
-        if name == "__assertfail" {
-            return Ok(None);
-        }
-        let callee =
-            (self.source.functions.iter().find(|function| !function.is_entry && function.name == *name))
-                .ok_or_else(|| format!("the module does not define `{name}`"))?;
-        if self.returns.len() > MAX_CALL_DEPTH {
-            return Err(format!(
-                "the emulator lacks recursion, and calls nested deeper than {MAX_CALL_DEPTH}"
-            ));
-        }
-        if (results.len(), arguments.len()) != (callee.results.len(), callee.parameters.len()) {
-            return Err(format!("the results and arguments do not match those of `{name}`"));
-        }
-        let bind = |operand: &'a Operand| match operand {
-            Operand::Name(name, 0) => {
-                self.scopes.find(name).filter(|symbol| matches!(symbol, Symbol::Variable(..)))
-            }
-            _ => None,
-        };
-        let bindings = results.iter().chain(arguments).map(bind).collect::<Option<_>>();
-        Ok(Some((callee, bindings.ok_or("results and arguments must be `.param` variables")?)))
     }
 
     /// The operation, and the kind that it is counted under.
@@ -238,7 +213,7 @@ impl<'a> Decoder<'a> {
                 }
             }
             "exit" => Op::Exit,
-            "trap" | "brkpt" => Op::Trap("the kernel trapped"),
+            "trap" | "brkpt" => Op::Trap,
             _ => (FAMILIES.iter().find_map(|family| family(&mut reader).transpose()))
                 .ok_or("the emulator lacks this instruction")??,
         };

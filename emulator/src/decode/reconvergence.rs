@@ -8,7 +8,7 @@ fn successors(steps: &[Step]) -> Vec<Vec<usize>> {
         let mut next = match &step.op {
             Op::Branch(branch) => branch.targets.iter().map(|&target| target as usize).collect(),
             // Lanes that exit under a guard block nobody, so they do not move the reconvergence point.
-            Op::Exit | Op::Trap(_) if step.guard.is_none() => vec![steps.len()],
+            Op::Exit | Op::Trap | Op::FailAssertion(_) if step.guard.is_none() => vec![steps.len()],
             _ => return vec![pc + 1],
         };
         next.extend(step.guard.map(|_| pc + 1));

@@ -4,10 +4,11 @@ mod asynchronous;
 mod matrix;
 mod memory;
 
-use std::fmt;
+use std::collections::HashMap;
 
+use crate::location::{Location, SourceLine};
 use crate::registers::{Computation, Place, Slot};
-use crate::syntax::Type;
+use crate::syntax::{Origin, Type};
 pub(crate) use asynchronous::{BulkCopy, End, Signal, Wait};
 pub(crate) use matrix::{Fragment, Matrix, Mma, OperandA, SharedOperand, Wgmma};
 pub(crate) use memory::{Address, Atomic, CopyAsync, Proxy, Scope, Semantics, Transfer, Update};
@@ -20,6 +21,8 @@ pub(crate) struct Kernel {
     pub steps: Vec<Step>,
     /// Where each step came from.
     pub sites: Vec<Site>,
+    /// The source files, by the numbers that sites have for them.
+    pub files: HashMap<u32, String>,
     /// The registers of each step.
     pub operands: Vec<Operands>,
     /// The names under which steps are counted, each with whether it is floating-point arithmetic.
@@ -54,14 +57,24 @@ pub(crate) struct SharedVariable {
 pub(crate) struct Site {
     pub line: u32,
     pub text: String,
-    /// `file:line` in the source language.
-    pub origin: Option<String>,
+    pub origin: Origin,
 }
 
-impl fmt::Display for Site {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "PTX line {} `{}`", self.line, self.text)?;
-        self.origin.iter().try_for_each(|origin| write!(formatter, " ({origin})"))
+impl Kernel {
+    pub fn location(&self, pc: Pc) -> Location {
+        let site = &self.sites[pc as usize];
+        let named = |&(file, line): &(u32, u32)| SourceLine {
+            file: self.files.get(&file).map_or("source", String::as_str).to_owned(),
+            line,
+        };
+        Location { ptx_line: site.line, source: site.origin.iter().map(named).collect() }
+    }
+
+    /// A step's instruction and location, for messages.
+    pub fn describe(&self, pc: Pc) -> String {
+        let Site { line, text, origin } = &self.sites[pc as usize];
+        let source = if origin.is_empty() { String::new() } else { format!(" ({})", self.location(pc)) };
+        format!("PTX line {line} `{text}`{source}")
     }
 }
 
@@ -137,7 +150,26 @@ pub(crate) enum Op {
     Branch(Branch),
     Sleep,
     Exit,
-    Trap(&'static str),
+    Trap,
+    Print(Box<Print>),
+    FailAssertion(Box<Assertion>),
+    /// A call that the emulator cannot make, and why. It is an error only if a thread reaches it.
+    Lacking(String),
+}
+
+/// A call of `vprintf`. Each field is the local address of a `.param` variable.
+pub(crate) struct Print {
+    pub format: u64,
+    pub arguments: u64,
+    pub result: Option<u64>,
+}
+
+/// A call of `__assertfail`, in the same form.
+pub(crate) struct Assertion {
+    pub message: u64,
+    pub file: u64,
+    pub line: u64,
+    pub function: u64,
 }
 
 pub(crate) struct Branch {

@@ -2,11 +2,11 @@
 
 use super::targets::{Targets, run_length};
 use super::turn::Turn;
-use crate::kernel::{Address, Atomic, Scope, Semantics, Transfer};
+use crate::kernel::{Address, Atomic, Proxy, Scope, Semantics, Transfer};
 use crate::memory::{Access, Checked, PAGE, Stamp, bad_access, traffic, violation};
 use crate::registers::{LANES, Mask, each, lanes_where, members, span};
 use crate::syntax::Space;
-use crate::{FaultKind, simd};
+use crate::{FaultKind, HazardKind, simd};
 
 /// Calls a method whose const parameter is an access size that is known only at run time.
 macro_rules! by_size {
@@ -64,7 +64,23 @@ impl Turn<'_, '_> {
 
     #[cold]
     fn outside(&self, space: Space, lane: usize, verb: &str, address: u64, size: usize) -> Checked {
-        bad_access(FaultKind::OutOfBounds, lane, verb, size, &self.describe(space, address))
+        bad_access(FaultKind::OutOfBounds, lane, verb, size, &self.cluster.describe(space, address))
+    }
+
+    /// Reports the missing proxy fence that shadow memory has just found, if it has.
+    #[inline(always)]
+    fn check_proxy(&mut self, access: &Access, verb: &str, (space, address): (Space, u64), size: usize) {
+        if access.proxy.is_some()
+            && let Some(write) = self.cluster.order.unfenced.take()
+        {
+            let fence = if access.proxy == Some(Proxy::TensorMap) { "tensormap" } else { "async" };
+            self.cluster.hazard(HazardKind::MissingProxyFence, access.stamp, |cluster| {
+                let place = cluster.describe(space, address);
+                let detail =
+                    format!("{verb} {size} bytes at {place}, with no `fence.proxy.{fence}` after the write");
+                (detail, Some(write))
+            });
+        }
     }
 
     #[inline(always)]
@@ -74,15 +90,17 @@ impl Turn<'_, '_> {
         let size = bytes.len();
         let source = match space {
             Space::Shared => {
-                self.cluster.peers.visit(self.warp, access.stamp, address)?;
+                self.cluster.visit(self.warp, access.stamp, address);
                 let read = self.cluster.shared.read::<true>(&self.cluster.order, access, address, bytes);
+                self.check_proxy(access, "reads", (space, address), size);
                 return read.or_else(|violation| self.cluster.suspect(access.stamp, violation));
             }
             Space::Local => self.local(lane, address, size).map(|source| &*source),
             Space::Param => cluster.grid.parameters.get(address as usize..address as usize + size),
             _ => {
                 let read = cluster.global.read(&cluster.order, access, address, bytes);
-                return read.or_else(|violation| cluster.suspect(access.stamp, violation));
+                self.check_proxy(access, "reads", (space, address), size);
+                return read.or_else(|violation| self.cluster.suspect(access.stamp, violation));
             }
         };
         let Some(source) = source else { return self.outside(space, lane, "reads", address, size) };
@@ -96,14 +114,20 @@ impl Turn<'_, '_> {
         let size = bytes.len();
         let target = match space {
             Space::Shared => {
-                self.cluster.peers.visit(self.warp, access.stamp, address)?;
-                return self.cluster.shared.write(&self.cluster.order, access, address, bytes);
+                self.cluster.visit(self.warp, access.stamp, address);
+                self.cluster.shared.write(&self.cluster.order, access, address, bytes)?;
+                self.check_proxy(access, "writes", (space, address), size);
+                return Ok(());
             }
             Space::Local => self.local(lane, address, size),
             Space::Param => {
                 return violation(FaultKind::Trap, lane, "writes to the kernel's parameters".into());
             }
-            _ => return self.cluster.global.write(&self.cluster.order, access, address, bytes),
+            _ => {
+                self.cluster.global.write(&self.cluster.order, access, address, bytes)?;
+                self.check_proxy(access, "writes", (space, address), size);
+                return Ok(());
+            }
         };
         let Some(target) = target else { return self.outside(space, lane, "writes", address, size) };
         target.copy_from_slice(bytes);

@@ -1,15 +1,18 @@
-//! The state that a cluster's warps share, and the messages of its faults.
+//! The state that a cluster's warps share, and the messages of its faults and hazards.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::grid::Grid;
 use super::mbarrier_state::Mbarriers;
-use super::peers::Peers;
-use crate::kernel::Pc;
-use crate::memory::{Checked, Order, Overlay, SharedMemory, Stamp, Violation};
+use super::peers::{Peers, describe_lifetime};
+use super::warp::Warp;
+use crate::kernel::{Pc, Site};
+use crate::memory::{Checked, Order, Overlay, SharedMemory, Stamp, Violation, rank_of, violation};
 use crate::numeric::MmaOperands;
+use crate::printing::Printed;
 use crate::registers::LANES;
-use crate::{Counters, Fault, FaultKind};
+use crate::syntax::Space;
+use crate::{Counters, Fault, FaultKind, Hazard, HazardKind, LaunchError};
 
 /// How many steps and further such reads may follow an uninitialised read, in search of its late write.
 const SEARCH_STEPS: u64 = 100_000;
@@ -41,6 +44,11 @@ pub(super) struct Cluster<'a> {
     pub suspect: Option<UninitializedRead>,
     /// The count of warp instructions at which to give up.
     pub last_step: u64,
+    /// The first of each kind at each step.
+    pub hazards: BTreeMap<(Pc, HazardKind), Hazard>,
+    pub printed: Printed,
+    /// Set if the cluster has stopped for what the emulator lacks, which is no fault of the kernel's.
+    pub lacking: Option<LaunchError>,
 }
 
 impl<'a> Cluster<'a> {
@@ -62,7 +70,59 @@ impl<'a> Cluster<'a> {
             index,
             suspect: None,
             last_step: grid.options.step_limit,
+            hazards: BTreeMap::new(),
+            printed: Printed::default(),
+            lacking: None,
         }
+    }
+
+    /// Stops at a call that the emulator cannot make.
+    #[cold]
+    pub fn give_up<T>(&mut self, pc: Pc, reason: &str) -> Checked<T> {
+        let Site { line, ref text, .. } = self.grid.kernel.sites[pc as usize];
+        self.lacking =
+            Some(LaunchError::Instruction { line, instruction: text.clone(), reason: reason.to_owned() });
+        violation(FaultKind::Trap, 0, reason.to_owned())
+    }
+
+    /// Notes a hazard of the access `by`. `describe` gives what happened, and the other access if there is one.
+    #[cold]
+    pub fn hazard(
+        &mut self,
+        kind: HazardKind,
+        by: Stamp,
+        describe: impl FnOnce(&Self) -> (String, Option<Stamp>),
+    ) {
+        if !self.hazards.contains_key(&(by.pc, kind)) {
+            let (detail, other) = describe(self);
+            let message = self.message(by.thread(), by.pc, &detail, other.map(|own| (own.thread(), own.pc)));
+            let location = self.grid.kernel.location(by.pc);
+            self.hazards.insert((by.pc, kind), Hazard { kind, message, location });
+        }
+    }
+
+    /// Notes an access to shared memory, if that is another block's.
+    #[inline(always)]
+    pub fn visit(&mut self, warp: &Warp, stamp: Stamp, address: u64) {
+        if let Some(rank) = rank_of(address).filter(|&rank| rank != warp.rank)
+            && let Some(kind) = self.peers.visit(rank, stamp)
+        {
+            self.hazard(kind, stamp, |_| (describe_lifetime(kind, rank), None));
+        }
+    }
+
+    /// Records that all warps of `block` have exited.
+    pub fn leave(&mut self, block: &[Warp]) {
+        for (kind, visit) in self.peers.leave(block, &self.order) {
+            self.hazard(kind, visit, |_| (describe_lifetime(kind, block[0].rank), None));
+        }
+    }
+
+    /// An uninitialised read becomes a hazard only by a waiver.
+    fn is_read_waived(&self, pc: Pc) -> bool {
+        let kind = HazardKind::UninitializedRead;
+        self.hazards.contains_key(&(pc, kind))
+            || self.grid.waivers.iter().any(|waiver| waiver.covers(kind, &self.grid.kernel.location(pc)))
     }
 
     /// Lets the cluster continue after an uninitialised read, which may yet prove to be one half of a race.
@@ -70,6 +130,10 @@ impl<'a> Cluster<'a> {
     pub fn suspect(&mut self, read: Stamp, violation: Box<Violation>) -> Checked {
         if violation.kind != FaultKind::Uninitialized {
             return Err(violation);
+        }
+        if self.is_read_waived(read.pc) {
+            self.hazard(HazardKind::UninitializedRead, read, |_| (violation.detail, None));
+            return Ok(());
         }
         if self.suspect.is_none() {
             let fault = self.fault(read.warp.into(), read.pc, *violation);
@@ -79,6 +143,21 @@ impl<'a> Cluster<'a> {
         self.suspect.iter_mut().for_each(|suspect| suspect.steps.extend([read.pc]));
         self.last_step = self.last_step.saturating_sub(1);
         Ok(())
+    }
+
+    #[cold]
+    pub fn describe(&self, space: Space, address: u64) -> String {
+        let kernel = self.grid.kernel;
+        match space {
+            Space::Shared => self.shared.describe(address),
+            Space::Local => {
+                format!("offset {} of local memory ({} bytes)", address as i32, kernel.local_bytes)
+            }
+            Space::Param => {
+                format!("offset {} of the parameters ({} bytes)", address as i32, kernel.parameter_bytes)
+            }
+            _ => self.global.memory.describe(address),
+        }
     }
 
     /// Names the thread `other`, with its block unless that is the block of `thread`.
@@ -100,13 +179,17 @@ impl<'a> Cluster<'a> {
         {
             return suspect.fault.clone();
         }
+        let message = self.message(warp * LANES + lane, pc, &detail, conflicting);
+        Fault { kind, message, location: self.grid.kernel.location(pc) }
+    }
+
+    fn message(&self, thread: usize, pc: Pc, detail: &str, conflicting: Option<(usize, Pc)>) -> String {
         let grid = self.grid;
-        let thread = warp * LANES + lane;
         let mut message =
             format!("{}, {}: {detail}", grid.name_block(self.index, thread), grid.name_thread(thread, pc));
         if let Some((other, pc)) = conflicting {
             message += &format!(" by {}", self.name_other(thread, other, pc));
         }
-        Fault { kind, message }
+        message
     }
 }

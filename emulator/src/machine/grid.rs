@@ -6,7 +6,7 @@ use dsconform_tensor::Generator;
 
 use crate::kernel::{Kernel, Pc, Preset, SharedVariable};
 use crate::registers::{LANES, each};
-use crate::{Card, Options};
+use crate::{Card, Options, Waiver};
 
 /// What all blocks of a launch have in common. Warps and threads are counted through their cluster.
 pub(crate) struct Grid<'a> {
@@ -24,6 +24,7 @@ pub(crate) struct Grid<'a> {
     pub dynamic_shared_bytes: u32,
     /// The addresses of the module's variables.
     pub variables: &'a [u64],
+    pub waivers: &'a [Waiver],
 }
 
 /// The x, y and z of the item at `index`, with x running fastest.
@@ -67,7 +68,7 @@ impl Grid<'_> {
 
     pub(super) fn name_thread(&self, thread: usize, pc: Pc) -> String {
         let [x, y, z] = coordinates((thread % (LANES * self.warps_per_block())) as u64, self.block_size);
-        format!("thread ({x}, {y}, {z}) at {}", self.kernel.sites[pc as usize])
+        format!("thread ({x}, {y}, {z}) at {}", self.kernel.describe(pc))
     }
 
     /// What a preset holds in the warp `warp` of the block `rank`.

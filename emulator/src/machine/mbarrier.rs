@@ -30,7 +30,10 @@ impl Turn<'_, '_> {
             let detail = format!("finds no valid mbarrier at {}", cluster.shared.describe(address));
             return violation(FaultKind::Uninitialized, lane, detail);
         }
-        if RECORDS { self.cluster.peers.visit(self.warp, access.stamp, address) } else { Ok(()) }
+        if RECORDS {
+            self.cluster.visit(self.warp, access.stamp, address);
+        }
+        Ok(())
     }
 
     /// Counts arrivals and bytes, which may complete the phase.
@@ -65,7 +68,7 @@ impl Turn<'_, '_> {
         mbarrier.gathering.1 = true;
         let agent = self.cluster.order.component(Agent::Mbarrier(address));
         let access = access.on(agent, mbarrier.phases);
-        self.cluster.peers.visit(self.warp, access.stamp, address)?;
+        self.cluster.visit(self.warp, access.stamp, address);
         Ok(access)
     }
 

@@ -16,6 +16,7 @@ mod mbarrier;
 mod mbarrier_state;
 mod mma;
 mod peers;
+mod runtime;
 mod schedule;
 mod targets;
 mod turn;
@@ -28,7 +29,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rayon::prelude::*;
 
 use crate::memory::{GlobalMemory, GridRace, Overlay, Usage};
-use crate::{Counters, Fault, FaultKind};
+use crate::printing::Printed;
+use crate::{Counters, Fault, FaultKind, Hazards, LaunchError};
 use cluster::Cluster;
 pub(crate) use grid::Grid;
 use schedule::Effects;
@@ -38,9 +40,16 @@ const WAVE: u64 = 256;
 
 impl Grid<'_> {
     /// Runs the `chosen` clusters, or all. The result is that of the first block to fault, however the host schedules them.
-    pub fn run(&self, chosen: Option<&[u64]>, memory: &mut GlobalMemory) -> Result<Counters, Fault> {
+    /// What the blocks up to that one printed and risked is added to `printed` and `hazards`.
+    pub fn run(
+        &self,
+        chosen: Option<&[u64]>,
+        memory: &mut GlobalMemory,
+        printed: &mut Printed,
+        hazards: &mut Hazards,
+    ) -> Result<Counters, LaunchError> {
         let mut usage = Usage::new(memory.buffer_count());
-        let Effects { lines, mut counters, issued, suspect, fault } = loop {
+        let Effects { lines, mut counters, issued, suspect, stop, hazards: found, printed: text } = loop {
             let effects = self.attempt(chosen, memory, &usage);
             if !usage.must_restart() {
                 break effects;
@@ -59,7 +68,9 @@ impl Grid<'_> {
         counters.bytes_written_by_buffer = lines.written_by_buffer(memory);
         counters.label_buffers(memory);
         lines.commit(memory);
-        fault.or(suspect.map(|suspect| suspect.fault)).map_or(Ok(counters), Err)
+        printed.append(&text);
+        found.into_values().for_each(|hazard| hazards.add(hazard, self.waivers));
+        stop.or(suspect.map(|suspect| suspect.fault.into())).map_or(Ok(counters), Err)
     }
 
     fn attempt(&self, chosen: Option<&[u64]>, memory: &GlobalMemory, usage: &Usage) -> Effects {
@@ -74,15 +85,19 @@ impl Grid<'_> {
             for effects in in_parallel(first..clusters.min(first + wave), run) {
                 total.counters += &effects.counters;
                 total.issued.iter_mut().zip(effects.issued).for_each(|(total, count)| *total += count);
+                total.printed.append(&effects.printed);
+                for (key, hazard) in effects.hazards {
+                    total.hazards.entry(key).or_insert(hazard);
+                }
                 // A race comes first: it may be why the cluster went on to fault.
                 let race = total.lines.absorb(effects.lines).err();
-                let must_stop = race.is_some() || effects.fault.is_some() || usage.must_restart();
+                let must_stop = race.is_some() || effects.stop.is_some() || usage.must_restart();
                 if let Some(suspect) = &total.suspect {
-                    total.fault = race
+                    total.stop = race
                         .filter(|race| suspect.steps.contains(&race.earlier.pc))
-                        .map(|race| self.race(memory, &race));
+                        .map(|race| self.race(memory, &race).into());
                 } else {
-                    total.fault = race.map(|race| self.race(memory, &race)).or(effects.fault);
+                    total.stop = race.map(|race| self.race(memory, &race).into()).or(effects.stop);
                     total.suspect = effects.suspect;
                 }
                 if must_stop {
@@ -108,7 +123,7 @@ impl Grid<'_> {
         let message = format!(
             "{second}: {verb} {size} bytes at {place}, in no order with {first}, which {other_verb} them"
         );
-        Fault { kind: FaultKind::Race, message }
+        Fault { kind: FaultKind::Race, message, location: self.kernel.location(later.pc) }
     }
 }
 
@@ -122,7 +137,7 @@ fn in_parallel(clusters: Range<u64>, run: impl Fn(u64) -> Effects + Sync) -> Vec
             Some(next.fetch_add(1, Ordering::Relaxed)).filter(|index| clusters.contains(index))
         {
             let effects = run(index);
-            if effects.fault.is_some() {
+            if effects.stop.is_some() {
                 next.fetch_max(clusters.end, Ordering::Relaxed);
             }
             done.push((index, effects));

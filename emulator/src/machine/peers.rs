@@ -1,9 +1,9 @@
 //! The cluster barrier, and the lifetime of distributed shared memory.
 
 use super::warp::Warp;
-use crate::FaultKind;
+use crate::HazardKind;
 use crate::kernel::Scope;
-use crate::memory::{Checked, Order, Stamp, VectorClock, Violation, rank_of, violation};
+use crate::memory::{Agent, Order, Stamp, VectorClock};
 use crate::registers::Mask;
 
 pub(super) struct Peers {
@@ -39,26 +39,22 @@ impl Peers {
         }
     }
 
-    /// Records that a block has exited and its shared memory is gone. Fails with an access that might have come later.
-    pub fn leave(&mut self, block: &[Warp], order: &Order) -> Result<(), (Stamp, Violation)> {
+    /// Records that a block has exited and its shared memory is gone. Returns the accesses that might have come later.
+    pub fn leave(&mut self, block: &[Warp], order: &Order) -> Vec<(HazardKind, Stamp)> {
         let rank = block[0].rank;
         let is_over =
             |visit: &Stamp| block.iter().any(|warp| order.knows(warp.index, visit.agent, visit.time));
-        match self.visits[rank].take().into_iter().flatten().find(|visit| !is_over(visit)) {
-            Some(visit) => {
-                let detail = match usize::from(visit.warp) / block.len() == rank {
-                    true => {
-                        "may still be using shared memory when its block exits, since nothing waits for it"
-                            .into()
-                    }
-                    false => outlives(rank),
-                };
-                let violation =
-                    Violation { kind: FaultKind::Race, lane: visit.lane(), detail, conflicting: None };
-                Err((visit, violation))
-            }
-            None => Ok(()),
-        }
+        let is_committed_store = |visit: &Stamp, warp: &Warp| {
+            order.is_component(Agent::BulkReads(visit.thread()), visit.agent)
+                && warp.copies.bulk_groups[visit.lane()] > visit.time
+        };
+        let kind = |visit: &Stamp| match block.iter().find(|warp| warp.index == usize::from(visit.warp)) {
+            Some(warp) if is_committed_store(visit, warp) => HazardKind::ExitDuringStore,
+            Some(_) => HazardKind::ExitDuringCopy,
+            None => HazardKind::PeerExited,
+        };
+        let visits = self.visits[rank].take().into_iter().flatten();
+        visits.filter(|visit| !is_over(visit)).map(|visit| (kind(&visit), visit)).collect()
     }
 
     pub fn arrive(&mut self, warp: &mut Warp, order: &mut Order, releases: bool, lanes: Mask) {
@@ -75,34 +71,28 @@ impl Peers {
         clock.inspect(|clock| order.acquire(warp.index, clock)).is_some()
     }
 
-    /// Notes an access to shared memory, if that is another block's.
-    #[inline(always)]
-    pub fn visit(&mut self, warp: &Warp, stamp: Stamp, address: u64) -> Checked {
-        match rank_of(address) {
-            Some(rank) if rank != warp.rank => self.visit_peer(stamp, rank),
-            _ => Ok(()),
-        }
-    }
-
-    fn visit_peer(&mut self, stamp: Stamp, rank: usize) -> Checked {
-        let fault = |kind, detail| violation(kind, stamp.lane(), detail);
-        match self.visits.get(rank) {
-            Some(None) => fault(FaultKind::Race, outlives(rank)),
-            Some(_) if self.completed.is_none() => {
-                let detail = format!(
-                    "uses the shared memory of rank {rank} before a cluster barrier shows that it has started"
-                );
-                fault(FaultKind::Race, detail)
-            }
-            // A rank that does not exist is for the access itself to report.
-            _ => {
-                self.note(rank, stamp);
-                Ok(())
-            }
+    /// Notes an access to the shared memory of the other block `rank`, and returns its hazard if it has one.
+    pub fn visit(&mut self, rank: usize, stamp: Stamp) -> Option<HazardKind> {
+        self.note(rank, stamp);
+        // A rank that does not exist is for the access itself to report.
+        match self.visits.get(rank)? {
+            None => Some(HazardKind::PeerExited),
+            Some(_) => self.completed.is_none().then_some(HazardKind::PeerNotStarted),
         }
     }
 }
 
-fn outlives(rank: usize) -> String {
-    format!("uses the shared memory of rank {rank}, which exits without waiting for that")
+/// What an access did that has a hazard with the lifetime of the block `rank`.
+pub(super) fn describe_lifetime(kind: HazardKind, rank: usize) -> String {
+    match kind {
+        HazardKind::PeerExited => {
+            format!("uses the shared memory of rank {rank}, which exits without waiting for that")
+        }
+        HazardKind::PeerNotStarted => {
+            format!(
+                "uses the shared memory of rank {rank} before a cluster barrier shows that it has started"
+            )
+        }
+        _ => "may still be using shared memory when its block exits, since nothing waits for it".into(),
+    }
 }

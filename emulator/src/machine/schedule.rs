@@ -1,5 +1,7 @@
 //! The warp scheduler: it runs one cluster in seeded time slices, and detects deadlocks.
 
+use std::collections::BTreeMap;
+
 use dsconform_tensor::Generator;
 
 use super::barrier::Barriers;
@@ -8,8 +10,9 @@ use super::turn::Turn;
 use super::warp::Warp;
 use crate::kernel::{Op, Pc, Wait};
 use crate::memory::{Lines, Violation};
+use crate::printing::Printed;
 use crate::registers::{LANES, Mask};
-use crate::{Counters, Fault, FaultKind, simd};
+use crate::{Counters, Fault, FaultKind, Hazard, HazardKind, LaunchError, simd};
 
 /// A time slice lasts a seeded number of steps, up to this.
 const LONGEST_TURN: usize = 4096;
@@ -24,7 +27,10 @@ pub(super) struct Effects {
     pub counters: Counters,
     pub issued: Vec<u64>,
     pub suspect: Option<UninitializedRead>,
-    pub fault: Option<Fault>,
+    /// A fault, or a call that the emulator lacks.
+    pub stop: Option<LaunchError>,
+    pub hazards: BTreeMap<(Pc, HazardKind), Hazard>,
+    pub printed: Printed,
 }
 
 impl Cluster<'_> {
@@ -38,7 +44,9 @@ impl Cluster<'_> {
             counters: self.counters,
             issued: self.issued,
             suspect: self.suspect.filter(|_| fault.is_none()),
-            fault,
+            stop: fault.map(|fault| self.lacking.unwrap_or(fault.into())),
+            hazards: self.hazards,
+            printed: self.printed,
         }
     }
 
@@ -86,9 +94,7 @@ impl Cluster<'_> {
             let block = &mut warps[rank * per_block..][..per_block];
             barriers[rank].release(block, &mut self.order);
             if block.iter().all(|warp| warp.flow.live == 0) {
-                self.peers
-                    .leave(block, &self.order)
-                    .map_err(|(visit, violation)| self.fault(visit.warp.into(), visit.pc, violation))?;
+                self.leave(block);
             }
             if std::mem::take(&mut self.may_unblock) | self.peers.release(&mut warps) {
                 timeouts = 0;
@@ -134,7 +140,7 @@ impl Cluster<'_> {
                 }
             }
         }
-        let Some(&(_, first, _)) = waits.first() else { return Ok(()) };
+        let Some(&(first_pc, first, _)) = waits.first() else { return Ok(()) };
         let describe = |&(pc, thread, count): &(Pc, usize, u32)| {
             format!("{count} wait, the first being {}", self.name_other(first, thread, pc))
         };
@@ -144,6 +150,7 @@ impl Cluster<'_> {
         Err(Fault {
             kind: FaultKind::Deadlock,
             message: format!("{block}: no thread can go on: {}", waits.join("; ")),
+            location: self.grid.kernel.location(first_pc),
         })
     }
 }

@@ -99,7 +99,7 @@ impl Turn<'_, '_> {
             Some(lane) => {
                 let kind =
                     if misaligned & 1 << lane != 0 { FaultKind::Misaligned } else { FaultKind::OutOfBounds };
-                let place = &self.describe(targets.space_of(lane), targets.addresses[lane]);
+                let place = &self.cluster.describe(targets.space_of(lane), targets.addresses[lane]);
                 bad_access(kind, lane, verb, size, place)
             }
         }
@@ -111,21 +111,6 @@ impl Turn<'_, '_> {
         match members(lanes & !targets.lanes_in(Space::Shared)).next() {
             Some(lane) => violation(FaultKind::OutOfBounds, lane, "points outside shared memory".into()),
             None => Ok(targets),
-        }
-    }
-
-    #[cold]
-    pub fn describe(&self, space: Space, address: u64) -> String {
-        let kernel = self.cluster.grid.kernel;
-        match space {
-            Space::Shared => self.cluster.shared.describe(address),
-            Space::Local => {
-                format!("offset {} of local memory ({} bytes)", address as i32, kernel.local_bytes)
-            }
-            Space::Param => {
-                format!("offset {} of the parameters ({} bytes)", address as i32, kernel.parameter_bytes)
-            }
-            _ => self.cluster.global.memory.describe(address),
         }
     }
 }

@@ -111,7 +111,10 @@ impl<'t, 'a> Turn<'t, 'a> {
                 self.warp.flow.live &= !lanes;
                 return Ok(skipping);
             }
-            Op::Trap(reason) => return violation(FaultKind::Trap, active.first_lane(), (*reason).into()),
+            Op::Trap => return violation(FaultKind::Trap, active.first_lane(), "the kernel trapped".into()),
+            Op::Print(print) => self.print(print, lanes)?,
+            Op::FailAssertion(assertion) => return self.fail_assertion(assertion, active.first_lane()),
+            Op::Lacking(reason) => return self.cluster.give_up(path.pc, reason),
         }
         Ok(next)
     }

@@ -9,7 +9,7 @@ use crate::numeric::{COLUMNS, MmaOperands, OperandTile, ROWS};
 use crate::registers::{LANES, Mask, Slot};
 use crate::syntax::{Space, Type};
 use crate::tensor_map::{CHUNK, swizzled};
-use crate::{FaultKind, simd};
+use crate::{FaultKind, HazardKind, simd};
 
 const WARPS_PER_GROUP: usize = 4;
 
@@ -125,7 +125,9 @@ impl Turn<'_, '_> {
             return violation(FaultKind::Deadlock, 0, "needs a whole warpgroup of 128 threads".into());
         }
         if !self.warp.wgmma.is_fenced {
-            return violation(FaultKind::Race, 0, "has no `wgmma.fence` before it".into());
+            let stamp = self.access(Semantics::default()).stamp;
+            let detail = "has no `wgmma.fence` before it";
+            self.cluster.hazard(HazardKind::MissingWgmmaFence, stamp, |_| (detail.into(), None));
         }
         let group = self.cluster.wgmma_groups[self.warp.index];
         let [left, right] = mma.inputs;

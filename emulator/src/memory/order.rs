@@ -3,6 +3,7 @@
 //! Each warp has a component. So has each [`Agent`] of asynchronous work: waiting for it advances that
 //! component, and the knowledge then spreads through barriers like any other.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 
 use super::Stamp;
@@ -71,6 +72,9 @@ pub(crate) struct Order {
     published: [VectorClock; 2],
     /// As in [`crate::Options`].
     pub replicates_values: bool,
+    /// A write that the current access follows without the proxy fence that it needs. The access goes through all the
+    /// same, and whoever made it takes this.
+    pub unfenced: Cell<Option<Stamp>>,
 }
 
 impl Order {
@@ -87,6 +91,10 @@ impl Order {
     pub fn component(&mut self, agent: Agent) -> u16 {
         let next = self.proxy_component(Proxy::COUNT, self.agents.len());
         *self.agents.entry(agent).or_insert(next.try_into().unwrap_or(u16::MAX))
+    }
+
+    pub fn is_component(&self, agent: Agent, component: u16) -> bool {
+        self.agents.get(&agent) == Some(&component)
     }
 
     #[inline(always)]

@@ -49,29 +49,18 @@ impl Access {
 }
 
 /// An earlier access that the current one races with.
-pub(super) enum Conflict {
-    Unordered(Stamp),
-    Unfenced(Stamp),
-}
+pub(super) struct Conflict(Stamp);
 
 impl Conflict {
     #[cold]
     pub fn report<T>(self, access: &Access, verb: &str, size: usize, place: &str) -> Checked<T> {
-        let (relation, conflicting) = match self {
-            Self::Unfenced(conflicting) if access.proxy == Some(Proxy::TensorMap) => {
-                ("with no `fence.proxy.tensormap` after the write", conflicting)
-            }
-            Self::Unfenced(conflicting) => ("with no `fence.proxy.async` after the write", conflicting),
-            Self::Unordered(conflicting) => {
-                let is_pending = conflicting.is_asynchronous() || conflicting.has(Stamp::IN_FLIGHT);
-                let relation = match (is_pending, conflicting.has(Stamp::WRITE)) {
-                    (true, true) => "before the wait for the asynchronous copy",
-                    (true, false) => "before the wait for the asynchronous read",
-                    (false, true) => "with no barrier after the write",
-                    (false, false) => "with no barrier after the read",
-                };
-                (relation, conflicting)
-            }
+        let Self(conflicting) = self;
+        let is_pending = conflicting.is_asynchronous() || conflicting.has(Stamp::IN_FLIGHT);
+        let relation = match (is_pending, conflicting.has(Stamp::WRITE)) {
+            (true, true) => "before the wait for the asynchronous copy",
+            (true, false) => "before the wait for the asynchronous read",
+            (false, true) => "with no barrier after the write",
+            (false, false) => "with no barrier after the read",
         };
         let detail = format!("{verb} {size} bytes at {place}, {relation}");
         let lane = access.stamp.lane();
@@ -100,7 +89,9 @@ impl Cell {
         // Several plain writers wrote the same value, so it is enough to follow one of them.
         let mut is_written = false;
         let mut follows_one = false;
+        let mut is_fenced = false;
         let mut conflict = None;
+        let mut unfenced = None;
         for old in self.0.iter().filter(|old| old.has(Stamp::WRITE)) {
             is_written = true;
             if old.has(Stamp::STRONG) && access.stamp.has(Stamp::STRONG) {
@@ -108,17 +99,22 @@ impl Cell {
             }
             let lanes = order.concurrent(old, &access.stamp);
             if old.has(Stamp::IN_FLIGHT) {
-                return Err(Conflict::Unordered(*old));
+                return Err(Conflict(*old));
             } else if old.has(Stamp::STRONG) && lanes != 0 {
-                return Err(Conflict::Unordered(Stamp { lanes, ..*old }));
+                return Err(Conflict(Stamp { lanes, ..*old }));
             } else if lanes == old.lanes && !order.is_redundant_read(&access.stamp, old) {
-                conflict = Some(Conflict::Unordered(*old));
+                conflict = Some(Conflict(*old));
             } else if access.lacks_proxy_fence(order, old) {
-                conflict = Some(Conflict::Unfenced(*old));
-                follows_one &= !old.has(Stamp::STRONG);
+                unfenced = Some(*old);
+                follows_one |= !old.has(Stamp::STRONG);
+                is_fenced &= !old.has(Stamp::STRONG);
             } else {
                 follows_one |= !old.has(Stamp::STRONG);
+                is_fenced |= !old.has(Stamp::STRONG);
             }
+        }
+        if unfenced.is_some() && !is_fenced {
+            order.unfenced.set(unfenced);
         }
         conflict.filter(|_| !follows_one).map_or(Ok(is_written), Err)
     }
@@ -138,13 +134,13 @@ impl Cell {
         for old in self.0.iter().filter(|old| old.has(Stamp::WRITE) && !old.has(new.flags & Stamp::STRONG)) {
             let lanes = if old.has(Stamp::IN_FLIGHT) { old.lanes } else { order.concurrent(old, new) };
             if lanes == 0 && access.lacks_proxy_fence(order, old) {
-                return Err(Conflict::Unfenced(*old));
+                order.unfenced.set(Some(*old));
             }
             let are_alike = !(old.has(Stamp::STRONG) || new.has(Stamp::STRONG))
                 && old.is_asynchronous() == new.is_asynchronous()
                 && (new.has(Stamp::IN_FLIGHT) || !old.has(Stamp::IN_FLIGHT));
             if lanes != 0 && !(same_value && are_alike) {
-                return Err(Conflict::Unordered(Stamp { lanes, ..*old }));
+                return Err(Conflict(Stamp { lanes, ..*old }));
             }
             repeats |= lanes != 0;
         }
@@ -178,7 +174,7 @@ impl Cell {
             let is_own = old.agent == u16::from(new.warp);
             let is_over = || is_own && (GLOBAL || order.read_is_over(new.warp.into(), old.time));
             if lanes != 0 && !is_over() && !order.is_redundant_read(old, &new) {
-                return Err(Conflict::Unordered(Stamp { lanes, ..*old }));
+                return Err(Conflict(Stamp { lanes, ..*old }));
             }
         }
         if new.has(Stamp::STRONG) {

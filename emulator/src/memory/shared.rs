@@ -3,6 +3,8 @@
 //! An address below 2^24 means the thread's own block. `mapa` puts a block's rank, plus one, above that.
 //! Every address that reaches this module has its rank.
 
+use dsconform_tensor::Tensor;
+
 use super::shadow::{Cell, PAGE, Page};
 use super::{Access, Checked, Order, Stamp, bad_access};
 use crate::FaultKind;
@@ -45,7 +47,7 @@ impl<'a> SharedMemory<'a> {
             }
         }
         let pages: Vec<Page> = (0..blocks * valid.len()).map(|_| Page::default()).collect();
-        Self { variables, valid, bytes: vec![0; pages.len() * PAGE], pages }
+        Self { variables, valid, bytes: vec![Tensor::POISON; pages.len() * PAGE], pages }
     }
 
     /// The cells and the content of an access that stays within a page.
@@ -77,14 +79,18 @@ impl<'a> SharedMemory<'a> {
             return self.fault(FaultKind::OutOfBounds, access, "reads", address, size);
         };
         bytes.copy_from_slice(content);
+        let mut is_initialized = true;
         for cell in cells {
             match if RECORDS { cell.read(order, access) } else { cell.inspect(order, access) } {
-                Ok(true) => {}
-                Ok(false) => return self.fault(FaultKind::Uninitialized, access, "reads", address, size),
+                Ok(is_written) => is_initialized &= is_written,
                 Err(conflict) => return conflict.report(access, "reads", size, &self.describe(address)),
             }
         }
-        Ok(())
+        if is_initialized {
+            Ok(())
+        } else {
+            self.fault(FaultKind::Uninitialized, access, "reads", address, size)
+        }
     }
 
     #[inline(always)]

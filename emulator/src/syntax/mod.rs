@@ -5,6 +5,7 @@ mod parser;
 mod types;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 pub(crate) use parser::parse;
 pub(crate) use types::{Kind, Space, Type};
@@ -64,12 +65,14 @@ pub(crate) enum Statement {
     Instruction(Instruction),
 }
 
+/// The file number and line of the latest `.loc`, and then those of the calls that it was inlined into.
+pub(crate) type Origin = Arc<[(u32, u32)]>;
+
 #[derive(Debug)]
 pub(crate) struct Instruction {
     pub line: u32,
     pub text: String,
-    /// The file number and line of the latest `.loc`.
-    pub origin: Option<(u32, u32)>,
+    pub origin: Origin,
     pub guard: Option<Operand>,
     /// With its modifiers: `ld.global.f32`.
     pub opcode: String,

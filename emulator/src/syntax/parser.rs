@@ -1,17 +1,23 @@
 //! Recursive descent over PTX's grammar.
 
+use std::collections::HashMap;
+
 use super::lexer::{Token, tokenize};
-use super::{Function, Instruction, Operand, Source, Space, Statement, Type, Variable};
+use super::{Function, Instruction, Operand, Origin, Source, Space, Statement, Type, Variable};
 use crate::ParseError;
 
 const MAX_NESTING: u32 = 32;
 const MAX_VARIABLE_BYTES: u32 = 1 << 30;
+/// Of a longer chain of inlined calls, only the outermost are kept.
+const MAX_CALLERS: usize = 32;
 const MAX_ALIGNMENT: u32 = 1 << 16;
 
 type Parsed<T> = Result<T, ParseError>;
 
 pub(crate) fn parse(text: &str) -> Parsed<Source> {
-    Parser { text, tokens: tokenize(text)?, position: 0, depth: 0, origin: None }.source()
+    let tokens = tokenize(text)?;
+    Parser { text, tokens, position: 0, depth: 0, origin: Origin::default(), origins: HashMap::new() }
+        .source()
 }
 
 struct Parser<'a> {
@@ -19,7 +25,9 @@ struct Parser<'a> {
     tokens: Vec<Token<'a>>,
     position: usize,
     depth: u32,
-    origin: Option<(u32, u32)>,
+    origin: Origin,
+    /// By file, line and column, the latest `.loc` there, which is what `inlined_at` refers to.
+    origins: HashMap<[u32; 3], Origin>,
 }
 
 fn number(text: &str) -> Option<Operand> {
@@ -268,7 +276,7 @@ impl Parser<'_> {
             return Ok(None);
         }
         self.expect("{")?;
-        self.origin = None;
+        self.origin = Origin::default();
         function.body = self.statements()?;
         Ok(Some(function))
     }
@@ -282,8 +290,7 @@ impl Parser<'_> {
             if self.eat("{") {
                 body.push(Statement::Scope(self.nested(Self::statements)?));
             } else if self.eat(".loc") {
-                self.origin = Some((self.size()?, self.size()?)).filter(|&(_, line)| line > 0);
-                self.skip_line();
+                self.origin = self.location()?;
             } else if self.eat(".pragma") || self.peek() == ";" {
                 self.skip_past(";")?;
             } else if self.eat(".reg") {
@@ -306,6 +313,27 @@ impl Parser<'_> {
             }
         }
         Ok(body)
+    }
+
+    /// What follows `.loc`. The line 0 stands for none.
+    fn location(&mut self) -> Parsed<Origin> {
+        let file = self.size()?;
+        let line = self.size()?;
+        let start = self.position;
+        self.skip_line();
+        let words = Vec::from_iter(self.tokens[start..self.position].iter().map(|token| token.text));
+        let number = |index: usize| words.get(index).and_then(|word| word.parse().ok()).unwrap_or(0);
+        let mut chain = vec![(file, line)];
+        if let Some(keyword) = words.iter().position(|&word| word == "inlined_at") {
+            let caller = [1, 2, 3].map(|offset| number(keyword + offset));
+            match self.origins.get(&caller) {
+                Some(callers) => chain.extend(&callers[callers.len().saturating_sub(MAX_CALLERS)..]),
+                None => chain.push((caller[0], caller[1])),
+            }
+        }
+        let origin = Origin::from_iter(chain.into_iter().filter(|&(_, line)| line > 0));
+        self.origins.insert([file, line, number(0)], origin.clone());
+        Ok(origin)
     }
 
     fn registers(&mut self, element: Type) -> Parsed<Statement> {
@@ -336,7 +364,7 @@ impl Parser<'_> {
         })?;
         let written = &self.text[self.tokens[first].start..self.tokens[self.position - 1].start];
         let text = written.split_whitespace().collect::<Vec<_>>().join(" ");
-        Ok(Instruction { line, text, origin: self.origin, guard, opcode, operands })
+        Ok(Instruction { line, text, origin: self.origin.clone(), guard, opcode, operands })
     }
 
     fn operand(&mut self) -> Parsed<Operand> {

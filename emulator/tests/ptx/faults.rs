@@ -12,6 +12,8 @@ pub fn assert_fault(program: &Program, kind: FaultKind, words: &str) {
     for program in program.seeds() {
         match program.run() {
             Err(LaunchError::Fault(fault)) if fault.kind == kind && fault.message.contains(words) => {}
+            Err(error @ LaunchError::Hazards { .. }) if kind == Race && error.to_string().contains(words) => {
+            }
             other => panic!("expected {kind} with `{words}`, got {:?}", other.err()),
         }
     }

@@ -12,7 +12,7 @@ const SET_UP: &str = ".shared .b64 full; setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.i
     fence.proxy.async; barrier.cluster.arrive; barrier.cluster.wait;";
 const TRY: &str = "mbarrier.try_wait.parity.shared.b64 %p1, [full], 0;";
 const LOAD: &str = "@%p0 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes";
-const CLUSTER_SYNC: &str = "barrier.cluster.arrive; barrier.cluster.wait;";
+pub const CLUSTER_SYNC: &str = "barrier.cluster.arrive; barrier.cluster.wait;";
 
 fn wait() -> String {
     format!("{{ again: {TRY} @!%p1 bra again; }}")
@@ -22,12 +22,12 @@ fn expect(bytes: &str) -> String {
     format!("@%p0 mbarrier.arrive.expect_tx.shared.b64 _, [full], {bytes};")
 }
 
-fn block(body: &str) -> Program {
+pub fn block(body: &str) -> Program {
     Program::hopper(128, &format!("{SET_UP} {body}"))
 }
 
 /// A cluster of two, where `%r9` is the other's rank and `%r10` the thread's `%slot` there.
-fn pair(body: &str) -> Program {
+pub fn pair(body: &str) -> Program {
     let peer = "xor.b32 %r9, %cluster_ctarank, 1; mapa.shared::cluster.u32 %r10, %slot, %r9;";
     Program { blocks: 2, cluster: Some([2, 1, 1]), ..block(&format!("{peer} {body}")) }
 }

@@ -2,9 +2,11 @@
 
 mod arithmetic;
 mod faults;
+mod hazards;
 mod hopper;
 mod input;
 mod matrices;
+mod printing;
 mod records;
 mod threads;
 
@@ -66,21 +68,26 @@ impl Program {
     }
 
     fn run(&self) -> Result<(Vec<u32>, Counters), LaunchError> {
+        let (result, words) = self.run_on(&mut Emulator::new(self.options));
+        Ok((words, result?))
+    }
+
+    /// The launch's result, and the words that it left in `out`.
+    fn run_on(&self, emulator: &mut Emulator) -> (Result<Counters, LaunchError>, Vec<u32>) {
         let module = Module::parse(&self.source).unwrap();
-        let mut emulator = Emulator::new(self.options);
         let input = emulator.allocate("in", 4 * self.input.len());
         let output = emulator.allocate("out", 4 * OUTPUT_WORDS);
         emulator.write(input, bytemuck::cast_slice(&self.input)).unwrap();
         let grid = [self.blocks, 1, 1];
         let block = [self.threads, 1, 1];
         let args = &[Argument::U64(input), Argument::U64(output)];
-        let counters = emulator.launch(
+        let result = emulator.launch(
             &module,
             &Launch { entry: "test", grid, block, cluster: self.cluster, shared_bytes: 0, args },
-        )?;
+        );
         let mut words = vec![0; OUTPUT_WORDS];
         emulator.read(output, bytemuck::cast_slice_mut(&mut words)).unwrap();
-        Ok((words, counters))
+        (result, words)
     }
 
     /// The same program under several orders of its warps.

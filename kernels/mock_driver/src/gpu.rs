@@ -126,7 +126,7 @@ impl Gpu {
             {
                 Health::Hung
             }
-            Err(LaunchError::Fault(_)) => Health::Faulted,
+            Err(LaunchError::Fault(_) | LaunchError::Hazards { .. }) => Health::Faulted,
             Err(_) => return Err(INVALID_VALUE),
         };
         Ok(())

@@ -1,12 +1,15 @@
 //! The emulator as a device.
 
 use std::collections::BTreeMap;
+use std::io::{Write, stderr};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use dsconform_emulator::{self as emulator, AddressError, Argument, Counters, Emulator, LaunchError, Module};
 
-use super::{Address, Card, ChosenBlocks, Clock, Code, Device, Launch, Properties, TensorMap};
+use super::{
+    Address, Card, ChosenBlocks, Clock, Code, Device, Hazards, Launch, Properties, TensorMap, Waiver,
+};
 use crate::{KernelError, ptx};
 
 /// Runs the committed PTX on the CPU, with sanitizers.
@@ -15,6 +18,17 @@ pub struct EmulatedDevice {
     emulator: Emulator,
     counters: Vec<Counters>,
     stand_in: Option<PtxOverride>,
+    /// Set if its owner reports hazards. Otherwise each is a fault, and so is a notice.
+    hazards: Option<Hazards>,
+}
+
+/// Shows what a kernel has printed, on standard error.
+pub fn show_printed(text: &str) {
+    if !text.is_empty() {
+        let ending = if text.ends_with('\n') { "" } else { "\n" };
+        // Without a standard error there is nobody to show it to.
+        let _ = write!(stderr().lock(), "{text}{ending}");
+    }
 }
 
 /// PTX that replaces one of the project's modules, such as a mutant.
@@ -53,7 +67,19 @@ impl EmulatedDevice {
     fn with_options(options: emulator::Options, stand_in: Option<PtxOverride>) -> Self {
         let emulator = Emulator::new(emulator::Options { perturb_approximations: true, ..options });
         let card = options.card.unwrap_or(Card::A100);
-        Self { card, emulator, counters: Vec::new(), stand_in }
+        Self { card, emulator, counters: Vec::new(), stand_in, hazards: None }
+    }
+
+    /// Runs `work`, in which a hazard does not stop a launch, and returns the hazards beside its result.
+    pub fn noting_hazards<T>(
+        &mut self,
+        waivers: &[Waiver],
+        work: impl FnOnce(&mut Self) -> T,
+    ) -> (T, Hazards) {
+        self.emulator.waive(waivers.to_vec());
+        self.hazards = Some(Hazards::default());
+        let result = work(self);
+        (result, self.hazards.take().unwrap_or_default())
     }
 
     /// What each kernel of the latest [`Device::launch`] did.
@@ -144,7 +170,14 @@ impl Device for EmulatedDevice {
             };
             let Launch { ref entry, grid, block, shared_bytes, .. } = *launch;
             let run = emulator::Launch { entry, grid, block, cluster: None, shared_bytes, args: &args };
-            match self.emulator.launch(module, &run) {
+            let mut unexpected = Hazards::default();
+            let result =
+                self.emulator.launch_noting(module, &run, self.hazards.as_mut().unwrap_or(&mut unexpected));
+            show_printed(&self.emulator.take_printed());
+            if let Some(hazard) = unexpected.failing.iter().chain(&unexpected.tolerated).next() {
+                return Err(KernelError::Fault(hazard.to_string()));
+            }
+            match result {
                 Ok(counters) => self.counters.push(counters),
                 Err(LaunchError::Fault(fault)) => return Err(KernelError::Fault(fault.to_string())),
                 Err(LaunchError::Refused(cause)) => return Err(KernelError::Fault(cause)),
