@@ -66,6 +66,27 @@ fn a_write_past_the_end_is_a_fault_and_leaves_no_file() {
 }
 
 #[test]
+fn a_hazard_fails_but_leaves_the_outputs_and_can_be_waived() {
+    let through_shared = ".shared .align 16 .b8 tile[16]; .reg .pred %p; st.shared.v4.f32 [tile], {1.0, 2.0, 3.0, 4.0};
+        bar.sync 0; setp.eq.u32 %p, %r1, 0; @%p cp.async.bulk.global.shared::cta.bulk_group [%rd2], [tile], 16;
+        cp.async.bulk.commit_group;";
+    let folder = launch_folder(
+        &DOUBLE.replace("sm_80", "sm_90").replace("st.global.f32 [%rd2], %f1;", through_shared),
+        4,
+    );
+    let run = dsconform_in(folder.path(), RUN);
+    assert_eq!((run.code, &run.json["hazards"]["failing"][0]["kind"]), (1, &"missing-proxy-fence".into()));
+    let outputs = TensorFile::read(&folder.path().join("out.safetensors")).unwrap();
+    assert_eq!(outputs.tensors["y"].to_f64(), [1.0, 2.0, 3.0, 4.0]);
+
+    let path = folder.path().join("launch.json");
+    let waiver = r#"{"waivers": [{"hazard": "missing-proxy-fence", "at": "ptx:18", "reason": "a test"}], "#;
+    fs::write(&path, fs::read_to_string(&path).unwrap().replacen('{', waiver, 1)).unwrap();
+    let run = dsconform_in(folder.path(), RUN);
+    assert_eq!((run.code, run.json["remarks"].as_array().unwrap().len()), (0, 2), "{}", run.json);
+}
+
+#[test]
 fn unusable_input_is_named() {
     let folder = launch_folder(&DOUBLE.replace("add.f32", "frobnicate.f32"), 3);
     let run = dsconform_in(folder.path(), RUN);

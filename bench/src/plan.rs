@@ -110,6 +110,7 @@ impl Plan {
                     Err(refusal) => report.add_untimed(refusal.of(&case.name, Backend::Candidate.name())),
                 }
             }
+            report.notes.extend(candidate.kernel.remarks());
         }
     }
 

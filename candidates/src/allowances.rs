@@ -1,10 +1,29 @@
 //! The conventions that change how a candidate is judged. They reach the judge in the settings of the finished call.
 
-use dsconform_tensor::{DType, Settings};
+use std::collections::BTreeMap;
+
+use dsconform_tensor::{Call, DType, FloatFormat, Settings};
 use serde::{Deserialize, Serialize};
 
+use crate::Signature;
+
 const SETTING: &str = "allowances";
-const ALL: &str = "all";
+pub(crate) const ALL: &str = "all";
+/// The names that attention's authors have for two of its values, and the reference's.
+const ATTENTION_NAMES: [(&str, &str); 2] = [("q", "dots.input"), ("weights", "softmax.probabilities")];
+
+/// The format of `dtype`, if rounding to it loses any of a float32.
+pub(crate) fn format_of(dtype: DType) -> Option<FloatFormat> {
+    dtype.float_format().filter(|_| dtype != DType::F32)
+}
+
+/// The format that a kernel cuts the float32 operands of its matmuls to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operands {
+    /// Ten fraction bits, rounded or truncated.
+    Tf32,
+}
 
 /// The hardware that accumulates a kernel's matmuls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +40,11 @@ pub enum Sums {
 pub struct Allowances {
     /// The intermediate values that it rounds to the activation type.
     pub rounds: Vec<String>,
+    /// The values that it rounds to another format, each with that type's name. Until a call is known, the name may be
+    /// `TENSOR.dtype`.
+    pub formats: BTreeMap<String, String>,
+    /// What its matmuls cut their operands to, if anything.
+    pub operands: Option<Operands>,
     /// Whether it also rounds after every operator, as eager PyTorch does.
     pub is_eager: bool,
     /// What accumulates its matmuls, if that is less precise than float32.
@@ -48,10 +72,40 @@ impl Allowances {
         from.text(SETTING).into_iter().for_each(|text| to.set(SETTING, text));
     }
 
-    /// Leaves them in the `settings` of a call whose activation type is `dtype`.
-    pub(crate) fn declare(&self, dtype: DType, settings: &mut Settings) {
-        let declared = Self { dtype: Some(dtype.to_string()), ..self.clone() };
-        settings.set(SETTING, serde_json::json!(declared).to_string().as_str());
+    /// The same with the reference's names for its values.
+    #[must_use]
+    pub fn resolved(mut self, signature: &Signature) -> Self {
+        if signature.settings.iter().any(|name| name == "softmax_scale") {
+            for (alias, name) in ATTENTION_NAMES {
+                // The queries have the activation type already, and the contract lets the weights have it.
+                self.rounds.retain(|own| own != alias);
+                let format = self.formats.remove(alias);
+                self.formats.extend(format.map(|format| (name.to_owned(), format)));
+            }
+        }
+        self
+    }
+
+    /// Leaves them in the settings of `call`.
+    pub(crate) fn declare(mut self, signature: &Signature, call: &mut Call) {
+        let dtype = signature.dtype(call);
+        for (name, format) in std::mem::take(&mut self.formats) {
+            let of_tensor = |name: &str| Some(call.inputs.get(name).or(call.outputs.get(name))?.dtype());
+            match format.strip_suffix(".dtype").map_or_else(|| format.parse().ok(), of_tensor) {
+                Some(own) if own == dtype => self.rounds.push(name),
+                Some(own) => _ = self.formats.insert(name, own.to_string()),
+                None => {}
+            }
+        }
+        let declared = Self { dtype: Some(dtype.to_string()), ..self.resolved(signature) };
+        call.settings.set(SETTING, serde_json::json!(declared).to_string().as_str());
+    }
+
+    /// The values that it rounds to a format other than the activations', in the call that declared them.
+    pub fn named_formats(&self) -> Vec<(String, FloatFormat)> {
+        let parse =
+            |(name, format): (&String, &String)| Some((name.clone(), format_of(format.parse().ok()?)?));
+        self.formats.iter().filter_map(parse).collect()
     }
 
     /// The type that it rounds intermediate values to, if it rounds any.
@@ -77,9 +131,13 @@ impl Allowances {
             Sums::TensorCores => "it accumulates on tensor cores",
             Sums::Fp8TensorCores => "it accumulates on FP8 tensor cores",
         });
+        let formats = self.formats.iter().map(|(name, format)| format!("`{name}` to {format}"));
+        let formats = Vec::from_iter(formats).join(" and ");
         let clauses = [
             self.is_eager.then(|| "it rounds after every operator".to_owned()),
             listed(&self.rounds).map(|names| format!("it rounds {names}")),
+            (!formats.is_empty()).then(|| format!("it rounds {formats}")),
+            self.operands.map(|Operands::Tf32| "its matmuls take TF32 operands".to_owned()),
             sums.map(str::to_owned),
             listed(&self.omits).map(|names| format!("it omits {names}, which is not judged")),
         ];

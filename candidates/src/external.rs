@@ -102,7 +102,12 @@ impl External {
         let software = software.map(|software| format!(", with {software}")).unwrap_or_default();
         let start =
             format!("{} ran on {}{software}", self.manifest, hardware.unwrap_or(format!("the {device}")));
-        let mut clauses = [vec![start], self.manifest.allowances().in_words()].concat();
+        let mut clauses = [
+            vec![start],
+            self.manifest.conventions().placement().in_words(),
+            self.manifest.allowances().in_words(),
+        ]
+        .concat();
         if self.manifest.conventions().ignores_empty {
             clauses.push("queries that see no key are not judged".to_owned());
         }
@@ -232,8 +237,9 @@ impl External {
             }
             other => other.map_err(unusable)?,
         };
+        let placement = self.manifest.conventions().placement();
         let waivers = self.manifest.conventions().waivers.clone();
-        Ok((Plan { scope, dimensions: signature.dimensions(&given), workspaces, waivers }, given))
+        Ok((Plan { scope, dimensions: signature.dimensions(&given), workspaces, placement, waivers }, given))
     }
 }
 

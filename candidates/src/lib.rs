@@ -20,7 +20,7 @@ mod timer;
 mod traits;
 mod tunings;
 
-pub use allowances::{Allowances, Sums};
+pub use allowances::{Allowances, Operands, Sums};
 pub use external::External;
 pub use manifest::Manifest;
 pub use native::{Inputs, Kernel, Output, Outputs, Unsupported, View};

@@ -230,7 +230,7 @@ impl Keys {
                 Implementation::Process(Program::any(folder, command, timeout)?)
             }
             (None, None, None, Some(file)) => {
-                let source = Source::read(folder.join(file), take(&mut self.options), take(&mut self.launch));
+                let source = Source::read(folder, file, take(&mut self.options), take(&mut self.launch));
                 Implementation::Cuda(source?)
             }
             _ => bail!("name the kernel with one of `python`, `triton`, `cuda` and `command`"),

@@ -149,7 +149,10 @@ impl Runner for Native {
         Site { device: Device::Cpu, hardware: None, software: None, threads: None }
     }
 
-    fn run(&self, earlier: Earlier, _: Plan, call: &mut Call) -> Result<Ran, KernelError> {
+    fn run(&self, earlier: Earlier, plan: Plan, call: &mut Call) -> Result<Ran, KernelError> {
+        if plan.placement.alignment.is_some_and(|bytes| bytes > 64) {
+            return Err(KernelError::Unavailable("in Rust, `alignment` is at most 64 bytes".into()));
+        }
         let threads = call.settings.count("threads").ok();
         let mut kernel = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let kernel = &mut *kernel;

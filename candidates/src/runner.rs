@@ -10,6 +10,7 @@ use dsconform_tensor::{Call, DType};
 use serde::{Deserialize, Serialize};
 
 use crate::Tunings;
+use crate::conventions::Placement;
 use crate::formula::Scope;
 
 /// Where a candidate's kernels run.
@@ -106,6 +107,7 @@ pub(crate) struct Plan {
     pub scope: Scope,
     pub dimensions: BTreeMap<&'static str, usize>,
     pub workspaces: Vec<Workspace>,
+    pub placement: Placement,
     pub waivers: Vec<Waiver>,
 }
 

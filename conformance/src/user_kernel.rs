@@ -33,7 +33,8 @@ impl UserKernel {
         }
         let start = |(manifest, op): (&Manifest, _)| {
             let survey = Survey::of(op);
-            verify(&manifest.allowances(), op, &survey).with_context(|| manifest.to_string())?;
+            verify(&manifest.allowances().resolved(&survey.signature()), op, &survey)
+                .with_context(|| manifest.to_string())?;
             Ok(Self { op, kernel: External::start(manifest, survey.signature(), conditions)? })
         };
         manifests.iter().zip(ops).map(start).collect()
@@ -51,9 +52,11 @@ impl UserKernel {
 
 /// Rejects an unknown name in `rounds` or `omits`, which would otherwise silently have no effect.
 fn verify(allowances: &Allowances, op: &dyn Op, survey: &Survey) -> Result<()> {
-    if !allowances.rounds.is_empty() {
+    if !allowances.rounds.is_empty() || !allowances.formats.is_empty() || allowances.operands.is_some() {
         let known = survey.intermediates()?;
-        for name in &allowances.rounds {
+        let has_matmul = known.iter().any(|own| has_ending(own, "input"));
+        ensure!(has_matmul || allowances.operands.is_none(), "`operands` does not apply to {}", op.name());
+        for name in allowances.rounds.iter().chain(allowances.formats.keys()) {
             let is_known = known.iter().any(|own| has_ending(own, name));
             ensure!(is_known, "`rounds`: there is no `{name}`; the values are all, {}", known.join(", "));
         }

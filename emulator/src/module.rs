@@ -23,6 +23,8 @@ pub struct Module {
 pub struct Parameter {
     /// Its byte range within the packed parameters.
     pub bytes: std::ops::Range<usize>,
+    /// In bytes.
+    pub alignment: usize,
     /// `None` if the PTX does not say, as for a structure.
     pub is_float: Option<bool>,
 }
@@ -56,10 +58,15 @@ impl Module {
     pub fn parameters(&self, entry: &str) -> Result<Vec<Parameter>, LaunchError> {
         let mut end = 0usize;
         let parameters = self.source.functions[self.index_of(entry)?].parameters.iter().map(|parameter| {
-            let start = end.next_multiple_of(parameter.alignment.max(1) as usize);
+            let alignment = parameter.alignment.max(1) as usize;
+            let start = end.next_multiple_of(alignment);
             end = start + parameter.size as usize;
             let is_typed = parameter.element.kind != Kind::Bits;
-            Parameter { bytes: start..end, is_float: is_typed.then(|| parameter.element.format().is_some()) }
+            Parameter {
+                bytes: start..end,
+                alignment,
+                is_float: is_typed.then(|| parameter.element.format().is_some()),
+            }
         });
         Ok(parameters.collect())
     }

@@ -20,6 +20,12 @@ const FLAT_FUNCTION_ERROR: f64 = 8.0 * U;
 /// sum on average. The running sum averages half the result, so `n` terms of one sign lose `0.18 n u` of it.
 const TRUNCATION_PER_TERM: f64 = 0.18 * U;
 
+/// A TF32 ulp is this many of float32's.
+const TF32_COARSENESS: f64 = (1 << 13) as f64;
+/// Tensor cores truncate float32 operands to TF32, so each loses `0.36 · 2^-10` of itself on average, and a product
+/// twice that. The loss has one sign, so it does not average out over the matmuls of a call.
+const TF32_LOSS: f64 = 0.72 / (1 << 10) as f64;
+
 /// An FP8 tensor core's accumulator is this many times as coarse as float32.
 const FP8_COARSENESS: f64 = (1 << 10) as f64;
 /// It accumulates at most this many terms before they are promoted to float32.
@@ -61,7 +67,7 @@ fn truncation(accumulator: Accumulator, terms: usize) -> (f64, f64) {
     match accumulator {
         Accumulator::Float32 => (1.0, 0.0),
         // Truncation is about twice as noisy as rounding, and also shrinks the accumulator.
-        Accumulator::TensorCore => (4.0, TRUNCATION_PER_TERM * terms as f64),
+        Accumulator::TensorCore | Accumulator::Tf32TensorCore => (4.0, TRUNCATION_PER_TERM * terms as f64),
         // Its terms have both signs, so the running sum is `sqrt(n / 2)` times a term, and each term loses half a
         // step of that towards zero.
         Accumulator::Fp8TensorCore => {
@@ -213,22 +219,27 @@ fn with_errors(
         // Noise in proportion to each input gives every output the right variance, without a second GEMM.
         Origin::Operand => {
             let (roughness, _) = truncation(accumulator, width);
+            // Cutting the right operand costs each term as much as cutting this one.
+            let is_tf32 = accumulator == Accumulator::Tf32TensorCore;
+            let cuts = if is_tf32 { 2.0 * TF32_COARSENESS.powi(2) } else { 0.0 };
             each(
                 exact,
                 #[inline(always)]
                 move |value| {
-                    noise.apply(value, roughness * accumulation_variance(width, value * value, 0.0), 0.0)
+                    let summing = roughness * accumulation_variance(width, value * value, 0.0);
+                    noise.apply(value, summing + cuts * float32_variance(value), 0.0)
                 },
             )
         }
         Origin::Product(terms) => {
             let (roughness, shrinkage) = truncation(accumulator, terms);
+            let kept = if accumulator == Accumulator::Tf32TensorCore { 1.0 - TF32_LOSS } else { 1.0 };
             each(
                 exact,
                 #[inline(always)]
                 move |sum| {
                     let variance = roughness * accumulation_variance(terms, 0.0, sum) + float32_variance(sum);
-                    noise.apply(sum, variance, shrinkage)
+                    noise.apply(kept * sum, variance, shrinkage)
                 },
             )
         }
@@ -269,17 +280,30 @@ fn add_swing(probabilities: &mut [f64], logits: &[f64], format: FloatFormat, noi
     }
 }
 
-/// `value` as one replica computes it.
+/// Rounds `values` to `format` after multiplying them by `scale`, with no limit on their size.
+///
+/// Independent noise is a poor model of so coarse a rounding: nearly equal values round the same way, and small ones
+/// all vanish. So a replica really rounds, on a grid of its own.
+fn round_scaled(values: &mut [f64], format: FloatFormat, scale: f64) {
+    for value in values.iter_mut().filter(|value| value.is_finite()) {
+        let step = format.ulp(*value * scale) / scale;
+        *value = (*value / step).round_ties_even() * step;
+    }
+}
+
+/// `value` as one replica computes it. `replica_seed` is for the draws that hold in all of its visits to `point`.
 pub(crate) fn perturb(
     point: Point<'_>,
     value: Tensor,
     precision: &Precision,
     generator: &mut Generator,
+    replica_seed: u64,
 ) -> Result<Tensor> {
     let is_rescaled = precision.rescaled.iter().any(|name| name == point.name);
     let point = if is_rescaled { Point { origin: Origin::Arithmetic, ..point } } else { point };
     let stored = precision.stored_as(point);
-    if matches!(point.origin, Origin::Given | Origin::Either(_)) && stored.is_none() {
+    let named = precision.named_format(point);
+    if matches!(point.origin, Origin::Given | Origin::Either(_)) && stored.or(named).is_none() {
         return Ok(value);
     }
     let noise = Noise { salt: generator.word(), common: symmetric(generator), stored };
@@ -297,6 +321,17 @@ pub(crate) fn perturb(
             }
         };
         with_values(logits, rows)?;
+    }
+    if let Some(format) = named {
+        // A kernel has one grid for all its sequences, so their biases must not average out here either.
+        let scale = (symmetric(&mut Generator::new(replica_seed, point.name)) / 2.0).exp2();
+        for row in noisy.chunks_mut(width.max(1)) {
+            // Flash attention rounds its weights before it normalises them, when the largest is 1.
+            let is_softmax = matches!(point.origin, Origin::Softmax(_));
+            let unit =
+                if is_softmax { row.iter().copied().fold(f32::MIN_POSITIVE.into(), f64::max) } else { 1.0 };
+            round_scaled(row, format, scale / unit);
+        }
     }
     tensor(noisy, value.shape())
 }

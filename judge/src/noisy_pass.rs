@@ -54,9 +54,11 @@ impl<'a> ReplicaHook<'a> {
         match (&self.noise, point.origin) {
             (None, _) => Ok(value),
             (Some((_, seed)), Origin::Recurring { role, .. }) => {
-                perturb(point, value, precision, &mut Generator::new(*seed, role))
+                perturb(point, value, precision, &mut Generator::new(*seed, role), *seed)
             }
-            (Some((generator, _)), _) => perturb(point, value, precision, &mut generator.borrow_mut()),
+            (Some((generator, seed)), _) => {
+                perturb(point, value, precision, &mut generator.borrow_mut(), *seed)
+            }
         }
     }
 }

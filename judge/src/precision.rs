@@ -6,6 +6,9 @@ use dsconform_reference::stage::has_ending;
 use dsconform_reference::{Family, Origin, Point, Result, Tensor};
 use dsconform_tensor::{DType, FloatFormat};
 
+use crate::Finding;
+use crate::statistics::ROW_SIGMAS;
+
 /// Which values are rounded to the activation type. All others are float32.
 #[derive(Clone, Debug)]
 pub enum Storage {
@@ -30,6 +33,8 @@ pub enum Accumulator {
     Float32,
     /// Tensor cores, which truncate.
     TensorCore,
+    /// The same, on float32 operands that are cut to TF32's ten fraction bits.
+    Tf32TensorCore,
     /// Hopper's FP8 tensor cores, which keep 14 bits. Their accumulators are promoted to float32 every 128 terms.
     Fp8TensorCore,
 }
@@ -43,6 +48,8 @@ pub struct Precision {
     pub storage: Storage,
     /// The name endings of further values that a user's candidate declares it rounds.
     pub declared: Vec<String>,
+    /// The same for values that it rounds to other formats, with any scale near 1.
+    pub formats: Vec<(String, FloatFormat)>,
     /// The inputs that the harness rescales for such a candidate, which adds a rounding.
     pub rescaled: Vec<String>,
     /// How GEMMs accumulate.
@@ -62,6 +69,7 @@ impl Precision {
             dtype,
             storage: Storage::Fused { outputs, intermediates: &[] },
             declared: Vec::new(),
+            formats: Vec::new(),
             rescaled: Vec::new(),
             accumulator: Accumulator::Float32,
             quantization: None,
@@ -98,6 +106,32 @@ impl Precision {
         };
         let narrow = narrow || self.declared.iter().any(|ending| has_ending(point.name, ending));
         Some(self.format()).filter(|&format| narrow && format != FloatFormat::F32)
+    }
+
+    /// The format that a candidate has named for the value at `point`.
+    pub(crate) fn named_format(&self, point: Point<'_>) -> Option<FloatFormat> {
+        self.formats.iter().find(|(ending, _)| has_ending(point.name, ending)).map(|&(_, format)| format)
+    }
+
+    /// Why `findings` that are all within budget are no pass, if the named formats leave too little to judge.
+    pub fn too_coarse_for(&self, findings: &[Finding]) -> Option<String> {
+        if self.formats.is_empty() || findings.iter().any(|finding| finding.breach.is_some()) {
+            return None;
+        }
+        findings.iter().find_map(|finding| {
+            let tokens = finding.tokens.iter().filter(|token| token.norm > 0.0);
+            let mut noises = Vec::from_iter(tokens.map(|token| token.relative_noise));
+            noises.sort_by(f64::total_cmp);
+            let budget = ROW_SIGMAS * noises.get(noises.len() / 2)?;
+            // Zeros would pass in place of any one such row.
+            (budget >= 1.0).then(|| {
+                format!(
+                    "with the formats in `rounds`, a typical row of `{}` may be off by {:.0}%, which is too much to judge",
+                    finding.stage,
+                    100.0 * budget
+                )
+            })
+        })
     }
 
     /// Rounds `value` as a correct implementation of this precision does at `point`. If the implementation stores the

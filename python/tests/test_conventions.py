@@ -1,70 +1,59 @@
-"""A starter is edited to differ in one way. It must fail as it stands, and pass once that is declared."""
+"""Triton kernels that work in place, need aligned tensors, print and assert."""
 
 import pytest
-from conftest import starter
+from conftest import dsconform, written
 
 from dsconform.testing import assert_conforms, check
 
-HALF_SPLIT = [('settings["layout"] == "interleaved"', "False")]
-READ = "cache[page_table[sequence, key // page_size], key % page_size].float()"
+OP, CASE = "fp16/add_norm", "fp16/add_norm/strided-odd-width.bf16"
+IN_PLACE = "[conventions]\nin_place = { out = 'x', residual_out = 'residual' }\n"
+NORM = """
+import torch, triton, triton.language as tl
 
-DIFFERENCES = [
-    ("rope/append", HALF_SPLIT, "rotation = 'half_split'"),
-    ("rope/heads", HALF_SPLIT, "rotation = 'neox'"),
-    ("v4/compress", HALF_SPLIT, "rotation = 'half_split'"),
-    ("rope/heads", [('settings["layout"] == "interleaved"', "True")], "rotation = 'interleaved'"),
-    ("rope/append", [("-1 if is_interleaved else -2", "-2")], "rotation = 'interleaved_to_half_split'"),
-    (
-        "rope/append",
-        [("[slots[slots >= 0]] = entries[", "[slots[slots >= 0]] = entries.roll(64, -1)[")],
-        "key_first = 'cache'",
-    ),
-    (
-        "rope/append",
-        [
-            ("    is_interleaved =", "    cos, sin = cos.to(DTYPE), sin.to(DTYPE)\n    is_interleaved ="),
-            ("DTYPE", "torch.bfloat16"),
-        ],
-        "rounds = ['cos', 'sin']",
-    ),
-    ("mla/decode", [("entries[:, :latent]", "entries[:, -latent:]")], "key_first = ['q', 'cache']"),
-    ("mla/decode", [("// page_size], key % page_size]", "// 48], key % 48]")], "page_size = 48"),
-    (
-        "mla/decode",
-        [(READ, "cache[key % page_size, page_table[sequence, key // page_size]].float()")],
-        "axes.cache = ['page_size', 'pages', 'entry']",
-    ),
-    ("mla/decode", [(READ, f"({READ} + 0 * cache[page_table].float().sum())")], "finite_padding = true"),
-    ("mla/decode", [("logits.logsumexp(-1)", "logits.logsumexp(-1) * 1.4426950408889634")], "lse_base = 2"),
-    ("mla/decode", [(".nan_to_num(0.0)", "")], "ignores_empty = true"),
-    (
-        "hc/post",
-        [
-            ("post[..., None]", "post[..., None].to(update.dtype)"),
-            ("comb, streams.float()", "comb.to(update.dtype), streams"),
-        ],
-        "rounds = ['all', 'written.input', 'carried.input']",
-    ),
-]
-FILTERS = {"mla/decode": ["heads-ragged.bf16", "padding-rows.fp16", "law/page-order"]}
+@triton.jit(debug=True)
+def add_norm(x, residual, weight, x_stride, residual_stride, hidden, x_scale, residual_scale, epsilon):
+    at = tl.arange(0, 4096)
+    x += tl.program_id(0) * x_stride + at
+    residual += tl.program_id(0) * residual_stride + at
+    inside = at < hidden
+    total = x_scale * tl.load(x, inside, 0).to(tl.float32)
+    total += residual_scale * tl.load(residual, inside, 0).to(tl.float32)
+    # in the kernel
+    tl.store(residual, total, inside)
+    tl.store(x, total * tl.rsqrt(tl.sum(total * total) / hidden + epsilon) * tl.load(weight + at, inside), inside)
+
+def run(x, residual, weight, tokens, hidden, x_scale, residual_scale, epsilon):
+    # on the host
+    add_norm[tokens,](x, residual, weight, x.stride(0), residual.stride(0), hidden, x_scale, residual_scale, epsilon)
+    return x
+"""
 
 
-@pytest.mark.parametrize(("op", "edits", "convention"), DIFFERENCES, ids=[row[2] for row in DIFFERENCES])
-def test_a_difference_passes_only_if_declared(op, edits, convention):
-    manifest, filters = starter(op, edits=edits), FILTERS.get(op, [".bf16"])
-    assert check(manifest, *filters, flags=["--no-diagnosis"]).verdict == "fail"
-    manifest.write_text(f"{manifest.read_text()}\n[conventions]\n{convention}")
-    assert_conforms(manifest, *filters)
+def norm(keys, kernel="", host=""):
+    source = NORM.replace("# in the kernel", kernel).replace("# on the host", host)
+    return written(OP, "triton", source, keys)
 
 
-def test_the_loosest_declaration_hides_no_bug():
-    loosest = "[conventions]\nrounds = ['all', 'cos', 'sin']\nsums = 'tensor_cores'\nrotation = 'half_split'"
-    manifest = starter("rope/append", edits=[("(gain / all_dim)", "(1.02 * gain / all_dim)")], keys=loosest)
-    cases = check(manifest, flags=["--no-diagnosis"]).cases
-    # That case rotates one head of one token in bf16, at a position where float32 blurs the angles.
-    assert {case.verdict for case in cases if "/context-1048576." not in case.name} == {"fail"}
+def test_a_kernel_in_place_passes_on_aligned_tensors():
+    aligned = "assert not any(own.data_ptr() % 256 for own in (x, x[1], residual, weight))"
+    assert "in place" in str(assert_conforms(norm(IN_PLACE + "alignment = 256", host=aligned), CASE))
+    assert check(norm(IN_PLACE, host=aligned), CASE).verdict == "fail"
 
 
-def test_far_pages_move_with_the_page_size():
-    manifest = starter("mla/decode", keys="far_pages = true\n[conventions]\npage_size = 64")
-    assert len(assert_conforms(manifest, "far-pages").cases) == 2
+def test_in_place_excuses_neither_a_wrong_value_nor_a_fallback():
+    assert check(norm(IN_PLACE, kernel="total *= 1.02"), CASE, flags=["--no-diagnosis"]).verdict == "fail"
+    fallback = (
+        "total = x_scale * x.float() + residual_scale * residual.float(); residual.copy_(total); "
+        "x.copy_(total * torch.rsqrt(total.square().mean(-1, keepdim=True) + epsilon) * weight); "
+        "x, residual = x.clone(), residual.clone()"
+    )
+    manifest = norm("returns = '_'\n" + IN_PLACE, host=fallback)
+    assert "does not come from its launches" in str(check(manifest, CASE))
+
+
+@pytest.mark.parametrize(("least", "verdict"), [(0, "pass"), (99999, "fail")])
+def test_a_kernel_prints_and_asserts(least, verdict, capfd):
+    lines = f"tl.device_print('width', hidden); tl.device_assert(hidden > {least}, 'too narrow')"
+    report = dsconform("check", CASE, "--candidate", norm(IN_PLACE, kernel=lines))
+    assert report["verdict"] == verdict and "pid (0, 0, 0) idx () width: " in capfd.readouterr().err
+    assert ("`too narrow` at" in str(report) and "own.py:12" in str(report)) == (verdict == "fail")

@@ -47,12 +47,12 @@ def run(x, residual, weight, x_scale, residual_scale, epsilon):
 
 @pytest.mark.parametrize(
     ("line", "hints"),
-    [("x.copy_(out)", ["out.copy_(x)"]), ("out *= 1 + 1.4e-4", ["`rounds`"]), ("out *= 1.1", [])],
+    [("x.copy_(out)", ["in_place"]), ("out *= 1 + 1.4e-4", ["`rounds`"]), ("out *= 1.1", [])],
 )
 def test_a_failure_hints_at_a_declaration_only_if_one_could_explain_it(line, hints):
     report = check(written("fp16/add_norm", "python", NORM.format(line)), "fp16/add_norm/v2-lite.bf16")
     assert report.verdict == "fail", str(report)
-    assert [hint for hint in ["out.copy_(x)", "`rounds`"] if hint in str(report)] == hints, str(report)
+    assert [hint for hint in ["in_place", "`rounds`"] if hint in str(report)] == hints, str(report)
 
 
 def test_a_timeout_is_inconclusive():

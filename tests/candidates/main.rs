@@ -4,6 +4,10 @@
 mod common;
 mod domain;
 mod files;
+mod formats;
+#[path = "../common/helpers.rs"]
+mod helpers;
+mod launches;
 mod library;
 mod models;
 #[cfg(unix)]

@@ -1,5 +1,6 @@
 //! Users' CUDA kernels on a GPU.
 
+use super::helpers::{through_tensor_maps, write_candidate};
 use super::{Machine, assert_says, mock};
 
 /// Writes the starter of `hc/post` in CUDA.
@@ -20,6 +21,18 @@ fn a_users_ptx_runs_on_the_gpu() {
     let run = machine.run(&["check", "v2-lite.bf16", "--candidate", "own.toml"]);
     assert_eq!(run.code, 0, "{}", run.json);
     assert_says(&run.json["notes"], "Mock");
+}
+
+#[test]
+fn the_driver_encodes_a_users_tensor_maps() {
+    let machine = Machine::new();
+    for (swizzle, code) in [("swizzle = 64, ", 0), ("swizzle = 0, ", 1)] {
+        write_candidate(machine.folder.path(), &through_tensor_maps().replace("swizzle = 64, ", swizzle));
+        let run =
+            machine.run(&["check", "strided-odd-width.bf16", "--candidate", "own.toml", "--no-diagnosis"]);
+        assert_eq!(run.code, code, "{}", run.json);
+        assert_says(&run.json["notes"], "Mock");
+    }
 }
 
 #[test]

@@ -3,6 +3,8 @@
 
 mod check;
 mod compiler;
+#[path = "../common/helpers.rs"]
+mod helpers;
 mod selftest;
 
 use std::path::{Path, PathBuf};

@@ -2,7 +2,9 @@
 //! the kernel's conventions before it runs, and converts the outputs back before it judges them.
 
 mod pages;
+mod placement;
 mod rearrangement;
+mod roundings;
 
 use std::collections::BTreeMap;
 use std::f64::consts::LN_2;
@@ -19,8 +21,10 @@ use crate::formula::Scope;
 use crate::shape_only::rewrite_held;
 use crate::signature::first_page;
 use crate::syntax::{one_or_many, unknown};
-use crate::{Allowances, Role, Signature, Sums};
+use crate::{Allowances, Operands, Role, Signature, Sums};
+pub(crate) use placement::Placement;
 use rearrangement::{Pairing, Rearrangement};
+use roundings::Roundings;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -37,8 +41,12 @@ pub(crate) struct Conventions {
     finite_padding: bool,
     /// The kernel's outputs are undefined for a query that sees no key.
     pub ignores_empty: bool,
-    #[serde(deserialize_with = "one_or_many")]
-    rounds: Vec<String>,
+    /// For some outputs, the input that they overwrite.
+    in_place: BTreeMap<String, String>,
+    /// In bytes.
+    alignment: Option<usize>,
+    rounds: Roundings,
+    operands: Option<Operands>,
     sums: Option<Sums>,
     #[serde(deserialize_with = "one_or_many")]
     omits: Vec<String>,
@@ -87,9 +95,15 @@ impl Rotation {
 
 impl Conventions {
     pub fn allowances(&self) -> Allowances {
-        let mut allowances = Allowances::new(&self.rounds, self.sums, &self.omits);
+        let mut allowances = Allowances::new(&self.rounds.plain, self.sums, &self.omits);
+        allowances.formats.clone_from(&self.rounds.formats);
+        allowances.operands = self.operands;
         allowances.rescaled.extend((self.lse_base == Some(Base::Two)).then(|| "part_lse".to_owned()));
         allowances
+    }
+
+    pub fn placement(&self) -> Placement {
+        Placement { in_place: self.in_place.clone(), alignment: self.alignment }
     }
 
     /// Rejects a convention that does not apply to the operation, since its author expects it to have an effect.
@@ -129,7 +143,8 @@ impl Conventions {
                 own[0].axes.join(", ")
             );
         }
-        Ok(())
+        self.rounds.verify(signature)?;
+        self.placement().verify(signature)
     }
 
     /// `signature` with the axes in the kernel's order.
@@ -179,6 +194,7 @@ impl Conventions {
         if let Some(rotation) = self.rotation {
             given.settings.set("layout", rotation.pairing(Role::Input).name());
         }
+        self.placement().apply(&mut given)?;
         Ok(given)
     }
 
@@ -191,11 +207,12 @@ impl Conventions {
         call: &mut Call,
     ) -> Result<(), KernelError> {
         let original = call.clone();
+        let placement = self.placement();
         for (name, input) in call.inputs.iter_mut() {
             let before = given.inputs.require(name)?;
             let after = finished.inputs.require(name)?;
             let is_intact = |range: Range<usize>| before.storage()[range.clone()] == after.storage()[range];
-            if before.held().into_iter().all(is_intact) {
+            if placement.overwrites(given, name) || before.held().into_iter().all(is_intact) {
                 continue;
             }
             if before.is_hollow() || before.shape() != input.shape() || before.storage() != input.storage() {
@@ -206,7 +223,12 @@ impl Conventions {
         for (name, output) in call.outputs.iter_mut() {
             let before = given.outputs.require(name)?;
             let after = finished.outputs.require(name)?;
-            let Some(change) = self.rearrangement(signature, &original, (Role::Output, name, output)) else {
+            let is_moved = (before.strides(), before.byte_offset())
+                != (output.strides(), output.byte_offset())
+                || placement.input_under(given, name).is_some();
+            let change = self.rearrangement(signature, &original, (Role::Output, name, output));
+            let Some(change) = change.or_else(|| is_moved.then(|| Rearrangement::none(output.shape())))
+            else {
                 output.clone_from(after);
                 continue;
             };
@@ -227,7 +249,7 @@ impl Conventions {
         if self.ignores_empty {
             pages::define_empty_queries(call)?;
         }
-        self.allowances().declare(signature.dtype(call), &mut call.settings);
+        self.allowances().declare(signature, call);
         Ok(())
     }
 

@@ -9,15 +9,13 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 use serde::Deserialize;
 
+use super::tensor_map::{Encoder, TensorMapRule};
 use crate::formula::{Formula, Scope};
 use crate::syntax::unknown;
 
 /// One argument.
 #[derive(Clone, Debug, Deserialize)]
-#[serde(
-    untagged,
-    expecting = "a formula, a table such as { i32 = \"tokens\" }, or a list of a structure's fields"
-)]
+#[serde(try_from = "toml::Value")]
 pub(super) enum ArgumentRule {
     /// It takes the type of its parameter. In a structure, it is a pointer.
     Plain(Formula),
@@ -25,6 +23,32 @@ pub(super) enum ArgumentRule {
     Typed(BTreeMap<String, Formula>),
     /// Each field lies at its natural alignment.
     Structure(Vec<ArgumentRule>),
+    TensorMap(Box<TensorMapRule>),
+}
+
+impl TryFrom<toml::Value> for ArgumentRule {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        const FORMS: &str = "an argument is a formula, a table such as { i32 = \"tokens\" }, or a list of a structure's fields";
+        match value {
+            toml::Value::Array(fields) => {
+                fields.into_iter().map(Self::try_from).collect::<Result<_, _>>().map(Self::Structure)
+            }
+            toml::Value::Table(table) if table.len() == 1 && table.contains_key("tensor_map") => {
+                let rule = Deserialize::deserialize(table["tensor_map"].clone());
+                rule.map(Self::TensorMap).map_err(|error| error.message().to_owned())
+            }
+            toml::Value::Table(_) => Deserialize::deserialize(value).map(Self::Typed).or(Err(FORMS.into())),
+            _ => Deserialize::deserialize(value).map(Self::Plain).or(Err(FORMS.into())),
+        }
+    }
+}
+
+/// What the arguments of one launch are computed from.
+pub(super) struct Values<'v> {
+    pub scope: &'v Scope,
+    pub encoder: &'v mut Encoder<'v>,
 }
 
 fn typed(table: &BTreeMap<String, Formula>) -> Result<(DType, &Formula)> {
@@ -42,17 +66,18 @@ impl ArgumentRule {
             Self::Plain(formula) => formula.verify(names),
             Self::Typed(table) => typed(table)?.1.verify(names),
             Self::Structure(fields) => fields.iter().try_for_each(|field| field.verify(names)),
+            Self::TensorMap(rule) => rule.verify(names),
         }
     }
 
-    /// Its bytes and their alignment, as `parameter` or else as a field.
-    fn encode(&self, parameter: Option<&Parameter>, scope: &Scope) -> Result<(Vec<u8>, usize)> {
+    /// Its bytes and their alignment, as the whole of `parameter` or else as a field of it.
+    fn encode(&self, parameter: &Parameter, is_field: bool, values: &mut Values) -> Result<(Vec<u8>, usize)> {
         let (dtype, formula) = match self {
             Self::Structure(fields) => {
                 let mut bytes = Vec::new();
                 let mut widest = 1;
                 for field in fields {
-                    let (own, alignment) = field.encode(None, scope)?;
+                    let (own, alignment) = field.encode(parameter, true, values)?;
                     bytes.resize(bytes.len().next_multiple_of(alignment), 0);
                     bytes.extend(own);
                     widest = widest.max(alignment);
@@ -60,10 +85,20 @@ impl ArgumentRule {
                 bytes.resize(bytes.len().next_multiple_of(widest), 0);
                 return Ok((bytes, widest));
             }
+            Self::TensorMap(rule) => {
+                let map = rule.encode(values.scope, values.encoder);
+                // CUDA 12 aligns a map to 64 bytes, and CUDA 13 to 128. A structure is aligned as its maps are.
+                let alignment = parameter.alignment.clamp(64, 128);
+                return Ok((
+                    map.with_context(|| format!("the map of `{}`", rule.tensor()))?.into(),
+                    alignment,
+                ));
+            }
             Self::Typed(table) => typed(table).map(|(dtype, formula)| (Some(dtype), formula))?,
             Self::Plain(formula) => (None, formula),
         };
-        let value = scope.value(formula)?;
+        let value = values.scope.value(formula)?;
+        let parameter = Some(parameter).filter(|_| !is_field);
         let bytes =
             dtype.map_or_else(|| inferred(&value, parameter), Ok).and_then(|dtype| scalar(&value, dtype));
         bytes.map(|bytes| (bytes.clone(), bytes.len())).with_context(|| format!("`{formula}`"))
@@ -111,7 +146,7 @@ fn scalar(value: &Value, dtype: DType) -> Result<Vec<u8>> {
 }
 
 /// The bytes of all `parameters`.
-pub(super) fn pack(rules: &[ArgumentRule], parameters: &[Parameter], scope: &Scope) -> Result<Vec<u8>> {
+pub(super) fn pack(rules: &[ArgumentRule], parameters: &[Parameter], values: &mut Values) -> Result<Vec<u8>> {
     /// CUDA's limit.
     const MAX_BYTES: usize = 32_764;
     let count = parameters.len();
@@ -120,7 +155,8 @@ pub(super) fn pack(rules: &[ArgumentRule], parameters: &[Parameter], scope: &Sco
     ensure!(size <= MAX_BYTES, "its parameters are larger than the limit of {MAX_BYTES} bytes");
     let mut packed = vec![0; size];
     for (number, (rule, parameter)) in (1..).zip(rules.iter().zip(parameters)) {
-        let (bytes, _) = rule.encode(Some(parameter), scope).with_context(|| format!("argument {number}"))?;
+        let (bytes, _) =
+            rule.encode(parameter, false, values).with_context(|| format!("argument {number}"))?;
         let expected = parameter.bytes.len();
         let given = bytes.len();
         ensure!(given == expected, "argument {number} has {given} bytes, and its parameter {expected}");

@@ -1,9 +1,10 @@
 //! A `.cu` or `.ptx` kernel, launched as its manifest says.
 
 mod arguments;
+mod tensor_map;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ use crate::runner::{Earlier, Plan, Runner};
 use crate::signature::first_page;
 use crate::syntax::one_or_many;
 use crate::{Conditions, Device, Launched, Ran, Site, Timed, Timer};
-use arguments::ArgumentRule;
+use arguments::{ArgumentRule, Values};
 
 /// The same limit as in `ptx run`.
 const MAX_BYTES: u64 = 64 << 20;
@@ -47,6 +48,8 @@ pub(crate) struct LaunchRule {
 /// A file of kernels, and how to launch them.
 #[derive(Clone, Debug)]
 pub(crate) struct Source {
+    /// The manifest's, to which paths in `options` are relative.
+    folder: PathBuf,
     path: PathBuf,
     text: String,
     options: Vec<Template>,
@@ -54,11 +57,29 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    pub fn read(path: PathBuf, options: Vec<Template>, launches: Vec<LaunchRule>) -> Result<Self> {
+    pub fn read(
+        folder: &Path,
+        file: &Path,
+        options: Vec<Template>,
+        launches: Vec<LaunchRule>,
+    ) -> Result<Self> {
         ensure!(!launches.is_empty(), "a `cuda` kernel needs a `[[launch]]`");
-        let source = Self { text: read_text(&path, MAX_BYTES)?, path, options, launches };
+        let path = folder.join(file);
+        let folder = std::path::absolute(folder.join("."))?;
+        let source = Self { text: read_text(&path, MAX_BYTES)?, folder, path, options, launches };
         ensure!(!source.is_ptx() || source.options.is_empty(), "`options` are for compiling a `.cu` file");
         Ok(source)
+    }
+
+    /// `option`, with an absolute path if it names a folder of headers or a header.
+    fn anchored(&self, option: String) -> String {
+        let split = |flag| Some((flag, option.strip_prefix(flag)?));
+        match ["-I", "--include-path=", "--pre-include="].into_iter().find_map(split) {
+            Some((flag, path)) if self.folder.join(path).exists() => {
+                format!("{flag}{}", self.folder.join(path).display())
+            }
+            _ => option,
+        }
     }
 
     fn is_ptx(&self) -> bool {
@@ -77,7 +98,8 @@ impl LaunchRule {
         self.args.iter().try_for_each(|argument| argument.verify(names))
     }
 
-    fn launch(&self, ptx: &Arc<ForeignPtx>, entry: String, scope: &Scope) -> Result<Launch> {
+    fn launch(&self, ptx: &Arc<ForeignPtx>, entry: String, values: &mut Values) -> Result<Launch> {
+        let scope = values.scope;
         let count =
             |formula: &Formula| u32::try_from(scope.count(formula)?).with_context(|| format!("`{formula}`"));
         let sides = |formulas: &[Formula]| {
@@ -92,7 +114,7 @@ impl LaunchRule {
             grid: sides(&self.grid)?,
             block: sides(&self.block)?,
             shared_bytes: self.shared_bytes.as_ref().map_or(Ok(0), count)?,
-            params: arguments::pack(&self.args, &ptx.module().parameters(&entry)?, scope)
+            params: arguments::pack(&self.args, &ptx.module().parameters(&entry)?, values)
                 .context(entry.clone())?,
             entry,
         })
@@ -179,7 +201,8 @@ impl Planner {
             }
             Kernels::Cu(compiler, cache) => (compiler, cache),
         };
-        let options = self.source.options.iter().map(|option| scope.text(option)).collect::<Result<_>>()?;
+        let options = self.source.options.iter().map(|option| Ok(self.source.anchored(scope.text(option)?)));
+        let options = options.collect::<Result<_>>()?;
         let mut cache = cache.lock();
         let compiled = cache.entry([options, entries]).or_insert_with_key(|[options, entries]| {
             let compiled = compiler.compile((&self.source.path, &self.source.text), options, entries);
@@ -213,11 +236,14 @@ impl Planner {
 
     /// Uploads `call` and its workspaces, and gives the launches that compute it.
     fn launches(&self, plan: Plan, call: &Call, memory: &mut Memory) -> Result<Vec<Launch>, KernelError> {
-        let Plan { mut scope, workspaces, .. } = plan;
+        let Plan { mut scope, workspaces, placement, .. } = plan;
         scope.set("multiprocessors", memory.card.multiprocessors);
         for (name, tensor) in call.inputs.iter().chain(call.outputs.iter()) {
-            let is_input = call.inputs.contains_key(name);
-            let held = if is_input { memory.input(call, name)? } else { memory.output(call, name)? };
+            let held = match placement.input_under(call, name) {
+                Some(input) => memory.output_in_place(call, name, input)?,
+                None if call.inputs.contains_key(name) => memory.input(call, name)?,
+                None => memory.output(call, name)?,
+            };
             let page_bytes = tensor.strides().first().unwrap_or(&0) * tensor.dtype().size();
             scope.set_tensor(name, tensor, Some(pool_start(held, first_page(call, name), page_bytes)));
         }
@@ -228,7 +254,7 @@ impl Planner {
             };
             scope.set(&workspace.name, address);
         }
-        let plan = || -> Result<_> {
+        let mut plan = || -> Result<_> {
             let mut rules = Vec::new();
             for rule in &self.source.launches {
                 let is_due = rule.when.as_ref().map(|when| scope.value(when)).transpose()?;
@@ -236,7 +262,8 @@ impl Planner {
             }
             let entries = rules.iter().map(|rule| scope.text(&rule.entry)).collect::<Result<_>>()?;
             let (ptx, entries) = self.compiled(entries, &scope)?;
-            rules.iter().zip(entries).map(|(rule, entry)| rule.launch(&ptx, entry, &scope)).try_collect()
+            let values = &mut Values { scope: &scope, encoder: &mut |map| memory.encode(map) };
+            rules.iter().zip(entries).map(|(rule, entry)| rule.launch(&ptx, entry, values)).try_collect()
         };
         plan().map_err(|error| KernelError::Unavailable(format!("{error:#}")))
     }

@@ -38,8 +38,10 @@ pub(super) fn own_settings(call: &Call) -> impl Iterator<Item = (String, Setting
     own.map(|(name, setting)| (name.to_owned(), setting.clone()))
 }
 
-fn placed(call: &Call, role: Role, (name, tensor): (&String, &Tensor)) -> Placed {
+fn placed(plan: &Plan, call: &Call, role: Role, (name, tensor): (&String, &Tensor)) -> Placed {
     Placed {
+        in_place_of: plan.placement.input_under(call, name).map(str::to_owned),
+        alignment: plan.placement.alignment,
         name: name.clone(),
         role,
         dtype: tensor.dtype().to_string(),
@@ -54,8 +56,14 @@ fn placed(call: &Call, role: Role, (name, tensor): (&String, &Tensor)) -> Placed
     }
 }
 
-fn placed_workspace(call: &Call, Workspace { name, dtype, shape, bytes, .. }: &Workspace) -> Placed {
+fn placed_workspace(
+    plan: &Plan,
+    call: &Call,
+    Workspace { name, dtype, shape, bytes, .. }: &Workspace,
+) -> Placed {
     Placed {
+        in_place_of: None,
+        alignment: plan.placement.alignment,
         name: name.clone(),
         role: Role::Workspace,
         dtype: dtype.to_string(),
@@ -72,14 +80,16 @@ fn placed_workspace(call: &Call, Workspace { name, dtype, shape, bytes, .. }: &W
 
 /// Writes every tensor's storage to a new file at `path`. What a shape-only one does not hold stays a hole.
 pub(super) fn write(path: &Path, plan: &Plan, call: &Call, turn: Turn) -> io::Result<Description> {
-    let inputs = call.inputs.iter().map(|own| placed(call, Role::Input, own));
-    let outputs = call.outputs.iter().map(|own| placed(call, Role::Output, own));
-    let workspaces = plan.workspaces.iter().map(|own| placed_workspace(call, own));
+    let inputs = call.inputs.iter().map(|own| placed(plan, call, Role::Input, own));
+    let outputs = call.outputs.iter().map(|own| placed(plan, call, Role::Output, own));
+    let workspaces = plan.workspaces.iter().map(|own| placed_workspace(plan, call, own));
     let mut all = Vec::from_iter(inputs.chain(outputs).chain(workspaces));
     let mut size = 0;
-    for placed in &mut all {
-        placed.start = size;
-        size += placed.bytes.next_multiple_of(ALIGNMENT);
+    for index in 0..all.len() {
+        let input = all[..index].iter().find(|own| Some(&own.name) == all[index].in_place_of.as_ref());
+        let shared = input.map(|input| input.start);
+        all[index].start = shared.unwrap_or(size);
+        size += if shared.is_some() { 0 } else { all[index].bytes.next_multiple_of(ALIGNMENT) };
     }
     // The process may still have the last call's file mapped.
     _ = std::fs::remove_file(path);

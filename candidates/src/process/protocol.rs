@@ -108,6 +108,12 @@ pub(super) struct Turn {
 /// A tensor in the file of a call.
 #[derive(Serialize)]
 pub(super) struct Placed {
+    /// For an output in place, the input whose storage it has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub in_place_of: Option<String>,
+    /// In bytes, what the address of its storage must be a multiple of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alignment: Option<usize>,
     pub name: String,
     pub role: Role,
     pub dtype: String,

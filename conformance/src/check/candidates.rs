@@ -100,7 +100,7 @@ fn advice(candidate: &UserKernel, entries: &[&Entry], cases: &[CaseResult]) -> O
     };
     let op = candidate.op.name();
     if failed.first().is_some_and(changes_input) {
-        Some("If a Python function is meant to work in place, give it an output that starts as a copy of the input, as in `input = \"out.copy_(x)\"` under `[kwargs]`.".to_owned())
+        Some("If the kernel is meant to work in place, say so under `[conventions]`, as in `in_place = { out = \"x\" }`.".to_owned())
     } else {
         (!failed.is_empty() && failed.iter().all(is_near_miss)).then(|| {
             format!("Every failure is within twice its budget. If the kernel rounds an intermediate value to the activation dtype on purpose, name it in `rounds` under `[conventions]`; `dsconform list {op}` shows the names.")

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::Result;
-use dsconform_candidates::{Allowances, HAZARDS, Sums};
+use dsconform_candidates::{Allowances, HAZARDS, Operands, Sums};
 use dsconform_faults::Fault;
 use dsconform_judge::{Accumulator, Evidence, Finding, Precision, Storage, judge};
 use dsconform_kernels::KernelError;
@@ -132,7 +132,9 @@ fn findings(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Vec<
     if evidence.names().next().is_none() {
         return Ok(Vec::new());
     }
-    judge(&op.reference(call, &Fault::NONE)?, &evidence, &precision(op, call, finished)?, seed)
+    let precision = precision(op, call, finished)?;
+    let findings = judge(&op.reference(call, &Fault::NONE)?, &evidence, &precision, seed)?;
+    precision.too_coarse_for(&findings).map_or(Ok(findings), |reason| Err(anyhow::Error::msg(reason)))
 }
 
 /// Takes only the outputs from `finished`, so that a candidate cannot change the inputs of the reference.
@@ -162,6 +164,10 @@ pub(crate) fn precision(op: &dyn Op, call: &Call, finished: &Call) -> Result<Pre
     if allowances.sums.is_some() && precision.accumulator == Accumulator::Float32 {
         precision.accumulator = Accumulator::TensorCore;
     }
+    if allowances.operands == Some(Operands::Tf32) && precision.accumulator != Accumulator::Fp8TensorCore {
+        precision.accumulator = Accumulator::Tf32TensorCore;
+    }
+    precision.formats = allowances.named_formats();
     Ok(Precision { declared: allowances.rounds, rescaled: allowances.rescaled, ..precision })
 }
 

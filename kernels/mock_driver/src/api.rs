@@ -113,9 +113,14 @@ driver! {
         require(map.addr().is_multiple_of(64) && rank > 0, INVALID_VALUE)?;
         let rank = rank as usize;
         let outermost_first = |sizes, count| Vec::from_iter(from_raw_parts::<u64>(sizes, count).iter().rev().map(|&size| size as usize));
+        /// By `CUtensorMapDataType`.
+        const ELEMENTS: [DType; 10] = {
+            use DType::{BF16, F16, F32, F64, I32, I64, U8, U16, U32, U64};
+            [U8, U16, U32, I32, U64, I64, F16, F32, F64, BF16]
+        };
         let tiled = TensorMap {
             address,
-            dtype: *[DType::U8, DType::U16, DType::U32].get(element as usize).ok_or(INVALID_VALUE)?,
+            dtype: *ELEMENTS.get(element as usize).ok_or(INVALID_VALUE)?,
             shape: &outermost_first(shape, rank),
             strides: &outermost_first(strides, rank - 1),
             box_shape: &Vec::from_iter(from_raw_parts(box_shape, rank).iter().rev().map(|&size| size as usize)),

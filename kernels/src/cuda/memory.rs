@@ -136,6 +136,11 @@ impl<'d> Memory<'d> {
         })
     }
 
+    /// The device's encoding of any `map`.
+    pub fn encode(&mut self, map: &TensorMap) -> Result<[u8; 128], KernelError> {
+        self.device.tensor_map(map)
+    }
+
     /// Replaces the device's tensors by those of `call`, which have the same layouts.
     pub(super) fn refill(&mut self, call: &Call) -> Result<(), KernelError> {
         for index in 0..self.mirrors.len() {
@@ -152,6 +157,21 @@ impl<'d> Memory<'d> {
     /// The same for an output, which is uploaded with its current contents.
     pub fn output(&mut self, call: &Call, name: &str) -> Result<Address, KernelError> {
         self.mirror(Role::Output, &call.outputs, name)
+    }
+
+    /// Makes the output `name` share the buffer of an `input` that has its layout, and returns its first element's
+    /// address.
+    pub fn output_in_place(&mut self, call: &Call, name: &str, input: &str) -> Result<Address, KernelError> {
+        let address = self.input(call, input)?;
+        let tensor = call.inputs.require(input)?;
+        let buffer = address - tensor.byte_offset() as Address;
+        self.mirrors.push(Mirror {
+            role: Role::Output,
+            name: name.to_owned(),
+            buffer,
+            bytes: tensor.storage().len(),
+        });
+        Ok(address)
     }
 
     fn mirror(&mut self, role: Role, tensors: &Tensors, name: &str) -> Result<Address, KernelError> {

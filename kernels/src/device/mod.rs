@@ -142,7 +142,7 @@ pub trait Device {
     /// Copies from the device.
     fn download(&mut self, source: Address, bytes: &mut [u8]) -> Result<(), KernelError>;
 
-    /// The device's own encoding of `map`, whose boxes have rows of 128 bytes, swizzled.
+    /// The device's own encoding of `map`. One that a driver would refuse is *unsupported*.
     fn tensor_map(&mut self, map: &TensorMap) -> Result<[u8; 128], KernelError>;
 
     /// Runs kernels in order.

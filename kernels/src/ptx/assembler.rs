@@ -8,8 +8,10 @@ use std::process::Command;
 use super::wheel::Wheel;
 use crate::KernelError;
 
-const PTXAS: Wheel = Wheel { tool: "ptxas", package: "nvidia-cuda-nvcc-cu12", version: "12.4.131" };
-const NVDISASM: Wheel = Wheel { tool: "nvdisasm", package: "nvidia-cuda-nvdisasm", version: "13.5.76" };
+const PTXAS: Wheel =
+    Wheel { tool: "ptxas", package: "nvidia-cuda-nvcc-cu12", version: "12.4.131", beside: &[] };
+const NVDISASM: Wheel =
+    Wheel { tool: "nvdisasm", package: "nvidia-cuda-nvdisasm", version: "13.5.76", beside: &[] };
 /// `mma.sync`, and `wgmma` on 16 and on 8 bits.
 const TENSOR_INSTRUCTIONS: [&str; 3] = ["HMMA", "HGMMA", "QGMMA"];
 

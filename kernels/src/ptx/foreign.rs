@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::nvcc::Nvcc;
 use super::nvrtc::{self, File, Nvrtc};
 use super::wheel::Wheel;
 use crate::KernelError;
@@ -9,7 +10,7 @@ use crate::device::ForeignPtx;
 
 /// For `cuda_bf16.h` and its like.
 const HEADERS: Wheel =
-    Wheel { tool: "cuda-headers", package: "nvidia-cuda-runtime-cu12", version: nvrtc::VERSION };
+    Wheel { tool: "cuda-headers", package: "nvidia-cuda-runtime-cu12", version: nvrtc::VERSION, beside: &[] };
 const ADVICE: &str = "set CUDA_HOME to a CUDA 12 or 13 toolkit";
 
 const INTEGERS: &str = "#pragma once
@@ -30,6 +31,9 @@ const MATH: &str = "#pragma once
 #define M_PI 3.141592653589793
 #define M_LN2 0.6931471805599453
 #define M_LOG2E 1.4426950408889634";
+const DRIVER: &str = "#pragma once
+#include <stdint.h>
+typedef struct CUtensorMap_st { alignas(64) uint64_t opaque[16]; } CUtensorMap;";
 
 /// NVRTC has no standard library, and the runtime's types are built into it. These stubs have what kernels usually need
 /// of those headers.
@@ -40,13 +44,15 @@ const STUB_HEADERS: [File; 8] = [
     ("cfloat", "#include <float.h>"),
     ("math.h", MATH),
     ("cmath", "#include <math.h>"),
-    ("cuda.h", "#include <stdint.h>"),
+    ("cuda.h", DRIVER),
     ("cuda_runtime.h", "#include <stdint.h>\n#include <math.h>"),
 ];
 
-/// NVRTC with CUDA's headers.
+/// NVRTC with CUDA's headers, and nvcc for the sources that need more.
 pub struct ForeignCompiler {
     nvrtc: Nvrtc,
+    /// The toolkit's. Without one, the pinned nvcc is installed when a source first needs it.
+    nvcc: Option<Nvcc>,
     headers: PathBuf,
     /// Such as `90a`.
     architecture: String,
@@ -84,13 +90,13 @@ impl ForeignCompiler {
             [toolkit.to_owned()].into_iter().chain(targets).map(|folder| folder.join("include"));
         let headers = folders.find(|folder| folder.join("cuda_bf16.h").is_file());
         let headers = headers.ok_or_else(|| format!("{} holds no include/cuda_bf16.h", toolkit.display()))?;
-        Self::new(nvrtc, headers, compute_capability)
+        Ok(Self { nvcc: Nvcc::of_toolkit(toolkit), ..Self::new(nvrtc, headers, compute_capability)? })
     }
 
     fn new(nvrtc: Nvrtc, headers: PathBuf, compute_capability: u32) -> Result<Self, String> {
         let architecture = architecture(&nvrtc.compute_capabilities()?, compute_capability)
             .ok_or_else(|| format!("NVRTC cannot compile for sm_{compute_capability}"))?;
-        Ok(Self { nvrtc, headers, architecture })
+        Ok(Self { nvrtc, nvcc: None, headers, architecture })
     }
 
     /// What it compiles for, such as `sm_90a`.
@@ -106,20 +112,44 @@ impl ForeignCompiler {
         kernels: &[String],
     ) -> Result<(ForeignPtx, Vec<String>), KernelError> {
         let name = path.display().to_string();
-        let defaults = [
-            format!("--gpu-architecture=compute_{}", self.architecture),
+        let failed = |log| KernelError::Unavailable(format!("{name} does not compile:\n{log}"));
+        let folder = std::path::absolute(path.with_file_name("").join("."))
+            .map_err(|error| failed(error.to_string()))?;
+        let common =
+            [format!("--gpu-architecture=compute_{}", self.architecture), format!("-I{}", folder.display())];
+        let options = [options, &common].concat();
+        let for_nvrtc = [
             "--generate-line-info".to_owned(),
             "--no-source-include".to_owned(),
-            format!("-I{}", path.with_file_name("").join(".").display()),
             format!("-I{}", self.headers.display()),
             // CUDA 13 moved `cuda/std` and CUB here.
             format!("-I{}", self.headers.join("cccl").display()),
         ];
-        let options = Vec::from_iter(options.iter().chain(&defaults).map(String::as_str));
-        let kernels = Vec::from_iter(kernels.iter().map(String::as_str));
-        let compiled = self.nvrtc.compile_with((&name, source), &STUB_HEADERS, &options, &kernels);
-        let (ptx, entries) =
-            compiled.map_err(|log| KernelError::Unavailable(format!("{name} does not compile:\n{log}")))?;
+        let all = Vec::from_iter(options.iter().chain(&for_nvrtc).map(String::as_str));
+        let names = Vec::from_iter(kernels.iter().map(String::as_str));
+        let compiled = self.nvrtc.compile_with((&name, source), &STUB_HEADERS, &all, &names);
+        let compiled = compiled.or_else(|log| {
+            let compiled = match &self.nvcc {
+                Some(nvcc) => nvcc.compile(path, &options, kernels),
+                None if needs_nvcc(&log) => {
+                    Nvcc::pinned(ADVICE).and_then(|nvcc| nvcc.compile(path, &options, kernels))
+                }
+                None => return Err(log),
+            };
+            compiled.map_err(|own| format!("{own}\nThat is from nvcc. NVRTC gave: {}", first_error(&log)))
+        });
+        let (ptx, entries) = compiled.map_err(failed)?;
         Ok((ForeignPtx::parse(&name, ptx)?, entries))
     }
+}
+
+/// Whether NVRTC lacked a header or a part of one, or met host code. Any other mistake is not worth a download.
+fn needs_nvcc(log: &str) -> bool {
+    ["open source file", "JIT mode", "namespace \"std\" has no member"]
+        .iter()
+        .any(|words| log.contains(words))
+}
+
+fn first_error(log: &str) -> &str {
+    log.lines().find(|line| line.contains("error")).unwrap_or(log)
 }

@@ -4,6 +4,7 @@ mod assembler;
 mod build;
 mod files;
 mod foreign;
+mod nvcc;
 mod nvrtc;
 mod stamp;
 #[cfg(test)]

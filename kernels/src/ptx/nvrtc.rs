@@ -29,7 +29,8 @@ pub(super) fn options(name: &str) -> [&'static str; 5] {
     ]
 }
 
-const WHEEL: Wheel = Wheel { tool: "nvrtc", package: "nvidia-cuda-nvrtc-cu12", version: VERSION };
+const WHEEL: Wheel =
+    Wheel { tool: "nvrtc", package: "nvidia-cuda-nvrtc-cu12", version: VERSION, beside: &[] };
 /// Of CUDA 12 and of CUDA 13.
 const LIBRARIES: [&str; 2] = if cfg!(windows) {
     ["nvrtc64_120_0.dll", "nvrtc64_130_0.dll"]

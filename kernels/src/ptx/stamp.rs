@@ -8,7 +8,7 @@ use super::nvrtc::{self, File};
 const FORMAT: &str = "dsconform-ptx-1";
 
 /// Lengths are hashed too, so that text cannot move from one part to the next unseen.
-fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+pub(super) fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     let mut hasher = Sha256::new();
     for part in parts {
         hasher.update((part.len() as u64).to_le_bytes());

@@ -10,6 +10,14 @@ pub(super) struct Wheel {
     pub tool: &'static str,
     pub package: &'static str,
     pub version: &'static str,
+    /// The pinned packages that it needs in the same folder, as pip names them.
+    pub beside: &'static [&'static str],
+}
+
+/// The project's folder in the user's cache. `advice` says how to do without it.
+pub(super) fn cache_folder(purpose: &str, advice: &str) -> Result<PathBuf, String> {
+    let cache = dsconform_tensor::user_cache_folder().map(|folder| folder.join("dsconform"));
+    cache.ok_or(format!("there is no cache folder for {purpose}: set XDG_CACHE_HOME, or {advice}"))
 }
 
 /// The first pip that starts. An environment that uv made has none of its own.
@@ -28,10 +36,8 @@ impl Wheel {
     /// Its folder in the cache, which appears whole or not at all, so builds can run side by side. `advice` says how a
     /// user names a copy of their own.
     pub fn installed(&self, advice: &str) -> Result<PathBuf, String> {
-        let Self { tool, package, version } = self;
-        let cache = dsconform_tensor::user_cache_folder().map(|folder| folder.join("dsconform"));
-        let cache =
-            cache.ok_or(format!("there is no cache folder for {tool}: set XDG_CACHE_HOME, or {advice}"))?;
+        let Self { tool, package, version, beside } = self;
+        let cache = cache_folder(tool, advice)?;
         let folder = cache.join(format!("{tool}-{version}"));
         if folder.exists() {
             return Ok(folder);
@@ -49,6 +55,7 @@ impl Wheel {
             .args(["install", "--quiet", "--no-deps", "--only-binary=:all:", "--target"])
             .arg(staging.path())
             .arg(format!("{package}=={version}"))
+            .args(*beside)
             .output()
             .map_err(|error| failed(error.to_string()))?;
         if !pip.status.success() {

@@ -92,8 +92,13 @@ class Call:
             whole_shape, self._tails[name] = [placed["first_page"] + shape[0], *shape[1:]], (0, shape[0])
         if placed.get("tail"):
             self._tails[name] = tuple(placed["tail"])
+        if source := placed.get("in_place_of"):
+            self._tensors[name] = self.outputs[name] = self._tensors[source]
+            self._storages[name] = self._storages[source]
+            return
         size, is_huge = skipped + placed["bytes"], skipped or placed.get("held") is not None
-        if is_huge or (self._device == "emulator" and size >= SHARED_BYTES):
+        # torch aligns to 64 bytes on a CPU, and a mapping starts a page.
+        if is_huge or (size and placed.get("alignment", 0) > 64) or (self._device == "emulator" and size >= SHARED_BYTES):
             whole = untouched_zeros(size, self._device)
         else:
             whole = torch.empty(size, dtype=torch.uint8, device="cuda" if self._device == "gpu" else "cpu")

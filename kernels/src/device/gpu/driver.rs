@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, DriverError, result};
+use dsconform_tensor::DType;
 
 use super::protocol::{Cause, Context, Description, Failure, KernelLaunch, Reply, Request, TiledMap};
 use crate::device::{Address, Properties};
@@ -283,11 +284,25 @@ fn encode(map: &TiledMap) -> Result<[u8; 128], Failure> {
     #[repr(C, align(128))]
     struct Encoded([u8; 128]);
 
-    let element = match map.element_bytes {
-        1 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        2 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        4 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
-        _ => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
+    use sys::{CUtensorMapDataType as Element, CUtensorMapSwizzle as Swizzle};
+    // The type matters to a reduction. The driver has no signed 16-bit type and no FP8.
+    let element = match map.dtype.parse() {
+        Ok(DType::I16 | DType::U16) => Element::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        Ok(DType::U32) => Element::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+        Ok(DType::I32) => Element::CU_TENSOR_MAP_DATA_TYPE_INT32,
+        Ok(DType::U64) => Element::CU_TENSOR_MAP_DATA_TYPE_UINT64,
+        Ok(DType::I64) => Element::CU_TENSOR_MAP_DATA_TYPE_INT64,
+        Ok(DType::F16) => Element::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+        Ok(DType::F32) => Element::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+        Ok(DType::F64) => Element::CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
+        Ok(DType::BF16) => Element::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+        _ => Element::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    };
+    let swizzle = match map.swizzle {
+        0 => Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+        32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+        64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+        _ => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
     };
     let mut encoded = Encoded([0; 128]);
     let steps = vec![1; map.shape.len()];
@@ -303,7 +318,7 @@ fn encode(map: &TiledMap) -> Result<[u8; 128], Failure> {
             map.box_shape.as_ptr(),
             steps.as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            swizzle,
             sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

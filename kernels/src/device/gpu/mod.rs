@@ -229,10 +229,11 @@ impl Device for GpuDevice {
         let innermost_first = |sizes: &[usize]| Vec::from_iter(sizes.iter().rev().map(|&size| size as u64));
         let tiled = TiledMap {
             address: map.address,
-            element_bytes: map.dtype.size(),
+            dtype: map.dtype.to_string(),
             shape: innermost_first(map.shape),
             strides: innermost_first(map.strides),
             box_shape: map.box_shape.iter().rev().map(|&size| size as u32).collect(),
+            swizzle: map.swizzle,
         };
         let mut encoded = [0; 128];
         self.perform(&Request::EncodeMap(tiled), &[], &mut encoded)?;

@@ -36,11 +36,14 @@ pub(super) enum Request {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct TiledMap {
     pub address: Address,
-    pub element_bytes: usize,
+    /// The name of the elements' type.
+    pub dtype: String,
     pub shape: Vec<u64>,
     /// In bytes, for all dimensions but the innermost.
     pub strides: Vec<u64>,
     pub box_shape: Vec<u32>,
+    /// 0, 32, 64 or 128 bytes.
+    pub swizzle: u32,
 }
 
 /// A launch of a kernel in a loaded module.
