@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use cli::output::{Answer, print_answer, print_error};
+use cli::output::{print_answer, print_error};
 
 /// Numerical conformance and benchmarking for DeepSeek model blocks and their kernels.
 #[derive(Parser)]
@@ -31,6 +31,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Check(Box<cli::check::Check>),
+    Emulate(cli::emulate::Emulate),
     List(cli::list::List),
     New(cli::new::New),
     Faults(cli::faults::Faults),
@@ -49,8 +50,9 @@ enum Command {
 }
 
 impl Command {
-    fn run(self) -> anyhow::Result<Answer> {
-        match self {
+    fn run(self, json: bool) -> anyhow::Result<ExitCode> {
+        let answer = match self {
+            Self::Emulate(emulate) => return emulate.run(json),
             Self::Check(check) => check.run(),
             Self::List(list) => list.run(),
             Self::New(new) => new.run(),
@@ -65,7 +67,8 @@ impl Command {
             Self::Report(report) => report.run(),
             Self::Ptx(ptx) => ptx.run(),
             Self::Completions(completions) => completions.run(Arguments::command()),
-        }
+        };
+        Ok(print_answer(&answer?, json).exit_code().into())
     }
 }
 
@@ -82,8 +85,19 @@ fn fix_thread_counts() {
     }
 }
 
+/// Tells the processes of Python candidates where the emulated GPU's library is.
+#[allow(unsafe_code)]
+fn name_runtime() {
+    #[cfg(target_os = "linux")]
+    if let Some(library) = dsconform_runtime::find_library() {
+        // SAFETY: `main` calls this while it is the only thread.
+        unsafe { std::env::set_var(dsconform_runtime::LIBRARY_VARIABLE, library) };
+    }
+}
+
 fn main() -> ExitCode {
     fix_thread_counts();
+    name_runtime();
     // This process may be a child that another `dsconform` has started for one job.
     let job = dsconform::serve_gpu_if_asked().map(|served| Ok(served?)).or_else(|| {
         cli::interrupt::clean_up_on_signals();
@@ -95,8 +109,8 @@ fn main() -> ExitCode {
         None => {}
     }
     let verdict = match Arguments::try_parse() {
-        Ok(Arguments { command, json }) => match command.run() {
-            Ok(answer) => print_answer(&answer, json),
+        Ok(Arguments { command, json }) => match command.run(json) {
+            Ok(code) => return code,
             Err(error) => print_error(&format!("{error:#}"), json),
         },
         Err(usage) if usage.use_stderr() => {

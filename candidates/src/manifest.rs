@@ -73,6 +73,7 @@ struct Keys {
     op: Option<String>,
     name: Option<String>,
     python: Option<String>,
+    #[serde(alias = "launcher")]
     triton: Option<String>,
     prepare: Option<String>,
     interpreter: Option<PathBuf>,

@@ -1,6 +1,7 @@
 //! Launches a grid of serving size, but runs only the blocks at its ends.
 
 use dsconform_tensor::Settings;
+use serde::{Deserialize, Serialize};
 
 use crate::LaunchError;
 
@@ -11,7 +12,7 @@ const MARGIN: u64 = 2;
 
 /// Asks for the blocks that probably compute the last `tail` of a call's `rows`. Those lie at one end of the grid's
 /// longest axis, or at the other if the kernel counts backwards.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ChosenBlocks {
     /// The rows of the call, such as its tokens.
     pub rows: u64,

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::memory::GlobalMemory;
 
 /// Totals over a launch. The same kernel, inputs and seed always give the same totals.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
     /// PTX instructions issued, counted once for a warp.
     pub warp_instructions: u64,
@@ -50,11 +50,11 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// Counts a read that starts at `address`.
-    pub(crate) fn count_read(&mut self, address: u64, bytes: u64, sectors: u64) {
+    /// Counts a read of the buffer with the index `buffer`.
+    pub(crate) fn count_read(&mut self, buffer: usize, bytes: u64, sectors: u64) {
         self.global_bytes_read += bytes;
         self.global_sectors_read += sectors;
-        *self.unlabelled_sectors.entry(GlobalMemory::split(address).0).or_default() += sectors;
+        *self.unlabelled_sectors.entry(buffer).or_default() += sectors;
     }
 
     pub(crate) fn label_buffers(&mut self, memory: &GlobalMemory) {

@@ -49,6 +49,34 @@ impl Emulator {
         self.memory.attach(label, bytes)
     }
 
+    /// Lets kernels reach the host's `bytes` at the host's own address, until that is freed. They count as initialised.
+    pub fn borrow(&mut self, label: &str, bytes: &'static mut [u8]) -> Result<(), AddressError> {
+        let taken =
+            || AddressError(format!("`{label}` lies within a line of 128 bytes that another buffer has"));
+        self.memory.borrow(label, bytes).then_some(()).ok_or_else(taken)
+    }
+
+    /// Whether `address` can be the host's. The emulator's own buffers lie above all of those.
+    pub fn is_hosts(address: u64) -> bool {
+        GlobalMemory::is_hosts(address)
+    }
+
+    /// The settings of later launches.
+    pub fn options_mut(&mut self) -> &mut Options {
+        &mut self.options
+    }
+
+    /// The address and the size of a module's global or constant variable.
+    pub fn variable(&mut self, module: &Module, name: &str) -> Result<Option<(u64, usize)>, LaunchError> {
+        let variables = &module.source.variables;
+        if !self.variables.contains_key(&module.id) {
+            let addresses = self.load_variables(variables).map_err(LaunchError::Invalid)?;
+            self.variables.insert(module.id, addresses);
+        }
+        let index = variables.iter().rposition(|variable| variable.name == name);
+        Ok(index.map(|index| (self.variables[&module.id][index], variables[index].size as usize)))
+    }
+
     /// Makes later launches run only these of their blocks, or all again.
     pub fn choose_blocks(&mut self, chosen: Option<ChosenBlocks>) {
         self.chosen = chosen;

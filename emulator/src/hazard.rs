@@ -36,7 +36,7 @@ impl fmt::Display for HazardKind {
 }
 
 /// The first occurrence of one kind of hazard at one line.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hazard {
     /// Its name.
     pub kind: HazardKind,
@@ -123,7 +123,7 @@ fn ends_with(path: &str, end: &str) -> bool {
 }
 
 /// The hazards of any number of launches, with one of each kind for each line.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hazards {
     /// Those that fail the kernel.
     pub failing: Vec<Hazard>,

@@ -29,6 +29,17 @@ pub struct Parameter {
     pub is_float: Option<bool>,
 }
 
+/// What a driver reports of a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Resources {
+    /// The most threads of a block, if the kernel sets a limit.
+    pub max_threads: Option<u32>,
+    /// The shared memory that it declares.
+    pub static_shared_bytes: u32,
+    /// The size of a cluster, if the kernel fixes it.
+    pub cluster: Option<[u32; 3]>,
+}
+
 impl Module {
     /// Parses PTX text. An instruction that the emulator lacks is no error until its entry is needed.
     pub fn parse(text: &str) -> Result<Self, ParseError> {
@@ -69,6 +80,17 @@ impl Module {
             }
         });
         Ok(parameters.collect())
+    }
+
+    /// What `entry` needs of a block.
+    pub fn resources(&self, entry: &str) -> Result<Resources, LaunchError> {
+        let (function, kernel) = self.kernel(entry)?;
+        let threads = function.required_threads.or(function.max_threads);
+        Ok(Resources {
+            max_threads: threads.map(|sizes| sizes.into_iter().fold(1, u32::saturating_mul)),
+            static_shared_bytes: kernel.static_shared.iter().map(|variable| variable.size).sum(),
+            cluster: function.required_cluster,
+        })
     }
 
     /// The GPU that runs this module: the one asked for, or else the oldest that can.

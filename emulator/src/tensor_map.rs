@@ -4,9 +4,9 @@
 
 use dsconform_tensor::DType;
 
-use crate::FaultKind;
 use crate::numeric::Format;
 use crate::syntax::{Kind, Type};
+use crate::{FaultKind, LaunchError};
 
 pub(crate) const BYTES: usize = 128;
 pub(crate) const ALIGNMENT: usize = 64;
@@ -138,6 +138,60 @@ impl TensorMap<'_> {
             field.set(&mut map, [value]);
         }
         Tiling::read(&map).map(|_| map).map_err(|(_, flaw)| flaw)
+    }
+}
+
+/// The arguments of `cuTensorMapEncodeTiled` as they are: dimensions innermost first, and modes by the driver's codes.
+#[allow(missing_docs, reason = "the driver's manual has them")]
+#[derive(Clone, Copy, Debug)]
+pub struct DriverTensorMap<'a> {
+    pub element: u32,
+    pub address: u64,
+    pub shape: &'a [u64],
+    pub strides: &'a [u64],
+    pub box_shape: &'a [u32],
+    pub steps: &'a [u32],
+    pub interleave: u32,
+    pub swizzle: u32,
+    pub fill: u32,
+}
+
+impl DriverTensorMap<'_> {
+    /// The 128 bytes to pass to an emulated kernel. A driver would return an error for a [`LaunchError::Refused`].
+    pub fn encode(&self) -> Result<[u8; BYTES], LaunchError> {
+        // The driver numbers f64, bf16 and flushed f32 in another order than PTX does.
+        let element = match self.element {
+            8 | 9 => self.element + 1,
+            10 => 8,
+            same => same,
+        };
+        let lacks = |what: &str| LaunchError::Invalid(format!("the emulator lacks tensor maps with {what}"));
+        let bytes = ELEMENTS.get(element as usize).ok_or_else(|| lacks("packed elements"))?.bytes();
+        let width = *SWIZZLES.get(self.swizzle as usize).ok_or_else(|| lacks("swizzle atoms"))?;
+        if self.interleave != 0 {
+            return Err(lacks("an interleave"));
+        }
+        if self
+            .box_shape
+            .first()
+            .is_some_and(|&row| (CHUNK as u32..width).contains(&row.saturating_mul(bytes)))
+        {
+            return Err(lacks("a box that is narrower than its swizzle"));
+        }
+        let mut map = [0; BYTES];
+        STRIDES.set(&mut map, self.strides.iter().copied().take(STRIDES.count));
+        SHAPE.set(&mut map, self.shape.iter().copied().take(MAX_RANK));
+        for (field, values) in [(BOX, self.box_shape), (STEPS, self.steps)] {
+            field.set(&mut map, values.iter().map(|&value| value.into()).take(MAX_RANK));
+        }
+        ADDRESS.set(&mut map, [self.address]);
+        let last_axis = (self.shape.len() as u32).wrapping_sub(1);
+        for (field, value) in
+            [(LAST_AXIS, last_axis), (ELEMENT, element), (SWIZZLE, self.swizzle), (FILL, self.fill)]
+        {
+            field.set(&mut map, [value.into()]);
+        }
+        Tiling::read(&map).map(|_| map).map_err(|(_, flaw)| LaunchError::Refused(flaw))
     }
 }
 

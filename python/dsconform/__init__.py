@@ -1,6 +1,8 @@
-"""dsconform's side in Python: it serves kernels to `dsconform check`, and captures traces for `dsconform validate`."""
+"""dsconform's side in Python: an emulated GPU, kernels for `dsconform check`, and traces for `dsconform validate`."""
 
-__all__ = ["Unsupported"]
+from dsconform.card.session import Inconclusive, KernelFault, emulate
+
+__all__ = ["Inconclusive", "KernelFault", "Unsupported", "emulate"]
 
 
 class Unsupported(Exception):

@@ -7,6 +7,7 @@ pub mod colour;
 pub mod completions;
 pub mod diff;
 pub mod diff_checkpoints;
+pub mod emulate;
 pub mod faults;
 pub mod import;
 pub mod inputs;

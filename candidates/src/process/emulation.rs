@@ -11,6 +11,7 @@ use dsconform_emulator::{
 };
 use dsconform_kernels::KernelError;
 use dsconform_kernels::device::show_printed;
+use dsconform_runtime::{Event, Settings};
 use dsconform_tensor::read_text;
 use memmap2::{MmapMut, MmapOptions};
 
@@ -47,6 +48,37 @@ impl Emulation {
 
     pub fn take_hazards(&mut self) -> Hazards {
         self.noted.take().unwrap_or_default().1
+    }
+
+    /// How a process with an emulated GPU of its own is to run a kernel.
+    pub fn settings(&self, (chosen_blocks, timeout_factor): Extent) -> Settings {
+        let Options { card, seed, perturb_approximations, step_limit, .. } = self.options;
+        Settings {
+            card: card.unwrap_or(Card::H100),
+            seed,
+            perturb_approximations,
+            step_limit: step_limit * u64::from(timeout_factor),
+            chosen_blocks,
+            waivers: self.noted.as_ref().map(|(waivers, _)| waivers.clone()).unwrap_or_default(),
+        }
+    }
+
+    /// What an event on that GPU means for the call.
+    pub fn judge(&mut self, event: Event) -> Result<Launched, KernelError> {
+        match event {
+            Event::Launch { kernel, blocks, counters, hazards } => {
+                match (&mut self.noted, hazards.failure()) {
+                    (Some((_, noted)), _) => noted.merge(hazards),
+                    (None, Some(failure)) => return Err(KernelError::Fault(failure)),
+                    (None, None) => {}
+                }
+                Ok(Launched { entry: kernel, blocks, counters: *counters })
+            }
+            Event::Fault { fault, .. } => Err(KernelError::Fault(fault.to_string())),
+            Event::Refused { message, .. } => Err(KernelError::Fault(message)),
+            Event::OutOfReach { message } => Err(KernelError::Unsupported(message)),
+            Event::Gap { message } => Err(KernelError::Unavailable(message)),
+        }
     }
 
     /// Runs the kernel on the order's buffers, and writes back those that it changed.

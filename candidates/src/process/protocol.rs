@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use dsconform_kernels::device::Card;
+use dsconform_runtime::{Event, Settings};
 use dsconform_tensor::Setting;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +28,10 @@ pub(super) enum Request<'a> {
         #[serde(flatten)]
         effects: Effects,
     },
+    Emulate {
+        settings: Settings,
+    },
+    Noted,
 }
 
 impl Request<'_> {
@@ -158,6 +163,14 @@ pub(super) enum Reply {
         tuning: Option<String>,
     },
     Launch(Box<LaunchRequest>),
+    /// The process has an emulated GPU of its own, and is about to run a kernel on it.
+    Emulating,
+    Emulated {
+        event: Event,
+        /// As in [`LaunchRequest`].
+        #[serde(default)]
+        preparing: bool,
+    },
 }
 
 #[derive(Debug, Default, Deserialize)]

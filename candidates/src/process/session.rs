@@ -161,18 +161,36 @@ impl Session {
         let mut left = limit;
         let mut launched = Vec::new();
         let mut failure = None;
+        let extent = (ChosenBlocks::of(&call.settings), timeout_factor(call));
         let mut reply = child.ask(request, &mut left);
-        while let Ok(Reply::Launch(order)) = &reply {
-            let extent = (ChosenBlocks::of(&call.settings), timeout_factor(call));
-            let (error, effects) = match self.emulation.launch(order, extent, tracer.as_deref_mut()) {
-                Ok((own, effects)) => {
-                    launched.extend(Some(own).filter(|_| !order.preparing));
-                    (None, effects)
+        let reply = loop {
+            reply = match reply {
+                Ok(Reply::Launch(order)) => {
+                    let (error, effects) = match self.emulation.launch(&order, extent, tracer.as_deref_mut())
+                    {
+                        Ok((own, effects)) => {
+                            launched.extend(Some(own).filter(|_| !order.preparing));
+                            (None, effects)
+                        }
+                        Err(error) => (Some(failure.get_or_insert(error).to_string()), Effects::default()),
+                    };
+                    child.ask(&Request::Launched { error, effects }, &mut left)
                 }
-                Err(error) => (Some(failure.get_or_insert(error).to_string()), Effects::default()),
+                // The step limit bounds a launch.
+                Ok(Reply::Emulating) => child.ask(
+                    &Request::Emulate { settings: self.emulation.settings(extent) },
+                    &mut Duration::MAX.clone(),
+                ),
+                Ok(Reply::Emulated { event, preparing }) => {
+                    match self.emulation.judge(event) {
+                        Ok(own) => launched.extend(Some(own).filter(|_| !preparing)),
+                        Err(error) => _ = failure.get_or_insert(error),
+                    }
+                    child.ask(&Request::Noted, &mut left)
+                }
+                other => break other,
             };
-            reply = child.ask(&Request::Launched { error, effects }, &mut left);
-        }
+        };
         self.hangs = if matches!(reply, Err(NoReply::Hung)) { self.hangs + 1 } else { 0 };
         let (is_alive, tuning) = match &reply {
             Ok(Reply::Done(done)) => (true, done.tuning.clone()),

@@ -161,7 +161,8 @@ impl Turn<'_, '_> {
             let bytes = u64::from(global.count_ones()) * SIZE as u64;
             let sectors = traffic::sectors(&targets.addresses, global);
             if reads {
-                counters.count_read(targets.addresses[global.trailing_zeros() as usize], bytes, sectors);
+                let first = targets.addresses[global.trailing_zeros() as usize];
+                counters.count_read(self.cluster.global.memory.index_of(first), bytes, sectors);
             }
             counters.global_bytes_wide += bytes * u64::from(SIZE >= 16);
             counters.global_bytes_written += bytes * u64::from(writes);

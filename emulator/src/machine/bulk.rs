@@ -137,7 +137,7 @@ impl Turn<'_, '_> {
         }
         let (bytes, sectors) = traffic(chunks.iter().copied());
         if let Some(&(_, first, _)) = chunks.iter().find(|&&(.., length)| length > 0) {
-            self.cluster.counters.count_read(first, bytes, sectors);
+            self.cluster.counters.count_read(self.cluster.global.memory.index_of(first), bytes, sectors);
         }
         self.cluster.counters.global_bytes_wide += bytes;
         Ok(())

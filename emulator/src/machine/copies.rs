@@ -41,7 +41,7 @@ impl Turn<'_, '_> {
                 [reading, reading & !partial].map(|lanes| traffic::sectors(&sources.addresses, lanes));
             let first = sources.addresses[partial.trailing_zeros() as usize];
             let bytes = members(partial).map(|lane| lengths[lane]).sum();
-            self.cluster.counters.count_read(first, bytes, all - whole);
+            self.cluster.counters.count_read(self.cluster.global.memory.index_of(first), bytes, all - whole);
         }
 
         let targets = self.targets(copy.destination, lanes, SIZE, "writes")?;

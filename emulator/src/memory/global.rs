@@ -1,21 +1,56 @@
 //! Global memory: labelled buffers that know which of their bytes were written.
 
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 
 use dsconform_tensor::Tensor;
 use memmap2::MmapMut;
-use rayon::iter::Either;
 
-/// Each buffer has 2^40 addresses to itself. The first such region holds the generic windows instead.
+use super::shadow::PAGE;
+
+/// Each of the emulator's own buffers has 2^40 addresses to itself.
 const REGION_BITS: u32 = 40;
+/// Lower addresses are the generic windows, and the host's.
+const FIRST_REGION: usize = 1 << 8;
 /// A buffer starts mid-region, so that an underrun names it too, and has only the alignment CUDA promises.
 const START: u64 = (1 << (REGION_BITS - 1)) + 256;
+/// A stray access this close to a buffer of the host's is described by its offset from it.
+const NEARBY_BYTES: u64 = 16 << 20;
+
+pub(crate) enum Bytes {
+    Heap(Vec<u8>),
+    Mapped(MmapMut),
+    /// The host's own memory, which kernels reach at the host's address.
+    Host(&'static mut [u8]),
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Heap(bytes) => bytes,
+            Self::Mapped(bytes) => bytes,
+            Self::Host(bytes) => bytes,
+        }
+    }
+}
+
+impl DerefMut for Bytes {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Heap(bytes) => bytes,
+            Self::Mapped(bytes) => bytes,
+            Self::Host(bytes) => bytes,
+        }
+    }
+}
 
 pub(crate) struct Buffer {
     pub label: String,
-    /// On the heap, or else mapped.
-    pub bytes: Either<Vec<u8>, MmapMut>,
-    /// For each byte; empty in a mapped buffer, all of which counts as initialised.
+    pub bytes: Bytes,
+    address: u64,
+    /// For each byte; empty unless the buffer is on the heap, and then all of it counts as initialised.
     initialized: Vec<bool>,
 }
 
@@ -29,43 +64,99 @@ impl Buffer {
     pub fn flags_mut(&mut self, range: Range<usize>) -> &mut [bool] {
         self.initialized.get_mut(range).unwrap_or_default()
     }
+
+    fn end(&self) -> u64 {
+        self.address + self.bytes.len() as u64
+    }
+
+    /// What the buffer has of the page at `page`: its range in the buffer, and its offset in the page.
+    pub fn part_of_page(&self, page: u64) -> (Range<usize>, usize) {
+        let start = page.max(self.address);
+        let end = self.end().min(page + PAGE as u64);
+        ((start - self.address) as usize..(end - self.address) as usize, (start - page) as usize)
+    }
 }
 
-/// Every allocation so far. Addresses are never reused, so a stale pointer always faults.
+/// Every allocation so far. The emulator's own addresses are never reused, so a stale pointer always faults.
 #[derive(Default)]
 pub(crate) struct GlobalMemory {
     buffers: Vec<Buffer>,
+    /// The first page and the index of each buffer of the host's, by address. No two share a page.
+    hosted: Vec<(u64, usize)>,
+    /// The indices that such buffers have given up.
+    vacant: Vec<usize>,
 }
 
 impl GlobalMemory {
     pub fn allocate(&mut self, label: &str, size: usize) -> u64 {
-        self.add(label, Either::Left(vec![Tensor::POISON; size]), vec![false; size])
+        self.add(label, Bytes::Heap(vec![Tensor::POISON; size]), vec![false; size])
     }
 
     pub fn attach(&mut self, label: &str, bytes: MmapMut) -> u64 {
-        self.add(label, Either::Right(bytes), Vec::new())
+        self.add(label, Bytes::Mapped(bytes), Vec::new())
     }
 
-    fn add(&mut self, label: &str, bytes: Either<Vec<u8>, MmapMut>, initialized: Vec<bool>) -> u64 {
-        self.buffers.push(Buffer { label: label.to_owned(), bytes, initialized });
-        (self.buffers.len() as u64) << REGION_BITS | START
+    fn add(&mut self, label: &str, bytes: Bytes, initialized: Vec<bool>) -> u64 {
+        let address = ((FIRST_REGION + self.buffers.len()) as u64) << REGION_BITS | START;
+        self.buffers.push(Buffer { label: label.to_owned(), bytes, address, initialized });
+        address
+    }
+
+    /// False if `bytes` share a page with another buffer.
+    pub fn borrow(&mut self, label: &str, bytes: &'static mut [u8]) -> bool {
+        let address = bytes.as_ptr() as u64;
+        let page = address - address % PAGE as u64;
+        let buffer =
+            Buffer { label: label.to_owned(), bytes: Bytes::Host(bytes), address, initialized: Vec::new() };
+        let place = self.hosted.partition_point(|&(other, _)| other <= page);
+        let meets_previous = self.hosted[..place]
+            .last()
+            .is_some_and(|&(other, index)| other == page || self.buffers[index].end() > page);
+        if meets_previous || self.hosted.get(place).is_some_and(|&(next, _)| next < buffer.end()) {
+            return false;
+        }
+        let index = self.vacant.pop().unwrap_or(self.buffers.len());
+        match self.buffers.get_mut(index) {
+            Some(vacant) => *vacant = buffer,
+            None => self.buffers.push(buffer),
+        }
+        self.hosted.insert(place, (page, index));
+        true
     }
 
     pub fn free(&mut self, address: u64) -> Result<(), String> {
-        let (buffer, _) = self.locate_mut(address, 0)?;
-        *buffer = Buffer {
-            label: format!("{} (freed)", buffer.label),
-            bytes: Either::Left(vec![]),
-            initialized: vec![],
-        };
+        self.locate(address, 0)?;
+        let index = self.index_of(address);
+        let buffer = &mut self.buffers[index];
+        if matches!(buffer.bytes, Bytes::Host(_)) {
+            self.hosted.retain(|&(_, other)| other != index);
+            self.vacant.push(index);
+        }
+        buffer.label += " (freed)";
+        buffer.bytes = Bytes::Heap(Vec::new());
+        buffer.initialized = Vec::new();
         Ok(())
     }
 
-    /// The index of the buffer whose region holds `address`, and the offset from its start.
-    #[inline]
-    pub fn split(address: u64) -> (usize, i64) {
-        let offset = address & ((1 << REGION_BITS) - 1);
-        (((address >> REGION_BITS) as usize).wrapping_sub(1), offset as i64 - START as i64)
+    pub fn is_hosts(address: u64) -> bool {
+        address >> REGION_BITS < FIRST_REGION as u64
+    }
+
+    /// The index of the only buffer that can hold `address`. It is out of range if there is none.
+    #[inline(always)]
+    pub fn index_of(&self, address: u64) -> usize {
+        ((address >> REGION_BITS) as usize).checked_sub(FIRST_REGION).unwrap_or_else(|| {
+            let place = self.hosted.partition_point(|&(page, _)| page <= address);
+            self.hosted[..place].last().map_or(usize::MAX, |&(_, index)| index)
+        })
+    }
+
+    pub fn buffer(&self, index: usize) -> Option<&Buffer> {
+        self.buffers.get(index)
+    }
+
+    pub fn buffer_mut(&mut self, index: usize) -> &mut Buffer {
+        &mut self.buffers[index]
     }
 
     pub fn label(&self, buffer: usize) -> Option<&str> {
@@ -76,31 +167,39 @@ impl GlobalMemory {
         self.buffers.len()
     }
 
-    /// The buffer and range of an access.
+    /// The index, the buffer and the range of an access.
     #[inline(always)]
-    pub fn find(&self, address: u64, size: usize) -> Option<(&Buffer, Range<usize>)> {
-        let (index, offset) = Self::split(address);
+    pub fn find(&self, address: u64, size: usize) -> Option<(usize, &Buffer, Range<usize>)> {
+        let index = self.index_of(address);
         let buffer = self.buffers.get(index)?;
-        let start = usize::try_from(offset).ok()?;
+        let start = address.checked_sub(buffer.address)? as usize;
         let end = start.checked_add(size).filter(|&end| end <= buffer.bytes.len())?;
-        Some((buffer, start..end))
+        Some((index, buffer, start..end))
     }
 
-    /// The same, or else where the access landed.
+    /// The buffer and the range of an access, or else where it landed.
     pub fn locate(&self, address: u64, size: usize) -> Result<(&Buffer, Range<usize>), String> {
-        self.find(address, size).ok_or_else(|| self.describe(address))
+        let (_, buffer, range) = self.find(address, size).ok_or_else(|| self.describe(address))?;
+        Ok((buffer, range))
     }
 
     pub fn locate_mut(&mut self, address: u64, size: usize) -> Result<(&mut Buffer, Range<usize>), String> {
-        let (_, range) = self.locate(address, size)?;
-        Ok((&mut self.buffers[Self::split(address).0], range))
+        let (index, _, range) = self.find(address, size).ok_or_else(|| self.describe(address))?;
+        Ok((&mut self.buffers[index], range))
     }
 
     #[cold]
     pub fn describe(&self, address: u64) -> String {
-        let (index, offset) = Self::split(address);
-        match self.buffers.get(index) {
+        let distance = |buffer: &&Buffer| {
+            buffer.address.saturating_sub(address).max(address.saturating_sub(buffer.end()))
+        };
+        let in_region = self.buffer(self.index_of(address));
+        let hosted = self.hosted.iter().map(|&(_, index)| &self.buffers[index]);
+        let buffer = (in_region.filter(|buffer| !Self::is_hosts(address) && !Self::is_hosts(buffer.address)))
+            .or_else(|| hosted.min_by_key(distance).filter(|buffer| distance(buffer) < NEARBY_BYTES));
+        match buffer {
             Some(buffer) => {
+                let offset = address.wrapping_sub(buffer.address) as i64;
                 format!("offset {offset} of buffer `{}` ({} bytes)", buffer.label, buffer.bytes.len())
             }
             None => format!("address {address:#x}, which is in no buffer"),

@@ -84,7 +84,7 @@ impl Lines {
         let mut by_index = vec![0; memory.buffer_count()];
         let mut by_label = BTreeMap::new();
         for line in &self.lines {
-            by_index[GlobalMemory::split(line.address).0] += u64::from(line.written.count_ones());
+            by_index[memory.index_of(line.address)] += u64::from(line.written.count_ones());
         }
         for (index, bytes) in by_index.into_iter().enumerate().filter(|own| own.1 > 0) {
             *by_label.entry(memory.label(index).unwrap_or_default().to_owned()).or_default() += bytes;
@@ -93,10 +93,10 @@ impl Lines {
     }
 
     pub fn commit(self, memory: &mut GlobalMemory) {
-        for line in self.lines {
-            let (buffer, start) = memory.locate_mut(line.address, 0).expect("accesses were checked");
-            let range = start.start..buffer.bytes.len().min(start.start + PAGE);
-            buffer.bytes[range.clone()].copy_from_slice(&line.bytes[..range.len()]);
+        for line in self.lines.into_iter().filter(|line| line.written != 0) {
+            let buffer = memory.buffer_mut(memory.index_of(line.address));
+            let (range, offset) = buffer.part_of_page(line.address);
+            buffer.bytes[range.clone()].copy_from_slice(&line.bytes[offset..][..range.len()]);
             let flags = buffer.flags_mut(range);
             match line.initialized {
                 u128::MAX => flags.fill(true),
@@ -144,9 +144,9 @@ impl<'a> Overlay<'a> {
         if let Some(&index) = self.earlier.index.get(&address) {
             let earlier = &self.earlier.lines[index];
             (line.bytes, line.initialized) = (earlier.bytes, earlier.initialized);
-        } else if let Ok((buffer, start)) = self.memory.locate(address, 0) {
-            let range = start.start..buffer.bytes.len().min(start.start + PAGE);
-            line.bytes[..range.len()].copy_from_slice(&buffer.bytes[range.clone()]);
+        } else if let Some(buffer) = self.memory.buffer(self.memory.index_of(address)) {
+            let (range, offset) = buffer.part_of_page(address);
+            line.bytes[offset..][..range.len()].copy_from_slice(&buffer.bytes[range.clone()]);
             let flags = buffer.flags(range);
             line.initialized = match flags.iter().map(|&flag| u8::from(flag)).fold(0, u8::wrapping_add) {
                 _ if flags.is_empty() => u128::MAX,
@@ -161,8 +161,7 @@ impl<'a> Overlay<'a> {
     /// Reads any number of bytes, if they are valid and need no watching.
     #[inline(always)]
     pub fn read_unwatched(&self, address: u64, bytes: &mut [u8]) -> bool {
-        let Some((buffer, range)) = self.memory.find(address, bytes.len()) else { return false };
-        let index = GlobalMemory::split(address).0;
+        let Some((index, buffer, range)) = self.memory.find(address, bytes.len()) else { return false };
         let is_plain = self.usage.is_read_only(index)
             && buffer.flags(range.clone()).iter().fold(true, |all, flag| all & flag);
         if is_plain {
@@ -180,9 +179,10 @@ impl<'a> Overlay<'a> {
         }
         let memory = self.memory;
         let size = bytes.len();
-        let index = GlobalMemory::split(address).0;
         let fault = |kind| bad_access(kind, access.stamp.lane(), "reads", size, &memory.describe(address));
-        let Some((buffer, range)) = memory.find(address, size) else { return fault(FaultKind::OutOfBounds) };
+        let Some((index, buffer, range)) = memory.find(address, size) else {
+            return fault(FaultKind::OutOfBounds);
+        };
         self.usage.watch(index);
         self.usage.note_read(index, buffer.bytes.len(), range.start, range.end);
         let (line, start) = self.line(address);
@@ -200,11 +200,11 @@ impl<'a> Overlay<'a> {
     pub fn write(&mut self, order: &Order, access: &Access, address: u64, bytes: &[u8]) -> Checked {
         let memory = self.memory;
         let size = bytes.len();
-        if memory.find(address, size).is_none() {
+        let Some((index, ..)) = memory.find(address, size) else {
             let place = memory.describe(address);
             return bad_access(FaultKind::OutOfBounds, access.stamp.lane(), "writes", size, &place);
-        }
-        self.usage.watch(GlobalMemory::split(address).0);
+        };
+        self.usage.watch(index);
         let (line, start) = self.line(address);
         let content = &mut line.bytes[start..][..size];
         let same_value = content == bytes;
@@ -222,10 +222,8 @@ impl<'a> Overlay<'a> {
     /// Writes `size` bytes each for neighbouring lanes within a line, if they are the first to touch them.
     #[inline(always)]
     pub fn write_fresh(&mut self, access: &Access, address: u64, size: usize, bytes: &[u8]) -> bool {
-        if self.memory.find(address, bytes.len()).is_none() {
-            return false;
-        }
-        self.usage.watch(GlobalMemory::split(address).0);
+        let Some((index, ..)) = self.memory.find(address, bytes.len()) else { return false };
+        self.usage.watch(index);
         let (line, start) = self.line(address);
         let mask = byte_mask(start, bytes.len());
         let is_fresh = line.shadow.is_simple() && line.written & mask == 0;
@@ -240,7 +238,7 @@ impl<'a> Overlay<'a> {
 
     /// An atomic returns what it has just read here, so its thread may go on to reset a counter, say.
     pub fn follow_strong_accesses(&mut self, address: u64, size: usize) {
-        self.usage.watch(GlobalMemory::split(address).0);
+        self.usage.watch(self.memory.index_of(address));
         let (line, start) = self.line(address);
         line.shadow.cells(start, size).iter_mut().for_each(|cell| cell.forget_strong());
     }

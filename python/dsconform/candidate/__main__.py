@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dsconform import Unsupported
 from dsconform.candidate.channel import Channel, Message
+from dsconform.candidate.site import choose_site
 
 _FRAMES_SHOWN = 3
 _MAX_CHARACTERS = 2000
@@ -39,11 +40,12 @@ def main() -> None:
         return
     try:
         # Importing torch can fail too.
+        site = choose_site(opening["device"], arguments.triton, opening["card"])
         from dsconform.candidate.binding import Binding
         from dsconform.candidate.server import Server
 
         binding = Binding.parse(arguments.binding)
-        server = Server(channel, opening, arguments.function, binding, arguments.prepare, arguments.triton)
+        server = Server(channel, opening, site, arguments.function, binding, arguments.prepare, arguments.triton)
     except Exception as error:
         channel.send(_failure(error, is_fatal=True))
         return

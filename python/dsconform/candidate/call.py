@@ -12,6 +12,7 @@ import torch
 
 from dsconform.candidate.channel import Message
 from dsconform.candidate.memory import memory, untouched_zeros
+from dsconform.card import runtime
 
 _DTYPES = {
     "F64": torch.float64,
@@ -101,14 +102,16 @@ class Call:
         if is_huge or (size and placed.get("alignment", 0) > 64) or (self._device == "emulator" and size >= SHARED_BYTES):
             whole = untouched_zeros(size, self._device)
         else:
-            whole = torch.empty(size, dtype=torch.uint8, device="cuda" if self._device == "gpu" else "cpu")
+            whole = torch.empty(size, dtype=torch.uint8, device="cuda" if self._device in ("gpu", "card") else "cpu")
         if is_huge:
             self.huge.add(whole.data_ptr())
         tensor = whole.view(dtype).as_strided(whole_shape, strides, placed["offset"] // dtype.itemsize)
         self._tensors[name], self._storages[name] = tensor, whole[skipped:]
         reach = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
         start = whole.data_ptr() + skipped + placed["offset"]
-        self.spans[whole.data_ptr()] = Span(name, start, reach * dtype.itemsize if all(shape) else 0)
+        span = self.spans[whole.data_ptr()] = Span(name, start, reach * dtype.itemsize if all(shape) else 0)
+        if self._device == "card" and size:
+            runtime.ask("confine", label=name, start=span.start, size=span.size)
         if placed["role"] != "workspace":
             (self.inputs if placed["role"] == "input" else self.outputs)[name] = tensor
 

@@ -5,6 +5,7 @@ Each storage has an origin, which operators and launches hand on. docs/protocol.
 
 import functools
 import operator as python_operator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,7 +57,7 @@ def _union(origins: list[_Origin]) -> _Origin:
     return functools.reduce(python_operator.or_, origins, _Origin())
 
 
-def _key(tensor: torch.Tensor) -> StorageWeakRef:
+def _storage(tensor: torch.Tensor) -> Hashable:
     return StorageWeakRef(tensor.untyped_storage())
 
 
@@ -80,28 +81,29 @@ def _quantizes(target: torch.Tensor, operands: list[torch.Tensor]) -> bool:
 
 
 class DataFlow:
-    """The origins within one call."""
+    """The origins within one call. `key` tells which tensors share their memory."""
 
-    def __init__(self) -> None:
-        self._origins: dict[StorageWeakRef, _Origin] = {}
+    def __init__(self, key: Callable[[torch.Tensor], Hashable] = _storage) -> None:
+        self._key = key
+        self._origins: dict[Hashable, _Origin] = {}
         self._steps: list[_Step] = []
-        self._sizes: dict[StorageWeakRef, int] = {}
+        self._sizes: dict[Hashable, int] = {}
         self._escaped = _Origin()
         """The origin of all the values that have left torch."""
-        self._exposed: set[StorageWeakRef] = set()
+        self._exposed: set[Hashable] = set()
         """The storages that code outside torch can write."""
         self._has_launched = False
 
     def start(self, call: Call) -> None:
         self._steps, self._escaped, self._exposed, self._has_launched = [], _Origin(), set(), False
-        self._sizes = {_key(own): own.numel() * own.element_size() for own in call.outputs.values()}
+        self._sizes = {self._key(own): own.numel() * own.element_size() for own in call.outputs.values()}
         self._origins = {
-            _key(own): _Origin(has_input=True, has_values=own.is_floating_point() or own.dtype == torch.uint8)
+            self._key(own): _Origin(has_input=True, has_values=own.is_floating_point() or own.dtype == torch.uint8)
             for own in call.inputs.values()
         }
 
     def _origin(self, tensor: torch.Tensor) -> _Origin:
-        origin = self._origins.get(key := _key(tensor), _Origin())
+        origin = self._origins.get(key := self._key(tensor), _Origin())
         if key in self._exposed:
             return replace(origin | self._escaped, host_elements=origin.host_elements)
         return origin
@@ -121,7 +123,7 @@ class DataFlow:
             operations = _UNSEEN_OPERATIONS * tensor.numel() if origin.has_values and not origin.launches else 0
             self._escaped |= self._after_host(origin, "code outside torch", operations)
         if is_writable:
-            self._exposed.add(_key(tensor))
+            self._exposed.add(self._key(tensor))
 
     def _operations(self, operator: Operator, args: tuple[Any, ...], result: torch.Tensor) -> int:
         """The floating-point arithmetic on the inputs' values, except scaling by a scalar."""
@@ -139,7 +141,7 @@ class DataFlow:
     def note_operator(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         name, mutated = name_of(operator), mutated_by(operator, args, kwargs)
         if name == "lift_fresh" and result.numel() > 1:
-            self._origins[_key(result)] = replace(self._escaped, host_elements=result.numel())
+            self._origins[self._key(result)] = replace(self._escaped, host_elements=result.numel())
         if name == "_local_scalar_dense":
             self.note_escape(args[0], is_writable=False)
         if operators.touches_no_element(operator) or not (targets := mutated or tensors_in(result)):
@@ -158,7 +160,7 @@ class DataFlow:
         )
         for target in targets:
             elements = target.numel() if origin.bypass and not origin.launches and not is_move else carried
-            key, own, whole = _key(target), origin, target.untyped_storage().nbytes()
+            key, own, whole = self._key(target), origin, target.untyped_storage().nbytes()
             if mutated and target.numel() * target.element_size() < self._sizes.get(key, whole):
                 before = self._origin(target)
                 own, elements = origin | before, before.host_elements + (elements if is_overwrite else 0)
@@ -177,13 +179,14 @@ class DataFlow:
         for target, size in written:
             before = self._origin(target)
             # A launch that only copies the host's result does not make it its own.
-            made = (own for own in sources if not operations and own[1].host_elements and own[0] is not target)
+            others = (own for own in sources if self._key(own[0]) != self._key(target))
+            made = (own for own in others if not operations and own[1].host_elements)
             if copied := next((own for source, own in made if _are_equal(target, source)), None):
-                self._origins[_key(target)] = copied
+                self._origins[self._key(target)] = copied
                 continue
             left = max(0, before.host_elements - size // target.element_size())
             kept = before if left or not before.host_elements else replace(before, bypass=0)
-            self._origins[_key(target)] = replace(origin | kept, host_elements=left)
+            self._origins[self._key(target)] = replace(origin | kept, host_elements=left)
 
     def _among(self, steps: int) -> list[_Step]:
         return [step for index, step in enumerate(self._steps) if steps >> index & 1]

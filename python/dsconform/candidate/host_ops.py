@@ -20,7 +20,7 @@ from dsconform.candidate.operators import Operator, name_of, tensors_in
 # An allocation from this size on is mapped, so that a launch does not copy it.
 _MAPPED_BYTES = 16 << 20
 # From this size on it is not poisoned, and no operator may sweep that much of a mostly untouched tensor.
-_HUGE_BYTES = 256 << 20
+HUGE_BYTES = 256 << 20
 # While a call has such a tensor, the same goes for this much of any other.
 _SWEPT_BYTES = 2 << 30
 _WIDEST_BYTES = 8
@@ -34,9 +34,9 @@ def _bytes(tensor: torch.Tensor) -> int:
 class GuardedOps(TorchDispatchMode):
     """Keeps a call with shape-only tensors or far pages from filling the machine's memory."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, mapped_bytes: int = _MAPPED_BYTES) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._mapped_bytes = device, mapped_bytes
         self.huge: set[int] = set()
         """The addresses of the call's storages that are mostly untouched."""
 
@@ -79,15 +79,17 @@ class GuardedOps(TorchDispatchMode):
     def _allocate(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_meta = str(kwargs.get("device")) == "meta" or any(own.is_meta for own in tensors_in(args))
         shape = next((own for own in args if isinstance(own, list | tuple)), None)
-        if is_meta or math.prod(args[0].shape if shape is None else shape) * _WIDEST_BYTES < _MAPPED_BYTES:
+        if is_meta or math.prod(args[0].shape if shape is None else shape) * _WIDEST_BYTES < self._mapped_bytes:
             return operator(*args, **kwargs)
         planned = operator(*args, **kwargs | {"device": torch.device("meta"), "pin_memory": None})
-        if (size := planned.untyped_storage().nbytes()) < _MAPPED_BYTES:
+        if (size := planned.untyped_storage().nbytes()) < self._mapped_bytes:
             return operator(*args, **kwargs)
-        storage = untouched_zeros(size, self._device).untyped_storage()
-        if self.huge and size >= _HUGE_BYTES:
+        asked = torch.device(kwargs.get("device") or getattr(args[0], "device", "cpu"))
+        storage = untouched_zeros(size, "cpu" if self._device == "card" and asked.type == "cpu" else self._device)
+        storage = storage.untyped_storage()
+        if self.huge and size >= HUGE_BYTES:
             self.huge.add(storage.data_ptr())
-        return torch.empty(0, dtype=planned.dtype, device="cpu").set_(storage, 0, planned.shape, planned.stride())
+        return torch.empty(0, dtype=planned.dtype, device=storage.device).set_(storage, 0, planned.shape, planned.stride())
 
     def _refuse_sweep(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         name, swept = name_of(operator), tensors_in(args, kwargs)
@@ -101,7 +103,7 @@ class GuardedOps(TorchDispatchMode):
             swept = [operator(*args, **kwargs | {"device": torch.device("meta")})]
         for tensor in swept:
             is_huge = not tensor.is_meta and tensor.untyped_storage().data_ptr() in self.huge
-            if _bytes(tensor) >= (_HUGE_BYTES if is_huge else _SWEPT_BYTES):
+            if _bytes(tensor) >= (HUGE_BYTES if is_huge else _SWEPT_BYTES):
                 raise Unsupported(
                     f"its `{name}` would touch a whole tensor of serving size, which only a GPU has room for"
                 )
@@ -145,7 +147,7 @@ class EmulatedOps(GuardedOps):
             return result
         if name_of(operator) in operators.UNINITIALISED:
             storage = result.untyped_storage()
-            if 0 < storage.nbytes() < _HUGE_BYTES:
+            if 0 < storage.nbytes() < HUGE_BYTES:
                 memory(storage.data_ptr(), storage.nbytes())[:] = bytes([_POISON]) * storage.nbytes()
         self.flow.note_operator(operator, args, kwargs, result)
         if self._recording is not None:

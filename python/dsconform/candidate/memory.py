@@ -12,6 +12,8 @@ import torch
 from dsconform import Unsupported
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+# A larger allocation of the emulated GPU starts as untouched zeros.
+_POISONED_ON_CARD = 256 << 20
 _files: dict[int, Path] = {}
 
 
@@ -45,10 +47,13 @@ def _shared(size: int) -> torch.Tensor:
 
 
 def untouched_zeros(size: int, device: str) -> torch.Tensor:
-    """`size` bytes for one of the protocol's devices. The emulator's are a sparse file, which a launch only names."""
+    """`size` bytes for a site. The emulator's are a sparse file, which a launch only names."""
     try:
         if device == "gpu":
             return torch.zeros(size, dtype=torch.uint8, device="cuda")
+        if device == "card":
+            storage = torch.empty(size, dtype=torch.uint8, device="cuda")
+            return storage.zero_() if size <= _POISONED_ON_CARD else storage
         if device == "emulator":
             return _shared(size)
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE

@@ -9,12 +9,14 @@ import torch
 from dsconform import Unsupported
 from dsconform.candidate.binding import Binding
 from dsconform.candidate.call import Call
+from dsconform.candidate.card_ops import CardOps
 from dsconform.candidate.channel import Channel, Message
 from dsconform.candidate.clock import Clock, GraphClock
 from dsconform.candidate.function import Function
 from dsconform.candidate.graph import capture_on_gpu, refreshed
 from dsconform.candidate.host_ops import EmulatedOps, GuardedOps
 from dsconform.candidate.pretend_cuda import GPUS, PretendCuda, describe_gpu
+from dsconform.candidate.site import Site
 from dsconform.candidate.threads import on_threads
 
 if TYPE_CHECKING:
@@ -25,22 +27,17 @@ PROTOCOL = "dsconform-protocol-1"
 _ABILITIES = ["graphs", "hollow", "threads", "data_flow", "timing"]
 
 
-def _device(asked: str | None, has_triton: bool) -> str:
-    without_gpu = "emulator" if has_triton else "cpu"
-    if asked == "gpu" and not torch.cuda.is_available():
-        raise RuntimeError("torch finds no GPU")
-    if asked not in (None, "gpu", without_gpu):
-        raise RuntimeError(f"a {'triton' if has_triton else 'python'} candidate runs on the gpu or the {without_gpu}")
-    return asked or ("gpu" if torch.cuda.is_available() else without_gpu)
-
-
 class Server:
     """Serves one function, with its `prepare`."""
 
     def __init__(
-        self, channel: Channel, opening: Message, function: str, binding: Binding, prepare: str | None, has_triton: bool
+        self, channel: Channel, opening: Message, site: Site, function: str, binding: Binding, prepare: str | None, has_triton: bool
     ) -> None:
-        self.device = _device(opening["device"], has_triton)
+        self._site = site
+        self.device = "emulator" if site == "card" else site
+        """As the protocol names it."""
+        self._card = CardOps(channel) if site == "card" else None
+        self._uncredited: dict[str, str] = {}
         self.needs_restart = False
         """Whether the harness must start a new process for the next case."""
         self._names = opening["names"]
@@ -70,8 +67,12 @@ class Server:
         from dsconform.candidate.tuning import Tuning, run_once
 
         self._software += f" and triton {triton.__version__}"
-        if self.device != "emulator":
+        if self._site == "gpu":
             self._tuning = Tuning(run_once)
+            return
+        if card_ops := self._card:
+            triton.runtime.driver.active.get_benchmarker = lambda: card_ops.compile_only
+            self._tuning = Tuning(card_ops.compile_only)
             return
         self._emulator = Emulator(channel, EmulatedOps())
         driver = Driver(self._emulator, GPUS[card])
@@ -85,7 +86,7 @@ class Server:
     @contextlib.contextmanager
     def _watching(self, call: Call) -> Iterator[None]:
         """Guards everything that runs on the tensors of `call` against running out of memory."""
-        if self.device == "gpu" or not (self._emulator or call.huge):
+        if self.device == "gpu" or not (self._card or self._emulator or call.huge):
             try:
                 yield
             except torch.cuda.OutOfMemoryError as error:
@@ -93,7 +94,7 @@ class Server:
                     raise
                 raise Unsupported("the GPU has no room for a call of this size") from error
             return
-        ops = self._emulator.ops if self._emulator else GuardedOps(self.device)
+        ops = self._card or (self._emulator.ops if self._emulator else GuardedOps(self.device))
         ops.huge = set(call.huge)
         with ops:
             yield
@@ -111,6 +112,10 @@ class Server:
         return {"tunings": self._tuning.count, "tuning": " and ".join(self._tuning.chosen)}
 
     def answer(self, request: Message) -> Message:
+        with self._card.serving() if self._card else contextlib.nullcontext():
+            return self._answer(request)
+
+    def _answer(self, request: Message) -> Message:
         if request["type"] == "time" or request.get("timed"):
             return {"type": "done"} | self._time(request)
         self._clock = None
@@ -148,7 +153,7 @@ class Server:
             self._call.fill(request)
         else:
             self._call, self._prepared, self._replay = None, {}, None  # Their memory is free for the next.
-            self._call = Call(request, self.device)
+            self._call = Call(request, self._site)
         self._run_prepare(self._call, is_replay=self._replay is not None)
         return self._call
 
@@ -156,6 +161,9 @@ class Server:
         if self._emulator:
             self._emulator.spans, self._emulator.is_preparing = call.spans, True
             self._emulator.ops.flow.start(call)
+        if self._card:
+            self._card.is_preparing = True
+            self._card.start(call)
         with self._watching(call):
             with self._as_on_device():
                 prepared = self._prepare.bind(call.values, self._names)() if self._prepare else None
@@ -164,6 +172,8 @@ class Server:
             self._prepared = refreshed(self._prepared, prepared or {}, set(call.spans)) if is_replay else prepared or {}
         if self._emulator:
             self._emulator.is_preparing = False
+        if self._card:
+            self._card.is_preparing = False
 
     def _bound(self, call: Call) -> Callable[[], object]:
         return self._function.bind(call.values | self._prepared, self._names)
@@ -177,15 +187,20 @@ class Server:
         if is_capture and self.device != "cpu":
             # An engine warms a function up before it captures it, so what is set up once is not in the graph.
             with self._watching(call):
-                self._compute(call)
+                call.take(self._compute(call))
+            self._uncredited = self._card.flow.uncredited(call) if self._card else {}
             call.fill(request)
             self._run_prepare(call, is_replay=True)
-        with self._watching(call):
+        # The card's graphs are replayed by its runtime, out of torch's sight, so the warm-up stands for them.
+        is_unseen = self._card is not None and (is_capture or self._replay is not None)
+        with contextlib.nullcontext() if is_unseen else self._watching(call):
             result = self._capture(call) if is_capture else self._replay() if self._replay else self._compute(call)
             reply: Message = {"converted": call.take(result)}
         call.write_back()
         if self._emulator:
             reply["uncredited"] = self._emulator.ops.flow.uncredited(call)
+        if self._card:
+            reply["uncredited"] = self._uncredited if is_unseen else self._card.flow.uncredited(call)
         return reply | self.autotuner_state()
 
     def _capture(self, call: Call) -> object:

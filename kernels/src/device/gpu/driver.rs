@@ -66,6 +66,10 @@ fn c_string(text: &[u8]) -> Result<CString, Failure> {
 
 /// Fails unless this machine has the driver's library. It starts nothing.
 pub(super) fn require_library() -> Result<(), Failure> {
+    // Under `dsconform emulate` the driver is a stand-in, whose results must not be reported as a GPU's.
+    if std::env::var_os("DSCONFORM_EMULATION").is_some() {
+        return Err(Failure::new(Cause::Other, "this process has an emulated GPU in place of a real one"));
+    }
     // SAFETY: this only tries to load the driver. Every other cudarc call panics without one.
     let is_present = unsafe { sys::is_culib_present() };
     is_present.then_some(()).ok_or_else(|| Failure::new(Cause::Other, "no CUDA driver was found"))

@@ -1,0 +1,147 @@
+"""Watches a function on the emulated GPU, and tells the harness of its launches."""
+
+import contextlib
+import ctypes
+import functools
+import json
+import os
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from dsconform.candidate.call import Call
+from dsconform.candidate.channel import Channel, Message
+from dsconform.candidate.data_flow import DataFlow
+from dsconform.candidate.host_ops import HUGE_BYTES, GuardedOps
+from dsconform.candidate.operators import Operator, tensors_in
+from dsconform.card import runtime, session
+from dsconform.card.imports import after_import
+from dsconform.card.torch_operators import unobserved
+
+_Watcher = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
+_WARP_THREADS = 32
+# Every case has other shapes, and past this limit `torch.compile` would run eager code.
+_RECOMPILATIONS = 4096
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
+    """Launches name allocations by their labels, which are never used again."""
+    storage = tensor.untyped_storage()
+    return runtime.ask("label", address=storage.data_ptr()) or StorageWeakRef(storage)
+
+
+def _configure_compiler() -> None:
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _RECOMPILATIONS
+
+
+def _configure_inductor() -> None:
+    """The emulator's times mean nothing, and the launches of a search would count as the function's."""
+    torch._inductor.config.triton.autotune_pointwise = False
+    torch._inductor.config.dynamic_scale_rblock = False
+    torch._inductor.config.compile_threads = 1
+
+
+class CardOps(GuardedOps):
+    """Follows the data through torch's operators and the runtime's launches."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__("card", mapped_bytes=HUGE_BYTES)
+        self.flow = DataFlow(_identity)
+        self.is_preparing = False
+        self._channel = channel
+        self._is_serving = False
+        self._only_compiles = False
+        self._dtypes: dict[Hashable, torch.dtype] = {}
+        self._watcher = _Watcher(self._watch)
+        runtime.library().dsconform_watch(self._watcher)
+        self._note_escapes()
+        after_import("torch._dynamo", _configure_compiler)
+        after_import("torch._inductor", _configure_inductor)
+
+    def start(self, call: Call) -> None:
+        self._dtypes = {name: own.dtype for name, own in (call.inputs | call.outputs).items()}
+        self.flow.start(call)
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """The harness listens only while it waits for an answer."""
+        self._is_serving = True
+        try:
+            yield
+        finally:
+            self._is_serving = False
+
+    def compile_only(self, launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
+        """Replaces Triton's benchmark. Nothing can be timed, but compiling rules out what the GPU has no room for."""
+        self._only_compiles = True
+        try:
+            launch()
+        finally:
+            self._only_compiles = False
+        return [1.0] * len(quantiles)
+
+    def _note_escapes(self) -> None:
+        """These methods hand a tensor's values to code that torch's dispatcher does not see."""
+        for name in ("tolist", "numpy", "__dlpack__"):
+            method = getattr(torch.Tensor, name)
+
+            def noted(tensor: torch.Tensor, *args: Any, _method: Any = method, _name: str = name, **kwargs: Any) -> Any:
+                if type(tensor) is torch.Tensor and (tensor.is_cpu or _name == "tolist"):
+                    self.flow.note_escape(tensor, is_writable=_name != "tolist")
+                return _method(tensor, *args, **kwargs)
+
+            setattr(torch.Tensor, name, functools.wraps(method)(noted))
+
+    def _watch(self, event: bytes | None) -> bool:
+        if event is None and self._only_compiles:
+            return False
+        try:
+            if self._is_serving:
+                self._tell(None if event is None else json.loads(event))
+        except BaseException:  # It cannot pass through the runtime, and a lost fault would be a pass.
+            traceback.print_exc()
+            os._exit(1)
+        return True
+
+    def _tell(self, event: Message | None) -> None:
+        if event is None:
+            self._channel.send({"type": "emulating"})
+            session.configure(**(self._channel.receive() or {})["settings"])
+            return
+        self._channel.send({"type": "emulated", "event": event, "preparing": self.is_preparing})
+        self._channel.receive()
+        if event["type"] == "launch":
+            counters = event["counters"]
+            operations = _WARP_THREADS * counters["float_instructions"] + counters["tensor_core_flops"]
+            with unobserved():
+                read = [own for label in counters["sectors_read_by_buffer"] for own in self._tensor(label)]
+                sizes = counters["bytes_written_by_buffer"]
+                written = [(own, size) for label, size in sizes.items() for own in self._tensor(label)]
+                self.flow.note_launch(event["kernel"], operations, read, written)
+
+    def _tensor(self, label: str) -> list[torch.Tensor]:
+        """A flat view of an allocation, or nothing for a module's variable."""
+        if (found := runtime.ask("locate", label=label)) is None:
+            return []
+        storage = torch._C._construct_storage_from_data_pointer(found[0], torch.device("cpu"), found[1])
+        return [torch.empty(0, dtype=self._dtypes.get(label, torch.uint8), device="cpu").set_(storage)]
+
+    def _run_custom(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Its body has launches and operators like any other wrapper.
+        tensors = tensors_in(args, kwargs)
+        if not tensors or any(type(own) not in (torch.Tensor, torch.nn.Parameter) or own.is_meta for own in tensors):
+            return operator(*args, **kwargs)
+        key = torch._C.DispatchKey.CUDA if any(own.is_cuda for own in tensors) else torch._C.DispatchKey.CPU
+        with self:
+            return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+    def _run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = super()._run(operator, args, kwargs)
+        if not any(own.is_meta or own.layout != torch.strided for own in tensors_in(result, args)):
+            for own in tensors_in(result):
+                self._dtypes.setdefault(_identity(own), own.dtype)
+            self.flow.note_operator(operator, args, kwargs, result)
+        return result

@@ -1,0 +1,149 @@
+"""Plugs the emulated GPU into this process."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import json
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from dsconform.card import runtime
+from dsconform.card.imports import after_import
+from dsconform.card.journal import Journal, Summary
+from dsconform.card.runtime import EmulationError
+
+SETTINGS = "DSCONFORM_EMULATION"
+JOURNALS = "DSCONFORM_JOURNAL"
+
+
+class KernelFault(AssertionError):
+    """A kernel raced, left its bounds or misbehaved otherwise."""
+
+
+class Inconclusive(RuntimeError):
+    """The program needs something that the emulated GPU lacks, so nothing is known of its kernels."""
+
+
+def _loaded(prefix: str) -> set[Path]:
+    """The libraries of this process whose names start so."""
+    paths = (Path(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_text().splitlines())
+    return {path for path in paths if path.name.startswith(prefix)}
+
+
+def _use_nvcc_from_pip() -> None:
+    """Builds look for nvcc and ninja where a machine with a GPU would have them."""
+    folders = [os.environ.get("PATH", ""), sysconfig.get_path("scripts")]
+    toolkits = (Path(folder, "nvidia", "cu13") for folder in sys.path)
+    toolkit = next((own for own in toolkits if (own / "bin" / "nvcc").exists()), None)
+    if toolkit and not (os.environ.get("CUDA_HOME") or shutil.which("nvcc")):
+        os.environ["CUDA_HOME"] = str(toolkit)
+        folders.append(str(toolkit / "bin"))
+    os.environ["PATH"] = os.pathsep.join(folders)
+
+
+def _run_torch_on_cpu() -> None:
+    from dsconform.card import torch_operators
+
+    torch_operators.install()
+
+
+def _redirect_cute_dsl() -> None:
+    for library in filter(None, os.environ.get("CUTE_DSL_LIBS", "").split(":")):
+        runtime.ask("redirect", library=library, prefix="_", stand_in="libcudart.so.13")
+        runtime.ask("redirect", library=library, prefix="_", stand_in="libcuda.so.1")
+
+
+@functools.cache
+def attach() -> None:
+    """Adapts the libraries that need more than the stand-ins, which this process has already."""
+    _use_nvcc_from_pip()
+    after_import("torch", _run_torch_on_cpu)
+    after_import("cutlass", _redirect_cute_dsl)
+
+
+def _load_stand_ins(folder: Path) -> None:
+    if sys.platform != "linux":
+        raise EmulationError("the emulated GPU needs Linux")
+    if _loaded("libcuda.so"):
+        raise EmulationError("NVIDIA's driver is loaded already; ask for the emulated GPU before you import torch")
+    runtimes = _loaded("libcudart")
+    os.environ.update(runtime.ask("install", folder=str(folder), library=str(runtime.find_library()), settings={}))
+    for path in os.environ["LD_PRELOAD"].split(":"):
+        if Path(path).parent == folder:
+            ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    for path in runtimes:
+        stand_in = folder / ("libcudart.so.12" if ".so.12" in path.name else "libcudart.so.13")
+        runtime.ask("redirect", library=str(path), prefix="", stand_in=str(stand_in))
+
+
+@functools.cache
+def _journal_of_process() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix=".dsconform-", dir=os.environ.get("DSCONFORM_SCRATCH")))
+    owner = os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    journal = folder / "journal"
+    if SETTINGS in os.environ:
+        journal.touch()
+        os.environ[JOURNALS] = ":".join(filter(None, [str(journal), os.environ.get(JOURNALS)]))
+    else:
+        _load_stand_ins(folder)
+    attach()
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.version.cuda and not torch.cuda.is_available():
+        raise EmulationError("torch has looked for a GPU already, and remembers that it found none; ask for it earlier")
+    return journal
+
+
+def plug_in(card: str, waivers: str | os.PathLike[str] | None = None, **settings: object) -> Journal:
+    """Gives this process and its children an emulated GPU, which stays. The journal has what happens from now on."""
+    card, journal = card.strip().lower(), _journal_of_process()
+    torch, present = sys.modules.get("torch"), json.loads(os.environ[SETTINGS])["card"]
+    if card != present and torch is not None and torch.cuda.is_initialized():
+        raise EmulationError(f"torch is using an emulated {present} already, so it cannot be changed for {card}")
+    configure(card=card, **settings)
+    if waivers is not None:
+        configure(waivers=runtime.ask("waivers", path=os.fspath(waivers)))
+    return Journal(journal)
+
+
+def configure(**settings: object) -> None:
+    """Changes those of runtime/src/settings.rs."""
+    changed = json.loads(os.environ[SETTINGS]) | settings
+    runtime.ask("configure", settings=changed)
+    os.environ[SETTINGS] = json.dumps(changed)
+
+
+class Emulation:
+    """What `with emulate(...)` gives."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._lines = ""
+
+    def summary(self) -> Summary:
+        """The kernels that have run since the block began."""
+        self._lines += self._journal.take()
+        return Summary.of(self._lines)
+
+
+@contextlib.contextmanager
+def emulate(card: str = "h100", *, seed: int = 0, waivers: str | os.PathLike[str] | None = None) -> Iterator[Emulation]:
+    """Runs the block with an emulated GPU. It raises `KernelFault` if a kernel faulted, even if the error was caught.
+
+    Otherwise it raises `Inconclusive` if the GPU lacked something. The GPU stays for the rest of the process.
+    """
+    emulation = Emulation(plug_in(card, waivers, seed=seed))
+    try:
+        yield emulation
+    finally:
+        summary = emulation.summary()
+        if summary.faults:
+            raise KernelFault("\n".join(summary.faults))
+        if summary.gaps:
+            raise Inconclusive("\n".join(summary.gaps))

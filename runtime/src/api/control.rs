@@ -1,0 +1,105 @@
+//! What dsconform's Python package asks of the runtime. A request and its answer are JSON.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::calls::text;
+use crate::device::{Device, Watcher, device, report};
+use crate::installation::install;
+use crate::redirect::redirect;
+use crate::{Event, Settings, Summary, read_waivers};
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Request {
+    /// Answers with the environment's variables.
+    Install {
+        folder: PathBuf,
+        library: PathBuf,
+        settings: Settings,
+    },
+    Configure {
+        settings: Settings,
+    },
+    Redirect {
+        library: CString,
+        prefix: String,
+        stand_in: CString,
+    },
+    Confine {
+        label: String,
+        start: u64,
+        size: usize,
+    },
+    /// Answers with the label of the allocation, or null.
+    Label {
+        address: u64,
+    },
+    /// Answers with the start and the size of what kernels may touch of an allocation, or null.
+    Locate {
+        label: String,
+    },
+    /// Answers with the waivers of a file.
+    Waivers {
+        path: PathBuf,
+    },
+    Gap {
+        message: String,
+    },
+    /// Answers with the summary of a journal's lines, and its `text`.
+    Summarize {
+        lines: String,
+    },
+}
+
+fn answer(request: &str) -> Result<Value, Box<dyn std::error::Error>> {
+    match serde_json::from_str(request)? {
+        Request::Install { folder, library, settings } => {
+            return Ok(json!(install(&folder, &library, &settings)?));
+        }
+        Request::Configure { settings } => device().settings = settings,
+        // SAFETY: the package names only CUDA's runtimes, before it lets the program use them.
+        Request::Redirect { library, prefix, stand_in } => unsafe { redirect(&library, &prefix, &stand_in) }?,
+        Request::Confine { label, start, size } => {
+            let Device { allocations, emulator, .. } = &mut *device();
+            allocations
+                .confine(emulator, &label, start, size)
+                .or(Err(format!("`{label}` is not on the GPU")))?;
+        }
+        Request::Label { address } => {
+            return Ok(json!(device().allocations.find(address).map(|(_, own)| &own.label)));
+        }
+        Request::Locate { label } => return Ok(json!(device().allocations.locate(&label))),
+        Request::Waivers { path } => return Ok(json!(read_waivers(&path)?)),
+        Request::Gap { message } => report(&Event::Gap { message }),
+        Request::Summarize { lines } => {
+            let summary = Summary::read(lines.as_bytes(), &device().settings.waivers)?;
+            let mut object = json!(summary);
+            object["text"] = json!(summary.to_string());
+            return Ok(object);
+        }
+    }
+    Ok(Value::Null)
+}
+
+/// The answer, `{"value": …}` or `{"error": …}`, lasts until the thread's next request.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dsconform_ask(request: *const c_char) -> *const c_char {
+    thread_local!(static ANSWER: RefCell<CString> = RefCell::default());
+    // SAFETY: the package passes a C string.
+    let answer = match answer(&unsafe { text(request) }) {
+        Ok(value) => json!({"value": value}),
+        Err(error) => json!({"error": error.to_string()}),
+    };
+    ANSWER.set(CString::new(answer.to_string()).expect("JSON has no NUL"));
+    ANSWER.with_borrow(|answer| answer.as_ptr())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn dsconform_watch(watcher: Option<Watcher>) {
+    device().watcher = watcher;
+}

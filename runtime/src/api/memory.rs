@@ -1,0 +1,158 @@
+//! Allocations, copies, fills and tensor maps.
+
+use std::slice::from_raw_parts;
+
+use dsconform_emulator::{DriverTensorMap, LaunchError};
+
+use super::calls::{entry_points, put};
+use crate::Event;
+use crate::allocations::Kind;
+use crate::device::{Device, device, report, submit};
+use crate::error::{Error, INVALID_VALUE, Result, require};
+use crate::hardware::MEMORY_BYTES;
+use crate::work::{Rows, Work};
+
+/// The stream of the calls that wait for their work.
+const WAITED: usize = 0;
+
+fn copy(to: u64, from: u64, width: usize, stream: usize) -> Result {
+    let [to, from] = [to, from].map(|address| Rows { address, pitch: 0 });
+    submit(stream, Work::Copy { to, from, width, height: 1 })
+}
+
+fn copy_rows([to, from]: [(u64, usize); 2], width: usize, height: usize, stream: usize) -> Result {
+    let [to, from] = [to, from].map(|(address, pitch)| Rows { address, pitch });
+    submit(stream, Work::Copy { to, from, width, height })
+}
+
+fn fill(address: u64, element: &[u8], count: usize, stream: usize) -> Result {
+    submit(stream, Work::Fill { address, element: element.to_vec(), count })
+}
+
+fn symbol_address(symbol: usize, offset: u64) -> Result<u64> {
+    Ok(device().variable(symbol)?.0.wrapping_add(offset))
+}
+
+/// Writes the `CUpointer_attribute` `id` of `address`.
+unsafe fn put_attribute(out: *mut u64, id: i32, address: u64) -> Result {
+    let found = device().allocations.find(address).map(|(start, own)| (start, own.size, own.kind));
+    let (start, size, kind) = found.ok_or(INVALID_VALUE)?;
+    // SAFETY: the caller passes a place of the attribute's type.
+    unsafe {
+        match id {
+            2 => put(out.cast(), if kind == Kind::Host { 1u32 } else { 2 }),
+            3 => put(out, address),
+            4 => require(kind != Kind::Device, INVALID_VALUE).map(|()| put(out, address))?,
+            8 => put(out.cast(), u32::from(kind == Kind::Managed)),
+            9 => put(out.cast(), 0u32),
+            11 => put(out, start),
+            12 => put(out, size as u64),
+            _ => return Err(Error::Gap(format!("the emulated GPU lacks the pointer attribute {id}"))),
+        }
+    }
+    Ok(())
+}
+
+/// `cudaPointerAttributes`, without its reserved end.
+#[repr(C)]
+struct PointerAttributes {
+    kind: i32,
+    ordinal: i32,
+    on_device: u64,
+    on_host: u64,
+}
+
+entry_points! {
+    cudaMalloc | cudaMallocAsync | cuMemAlloc | cuMemAllocAsync (out: *mut u64, size: usize) {
+        put(out, device().allocate(size, Kind::Device)?)
+    }
+    cudaMallocManaged | cuMemAllocManaged (out: *mut u64, size: usize) { put(out, device().allocate(size, Kind::Managed)?) }
+    cudaMallocHost | cudaHostAlloc | cuMemAllocHost | cuMemHostAlloc (out: *mut u64, size: usize) {
+        put(out, device().allocate(size, Kind::Host)?)
+    }
+    cudaHostRegister | cuMemHostRegister (address: u64, size: usize) {
+        let Device { allocations, emulator, .. } = &mut *device();
+        allocations.add(emulator, address, size, Kind::Host, None)?
+    }
+    cudaFree | cudaFreeAsync | cudaFreeHost | cudaHostUnregister | cuMemFree | cuMemFreeAsync | cuMemFreeHost
+        | cuMemHostUnregister (address: u64) { device().free(address)? }
+    cudaHostGetDevicePointer | cuMemHostGetDevicePointer (out: *mut u64, address: u64) { put_attribute(out, 4, address)? }
+    cudaMemPrefetchAsync | cudaMemAdvise | cuMemPrefetchAsync | cuMemAdvise () {}
+    cudaMemGetInfo | cuMemGetInfo (free: *mut usize, total: *mut usize) {
+        put(free, device().allocations.free_bytes());
+        put(total, MEMORY_BYTES)
+    }
+
+    cuPointerGetAttribute (out: *mut u64, id: i32, address: u64) { put_attribute(out, id, address)? }
+    cuMemGetAddressRange (start: *mut u64, size: *mut u64, address: u64) {
+        put_attribute(start, 11, address)?;
+        put_attribute(size, 12, address)?
+    }
+    cudaPointerGetAttributes (out: *mut PointerAttributes, address: u64) {
+        let kind = device().allocations.find(address).map(|(_, allocation)| allocation.kind);
+        put(out, PointerAttributes {
+            kind: kind.map_or(0, |kind| kind as i32),
+            ordinal: kind.map_or(-2, |_| 0),
+            on_device: kind.map_or(0, |_| address),
+            on_host: if kind == Some(Kind::Device) { 0 } else { address },
+        })
+    }
+
+    cudaMemcpy | cuMemcpy | cuMemcpyHtoD | cuMemcpyDtoH | cuMemcpyDtoD (to: u64, from: u64, size: usize) {
+        copy(to, from, size, WAITED)?
+    }
+    cudaMemcpyAsync (to: u64, from: u64, size: usize, _kind: i32, stream: usize) { copy(to, from, size, stream)? }
+    cuMemcpyAsync | cuMemcpyHtoDAsync | cuMemcpyDtoHAsync | cuMemcpyDtoDAsync
+        (to: u64, from: u64, size: usize, stream: usize) { copy(to, from, size, stream)? }
+    cudaMemcpy2D (to: u64, to_pitch: usize, from: u64, from_pitch: usize, width: usize, height: usize) {
+        copy_rows([(to, to_pitch), (from, from_pitch)], width, height, WAITED)?
+    }
+    cudaMemcpy2DAsync
+        (to: u64, to_pitch: usize, from: u64, from_pitch: usize, width: usize, height: usize, _kind: i32, stream: usize) {
+        copy_rows([(to, to_pitch), (from, from_pitch)], width, height, stream)?
+    }
+    cudaMemcpyToSymbol (symbol: usize, from: u64, size: usize, offset: u64) {
+        copy(symbol_address(symbol, offset)?, from, size, WAITED)?
+    }
+    cudaMemcpyToSymbolAsync (symbol: usize, from: u64, size: usize, offset: u64, _kind: i32, stream: usize) {
+        copy(symbol_address(symbol, offset)?, from, size, stream)?
+    }
+    cudaMemcpyFromSymbol (to: u64, symbol: usize, size: usize, offset: u64) {
+        copy(to, symbol_address(symbol, offset)?, size, WAITED)?
+    }
+    cudaMemcpyFromSymbolAsync (to: u64, symbol: usize, size: usize, offset: u64, _kind: i32, stream: usize) {
+        copy(to, symbol_address(symbol, offset)?, size, stream)?
+    }
+    cudaGetSymbolAddress (out: *mut u64, symbol: usize) { put(out, symbol_address(symbol, 0)?) }
+    cudaGetSymbolSize (out: *mut usize, symbol: usize) { put(out, device().variable(symbol)?.1) }
+
+    cudaMemset | cuMemsetD8 (to: u64, value: u32, count: usize) { fill(to, &[value as u8], count, WAITED)? }
+    cuMemsetD16 (to: u64, value: u16, count: usize) { fill(to, &value.to_le_bytes(), count, WAITED)? }
+    cuMemsetD32 (to: u64, value: u32, count: usize) { fill(to, &value.to_le_bytes(), count, WAITED)? }
+    cudaMemsetAsync | cuMemsetD8Async (to: u64, value: u32, count: usize, stream: usize) {
+        fill(to, &[value as u8], count, stream)?
+    }
+    cuMemsetD16Async (to: u64, value: u16, count: usize, stream: usize) { fill(to, &value.to_le_bytes(), count, stream)? }
+    cuMemsetD32Async (to: u64, value: u32, count: usize, stream: usize) { fill(to, &value.to_le_bytes(), count, stream)? }
+
+    cuTensorMapEncodeTiled (
+        out: *mut [u8; 128], element: u32, rank: u32, address: u64, shape: *const u64, strides: *const u64,
+        box_shape: *const u32, steps: *const u32, interleave: u32, swizzle: u32, _promotion: u32, fill: u32
+    ) {
+        require((1..=5).contains(&rank), INVALID_VALUE)?;
+        let rank = rank as usize;
+        let strides = if rank == 1 { &[] } else { from_raw_parts(strides, rank - 1) };
+        let [box_shape, steps] = [box_shape, steps].map(|sizes| from_raw_parts(sizes, rank));
+        let shape = from_raw_parts(shape, rank);
+        match (DriverTensorMap { element, address, shape, strides, box_shape, steps, interleave, swizzle, fill }).encode() {
+            Ok(map) => put(out, map),
+            Err(LaunchError::Refused(message)) => {
+                report(&Event::Refused { message });
+                Err(INVALID_VALUE)?
+            }
+            Err(error) => Err(Error::Gap(error.to_string()))?,
+        }
+    }
+    // The emulator's maps start with their address.
+    cuTensorMapReplaceAddress (map: *mut u64, address: u64) { put(map, address) }
+}

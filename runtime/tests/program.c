@@ -1,0 +1,92 @@
+// A program that uses CUDA's driver and runtime as their manuals describe. Its argument says what it tries.
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char PTX[] =
+    ".version 8.0\n.target sm_80\n.address_size 64\n.file 1 \"twice.cu\"\n"
+    ".global .u32 factor = 2;\n"
+    // The structure holds a pointer to a table, which holds the address of the values.
+    ".visible .entry twice(.param .align 8 .b8 arguments[16]) {\n"
+    "  .reg .b64 %a<3>; .reg .b32 %r<3>;\n"
+    "  ld.param.u64 %a0, [arguments+8]; ld.global.u64 %a0, [%a0];\n"
+    "  mov.u32 %r0, %tid.x; mad.wide.u32 %a1, %r0, 4, %a0;\n"
+    "  .loc 1 7 0\n"
+    "  ld.global.u32 %r1, [%a1]; ld.global.u32 %r2, [factor]; mul.lo.u32 %r1, %r1, %r2; st.global.u32 [%a1], %r1;\n"
+    "  ret;\n}\n";
+
+typedef unsigned long Word;
+typedef int Call(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word);
+static int call(const char *name, const Word *w) {
+  return ((Call *)dlsym(RTLD_DEFAULT, name))(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10]);
+}
+#define TRY(name, ...) call(#name, (Word[11]){__VA_ARGS__})
+#define REQUIRE(holds) if (!(holds)) { printf("line %d: %s\n", __LINE__, #holds); exit(40); }
+#define DO(...) REQUIRE(TRY(__VA_ARGS__) == 0)
+#define AT(place) (Word) & place
+
+static Word kernel, table;
+
+static int launch(Word threads, Word shared_bytes, Word stream) {
+  Word arguments[2] = {0, table};
+  void *list[] = {arguments};
+  return TRY(cuLaunchKernel, kernel, 1, 1, 1, threads, 1, 1, shared_bytes, stream, AT(list));
+}
+
+int main(int count, char **words) {
+  Word module, values, stream, graph, runnable, factor;
+  unsigned host[3] = {1, 2, 3}, five = 5;
+  DO(cuModuleLoadData, AT(module), AT(PTX));
+  DO(cuModuleGetFunction, AT(kernel), module, (Word) "twice");
+  DO(cudaMalloc, AT(values), sizeof host);
+  DO(cudaMalloc, AT(table), 8);
+  DO(cudaMemcpy, values, AT(host), sizeof host);
+  DO(cudaMemcpy, table, AT(values), 8);
+  const char *job = words[1];
+  if (!strcmp(job, "right")) {
+    REQUIRE(launch(3, 0, 0) == 0);
+    DO(cuModuleGetGlobal_v2, AT(factor), 0, module, (Word) "factor");
+    DO(cuMemcpyHtoD_v2, factor, AT(five), 4);
+    REQUIRE(launch(2, 0, 0) == 0);
+    DO(cudaMemcpy, AT(host), values, sizeof host);
+    REQUIRE(host[0] == 10 && host[1] == 20 && host[2] == 6);
+    REQUIRE(TRY(cudaMemcpy, AT(host), values + 4, sizeof host) == 1 && TRY(cudaGetLastError, 0) == 1);
+    REQUIRE(TRY(cudaGetLastError, 0) == 0);
+    return 7;
+  } else if (!strcmp(job, "overrun")) {
+    launch(4, 0, 0);
+  } else if (!strcmp(job, "freed")) {
+    DO(cudaFree, values);
+    DO(cudaMalloc, AT(values), sizeof host);
+    launch(3, 0, 0);
+  } else if (!strcmp(job, "pageable") || !strcmp(job, "registered")) {
+    if (!strcmp(job, "registered")) DO(cudaHostRegister, AT(host), sizeof host);
+    values = AT(host);
+    DO(cudaMemcpy, table, AT(values), 8);
+    if (launch(3, 0, 0) == 0) REQUIRE(host[2] == 6);
+  } else if (!strcmp(job, "shared")) {
+    REQUIRE(launch(3, 64 << 10, 0) == 1);
+    DO(cuFuncSetAttribute, kernel, 8, 64 << 10);
+    REQUIRE(launch(3, 64 << 10, 0) == 0);
+  } else if (!strcmp(job, "graph")) {
+    DO(cudaStreamCreate, AT(stream));
+    DO(cudaStreamBeginCapture, stream);
+    REQUIRE(launch(3, 0, stream) == 0);
+    DO(cudaStreamEndCapture, stream, AT(graph));
+    DO(cudaGraphInstantiate, AT(runnable), graph);
+    DO(cudaGraphDestroy, graph);
+    for (int replay = 0; replay < 3; replay++) DO(cudaGraphLaunch, runnable, stream);
+    DO(cudaMemcpy, AT(host), values, sizeof host);
+    REQUIRE(host[0] == 8);
+    DO(cudaStreamBeginCapture, stream);
+    REQUIRE(TRY(cudaStreamSynchronize, stream) == 900 && TRY(cudaStreamEndCapture, stream, AT(graph)) == 901);
+  } else if (!strcmp(job, "texture")) {
+    TRY(cudaCreateTextureObject, 0);
+  } else if (!strcmp(job, "capability")) {
+    int major;
+    DO(cudaDeviceGetAttribute, AT(major), 75, 0);
+    return major;
+  }
+  return 0;
+}
