@@ -5,11 +5,13 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 /// Each library's name, the list of what it exports, and its CUDA release.
-const STAND_INS: [(&str, &str, u32); 4] = [
+const STAND_INS: [(&str, &str, u32); 5] = [
     ("libcuda.so.1", "cuda", 13),
     ("libcudart.so.12", "cudart", 12),
     ("libcudart.so.13", "cudart", 13),
     ("libnvidia-ml.so.1", "nvml", 13),
+    // DeepGEMM makes a handle whether or not it will use one.
+    ("libdsconform_cublas.so", "cublas", 13),
 ];
 
 fn main() {

@@ -19,11 +19,12 @@ macro_rules! built {
 }
 
 /// In the order of their loading, so a lookup without a version finds CUDA 13's runtime.
-const STAND_INS: [(&str, &[u8]); 4] = [
+const STAND_INS: [(&str, &[u8]); 5] = [
     built!("libcuda.so.1"),
     built!("libcudart.so.13"),
     built!("libcudart.so.12"),
     built!("libnvidia-ml.so.1"),
+    built!("libdsconform_cublas.so"),
 ];
 /// The names that linkers, and some programs, look for.
 const LINKS: [(&str, &str); 3] = [
@@ -81,6 +82,7 @@ pub fn install(
     variables.extend([
         (Settings::VARIABLE, serde_json::to_string(settings)?),
         (LIBRARY_VARIABLE, format!("{folder}/{LIBRARY}")),
+        ("DSCONFORM_STAND_INS", folder.clone()),
         ("TRITON_LIBCUDA_PATH", folder),
         ("TRITON_DISABLE_LINE_INFO", "0".into()),
         ("CUTE_DSL_LINEINFO", "1".into()),

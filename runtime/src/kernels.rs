@@ -41,7 +41,7 @@ pub struct Item {
 impl Item {
     /// As in the source, without the parameters.
     pub fn shown_name(&self) -> String {
-        let options = DemangleOptions::new().no_params().no_return_type();
+        let options = DemangleOptions::new().no_params().no_return_type().hide_expression_literal_types();
         let symbol = Symbol::new(&self.name).ok().filter(|_| self.name.starts_with("_Z"));
         symbol
             .and_then(|symbol| symbol.demangle_with_options(&options).ok())

@@ -1,56 +1,54 @@
-//! Sends the calls of a library that is already loaded to a stand-in. A script imports torch, and with it NVIDIA's
-//! runtime, before it asks for the emulated GPU, and CuTe DSL carries a runtime of its own.
+//! Sends the calls of code that is already loaded to a stand-in. A script imports torch, and with it NVIDIA's runtime,
+//! before it asks for the emulated GPU, and CuTe DSL and cuda-python each carry a runtime of their own.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::c_void;
 
 /// Functions start at multiples of this, so so many bytes can be overwritten.
 const ALIGNMENT: usize = 16;
 const PAGE: usize = 4096;
 /// `jmp [rip]`, which the address follows.
-const JUMP: [u8; 6] = [0xff, 0x25, 0, 0, 0, 0];
+const FAR_JUMP: [u8; 6] = [0xff, 0x25, 0, 0, 0, 0];
+/// `jmp`, which the distance from its own end follows.
+const NEAR_JUMP: u8 = 0xe9;
 
-fn symbol(library: *mut c_void, name: &str) -> Option<usize> {
-    let name = CString::new(name).ok()?;
-    // SAFETY: `library` is a handle from `dlopen`.
-    Some(unsafe { libc::dlsym(library, name.as_ptr()) } as usize).filter(|&address| address != 0)
+/// Every name that the stand-ins have.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    let lists = [
+        include_str!("../stand_ins/cuda.txt"),
+        include_str!("../stand_ins/cudart.txt"),
+        include_str!("../stand_ins/cublas.txt"),
+    ];
+    lists.into_iter().flat_map(str::split_whitespace)
 }
 
-/// # Safety
-/// `from` is the start of a function that no thread is running, and `to` one with the same signature.
-unsafe fn jump(from: usize, to: usize) -> bool {
-    let page = (from - from % PAGE) as *mut c_void;
-    let code = [&JUMP[..], &to.to_le_bytes()].concat();
-    let runnable = libc::PROT_READ | libc::PROT_EXEC;
-    // SAFETY: the jump fits before the next function, and within the page.
-    unsafe {
-        from.is_multiple_of(ALIGNMENT) && libc::mprotect(page, PAGE, runnable | libc::PROT_WRITE) == 0 && {
-            (from as *mut u8).copy_from_nonoverlapping(code.as_ptr(), code.len());
-            libc::mprotect(page, PAGE, runnable) == 0
-        }
-    }
-}
-
-/// Makes each function of `library` that is named `prefix` and one of CUDA's names jump to that one of `stand_in`.
+/// The function that the one at `address` is another name for, if all that it does is to jump there.
 ///
 /// # Safety
-/// Those functions have CUDA's signatures, and no thread is running them.
-pub unsafe fn redirect(library: &CStr, prefix: &str, stand_in: &CStr) -> Result<(), String> {
-    let refusal =
-        || format!("{} cannot be redirected to the emulated GPU on this machine", library.to_string_lossy());
-    // SAFETY: both are C strings.
-    let [from, to] = [library, stand_in].map(|path| unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY) });
-    if from.is_null() || to.is_null() || !cfg!(target_arch = "x86_64") {
-        return Err(refusal());
+/// `address` is the start of a function.
+pub unsafe fn alias_target(address: usize) -> Option<usize> {
+    // SAFETY: the caller's promise.
+    let [opcode, distance @ ..] = unsafe { (address as *const [u8; 5]).read() };
+    (opcode == NEAR_JUMP).then(|| (address + 5).wrapping_add_signed(i32::from_le_bytes(distance) as isize))
+}
+
+/// Makes the function at `from` jump to `to`. False if that cannot be done on this machine.
+///
+/// # Safety
+/// No thread is running `from`, and both have the same signature.
+pub unsafe fn redirect(from: usize, to: usize) -> bool {
+    let page = (from - from % PAGE) as *mut c_void;
+    let code = [&FAR_JUMP[..], &to.to_le_bytes()].concat();
+    let runnable = libc::PROT_READ | libc::PROT_EXEC;
+    if !cfg!(target_arch = "x86_64") || !from.is_multiple_of(ALIGNMENT) {
+        return false;
     }
-    let lists = [include_str!("../stand_ins/cuda.txt"), include_str!("../stand_ins/cudart.txt")];
-    let names = lists.into_iter().flat_map(str::split_whitespace).map(|name| (name, name));
-    // CuTe DSL names this one as C++ does.
-    for (own, name) in names.chain([("cudaLaunchKernelEx", "cudaLaunchKernelExC")]) {
-        if let (Some(from), Some(to)) = (symbol(from, &format!("{prefix}{own}")), symbol(to, name)) {
-            // SAFETY: the caller's promise.
-            (from == to || unsafe { jump(from, to) }).then_some(()).ok_or_else(refusal)?;
+    // SAFETY: the jump fits before the next function, and within the page.
+    unsafe {
+        if libc::mprotect(page, PAGE, runnable | libc::PROT_WRITE) != 0 {
+            return false;
         }
+        (from as *mut u8).copy_from_nonoverlapping(code.as_ptr(), code.len());
+        libc::mprotect(page, PAGE, runnable) == 0
     }
-    Ok(())
 }

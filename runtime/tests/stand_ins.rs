@@ -10,7 +10,8 @@ use dsconform_runtime::{Settings, Summary, run_emulated};
 
 fn run_on(card: Card, job: &str) -> (u8, Summary) {
     static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-        let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("stand-ins-{}", std::process::id()));
+        let program =
+            Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("stand-ins-{}", std::process::id()));
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/program.c");
         let built = Command::new("cc").args(["-D_GNU_SOURCE", source, "-ldl", "-o"]).arg(&program).status();
         assert!(built.unwrap().success());

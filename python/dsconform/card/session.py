@@ -16,6 +16,7 @@ from pathlib import Path
 from dsconform.card import runtime
 from dsconform.card.imports import after_import
 from dsconform.card.journal import Journal, Summary
+from dsconform.card.redirection import redirect_cuda_python, redirect_cute_dsl, redirect_library
 from dsconform.card.runtime import EmulationError
 
 SETTINGS = "DSCONFORM_EMULATION"
@@ -53,18 +54,13 @@ def _run_torch_on_cpu() -> None:
     torch_operators.install()
 
 
-def _redirect_cute_dsl() -> None:
-    for library in filter(None, os.environ.get("CUTE_DSL_LIBS", "").split(":")):
-        runtime.ask("redirect", library=library, prefix="_", stand_in="libcudart.so.13")
-        runtime.ask("redirect", library=library, prefix="_", stand_in="libcuda.so.1")
-
-
 @functools.cache
 def attach() -> None:
     """Adapts the libraries that need more than the stand-ins, which this process has already."""
     _use_nvcc_from_pip()
     after_import("torch", _run_torch_on_cpu)
-    after_import("cutlass", _redirect_cute_dsl)
+    after_import("cutlass.base_dsl.env_manager", redirect_cute_dsl)
+    after_import("cuda.bindings.cyruntime", redirect_cuda_python)
 
 
 def _load_stand_ins(folder: Path) -> None:
@@ -72,14 +68,13 @@ def _load_stand_ins(folder: Path) -> None:
         raise EmulationError("the emulated GPU needs Linux")
     if _loaded("libcuda.so"):
         raise EmulationError("NVIDIA's driver is loaded already; ask for the emulated GPU before you import torch")
-    runtimes = _loaded("libcudart")
+    runtimes = _loaded("libcudart") | _loaded("libcublasLt")
     os.environ.update(runtime.ask("install", folder=str(folder), library=str(runtime.find_library()), settings={}))
     for path in os.environ["LD_PRELOAD"].split(":"):
         if Path(path).parent == folder:
             ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
     for path in runtimes:
-        stand_in = folder / ("libcudart.so.12" if ".so.12" in path.name else "libcudart.so.13")
-        runtime.ask("redirect", library=str(path), prefix="", stand_in=str(stand_in))
+        redirect_library(path)
 
 
 @functools.cache

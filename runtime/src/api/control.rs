@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::calls::text;
 use crate::device::{Device, Watcher, device, report};
 use crate::installation::install;
-use crate::redirect::redirect;
+use crate::redirect::{alias_target, names, redirect};
 use crate::{Event, Settings, Summary, read_waivers};
 
 #[derive(Deserialize)]
@@ -25,10 +25,16 @@ enum Request {
     Configure {
         settings: Settings,
     },
+    /// Answers with every name that the stand-ins have.
+    Names,
+    /// Answers with where a function jumps to at once, or null.
+    AliasTarget {
+        address: usize,
+    },
+    /// Answers whether it could.
     Redirect {
-        library: CString,
-        prefix: String,
-        stand_in: CString,
+        from: usize,
+        to: usize,
     },
     Confine {
         label: String,
@@ -62,8 +68,11 @@ fn answer(request: &str) -> Result<Value, Box<dyn std::error::Error>> {
             return Ok(json!(install(&folder, &library, &settings)?));
         }
         Request::Configure { settings } => device().settings = settings,
-        // SAFETY: the package names only CUDA's runtimes, before it lets the program use them.
-        Request::Redirect { library, prefix, stand_in } => unsafe { redirect(&library, &prefix, &stand_in) }?,
+        Request::Names => return Ok(json!(Vec::from_iter(names()))),
+        // SAFETY: the package passes a function that it has looked up.
+        Request::AliasTarget { address } => return Ok(json!(unsafe { alias_target(address) })),
+        // SAFETY: it passes two of the same name, before it lets the program use either.
+        Request::Redirect { from, to } => return Ok(json!(unsafe { redirect(from, to) })),
         Request::Confine { label, start, size } => {
             let Device { allocations, emulator, .. } = &mut *device();
             allocations

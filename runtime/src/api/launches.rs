@@ -12,6 +12,7 @@ use crate::error::{INVALID_VALUE, Result};
 use crate::hardware::resident_blocks;
 use crate::work::{Geometry, KernelCall, Work};
 
+const PORTABLE_CLUSTER_BLOCKS: u32 = 8;
 const COOPERATIVE: u32 = 2;
 const CLUSTER_DIMENSION: u32 = 4;
 /// The keys of `extra`, before the packed parameters and their size.
@@ -158,6 +159,9 @@ entry_points! {
         | cuOccupancyMaxActiveBlocksPerMultiprocessor | cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags
         (out: *mut u32, kernel: usize, threads: u32, shared_bytes: usize) {
         put(out, blocks_per_sm(kernel, threads, shared_bytes)?)
+    }
+    cudaOccupancyMaxPotentialClusterSize | cuOccupancyMaxPotentialClusterSize (blocks: *mut u32) {
+        put(blocks, PORTABLE_CLUSTER_BLOCKS)
     }
     cudaOccupancyMaxActiveClusters (out: *mut u32, kernel: usize, config: &Config<u64>) {
         put(out, resident_clusters(kernel, config.geometry())?)

@@ -70,7 +70,7 @@ pub fn find_special(name: &str, release: i32) -> Option<EntryPoint> {
 
 entry_points! {
     // There is nothing to set up, and caches, limits and profilers change no result.
-    cuInit | cuCtxSetCurrent | cuCtxPushCurrent | cuCtxDestroy | cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxSetFlags
+    cublasLtDestroy | cuInit | cuCtxSetCurrent | cuCtxPushCurrent | cuCtxDestroy | cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxSetFlags
         | cudaSetDeviceFlags | cudaDeviceReset | cuCtxSetLimit | cudaDeviceSetLimit | cuCtxSetCacheConfig
         | cudaDeviceSetCacheConfig | cuCtxResetPersistingL2Cache | cudaCtxResetPersistingL2Cache | cuProfilerStart
         | cuProfilerStop | cudaProfilerStart | cudaProfilerStop () {}
@@ -94,6 +94,7 @@ entry_points! {
     }
     cuDeviceCanAccessPeer | cudaDeviceCanAccessPeer (answer: *mut i32) { put(answer, 0) }
     cuCtxGetCurrent | cuCtxPopCurrent | cuCtxCreate | cuDevicePrimaryCtxRetain (out: *mut usize) { put(out, context()) }
+    cublasLtCreate (out: *mut usize) { put(out, context()) }
     cuStreamGetCtx (_stream: usize, out: *mut usize) { put(out, context()) }
     cuDevicePrimaryCtxGetState (_ordinal: i32, flags: *mut u32, is_active: *mut i32) { put(flags, 0); put(is_active, 1) }
     // The stack of a thread, the buffer of `printf`, and the heap.
