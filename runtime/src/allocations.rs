@@ -51,7 +51,8 @@ impl Allocations {
         if size == 0 {
             return Ok(0);
         }
-        require(size <= self.free_bytes(), OUT_OF_MEMORY)?;
+        // The sum is not limited: a test of large offsets has several such tensors, and touches little of them.
+        require(size <= MEMORY_BYTES, OUT_OF_MEMORY)?;
         let mapping = MmapOptions::new().len(size + 2 * GUARD_BYTES).no_reserve_swap().map_anon();
         let mut mapping = mapping.or(Err(OUT_OF_MEMORY))?;
         // A huge page for each small tensor would fill the machine. Systems without them refuse the advice.

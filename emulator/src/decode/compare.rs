@@ -4,6 +4,7 @@ use super::reader::{Reader, by_integer, by_width, general, unsupported};
 use super::scope::Decoded;
 use crate::kernel::{Op, Preset, Reduction};
 use crate::numeric::{Format, Rounding};
+use crate::registers::vectorized;
 use crate::syntax::{Operand, Type};
 
 /// The outcomes of comparing two values. A relation is the set of those in which it holds.
@@ -52,7 +53,9 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
         "selp" => {
             let element = reader.element()?;
             let types = [element, element, element, Type::PRED];
-            by_width!(element, W => reader.map3(types, |a: W, b: W, first: bool| if first { a } else { b }))
+            let (output, inputs) = reader.slots(&types)?;
+            reader.scopes.operands.selection = Some(inputs);
+            by_width!(element, W => Ok(Op::Compute(vectorized(output, inputs, |a: W, b: W, first: bool| if first { a } else { b }))))
         }
         "slct" => {
             let element = reader.element()?;

@@ -15,6 +15,7 @@ mod memory;
 mod reader;
 mod reconvergence;
 mod scope;
+mod speculation;
 mod warp;
 
 use crate::LaunchError;
@@ -66,6 +67,7 @@ pub(crate) fn decode(source: &Source, entry: &Function) -> Result<Kernel, Launch
         }
     }
     reconvergence::assign(&mut kernel.steps);
+    speculation::mark_speculative_loads(&mut kernel);
     Ok(kernel)
 }
 

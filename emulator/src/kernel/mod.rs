@@ -45,6 +45,10 @@ pub(crate) struct Operands {
     pub written: Vec<Slot>,
     /// Whether the step is a `mov`, which a compiler may add and an assembler remove at will.
     pub is_move: bool,
+    /// For a `selp`, its two values and its predicate.
+    pub selection: Option<[Slot; 3]>,
+    /// Whether the step is a load from shared memory whose value a `selp` may drop.
+    pub is_speculative: bool,
 }
 
 #[derive(Clone)]

@@ -321,6 +321,9 @@ impl Turn<'_, '_> {
                 }
             }
         });
+        if std::mem::take(&mut self.cluster.has_speculated) {
+            self.note_undefined(transfer, &targets, self.access(transfer.semantics), lanes);
+        }
         if transfer.semantics.strong {
             self.after_strong_read(&targets, transfer.semantics);
         }

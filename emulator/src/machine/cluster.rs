@@ -42,6 +42,8 @@ pub(super) struct Cluster<'a> {
     pub issued: Vec<u64>,
     pub index: u64,
     pub suspect: Option<UninitializedRead>,
+    /// Whether the current step, a speculative load, has read what nothing wrote.
+    pub has_speculated: bool,
     /// The count of warp instructions at which to give up.
     pub last_step: u64,
     /// The first of each kind at each step.
@@ -69,6 +71,7 @@ impl<'a> Cluster<'a> {
             issued: vec![0; grid.kernel.kinds.len()],
             index,
             suspect: None,
+            has_speculated: false,
             last_step: grid.options.step_limit,
             hazards: BTreeMap::new(),
             printed: Printed::default(),
@@ -131,6 +134,15 @@ impl<'a> Cluster<'a> {
         if violation.kind != FaultKind::Uninitialized {
             return Err(violation);
         }
+        if self.grid.kernel.operands[read.pc as usize].is_speculative {
+            self.has_speculated = true;
+            return Ok(());
+        }
+        self.suspect_use(read, violation)
+    }
+
+    /// The same for a read whose value counts.
+    pub fn suspect_use(&mut self, read: Stamp, violation: Box<Violation>) -> Checked {
         if self.is_read_waived(read.pc) {
             self.hazard(HazardKind::UninitializedRead, read, |_| (violation.detail, None));
             return Ok(());

@@ -20,6 +20,7 @@ mod runtime;
 mod schedule;
 mod targets;
 mod turn;
+mod undefined;
 mod warp;
 mod wgmma;
 

@@ -68,6 +68,9 @@ impl<'t, 'a> Turn<'t, 'a> {
         if self.warp.wgmma.is_busy() && lanes != 0 {
             self.check_claims(lanes)?;
         }
+        if !self.warp.undefined.is_empty() {
+            self.follow_undefined(step, path.lanes, lanes)?;
+        }
         match &step.op {
             _ if lanes == 0 => {}
             Op::Nothing => {}

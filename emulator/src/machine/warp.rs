@@ -1,11 +1,23 @@
 //! The state of one warp.
 
+use std::rc::Rc;
+
 use dsconform_tensor::Tensor;
 
 use super::flow::Flow;
 use super::in_flight::{Copies, Pipeline};
 use crate::kernel::{Kernel, Pc};
-use crate::registers::{LANES, Mask, Registers};
+use crate::memory::Stamp;
+use crate::registers::{LANES, Mask, Registers, Slot};
+
+/// A register that comes from a speculative read of bytes that nothing had written.
+#[derive(Clone)]
+pub(super) struct Undefined {
+    pub slot: Slot,
+    pub lanes: Mask,
+    pub read: Stamp,
+    pub detail: Rc<str>,
+}
 
 pub(super) struct Warp {
     /// Its index in the cluster.
@@ -15,6 +27,7 @@ pub(super) struct Warp {
     pub registers: Registers,
     /// Each lane's local memory in turn.
     pub local: Vec<u8>,
+    pub undefined: Vec<Undefined>,
     pub flow: Flow,
     pub copies: Copies,
     pub wgmma: Pipeline,
@@ -33,6 +46,7 @@ impl Warp {
             rank,
             registers: Registers::new(kernel.slots),
             local: vec![Tensor::POISON; kernel.local_bytes as usize * LANES],
+            undefined: Vec::new(),
             flow: Flow::new(lanes),
             copies: Copies::default(),
             wgmma: Pipeline::default(),

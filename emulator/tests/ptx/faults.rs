@@ -67,6 +67,22 @@ fn uninitialized() {
     );
 }
 
+/// As nvcc compiles CUB's reductions: the first `#` threads take the sum, and 16 threads have written.
+#[test]
+fn a_speculative_read_is_a_fault_only_if_its_value_is_used() {
+    for using in ["st.global.u32 [%mine], %r2;", "setp.eq.u32 %p2, %r2, 0; @%p2 mov.u32 %r3, 1;"] {
+        let body = format!(
+            "setp.lt.u32 %p0, %t, 16; @%p0 st.shared.u32 [%slot], 5; ld.shared.u32 %r0, [%slot];
+            max.s32 %r1, %r0, 1; setp.lt.u32 %p1, %t, #; selp.u32 %r2, %r1, 0, %p1; {using}"
+        );
+        assert_twins(&body, ["17", "16"], Uninitialized, "ld.shared");
+    }
+    let half_of_a_vector =
+        "mad.lo.u32 %r4, %t, 8, tile; st.shared.u32 [%r4], 5; ld.shared.v2.u32 {%r0, %r1}, [%r4];
+        setp.lt.u32 %p1, %t, #; selp.u32 %r2, %r1, %r0, %p1; st.global.u32 [%mine], %r2;";
+    assert_twins(half_of_a_vector, ["1", "0"], Uninitialized, "ld.shared");
+}
+
 #[test]
 fn a_missing_barrier() {
     let barrier = ["bar.warp.sync -1;", "bar.sync 0;"];

@@ -58,5 +58,5 @@ def untouched_zeros(size: int, device: str) -> torch.Tensor:
             return _shared(size)
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         return torch.frombuffer(mmap.mmap(-1, size, flags=flags), dtype=torch.uint8)
-    except (OSError, torch.cuda.OutOfMemoryError) as error:
+    except (OSError, RuntimeError) as error:
         raise Unsupported(f"there is no room for a tensor of {size / 2**30:.1f} GiB") from error

@@ -1,6 +1,7 @@
 """Sends the calls of NVIDIA's runtime to the stand-ins, where the loader can no longer be made to choose them."""
 
 import ctypes
+import functools
 import importlib.metadata
 import os
 import sys
@@ -18,12 +19,15 @@ def _address(library: ctypes.CDLL, name: str) -> int | None:
     return ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value
 
 
+@functools.cache
+def _library(file: str) -> ctypes.CDLL:
+    return ctypes.CDLL(str(Path(os.environ["DSCONFORM_STAND_INS"], file)))
+
+
 def _stand_in(name: str, release: str) -> int | None:
-    folder = Path(os.environ["DSCONFORM_STAND_INS"])
     if name.startswith("cublas"):
-        return _address(ctypes.CDLL(str(folder / "libdsconform_cublas.so")), name)
-    is_runtime = name.lstrip("_").startswith("cuda")
-    return _address(ctypes.CDLL(str(folder / (f"libcudart.so.{release}" if is_runtime else "libcuda.so.1"))), name)
+        return _address(_library("libdsconform_cublas.so"), name)
+    return _address(_library(f"libcudart.so.{release}" if name.lstrip("_").startswith("cuda") else "libcuda.so.1"), name)
 
 
 def _redirect(address: int | None, name: str, release: str) -> bool:

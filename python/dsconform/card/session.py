@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from dsconform.card.imports import after_import
 from dsconform.card.journal import Journal, Summary
 from dsconform.card.redirection import redirect_cuda_python, redirect_cute_dsl, redirect_library
 from dsconform.card.runtime import EmulationError
+from dsconform.card.toolkit import use_nvcc_from_pip
 
 SETTINGS = "DSCONFORM_EMULATION"
 JOURNALS = "DSCONFORM_JOURNAL"
@@ -37,17 +37,6 @@ def _loaded(prefix: str) -> set[Path]:
     return {path for path in paths if path.name.startswith(prefix)}
 
 
-def _use_nvcc_from_pip() -> None:
-    """Builds look for nvcc and ninja where a machine with a GPU would have them."""
-    folders = [os.environ.get("PATH", ""), sysconfig.get_path("scripts")]
-    toolkits = (Path(folder, "nvidia", "cu13") for folder in sys.path)
-    toolkit = next((own for own in toolkits if (own / "bin" / "nvcc").exists()), None)
-    if toolkit and not (os.environ.get("CUDA_HOME") or shutil.which("nvcc")):
-        os.environ["CUDA_HOME"] = str(toolkit)
-        folders.append(str(toolkit / "bin"))
-    os.environ["PATH"] = os.pathsep.join(folders)
-
-
 def _run_torch_on_cpu() -> None:
     from dsconform.card import torch_operators
 
@@ -57,7 +46,7 @@ def _run_torch_on_cpu() -> None:
 @functools.cache
 def attach() -> None:
     """Adapts the libraries that need more than the stand-ins, which this process has already."""
-    _use_nvcc_from_pip()
+    use_nvcc_from_pip()
     after_import("torch", _run_torch_on_cpu)
     after_import("cutlass.base_dsl.env_manager", redirect_cute_dsl)
     after_import("cuda.bindings.cyruntime", redirect_cuda_python)
