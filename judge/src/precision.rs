@@ -118,7 +118,8 @@ impl Precision {
         if self.formats.is_empty() || findings.iter().any(|finding| finding.breach.is_some()) {
             return None;
         }
-        findings.iter().find_map(|finding| {
+        // A logarithm may lie near zero, so its relative error says nothing. The same logits move `out`.
+        findings.iter().filter(|finding| !has_ending(&finding.stage, "lse")).find_map(|finding| {
             let tokens = finding.tokens.iter().filter(|token| token.norm > 0.0);
             let mut noises = Vec::from_iter(tokens.map(|token| token.relative_noise));
             noises.sort_by(f64::total_cmp);

@@ -57,3 +57,22 @@ def test_a_kernel_prints_and_asserts(least, verdict, capfd):
     report = dsconform("check", CASE, "--candidate", norm(IN_PLACE, kernel=lines))
     assert report["verdict"] == verdict and "pid (0, 0, 0) idx () width: " in capfd.readouterr().err
     assert ("`too narrow` at" in str(report) and "own.py:12" in str(report)) == (verdict == "fail")
+
+
+UNFENCED = (
+    "{ .reg .pred p; .shared .align 16 .b8 tile[16]; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; "
+    "@p st.shared.v4.b32 [tile], {0, 0, 0, 0}; @p cp.async.bulk.global.shared::cta.bulk_group [$1], [tile], 16; "
+    "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0; }"
+)
+
+
+def test_a_hazard_in_a_launch_fails_unless_it_is_waived():
+    line = f"tl.inline_asm_elementwise('{UNFENCED}', '=r,l', [spare], tl.int32, False, 1)"
+    source = NORM.replace("# in the kernel", line).replace("add_norm(x,", "add_norm(spare, x,")
+    source = source.replace("[tokens,](", "[tokens,](torch.empty(4), ")
+    report = check(written(OP, "triton", source, IN_PLACE), CASE)
+    assert report.verdict == "fail" and "`missing-proxy-fence`" in str(report) and "values are right" in str(report)
+    waiver = "waivers = [{ hazard = 'missing-proxy-fence', at = 'own.py:12', reason = 'Nothing reads it.' }]"
+    assert "is waived: Nothing reads it." in str(
+        assert_conforms(written(OP, "triton", source, IN_PLACE + waiver), CASE)
+    )

@@ -110,9 +110,9 @@ fn a_source_may_use_the_standard_library_and_cutlass() {
     // Only a header changes, so a cache that looked at the source alone would pass both.
     for (least, code) in [(0, 0), (1, 1)] {
         let first = format!(
-            "__device__ unsigned first() {{ return std::max(threadIdx.x, cutlass::const_max(0, {least}) + 0u); }}"
+            "__device__ unsigned first() {{ return std::max(threadIdx.x, {least}u * cutlass::NumThreadsPerQuad); }}"
         );
-        write("include/own.h", &format!("#include <algorithm>\n#include <cutlass/fast_math.h>\n{first}\n"));
+        write("include/own.h", &format!("#include <algorithm>\n#include <cutlass/cutlass.h>\n{first}\n"));
         let run = run(&[
             "check",
             "hc/post/narrow.bf16",

@@ -98,7 +98,8 @@ class Call:
             return
         size, is_huge = skipped + placed["bytes"], skipped or placed.get("held") is not None
         # torch aligns to 64 bytes on a CPU, and a mapping starts a page.
-        if is_huge or (size and placed.get("alignment", 0) > 64) or (self._device == "emulator" and size >= SHARED_BYTES):
+        needs_page = size > 0 and placed.get("alignment", 0) > 64
+        if is_huge or needs_page or (self._device == "emulator" and size >= SHARED_BYTES):
             whole = untouched_zeros(size, self._device)
         else:
             whole = torch.empty(size, dtype=torch.uint8, device="cuda" if self._device == "gpu" else "cpu")
