@@ -104,6 +104,7 @@ impl Scope {
                 Setting::Number(number) => scope.set(name, *number),
                 Setting::Flag(flag) => scope.set(name, *flag),
                 Setting::Text(text) => scope.set(name, text.as_str()),
+                Setting::Other(value) => scope.set(name, of_json(value)),
             }
         }
         signature.dimensions(call).into_iter().for_each(|(name, extent)| scope.set(name, extent));
@@ -155,6 +156,15 @@ impl Scope {
 
     pub fn text(&self, Template(text): &Template) -> Result<String> {
         ENVIRONMENT.render_str(text, self.0.clone()).map_err(failure(text))
+    }
+}
+
+fn of_json(value: &serde_json::Value) -> Value {
+    match value {
+        serde_json::Value::Array(items) => Vec::from_iter(items.iter().map(of_json)).into(),
+        serde_json::Value::Bool(flag) => (*flag).into(),
+        serde_json::Value::String(text) => text.as_str().into(),
+        other => other.as_i64().map_or(other.as_f64().into(), Value::from),
     }
 }
 

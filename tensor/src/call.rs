@@ -81,6 +81,8 @@ pub enum Setting {
     Flag(bool),
     /// One of a fixed set of names.
     Text(String),
+    /// A negative integer or a list, which only a user's own operation has.
+    Other(serde_json::Value),
 }
 
 impl From<usize> for Setting {
@@ -107,15 +109,18 @@ impl From<&str> for Setting {
     }
 }
 
-/// Serialises the bare value. JSON has no infinity, so that becomes the string `inf`.
+/// Serialises the bare value. JSON has only finite numbers, so the others become `inf`, `-inf` and `nan`.
 impl serde::Serialize for Setting {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
             Self::Count(count) => count.serialize(serializer),
-            Self::Number(f64::INFINITY) => "inf".serialize(serializer),
+            Self::Number(number) if !number.is_finite() => {
+                number.to_string().to_lowercase().serialize(serializer)
+            }
             Self::Number(number) => number.serialize(serializer),
             Self::Flag(flag) => flag.serialize(serializer),
             Self::Text(text) => text.serialize(serializer),
+            Self::Other(value) => value.serialize(serializer),
         }
     }
 }

@@ -25,6 +25,17 @@ fn padding_keeps_the_values_and_poisons_the_rest() {
 }
 
 #[test]
+fn any_strides_keep_the_values_within_a_limit() {
+    let tensor = Tensor::from_fn(DType::U8, &[2, 2], |index| index as f64);
+    let transposed = tensor.with_strides(&[1, 3], 1, 99).unwrap();
+    assert_eq!(transposed.storage(), [255, 0, 2, 255, 1, 3, 255]);
+    assert_eq!((transposed.is_contiguous(), transposed.to_f64()), (false, tensor.to_f64()));
+    assert!(
+        tensor.with_strides(&[usize::MAX, 1], 1, 99).is_none() && tensor.with_strides(&[1], 1, 99).is_none()
+    );
+}
+
+#[test]
 fn a_clone_does_not_see_later_writes() {
     let original = Tensor::zeros(DType::F32, &[2]);
     let mut copy = original.clone();

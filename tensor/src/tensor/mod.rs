@@ -101,6 +101,23 @@ impl Tensor {
         padded
     }
 
+    /// A copy with these `strides`, poison between its elements, and `guard` poisoned elements at each end.
+    ///
+    /// `None` if there is not one stride for each axis, or if the storage would have more than `most_bytes`.
+    pub fn with_strides(&self, strides: &[usize], guard: usize, most_bytes: usize) -> Option<Self> {
+        let add_axis = |reach: usize, (&extent, &stride): (&usize, &usize)| {
+            reach.checked_add(extent.saturating_sub(1).checked_mul(stride)?)
+        };
+        let elements = self.shape.iter().zip(strides).try_fold(1 + 2 * guard, add_axis)?;
+        let bytes = elements.checked_mul(self.dtype.size())?;
+        (strides.len() == self.shape.len() && bytes <= most_bytes).then(|| {
+            let storage = Storage::filled(bytes, Self::POISON);
+            let mut copy = Self { strides: strides.to_vec(), offset: guard, storage, ..self.clone() };
+            copy.set_bytes(&self.to_bytes());
+            copy
+        })
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.dtype
@@ -111,7 +128,7 @@ impl Tensor {
         &self.shape
     }
 
-    /// The stride of each axis, in elements. The last is always 1.
+    /// The stride of each axis, in elements. The last is 1, except [in a user's layout](Self::with_strides).
     pub fn strides(&self) -> &[usize] {
         &self.strides
     }
@@ -128,7 +145,22 @@ impl Tensor {
 
     /// Whether the elements follow each other with no gaps.
     pub fn is_contiguous(&self) -> bool {
-        matches!(self.shape.len(), 0 | 1) || self.strides[self.shape.len() - 2] == self.row_len()
+        let has_no_gap =
+            matches!(self.shape.len(), 0 | 1) || self.strides[self.shape.len() - 2] == self.row_len();
+        has_no_gap && self.has_even_rows()
+    }
+
+    /// Whether each row is contiguous, and all rows are one stride apart.
+    pub fn has_even_rows(&self) -> bool {
+        let is_nested =
+            |axis: usize| self.strides[axis - 1] == self.strides[axis].saturating_mul(self.shape[axis]);
+        self.strides.last().is_none_or(|&last| last == 1)
+            && (1..self.shape.len().saturating_sub(1)).all(is_nested)
+    }
+
+    /// The elements in each of [`Self::row_ranges`]: a row, or 1 if the last axis is strided.
+    pub fn run_len(&self) -> usize {
+        if self.strides.last() == Some(&1) { self.row_len() } else { 1 }
     }
 
     /// The whole storage, with padding and guard bands. It starts on a 64-byte boundary.
@@ -166,15 +198,27 @@ impl Tensor {
         self.shape.len().checked_sub(2).map_or(0, |axis| self.strides[axis].saturating_sub(self.row_len()))
     }
 
-    /// The bytes of [`Self::storage`] that each row takes, in row-major order.
+    /// The bytes of [`Self::storage`] that each row takes, in row-major order. See [`Self::run_len`].
     pub fn row_ranges(&self) -> impl Iterator<Item = std::ops::Range<usize>> + '_ {
         let size = self.dtype.size();
-        let row_len = self.row_len();
+        let run_len = self.run_len();
         let row_stride = self.shape.len().checked_sub(2).map_or(0, |axis| self.strides[axis]);
-        (0..self.element_count().checked_div(row_len).unwrap_or(0)).map(move |row| {
-            let start = (self.offset + row * row_stride) * size;
-            start..start + row_len * size
+        let is_even = self.has_even_rows();
+        (0..self.element_count().checked_div(run_len).unwrap_or(0)).map(move |row| {
+            let place = if is_even { row * row_stride } else { self.place_of(row * run_len) };
+            let start = (self.offset + place) * size;
+            start..start + run_len * size
         })
+    }
+
+    /// How many elements after the first one the element with this row-major `index` is stored.
+    fn place_of(&self, mut index: usize) -> usize {
+        let mut place = 0;
+        for (extent, stride) in self.shape.iter().zip(&self.strides).rev() {
+            place += index % extent * stride;
+            index /= extent;
+        }
+        place
     }
 
     /// The elements in row-major order, as bytes.
