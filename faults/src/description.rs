@@ -60,7 +60,8 @@ impl FailedStage<'_> {
         axis_names(&format!("{}{}", self.scope, self.stage), rank)
     }
 
-    pub(crate) fn describe(&self) -> String {
+    /// Says where the error lies, and what kind it is.
+    pub fn describe(&self) -> String {
         let Some(observed) = self.evidence.value(self.stage) else { return self.describe_choice() };
         let error = ErrorField::new(observed, &self.exact.values[self.stage]);
         let places = Vec::from_iter((0..self.axes().len()).map(|axis| error.standing_out(axis)));

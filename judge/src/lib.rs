@@ -20,6 +20,7 @@ mod screen;
 mod sequential_sum;
 mod setup;
 mod statistics;
+mod supplied;
 mod values;
 mod verdict;
 
@@ -33,5 +34,6 @@ pub use precision::{Accumulator, Precision, Storage};
 pub use replica::{Replica, Sensitivity};
 pub use screen::Screening;
 pub use setup::{Computation, Judge};
-pub use statistics::student;
+pub use statistics::{ROW_SIGMAS, student};
+pub use supplied::{SuppliedSelection, SuppliedValues};
 pub use verdict::{REPLICAS, compare, judge};
