@@ -23,7 +23,8 @@ pub enum Role {
 pub struct TensorSignature {
     /// Its name in a call.
     pub name: &'static str,
-    /// The name of each axis. A tensor that comes in two ranks has a signature for each.
+    /// The name of each axis, which is empty in a user's own operation. A tensor that comes in two ranks has a
+    /// signature for each.
     pub axes: Vec<&'static str>,
 }
 
@@ -58,7 +59,7 @@ impl Signature {
             let (_, tensor) = own.find(call)?;
             Some(own.axes.iter().copied().zip(tensor.shape().iter().copied()))
         });
-        extents.flatten().collect()
+        extents.flatten().filter(|(axis, _)| !axis.is_empty()).collect()
     }
 
     /// The activation type of `call`.
@@ -85,6 +86,7 @@ impl Signature {
     pub fn names(&self) -> Vec<&str> {
         let tensors = self.tensors.iter().map(|tensor| tensor.name);
         let axes = self.tensors.iter().flat_map(|tensor| tensor.axes.iter().copied());
+        let axes = axes.filter(|axis| !axis.is_empty());
         tensors.chain(axes).chain(self.settings.iter().map(String::as_str)).unique().collect()
     }
 
@@ -96,6 +98,11 @@ impl Signature {
 /// The index, in the whole KV cache, of the first page that the tensor `name` of `call` holds.
 pub(crate) fn first_page(call: &Call, name: &str) -> usize {
     if name.ends_with("cache") { call.settings.count("first_page").unwrap_or(0) } else { 0 }
+}
+
+/// Whether the output `name` of `call` starts with values that the kernel reads.
+pub fn is_in_place(call: &Call, name: &str) -> bool {
+    call.settings.contains(&format!("in_place.{name}"))
 }
 
 pub(crate) fn cuda_type(dtype: DType) -> &'static str {

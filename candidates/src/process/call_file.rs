@@ -11,7 +11,7 @@ use dsconform_tensor::{Call, Setting, Tensor};
 use super::protocol::{Description, Placed, Turn};
 use crate::Role;
 use crate::runner::{Plan, Workspace};
-use crate::signature::first_page;
+use crate::signature::{first_page, is_in_place};
 
 /// Each storage is aligned to this, so that a mapping of the file can be used in place.
 const ALIGNMENT: usize = 256;
@@ -49,6 +49,7 @@ fn placed(call: &Call, role: Role, (name, tensor): (&String, &Tensor)) -> Placed
         bytes: tensor.storage().len(),
         offset: tensor.byte_offset(),
         first_page: first_page(call, name),
+        in_place: is_in_place(call, name),
         held: tensor.is_hollow().then(|| tensor.held().into_iter().map(|own| [own.start, own.end]).collect()),
         tail: tensor.tail(),
     }
@@ -65,6 +66,7 @@ fn placed_workspace(call: &Call, Workspace { name, dtype, shape, bytes, .. }: &W
         bytes: *bytes,
         offset: 0,
         first_page: 0,
+        in_place: false,
         held: (has_shape_only(call) && *bytes >= SHAPE_ONLY_WORKSPACE_BYTES).then(Vec::new),
         tail: None,
     }

@@ -120,6 +120,8 @@ pub(super) struct Placed {
     /// The offset of its first element within that storage, in bytes.
     pub offset: usize,
     pub first_page: usize,
+    /// It is an output that starts with values which the kernel reads.
+    pub in_place: bool,
     /// If it is shape-only, the start and the end of each range of its storage that holds data.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held: Option<Vec<[usize; 2]>>,

@@ -49,6 +49,14 @@ def _held(placed: Message) -> list[list[int]]:
     return [[0, placed["bytes"]]] if placed.get("held") is None else list(placed["held"])
 
 
+def setting_of(value: Any) -> Any:
+    """JSON has no dtypes and only finite numbers, so those come as strings."""
+    if value in ("inf", "-inf", "nan"):
+        return float(value)
+    dtype = getattr(torch, value[6:], None) if isinstance(value, str) and value.startswith("torch.") else None
+    return dtype if isinstance(dtype, torch.dtype) else value
+
+
 def _type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -114,11 +122,12 @@ class Call:
     def fill(self, request: Message, only_inputs: bool = False) -> None:
         """Gives the same tensor objects the values of `request`, which has the same layout."""
         self._file = Path(request["file"])
-        settings = {name: math.inf if value == "inf" else value for name, value in request["settings"].items()}
+        settings = {name: setting_of(value) for name, value in request["settings"].items()}
         self.values = request["dimensions"] | settings | self._tensors
         with self._file.open("rb") as file:
             for placed in self.layout:
-                for start, end in _held(placed) if placed["role"] == "input" or not only_inputs else ():
+                is_read = placed["role"] == "input" or placed.get("in_place")
+                for start, end in _held(placed) if is_read or not only_inputs else ():
                     part = self._storages[placed["name"]][start:end]
                     on_host = torch.empty_like(part, device="cpu") if self._device == "gpu" else part
                     file.seek(placed["start"] + start)
@@ -133,6 +142,16 @@ class Call:
         axis, count = self._tails[name]
         return tensor.narrow(axis, tensor.shape[axis] - count, count)
 
+    def _named(self, result: Any, items: Sequence[Any]) -> Any:
+        """Names unnamed results as those of a user's reference are named: `out`, or `out0`, `out1` and so on."""
+        if hasattr(result, "_asdict"):
+            return result._asdict()
+        in_place = {placed["name"]: self.outputs[placed["name"]] for placed in self.layout if placed.get("in_place")}
+        new = [own for own in items if own is not None and not any(_is_view_of(own, it) for it in in_place.values())]
+        names = ["out"] if len(new) == 1 else [f"out{index}" for index in range(len(new))]
+        is_whole = not isinstance(result, dict) and self.outputs.keys() - in_place.keys() == set(names)
+        return dict(zip(names, new, strict=True)) if is_whole else result
+
     def take(self, result: object) -> list[str]:
         """Copies what the function returned into the outputs, unless it is there already. Says what it converted."""
         items = result if isinstance(result, tuple | list) else [result]
@@ -140,6 +159,7 @@ class Call:
             return []
         if isinstance(result, torch.Tensor) and len(self.outputs) == 1:
             result = dict.fromkeys(self.outputs, result)
+        result = self._named(result, items)
         if not isinstance(result, dict) or not result.keys() <= self.outputs.keys():
             found = list(result) if isinstance(result, dict) else f"a {type(result).__name__}"
             raise TypeError(
