@@ -46,6 +46,8 @@ enum Command {
     #[command(subcommand)]
     Ptx(cli::ptx::Ptx),
     Completions(cli::completions::Completions),
+    #[command(hide = true)]
+    Judge(cli::judge::Judge),
 }
 
 impl Command {
@@ -63,6 +65,7 @@ impl Command {
             Self::Bench(bench) => bench.run(),
             Self::Selftest(selftest) => selftest.run(),
             Self::Report(report) => report.run(),
+            Self::Judge(judge) => judge.run(),
             Self::Ptx(ptx) => ptx.run(),
             Self::Completions(completions) => completions.run(Arguments::command()),
         }

@@ -131,7 +131,8 @@ impl Plan {
     }
 
     pub fn select(&mut self, selection: &Selection) {
-        for &op in OPS {
+        let own = Vec::from_iter(self.targets.iter().filter_map(|target| target.own_operation()));
+        for &op in OPS.iter().chain(&own) {
             let first = self.benchmarks.len();
             for (index, target) in self.targets.iter().enumerate() {
                 let backend = target.backend().name();

@@ -35,6 +35,11 @@ pub(crate) trait Target {
         None
     }
 
+    /// The operation that it computes, if that is not a built-in one.
+    fn own_operation(&self) -> Option<&'static dyn Op> {
+        None
+    }
+
     /// The cases of `op` that it times.
     fn benchmarks(&self, op: &dyn Op) -> Vec<Case>;
 

@@ -151,7 +151,8 @@ impl External {
         let is_too_far = !self.manifest.declarations.far_pages.unwrap_or(!is_native)
             && call.settings.count("first_page").is_ok_and(|page| page > 0);
         let far = is_too_far.then(|| Ok("pages past 2^32 elements need `far_pages = true`".to_owned()));
-        let lacks_starts = !self.manifest.declarations.row_starts && call.inputs.contains_key("row_starts");
+        let takes_starts = self.manifest.declarations.row_starts || self.manifest.is_own_operation();
+        let lacks_starts = !takes_starts && call.inputs.contains_key("row_starts");
         let starts =
             lacks_starts.then(|| Ok("rows that start past column 0 need `row_starts = true`".to_owned()));
         self.supports.iter().filter_map(unmet).chain(far).chain(starts)

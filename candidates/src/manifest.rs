@@ -14,7 +14,7 @@ use crate::conventions::Conventions;
 use crate::cuda::{LaunchRule, Source};
 use crate::formula::{Formula, Template};
 use crate::native::Native;
-use crate::process::{Binding, Expression, Program};
+use crate::process::{Binding, Expression, Program, Reference};
 use crate::syntax::{one_or_many, parse};
 use crate::{Allowances, Device, Kernel};
 
@@ -30,6 +30,8 @@ pub struct Manifest {
     op: String,
     pub(crate) name: String,
     pub(crate) implementation: Implementation,
+    /// The program that serves the `reference` and `inputs` of a user's own operation.
+    reference: Option<Program>,
     pub(crate) device: Option<Device>,
     pub(crate) card: Option<Card>,
     pub(crate) declarations: Declarations,
@@ -71,6 +73,8 @@ pub(crate) struct WorkspaceRule {
 struct Keys {
     format: Option<String>,
     op: Option<String>,
+    reference: Option<String>,
+    inputs: Option<String>,
     name: Option<String>,
     python: Option<String>,
     triton: Option<String>,
@@ -118,6 +122,7 @@ impl Manifest {
             op: op.to_owned(),
             name: std::any::type_name_of_val(&kernel).to_owned(),
             implementation: Implementation::Native(Native::new(kernel)),
+            reference: None,
             device: None,
             card: None,
             declarations: Declarations::default(),
@@ -139,7 +144,7 @@ impl Manifest {
         Self { device: Some(device), ..self }
     }
 
-    /// The operation that it computes.
+    /// The operation that it computes. One that the manifest defines by a `reference` is `own/NAME`.
     pub fn op(&self) -> &str {
         &self.op
     }
@@ -159,6 +164,24 @@ impl Manifest {
         self.conventions().allowances()
     }
 
+    /// Whether it defines its operation by a `reference`.
+    #[doc(hidden)]
+    pub fn is_own_operation(&self) -> bool {
+        self.reference.is_some()
+    }
+
+    /// Whether it says `graphs = true`.
+    #[doc(hidden)]
+    pub fn asks_for_graphs(&self) -> bool {
+        self.declarations.graphs == Some(true)
+    }
+
+    /// Its `reference` and `inputs`, if it has them. Their process starts with the first request.
+    #[doc(hidden)]
+    pub fn reference(&self) -> Result<Option<Reference>> {
+        self.reference.as_ref().map(Reference::new).transpose()
+    }
+
     pub(crate) fn conventions(&self) -> &Conventions {
         &self.declarations.conventions
     }
@@ -167,11 +190,13 @@ impl Manifest {
         if let Some(format) = keys.format.as_ref().filter(|format| *format != FORMAT) {
             bail!("the format is `{}`, and this release reads `{FORMAT}`", format.escape_debug());
         }
-        let op = keys.op.take().context("`op` is missing; `dsconform list` names the operations")?;
-        let implementation = keys.implementation(&path.with_file_name(""))?;
+        let folder = path.with_file_name("");
+        let (op, reference) = keys.operation(&folder)?;
+        let implementation = keys.implementation(&folder)?;
         Ok(Self {
             path: Some(path.to_owned()),
-            op: op.trim().to_ascii_lowercase(),
+            op,
+            reference,
             name: keys.name.unwrap_or_else(|| path.file_stem().unwrap_or_default().display().to_string()),
             implementation,
             device: keys.device.map(|device| device.parse()).transpose().map_err(anyhow::Error::msg)?,
@@ -198,9 +223,55 @@ impl std::fmt::Display for Manifest {
     }
 }
 
+/// `own/` and the name of the function, or that of its file if the function is just called `reference`. Two kernels
+/// with one reference then have the same cases, and can be compared.
+fn own_name(reference: &str) -> String {
+    let (source, function) = reference.rsplit_once(':').unwrap_or_default();
+    let file = source.trim_end_matches(".py").rsplit(['/', '\\', '.']).next().unwrap_or_default();
+    let name = if function == "reference" && !file.is_empty() { file } else { function };
+    format!("own/{}", name.replace(|character: char| !(character.is_alphanumeric() || character == '_'), "-"))
+}
+
 impl Keys {
+    /// The operation's name, and the program of its reference if it is the user's own.
+    fn operation(&self, folder: &Path) -> Result<(String, Option<Program>)> {
+        match (&self.op, self.reference.as_deref(), self.inputs.as_deref()) {
+            (Some(op), None, None) => Ok((op.trim().to_ascii_lowercase(), None)),
+            (None, Some(reference), Some(inputs)) => {
+                let interpreter = self.interpreter.as_deref();
+                let program = Program::reference(
+                    folder,
+                    interpreter,
+                    [reference, inputs],
+                    &self.returns,
+                    self.timeout()?,
+                )?;
+                Ok((own_name(reference), Some(program)))
+            }
+            (None, None, None) => bail!(
+                "`op` is missing; `dsconform list` names the operations. For one of your own, give `reference` and `inputs`"
+            ),
+            (None, ..) => bail!("an operation of your own needs both `reference` and `inputs`"),
+            (Some(_), ..) => {
+                bail!("`reference` and `inputs` define an operation of your own, so leave out `op`")
+            }
+        }
+    }
+
+    fn timeout(&self) -> Result<Option<Duration>> {
+        let is_in_range = self.timeout.is_none_or(|seconds| seconds > 0.0 && seconds <= MAX_SECONDS);
+        ensure!(is_in_range, "`timeout` is in seconds, above 0 and up to {MAX_SECONDS}");
+        Ok(self.timeout.map(Duration::from_secs_f64))
+    }
+
     /// Paths are relative to `folder`.
     fn implementation(&mut self, folder: &Path) -> Result<Implementation> {
+        let is_python = self.python.is_some() || self.triton.is_some();
+        // These also belong to a reference.
+        if self.reference.is_some() && !is_python {
+            self.returns.clear();
+            self.interpreter = None;
+        }
         let binding = Binding {
             args: take(&mut self.args),
             kwargs: take(&mut self.kwargs),
@@ -210,15 +281,13 @@ impl Keys {
         let has_python_keys =
             self.prepare.is_some() || self.interpreter.is_some() || binding != Binding::default();
         ensure!(
-            self.python.is_some() || self.triton.is_some() || !has_python_keys,
+            is_python || !has_python_keys,
             "at the top level, `args`, `kwargs`, `grid`, `returns`, `prepare` and `interpreter` go with `python` or `triton`"
         );
         ensure!(binding.grid.len() <= 3, "`grid` has one to three dimensions");
         let has_cuda_keys = !self.launch.is_empty() || !self.options.is_empty();
         ensure!(self.cuda.is_some() || !has_cuda_keys, "`[[launch]]` and `options` go with `cuda`");
-        let is_in_range = self.timeout.is_none_or(|seconds| seconds > 0.0 && seconds <= MAX_SECONDS);
-        ensure!(is_in_range, "`timeout` is in seconds, above 0 and up to {MAX_SECONDS}");
-        let timeout = self.timeout.map(Duration::from_secs_f64);
+        let timeout = self.timeout()?;
         let python = |function: &str, has_triton| {
             let functions = (function, &binding, self.prepare.as_deref());
             Program::python(folder, self.interpreter.as_deref(), functions, has_triton, timeout)

@@ -1,11 +1,14 @@
 //! A user's kernel as a candidate of the judge.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use dsconform_candidates::{Allowances, Conditions, Device, External, Manifest};
 use dsconform_kernels::KernelError;
 use dsconform_tensor::Call;
 
 use crate::candidate::no_kernel;
+use crate::own::OwnOperation;
 use crate::signature::{Survey, candidate_op};
 use crate::{Backend, Candidate, Op, Support};
 use dsconform_reference::stage::has_ending;
@@ -16,6 +19,8 @@ pub struct UserKernel {
     pub op: &'static dyn Op,
     /// The kernel.
     pub kernel: External,
+    /// The reference and the cases behind `op`, if the manifest defines the operation.
+    pub(crate) own: Option<Arc<OwnOperation>>,
 }
 
 impl UserKernel {
@@ -23,7 +28,8 @@ impl UserKernel {
     pub fn start_all(manifests: &[Manifest], conditions: Conditions) -> Result<Vec<Self>> {
         let mut ops = Vec::new();
         for (index, manifest) in manifests.iter().enumerate() {
-            ops.push(candidate_op(manifest.op()).with_context(|| manifest.to_string())?);
+            let op = (!manifest.is_own_operation()).then(|| candidate_op(manifest.op()));
+            ops.push(op.transpose().with_context(|| manifest.to_string())?);
             if let Some(other) = manifests[..index].iter().find(|other| other.op() == manifest.op()) {
                 anyhow::bail!(
                     "{other} and {manifest} are both for {}; give each a run of its own",
@@ -31,10 +37,16 @@ impl UserKernel {
                 );
             }
         }
-        let start = |(manifest, op): (&Manifest, _)| {
+        let start = |(manifest, op): (&Manifest, Option<_>)| {
+            let Some(op) = op else {
+                let own =
+                    OwnOperation::start(manifest, conditions.seed).with_context(|| manifest.to_string())?;
+                let kernel = External::start(manifest, own.signature.clone(), conditions)?;
+                return Ok(Self { op: own.as_op(), kernel, own: Some(own) });
+            };
             let survey = Survey::of(op);
             verify(&manifest.allowances(), op, &survey).with_context(|| manifest.to_string())?;
-            Ok(Self { op, kernel: External::start(manifest, survey.signature(), conditions)? })
+            Ok(Self { op, kernel: External::start(manifest, survey.signature(), conditions)?, own: None })
         };
         manifests.iter().zip(ops).map(start).collect()
     }

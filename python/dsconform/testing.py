@@ -1,20 +1,26 @@
-"""Gates candidates from pytest."""
+"""Gates kernels from pytest."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-__all__ = ["Case", "Report", "assert_conforms", "check"]
+__all__ = ["Case", "Inconclusive", "Report", "assert_close", "assert_conforms", "check"]
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 StrPath = str | os.PathLike[str]
 
 _FAILURES_SHOWN = 5
+
+
+class Inconclusive(AssertionError):
+    """There is no verdict, as when the reference is random or almost any output would pass. It fails the test too."""
 
 
 @dataclass(frozen=True)
@@ -61,17 +67,22 @@ def _case(record: dict[str, Any]) -> Case:
     return Case(record["name"], record["verdict"], tuple(fit["fault"] for fit in diagnosis), details)
 
 
-def check(candidate: StrPath, *filters: str, flags: Sequence[StrPath] = ()) -> Report:
-    """Runs `dsconform check --candidate` with this Python. The program is `$DSCONFORM`, or the one on the path."""
+def _run(*arguments: StrPath) -> Any:
+    """What the program prints as JSON. It is `$DSCONFORM`, or the one on the path."""
     program = shutil.which(os.environ.get("DSCONFORM") or "dsconform")
     if program is None:
         raise FileNotFoundError("dsconform is not on the path; install it with cargo, or name it in DSCONFORM")
-    command = [program, "check", *filters, "--json", "--candidate", candidate, *flags]
+    command = [program, "--json", *arguments]
     variables = {"DSCONFORM_PYTHON": sys.executable, **os.environ}
     finished = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=False)
     if finished.returncode not in (0, 1, 2):
         raise subprocess.CalledProcessError(finished.returncode, command)
-    result = json.loads(finished.stdout)
+    return json.loads(finished.stdout)
+
+
+def check(candidate: StrPath, *filters: str, flags: Sequence[StrPath] = ()) -> Report:
+    """Runs `dsconform check --candidate` with this Python."""
+    result = _run("check", *filters, "--candidate", candidate, *flags)
     return Report(
         result["verdict"],
         tuple(map(_case, result.get("cases", []))),
@@ -87,3 +98,33 @@ def assert_conforms(candidate: StrPath, *filters: str, flags: Sequence[StrPath] 
     if report.verdict != "pass":
         raise AssertionError(str(report))
     return report
+
+
+def assert_close(got: Any, reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Fails the test unless `got` is `reference(*args, **kwargs)`, within the error that rounding can cause.
+
+    `reference` is plain PyTorch, and the types that it computes in say where a kernel may round. `got` is a tensor, a
+    tuple or a dict, as its result is. All tensors are copied to the CPU, so the arguments stay as they are.
+    """
+    __tracebackhide__ = True
+    # The other functions need no torch in this process.
+    import torch
+
+    from dsconform.own import UnusableError, passes
+    from dsconform.own.on_cpu import plain_torch
+    from dsconform.own.pairing import paired
+    from dsconform.own.reference import Reference
+
+    with tempfile.TemporaryDirectory(prefix="dsconform-") as folder:
+        path = Path(folder, "passes.safetensors")
+        try:
+            with plain_torch(), torch.random.fork_rng(devices=[]):
+                call = Reference(reference, args, kwargs)
+                exact = call.survey()
+                passes.write(path, call, exact, paired(got, exact), seed=0)
+        except UnusableError as error:
+            raise Inconclusive(str(error)) from None
+        result = _run("judge", path)
+    if result["verdict"] != "pass":
+        failure = AssertionError if result["verdict"] == "fail" else Inconclusive
+        raise failure(result.get("message") or result["error"])

@@ -12,6 +12,7 @@ pub mod import;
 pub mod inputs;
 pub mod inspect;
 pub mod interrupt;
+pub mod judge;
 pub mod list;
 pub mod new;
 pub mod output;

@@ -6,7 +6,13 @@ use super::{assert_says, ptx, with_candidate};
 #[test]
 fn a_mistake_is_refused_with_the_file_and_the_cause() {
     let router = "op = 'routing/topk'\npython = 'router.py:run'\n";
+    let own = "command = ['a']\nreference = 'ref.py:reference'\ninputs = 'ref.py:inputs'\n";
     let table = [
+        (format!("{own}op = 'hc/pre'"), "leave out `op`"),
+        (own.replace("inputs =", "# inputs ="), "needs both `reference` and `inputs`"),
+        (own.replace(":inputs", ""), "names no function"),
+        (format!("{own}conventions.rounds = 'all'"), "cast those values in the reference"),
+        (format!("{own}interpreter = './absent'"), "cannot start"),
         (String::new(), "`op` is missing"),
         ("op = 'routing/topk'".into(), "one of `python`"),
         (format!("{router}triton = 'a:b'"), "one of `python`"),

@@ -29,6 +29,10 @@ impl Target for UserKernel {
         Platform { driver, threads, ..platform_of(self.backend(), hardware.unwrap_or_else(cpu::processor)) }
     }
 
+    fn own_operation(&self) -> Option<&'static dyn Op> {
+        self.kernel.manifest().is_own_operation().then_some(self.op)
+    }
+
     fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
         if op.name() != self.op.name() {
             return Vec::new();

@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 
 use dsconform_tensor::Cleanup;
 use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::protocol::{MARKER, Reply, Request};
+use super::protocol::MARKER;
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
 /// An error message quotes this many of the process's last lines, and this many characters of each.
@@ -103,7 +105,11 @@ impl Child {
     }
 
     /// Sends `request`, and takes the wait for its reply out of `time_left`.
-    pub fn ask(&mut self, request: &Request, time_left: &mut Duration) -> Result<Reply, NoReply> {
+    pub fn ask<Reply: DeserializeOwned>(
+        &mut self,
+        request: &impl Serialize,
+        time_left: &mut Duration,
+    ) -> Result<Reply, NoReply> {
         let line = serde_json::to_string(request).map_err(|error| NoReply::Broken(error.to_string()))?;
         self.tail.lock().clear();
         // If it has ended, the wait below says how.

@@ -8,6 +8,7 @@ mod emulation;
 mod pool;
 mod program;
 mod protocol;
+mod reference;
 mod session;
 mod timing;
 
@@ -26,6 +27,7 @@ use credit::Tracer;
 use pool::{MOST_PROCESSES, Pool};
 pub(crate) use program::Program;
 use protocol::{Ability, Opening, PROTOCOL, Request, Turn};
+pub use reference::Reference;
 use session::{Answer, Session};
 use timing::TimedProcess;
 

@@ -12,6 +12,8 @@ use super::Binding;
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A call may have to compile several kernels first.
 const TRITON_TIMEOUT: Duration = Duration::from_secs(180);
+/// A request may have to import an engine, and computes a call many times in float64.
+const REFERENCE_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A program that speaks the protocol.
 #[derive(Clone, Debug)]
@@ -29,6 +31,21 @@ pub(crate) struct Program {
 fn located(folder: &Path, program: &Path) -> Result<PathBuf> {
     let is_bare = program.components().count() <= 1;
     Ok(if is_bare { program.into() } else { std::path::absolute(folder.join(program))? })
+}
+
+fn require_function(name: &str) -> Result<()> {
+    let is_whole = name.rsplit_once(':').is_some_and(|(file, name)| !file.is_empty() && !name.is_empty());
+    ensure!(is_whole, "`{name}` names no function; write `file.py:function` or `module:function`");
+    Ok(())
+}
+
+fn python_program(folder: &Path, interpreter: Option<&Path>) -> Result<PathBuf> {
+    let chosen = std::env::var_os("DSCONFORM_PYTHON").filter(|python| !python.is_empty());
+    match (interpreter, chosen) {
+        (Some(interpreter), _) => located(folder, interpreter),
+        (None, Some(chosen)) => located(Path::new(""), Path::new(&chosen)),
+        (None, None) => Ok(if cfg!(windows) { "python" } else { "python3" }.into()),
+    }
 }
 
 impl Program {
@@ -51,17 +68,8 @@ impl Program {
         has_triton: bool,
         timeout: Option<Duration>,
     ) -> Result<Self> {
-        for name in [function].into_iter().chain(prepare) {
-            let is_whole =
-                name.rsplit_once(':').is_some_and(|(file, name)| !file.is_empty() && !name.is_empty());
-            ensure!(is_whole, "`{name}` names no function; write `file.py:function` or `module:function`");
-        }
-        let chosen = std::env::var_os("DSCONFORM_PYTHON").filter(|python| !python.is_empty());
-        let program = match (interpreter, chosen) {
-            (Some(interpreter), _) => located(folder, interpreter)?,
-            (None, Some(chosen)) => located(Path::new(""), Path::new(&chosen))?,
-            (None, None) => if cfg!(windows) { "python" } else { "python3" }.into(),
-        };
+        [function].into_iter().chain(prepare).try_for_each(require_function)?;
+        let program = python_program(folder, interpreter)?;
         let mut arguments = Vec::from(["-m", "dsconform.candidate", function].map(str::to_owned));
         arguments.extend(has_triton.then(|| "--triton".to_owned()));
         arguments.extend(prepare.map(|prepare| format!("--prepare={prepare}")));
@@ -72,6 +80,26 @@ impl Program {
             folder: folder.join("."),
             is_python: true,
             timeout: timeout.unwrap_or(if has_triton { TRITON_TIMEOUT } else { TIMEOUT }),
+        })
+    }
+
+    /// Runs the Python package's server for the `reference` and `inputs` of a user's own operation.
+    pub fn reference(
+        folder: &Path,
+        interpreter: Option<&Path>,
+        functions: [&str; 2],
+        returns: &[String],
+        timeout: Option<Duration>,
+    ) -> Result<Self> {
+        functions.into_iter().try_for_each(require_function)?;
+        let returns = format!("--returns={}", json!(returns));
+        let arguments = ["-m", "dsconform.own", functions[0], functions[1], returns.as_str()];
+        Ok(Self {
+            program: python_program(folder, interpreter)?,
+            arguments: arguments.map(str::to_owned).into(),
+            folder: folder.join("."),
+            is_python: true,
+            timeout: timeout.unwrap_or_default().max(REFERENCE_TIMEOUT),
         })
     }
 

@@ -47,10 +47,13 @@ pub(super) fn account_for(
         }
         if !own.iter().chain(others).any(|entry| entry.is_of(candidate) && entry.generated().is_some()) {
             let name = candidate.kernel.manifest();
-            report.notes.push(format!(
-                "No generated case of {} ran, so {name} was not judged at serving sizes.",
-                candidate.op.name()
-            ));
+            match &candidate.own {
+                Some(own) => report.notes.extend(own.notes.iter().cloned()),
+                None => report.notes.push(format!(
+                    "No generated case of {} ran, so {name} was not judged at serving sizes.",
+                    candidate.op.name()
+                )),
+            }
             report.notes.extend(
                 candidate.kernel.converted().iter().map(|own| format!("The harness converted {own}.")),
             );
@@ -98,10 +101,16 @@ fn advice(candidate: &UserKernel, entries: &[&Entry], cases: &[CaseResult]) -> O
         is_close && case.explanation.diagnosis.is_empty()
     };
     let op = candidate.op.name();
-    if failed.first().is_some_and(changes_input) {
+    let are_near_misses = !failed.is_empty() && failed.iter().all(is_near_miss);
+    if candidate.own.is_some() {
+        let in_place = "If the kernel is meant to work in place, have the reference change that input too.";
+        let rounding = "Every failure is within twice its budget. If the kernel rounds an intermediate value on purpose, cast that value in the reference too.";
+        let advice = failed.first().is_some_and(changes_input).then_some(in_place);
+        advice.or(are_near_misses.then_some(rounding)).map(str::to_owned)
+    } else if failed.first().is_some_and(changes_input) {
         Some("If a Python function is meant to work in place, give it an output that starts as a copy of the input, as in `input = \"out.copy_(x)\"` under `[kwargs]`.".to_owned())
     } else {
-        (!failed.is_empty() && failed.iter().all(is_near_miss)).then(|| {
+        are_near_misses.then(|| {
             format!("Every failure is within twice its budget. If the kernel rounds an intermediate value to the activation dtype on purpose, name it in `rounds` under `[conventions]`; `dsconform list {op}` shows the names.")
         })
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use dsconform_golden::{Cast, Golden};
 
 use super::entry::{Entry, Job};
@@ -110,6 +110,16 @@ impl<'a> Kernel<'a> {
         let cases = subjects.model.as_ref().map_or_else(|| op.cases(), |model| op.model_cases(model));
         let cases = cases.into_iter().filter(|_| options.shape.is_none());
         cases.for_each(|case| add(&case.name.clone(), Job::Kernel(op, case)));
+        if let Some(own) = self.candidate.and_then(|candidate| candidate.own.as_deref()) {
+            let has_other_sizes = subjects.model.is_some() || options.shape.is_some();
+            ensure!(
+                !has_other_sizes,
+                "the cases of {} come from its `inputs`, so `--config` and `--shape` do not apply",
+                op.name()
+            );
+            own.second_calls.iter().for_each(|second| add(&second.case.name, Job::SecondCall(op, second)));
+            return Ok(entries);
+        }
         if subjects.model.is_none() && self.may_be_wanted(options) {
             let plan = Arc::new(self.plan(options)?);
             if let (Some(candidate), Some((shape, reason)), []) =
@@ -146,7 +156,7 @@ pub(super) fn saved_cases<'a>(
 ) -> Result<Vec<Entry<'a>>> {
     let mut entries = Vec::new();
     for file in files {
-        let (op, case) = saved::load(file)?;
+        let (op, case) = saved::load(file, candidates)?;
         // If a case was saved from a kernel other than the default, its name has that kernel's architecture.
         let is_named = |kernel: &Kernel| {
             kernel.op.name() == op.name()

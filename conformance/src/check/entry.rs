@@ -7,6 +7,7 @@ use dsconform_golden::{Cast, Golden};
 use crate::generate::{Generated, Plan};
 use crate::goldens::Judgement;
 use crate::laws::{KernelLaw, Law};
+use crate::own::SecondCall;
 use crate::{Architecture, Backend, Case, Op, UserKernel};
 
 /// One case on one backend.
@@ -31,6 +32,7 @@ pub(super) enum Job<'a> {
     Kernel(&'static dyn Op, Case),
     /// The case at this index of a kernel's plan.
     Generated(&'static dyn Op, Arc<Plan>, usize),
+    SecondCall(&'static dyn Op, &'a SecondCall),
     /// A case at a benchmark's size, of which only an excerpt is judged.
     LargeKernel(&'static dyn Op, Case),
 }

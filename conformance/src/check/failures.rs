@@ -9,10 +9,10 @@ use dsconform_tensor::Call;
 
 use super::replay_command::{path_flag, replay_command};
 use super::shrink::shrink;
-use super::{CheckOptions, Entry, saved};
+use super::{CheckOptions, Entry};
 use crate::generate::Kind;
 use crate::trial::Judged;
-use crate::{Architecture, Op, explain_call, try_call};
+use crate::{Architecture, Op, case_file, explain_call, try_call};
 
 /// One bug fails many cases, so only this many failures of each kernel are studied.
 const STUDIED: usize = 3;
@@ -90,6 +90,6 @@ fn save_shrunk(
         .with_context(|| format!("{}: cannot make the folder", folder.display()))?;
     let plain = entry.name.replace(|character: char| !(character.is_alphanumeric() || character == '.'), "-");
     let path = folder.join(format!("{plain}.{}.{}.safetensors", entry.backend, options.seed));
-    saved::save(&path, &entry.name, &small)?;
+    case_file::write(&path, &entry.name, &small)?;
     Ok(path)
 }

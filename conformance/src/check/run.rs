@@ -9,7 +9,7 @@ use super::CheckOptions;
 use super::entry::{Entry, Job};
 use crate::backend::Conditions;
 use crate::goldens::{Judgement, check_cast};
-use crate::trial::{Judged, try_large_call};
+use crate::trial::{Judged, try_large_call, try_second_call};
 use crate::{Architecture, Backend, Candidate, Outcome, try_call};
 
 impl Entry<'_> {
@@ -70,6 +70,10 @@ impl Entry<'_> {
                 let outcome;
                 (outcome, judged) = plan.cases[*index].run(*op, candidate, seed);
                 outcome
+            }),
+            Job::SecondCall(op, second) => on_kernels(&mut |candidate| {
+                let [earlier, call] = [&second.earlier, &second.case].map(|case| case.call(seed));
+                try_second_call(*op, [&earlier, &call], second.is_graph, candidate, seed)
             }),
             Job::LargeKernel(op, case) => {
                 on_kernels(&mut |candidate| try_large_call(*op, &case.call(seed), candidate, seed))

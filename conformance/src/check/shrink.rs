@@ -66,8 +66,8 @@ mod tests {
         let fails = |call: &Call| try_call(op, call, &mut SimulatedKernel(fault), 0).is_failure();
         let small = shrink(op, op.cases().into_iter().find(|one| one.name == case).unwrap().call(0), fails);
         let file = tempfile::NamedTempFile::new().unwrap();
-        saved::save(file.path(), case, &small).unwrap();
-        let loaded = saved::load(file.path()).unwrap().1.call(7);
+        crate::case_file::write(file.path(), case, &small).unwrap();
+        let loaded = saved::load(file.path(), &[]).unwrap().1.call(7);
         assert!(have_same_bytes(&loaded, &small) && loaded.settings.iter().eq(small.settings.iter()));
         assert!(fails(&loaded));
         let correct = try_call(op, &loaded, &mut CpuKernels, 0);

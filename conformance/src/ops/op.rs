@@ -13,6 +13,7 @@ use super::reading::observed;
 use super::workloads::{Profile, Workloads};
 use super::{Case, RowPicker, store};
 use crate::domain::{Domain, Point};
+use crate::passes::Passes;
 
 /// An operation.
 pub trait Op: Sync {
@@ -67,6 +68,11 @@ pub trait Op: Sync {
 
     /// The reference computation for the inputs of `call`, after `fault` has edited its settings.
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>>;
+
+    /// If the reference runs in a process of its own, its passes over `call`, given the outputs in `finished`.
+    fn passes(&self, _call: &Call, _finished: &Call, _seed: u64) -> Option<Result<Passes>> {
+        None
+    }
 
     /// Where the contract lets a kernel round. By default, the domain's first tensor has the activation type.
     fn precision(&self, call: &Call) -> Result<Precision> {
@@ -130,7 +136,7 @@ pub(super) fn whole_rows(
     output: &str,
     rows: impl IntoIterator<Item = usize>,
 ) -> Result<Vec<Range<usize>>> {
-    let width = call.outputs.require(output)?.row_len();
+    let width = call.outputs.require(output)?.run_len();
     Ok(rows.into_iter().map(|row| row * width..(row + 1) * width).collect())
 }
 

@@ -35,6 +35,18 @@ pub fn try_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u
     in_every_tuning(call, run, |finished| (assess(op, call, finished, seed).into(), ())).0
 }
 
+/// The same for a `call` that follows an `earlier` one, or with `is_graph` replays its launches.
+pub(crate) fn try_second_call(
+    op: &dyn Op,
+    [earlier, call]: [&Call; 2],
+    is_graph: bool,
+    candidate: &mut dyn Candidate,
+    seed: u64,
+) -> Outcome {
+    let earlier = std::slice::from_ref(earlier);
+    try_call(op, call, &mut |op: &str, call: &mut Call| candidate.follow(op, earlier, is_graph, call), seed)
+}
+
 /// The same for a call that is too large for the reference: only its [`Op::excerpt`] is judged.
 pub fn try_large_call(op: &dyn Op, call: &Call, candidate: &mut dyn Candidate, seed: u64) -> Outcome {
     let run = |call: &Call| attempt(call, |finished| candidate.run(op.name(), finished));
@@ -69,6 +81,9 @@ fn assess_excerpt(
         if let Some(damage) = first_stray_write(op, call, finished)? {
             return Ok((Outcome::Faulted(damage), None));
         }
+        if let Some(passes) = op.passes(call, finished, seed) {
+            return Ok((passes?.outcome(), None));
+        }
         let written = &|name: &str| op.written(finished, name).ok();
         let flops = &|call: &Call| op.work(call).map_or(0, |work| work.flops);
         let taken = Default::default();
@@ -92,8 +107,11 @@ fn assess_excerpt(
 
 /// Judges the outputs in `finished`, which a candidate computed for `call`.
 pub(crate) fn assess(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Outcome> {
-    match first_stray_write(op, call, finished)? {
-        Some(damage) => Ok(Outcome::Faulted(damage)),
+    if let Some(damage) = first_stray_write(op, call, finished)? {
+        return Ok(Outcome::Faulted(damage));
+    }
+    match op.passes(call, finished, seed) {
+        Some(passes) => Ok(passes?.outcome()),
         None => Ok(outcome_of(op, call, findings(op, call, finished, seed)?)),
     }
 }
@@ -178,7 +196,7 @@ fn stray_write(before: &Tensor, after: Option<&Tensor>, writable: &[Range<usize>
     let rows: Vec<_> = before.row_ranges().collect();
     let mut allowed = before.storage().to_vec();
     let size = before.dtype().size();
-    let width = before.row_len();
+    let width = before.run_len();
     for run in writable.iter().filter(|run| !run.is_empty()) {
         let start = rows[run.start / width].start + run.start % width * size;
         let bytes = start..start + run.len() * size;
