@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+from dsconform.own import passes
+from dsconform.own.reference import Reference
 from dsconform.testing import Inconclusive, assert_close
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -177,6 +179,33 @@ def test_returned_ids_may_differ_at_near_ties_and_in_order():
     assert_fails("twice", got, route, x, gate)
 
 
+def test_a_reference_may_reorder_or_pad_its_ids():
+    def by_number(x, gate):
+        weights, ids = (x @ gate.T).topk(4)
+        return weights.bfloat16(), ids.sort().values
+
+    def padded(scores):
+        best, ids = scores.topk(3)
+        return ids.masked_fill(best.isinf(), -1)
+
+    x, gate = randn(64, 32), randn(64, 32)
+    assert_close(by_number(x.float(), gate.float()), by_number, x, gate)
+    scores = torch.tensor([[1.0, -math.inf, 2.0, -math.inf], [4.0, 1.0, 1.0, 3.0]])
+    assert_close(torch.tensor([[-1, 0, 2], [2, 0, 3]]), padded, scores)
+    assert_fails("cannot change", torch.tensor([[1, 0, 2], [2, 0, 3]]), padded, scores)
+    assert_fails("2 ids were written", torch.tensor([[-1, 0, 2], [-1, 0, 3]]), padded, scores)
+
+
+def test_a_large_call_gets_fewer_replicas_and_then_no_verdict(monkeypatch):
+    x, weight = randn(8, 512), randn(512)
+    lane_bytes = Reference(rms_norm, (x, weight), {}).run().lane_bytes
+    monkeypatch.setattr(passes, "_MOST_BYTES", 10 * lane_bytes)
+    assert_close(rms_norm(x, weight), rms_norm, x, weight)
+    assert_fails("budget", rms_norm(x, weight) * 1.02, rms_norm, x, weight)
+    with pytest.raises(Inconclusive, match="smaller case"):
+        assert_close(rms_norm(x.repeat(2, 1), weight), rms_norm, x.repeat(2, 1), weight)
+
+
 def moe(x, gate, experts, k=2, shift=0):
     weights, ids = (x @ gate.T).sigmoid().topk(k + shift)
     out = torch.zeros(x.shape)
@@ -193,6 +222,18 @@ def test_a_hidden_top_k_may_differ_only_at_near_ties():
     assert_close(got, moe, x, gate, experts)
     got[7] = moe(x, gate, experts, shift=3)[7]
     assert_fails(r"out\[7,", got, moe, x, gate, experts)
+
+
+def test_groups_that_tie_may_be_kept_in_any_combination():
+    def grouped(scores, is_mirrored=False):
+        worth = scores.unflatten(-1, (8, -1)).amax(-1)
+        kept = 7 - worth.flip(-1).argsort(descending=True, stable=True)[:, :4] if is_mirrored else worth.topk(4).indices
+        is_kept = torch.zeros(worth.shape, dtype=torch.bool).scatter(-1, kept, True).repeat_interleave(16, -1)
+        return scores.masked_fill(~is_kept, -math.inf).topk(8).indices
+
+    scores = torch.randn(100, 128).round().clamp(max=2)
+    assert_close(grouped(scores, is_mirrored=True), grouped, scores)
+    assert_fails("score gap", scores.topk(8).indices, grouped, scores)
 
 
 def test_too_many_hidden_ties_are_inconclusive():
@@ -227,6 +268,23 @@ def test_integers_booleans_and_copies_are_exact():
     assert_close(kept(x), kept, x)
     assert_fails("cannot change", x > x.topk(5).values[:, -1:], kept, x)
     assert_fails("cannot change", x.flip(0).nextafter(x), lambda x: x.flip(0), x)
+
+
+def test_a_tie_may_decide_what_is_masked():
+    def above(x):
+        return x.masked_fill(x * 1.1 < 0.5, -math.inf)
+
+    def doubled(x):
+        out = torch.zeros_like(x)
+        out[x * 1.1 > 0.5] = 2 * x[x * 1.1 > 0.5]
+        return out
+
+    x = randn(40, 100)
+    assert_close(above(x), above, x)
+    assert_close(above(x.float()).bfloat16(), above, x)
+    assert_fails("cannot change", above(x * 0.9), above, x)
+    with pytest.raises(Inconclusive, match="may be no bug"):
+        assert_close(doubled(x), doubled, x)
 
 
 def test_a_reference_may_work_in_place():

@@ -54,7 +54,7 @@ def test_each_kind_of_bug_fails_its_own_case_and_replays():
     assert {"none.bf16", "case-5.bf16"} <= {case.name.removeprefix("own/fused/") for case in report.cases} - {*details}
     assert "systematic relative error" in details["scale.bf16"] and "It is a scale of 1.0" in details["scale.bf16"]
     assert "output `residual` was written 1 elements past the end of row 0" in details["stray.bf16"]
-    assert "input `x` was changed" in details["input.bf16"]
+    assert "input `x` was changed at element 3 of row 2" in details["input.bf16"]
     assert "cached-after-other-values.bf16" in details
     replayed = check(manifest, flags=["--replay", *Path("saved").glob("*scale*")])
     assert replayed.verdict == "fail" and "It is a scale of 1.0" in str(replayed)

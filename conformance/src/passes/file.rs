@@ -28,6 +28,8 @@ pub(super) struct Contents {
     pub selections: Vec<SelectionRecord>,
     /// Why no pass is possible, although the other elements may fail.
     pub undetermined: Option<String>,
+    /// Why a right kernel could fail.
+    pub doubt: Option<String>,
 }
 
 #[derive(Deserialize)]

@@ -33,6 +33,8 @@ pub struct Passes {
     values: Vec<SuppliedValues>,
     /// Why a pass would say nothing.
     refusal: Option<String>,
+    /// Why a failure would not prove a bug.
+    doubt: Option<String>,
 }
 
 impl Passes {
@@ -45,8 +47,13 @@ impl Passes {
         let contents = file.contents()?;
         let selections =
             contents.selections.iter().map(|record| selection(file, record)).collect::<Result<_>>()?;
-        let mut passes =
-            Self { selections, equalities: Vec::new(), values: Vec::new(), refusal: contents.undetermined };
+        let mut passes = Self {
+            selections,
+            equalities: Vec::new(),
+            values: Vec::new(),
+            refusal: contents.undetermined,
+            doubt: contents.doubt,
+        };
         if contents.outputs.is_empty() {
             passes.refusal = Some("it compares nothing".to_owned());
         }
@@ -84,6 +91,9 @@ impl Passes {
         let selections = self.selections.iter().map(SuppliedSelection::finding);
         let outcome =
             Outcome::of(&Vec::from_iter(selections.chain(values).chain(self.equalities.iter().cloned())));
+        if let (Outcome::OverBudget(_, breach), Some(doubt)) = (&outcome, &self.doubt) {
+            return Outcome::Undecided(format!("{breach}\nThat may be no bug, since {doubt}"));
+        }
         match self.refusal.clone().or(too_noisy) {
             Some(reason) if !outcome.is_failure() => {
                 Outcome::Undecided(format!("the case is refused: {reason}"))

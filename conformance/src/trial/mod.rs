@@ -206,18 +206,20 @@ fn stray_write(before: &Tensor, after: Option<&Tensor>, writable: &[Range<usize>
         return None;
     }
     let byte = allowed.iter().zip(after.storage()).position(|(allowed, found)| allowed != found)?;
-    Some(match rows.iter().rposition(|row| row.start <= byte) {
+    // With a user's strides, the runs may be single elements, and lie in any order.
+    let nearest = (0..rows.len()).filter(|&run| rows[run].start <= byte).max_by_key(|&run| rows[run].start);
+    let runs_in_row = (before.row_len() / width.max(1)).max(1);
+    Some(match nearest {
         None => {
             format!("was written {} elements before its start", (before.byte_offset() - byte).div_ceil(size))
         }
-        Some(row) if byte < rows[row].end => {
-            format!(
-                "was changed at element {} of row {row}, which must stay as it is",
-                (byte - rows[row].start) / size
-            )
+        Some(run) if byte < rows[run].end => {
+            let element = run % runs_in_row + (byte - rows[run].start) / size;
+            format!("was changed at element {element} of row {}, which must stay as it is", run / runs_in_row)
         }
-        Some(row) => {
-            format!("was written {} elements past the end of row {row}", (byte - rows[row].end) / size + 1)
+        Some(run) => {
+            let distance = (byte - rows[run].end) / size + 1;
+            format!("was written {distance} elements past the end of row {}", run / runs_in_row)
         }
     })
 }

@@ -1,5 +1,6 @@
 """Operators with a sum inside, restated in simpler ones. Each stays in float32 until its result, as torch's do."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -117,6 +118,18 @@ def _scaled_mm(
     return (product if bias is None else product + bias).to(out_dtype or a.dtype)
 
 
+def _grouped_mm(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> Any:
+    """For rows that are grouped by expert. Rows past the last group stay unwritten."""
+    if offs is None or bias is not None or (a.dim(), b.dim()) != (2, 3):
+        return NotImplemented
+    out = a.new_empty(len(a), b.shape[-1], dtype=out_dtype or a.dtype)
+    for weight, (start, end) in zip(b, itertools.pairwise([0, *offs.tolist()]), strict=True):
+        out[start:end] = a[start:end].float() @ weight.float()
+    return out
+
+
 COMPOSITES: dict[str, Callable[..., Any]] = {
     "aten._softmax.default": _softmax,
     "aten._safe_softmax.default": _safe_softmax,
@@ -131,4 +144,5 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "aten.native_layer_norm.default": _layer_norm,
     "aten._scaled_dot_product_flash_attention_for_cpu.default": _attention,
     "aten._scaled_mm.default": _scaled_mm,
+    "aten._grouped_mm.default": _grouped_mm,
 }

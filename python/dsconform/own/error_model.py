@@ -40,7 +40,7 @@ _DIVISIONS = _names("div reciprocal")
 _FLAT_FUNCTIONS = _names("sin cos tan polar log log2 log10 tanh erf logaddexp logaddexp2 logcumsumexp")
 _POWERS = _names("exp2 pow ldexp")
 _SUMS = _names("sum nansum cumsum index_add scatter_add")
-GEMMS = _names("mm bmm mv dot vdot addmm baddbmm addmv addbmm convolution _grouped_mm")
+GEMMS = _names("mm bmm mv dot vdot addmm baddbmm addmv addbmm convolution")
 _KNOWN_FUNCTIONS = _FLAT_FUNCTIONS | _POWERS | _names("gelu silu softplus log_sigmoid_forward glu prod cumprod")
 
 

@@ -1,5 +1,7 @@
 """Decides how each element of an output is judged."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -26,11 +28,19 @@ def leeway(output: Output) -> tuple[Tensor, Tensor]:
     return low, high
 
 
+def is_masked_at_tie(output: Output) -> Tensor:
+    """The elements of a continuous output that a tipped decision turns finite, or not finite."""
+    flips = (tipped.isfinite() != output.exact.isfinite() for tipped in output.tipped)
+    return functools.reduce(torch.logical_or, flips, torch.zeros(output.exact.shape, dtype=torch.bool))
+
+
 def is_mostly_leeway(output: Output) -> bool:
-    """Whether ties leave a discrete output as much room as its values take."""
+    """Whether ties leave an output as much room as its values take. The judge tests the noise of a continuous one."""
+    if output.errors is not None:
+        return bool(is_masked_at_tie(output).sum() > output.exact.isfinite().sum() / 2)
     low, high = leeway(output)
     room = (high - low).square().sum()
-    return output.errors is None and bool(room > 0 and room >= formats.finite(output.exact.double()).square().sum())
+    return bool(room > 0 and room >= formats.finite(output.exact.double()).square().sum())
 
 
 def expected(output: Output, got: Tensor) -> Tensor:
@@ -43,7 +53,7 @@ def expected(output: Output, got: Tensor) -> Tensor:
     return torch.where((low <= steps) & (steps <= high), got.view(bits), output.stored.view(bits)).view(got.dtype)
 
 
-def rules(output: Output, has_escapes: bool) -> Tensor:
+def rules(output: Output, got: Tensor, has_escapes: bool) -> Tensor:
     """`BUDGET`, `EQUAL` or `UNJUDGED` for each element."""
     if output.errors is None:
         return torch.full(output.exact.shape, EQUAL, dtype=torch.uint8)
@@ -52,4 +62,6 @@ def rules(output: Output, has_escapes: bool) -> Tensor:
         # Arithmetic went into some elements, so only those that an update left alone are known to be copies.
         is_exact &= torch.tensor(False) if output.initial is None else output.initial.double() == output.exact
     rule = torch.where(is_exact | output.exact.isnan(), EQUAL, BUDGET)
-    return rule.masked_fill(formats.is_unwritten(output.exact), UNJUDGED).to(torch.uint8)
+    is_tipped = is_masked_at_tie(output) & (got.isfinite() != output.exact.isfinite())
+    is_tipped &= ~got.isnan() | torch.stack([own.isnan() for own in (output.exact, *output.tipped)]).any(0)
+    return rule.masked_fill(formats.is_unwritten(output.exact) | is_tipped, UNJUDGED).to(torch.uint8)

@@ -24,6 +24,10 @@ def is_float(dtype: torch.dtype) -> bool:
     return is_continuous(dtype) or str(dtype).startswith("torch.float8")
 
 
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
 def widest(dtype: torch.dtype) -> torch.dtype:
     """The type that the passes compute a value of `dtype` in."""
     return torch.complex128 if dtype.is_complex else torch.float64 if is_float(dtype) else dtype

@@ -13,7 +13,7 @@ from dsconform.own import UnusableError, error_model, formats
 from dsconform.own.composites import COMPOSITES
 from dsconform.own.lanes import EXACT, TIPPED, Lanes, Shadow, Values
 from dsconform.own.noise import Noise
-from dsconform.own.operation import Operation, mapped
+from dsconform.own.operation import Operation, mapped, tensors_in
 from dsconform.own.selections import Selection, is_selection, select
 
 _EMPTIES = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
@@ -28,6 +28,16 @@ def _lane(values: Values, lane: int) -> Tensor:
     return values.get(lane, values[EXACT])
 
 
+def _compacting_masks(operation: Operation) -> list[Tensor]:
+    """The masks that decide where every later element goes, so that all lanes must share them."""
+    arguments = operation.arguments
+    is_fill = operation.name == "index_put" and arguments["values"].numel() == 1
+    if is_fill or operation.name not in ("index", "index_put", "nonzero", "masked_select", "masked_scatter"):
+        return []
+    masks = tensors_in(arguments.get("indices") or arguments.get("mask", arguments["self"]))
+    return [own for own in masks if own.dtype == torch.bool]
+
+
 class Interpreter(TorchDispatchMode):
     """One run of a reference. `asked` has ids to continue with, by the number of the selection."""
 
@@ -39,6 +49,8 @@ class Interpreter(TorchDispatchMode):
         """The operators that have no error model of their own."""
         self.has_escapes = False
         """Whether a computed float became a Python number, which has no lanes."""
+        self.has_lost_ties = False
+        """Whether a tipped lane was dropped, because its mask or index no longer fitted the exact lane's shapes."""
         self.flops = 0
         self.elements_read: collections.Counter[int] = collections.Counter()
         """By the id of the shadow."""
@@ -130,6 +142,9 @@ class Interpreter(TorchDispatchMode):
             return [{EXACT: self._empty(computed[0])}]
         if torch.Tag.nondeterministic_seeded in operation.operator.tags:
             return [{EXACT: own.to(formats.widest(own.dtype))} for own in computed]
+        for mask in _compacting_masks(operation):
+            self.has_lost_ties |= len(operands[id(mask)]) > 1
+            operands = operands | {id(mask): {EXACT: operands[id(mask)][EXACT]}}
         is_noisy = any(lane > EXACT for values in operands.values() for lane in values)
         if self._is_step(operation, targets):
             if is_noisy and operation.name in _COMPARISONS and not operation.mutated:
@@ -142,13 +157,15 @@ class Interpreter(TorchDispatchMode):
             try:
                 others = self._in_lane(operation, operands, lane)[1]
             except UnusableError:
-                # A tipped mask or index may no longer fit the shapes that the exact lane gave.
-                if lane in TIPPED:
-                    continue
-                raise
+                if lane not in TIPPED:
+                    raise
+                self.has_lost_ties = True
+                continue
             for values, own in zip(results, others, strict=True):
                 if own.shape == values[EXACT].shape:
                     values[lane] = own
+                else:
+                    self.has_lost_ties = True
         return results
 
     def _empty(self, like: Tensor) -> Tensor:

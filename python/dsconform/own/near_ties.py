@@ -21,21 +21,37 @@ _SUSPECT, _FAILING, _WRONG = 4.0, 36.0, 1e30
 _PASSES_FOR_ONE_SELECTION, _MOST_PASSES = 48, 192
 
 
-def _observed(exact: Run, got: Mapping[str, Tensor]) -> Iterator[tuple[int, str, Tensor]]:
-    """Each selection whose indices are an output: its number, that output, and the kernel's ids."""
-    for name, values in got.items():
-        own = exact.outputs[name].stored
-        if formats.is_float(own.dtype) or own.dtype == torch.bool or not own.numel():
-            continue
-        for number, selection in reversed(list(enumerate(exact.selections))):
-            rows, count = selection.ids.shape
-            width = min(own.numel() // rows, count)
-            if own.numel() % rows or (width < count and not selection.is_ordered) or not selection.indices.was_read:
+def _shown_by(selection: Selection, own: Tensor, got: Tensor, is_reordered: bool) -> Tensor | None:
+    """The kernel's ids, if each row of the reference's output `own` starts with those of `selection`.
+
+    With `is_reordered`, the reference may have put them in another order, which is then undone.
+    """
+    rows, count = selection.ids.shape
+    width = min(own.numel() // rows, count)
+    if own.numel() % rows or (width < count and not selection.is_ordered) or not selection.indices.was_read:
+        return None
+    ids, claimed = (tensor.long().reshape(rows, -1)[:, :width] for tensor in (own, got))
+    forms = [form[:, :width] for form in (selection.ids, selection.padded())]
+    if not is_reordered:
+        return claimed if any(torch.equal(ids, form) for form in forms) else None
+    if not any(torch.equal(ids.sort().values, form.sort().values) for form in forms):
+        return None
+    scores = selection.scores.gather(1, claimed.clamp(0, selection.scores.shape[1] - 1))
+    return claimed.gather(1, scores.masked_fill(claimed < 0, -math.inf).argsort(descending=True, stable=True))
+
+
+def _observed(exact: Run, got: Mapping[str, Tensor]) -> dict[int, tuple[str, Tensor]]:
+    """For each selection whose indices are an output, by its number: that output, and the kernel's ids."""
+    outputs = {name: exact.outputs[name].stored for name in got}
+    integers = [name for name, own in outputs.items() if own.numel() and formats.is_integer(own.dtype)]
+    observed: dict[int, tuple[str, Tensor]] = {}
+    for is_reordered, name in itertools.product((False, True), integers):
+        for number in reversed(range(len(exact.selections))):
+            if number in observed or any(name == other for other, _ in observed.values()):
                 continue
-            ids = own.long().reshape(rows, -1)[:, :width].sort().values
-            if any(torch.equal(ids, own[:, :width].sort().values) for own in (selection.ids, selection.padded())):
-                yield number, name, values.long().reshape(rows, -1)[:, :width]
-                break
+            if (ids := _shown_by(exact.selections[number], outputs[name], got[name], is_reordered)) is not None:
+                observed[number] = name, ids
+    return observed
 
 
 def _reach(selection: Selection) -> Tensor:
@@ -44,10 +60,13 @@ def _reach(selection: Selection) -> Tensor:
     return REACH[len(selection.errors)] * variance.sqrt()
 
 
-def _gaps(selection: Selection) -> Tensor:
-    """By how much the best option that each row leaves out beats the worst that it takes."""
-    worst = selection.scores.gather(1, selection.ids).amin(1)
-    return (selection.scores.scatter(1, selection.ids, -math.inf).amax(1) - worst).clamp(min=0)
+def _inversions(selection: Selection, reach: Tensor) -> Tensor:
+    """In each row, the pairs of a selected option and one left out that beats it by more than twice the `reach`."""
+    left_out = selection.scores.scatter(1, selection.ids, -math.inf).sort().values
+    bars = selection.scores.gather(1, selection.ids) + 2 * reach[:, None]
+    return (
+        (left_out.shape[1] - torch.searchsorted(left_out.contiguous(), bars.contiguous(), right=True)).sum(1).double()
+    )
 
 
 def _moves(ids: list[int], scores: Tensor, reach: Tensor, is_ordered: bool) -> Iterator[list[int]]:
@@ -79,9 +98,8 @@ def _misfit(output: Output, noisy: Output, got: Tensor, tokens: int) -> Tensor:
     if noisy.errors is None:
         low, high = expectations.leeway(noisy)
         return _FAILING * 2 * (differs & (low == high)).reshape(tokens, -1).sum(1).double()
-    squares = (
-        (values - output.exact).square().nan_to_num(math.inf).where(differs & ~formats.is_unwritten(output.exact), 0)
-    )
+    differs &= ~(formats.is_unwritten(output.exact) | expectations.is_masked_at_tie(noisy))
+    squares = (values - output.exact).square().nan_to_num(math.inf).where(differs, 0)
     floor = formats.rounding_variance(formats.as_computed(got.dtype), noisy.exact)
     variance = torch.maximum(noisy.errors.double().square().mean(0), floor)
     error, expected = (own.reshape(tokens, -1).sum(1) for own in (squares, variance))
@@ -100,15 +118,16 @@ class Search:
     """
 
     def __init__(self, reference: Reference, got: Mapping[str, Tensor], exact: Run, replicas: int, seed: int) -> None:
-        observed = list(_observed(exact, got))
-        self.asked = {number: ids for number, _, ids in observed}
-        self.shown = {number: name for number, name, _ in observed}
+        observed = _observed(exact, got)
+        self.asked = {number: ids for number, (_, ids) in observed.items()}
+        self.shown = {number: name for number, (name, _) in observed.items()}
         """The output that holds each selection's indices."""
         self.undetermined: str | None = None
         """Set if a token that fails has more near-ties than could be tried. `unsettled` marks its elements."""
         self.unsettled = {name: torch.zeros(own.shape, dtype=torch.bool) for name, own in got.items()}
         self._reference, self._got = reference, got
         self._passes = 0
+        self._unsettled_tokens: list[tuple[int, list[int]]] = []
         self.run = reference.run(replicas, seed, self.asked)
         for number in itertools.takewhile(lambda own: own < len(self.run.selections), itertools.count()):
             if number not in self.shown and self.run.selections[number].indices.was_read and self._settle(number):
@@ -122,9 +141,9 @@ class Search:
         for name in self._outputs(tokens):
             misfits += _misfit(run.outputs[name], self.run.outputs[name], self._got[name], tokens)
         for number in self.shown.keys() & set(range(min(len(run.selections), len(self.run.selections)))):
-            gaps, reach = _gaps(run.selections[number]), _reach(self.run.selections[number]).amax(1)
-            if gaps.shape == reach.shape and len(gaps) % tokens == 0:
-                misfits += _WRONG * (gaps > 2 * reach).reshape(tokens, -1).sum(1)
+            selection, reach = run.selections[number], _reach(self.run.selections[number]).amax(1)
+            if len(selection.ids) == len(reach) and len(reach) % tokens == 0:
+                misfits += _WRONG * _inversions(selection, reach).reshape(tokens, -1).sum(1)
         return misfits
 
     def _settle(self, number: int) -> bool:
@@ -174,3 +193,14 @@ class Search:
         )
         for name in self._outputs(tokens):
             self.unsettled[name].view(tokens, -1)[unsettled] = True
+        self._unsettled_tokens.append((tokens, unsettled))
+
+    def claimed(self, number: int) -> Tensor:
+        """The ids of a selection for the judge. The tokens that are left undetermined get the exact ones."""
+        selection = self.run.selections[number]
+        claimed = selection.claimed.clone()
+        for tokens, unsettled in self._unsettled_tokens:
+            if len(claimed) % tokens == 0:
+                rows = torch.arange(len(claimed)).view(tokens, -1)[unsettled].flatten()
+                claimed[rows] = selection.scores[rows].argsort(descending=True)[:, : claimed.shape[1]]
+        return claimed

@@ -9,10 +9,6 @@ from dsconform.own import formats, results
 from dsconform.own.reference import Run, copy_on_cpu
 
 
-def _is_integer(dtype: torch.dtype) -> bool:
-    return not dtype.is_floating_point and dtype != torch.bool
-
-
 def paired(got: Any, exact: Run) -> dict[str, Tensor]:
     """The tensors in `got` on the CPU, by the names of the outputs. It raises AssertionError if they do not match.
 
@@ -41,8 +37,8 @@ def _like(name: str, value: Any, stored: Tensor) -> Tensor:
     if value.dtype == stored.dtype:
         return value
     if (
-        _is_integer(value.dtype)
-        and _is_integer(stored.dtype)
+        formats.is_integer(value.dtype)
+        and formats.is_integer(stored.dtype)
         and torch.equal(value.to(stored.dtype).long(), value.long())
     ):
         return value.to(stored.dtype)

@@ -36,7 +36,9 @@ def write(path: Path, reference: Reference, exact: Run, got: Mapping[str, Tensor
         output = run.outputs[name]
         if output.stored.shape != values.shape:
             raise UnusableError(f"the shape of `{name}` depends on how a near-tie is resolved")
-        rules = expectations.rules(output, run.has_escapes).masked_fill(search.unsettled[name], expectations.UNJUDGED)
+        rules = expectations.rules(output, values, run.has_escapes).masked_fill(
+            search.unsettled[name], expectations.UNJUDGED
+        )
         parts = {"got": values, "stored": expectations.expected(output, values), "rule": rules}
         if output.errors is not None and (rules == expectations.BUDGET).any():
             parts |= {"exact": output.exact, "errors": output.errors}
@@ -47,8 +49,9 @@ def write(path: Path, reference: Reference, exact: Run, got: Mapping[str, Tensor
     for number in sorted(search.asked.keys() & range(len(run.selections))):
         selection = run.selections[number]
         name = search.shown.get(number, f"{selection.name}#{number}")
-        parts = {"ids": selection.claimed, "scores": selection.scores, "score_errors": selection.errors}
+        parts = {"ids": search.claimed(number), "scores": selection.scores, "score_errors": selection.errors}
         tensors |= {f"{part}.{name}": own for part, own in parts.items()}
         selections.append({"name": name, "is_ordered": selection.is_ordered})
-    contents = {"outputs": outputs, "selections": selections, "undetermined": undetermined}
+    doubt = "a near-tie decides which elements the reference indexes; use `where`" if run.has_lost_ties else None
+    contents = {"outputs": outputs, "selections": selections, "undetermined": undetermined, "doubt": doubt}
     tensor_file.write(path, tensors, {"format": _FORMAT, "contents": json.dumps(contents)})

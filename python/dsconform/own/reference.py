@@ -41,6 +41,7 @@ class Run:
     returned: list[str]
     selections: list[Selection]
     has_escapes: bool
+    has_lost_ties: bool
     unknown_operators: set[str]
     lane_bytes: int
     flops: int
@@ -129,6 +130,7 @@ class Reference:
             returned=list(returned),
             selections=interpreter.selections,
             has_escapes=interpreter.has_escapes,
+            has_lost_ties=interpreter.has_lost_ties,
             unknown_operators=interpreter.unknown,
             lane_bytes=lanes.peak_bytes,
             flops=interpreter.flops,
