@@ -19,9 +19,8 @@ def reference(
         logits = softmax_scale * (own.float() @ entries.T)  # [queries, heads, keys]
         last_seen = length - queries + torch.arange(queries)
         logits = logits.masked_fill(torch.arange(length) > last_seen[:, None, None], -torch.inf)
-        # A kernel rounds its probabilities for the tensor cores. A query that sees no key gives 0.
-        probabilities = logits.softmax(-1).nan_to_num(0.0).to(q.dtype)
-        outs.append(probabilities.float() @ entries[:, :latent])
+        # A query that sees no key gives 0.
+        outs.append(logits.softmax(-1).nan_to_num(0.0) @ entries[:, :latent])
         lses.append(logits.logsumexp(-1))
     return {"out": torch.stack(outs).to(q.dtype), "lse": torch.stack(lses)}
 

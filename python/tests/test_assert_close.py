@@ -113,6 +113,17 @@ def test_the_types_of_the_reference_say_where_a_kernel_may_round():
     assert_fails("scale of 0.9", rms_norm(x, weight, 0.1), rms_norm, x, weight, epsilon=1e-6)
 
 
+def test_attention_may_round_its_probabilities_but_not_its_logits():
+    def attention(q, k, v, rounds=""):
+        logits = q.float() @ k.float().mT
+        weights = (logits.bfloat16().float() if rounds == "logits" else logits).softmax(-1)
+        return (weights.bfloat16().float() if rounds == "weights" else weights) @ v.float()
+
+    q, k, v = randn(3, 4, 40, 64)
+    assert_close(attention(q, k, v, "weights"), attention, q, k, v)
+    assert_fails("budget", attention(q, k, v, "logits"), attention, q, k, v)
+
+
 def test_a_loop_over_equal_terms_passes():
     terms = torch.full([2, 20000], 0.1)
     total = torch.zeros(2)

@@ -95,13 +95,13 @@ def _attention(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """A flash kernel rounds its probabilities for the second GEMM. torch never picks this operator with dropout."""
+    """torch never picks this operator with dropout."""
     k, v = (own.repeat_interleave(q.shape[1] // own.shape[1], 1) for own in (k, v))
     logits = q.float() @ k.float().mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     logits = logits if attn_mask is None else logits + attn_mask
     if is_causal:
         logits = logits.masked_fill(torch.ones(logits.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-    return (_safe_softmax(logits, -1, q.dtype).float() @ v.float()).to(q.dtype), _logsumexp(logits, [-1])
+    return (_safe_softmax(logits, -1) @ v.float()).to(q.dtype), _logsumexp(logits, [-1])
 
 
 def _scaled_mm(

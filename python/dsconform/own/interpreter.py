@@ -98,6 +98,7 @@ class Interpreter(TorchDispatchMode):
             return self._in_lane(operation, operands, EXACT)[0]
         self._count_work(operation, reads, computed[0])
         is_new_selection = is_selection(operation, self.lanes)
+        sources += self._round_probabilities(operation, operands)
         if is_new_selection:
             selection, results = select(operation, self.lanes, computed[-1], self._asked.get(len(self.selections)))
         else:
@@ -111,6 +112,24 @@ class Interpreter(TorchDispatchMode):
             self.selections.append(selection)
         originals = {id(copy): target for copy, target in zip(computed, targets, strict=True)}
         return mapped(result, lambda own: originals.get(id(own), own))
+
+    def _round_probabilities(self, operation: Operation, operands: dict[int, Values]) -> list[Shadow]:
+        """Attention on 16-bit inputs rounds its probabilities for the tensor cores, although few references say so.
+
+        It replaces them in `operands`, and gives a shadow that records the rounding.
+        """
+        factors = self._factors(operation)
+        shadows = [self.lanes.shadow(own) for own in factors]
+        if not (self.lanes.replicas and all(shadow.narrow_sources for shadow in shadows)):
+            return []
+        for factor, shadow in zip(factors, shadows, strict=True):
+            half = next((own for own in formats.HALVES if own in shadow.narrow_sources), None)
+            if shadow.is_softmax and half:
+                values = operands[id(factor)]
+                error = error_model.Error(formats.rounding_variance(half, values[EXACT]))
+                operands[id(factor)] = self._noise.add("probabilities", values, error)
+                return [Shadow(None, roundings=(*shadow.roundings, half))]
+        return []
 
     def _count_work(self, operation: Operation, reads: list[Tensor], result: Tensor) -> None:
         for own in reads:
@@ -213,7 +232,10 @@ class Interpreter(TorchDispatchMode):
         shadow = self.lanes.write(target, values)
         shadow.roundings = max(shadow.roundings, roundings if shadow.dtype else (), key=len)
         shadow.is_computed |= is_computed
-        shadow.is_from_narrow |= any(source.is_from_narrow for source in sources)
+        shadow.narrow_sources = shadow.narrow_sources.union(*(source.narrow_sources for source in sources))
+        keeps_weights = operation.name in ("div", "mul") or error_model.is_move(operation)
+        is_softmax = operation.name in ("exp", "exp2") or (keeps_weights and any(own.is_softmax for own in sources))
+        shadow.is_softmax = is_softmax and target.itemsize > 2
         shadow.was_read = False
 
     def _factors(self, operation: Operation) -> list[Tensor]:
@@ -226,7 +248,7 @@ class Interpreter(TorchDispatchMode):
             return operands[id(tensor)][EXACT] if id(tensor) in operands else tensor.to(formats.widest(tensor.dtype))
 
         is_noisy = any(lane > EXACT for own in operands.values() for lane in own)
-        are_narrow = all(self.lanes.shadow(own).is_from_narrow for own in self._factors(operation))
+        are_narrow = all(self.lanes.shadow(own).narrow_sources for own in self._factors(operation))
         model = replace(self._model, has_tensor_cores=True) if are_narrow else self._model
         error = model.of_result(operation, exact, values[EXACT], target.dtype, is_noisy)
         if error is None:

@@ -37,8 +37,10 @@ class Shadow:
     """The latest few 16-bit roundings that its values went through."""
     is_computed: bool = False
     """Whether floating-point arithmetic went into it."""
-    is_from_narrow: bool = False
-    """Whether values of 16 bits or fewer went into it, so that it may stand for an operand of tensor cores."""
+    narrow_sources: frozenset[torch.dtype] = frozenset()
+    """The types of 16 bits or fewer that went into it. With any, it may stand for an operand of tensor cores."""
+    is_softmax: bool = False
+    """Whether it holds exponentials or their quotients, which have not been rounded to 16 bits."""
     was_read: bool = False
     was_written: bool = False
 
@@ -87,7 +89,7 @@ class Lanes:
         shadow = self._shadows.get(storage)
         if shadow is None:
             shadow = self._shadows[storage] = Shadow(dtype if formats.is_continuous(dtype) else None)
-            shadow.is_from_narrow = tensor.itemsize <= 2 and dtype != torch.bool
+            shadow.narrow_sources = frozenset([dtype] if tensor.itemsize <= 2 and dtype != torch.bool else [])
         if shadow.dtype is not None:
             self._cover(shadow, shadow.dtype, tensor)
             if shadow.dtype != dtype:
