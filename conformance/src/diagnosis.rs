@@ -26,10 +26,6 @@ struct FailedCall<'a> {
 
 /// Explains why `finished`, which is `call` with a candidate's outputs, is over budget.
 pub fn explain_call(op: &dyn Op, call: &Call, finished: &Call, seed: u64) -> Result<Explanation> {
-    // The catalogue's faults cannot be injected into a user's reference.
-    if let Some(passes) = op.passes(call, finished, seed) {
-        return Ok(Explanation::new(Vec::new(), passes?.description()));
-    }
     let evidence = trial::evidence(op, call, finished)?;
     let precision = trial::precision(op, call, finished)?;
     let reference = op.reference(call, &Fault::NONE)?;

@@ -28,7 +28,14 @@ fn start(example: &str, seed: u64) -> UserKernel {
 
 /// Judges a `kernel` of the built-in operation `op` by the PyTorch reference of `own`.
 fn judged(own: &dyn Op, op: &str, kernel: &mut dyn Candidate, call: &Call, seed: u64) -> Outcome {
-    try_call(own, call, &mut |_: &str, call: &mut Call| kernel.run(op, call), seed)
+    let mut run = |_: &str, call: &mut Call| {
+        // The built-in decode kernels choose their own split-KV count if this is 0.
+        if op == "mla/decode" && !call.settings.contains("splits") {
+            call.settings.set("splits", 0);
+        }
+        kernel.run(op, call)
+    };
+    try_call(own, call, &mut run, seed)
 }
 
 #[test]

@@ -67,9 +67,10 @@ def test_an_operation_in_place_is_timed_through_the_protocol():
     assert [timing["name"] for timing in result["timings"]] == ["own/fused/none.bf16"]
 
 
-def test_a_triton_kernel_passes_on_the_emulator():
+@pytest.mark.parametrize("example", ["add_norm.toml", "add_norm_cuda.toml"])
+def test_triton_and_cuda_kernels_pass_on_the_emulator(example):
     pytest.importorskip("triton")
-    assert len(assert_conforms(EXAMPLES / "add_norm.toml", "odd-width.bf16").cases) == 1
+    assert len(assert_conforms(EXAMPLES / example, "odd-width.bf16").cases) == 1
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,14 @@ fn explain(
     // Faults are injected into whole calls only: many depend on neighbouring rows or positions, which an excerpt lacks.
     let judged = judged.filter(|judged| judged.is_whole);
     if let Some((Judged { call, finished, .. }, (op, _))) = judged.zip(entry.kernel_case()) {
+        // The catalogue's faults cannot be injected into a user's reference, so its error is only described.
+        if let Some(passes) = op.passes(call, finished, options.seed) {
+            let lines = Vec::from_iter(
+                result.message.take().into_iter().chain(passes.ok().and_then(|own| own.description())),
+            );
+            result.message = Some(lines.join("\n")).filter(|message| !message.is_empty());
+            return Ok(());
+        }
         let explanation = explain_call(op, call, finished, options.seed);
         result.explanation = explanation.with_context(|| format!("diagnosing {}", entry.name))?;
     }

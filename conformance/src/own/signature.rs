@@ -1,6 +1,6 @@
 //! The names of a user's own operation, as its calls show them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use dsconform_candidates::{Signature, TensorSignature};
 use dsconform_tensor::{Call, DType, Tensor};
@@ -17,15 +17,17 @@ pub(super) fn of(op: &str, calls: &[&Call], names: &[String]) -> Signature {
     let tensors =
         ranks.iter().map(|&(name, rank)| TensorSignature { name: kept(name), axes: vec![""; rank] });
     let settings = names.iter().filter(|&name| ranks.iter().all(|(tensor, _)| *tensor != name));
-    // The activations are the largest tensor of 16 bits, or else of 32.
-    let likelihood = |(_, tensor): &(&String, &Tensor)| {
-        let is_half = matches!(tensor.dtype(), DType::BF16 | DType::F16);
-        (is_half, tensor.dtype() == DType::F32, tensor.element_count())
+    // The activations are the largest of the tensors that most often have 16 bits, or else 32.
+    let likelihood = |(name, tensor): &(&String, &Tensor)| {
+        let count =
+            |dtypes: &[DType]| all().filter(|(own, it)| own == name && dtypes.contains(&it.dtype())).count();
+        (count(&[DType::BF16, DType::F16]), count(&[DType::F32]), tensor.element_count())
     };
+    let one_of_each = BTreeMap::from_iter(all());
     let mut signature = Signature {
         op: kept(op),
         tensors: tensors.collect(),
-        activation: all().max_by_key(likelihood).map_or("", |(name, _)| kept(name)),
+        activation: one_of_each.into_iter().max_by_key(likelihood).map_or("", |(name, _)| kept(name)),
         settings: settings.cloned().collect(),
         choices: Default::default(),
     };

@@ -137,9 +137,9 @@ class ErrorModel:
         is_held = is_exact & formats.holds(stored, values)
         if is_held.all():
             return None
-        error.variance = error.variance * ~is_exact + formats.rounding_variance(stored, values) * ~is_held * (
-            stored in formats.HALVES or is_exact | is_move(operation)
-        )
+        # The error of inexact arithmetic includes its rounding to float32.
+        is_rounded = ~is_held & (is_exact | (stored in formats.HALVES or is_move(operation)))
+        error.variance = error.variance * ~is_exact + formats.rounding_variance(stored, values) * is_rounded
         error.shared = error.shared * (~is_exact).double()
         return error
 

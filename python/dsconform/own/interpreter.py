@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsconform.own import UnusableError, error_model, formats
 from dsconform.own.composites import COMPOSITES
-from dsconform.own.lanes import EXACT, TIPPED, Lanes, Shadow, Values
+from dsconform.own.history import History
+from dsconform.own.lanes import EXACT, TIPPED, Lanes, Values
 from dsconform.own.noise import Noise
 from dsconform.own.operation import Operation, mapped, tensors_in
 from dsconform.own.selections import Selection, is_selection, select
@@ -21,11 +22,20 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Their results are floats, but jump.
 _STEPS = (*_COMPARISONS, "round", "floor", "ceil", "trunc", "frac", "sign", "sgn", "heaviside")
 _STEPS_OF_QUOTIENTS = ("floor_divide", "remainder", "fmod")
-_KEPT_ROUNDINGS = 3
 
 
 def _lane(values: Values, lane: int) -> Tensor:
     return values.get(lane, values[EXACT])
+
+
+def _is_random(operation: Operation) -> bool:
+    return torch.Tag.nondeterministic_seeded in operation.operator.tags
+
+
+def _factors(operation: Operation) -> list[Tensor]:
+    """The two operands that a GEMM multiplies."""
+    first = 1 if "add" in operation.name else 0
+    return operation.operands[first : first + 2] if operation.name in error_model.GEMMS else []
 
 
 def _compacting_masks(operation: Operation) -> list[Tensor]:
@@ -64,7 +74,7 @@ class Interpreter(TorchDispatchMode):
     def note_escape(self, tensor: Tensor) -> None:
         shadow = self.lanes.shadow(tensor)
         shadow.was_read = True
-        self.has_escapes |= shadow.is_computed and formats.is_continuous(tensor.dtype)
+        self.has_escapes |= shadow.history.is_computed and formats.is_continuous(tensor.dtype)
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -90,7 +100,6 @@ class Interpreter(TorchDispatchMode):
             return operation.operator(*operation.args, **operation.kwargs)
         targets = [*operation.mutated, *computed[len(operation.mutated) :]]
         reads = [] if operation.name in (*_EMPTIES, *error_model.CONSTANTS) else operation.operands
-        sources = [self.lanes.shadow(own) for own in reads]
         operands = {id(own): self.lanes.read(own) for own in reads}
         if not targets:
             for own in reads:
@@ -98,7 +107,8 @@ class Interpreter(TorchDispatchMode):
             return self._in_lane(operation, operands, EXACT)[0]
         self._count_work(operation, reads, computed[0])
         is_new_selection = is_selection(operation, self.lanes)
-        sources += self._round_probabilities(operation, operands)
+        history = History.joined(self.lanes.shadow(own).history for own in reads)
+        history = self._round_probabilities(operation, operands, history)
         if is_new_selection:
             selection, results = select(operation, self.lanes, computed[-1], self._asked.get(len(self.selections)))
         else:
@@ -106,30 +116,26 @@ class Interpreter(TorchDispatchMode):
         for target, values in zip(targets, results, strict=True):
             if target.shape != values[EXACT].shape:
                 target.resize_(values[EXACT].shape)
-            self._store(operation, operands, sources, target, values, is_new_selection)
+            self._store(operation, operands, history, target, values)
         if is_new_selection:
             selection.indices = self.lanes.shadow(targets[-1])
             self.selections.append(selection)
         originals = {id(copy): target for copy, target in zip(computed, targets, strict=True)}
         return mapped(result, lambda own: originals.get(id(own), own))
 
-    def _round_probabilities(self, operation: Operation, operands: dict[int, Values]) -> list[Shadow]:
-        """Attention on 16-bit inputs rounds its probabilities for the tensor cores, although few references say so.
-
-        It replaces them in `operands`, and gives a shadow that records the rounding.
-        """
-        factors = self._factors(operation)
-        shadows = [self.lanes.shadow(own) for own in factors]
-        if not (self.lanes.replicas and all(shadow.narrow_sources for shadow in shadows)):
-            return []
-        for factor, shadow in zip(factors, shadows, strict=True):
-            half = next((own for own in formats.HALVES if own in shadow.narrow_sources), None)
-            if shadow.is_softmax and half:
-                values = operands[id(factor)]
+    def _round_probabilities(self, operation: Operation, operands: dict[int, Values], history: History) -> History:
+        """Attention on 16-bit inputs rounds its probabilities for the tensor cores, although few references say so."""
+        for factor in _factors(operation) if self.lanes.replicas and self._has_narrow_factors(operation) else ():
+            own, values = self.lanes.shadow(factor).history, operands[id(factor)]
+            half = next((dtype for dtype in formats.HALVES if dtype in own.narrow_types), None)
+            if own.is_softmax and half:
                 error = error_model.Error(formats.rounding_variance(half, values[EXACT]))
                 operands[id(factor)] = self._noise.add("probabilities", values, error)
-                return [Shadow(None, roundings=(*shadow.roundings, half))]
-        return []
+                return history.rounded_to(half)
+        return history
+
+    def _has_narrow_factors(self, operation: Operation) -> bool:
+        return all(self.lanes.shadow(own).history.narrow_types for own in _factors(operation))
 
     def _count_work(self, operation: Operation, reads: list[Tensor], result: Tensor) -> None:
         for own in reads:
@@ -159,7 +165,7 @@ class Interpreter(TorchDispatchMode):
         """Each result in each lane, before its own error."""
         if operation.name in _EMPTIES:
             return [{EXACT: self._empty(computed[0])}]
-        if torch.Tag.nondeterministic_seeded in operation.operator.tags:
+        if _is_random(operation):
             return [{EXACT: own.to(formats.widest(own.dtype))} for own in computed]
         for mask in _compacting_masks(operation):
             self.has_lost_ties |= len(operands[id(mask)]) > 1
@@ -208,48 +214,27 @@ class Interpreter(TorchDispatchMode):
         return {lane: getattr(torch, operation.name)(own, 0) for lane, own in decided.items()}
 
     def _store(
-        self,
-        operation: Operation,
-        operands: dict[int, Values],
-        sources: list[Shadow],
-        target: Tensor,
-        values: Values,
-        is_pick: bool,
+        self, operation: Operation, operands: dict[int, Values], history: History, target: Tensor, values: Values
     ) -> None:
-        """Adds the operator's own error to `values`, and writes them."""
-        roundings = max((source.roundings for source in sources), key=len, default=())
-        is_arithmetic = not (is_pick or operation.name in _EMPTIES or self._is_step(operation, [target]))
-        is_arithmetic &= torch.Tag.nondeterministic_seeded not in operation.operator.tags
-        if is_arithmetic and not error_model.is_known(operation):
+        """Adds the operator's own error to `values`, and writes them. `history` is that of the operands."""
+        is_step = self._is_step(operation, [target])
+        is_given = operation.name in _EMPTIES or _is_random(operation) or is_selection(operation, self.lanes)
+        history = history.after(operation.name, target.dtype, is_given or error_model.is_move(operation), is_step)
+        if not (is_step or is_given or error_model.is_known(operation)):
             self.unknown.add(operation.name)
-        if is_arithmetic and self.lanes.replicas and target.numel():
+        if not (is_step or is_given) and self.lanes.replicas and target.numel():
             noisy = self._with_error(operation, operands, target, values)
-            if noisy is not values and target.dtype in formats.HALVES:
-                roundings = (*roundings, target.dtype)[-_KEPT_ROUNDINGS:]
-            values = noisy
-        is_computed = is_arithmetic and not error_model.is_move(operation)
-        is_computed |= formats.is_float(target.dtype) and any(source.is_computed for source in sources)
+            is_rounded = noisy is not values and target.dtype in formats.HALVES
+            values, history = noisy, history.rounded_to(target.dtype) if is_rounded else history
         shadow = self.lanes.write(target, values)
-        shadow.roundings = max(shadow.roundings, roundings if shadow.dtype else (), key=len)
-        shadow.is_computed |= is_computed
-        shadow.narrow_sources = shadow.narrow_sources.union(*(source.narrow_sources for source in sources))
-        keeps_weights = operation.name in ("div", "mul") or error_model.is_move(operation)
-        is_softmax = operation.name in ("exp", "exp2") or (keeps_weights and any(own.is_softmax for own in sources))
-        shadow.is_softmax = is_softmax and target.itemsize > 2
-        shadow.was_read = False
-
-    def _factors(self, operation: Operation) -> list[Tensor]:
-        """The two operands that a GEMM multiplies."""
-        first = 1 if "add" in operation.name else 0
-        return operation.operands[first : first + 2] if operation.name in error_model.GEMMS else []
+        shadow.history, shadow.was_read = History.joined([shadow.history, history]), False
 
     def _with_error(self, operation: Operation, operands: dict[int, Values], target: Tensor, values: Values) -> Values:
         def exact(tensor: Tensor) -> Tensor:
             return operands[id(tensor)][EXACT] if id(tensor) in operands else tensor.to(formats.widest(tensor.dtype))
 
         is_noisy = any(lane > EXACT for own in operands.values() for lane in own)
-        are_narrow = all(self.lanes.shadow(own).narrow_sources for own in self._factors(operation))
-        model = replace(self._model, has_tensor_cores=True) if are_narrow else self._model
+        model = replace(self._model, has_tensor_cores=True) if self._has_narrow_factors(operation) else self._model
         error = model.of_result(operation, exact, values[EXACT], target.dtype, is_noisy)
         if error is None:
             return values

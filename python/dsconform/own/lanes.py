@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from dsconform.own import formats
+from dsconform.own.history import History
 
 EXACT = 0
 TIPPED = range(-1, -9, -1)
@@ -32,15 +33,8 @@ Values = dict[int, Tensor]
 class Shadow:
     dtype: torch.dtype | None
     """The continuous type that the storage holds. With None the lanes are bytes, and the storage is the exact lane."""
+    history: History
     lanes: Values = field(default_factory=dict)
-    roundings: tuple[torch.dtype, ...] = ()
-    """The latest few 16-bit roundings that its values went through."""
-    is_computed: bool = False
-    """Whether floating-point arithmetic went into it."""
-    narrow_sources: frozenset[torch.dtype] = frozenset()
-    """The types of 16 bits or fewer that went into it. With any, it may stand for an operand of tensor cores."""
-    is_softmax: bool = False
-    """Whether it holds exponentials or their quotients, which have not been rounded to 16 bits."""
     was_read: bool = False
     was_written: bool = False
 
@@ -88,8 +82,8 @@ class Lanes:
         storage, dtype = tensor.untyped_storage(), formats.real_part(tensor.dtype)
         shadow = self._shadows.get(storage)
         if shadow is None:
-            shadow = self._shadows[storage] = Shadow(dtype if formats.is_continuous(dtype) else None)
-            shadow.narrow_sources = frozenset([dtype] if tensor.itemsize <= 2 and dtype != torch.bool else [])
+            shadow = Shadow(dtype if formats.is_continuous(dtype) else None, History.of_given(dtype))
+            self._shadows[storage] = shadow
         if shadow.dtype is not None:
             self._cover(shadow, shadow.dtype, tensor)
             if shadow.dtype != dtype:

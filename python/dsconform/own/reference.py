@@ -67,7 +67,7 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter] | Non
 
 
 def _output(lanes: Lanes, tensor: Tensor, initial: Tensor | None) -> Output:
-    values, roundings = lanes.read(tensor), lanes.shadow(tensor).roundings
+    values, roundings = lanes.read(tensor), lanes.shadow(tensor).history.roundings
     return Output(
         stored=formats.as_real(tensor.detach()).clone(),
         exact=formats.as_real(values[EXACT]).clone(),

@@ -42,7 +42,7 @@ def is_selection(operation: Operation, lanes: Lanes) -> bool:
         return False
     scores = operation.operands[0]
     # A stable sort of values without error has only one right result.
-    is_decided = operation.arguments.get("stable") and not lanes.shadow(scores).is_computed
+    is_decided = operation.arguments.get("stable") and not lanes.shadow(scores).history.is_computed
     return bool(scores.numel() and scores.dim() and operation.arguments.get("k") != 0 and not is_decided)
 
 
