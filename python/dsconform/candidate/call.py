@@ -13,7 +13,7 @@ import torch
 from dsconform.candidate.channel import Message
 from dsconform.candidate.memory import memory, untouched_zeros
 
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -93,7 +93,7 @@ class Call:
         self.fill(request)
 
     def _add(self, placed: Message) -> None:
-        name, dtype, shape, strides = placed["name"], _DTYPES[placed["dtype"]], placed["shape"], placed["strides"]
+        name, dtype, shape, strides = placed["name"], DTYPES[placed["dtype"]], placed["shape"], placed["strides"]
         skipped, whole_shape = 0, shape
         if placed["first_page"]:
             skipped = placed["first_page"] * strides[0] * dtype.itemsize

@@ -18,7 +18,7 @@ _ANY_PARAMETERS = [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwarg
 
 
 @functools.cache
-def _module(source: str) -> ModuleType:
+def load_module(source: str) -> ModuleType:
     if not source.endswith(".py"):
         return importlib.import_module(source)
     path = Path(source).resolve()
@@ -36,7 +36,7 @@ class Function:
 
     def __init__(self, reference: str, binding: Binding) -> None:
         source, _, self._name = reference.rpartition(":")
-        self._module = _module(source)
+        self._module = load_module(source)
         self._function = operator.attrgetter(self._name)(self._module)
         self._binding = binding
         self._grid_names: set[str] = set()

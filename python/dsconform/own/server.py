@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dsconform.candidate.channel import Message
-from dsconform.candidate.function import _module
+from dsconform.candidate.function import load_module
 from dsconform.own import UnusableError, cases, passes, tensor_file
 from dsconform.own.error_model import ErrorModel
 from dsconform.own.on_cpu import OnCpu, plain_torch
@@ -18,7 +18,7 @@ from dsconform.own.reference import Reference, parameters_of
 def _load(name: str) -> Any:
     source, _, attribute = name.rpartition(":")
     with OnCpu():
-        function = operator.attrgetter(attribute)(_module(source))
+        function = operator.attrgetter(attribute)(load_module(source))
     is_module_class = isinstance(function, type) and issubclass(function, torch.nn.Module)
     return function() if is_module_class else function
 

@@ -8,21 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from dsconform.candidate.call import DTYPES
 from dsconform.own import UnusableError
 
-_TYPES = {
-    "F64": "float64",
-    "F32": "float32",
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E8M0": "float8_e8m0fnu",
-    "BOOL": "bool",
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
-_NAMES = {f"torch.{ours}": theirs for theirs, ours in _TYPES.items()}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
@@ -30,11 +19,11 @@ def write(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for key, tensor in tensors.items():
-        if str(tensor.dtype) not in _NAMES:
+        if tensor.dtype not in _NAMES:
             name = key.partition(".")[2]
             raise UnusableError(f"`{name}` is {tensor.dtype}, which dsconform cannot hold; view it as another type")
         start, end = end, end + tensor.numel() * tensor.itemsize
-        header[key] = {"dtype": _NAMES[str(tensor.dtype)], "shape": list(tensor.shape), "data_offsets": [start, end]}
+        header[key] = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
@@ -51,7 +40,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         metadata, start = header.pop("__metadata__"), file.tell()
         tensors = {}
         for key, entry in header.items():
-            flat = torch.empty(math.prod(entry["shape"]), dtype=getattr(torch, _TYPES[entry["dtype"]]))
+            flat = torch.empty(math.prod(entry["shape"]), dtype=DTYPES[entry["dtype"]])
             file.seek(start + entry["data_offsets"][0])
             file.readinto(flat.view(torch.uint8).numpy())
             tensors[key] = flat.view(entry["shape"])
