@@ -124,6 +124,13 @@ def test_attention_may_round_its_probabilities_but_not_its_logits():
     assert_fails("budget", attention(q, k, v, "logits"), attention, q, k, v)
 
 
+def test_tf32_passes_only_if_the_reference_rounds_its_operands():
+    x, weight = torch.randn(2, 64, 256)
+    got = torch.mm(*((own.view(torch.int32) & -8192).view(torch.float32) for own in (x, weight.T)))
+    assert_fails("budget", got, functional.linear, x, weight)
+    assert_close(got, lambda x, weight: x.half().float() @ weight.half().float().T, x, weight)
+
+
 def test_a_loop_over_equal_terms_passes():
     terms = torch.full([2, 20000], 0.1)
     total = torch.zeros(2)
@@ -321,11 +328,12 @@ def test_infinities_and_nans_must_match_but_unwritten_memory_need_not():
     assert_close(large * 3, lambda x: x * 3, large)
 
     def partly(x):
-        out = torch.empty(2, 4)
+        out = x.new_empty(2, 4)
         out[0] = x * 3
         return out
 
     assert_close(torch.cat([x * 3, x]), partly, x[0])
+    assert_close(torch.cat([x * 3, x]).int(), partly, x[0].int())
 
 
 def test_empty_tensors_and_named_tuples_pass():

@@ -39,8 +39,9 @@ def is_mostly_leeway(output: Output) -> bool:
     if output.errors is not None:
         return bool(is_masked_at_tie(output).sum() > output.exact.isfinite().sum() / 2)
     low, high = leeway(output)
+    values = formats.finite(output.exact.double()).masked_fill(formats.is_unwritten(output.exact), 0)
     room = (high - low).square().sum()
-    return bool(room > 0 and room >= formats.finite(output.exact.double()).square().sum())
+    return bool(room > 0 and room >= values.square().sum())
 
 
 def expected(output: Output, got: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ def expected(output: Output, got: Tensor) -> Tensor:
 def rules(output: Output, got: Tensor, has_escapes: bool) -> Tensor:
     """`BUDGET`, `EQUAL` or `UNJUDGED` for each element."""
     if output.errors is None:
-        return torch.full(output.exact.shape, EQUAL, dtype=torch.uint8)
+        return torch.where(formats.is_unwritten(output.exact), UNJUDGED, EQUAL).to(torch.uint8)
     is_exact = (output.errors == 0).all(0) & formats.holds(output.stored.dtype, output.exact)
     if output.has_replicas or has_escapes:
         # Arithmetic went into some elements, so only those that an update left alone are known to be copies.

@@ -1,4 +1,4 @@
-"""What the number formats can hold. Every tensor here is float64."""
+"""What the number formats can hold."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ _EXPONENT = 0x7FF << 52
 _MANTISSA = (1 << 52) - 1
 # A quiet NaN that no arithmetic makes by itself.
 _UNWRITTEN = 0x7FF8_0000_D5C0_F04D
+_UNWRITTEN_INTEGER, _WIDE_INTEGERS = -0x55C0_F04D, (torch.int32, torch.int64)
 
 
 def real_part(dtype: torch.dtype) -> torch.dtype:
@@ -68,10 +69,19 @@ def is_power_of_two(values: Tensor) -> Tensor:
     return values.view(torch.int64) & _MANTISSA == 0
 
 
-def unwritten(shape: torch.Size) -> Tensor:
-    """What `torch.empty` holds. Copies keep the mark, so an output shows where the reference never wrote."""
-    return torch.full(shape, _UNWRITTEN, dtype=torch.int64).view(torch.float64)
+def unwritten(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """What `torch.empty` holds, in its widest type. Copies keep the mark, so an output shows where nothing was written.
+
+    Types of fewer than 32 bits have no value to spare, unless they are continuous.
+    """
+    if is_continuous(dtype) and not dtype.is_complex:
+        return torch.full(shape, _UNWRITTEN, dtype=torch.int64).view(torch.float64)
+    return torch.full(shape, _UNWRITTEN_INTEGER if dtype in _WIDE_INTEGERS else 0, dtype=widest(dtype))
 
 
 def is_unwritten(values: Tensor) -> Tensor:
+    if values.dtype in _WIDE_INTEGERS:
+        return values == _UNWRITTEN_INTEGER
+    if values.dtype != torch.float64:
+        return torch.zeros(values.shape, dtype=torch.bool)
     return values.view(torch.int64) & (_EXPONENT | _MANTISSA) == _UNWRITTEN

@@ -36,6 +36,11 @@ class History:
             any(own.is_softmax for own in parts),
         )
 
+    def times(self, other: "History") -> "History":
+        """Of a product, which has the biases of both factors."""
+        roundings = (*self.roundings, *other.roundings)[-_KEPT_ROUNDINGS:]
+        return replace(History.joined([self, other]), roundings=roundings)
+
     def rounded_to(self, dtype: torch.dtype) -> "History":
         return replace(self, roundings=(*self.roundings, dtype)[-_KEPT_ROUNDINGS:])
 

@@ -108,6 +108,8 @@ class Interpreter(TorchDispatchMode):
         self._count_work(operation, reads, computed[0])
         is_new_selection = is_selection(operation, self.lanes)
         history = History.joined(self.lanes.shadow(own).history for own in reads)
+        if factors := [self.lanes.shadow(own).history for own in _factors(operation)]:
+            history = History.joined([history, factors[0].times(factors[1])])
         history = self._round_probabilities(operation, operands, history)
         if is_new_selection:
             selection, results = select(operation, self.lanes, computed[-1], self._asked.get(len(self.selections)))
@@ -164,7 +166,7 @@ class Interpreter(TorchDispatchMode):
     ) -> list[Values]:
         """Each result in each lane, before its own error."""
         if operation.name in _EMPTIES:
-            return [{EXACT: self._empty(computed[0])}]
+            return [{EXACT: formats.unwritten(computed[0].shape, computed[0].dtype)}]
         if _is_random(operation):
             return [{EXACT: own.to(formats.widest(own.dtype))} for own in computed]
         for mask in _compacting_masks(operation):
@@ -192,11 +194,6 @@ class Interpreter(TorchDispatchMode):
                 else:
                     self.has_lost_ties = True
         return results
-
-    def _empty(self, like: Tensor) -> Tensor:
-        if like.dtype.is_complex or not formats.is_continuous(like.dtype):
-            return torch.zeros(like.shape, dtype=formats.widest(like.dtype))
-        return formats.unwritten(like.shape)
 
     def _as_argument(self, operation: Operation, values: Values) -> Values:
         is_float = formats.is_float(values[EXACT].dtype)

@@ -94,11 +94,11 @@ def _misfit(output: Output, noisy: Output, got: Tensor, tokens: int) -> Tensor:
     if output.exact.shape != got.shape:
         return torch.full([tokens], _WRONG, dtype=torch.float64)
     values, stored = got.double(), output.stored.double()
-    differs = (values != stored) & ~(values.isnan() & stored.isnan())
+    differs = (values != stored) & ~(values.isnan() & stored.isnan()) & ~formats.is_unwritten(output.exact)
     if noisy.errors is None:
         low, high = expectations.leeway(noisy)
         return _FAILING * 2 * (differs & (low == high)).reshape(tokens, -1).sum(1).double()
-    differs &= ~(formats.is_unwritten(output.exact) | expectations.is_masked_at_tie(noisy))
+    differs &= ~expectations.is_masked_at_tie(noisy)
     squares = (values - output.exact).square().nan_to_num(math.inf).where(differs, 0)
     floor = formats.rounding_variance(formats.as_computed(got.dtype), noisy.exact)
     variance = torch.maximum(noisy.errors.double().square().mean(0), floor)
