@@ -90,7 +90,7 @@ fn sound_kernels_pass_the_examples() {
     let mut alarms = 0;
     for (example, op) in EXAMPLES {
         let mut tally = Tally::default();
-        for seed in 1..=3 {
+        for seed in 4..=6 {
             let own = start(example, seed);
             let mut emulated = CudaKernels::emulated(None, seed);
             let mut starter = |_: &str, call: &mut Call| own.kernel.run(call).map(drop);
