@@ -24,7 +24,9 @@ def rebuilt(file: str, operator: str, function: str | None = None) -> Any:
     namespace, name = operator.split(".")
     wheel = importlib.util.find_spec("vllm")
     assert wheel and wheel.origin, "vLLM is not installed"
-    torch.ops.load_library(Path(wheel.origin).with_name(f"{namespace.removesuffix('_cache_ops')}_stable_libtorch.abi3.so"))
+    torch.ops.load_library(
+        Path(wheel.origin).with_name(f"{namespace.removesuffix('_cache_ops')}_stable_libtorch.abi3.so")
+    )
     cpp_extension.load_inline(
         f"vllm_{name}",
         cpp_sources="",

@@ -12,7 +12,10 @@ pytestmark = pytest.mark.skipif("VLLM_SOURCE" not in os.environ, reason="vLLM's 
 
 DECODE = "attention/test_triton_decode_attention.py::test_decode_attention[16-16384-512-576-8-32-1025-3]"
 SUBSETS = {
-    "decode": ([DECODE, "attention/test_triton_decode_attention.py::test_decode_attention_fp8[16-16384-128-128-8-32-1025-3]"], 2),
+    "decode": (
+        [DECODE, "attention/test_triton_decode_attention.py::test_decode_attention_fp8[16-16384-128-128-8-32-1025-3]"],
+        2,
+    ),
     "pack": (["attention/test_pack_unpack_triton.py"], 8),
     "norm": (["core/test_fused_q_kv_rmsnorm.py", "-k", "packed or (correctness and (dtype0-17 or dtype1-17))"], 4),
 }

@@ -6,7 +6,13 @@ use super::{assert_says, ptx, with_candidate};
 #[test]
 fn a_mistake_is_refused_with_the_file_and_the_cause() {
     let router = "op = 'routing/topk'\npython = 'router.py:run'\n";
+    let own = "command = ['a']\nreference = 'ref.py:reference'\ninputs = 'ref.py:inputs'\n";
     let table = [
+        (format!("{own}op = 'hc/pre'"), "leave out `op`"),
+        (own.replace("inputs =", "# inputs ="), "needs both `reference` and `inputs`"),
+        (own.replace(":inputs", ""), "names no function"),
+        (format!("{own}conventions.rounds = 'all'"), "cast those values in the reference"),
+        (format!("{own}interpreter = './absent'"), "cannot start"),
         (String::new(), "`op` is missing"),
         ("op = 'routing/topk'".into(), "one of `python`"),
         (format!("{router}triton = 'a:b'"), "one of `python`"),
@@ -28,7 +34,10 @@ fn a_mistake_is_refused_with_the_file_and_the_cause() {
         (format!("{router}[[launch]]\nshared = 1"), "the nearest is `shared_bytes`"),
         (format!("{router}kwargs.a = {{ b = 1 }}"), "write a Python expression"),
         (format!("{router}grid = [1, 1, 1, 1]"), "one to three"),
-        ("op = 'hc/pre'\ncommand = ['a']\nreturns = 'out'".into(), "go with `python` or `triton`"),
+        (
+            "op = 'hc/pre'\ncommand = ['a']\nreturns = 'out'".into(),
+            "go with `python`, `triton` or `launcher`",
+        ),
         (format!("{router}supports = 'expert < 3'"), "there is no name `expert`; the nearest is `experts`"),
         (format!("{router}supports = 'experts <'"), "`supports`"),
         (format!("{router}supports = '{}1{}'", "(".repeat(9999), ")".repeat(9999)), "limit of 500 bytes"),

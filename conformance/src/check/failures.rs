@@ -9,10 +9,10 @@ use dsconform_tensor::Call;
 
 use super::replay_command::{path_flag, replay_command};
 use super::shrink::shrink;
-use super::{CheckOptions, Entry, saved};
+use super::{CheckOptions, Entry};
 use crate::generate::Kind;
 use crate::trial::Judged;
-use crate::{Architecture, Op, explain_call, try_call};
+use crate::{Architecture, Op, case_file, explain_call, try_call};
 
 /// One bug fails many cases, so only this many failures of each kernel are studied.
 const STUDIED: usize = 3;
@@ -67,6 +67,14 @@ fn explain(
     // Faults are injected into whole calls only: many depend on neighbouring rows or positions, which an excerpt lacks.
     let judged = judged.filter(|judged| judged.is_whole);
     if let Some((Judged { call, finished, .. }, (op, _))) = judged.zip(entry.kernel_case()) {
+        // The catalogue's faults cannot be injected into a user's reference, so its error is only described.
+        if let Some(passes) = op.passes(call, finished, options.seed) {
+            let lines = Vec::from_iter(
+                result.message.take().into_iter().chain(passes.ok().and_then(|own| own.description())),
+            );
+            result.message = Some(lines.join("\n")).filter(|message| !message.is_empty());
+            return Ok(());
+        }
         let explanation = explain_call(op, call, finished, options.seed);
         result.explanation = explanation.with_context(|| format!("diagnosing {}", entry.name))?;
     }
@@ -90,6 +98,6 @@ fn save_shrunk(
         .with_context(|| format!("{}: cannot make the folder", folder.display()))?;
     let plain = entry.name.replace(|character: char| !(character.is_alphanumeric() || character == '.'), "-");
     let path = folder.join(format!("{plain}.{}.{}.safetensors", entry.backend, options.seed));
-    saved::save(&path, &entry.name, &small)?;
+    case_file::write(&path, &entry.name, &small)?;
     Ok(path)
 }

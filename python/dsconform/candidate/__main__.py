@@ -1,4 +1,4 @@
-"""The process that `dsconform` starts for a `python` or `triton` candidate."""
+"""The process that `dsconform` starts for a `python`, `triton` or `launcher` candidate."""
 
 import argparse
 import faulthandler
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("function", help="file.py:name or module:name")
     parser.add_argument("--binding", type=json.loads, default={}, help="the manifest's args, kwargs, grid and returns")
     parser.add_argument("--prepare", help="the function that runs before each call, untimed")
-    parser.add_argument("--triton", action="store_true", help="without a GPU, send Triton's launches to the emulator")
+    parser.add_argument("--kind", choices=["python", "triton", "launcher"], default="python", help="the manifest's key")
     arguments = parser.parse_args()
     channel = Channel()
     faulthandler.enable()
@@ -40,12 +40,12 @@ def main() -> None:
         return
     try:
         # Importing torch can fail too.
-        site = choose_site(opening["device"], arguments.triton, opening["card"])
+        site = choose_site(opening["device"], arguments.kind, opening["card"])
         from dsconform.candidate.binding import Binding
         from dsconform.candidate.server import Server
 
         binding = Binding.parse(arguments.binding)
-        server = Server(channel, opening, site, arguments.function, binding, arguments.prepare, arguments.triton)
+        server = Server(channel, opening, site, arguments.function, binding, arguments.prepare, arguments.kind)
     except Exception as error:
         channel.send(_failure(error, is_fatal=True))
         return

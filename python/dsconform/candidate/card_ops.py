@@ -16,10 +16,10 @@ from dsconform.candidate.call import Call
 from dsconform.candidate.channel import Channel, Message
 from dsconform.candidate.data_flow import DataFlow
 from dsconform.candidate.host_ops import HUGE_BYTES, GuardedOps
-from dsconform.candidate.operators import Operator, tensors_in
-from dsconform.card import runtime, session
+from dsconform.candidate.operators import CONSTANTS, Operator, name_of, tensors_in
+from dsconform.card import runtime, session, torch_operators
 from dsconform.card.imports import after_import
-from dsconform.card.torch_operators import unobserved
+from dsconform.card.torch_operators import unobserved, view_on_cpu
 
 _Watcher = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
 _WARP_THREADS = 32
@@ -45,10 +45,16 @@ def _configure_inductor() -> None:
 
 
 class CardOps(GuardedOps):
-    """Follows the data through torch's operators and the runtime's launches."""
+    """Follows the data through torch's operators and the runtime's launches.
 
-    def __init__(self, channel: Channel) -> None:
+    With `has_one_device`, every tensor that the function makes is on the GPU, and still has `numpy()`. A `triton`
+    candidate then behaves the same with and without the card.
+    """
+
+    def __init__(self, channel: Channel, has_one_device: bool) -> None:
         super().__init__("card", mapped_bytes=HUGE_BYTES)
+        self._has_one_device = has_one_device
+        torch_operators.checks_devices = not has_one_device
         self.flow = DataFlow(_identity)
         self.is_preparing = False
         self._channel = channel
@@ -85,15 +91,25 @@ class CardOps(GuardedOps):
 
     def _note_escapes(self) -> None:
         """These methods hand a tensor's values to code that torch's dispatcher does not see."""
-        for name in ("tolist", "numpy", "__dlpack__"):
+
+        def noting(name: str) -> Callable[..., Any]:
             method = getattr(torch.Tensor, name)
 
-            def noted(tensor: torch.Tensor, *args: Any, _method: Any = method, _name: str = name, **kwargs: Any) -> Any:
-                if type(tensor) is torch.Tensor and (tensor.is_cpu or _name == "tolist"):
-                    self.flow.note_escape(tensor, is_writable=_name != "tolist")
-                return _method(tensor, *args, **kwargs)
+            @functools.wraps(method)
+            def noted(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+                if name == "numpy" and self._has_one_device and tensor.is_cuda:
+                    owner = tensor
+                    with unobserved():
+                        tensor = view_on_cpu(owner)
+                    vars(tensor.untyped_storage()).update(owner=owner)  # The array keeps the storage alive.
+                if type(tensor) is torch.Tensor and (tensor.is_cpu or name == "tolist"):
+                    self.flow.note_escape(tensor, is_writable=name != "tolist")
+                return method(tensor, *args, **kwargs)
 
-            setattr(torch.Tensor, name, functools.wraps(method)(noted))
+            return noted
+
+        for name in ("tolist", "numpy", "__dlpack__"):
+            setattr(torch.Tensor, name, noting(name))
 
     def _watch(self, event: bytes | None) -> bool:
         if event is None and self._only_compiles:
@@ -139,9 +155,22 @@ class CardOps(GuardedOps):
             return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
     def _run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (
+            self._has_one_device
+            and name_of(operator) in CONSTANTS
+            and "device" in kwargs
+            and not kwargs.get("pin_memory")
+        ):
+            kwargs = kwargs | ({"device": torch.device("cuda", 0)} if str(kwargs["device"]) == "cpu" else {})
         result = super()._run(operator, args, kwargs)
         if not any(own.is_meta or own.layout != torch.strided for own in tensors_in(result, args)):
             for own in tensors_in(result):
                 self._dtypes.setdefault(_identity(own), own.dtype)
             self.flow.note_operator(operator, args, kwargs, result)
+        is_made = name_of(operator) == "lift_fresh" or not tensors_in(args, kwargs)
+        if self._has_one_device and is_made and type(result) is torch.Tensor and result.is_cpu:
+            # Compiled code passes its numbers as tensors without axes.
+            is_number = result.dim() == 0 and result.dtype == torch.float64
+            if not (is_number or result.is_pinned()):
+                return self._run(torch.ops.aten._to_copy.default, (result,), {"device": torch.device("cuda", 0)})
         return result

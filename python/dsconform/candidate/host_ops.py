@@ -89,7 +89,9 @@ class GuardedOps(TorchDispatchMode):
         storage = storage.untyped_storage()
         if self.huge and size >= HUGE_BYTES:
             self.huge.add(storage.data_ptr())
-        return torch.empty(0, dtype=planned.dtype, device=storage.device).set_(storage, 0, planned.shape, planned.stride())
+        return torch.empty(0, dtype=planned.dtype, device=storage.device).set_(
+            storage, 0, planned.shape, planned.stride()
+        )
 
     def _refuse_sweep(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         name, swept = name_of(operator), tensors_in(args, kwargs)

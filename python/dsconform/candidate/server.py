@@ -31,12 +31,19 @@ class Server:
     """Serves one function, with its `prepare`."""
 
     def __init__(
-        self, channel: Channel, opening: Message, site: Site, function: str, binding: Binding, prepare: str | None, has_triton: bool
+        self,
+        channel: Channel,
+        opening: Message,
+        site: Site,
+        function: str,
+        binding: Binding,
+        prepare: str | None,
+        kind: str,
     ) -> None:
         self._site = site
         self.device = "emulator" if site == "card" else site
         """As the protocol names it."""
-        self._card = CardOps(channel) if site == "card" else None
+        self._card = CardOps(channel, has_one_device=kind == "triton") if site == "card" else None
         self._uncredited: dict[str, str] = {}
         self.needs_restart = False
         """Whether the harness must start a new process for the next case."""
@@ -49,7 +56,7 @@ class Server:
         self._replay: Callable[[], object] | None = None
         """The graph of this run of calls, which gives what the function returned."""
         self._clock: Clock | None = None
-        if has_triton:
+        if kind != "python":
             self._set_up_triton(channel, opening["card"])
         torch.set_grad_enabled(False)
         with self._as_on_device():

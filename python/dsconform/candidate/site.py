@@ -36,10 +36,10 @@ def _can_have_card() -> bool:
     return False
 
 
-def choose_site(asked: str | None, launches_kernels: bool, card: str) -> Site:
+def choose_site(asked: str | None, kind: str, card: str) -> Site:
+    launches_kernels = kind != "python"
     without_gpu = "emulator" if launches_kernels else "cpu"
     if asked not in (None, "gpu", without_gpu):
-        kind = "triton" if launches_kernels else "python"
         raise RuntimeError(f"a {kind} candidate runs on the gpu or the {without_gpu}")
     if asked != without_gpu and _has_gpu():
         return "gpu"
@@ -47,8 +47,8 @@ def choose_site(asked: str | None, launches_kernels: bool, card: str) -> Site:
         raise RuntimeError("torch finds no GPU")
     if not launches_kernels:
         return "cpu"
-    # torch remembers that it has found no GPU.
-    if "torch" in sys.modules or not _can_have_card():
+    # torch remembers that it has found no GPU. A `launcher` has no other way, and gets the reason as an error.
+    if kind == "triton" and ("torch" in sys.modules or not _can_have_card()):
         return "emulator"
     session.plug_in(card)
     # The harness judges these launches, and an emulation around it must not.

@@ -27,7 +27,9 @@ def _library(file: str) -> ctypes.CDLL:
 def _stand_in(name: str, release: str) -> int | None:
     if name.startswith("cublas"):
         return _address(_library("libdsconform_cublas.so"), name)
-    return _address(_library(f"libcudart.so.{release}" if name.lstrip("_").startswith("cuda") else "libcuda.so.1"), name)
+    return _address(
+        _library(f"libcudart.so.{release}" if name.lstrip("_").startswith("cuda") else "libcuda.so.1"), name
+    )
 
 
 def _redirect(address: int | None, name: str, release: str) -> bool:

@@ -27,6 +27,8 @@ _ON_ONE_DEVICE = {"mm", "bmm", "addmm", "cat", "gather", "index_select", "equal"
 _CPU = torch.device("cpu")
 _HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _graph_nodes: list[object] = []
+checks_devices = True
+"""Whether an operator refuses tensors from both the CPU and the GPU, as it does on a real one."""
 
 
 def view_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
@@ -68,6 +70,28 @@ def _drawing_from(generator: torch.Generator | None) -> Iterator[None]:
         torch.set_rng_state(state)
 
 
+@functools.cache
+def _tensor_positions(operator: Operator) -> list[int]:
+    if torch._C._should_allow_numbers_as_tensors(operator._opname):
+        return []
+    return [index for index, own in enumerate(operator._schema.arguments) if own.type == torch._C.TensorType.get()]
+
+
+def _with_tensors_for_numbers(operator: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """torch hands a kernel the 64 of `x % 64` as a number, and does not take it back as one."""
+    positions = [index for index in _tensor_positions(operator) if index < len(args)]
+    numbers = [index for index in positions if isinstance(args[index], int | float | complex)]
+    if not numbers:
+        return args
+    other = next((own for own in args if isinstance(own, torch.Tensor) and own.dtype != torch.bool), args[numbers[0]])
+    return tuple(
+        torch.tensor(own, dtype=torch.float64 if isinstance(own, float) else None).to(torch.result_type(other, own))
+        if index in numbers
+        else own
+        for index, own in enumerate(args)
+    )
+
+
 def _compute(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Only CUDA has the GEMMs whose result is wider than their operands.
     if operator._overloadname == "dtype" and operator._opname in ("mm", "bmm"):
@@ -89,7 +113,7 @@ class _Call:
         self.generator = next((own for own in (*args, *kwargs.values()) if isinstance(own, torch.Generator)), None)
         self.args = tuple(map(self._moved, args))
         self.kwargs = {name: self._moved(value) for name, value in kwargs.items()}
-        if torch.Tag.pointwise in operator.tags or operator._opname in _ON_ONE_DEVICE:
+        if checks_devices and (torch.Tag.pointwise in operator.tags or operator._opname in _ON_ONE_DEVICE):
             tensors = (own for own in tree_leaves(args) if isinstance(own, torch.Tensor))
             if any(own.is_cpu and own.dim() > 0 and own.numel() > 0 for own in tensors):
                 raise RuntimeError("Expected all tensors to be on the same device, but found cuda:0 and cpu")
@@ -148,7 +172,9 @@ def _capture(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         try:
             with unobserved(), torch.inference_mode():
                 values = tree_leaves(_compute(operator, cpu_args, cpu_kwargs))
-                for target, value in zip(targets, (own for own in values if isinstance(own, torch.Tensor)), strict=True):
+                for target, value in zip(
+                    targets, (own for own in values if isinstance(own, torch.Tensor)), strict=True
+                ):
                     target.copy_(value)
         except Exception as error:  # It cannot pass through the runtime.
             runtime.ask("gap", message=f"`{operator}` failed in the replay of a graph: {error}")
@@ -173,6 +199,7 @@ def _kernel(name: str, overload: str) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         operator = find()
         with unobserved():
+            args = _with_tensors_for_numbers(operator, args)
             if torch._C._cuda_isCurrentStreamCapturing():
                 return _capture(operator, args, kwargs)
             call = _Call(operator, args, kwargs)
