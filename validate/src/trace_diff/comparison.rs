@@ -8,9 +8,10 @@ use dsconform_reference::stage::{Kind, has_ending};
 use dsconform_reports::{Breach, Measure, StageResult, Verdict};
 
 use super::distance::{Distance, median};
+use super::gain::Gain;
 use super::limits::{
-    NORM_GAIN, SUBLAYER_GAIN, UNRELATED, arising, certain_offset, half_of_the_digits, is_attention,
-    of_any_row,
+    LAYERS_OF_ALL_KINDS, LOGIT_GAIN, NORM_GAIN, SUBLAYER_GAIN, UNRELATED, arising, certain_offset,
+    half_of_the_digits, is_attention, of_any_row,
 };
 use super::pair::{Pair, Row};
 use super::plan::{Role, Shared};
@@ -18,6 +19,10 @@ use super::selections::{Selections, defies_near_ties, flip_chance, selection_nam
 
 const MEDIAN_TEST: &str = "the median token's relative difference";
 const TOKEN_TEST: &str = "its token's relative difference";
+const SYSTEMATIC: &str = "the difference is systematic, as after a wrong scale, and rounding is not; `validate` can tell which run is wrong";
+
+const DEPARTING: &str =
+    "every earlier layer is equal in both runs, so they round alike; `validate` can tell which run is wrong";
 
 /// What the earlier stages showed of one token.
 #[derive(Clone, Copy, Default)]
@@ -42,6 +47,17 @@ struct Judged {
     conceivable: f64,
 }
 
+fn furthest<'r>(rows: impl Iterator<Item = &'r Judged>) -> Option<&'r Judged> {
+    rows.max_by(|a, b| a.distance.relative().total_cmp(&b.distance.relative()))
+}
+
+/// Turns a pass into no verdict.
+fn withdraw(result: &mut StageResult, breach: Breach, reason: &str) {
+    result.verdict = Verdict::Inconclusive;
+    result.breach = Some(breach);
+    result.message = Some(reason.to_owned());
+}
+
 pub(super) struct Comparison<'a> {
     pair: &'a Pair,
     histories: Vec<History>,
@@ -49,6 +65,8 @@ pub(super) struct Comparison<'a> {
     depth: usize,
     /// The names of the selections that were compared.
     recorded: BTreeSet<String>,
+    /// The last stage that held the residual stream.
+    stream: Option<&'a Shared>,
 }
 
 impl<'a> Comparison<'a> {
@@ -58,10 +76,11 @@ impl<'a> Comparison<'a> {
             histories: vec![History::default(); pair.tokens().len()],
             depth: 0,
             recorded: BTreeSet::new(),
+            stream: None,
         }
     }
 
-    pub fn judge(&mut self, tensor: &Shared) -> Result<StageResult> {
+    pub fn judge(&mut self, tensor: &'a Shared) -> Result<StageResult> {
         if tensor.role == Role::Selection { self.selection(tensor) } else { self.values(tensor) }
     }
 
@@ -107,7 +126,7 @@ impl<'a> Comparison<'a> {
         Ok(result)
     }
 
-    fn values(&mut self, tensor: &Shared) -> Result<StageResult> {
+    fn values(&mut self, tensor: &'a Shared) -> Result<StageResult> {
         let Shared { name, role, depth, rows } = tensor;
         let kind = Kind::of(name);
         let is_unordered = tensor.is_unordered();
@@ -141,10 +160,69 @@ impl<'a> Comparison<'a> {
             result = StageResult::new(name, result.measure, Some(breach));
         }
         if *role == Role::Boundary {
+            if result.verdict == Verdict::Pass {
+                self.test_departure(tensor, &all, &mut result);
+                self.test_gain(tensor, &all, &mut result)?;
+            }
             self.histories = histories;
             self.depth = *depth;
+            if matches!(kind, Kind::Embedding | Kind::Stream) {
+                self.stream = Some(tensor);
+            }
         }
         Ok(result)
+    }
+
+    /// Withdraws the pass of a stage whose difference is systematic. In float32, the bound of each token is tighter.
+    fn test_gain(&self, tensor: &Shared, rows: &[Judged], result: &mut StageResult) -> Result<()> {
+        let Some(rounding) = self.pair.rounding_of_constants() else { return Ok(()) };
+        let name = &tensor.name;
+        let kind = Kind::of(name);
+        // If a sublayer's own output is not shown, an unknown factor dilutes it, so no gain is small enough to excuse.
+        let is_diluted = kind != Kind::SublayerOutput && !self.span(tensor).is_empty();
+        let excused = match is_diluted {
+            true => 0.0,
+            false if self.span(tensor).any(is_attention) => rounding.max(self.shared_key_gain(rows)),
+            false => rounding,
+        };
+        let shape = |name: &str| &self.pair.sides[0].file.stages[name].shape;
+        let base = self.stream.map(|stream| stream.name.as_str());
+        let base = base.filter(|&base| is_diluted && kind == Kind::Stream && shape(base) == shape(name));
+        // Decode has kernels of its own.
+        let decoded = rows.iter().filter(|own| own.row.token.is_some_and(|token| self.pair.decodes(token)));
+        let groups = [("the stage", Vec::from_iter(rows)), ("the decode tokens", decoded.collect())];
+        for (scope, group) in groups {
+            let rows = Vec::from_iter(group.iter().map(|own| own.row));
+            let Some(Gain { value, margin }) = Gain::of(self.pair, name, base, &rows)? else { continue };
+            let limit = margin.max(excused);
+            result.measure.budget_used = result.measure.budget_used.max(value.abs() / limit).min(f64::MAX);
+            if let Some(worst) = furthest(group.into_iter()).filter(|_| value.abs() > limit) {
+                let test = format!("the systematic relative difference of {scope}");
+                withdraw(result, self.breach(name, worst, &test, [value.abs(), limit]), SYSTEMATIC);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// An error in the logit of a key that all tokens attend to scales what they take from the other keys. This is what
+    /// the difference in attention's input can cause, beyond that input's own rounding.
+    fn shared_key_gain(&self, rows: &[Judged]) -> f64 {
+        let entering = median(rows.iter().filter_map(|own| Some(self.histories[own.row.token?].carried)));
+        LOGIT_GAIN * (entering.powi(2) - self.pair.rounding().powi(2)).max(0.0).sqrt()
+    }
+
+    /// Runs that agreed in every bit of each kind of layer round alike, so rounding does not explain a later difference.
+    fn test_departure(&self, tensor: &Shared, rows: &[Judged], result: &mut StageResult) {
+        let rounds_alike =
+            self.depth >= 2 * LAYERS_OF_ALL_KINDS && self.histories.iter().all(|own| own.largest == 0.0);
+        // A rare flip of one rounding, as from another order of a sum, moves a token by much less than this.
+        let Some(limit) = self.pair.rounding_of_constants().filter(|_| rounds_alike) else { return };
+        let typical = median(rows.iter().map(|own| own.distance.relative()));
+        if let Some(worst) = furthest(rows.iter()).filter(|_| typical > limit) {
+            result.measure.budget_used = typical / limit;
+            withdraw(result, self.breach(&tensor.name, worst, MEDIAN_TEST, [typical, limit]), DEPARTING);
+        }
     }
 
     /// The sublayers between the last boundary stage and `tensor`.

@@ -18,6 +18,11 @@ pub(super) const UNRELATED: f64 = 0.2;
 pub(super) const SUBLAYER_GAIN: f64 = 3.0;
 /// A norm is a quotient of two terms of degree 1. A residual sum and the LM head are of degree 1.
 pub(super) const NORM_GAIN: f64 = 2.0;
+/// An attention logit is the product of a query and a key.
+pub(super) const LOGIT_GAIN: f64 = 2.0;
+
+/// Every published model has each of its kinds of attention and feed-forward block within this many layers.
+pub(super) const LAYERS_OF_ALL_KINDS: usize = 4;
 
 /// The values that eager PyTorch stores in a norm and a residual sum: the unit vector, its product with the weight,
 /// and the sum.

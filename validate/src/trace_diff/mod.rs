@@ -4,6 +4,7 @@
 
 mod comparison;
 mod distance;
+mod gain;
 mod limits;
 mod pair;
 mod plan;

@@ -7,6 +7,7 @@ use dsconform_golden::TraceFile;
 use dsconform_reference::NumberFormat;
 use dsconform_reference::profile::{GENERIC, Profile};
 use dsconform_reference::stage::{Kind, Owner, Stage};
+use dsconform_reports::Phase;
 use dsconform_tensor::{DType, FloatFormat};
 
 use crate::engine::inferred_dtype;
@@ -155,7 +156,18 @@ impl Pair {
         a.hypot(b)
     }
 
-    /// The same for storing `name`, which may have a coarser type than its engine's.
+    /// The most by which one engine's rounding of a constant to 16 bits changes it, if either computes in 16 bits.
+    pub fn rounding_of_constants(&self) -> Option<f64> {
+        let [a, b] = self.sides.each_ref().map(|side| unit_roundoff(side.dtype));
+        Some(a.max(b)).filter(|&coarser| coarser > unit_roundoff(DType::F32))
+    }
+
+    /// Whether either engine computed `token` in a decode step.
+    pub fn decodes(&self, token: usize) -> bool {
+        self.sides.iter().any(|side| side.tokens.phases[token] == Phase::Decode)
+    }
+
+    /// [`Self::rounding`] for storing `name`, which may have a coarser type than its engine's.
     pub fn storing(&self, name: &str) -> f64 {
         let [a, b] = self.sides.each_ref().map(|side| unit_roundoff(side.file.stages[name].dtype));
         a.hypot(b)
