@@ -8,7 +8,7 @@ use crate::{Finding, Observation, Sensitivity, TokenError, student};
 
 /// One wrong element is diluted in a wide row, so each is also tested against its own σ, or the row's mean σ if that is
 /// larger. The margin is wider because there are far more elements than rows, and their σ are less certain.
-const ELEMENT_SIGMAS: f64 = 12.0;
+pub(crate) const ELEMENT_SIGMAS: f64 = 12.0;
 /// A format's error is known to within this factor for any one matrix.
 const FORMAT_MARGIN: f64 = 1.5;
 /// With fewer elements, a stage's typical error is mostly chance.

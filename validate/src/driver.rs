@@ -32,6 +32,8 @@ pub enum Replicas {
     Independent,
     /// Eight that meet at each matrix, so that it is read once. Every model of a published size runs so.
     Lockstep,
+    /// One, which screens the tokens of a long trace and decides no verdict.
+    Single,
 }
 
 impl Replicas {
@@ -40,7 +42,11 @@ impl Replicas {
 
     /// The number of replicas.
     pub fn count(self) -> usize {
-        if self == Self::Lockstep { REPLICAS / 2 } else { REPLICAS }
+        match self {
+            Self::Independent => REPLICAS,
+            Self::Lockstep => REPLICAS / 2,
+            Self::Single => 1,
+        }
     }
 }
 

@@ -62,7 +62,7 @@ impl Driver<'_> {
             let noise = nudge.is_none().then_some(seed);
             let mut forward =
                 Forward { nudges: &nudges, ..self.forward(noise.map_or(weights, |_| &noisy), noise) };
-            if self.context.is_some() || self.tokens().longest_sequence() > MAX_CHUNK {
+            if passes.len() > 1 && (self.context.is_some() || self.tokens().longest_sequence() > MAX_CHUNK) {
                 let heads = self.settings.layers[0].attention.heads();
                 forward.most_queries = forward.most_queries.min((MOST_QUERY_HEADS / heads).max(1));
             }
@@ -86,7 +86,7 @@ impl Driver<'_> {
             Ok((replica, deviation))
         };
         let results: Vec<_> = match self.replicas {
-            Replicas::Independent => (0..passes.len())
+            Replicas::Independent | Replicas::Single => (0..passes.len())
                 .into_par_iter()
                 .map(|index| run(index, self.weights))
                 .collect::<Result<_>>()?,

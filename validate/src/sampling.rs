@@ -1,7 +1,7 @@
 //! Judges a long trace without replicas of every token, and without holding any stage whole.
 //!
 //! Every token gets the exact pass, a chunk at a time. Then a sample of the tokens is judged in full, and so is each
-//! token whose error is not typical of its stage.
+//! token that screening cannot show to be within its budget.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,8 +15,9 @@ use dsconform_reports::{Phase, Verdict};
 use dsconform_tensor::Generator;
 
 use crate::context::KeptCaches;
-use crate::driver::Driver;
+use crate::driver::{Driver, Replicas};
 use crate::plan::recorded_input;
+use crate::replicas::Deviations;
 use crate::steps::{MAX_CHUNK, Step};
 use crate::walk::{Progress, Walk};
 
@@ -126,7 +127,7 @@ fn sample(driver: &Driver, tokens: &[usize]) -> BTreeSet<usize> {
     [spread(decode, of_decode), spread(prefill, of_prefill)].into_iter().flatten().collect()
 }
 
-/// Runs the exact pass over `tokens`, and counts the experts that they reach in `progress`.
+/// Finds the suspects among `tokens`, and counts the experts that they reach in `progress`.
 fn screen(
     driver: &Driver,
     tokens: &[usize],
@@ -153,7 +154,65 @@ fn screen(
             }
         }
     }
-    Ok(screenings.into_iter().map(|(name, screening)| (name, screening.suspects())).collect())
+    let mut suspects = Suspects::new();
+    let mut doubtful = BTreeMap::new();
+    for (name, screening) in screenings {
+        let own = screening.suspects();
+        // The first token of a sequence attends to itself alone.
+        let mut others = screening.doubtful(|token| token == driver.tokens().sequence_start(token));
+        own.iter().for_each(|token| _ = others.remove(token));
+        doubtful.insert(name.clone(), others);
+        suspects.insert(name, own);
+    }
+    for (name, tokens) in clear_doubts(driver, doubtful, tick)? {
+        suspects.entry(name).or_default().extend(tokens);
+    }
+    Ok(suspects)
+}
+
+/// Gives each stage's `doubtful` tokens one replica, and keeps those that are near their budgets.
+fn clear_doubts(
+    driver: &Driver,
+    doubtful: BTreeMap<String, BTreeSet<usize>>,
+    tick: &mut dyn FnMut() -> Result<()>,
+) -> Result<Suspects> {
+    let tokens = Vec::from_iter(BTreeSet::from_iter(doubtful.values().flatten().copied()));
+    // So few can join the sample, which costs less than filling the KV cache twice more.
+    if tokens.len() <= driver.sample / 8 {
+        return Ok(doubtful.into_iter().map(|(name, own)| (name, Vec::from_iter(own))).collect());
+    }
+    let mut near = BTreeMap::<String, Vec<(usize, f64)>>::new();
+    let caches = [(); 2].map(|()| Arc::<KeptCaches>::default());
+    for chunk in tokens.chunks(MAX_CHUNK) {
+        tick()?;
+        let [part, noisy] = caches.clone().map(|caches| driver.of_tokens(chunk, Some(caches)));
+        let noisy = Driver { replicas: Replicas::Single, is_picked: true, ..noisy };
+        let mut flow = part.start()?;
+        let mut deviations = Deviations::new();
+        for step in &part.steps {
+            let rows = step.rows(part.tokens());
+            let evidence = part.stages.evidence(step, &rows)?;
+            let mut judged = part.exact(step, &rows, &flow.gather(&rows)?, &evidence, &|_, _, _| None)?;
+            let (replicas, after) = noisy.run_replicas(step, (&flow, &deviations), &evidence, &mut judged)?;
+            let (exact, out) = judged;
+            for name in &exact.order {
+                let found = part.judge(&evidence).near_budget(name, &exact, &replicas[0]);
+                let found = found.into_iter().map(|(row, used)| (chunk[rows[row]], used));
+                let is_doubtful = |(token, _): &(usize, f64)| doubtful[name].contains(token);
+                near.entry(name.clone()).or_default().extend(found.filter(is_doubtful));
+            }
+            if step.advances() {
+                flow = out;
+                deviations = after;
+            }
+        }
+    }
+    let worst_first = |(name, mut own): (String, Vec<(usize, f64)>)| {
+        own.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let mut seen = BTreeSet::new();
+        (name, own.into_iter().map(|(token, _)| token).filter(|&token| seen.insert(token)).collect())
+    };
+    Ok(near.into_iter().map(worst_first).collect())
 }
 
 /// The suspects that are not `judged` yet, and can still change a stage's verdict or the token at which it first fails.

@@ -3,6 +3,7 @@
 use dsconform_reference::Family;
 use dsconform_reports::{Phase, Verdict};
 use dsconform_tensor::DType;
+use dsconform_validate::ValidateOptions;
 
 use super::simulated::Simulated;
 use super::{COARSE, assert_diverges, assert_passes};
@@ -41,6 +42,23 @@ fn one_wrong_element_of_any_token_fails() {
         assert!(stage.phases[&Phase::Prefill].place.unwrap().position <= token, "{report}");
     }
     assert_eq!(report.phases[&Phase::Prefill].place.unwrap().position, 270);
+}
+
+#[test]
+fn a_token_that_rounds_little_cannot_hide_a_typical_error() {
+    let first_is_off = |at: usize, shape: &[usize], x: f64| {
+        if shape[0] > 1 && at < 64 { x * [0.96, 1.04][at % 2] } else { x }
+    };
+    let mut engine = long(Family::V3, DType::BF16).editing("attn_out", &first_is_off);
+    // Large logits make attention noisy, except for the first token, which has one key.
+    engine.config["rope_scaling"]["mscale_all_dim"] = 12.into();
+    engine.config["rope_scaling"]["mscale"] = 12.into();
+    let bench = engine.bench();
+    let report =
+        bench.try_validate(&ValidateOptions { skips_diagnosis: true, ..Default::default() }).unwrap();
+    for stage in &report.stages {
+        assert_eq!(stage.verdict == Verdict::Fail, stage.name.ends_with("attn_out"), "{report}");
+    }
 }
 
 #[test]
