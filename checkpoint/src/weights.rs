@@ -1,5 +1,6 @@
 //! A checkpoint's weights, as the reference asks for them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dsconform_reference::{Linear, Tensor, Weights};
@@ -9,6 +10,7 @@ use crate::WeightFormat;
 use crate::error::Result;
 use crate::hexadecimal::hexadecimal;
 use crate::layout::Layout;
+use crate::store::sampled_bytes;
 
 /// Weights that are read from their files when they are used.
 pub struct CheckpointWeights(pub(crate) Result<Layout>);
@@ -47,18 +49,16 @@ impl CheckpointWeights {
         }
         Ok(hexadecimal(&hash.finalize()[..16]))
     }
+
+    /// A hash of each shard that is on this machine, from a sample of each of its tensors; one of the list of `tensors`;
+    /// and the hub's `commit`. Two copies of a checkpoint agree in every key that both have, wherever they are stored.
+    pub fn file_fingerprints(&self) -> Result<BTreeMap<String, String>> {
+        Ok(self.layout()?.store.fingerprints())
+    }
 }
 
-/// Hashes all of a norm or a grid of FP8 scales, and the start, middle and end of anything larger.
 fn sample(hash: &mut Sha256, bytes: &[u8]) {
-    const WHOLE: usize = 64 << 10;
-    const WINDOW: usize = 1 << 10;
-    if bytes.len() <= WHOLE {
-        return hash.update(bytes);
-    }
-    for start in [0, bytes.len() / 2, bytes.len() - WINDOW] {
-        hash.update(&bytes[start..start + WINDOW]);
-    }
+    sampled_bytes(bytes.len()).into_iter().for_each(|range| hash.update(&bytes[range]));
 }
 
 impl Weights for CheckpointWeights {

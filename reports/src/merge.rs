@@ -33,8 +33,8 @@ pub(crate) fn merge(
         grouped(validations, |run| (run.checkpoint.clone(), run.subject.clone(), run.model_layers));
     let mut merged =
         Vec::from_iter(checks.into_iter().filter_map(|parts| shards(parts, problems)).map(Record::Check));
-    let validations =
-        validations.into_iter().filter_map(|parts| layer_ranges(parts, layers.clone(), problems));
+    let validations = validations.into_iter().flat_map(by_weights);
+    let validations = validations.filter_map(|parts| layer_ranges(parts, layers.clone(), problems));
     merged.extend(validations.map(Record::Validate).chain(others));
     merged
 }
@@ -44,6 +44,21 @@ fn grouped<T, K: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T)
     let mut groups = IndexMap::<K, Vec<T>>::new();
     items.into_iter().for_each(|item| groups.entry(key(&item)).or_default().push(item));
     groups.into_values().collect()
+}
+
+/// Splits `parts` into groups in which no two saw different contents in the same file.
+fn by_weights(parts: Vec<ValidateReport>) -> Vec<Vec<ValidateReport>> {
+    let mut groups = Vec::<Vec<ValidateReport>>::new();
+    for part in parts {
+        let agrees = |other: &ValidateReport| {
+            part.weights.iter().all(|(file, own)| other.weights.get(file).is_none_or(|other| other == own))
+        };
+        match groups.iter_mut().find(|group| group.iter().all(agrees)) {
+            Some(group) => group.push(part),
+            None => groups.push(vec![part]),
+        }
+    }
+    groups
 }
 
 /// Where a part was given twice, its worse result counts.
@@ -144,6 +159,7 @@ fn layer_ranges(
         // Each part ran on its own from its first layer, so none of their figures is the model's.
         all.agreement = None;
         all.seconds = all.seconds.zip(part.seconds).map(|(all, part)| (all + part).min(f64::MAX));
+        all.weights.extend(part.weights);
         all.layer_costs.extend(part.layer_costs);
         all.problems.extend(part.problems);
         all.gaps.extend(part.gaps);
@@ -171,8 +187,8 @@ fn layer_ranges(
     if !gaps.is_empty() {
         all.verdict = all.verdict.max(Verdict::Inconclusive);
         problems.push(format!(
-            "The validation of {} lacks layer {}. Parts belong together only if their checkpoint's name and \
-             config, their tokens, their engine and their options are the same.",
+            "The validation of {} lacks layer {}. Parts belong together only if their checkpoint's name, \
+             config and weights, their trace, their release and their options are the same.",
             all.checkpoint,
             in_words(&gaps)
         ));

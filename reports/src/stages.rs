@@ -1,5 +1,6 @@
 //! The records of `validate` and of `diff` between two traces: a verdict for each stage of a model.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use itertools::Itertools;
@@ -157,8 +158,11 @@ pub struct ValidateReport {
     pub explanation: Explanation,
     /// The checkpoint's name, without the folders above it.
     pub checkpoint: String,
-    /// A hash of its settings, the tokens, the engine and the options. Parts of one job have the same.
+    /// A hash of its settings, the trace, the engine and the options. Parts of one job have the same.
     pub subject: String,
+    /// A hash of each of its files that the machine had. Parts of one job agree in those that they share.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub weights: BTreeMap<String, String>,
     /// The engine and its version, as the trace states them.
     pub engine: String,
     /// The profile that it was judged under.
@@ -235,6 +239,7 @@ impl ValidateReport {
             explanation: Explanation::default(),
             checkpoint: String::new(),
             subject: String::new(),
+            weights: BTreeMap::new(),
             engine: String::new(),
             profile: String::new(),
             dtype: String::new(),

@@ -18,7 +18,7 @@ use crate::stored_model::StoredModel;
 use crate::undeclared::undeclared_precision;
 use crate::walk::{Progress, Walk};
 use crate::weight_check::{WeightCheck, WeightFindings, config_problems, modules};
-use crate::{CheckpointVocabulary, Driver, Engine, LayerRange, ValidateOptions, coverage};
+use crate::{CheckpointVocabulary, Driver, Engine, LayerRange, ValidateOptions, coverage, unexercised};
 
 const STATE_FILE: &str = "state.safetensors";
 const WEIGHTS_FILE: &str = "weights.json";
@@ -42,6 +42,7 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     }
     let mut problems = config_problems(&checkpoint, &file, layers.clone())?;
 
+    let file_fingerprints = weights.file_fingerprints()?;
     let folder = job.folder(&[&checkpoint_folder(source), file.path()], (source, options));
     let check = WeightCheck { weights: &weights, file: &file, options };
     let (progress, weight_findings) = run(&driver, &engine, &check, job, &folder, &mut notes)
@@ -70,22 +71,8 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     (report.engine, report.profile) = (Vec::from_iter(engine_name).join(" "), engine.profile.name.to_owned());
     report.explanation = explanation;
     (report.checkpoint, report.model_layers) = (checkpoint_name(source), settings.layers.len());
-    let rounding = (
-        engine.dtype.short_name(),
-        options.quantized,
-        options.fp8_activations,
-        options.fp8_cache,
-        &options.cache_dtype,
-    );
-    report.subject = fingerprint(&(
-        &stored_settings,
-        &tokens.ids,
-        &tokens.positions,
-        &report.engine,
-        &report.profile,
-        rounding,
-        trace_fingerprint(&file)?,
-    ))?;
+    report.subject = subject(&stored_settings, &file, &engine, options)?;
+    report.weights = file_fingerprints;
     report.dtype = engine.dtype.short_name().to_owned();
     report.sketched_weights = weight_findings.sketched;
     problems.extend(weight_findings.problems());
@@ -102,7 +89,8 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
         .filter_map(|(&layer, reached)| unreached(settings, layer, reached))
         .collect();
     report.skipped = skipped;
-    let gaps = coverage::gaps(&driver, &report, options.layers == LayerRange::default());
+    let mut gaps = coverage::gaps(&driver, &report, options.layers == LayerRange::default());
+    gaps.extend(unexercised::gaps(&driver, &report.stages, &check));
     report.add_findings(problems, gaps);
 
     if report.verdict == Verdict::Fail {
@@ -128,6 +116,31 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     }
     report.notes = notes;
     Ok(report)
+}
+
+/// What the parts of one validation have in common, apart from the weights.
+fn subject(
+    settings: &ModelSettings,
+    file: &TraceFile,
+    engine: &Engine,
+    options: &ValidateOptions,
+) -> Result<String> {
+    // The engine and the trace show the effect of `profile` and `import`. Only a whole run has `limits`.
+    let ValidateOptions {
+        quantized,
+        fp8_activations,
+        fp8_cache,
+        cache_dtype,
+        skips_sketches,
+        profile: _,
+        import: _,
+        limits: _,
+        layers: _,
+        skips_diagnosis: _,
+    } = options;
+    let options = (quantized, fp8_activations, fp8_cache, cache_dtype, skips_sketches);
+    let engine = (engine.profile.name, engine.dtype.short_name());
+    fingerprint(&(env!("CARGO_PKG_VERSION"), settings, engine, options, trace_fingerprint(file)?))
 }
 
 fn runs_freely(options: &ValidateOptions) -> bool {

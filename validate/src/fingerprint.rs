@@ -3,18 +3,28 @@
 use dsconform_golden::TraceFile;
 use sha2::{Digest, Sha256};
 
+use crate::tokens::Tokens;
+
+/// The most rows of a stage that are hashed. The standard prompts have fewer.
+const HASHED_ROWS: usize = 128;
+
 /// The same on every machine.
 pub fn fingerprint(subject: &impl serde::Serialize) -> anyhow::Result<String> {
     let hash = Sha256::digest(serde_json::to_vec(subject)?);
     Ok(format!("{:016x}", u64::from_be_bytes(hash[..8].try_into()?)))
 }
 
-/// Tells runs of an engine apart by the last row of each stage, so that the parts of one run cannot vouch for another.
+/// Tells runs of an engine apart, so that the parts of one run cannot vouch for another.
 pub(crate) fn trace_fingerprint(file: &TraceFile) -> anyhow::Result<String> {
-    let of_stage = |name: &String| {
-        let last = file.stages[name].shape.first().and_then(|rows| rows.checked_sub(1));
-        let row = last.map(|last| file.read(name, Some(&[last]))).transpose()?;
-        fingerprint(&(name, row.map(|row| row.to_bytes())))
-    };
-    fingerprint(&file.stages.keys().map(of_stage).collect::<anyhow::Result<Vec<_>>>()?)
+    let mut hash = Sha256::new();
+    for (name, stored) in &file.stages {
+        let count = stored.shape.first().copied().unwrap_or(0);
+        let rows = Vec::from_iter((0..count).rev().step_by(count.div_ceil(HASHED_ROWS).max(1)));
+        hash.update(name);
+        hash.update(file.read(name, (stored.shape.len() > 1 && count > 0).then_some(&rows))?.to_bytes());
+    }
+    // The notes of an imported dump may name its folder.
+    let metadata = Vec::from_iter(file.trace.metadata.iter().filter(|(key, _)| *key != "notes"));
+    let Tokens { ids, places, .. } = Tokens::of(&file.trace);
+    fingerprint(&(hash.finalize().to_vec(), metadata, file.sketches.len(), ids, places))
 }

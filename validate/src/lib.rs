@@ -36,6 +36,7 @@ mod stored_model;
 mod tokens;
 mod trace_diff;
 mod undeclared;
+mod unexercised;
 mod vocabulary;
 mod walk;
 mod weight_check;

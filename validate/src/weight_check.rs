@@ -99,6 +99,11 @@ impl WeightCheck<'_> {
         Ok(())
     }
 
+    /// Whether the weight `name` is held to a sketch.
+    pub(crate) fn has_sketch(&self, name: &str) -> bool {
+        !self.options.skips_sketches && self.file.sketches.contains_key(name)
+    }
+
     fn sketches(&self, module: Module) -> Result<BTreeMap<String, Sketch>> {
         let read = |name: &String| {
             let numbers =
@@ -106,7 +111,7 @@ impl WeightCheck<'_> {
             let damaged = || format!("{}: the sketch of `{name}` is damaged", self.file.trace.name);
             Ok((name.clone(), Sketch::from_numbers(&numbers).with_context(damaged)?))
         };
-        let names = self.file.sketches.keys().filter(|_| !self.options.skips_sketches);
+        let names = self.file.sketches.keys().filter(|name| self.has_sketch(name));
         names.filter(|name| Module::of(name) == module).map(read).collect()
     }
 }

@@ -104,6 +104,10 @@ impl Repository {
         &self.id
     }
 
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
     /// The folder of this commit's files.
     pub fn snapshot(&self) -> PathBuf {
         self.cache.pointer_path(&self.commit)

@@ -27,7 +27,17 @@ impl Folder {
 
     /// The repository to ask for `file`, unless the file is here.
     fn remote(&self, file: &str) -> Option<&Repository> {
-        self.repository.as_ref().filter(|_| !self.path.join(file).exists())
+        self.repository.as_ref().filter(|_| !self.holds(file))
+    }
+
+    /// Whether `file` is on this machine.
+    pub fn holds(&self, file: &str) -> bool {
+        self.path.join(file).exists()
+    }
+
+    /// The hub's commit, if it is a repository.
+    pub fn commit(&self) -> Option<&str> {
+        self.repository.as_ref().map(Repository::commit)
     }
 
     /// How messages name `file`, or the folder itself if that is empty.

@@ -1,5 +1,6 @@
 //! A checkpoint's files, as a set of named tensors. A shard is touched only when one of its tensors is needed.
 
+mod fingerprints;
 mod folder;
 mod listing;
 
@@ -11,8 +12,11 @@ use std::sync::{Arc, OnceLock};
 
 use dsconform_tensor::{Header, HeaderEntry, HeaderError};
 use memmap2::{Mmap, MmapOptions};
+use rayon::prelude::*;
 
 use crate::error::{CheckpointError, Result};
+pub(crate) use fingerprints::sampled_bytes;
+use fingerprints::{listing_fingerprint, shard_fingerprint};
 pub(crate) use folder::Folder;
 pub(crate) use listing::{INDEX_ENDING, SHARD_ENDING};
 use listing::{Listing, list_shards, read_index};
@@ -146,6 +150,21 @@ impl Store {
             file.ends_with(SHARD_ENDING) && !known.contains(file) && !file.starts_with("consolidated")
         };
         files.into_iter().filter(is_unlisted).map(|file| Shard::new(&self.folder, file)).collect()
+    }
+
+    /// See [`crate::CheckpointWeights::file_fingerprints`].
+    pub fn fingerprints(&self) -> BTreeMap<String, String> {
+        let of_shard = |shard: &Shard| {
+            let file = self.folder.open(&shard.file, 0).ok()?;
+            shard_fingerprint(file, shard.header().ok()?).ok()
+        };
+        let entry = |shard: &Shard| (shard.file.clone(), of_shard(shard).unwrap_or("damaged".to_owned()));
+        let present = self.shards.par_iter().filter(|shard| self.folder.holds(&shard.file));
+        let mut all: BTreeMap<_, _> = present.map(entry).collect();
+        let listing = self.tensors.iter().map(|(name, shard)| [name, &self.shards[*shard].file]);
+        all.insert("tensors".to_owned(), listing_fingerprint(listing));
+        all.extend(self.folder.commit().map(|commit| ("commit".to_owned(), commit.to_owned())));
+        all
     }
 
     /// Tensor number `id` of [`Self::tensors`].

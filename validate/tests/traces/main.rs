@@ -8,6 +8,7 @@ mod goldens;
 mod long;
 mod responses;
 mod settings;
+mod short;
 mod simulated;
 mod stage_table;
 
@@ -15,11 +16,14 @@ use std::cell::RefCell;
 use std::ops::ControlFlow;
 
 use dsconform_checkpoint::WeightFormat;
+use dsconform_golden::TraceFile;
+use dsconform_reference::Family;
 use dsconform_reports::{Record, Report, ValidateReport, Verdict};
 use dsconform_tensor::{DType, Tensor};
 use dsconform_validate::{Event, ValidateOptions, diff_traces, validate};
 
 use bench::Bench;
+use simulated::Simulated;
 
 const V3: &str = "transformers-5.27.1/v3.bfloat16";
 const V3_FLOAT32: &str = "transformers-5.27.1/v3.float32";
@@ -212,6 +216,39 @@ fn merged_parts_need_the_head_too_and_keep_their_problems() {
 }
 
 #[test]
+fn parts_merge_only_if_they_saw_the_same_weights_trace_and_options() {
+    let part = |bench: &Bench, options| Record::Validate(bench.try_validate(&options).unwrap());
+    let stale = part(&Bench::new(V3), layers("0..1"));
+    let merged = |bench: &Bench, options| {
+        Report::merged(vec![stale.clone(), part(bench, options)], Vec::new(), None).verdict
+    };
+    // Each bench is in a folder of its own.
+    let mut bench = Bench::new(V3);
+    assert_eq!(merged(&bench, layers("1..")), Verdict::Pass);
+    assert_eq!(
+        merged(&bench, ValidateOptions { skips_sketches: true, ..layers("1..") }),
+        Verdict::Inconclusive
+    );
+    bench.scale("layers.0.attn.wo", 2.0);
+    assert_eq!(merged(&bench, layers("1..")), Verdict::Inconclusive);
+
+    let mut bench = Bench::new(V3);
+    std::fs::remove_file(bench.path("model").join(first_shard(&bench))).unwrap();
+    assert_eq!(merged(&bench, layers("1..")), Verdict::Pass);
+    std::fs::write(bench.path("model").join(first_shard(&bench)), "cut off").unwrap();
+    assert_eq!(merged(&bench, layers("1..")), Verdict::Inconclusive);
+    bench.store(WeightFormat::BF16);
+    bench.edit("layers.0.attn_out", |index, value| if index == 70 { value + 1.0 } else { value });
+    assert_eq!(merged(&bench, layers("1..")), Verdict::Inconclusive);
+}
+
+fn first_shard(bench: &Bench) -> String {
+    let index = std::fs::read(bench.path("model/model.safetensors.index.json")).unwrap();
+    let index: serde_json::Value = serde_json::from_slice(&index).unwrap();
+    index["weight_map"]["model.layers.0.input_layernorm.weight"].as_str().unwrap().to_owned()
+}
+
+#[test]
 fn the_prediction_module_is_judged() {
     let mut bench = Bench::new("vllm-0.15.1/v3-mtp.float32").keep(COARSE);
     assert_passes(&bench.validate());
@@ -357,6 +394,41 @@ fn an_interrupted_recording_resumes_and_leaves_no_partial_trace() {
 #[test]
 fn a_recording_longer_than_a_chunk_validates() {
     assert_passes(&Bench::new(V3).with_recorded_trace(300).validate());
+}
+
+#[test]
+fn diff_passes_no_systematic_difference_within_the_rounding_of_each_token() {
+    let engine = |dtype| Simulated::new(Family::V3, dtype, 100);
+    let dense = |mut engine: Simulated| {
+        engine.config["first_k_dense_replace"] = 3.into();
+        engine.bench()
+    };
+    let sound = dense(engine(DType::BF16));
+    let report = diff_traces(dense(engine(DType::F32)).opened(), sound.opened()).unwrap();
+    assert_eq!(report.verdict, Verdict::Pass, "{report}");
+
+    let wrong = dense(engine(DType::BF16).editing("softmax_scale", &|_, _, scale| 1.01 * scale));
+    let report = diff_traces(sound.opened(), wrong.opened()).unwrap();
+    let first = report.stages.iter().find(|stage| stage.verdict != Verdict::Pass).expect("no pass");
+    assert_eq!(first.name, "layers.0.attn_out");
+    assert!(first.breach.as_ref().unwrap().test.contains("systematic"), "{report}");
+}
+
+#[test]
+fn diff_excuses_no_rounding_in_runs_that_have_rounded_alike() {
+    let mut engine = Simulated::new(Family::V3, DType::BF16, 8);
+    engine.config["num_hidden_layers"] = 5.into();
+    let mut bench = engine.bench();
+    let sound = bench.trace.clone();
+    sound.write(&bench.path("sound")).unwrap();
+    for (stage, verdict) in
+        [("layers.1.attn_out", Verdict::Pass), ("layers.4.attn_out", Verdict::Inconclusive)]
+    {
+        bench.trace = sound.clone();
+        bench.edit(stage, |index, value| value * [0.992, 1.008][index % 2]);
+        let report = diff_traces(TraceFile::open(&bench.path("sound")).unwrap(), bench.opened()).unwrap();
+        assert_eq!(report.verdict, verdict, "{report}");
+    }
 }
 
 #[test]
