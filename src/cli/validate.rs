@@ -26,7 +26,7 @@ pub struct Validate {
     /// The engine's conventions, such as transformers or vllm [default: the trace's engine]
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
-    /// Judge the layers from A up to but not including B; only their shards are read
+    /// Judge the layers from A up to but not including B; only their shards are needed
     #[arg(long, value_name = "A..B")]
     layers: Option<LayerRange>,
     /// The checkpoint is a quantised copy of the traced one: allow what its formats should cost
