@@ -86,7 +86,7 @@ fn a_setting_that_the_tokens_cannot_show_is_compared() {
     bench.set("rope_theta", json!(123_456));
     bench.store(WeightFormat::BF16);
     assert_problem(&bench.validate(), "`attention.rotary.theta` is 123456");
-    assert_passes(&bench.without_sketches().validate());
+    assert_eq!(bench.without_sketches().validate().verdict, Verdict::Inconclusive);
 }
 
 #[test]
