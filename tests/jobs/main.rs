@@ -9,6 +9,7 @@ mod diff;
 mod model;
 #[cfg(unix)]
 mod outputs;
+mod released;
 #[cfg(target_os = "linux")]
 mod slurm;
 
