@@ -12,6 +12,10 @@ use crate::tokens::Tokens;
 const FLOPS_PER_DECODED_WEIGHT: f64 = 16.0;
 /// The same for giving one value its noise, and for the copies around that.
 const FLOPS_PER_NOISY_VALUE: f64 = 700.0;
+/// The same for computing one value of the exact pass, which only one thread does.
+const FLOPS_PER_EXACT_VALUE: f64 = 200.0;
+/// The same for fetching one element of a KV cache that is too long for the CPU's caches.
+const FLOPS_PER_CACHED_ELEMENT: f64 = 40.0;
 
 /// The multiply-adds of one token, and the most weights that any number of tokens touch.
 fn attention(layer: &LayerSettings, d: usize, keys: usize) -> (usize, usize) {
@@ -74,10 +78,7 @@ fn probed_values(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> usiz
     match *step {
         Step::Attention(layer) => {
             let attention = &settings.layers[layer].attention;
-            let keys = match attention {
-                Attention::Compressed(v4) => v4.window + tokens.longest_sequence() / v4.ratio.max(4),
-                _ => tokens.longest_sequence(),
-            };
+            let (_, keys) = cache_size(attention, tokens.longest_sequence());
             8 * d + 3 * attention.heads() * keys
         }
         Step::FeedForward(layer) => match &settings.layers[layer].feed_forward {
@@ -110,8 +111,46 @@ pub(crate) fn estimate(
             + FLOPS_PER_NOISY_VALUE * noisy_values
             + FLOPS_PER_DECODED_WEIGHT * multiply_adds.min(all_weights as f64) * reads as f64
     };
-    Duration::try_from_secs_f64(steps.iter().map(flops).sum::<f64>() / flops_per_second())
-        .unwrap_or(Duration::MAX)
+    duration(steps.iter().map(flops).sum())
+}
+
+/// What a sampled trace adds to [`estimate`]. The exact pass is most of its work, and each of the sample's `runs` fills
+/// the KV cache from every token.
+pub(crate) fn of_long_trace(
+    settings: &ModelSettings,
+    tokens: &Tokens,
+    steps: &[Step],
+    runs: usize,
+) -> Duration {
+    let d = settings.hidden as f64;
+    let threads = rayon::current_num_threads() as f64;
+    let flops = |step: &Step| {
+        let values = FLOPS_PER_EXACT_VALUE * threads * probed_values(settings, tokens, step) as f64;
+        let cache = match *step {
+            Step::Attention(layer) => {
+                let (width, keys) = cache_size(&settings.layers[layer].attention, tokens.longest_sequence());
+                // The input of the projection is probed three times. Each query reads half of the cache twice.
+                let filling = 2.0 * d * width as f64 + FLOPS_PER_NOISY_VALUE * 3.0 * d;
+                runs as f64 * filling + FLOPS_PER_CACHED_ELEMENT * (width * keys) as f64
+            }
+            _ => 0.0,
+        };
+        (values + cache) * step.rows(tokens).len() as f64
+    };
+    duration(steps.iter().map(flops).sum())
+}
+
+/// The width of a KV entry, and the entries that the last of `tokens` sees.
+fn cache_size(attention: &Attention, tokens: usize) -> (usize, usize) {
+    match attention {
+        Attention::MultiHead(mha) => (2 * mha.key_heads * mha.head_width, tokens),
+        Attention::Latent(mla) => (mla.kv_lora_rank + mla.rotary.width, tokens),
+        Attention::Compressed(v4) => (v4.head_width, v4.window + tokens / v4.ratio.max(4)),
+    }
+}
+
+fn duration(flops: f64) -> Duration {
+    Duration::try_from_secs_f64(flops / flops_per_second()).unwrap_or(Duration::MAX)
 }
 
 /// This machine's float64 speed, from the best of a few small GEMMs.

@@ -34,7 +34,8 @@ impl Driver<'_> {
         let count = self.tokens().len();
         let exact = of(self.tokens(), steps, 1, count.div_ceil(MAX_CHUNK) + 2);
         let in_full = of(self.tokens(), steps, passes(Replicas::Lockstep), 0);
-        exact.saturating_add(in_full.mul_f64(self.sample as f64 / count as f64))
+        let of_length = cost::of_long_trace(&self.settings, self.tokens(), steps, passes(Replicas::Lockstep));
+        exact.saturating_add(of_length).saturating_add(in_full.mul_f64(self.sample as f64 / count as f64))
     }
 
     /// A walk from the first step. See [`Walk::new`].
