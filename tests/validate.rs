@@ -5,7 +5,11 @@ mod common;
 mod model;
 
 use common::{dsconform, dsconform_in};
+use dsconform_checkpoint::presets::small_keys;
+use dsconform_checkpoint::writer::{WriteOptions, write};
+use dsconform_checkpoint::{Recipe, SeededWeights, WeightFormat, parse_config};
 use dsconform_reference::Family;
+use dsconform_tensor::{Tensor, TensorFile};
 use model::{RECORD, write_model};
 use serde_json::{Value, json};
 
@@ -53,6 +57,30 @@ fn a_changed_config_is_located_by_validate_and_by_diff() {
     assert_eq!(run(&["validate", "copy", "--golden", "golden", "--layers", "0..1"]).code, 0);
     assert_eq!(run(&["diff", "golden", "golden"]).code, 0);
     assert_eq!(run(&["diff", "golden", "model"]).code, 2);
+}
+
+#[test]
+fn checkpoints_with_other_activation_scales_do_not_pass() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = small_keys(Family::V3, json!({"hidden_size": 32, "moe_intermediate_size": 16})).to_string();
+    let weights = SeededWeights::new(&parse_config(&config).unwrap(), &Recipe::exposing(1)).unwrap();
+    for name in ["model", "copy"] {
+        let options = WriteOptions { format: WeightFormat::NVFP4, ..Default::default() };
+        std::fs::create_dir(folder.path().join(name)).unwrap();
+        write(&folder.path().join(name), &config, &weights, &options).unwrap();
+    }
+    let diff = || dsconform_in(folder.path(), &["diff", "model", "copy"]);
+    assert_eq!(diff().code, 0);
+    let files = std::fs::read_dir(folder.path().join("copy")).unwrap().map(|entry| entry.unwrap().path());
+    for path in files.filter(|path| path.extension().unwrap() == "safetensors") {
+        let mut shard = TensorFile::read(&path).unwrap();
+        for (_, scale) in shard.tensors.iter_mut().filter(|(name, _)| name.ends_with("input_scale")) {
+            *scale = Tensor::from_fn(scale.dtype(), scale.shape(), |_| 100.0);
+        }
+        shard.write(&path).unwrap();
+    }
+    let run = diff();
+    assert!(run.code == 2 && run.json["warnings"].to_string().contains("input_scale"), "{:#}", run.json);
 }
 
 #[test]

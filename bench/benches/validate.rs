@@ -58,11 +58,9 @@ fn main() -> Result<()> {
     }
     // V3's layer with narrow experts, which are read a tile at a time and take no memory.
     let narrow_experts = changed(&v3, json!({"n_routed_experts": 32, "moe_intermediate_size": 128}));
-    let one_rank = changed(&narrow_experts, json!({"num_attention_heads": 16, "num_key_value_heads": 16}));
-    for (name, config, tokens) in [("length", &one_rank, 8192), ("heads", &narrow_experts, 640)] {
-        if is_wanted(name) {
-            ensure!(measure(name, config, 3..4, tokens)?.1 < MAX_PRIVATE_GB, "the memory target was missed");
-        }
+    if is_wanted("length") {
+        let memory = measure("length", &narrow_experts, 3..4, 8192)?.1;
+        ensure!(memory < MAX_PRIVATE_GB, "the memory target was missed");
     }
     // The shapes that `golden/capture/trained` gives SmolLM2-135M. A narrow model's GEMMs hide the least overhead.
     let narrow = json!({

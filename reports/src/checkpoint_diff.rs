@@ -11,7 +11,7 @@ pub struct CheckpointDiffReport {
     pub format: String,
     /// The release that made the record.
     pub version: String,
-    /// Fails if there is any problem.
+    /// Fails if there is any problem, and is inconclusive if calibrated scales differ.
     pub verdict: Verdict,
     /// The two checkpoints, as they were named.
     pub sources: [String; 2],

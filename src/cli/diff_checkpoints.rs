@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use dsconform_checkpoint::Checkpoint;
-use dsconform_reports::{CheckpointDiffReport, FormatPair};
+use dsconform_reports::{CheckpointDiffReport, FormatPair, Verdict};
 
 use super::inspect::remarks;
 use super::output::{Answer, show_progress};
@@ -21,6 +21,10 @@ pub fn run(first: &str, second: &str) -> Result<Answer> {
             worst_weight,
         }
     });
-    let report = CheckpointDiffReport::new([first, second], groups.collect(), remarks(comparison.findings));
+    let mut report =
+        CheckpointDiffReport::new([first, second], groups.collect(), remarks(comparison.findings));
+    if comparison.differs_in_calibration {
+        report.verdict = report.verdict.max(Verdict::Inconclusive);
+    }
     Answer::of(report.verdict, &report)
 }

@@ -30,6 +30,8 @@ pub struct Comparison {
     pub groups: BTreeMap<[WeightFormat; 2], Agreement>,
     /// The differences that the formats do not explain, and what else there is to know.
     pub findings: Findings,
+    /// Whether calibrated scales differ. Only running the model can show that both are right.
+    pub differs_in_calibration: bool,
 }
 
 /// How the weights in one pair of formats agree.
@@ -71,11 +73,13 @@ impl Checkpoint {
                 layouts.push(layout);
             }
         }
-        let groups = match &layouts[..] {
-            [a, b] => compare_layouts([a, b], &mut found, progress)?,
-            _ => BTreeMap::new(),
+        let (groups, differs_in_calibration) = match &layouts[..] {
+            [a, b] => {
+                (compare_layouts([a, b], &mut found, progress)?, compare_calibration([a, b], &mut found)?)
+            }
+            _ => Default::default(),
         };
-        Ok(Comparison { groups, findings: found.finish() })
+        Ok(Comparison { groups, findings: found.finish(), differs_in_calibration })
     }
 }
 
@@ -93,7 +97,6 @@ fn compare_layouts(
     for expected in weights.iter().filter(|expected| seen.insert(&expected.spec.name)) {
         pairs.extend(pair(layouts, expected, found)?);
     }
-    compare_calibration(layouts, found)?;
 
     let meter = Meter::new(progress, pairs.iter().map(|[a, _]| element_count(a.spec)).sum(), MEGA);
     let differences: Vec<Difference> = pairs
@@ -184,8 +187,10 @@ fn pair<'a>(
     }
 }
 
-/// Input scales and KV cache scales come from calibration data, so two correct copies can differ in them.
-fn compare_calibration([a, b]: [&Layout; 2], found: &mut Collector) -> Result<()> {
+/// Input scales and KV cache scales come from calibration data, so two correct copies can differ in them. Says
+/// whether these do.
+fn compare_calibration([a, b]: [&Layout; 2], found: &mut Collector) -> Result<bool> {
+    let mut differs = false;
     let mut shared: Vec<&String> = a.groups.keys().filter(|&name| b.groups.contains_key(name)).collect();
     shared.sort();
     let scales = shared.into_iter().flat_map(|name| [(name, Part::InputScale), (name, Part::CacheScale)]);
@@ -195,9 +200,10 @@ fn compare_calibration([a, b]: [&Layout; 2], found: &mut Collector) -> Result<()
         {
             let cause = format!("differs from that in {}", first.shard.describe());
             found.warn("calibrated scales", second.defect(cause));
+            differs = true;
         }
     }
-    Ok(())
+    Ok(differs)
 }
 
 fn measure([a, b]: &[StoredWeight; 2]) -> Result<Difference> {

@@ -6,7 +6,7 @@ use crate::section::Section;
 use crate::table::{Cell, Table};
 use crate::text::{counted, one_line};
 use crate::{
-    CheckpointDiffReport, FormatPair, InspectReport, LayerKind, ModelSummary, Remarks, WeightSummary,
+    CheckpointDiffReport, FormatPair, InspectReport, LayerKind, ModelSummary, Remarks, Verdict, WeightSummary,
 };
 
 /// The text lists this many problems; the record has them all.
@@ -93,9 +93,14 @@ pub(super) fn diff(report: &CheckpointDiffReport) -> Section {
     };
     let pass = match report.remarks.warnings.len() {
         0 => pass.to_owned(),
+        _ if report.verdict == Verdict::Inconclusive => {
+            format!(
+                "{pass}, but calibrated scales differ; validate an engine's trace of the copy to judge those"
+            )
+        }
         _ => format!("{pass}, apart from what the warnings name"),
     };
-    section("Weights by format", table, &report.remarks, &pass)
+    Section { verdict: Some(report.verdict), ..section("Weights by format", table, &report.remarks, &pass) }
 }
 
 /// `671.0 B`.
