@@ -22,7 +22,7 @@ for pattern in "${patterns[@]}"; do
   [ "${#files[@]}" -gt 0 ] || { echo "::error::No candidate matches $pattern"; exit 2; }
   for file in "${files[@]}"; do
     arguments+=(--candidate "$file")
-    if grep -Eq '^\W*(python|triton)\W*=' "$file"; then needs_python=true; fi
+    if grep -Eq '^\W*(python|triton|launcher|reference)\W*=' "$file"; then needs_python=true; fi
   done
 done
 if $needs_python && ! "$DSCONFORM_PYTHON" -I -c 'import dsconform.candidate' 2>/dev/null; then

@@ -1,5 +1,7 @@
 //! Bulk copies, of plain ranges and of a tensor's boxes (TMA), and the tensor maps that kernels build.
 
+use dsconform_tensor::Tensor;
+
 use super::access::little_endian;
 use super::turn::Turn;
 use crate::FaultKind;
@@ -123,7 +125,12 @@ impl Turn<'_, '_> {
                 let mut chunk = fill;
                 let is_read = length == CHUNK && self.cluster.global.read_unwatched(far, &mut chunk);
                 if length > 0 && !is_read {
-                    self.read(Space::Global, &reading, far, &mut chunk[..length])?;
+                    // Libraries round a map's rows up to whole chunks, and so past the end of the tensor's last one.
+                    let held =
+                        self.cluster.global.memory.bytes_from(far).filter(|_| route.tiling().is_some());
+                    let held = held.map_or(length, |held| held.min(length));
+                    chunk[held..length].fill(Tensor::POISON);
+                    self.read(Space::Global, &reading, far, &mut chunk[..held])?;
                 }
                 for word in chunk.as_chunks_mut::<4>().0.iter_mut().filter(|_| rounds) {
                     let code = Format::TF32

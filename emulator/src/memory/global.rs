@@ -177,6 +177,11 @@ impl GlobalMemory {
         Some((index, buffer, start..end))
     }
 
+    /// How many bytes the buffer that holds `address` has from there on.
+    pub fn bytes_from(&self, address: u64) -> Option<usize> {
+        self.find(address, 1).map(|(_, buffer, range)| buffer.bytes.len() - range.start)
+    }
+
     /// The buffer and the range of an access, or else where it landed.
     pub fn locate(&self, address: u64, size: usize) -> Result<(&Buffer, Range<usize>), String> {
         let (_, buffer, range) = self.find(address, size).ok_or_else(|| self.describe(address))?;

@@ -168,6 +168,13 @@ fn device_built_map() -> Program {
 }
 
 #[test]
+fn a_load_may_finish_the_last_16_bytes_of_its_buffer_and_reads_poison_there() {
+    let mut program = device_built_map();
+    program.input.pop();
+    assert_eq!(program.run().unwrap().0[..2], [354, u32::MAX]);
+}
+
+#[test]
 fn tensor_copies_keep_the_gpus_rules() {
     let program = device_built_map();
     assert_eq!(program.run().unwrap().0[..4], [354, 355, 0, 0]);

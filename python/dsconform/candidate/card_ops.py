@@ -30,7 +30,8 @@ _RECOMPILATIONS = 4096
 def _identity(tensor: torch.Tensor) -> Hashable:
     """Launches name allocations by their labels, which are never used again."""
     storage = tensor.untyped_storage()
-    return runtime.ask("label", address=storage.data_ptr()) or StorageWeakRef(storage)
+    key: Hashable = runtime.ask("label", address=storage.data_ptr()) or StorageWeakRef(storage)
+    return key
 
 
 def _configure_compiler() -> None:

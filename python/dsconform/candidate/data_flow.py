@@ -58,7 +58,8 @@ def _union(origins: list[_Origin]) -> _Origin:
 
 
 def _storage(tensor: torch.Tensor) -> Hashable:
-    return StorageWeakRef(tensor.untyped_storage())
+    key: Hashable = StorageWeakRef(tensor.untyped_storage())
+    return key
 
 
 def _live_elements(tensor: torch.Tensor) -> int:

@@ -16,7 +16,7 @@ _CAPSULE_POINTER = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def _address(library: ctypes.CDLL, name: str) -> int | None:
-    return ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value
+    return ctypes.cast(library[name], ctypes.c_void_p).value if hasattr(library, name) else None
 
 
 @functools.cache

@@ -59,9 +59,9 @@ def _load_stand_ins(folder: Path) -> None:
         raise EmulationError("NVIDIA's driver is loaded already; ask for the emulated GPU before you import torch")
     runtimes = _loaded("libcudart") | _loaded("libcublasLt")
     os.environ.update(runtime.ask("install", folder=str(folder), library=str(runtime.find_library()), settings={}))
-    for path in os.environ["LD_PRELOAD"].split(":"):
-        if Path(path).parent == folder:
-            ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    for preloaded in os.environ["LD_PRELOAD"].split(":"):
+        if Path(preloaded).parent == folder:
+            ctypes.CDLL(preloaded, ctypes.RTLD_GLOBAL)
     for path in runtimes:
         redirect_library(path)
 
@@ -70,7 +70,7 @@ def _load_stand_ins(folder: Path) -> None:
 def _journal_of_process() -> Path:
     folder = Path(tempfile.mkdtemp(prefix=".dsconform-", dir=os.environ.get("DSCONFORM_SCRATCH")))
     owner = os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     journal = folder / "journal"
     if SETTINGS in os.environ:
         journal.touch()

@@ -35,6 +35,9 @@ def view_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, which the view does not keep alive."""
     if not tensor.is_cuda:
         return tensor
+    if tensor.layout != torch.strided:
+        runtime.ask("gap", message="the emulated GPU lacks sparse tensors")
+        raise NotImplementedError("the emulated GPU lacks sparse tensors")
     own = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), _CPU, own.nbytes())
     view = torch.empty(0, dtype=tensor.dtype, device=_CPU)
@@ -141,7 +144,7 @@ class _Call:
 
 
 def _capture(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Adds the operator to the graph that is being captured. Its results get their shapes now, and their values then."""
+    """Adds the operator to the graph that is being captured. Its results get values only in a replay."""
     call = _Call(operator, args, kwargs)
     if any(own.is_cpu and own.dim() > 0 and not own.is_pinned() for _, own in call.originals.values()):
         raise RuntimeError("Cannot copy between CPU and CUDA tensors during CUDA graph capture unless they are pinned")

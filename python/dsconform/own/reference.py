@@ -143,6 +143,8 @@ class Reference:
         if not first.outputs:
             raise UnusableError("the reference returns no tensor and changes no input, so there is nothing to compare")
         for name, output in first.outputs.items():
+            if output.stored.dtype == torch.float64:
+                raise UnusableError(f"`{name}` is float64, so the reference is no more precise than the kernel")
             if name not in second.outputs or not _are_close(output.exact, second.outputs[name].exact):
                 raise UnusableError(
                     f"two runs of the reference gave different values of `{name}`. "

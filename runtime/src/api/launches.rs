@@ -44,10 +44,10 @@ struct Config<Bytes> {
 
 impl<Bytes: Copy + Into<u64>> Config<Bytes> {
     unsafe fn geometry(&self) -> Geometry {
-        // SAFETY: the caller passes so many attributes.
         let attributes = if self.count == 0 {
             &[]
         } else {
+            // SAFETY: the caller passes so many attributes.
             unsafe { from_raw_parts(self.attributes, self.count as usize) }
         };
         let value =

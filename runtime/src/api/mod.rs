@@ -13,7 +13,7 @@ mod streams;
 
 use std::ffi::{c_char, c_int};
 
-use crate::error::{Code, Error};
+use crate::error::{Code, Error, NOT_SUPPORTED};
 use calls::{EntryPoint, finish, text};
 
 /// The function for one of NVIDIA's names, or null.
@@ -39,13 +39,17 @@ unsafe extern "C" fn dsconform_entry_point(name: *const c_char, release: c_int) 
 unsafe extern "C" fn dsconform_lacks(name: *const c_char) -> Code {
     // SAFETY: a stand-in passes its own name.
     let name = unsafe { text(name) };
+    let caller = calls::caller();
     let message = match name.as_str() {
+        // The compilers look for a driver's cache, and do without one.
+        "cuGetExportTable" if ["libnvrtc", "libnvJitLink"].iter().any(|own| caller.starts_with(own)) => {
+            return NOT_SUPPORTED;
+        }
         "cuGetExportTable" => format!(
-            "{} has NVIDIA's runtime linked in statically, so it cannot use the emulated GPU. If it is yours, link it with \
-             `-cudart shared`, as nvcc does under `dsconform emulate`",
-            calls::caller()
+            "{caller} has NVIDIA's runtime linked in statically, so it cannot use the emulated GPU. If it is yours, link it with \
+             `-cudart shared`, as nvcc does under `dsconform emulate`"
         ),
-        _ => format!("the emulated GPU lacks `{name}`, which {} called", calls::caller()),
+        _ => format!("the emulated GPU lacks `{name}`, which {caller} called"),
     };
     finish(name.starts_with("cuda"), || Err(Error::Gap(message)))
 }

@@ -50,8 +50,8 @@ pub fn find_special(name: &str, release: i32) -> Option<EntryPoint> {
     }
     unsafe extern "C" fn describe_device<const RELEASE: i32>(out: *mut u8, ordinal: i32) -> Code {
         let bytes = properties(device().settings.card, RELEASE);
-        // SAFETY: the caller passes that release's structure.
         finish(true, || {
+            // SAFETY: the caller passes that release's structure.
             only(ordinal).map(|()| unsafe { out.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) })
         })
     }

@@ -20,7 +20,7 @@ pub fn ptx_of(image: &[u8], architecture: u32) -> Result<String, String> {
         format!(
             "it has no PTX for sm_{architecture}, as wheels mostly hold only SASS. Build it from its source under the \
              emulator, which makes nvcc keep the PTX: `dsconform emulate -- pip install --no-build-isolation SOURCE`. \
-             If it is compiled just in time, clear that cache first"
+             If it is compiled just in time, clear that cache first. NVRTC needs `-lineinfo`"
         )
     })
 }
