@@ -19,8 +19,8 @@ STABLE_TORCH_LIBRARY_IMPL({namespace}, CUDA, m) {{ m.impl("{name}", TORCH_BOX(&{
 _TORCH_DEFINES = ["HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS"]
 
 
-def rebuilt(file: str, operator: str, function: str | None = None) -> Any:
-    """`operator` is as in `_C.rms_norm`. `function` is its launcher, if that has another name."""
+def rebuilt(file: str, operator: str, function: str | None = None, *flags: str) -> Any:
+    """`operator` is as in `_C.rms_norm`. `function` is its launcher, if that has another name. `flags` go to nvcc."""
     namespace, name = operator.split(".")
     wheel = importlib.util.find_spec("vllm")
     assert wheel and wheel.origin, "vLLM is not installed"
@@ -32,7 +32,13 @@ def rebuilt(file: str, operator: str, function: str | None = None) -> Any:
         cpp_sources="",
         cuda_sources=_BINDING.format(file=file, namespace=namespace, name=name, function=function or name),
         extra_include_paths=[str(Path(os.environ["VLLM_SOURCE"], "csrc"))],
-        extra_cuda_cflags=["-w", "-DUSE_CUDA", "-DENABLE_FP8", *(f"-U__CUDA_NO_{own}__" for own in _TORCH_DEFINES)],
+        extra_cuda_cflags=[
+            *flags,
+            "-w",
+            "-DUSE_CUDA",
+            "-DENABLE_FP8",
+            *(f"-U__CUDA_NO_{own}__" for own in _TORCH_DEFINES),
+        ],
         is_python_module=False,
         no_implicit_headers=True,
     )

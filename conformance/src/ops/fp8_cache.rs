@@ -284,6 +284,15 @@ impl Op for CacheWrite {
         Ok(written_parts(call)?.into_iter().flatten().map(|part| part.bytes).collect())
     }
 
+    /// V4 pads an entry's 7 scales to 8 bytes, and vLLM writes the eighth.
+    fn writable(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
+        let mut runs = self.written(call, output)?;
+        if Layout::of(call)? == Layout::Packed(Fp8Cache::V4) {
+            runs.extend(written_parts(call)?.iter().map(|parts| parts[0].bytes.end..parts[0].bytes.end + 1));
+        }
+        Ok(runs)
+    }
+
     fn work(&self, call: &Call) -> Result<Work> {
         let entries = call.inputs.require("entries")?;
         let written = written_bytes(self, call, "cache")?;

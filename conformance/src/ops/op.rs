@@ -95,6 +95,11 @@ pub trait Op: Sync {
         all_rows(call, output)
     }
 
+    /// Those, and the padding that a kernel may fill with anything.
+    fn writable(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
+        self.written(call, output)
+    }
+
     /// The minimum FLOPs and bytes of `call`.
     fn work(&self, _call: &Call) -> Result<Work> {
         anyhow::bail!("{} is not timed", self.name())

@@ -138,7 +138,7 @@ fn first_stray_write(op: &dyn Op, call: &Call, finished: &Call) -> Result<Option
         }
     }
     for (name, before) in call.outputs.iter() {
-        if let Some(damage) = stray_write(before, finished.outputs.get(name), &op.written(call, name)?) {
+        if let Some(damage) = stray_write(before, finished.outputs.get(name), &op.writable(call, name)?) {
             return Ok(Some(format!("output `{name}` {damage}")));
         }
     }

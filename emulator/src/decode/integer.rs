@@ -13,11 +13,29 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
         "dp4a" | "dp2a" => dot_product,
         _ => return Ok(None),
     };
+    if let Some(is_signed) = reader.choose(&[("s16x2", true), ("u16x2", false)]) {
+        return pairs(reader, is_signed).map(Some);
+    }
     let element = reader.element()?;
     if !matches!(element.kind, Kind::Signed | Kind::Unsigned) {
         return unsupported();
     }
     decoder(reader, element).map(Some)
+}
+
+/// Two numbers of 16 bits in each register.
+fn pairs(reader: &mut Reader, is_signed: bool) -> Decoded {
+    reader.require_target("sm_9")?;
+    let combine: fn(i32, i32) -> i32 = match reader.opcode {
+        "add" => i32::wrapping_add,
+        "min" => i32::min,
+        "max" => i32::max,
+        _ => return unsupported(),
+    };
+    let least = if is_signed && reader.opcode != "add" && reader.has("relu") { 0 } else { i32::MIN };
+    let half = move |word: u32| if is_signed { i32::from(word as i16) } else { i32::from(word as u16) };
+    let combined = move |a: u32, b: u32| u32::from(combine(half(a), half(b)).max(least) as u16);
+    reader.map2([Type::U32; 3], move |a: u32, b: u32| combined(a, b) | combined(a >> 16, b >> 16) << 16)
 }
 
 /// An extended-precision step: `function` takes the operands and the carry, and gives the exact result.

@@ -15,7 +15,6 @@ mod memory;
 mod reader;
 mod reconvergence;
 mod scope;
-mod speculation;
 mod warp;
 
 use crate::LaunchError;
@@ -67,7 +66,6 @@ pub(crate) fn decode(source: &Source, entry: &Function) -> Result<Kernel, Launch
         }
     }
     reconvergence::assign(&mut kernel.steps);
-    speculation::mark_speculative_loads(&mut kernel);
     Ok(kernel)
 }
 

@@ -47,8 +47,6 @@ pub(crate) struct Operands {
     pub is_move: bool,
     /// For a `selp`, its two values and its predicate.
     pub selection: Option<[Slot; 3]>,
-    /// Whether the step is a load from shared memory whose value a `selp` may drop.
-    pub is_speculative: bool,
 }
 
 #[derive(Clone)]

@@ -321,7 +321,7 @@ impl Turn<'_, '_> {
                 }
             }
         });
-        if std::mem::take(&mut self.cluster.has_speculated) {
+        if std::mem::take(&mut self.cluster.has_loaded_undefined) {
             self.note_undefined(transfer, &targets, self.access(transfer.semantics), lanes);
         }
         if transfer.semantics.strong {

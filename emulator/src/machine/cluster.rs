@@ -6,7 +6,7 @@ use super::grid::Grid;
 use super::mbarrier_state::Mbarriers;
 use super::peers::{Peers, describe_lifetime};
 use super::warp::Warp;
-use crate::kernel::{Pc, Site};
+use crate::kernel::{Op, Pc, Site};
 use crate::memory::{Checked, Order, Overlay, SharedMemory, Stamp, Violation, rank_of, violation};
 use crate::numeric::MmaOperands;
 use crate::printing::Printed;
@@ -42,8 +42,8 @@ pub(super) struct Cluster<'a> {
     pub issued: Vec<u64>,
     pub index: u64,
     pub suspect: Option<UninitializedRead>,
-    /// Whether the current step, a speculative load, has read what nothing wrote.
-    pub has_speculated: bool,
+    /// Whether the current step has loaded shared bytes that nothing wrote. That counts only once they are used.
+    pub has_loaded_undefined: bool,
     /// The count of warp instructions at which to give up.
     pub last_step: u64,
     /// The first of each kind at each step.
@@ -71,7 +71,7 @@ impl<'a> Cluster<'a> {
             issued: vec![0; grid.kernel.kinds.len()],
             index,
             suspect: None,
-            has_speculated: false,
+            has_loaded_undefined: false,
             last_step: grid.options.step_limit,
             hazards: BTreeMap::new(),
             printed: Printed::default(),
@@ -134,8 +134,9 @@ impl<'a> Cluster<'a> {
         if violation.kind != FaultKind::Uninitialized {
             return Err(violation);
         }
-        if self.grid.kernel.operands[read.pc as usize].is_speculative {
-            self.has_speculated = true;
+        let step = &self.grid.kernel.steps[read.pc as usize];
+        if matches!(&step.op, Op::Load(load) if load.address.space == Space::Shared) {
+            self.has_loaded_undefined = true;
             return Ok(());
         }
         self.suspect_use(read, violation)

@@ -1,4 +1,7 @@
-//! Follows the undefined values of speculative loads through registers, until they are dropped or used.
+//! Follows what a load found in unwritten shared memory through the registers, until it is dropped or used.
+//!
+//! nvcc turns `if (warp < count) sum += tile[warp]`, as in CUB's reductions, into a load that always runs and a `selp`,
+//! and pipelined kernels load a whole stage before they test which of its rows exist.
 
 use super::targets::Targets;
 use super::turn::Turn;
@@ -9,7 +12,7 @@ use crate::memory::{Access, Checked, violation};
 use crate::registers::{Mask, Slot, lanes_where, members};
 
 impl Turn<'_, '_> {
-    /// Notes which elements of a speculative load nothing had written.
+    /// Notes which elements of a load nothing had written.
     #[cold]
     pub fn note_undefined(&mut self, load: &Transfer, targets: &Targets, access: Access, lanes: Mask) {
         for (index, value) in load.values.iter().enumerate() {
@@ -17,23 +20,11 @@ impl Turn<'_, '_> {
             for lane in members(lanes) {
                 let address = targets.addresses[lane] + (index * size) as u64;
                 let access = access.by(lane);
-                let read = self.cluster.shared.read::<false>(
-                    &self.cluster.order,
-                    &access,
-                    address,
-                    &mut [0; 16][..size],
-                );
-                let Some(found) = read.err().filter(|found| found.kind == FaultKind::Uninitialized) else {
-                    continue;
-                };
-                match self.warp.undefined.iter_mut().find(|own| own.slot == value.slot) {
-                    Some(known) => known.lanes |= 1 << lane,
-                    None => self.warp.undefined.push(Undefined {
-                        slot: value.slot,
-                        lanes: 1 << lane,
-                        read: access.stamp,
-                        detail: found.detail.into(),
-                    }),
+                let bytes = &mut [0; 16][..size];
+                let read = self.cluster.shared.read::<false>(&self.cluster.order, &access, address, bytes);
+                if let Some(found) = read.err().filter(|found| found.kind == FaultKind::Uninitialized) {
+                    let first = || Undefined { lanes: 0, read: access.stamp, detail: found.detail.into() };
+                    self.warp.undefined.entry(value.slot.0).or_insert_with(first).lanes |= 1 << lane;
                 }
             }
         }
@@ -44,41 +35,37 @@ impl Turn<'_, '_> {
     pub fn follow_undefined(&mut self, step: &Step, reached: Mask, lanes: Mask) -> Checked {
         let operands = &self.cluster.grid.kernel.operands[self.warp.pc as usize];
         let guard = step.guard.map(|guard| guard.slot);
-        let lanes_that_need = |slot: Slot| match operands.selection {
-            _ if Some(slot) == guard => reached,
-            Some([first, second, predicate]) if slot != predicate => {
-                let values = self.warp.registers.get(predicate);
-                let takes_first = lanes_where(|lane| values[lane] & 1 == 1);
-                lanes
-                    & (if slot == first { takes_first } else { 0 }
-                        | if slot == second { !takes_first } else { 0 })
-            }
-            _ if operands.read.contains(&slot) => lanes,
-            _ => 0,
-        };
+        let hands_on = matches!(step.op, Op::Compute(_)) && !operands.written.is_empty();
         let mut source: Option<Undefined> = None;
-        for own in &self.warp.undefined {
-            let needing = own.lanes & lanes_that_need(own.slot);
-            if needing == 0 {
-                continue;
-            }
-            if Some(own.slot) == guard || !matches!(step.op, Op::Compute(_)) || operands.written.is_empty() {
+        for &slot in guard.iter().chain(&operands.read) {
+            let Some(own) = self.warp.undefined.get(&slot.0) else { continue };
+            let is_guard = Some(slot) == guard;
+            let needing = own.lanes
+                & if is_guard { reached } else { lanes & self.lanes_that_take(slot, operands.selection) };
+            if needing != 0 && hands_on && !is_guard {
+                source.get_or_insert(Undefined { lanes: 0, ..own.clone() }).lanes |= needing;
+            } else if needing != 0 {
                 let Undefined { read, detail, .. } = own.clone();
-                self.warp.undefined.clear();
-                let used = violation(FaultKind::Uninitialized, read.lane(), detail.to_string());
-                return used.or_else(|violation| self.cluster.suspect_use(read, violation));
+                violation(FaultKind::Uninitialized, read.lane(), detail.to_string())
+                    .or_else(|violation| self.cluster.suspect_use(read, violation))?;
             }
-            source.get_or_insert(Undefined { lanes: 0, ..own.clone() }).lanes |= needing;
         }
-        self.warp.undefined.retain_mut(|own| {
-            own.lanes &= if operands.written.contains(&own.slot) { !lanes } else { Mask::MAX };
-            own.lanes != 0
-        });
-        if let Some(source) = source {
-            self.warp
-                .undefined
-                .extend(operands.written.iter().map(|&slot| Undefined { slot, ..source.clone() }));
+        for slot in &operands.written {
+            let before =
+                self.warp.undefined.remove(&slot.0).map(|own| Undefined { lanes: own.lanes & !lanes, ..own });
+            let kept = before.as_ref().map_or(0, |own| own.lanes);
+            let after = source.clone().map(|own| Undefined { lanes: own.lanes | kept, ..own }).or(before);
+            self.warp.undefined.extend(after.filter(|own| own.lanes != 0).map(|own| (slot.0, own)));
         }
         Ok(())
+    }
+
+    /// The lanes in which a step's result depends on `slot`. That is all of them, unless it is a value of a `selp`.
+    fn lanes_that_take(&self, slot: Slot, selection: Option<[Slot; 3]>) -> Mask {
+        let Some([first, second, predicate]) = selection.filter(|own| own[2] != slot) else {
+            return Mask::MAX;
+        };
+        let values = self.warp.registers.get(predicate);
+        lanes_where(|lane| slot == if values[lane] & 1 == 1 { first } else { second })
     }
 }

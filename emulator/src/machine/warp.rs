@@ -1,5 +1,6 @@
 //! The state of one warp.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use dsconform_tensor::Tensor;
@@ -8,12 +9,11 @@ use super::flow::Flow;
 use super::in_flight::{Copies, Pipeline};
 use crate::kernel::{Kernel, Pc};
 use crate::memory::Stamp;
-use crate::registers::{LANES, Mask, Registers, Slot};
+use crate::registers::{LANES, Mask, Registers};
 
-/// A register that comes from a speculative read of bytes that nothing had written.
+/// A register that comes from a read of shared bytes that nothing had written.
 #[derive(Clone)]
 pub(super) struct Undefined {
-    pub slot: Slot,
     pub lanes: Mask,
     pub read: Stamp,
     pub detail: Rc<str>,
@@ -27,7 +27,8 @@ pub(super) struct Warp {
     pub registers: Registers,
     /// Each lane's local memory in turn.
     pub local: Vec<u8>,
-    pub undefined: Vec<Undefined>,
+    /// By slot.
+    pub undefined: BTreeMap<u32, Undefined>,
     pub flow: Flow,
     pub copies: Copies,
     pub wgmma: Pipeline,
@@ -46,7 +47,7 @@ impl Warp {
             rank,
             registers: Registers::new(kernel.slots),
             local: vec![Tensor::POISON; kernel.local_bytes as usize * LANES],
-            undefined: Vec::new(),
+            undefined: BTreeMap::new(),
             flow: Flow::new(lanes),
             copies: Copies::default(),
             wgmma: Pipeline::default(),

@@ -60,7 +60,7 @@ fn uninitialized() {
         "`out`",
     );
     assert_twins(
-        "st.shared.# [%slot], 0; ld.shared.u32 %r0, [%slot];",
+        "st.shared.# [%slot], 0; ld.shared.u32 %r0, [%slot]; st.global.u32 [%mine], %r0;",
         ["u16", "u32"],
         Uninitialized,
         "`tile`",
@@ -69,7 +69,7 @@ fn uninitialized() {
 
 /// As nvcc compiles CUB's reductions: the first `#` threads take the sum, and 16 threads have written.
 #[test]
-fn a_speculative_read_is_a_fault_only_if_its_value_is_used() {
+fn a_read_of_unwritten_shared_memory_is_a_fault_only_if_its_value_is_used() {
     for using in ["st.global.u32 [%mine], %r2;", "setp.eq.u32 %p2, %r2, 0; @%p2 mov.u32 %r3, 1;"] {
         let body = format!(
             "setp.lt.u32 %p0, %t, 16; @%p0 st.shared.u32 [%slot], 5; ld.shared.u32 %r0, [%slot];

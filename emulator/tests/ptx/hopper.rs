@@ -168,6 +168,19 @@ fn device_built_map() -> Program {
 }
 
 #[test]
+fn pairs_of_integers_do_not_carry_into_each_other() {
+    for (instruction, expected) in [
+        ("add.s16x2 %r0, 0x0001ffff, 0x00020003", 0x0003_0002),
+        ("max.u16x2 %r0, 0x0001ffff, 0x00020003", 0x0002_ffff),
+        ("max.s16x2 %r0, 0x0001ffff, 0x00020003", 0x0002_0003),
+        ("min.relu.s16x2 %r0, 0x0001ffff, 0x00020003", 0x0001_0000),
+    ] {
+        let program = Program::hopper(1, &format!("{instruction}; st.global.u32 [%mine], %r0;"));
+        assert_eq!(program.run().unwrap().0[0], expected, "{instruction}");
+    }
+}
+
+#[test]
 fn a_load_may_finish_the_last_16_bytes_of_its_buffer_and_reads_poison_there() {
     let mut program = device_built_map();
     program.input.pop();
