@@ -67,6 +67,7 @@ int main(int count, char **words) {
     if (launch(3, 0, 0) == 0) REQUIRE(host[2] == 6);
   } else if (!strcmp(job, "shared")) {
     REQUIRE(launch(3, 64 << 10, 0) == 1);
+    REQUIRE(TRY(cuFuncSetAttribute, kernel, 17, 1) == 1);
     DO(cuFuncSetAttribute, kernel, 8, 64 << 10);
     REQUIRE(launch(3, 64 << 10, 0) == 0);
   } else if (!strcmp(job, "graph")) {

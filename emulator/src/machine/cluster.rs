@@ -144,7 +144,7 @@ impl<'a> Cluster<'a> {
 
     /// The same for a read whose value counts.
     pub fn suspect_use(&mut self, read: Stamp, violation: Box<Violation>) -> Checked {
-        if self.is_read_waived(read.pc) {
+        if violation.kind == FaultKind::Uninitialized && self.is_read_waived(read.pc) {
             self.hazard(HazardKind::UninitializedRead, read, |_| (violation.detail, None));
             return Ok(());
         }

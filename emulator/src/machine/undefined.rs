@@ -1,14 +1,15 @@
 //! Follows what a load found in unwritten shared memory through the registers, until it is dropped or used.
 //!
 //! nvcc turns `if (warp < count) sum += tile[warp]`, as in CUB's reductions, into a load that always runs and a `selp`,
-//! and pipelined kernels load a whole stage before they test which of its rows exist.
+//! and pipelined kernels load a whole stage before they test which of its rows exist. DeepGEMM gives `wgmma` a tile of
+//! fewer than its 64 rows, and drops the results of the warps whose rows lie past it.
 
 use super::targets::Targets;
 use super::turn::Turn;
 use super::warp::Undefined;
 use crate::FaultKind;
-use crate::kernel::{Op, Step, Transfer};
-use crate::memory::{Access, Checked, violation};
+use crate::kernel::{Matrix, Op, Step, Transfer};
+use crate::memory::{Access, Checked};
 use crate::registers::{Mask, Slot, lanes_where, members};
 
 impl Turn<'_, '_> {
@@ -23,7 +24,7 @@ impl Turn<'_, '_> {
                 let bytes = &mut [0; 16][..size];
                 let read = self.cluster.shared.read::<false>(&self.cluster.order, &access, address, bytes);
                 if let Some(found) = read.err().filter(|found| found.kind == FaultKind::Uninitialized) {
-                    let first = || Undefined { lanes: 0, read: access.stamp, detail: found.detail.into() };
+                    let first = || Undefined { lanes: 0, read: access.stamp, violation: found.into() };
                     self.warp.undefined.entry(value.slot.0).or_insert_with(first).lanes |= 1 << lane;
                 }
             }
@@ -35,7 +36,11 @@ impl Turn<'_, '_> {
     pub fn follow_undefined(&mut self, step: &Step, reached: Mask, lanes: Mask) -> Checked {
         let operands = &self.cluster.grid.kernel.operands[self.warp.pc as usize];
         let guard = step.guard.map(|guard| guard.slot);
-        let hands_on = matches!(step.op, Op::Compute(_)) && !operands.written.is_empty();
+        let hands_on = match &step.op {
+            Op::Compute(_) => !operands.written.is_empty(),
+            Op::Matrix(matrix) => matches!(**matrix, Matrix::Wgmma(_)) && self.warp.spare_rows.is_some(),
+            _ => false,
+        };
         let mut source: Option<Undefined> = None;
         for &slot in guard.iter().chain(&operands.read) {
             let Some(own) = self.warp.undefined.get(&slot.0) else { continue };
@@ -45,9 +50,7 @@ impl Turn<'_, '_> {
             if needing != 0 && hands_on && !is_guard {
                 source.get_or_insert(Undefined { lanes: 0, ..own.clone() }).lanes |= needing;
             } else if needing != 0 {
-                let Undefined { read, detail, .. } = own.clone();
-                violation(FaultKind::Uninitialized, read.lane(), detail.to_string())
-                    .or_else(|violation| self.cluster.suspect_use(read, violation))?;
+                self.cluster.suspect_use(own.read, Box::new((*own.violation).clone()))?;
             }
         }
         for slot in &operands.written {

@@ -8,15 +8,16 @@ use dsconform_tensor::Tensor;
 use super::flow::Flow;
 use super::in_flight::{Copies, Pipeline};
 use crate::kernel::{Kernel, Pc};
-use crate::memory::Stamp;
+use crate::memory::{Stamp, Violation};
 use crate::registers::{LANES, Mask, Registers};
 
-/// A register that comes from a read of shared bytes that nothing had written.
+/// A register that comes from a read of shared bytes that nothing had written, or that were being written.
 #[derive(Clone)]
 pub(super) struct Undefined {
     pub lanes: Mask,
     pub read: Stamp,
-    pub detail: Rc<str>,
+    /// What that read did wrong, if the register is used.
+    pub violation: Rc<Violation>,
 }
 
 pub(super) struct Warp {
@@ -29,6 +30,8 @@ pub(super) struct Warp {
     pub local: Vec<u8>,
     /// By slot.
     pub undefined: BTreeMap<u32, Undefined>,
+    /// Set once a `wgmma` has found no data in this warp's rows of A. Its later results are undefined too.
+    pub spare_rows: Option<Undefined>,
     pub flow: Flow,
     pub copies: Copies,
     pub wgmma: Pipeline,
@@ -48,6 +51,7 @@ impl Warp {
             registers: Registers::new(kernel.slots),
             local: vec![Tensor::POISON; kernel.local_bytes as usize * LANES],
             undefined: BTreeMap::new(),
+            spare_rows: None,
             flow: Flow::new(lanes),
             copies: Copies::default(),
             wgmma: Pipeline::default(),

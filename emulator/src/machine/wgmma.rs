@@ -3,6 +3,7 @@
 use super::in_flight::{Claim, Role};
 use super::mma::{load_fragments, place_words};
 use super::turn::Turn;
+use super::warp::Undefined;
 use crate::kernel::{OperandA, Proxy, Semantics, SharedOperand, Wgmma};
 use crate::memory::{Access, Agent, Checked, Violation, in_block, violation};
 use crate::numeric::{COLUMNS, MmaOperands, OperandTile, ROWS};
@@ -87,6 +88,24 @@ impl Turn<'_, '_> {
         Ok(())
     }
 
+    fn descriptor(&self, operand: SharedOperand) -> Descriptor {
+        let slot = operand.descriptor.slot;
+        let [low, high] = [slot, slot.high()].map(|half| u64::from(self.warp.registers.get(half)[0]));
+        Descriptor::new(high << 32 | low)
+    }
+
+    /// Why the rows of A from `first` on hold no data, if even the first of them does not.
+    fn find_spare_rows(&mut self, access: &Access, a: SharedOperand, first: usize) -> Option<Undefined> {
+        let descriptor = self.descriptor(a);
+        let (start, _) = descriptor.core(a.transposed, first as u64 / 8, 0);
+        let address = in_block(swizzled(start, descriptor.swizzle, descriptor.base_offset), self.warp.rank);
+        let read = self.cluster.shared.read::<false>(&self.cluster.order, access, address, &mut [0; CHUNK]);
+        // The real read reports a missing proxy fence.
+        self.cluster.order.unfenced.take();
+        let violation = read.err().filter(|own| own.kind != FaultKind::OutOfBounds)?;
+        Some(Undefined { lanes: Mask::MAX, read: access.stamp, violation: violation.into() })
+    }
+
     /// Fills `N` rows or columns of an operand from shared memory, from `first` on.
     fn read_operand<const N: usize>(
         &mut self,
@@ -96,11 +115,7 @@ impl Turn<'_, '_> {
         first: usize,
         codes: &mut OperandTile<N>,
     ) -> Checked {
-        let registers = &self.warp.registers;
-        let slot = operand.descriptor.slot;
-        let descriptor = Descriptor::new(
-            u64::from(registers.get(slot.high())[0]) << 32 | u64::from(registers.get(slot)[0]),
-        );
+        let descriptor = self.descriptor(operand);
         let mut core = Core::default();
         let transposed = operand.transposed;
         for across in 0..N / 8 {
@@ -142,7 +157,17 @@ impl Turn<'_, '_> {
                 slots
             }
             OperandA::Shared(a) => {
-                self.read_operand(&access, *a, left, ROWS * (self.warp.index - leader), &mut a_tiles[0])?;
+                let first = ROWS * (self.warp.index - leader);
+                if first > 0 && self.warp.spare_rows.is_none() {
+                    self.warp.spare_rows = self.find_spare_rows(&access, *a, first);
+                }
+                match &self.warp.spare_rows {
+                    Some(spare) => {
+                        a_tiles[0].by_k.as_flattened_mut().fill(u32::MAX >> (32 - left.bits));
+                        self.warp.undefined.extend(mma.d.iter().map(|slot| (slot.0, spare.clone())));
+                    }
+                    None => self.read_operand(&access, *a, left, first, &mut a_tiles[0])?,
+                }
                 &[]
             }
         };

@@ -21,6 +21,7 @@ use crate::FaultKind;
 use crate::kernel::Pc;
 
 /// A fault, before the cluster adds the block, the thread and the instruction.
+#[derive(Clone)]
 pub(crate) struct Violation {
     pub kind: FaultKind,
     pub lane: usize,

@@ -236,6 +236,21 @@ fn multiplying(scale: i32, rest: &str) -> Program {
     ))
 }
 
+/// A has 16 rows of 32 bytes, which are also B. The other warps' rows are never written.
+#[test]
+fn wgmma_may_run_past_its_tile_if_those_rows_are_dropped() {
+    let program = Program::hopper(
+        128,
+        "st.shared.u32 [%slot], 0; fence.proxy.async; bar.sync 0;
+        mov.u64 %d0, tile; shr.u64 %d0, %d0, 4; or.b64 %d0, %d0, 0x1000080000; wgmma.fence.sync.aligned;
+        wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r0, %r1, %r2, %r3}, %d0, %d0, 0, 1, 1, 0, 0;
+        wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; add.f32 %r4, %r0, %r3;
+        setp.lt.u32 %p0, %t, #; @%p0 st.global.u32 [%mine], %r4;",
+    );
+    let program = Program { source: program.source.replace("tile[1024]", "tile[2048]"), ..program };
+    assert_twins_of(&program, ["33", "32"], Uninitialized, "wgmma.mma_async");
+}
+
 #[test]
 fn the_registers_of_wgmma_are_off_limits_until_its_wait() {
     let waiting =

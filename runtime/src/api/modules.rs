@@ -14,6 +14,7 @@ const WRAPPER_MAGIC: [u8; 4] = 0x4662_43b1_u32.to_le_bytes();
 const FILE_NOT_FOUND: Code = 301;
 /// The `CUfunction_attribute` that opts in to more shared memory.
 const MAX_DYNAMIC_SHARED: i32 = 8;
+const LAST_ATTRIBUTE: i32 = 15;
 
 /// The bytes of the image at `start`. Programs do not pass its size.
 unsafe fn image_at<'a>(start: *const u8) -> &'a [u8] {
@@ -55,6 +56,8 @@ fn attribute(kernel: usize, id: i32) -> Result<u32> {
 }
 
 fn set_attribute(kernel: usize, id: i32, value: u32) -> Result {
+    // Triton tries a newer attribute for its shared memory first, and relies on a refusal.
+    require(id <= LAST_ATTRIBUTE, INVALID_VALUE)?;
     let mut device = device();
     if id == MAX_DYNAMIC_SHARED {
         require(value <= device.settings.card.shared_bytes_per_block(), INVALID_VALUE)?;
