@@ -19,5 +19,8 @@ if [ ! -x "$root/bin/dsconform" ]; then
     export RUSTUP_TOOLCHAIN="$version"
   fi
   cargo install --locked --path . --root "$root" --target-dir "$RUNNER_TEMP/dsconform-build"
+  # Cargo installs only the program. The emulated GPU's library exists on Linux.
+  runtime="$RUNNER_TEMP/dsconform-build/release/deps/libdsconform_runtime.so"
+  if [ -e "$runtime" ]; then install -D --target-directory "$root/lib" "$runtime"; fi
 fi
 echo "$root/bin" >>"$GITHUB_PATH"

@@ -1,8 +1,11 @@
 """Triton's usual ways, on the emulator."""
 
+import shutil
+
 import pytest
 from conftest import dsconform, starter, written
 
+from dsconform.program import find_program
 from dsconform.testing import assert_conforms, check
 
 PRODUCT = """
@@ -104,3 +107,10 @@ def test_it_is_counted_and_never_timed():
     result = dsconform("bench", "--candidate", str(starter("fp16/add_norm", "triton")))
     assert (result["verdict"], result["timings"]) == ("pass", [])
     assert result["counters"][0]["sectors_written"] == 2 * 5 * 7168 * 2 // 32
+
+
+def test_it_runs_without_the_emulated_gpu_as_after_cargo_install(tmp_path, monkeypatch):
+    monkeypatch.setenv("DSCONFORM", shutil.copy(find_program(), tmp_path))
+    pretending = "import torch\nassert not torch.cuda.is_available() and torch.ones(1).is_cuda\n"
+    manifest = starter("fp16/add_norm", "triton", [("import torch\n", pretending)])
+    assert assert_conforms(manifest, "fp16/add_norm/narrow.bf16", "fp16/add_norm/outliers.fp16").cases

@@ -33,9 +33,8 @@ sys.meta_path.insert(0, Finder())
 
 
 def run(*arguments):
-    # vLLM's outer conftest.py needs the packages for whole models.
     folder = Path(os.environ["VLLM_SOURCE"], "tests", "kernels")
-    command = [sys.executable, "-m", "pytest", "--dsconform-card=h100", f"--confcutdir={folder}", *arguments]
+    command = [sys.executable, "-m", "pytest", "--dsconform-card=h100", *arguments]
     finished = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=False)
     return finished.returncode, finished.stdout
 

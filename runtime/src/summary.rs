@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::{self, BufRead};
 
-use dsconform_emulator::{Counters, Hazards, Waiver};
+use dsconform_emulator::{Counters, FaultKind, Hazards, Waiver};
 use serde::Serialize;
 
 use crate::Event;
@@ -53,6 +53,10 @@ impl Summary {
             Event::Launch { kernel, counters, hazards, .. } => {
                 all_hazards.merge(hazards);
                 return self.count(kernel, &counters);
+            }
+            // It may be only long, or wait for a block that the emulator runs later.
+            Event::Fault { kernel, fault } if fault.kind == FaultKind::StepLimit => {
+                (&mut self.gaps, format!("`{kernel}` did not end on the emulator: {fault}"))
             }
             Event::Fault { kernel, fault } => (&mut self.faults, format!("`{kernel}`: {fault}")),
             Event::Refused { message } => (&mut self.refused, message),

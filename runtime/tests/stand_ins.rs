@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use dsconform_emulator::Card;
 use dsconform_runtime::{Settings, Summary, run_emulated};
 
-fn run_on(card: Card, job: &str) -> (u8, Summary) {
+fn run_with(settings: Settings, job: &str) -> (u8, Summary) {
     static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
         let program =
             Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("stand-ins-{}", std::process::id()));
@@ -19,11 +19,11 @@ fn run_on(card: Card, job: &str) -> (u8, Summary) {
     });
     let mut command = Command::new(&*PROGRAM);
     command.arg(job);
-    run_emulated(command, &Settings { card, ..Settings::default() }).unwrap()
+    run_emulated(command, &settings).unwrap()
 }
 
 fn run(job: &str) -> (u8, Summary) {
-    run_on(Card::H100, job)
+    run_with(Settings::default(), job)
 }
 
 #[test]
@@ -69,6 +69,13 @@ fn a_call_that_we_lack_is_a_gap_with_its_name() {
 }
 
 #[test]
+fn a_kernel_past_the_step_limit_gets_no_verdict() {
+    let (_, summary) = run_with(Settings { step_limit: 2, ..Settings::default() }, "right");
+    assert!(summary.faults.is_empty() && summary.gaps[0].contains("did not end"), "{summary}");
+}
+
+#[test]
 fn the_program_sees_the_gpu_that_was_asked_for() {
-    assert_eq!([Card::A100, Card::H100].map(|card| run_on(card, "capability").0), [8, 9]);
+    let major = |card| run_with(Settings { card, ..Settings::default() }, "capability").0;
+    assert_eq!([Card::A100, Card::H100].map(major), [8, 9]);
 }

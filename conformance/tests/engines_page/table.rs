@@ -107,10 +107,14 @@ impl Display for EngineTable {
             }
         }
 
-        writeln!(f, "\n## Blocks with no runnable engine\n\nOnly [laws](models.md#laws) check these:\n")?;
+        writeln!(
+            f,
+            "\n## Blocks that no golden has\n\n[Laws](models.md#laws) and the kernels below check these:\n"
+        )?;
         for block in self.blocks.iter().filter(|block| !block.is_vouched_for()) {
             writeln!(f, "- {}", block.name)?;
         }
+        f.write_str(include_str!("kernels.md"))?;
         let profiles = self.profiles_from_reading.iter().map(|name| format!("`{name}`")).join(", ");
         writeln!(
             f,

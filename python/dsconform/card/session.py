@@ -46,6 +46,8 @@ def _run_torch_on_cpu() -> None:
 @functools.cache
 def attach() -> None:
     """Adapts the libraries that need more than the stand-ins, which this process has already."""
+    # Machines without a GPU often hide all of them, and engines read this themselves.
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0"
     use_nvcc_from_pip()
     after_import("torch", _run_torch_on_cpu)
     after_import("cutlass.base_dsl.env_manager", redirect_cute_dsl)
