@@ -228,7 +228,7 @@ mod tests {
     }
 
     fn printed(text: &str, arguments: &[u64]) -> String {
-        String::from_utf8(format(text.as_bytes(), &mut arguments.iter().copied()).unwrap()).unwrap()
+        String::from_utf8(format(text.as_bytes(), &mut Vec::from(arguments).into_iter()).unwrap()).unwrap()
     }
 
     /// The expected texts are glibc's.
