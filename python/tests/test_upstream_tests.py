@@ -47,7 +47,7 @@ def test_a_file_passes(name):
 
 
 def test_a_planted_race_is_reported(tmp_path, monkeypatch):
-    """Every head stores its log-sum-exp to one place, which vLLM's test does not read."""
+    """Every head stores its log-sum-exp to one place."""
     original = Path(importlib.util.find_spec("vllm").origin).parent / "v1/attention/ops/triton_decode_attention.py"
     right, wrong = "lse + cur_batch * stride_lse_bs + cur_head,", "lse + cur_batch * stride_lse_bs,"
     assert right in original.read_text()
