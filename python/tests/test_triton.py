@@ -111,6 +111,6 @@ def test_it_is_counted_and_never_timed():
 
 def test_it_runs_without_the_emulated_gpu_as_after_cargo_install(tmp_path, monkeypatch):
     monkeypatch.setenv("DSCONFORM", shutil.copy(find_program(), tmp_path))
-    pretending = "import torch\nassert not torch.cuda.is_available() and torch.ones(1).is_cuda\n"
-    manifest = starter("fp16/add_norm", "triton", [("import torch\n", pretending)])
+    pretending = "import torch\nassert not torch.cuda.is_available() and torch.ones(1).is_cuda\nimport triton\n"
+    manifest = starter("fp16/add_norm", "triton", [("import triton\n", pretending)])
     assert assert_conforms(manifest, "fp16/add_norm/narrow.bf16", "fp16/add_norm/outliers.fp16").cases

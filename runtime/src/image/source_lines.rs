@@ -84,7 +84,7 @@ pub fn restore_source_lines(cubin: &Cubin, lines: &mut Vec<String>) -> Option<()
         let before = lines.get(..line as usize)?;
         let origin = source.rows.range((function, 0)..=(function, offset)).next_back();
         // A function's prologue belongs to its header, where no `.loc` may stand.
-        let is_instruction = before.last().is_some_and(|line| line.trim_end().ends_with(';'));
+        let is_instruction = before.last().is_some_and(|line| line.contains(';'));
         let gap = before.iter().rposition(|line| line.trim().is_empty() || line.starts_with(".visible"));
         if let (Some((_, &origin)), Some(gap)) =
             (origin, gap.filter(|&gap| is_instruction && lines[gap].is_empty()))
