@@ -62,6 +62,8 @@ class CardOps(GuardedOps):
         self._is_serving = False
         self._only_compiles = False
         self._dtypes: dict[Hashable, torch.dtype] = {}
+        self._host_reads: list[object] | None = None
+        self._stale_reads: Iterator[object] = iter(())
         self._watcher = _Watcher(self._watch)
         runtime.library().dsconform_watch(self._watcher)
         self._note_escapes()
@@ -80,6 +82,15 @@ class CardOps(GuardedOps):
             yield
         finally:
             self._is_serving = False
+
+    @contextlib.contextmanager
+    def reading(self, stale: Sequence[object] = ()) -> Iterator[list[object]]:
+        """Gives what the host reads from the GPU meanwhile. Those reads return the `stale` values, in order."""
+        self._host_reads, self._stale_reads = [], iter(stale)
+        try:
+            yield self._host_reads
+        finally:
+            self._host_reads, self._stale_reads = None, iter(())
 
     def compile_only(self, launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
         """Replaces Triton's benchmark. Nothing can be timed, but compiling rules out what the GPU has no room for."""
@@ -164,6 +175,10 @@ class CardOps(GuardedOps):
         ):
             kwargs = kwargs | ({"device": torch.device("cuda", 0)} if str(kwargs["device"]) == "cpu" else {})
         result = super()._run(operator, args, kwargs)
+        is_read = name_of(operator) in ("_local_scalar_dense", "_to_copy") and args[0].is_cuda
+        if is_read and self._host_reads is not None and not getattr(result, "is_cuda", False):
+            result = next(self._stale_reads, result)
+            self._host_reads.append(result)
         if not any(own.is_meta or own.layout != torch.strided for own in tensors_in(result, args)):
             for own in tensors_in(result):
                 self._dtypes.setdefault(_identity(own), own.dtype)

@@ -40,10 +40,10 @@ class Server:
         prepare: str | None,
         kind: str,
     ) -> None:
-        self._site = site
+        self._site, self._is_triton = site, kind == "triton"
         self.device = "emulator" if site == "card" else site
         """As the protocol names it."""
-        self._card = CardOps(channel, has_one_device=kind == "triton") if site == "card" else None
+        self._card = CardOps(channel, has_one_device=self._is_triton) if site == "card" else None
         self._uncredited: dict[str, str] = {}
         self.needs_restart = False
         """Whether the harness must start a new process for the next case."""
@@ -198,10 +198,12 @@ class Server:
             self._uncredited = self._card.flow.uncredited(call) if self._card else {}
             call.fill(request)
             self._run_prepare(call, is_replay=True)
+            if self._card and self._is_triton:
+                self._replay = self._replay_with_stale_reads(self._card, call, request)
         # The card's graphs are replayed by its runtime, out of torch's sight, so the warm-up stands for them.
         is_unseen = self._card is not None and (is_capture or self._replay is not None)
         with contextlib.nullcontext() if is_unseen else self._watching(call):
-            result = self._capture(call) if is_capture else self._replay() if self._replay else self._compute(call)
+            result = self._replay() if self._replay else self._capture(call) if is_capture else self._compute(call)
             reply: Message = {"converted": call.take(result)}
         call.write_back()
         if self._emulator:
@@ -209,6 +211,19 @@ class Server:
         if self._card:
             reply["uncredited"] = self._uncredited if is_unseen else self._card.flow.uncredited(call)
         return reply | self.autotuner_state()
+
+    def _replay_with_stale_reads(self, card: CardOps, call: Call, request: Message) -> Callable[[], object] | None:
+        """For a function that reads values on the host, and so cannot be captured. A graph would keep those values."""
+        with self._watching(call), card.reading() as reads:
+            self._compute(call)
+        call.fill(request)
+        self._run_prepare(call, is_replay=True)
+
+        def replay() -> object:
+            with self._watching(call), card.reading(reads):
+                return self._compute(call)
+
+        return replay if reads else None
 
     def _capture(self, call: Call) -> object:
         """Computes `call`, and keeps a function that replays it."""
