@@ -61,7 +61,7 @@ impl Command {
             Self::Faults(faults) => faults.run(),
             Self::Inspect(inspect) => inspect.run(),
             Self::Record(record) => record.run(),
-            Self::Validate(validate) => validate.run(),
+            Self::Validate(validate) => validate.run(json),
             Self::Import(import) => import.run(),
             Self::Diff(diff) => diff.run(),
             Self::Bench(bench) => bench.run(),

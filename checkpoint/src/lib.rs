@@ -41,4 +41,4 @@ pub use names::published_name;
 pub use progress::Progress;
 pub use seeded::{Recipe, SeededWeights};
 pub use sketch::Sketch;
-pub use weights::CheckpointWeights;
+pub use weights::{CheckpointWeights, InputScale};

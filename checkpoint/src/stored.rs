@@ -201,12 +201,25 @@ impl<'a> StoredWeight<'a> {
 
     pub fn global_factor(&self) -> Result<f64> {
         let Some((tensor, divides)) = self.global else { return Ok(1.0) };
-        let Placement { expert, member, .. } = self.placement;
-        let each = tensor.entry.element_count() / expert.map_or(1, |expert| expert.count);
-        let index = expert.map_or(0, |expert| expert.index) * each + member.index % each;
-        let dtype = tensor.entry.dtype;
-        let value = dtype.decode(&tensor.map(index * dtype.size()..(index + 1) * dtype.size())?);
+        let value = self.own_element(tensor)?;
         Ok(if divides { value.recip() } else { value })
+    }
+
+    /// This weight's element of a `tensor` that has one for each matrix, one for each expert, or one for all.
+    pub fn own_element(&self, tensor: Located) -> Result<f64> {
+        let Placement { expert, member, .. } = self.placement;
+        let count = tensor.entry.element_count();
+        let experts = expert.map_or(1, |expert| expert.count);
+        if ![1, experts, experts * member.count].contains(&count) {
+            let shape = &tensor.entry.shape;
+            return Err(
+                tensor.defect(format_args!("has shape {shape:?}, but should hold one scale per matrix"))
+            );
+        }
+        let each = (count / experts).max(1);
+        let index = (expert.map_or(0, |expert| expert.index) * each + member.index % each) % count;
+        let dtype = tensor.entry.dtype;
+        Ok(dtype.decode(&tensor.map(index * dtype.size()..(index + 1) * dtype.size())?))
     }
 }
 

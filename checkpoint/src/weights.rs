@@ -1,6 +1,7 @@
 //! A checkpoint's weights, as the reference asks for them.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use dsconform_reference::{Linear, Tensor, Weights};
@@ -10,10 +11,18 @@ use crate::WeightFormat;
 use crate::error::Result;
 use crate::hexadecimal::hexadecimal;
 use crate::layout::Layout;
-use crate::store::sampled_bytes;
+use crate::names::Part;
 
 /// Weights that are read from their files when they are used.
 pub struct CheckpointWeights(pub(crate) Result<Layout>);
+
+/// A calibrated scale of a matrix's input.
+pub struct InputScale {
+    /// The factor of the block scales.
+    pub value: f64,
+    /// The file and the tensor, for a message.
+    pub source: String,
+}
 
 impl CheckpointWeights {
     pub(crate) fn layout(&self) -> Result<&Layout> {
@@ -50,15 +59,39 @@ impl CheckpointWeights {
         Ok(hexadecimal(&hash.finalize()[..16]))
     }
 
-    /// A hash of each shard that is on this machine, from a sample of each of its tensors; one of the list of `tensors`;
-    /// and the hub's `commit`. Two copies of a checkpoint agree in every key that both have, wherever they are stored.
-    pub fn file_fingerprints(&self) -> Result<BTreeMap<String, String>> {
-        Ok(self.layout()?.store.fingerprints())
+    /// A hash of each shard that is on this machine, one of the list of `tensors`, and the hub's `commit`. Two copies of
+    /// a checkpoint agree in every key that both have, wherever they are stored. The folder `cache` keeps the hashes.
+    pub fn file_fingerprints(&self, cache: &Path) -> Result<BTreeMap<String, String>> {
+        Ok(self.layout()?.store.fingerprints(cache))
+    }
+
+    /// The scale under which engines quantise the input of the NVFP4 matrix `name`, if they do.
+    pub fn input_scale(&self, name: &str) -> Result<Option<InputScale>> {
+        let layout = self.layout()?;
+        let weight = layout.named(name)?;
+        let stored = layout.part(weight.placement.group, Part::InputScale)?;
+        let Some(tensor) = stored.filter(|_| matches!(weight.format, WeightFormat::Nvfp4 { .. })) else {
+            return Ok(None);
+        };
+        let value = weight.own_element(tensor)?;
+        Ok(Some(InputScale {
+            // compressed-tensors stores a divisor, as it does for the weights.
+            value: if tensor.name.ends_with("input_global_scale") { value.recip() } else { value },
+            source: format!("{}: tensor `{}`", tensor.shard.describe(), tensor.name),
+        }))
     }
 }
 
+/// Hashes all of a norm or a grid of FP8 scales, and the start, middle and end of anything larger.
 fn sample(hash: &mut Sha256, bytes: &[u8]) {
-    sampled_bytes(bytes.len()).into_iter().for_each(|range| hash.update(&bytes[range]));
+    const WHOLE: usize = 64 << 10;
+    const WINDOW: usize = 1 << 10;
+    match bytes.len() {
+        ..=WHOLE => hash.update(bytes),
+        length => {
+            [0, length / 2, length - WINDOW].iter().for_each(|&start| hash.update(&bytes[start..][..WINDOW]))
+        }
+    }
 }
 
 impl Weights for CheckpointWeights {

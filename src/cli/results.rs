@@ -107,6 +107,10 @@ pub struct ReportFlag {
 }
 
 impl ReportFlag {
+    pub fn is_given(&self) -> bool {
+        self.report.is_some()
+    }
+
     pub fn open(&self, inputs: Inputs) -> Result<PendingReport> {
         PendingReport::open(self.report.as_deref(), inputs)
     }

@@ -71,7 +71,8 @@ fn fraction(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Validate {
-    pub fn run(self) -> Result<Answer> {
+    pub fn run(self, json: bool) -> Result<Answer> {
+        let is_stored = json || self.report.is_given();
         let pending = self.report.open(self.dump.inputs(&self.golden).and_checkpoint(&self.checkpoint))?;
         let Self {
             checkpoint,
@@ -95,6 +96,7 @@ impl Validate {
             cache_dtype,
             skips_diagnosis: no_diagnosis,
             skips_sketches: self.no_sketches,
+            skips_hashes: !is_stored,
             limits: Limits { max_kl: self.max_kl, min_top_1: self.min_top_1 },
         };
         let mut report = validate(&checkpoint, &golden, &options, &Job::new(&show_event))?;

@@ -128,6 +128,15 @@ fn a_prediction_module_may_be_absent_or_undeclared_but_a_real_layer_is_not_one()
 }
 
 #[test]
+fn a_cache_scale_must_keep_the_latent_within_fp8() {
+    for (scale, code) in [(1.0, 0), (0.01, 0), (1e-4, 1), (1e4, 1)] {
+        let model = v3(WeightFormat::BF16);
+        model.add("model.layers.1.self_attn.k_proj.k_scale", Tensor::from_fn(DType::F32, &[], |_| scale));
+        assert_eq!(model.inspect(&["--scan"]).code, code, "{scale}");
+    }
+}
+
+#[test]
 fn other_quantisations_and_files_are_refused_by_name() {
     let model = v3(WeightFormat::BF16);
     model.remove(EXPERT);

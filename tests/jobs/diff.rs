@@ -120,6 +120,28 @@ fn a_difference_cannot_creep_past_the_limits() {
 }
 
 #[test]
+fn sixteen_bit_runs_pass_only_where_a_fault_would_show() {
+    let [exact, rounded] =
+        ["float32", "bfloat16"].map(|dtype| golden(&format!("transformers-5.27.1/v2-lite.{dtype}")));
+    let only = |trace, stage: &str| keeping(trace, |name| name == stage);
+    for stage in ["logits", "layers.1.out"] {
+        let report = diff(&only(&exact, stage), &only(&rounded, stage));
+        assert_first_doubt(&report, stage, Verdict::Inconclusive);
+        assert!(report.to_string().contains("`attn_out`"), "{report}");
+        assert_eq!(diff(&only(&rounded, stage), &only(&rounded, stage)).verdict, Verdict::Pass);
+    }
+    let first_layer = diff(&only(&exact, "layers.0.out"), &only(&rounded, "layers.0.out"));
+    assert_eq!(first_layer.verdict, Verdict::Pass, "{first_layer}");
+
+    // Rounding alone takes these two runs 3.9% apart in this stage.
+    let [exact, rounded] =
+        ["float32", "bfloat16"].map(|dtype| golden(&format!("transformers-5.27.1/v2.{dtype}")));
+    let report = diff(&exact, &rounded);
+    let drifted = report.stages.iter().find(|stage| stage.name == "layers.2.attn_out").unwrap();
+    assert_eq!(drifted.verdict, Verdict::Inconclusive, "{report}");
+}
+
+#[test]
 fn other_experts_pass_only_as_near_ties_that_the_logits_show() {
     const IDS: &str = "layers.2.router.ids";
     let float32 = golden(FLOAT32);

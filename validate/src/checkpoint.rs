@@ -42,9 +42,12 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     }
     let mut problems = config_problems(&checkpoint, &file, layers.clone())?;
 
-    let file_fingerprints = weights.file_fingerprints()?;
+    let file_fingerprints = match options.skips_hashes {
+        true => Default::default(),
+        false => weights.file_fingerprints(&job.state_folder.with_file_name("hashes"))?,
+    };
     let folder = job.folder(&[&checkpoint_folder(source), file.path()], (source, options));
-    let check = WeightCheck { weights: &weights, file: &file, options };
+    let check = WeightCheck { weights: &weights, watched: &stored.watched, file: &file, options };
     let (progress, weight_findings) = run(&driver, &engine, &check, job, &folder, &mut notes)
         .with_context(|| format!("validating {}", in_trace()))?;
     let (stages, skipped) = driver.conclude(progress.stages);
@@ -76,6 +79,9 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     report.dtype = engine.dtype.short_name().to_owned();
     report.sketched_weights = weight_findings.sketched;
     problems.extend(weight_findings.problems());
+    if report.first_divergence.is_none() {
+        problems.extend(weight_findings.misfits);
+    }
     if runs_freely(options) {
         let figures = progress.agreement.figures();
         problems.extend(progress.agreement.unexplained_drift().filter(|_| options.quantized));
@@ -132,6 +138,7 @@ fn subject(
         fp8_cache,
         cache_dtype,
         skips_sketches,
+        skips_hashes,
         profile: _,
         import: _,
         limits: _,
@@ -140,7 +147,8 @@ fn subject(
     } = options;
     let options = (quantized, fp8_activations, fp8_cache, cache_dtype, skips_sketches);
     let engine = (engine.profile.name, engine.dtype.short_name());
-    fingerprint(&(env!("CARGO_PKG_VERSION"), settings, engine, options, trace_fingerprint(file)?))
+    let trace = (!skips_hashes).then(|| trace_fingerprint(file)).transpose()?;
+    fingerprint(&(env!("CARGO_PKG_VERSION"), settings, engine, options, trace))
 }
 
 fn runs_freely(options: &ValidateOptions) -> bool {
@@ -196,6 +204,7 @@ fn run(
         // The layer's shards are still in the page cache.
         if let Step::FeedForward(layer) = *step {
             check.run(Module::Layer(layer), &mut findings)?;
+            check.judge_input_scales(&driver.settings, &mut findings)?;
         }
         if matches!(step, Step::FeedForward(_))
             && saved.is_some_and(|saved| saved.elapsed() >= job.save_every)
@@ -209,6 +218,7 @@ fn run(
         }
         job.report(Event::Step(walk.progress.steps_done, driver.steps.len()))
     })?;
+    check.judge_input_scales(&driver.settings, &mut findings)?;
     for module in modules(&driver.layers, driver.settings.layers.len()) {
         check.run(module, &mut findings)?;
     }

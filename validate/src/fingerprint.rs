@@ -5,8 +5,8 @@ use sha2::{Digest, Sha256};
 
 use crate::tokens::Tokens;
 
-/// The most rows of a stage that are hashed. The standard prompts have fewer.
-const HASHED_ROWS: usize = 128;
+/// The rows of a stage that are read at a time.
+const BATCH: usize = 256;
 
 /// The same on every machine.
 pub fn fingerprint(subject: &impl serde::Serialize) -> anyhow::Result<String> {
@@ -19,9 +19,14 @@ pub(crate) fn trace_fingerprint(file: &TraceFile) -> anyhow::Result<String> {
     let mut hash = Sha256::new();
     for (name, stored) in &file.stages {
         let count = stored.shape.first().copied().unwrap_or(0);
-        let rows = Vec::from_iter((0..count).rev().step_by(count.div_ceil(HASHED_ROWS).max(1)));
         hash.update(name);
-        hash.update(file.read(name, (stored.shape.len() > 1 && count > 0).then_some(&rows))?.to_bytes());
+        if stored.shape.len() <= 1 {
+            hash.update(file.read(name, None)?.to_bytes());
+            continue;
+        }
+        for rows in Vec::from_iter(0..count).chunks(BATCH) {
+            hash.update(file.read(name, Some(rows))?.to_bytes());
+        }
     }
     // The notes of an imported dump may name its folder.
     let metadata = Vec::from_iter(file.trace.metadata.iter().filter(|(key, _)| *key != "notes"));

@@ -25,7 +25,7 @@ pub enum Event {
 pub struct Job<'a> {
     /// Is told of progress, and may interrupt the job.
     pub observer: &'a dyn Fn(Event) -> ControlFlow<()>,
-    /// Holds the state of unfinished jobs.
+    /// Holds the state of unfinished jobs. The folder `hashes` beside it keeps the hashes of shards.
     pub state_folder: PathBuf,
     /// State is saved after a layer if this long has passed since it last was.
     pub save_every: Duration,

@@ -16,6 +16,7 @@ mod fingerprint;
 mod forward;
 mod free_run;
 mod golden;
+mod input_scales;
 mod job;
 mod lockstep;
 mod near_ties;

@@ -29,6 +29,8 @@ pub struct ValidateOptions {
     pub skips_diagnosis: bool,
     /// The weights were changed on purpose, so they are not held to a golden's sketches.
     pub skips_sketches: bool,
+    /// The result will not be stored, so it needs no hashes of the shards and the trace, by which `report` matches parts.
+    pub skips_hashes: bool,
     /// What the checkpoint must reach when it runs on its own.
     pub limits: Limits,
 }

@@ -10,6 +10,7 @@ use dsconform_reference::stage::Owner;
 use dsconform_reference::{ModelSettings, Role, weight_specs};
 
 use crate::column_errors::ColumnErrors;
+use crate::input_scales::WatchedWeights;
 use crate::noisy_weights::FormatError;
 use crate::steps::Step;
 use crate::{Driver, Engine, LayerRange};
@@ -21,6 +22,7 @@ pub(crate) struct StoredModel<'a> {
     names: Vec<String>,
     roles: HashMap<String, Role>,
     column_errors: ColumnErrors<'a>,
+    pub(crate) watched: WatchedWeights<'a>,
 }
 
 impl<'a> StoredModel<'a> {
@@ -32,6 +34,7 @@ impl<'a> StoredModel<'a> {
             names: specs.iter().map(|spec| spec.name.clone()).collect(),
             roles: specs.into_iter().map(|spec| (spec.name, spec.role)).collect(),
             column_errors: ColumnErrors::new(weights),
+            watched: WatchedWeights::new(weights),
         }
     }
 
@@ -42,7 +45,7 @@ impl<'a> StoredModel<'a> {
         engine: &'d Engine,
         layers: LayerRange,
     ) -> Result<Driver<'d>> {
-        let mut driver = Driver::new(file, engine, self.settings, self.weights, layers)?;
+        let mut driver = Driver::new(file, engine, self.settings, &self.watched, layers)?;
         // A weight that cannot be read fails when it is used, with a better message.
         let format_error = move |name: &str| match (self.weights.format_of(name), self.roles.get(name)) {
             (Ok(format), Some(&role)) => engine.format_error(format, role),

@@ -9,9 +9,11 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use dsconform_checkpoint::{Checkpoint, CheckpointWeights, Module, ResolvedSettings, Sketch};
 use dsconform_golden::TraceFile;
+use dsconform_reference::ModelSettings;
 use serde::{Deserialize, Serialize};
 
 use crate::ValidateOptions;
+use crate::input_scales::WatchedWeights;
 
 /// The key of a golden's metadata that holds its [`ResolvedSettings`].
 pub(crate) const SETTINGS_KEY: &str = "resolved_settings";
@@ -49,6 +51,8 @@ pub(crate) struct WeightFindings {
     unlisted_problems: usize,
     /// The number of weights that had a sketch.
     pub(crate) sketched: usize,
+    /// Input scales that do not fit. They count only if the trace's own values are right.
+    pub(crate) misfits: Vec<String>,
 }
 
 impl WeightFindings {
@@ -72,6 +76,7 @@ impl WeightFindings {
 /// A checkpoint, and the trace whose sketches it is held to.
 pub(crate) struct WeightCheck<'a> {
     pub(crate) weights: &'a CheckpointWeights,
+    pub(crate) watched: &'a WatchedWeights<'a>,
     pub(crate) file: &'a TraceFile,
     pub(crate) options: &'a ValidateOptions,
 }
@@ -96,6 +101,17 @@ impl WeightCheck<'_> {
                 _ => findings.problems.push(problem),
             }
         }
+        Ok(())
+    }
+
+    /// Adds what the steps since the last call have shown of the input scales.
+    pub(crate) fn judge_input_scales(
+        &self,
+        settings: &ModelSettings,
+        findings: &mut WeightFindings,
+    ) -> Result<()> {
+        findings.misfits.extend(self.watched.misfits(settings)?);
+        findings.misfits.truncate(MAX_PROBLEMS);
         Ok(())
     }
 

@@ -1,7 +1,8 @@
 //! Streams every value once, and looks again only at the tensors whose summary is suspect.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
+use dsconform_reference::stage::Owner;
 use dsconform_reference::{Role, WeightSpec};
 use dsconform_tensor::{DType, FloatFormat};
 use rayon::prelude::*;
@@ -54,8 +55,38 @@ pub(super) fn scan(
     for weight in weights.iter().filter(|weight| is_intact(weight.values)) {
         check_weight(weight, &summaries, found)?;
     }
+    check_cache_scales(layout, extent, found)?;
     if extent.has_remainder() && layout.settings.tied_embeddings {
         check_tied_head(layout, found)?;
+    }
+    Ok(())
+}
+
+/// An engine with an FP8 KV cache divides the latent by `k_scale`. A norm comes right before, so its weight says how
+/// large the latent is.
+fn check_cache_scales(layout: &Layout, extent: Extent, found: &mut Collector) -> Result<()> {
+    let groups =
+        layout.groups_in(extent).filter(|(name, _)| name.ends_with("k_scale") || name.ends_with("kv_scale"));
+    for (name, _) in BTreeMap::from_iter(groups) {
+        let layer = Owner::layer_of(name);
+        let norm = layer.map(|layer| layout.named(&format!("layers.{layer}.attn.kv_norm")));
+        let (Some(Ok(norm)), Ok(Some(tensor))) = (norm, layout.part(name, Part::CacheScale)) else {
+            continue;
+        };
+        let matrix = norm.matrix()?;
+        let mut gains = vec![0.0; matrix.columns];
+        matrix.decode_rows(0, &mut gains);
+        let typical = (gains.iter().map(|gain| gain * gain).sum::<f64>() / gains.len() as f64).sqrt();
+        // 1 is what an engine takes if there is no scale.
+        let is_misfit = |scale: f64| {
+            scale > 0.0
+                && scale != 1.0
+                && !(FloatFormat::E4M3.ulp(0.0)..=FloatFormat::E4M3.largest()).contains(&(typical / scale))
+        };
+        let what = format!("a scale that takes a typical KV value, {typical:.2e}, out of FP8's range");
+        if let Some(error) = find((tensor, Part::CacheScale, tensor.entry.dtype), &what, &is_misfit)? {
+            found.problem("bad scales", error);
+        }
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use dsconform_tensor::{Header, HeaderEntry, HeaderError};
@@ -15,7 +16,6 @@ use memmap2::{Mmap, MmapOptions};
 use rayon::prelude::*;
 
 use crate::error::{CheckpointError, Result};
-pub(crate) use fingerprints::sampled_bytes;
 use fingerprints::{listing_fingerprint, shard_fingerprint};
 pub(crate) use folder::Folder;
 pub(crate) use listing::{INDEX_ENDING, SHARD_ENDING};
@@ -153,12 +153,9 @@ impl Store {
     }
 
     /// See [`crate::CheckpointWeights::file_fingerprints`].
-    pub fn fingerprints(&self) -> BTreeMap<String, String> {
-        let of_shard = |shard: &Shard| {
-            let file = self.folder.open(&shard.file, 0).ok()?;
-            shard_fingerprint(file, shard.header().ok()?).ok()
-        };
-        let entry = |shard: &Shard| (shard.file.clone(), of_shard(shard).unwrap_or("damaged".to_owned()));
+    pub fn fingerprints(&self, cache: &Path) -> BTreeMap<String, String> {
+        let of_shard = |shard: &Shard| shard_fingerprint(&self.folder.open(&shard.file, 0).ok()?, cache).ok();
+        let entry = |shard: &Shard| (shard.file.clone(), of_shard(shard).unwrap_or("unreadable".to_owned()));
         let present = self.shards.par_iter().filter(|shard| self.folder.holds(&shard.file));
         let mut all: BTreeMap<_, _> = present.map(entry).collect();
         let listing = self.tensors.iter().map(|(name, shard)| [name, &self.shards[*shard].file]);

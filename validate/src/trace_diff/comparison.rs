@@ -10,8 +10,8 @@ use dsconform_reports::{Breach, Measure, StageResult, Verdict};
 use super::distance::{Distance, median};
 use super::gain::Gain;
 use super::limits::{
-    LAYERS_OF_ALL_KINDS, LOGIT_GAIN, NORM_GAIN, SUBLAYER_GAIN, UNRELATED, arising, certain_offset,
-    half_of_the_digits, is_attention, of_any_row,
+    LAYERS_OF_ALL_KINDS, LOGIT_GAIN, NORM_GAIN, RESOLUTION, SUBLAYER_GAIN, UNRELATED, arising,
+    certain_offset, half_of_the_digits, is_attention, of_any_row,
 };
 use super::pair::{Pair, Row};
 use super::plan::{Role, Shared};
@@ -23,6 +23,12 @@ const SYSTEMATIC: &str = "the difference is systematic, as after a wrong scale, 
 
 const DEPARTING: &str =
     "every earlier layer is equal in both runs, so they round alike; `validate` can tell which run is wrong";
+
+const DRIFTED: &str =
+    "the runs are so far apart that a fault would look like rounding; `validate` can tell, at any depth";
+
+const DILUTED: &str = "the traces lack the outputs of the sublayers before it, and in 16 bits a fault in one of those can \
+    look like rounding here; record `attn_out` and `ffn_out`, or use `validate`";
 
 /// What the earlier stages showed of one token.
 #[derive(Clone, Copy, Default)]
@@ -162,7 +168,8 @@ impl<'a> Comparison<'a> {
         if *role == Role::Boundary {
             if result.verdict == Verdict::Pass {
                 self.test_departure(tensor, &all, &mut result);
-                self.test_gain(tensor, &all, &mut result)?;
+                let gain_limit = self.test_gain(tensor, &all, &mut result)?;
+                self.test_resolution(tensor, &all, gain_limit, &mut result);
             }
             self.histories = histories;
             self.depth = *depth;
@@ -174,12 +181,14 @@ impl<'a> Comparison<'a> {
     }
 
     /// Withdraws the pass of a stage whose difference is systematic. In float32, the bound of each token is tighter.
-    fn test_gain(&self, tensor: &Shared, rows: &[Judged], result: &mut StageResult) -> Result<()> {
-        let Some(rounding) = self.pair.rounding_of_constants() else { return Ok(()) };
+    ///
+    /// Returns the limit that the whole stage was held to, if its tokens are varied enough for the test.
+    fn test_gain(&self, tensor: &Shared, rows: &[Judged], result: &mut StageResult) -> Result<Option<f64>> {
+        let Some(rounding) = self.pair.rounding_of_constants() else { return Ok(None) };
         let name = &tensor.name;
         let kind = Kind::of(name);
         // If a sublayer's own output is not shown, an unknown factor dilutes it, so no gain is small enough to excuse.
-        let is_diluted = kind != Kind::SublayerOutput && !self.span(tensor).is_empty();
+        let is_diluted = self.is_diluted(tensor);
         let excused = match is_diluted {
             true => 0.0,
             false if self.span(tensor).any(is_attention) => rounding.max(self.shared_key_gain(rows)),
@@ -191,10 +200,12 @@ impl<'a> Comparison<'a> {
         // Decode has kernels of its own.
         let decoded = rows.iter().filter(|own| own.row.token.is_some_and(|token| self.pair.decodes(token)));
         let groups = [("the stage", Vec::from_iter(rows)), ("the decode tokens", decoded.collect())];
+        let mut first_limit = None;
         for (scope, group) in groups {
             let rows = Vec::from_iter(group.iter().map(|own| own.row));
             let Some(Gain { value, margin }) = Gain::of(self.pair, name, base, &rows)? else { continue };
             let limit = margin.max(excused);
+            first_limit.get_or_insert(limit);
             result.measure.budget_used = result.measure.budget_used.max(value.abs() / limit).min(f64::MAX);
             if let Some(worst) = furthest(group.into_iter()).filter(|_| value.abs() > limit) {
                 let test = format!("the systematic relative difference of {scope}");
@@ -202,7 +213,36 @@ impl<'a> Comparison<'a> {
                 break;
             }
         }
-        Ok(())
+        Ok(first_limit)
+    }
+
+    /// Whether `tensor` is the first to show some sublayer, and shows it mixed with other values.
+    fn is_diluted(&self, tensor: &Shared) -> bool {
+        Kind::of(&tensor.name) != Kind::SublayerOutput && !self.span(tensor).is_empty()
+    }
+
+    /// Withdraws the pass of a stage in which a sublayer could be off by more than [`RESOLUTION`] and not show.
+    fn test_resolution(
+        &self,
+        tensor: &Shared,
+        rows: &[Judged],
+        gain_limit: Option<f64>,
+        result: &mut StageResult,
+    ) {
+        let typical = median(rows.iter().map(|own| own.distance.relative()));
+        let Some(worst) = furthest(rows.iter()).filter(|_| result.verdict == Verdict::Pass) else { return };
+        // The gain test looks at what one layer adds to the residual stream, and nothing dilutes that.
+        let is_resolved = Kind::of(&tensor.name) == Kind::Stream
+            && self.span(tensor).len() <= 2
+            && gain_limit.is_some_and(|limit| limit <= RESOLUTION);
+        let is_16_bit = self.pair.rounding_of_constants().is_some();
+        if typical > RESOLUTION {
+            result.measure.budget_used = typical / RESOLUTION;
+            withdraw(result, self.breach(&tensor.name, worst, MEDIAN_TEST, [typical, RESOLUTION]), DRIFTED);
+        } else if is_16_bit && typical > 0.0 && self.is_diluted(tensor) && !is_resolved {
+            result.verdict = Verdict::Inconclusive;
+            result.message = Some(DILUTED.to_owned());
+        }
     }
 
     /// An error in the logit of a key that all tokens attend to scales what they take from the other keys. This is what

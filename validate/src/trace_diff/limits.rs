@@ -12,6 +12,9 @@ use super::pair::unit_roundoff;
 const SIGMAS: f64 = 6.0;
 /// Vectors that are further apart than this never pass, in any precision.
 pub(super) const UNRELATED: f64 = 0.2;
+/// A pass says that no sublayer's output is off by more than this for the median token. It is 8 roundings to bf16. Runs
+/// that round differently drift further apart in a deep model, where a fault of that size would look like rounding.
+pub(super) const RESOLUTION: f64 = 1.0 / 32.0;
 
 /// Attention is of degree 3 in its input (query, key and value), and so is a weighted SwiGLU expert. A product of
 /// degree `n` multiplies a relative error by `n` at most.

@@ -3,7 +3,7 @@
 use dsconform_checkpoint::WeightFormat;
 use dsconform_checkpoint::writer::{WriteOptions, write};
 use dsconform_reports::{ValidateReport, Verdict};
-use dsconform_tensor::{DType, Tensor};
+use dsconform_tensor::{DType, Tensor, TensorFile};
 use dsconform_validate::{Limits, ValidateOptions, validate};
 use serde_json::{Value, json};
 
@@ -32,6 +32,23 @@ impl Bench {
         self.trace.tensors.retain(|name, _| !name.starts_with("sketch."));
         self.trace.metadata.remove("resolved_settings");
         self
+    }
+
+    /// Stores `scale` as the input scale of the matrices whose stored names have `part`, under the name `leaf`.
+    fn set_input_scales(&self, part: &str, leaf: &str, scale: f64) {
+        let is_chosen = |name: &str| name.contains(part) && name.ends_with(".input_scale");
+        let _ = std::fs::remove_file(self.path("model/model.safetensors.index.json"));
+        for entry in std::fs::read_dir(self.path("model")).unwrap() {
+            let path = entry.unwrap().path();
+            let Ok(mut shard) = TensorFile::read(&path) else { continue };
+            for name in Vec::from_iter(shard.tensors.keys().filter(|name| is_chosen(name)).cloned()) {
+                shard.tensors.remove(&name);
+                shard
+                    .tensors
+                    .insert(name.replace("input_scale", leaf), Tensor::from_fn(DType::F32, &[], |_| scale));
+            }
+            shard.write(&path).unwrap();
+        }
     }
 
     fn unreached_expert(&self) -> String {
@@ -133,6 +150,37 @@ fn a_sound_fp4_copy_passes_when_small_columns_meet_large_activations() {
         output.measure.relative_error > 2.0 * 3f64.sqrt() * WeightFormat::NVFP4.relative_error(),
         "{output:?}"
     );
+}
+
+#[test]
+fn input_scales_must_fit_the_inputs() {
+    let bench = Bench::new(V3).with_recorded_trace(3);
+    let unreached = bench.unreached_expert();
+    let stored = unreached.replace("ffn", "mlp").replace("w2", "down_proj");
+    let with = |part: &str, leaf, range: f64| {
+        bench.store(WeightFormat::NVFP4);
+        bench.set_input_scales(part, leaf, range / (6.0 * 448.0));
+        bench.try_validate(&quantized()).unwrap()
+    };
+    for range in [16.0, 1e3, 1e4] {
+        assert_passes(&with("", "input_scale", range));
+    }
+    assert_problem(
+        &with("layers.0.mlp.up_proj", "input_scale", 0.5),
+        "`layers.0.ffn.w3` an input range of 5.00e-1",
+    );
+    assert_problem(&with(&stored, "input_scale", 0.01), &format!("`{unreached}`"));
+    assert_problem(&with("layers.1.", "input_scale", 1e7), "underflow");
+    // compressed-tensors' name for it holds the reciprocal.
+    assert_problem(&with("", "input_global_scale", 8.0), "underflow");
+    assert_passes(&with("", "input_global_scale", (6.0f64 * 448.0).powi(2) / 16.0));
+
+    // A lossless conversion, which no stage and no sketch tells from its original.
+    bench.store(WeightFormat::NVFP4);
+    let bench = bench.with_recorded_trace(3);
+    assert_passes(&bench.validate());
+    bench.set_input_scales("layers.0.", "input_scale", 1e-5);
+    assert_problem(&bench.validate(), "clips most tokens");
 }
 
 #[test]

@@ -233,6 +233,11 @@ fn parts_merge_only_if_they_saw_the_same_weights_trace_and_options() {
     assert_eq!(merged(&bench, layers("1..")), Verdict::Inconclusive);
 
     let mut bench = Bench::new(V3);
+    let shard = bench.path("model").join(first_shard(&bench));
+    let mut bytes = std::fs::read(&shard).unwrap();
+    *bytes.iter_mut().nth_back(4321).unwrap() ^= 1;
+    std::fs::write(&shard, bytes).unwrap();
+    assert_eq!(merged(&bench, layers("1..")), Verdict::Inconclusive);
     std::fs::remove_file(bench.path("model").join(first_shard(&bench))).unwrap();
     assert_eq!(merged(&bench, layers("1..")), Verdict::Pass);
     std::fs::write(bench.path("model").join(first_shard(&bench)), "cut off").unwrap();
