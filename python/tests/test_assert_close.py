@@ -160,6 +160,23 @@ def test_an_fp8_code_may_differ_only_at_a_tie():
     assert_fails(r"out0\[3, 5\]", (codes, scales), quantize, x)
 
 
+@pytest.mark.parametrize("block", [(1, 128), (16, 16)])
+def test_codes_follow_their_scale_through_a_tie(block):
+    def quantize(x, gain, nudges=(1,)):
+        y = (x.float() * gain).unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0]))
+        amax = y.abs().amax((1, 3), keepdim=True) / 448
+        scales = [(amax * nudge).log2().ceil().exp2() for nudge in nudges]
+        return (y / scales[0]).clamp(-448, 448).to(FP8).view(x.shape), scales[-1][:, 0, :, 0]
+
+    x, gain = randn(32, 256, dtype=torch.float32), torch.tensor(3.0)
+    x[5, 130] = 28 / 3
+    up, down = 1 + 1e-6, 1 - 1e-6
+    for nudge in up, down:
+        assert_close(quantize(x, gain, [nudge]), quantize, x, gain)
+    for nudges in (up, down), (down, up):
+        assert_fails("cannot change", quantize(x, gain, nudges), quantize, x, gain)
+
+
 def test_a_cast_to_fp8_inside_is_required():
     def linear(x, weight, by_inverse=False):
         codes, scales = quantize(x, by_inverse)

@@ -37,6 +37,8 @@ pub(super) struct OutputRecord {
     pub name: String,
     /// The 16-bit types of the intermediate values on the way to it.
     pub roundings: Vec<String>,
+    /// Whether most of what the reference wrote must be exact, so that a wide budget for the rest is a few ties'.
+    pub is_mostly_exact: bool,
 }
 
 #[derive(Deserialize)]

@@ -31,6 +31,8 @@ pub struct Passes {
     /// The findings on the elements that must be exact.
     equalities: Vec<Finding>,
     values: Vec<SuppliedValues>,
+    /// The outputs whose exact elements are evidence enough.
+    mostly_exact: Vec<String>,
     /// Why a pass would say nothing.
     refusal: Option<String>,
     /// Why a failure would not prove a bug.
@@ -51,6 +53,7 @@ impl Passes {
             selections,
             equalities: Vec::new(),
             values: Vec::new(),
+            mostly_exact: Vec::new(),
             refusal: contents.undetermined,
             doubt: contents.doubt,
         };
@@ -75,6 +78,7 @@ impl Passes {
                 .get_or_insert(format!("all of the reference's `{name}` is NaN, or was never written"));
         }
         self.equalities.push(equality(name, [got, stored], &is_exact));
+        self.mostly_exact.extend(record.is_mostly_exact.then(|| name.clone()));
         if has_budget.contains(&true) {
             self.values.push(values(file, record, got, &has_budget)?);
         }
@@ -84,10 +88,14 @@ impl Passes {
     /// Applies the judge's tests.
     pub fn outcome(&self) -> Outcome {
         let mut values = Vec::from_iter(self.values.iter().map(SuppliedValues::finding));
-        let too_noisy = values.iter().find_map(noise_beyond_signal);
+        let is_exact = |finding: &Finding| self.mostly_exact.contains(&finding.stage);
+        let too_noisy = values.iter().filter(|own| !is_exact(own)).find_map(noise_beyond_signal);
         // Zeros are the right output of an idle rank.
-        let is_zero = |finding: &&mut Finding| finding.tokens.iter().all(|token| token.norm == 0.0);
-        values.iter_mut().filter(is_zero).for_each(|finding| finding.vacuous = false);
+        let is_zero = |finding: &Finding| finding.tokens.iter().all(|token| token.norm == 0.0);
+        values
+            .iter_mut()
+            .filter(|own| is_zero(own) || is_exact(own))
+            .for_each(|finding| finding.vacuous = false);
         let selections = self.selections.iter().map(SuppliedSelection::finding);
         let outcome =
             Outcome::of(&Vec::from_iter(selections.chain(values).chain(self.equalities.iter().cloned())));

@@ -44,6 +44,13 @@ def is_mostly_leeway(output: Output) -> bool:
     return bool(room > 0 and room >= values.square().sum())
 
 
+def is_mostly_exact(output: Output, rules: Tensor) -> bool:
+    """Whether fewer of the numbers that the reference wrote have a budget than must be equal."""
+    before = 0 if output.initial is None else output.initial.double()
+    is_written = output.exact.isfinite() & (output.exact != before)
+    return bool((is_written & (rules == EQUAL)).sum() > (rules == BUDGET).sum())
+
+
 def expected(output: Output, got: Tensor) -> Tensor:
     """The stored result, with the kernel's value wherever a tie makes that equally right."""
     if output.errors is not None or not output.tipped:

@@ -10,6 +10,7 @@ from dsconform.own import UnusableError, expectations, tensor_file
 from dsconform.own.lanes import REACH
 from dsconform.own.near_ties import Search
 from dsconform.own.reference import Reference, Run
+from dsconform.own.shared_ties import contradictions
 
 _FORMAT = "dsconform-passes-1"
 _MOST_BYTES = 6 << 30
@@ -39,13 +40,18 @@ def write(path: Path, reference: Reference, exact: Run, got: Mapping[str, Tensor
         rules = expectations.rules(output, values, run.has_escapes).masked_fill(
             search.unsettled[name], expectations.UNJUDGED
         )
-        parts = {"got": values, "stored": expectations.expected(output, values), "rule": rules}
+        stored = expectations.expected(output, values)
+        for other in got.keys() - {name}:
+            if found := contradictions(run.outputs[other], got[other], output, values):
+                stored = stored.double().where(~found[0], found[1]).to(stored.dtype) if found[0].any() else stored
+        parts = {"got": values, "stored": stored, "rule": rules}
         if output.errors is not None and (rules == expectations.BUDGET).any():
             parts |= {"exact": output.exact, "errors": output.errors}
         if expectations.is_mostly_leeway(output):
             undetermined = f"rounding alone decides most of the reference's `{name}`, so almost any output would pass"
         tensors |= {f"{part}.{name}": own for part, own in parts.items()}
-        outputs.append({"name": name, "roundings": list(map(str, output.roundings))})
+        roundings, is_mostly_exact = list(map(str, output.roundings)), expectations.is_mostly_exact(output, rules)
+        outputs.append({"name": name, "roundings": roundings, "is_mostly_exact": is_mostly_exact})
     for number in sorted(search.asked.keys() & range(len(run.selections))):
         selection = run.selections[number]
         name = search.shown.get(number, f"{selection.name}#{number}")

@@ -28,6 +28,7 @@ class Output:
     errors: Tensor | None
     """`[replicas, ...]`, for a continuous type."""
     tipped: list[Tensor]
+    """Every tipped lane in order, or none if they all equal the exact one."""
     has_replicas: bool
     roundings: tuple[torch.dtype, ...]
     """Those before the one that stores it."""
@@ -72,7 +73,7 @@ def _output(lanes: Lanes, tensor: Tensor, initial: Tensor | None) -> Output:
         stored=formats.as_real(tensor.detach()).clone(),
         exact=formats.as_real(values[EXACT]).clone(),
         errors=lanes.errors(values) if formats.is_continuous(tensor.dtype) else None,
-        tipped=[formats.as_real(own) for lane, own in values.items() if lane in TIPPED],
+        tipped=[formats.as_real(values.get(lane, values[EXACT])) for lane in TIPPED if min(values) < EXACT],
         has_replicas=any(lane > EXACT for lane in values),
         roundings=roundings[:-1] if tensor.dtype in formats.HALVES else roundings,
         initial=None if initial is None else formats.as_real(initial),
