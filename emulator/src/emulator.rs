@@ -9,7 +9,8 @@ use crate::memory::GlobalMemory;
 use crate::printing::Printed;
 use crate::syntax::{Operand, Space, Variable};
 use crate::{
-    AddressError, ChosenBlocks, Counters, FaultKind, Hazards, Launch, LaunchError, Module, Options, Waiver,
+    AddressError, ChosenBlocks, Counters, FaultKind, Hazards, Launch, LaunchError, Module, Options, Touched,
+    Waiver,
 };
 
 const MAX_VARIABLE_BYTES: usize = 1 << 30;
@@ -26,6 +27,7 @@ pub struct Emulator {
     /// The notices and the waived hazards of every [`Self::launch`] so far.
     tolerated: Hazards,
     printed: Printed,
+    touched: Option<Touched>,
 }
 
 fn outside(size: usize) -> impl Fn(String) -> AddressError {
@@ -124,6 +126,11 @@ impl Emulator {
         std::mem::take(&mut self.printed).into_text()
     }
 
+    /// Takes what the latest launch touched. Launches keep that only from the first call on.
+    pub fn take_touched(&mut self) -> Touched {
+        self.touched.replace(Touched::default()).unwrap_or_default()
+    }
+
     /// Runs a kernel to its end, or to its first fault. After [`LaunchError::Hazards`] its results are in memory.
     pub fn launch(&mut self, module: &Module, launch: &Launch) -> Result<Counters, LaunchError> {
         let mut found = Hazards::default();
@@ -174,7 +181,8 @@ impl Emulator {
             waivers: &self.waivers,
         };
         let chosen = self.chosen.map(|chosen| chosen.clusters(grid.size_in_clusters())).transpose()?;
-        match grid.run(chosen.as_deref(), &mut self.memory, &mut self.printed, hazards) {
+        match grid.run(chosen.as_deref(), &mut self.memory, &mut self.printed, hazards, self.touched.as_mut())
+        {
             Err(LaunchError::Fault(fault)) if chosen.is_some() && fault.kind == FaultKind::StepLimit => {
                 Err(ChosenBlocks::too_long())
             }

@@ -27,6 +27,7 @@ mod registers;
 mod simd;
 mod syntax;
 mod tensor_map;
+mod touched;
 
 pub use card::Card;
 pub use chosen_blocks::ChosenBlocks;
@@ -42,3 +43,4 @@ pub use module::{Module, Parameter, Resources};
 pub use numeric::approximation_bound;
 pub use options::Options;
 pub use tensor_map::{DriverTensorMap, TensorMap};
+pub use touched::Touched;

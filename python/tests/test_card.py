@@ -36,6 +36,13 @@ def test_a_fault_fails_its_own_test_and_a_gap_is_no_pass():
     assert code == 2 and "lacks `cuTexObjectCreate`" in text, text
 
 
+def test_a_missing_synchronisation_fails():
+    code, text = under_pytest("streams.py", "-rf")
+    failed = [line for line in text.splitlines() if line.startswith("FAILED")]
+    assert code == 1 and "6 failed, 7 passed, 1 inconclusive" in text and all("[racy]" in own for own in failed), text
+    assert "`add` on stream" in text and "the host writes" in text, text
+
+
 def test_a_block_after_torch_was_imported(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ON_CARD), prepend=":")
     Path("script.py").write_text("""

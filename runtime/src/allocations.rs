@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use dsconform_emulator::Emulator;
 use dsconform_tensor::Tensor;
@@ -41,6 +42,8 @@ pub struct Allocation {
 #[derive(Default)]
 pub struct Allocations {
     by_address: BTreeMap<u64, Allocation>,
+    /// The ends of those that are pinned or managed.
+    hosts: BTreeMap<u64, u64>,
     quarantine: VecDeque<MmapMut>,
     count: u64,
     used_bytes: usize,
@@ -84,6 +87,7 @@ impl Allocations {
         let bytes = unsafe { std::slice::from_raw_parts_mut(address as *mut u8, size) };
         emulator.borrow(&label, bytes).or(Err(ALREADY_REGISTERED))?;
         self.used_bytes += size;
+        self.hosts.extend((kind != Kind::Device).then_some((address, address + size as u64)));
         self.by_address.insert(
             address,
             Allocation { size, kind, label, reachable: (address, size), mapping, holders: 1 },
@@ -107,21 +111,36 @@ impl Allocations {
         self.by_address.entry(address).and_modify(|allocation| allocation.holders += 1);
     }
 
-    pub fn release(&mut self, emulator: &mut Emulator, address: u64) -> Result {
+    /// Gives its bytes if that was the last holder.
+    pub fn release(&mut self, emulator: &mut Emulator, address: u64) -> Result<Option<Range<u64>>> {
         let allocation = self.by_address.get_mut(&address).ok_or(INVALID_VALUE)?;
         allocation.holders -= 1;
         if allocation.holders > 0 {
-            return Ok(());
+            return Ok(None);
         }
         emulator.free(allocation.reachable.0).or(Err(INVALID_VALUE))?;
         self.used_bytes -= allocation.size;
+        self.hosts.remove(&address);
+        let freed = address..address + allocation.size as u64;
         if let Some(mapping) = self.by_address.remove(&address).and_then(|allocation| allocation.mapping) {
             // SAFETY: nothing borrows the mapping any more.
             _ = unsafe { mapping.unchecked_advise(UncheckedAdvice::DontNeed) };
             self.quarantine.push_back(mapping);
             self.quarantine.drain(..self.quarantine.len().saturating_sub(QUARANTINED));
         }
-        Ok(())
+        Ok(Some(freed))
+    }
+
+    pub fn within_hosts_reach(&self) -> impl Iterator<Item = Range<u64>> {
+        self.hosts.iter().map(|(&start, &end)| start..end)
+    }
+
+    pub fn describe(&self, bytes: Range<u64>) -> String {
+        let place = self.find(bytes.start).map_or("a module's variable".to_owned(), |(_, own)| {
+            let (start, size) = own.reachable;
+            format!("offset {} of `{}` ({size} bytes)", bytes.start.wrapping_sub(start) as i64, own.label)
+        });
+        format!("{} bytes at {place}", bytes.end - bytes.start)
     }
 
     /// The allocation that holds `address`, and its start.

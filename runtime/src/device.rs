@@ -1,21 +1,20 @@
-//! The process's one GPU, and the running of work on it.
+//! The process's one GPU.
 
 use std::ffi::{CString, c_char};
-use std::io::{Write, stdout};
-use std::sync::{Arc, LazyLock};
+use std::ops::Range;
+use std::sync::LazyLock;
 
-use dsconform_emulator::{Argument, Emulator, FaultKind, Hazards, Launch, LaunchError, Options};
+use dsconform_emulator::{Argument, Emulator, FaultKind, Hazards, Launch, LaunchError, Options, Touched};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::allocations::{Allocations, Kind};
-use crate::error::{
-    CAPTURE_INVALIDATED, INVALID_HANDLE, INVALID_VALUE, LAUNCH_FAILED, NOT_FOUND, NOT_SUPPORTED, Result,
-    require,
-};
+use crate::error::{CAPTURE_INVALIDATED, INVALID_HANDLE, INVALID_VALUE, NOT_FOUND, Result, require};
 use crate::hardware::DEFAULT_SHARED_BYTES;
+use crate::host_view::HostView;
 use crate::kernels::{Kernels, new_handle};
+use crate::stream_order::{Operation, Queue, Race, StreamOrder};
 use crate::streams::{Graph, Streams};
-use crate::work::{Geometry, KernelCall, Rows, Work};
+use crate::work::{Geometry, KernelCall, Rows};
 use crate::{Event, Settings};
 
 /// Gets null before each launch, and answers whether to run it. Gets each event as JSON.
@@ -28,6 +27,10 @@ pub struct Device {
     pub allocations: Allocations,
     pub kernels: Kernels,
     pub streams: Streams,
+    pub order: StreamOrder,
+    host_view: HostView,
+    /// The queue whose host function is running.
+    pub host_function_of: Option<Queue>,
     pub watcher: Option<Watcher>,
 }
 
@@ -47,46 +50,6 @@ pub fn report(event: &Event) {
     }
 }
 
-/// Runs `work` now, unless `stream` is being captured.
-pub fn submit(stream: usize, work: impl Into<Arc<Work>>) -> Result {
-    let work = work.into();
-    if let Some(capture) = device().streams.capture_of(stream) {
-        capture.graph.nodes.push(work);
-        return Ok(());
-    }
-    match &*work {
-        Work::Kernel(call) => return run_kernel(call),
-        &Work::Copy { to, from, width, height } => device().copy(to, from, width, height)?,
-        Work::Fill { address, element, count } => device().fill(*address, element, *count)?,
-        &Work::Host { function, data } => function(data as _),
-    }
-    Ok(())
-}
-
-pub fn launch_graph(handle: usize, stream: usize) -> Result {
-    let nodes = device().streams.graphs.get(&handle).ok_or(INVALID_HANDLE)?.nodes.clone();
-    nodes.into_iter().try_for_each(|node| submit(stream, node))
-}
-
-/// Unlike a GPU's, the error of a kernel that faults comes from its launch, and does not last.
-fn run_kernel(call: &KernelCall) -> Result {
-    let watcher = device().watcher;
-    if watcher.is_some_and(|watcher| !watcher(std::ptr::null())) {
-        return Ok(());
-    }
-    let event = device().emulate(call)?;
-    let printed = device().emulator.take_printed();
-    // As on a GPU, it goes to the program's standard output, which may be closed.
-    _ = stdout().write_all(printed.as_bytes()).and_then(|()| stdout().flush());
-    report(&event);
-    match event {
-        Event::Fault { .. } => Err(LAUNCH_FAILED.into()),
-        Event::Refused { .. } => Err(INVALID_VALUE.into()),
-        Event::OutOfReach { .. } | Event::Gap { .. } => Err(NOT_SUPPORTED.into()),
-        Event::Launch { .. } => Ok(()),
-    }
-}
-
 impl Device {
     pub fn allocate(&mut self, size: usize, kind: Kind) -> Result<u64> {
         let address = self.allocations.allocate(&mut self.emulator, size, kind)?;
@@ -98,7 +61,53 @@ impl Device {
     }
 
     pub fn free(&mut self, address: u64) -> Result {
-        if address == 0 { Ok(()) } else { self.allocations.release(&mut self.emulator, address) }
+        if address != 0
+            && let Some(freed) = self.allocations.release(&mut self.emulator, address)?
+        {
+            self.order.forget(freed);
+        }
+        Ok(())
+    }
+
+    /// Adds an operation to the order of `queue`, and gives its race.
+    pub fn add_operation(
+        &mut self,
+        queue: Queue,
+        name: &str,
+        is_exact: bool,
+        mut touched: Touched,
+    ) -> Option<Event> {
+        let kind = |range: &Range<u64>| self.allocations.find(range.start).map(|(_, own)| own.kind);
+        // Pageable memory is used before the call returns.
+        for ranges in [&mut touched.read, &mut touched.written] {
+            ranges.retain(|range| kind(range).is_some() || !Emulator::is_hosts(range.start));
+        }
+        let signals_host =
+            touched.strong.iter().any(|range| kind(range).is_some_and(|kind| kind != Kind::Device));
+        let Race { bytes, is_certain, later, earlier } =
+            self.order.add(queue, Operation::new(name, is_exact, signals_host), touched)?;
+        let message = format!("{later} {}, in no order with {earlier}", self.allocations.describe(bytes));
+        Some(match is_certain {
+            true => Event::Race { message },
+            false => Event::Gap {
+                message: format!(
+                    "streams may race, if an operator's indices or strides reach these bytes: {message}"
+                ),
+            },
+        })
+    }
+
+    /// See [`HostView::reveal`]. Gives the race of a write by the host.
+    pub fn reveal(&mut self) -> Option<Event> {
+        let (bytes, operation) = self.host_view.reveal(&mut self.emulator)?;
+        let place = self.allocations.describe(bytes);
+        Some(Event::Race {
+            message: format!("the host writes {place}, before it has waited for `{operation}`"),
+        })
+    }
+
+    pub fn conceal(&mut self) -> bool {
+        self.host_view.conceal(&mut self.emulator, &self.order, self.allocations.within_hosts_reach())
     }
 
     pub fn end_capture(&mut self, stream: usize) -> Result<usize> {
@@ -132,15 +141,14 @@ impl Device {
         Ok(found.ok_or(NOT_FOUND)?)
     }
 
-    fn copy(&mut self, to: Rows, from: Rows, width: usize, height: usize) -> Result {
-        for row in 0..height {
-            let [to, from] = [to, from].map(|rows| rows.address + (row * rows.pitch) as u64);
-            self.allocations.copy(&mut self.emulator, to, from, width)?;
+    pub fn copy(&mut self, to: Rows, from: Rows, width: usize, height: usize) -> Result {
+        for (to, from) in to.ranges(width, height).zip(from.ranges(width, height)) {
+            self.allocations.copy(&mut self.emulator, to.start, from.start, width)?;
         }
         Ok(())
     }
 
-    fn fill(&mut self, address: u64, element: &[u8], count: usize) -> Result {
+    pub fn fill(&mut self, address: u64, element: &[u8], count: usize) -> Result {
         let size = count.checked_mul(element.len()).ok_or(INVALID_VALUE)?;
         self.allocations.check(address, size)?;
         require(
@@ -158,7 +166,10 @@ impl Device {
         Ok(kernel.shared_limit.unwrap_or(by_default))
     }
 
-    fn emulate(&mut self, KernelCall { kernel, geometry, args }: &KernelCall) -> Result<Event> {
+    pub fn emulate(
+        &mut self,
+        KernelCall { kernel, geometry, args }: &KernelCall,
+    ) -> Result<(Event, Touched)> {
         let Geometry { grid, block, cluster, shared_bytes, is_cooperative } = *geometry;
         let Settings { card, seed, perturb_approximations, step_limit, chosen_blocks, ref waivers } =
             self.settings;
@@ -177,7 +188,8 @@ impl Device {
             Launch { entry: &kernel.name, grid, block, cluster, shared_bytes: shared_bytes as u32, args };
         let name = kernel.shown_name();
         let mut hazards = Hazards::default();
-        Ok(match self.emulator.launch_noting(&code.module, &launch, &mut hazards) {
+        self.emulator.take_touched();
+        let event = match self.emulator.launch_noting(&code.module, &launch, &mut hazards) {
             Ok(counters) => {
                 let blocks = grid.iter().map(|&side| side as usize).product();
                 Event::Launch { kernel: name, blocks, counters: Box::new(counters), hazards }
@@ -194,7 +206,8 @@ impl Device {
             Err(LaunchError::Refused(message)) => Event::Refused { message },
             Err(LaunchError::OutOfReach(message)) => Event::OutOfReach { message },
             Err(error) => return Err(kernel.gap(error)),
-        })
+        };
+        Ok((event, self.emulator.take_touched()))
     }
 
     /// Calls each allocation in `message` by the argument that points into it.

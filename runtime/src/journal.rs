@@ -18,6 +18,8 @@ pub enum Event {
     Launch { kernel: String, blocks: usize, counters: Box<Counters>, hazards: Hazards },
     /// A kernel misbehaved.
     Fault { kernel: String, fault: Fault },
+    /// Two streams, or a stream and the host, use the same memory in no order.
+    Race { message: String },
     /// A launch that a GPU would refuse too. The program got the error.
     Refused { message: String },
     /// The chosen blocks of a launch cannot stand for it.

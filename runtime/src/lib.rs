@@ -1,7 +1,8 @@
 //! Stand-ins for libcuda, libcudart and NVML. A program that loads them finds one GPU, whose kernels run on the emulator
 //! in the program's own process and at its own addresses.
 //!
-//! `api` has the entry points, which act on the one `device`. `image` finds the PTX in what a program loads. Each launch
+//! `api` has the entry points, which act on the one `device`. `submission` runs work, and
+//! `stream_order` finds races between streams. `image` finds the PTX in what a program loads. Each launch
 //! and each gap of ours goes to the `journal`, from which `summary` gives the verdict.
 //!
 //! Internal to `dsconform`: this API may change in any release.
@@ -17,6 +18,8 @@ mod error;
 #[cfg(target_os = "linux")]
 mod hardware;
 #[cfg(target_os = "linux")]
+mod host_view;
+#[cfg(target_os = "linux")]
 mod image;
 #[cfg(target_os = "linux")]
 mod installation;
@@ -29,7 +32,13 @@ mod program;
 mod redirect;
 mod settings;
 #[cfg(target_os = "linux")]
+mod stream_order;
+#[cfg(target_os = "linux")]
 mod streams;
+#[cfg(target_os = "linux")]
+mod strided;
+#[cfg(target_os = "linux")]
+mod submission;
 mod summary;
 #[cfg(target_os = "linux")]
 mod work;

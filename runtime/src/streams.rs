@@ -1,4 +1,4 @@
-//! Streams, events and graphs. Work runs as soon as it is submitted, so streams matter only to a capture.
+//! Streams, events and graphs.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,14 +6,30 @@ use std::time::Instant;
 
 use crate::error::{CAPTURE_UNSUPPORTED, Error, ILLEGAL_STATE, INVALID_HANDLE, Result, require};
 use crate::kernels::new_handle;
+use crate::stream_order::{Clock, Queue, StreamOrder};
 use crate::work::Work;
+
+#[derive(Clone)]
+pub enum Node {
+    Work(Arc<Work>),
+    /// Of an event.
+    Record,
+    /// For the record with this index.
+    Wait(usize),
+}
 
 #[derive(Clone, Default)]
 pub struct Graph {
-    /// In the order of their capture, which their dependencies allow.
-    pub nodes: Vec<Arc<Work>>,
+    /// In the order of their capture, each with its branch. Branch 0 is the stream that began the capture.
+    pub nodes: Vec<(usize, Node)>,
     /// What was allocated during the capture. It lasts as long as the graph, as it would in torch's private pool.
     pub allocations: Vec<u64>,
+}
+
+impl Graph {
+    pub fn work(&self) -> impl Iterator<Item = &Arc<Work>> {
+        self.nodes.iter().filter_map(|(_, node)| if let Node::Work(work) = node { Some(work) } else { None })
+    }
 }
 
 pub struct Capture {
@@ -25,10 +41,24 @@ pub struct Capture {
     streams: Vec<usize>,
 }
 
-#[derive(Clone, Copy)]
+impl Capture {
+    /// Returns the node's index.
+    pub fn add(&mut self, stream: usize, node: Node) -> usize {
+        let branch = self.streams.iter().position(|&own| own == stream).unwrap_or(self.streams.len());
+        if branch == self.streams.len() {
+            self.streams.push(stream);
+        }
+        self.graph.nodes.push((branch, node));
+        self.graph.nodes.len() - 1
+    }
+}
+
 pub struct Mark {
     time: Instant,
-    capture: Option<usize>,
+    /// The work that it follows.
+    clock: Clock,
+    /// If it was captured, the capture's handle and its own node.
+    capture: Option<(usize, usize)>,
 }
 
 #[derive(Default)]
@@ -60,8 +90,8 @@ impl Streams {
         Ok(self.capture.take_if(|capture| capture.streams[0] == stream).ok_or(ILLEGAL_STATE)?)
     }
 
-    /// Waits for a stream, or for the device. Nothing is pending, but a capture forbids it.
-    pub fn synchronize(&mut self, stream: Option<usize>) -> Result {
+    /// A wait for a stream, or for the device, ends a capture.
+    pub fn forbid_capture(&mut self, stream: Option<usize>) -> Result {
         let capture = match stream {
             Some(stream) => self.capture_of(stream),
             None => self.capture.as_mut(),
@@ -78,24 +108,37 @@ impl Streams {
         handle
     }
 
-    pub fn record(&mut self, event: usize, stream: usize) -> Result {
-        let capture = self.capture_of(stream).map(|capture| capture.handle);
-        *self.events.get_mut(&event).ok_or(INVALID_HANDLE)? = Some(Mark { time: Instant::now(), capture });
+    pub fn record(&mut self, event: usize, stream: usize, order: &StreamOrder) -> Result {
+        let capture =
+            self.capture_of(stream).map(|capture| (capture.handle, capture.add(stream, Node::Record)));
+        let clock = if capture.is_some() { Clock::default() } else { order.now(Queue::of(stream)) };
+        *self.events.get_mut(&event).ok_or(INVALID_HANDLE)? =
+            Some(Mark { time: Instant::now(), clock, capture });
         Ok(())
     }
 
-    pub fn wait(&mut self, stream: usize, event: usize) -> Result {
-        let recorded_in = self.events.get(&event).ok_or(INVALID_HANDLE)?.and_then(|mark| mark.capture);
-        if let Some(capture) = self.capture.as_mut().filter(|capture| Some(capture.handle) == recorded_in) {
-            capture.streams.push(stream);
+    /// The work that the latest record of `event` follows.
+    pub fn clock_of(&self, event: usize) -> Result<Clock> {
+        let mark = self.events.get(&event).ok_or(INVALID_HANDLE)?;
+        Ok(mark.as_ref().map(|mark| mark.clock.clone()).unwrap_or_default())
+    }
+
+    pub fn wait(&mut self, stream: usize, event: usize, order: &mut StreamOrder) -> Result {
+        let Some(mark) = self.events.get(&event).ok_or(INVALID_HANDLE)? else { return Ok(()) };
+        match (self.capture.as_mut(), mark.capture) {
+            (Some(capture), Some((handle, record))) if capture.handle == handle => {
+                capture.add(stream, Node::Wait(record));
+            }
+            _ => order.follow(Queue::of(stream), &mark.clock),
         }
         Ok(())
     }
 
     /// The milliseconds that the emulation took between two events. It says nothing of a GPU.
     pub fn elapsed(&self, start: usize, end: usize) -> Result<f32> {
-        let time =
-            |event| self.events.get(&event).copied().flatten().map(|mark| mark.time).ok_or(INVALID_HANDLE);
+        let time = |event| {
+            self.events.get(&event).and_then(Option::as_ref).map(|mark| mark.time).ok_or(INVALID_HANDLE)
+        };
         Ok(time(end)?.saturating_duration_since(time(start)?).as_secs_f32() * 1e3)
     }
 }

@@ -59,6 +59,7 @@ impl Summary {
                 (&mut self.gaps, format!("`{kernel}` did not end on the emulator: {fault}"))
             }
             Event::Fault { kernel, fault } => (&mut self.faults, format!("`{kernel}`: {fault}")),
+            Event::Race { message } => (&mut self.faults, format!("{}: {message}", FaultKind::Race)),
             Event::Refused { message } => (&mut self.refused, message),
             Event::Gap { message } | Event::OutOfReach { message } => (&mut self.gaps, message),
         };

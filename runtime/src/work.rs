@@ -1,6 +1,7 @@
 //! What a program puts in a stream.
 
 use std::ffi::c_void;
+use std::ops::Range;
 
 use dsconform_emulator::Argument;
 
@@ -27,6 +28,14 @@ pub struct KernelCall {
 pub struct Rows {
     pub address: u64,
     pub pitch: usize,
+}
+
+impl Rows {
+    pub fn ranges(self, width: usize, height: usize) -> impl Iterator<Item = Range<u64>> {
+        (0..height)
+            .map(move |row| self.address + (row * self.pitch) as u64)
+            .map(move |start| start..start + width as u64)
+    }
 }
 
 pub enum Work {

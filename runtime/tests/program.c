@@ -39,7 +39,7 @@ int main(int count, char **words) {
   unsigned host[3] = {1, 2, 3}, five = 5;
   DO(cuModuleLoadData, AT(module), AT(PTX));
   DO(cuModuleGetFunction, AT(kernel), module, (Word) "twice");
-  DO(cudaMalloc, AT(values), sizeof host);
+  DO(cudaMalloc, AT(values), sizeof host + (strstr(words[1], "apart") ? 4 : 0));
   DO(cudaMalloc, AT(table), 8);
   DO(cudaMemcpy, values, AT(host), sizeof host);
   DO(cudaMemcpy, table, AT(values), 8);
@@ -64,7 +64,36 @@ int main(int count, char **words) {
     if (!strcmp(job, "registered")) DO(cudaHostRegister, AT(host), sizeof host);
     values = AT(host);
     DO(cudaMemcpy, table, AT(values), 8);
-    if (launch(3, 0, 0) == 0) REQUIRE(host[2] == 6);
+    if (launch(3, 0, 0) == 0) REQUIRE(host[2] == ~0u && TRY(cudaDeviceSynchronize, 0) == 0 && host[2] == 6);
+  } else if (!strncmp(job, "streams", 7)) {
+    // Two launches on one buffer, and whatever the job puts between them.
+    Word first, event;
+    DO(cudaStreamCreateWithFlags, AT(stream), !strstr(job, "blocking"));
+    DO(cudaStreamCreateWithFlags, AT(first), 1);
+    DO(cudaEventCreate, AT(event));
+    if (strstr(job, "default")) first = 0;
+    if (strstr(job, "graph")) DO(cudaStreamBeginCapture, first);
+    if (strstr(job, "early")) DO(cudaEventRecord, event, first);
+    REQUIRE(launch(3, 0, first) == 0);
+    if (strstr(job, "late")) DO(cudaEventRecord, event, first);
+    if (strstr(job, "host")) DO(cudaEventSynchronize, event);
+    if (strstr(job, "wait")) DO(cudaStreamWaitEvent, stream, event);
+    if (strstr(job, "apart")) DO(cudaMemsetAsync, values + 12, 0, 4, stream);
+    if (!strstr(job, "apart")) REQUIRE(launch(1, 0, stream) == 0);
+    if (strstr(job, "graph")) {
+      DO(cudaEventRecord, event, stream);
+      DO(cudaStreamWaitEvent, first, event);
+      DO(cudaStreamEndCapture, first, AT(graph));
+      for (int replay = 0; replay < 2; replay++) DO(cudaGraphLaunch, graph, 0);
+    }
+  } else if (!strncmp(job, "upload", 6)) {
+    unsigned *pinned;
+    DO(cudaMallocHost, AT(pinned), 12);
+    pinned[1] = 1;
+    DO(cudaMemcpyAsync, values, (Word)pinned, 12, 1, 0);
+    if (strstr(job, "waited")) DO(cudaStreamSynchronize, 0);
+    pinned[1] = 2;
+    DO(cudaDeviceSynchronize, 0);
   } else if (!strcmp(job, "shared")) {
     REQUIRE(launch(3, 64 << 10, 0) == 1);
     REQUIRE(TRY(cuFuncSetAttribute, kernel, 17, 1) == 1);

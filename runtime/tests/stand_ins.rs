@@ -63,6 +63,28 @@ fn a_graph_runs_only_when_it_is_launched() {
 }
 
 #[test]
+fn streams_race_unless_something_orders_them() {
+    let racy = ["", "default", "blocking", "early wait", "early host", "graph early wait"];
+    let sound = ["default blocking", "late wait", "late host", "graph late wait", "apart"];
+    for between in racy.iter().chain(&sound) {
+        let (code, summary) = run(&format!("streams {between}"));
+        assert_eq!((code, summary.gaps.len()), (0, 0), "{between}: {summary}");
+        assert_eq!(summary.faults.is_empty(), sound.contains(between), "{between}: {summary}");
+    }
+    let (_, summary) = run("streams default");
+    let words =
+        "4 bytes at offset 0 of `allocation 1` (12 bytes), in no order with `twice` on the default stream";
+    assert!(summary.faults[0].contains(words), "{summary}");
+}
+
+#[test]
+fn the_host_may_not_change_what_a_pending_copy_reads() {
+    assert_eq!(run("upload waited").1.faults, [""; 0]);
+    let (_, summary) = run("upload");
+    assert!(summary.faults[0].contains("the host writes 1 bytes at offset 4"), "{summary}");
+}
+
+#[test]
 fn a_call_that_we_lack_is_a_gap_with_its_name() {
     let (_, summary) = run("texture");
     assert!(summary.faults.is_empty() && summary.gaps[0].contains("`cudaCreateTextureObject`"), "{summary}");

@@ -56,3 +56,15 @@ def scaled_by_a_host_read(x: Tensor, w: Tensor) -> Tensor:
     out = torch.empty_like(x)
     multiply[len(x),](x.clone(), w, out, x[0, 0, 0].item(), tl.int64)
     return out.double()
+
+
+def scaled_by_an_upload(x: Tensor, w: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    multiply[len(x),](x * torch.tensor([2.0], device=x.device), w, out, 1.0, tl.int64)
+    torch.cuda.synchronize()
+    return out
+
+
+def left_on_a_side_stream(x: Tensor, w: Tensor, out: Tensor) -> None:
+    with torch.cuda.stream(torch.cuda.Stream()):
+        multiply[len(x),](x, w, out, 1.0, tl.int64)

@@ -142,6 +142,13 @@ fn triton_launches_are_replayed_and_reach_past_32_bits() {
     assert_eq!(result(&reads, &[2.0], false, call(3.0)).unwrap(), 9.0);
     assert_eq!(result(&reads, &[2.0], true, call(3.0)).unwrap(), 6.0);
 
+    let (uploads, _folder) = written("triton = 'runs.py:scaled_by_an_upload'");
+    assert_eq!(result(&uploads, &[1.0, 2.0], true, call(3.0)).unwrap(), 6.0);
+
+    let (unjoined, _folder) = written("triton = 'runs.py:left_on_a_side_stream'");
+    let raced = result(&unjoined, &[], false, call(3.0));
+    assert!(matches!(&raced, Err(KernelError::Fault(fault)) if fault.contains("in no order")), "{raced:?}");
+
     let (narrow, _folder) = written("triton = 'runs.py:launched_with_32_bits'");
     assert_eq!(result(&narrow, &[], false, call(3.0)).unwrap(), 3.0);
     let wrapped = result(&narrow, &[], false, shape_only_call(5.0));

@@ -75,6 +75,7 @@ impl Emulation {
                 Ok(Launched { entry: kernel, blocks, counters: *counters })
             }
             Event::Fault { fault, .. } => Err(KernelError::Fault(fault.to_string())),
+            Event::Race { message } => Err(KernelError::Fault(format!("race: {message}"))),
             Event::Refused { message, .. } => Err(KernelError::Fault(message)),
             Event::OutOfReach { message } => Err(KernelError::Unsupported(message)),
             Event::Gap { message } => Err(KernelError::Unavailable(message)),

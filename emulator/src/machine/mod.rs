@@ -31,7 +31,7 @@ use rayon::prelude::*;
 
 use crate::memory::{GlobalMemory, GridRace, Overlay, Usage};
 use crate::printing::Printed;
-use crate::{Counters, Fault, FaultKind, Hazards, LaunchError};
+use crate::{Counters, Fault, FaultKind, Hazards, LaunchError, Touched};
 use cluster::Cluster;
 pub(crate) use grid::Grid;
 use schedule::Effects;
@@ -48,8 +48,9 @@ impl Grid<'_> {
         memory: &mut GlobalMemory,
         printed: &mut Printed,
         hazards: &mut Hazards,
+        touched: Option<&mut Touched>,
     ) -> Result<Counters, LaunchError> {
-        let mut usage = Usage::new(memory.buffer_count());
+        let mut usage = Usage::new(memory.buffer_count(), touched.is_some());
         let Effects { lines, mut counters, issued, suspect, stop, hazards: found, printed: text } = loop {
             let effects = self.attempt(chosen, memory, &usage);
             if !usage.must_restart() {
@@ -68,6 +69,9 @@ impl Grid<'_> {
         }
         counters.bytes_written_by_buffer = lines.written_by_buffer(memory);
         counters.label_buffers(memory);
+        if let Some(touched) = touched {
+            *touched = Touched { read: usage.read_ranges(memory), ..lines.written_ranges() };
+        }
         lines.commit(memory);
         printed.append(&text);
         found.into_values().for_each(|hazard| hazards.add(hazard, self.waivers));

@@ -49,7 +49,7 @@ impl DerefMut for Bytes {
 pub(crate) struct Buffer {
     pub label: String,
     pub bytes: Bytes,
-    address: u64,
+    pub address: u64,
     /// For each byte; empty unless the buffer is on the heap, and then all of it counts as initialised.
     initialized: Vec<bool>,
 }

@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, HashMap};
 use super::shadow::{PAGE, Page};
 use super::traffic::Footprint;
 use super::{Access, Checked, GlobalMemory, Order, Stamp, Usage, bad_access};
-use crate::FaultKind;
+use crate::touched::extend_by_mask;
+use crate::{FaultKind, Touched};
 
 /// A page of a watched buffer. The masks have a bit for each byte.
 struct Line {
@@ -77,6 +78,16 @@ impl Lines {
 
     pub fn written_footprint(&self) -> Footprint {
         Footprint::of(self.lines.iter().flat_map(|line| [line.written as u64, (line.written >> 64) as u64]))
+    }
+
+    pub fn written_ranges(&self) -> Touched {
+        let mut touched = Touched::default();
+        for line in &self.lines {
+            let strong = line.shadow.strong_bytes();
+            extend_by_mask(&mut touched.written, line.address, line.written & !strong);
+            extend_by_mask(&mut touched.strong, line.address, line.written & strong);
+        }
+        touched
     }
 
     /// The distinct bytes that were written, by the label of their buffer.

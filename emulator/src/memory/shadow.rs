@@ -272,6 +272,17 @@ impl Page {
         self.cells.is_empty()
     }
 
+    /// A bit for each byte that has had an atomic or volatile write.
+    pub fn strong_bytes(&self) -> u128 {
+        let is_strong = |stamp: &Stamp| stamp.has(Stamp::STRONG) && stamp.has(Stamp::WRITE);
+        let bytes = |start: usize, size: usize| u128::MAX >> (PAGE - size) << start;
+        let cells = self.cells.iter().enumerate().filter(|(_, cell)| cell.0.iter().any(is_strong));
+        let cells = cells.map(|(index, _)| bytes(index << self.cell_bits, 1 << self.cell_bits));
+        let runs = self.runs.iter().filter(|run| is_strong(&run.stamp));
+        let runs = runs.map(|run| bytes(run.start.into(), usize::from(run.size) * usize::from(run.count)));
+        cells.chain(runs).fold(0, |all, own| all | own)
+    }
+
     /// Records `count` lanes' writes of `size` bytes, to bytes of a simple page that nothing has written.
     #[inline(always)]
     pub fn add_run(&mut self, access: &Access, start: usize, size: usize, count: usize) {

@@ -3,11 +3,14 @@
 //! Most reads go to buffers that the launch never writes, and cannot race. A buffer is taken for one of those
 //! from its first read. If it is written after all, the launch starts again with that buffer watched.
 
-use std::sync::OnceLock;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
+use super::GlobalMemory;
 use super::traffic::Footprint;
+use crate::touched::{extend, extend_by_mask};
 
 const UNTOUCHED: u8 = 0;
 const READ_ONLY: u8 = 1;
@@ -20,16 +23,20 @@ struct Use {
     state: AtomicU8,
     /// One bit for each byte that has been read.
     read: OnceLock<Vec<AtomicU64>>,
+    /// What has been read of a larger buffer, if that is wanted.
+    far_reads: Mutex<Vec<Range<u64>>>,
 }
 
 pub(crate) struct Usage {
     buffers: Vec<Use>,
     must_restart: AtomicBool,
+    notes_far_reads: bool,
 }
 
 impl Usage {
-    pub fn new(buffers: usize) -> Self {
-        Self { buffers: (0..buffers).map(|_| Use::default()).collect(), must_restart: false.into() }
+    pub fn new(buffers: usize, notes_far_reads: bool) -> Self {
+        let buffers = (0..buffers).map(|_| Use::default()).collect();
+        Self { buffers, must_restart: false.into(), notes_far_reads }
     }
 
     pub fn must_restart(&self) -> bool {
@@ -39,7 +46,9 @@ impl Usage {
     /// Forgets all but which buffers are watched.
     pub fn restart(&mut self) {
         self.must_restart = false.into();
-        self.buffers.iter_mut().for_each(|buffer| drop(buffer.read.take()));
+        for buffer in &mut self.buffers {
+            *buffer = Use { state: buffer.state.load(Relaxed).into(), ..Use::default() };
+        }
     }
 
     /// Whether a read of `buffer` may go unwatched.
@@ -64,7 +73,7 @@ impl Usage {
     #[inline(always)]
     pub(super) fn note_read(&self, buffer: usize, size: usize, mut start: usize, end: usize) {
         if size > MAX_NOTED_BYTES {
-            return;
+            return self.note_far_read(buffer, start as u64..end as u64);
         }
         let fresh = || (0..size.div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
         let words = self.buffers[buffer].read.get_or_init(fresh);
@@ -77,6 +86,27 @@ impl Usage {
             }
             start += count;
         }
+    }
+
+    #[cold]
+    fn note_far_read(&self, buffer: usize, range: Range<u64>) {
+        if self.notes_far_reads {
+            extend(&mut self.buffers[buffer].far_reads.lock().unwrap_or_else(PoisonError::into_inner), range);
+        }
+    }
+
+    /// The addresses that were read.
+    pub fn read_ranges(&self, memory: &GlobalMemory) -> Vec<Range<u64>> {
+        let mut ranges = Vec::new();
+        for (index, Use { read, far_reads, .. }) in self.buffers.iter().enumerate() {
+            let start = memory.buffer(index).map_or(0, |buffer| buffer.address);
+            for (address, word) in (start..).step_by(64).zip(read.get().into_iter().flatten()) {
+                extend_by_mask(&mut ranges, address, word.load(Relaxed).into());
+            }
+            let far = far_reads.lock().unwrap_or_else(PoisonError::into_inner);
+            ranges.extend(far.iter().map(|own| start + own.start..start + own.end));
+        }
+        ranges
     }
 
     pub fn read_footprint(&self) -> Footprint {

@@ -7,19 +7,21 @@ import json
 import os
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import length_hint
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_map_only
 
 from dsconform.candidate.call import Call
 from dsconform.candidate.channel import Channel, Message
 from dsconform.candidate.data_flow import DataFlow
 from dsconform.candidate.host_ops import HUGE_BYTES, GuardedOps
-from dsconform.candidate.operators import CONSTANTS, Operator, name_of, tensors_in
 from dsconform.card import runtime, session, torch_operators
 from dsconform.card.imports import after_import
 from dsconform.card.torch_operators import unobserved, view_on_cpu
+from dsconform.operators import CONSTANTS, Operator, name_of, tensors_in
 
 _Watcher = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
 _WARP_THREADS = 32
@@ -32,6 +34,18 @@ def _identity(tensor: torch.Tensor) -> Hashable:
     storage = tensor.untyped_storage()
     key: Hashable = runtime.ask("label", address=storage.data_ptr()) or StorageWeakRef(storage)
     return key
+
+
+def _crosses(operator: Operator, args: tuple[Any, ...], result: object) -> bool:
+    """Whether `result` is a copy from the GPU to the host, or from pageable memory to the GPU."""
+    name, is_on_gpu = name_of(operator), getattr(result, "is_cuda", False)
+    if name in ("_local_scalar_dense", "_to_copy") and args[0].is_cuda != is_on_gpu:
+        return not args[0].is_pinned()
+    return name == "lift_fresh" and is_on_gpu
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 def _configure_compiler() -> None:
@@ -85,7 +99,7 @@ class CardOps(GuardedOps):
 
     @contextlib.contextmanager
     def reading(self, stale: Sequence[object] = ()) -> Iterator[list[object]]:
-        """Gives what the host reads from the GPU meanwhile. Those reads return the `stale` values, in order."""
+        """Gives what crosses between the GPU and pageable memory meanwhile. That gets the `stale` values, in order."""
         self._host_reads, self._stale_reads = [], iter(stale)
         try:
             yield self._host_reads
@@ -175,14 +189,16 @@ class CardOps(GuardedOps):
         ):
             kwargs = kwargs | ({"device": torch.device("cuda", 0)} if str(kwargs["device"]) == "cpu" else {})
         result = super()._run(operator, args, kwargs)
-        is_read = name_of(operator) in ("_local_scalar_dense", "_to_copy") and args[0].is_cuda
-        if is_read and self._host_reads is not None and not getattr(result, "is_cuda", False):
-            result = next(self._stale_reads, result)
-            self._host_reads.append(result)
+        if self._host_reads is not None and _crosses(operator, args, result):
+            with unobserved():
+                self._host_reads.append(_copied(result))
+                result = _copied(next(self._stale_reads)) if length_hint(self._stale_reads) else result
         if not any(own.is_meta or own.layout != torch.strided for own in tensors_in(result, args)):
             for own in tensors_in(result):
                 self._dtypes.setdefault(_identity(own), own.dtype)
-            self.flow.note_operator(operator, args, kwargs, result)
+            # On the GPU, its own counting would make the host wait.
+            with unobserved():
+                self.flow.note_operator(operator, *tree_map_only(torch.Tensor, view_on_cpu, (args, kwargs, result)))
         is_made = name_of(operator) == "lift_fresh" or not tensors_in(args, kwargs)
         if self._has_one_device and is_made and type(result) is torch.Tensor and result.is_cpu:
             # Compiled code passes its numbers as tensors without axes.

@@ -13,9 +13,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._mode_utils import no_dispatch
 
-from dsconform.candidate import operators
+from dsconform import operators
 from dsconform.candidate.call import Call
-from dsconform.candidate.operators import Operator, mutated_by, name_of, tensors_in
+from dsconform.operators import Operator, mutated_by, name_of, tensors_in
 
 _MOVES = {"_to_copy", "copy", "clone", "cat", "stack", "repeat", "constant_pad_nd"}
 # Selecting among values is not arithmetic, although the host still produces the result.

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from dsconform import Unsupported
-from dsconform.candidate import operators
-from dsconform.candidate.operators import Operator, mutated_by, name_of, tensors_in
+from dsconform import Unsupported, operators
+from dsconform.operators import Operator, mutated_by, name_of, tensors_in
 
 _PLAIN = (int, float, complex, str, bytes, range, slice, set, frozenset, type(None))
 

@@ -10,12 +10,11 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dsconform import Unsupported
-from dsconform.candidate import operators
+from dsconform import Unsupported, operators
 from dsconform.candidate.data_flow import DataFlow
 from dsconform.candidate.graph import Recording
 from dsconform.candidate.memory import memory, untouched_zeros
-from dsconform.candidate.operators import Operator, name_of, tensors_in
+from dsconform.operators import Operator, name_of, tensors_in
 
 # An allocation from this size on is mapped, so that a launch does not copy it.
 _MAPPED_BYTES = 16 << 20

@@ -18,6 +18,7 @@ from dsconform.candidate.host_ops import EmulatedOps, GuardedOps
 from dsconform.candidate.pretend_cuda import GPUS, PretendCuda, describe_gpu
 from dsconform.candidate.site import Site
 from dsconform.candidate.threads import on_threads
+from dsconform.card import runtime
 
 if TYPE_CHECKING:
     from dsconform.candidate.triton_launch import Emulator
@@ -213,9 +214,11 @@ class Server:
         return reply | self.autotuner_state()
 
     def _replay_with_stale_reads(self, card: CardOps, call: Call, request: Message) -> Callable[[], object] | None:
-        """For a function that reads values on the host, and so cannot be captured. A graph would keep those values."""
+        """For a function that waits for the GPU, and so cannot be captured. A graph would keep the host's values."""
+        waits = runtime.ask("waits")
         with self._watching(call), card.reading() as reads:
             self._compute(call)
+        has_waited = runtime.ask("waits") > waits
         call.fill(request)
         self._run_prepare(call, is_replay=True)
 
@@ -223,7 +226,7 @@ class Server:
             with self._watching(call), card.reading(reads):
                 return self._compute(call)
 
-        return replay if reads else None
+        return replay if reads or has_waited else None
 
     def _capture(self, call: Call) -> object:
         """Computes `call`, and keeps a function that replays it."""

@@ -14,8 +14,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsconform.card import runtime
-
-Operator = Any
+from dsconform.card.streams import Footprint, true_values
+from dsconform.operators import Operator
 
 # They allocate, or copy through the runtime, and launch no kernel.
 _KEPT = {"empty", "empty_strided", "resize_", "set_", "record_stream", "is_set_to", "_local_scalar_dense"}
@@ -170,6 +170,7 @@ def _capture(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     result = tree_map_only(torch.Tensor, placed, shapes)
     targets = [view_on_cpu(own) for own in tree_leaves(result) if isinstance(own, torch.Tensor)]
     cpu_args, cpu_kwargs = call.args, call.kwargs
+    footprint = Footprint(operator, args, kwargs, result)
 
     def replay(_: object) -> None:
         try:
@@ -179,6 +180,7 @@ def _capture(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
                     targets, (own for own in values if isinstance(own, torch.Tensor)), strict=True
                 ):
                     target.copy_(value)
+            footprint.note(None)
         except Exception as error:  # It cannot pass through the runtime.
             runtime.ask("gap", message=f"`{operator}` failed in the replay of a graph: {error}")
 
@@ -207,9 +209,10 @@ def _kernel(name: str, overload: str) -> Callable[..., Any]:
                 return _capture(operator, args, kwargs)
             call = _Call(operator, args, kwargs)
             is_random = torch.Tag.nondeterministic_seeded in operator.tags
-            with _drawing_from(call.generator) if is_random else contextlib.nullcontext():
-                result = _compute(operator, call.args, call.kwargs)
-            return tree_map_only(torch.Tensor, call.returned, result)
+            with true_values(), _drawing_from(call.generator) if is_random else contextlib.nullcontext():
+                result = tree_map_only(torch.Tensor, call.returned, _compute(operator, call.args, call.kwargs))
+                Footprint(operator, args, kwargs, result).note(torch._C._cuda_getCurrentRawStream(0))
+            return result
 
     # Dynamo must not take this for the program's code.
     skip = torch._C._dynamo.eval_frame._FrameAction.SKIP

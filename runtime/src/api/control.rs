@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::path::PathBuf;
 
+use dsconform_emulator::Touched;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -11,7 +12,19 @@ use super::calls::text;
 use crate::device::{Device, Watcher, device, report};
 use crate::installation::install;
 use crate::redirect::{alias_target, names, redirect};
+use crate::stream_order::Queue;
+use crate::strided::Strided;
+use crate::submission::{enter, leave, note, wait_for};
 use crate::{Event, Settings, Summary, read_waivers};
+
+/// Some of the tensors that an operator has used.
+#[derive(Deserialize)]
+struct Part {
+    read: Vec<Strided>,
+    written: Vec<Strided>,
+    /// False if indices chose among their elements.
+    is_exact: bool,
+}
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -56,6 +69,20 @@ enum Request {
     Gap {
         message: String,
     },
+    /// Comes before one of torch's operators runs on the CPU.
+    Enter,
+    /// That operator has run. Without a stream, it did so in a host function.
+    Operator {
+        stream: Option<usize>,
+        name: String,
+        parts: Vec<Part>,
+        /// Whether the host then waits for the stream.
+        waits: bool,
+    },
+    /// Comes last. Answers whether the GPU may still be using pinned or managed memory.
+    Leave,
+    /// Answers with how often the host has waited for the GPU.
+    Waits,
     /// Answers with the summary of a journal's lines, and its `text`.
     Summarize {
         lines: String,
@@ -85,6 +112,22 @@ fn answer(request: &str) -> Result<Value, Box<dyn std::error::Error>> {
         Request::Locate { label } => return Ok(json!(device().allocations.locate(&label))),
         Request::Waivers { path } => return Ok(json!(read_waivers(&path)?)),
         Request::Gap { message } => report(&Event::Gap { message }),
+        Request::Enter => enter(),
+        Request::Operator { stream, name, parts, waits } => {
+            let queue = stream.map(Queue::of).or(device().host_function_of).ok_or("no stream is running")?;
+            for Part { read, written, mut is_exact } in parts {
+                let mut touched = Touched::default();
+                read.iter().for_each(|tensor| is_exact &= tensor.add_to(&mut touched.read));
+                written.iter().for_each(|tensor| is_exact &= tensor.add_to(&mut touched.written));
+                note(queue, &name, is_exact, touched);
+            }
+            if waits {
+                let clock = device().order.now(queue);
+                wait_for(&clock);
+            }
+        }
+        Request::Leave => return Ok(json!(leave())),
+        Request::Waits => return Ok(json!(device().order.waits)),
         Request::Summarize { lines } => {
             let summary = Summary::read(lines.as_bytes(), &device().settings.waivers)?;
             let mut object = json!(summary);

@@ -7,9 +7,10 @@ use dsconform_emulator::Argument;
 
 use super::calls::{entry_points, put};
 use crate::Event;
-use crate::device::{device, report, submit};
+use crate::device::{device, report};
 use crate::error::{INVALID_VALUE, Result};
 use crate::hardware::resident_blocks;
+use crate::submission::submit;
 use crate::work::{Geometry, KernelCall, Work};
 
 const PORTABLE_CLUSTER_BLOCKS: u32 = 8;

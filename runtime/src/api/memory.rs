@@ -2,31 +2,52 @@
 
 use std::slice::from_raw_parts;
 
-use dsconform_emulator::{DriverTensorMap, LaunchError};
+use dsconform_emulator::{DriverTensorMap, Emulator, LaunchError};
 
 use super::calls::{entry_points, put};
 use crate::Event;
 use crate::allocations::Kind;
-use crate::device::{Device, device, report, submit};
+use crate::device::{Device, device, report};
 use crate::error::{Error, INVALID_VALUE, Result, require};
 use crate::hardware::MEMORY_BYTES;
+use crate::submission::{submit, synchronize, with_true_values};
 use crate::work::{Rows, Work};
 
-/// The stream of the calls that wait for their work.
-const WAITED: usize = 0;
+/// The stream of a call that has none. Such a call waits for its work if the host can see that work's memory.
+const SYNCHRONOUS: Option<usize> = None;
 
-fn copy(to: u64, from: u64, width: usize, stream: usize) -> Result {
-    let [to, from] = [to, from].map(|address| Rows { address, pitch: 0 });
-    submit(stream, Work::Copy { to, from, width, height: 1 })
+/// `None` for pageable memory.
+fn kind_of(address: u64) -> Option<Kind> {
+    let found = device().allocations.find(address).map(|(_, allocation)| allocation.kind);
+    found.or((!Emulator::is_hosts(address)).then_some(Kind::Device))
 }
 
-fn copy_rows([to, from]: [(u64, usize); 2], width: usize, height: usize, stream: usize) -> Result {
+/// Submits `work`, which writes to the first of its `addresses`.
+fn transfer(work: Work, addresses: &[u64], stream: Option<usize>) -> Result {
+    submit(stream.unwrap_or(0), work)?;
+    let waits = match stream {
+        Some(stream) => kind_of(addresses[0]).is_none() && device().streams.capture_of(stream).is_none(),
+        None => addresses.iter().any(|&address| kind_of(address) != Some(Kind::Device)),
+    };
+    if waits { synchronize(stream.or(Some(0))) } else { Ok(()) }
+}
+
+fn copy(to: u64, from: u64, width: usize, stream: impl Into<Option<usize>>) -> Result {
+    copy_rows([(to, 0), (from, 0)], width, 1, stream)
+}
+
+fn copy_rows(
+    [to, from]: [(u64, usize); 2],
+    width: usize,
+    height: usize,
+    stream: impl Into<Option<usize>>,
+) -> Result {
     let [to, from] = [to, from].map(|(address, pitch)| Rows { address, pitch });
-    submit(stream, Work::Copy { to, from, width, height })
+    transfer(Work::Copy { to, from, width, height }, &[to.address, from.address], stream.into())
 }
 
-fn fill(address: u64, element: &[u8], count: usize, stream: usize) -> Result {
-    submit(stream, Work::Fill { address, element: element.to_vec(), count })
+fn fill(address: u64, element: &[u8], count: usize, stream: impl Into<Option<usize>>) -> Result {
+    transfer(Work::Fill { address, element: element.to_vec(), count }, &[address], stream.into())
 }
 
 fn symbol_address(symbol: usize, offset: u64) -> Result<u64> {
@@ -75,7 +96,12 @@ entry_points! {
         allocations.add(emulator, address, size, Kind::Host, None)?
     }
     cudaFree | cudaFreeAsync | cudaFreeHost | cudaHostUnregister | cuMemFree | cuMemFreeAsync | cuMemFreeHost
-        | cuMemHostUnregister (address: u64) { device().free(address)? }
+        | cuMemHostUnregister (address: u64) {
+        match kind_of(address) {
+            Some(Kind::Host | Kind::Managed) => with_true_values(|| device().free(address))?,
+            _ => device().free(address)?,
+        }
+    }
     cudaHostGetDevicePointer | cuMemHostGetDevicePointer (out: *mut u64, address: u64) { put_attribute(out, 4, address)? }
     cudaMemPrefetchAsync | cudaMemAdvise | cuMemPrefetchAsync | cuMemAdvise () {}
     cudaMemGetInfo | cuMemGetInfo (free: *mut usize, total: *mut usize) {
@@ -99,26 +125,26 @@ entry_points! {
     }
 
     cudaMemcpy | cuMemcpy | cuMemcpyHtoD | cuMemcpyDtoH | cuMemcpyDtoD (to: u64, from: u64, size: usize) {
-        copy(to, from, size, WAITED)?
+        copy(to, from, size, SYNCHRONOUS)?
     }
     cudaMemcpyAsync (to: u64, from: u64, size: usize, _kind: i32, stream: usize) { copy(to, from, size, stream)? }
     cuMemcpyAsync | cuMemcpyHtoDAsync | cuMemcpyDtoHAsync | cuMemcpyDtoDAsync
         (to: u64, from: u64, size: usize, stream: usize) { copy(to, from, size, stream)? }
     cudaMemcpy2D (to: u64, to_pitch: usize, from: u64, from_pitch: usize, width: usize, height: usize) {
-        copy_rows([(to, to_pitch), (from, from_pitch)], width, height, WAITED)?
+        copy_rows([(to, to_pitch), (from, from_pitch)], width, height, SYNCHRONOUS)?
     }
     cudaMemcpy2DAsync
         (to: u64, to_pitch: usize, from: u64, from_pitch: usize, width: usize, height: usize, _kind: i32, stream: usize) {
         copy_rows([(to, to_pitch), (from, from_pitch)], width, height, stream)?
     }
     cudaMemcpyToSymbol (symbol: usize, from: u64, size: usize, offset: u64) {
-        copy(symbol_address(symbol, offset)?, from, size, WAITED)?
+        copy(symbol_address(symbol, offset)?, from, size, SYNCHRONOUS)?
     }
     cudaMemcpyToSymbolAsync (symbol: usize, from: u64, size: usize, offset: u64, _kind: i32, stream: usize) {
         copy(symbol_address(symbol, offset)?, from, size, stream)?
     }
     cudaMemcpyFromSymbol (to: u64, symbol: usize, size: usize, offset: u64) {
-        copy(to, symbol_address(symbol, offset)?, size, WAITED)?
+        copy(to, symbol_address(symbol, offset)?, size, SYNCHRONOUS)?
     }
     cudaMemcpyFromSymbolAsync (to: u64, symbol: usize, size: usize, offset: u64, _kind: i32, stream: usize) {
         copy(to, symbol_address(symbol, offset)?, size, stream)?
@@ -126,9 +152,9 @@ entry_points! {
     cudaGetSymbolAddress (out: *mut u64, symbol: usize) { put(out, symbol_address(symbol, 0)?) }
     cudaGetSymbolSize (out: *mut usize, symbol: usize) { put(out, device().variable(symbol)?.1) }
 
-    cudaMemset | cuMemsetD8 (to: u64, value: u32, count: usize) { fill(to, &[value as u8], count, WAITED)? }
-    cuMemsetD16 (to: u64, value: u16, count: usize) { fill(to, &value.to_le_bytes(), count, WAITED)? }
-    cuMemsetD32 (to: u64, value: u32, count: usize) { fill(to, &value.to_le_bytes(), count, WAITED)? }
+    cudaMemset | cuMemsetD8 (to: u64, value: u32, count: usize) { fill(to, &[value as u8], count, SYNCHRONOUS)? }
+    cuMemsetD16 (to: u64, value: u16, count: usize) { fill(to, &value.to_le_bytes(), count, SYNCHRONOUS)? }
+    cuMemsetD32 (to: u64, value: u32, count: usize) { fill(to, &value.to_le_bytes(), count, SYNCHRONOUS)? }
     cudaMemsetAsync | cuMemsetD8Async (to: u64, value: u32, count: usize, stream: usize) {
         fill(to, &[value as u8], count, stream)?
     }

@@ -21,7 +21,7 @@ use calls::{EntryPoint, finish, text};
 unsafe extern "C" fn dsconform_entry_point(name: *const c_char, release: c_int) -> EntryPoint {
     // SAFETY: a stand-in passes its own name.
     let name = unsafe { text(name) };
-    // One stream is like another here, and later versions of a call only add arguments at the end.
+    // A default stream for each thread counts as the legacy one, and later versions of a call only add arguments at the end.
     let name = name.trim_end_matches("_ptsz").trim_end_matches("_ptds");
     let plain =
         name.rsplit_once("_v").filter(|(_, version)| version.parse::<u8>().is_ok()).map(|(plain, _)| plain);
