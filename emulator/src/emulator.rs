@@ -151,6 +151,10 @@ impl Emulator {
         let (function, kernel) = module.kernel(launch.entry)?;
         let refused = |cause| LaunchError::Refused(format!("cannot launch `{}`: {cause}", launch.entry));
         launch.check_dimensions(function).map_err(refused)?;
+        module
+            .registers(launch.entry)
+            .map_or(Ok(()), |count| launch.check_registers(count))
+            .map_err(refused)?;
         if !self.variables.contains_key(&module.id) {
             let addresses = self.load_variables(&module.source.variables).map_err(invalid)?;
             self.variables.insert(module.id, addresses);

@@ -6,7 +6,7 @@ use crate::syntax::{Function, Kind, Variable};
 
 const MAX_THREADS: u64 = 1024;
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
-/// The most blocks that every Hopper GPU gives a cluster.
+/// The most blocks that every GPU with clusters gives a cluster.
 const MAX_CLUSTER_BLOCKS: u64 = 8;
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 
@@ -82,6 +82,17 @@ impl Launch<'_> {
         }
     }
 
+    /// Checks that a block fits on an SM if each of its threads has so many `registers`.
+    pub(crate) fn check_registers(&self, registers: u32) -> Result<(), String> {
+        let most = Card::threads_with(registers);
+        match volume(self.block) {
+            threads if threads > most.into() => Err(format!(
+                "its threads need {registers} registers each, so a block has room for {most} of them, not {threads}"
+            )),
+            _ => Ok(()),
+        }
+    }
+
     /// The size of a cluster, if the launch has clusters.
     pub(crate) fn cluster_size(&self, function: &Function, card: Card) -> Result<Option<[u32; 3]>, String> {
         let Some(cluster) = self.cluster.or(function.required_cluster) else {
@@ -94,8 +105,8 @@ impl Launch<'_> {
             Err(format!("the cluster {cluster:?} must have 1 to {most} blocks"))
         } else if self.grid.iter().zip(cluster).any(|(blocks, size)| !blocks.is_multiple_of(size)) {
             Err(format!("the grid {:?} is no multiple of the cluster {cluster:?}", self.grid))
-        } else if card < Card::H100 && volume(cluster) > 1 {
-            Err(format!("an {card} has no clusters"))
+        } else if !card.has_clusters() && volume(cluster) > 1 {
+            Err(format!("the {card} has no clusters"))
         } else {
             Ok(Some(cluster))
         }
@@ -113,7 +124,7 @@ impl Launch<'_> {
         let limit = card.shared_bytes_per_block();
         if total > limit.into() {
             return Err(format!(
-                "{total} bytes of shared memory exceed the {limit} that a block has on an {card}"
+                "{total} bytes of shared memory exceed the {limit} that a block has on the {card}"
             ));
         }
         Ok(variables)

@@ -26,9 +26,10 @@ mod printing;
 mod registers;
 mod simd;
 mod syntax;
+mod target;
 mod tensor_map;
 
-pub use card::Card;
+pub use card::{Card, Datasheet};
 pub use chosen_blocks::ChosenBlocks;
 pub use counters::Counters;
 pub use emulator::Emulator;

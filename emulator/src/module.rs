@@ -1,5 +1,6 @@
 //! A parsed PTX file.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::decode::decode;
 use crate::kernel::Kernel;
 use crate::syntax::{self, Function, Kind, Source};
+use crate::target::Target;
 use crate::{Card, LaunchError, ParseError};
 
 /// A parsed PTX file. Each entry is decoded when it is first needed, and only once.
@@ -16,6 +18,8 @@ pub struct Module {
     pub(crate) source: Source,
     /// One for each function.
     kernels: Vec<OnceLock<Result<Kernel, LaunchError>>>,
+    /// A thread's registers by the name of its kernel, where ptxas has counted them.
+    registers: HashMap<String, u32>,
 }
 
 /// One parameter of a kernel.
@@ -38,6 +42,8 @@ pub struct Resources {
     pub static_shared_bytes: u32,
     /// The size of a cluster, if the kernel fixes it.
     pub cluster: Option<[u32; 3]>,
+    /// The registers of a thread, if they are known.
+    pub registers: Option<u32>,
 }
 
 impl Module {
@@ -46,7 +52,16 @@ impl Module {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let source = syntax::parse(text)?;
         let kernels = source.functions.iter().map(|_| OnceLock::new()).collect();
-        Ok(Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), source, kernels })
+        Ok(Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), source, kernels, registers: HashMap::new() })
+    }
+
+    /// The module with the registers that ptxas gave a thread of each kernel, which PTX does not say.
+    pub fn with_registers(self, registers: HashMap<String, u32>) -> Self {
+        Self { registers, ..self }
+    }
+
+    pub(crate) fn registers(&self, entry: &str) -> Option<u32> {
+        self.registers.get(entry).copied()
     }
 
     /// The names of the kernels.
@@ -90,26 +105,26 @@ impl Module {
             max_threads: threads.map(|sizes| sizes.into_iter().fold(1, u32::saturating_mul)),
             static_shared_bytes: kernel.static_shared.iter().map(|variable| variable.size).sum(),
             cluster: function.required_cluster,
+            registers: self.registers(entry),
         })
     }
 
-    /// The GPU that runs this module: the one asked for, or else the oldest that can.
+    /// The GPU that runs this module: the one asked for, or else the first of [`Card::ALL`] that can.
     pub fn card(&self, asked: Option<Card>) -> Result<Card, LaunchError> {
-        let target = &self.source.target;
-        let oldest = match target.strip_prefix("sm_").map(|version| (version, version.parse::<u32>())) {
-            Some((_, Ok(..=80))) => Card::A100,
-            Some((_, Ok(81..=90)) | ("90a", _)) => Card::H100,
-            _ => {
-                return Err(LaunchError::Invalid(format!(
-                    "the emulator lacks the target {target}; its newest is sm_90a"
-                )));
-            }
+        let name = &self.source.target;
+        let runs_on =
+            |card: &Card| Target::parse(name).is_some_and(|target| target.runs_on(card.architecture()));
+        let Some(first) = Card::ALL.into_iter().find(runs_on) else {
+            let known = Card::ALL.map(|card| format!("{card} (sm_{})", card.architecture())).join(", ");
+            return Err(LaunchError::Invalid(format!(
+                "the emulator lacks the target {name}; its cards are {known}"
+            )));
         };
         match asked {
-            Some(card) if card < oldest => {
-                Err(LaunchError::Invalid(format!("an {card} cannot run PTX for {target}")))
-            }
-            _ => Ok(asked.unwrap_or(oldest)),
+            Some(card) if !runs_on(&card) => Err(LaunchError::Invalid(format!(
+                "the {card} cannot run PTX for {name}, but the {first} can"
+            ))),
+            _ => Ok(asked.unwrap_or(first)),
         }
     }
 

@@ -12,10 +12,18 @@ pub(crate) const BYTES: usize = 128;
 pub(crate) const ALIGNMENT: usize = 64;
 /// Bulk copies move memory in aligned pieces of this many bytes.
 pub(crate) const CHUNK: usize = 16;
+/// What a load that fills with NaN puts in every 16 bits.
+pub(crate) const NAN_FILL: u16 = 0x7ff7;
 const MAX_RANK: usize = 5;
 const MAX_BOX: u64 = 256;
 /// The width of a swizzled row, by the code of its mode.
 const SWIZZLES: [u32; 4] = [0, 32, 64, 128];
+/// The bytes that a swizzle keeps together, by the code of its atomicity. The emulator lacks the one that flips halves.
+const ATOMS: [u64; 4] = [16, 32, 0, 64];
+/// The types after [`ELEMENTS`], which are packed: the bits of an element, and how many share a chunk of shared memory.
+const PACKED: [(u64, u64); 3] = [(4, 32), (4, 16), (6, 16)];
+/// The box rows and the coordinates of the types with padding come in multiples of this many elements.
+const PADDED_ROW: u64 = 128;
 
 /// `count` little-endian values of `bytes` bytes. Dimensions go innermost first.
 #[derive(Clone, Copy)]
@@ -36,9 +44,10 @@ const ELEMENT: Field = LAST_AXIS.next(4, 1);
 const INTERLEAVE: Field = ELEMENT.next(4, 1);
 const SWIZZLE: Field = INTERLEAVE.next(4, 1);
 const FILL: Field = SWIZZLE.next(4, 1);
+const ATOMICITY: Field = FILL.next(4, 1);
 
 /// By their names in `tensormap.replace`.
-pub(crate) const FIELDS: [(&str, Field); 10] = [
+pub(crate) const FIELDS: [(&str, Field); 11] = [
     ("global_address", ADDRESS),
     ("global_stride", STRIDES),
     ("global_dim", SHAPE),
@@ -48,6 +57,7 @@ pub(crate) const FIELDS: [(&str, Field); 10] = [
     ("elemtype", ELEMENT),
     ("interleave_layout", INTERLEAVE),
     ("swizzle_mode", SWIZZLE),
+    ("swizzle_atomicity", ATOMICITY),
     ("fill_mode", FILL),
 ];
 
@@ -166,16 +176,20 @@ impl DriverTensorMap<'_> {
             same => same,
         };
         let lacks = |what: &str| LaunchError::Invalid(format!("the emulator lacks tensor maps with {what}"));
-        let bytes = ELEMENTS.get(element as usize).ok_or_else(|| lacks("packed elements"))?.bytes();
-        let width = *SWIZZLES.get(self.swizzle as usize).ok_or_else(|| lacks("swizzle atoms"))?;
+        let (_, per_chunk) = packing(element as usize).ok_or_else(|| lacks("this type"))?;
+        // The driver numbers the widest swizzle with each of its larger atoms after the others.
+        let swizzle = self.swizzle.min(3);
+        let atomicity = self.swizzle - swizzle;
+        let width = SWIZZLES[swizzle as usize];
+        if ATOMS.get(atomicity as usize).is_none_or(|&atom| atom == 0) {
+            return Err(lacks("this swizzle"));
+        }
         if self.interleave != 0 {
             return Err(lacks("an interleave"));
         }
-        if self
-            .box_shape
-            .first()
-            .is_some_and(|&row| (CHUNK as u32..width).contains(&row.saturating_mul(bytes)))
-        {
+        if self.box_shape.first().is_some_and(|&row| {
+            (CHUNK as u64..width.into()).contains(&(u64::from(row) * CHUNK as u64 / per_chunk))
+        }) {
             return Err(lacks("a box that is narrower than its swizzle"));
         }
         let mut map = [0; BYTES];
@@ -186,25 +200,50 @@ impl DriverTensorMap<'_> {
         }
         ADDRESS.set(&mut map, [self.address]);
         let last_axis = (self.shape.len() as u32).wrapping_sub(1);
-        for (field, value) in
-            [(LAST_AXIS, last_axis), (ELEMENT, element), (SWIZZLE, self.swizzle), (FILL, self.fill)]
-        {
+        for (field, value) in [
+            (LAST_AXIS, last_axis),
+            (ELEMENT, element),
+            (SWIZZLE, swizzle),
+            (ATOMICITY, atomicity),
+            (FILL, self.fill),
+        ] {
             field.set(&mut map, [value.into()]);
         }
         Tiling::read(&map).map(|_| map).map_err(|(_, flaw)| LaunchError::Refused(flaw))
     }
 }
 
-/// Where the swizzle of rows of `width` bytes, if not zero, puts the chunk at `address` in shared memory.
-/// The pattern starts `shift` times 128 bytes late.
-#[inline(always)]
-pub(crate) fn swizzled(address: u64, width: u64, shift: u64) -> u64 {
-    let chunks = (width / CHUNK as u64).max(1);
-    address ^ ((address >> 7).wrapping_sub(shift) & (chunks - 1)) << 4
+/// The bits of an element of the type `code` in global memory, and how many share a chunk of shared memory.
+fn packing(code: usize) -> Option<(u64, u64)> {
+    match ELEMENTS.get(code) {
+        Some(element) => Some((element.bits.into(), 128 / u64::from(element.bits))),
+        None => PACKED.get(code - ELEMENTS.len()).copied(),
+    }
+}
+
+/// A permutation of the atoms in each row of shared memory. Both sizes are in bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Swizzle {
+    /// 0 for none.
+    pub width: u64,
+    pub atom: u64,
+}
+
+impl Swizzle {
+    /// Where it puts the chunk at `address`. The pattern starts `shift` times 128 bytes late.
+    #[inline(always)]
+    pub fn apply(self, address: u64, shift: u64) -> u64 {
+        address ^ (address >> 7).wrapping_sub(shift).wrapping_mul(self.atom) & self.width.saturating_sub(1)
+    }
+
+    pub fn has_wide_atoms(self) -> bool {
+        self.atom > CHUNK as u64
+    }
 }
 
 struct Axis {
     size: u64,
+    /// In bytes. The innermost has none.
     stride: u64,
     /// The elements of a box, and the distance between them.
     count: u64,
@@ -215,8 +254,13 @@ struct Axis {
 pub(crate) struct Tiling {
     address: u64,
     axes: Vec<Axis>,
-    pub element: Type,
-    pub swizzle: u64,
+    /// `None` if it is packed.
+    pub element: Option<Type>,
+    /// Of an element in global memory.
+    pub bits: u64,
+    /// The elements in a chunk of shared memory.
+    per_chunk: u64,
+    pub swizzle: Swizzle,
     pub fills_with_nan: bool,
 }
 
@@ -229,18 +273,28 @@ fn require(holds: bool, kind: FaultKind, rule: &str) -> Result<(), Invalid> {
 impl Tiling {
     pub fn read(map: &[u8; BYTES]) -> Result<Self, Invalid> {
         use FaultKind::{Misaligned, OutOfBounds, Uninitialized};
-        let [last_axis, element, swizzle, fill, interleave] =
-            [LAST_AXIS, ELEMENT, SWIZZLE, FILL, INTERLEAVE].map(|field| field.get(map, 0) as usize);
-        let is_known =
-            last_axis < MAX_RANK && element < ELEMENTS.len() && swizzle < SWIZZLES.len() && fill < 2;
-        require(
-            is_known && interleave == 0,
-            Uninitialized,
-            "a known rank, type and modes, and no interleave",
-        )?;
+        let [last_axis, element, swizzle, fill, interleave, atomicity] =
+            [LAST_AXIS, ELEMENT, SWIZZLE, FILL, INTERLEAVE, ATOMICITY]
+                .map(|field| field.get(map, 0) as usize);
+        let atom = ATOMS.get(atomicity).copied().filter(|&atom| atom > 0);
+        let is_known = last_axis < MAX_RANK && fill < 2 && interleave == 0;
+        let (Some((bits, per_chunk)), Some(&width), Some(atom), true) =
+            (packing(element), SWIZZLES.get(swizzle), atom, is_known)
+        else {
+            return Err((
+                Uninitialized,
+                "the tensor map needs a known rank, type and modes, and no interleave".into(),
+            ));
+        };
         let address = ADDRESS.get(map, 0);
-        let element = ELEMENTS[element];
-        let swizzle = SWIZZLES[swizzle].into();
+        let element = ELEMENTS.get(element).copied();
+        let swizzle = Swizzle { width: width.into(), atom };
+        require(
+            width == 128 || !swizzle.has_wide_atoms(),
+            OutOfBounds,
+            "the swizzle of 128 bytes for its atoms",
+        )?;
+        require(element.is_some() || fill == 0, OutOfBounds, "packed elements to be filled with zeros")?;
         let is_aligned = |bytes: u64| bytes.is_multiple_of(CHUNK as u64);
         let mut axes = Vec::new();
         for axis in 0..=last_axis {
@@ -251,44 +305,96 @@ impl Tiling {
                 "sizes, and a box of 1 to 256",
             )?;
             require((1..=8).contains(&step), OutOfBounds, "element strides of 1 to 8")?;
-            let (stride, step) =
-                if axis == 0 { (element.bytes().into(), 1) } else { (STRIDES.get(map, axis - 1), step) };
+            let (stride, step) = if axis == 0 { (0, 1) } else { (STRIDES.get(map, axis - 1), step) };
             require(axis == 0 || is_aligned(stride), Misaligned, "strides that are multiples of 16 bytes")?;
             require(stride < 1 << 40, OutOfBounds, "strides below 2^40")?;
             axes.push(Axis { size, stride, count: extent.div_ceil(step), step });
         }
-        let row = axes[0].count * axes[0].stride;
+        let chunks = axes[0].count / per_chunk;
         require(is_aligned(address), Misaligned, "an address that is a multiple of 16")?;
-        require(is_aligned(row), Misaligned, "box rows that are a multiple of 16 bytes")?;
-        require(swizzle == 0 || row == swizzle, OutOfBounds, "box rows as wide as its swizzle")?;
-        Ok(Self { address, axes, element, swizzle, fills_with_nan: fill == 1 })
+        require(
+            axes[0].count.is_multiple_of(per_chunk),
+            Misaligned,
+            "box rows that are a multiple of 16 bytes",
+        )?;
+        require(
+            width == 0 || chunks * CHUNK as u64 == swizzle.width,
+            OutOfBounds,
+            "box rows as wide as its swizzle",
+        )?;
+        let tiling = Self { address, axes, element, bits, per_chunk, swizzle, fills_with_nan: fill == 1 };
+        if tiling.is_padded() {
+            let Axis { size, count, .. } = tiling.axes[0];
+            let is_whole = count == PADDED_ROW && size.is_multiple_of(PADDED_ROW);
+            require(
+                is_whole,
+                OutOfBounds,
+                "box rows of 128 padded elements, and rows that are a multiple of that",
+            )?;
+            let is_aligned =
+                tiling.axes.iter().map(|axis| axis.stride).chain([address]).all(|own| own.is_multiple_of(32));
+            require(
+                is_aligned,
+                Misaligned,
+                "an address and strides that are multiples of 32 for padded elements",
+            )?;
+        }
+        Ok(tiling)
     }
 
-    pub fn box_bytes(&self) -> u64 {
-        self.axes.iter().map(|axis| axis.count).product::<u64>() * u64::from(self.element.bytes())
+    /// The bytes that a chunk of shared memory has in global memory.
+    pub fn payload(&self) -> usize {
+        (self.per_chunk * self.bits / 8) as usize
     }
 
-    /// Checks the coordinates of a box.
-    pub fn check(&self, corner: &[i64], stores: bool) -> Result<(), Invalid> {
-        require(corner.len() == self.axes.len(), FaultKind::OutOfBounds, "a coordinate for each dimension")?;
-        let is_aligned = corner[0] * i64::from(self.element.bytes()) % CHUNK as i64 == 0;
-        require(is_aligned, FaultKind::Misaligned, "boxes that start at a multiple of 16 bytes")?;
-        let is_inside = !stores || corner.iter().all(|&coordinate| coordinate >= 0);
-        require(is_inside, FaultKind::OutOfBounds, "a store's coordinates not to be negative")
+    fn is_padded(&self) -> bool {
+        self.payload() < CHUNK
+    }
+
+    /// The chunks of shared memory that a box takes.
+    pub fn box_chunks(&self) -> u64 {
+        self.axes.iter().map(|axis| axis.count).product::<u64>() / self.per_chunk
+    }
+
+    /// Checks the coordinates of a copy's boxes: one, or the rows of a gather or a scatter.
+    pub fn check(&self, corners: &[Vec<i64>], stores: bool) -> Result<(), Invalid> {
+        use FaultKind::{Misaligned, OutOfBounds};
+        require(corners[0].len() == self.axes.len(), OutOfBounds, "a coordinate for each dimension")?;
+        require(
+            corners.len() == 1 || self.axes[1].count == 1,
+            OutOfBounds,
+            "a box of one row to gather or scatter",
+        )?;
+        require(
+            corners[0][0] % self.per_chunk as i64 == 0,
+            Misaligned,
+            "boxes that start at a multiple of 16 bytes",
+        )?;
+        if self.is_padded() {
+            require(
+                corners[0][0] % PADDED_ROW as i64 == 0,
+                Misaligned,
+                "boxes that start at a multiple of 128 elements",
+            )?;
+            require(!stores || self.bits == 6, OutOfBounds, "another type for a store than padded FP4")?;
+        }
+        let is_inside = !stores || corners.iter().flatten().all(|&coordinate| coordinate >= 0);
+        require(is_inside, OutOfBounds, "a store's coordinates not to be negative")
     }
 
     /// The address of the chunk `index` of the box at `corner`, and how many of its bytes are in the tensor.
     pub fn chunk(&self, corner: &[i64], index: u64) -> (u64, usize) {
-        let mut rest = index * CHUNK as u64 / self.axes[0].stride;
+        let mut rest = index * self.per_chunk;
         let mut address = self.address;
-        let mut length = CHUNK as u64;
+        let mut length = self.payload() as u64;
         for (number, (axis, start)) in self.axes.iter().zip(corner).enumerate() {
             let position = (rest % axis.count * axis.step).wrapping_add_signed(*start);
             if position >= axis.size {
                 return (0, 0);
             }
             if number == 0 {
-                length = length.min((axis.size - position) * axis.stride);
+                length = length.min((axis.size - position) * self.bits / 8);
+                address = address.wrapping_add(position * self.bits / 8);
             }
             address = address.wrapping_add(position.wrapping_mul(axis.stride));
             rest /= axis.count;

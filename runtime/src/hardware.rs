@@ -7,36 +7,29 @@ pub const DRIVER_VERSION: i32 = 13020;
 pub const UUID: [u8; 16] = *b"dsconform-gpu-00";
 /// The shared memory that a kernel gets without asking for more.
 pub const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
-/// PTX does not say how many registers a kernel needs. So many leave room for the largest block.
-pub const REGISTERS_PER_THREAD: u32 = 64;
-pub const MAX_BLOCK_THREADS: u32 = 1024;
-const REGISTERS_PER_SM: u32 = 64 << 10;
-const THREADS_PER_SM: u32 = 2048;
-const BLOCKS_PER_SM: u32 = 32;
+/// Taken for a kernel that comes without SASS, since PTX does not say. So many leave room for the largest block.
+const ASSUMED_REGISTERS: u32 = 64;
+const MAX_BLOCK_THREADS: u32 = 1024;
 /// What the driver takes from each block's shared memory.
 const RESERVED_SHARED_BYTES: u32 = 1024;
 
 pub fn name(card: Card) -> &'static str {
-    match card {
-        Card::A100 => "NVIDIA A100-SXM4-80GB",
-        Card::H100 => "NVIDIA H100 80GB HBM3",
-    }
+    card.datasheet().name
 }
 
-/// As in `sm_90`.
-pub fn architecture(card: Card) -> u32 {
-    match card {
-        Card::A100 => 80,
-        Card::H100 => 90,
-    }
+/// The registers of each of a kernel's threads.
+pub fn registers(kernel: Resources) -> u32 {
+    kernel.registers.unwrap_or(ASSUMED_REGISTERS)
+}
+
+/// The most threads that a block of the kernel may have.
+pub fn max_threads(kernel: Resources) -> u32 {
+    kernel.max_threads.unwrap_or(MAX_BLOCK_THREADS).min(Card::threads_with(registers(kernel)))
 }
 
 /// By its `CUdevice_attribute`, which is also its `cudaDeviceAttr`. Features that are not listed are absent.
 pub fn attribute(card: Card, id: i32) -> u32 {
-    let (clock_khz, memory_clock_khz, l2_bytes) = match card {
-        Card::A100 => (1_410_000, 1_593_000, 40 << 20),
-        Card::H100 => (1_980_000, 2_619_000, 50 << 20),
-    };
+    let sheet = card.datasheet();
     match id {
         1..=3 => MAX_BLOCK_THREADS, // Threads of a block, and along x and y.
         4 => 64,                    // Along z.
@@ -45,23 +38,23 @@ pub fn attribute(card: Card, id: i32) -> u32 {
         8 => DEFAULT_SHARED_BYTES,
         9 => 64 << 10, // Constant memory.
         10 => 32,      // A warp.
-        12 | 82 => REGISTERS_PER_SM,
-        13 => clock_khz,
+        12 | 82 => Card::REGISTERS_PER_MULTIPROCESSOR,
+        13 => sheet.clock_khz,
         14 => 512, // The alignment of textures.
         16 => card.multiprocessors(),
-        36 => memory_clock_khz,
-        37 => 5120, // The memory bus, in bits.
-        38 => l2_bytes,
-        39 => THREADS_PER_SM,
-        75 => architecture(card) / 10,
-        76 => architecture(card) % 10,
+        36 => sheet.memory_clock_khz,
+        37 => sheet.memory_bus_bits,
+        38 => sheet.l2_bytes,
+        39 => sheet.threads_per_multiprocessor,
+        75 => sheet.architecture / 10,
+        76 => sheet.architecture % 10,
         81 => card.shared_bytes_per_block() + RESERVED_SHARED_BYTES,
         97 => card.shared_bytes_per_block(),
-        106 => BLOCKS_PER_SM,
+        106 => sheet.blocks_per_multiprocessor,
         111 => RESERVED_SHARED_BYTES,
         // Mapped, managed and registered memory, concurrent work, unified addresses, priorities and cooperative launches.
         15 | 19 | 31 | 40 | 41 | 78 | 83 | 89 | 91 | 95 | 99 => 1,
-        120 | 127 => (card >= Card::H100).into(), // Clusters and tensor maps.
+        120 | 127 => card.has_clusters().into(), // And tensor maps.
         _ => 0,
     }
 }
@@ -98,5 +91,7 @@ pub fn resident_blocks(card: Card, kernel: Resources, threads: u32, dynamic_shar
     let shared =
         dynamic_shared_bytes.saturating_add((kernel.static_shared_bytes + RESERVED_SHARED_BYTES) as usize);
     let by_shared = ((card.shared_bytes_per_block() + RESERVED_SHARED_BYTES) as usize / shared) as u32;
-    (REGISTERS_PER_SM / REGISTERS_PER_THREAD / threads).min(by_shared).min(BLOCKS_PER_SM)
+    let sheet = card.datasheet();
+    let most_threads = Card::threads_with(registers(kernel)).min(sheet.threads_per_multiprocessor);
+    (most_threads / threads).min(by_shared).min(sheet.blocks_per_multiprocessor)
 }

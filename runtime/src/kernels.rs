@@ -7,6 +7,7 @@ use cpp_demangle::{DemangleOptions, Symbol};
 use dsconform_emulator::{Module, Resources};
 
 use crate::error::{Error, INVALID_HANDLE, NOT_FOUND, Result};
+use crate::image::Ptx;
 
 /// A module's PTX, parsed.
 pub struct Code {
@@ -16,12 +17,12 @@ pub struct Code {
 }
 
 impl Code {
-    fn parse(ptx: &str) -> std::result::Result<Self, String> {
-        let module = Module::parse(ptx).map_err(|error| format!("the emulator cannot read its {error}"))?;
+    fn parse(Ptx { text, registers }: Ptx) -> std::result::Result<Self, String> {
+        let module = Module::parse(&text).map_err(|error| format!("the emulator cannot read its {error}"))?;
         // A cubin keeps no comment or producer. These are LLVM's labels, Triton's fixed block, and its scratch pointer.
         let is_triton =
-            ["$L__func_begin0:", ".reqntid", ".ptr .global .align 1"].iter().all(|mark| ptx.contains(mark));
-        Ok(Self { module, is_triton })
+            ["$L__func_begin0:", ".reqntid", ".ptr .global .align 1"].iter().all(|mark| text.contains(mark));
+        Ok(Self { module: module.with_registers(registers), is_triton })
     }
 }
 
@@ -78,12 +79,9 @@ pub fn new_handle() -> usize {
 }
 
 impl Kernels {
-    pub fn load(
-        &mut self,
-        ptx: impl FnOnce() -> std::result::Result<String, String> + Send + 'static,
-    ) -> usize {
+    pub fn load(&mut self, ptx: impl FnOnce() -> std::result::Result<Ptx, String> + Send + 'static) -> usize {
         let handle = new_handle();
-        self.modules.insert(handle, Arc::new(LazyLock::new(Box::new(|| Code::parse(&ptx()?)))));
+        self.modules.insert(handle, Arc::new(LazyLock::new(Box::new(|| Code::parse(ptx()?)))));
         handle
     }
 

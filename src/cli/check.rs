@@ -50,7 +50,7 @@ pub struct Check {
     /// Expect the cases listed in FILE to fail, and fail if one of them passes
     #[arg(long, value_name = "FILE")]
     expect_fail: Option<PathBuf>,
-    /// The GPU whose tensor cores the emulator imitates: a100 or h100 [default: the PTX's target; h100 for Triton]
+    /// The GPU that the emulator imitates: a100, h100, b200, rtx4090 or rtx5090 [default: the PTX's target; h100 for Triton]
     #[arg(long)]
     card: Option<Card>,
     /// Fail if a kernel's error has grown markedly since this output of `check --json`

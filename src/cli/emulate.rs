@@ -15,7 +15,7 @@ use dsconform::Card;
 
 The exit code is 1 if a kernel faulted, 2 if the emulated GPU lacked something, and otherwise the program's own.")]
 pub struct Emulate {
-    /// The GPU to emulate: a100 or h100
+    /// The GPU to emulate: a100, h100, b200, rtx4090 or rtx5090
     #[arg(long, default_value = "h100")]
     card: Card,
     /// Seed of the order of warps

@@ -78,7 +78,7 @@ pub struct Run {
     /// Where to write the outputs; they are written after a hazard, but not after a fault
     #[arg(short, long, value_name = "OUT.safetensors")]
     output: Option<PathBuf>,
-    /// The GPU whose tensor cores the emulator imitates: a100 or h100 [default: the PTX's target]
+    /// The GPU that the emulator imitates: a100, h100, b200, rtx4090 or rtx5090 [default: the PTX's target]
     #[arg(long)]
     card: Option<Card>,
     /// Seed of the warp order

@@ -40,6 +40,10 @@ impl FloatFormat {
     pub const E4M3: Self = Self { exponent_bits: 4, mantissa_bits: 3, specials: Specials::NanOnly };
     /// FP4; the largest value is 6.
     pub const E2M1: Self = Self { exponent_bits: 2, mantissa_bits: 1, specials: Specials::None };
+    /// FP6 with the range of FP4. It has no infinity or NaN.
+    pub const E2M3: Self = Self { exponent_bits: 2, mantissa_bits: 3, specials: Specials::None };
+    /// FP6 with a wider range. It has no infinity or NaN.
+    pub const E3M2: Self = Self { exponent_bits: 3, mantissa_bits: 2, specials: Specials::None };
 
     #[inline(always)]
     fn least_exponent(self) -> i32 {

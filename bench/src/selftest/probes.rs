@@ -176,8 +176,8 @@ pub(super) fn probe(on_gpu: bool, sink: Sink) -> Result<()> {
         return probe_device(&mut EmulatedDevice::new(Some(Card::H100), SEED), Some(Card::H100), sink);
     }
     let mut gpu = GpuDevice::open()?;
-    let card = [(80, Card::A100), (90, Card::H100)].into_iter().find(|own| own.0 == gpu.compute_capability());
-    probe_device(&mut gpu, card.map(|(_, card)| card), sink)
+    let card = Card::ALL.into_iter().find(|own| own.architecture() == gpu.compute_capability());
+    probe_device(&mut gpu, card, sink)
 }
 
 #[cfg(test)]

@@ -164,17 +164,17 @@ impl Launcher {
             Some(Device::Gpu) => Some(GpuDevice::open()?),
             None => GpuDevice::open().ok(),
         };
-        let (kernels, needs_hopper) = if source.is_ptx() {
+        let (kernels, oldest_card) = if source.is_ptx() {
             let ptx = ForeignPtx::parse(&source.path.display().to_string(), source.text.clone())?;
-            let needs_hopper = ptx.module().card(None).is_ok_and(|card| card == Card::H100);
-            (Kernels::Ptx(Arc::new(ptx)), needs_hopper)
+            let card = ptx.module().card(None).ok();
+            (Kernels::Ptx(Arc::new(ptx)), card)
         } else {
-            let emulated = if conditions.card == Some(Card::H100) { 90 } else { 80 };
+            let emulated = conditions.card.unwrap_or(Card::A100).architecture();
             let compiler =
                 ForeignCompiler::load(gpu.as_ref().map_or(emulated, GpuDevice::compute_capability))?;
-            (Kernels::Cu(compiler, Mutex::default()), false)
+            (Kernels::Cu(compiler, Mutex::default()), None)
         };
-        let card = conditions.card.unwrap_or(if needs_hopper { Card::H100 } else { Card::A100 });
+        let card = conditions.card.or(oldest_card).unwrap_or(Card::A100);
         let (device, hardware) = match &gpu {
             Some(gpu) => (Device::Gpu, gpu.name()),
             None => (Device::Emulator, format!("an {}", EmulatedDevice::new(Some(card), 0).name())),

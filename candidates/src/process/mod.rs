@@ -58,11 +58,19 @@ impl Supervisor {
         names: &[&str],
         Conditions { card, seed, is_timed }: Conditions,
     ) -> Result<Self> {
-        // Triton has FP8 only from Hopper on.
+        // Triton has no E4M3 on an A100.
         let card = card.unwrap_or(Card::H100);
         let names = names.iter().map(|&name| name.to_owned()).collect();
-        let opening =
-            Opening { protocol: PROTOCOL, op, names, device: manifest.device, card, seed, is_timed };
+        let opening = Opening {
+            protocol: PROTOCOL,
+            op,
+            names,
+            device: manifest.device,
+            card,
+            gpu: card.into(),
+            seed,
+            is_timed,
+        };
         let since = Instant::now();
         let (session, mut site) = Session::start(program, opening)?;
         if site.device == Device::Emulator {

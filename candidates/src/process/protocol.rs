@@ -81,9 +81,35 @@ pub(super) struct Opening {
     pub names: Vec<String>,
     pub device: Option<Device>,
     pub card: Card,
+    pub gpu: GpuProperties,
     pub seed: u64,
     #[serde(skip)]
     pub is_timed: bool,
+}
+
+/// An emulated GPU, under the names of torch's device properties.
+#[derive(Clone, Serialize)]
+pub(super) struct GpuProperties {
+    name: String,
+    major: u32,
+    minor: u32,
+    multi_processor_count: u32,
+    shared_memory_per_block_optin: u32,
+    #[serde(rename = "L2_cache_size")]
+    l2_cache_size: u32,
+}
+
+impl From<Card> for GpuProperties {
+    fn from(card: Card) -> Self {
+        Self {
+            name: format!("NVIDIA {} (emulated)", card.to_string().to_uppercase()),
+            major: card.architecture() / 10,
+            minor: card.architecture() % 10,
+            multi_processor_count: card.multiprocessors(),
+            shared_memory_per_block_optin: card.shared_bytes_per_block(),
+            l2_cache_size: card.datasheet().l2_bytes,
+        }
+    }
 }
 
 /// One call.

@@ -68,20 +68,26 @@ fn mbarrier(reader: &mut Reader) -> Decoded {
 }
 
 /// The side of a bulk copy that is in global memory or in another block: a tensor of `rank` dimensions, if given.
-fn far_end(reader: &mut Reader, space: Space, rank: Option<usize>) -> Decoded<End> {
+/// `by_rows` is the modifier that makes its coordinates a column and four rows.
+fn far_end(reader: &mut Reader, space: Space, rank: Option<usize>, by_rows: &str) -> Decoded<End> {
     let Some(rank) = rank else { return Ok(End::Linear(reader.address(space)?)) };
+    let has_rows = rank == 2 && reader.has(by_rows);
+    let count = if has_rows { 5 } else { rank };
     match reader.bracketed()? {
-        [map, Operand::List(items)] if items.len() == rank && space == Space::Global => {
+        [map, Operand::List(items)] if items.len() == count && space == Space::Global => {
             let coordinates = items.iter().map(|item| Ok(reader.scopes.input(item, Type::S32)?.slot));
-            let coordinates = coordinates.collect::<Decoded<_>>()?;
-            Ok(End::Tensor { map: reader.address_from(map, Space::Generic)?, coordinates })
+            let coordinates = coordinates.collect::<Decoded<Vec<_>>>()?;
+            let corners = match has_rows {
+                true => coordinates[1..].iter().map(|&row| vec![coordinates[0], row]).collect(),
+                false => vec![coordinates],
+            };
+            Ok(End::Tensor { map: reader.address_from(map, Space::Generic)?, corners })
         }
-        _ => Err(format!("expected a tensor map with {rank} coordinates")),
+        _ => Err(format!("expected a tensor map with {count} coordinates")),
     }
 }
 
 fn bulk(reader: &mut Reader) -> Decoded {
-    reader.require_target("sm_90")?;
     reader.require("async")?;
     if let Some(action) = reader.one_of(&["commit_group", "wait_group"]) {
         reader.kind = format!("cp.async.bulk.{action}");
@@ -98,10 +104,10 @@ fn bulk(reader: &mut Reader) -> Decoded {
     let rank = rank.transpose()?;
     let has_policy = take_cache_hints(reader);
     reader.kind = if rank.is_some() { "cp.async.bulk.tensor" } else { "cp.async.bulk" }.into();
-    let op = if reader.has("prefetch") {
+    let mut op = if reader.has("prefetch") {
         reader.kind += ".prefetch";
         ["L2", "global"].into_iter().try_for_each(|word| reader.require(word))?;
-        far_end(reader, Space::Global, rank)?;
+        far_end(reader, Space::Global, rank, "tile::gather4")?;
         rank.is_none().then(|| reader.slot(U32)).transpose()?;
         Op::Nothing
     } else {
@@ -110,6 +116,13 @@ fn bulk(reader: &mut Reader) -> Decoded {
     if has_policy {
         reader.input(Type::U64)?;
     }
+    if let Op::BulkCopy(copy) = &mut op
+        && copy.stores
+        && copy.mbarrier.is_none()
+        && reader.has("cp_mask")
+    {
+        copy.byte_mask = Some(reader.slot(Type { bits: 16, ..U32 })?);
+    }
     Ok(op)
 }
 
@@ -117,9 +130,11 @@ fn bulk_copy(reader: &mut Reader, rank: Option<usize>) -> Decoded<BulkCopy> {
     let to = reader.space();
     let from = reader.space();
     let (near, far) = match (to, from) {
-        (Space::Shared, Space::Global) => (reader.address(to)?, far_end(reader, from, rank)?),
+        (Space::Shared, Space::Global) => {
+            (reader.address(to)?, far_end(reader, from, rank, "tile::gather4")?)
+        }
         (Space::Shared | Space::Global, Space::Shared) => {
-            let far = far_end(reader, to, rank)?;
+            let far = far_end(reader, to, rank, "tile::scatter4")?;
             (Address { cluster_wide: false, ..reader.address(from)? }, far)
         }
         _ => return unsupported(),
@@ -130,6 +145,7 @@ fn bulk_copy(reader: &mut Reader, rank: Option<usize>) -> Decoded<BulkCopy> {
     let mbarrier = (to == Space::Shared).then(|| reader.address(Space::Shared)).transpose()?;
     let mask = Type { bits: 16, ..U32 };
     let multicast = (!stores && reader.has("multicast::cluster")).then(|| reader.slot(mask)).transpose()?;
+    let signals_pair = !stores && reader.one_of(&["cta_group::1", "cta_group::2"]) == Some("cta_group::2");
 
     let mut updates = Vec::new();
     if stores && reader.has("reduce") {
@@ -143,12 +159,11 @@ fn bulk_copy(reader: &mut Reader, rank: Option<usize>) -> Decoded<BulkCopy> {
         }
         reader.scopes.kernel.blocks_communicate |= to == Space::Global;
     }
-    Ok(BulkCopy { near, far, stores, size, mbarrier, multicast, updates })
+    Ok(BulkCopy { near, far, stores, size, mbarrier, signals_pair, byte_mask: None, multicast, updates })
 }
 
 fn tensor_map(reader: &mut Reader) -> Decoded {
     if reader.has("cp_fenceproxy") {
-        reader.require_target("sm_90")?;
         take_semantics(reader);
         let words = ["global", "shared::cta", "tensormap::generic", "sync", "aligned"];
         words.into_iter().try_for_each(|word| reader.require(word))?;
@@ -159,7 +174,6 @@ fn tensor_map(reader: &mut Reader) -> Decoded {
         }
         return Ok(Op::Matrix(Box::new(Matrix::CopyTensorMap { destination, source })));
     }
-    reader.require_target("sm_90a")?;
     ["replace", "tile", "b1024"].into_iter().try_for_each(|word| reader.require(word))?;
     let field = reader.choose(&tensor_map::FIELDS).map_or_else(unsupported, Ok)?;
     let space = reader.space();

@@ -1,9 +1,9 @@
 //! Moves, logic, shifts and bit fields.
 
-use super::reader::{Reader, by_integer, by_width, unsupported};
+use super::reader::{Reader, by_integer, by_width, general, unsupported};
 use super::scope::Decoded;
-use crate::kernel::Op;
-use crate::registers::each;
+use crate::kernel::{Op, Reduction};
+use crate::registers::{Place, each};
 use crate::simd;
 use crate::syntax::{Kind, Operand, Type};
 
@@ -19,8 +19,39 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
         "prmt" => permute,
         _ => return Ok(None),
     };
+    if reader.opcode == "mov" && reader.has("b128") {
+        return copy_halves(reader).map(Some);
+    }
     let element = reader.element()?;
     decoder(reader, element).map(Some)
+}
+
+/// `mov.b128`, between registers of that size and vectors of two or four parts.
+fn copy_halves(reader: &mut Reader) -> Decoded {
+    let mut words = |is_output: bool| {
+        let places = match reader.remaining() {
+            [Operand::List(parts), ..] if matches!(parts.len(), 2 | 4) => {
+                let part = Type { kind: Kind::Bits, bits: 128 / parts.len() as u32 };
+                if is_output {
+                    reader.output_vector(part, parts.len())
+                } else {
+                    reader.input_vector(part, parts.len())
+                }
+            }
+            _ => reader.halves(is_output),
+        };
+        let slots =
+            |place: Place| [place.slot, place.slot.high()].into_iter().take(place.element.bits as usize / 32);
+        places.map(|places| Vec::from_iter(places.into_iter().flat_map(slots)))
+    };
+    let outputs = words(true)?;
+    let inputs = words(false)?;
+    Ok(Op::Compute(Box::new(move |registers, lanes| {
+        for (&output, &input) in outputs.iter().zip(&inputs) {
+            let values = *registers.get(input);
+            registers.set(output, &values, lanes);
+        }
+    })))
 }
 
 fn copy(reader: &mut Reader, element: Type) -> Decoded {
@@ -64,7 +95,9 @@ fn copy(reader: &mut Reader, element: Type) -> Decoded {
                 })
             })))
         }
-        [_, Operand::Name(name, 0)] if ["%clock", "%clock64", "%globaltimer"].contains(&name.as_str()) => {
+        [_, Operand::Name(name, 0)]
+            if ["%clock", "%clock64", "%globaltimer", "%globaltimer_lo"].contains(&name.as_str()) =>
+        {
             let output = reader.output(element)?;
             reader.operand()?;
             Ok(Op::Clock(output))
@@ -82,14 +115,25 @@ fn logic(reader: &mut Reader, element: Type) -> Decoded {
         "not" => by_width!(element, W => reader.map1([element; 2], |a: W| !a)),
         "cnot" => reader.general(&[element; 2], |&[a, ..]| (a == 0).into()),
         _ => {
-            let Some(&Operand::Integer(table)) = reader.remaining().last() else { return unsupported() };
+            let Some(&Operand::Integer(table)) = reader.remaining().get(4) else { return unsupported() };
             let rows: [u32; 8] = std::array::from_fn(|row| if table >> row & 1 == 1 { !0 } else { 0 });
-            let op = reader.map3([U32; 4], move |a: u32, b: u32, c: u32| {
+            let look_up = move |a: u32, b: u32, c: u32| {
                 let pick = |chooser: u32, set: u32, clear: u32| chooser & set | !chooser & clear;
                 let by_c = |row: usize| pick(c, rows[row + 1], rows[row]);
                 pick(a, pick(b, by_c(6), by_c(4)), pick(b, by_c(2), by_c(0)))
-            });
-            reader.integer().and(op)
+            };
+            let Some(combination) = reader.choose(&[("and", Reduction::And), ("or", Reduction::Or)]) else {
+                let op = reader.map3([U32; 4], look_up);
+                return reader.integer().and(op);
+            };
+            let outputs = reader.output_pair(U32)?;
+            let mut inputs = reader.inputs(&[U32; 3])?;
+            reader.integer()?;
+            inputs.push(reader.input(Type::PRED)?);
+            Ok(general(outputs, inputs, move |&[a, b, c, other]| {
+                let result = look_up(a as u32, b as u32, c as u32);
+                [result.into(), combination.apply((result != 0).into(), other), 0, 0]
+            }))
         }
     }
 }

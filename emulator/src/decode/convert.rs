@@ -3,17 +3,20 @@
 use half::{bf16, f16};
 
 use super::float::Mode;
-use super::reader::{Reader, general, unsupported};
+use super::narrow::{convert_scales, convert_stochastically};
+use super::reader::{Reader, unsupported};
 use super::scope::{Decoded, Symbol};
-use crate::kernel::{Op, Preset};
-use crate::memory::{in_block, rank_of};
-use crate::numeric::{Format, Rounding};
-use crate::syntax::{Operand, Space, Type};
+use crate::kernel::Op;
+use crate::memory::{mapped_address, rank_of, resolve};
+use crate::numeric::{Format, Rounding, ScaleFormat};
+use crate::syntax::{Kind, Operand, Space, Type};
 
 pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
     let opcode = reader.opcode;
     match opcode {
         "cvt" if reader.has("pack") => pack(reader),
+        "cvt" if reader.has("rs") => convert_stochastically(reader),
+        "cvt" if reader.has("ue8m0x2") => convert_scales(reader),
         "cvt" => convert(reader),
         "cvta" | "isspacep" => address(reader),
         "mapa" | "getctarank" => cluster_address(reader),
@@ -33,30 +36,33 @@ fn address(reader: &mut Reader) -> Decoded {
 }
 
 fn cluster_address(reader: &mut Reader) -> Decoded {
-    reader.require_target("sm_90")?;
     reader.has("shared::cluster");
     let element = reader.element()?;
     if reader.opcode == "mapa" {
         // The high half keeps a generic address in its window.
         return reader.general(&[element, element, Type::U32], |&[address, rank, ..]| {
-            address >> 32 << 32 | i128::from(in_block(address as u64, rank.min(254) as usize))
+            address >> 32 << 32 | i128::from(mapped_address(address as u64, rank.min(63) as usize))
         });
     }
-    let output = reader.output(Type::U32)?;
-    let address = reader.input(element)?;
-    let inputs = vec![address, reader.scopes.preset(Preset::Rank, Type::U32)];
-    Ok(general(vec![output], inputs, |&[address, own, ..]| {
-        [rank_of(address as u64).map_or(own, |rank| rank as i128), 0, 0, 0]
-    }))
+    reader.general(&[Type::U32, element], |&[address, ..]| {
+        rank_of(resolve(address as u32, 0).into()).unwrap_or(0) as i128
+    })
 }
 
 /// `cvt.pack`: two saturated integers, below what fits of a third operand.
 fn pack(reader: &mut Reader) -> Decoded {
     reader.require("sat")?;
-    let part = reader.element()?;
+    let small = [
+        ("u2", (Kind::Unsigned, 2)),
+        ("s2", (Kind::Signed, 2)),
+        ("u4", (Kind::Unsigned, 4)),
+        ("s4", (Kind::Signed, 4)),
+    ];
+    let part =
+        reader.choose(&small).map_or_else(|| reader.element(), |(kind, bits)| Ok(Type { kind, bits }))?;
     let types: &[Type] = match (part.bits, reader.element()?) {
         (16, Type::S32) => &[Type::U32, Type::S32, Type::S32],
-        (8, Type::S32) if reader.has("b32") => &[Type::U32, Type::S32, Type::S32, Type::U32],
+        (..=8, Type::S32) if reader.has("b32") => &[Type::U32, Type::S32, Type::S32, Type::U32],
         _ => return unsupported(),
     };
     let field = move |value| part.saturate(value) & ((1 << part.bits) - 1);
@@ -67,6 +73,9 @@ fn convert(reader: &mut Reader) -> Decoded {
     use Rounding::{Down, NearestEven, Up, Zero};
     let to = reader.element()?;
     let from = reader.element()?;
+    if [to, from].iter().any(|side| side.format() == Some(Format::F32) && side.bits == 64) {
+        return unsupported();
+    }
     let to_integer = reader.choose(&[("rni", NearestEven), ("rzi", Zero), ("rmi", Down), ("rpi", Up)]);
     let mut mode = Mode::take(reader);
     if to.format() == Some(Format::TF32) && reader.has("rna") {
@@ -101,20 +110,27 @@ fn convert(reader: &mut Reader) -> Decoded {
             })
         }
         (Some(target), Some(source)) => {
-            if target.bits() == 8 && !stays_finite {
-                return Err("a conversion to FP8 needs `.satfinite`".into());
+            if target.bits() <= 8 && !stays_finite {
+                return Err("a conversion to FP8, FP6 or FP4 needs `.satfinite`".into());
             }
             let limit = if stays_finite { target.largest() } else { f64::INFINITY };
-            let one = move |code: i128| {
-                let value = reading.read(source, code as u64);
+            let scaled = move |code: i128, scale: f64| {
+                let value = reading.read(source, code as u64) * scale;
                 let value = to_integer.map_or(value, |rounding| rounding.to_integer(value));
                 i128::from(writing.write(target, value.clamp(-limit, limit).into()))
             };
+            let one = move |code: i128| scaled(code, 1.0);
             match (to.bits / target.bits(), from.bits / source.bits()) {
                 (1, 1) => reader.general(&[to, from], move |&[a, ..]| one(a)),
                 (2, 1) => reader.general(&[to, from, from], move |&[high, low, ..]| {
                     one(high) << target.bits() | one(low)
                 }),
+                (2, 2) if target == Format::BF16 && reader.has("scaled::n2::ue8m0") => {
+                    let scale = |code: i128| ScaleFormat::Ue8m0.decode(code as u8);
+                    reader.general(&[to, from, Type { bits: 16, ..Type::U32 }], move |&[a, scales, ..]| {
+                        scaled(a >> source.bits(), scale(scales >> 8)) << 16 | scaled(a, scale(scales))
+                    })
+                }
                 (2, 2) => reader
                     .general(&[to, from], move |&[a, ..]| one(a >> source.bits()) << target.bits() | one(a)),
                 _ => unsupported(),

@@ -3,12 +3,15 @@
 use half::{bf16, f16};
 
 use super::reader::{Reader, general, unsupported};
+use super::requirements::require;
 use super::scope::Decoded;
 use crate::kernel::{Op, Preset};
 use crate::numeric::approximation::{self, exp2, perturb};
-use crate::numeric::{Format, Inexact, Rounding};
-use crate::registers::vectorized;
-use crate::syntax::Type;
+use crate::numeric::{Format, Inexact, Rounding, pick};
+use crate::registers::{Slot, vectorized};
+use crate::syntax::{Kind, Type};
+use crate::target::Feature;
+use crate::tensor_map::NAN_FILL;
 
 const F32: Type = Type::F32;
 /// The pair that adds nothing, not even to a zero.
@@ -88,6 +91,10 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
     let Some(format @ (Format::F16 | Format::BF16 | Format::F32 | Format::F64)) = element.format() else {
         return unsupported();
     };
+    if (format, element.bits) == (Format::F32, 64) && !matches!(reader.opcode, "add" | "sub" | "mul" | "fma")
+    {
+        return unsupported();
+    }
     let mode = Mode::take(reader);
     decoder(reader, Float { element, format, mode }).map(Some)
 }
@@ -147,6 +154,19 @@ impl Float {
 
 fn arithmetic(reader: &mut Reader, float: Float) -> Decoded {
     let rounding = float.mode.rounding;
+    if float.element == F32
+        && let Some(narrow) = reader.choose(&[("f16", Format::F16), ("bf16", Format::BF16)])
+    {
+        return mixed(reader, float.mode, narrow);
+    }
+    if float.format.bits() == 16 && reader.opcode == "fma" && reader.has("oob") {
+        return skipping_fill(reader, float);
+    }
+    if (float.format, float.element.bits) == (Format::F32, 64)
+        && let Some(flush) = (Float { element: F32, ..float }).native()
+    {
+        return single_pairs(reader, float.element, flush);
+    }
     match (reader.opcode, float.native()) {
         ("add", Some(flush)) => reader.map2([F32; 3], move |a, b| flush(flush(a) + flush(b))),
         ("sub", Some(flush)) => reader.map2([F32; 3], move |a, b| flush(flush(a) - flush(b))),
@@ -166,6 +186,64 @@ fn arithmetic(reader: &mut Reader, float: Float) -> Decoded {
         }
         _ => float.general(reader, 3, move |[a, b, c]| Inexact::fused(a, b, c, rounding)),
     }
+}
+
+/// `.f32x2`. Each form is an `fma` whose spare operand changes nothing.
+fn single_pairs(
+    reader: &mut Reader,
+    pair: Type,
+    flush: impl Fn(f32) -> f32 + Copy + Send + Sync + 'static,
+) -> Decoded {
+    const ONES: u64 = 0x3f80_0000_3f80_0000;
+    const SIGNS: u64 = 0x8000_0000_8000_0000;
+    let opcode = reader.opcode;
+    let (output, [a, b, c]) = reader.slots(&[pair; 4][..if opcode == "fma" { 4 } else { 3 }])?;
+    let mut constant = |bits: u64| reader.scopes.preset(Preset::Literal(bits), Type::U64).slot;
+    let inputs = match opcode {
+        "add" => [b, constant(ONES), a],
+        "sub" => [b, constant(ONES | SIGNS), a],
+        "mul" => [a, b, constant(SIGNS)],
+        "fma" => [a, b, c],
+        _ => return unsupported(),
+    };
+    let fused = move |a: f32, b: f32, c: f32| flush(flush(a).mul_add(flush(b), flush(c)));
+    let low = vectorized(output, inputs, fused);
+    let high = vectorized(output.high(), inputs.map(Slot::high), fused);
+    Ok(Op::Compute(Box::new(move |registers, lanes| {
+        low(registers, lanes);
+        high(registers, lanes);
+    })))
+}
+
+/// `add`, `sub` and `fma` in `f32`, of which all operands but the last have the format `narrow`.
+fn mixed(reader: &mut Reader, mode: Mode, narrow: Format) -> Decoded {
+    let half = Type { kind: Kind::Float(narrow), bits: 16 };
+    let fused = move |a: i128, factor: f64, sign: f64, c: i128| {
+        let sum = Inexact::fused(
+            narrow.decode(a as u64),
+            factor,
+            sign * Format::F32.decode(c as u64),
+            mode.rounding,
+        );
+        i128::from(mode.write(Format::F32, sum))
+    };
+    match reader.opcode {
+        "add" => reader.general(&[F32, half, F32], move |&[a, c, ..]| fused(a, 1.0, 1.0, c)),
+        "sub" => reader.general(&[F32, half, F32], move |&[a, c, ..]| fused(a, 1.0, -1.0, c)),
+        "fma" => reader
+            .general(&[F32, half, half, F32], move |&[a, b, c, _]| fused(a, narrow.decode(b as u64), 1.0, c)),
+        _ => unsupported(),
+    }
+}
+
+/// `fma.oob`, which gives +0 where a factor is the NaN that TMA fills with.
+fn skipping_fill(reader: &mut Reader, Float { element, format, mode }: Float) -> Decoded {
+    reader.general(&[element; 4], move |&[a, b, c, _]| {
+        let fused = |[a, b, c]: [f64; 3]| Inexact::fused(a, b, c, mode.rounding);
+        let result = i128::from(mode.apply(element, format, [a as u64, b as u64, c as u64], fused));
+        let is_filled = |shift: &u32| [a, b].iter().any(|factor| (factor >> shift) as u16 == NAN_FILL);
+        [0, 16].into_iter().filter(is_filled).fold(result, |result, shift| result & !(0xffff << shift))
+    })
 }
 
 fn function(reader: &mut Reader, float: Float) -> Decoded {
@@ -241,15 +319,6 @@ fn approximate(
     })))
 }
 
-/// The maximum or the minimum, with -0 below +0. A single NaN is ignored, unless `propagates_nan`.
-#[inline(always)]
-pub(super) fn pick(a: f64, b: f64, larger: bool, propagates_nan: bool) -> f64 {
-    // Without branches, so that it vectorises.
-    let in_order = (a == b) & (a.is_sign_positive() == larger) | (a > b) & larger | (a < b) & !larger;
-    let a_wins = in_order | a.is_nan() & propagates_nan | b.is_nan() & !propagates_nan;
-    if a_wins { a } else { b }
-}
-
 fn extreme(reader: &mut Reader, float: Float) -> Decoded {
     let larger = reader.opcode == "max";
     let propagates_nan = reader.has("NaN");
@@ -258,6 +327,12 @@ fn extreme(reader: &mut Reader, float: Float) -> Decoded {
         reader.require("abs")?;
         let sign = |a: f64, b: f64| if a.is_sign_negative() == b.is_sign_negative() { 1.0 } else { -1.0 };
         return float.general(reader, 2, move |[a, b, _]| (sign(a, b) * pick(a.abs(), b.abs())).into());
+    }
+    if let (Some(flush), 4) = (float.native(), reader.remaining().len()) {
+        require(&reader.scopes.source.target, Feature::Since(100))?;
+        let kept_bits = if reader.has("abs") { u32::MAX >> 1 } else { u32::MAX };
+        let read = move |bits: u32| f64::from(flush(f32::from_bits(bits & kept_bits)));
+        return reader.map3([F32; 4], move |a, b, c| pick(pick(read(a), read(b)), read(c)) as f32);
     }
     match float.native() {
         Some(flush) => reader.map2([F32; 3], move |a, b| pick(flush(a).into(), flush(b).into()) as f32),

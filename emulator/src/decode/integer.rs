@@ -25,7 +25,6 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
 
 /// Two numbers of 16 bits in each register.
 fn pairs(reader: &mut Reader, is_signed: bool) -> Decoded {
-    reader.require_target("sm_9")?;
     let combine: fn(i32, i32) -> i32 = match reader.opcode {
         "add" => i32::wrapping_add,
         "min" => i32::min,
@@ -129,13 +128,20 @@ fn product(reader: &mut Reader, element: Type) -> Decoded {
 }
 
 fn other(reader: &mut Reader, element: Type) -> Decoded {
-    match reader.opcode {
+    let opcode = reader.opcode;
+    match opcode {
         // PTX leaves division by zero unspecified. GPUs give all ones, and do not trap.
         "div" => {
             by_integer!(element, W => reader.map2([element; 3], |a: W, b| if b == 0 { !0 } else { a.wrapping_div(b) }))
         }
         "rem" => {
             by_integer!(element, W => reader.map2([element; 3], |a: W, b| if b == 0 { !0 } else { a.wrapping_rem(b) }))
+        }
+        "min" if element == Type::S32 && reader.has("relu") => {
+            reader.map2([element; 3], |a: i32, b| a.min(b).max(0))
+        }
+        "max" if element == Type::S32 && reader.has("relu") => {
+            reader.map2([element; 3], |a: i32, b| a.max(b).max(0))
         }
         "min" => by_integer!(element, W => reader.map2([element; 3], W::min)),
         "max" => by_integer!(element, W => reader.map2([element; 3], W::max)),

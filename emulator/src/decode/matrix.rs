@@ -2,8 +2,10 @@
 
 use super::reader::{Reader, unsupported};
 use super::scope::Decoded;
-use crate::kernel::{Fragment, Matrix, Mma, Op, OperandA, SharedOperand, Wait, Wgmma};
-use crate::numeric::Format;
+use crate::kernel::{
+    ByteMatrices, Fragment, Matrix, Mma, Op, OperandA, RegisterScales, SharedOperand, Sparsity, Wait, Wgmma,
+};
+use crate::numeric::{Format, ScaleFormat};
 use crate::registers::{LANES, Place, Slot};
 use crate::syntax::{Kind, Operand, Space, Type};
 
@@ -53,11 +55,33 @@ fn inputs(reader: &mut Reader, (register, count): (Type, usize)) -> Decoded<Vec<
     Ok(slots(reader.input_vector(register, count)?))
 }
 
+/// The bits of the elements that are unpacked to bytes, if any are.
+pub(super) fn take_source_bits(reader: &mut Reader) -> Decoded<Option<usize>> {
+    let bits = || "`.b4x16_p64` or `.b6x16_p32` is missing".to_owned();
+    reader
+        .has("b8x16")
+        .then(|| reader.choose(&[("b4x16_p64", 4), ("b6x16_p32", 6)]).ok_or_else(bits))
+        .transpose()
+}
+
+/// How many scales a row or a column has, if the MMA's `kind` has any.
+pub(super) fn take_scale_count(reader: &mut Reader, kind: &str) -> Decoded<Option<usize>> {
+    if !kind.starts_with("mx") {
+        return Ok(None);
+    }
+    reader.require("block_scale")?;
+    let size = reader.one_of(&["scale_vec::1X", "scale_vec::2X", "scale_vec::4X", "block16", "block32"]);
+    Ok(Some(match (kind, size) {
+        ("mxf8f6f4", None | Some("scale_vec::1X" | "block32")) => 1,
+        ("mxf4", None) | ("mxf4" | "mxf4nvf4", Some("scale_vec::2X" | "block32")) => 2,
+        ("mxf4nvf4", Some("scale_vec::4X" | "block16")) => 4,
+        _ => return Err(format!("`.kind::{kind}` lacks this number of scales")),
+    }))
+}
+
 fn move_matrix(reader: &mut Reader) -> Decoded {
-    reader.require("m8n8")?;
-    reader.require("b16")?;
     if reader.opcode == "movmatrix" {
-        reader.require("trans")?;
+        reader.require_all(&["m8n8", "b16", "trans"])?;
         return op(Matrix::Transpose { result: reader.output(U32)?.slot, source: reader.slot(U32)? });
     }
     let count =
@@ -65,28 +89,36 @@ fn move_matrix(reader: &mut Reader) -> Decoded {
     let space =
         if reader.one_of(&["shared", "shared::cta"]).is_some() { Space::Shared } else { Space::Generic };
     let stores = reader.opcode == "stmatrix";
-    if stores {
-        reader.require_target("sm_90")?;
-    }
-    let (address, fragments) = reader.transfer(space, stores, U32, count)?;
-    op(Matrix::Move { address, fragments: slots(fragments), transposed: reader.has("trans"), stores })
+    let transposed = reader.has("trans");
+    let shape = reader.one_of(&["m8n8", "m8n16", "m16n8", "m16n16"]);
+    let bits = take_source_bits(reader)?.or_else(|| reader.choose(&[("b8", 8), ("b16", 16)])).unwrap_or(0);
+    let rows = match (shape, bits, transposed, stores) {
+        (Some("m8n8"), 16, ..) | (Some("m8n16"), 4 | 6, false, false) | (Some("m16n8"), 8, true, true) => 8,
+        (Some("m16n16"), 4..=8, true, false) if count <= 2 => 16,
+        _ => return unsupported(),
+    };
+    let (address, fragments) = reader.transfer(space, stores, U32, count * rows / 8)?;
+    let fragments = slots(fragments);
+    op(match bits {
+        16 => Matrix::Move { address, fragments, transposed, stores },
+        _ => Matrix::MoveBytes(ByteMatrices { address, fragments, rows, bits, transposed, stores }),
+    })
 }
 
 /// Checks that tensor cores multiply these types, and takes the result's registers.
 fn take_mma(reader: &mut Reader, shape: Shape, inputs: [Type; 2], accumulator: Type) -> Decoded<Mma> {
-    use Format::{BF16, E4M3, E5M2, F32, F64, TF32};
+    use Format::{BF16, E2M1, E2M3, E3M2, E4M3, E5M2, F32, F64, TF32};
     let [rows, columns, k] = shape;
     let [a, b] = inputs;
-    let is_scalar = |element: Type| element.format().map_or(8, Format::bits) == element.bits;
+    let is_scalar = |element: Type| element.format().map_or(8, Format::bits).max(8) >= element.bits;
     let is_known = match (a.format(), b.format(), accumulator.format()) {
         (None, None, None) => accumulator == Type::S32 && a.kind != Kind::Bits && b.kind != Kind::Bits,
-        (Some(E4M3 | E5M2), Some(E4M3 | E5M2), _) | (Some(Format::F16), Some(Format::F16), _) => {
-            accumulator == F16 || accumulator == Type::F32
-        }
+        (Some(E2M1 | E2M3 | E3M2 | E4M3 | E5M2), Some(E2M1 | E2M3 | E3M2 | E4M3 | E5M2), _)
+        | (Some(Format::F16), Some(Format::F16), _) => accumulator == F16 || accumulator == Type::F32,
         (Some(BF16 | TF32), _, Some(F32)) | (Some(F64), _, Some(F64)) => a == b,
         _ => false,
     };
-    if !(is_known && is_scalar(a) && is_scalar(b)) {
+    if !(is_known && is_scalar(a) && is_scalar(b) && a.bits == b.bits) {
         return unsupported();
     }
     let saturates = accumulator == Type::S32 && reader.has("satfinite");
@@ -101,12 +133,14 @@ fn wmma_registers(element: Type, count: usize) -> (Type, usize) {
 }
 
 /// The operands of `mma` and `wmma.mma`. `operand` returns the registers of A or of B.
-fn multiply_add(
+/// A holds one in so many of its elements as `thinning` says.
+fn take_operands(
     reader: &mut Reader,
     shape @ [rows, columns, k]: Shape,
     [d, a, b, c]: [Type; 4],
     operand: fn(Type, usize) -> (Type, usize),
-) -> Decoded {
+    thinning: usize,
+) -> Decoded<(Mma, Vec<Slot>, Vec<Slot>)> {
     if d == Type::F64 {
         reader.has("rn");
     }
@@ -114,26 +148,91 @@ fn multiply_add(
         return unsupported();
     }
     let mut mma = take_mma(reader, shape, [a, b], d)?;
-    let a = inputs(reader, operand(a, rows * k))?;
+    let a = inputs(reader, operand(a, rows * k / thinning))?;
     let b = inputs(reader, operand(b, columns * k))?;
     mma.c = inputs(reader, registers(c, rows * columns))?;
-    op(Matrix::MultiplyAdd { mma, a, b })
+    Ok((mma, a, b))
+}
+
+/// The next type of an `mma`. FP4 takes a byte, unless it is `dense`.
+fn take_mma_type(reader: &mut Reader, is_dense: bool) -> Decoded<Type> {
+    let of = |kind, bits| Some(Type { kind, bits });
+    let element = reader.take(|word| match word {
+        "e2m1" => of(Kind::Float(Format::E2M1), if is_dense { 4 } else { 8 }),
+        "e2m3" => of(Kind::Float(Format::E2M3), 8),
+        "e3m2" => of(Kind::Float(Format::E3M2), 8),
+        "s4" => of(Kind::Signed, 4),
+        "u4" => of(Kind::Unsigned, 4),
+        "b1" => of(Kind::Unsigned, 1),
+        _ => Type::parse(word).filter(|_| !word.ends_with("x2")),
+    });
+    element.map_or_else(unsupported, Ok)
 }
 
 fn mma(reader: &mut Reader) -> Decoded {
-    let shape = take_shape(reader)?;
+    let shape @ [rows, columns, k] = take_shape(reader)?;
     let layouts = [reader.one_of(&["row", "col"]), reader.one_of(&["row", "col"])];
-    let types = [reader.element()?, reader.element()?, reader.element()?, reader.element()?];
-    let is_known = match (types[1].bits, shape) {
-        (8, [8, 8, 16]) => types[1].format().is_none(),
-        (8, [16, 8, 16 | 32]) | (16, [16, 8, 8 | 16]) | (32, [16, 8, 4 | 8]) => true,
-        (64, [8, 8, 4] | [16, 8, 4 | 8 | 16]) => true,
+    let kind = reader.take(|word| word.strip_prefix("kind::")).unwrap_or_default();
+    let scale_count = take_scale_count(reader, kind)?;
+    let is_sparse = reader.one_of(&["sp", "sp::ordered_metadata"]).is_some();
+    let mut types = [U32; 4];
+    for element in &mut types {
+        *element = take_mma_type(reader, kind.starts_with("mxf4"))?;
+    }
+    let [_, left, right, _] = types;
+    let is_float = left.format().is_some();
+    // The bits of a row of A.
+    let row_bits = k.saturating_mul(left.bits as usize);
+    let is_known = match (kind, rows, row_bits) {
+        ("", 16, 256 | 512) if is_sparse => matches!((left.bits, k), (16 | 32, _) | (8, 64)),
+        _ if is_sparse => false,
+        ("", 8, 128) => !is_float,
+        ("", 8, 256) | ("", 16, 512 | 1024) => left.bits == 64,
+        ("", 16, 128) => left.bits < 64,
+        ("", 16, 256) => true,
+        ("f8f6f4" | "mxf8f6f4", 16, 256) => is_float && left.bits == 8,
+        ("mxf4" | "mxf4nvf4", 16, 256) => is_float && left.bits == 4,
         _ => false,
     };
-    if !is_known || layouts != [Some("row"), Some("col")] {
+    let needs_kind =
+        [left, right].iter().any(|element| element.format().is_some_and(|format| format.code_bits() < 8));
+    if !is_known || columns != 8 || needs_kind && kind.is_empty() || layouts != [Some("row"), Some("col")] {
         return unsupported();
     }
-    multiply_add(reader, shape, types, registers)
+    let (mma, a, b) = take_operands(reader, shape, types, registers, if is_sparse { 2 } else { 1 })?;
+    if left.bits < 8 && !is_float {
+        let differs = left.bits == 1 && {
+            reader.require("popc")?;
+            reader.choose(&[("xor", true), ("and", false)]).ok_or("`.xor` or `.and` is missing")?
+        };
+        return op(Matrix::MultiplyPacked { mma, a, b, differs });
+    }
+    let sparsity = is_sparse.then(|| take_sparsity(reader, &mma)).transpose()?;
+    let scales = scale_count.map(|count| take_scales(reader, &mma, count)).transpose()?;
+    op(Matrix::MultiplyAdd { mma, a, b, scales, sparsity })
+}
+
+fn take_sparsity(reader: &mut Reader, mma: &Mma) -> Decoded<Sparsity> {
+    let metadata = reader.slot(U32)?;
+    let selector = reader.integer()? as usize;
+    let choices = 4 / Sparsity::suppliers(mma);
+    if selector < choices {
+        Ok(Sparsity { metadata, selector })
+    } else {
+        Err(format!("the selector must be below {choices}"))
+    }
+}
+
+fn take_scales(reader: &mut Reader, mma: &Mma, count: usize) -> Decoded<RegisterScales> {
+    let format = reader.choose(&[("ue8m0", ScaleFormat::Ue8m0), ("ue4m3", ScaleFormat::Ue4m3)]);
+    let format =
+        format.filter(|&format| mma.accumulator == Type::F32 && (format == ScaleFormat::Ue8m0 || count == 4));
+    let mut side = || -> Decoded<[Slot; 3]> {
+        let scales = reader.slot(U32)?;
+        let selectors = reader.input_vector(Type { bits: 16, ..U32 }, 2)?;
+        Ok([scales, selectors[0].slot, selectors[1].slot])
+    };
+    Ok(RegisterScales { format: format.map_or_else(unsupported, Ok)?, count, operands: [side()?, side()?] })
 }
 
 /// Whether `wmma` takes A and B of `element` in this shape.
@@ -161,7 +260,11 @@ fn wmma(reader: &mut Reader) -> Decoded {
     if !is_wmma_shape(types[1], shape) {
         return unsupported();
     }
-    multiply_add(reader, shape, types, wmma_registers)
+    if types[1..3].iter().any(|element| element.format().is_some_and(|format| format.bits() <= 8)) {
+        return unsupported();
+    }
+    let (mma, a, b) = take_operands(reader, shape, types, wmma_registers, 1)?;
+    op(Matrix::MultiplyAdd { mma, a, b, scales: None, sparsity: None })
 }
 
 /// A `wmma` fragment is laid out as `mma` would have its tiles.
@@ -209,7 +312,6 @@ fn switch(reader: &mut Reader, [no, yes]: [i64; 2]) -> Decoded<bool> {
 }
 
 fn wgmma(reader: &mut Reader) -> Decoded {
-    reader.require_target("sm_90a")?;
     if let Some(action) = reader.one_of(&["fence", "commit_group", "wait_group"]) {
         reader.kind = format!("wgmma.{action}");
         return match action {
@@ -224,7 +326,13 @@ fn wgmma(reader: &mut Reader) -> Decoded {
     let left = reader.element()?;
     let right = reader.element()?;
     let is_known = rows == 64 && (8..=256).contains(&columns) && columns.is_multiple_of(8);
-    if !is_known || !(8..=32).contains(&left.bits) || k != 256 / left.bits as usize {
+    let is_pair = |element: Type| element.format().is_some_and(|format| format.bits() < element.bits);
+    if !is_known
+        || is_pair(left)
+        || is_pair(right)
+        || !(8..=32).contains(&left.bits)
+        || k != 256 / left.bits as usize
+    {
         return unsupported();
     }
     let mma = take_mma(reader, [rows / 4, columns, k], [left, right], accumulator)?;

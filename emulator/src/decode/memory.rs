@@ -1,13 +1,15 @@
 //! Loads, stores, atomics, fences and asynchronous copies.
 
-use super::float::{Mode, pick};
+use dsconform_tensor::Tensor;
+
+use super::float::Mode;
 use super::reader::{Reader, unsupported};
 use super::scope::Decoded;
 use super::warp::REDUCTIONS;
 use crate::kernel::{
     Address, Atomic, CopyAsync, Op, Preset, Proxy, Reduction, Scope, Semantics, Transfer, Update,
 };
-use crate::numeric::{Inexact, Rounding};
+use crate::numeric::{Inexact, Rounding, pick};
 use crate::registers::Place;
 use crate::syntax::{Space, Type};
 
@@ -22,7 +24,36 @@ pub(super) const OPERATIONS: [&str; 10] =
     ["add", "min", "max", "and", "or", "xor", "cas", "exch", "inc", "dec"];
 
 pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
-    Ok(Some(match reader.opcode {
+    let opcode = reader.opcode;
+    Ok(Some(match opcode {
+        "st" if reader.has("bulk") => {
+            let space = take_space(reader);
+            reader.has("weak");
+            let address = reader.address(space)?;
+            let operand = reader.operand()?;
+            let size = reader
+                .scopes
+                .input(operand, Type::U64)
+                .or_else(|_| reader.scopes.input(operand, Type::U32))?;
+            match reader.integer()? {
+                0 => Op::Fill { address, size, alignment: 8, byte: 0 },
+                _ => return Err("the value must be 0".into()),
+            }
+        }
+        // The bytes are indeterminate afterwards.
+        "discard" => {
+            let space = take_space(reader);
+            reader.require("L2")?;
+            let address = reader.address(space)?;
+            Op::Fill { address, size: reader.input(Type::U32)?, alignment: 128, byte: Tensor::POISON }
+        }
+        "applypriority" => {
+            let space = take_space(reader);
+            take_cache_hints(reader);
+            reader.address(space)?;
+            reader.integer()?;
+            Op::Nothing
+        }
         "ld" | "ldu" | "st" => transfer(reader)?,
         "atom" | "red" => atomic(reader)?,
         "cp" => copy(reader)?,
@@ -35,10 +66,13 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
             Op::Nothing
         }
         "createpolicy" => {
-            reader.require("fractional")?;
+            reader.one_of(&["fractional", "range", "cvt"]).map_or_else(unsupported, Ok)?;
+            reader.one_of(&["global", "L2"]);
             take_cache_hints(reader);
             let element = reader.element()?;
-            reader.general(&[element, Type::F32][..reader.remaining().len().clamp(1, 2)], |_| 0)?
+            let op = reader.general(&[element], |_| 0)?;
+            while reader.operand().is_ok() {}
+            op
         }
         _ => return Ok(None),
     }))
@@ -55,7 +89,6 @@ fn fence(reader: &mut Reader) -> Decoded {
     if reader.has("alias") {
         return Ok(Op::Nothing);
     }
-    reader.require_target("sm_90")?;
     if reader.has("tensormap::generic") {
         if order != Some("acquire") {
             return Ok(Op::Fence(scope));
@@ -92,11 +125,10 @@ pub(super) fn take_cache_hints(reader: &mut Reader) -> bool {
     has_policy
 }
 
-/// Says whether `st` or `red` is the form that signals an mbarrier.
-fn take_async(reader: &mut Reader) -> Decoded<bool> {
-    let is_async = matches!(reader.opcode, "st" | "red") && reader.has("async");
+/// Says whether `st` or `red` is the form that signals an mbarrier. The one with `.release` is an ordinary release.
+fn take_async(reader: &mut Reader, semantics: Semantics) -> Decoded<bool> {
+    let is_async = matches!(reader.opcode, "st" | "red") && reader.has("async") && !semantics.release;
     if is_async {
-        reader.require_target("sm_90")?;
         reader.require("mbarrier::complete_tx::bytes")?;
     }
     Ok(is_async)
@@ -104,6 +136,7 @@ fn take_async(reader: &mut Reader) -> Decoded<bool> {
 
 pub(super) fn take_semantics(reader: &mut Reader) -> Semantics {
     let scope = reader.choose(&SCOPES).unwrap_or_default();
+    reader.has("mmio");
     let order = reader.one_of(&["weak", "volatile", "relaxed", "acquire", "release", "acq_rel"]);
     Semantics {
         strong: order.is_some_and(|order| order != "weak"),
@@ -121,13 +154,21 @@ fn transfer(reader: &mut Reader) -> Decoded {
     let space = take_space(reader);
     let semantics = take_semantics(reader);
     let has_policy = take_cache_hints(reader);
-    let count = reader.choose(&[("v2", 2), ("v4", 4)]).unwrap_or(1);
-    let element = reader.element()?;
-    if element == Type::PRED || element.bits * count as u32 > 128 {
-        return unsupported();
-    }
     let is_store = reader.opcode == "st";
-    let (address, values) = reader.transfer(space, is_store, element, count)?;
+    let (address, values) = if !reader.has("b128") {
+        let count = reader.choose(&[("v2", 2), ("v4", 4), ("v8", 8)]).unwrap_or(1);
+        let element = reader.element()?;
+        let most_bits = if matches!(space, Space::Global | Space::Generic) { 256 } else { 128 };
+        if element == Type::PRED || element.bits * count as u32 > most_bits {
+            return unsupported();
+        }
+        reader.transfer(space, is_store, element, count)?
+    } else if is_store {
+        (reader.address(space)?, reader.halves(false)?)
+    } else {
+        let values = reader.halves(true)?;
+        (reader.address(space)?, values)
+    };
     if is_store && matches!(address.space, Space::Const | Space::Param) {
         return Err("this state space is read-only".into());
     }
@@ -135,7 +176,7 @@ fn transfer(reader: &mut Reader) -> Decoded {
         reader.input(Type::U64)?;
     }
     note_communication(reader, address, semantics);
-    let mbarrier = take_async(reader)?.then(|| reader.address(space)).transpose()?;
+    let mbarrier = take_async(reader, semantics)?.then(|| reader.address(space)).transpose()?;
     let transfer = Transfer { address, semantics, values, mbarrier };
     Ok(if is_store { Op::Store(transfer) } else { Op::Load(transfer) })
 }
@@ -175,9 +216,6 @@ fn atomic(reader: &mut Reader) -> Decoded {
     let semantics = Semantics { strong: true, ..take_semantics(reader) };
     let element = reader.element()?;
     let count = reader.choose(&[("v2", 2), ("v4", 4), ("v8", 8)]).unwrap_or(1);
-    if count > 1 {
-        reader.require_target("sm_90")?;
-    }
     reader.has("noftz");
     let operation = reader.one_of(&OPERATIONS);
     let fits = element.bits >= 16 && element.bits * count as u32 <= 128;
@@ -193,7 +231,7 @@ fn atomic(reader: &mut Reader) -> Decoded {
         reader.input(Type::U64)?;
     }
     note_communication(reader, address, semantics);
-    let mbarrier = take_async(reader)?.then(|| reader.address(space)).transpose()?;
+    let mbarrier = take_async(reader, semantics)?.then(|| reader.address(space)).transpose()?;
     Ok(Op::Atomic(Box::new(Atomic { address, semantics, results, operands, update, mbarrier })))
 }
 

@@ -10,11 +10,16 @@ mod compare;
 mod convert;
 mod float;
 mod integer;
+mod launch_control;
 mod matrix;
 mod memory;
+mod narrow;
 mod reader;
 mod reconvergence;
+mod requirements;
 mod scope;
+mod tensor_memory;
+mod video;
 mod warp;
 
 use crate::LaunchError;
@@ -23,13 +28,17 @@ use crate::registers::Place;
 use crate::syntax::{Function, Instruction, Origin, Source, Statement, Type};
 use call::Call;
 use reader::Reader;
+use requirements::Missing;
 use scope::{Decoded, Scopes, Symbol};
 
 const MAX_STEPS: usize = 1 << 20;
 
 type Family = fn(&mut Reader) -> Decoded<Option<Op>>;
 
-const FAMILIES: [Family; 9] = [
+const FAMILIES: [Family; 12] = [
+    tensor_memory::decode,
+    launch_control::decode,
+    video::decode,
     asynchronous::decode,
     matrix::decode,
     memory::decode,
@@ -51,8 +60,14 @@ fn is_float_arithmetic(opcode: &str) -> bool {
 }
 
 pub(crate) fn decode(source: &Source, entry: &Function) -> Result<Kernel, LaunchError> {
-    let mut decoder =
-        Decoder { scopes: Scopes::new(source), labels: Vec::new(), returns: Vec::new(), callers: Vec::new() };
+    let missing = Missing::on(&source.target);
+    let mut decoder = Decoder {
+        scopes: Scopes::new(source),
+        missing,
+        labels: Vec::new(),
+        returns: Vec::new(),
+        callers: Vec::new(),
+    };
     let parameters = decoder.scopes.lay_out_parameters(entry).map_err(LaunchError::Invalid)?;
     decoder.function(entry, parameters)?;
     let end = Site { line: 0, text: format!("the end of {}", entry.name), origin: Origin::default() };
@@ -71,6 +86,7 @@ pub(crate) fn decode(source: &Source, entry: &Function) -> Result<Kernel, Launch
 
 struct Decoder<'a> {
     scopes: Scopes<'a>,
+    missing: Missing<'a>,
     /// The step of each label. Until the end, branches hold indices into this.
     labels: Vec<Pc>,
     /// The label at the end of each function that is being inlined, the entry first.
@@ -197,6 +213,7 @@ impl<'a> Decoder<'a> {
 
     /// The operation, and the kind that it is counted under.
     fn operation(&mut self, instruction: &'a Instruction) -> Decoded<(Op, String)> {
+        self.missing.check(&instruction.opcode)?;
         let mut reader = Reader::new(instruction, &mut self.scopes);
         let op = match reader.opcode {
             "bra" | "brx" | "ret" => {

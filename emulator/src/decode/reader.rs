@@ -73,12 +73,8 @@ impl<'r, 'a> Reader<'r, 'a> {
         }
     }
 
-    /// Checks that the module's target has an instruction of `sm_90`, or one that only `sm_90a` has.
-    pub fn require_target(&self, least: &str) -> Decoded<()> {
-        match &self.scopes.source.target {
-            target if target.starts_with(least) => Ok(()),
-            target => Err(format!("it needs the target {least}, not {target}")),
-        }
+    pub fn require_all(&mut self, words: &[&str]) -> Decoded<()> {
+        words.iter().try_for_each(|word| self.require(word))
     }
 
     /// Takes the next state space. An instruction without one uses generic addresses.
@@ -137,6 +133,12 @@ impl<'a> Reader<'_, 'a> {
             }
             single => vec![self.scopes.output(single, element)?],
         })
+    }
+
+    /// The next operand, a register of 128 bits, as its low and high halves.
+    pub fn halves(&mut self, is_output: bool) -> Decoded<Vec<Place>> {
+        let operand = self.operand()?;
+        self.scopes.halves(operand, is_output)
     }
 
     fn vector(&mut self, count: usize) -> Decoded<&'a [Operand]> {
@@ -228,7 +230,7 @@ impl<'a> Reader<'_, 'a> {
             return Ok(Address { space, base, offset: 0, cluster_wide });
         };
         let (space, base) = match self.scopes.resolve(name)? {
-            Symbol::Register(slot, element) if element.bits >= 32 => {
+            Symbol::Register(slot, element) if matches!(element.bits, 32 | 64) => {
                 (space, Place { slot, element, wide: element.bits == 64, negated: false })
             }
             Symbol::Variable(home, start)

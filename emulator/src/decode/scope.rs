@@ -72,6 +72,7 @@ fn special_register(name: &str) -> Option<Preset> {
         "%cluster_ctarank" => Preset::Rank,
         "%cluster_nctarank" => Preset::Ranks,
         "%is_explicit_cluster" => Preset::HasClusters,
+        "%gridid" => Preset::Literal(1),
         "%smid" => Preset::SmId,
         "%nsmid" => Preset::SmCount,
         "%dynamic_smem_size" => Preset::DynamicSharedBytes,
@@ -189,7 +190,7 @@ impl<'a> Scopes<'a> {
                 size: variable.size,
             });
         }
-        Ok(Symbol::Variable(Space::Shared, Preset::Literal(start.into())))
+        Ok(Symbol::Variable(Space::Shared, Preset::Shared(start.into())))
     }
 
     fn new_slot(&mut self, element: Type) -> Slot {
@@ -269,13 +270,21 @@ impl<'a> Scopes<'a> {
     fn register(&mut self, name: &'a str, element: Type) -> Decoded<Place> {
         match self.resolve(name)? {
             Symbol::Register(slot, declared)
-                if declared.bits >= element.bits && (declared == Type::PRED) == (element == Type::PRED) =>
+                if (element.bits..=64).contains(&declared.bits)
+                    && (declared == Type::PRED) == (element == Type::PRED) =>
             {
                 Ok(Place { wide: declared.bits == 64, ..place(slot, element) })
             }
             _ if element == Type::PRED => Err(format!("`{name}` is not a predicate")),
             _ => Err(format!("`{name}` is not a register of {} bits", element.bits)),
         }
+    }
+
+    /// A register that the instruction writes or reads.
+    pub fn named_register(&mut self, name: &'a str, element: Type, is_output: bool) -> Decoded<Place> {
+        let register = self.register(name, element)?;
+        if is_output { &mut self.operands.written } else { &mut self.operands.read }.push(register.slot);
+        Ok(register)
     }
 
     pub fn input(&mut self, operand: &'a Operand, element: Type) -> Decoded<Place> {
@@ -289,13 +298,12 @@ impl<'a> Scopes<'a> {
                     Symbol::Variable(_, Preset::Literal(start)) => {
                         Preset::Literal(start.wrapping_add_signed(offset))
                     }
+                    Symbol::Variable(_, Preset::Shared(start)) => {
+                        Preset::Shared(start.wrapping_add_signed(offset))
+                    }
                     Symbol::Variable(_, Preset::Global(index, _)) => Preset::Global(index, offset),
                     Symbol::Variable(..) => Preset::DynamicShared(offset),
-                    _ if offset == 0 => {
-                        let register = self.register(name, element)?;
-                        self.operands.read.push(register.slot);
-                        return Ok(register);
-                    }
+                    _ if offset == 0 => return self.named_register(name, element, false),
                     _ => return Err(format!("an offset cannot be added to `{name}` here")),
                 },
             },
@@ -305,14 +313,25 @@ impl<'a> Scopes<'a> {
         Ok(self.preset(preset, element))
     }
 
+    /// The low and the high half of a register of 128 bits.
+    pub fn halves(&mut self, operand: &'a Operand, is_output: bool) -> Decoded<Vec<Place>> {
+        let symbol = match operand {
+            Operand::Name(name, 0) => self.find(name),
+            Operand::List(items) if items.len() == 1 => return self.halves(&items[0], is_output),
+            _ => None,
+        };
+        let Some(Symbol::Register(slot, Type::B128)) = symbol else {
+            return Err("expected a register of 128 bits".into());
+        };
+        let slots = [slot, slot.high().high()];
+        if is_output { &mut self.operands.written } else { &mut self.operands.read }.extend(slots);
+        Ok(slots.map(|half| place(half, Type::U64)).into())
+    }
+
     pub fn output(&mut self, operand: &'a Operand, element: Type) -> Decoded<Place> {
         match operand {
             Operand::Name(name, 0) if name == "_" => Ok(place(self.new_slot(element), element)),
-            Operand::Name(name, 0) => {
-                let register = self.register(name, element)?;
-                self.operands.written.push(register.slot);
-                Ok(register)
-            }
+            Operand::Name(name, 0) => self.named_register(name, element, true),
             Operand::List(items) if items.len() == 1 => self.output(&items[0], element),
             _ => Err("the result must go to a register".into()),
         }

@@ -30,7 +30,6 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
         "barrier" if reader.has("cluster") => cluster_barrier(reader)?,
         "bar" | "barrier" => barrier(reader)?,
         "setmaxnreg" => {
-            reader.require_target("sm_90a")?;
             reader.one_of(&["inc", "dec"]).ok_or("`.inc` or `.dec` is missing")?;
             ["sync", "aligned", "u32"].into_iter().try_for_each(|word| reader.require(word))?;
             match reader.integer()? {
@@ -44,6 +43,11 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
             reader.require("b32")?;
             let output = reader.output(U32)?.slot;
             Op::Compute(Box::new(move |registers, lanes| registers.set(output, &[lanes; LANES], lanes)))
+        }
+        "pmevent" => {
+            reader.has("mask");
+            reader.integer()?;
+            Op::Nothing
         }
         "nanosleep" => {
             reader.require("u32")?;
@@ -59,7 +63,7 @@ fn collective(reader: &mut Reader) -> Decoded {
     let element = if matches!(reader.opcode, "bar" | "elect") { U32 } else { reader.element()? };
     let (exchange, result, inputs): (_, _, &[Type]) = match reader.opcode {
         "bar" => (Some(Exchange::Sync), None, &[]),
-        "elect" => (reader.require_target("sm_90").map(|()| Some(Exchange::Elect))?, Some(U32), &[]),
+        "elect" => (Some(Exchange::Elect), Some(U32), &[]),
         "shfl" if element.bits == 32 => {
             let modes = [
                 ("up", Shuffle::Up),
@@ -85,6 +89,16 @@ fn collective(reader: &mut Reader) -> Decoded {
             Some(element),
             &[element],
         ),
+        "redux" if element == Type::F32 => {
+            let of_magnitudes = reader.has("abs");
+            let propagates_nan = reader.has("NaN");
+            let larger = reader.choose(&[("min", false), ("max", true)]);
+            (
+                larger.map(|larger| Exchange::Extreme { larger, of_magnitudes, propagates_nan }),
+                Some(element),
+                &[element],
+            )
+        }
         _ => return unsupported(),
     };
     let Some(exchange) = exchange else { return unsupported() };
@@ -120,7 +134,6 @@ fn barrier(reader: &mut Reader) -> Decoded {
 }
 
 fn cluster_barrier(reader: &mut Reader) -> Decoded {
-    reader.require_target("sm_90")?;
     reader.kind = "barrier.cluster".into();
     reader.has("aligned");
     if reader.has("wait") {

@@ -1,6 +1,6 @@
 //! Mbarriers, and the bulk copies that signal them.
 
-use super::{Address, Update};
+use super::{Address, Allocation, Update};
 use crate::registers::{Place, Slot};
 use crate::syntax::Type;
 
@@ -35,12 +35,17 @@ pub(crate) enum Wait {
     /// For all but this many groups of `wgmma`.
     Wgmma(u32),
     Cluster,
+    TensorMemory(Allocation),
 }
 
 /// One end of a bulk copy.
 pub(crate) enum End {
     Linear(Address),
-    Tensor { map: Address, coordinates: Vec<Slot> },
+    /// With the coordinates of each box: one, or the four rows of a gather or a scatter.
+    Tensor {
+        map: Address,
+        corners: Vec<Vec<Slot>>,
+    },
 }
 
 pub(crate) struct BulkCopy {
@@ -52,6 +57,10 @@ pub(crate) struct BulkCopy {
     pub size: Option<Slot>,
     /// Without one, the copy joins its thread's bulk group.
     pub mbarrier: Option<Address>,
+    /// `.cta_group::2`: the mbarrier may be in the other block of the destination's pair.
+    pub signals_pair: bool,
+    /// `.cp_mask`: the bytes of every 16 that a store writes, one bit each.
+    pub byte_mask: Option<Slot>,
     /// The ranks that a load goes to, one bit each.
     pub multicast: Option<Slot>,
     /// For a reduction, the update of each type that it can meet.

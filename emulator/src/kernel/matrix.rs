@@ -1,6 +1,7 @@
 //! Operations on matrices that are spread over all 32 lanes.
 
-use super::Address;
+use super::{Address, TensorTransfer};
+use crate::numeric::ScaleFormat;
 use crate::registers::{Place, Slot};
 use crate::syntax::Type;
 
@@ -12,6 +13,7 @@ pub(crate) enum Matrix {
         transposed: bool,
         stores: bool,
     },
+    MoveBytes(ByteMatrices),
     Transpose {
         result: Slot,
         source: Slot,
@@ -23,7 +25,25 @@ pub(crate) enum Matrix {
         mma: Mma,
         a: Vec<Slot>,
         b: Vec<Slot>,
+        scales: Option<RegisterScales>,
+        sparsity: Option<Sparsity>,
     },
+    /// `mma` on integers of 4 bits, or on single bits.
+    MultiplyPacked {
+        mma: Mma,
+        a: Vec<Slot>,
+        b: Vec<Slot>,
+        /// `.xor.popc`, where `.and.popc` would be a product.
+        differs: bool,
+    },
+    /// `tcgen05.ld` and `tcgen05.st`.
+    Tensor(TensorTransfer),
+    /// `tcgen05.wait`
+    TensorWait {
+        for_stores: bool,
+    },
+    /// `tcgen05.relinquish_alloc_permit`
+    RelinquishAllocation,
     Wgmma(Wgmma),
     WgmmaFence,
     WgmmaCommit,
@@ -48,6 +68,41 @@ pub(crate) struct Mma {
     pub saturates: bool,
     pub d: Vec<Slot>,
     pub c: Vec<Slot>,
+}
+
+/// `ldmatrix` and `stmatrix` on elements of a byte, or unpacked to one.
+pub(crate) struct ByteMatrices {
+    pub address: Address,
+    pub fragments: Vec<Slot>,
+    /// The rows of 16 elements that each matrix has in shared memory: 8 or 16.
+    pub rows: usize,
+    /// Of an element in shared memory: 4, 6 or 8.
+    pub bits: usize,
+    pub transposed: bool,
+    pub stores: bool,
+}
+
+/// The block scales of an `mma`.
+pub(crate) struct RegisterScales {
+    pub format: ScaleFormat,
+    /// For each row of A or column of B: 1, 2 or 4.
+    pub count: usize,
+    /// For A and for B: the register of scales, the first of its bytes, and the threads of a quad that supply it.
+    pub operands: [[Slot; 3]; 2],
+}
+
+/// Where the kept half of the elements of a sparse A lie.
+pub(crate) struct Sparsity {
+    pub metadata: Slot,
+    /// Which threads of a quad supply it.
+    pub selector: usize,
+}
+
+impl Sparsity {
+    /// How many threads of a quad supply the metadata of `mma`. It has 4 bits for every 4 elements, or 2 of tf32.
+    pub fn suppliers(mma: &Mma) -> usize {
+        if mma.inputs[0].bits == 32 { mma.k / 8 } else { mma.k / 16 }
+    }
 }
 
 /// A `wgmma` operand in shared memory.

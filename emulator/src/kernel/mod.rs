@@ -3,6 +3,7 @@
 mod asynchronous;
 mod matrix;
 mod memory;
+mod tensor_memory;
 
 use std::collections::HashMap;
 
@@ -10,8 +11,14 @@ use crate::location::{Location, SourceLine};
 use crate::registers::{Computation, Place, Slot};
 use crate::syntax::{Origin, Type};
 pub(crate) use asynchronous::{BulkCopy, End, Signal, Wait};
-pub(crate) use matrix::{Fragment, Matrix, Mma, OperandA, SharedOperand, Wgmma};
+pub(crate) use matrix::{
+    ByteMatrices, Fragment, Matrix, Mma, OperandA, RegisterScales, SharedOperand, Sparsity, Wgmma,
+};
 pub(crate) use memory::{Address, Atomic, CopyAsync, Proxy, Scope, Semantics, Transfer, Update};
+pub(crate) use tensor_memory::{
+    Allocation, Kind as MmaKind, Pattern, TensorCopy, TensorCoreWork, TensorMma, TensorOperand,
+    TensorTransfer,
+};
 
 /// An index into [`Kernel::steps`].
 pub(crate) type Pc = u32;
@@ -37,6 +44,10 @@ pub(crate) struct Kernel {
     pub dynamic_shared_start: u32,
     /// Whether blocks may communicate through global memory, and so must run one after another.
     pub blocks_communicate: bool,
+    /// Whether a cluster may cancel later ones, and do their work.
+    pub takes_over_work: bool,
+    /// The `.cta_group` of its `tcgen05` instructions: 1 or 2, or 0 if it has none.
+    pub blocks_per_tensor_op: usize,
 }
 
 #[derive(Default)]
@@ -85,6 +96,8 @@ pub(crate) enum Preset {
     Literal(u64),
     /// The address of the module's variable with this index, plus an offset.
     Global(usize, i64),
+    /// The address of this offset in the block's shared memory.
+    Shared(u64),
     /// The start of dynamic shared memory, plus an offset.
     DynamicShared(i64),
     Thread(usize),
@@ -142,6 +155,20 @@ pub(crate) enum Op {
         value: Place,
     },
     Mbarrier(Address, Box<Signal>),
+    /// `st.bulk` and `discard`: so many bytes, which all get one value.
+    Fill {
+        address: Address,
+        size: Place,
+        alignment: usize,
+        byte: u8,
+    },
+    TensorCore(Box<TensorCoreWork>),
+    /// `clusterlaunchcontrol.try_cancel`
+    CancelCluster {
+        response: Box<Address>,
+        mbarrier: Box<Address>,
+        multicasts: bool,
+    },
     ClusterArrive {
         releases: bool,
     },
@@ -220,6 +247,12 @@ pub(crate) enum Exchange {
     Shuffle(Shuffle),
     /// `redux`; on predicates, `vote.all` and `vote.any`.
     Reduce(Reduction, Type),
+    /// `redux` of floats.
+    Extreme {
+        larger: bool,
+        of_magnitudes: bool,
+        propagates_nan: bool,
+    },
     Elect,
     Uniform,
     Ballot,

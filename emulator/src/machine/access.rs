@@ -69,7 +69,7 @@ impl Turn<'_, '_> {
 
     /// Reports the missing proxy fence that shadow memory has just found, if it has.
     #[inline(always)]
-    fn check_proxy(&mut self, access: &Access, verb: &str, (space, address): (Space, u64), size: usize) {
+    pub fn check_proxy(&mut self, access: &Access, verb: &str, (space, address): (Space, u64), size: usize) {
         if access.proxy.is_some()
             && let Some(write) = self.cluster.order.unfenced.take()
         {
@@ -300,7 +300,10 @@ fn size(transfer: &Transfer) -> usize {
 /// The instructions.
 impl Turn<'_, '_> {
     pub fn load(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
-        by_size!(size(transfer), self.load_sized(transfer, lanes))
+        match size(transfer) {
+            32 => self.load_sized::<32>(transfer, lanes),
+            size => by_size!(size, self.load_sized(transfer, lanes)),
+        }
     }
 
     fn load_sized<const SIZE: usize>(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
@@ -331,16 +334,24 @@ impl Turn<'_, '_> {
     }
 
     pub fn store(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
-        by_size!(size(transfer), self.store_sized(transfer, lanes))
+        match size(transfer) {
+            32 => self.store_sized::<32>(transfer, lanes),
+            size => by_size!(size, self.store_sized(transfer, lanes)),
+        }
     }
 
     fn store_sized<const SIZE: usize>(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
         let targets = self.targets(transfer.address, lanes, SIZE, "writes")?;
         let mut data = [[0; SIZE]; LANES];
         simd::widest!({
-            let words = self.warp.registers.pack::<4>(&transfer.values);
+            let registers = &self.warp.registers;
+            let words: &[[u32; LANES]] = if SIZE > 16 {
+                &registers.pack::<8>(&transfer.values)
+            } else {
+                &registers.pack::<4>(&transfer.values)
+            };
             for (lane, bytes) in data.iter_mut().enumerate() {
-                for (part, words) in bytes.chunks_mut(4).zip(&words) {
+                for (part, words) in bytes.chunks_mut(4).zip(words) {
                     part.copy_from_slice(&words[lane].to_le_bytes()[..SIZE.min(4)]);
                 }
             }

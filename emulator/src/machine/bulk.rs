@@ -11,34 +11,37 @@ use crate::memory::{Access, Agent, Checked, Stamp, in_block, rank_of, violation}
 use crate::numeric::{Format, Rounding};
 use crate::registers::{LANES, Mask, Place, members};
 use crate::syntax::{Space, Type};
-use crate::tensor_map::{self, CHUNK, Tiling, swizzled};
+use crate::tensor_map::{self, CHUNK, NAN_FILL, Tiling};
 
 /// The alignment of a box in shared memory.
 const BOX_ALIGNMENT: usize = 128;
-/// What a load that fills with NaN puts in every 16 bits.
-const NAN_FILL: [u8; 2] = 0x7ff7u16.to_le_bytes();
+/// The 12 bytes of a chunk of FP6 may cross a line of global memory, which pieces of this size do not.
+const FP6_PIECE: usize = 4;
 
 /// The side of one thread's copy that is not in its own block's shared memory.
 enum Far {
     Range(Space, u64),
-    Box(Tiling, Vec<i64>),
+    /// With the coordinates of each box.
+    Boxes(Tiling, Vec<Vec<i64>>),
 }
 
 /// One thread's copy.
 struct Route {
     near: u64,
     far: Far,
-    bytes: u64,
+    /// In shared memory.
+    chunks: u64,
 }
 
 impl Route {
     /// For each chunk: its near address, its far address, and how many of its bytes the far end has.
     fn chunks(&self) -> impl Iterator<Item = (u64, u64, usize)> {
-        (0..self.bytes).step_by(CHUNK).map(|offset| match &self.far {
+        let per_box = self.tiling().map_or(1, Tiling::box_chunks);
+        (0..self.chunks).zip((0..).step_by(CHUNK)).map(move |(index, offset)| match &self.far {
             Far::Range(_, start) => (self.near + offset, start.wrapping_add(offset), CHUNK),
-            Far::Box(tiling, corner) => {
-                let (address, length) = tiling.chunk(corner, offset / CHUNK as u64);
-                (swizzled(self.near + offset, tiling.swizzle, 0), address, length)
+            Far::Boxes(tiling, corners) => {
+                let (address, length) = tiling.chunk(&corners[(index / per_box) as usize], index % per_box);
+                (tiling.swizzle.apply(self.near + offset, 0), address, length)
             }
         })
     }
@@ -46,8 +49,23 @@ impl Route {
     fn tiling(&self) -> Option<&Tiling> {
         match &self.far {
             Far::Range(..) => None,
-            Far::Box(tiling, _) => Some(tiling),
+            Far::Boxes(tiling, _) => Some(tiling),
         }
+    }
+
+    /// The bytes of a chunk that the far end stores.
+    fn payload(&self) -> usize {
+        self.tiling().map_or(CHUNK, Tiling::payload)
+    }
+
+    /// What an mbarrier counts. Padding is no part of it.
+    fn bytes(&self) -> usize {
+        self.chunks as usize * self.payload()
+    }
+
+    /// The most bytes of the far end that one access may take.
+    fn piece(&self) -> usize {
+        if self.payload().is_power_of_two() { CHUNK } else { FP6_PIECE }
     }
 }
 
@@ -81,7 +99,7 @@ impl Turn<'_, '_> {
     }
 
     fn route(&mut self, copy: &BulkCopy, lane: usize) -> Checked<Route> {
-        let (far, bytes, alignment) = match &copy.far {
+        let (far, chunks, alignment) = match &copy.far {
             End::Linear(address) => {
                 let bytes = copy.size.map_or(0, |size| self.warp.registers.get(size)[lane]);
                 if !bytes.is_multiple_of(CHUNK as u32) {
@@ -89,36 +107,44 @@ impl Turn<'_, '_> {
                     return violation(FaultKind::Misaligned, lane, detail);
                 }
                 let start = self.targets(*address, 1 << lane, CHUNK, "copies")?.addresses[lane];
-                (Far::Range(address.space, start), bytes.into(), CHUNK)
+                (Far::Range(address.space, start), u64::from(bytes) / CHUNK as u64, CHUNK)
             }
-            End::Tensor { map, coordinates } => {
+            End::Tensor { map, corners } => {
                 let map = self.read_tensor_map(*map, self.through(Proxy::TensorMap, lane))?;
                 let coordinate = |&slot| i64::from(self.warp.registers.get(slot)[lane] as i32);
-                let corner: Vec<i64> = coordinates.iter().map(coordinate).collect();
+                let corners = Vec::from_iter(
+                    corners.iter().map(|corner| Vec::from_iter(corner.iter().map(coordinate))),
+                );
                 let tiling = Tiling::read(&map)
-                    .and_then(|tiling| tiling.check(&corner, copy.stores).map(|()| tiling))
+                    .and_then(|tiling| tiling.check(&corners, copy.stores).map(|()| tiling))
                     .or_else(|(kind, flaw)| violation(kind, lane, flaw))?;
-                let bytes = tiling.box_bytes();
-                (Far::Box(tiling, corner), bytes, BOX_ALIGNMENT)
+                let chunks = tiling.box_chunks() * corners.len() as u64;
+                (Far::Boxes(tiling, corners), chunks, BOX_ALIGNMENT)
             }
         };
         let near = self.shared_targets(copy.near, 1 << lane, alignment, "copies")?.addresses[lane];
-        Ok(Route { near, far, bytes })
+        Ok(Route { near, far, chunks })
     }
 
     fn bulk_load(&mut self, copy: &BulkCopy, route: &Route, mbarrier: u64, lane: usize) -> Checked {
+        // With a pair, the mbarrier's own rank says which of the two blocks is signalled.
+        let parity = rank_of(mbarrier).unwrap_or(0) & 1;
+        let signalled = |rank: usize| if copy.signals_pair { rank & !1 | parity } else { rank };
         let destinations: Vec<(u64, u64)> = match copy.multicast {
             Some(ranks) => members(self.warp.registers.get(ranks)[lane] & 0xffff)
-                .map(|rank| (in_block(route.near, rank), in_block(mbarrier, rank)))
+                .map(|rank| (in_block(route.near, rank), in_block(mbarrier, signalled(rank))))
                 .collect(),
             None => vec![(route.near, mbarrier)],
         };
-        let fill = if route.tiling().is_some_and(|tiling| tiling.fills_with_nan) { NAN_FILL } else { [0; 2] };
-        let rounds = route.tiling().is_some_and(|tiling| tiling.element.format() == Some(Format::TF32));
+        let fill = if route.tiling().is_some_and(|tiling| tiling.fills_with_nan) { NAN_FILL } else { 0 };
+        let rounds =
+            route.tiling().is_some_and(|tiling| tiling.element.and_then(Type::format) == Some(Format::TF32));
         let fill: [u8; CHUNK] = bytemuck::cast([fill; CHUNK / 2]);
         let chunks = Vec::from_iter(route.chunks());
+        let payload = route.payload();
         for (start, mbarrier) in destinations {
-            let writing = self.signalling(self.through(Proxy::AsyncShared, lane), mbarrier, start)?;
+            let block = in_block(start, signalled(rank_of(start).unwrap_or(0)));
+            let writing = self.signalling(self.through(Proxy::AsyncShared, lane), mbarrier, block)?;
             let reading = Access { proxy: Some(Proxy::AsyncGlobal), ..writing };
             self.cluster.peers.note(rank_of(start).unwrap_or(self.warp.rank), writing.stamp);
             for &(near, far, length) in &chunks {
@@ -130,7 +156,11 @@ impl Turn<'_, '_> {
                         self.cluster.global.memory.bytes_from(far).filter(|_| route.tiling().is_some());
                     let held = held.map_or(length, |held| held.min(length));
                     chunk[held..length].fill(Tensor::POISON);
-                    self.read(Space::Global, &reading, far, &mut chunk[..held])?;
+                    for (offset, piece) in
+                        (0..).step_by(route.piece()).zip(chunk[..held].chunks_mut(route.piece()))
+                    {
+                        self.read(Space::Global, &reading, far + offset, piece)?;
+                    }
                 }
                 for word in chunk.as_chunks_mut::<4>().0.iter_mut().filter(|_| rounds) {
                     let code = Format::TF32
@@ -138,9 +168,9 @@ impl Turn<'_, '_> {
                     *word = (code as u32).to_le_bytes();
                 }
                 let target = near.wrapping_sub(route.near).wrapping_add(start);
-                self.write(Space::Shared, &writing, target, &chunk)?;
+                self.write(Space::Shared, &writing, target, &chunk[..payload])?;
             }
-            self.complete_bytes(mbarrier, lane, route.bytes as usize)?;
+            self.complete_bytes(mbarrier, lane, route.bytes())?;
         }
         let (bytes, sectors) = traffic(chunks.iter().copied());
         if let Some(&(_, first, _)) = chunks.iter().find(|&&(.., length)| length > 0) {
@@ -153,7 +183,7 @@ impl Turn<'_, '_> {
     /// Stores to another block's shared memory if it has an mbarrier, and otherwise to global memory.
     fn bulk_store(&mut self, copy: &BulkCopy, route: &Route, mbarrier: Option<u64>, lane: usize) -> Checked {
         let reduction = match route.tiling() {
-            Some(tiling) => copy.updates.iter().find(|(element, _)| *element == tiling.element),
+            Some(tiling) => copy.updates.iter().find(|(element, _)| Some(*element) == tiling.element),
             None => copy.updates.first(),
         };
         if reduction.is_none() && !copy.updates.is_empty() {
@@ -179,18 +209,32 @@ impl Turn<'_, '_> {
             }
         };
         writing.stamp.flags |= if reduction.is_some() { Stamp::STRONG } else { 0 };
+        let byte_mask = copy.byte_mask.map(|slot| self.warp.registers.get(slot)[lane] & 0xffff);
         for (near, far, length) in route.chunks().filter(|&(.., length)| length > 0) {
-            let chunk = &mut [0; CHUNK][..length];
-            self.read(Space::Shared, &reading, near, chunk)?;
+            let mut whole = [0; CHUNK];
+            if route.payload() < CHUNK {
+                // Each FP6 code has a byte in shared memory.
+                self.read_outlined(Space::Shared, &reading, near, &mut whole)?;
+                whole =
+                    whole.iter().rfold(0, |codes, &code| codes << 6 | u128::from(code & 63)).to_le_bytes();
+            } else {
+                self.read(Space::Shared, &reading, near, &mut whole[..length])?;
+            }
+            let chunk = &mut whole[..length];
             if let Some((element, update)) = reduction {
                 let old = &mut [0; CHUNK][..length];
                 self.read(space, &writing, far, old)?;
                 reduce(*element, update, space, old, chunk);
             }
-            self.write(space, &writing, far, chunk)?;
+            let size = if byte_mask.is_some() { 1 } else { route.piece() };
+            for (offset, piece) in (0..).step_by(size).zip(chunk.chunks(size)) {
+                if byte_mask.is_none_or(|mask| mask >> offset & 1 == 1) {
+                    self.write(space, &writing, far + offset, piece)?;
+                }
+            }
         }
         if let Some(mbarrier) = mbarrier {
-            return self.complete_bytes(mbarrier, lane, route.bytes as usize);
+            return self.complete_bytes(mbarrier, lane, route.bytes());
         }
         let (bytes, sectors) = traffic(route.chunks());
         self.cluster.counters.global_bytes_written += bytes;

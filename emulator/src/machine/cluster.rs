@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::grid::Grid;
 use super::mbarrier_state::Mbarriers;
 use super::peers::{Peers, describe_lifetime};
+use super::tensor_state::TensorState;
 use super::warp::Warp;
 use crate::kernel::{Op, Pc, Site};
 use crate::memory::{Checked, Order, Overlay, SharedMemory, Stamp, Violation, rank_of, violation};
@@ -33,6 +34,10 @@ pub(super) struct Cluster<'a> {
     pub mbarriers: Mbarriers,
     pub peers: Peers,
     pub operands: MmaOperands,
+    pub tensor: TensorState,
+    /// How many of the clusters after this one it has cancelled, and the response to its first request that failed.
+    pub taken_over: u64,
+    pub failed_cancel: Option<Stamp>,
     /// For each warp, the groups of `wgmma` that it has committed.
     pub wgmma_groups: Vec<u32>,
     /// Whether something has happened that may end a wait.
@@ -65,6 +70,9 @@ impl<'a> Cluster<'a> {
             mbarriers: Mbarriers::default(),
             peers: Peers::new(blocks),
             operands: MmaOperands::default(),
+            tensor: TensorState::new(blocks),
+            taken_over: 0,
+            failed_cancel: None,
             wgmma_groups: vec![0; warps],
             may_unblock: false,
             counters: Counters::default(),

@@ -4,6 +4,7 @@ use super::flow::Path;
 use super::turn::Turn;
 use crate::kernel::{Collective, Exchange, Op, Shuffle};
 use crate::memory::{Checked, violation};
+use crate::numeric::{Format, Rounding, pick};
 use crate::registers::{LANES, Mask, Registers, Slot, blend, each, lanes_where, members};
 use crate::{FaultKind, simd};
 
@@ -61,6 +62,12 @@ fn evaluate(exchange: Exchange, inputs: &[Column; 3], lanes: Mask) -> [Column; 2
         }
         Exchange::Uniform => (all_agree().into(), false),
         Exchange::Ballot => (holding(1), false),
+        Exchange::Extreme { larger, of_magnitudes, propagates_nan } => {
+            let numbers = members(lanes).map(|lane| Format::F32.decode(values[lane]));
+            let terms = numbers.map(|number| if of_magnitudes { number.abs() } else { number });
+            let extreme = terms.reduce(|a, b| pick(a, b, larger, propagates_nan)).unwrap_or_default();
+            (Format::F32.encode(extreme.into(), Rounding::NearestEven), false)
+        }
         Exchange::Reduce(reduction, element) => {
             let terms = members(lanes).map(|lane| element.wrap(values[lane]));
             (terms.reduce(|a, b| reduction.apply(a, b)).unwrap_or_default() as u64, false)

@@ -5,6 +5,7 @@ use std::array::from_fn;
 use dsconform_tensor::Generator;
 
 use crate::kernel::{Kernel, Pc, Preset, SharedVariable};
+use crate::memory::own_address;
 use crate::registers::{LANES, each};
 use crate::{Card, Options, Waiver};
 
@@ -90,8 +91,9 @@ impl Grid<'_> {
             }
             Preset::Literal(value) => value,
             Preset::Global(index, offset) => self.variables[index].wrapping_add_signed(offset),
+            Preset::Shared(offset) => own_address(offset, rank),
             Preset::DynamicShared(offset) => {
-                u64::from(self.kernel.dynamic_shared_start).wrapping_add_signed(offset)
+                own_address(self.kernel.dynamic_shared_start.into(), rank).wrapping_add_signed(offset)
             }
             Preset::BlockSize(axis) => self.block_size[axis].into(),
             Preset::Block(axis) => self.block(cluster, rank)[axis],

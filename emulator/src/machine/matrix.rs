@@ -43,7 +43,20 @@ impl Turn<'_, '_> {
                 4 => self.move_fragment::<4>(fragment)?,
                 _ => self.move_fragment::<8>(fragment)?,
             },
-            Matrix::MultiplyAdd { mma, a, b } => self.multiply_add(mma, a, b),
+            Matrix::MoveBytes(matrices) => self.move_byte_matrices(matrices)?,
+            Matrix::MultiplyAdd { mma, a, b, sparsity: Some(sparsity), .. } => {
+                self.multiply_sparse(mma, a, b, sparsity)?
+            }
+            Matrix::MultiplyAdd { mma, a, b, scales, .. } => {
+                let scales = scales.as_ref().map(|scales| self.register_scales(scales)).transpose()?;
+                self.multiply_add(mma, a, b, scales.as_ref())
+            }
+            Matrix::MultiplyPacked { mma, a, b, differs } => self.multiply_packed(mma, a, b, *differs),
+            Matrix::Tensor(transfer) => self.transfer_tensor(transfer)?,
+            &Matrix::TensorWait { for_stores } => self.wait_for_tensor(for_stores),
+            Matrix::RelinquishAllocation => {
+                self.cluster.tensor.memories[self.warp.rank].is_relinquished = true
+            }
             Matrix::Wgmma(wgmma) => self.wgmma(wgmma)?,
             Matrix::WgmmaFence => self.warp.wgmma.fence(),
             Matrix::WgmmaCommit => self.commit_wgmma(),

@@ -7,7 +7,7 @@ use super::mbarrier_state::Mbarrier;
 use super::turn::Turn;
 use crate::FaultKind;
 use crate::kernel::{Address, Scope, Semantics, Signal};
-use crate::memory::{Access, Agent, Checked, in_block, rank_of, violation};
+use crate::memory::{Access, Agent, Checked, Stamp, in_block, rank_of, violation};
 use crate::registers::{LANES, Mask, Place, Slot, each, lanes_where, members};
 
 const MAX_COUNT: i64 = (1 << 20) - 1;
@@ -72,6 +72,17 @@ impl Turn<'_, '_> {
         Ok(access)
     }
 
+    /// The arrival of `tcgen05.commit`. Whoever sees it knows that the asynchronous work up to `stamp` is complete.
+    pub fn arrive_after(&mut self, stamp: Stamp, address: u64) -> Checked {
+        self.check_mbarrier::<false>(address, stamp.lane())?;
+        self.cluster.visit(self.warp, stamp, address);
+        let (clock, is_asynchronous) = &mut self.cluster.mbarriers.at(address).gathering;
+        self.cluster.order.release(self.warp.index, clock);
+        clock.raise(stamp.agent.into(), stamp.time + 1);
+        *is_asynchronous = true;
+        self.advance(address, stamp.lane(), 1, 0)
+    }
+
     pub fn complete_bytes(&mut self, address: u64, lane: usize, bytes: usize) -> Checked {
         self.advance(address, lane, 0, bytes as i64)
     }
@@ -119,6 +130,7 @@ impl Turn<'_, '_> {
                     cluster.order.release(self.warp.index, &mut mbarrier.gathering.0);
                 } else {
                     cluster.order.release_fenced(self.warp.index, Scope::Cluster, &mut mbarrier.gathering.0);
+                    cluster.tensor.release(&mut cluster.order, self.warp.index, &mut mbarrier.gathering.0);
                 }
                 mbarrier.count = mbarrier.count.map(|each| each - if drops { count } else { 0 });
                 let token = (mbarrier.pending as u64) << 32 | u64::from(mbarrier.parity());

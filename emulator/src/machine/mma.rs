@@ -6,12 +6,13 @@ use std::array::from_fn;
 
 use super::turn::Turn;
 use crate::kernel::Mma;
-use crate::numeric::{
-    COLUMNS, Format, MmaOperands, OperandTile, ROWS, Rounding, TensorCore, accumulate_integers,
-};
+use crate::numeric::{COLUMNS, Format, MmaOperands, Multiplier, OperandTile, ROWS, Rounding, Scales};
 use crate::registers::{LANES, Mask, Place, Registers, Slot};
 use crate::simd;
 use crate::syntax::Type;
+
+/// The block scales of the rows of A and of the columns of B.
+pub(super) type TileScales = (Scales<ROWS>, Scales<COLUMNS>);
 
 /// Puts 16 bytes of each of eight rows of A, or columns of B, in `by_k`, from index `first` on.
 #[inline(always)]
@@ -49,6 +50,9 @@ pub(super) fn load_fragments<const N: usize>(
     height: usize,
     codes: &mut OperandTile<N>,
 ) {
+    // Dense FP4 stays two to a byte, and FP4 that has a byte to itself lies in its middle.
+    let is_padded_fp4 = element.bits == 8 && element.format() == Some(Format::E2M1);
+    let element = Type { bits: element.bits.max(8), ..element };
     let run = 32 / element.bits as usize;
     let halves = height / 8;
     simd::widest!({
@@ -61,6 +65,9 @@ pub(super) fn load_fragments<const N: usize>(
             place_words(bytemuck::cast_ref(words), element, by_k, first);
         }
     });
+    if is_padded_fp4 {
+        codes.by_k.as_flattened_mut().iter_mut().for_each(|code| *code >>= 2);
+    }
 }
 
 /// Each lane's accumulators as the bits of `f32` or `i32`: two columns of its row, then the same eight rows down.
@@ -93,7 +100,7 @@ fn write_accumulators(registers: &mut Registers, slots: &[Slot], accumulator: Ty
 }
 
 impl Turn<'_, '_> {
-    pub fn multiply_add(&mut self, mma: &Mma, a: &[Slot], b: &[Slot]) {
+    pub fn multiply_add(&mut self, mma: &Mma, a: &[Slot], b: &[Slot], scales: Option<&TileScales>) {
         let &Mma { rows, columns, k, inputs: [left, right], .. } = mma;
         if mma.accumulator == Type::F64 {
             return self.multiply_doubles(mma, a, b);
@@ -110,30 +117,33 @@ impl Turn<'_, '_> {
         for (slots, tile) in b.chunks(per_tile).take(columns / COLUMNS).zip(&mut operands.b_tiles) {
             load_fragments(registers, slots, right, COLUMNS, tile);
         }
-        self.multiply(mma, true, false);
+        self.multiply(mma, true, false, scales);
     }
 
     /// Multiplies each A tile of the cluster's [`MmaOperands`] by each B tile.
-    pub fn multiply(&mut self, mma: &Mma, accumulates: bool, is_wgmma: bool) {
+    pub fn multiply(&mut self, mma: &Mma, accumulates: bool, is_wgmma: bool, scales: Option<&TileScales>) {
         let &Mma { rows, columns, k, inputs, accumulator, saturates, .. } = mma;
-        let core = inputs[0].format().zip(inputs[1].format()).zip(accumulator.format());
-        let core =
-            core.map(|(formats, sum)| TensorCore::new(self.cluster.grid.card, formats.into(), sum, is_wgmma));
+        let card = self.cluster.grid.card;
+        let multiplier = match inputs[0].format().zip(inputs[1].format()).zip(accumulator.format()) {
+            Some(_) if inputs[0].bits == 4 => Multiplier::Fp4,
+            Some((formats, sum)) if is_wgmma => Multiplier::native(card, formats.into(), sum),
+            Some((formats, sum)) => Multiplier::synchronous(card, formats.into(), sum),
+            None => Multiplier::Integers { signed: inputs.map(Type::is_signed), saturates },
+        };
+        let scales = scales.map(|(of_rows, of_columns)| (of_rows, of_columns));
         let MmaOperands { a_tiles, b_tiles } = &mut self.cluster.operands;
         let a_tiles = &mut a_tiles[..rows.div_ceil(ROWS)];
         let b_tiles = &mut b_tiles[..columns / COLUMNS];
         let registers = &mut self.warp.registers;
         let per_tile = mma.d.len() / (a_tiles.len() * b_tiles.len());
-        if let Some(core) = core {
-            simd::widest!({
-                for a_tile in &mut *a_tiles {
-                    core.prepare(0, a_tile, k);
-                }
-                for tile in &mut *b_tiles {
-                    core.prepare(1, tile, k);
-                }
-            });
-        }
+        simd::widest!({
+            for a_tile in &mut *a_tiles {
+                multiplier.prepare(0, a_tile, k, scales.map(|own| own.0));
+            }
+            for tile in &mut *b_tiles {
+                multiplier.prepare(1, tile, k, scales.map(|own| own.1));
+            }
+        });
         let operands = a_tiles.iter().flat_map(|a_tile| b_tiles.iter().map(move |tile| (a_tile, tile)));
         for ((a, b), (d, c)) in operands.zip(mma.d.chunks(per_tile).zip(mma.c.chunks(per_tile))) {
             simd::widest!({
@@ -146,14 +156,7 @@ impl Turn<'_, '_> {
                         }
                     }
                 }
-                match core {
-                    Some(core) => core.accumulate(a, b, k, &mut acc),
-                    None => {
-                        let a = &a.by_k[..k];
-                        let b = &b.by_k[..k];
-                        accumulate_integers(inputs.map(Type::is_signed), saturates, a, b, &mut acc);
-                    }
-                }
+                multiplier.accumulate(a, b, k, scales, &mut acc);
                 let mut results = [[0; LANES]; 4];
                 for (index, results) in results.iter_mut().enumerate() {
                     for (lane, result) in results.iter_mut().enumerate() {

@@ -5,20 +5,33 @@
 mod access;
 mod barrier;
 mod bulk;
+mod byte_matrices;
 mod cluster;
 mod collective;
 mod copies;
+mod descriptor;
+mod fill;
 mod flow;
 mod grid;
 mod in_flight;
+mod launch_control;
 mod matrix;
 mod mbarrier;
 mod mbarrier_state;
 mod mma;
+mod mma_variants;
 mod peers;
 mod runtime;
 mod schedule;
 mod targets;
+mod tensor_access;
+mod tensor_allocation;
+mod tensor_core;
+mod tensor_mma;
+mod tensor_operands;
+mod tensor_shape;
+mod tensor_state;
+mod tensor_transfer;
 mod turn;
 mod undefined;
 mod warp;
@@ -50,7 +63,7 @@ impl Grid<'_> {
         hazards: &mut Hazards,
     ) -> Result<Counters, LaunchError> {
         let mut usage = Usage::new(memory.buffer_count());
-        let Effects { lines, mut counters, issued, suspect, stop, hazards: found, printed: text } = loop {
+        let Effects { lines, mut counters, issued, suspect, stop, hazards: found, printed: text, .. } = loop {
             let effects = self.attempt(chosen, memory, &usage);
             if !usage.must_restart() {
                 break effects;
@@ -76,15 +89,19 @@ impl Grid<'_> {
 
     fn attempt(&self, chosen: Option<&[u64]>, memory: &GlobalMemory, usage: &Usage) -> Effects {
         let clusters = chosen.map_or(self.clusters(), |chosen| chosen.len() as u64);
-        let wave = if self.kernel.blocks_communicate { 1 } else { WAVE };
+        let wave = if self.kernel.blocks_communicate || self.kernel.takes_over_work { 1 } else { WAVE };
         let mut total = Effects { issued: vec![0; self.kernel.kinds.len()], ..Effects::default() };
         for first in (0..clusters).step_by(wave as usize) {
             let run = |turn: u64| {
                 let index = chosen.map_or(turn, |chosen| chosen[turn as usize]);
+                if total.taken_over.contains(&index) {
+                    return Effects { taken_over: total.taken_over.clone(), ..Effects::default() };
+                }
                 Cluster::new(self, Overlay::new(memory, usage, &total.lines), index).run()
             };
             for effects in in_parallel(first..clusters.min(first + wave), run) {
                 total.counters += &effects.counters;
+                total.taken_over = effects.taken_over;
                 total.issued.iter_mut().zip(effects.issued).for_each(|(total, count)| *total += count);
                 total.printed.append(&effects.printed);
                 for (key, hazard) in effects.hazards {

@@ -31,6 +31,16 @@ impl Peers {
         is_complete
     }
 
+    /// Whether a cluster barrier has shown that every block runs.
+    pub fn have_started(&self) -> bool {
+        self.completed.is_some()
+    }
+
+    /// What the arrivals at the barrier's current phase hand on.
+    pub fn arriving(&mut self) -> &mut VectorClock {
+        &mut self.arriving
+    }
+
     /// Notes an access that the block `rank` must wait for before it exits.
     pub fn note(&mut self, rank: usize, stamp: Stamp) {
         if let Some(Some(visits)) = self.visits.get_mut(rank) {

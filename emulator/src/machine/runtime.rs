@@ -4,7 +4,7 @@ use super::access::little_endian;
 use super::turn::Turn;
 use crate::FaultKind;
 use crate::kernel::{Assertion, Print, Semantics};
-use crate::memory::{Checked, Violation, in_block, rank_of, violation};
+use crate::memory::{Checked, Violation, resolve, violation};
 use crate::printing::{Arguments, format};
 use crate::registers::{Mask, members};
 use crate::syntax::Space;
@@ -28,7 +28,7 @@ impl Caller<'_, '_, '_> {
         let space = window.unwrap_or(Space::Global);
         let address = match space {
             Space::Global => generic,
-            Space::Shared => in_block(generic, rank_of(generic).unwrap_or(self.turn.warp.rank)),
+            Space::Shared => resolve(generic as u32, 0).into(),
             _ => (generic as u32).into(),
         };
         let access = self.turn.access(Semantics::default()).by(self.lane);

@@ -1,6 +1,7 @@
 //! The warp scheduler: it runs one cluster in seeded time slices, and detects deadlocks.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use dsconform_tensor::Generator;
 
@@ -31,6 +32,8 @@ pub(super) struct Effects {
     pub stop: Option<LaunchError>,
     pub hazards: BTreeMap<(Pc, HazardKind), Hazard>,
     pub printed: Printed,
+    /// The later clusters that it has cancelled, and whose work it has done.
+    pub taken_over: Range<u64>,
 }
 
 impl Cluster<'_> {
@@ -47,6 +50,7 @@ impl Cluster<'_> {
             stop: fault.map(|fault| self.lacking.unwrap_or(fault.into())),
             hazards: self.hazards,
             printed: self.printed,
+            taken_over: self.index + 1..self.index + 1 + self.taken_over,
         }
     }
 
@@ -94,6 +98,7 @@ impl Cluster<'_> {
             let block = &mut warps[rank * per_block..][..per_block];
             barriers[rank].release(block, &mut self.order);
             if block.iter().all(|warp| warp.flow.live == 0) {
+                self.check_freed(rank)?;
                 self.leave(block);
             }
             if std::mem::take(&mut self.may_unblock) | self.peers.release(&mut warps) {

@@ -2,7 +2,7 @@
 
 use super::turn::Turn;
 use crate::kernel::{Address, Scope, Semantics};
-use crate::memory::{Checked, bad_access, in_block, rank_of, violation};
+use crate::memory::{Checked, bad_access, in_block, resolve, violation};
 use crate::registers::{LANES, Mask, blend, each, lanes_where, members};
 use crate::syntax::Space;
 use crate::{FaultKind, simd};
@@ -71,12 +71,10 @@ impl Turn<'_, '_> {
             let mut addresses = given;
             let mut remote = 0;
             if global != lanes {
-                let own = in_block(0, self.warp.rank) as u32;
+                let unranked = if address.cluster_wide { 0 } else { self.warp.rank };
                 let [offsets, highs] =
                     [each(|lane| given[lane] as u32), each(|lane| (given[lane] >> 32) as u32)];
-                let ranked = each(|lane| {
-                    offsets[lane] | own & u32::from(rank_of(given[lane]).is_none()).wrapping_neg()
-                });
+                let ranked = each(|lane| resolve(offsets[lane], unranked));
                 let lows = blend(shared, &ranked, &offsets);
                 let highs = blend(global, &highs, &[0; LANES]);
                 addresses = each(|lane| u64::from(highs[lane]) << 32 | u64::from(lows[lane]));

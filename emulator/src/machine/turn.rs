@@ -68,6 +68,9 @@ impl<'t, 'a> Turn<'t, 'a> {
         if self.warp.wgmma.is_busy() && lanes != 0 {
             self.check_claims(lanes)?;
         }
+        if self.warp.tensor.is_loading() && lanes != 0 {
+            self.follow_tensor_loads();
+        }
         if !self.warp.undefined.is_empty() {
             self.follow_undefined(step, path.lanes, lanes)?;
         }
@@ -93,7 +96,19 @@ impl<'t, 'a> Turn<'t, 'a> {
             &Op::WaitBulk { pending, only_reads } => self.wait_for_bulk_groups(pending, only_reads, lanes),
             &Op::ReplaceField { map, offset, value } => self.replace_field(map, offset, value, lanes)?,
             Op::Mbarrier(address, signal) => self.signal(*address, signal, lanes)?,
+            &Op::Fill { address, size, alignment, byte } => {
+                self.fill(address, size, alignment, byte, lanes)?
+            }
+            Op::TensorCore(work) => self.start_tensor_work(work, lanes)?,
+            Op::CancelCluster { response, mbarrier, multicasts } => {
+                self.cancel_cluster(**response, **mbarrier, *multicasts, lanes)?
+            }
             &Op::ClusterArrive { releases } => {
+                self.cluster.tensor.release(
+                    &mut self.cluster.order,
+                    self.warp.index,
+                    self.cluster.peers.arriving(),
+                );
                 self.cluster.peers.arrive(self.warp, &mut self.cluster.order, releases, lanes)
             }
             Op::Wait(wait) if self.wait(wait, step, lanes)? => {}
@@ -129,6 +144,7 @@ impl<'t, 'a> Turn<'t, 'a> {
                 self.wait_for_phase(address, phase, result, lanes)?
             }
             Wait::Wgmma(pending) => self.wait_for_wgmma(pending),
+            Wait::TensorMemory(ref allocation) => self.allocate_or_free(allocation, lanes)?,
             Wait::Cluster => self.cluster.peers.wait(self.warp, &mut self.cluster.order, lanes),
         };
         self.cluster.counters.warp_instructions -= u64::from(!is_over);

@@ -7,6 +7,7 @@ use dsconform_tensor::Tensor;
 
 use super::flow::Flow;
 use super::in_flight::{Copies, Pipeline};
+use super::tensor_state::TensorWork;
 use crate::kernel::{Kernel, Pc};
 use crate::memory::{Stamp, Violation};
 use crate::registers::{LANES, Mask, Registers};
@@ -35,6 +36,7 @@ pub(super) struct Warp {
     pub flow: Flow,
     pub copies: Copies,
     pub wgmma: Pipeline,
+    pub tensor: TensorWork,
     /// The lanes that have arrived at the current phase of the cluster's barrier.
     pub at_cluster_barrier: Mask,
     /// Whether its next wait on an mbarrier gives up.
@@ -55,6 +57,7 @@ impl Warp {
             flow: Flow::new(lanes),
             copies: Copies::default(),
             wgmma: Pipeline::default(),
+            tensor: TensorWork::default(),
             at_cluster_barrier: 0,
             times_out: false,
             pc: 0,

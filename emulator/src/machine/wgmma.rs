@@ -1,5 +1,6 @@
 //! `wgmma`. Each warp computes its 16 rows at once, but nothing may touch its operands and accumulators until the wait.
 
+use super::descriptor::Descriptor;
 use super::in_flight::{Claim, Role};
 use super::mma::{load_fragments, place_words};
 use super::turn::Turn;
@@ -9,49 +10,10 @@ use crate::memory::{Access, Agent, Checked, Violation, in_block, violation};
 use crate::numeric::{COLUMNS, MmaOperands, OperandTile, ROWS};
 use crate::registers::{LANES, Mask, Slot};
 use crate::syntax::{Space, Type};
-use crate::tensor_map::{CHUNK, swizzled};
+use crate::tensor_map::CHUNK;
 use crate::{FaultKind, HazardKind, simd};
 
 const WARPS_PER_GROUP: usize = 4;
-
-/// A matrix descriptor. A matrix is made of core matrices: eight rows of 16 bytes.
-#[derive(Clone, Copy)]
-struct Descriptor {
-    start: u64,
-    leading: u64,
-    stride: u64,
-    /// In bytes, or 0.
-    swizzle: u64,
-    base_offset: u64,
-}
-
-impl Descriptor {
-    fn new(bits: u64) -> Self {
-        let [start, leading, stride] = [0, 16, 32].map(|shift| (bits >> shift & 0x3fff) << 4);
-        Self {
-            start,
-            leading,
-            stride,
-            swizzle: [0, 128, 64, 32][(bits >> 62) as usize],
-            base_offset: bits >> 49 & 7,
-        }
-    }
-
-    /// The unswizzled address of a core matrix's first row, and the stride of its rows. `across` is its index along M
-    /// or N, and `along` its index along K.
-    fn core(self, transposed: bool, across: u64, along: u64) -> (u64, u64) {
-        const BYTES: u64 = CHUNK as u64;
-        let Self { start, leading, stride, swizzle, .. } = self;
-        let offset = match (swizzle / BYTES, transposed) {
-            (0, _) => across * stride + along * leading,
-            (_, false) => across * stride + along * BYTES,
-            (cores, true) => {
-                (across >> cores.ilog2()) * leading + (across & (cores - 1)) * BYTES + along * stride
-            }
-        };
-        (start + offset, swizzle.max(BYTES))
-    }
-}
 
 /// The eight rows of a core matrix.
 type Core = [[u32; 4]; 8];
@@ -74,15 +36,20 @@ impl Turn<'_, '_> {
         self.warp.index - self.warp.index % self.cluster.grid.warps_per_block() % WARPS_PER_GROUP
     }
 
+    /// Reads the core matrix whose index is `across` along M or N, and `along` along K.
     fn read_core(
         &mut self,
         access: &Access,
         descriptor: Descriptor,
-        (start, step): (u64, u64),
+        transposed: bool,
+        [across, along]: [u64; 2],
         core: &mut Core,
     ) -> Checked {
         for (row, bytes) in (0..).zip(bytemuck::cast_mut::<_, [[u8; CHUNK]; 8]>(core)) {
-            let address = swizzled(start + row * step, descriptor.swizzle, descriptor.base_offset);
+            let address = match transposed {
+                true => descriptor.chunk(true, across, 8 * along + row),
+                false => descriptor.chunk(false, 8 * across + row, along),
+            };
             self.read(Space::Shared, access, in_block(address, self.warp.rank), bytes)?;
         }
         Ok(())
@@ -91,14 +58,13 @@ impl Turn<'_, '_> {
     fn descriptor(&self, operand: SharedOperand) -> Descriptor {
         let slot = operand.descriptor.slot;
         let [low, high] = [slot, slot.high()].map(|half| u64::from(self.warp.registers.get(half)[0]));
-        Descriptor::new(high << 32 | low)
+        Descriptor::of_wgmma(high << 32 | low)
     }
 
     /// Why the rows of A from `first` on hold no data, if even the first of them does not.
     fn find_spare_rows(&mut self, access: &Access, a: SharedOperand, first: usize) -> Option<Undefined> {
-        let descriptor = self.descriptor(a);
-        let (start, _) = descriptor.core(a.transposed, first as u64 / 8, 0);
-        let address = in_block(swizzled(start, descriptor.swizzle, descriptor.base_offset), self.warp.rank);
+        let across = if a.transposed { first / 8 } else { first };
+        let address = in_block(self.descriptor(a).chunk(a.transposed, across as u64, 0), self.warp.rank);
         let read = self.cluster.shared.read::<false>(&self.cluster.order, access, address, &mut [0; CHUNK]);
         // The real read reports a missing proxy fence.
         self.cluster.order.unfenced.take();
@@ -120,8 +86,13 @@ impl Turn<'_, '_> {
         let transposed = operand.transposed;
         for across in 0..N / 8 {
             for along in 0..2 {
-                let rows = descriptor.core(transposed, (first / 8 + across) as u64, along as u64);
-                self.read_core(access, descriptor, rows, &mut core)?;
+                self.read_core(
+                    access,
+                    descriptor,
+                    transposed,
+                    [(first / 8 + across) as u64, along as u64],
+                    &mut core,
+                )?;
                 let by_k = &mut codes.by_k[along * (CHUNK >> element.bytes().ilog2())..];
                 simd::widest!(match transposed {
                     true => place_transposed(&core, by_k, 8 * across),
@@ -178,7 +149,7 @@ impl Turn<'_, '_> {
             self.read_operand(&access, wgmma.b, right, first, tile)?;
         }
         self.cluster.operands = codes;
-        self.multiply(mma, self.warp.registers.mask(wgmma.accumulates) != 0, true);
+        self.multiply(mma, self.warp.registers.mask(wgmma.accumulates) != 0, true, None);
 
         let pipeline = &mut self.warp.wgmma;
         let pc = self.warp.pc;

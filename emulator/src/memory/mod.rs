@@ -6,6 +6,7 @@ mod overlay;
 mod shadow;
 mod shared;
 mod stamp;
+pub(crate) mod tensor;
 pub(crate) mod traffic;
 mod usage;
 
@@ -13,7 +14,7 @@ pub(crate) use global::GlobalMemory;
 pub(crate) use order::{Agent, Order, VectorClock};
 pub(crate) use overlay::{GridRace, Lines, Overlay};
 pub(crate) use shadow::{Access, PAGE};
-pub(crate) use shared::{SharedMemory, in_block, rank_of};
+pub(crate) use shared::{SharedMemory, in_block, mapped_address, own_address, rank_of, resolve};
 pub(crate) use stamp::Stamp;
 pub(crate) use usage::Usage;
 

@@ -46,6 +46,8 @@ pub(crate) enum Agent {
     /// The reading half of a thread's bulk stores.
     BulkReads(usize),
     BulkWrites(usize),
+    /// Work on tensor memory.
+    Tensor(super::tensor::Worker),
 }
 
 #[derive(Clone, Default)]

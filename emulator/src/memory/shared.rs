@@ -1,7 +1,7 @@
 //! The shared memory of a cluster's blocks.
 //!
-//! An address below 2^24 means the thread's own block. `mapa` puts a block's rank, plus one, above that.
-//! Every address that reaches this module has its rank.
+//! As on a GPU, a kernel's addresses have their block's rank from bit 24 on: CUTLASS clears that bit to reach the first
+//! block of a pair. The addresses that reach [`SharedMemory`] are resolved, and have the rank plus one there.
 
 use dsconform_tensor::Tensor;
 
@@ -12,6 +12,26 @@ use crate::kernel::SharedVariable;
 
 const RANK_SHIFT: u32 = 24;
 const OFFSET_MASK: u64 = (1 << RANK_SHIFT) - 1;
+
+/// Marks what `mapa` returns, so that rank 0 differs from no rank.
+const MAPPED: u32 = 1 << 30;
+
+/// The address of `offset`, as the block `rank` takes it of its own variables.
+pub(crate) fn own_address(offset: u64, rank: usize) -> u64 {
+    offset.wrapping_add((rank as u64) << RANK_SHIFT)
+}
+
+/// `mapa`
+pub(crate) fn mapped_address(address: u64, rank: usize) -> u64 {
+    own_address(address & OFFSET_MASK, rank) | u64::from(MAPPED)
+}
+
+/// Resolves a kernel's address. One without a rank is in the block `unranked`, and a negative one stays as it is.
+#[inline(always)]
+pub(crate) fn resolve(address: u32, unranked: usize) -> u32 {
+    let step = if address >> RANK_SHIFT == 0 { unranked as u32 + 1 } else { 1 };
+    if (address as i32) < 0 { address } else { (address & !MAPPED).wrapping_add(step << RANK_SHIFT) }
+}
 
 /// The same offset as `address`, in the block `rank`.
 #[inline(always)]

@@ -6,6 +6,10 @@ use dsconform_tensor::FloatFormat;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
+    E2M1,
+    /// In the low 6 bits of a byte, as is the next.
+    E2M3,
+    E3M2,
     E4M3,
     E5M2,
     F16,
@@ -128,21 +132,39 @@ impl Inexact {
     }
 }
 
+/// The maximum or the minimum, with -0 below +0. A single NaN is ignored, unless `propagates_nan`.
+#[inline(always)]
+pub(crate) fn pick(a: f64, b: f64, larger: bool, propagates_nan: bool) -> f64 {
+    // Without branches, so that it vectorises.
+    let in_order = (a == b) & (a.is_sign_positive() == larger) | (a > b) & larger | (a < b) & !larger;
+    let a_wins = in_order | a.is_nan() & propagates_nan | b.is_nan() & !propagates_nan;
+    if a_wins { a } else { b }
+}
+
 const TF32_UNUSED: u64 = 0x1fff;
 
 impl Format {
     pub fn bits(self) -> u32 {
         match self {
-            Self::E4M3 | Self::E5M2 => 8,
+            Self::E2M1 => 4,
+            Self::E2M3 | Self::E3M2 | Self::E4M3 | Self::E5M2 => 8,
             Self::F16 | Self::BF16 => 16,
             Self::TF32 | Self::F32 => 32,
             Self::F64 => 64,
         }
     }
 
+    /// The bits up to its sign, which are fewer than it takes in a register for FP6.
+    pub fn code_bits(self) -> u32 {
+        if matches!(self, Self::E2M3 | Self::E3M2) { 6 } else { self.bits() }
+    }
+
     /// The description of any format but `F64`.
     fn narrow(self) -> FloatFormat {
         match self {
+            Self::E2M1 => FloatFormat::E2M1,
+            Self::E2M3 => FloatFormat::E2M3,
+            Self::E3M2 => FloatFormat::E3M2,
             Self::E4M3 => FloatFormat::E4M3,
             Self::E5M2 => FloatFormat::E5M2,
             Self::F16 => FloatFormat::F16,
@@ -180,11 +202,11 @@ impl Format {
         }
     }
 
-    /// The code of `value`. Every NaN becomes the GPU's canonical one.
+    /// The code of `value`. Every NaN becomes the GPU's canonical one, or in FP4 and FP6 the largest number.
     #[inline]
     pub fn encode(self, value: Inexact, rounding: Rounding) -> u64 {
         if value.nearest.is_nan() {
-            return u64::MAX >> (65 - self.bits());
+            return u64::MAX >> (65 - self.code_bits());
         }
         let sticky = match self {
             Self::F64 => return value.round(rounding),
@@ -201,6 +223,12 @@ impl Format {
         nearest.wrapping_add_signed(
             rounding.correction(sticky.is_sign_negative(), sticky - self.decode(nearest)),
         )
+    }
+
+    /// `value` rounded away from zero if what it would lose, in units of the last place, and `random` add up to 1.
+    pub fn round_stochastically(self, value: f64, random: f64) -> f64 {
+        let spacing = self.narrow().ulp(value);
+        ((value.abs() / spacing + random).floor() * spacing).copysign(value)
     }
 
     fn encode_tf32(value: f64, rounding: Rounding) -> u64 {

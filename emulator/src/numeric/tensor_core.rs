@@ -18,6 +18,8 @@ const MAX_K: usize = 32;
 const ZERO_EXPONENT: i32 = -1000;
 /// The fraction bits of the significands of `b`. Those of `a` have the rest.
 const RIGHT_FRACTION_BITS: u32 = 10;
+/// So many products below 4 * 2^25 fit an `i32`. With the addend they might not.
+const PRODUCTS_PER_SUM: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TensorCore {
@@ -44,6 +46,9 @@ impl<const N: usize> Split<N> {
     #[inline(always)]
     fn set(&mut self, codes: &[u32; N], format: Format, fraction_bits: u32, specials: &mut [i32; N]) {
         let (exponent_bits, mantissa_bits, unused_bits) = match format {
+            Format::E2M1 => (2, 1, 0),
+            Format::E2M3 => (2, 3, 0),
+            Format::E3M2 => (3, 2, 0),
             Format::E4M3 => (4, 3, 0),
             Format::E5M2 => (5, 2, 0),
             Format::F16 => (5, 10, 0),
@@ -52,8 +57,9 @@ impl<const N: usize> Split<N> {
             _ => (8, 23, 0),
         };
         let top = (1i32 << exponent_bits) - 1;
-        // E4M3 has no infinity, and only one NaN of each sign.
-        let least_special = if format == Format::E4M3 { 0x7f } else { top << mantissa_bits };
+        // E4M3 has no infinity, and only one NaN of each sign. The narrower formats have neither.
+        let least_special =
+            if format.bits() <= 8 && format != Format::E5M2 { 0x7f } else { top << mantissa_bits };
         let widening = fraction_bits - mantissa_bits;
         let mut split = Self::EMPTY;
         for (index, code) in codes.iter().enumerate() {
@@ -92,6 +98,17 @@ impl<const N: usize> Default for OperandTile<N> {
     }
 }
 
+impl<const N: usize> OperandTile<N> {
+    /// Multiplies the first `k` elements of each prepared line by 2 to the power of its `exponents`.
+    pub(super) fn scale(&mut self, k: usize, exponents: [i32; N]) {
+        for split in &mut self.splits[..k] {
+            split.exponents.iter_mut().zip(exponents).for_each(|(own, shift)| *own = own.wrapping_add(shift));
+        }
+        self.repeats &=
+            (1..N).map(|line| u32::from(exponents[line] == exponents[line - 1]) << line).sum::<u32>();
+    }
+}
+
 /// A bit for each lane that has the same bits of `mask` as the lane before it, in all of `vectors`.
 #[inline(always)]
 fn repeated_lanes<const N: usize>(vectors: &[[u32; N]], mask: u32) -> u32 {
@@ -118,7 +135,7 @@ fn align(significand: i32, distance: i32) -> i32 {
 
 /// The `f32` towards zero from `value`; past the last binade, infinity.
 #[inline(always)]
-fn truncate(value: f64) -> u32 {
+pub(super) fn truncate(value: f64) -> u32 {
     let nearest = value as f32;
     let overshot = (f64::from(nearest).abs() > value.abs()) & (value.abs() < 2.0 * (1u128 << 127) as f64);
     nearest.to_bits().wrapping_sub(overshot.into())
@@ -146,16 +163,12 @@ pub(crate) fn accumulate_integers(
 }
 
 impl TensorCore {
-    /// The accumulation of `mma`, or of `wgmma`. `accumulator` is `F32` or `F16`.
-    pub fn new(card: Card, inputs: [Format; 2], accumulator: Format, is_wgmma: bool) -> Self {
-        // Only `wgmma` has FP8 units. `mma` converts its operands to f16.
-        let bits = inputs[0].bits().max(if is_wgmma { 8 } else { 16 });
-        let (block_bits, fraction_bits) = match card {
-            Card::A100 => (128, 24),
-            Card::H100 if bits == 8 => (256, 13),
-            Card::H100 => (256, 25),
-        };
-        Self { inputs, accumulator, block: (block_bits / bits) as usize, fraction_bits }
+    /// `accumulator` is `F32` or `F16`. FP4 and FP6 count as FP8.
+    pub fn new(card: Card, inputs: [Format; 2], accumulator: Format) -> Self {
+        let cores = card.datasheet().tensor_cores;
+        let bits = inputs[0].bits().max(8);
+        let fraction_bits = if bits == 8 { cores.fp8_fraction_bits } else { cores.fraction_bits };
+        Self { inputs, accumulator, block: (cores.block_bits / bits) as usize, fraction_bits }
     }
 
     /// Prepares the first `k` elements of `a` (`side` 0) or `b` (`side` 1) for any number of MMAs.
@@ -247,34 +260,37 @@ impl TensorCore {
         // The low bits of an `f32` for which the adder has no room, going in or coming out.
         let lost_bits = 23u32.saturating_sub(self.fraction_bits);
         // Hiding the pointer stops the compiler from vectorising over `k` instead, with slow gathers.
-        let terms = || all.iter().map(black_box).zip(one);
+        let terms = all.iter().map(black_box).zip(one);
         let mut addend = Split::EMPTY;
         let mut specials = [0; N];
         let line = line % M;
         addend.set(acc, Format::F32, self.fraction_bits + lost_bits, &mut specials);
         let mut largest = addend.exponents;
-        for (all, one) in terms() {
+        for (all, one) in terms {
             for lane in 0..N {
                 largest[lane] = largest[lane].max(all.exponents[lane].wrapping_add(one.exponents[line]));
             }
         }
-        // Sixteen products below 4 * 2^25 fit an i32. With the addend they might not.
-        let mut products = [0i32; N];
-        for (all, one) in terms() {
+        let mut exact = [0.0; N];
+        for (all, one) in all.chunks(PRODUCTS_PER_SUM).zip(one.chunks(PRODUCTS_PER_SUM)) {
+            let mut products = [0i32; N];
+            for (all, one) in all.iter().map(black_box).zip(one) {
+                for lane in 0..N {
+                    let product = all.significands[lane].wrapping_mul(one.significands[line]);
+                    let exponent = all.exponents[lane].wrapping_add(one.exponents[line]);
+                    products[lane] =
+                        products[lane].wrapping_add(align(product, largest[lane].wrapping_sub(exponent)));
+                }
+            }
             for lane in 0..N {
-                let product = all.significands[lane].wrapping_mul(one.significands[line]);
-                let exponent = all.exponents[lane].wrapping_add(one.exponents[line]);
-                products[lane] =
-                    products[lane].wrapping_add(align(product, largest[lane].wrapping_sub(exponent)));
+                exact[lane] += f64::from(products[lane]);
             }
         }
-        let mut exact = [0.0; N];
         for lane in 0..N {
             let distance = largest[lane].wrapping_sub(addend.exponents[lane]).wrapping_add(lost_bits as i32);
             let aligned = align(addend.significands[lane], distance);
             let unit = largest[lane].wrapping_add(1023).wrapping_sub(self.fraction_bits as i32).max(1);
-            exact[lane] =
-                (f64::from(products[lane]) + f64::from(aligned)) * f64::from_bits((unit as u64) << 52);
+            exact[lane] = (exact[lane] + f64::from(aligned)) * f64::from_bits((unit as u64) << 52);
             acc[lane] = truncate(exact[lane]) & u32::MAX << lost_bits;
         }
         if self.accumulator == Format::F16 {

@@ -294,7 +294,7 @@ impl Parser<'_> {
             } else if self.eat(".pragma") || self.peek() == ";" {
                 self.skip_past(";")?;
             } else if self.eat(".reg") {
-                let element = self.element_type()?;
+                let element = if self.eat(".b128") { Type::B128 } else { self.element_type()? };
                 body.extend(self.list(";", |parser| parser.registers(element))?);
             } else if let Some(space) = self.space() {
                 body.extend(self.variables(space)?.into_iter().map(Statement::Variable));

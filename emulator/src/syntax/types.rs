@@ -8,7 +8,7 @@ pub(crate) enum Kind {
     Bits,
     Unsigned,
     Signed,
-    /// One number, or two if the type is twice as wide as the format.
+    /// As many numbers as fit.
     Float(Format),
 }
 
@@ -22,6 +22,8 @@ impl Type {
     pub const PRED: Self = Self { kind: Kind::Predicate, bits: 1 };
     pub const U32: Self = Self { kind: Kind::Unsigned, bits: 32 };
     pub const U64: Self = Self { kind: Kind::Unsigned, bits: 64 };
+    /// Only a register has this type, and instructions see its two halves.
+    pub const B128: Self = Self { kind: Kind::Bits, bits: 128 };
     pub const S32: Self = Self { kind: Kind::Signed, bits: 32 };
     pub const F32: Self = Self { kind: Kind::Float(Format::F32), bits: 32 };
     pub const F64: Self = Self { kind: Kind::Float(Format::F64), bits: 64 };
@@ -32,6 +34,7 @@ impl Type {
         match name {
             "pred" => Some(Self::PRED),
             "f32" => Some(Self::F32),
+            "f32x2" => float(Format::F32, 2),
             "f64" => Some(Self::F64),
             "f16" => float(Format::F16, 1),
             "f16x2" => float(Format::F16, 2),
@@ -42,6 +45,9 @@ impl Type {
             "e5m2" => float(Format::E5M2, 1),
             "e4m3x2" => float(Format::E4M3, 2),
             "e5m2x2" => float(Format::E5M2, 2),
+            "e2m1x2" => float(Format::E2M1, 2),
+            "e2m3x2" => float(Format::E2M3, 2),
+            "e3m2x2" => float(Format::E3M2, 2),
             _ => {
                 let (kind, bits) = match name.split_at_checked(1)? {
                     ("b", bits) => (Kind::Bits, bits),

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char};
 use std::ptr::copy_nonoverlapping;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use dsconform_emulator::{Argument, Card, TensorMap};
+use dsconform_emulator::{Argument, TensorMap};
 use dsconform_tensor::DType;
 
 use crate::MAX_BUFFER_BYTES;
@@ -76,7 +76,8 @@ driver! {
             16 => card.multiprocessors(),
             33 => 0x4e,
             38 => 4096,
-            75 => if card == Card::H100 { 9 } else { 8 },
+            75 => card.architecture() / 10,
+            76 => card.architecture() % 10,
             97 => card.shared_bytes_per_block(),
             _ => 0,
         }

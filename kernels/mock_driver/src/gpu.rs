@@ -98,8 +98,8 @@ impl Gpu {
 
     pub fn find(&mut self, module: usize, entry: &str) -> Result<usize, Code> {
         let (ptx, parsed) = &self.modules[module];
-        let target = if self.card == Card::H100 { "sm_90" } else { "sm_80" };
-        let parameters = parameter_layout(ptx, parsed, entry, target).ok_or(NOT_FOUND)?;
+        let target = format!("sm_{}", self.card.architecture());
+        let parameters = parameter_layout(ptx, parsed, entry, &target).ok_or(NOT_FOUND)?;
         self.functions.push(Function { module, entry: entry.to_owned(), parameters, shared_limit: 48 << 10 });
         Ok(self.functions.len() - 1)
     }

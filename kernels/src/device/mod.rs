@@ -18,6 +18,9 @@ use crate::KernelError;
 /// An address in a device's global memory. 0 is null.
 pub type Address = u64;
 
+/// The compute capability that runs `sm_90a`.
+const HOPPER: u32 = 90;
+
 /// What launchers need to know of a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Properties {
@@ -34,7 +37,7 @@ impl From<Card> for Properties {
         Self {
             multiprocessors: card.multiprocessors() as usize,
             shared_bytes_per_block: card.shared_bytes_per_block() as usize,
-            is_hopper: card == Card::H100,
+            is_hopper: card.architecture() == HOPPER,
         }
     }
 }

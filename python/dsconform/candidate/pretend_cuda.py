@@ -13,22 +13,18 @@ from dsconform.candidate.data_flow import DataFlow
 
 @dataclass(frozen=True)
 class Gpu:
-    """An emulated GPU. The fields have the names of torch's device properties."""
+    """An emulated GPU, as the harness describes it. The fields have the names of torch's device properties."""
 
     name: str
     major: int
+    minor: int
     multi_processor_count: int
     shared_memory_per_block_optin: int
     L2_cache_size: int
-    minor: int = 0
     total_memory: int = 80 << 30
     warp_size: int = 32
 
 
-GPUS = {
-    "a100": Gpu("NVIDIA A100 (emulated)", 8, 108, 163 << 10, 40 << 20),
-    "h100": Gpu("NVIDIA H100 (emulated)", 9, 132, 227 << 10, 50 << 20),
-}
 DEVICE = torch.device("cuda", 0)
 
 # These hand a tensor's values to code that torch's dispatcher does not see.

@@ -15,7 +15,7 @@ from dsconform.candidate.clock import Clock, GraphClock
 from dsconform.candidate.function import Function
 from dsconform.candidate.graph import capture_on_gpu, refreshed
 from dsconform.candidate.host_ops import EmulatedOps, GuardedOps
-from dsconform.candidate.pretend_cuda import GPUS, PretendCuda, describe_gpu
+from dsconform.candidate.pretend_cuda import Gpu, PretendCuda, describe_gpu
 from dsconform.candidate.site import Site
 from dsconform.candidate.threads import on_threads
 
@@ -57,7 +57,7 @@ class Server:
         """The graph of this run of calls, which gives what the function returned."""
         self._clock: Clock | None = None
         if kind != "python":
-            self._set_up_triton(channel, opening["card"])
+            self._set_up_triton(channel, Gpu(**opening["gpu"]))
         torch.set_grad_enabled(False)
         with self._as_on_device():
             self._function = Function(function, binding)
@@ -66,7 +66,7 @@ class Server:
         # The names that `prepare` adds are known only once it has run.
         (self._prepare or self._function).require_known(self._names)
 
-    def _set_up_triton(self, channel: Channel, card: str) -> None:
+    def _set_up_triton(self, channel: Channel, gpu: Gpu) -> None:
         import triton
 
         from dsconform.candidate.triton_driver import Driver
@@ -82,9 +82,9 @@ class Server:
             self._tuning = Tuning(card_ops.compile_only)
             return
         self._emulator = Emulator(channel, EmulatedOps())
-        driver = Driver(self._emulator, GPUS[card])
+        driver = Driver(self._emulator, gpu)
         driver.install()
-        describe_gpu(GPUS[card])
+        describe_gpu(gpu)
         self._tuning = Tuning(driver.compile_only)
 
     def _as_on_device(self) -> contextlib.AbstractContextManager[object]:

@@ -43,7 +43,7 @@ class Driver:
         return self.compile_only
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", 10 * self._gpu.major, self._gpu.warp_size)
+        return GPUTarget("cuda", 10 * self._gpu.major + self._gpu.minor, self._gpu.warp_size)
 
     def get_current_device(self) -> int:
         return 0

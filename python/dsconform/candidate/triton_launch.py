@@ -84,6 +84,8 @@ class _Arguments:
                 yield _scalar("i1", descriptor.padding == "nan")
             if hasattr(descriptor, "round_f32_to_tf32"):
                 yield _scalar("i1", descriptor.round_f32_to_tf32)
+        elif chosen.get("fp4_padded"):
+            raise RuntimeError("a descriptor of padded FP4 needs a torch that is built for CUDA")
         else:
             dtype = descriptor.base.dtype
             layout = {"shape": list(shape), "strides": [dtype.itemsize * stride for stride in strides[:-1]]}

@@ -71,7 +71,7 @@ class _Card:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("dsconform")
-    group.addoption("--dsconform-card", metavar="CARD", help="run the tests on an emulated GPU: a100 or h100")
+    group.addoption("--dsconform-card", metavar="CARD", help="run the tests on an emulated GPU, such as h100 or b200")
     group.addoption("--dsconform-seed", type=int, default=0, metavar="N", help="seed of the order of warps")
     group.addoption("--dsconform-waivers", metavar="FILE", help="a TOML file of hazards to tolerate")
 

@@ -6,7 +6,7 @@ use std::slice::from_raw_parts;
 use super::calls::{EntryPoint, entry_points, put, text};
 use crate::device::device;
 use crate::error::{Code, INVALID_VALUE, Result, require};
-use crate::hardware::{MAX_BLOCK_THREADS, REGISTERS_PER_THREAD, architecture};
+use crate::hardware::{max_threads, registers};
 use crate::image::{ELF_MAGIC, FAT_MAGIC, elf_size, fat_size, ptx_of};
 
 /// Starts nvcc's wrapper of a fat binary, whose second word points to it.
@@ -32,7 +32,7 @@ unsafe fn image_at<'a>(start: *const u8) -> &'a [u8] {
 
 fn load(image: Vec<u8>) -> usize {
     let mut device = device();
-    let architecture = architecture(device.settings.card);
+    let architecture = device.settings.card.architecture();
     device.kernels.load(move || ptx_of(&image, architecture))
 }
 
@@ -45,10 +45,10 @@ fn attribute(kernel: usize, id: i32) -> Result<u32> {
     let mut device = device();
     let resources = device.kernels.get(kernel)?.resources()?;
     Ok(match id {
-        0 => resources.max_threads.unwrap_or(MAX_BLOCK_THREADS),
+        0 => max_threads(resources),
         1 => resources.static_shared_bytes,
-        4 => REGISTERS_PER_THREAD,
-        5 | 6 => architecture(device.settings.card),
+        4 => registers(resources),
+        5 | 6 => device.settings.card.architecture(),
         MAX_DYNAMIC_SHARED => device.shared_limit(kernel)?,
         11..=13 => resources.cluster.map_or(0, |sizes| sizes[id as usize - 11]),
         _ => 0,
@@ -71,7 +71,7 @@ fn set_attribute(kernel: usize, id: i32, value: u32) -> Result {
 pub fn find_special(name: &str) -> Option<EntryPoint> {
     extern "C" fn register(wrapper: usize) -> usize {
         let mut device = device();
-        let architecture = architecture(device.settings.card);
+        let architecture = device.settings.card.architecture();
         // SAFETY: the image is part of a library, which stays loaded while its kernels are in use.
         device.kernels.load(move || ptx_of(unsafe { image_at(wrapper as *const u8) }, architecture))
     }

@@ -3,7 +3,7 @@
 use super::calls::{entry_points, put, put_text};
 use crate::device::device;
 use crate::error::{Code, require};
-use crate::hardware::{DRIVER_VERSION, MEMORY_BYTES, UUID, architecture, name};
+use crate::hardware::{DRIVER_VERSION, MEMORY_BYTES, UUID, name};
 
 const INVALID_ARGUMENT: Code = 2;
 static HANDLE: usize = 0;
@@ -27,7 +27,7 @@ entry_points! {
     nvmlDeviceGetName (_gpu: usize, out: *mut u8, room: u32) { put_text(out, room, name(device().settings.card)) }
     nvmlDeviceGetUUID (_gpu: usize, out: *mut u8, room: u32) { put_text(out, room, &uuid()) }
     nvmlDeviceGetCudaComputeCapability (_gpu: usize, major: *mut u32, minor: *mut u32) {
-        let architecture = architecture(device().settings.card);
+        let architecture = device().settings.card.architecture();
         put(major, architecture / 10);
         put(minor, architecture % 10)
     }

@@ -3,6 +3,7 @@
 use std::io::Read;
 
 use super::cubin;
+use super::ptx::Ptx;
 
 pub const FAT_MAGIC: [u8; 4] = 0xba55_ed50_u32.to_le_bytes();
 const PTX: usize = 1;
@@ -11,6 +12,8 @@ const LZ4: usize = 0x2000;
 const ZSTD: usize = 0x8000;
 /// The code is for exactly its architecture, as that of `sm_90a` is.
 const SPECIFIC: usize = 0x10_0000;
+/// It is for those of its major version from its own on, as that of `sm_100f` is.
+const FAMILY: usize = 0x20_0000;
 const MAX_UNPACKED_BYTES: usize = 1 << 30;
 
 /// The little-endian number of `size` bytes at `offset`.
@@ -53,13 +56,13 @@ impl Entry<'_> {
     fn runs_on(&self, architecture: u32) -> bool {
         match self.kind {
             _ if self.flags & SPECIFIC != 0 => self.architecture == architecture,
-            PTX => self.architecture <= architecture,
+            PTX if self.flags & FAMILY == 0 => self.architecture <= architecture,
             _ => self.architecture <= architecture && self.architecture / 10 == architecture / 10,
         }
     }
 
-    fn rank(&self) -> (u32, bool) {
-        (self.architecture, self.flags & SPECIFIC != 0)
+    fn rank(&self) -> (u32, bool, bool) {
+        (self.architecture, self.flags & SPECIFIC != 0, self.flags & FAMILY != 0)
     }
 }
 
@@ -84,14 +87,18 @@ fn entries(image: &[u8]) -> Option<Vec<Entry<'_>>> {
 
 /// `None` if the image is malformed, and `Some(None)` if it lacks the PTX. A GPU prefers SASS, so where there is some,
 /// only the PTX that it was made from will do.
-pub fn ptx_of(image: &[u8], architecture: u32) -> Option<Option<String>> {
+pub fn ptx_of(image: &[u8], architecture: u32) -> Option<Option<Ptx>> {
     let entries = entries(image)?;
     let usable = |kind| entries.iter().filter(move |entry| entry.kind == kind && entry.runs_on(architecture));
     let sass = usable(SASS).max_by_key(|entry| entry.rank());
     let same_source = usable(PTX).filter(|entry| sass.is_none_or(|sass| sass.rank() == entry.rank()));
-    Some(match (same_source.max_by_key(|entry| entry.rank()), sass) {
-        (Some(ptx), _) => Some(String::from_utf8_lossy(&ptx.content()?).trim_end_matches('\0').to_owned()),
-        (None, Some(sass)) => cubin::ptx_of(&sass.content()?),
-        (None, None) => None,
-    })
+    let cubin = match sass {
+        Some(sass) => sass.content()?,
+        None => Vec::new(),
+    };
+    let text = match same_source.max_by_key(|entry| entry.rank()) {
+        Some(ptx) => Some(Ptx::from_text(&ptx.content()?).text),
+        None => cubin::ptx_of(&cubin),
+    };
+    Some(text.map(|text| Ptx::assembled(text, &cubin)))
 }

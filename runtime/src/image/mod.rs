@@ -2,19 +2,22 @@
 
 mod cubin;
 mod fat_binary;
+mod ptx;
+mod registers;
 mod source_lines;
 
 pub use cubin::{ELF_MAGIC, elf_size};
 pub use fat_binary::{FAT_MAGIC, fat_size};
+pub use ptx::Ptx;
 
 /// The PTX of the code that a GPU of `architecture` would run from `image`, or why there is none.
-pub fn ptx_of(image: &[u8], architecture: u32) -> Result<String, String> {
+pub fn ptx_of(image: &[u8], architecture: u32) -> Result<Ptx, String> {
     let ptx = if image.starts_with(&FAT_MAGIC) {
         fat_binary::ptx_of(image, architecture).ok_or("its fat binary cannot be read")?
     } else if image.starts_with(&ELF_MAGIC) {
-        cubin::ptx_of(image)
+        cubin::ptx_of(image).map(|text| Ptx::assembled(text, image))
     } else {
-        Some(String::from_utf8_lossy(image).trim_end_matches('\0').to_owned())
+        Some(Ptx::from_text(image))
     };
     ptx.ok_or_else(|| {
         format!(
@@ -48,8 +51,8 @@ mod tests {
     #[test]
     fn the_newest_ptx_that_the_gpu_can_run_is_taken() {
         let image = fat(&[(PTX, 80, "old"), (SASS, 80, "sass"), (PTX, 89, "newer"), (PTX, 100, "too new")]);
-        assert_eq!(ptx_of(&image, 90).unwrap(), "newer");
-        assert_eq!(ptx_of(&image, 80).unwrap(), "old");
+        assert_eq!(ptx_of(&image, 90).unwrap().text, "newer");
+        assert_eq!(ptx_of(&image, 80).unwrap().text, "old");
     }
 
     /// The GPU would run the SASS, which may take other branches on `__CUDA_ARCH__`.
@@ -57,7 +60,7 @@ mod tests {
     fn older_ptx_does_not_stand_for_the_gpus_own_sass() {
         let image = fat(&[(PTX, 80, "old"), (SASS, 90, "sass")]);
         assert!(ptx_of(&image, 90).unwrap_err().contains("no PTX for sm_90"));
-        assert_eq!(ptx_of(&fat(&[(SASS, 90, "sass"), (PTX, 90, "same")]), 90).unwrap(), "same");
+        assert_eq!(ptx_of(&fat(&[(SASS, 90, "sass"), (PTX, 90, "same")]), 90).unwrap().text, "same");
     }
 
     #[test]

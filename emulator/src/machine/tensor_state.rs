@@ -1,0 +1,77 @@
+//! What a cluster and its warps keep of their work on tensor memory.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use crate::kernel::Pc;
+use crate::memory::tensor::{BadRead, Mark, TensorMemory, Worker};
+use crate::memory::{Agent, Order, VectorClock};
+use crate::registers::LANES;
+
+/// Where a block is in an allocation or a deallocation that its pair makes together.
+#[derive(Clone, Copy, Default)]
+pub(super) enum Meeting {
+    #[default]
+    Absent,
+    /// A warp waits for the other block, to allocate or to free so many columns.
+    Waiting { allocates: bool, columns: usize },
+    /// The other block has come. For an allocation, it has made that from this column on.
+    Met(Option<(usize, Mark)>),
+}
+
+#[derive(Default)]
+pub(super) struct TensorState {
+    /// These two go by rank.
+    pub memories: Vec<TensorMemory>,
+    pub meetings: Vec<Meeting>,
+    /// The components of every [`Worker`] so far.
+    components: Vec<u16>,
+}
+
+impl TensorState {
+    pub fn new(blocks: usize) -> Self {
+        let memories = (0..blocks).map(|_| TensorMemory::default()).collect();
+        Self { memories, meetings: vec![Meeting::Absent; blocks], components: Vec::new() }
+    }
+
+    pub fn component(&mut self, order: &mut Order, worker: Worker) -> u16 {
+        let component = order.component(Agent::Tensor(worker));
+        if !self.components.contains(&component) {
+            self.components.push(component);
+        }
+        component
+    }
+
+    /// Adds what `warp` knows of work on tensor memory to `clock`. Even a relaxed arrival hands that on.
+    pub fn release(&self, order: &mut Order, warp: usize, clock: &mut VectorClock) {
+        if !self.components.is_empty() {
+            let mut all = VectorClock::default();
+            order.release(warp, &mut all);
+            self.components.iter().for_each(|&own| clock.raise(own.into(), all.get(own.into())));
+        }
+    }
+}
+
+/// A warp's own part.
+#[derive(Default)]
+pub(super) struct TensorWork {
+    /// The times of its [`Worker`]s.
+    pub commits: [u32; LANES],
+    pub issues: u32,
+    pub loads: u32,
+    pub store_waits: u32,
+    /// How many of its loads it knows to be complete.
+    pub completed_loads: u32,
+    /// By slot, how many loads are complete once that register has been used.
+    pub loaded: Vec<u32>,
+    /// By step, operand and first line, the groups of 8 rows or columns that an MMA has found being written. Those are
+    /// not its own, so it no longer reads them.
+    pub spare_lines: BTreeMap<(Pc, usize, usize), Rc<BadRead>>,
+}
+
+impl TensorWork {
+    #[inline(always)]
+    pub fn is_loading(&self) -> bool {
+        self.completed_loads < self.loads
+    }
+}
