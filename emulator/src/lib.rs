@@ -26,10 +26,11 @@ mod printing;
 mod registers;
 mod simd;
 mod syntax;
+mod target;
 mod tensor_map;
 mod touched;
 
-pub use card::Card;
+pub use card::{Card, Datasheet};
 pub use chosen_blocks::ChosenBlocks;
 pub use counters::Counters;
 pub use emulator::Emulator;
