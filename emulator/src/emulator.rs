@@ -28,6 +28,7 @@ pub struct Emulator {
     tolerated: Hazards,
     printed: Printed,
     touched: Option<Touched>,
+    barrier: Option<u64>,
 }
 
 fn outside(size: usize) -> impl Fn(String) -> AddressError {
@@ -167,6 +168,7 @@ impl Emulator {
             self.variables.insert(module.id, addresses);
         }
         let cluster = launch.cluster_size(function, card).map_err(invalid)?;
+        let barrier = if self.options.is_cooperative { self.grid_barrier() } else { 0 };
         let grid = Grid {
             kernel,
             card,
@@ -182,8 +184,15 @@ impl Emulator {
             shared: launch.shared_layout(kernel, card).map_err(invalid)?,
             dynamic_shared_bytes: launch.shared_bytes,
             variables: &self.variables[&module.id],
+            barrier,
             waivers: &self.waivers,
         };
+        if barrier != 0 && grid.clusters() > grid.resident_clusters() as u64 {
+            let most = grid.resident_clusters();
+            return Err(refused(format!(
+                "it is cooperative, and the GPU holds only {most} of its blocks or clusters at once"
+            )));
+        }
         let chosen = self.chosen.map(|chosen| chosen.clusters(grid.size_in_clusters())).transpose()?;
         match grid.run(chosen.as_deref(), &mut self.memory, &mut self.printed, hazards, self.touched.as_mut())
         {
@@ -192,6 +201,15 @@ impl Emulator {
             }
             result => result,
         }
+    }
+
+    /// The address of a cleared workspace for cooperative groups: its size, and the counter of its barrier.
+    fn grid_barrier(&mut self) -> u64 {
+        const WORKSPACE: [u8; 8] = [8, 0, 0, 0, 0, 0, 0, 0];
+        let address =
+            *self.barrier.get_or_insert_with(|| self.memory.allocate("the grid's barrier", WORKSPACE.len()));
+        self.write(address, &WORKSPACE).expect("it has that size");
+        address
     }
 
     /// Gives a module's global and constant variables their memory, which lasts from launch to launch.

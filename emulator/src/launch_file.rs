@@ -31,6 +31,8 @@ struct Stored {
     #[serde(default)]
     args: Vec<Map<String, Value>>,
     #[serde(default)]
+    cooperative: bool,
+    #[serde(default)]
     waivers: Vec<Waiver>,
 }
 
@@ -67,6 +69,7 @@ pub struct LaunchFile {
     cluster: Option<[u32; 3]>,
     shared_bytes: u32,
     args: Vec<Source>,
+    cooperative: bool,
     waivers: Vec<Waiver>,
 }
 
@@ -235,7 +238,7 @@ impl LaunchFile {
         let ptx_path = path.parent().unwrap_or(path).join(stored.ptx.replace('\\', "/"));
         let module = Module::parse(&read_text(&ptx_path, MAX_PTX_BYTES)?)
             .map_err(|error| FileError::new(ptx_path.display(), error))?;
-        let Stored { entry, shared_bytes, waivers, .. } = stored;
+        let Stored { entry, shared_bytes, cooperative, waivers, .. } = stored;
         Ok(Self {
             path: path.to_owned(),
             ptx_path,
@@ -246,6 +249,7 @@ impl LaunchFile {
             cluster,
             shared_bytes,
             args,
+            cooperative,
             waivers,
         })
     }
@@ -258,7 +262,7 @@ impl LaunchFile {
     /// Runs the kernel on `inputs`. A fault is an outcome; an error means that the input is unusable.
     pub fn run(&self, inputs: &TensorFile, options: Options) -> Result<Outcome, FileError> {
         let failed = |cause: &dyn ToString| FileError::new(self.path.display(), cause.to_string());
-        let mut emulator = Emulator::new(options);
+        let mut emulator = Emulator::new(Options { is_cooperative: self.cooperative, ..options });
         let mut tensors = Tensors::new();
         let mut args = Vec::new();
         for (index, source) in self.args.iter().enumerate() {

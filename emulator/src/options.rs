@@ -18,8 +18,10 @@ pub struct Options {
     pub perturb_approximations: bool,
     /// Whether the compiler replicates values across threads, as Triton does. Within a block it is then no race if one
     /// instruction stores copies that differ in their rounding to shared memory, or if a load comes before a store in
-    /// the code: the redundant threads drop what they load.
+    /// the code and its thread drops the value.
     pub replicates_values: bool,
+    /// Whether launches are cooperative, so that `grid.sync()` works and all blocks must fit on the GPU at once.
+    pub is_cooperative: bool,
 }
 
 impl Default for Options {
@@ -31,6 +33,7 @@ impl Default for Options {
             step_limit: 100_000_000,
             perturb_approximations: false,
             replicates_values: false,
+            is_cooperative: false,
         }
     }
 }

@@ -66,6 +66,19 @@ pub(crate) fn span(first: usize, count: usize) -> Mask {
     Mask::MAX >> (LANES - count) << first
 }
 
+/// Up to eight bytes as a number.
+#[inline(always)]
+pub(crate) fn little_endian(bytes: &[u8]) -> u64 {
+    // Going through a padded array would stall on reading a narrow store back as a wide one.
+    match *bytes {
+        [a] => a.into(),
+        [a, b] => u16::from_le_bytes([a, b]).into(),
+        [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),
+        [a, b, c, d, e, f, g, h] => u64::from_le_bytes([a, b, c, d, e, f, g, h]),
+        _ => bytes.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte)),
+    }
+}
+
 /// A 32-bit register. A 64-bit value takes this slot and the next; a narrower one leaves the high bits
 /// arbitrary; a predicate is 0 or 1. Literals and special registers have slots too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +114,8 @@ pub(crate) struct Registers {
     /// A slot that is not written holds what an earlier warp left there, and reads as poison. A short run of a
     /// large kernel would otherwise spend its time filling slots that it never uses.
     values: Vec<Register>,
-    is_written: Vec<bool>,
+    /// The lanes that have been written.
+    written: Vec<Mask>,
 }
 
 thread_local! {
@@ -123,19 +137,24 @@ impl Registers {
     pub fn new(slots: u32) -> Self {
         let mut values = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
         values.resize(values.len().max(slots as usize), Self::UNWRITTEN);
-        Self { values, is_written: vec![false; slots as usize] }
+        Self { values, written: vec![0; slots as usize] }
+    }
+
+    #[inline(always)]
+    pub fn written(&self, slot: Slot) -> Mask {
+        self.written[slot.0 as usize]
     }
 
     #[inline(always)]
     pub fn get(&self, slot: Slot) -> &[u32; LANES] {
-        if self.is_written[slot.0 as usize] { &self.values[slot.0 as usize].0 } else { &Self::UNWRITTEN.0 }
+        if self.written(slot) != 0 { &self.values[slot.0 as usize].0 } else { &Self::UNWRITTEN.0 }
     }
 
     #[inline(always)]
     pub fn set(&mut self, slot: Slot, values: &[u32; LANES], lanes: Mask) {
         let values = if lanes == Mask::MAX { *values } else { blend(lanes, values, self.get(slot)) };
         self.values[slot.0 as usize].0 = values;
-        self.is_written[slot.0 as usize] = true;
+        self.written[slot.0 as usize] |= lanes;
     }
 
     /// The register's bits, of which only as many as its type has are meaningful.

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char};
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use dsconform_emulator::{Argument, Emulator, FaultKind, Hazards, Launch, LaunchError, Options, Touched};
+use dsconform_emulator::{Argument, Emulator, Hazards, Launch, LaunchError, Options, Touched};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::allocations::{Allocations, Kind};
@@ -181,6 +181,7 @@ impl Device {
             perturb_approximations,
             step_limit,
             replicates_values: code.is_triton,
+            is_cooperative,
             ..Options::default()
         };
         self.emulator.choose_blocks(chosen_blocks);
@@ -193,11 +194,6 @@ impl Device {
             Ok(counters) => {
                 let blocks = grid.iter().map(|&side| side as usize).product();
                 Event::Launch { kernel: name, blocks, counters: Box::new(counters), hazards }
-            }
-            Err(LaunchError::Fault(fault))
-                if is_cooperative && matches!(fault.kind, FaultKind::StepLimit | FaultKind::Trap) =>
-            {
-                return Err(kernel.gap("the emulator lacks barriers across a cooperative grid"));
             }
             Err(LaunchError::Fault(mut fault)) => {
                 fault.message = self.name_arguments(fault.message, args);

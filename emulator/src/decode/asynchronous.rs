@@ -157,7 +157,6 @@ fn bulk_copy(reader: &mut Reader, rank: Option<usize>) -> Decoded<BulkCopy> {
         if updates.is_empty() {
             return unsupported();
         }
-        reader.scopes.kernel.blocks_communicate |= to == Space::Global;
     }
     Ok(BulkCopy { near, far, stores, size, mbarrier, signals_pair, byte_mask: None, multicast, updates })
 }

@@ -2,8 +2,8 @@
 
 use super::reader::{Reader, by_integer, by_width, general, unsupported};
 use super::scope::Decoded;
-use crate::kernel::{Op, Reduction};
-use crate::registers::{Place, each};
+use crate::kernel::{Dependence, Op, Reduction};
+use crate::registers::{Place, each, vectorized};
 use crate::simd;
 use crate::syntax::{Kind, Operand, Type};
 
@@ -108,8 +108,18 @@ fn copy(reader: &mut Reader, element: Type) -> Decoded {
 
 fn logic(reader: &mut Reader, element: Type) -> Decoded {
     match reader.opcode {
-        "and" => by_width!(element, W => reader.map2([element; 3], |a: W, b: W| a & b)),
-        "or" => by_width!(element, W => reader.map2([element; 3], |a: W, b: W| a | b)),
+        "and" | "or" => {
+            let types = [element; 3];
+            let (output, inputs) = reader.slots(&types)?;
+            let absorbing = reader.opcode == "or";
+            let operands =
+                [inputs[0], inputs[1]].map(|slot| Place { slot, element, wide: false, negated: false });
+            reader.scopes.operands.dependence = Dependence::Logic { operands, absorbing };
+            by_width!(element, W => Ok(Op::Compute(match absorbing {
+                true => vectorized(output, inputs, |a: W, b: W, _: W| a | b),
+                false => vectorized(output, inputs, |a: W, b: W, _: W| a & b),
+            })))
+        }
         "xor" => by_width!(element, W => reader.map2([element; 3], |a: W, b: W| a ^ b)),
         "not" if element == Type::PRED => reader.map1([element; 2], |a: bool| !a),
         "not" => by_width!(element, W => reader.map1([element; 2], |a: W| !a)),

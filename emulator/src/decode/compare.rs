@@ -2,7 +2,7 @@
 
 use super::reader::{Reader, by_integer, by_width, general, unsupported};
 use super::scope::Decoded;
-use crate::kernel::{Op, Preset, Reduction};
+use crate::kernel::{Dependence, Op, Preset, Reduction};
 use crate::numeric::{Format, Rounding};
 use crate::registers::vectorized;
 use crate::syntax::{Operand, Type};
@@ -54,7 +54,7 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
             let element = reader.element()?;
             let types = [element, element, element, Type::PRED];
             let (output, inputs) = reader.slots(&types)?;
-            reader.scopes.operands.selection = Some(inputs);
+            reader.scopes.operands.dependence = Dependence::Selection(inputs);
             by_width!(element, W => Ok(Op::Compute(vectorized(output, inputs, |a: W, b: W, first: bool| if first { a } else { b }))))
         }
         "slct" => {

@@ -6,9 +6,7 @@ use super::float::Mode;
 use super::reader::{Reader, unsupported};
 use super::scope::Decoded;
 use super::warp::REDUCTIONS;
-use crate::kernel::{
-    Address, Atomic, CopyAsync, Op, Preset, Proxy, Reduction, Scope, Semantics, Transfer, Update,
-};
+use crate::kernel::{Atomic, CopyAsync, Op, Preset, Proxy, Reduction, Scope, Semantics, Transfer, Update};
 use crate::numeric::{Inexact, Rounding, pick};
 use crate::registers::Place;
 use crate::syntax::{Space, Type};
@@ -145,11 +143,6 @@ pub(super) fn take_semantics(reader: &mut Reader) -> Semantics {
     }
 }
 
-fn note_communication(reader: &mut Reader, address: Address, semantics: Semantics) {
-    let may_be_global = matches!(address.space, Space::Global | Space::Generic);
-    reader.scopes.kernel.blocks_communicate |= semantics.strong && may_be_global;
-}
-
 fn transfer(reader: &mut Reader) -> Decoded {
     let space = take_space(reader);
     let semantics = take_semantics(reader);
@@ -175,7 +168,6 @@ fn transfer(reader: &mut Reader) -> Decoded {
     if has_policy {
         reader.input(Type::U64)?;
     }
-    note_communication(reader, address, semantics);
     let mbarrier = take_async(reader, semantics)?.then(|| reader.address(space)).transpose()?;
     let transfer = Transfer { address, semantics, values, mbarrier };
     Ok(if is_store { Op::Store(transfer) } else { Op::Load(transfer) })
@@ -230,7 +222,6 @@ fn atomic(reader: &mut Reader) -> Decoded {
     if has_policy {
         reader.input(Type::U64)?;
     }
-    note_communication(reader, address, semantics);
     let mbarrier = take_async(reader, semantics)?.then(|| reader.address(space)).transpose()?;
     Ok(Op::Atomic(Box::new(Atomic { address, semantics, results, operands, update, mbarrier })))
 }

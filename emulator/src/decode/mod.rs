@@ -6,6 +6,7 @@
 mod asynchronous;
 mod bits;
 mod call;
+mod communication;
 mod compare;
 mod convert;
 mod float;
@@ -23,7 +24,7 @@ mod video;
 mod warp;
 
 use crate::LaunchError;
-use crate::kernel::{Branch, Kernel, Op, Operands, Pc, Site, Step};
+use crate::kernel::{Branch, Dependence, Kernel, Op, Operands, Pc, Site, Step};
 use crate::registers::Place;
 use crate::syntax::{Function, Instruction, Origin, Source, Statement, Type};
 use call::Call;
@@ -81,6 +82,7 @@ pub(crate) fn decode(source: &Source, entry: &Function) -> Result<Kernel, Launch
         }
     }
     reconvergence::assign(&mut kernel.steps);
+    communication::assign(&mut kernel);
     Ok(kernel)
 }
 
@@ -118,7 +120,11 @@ impl<'a> Decoder<'a> {
                     kernel.kinds.len() - 1
                 },
             );
-        let operands = std::mem::take(&mut self.scopes.operands);
+        let mut operands = std::mem::take(&mut self.scopes.operands);
+        let family = name.split('.').next().unwrap_or(name);
+        if ["mov", "cvt", "prmt", "bfi", "shf", "lop3"].contains(&family) {
+            operands.dependence = Dependence::Packing;
+        }
         kernel.operands.push(Operands { is_move: name == "mov", ..operands });
         kernel.steps.push(Step { guard, op, kind });
         kernel.sites.push(site);

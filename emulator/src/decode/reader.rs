@@ -231,6 +231,7 @@ impl<'a> Reader<'_, 'a> {
         };
         let (space, base) = match self.scopes.resolve(name)? {
             Symbol::Register(slot, element) if matches!(element.bits, 32 | 64) => {
+                self.scopes.operands.read.push(slot);
                 (space, Place { slot, element, wide: element.bits == 64, negated: false })
             }
             Symbol::Variable(home, start)

@@ -73,6 +73,8 @@ fn special_register(name: &str) -> Option<Preset> {
         "%cluster_nctarank" => Preset::Ranks,
         "%is_explicit_cluster" => Preset::HasClusters,
         "%gridid" => Preset::Literal(1),
+        "%envreg1" => Preset::GridBarrier { is_high: true },
+        "%envreg2" => Preset::GridBarrier { is_high: false },
         "%smid" => Preset::SmId,
         "%nsmid" => Preset::SmCount,
         "%dynamic_smem_size" => Preset::DynamicSharedBytes,
@@ -290,7 +292,7 @@ impl<'a> Scopes<'a> {
     pub fn input(&mut self, operand: &'a Operand, element: Type) -> Decoded<Place> {
         let preset = match *operand {
             Operand::Not(ref name) if element == Type::PRED => {
-                return Ok(Place { negated: true, ..self.register(name, element)? });
+                return Ok(Place { negated: true, ..self.named_register(name, element, false)? });
             }
             Operand::Name(ref name, offset) => match special_register(name) {
                 Some(special) if offset == 0 => special,

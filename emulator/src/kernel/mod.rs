@@ -9,7 +9,7 @@ use std::collections::HashMap;
 
 use crate::location::{Location, SourceLine};
 use crate::registers::{Computation, Place, Slot};
-use crate::syntax::{Origin, Type};
+use crate::syntax::{Origin, Space, Type};
 pub(crate) use asynchronous::{BulkCopy, End, Signal, Wait};
 pub(crate) use matrix::{
     ByteMatrices, Fragment, Matrix, Mma, OperandA, RegisterScales, SharedOperand, Sparsity, Wgmma,
@@ -42,7 +42,9 @@ pub(crate) struct Kernel {
     pub local_bytes: u32,
     pub static_shared: Vec<SharedVariable>,
     pub dynamic_shared_start: u32,
-    /// Whether blocks may communicate through global memory, and so must run one after another.
+    /// Whether any step uses what an atomic or volatile read returns.
+    pub reads_flags: bool,
+    /// Whether such a read may be of global memory, so that what it returns depends on other blocks.
     pub blocks_communicate: bool,
     /// Whether a cluster may cancel later ones, and do their work.
     pub takes_over_work: bool,
@@ -56,8 +58,20 @@ pub(crate) struct Operands {
     pub written: Vec<Slot>,
     /// Whether the step is a `mov`, which a compiler may add and an assembler remove at will.
     pub is_move: bool,
-    /// For a `selp`, its two values and its predicate.
-    pub selection: Option<[Slot; 3]>,
+    pub dependence: Dependence,
+}
+
+/// Which of its operands a computation's result depends on.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Dependence {
+    #[default]
+    All,
+    /// `selp`, with its two values and its predicate.
+    Selection([Slot; 3]),
+    /// `and` or `or`. If all bits of one operand are `absorbing`, the other does not matter.
+    Logic { operands: [Place; 2], absorbing: bool },
+    /// Each operand fills a part of the result.
+    Packing,
 }
 
 #[derive(Clone)]
@@ -119,6 +133,10 @@ pub(crate) enum Preset {
     LaneMask([bool; 3]),
     SmId,
     SmCount,
+    /// The high or the low half of the address of a cooperative launch's barrier.
+    GridBarrier {
+        is_high: bool,
+    },
     DynamicSharedBytes,
 }
 
@@ -184,6 +202,23 @@ pub(crate) enum Op {
     FailAssertion(Box<Assertion>),
     /// A call that the emulator cannot make, and why. It is an error only if a thread reaches it.
     Lacking(String),
+}
+
+impl Op {
+    /// The address of an atomic or volatile read whose value is kept.
+    #[inline(always)]
+    pub fn flag_read(&self) -> Option<Address> {
+        match self {
+            Self::Load(load) if load.semantics.strong => Some(load.address),
+            Self::Atomic(atomic) if !atomic.results.is_empty() => Some(atomic.address),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn reads_global_flag(&self) -> bool {
+        self.flag_read().is_some_and(|address| matches!(address.space, Space::Global | Space::Generic))
+    }
 }
 
 /// A call of `vprintf`. Each field is the local address of a `.param` variable.

@@ -1,10 +1,11 @@
 //! Loads, stores and atomics in every state space.
 
+use super::reductions::Reduction;
 use super::targets::{Targets, run_length};
 use super::turn::Turn;
 use crate::kernel::{Address, Atomic, Proxy, Scope, Semantics, Transfer};
 use crate::memory::{Access, Checked, PAGE, Stamp, bad_access, traffic, violation};
-use crate::registers::{LANES, Mask, each, lanes_where, members, span};
+use crate::registers::{LANES, Mask, each, lanes_where, little_endian, members, span};
 use crate::syntax::Space;
 use crate::{FaultKind, HazardKind, simd};
 
@@ -21,19 +22,6 @@ macro_rules! by_size {
     };
 }
 
-/// Up to eight bytes as a number.
-#[inline(always)]
-pub(super) fn little_endian(bytes: &[u8]) -> u64 {
-    // Going through a padded array would stall on reading a narrow store back as a wide one.
-    match *bytes {
-        [a] => a.into(),
-        [a, b] => u16::from_le_bytes([a, b]).into(),
-        [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),
-        [a, b, c, d, e, f, g, h] => u64::from_le_bytes([a, b, c, d, e, f, g, h]),
-        _ => bytes.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte)),
-    }
-}
-
 /// The steps that all accesses share.
 impl Turn<'_, '_> {
     /// An access of the current step, by lane 0.
@@ -43,16 +31,10 @@ impl Turn<'_, '_> {
         let warp = self.warp.index;
         let flag = |holds: bool, flag: u8| if holds { flag } else { 0 };
         let flags = flag(semantics.strong, Stamp::STRONG)
-            | flag(semantics.strong && semantics.scope < Scope::Grid, Stamp::NARROW)
-            | flag(order.follows_earlier_clusters(warp), Stamp::ACQUIRED);
-        let stamp = Stamp {
-            time: order.now(warp),
-            lanes: 1,
-            pc: self.warp.pc,
-            agent: warp as u16,
-            warp: warp as u8,
-            flags,
-        };
+            | flag(semantics.strong && semantics.scope < Scope::Grid, Stamp::NARROW);
+        let (time, origin) = order.now(warp);
+        let stamp =
+            Stamp { time, origin, lanes: 1, pc: self.warp.pc, agent: warp as u16, warp: warp as u8, flags };
         Access { stamp, proxy: None }
     }
 
@@ -67,9 +49,10 @@ impl Turn<'_, '_> {
         bad_access(FaultKind::OutOfBounds, lane, verb, size, &self.cluster.describe(space, address))
     }
 
-    /// Reports the missing proxy fence that shadow memory has just found, if it has.
+    /// Takes what shadow memory has just found besides a fault, such as a missing proxy fence.
     #[inline(always)]
     pub fn check_proxy(&mut self, access: &Access, verb: &str, (space, address): (Space, u64), size: usize) {
+        self.note_excused(address, size);
         if access.proxy.is_some()
             && let Some(write) = self.cluster.order.unfenced.take()
         {
@@ -80,6 +63,19 @@ impl Turn<'_, '_> {
                     format!("{verb} {size} bytes at {place}, with no `fence.proxy.{fence}` after the write");
                 (detail, Some(write))
             });
+        }
+    }
+
+    /// Keeps the races that shadow memory has just excused, if it has.
+    #[inline(always)]
+    fn note_excused(&mut self, address: u64, size: usize) {
+        let cluster = &mut *self.cluster;
+        if !cluster.order.excused.get_mut().is_empty() {
+            for (read, write) in
+                cluster.order.excused.take().into_iter().filter(|_| cluster.known_racy.is_none())
+            {
+                cluster.racy_loads.add(read, write, address..address + size as u64);
+            }
         }
     }
 
@@ -119,7 +115,11 @@ impl Turn<'_, '_> {
                 self.check_proxy(access, "writes", (space, address), size);
                 return Ok(());
             }
-            Space::Local => self.local(lane, address, size),
+            Space::Local => {
+                let start = lane * (self.warp.local.len() / LANES) + address as usize;
+                self.warp.local_written.get_mut(start..start + size).unwrap_or_default().fill(true);
+                self.local(lane, address, size)
+            }
             Space::Param => {
                 return violation(FaultKind::Trap, lane, "writes to the kernel's parameters".into());
             }
@@ -256,18 +256,6 @@ impl Turn<'_, '_> {
         })
     }
 
-    fn before_strong_write(&mut self, targets: &Targets, semantics: Semantics) {
-        if semantics.release {
-            self.cluster.order.fence(self.warp.index, semantics.scope);
-        }
-        self.cluster.order.publish(self.warp.index, targets.scope(semantics));
-    }
-
-    fn after_strong_read(&mut self, targets: &Targets, semantics: Semantics) {
-        self.cluster.order.observe(self.warp.index, targets.scope(semantics));
-        self.polls += 1;
-    }
-
     /// Does `work` for each lane. With an mbarrier, it is asynchronous and counts its `size` bytes there.
     fn each_lane(
         &mut self,
@@ -308,7 +296,13 @@ impl Turn<'_, '_> {
 
     fn load_sized<const SIZE: usize>(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
         let targets = self.targets(transfer.address, lanes, SIZE, "reads")?;
-        let data = self.gather::<SIZE>(&targets, self.access(transfer.semantics))?;
+        let mut access = self.access(transfer.semantics);
+        if transfer.semantics.strong {
+            self.before_strong_read(&targets, SIZE);
+        } else if self.cluster.order.replicates_values {
+            access.stamp.flags |= Stamp::DROPS;
+        }
+        let data = self.gather::<SIZE>(&targets, access)?;
         simd::widest!({
             for (index, &value) in transfer.values.iter().enumerate() {
                 let start = index * value.element.bytes() as usize;
@@ -324,11 +318,16 @@ impl Turn<'_, '_> {
                 }
             }
         });
-        if std::mem::take(&mut self.cluster.has_loaded_undefined) {
-            self.note_undefined(transfer, &targets, self.access(transfer.semantics), lanes);
+        let lacks_local =
+            |lane: usize| self.warp.written_local(lane, targets.addresses[lane], SIZE).contains(&false);
+        if self.cluster.has_loaded_undefined
+            || self.cluster.known_racy.is_some()
+            || members(targets.lanes_in(Space::Local)).any(lacks_local)
+        {
+            self.note_undefined(transfer, &targets, access, lanes);
         }
         if transfer.semantics.strong {
-            self.after_strong_read(&targets, transfer.semantics);
+            self.after_strong_read(&targets, transfer.semantics, &data);
         }
         Ok(())
     }
@@ -357,7 +356,7 @@ impl Turn<'_, '_> {
             }
         });
         if transfer.semantics.strong {
-            self.before_strong_write(&targets, transfer.semantics);
+            self.before_strong_write(&targets, transfer.semantics, SIZE, true);
         }
         let access = self.access(transfer.semantics);
         if transfer.mbarrier.is_none() {
@@ -380,10 +379,15 @@ impl Turn<'_, '_> {
             .iter()
             .map(|pair| pair.map(|operand| self.warp.registers.read(operand)))
             .collect();
-        self.before_strong_write(&targets, atomic.semantics);
+        let drops = atomic.results.is_empty();
+        self.before_strong_write(&targets, atomic.semantics, SIZE, false);
+        if !drops {
+            self.before_strong_read(&targets, SIZE);
+        }
         let mut previous = [[0; SIZE]; LANES];
         let part = SIZE / operands.len();
-        let access = self.access(atomic.semantics);
+        let mut access = self.access(atomic.semantics);
+        access.stamp.flags |= if drops { Stamp::DROPS } else { 0 };
         self.each_lane(&targets, access, atomic.mbarrier, SIZE, |turn, space, access, lane| {
             let address = targets.addresses[lane];
             turn.read(space, access, address, &mut previous[lane])?;
@@ -392,7 +396,16 @@ impl Turn<'_, '_> {
                 let updated = (atomic.update)(little_endian(element), [first[lane], second[lane]], space);
                 element.copy_from_slice(&updated.to_le_bytes()[..part]);
             }
-            if space == Space::Global && !atomic.results.is_empty() {
+            if space == Space::Global && drops {
+                let reduction = |(address, [first, second]): (u64, &[[u64; LANES]; 2])| Reduction {
+                    address,
+                    operands: [first[lane], second[lane]],
+                    pc: access.stamp.pc,
+                    size: part as u8,
+                    choice: 0,
+                };
+                turn.cluster.reductions.extend((address..).step_by(part).zip(&operands).map(reduction));
+            } else if space == Space::Global {
                 turn.cluster.global.follow_strong_accesses(address, SIZE);
             }
             turn.write(space, access, address, &bytes)
@@ -402,8 +415,8 @@ impl Turn<'_, '_> {
             let column = each(|lane| little_endian(&previous[lane][index * part..][..part]));
             self.warp.registers.write(result, &column, lanes);
         }
-        if !atomic.results.is_empty() {
-            self.after_strong_read(&targets, atomic.semantics);
+        if !drops {
+            self.after_strong_read(&targets, atomic.semantics, &previous);
         }
         Ok(())
     }

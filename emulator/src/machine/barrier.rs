@@ -3,7 +3,7 @@
 use super::warp::Warp;
 use crate::FaultKind;
 use crate::kernel::{Barrier, Op, Pc, Reduction, Step};
-use crate::memory::{Checked, Order, VectorClock, violation};
+use crate::memory::{Checked, Order, Threads, VectorClock, violation};
 use crate::registers::{LANES, lanes_where, members};
 
 const BARRIERS: usize = 16;
@@ -83,7 +83,8 @@ impl<'a> Barriers<'a> {
         phase.expected = expected;
         phase.arrivals += 1;
         self.in_use |= 1 << id;
-        order.release(warp.index, &mut phase.clock);
+        order.gather(warp.index);
+        order.release(Threads::all(warp.index), &mut phase.clock);
         phase.threads += arrived.count_ones();
         phase.true_votes += true_votes.count_ones();
         if barrier.waits {
@@ -107,10 +108,11 @@ impl<'a> Barriers<'a> {
             self.in_use &= !(1 << id);
             let mut phase = std::mem::take(&mut self.phases[id]);
             if phase.expected.is_none() {
-                members(exited).for_each(|warp| order.release(self.first_warp + warp, &mut phase.clock));
+                members(exited)
+                    .for_each(|warp| order.release(Threads::all(self.first_warp + warp), &mut phase.clock));
             }
             for index in members(phase.waiting) {
-                order.acquire(self.first_warp + index, &phase.clock);
+                order.acquire(Threads::all(self.first_warp + index), &phase.clock);
                 self.wake(&mut warps[index], &phase);
             }
         }

@@ -2,14 +2,14 @@
 
 use dsconform_tensor::Tensor;
 
-use super::access::little_endian;
+use super::reductions::Reduction;
 use super::turn::Turn;
 use crate::FaultKind;
 use crate::kernel::{Address, BulkCopy, End, Proxy, Scope, Semantics, Update};
 use crate::memory::traffic::SECTOR_BYTES;
-use crate::memory::{Access, Agent, Checked, Stamp, in_block, rank_of, violation};
+use crate::memory::{Access, Agent, Checked, Stamp, Threads, in_block, rank_of, violation};
 use crate::numeric::{Format, Rounding};
-use crate::registers::{LANES, Mask, Place, members};
+use crate::registers::{LANES, Mask, Place, lanes_where, little_endian, members};
 use crate::syntax::{Space, Type};
 use crate::tensor_map::{self, CHUNK, NAN_FILL, Tiling};
 
@@ -208,7 +208,7 @@ impl Turn<'_, '_> {
                 (Space::Global, reading, writing)
             }
         };
-        writing.stamp.flags |= if reduction.is_some() { Stamp::STRONG } else { 0 };
+        writing.stamp.flags |= if reduction.is_some() { Stamp::STRONG | Stamp::DROPS } else { 0 };
         let byte_mask = copy.byte_mask.map(|slot| self.warp.registers.get(slot)[lane] & 0xffff);
         for (near, far, length) in route.chunks().filter(|&(.., length)| length > 0) {
             let mut whole = [0; CHUNK];
@@ -224,6 +224,21 @@ impl Turn<'_, '_> {
             if let Some((element, update)) = reduction {
                 let old = &mut [0; CHUNK][..length];
                 self.read(space, &writing, far, old)?;
+                if space == Space::Global {
+                    let size = element.bytes() as usize;
+                    let choice = copy.updates.iter().position(|own| own.0 == *element).unwrap_or(0) as u8;
+                    let each =
+                        (far..).step_by(size).zip(chunk.chunks_exact(size)).map(|(address, operand)| {
+                            Reduction {
+                                address,
+                                operands: [little_endian(operand); 2],
+                                pc: self.warp.pc,
+                                size: size as u8,
+                                choice,
+                            }
+                        });
+                    self.cluster.reductions.extend(each);
+                }
                 reduce(*element, update, space, old, chunk);
             }
             let size = if byte_mask.is_some() { 1 } else { route.piece() };
@@ -245,12 +260,14 @@ impl Turn<'_, '_> {
 
     pub fn wait_for_bulk_groups(&mut self, pending: u32, only_reads: bool, lanes: Mask) {
         let warp = self.warp.index;
-        for lane in members(lanes) {
+        // A thread that has committed nothing has nothing to learn.
+        for lane in members(lanes & lanes_where(|lane| self.warp.copies.bulk_groups[lane] > pending)) {
+            let own = self.warp.threads(1 << lane);
             let thread = warp * LANES + lane;
             let done = self.warp.copies.bulk_groups[lane].saturating_sub(pending);
-            self.cluster.order.await_agent(warp, Agent::BulkReads(thread), done);
+            self.cluster.order.await_agent(own, Agent::BulkReads(thread), done);
             if !only_reads {
-                self.cluster.order.await_agent(warp, Agent::BulkWrites(thread), done);
+                self.cluster.order.await_agent(own, Agent::BulkWrites(thread), done);
             }
         }
     }
@@ -294,8 +311,8 @@ impl Turn<'_, '_> {
         for (index, part) in bytes.chunks(tensor_map::ALIGNMENT).enumerate() {
             self.write_outlined(space, &access, start + (index * tensor_map::ALIGNMENT) as u64, part)?;
         }
-        self.cluster.order.sync_lanes(self.warp.index, Mask::MAX, true);
-        self.cluster.order.fence(self.warp.index, Scope::Grid);
+        self.cluster.order.synchronize(Threads::all(self.warp.index));
+        self.cluster.order.fence(Threads::all(self.warp.index), Scope::Grid);
         Ok(())
     }
 }

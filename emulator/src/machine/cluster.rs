@@ -2,13 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::flags::Polling;
 use super::grid::Grid;
 use super::mbarrier_state::Mbarriers;
 use super::peers::{Peers, describe_lifetime};
+use super::racy_loads::RacyLoads;
+use super::reductions::Reduction;
 use super::tensor_state::TensorState;
 use super::warp::Warp;
 use crate::kernel::{Op, Pc, Site};
-use crate::memory::{Checked, Order, Overlay, SharedMemory, Stamp, Violation, rank_of, violation};
+use crate::memory::{Checked, Flags, Order, Overlay, SharedMemory, Stamp, Violation, rank_of, violation};
 use crate::numeric::MmaOperands;
 use crate::printing::Printed;
 use crate::registers::LANES;
@@ -31,6 +34,15 @@ pub(super) struct Cluster<'a> {
     pub global: Overlay<'a>,
     pub shared: SharedMemory<'a>,
     pub order: Order,
+    pub flags: Flags,
+    pub polling: Polling,
+    /// Whether it runs beside earlier clusters, and whether it has come to a step that must wait for those.
+    pub is_early: bool,
+    pub has_reached_flag: bool,
+    pub reductions: Vec<Reduction>,
+    /// Those that it finds, or else those that an earlier attempt has found.
+    pub racy_loads: RacyLoads,
+    pub known_racy: Option<&'a RacyLoads>,
     pub mbarriers: Mbarriers,
     pub peers: Peers,
     pub operands: MmaOperands,
@@ -59,7 +71,12 @@ pub(super) struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn new(grid: &'a Grid<'a>, global: Overlay<'a>, index: u64) -> Self {
+    pub fn new(
+        grid: &'a Grid<'a>,
+        global: Overlay<'a>,
+        index: u64,
+        known_racy: Option<&'a RacyLoads>,
+    ) -> Self {
         let blocks = grid.blocks_per_cluster();
         let warps = blocks * grid.warps_per_block();
         Self {
@@ -67,6 +84,13 @@ impl<'a> Cluster<'a> {
             global,
             shared: SharedMemory::new(&grid.shared, blocks),
             order: Order::new(warps, grid.options.replicates_values),
+            flags: Flags::default(),
+            polling: Polling::default(),
+            is_early: grid.kernel.blocks_communicate,
+            has_reached_flag: false,
+            reductions: Vec::new(),
+            racy_loads: RacyLoads::default(),
+            known_racy,
             mbarriers: Mbarriers::default(),
             peers: Peers::new(blocks),
             operands: MmaOperands::default(),

@@ -12,7 +12,7 @@ type Column = [u64; LANES];
 
 /// What each of `lanes` receives from a shuffle, and whether its source was within its segment.
 #[inline(always)]
-fn shuffle(
+pub(super) fn shuffle(
     mode: Shuffle,
     [values, operands, controls]: [&[u32; LANES]; 3],
     lanes: Mask,
@@ -169,10 +169,10 @@ impl<'a> Turn<'_, 'a> {
             }
         }
 
-        let is_whole_warp = lanes == self.warp.flow.live;
+        let threads = self.warp.threads(lanes);
         if exchange == Exchange::Sync {
-            self.cluster.order.sync_lanes(self.warp.index, lanes, is_whole_warp);
-        } else if is_whole_warp {
+            self.cluster.order.synchronize(threads);
+        } else if threads.are_all {
             self.cluster.order.converge(self.warp.index);
         }
     }

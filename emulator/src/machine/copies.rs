@@ -70,7 +70,12 @@ impl Turn<'_, '_> {
             for lane in members(copy.lanes & lanes) {
                 if old_enough(groups[lane].wrapping_sub(copy.groups[lane])) {
                     let stamp = Stamp { pc: copy.pc, lanes: 1 << lane, ..stamp };
-                    self.cluster.shared.complete(stamp, copy.destinations[lane], copy.size);
+                    self.cluster.shared.complete(
+                        &self.cluster.order,
+                        stamp,
+                        copy.destinations[lane],
+                        copy.size,
+                    );
                     copy.lanes &= !(1 << lane);
                 }
             }

@@ -25,6 +25,8 @@ pub(crate) struct Grid<'a> {
     pub dynamic_shared_bytes: u32,
     /// The addresses of the module's variables.
     pub variables: &'a [u64],
+    /// The address of the workspace that `grid.sync()` uses, or 0 unless the launch is cooperative.
+    pub barrier: u64,
     pub waivers: &'a [Waiver],
 }
 
@@ -40,7 +42,7 @@ impl Grid<'_> {
         from_fn(|axis| self.size[axis] / self.cluster_size[axis])
     }
 
-    pub(super) fn clusters(&self) -> u64 {
+    pub fn clusters(&self) -> u64 {
         self.size_in_clusters().into_iter().map(u64::from).product()
     }
 
@@ -50,6 +52,19 @@ impl Grid<'_> {
 
     pub(super) fn threads_per_block(&self) -> usize {
         self.block_size.iter().product::<u32>() as usize
+    }
+
+    /// The most clusters that the GPU holds at once, whatever their registers.
+    pub fn resident_clusters(&self) -> usize {
+        /// What the system keeps of an SM's shared memory for each block.
+        const RESERVED_BYTES: u32 = 1 << 10;
+        let sheet = self.card.datasheet();
+        let shared_bytes = self.shared.last().map_or(0, |last| last.start + last.size);
+        let by_threads = sheet.threads_per_multiprocessor / (self.warps_per_block() * LANES) as u32;
+        let by_shared = (sheet.shared_bytes_per_block + RESERVED_BYTES) / (shared_bytes + RESERVED_BYTES);
+        let blocks =
+            by_threads.min(by_shared).clamp(1, sheet.blocks_per_multiprocessor) * sheet.multiprocessors;
+        blocks as usize / self.blocks_per_cluster()
     }
 
     pub(super) fn warps_per_block(&self) -> usize {
@@ -113,6 +128,13 @@ impl Grid<'_> {
             Preset::SmId => {
                 let block = cluster * self.blocks_per_cluster() as u64 + rank as u64;
                 block % u64::from(self.card.multiprocessors())
+            }
+            Preset::GridBarrier { is_high } => {
+                if is_high {
+                    self.barrier >> 32
+                } else {
+                    self.barrier
+                }
             }
             Preset::SmCount => self.card.multiprocessors().into(),
             Preset::DynamicSharedBytes => self.dynamic_shared_bytes.into(),

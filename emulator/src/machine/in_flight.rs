@@ -46,6 +46,11 @@ pub(super) struct Claim {
 #[derive(Default)]
 pub(super) struct Pipeline {
     pub is_fenced: bool,
+    /// Whether a commit has come since the last fence.
+    pub lacks_fence: bool,
+    /// The steps that have run since then, each once, and for each step whether it is among them.
+    pub unfenced: Vec<Pc>,
+    pub is_unfenced: Vec<bool>,
     /// How many groups have any `wgmma` in or after them, and how many are complete.
     pub started: u32,
     pub completed: u32,
@@ -61,6 +66,8 @@ impl Pipeline {
 
     pub fn fence(&mut self) {
         self.is_fenced = true;
+        self.lacks_fence = false;
+        self.unfenced.drain(..).for_each(|pc| self.is_unfenced[pc as usize] = false);
     }
 
     pub fn claim(&self, slot: Slot, except: Role) -> Option<Claim> {

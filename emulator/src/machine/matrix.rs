@@ -2,11 +2,10 @@
 
 use std::array::from_fn;
 
-use super::access::little_endian;
 use super::turn::Turn;
 use crate::kernel::{Address, Fragment, Matrix, Semantics};
 use crate::memory::Checked;
-use crate::registers::{LANES, Mask, Slot};
+use crate::registers::{LANES, Mask, Slot, little_endian};
 
 /// Rows of matrices start at multiples of this many bytes, or of a lane's fragment if that is smaller.
 const ROW_ALIGNMENT: usize = 16;
@@ -29,6 +28,7 @@ fn transpose(fragment: &[u32; LANES]) -> [u32; LANES] {
 impl Turn<'_, '_> {
     /// Executes a matrix operation, for which all 32 lanes are present.
     pub fn matrix(&mut self, matrix: &Matrix) -> Checked {
+        self.cluster.order.gather(self.warp.index);
         match matrix {
             &Matrix::Move { address, ref fragments, transposed, stores } => {
                 self.move_matrices(address, fragments, transposed, stores)?

@@ -77,7 +77,7 @@ impl Turn<'_, '_> {
         self.check_mbarrier::<false>(address, stamp.lane())?;
         self.cluster.visit(self.warp, stamp, address);
         let (clock, is_asynchronous) = &mut self.cluster.mbarriers.at(address).gathering;
-        self.cluster.order.release(self.warp.index, clock);
+        self.cluster.order.release(self.warp.threads(stamp.lanes), clock);
         clock.raise(stamp.agent.into(), stamp.time + 1);
         *is_asynchronous = true;
         self.advance(address, stamp.lane(), 1, 0)
@@ -89,13 +89,26 @@ impl Turn<'_, '_> {
 
     pub fn signal(&mut self, address: Address, signal: &Signal, lanes: Mask) -> Checked {
         let addresses = self.mbarrier_addresses(address, lanes)?;
+        if !matches!(signal, Signal::Init { .. }) {
+            members(lanes).try_for_each(|lane| self.check_mbarrier::<true>(addresses[lane], lane))?;
+        }
+        let mut rest = lanes;
+        while let (&Signal::Arrive { releases, .. }, Some(first)) = (signal, members(rest).next()) {
+            let group = rest & lanes_where(|lane| addresses[lane] == addresses[first]);
+            rest &= !group;
+            let cluster = &mut *self.cluster;
+            let clock = &mut cluster.mbarriers.at(addresses[first]).gathering.0;
+            if releases {
+                cluster.order.release(self.warp.threads(group), clock);
+            } else {
+                cluster.order.release_fenced(self.warp.threads(group), Scope::Cluster, clock);
+                cluster.tensor.release(&mut cluster.order, self.warp.index, clock);
+            }
+        }
         members(lanes).try_for_each(|lane| self.signal_by(addresses[lane], signal, lane))
     }
 
     fn signal_by(&mut self, address: u64, signal: &Signal, lane: usize) -> Checked {
-        if !matches!(signal, Signal::Init { .. }) {
-            self.check_mbarrier::<true>(address, lane)?;
-        }
         let access = self.access(Semantics::default()).by(lane);
         let value = |slot: Slot| i64::from(self.warp.registers.get(slot)[lane]);
         let cluster = &mut *self.cluster;
@@ -122,16 +135,10 @@ impl Turn<'_, '_> {
             }
             Signal::ExpectBytes(bytes) => self.advance(address, lane, 0, -value(bytes)),
             Signal::CompleteBytes(bytes) => self.advance(address, lane, 0, value(bytes)),
-            Signal::Arrive { count, expected_bytes, drops, releases, state } => {
+            Signal::Arrive { count, expected_bytes, drops, state, .. } => {
                 let mbarrier = cluster.mbarriers.at(address);
                 let count = value(count);
                 let bytes = expected_bytes.map_or(0, value);
-                if releases {
-                    cluster.order.release(self.warp.index, &mut mbarrier.gathering.0);
-                } else {
-                    cluster.order.release_fenced(self.warp.index, Scope::Cluster, &mut mbarrier.gathering.0);
-                    cluster.tensor.release(&mut cluster.order, self.warp.index, &mut mbarrier.gathering.0);
-                }
                 mbarrier.count = mbarrier.count.map(|each| each - if drops { count } else { 0 });
                 let token = (mbarrier.pending as u64) << 32 | u64::from(mbarrier.parity());
                 self.warp.registers.write(state, &[token; LANES], 1 << lane);
@@ -167,6 +174,7 @@ impl Turn<'_, '_> {
             let group =
                 untried & lanes_where(|lane| (addresses[lane], phases[lane] & 1) == (address, parity));
             untried &= !group;
+            let threads = self.warp.threads(group);
             self.check_mbarrier::<true>(address, first)?;
 
             let mbarrier = self.cluster.mbarriers.at(address);
@@ -176,10 +184,10 @@ impl Turn<'_, '_> {
             let refused = refused.entry(warp).or_default();
             let agent = order.component(Agent::Mbarrier(address));
             let is_certain =
-                || order.covers(warp, clock) && (!*has_copies || order.knows(warp, agent, *phases - 1));
+                || order.covers(threads, clock) && (!*has_copies || order.knows(warp, agent, *phases - 1));
             if is_over && (*refused & group == group || is_certain()) {
-                order.acquire(warp, clock);
-                order.await_agent(warp, Agent::Mbarrier(address), *phases);
+                order.acquire(threads, clock);
+                order.await_agent(threads, Agent::Mbarrier(address), *phases);
                 passed |= group;
                 *refused &= !group;
             } else {

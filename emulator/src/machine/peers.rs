@@ -52,8 +52,7 @@ impl Peers {
     /// Records that a block has exited and its shared memory is gone. Returns the accesses that might have come later.
     pub fn leave(&mut self, block: &[Warp], order: &Order) -> Vec<(HazardKind, Stamp)> {
         let rank = block[0].rank;
-        let is_over =
-            |visit: &Stamp| block.iter().any(|warp| order.knows(warp.index, visit.agent, visit.time));
+        let is_over = |visit: &Stamp| block.iter().any(|warp| order.follows(warp.index, visit));
         let is_committed_store = |visit: &Stamp, warp: &Warp| {
             order.is_component(Agent::BulkReads(visit.thread()), visit.agent)
                 && warp.copies.bulk_groups[visit.lane()] > visit.time
@@ -68,17 +67,19 @@ impl Peers {
     }
 
     pub fn arrive(&mut self, warp: &mut Warp, order: &mut Order, releases: bool, lanes: Mask) {
+        // As at a block's barrier, the lanes that have exited count as having arrived.
+        let threads = warp.threads(lanes | !warp.flow.live);
         if releases {
-            order.release(warp.index, &mut self.arriving);
+            order.release(threads, &mut self.arriving);
         } else {
-            order.release_fenced(warp.index, Scope::Cluster, &mut self.arriving);
+            order.release_fenced(threads, Scope::Cluster, &mut self.arriving);
         }
         warp.at_cluster_barrier |= lanes;
     }
 
     pub fn wait(&self, warp: &Warp, order: &mut Order, lanes: Mask) -> bool {
         let clock = self.completed.as_ref().filter(|_| warp.at_cluster_barrier & lanes == 0);
-        clock.inspect(|clock| order.acquire(warp.index, clock)).is_some()
+        clock.inspect(|clock| order.acquire(warp.threads(lanes), clock)).is_some()
     }
 
     /// Notes an access to the shared memory of the other block `rank`, and returns its hazard if it has one.

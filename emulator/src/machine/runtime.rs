@@ -1,12 +1,11 @@
 //! The functions that the driver provides: `printf`, and the report of a failed `assert`.
 
-use super::access::little_endian;
 use super::turn::Turn;
 use crate::FaultKind;
 use crate::kernel::{Assertion, Print, Semantics};
 use crate::memory::{Checked, Violation, resolve, violation};
 use crate::printing::{Arguments, format};
-use crate::registers::{Mask, members};
+use crate::registers::{Mask, little_endian, members};
 use crate::syntax::Space;
 
 /// A longer string is cut.

@@ -1,16 +1,18 @@
 //! The warp scheduler: it runs one cluster in seeded time slices, and detects deadlocks.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use dsconform_tensor::Generator;
 
 use super::barrier::Barriers;
 use super::cluster::{Cluster, UninitializedRead};
+use super::racy_loads::RacyLoads;
+use super::reductions::Reduction;
 use super::turn::Turn;
 use super::warp::Warp;
 use crate::kernel::{Op, Pc, Wait};
-use crate::memory::{Lines, Violation};
+use crate::memory::{Lines, Segment, Violation};
 use crate::printing::Printed;
 use crate::registers::{LANES, Mask};
 use crate::{Counters, Fault, FaultKind, Hazard, HazardKind, LaunchError, simd};
@@ -20,11 +22,9 @@ const LONGEST_TURN: usize = 4096;
 /// When nothing else can run, waits on mbarriers time out. After this many timeouts without progress, it is a deadlock.
 const MAX_TIMEOUTS: u32 = 4096;
 
-/// What one cluster did, or all so far, up to the first fault.
-#[derive(Default)]
-pub(super) struct Effects {
-    pub lines: Lines,
-    /// All but `instructions`, which stay a plain list by kind until the end.
+/// What one cluster did, up to its first fault.
+pub(super) struct Ending {
+    pub index: u64,
     pub counters: Counters,
     pub issued: Vec<u64>,
     pub suspect: Option<UninitializedRead>,
@@ -32,25 +32,106 @@ pub(super) struct Effects {
     pub stop: Option<LaunchError>,
     pub hazards: BTreeMap<(Pc, HazardKind), Hazard>,
     pub printed: Printed,
-    /// The later clusters that it has cancelled, and whose work it has done.
-    pub taken_over: Range<u64>,
+    pub racy_loads: RacyLoads,
+    /// How many of the next clusters it has cancelled, and done the work of.
+    pub taken_over: u64,
+}
+
+pub(super) enum Progress<'a> {
+    Ended(Box<Ending>),
+    /// It is about to read a flag in global memory for the first time.
+    Early(Box<Running<'a>>),
+    /// It keeps finding the same values there. If it has found nothing else since it resumed, it has idled for so long.
+    Waiting {
+        running: Box<Running<'a>>,
+        idle_steps: Option<u64>,
+    },
+}
+
+/// A cluster's run from its start or a pause to its end or the next.
+pub(super) struct Stretch<'a> {
+    pub segment: Segment,
+    pub reductions: Vec<Reduction>,
+    pub progress: Progress<'a>,
+}
+
+enum Pause {
+    Early,
+    Waiting,
+}
+
+/// A cluster that has started.
+pub(super) struct Running<'a> {
+    cluster: Cluster<'a>,
+    warps: Vec<Warp>,
+    barriers: Vec<Barriers<'a>>,
+    random: Generator,
+}
+
+impl<'a> Running<'a> {
+    pub fn new(cluster: Cluster<'a>) -> Self {
+        let grid = cluster.grid;
+        let first_warps = (0..grid.blocks_per_cluster()).map(|rank| rank * grid.warps_per_block());
+        let seed = grid.options.seed ^ grid.options.warp_order.reverse_bits();
+        Self {
+            warps: (0..cluster.wgmma_groups.len()).map(|index| cluster.start_warp(index)).collect(),
+            barriers: first_warps.map(|first| Barriers::new(&grid.kernel.steps, first)).collect(),
+            random: Generator::new(seed, &format!("block {}", cluster.index)),
+            cluster,
+        }
+    }
+
+    pub fn run_out_of_steps(&mut self) {
+        self.cluster.last_step = 0;
+    }
+
+    /// The step at which it keeps finding the same values, if it does.
+    pub fn waits_at(&self) -> Option<Pc> {
+        (self.cluster.polling.pauses > 0).then_some(self.cluster.polling.repeating)
+    }
+
+    /// Runs on, while other clusters wait at these steps.
+    pub fn resume(mut self: Box<Self>, earlier: Arc<Lines>, waits: &BTreeSet<Pc>) -> Stretch<'a> {
+        self.cluster.polling.waits.clone_from(waits);
+        self.run(earlier)
+    }
+
+    /// Runs on what other clusters have left in `earlier`.
+    pub fn run(mut self: Box<Self>, earlier: Arc<Lines>) -> Stretch<'a> {
+        let Self { cluster, warps, barriers, random } = &mut *self;
+        let start = cluster.counters.warp_instructions;
+        cluster.global.resume(earlier);
+        let outcome = cluster.schedule(warps, barriers, random);
+        let has_ended = !matches!(outcome, Ok(Some(_)));
+        let segment = cluster.global.seal(&cluster.order, &mut cluster.flags, cluster.index, has_ended);
+        let reductions = std::mem::take(&mut cluster.reductions);
+        let progress = match outcome {
+            Ok(Some(Pause::Early)) => Progress::Early(self),
+            Ok(Some(Pause::Waiting)) => {
+                let idle_steps =
+                    (cluster.polling.pauses > 1).then(|| cluster.counters.warp_instructions - start);
+                Progress::Waiting { running: self, idle_steps }
+            }
+            ended => Progress::Ended(self.cluster.end(ended.err()).into()),
+        };
+        Stretch { segment, reductions, progress }
+    }
 }
 
 impl Cluster<'_> {
-    pub fn run(mut self) -> Effects {
-        let fault = self.schedule().err();
-        let lines = self.global.seal(&self.order, self.index);
+    fn end(self, fault: Option<Fault>) -> Ending {
         // What follows a read of garbage proves nothing, unless it is the write that came too late.
         let fault = fault.filter(|fault| self.suspect.is_none() || fault.kind == FaultKind::Race);
-        Effects {
-            lines,
+        Ending {
+            index: self.index,
             counters: self.counters,
             issued: self.issued,
             suspect: self.suspect.filter(|_| fault.is_none()),
             stop: fault.map(|fault| self.lacking.unwrap_or(fault.into())),
             hazards: self.hazards,
             printed: self.printed,
-            taken_over: self.index + 1..self.index + 1 + self.taken_over,
+            racy_loads: self.racy_loads,
+            taken_over: self.taken_over,
         }
     }
 
@@ -68,28 +149,26 @@ impl Cluster<'_> {
         warp
     }
 
-    fn schedule(&mut self) -> Result<(), Fault> {
+    /// Runs until the cluster ends, or pauses.
+    fn schedule(
+        &mut self,
+        warps: &mut [Warp],
+        barriers: &mut [Barriers],
+        random: &mut Generator,
+    ) -> Result<Option<Pause>, Fault> {
         let grid = self.grid;
-        let steps = &grid.kernel.steps;
         let per_block = grid.warps_per_block();
         let limit = grid.options.step_limit;
-        let mut warps: Vec<Warp> = (0..self.wgmma_groups.len()).map(|index| self.start_warp(index)).collect();
-        let mut barriers: Vec<_> =
-            (0..grid.blocks_per_cluster()).map(|rank| Barriers::new(steps, rank * per_block)).collect();
-        let mut random = Generator::new(
-            grid.options.seed ^ grid.options.warp_order.reverse_bits(),
-            &format!("block {}", self.index),
-        );
         let mut timeouts = 0;
         while !self.global.usage.must_restart() {
             let mut runnable = warps.iter().filter(|warp| warp.flow.can_run());
             let pick = random.below(runnable.clone().count());
             let Some(&Warp { index, rank, .. }) = runnable.nth(pick) else {
                 timeouts += 1;
-                if timeouts <= MAX_TIMEOUTS && self.time_out(&mut warps) {
+                if timeouts <= MAX_TIMEOUTS && self.time_out(warps) {
                     continue;
                 }
-                return self.check_finished(&warps);
+                return self.check_finished(warps).map(|()| None);
             };
             Turn::new(self, &mut warps[index])
                 .take(1 + random.below(LONGEST_TURN) as u32)
@@ -101,7 +180,7 @@ impl Cluster<'_> {
                 self.check_freed(rank)?;
                 self.leave(block);
             }
-            if std::mem::take(&mut self.may_unblock) | self.peers.release(&mut warps) {
+            if std::mem::take(&mut self.may_unblock) | self.peers.release(warps) {
                 timeouts = 0;
                 warps.iter_mut().for_each(|warp| warp.flow.retry(|pc| self.wait_at(pc).is_some()));
             }
@@ -112,8 +191,16 @@ impl Cluster<'_> {
                 let violation = Violation { kind: FaultKind::StepLimit, lane, detail, conflicting: None };
                 return Err(self.fault(index, warps[index].pc, violation));
             }
+            if std::mem::take(&mut self.has_reached_flag) {
+                self.is_early = false;
+                return Ok(Some(Pause::Early));
+            }
+            // A cluster that takes over work must end before the next one starts.
+            if !grid.kernel.takes_over_work && self.polling.gives_up() {
+                return Ok(Some(Pause::Waiting));
+            }
         }
-        Ok(())
+        Ok(None)
     }
 
     fn wait_at(&self, pc: Pc) -> Option<&Wait> {

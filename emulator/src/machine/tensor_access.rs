@@ -1,12 +1,12 @@
 //! The checks that every access to tensor memory goes through.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::turn::Turn;
 use crate::FaultKind;
 use crate::kernel::{Address, Op, Semantics};
 use crate::memory::tensor::{BAND, BadRead, Cell, Conflict, Gaps, Mark, Worker};
-use crate::memory::{Agent, Checked, Order, Violation, violation};
+use crate::memory::{Agent, Checked, Order, Threads, Violation, violation};
 use crate::registers::LANES;
 
 /// A band of 16 lanes in one column of one block.
@@ -47,7 +47,11 @@ impl Turn<'_, '_> {
         let worker = Worker::Issues(self.warp.index);
         let mark = self.mark(worker, self.warp.tensor.issues, lane);
         self.warp.tensor.issues += 1;
-        self.cluster.order.await_agent(self.warp.index, Agent::Tensor(worker), self.warp.tensor.issues);
+        self.cluster.order.await_agent(
+            Threads::all(self.warp.index),
+            Agent::Tensor(worker),
+            self.warp.tensor.issues,
+        );
         mark
     }
 
@@ -123,7 +127,7 @@ impl Turn<'_, '_> {
                 detail,
                 conflicting: None,
             };
-            gaps.cause = Some(Rc::new(BadRead { read: mark.stamp, violation: violation.into() }));
+            gaps.cause = Some(Arc::new(BadRead { read: mark.stamp, violation: violation.into() }));
         }
         gaps
     }

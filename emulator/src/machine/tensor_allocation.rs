@@ -7,7 +7,7 @@ use super::tensor_state::Meeting;
 use super::turn::Turn;
 use crate::kernel::{Address, Allocation, Semantics};
 use crate::memory::tensor::{COLUMNS, Mark, Worker};
-use crate::memory::{Agent, Checked, Violation, violation};
+use crate::memory::{Agent, Checked, Threads, Violation, violation};
 use crate::registers::{Mask, Slot};
 use crate::syntax::Space;
 use crate::{Fault, FaultKind, HazardKind};
@@ -121,7 +121,7 @@ impl Turn<'_, '_> {
         let start = if let Meeting::Met(Some((start, mark))) = self.cluster.tensor.meetings[rank] {
             self.cluster.tensor.meetings[rank] = Meeting::Absent;
             let other = Agent::Tensor(Worker::Issues(mark.stamp.warp.into()));
-            self.cluster.order.await_agent(self.warp.index, other, mark.stamp.time + 1);
+            self.cluster.order.await_agent(Threads::all(self.warp.index), other, mark.stamp.time + 1);
             start
         } else {
             let ranks = self.tensor_ranks(0)?;
@@ -144,7 +144,7 @@ impl Turn<'_, '_> {
             address,
             &(start as u32).to_le_bytes(),
         )?;
-        self.cluster.order.sync_lanes(self.warp.index, Mask::MAX, true);
+        self.cluster.order.synchronize(Threads::all(self.warp.index));
         Ok(true)
     }
 

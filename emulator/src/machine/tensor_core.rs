@@ -2,7 +2,7 @@
 //!
 //! The work is done at once, but nothing else may touch what it uses before it has seen the commit's mbarrier complete.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::descriptor::Descriptor;
 use super::tensor_access::Spot;
@@ -55,14 +55,14 @@ impl Turn<'_, '_> {
         mark: Mark,
         address: u64,
         bytes: &mut [u8],
-    ) -> Checked<Option<Rc<BadRead>>> {
+    ) -> Checked<Option<Arc<BadRead>>> {
         let access = mark.in_shared_memory();
         let read = self.cluster.shared.read::<true>(&self.cluster.order, &access, address, bytes);
         self.check_proxy(&access, "reads", (Space::Shared, address), bytes.len());
         match read {
             Ok(()) => Ok(None),
             Err(found) if found.kind != FaultKind::Uninitialized => Err(found),
-            Err(found) => Ok(Some(Rc::new(BadRead { read: mark.stamp, violation: found.into() }))),
+            Err(found) => Ok(Some(Arc::new(BadRead { read: mark.stamp, violation: found.into() }))),
         }
     }
 
@@ -80,7 +80,7 @@ impl Turn<'_, '_> {
         mark: Mark,
         address: u64,
         bits: usize,
-    ) -> Checked<[(u32, Option<Rc<BadRead>>); WORDS]> {
+    ) -> Checked<[(u32, Option<Arc<BadRead>>); WORDS]> {
         let mut bytes = [0; CHUNK];
         let cause = self.read_for_tensor_core(mark, address, &mut bytes[..2 * bits])?;
         // FP4 lies in the middle of its byte.

@@ -3,9 +3,8 @@
 //! The least M is 64 or 128, so kernels with fewer rows let the tensor core run past their tile, and drop those results.
 //! A row or a column without data therefore only makes its results undefined.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
-use super::access::little_endian;
 use super::descriptor::Descriptor;
 use super::tensor_access::Spot;
 use super::tensor_core::STEP_COLUMNS;
@@ -15,6 +14,7 @@ use crate::FaultKind;
 use crate::memory::tensor::{BAND, BadRead, Gaps, Mark};
 use crate::memory::{Checked, in_block};
 use crate::numeric::{OperandTile, unpacked};
+use crate::registers::little_endian;
 use crate::tensor_map::CHUNK;
 
 /// The bytes of a row or a column in one step along K.
@@ -27,7 +27,7 @@ const GROUP: usize = 8;
 pub(super) struct Line {
     pub bytes: [u8; LINE_BYTES],
     /// Why it is undefined, if it is.
-    pub cause: Option<Rc<BadRead>>,
+    pub cause: Option<Arc<BadRead>>,
 }
 
 /// An operand in one block's shared memory.
@@ -68,7 +68,7 @@ pub(super) fn fill<const N: usize>(tile: &mut OperandTile<N>, lines: &[Line], si
 
 impl Turn<'_, '_> {
     /// Why the group of lines from `first` on is not this MMA's to read, if another operation is writing it or once was.
-    fn find_spare_lines(&mut self, mark: Mark, matrix: &SharedMatrix, first: usize) -> Option<Rc<BadRead>> {
+    fn find_spare_lines(&mut self, mark: Mark, matrix: &SharedMatrix, first: usize) -> Option<Arc<BadRead>> {
         let key = (self.warp.pc, 2 * matrix.rank + matrix.index, first);
         if let Some(cause) = self.warp.tensor.spare_lines.get(&key) {
             return Some(cause.clone());
@@ -83,7 +83,7 @@ impl Turn<'_, '_> {
         // The real read reports a missing proxy fence.
         self.cluster.order.unfenced.take();
         let violation = read.err().filter(|own| own.kind == FaultKind::Race)?;
-        let cause = Rc::new(BadRead { read: mark.stamp, violation: violation.into() });
+        let cause = Arc::new(BadRead { read: mark.stamp, violation: violation.into() });
         Some(self.warp.tensor.spare_lines.entry(key).or_insert(cause).clone())
     }
 

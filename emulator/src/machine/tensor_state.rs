@@ -1,11 +1,11 @@
 //! What a cluster and its warps keep of their work on tensor memory.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use crate::kernel::Pc;
 use crate::memory::tensor::{BadRead, Mark, TensorMemory, Worker};
-use crate::memory::{Agent, Order, VectorClock};
+use crate::memory::{Agent, Order, Threads, VectorClock};
 use crate::registers::LANES;
 
 /// Where a block is in an allocation or a deallocation that its pair makes together.
@@ -46,7 +46,7 @@ impl TensorState {
     pub fn release(&self, order: &mut Order, warp: usize, clock: &mut VectorClock) {
         if !self.components.is_empty() {
             let mut all = VectorClock::default();
-            order.release(warp, &mut all);
+            order.release(Threads::all(warp), &mut all);
             self.components.iter().for_each(|&own| clock.raise(own.into(), all.get(own.into())));
         }
     }
@@ -66,7 +66,7 @@ pub(super) struct TensorWork {
     pub loaded: Vec<u32>,
     /// By step, operand and first line, the groups of 8 rows or columns that an MMA has found being written. Those are
     /// not its own, so it no longer reads them.
-    pub spare_lines: BTreeMap<(Pc, usize, usize), Rc<BadRead>>,
+    pub spare_lines: BTreeMap<(Pc, usize, usize), Arc<BadRead>>,
 }
 
 impl TensorWork {

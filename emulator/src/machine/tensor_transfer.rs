@@ -2,11 +2,11 @@
 
 use super::tensor_access::Spot;
 use super::turn::Turn;
-use super::warp::Undefined;
+use super::warp::{Cause, Undefined};
 use crate::FaultKind;
 use crate::kernel::{Pattern, TensorTransfer};
 use crate::memory::tensor::{BAND, Gaps, Worker};
-use crate::memory::{Agent, Checked, violation};
+use crate::memory::{Agent, Checked, Threads, violation};
 use crate::registers::{LANES, Mask, each, lanes_where};
 
 const QUARTERS: usize = 4;
@@ -117,7 +117,12 @@ impl Turn<'_, '_> {
                 };
                 let lanes = lanes_where(|thread| cause(thread).is_some());
                 if let Some(first) = (0..LANES).find_map(cause) {
-                    let undefined = Undefined { lanes, read: first.read, violation: first.violation.clone() };
+                    let undefined = Undefined {
+                        lanes,
+                        cause: Cause::Memory,
+                        read: first.read,
+                        violation: first.violation.clone(),
+                    };
                     self.warp.undefined.insert(slot.0, undefined);
                 }
             }
@@ -152,7 +157,7 @@ impl Turn<'_, '_> {
         let warp = self.warp.index;
         self.warp.tensor.store_waits += 1;
         self.cluster.order.await_agent(
-            warp,
+            Threads::all(warp),
             Agent::Tensor(Worker::Stores(warp)),
             self.warp.tensor.store_waits,
         );
@@ -161,7 +166,7 @@ impl Turn<'_, '_> {
     fn complete_loads(&mut self, count: u32) {
         let warp = self.warp.index;
         self.warp.tensor.completed_loads = count;
-        self.cluster.order.await_agent(warp, Agent::Tensor(Worker::Loads(warp)), count);
+        self.cluster.order.await_agent(Threads::all(warp), Agent::Tensor(Worker::Loads(warp)), count);
     }
 
     /// Runs before each step while a load is in flight. A step that uses a loaded register waits for it, as CUTLASS's

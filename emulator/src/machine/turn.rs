@@ -50,11 +50,21 @@ impl<'t, 'a> Turn<'t, 'a> {
         Ok(())
     }
 
+    /// Makes the current step the last of the time slice.
+    pub fn end_slice(&mut self) {
+        self.polls = POLLS_PER_TURN;
+    }
+
     /// Executes one step, and returns the lanes that go straight on.
     #[inline(always)]
     fn step(&mut self, path: Path) -> Checked<Path> {
         let step = &self.steps[path.pc as usize];
         self.warp.pc = path.pc;
+        if self.cluster.is_early && step.op.reads_global_flag() {
+            self.cluster.has_reached_flag = true;
+            self.end_slice();
+            return Ok(path);
+        }
         self.cluster.counters.warp_instructions += 1;
         self.cluster.issued[step.kind] += 1;
         let lanes = match step.guard {
@@ -71,7 +81,10 @@ impl<'t, 'a> Turn<'t, 'a> {
         if self.warp.tensor.is_loading() && lanes != 0 {
             self.follow_tensor_loads();
         }
-        if !self.warp.undefined.is_empty() {
+        if self.warp.wgmma.lacks_fence && lanes != 0 {
+            self.note_unfenced_step();
+        }
+        if self.meets_undefined(step, path.lanes) {
             self.follow_undefined(step, path.lanes, lanes)?;
         }
         match &step.op {
@@ -84,10 +97,10 @@ impl<'t, 'a> Turn<'t, 'a> {
             Op::Load(transfer) => self.load(transfer, lanes)?,
             Op::Store(transfer) => self.store(transfer, lanes)?,
             Op::Atomic(atomic) => self.atomic(atomic, lanes)?,
-            Op::Fence(scope) => self.cluster.order.fence(self.warp.index, *scope),
-            Op::ProxyFence(proxies) => {
-                proxies.iter().for_each(|&proxy| self.cluster.order.fence_proxy(self.warp.index, proxy))
-            }
+            Op::Fence(scope) => self.cluster.order.fence(self.warp.threads(lanes), *scope),
+            Op::ProxyFence(proxies) => proxies
+                .iter()
+                .for_each(|&proxy| self.cluster.order.fence_proxy(self.warp.threads(lanes), proxy)),
             Op::CopyAsync(copy) => self.start_copies(copy, lanes)?,
             Op::CommitCopies => commit(&mut self.warp.copies.groups, lanes),
             Op::WaitCopies(pending) => self.wait_for_copies(*pending, lanes),

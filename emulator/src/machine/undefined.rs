@@ -1,74 +1,229 @@
-//! Follows what a load found in unwritten shared memory through the registers, until it is dropped or used.
+//! Follows undefined values through the registers, until they are dropped or used.
 //!
 //! nvcc turns `if (warp < count) sum += tile[warp]`, as in CUB's reductions, into a load that always runs and a `selp`,
 //! and pipelined kernels load a whole stage before they test which of its rows exist. DeepGEMM gives `wgmma` a tile of
-//! fewer than its 64 rows, and drops the results of the warps whose rows lie past it.
+//! fewer than its 64 rows, and drops the results of the warps whose rows lie past it. Compilers leave a register
+//! unwritten wherever its value does not matter.
 
+use super::collective::shuffle;
 use super::targets::Targets;
 use super::turn::Turn;
-use super::warp::Undefined;
+use super::warp::{Cause, Undefined};
 use crate::FaultKind;
-use crate::kernel::{Matrix, Op, Step, Transfer};
-use crate::memory::{Access, Checked};
-use crate::registers::{Mask, Slot, lanes_where, members};
+use crate::kernel::{Dependence, Exchange, Matrix, Op, Semantics, Step, Transfer};
+use crate::memory::{Access, Checked, Stamp, Violation};
+use crate::registers::{Mask, Slot, each, lanes_where, members};
+use crate::syntax::Space;
+
+/// What a step does with an undefined operand.
+enum Fate {
+    Dropped,
+    /// Its results are undefined in these lanes.
+    HandedOn(Mask),
+    Used,
+}
 
 impl Turn<'_, '_> {
-    /// Notes which elements of a load nothing had written.
+    /// Whether the step reads an undefined register in these `lanes`, or writes one.
+    #[inline(always)]
+    pub fn meets_undefined(&self, step: &Step, lanes: Mask) -> bool {
+        let operands = &self.cluster.grid.kernel.operands[self.warp.pc as usize];
+        let guard = step.guard.map(|guard| guard.slot);
+        let is_undefined = |slot: &Slot| self.warp.undefined.get(*slot).is_some();
+        guard.iter().chain(&operands.read).any(|&slot| lanes & !self.warp.registers.written(slot) != 0)
+            || (!self.warp.undefined.is_empty()
+                && guard.iter().chain(&operands.read).chain(&operands.written).any(is_undefined))
+    }
+
+    /// Notes the elements of a load that nothing had written, or that race with a write.
     #[cold]
     pub fn note_undefined(&mut self, load: &Transfer, targets: &Targets, access: Access, lanes: Mask) {
+        let has_unwritten = std::mem::take(&mut self.cluster.has_loaded_undefined);
         for (index, value) in load.values.iter().enumerate() {
             let size = value.element.bytes() as usize;
             for lane in members(lanes) {
                 let address = targets.addresses[lane] + (index * size) as u64;
-                let access = access.by(lane);
-                let bytes = &mut [0; 16][..size];
-                let read = self.cluster.shared.read::<false>(&self.cluster.order, &access, address, bytes);
-                if let Some(found) = read.err().filter(|found| found.kind == FaultKind::Uninitialized) {
-                    let first = || Undefined { lanes: 0, read: access.stamp, violation: found.into() };
-                    self.warp.undefined.entry(value.slot.0).or_insert_with(first).lanes |= 1 << lane;
+                let read = access.by(lane).stamp;
+                let space = targets.space_of(lane);
+                let racing =
+                    self.cluster.known_racy.and_then(|all| all.find(&read, address..address + size as u64));
+                let place = || format!("reads {size} bytes at {}", self.cluster.describe(space, address));
+                let found = match (racing, space) {
+                    (Some(write), _) => {
+                        let detail =
+                            format!("{}, and uses them, with no barrier between that and the write", place());
+                        let conflicting = Some((write.thread(), write.pc));
+                        Some((Cause::Race, Violation { kind: FaultKind::Race, lane, detail, conflicting }))
+                    }
+                    (None, Space::Shared) if has_unwritten => {
+                        let access =
+                            Access { stamp: Stamp { flags: read.flags & !Stamp::DROPS, ..read }, ..access };
+                        let bytes = &mut [0; 16][..size];
+                        let found = self
+                            .cluster
+                            .shared
+                            .read::<false>(&self.cluster.order, &access, address, bytes)
+                            .err();
+                        found
+                            .filter(|own| own.kind == FaultKind::Uninitialized)
+                            .map(|own| (Cause::Memory, *own))
+                    }
+                    (None, Space::Local) if !self.warp.written_local(lane, address, size).contains(&true) => {
+                        Some((
+                            Cause::Compiler,
+                            unwritten(lane, format!("{}, which nothing has written", place())),
+                        ))
+                    }
+                    _ => None,
+                };
+                if let Some((cause, violation)) = found {
+                    let earlier = self.warp.undefined.remove(value.slot);
+                    let own =
+                        earlier.unwrap_or(Undefined { lanes: 0, cause, read, violation: violation.into() });
+                    self.warp
+                        .undefined
+                        .insert(value.slot.0, Undefined { lanes: own.lanes | 1 << lane, ..own });
                 }
             }
         }
     }
 
-    /// Runs before each step while a register is undefined. `reached` lanes come to the step, and `lanes` pass its guard.
+    /// The lanes in which `slot` is undefined, and why.
+    fn undefined_in(&self, slot: Slot, lanes: Mask) -> impl Iterator<Item = Undefined> + use<> {
+        let tainted = self.warp.undefined.get(slot).filter(|own| own.lanes & lanes != 0).cloned();
+        let lanes = lanes & !self.warp.registers.written(slot);
+        let never_written = members(lanes).next().map(|lane| {
+            let read = self.access(Semantics::default()).by(lane).stamp;
+            let violation = unwritten(lane, "reads a register that nothing has written".into()).into();
+            Undefined { lanes, cause: Cause::Compiler, read, violation }
+        });
+        tainted.into_iter().chain(never_written)
+    }
+
+    /// Runs before a step that [meets](Self::meets_undefined) such a register. `reached` lanes come to the step, and
+    /// `lanes` pass its guard.
     #[cold]
     pub fn follow_undefined(&mut self, step: &Step, reached: Mask, lanes: Mask) -> Checked {
         let operands = &self.cluster.grid.kernel.operands[self.warp.pc as usize];
-        let guard = step.guard.map(|guard| guard.slot);
-        let hands_on = match &step.op {
-            Op::Compute(_) => !operands.written.is_empty(),
-            Op::Matrix(matrix) => matches!(**matrix, Matrix::Wgmma(_)) && self.warp.spare_rows.is_some(),
-            _ => false,
-        };
+        let guard = step.guard.map(|guard| (guard.slot, true));
         let mut source: Option<Undefined> = None;
-        for &slot in guard.iter().chain(&operands.read) {
-            let Some(own) = self.warp.undefined.get(&slot.0) else { continue };
-            let is_guard = Some(slot) == guard;
-            let needing = own.lanes
-                & if is_guard { reached } else { lanes & self.lanes_that_take(slot, operands.selection) };
-            if needing != 0 && hands_on && !is_guard {
-                source.get_or_insert(Undefined { lanes: 0, ..own.clone() }).lanes |= needing;
-            } else if needing != 0 {
-                self.cluster.suspect_use(own.read, Box::new((*own.violation).clone()))?;
+        let others = operands.read.iter().filter(|&&slot| guard != Some((slot, true)));
+        for (slot, is_guard) in guard.into_iter().chain(others.map(|&slot| (slot, false))) {
+            let among =
+                if is_guard { reached } else { lanes & self.lanes_that_take(slot, operands.dependence) };
+            for own in self.undefined_in(slot, among) {
+                let own = Undefined { lanes: own.lanes & among, ..own };
+                match self.fate(step, (!is_guard).then_some(slot), &own, lanes) {
+                    Fate::Dropped | Fate::HandedOn(0) => {}
+                    Fate::HandedOn(lanes) => {
+                        let lanes = lanes | source.as_ref().map_or(0, |earlier| earlier.lanes);
+                        let strictest = source.filter(|earlier| earlier.cause <= own.cause).unwrap_or(own);
+                        source = Some(Undefined { lanes, ..strictest });
+                    }
+                    Fate::Used => self.use_undefined(&own)?,
+                }
             }
         }
-        for slot in &operands.written {
+        for (index, &slot) in operands.written.iter().enumerate() {
             let before =
-                self.warp.undefined.remove(&slot.0).map(|own| Undefined { lanes: own.lanes & !lanes, ..own });
+                self.warp.undefined.remove(slot).map(|own| Undefined { lanes: own.lanes & !lanes, ..own });
             let kept = before.as_ref().map_or(0, |own| own.lanes);
-            let after = source.clone().map(|own| Undefined { lanes: own.lanes | kept, ..own }).or(before);
+            // A shuffle's second result only says whether its source was in range.
+            let source = source.clone().filter(|_| index == 0 || !matches!(step.op, Op::Collective(_)));
+            let after = source.map(|own| Undefined { lanes: own.lanes | kept, ..own }).or(before);
             self.warp.undefined.extend(after.filter(|own| own.lanes != 0).map(|own| (slot.0, own)));
         }
         Ok(())
     }
 
-    /// The lanes in which a step's result depends on `slot`. That is all of them, unless it is a value of a `selp`.
-    fn lanes_that_take(&self, slot: Slot, selection: Option<[Slot; 3]>) -> Mask {
-        let Some([first, second, predicate]) = selection.filter(|own| own[2] != slot) else {
-            return Mask::MAX;
-        };
-        let values = self.warp.registers.get(predicate);
-        lanes_where(|lane| slot == if values[lane] & 1 == 1 { first } else { second })
+    fn use_undefined(&mut self, own: &Undefined) -> Checked {
+        let mut violation = Box::new((*own.violation).clone());
+        if own.cause == Cause::Compiler && own.read.pc != self.warp.pc {
+            violation.detail +=
+                &format!(", and the value reaches {}", self.cluster.grid.kernel.describe(self.warp.pc));
+        }
+        self.cluster.suspect_use(own.read, violation)
     }
+
+    /// `operand` is `None` for the guard. `lanes` pass that.
+    fn fate(&self, step: &Step, operand: Option<Slot>, own: &Undefined, lanes: Mask) -> Fate {
+        let operands = &self.cluster.grid.kernel.operands[self.warp.pc as usize];
+        let is_loose = own.cause == Cause::Compiler;
+        let Some(slot) = operand else {
+            let only_fills_registers = matches!(step.op, Op::Compute(_) | Op::Load(_));
+            return if only_fills_registers && own.cause != Cause::Memory {
+                Fate::HandedOn(own.lanes)
+            } else {
+                Fate::Used
+            };
+        };
+        match &step.op {
+            // The other part of a packed register may be all that is wanted.
+            Op::Compute(_) if is_loose && matches!(operands.dependence, Dependence::Packing) => {
+                let undefined =
+                    |&other: &Slot| self.undefined_in(other, lanes).fold(0, |all, own| all | own.lanes);
+                Fate::HandedOn(operands.read.iter().map(undefined).fold(own.lanes, |all, own| all & own))
+            }
+            Op::Compute(_) if !operands.written.is_empty() => Fate::HandedOn(own.lanes),
+            Op::Matrix(matrix) if matches!(**matrix, Matrix::Wgmma(_)) && self.warp.spare_rows.is_some() => {
+                Fate::Dropped
+            }
+            Op::Collective(collective) => match (collective.exchange, &collective.inputs[..]) {
+                (Exchange::Shuffle(mode), [value, operand, control]) if value.slot == slot => {
+                    let marks = each(|lane| own.lanes >> lane & 1);
+                    let inputs = [
+                        &marks,
+                        self.warp.registers.get(operand.slot),
+                        self.warp.registers.get(control.slot),
+                    ];
+                    let [received, _] = shuffle(mode, inputs, Mask::MAX);
+                    Fate::HandedOn(lanes & lanes_where(|lane| received[lane] == 1))
+                }
+                _ if is_loose => Fate::Dropped,
+                _ if own.cause == Cause::Race => Fate::HandedOn(lanes),
+                _ => Fate::Used,
+            },
+            Op::Load(_) if own.cause == Cause::Race => Fate::HandedOn(own.lanes),
+            Op::Store(store) if is_loose && slot != store.address.base.slot => {
+                let targets = self.targets(store.address, own.lanes, 1, "writes");
+                if targets.is_ok_and(|own| own.lanes_in(Space::Global) == 0) {
+                    Fate::Dropped
+                } else {
+                    Fate::Used
+                }
+            }
+            Op::Load(_)
+            | Op::Store(_)
+            | Op::Atomic(_)
+            | Op::Branch(_)
+            | Op::Barrier(_)
+            | Op::Mbarrier(..) => Fate::Used,
+            // A copy of no bytes may have any source.
+            Op::CopyAsync(copy) if slot != copy.source.base.slot => Fate::Used,
+            _ if is_loose => Fate::Dropped,
+            _ => Fate::Used,
+        }
+    }
+
+    /// The lanes in which a step's result depends on `slot`.
+    fn lanes_that_take(&self, slot: Slot, dependence: Dependence) -> Mask {
+        let values = |slot| self.warp.registers.get(slot);
+        match dependence {
+            Dependence::Selection([first, second, predicate]) if predicate != slot => {
+                lanes_where(|lane| slot == if values(predicate)[lane] & 1 == 1 { first } else { second })
+            }
+            Dependence::Logic { operands, absorbing } => {
+                let other = if operands[0].slot == slot { operands[1] } else { operands[0] };
+                let bits = u64::MAX >> (64 - other.element.bits);
+                let given = self.warp.registers.read(other);
+                let absorbs = lanes_where(|lane| given[lane] & bits == if absorbing { bits } else { 0 });
+                !absorbs | self.undefined_in(other.slot, Mask::MAX).fold(0, |all, own| all | own.lanes)
+            }
+            _ => Mask::MAX,
+        }
+    }
+}
+
+fn unwritten(lane: usize, detail: String) -> Violation {
+    Violation { kind: FaultKind::Uninitialized, lane, detail, conflicting: None }
 }

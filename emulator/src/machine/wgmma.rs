@@ -4,9 +4,9 @@ use super::descriptor::Descriptor;
 use super::in_flight::{Claim, Role};
 use super::mma::{load_fragments, place_words};
 use super::turn::Turn;
-use super::warp::Undefined;
-use crate::kernel::{OperandA, Proxy, Semantics, SharedOperand, Wgmma};
-use crate::memory::{Access, Agent, Checked, Violation, in_block, violation};
+use super::warp::{Cause, Undefined};
+use crate::kernel::{OperandA, Operands, Proxy, Semantics, SharedOperand, Wgmma};
+use crate::memory::{Access, Agent, Checked, Stamp, Threads, Violation, in_block, violation};
 use crate::numeric::{COLUMNS, MmaOperands, OperandTile, ROWS};
 use crate::registers::{LANES, Mask, Slot};
 use crate::syntax::{Space, Type};
@@ -69,7 +69,12 @@ impl Turn<'_, '_> {
         // The real read reports a missing proxy fence.
         self.cluster.order.unfenced.take();
         let violation = read.err().filter(|own| own.kind != FaultKind::OutOfBounds)?;
-        Some(Undefined { lanes: Mask::MAX, read: access.stamp, violation: violation.into() })
+        Some(Undefined {
+            lanes: Mask::MAX,
+            cause: Cause::Memory,
+            read: access.stamp,
+            violation: violation.into(),
+        })
     }
 
     /// Fills `N` rows or columns of an operand from shared memory, from `first` on.
@@ -103,6 +108,45 @@ impl Turn<'_, '_> {
         Ok(())
     }
 
+    #[inline(always)]
+    pub fn note_unfenced_step(&mut self) {
+        let pipeline = &mut self.warp.wgmma;
+        if !std::mem::replace(&mut pipeline.is_unfenced[self.warp.pc as usize], true) {
+            pipeline.unfenced.push(self.warp.pc);
+        }
+    }
+
+    /// A fence must come before the first `wgmma`, and between any other use of its registers and the next. Compilers
+    /// move such uses past the fence, and ptxas repairs that, so only a group that has no fence at all is held to this.
+    fn check_fence(&mut self, wgmma: &Wgmma) {
+        let stamp = self.access(Semantics::default()).stamp;
+        if !self.warp.wgmma.is_fenced {
+            self.cluster.hazard(HazardKind::MissingWgmmaFence, stamp, |_| {
+                ("has no `wgmma.fence` before it".into(), None)
+            });
+        }
+        if !self.warp.wgmma.lacks_fence {
+            return;
+        }
+        let a = if let OperandA::Registers(slots) = &wgmma.a { &slots[..] } else { &[] };
+        let mut registers = Vec::from_iter(wgmma.mma.d.iter().chain(a).copied());
+        let kernel = self.cluster.grid.kernel;
+        // A `mov` between registers stands for one register with two names.
+        let user = self.warp.wgmma.unfenced.iter().rev().find(|&&pc| {
+            let Operands { read, written, is_move, .. } = &kernel.operands[pc as usize];
+            let writes = written.iter().any(|slot| registers.contains(slot));
+            let is_alias = *is_move && !read.is_empty();
+            registers.extend(read.iter().filter(|_| writes && is_alias));
+            !is_alias && (writes || read.iter().any(|slot| wgmma.mma.d.contains(slot)))
+        });
+        if let Some(&pc) = user {
+            let detail = "has no `wgmma.fence` after the use of its registers";
+            self.cluster.hazard(HazardKind::MissingWgmmaFence, stamp, |_| {
+                (detail.into(), Some(Stamp { pc, ..stamp }))
+            });
+        }
+    }
+
     pub fn wgmma(&mut self, wgmma: &Wgmma) -> Checked {
         let grid = self.cluster.grid;
         let mma = &wgmma.mma;
@@ -110,11 +154,7 @@ impl Turn<'_, '_> {
         if (leader % grid.warps_per_block() + WARPS_PER_GROUP) * LANES > grid.threads_per_block() {
             return violation(FaultKind::Deadlock, 0, "needs a whole warpgroup of 128 threads".into());
         }
-        if !self.warp.wgmma.is_fenced {
-            let stamp = self.access(Semantics::default()).stamp;
-            let detail = "has no `wgmma.fence` before it";
-            self.cluster.hazard(HazardKind::MissingWgmmaFence, stamp, |_| (detail.into(), None));
-        }
+        self.check_fence(wgmma);
         let group = self.cluster.wgmma_groups[self.warp.index];
         let [left, right] = mma.inputs;
         let access = Access { proxy: Some(Proxy::AsyncShared), ..self.access(Semantics::default()) };
@@ -163,6 +203,8 @@ impl Turn<'_, '_> {
 
     pub fn commit_wgmma(&mut self) {
         self.cluster.wgmma_groups[self.warp.index] += 1;
+        self.warp.wgmma.lacks_fence = true;
+        self.warp.wgmma.is_unfenced.resize(self.steps.len(), false);
         self.cluster.may_unblock = true;
     }
 
@@ -174,7 +216,7 @@ impl Turn<'_, '_> {
         let is_complete = groups[leader..].iter().take(WARPS_PER_GROUP).all(|&committed| committed >= needed);
         if is_complete {
             self.warp.wgmma.completed = self.warp.wgmma.completed.max(needed);
-            self.cluster.order.await_agent(self.warp.index, Agent::Wgmma(leader), needed);
+            self.cluster.order.await_agent(Threads::all(self.warp.index), Agent::Wgmma(leader), needed);
         }
         is_complete
     }

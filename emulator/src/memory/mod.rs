@@ -1,8 +1,11 @@
 //! The state spaces, and the sanitizers that watch them.
 
+mod clock;
 mod global;
+mod lines;
 mod order;
 mod overlay;
+mod releases;
 mod shadow;
 mod shared;
 mod stamp;
@@ -10,9 +13,12 @@ pub(crate) mod tensor;
 pub(crate) mod traffic;
 mod usage;
 
+pub(crate) use clock::VectorClock;
 pub(crate) use global::GlobalMemory;
-pub(crate) use order::{Agent, Order, VectorClock};
-pub(crate) use overlay::{GridRace, Lines, Overlay};
+pub(crate) use lines::{GridRace, Lines, Segment, StaleBytes};
+pub(crate) use order::{Agent, Order, Threads};
+pub(crate) use overlay::Overlay;
+pub(crate) use releases::{Flags, Releases};
 pub(crate) use shadow::{Access, PAGE};
 pub(crate) use shared::{SharedMemory, in_block, mapped_address, own_address, rank_of, resolve};
 pub(crate) use stamp::Stamp;

@@ -1,40 +1,18 @@
 //! The happens-before relation within a cluster, as vector clocks.
 //!
-//! Each warp has a component. So has each [`Agent`] of asynchronous work: waiting for it advances that
-//! component, and the knowledge then spreads through barriers like any other.
+//! Each warp has a component, which is told apart by lane only where lanes have synchronised on their own. So has each
+//! [`Agent`] of asynchronous work: waiting for it advances that component, and the knowledge then spreads through
+//! barriers like any other.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use super::Stamp;
+use super::clock::{Remote, VectorClock};
+use super::releases::Released;
 use crate::kernel::{Proxy, Scope};
-use crate::registers::{LANES, Mask, members};
-
-/// For each component, a time: what happened there earlier is known. Missing components are zero.
-#[derive(Clone, Default)]
-pub(crate) struct VectorClock(Vec<u32>);
-
-impl VectorClock {
-    #[inline(always)]
-    pub fn get(&self, component: usize) -> u32 {
-        self.0.get(component).copied().unwrap_or(0)
-    }
-
-    pub fn raise(&mut self, component: usize, time: u32) {
-        self.0.resize(self.0.len().max(component + 1), 0);
-        self.0[component] = self.0[component].max(time);
-    }
-
-    pub fn join(&mut self, other: &Self) {
-        self.0.resize(self.0.len().max(other.0.len()), 0);
-        self.0.iter_mut().zip(&other.0).for_each(|(own, &other)| *own = other.max(*own));
-    }
-
-    fn meet(mut self, other: &Self) -> Self {
-        self.0.iter_mut().enumerate().for_each(|(component, own)| *own = other.get(component).min(*own));
-        self
-    }
-}
+use crate::registers::Mask;
 
 /// Something that accesses memory on a thread's behalf, and keeps time of its own.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -50,33 +28,95 @@ pub(crate) enum Agent {
     Tensor(super::tensor::Worker),
 }
 
+/// Some lanes of a warp.
+#[derive(Clone, Copy)]
+pub(crate) struct Threads {
+    pub warp: usize,
+    pub lanes: Mask,
+    /// Whether all others have exited.
+    pub are_all: bool,
+}
+
+impl Threads {
+    pub fn all(warp: usize) -> Self {
+        Self { warp, lanes: Mask::MAX, are_all: true }
+    }
+}
+
+/// What a warp's lanes knew of other clusters at some time. The first entry that has a lane holds for it.
+pub(crate) type Knowledge = Vec<(Mask, Remote)>;
+
 #[derive(Clone, Default)]
 struct Timeline {
     /// Ticks at each synchronisation that the warp takes part in.
     now: u32,
     /// What every lane knows.
     known: VectorClock,
-    /// What lane `i` knows of lane `j` beyond that, from a `__syncwarp` of only some lanes.
-    known_by_lane: Option<Box<[[u32; LANES]; LANES]>>,
-    /// The time of the latest shuffle, vote or the like of the whole warp. Its reads before then are over.
-    reads_over: u32,
+    /// All that some lanes know, where that is more. No lane is in two.
+    groups: Vec<(Mask, VectorClock)>,
+    /// An index into [`Order::knowledge`].
+    knowledge: u32,
 }
 
-/// The components are: the warps; one that becomes 1 once a warp has acquired from earlier clusters; for each [`Proxy`]
-/// the warps again, as far as a proxy fence has covered them; and the agents.
+impl Timeline {
+    /// What all of `lanes` know, or at least what every lane does.
+    #[inline(always)]
+    fn known_to(&self, lanes: Mask) -> &VectorClock {
+        self.groups.iter().find(|(group, _)| lanes & !group == 0).map_or(&self.known, |(_, clock)| clock)
+    }
+
+    /// The clocks of any of `lanes`.
+    #[inline(always)]
+    fn clocks(&self, lanes: Mask) -> impl Iterator<Item = &VectorClock> {
+        let groups = self.groups.iter().filter(move |(group, _)| lanes & group != 0);
+        std::iter::once(&self.known).chain(groups.map(|(_, clock)| clock))
+    }
+
+    /// Applies `learn` to the clock of each of `threads`.
+    fn change(&mut self, threads: Threads, learn: impl Fn(&mut VectorClock)) {
+        if threads.are_all {
+            learn(&mut self.known);
+            return self.groups.iter_mut().for_each(|(_, clock)| learn(clock));
+        }
+        let mut rest = threads.lanes;
+        for index in 0..self.groups.len() {
+            let (group, clock) = &mut self.groups[index];
+            let others = *group & !threads.lanes;
+            if others != *group {
+                let unchanged = (others != 0).then(|| (others, clock.clone()));
+                *group &= threads.lanes;
+                rest &= !*group;
+                learn(clock);
+                self.groups.extend(unchanged);
+            }
+        }
+        if rest != 0 {
+            let mut clock = self.known.clone();
+            learn(&mut clock);
+            self.groups.push((rest, clock));
+        }
+    }
+}
+
+/// The components are: the warps; the warps again, for their reads alone; for each [`Proxy`] the warps once more, as
+/// far as a proxy fence has covered them; and the agents.
 #[derive(Default)]
 pub(crate) struct Order {
     warps: Vec<Timeline>,
-    agents: HashMap<Agent, u16>,
+    agents: HashMap<Agent, u16, foldhash::fast::FixedState>,
     /// By [`Scope`], what fences have covered.
     fenced: [VectorClock; 2],
-    /// By [`Scope`], what of that strong writes have made available to strong reads.
-    published: [VectorClock; 2],
+    /// All that strong writes have made available to other clusters.
+    published: VectorClock,
+    /// What [`Stamp::origin`] indexes. It stays empty until a thread learns of another cluster.
+    pub knowledge: Vec<Knowledge>,
     /// As in [`crate::Options`].
     pub replicates_values: bool,
     /// A write that the current access follows without the proxy fence that it needs. The access goes through all the
     /// same, and whoever made it takes this.
     pub unfenced: Cell<Option<Stamp>>,
+    /// Each read and write that the current access has let race, since the read may be dropped. It takes these too.
+    pub excused: RefCell<Vec<(Stamp, Stamp)>>,
 }
 
 impl Order {
@@ -84,9 +124,13 @@ impl Order {
         Self { warps: vec![Timeline::default(); warps], replicates_values, ..Self::default() }
     }
 
+    pub fn warp_count(&self) -> usize {
+        self.warps.len()
+    }
+
     #[inline(always)]
     fn proxy_component(&self, proxy: usize, warp: usize) -> usize {
-        (proxy + 1) * self.warps.len() + 1 + warp
+        (proxy + 2) * self.warps.len() + warp
     }
 
     /// The component of `agent`.
@@ -99,153 +143,188 @@ impl Order {
         self.agents.get(&agent) == Some(&component)
     }
 
+    /// The [`Stamp::time`] and the [`Stamp::origin`] of what `warp` does now.
     #[inline(always)]
-    pub fn now(&self, warp: usize) -> u32 {
-        self.warps[warp].now
+    pub fn now(&self, warp: usize) -> (u32, u32) {
+        (self.warps[warp].now, self.warps[warp].knowledge)
     }
 
+    /// Whether any lane of `warp` knows that `component` has passed `time`.
     #[inline(always)]
     pub fn knows(&self, warp: usize, component: u16, time: u32) -> bool {
-        time < self.warps[warp].known.get(component.into())
+        self.warps[warp].clocks(Mask::MAX).any(|clock| time < clock.get(component.into()))
     }
 
-    /// Whether all that `clock` holds of the warps precedes what `warp` does now.
-    pub fn covers(&self, warp: usize, clock: &VectorClock) -> bool {
-        let known = &self.warps[warp].known;
-        (0..self.warps.len()).all(|other| other == warp || clock.get(other) <= known.get(other))
+    /// Whether any lane of `warp` follows `earlier`.
+    pub fn follows(&self, warp: usize, earlier: &Stamp) -> bool {
+        let mut clocks = self.warps[warp].clocks(Mask::MAX);
+        clocks.any(|clock| earlier.lanes & !earlier.lanes_known_to(clock, self.warps.len()) == 0)
+    }
+
+    /// Whether all that `clock` holds of the other warps precedes what `threads` do now.
+    pub fn covers(&self, threads: Threads, clock: &VectorClock) -> bool {
+        let known = self.warps[threads.warp].known_to(threads.lanes);
+        let is_known = |other: usize| {
+            clock.lane_times(other).iter().zip(known.lane_times(other)).all(|(&own, known)| own <= known)
+        };
+        let others = || (0..self.warps.len()).filter(|&other| other != threads.warp);
+        others().all(|other| clock.get(other) <= known.get(other)) && others().all(is_known)
     }
 
     /// Those lanes of `earlier` whose access might not precede what the threads of `later` do now.
     #[inline(always)]
     pub fn concurrent(&self, earlier: &Stamp, later: &Stamp) -> Mask {
-        if self.knows(later.warp.into(), earlier.agent, earlier.time) {
+        let timeline = &self.warps[usize::from(later.warp)];
+        if earlier.time < timeline.known.get(earlier.agent.into()) {
             return 0;
         }
         // If several lanes come later, each earlier lane differs from at least one of them.
-        if !later.lanes.is_power_of_two() {
-            return earlier.lanes;
-        }
-        let others = earlier.lanes & !later.lanes;
-        match &self.warps[usize::from(later.warp)].known_by_lane {
-            _ if earlier.agent != u16::from(later.warp) => earlier.lanes,
-            None => others,
-            Some(known) => members(others)
-                .filter(|&other| earlier.time >= known[later.lane()][other])
-                .map(|other| 1 << other)
-                .sum(),
+        let is_own = later.lanes.is_power_of_two() && earlier.agent == u16::from(later.warp);
+        match earlier.lanes & !if is_own { later.lanes } else { 0 } {
+            0 => 0,
+            others => others & !earlier.lanes_known_to(timeline.known_to(later.lanes), self.warps.len()),
         }
     }
 
-    /// Whether `read` may be a redundant thread's read of what `write` then updates in place.
-    #[inline(always)]
-    pub fn is_redundant_read(&self, read: &Stamp, write: &Stamp) -> bool {
-        self.replicates_values && read.pc < write.pc && !(read.is_asynchronous() || write.is_asynchronous())
+    /// Lets `read` race with `write` if it may be a redundant thread's read of what `write` then updates in place.
+    #[cold]
+    pub fn excuse(&self, read: Stamp, write: &Stamp) -> bool {
+        let may_be_dropped = read.has(Stamp::DROPS) && !read.has(Stamp::STRONG);
+        let is_excused = may_be_dropped && read.pc < write.pc && !write.is_asynchronous();
+        self.excused.borrow_mut().extend(is_excused.then_some((read, *write)));
+        is_excused
     }
 
-    /// Whether a fence for `proxy` lies between `earlier` and what `warp` does now.
+    /// Whether a fence for `proxy` lies between `earlier` and `later`.
     #[inline(always)]
-    pub fn is_proxied(&self, earlier: &Stamp, proxy: Proxy, warp: usize) -> bool {
-        earlier.time < self.warps[warp].known.get(self.proxy_component(proxy as usize, earlier.warp.into()))
-    }
-
-    #[inline(always)]
-    pub fn read_is_over(&self, warp: usize, time: u32) -> bool {
-        time < self.warps[warp].reads_over
-    }
-
-    /// Whether what earlier clusters published precedes what `warp` does now.
-    #[inline(always)]
-    pub fn follows_earlier_clusters(&self, warp: usize) -> bool {
-        self.warps[warp].known.get(self.warps.len()) > 0
+    pub fn is_proxied(&self, earlier: &Stamp, proxy: Proxy, later: &Stamp) -> bool {
+        let known = self.warps[usize::from(later.warp)].known_to(later.lanes);
+        // Several lanes wrote the same value.
+        earlier.lanes
+            & known.lanes_past(self.proxy_component(proxy as usize, earlier.warp.into()), earlier.time)
+            != 0
     }
 
     pub fn is_published_to_grid(&self, stamp: &Stamp) -> bool {
-        stamp.time < self.published[Scope::Grid as usize].get(stamp.agent.into())
+        !self.published.is_empty()
+            && stamp.lanes & !stamp.lanes_known_to(&self.published, self.warps.len()) == 0
     }
 
-    fn tick(&mut self, warp: usize) -> &mut Timeline {
+    fn tick(&mut self, warp: usize) -> u32 {
         let timeline = &mut self.warps[warp];
         timeline.now = timeline.now.saturating_add(1);
-        timeline
+        timeline.now
     }
 
-    /// The whole warp has exchanged registers.
-    pub fn converge(&mut self, warp: usize) {
-        let timeline = self.tick(warp);
-        timeline.reads_over = timeline.now;
-    }
-
-    /// `__syncwarp` among `lanes`, which may be all that are left of the warp.
-    pub fn sync_lanes(&mut self, warp: usize, lanes: Mask, is_whole_warp: bool) {
-        let timeline = self.tick(warp);
-        if is_whole_warp {
-            timeline.known.raise(warp, timeline.now);
+    /// Gives the warp's later accesses a new origin, if it has learnt something of other clusters.
+    fn note_knowledge(&mut self, warp: usize) {
+        let timeline = &mut self.warps[warp];
+        if timeline.clocks(Mask::MAX).all(|clock| clock.remote.is_empty()) {
             return;
         }
-        let known = timeline.known_by_lane.get_or_insert_default();
-        let mut shared: [u32; LANES] =
-            std::array::from_fn(|other| members(lanes).map(|lane| known[lane][other]).max().unwrap_or(0));
-        members(lanes).for_each(|lane| shared[lane] = timeline.now);
-        members(lanes).for_each(|lane| known[lane] = shared);
+        let groups = timeline.groups.iter().filter(|(_, clock)| clock.remote != timeline.known.remote);
+        let groups = groups.map(|(lanes, clock)| (*lanes, clock.remote.clone()));
+        let knowledge = Vec::from_iter(groups.chain([(Mask::MAX, timeline.known.remote.clone())]));
+        self.knowledge.resize(self.knowledge.len().max(1), Knowledge::new());
+        if self.knowledge[timeline.knowledge as usize] != knowledge {
+            timeline.knowledge = self.knowledge.len() as u32;
+            self.knowledge.push(knowledge);
+        }
     }
 
-    /// Adds all that the warp has done or knows of to `clock`, to hand to others.
-    pub fn release(&mut self, warp: usize, clock: &mut VectorClock) {
-        let timeline = self.tick(warp);
-        clock.join(&timeline.known);
-        clock.raise(warp, timeline.now);
+    /// The whole warp is at one instruction that needs all its lanes. What one has waited for holds for all from here on.
+    #[inline(always)]
+    pub fn gather(&mut self, warp: usize) {
+        let Timeline { known, groups, .. } = &mut self.warps[warp];
+        if !groups.is_empty() {
+            groups.drain(..).for_each(|(_, clock)| known.join(&clock));
+            self.note_knowledge(warp);
+        }
+    }
+
+    /// The whole warp has exchanged registers, so its reads are over.
+    pub fn converge(&mut self, warp: usize) {
+        self.gather(warp);
+        let now = self.tick(warp);
+        let reads = self.warps.len() + warp;
+        self.warps[warp].known.raise(reads, now);
+    }
+
+    /// `__syncwarp`.
+    pub fn synchronize(&mut self, threads: Threads) {
+        if threads.are_all {
+            self.gather(threads.warp);
+            let now = self.tick(threads.warp);
+            return self.warps[threads.warp].known.raise(threads.warp, now);
+        }
+        let mut clock = VectorClock::default();
+        self.release(threads, &mut clock);
+        let groups = &mut self.warps[threads.warp].groups;
+        groups.iter_mut().for_each(|(group, _)| *group &= !threads.lanes);
+        groups.retain(|(group, _)| *group != 0);
+        groups.push((threads.lanes, clock));
+        self.note_knowledge(threads.warp);
+    }
+
+    /// Adds all that `threads` have done or know of to `clock`, to hand to others.
+    pub fn release(&mut self, threads: Threads, clock: &mut VectorClock) {
+        let now = self.tick(threads.warp);
+        self.warps[threads.warp].clocks(threads.lanes).for_each(|known| clock.join(known));
+        clock.raise_lanes(threads.warp, threads.lanes, now);
     }
 
     /// As [`Self::release`] for a relaxed operation, which hands on only what a fence has covered.
-    pub fn release_fenced(&mut self, warp: usize, scope: Scope, clock: &mut VectorClock) {
-        if !self.fenced[scope as usize].0.is_empty() {
+    pub fn release_fenced(&mut self, threads: Threads, scope: Scope, clock: &mut VectorClock) {
+        if !self.fenced[scope as usize].is_empty() || !self.knowledge.is_empty() {
             let mut all = VectorClock::default();
-            self.release(warp, &mut all);
+            self.release(threads, &mut all);
             clock.join(&all.meet(&self.fenced[scope as usize]));
         }
     }
 
-    pub fn acquire(&mut self, warp: usize, clock: &VectorClock) {
-        self.warps[warp].known.join(clock);
+    pub fn acquire(&mut self, threads: Threads, clock: &VectorClock) {
+        self.warps[threads.warp].change(threads, |known| known.join(clock));
+        if !clock.remote.is_empty() {
+            self.note_knowledge(threads.warp);
+        }
     }
 
-    /// The warp has waited for all that `agent` did before `time`.
-    pub fn await_agent(&mut self, warp: usize, agent: Agent, time: u32) {
-        let component = self.component(agent);
-        self.warps[warp].known.raise(component.into(), time);
+    pub fn knows_remote(&self, threads: Threads, remote: &Remote) -> bool {
+        self.warps[threads.warp].known_to(threads.lanes).remote.includes(remote)
     }
 
-    pub fn fence(&mut self, warp: usize, scope: Scope) {
+    /// `threads` have waited for all that `agent` did before `time`.
+    pub fn await_agent(&mut self, threads: Threads, agent: Agent, time: u32) {
+        let component = self.component(agent).into();
+        self.warps[threads.warp].change(threads, |known| known.raise(component, time));
+    }
+
+    pub fn fence(&mut self, threads: Threads, scope: Scope) {
         let mut clock = VectorClock::default();
-        self.release(warp, &mut clock);
+        self.release(threads, &mut clock);
         self.fenced[..=scope as usize].iter_mut().for_each(|fenced| fenced.join(&clock));
     }
 
-    pub fn fence_proxy(&mut self, warp: usize, proxy: Proxy) {
+    pub fn fence_proxy(&mut self, threads: Threads, proxy: Proxy) {
         let first = self.proxy_component(proxy as usize, 0);
         let count = self.warps.len();
-        let Timeline { now, known, .. } = self.tick(warp);
-        for other in 0..count {
-            known.raise(first + other, if other == warp { *now } else { known.get(other) });
-        }
+        let now = self.tick(threads.warp);
+        self.warps[threads.warp].change(threads, |known| {
+            known.copy_to(first, count);
+            known.raise_lanes(first + threads.warp, threads.lanes, now);
+        });
     }
 
-    /// A strong write, which others as far away as `scope` can read.
-    pub fn publish(&mut self, warp: usize, scope: Scope) {
-        for &scope in &[Scope::Cluster, Scope::Grid][..=scope as usize] {
-            let mut published = std::mem::take(&mut self.published[scope as usize]);
-            self.release_fenced(warp, scope, &mut published);
-            self.published[scope as usize] = published;
-        }
-    }
-
-    /// A strong read, of what others as far away as `scope` can have written.
-    pub fn observe(&mut self, warp: usize, scope: Scope) {
-        let earlier_clusters = self.warps.len();
-        let known = &mut self.warps[warp].known;
-        known.join(&self.published[Scope::Cluster as usize]);
-        if scope == Scope::Grid {
-            known.raise(earlier_clusters, 1);
-        }
+    /// What a strong write by `threads` hands to others as far away as `scope`.
+    pub fn publish(&mut self, threads: Threads, scope: Scope) -> Released {
+        let released = [Scope::Cluster, Scope::Grid].map(|own| {
+            let mut clock = VectorClock::default();
+            if own <= scope {
+                self.release_fenced(threads, own, &mut clock);
+            }
+            (!clock.is_empty()).then(|| Arc::new(clock))
+        });
+        released[Scope::Grid as usize].iter().for_each(|clock| self.published.join(clock));
+        released
     }
 }

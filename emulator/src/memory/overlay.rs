@@ -1,140 +1,82 @@
 //! A cluster's view of global memory: what earlier clusters left there, under its own writes.
 //!
-//! Clusters therefore run in parallel without seeing each other. Their lines are merged in order afterwards,
-//! which is when races between them are found.
+//! Clusters therefore run in parallel without seeing each other.
 
-use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
+use super::lines::{Line, byte_mask};
 use super::shadow::{PAGE, Page};
-use super::traffic::Footprint;
-use super::{Access, Checked, GlobalMemory, Order, Stamp, Usage, bad_access};
-use crate::touched::extend_by_mask;
-use crate::{FaultKind, Touched};
-
-/// A page of a watched buffer. The masks have a bit for each byte.
-struct Line {
-    address: u64,
-    bytes: [u8; PAGE],
-    initialized: u128,
-    written: u128,
-    shadow: Page,
-}
-
-#[inline(always)]
-fn byte_mask(start: usize, size: usize) -> u128 {
-    u128::MAX >> (PAGE - size) << start
-}
-
-/// Accesses by two clusters that nothing orders. Each stamp's time is its cluster.
-pub(crate) struct GridRace {
-    pub address: u64,
-    pub size: usize,
-    pub earlier: Stamp,
-    pub later: Stamp,
-}
-
-/// The lines that one cluster, or all clusters so far, have touched.
-#[derive(Default)]
-pub(crate) struct Lines {
-    lines: Vec<Line>,
-    /// By address. The standard hasher would take longer than the access.
-    index: HashMap<u64, usize, foldhash::fast::FixedState>,
-}
-
-impl Lines {
-    fn push(&mut self, line: Line) -> usize {
-        self.index.insert(line.address, self.lines.len());
-        self.lines.push(line);
-        self.lines.len() - 1
-    }
-
-    /// Merges the lines of the next cluster.
-    pub fn absorb(&mut self, later: Self) -> Result<(), GridRace> {
-        for added in later.lines {
-            let Some(&known) = self.index.get(&added.address) else {
-                self.push(added);
-                continue;
-            };
-            let Line { address, bytes, initialized, written, shadow } = &mut self.lines[known];
-            shadow
-                .absorb(added.shadow, *written & added.written == 0, |range| {
-                    bytes[range.clone()] == added.bytes[range]
-                })
-                .map_err(|collision| GridRace {
-                    address: *address + collision.bytes.start as u64,
-                    size: collision.bytes.len(),
-                    earlier: collision.earlier,
-                    later: collision.later,
-                })?;
-            let masks = added.written.to_le_bytes();
-            for (index, (byte, new)) in bytes.iter_mut().zip(added.bytes).enumerate() {
-                *byte = if masks[index / 8] >> (index % 8) & 1 == 1 { new } else { *byte };
-            }
-            *initialized |= added.written;
-            *written |= added.written;
-        }
-        Ok(())
-    }
-
-    pub fn written_footprint(&self) -> Footprint {
-        Footprint::of(self.lines.iter().flat_map(|line| [line.written as u64, (line.written >> 64) as u64]))
-    }
-
-    pub fn written_ranges(&self) -> Touched {
-        let mut touched = Touched::default();
-        for line in &self.lines {
-            let strong = line.shadow.strong_bytes();
-            extend_by_mask(&mut touched.written, line.address, line.written & !strong);
-            extend_by_mask(&mut touched.strong, line.address, line.written & strong);
-        }
-        touched
-    }
-
-    /// The distinct bytes that were written, by the label of their buffer.
-    pub fn written_by_buffer(&self, memory: &GlobalMemory) -> BTreeMap<String, u64> {
-        let mut by_index = vec![0; memory.buffer_count()];
-        let mut by_label = BTreeMap::new();
-        for line in &self.lines {
-            by_index[memory.index_of(line.address)] += u64::from(line.written.count_ones());
-        }
-        for (index, bytes) in by_index.into_iter().enumerate().filter(|own| own.1 > 0) {
-            *by_label.entry(memory.label(index).unwrap_or_default().to_owned()).or_default() += bytes;
-        }
-        by_label
-    }
-
-    pub fn commit(self, memory: &mut GlobalMemory) {
-        for line in self.lines.into_iter().filter(|line| line.written != 0) {
-            let buffer = memory.buffer_mut(memory.index_of(line.address));
-            let (range, offset) = buffer.part_of_page(line.address);
-            buffer.bytes[range.clone()].copy_from_slice(&line.bytes[offset..][..range.len()]);
-            let flags = buffer.flags_mut(range);
-            match line.initialized {
-                u128::MAX => flags.fill(true),
-                some => flags.iter_mut().enumerate().for_each(|(byte, flag)| *flag = some >> byte & 1 == 1),
-            }
-        }
-    }
-}
+use super::{
+    Access, Checked, Flags, GlobalMemory, Lines, Order, Releases, Segment, Stamp, Usage, bad_access,
+};
+use crate::FaultKind;
 
 pub(crate) struct Overlay<'a> {
     pub memory: &'a GlobalMemory,
     pub usage: &'a Usage,
-    earlier: &'a Lines,
+    /// `None` while the cluster pauses.
+    earlier: Option<Arc<Lines>>,
     own: Lines,
     /// The address and index of the latest line: neighbouring lanes mostly share one.
     recent: (u64, usize),
 }
 
 impl<'a> Overlay<'a> {
-    pub fn new(memory: &'a GlobalMemory, usage: &'a Usage, earlier: &'a Lines) -> Self {
-        Self { memory, usage, earlier, own: Lines::default(), recent: (0, 0) }
+    pub fn new(memory: &'a GlobalMemory, usage: &'a Usage) -> Self {
+        Self { memory, usage, earlier: None, own: Lines::default(), recent: (0, 0) }
     }
 
-    /// The lines of the cluster `index`, which has ended.
-    pub fn seal(mut self, order: &Order, index: u64) -> Lines {
-        self.own.lines.iter_mut().for_each(|line| line.shadow.seal(order, index));
-        self.own
+    pub fn resume(&mut self, earlier: Arc<Lines>) {
+        self.earlier = Some(earlier);
+    }
+
+    pub fn releases(&self) -> Option<&Releases> {
+        self.earlier.as_ref().map(|lines| &lines.releases)
+    }
+
+    /// Hands over what the cluster `index` has done since it resumed, with the stamps as other clusters see them.
+    pub fn seal(&mut self, order: &Order, flags: &mut Flags, index: u64, has_ended: bool) -> Segment {
+        self.earlier = None;
+        self.recent = (0, 0);
+        let keep = |line: &mut Line| {
+            let handed = line.clone();
+            // A poll has nothing to add to the next.
+            line.shadow.drop_stamps(Stamp::STRONG, Stamp::WRITE);
+            line.shadow.stamps().for_each(|stamp| stamp.flags |= Stamp::MERGED);
+            line.is_current = false;
+            line.is_merged = true;
+            handed
+        };
+        let mut lines = match has_ended {
+            true => std::mem::take(&mut self.own).lines,
+            false => self.own.lines.iter_mut().filter(|line| line.is_current).map(keep).collect(),
+        };
+        lines.retain(|line| line.is_current);
+        for line in &mut lines {
+            if line.is_merged {
+                line.shadow.drop_stamps(Stamp::MERGED, 0);
+            }
+            line.shadow.put_writes_first();
+            for stamp in line.shadow.stamps() {
+                if stamp.has(Stamp::NARROW) {
+                    stamp.flags = stamp.flags & !Stamp::STRONG | Stamp::UPDATE;
+                }
+                if !has_ended || order.is_published_to_grid(stamp) {
+                    stamp.flags |= Stamp::RELEASED;
+                }
+                if order.knowledge.is_empty() {
+                    stamp.origin = index as u32;
+                }
+            }
+        }
+        let knowledge = order.knowledge.clone();
+        Segment {
+            cluster: index as u32,
+            warps: order.warp_count(),
+            lines,
+            knowledge,
+            publications: flags.take_publications(),
+        }
     }
 
     /// The line of a valid address, and the offset in it.
@@ -143,17 +85,29 @@ impl<'a> Overlay<'a> {
         let start = address as usize % PAGE;
         let address = address - start as u64;
         if self.recent.0 != address {
-            self.recent =
-                (address, self.own.index.get(&address).copied().unwrap_or_else(|| self.fetch(address)));
+            let known = self.own.index.get(&address).copied();
+            let current = known.filter(|&index| self.own.lines[index].is_current);
+            self.recent = (address, current.unwrap_or_else(|| self.fetch(address, known)));
         }
         (&mut self.own.lines[self.recent.1], start)
     }
 
-    fn fetch(&mut self, address: u64) -> usize {
-        let mut line =
-            Line { address, bytes: [0; PAGE], initialized: 0, written: 0, shadow: Page::default() };
-        if let Some(&index) = self.earlier.index.get(&address) {
-            let earlier = &self.earlier.lines[index];
+    /// Reads a line from what other clusters have left. If it is `known` from before a pause, it keeps its record.
+    fn fetch(&mut self, address: u64, known: Option<usize>) -> usize {
+        let mut line = Line {
+            address,
+            bytes: [0; PAGE],
+            initialized: 0,
+            written: 0,
+            reduced: 0,
+            observed: 0,
+            is_current: true,
+            is_merged: known.is_some(),
+            shadow: Page::default(),
+        };
+        if let Some(earlier) =
+            self.earlier.as_ref().and_then(|all| Some(&all.lines[*all.index.get(&address)?]))
+        {
             (line.bytes, line.initialized) = (earlier.bytes, earlier.initialized);
         } else if let Some(buffer) = self.memory.buffer(self.memory.index_of(address)) {
             let (range, offset) = buffer.part_of_page(address);
@@ -166,7 +120,10 @@ impl<'a> Overlay<'a> {
                 _ => flags.iter().rfold(0, |mask, &flag| mask << 1 | u128::from(flag)),
             };
         }
-        self.own.push(line)
+        let Some(index) = known else { return self.own.push(line) };
+        let old = &mut self.own.lines[index];
+        *old = Line { observed: old.observed, shadow: std::mem::take(&mut old.shadow), ..line };
+        index
     }
 
     /// Reads any number of bytes, if they are valid and need no watching.
@@ -220,8 +177,14 @@ impl<'a> Overlay<'a> {
         let content = &mut line.bytes[start..][..size];
         let same_value = content == bytes;
         content.copy_from_slice(bytes);
-        line.initialized |= byte_mask(start, size);
-        line.written |= byte_mask(start, size);
+        let mask = byte_mask(start, size);
+        line.reduced = if access.stamp.has(Stamp::DROPS) {
+            line.reduced | mask & !line.written
+        } else {
+            line.reduced & !mask
+        };
+        line.initialized |= mask;
+        line.written |= mask;
         for cell in line.shadow.cells(start, size) {
             if let Err(conflict) = cell.write::<true>(order, access, same_value) {
                 return conflict.report(access, "writes", size, &memory.describe(address));
@@ -237,7 +200,7 @@ impl<'a> Overlay<'a> {
         self.usage.watch(index);
         let (line, start) = self.line(address);
         let mask = byte_mask(start, bytes.len());
-        let is_fresh = line.shadow.is_simple() && line.written & mask == 0;
+        let is_fresh = line.shadow.is_simple() && !line.is_merged && line.written & mask == 0;
         if is_fresh {
             line.bytes[start..][..bytes.len()].copy_from_slice(bytes);
             line.initialized |= mask;
@@ -245,6 +208,15 @@ impl<'a> Overlay<'a> {
             line.shadow.add_run(access, start, size, bytes.len() / size);
         }
         is_fresh
+    }
+
+    /// Comes before an atomic or volatile read whose value is kept.
+    pub fn note_observed(&mut self, address: u64, size: usize) {
+        if let Some((index, ..)) = self.memory.find(address, size) {
+            self.usage.watch(index);
+            let (line, start) = self.line(address);
+            line.observed |= byte_mask(start, size);
+        }
     }
 
     /// An atomic returns what it has just read here, so its thread may go on to reset a counter, say.

@@ -1,6 +1,6 @@
 //! Shadow memory: the record of past accesses from which races are found, in shared and global memory alike.
 //!
-//! A cell keeps the last write, and each agent's last read since. A conflicting access must be ordered after them, so a
+//! A cell keeps the last write, and each thread's last read since. A conflicting access must be ordered after them, so a
 //! race is found however the warps happened to be scheduled.
 
 use std::iter::repeat_n;
@@ -42,9 +42,8 @@ impl Access {
 
     #[inline(always)]
     fn lacks_proxy_fence(&self, order: &Order, write: &Stamp) -> bool {
-        self.proxy.is_some_and(|proxy| {
-            !write.is_asynchronous() && !order.is_proxied(write, proxy, self.stamp.warp.into())
-        })
+        self.proxy
+            .is_some_and(|proxy| !write.is_asynchronous() && !order.is_proxied(write, proxy, &self.stamp))
     }
 }
 
@@ -74,13 +73,33 @@ pub(super) struct Cell(SmallVec<[Stamp; 2]>);
 
 impl Cell {
     #[inline(always)]
-    fn record(&mut self, new: Stamp) {
-        match self.0.iter_mut().find(|old| old.agent == new.agent && old.flags == new.flags) {
-            Some(old) if old.time == new.time => *old = Stamp { lanes: old.lanes | new.lanes, ..new },
+    fn record(&mut self, order: &Order, new: Stamp) {
+        let replaces = |old: &Stamp| {
+            old.lanes & !new.lanes == 0 || old.is_asynchronous() || order.concurrent(old, &new) == 0
+        };
+        match self.0.iter_mut().rfind(|old| old.agent == new.agent && old.flags == new.flags) {
             Some(old) if old.time > new.time => {}
-            Some(old) => *old = new,
+            Some(old) if old.origin != new.origin => self.record_beside(order, new),
+            Some(old) if old.time == new.time => *old = Stamp { lanes: old.lanes | new.lanes, ..new },
+            Some(old) if replaces(old) => *old = new,
+            Some(_) => self.record_beside(order, new),
             None => self.0.push(new),
         }
+    }
+
+    /// Keeps those accesses of the same kind by the same agent that `new` does not stand for. They are those of other
+    /// lanes that it does not follow, and the first if that knew less of other clusters.
+    #[inline(never)]
+    fn record_beside(&mut self, order: &Order, new: Stamp) {
+        let mut is_first = true;
+        self.0.retain(|old| {
+            let is_alike = old.agent == new.agent && old.flags == new.flags;
+            if is_alike && !(std::mem::take(&mut is_first) && old.origin != new.origin) {
+                old.lanes = if old.is_asynchronous() { 0 } else { order.concurrent(old, &new) & !new.lanes };
+            }
+            old.lanes != 0
+        });
+        self.0.push(new);
     }
 
     /// Checks a read without recording it, and says whether anything has written the cell.
@@ -102,7 +121,7 @@ impl Cell {
                 return Err(Conflict(*old));
             } else if old.has(Stamp::STRONG) && lanes != 0 {
                 return Err(Conflict(Stamp { lanes, ..*old }));
-            } else if lanes == old.lanes && !order.is_redundant_read(&access.stamp, old) {
+            } else if lanes == old.lanes {
                 conflict = Some(Conflict(*old));
             } else if access.lacks_proxy_fence(order, old) {
                 unfenced = Some(*old);
@@ -116,13 +135,17 @@ impl Cell {
         if unfenced.is_some() && !is_fenced {
             order.unfenced.set(unfenced);
         }
-        conflict.filter(|_| !follows_one).map_or(Ok(is_written), Err)
+        // Lanes that read together are tried one by one after a conflict.
+        let is_excused = |Conflict(write): &Conflict| {
+            access.stamp.lanes.is_power_of_two() && order.excuse(access.stamp, write)
+        };
+        conflict.filter(|own| !follows_one && !is_excused(own)).map_or(Ok(is_written), Err)
     }
 
     #[inline(always)]
     pub fn read(&mut self, order: &Order, access: &Access) -> Result<bool, Conflict> {
         let is_written = self.inspect(order, access)?;
-        self.record(access.stamp);
+        self.record(order, access.stamp);
         Ok(is_written)
     }
 
@@ -165,20 +188,19 @@ impl Cell {
         let is_copy = || self.0.iter().filter(|old| old.has(Stamp::WRITE)).all(|old| old.pc == new.pc);
         if self.repeats(order, access, same_value || (!GLOBAL && order.replicates_values && is_copy()))? {
             if !new.has(Stamp::IN_FLIGHT) {
-                self.record(new);
+                self.record(order, new);
             }
             return Ok(());
         }
         for old in self.0.iter().filter(|old| !old.has(Stamp::WRITE | new.flags & Stamp::STRONG)) {
             let lanes = order.concurrent(old, &access.stamp);
-            let is_own = old.agent == u16::from(new.warp);
-            let is_over = || is_own && (GLOBAL || order.read_is_over(new.warp.into(), old.time));
-            if lanes != 0 && !is_over() && !order.is_redundant_read(old, &new) {
+            let is_over = GLOBAL && old.agent == u16::from(new.warp);
+            if lanes != 0 && !is_over && !order.excuse(Stamp { lanes, ..*old }, &new) {
                 return Err(Conflict(Stamp { lanes, ..*old }));
             }
         }
         if new.has(Stamp::STRONG) {
-            self.record(new);
+            self.record(order, new);
             return Ok(());
         }
         if GLOBAL {
@@ -186,8 +208,12 @@ impl Cell {
             if is_first || self.0.iter().any(|old| old.has(Stamp::UPDATE)) {
                 new.flags |= Stamp::UPDATE;
             }
-            // A read from before the cluster took a lock may still race with another cluster.
-            self.0.retain(|old| new.has(Stamp::ACQUIRED) && !old.has(Stamp::ACQUIRED | Stamp::WRITE));
+            // An access from before the cluster took a lock may still race with another cluster. It stays as a read.
+            let unlocked =
+                self.0.iter().find(|old| old.origin != new.origin && !old.has(Stamp::MERGED | Stamp::STRONG));
+            let unlocked = unlocked.map(|old| Stamp { flags: 0, ..*old });
+            self.0.clear();
+            self.0.extend(unlocked);
         } else {
             self.0.clear();
         }
@@ -202,7 +228,7 @@ impl Cell {
 
     /// Ends a `cp.async`, which counts as written by `stamp`.
     #[inline(always)]
-    pub fn complete(&mut self, stamp: Stamp) {
+    pub fn complete(&mut self, order: &Order, stamp: Stamp) {
         let write = Stamp { flags: Stamp::WRITE, ..stamp };
         // A copy in flight is alone in its cell.
         match self.0.first_mut() {
@@ -210,7 +236,15 @@ impl Cell {
                 *copy = write;
                 self.0.truncate(1);
             }
-            _ => self.record(write),
+            _ => self.record(order, write),
+        }
+    }
+
+    /// Adds an access of another cluster. Of those that nothing can follow, one of each kind is enough.
+    fn keep(&mut self, stamp: Stamp) {
+        let is_poll = stamp.has(Stamp::STRONG) && !stamp.has(Stamp::WRITE);
+        if (stamp.has(Stamp::RELEASED) && !is_poll) || self.0.iter().all(|known| known.flags != stamp.flags) {
+            self.0.insert(if stamp.has(Stamp::WRITE) { 0 } else { self.0.len() }, stamp);
         }
     }
 
@@ -237,7 +271,7 @@ struct Run {
     count: u8,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Page {
     /// The base-2 logarithm of the cell size.
     cell_bits: u32,
@@ -300,29 +334,31 @@ impl Page {
         &mut self.cells[start >> self.cell_bits..(start + size) >> self.cell_bits]
     }
 
-    /// Restates the stamps as other clusters see them, now that the cluster `index` has ended.
-    pub fn seal(&mut self, order: &Order, index: u64) {
+    pub fn stamps(&mut self) -> impl Iterator<Item = &mut Stamp> {
         let runs = self.runs.iter_mut().map(|run| &mut run.stamp);
-        for stamp in self.cells.iter_mut().flat_map(|cell| &mut cell.0).chain(runs) {
-            if stamp.has(Stamp::NARROW) {
-                stamp.flags = stamp.flags & !Stamp::STRONG | Stamp::UPDATE;
-            }
-            if stamp.has(Stamp::STRONG) || order.is_published_to_grid(stamp) {
-                stamp.flags |= Stamp::RELEASED;
-            }
-            stamp.time = index as u32;
-        }
+        self.cells.iter_mut().flat_map(|cell| &mut cell.0).chain(runs)
     }
 
-    /// Merges the sealed page of a later cluster. The two `are_disjoint` if no byte was written by both. `agree` says
-    /// whether both left the same value in a range.
+    /// Drops the stamps that have all of `flags` and none of `unless`.
+    pub fn drop_stamps(&mut self, flags: u8, unless: u8) {
+        let is_kept = |stamp: &Stamp| stamp.flags & (flags | unless) != flags;
+        self.cells.iter_mut().for_each(|cell| cell.0.retain(|stamp| is_kept(stamp)));
+        self.runs.retain(|run| is_kept(&run.stamp));
+    }
+
+    /// Merges the sealed page of another cluster. The two `are_disjoint` if no byte was written by both. `agree` says
+    /// whether both left the same value in a range, and `precedes` whether an earlier access to a range precedes a
+    /// later one. The later ones get the origin `cluster`.
     pub fn absorb(
         &mut self,
         mut later: Self,
+        cluster: u32,
         are_disjoint: bool,
         agree: impl Fn(Range<usize>) -> bool,
+        precedes: impl Fn(&Range<usize>, &Stamp, &Stamp) -> bool,
     ) -> Result<(), Collision> {
         if are_disjoint && self.is_simple() && later.is_simple() {
+            later.stamps().for_each(|stamp| stamp.origin = cluster);
             self.runs.extend(later.runs);
             return Ok(());
         }
@@ -331,24 +367,31 @@ impl Page {
         later.cells(0, size);
         for (index, (cell, added)) in self.cells.iter_mut().zip(later.cells).enumerate() {
             let bytes = index * size..(index + 1) * size;
-            if !(cell.is_overwritten() && added.is_overwritten() && agree(bytes.clone())) {
-                for &later in &added.0 {
-                    let collides = |earlier: &&Stamp| {
-                        (earlier.has(Stamp::WRITE) || later.has(Stamp::WRITE))
-                            && !(earlier.has(Stamp::STRONG) && later.has(Stamp::STRONG))
-                            && !(earlier.has(Stamp::RELEASED) && later.has(Stamp::ACQUIRED))
+            if !(added.is_overwritten() && cell.is_overwritten() && agree(bytes.clone())) {
+                for later in &added.0 {
+                    let is_racy = |earlier: &&Stamp| {
+                        !(earlier.has(Stamp::STRONG) && later.has(Stamp::STRONG))
+                            && !precedes(&bytes, earlier, later)
                     };
-                    if let Some(&earlier) = cell.0.iter().find(collides) {
-                        return Err(Collision { bytes, earlier, later });
+                    // The writes come first.
+                    let mut rivals =
+                        cell.0.iter().take_while(|own| own.has(Stamp::WRITE) || later.has(Stamp::WRITE));
+                    if let Some(&earlier) = rivals.find(is_racy) {
+                        return Err(Collision { bytes, earlier, later: Stamp { origin: cluster, ..*later } });
                     }
                 }
-            }
-            for stamp in added.0 {
-                if cell.0.iter().all(|known| known.flags != stamp.flags) {
-                    cell.0.push(stamp);
+                // What follows a plain write follows all that the write does.
+                if added.0.iter().any(|own| own.has(Stamp::WRITE) && !own.has(Stamp::STRONG)) {
+                    cell.0.clear();
                 }
             }
+            added.0.into_iter().for_each(|stamp| cell.keep(Stamp { origin: cluster, ..stamp }));
         }
         Ok(())
+    }
+
+    /// Orders each cell as [`Self::absorb`] needs it.
+    pub fn put_writes_first(&mut self) {
+        self.cells.iter_mut().for_each(|cell| cell.0.sort_by_key(|stamp| !stamp.has(Stamp::WRITE)));
     }
 }

@@ -131,9 +131,9 @@ impl<'a> SharedMemory<'a> {
 
     /// Ends a `cp.async`, which counts as written by `stamp`.
     #[inline(always)]
-    pub fn complete(&mut self, stamp: Stamp, address: u64, size: usize) {
+    pub fn complete(&mut self, order: &Order, stamp: Stamp, address: u64, size: usize) {
         if let Some((cells, _)) = self.locate(address, size) {
-            cells.iter_mut().for_each(|cell| cell.complete(stamp));
+            cells.iter_mut().for_each(|cell| cell.complete(order, stamp));
         }
     }
 

@@ -3,7 +3,7 @@
 //! Every instruction covers lanes in whole bands of 16, so a band of one column is the unit of that record.
 
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -41,7 +41,7 @@ pub(crate) struct Mark {
 /// A read that found no data. It is a fault only if what came of it is used.
 pub(crate) struct BadRead {
     pub read: Stamp,
-    pub violation: Rc<Violation>,
+    pub violation: Arc<Violation>,
 }
 
 /// Which lanes of a band hold no defined value.
@@ -50,7 +50,7 @@ pub(crate) struct Gaps {
     /// One bit each.
     pub lanes: u16,
     /// `None` if nothing has written them.
-    pub cause: Option<Rc<BadRead>>,
+    pub cause: Option<Arc<BadRead>>,
 }
 
 impl Gaps {

@@ -14,7 +14,7 @@ pub fn assert_fault(program: &Program, kind: FaultKind, words: &str) {
             Err(LaunchError::Fault(fault)) if fault.kind == kind && fault.message.contains(words) => {}
             Err(error @ LaunchError::Hazards { .. }) if kind == Race && error.to_string().contains(words) => {
             }
-            other => panic!("expected {kind} with `{words}`, got {:?}", other.err()),
+            other => panic!("expected {kind} with `{words}`, got {:?} from\n{}", other.err(), program.source),
         }
     }
 }

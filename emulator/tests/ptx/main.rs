@@ -6,6 +6,7 @@ mod hazards;
 mod hopper;
 mod input;
 mod matrices;
+mod ordering;
 mod printing;
 mod records;
 mod threads;

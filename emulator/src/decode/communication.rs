@@ -1,0 +1,21 @@
+//! Finds out whether a kernel's threads look at what atomic and volatile writes leave.
+
+use std::collections::HashSet;
+
+use crate::kernel::{Kernel, Op};
+
+/// An `atom` whose result no step reads becomes a `red`, as ptxas makes it. Triton writes all its atomics so.
+pub(super) fn assign(kernel: &mut Kernel) {
+    let guards = kernel.steps.iter().filter_map(|step| step.guard).map(|guard| guard.slot);
+    let read = kernel.operands.iter().flat_map(|operands| operands.read.iter().copied()).chain(guards);
+    let read = HashSet::<u32>::from_iter(read.map(|slot| slot.0));
+    for step in &mut kernel.steps {
+        if let Op::Atomic(atomic) = &mut step.op
+            && !atomic.results.iter().any(|result| read.contains(&result.slot.0))
+        {
+            atomic.results.clear();
+        }
+    }
+    kernel.reads_flags = kernel.steps.iter().any(|step| step.op.flag_read().is_some());
+    kernel.blocks_communicate = kernel.steps.iter().any(|step| step.op.reads_global_flag());
+}
