@@ -56,6 +56,7 @@ class Fault:
 
     kind: str
     instruction: str
+    source: str = ""  # The file and the line that it must name too, if any.
 
 
 @dataclass(frozen=True)

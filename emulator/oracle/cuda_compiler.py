@@ -8,9 +8,11 @@ from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
+import triton
+
 from oracle.case import Argument, Compiled, launch_argument
 
-_SOURCES = Path(__file__).resolve().parent / "cuda"
+SOURCES = Path(__file__).resolve().parent / "cuda"
 _WHEELS = Path(str(distribution("nvidia-cuda-nvrtc-cu12").locate_file("nvidia")))
 
 
@@ -24,11 +26,17 @@ class Cuda:
     cluster: tuple[int, ...] = ()
 
     def compile(self, arguments: dict[str, Argument]) -> Compiled:
-        folders = [_SOURCES, _WHEELS / "cuda_runtime" / "include", _WHEELS / "cuda_nvcc" / "include"]
-        options = [f"--gpu-architecture=compute_{self.target}", "--std=c++17", "--generate-line-info"]
+        folders = [SOURCES, _WHEELS / "cuda_runtime" / "include", _WHEELS / "cuda_nvcc" / "include"]
+        # The pinned NVRTC is older than Blackwell, but passes inline PTX on as it is. Triton has an assembler for it.
+        is_newer = self.target == "100a"
+        options = [f"--gpu-architecture=compute_{'90a' if is_newer else self.target}", "--std=c++17", "--generate-line-info"]
         options += [f"-I{folder}" for folder in folders] + [f"-D{macro}" for macro in self.macros]
-        ptx = _translate(_SOURCES / f"{self.entry}.cu", options)
-        assemble = [str(_WHEELS / "cuda_nvcc" / "bin" / "ptxas"), f"-arch=sm_{self.target}", "-o", os.devnull, "-"]
+        ptx = _translate(SOURCES / f"{self.entry}.cu", options)
+        ptxas = str(_WHEELS / "cuda_nvcc" / "bin" / "ptxas")
+        if is_newer:
+            ptx = ptx.replace(".version 8.4", ".version 8.8").replace(".target sm_90a", f".target sm_{self.target}")
+            ptxas = triton.knobs.nvidia.ptxas_blackwell.path
+        assemble = [ptxas, f"-arch=sm_{self.target}", "-o", os.devnull, "-"]
         subprocess.run(assemble, input=ptx, text=True, check=True)
         cluster = {"cluster": list(self.cluster)} if self.cluster else {}
         args = [launch_argument(name, argument) for name, argument in arguments.items()]

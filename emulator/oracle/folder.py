@@ -21,7 +21,7 @@ def write_case(case: Case, folder: Path) -> None:
     write_launch(compiled, inputs, folder)
     check: Json = {"format": "dsconform-corpus-1", "compiler": compiled.compiler, "layouts": compiled.layouts}
     if case.fault:
-        check["fault"] = vars(case.fault)
+        check["fault"] = {key: value for key, value in vars(case.fault).items() if value or key != "source"}
     else:
         stored = {name: _stored(output) for name, output in outputs.items()}
         save({name: answer for name, (answer, _) in stored.items()}, folder / "expected.safetensors")

@@ -28,6 +28,7 @@ mod simd;
 mod syntax;
 mod target;
 mod tensor_map;
+mod tensor_map_fields;
 
 pub use card::{Card, Datasheet};
 pub use chosen_blocks::ChosenBlocks;

@@ -1,20 +1,17 @@
 //! Tensor maps, which tell a bulk copy how to cut boxes from a tensor.
-//!
-//! A GPU's encoding is undocumented, and kernels treat it as opaque, so the emulator has one of its own.
 
 use dsconform_tensor::DType;
 
 use crate::numeric::Format;
 use crate::syntax::{Kind, Type};
+use crate::tensor_map_fields::{BYTES, Field, MAX_RANK, is_im2col};
 use crate::{FaultKind, LaunchError};
 
-pub(crate) const BYTES: usize = 128;
 pub(crate) const ALIGNMENT: usize = 64;
 /// Bulk copies move memory in aligned pieces of this many bytes.
 pub(crate) const CHUNK: usize = 16;
 /// What a load that fills with NaN puts in every 16 bits.
 pub(crate) const NAN_FILL: u16 = 0x7ff7;
-const MAX_RANK: usize = 5;
 const MAX_BOX: u64 = 256;
 /// The width of a swizzled row, by the code of its mode.
 const SWIZZLES: [u32; 4] = [0, 32, 64, 128];
@@ -24,42 +21,6 @@ const ATOMS: [u64; 4] = [16, 32, 0, 64];
 const PACKED: [(u64, u64); 3] = [(4, 32), (4, 16), (6, 16)];
 /// The box rows and the coordinates of the types with padding come in multiples of this many elements.
 const PADDED_ROW: u64 = 128;
-
-/// `count` little-endian values of `bytes` bytes. Dimensions go innermost first.
-#[derive(Clone, Copy)]
-pub(crate) struct Field {
-    pub offset: usize,
-    pub bytes: usize,
-    pub count: usize,
-}
-
-const ADDRESS: Field = Field { offset: 0, bytes: 8, count: 1 };
-/// Of all dimensions but the innermost.
-const STRIDES: Field = ADDRESS.next(8, MAX_RANK - 1);
-const SHAPE: Field = STRIDES.next(4, MAX_RANK);
-const BOX: Field = SHAPE.next(4, MAX_RANK);
-const STEPS: Field = BOX.next(4, MAX_RANK);
-const LAST_AXIS: Field = STEPS.next(4, 1);
-const ELEMENT: Field = LAST_AXIS.next(4, 1);
-const INTERLEAVE: Field = ELEMENT.next(4, 1);
-const SWIZZLE: Field = INTERLEAVE.next(4, 1);
-const FILL: Field = SWIZZLE.next(4, 1);
-const ATOMICITY: Field = FILL.next(4, 1);
-
-/// By their names in `tensormap.replace`.
-pub(crate) const FIELDS: [(&str, Field); 11] = [
-    ("global_address", ADDRESS),
-    ("global_stride", STRIDES),
-    ("global_dim", SHAPE),
-    ("box_dim", BOX),
-    ("element_stride", STEPS),
-    ("rank", LAST_AXIS),
-    ("elemtype", ELEMENT),
-    ("interleave_layout", INTERLEAVE),
-    ("swizzle_mode", SWIZZLE),
-    ("swizzle_atomicity", ATOMICITY),
-    ("fill_mode", FILL),
-];
 
 /// By their codes in `tensormap.replace`.
 pub(crate) const ELEMENTS: [Type; 13] = {
@@ -75,25 +36,6 @@ pub(crate) const ELEMENTS: [Type; 13] = {
     let tf32 = of(Kind::Float(Format::TF32), 32);
     [byte, short, Type::U32, Type::S32, Type::U64, long, f16, f32, f32, Type::F64, bf16, tf32, tf32]
 };
-
-impl Field {
-    const fn next(self, bytes: usize, count: usize) -> Self {
-        Self { offset: self.offset + self.bytes * self.count, bytes, count }
-    }
-
-    fn get(self, map: &[u8; BYTES], index: usize) -> u64 {
-        let bytes = &map[self.offset + index * self.bytes..][..self.bytes];
-        bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte))
-    }
-
-    /// A value that is too large becomes one that no check accepts.
-    fn set(self, map: &mut [u8; BYTES], values: impl IntoIterator<Item = u64>) {
-        for (bytes, value) in map[self.offset..].chunks_mut(self.bytes).zip(values) {
-            let value = if self.bytes == 4 { u32::try_from(value).unwrap_or(0).into() } else { value };
-            bytes.copy_from_slice(&value.to_le_bytes()[..self.bytes]);
-        }
-    }
-}
 
 /// What `cuTensorMapEncodeTiled` takes, with the dimensions outermost first. Loads fill with zeros.
 #[derive(Clone, Copy, Debug)]
@@ -135,15 +77,17 @@ impl TensorMap<'_> {
             DType::F8E4M3 | DType::F8E5M2 | DType::F8E8M0 | DType::I8 | DType::U8 | DType::Bool => 0,
         };
         let mut map = [0; BYTES];
-        for (field, sizes) in [(STRIDES, self.strides), (SHAPE, self.shape), (BOX, self.box_shape)] {
+        for (field, sizes) in
+            [(Field::Strides, self.strides), (Field::Shape, self.shape), (Field::Box, self.box_shape)]
+        {
             field.set(&mut map, sizes.iter().rev().map(|&size| size as u64));
         }
-        STEPS.set(&mut map, [1; MAX_RANK]);
+        Field::Steps.set(&mut map, [1; MAX_RANK]);
         for (field, value) in [
-            (ADDRESS, self.address),
-            (LAST_AXIS, rank as u64 - 1),
-            (ELEMENT, element),
-            (SWIZZLE, swizzle as u64),
+            (Field::Address, self.address),
+            (Field::LastAxis, rank as u64 - 1),
+            (Field::Element, element),
+            (Field::Swizzle, swizzle as u64),
         ] {
             field.set(&mut map, [value]);
         }
@@ -193,19 +137,19 @@ impl DriverTensorMap<'_> {
             return Err(lacks("a box that is narrower than its swizzle"));
         }
         let mut map = [0; BYTES];
-        STRIDES.set(&mut map, self.strides.iter().copied().take(STRIDES.count));
-        SHAPE.set(&mut map, self.shape.iter().copied().take(MAX_RANK));
-        for (field, values) in [(BOX, self.box_shape), (STEPS, self.steps)] {
-            field.set(&mut map, values.iter().map(|&value| value.into()).take(MAX_RANK));
+        Field::Strides.set(&mut map, self.strides.iter().copied());
+        Field::Shape.set(&mut map, self.shape.iter().copied());
+        for (field, values) in [(Field::Box, self.box_shape), (Field::Steps, self.steps)] {
+            field.set(&mut map, values.iter().map(|&value| value.into()));
         }
-        ADDRESS.set(&mut map, [self.address]);
+        Field::Address.set(&mut map, [self.address]);
         let last_axis = (self.shape.len() as u32).wrapping_sub(1);
         for (field, value) in [
-            (LAST_AXIS, last_axis),
-            (ELEMENT, element),
-            (SWIZZLE, swizzle),
-            (ATOMICITY, atomicity),
-            (FILL, self.fill),
+            (Field::LastAxis, last_axis),
+            (Field::Element, element),
+            (Field::Swizzle, swizzle),
+            (Field::Atomicity, atomicity),
+            (Field::Fill, self.fill),
         ] {
             field.set(&mut map, [value.into()]);
         }
@@ -273,11 +217,17 @@ fn require(holds: bool, kind: FaultKind, rule: &str) -> Result<(), Invalid> {
 impl Tiling {
     pub fn read(map: &[u8; BYTES]) -> Result<Self, Invalid> {
         use FaultKind::{Misaligned, OutOfBounds, Uninitialized};
-        let [last_axis, element, swizzle, fill, interleave, atomicity] =
-            [LAST_AXIS, ELEMENT, SWIZZLE, FILL, INTERLEAVE, ATOMICITY]
-                .map(|field| field.get(map, 0) as usize);
+        let [last_axis, element, swizzle, fill, interleave, atomicity] = [
+            Field::LastAxis,
+            Field::Element,
+            Field::Swizzle,
+            Field::Fill,
+            Field::Interleave,
+            Field::Atomicity,
+        ]
+        .map(|field| field.get(map, 0) as usize);
         let atom = ATOMS.get(atomicity).copied().filter(|&atom| atom > 0);
-        let is_known = last_axis < MAX_RANK && fill < 2 && interleave == 0;
+        let is_known = last_axis < MAX_RANK && fill < 2 && interleave == 0 && !is_im2col(map);
         let (Some((bits, per_chunk)), Some(&width), Some(atom), true) =
             (packing(element), SWIZZLES.get(swizzle), atom, is_known)
         else {
@@ -286,7 +236,7 @@ impl Tiling {
                 "the tensor map needs a known rank, type and modes, and no interleave".into(),
             ));
         };
-        let address = ADDRESS.get(map, 0);
+        let address = Field::Address.get(map, 0);
         let element = ELEMENTS.get(element).copied();
         let swizzle = Swizzle { width: width.into(), atom };
         require(
@@ -298,16 +248,17 @@ impl Tiling {
         let is_aligned = |bytes: u64| bytes.is_multiple_of(CHUNK as u64);
         let mut axes = Vec::new();
         for axis in 0..=last_axis {
-            let [size, extent, step] = [SHAPE, BOX, STEPS].map(|field| field.get(map, axis));
+            let [size, extent, step] =
+                [Field::Shape, Field::Box, Field::Steps].map(|field| field.get(map, axis));
             require(
-                size > 0 && (1..=MAX_BOX).contains(&extent),
+                size <= 1 << 32 && (1..=MAX_BOX).contains(&extent),
                 OutOfBounds,
                 "sizes, and a box of 1 to 256",
             )?;
             require((1..=8).contains(&step), OutOfBounds, "element strides of 1 to 8")?;
-            let (stride, step) = if axis == 0 { (0, 1) } else { (STRIDES.get(map, axis - 1), step) };
-            require(axis == 0 || is_aligned(stride), Misaligned, "strides that are multiples of 16 bytes")?;
+            let (stride, step) = if axis == 0 { (0, 1) } else { (Field::Strides.get(map, axis - 1), step) };
             require(stride < 1 << 40, OutOfBounds, "strides below 2^40")?;
+            require(is_aligned(stride), Misaligned, "strides that are multiples of 16 bytes")?;
             axes.push(Axis { size, stride, count: extent.div_ceil(step), step });
         }
         let chunks = axes[0].count / per_chunk;

@@ -41,6 +41,9 @@ struct ExpectedFault {
     kind: FaultKind,
     /// A part of the instruction that the report must blame.
     instruction: String,
+    /// A file and a line that it must name.
+    #[serde(default)]
+    source: String,
 }
 
 /// The first hazard or notice, or else the fault.
@@ -99,11 +102,13 @@ impl Case {
             (None, None) => self.compare(&outcome.outputs),
             (None, Some(report)) => Err(format!("a false report: {report}")),
             (Some(expected), None) => Err(format!("the {} went unreported", expected.kind)),
-            (Some(ExpectedFault { kind, instruction }), Some(report)) => {
-                let is_right = report.starts_with(&format!("{kind}:")) && report.contains(instruction);
+            (Some(ExpectedFault { kind, instruction, source }), Some(report)) => {
+                let is_right = report.starts_with(&format!("{kind}:"))
+                    && report.contains(instruction)
+                    && report.contains(source);
                 is_right
                     .then_some(())
-                    .ok_or_else(|| format!("expected {kind} at `{instruction}`, not {report}"))
+                    .ok_or_else(|| format!("expected {kind} at `{instruction}` {source}, not {report}"))
             }
         }
     }
@@ -166,8 +171,10 @@ fn every_sanitizer_catches_its_faulty_twins() {
 fn triton_kernels_race_without_their_waits_and_fences() {
     let (sound, _) = corpus();
     let fences = ["fence.proxy.async", "fence.proxy.tensormap", "wgmma.fence"];
-    for opcode in fences.into_iter().chain(["cp.async.wait_group", "wgmma.wait_group"]) {
+    for opcode in fences.into_iter().chain(["cp.async.wait_group", "wgmma.wait_group", "tcgen05.wait::st"]) {
         let triton = sound.iter().filter(|case| case.check.compiler.starts_with("triton"));
+        // Its one fence keeps a response from overwriting the last while that is read, which a barrier does here.
+        let triton = triton.filter(|case| case.name() != "t100_launch_control");
         let outcomes: Vec<_> = triton.filter_map(|case| Some((case, case.run_without(opcode)?))).collect();
         assert!(!outcomes.is_empty(), "no kernel has {opcode}");
         for (case, outcome) in outcomes {

@@ -85,6 +85,12 @@ pub fn properties(card: Card, release: i32) -> Vec<u8> {
     bytes
 }
 
+/// The most dynamic shared memory with which so many `blocks` of a kernel fit on one SM.
+pub fn shared_bytes_for(card: Card, kernel: Resources, blocks: u32) -> u32 {
+    let each = (card.shared_bytes_per_block() + RESERVED_SHARED_BYTES) / blocks.max(1);
+    each.saturating_sub(kernel.static_shared_bytes + RESERVED_SHARED_BYTES)
+}
+
 /// How many blocks of a kernel fit on one SM.
 pub fn resident_blocks(card: Card, kernel: Resources, threads: u32, dynamic_shared_bytes: usize) -> u32 {
     let threads = threads.clamp(1, 2 * MAX_BLOCK_THREADS).next_multiple_of(32);

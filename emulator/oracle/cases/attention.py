@@ -43,10 +43,11 @@ def causal_attention(
 
 def attention_case(name: str, dtype: DType, queries: int, width: int, ptx_version: int) -> Case:
     random, length, scale = Random(name), 75, 0.25
+    target = int(name[1:].partition("_")[0])
     q, k, v = (random.values(dtype, length, width) for _ in range(3))
     out = attention(q, k, v, scale, np.tri(length, dtype=bool))
     grid, constants = (triton.cdiv(length, queries),), {"QUERIES": queries, "WIDTH": width}
-    kernel = Triton(causal_attention, int(name[1:3]), grid, constants, {"num_warps": queries // 16}, ptx_version)
+    kernel = Triton(causal_attention, target, grid, constants, {"num_warps": queries // 16}, ptx_version)
     return Case(name, kernel, {"q": q, "k": k, "v": v, "out": out, "length": length, "scale": scale})
 
 
@@ -55,4 +56,5 @@ def cases() -> Iterator[Case]:
     yield attention_case("t90_attention_f16", F16, queries=64, width=32, ptx_version=90)
     yield attention_case("t90_attention_bf16_n128", BF16, queries=64, width=128, ptx_version=88)
     yield attention_case("t90_attention_f16_n128", F16, queries=64, width=128, ptx_version=88)
+    yield attention_case("t100_attention_bf16", BF16, queries=64, width=32, ptx_version=88)
     yield attention_case("t80_attention_f16", F16, queries=32, width=32, ptx_version=80)

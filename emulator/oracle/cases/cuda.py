@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from oracle.answers import product
 from oracle.arrays import BF16, E4M3, F16, F32, I8, I32, U8, U32, DType, Random, wide
 from oracle.case import Argument, Case, Fault, Output, TensorMap
-from oracle.cuda_compiler import Cuda
+from oracle.cuda_compiler import SOURCES, Cuda
 
 
 def with_twins(kernel: Cuda, arguments: dict[str, Argument], **twins: Fault) -> Iterator[Case]:
-    yield Case(f"cu{kernel.target[:2]}_{kernel.entry}", kernel, arguments)
+    yield Case(f"cu{kernel.target.rstrip('a')}_{kernel.entry}", kernel, arguments)
     for macro, fault in twins.items():
         yield Case(f"bad_{kernel.entry}_{macro.lower()}", replace(kernel, macros=(macro,)), arguments, fault)
 
@@ -25,6 +26,48 @@ def wgmma_tile(random: Random) -> Iterator[Case]:
         NO_PROXY_FENCE=Fault("race", "wgmma"),
         OPERAND_REUSED=Fault("race", "st.shared"),
         RESULT_READ_EARLY=Fault("race", "wgmma"),
+    )
+
+
+def at_its_line(kind: str, entry: str, instruction: str) -> Fault:
+    """A fault whose report must name the source line that holds `instruction`."""
+    lines = (SOURCES / f"{entry}.cu").read_text().splitlines()
+    (number,) = (number for number, line in enumerate(lines, 1) if instruction in line)
+    return Fault(kind, instruction, f"{entry}.cu:{number}")
+
+
+def tensor_tile(random: Random) -> Iterator[Case]:
+    a, b = random.values(F16, 128, 16), random.values(F16, 8, 16)
+    ones = np.ones((1, 128), F16)
+    c = product(np.concatenate([a.T, ones]).T, np.concatenate([b.T, ones[:, :8]]))
+    at = partial(at_its_line, entry="tensor_tile")
+    return with_twins(
+        Cuda("tensor_tile", "100a", (1,), (128,)),
+        {"a": a, "b": b, "c": c},
+        PERMIT_GIVEN_UP=at("trap", instruction="tcgen05.alloc"),
+        NO_PROXY_FENCE=at("race", instruction="tcgen05.mma"),
+        PAST_ALLOCATION=at("out-of-bounds", instruction="tcgen05.st"),
+        WRONG_LANES=at("out-of-bounds", instruction="tcgen05.st"),
+        SUMS_NOT_SET=at("uninitialized", instruction="tcgen05.mma"),
+        NO_STORE_WAIT=at("race", instruction="tcgen05.st"),
+        HOPPER_DESCRIPTOR=at("trap", instruction="tcgen05.mma"),
+        OPERAND_REUSED=at("race", instruction="tcgen05.mma"),
+        READ_BEFORE_WAIT=at("race", instruction="tcgen05.ld"),
+        NO_COMMIT=Fault("deadlock", "mbarrier.try_wait"),
+        NO_LOAD_WAIT=at("race", instruction="tcgen05.dealloc"),
+        NO_DEALLOC=at("trap", instruction="tcgen05.alloc"),
+    )
+
+
+def tensor_pair(random: Random) -> Iterator[Case]:
+    a, b = random.values(F16, 128, 16), random.values(F16, 16, 16)
+    at = partial(at_its_line, entry="tensor_pair")
+    return with_twins(
+        Cuda("tensor_pair", "100a", (2,), (128,), cluster=(2, 1, 1)),
+        {"a": a, "b": b, "c": product(a, b.T)},
+        PEER_NOT_STARTED=at("race", instruction="tcgen05.alloc"),
+        PEER_OPERAND_LATE=at("race", instruction="tcgen05.mma"),
+        ONE_BLOCK_FREES=at("trap", instruction="tcgen05.alloc"),
     )
 
 
@@ -163,7 +206,7 @@ def wmma_case(name: str, dtype: DType, types: tuple[str, str, str], tile: tuple[
 def cases() -> Iterator[Case]:
     hopper = (wgmma_tile, bulk_pipeline, tile_sums, cluster_rotate, packed_halves)
     ampere = (transpose, reverse_in_place, row_sums, histogram, reverse_rows, handoff, collatz, medians)
-    for family in (*hopper, *ampere):
+    for family in (tensor_tile, tensor_pair, *hopper, *ampere):
         yield from family(Random(family.__name__))
     yield wmma_case("cu80_wmma_f16", F16, ("half", "half", "float"), (16, 16, 16), "rc")
     yield wmma_case("cu80_wmma_bf16", BF16, ("nv_bfloat16", "nv_bfloat16", "float"), (32, 8, 16), "cr")

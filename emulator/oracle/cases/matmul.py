@@ -60,13 +60,16 @@ def matmul_case(
     """`orders` says for each operand whether it is stored by row (r) or by column (c). Sizes are m, n, k."""
     (m, n, k), random = shape, Random(name)
     a, b = random.values(types[0], m, k), random.values(types[1], k, n)
+    target = int(name[1:].partition("_")[0])
     # tf32 keeps 10 bits of an operand's fraction, and three such products keep 20.
     operand_error = {"tf32": 2.0**-10, "tf32x3": 2.0**-20, "ieee": 0.0}[precision] if a.dtype == F32 else 0.0
-    c = half_product(a, b) if half_sums else product(a, b, F64 if a.dtype == F64 else F32, operand_error)
+    # Blackwell adds FP8 products as precisely as any others.
+    left = a.astype(F32) if target >= 100 and a.dtype in (E4M3, E5M2) else a
+    c = half_product(a, b) if half_sums else product(left, b, F64 if a.dtype == F64 else F32, operand_error)
     a_by_column, b_by_column = (order == "c" for order in orders)
     constants = {"TILE": tile, "A_BY_COLUMN": a_by_column, "B_BY_COLUMN": b_by_column, "PRECISION": precision}
     grid = (triton.cdiv(m, tile[0]), triton.cdiv(n, tile[1]))
-    kernel = Triton(matmul, int(name[1:3]), grid, constants, {"num_warps": warps}, ptx_version)
+    kernel = Triton(matmul, target, grid, constants, {"num_warps": warps}, ptx_version)
     stored = {"a": a.T if a_by_column else a, "b": b.T if b_by_column else b}
     return Case(name, kernel, stored | {"c": c, "m": m, "n": n, "k": k})
 
@@ -144,6 +147,11 @@ def cases() -> Iterator[Case]:
     yield matmul_case("t90_wgmma_e4m3_n64", (E4M3, E4M3), "rc", (64, 64, 64), (64, 64, 64))
     yield matmul_case("t90_wgmma_e4m3_n128", (E4M3, E4M3), "rc", (20, 128, 64), (64, 128, 64))
     yield grouped_case()
+    yield matmul_case("t100_bf16_swizzle128", bf16, "rc", (70, 16, 144), (128, 16, 64))
+    yield matmul_case("t100_f16_transposed_half_sums", f16, "cr", (64, 32, 48), (64, 32, 16), half_sums=True)
+    yield matmul_case("t100_tf32_transposed", f32, "cr", (64, 32, 32), (64, 32, 16))
+    yield matmul_case("t100_int8", (I8, I8), "rc", (64, 16, 96), (64, 16, 32))
+    yield matmul_case("t100_e4m3_e5m2_transposed", (E4M3, E5M2), "cr", (64, 32, 128), (64, 32, 64))
     yield matmul_case("t80_mma_f16_ragged", f16, "rr", (37, 45, 51), (32, 32, 16))
     yield matmul_case("t80_mma_bf16_transposed", bf16, "cc", (48, 32, 112), (64, 32, 32), ptx_version=90)
     yield matmul_case("t80_mma_half_sums", f16, "rc", (32, 32, 48), (32, 32, 16), half_sums=True)

@@ -5,7 +5,7 @@ use super::reader::{Reader, unsupported};
 use super::scope::Decoded;
 use crate::kernel::{Address, BulkCopy, End, Matrix, Op, Signal, Wait};
 use crate::syntax::{Operand, Space, Type};
-use crate::tensor_map;
+use crate::{tensor_map, tensor_map_fields};
 
 const U32: Type = Type::U32;
 
@@ -169,19 +169,19 @@ fn tensor_map(reader: &mut Reader) -> Decoded {
         words.into_iter().try_for_each(|word| reader.require(word))?;
         let destination = reader.address(Space::Global)?;
         let source = reader.address(Space::Shared)?;
-        if reader.integer()? as usize != tensor_map::BYTES {
-            return Err(format!("the size must be {}", tensor_map::BYTES));
+        if reader.integer()? as usize != tensor_map_fields::BYTES {
+            return Err(format!("the size must be {}", tensor_map_fields::BYTES));
         }
         return Ok(Op::Matrix(Box::new(Matrix::CopyTensorMap { destination, source })));
     }
     ["replace", "tile", "b1024"].into_iter().try_for_each(|word| reader.require(word))?;
-    let field = reader.choose(&tensor_map::FIELDS).map_or_else(unsupported, Ok)?;
+    let field = reader.choose(&tensor_map_fields::FIELDS).map_or_else(unsupported, Ok)?;
     let space = reader.space();
     let element = reader.element()?;
     let map = reader.address(space)?;
-    let index = if field.count > 1 { reader.integer()? as usize } else { 0 };
-    if index >= field.count || element.bytes() as usize != field.bytes {
-        return Err(format!("this field has {} values of {} bits", field.count, 8 * field.bytes));
+    let index = if field.count() > 1 { reader.integer()? as usize } else { 0 };
+    if index >= field.count() || element.bits != field.operand_bits() {
+        return Err(format!("this field has {} values of {} bits", field.count(), field.operand_bits()));
     }
-    Ok(Op::ReplaceField { map, offset: field.offset + index * field.bytes, value: reader.input(element)? })
+    Ok(Op::ReplaceField { map, field, index, value: reader.input(element)? })
 }

@@ -15,7 +15,7 @@ const REQUIREMENTS: &[(&str, Feature)] = &[
     ("cp tile::gather4|cp_mask", BLACKWELL),
     ("cvt rs", Within(100, 103)),
     ("redux f32", Within(100, 103)),
-    ("mma kind::f8f6f4|block_scale", Within(120, 121)),
+    ("mma sync kind::f8f6f4|block_scale", Within(120, 121)),
     ("cvt e2m1x2|e2m3x2|e3m2x2|ue8m0x2", SpecificSince(100)),
     ("ldmatrix|stmatrix b8|b8x16", SpecificSince(100)),
     ("clusterlaunchcontrol multicast::cluster::all", SpecificSince(100)),

@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use crate::location::{Location, SourceLine};
 use crate::registers::{Computation, Place, Slot};
 use crate::syntax::{Origin, Type};
+use crate::tensor_map_fields::Field;
 pub(crate) use asynchronous::{BulkCopy, End, Signal, Wait};
 pub(crate) use matrix::{
     ByteMatrices, Fragment, Matrix, Mma, OperandA, RegisterScales, SharedOperand, Sparsity, Wgmma,
@@ -148,10 +149,11 @@ pub(crate) enum Op {
         pending: u32,
         only_reads: bool,
     },
-    /// `tensormap.replace`, with the field's offset.
+    /// `tensormap.replace`, of the value `index` of a field.
     ReplaceField {
         map: Address,
-        offset: usize,
+        field: Field,
+        index: usize,
         value: Place,
     },
     Mbarrier(Address, Box<Signal>),

@@ -12,6 +12,7 @@ use crate::numeric::{Format, Rounding};
 use crate::registers::{LANES, Mask, Place, members};
 use crate::syntax::{Space, Type};
 use crate::tensor_map::{self, CHUNK, NAN_FILL, Tiling};
+use crate::tensor_map_fields::{self, Field};
 
 /// The alignment of a box in shared memory.
 const BOX_ALIGNMENT: usize = 128;
@@ -261,27 +262,42 @@ impl Turn<'_, '_> {
         Ok((targets.space_of(lane), targets.addresses[lane]))
     }
 
-    fn read_tensor_map(&mut self, map: Address, access: Access) -> Checked<[u8; tensor_map::BYTES]> {
+    fn read_tensor_map(&mut self, map: Address, access: Access) -> Checked<[u8; tensor_map_fields::BYTES]> {
         let lane = access.stamp.lane();
         let (space, start) = self.locate_tensor_map(map, lane)?;
         if access.proxy.is_some() && matches!(space, Space::Shared | Space::Local) {
             let detail = "needs its tensor map in global memory, constant memory or the parameters".into();
             return violation(FaultKind::OutOfBounds, lane, detail);
         }
-        let mut bytes = [0; tensor_map::BYTES];
+        let mut bytes = [0; tensor_map_fields::BYTES];
         for (index, part) in bytes.chunks_mut(tensor_map::ALIGNMENT).enumerate() {
             self.read_outlined(space, &access, start + (index * tensor_map::ALIGNMENT) as u64, part)?;
         }
         Ok(bytes)
     }
 
-    pub fn replace_field(&mut self, map: Address, offset: usize, value: Place, lanes: Mask) -> Checked {
+    pub fn replace_field(
+        &mut self,
+        map: Address,
+        field: Field,
+        index: usize,
+        value: Place,
+        lanes: Mask,
+    ) -> Checked {
         let values = self.warp.registers.read(value);
         for lane in members(lanes) {
             let (space, start) = self.locate_tensor_map(map, lane)?;
-            let access = self.access(Semantics::default());
-            let bytes = &values[lane].to_le_bytes()[..value.element.bytes() as usize];
-            self.write_outlined(space, &access.by(lane), start + offset as u64, bytes)?;
+            let access = self.access(Semantics::default()).by(lane);
+            for (bits, value) in field.encode(index, values[lane]) {
+                let mut whole = [0; tensor_map_fields::BYTES];
+                let bytes = bits.first / 8..(bits.first + bits.count).div_ceil(8);
+                let address = start + bytes.start as u64;
+                if bits.count < 8 * bytes.len() {
+                    self.read_outlined(space, &access, address, &mut whole[bytes.clone()])?;
+                }
+                bits.set(&mut whole, value);
+                self.write_outlined(space, &access, address, &whole[bytes])?;
+            }
         }
         Ok(())
     }

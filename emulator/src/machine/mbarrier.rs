@@ -7,7 +7,7 @@ use super::mbarrier_state::Mbarrier;
 use super::turn::Turn;
 use crate::FaultKind;
 use crate::kernel::{Address, Scope, Semantics, Signal};
-use crate::memory::{Access, Agent, Checked, Stamp, in_block, rank_of, violation};
+use crate::memory::{Access, Agent, Checked, in_block, rank_of, violation};
 use crate::registers::{LANES, Mask, Place, Slot, each, lanes_where, members};
 
 const MAX_COUNT: i64 = (1 << 20) - 1;
@@ -72,15 +72,14 @@ impl Turn<'_, '_> {
         Ok(access)
     }
 
-    /// The arrival of `tcgen05.commit`. Whoever sees it knows that the asynchronous work up to `stamp` is complete.
-    pub fn arrive_after(&mut self, stamp: Stamp, address: u64) -> Checked {
-        self.check_mbarrier::<false>(address, stamp.lane())?;
-        self.cluster.visit(self.warp, stamp, address);
+    /// The arrival of `tcgen05.commit`. Whoever sees it knows that the thread's work on the tensor core is complete.
+    pub fn arrive_after_tensor_work(&mut self, address: u64, lane: usize) -> Checked {
+        self.check_mbarrier::<true>(address, lane)?;
         let (clock, is_asynchronous) = &mut self.cluster.mbarriers.at(address).gathering;
         self.cluster.order.release(self.warp.index, clock);
-        clock.raise(stamp.agent.into(), stamp.time + 1);
+        self.warp.tensor.uncommitted.get(&lane).inspect(|work| clock.join(work));
         *is_asynchronous = true;
-        self.advance(address, stamp.lane(), 1, 0)
+        self.advance(address, lane, 1, 0)
     }
 
     pub fn complete_bytes(&mut self, address: u64, lane: usize, bytes: usize) -> Checked {

@@ -7,7 +7,6 @@ use crate::FaultKind;
 use crate::kernel::{Address, Op, Semantics};
 use crate::memory::tensor::{BAND, BadRead, Cell, Conflict, Gaps, Mark, Worker};
 use crate::memory::{Agent, Checked, Order, Violation, violation};
-use crate::registers::LANES;
 
 /// A band of 16 lanes in one column of one block.
 #[derive(Clone, Copy)]
@@ -26,7 +25,7 @@ pub(super) fn precedes(order: &Order, earlier: &Mark, later: &Mark) -> bool {
         || later
             .issued
             .and(earlier.issued)
-            .is_some_and(|(component, time)| order.knows(warp, component, time))
+            .is_some_and(|issues| order.knows(warp, issues, earlier.stamp.time))
 }
 
 impl Turn<'_, '_> {
@@ -53,12 +52,13 @@ impl Turn<'_, '_> {
 
     /// An access by the tensor core, which is complete with the thread's next commit.
     pub fn issue(&mut self, lane: usize) -> Mark {
+        let warp = self.warp.index;
         let issue = self.next_issue(lane).stamp;
-        let worker = Worker::Core(self.warp.index * LANES + lane);
-        Mark {
-            issued: Some((issue.agent, issue.time)),
-            ..self.mark(worker, self.warp.tensor.commits[lane], lane)
-        }
+        let mark = Mark { issued: Some(issue.agent), ..self.mark(Worker::Core(warp), issue.time, lane) };
+        let cluster = &mut *self.cluster;
+        cluster.tensor.queues.insert(issue.agent, mark.stamp.agent);
+        self.warp.tensor.uncommitted.insert(lane, cluster.tensor.queued_before(&mut cluster.order, warp));
+        mark
     }
 
     pub fn describe_spot(&self, Spot { rank, band, column }: Spot) -> String {

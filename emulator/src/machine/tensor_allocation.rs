@@ -7,7 +7,7 @@ use super::tensor_state::Meeting;
 use super::turn::Turn;
 use crate::kernel::{Address, Allocation, Semantics};
 use crate::memory::tensor::{COLUMNS, Mark, Worker};
-use crate::memory::{Agent, Checked, Violation, violation};
+use crate::memory::{Access, Agent, Checked, Violation, violation};
 use crate::registers::{Mask, Slot};
 use crate::syntax::Space;
 use crate::{Fault, FaultKind, HazardKind};
@@ -138,13 +138,9 @@ impl Turn<'_, '_> {
             start
         };
         let address = self.shared_targets(result, 1, size_of::<u32>(), "writes")?.addresses[0];
-        self.write_outlined(
-            Space::Shared,
-            &self.access(Semantics::default()),
-            address,
-            &(start as u32).to_le_bytes(),
-        )?;
-        self.cluster.order.sync_lanes(self.warp.index, Mask::MAX, true);
+        // DeepGEMM publishes the address with a relaxed barrier, so the write counts as work on tensor memory.
+        let access = Access { stamp: self.next_issue(0).stamp, proxy: None };
+        self.write_outlined(Space::Shared, &access, address, &(start as u32).to_le_bytes())?;
         Ok(true)
     }
 

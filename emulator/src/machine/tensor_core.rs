@@ -9,7 +9,7 @@ use super::tensor_access::Spot;
 use super::turn::Turn;
 use crate::FaultKind;
 use crate::kernel::{Address, Proxy, TensorCopy, TensorCoreWork};
-use crate::memory::tensor::{BAND, BANDS, BadRead, Gaps, Mark, POISON, Worker};
+use crate::memory::tensor::{BAND, BANDS, BadRead, Gaps, Mark, POISON};
 use crate::memory::{Access, Checked, in_block, violation};
 use crate::numeric::unpacked;
 use crate::registers::{LANES, Mask, Place, Slot, members};
@@ -179,9 +179,6 @@ impl Turn<'_, '_> {
                 .collect(),
             None => vec![address],
         };
-        let mark =
-            self.mark(Worker::Core(self.warp.index * LANES + lane), self.warp.tensor.commits[lane], lane);
-        self.warp.tensor.commits[lane] += 1;
-        addresses.into_iter().try_for_each(|address| self.arrive_after(mark.stamp, address))
+        addresses.into_iter().try_for_each(|address| self.arrive_after_tensor_work(address, lane))
     }
 }

@@ -6,7 +6,6 @@ use std::rc::Rc;
 use crate::kernel::Pc;
 use crate::memory::tensor::{BadRead, Mark, TensorMemory, Worker};
 use crate::memory::{Agent, Order, VectorClock};
-use crate::registers::LANES;
 
 /// Where a block is in an allocation or a deallocation that its pair makes together.
 #[derive(Clone, Copy, Default)]
@@ -24,6 +23,8 @@ pub(super) struct TensorState {
     /// These two go by rank.
     pub memories: Vec<TensorMemory>,
     pub meetings: Vec<Meeting>,
+    /// For the component of each [`Worker::Issues`] that has used the tensor core, that of its [`Worker::Core`].
+    pub queues: BTreeMap<u16, u16>,
     /// The components of every [`Worker`] so far.
     components: Vec<u16>,
 }
@@ -31,7 +32,7 @@ pub(super) struct TensorState {
 impl TensorState {
     pub fn new(blocks: usize) -> Self {
         let memories = (0..blocks).map(|_| TensorMemory::default()).collect();
-        Self { memories, meetings: vec![Meeting::Absent; blocks], components: Vec::new() }
+        Self { memories, meetings: vec![Meeting::Absent; blocks], ..Self::default() }
     }
 
     pub fn component(&mut self, order: &mut Order, worker: Worker) -> u16 {
@@ -40,6 +41,17 @@ impl TensorState {
             self.components.push(component);
         }
         component
+    }
+
+    /// The completion of all that `warp` knows to have been issued. The tensor core finishes that before its next work.
+    pub fn queued_before(&self, order: &mut Order, warp: usize) -> VectorClock {
+        let mut known = VectorClock::default();
+        order.release(warp, &mut known);
+        let mut completed = VectorClock::default();
+        self.queues
+            .iter()
+            .for_each(|(&issues, &core)| completed.raise(core.into(), known.get(issues.into())));
+        completed
     }
 
     /// Adds what `warp` knows of work on tensor memory to `clock`. Even a relaxed arrival hands that on.
@@ -55,8 +67,9 @@ impl TensorState {
 /// A warp's own part.
 #[derive(Default)]
 pub(super) struct TensorWork {
+    /// By lane, what is complete once its latest work on the tensor core is. A commit hands that on.
+    pub uncommitted: BTreeMap<usize, VectorClock>,
     /// The times of its [`Worker`]s.
-    pub commits: [u32; LANES],
     pub issues: u32,
     pub loads: u32,
     pub store_waits: u32,

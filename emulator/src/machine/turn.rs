@@ -94,7 +94,9 @@ impl<'t, 'a> Turn<'t, 'a> {
             Op::BulkCopy(copy) => self.bulk_copy(copy, lanes)?,
             Op::CommitBulk => commit(&mut self.warp.copies.bulk_groups, lanes),
             &Op::WaitBulk { pending, only_reads } => self.wait_for_bulk_groups(pending, only_reads, lanes),
-            &Op::ReplaceField { map, offset, value } => self.replace_field(map, offset, value, lanes)?,
+            &Op::ReplaceField { map, field, index, value } => {
+                self.replace_field(map, field, index, value, lanes)?
+            }
             Op::Mbarrier(address, signal) => self.signal(*address, signal, lanes)?,
             &Op::Fill { address, size, alignment, byte } => {
                 self.fill(address, size, alignment, byte, lanes)?

@@ -19,10 +19,10 @@ pub(crate) const POISON: u32 = u32::MAX;
 /// Who works on tensor memory, and keeps time of its own.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Worker {
-    /// The `mma`, `cp` and `shift` of a thread. It counts commits.
-    Core(usize),
-    /// The same of a warp, and its allocations, as they are issued. The tensor core keeps that order.
+    /// A warp's `mma`, `cp`, `shift` and allocations, as they are issued. The tensor core keeps that order.
     Issues(usize),
+    /// The same, as they complete.
+    Core(usize),
     /// It counts a warp's loads.
     Loads(usize),
     /// It counts a warp's waits for its stores.
@@ -34,8 +34,8 @@ pub(crate) enum Worker {
 pub(crate) struct Mark {
     /// Its agent and time say when it is complete.
     pub stamp: Stamp,
-    /// For work of the tensor core, the component and the time of its [`Worker::Issues`].
-    pub issued: Option<(u16, u32)>,
+    /// For work of the tensor core, the component of its [`Worker::Issues`], which has the same time.
+    pub issued: Option<u16>,
 }
 
 /// A read that found no data. It is a fault only if what came of it is used.

@@ -14,7 +14,8 @@ fn evaluate(code: &str) -> u64 {
         ("%p0", "selp.u64 %d0, 1, 0, %p0;"),
     ];
     let (_, widen) = stores.iter().find(|(register, _)| code.contains(register)).unwrap();
-    let (words, _) = Program::new(1, &format!("{code}; {widen} st.global.u64 [%out], %d0;")).run().unwrap();
+    let (words, _) =
+        Program::hopper(1, &format!("{code}; {widen} st.global.u64 [%out], %d0;")).run().unwrap();
     u64::from(words[1]) << 32 | u64::from(words[0])
 }
 

@@ -77,7 +77,7 @@ fn what_the_emulator_lacks_is_named() {
         );
     }
     let check = |text: String| Module::parse(&text).unwrap().check().unwrap_err().to_string();
-    assert!(check(source("", "").replace("sm_80", "sm_100a")).contains("sm_100a"));
+    assert!(check(source("", "").replace("sm_80", "sm_103a")).contains("sm_103a"));
 }
 
 #[test]

@@ -1,11 +1,14 @@
 //! Small PTX programs, run through the public API.
 
 mod arithmetic;
+mod blackwell;
+mod cards;
 mod faults;
 mod hazards;
 mod hopper;
 mod input;
 mod matrices;
+mod narrow;
 mod printing;
 mod records;
 mod threads;
@@ -57,9 +60,13 @@ impl Program {
         }
     }
 
-    fn hopper(threads: u32, body: &str) -> Self {
+    fn on(target: &str, threads: u32, body: &str) -> Self {
         let program = Self::new(threads, body);
-        Self { source: program.source.replace("sm_80", "sm_90a"), ..program }
+        Self { source: program.source.replace("sm_80", target), ..program }
+    }
+
+    fn hopper(threads: u32, body: &str) -> Self {
+        Self::on("sm_90a", threads, body)
     }
 
     /// The program with `text` in place of its `#`.

@@ -1,5 +1,7 @@
 //! Dot products recorded on GPUs by Khattak and Mikaitis (arXiv 2512.07004), run through real instructions.
 
+use std::path::{Path, PathBuf};
+
 use dsconform_emulator::{Card, Options};
 use dsconform_tensor::{FloatFormat, TensorFile};
 
@@ -11,24 +13,50 @@ const VARIABLE: &str = "DSCONFORM_DOT_PRODUCTS";
 const OPERANDS: &str = "and.b32 %r1, %t, 3; mad.wide.u32 %d0, %r1, 4, %in; ld.global.u32 %r0, [%in+64];
     ld.global.u32 %r4, [%d0]; ld.global.u32 %r5, [%d0+16]; ld.global.u32 %r6, [%d0+32]; ld.global.u32 %r7, [%d0+48];";
 
-fn mma(name: &str) -> Program {
-    let body = format!(
-        "{OPERANDS} mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32
-            {{%r0, %r1, %r2, %r3}}, {{%r4, %r4, %r5, %r5}}, {{%r6, %r7}}, {{%r0, %r0, %r0, %r0}};
-        st.global.u32 [%mine], %r0;"
-    );
-    Program::new(32, &body)
+/// The K of 32 bytes.
+fn depth(name: &str) -> usize {
+    match name {
+        "tf32" => 8,
+        "f16" | "bf16" => 16,
+        _ => 32,
+    }
 }
 
-fn wgmma(name: &str) -> Program {
-    let (depth, transposed) = if name == "e4m3" { (32, "") } else { (16, ", 0") };
-    let body = format!(
-        "{OPERANDS} st.shared.u32 [%slot], %r6; st.shared.u32 [%slot+512], %r7; fence.proxy.async; bar.sync 0;
-        mov.u64 %d1, tile; shr.u64 %d1, %d1, 4; or.b64 %d1, %d1, 0x200000; wgmma.fence.sync.aligned;
-        wgmma.mma_async.sync.aligned.m64n8k{depth}.f32.{name}.{name}
-            {{%r0, %r1, %r2, %r3}}, {{%r4, %r4, %r5, %r5}}, %d1, 1, 1, 1{transposed};
-        wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; st.global.u32 [%mine], %r0;"
-    );
+/// Runs `multiply` on accumulators of the type `sum`, which it is given, and stores the first as an `f32`.
+fn accumulating(sum: &str, multiply: impl Fn(&str) -> String) -> String {
+    let body = match sum {
+        "f16" => format!(
+            "cvt.rn.f16x2.f32 %r0, %r0, %r0; {} mov.b32 {{%h0, %h1}}, %r0; cvt.f32.f16 %r0, %h0;",
+            multiply("{%r0, %r1}")
+        ),
+        _ => multiply("{%r0, %r1, %r2, %r3}"),
+    };
+    format!("{OPERANDS} mov.b32 %r2, 0; mov.b32 %r3, 0; {body} st.global.u32 [%mine], %r0;")
+}
+
+fn mma(name: &str, sum: &str) -> Program {
+    let body = accumulating(sum, |sums| {
+        format!(
+            "mma.sync.aligned.m16n8k{}.row.col.{sum}.{name}.{name}.{sum}
+                {sums}, {{%r4, %r4, %r5, %r5}}, {{%r6, %r7}}, {sums};",
+            depth(name)
+        )
+    });
+    Program::on(if depth(name) == 32 { "sm_89" } else { "sm_80" }, 32, &body)
+}
+
+fn wgmma(name: &str, sum: &str) -> Program {
+    let transposed = if depth(name) == 16 { ", 0" } else { "" };
+    let body = accumulating(sum, |sums| {
+        format!(
+            "st.shared.u32 [%slot], %r6; st.shared.u32 [%slot+512], %r7; fence.proxy.async; bar.sync 0;
+            mov.u64 %d1, tile; shr.u64 %d1, %d1, 4; or.b64 %d1, %d1, 0x200000; wgmma.fence.sync.aligned;
+            wgmma.mma_async.sync.aligned.m64n8k{}.{sum}.{name}.{name}
+                {sums}, {{%r4, %r4, %r5, %r5}}, %d1, 1, 1, 1{transposed};
+            wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;",
+            depth(name)
+        )
+    });
     Program::hopper(128, &body)
 }
 
@@ -55,7 +83,7 @@ fn dot(
 fn fp8_accumulators_keep_thirteen_bits() {
     let sum = |term: f64, addend| {
         f32::from_bits(dot(
-            &wgmma("e4m3"),
+            &wgmma("e4m3", "f32"),
             Card::H100,
             (FloatFormat::E4M3, 1),
             [&[term; 32], &[1.0; 32]],
@@ -68,26 +96,99 @@ fn fp8_accumulators_keep_thirteen_bits() {
 }
 
 #[test]
-#[ignore = "needs the recorded dot products: set DSCONFORM_DOT_PRODUCTS to their safetensors file"]
-fn recorded_dot_products_match_bit_for_bit() {
-    let file = TensorFile::read(std::env::var(VARIABLE).expect(VARIABLE).as_ref()).unwrap();
-    let f16 = (FloatFormat::F16, 2);
-    let bf16 = (FloatFormat::BF16, 2);
-    for (key, card, format, programs) in [
-        ("a100.fp16", Card::A100, f16, vec![mma("f16")]),
-        ("a100.bf16", Card::A100, bf16, vec![mma("bf16")]),
-        ("h100.fp16", Card::H100, f16, vec![mma("f16"), wgmma("f16")]),
-        ("h100.bf16", Card::H100, bf16, vec![mma("bf16"), wgmma("bf16")]),
-        ("h100.e4m3", Card::H100, (FloatFormat::E4M3, 1), vec![wgmma("e4m3")]),
-    ] {
-        let [a, b, c, d] = ["a", "b", "c", "d"].map(|part| file.tensors[&format!("{key}.{part}")].to_f64());
-        assert_eq!(d.len(), 2000);
-        let depth = a.len() / d.len();
-        for program in &programs {
-            for (index, factors) in a.chunks(depth).zip(b.chunks(depth)).enumerate() {
-                let sum = dot(program, card, format, factors.into(), c[index]);
-                assert_eq!(sum, (d[index] as f32).to_bits(), "{key}[{index}]");
+fn fp8_mma_adds_c_last_where_ptxas_widens_it() {
+    // 32 products of 2^-12 come to 2^-7. Beside 2^17, an adder of 25 bits would drop each of them.
+    let sum = |card, addend: f64| {
+        let terms = [2f64.powi(-6); 32];
+        f64::from(f32::from_bits(dot(&mma("e4m3", "f32"), card, (FloatFormat::E4M3, 1), [&terms; 2], addend)))
+            - addend
+    };
+    assert_eq!(
+        [Card::H100, Card::B200, Card::Rtx5090].map(|card| sum(card, 65536.0)),
+        [2f64.powi(-7), 2f64.powi(-7), 0.0]
+    );
+    assert_eq!([Card::Rtx5090, Card::Rtx4090].map(|card| sum(card, 4096.0)), [2f64.powi(-7), 0.0]);
+}
+
+/// The records of one GPU, format and accumulator: a, b, c and d.
+type Records = (String, [Vec<f64>; 4]);
+
+/// From a file with the tensors `CARD.FORMAT.{a,b,c,d}`.
+fn stored_records(path: &Path) -> Vec<Records> {
+    let file = TensorFile::read(path).unwrap();
+    let keys = file.tensors.keys().filter_map(|name| name.strip_suffix(".d"));
+    keys.map(|key| {
+        (
+            format!("{key}.f32"),
+            ["a", "b", "c", "d"].map(|part| file.tensors[&format!("{key}.{part}")].to_f64()),
+        )
+    })
+    .collect()
+}
+
+/// From the authors' folder `model_validation`. a and b are the bits of `f32` in hexadecimal, and c and d in binary.
+fn published_records(folder: &Path) -> Vec<Records> {
+    let mut records = Vec::new();
+    for (gpu, card) in [("A100", "a100"), ("H100", "h100"), ("B200", "b200"), ("Ada", "rtx4090")] {
+        for format in ["fp16", "bf16", "tf32", "E4M3", "E5M2"] {
+            let read = |part: &str, suffix: &str, radix| {
+                let text =
+                    std::fs::read_to_string(folder.join(format!("{gpu}/{format}/{part}_{gpu}_{suffix}.txt")))
+                        .ok()?;
+                let numbers = text
+                    .split_whitespace()
+                    .map(|word| f32::from_bits(u32::from_str_radix(word, radix).unwrap()));
+                Some(Vec::from_iter(numbers.map(f64::from)))
+            };
+            for (suffix, sum) in [("fp32", "f32"), ("fp16", "f16")] {
+                if let [Some(a), Some(b), Some(c), Some(d)] =
+                    [read("a", format, 16), read("b", format, 16), read("c", "fp32", 2), read("d", suffix, 2)]
+                {
+                    records.push((format!("{card}.{}.{sum}", format.to_lowercase()), [a, b, c, d]));
+                }
             }
         }
     }
+    records
+}
+
+#[test]
+#[ignore = "needs the recorded dot products: set DSCONFORM_DOT_PRODUCTS to their file or folder"]
+fn recorded_dot_products_match_bit_for_bit() {
+    let path = PathBuf::from(std::env::var(VARIABLE).expect(VARIABLE));
+    let records = if path.is_dir() { published_records(&path) } else { stored_records(&path) };
+    assert!(!records.is_empty(), "{} holds no records", path.display());
+    let mut failures = Vec::new();
+    for (key, [a, b, c, d]) in records {
+        let [card, format, sum] = Vec::from_iter(key.split('.'))[..] else {
+            panic!("{key} is no CARD.FORMAT")
+        };
+        let card: Card = card.parse().unwrap();
+        let (name, element) = match format {
+            "fp16" => ("f16", (FloatFormat::F16, 2)),
+            "bf16" => ("bf16", (FloatFormat::BF16, 2)),
+            "tf32" => ("tf32", (FloatFormat::F32, 4)),
+            "e4m3" => ("e4m3", (FloatFormat::E4M3, 1)),
+            _ => ("e5m2", (FloatFormat::E5M2, 1)),
+        };
+        // The H100's FP8 records with f32 accumulators are of `wgmma` from zero, whatever the file of c holds.
+        let is_from_zero = (card, element.1, sum) == (Card::H100, 1, "f32");
+        let programs = match (card, element.1) {
+            _ if is_from_zero => vec![wgmma(name, sum)],
+            (Card::H100, 2 | 4) => vec![mma(name, sum), wgmma(name, sum)],
+            _ => vec![mma(name, sum)],
+        };
+        let depth = a.len() / d.len();
+        for program in &programs {
+            let differs = |&index: &usize| {
+                let factors = [&a, &b].map(|all| &all[index * depth..][..depth]);
+                let bits = dot(program, card, element, factors, if is_from_zero { 0.0 } else { c[index] });
+                bits != (d[index] as f32).to_bits()
+            };
+            let wrong = (0..d.len()).filter(differs).count();
+            println!("{key}: {} of {} match", d.len() - wrong, d.len());
+            failures.extend((wrong > 0).then(|| key.clone()));
+        }
+    }
+    assert!(failures.is_empty(), "{failures:?}");
 }

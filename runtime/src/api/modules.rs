@@ -6,7 +6,7 @@ use std::slice::from_raw_parts;
 use super::calls::{EntryPoint, entry_points, put, text};
 use crate::device::device;
 use crate::error::{Code, INVALID_VALUE, Result, require};
-use crate::hardware::{max_threads, registers};
+use crate::hardware::{max_threads, registers, shared_bytes_for};
 use crate::image::{ELF_MAGIC, FAT_MAGIC, elf_size, fat_size, ptx_of};
 
 /// Starts nvcc's wrapper of a fat binary, whose second word points to it.
@@ -127,6 +127,11 @@ entry_points! {
     }
     cuFuncSetAttribute | cudaFuncSetAttribute | cudaKernelSetAttributeForDevice (kernel: usize, id: i32, value: u32) {
         set_attribute(kernel, id, value)?
+    }
+    cuOccupancyAvailableDynamicSMemPerBlock | cudaOccupancyAvailableDynamicSMemPerBlock
+        (out: *mut usize, kernel: usize, blocks: u32) {
+        let mut device = device();
+        put(out, shared_bytes_for(device.settings.card, device.kernels.get(kernel)?.resources()?, blocks) as usize)
     }
     cuKernelSetAttribute (id: i32, value: u32, kernel: usize) { set_attribute(kernel, id, value)? }
 }
