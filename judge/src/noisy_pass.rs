@@ -4,8 +4,9 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use dsconform_reference::math::{tensor, values, with_values};
+use dsconform_reference::stage::has_ending;
 use dsconform_reference::{Chosen, Hook, Origin, Point, Probe, Result, Tensor, TopK};
-use dsconform_tensor::Generator;
+use dsconform_tensor::{FloatFormat, Generator};
 
 use crate::noise::{dither, perturb};
 use crate::{Exact, Judge, Replica, SelectionRow, Storage};
@@ -57,10 +58,29 @@ impl<'a> ReplicaHook<'a> {
                 perturb(point, value, precision, &mut Generator::new(*seed, role), *seed)
             }
             (Some((generator, seed)), _) => {
-                perturb(point, value, precision, &mut generator.borrow_mut(), *seed)
+                let noisy = perturb(point, value.clone(), precision, &mut generator.borrow_mut(), *seed)?;
+                let is_eager = matches!(precision.storage, Storage::Eager { .. });
+                match precision.stored_as(point).filter(|_| is_eager && has_ending(point.name, "unit")) {
+                    Some(format) => with_real_rounding(&value, &noisy, format),
+                    None => Ok(noisy),
+                }
             }
         }
     }
+}
+
+/// Mixes a quarter of the real rounding error into `noisy`, and keeps its variance.
+///
+/// A norm multiplies 16-bit values by one factor. If that is within an ulp of a power of two, rounding takes every
+/// element back to where it was. The row then has an error of scale, which looks like that of a wrong epsilon.
+fn with_real_rounding(value: &Tensor, noisy: &Tensor, format: FloatFormat) -> Result<Tensor> {
+    const SHARE: f64 = 0.25;
+    let rest = (1.0 - SHARE * SHARE).sqrt();
+    let mixed = |(exact, noisy): (f64, f64)| {
+        let error = rest * (noisy - exact) + SHARE * (format.round(exact) - exact);
+        if error.is_finite() { exact + error } else { noisy }
+    };
+    tensor(values(value)?.into_iter().zip(values(noisy)?).map(mixed).collect(), value.shape())
 }
 
 /// `noisy − exact`; 0 where either is masked or infinite.

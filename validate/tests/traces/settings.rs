@@ -34,6 +34,18 @@ fn a_softmax_scale_that_is_a_little_too_large_fails_and_is_measured() {
 }
 
 #[test]
+fn a_norm_whose_factor_is_nearly_one_has_no_wrong_epsilon() {
+    let near_unit = |at: usize, shape: &[usize], _| {
+        let size = 1.0 + 0.0015 * ((at / shape[1] % 3) as f64 - 1.0);
+        size * 2f64.sqrt()
+            * (std::f64::consts::TAU * 37.0 * at as f64 / shape[1] as f64 + (at / shape[1]) as f64).sin()
+    };
+    let mut engine = v3(DType::BF16).editing("layers.0.out", &near_unit);
+    engine.config["hidden_size"] = 512.into();
+    assert_passes(&engine.bench().try_validate(&super::layers("1..2")).unwrap());
+}
+
+#[test]
 fn each_other_setting_is_named_with_its_value() {
     let v3 = || v3(DType::F32);
     let base = |model: &mut dsconform_reference::ModelSettings| {
