@@ -29,6 +29,8 @@ pub(crate) enum Feature {
     SpecificSince(u32),
     /// Those of the `a` and `f` targets from the first version to the second.
     Within(u32, u32),
+    /// The same without the `f` targets.
+    OnlyWithin(u32, u32),
 }
 
 impl Target {
@@ -59,6 +61,9 @@ impl Target {
             Feature::Since(least) => self.version >= least,
             Feature::SpecificSince(least) => is_specific && self.version >= least,
             Feature::Within(least, most) => is_specific && (least..=most).contains(&self.version),
+            Feature::OnlyWithin(least, most) => {
+                self.reach == Reach::Specific && (least..=most).contains(&self.version)
+            }
         }
     }
 }
@@ -68,7 +73,9 @@ impl fmt::Display for Feature {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Since(least) => write!(formatter, "sm_{least}"),
-            Self::SpecificSince(least) | Self::Within(least, _) => write!(formatter, "sm_{least}a"),
+            Self::SpecificSince(least) | Self::Within(least, _) | Self::OnlyWithin(least, _) => {
+                write!(formatter, "sm_{least}a")
+            }
         }
     }
 }

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia import blackwell
 from triton.experimental.gluon.language.nvidia.blackwell import clc, mbarrier
 
 from oracle.answers import product
-from oracle.arrays import BF16, F32, I32, Random
+from oracle.arrays import BF16, F32, I8, I32, Random
 from oracle.case import Case, Output, TensorMap
 from oracle.cases.gluon import offsets
 from oracle.triton_compiler import Triton
@@ -64,6 +64,21 @@ def copy_and_load(x: gl.tensor, y: gl.tensor, SHAPES: gl.constexpr) -> None:
 
 
 @gluon.jit
+def transpose_bytes(x: gl.tensor, y: gl.tensor) -> None:
+    """Moves x [32, 64] through shared memory twice, in layouts that suit the 8-bit `ldmatrix` and `stmatrix`."""
+    shared: gl.constexpr = gl.NVMMASharedLayout(64, 8)
+    plain: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])
+    lanes: gl.constexpr = [[4, 0], [8, 0], [0, 1], [0, 2], [0, 4]]
+    columns: gl.constexpr = gl.DistributedLinearLayout([[1, 0], [2, 0], [0, 8], [16, 0]], lanes, [[0, 16], [0, 32]], [], [32, 64])
+    tile = gl.allocate_shared_memory(gl.int8, [32, 64], shared, gl.load(x + offsets(32, 64, plain)))
+    values = tile.load(columns) + offsets(32, 64, columns).to(gl.int8) * 3
+    pairs: gl.constexpr = [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]]
+    rows: gl.constexpr = gl.DistributedLinearLayout([[1, 0], [0, 8], [8, 0], [16, 0]], pairs, [[0, 16], [0, 32]], [], [32, 64])
+    tile.store(gl.convert_layout(values, rows))
+    gl.store(y + offsets(32, 64, plain), tile.load(plain))
+
+
+@gluon.jit
 def take_over(y: gl.tensor) -> None:
     """Counts how often the work of each block of a [5, 2] grid is done."""
     response = gl.allocate_shared_memory(gl.int64, [2], gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -97,6 +112,10 @@ def cases() -> Iterator[Case]:
     x, shapes = Random("copy_and_load").values(F32, 128, 8), ("32x32b", "16x64b", "16x128b", "16x256b")
     copies = Output(F32, np.stack([x] * len(shapes)))
     yield Case("t100_copy_and_load", Triton(copy_and_load, 100, (1,), {"SHAPES": shapes}), {"x": x, "y": copies})
+
+    x = Random("transpose_bytes").values(I8, 32, 64)
+    y = Output(I8, x + (3 * np.arange(x.size)).astype(I8).reshape(x.shape))
+    yield Case("t100_byte_matrices", Triton(transpose_bytes, 100, (1,)), {"x": x, "y": y})
 
     counts = Output(I32, 1 + np.arange(10), initial=np.zeros(10, I32))
     yield Case("t100_launch_control", Triton(take_over, 100, (5, 2)), {"y": counts})

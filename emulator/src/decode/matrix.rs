@@ -132,8 +132,8 @@ fn wmma_registers(element: Type, count: usize) -> (Type, usize) {
     if element == F16 { (U32, 8) } else { registers(element, count) }
 }
 
-/// The operands of `mma` and `wmma.mma`. `operand` returns the registers of A or of B.
-/// A holds one in so many of its elements as `thinning` says.
+/// The operands of `mma` and `wmma.mma`. `operand` returns the registers of A or of B. A holds only one in
+/// `thinning` of its elements.
 fn take_operands(
     reader: &mut Reader,
     shape @ [rows, columns, k]: Shape,

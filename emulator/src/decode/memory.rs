@@ -214,25 +214,40 @@ fn atomic(reader: &mut Reader) -> Decoded {
     let space = take_space(reader);
     let has_policy = take_cache_hints(reader);
     let semantics = Semantics { strong: true, ..take_semantics(reader) };
-    let element = reader.element()?;
-    let count = reader.choose(&[("v2", 2), ("v4", 4), ("v8", 8)]).unwrap_or(1);
+    let is_wide = reader.opcode == "atom" && reader.has("b128");
+    let element = if is_wide { Type::U64 } else { reader.element()? };
+    let count = if is_wide { 2 } else { reader.choose(&[("v2", 2), ("v4", 4), ("v8", 8)]).unwrap_or(1) };
     reader.has("noftz");
-    let operation = reader.one_of(&OPERATIONS);
+    let operation = reader.one_of(if is_wide { &["cas", "exch"] } else { &OPERATIONS });
     let fits = element.bits >= 16 && element.bits * count as u32 <= 128;
     let Some(update) = operation.filter(|_| fits).and_then(|operation| update(operation, element)) else {
         return unsupported();
     };
-    let results = if reader.opcode == "atom" { reader.output_vector(element, count)? } else { Vec::new() };
+    let vector = |reader: &mut Reader, is_output: bool| match (is_wide, is_output) {
+        (true, _) => reader.halves(is_output),
+        (false, true) => reader.output_vector(element, count),
+        (false, false) => reader.input_vector(element, count),
+    };
+    let results = if reader.opcode == "atom" { vector(reader, true)? } else { Vec::new() };
     let address = reader.address(space)?;
-    let first = reader.input_vector(element, count)?;
-    let second = if operation == Some("cas") { reader.input_vector(element, count)? } else { first.clone() };
+    let first = vector(reader, false)?;
+    let second = if operation == Some("cas") { vector(reader, false)? } else { first.clone() };
     let operands = first.into_iter().zip(second).map(Into::into).collect();
     if has_policy {
         reader.input(Type::U64)?;
     }
     note_communication(reader, address, semantics);
     let mbarrier = take_async(reader, semantics)?.then(|| reader.address(space)).transpose()?;
-    Ok(Op::Atomic(Box::new(Atomic { address, semantics, results, operands, update, mbarrier })))
+    let compares_whole = is_wide && operation == Some("cas");
+    Ok(Op::Atomic(Box::new(Atomic {
+        address,
+        semantics,
+        results,
+        operands,
+        update,
+        compares_whole,
+        mbarrier,
+    })))
 }
 
 fn copy(reader: &mut Reader) -> Decoded {

@@ -1,6 +1,6 @@
 //! Which targets have an instruction, from the "Target ISA Notes" of the PTX manual. Every GPU here has those of `sm_80`.
 
-use crate::target::Feature::{self, Since, SpecificSince, Within};
+use crate::target::Feature::{self, OnlyWithin, Since, SpecificSince, Within};
 use crate::target::Target;
 
 const HOPPER: Feature = Since(90);
@@ -13,9 +13,11 @@ const REQUIREMENTS: &[(&str, Feature)] = &[
     ("cp cta_group::1|cta_group::2|tile::scatter4", TENSOR_MEMORY),
     ("cp tile::gather4 shared::cluster|prefetch", TENSOR_MEMORY),
     ("cp tile::gather4|cp_mask", BLACKWELL),
-    ("cvt rs", Within(100, 103)),
+    ("tcgen05 kind::i8|shift", OnlyWithin(100, 110)),
+    ("cvt rs", OnlyWithin(100, 103)),
     ("redux f32", Within(100, 103)),
-    ("mma sync kind::f8f6f4|block_scale", Within(120, 121)),
+    ("mma sync block_scale|e2m1|e2m3|e3m2", Within(120, 121)),
+    ("mma sync kind::f8f6f4", SpecificSince(100)),
     ("cvt e2m1x2|e2m3x2|e3m2x2|ue8m0x2", SpecificSince(100)),
     ("ldmatrix|stmatrix b8|b8x16", SpecificSince(100)),
     ("clusterlaunchcontrol multicast::cluster::all", SpecificSince(100)),
@@ -40,9 +42,11 @@ const REQUIREMENTS: &[(&str, Feature)] = &[
     ("atom|red v2|v4|v8|b128|bf16|bf16x2", HOPPER),
     ("add|sub|mul|ex2|tanh|set|setp bf16|bf16x2", HOPPER),
     ("min|max relu", HOPPER),
+    ("cvt bf16 f16|f64|s8|s16|s32|s64|u8|u16|u32|u64", HOPPER),
     ("cvt tf32 rn|rz", HOPPER),
     ("mma f64 m16n8k4|m16n8k8|m16n8k16", HOPPER),
     ("e4m3|e5m2|e4m3x2|e5m2x2", Since(89)),
+    ("xorsign", Since(86)),
 ];
 
 /// Checks that the target `name` has `feature`.

@@ -60,6 +60,8 @@ pub(crate) struct Atomic {
     pub results: Vec<Place>,
     pub operands: Vec<[Place; 2]>,
     pub update: Update,
+    /// `atom.cas.b128`, which swaps only if both halves are as expected.
+    pub compares_whole: bool,
     /// The mbarrier of `red.async`.
     pub mbarrier: Option<Address>,
 }

@@ -392,6 +392,12 @@ impl Turn<'_, '_> {
                 let updated = (atomic.update)(little_endian(element), [first[lane], second[lane]], space);
                 element.copy_from_slice(&updated.to_le_bytes()[..part]);
             }
+            let mut halves = previous[lane].chunks_exact(part).zip(&operands);
+            if atomic.compares_whole
+                && halves.any(|(old, [expected, _])| little_endian(old) != expected[lane])
+            {
+                bytes = previous[lane];
+            }
             if space == Space::Global && !atomic.results.is_empty() {
                 turn.cluster.global.follow_strong_accesses(address, SIZE);
             }

@@ -69,6 +69,13 @@ fn blackwell_has_more_arithmetic_and_wider_accesses() {
 
 #[test]
 fn the_rarer_instructions_of_older_cards() {
+    let swap = |expected: &str| {
+        format!(
+            ".reg .b128 %new; st.shared.v2.u64 [tile], {{1, 2}}; bar.sync 0; mov.b128 %q, {expected}; mov.b128 %new, {{3, 4}};
+            atom.shared.cas.b128 %q, [tile], %q, %new; bar.sync 0; ld.shared.v4.u32 {{%r1, %r2, %r0, %r3}}, [tile];
+            sub.u32 %r1, %r0, %r1; mul.lo.u32 %r0, %r0, %r1"
+        )
+    };
     let with = |code: &str| {
         format!("mov.b32 %r1, 0x807f0510; mov.b32 %r2, 0x01ff0520; mov.b32 %r3, 0x11223344; {code}")
     };
@@ -84,6 +91,8 @@ fn the_rarer_instructions_of_older_cards() {
             (&with("vshl.u32.u32.u32.sat.clamp %r0.b1, %r1.b0, %r2.b1, %r3"), 0x1122_ff44),
             ("cvt.pack.sat.s4.s32.b32 %r0, -9, 3, 0xabc", 0xa_bc83),
             ("lop3.or.b32 %r1|%p0, 1, 2, 0, 0xc0, 0; selp.u32 %r0, 5, 6, %p0", 6),
+            (&swap("{1, 9}"), 2),
+            (&swap("{1, 2}"), 4),
             ("min.relu.s32 %r0, -4, 3", 0),
             ("fma.rn.oob.f16x2 %r0, 0x7ff74000, 0x40004000, 0x3c003c00", 0x0000_4500),
         ],

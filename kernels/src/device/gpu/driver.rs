@@ -14,13 +14,12 @@ use cudarc::driver::{CudaContext, DriverError, result};
 use dsconform_tensor::DType;
 
 use super::protocol::{Cause, Context, Description, Failure, KernelLaunch, Reply, Request, TiledMap};
-use crate::device::{Address, Properties};
+use crate::device::{Address, HOPPER, Properties};
 
 /// CUDA 12.4, the first to read PTX 8.4.
 const OLDEST_DRIVER: i32 = 12040;
 /// The PTX targets `sm_80`.
 const OLDEST_CAPABILITY: u32 = 80;
-const HOPPER: u32 = 90;
 const JIT_LOG_BYTES: usize = 16 << 10;
 /// CUDA's limit on all parameters of a kernel.
 const MAX_PARAMETER_BYTES: usize = 32_764;
