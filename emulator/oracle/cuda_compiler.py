@@ -29,7 +29,11 @@ class Cuda:
         folders = [SOURCES, _WHEELS / "cuda_runtime" / "include", _WHEELS / "cuda_nvcc" / "include"]
         # The pinned NVRTC is older than Blackwell, but passes inline PTX on as it is. Triton has an assembler for it.
         is_newer = self.target == "100a"
-        options = [f"--gpu-architecture=compute_{'90a' if is_newer else self.target}", "--std=c++17", "--generate-line-info"]
+        options = [
+            f"--gpu-architecture=compute_{'90a' if is_newer else self.target}",
+            "--std=c++17",
+            "--generate-line-info",
+        ]
         options += [f"-I{folder}" for folder in folders] + [f"-D{macro}" for macro in self.macros]
         ptx = _translate(SOURCES / f"{self.entry}.cu", options)
         ptxas = str(_WHEELS / "cuda_nvcc" / "bin" / "ptxas")

@@ -170,8 +170,10 @@ impl Launcher {
             (Kernels::Ptx(Arc::new(ptx)), card)
         } else {
             let emulated = conditions.card.unwrap_or(Card::A100).architecture();
-            let compiler =
-                ForeignCompiler::load(gpu.as_ref().map_or(emulated, GpuDevice::compute_capability))?;
+            let compiler = match &gpu {
+                Some(gpu) => ForeignCompiler::load(gpu.compute_capability())?,
+                None => ForeignCompiler::load(emulated)?.for_exactly(emulated),
+            };
             (Kernels::Cu(compiler, Mutex::default()), None)
         };
         let card = conditions.card.or(oldest_card).unwrap_or(Card::A100);

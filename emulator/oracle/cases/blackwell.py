@@ -69,11 +69,15 @@ def transpose_bytes(x: gl.tensor, y: gl.tensor) -> None:
     shared: gl.constexpr = gl.NVMMASharedLayout(64, 8)
     plain: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])
     lanes: gl.constexpr = [[4, 0], [8, 0], [0, 1], [0, 2], [0, 4]]
-    columns: gl.constexpr = gl.DistributedLinearLayout([[1, 0], [2, 0], [0, 8], [16, 0]], lanes, [[0, 16], [0, 32]], [], [32, 64])
+    columns: gl.constexpr = gl.DistributedLinearLayout(
+        [[1, 0], [2, 0], [0, 8], [16, 0]], lanes, [[0, 16], [0, 32]], [], [32, 64]
+    )
     tile = gl.allocate_shared_memory(gl.int8, [32, 64], shared, gl.load(x + offsets(32, 64, plain)))
     values = tile.load(columns) + offsets(32, 64, columns).to(gl.int8) * 3
     pairs: gl.constexpr = [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]]
-    rows: gl.constexpr = gl.DistributedLinearLayout([[1, 0], [0, 8], [8, 0], [16, 0]], pairs, [[0, 16], [0, 32]], [], [32, 64])
+    rows: gl.constexpr = gl.DistributedLinearLayout(
+        [[1, 0], [0, 8], [8, 0], [16, 0]], pairs, [[0, 16], [0, 32]], [], [32, 64]
+    )
     tile.store(gl.convert_layout(values, rows))
     gl.store(y + offsets(32, 64, plain), tile.load(plain))
 

@@ -99,6 +99,14 @@ impl ForeignCompiler {
         Ok(Self { nvrtc, nvcc: None, headers, architecture })
     }
 
+    /// Compiles for `compute_capability` even if NVRTC is too old for it, and then with nvcc. An emulated GPU needs no
+    /// driver that could read the result, and code for an older one may take other branches on `__CUDA_ARCH__`.
+    pub fn for_exactly(self, compute_capability: u32) -> Self {
+        let architecture =
+            architecture(&[compute_capability], compute_capability).unwrap_or(self.architecture);
+        Self { architecture, ..self }
+    }
+
     /// What it compiles for, such as `sm_90a`.
     pub fn target(&self) -> String {
         format!("sm_{}", self.architecture)
@@ -143,9 +151,9 @@ impl ForeignCompiler {
     }
 }
 
-/// Whether NVRTC lacked a header or a part of one, or met host code. Any other mistake is not worth a download.
+/// Whether NVRTC lacked a header, a part of one or the architecture, or met host code. Any other mistake is not worth a download.
 fn needs_nvcc(log: &str) -> bool {
-    ["open source file", "JIT mode", "namespace \"std\" has no member"]
+    ["open source file", "JIT mode", "namespace \"std\" has no member", "--gpu-architecture"]
         .iter()
         .any(|words| log.contains(words))
 }
