@@ -10,7 +10,9 @@ pub(super) fn assign(kernel: &mut Kernel) {
     let read = kernel.operands.iter().flat_map(|operands| operands.read.iter().copied()).chain(guards);
     let read = HashSet::<u32>::from_iter(read.map(|slot| slot.0));
     for step in &mut kernel.steps {
+        // A comparison of 128 bits cannot be made again one element at a time.
         if let Op::Atomic(atomic) = &mut step.op
+            && !atomic.compares_whole
             && !atomic.results.iter().any(|result| read.contains(&result.slot.0))
         {
             atomic.results.clear();
