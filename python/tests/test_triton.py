@@ -42,7 +42,7 @@ def run(x, w, rows, columns, depth):
 """
 
 
-@pytest.mark.parametrize("card", ["a100", "h100"])
+@pytest.mark.parametrize("card", ["a100", "h100", "b200"])
 def test_a_wrapper_that_expects_a_gpu_runs(card):
     manifest = written("layer/linear", "triton", PRODUCT, f"card = '{card}'\nsupports = 'dtype == \"bf16\"'")
     assert_conforms(manifest, "/absorb.", "/after-", "/features-")
