@@ -39,6 +39,8 @@ pub struct Datasheet {
     pub blocks_per_multiprocessor: u32,
     /// The most shared memory, static and dynamic, that one block may opt in to.
     pub shared_bytes_per_block: u32,
+    /// The size of its memory.
+    pub memory_bytes: u64,
     /// The size of the L2 cache.
     pub l2_bytes: u32,
     /// The SMs' boost clock.
@@ -71,6 +73,7 @@ const A100: Datasheet = Datasheet {
     threads_per_multiprocessor: 2048,
     blocks_per_multiprocessor: 32,
     shared_bytes_per_block: 163 << 10,
+    memory_bytes: 80 << 30,
     l2_bytes: 40 << 20,
     clock_khz: 1_410_000,
     memory_clock_khz: 1_593_000,
@@ -91,6 +94,7 @@ const RTX_4090: Datasheet = Datasheet {
     threads_per_multiprocessor: 1536,
     blocks_per_multiprocessor: 24,
     shared_bytes_per_block: 99 << 10,
+    memory_bytes: 24 << 30,
     l2_bytes: 72 << 20,
     clock_khz: 2_520_000,
     memory_clock_khz: 10_501_000,
@@ -106,6 +110,7 @@ const H100: Datasheet = Datasheet {
     threads_per_multiprocessor: 2048,
     blocks_per_multiprocessor: 32,
     shared_bytes_per_block: 227 << 10,
+    memory_bytes: 80 << 30,
     l2_bytes: 50 << 20,
     clock_khz: 1_980_000,
     memory_clock_khz: 2_619_000,
@@ -126,6 +131,7 @@ const B200: Datasheet = Datasheet {
     threads_per_multiprocessor: 2048,
     blocks_per_multiprocessor: 32,
     shared_bytes_per_block: 227 << 10,
+    memory_bytes: 179 << 30,
     l2_bytes: 126 << 20,
     clock_khz: 1_965_000,
     memory_clock_khz: 3_996_000,
@@ -141,6 +147,7 @@ const RTX_5090: Datasheet = Datasheet {
     threads_per_multiprocessor: 1536,
     blocks_per_multiprocessor: 24,
     shared_bytes_per_block: 99 << 10,
+    memory_bytes: 32 << 30,
     l2_bytes: 96 << 20,
     clock_khz: 2_407_000,
     memory_clock_khz: 14_001_000,

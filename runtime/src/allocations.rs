@@ -9,7 +9,6 @@ use dsconform_tensor::Tensor;
 use memmap2::{Advice, MmapMut, MmapOptions, UncheckedAdvice};
 
 use crate::error::{ALREADY_REGISTERED, INVALID_VALUE, OUT_OF_MEMORY, Result, require};
-use crate::hardware::MEMORY_BYTES;
 
 /// Addresses on either side of an allocation that belong to nothing, so that an overrun cannot reach a neighbour.
 const GUARD_BYTES: usize = 16 << 20;
@@ -17,6 +16,8 @@ const GUARD_BYTES: usize = 16 << 20;
 const ALIGNMENT: usize = 512;
 /// A larger allocation starts as zeros, and takes memory only where it is touched.
 const MAX_POISONED_BYTES: usize = 256 << 20;
+/// Tests of large offsets need this much on every card, and touch little of it.
+const MAX_BYTES: usize = 80 << 30;
 /// So many freed allocations keep their addresses, so that a stale pointer faults.
 const QUARANTINED: usize = 1024;
 
@@ -55,7 +56,7 @@ impl Allocations {
             return Ok(0);
         }
         // The sum is not limited: a test of large offsets has several such tensors, and touches little of them.
-        require(size <= MEMORY_BYTES, OUT_OF_MEMORY)?;
+        require(size <= MAX_BYTES, OUT_OF_MEMORY)?;
         let mapping = MmapOptions::new().len(size + 2 * GUARD_BYTES).no_reserve_swap().map_anon();
         let mut mapping = mapping.or(Err(OUT_OF_MEMORY))?;
         // A huge page for each small tensor would fill the machine. Systems without them refuse the advice.
@@ -185,7 +186,7 @@ impl Allocations {
         Ok(copied.or(Err(INVALID_VALUE))?)
     }
 
-    pub fn free_bytes(&self) -> usize {
-        MEMORY_BYTES.saturating_sub(self.used_bytes)
+    pub fn used_bytes(&self) -> usize {
+        self.used_bytes
     }
 }

@@ -60,6 +60,12 @@ impl Device {
         Ok(address)
     }
 
+    /// The bytes of its memory, and how many of them are free.
+    pub fn memory(&self) -> (usize, usize) {
+        let total = self.settings.card.datasheet().memory_bytes as usize;
+        (total, total.saturating_sub(self.allocations.used_bytes()))
+    }
+
     pub fn free(&mut self, address: u64) -> Result {
         if address != 0
             && let Some(freed) = self.allocations.release(&mut self.emulator, address)?

@@ -2,7 +2,6 @@
 
 use dsconform_emulator::{Card, Resources};
 
-pub const MEMORY_BYTES: usize = 80 << 30;
 pub const DRIVER_VERSION: i32 = 13020;
 pub const UUID: [u8; 16] = *b"dsconform-gpu-00";
 /// The shared memory that a kernel gets without asking for more.
@@ -77,7 +76,7 @@ pub fn properties(card: Card, release: i32) -> Vec<u8> {
     let mut put = |offset: usize, value: &[u8]| bytes[offset..][..value.len()].copy_from_slice(value);
     put(0, name(card).as_bytes());
     put(256, &UUID);
-    put(288, &MEMORY_BYTES.to_le_bytes());
+    put(288, &card.datasheet().memory_bytes.to_le_bytes());
     let fields = PROPERTIES.map(|(id, old, new)| (id, if release == 12 { old } else { new }));
     for (id, offset) in fields.into_iter().chain(CLOCKS.into_iter().filter(|_| release == 12)) {
         put(offset, &attribute(card, id).to_le_bytes());

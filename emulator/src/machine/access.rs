@@ -360,7 +360,14 @@ impl Turn<'_, '_> {
         }
         let access = self.access(transfer.semantics);
         if transfer.mbarrier.is_none() {
-            return self.scatter(&targets, access, &data);
+            self.scatter(&targets, access, &data)?;
+            if !self.warp.undefined.is_empty() && transfer.address.space == Space::Shared {
+                let size = SIZE / transfer.values.len();
+                for (offset, value) in (0..).step_by(size).zip(&transfer.values) {
+                    self.spoil_shared(value.slot, lanes, |lane| [(targets.addresses[lane] + offset, size)]);
+                }
+            }
+            return Ok(());
         }
         self.each_lane(&targets, access, transfer.mbarrier, SIZE, |turn, space, access, lane| {
             turn.write_outlined(space, access, targets.addresses[lane], &data[lane])

@@ -154,7 +154,7 @@ impl<'a> Cluster<'a> {
     }
 
     /// An uninitialised read becomes a hazard only by a waiver.
-    fn is_read_waived(&self, pc: Pc) -> bool {
+    pub fn is_read_waived(&self, pc: Pc) -> bool {
         let kind = HazardKind::UninitializedRead;
         self.hazards.contains_key(&(pc, kind))
             || self.grid.waivers.iter().any(|waiver| waiver.covers(kind, &self.grid.kernel.location(pc)))

@@ -83,7 +83,19 @@ impl Turn<'_, '_> {
             let tiles: [[u32; LANES]; 4] = from_fn(|index| {
                 fragments.get(index).map_or([0; LANES], |&slot| turned(*self.warp.registers.get(slot)))
             });
-            return self.scatter::<16>(&targets, access, &bytemuck::cast(tiles));
+            self.scatter::<16>(&targets, access, &bytemuck::cast(tiles))?;
+            let has_undefined = !self.warp.undefined.is_empty();
+            for (rows, &slot) in targets.addresses.chunks(8).zip(fragments).filter(|_| has_undefined) {
+                // A lane holds two neighbouring elements of its row.
+                let element = |row: usize, column: usize| {
+                    let (row, column) = if transposed { (column, row) } else { (row, column) };
+                    (rows[row] + 2 * column as u64, 2)
+                };
+                self.spoil_shared(slot, Mask::MAX, |lane| {
+                    [0, 1].map(|half| element(lane / 4, lane % 4 * 2 + half))
+                });
+            }
+            return Ok(());
         }
         let tiles: [[u32; LANES]; 4] = bytemuck::cast(self.gather::<16>(&targets, access)?);
         for (tile, &slot) in tiles.into_iter().zip(fragments) {

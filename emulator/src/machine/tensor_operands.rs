@@ -144,7 +144,7 @@ impl Turn<'_, '_> {
         side: Side,
     ) -> Checked<([u32; N], Gaps)> {
         let spot = Spot {
-            band: quarter.band & !1 | first / BAND % 2,
+            band: quarter.band & !1 | (first / BAND % 2),
             column: quarter.column + first / (2 * BAND),
             ..quarter
         };

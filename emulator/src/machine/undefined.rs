@@ -136,9 +136,32 @@ impl Turn<'_, '_> {
         Ok(())
     }
 
+    /// Whether storing it to shared memory hands it on. A waiver covers the first read, so that must stay the culprit.
+    fn may_spoil(&self, own: &Undefined) -> bool {
+        own.cause == Cause::Memory
+            && own.violation.kind == FaultKind::Uninitialized
+            && !self.cluster.is_read_waived(own.read.pc)
+    }
+
+    /// Follows a store of `slot` to shared memory. `pieces` gives the address and the size of each part of a lane's value.
+    #[cold]
+    pub fn spoil_shared<const N: usize>(
+        &mut self,
+        slot: Slot,
+        lanes: Mask,
+        pieces: impl Fn(usize) -> [(u64, usize); N],
+    ) {
+        if let Some(own) = self.warp.undefined.get(slot).filter(|own| self.may_spoil(own)) {
+            let source = self.cluster.grid.kernel.describe(own.read.pc).into();
+            for (address, size) in members(own.lanes & lanes).flat_map(pieces) {
+                self.cluster.shared.spoil(address, size, &source);
+            }
+        }
+    }
+
     fn use_undefined(&mut self, own: &Undefined) -> Checked {
         let mut violation = Box::new((*own.violation).clone());
-        if own.cause == Cause::Compiler && own.read.pc != self.warp.pc {
+        if violation.kind == FaultKind::Uninitialized && own.read.pc != self.warp.pc {
             violation.detail +=
                 &format!(", and the value reaches {}", self.cluster.grid.kernel.describe(self.warp.pc));
         }
@@ -183,6 +206,20 @@ impl Turn<'_, '_> {
                 _ if own.cause == Cause::Race => Fate::HandedOn(lanes),
                 _ => Fate::Used,
             },
+            // The bytes become undefined instead. DeepGEMM stages the columns past N, which its TMA store then clips.
+            Op::Store(store) if self.may_spoil(own) && store.address.space == Space::Shared => {
+                if slot == store.address.base.slot || store.mbarrier.is_some() {
+                    Fate::Used
+                } else {
+                    Fate::Dropped
+                }
+            }
+            Op::Matrix(matrix)
+                if self.may_spoil(own)
+                    && matches!(**matrix, Matrix::Move { stores: true, address, .. } if address.base.slot != slot) =>
+            {
+                Fate::Dropped
+            }
             Op::Load(_) if own.cause == Cause::Race => Fate::HandedOn(own.lanes),
             Op::Store(store) if is_loose && slot != store.address.base.slot => {
                 let targets = self.targets(store.address, own.lanes, 1, "writes");

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut, Range};
 use dsconform_tensor::Tensor;
 use memmap2::MmapMut;
 
-use super::shadow::PAGE;
+use super::page::PAGE;
 
 /// Each of the emulator's own buffers has 2^40 addresses to itself.
 const REGION_BITS: u32 = 40;

@@ -7,8 +7,8 @@ use std::ops::Range;
 use foldhash::fast::FixedState;
 
 use super::order::Knowledge;
+use super::page::{PAGE, Page};
 use super::releases::Publication;
-use super::shadow::{PAGE, Page};
 use super::traffic::Footprint;
 use super::{GlobalMemory, Releases, Stamp};
 use crate::Touched;

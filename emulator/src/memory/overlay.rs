@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::lines::{Line, byte_mask};
-use super::shadow::{PAGE, Page};
+use super::page::{PAGE, Page};
 use super::{
     Access, Checked, Flags, GlobalMemory, Lines, Order, Releases, Segment, Stamp, Usage, bad_access,
 };

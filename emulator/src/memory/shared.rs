@@ -3,10 +3,14 @@
 //! As on a GPU, a kernel's addresses have their block's rank from bit 24 on: CUTLASS clears that bit to reach the first
 //! block of a pair. The addresses that reach [`SharedMemory`] are resolved, and have the rank plus one there.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use dsconform_tensor::Tensor;
 
-use super::shadow::{Cell, PAGE, Page};
-use super::{Access, Checked, Order, Stamp, bad_access};
+use super::page::{PAGE, Page};
+use super::shadow::Cell;
+use super::{Access, Checked, Order, Stamp, bad_access, violation};
 use crate::FaultKind;
 use crate::kernel::SharedVariable;
 
@@ -52,6 +56,8 @@ pub(crate) struct SharedMemory<'a> {
     /// These two go block by block.
     bytes: Vec<u8>,
     pages: Vec<Page>,
+    /// The bytes to which an undefined value was stored, each with where that came from.
+    spoilt: BTreeMap<u64, Arc<str>>,
 }
 
 impl<'a> SharedMemory<'a> {
@@ -67,7 +73,13 @@ impl<'a> SharedMemory<'a> {
             }
         }
         let pages: Vec<Page> = (0..blocks * valid.len()).map(|_| Page::default()).collect();
-        Self { variables, valid, bytes: vec![Tensor::POISON; pages.len() * PAGE], pages }
+        Self {
+            variables,
+            valid,
+            bytes: vec![Tensor::POISON; pages.len() * PAGE],
+            pages,
+            spoilt: BTreeMap::new(),
+        }
     }
 
     /// The cells and the content of an access that stays within a page.
@@ -106,16 +118,41 @@ impl<'a> SharedMemory<'a> {
                 Err(conflict) => return conflict.report(access, "reads", size, &self.describe(address)),
             }
         }
-        if is_initialized {
-            Ok(())
-        } else {
-            self.fault(FaultKind::Uninitialized, access, "reads", address, size)
+        match is_initialized {
+            true if self.spoilt.is_empty() => Ok(()),
+            true => self.check_unspoilt(access, address, size),
+            false => self.fault(FaultKind::Uninitialized, access, "reads", address, size),
         }
+    }
+
+    #[cold]
+    fn check_unspoilt(&self, access: &Access, address: u64, size: usize) -> Checked {
+        let Some((_, source)) = self.spoilt.range(address..address + size as u64).next() else {
+            return Ok(());
+        };
+        let detail = format!(
+            "reads {size} bytes at {}, which hold an undefined value from {source}",
+            self.describe(address)
+        );
+        violation(FaultKind::Uninitialized, access.stamp.lane(), detail)
+    }
+
+    /// Notes that the bytes which were just written hold no defined value.
+    pub fn spoil(&mut self, address: u64, size: usize, source: &Arc<str>) {
+        self.spoilt.extend((address..).take(size).map(|byte| (byte, source.clone())));
+    }
+
+    #[cold]
+    fn unspoil(&mut self, address: u64, size: usize) {
+        self.spoilt.extract_if(address..address + size as u64, |_, _| true).for_each(drop);
     }
 
     #[inline(always)]
     pub fn write(&mut self, order: &Order, access: &Access, address: u64, bytes: &[u8]) -> Checked {
         let size = bytes.len();
+        if !self.spoilt.is_empty() {
+            self.unspoil(address, size);
+        }
         let Some((cells, content)) = self.locate(address, size) else {
             return self.fault(FaultKind::OutOfBounds, access, "writes", address, size);
         };

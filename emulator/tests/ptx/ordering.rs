@@ -205,6 +205,26 @@ fn an_unwritten_register_may_reach_no_address_branch_or_output() {
 }
 
 #[test]
+fn an_undefined_value_stays_so_in_shared_memory() {
+    let stores = [
+        ("st.shared.v2.u32 [%r5], {%r1, %r0};", ["tile+4", "tile"]),
+        ("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%r5], {%r1, %r0};", ["tile+128", "tile+124"]),
+    ];
+    for (store, places) in stores {
+        let body = format!(
+            "ld.shared.u32 %r0, [tile+1020]; mov.u32 %r1, 1; mad.lo.u32 %r5, %t, 16, tile; {store} bar.sync 0;
+            ld.shared.u32 %r2, [#]; st.global.u32 [%mine], %r2;"
+        );
+        assert_twins_of(
+            &Program::hopper(32, &body),
+            places,
+            Uninitialized,
+            "an undefined value from PTX line 10",
+        );
+    }
+}
+
+#[test]
 fn each_group_of_wgmma_needs_a_fence_after_other_uses_of_its_registers() {
     let group = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r0, %r1, %r2, %r3}, {%r4, %r4, %r4, %r4}, %d0, 1, 1, 1, 0;
         wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;";

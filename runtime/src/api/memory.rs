@@ -9,7 +9,6 @@ use crate::Event;
 use crate::allocations::Kind;
 use crate::device::{Device, device, report};
 use crate::error::{Error, INVALID_VALUE, Result, require};
-use crate::hardware::MEMORY_BYTES;
 use crate::submission::{submit, synchronize, with_true_values};
 use crate::work::{Rows, Work};
 
@@ -105,8 +104,8 @@ entry_points! {
     cudaHostGetDevicePointer | cuMemHostGetDevicePointer (out: *mut u64, address: u64) { put_attribute(out, 4, address)? }
     cudaMemPrefetchAsync | cudaMemAdvise | cuMemPrefetchAsync | cuMemAdvise () {}
     cudaMemGetInfo | cuMemGetInfo (free: *mut usize, total: *mut usize) {
-        put(free, device().allocations.free_bytes());
-        put(total, MEMORY_BYTES)
+        put(free, device().memory().1);
+        put(total, device().memory().0)
     }
 
     cuPointerGetAttribute (out: *mut u64, id: i32, address: u64) { put_attribute(out, id, address)? }

@@ -3,7 +3,7 @@
 use super::calls::{entry_points, put, put_text};
 use crate::device::device;
 use crate::error::{Code, require};
-use crate::hardware::{DRIVER_VERSION, MEMORY_BYTES, UUID, name};
+use crate::hardware::{DRIVER_VERSION, UUID, name};
 
 const INVALID_ARGUMENT: Code = 2;
 static HANDLE: usize = 0;
@@ -32,12 +32,12 @@ entry_points! {
         put(minor, architecture % 10)
     }
     nvmlDeviceGetMemoryInfo (_gpu: usize, out: *mut [usize; 3]) {
-        let free = device().allocations.free_bytes();
-        put(out, [MEMORY_BYTES, free, MEMORY_BYTES - free])
+        let (total, free) = device().memory();
+        put(out, [total, free, total - free])
     }
     // It starts with its version, and has the reserved bytes second.
     nvmlDeviceGetMemoryInfo_v2 (_gpu: usize, out: *mut usize) {
-        let free = device().allocations.free_bytes();
-        put(out.add(1).cast(), [MEMORY_BYTES, 0, free, MEMORY_BYTES - free])
+        let (total, free) = device().memory();
+        put(out.add(1).cast(), [total, 0, free, total - free])
     }
 }

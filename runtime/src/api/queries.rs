@@ -5,7 +5,7 @@ use std::ffi::{CString, c_char, c_void};
 use super::calls::{EntryPoint, LAST_ERROR, entry_points, finish, put, put_text, text};
 use crate::device::device;
 use crate::error::{Code, INVALID_DEVICE, NOT_FOUND, Result, describe, require};
-use crate::hardware::{DRIVER_VERSION, MEMORY_BYTES, UUID, attribute, name, properties};
+use crate::hardware::{DRIVER_VERSION, UUID, attribute, name, properties};
 
 /// The primary context, which every thread has.
 static CONTEXT: usize = 0;
@@ -82,7 +82,7 @@ entry_points! {
     cuDeviceGetName (out: *mut u8, room: u32) { put_text(out, room, name(device().settings.card)) }
     cuDeviceGetUuid (out: *mut [u8; 16]) { put(out, UUID) }
     cuDeviceGetPCIBusId | cudaDeviceGetPCIBusId (out: *mut u8, room: u32) { put_text(out, room, "0000:00:00.0") }
-    cuDeviceTotalMem (bytes: *mut usize) { put(bytes, MEMORY_BYTES) }
+    cuDeviceTotalMem (bytes: *mut usize) { put(bytes, device().memory().0) }
     cuDeviceGetAttribute | cudaDeviceGetAttribute (value: *mut u32, id: i32, ordinal: i32) {
         only(ordinal)?;
         put(value, attribute(device().settings.card, id))
