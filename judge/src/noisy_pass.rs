@@ -41,13 +41,16 @@ struct ReplicaHook<'a> {
     noise: Option<(RefCell<Generator>, u64)>,
     /// How many elements of each observed stage have been reached.
     reached: RefCell<HashMap<&'a str, usize>>,
+    /// The factor of the latest norm, `[..., 1]`, until its unit vector takes it.
+    norm_factor: RefCell<Option<Tensor>>,
     replica: RefCell<Replica>,
 }
 
 impl<'a> ReplicaHook<'a> {
     fn new(judge: Judge<'a>, exact: Option<&'a Exact>, noise: Option<Generator>) -> Self {
         let noise = noise.map(|generator| (generator.clone().into(), generator.clone().word()));
-        Self { judge, exact, noise, reached: RefCell::default(), replica: RefCell::default() }
+        let (reached, norm_factor, replica) = Default::default();
+        Self { judge, exact, noise, reached, norm_factor, replica }
     }
 
     fn perturbed(&self, point: Point<'_>, value: Tensor) -> Result<Tensor> {
@@ -59,11 +62,16 @@ impl<'a> ReplicaHook<'a> {
             }
             (Some((generator, seed)), _) => {
                 let noisy = perturb(point, value.clone(), precision, &mut generator.borrow_mut(), *seed)?;
-                let is_eager = matches!(precision.storage, Storage::Eager { .. });
-                match precision.stored_as(point).filter(|_| is_eager && has_ending(point.name, "unit")) {
-                    Some(format) => with_real_rounding(&value, &noisy, format),
-                    None => Ok(noisy),
+                if has_ending(point.name, "norm_factor") {
+                    self.norm_factor.replace(Some(noisy.clone()));
+                } else if has_ending(point.name, "unit")
+                    && matches!(precision.storage, Storage::Eager { .. })
+                    && let (Some(factor), Some(format)) =
+                        (self.norm_factor.take(), precision.stored_as(point))
+                {
+                    return with_real_rounding(&value, &factor, &noisy, format);
                 }
+                Ok(noisy)
             }
         }
     }
@@ -73,14 +81,19 @@ impl<'a> ReplicaHook<'a> {
 ///
 /// A norm multiplies 16-bit values by one factor. If that is within an ulp of a power of two, rounding takes every
 /// element back to where it was. The row then has an error of scale, which looks like that of a wrong epsilon.
-fn with_real_rounding(value: &Tensor, noisy: &Tensor, format: FloatFormat) -> Result<Tensor> {
+/// A replica's input is noisy instead of rounded, so it is rounded here.
+fn with_real_rounding(unit: &Tensor, factor: &Tensor, noisy: &Tensor, format: FloatFormat) -> Result<Tensor> {
     const SHARE: f64 = 0.25;
     let rest = (1.0 - SHARE * SHARE).sqrt();
-    let mixed = |(exact, noisy): (f64, f64)| {
-        let error = rest * (noisy - exact) + SHARE * (format.round(exact) - exact);
+    let factors = values(factor)?;
+    let width = unit.elem_count() / factors.len().max(1);
+    let mixed = |(at, (exact, noisy)): (usize, (f64, f64))| {
+        let factor = factors[at / width];
+        let product = format.round(exact / factor) * factor;
+        let error = rest * (noisy - exact) + SHARE * (format.round(product) - product);
         if error.is_finite() { exact + error } else { noisy }
     };
-    tensor(values(value)?.into_iter().zip(values(noisy)?).map(mixed).collect(), value.shape())
+    tensor(values(unit)?.into_iter().zip(values(noisy)?).enumerate().map(mixed).collect(), unit.shape())
 }
 
 /// `noisy − exact`; 0 where either is masked or infinite.

@@ -34,9 +34,11 @@ fn a_softmax_scale_that_is_a_little_too_large_fails_and_is_measured() {
 }
 
 #[test]
-fn a_norm_whose_factor_is_nearly_one_has_no_wrong_epsilon() {
+fn a_norm_whose_factor_is_nearly_a_power_of_two_has_no_wrong_epsilon() {
+    // The stream is so large that attention barely changes it. Both norms then have a factor near 1 / 128, and the
+    // input of the second is a sum that the trace lacks.
     let near_unit = |at: usize, shape: &[usize], _| {
-        let size = 1.0 + 0.0015 * ((at / shape[1] % 3) as f64 - 1.0);
+        let size = 128.0 * (1.0 + 0.0015 * ((at / shape[1] % 3) as f64 - 1.0));
         size * 2f64.sqrt()
             * (std::f64::consts::TAU * 37.0 * at as f64 / shape[1] as f64 + (at / shape[1]) as f64).sin()
     };
