@@ -17,6 +17,22 @@ const SHARE_PRESENT: std::ops::RangeInclusive<f64> = 0.6..=1.4;
 const SHARE_PRESENT_WITH_TIES: std::ops::RangeInclusive<f64> = 0.3..=1.4;
 /// Residuals within this factor of the smallest count as tied, and keep their order.
 const TIE: f64 = 1.1;
+/// A failure that is barely over budget vanishes under many a fault, and chance makes a small one seem present. A setting
+/// is named instead if it removes this many times as much of the squared error.
+const BETTER_FIT: f64 = 2.0;
+
+/// A stage's squared error against the correct values, and against those that a cause predicts.
+#[derive(Clone, Copy)]
+struct Residual {
+    whole: f64,
+    left: f64,
+}
+
+impl Residual {
+    fn removed(self) -> f64 {
+        self.whole - self.left
+    }
+}
 
 /// Names the faults that fit `failure`, best first, or else a setting that does, or else describes the error.
 ///
@@ -35,23 +51,32 @@ pub fn diagnose(failure: &dyn Failure, progress: &dyn Fn(usize, usize) -> Result
         progress(index + 1, Fault::all().count())?;
     }
     fits.sort_by_key(|(fault, _)| fault.op != failure.op());
-    let tie = TIE * fits.iter().map(|&(_, residual)| residual).fold(f64::INFINITY, f64::min);
-    fits.sort_by(|a, b| a.1.max(tie).total_cmp(&b.1.max(tie)));
-    if !fits.is_empty() {
-        return Ok(Explanation::new(fits.iter().map(|(fault, _)| fault.diagnosis()).collect(), None));
+    let best = fits.iter().map(|&(_, residual)| residual).min_by(|a, b| a.left.total_cmp(&b.left));
+    if best.is_none_or(|best| BETTER_FIT * best.removed() < best.whole) {
+        let count = Fault::all().count();
+        if let Some((nudge, explanation)) = fit_setting(failure, &|| progress(count, count))? {
+            let beats = |best: Residual| {
+                let exact = failure.exact_with(Cause::Setting(nudge)).ok().flatten();
+                let own = exact.and_then(|exact| residual(&failed, &exact));
+                own.is_some_and(|own| own.removed() > BETTER_FIT * best.removed())
+            };
+            if best.is_none_or(beats) {
+                return Ok(explanation);
+            }
+        }
     }
-    let count = Fault::all().count();
-    Ok(match fit_setting(failure, &|| progress(count, count))? {
-        Some((fitted, sentence)) => Explanation::of_setting(fitted, sentence),
-        None => Explanation::new(Vec::new(), Some(failed.describe())),
-    })
+    let Some(best) = best else { return Ok(Explanation::new(Vec::new(), Some(failed.describe()))) };
+    let tie = TIE * best.left;
+    fits.sort_by(|a, b| a.1.left.max(tie).total_cmp(&b.1.left.max(tie)));
+    Ok(Explanation::new(fits.iter().map(|(fault, _)| fault.diagnosis()).collect(), None))
 }
 
-/// The squared error that remains in the stage against `faulty`, if the change that the fault predicts was observed.
-fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
+/// The residual against `faulty`, if the change that the fault predicts was observed.
+fn residual(failed: &FailedStage, faulty: &Exact) -> Option<Residual> {
     let &FailedStage { stage, evidence, exact: correct, .. } = failed;
     let mut predicted = 0.0;
     let mut present = 0.0;
+    let mut whole = 0.0;
     let mut left = 0.0;
     let mut add_row = |rows: [&[f64]; 3]| {
         // Each row is normalised by its largest magnitude, and a value that is not finite counts as 2.
@@ -65,6 +90,7 @@ fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
         for ((got, correct), faulty) in got.zip(correct).zip(faulty) {
             predicted += (faulty - correct).powi(2);
             present += (faulty - correct) * (got - correct);
+            whole += (got - correct).powi(2);
             left += (got - faulty).powi(2);
         }
     };
@@ -95,7 +121,7 @@ fn residual(failed: &FailedStage, faulty: &Exact) -> Option<f64> {
         }
     }
     let plausible = if faulty.undetermined.is_empty() { SHARE_PRESENT } else { SHARE_PRESENT_WITH_TIES };
-    plausible.contains(&(present / predicted)).then_some(left)
+    plausible.contains(&(present / predicted)).then_some(Residual { whole, left })
 }
 
 /// How often each of `options` was selected.

@@ -1,7 +1,7 @@
 //! Finds the value of one setting that explains a failure, by least squares on the failed stage.
 
 use anyhow::Result;
-use dsconform_reports::FittedSetting;
+use dsconform_reports::{Explanation, FittedSetting};
 
 use crate::MODEL;
 use crate::failure::{Cause, Failure};
@@ -59,11 +59,11 @@ struct Fitter<'a> {
     errors: Vec<f64>,
 }
 
-/// The setting, if any, with whose fitted value the failure is within budget, and a sentence that says so.
+/// The setting, if any, with whose fitted value the failure is within budget, and the explanation that says so.
 pub(crate) fn fit_setting(
     failure: &dyn Failure,
     tick: &dyn Fn() -> Result<()>,
-) -> Result<Option<(FittedSetting, String)>> {
+) -> Result<Option<(Nudge, Explanation)>> {
     let failed = failure.stage();
     let Some(observation) = failed.evidence.value(failed.stage) else { return Ok(None) };
     let correct = &failed.exact.values[failed.stage];
@@ -88,7 +88,10 @@ pub(crate) fn fit_setting(
             fitter.first_that_passes(HEAD_SEARCHES.into_iter().map(|search| fitter.search_heads(search)))?;
     }
     let source = if failure.op() == MODEL { "the config's" } else { "the call's" };
-    Ok(found.map(|nudge| in_words(nudge, source)))
+    Ok(found.map(|nudge| {
+        let (fitted, sentence) = in_words(nudge, source);
+        (nudge, Explanation::of_setting(fitted, sentence))
+    }))
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
