@@ -98,7 +98,7 @@ impl CudaKernels {
         mut work: impl FnMut(&CudaKernel, &mut dyn Device) -> Result<(), KernelError>,
     ) -> Result<(), KernelError> {
         let mut result = Err(no_kernel(op));
-        for kernel in kernels_for(op, self.device.properties(), self.asked) {
+        for kernel in kernels_for(op, self.asked) {
             result = work(kernel, &mut *self.device);
             if !(self.falls_back && matches!(result, Err(KernelError::Unsupported(_)))) {
                 break;

@@ -1,7 +1,7 @@
 //! Measures the CUDA kernels' efficiency without a GPU, from the emulator's counters and from their machine code.
 
 use anyhow::{Context, Result};
-use dsconform_kernels::cuda::{self, CudaKernel};
+use dsconform_kernels::cuda::{self, Architecture, CudaKernel};
 use dsconform_kernels::device::{Card, Counters, EmulatedDevice};
 use dsconform_kernels::{KernelError, ptx};
 use dsconform_reports::{CaseCounters, KernelCode, KernelTable, KernelTraffic, Work};
@@ -75,7 +75,7 @@ impl ProfiledCase {
     pub fn all() -> Vec<Self> {
         let kernels = cuda::KERNELS.iter().filter_map(|kernel| Some((kernel, op_named(kernel.op)?)));
         let cases = kernels.flat_map(|(kernel, op)| {
-            let architecture = Some(kernel.architecture).filter(|_| !kernel.is_default);
+            let architecture = Some(kernel.architecture).filter(|&own| own != Architecture::Sm80);
             op.profiles().into_iter().map(move |profile| Self {
                 name: with_architecture(&profile.case.name, architecture),
                 kernel,

@@ -19,7 +19,7 @@ pub(crate) struct BuiltIn {
 impl Support for BuiltIn {
     fn objections(&self, shape_only: &Call) -> Vec<String> {
         let mut device = Planning(self.architecture.unwrap_or(Architecture::Sm80).card().into());
-        let planned = match kernels_for(self.op, device.0, self.architecture).next() {
+        let planned = match kernels_for(self.op, self.architecture).next() {
             Some(kernel) if self.backend.runs_cuda() => kernel.prepare(&mut device, shape_only).map(drop),
             _ => cpu::kernel(self.op).and_then(|kernel| (kernel.check)(shape_only)),
         };

@@ -16,6 +16,11 @@ template <int BYTES = 16> DEVICE void copy_async(u32 s_target, const void* g_sou
     }
 }
 
+// Starts to bring the 128-byte line of `g_source` into L2.
+DEVICE void prefetch_line(const void* g_source) {
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(g_source)));
+}
+
 // Closes the group of this thread's copies since the last commit. A group may be empty.
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -119,27 +119,39 @@ template <class T, int N> DEVICE Floats<N> unpack(Packed<T, N> packed) {
     return x;
 }
 
-// 16 or 8 bytes of any type.
+// 8 bytes of any type, or a multiple of 16.
 template <int WORDS> using Words = Packed<fp32, WORDS>;
 template <int WORDS> DEVICE Words<WORDS> load_words(const void* source) {
     return *static_cast<const Words<WORDS>*>(source);
 }
 template <int WORDS> DEVICE void store_words(void* target, Words<WORDS> x) { *static_cast<Words<WORDS>*>(target) = x; }
 
-template <int N, class T> DEVICE Floats<N> load(const T* source) {
-    return unpack(*reinterpret_cast<const Packed<T, N>*>(source));
+template <int N, class T> DEVICE Packed<T, N> load_packed(const T* source) {
+    return *reinterpret_cast<const Packed<T, N>*>(source);
 }
+template <class T, int N> DEVICE void store_packed(T* target, Packed<T, N> x) {
+    *reinterpret_cast<Packed<T, N>*>(target) = x;
+}
+
+template <int N, class T> DEVICE Floats<N> load(const T* source) { return unpack(load_packed<N>(source)); }
 
 // Returns what was stored, which is `x` as rounded to T.
 template <class T, int N> DEVICE Floats<N> store(T* target, const Floats<N>& x) {
     const Packed<T, N> packed = pack<T>(x);
-    *reinterpret_cast<Packed<T, N>*>(target) = packed;
+    store_packed(target, packed);
     return unpack(packed);
 }
 
 template <int N> DEVICE float dot(const Floats<N>& a, const Floats<N>& b, float sum) {
 #pragma unroll
     for (int i = 0; i < N; ++i) sum = fmaf(a[i], b[i], sum);
+    return sum;
+}
+
+template <int N> DEVICE float total(const Floats<N>& x) {
+    float sum = x[0];
+#pragma unroll
+    for (int i = 1; i < N; ++i) sum += x[i];
     return sum;
 }
 

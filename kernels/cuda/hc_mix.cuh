@@ -5,6 +5,24 @@
 
 constexpr int STREAMS = 4;
 
+// The same N channels of each of a token's streams.
+template <class T, int N> struct StreamVectors {
+    Packed<T, N> streams[STREAMS];
+
+    DEVICE static StreamVectors load(const T* g_first, u32 hidden) {
+        StreamVectors x;
+#pragma unroll
+        for (int stream = 0; stream < STREAMS; ++stream) {
+#ifdef HINT
+            if constexpr (sizeof(T) * N == 16) { u32* w = x.streams[stream].words;
+            asm volatile("ld.global" HINT ".v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(__cvta_generic_to_global(g_first + stream * hidden))); } else
+#endif
+            x.streams[stream] = load_packed<N>(g_first + stream * hidden);
+        }
+        return x;
+    }
+};
+
 template <class T> struct MixParams {
     const T* streams;   // [tokens, 4, hidden]
     const T* update;    // [tokens, hidden]
@@ -13,27 +31,37 @@ template <class T> struct MixParams {
     T* out;             // [tokens, 4, hidden]
 };
 
-// The whole block computes and stores the new streams. `keep` receives the offset and the rounded values of each stored
-// vector.
-template <class T, class Keep> DEVICE void mix_streams(const MixParams<T>& p, u64 token, u32 hidden, Keep keep) {
-    constexpr int N = VECTOR<T>;
-    const u64 first_stream = token * STREAMS;
-    const Floats<STREAMS> post = load<STREAMS>(p.post + first_stream);
-    const Floats<STREAMS * STREAMS> comb = load<STREAMS * STREAMS>(p.comb + first_stream * STREAMS);
-#pragma unroll 1
-    for (u32 column = threadIdx.x * N; column < hidden; column += blockDim.x * N) {
-        const Floats<N> update = load<N>(p.update + token * hidden + column);
-        Floats<N> streams[STREAMS];
-#pragma unroll
-        for (int from = 0; from < STREAMS; ++from) {
-            streams[from] = load<N>(p.streams + (first_stream + from) * hidden + column);
-        }
+// Mixes N channels of one token at a time. The loads are a step of their own, so that they can run ahead.
+template <class T, int N> struct Mixer {
+    struct Fetched {
+        StreamVectors<T, N> old;
+        Packed<T, N> update;
+    };
+
+    const MixParams<T>& p;
+    const u64 token;
+    const u32 hidden;
+    const Floats<STREAMS> post = load<STREAMS>(p.post + token * STREAMS);
+    const Floats<STREAMS * STREAMS> comb = load<STREAMS * STREAMS>(p.comb + token * STREAMS * STREAMS);
+
+    DEVICE Fetched fetch(u32 channel) const {
+        return {StreamVectors<T, N>::load(p.streams + token * STREAMS * hidden + channel, hidden),
+                load_packed<N>(p.update + token * hidden + channel)};
+    }
+
+    // Returns the new streams as rounded to T, and stores them if they exist.
+    DEVICE StreamVectors<T, N> finish(const Fetched& fetched, u32 channel, bool exists) const {
+        StreamVectors<T, N> mixed;
 #pragma unroll
         for (int to = 0; to < STREAMS; ++to) {
-            Floats<N> out = scaled(post[to], update);
+            Floats<N> out = scaled(post[to], unpack(fetched.update));
 #pragma unroll
-            for (int from = 0; from < STREAMS; ++from) add_scaled(out, comb[from * STREAMS + to], streams[from]);
-            keep(to * hidden + column, store(p.out + (first_stream + to) * hidden + column, out));
+            for (int from = 0; from < STREAMS; ++from) {
+                add_scaled(out, comb[from * STREAMS + to], unpack(fetched.old.streams[from]));
+            }
+            mixed.streams[to] = pack<T>(out);
+            if (exists) store_packed(p.out + (token * STREAMS + to) * hidden + channel, mixed.streams[to]);
         }
+        return mixed;
     }
-}
+};

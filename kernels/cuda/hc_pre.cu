@@ -1,22 +1,34 @@
-// hc/pre: a token's mixing coefficients, and the weighted sum of its four streams.
+// hc/pre and hc/head: the products of the streams with the projection. hc_collapse.cu finishes both operations.
 //
-//   Bytes     5 * hidden elements per token: the streams are read once. Each block reads the projection,
-//             384 * hidden bytes, from L2.
-//   FLOPs     208 * hidden per token, nearly all in the 24 projections.
-//   Limit     L2 bandwidth. Shared memory holds only 2 to 4 tokens at published widths, so a block reads 12 to 24
-//             bytes of projection for each byte of streams.
-//   Schedule  A block copies up to 4 tokens into shared memory. Each pair of warps multiplies all of them by 4 rows of
-//             the projection, in float32. One warp per token then computes the coefficients, with a lane for each
-//             element of the Sinkhorn matrix. Last, all warps sum the weighted streams.
+//   Bytes     4 * hidden elements per token. A block of 128 tokens reads its split of the projection from L2.
+//   FLOPs     576 * hidden per token on tensor cores for bfloat16 streams, whose weights have three pieces.
+//   Limit     Memory.
+//   Schedule  See hc_project.cuh.
 
-#include "hc_coefficients.cuh"
+#include "hc_project.cuh"
 
-template <class T> DEVICE void hc_pre(const PreParams<T>& p) {
-    __shared__ ReadScratch s_scratch;
-    const StreamReader<T, ROWS> reader{p.read, s_scratch};
-    reader.fetch_streams();
-    read_streams(p, reader);
-}
+template <class T> struct Params {
+    const T* streams;  // [tokens, 4, hidden]
+    ProjectParams project;
+};
 
-#define ENTRY(T) extern "C" __global__ void __launch_bounds__(THREADS) hc_pre_##T(const PreParams<T> p) { hc_pre(p); }
-FOR_ALL_TYPES(ENTRY)
+// A token's streams as they are in memory.
+template <class T> struct StoredStreams {
+    using Fetched = StreamVectors<T, 8>;
+
+    const T* const& g_streams;
+    const u64 token;
+    const u32 hidden;
+
+    DEVICE Fetched fetch(u32 channel) const {
+        return Fetched::load(g_streams + token * STREAMS * hidden + channel, hidden);
+    }
+    DEVICE Fetched finish(const Fetched& fetched, u32, bool) const { return fetched; }
+};
+
+#define ENTRY(NAME, ROWS, T)                                                                  \
+    extern "C" __global__ void __launch_bounds__(THREADS, 1) NAME##_##T(const Params<T> p) { \
+        project<T, ROWS, StoredStreams<T>>(p.project, p.streams);                             \
+    }
+#define ENTRIES(T) ENTRY(hc_pre, MIXES, T) ENTRY(hc_head, STREAMS, T)
+FOR_ALL_TYPES(ENTRIES)

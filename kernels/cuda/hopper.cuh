@@ -1,7 +1,7 @@
 // Hopper's asynchronous units: mbarriers, TMA, and warp specialisation.
 #pragma once
 
-#include "common.cuh"
+#include "cluster.cuh"
 
 constexpr int WARPGROUP = 4 * WARP;
 // Two consumer warpgroups compute, and the last warpgroup, the producer, loads.
@@ -41,6 +41,16 @@ struct Barrier {
     DEVICE void arrive_as_warp() {
         if (lane_index() == 0) arrive();
     }
+    // The same for this barrier's twin in each of the cluster's first BLOCKS blocks.
+    template <int BLOCKS> DEVICE void arrive_in_cluster_as_warp() {
+        if (lane_index() >= BLOCKS) return;
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(address_in(lane_index(), this)) : "memory");
+    }
+    // An arrival that also holds the phase open until this thread's cp.async copies have landed.
+    DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(shared_address(this)) : "memory");
+        arrive();
+    }
     DEVICE void arrive_expect_tx(u32 bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                      :: "r"(shared_address(this)), "r"(bytes) : "memory");
@@ -79,6 +89,21 @@ DEVICE void tma_load(void* s_box, const TensorMap& map, int column, int row, int
                     "r"(shared_address(&full_barrier)) : "memory");
 }
 
+// The same into each of the cluster's first BLOCKS blocks, at the same address. Each block's barrier counts the bytes.
+template <int BLOCKS>
+DEVICE void tma_multicast(void* s_box, const TensorMap& map, int column, int row, int plane, Barrier& full_barrier) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 :: "r"(shared_address(s_box)), "l"(&map), "r"(column), "r"(row), "r"(plane),
+                    "r"(shared_address(&full_barrier)), "h"(static_cast<unsigned short>((1 << BLOCKS) - 1)) : "memory");
+}
+
+// Starts to bring `bytes`, a multiple of 16, from memory into L2.
+DEVICE void bulk_prefetch(const void* g_source, u32 bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+                 :: "l"(__cvta_generic_to_global(g_source)), "r"(bytes) : "memory");
+}
+
 DEVICE void bulk_load(void* s_target, const void* g_source, u32 bytes, Barrier& full_barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  :: "r"(shared_address(s_target)), "l"(__cvta_generic_to_global(g_source)), "r"(bytes),
@@ -104,8 +129,9 @@ template <int BOXES, int THREADS, int ROWS> DEVICE void clear_rows(Box<ROWS>* s_
     }
 }
 
-// Runs `Kernel::produce` in the last warpgroup, and `Kernel::consume` in the others.
-template <class Kernel, class Params> DEVICE void run_warp_specialized(const Params& p) {
+// Runs `Kernel::produce` in the last warpgroup, and `Kernel::consume` in the others. The blocks of a cluster start and
+// end together, since they arrive on each other's barriers.
+template <class Kernel, bool IN_CLUSTER = false, class Params> DEVICE void run_warp_specialized(const Params& p) {
     static_assert(sizeof(typename Kernel::Shared) <= SM90_SHARED_BYTES, "the pipeline exceeds an SM's shared memory");
     extern __shared__ __align__(1024) char s_dynamic[];
     auto& shared = *reinterpret_cast<typename Kernel::Shared*>(s_dynamic);
@@ -113,7 +139,8 @@ template <class Kernel, class Params> DEVICE void run_warp_specialized(const Par
         shared.init();
         fence_async_proxy();
     }
-    __syncthreads();
+    if constexpr (IN_CLUSTER) sync_cluster();
+    else __syncthreads();
     // The shuffle tells the compiler that the branch is warp-uniform.
     const u32 warpgroup = __shfl_sync(FULL_MASK, threadIdx.x / WARPGROUP, 0);
     if (warpgroup == CONSUMERS) {
@@ -123,6 +150,7 @@ template <class Kernel, class Params> DEVICE void run_warp_specialized(const Par
         warpgroup_reg_alloc<Kernel::PRODUCER_REGISTERS>();
         Kernel{p, shared}.consume(warpgroup);
     }
+    if constexpr (IN_CLUSTER) sync_cluster();
 }
 
 // TMA needs only one warp of the producer.

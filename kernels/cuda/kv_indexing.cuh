@@ -23,9 +23,11 @@ struct PagedKeys {
     DEVICE u32 length(u32 sequence) const { return lengths[sequence]; }
     DEVICE int visible(u32 length, u32 row) const { return int(length) - int(queries) + int(row / heads) + 1; }
 
-    DEVICE Slot locate(u32 sequence, u32 key, u32 end_key) const {
-        if (key >= end_key) return {cache, -1, log2_page_size};
-        const i64 page = page_table[u64(sequence) * max_pages + (key >> log2_page_size)];
+    // The load that `slot_of` needs, which can therefore be started early. It is negative for an absent key.
+    DEVICE int look_up(u32 sequence, u32 key, u32 end_key) const {
+        return key < end_key ? page_table[u64(sequence) * max_pages + (key >> log2_page_size)] : -1;
+    }
+    DEVICE Slot slot_of(u32, u32 key, i64 page) const {
         return {cache, page << log2_page_size | key & ((1u << log2_page_size) - 1), log2_page_size};
     }
 };
@@ -49,12 +51,17 @@ struct ListedKeys {
 
     DEVICE u32 length(u32 token) const { return first.length(token) + second.length(token); }
 
-    DEVICE Slot locate(u32 token, u32 key, u32 end_key) const {
-        if (key >= end_key) return {first.cache, -1, 0};
+    DEVICE int look_up(u32 token, u32 key, u32 end_key) const {
+        if (key >= end_key) return -1;
         const u32 leading = first.length(token);
-        const bool is_first = key < leading;
-        const int* g_slot = is_first ? first.list(token) + key : second.list(token) + (key - leading);
-        return {is_first ? first.cache : second.cache, *g_slot,
-                is_first ? first.log2_page_size : second.log2_page_size};
+        return *(key < leading ? first.list(token) + key : second.list(token) + (key - leading));
+    }
+    DEVICE Slot slot_of(u32 token, u32 key, i64 slot) const {
+        const bool is_first = key < first.length(token);
+        return {is_first ? first.cache : second.cache, slot, is_first ? first.log2_page_size : second.log2_page_size};
     }
 };
+
+template <class Keys> DEVICE Slot locate_key(const Keys& keys, u32 sequence, u32 key, u32 end_key) {
+    return keys.slot_of(sequence, key, keys.look_up(sequence, key, end_key));
+}

@@ -35,6 +35,15 @@ template <class T> DEVICE u32 widen_e4m3(u32 codes, int pair) {
     return multiply_pairs<T>(moved, rebias<T>(7));
 }
 
+#if __CUDA_ARCH__ >= 900
+// Hopper has an instruction for this one.
+template <> DEVICE u32 widen_e4m3<fp16>(u32 codes, int pair) {
+    u32 wide;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(static_cast<unsigned short>(codes >> 16 * pair)));
+    return wide;
+}
+#endif
+
 template <class T> DEVICE Words<4> widen_e4m3x8(u32 first_codes, u32 next_codes) {
     return {{widen_e4m3<T>(first_codes, 0), widen_e4m3<T>(first_codes, 1),
              widen_e4m3<T>(next_codes, 0), widen_e4m3<T>(next_codes, 1)}};

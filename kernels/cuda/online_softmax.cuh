@@ -66,6 +66,16 @@ template <int BLOCKS> DEVICE void scale_and_mask(Floats<4> (&tile)[BLOCKS], floa
     }
 }
 
+// Scales a tile's logits, and adds each key's mask, which is 0 or -inf.
+template <int BLOCKS> DEVICE void scale_and_add_masks(Floats<4> (&tile)[BLOCKS], float scale, const float* s_masks) {
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block) {
+        const Floats<2> masks = load<2>(s_masks + block * 8 + threadIdx.x % 4 * 2);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) tile[block][i] = fmaf(tile[block][i], scale, masks[i % 2]);
+    }
+}
+
 template <int BLOCKS> DEVICE void scale_rows(Floats<4> (&blocks)[BLOCKS], Floats<2> factors) {
 #pragma unroll
     for (int i = 0; i < 4 * BLOCKS; ++i) blocks[i / 4][i % 4] *= factors[i / 2 % 2];

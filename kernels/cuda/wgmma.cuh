@@ -1,4 +1,4 @@
-// wgmma with M = 64, N = 64 or 128, and 32 bytes of K. Each warp's 16 rows of the accumulator are laid out as those of
+// wgmma with M = 64, N = 64, 128 or 256, and 32 bytes of K. Each warp's 16 rows of the accumulator are laid out as those of
 // mma.sync.
 #pragma once
 
@@ -34,12 +34,17 @@ template <int COUNT> DEVICE void fence_operands(Matrices (&a)[COUNT]) {
     for (auto& m : a) asm volatile("" : "+r"(m.part[0]), "+r"(m.part[1]), "+r"(m.part[2]), "+r"(m.part[3]) :: "memory");
 }
 
-// Runs the wgmma that `issue` starts, and waits for them. `registers` must include all that they read or write.
-template <class Issue, class... Registers> DEVICE void run_wgmma(Issue issue, Registers&... registers) {
+// Starts the wgmma of `issue`. `registers` must include all that they read or write.
+template <class Issue, class... Registers> DEVICE void start_wgmma(Issue issue, Registers&... registers) {
     (fence_operands(registers), ...);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     issue();
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// The same, and then waits for all that have been started.
+template <class Issue, class... Registers> DEVICE void run_wgmma(Issue issue, Registers&... registers) {
+    start_wgmma(issue, registers...);
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
     (fence_operands(registers), ...);
 }
@@ -55,12 +60,18 @@ DEVICE void store_matrices(void* s_row, const Matrices& m) {
 #define FOUR_BLOCKS(i) BLOCK_OF_D(i), BLOCK_OF_D(i + 1), BLOCK_OF_D(i + 2), BLOCK_OF_D(i + 3)
 #define D_64 FOUR_BLOCKS(0), FOUR_BLOCKS(4)
 #define D_128 D_64, FOUR_BLOCKS(8), FOUR_BLOCKS(12)
+#define D_256 D_128, FOUR_BLOCKS(16), FOUR_BLOCKS(20), FOUR_BLOCKS(24), FOUR_BLOCKS(28)
 #define NAMES_64                                                                \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "    \
     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_128                                                                                 \
     NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
              "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_256                                                                                                   \
+    NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "                  \
+              "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "                    \
+              "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "        \
+              "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define WGMMA(SHAPE, TYPE) "wgmma.mma_async.sync.aligned." SHAPE ".f32." TYPE "." TYPE " "
 
 template <class T> struct Wgmma;
@@ -78,9 +89,9 @@ template <class T> struct Wgmma;
 
 // d += a * b, where b is MN-major, and a is K-major or in registers.
 #define DEFINE_MN_MAJOR(TYPE)                                                                                      \
-    DEVICE static void multiply_mn_major(Floats<4> (&d)[16], u64 a, u64 b) {                                       \
-        asm volatile(WGMMA("m64n128k16", TYPE) "{" NAMES_128 "}, %64, %65, 1, 1, 1, 0, 1;"                         \
-                     : D_128 : "l"(a), "l"(b) : "memory");                                                         \
+    DEVICE static void multiply_mn_major(Floats<4> (&d)[32], u64 a, u64 b) {                                       \
+        asm volatile(WGMMA("m64n256k16", TYPE) "{" NAMES_256 "}, %128, %129, 1, 1, 1, 0, 1;"                       \
+                     : D_256 : "l"(a), "l"(b) : "memory");                                                         \
     }                                                                                                              \
     DEVICE static void multiply_mn_major(Floats<4> (&d)[16], const Matrices& a, u64 b) {                           \
         asm volatile(WGMMA("m64n128k16", TYPE) "{" NAMES_128 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"           \

@@ -61,7 +61,7 @@ impl Gpu {
     }
 
     fn kernel(&self, op: &str) -> Option<&'static cuda::CudaKernel> {
-        let preferred = cuda::kernels_for(op, self.device.properties(), self.asked).next();
+        let preferred = cuda::kernels_for(op, self.asked).next();
         preferred.filter(|kernel| self.asked.is_none_or(|asked| asked == kernel.architecture))
     }
 

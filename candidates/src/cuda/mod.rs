@@ -113,6 +113,7 @@ impl LaunchRule {
             code: Code::Foreign(Arc::clone(ptx)),
             grid: sides(&self.grid)?,
             block: sides(&self.block)?,
+            cluster: None,
             shared_bytes: self.shared_bytes.as_ref().map_or(Ok(0), count)?,
             params: arguments::pack(&self.args, &ptx.module().parameters(&entry)?, values)
                 .context(entry.clone())?,

@@ -186,6 +186,7 @@ impl Op for TopK {
         Workloads::new(self.name(), DType::F32)
             .benchmark("v3.2-32-rows-context-32768", rows(&[32_768; 32], 2048, Scores::Spread))
             .benchmark("v4-pro-256-rows-8192-entries", rows(&[8192; 256], 1024, Scores::Spread))
+            .gpu_benchmark("v3.2-1-row-context-131072", rows(&[131_072], 2048, Scores::Spread))
             .memory_bound("v3.2", rows(&[32_768], 2048, Scores::Spread))
             .memory_bound("clustered", rows(&[32_768], 2048, Scores::Clustered))
     }

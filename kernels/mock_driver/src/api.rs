@@ -14,6 +14,27 @@ use crate::gpu::*;
 
 thread_local!(static CONTEXT: Cell<usize> = const { Cell::new(0) });
 
+/// `CUlaunchConfig`.
+#[repr(C)]
+struct LaunchConfig {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+    stream: usize,
+    attribute: *const ClusterAttribute,
+    attributes: u32,
+}
+
+/// The start of a `CUlaunchAttribute`.
+#[repr(C)]
+struct ClusterAttribute {
+    id: u32,
+    _padding: u32,
+    sides: [u32; 3],
+}
+
+const CLUSTER_DIMENSION: u32 = 4;
+
 fn require(holds: bool, code: Code) -> Result<(), Code> {
     if holds { Ok(()) } else { Err(code) }
 }
@@ -41,7 +62,7 @@ macro_rules! driver {
 /// cubin's layout.
 ///
 /// # Safety
-/// As for `cuLaunchKernel`.
+/// As for `cuLaunchKernelEx`.
 unsafe fn arguments(
     function: &Function,
     list: *const *const u8,
@@ -152,15 +173,18 @@ driver! {
         require(attribute == 8 && value <= gpu.card.shared_bytes_per_block(), INVALID_VALUE)?;
         gpu.functions[function].shared_limit = value
     }
-    bound cuLaunchKernel(
-        function: usize, x: u32, y: u32, z: u32, tx: u32, ty: u32, tz: u32, shared_bytes: u32, stream: usize,
-        list: *const *const u8, extra: *const [usize; 5]
-    ) {
+    bound cuLaunchKernelEx(config: &LaunchConfig, function: usize, list: *const *const u8, extra: *const [usize; 5]) {
         let mut gpu = gpu();
+        let LaunchConfig { grid, block, shared_bytes, stream, attribute, attributes } = *config;
         require(shared_bytes <= gpu.functions[function].shared_limit, INVALID_VALUE)?;
+        let cluster = match attributes {
+            0 => None,
+            1 if (*attribute).id == CLUSTER_DIMENSION => Some((*attribute).sides),
+            _ => return Err(INVALID_VALUE),
+        };
         let arguments = arguments(&gpu.functions[function], list, extra)?;
         match stream {
-            0 => gpu.launch(function, [[x, y, z], [tx, ty, tz]], shared_bytes, &arguments)?,
+            0 => gpu.launch(function, [grid, block], cluster, shared_bytes, &arguments)?,
             _ => gpu.spend(3),
         }
     }

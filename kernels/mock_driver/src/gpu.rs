@@ -109,6 +109,7 @@ impl Gpu {
         &mut self,
         function: usize,
         [grid, block]: [[u32; 3]; 2],
+        cluster: Option<[u32; 3]>,
         shared_bytes: u32,
         args: &[Argument],
     ) -> Result<(), Code> {
@@ -116,7 +117,7 @@ impl Gpu {
         if is_told_to("crash", entry) {
             std::process::exit(70);
         }
-        let launch = Launch { entry, grid, block, cluster: None, shared_bytes, args };
+        let launch = Launch { entry, grid, block, cluster, shared_bytes, args };
         self.health = match self.emulator.launch(&self.modules[module].1, &launch) {
             _ if is_told_to("hang", entry) => Health::Hung,
             _ if is_told_to("fault", entry) => Health::Faulted,

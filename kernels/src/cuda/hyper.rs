@@ -1,4 +1,4 @@
-//! Launches `hc_pre.cu`, `hc_head.cu`, `hc_post.cu` and `hc_post_pre.cu`.
+//! Launches `hc_pre.cu`, `hc_post_pre.cu`, `hc_collapse.cu` and `hc_post.cu`.
 
 use dsconform_tensor::Call;
 
@@ -6,72 +6,74 @@ use super::Memory;
 use super::launch::{Launches, WARP, count, params, threads_for};
 use crate::KernelError;
 use crate::contract::{HcHead, HcPost, HcPostPre, HcPre, STREAMS};
-use crate::device::{Address, Launch, Properties};
+use crate::device::{Address, Launch};
 
-const READ_THREADS: usize = 12 * WARP;
-const READ_MAX_TOKENS: usize = 4;
-/// The static shared memory of `ReadScratch`.
-const READ_SCRATCH_BYTES: usize = 1024;
-const POST_MAX_THREADS: usize = 256;
+const PROJECT_THREADS: usize = 8 * WARP;
+const BLOCK_TOKENS: usize = 128;
+const CHUNK_CHANNELS: usize = 64;
+/// A token's sums over one split.
+const SUM_BYTES: usize = size_of::<[f32; 32]>();
+/// The threads that sum the streams. One more warp runs Sinkhorn.
+const COLLAPSE_THREADS: usize = 8 * WARP;
+const MIXES: usize = (2 + STREAMS) * STREAMS;
 
-fn token_bytes(op: &HcHead) -> usize {
-    STREAMS * op.hidden * op.dtype.size()
+/// How many blocks divide a token's channels in the projection. An SM holds one block, so this is the number that takes
+/// the fewest chunks in a row over all waves. A block's start and its sums cost about as much as a chunk.
+pub(super) fn projection_splits(tokens: usize, hidden: usize, multiprocessors: usize) -> usize {
+    let chunks = hidden.div_ceil(CHUNK_CHANNELS);
+    let waves = |splits: usize| (tokens.div_ceil(BLOCK_TOKENS) * splits).div_ceil(multiprocessors);
+    (1..=chunks).min_by_key(|&splits| waves(splits) * (chunks.div_ceil(splits) + 1)).unwrap_or(1)
 }
 
-/// A block takes as many tokens as shared memory holds, because each block reads the whole projection.
-pub(super) fn block_tokens(op: &HcHead, card: Properties) -> Result<usize, KernelError> {
-    match card.shared_bytes_per_block.saturating_sub(READ_SCRATCH_BYTES) / token_bytes(op) {
-        0 => Err(KernelError::Unsupported(format!(
-            "a token's streams take {} bytes of shared memory; the GPU gives a block {}",
-            token_bytes(op),
-            card.shared_bytes_per_block
-        ))),
-        fitting => Ok(fitting.min(READ_MAX_TOKENS).min(op.tokens.max(1))),
+/// What differs among the operations that project the streams and then collapse them.
+struct Reading<'a> {
+    module: &'static str,
+    entry: &'static str,
+    /// The start of the projection kernel's parameters.
+    source: Vec<u8>,
+    streams: Address,
+    /// Unless it is `hc/head`: the rest of the call, and its names for `post` and `comb`.
+    pre: Option<(&'a HcPre, [&'a str; 2])>,
+}
+
+impl Reading<'_> {
+    fn launches(self, op: &HcHead, call: &Call, memory: &mut Memory) -> Launches {
+        let multiprocessors = memory.card.multiprocessors;
+        let splits = projection_splits(op.tokens, op.hidden, multiprocessors);
+        let sums = memory.workspace(call, "sums", op.tokens * splits * SUM_BYTES)?;
+        let project = params! {
+            projection: Address = memory.input(call, "projection")?,
+            sums: Address = sums,
+            tokens: u32 = count("tokens", op.tokens)?,
+            hidden: u32 = op.hidden as u32,
+        };
+        let mut coefficients = |at: usize| self.pre.map_or(Ok(0), |(_, names)| memory.output(call, names[at]));
+        let [post, comb] = [coefficients(0)?, coefficients(1)?];
+        let collapse = params! {
+            streams: Address = self.streams,
+            sums: Address = sums,
+            base: Address = memory.input(call, "base")?,
+            alpha: Address = memory.input(call, "alpha")?,
+            norm_factor: Address = self.pre.map_or(Ok(0), |_| memory.optional_input(call, "norm_factor"))?,
+            out: Address = memory.output(call, "out")?,
+            post: Address = post,
+            comb: Address = comb,
+            hidden: u32 = op.hidden as u32,
+            splits: u32 = splits as u32,
+            rows: u32 = self.pre.map_or(STREAMS, |_| MIXES) as u32,
+            iterations: u32 = count("iterations", self.pre.map_or(0, |(pre, _)| pre.iterations))?,
+            norm_epsilon: f32 = op.norm_epsilon,
+            hc_epsilon: f32 = op.hc_epsilon,
+        };
+        let entry = format!("{}_{}", self.entry, op.dtype.short_name());
+        let grid = [op.tokens.div_ceil(BLOCK_TOKENS), splits, 1];
+        let passes = (op.hidden * op.dtype.size() / 16).div_ceil(COLLAPSE_THREADS);
+        let slices = (4 * multiprocessors).div_ceil(op.tokens.max(1)).min(passes);
+        Ok(vec![
+            Launch::new(self.module, entry, grid, PROJECT_THREADS, &[self.source, project].concat())?,
+            Launch::typed("hc_collapse", op.dtype, [op.tokens, slices, 1], COLLAPSE_THREADS + WARP, &collapse)?,
+        ])
     }
-}
-
-/// `ReadParams`. `pre` is the rest of the call, unless that is `hc/head`.
-fn read_params(
-    op: &HcHead,
-    pre: Option<&HcPre>,
-    call: &Call,
-    memory: &mut Memory,
-) -> Result<Vec<u8>, KernelError> {
-    let block_tokens = block_tokens(op, memory.card)?;
-    Ok(params! {
-        streams: Address = memory.input(call, "streams")?,
-        projection: Address = memory.input(call, "projection")?,
-        base: Address = memory.input(call, "base")?,
-        alpha: Address = memory.input(call, "alpha")?,
-        norm_factor: Address = pre.map_or(Ok(0), |_| memory.optional_input(call, "norm_factor"))?,
-        out: Address = memory.output(call, "out")?,
-        tokens: u32 = count("tokens", op.tokens)?,
-        hidden: u32 = op.hidden as u32,
-        block_tokens: u32 = block_tokens as u32,
-        iterations: u32 = count("iterations", pre.map_or(0, |pre| pre.iterations))?,
-        norm_epsilon: f32 = op.norm_epsilon,
-        hc_epsilon: f32 = op.hc_epsilon,
-    })
-}
-
-fn read_launch(module: &'static str, op: &HcHead, card: Properties, params: &[u8]) -> Launches {
-    let block_tokens = block_tokens(op, card)?;
-    let launch = Launch::simple(module, op.dtype, op.tokens.div_ceil(block_tokens), READ_THREADS, params)?;
-    Ok(vec![launch.with_shared(block_tokens * token_bytes(op))])
-}
-
-fn pre_params(
-    op: &HcPre,
-    call: &Call,
-    memory: &mut Memory,
-    [post, comb]: [&str; 2],
-) -> Result<Vec<u8>, KernelError> {
-    let read = read_params(&op.read, Some(op), call, memory)?;
-    let coefficients = params! {
-        post: Address = memory.output(call, post)?,
-        comb: Address = memory.output(call, comb)?,
-    };
-    Ok([read, coefficients].concat())
 }
 
 fn mix_params(call: &Call, memory: &mut Memory, out: &str) -> Result<Vec<u8>, KernelError> {
@@ -86,21 +88,25 @@ fn mix_params(call: &Call, memory: &mut Memory, out: &str) -> Result<Vec<u8>, Ke
 
 pub(super) fn pre(call: &Call, memory: &mut Memory) -> Launches {
     let op = HcPre::check(call)?;
-    let params = pre_params(&op, call, memory, ["post", "comb"])?;
-    read_launch("hc_pre", &op.read, memory.card, &params)
+    let streams = memory.input(call, "streams")?;
+    let source = streams.to_le_bytes().to_vec();
+    let pre = Some((&op, ["post", "comb"]));
+    Reading { module: "hc_pre", entry: "hc_pre", source, streams, pre }.launches(&op.read, call, memory)
 }
 
 pub(super) fn post_pre(call: &Call, memory: &mut Memory) -> Launches {
     let HcPostPre(op) = HcPostPre::check(call)?;
-    let pre = pre_params(&op, call, memory, ["next_post", "next_comb"])?;
-    let mix = mix_params(call, memory, "streams_out")?;
-    read_launch("hc_post_pre", &op.read, memory.card, &[mix, pre].concat())
+    let source = mix_params(call, memory, "streams_out")?;
+    let streams = memory.output(call, "streams_out")?;
+    let pre = Some((&op, ["next_post", "next_comb"]));
+    Reading { module: "hc_post_pre", entry: "hc_post_pre", source, streams, pre }.launches(&op.read, call, memory)
 }
 
 pub(super) fn head(call: &Call, memory: &mut Memory) -> Launches {
     let op = HcHead::check(call)?;
-    let params = read_params(&op, None, call, memory)?;
-    read_launch("hc_head", &op, memory.card, &params)
+    let streams = memory.input(call, "streams")?;
+    let source = streams.to_le_bytes().to_vec();
+    Reading { module: "hc_pre", entry: "hc_head", source, streams, pre: None }.launches(&op, call, memory)
 }
 
 pub(super) fn post(call: &Call, memory: &mut Memory) -> Launches {
@@ -111,6 +117,7 @@ pub(super) fn post(call: &Call, memory: &mut Memory) -> Launches {
         hidden: u32 = op.hidden as u32,
         norm_epsilon: f32 = op.norm_epsilon,
     };
-    let threads = threads_for(op.hidden * op.dtype.size() / 16, POST_MAX_THREADS);
+    let most = if op.tokens <= memory.card.multiprocessors { 1024 } else { 256 };
+    let threads = threads_for(op.hidden * op.dtype.size() / 16, most);
     Ok(vec![Launch::simple("hc_post", op.dtype, op.tokens, threads, &[mix, norm].concat())?])
 }

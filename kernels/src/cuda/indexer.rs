@@ -77,14 +77,19 @@ pub(super) fn scores_sm90a(call: &Call, memory: &mut Memory) -> Launches {
     Ok(vec![launch.with_maps(&maps).with_shared(shared_bytes)])
 }
 
-pub(super) fn top_k(call: &Call, memory: &mut Memory) -> Launches {
+/// A launch in which `parts` blocks share each row. `scratch_bytes` is at least the size of the kernel's `Scratch`.
+fn selection(
+    module: &'static str,
+    op: &IndexerTopK,
+    parts: usize,
+    scratch_bytes: usize,
+    call: &Call,
+    memory: &mut Memory,
+) -> Result<Launch, KernelError> {
     const THREADS: usize = 16 * WARP;
-    /// At least the static shared memory of `Scratch`.
-    const SCRATCH_BYTES: usize = 34 * 1024;
-    let op = IndexerTopK::check(call)?;
     let row_bytes = count("bytes in a row", op.width * op.dtype.size())? as usize;
-    let capacity =
-        row_bytes.div_ceil(16).min(memory.card.shared_bytes_per_block.saturating_sub(SCRATCH_BYTES) / 16);
+    let room = memory.card.shared_bytes_per_block.saturating_sub(scratch_bytes);
+    let capacity = row_bytes.div_ceil(16 * parts).min(room / 16);
     let params = params! {
         scores: Address = memory.input(call, "scores")?,
         lengths: Address = memory.input(call, "lengths")?,
@@ -94,7 +99,26 @@ pub(super) fn top_k(call: &Call, memory: &mut Memory) -> Launches {
         top_k: u32 = op.top_k as u32,
         capacity: u32 = capacity as u32,
     };
-    Ok(vec![Launch::simple("indexer_topk", op.dtype, op.rows, THREADS, &params)?.with_shared(16 * capacity)])
+    let launch = Launch::typed(module, op.dtype, [op.rows, parts, 1], THREADS, &params)?;
+    Ok(launch.with_shared(scratch_bytes + 16 * capacity))
+}
+
+pub(super) fn top_k(call: &Call, memory: &mut Memory) -> Launches {
+    Ok(vec![selection("indexer_topk", &IndexerTopK::check(call)?, 1, 35 * 1024, call, memory)?])
+}
+
+/// The blocks that share a row on Hopper: enough to fill the GPU, while each has a pass's worth of scores.
+pub(super) fn row_parts(rows: usize, width: usize, multiprocessors: usize) -> usize {
+    const MAX_CLUSTER: usize = 8;
+    const PART_SCORES: usize = 2048;
+    1 << (multiprocessors / rows.max(1)).min(width / PART_SCORES).clamp(1, MAX_CLUSTER).ilog2()
+}
+
+pub(super) fn top_k_sm90a(call: &Call, memory: &mut Memory) -> Launches {
+    let op = IndexerTopK::check(call)?;
+    let parts = row_parts(op.rows, op.width, memory.card.multiprocessors);
+    let launch = selection("indexer_topk_sm90a", &op, parts, 50 * 1024, call, memory)?;
+    Ok(vec![Launch { cluster: Some([1, parts as u32, 1]), ..launch }])
 }
 
 pub(super) fn hadamard(call: &Call, memory: &mut Memory) -> Launches {

@@ -89,6 +89,7 @@ impl Launch {
             entry: entry.into(),
             grid: [count("blocks", x)?, side(y)?, side(z)?],
             block: [threads as u32, 1, 1],
+            cluster: None,
             shared_bytes: 0,
             params: params.to_vec(),
         })

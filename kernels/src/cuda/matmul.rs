@@ -74,7 +74,9 @@ pub(super) fn linear(call: &Call, memory: &mut Memory) -> Launches {
 pub(super) fn grouped_sm90a(call: &Call, memory: &mut Memory) -> Launches {
     const BLOCK_M: usize = 256;
     const STAGES: usize = 4;
-    const BARRIER_BYTES: usize = 1024;
+    const CLUSTER: usize = 2;
+    /// For the scales and the barriers.
+    const SMALL_BYTES: usize = 17 * 1024;
     let op = Gemm::check_grouped(call)?;
     if (op.x, op.w) != (Operand::E4m3, Operand::E4m3) {
         return Err(KernelError::Unsupported("the Hopper kernel takes FP8 activations and weights".into()));
@@ -86,8 +88,9 @@ pub(super) fn grouped_sm90a(call: &Call, memory: &mut Memory) -> Launches {
         memory.tensor_map(tensor, [groups, rows, op.k], [rows.max(1) * stride, stride], [1, HALF_N])
     };
     let maps = [map("x", [1, op.rows], op.x_stride)?, map("w", [op.groups, weight_rows], op.k)?];
-    let tiles = count("tiles", (op.rows / BLOCK_M + op.groups) * column_tiles(&op))? as usize;
-    let grid = [tiles.min(memory.card.multiprocessors), 1, 1];
+    let tiles = (op.rows / BLOCK_M + op.groups) * column_tiles(&op).next_multiple_of(CLUSTER);
+    count("tiles", tiles)?;
+    let grid = [tiles.min((memory.card.multiprocessors / CLUSTER).max(1) * CLUSTER), 1, 1];
     let launch = Launch::new("matmul_sm90a", "matmul_sm90a_e4m3", grid, SPECIALIZED_THREADS, &params)?;
-    Ok(vec![launch.with_maps(&maps).with_shared(STAGES * (BLOCK_M + 2 * HALF_N) * GROUP + BARRIER_BYTES)])
+    Ok(vec![launch.with_maps(&maps).with_shared(STAGES * (BLOCK_M + 2 * HALF_N) * GROUP + SMALL_BYTES)])
 }

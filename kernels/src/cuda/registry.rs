@@ -1,11 +1,11 @@
-//! The table of CUDA kernels, and the choice among an operation's kernels for a GPU.
+//! The table of CUDA kernels, and the choice among an operation's kernels.
 
 use dsconform_tensor::Call;
 
 use super::launch::Launches;
 use super::*;
 use crate::KernelError;
-use crate::device::{Card, Device, Properties};
+use crate::device::{Card, Device};
 
 /// Checks a call, moves its tensors to the device, and returns the launches that compute it.
 type Launcher = fn(&Call, &mut Memory) -> Launches;
@@ -38,8 +38,6 @@ pub struct CudaKernel {
     pub op: &'static str,
     /// The architecture that it is compiled for.
     pub architecture: Architecture,
-    /// Whether it is chosen by default on a GPU that can run it. A Hopper kernel must first pass `check` on a GPU.
-    pub is_default: bool,
     launcher: Launcher,
 }
 
@@ -69,22 +67,22 @@ impl CudaKernel {
 }
 
 const fn sm80(op: &'static str, launcher: Launcher) -> CudaKernel {
-    CudaKernel { op, architecture: Architecture::Sm80, is_default: true, launcher }
+    CudaKernel { op, architecture: Architecture::Sm80, launcher }
 }
 
-/// A Hopper kernel that has not passed on a GPU.
-const fn untried_sm90a(op: &'static str, launcher: Launcher) -> CudaKernel {
-    CudaKernel { op, architecture: Architecture::Sm90a, is_default: false, launcher }
+const fn sm90a(op: &'static str, launcher: Launcher) -> CudaKernel {
+    CudaKernel { op, architecture: Architecture::Sm90a, launcher }
 }
 
 /// Every CUDA kernel.
 pub const KERNELS: &[CudaKernel] = &[
     sm80("mla/decode", split_attention::decode),
-    untried_sm90a("mla/decode", split_attention::decode_sm90a),
+    sm90a("mla/decode", split_attention::decode_sm90a),
     sm80("mla/prefill", prefill::prefill),
-    untried_sm90a("mla/prefill", prefill::prefill_sm90a),
+    sm90a("mla/prefill", prefill::prefill_sm90a),
     sm80("mla/merge", prefill::merge),
     sm80("mla/sparse", split_attention::sparse),
+    sm90a("mla/sparse", split_attention::sparse_sm90a),
     sm80("rope/append", rope::append),
     sm80("rope/heads", rope::heads),
     sm80("fp16/add_norm", add_norm::add_norm),
@@ -98,26 +96,23 @@ pub const KERNELS: &[CudaKernel] = &[
     sm80("fp8/matmul", matmul::fp8),
     sm80("moe/dispatch", moe::dispatch),
     sm80("moe/matmul", matmul::grouped),
-    untried_sm90a("moe/matmul", matmul::grouped_sm90a),
+    sm90a("moe/matmul", matmul::grouped_sm90a),
     sm80("moe/combine", moe::combine),
     sm80("indexer/hadamard", indexer::hadamard),
     sm80("indexer/scores", indexer::scores),
-    untried_sm90a("indexer/scores", indexer::scores_sm90a),
+    sm90a("indexer/scores", indexer::scores_sm90a),
     sm80("indexer/topk", indexer::top_k),
+    sm90a("indexer/topk", indexer::top_k_sm90a),
     sm80("v4/compress", compressor::compress),
     sm80("v4/attention", split_attention::v4),
+    sm90a("v4/attention", split_attention::v4_sm90a),
     sm80("layer/linear", matmul::linear),
 ];
 
-/// The kernels of `op` for `card`, to be tried in order until one supports the call. Those of the architecture `asked`
-/// are included even if they are not the default.
-pub fn kernels_for(
-    op: &str,
-    card: Properties,
-    asked: Option<Architecture>,
-) -> impl Iterator<Item = &'static CudaKernel> {
+/// The kernels of `op`, to be tried in order until one supports the call: that of the architecture `asked`, and then
+/// the one that runs on every GPU.
+pub fn kernels_for(op: &str, asked: Option<Architecture>) -> impl Iterator<Item = &'static CudaKernel> {
     KERNELS.iter().rev().filter(move |kernel| {
-        let fits = kernel.architecture == Architecture::Sm80 || card.is_hopper;
-        kernel.op == op && (Some(kernel.architecture) == asked || fits && kernel.is_default)
+        kernel.op == op && [asked, Some(Architecture::Sm80)].contains(&Some(kernel.architecture))
     })
 }

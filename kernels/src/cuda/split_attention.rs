@@ -16,14 +16,18 @@ use crate::device::{Address, Launch};
 const QK_HEAD_DIM: usize = 576;
 const V_HEAD_DIM: usize = 512;
 const TILE_KEYS: usize = 32;
-const PIPELINE_BYTES: usize = 3 * TILE_KEYS * QK_HEAD_DIM * 2;
+const TILE_BYTES: usize = TILE_KEYS * QK_HEAD_DIM * 2;
+/// The stages of the pipeline, and their bytes. Two FP8 stages and their dequantised tile take more than two tiles.
+const PIPELINES: [(u64, usize); 2] = [(3, 3 * TILE_BYTES), (2, 2 * TILE_KEYS * 704 + TILE_BYTES)];
 /// One warp's partial logits: 16 rows by a tile, in float32.
 const WARP_LOGIT_BYTES: usize = 16 * TILE_KEYS * 4;
-/// Room for the rest of `AttentionShared`, or for the maxima, sums and barriers on Hopper.
-const SMALL_SHARED_BYTES: usize = 2048;
+/// Room for the rest of `AttentionShared`, or for the masks, maxima, sums and barriers on Hopper.
+const SMALL_SHARED_BYTES: usize = 3072;
 /// A split's fixed overhead equals the cost of this many keys, so no part should have fewer.
 const OVERHEAD_KEYS: usize = 128;
 const COMBINE_WARPS: usize = 4;
+/// From this many parts for each sequence on, this many warps also divide a row's channels.
+const COMBINE_SLICES: usize = 4;
 /// `ListedKeys` has two lists. One that is all zeros is empty.
 const LISTED_KEYS_BYTES: usize = 2 * 32;
 /// The rows of a block on Hopper, and the keys of its tiles.
@@ -91,7 +95,9 @@ impl Problem {
 
     /// `attend`, and then the combine kernel. Its grid is empty unless the keys are split.
     fn with_combine(&self, attend: Launch, params: &[u8]) -> Launches {
-        let grid = [if attend.grid[1] > 1 { self.batch } else { 0 }, self.rows.div_ceil(COMBINE_WARPS), 1];
+        let parts = attend.grid[1] as usize;
+        let slices = if parts >= COMBINE_SLICES * self.batch { COMBINE_SLICES } else { 1 };
+        let grid = [if parts > 1 { self.batch } else { 0 }, self.rows.div_ceil(COMBINE_WARPS), slices];
         Ok(vec![attend, Launch::typed("mla_combine", self.dtype, grid, COMBINE_WARPS * WARP, params)?])
     }
 
@@ -111,9 +117,31 @@ impl Problem {
         let grid = self.grid(block_rows, memory.card.multiprocessors);
         let params = self.params(grid[1], call, memory)?;
         let entry = format!("{module}{variant}_rows{block_rows}_{}", self.dtype.short_name());
-        let attend = Launch::new(module, entry, grid, warps * WARP, &[&params, keys].concat())?;
-        let shared_bytes = PIPELINE_BYTES + warps * WARP_LOGIT_BYTES + SMALL_SHARED_BYTES;
+        let [deep, shallow] =
+            PIPELINES.map(|(stages, bytes)| (stages, bytes + warps * WARP_LOGIT_BYTES + SMALL_SHARED_BYTES));
+        let (stages, shared_bytes) = if deep.1 <= memory.card.shared_bytes_per_block { deep } else { shallow };
+        let attend = Launch::new(module, entry, grid, warps * WARP, &[&params, keys, &stages.to_le_bytes()].concat())?;
         self.with_combine(attend.with_shared(shared_bytes), &params)
+    }
+
+    /// The same on Hopper, for queries of `width` channels. `cache` is a tensor map, if the kernel loads by TMA.
+    fn on_sm90a(
+        &self,
+        (module, variant): (&'static str, &str),
+        keys: &[u8],
+        (width, cache): (usize, Option<[u8; 128]>),
+        call: &Call,
+        memory: &mut Memory,
+    ) -> Launches {
+        let grid = self.grid(HOPPER_ROWS, memory.card.multiprocessors);
+        let params = self.params(grid[1], call, memory)?;
+        let q = (memory.input(call, "q")?, self.dtype);
+        let strides = [self.rows * self.q_stride * 2, self.q_stride * 2];
+        let q = memory.tensor_map(q, [self.batch, self.rows, width], strides, [1, HOPPER_ROWS])?;
+        let entry = format!("{module}{variant}_{}", self.dtype.short_name());
+        let attend = Launch::new(module, entry, grid, SPECIALIZED_THREADS, &[&params, keys].concat())?;
+        let shared_bytes = 3 * HOPPER_ROWS * QK_HEAD_DIM * 2 + SMALL_SHARED_BYTES;
+        self.with_combine(attend.with_maps(&[q, cache.unwrap_or([0; 128])]).with_shared(shared_bytes), &params)
     }
 }
 
@@ -146,42 +174,47 @@ pub(super) fn decode(call: &Call, memory: &mut Memory) -> Launches {
 }
 
 pub(super) fn decode_sm90a(call: &Call, memory: &mut Memory) -> Launches {
-    const MODULE: &str = "mla_decode_sm90a";
     let op = MlaDecode::check(call)?;
     let problem = Problem::of_decode(&op)?;
+    require_16_bits(op.dtype)?;
     let keys = paged_keys(&op, call, memory)?;
-    let grid = problem.grid(HOPPER_ROWS, memory.card.multiprocessors);
-    let params = problem.params(grid[1], call, memory)?;
-
-    let q_bytes = op.q_stride * 2;
     let entry_bytes = QK_HEAD_DIM * 2;
-    let q = (memory.input(call, "q")?, op.dtype);
-    let q_shape = [op.batch, problem.rows, QK_HEAD_DIM];
-    let q = memory.tensor_map(q, q_shape, [problem.rows * q_bytes, q_bytes], [1, HOPPER_ROWS])?;
     let slots = count("slots", (op.first_page + call.inputs.dims::<3>("cache")?[0]) * op.page_size)? as usize;
-    let shape = [1, slots, QK_HEAD_DIM];
-    let page_box = [1, op.page_size.min(HOPPER_ROWS)];
     let cache = (cache_start(&op, call, memory)?, op.dtype);
-    let cache = match op.cache_scale {
-        None => memory.tensor_map(cache, shape, [slots.max(1) * entry_bytes, entry_bytes], page_box)?,
-        // An FP8 KV cache is loaded through registers, and needs no tensor map.
-        Some(_) => [0; 128],
-    };
-    let entry = format!("{MODULE}{}_{}", decode_variant(&op), op.dtype.short_name());
-    let attend = Launch::new(MODULE, entry, grid, SPECIALIZED_THREADS, &[&params[..], &keys].concat())?;
-    let shared_bytes = 3 * HOPPER_ROWS * entry_bytes + SMALL_SHARED_BYTES;
-    problem.with_combine(attend.with_maps(&[q, cache]).with_shared(shared_bytes), &params)
+    let strides = [slots.max(1) * entry_bytes, entry_bytes];
+    let page_box = [1, op.page_size.min(HOPPER_ROWS)];
+    // An FP8 KV cache is loaded through registers.
+    let map = op.cache_scale.is_none().then(|| memory.tensor_map(cache, [1, slots, QK_HEAD_DIM], strides, page_box));
+    let kernel = ("mla_decode_sm90a", decode_variant(&op));
+    problem.on_sm90a(kernel, &keys, (QK_HEAD_DIM, map.transpose()?), call, memory)
 }
 
 pub(super) fn sparse(call: &Call, memory: &mut Memory) -> Launches {
-    listed("mla_sparse", &ListedAttention::check_sparse(call)?, call, memory)
+    let (problem, variant, keys) = listed(&ListedAttention::check_sparse(call)?, call, memory)?;
+    problem.on_sm80(("mla_sparse", variant), &keys, call, memory)
+}
+
+pub(super) fn sparse_sm90a(call: &Call, memory: &mut Memory) -> Launches {
+    let (problem, variant, keys) = listed(&ListedAttention::check_sparse(call)?, call, memory)?;
+    problem.on_sm90a(("mla_sparse_sm90a", variant), &keys, (QK_HEAD_DIM, None), call, memory)
 }
 
 pub(super) fn v4(call: &Call, memory: &mut Memory) -> Launches {
-    listed("v4_attention", &ListedAttention::check_v4(call)?, call, memory)
+    let (problem, variant, keys) = listed(&ListedAttention::check_v4(call)?, call, memory)?;
+    problem.on_sm80(("v4_attention", variant), &keys, call, memory)
 }
 
-fn listed(module: &'static str, op: &ListedAttention, call: &Call, memory: &mut Memory) -> Launches {
+pub(super) fn v4_sm90a(call: &Call, memory: &mut Memory) -> Launches {
+    let (problem, variant, keys) = listed(&ListedAttention::check_v4(call)?, call, memory)?;
+    problem.on_sm90a(("v4_attention_sm90a", variant), &keys, (V_HEAD_DIM, None), call, memory)
+}
+
+/// The problem, the variant of the kernel, and `ListedKeys`.
+fn listed(
+    op: &ListedAttention,
+    call: &Call,
+    memory: &mut Memory,
+) -> Result<(Problem, &'static str, Vec<u8>), KernelError> {
     let mut keys = Vec::new();
     for &SlotList { names: [cache, slots, lengths], width, page_size, page_bytes } in &op.lists {
         keys.extend(params! {
@@ -204,5 +237,5 @@ fn listed(module: &'static str, op: &ListedAttention, call: &Call, memory: &mut 
     let capacity = op.lists.iter().map(|list| list.width).sum();
     let problem =
         Problem { dtype, batch, rows, capacity, splits, q_stride, out_stride, softmax_scale, cache_scale };
-    problem.on_sm80((module, variant), &keys, call, memory)
+    Ok((problem, variant, keys))
 }

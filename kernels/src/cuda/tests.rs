@@ -2,17 +2,11 @@
 
 use dsconform_tensor::DType;
 
-use super::hyper::block_tokens;
+use super::hyper::projection_splits;
+use super::indexer::row_parts;
 use super::launch::threads_for;
 use super::split_attention::Problem;
 use super::{Architecture, kernels_for};
-use crate::KernelError;
-use crate::contract::HcHead;
-use crate::device::{Card, Properties};
-
-/// An RTX 4090.
-const SMALL_GPU: Properties =
-    Properties { multiprocessors: 128, shared_bytes_per_block: 99 * 1024, is_hopper: false };
 
 fn decode_grid(batch: usize, rows: usize, capacity: usize, splits: usize) -> [usize; 3] {
     let dtype = DType::BF16;
@@ -41,24 +35,25 @@ fn decode_has_a_block_for_each_sm_if_there_is_work_for_it() {
 }
 
 #[test]
-fn a_hopper_kernel_that_has_not_passed_on_a_gpu_runs_only_when_asked() {
-    let order = |op, asked| {
-        Vec::from_iter(kernels_for(op, Card::H100.into(), asked).map(|kernel| kernel.architecture))
-    };
+fn a_hopper_kernel_runs_when_asked_and_comes_first() {
+    let order = |op, asked| Vec::from_iter(kernels_for(op, asked).map(|kernel| kernel.architecture));
     assert_eq!(order("mla/decode", None), [Architecture::Sm80]);
     assert_eq!(order("mla/decode", Some(Architecture::Sm90a)), [Architecture::Sm90a, Architecture::Sm80]);
     assert_eq!(order("hc/post", Some(Architecture::Sm90a)), [Architecture::Sm80]);
 }
 
 #[test]
-fn a_block_takes_the_tokens_that_shared_memory_holds() {
-    let op = HcHead { dtype: DType::BF16, tokens: 64, hidden: 7168, norm_epsilon: 0.0, hc_epsilon: 0.0 };
-    let widest = HcHead { dtype: DType::F32, hidden: 8192, ..op };
-    assert_eq!(block_tokens(&op, Card::A100.into()).unwrap(), 2);
-    assert_eq!(block_tokens(&op, Card::H100.into()).unwrap(), 4);
-    assert_eq!(block_tokens(&HcHead { tokens: 1, ..op }, Card::H100.into()).unwrap(), 1);
-    assert_eq!(block_tokens(&widest, Card::A100.into()).unwrap(), 1);
-    assert!(matches!(block_tokens(&widest, SMALL_GPU), Err(KernelError::Unsupported(_))));
+fn the_projection_is_split_into_full_waves() {
+    let splits = |tokens| projection_splits(tokens, 7168, 132);
+    assert_eq!([0, 1, 1024, 8192, 132 * 128].map(splits), [1, 112, 16, 2, 1]);
+    // 67 blocks of tokens: two splits would leave a second wave for two blocks.
+    assert!(splits(67 * 128) > 2);
+}
+
+#[test]
+fn few_long_rows_are_shared_by_a_cluster() {
+    let parts = [(1, 131_072), (32, 32_768), (256, 8192), (1, 5000), (0, 0)].map(|(rows, width)| row_parts(rows, width, 132));
+    assert_eq!(parts, [8, 4, 1, 2, 1]);
 }
 
 #[test]

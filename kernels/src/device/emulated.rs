@@ -170,8 +170,8 @@ impl Device for EmulatedDevice {
                     (&ptx.module, bytes.map(|bytes| Argument::Bytes(bytes.to_vec())).collect())
                 }
             };
-            let Launch { ref entry, grid, block, shared_bytes, .. } = *launch;
-            let run = emulator::Launch { entry, grid, block, cluster: None, shared_bytes, args: &args };
+            let Launch { ref entry, grid, block, cluster, shared_bytes, .. } = *launch;
+            let run = emulator::Launch { entry, grid, block, cluster, shared_bytes, args: &args };
             let mut unexpected = Hazards::default();
             let result =
                 self.emulator.launch_noting(module, &run, self.hazards.as_mut().unwrap_or(&mut unexpected));

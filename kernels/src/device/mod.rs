@@ -101,6 +101,8 @@ pub struct Launch {
     pub grid: [u32; 3],
     /// Threads of a block along x, y and z.
     pub block: [u32; 3],
+    /// Blocks of a cluster along x, y and z, unless the kernel has none or fixes them itself.
+    pub cluster: Option<[u32; 3]>,
     /// Dynamic shared memory.
     pub shared_bytes: u32,
     /// All parameters, each at its alignment. Our own kernels have one, a structure.

@@ -270,15 +270,28 @@ pub(super) struct ReadyLaunch<'l> {
 /// parameter within the constant bank, and on Hopper the bank's first free byte is not a multiple of 64.
 pub(super) fn enqueue(launches: &[ReadyLaunch], stream: sys::CUstream) -> Result<(), DriverError> {
     for ReadyLaunch { function, launch, pointers, .. } in launches {
-        let [x, y, z] = launch.grid;
-        let [tx, ty, tz] = launch.block;
-        let shared = launch.shared_bytes;
-        let pointers = pointers.as_ptr().cast_mut();
+        let mut cluster = launch.cluster.map(|[x, y, z]| {
+            let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
+            value.clusterDim = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x, y, z };
+            let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+            sys::CUlaunchAttribute { id, pad: [0; 4], value }
+        });
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.grid[0],
+            gridDimY: launch.grid[1],
+            gridDimZ: launch.grid[2],
+            blockDimX: launch.block[0],
+            blockDimY: launch.block[1],
+            blockDimZ: launch.block[2],
+            sharedMemBytes: launch.shared_bytes,
+            hStream: stream,
+            numAttrs: cluster.is_some().into(),
+            attrs: cluster.as_mut_slice().as_mut_ptr(),
+        };
         let no_extra = ptr::null_mut();
         // SAFETY: the function's module is loaded, and there is a pointer for each parameter that its PTX declares.
-        // The driver only copies what they point to, before it returns.
-        unsafe { sys::cuLaunchKernel(*function, x, y, z, tx, ty, tz, shared, stream, pointers, no_extra) }
-            .result()?;
+        // The driver only copies what they and the configuration point to, before it returns.
+        unsafe { sys::cuLaunchKernelEx(&config, *function, pointers.as_ptr().cast_mut(), no_extra) }.result()?;
     }
     Ok(())
 }

@@ -133,7 +133,7 @@ impl GpuDevice {
 
     /// Loads the module of `launch`, unless the context has it.
     fn resolve(&mut self, launch: &Launch) -> Result<KernelLaunch, KernelError> {
-        let Launch { code, entry, grid, block, shared_bytes, params } = launch.clone();
+        let Launch { code, entry, grid, block, cluster, shared_bytes, params } = launch.clone();
         let (text, parameters) = match &code {
             Code::Own(name) => (ptx::load(name)?, Vec::from_iter(Some(0..params.len()))),
             Code::Foreign(ptx) => {
@@ -145,7 +145,7 @@ impl GpuDevice {
             }
         };
         let module = self.in_session(|session| session.module(&code, text))?;
-        Ok(KernelLaunch { module, entry, grid, block, shared_bytes, arguments: params, parameters })
+        Ok(KernelLaunch { module, entry, grid, block, cluster, shared_bytes, arguments: params, parameters })
     }
 
     /// Performs the request that `wrap` makes of `launches`, which has `extra` time beyond the timeout.

@@ -54,6 +54,7 @@ pub(super) struct KernelLaunch {
     pub entry: String,
     pub grid: [u32; 3],
     pub block: [u32; 3],
+    pub cluster: Option<[u32; 3]>,
     pub shared_bytes: u32,
     pub arguments: Vec<u8>,
     /// Where each parameter's value lies in `arguments`.
