@@ -48,8 +48,9 @@ struct ProjectParams {
 
 // `Source` gives one token's streams. `fetch(channel)` starts the loads, and `finish` turns them into StreamVectors.
 template <class T, int ROWS, class Source> struct Projector {
-    // The steps by which the loads run ahead: as many as fit in 64 registers.
+    // The steps by which the loads run ahead, as far as the registers allow.
     static constexpr int AHEAD = sizeof(T) == 4 ? 0 : 128 / sizeof(typename Source::Fetched);
+    static constexpr bool WEIGHTS_RUN_AHEAD = AHEAD >= PIECES<T>;
     // Groups of 8 rows: those of the projection, and those of all its pieces, of which two make an A fragment.
     static constexpr int GROUPS = (ROWS + 7) / 8, PIECE_GROUPS = PIECES<fp32> * GROUPS, TILES = (PIECE_GROUPS + 1) / 2;
     using Weights = Words<4>[STEPS][STREAMS][TILES][2][WARP];
@@ -168,15 +169,15 @@ template <class T, int ROWS, class Source> struct Projector {
                 if (exists(half, channel)) fetched[step % STEPS][half] = tokens[half].fetch(channel);
             }
         };
-        if (AHEAD > 0) fetch_weights(first_channel);
+        if (WEIGHTS_RUN_AHEAD) fetch_weights(first_channel);
 #pragma unroll
         for (int step = 0; step < AHEAD; ++step) fetch(first_channel, step);
 #pragma unroll 1
         for (u32 start = first_channel; start < end_channel; start += CHUNK_CHANNELS) {
-            if (AHEAD == 0) fetch_weights(start);
+            if (!WEIGHTS_RUN_AHEAD) fetch_weights(start);
             __syncthreads();
             publish_weights();
-            if (AHEAD > 0) fetch_weights(start + CHUNK_CHANNELS);
+            if (WEIGHTS_RUN_AHEAD) fetch_weights(start + CHUNK_CHANNELS);
             __syncthreads();
             if (!has_tokens) continue;
 #pragma unroll

@@ -141,8 +141,7 @@ template <class Kernel, bool IN_CLUSTER = false, class Params> DEVICE void run_w
     }
     if constexpr (IN_CLUSTER) sync_cluster();
     else __syncthreads();
-    // The shuffle tells the compiler that the branch is warp-uniform.
-    const u32 warpgroup = __shfl_sync(FULL_MASK, threadIdx.x / WARPGROUP, 0);
+    const u32 warpgroup = uniform(threadIdx.x / WARPGROUP);
     if (warpgroup == CONSUMERS) {
         warpgroup_reg_dealloc<Kernel::PRODUCER_REGISTERS>();
         Kernel{p, shared}.produce();

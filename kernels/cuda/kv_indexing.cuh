@@ -23,13 +23,19 @@ struct PagedKeys {
     DEVICE u32 length(u32 sequence) const { return lengths[sequence]; }
     DEVICE int visible(u32 length, u32 row) const { return int(length) - int(queries) + int(row / heads) + 1; }
 
-    // The load that `slot_of` needs, which can therefore be started early. It is negative for an absent key.
-    DEVICE int look_up(u32 sequence, u32 key, u32 end_key) const {
-        return key < end_key ? page_table[u64(sequence) * max_pages + (key >> log2_page_size)] : -1;
-    }
-    DEVICE Slot slot_of(u32, u32 key, i64 page) const {
-        return {cache, page << log2_page_size | key & ((1u << log2_page_size) - 1), log2_page_size};
-    }
+    // One sequence's keys before `end_key`. `look_up` is the load that `slot_of` needs, so it can be started early.
+    struct Locator {
+        const PagedKeys& keys;
+        const u32 sequence, end_key;
+
+        DEVICE int look_up(u32 key) const {
+            return key < end_key ? keys.page_table[u64(sequence) * keys.max_pages + (key >> keys.log2_page_size)] : -1;
+        }
+        DEVICE Slot slot_of(u32 key, i64 page) const {
+            const u32 shift = keys.log2_page_size;
+            return {keys.cache, page << shift | key & ((1u << shift) - 1), shift};
+        }
+    };
 };
 
 // Each token's list of slots in one KV cache. A slot of -1 is skipped.
@@ -51,17 +57,19 @@ struct ListedKeys {
 
     DEVICE u32 length(u32 token) const { return first.length(token) + second.length(token); }
 
-    DEVICE int look_up(u32 token, u32 key, u32 end_key) const {
-        if (key >= end_key) return -1;
-        const u32 leading = first.length(token);
-        return *(key < leading ? first.list(token) + key : second.list(token) + (key - leading));
-    }
-    DEVICE Slot slot_of(u32 token, u32 key, i64 slot) const {
-        const bool is_first = key < first.length(token);
-        return {is_first ? first.cache : second.cache, slot, is_first ? first.log2_page_size : second.log2_page_size};
-    }
-};
+    struct Locator {
+        const ListedKeys& keys;
+        const u32 token, end_key;
+        const u32 leading = keys.first.length(token);
 
-template <class Keys> DEVICE Slot locate_key(const Keys& keys, u32 sequence, u32 key, u32 end_key) {
-    return keys.slot_of(sequence, key, keys.look_up(sequence, key, end_key));
-}
+        DEVICE int look_up(u32 key) const {
+            if (key >= end_key) return -1;
+            return *(key < leading ? keys.first.list(token) + key : keys.second.list(token) + (key - leading));
+        }
+        DEVICE Slot slot_of(u32 key, i64 slot) const {
+            const bool is_first = key < leading;
+            return {is_first ? keys.first.cache : keys.second.cache, slot,
+                    is_first ? keys.first.log2_page_size : keys.second.log2_page_size};
+        }
+    };
+};

@@ -31,11 +31,9 @@ template <class Format, class Keys> struct KvLoader {
     KvBuffers& kv;
     const KvSplit& split;
     u32& uses;
+    const typename Keys::Locator locator{keys, split.sequence, split.end_key};
 
     DEVICE static constexpr int end_box(int half) { return half ? BOXES : HALF_BOXES; }
-
-    DEVICE int look_up(u32 key) const { return keys.look_up(split.sequence, key, split.end_key); }
-    DEVICE Slot slot_of(u32 key, int found) const { return keys.slot_of(split.sequence, key, found); }
 
     DEVICE void set_mask(u32 buffer, u32 row, int found) const {
         if (Keys::HAS_GAPS) kv.masks[buffer][row] = found >= 0 ? 0.0f : minus_infinity();
@@ -65,11 +63,11 @@ struct PageLoader : KvLoader<Plain<576>, PagedKeys> {
 #pragma unroll
             for (int own = 0; own < 2; ++own) {
                 const u32 key = first_key + rows[own];
-                const int page = rows[own] < TILE_KEYS ? look_up(key) : -1;
-                slots[own] = page < 0 ? -TILE_KEYS : slot_of(key, page).slot;
+                const int page = rows[own] < TILE_KEYS ? locator.look_up(key) : -1;
+                slots[own] = page < 0 ? -TILE_KEYS : locator.slot_of(key, page).slot;
             }
             const u32 later_key = first_key + AHEAD * TILE_KEYS + rows[0];
-            const int later_page = AHEAD && rows[0] < TILE_KEYS ? look_up(later_key) : -1;
+            const int later_page = AHEAD && rows[0] < TILE_KEYS ? locator.look_up(later_key) : -1;
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 PipelineStage& pipe = kv.halves[buffer][half];
@@ -86,7 +84,7 @@ struct PageLoader : KvLoader<Plain<576>, PagedKeys> {
                 }
             }
             if (later_page < 0) return;
-            bulk_prefetch(Plain<576>::entry(slot_of(later_key, later_page)), page_keys * Plain<576>::BYTES);
+            bulk_prefetch(Plain<576>::entry(locator.slot_of(later_key, later_page)), page_keys * Plain<576>::BYTES);
         });
     }
 };
@@ -101,7 +99,7 @@ template <class Format, class Keys, int ENTRY_THREADS> struct GatheringLoader : 
     DEVICE Found look_up_tile(u32 first_key) const {
         Found found;
 #pragma unroll
-        for (int pass = 0; pass < PASSES; ++pass) found.passes[pass] = this->look_up(first_key + row_of(pass));
+        for (int pass = 0; pass < PASSES; ++pass) found.passes[pass] = this->locator.look_up(first_key + row_of(pass));
         return found;
     }
 
@@ -109,7 +107,7 @@ template <class Format, class Keys, int ENTRY_THREADS> struct GatheringLoader : 
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
             if (!AHEAD || found.passes[pass] < 0) continue;
-            const char* g_entry = Format::entry(this->slot_of(first_key + row_of(pass), found.passes[pass]));
+            const char* g_entry = Format::entry(this->locator.slot_of(first_key + row_of(pass), found.passes[pass]));
 #pragma unroll
             for (int first = 0; first < Format::BYTES + 127; first += 128 * ENTRY_THREADS) {
                 const u32 offset = first + threadIdx.x % ENTRY_THREADS * 128;
@@ -144,7 +142,7 @@ template <class Format> struct CopyingLoader : GatheringLoader<Format, ListedKey
 #pragma unroll
                 for (int pass = 0; pass < this->PASSES; ++pass) {
                     const u32 row = this->row_of(pass), chunk = threadIdx.x % 8;
-                    const char* g_entry = Format::entry(this->slot_of(first_key + row, found.passes[pass]));
+                    const char* g_entry = Format::entry(this->locator.slot_of(first_key + row, found.passes[pass]));
 #pragma unroll
                     for (int box = half * HALF_BOXES; box < this->end_box(half); ++box) {
                         copy_async(shared_address(&this->kv.tiles[buffer][box].chunk(row, chunk)),
@@ -174,7 +172,7 @@ template <class T, class Format, class Keys> struct ConvertingLoader : Gathering
     DEVICE Fetched fetch(u32 key, int found, int half) const {
         Fetched fetched = {};
         if (found < 0) return fetched;
-        const Slot at = this->slot_of(key, found);
+        const Slot at = this->locator.slot_of(key, found);
         const char* g_entry = Format::entry(at);
 #pragma unroll
         for (int box = half * HALF_BOXES; box < this->end_box(half); ++box) {

@@ -63,7 +63,8 @@ template <class T, class Format, class Keys, int WARPS_M, int WARPS_N> struct At
     DEVICE u32 stage_of(u32 count) const { return is_deep() ? count % MAX_STAGES : count % 2; }
 
     DEVICE Slot locate(u32 count, u32 entry) const {
-        const Slot at = locate_key(keys, split.sequence, first_key(count) + entry, split.end_key);
+        const typename Keys::Locator locator{keys, split.sequence, split.end_key};
+        const Slot at = locator.slot_of(first_key(count) + entry, locator.look_up(first_key(count) + entry));
         if (Keys::HAS_GAPS) shared.masks[stage_of(count)][entry] = at.slot >= 0 ? 0.0f : minus_infinity();
         return at;
     }

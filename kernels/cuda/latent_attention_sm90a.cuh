@@ -150,6 +150,7 @@ template <class T, class Keys, class Loader> struct Attention {
 
     DEVICE void consume(u32 consumer) {
         for (u32 count = 0; scheduler.next(split); ++count) {
+            split.first_key = uniform(split.first_key), split.end_key = uniform(split.end_key);
             Floats<4> output[32] = {};
             OnlineSoftmax softmax, output_scale;  // the second consumer's softmax runs a tile ahead of its output
             shared.queries.full.wait(count);

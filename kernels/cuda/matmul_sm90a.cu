@@ -72,9 +72,8 @@ struct Matmul {
 #pragma unroll 1
         for (u32 index = blockIdx.x; index < (p.rows / BLOCK_M + p.groups) * column_tiles; index += gridDim.x) {
             const SegmentTile tile = find_tile<BLOCK_M>(p.offsets, p.groups, index / column_tiles);
-            if (!tile.exists()) continue;
-            work(tile.segment, TileRows{tile.start + tile.first, 1, min(tile.size - tile.first, BLOCK_M)},
-                 index % column_tiles);
+            const u32 rows = uniform(tile.exists() ? min(tile.size - tile.first, BLOCK_M) : 0);
+            if (rows > 0) work(tile.segment, TileRows{tile.start + tile.first, 1, rows}, index % column_tiles);
         }
     }
 

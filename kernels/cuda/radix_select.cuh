@@ -25,14 +25,21 @@ template <class T> struct Params {
     u32 capacity;           // of `s_cached`, in vectors
 };
 
+// A histogram from which each lane can load 8 consecutive bins, in two halves, without bank conflicts.
+struct Counts {
+    u32 halves[2][BINS / 2 + 16];
+
+    DEVICE u32& of(u32 bin) { return halves[bin / 4 % 2][bin / 8 * 4 + bin % 4]; }
+};
+
 template <int PARTS> struct alignas(16) Scratch {
     u32 counters[BINS][WARP];      // reused for the ids in the last pass
-    u32 part_counts[2][PARTS][BINS];  // for even and odd passes, since another block may be a pass ahead
+    Counts part_counts[2][PARTS];  // for even and odd passes, since another block may be a pass ahead
     u32 above[PARTS * WARPS], equal[PARTS * WARPS];
     u32 bin, wanted;
 };
 static_assert(sizeof(Scratch<1>) <= 35 * 1024, "the launcher reserves 35 KiB of shared memory beside the cached row");
-static_assert(sizeof(Scratch<8>) <= 50 * 1024, "the launcher reserves 50 KiB on Hopper");
+static_assert(sizeof(Scratch<8>) <= 52 * 1024, "the launcher reserves 52 KiB on Hopper");
 
 // The scratch, and then the cached vectors.
 extern __shared__ __align__(16) char s_dynamic[];
@@ -95,7 +102,7 @@ template <class T, class Team> struct Selection {
     }
 
     // Adds up each bin's counters for the team, and clears them. The threads start at different banks.
-    DEVICE void publish_counts(u32 (&s_counts)[BINS]) const {
+    DEVICE void publish_counts(Counts& s_counts) const {
         const u32 bin = threadIdx.x / 2;
         u32 count = 0;
 #pragma unroll
@@ -105,20 +112,23 @@ template <class T, class Team> struct Selection {
             store_words<4>(s_counters, {});
         }
         count += __shfl_xor_sync(FULL_MASK, count, 1);
-        if (threadIdx.x % 2 == 0) Team::publish(s_counts[bin], count);
+        if (threadIdx.x % 2 == 0) Team::publish(s_counts.of(bin), count);
     }
 
     // Returns which bin, from the last down, holds the `wanted`-th item, or 0 if there are fewer. `wanted` becomes its
     // rank in that bin. A warp computes this, and lane l takes the l-th highest 8 bins.
-    DEVICE u32 find_bin(const u32 (&s_counts)[Team::MAX_PARTS][BINS], u32& wanted) const {
+    DEVICE u32 find_bin(Counts (&s_counts)[Team::MAX_PARTS], u32& wanted) const {
         const u32 first_bin = BINS - LANE_BINS * (lane_index() + 1);
         u32 counts[LANE_BINS] = {}, own = 0;
 #pragma unroll 2
         for (u32 part = 0; part < Team::parts(); ++part) {
-            const auto loaded = load_words<LANE_BINS>(s_counts[part] + first_bin);
+            const Words<4> halves[2] = {load_words<4>(&s_counts[part].of(first_bin)),
+                                        load_words<4>(&s_counts[part].of(first_bin + 4))};
 #pragma unroll
-            for (int i = 0; i < LANE_BINS; ++i) counts[i] += loaded.words[i], own += loaded.words[i];
+            for (int i = 0; i < LANE_BINS; ++i) counts[i] += halves[i / 4].words[i % 4];
         }
+#pragma unroll
+        for (const u32 count : counts) own += count;
         const u32 reached = warp_inclusive_sum(own);
         const u32 holder = __popc(__ballot_sync(FULL_MASK, reached < wanted) & 0x7fffffff);
         u32 rank = wanted - (reached - own), bin = first_bin + LANE_BINS - 1;

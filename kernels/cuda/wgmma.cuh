@@ -7,20 +7,26 @@
 
 struct e4m3;
 
-// The matrix descriptor of boxes with the 128-byte swizzle. Eight rows take 1024 bytes.
-DEVICE u64 make_descriptor(const void* s_start, u32 box_bytes) {
-    return u64(1 << 30 | 1024 / 16) << 32 | box_bytes / 16 << 16 | shared_address(s_start) / 16;
+// The matrix descriptor of boxes with the 128-byte swizzle, from `chunks` of 16 bytes after `s_start`. Eight rows take
+// 1024 bytes. In a cluster, an address has its block's rank above the 18 bits that a descriptor takes. The asm keeps the
+// arithmetic in 32 bits.
+DEVICE u64 make_descriptor(const void* s_start, u32 chunks, u32 box_bytes) {
+    u32 start;
+    asm("bfe.u32 %0, %1, 4, 14;" : "=r"(start) : "r"(shared_address(s_start)));
+    u64 descriptor;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(start + chunks + (box_bytes / 16 << 16)), "n"(1 << 30 | 1024 / 16));
+    return descriptor;
 }
 
 // The descriptor of K step `step` of a K-major operand, from row `row` of the box on.
 template <int ROWS> DEVICE u64 k_major(const Box<ROWS>& s_box, int step, u32 row = 0) {
-    return make_descriptor(&s_box.chunks[row], 16) + 2 * step;
+    return make_descriptor(&s_box.chunks[row], 2 * step, 16);
 }
 
 // The descriptor of K step `step` of an MN-major operand: K runs down the rows, and N across consecutive boxes.
 template <int ROWS> DEVICE u64 mn_major(const Box<ROWS>& s_box, int step) {
     static_assert(ROWS % 16 == 0, "a K step takes 16 rows of the box");
-    return make_descriptor(&s_box, sizeof s_box) + 16 * 8 * step;
+    return make_descriptor(&s_box, 16 * 8 * step, sizeof s_box);
 }
 
 // Keeps the compiler from moving a use of the registers across this point.

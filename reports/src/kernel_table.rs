@@ -69,10 +69,11 @@ pub struct KernelTable {
 impl KernelCode {
     fn problems(&self) -> impl Iterator<Item = String> {
         let has_wgmma = self.tensor_instructions.iter().any(|name| name.ends_with("GMMA"));
+        let multiplies = !self.tensor_instructions.is_empty();
         let checks = [
             (self.local_bytes > 0, "uses local memory"),
             (self.is_serialized, "has its wgmma serialised"),
-            (self.target == "sm_90a" && !has_wgmma, "has no wgmma in its SASS"),
+            (self.target == "sm_90a" && multiplies && !has_wgmma, "has no wgmma in its SASS"),
         ];
         let Self { entry, target, .. } = self;
         checks.into_iter().filter(|check| check.0).map(move |(_, own)| format!("`{entry}` {own} on {target}"))

@@ -117,7 +117,7 @@ pub(super) fn row_parts(rows: usize, width: usize, multiprocessors: usize) -> us
 pub(super) fn top_k_sm90a(call: &Call, memory: &mut Memory) -> Launches {
     let op = IndexerTopK::check(call)?;
     let parts = row_parts(op.rows, op.width, memory.card.multiprocessors);
-    let launch = selection("indexer_topk_sm90a", &op, parts, 50 * 1024, call, memory)?;
+    let launch = selection("indexer_topk_sm90a", &op, parts, 52 * 1024, call, memory)?;
     Ok(vec![Launch { cluster: Some([1, parts as u32, 1]), ..launch }])
 }
 
