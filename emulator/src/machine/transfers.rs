@@ -10,15 +10,17 @@ use crate::registers::{LANES, Mask, each, little_endian, members};
 use crate::simd::{self, Aligned};
 use crate::syntax::Space;
 
-/// Calls a method whose const parameters are an access size that is known only at run time, in bytes and in words.
+/// Calls a method whose const parameters are an access size that is known only at run time, in bytes and in words. Only
+/// a method that takes `$wider` bytes is compiled for more than 16.
 macro_rules! by_size {
-    ($size:expr, $turn:ident.$method:ident($($argument:expr),*)) => {
+    ($size:expr, $turn:ident.$method:ident $arguments:tt $(, $wider:literal)?) => {
         match $size {
-            1 => $turn.$method::<1, 1>($($argument),*),
-            2 => $turn.$method::<2, 1>($($argument),*),
-            4 => $turn.$method::<4, 1>($($argument),*),
-            8 => $turn.$method::<8, 2>($($argument),*),
-            _ => $turn.$method::<16, 4>($($argument),*),
+            1 => $turn.$method::<1, 1> $arguments,
+            2 => $turn.$method::<2, 1> $arguments,
+            4 => $turn.$method::<4, 1> $arguments,
+            8 => $turn.$method::<8, 2> $arguments,
+            $($wider => $turn.$method::<$wider, { $wider / 4 }> $arguments,)?
+            _ => $turn.$method::<16, 4> $arguments,
         }
     };
 }
@@ -29,10 +31,11 @@ fn size(transfer: &Transfer) -> usize {
 
 impl Turn<'_, '_> {
     pub fn load(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
-        match size(transfer) {
-            32 => self.load_sized::<32, 8>(transfer, lanes),
-            size => by_size!(size, self.load_sized(transfer, lanes)),
-        }
+        by_size!(size(transfer), self.load_sized(transfer, lanes), 32)
+    }
+
+    pub fn store(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
+        by_size!(size(transfer), self.store_sized(transfer, lanes), 32)
     }
 
     fn load_sized<const SIZE: usize, const WORDS: usize>(
@@ -63,13 +66,6 @@ impl Turn<'_, '_> {
             }
             Ok(())
         })
-    }
-
-    pub fn store(&mut self, transfer: &Transfer, lanes: Mask) -> Checked {
-        match size(transfer) {
-            32 => self.store_sized::<32, 8>(transfer, lanes),
-            size => by_size!(size, self.store_sized(transfer, lanes)),
-        }
     }
 
     fn store_sized<const SIZE: usize, const WORDS: usize>(
