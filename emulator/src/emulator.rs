@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use memmap2::MmapMut;
 
 use crate::machine::Grid;
-use crate::memory::GlobalMemory;
+use crate::memory::{GlobalMemory, MULTIMEM};
 use crate::printing::Printed;
-use crate::syntax::{Operand, Space, Variable};
+use crate::syntax::{Operand, Source, Space, Variable};
 use crate::{
     AddressError, ChosenBlocks, Counters, FaultKind, Hazards, Launch, LaunchError, Module, Options, Touched,
     Waiver,
@@ -64,6 +64,11 @@ impl Emulator {
         GlobalMemory::is_hosts(address)
     }
 
+    /// The multimem address whose only member is `address`. Only `multimem` instructions may use it, and they use no other.
+    pub fn multimem_address(address: u64) -> u64 {
+        address.wrapping_add(MULTIMEM)
+    }
+
     /// The settings of later launches.
     pub fn options_mut(&mut self) -> &mut Options {
         &mut self.options
@@ -73,7 +78,7 @@ impl Emulator {
     pub fn variable(&mut self, module: &Module, name: &str) -> Result<Option<(u64, usize)>, LaunchError> {
         let variables = &module.source.variables;
         if !self.variables.contains_key(&module.id) {
-            let addresses = self.load_variables(variables).map_err(LaunchError::Invalid)?;
+            let addresses = self.load_variables(&module.source).map_err(LaunchError::Invalid)?;
             self.variables.insert(module.id, addresses);
         }
         let index = variables.iter().rposition(|variable| variable.name == name);
@@ -164,7 +169,7 @@ impl Emulator {
             .map_or(Ok(()), |count| launch.check_registers(count))
             .map_err(refused)?;
         if !self.variables.contains_key(&module.id) {
-            let addresses = self.load_variables(&module.source.variables).map_err(invalid)?;
+            let addresses = self.load_variables(&module.source).map_err(invalid)?;
             self.variables.insert(module.id, addresses);
         }
         let cluster = launch.cluster_size(function, card).map_err(invalid)?;
@@ -214,7 +219,8 @@ impl Emulator {
     }
 
     /// Gives a module's global and constant variables their memory, which lasts from launch to launch.
-    fn load_variables(&mut self, variables: &[Variable]) -> Result<Vec<u64>, String> {
+    fn load_variables(&mut self, source: &Source) -> Result<Vec<u64>, String> {
+        let variables = &source.variables;
         let size =
             |variable: &Variable| if variable.space == Space::Shared { 0 } else { variable.size as usize };
         if variables.iter().map(size).sum::<usize>() > MAX_VARIABLE_BYTES {
@@ -227,7 +233,9 @@ impl Emulator {
             for value in &variable.initializer {
                 let bits = match value {
                     Operand::Name(name, offset) => (variables.iter().rposition(|other| other.name == *name))
-                        .map(|index| addresses[index].wrapping_add_signed(*offset)),
+                        .map(|index| addresses[index])
+                        .or_else(|| source.callable.contains(name).then(|| source.address_of_function(name)))
+                        .map(|address| address.wrapping_add_signed(*offset)),
                     literal => literal.literal(variable.element),
                 };
                 let bits =

@@ -53,6 +53,8 @@ enum Source {
         box_shape: Vec<usize>,
         swizzle: u32,
     },
+    /// The multimem address of an input or an output.
+    Multimem(Box<Source>),
 }
 
 /// A tensor in the emulator's memory.
@@ -130,11 +132,9 @@ impl Source {
                 let box_shape = field(&map, "box")?;
                 let swizzle = if map.contains_key("swizzle") { field(&map, "swizzle")? } else { 0 };
                 map.retain(|key, _| key != "box" && key != "swizzle");
-                if !map.contains_key("tensor") && !map.contains_key("output") {
-                    return Err("`tensor_map` needs `tensor` or `output`".into());
-                }
-                Self::TensorMap { tensor: Box::new(Self::parse(&map)?), box_shape, swizzle }
+                Self::TensorMap { tensor: Self::parse_tensor(&map, "tensor_map")?, box_shape, swizzle }
             }
+            ["multimem"] => Self::Multimem(Self::parse_tensor(&field(object, "multimem")?, "multimem")?),
             ["scratch"] => Self::Scratch(field(object, "scratch")?),
             ["i32"] => Self::Scalar(Argument::I32(field(object, "i32")?)),
             ["u32"] => Self::Scalar(Argument::U32(field(object, "u32")?)),
@@ -150,10 +150,18 @@ impl Source {
             _ => {
                 return Err(format!(
                     "has the keys {keys:?}; expected `output` with `dtype` and `shape`, or just one of \
-                     `tensor`, `tensor_map`, `scratch`, `i32`, `u32`, `i64`, `u64`, `f32` and `f64`"
+                     `tensor`, `tensor_map`, `multimem`, `scratch`, `i32`, `u32`, `i64`, `u64`, `f32` and `f64`"
                 ));
             }
         })
+    }
+
+    /// The input or the output within the argument `key`.
+    fn parse_tensor(object: &Map<String, Value>, key: &str) -> Result<Box<Self>, String> {
+        if !object.contains_key("tensor") && !object.contains_key("output") {
+            return Err(format!("`{key}` needs `tensor` or `output`"));
+        }
+        Self::parse(object).map(Box::new)
     }
 
     /// Puts what the argument `index` needs on the device.
@@ -191,9 +199,13 @@ impl Source {
                 &*tensors.entry(name).or_insert(Placed { address, dtype: *dtype, shape, input: None })
             }
             Self::Scalar(scalar) => return Ok(scalar.clone()),
-            Self::TensorMap { .. } => unreachable!("tensor maps do not nest"),
+            Self::TensorMap { .. } | Self::Multimem(_) => unreachable!("arguments nest only once"),
         };
-        let Self::TensorMap { box_shape, swizzle, .. } = self else { return Ok(Argument::U64(address)) };
+        let (box_shape, swizzle) = match self {
+            Self::TensorMap { box_shape, swizzle, .. } => (box_shape, swizzle),
+            Self::Multimem(_) => return Ok(Argument::U64(Emulator::multimem_address(address))),
+            _ => return Ok(Argument::U64(address)),
+        };
         let stride =
             |axis| shape[axis..].iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
         let strides = &Vec::from_iter((1..shape.len()).map(stride));
@@ -201,10 +213,10 @@ impl Source {
         Ok(Argument::Bytes(map.encode()?.into()))
     }
 
-    /// What the argument points to, directly or through a tensor map.
+    /// What the argument points to, directly or not.
     fn target(&self) -> &Self {
         match self {
-            Self::TensorMap { tensor, .. } => tensor,
+            Self::TensorMap { tensor, .. } | Self::Multimem(tensor) => tensor,
             _ => self,
         }
     }

@@ -167,6 +167,19 @@ impl Registers {
         self.written[slot.0 as usize] |= lanes;
     }
 
+    /// Replaces the word of one lane, and returns the old one. `None` stands for unwritten.
+    pub fn replace(&mut self, slot: Slot, lane: usize, word: Option<u32>) -> Option<u32> {
+        let (Aligned(values), written) =
+            (&mut self.values[slot.0 as usize], &mut self.written[slot.0 as usize]);
+        let old = (*written >> lane & 1 == 1).then_some(values[lane]);
+        if *written == 0 {
+            *values = Self::UNWRITTEN.0;
+        }
+        values[lane] = word.unwrap_or(Self::POISON);
+        *written = *written & !(1 << lane) | Mask::from(word.is_some()) << lane;
+        old
+    }
+
     /// The register's bits, of which only as many as its type has are meaningful.
     #[inline(always)]
     pub fn read(&self, place: Place) -> [u64; LANES] {

@@ -177,6 +177,25 @@ def collatz(random: Random) -> Iterator[Case]:
     )
 
 
+def expression_trees(random: Random) -> Iterator[Case]:
+    def apply(weight: int | None, left: int, right: int) -> int:
+        return left - right if weight is None else weight * left + right
+
+    def evaluate(row: list[int], height: int, outer: int | None) -> int:
+        if height == 0:
+            return apply(outer, ~row[0] if row[0] % 2 else row[0] ** 2, 1)
+        own = height + 2 if row[0] % 3 else None
+        return apply(own, evaluate(row, height - 1, own), evaluate(row[2 ** (height - 1) :], height - 1, own))
+
+    x = random.below(1000, 80, 16)
+    y = [evaluate(row, index % 5, None) % 2**32 for index, row in enumerate(x.tolist())]
+    return with_twins(
+        Cuda("expression_trees", "80", (2,), (40,)),
+        {"x": x, "y": Output(U32, np.array(y))},
+        NO_BASE_CASE=Fault("out-of-bounds", "call"),
+    )
+
+
 def medians(random: Random) -> Iterator[Case]:
     x, lengths = random.values(F32, 50, 15), 1 + random.below(15, 50)
     y = Output(F32, np.array([np.median(row[:length]) for row, length in zip(x, lengths, strict=True)]))
@@ -206,7 +225,7 @@ def wmma_case(name: str, dtype: DType, types: tuple[str, str, str], tile: tuple[
 def cases() -> Iterator[Case]:
     hopper = (wgmma_tile, bulk_pipeline, tile_sums, cluster_rotate, packed_halves)
     ampere = (transpose, reverse_in_place, row_sums, histogram, reverse_rows, handoff, collatz, medians)
-    for family in (tensor_tile, tensor_pair, *hopper, *ampere):
+    for family in (tensor_tile, tensor_pair, *hopper, *ampere, expression_trees):
         yield from family(Random(family.__name__))
     yield wmma_case("cu80_wmma_f16", F16, ("half", "half", "float"), (16, 16, 16), "rc")
     yield wmma_case("cu80_wmma_bf16", BF16, ("nv_bfloat16", "nv_bfloat16", "float"), (32, 8, 16), "cr")

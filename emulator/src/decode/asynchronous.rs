@@ -87,7 +87,7 @@ fn far_end(reader: &mut Reader, space: Space, rank: Option<usize>, by_rows: &str
     }
 }
 
-fn bulk(reader: &mut Reader) -> Decoded {
+pub(super) fn bulk(reader: &mut Reader) -> Decoded {
     reader.require("async")?;
     if let Some(action) = reader.one_of(&["commit_group", "wait_group"]) {
         reader.kind = format!("cp.async.bulk.{action}");

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::float::Mode;
-use super::narrow::{convert_scales, convert_stochastically};
+use super::narrow::{convert_fixed_point, convert_scales, convert_stochastically};
 use super::reader::{Reader, unsupported};
 use super::scope::{Decoded, Symbol};
 use crate::kernel::Op;
@@ -17,7 +17,10 @@ pub(super) fn decode(reader: &mut Reader) -> Decoded<Option<Op>> {
         "cvt" if reader.has("pack") => pack(reader),
         "cvt" if reader.has("rs") => convert_stochastically(reader),
         "cvt" if reader.has("ue8m0x2") => convert_scales(reader),
-        "cvt" => convert(reader),
+        "cvt" => match reader.take_rare_type("s2f6x2") {
+            Some(is_result) => convert_fixed_point(reader, is_result),
+            None => convert(reader),
+        },
         "cvta" | "isspacep" => address(reader),
         "mapa" | "getctarank" => cluster_address(reader),
         _ => return Ok(None),

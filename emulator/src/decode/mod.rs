@@ -7,6 +7,7 @@ mod assignment;
 mod asynchronous;
 mod bits;
 mod call;
+mod call_graph;
 mod communication;
 mod compare;
 mod convert;
@@ -15,6 +16,7 @@ mod integer;
 mod launch_control;
 mod matrix;
 mod memory;
+mod multimem;
 mod narrow;
 mod reader;
 mod reconvergence;
@@ -29,7 +31,7 @@ use crate::LaunchError;
 use crate::kernel::{Branch, Dependence, Kernel, Op, Operands, Pc, Site, Step};
 use crate::registers::Place;
 use crate::syntax::{Function, Instruction, Origin, Source, Statement, Type};
-use call::Call;
+use call::{Call, Calls};
 use reader::Reader;
 use requirements::Missing;
 use scope::{Decoded, Scopes, Symbol};
@@ -38,10 +40,11 @@ const MAX_STEPS: usize = 1 << 20;
 
 type Family = fn(&mut Reader) -> Decoded<Option<Op>>;
 
-const FAMILIES: [Family; 13] = [
+const FAMILIES: [Family; 14] = [
     stack::decode,
     tensor_memory::decode,
     launch_control::decode,
+    multimem::decode,
     video::decode,
     asynchronous::decode,
     matrix::decode,
@@ -70,12 +73,17 @@ pub(crate) fn decode(source: &Source, entry: &Function) -> Result<Kernel, Launch
         missing,
         labels: Vec::new(),
         returns: Vec::new(),
-        callers: Vec::new(),
+        calls: Calls::new(source),
     };
     let parameters = decoder.scopes.lay_out_parameters(entry).map_err(LaunchError::Invalid)?;
     decoder.function(entry, parameters)?;
-    let end = Site { line: 0, text: format!("the end of {}", entry.name), origin: Origin::default() };
-    decoder.push(Op::Exit, None, ("exit", false), end);
+    decoder.push(Op::Exit, None, ("exit", false), end_of(entry));
+    while let Some(&function) = decoder.calls.routines.get(decoder.scopes.kernel.routines.len()) {
+        let formals = decoder.scopes.open_routine(function).map_err(LaunchError::Invalid)?;
+        decoder.function(function, formals)?;
+        decoder.push(Op::Return, None, ("ret", false), end_of(function));
+        decoder.scopes.close_routine();
+    }
 
     let mut kernel = decoder.scopes.finish();
     kernel.files.clone_from(&source.files);
@@ -101,10 +109,13 @@ struct Decoder<'a> {
     missing: Missing<'a>,
     /// The step of each label. Until the end, branches hold indices into this.
     labels: Vec<Pc>,
-    /// The label at the end of each function that is being inlined, the entry first.
+    /// The label at the end of each function that is being inlined, the entry or the routine first.
     returns: Vec<u32>,
-    /// The names of those functions.
-    callers: Vec<&'a str>,
+    calls: Calls<'a>,
+}
+
+fn end_of(function: &Function) -> Site {
+    Site { line: 0, text: format!("the end of {}", function.name), origin: Origin::default() }
 }
 
 fn jump(label: u32) -> Op {
@@ -151,7 +162,6 @@ impl<'a> Decoder<'a> {
     fn function(&mut self, function: &'a Function, bindings: Vec<Symbol<'a>>) -> Result<(), LaunchError> {
         let end = self.new_label();
         self.returns.push(end);
-        self.callers.push(&function.name);
         self.scopes.open(true);
         for (formal, actual) in function.results.iter().chain(&function.parameters).zip(bindings) {
             self.scopes.define(&formal.name, actual);
@@ -159,7 +169,6 @@ impl<'a> Decoder<'a> {
         self.scope(&function.body)?;
         self.scopes.close();
         self.returns.pop();
-        self.callers.pop();
         self.place_label(end);
         Ok(())
     }
@@ -172,8 +181,9 @@ impl<'a> Decoder<'a> {
                     let label = self.new_label();
                     self.scopes.define(name, Symbol::Label(label));
                 }
-                Statement::BranchTargets { name, labels } => {
-                    self.scopes.define(name, Symbol::Targets(labels))
+                Statement::Targets { name, members } => self.scopes.define(name, Symbol::Targets(members)),
+                Statement::Prototype(name, signature) => {
+                    self.scopes.define(name, Symbol::Prototype(signature))
                 }
                 _ => {}
             }
@@ -185,7 +195,7 @@ impl<'a> Decoder<'a> {
                     let label = self.scopes.label(name).map_err(LaunchError::Invalid)?;
                     self.place_label(label);
                 }
-                Statement::BranchTargets { .. } => {}
+                Statement::Targets { .. } | Statement::Prototype(..) => {}
                 Statement::Registers { name, count, element } => {
                     self.scopes.declare_registers(name, *count, *element)
                 }
@@ -211,12 +221,23 @@ impl<'a> Decoder<'a> {
         let guard = instruction.guard.as_ref().map(|guard| self.scopes.input(guard, Type::PRED));
         let guard = guard.transpose().map_err(refuse)?;
 
-        if !matches!(instruction.opcode.as_str(), "call" | "call.uni") {
-            let (op, kind) = self.operation(instruction).map_err(refuse)?;
+        if !instruction.is_call() {
+            let (op, kind) = match self.operation(instruction) {
+                // A kernel has every routine that a pointer could reach, and may never call this one.
+                Err(reason) if self.scopes.is_in_routine() => {
+                    self.scopes.operands = Operands::default();
+                    (Op::Lacking(reason), "call".into())
+                }
+                decoded => decoded.map_err(refuse)?,
+            };
             self.push(op, guard, (&kind, is_float_arithmetic(&instruction.opcode)), site);
             return Ok(());
         }
-        match call::decode(&instruction.operands, &mut self.scopes, &self.callers).map_err(refuse)? {
+        match self
+            .calls
+            .decode(&instruction.operands, &mut self.scopes, self.returns.len())
+            .map_err(refuse)?
+        {
             Call::Step(op) => self.push(op, guard, ("call", false), site),
             Call::Inlined(callee, bindings) => {
                 let after = self.new_label();
@@ -241,6 +262,7 @@ impl<'a> Decoder<'a> {
     /// The operation, and the kind that it is counted under.
     fn operation(&mut self, instruction: &'a Instruction) -> Decoded<(Op, String)> {
         self.missing.check(&instruction.opcode)?;
+        let is_in_routine = self.scopes.is_in_routine();
         let mut reader = Reader::new(instruction, &mut self.scopes);
         let op = match reader.opcode {
             "bra" | "brx" | "ret" => {
@@ -248,6 +270,7 @@ impl<'a> Decoder<'a> {
                 match (reader.opcode, &self.returns[..]) {
                     ("bra", _) => jump(reader.label()?),
                     ("ret", &[_, .., end]) => jump(end),
+                    ("ret", &[end]) if is_in_routine => jump(end),
                     ("ret", _) => Op::Exit,
                     _ => {
                         reader.require("idx")?;

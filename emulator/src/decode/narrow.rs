@@ -1,9 +1,9 @@
-//! The conversions that only Blackwell has forms for: ue8m0 scales, and stochastic rounding.
+//! The conversions that only Blackwell has forms for: ue8m0 scales, the fixed point s2f6, and stochastic rounding.
 
 use super::float::Mode;
-use super::reader::{Reader, unsupported};
+use super::reader::{Reader, general, unsupported};
 use super::scope::Decoded;
-use crate::kernel::Op;
+use crate::kernel::{Op, Preset};
 use crate::numeric::{Format, Rounding, ScaleFormat};
 use crate::registers::each;
 use crate::syntax::{Operand, Type};
@@ -40,6 +40,49 @@ pub(super) fn convert_scales(reader: &mut Reader) -> Decoded {
             .general(&[U16, other, other], move |&[a, b, ..]| one(Format::F32, a) << 8 | one(Format::F32, b)),
         _ => unsupported(),
     }
+}
+
+/// A `cvt` from or to `.s2f6x2`, which is already taken. An s2f6 is a signed byte that counts 64ths.
+pub(super) fn convert_fixed_point(reader: &mut Reader, is_result: bool) -> Decoded {
+    const STEPS_IN_ONE: f64 = 64.0;
+    const UNIT_SCALES: u64 = 0x7f7f;
+    reader.require("rn")?;
+    let other = reader.element()?;
+    let mode = Mode { rectifies: reader.has("relu"), ..Mode::PLAIN };
+    let stays_finite = reader.has("satfinite");
+    let types: &[Type] = match (other.format(), other.bits, is_result) {
+        _ if is_result && !stays_finite => return Err("a conversion to s2f6 needs `.satfinite`".into()),
+        (Some(Format::F32), 32, true) => &[U16, other, other],
+        (Some(Format::BF16), 32, true) => &[U16, other],
+        (Some(Format::BF16), 32, false) => &[other, U16],
+        _ => return unsupported(),
+    };
+    let output = reader.output(types[0])?;
+    let mut inputs = reader.inputs(&types[1..])?;
+    let scales = match reader.has("scaled::n2::ue8m0") {
+        true => reader.input(U16)?,
+        false => reader.scopes.preset(Preset::Literal(UNIT_SCALES), U16),
+    };
+    inputs.insert(0, scales);
+    let scale = |code: i128| ScaleFormat::Ue8m0.decode(code as u8);
+    let narrow = move |format: Format, code: i128, by: i128| {
+        let steps = (format.decode(code as u64) / scale(by) * STEPS_IN_ONE).round_ties_even();
+        let steps = if steps.is_nan() { i8::MAX } else { steps as i8 };
+        i128::from(if mode.rectifies { steps.max(0) } else { steps } as u8)
+    };
+    let limit = if stays_finite { Format::BF16.largest() } else { f64::INFINITY };
+    let widen = move |code: i128, by: i128| {
+        let value = f64::from(code as i8) / STEPS_IN_ONE * scale(by);
+        i128::from(mode.write(Format::BF16, value.clamp(-limit, limit).into()))
+    };
+    Ok(general(vec![output], inputs, move |&[scales, a, b, _]| {
+        let result = match (is_result, other) {
+            (true, Type::F32) => narrow(Format::F32, a, scales >> 8) << 8 | narrow(Format::F32, b, scales),
+            (true, _) => narrow(Format::BF16, a >> 16, scales >> 8) << 8 | narrow(Format::BF16, a, scales),
+            (false, _) => widen(a >> 8, scales >> 8) << 16 | widen(a, scales),
+        };
+        [result, 0, 0, 0]
+    }))
 }
 
 /// The fraction that each of the inputs of `cvt.rs` takes from the random bits. The manual has a figure for four inputs:

@@ -87,6 +87,13 @@ impl<'r, 'a> Reader<'r, 'a> {
         self.take(Type::parse).map_or_else(unsupported, Ok)
     }
 
+    /// Takes the type `name`, which [`Type`] lacks, and says whether it came before every other type.
+    pub fn take_rare_type(&mut self, name: &str) -> Option<bool> {
+        let index = self.modifiers.iter().position(|&word| word == name)?;
+        self.modifiers.remove(index);
+        Some(self.modifiers[..index].iter().all(|word| Type::parse(word).is_none()))
+    }
+
     pub fn is_float(&self) -> bool {
         self.modifiers
             .iter()

@@ -2,13 +2,15 @@
 
 use crate::kernel::{Op, Pc, Step};
 
-/// The steps that can follow each step. The index `steps.len()` stands for having exited.
+/// The steps that can follow each step. The index `steps.len()` stands for having exited, or left a routine.
 fn successors(steps: &[Step]) -> Vec<Vec<usize>> {
     let of = |(pc, step): (usize, &Step)| {
         let mut next = match &step.op {
             Op::Branch(branch) => branch.targets.iter().map(|&target| target as usize).collect(),
             // Lanes that exit under a guard block nobody, so they do not move the reconvergence point.
-            Op::Exit | Op::Trap | Op::FailAssertion(_) if step.guard.is_none() => vec![steps.len()],
+            Op::Exit | Op::Return | Op::Trap | Op::FailAssertion(_) if step.guard.is_none() => {
+                vec![steps.len()]
+            }
             _ => return vec![pc + 1],
         };
         next.extend(step.guard.map(|_| pc + 1));
@@ -68,6 +70,7 @@ pub(super) fn assign(steps: &mut [Step]) {
                 branch.join = (join < exit).then_some(join as Pc);
                 join
             }
+            Step { op: Op::Call(_), .. } => pc + 1,
             // The lanes that skip such a step wait after it for those that it holds.
             Step {
                 guard: Some(_),

@@ -7,13 +7,20 @@ const HOPPER: Feature = Since(90);
 const BLACKWELL: Feature = Since(100);
 const TENSOR_MEMORY: Feature = Within(100, 110);
 
-/// An instruction needs a feature if it has one word of each group. Spaces part the groups, and bars their words.
+/// An instruction needs a feature if it has one word of each group. Spaces part the groups, and bars their words. It must
+/// have no word that follows a `!`.
 const REQUIREMENTS: &[(&str, Feature)] = &[
     ("tcgen05", TENSOR_MEMORY),
     ("cp cta_group::1|cta_group::2|tile::scatter4", TENSOR_MEMORY),
     ("cp tile::gather4 shared::cluster|prefetch", TENSOR_MEMORY),
     ("cp tile::gather4|cp_mask", BLACKWELL),
     ("tcgen05 kind::i8|shift", OnlyWithin(100, 110)),
+    ("cp im2col::w::128", TENSOR_MEMORY),
+    ("cp im2col::w shared::cluster|prefetch", TENSOR_MEMORY),
+    ("cp im2col::w", BLACKWELL),
+    ("cvt s2f6x2", OnlyWithin(100, 121)),
+    ("multimem e4m3|e5m2|e4m3x2|e5m2x2|e4m3x4|e5m2x4", SpecificSince(100)),
+    ("multimem", HOPPER),
     ("cvt rs", OnlyWithin(100, 103)),
     ("redux f32", Within(100, 103)),
     ("mma sync block_scale|e2m1|e2m3|e3m2", Within(120, 121)),
@@ -25,7 +32,7 @@ const REQUIREMENTS: &[(&str, Feature)] = &[
     ("clusterlaunchcontrol|f32x2", BLACKWELL),
     ("st bulk", BLACKWELL),
     ("st|red async release", BLACKWELL),
-    ("ld|st v8", BLACKWELL),
+    ("ld|st v8 !multimem", BLACKWELL),
     ("ld|st v4 b64|u64|s64|f64", BLACKWELL),
     ("add|sub|fma f32 f16|bf16", BLACKWELL),
     ("wgmma", Within(90, 90)),
@@ -73,8 +80,11 @@ impl<'a> Missing<'a> {
     /// Checks that the target has `opcode`, which comes with its modifiers.
     pub fn check(&self, opcode: &str) -> Result<(), String> {
         let words = Vec::from_iter(opcode.split('.'));
-        let matches =
-            |groups: &[Vec<&str>]| groups.iter().all(|group| words.iter().any(|word| group.contains(word)));
+        let holds = |group: &Vec<&str>| match group[0].strip_prefix('!') {
+            Some(excluded) => !words.contains(&excluded),
+            None => words.iter().any(|word| group.contains(word)),
+        };
+        let matches = |groups: &[Vec<&str>]| groups.iter().all(holds);
         match self.rules.iter().find(|(groups, _)| matches(groups)) {
             Some(&(_, feature)) => require(self.target, feature),
             None => Ok(()),

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use crate::kernel::{Kernel, Op, Operands, Preset, SharedVariable};
+use crate::kernel::{Kernel, Op, Operands, Preset, Routine, SharedVariable};
 use crate::registers::{Place, Slot};
-use crate::syntax::{Function, Operand, Source, Space, Type, Variable};
+use crate::syntax::{Function, Operand, Signature, Source, Space, Type, Variable};
 
 const MAX_PARAMETER_BYTES: u32 = 32764;
 const MAX_LOCAL_BYTES: u32 = 512 * 1024;
-/// For `alloca`. A GPU has 1 KiB, unless the program raises that.
+/// For `alloca` and the frames of routines. A GPU has 1 KiB, unless the program raises that.
 const STACK_BYTES: u32 = 16 * 1024;
 const MAX_STATIC_SHARED_BYTES: u32 = 48 * 1024;
 /// GPUs reserve the first KiB of shared memory, and kernels count on dynamic memory being as well aligned.
@@ -26,6 +26,7 @@ pub(super) enum Symbol<'a> {
     Variable(Space, Preset),
     Label(u32),
     Targets(&'a [String]),
+    Prototype(&'a Signature),
 }
 
 #[derive(Default)]
@@ -50,6 +51,8 @@ pub(super) struct Scopes<'a> {
     shared: HashMap<*const Variable, u32>,
     dynamic_alignment: u32,
     carry: Option<Slot>,
+    /// The routine being decoded, which is the next of the kernel's. Local variables then lie in its frame.
+    routine: Option<Routine>,
 }
 
 fn special_register(name: &str) -> Option<Preset> {
@@ -111,6 +114,7 @@ impl<'a> Scopes<'a> {
             shared: HashMap::new(),
             dynamic_alignment: SHARED_START,
             carry: None,
+            routine: None,
         }
     }
 
@@ -130,6 +134,31 @@ impl<'a> Scopes<'a> {
 
     pub fn close(&mut self) {
         self.stack.pop();
+    }
+
+    /// Starts a routine at the next step, and returns the variables of its results and parameters.
+    pub fn open_routine(&mut self, function: &'a Function) -> Decoded<Vec<Symbol<'a>>> {
+        let start = self.kernel.steps.len() as u32;
+        self.routine = Some(Routine {
+            start,
+            results: function.results.len(),
+            frame_alignment: 1,
+            ..Routine::default()
+        });
+        self.carry = None;
+        self.open(true);
+        let formals = function.results.iter().chain(&function.parameters);
+        let declare = |formal| {
+            let (start, symbol) = self.local_variable(formal)?;
+            self.routine.iter_mut().for_each(|routine| routine.formals.push((start, formal.size)));
+            Ok(symbol)
+        };
+        formals.map(declare).collect()
+    }
+
+    pub fn close_routine(&mut self) {
+        self.close();
+        self.kernel.routines.extend(self.routine.take());
     }
 
     fn innermost(&mut self) -> &mut Scope<'a> {
@@ -163,16 +192,28 @@ impl<'a> Scopes<'a> {
         let symbol = match variable.space {
             Space::Shared => self.shared_variable(variable)?,
             // The arguments of calls live in local memory too.
-            Space::Local | Space::Param => {
-                let start =
-                    append(&mut self.innermost().local_end, variable, MAX_LOCAL_BYTES, "local memory")?;
-                self.kernel.local_bytes = self.kernel.local_bytes.max(start + variable.size);
-                Symbol::Variable(Space::Local, Preset::Literal(start.into()))
-            }
+            Space::Local | Space::Param => self.local_variable(variable)?.1,
             _ => return Err(format!("`{}` must be declared outside any function", variable.name)),
         };
         self.define(&variable.name, symbol);
         Ok(())
+    }
+
+    /// Its offset in local memory or in the routine's frame, and its symbol.
+    fn local_variable(&mut self, variable: &Variable) -> Decoded<(u32, Symbol<'a>)> {
+        let start = append(&mut self.innermost().local_end, variable, MAX_LOCAL_BYTES, "local memory")?;
+        let (bytes, address) = match &mut self.routine {
+            Some(routine) => {
+                routine.frame_alignment = routine.frame_alignment.max(variable.alignment);
+                (
+                    &mut routine.frame_bytes,
+                    Preset::Frame { routine: self.kernel.routines.len(), offset: start.into() },
+                )
+            }
+            None => (&mut self.kernel.local_bytes, Preset::Literal(start.into())),
+        };
+        *bytes = (start + variable.size).max(*bytes);
+        Ok((start, Symbol::Variable(Space::Local, address)))
     }
 
     /// Each shared variable starts a page, after a gap, so that an overrun faults.
@@ -201,7 +242,16 @@ impl<'a> Scopes<'a> {
         Ok(Symbol::Variable(Space::Shared, Preset::Shared(start.into())))
     }
 
+    /// A slot that belongs to the routine being decoded, if there is one.
     fn new_slot(&mut self, element: Type) -> Slot {
+        let slot = self.new_common_slot(element);
+        self.routine
+            .iter_mut()
+            .for_each(|routine| routine.slots.extend((slot.0..self.kernel.slots).map(Slot)));
+        slot
+    }
+
+    fn new_common_slot(&mut self, element: Type) -> Slot {
         let slot = Slot(self.kernel.slots);
         self.kernel.slots += element.bits.div_ceil(32);
         slot
@@ -245,6 +295,9 @@ impl<'a> Scopes<'a> {
         match self.source.variables.iter().enumerate().rfind(|(_, variable)| variable.name == name) {
             Some((_, variable)) if variable.space == Space::Shared => self.shared_variable(variable),
             Some((index, variable)) => Ok(Symbol::Variable(variable.space, Preset::Global(index, 0))),
+            None if self.source.callable.contains(name) => {
+                Ok(Symbol::Variable(Space::Generic, Preset::Literal(self.source.address_of_function(name))))
+            }
             None => Err(format!(
                 "`{name}` is no declared register or variable, nor a special register of the emulator"
             )),
@@ -263,9 +316,14 @@ impl<'a> Scopes<'a> {
         if let Some(&slot) = self.presets.get(&(preset, wide)) {
             return place(slot, element);
         }
-        let slot = self.new_slot(element);
+        let is_in_frame = matches!(preset, Preset::Frame { .. });
+        let slot = if is_in_frame { self.new_slot(element) } else { self.new_common_slot(element) };
+        let whole = place(slot, if wide { Type::U64 } else { Type::U32 });
+        if let (Preset::Frame { offset, .. }, Some(routine)) = (preset, &mut self.routine) {
+            routine.addresses.push((whole, offset));
+        }
         self.presets.insert((preset, wide), slot);
-        self.kernel.presets.push((place(slot, if wide { Type::U64 } else { Type::U32 }), preset));
+        self.kernel.presets.push((whole, preset));
         place(slot, element)
     }
 
@@ -275,6 +333,10 @@ impl<'a> Scopes<'a> {
             (_, Preset::Literal(value)) => Some(value),
             _ => None,
         }
+    }
+
+    pub fn is_in_routine(&self) -> bool {
+        self.routine.is_some()
     }
 
     pub fn stack_pointer(&mut self) -> Place {
@@ -325,6 +387,9 @@ impl<'a> Scopes<'a> {
                     }
                     Symbol::Variable(_, Preset::Shared(start)) => {
                         Preset::Shared(start.wrapping_add_signed(offset))
+                    }
+                    Symbol::Variable(_, Preset::Frame { routine, offset: start }) => {
+                        Preset::Frame { routine, offset: start.wrapping_add_signed(offset) }
                     }
                     Symbol::Variable(_, Preset::Global(index, _)) => Preset::Global(index, offset),
                     Symbol::Variable(..) => Preset::DynamicShared(offset),

@@ -139,9 +139,6 @@ fn copy(reader: &mut Reader) -> Decoded<TensorCopy> {
 }
 
 fn mma(reader: &mut Reader) -> Decoded<TensorMma> {
-    if reader.has("sp") {
-        return Err("the emulator lacks sparse matrices in `tcgen05.mma`".into());
-    }
     let name = reader.take(|word| word.strip_prefix("kind::")).unwrap_or_default();
     let kind = match name {
         "f16" => MmaKind::F16,
@@ -169,6 +166,7 @@ fn mma(reader: &mut Reader) -> Decoded<TensorMma> {
         return unsupported();
     }
     let b = reader.input(Type::U64)?;
+    let metadata = reader.has("sp").then(|| tensor_address(reader)).transpose()?;
     let instruction = reader.slot(U32)?;
     let scales = match scale_count {
         Some(count) => Some(([tensor_address(reader)?, tensor_address(reader)?], count)),
@@ -193,6 +191,7 @@ fn mma(reader: &mut Reader) -> Decoded<TensorMma> {
         d,
         a,
         b,
+        metadata,
         instruction,
         scales,
         disabled_lanes,

@@ -1,6 +1,7 @@
-//! A kernel that is decoded for execution: calls are inlined, names are resolved to slots, and modifiers are applied.
+//! A kernel that is decoded for execution: most calls are inlined, names are resolved to slots, and modifiers are applied.
 
 mod asynchronous;
+mod calls;
 mod matrix;
 mod memory;
 mod shuffle;
@@ -13,6 +14,7 @@ use crate::registers::{Computation, LANES, Mask, Place, Registers, Slot};
 use crate::syntax::{Origin, Space, Type};
 use crate::tensor_map_fields::Field;
 pub(crate) use asynchronous::{BulkCopy, End, Signal, Wait};
+pub(crate) use calls::{Call, Callee, Routine};
 pub(crate) use matrix::{
     ByteMatrices, Fragment, Matrix, Mma, OperandA, RegisterScales, SharedOperand, Sparsity, Wgmma,
 };
@@ -44,6 +46,10 @@ pub(crate) struct Kernel {
     pub parameter_bytes: u32,
     pub local_bytes: u32,
     pub stack_start: u32,
+    /// Their steps follow the kernel's own.
+    pub routines: Vec<Routine>,
+    /// The slot of [`Preset::StackPointer`], if there are calls of routines.
+    pub stack_pointer: Option<Slot>,
     pub static_shared: Vec<SharedVariable>,
     pub dynamic_shared_start: u32,
     /// Whether any step uses what an atomic or volatile read returns.
@@ -122,8 +128,13 @@ pub(crate) enum Preset {
     Shared(u64),
     /// The start of dynamic shared memory, plus an offset.
     DynamicShared(i64),
-    /// Where the memory of `alloca` starts. Steps move it.
+    /// Where the memory of `alloca` and of the routines' frames starts. Steps move it.
     StackPointer,
+    /// The local address of this offset in a routine's frame. Each call of the routine sets it.
+    Frame {
+        routine: usize,
+        offset: u64,
+    },
     /// The value at this offset in the kernel's parameters, extended to 64 bits.
     Parameter {
         offset: u32,
@@ -225,12 +236,15 @@ pub(crate) enum Op {
     Collective(Box<Collective>),
     Barrier(Box<Barrier>),
     Branch(Branch),
+    Call(Box<Call>),
+    /// The last step of a routine.
+    Return,
     Sleep,
     Exit,
     Trap,
     Print(Box<Print>),
     FailAssertion(Box<Assertion>),
-    /// A call that the emulator cannot make, and why. It is an error only if a thread reaches it.
+    /// A call that the emulator cannot make, or such an instruction of a routine, and why. It is an error only if a thread reaches it.
     Lacking(String),
 }
 
@@ -251,19 +265,19 @@ impl Op {
     }
 }
 
-/// A call of `vprintf`. Each field is the local address of a `.param` variable.
+/// A call of `vprintf`. Each field holds the local address of a `.param` variable.
 pub(crate) struct Print {
-    pub format: u64,
-    pub arguments: u64,
-    pub result: Option<u64>,
+    pub format: Slot,
+    pub arguments: Slot,
+    pub result: Option<Slot>,
 }
 
 /// A call of `__assertfail`, in the same form.
 pub(crate) struct Assertion {
-    pub message: u64,
-    pub file: u64,
-    pub line: u64,
-    pub function: u64,
+    pub message: Slot,
+    pub file: Slot,
+    pub line: Slot,
+    pub function: Slot,
 }
 
 pub(crate) struct Branch {

@@ -70,6 +70,8 @@ pub(crate) struct TensorMma {
     pub d: Address,
     pub a: TensorOperand,
     pub b: Place,
+    /// `.sp`: where the metadata of A is.
+    pub metadata: Option<Address>,
     pub instruction: Slot,
     /// The addresses of A's and B's scales, and how many a row or a column has.
     pub scales: Option<([Address; 2], usize)>,

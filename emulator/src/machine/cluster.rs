@@ -112,7 +112,7 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    /// Stops at a call that the emulator cannot make.
+    /// Stops at a step that the emulator cannot make.
     #[cold]
     pub fn give_up<T>(&mut self, pc: Pc, reason: &str) -> Checked<T> {
         let Site { line, ref text, .. } = self.grid.kernel.sites[pc as usize];

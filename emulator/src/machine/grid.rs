@@ -110,7 +110,7 @@ impl Grid<'_> {
     #[inline(always)]
     pub(super) fn preset(&self, preset: Preset, cluster: u64, rank: usize, warp: usize) -> u64 {
         match preset {
-            Preset::Thread(_) | Preset::Lane | Preset::LaneMask(_) => 0,
+            Preset::Thread(_) | Preset::Lane | Preset::LaneMask(_) | Preset::Frame { .. } => 0,
             Preset::Parameter { offset, bytes, is_signed } => {
                 let unused = 64 - 8 * bytes;
                 let value = little_endian(&self.parameters[offset as usize..][..bytes as usize]);

@@ -5,7 +5,7 @@ use crate::FaultKind;
 use crate::kernel::{Assertion, Print, Semantics};
 use crate::memory::{Checked, Violation, resolve, violation};
 use crate::printing::{Arguments, format};
-use crate::registers::{LANES, Mask, little_endian, members};
+use crate::registers::{LANES, Mask, Slot, little_endian, members};
 use crate::simd::Simd;
 use crate::syntax::Space;
 
@@ -42,12 +42,12 @@ impl Caller<'_, '_, '_> {
     }
 
     /// A `.param` variable of the call.
-    fn parameter(&mut self, local: u64, size: usize) -> Checked<u64> {
-        self.number(Space::Local.window() + local, size)
+    fn parameter(&mut self, local: Slot, size: usize) -> Checked<u64> {
+        self.number(Space::Local.window() + u64::from(self.turn.warp.registers.get(local)[self.lane]), size)
     }
 
     /// The string that a parameter points to. A bad pointer must not hide the assertion that it describes.
-    fn text(&mut self, local: u64) -> String {
+    fn text(&mut self, local: Slot) -> String {
         let bytes = self.parameter(local, 8).and_then(|address| self.string(address, None));
         bytes.map_or_else(|_| "?".to_owned(), |bytes| String::from_utf8_lossy(&bytes).into_owned())
     }
@@ -85,7 +85,8 @@ impl Turn<'_, '_> {
             let returned = if address == 0 { u32::MAX } else { caller.count };
             if let Some(result) = print.result {
                 let access = self.access(Semantics::default()).by(lane);
-                self.write_outlined(Space::Local, &access, result, &returned.to_le_bytes())?;
+                let address = self.warp.registers.get(result)[lane].into();
+                self.write_outlined(Space::Local, &access, address, &returned.to_le_bytes())?;
             }
         }
         Ok(())

@@ -2,7 +2,8 @@
 
 use super::tensor_access::Spot;
 use super::tensor_operands::{LINE_BYTES, Line, SharedMatrix, fill};
-use super::tensor_shape::{Element, SPARSE, Shape, Side, Strip};
+use super::tensor_shape::{Element, Shape, Side, Strip};
+use super::tensor_sparsity::Positions;
 use super::turn::Turn;
 use crate::kernel::{MmaKind, TensorMma, TensorOperand};
 use crate::memory::tensor::{BAND, BANDS, Gaps, Mark, POISON};
@@ -28,12 +29,16 @@ struct Job<'j> {
     /// The first columns of D, and of the scales of A and B.
     d_column: usize,
     scale_columns: [usize; 2],
+    /// The first column of the metadata that a sparse A uses.
+    metadata_column: Option<usize>,
 }
 
 /// A prepared tile of `N` rows or columns.
 struct Prepared<const N: usize> {
     scales: Option<Scales<N>>,
     gaps: Gaps,
+    /// Only for a sparse A.
+    positions: Option<Box<Positions>>,
 }
 
 fn multiplier(card: Card, kind: MmaKind, shape: &Shape) -> Multiplier {
@@ -76,13 +81,6 @@ impl Turn<'_, '_> {
     pub fn tensor_mma(&mut self, mma: &TensorMma, lane: usize) -> Checked {
         let ranks = self.tensor_ranks(lane)?;
         let bits = self.warp.registers.get(mma.instruction)[lane];
-        if bits & SPARSE != 0 {
-            return violation(
-                FaultKind::Trap,
-                lane,
-                "the instruction descriptor is sparse, but the instruction is not".into(),
-            );
-        }
         let shape = Shape::read(mma, bits, ranks.len()).or_else(|rule| {
             violation(FaultKind::Trap, lane, format!("the instruction descriptor {bits:#010x} needs {rule}"))
         })?;
@@ -104,6 +102,15 @@ impl Turn<'_, '_> {
         if let Some(&(start, _)) = scale_starts.iter().find(|(start, _)| start & !SCALE_ID_LANES != 0) {
             return violation(FaultKind::Misaligned, lane, misplaced("scales", start));
         }
+        let metadata_start = mma.metadata.map(|address| self.tensor_address(address, lane));
+        if let Some((start, column)) = metadata_start {
+            if start != d_lane {
+                return violation(FaultKind::Misaligned, lane, misplaced("the metadata", start));
+            }
+            if let Some(what) = self.unknown_sparse_form(mma, &shape, column, lane)? {
+                return self.cluster.give_up(self.warp.pc, &format!("the emulator lacks {what}"));
+            }
+        }
         let job = Job {
             mma,
             mark: self.issue(lane),
@@ -112,28 +119,55 @@ impl Turn<'_, '_> {
             accumulates: self.warp.registers.mask(mma.accumulates) >> lane & 1 == 1,
             d_column,
             scale_columns: scale_starts.map(|(_, column)| column),
+            metadata_column: metadata_start.map(|(_, column)| column + shape.selector),
             shape,
         };
         ranks.clone().for_each(|rank| self.use_block(job.mark, rank));
 
         let mut operands = std::mem::take(&mut self.cluster.operands);
-        operands.fit(ROWS, job.shape.columns);
-        let columns = self.read_b(&job, ranks.clone())?;
-        let side = job.shape.sides[1];
-        let column_gaps = Vec::from_iter(
-            columns.chunks(COLUMNS).zip(&mut operands.b_tiles).map(|(lines, tile)| fill(tile, lines, side)),
-        );
+        // The tiles of B's second step along K follow those of its first.
+        let steps = 1 + usize::from(mma.metadata.is_some());
+        operands.fit(ROWS, steps * job.shape.columns);
+        let mut column_gaps = vec![Gaps::default(); job.shape.columns / COLUMNS];
+        for (step, tiles) in (0..steps).zip(operands.b_tiles.chunks_mut(column_gaps.len())) {
+            let columns = self.read_b(&job, ranks.clone(), step)?;
+            for ((lines, tile), gaps) in columns.chunks(COLUMNS).zip(tiles).zip(&mut column_gaps) {
+                gaps.merge(&fill(tile, lines, job.shape.sides[1]));
+            }
+        }
         for rank in ranks.clone() {
             self.multiply_block(&job, rank, &strips, &column_gaps, &mut operands)?;
         }
         self.cluster.operands = operands;
-        let depth = if mma.kind == MmaKind::F4 { 2 * job.k } else { job.k };
+        let depth = steps * if mma.kind == MmaKind::F4 { 2 * job.k } else { job.k };
         self.cluster.counters.tensor_core_flops +=
             (2 * ranks.len() * job.shape.rows * job.shape.columns * depth) as u64;
         match mma.a {
             TensorOperand::Resident(address) if mma.shifts_a => self.shift_rows(job.mark, address),
             _ => Ok(()),
         }
+    }
+
+    /// What no source describes of a sparse MMA whose metadata starts at `column`, if anything.
+    fn unknown_sparse_form(
+        &self,
+        mma: &TensorMma,
+        shape: &Shape,
+        column: usize,
+        lane: usize,
+    ) -> Checked<Option<&'static str>> {
+        let swizzle = self.tensor_descriptor(mma.b, lane)?.swizzle;
+        Ok([
+            (column % 2 == 1, "sparse metadata that starts at an odd column"),
+            (shape.selector > 1, "the sparsity selectors 2 and 3"),
+            (mma.shifts_a && shape.rows < 128, "`.ashift` of a sparse A with fewer than 128 rows in a block"),
+            (
+                swizzle.width == LINE_BYTES as u64 && !shape.sides[1].is_transposed,
+                "a sparse MMA whose B is K-major with the swizzle of 32 bytes",
+            ),
+        ]
+        .into_iter()
+        .find_map(|(holds, what)| holds.then_some(what)))
     }
 
     fn shared_matrix(
@@ -151,11 +185,11 @@ impl Turn<'_, '_> {
             let detail = "transposed tf32 needs the swizzle of 32-byte atoms, and nothing else may have it";
             return violation(FaultKind::Trap, lane, detail.into());
         }
-        Ok(SharedMatrix { index, side, descriptor, rank, lines })
+        Ok(SharedMatrix { index, side, descriptor, rank, lines, step: 0 })
     }
 
-    /// All N columns.
-    fn read_b(&mut self, job: &Job, ranks: std::ops::Range<usize>) -> Checked<Vec<Line>> {
+    /// All N columns, in one `step` along K.
+    fn read_b(&mut self, job: &Job, ranks: std::ops::Range<usize>, step: usize) -> Checked<Vec<Line>> {
         let mask = job.mma.zero_columns.map(|mask| self.warp.registers.read(mask)[job.mark.stamp.lane()]);
         let sources = mask.map(|mask| {
             Vec::from_iter((0..job.shape.columns).map(|column| job.shape.source_of(mask, column)))
@@ -166,7 +200,7 @@ impl Turn<'_, '_> {
         let mut lines = Vec::new();
         for rank in ranks.clone() {
             let matrix = self.shared_matrix(job, 1, job.mma.b, rank, count / ranks.len())?;
-            lines.extend(self.read_lines(job.mark, &matrix)?);
+            lines.extend(self.read_lines(job.mark, &SharedMatrix { step, ..matrix })?);
         }
         Ok(match sources {
             Some(sources) => sources
@@ -193,8 +227,13 @@ impl Turn<'_, '_> {
             gaps.merge(&missing);
             scales = Some(Scales { format: job.shape.scale_format, count, words });
         }
+        let mut positions = None;
+        if let (0, Some(column)) = (index, job.metadata_column) {
+            let first = Spot { column, ..quarter };
+            positions = Some(self.read_positions(job.mark, first, job.shape.sides[0], &mut gaps)?.into());
+        }
         simd::widest!(job.multiplier.prepare(index, tile, job.k, scales.as_ref()));
-        Ok(Prepared { scales, gaps })
+        Ok(Prepared { scales, gaps, positions })
     }
 
     fn multiply_block(
@@ -243,7 +282,9 @@ impl Turn<'_, '_> {
                 .disabled_lanes
                 .get(bit / 32)
                 .map_or(0, |&slot| self.warp.registers.get(slot)[lane] >> (bit % 32));
-            for (index, (b, prepared)) in b_tiles.iter().zip(&columns).enumerate() {
+            for (index, prepared) in columns.iter().enumerate() {
+                let second = if rows.positions.is_some() { column_gaps.len() } else { 0 };
+                let b = [0, second].map(|offset| &operands.b_tiles[offset + first_tile + index]);
                 let spot = Spot { column: first.column + index * COLUMNS, ..first };
                 self.multiply_tile(
                     job,
@@ -257,14 +298,14 @@ impl Turn<'_, '_> {
         Ok(())
     }
 
-    /// Updates the `lanes` of eight cells from `first` on.
+    /// Updates the `lanes` of eight cells from `first` on. `b` has both steps along K of a sparse MMA, or else its only one twice.
     fn multiply_tile(
         &mut self,
         job: &Job,
         first: Spot,
         lanes: u16,
         (a, rows): (&OperandTile<ROWS>, &Prepared<ROWS>),
-        (b, columns): (&OperandTile<COLUMNS>, &Prepared<COLUMNS>),
+        (b, columns): ([&OperandTile<COLUMNS>; 2], &Prepared<COLUMNS>),
     ) -> Checked {
         if lanes == 0 {
             return Ok(());
@@ -285,7 +326,14 @@ impl Turn<'_, '_> {
         }
         if gaps.iter().any(|own| own.lanes != u16::MAX) {
             let scales = rows.scales.as_ref().zip(columns.scales.as_ref());
-            simd::widest!(simd => job.multiplier.accumulate(simd, a, b, job.k, scales, &mut acc));
+            match &rows.positions {
+                Some(positions) => {
+                    job.multiplier.accumulate_sparse((a, positions), b, job.k, scales, &mut acc)
+                }
+                None => {
+                    simd::widest!(simd => job.multiplier.accumulate(simd, a, b[0], job.k, scales, &mut acc))
+                }
+            }
         }
         for (index, (sums, gaps)) in acc.iter().zip(gaps).enumerate() {
             let words =

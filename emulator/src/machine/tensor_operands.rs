@@ -44,6 +44,8 @@ pub(super) struct SharedMatrix {
     pub descriptor: Descriptor,
     pub rank: usize,
     pub lines: usize,
+    /// The step along K. Only the B of a sparse MMA has a second.
+    pub step: usize,
 }
 
 impl SharedMatrix {
@@ -52,9 +54,15 @@ impl SharedMatrix {
         if self.side.is_transposed { CHUNK / self.side.code_bytes } else { 1 }
     }
 
+    /// The chunks along K that hold a line.
+    fn depth(&self) -> usize {
+        self.lines_per_chunk() * LINE_BYTES / CHUNK
+    }
+
     /// The address of the chunk `along` of those that hold `line`.
     fn chunk(&self, line: usize, along: usize) -> u64 {
         let across = line / self.lines_per_chunk();
+        let along = self.step * self.depth() + along;
         in_block(
             self.descriptor.chunk(self.side.is_transposed, across as u32, along as u32).into(),
             self.rank,
@@ -86,7 +94,7 @@ pub(super) fn fill<const N: usize>(tile: &mut OperandTile<N>, lines: &[Line], si
 impl Turn<'_, '_> {
     /// Why the group of lines from `first` on is not this MMA's to read, if another operation is writing it or once was.
     fn find_spare_lines(&mut self, mark: Mark, matrix: &SharedMatrix, first: usize) -> Option<Arc<BadRead>> {
-        let key = (self.warp.pc, 2 * matrix.rank + matrix.index, first);
+        let key = (self.warp.pc, 3 * matrix.rank + matrix.index + matrix.step, first);
         if let Some(cause) = self.warp.tensor.spare_lines.get(&key) {
             return Some(cause.clone());
         }
@@ -112,12 +120,13 @@ impl Turn<'_, '_> {
             return false;
         }
         let span = matrix.lines_per_chunk();
-        let depth = span * LINE_BYTES / CHUNK;
+        let depth = matrix.depth();
         let Aligned(chunks) = &mut Aligned([[0; CHUNK]; LANES]);
         for (first, lines) in (0..).step_by(BATCH).zip(lines.chunks_mut(BATCH)) {
             let is_read = simd::widest!(simd => {
                 let across = (simd.lane_numbers() >> depth.ilog2()) + (first / span) as u32;
-                let offsets = matrix.descriptor.chunk(is_transposed, across, simd.lane_numbers() & (depth as u32 - 1));
+                let along = (simd.lane_numbers() & (depth as u32 - 1)) + (matrix.step * depth) as u32;
+                let offsets = matrix.descriptor.chunk(is_transposed, across, along);
                 let addresses = Aligned((offsets + in_block(0, matrix.rank) as u32).to_array());
                 let spread = Spread::new(simd, &addresses.0, registers::span(0, lines.len() * LINE_BYTES / CHUNK));
                 self.cluster.shared.gather(&self.cluster.order, &mark.in_shared_memory(), self.warp.rank, spread, chunks)
@@ -140,7 +149,7 @@ impl Turn<'_, '_> {
     }
 
     pub fn read_lines(&mut self, mark: Mark, matrix: &SharedMatrix) -> Checked<Vec<Line>> {
-        let Side { code_bytes, stored_bits, is_transposed, .. } = matrix.side;
+        let stored_bits = matrix.side.stored_bits;
         let span = matrix.lines_per_chunk();
         let mut lines = vec![Line::default(); matrix.lines.next_multiple_of(span)];
         if self.read_lines_together(mark, matrix, &mut lines) {
@@ -153,8 +162,7 @@ impl Turn<'_, '_> {
                 spare = self.find_spare_lines(mark, matrix, first);
             }
             let mut cause = spare.clone();
-            let chunks = if is_transposed { LINE_BYTES / code_bytes } else { LINE_BYTES / CHUNK };
-            for along in (0..chunks).filter(|_| spare.is_none()) {
+            for along in (0..matrix.depth()).filter(|_| spare.is_none()) {
                 let mut stored = [0; CHUNK];
                 let found = self.read_for_tensor_core(
                     mark,

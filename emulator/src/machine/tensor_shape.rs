@@ -38,6 +38,8 @@ pub(super) struct Shape {
     pub accumulator: Option<Format>,
     pub saturates: bool,
     pub scale_format: ScaleFormat,
+    /// Which column of the metadata a sparse A uses.
+    pub selector: usize,
 }
 
 /// Sixteen rows of D in one block.
@@ -48,7 +50,7 @@ pub(super) struct Strip {
     pub first_column: usize,
 }
 
-pub(super) const SPARSE: u32 = 1 << 2;
+const SPARSE: u32 = 1 << 2;
 
 impl Side {
     fn read(mma: &TensorMma, bits: u32, side: u32) -> Result<Self, &'static str> {
@@ -91,6 +93,10 @@ impl Side {
 impl Shape {
     /// An error says what the descriptor needs. `blocks` is the instruction's `.cta_group`.
     pub fn read(mma: &TensorMma, bits: u32, blocks: usize) -> Result<Self, &'static str> {
+        let is_sparse = mma.metadata.is_some();
+        if is_sparse != (bits & SPARSE != 0) {
+            return Err("to be sparse exactly if the instruction is");
+        }
         let sides = [Side::read(mma, bits, 0)?, Side::read(mma, bits, 1)?];
         let is_scaled = mma.scales.is_some();
         let all_rows = 16 * (bits >> 24 & 31) as usize;
@@ -98,14 +104,15 @@ impl Shape {
         let parts = match (rows, mma.is_weight_stationary, blocks) {
             (128, ..) => 1,
             (64, false, 1) if !is_scaled => 1,
-            (64, false, 2) | (32 | 64, true, _) => LANES / rows,
+            (64, false, 2) if is_sparse && !is_scaled => 1,
+            (64, false, 2) | (32 | 64, true, _) if !(is_sparse && is_scaled) => LANES / rows,
             _ => return Err("an M that this form has"),
         };
         let columns = 8 * (bits >> 17 & 63) as usize;
         let is_coarse = mma.kind == MmaKind::I8 && (blocks == 2 || columns > 32)
             || sides[1].is_transposed && sides[1].code_bytes == 1;
         let is_known = match mma.is_weight_stationary {
-            true => matches!(columns, 64 | 128 | 256),
+            true => matches!(columns, 64 | 128) || columns == 256 && !is_sparse,
             false => {
                 (1..=256).contains(&columns) && columns.is_multiple_of((8 * blocks) << usize::from(is_coarse))
             }
@@ -129,7 +136,20 @@ impl Shape {
         if is_scaled && bits >> 31 == 1 {
             return Err("a K of 64, since only sm_103 has 96");
         }
-        Ok(Self { rows, columns, parts, sides, accumulator, saturates: bits >> 3 & 1 == 1, scale_format })
+        let selector = if is_sparse && !is_scaled { bits as usize & 3 } else { 0 };
+        if selector != 0 && sides[0].code_bytes == 1 {
+            return Err("the sparsity selector 0 for its kind");
+        }
+        Ok(Self {
+            rows,
+            columns,
+            parts,
+            sides,
+            accumulator,
+            saturates: bits >> 3 & 1 == 1,
+            scale_format,
+            selector,
+        })
     }
 
     /// The strips of a D that starts at `lane`, if it may start there. Only 64 rows in one part leave bands unused.

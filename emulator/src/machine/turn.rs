@@ -196,6 +196,8 @@ impl<'t, 'a> Turn<'t, 'a> {
                 return Ok(skipping);
             }
             Op::Branch(branch) => return self.branch(branch, active, skipping),
+            Op::Call(call) => return self.call(call, active, skipping),
+            Op::Return => return self.return_from_routine(active).map(|()| skipping),
             Op::Exit => {
                 self.warp.flow.live &= !lanes;
                 return Ok(skipping);

@@ -239,6 +239,7 @@ impl Turn<'_, '_> {
             | Op::Store(_)
             | Op::Atomic(_)
             | Op::Branch(_)
+            | Op::Call(_)
             | Op::Barrier(_)
             | Op::Mbarrier(..) => Fate::Used,
             // A copy of no bytes may have any source.

@@ -64,6 +64,18 @@ impl UndefinedRegisters {
     }
 }
 
+/// One lane's call of a routine, with what its return restores.
+pub(super) struct Activation {
+    pub routine: usize,
+    pub call: Pc,
+    /// The local address of its frame.
+    pub frame: u32,
+    pub stack_pointer: u32,
+    /// What each of the routine's slots held before, if anything, and why some of them were undefined.
+    pub words: Vec<Option<u32>>,
+    pub undefined: Vec<(Slot, Undefined)>,
+}
+
 pub(super) struct Warp {
     /// Its index in the cluster.
     pub index: usize,
@@ -78,6 +90,8 @@ pub(super) struct Warp {
     /// Set once a `wgmma` has found no data in this warp's rows of A. Its later results are undefined too.
     pub spare_rows: Option<Undefined>,
     pub flow: Flow,
+    /// By lane, the innermost last. It is empty until the first call of a routine.
+    pub activations: Vec<Vec<Activation>>,
     pub copies: Copies,
     pub wgmma: Pipeline,
     pub tensor: TensorWork,
@@ -100,6 +114,7 @@ impl Warp {
             undefined: UndefinedRegisters::default(),
             spare_rows: None,
             flow: Flow::new(lanes),
+            activations: Vec::new(),
             copies: Copies::default(),
             wgmma: Pipeline::default(),
             tensor: TensorWork::default(),

@@ -13,6 +13,8 @@ const REGION_BITS: u32 = 40;
 const FIRST_REGION: usize = 1 << 8;
 /// A buffer starts mid-region, so that an underrun names it too, and has only the alignment CUDA promises.
 const START: u64 = (1 << (REGION_BITS - 1)) + 256;
+/// What a multimem address adds to the address that it stands for. No buffer lies there, so other instructions fault on it.
+pub(crate) const MULTIMEM: u64 = 1 << 62;
 /// A stray access this close to a buffer of the host's is described by its offset from it.
 const NEARBY_BYTES: u64 = 16 << 20;
 
@@ -226,6 +228,13 @@ impl GlobalMemory {
 
     #[cold]
     pub fn describe(&self, address: u64) -> String {
+        let in_buffer = |address: u64| self.find(address, 0).map(|_| self.describe(address));
+        if let Some(place) = in_buffer(address.wrapping_sub(MULTIMEM)) {
+            return format!("the multimem address of {place}, which only `multimem` instructions may use");
+        }
+        if let Some(place) = in_buffer(address.wrapping_add(MULTIMEM)) {
+            return format!("{place}, by an address that is no multimem address");
+        }
         let distance = |buffer: &&Buffer| {
             buffer.address.saturating_sub(address).max(address.saturating_sub(buffer.end()))
         };

@@ -19,7 +19,7 @@ pub(crate) mod traffic;
 mod usage;
 
 pub(crate) use clock::VectorClock;
-pub(crate) use global::GlobalMemory;
+pub(crate) use global::{GlobalMemory, MULTIMEM};
 pub(crate) use lines::{GridRace, Lines, Segment, StaleBytes};
 pub(crate) use order::{Agent, Order, Threads};
 pub(crate) use overlay::Overlay;

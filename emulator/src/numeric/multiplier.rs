@@ -2,11 +2,12 @@
 
 use std::array::from_fn;
 
+use super::operand_tile::MAX_K;
 use super::scales::{Scales, accumulate_fp4};
 use super::tensor_core::{NAN, TensorCore, accumulate_integers};
 use super::{Accumulators, COLUMNS, Format, OperandTile, ROWS, Rounding};
 use crate::Card;
-use crate::simd::Simd;
+use crate::simd::{self, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Multiplier {
@@ -95,6 +96,31 @@ impl Multiplier {
             (Self::Integers { signed, saturates }, _) => {
                 accumulate_integers(signed, saturates, &a.by_k[..k], &b.by_k[..k], acc)
             }
+        }
+    }
+
+    /// The same for a sparse A. Each row makes a dense MMA with the `positions` of B that it selects, which count through
+    /// both `halves` of K. The rest of B takes no part, even if it is not finite.
+    #[inline(never)]
+    pub fn accumulate_sparse(
+        self,
+        (a, positions): (&OperandTile<ROWS>, &[[u8; MAX_K]; ROWS]),
+        halves: [&OperandTile<COLUMNS>; 2],
+        k: usize,
+        scales: Option<(&Scales<ROWS>, &Scales<COLUMNS>)>,
+        acc: &mut Accumulators,
+    ) {
+        let mut selected = OperandTile::default();
+        for (row, positions) in positions.iter().enumerate() {
+            for (codes, &position) in selected.by_k[..k].iter_mut().zip(positions) {
+                *codes = halves[usize::from(position) / k].by_k[usize::from(position) % k];
+            }
+            let mut sums = *acc;
+            simd::widest!(simd => {
+                self.prepare(1, &mut selected, k, scales.map(|(_, of_columns)| of_columns));
+                self.accumulate(simd, a, &selected, k, scales, &mut sums)
+            });
+            acc.iter_mut().zip(sums).for_each(|(own, sums)| own[row] = sums[row]);
         }
     }
 }

@@ -5,7 +5,7 @@ use crate::simd::WIDTH;
 
 pub(crate) const ROWS: usize = WIDTH;
 pub(crate) const COLUMNS: usize = 8;
-const MAX_K: usize = 32;
+pub(super) const MAX_K: usize = 32;
 
 /// The accumulators of a tile by column and then by row, as codes of `f32` or `i32`.
 pub(crate) type Accumulators = [[u32; ROWS]; COLUMNS];

@@ -4,8 +4,11 @@ mod lexer;
 mod parser;
 mod types;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::hash::BuildHasher;
 use std::sync::Arc;
+
+use foldhash::quality::FixedState;
 
 pub(crate) use parser::parse;
 pub(crate) use types::{Kind, Space, Type};
@@ -17,8 +20,28 @@ pub(crate) struct Source {
     pub variables: Vec<Variable>,
     /// Those with a body.
     pub functions: Vec<Function>,
+    /// The names of the `.func`s, with or without a body.
+    pub callable: HashSet<String>,
     /// The names that `.loc` refers to.
     pub files: HashMap<u32, String>,
+    /// The size of the text.
+    pub bytes: usize,
+}
+
+/// The highest byte of a function's address. No memory lies there.
+const FUNCTION_TAG: u64 = 0x20;
+
+impl Source {
+    /// A hash, so that a pointer which comes from another module does not pass for one of this module's. It is a multiple
+    /// of 16, since C++ marks pointers to virtual members in the lowest bit.
+    pub fn address_of_function(&self, name: &str) -> u64 {
+        FUNCTION_TAG << 56 | FixedState::default().hash_one((self.bytes, name)) >> 12 << 4
+    }
+
+    /// Whether it looks like that of a function in any module.
+    pub fn is_address_of_function(address: u64) -> bool {
+        address >> 56 == FUNCTION_TAG && address.is_multiple_of(16)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -47,14 +70,37 @@ pub(crate) struct Function {
     pub body: Vec<Statement>,
 }
 
+impl Function {
+    pub fn signature(&self) -> Signature {
+        Signature::of(&self.results, &self.parameters)
+    }
+}
+
+/// The sizes in bytes of what a function returns and takes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Signature {
+    pub results: Vec<u32>,
+    pub parameters: Vec<u32>,
+}
+
+impl Signature {
+    fn of(results: &[Variable], parameters: &[Variable]) -> Self {
+        let [results, parameters] = [results, parameters].map(|all| all.iter().map(|own| own.size).collect());
+        Self { results, parameters }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) enum Statement {
     Scope(Vec<Statement>),
     Label(String),
-    BranchTargets {
+    /// The labels of `.branchtargets`, or the functions of `.calltargets`.
+    Targets {
         name: String,
-        labels: Vec<String>,
+        members: Vec<String>,
     },
+    /// `.callprototype`
+    Prototype(String, Signature),
     /// One register, or with a count the family `name0`, `name1` and so on.
     Registers {
         name: String,
@@ -77,6 +123,12 @@ pub(crate) struct Instruction {
     /// With its modifiers: `ld.global.f32`.
     pub opcode: String,
     pub operands: Vec<Operand>,
+}
+
+impl Instruction {
+    pub fn is_call(&self) -> bool {
+        matches!(self.opcode.as_str(), "call" | "call.uni")
+    }
 }
 
 #[derive(Clone, Debug)]

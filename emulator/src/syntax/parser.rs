@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::lexer::{Token, tokenize};
-use super::{Function, Instruction, Operand, Origin, Source, Space, Statement, Type, Variable};
+use super::{Function, Instruction, Operand, Origin, Signature, Source, Space, Statement, Type, Variable};
 use crate::ParseError;
 
 const MAX_NESTING: u32 = 32;
@@ -154,7 +154,7 @@ impl<'a> Parser<'a> {
 /// Declarations.
 impl Parser<'_> {
     fn source(mut self) -> Parsed<Source> {
-        let mut source = Source::default();
+        let mut source = Source { bytes: self.text.len(), ..Source::default() };
         self.expect(".version")?;
         self.require("a version", number)?;
         self.expect(".target")?;
@@ -178,7 +178,9 @@ impl Parser<'_> {
             } else if let Some(space) = self.space() {
                 source.variables.extend(self.variables(space)?);
             } else {
-                source.functions.extend(self.function()?);
+                let (function, has_body) = self.function()?;
+                source.callable.extend((!function.is_entry).then(|| function.name.clone()));
+                source.functions.extend(has_body.then_some(function));
             }
         }
         Ok(source)
@@ -230,26 +232,38 @@ impl Parser<'_> {
         self.list(";", |parser| parser.declarator(template.clone()))
     }
 
-    fn parameters(&mut self) -> Parsed<Vec<Variable>> {
+    /// Only a prototype may have `.reg` among them, since it matters only to calls through it.
+    fn parameters(&mut self, is_prototype: bool) -> Parsed<Vec<Variable>> {
         if !self.eat("(") {
             return Ok(Vec::new());
         }
         self.list(")", |parser| {
-            parser.expect(".param")?;
+            if !(is_prototype && parser.eat(".reg")) {
+                parser.expect(".param")?;
+            }
             let template = parser.variable_type(Space::Param)?;
             parser.declarator(template)
         })
     }
 
-    /// A function, or `None` for a mere declaration.
-    fn function(&mut self) -> Parsed<Option<Function>> {
+    /// What follows `.callprototype`.
+    fn prototype(&mut self) -> Parsed<Signature> {
+        let results = self.parameters(true)?;
+        self.expect("_")?;
+        let parameters = self.parameters(true)?;
+        self.skip_past(";")?;
+        Ok(Signature::of(&results, &parameters))
+    }
+
+    /// A function, and whether it has a body.
+    fn function(&mut self) -> Parsed<(Function, bool)> {
         let is_entry = self.eat(".entry");
         if !is_entry && !self.eat(".func") {
             return self.expected("a function or a variable");
         }
-        let results = self.parameters()?;
+        let results = self.parameters(false)?;
         let name = self.name()?;
-        let parameters = self.parameters()?;
+        let parameters = self.parameters(false)?;
         let mut function = Function { name, is_entry, results, parameters, ..Function::default() };
         while let Some(directive) = self.take(|token| token.strip_prefix('.')) {
             if directive == "pragma" {
@@ -268,17 +282,22 @@ impl Parser<'_> {
                 "reqnctapercluster" => function.required_cluster = Some(sizes),
                 "maxclusterrank" => function.max_cluster_blocks = Some(sizes[0]),
                 "explicitcluster" => function.needs_cluster = true,
-                "minnctapersm" | "maxnctapersm" | "maxnreg" | "noreturn" => {}
+                "minnctapersm"
+                | "maxnctapersm"
+                | "maxnreg"
+                | "noreturn"
+                | "abi_preserve"
+                | "abi_preserve_control" => {}
                 _ => return self.fail(format!("unknown directive `.{directive}`")),
             }
         }
         if self.eat(";") {
-            return Ok(None);
+            return Ok((function, false));
         }
         self.expect("{")?;
         self.origin = Origin::default();
         function.body = self.statements()?;
-        Ok(Some(function))
+        Ok((function, true))
     }
 }
 
@@ -301,10 +320,10 @@ impl Parser<'_> {
             } else if self.tokens.get(self.position + 1).is_some_and(|token| token.text == ":") {
                 let name = self.name()?;
                 self.expect(":")?;
-                if self.eat(".branchtargets") {
-                    body.push(Statement::BranchTargets { name, labels: self.list(";", Self::name)? });
-                } else if self.eat(".callprototype") || self.eat(".calltargets") {
-                    self.skip_past(";")?;
+                if self.eat(".branchtargets") || self.eat(".calltargets") {
+                    body.push(Statement::Targets { name, members: self.list(";", Self::name)? });
+                } else if self.eat(".callprototype") {
+                    body.push(Statement::Prototype(name, self.prototype()?));
                 } else {
                     body.push(Statement::Label(name));
                 }

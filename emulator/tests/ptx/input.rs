@@ -29,6 +29,15 @@ fn a_launch_file_runs_and_leaves_unwritten_output_poisoned() {
 }
 
 #[test]
+fn a_launch_file_passes_multimem_addresses() {
+    let launch = LAUNCH.replace(r#"{"tensor": "x"}"#, r#"{"multimem": {"tensor": "x"}}"#);
+    let fault = run_file(&launch).unwrap().fault.unwrap();
+    assert!(fault.message.contains("the multimem address of offset 0 of buffer `x`"), "{fault}");
+    let error = run_file(&launch.replace(r#""tensor": "x""#, r#""i32": 1"#)).unwrap_err().to_string();
+    assert!(error.contains("`multimem` needs `tensor` or `output`"), "{error}");
+}
+
+#[test]
 fn an_unusable_launch_file_is_refused_with_its_cause() {
     for (from, to, words) in [
         ("launch-1", "launch-2", "dsconform-launch-2"),

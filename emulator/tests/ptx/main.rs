@@ -2,18 +2,21 @@
 
 mod arithmetic;
 mod blackwell;
+mod calls;
 mod cards;
 mod faults;
 mod hazards;
 mod hopper;
 mod input;
 mod matrices;
+mod multimem;
 mod narrow;
 mod ordering;
 mod printing;
 mod random_races;
 mod rare_forms;
 mod records;
+mod sparse;
 mod threads;
 
 use dsconform_emulator::{Argument, Counters, Emulator, Launch, LaunchError, Module, Options};
@@ -75,6 +78,12 @@ impl Program {
     /// The program with `text` in place of its `#`.
     fn with(&self, text: &str) -> Self {
         Self { source: self.source.replace('#', text), ..self.clone() }
+    }
+
+    #[track_caller]
+    fn replacing(&self, old: &str, new: &str) -> Self {
+        assert!(self.source.contains(old), "{old}");
+        Self { source: self.source.replace(old, new), ..self.clone() }
     }
 
     fn run(&self) -> Result<(Vec<u32>, Counters), LaunchError> {

@@ -38,6 +38,32 @@ fn fp4_fp6_and_scales_convert_as_the_manual_says() {
 }
 
 #[test]
+fn s2f6_counts_64ths_and_saturates() {
+    let narrow =
+        |form: &str, operands: &str| format!("cvt.rn.satfinite.{form} %h0, {operands}; cvt.u32.u16 %r0, %h0");
+    assert_results(
+        "sm_100a",
+        &[
+            (&narrow("s2f6x2.f32", "1.0, -0.5"), 0x40e0),
+            (&narrow("s2f6x2.f32", "0.0234375, 0.0390625"), 0x0202),
+            (&narrow("s2f6x2.f32", "2.0, -3.0"), 0x7f80),
+            (&narrow("relu.s2f6x2.f32", "-1.0, 0fffc00000"), 0x007f),
+            (&narrow("scaled::n2::ue8m0.s2f6x2.f32", "6.0, 0.25, 0x817e"), 0x6020),
+            (&narrow("scaled::n2::ue8m0.s2f6x2.bf16x2", "0xbf803f80, 0x80ff"), 0xe07f),
+            ("cvt.rn.bf16x2.s2f6x2 %r0, 0x807f", 0xc000_3ffe),
+            ("cvt.rn.relu.scaled::n2::ue8m0.bf16x2.s2f6x2 %r0, 0xff01, 0x7f85", 0x0000_3f80),
+            ("cvt.rn.scaled::n2::ue8m0.bf16x2.s2f6x2 %r0, 0x8040, 0xfeff", 0xff80_7fff),
+            ("cvt.rn.satfinite.scaled::n2::ue8m0.bf16x2.s2f6x2 %r0, 0x8040, 0xfe00", 0xff7f_0040),
+        ],
+    );
+    for (target, form, words) in [("sm_100f", "satfinite.", "sm_100a"), ("sm_120a", "", "`.satfinite`")] {
+        let error =
+            Program::on(target, 1, &format!("cvt.rn.{form}s2f6x2.f32 %h0, 0.0, 0.0;")).run().unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    }
+}
+
+#[test]
 fn blackwell_has_more_arithmetic_and_wider_accesses() {
     let pair = |code: &str| {
         format!(

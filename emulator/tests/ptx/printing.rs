@@ -76,19 +76,12 @@ fn a_failed_assertion_gives_its_message_file_and_line() {
 
 #[test]
 fn a_call_that_the_emulator_lacks_matters_only_if_it_is_reached() {
-    for (call, words) in [
-        ("call (r), malloc, (a)", "`malloc`"),
-        ("call (r), %d0, (a), prototype", "indirect calls"),
-        ("call f", "recursion"),
-    ] {
-        let body = format!("setp.eq.u32 %p0, %t, #; {{ .param .b64 a; .param .b64 r; @%p0 {call}; }}");
-        let program =
-            Program { source: source(".func f() { call f; call f; }", &body), ..Program::new(8, "") };
-        program.with("8").run().unwrap();
-        let error = program.with("3").run().unwrap_err();
-        assert!(
-            matches!(&error, LaunchError::Instruction { reason, .. } if reason.contains(words)),
-            "{error}"
-        );
-    }
+    let body = "setp.eq.u32 %p0, %t, #; { .param .b64 a; .param .b64 r; @%p0 call (r), malloc, (a); }";
+    let program = Program::new(8, body);
+    program.with("8").run().unwrap();
+    let error = program.with("3").run().unwrap_err();
+    assert!(
+        matches!(&error, LaunchError::Instruction { reason, .. } if reason.contains("`malloc`")),
+        "{error}"
+    );
 }
