@@ -17,12 +17,12 @@ fn work(job: Job) -> Result<()> {
         Job::Serve => paired::serve(CpuKernels),
         Job::ServeCandidate(file) => paired::serve_with(CpuKernels, &[file]),
         Job::SelftestStep { step, folder } => selftest::work(&step, &folder),
-        Job::Suite { selection, is_full, result } => {
+        Job::Suite { selection, is_full, registers, result } => {
             // A panic in a benchmark becomes its reason for having no timing.
             std::panic::set_hook(Box::new(|panic| {
                 eprintln!("error: {}", panic.payload_as_str().unwrap_or("a benchmark panicked"));
             }));
-            let report = suite::run(&selection, if is_full { Tier::Full } else { Tier::Quick })?;
+            let report = suite::run(&selection, if is_full { Tier::Full } else { Tier::Quick }, &registers)?;
             std::fs::write(&result, serde_json::to_vec(&report)?)
                 .with_context(|| result.display().to_string())
         }

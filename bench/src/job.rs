@@ -8,8 +8,8 @@ use anyhow::Result;
 use dsconform_tensor::Cleanup;
 use serde::{Deserialize, Serialize};
 
-use crate::Selection;
 use crate::selftest::Step;
+use crate::{Registers, Selection};
 
 pub(crate) const VARIABLE: &str = "DSCONFORM_BENCH_JOB";
 
@@ -17,7 +17,7 @@ pub(crate) const VARIABLE: &str = "DSCONFORM_BENCH_JOB";
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Job {
-    Suite { selection: Selection, is_full: bool, result: PathBuf },
+    Suite { selection: Selection, is_full: bool, registers: Registers, result: PathBuf },
     Serve,
     ServeCandidate(PathBuf),
     SelftestStep { step: Step, folder: PathBuf },

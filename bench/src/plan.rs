@@ -5,19 +5,22 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use dsconform_candidates::Conditions;
 use dsconform_conformance::{
-    Backend, Candidate, Case, CpuKernels, OPS, Op, Tier, UserKernel, check_user_kernel, with_architecture,
+    Backend, Candidate, Case, CpuKernels, OPS, Op, Tier, UserKernel, check_user_kernel, estimated_cases,
+    with_architecture,
 };
 use dsconform_kernels::KernelError;
 use dsconform_peers::Library;
 use dsconform_reports::{BenchReport, Peaks, Work};
 use dsconform_tensor::Call;
+use itertools::Itertools;
 
+use crate::counting::add_estimate;
 use crate::refusal::Refusal;
 use crate::shuffle::shuffle_inputs;
 use crate::statistics::median;
 use crate::target::{Target, Timer};
 use crate::targets::{Cpu, Gpu, Peer};
-use crate::{SEED, Selection, vetting};
+use crate::{Registers, SEED, Selection, vetting};
 
 /// One case on one target.
 #[derive(Clone)]
@@ -36,8 +39,8 @@ pub(crate) struct Benchmark {
 pub(crate) struct Plan {
     pub targets: Vec<Box<dyn Target>>,
     pub benchmarks: Vec<Benchmark>,
-    /// The candidates on the emulator, with their selected cases. They are counted, and never timed.
-    counted: Vec<(UserKernel, Vec<Case>)>,
+    /// The candidates on the emulator, with the selected cases that are counted, and those that are estimated.
+    counted: Vec<(UserKernel, [Vec<Case>; 2])>,
     /// The backends that this machine lacks, and what else a reader should know, a sentence each.
     pub notes: Vec<String>,
     /// The latest case and its call, whose inputs take long to generate.
@@ -67,21 +70,31 @@ impl Plan {
         plan.try_open(selection, Backend::Gpu, || {
             Ok(Gpu::open_all()?.into_iter().map(|gpu| Box::new(gpu) as _).collect())
         })?;
-        plan.add_candidates(selection)?;
+        plan.add_candidates(selection, tier)?;
         plan.select(selection);
         Ok(plan)
     }
 
-    fn add_candidates(&mut self, selection: &Selection) -> Result<()> {
+    fn add_candidates(&mut self, selection: &Selection, tier: Tier) -> Result<()> {
         let conditions = Conditions { card: None, seed: SEED, is_timed: true };
         for candidate in UserKernel::start_all(&selection.candidates()?, conditions)? {
             let op = candidate.op;
             let is_counted = candidate.like() == Backend::Emulator;
             let profiled = || op.profiles().into_iter().map(|profile| profile.case).collect();
-            let mut cases = if is_counted { profiled() } else { candidate.benchmarks(op) };
-            cases.retain(|case| selection.selects(&case.name, Backend::Candidate.name()));
+            let mut cases = if is_counted {
+                [profiled(), estimated_cases(op, tier)]
+            } else {
+                [candidate.benchmarks(op), Vec::new()]
+            };
+            for cases in &mut cases {
+                cases.retain(|case| selection.selects(&case.name, Backend::Candidate.name()));
+            }
             let manifest = candidate.kernel.manifest();
-            ensure!(!cases.is_empty(), "{manifest}: no benchmark of {} is selected", op.name());
+            ensure!(
+                cases.iter().any(|own| !own.is_empty()),
+                "{manifest}: no benchmark of {} is selected",
+                op.name()
+            );
             self.notes.push(candidate.kernel.summary());
             if is_counted {
                 self.counted.push((candidate, cases));
@@ -94,13 +107,13 @@ impl Plan {
 
     /// The names of the candidates' benchmarks on the emulator.
     pub fn counted_names(&self) -> impl Iterator<Item = String> {
-        let cases = self.counted.iter().flat_map(|(_, cases)| cases);
+        let cases = self.counted.iter().flat_map(|(_, cases)| cases).flatten().unique_by(|case| &case.name);
         cases.map(|case| format!("{}/{}", case.name, Backend::Candidate))
     }
 
-    /// Adds their counters to `report`, for the candidates that pass their check.
-    pub fn count_candidates(&self, report: &mut BenchReport) {
-        for (candidate, cases) in &self.counted {
+    /// Adds their counters and estimates to `report`, for the candidates that pass their check.
+    pub fn count_candidates(&self, registers: &Registers, report: &mut BenchReport) {
+        for (candidate, [cases, estimated]) in &self.counted {
             let admission = check_user_kernel(candidate, SEED)
                 .map_err(Refusal::from)
                 .and_then(|check| Refusal::unless_passed(&check));
@@ -108,6 +121,19 @@ impl Plan {
                 match admission.clone().and_then(|()| Ok(candidate.count(case)?)) {
                     Ok(counters) => report.counters.push(counters),
                     Err(refusal) => report.add_untimed(refusal.of(&case.name, Backend::Candidate.name())),
+                }
+            }
+            for case in estimated {
+                match &admission {
+                    Ok(()) => add_estimate(
+                        report,
+                        (&case.name, Backend::Candidate),
+                        candidate.estimate(case, registers.are_counted()),
+                    ),
+                    Err(_) if cases.iter().any(|own| own.name == case.name) => {}
+                    Err(refusal) => {
+                        report.add_untimed(refusal.clone().of(&case.name, Backend::Candidate.name()))
+                    }
                 }
             }
             report.notes.extend(candidate.kernel.remarks());

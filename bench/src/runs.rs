@@ -27,10 +27,10 @@ pub struct BenchOptions {
 }
 
 /// The names of the selected benchmarks that this machine can run. It is an error if a filter or a backend has none.
-pub fn list(selection: &Selection) -> Result<Vec<String>> {
-    let plan = plan::Plan::open(selection, Tier::Quick)?;
+pub fn list(selection: &Selection, tier: Tier) -> Result<Vec<String>> {
+    let plan = plan::Plan::open(selection, tier)?;
     let timed = plan.benchmarks.iter().map(|own| own.name.clone());
-    let names = Vec::from_iter(timed.chain(plan.counted_names()).chain(counting::names(selection)));
+    let names = Vec::from_iter(timed.chain(plan.counted_names()).chain(counting::names(selection, tier)));
     selection.require_all_used(&names)?;
     Ok(names)
 }
@@ -39,8 +39,8 @@ pub fn list(selection: &Selection) -> Result<Vec<String>> {
 /// must call [`work_if_asked`](crate::work_if_asked).
 pub fn run(options: &BenchOptions, log: Log) -> Result<BenchReport> {
     let mut report = run_suite(options, log)?;
-    counting::count(&options.selection, &options.registers, &mut report, log)?;
-    if report.timings.is_empty() && report.counters.is_empty() {
+    counting::count(&options.selection, options.tier, &options.registers, &mut report, log)?;
+    if !report.has_figures() {
         report.verdict = report.verdict.max(Verdict::Inconclusive);
     }
     Ok(report)
@@ -52,7 +52,8 @@ fn run_suite(options: &BenchOptions, log: Log) -> Result<BenchReport> {
     let selection = options.selection.clone();
     let is_full = options.tier == Tier::Full;
     let mut command =
-        Job::Suite { selection, is_full, result: result.clone() }.command(&std::env::current_exe()?)?;
+        Job::Suite { selection, is_full, registers: options.registers.clone(), result: result.clone() }
+            .command(&std::env::current_exe()?)?;
     command
         .arg("--bench")
         .args(&options.criterion_flags)

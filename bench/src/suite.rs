@@ -15,7 +15,7 @@ use crate::rounds::{relocated, round};
 use crate::sampling::sample;
 use crate::statistics::quantile;
 use crate::target::Timer;
-use crate::{Selection, revision};
+use crate::{Registers, Selection, revision};
 
 /// A run in progress.
 struct Suite {
@@ -27,7 +27,7 @@ struct Suite {
 }
 
 /// Runs the selected benchmarks under the flags of this process, as criterion reads them.
-pub(crate) fn run(selection: &Selection, tier: Tier) -> Result<BenchReport> {
+pub(crate) fn run(selection: &Selection, tier: Tier, registers: &Registers) -> Result<BenchReport> {
     let (warm_up, sampling, samples, rounds) =
         if tier == Tier::Quick { (50, 250, 10, 12) } else { (500, 2000, 20, 40) };
     let [warm_up, sampling] = [warm_up, sampling].map(Duration::from_millis);
@@ -35,7 +35,7 @@ pub(crate) fn run(selection: &Selection, tier: Tier) -> Result<BenchReport> {
         Criterion::default().warm_up_time(warm_up).measurement_time(sampling).sample_size(samples);
     let plan = Plan::open(selection, tier)?;
     let mut report = BenchReport::new(revision::of(selection));
-    plan.count_candidates(&mut report);
+    plan.count_candidates(registers, &mut report);
     Ok(measure(criterion.nresamples(10_000).configure_from_args(), plan, rounds, report))
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
+use dsconform_estimate::Estimate;
 use dsconform_kernels::KernelError;
 use dsconform_kernels::device::{Card, Clock, Counters, Hazards, Waiver};
 use dsconform_tensor::{Call, DType};
@@ -76,6 +77,8 @@ pub struct Launched {
     pub card: Card,
     /// What it did.
     pub counters: Counters,
+    /// Its time, if a sample of its blocks ran.
+    pub estimate: Option<Estimate>,
 }
 
 /// A kernel whose tensors are resident, so that the same call can be timed repeatedly.

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use dsconform_kernels::cuda::{self, Architecture, CudaKernel};
-use dsconform_kernels::device::{Card, Counters, EmulatedDevice};
+use dsconform_kernels::device::{Counters, EmulatedDevice};
 use dsconform_kernels::{KernelError, ptx};
 use dsconform_reports::{CaseCounters, KernelCode, KernelTable, KernelTraffic, Work};
 
@@ -88,19 +88,15 @@ impl ProfiledCase {
 
     fn emulate(&self) -> Result<Emulation, KernelError> {
         let Self { name, kernel, op, profile } = self;
-        let card = kernel.architecture.card();
-        let mut device = EmulatedDevice::new(Some(card), 0);
+        let mut device = EmulatedDevice::new(Some(kernel.architecture.card()), 0);
         let call = profile.case.call(0);
         let mut prepared = kernel.prepare(&mut device, &call)?;
         prepared.run()?;
         let entries = Vec::from_iter(prepared.launches().iter().map(|own| own.entry.clone()));
         let modules = Vec::from_iter(prepared.launches().iter().filter_map(|own| own.code.own()));
-        let grids = Vec::from_iter(prepared.launches().iter().map(|own| own.blocks()));
         drop(prepared);
-        let per_sm =
-            device.counters().iter().zip(grids).map(|(own, blocks)| instructions_per_sm(own, blocks, card));
         let mut total = Counters::default();
-        device.counters().iter().for_each(|counters| total += counters);
+        device.launched().iter().for_each(|own| total += &own.counters);
         let work = op.work(&call).map_err(crate::candidate::kernel_error)?;
 
         // Inputs that stay in L2 count once, by their size, rather than by the requests for them.
@@ -113,32 +109,26 @@ impl ProfiledCase {
             .map(|of| op.domain().resident.iter().map(of).sum::<u64>());
         let requested =
             (total.global_sectors_read + total.global_sectors_written) * SECTOR_BYTES - resident_requests;
+        let reread =
+            profile.reread.iter().flat_map(|name| call.inputs.get(*name).or(call.outputs.get(*name)));
+        let reread_bytes = reread.map(|own| (own.element_count() * own.dtype().size()) as u64).sum::<u64>();
         let traffic = KernelTraffic {
             case: name.clone(),
             entries: entries.clone(),
             is_memory_bound: profile.is_memory_bound,
             traffic_ratio: (requested + resident_bytes) as f64 / work.bytes as f64,
+            planned_ratio: 1.0 + reread_bytes as f64 / work.bytes as f64,
             resident_ratio: resident_requests as f64 / work.bytes as f64,
             wide_share: total.global_bytes_wide as f64
                 / (total.global_bytes_read + total.global_bytes_written) as f64,
             conflict_share: total.shared_bank_conflicts as f64 / total.shared_passes.max(1) as f64,
         };
-        let counters = case_counters(name, work, entries, &total, per_sm.sum());
+        let counters = case_counters(name, work, entries, &total);
         Ok(Emulation { counters, traffic, modules })
     }
 }
 
-fn instructions_per_sm(launch: &Counters, blocks: usize, card: Card) -> u64 {
-    launch.warp_instructions.div_ceil(blocks.clamp(1, card.multiprocessors() as usize) as u64)
-}
-
-fn case_counters(
-    name: &str,
-    work: Work,
-    entries: Vec<String>,
-    total: &Counters,
-    per_sm: u64,
-) -> CaseCounters {
+fn case_counters(name: &str, work: Work, entries: Vec<String>, total: &Counters) -> CaseCounters {
     CaseCounters {
         name: name.to_owned(),
         is_candidate: false,
@@ -149,7 +139,6 @@ fn case_counters(
         shared_passes: total.shared_passes,
         bank_conflicts: total.shared_bank_conflicts,
         instructions: total.warp_instructions,
-        instructions_per_sm: Some(per_sm),
     }
 }
 
@@ -161,9 +150,7 @@ impl UserKernel {
         let work = self.op.work(&call).map_err(crate::candidate::kernel_error)?;
         let launched = self.kernel.run(&mut call)?.launched;
         launched.iter().for_each(|launch| total += &launch.counters);
-        let per_sm =
-            launched.iter().map(|own| instructions_per_sm(&own.counters, own.blocks, own.card)).sum();
         let entries = launched.into_iter().map(|launch| launch.entry).collect();
-        Ok(CaseCounters { is_candidate: true, ..case_counters(&case.name, work, entries, &total, per_sm) })
+        Ok(CaseCounters { is_candidate: true, ..case_counters(&case.name, work, entries, &total) })
     }
 }

@@ -1,7 +1,7 @@
 //! Prepends rows of zeros to a small call until it has serving size, and extracts its outputs afterwards.
 
 use anyhow::{Context, Result};
-use dsconform_kernels::device::ChosenBlocks;
+use dsconform_kernels::device::{ChosenBlocks, Ends};
 use dsconform_tensor::{Call, Tensor};
 
 use crate::domain::{Domain, Far, Indices};
@@ -56,7 +56,7 @@ impl ZeroPrefix {
         }
         if let Some(step_limit) = self.step_limit {
             let tail = extent(domain, small, self.far.dimensions[0]) as u64;
-            ChosenBlocks { rows: self.rows as u64, tail, step_limit }.ask(&mut long.settings);
+            ChosenBlocks::Ends(Ends { rows: self.rows as u64, tail, step_limit }).ask(&mut long.settings);
         }
         Ok(long)
     }

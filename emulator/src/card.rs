@@ -49,7 +49,26 @@ pub struct Datasheet {
     pub memory_clock_khz: u32,
     /// The width of the memory bus.
     pub memory_bus_bits: u32,
+    /// How fast its units are.
+    pub rates: Rates,
     pub(crate) tensor_cores: TensorCores,
+}
+
+/// What one SM does in a cycle, and the cycles of a load. `docs/estimates.md` has the sources.
+#[derive(Clone, Copy, Debug)]
+pub struct Rates {
+    /// Dense, on 16-bit operands with float32 sums. Operands of half the width double it.
+    pub tensor_flops: u32,
+    /// The same by `mma.sync`, which does not reach the peak of a GPU that has an asynchronous instruction.
+    pub warp_tensor_flops: u32,
+    /// Float32 multiply-adds.
+    pub fp32_lanes: u32,
+    /// Float64 multiply-adds.
+    pub fp64_lanes: u32,
+    /// The bytes from L2, while all SMs read.
+    pub l2_bytes: u32,
+    /// Of a load from L1, from L2 and from memory.
+    pub load_cycles: [u32; 3],
 }
 
 /// How tensor cores add: `docs/emulator.md` has the evidence.
@@ -78,6 +97,14 @@ const A100: Datasheet = Datasheet {
     clock_khz: 1_410_000,
     memory_clock_khz: 1_593_000,
     memory_bus_bits: 5120,
+    rates: Rates {
+        tensor_flops: 2048,
+        warp_tensor_flops: 2048,
+        fp32_lanes: 64,
+        fp64_lanes: 32,
+        l2_bytes: 35,
+        load_cycles: [33, 206, 552],
+    },
     tensor_cores: TensorCores {
         block_bits: 128,
         fraction_bits: 24,
@@ -99,6 +126,14 @@ const RTX_4090: Datasheet = Datasheet {
     clock_khz: 2_520_000,
     memory_clock_khz: 10_501_000,
     memory_bus_bits: 384,
+    rates: Rates {
+        tensor_flops: 512,
+        warp_tensor_flops: 512,
+        fp32_lanes: 128,
+        fp64_lanes: 2,
+        l2_bytes: 15,
+        load_cycles: [34, 274, 625],
+    },
     tensor_cores: A100.tensor_cores,
 };
 
@@ -115,6 +150,14 @@ const H100: Datasheet = Datasheet {
     clock_khz: 1_980_000,
     memory_clock_khz: 2_619_000,
     memory_bus_bits: 5120,
+    rates: Rates {
+        tensor_flops: 4096,
+        warp_tensor_flops: 2560,
+        fp32_lanes: 128,
+        fp64_lanes: 64,
+        l2_bytes: 38,
+        load_cycles: [32, 280, 686],
+    },
     tensor_cores: TensorCores {
         block_bits: 256,
         fraction_bits: 25,
@@ -136,6 +179,7 @@ const B200: Datasheet = Datasheet {
     clock_khz: 1_965_000,
     memory_clock_khz: 3_996_000,
     memory_bus_bits: 7680,
+    rates: Rates { tensor_flops: 8192, warp_tensor_flops: 2048, ..H100.rates },
     tensor_cores: TensorCores { fp8_fraction_bits: 25, ..H100.tensor_cores },
 };
 
@@ -152,6 +196,7 @@ const RTX_5090: Datasheet = Datasheet {
     clock_khz: 2_407_000,
     memory_clock_khz: 14_001_000,
     memory_bus_bits: 512,
+    rates: RTX_4090.rates,
     tensor_cores: TensorCores { widens_fp8_mma: false, ..B200.tensor_cores },
 };
 
@@ -190,6 +235,16 @@ impl Card {
     /// Whether it has thread block clusters and TMA.
     pub fn has_clusters(self) -> bool {
         self.architecture() >= 90
+    }
+
+    /// How many blocks an SM holds at once, and at least one. Unknown `registers` set no limit.
+    pub fn resident_blocks(self, warps: u32, shared_bytes: u32, registers: Option<u32>) -> u32 {
+        /// What the system keeps of an SM's shared memory for each block.
+        const RESERVED_BYTES: u32 = 1 << 10;
+        let sheet = self.datasheet();
+        let threads = sheet.threads_per_multiprocessor.min(registers.map_or(u32::MAX, Self::threads_with));
+        let by_shared = (sheet.shared_bytes_per_block + RESERVED_BYTES) / (shared_bytes + RESERVED_BYTES);
+        (threads / (32 * warps)).min(by_shared).clamp(1, sheet.blocks_per_multiprocessor)
     }
 
     /// How many threads with so many `registers` each fit on an SM. A thread's registers come in eights.

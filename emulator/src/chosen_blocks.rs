@@ -1,4 +1,4 @@
-//! Launches a grid of serving size, but runs only the blocks at its ends.
+//! Launches a grid of serving size, but runs only some of its blocks.
 
 use dsconform_tensor::Settings;
 use serde::{Deserialize, Serialize};
@@ -10,10 +10,23 @@ const STEPS_PER_ROW: u64 = 500;
 /// Blocks beyond the tail's share, for a tile that straddles its start and a grid that is rounded up.
 const MARGIN: u64 = 2;
 
+/// Which blocks run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ChosenBlocks {
+    /// Those whose results are judged.
+    Ends(Ends),
+    /// Enough for a [trace](crate::trace) that stands for the grid. The results mean nothing, and after such a launch
+    /// all memory counts as initialised.
+    Sample {
+        /// Whether whoever launches the kernel is to have ptxas count its registers.
+        counts_registers: bool,
+    },
+}
+
 /// Asks for the blocks that probably compute the last `tail` of a call's `rows`. Those lie at one end of the grid's
 /// longest axis, or at the other if the kernel counts backwards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ChosenBlocks {
+pub struct Ends {
     /// The rows of the call, such as its tokens.
     pub rows: u64,
     /// How many of them are judged.
@@ -22,22 +35,38 @@ pub struct ChosenBlocks {
     pub step_limit: u64,
 }
 
-const SETTINGS: [&str; 3] = ["chosen_blocks.rows", "chosen_blocks.tail", "chosen_blocks.step_limit"];
+const ENDS: [&str; 3] = ["chosen_blocks.rows", "chosen_blocks.tail", "chosen_blocks.step_limit"];
+const SAMPLE: &str = "chosen_blocks.sample_counts_registers";
 
 impl ChosenBlocks {
     /// What a call's `settings` ask for.
     pub fn of(settings: &Settings) -> Option<Self> {
-        let [rows, tail, step_limit] = SETTINGS.map(|name| settings.count(name).ok().map(|own| own as u64));
-        Some(Self { rows: rows?, tail: tail?, step_limit: step_limit? })
+        if let Ok(counts_registers) = settings.flag(SAMPLE) {
+            return Some(Self::Sample { counts_registers });
+        }
+        let [rows, tail, step_limit] = ENDS.map(|name| settings.count(name).ok().map(|own| own as u64));
+        Some(Self::Ends(Ends { rows: rows?, tail: tail?, step_limit: step_limit? }))
     }
 
     /// The inverse of [`Self::of`].
     pub fn ask(self, settings: &mut Settings) {
-        for (name, count) in SETTINGS.into_iter().zip([self.rows, self.tail, self.step_limit]) {
-            settings.set(name, count as usize);
+        match self {
+            Self::Ends(Ends { rows, tail, step_limit }) => {
+                for (name, count) in ENDS.into_iter().zip([rows, tail, step_limit]) {
+                    settings.set(name, count as usize);
+                }
+            }
+            Self::Sample { counts_registers } => settings.set(SAMPLE, counts_registers),
         }
     }
 
+    /// Whether `chosen` is a sample whose registers are to be counted.
+    pub fn needs_registers(chosen: Option<Self>) -> bool {
+        chosen == Some(Self::Sample { counts_registers: true })
+    }
+}
+
+impl Ends {
     /// The indices of the chosen clusters in a grid of `size` clusters, in order.
     pub(crate) fn clusters(self, size: [u32; 3]) -> Result<Vec<u64>, LaunchError> {
         let size = size.map(u64::from);
@@ -70,7 +99,7 @@ mod tests {
 
     #[test]
     fn both_ends_of_the_longest_axis_run_with_all_of_the_others() {
-        let chosen = ChosenBlocks { rows: 4000, tail: 4, step_limit: 100_000 };
+        let chosen = Ends { rows: 4000, tail: 4, step_limit: 100_000 };
         assert_eq!(chosen.clusters([1000, 1, 1]).unwrap(), [0, 1, 2, 997, 998, 999]);
         assert_eq!(chosen.clusters([2, 1000, 1]).unwrap()[4..8], [4, 5, 1994, 1995]);
         assert!(matches!(chosen.clusters([8, 1, 1]), Err(LaunchError::OutOfReach(_))));

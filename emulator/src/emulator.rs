@@ -8,9 +8,11 @@ use crate::machine::Grid;
 use crate::memory::{GlobalMemory, MULTIMEM};
 use crate::printing::Printed;
 use crate::syntax::{Operand, Source, Space, Variable};
+use crate::trace::Trace;
+use crate::tracing::{FIRST_SAMPLE, Recordings, rest_of_sample, telling_clusters};
 use crate::{
-    AddressError, ChosenBlocks, Counters, FaultKind, Hazards, Launch, LaunchError, Module, Options, Touched,
-    Waiver,
+    AddressError, ChosenBlocks, Counters, Ends, FaultKind, Hazards, Launch, LaunchError, Module, Options,
+    Touched, Waiver,
 };
 
 const MAX_VARIABLE_BYTES: usize = 1 << 30;
@@ -29,6 +31,7 @@ pub struct Emulator {
     printed: Printed,
     touched: Option<Touched>,
     barrier: Option<u64>,
+    trace: Option<Trace>,
 }
 
 fn outside(size: usize) -> impl Fn(String) -> AddressError {
@@ -137,6 +140,12 @@ impl Emulator {
         self.touched.replace(Touched::default()).unwrap_or_default()
     }
 
+    /// Takes the trace of the latest launch. It has one if [`Options::keeps_trace`] or [`ChosenBlocks::Sample`] asks for
+    /// it, unless it faulted or its blocks were too long.
+    pub fn take_trace(&mut self) -> Option<Trace> {
+        self.trace.take()
+    }
+
     /// Runs a kernel to its end, or to its first fault. After [`LaunchError::Hazards`] its results are in memory.
     pub fn launch(&mut self, module: &Module, launch: &Launch) -> Result<Counters, LaunchError> {
         let mut found = Hazards::default();
@@ -159,6 +168,7 @@ impl Emulator {
         launch: &Launch,
         hazards: &mut Hazards,
     ) -> Result<Counters, LaunchError> {
+        self.trace = None;
         let invalid = |cause| LaunchError::Invalid(format!("cannot launch `{}`: {cause}", launch.entry));
         let card = module.card(self.options.card)?;
         let (function, kernel) = module.kernel(launch.entry)?;
@@ -174,11 +184,14 @@ impl Emulator {
         }
         let cluster = launch.cluster_size(function, card).map_err(invalid)?;
         let barrier = if self.options.is_cooperative { self.grid_barrier() } else { 0 };
-        let grid = Grid {
+        let ends =
+            self.chosen.and_then(|own| if let ChosenBlocks::Ends(ends) = own { Some(ends) } else { None });
+        let is_sampled = matches!(self.chosen, Some(ChosenBlocks::Sample { .. }));
+        let mut grid = Grid {
             kernel,
             card,
             options: Options {
-                step_limit: self.chosen.map_or(self.options.step_limit, |chosen| chosen.step_limit),
+                step_limit: ends.map_or(self.options.step_limit, |ends| ends.step_limit),
                 ..self.options
             },
             size: launch.grid,
@@ -192,6 +205,7 @@ impl Emulator {
             barrier,
             waivers: &self.waivers,
             offers_work: false,
+            traced: Vec::new(),
         };
         if barrier != 0 && grid.clusters() > grid.resident_clusters() as u64 {
             let most = grid.resident_clusters();
@@ -199,14 +213,40 @@ impl Emulator {
                 "it is cooperative, and the GPU holds only {most} of its blocks or clusters at once"
             )));
         }
-        let chosen = self.chosen.map(|chosen| chosen.clusters(grid.size_in_clusters())).transpose()?;
-        match grid.run(chosen.as_deref(), &mut self.memory, &mut self.printed, hazards, self.touched.as_mut())
-        {
-            Err(LaunchError::Fault(fault)) if chosen.is_some() && fault.kind == FaultKind::StepLimit => {
-                Err(ChosenBlocks::too_long())
-            }
-            result => result,
+        let clusters = grid.clusters();
+        if is_sampled || self.options.keeps_trace {
+            grid.traced = telling_clusters(clusters);
         }
+        // Blocks that wait for one another, or take over each other's work, can only run together.
+        let may_sample = is_sampled && !kernel.blocks_communicate && !kernel.takes_over_work;
+        let chosen = match ends {
+            Some(ends) => Some(ends.clusters(grid.size_in_clusters())?),
+            None => may_sample.then(|| grid.traced.iter().copied().take(FIRST_SAMPLE).collect()),
+        };
+        let mut recordings = Recordings::default();
+        let mut run = |chosen: Option<&[u64]>| {
+            grid.run(
+                chosen,
+                &mut self.memory,
+                &mut self.printed,
+                hazards,
+                self.touched.as_mut(),
+                &mut recordings,
+            )
+        };
+        let mut counters = match run(chosen.as_deref()) {
+            Err(LaunchError::Fault(fault)) if ends.is_some() && fault.kind == FaultKind::StepLimit => {
+                return Err(Ends::too_long());
+            }
+            result => result?,
+        };
+        if let Some(first) = chosen.as_ref().filter(|_| may_sample) {
+            counters += &run(Some(&rest_of_sample(clusters, first, &counters)))?;
+            self.memory.initialize_all();
+        }
+        let whole = chosen.is_none().then_some(&counters);
+        self.trace = recordings.into_trace(&grid, module.registers(launch.entry), whole, &self.memory);
+        Ok(counters)
     }
 
     /// The address of a cleared workspace for cooperative groups: its size, and the counter of its barrier.

@@ -7,6 +7,7 @@ use dsconform_tensor::{DType, FileError, Tensor, TensorFile, read_text};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::trace::Trace;
 use crate::{
     Argument, Card, Counters, Emulator, Fault, Hazards, Launch, LaunchError, Module, Options, TensorMap,
     Waiver,
@@ -99,6 +100,8 @@ pub struct Outcome {
     pub hazards: Hazards,
     /// The [remarks](Hazards::remarks) on the file's waivers, and the notices.
     pub remarks: Vec<String>,
+    /// Its trace, if the options ask for one.
+    pub trace: Option<Trace>,
     /// What it printed.
     pub printed: String,
 }
@@ -286,14 +289,21 @@ impl LaunchFile {
         &self.ptx_path
     }
 
-    /// As [`Module::ask_for_registers`]. `count` takes the PTX, and the GPU that runs it if that is `card`.
+    /// As [`Module::ask_for_registers`], or [`Module::require_registers`] if `always`.
+    /// `count` takes the PTX, and the GPU that runs it if that is `card`.
     pub fn ask_for_registers(
         &self,
+        always: bool,
         card: Option<Card>,
         count: impl FnOnce(&str, Card) -> HashMap<String, u32>,
     ) {
         if let Ok(card) = self.module.card(card) {
-            self.module.ask_for_registers(&self.entry, self.block, || count(&self.ptx, card));
+            let count = || count(&self.ptx, card);
+            if always {
+                self.module.require_registers(count)
+            } else {
+                self.module.ask_for_registers(&self.entry, self.block, count)
+            }
         }
     }
 
@@ -334,6 +344,14 @@ impl LaunchFile {
             }
         }
         let remarks = hazards.remarks(&self.waivers);
-        Ok(Outcome { outputs, counters, fault, hazards, remarks, printed: emulator.take_printed() })
+        Ok(Outcome {
+            outputs,
+            counters,
+            fault,
+            hazards,
+            remarks,
+            trace: emulator.take_trace(),
+            printed: emulator.take_printed(),
+        })
     }
 }

@@ -30,9 +30,11 @@ mod target;
 mod tensor_map;
 mod tensor_map_fields;
 mod touched;
+pub mod trace;
+mod tracing;
 
-pub use card::{Card, Datasheet};
-pub use chosen_blocks::ChosenBlocks;
+pub use card::{Card, Datasheet, Rates};
+pub use chosen_blocks::{ChosenBlocks, Ends};
 pub use counters::Counters;
 pub use emulator::Emulator;
 pub use error::{AddressError, Fault, FaultKind, ParseError};

@@ -73,8 +73,13 @@ impl Module {
         let is_unbounded = function.is_some_and(|own| own.required_threads.or(own.max_threads).is_none());
         if is_unbounded && block.into_iter().fold(1, u32::saturating_mul) > Card::threads_with(MOST_REGISTERS)
         {
-            self.registers.get_or_init(count);
+            self.require_registers(count);
         }
+    }
+
+    /// Takes those registers from `count`, if they are not known yet.
+    pub fn require_registers(&self, count: impl FnOnce() -> HashMap<String, u32>) {
+        self.registers.get_or_init(count);
     }
 
     pub(crate) fn registers(&self, entry: &str) -> Option<u32> {

@@ -22,6 +22,8 @@ pub struct Options {
     pub replicates_values: bool,
     /// Whether launches are cooperative, so that `grid.sync()` works and all blocks must fit on the GPU at once.
     pub is_cooperative: bool,
+    /// Whether each launch keeps a [trace](crate::Emulator::take_trace) of some of its blocks.
+    pub keeps_trace: bool,
 }
 
 impl Default for Options {
@@ -34,6 +36,7 @@ impl Default for Options {
             perturb_approximations: false,
             replicates_values: false,
             is_cooperative: false,
+            keeps_trace: false,
         }
     }
 }

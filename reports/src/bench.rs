@@ -6,7 +6,7 @@ use std::fmt::{self, Display, Formatter};
 use serde::{Deserialize, Serialize};
 
 use crate::text::counted;
-use crate::{KernelCode, Verdict};
+use crate::{CaseEstimate, KernelCode, Verdict};
 
 /// Everything that one `bench` measured.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,6 +29,9 @@ pub struct BenchReport {
     pub timings: Vec<Timing>,
     /// What the CUDA kernels did on the emulator.
     pub counters: Vec<CaseCounters>,
+    /// Their estimated times on the benchmarks. Results of earlier releases lack them.
+    #[serde(default)]
+    pub estimates: Vec<CaseEstimate>,
     /// Their registers and spills, as ptxas reports them.
     pub code: Vec<KernelCode>,
     /// The selected benchmarks that were not measured.
@@ -52,6 +55,11 @@ impl BenchReport {
             revision,
             ..Self::default()
         }
+    }
+
+    /// Whether anything was timed, counted or estimated.
+    pub fn has_figures(&self) -> bool {
+        self.timings.len() + self.counters.len() + self.estimates.len() > 0
     }
 
     /// Lists a benchmark that was not measured.
@@ -235,9 +243,6 @@ pub struct CaseCounters {
     pub bank_conflicts: u64,
     /// PTX instructions, counted once for a warp.
     pub instructions: u64,
-    /// Each launch's instructions divided by the SMs that its grid can occupy, summed. Results of earlier releases lack it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub instructions_per_sm: Option<u64>,
 }
 
 impl CaseCounters {

@@ -62,7 +62,7 @@ pub struct Change {
     pub name: String,
     /// `cpu`, `gpu`, `emulator` or `ptxas`.
     pub backend: String,
-    /// [`Self::SECONDS`], or the name of a count.
+    /// [`Self::SECONDS`], [`Self::ESTIMATE`] or the name of a count.
     pub figure: String,
     /// The result of the comparison.
     pub outcome: ChangeOutcome,
@@ -79,6 +79,13 @@ pub struct Change {
 impl Change {
     /// The figure of a timing.
     pub const SECONDS: &str = "seconds";
+    /// The figure of an estimate.
+    pub const ESTIMATE: &str = "estimated_seconds";
+
+    /// Whether its figure is a time, measured or estimated.
+    pub(crate) fn is_time(&self) -> bool {
+        [Self::SECONDS, Self::ESTIMATE].contains(&self.figure.as_str())
+    }
 
     /// A change without values.
     pub fn new(name: &str, backend: &str, figure: &str, outcome: ChangeOutcome) -> Self {
@@ -104,7 +111,7 @@ pub enum ChangeOutcome {
     Regressed,
     /// Noise leaves it open, the figures cannot be compared, or the new one is missing.
     Undecided,
-    /// A time shrank by more than the threshold.
+    /// A time, measured or estimated, shrank by more than the threshold.
     Improved,
     /// A count did, which need not make a kernel faster.
     Reduced,

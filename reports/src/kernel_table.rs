@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Verdict;
 
-/// A memory-bound kernel may request this many times its operation's minimum bytes.
+/// A memory-bound kernel may request this many times the bytes that its design calls for.
 const TRAFFIC_LIMIT: f64 = 1.1;
 /// And must move this share of its bytes 16 at a time; the rest are scales, indices and the like.
 const WIDE_LIMIT: f64 = 0.8;
@@ -43,6 +43,8 @@ pub struct KernelTraffic {
     pub is_memory_bound: bool,
     /// The bytes of the sectors requested, over the operation's minimum bytes. Resident inputs count once.
     pub traffic_ratio: f64,
+    /// What that is by design: above 1 if a second launch reads a tensor again.
+    pub planned_ratio: f64,
     /// The requests for resident inputs, in the same unit.
     pub resident_ratio: f64,
     /// The share of global bytes that moved 16 a thread, or in bulk.
@@ -97,7 +99,10 @@ fn family(entry: &str) -> String {
 impl KernelTraffic {
     fn problems(&self) -> impl Iterator<Item = String> {
         let checks = [
-            (!self.is_memory_bound || self.traffic_ratio <= TRAFFIC_LIMIT, "requests too many sectors"),
+            (
+                !self.is_memory_bound || self.traffic_ratio <= TRAFFIC_LIMIT * self.planned_ratio,
+                "requests too many sectors",
+            ),
             (!self.is_memory_bound || self.wide_share >= WIDE_LIMIT, "moves too much in narrow accesses"),
             (self.conflict_share < CONFLICT_LIMIT, "has too many bank conflicts"),
         ];
@@ -143,11 +148,13 @@ impl fmt::Display for KernelTable {
         for traffic @ KernelTraffic { case, traffic_ratio, resident_ratio, .. } in &self.traffic {
             let entries = traffic.entries.join("`, `");
             let bound = if traffic.is_memory_bound { "yes" } else { "no" };
+            let planned = traffic.planned_ratio;
+            let planned = if planned > 1.0 { format!(" ({planned:.2} by design)") } else { String::new() };
             let wide = 100.0 * traffic.wide_share;
             let conflicts = 100.0 * traffic.conflict_share;
             writeln!(
                 f,
-                "| `{case}` | `{entries}` | {bound} | {traffic_ratio:.3} | {resident_ratio:.2} | {wide:.0}% | {conflicts:.1}% |"
+                "| `{case}` | `{entries}` | {bound} | {traffic_ratio:.3}{planned} | {resident_ratio:.2} | {wide:.0}% | {conflicts:.1}% |"
             )?;
         }
         match &self.problems[..] {
@@ -169,6 +176,7 @@ mod tests {
             entries: vec![entry.clone()],
             is_memory_bound: true,
             traffic_ratio: 1.1,
+            planned_ratio: 1.0,
             resident_ratio: 9.0,
             wide_share: 0.8,
             conflict_share: 0.049,
@@ -191,13 +199,16 @@ mod tests {
     fn each_limit_can_be_broken_alone() {
         assert_eq!(problems(|_, _| {}), [""; 0]);
         assert_eq!(problems(|_, case| (case.is_memory_bound, case.traffic_ratio) = (false, 3.0)), [""; 0]);
+        assert_eq!(problems(|_, case| (case.planned_ratio, case.traffic_ratio) = (1.8, 1.9)), [""; 0]);
         assert_eq!(problems(|code, _| code.local_bytes = 8), ["`copy_bf16` uses local memory on sm_80"]);
         assert_eq!(
             problems(|code, _| code.is_serialized = true),
             ["`copy_bf16` has its wgmma serialised on sm_80"]
         );
         assert_eq!(
-            problems(|code, _| code.target = "sm_90a".into()),
+            problems(
+                |code, _| (code.target, code.tensor_instructions) = ("sm_90a".into(), vec!["HMMA".into()])
+            ),
             ["`copy_bf16` has no wgmma in its SASS on sm_90a"]
         );
         assert_eq!(problems(|_, case| case.traffic_ratio = 1.11), ["`copy` requests too many sectors"]);

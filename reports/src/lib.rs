@@ -9,6 +9,7 @@ mod check;
 mod checkpoint_diff;
 mod comparison;
 mod coverage;
+mod estimate;
 mod explanation;
 mod faults;
 mod filter;
@@ -35,6 +36,7 @@ pub use check::{Breach, CaseResult, CheckReport, Distance, Measure, Shards, Skip
 pub use checkpoint_diff::{CheckpointDiffReport, FormatPair};
 pub use comparison::{Change, ChangeOutcome, Comparison};
 pub use coverage::{AxisCoverage, Coverage, FarCoverage, FeatureCoverage};
+pub use estimate::{CaseEstimate, EstimatedLine};
 pub use explanation::{Diagnosis, Explanation, FittedSetting};
 pub use faults::{Catch, FaultResult, FaultTrial, FaultsReport, RuleOutcome, UsualRules};
 pub use filter::Filter;

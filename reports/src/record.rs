@@ -92,7 +92,7 @@ impl Record {
             }
             Self::Validate(run) => run.verdict.max(worst(&mut run.stages.iter().map(|stage| stage.verdict))),
             Self::Bench(run) => {
-                let measured = (run.timings.len() + run.counters.len() > 0).then_some(Verdict::Pass);
+                let measured = run.has_figures().then_some(Verdict::Pass);
                 let refused = run.untimed.iter().map(|own| own.verdict).filter(|&own| own != Verdict::Pass);
                 run.verdict.max(worst(&mut refused.chain(measured)))
             }

@@ -177,8 +177,15 @@ impl Device {
         KernelCall { kernel, geometry, args }: &KernelCall,
     ) -> Result<(Event, Touched)> {
         let Geometry { grid, block, cluster, shared_bytes, is_cooperative } = *geometry;
-        let Settings { card, seed, perturb_approximations, step_limit, chosen_blocks, ref waivers } =
-            self.settings;
+        let Settings {
+            card,
+            seed,
+            perturb_approximations,
+            step_limit,
+            chosen_blocks,
+            estimates,
+            ref waivers,
+        } = self.settings;
         self.emulator.waive(waivers.clone());
         let code = kernel.code()?;
         *self.emulator.options_mut() = Options {
@@ -188,6 +195,7 @@ impl Device {
             step_limit,
             replicates_values: code.is_triton,
             is_cooperative,
+            keeps_trace: estimates,
             ..Options::default()
         };
         self.emulator.choose_blocks(chosen_blocks);
@@ -199,7 +207,9 @@ impl Device {
         let event = match self.emulator.launch_noting(&code.module, &launch, &mut hazards) {
             Ok(counters) => {
                 let blocks = grid.iter().map(|&side| side as usize).product();
-                Event::Launch { kernel: name, blocks, counters: Box::new(counters), hazards }
+                let estimate =
+                    self.emulator.take_trace().map(|trace| dsconform_estimate::estimate(&trace).into());
+                Event::Launch { kernel: name, blocks, counters: Box::new(counters), estimate, hazards }
             }
             Err(LaunchError::Fault(mut fault)) => {
                 fault.message = self.name_arguments(fault.message, args);

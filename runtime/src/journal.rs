@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Write;
 
 use dsconform_emulator::{Counters, Fault, Hazards};
+use dsconform_estimate::Estimate;
 use serde::{Deserialize, Serialize};
 
 /// A list of files, since one emulation can run within another.
@@ -15,7 +16,13 @@ pub const JOURNAL_VARIABLE: &str = "DSCONFORM_JOURNAL";
 #[allow(missing_docs, reason = "the variants say it")]
 pub enum Event {
     /// A kernel ran to its end. It still fails if one of its hazards does.
-    Launch { kernel: String, blocks: usize, counters: Box<Counters>, hazards: Hazards },
+    Launch {
+        kernel: String,
+        blocks: usize,
+        counters: Box<Counters>,
+        estimate: Option<Box<Estimate>>,
+        hazards: Hazards,
+    },
     /// A kernel misbehaved.
     Fault { kernel: String, fault: Fault },
     /// Two streams, or a stream and the host, use the same memory in no order.

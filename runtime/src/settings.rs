@@ -20,6 +20,8 @@ pub struct Settings {
     pub step_limit: u64,
     /// The blocks that run, if not all do.
     pub chosen_blocks: Option<ChosenBlocks>,
+    /// Whether each launch gets an estimate of its time. A sample of blocks always does.
+    pub estimates: bool,
     /// The hazards that fail no kernel.
     pub waivers: Vec<Waiver>,
 }
@@ -43,6 +45,7 @@ impl Default for Settings {
             perturb_approximations,
             step_limit,
             chosen_blocks: None,
+            estimates: false,
             waivers: Vec::new(),
         }
     }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::{self, BufRead};
 
 use dsconform_emulator::{Counters, FaultKind, Hazards, Waiver};
+use dsconform_estimate::Estimate;
 use serde::Serialize;
 
 use crate::Event;
@@ -20,11 +21,21 @@ pub struct KernelTotals {
     counters: Counters,
 }
 
+/// The estimated time of one launch.
+#[derive(Debug, Serialize)]
+pub struct LaunchEstimate {
+    kernel: String,
+    #[serde(flatten)]
+    estimate: Estimate,
+}
+
 /// What a journal comes to.
 #[derive(Debug, Default, Serialize)]
 pub struct Summary {
     /// In the order of their first launch.
     pub kernels: Vec<KernelTotals>,
+    /// In the order of the launches, if they were asked for.
+    pub estimates: Vec<LaunchEstimate>,
     /// What kernels did wrong.
     pub faults: Vec<String>,
     /// What the emulated GPU lacked.
@@ -50,7 +61,9 @@ impl Summary {
 
     fn add(&mut self, event: Event, all_hazards: &mut Hazards) {
         let (list, text) = match event {
-            Event::Launch { kernel, counters, hazards, .. } => {
+            Event::Launch { kernel, counters, estimate, hazards, .. } => {
+                self.estimates
+                    .extend(estimate.map(|own| LaunchEstimate { kernel: kernel.clone(), estimate: *own }));
                 all_hazards.merge(hazards);
                 return self.count(kernel, &counters);
             }
@@ -110,6 +123,12 @@ impl fmt::Display for Summary {
             ];
             for (heading, count) in headings.iter().zip(counts) {
                 write!(formatter, "  {count:>0$}", heading.len())?;
+            }
+        }
+        for KernelTotals { name, .. } in &self.kernels {
+            let own = self.estimates.iter().filter(|own| own.kernel == *name).map(|own| &own.estimate);
+            if let Some(longest) = own.max_by(|a, b| a.seconds.total_cmp(&b.seconds)) {
+                write!(formatter, "\n{name:.width$}, its longest launch: {longest}")?;
             }
         }
         self.remarks.iter().try_for_each(|remark| write!(formatter, "\n{remark}"))?;

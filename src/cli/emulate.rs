@@ -11,7 +11,7 @@ use dsconform::Card;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   dsconform emulate -- python my_script.py
-  dsconform emulate --card a100 -- ./my_cuda_program
+  dsconform emulate --card a100 --estimate -- ./my_cuda_program
 
 The exit code is 1 if a kernel faulted, 2 if the emulated GPU lacked something, and otherwise the program's own.")]
 pub struct Emulate {
@@ -24,6 +24,12 @@ pub struct Emulate {
     /// A TOML file of hazards to tolerate, each at one source line
     #[arg(long, value_name = "FILE")]
     waivers: Option<PathBuf>,
+    /// Estimate the time of each launch on that GPU
+    #[arg(long)]
+    estimate: bool,
+    /// Estimate from a sample of each launch's blocks, which is quick at any size but gives wrong results and no verdict
+    #[arg(long)]
+    sample: bool,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -41,6 +47,7 @@ impl Emulate {
     /// Standard output is the program's, unless it is wanted for JSON.
     pub fn run(self, as_json: bool) -> Result<ExitCode> {
         use dsconform::Verdict;
+        use dsconform_emulator::ChosenBlocks;
         use dsconform_runtime::{Settings, read_waivers, run_emulated};
 
         use super::output::{Answer, log, print_answer};
@@ -50,6 +57,9 @@ impl Emulate {
             card: self.card,
             seed: self.seed,
             waivers: waivers.unwrap_or_default(),
+            estimates: self.estimate,
+            // A program's own cubins say how many registers they use.
+            chosen_blocks: self.sample.then_some(ChosenBlocks::Sample { counts_registers: false }),
             ..Settings::default()
         };
         let mut command = std::process::Command::new(&self.command[0]);
@@ -59,6 +69,7 @@ impl Emulate {
         }
         let (own_code, summary) = run_emulated(command, &settings)?;
         let (verdict, code) = match (&summary.faults[..], &summary.gaps[..]) {
+            _ if self.sample => (Verdict::Inconclusive, 2),
             ([_, ..], _) => (Verdict::Fail, 1),
             (_, [_, ..]) => (Verdict::Inconclusive, 2),
             _ => (if own_code == 0 { Verdict::Pass } else { Verdict::Fail }, own_code),

@@ -84,6 +84,9 @@ pub struct Run {
     /// Seed of the warp order
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// Have ptxas count the registers, which may limit the occupancy in the estimate
+    #[arg(long)]
+    registers: bool,
 }
 
 impl Run {
@@ -93,12 +96,15 @@ impl Run {
         self.output.iter().try_for_each(|output| read.spare_file(output))?;
         let inputs = self.inputs.as_deref().map(TensorFile::read).transpose()?.unwrap_or_default();
         let name = launch.ptx_path().display().to_string();
-        launch.ask_for_registers(self.card, |ptx, card| count_registers(&name, ptx, card));
-        let outcome =
-            launch.run(&inputs, Options { card: self.card, seed: self.seed, ..Options::default() })?;
-        let Outcome { outputs, counters, fault, hazards, remarks, printed } = outcome;
+        launch.ask_for_registers(self.registers, self.card, |ptx, card| count_registers(&name, ptx, card));
+        let outcome = launch.run(
+            &inputs,
+            Options { card: self.card, seed: self.seed, keeps_trace: true, ..Options::default() },
+        )?;
+        let Outcome { outputs, counters, fault, hazards, remarks, trace, printed } = outcome;
+        let estimate = trace.as_ref().map(dsconform_estimate::estimate);
         show_printed(&printed);
-        let json = json!({"fault": fault, "hazards": hazards, "remarks": remarks, "counters": counters});
+        let json = json!({"fault": fault, "hazards": hazards, "remarks": remarks, "counters": counters, "estimate": estimate});
         let mut lines = Vec::new();
         if fault.is_none() {
             lines.extend(outputs.tensors.iter().map(|(name, tensor)| format!("{name}: {tensor:?}")));
@@ -107,6 +113,7 @@ impl Run {
                 lines.push(format!("written to {}", path.display()));
             }
         }
+        lines.extend(estimate.map(|estimate| estimate.to_string()));
         lines.extend(remarks);
         let failures =
             Vec::from_iter(fault.map(|fault| fault.to_string()).into_iter().chain(hazards.failure()));

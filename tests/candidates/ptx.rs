@@ -89,8 +89,8 @@ fn its_counters_are_gated_and_belong_to_it() {
     let old = run(&["bench", "--candidate", "old.toml"]);
     assert_eq!((old.code, &old.json["counters"][0]["candidate"]), (0, &true.into()), "{}", old.json);
     assert_eq!(old.json["timings"], serde_json::json!([]));
-    let count = |key: &str| old.json["counters"][0][key].as_u64().unwrap();
-    assert_eq!(count("instructions_per_sm"), count("instructions").div_ceil(count("tokens").min(108)));
+    let estimate = |key: &str| old.json["estimates"][0][key].as_f64().unwrap();
+    assert!(estimate("seconds") > estimate("lower_bound_seconds") && estimate("lower_bound_seconds") > 0.0);
     std::fs::write(folder.path().join("old.json"), old.json.to_string()).unwrap();
     assert_eq!(run(&["bench", "--candidate", "old.toml", "--against", "old.json"]).code, 0);
     let twice = run(&["bench", "--candidate", "new.toml", "--against", "old.json"]);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use dsconform_candidates::{Conditions, Inputs, Kernel, Manifest, Outputs};
 use dsconform_conformance::UserKernel;
-use dsconform_emulator::ChosenBlocks;
+use dsconform_emulator::{ChosenBlocks, Ends};
 use dsconform_kernels::KernelError;
 use dsconform_tensor::{Call, DType, Tensor};
 use tempfile::TempDir;
@@ -28,7 +28,7 @@ fn shape_only_call(x: f64) -> Call {
     for tensor in [call.inputs.get_mut("x").unwrap(), call.outputs.get_mut("out").unwrap()] {
         *tensor = tensor.behind_hollow(0, rows).unwrap();
     }
-    ChosenBlocks { rows: rows as u64 + 2, tail: 2, step_limit: 100_000 }.ask(&mut call.settings);
+    ChosenBlocks::Ends(Ends { rows: rows as u64 + 2, tail: 2, step_limit: 100_000 }).ask(&mut call.settings);
     call
 }
 

@@ -49,10 +49,7 @@ pub(super) fn changes(
             Some(after) if after.work != before.work => {
                 changes.push(bare(before, ChangeOutcome::Undecided).because(OTHER_WORK))
             }
-            Some(after) => {
-                changes.extend(of_case(before, after, threshold));
-                changes.extend(of_spread(before, after, threshold));
-            }
+            Some(after) => changes.extend(of_case(before, after, threshold)),
         }
     }
     let added = new.counters.iter().filter(|own| old.counters.iter().all(|before| !is_same(before, own)));
@@ -77,23 +74,6 @@ fn of_case(old: &CaseCounters, new: &CaseCounters, threshold: f64) -> [Change; C
         let change = change(&new.name, new.backend(), figure, [count(old), count(new)], threshold);
         let is_slight = figure == "bank_conflicts" && !conflicts_matter;
         if is_slight { Change { outcome: ChangeOutcome::Held, ..change } } else { change }
-    })
-}
-
-/// Fewer blocks leave SMs idle, and often lower every total. Larger tiles do the same at a profiled size, and may be
-/// faster at a serving size, so growth that only the grid explains decides nothing.
-fn of_spread(old: &CaseCounters, new: &CaseCounters, threshold: f64) -> Option<Change> {
-    const FIGURE: &str = "instructions_per_sm";
-    let per_sm = new.instructions_per_sm?;
-    let Some(before) = old.instructions_per_sm else {
-        return Some(Change::new(&new.name, new.backend(), FIGURE, ChangeOutcome::Added));
-    };
-    let [total, spread] = [[old.instructions, new.instructions], [before, per_sm]]
-        .map(|counts| change(&new.name, new.backend(), FIGURE, counts, threshold));
-    Some(match spread.outcome == ChangeOutcome::Regressed && total.outcome != ChangeOutcome::Regressed {
-        true => Change { outcome: ChangeOutcome::Undecided, ..spread }
-            .because("fewer SMs share the work, and only a timing can say what that costs"),
-        false => spread,
     })
 }
 

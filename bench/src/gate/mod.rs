@@ -1,6 +1,7 @@
-//! The regression gate: compares the times and counters of a new run with those of an old one.
+//! The regression gate: compares the times, counters and estimates of a new run with those of an old one.
 
 mod counts;
+mod estimates;
 mod outcome;
 #[cfg(test)]
 mod tests;
@@ -28,8 +29,14 @@ pub fn compare(
 fn names(run: &BenchReport) -> Vec<String> {
     let timed = run.timings.iter().map(|own| (&own.name, own.platform.backend.as_str()));
     let counted = run.counters.iter().map(|own| (&own.name, own.backend()));
+    let estimated = run.estimates.iter().map(|own| (&own.name, own.backend()));
     let untimed = run.untimed.iter().map(|own| (&own.name, own.backend.as_str()));
-    timed.chain(counted).chain(untimed).map(|(case, backend)| format!("{case}/{backend}")).collect()
+    timed
+        .chain(counted)
+        .chain(estimated)
+        .chain(untimed)
+        .map(|(case, backend)| format!("{case}/{backend}"))
+        .collect()
 }
 
 /// The changes, and notes on them.
@@ -43,6 +50,7 @@ pub(crate) fn changes(
         let mut run = run.clone();
         run.timings.retain(|own| selection.selects(&own.name, &own.platform.backend));
         run.counters.retain(|own| selection.selects(&own.name, own.backend()));
+        run.estimates.retain(|own| selection.selects(&own.name, own.backend()));
         run.code.retain(|code| {
             let own = run.counters.iter().filter(|case| !case.is_candidate);
             own.flat_map(|case| &case.entries).any(|entry| code.is_like(entry))
@@ -56,6 +64,7 @@ pub(crate) fn changes(
         notes.push("Separate runs can be too noisy to decide. `--paired` interleaves two builds.".to_owned());
     }
     changes.extend(counts::changes(&old, &new, threshold, &mut notes));
+    changes.extend(estimates::changes(&old.estimates, &new.estimates, threshold));
     for untimed in &new.untimed {
         let is_its = |change: &Change| change.name == untimed.name && change.backend == untimed.backend;
         let had_figure = changes.iter().any(is_its);

@@ -1,4 +1,4 @@
-use dsconform_reports::{CaseCounters, KernelCode, Platform, Timing};
+use dsconform_reports::{CaseCounters, CaseEstimate, KernelCode, Platform, Timing};
 use dsconform_tensor::Generator;
 
 use super::*;
@@ -124,21 +124,21 @@ fn each_count_is_gated_even_on_other_hardware() {
 }
 
 #[test]
-fn a_smaller_grid_is_no_improvement() {
-    let counted = |instructions, instructions_per_sm| {
-        let mut run = run(1.0, 0.0);
-        run.counters[0] = CaseCounters { instructions, instructions_per_sm, ..run.counters[0].clone() };
-        run
+fn only_an_estimate_says_that_a_counted_kernel_is_slower_or_faster() {
+    let estimated = |seconds, registers| {
+        let estimate =
+            CaseEstimate { name: "hc/post/v4.bf16".into(), seconds, registers, ..CaseEstimate::default() };
+        BenchReport { estimates: vec![estimate], ..run(1.0, 0.0) }
     };
-    let against_wide = |new| judged(&counted(1000, Some(10)), &new);
-    let both = |verdict, [total, spread]: [ChangeOutcome; 2]| {
-        (verdict, vec![("instructions".to_owned(), total), ("instructions_per_sm".to_owned(), spread)])
-    };
-    assert_eq!(against_wide(counted(900, Some(900))), both(Verdict::Inconclusive, [Reduced, Undecided]));
-    assert_eq!(against_wide(counted(2000, Some(20))), both(Verdict::Fail, [Regressed; 2]));
-    assert_eq!(against_wide(counted(500, Some(5))), both(Verdict::Pass, [Reduced; 2]));
-    let of_an_older_release = judged(&counted(1000, None), &counted(1000, Some(10)));
-    assert_eq!(of_an_older_release, only(Verdict::Pass, "instructions_per_sm", Added));
+    let against_one = |new| judged(&estimated(1.0, Some(32)), &new);
+    let figure = |verdict, outcome| only(verdict, Change::ESTIMATE, outcome);
+    assert_eq!(against_one(estimated(1.06, Some(32))), figure(Verdict::Fail, Regressed));
+    assert_eq!(against_one(estimated(0.9, Some(40))), figure(Verdict::Pass, Improved));
+    assert_eq!(against_one(estimated(1.04, Some(32))), (Verdict::Pass, Vec::new()));
+    assert_eq!(against_one(estimated(0.9, None)), figure(Verdict::Inconclusive, Undecided));
+    assert_eq!(against_one(run(1.0, 0.0)), figure(Verdict::Inconclusive, Undecided));
+    let of_an_older_release = judged(&run(1.0, 0.0), &estimated(1.0, None));
+    assert_eq!(of_an_older_release, figure(Verdict::Pass, Added));
 }
 
 #[test]

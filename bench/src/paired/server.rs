@@ -51,8 +51,14 @@ pub(crate) fn serve_with(kernels: impl Candidate + Send + 'static, candidates: &
         match request? {
             Request::Count(selection, registers) => {
                 let mut report = BenchReport::new(revision.clone());
-                plan.count_candidates(&mut report);
-                let counted = counting::count(&with_candidates(selection), &registers, &mut report, &|_| {});
+                plan.count_candidates(&registers, &mut report);
+                let counted = counting::count(
+                    &with_candidates(selection),
+                    Tier::Quick,
+                    &registers,
+                    &mut report,
+                    &|_| {},
+                );
                 reply(counted.map(|()| report))?;
             }
             Request::Check(name) => {
@@ -74,7 +80,7 @@ fn one_sample(timer: &mut Timer) -> Result<Vec<f64>, Refusal> {
 
 fn listing(plan: &Plan, selection: &Selection) -> Listing {
     let timed = plan.benchmarks.iter().map(|own| (own.label.clone(), plan.targets[own.target].platform()));
-    let counted = plan.counted_names().chain(counting::names(selection));
+    let counted = plan.counted_names().chain(counting::names(selection, Tier::Quick));
     Listing { timed: timed.collect(), counted: counted.collect(), notes: plan.notes.clone() }
 }
 

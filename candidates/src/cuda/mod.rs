@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use dsconform_kernels::KernelError;
 use dsconform_kernels::cuda::{Memory, Prepared, pool_start};
 use dsconform_kernels::device::{
-    Card, Clock, Code, Device as _, EmulatedDevice, ForeignPtx, GpuDevice, Launch,
+    Card, Clock, Code, Device as _, Emulated, EmulatedDevice, ForeignPtx, GpuDevice, Launch,
 };
 use dsconform_kernels::ptx::ForeignCompiler;
 use dsconform_tensor::{Call, read_text};
@@ -301,15 +301,16 @@ impl Runner for Launcher {
         let waivers = plan.waivers.clone();
         let (launches, hazards) =
             emulator.noting_hazards(&waivers, |emulator| self.planner.run(emulator, earlier, plan, call));
-        let record = |(launch, counters): (Launch, _)| Launched {
+        let record = |(launch, Emulated { counters, estimate }): (Launch, _)| Launched {
             blocks: launch.blocks(),
             card: self.planner.card,
             entry: launch.entry,
             counters,
+            estimate,
         };
         let ran = launches.map(|launches| {
             let launched =
-                launches.into_iter().zip(emulator.counters().iter().cloned()).map(record).collect();
+                launches.into_iter().zip(emulator.launched().iter().cloned()).map(record).collect();
             Ran { launched, ..Ran::default() }
         });
         Ran::with_hazards(ran, hazards)

@@ -11,6 +11,7 @@ use dsconform_emulator::{
 };
 use dsconform_kernels::KernelError;
 use dsconform_kernels::device::show_printed;
+use dsconform_kernels::ptx::count_registers;
 use dsconform_runtime::{Event, Settings};
 use dsconform_tensor::read_text;
 use memmap2::{MmapMut, MmapOptions};
@@ -63,6 +64,7 @@ impl Emulation {
             perturb_approximations,
             step_limit: step_limit * u64::from(timeout_factor),
             chosen_blocks,
+            estimates: false,
             waivers: self.noted.as_ref().map(|(waivers, _)| waivers.clone()).unwrap_or_default(),
         }
     }
@@ -70,13 +72,19 @@ impl Emulation {
     /// What an event on that GPU means for the call.
     pub fn judge(&mut self, event: Event) -> Result<Launched, KernelError> {
         match event {
-            Event::Launch { kernel, blocks, counters, hazards } => {
+            Event::Launch { kernel, blocks, counters, estimate, hazards } => {
                 match (&mut self.noted, hazards.failure()) {
                     (Some((_, noted)), _) => noted.merge(hazards),
                     (None, Some(failure)) => return Err(KernelError::Fault(failure)),
                     (None, None) => {}
                 }
-                Ok(Launched { entry: kernel, blocks, card: self.card(), counters: *counters })
+                Ok(Launched {
+                    entry: kernel,
+                    blocks,
+                    card: self.card(),
+                    counters: *counters,
+                    estimate: estimate.map(|own| *own),
+                })
             }
             Event::Fault { fault, .. } => Err(KernelError::Fault(fault.to_string())),
             Event::Race { message } => Err(KernelError::Fault(format!("race: {message}"))),
@@ -148,7 +156,10 @@ impl Emulation {
         let args = order.args.iter().map(|own| argument(own, &addresses)).collect::<Result<Vec<_>>>()?;
         let LaunchRequest { ref entry, grid, block, cluster, shared_bytes, .. } = *order;
         let launch = Launch { entry, grid, block, cluster, shared_bytes, args: &args };
-        let module = &self.modules[&order.ptx].1;
+        let (text, module) = &self.modules[&order.ptx];
+        if ChosenBlocks::needs_registers(chosen) {
+            module.require_registers(|| count_registers(entry, text, self.card()));
+        }
         let result = match &mut self.noted {
             Some((waivers, hazards)) => {
                 emulator.waive(waivers.clone());
@@ -158,6 +169,7 @@ impl Emulation {
         };
         show_printed(&emulator.take_printed());
         let counters = result?;
+        let estimate = emulator.take_trace().as_ref().map(dsconform_estimate::estimate);
 
         let uses = Vec::from_iter(labels.iter().map(|label| Use {
             is_read: counters.sectors_read_by_buffer.contains_key(label),
@@ -175,7 +187,7 @@ impl Emulation {
         let operations = WARP_THREADS * counters.float_instructions + counters.tensor_core_flops;
         let blocks = grid.iter().map(|&side| side as usize).product();
         Ok((
-            Launched { entry: entry.clone(), blocks, card: self.card(), counters },
+            Launched { entry: entry.clone(), blocks, card: self.card(), counters, estimate },
             Effects { uses, operations },
         ))
     }

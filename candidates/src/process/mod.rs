@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use anyhow::Result;
+use dsconform_emulator::ChosenBlocks;
 use dsconform_kernels::KernelError;
 use dsconform_kernels::device::{Card, Clock};
 use dsconform_tensor::{Call, Generator};
@@ -125,7 +126,8 @@ impl Supervisor {
         let description = session.describe(&plan, call, turn(calls - 1))?;
         let Answer { launched, done } = session.ask(&Request::Run(&description), call, tracer.as_mut())?;
         let finished = call_file::read(&description, call)?;
-        if is_emulated {
+        // Most outputs of a sample are never written, and none is judged.
+        if is_emulated && !matches!(ChosenBlocks::of(&call.settings), Some(ChosenBlocks::Sample { .. })) {
             credit::require((&launched, &done), tracer.as_ref(), [call, &finished], &self.omits)?;
         }
         *call = finished;

@@ -114,7 +114,7 @@ fn baseline(
     kernel.run(&mut device, &mut finished).with_context(|| case.name.clone())?;
     let outcome = assess(op, &call, &finished, seed)?;
     ensure!(matches!(outcome, Outcome::WithinBudget(_)), "{} fails with no mutant: {outcome:?}", case.name);
-    let instructions = device.counters().iter().map(|counters| counters.warp_instructions).sum();
+    let instructions = device.launched().iter().map(|own| own.counters.warp_instructions).sum();
     let entries = launches.into_iter().map(|launch| launch.entry).collect();
     Ok(Some(Baseline { kernel, op, case: case.clone(), call, finished, entries, instructions }))
 }

@@ -225,6 +225,7 @@ impl Op for Step {
             .gpu_benchmark("v4-pro-prefill-8192-tokens", self.v4(8192, 7168))
             .gpu_benchmark("v4-pro-1-token", self.v4(1, 7168))
             .memory_bound("v4-pro", self.v4(4, 7168))
+            .rereading((*self != Self::Post).then(|| self.name_of("streams", "streams_out")))
     }
 
     fn reference(&self, call: &Call, fault: &'static Fault) -> Result<Computation<'static>> {

@@ -11,6 +11,8 @@ pub struct Profile {
     pub case: Case,
     /// Whether the kernel is bound by bandwidth on this case, so that it must not waste any.
     pub is_memory_bound: bool,
+    /// A tensor that the kernel's second launch reads again by design.
+    pub reread: Option<&'static str>,
 }
 
 /// An operation's benchmarks and profiled cases, which all have one activation type.
@@ -39,13 +41,19 @@ impl Workloads {
 
     pub(super) fn memory_bound(mut self, label: &str, shape: impl Shape) -> Self {
         let case = Case::new(self.op, label, self.dtype, shape);
-        self.profiles.push(Profile { case, is_memory_bound: true });
+        self.profiles.push(Profile { case, is_memory_bound: true, reread: None });
+        self
+    }
+
+    /// Says of the latest profile that a second launch reads this tensor again.
+    pub(super) fn rereading(mut self, tensor: Option<&'static str>) -> Self {
+        self.profiles.last_mut().into_iter().for_each(|profile| profile.reread = tensor);
         self
     }
 
     pub(super) fn compute_bound(mut self, label: &str, shape: impl Shape) -> Self {
         let case = Case::new(self.op, label, self.dtype, shape);
-        self.profiles.push(Profile { case, is_memory_bound: false });
+        self.profiles.push(Profile { case, is_memory_bound: false, reread: None });
         self
     }
 }

@@ -111,7 +111,10 @@ impl Op for Handle {
     }
 
     fn profiles(&self) -> Vec<Profile> {
-        self.benchmarks().into_iter().map(|case| Profile { case, is_memory_bound: false }).collect()
+        self.benchmarks()
+            .into_iter()
+            .map(|case| Profile { case, is_memory_bound: false, reread: None })
+            .collect()
     }
 
     fn reference(&self, _: &Call, _: &'static Fault) -> Result<Computation<'static>> {

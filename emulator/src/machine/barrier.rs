@@ -1,16 +1,20 @@
 //! A block's sixteen barriers. A warp arrives once all of its threads have arrived or exited.
 
+use super::recorder::Recorder;
 use super::warp::Warp;
 use crate::FaultKind;
 use crate::kernel::{Barrier, Op, Pc, Reduction, Step};
 use crate::memory::{Checked, Order, Threads, VectorClock, violation};
 use crate::registers::{LANES, lanes_where, members};
+use crate::trace::{Effect, Gate};
 
 const BARRIERS: usize = 16;
 
 /// One use of a barrier, from the first arrival to the last.
 #[derive(Default)]
 struct Phase {
+    /// How many came before it.
+    number: u32,
     /// The warps that it needs, or `None` for all that have not exited.
     expected: Option<u32>,
     arrivals: u32,
@@ -49,7 +53,7 @@ impl<'a> Barriers<'a> {
     }
 
     /// Registers the warp's arrival, if its time slice has left all of its lanes at one barrier, or its exit.
-    pub fn arrive(&mut self, warp: &mut Warp, order: &mut Order) -> Checked {
+    pub fn arrive(&mut self, warp: &mut Warp, order: &mut Order, recorder: Option<&mut Recorder>) -> Checked {
         self.exited |= u32::from(warp.flow.live == 0) << (warp.index - self.first_warp);
         let Some(&first) = warp.flow.waiting.first() else { return Ok(()) };
         let Some(barrier) = self.at(first.pc) else { return Ok(()) };
@@ -98,6 +102,14 @@ impl<'a> Barriers<'a> {
         phase.expected = expected;
         phase.arrivals += 1;
         self.in_use |= 1 << id;
+        if let Some(recorder) = recorder {
+            let gate =
+                Gate::Barrier { first_warp: self.first_warp as u16, id: id as u8, phase: phase.number };
+            recorder.note(warp.index, Effect::Arrive(gate));
+            if barrier.waits {
+                recorder.note(warp.index, Effect::Await(gate));
+            }
+        }
         order.gather(warp.index);
         order.release(Threads::all(warp.index), &mut phase.clock);
         phase.threads += arrived.count_ones();
@@ -131,6 +143,7 @@ impl<'a> Barriers<'a> {
             }
             phase.clock.clear();
             self.phases[id].clock = phase.clock;
+            self.phases[id].number = phase.number + 1;
         }
     }
 

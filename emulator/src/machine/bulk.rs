@@ -97,6 +97,11 @@ impl Turn<'_, '_> {
         Ok(())
     }
 
+    fn record_route(&mut self, route: &Route, writes: bool) {
+        let addresses = || route.chunks().filter(|&(.., length)| length > 0).map(|(_, far, _)| far);
+        self.cluster.record(|recorder| recorder.access(self.warp.index, writes, addresses()));
+    }
+
     fn through(&self, proxy: Proxy, lane: usize) -> Access {
         Access { proxy: Some(proxy), ..self.access(Semantics::default()).by(lane) }
     }
@@ -179,6 +184,7 @@ impl Turn<'_, '_> {
             }
             self.complete_bytes(mbarrier, lane, route.bytes())?;
         }
+        self.record_route(route, false);
         let (bytes, sectors) = traffic(chunks.iter().copied());
         if let Some(&(_, first, _)) = chunks.iter().find(|&&(.., length)| length > 0) {
             self.cluster.counters.count_read(self.cluster.global.memory.index_of(first), bytes, sectors);
@@ -274,6 +280,7 @@ impl Turn<'_, '_> {
         if let Some(mbarrier) = mbarrier {
             return self.complete_bytes(mbarrier, lane, route.bytes());
         }
+        self.record_route(route, true);
         let (bytes, sectors) = traffic(route.chunks());
         self.cluster.counters.global_bytes_written += bytes;
         self.cluster.counters.global_bytes_wide += bytes;

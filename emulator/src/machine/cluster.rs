@@ -7,6 +7,7 @@ use super::grid::Grid;
 use super::mbarrier_state::Mbarriers;
 use super::peers::{Peers, describe_lifetime};
 use super::racy_loads::RacyLoads;
+use super::recorder::Recorder;
 use super::reductions::Reduction;
 use super::tensor_state::TensorState;
 use super::warp::Warp;
@@ -68,6 +69,7 @@ pub(super) struct Cluster<'a> {
     pub printed: Printed,
     /// Set if the cluster has stopped for what the emulator lacks, which is no fault of the kernel's.
     pub lacking: Option<LaunchError>,
+    pub recorder: Option<Box<Recorder>>,
 }
 
 impl<'a> Cluster<'a> {
@@ -109,6 +111,15 @@ impl<'a> Cluster<'a> {
             hazards: BTreeMap::new(),
             printed: Printed::default(),
             lacking: None,
+            recorder: grid.traced.contains(&index).then(|| Recorder::new(index, warps).into()),
+        }
+    }
+
+    /// Lets `record` add to the cluster's trace, if it has one.
+    #[inline(always)]
+    pub fn record(&mut self, record: impl FnOnce(&mut Recorder)) {
+        if let Some(recorder) = &mut self.recorder {
+            record(recorder);
         }
     }
 

@@ -33,6 +33,19 @@ impl Turn<'_, '_> {
             counters.global_sectors_written += sectors;
         }
         counters.global_bytes_wide += bytes * u64::from(size >= 16);
+        if self.cluster.recorder.is_some() {
+            self.record_global(targets, direction);
+        }
+    }
+
+    #[cold]
+    fn record_global(&mut self, targets: &Targets, direction: Direction) {
+        let addresses = || members(targets.lanes_in(Space::Global)).map(|lane| targets.address(lane));
+        for (writes, other) in [(false, Direction::Write), (true, Direction::Read)] {
+            if direction != other {
+                self.cluster.record(|recorder| recorder.access(self.warp.index, writes, addresses()));
+            }
+        }
     }
 
     #[inline(always)]

@@ -18,6 +18,7 @@ use super::schedule::{Ending, Progress, Running, Stretch};
 use crate::kernel::Pc;
 use crate::memory::{GlobalMemory, GridRace, Lines, Overlay, Usage};
 use crate::printing::Printed;
+use crate::tracing::Recordings;
 use crate::{Counters, Fault, FaultKind, Hazard, HazardKind, LaunchError};
 
 /// How many clusters run side by side before their effects are merged.
@@ -40,6 +41,7 @@ pub(super) struct Effects {
     pub printed: Printed,
     /// By cluster.
     pub racy_loads: HashMap<u64, RacyLoads>,
+    pub recorded: Recordings,
 }
 
 /// One attempt at a launch.
@@ -170,6 +172,10 @@ impl<'a> Dispatch<'a> {
     fn add(&mut self, ending: Ending) {
         let total = &mut self.total;
         total.counters += &ending.counters;
+        if !self.grid.traced.is_empty() {
+            total.recorded.ran.push((ending.index, ending.counters.warp_instructions));
+            total.recorded.recorders.extend(ending.recorder.map(|recorder| *recorder));
+        }
         total.issued.iter_mut().zip(ending.issued).for_each(|(total, count)| *total += count);
         total.printed.append(&ending.printed);
         for (key, hazard) in ending.hazards {

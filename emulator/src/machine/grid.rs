@@ -30,6 +30,8 @@ pub(crate) struct Grid<'a> {
     pub waivers: &'a [Waiver],
     /// Whether a cluster that asks to cancel another may do so.
     pub offers_work: bool,
+    /// The clusters whose steps are recorded.
+    pub traced: Vec<u64>,
 }
 
 /// The x, y and z of the item at `index`, with x running fastest.
@@ -48,7 +50,7 @@ impl Grid<'_> {
         self.size_in_clusters().into_iter().map(u64::from).product()
     }
 
-    pub(super) fn blocks_per_cluster(&self) -> usize {
+    pub fn blocks_per_cluster(&self) -> usize {
         self.cluster_size.iter().product::<u32>() as usize
     }
 
@@ -56,20 +58,17 @@ impl Grid<'_> {
         self.block_size.iter().product::<u32>() as usize
     }
 
-    /// The most clusters that the GPU holds at once, whatever their registers.
-    pub fn resident_clusters(&self) -> usize {
-        /// What the system keeps of an SM's shared memory for each block.
-        const RESERVED_BYTES: u32 = 1 << 10;
-        let sheet = self.card.datasheet();
-        let shared_bytes = self.shared.last().map_or(0, |last| last.start + last.size);
-        let by_threads = sheet.threads_per_multiprocessor / (self.warps_per_block() * LANES) as u32;
-        let by_shared = (sheet.shared_bytes_per_block + RESERVED_BYTES) / (shared_bytes + RESERVED_BYTES);
-        let blocks =
-            by_threads.min(by_shared).clamp(1, sheet.blocks_per_multiprocessor) * sheet.multiprocessors;
-        blocks as usize / self.blocks_per_cluster()
+    pub fn shared_bytes(&self) -> u32 {
+        self.shared.last().map_or(0, |last| last.start + last.size)
     }
 
-    pub(super) fn warps_per_block(&self) -> usize {
+    /// The most clusters that the GPU holds at once, whatever their registers.
+    pub fn resident_clusters(&self) -> usize {
+        let blocks = self.card.resident_blocks(self.warps_per_block() as u32, self.shared_bytes(), None);
+        (blocks * self.card.multiprocessors()) as usize / self.blocks_per_cluster()
+    }
+
+    pub fn warps_per_block(&self) -> usize {
         self.threads_per_block().div_ceil(LANES)
     }
 

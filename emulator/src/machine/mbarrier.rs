@@ -4,11 +4,13 @@
 //! that phase complete may touch them.
 
 use super::mbarrier_state::Mbarrier;
+use super::recorder::Recorder;
 use super::turn::Turn;
 use crate::FaultKind;
 use crate::kernel::{Address, Scope, Semantics, Signal};
 use crate::memory::{Access, Agent, Checked, in_block, rank_of, violation};
 use crate::registers::{LANES, Mask, Place, Slot, each, lanes_where, members};
+use crate::trace::Effect;
 
 const MAX_COUNT: i64 = (1 << 20) - 1;
 /// What an mbarrier's eight bytes hold, so that overwriting them shows.
@@ -39,6 +41,9 @@ impl Turn<'_, '_> {
     /// Counts arrivals and bytes, which may complete the phase.
     fn advance(&mut self, address: u64, lane: usize, arrivals: i64, bytes: i64) -> Checked {
         let mbarrier = self.cluster.mbarriers.at(address);
+        if let Some(recorder) = &mut self.cluster.recorder {
+            recorder.note(self.warp.index, Effect::Arrive(Recorder::mbarrier(address, mbarrier.phases + 1)));
+        }
         mbarrier.pending -= arrivals;
         mbarrier.pending_bytes -= bytes;
         if mbarrier.pending < 0 || mbarrier.pending_bytes.abs() > MAX_COUNT {
@@ -187,12 +192,18 @@ impl Turn<'_, '_> {
             if is_over && (*refused & group == group || is_certain()) {
                 order.acquire(threads, clock);
                 order.await_agent(threads, Agent::Mbarrier(address), *phases);
+                if let Some(recorder) = &mut self.cluster.recorder {
+                    recorder.note(warp, Effect::Await(Recorder::mbarrier(address, *phases)));
+                }
                 passed |= group;
                 *refused &= !group;
             } else {
                 is_new |= *refused & group != group;
                 *refused |= group;
             }
+        }
+        if passed == 0 {
+            self.cluster.record(|recorder| recorder.retry(warp));
         }
         let returns = std::mem::take(&mut self.warp.times_out) || passed != 0 || is_new;
         if returns {

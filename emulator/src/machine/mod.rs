@@ -26,6 +26,7 @@ mod mma;
 mod mma_variants;
 mod peers;
 mod racy_loads;
+mod recorder;
 mod reductions;
 mod runtime;
 mod schedule;
@@ -50,9 +51,11 @@ use std::sync::Arc;
 
 use crate::memory::{GlobalMemory, Usage};
 use crate::printing::Printed;
+use crate::tracing::Recordings;
 use crate::{Counters, Hazards, LaunchError, Touched};
 use dispatch::{Dispatch, Effects};
 pub(crate) use grid::Grid;
+pub(crate) use recorder::Recorder;
 
 impl Grid<'_> {
     /// Runs the `chosen` clusters, or all. The result is that of the first block to fault, however the host schedules them.
@@ -60,12 +63,13 @@ impl Grid<'_> {
     ///
     /// A kernel that can take over work is first rehearsed without any on offer.
     pub fn run(
-        mut self,
+        &mut self,
         chosen: Option<&[u64]>,
         memory: &mut GlobalMemory,
         printed: &mut Printed,
         hazards: &mut Hazards,
         touched: Option<&mut Touched>,
+        recordings: &mut Recordings,
     ) -> Result<Counters, LaunchError> {
         let mut usage = Usage::new(memory.buffer_count(), touched.is_some());
         let mut effects = self.attempt(chosen, memory, &mut usage);
@@ -79,8 +83,19 @@ impl Grid<'_> {
             usage.restart();
             effects = self.attempt(chosen, memory, &mut usage);
         }
-        let Effects { lines, mut counters, issued, suspect, stop, hazards: found, printed: text, .. } =
-            effects;
+        let Effects {
+            lines,
+            mut counters,
+            issued,
+            suspect,
+            stop,
+            hazards: found,
+            printed: text,
+            recorded,
+            ..
+        } = effects;
+        recordings.ran.extend(recorded.ran);
+        recordings.recorders.extend(recorded.recorders);
         let lines = Arc::into_inner(lines).expect("no cluster is running");
         let read = usage.read_footprint();
         let written = lines.written_footprint();

@@ -8,6 +8,7 @@ use dsconform_tensor::Generator;
 use super::barrier::Barriers;
 use super::cluster::{Cluster, UninitializedRead};
 use super::racy_loads::RacyLoads;
+use super::recorder::{self, Recorder};
 use super::reductions::Reduction;
 use super::turn::Turn;
 use super::warp::Warp;
@@ -35,6 +36,7 @@ pub(super) struct Ending {
     pub racy_loads: RacyLoads,
     /// How many of the next clusters it has cancelled, and done the work of.
     pub taken_over: u64,
+    pub recorder: Option<Box<Recorder>>,
 }
 
 pub(super) enum Progress<'a> {
@@ -119,7 +121,8 @@ impl<'a> Running<'a> {
 }
 
 impl Cluster<'_> {
-    fn end(self, fault: Option<Fault>) -> Ending {
+    fn end(mut self, fault: Option<Fault>) -> Ending {
+        self.recorder.iter_mut().for_each(|recorder| recorder.settle(&self.counters));
         // What follows a read of garbage proves nothing, unless it is the write that came too late.
         let fault = fault.filter(|fault| self.suspect.is_none() || fault.kind == FaultKind::Race);
         Ending {
@@ -132,6 +135,7 @@ impl Cluster<'_> {
             printed: self.printed,
             racy_loads: self.racy_loads,
             taken_over: self.taken_over,
+            recorder: self.recorder,
         }
     }
 
@@ -184,7 +188,9 @@ impl Cluster<'_> {
             let Warp { index, rank, .. } = warps[usize::from(index)];
             Turn::new(self, &mut warps[index])
                 .take(1 + random.below(LONGEST_TURN) as u32)
-                .and_then(|()| barriers[rank].arrive(&mut warps[index], &mut self.order))
+                .and_then(|()| {
+                    barriers[rank].arrive(&mut warps[index], &mut self.order, self.recorder.as_deref_mut())
+                })
                 .map_err(|violation| self.fault(index, warps[index].pc, *violation))?;
             let block = &mut warps[rank * per_block..][..per_block];
             barriers[rank].release(block, &mut self.order);
@@ -192,9 +198,10 @@ impl Cluster<'_> {
                 self.check_freed(rank)?;
                 self.leave(block);
             }
-            if std::mem::take(&mut self.may_unblock)
-                | (grid.kernel.has_cluster_barrier && self.peers.release(warps))
-            {
+            let is_released = grid.kernel.has_cluster_barrier && self.peers.release(warps);
+            self.record(|recorder| recorder.cluster_phases += u32::from(is_released));
+            self.recorder.take_if(|_| self.counters.warp_instructions > recorder::MAX_STEPS);
+            if std::mem::take(&mut self.may_unblock) | is_released {
                 timeouts = 0;
                 warps.iter_mut().for_each(|warp| warp.flow.retry(|pc| self.wait_at(pc).is_some()));
             }

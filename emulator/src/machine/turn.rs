@@ -9,6 +9,7 @@ use crate::kernel::{Branch, Op, Step, Wait};
 use crate::memory::{Checked, violation};
 use crate::registers::{LANES, Mask, members};
 use crate::simd::{self, Simd};
+use crate::trace::{Effect, Gate};
 
 /// After this many atomics, volatile reads or sleeps in one time slice, a warp may be spinning, and yields.
 const POLLS_PER_TURN: u32 = 16;
@@ -60,9 +61,10 @@ impl<'t, 'a> Turn<'t, 'a> {
     /// Executes the steps from `path` on that only compute or shuffle, while nothing watches the registers, and counts them.
     #[inline(always)]
     fn compute(&mut self, simd: Simd, path: Path, end: u64) -> u32 {
+        let is_traced = self.cluster.recorder.is_some();
         let Warp { registers, wgmma, tensor, undefined, index, .. } = &mut *self.warp;
         let steps = &self.steps[path.pc as usize..];
-        if wgmma.is_busy() | wgmma.lacks_fence | tensor.is_loading() | !undefined.is_empty() {
+        if wgmma.is_busy() | wgmma.lacks_fence | tensor.is_loading() | !undefined.is_empty() | is_traced {
             return 0;
         }
         let issued = &mut self.cluster.issued[..];
@@ -127,6 +129,9 @@ impl<'t, 'a> Turn<'t, 'a> {
             Some(guard) => path.lanes & self.warp.registers.mask(guard),
             None => path.lanes,
         };
+        if let Some(recorder) = &mut self.cluster.recorder {
+            recorder.step(self.warp.index, path.pc, lanes != 0, &self.cluster.counters);
+        }
         let next = Path { pc: path.pc + 1, ..path };
         let active = Path { lanes, ..path };
         let skipping = Path { lanes: path.lanes & !lanes, ..next };
@@ -175,6 +180,10 @@ impl<'t, 'a> Turn<'t, 'a> {
                 self.cancel_cluster(**response, **mbarrier, *multicasts, lanes)?
             }
             &Op::ClusterArrive { releases } => {
+                let warp = self.warp.index;
+                self.cluster.record(|own| {
+                    own.note(warp, Effect::Arrive(Gate::Cluster { phase: own.cluster_phases + 1 }))
+                });
                 self.cluster.tensor.release(
                     &mut self.cluster.order,
                     self.warp.index,
@@ -220,6 +229,14 @@ impl<'t, 'a> Turn<'t, 'a> {
             Wait::TensorMemory(ref allocation) => self.allocate_or_free(allocation, lanes)?,
             Wait::Cluster => self.cluster.peers.wait(self.warp, &mut self.cluster.order, lanes),
         };
+        let warp = self.warp.index;
+        self.cluster.record(|recorder| match wait {
+            _ if !is_over => recorder.retry(warp),
+            Wait::Cluster => {
+                recorder.note(warp, Effect::Await(Gate::Cluster { phase: recorder.cluster_phases }))
+            }
+            _ => {}
+        });
         self.cluster.counters.warp_instructions -= u64::from(!is_over);
         self.cluster.issued[step.kind] -= u64::from(!is_over);
         Ok(is_over)

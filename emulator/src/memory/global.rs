@@ -196,6 +196,10 @@ impl GlobalMemory {
         Some(&self.buffers.get(buffer)?.label)
     }
 
+    pub fn initialize_all(&mut self) {
+        self.buffers.iter_mut().for_each(|buffer| buffer.initialized = Vec::new());
+    }
+
     pub fn buffer_count(&self) -> usize {
         self.buffers.len()
     }

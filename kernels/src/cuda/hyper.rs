@@ -47,7 +47,8 @@ impl Reading<'_> {
             tokens: u32 = count("tokens", op.tokens)?,
             hidden: u32 = op.hidden as u32,
         };
-        let mut coefficients = |at: usize| self.pre.map_or(Ok(0), |(_, names)| memory.output(call, names[at]));
+        let mut coefficients =
+            |at: usize| self.pre.map_or(Ok(0), |(_, names)| memory.output(call, names[at]));
         let [post, comb] = [coefficients(0)?, coefficients(1)?];
         let collapse = params! {
             streams: Address = self.streams,
@@ -71,7 +72,13 @@ impl Reading<'_> {
         let slices = (4 * multiprocessors).div_ceil(op.tokens.max(1)).min(passes);
         Ok(vec![
             Launch::new(self.module, entry, grid, PROJECT_THREADS, &[self.source, project].concat())?,
-            Launch::typed("hc_collapse", op.dtype, [op.tokens, slices, 1], COLLAPSE_THREADS + WARP, &collapse)?,
+            Launch::typed(
+                "hc_collapse",
+                op.dtype,
+                [op.tokens, slices, 1],
+                COLLAPSE_THREADS + WARP,
+                &collapse,
+            )?,
         ])
     }
 }
@@ -99,7 +106,8 @@ pub(super) fn post_pre(call: &Call, memory: &mut Memory) -> Launches {
     let source = mix_params(call, memory, "streams_out")?;
     let streams = memory.output(call, "streams_out")?;
     let pre = Some((&op, ["next_post", "next_comb"]));
-    Reading { module: "hc_post_pre", entry: "hc_post_pre", source, streams, pre }.launches(&op.read, call, memory)
+    Reading { module: "hc_post_pre", entry: "hc_post_pre", source, streams, pre }
+        .launches(&op.read, call, memory)
 }
 
 pub(super) fn head(call: &Call, memory: &mut Memory) -> Launches {

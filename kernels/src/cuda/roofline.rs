@@ -89,7 +89,7 @@ mod tests {
                 let (mut prepared, claimed) = peak.prepare(&mut device, 1, 2).unwrap();
                 prepared.run().unwrap();
                 drop(prepared);
-                let counters = &device.counters()[0];
+                let counters = &device.launched()[0].counters;
                 let done = match peak {
                     RooflinePeak::Memory => counters.distinct_bytes_read + counters.distinct_bytes_written,
                     RooflinePeak::Float32 => 2 * WARP as u64 * counters.instructions["fma"],

@@ -119,8 +119,10 @@ impl Problem {
         let entry = format!("{module}{variant}_rows{block_rows}_{}", self.dtype.short_name());
         let [deep, shallow] =
             PIPELINES.map(|(stages, bytes)| (stages, bytes + warps * WARP_LOGIT_BYTES + SMALL_SHARED_BYTES));
-        let (stages, shared_bytes) = if deep.1 <= memory.card.shared_bytes_per_block { deep } else { shallow };
-        let attend = Launch::new(module, entry, grid, warps * WARP, &[&params, keys, &stages.to_le_bytes()].concat())?;
+        let (stages, shared_bytes) =
+            if deep.1 <= memory.card.shared_bytes_per_block { deep } else { shallow };
+        let attend =
+            Launch::new(module, entry, grid, warps * WARP, &[&params, keys, &stages.to_le_bytes()].concat())?;
         self.with_combine(attend.with_shared(shared_bytes), &params)
     }
 
@@ -141,7 +143,10 @@ impl Problem {
         let entry = format!("{module}{variant}_{}", self.dtype.short_name());
         let attend = Launch::new(module, entry, grid, SPECIALIZED_THREADS, &[&params, keys].concat())?;
         let shared_bytes = 3 * HOPPER_ROWS * QK_HEAD_DIM * 2 + SMALL_SHARED_BYTES;
-        self.with_combine(attend.with_maps(&[q, cache.unwrap_or([0; 128])]).with_shared(shared_bytes), &params)
+        self.with_combine(
+            attend.with_maps(&[q, cache.unwrap_or([0; 128])]).with_shared(shared_bytes),
+            &params,
+        )
     }
 }
 
@@ -184,7 +189,10 @@ pub(super) fn decode_sm90a(call: &Call, memory: &mut Memory) -> Launches {
     let strides = [slots.max(1) * entry_bytes, entry_bytes];
     let page_box = [1, op.page_size.min(HOPPER_ROWS)];
     // An FP8 KV cache is loaded through registers.
-    let map = op.cache_scale.is_none().then(|| memory.tensor_map(cache, [1, slots, QK_HEAD_DIM], strides, page_box));
+    let map = op
+        .cache_scale
+        .is_none()
+        .then(|| memory.tensor_map(cache, [1, slots, QK_HEAD_DIM], strides, page_box));
     let kernel = ("mla_decode_sm90a", decode_variant(&op));
     problem.on_sm90a(kernel, &keys, (QK_HEAD_DIM, map.transpose()?), call, memory)
 }

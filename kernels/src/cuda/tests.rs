@@ -52,7 +52,8 @@ fn the_projection_is_split_into_full_waves() {
 
 #[test]
 fn few_long_rows_are_shared_by_a_cluster() {
-    let parts = [(1, 131_072), (32, 32_768), (256, 8192), (1, 5000), (0, 0)].map(|(rows, width)| row_parts(rows, width, 132));
+    let parts = [(1, 131_072), (32, 32_768), (256, 8192), (1, 5000), (0, 0)]
+        .map(|(rows, width)| row_parts(rows, width, 132));
     assert_eq!(parts, [8, 4, 1, 2, 1]);
 }
 

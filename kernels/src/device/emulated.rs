@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use dsconform_emulator::{self as emulator, AddressError, Argument, Counters, Emulator, LaunchError, Module};
+use dsconform_estimate::{Estimate, estimate};
 
 use super::{
     Address, Card, ChosenBlocks, Clock, Code, Device, Hazards, Launch, Properties, TensorMap, Waiver,
@@ -16,10 +17,20 @@ use crate::{KernelError, ptx};
 pub struct EmulatedDevice {
     card: Card,
     emulator: Emulator,
-    counters: Vec<Counters>,
+    launched: Vec<Emulated>,
+    chosen: Option<ChosenBlocks>,
     stand_in: Option<PtxOverride>,
     /// Set if its owner reports hazards. Otherwise each is a fault, and so is a notice.
     hazards: Option<Hazards>,
+}
+
+/// What one kernel did.
+#[derive(Clone, Debug)]
+pub struct Emulated {
+    /// Of the blocks that ran.
+    pub counters: Counters,
+    /// Of the whole grid, if a [sample](ChosenBlocks::Sample) of it ran.
+    pub estimate: Option<Estimate>,
 }
 
 /// Shows what a kernel has printed, on standard error.
@@ -67,7 +78,7 @@ impl EmulatedDevice {
     fn with_options(options: emulator::Options, stand_in: Option<PtxOverride>) -> Self {
         let emulator = Emulator::new(emulator::Options { perturb_approximations: true, ..options });
         let card = options.card.unwrap_or(Card::A100);
-        Self { card, emulator, counters: Vec::new(), stand_in, hazards: None }
+        Self { card, emulator, launched: Vec::new(), chosen: None, stand_in, hazards: None }
     }
 
     /// Runs `work`, in which a hazard does not stop a launch, and returns the hazards beside its result.
@@ -83,8 +94,8 @@ impl EmulatedDevice {
     }
 
     /// What each kernel of the latest [`Device::launch`] did.
-    pub fn counters(&self) -> &[Counters] {
-        &self.counters
+    pub fn launched(&self) -> &[Emulated] {
+        &self.launched
     }
 }
 
@@ -127,6 +138,7 @@ impl Device for EmulatedDevice {
     }
 
     fn choose_blocks(&mut self, chosen: Option<ChosenBlocks>) {
+        self.chosen = chosen;
         self.emulator.choose_blocks(chosen);
     }
 
@@ -152,7 +164,7 @@ impl Device for EmulatedDevice {
     }
 
     fn launch(&mut self, launches: &[Launch]) -> Result<(), KernelError> {
-        self.counters.clear();
+        self.launched.clear();
         for launch in launches {
             let own;
             let (module, args) = match &launch.code {
@@ -170,6 +182,13 @@ impl Device for EmulatedDevice {
                     (&ptx.module, bytes.map(|bytes| Argument::Bytes(bytes.to_vec())).collect())
                 }
             };
+            if ChosenBlocks::needs_registers(self.chosen) {
+                let text = match &launch.code {
+                    Code::Own(name) => ptx::load(name)?,
+                    Code::Foreign(ptx) => &ptx.text,
+                };
+                module.require_registers(|| ptx::count_registers(&launch.code.to_string(), text, self.card));
+            }
             let Launch { ref entry, grid, block, cluster, shared_bytes, .. } = *launch;
             let run = emulator::Launch { entry, grid, block, cluster, shared_bytes, args: &args };
             let mut unexpected = Hazards::default();
@@ -180,7 +199,10 @@ impl Device for EmulatedDevice {
                 return Err(KernelError::Fault(hazard.to_string()));
             }
             match result {
-                Ok(counters) => self.counters.push(counters),
+                Ok(counters) => {
+                    let estimate = self.emulator.take_trace().as_ref().map(estimate);
+                    self.launched.push(Emulated { counters, estimate });
+                }
                 Err(LaunchError::Fault(fault)) => return Err(KernelError::Fault(fault.to_string())),
                 Err(LaunchError::Refused(cause)) => return Err(KernelError::Fault(cause)),
                 Err(LaunchError::OutOfReach(reason)) => return Err(KernelError::Unsupported(reason)),

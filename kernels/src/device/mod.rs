@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsconform_emulator::Module;
-pub use dsconform_emulator::{Card, ChosenBlocks, Counters, Hazards, TensorMap, Waiver};
-pub use emulated::{EmulatedDevice, PtxOverride, show_printed};
+pub use dsconform_emulator::{Card, ChosenBlocks, Counters, Ends, Hazards, TensorMap, Waiver};
+pub use dsconform_estimate::Estimate;
+pub use emulated::{Emulated, EmulatedDevice, PtxOverride, show_printed};
 pub use gpu::{GpuDevice, Monitor, Reading, serve_gpu_if_asked};
 use serde::{Deserialize, Serialize};
 

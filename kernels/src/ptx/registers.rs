@@ -1,4 +1,4 @@
-//! Counts the registers of a user's PTX, for the launches that may not fit on an SM.
+//! Counts the registers of a user's PTX, for estimates and for the launches that may not fit on an SM.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -31,7 +31,7 @@ pub fn count_registers(name: &str, ptx: &str, card: Card) -> HashMap<String, u32
         Ok(kernels) => kernels.into_iter().map(|kernel| (kernel.entry, kernel.registers)).collect(),
         Err(cause) => {
             show_printed(&format!(
-                "skipped: the check that a block of {name} has room for its registers, since {cause}"
+                "skipped: the count of the registers of {name}, which may limit the blocks on an SM, since {cause}"
             ));
             HashMap::new()
         }

@@ -17,9 +17,9 @@ pub(crate) fn sheets(records: &[Record]) -> Vec<(String, Vec<u8>)> {
     sheets.iter().map(|(kind, table)| file(kind, table)).collect()
 }
 
-/// The name and content of a file with the timings of all these runs, and of one with their counters.
-pub fn bench_csv(runs: &[BenchReport]) -> [(String, Vec<u8>); 2] {
-    [file("timings", &timings(runs)), file("counters", &counters(runs))]
+/// The name and content of a file with the timings of all these runs, of one with their counters and of one with their estimates.
+pub fn bench_csv(runs: &[BenchReport]) -> [(String, Vec<u8>); 3] {
+    [file("timings", &timings(runs)), file("counters", &counters(runs)), file("estimates", &estimates(runs))]
 }
 
 fn file(kind: &str, table: &Table) -> (String, Vec<u8>) {
@@ -97,7 +97,7 @@ fn tables(record: &Record) -> Vec<(&'static str, Table)> {
         }
         Record::Bench(run) => {
             let runs = std::slice::from_ref(run);
-            vec![("timings", timings(runs)), ("counters", counters(runs))]
+            vec![("timings", timings(runs)), ("counters", counters(runs)), ("estimates", estimates(runs))]
         }
         Record::Comparison(comparison) => {
             let table = Table::of(
@@ -156,6 +156,23 @@ fn timings(runs: &[BenchReport]) -> Table {
                 ("speedup_torch", &|timing| Cell::exact(timing.figures.speedups.get("torch").copied())),
                 ("speedup_candle", &|timing| Cell::exact(timing.figures.speedups.get("candle").copied())),
                 ("throttled", &|timing| Cell::exact(timing.throttled)),
+            ],
+        )
+    })
+}
+
+fn estimates(runs: &[BenchReport]) -> Table {
+    of_runs(runs, |run| {
+        Table::of(
+            &run.estimates,
+            &[
+                ("name", &|case| Cell::name(&case.name)),
+                ("backend", &|case| Cell::text(case.backend())),
+                ("card", &|case| Cell::text(&case.card)),
+                ("estimated_seconds", &|case| Cell::exact(Some(case.seconds))),
+                ("lower_bound_seconds", &|case| Cell::exact(Some(case.lower_bound_seconds))),
+                ("limit", &|case| Cell::text(&case.limit)),
+                ("registers", &|case| Cell::optional(case.registers)),
             ],
         )
     })

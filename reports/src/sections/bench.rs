@@ -13,18 +13,21 @@ pub(super) fn section(run: &BenchReport) -> Section {
         run.timings.iter().map(|timing| Test::new(&timing.name, &timing.platform.backend, Verdict::Pass, ""));
     let counted_cases =
         run.counters.iter().map(|case| Test::new(&case.name, case.backend(), Verdict::Pass, ""));
+    let estimated =
+        run.estimates.iter().map(|case| Test::new(&case.name, case.backend(), Verdict::Pass, "estimated"));
     let untimed = run.untimed.iter().map(|own| {
         Test::new(&own.name, &own.backend, Some(own.verdict).filter(|&own| own != Verdict::Pass), &own.reason)
     });
     let summary = format!(
-        "{} timed, {} counted on the emulator, {} not measured (commit {})",
+        "{} timed, {} counted on the emulator, {} estimated, {} not measured (commit {})",
         run.timings.len(),
         run.counters.len(),
+        run.estimates.len(),
         run.untimed.len(),
         run.revision
     );
     let mut section = Section::new("Benchmarks", run.verdict, summary);
-    section.tests = timed.chain(counted_cases).chain(untimed).collect();
+    section.tests = timed.chain(counted_cases).chain(estimated).chain(untimed).collect();
     section.notes.push(format!("Started at {}.", run.started));
     for platform in run.timings.iter().map(|timing| &timing.platform).unique() {
         let own = Vec::from_iter(run.timings.iter().filter(|timing| timing.platform == *platform));
@@ -45,6 +48,9 @@ pub(super) fn section(run: &BenchReport) -> Section {
 
     let counters = ("CUDA kernels on the emulator: counts, not times".to_owned(), counters(run));
     if run.timings.is_empty() { &mut section.tables } else { &mut section.appendices }.push(counters);
+    let estimates =
+        ("CUDA kernels by the time model: estimates, not measurements".to_owned(), estimates(run));
+    if run.timings.is_empty() { &mut section.tables } else { &mut section.appendices }.push(estimates);
     section.tables.retain(|(_, table)| !table.rows.is_empty());
     let code = Table::of(
         &run.code,
@@ -95,6 +101,23 @@ fn counters(run: &BenchReport) -> Table {
             ("Instructions", &|case| Cell::count(case.instructions)),
         ],
     )
+}
+
+fn estimates(run: &BenchReport) -> Table {
+    let table = Table::of(
+        &run.estimates,
+        &[
+            ("Case", &|case| Cell::name(&case.name)),
+            ("Backend", &|case| Cell::text(case.backend())),
+            ("GPU", &|case| Cell::text(&case.card)),
+            ("Estimate", &|case| Cell::shown(Some(case.seconds), duration)),
+            ("Lower bound", &|case| Cell::shown(Some(case.lower_bound_seconds), duration)),
+            ("Limit", &|case| Cell::text(&case.limit)),
+            ("Registers", &|case| Cell::optional(case.registers)),
+            ("Busiest line", &|case| Cell::optional(case.lines.first().map(|own| &own.line))),
+        ],
+    );
+    table.without_empty_columns()
 }
 
 /// The roofline peaks of one device, and the mean of its speed-ups.

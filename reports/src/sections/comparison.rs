@@ -41,8 +41,7 @@ pub(super) fn section(comparison: &Comparison) -> Section {
 
 /// The old value, the new one and the growth, each empty if it is not known.
 fn values(change: &Change) -> [String; 3] {
-    let show =
-        |value: f64| if change.figure == Change::SECONDS { duration(value) } else { value.to_string() };
+    let show = |value: f64| if change.is_time() { duration(value) } else { value.to_string() };
     let ratio = change.old.zip(change.new).map(|(old, new)| match old {
         0.0 if new > 0.0 => "from none".to_owned(),
         0.0 => growth(1.0),

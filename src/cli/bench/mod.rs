@@ -81,7 +81,7 @@ impl Bench {
             Some(Command::Compare(compare)) => compare.run(),
             Some(Command::History(show)) => show.run(),
             None if self.run.list => {
-                let names = dsconform_bench::list(&self.run.selection()?)?;
+                let names = dsconform_bench::list(&self.run.selection()?, self.run.tier)?;
                 Ok(Answer::pass(names.join("\n"), json!({"benchmarks": names})))
             }
             None => self.run.run(),
@@ -112,7 +112,7 @@ impl Run {
                 .unwrap_or_else(|| self.output.clone().unwrap_or_else(target_folder).join("criterion")),
         };
         // Mistakes in the input are reported before the long run starts.
-        dsconform_bench::list(&options.selection)?;
+        dsconform_bench::list(&options.selection, options.tier)?;
         let mut history = History::read_if_any(&history_path)?;
         history.damage.as_deref().inspect(|damage| log(damage));
         let old = self.against.as_deref().map(|name| compare::find_run(name, &history_path)).transpose()?;
@@ -124,7 +124,7 @@ impl Run {
         if !self.criterion.measures() {
             return Ok(tried(&run));
         }
-        let is_kept = !self.no_history && run.timings.len() + run.counters.len() + run.untimed.len() > 0;
+        let is_kept = !self.no_history && (run.has_figures() || !run.untimed.is_empty());
         let appended = is_kept.then(|| history.append(&run)).transpose();
         let mut answer = Answer::of(run.verdict, &run)?;
         let mut records = vec![Record::Bench(run.clone())];

@@ -291,7 +291,8 @@ pub(super) fn enqueue(launches: &[ReadyLaunch], stream: sys::CUstream) -> Result
         let no_extra = ptr::null_mut();
         // SAFETY: the function's module is loaded, and there is a pointer for each parameter that its PTX declares.
         // The driver only copies what they and the configuration point to, before it returns.
-        unsafe { sys::cuLaunchKernelEx(&config, *function, pointers.as_ptr().cast_mut(), no_extra) }.result()?;
+        unsafe { sys::cuLaunchKernelEx(&config, *function, pointers.as_ptr().cast_mut(), no_extra) }
+            .result()?;
     }
     Ok(())
 }
