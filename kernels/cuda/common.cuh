@@ -42,7 +42,7 @@ DEVICE u32 warp_index() { return threadIdx.x / WARP; }
 DEVICE u32 ceil_div(u32 count, u32 unit) { return (count + unit - 1) / unit; }
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Tells the compiler that the whole warp has this value. It then branches cheaply, and may keep it in a uniform register.
+// Tells the compiler that the whole warp has this value. It may then keep it in a uniform register.
 DEVICE u32 uniform(u32 x) { return __shfl_sync(FULL_MASK, x, 0); }
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }

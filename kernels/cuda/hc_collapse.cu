@@ -5,7 +5,7 @@
 //   FLOPs     8 * hidden per token.
 //   Limit     Memory. With few tokens, Sinkhorn's chain of divisions.
 //   Schedule  A block takes one token, or a slice of its channels if tokens are few. Its warps add up the splits in a
-//             fixed order. Eight then sum the weighted streams, while a ninth runs Sinkhorn with a lane for each element.
+//             fixed order. Eight then sum the weighted streams, while a ninth runs Sinkhorn.
 
 #include "hc_sums.cuh"
 
@@ -62,7 +62,8 @@ template <class T> DEVICE float logit_of_lane(const Params<T>& p, u64 token) {
 #pragma unroll
     for (int other = 0; other < WARPS; ++other) by_warp[other] = s_sums[other][lane];
     const float sum = total(by_warp), squares = __shfl_sync(FULL_MASK, sum, SQUARES);
-    const float factor = p.norm_factor ? p.norm_factor[token] : inverse_rms(squares, STREAMS * p.hidden, p.norm_epsilon);
+    const float factor =
+        p.norm_factor ? p.norm_factor[token] : inverse_rms(squares, STREAMS * p.hidden, p.norm_epsilon);
     return fmaf(alpha, factor * sum, base);
 }
 

@@ -12,13 +12,7 @@ template <class T, int N> struct StreamVectors {
     DEVICE static StreamVectors load(const T* g_first, u32 hidden) {
         StreamVectors x;
 #pragma unroll
-        for (int stream = 0; stream < STREAMS; ++stream) {
-#ifdef HINT
-            if constexpr (sizeof(T) * N == 16) { u32* w = x.streams[stream].words;
-            asm volatile("ld.global" HINT ".v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(__cvta_generic_to_global(g_first + stream * hidden))); } else
-#endif
-            x.streams[stream] = load_packed<N>(g_first + stream * hidden);
-        }
+        for (int stream = 0; stream < STREAMS; ++stream) x.streams[stream] = load_packed<N>(g_first + stream * hidden);
         return x;
     }
 };

@@ -1,9 +1,9 @@
-// The first launch of hc/pre, hc/post_pre and hc/head: multiplies the streams by the projection, and sums their squares.
+// The first launch of hc/pre, hc/post_pre and hc/head: the streams' products with the projection, and their squares.
 //
 // It is a split-K GEMM on tensor cores with the accuracy of float32. Each operand is written as a sum of bfloat16
-// pieces: three for a float32 value, which is exact. A block takes 128 tokens and one split of the channels, 64 channels
-// of all four streams at a time. Its threads cut that chunk of the projection into pieces in shared memory, and stack
-// them as the rows of A. Each warp takes 16 tokens, whose streams go from memory straight to B fragments.
+// pieces: three for a float32 value, which is exact. A block takes 128 tokens and one split of the channels, 64
+// channels of all four streams at a time. Its threads cut that chunk of the projection into pieces in shared memory,
+// and stack them as the rows of A. Each warp takes 16 tokens, whose streams go from memory straight to B fragments.
 #pragma once
 
 #include "hc_sums.cuh"
@@ -50,6 +50,7 @@ struct ProjectParams {
 template <class T, int ROWS, class Source> struct Projector {
     // The steps by which the loads run ahead, as far as the registers allow.
     static constexpr int AHEAD = sizeof(T) == 4 ? 0 : 128 / sizeof(typename Source::Fetched);
+    // Those of the weights do too, unless the pieces of the streams need their registers.
     static constexpr bool WEIGHTS_RUN_AHEAD = AHEAD >= PIECES<T>;
     // Groups of 8 rows: those of the projection, and those of all its pieces, of which two make an A fragment.
     static constexpr int GROUPS = (ROWS + 7) / 8, PIECE_GROUPS = PIECES<fp32> * GROUPS, TILES = (PIECE_GROUPS + 1) / 2;
@@ -69,7 +70,7 @@ template <class T, int ROWS, class Source> struct Projector {
     Floats<2> dots[2][GROUPS] = {};
     float squares[2] = {};
 
-    DEVICE u32 own_channel(u32 chunk_start, u32 step) const { return chunk_start + step * STEP_CHANNELS + lane % 4 * 8; }
+    DEVICE u32 own_channel(u32 start, u32 step) const { return start + step * STEP_CHANNELS + lane % 4 * 8; }
     DEVICE bool exists(int half, u32 channel) const { return token + 8 * half < p.tokens && channel < end_channel; }
 
     DEVICE void fetch_weights(u32 chunk_start) {
@@ -110,7 +111,8 @@ template <class T, int ROWS, class Source> struct Projector {
         Floats<2> sums[2][GROUPS];
 #pragma unroll
         for (int tile = TILES - 1; tile >= 0; --tile) {
-            const Words<4> fragments[2] = {s_weights[step][stream][tile][0][lane], s_weights[step][stream][tile][1][lane]};
+            const Words<4> fragments[2] = {s_weights[step][stream][tile][0][lane],
+                                           s_weights[step][stream][tile][1][lane]};
             Floats<4> products[2] = {};
 #pragma unroll
             for (int i = 0; i < 4 * PIECES<T>; ++i) {
@@ -136,7 +138,10 @@ template <class T, int ROWS, class Source> struct Projector {
         for (u32 stream = 0; stream < STREAMS; ++stream) {
             multiply(step, stream, {top.streams[0], bottom.streams[0]});
 #pragma unroll
-            for (int i = 1; i < STREAMS; ++i) top.streams[i - 1] = top.streams[i], bottom.streams[i - 1] = bottom.streams[i];
+            for (int i = 1; i < STREAMS; ++i) {
+                top.streams[i - 1] = top.streams[i];
+                bottom.streams[i - 1] = bottom.streams[i];
+            }
         }
     }
 
@@ -194,7 +199,8 @@ template <class T, int ROWS, class Source> struct Projector {
     }
 };
 
-template <class T, int ROWS, class Source, class Params> DEVICE void project(const ProjectParams& p, const Params& source) {
+template <class T, int ROWS, class Source, class Params>
+DEVICE void project(const ProjectParams& p, const Params& source) {
     __shared__ typename Projector<T, ROWS, Source>::Weights s_weights;
     Projector<T, ROWS, Source>{p, s_weights}.run(source);
 }

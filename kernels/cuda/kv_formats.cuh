@@ -92,7 +92,7 @@ struct PackedV4 {
     static constexpr bool IS_FP8 = true;
     using Scales = Words<2>;
     static_assert(BYTES == ROPE_OFFSET + (WIDTH - 448) * sizeof(bf16), "the RoPE channels end the entry");
-    static_assert(BYTES % 16 == 0 && BYTES + sizeof(Scales) <= STAGED_BYTES, "the scales are staged after whole chunks");
+    static_assert(BYTES % 16 == 0 && BYTES + sizeof(Scales) <= STAGED_BYTES, "the scales follow whole chunks");
 
     DEVICE static u32 offset(Slot at) { return at.slot & ((1u << at.log2_page_size) - 1); }
     DEVICE static const char* page(Slot at) {

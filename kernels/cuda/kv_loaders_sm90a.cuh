@@ -11,9 +11,6 @@ constexpr int TILE_KEYS = 64;
 constexpr int TILE_BOXES = 9;
 // A tile's first half holds consumer 0's channels. The second holds consumer 1's, and then any RoPE channels.
 constexpr int HALF_BOXES = 4;
-#ifndef AHEAD
-#define AHEAD 2
-#endif
 
 struct KvBuffers {
     Box<TILE_KEYS> tiles[CONSUMERS][TILE_BOXES];
@@ -58,7 +55,7 @@ struct PageLoader : KvLoader<Plain<576>, PagedKeys> {
         const u32 page_keys = min(TILE_KEYS, 1 << keys.log2_page_size);
         const u32 rows[2] = {lane_index() * page_keys, (lane_index() + WARP) * page_keys};
         for_each_tile([&](u32 buffer, u32 first_key) {
-            // TMA zero-fills a box at a negative slot.
+            // TMA zero-fills a box at a negative slot. The lookups come before the waits, which hide them.
             int slots[2];
 #pragma unroll
             for (int own = 0; own < 2; ++own) {
@@ -66,8 +63,8 @@ struct PageLoader : KvLoader<Plain<576>, PagedKeys> {
                 const int page = rows[own] < TILE_KEYS ? locator.look_up(key) : -1;
                 slots[own] = page < 0 ? -TILE_KEYS : locator.slot_of(key, page).slot;
             }
-            const u32 later_key = first_key + AHEAD * TILE_KEYS + rows[0];
-            const int later_page = AHEAD && rows[0] < TILE_KEYS ? locator.look_up(later_key) : -1;
+            const u32 later_key = first_key + CONSUMERS * TILE_KEYS + rows[0];
+            const int later_page = rows[0] < TILE_KEYS ? locator.look_up(later_key) : -1;
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 PipelineStage& pipe = kv.halves[buffer][half];
@@ -106,7 +103,7 @@ template <class Format, class Keys, int ENTRY_THREADS> struct GatheringLoader : 
     DEVICE void prefetch_tile(u32 first_key, const Found& found) const {
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
-            if (!AHEAD || found.passes[pass] < 0) continue;
+            if (found.passes[pass] < 0) continue;
             const char* g_entry = Format::entry(this->locator.slot_of(first_key + row_of(pass), found.passes[pass]));
 #pragma unroll
             for (int first = 0; first < Format::BYTES + 127; first += 128 * ENTRY_THREADS) {
@@ -181,7 +178,9 @@ template <class T, class Format, class Keys> struct ConvertingLoader : Gathering
                 continue;
             }
 #pragma unroll
-            for (int i = 0; i < 2; ++i) fetched.rope[i] = load_words<4>(g_entry + Format::ROPE_OFFSET + 16 * rope_chunk(i));
+            for (int i = 0; i < 2; ++i) {
+                fetched.rope[i] = load_words<4>(g_entry + Format::ROPE_OFFSET + 16 * rope_chunk(i));
+            }
         }
         fetched.scales = Format::scales(at);
         return fetched;

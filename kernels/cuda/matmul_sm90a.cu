@@ -14,10 +14,7 @@
 #include "gemm.cuh"
 #include "wgmma.cuh"
 
-#ifndef CLUSTER_SIZE
-#define CLUSTER_SIZE 2
-#endif
-constexpr int CLUSTER = CLUSTER_SIZE;
+constexpr int CLUSTER = 2;
 constexpr int WGMMA_M = 64;
 constexpr int CONSUMER_M_BLOCKS = 2;
 constexpr int BLOCK_M = CONSUMERS * CONSUMER_M_BLOCKS * WGMMA_M;
@@ -89,13 +86,8 @@ struct Matmul {
                                                        sizeof shared.w[0] + m_blocks * sizeof shared.x[0][0]);
 #pragma unroll 1
                 for (u32 m_block = blockIdx.x % CLUSTER; m_block < m_blocks; m_block += CLUSTER) {
-#if CLUSTER_SIZE == 1
-                    tma_load(&shared.x[stage][m_block], params.x, k_block * BLOCK_K,
-                                           rows.first + m_block * WGMMA_M, 0, full_barrier);
-#else
                     tma_multicast<CLUSTER>(&shared.x[stage][m_block], params.x, k_block * BLOCK_K,
                                            rows.first + m_block * WGMMA_M, 0, full_barrier);
-#endif
                 }
 #pragma unroll
                 for (int half = 0; half < 2; ++half) {
@@ -153,7 +145,9 @@ struct Matmul {
             const u32 m_block = own * CONSUMERS + consumer, row = m_block * WGMMA_M + warp_row() + lane_index() / 4;
             const float x_scales[2] = {scales.x[row], scales.x[row + 8]};
             Floats<4> partial[BLOCKS];
-            run_wgmma([&] { wgmma_boxes<e4m3>(partial, shared.x[stage][m_block], 0, shared.w[stage], false); }, partial);
+            run_wgmma([&] {
+                wgmma_boxes<e4m3>(partial, shared.x[stage][m_block], 0, shared.w[stage], false);
+            }, partial);
             const bool is_last = own == CONSUMER_M_BLOCKS - 1 || (m_block + CONSUMERS) * WGMMA_M >= rows;
             if (is_last) release();
 #pragma unroll

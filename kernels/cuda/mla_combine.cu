@@ -38,10 +38,9 @@ template <int PASSES, class T> DEVICE void mla_combine(const SplitParams<T>& p) 
         for (int i = 0; i < BATCH; ++i) {
             if (first + i > parts.last) continue;
             own[i] = p.part_softmax[part_row(first + i)];
+            const float* g_own = p.part_out + part_row(first + i) * V_HEAD_DIM + first_channel;
 #pragma unroll
-            for (int pass = 0; pass < PASSES; ++pass) {
-                vectors[i][pass] = load<4>(p.part_out + part_row(first + i) * V_HEAD_DIM + first_channel + pass * WARP * 4);
-            }
+            for (int pass = 0; pass < PASSES; ++pass) vectors[i][pass] = load<4>(g_own + pass * WARP * 4);
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {

@@ -1,7 +1,7 @@
 // mla/sparse on Hopper.
 //
 //   Bytes     As in mla_sparse.cu.
-//   FLOPs     2 * (576 + 512) per key for each of a block's 64 rows, used or not, and 3 per channel to dequantise a key.
+//   FLOPs     2 * (576 + 512) per key for each of a block's 64 rows, used or not, and 3 per channel to dequantise it.
 //   Limit     The tensor cores. With an FP8 KV cache, the one warpgroup that dequantises it.
 //   Schedule  That of mla_decode_sm90a.cu, with each token as a sequence.
 

@@ -73,7 +73,9 @@ template <class T, class Team> struct Selection {
         }
         commit_copies();
 #pragma unroll
-        for (int i = 0; i < BINS * WARP / 4; i += THREADS) store_words<4>(scratch.counters[0] + 4 * (i + threadIdx.x), {});
+        for (int first = 0; first < BINS * WARP; first += 4 * THREADS) {
+            store_words<4>(scratch.counters[0] + first + 4 * threadIdx.x, {});
+        }
         wait_for_copies<0>();
         __syncthreads();
     }
@@ -190,7 +192,8 @@ template <class T, class Team> struct Selection {
         });
         const u32 first_warp = Team::part() * WARPS, warp = first_warp + warp_index();
         above = __reduce_add_sync(FULL_MASK, above), equal = __reduce_add_sync(FULL_MASK, equal);
-        if (lane_index() < 2) Team::publish((lane_index() ? scratch.equal : scratch.above)[warp], lane_index() ? equal : above);
+        const bool is_tie = lane_index() == 1;
+        if (lane_index() < 2) Team::publish((is_tie ? scratch.equal : scratch.above)[warp], is_tie ? equal : above);
         Team::sync();
         above = before(scratch.above, warp), equal = before(scratch.equal, warp);
 
@@ -223,5 +226,7 @@ template <class T, class Team> struct Selection {
     }
 };
 
-#define SELECTION_ENTRY(NAME, T, TEAM) \
-    extern "C" __global__ void __launch_bounds__(THREADS, 2) NAME##_##T(const Params<T> p) { Selection<T, TEAM>{p}.run(); }
+#define SELECTION_ENTRY(NAME, T, TEAM)                                                       \
+    extern "C" __global__ void __launch_bounds__(THREADS, 2) NAME##_##T(const Params<T> p) { \
+        Selection<T, TEAM>{p}.run();                                                         \
+    }

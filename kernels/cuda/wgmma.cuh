@@ -1,5 +1,5 @@
-// wgmma with M = 64, N = 64, 128 or 256, and 32 bytes of K. Each warp's 16 rows of the accumulator are laid out as those of
-// mma.sync.
+// wgmma with M = 64, N = 64, 128 or 256, and 32 bytes of K. Each warp's 16 rows of the accumulator are laid out as
+// those of mma.sync.
 #pragma once
 
 #include "hopper.cuh"
@@ -8,13 +8,14 @@
 struct e4m3;
 
 // The matrix descriptor of boxes with the 128-byte swizzle, from `chunks` of 16 bytes after `s_start`. Eight rows take
-// 1024 bytes. In a cluster, an address has its block's rank above the 18 bits that a descriptor takes. The asm keeps the
-// arithmetic in 32 bits.
+// 1024 bytes. In a cluster, an address has its block's rank above the 18 bits that a descriptor takes. The asm keeps
+// the arithmetic in 32 bits.
 DEVICE u64 make_descriptor(const void* s_start, u32 chunks, u32 box_bytes) {
     u32 start;
     asm("bfe.u32 %0, %1, 4, 14;" : "=r"(start) : "r"(shared_address(s_start)));
     u64 descriptor;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(start + chunks + (box_bytes / 16 << 16)), "n"(1 << 30 | 1024 / 16));
+    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor)
+        : "r"(start + chunks + (box_bytes / 16 << 16)), "n"(1 << 30 | 1024 / 16));
     return descriptor;
 }
 

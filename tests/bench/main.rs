@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod estimated_edits;
 mod scripted;
 mod slow_edits;
 
@@ -19,8 +20,9 @@ fn save(folder: &Path, name: &str, json: &Value) {
 }
 
 fn regressed(run: &Run) -> Vec<&str> {
+    let comparison = run.json.get("comparison").unwrap_or(&run.json);
     let changes =
-        run.json["changes"].as_array().unwrap().iter().filter(|change| change["outcome"] == "regressed");
+        comparison["changes"].as_array().unwrap().iter().filter(|change| change["outcome"] == "regressed");
     changes.map(|change| change["figure"].as_str().unwrap()).collect()
 }
 

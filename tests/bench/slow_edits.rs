@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::{Run, regressed};
 
 /// As `dsconform_in`, but with the user's cache, where the compilers are.
-fn run(folder: &Path, arguments: &[&str]) -> Run {
+pub fn run(folder: &Path, arguments: &[&str]) -> Run {
     let output = assert_cmd::cargo::cargo_bin_cmd!()
         .current_dir(folder)
         .args(arguments)
