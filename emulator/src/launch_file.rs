@@ -7,6 +7,7 @@ use dsconform_tensor::{DType, FileError, Tensor, TensorFile, read_text};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::tensor_map_encoding::Im2col;
 use crate::{
     Argument, Card, Counters, Emulator, Fault, Hazards, Launch, LaunchError, Module, Options, TensorMap,
     Waiver,
@@ -52,6 +53,7 @@ enum Source {
         tensor: Box<Source>,
         box_shape: Vec<usize>,
         swizzle: u32,
+        im2col: Option<Im2col>,
     },
     /// The multimem address of an input or an output.
     Multimem(Box<Source>),
@@ -131,8 +133,14 @@ impl Source {
                 let mut map: Map<String, Value> = field(object, "tensor_map")?;
                 let box_shape = field(&map, "box")?;
                 let swizzle = if map.contains_key("swizzle") { field(&map, "swizzle")? } else { 0 };
-                map.retain(|key, _| key != "box" && key != "swizzle");
-                Self::TensorMap { tensor: Self::parse_tensor(&map, "tensor_map")?, box_shape, swizzle }
+                let im2col = map.contains_key("im2col").then(|| field(&map, "im2col")).transpose()?;
+                map.retain(|key, _| !matches!(key.as_str(), "box" | "swizzle" | "im2col"));
+                Self::TensorMap {
+                    tensor: Self::parse_tensor(&map, "tensor_map")?,
+                    box_shape,
+                    swizzle,
+                    im2col,
+                }
             }
             ["multimem"] => Self::Multimem(Self::parse_tensor(&field(object, "multimem")?, "multimem")?),
             ["scratch"] => Self::Scratch(field(object, "scratch")?),
@@ -201,8 +209,8 @@ impl Source {
             Self::Scalar(scalar) => return Ok(scalar.clone()),
             Self::TensorMap { .. } | Self::Multimem(_) => unreachable!("arguments nest only once"),
         };
-        let (box_shape, swizzle) = match self {
-            Self::TensorMap { box_shape, swizzle, .. } => (box_shape, swizzle),
+        let (box_shape, swizzle, im2col) = match self {
+            Self::TensorMap { box_shape, swizzle, im2col, .. } => (box_shape, swizzle, im2col),
             Self::Multimem(_) => return Ok(Argument::U64(Emulator::multimem_address(address))),
             _ => return Ok(Argument::U64(address)),
         };
@@ -210,7 +218,7 @@ impl Source {
             |axis| shape[axis..].iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
         let strides = &Vec::from_iter((1..shape.len()).map(stride));
         let map = TensorMap { address, dtype, shape, strides, box_shape, swizzle: *swizzle };
-        Ok(Argument::Bytes(map.encode()?.into()))
+        Ok(Argument::Bytes(map.encode_as(im2col.as_ref())?.into()))
     }
 
     /// What the argument points to, directly or not.

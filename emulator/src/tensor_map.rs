@@ -1,12 +1,11 @@
 //! Tensor maps, which tell a bulk copy how to cut boxes from a tensor.
 
-use dsconform_tensor::DType;
-
+use crate::FaultKind;
+use crate::im2col::{Mode, Span, Window};
 use crate::numeric::Format;
 use crate::simd::Arithmetic;
 use crate::syntax::{Kind, Type};
-use crate::tensor_map_fields::{BYTES, Field, MAX_RANK, is_im2col};
-use crate::{FaultKind, LaunchError};
+use crate::tensor_map_fields::{BYTES, Field, Im2colFields, MAX_RANK, is_im2col};
 
 pub(crate) const ALIGNMENT: usize = 64;
 /// Bulk copies move memory in aligned pieces of this many bytes.
@@ -15,9 +14,11 @@ pub(crate) const CHUNK: usize = 16;
 pub(crate) const NAN_FILL: u16 = 0x7ff7;
 const MAX_BOX: u64 = 256;
 /// The width of a swizzled row, by the code of its mode.
-const SWIZZLES: [u32; 4] = [0, 32, 64, 128];
-/// The bytes that a swizzle keeps together, by the code of its atomicity. The emulator lacks the one that flips halves.
-const ATOMS: [u64; 4] = [16, 32, 0, 64];
+pub(crate) const SWIZZLES: [u32; 4] = [0, 32, 64, 128];
+/// The bytes that a swizzle keeps together, by the code of its atomicity.
+const ATOMS: [u64; 4] = [16, 32, 32, 64];
+/// The code of the atomicity that also swaps the halves of each chunk, in every second line of 128 bytes.
+const FLIPPING: usize = 2;
 /// The types after [`ELEMENTS`], which are packed: the bits of an element, and how many share a chunk of shared memory.
 const PACKED: [(u64, u64); 3] = [(4, 32), (4, 16), (6, 16)];
 /// The box rows and the coordinates of the types with padding come in multiples of this many elements.
@@ -37,126 +38,6 @@ pub(crate) const ELEMENTS: [Type; 13] = {
     let tf32 = of(Kind::Float(Format::TF32), 32);
     [byte, short, Type::U32, Type::S32, Type::U64, long, f16, f32, f32, Type::F64, bf16, tf32, tf32]
 };
-
-/// What `cuTensorMapEncodeTiled` takes, with the dimensions outermost first. Loads fill with zeros.
-#[derive(Clone, Copy, Debug)]
-pub struct TensorMap<'a> {
-    /// Where the tensor starts.
-    pub address: u64,
-    /// The type of its elements.
-    pub dtype: DType,
-    /// Its one to five dimensions.
-    pub shape: &'a [usize],
-    /// In bytes, for all dimensions but the last, which is contiguous.
-    pub strides: &'a [usize],
-    /// The elements that one copy moves along each dimension.
-    pub box_shape: &'a [usize],
-    /// 0, 32, 64 or 128 bytes.
-    pub swizzle: u32,
-}
-
-impl TensorMap<'_> {
-    /// The 128 bytes to pass to an emulated kernel, or why a driver would refuse the map.
-    pub fn encode(&self) -> Result<[u8; BYTES], String> {
-        let rank = self.shape.len();
-        if !(1..=MAX_RANK).contains(&rank) || self.box_shape.len() != rank || self.strides.len() != rank - 1 {
-            return Err(format!("the tensor map needs 1 to {MAX_RANK} dimensions, and a box of as many"));
-        }
-        let swizzle = SWIZZLES.iter().position(|&width| width == self.swizzle);
-        let swizzle =
-            swizzle.ok_or_else(|| format!("the tensor map's swizzle must be one of {SWIZZLES:?}"))?;
-        let element = match self.dtype {
-            DType::I16 | DType::U16 => 1,
-            DType::U32 => 2,
-            DType::I32 => 3,
-            DType::U64 => 4,
-            DType::I64 => 5,
-            DType::F16 => 6,
-            DType::F32 => 7,
-            DType::F64 => 9,
-            DType::BF16 => 10,
-            DType::F8E4M3 | DType::F8E5M2 | DType::F8E8M0 | DType::I8 | DType::U8 | DType::Bool => 0,
-        };
-        let mut map = [0; BYTES];
-        for (field, sizes) in
-            [(Field::Strides, self.strides), (Field::Shape, self.shape), (Field::Box, self.box_shape)]
-        {
-            field.set(&mut map, sizes.iter().rev().map(|&size| size as u64));
-        }
-        Field::Steps.set(&mut map, [1; MAX_RANK]);
-        for (field, value) in [
-            (Field::Address, self.address),
-            (Field::LastAxis, rank as u64 - 1),
-            (Field::Element, element),
-            (Field::Swizzle, swizzle as u64),
-        ] {
-            field.set(&mut map, [value]);
-        }
-        Tiling::read(&map).map(|_| map).map_err(|(_, flaw)| flaw)
-    }
-}
-
-/// The arguments of `cuTensorMapEncodeTiled` as they are: dimensions innermost first, and modes by the driver's codes.
-#[allow(missing_docs, reason = "the driver's manual has them")]
-#[derive(Clone, Copy, Debug)]
-pub struct DriverTensorMap<'a> {
-    pub element: u32,
-    pub address: u64,
-    pub shape: &'a [u64],
-    pub strides: &'a [u64],
-    pub box_shape: &'a [u32],
-    pub steps: &'a [u32],
-    pub interleave: u32,
-    pub swizzle: u32,
-    pub fill: u32,
-}
-
-impl DriverTensorMap<'_> {
-    /// The 128 bytes to pass to an emulated kernel. A driver would return an error for a [`LaunchError::Refused`].
-    pub fn encode(&self) -> Result<[u8; BYTES], LaunchError> {
-        // The driver numbers f64, bf16 and flushed f32 in another order than PTX does.
-        let element = match self.element {
-            8 | 9 => self.element + 1,
-            10 => 8,
-            same => same,
-        };
-        let lacks = |what: &str| LaunchError::Invalid(format!("the emulator lacks tensor maps with {what}"));
-        let (_, per_chunk) = packing(element as usize).ok_or_else(|| lacks("this type"))?;
-        // The driver numbers the widest swizzle with each of its larger atoms after the others.
-        let swizzle = self.swizzle.min(3);
-        let atomicity = self.swizzle - swizzle;
-        let width = SWIZZLES[swizzle as usize];
-        if ATOMS.get(atomicity as usize).is_none_or(|&atom| atom == 0) {
-            return Err(lacks("this swizzle"));
-        }
-        if self.interleave != 0 {
-            return Err(lacks("an interleave"));
-        }
-        if self.box_shape.first().is_some_and(|&row| {
-            (CHUNK as u64..width.into()).contains(&(u64::from(row) * CHUNK as u64 / per_chunk))
-        }) {
-            return Err(lacks("a box that is narrower than its swizzle"));
-        }
-        let mut map = [0; BYTES];
-        Field::Strides.set(&mut map, self.strides.iter().copied());
-        Field::Shape.set(&mut map, self.shape.iter().copied());
-        for (field, values) in [(Field::Box, self.box_shape), (Field::Steps, self.steps)] {
-            field.set(&mut map, values.iter().map(|&value| value.into()));
-        }
-        Field::Address.set(&mut map, [self.address]);
-        let last_axis = (self.shape.len() as u32).wrapping_sub(1);
-        for (field, value) in [
-            (Field::LastAxis, last_axis),
-            (Field::Element, element),
-            (Field::Swizzle, swizzle),
-            (Field::Atomicity, atomicity),
-            (Field::Fill, self.fill),
-        ] {
-            field.set(&mut map, [value.into()]);
-        }
-        Tiling::read(&map).map(|_| map).map_err(|(_, flaw)| LaunchError::Refused(flaw))
-    }
-}
 
 /// The bits of an element of the type `code` in global memory, and how many share a chunk of shared memory.
 fn packing(code: usize) -> Option<(u64, u64)> {
@@ -199,25 +80,85 @@ struct Axis {
 pub(crate) struct Tiling {
     address: u64,
     axes: Vec<Axis>,
+    /// For `im2col`, whose box is one pixel.
+    window: Option<Window>,
     /// `None` if it is packed.
     pub element: Option<Type>,
     /// Of an element in global memory.
     pub bits: u64,
     /// The elements in a chunk of shared memory.
     per_chunk: u64,
-    pub swizzle: Swizzle,
+    swizzle: Swizzle,
+    flips: bool,
     pub fills_with_nan: bool,
 }
 
 type Invalid = (FaultKind, String);
 
+fn invalid(kind: FaultKind, rule: &str) -> Invalid {
+    (kind, format!("the tensor map needs {rule}"))
+}
+
 fn require(holds: bool, kind: FaultKind, rule: &str) -> Result<(), Invalid> {
-    if holds { Ok(()) } else { Err((kind, format!("the tensor map needs {rule}"))) }
+    if holds { Ok(()) } else { Err(invalid(kind, rule)) }
+}
+
+fn read_axes(map: &[u8; BYTES], rank: usize) -> Result<Vec<Axis>, Invalid> {
+    use FaultKind::{Misaligned, OutOfBounds};
+    let mut axes = Vec::new();
+    for axis in 0..rank {
+        let [size, extent, step] = [Field::Shape, Field::Box, Field::Steps].map(|field| field.get(map, axis));
+        require(
+            size <= 1 << 32 && (1..=MAX_BOX).contains(&extent),
+            OutOfBounds,
+            "sizes, and a box of 1 to 256",
+        )?;
+        require((1..=8).contains(&step), OutOfBounds, "element strides of 1 to 8")?;
+        let (stride, step) = if axis == 0 { (0, 1) } else { (Field::Strides.get(map, axis - 1), step) };
+        require(stride < 1 << 40, OutOfBounds, "strides below 2^40")?;
+        require(stride.is_multiple_of(CHUNK as u64), Misaligned, "strides that are multiples of 16 bytes")?;
+        let count = if axis > 0 && is_im2col(map) { 1 } else { extent.div_ceil(step) };
+        axes.push(Axis { size, stride, count, step });
+    }
+    Ok(axes)
+}
+
+/// What the emulator lacks of a map, whether or not it is valid.
+pub(crate) fn unknown_layout(map: &[u8; BYTES]) -> Option<&'static str> {
+    let last_axis = Field::LastAxis.get(map, 0).min(MAX_RANK as u64 - 1) as usize;
+    match is_im2col(map) {
+        _ if matches!(Field::Interleave.get(map, 0), 1 | 2) => Some("tensor maps with an interleave"),
+        true if !Im2colFields::are_in(map) => {
+            Some("tensor maps for im2col that were made without the driver")
+        }
+        true if (2..=8).contains(&Field::Steps.get(map, last_axis)) => {
+            Some("im2col with an element stride between images")
+        }
+        _ => None,
+    }
+}
+
+/// The window of a map for `im2col`, whose axes are the channels, W, H, D and the images.
+fn read_window(map: &[u8; BYTES], axes: &[Axis]) -> Result<Window, Invalid> {
+    use FaultKind::{OutOfBounds, Uninitialized};
+    let Some(Im2colFields { mode, pixels, lower, upper }) = Im2colFields::get(map, axes.len()) else {
+        return Err(invalid(Uninitialized, "3 to 5 dimensions and a known mode for im2col"));
+    };
+    let span = |(axis, (lower, upper)): (usize, (i64, i64))| {
+        let Axis { size, step, .. } = axes[axis];
+        Span { axis, range: lower..size as i64 + upper, step: step as i64 }
+    };
+    let spans = Vec::from_iter((1..).zip(lower.into_iter().zip(upper)).map(span));
+    require(
+        spans.iter().all(|span| !span.range.is_empty()),
+        OutOfBounds,
+        "a bounding box that is not empty",
+    )?;
+    Ok(Window { mode, pixels: pixels as usize, spans })
 }
 
 impl Tiling {
     pub fn read(map: &[u8; BYTES]) -> Result<Self, Invalid> {
-        use FaultKind::{Misaligned, OutOfBounds, Uninitialized};
         let [last_axis, element, swizzle, fill, interleave, atomicity] = [
             Field::LastAxis,
             Field::Element,
@@ -227,71 +168,100 @@ impl Tiling {
             Field::Atomicity,
         ]
         .map(|field| field.get(map, 0) as usize);
-        let atom = ATOMS.get(atomicity).copied().filter(|&atom| atom > 0);
-        let is_known = last_axis < MAX_RANK && fill < 2 && interleave == 0 && !is_im2col(map);
-        let (Some((bits, per_chunk)), Some(&width), Some(atom), true) =
-            (packing(element), SWIZZLES.get(swizzle), atom, is_known)
+        let (Some((bits, per_chunk)), Some(&width), Some(&atom), 0, ..MAX_RANK, ..2) =
+            (packing(element), SWIZZLES.get(swizzle), ATOMS.get(atomicity), interleave, last_axis, fill)
         else {
-            return Err((
-                Uninitialized,
-                "the tensor map needs a known rank, type and modes, and no interleave".into(),
-            ));
+            return Err(invalid(FaultKind::Uninitialized, "a known rank, type and modes"));
         };
-        let address = Field::Address.get(map, 0);
-        let element = ELEMENTS.get(element).copied();
-        let swizzle = Swizzle { width: width.into(), atom };
+        let axes = read_axes(map, last_axis + 1)?;
+        let tiling = Self {
+            address: Field::Address.get(map, 0),
+            window: is_im2col(map).then(|| read_window(map, &axes)).transpose()?,
+            axes,
+            element: ELEMENTS.get(element).copied(),
+            bits,
+            per_chunk,
+            swizzle: Swizzle { width: width.into(), atom },
+            flips: atomicity == FLIPPING,
+            fills_with_nan: fill == 1,
+        };
+        tiling.check_layout().map(|()| tiling)
+    }
+
+    fn check_layout(&self) -> Result<(), Invalid> {
+        use FaultKind::{Misaligned, OutOfBounds};
+        let Swizzle { width, atom } = self.swizzle;
+        let Axis { size, count, .. } = self.axes[0];
+        let row_bytes = self.row_chunks() * CHUNK as u64;
+        let is_aligned = |bytes| {
+            self.axes
+                .iter()
+                .map(|axis| axis.stride)
+                .chain([self.address])
+                .all(|own| own.is_multiple_of(bytes))
+        };
         require(
-            width == 128 || !swizzle.has_wide_atoms(),
+            width == 128 || !self.swizzle.has_wide_atoms(),
             OutOfBounds,
             "the swizzle of 128 bytes for its atoms",
         )?;
-        require(element.is_some() || fill == 0, OutOfBounds, "packed elements to be filled with zeros")?;
-        let is_aligned = |bytes: u64| bytes.is_multiple_of(CHUNK as u64);
-        let mut axes = Vec::new();
-        for axis in 0..=last_axis {
-            let [size, extent, step] =
-                [Field::Shape, Field::Box, Field::Steps].map(|field| field.get(map, axis));
-            require(
-                size <= 1 << 32 && (1..=MAX_BOX).contains(&extent),
-                OutOfBounds,
-                "sizes, and a box of 1 to 256",
-            )?;
-            require((1..=8).contains(&step), OutOfBounds, "element strides of 1 to 8")?;
-            let (stride, step) = if axis == 0 { (0, 1) } else { (Field::Strides.get(map, axis - 1), step) };
-            require(stride < 1 << 40, OutOfBounds, "strides below 2^40")?;
-            require(is_aligned(stride), Misaligned, "strides that are multiples of 16 bytes")?;
-            axes.push(Axis { size, stride, count: extent.div_ceil(step), step });
-        }
-        let chunks = axes[0].count / per_chunk;
-        require(is_aligned(address), Misaligned, "an address that is a multiple of 16")?;
         require(
-            axes[0].count.is_multiple_of(per_chunk),
+            self.element.is_some() || !self.fills_with_nan,
+            OutOfBounds,
+            "packed elements to be filled with zeros",
+        )?;
+        require(is_aligned(CHUNK as u64), Misaligned, "an address that is a multiple of 16")?;
+        require(
+            count.is_multiple_of(self.per_chunk),
             Misaligned,
             "box rows that are a multiple of 16 bytes",
         )?;
-        require(
-            width == 0 || chunks * CHUNK as u64 == swizzle.width,
-            OutOfBounds,
-            "box rows as wide as its swizzle",
-        )?;
-        let tiling = Self { address, axes, element, bits, per_chunk, swizzle, fills_with_nan: fill == 1 };
-        if tiling.is_padded() {
-            let Axis { size, count, .. } = tiling.axes[0];
+        require(width == 0 || row_bytes <= width, OutOfBounds, "box rows no wider than its swizzle")?;
+        if self.mode().is_some_and(|mode| mode != Mode::Spatial) {
+            let is_known = width >= 64 && atom <= 32 && !self.flips;
+            require(is_known, OutOfBounds, "the swizzle 64B, 128B or 128B_ATOM_32B for wide im2col")?;
+        }
+        if self.is_padded() {
             let is_whole = count == PADDED_ROW && size.is_multiple_of(PADDED_ROW);
             require(
                 is_whole,
                 OutOfBounds,
                 "box rows of 128 padded elements, and rows that are a multiple of that",
             )?;
-            let is_aligned =
-                tiling.axes.iter().map(|axis| axis.stride).chain([address]).all(|own| own.is_multiple_of(32));
             require(
-                is_aligned,
+                is_aligned(32),
                 Misaligned,
                 "an address and strides that are multiples of 32 for padded elements",
             )?;
+            require(!self.flips, OutOfBounds, "a swizzle that does not flip for padded elements")?;
         }
-        Ok(tiling)
+        Ok(())
+    }
+
+    fn mode(&self) -> Option<Mode> {
+        self.window.as_ref().map(|window| window.mode)
+    }
+
+    fn row_chunks(&self) -> u64 {
+        self.axes[0].count / self.per_chunk
+    }
+
+    /// Where the chunk `index` of a copy lies in shared memory, if the copy starts at `start`.
+    #[inline]
+    pub fn place(&self, start: u64, index: u64) -> u64 {
+        let chunks = self.row_chunks();
+        // A row that is narrower than its swizzle still takes that whole width.
+        let offset = match chunks * CHUNK as u64 >= self.swizzle.width {
+            true => index * CHUNK as u64,
+            false => index / chunks * self.swizzle.width + index % chunks * CHUNK as u64,
+        };
+        self.swizzle.apply((start + offset) as u32, 0).into()
+    }
+
+    /// Whether the chunk at `address` in shared memory has its halves swapped.
+    #[inline]
+    pub fn flips_at(&self, address: u64) -> bool {
+        self.flips && address >> 7 & 1 == 1
     }
 
     /// The bytes that a chunk of shared memory has in global memory.
@@ -308,8 +278,42 @@ impl Tiling {
         self.axes.iter().map(|axis| axis.count).product::<u64>() / self.per_chunk
     }
 
-    /// Checks the coordinates of a copy's boxes: one, or the rows of a gather or a scatter.
-    pub fn check(&self, corners: &[Vec<i64>], stores: bool) -> Result<(), Invalid> {
+    /// What no source describes of a copy with this map, if anything.
+    pub fn unknown_form(&self, im2col: Option<(Mode, &[i64])>, stores: bool) -> Option<&'static str> {
+        match im2col {
+            Some((Mode::Wide128, [1..=i64::MAX, _])) => Some("halos in `.im2col::w::128`"),
+            _ if self.flips && stores => Some("stores with the swizzle that flips 8 bytes"),
+            _ => None,
+        }
+    }
+
+    /// The corner of each box of a copy. `corners` are the instruction's: one, or the rows of a gather or a scatter.
+    /// `im2col` has the instruction's mode, and its [operands](Window::pixels).
+    pub fn boxes(
+        &self,
+        corners: Vec<Vec<i64>>,
+        im2col: Option<(Mode, &[i64])>,
+        stores: bool,
+    ) -> Result<Vec<Vec<i64>>, Invalid> {
+        use FaultKind::OutOfBounds;
+        require(
+            self.mode() == im2col.map(|(mode, _)| mode),
+            OutOfBounds,
+            "the instruction's mode, tiled or im2col",
+        )?;
+        self.check(&corners, stores)?;
+        let Some((window, (_, operands))) = self.window.as_ref().zip(im2col) else { return Ok(corners) };
+        let is_inside =
+            |span: &Span| span.range.start >= 0 && span.range.end <= self.axes[span.axis].size as i64;
+        require(
+            !stores || window.spans.iter().all(is_inside),
+            OutOfBounds,
+            "a store's bounding box to lie within the tensor",
+        )?;
+        window.pixels(&corners[0], operands).map_err(|rule| invalid(OutOfBounds, rule))
+    }
+
+    fn check(&self, corners: &[Vec<i64>], stores: bool) -> Result<(), Invalid> {
         use FaultKind::{Misaligned, OutOfBounds};
         require(corners[0].len() == self.axes.len(), OutOfBounds, "a coordinate for each dimension")?;
         require(

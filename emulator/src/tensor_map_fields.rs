@@ -2,6 +2,8 @@
 //!
 //! NVIDIA does not document it. These are the bits that ptxas 13 changes for `tensormap.replace`.
 
+use crate::im2col::{Mode, bits_per_axis};
+
 pub(crate) const BYTES: usize = 128;
 pub(crate) const MAX_RANK: usize = 5;
 
@@ -79,9 +81,60 @@ impl Bits {
     }
 }
 
-/// Whether the map is one for `im2col`.
+const IS_IM2COL: Bits = Bits::one(64);
+/// No source gives the rest of such a map. The emulator's driver keeps it in the second half, after a signature, so that
+/// a map in a GPU's own encoding is refused and not misread.
+const SIGNATURE: (Bits, u64) = (Bits { first: 512, count: 64 }, u64::from_le_bytes(*b"dsim2col"));
+const MODE: Bits = Bits { first: 576, count: 2 };
+const PIXELS: Bits = Bits { first: 592, count: 10 };
+/// Where the lower and the upper corner start.
+const CORNERS: [usize; 2] = [608, 624];
+
 pub(crate) fn is_im2col(map: &[u8; BYTES]) -> bool {
-    Bits::one(64).get(map) == 1
+    IS_IM2COL.get(map) == 1
+}
+
+/// What a map for `im2col` has in place of all but the first size of a box.
+pub(crate) struct Im2colFields {
+    pub mode: Mode,
+    pub pixels: u32,
+    /// From W on.
+    pub lower: Vec<i64>,
+    pub upper: Vec<i64>,
+}
+
+impl Im2colFields {
+    pub const MAX_PIXELS: u32 = 1 << PIXELS.count;
+    const MODES: [Mode; 3] = [Mode::Spatial, Mode::Wide, Mode::Wide128];
+
+    fn corner(first: usize, axes: usize) -> impl Iterator<Item = Bits> {
+        let count = bits_per_axis(axes);
+        (0..axes).map(move |axis| Bits { first: first + axis * count, count })
+    }
+
+    pub fn are_in(map: &[u8; BYTES]) -> bool {
+        SIGNATURE.0.get(map) == SIGNATURE.1
+    }
+
+    /// Of a map that [has them](Self::are_in), and `rank` dimensions.
+    pub fn get(map: &[u8; BYTES], rank: usize) -> Option<Self> {
+        let mode = *Self::MODES.get(MODE.get(map) as usize)?;
+        let spatial = rank.checked_sub(2).filter(|&axes| axes > 0)?;
+        let axes = if mode == Mode::Spatial { spatial } else { 1 };
+        let signed = |bits: Bits| (bits.get(map) << (64 - bits.count)) as i64 >> (64 - bits.count);
+        let [lower, upper] = CORNERS.map(|first| Self::corner(first, axes).map(signed).collect());
+        Some(Self { mode, pixels: PIXELS.get(map) as u32 + 1, lower, upper })
+    }
+
+    pub fn set(&self, map: &mut [u8; BYTES]) {
+        IS_IM2COL.set(map, 1);
+        SIGNATURE.0.set(map, SIGNATURE.1);
+        MODE.set(map, self.mode as u64);
+        PIXELS.set(map, (self.pixels - 1).into());
+        for (first, corner) in CORNERS.into_iter().zip([&self.lower, &self.upper]) {
+            Self::corner(first, corner.len()).zip(corner).for_each(|(bits, &own)| bits.set(map, own as u64));
+        }
+    }
 }
 
 impl Field {

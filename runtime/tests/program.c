@@ -17,11 +17,12 @@ static const char PTX[] =
     "  ret;\n}\n";
 
 typedef unsigned long Word;
-typedef int Call(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word);
+typedef int Call(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word);
 static int call(const char *name, const Word *w) {
-  return ((Call *)dlsym(RTLD_DEFAULT, name))(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10]);
+  return ((Call *)dlsym(RTLD_DEFAULT, name))(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10],
+                                             w[11], w[12], w[13], w[14], w[15]);
 }
-#define TRY(name, ...) call(#name, (Word[11]){__VA_ARGS__})
+#define TRY(name, ...) call(#name, (Word[16]){__VA_ARGS__})
 #define REQUIRE(holds) if (!(holds)) { printf("line %d: %s\n", __LINE__, #holds); exit(40); }
 #define DO(...) REQUIRE(TRY(__VA_ARGS__) == 0)
 #define AT(place) (Word) & place
@@ -111,6 +112,15 @@ int main(int count, char **words) {
     REQUIRE(host[0] == 8);
     DO(cudaStreamBeginCapture, stream);
     REQUIRE(TRY(cudaStreamSynchronize, stream) == 900 && TRY(cudaStreamEndCapture, stream, AT(graph)) == 901);
+  } else if (!strcmp(job, "im2col")) {
+    _Alignas(64) unsigned map[32];
+    Word shape[] = {32, 5, 4, 3}, strides[] = {64, 320, 1280};
+    int lower[] = {-1, -2}, upper[] = {1, 2}, steps[] = {1, 1, 1, 1};
+#define TENSOR AT(map), 1, 4, values, AT(shape), AT(strides)
+    DO(cuTensorMapEncodeIm2col, TENSOR, AT(lower), AT(upper), 32, 64, AT(steps), 0, 2, 0, 0);
+    REQUIRE(map[19] == 0x0201feff);
+    REQUIRE(TRY(cuTensorMapEncodeIm2col, TENSOR, AT(lower), AT(upper), 32, 1025, AT(steps), 0, 2, 0, 0) == 1);
+    return TRY(cuTensorMapEncodeIm2colWide, TENSOR, -1, 1, 32, 64, AT(steps), 0, 0, 2, 0, 0) != 0;
   } else if (!strcmp(job, "texture")) {
     TRY(cudaCreateTextureObject, 0);
   } else if (!strcmp(job, "capability")) {

@@ -85,6 +85,15 @@ fn the_host_may_not_change_what_a_pending_copy_reads() {
 }
 
 #[test]
+fn im2col_maps_are_checked_and_only_blackwell_has_wide_ones() {
+    for (card, wide_fails) in [(Card::H100, 1), (Card::B200, 0)] {
+        let (code, summary) = run_with(Settings { card, ..Settings::default() }, "im2col");
+        assert_eq!((code, summary.refused.len(), summary.gaps.len()), (wide_fails, 1, 0), "{summary}");
+        assert!(summary.refused[0].contains("1 to 1024 pixels"), "{summary}");
+    }
+}
+
+#[test]
 fn a_call_that_we_lack_is_a_gap_with_its_name() {
     let (_, summary) = run("texture");
     assert!(summary.faults.is_empty() && summary.gaps[0].contains("`cudaCreateTextureObject`"), "{summary}");

@@ -3,6 +3,7 @@
 use super::memory::{OPERATIONS, take_cache_hints, take_semantics, update};
 use super::reader::{Reader, unsupported};
 use super::scope::Decoded;
+use crate::im2col::Mode;
 use crate::kernel::{Address, BulkCopy, End, Matrix, Op, Signal, Wait};
 use crate::syntax::{Operand, Space, Type};
 use crate::{tensor_map, tensor_map_fields};
@@ -81,10 +82,31 @@ fn far_end(reader: &mut Reader, space: Space, rank: Option<usize>, by_rows: &str
                 true => coordinates[1..].iter().map(|&row| vec![coordinates[0], row]).collect(),
                 false => vec![coordinates],
             };
-            Ok(End::Tensor { map: reader.address_from(map, Space::Generic)?, corners })
+            Ok(End::Tensor { map: reader.address_from(map, Space::Generic)?, corners, im2col: None })
         }
         _ => Err(format!("expected a tensor map with {count} coordinates")),
     }
+}
+
+/// Takes the `im2col` mode of a copy to or from a tensor, and its operands, which come next.
+fn take_im2col(reader: &mut Reader, end: &mut End, stores: bool) -> Decoded<()> {
+    let End::Tensor { corners, im2col, .. } = end else { return Ok(()) };
+    let modes: &[_] = match stores {
+        true => &[("im2col_no_offs", Mode::Spatial)],
+        false => &[("im2col", Mode::Spatial), ("im2col::w", Mode::Wide), ("im2col::w::128", Mode::Wide128)],
+    };
+    let Some(mode) = reader.choose(modes) else {
+        reader.has("tile");
+        return Ok(());
+    };
+    let count = match (corners[0].len(), mode) {
+        (..3, _) => return Err("im2col needs 3 to 5 dimensions".into()),
+        (rank, Mode::Spatial) => rank - 2,
+        _ => 2,
+    };
+    let operands = if stores { Vec::new() } else { reader.input_vector(Type { bits: 16, ..U32 }, count)? };
+    *im2col = Some((mode, operands.iter().map(|place| place.slot).collect()));
+    Ok(())
 }
 
 pub(super) fn bulk(reader: &mut Reader) -> Decoded {
@@ -97,7 +119,6 @@ pub(super) fn bulk(reader: &mut Reader) -> Decoded {
         });
     }
     let rank = reader.has("tensor").then(|| {
-        reader.has("tile");
         let rank = reader.choose(&[("1d", 1), ("2d", 2), ("3d", 3), ("4d", 4), ("5d", 5)]);
         rank.ok_or("the number of dimensions is missing")
     });
@@ -107,7 +128,8 @@ pub(super) fn bulk(reader: &mut Reader) -> Decoded {
     let mut op = if reader.has("prefetch") {
         reader.kind += ".prefetch";
         ["L2", "global"].into_iter().try_for_each(|word| reader.require(word))?;
-        far_end(reader, Space::Global, rank, "tile::gather4")?;
+        let mut source = far_end(reader, Space::Global, rank, "tile::gather4")?;
+        take_im2col(reader, &mut source, false)?;
         rank.is_none().then(|| reader.slot(U32)).transpose()?;
         Op::Nothing
     } else {
@@ -129,7 +151,7 @@ pub(super) fn bulk(reader: &mut Reader) -> Decoded {
 fn bulk_copy(reader: &mut Reader, rank: Option<usize>) -> Decoded<BulkCopy> {
     let to = reader.space();
     let from = reader.space();
-    let (near, far) = match (to, from) {
+    let (near, mut far) = match (to, from) {
         (Space::Shared, Space::Global) => {
             (reader.address(to)?, far_end(reader, from, rank, "tile::gather4")?)
         }
@@ -143,6 +165,7 @@ fn bulk_copy(reader: &mut Reader, rank: Option<usize>) -> Decoded<BulkCopy> {
     let size = rank.is_none().then(|| reader.slot(U32)).transpose()?;
     reader.require(if to == Space::Shared { "mbarrier::complete_tx::bytes" } else { "bulk_group" })?;
     let mbarrier = (to == Space::Shared).then(|| reader.address(Space::Shared)).transpose()?;
+    take_im2col(reader, &mut far, stores)?;
     let mask = Type { bits: 16, ..U32 };
     let multicast = (!stores && reader.has("multicast::cluster")).then(|| reader.slot(mask)).transpose()?;
     let signals_pair = !stores && reader.one_of(&["cta_group::1", "cta_group::2"]) == Some("cta_group::2");

@@ -1,6 +1,7 @@
 //! Mbarriers, and the bulk copies that signal them.
 
 use super::{Address, Allocation, Update};
+use crate::im2col::Mode;
 use crate::registers::{Place, Slot};
 use crate::syntax::Type;
 
@@ -45,6 +46,8 @@ pub(crate) enum End {
     Tensor {
         map: Address,
         corners: Vec<Vec<Slot>>,
+        /// With its operands of 16 bits.
+        im2col: Option<(Mode, Vec<Slot>)>,
     },
 }
 

@@ -44,7 +44,7 @@ impl Route {
             Far::Range(_, start) => (self.near + offset, start.wrapping_add(offset), CHUNK),
             Far::Boxes(tiling, corners) => {
                 let (address, length) = tiling.chunk(&corners[(index / per_box) as usize], index % per_box);
-                (tiling.swizzle.apply((self.near + offset) as u32, 0).into(), address, length)
+                (tiling.place(self.near, index), address, length)
             }
         })
     }
@@ -112,15 +112,24 @@ impl Turn<'_, '_> {
                 let start = self.targets(*address, 1 << lane, CHUNK, "copies")?.address(lane);
                 (Far::Range(address.space, start), u64::from(bytes) / CHUNK as u64, CHUNK)
             }
-            End::Tensor { map, corners } => {
+            End::Tensor { map, corners, im2col } => {
                 let map = self.read_tensor_map(*map, self.through(Proxy::TensorMap, lane))?;
+                if let Some(what) = tensor_map::unknown_layout(&map) {
+                    return self.cluster.give_up(self.warp.pc, &format!("the emulator lacks {what}"));
+                }
                 let coordinate = |&slot| i64::from(self.warp.registers.get(slot)[lane] as i32);
                 let corners = Vec::from_iter(
                     corners.iter().map(|corner| Vec::from_iter(corner.iter().map(coordinate))),
                 );
-                let tiling = Tiling::read(&map)
-                    .and_then(|tiling| tiling.check(&corners, copy.stores).map(|()| tiling))
+                let operand = |&slot| i64::from(self.warp.registers.get(slot)[lane] as u16);
+                let operands = Vec::from_iter(im2col.iter().flat_map(|(_, slots)| slots).map(operand));
+                let im2col = im2col.as_ref().map(|&(mode, _)| (mode, &operands[..]));
+                let (corners, tiling) = Tiling::read(&map)
+                    .and_then(|tiling| Ok((tiling.boxes(corners, im2col, copy.stores)?, tiling)))
                     .or_else(|(kind, flaw)| violation(kind, lane, flaw))?;
+                if let Some(what) = tiling.unknown_form(im2col, copy.stores) {
+                    return self.cluster.give_up(self.warp.pc, &format!("the emulator lacks {what}"));
+                }
                 let chunks = tiling.box_chunks() * corners.len() as u64;
                 (Far::Boxes(tiling, corners), chunks, BOX_ALIGNMENT)
             }
@@ -155,6 +164,9 @@ impl Turn<'_, '_> {
                 for ((&(near, far, length), chunk), target) in batch.iter().zip(&mut *data).zip(&mut *targets)
                 {
                     self.read_chunk(route, &reading, far, &mut chunk[..length])?;
+                    if route.tiling().is_some_and(|tiling| tiling.flips_at(near)) {
+                        chunk.rotate_left(CHUNK / 2);
+                    }
                     *target = near.wrapping_sub(route.near).wrapping_add(start) as u32;
                 }
                 for word in data.as_flattened_mut().as_chunks_mut::<4>().0.iter_mut().filter(|_| rounds) {

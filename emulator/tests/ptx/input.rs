@@ -114,3 +114,32 @@ fn damaged_ptx_never_panics() {
     }
     assert!(runs > 100, "only {runs} damaged programs reached execution");
 }
+
+#[test]
+fn a_launch_file_makes_maps_for_im2col() {
+    let folder = tempfile::tempdir().unwrap();
+    let ptx = ".version 8.0 .target sm_90 .address_size 64 .entry k(.param .align 64 .b8 map[128], .param .u64 out) {
+        .reg .pred %p; .reg .b64 %d; .shared .align 128 .b8 tile[64]; .shared .b64 full;
+        mbarrier.init.shared.b64 [full], 1; mbarrier.arrive.expect_tx.shared.b64 _, [full], 64;
+        cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [tile], [map, {0, -1, 0, 0}], [full], {0, 1};
+        again: mbarrier.try_wait.parity.shared.b64 %p, [full], 0; @!%p bra again; ld.param.u64 %d, [out];
+        cp.async.bulk.global.shared::cta.bulk_group [%d], [tile], 64; cp.async.bulk.commit_group; cp.async.bulk.wait_group 0; }";
+    let launch = r#"{"ptx": "k.ptx", "entry": "k", "grid": [1], "block": [1], "args": [
+        {"tensor_map": {"tensor": "x", "box": [4, 4], "im2col": {"lower": [0, -1], "upper": [-1, 0], "steps": [1, 2]}}},
+        {"output": "y", "dtype": "F32", "shape": [4, 4]}]}"#;
+    std::fs::write(folder.path().join("k.ptx"), ptx).unwrap();
+    let mut inputs = TensorFile::default();
+    inputs.tensors.insert("x".into(), Tensor::from_fn(DType::F32, &[1, 3, 3, 4], |index| (index / 4) as f64));
+    let run = |launch: &str| {
+        std::fs::write(folder.path().join("launch.json"), launch).unwrap();
+        LaunchFile::read(&folder.path().join("launch.json"))?.run(&inputs, Options::default())
+    };
+    let pixels = Vec::from_iter(run(launch).unwrap().outputs.tensors["y"].to_f64().into_iter().step_by(4));
+    assert_eq!(pixels, [0.0, 4.0, 0.0, 7.0]);
+    assert!(
+        run(&launch.replace("[0, -1]", "[0]").replace("[1, 2]", "[]"))
+            .unwrap_err()
+            .to_string()
+            .contains("corners")
+    );
+}

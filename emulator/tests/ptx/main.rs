@@ -17,6 +17,7 @@ mod random_races;
 mod rare_forms;
 mod records;
 mod sparse;
+mod tensor_maps;
 mod threads;
 
 use dsconform_emulator::{Argument, Counters, Emulator, Launch, LaunchError, Module, Options};

@@ -1,13 +1,10 @@
-//! Allocations, copies, fills and tensor maps.
+//! Allocations, copies and fills.
 
-use std::slice::from_raw_parts;
-
-use dsconform_emulator::{DriverTensorMap, Emulator, LaunchError};
+use dsconform_emulator::Emulator;
 
 use super::calls::{entry_points, put};
-use crate::Event;
 use crate::allocations::Kind;
-use crate::device::{Device, device, report};
+use crate::device::{Device, device};
 use crate::error::{Error, INVALID_VALUE, Result, require};
 use crate::submission::{submit, synchronize, with_true_values};
 use crate::work::{Rows, Work};
@@ -159,25 +156,4 @@ entry_points! {
     }
     cuMemsetD16Async (to: u64, value: u16, count: usize, stream: usize) { fill(to, &value.to_le_bytes(), count, stream)? }
     cuMemsetD32Async (to: u64, value: u32, count: usize, stream: usize) { fill(to, &value.to_le_bytes(), count, stream)? }
-
-    cuTensorMapEncodeTiled (
-        out: *mut [u8; 128], element: u32, rank: u32, address: u64, shape: *const u64, strides: *const u64,
-        box_shape: *const u32, steps: *const u32, interleave: u32, swizzle: u32, _promotion: u32, fill: u32
-    ) {
-        require((1..=5).contains(&rank), INVALID_VALUE)?;
-        let rank = rank as usize;
-        let strides = if rank == 1 { &[] } else { from_raw_parts(strides, rank - 1) };
-        let [box_shape, steps] = [box_shape, steps].map(|sizes| from_raw_parts(sizes, rank));
-        let shape = from_raw_parts(shape, rank);
-        match (DriverTensorMap { element, address, shape, strides, box_shape, steps, interleave, swizzle, fill }).encode() {
-            Ok(map) => put(out, map),
-            Err(LaunchError::Refused(message)) => {
-                report(&Event::Refused { message });
-                Err(INVALID_VALUE)?
-            }
-            Err(error) => Err(Error::Gap(error.to_string()))?,
-        }
-    }
-    // The emulator's maps start with their address.
-    cuTensorMapReplaceAddress (map: *mut u64, address: u64) { put(map, address) }
 }

@@ -10,6 +10,7 @@ mod modules;
 mod nvml;
 mod queries;
 mod streams;
+mod tensor_maps;
 
 use std::ffi::{c_char, c_int};
 
@@ -25,7 +26,15 @@ unsafe extern "C" fn dsconform_entry_point(name: *const c_char, release: c_int) 
     let name = name.trim_end_matches("_ptsz").trim_end_matches("_ptds");
     let plain =
         name.rsplit_once("_v").filter(|(_, version)| version.parse::<u8>().is_ok()).map(|(plain, _)| plain);
-    let tables = [launches::find, memory::find, modules::find, nvml::find, queries::find, streams::find];
+    let tables = [
+        launches::find,
+        memory::find,
+        modules::find,
+        nvml::find,
+        queries::find,
+        streams::find,
+        tensor_maps::find,
+    ];
     let find = |name| {
         queries::find_special(name, release)
             .or_else(|| modules::find_special(name))
