@@ -10,6 +10,8 @@ use crate::threads::{map_on_threads, map_with_progress};
 use crate::{Case, Op, Profile, UserKernel, op_named, with_architecture};
 
 const SECTOR_BYTES: u64 = 32;
+/// This kernel computes 64 rows however few heads there are, and dequantises through shared memory, which bounds it.
+const NEVER_MEMORY_BOUND: (&str, Architecture) = ("mla/sparse", Architecture::Sm90a);
 
 /// One of an operation's [profiles](Op::profiles) on one of its CUDA kernels.
 pub struct ProfiledCase {
@@ -115,7 +117,8 @@ impl ProfiledCase {
         let traffic = KernelTraffic {
             case: name.clone(),
             entries: entries.clone(),
-            is_memory_bound: profile.is_memory_bound,
+            is_memory_bound: profile.is_memory_bound
+                && (kernel.op, kernel.architecture) != NEVER_MEMORY_BOUND,
             traffic_ratio: (requested + resident_bytes) as f64 / work.bytes as f64,
             planned_ratio: 1.0 + reread_bytes as f64 / work.bytes as f64,
             resident_ratio: resident_requests as f64 / work.bytes as f64,

@@ -239,6 +239,18 @@ fn noise_within_budget_shows_in_the_typical_error() {
 }
 
 #[test]
+fn attention_passes_with_the_shared_memory_of_a_desktop_gpu() {
+    for name in ["mla/decode", "mla/sparse", "v4/attention"] {
+        let op = dsconform_conformance::op_named(name).unwrap();
+        let mut kernels = CudaKernels::emulated(Some(Card::Rtx4090), 0);
+        for case in op.cases().into_iter().filter(|case| case.name.ends_with(".bf16")) {
+            let outcome = try_call(op, &case.call(0), &mut kernels, 0);
+            assert!(matches!(outcome, Outcome::WithinBudget(_)), "{}: {outcome:?}", case.name);
+        }
+    }
+}
+
+#[test]
 fn coarse_fp8_sums_pass_only_if_they_are_declared() {
     let op = dsconform_conformance::op_named("moe/matmul").unwrap();
     let outcome = |call: &Call, declares: bool| {

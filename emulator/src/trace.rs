@@ -28,6 +28,30 @@ pub struct Trace {
     pub footprint: [f64; 2],
 }
 
+impl Trace {
+    /// The warp instructions of a cluster. One that did not run is taken to be like the nearest that did. The two ends of
+    /// a grid are often special, so they stand only for themselves.
+    pub fn work_of(&self, index: u64) -> u64 {
+        let ran = match &self.ran[..] {
+            [_, inner @ .., _] if !inner.is_empty() && (1..self.clusters - 1).contains(&index) => inner,
+            all => all,
+        };
+        let after = ran.partition_point(|own| own.0 < index);
+        let neighbours = &ran[after.saturating_sub(1)..ran.len().min(after + 1)];
+        neighbours.iter().min_by_key(|own| own.0.abs_diff(index)).map_or(1, |own| own.1.max(1))
+    }
+
+    /// The work of the whole grid, relative to that of the traced clusters.
+    pub fn scale(&self) -> f64 {
+        /// A longer grid is summed in strides.
+        const MOST_TERMS: u64 = 1 << 16;
+        let stride = self.clusters.div_ceil(MOST_TERMS);
+        let all =
+            (0..self.clusters).step_by(stride as usize).map(|index| self.work_of(index) as f64).sum::<f64>();
+        all * stride as f64 / self.traced.iter().map(|own| self.work_of(own.index) as f64).sum::<f64>()
+    }
+}
+
 /// One PTX instruction.
 #[derive(Clone, Debug)]
 pub struct Instruction {

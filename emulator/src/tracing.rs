@@ -27,15 +27,15 @@ pub(crate) struct Recordings {
 pub(crate) fn telling_clusters(clusters: u64) -> Vec<u64> {
     const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
     let spread = (1..MOST_TRACED).map(|turn| ((turn as f64 * GOLDEN_RATIO).fract() * clusters as f64) as u64);
-    let all =
-        [0, 1, clusters - 1].into_iter().chain(spread.flat_map(|index| [index & !1, index | 1])).chain(0..);
+    let mut pairs = spread.flat_map(|index| [index & !1, index | 1]);
+    let all = pairs.next().into_iter().chain(pairs.next()).chain([0, clusters - 1]).chain(pairs).chain(0..);
     let mut seen = BTreeSet::new();
     let distinct = all.filter(|&index| index < clusters && seen.insert(index));
     distinct.take(clusters.min(MOST_TRACED) as usize).collect()
 }
 
 /// How many of [`telling_clusters`] every sample has.
-pub(crate) const FIRST_SAMPLE: usize = 3;
+pub(crate) const FIRST_SAMPLE: usize = 4;
 
 /// The rest of a sample whose `first` clusters have made these counts: all others if that is cheap.
 pub(crate) fn rest_of_sample(clusters: u64, first: &[u64], counters: &Counters) -> Vec<u64> {
@@ -94,13 +94,10 @@ impl Recordings {
     ) -> Option<Trace> {
         self.ran.sort_unstable();
         self.recorders.sort_by_key(|own| own.trace.index);
-        let scale = grid.clusters() as f64 / self.recorders.len() as f64;
-        let footprint = match whole {
-            Some(own) => [own.distinct_sectors_read, own.distinct_sectors_written]
-                .map(|own| (own * SECTOR_BYTES) as f64),
-            None => [0, 1].map(|direction| self.footprint(direction, scale, memory)),
-        };
-        (!self.recorders.is_empty()).then(|| Trace {
+        if self.recorders.is_empty() {
+            return None;
+        }
+        let mut trace = Trace {
             card: grid.card,
             instructions: instructions(grid.kernel),
             clusters: grid.clusters(),
@@ -108,10 +105,16 @@ impl Recordings {
             warps_per_block: grid.warps_per_block(),
             shared_bytes: grid.shared_bytes(),
             registers,
-            ran: self.ran,
-            traced: self.recorders.into_iter().map(|own| own.trace).collect(),
-            footprint,
-        })
+            ran: std::mem::take(&mut self.ran),
+            traced: self.recorders.iter_mut().map(|own| std::mem::take(&mut own.trace)).collect(),
+            footprint: [0.0; 2],
+        };
+        trace.footprint = match whole {
+            Some(own) => [own.distinct_sectors_read, own.distinct_sectors_written]
+                .map(|own| (own * SECTOR_BYTES) as f64),
+            None => [0, 1].map(|direction| self.footprint(direction, trace.scale(), memory)),
+        };
+        Some(trace)
     }
 }
 
@@ -122,7 +125,7 @@ mod tests {
     #[test]
     fn a_sample_has_both_ends_and_neighbours_and_no_repeat() {
         assert_eq!(telling_clusters(1), [0]);
-        assert_eq!(telling_clusters(1000)[..5], [0, 1, 999, 618, 619]);
+        assert_eq!(telling_clusters(1000)[..5], [618, 619, 0, 999, 236]);
         for clusters in 1..100 {
             let chosen = BTreeSet::from_iter(telling_clusters(clusters));
             assert_eq!(chosen.len() as u64, clusters.min(MOST_TRACED));
@@ -132,8 +135,10 @@ mod tests {
     #[test]
     fn a_cheap_grid_runs_whole() {
         let rest = |warp_instructions| {
-            rest_of_sample(1000, &[0, 1, 999], &Counters { warp_instructions, ..Counters::default() })
+            let mut counters = Counters::default();
+            counters.warp_instructions = warp_instructions;
+            rest_of_sample(1000, &[618, 619, 0, 999], &counters)
         };
-        assert_eq!([3000, 30_000, 6_000_000, 30_000_000].map(|steps| rest(steps).len()), [997, 21, 2, 0]);
+        assert_eq!([4000, 40_000, 8_000_000, 40_000_000].map(|steps| rest(steps).len()), [996, 20, 2, 0]);
     }
 }

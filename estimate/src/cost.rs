@@ -27,14 +27,21 @@ pub(crate) enum Queue {
     Tensor,
 }
 
+/// ptxas knows that these do not overlap. A generic address counts as global.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Space {
+    Global,
+    OnChip,
+}
+
 /// How an instruction holds up its warp.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
     /// Only those that read its results wait for it.
     Plain,
-    /// It stays behind earlier stores.
-    Load,
-    Store,
+    /// It stays behind earlier stores to its space.
+    Load(Space),
+    Store(Space),
     /// No later instruction runs before it and all earlier ones have been issued.
     Ordering,
     /// The same, and then the warp waits for its stores.
@@ -203,14 +210,18 @@ impl Cost {
         let words = Words::of(&instruction.text);
         let through_shared = |kind| Cost { latency: SHARED_LATENCY, ..single(kind) };
         let uses_l1 = !words.has("cg cv volatile relaxed acquire bulk");
+        let is_on_chip =
+            words.has("shared local") || ["ldmatrix", "stmatrix", "tcgen05"].contains(&words.name);
+        let space = if is_on_chip { Space::OnChip } else { Space::Global };
         match words.name {
+            "ld" if words.modifiers.contains(&"nc") => Cost { uses_l1, ..through_shared(Kind::Plain) },
             "ld" if words.has("param const") => FREE,
-            "ld" | "ldu" | "ldmatrix" => Cost { uses_l1, ..through_shared(Kind::Load) },
-            "wmma" if words.has("load") => Cost { uses_l1, ..through_shared(Kind::Load) },
-            "tcgen05" if words.has("ld") => through_shared(Kind::Load),
+            "ld" | "ldu" | "ldmatrix" => Cost { uses_l1, ..through_shared(Kind::Load(space)) },
+            "wmma" if words.has("load") => Cost { uses_l1, ..through_shared(Kind::Load(space)) },
+            "tcgen05" if words.has("ld") => through_shared(Kind::Load(space)),
             "st" if words.has("param") => FREE,
-            "st" | "stmatrix" | "atom" | "red" | "multimem" => through_shared(Kind::Store),
-            "wmma" | "tcgen05" if words.has("st") && !words.has("mma") => through_shared(Kind::Store),
+            "st" | "stmatrix" | "atom" | "red" | "multimem" => through_shared(Kind::Store(space)),
+            "wmma" | "tcgen05" if words.has("st") && !words.has("mma") => through_shared(Kind::Store(space)),
             "shfl" | "redux" | "match" | "movmatrix" => {
                 Cost { unit: Some((Resource::SharedMemory, 1.0)), ..through_shared(Kind::Plain) }
             }

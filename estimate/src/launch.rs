@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use dsconform_emulator::Location;
 use dsconform_emulator::trace::{Effect, Trace};
 
 use crate::cost::Cost;
@@ -26,8 +27,8 @@ struct Totals {
 }
 
 impl Totals {
-    fn of(trace: &Trace, costs: &[Cost], schedule: &Schedule) -> Self {
-        let scale = schedule.all_work / schedule.traced_work.iter().sum::<f64>();
+    fn of(trace: &Trace, costs: &[Cost]) -> Self {
+        let scale = trace.scale();
         let mut totals = Self { new_bytes: [0.0; 2], tensor_work: 0.0 };
         for warp in trace.traced.iter().flat_map(|cluster| &cluster.warps) {
             for &(position, effect) in &warp.effects {
@@ -78,11 +79,19 @@ fn limit(replayed: &Replayed, multiprocessors: usize) -> (Resource, &[f64]) {
     }
 }
 
+/// A helper's line says little without the one that calls it.
+fn line_of(location: &Location) -> String {
+    match &location.source[..] {
+        [own, caller, ..] => format!("{own}, called at {caller}"),
+        _ => location.to_string(),
+    }
+}
+
 fn hot_lines(trace: &Trace, parts: &[f64]) -> Vec<HotLine> {
     let total = parts.iter().sum::<f64>();
     let mut by_line = BTreeMap::<String, f64>::new();
     for (instruction, part) in trace.instructions.iter().zip(parts).filter(|own| *own.1 > 0.0) {
-        *by_line.entry(instruction.location.to_string()).or_default() += part / total;
+        *by_line.entry(line_of(&instruction.location)).or_default() += part / total;
     }
     let mut lines = Vec::from_iter(by_line.into_iter().map(|(line, share)| HotLine { line, share }));
     lines.sort_by(|a, b| b.share.total_cmp(&a.share));
@@ -97,7 +106,7 @@ pub fn estimate(trace: &Trace) -> Estimate {
     let costs =
         Vec::from_iter(trace.instructions.iter().enumerate().map(|(index, own)| Cost::of(index, own, rates)));
     let schedule = Schedule::of(trace);
-    let totals = Totals::of(trace, &costs, &schedule);
+    let totals = Totals::of(trace, &costs);
     let unshared =
         [0, 1].map(|direction| (trace.footprint[direction] / totals.new_bytes[direction]).min(1.0));
     let share = schedule.own_work / schedule.all_work / trace.blocks_per_cluster as f64;

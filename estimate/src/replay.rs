@@ -47,8 +47,10 @@ struct Warp<'t> {
     latest: (f64, usize),
     /// When each register has its value.
     ready: Vec<f64>,
-    /// The start of its latest store, and the end of all of them.
+    /// By space, the start of its latest store.
     stores: [f64; 2],
+    /// The end of all of its stores.
+    stored: f64,
     queues: [Groups; 3],
     /// The gates at which its last step waits.
     awaited: Vec<Gate>,
@@ -292,7 +294,8 @@ impl Replay<'_> {
         }
         let after = match kind {
             Kind::Plain => 0.0,
-            Kind::Load | Kind::Store | Kind::Start(_) => warp.stores[0],
+            Kind::Load(space) | Kind::Store(space) => warp.stores[space as usize],
+            Kind::Start(_) => warp.stores[0].max(warp.stores[1]),
             _ => warp.latest.0,
         };
         let wanted = warp.clock.max(operands).max(after);
@@ -327,10 +330,10 @@ impl Replay<'_> {
         let drain = |queue| if queue == Queue::Tensor { TENSOR_DRAIN } else { 0.0 };
         let mut resumes = None;
         match kind {
-            Kind::Plain | Kind::Load => {}
-            Kind::Store => warp.stores = [start, warp.stores[1].max(end)],
+            Kind::Plain | Kind::Load(_) => {}
+            Kind::Store(space) => (warp.stores[space as usize], warp.stored) = (start, warp.stored.max(end)),
             Kind::Ordering => resumes = Some(start + if instruction.target.is_some() { BRANCH } else { 0.0 }),
-            Kind::Fence => resumes = Some(start.max(warp.stores[1])),
+            Kind::Fence => resumes = Some(start.max(warp.stored)),
             Kind::Start(queue) => warp.queues[queue as usize].all = end.max(warp.queues[queue as usize].all),
             Kind::Commit(queue) => {
                 let groups = &mut warp.queues[queue as usize];

@@ -75,7 +75,7 @@ impl fmt::Display for Resource {
 /// A source line, and its part in the limit.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HotLine {
-    /// As a fault would name it.
+    /// With the line that calls it, if it was inlined.
     pub line: String,
     /// Its share of the limiting unit's load, or of the cycles that warps wait.
     pub share: f64,

@@ -22,13 +22,6 @@ pub(crate) struct Schedule {
     pub waves: f64,
 }
 
-/// The work of the cluster nearest to `index` among those that `ran`.
-fn work_near(ran: &[(u64, u64)], index: u64) -> u64 {
-    let after = ran.partition_point(|own| own.0 < index);
-    let neighbours = &ran[after.saturating_sub(1)..ran.len().min(after + 1)];
-    neighbours.iter().min_by_key(|own| own.0.abs_diff(index)).map_or(1, |own| own.1.max(1))
-}
-
 impl Schedule {
     pub fn of(trace: &Trace) -> Self {
         let card = trace.card;
@@ -42,7 +35,7 @@ impl Schedule {
         let mut loads = BinaryHeap::from_iter((0..places).map(|place| Reverse((0, place))));
         let mut given = vec![Vec::new(); places];
         for turn in 0..scheduled {
-            let work = work_near(&trace.ran, (turn as f64 * repeats) as u64);
+            let work = trace.work_of((turn as f64 * repeats) as u64);
             let Some(Reverse((load, least))) = loads.pop() else { break };
             given[least].push(work);
             loads.push(Reverse((load + work, least)));
@@ -50,7 +43,7 @@ impl Schedule {
         let total = |works: &Vec<u64>| works.iter().sum::<u64>();
         let all_work = given.iter().map(total).sum::<u64>() as f64 * repeats;
         let own = given.into_iter().max_by_key(total).unwrap_or_default();
-        let traced = Vec::from_iter(trace.traced.iter().map(|cluster| work_near(&trace.ran, cluster.index)));
+        let traced = Vec::from_iter(trace.traced.iter().map(|cluster| trace.work_of(cluster.index)));
         // Among equals each takes its turn, since they may differ in more than their work.
         let like = |(turn, &work): (usize, &u64)| {
             let rotated = (0..traced.len()).map(|index| (index + turn) % traced.len());

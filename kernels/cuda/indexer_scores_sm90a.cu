@@ -55,16 +55,22 @@ struct Scores {
     DEVICE u32 page_index(u32 count) const { return blockIdx.y + count * gridDim.y; }
 
     DEVICE void produce() const {
-        if (!is_tma_warp() || lane_index() != 0) return;
-        shared.queries.arrive_expect_tx(queries * sizeof shared.q[0]);
+        if (!is_tma_warp()) return;
+        if (lane_index() == 0) {
+            shared.queries.arrive_expect_tx(queries * sizeof shared.q[0]);
 #pragma unroll 1
-        for (u32 query = 0; query < queries; ++query) {
-            tma_load(&shared.q[query], params.q, 0, 0, first_query + query, shared.queries);
+            for (u32 query = 0; query < queries; ++query) {
+                tma_load(&shared.q[query], params.q, 0, 0, first_query + query, shared.queries);
+            }
         }
+        // The lanes look up 32 pages at once, so that only every 32nd load waits for the page table.
+        int found = 0;
 #pragma unroll 1
         for (u32 count = 0; page_index(count) < pages; ++count) {
-            const u32 stage = count % STAGES;
-            const i64 page = p.page(sequence, page_index(count));
+            const u32 stage = count % STAGES, own = page_index(count + lane_index());
+            if (count % WARP == 0 && own < pages) found = p.page(sequence, own);
+            const i64 page = __shfl_sync(FULL_MASK, found, count % WARP);
+            if (lane_index() != 0) continue;
             Barrier& full_barrier = shared.stages[stage].full;
             shared.stages[stage].acquire_expect_tx(count / STAGES, PAGE_BYTES);
             tma_load(&shared.codes[stage], params.codes, 0, 0, page, full_barrier);

@@ -58,13 +58,19 @@ const HARMLESS: [Edit; 10] = [
     ("tokens from the last", &[("token = turn;", "token = tokens - 1 - turn;")]),
     (
         "interleaved tokens",
-        &[("int turn = first; turn < end; ++turn", "int turn = blockIdx.x; turn < tokens; turn += gridDim.x")],
+        &[(
+            "int turn = first; turn < end; ++turn",
+            "int turn = blockIdx.x; turn < tokens; turn += gridDim.x",
+        )],
     ),
     (
         "the inputs in reverse order",
         &[("int input = 0; input < INPUTS; ++input) {", "int input = INPUTS - 1; input >= 0; --input) {")],
     ),
-    ("a butterfly in the other direction", &[("int mask = 16; mask > 0; mask /= 2", "int mask = 1; mask < 32; mask *= 2")]),
+    (
+        "a butterfly in the other direction",
+        &[("int mask = 16; mask > 0; mask /= 2", "int mask = 1; mask < 32; mask *= 2")],
+    ),
     ("a fast root", &[("1.0f / sqrtf(", "rsqrtf(")]),
     ("spare shared memory", &[("4 * 5 * 16 * 64", "24 * 1024")]),
 ];
@@ -78,7 +84,10 @@ fn bench(folder: &Path, edits: &[(&str, &str)], arguments: &[&str]) -> Run {
     for ((name, _), text) in FILES.iter().zip(texts) {
         std::fs::write(folder.join(name), text).unwrap();
     }
-    run(folder, &[&["bench", "--candidate", FILES[1].0, "--no-history", "-o", "out", CASES], arguments].concat())
+    run(
+        folder,
+        &[&["bench", "--candidate", FILES[1].0, "--no-history", "-o", "out", CASES], arguments].concat(),
+    )
 }
 
 fn against_the_original(edits: [Edit; 10], expect: fn(&Run) -> bool) {
@@ -88,7 +97,10 @@ fn against_the_original(edits: [Edit; 10], expect: fn(&Run) -> bool) {
     std::fs::write(folder.path().join("old.json"), old.json.to_string()).unwrap();
     let runs = edits.map(|(name, edits)| (name, bench(folder.path(), edits, &["--against", "old.json"])));
     let unexpected = runs.iter().filter(|(_, run)| !expect(run));
-    assert_eq!(Vec::from_iter(unexpected.map(|(name, run)| format!("{name}: {}", run.json["comparison"]))), [""; 0]);
+    assert_eq!(
+        Vec::from_iter(unexpected.map(|(name, run)| format!("{name}: {}", run.json["comparison"]))),
+        [""; 0]
+    );
 }
 
 #[test]
@@ -96,7 +108,9 @@ fn against_the_original(edits: [Edit; 10], expect: fn(&Run) -> bool) {
 fn ten_slow_edits_fail_by_their_estimates() {
     against_the_original(SLOW, |run| {
         let figures = regressed(run);
-        run.code == 1 && figures.contains(&"estimated_seconds") && !figures.iter().any(|own| own.starts_with("sectors"))
+        run.code == 1
+            && figures.contains(&"estimated_seconds")
+            && !figures.iter().any(|own| own.starts_with("sectors"))
     });
 }
 

@@ -104,12 +104,13 @@ fn transfer(reader: &mut Reader, stores: bool) -> Decoded<TensorTransfer> {
 fn commit(reader: &mut Reader) -> Decoded<TensorCoreWork> {
     reader.require_all(&["mbarrier::arrive::one", "b64"])?;
     let space = reader.space();
-    // Compilers leave out `.shared::cluster`, and still pass an address in that space.
+    // Compilers leave out `.shared::cluster`, and still pass an address in that space, even widened to 64 bits. ptxas
+    // takes the low half, which a generic address has in common with it.
     let mbarrier = match reader.remaining() {
         [Operand::Address(_), ..] => reader.address(space)?,
         _ => return unsupported(),
     };
-    let mbarrier = if mbarrier.base.wide { mbarrier } else { Address { space: Space::Shared, ..mbarrier } };
+    let mbarrier = Address { space: Space::Shared, ..mbarrier };
     let multicast =
         reader.has("multicast::cluster").then(|| reader.slot(Type { bits: 16, ..U32 })).transpose()?;
     Ok(TensorCoreWork::Commit { mbarrier, multicast })

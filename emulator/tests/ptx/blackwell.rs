@@ -67,6 +67,18 @@ fn each_form_of_mma_has_its_own_layout() {
     assert_eq!(masked[..3], [0, 7, 192]);
 }
 
+/// Triton 3.6 writes the first form.
+#[test]
+fn a_commit_without_a_space_takes_a_widened_shared_address_or_a_generic_one() {
+    for address in
+        ["mov.u32 %r1, done; cvt.u64.u32 %d0, %r1;", "mov.u64 %d0, done; cvta.shared.u64 %d0, %d0;"]
+    {
+        let commit = "@%p0 tcgen05.commit.cta_group::1.mbarrier::arrive::one.b64 [%d0];";
+        let body = format!("{address} {commit} {WAIT} mov.u32 %r0, 5; {OUTPUT}");
+        assert_eq!(block(&body).run().unwrap().0[..128], [5; 128]);
+    }
+}
+
 /// The manual's third example: the halves of N start with 3 masked columns, and with 4 that are used.
 #[test]
 fn the_zero_column_mask_follows_the_manuals_example() {

@@ -11,6 +11,8 @@ use crate::device::{Address, Launch};
 const PROJECT_THREADS: usize = 8 * WARP;
 const BLOCK_TOKENS: usize = 128;
 const CHUNK_CHANNELS: usize = 64;
+/// Of one block, in a grid of several waves.
+const MOST_CHUNKS: usize = 32;
 /// A token's sums over one split.
 const SUM_BYTES: usize = size_of::<[f32; 32]>();
 /// The threads that sum the streams. One more warp runs Sinkhorn.
@@ -22,7 +24,9 @@ const MIXES: usize = (2 + STREAMS) * STREAMS;
 pub(super) fn projection_splits(tokens: usize, hidden: usize, multiprocessors: usize) -> usize {
     let chunks = hidden.div_ceil(CHUNK_CHANNELS);
     let waves = |splits: usize| (tokens.div_ceil(BLOCK_TOKENS) * splits).div_ceil(multiprocessors);
-    (1..=chunks).min_by_key(|&splits| waves(splits) * (chunks.div_ceil(splits) + 1)).unwrap_or(1)
+    // Blocks drift apart over several waves, and shorter ones then leave a shorter tail.
+    let fewest = if waves(1) > 1 { chunks.div_ceil(MOST_CHUNKS) } else { 1 };
+    (fewest..=chunks).min_by_key(|&splits| waves(splits) * (chunks.div_ceil(splits) + 1)).unwrap_or(1)
 }
 
 /// What differs among the operations that project the streams and then collapse them.

@@ -45,7 +45,7 @@ fn a_hopper_kernel_runs_when_asked_and_comes_first() {
 #[test]
 fn the_projection_is_split_into_full_waves() {
     let splits = |tokens| projection_splits(tokens, 7168, 132);
-    assert_eq!([0, 1, 1024, 8192, 132 * 128].map(splits), [1, 112, 16, 2, 1]);
+    assert_eq!([0, 1, 1024, 8192, 132 * 128, 264 * 128].map(splits), [1, 112, 16, 2, 1, 4]);
     // 67 blocks of tokens: two splits would leave a second wave for two blocks.
     assert!(splits(67 * 128) > 2);
 }

@@ -18,7 +18,7 @@ use crate::cli::results;
 pub struct Show {
     #[command(flatten)]
     history: HistoryFile,
-    /// Write timings.csv and counters.csv in DIR
+    /// Write timings.csv, counters.csv and estimates.csv in DIR
     #[arg(long, value_name = "DIR")]
     csv: Option<PathBuf>,
 }
