@@ -10,7 +10,7 @@ const FILES: [(&str, &str); 2] = [
     ("pipelined_post.toml", include_str!("fixtures/pipelined_post.toml")),
 ];
 /// The profiled case, and one benchmark.
-const CASES: &str = r"v4-pro\.|v4-pro-prefill-1024";
+const CASES: &str = r"v4-pro\.|v4-flash-prefill";
 
 /// A name, and the texts that it replaces in either file.
 type Edit = (&'static str, &'static [(&'static str, &'static str)]);
@@ -21,10 +21,10 @@ const SUM: &str = "norm_factor[token] = 1.0f / sqrtf(sum / (STREAMS * hidden) + 
 const SLOW: [Edit; 10] = [
     ("one stage", &[("STAGES = 4", "STAGES = 1")]),
     ("a wait for every copy", &[(r#""n"(STAGES - 1)"#, r#""n"(0)"#)]),
-    ("shared memory for one block an SM", &[("4 * 5 * 16 * 64", "200 * 1024")]),
-    ("shared memory that leaves a second wave", &[("4 * 5 * 16 * 64", "70 * 1024")]),
-    ("a quarter of the SMs", &[("min(tokens, 512)", "min(tokens, 32)")]),
-    ("one warp on each SM", &[("min(tokens, 512)", "min(tokens, 128)"), ("block = 64", "block = 32")]),
+    ("shared memory for one block an SM", &[("4 * 5 * 16 * 32", "200 * 1024")]),
+    ("a quarter of the SMs", &[("min(tokens, 256)", "min(tokens, 32)")]),
+    ("one warp on each SM", &[("min(tokens, 256)", "min(tokens, 128)")]),
+    ("sums in float64", &[("float even = 0", "double even = 0"), ("low(inputs[input].pairs[i])", "double(low(inputs[input].pairs[i]))")]),
     (
         "a first block with a tenth of the tokens",
         &[(
@@ -54,7 +54,7 @@ const HARMLESS: [Edit; 10] = [
     ("a comment", &[("struct alignas", "// Eight channels.\n\nstruct alignas")]),
     ("another name", &[("void post(", "void mix("), (r#"entry = "post""#, r#"entry = "mix""#)]),
     ("restricted pointers", &[("const float* comb", "const float* __restrict__ comb")]),
-    ("launch bounds", &[("void post(", "void __launch_bounds__(64) post(")]),
+    ("launch bounds", &[("void post(", "void __launch_bounds__(32) post(")]),
     ("tokens from the last", &[("token = turn;", "token = tokens - 1 - turn;")]),
     (
         "interleaved tokens",
@@ -72,7 +72,7 @@ const HARMLESS: [Edit; 10] = [
         &[("int mask = 16; mask > 0; mask /= 2", "int mask = 1; mask < 32; mask *= 2")],
     ),
     ("a fast root", &[("1.0f / sqrtf(", "rsqrtf(")]),
-    ("spare shared memory", &[("4 * 5 * 16 * 64", "24 * 1024")]),
+    ("spare shared memory", &[("4 * 5 * 16 * 32", "24 * 1024")]),
 ];
 
 fn bench(folder: &Path, edits: &[(&str, &str)], arguments: &[&str]) -> Run {
@@ -98,7 +98,9 @@ fn against_the_original(edits: [Edit; 10], expect: fn(&Run) -> bool) {
     let runs = edits.map(|(name, edits)| (name, bench(folder.path(), edits, &["--against", "old.json"])));
     let unexpected = runs.iter().filter(|(_, run)| !expect(run));
     assert_eq!(
-        Vec::from_iter(unexpected.map(|(name, run)| format!("{name}: {}", run.json["comparison"]))),
+        Vec::from_iter(
+            unexpected.map(|(name, run)| format!("{name}: {}", run.json["comparison"]["verdict"]))
+        ),
         [""; 0]
     );
 }

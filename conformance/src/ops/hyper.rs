@@ -33,6 +33,8 @@ struct Streams {
     handed: bool,
     /// The second token is all zeros, and the third has channels 300 times the size of the others.
     extreme_rows: bool,
+    /// The SMs to plan for, or 0 for all. With one, a block loops over all the channels.
+    sms: usize,
 }
 
 impl Shape for Streams {
@@ -51,6 +53,7 @@ impl Shape for Streams {
                 * [1.0, 0.5, 2.0, 1.3, 0.8][index / hidden % 5]
         });
         call.set("norm_epsilon", self.epsilons.0);
+        call.limit_sms(self.sms);
         if self.step.mixes() {
             call.draw("update", dtype, &[tokens, hidden], 0, |index, z| {
                 size(index / hidden, index % hidden) * z
@@ -104,6 +107,7 @@ impl Step {
             iterations: 20,
             handed: false,
             extreme_rows: false,
+            sms: 0,
         }
     }
 }
@@ -185,6 +189,7 @@ impl Op for Step {
         ];
         if *self != Self::Post {
             shapes.push(("extreme-logits", Streams { spread: 40.0, ..small }));
+            shapes.push(("one-sm", Streams { sms: 1, ..self.v4(10, 2088) }));
         }
         if matches!(self, Self::Pre | Self::PostPre) {
             shapes.push(("unconverged-sinkhorn", Streams { spread: 5.0, ..small }));
