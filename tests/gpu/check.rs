@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Machine, Run, assert_says, mock};
 
-const NARROW: [&str; 4] = ["check", "hc/head/narrow", "--backend", "gpu"];
+const NARROW: [&str; 4] = ["check", "hc/post/narrow", "--backend", "gpu"];
 
 /// The case in fp16 lies between those in bf16 and fp32, which must pass.
 #[track_caller]
@@ -16,11 +16,11 @@ fn assert_costs_one_case(run: &Run, verdict: &str, words: &str) {
 }
 
 fn misbehaving(how: &str) -> Machine {
-    Machine::new().with(mock::MISBEHAVE, format!("{how}:hc_head_fp16"))
+    Machine::new().with(mock::MISBEHAVE, format!("{how}:hc_post_fp16"))
 }
 
 fn narrow_cases(machine: &Machine) -> Run {
-    let cases = ["bf16", "fp16", "fp32"].map(|dtype| format!("hc/head/narrow.{dtype}"));
+    let cases = ["bf16", "fp16", "fp32"].map(|dtype| format!("hc/post/narrow.{dtype}"));
     machine.run(&["check", &cases[0], &cases[1], &cases[2], "--backend", "gpu"])
 }
 
@@ -39,12 +39,13 @@ fn every_hopper_kernel_gets_its_parameters_and_tensor_maps() {
         "mla/prefill/sm90a/ragged.bf16",
         "moe/matmul/sm90a/fp8-ragged.fp16",
         "indexer/scores/sm90a/ragged.bf16",
+        "indexer/topk/sm90a/v3.2.fp32",
     ];
     let machine = Machine::new();
     let run = machine.run(&[&["check", "--backend", "gpu"], &cases[..]].concat());
     assert_eq!(
         (run.code, run.list("cases").len(), machine.logged("module sm_90a")),
-        (0, 4, 4),
+        (0, 5, 5),
         "{}",
         run.json
     );
@@ -54,14 +55,14 @@ fn every_hopper_kernel_gets_its_parameters_and_tensor_maps() {
 fn a_sticky_error_fails_one_case() {
     let machine = misbehaving("fault");
     let run = narrow_cases(&machine);
-    assert_costs_one_case(&run, "fail", "CUDA_ERROR_ILLEGAL_ADDRESS from hc_head_fp16");
+    assert_costs_one_case(&run, "fail", "CUDA_ERROR_ILLEGAL_ADDRESS from hc_post_fp16");
     assert_eq!((run.code, machine.logged("context")), (1, 2));
 }
 
 #[test]
 fn a_hang_leaves_one_case_without_a_verdict() {
     let run = narrow_cases(&misbehaving("hang").with("DSCONFORM_GPU_TIMEOUT", "5"));
-    assert_costs_one_case(&run, "inconclusive", "within 5 s: hc_head_fp16 hangs");
+    assert_costs_one_case(&run, "inconclusive", "within 5 s: hc_post_fp16 hangs");
     assert_eq!(run.code, 2);
 }
 
@@ -73,7 +74,7 @@ fn a_crash_of_the_driver_leaves_one_case_without_a_verdict() {
 #[test]
 fn a_module_that_always_hangs_is_given_up() {
     let machine = misbehaving("hang").with("DSCONFORM_GPU_TIMEOUT", "1");
-    let cases = dsconform_conformance::op_named("hc/head").unwrap().cases();
+    let cases = dsconform_conformance::op_named("hc/post").unwrap().cases();
     let names = cases.iter().map(|case| case.name.as_str()).filter(|name| name.ends_with(".fp16")).take(6);
     let run = machine.run(&Vec::from_iter(["check", "--backend", "gpu"].into_iter().chain(names)));
     assert_eq!(machine.logged("context"), 6, "the last case has a context, but launches nothing");
@@ -88,9 +89,9 @@ fn a_module_that_does_not_compile_shows_the_log_and_is_tried_once() {
     assert_eq!((run.code, machine.logged("module sm_80")), (2, 1));
     assert_says(
         &run.list("cases")[2]["message"],
-        "hc_head.ptx: CUDA cannot compile the PTX: CUDA_ERROR_INVALID_PTX",
+        "hc_post.ptx: CUDA cannot compile the PTX: CUDA_ERROR_INVALID_PTX",
     );
-    assert_says(&run.list("cases")[2]["message"], "line 1; error   : hc_head_fp16 is rejected");
+    assert_says(&run.list("cases")[2]["message"], "line 1; error   : hc_post_fp16 is rejected");
 }
 
 #[test]
@@ -102,7 +103,7 @@ fn a_timeout_that_is_no_number_is_named() {
 
 #[test]
 fn a_hung_worker_does_not_outlive_a_killed_command() {
-    let machine = Machine::new().with(mock::MISBEHAVE, "hang:hc_head_bf16");
+    let machine = Machine::new().with(mock::MISBEHAVE, "hang:hc_post_bf16");
     let mut command = machine.command(&NARROW).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     while machine.logged("module sm_80") == 0 {
         assert!(command.try_wait().unwrap().is_none());

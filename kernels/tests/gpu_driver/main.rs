@@ -14,7 +14,7 @@ use dsconform_tensor::{Call, DType, Generator, Tensor};
 
 const GUARD: usize = 8;
 
-/// An `hc/head` call that needs more than the default 48 KiB of shared memory.
+/// An `hc/head` call, which is two launches.
 fn head_call(dtype: DType) -> Call {
     let hidden = 8192;
     let mut call = Call::default();
@@ -53,7 +53,7 @@ fn drive(mut device: GpuDevice) {
     // A kernel takes 3 µs, and an event 2. Neither clock counts the flush, and a graph cancels the event.
     let mut prepared = head.prepare(&mut device, &head_call(DType::BF16)).unwrap();
     let mut microseconds = |clock, calls| (prepared.time(clock, calls).unwrap().as_secs_f64() * 1e6).round();
-    assert_eq!([microseconds(Clock::Events, 10), microseconds(Clock::Graph, 100)], [50.0, 300.0]);
+    assert_eq!([microseconds(Clock::Events, 10), microseconds(Clock::Graph, 100)], [80.0, 600.0]);
     drop(prepared);
     let monitor = device.monitor().unwrap();
     assert_eq!((device.cuda_version(), monitor.driver_release().as_deref()), ("CUDA 12.4", Some("550.54")));
