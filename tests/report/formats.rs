@@ -55,7 +55,7 @@ fn every_format_has_the_verdict_and_keeps_names_as_text() {
 
     let charts = files_ending_in(&results, "hostile", ".svg");
     let sheets = files_ending_in(&results, "hostile", ".csv");
-    assert!(charts.len() >= 7 && sheets.len() == 6);
+    assert!(charts.len() >= 7 && sheets.len() == 7);
     for chart in charts {
         let document = roxmltree::Document::parse(&chart).unwrap();
         assert!(document.descendants().all(|node| !node.has_tag_name("script")));

@@ -7,8 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from oracle.answers import product
-from oracle.arrays import BF16, Random
-from oracle.case import Case
+from oracle.arrays import BF16, I32, Random
+from oracle.case import Case, Output
 from oracle.triton_compiler import Triton
 
 
@@ -45,7 +45,25 @@ def unswizzled_matmul(a: gl.tensor, b: gl.tensor, c: gl.tensor, TRANSPOSED: gl.c
     gl.store(c + offsets(64, 32, fragments), sums)
 
 
+@gluon.jit
+def shared_slabs(x: gl.tensor, y: gl.tensor) -> None:
+    """y [2, 16, 32] = x. One copy fills both blocks, and each stores half of the columns."""
+    in_both: gl.constexpr = gl.NVMMASharedLayout(128, 32, 3, cga_layout=((0, 0, 0),))
+    slabs = hopper.tma.make_tensor_descriptor(x, [2, 16, 32], [512, 32, 1], [2, 16, 32], in_both)
+    box = gl.allocate_shared_memory(gl.int32, [2, 16, 32], in_both)
+    arrived = hopper.mbarrier.allocate_mbarrier()
+    hopper.mbarrier.init(arrived, count=1)
+    hopper.mbarrier.expect(arrived, 2 * 16 * 32 * 4)
+    hopper.tma.async_load(slabs, [0, 0, 0], arrived, box, multicast=True)
+    hopper.mbarrier.wait(arrived, 0)
+    halves: gl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0], ((0, 1),))
+    gl.store(y + offsets(32, 32, halves), box.reshape([32, 32]).load(halves))
+
+
 def cases() -> Iterator[Case]:
+    x = Random("shared_slabs").below(1000, 2, 16, 32)
+    in_cluster = Triton(shared_slabs, 90, (1,), options={"num_ctas": 2})
+    yield Case("t90_tma_multicast_3d", in_cluster, {"x": x, "y": Output(I32, x)})
     for name, transposed in (("t90_wgmma_bf16_swizzle0", False), ("t90_wgmma_bf16_transposed0", True)):
         random = Random(name)
         a, b = random.values(BF16, 64, 32), random.values(BF16, 32, 32)

@@ -138,6 +138,7 @@ def cases() -> Iterator[Case]:
     yield matmul_case("t90_wgmma_bf16_transposed32", bf16, "rr", (64, 16, 64), (64, 16, 32))
     yield matmul_case("t90_wgmma_f16_unswizzled", f16, "rr", (64, 8, 64), (64, 8, 32))
     yield matmul_case("t90_wgmma_bf16_n256", bf16, "rc", (18, 256, 32), (64, 256, 16))
+    yield matmul_case("t90_wgmma_f16_n256", f16, "rc", (18, 256, 32), (64, 256, 16))
     yield matmul_case("t90_wgmma_two_warpgroups", bf16, "rr", (100, 32, 64), (128, 32, 32), warps=8)
     yield matmul_case("t90_wgmma_half_sums", f16, "rc", (64, 32, 48), (64, 32, 16), half_sums=True)
     yield matmul_case("t90_wgmma_tf32", f32, "rc", (64, 16, 48), (64, 16, 32))
