@@ -13,6 +13,8 @@ class Summary:
 
     kernels: list[dict[str, Any]]
     """For each, its `name`, its number of `launches`, and the sum of their `counters`."""
+    estimates: list[dict[str, Any]]
+    """The estimated time of each launch, if estimates were asked for."""
     faults: list[str]
     gaps: list[str]
     """What the program needed and the emulated GPU lacks."""
