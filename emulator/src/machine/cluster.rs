@@ -152,7 +152,7 @@ impl<'a> Cluster<'a> {
     #[inline(always)]
     pub fn visit(&mut self, warp: &Warp, stamp: Stamp, address: u64) {
         if let Some(rank) = rank_of(address).filter(|&rank| rank != warp.rank)
-            && let Some(kind) = self.peers.visit(rank, stamp)
+            && let Some(kind) = self.peers.visit(warp.index, rank, stamp, &self.order)
         {
             self.hazard(kind, stamp, |_| (describe_lifetime(kind, rank), None));
         }

@@ -12,11 +12,14 @@ pub(super) struct Peers {
     completed: Option<VectorClock>,
     /// For each block that has not exited, the last access to its memory by each agent that could outlive it.
     visits: Vec<Option<Vec<Stamp>>>,
+    /// By warp, the first wait at the barrier that it has passed.
+    first_waits: Vec<Option<Stamp>>,
 }
 
 impl Peers {
     pub fn new(blocks: usize) -> Self {
-        Self { arriving: VectorClock::default(), completed: None, visits: vec![Some(Vec::new()); blocks] }
+        let visits = vec![Some(Vec::new()); blocks];
+        Self { arriving: VectorClock::default(), completed: None, visits, first_waits: Vec::new() }
     }
 
     /// Ends the barrier's phase if every thread has arrived or exited, and says whether it did.
@@ -31,9 +34,10 @@ impl Peers {
         is_complete
     }
 
-    /// Whether a cluster barrier has shown that every block runs.
-    pub fn have_started(&self) -> bool {
-        self.completed.is_some()
+    /// Whether `warp` knows that every block runs: it has waited at the barrier, or follows a warp that has.
+    pub fn have_started(&self, warp: usize, order: &Order) -> bool {
+        matches!(self.first_waits.get(warp), Some(Some(_)))
+            || self.first_waits.iter().flatten().any(|wait| order.follows(warp, wait))
     }
 
     /// What the arrivals at the barrier's current phase hand on.
@@ -77,18 +81,23 @@ impl Peers {
         warp.at_cluster_barrier |= lanes;
     }
 
-    pub fn wait(&self, warp: &Warp, order: &mut Order, lanes: Mask) -> bool {
-        let clock = self.completed.as_ref().filter(|_| warp.at_cluster_barrier & lanes == 0);
-        clock.inspect(|clock| order.acquire(warp.threads(lanes), clock)).is_some()
+    pub fn wait(&mut self, warp: &Warp, order: &mut Order, lanes: Mask, stamp: Stamp) -> bool {
+        let Some(clock) = self.completed.as_ref().filter(|_| warp.at_cluster_barrier & lanes == 0) else {
+            return false;
+        };
+        order.acquire(warp.threads(lanes), clock);
+        self.first_waits.resize(self.first_waits.len().max(warp.index + 1), None);
+        self.first_waits[warp.index].get_or_insert(stamp);
+        true
     }
 
     /// Notes an access to the shared memory of the other block `rank`, and returns its hazard if it has one.
-    pub fn visit(&mut self, rank: usize, stamp: Stamp) -> Option<HazardKind> {
+    pub fn visit(&mut self, warp: usize, rank: usize, stamp: Stamp, order: &Order) -> Option<HazardKind> {
         self.note(rank, stamp);
         // A rank that does not exist is for the access itself to report.
         match self.visits.get(rank)? {
             None => Some(HazardKind::PeerExited),
-            Some(_) => self.completed.is_none().then_some(HazardKind::PeerNotStarted),
+            Some(_) => (!self.have_started(warp, order)).then_some(HazardKind::PeerNotStarted),
         }
     }
 }

@@ -28,7 +28,7 @@ impl Turn<'_, '_> {
                 "has `.cta_group::2`, but its cluster has no second block for it".into(),
             );
         }
-        if !self.cluster.peers.have_started() {
+        if !self.cluster.peers.have_started(self.warp.index, &self.cluster.order) {
             let kind = HazardKind::PeerNotStarted;
             let stamp = self.access(Semantics::default()).by(lane).stamp;
             self.cluster.hazard(kind, stamp, |_| {

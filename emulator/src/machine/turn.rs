@@ -227,7 +227,10 @@ impl<'t, 'a> Turn<'t, 'a> {
             }
             Wait::Wgmma(pending) => self.wait_for_wgmma(pending),
             Wait::TensorMemory(ref allocation) => self.allocate_or_free(allocation, lanes)?,
-            Wait::Cluster => self.cluster.peers.wait(self.warp, &mut self.cluster.order, lanes),
+            Wait::Cluster => {
+                let stamp = self.access(Default::default()).by(lanes.trailing_zeros() as usize).stamp;
+                self.cluster.peers.wait(self.warp, &mut self.cluster.order, lanes, stamp)
+            }
         };
         let warp = self.warp.index;
         self.cluster.record(|recorder| match wait {

@@ -67,6 +67,19 @@ fn a_peer_must_have_started_and_not_exited() {
 }
 
 #[test]
+fn a_barrier_that_has_completed_says_nothing_to_a_warp_that_does_not_wait() {
+    // Each block sleeps until the other has long arrived.
+    let arrive = format!("barrier.cluster.arrive; {}", "nanosleep.u32 1000;".repeat(200));
+    let (store, wait) = ("st.shared::cluster.u32 [%r10], %t;", "barrier.cluster.wait;");
+    let hazards = |steps: [&str; 2]| {
+        let program = pair(&format!("{arrive} {} {CLUSTER_SYNC}", steps.concat()));
+        run(&Program { source: program.source.replacen(CLUSTER_SYNC, "", 1), ..program }, &[]).0
+    };
+    assert_eq!(hazards([store, wait]), [HazardKind::PeerNotStarted]);
+    assert_eq!(hazards([wait, store]), []);
+}
+
+#[test]
 fn a_waiver_covers_one_hazard_at_one_line() {
     let program = bulk_store("", WAIT);
     let (failing, remarks, _) = run(&program, &[waiver("missing-proxy-fence", "ptx:11")]);
