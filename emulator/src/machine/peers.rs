@@ -6,6 +6,7 @@ use crate::kernel::Scope;
 use crate::memory::{Agent, Order, Stamp, VectorClock};
 use crate::registers::Mask;
 
+#[derive(Default)]
 pub(super) struct Peers {
     /// What the arrivals at the barrier's current phase have released, and those of the last one.
     arriving: VectorClock,
@@ -14,12 +15,15 @@ pub(super) struct Peers {
     visits: Vec<Option<Vec<Stamp>>>,
     /// By warp, the first wait at the barrier that it has passed.
     first_waits: Vec<Option<Stamp>>,
+    /// The arrivals at the barrier's current phase, those at the last one, and the waits that have seen that one end.
+    arrivals: Vec<Stamp>,
+    last_arrivals: Vec<Stamp>,
+    last_waits: Vec<Stamp>,
 }
 
 impl Peers {
     pub fn new(blocks: usize) -> Self {
-        let visits = vec![Some(Vec::new()); blocks];
-        Self { arriving: VectorClock::default(), completed: None, visits, first_waits: Vec::new() }
+        Self { visits: vec![Some(Vec::new()); blocks], ..Self::default() }
     }
 
     /// Ends the barrier's phase if every thread has arrived or exited, and says whether it did.
@@ -29,6 +33,8 @@ impl Peers {
         if is_complete {
             warps.iter_mut().for_each(|warp| warp.at_cluster_barrier = 0);
             self.completed = Some(std::mem::take(&mut self.arriving));
+            self.last_arrivals = std::mem::take(&mut self.arrivals);
+            self.last_waits.clear();
             self.visits.iter_mut().flatten().for_each(|visits| visits.retain(Stamp::is_asynchronous));
         }
         is_complete
@@ -70,7 +76,17 @@ impl Peers {
         visits.filter(|visit| !is_over(visit)).map(|visit| (kind(&visit), visit)).collect()
     }
 
-    pub fn arrive(&mut self, warp: &mut Warp, order: &mut Order, releases: bool, lanes: Mask) {
+    /// Whether `lanes` may arrive. Under another schedule they would arrive twice at one phase, unless they know that
+    /// the last one has ended: they have waited for it, or follow a warp that has, or follow all of its arrivals.
+    pub fn may_arrive(&self, warp: &Warp, order: &Order, lanes: Mask) -> bool {
+        let follows =
+            |stamp: &Stamp| usize::from(stamp.warp) == warp.index || order.follows(warp.index, stamp);
+        let knows_the_end = || self.last_waits.iter().any(follows) || self.last_arrivals.iter().all(follows);
+        warp.at_cluster_barrier & lanes == 0 && knows_the_end()
+    }
+
+    pub fn arrive(&mut self, warp: &mut Warp, order: &mut Order, releases: bool, lanes: Mask, stamp: Stamp) {
+        self.arrivals.push(stamp);
         // As at a block's barrier, the lanes that have exited count as having arrived.
         let threads = warp.threads(lanes | !warp.flow.live);
         if releases {
@@ -88,6 +104,8 @@ impl Peers {
         order.acquire(warp.threads(lanes), clock);
         self.first_waits.resize(self.first_waits.len().max(warp.index + 1), None);
         self.first_waits[warp.index].get_or_insert(stamp);
+        self.last_waits.retain(|wait| wait.warp != stamp.warp);
+        self.last_waits.push(stamp);
         true
     }
 

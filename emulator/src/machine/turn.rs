@@ -179,18 +179,7 @@ impl<'t, 'a> Turn<'t, 'a> {
             Op::CancelCluster { response, mbarrier, multicasts } => {
                 self.cancel_cluster(**response, **mbarrier, *multicasts, lanes)?
             }
-            &Op::ClusterArrive { releases } => {
-                let warp = self.warp.index;
-                self.cluster.record(|own| {
-                    own.note(warp, Effect::Arrive(Gate::Cluster { phase: own.cluster_phases + 1 }))
-                });
-                self.cluster.tensor.release(
-                    &mut self.cluster.order,
-                    self.warp.index,
-                    self.cluster.peers.arriving(),
-                );
-                self.cluster.peers.arrive(self.warp, &mut self.cluster.order, releases, lanes)
-            }
+            &Op::ClusterArrive { releases } => self.arrive_at_cluster(releases, lanes)?,
             Op::Wait(wait) if self.wait(wait, step, lanes)? => {}
             Op::Sleep => self.polls += 1,
             Op::Matrix(matrix) if lanes == Mask::MAX => self.matrix(matrix)?,
@@ -217,6 +206,20 @@ impl<'t, 'a> Turn<'t, 'a> {
             Op::Lacking(reason) => return self.cluster.give_up(path.pc, reason),
         }
         Ok(next)
+    }
+
+    fn arrive_at_cluster(&mut self, releases: bool, lanes: Mask) -> Checked<()> {
+        let (warp, lane) = (self.warp.index, lanes.trailing_zeros() as usize);
+        if !self.cluster.peers.may_arrive(self.warp, &self.cluster.order, lanes) {
+            let detail = "arrives at the cluster's barrier again, before it has waited for the last phase";
+            return violation(FaultKind::Trap, lane, detail.into());
+        }
+        let stamp = self.access(Default::default()).by(lane).stamp;
+        let cluster = &mut *self.cluster;
+        cluster.record(|own| own.note(warp, Effect::Arrive(Gate::Cluster { phase: own.cluster_phases + 1 })));
+        cluster.tensor.release(&mut cluster.order, warp, cluster.peers.arriving());
+        cluster.peers.arrive(self.warp, &mut cluster.order, releases, lanes, stamp);
+        Ok(())
     }
 
     /// Says whether the wait is over. If not, the step will run again, and counts only then.

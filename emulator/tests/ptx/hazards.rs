@@ -80,6 +80,21 @@ fn a_barrier_that_has_completed_says_nothing_to_a_warp_that_does_not_wait() {
 }
 
 #[test]
+fn a_thread_arrives_again_only_once_it_knows_that_the_phase_has_ended() {
+    let arrive = "barrier.cluster.arrive;";
+    let sleep = "nanosleep.u32 1000;".repeat(200);
+    let twice = |between: &str| pair(&format!("{arrive} {between} {CLUSTER_SYNC}")).run();
+    for between in ["", &sleep, "bar.sync 0;"] {
+        let Err(LaunchError::Fault(fault)) = twice(between) else { panic!("no fault after `{between}`") };
+        assert!(fault.to_string().contains("arrives at the cluster's barrier again"), "{fault}");
+    }
+    twice("barrier.cluster.wait;").unwrap();
+    twice("setp.lt.u32 %p3, %t, 32; @%p3 barrier.cluster.wait; bar.sync 0;").unwrap();
+    // A block on its own is its whole cluster.
+    block(&format!("{arrive} bar.sync 0; {CLUSTER_SYNC}")).run().unwrap();
+}
+
+#[test]
 fn a_waiver_covers_one_hazard_at_one_line() {
     let program = bulk_store("", WAIT);
     let (failing, remarks, _) = run(&program, &[waiver("missing-proxy-fence", "ptx:11")]);
