@@ -25,6 +25,8 @@ pub enum HazardKind {
     PeerNotStarted,
     /// A block uses the shared memory of another that may have exited.
     PeerExited,
+    /// An mbarrier may complete its next phase before a warp has seen the one that it waits for.
+    MissedPhase,
     /// A read of bytes that nothing wrote. It is a fault unless it is waived, and then it reads poison.
     UninitializedRead,
 }

@@ -6,11 +6,11 @@
 use super::mbarrier_state::Mbarrier;
 use super::recorder::Recorder;
 use super::turn::Turn;
-use crate::FaultKind;
 use crate::kernel::{Address, Scope, Semantics, Signal};
-use crate::memory::{Access, Agent, Checked, in_block, rank_of, violation};
+use crate::memory::{Access, Agent, Checked, Stamp, in_block, rank_of, violation};
 use crate::registers::{LANES, Mask, Place, Slot, each, lanes_where, members};
 use crate::trace::Effect;
+use crate::{FaultKind, HazardKind};
 
 const MAX_COUNT: i64 = (1 << 20) - 1;
 /// What an mbarrier's eight bytes hold, so that overwriting them shows.
@@ -38,8 +38,26 @@ impl Turn<'_, '_> {
         Ok(())
     }
 
+    /// The phase needs what this warp now brings, so it cannot end before the waits that the warp follows. One warp
+    /// may arrive for a warpgroup that runs `wgmma`, since none of the four finishes a group before all have issued it.
+    fn close_waits(&mut self, address: u64) {
+        let mut waits = std::mem::take(&mut self.cluster.mbarriers.at(address).open_waits);
+        let party = |wait: &Stamp| match usize::from(wait.warp) {
+            warp if self.cluster.wgmma_groups[warp] > 0 => self.warpgroup_of(warp),
+            warp => warp,
+        };
+        while let Some(closed) =
+            waits.iter().find(|wait| self.cluster.order.follows_a_lane(self.warp.index, wait))
+        {
+            let closed = party(closed);
+            waits.retain(|wait| party(wait) != closed);
+        }
+        self.cluster.mbarriers.at(address).open_waits = waits;
+    }
+
     /// Counts arrivals and bytes, which may complete the phase.
     fn advance(&mut self, address: u64, lane: usize, arrivals: i64, bytes: i64) -> Checked {
+        self.close_waits(address);
         let mbarrier = self.cluster.mbarriers.at(address);
         if let Some(recorder) = &mut self.cluster.recorder {
             recorder.note(self.warp.index, Effect::Arrive(Recorder::mbarrier(address, mbarrier.phases + 1)));
@@ -58,6 +76,15 @@ impl Turn<'_, '_> {
             mbarrier.completed.0.join(&mbarrier.gathering.0);
             mbarrier.completed.1 = std::mem::take(&mut mbarrier.gathering.1);
             self.cluster.may_unblock = true;
+            for wait in std::mem::take(&mut mbarrier.open_waits) {
+                let last = self.access(STRONG).by(lane).stamp;
+                self.cluster.hazard(HazardKind::MissedPhase, wait, |cluster| {
+                    let place = cluster.shared.describe(address);
+                    let detail =
+                        format!("waits at {place}, whose next phase may end first and hide this one");
+                    (detail, Some(last))
+                });
+            }
         }
         Ok(())
     }
@@ -69,6 +96,7 @@ impl Turn<'_, '_> {
             return violation(FaultKind::OutOfBounds, access.stamp.lane(), detail);
         }
         self.check_mbarrier::<false>(address, access.stamp.lane())?;
+        self.cluster.mbarriers.excuse_waits_before(self.warp.index, &self.cluster.order);
         let mbarrier = self.cluster.mbarriers.at(address);
         mbarrier.gathering.1 = true;
         let agent = self.cluster.order.component(Agent::Mbarrier(address));
@@ -107,6 +135,7 @@ impl Turn<'_, '_> {
             } else {
                 cluster.order.release_fenced(self.warp.threads(group), Scope::Block, clock);
                 cluster.tensor.release(&mut cluster.order, self.warp.index, clock);
+                cluster.mbarriers.excuse_waits_before(self.warp.index, &cluster.order);
             }
         }
         members(lanes).try_for_each(|lane| self.signal_by(addresses[lane], signal, lane))
@@ -180,11 +209,12 @@ impl Turn<'_, '_> {
             untried &= !group;
             let threads = self.warp.threads(group);
             self.check_mbarrier::<true>(address, first)?;
+            let stamp = self.access(STRONG).by_all(group).stamp;
 
             let mbarrier = self.cluster.mbarriers.at(address);
             let order = &mut self.cluster.order;
             let is_over = parity != mbarrier.parity();
-            let Mbarrier { phases, completed: (clock, has_copies), refused, .. } = mbarrier;
+            let Mbarrier { phases, completed: (clock, has_copies), refused, open_waits, .. } = mbarrier;
             let refused = refused.entry(warp).or_default();
             let agent = order.component(Agent::Mbarrier(address));
             let is_certain =
@@ -195,6 +225,8 @@ impl Turn<'_, '_> {
                 if let Some(recorder) = &mut self.cluster.recorder {
                     recorder.note(warp, Effect::Await(Recorder::mbarrier(address, *phases)));
                 }
+                open_waits.retain(|wait| wait.warp != stamp.warp);
+                open_waits.push(stamp);
                 passed |= group;
                 *refused &= !group;
             } else {

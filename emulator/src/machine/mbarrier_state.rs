@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::memory::{SharedMemory, VectorClock};
+use crate::memory::{Order, SharedMemory, Stamp, VectorClock};
 use crate::registers::Mask;
 
 #[derive(Default)]
@@ -20,6 +20,9 @@ pub(super) struct Mbarrier {
     pub completed: (VectorClock, bool),
     /// By warp, the lanes whose last wait returned false.
     pub refused: BTreeMap<usize, Mask>,
+    /// Each warp's wait for the last phase, until something that the current phase needs is known to follow it. A wait
+    /// sees only a parity, so one that came after the current phase's end would miss its own.
+    pub open_waits: Vec<Stamp>,
 }
 
 impl Mbarrier {
@@ -41,6 +44,14 @@ impl Mbarriers {
             let parity = mbarrier.parity();
             format!("the mbarrier at {place} lacks {pending} arrivals and {pending_bytes} bytes for parity {parity}")
         })
+    }
+
+    /// `warp` sends a signal that hands on no clock, such as a copy's bytes or a relaxed arrival. Any phase may come
+    /// after it unseen, so the waits that it follows are no longer held to one.
+    pub fn excuse_waits_before(&mut self, warp: usize, order: &Order) {
+        for mbarrier in self.0.values_mut() {
+            mbarrier.open_waits.retain(|wait| !order.follows_a_lane(warp, wait));
+        }
     }
 
     pub fn at(&mut self, address: u64) -> &mut Mbarrier {

@@ -218,6 +218,9 @@ impl<'t, 'a> Turn<'t, 'a> {
         let cluster = &mut *self.cluster;
         cluster.record(|own| own.note(warp, Effect::Arrive(Gate::Cluster { phase: own.cluster_phases + 1 })));
         cluster.tensor.release(&mut cluster.order, warp, cluster.peers.arriving());
+        if !releases {
+            cluster.mbarriers.excuse_waits_before(warp, &cluster.order);
+        }
         cluster.peers.arrive(self.warp, &mut cluster.order, releases, lanes, stamp);
         Ok(())
     }

@@ -20,9 +20,13 @@ use crate::{FaultKind, HazardKind};
 const WARPS_PER_GROUP: usize = 4;
 
 impl Turn<'_, '_> {
-    /// The first warp of this warp's warpgroup.
+    /// The first warp of the warpgroup of `warp`.
+    pub fn warpgroup_of(&self, warp: usize) -> usize {
+        warp - warp % self.cluster.grid.warps_per_block() % WARPS_PER_GROUP
+    }
+
     fn warpgroup(&self) -> usize {
-        self.warp.index - self.warp.index % self.cluster.grid.warps_per_block() % WARPS_PER_GROUP
+        self.warpgroup_of(self.warp.index)
     }
 
     fn descriptor(&self, operand: SharedOperand) -> Descriptor {

@@ -229,6 +229,13 @@ impl Order {
         clocks.any(|clock| earlier.lanes & !earlier.lanes_known_to(clock, self.warps.len()) == 0)
     }
 
+    /// Whether `warp` made `earlier`, or follows at least one of its lanes.
+    pub fn follows_a_lane(&self, warp: usize, earlier: &Stamp) -> bool {
+        let mut clocks = self.warps[warp].clocks(Mask::MAX);
+        usize::from(earlier.warp) == warp
+            || clocks.any(|clock| earlier.lanes & earlier.lanes_known_to(clock, self.warps.len()) != 0)
+    }
+
     /// Whether all that `clock` holds of the other warps precedes what `threads` do now.
     pub fn covers(&self, threads: Threads, clock: &VectorClock) -> bool {
         let known = self.warps[threads.warp].known_to(threads.lanes);

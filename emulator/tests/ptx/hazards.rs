@@ -95,6 +95,18 @@ fn a_thread_arrives_again_only_once_it_knows_that_the_phase_has_ended() {
 }
 
 #[test]
+fn the_next_phase_must_follow_each_warps_wait() {
+    let arrive = "@%p0 mbarrier.arrive.shared.b64 _, [full];";
+    let wait = "{ again: mbarrier.try_wait.parity.shared.b64 %p1, [full], 0; @!%p1 bra again; }";
+    // The other warps have long seen the first phase when the sleeper ends the second, but nothing makes that so.
+    let sleep = "@%p0 nanosleep.u32 1000;".repeat(200);
+    let hazards = |between: &str| run(&block(&format!("{arrive} {wait} {between} {arrive}")), &[]).0;
+    assert_eq!(hazards(&sleep), [HazardKind::MissedPhase]);
+    assert_eq!(hazards("bar.sync 0;"), []);
+    assert_eq!(hazards("barrier.cluster.arrive.relaxed; barrier.cluster.wait;"), []);
+}
+
+#[test]
 fn a_waiver_covers_one_hazard_at_one_line() {
     let program = bulk_store("", WAIT);
     let (failing, remarks, _) = run(&program, &[waiver("missing-proxy-fence", "ptx:11")]);
