@@ -32,6 +32,10 @@ fn every_instruction_set_passes_the_judge() {
         }
         assert!(judged >= 2 * InstructionSet::available().count(), "{} supports too little", kernel.op);
     }
+    println!(
+        "judged: {}",
+        InstructionSet::available().map(InstructionSet::name).collect::<Vec<_>>().join(", ")
+    );
 }
 
 /// A cheap benchmark that is shared among threads. Most of the first ones are, but these two stay on one.

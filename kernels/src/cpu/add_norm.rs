@@ -6,6 +6,7 @@
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
+use super::bf16::Bf16Unit;
 use super::parallel::{for_each, items_per_task, par_rows};
 use super::simd::{Element, Isa, Vector, for_vectors, vectorized};
 use super::{Kernel, norm_factor};
@@ -20,7 +21,12 @@ impl Kernel for AddNorm {
         Ok(Self::check(call).map(|op| (op, op.dtype))?)
     }
 
-    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+    fn compute<S: Isa, T: Element>(
+        &self,
+        isa: S,
+        _: Option<&dyn Bf16Unit>,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
         let x: &[T] = call.inputs.require("x")?.elements();
         let residual: &[T] = call.inputs.require("residual")?.elements();
         let weight: &[T] = call.inputs.require("weight")?.elements();

@@ -1,10 +1,11 @@
 //! SIMD, threaded CPU kernels.
 //!
 //! Each kernel is written once against `simd::Isa`, and compiled for every instruction set and activation
-//! type. Arithmetic is float32. The order of every sum depends on the call and the instruction set alone, so
-//! the number of threads never changes a bit of the result.
+//! type. Sums are float32, and three kernels multiply on a `bf16` unit if there is one. The order of every sum
+//! depends on the call and the instruction set alone, so the number of threads never changes a bit of the result.
 
 mod add_norm;
+mod bf16;
 mod experts;
 mod fp8_tile;
 mod hyper;
@@ -19,12 +20,12 @@ mod simd;
 mod tests;
 
 use dsconform_tensor::{Call, DType};
-use half::{bf16, f16};
 
 use crate::KernelError;
 use crate::contract::{
     AddNorm, Gemm, HcHead, HcPost, HcPre, IndexerScores, IndexerTopK, MlaDecode, RopeAppend, RoutingTopK,
 };
+use bf16::Bf16Unit;
 pub use simd::InstructionSet;
 use simd::{Element, Isa, with_isa};
 
@@ -77,7 +78,7 @@ pub fn rotation(call: &Call) -> Result<(Vec<f32>, f32), KernelError> {
     Ok((rope.inv_freq, rope.mscale))
 }
 
-/// The instruction set that the kernels use on this CPU: `AVX-512`, `AVX2`, `NEON` or `portable`.
+/// The name of the instruction set that the kernels use on this CPU.
 pub fn instruction_set() -> &'static str {
     InstructionSet::best().name()
 }
@@ -87,15 +88,21 @@ trait Kernel: Sized {
     /// Checks the call, and returns its activation type.
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError>;
 
-    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError>;
+    fn compute<S: Isa, T: Element>(
+        &self,
+        isa: S,
+        unit: Option<&dyn Bf16Unit>,
+        call: &mut Call,
+    ) -> Result<(), KernelError>;
 }
 
 fn run_with<K: Kernel>(set: InstructionSet, call: &mut Call) -> Result<(), KernelError> {
     let (kernel, dtype) = K::prepare(call)?;
+    let unit = set.bf16_unit();
     match dtype {
-        DType::BF16 => with_isa!(set, |isa| kernel.compute::<_, bf16>(isa, call)),
-        DType::F16 => with_isa!(set, |isa| kernel.compute::<_, f16>(isa, call)),
-        DType::F32 => with_isa!(set, |isa| kernel.compute::<_, f32>(isa, call)),
+        DType::BF16 => with_isa!(set, |isa| kernel.compute::<_, half::bf16>(isa, unit, call)),
+        DType::F16 => with_isa!(set, |isa| kernel.compute::<_, half::f16>(isa, unit, call)),
+        DType::F32 => with_isa!(set, |isa| kernel.compute::<_, f32>(isa, unit, call)),
         other => Err(KernelError::Unsupported(format!("{other} activations"))),
     }
 }

@@ -8,6 +8,7 @@ use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
+use super::bf16::Bf16Unit;
 use super::parallel::{for_each_init, items_per_task, par_rows};
 use super::simd::{Element, Isa, MAX_LANES, Scratch, for_vectors, vectorized};
 use super::{Kernel, norm_factor};
@@ -25,7 +26,12 @@ impl Kernel for RopeAppend {
         Ok((op, dtype))
     }
 
-    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+    fn compute<S: Isa, T: Element>(
+        &self,
+        isa: S,
+        _: Option<&dyn Bf16Unit>,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
         let q: &[T] = call.inputs.require("q")?.elements();
         let kv: &[T] = call.inputs.require("kv")?.elements();
         let weight: &[T] = &call.inputs.require("norm_weight")?.elements()[..self.kv_lora_rank];

@@ -7,6 +7,7 @@ use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
 use super::Kernel;
+use super::bf16::Bf16Unit;
 use super::parallel::{for_each_init, items_per_task, par_rows};
 use super::simd::{Element, Isa, MAX_LANES, vectorized};
 use crate::KernelError;
@@ -24,7 +25,12 @@ impl Kernel for RoutingTopK {
         Ok(Self::check(call).map(|op| (op, op.dtype))?)
     }
 
-    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+    fn compute<S: Isa, T: Element>(
+        &self,
+        isa: S,
+        _: Option<&dyn Bf16Unit>,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
         let logits: &[T] = call.inputs.require("logits")?.elements();
         let mut bias = [0.0; CAPACITY];
         if let Some(given) = call.inputs.get("bias") {

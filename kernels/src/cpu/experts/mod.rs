@@ -3,6 +3,7 @@
 //! Threads divide the M blocks of each expert's rows, and within each the N blocks of its weight rows. Converted
 //! weights never leave the L1 cache.
 
+mod bf16_rows;
 mod few_rows;
 mod many_rows;
 mod operand;
@@ -11,10 +12,12 @@ use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
 use super::Kernel;
+use super::bf16::Bf16Unit;
 use super::parallel::{for_each, map};
 use super::simd::{Element, Isa, vectorized};
 use crate::KernelError;
 use crate::contract::{GROUP, Gemm, Operand};
+use bf16_rows::Bf16Rows;
 use few_rows::FewRows;
 use many_rows::ManyRows;
 use operand::{Accumulators, BLOCK_N, Fp8Rows};
@@ -23,6 +26,7 @@ use operand::{Accumulators, BLOCK_N, Fp8Rows};
 const BLOCK_M: usize = 64;
 /// From this many rows on, the kernel vectorises along M rather than K.
 const MANY_ROWS: usize = 12;
+
 impl Kernel for Gemm {
     fn prepare(call: &Call) -> Result<(Self, DType), KernelError> {
         let op = Self::check_grouped(call)?;
@@ -32,7 +36,12 @@ impl Kernel for Gemm {
         Ok((op, op.out_type))
     }
 
-    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+    fn compute<S: Isa, T: Element>(
+        &self,
+        isa: S,
+        unit: Option<&dyn Bf16Unit>,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
         let x = call.inputs.require("x")?.elements();
         let x_scales = call.inputs.require("x_scales")?.elements();
         let w = call.inputs.require("w")?.elements();
@@ -70,6 +79,9 @@ impl Kernel for Gemm {
             let n_blocks = self.weight_rows().div_ceil(BLOCK_N);
             let acc = if x.rows < MANY_ROWS {
                 let x = FewRows::new(isa, x);
+                map(n_blocks, 1, &|index| x.multiply(isa, w_block(index * BLOCK_N)))
+            } else if let Some(unit) = unit {
+                let x = Bf16Rows::new(unit, x);
                 map(n_blocks, 1, &|index| x.multiply(isa, w_block(index * BLOCK_N)))
             } else {
                 let x = ManyRows::new(isa, x);

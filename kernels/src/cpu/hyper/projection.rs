@@ -12,8 +12,8 @@ use bytemuck::{Pod, cast_slice};
 use super::{BLOCK, PerToken};
 use crate::cpu::simd::{Element, Isa, Lookahead, Scratch, vectorized};
 
-const BLOCK_K: usize = 384;
-const PANEL_TOKENS: usize = 16;
+const BLOCK_K: usize = 512;
+const PANEL_TOKENS: usize = 8;
 /// Tokens in a register tile.
 const TILE_TOKENS: usize = 4;
 
@@ -95,12 +95,17 @@ impl<'a, const MIXES: usize> Projector<'a, MIXES> {
     ) {
         for (token, row) in tokens.zip(self.panel.as_chunks_mut::<BLOCK_K>().0) {
             let source = &streams[token * self.width..][channels.clone()];
-            let mut squares = isa.splat(0.0);
-            for (source, target) in source.chunks_exact(S::LANES).zip(row.chunks_exact_mut(S::LANES)) {
-                let value = isa.load(source);
-                value.store(target);
-                squares = value.mul_add(value, squares);
+            // Two sums, since one chain of multiply-adds would set the pace.
+            let mut sums = [isa.splat(0.0); 2];
+            for (source, target) in source.chunks_exact(2 * S::LANES).zip(row.chunks_exact_mut(2 * S::LANES))
+            {
+                for (index, sum) in sums.iter_mut().enumerate() {
+                    let value = isa.load(&source[index * S::LANES..]);
+                    value.store(&mut target[index * S::LANES..]);
+                    *sum = value.mul_add(value, *sum);
+                }
             }
+            let squares = sums[0] + sums[1];
             squares.add_to(&mut self.acc[token * Self::acc_per_token::<S>() + MIXES * S::LANES..]);
         }
     }

@@ -10,6 +10,7 @@ use super::projection::Projector;
 use super::{BLOCK, PerToken, few_rows, split_streams};
 use crate::KernelError;
 use crate::contract::{HcHead, HcPre, MIXES, STREAMS};
+use crate::cpu::bf16::Bf16Unit;
 use crate::cpu::parallel::{for_each, for_each_init, items_per_task};
 use crate::cpu::simd::{Element, Isa, Lookahead, for_vectors, vectorized};
 use crate::cpu::{Kernel, norm_factor};
@@ -19,7 +20,12 @@ impl Kernel for HcHead {
         Ok(Self::check(call).map(|op| (op, op.dtype))?)
     }
 
-    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+    fn compute<S: Isa, T: Element>(
+        &self,
+        isa: S,
+        _: Option<&dyn Bf16Unit>,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
         let reader = Reader::<T, STREAMS>::new(*self, &call.inputs)?;
         let [out] = call.outputs.require_mut(["out"])?;
         let blocks =
@@ -43,7 +49,12 @@ impl Kernel for HcPre {
         Ok(Self::check(call).map(|op| (op, op.read.dtype))?)
     }
 
-    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+    fn compute<S: Isa, T: Element>(
+        &self,
+        isa: S,
+        _: Option<&dyn Bf16Unit>,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
         let HcHead { tokens, hidden, hc_epsilon, .. } = self.read;
         let reader = Reader::<T, MIXES>::new(self.read, &call.inputs)?;
         let [out, post, comb] = call.outputs.require_mut(["out", "post", "comb"])?;

@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use super::split_streams;
 use crate::KernelError;
 use crate::contract::{HcPost, STREAMS};
+use crate::cpu::bf16::Bf16Unit;
 use crate::cpu::parallel::{for_each, items_per_task, par_rows};
 use crate::cpu::simd::{Element, Isa, vectorized};
 use crate::cpu::{Kernel, norm_factor};
@@ -15,7 +16,12 @@ impl Kernel for HcPost {
         Ok(Self::check(call).map(|op| (op, op.dtype))?)
     }
 
-    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+    fn compute<S: Isa, T: Element>(
+        &self,
+        isa: S,
+        _: Option<&dyn Bf16Unit>,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
         let streams: &[T] = call.inputs.require("streams")?.elements();
         let update: &[T] = call.inputs.require("update")?.elements();
         let post = call.inputs.require("post")?.elements().as_chunks().0;

@@ -6,9 +6,11 @@
 use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
+use super::bf16_query::Bf16Query;
 use crate::KernelError;
 use crate::contract::IndexerScores;
 use crate::cpu::Kernel;
+use crate::cpu::bf16::Bf16Unit;
 use crate::cpu::fp8_tile::{MAX_ROWS, Tile, pack_column};
 use crate::cpu::parallel::{for_each, for_each_init, par_rows};
 use crate::cpu::simd::{E4M3_FACTOR, Element, Isa, Scratch, vectorized};
@@ -24,7 +26,12 @@ impl Kernel for IndexerScores {
         Ok(Self::check(call).map(|op| (op, op.dtype))?)
     }
 
-    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+    fn compute<S: Isa, T: Element>(
+        &self,
+        isa: S,
+        unit: Option<&dyn Bf16Unit>,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
         let q: &[u8] = call.inputs.require("q")?.elements();
         let q_scales: Option<&[f32]> = call.inputs.get("q_scales").map(|scales| scales.elements());
         let weights: &[T] = call.inputs.require("weights")?.elements();
@@ -42,8 +49,8 @@ impl Kernel for IndexerScores {
             &|index, scores| {
                 let own = index * heads..(index + 1) * heads;
                 let scales = q_scales.map(|scales| &scales[own.clone()]);
-                let codes = &q[own.start * WIDTH..];
-                let query = vectorized!(isa, Query::new(isa, codes, &weights[own], scales, self.scale));
+                let codes = &q[own.start * WIDTH..own.end * WIDTH];
+                let weights = vectorized!(isa, head_weights(isa, &weights[own], scales, self.scale));
                 let length = lengths[index] as usize;
                 let table = &page_table[index / self.queries * self.max_pages..];
                 let pages = length.div_ceil(PAGE_KEYS);
@@ -52,18 +59,41 @@ impl Kernel for IndexerScores {
                         [..PAGE_BYTES]
                 };
                 let rows = scores.as_chunks_mut().0[..pages].par_iter_mut();
-                for_each_init(rows, TASK_PAGES, &|| Tile::EMPTY, &|tile, index, scores| {
-                    let pages = [page(index), page(index + 1)];
-                    match S::MANY_REGISTERS {
-                        true => vectorized!(isa, query.score::<S, 8>(isa, tile, pages, scores)),
-                        false => vectorized!(isa, query.score::<S, 4>(isa, tile, pages, scores)),
-                    }
-                });
+                let with_next = |index| [page(index), page(index + 1)];
+                if let Some(unit) = unit {
+                    let query = Bf16Query::new(unit, codes, &weights);
+                    for_each_init(rows, TASK_PAGES, &|| query.workspace(), &|workspace, index, scores| {
+                        query.score(isa, workspace, with_next(index), scores)
+                    });
+                } else {
+                    let query = vectorized!(isa, Query::new(isa, codes, weights));
+                    for_each_init(rows, TASK_PAGES, &|| Tile::EMPTY, &|tile, index, scores| {
+                        let pages = with_next(index);
+                        match S::MANY_REGISTERS {
+                            true => vectorized!(isa, query.score::<S, 8>(isa, tile, pages, scores)),
+                            false => vectorized!(isa, query.score::<S, 4>(isa, tile, pages, scores)),
+                        }
+                    });
+                }
                 scores[length..].fill(f32::NEG_INFINITY);
             },
         );
         Ok(())
     }
+}
+
+/// What each head's ReLU is multiplied by, padded with zeros. The queries' scales are positive, so they are part of it.
+#[inline(always)]
+fn head_weights<S: Isa, T: Element>(isa: S, weights: &[T], scales: Option<&[f32]>, scale: f32) -> Scratch {
+    let mut scaled = Scratch::new(weights.len().next_multiple_of(2 * S::LANES));
+    for at in isa.steps(weights.len()) {
+        let scales = match scales {
+            Some(scales) => isa.load(&scales[at..]),
+            None => isa.splat(1.0),
+        };
+        (isa.load(&weights[at..]) * scales * scale).store(&mut scaled[at..]);
+    }
+    scaled
 }
 
 /// One query's heads, padded with zeros to panels of two vectors.
@@ -75,30 +105,14 @@ struct Query {
 
 impl Query {
     #[inline(always)]
-    fn new<S: Isa, T: Element>(
-        isa: S,
-        codes: &[u8],
-        weights: &[T],
-        scales: Option<&[f32]>,
-        scale: f32,
-    ) -> Self {
+    fn new<S: Isa>(isa: S, codes: &[u8], weights: Scratch) -> Self {
         let panel = 2 * S::LANES;
-        let heads = weights.len();
-        let padded = heads.next_multiple_of(panel);
-        let mut query = Self { panels: Scratch::new(padded * WIDTH), weights: Scratch::new(padded) };
-        for head in 0..heads {
-            let column = &mut query.panels[head / panel * panel * WIDTH + head % panel..];
-            pack_column(isa, &codes[head * WIDTH..][..WIDTH], E4M3_FACTOR, column, panel);
+        let mut panels = Scratch::new((codes.len() / WIDTH).next_multiple_of(panel) * WIDTH);
+        for (head, codes) in codes.chunks_exact(WIDTH).enumerate() {
+            let column = &mut panels[head / panel * panel * WIDTH + head % panel..];
+            pack_column(isa, codes, E4M3_FACTOR, column, panel);
         }
-        // The queries' scales are positive, so they can be applied after the ReLU, with the weights.
-        for at in isa.steps(heads) {
-            let scales = match scales {
-                Some(scales) => isa.load(&scales[at..]),
-                None => isa.splat(1.0),
-            };
-            (isa.load(&weights[at..]) * scales * scale).store(&mut query.weights[at..]);
-        }
-        query
+        Self { panels, weights }
     }
 
     /// Scores the keys of the first page, and prefetches the second.

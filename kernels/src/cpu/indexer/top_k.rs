@@ -8,6 +8,7 @@ use dsconform_tensor::{Call, DType};
 use crate::KernelError;
 use crate::contract::IndexerTopK;
 use crate::cpu::Kernel;
+use crate::cpu::bf16::Bf16Unit;
 use crate::cpu::parallel::{for_each_init, items_per_task, par_rows};
 use crate::cpu::simd::{Element, Isa, MAX_LANES, vectorized};
 
@@ -21,7 +22,12 @@ impl Kernel for IndexerTopK {
         Ok(Self::check(call).map(|op| (op, op.dtype))?)
     }
 
-    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+    fn compute<S: Isa, T: Element>(
+        &self,
+        isa: S,
+        _: Option<&dyn Bf16Unit>,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
         let scores: &[T] = call.inputs.require("scores")?.elements();
         let lengths: &[i32] = call.inputs.require("lengths")?.elements();
         let starts = call.inputs.get("row_starts").map(|starts| starts.elements::<i32>());

@@ -1,10 +1,11 @@
 //! `mla/decode`: bound by multiply-adds, 1088 for each key and head against 1152 bytes for each key.
 //!
 //! This is split-KV attention: threads attend to parts of a sequence's keys, and the parts are merged in order. Within
-//! a part, a tile of keys is converted to float32 once and serves every row, which is one head of one query: Q K^T, an
+//! a part, a tile of keys is converted once and serves every row, which is one head of one query: Q K^T, an
 //! online softmax, and then P V. The next tile is prefetched meanwhile. Only a sequence's own keys are ever read, so
 //! nothing in an unused slot can reach an output.
 
+mod bf16_part;
 mod gemm;
 mod part;
 mod sequence;
@@ -13,6 +14,7 @@ use dsconform_tensor::{Call, DType};
 use rayon::prelude::*;
 
 use super::Kernel;
+use super::bf16::Bf16Unit;
 use super::parallel::{for_each, items_per_task, map, par_rows};
 use super::simd::{Element, Isa, MAX_LANES, for_vectors, vectorized};
 use crate::KernelError;
@@ -36,7 +38,12 @@ impl Kernel for MlaDecode {
         Ok((op, op.dtype))
     }
 
-    fn compute<S: Isa, T: Element>(&self, isa: S, call: &mut Call) -> Result<(), KernelError> {
+    fn compute<S: Isa, T: Element>(
+        &self,
+        isa: S,
+        unit: Option<&dyn Bf16Unit>,
+        call: &mut Call,
+    ) -> Result<(), KernelError> {
         let q: &[T] = call.inputs.require("q")?.elements();
         let cache = call.inputs.require("cache")?;
         let cache = &cache.storage()[cache.byte_offset()..];
@@ -44,6 +51,7 @@ impl Kernel for MlaDecode {
         let lengths: &[i32] = &call.inputs.require("lengths")?.elements()[..self.batch];
         let [out, lse] = call.outputs.require_mut(["out", "lse"])?;
         let rows = self.queries * self.heads;
+        let unit = unit.filter(|_| self.dtype == DType::BF16);
         let longest = lengths.iter().max().map_or(0, |&length| length as usize);
         // A key and a vector of rows cost about as much as streaming an entry, and so do a query's packing and output.
         let cost = |keys: usize| (keys * rows.div_ceil(S::LANES) + 2 * rows) * self.head_dim;
@@ -51,13 +59,22 @@ impl Kernel for MlaDecode {
             par_rows(out, self.batch, rows * self.out_stride).zip(par_rows(lse, self.batch, rows));
         for_each(sequences, items_per_task(cost(longest)), &|index, (out, lse)| {
             let length = lengths[index] as usize;
-            let queries = pack_queries(isa, self, &q[index * rows * self.q_stride..]);
+            let q = &q[index * rows * self.q_stride..];
+            let queries = match unit {
+                Some(_) => bf16_part::pack_queries(self, bytemuck::cast_slice(q)),
+                None => pack_queries(isa, self, q),
+            };
             let pages = &page_table[index * self.max_pages..];
             let sequence = Sequence { op: self, queries, cache, pages, length };
             let splits = if self.splits == 0 { length.div_ceil(PART_KEYS) } else { self.splits };
-            let part_keys = length.div_ceil(splits.max(1)).max(1).next_multiple_of(KEY_GROUP);
+            let step = if unit.is_some() { TILE_KEYS } else { KEY_GROUP };
+            let part_keys = length.div_ceil(splits.max(1)).max(1).next_multiple_of(step);
             let parts = map(length.div_ceil(part_keys), items_per_task(cost(part_keys)), &|part| {
-                Part::attend::<S, T>(isa, &sequence, part * part_keys..length.min((part + 1) * part_keys))
+                let keys = part * part_keys..length.min((part + 1) * part_keys);
+                match unit {
+                    Some(unit) => bf16_part::attend(isa, unit, &sequence, keys),
+                    None => Part::attend::<S, T>(isa, &sequence, keys),
+                }
             });
             let merged = out.par_chunks_mut(self.out_stride).zip(lse);
             for_each(merged, items_per_task(parts.len() * WIDTH), &|row, (out, lse)| {

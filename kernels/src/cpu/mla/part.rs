@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::gemm::{PANEL, PairedRow, PanelRow, ROW_GROUP, add_logits, add_values};
-use super::sequence::{Panel, Sequence, TILE_KEYS, WIDTH, panels};
+use super::sequence::{Panel, Sequence, TILE_KEYS, WIDTH};
 use crate::contract::MlaDecode;
-use crate::cpu::simd::{Element, Isa, Scratch, Vector, vectorized};
+use crate::cpu::simd::{Element, Isa, MAX_LANES, Scratch, Vector, vectorized};
 
 /// The K block of Q K^T. A panel's queries for it stay in L1, and short sums have less rounding error than one long
 /// one.
@@ -27,20 +27,21 @@ struct Tile<'a> {
     keys: Range<usize>,
     /// Their KV entries in float32. The rows after them are stale: their logits are computed, and never read.
     entries: &'a [[f32; WIDTH]],
-    length: usize,
 }
 
 impl Part {
+    /// The result of no keys.
+    pub fn new(op: &MlaDecode) -> Self {
+        let rows = (op.queries * op.heads).next_multiple_of(MAX_LANES);
+        let mut row_max = Scratch::new(rows);
+        row_max.fill(f32::MIN);
+        Self { row_max, row_sum: Scratch::new(rows), values: Scratch::new(rows * WIDTH) }
+    }
+
     pub fn attend<S: Isa, T: Element>(isa: S, sequence: &Sequence, keys: Range<usize>) -> Self {
         let op = sequence.op;
         let even_width = sequence.op.head_dim.next_multiple_of(2);
-        let rows = (op.queries * op.heads).next_multiple_of(S::LANES);
-        let mut part = Self {
-            row_max: Scratch::new(rows),
-            row_sum: Scratch::new(rows),
-            values: Scratch::new(rows * WIDTH),
-        };
-        part.row_max.fill(f32::MIN);
+        let mut part = Self::new(op);
         let mut entries = Scratch::new(TILE_KEYS * WIDTH);
         let mut weights = Scratch::new(TILE_KEYS * PANEL);
         let entries = entries.as_chunks_mut().0;
@@ -60,11 +61,12 @@ impl Part {
             let mut upcoming = end..keys.end.min(end + TILE_KEYS);
             let last = upcoming.end - 1;
             let mut next_entry = || sequence.entry::<T>(upcoming.next().unwrap_or(last));
-            let tile = Tile { keys: start..end, entries, length: sequence.length };
-            for panel in panels::<S>(op) {
+            let tile = Tile { keys: start..end, entries };
+            for panel in Panel::all(op, S::LANES) {
                 let queries = &sequence.queries[panel.first_row * even_width..][..panel.rows * even_width];
                 tile.logits(isa, panel, queries, (halves, weights), &mut next_entry);
-                let rescales = part.softmax(isa, op, &tile, panel, &mut weights[..end - start]);
+                let rescales =
+                    part.softmax(isa, sequence, start, panel, op.softmax_scale, &mut weights[..end - start]);
                 part.accumulate(isa, op, &tile, panel, (weights, &rescales), &mut next_entry);
             }
         }
@@ -72,12 +74,13 @@ impl Part {
     }
 
     /// Turns the logits into probabilities, and returns the factors that rescale the rows' accumulators.
-    fn softmax<S: Isa>(
+    pub fn softmax<S: Isa>(
         &mut self,
         isa: S,
-        op: &MlaDecode,
-        tile: &Tile,
+        &Sequence { op, length, .. }: &Sequence,
+        first_key: usize,
         panel: Panel,
+        scale: f32,
         weights: &mut [PanelRow],
     ) -> PanelRow {
         let mut rescales = [0.0; PANEL];
@@ -86,11 +89,11 @@ impl Part {
                 let row = panel.first_row + lane;
                 let earlier_max = isa.load(&self.row_max[row..]);
                 let mut max = earlier_max;
-                for (key, weights) in tile.keys.clone().zip(&mut *weights) {
+                for (key, weights) in (first_key..).zip(&mut *weights) {
                     // The causal mask: the last keys are the queries' own, and each is masked for the queries before
                     // it.
-                    let masked_rows = (key + op.queries).saturating_sub(tile.length) * op.heads;
-                    let logit = isa.load(&weights[lane..]) * op.softmax_scale;
+                    let masked_rows = (key + op.queries).saturating_sub(length) * op.heads;
+                    let logit = isa.load(&weights[lane..]) * scale;
                     let logit = logit.without_first(masked_rows.saturating_sub(row), f32::NEG_INFINITY);
                     logit.store(&mut weights[lane..]);
                     max = max.max(logit);

@@ -13,7 +13,7 @@ pub(super) const TILE_KEYS: usize = 8 * KEY_GROUP;
 /// One sequence of the batch.
 pub(super) struct Sequence<'a> {
     pub op: &'a MlaDecode,
-    /// See [`pack_queries`].
+    /// See [`pack_queries`], or its counterpart for a bf16 unit.
     pub queries: Scratch,
     pub cache: &'a [u8],
     pub pages: &'a [i32],
@@ -50,10 +50,13 @@ pub(super) struct Panel {
     pub rows: usize,
 }
 
-pub(super) fn panels<S: Isa>(op: &MlaDecode) -> impl Iterator<Item = Panel> + use<S> {
-    let padded = (op.queries * op.heads).next_multiple_of(S::LANES);
-    let panel = move |first_row| Panel { first_row, rows: (padded - first_row).min(2 * S::LANES) };
-    (0..padded).step_by(2 * S::LANES).map(panel)
+impl Panel {
+    /// The panels of a call, for vectors of `lanes` rows.
+    pub fn all(op: &MlaDecode, lanes: usize) -> impl Iterator<Item = Self> + use<> {
+        let padded = (op.queries * op.heads).next_multiple_of(lanes);
+        let panel = move |first_row| Self { first_row, rows: (padded - first_row).min(2 * lanes) };
+        (0..padded).step_by(2 * lanes).map(panel)
+    }
 }
 
 /// The queries in float32, transposed within each panel to `[pair of channels, row, 2]`.
@@ -63,7 +66,7 @@ pub(super) fn pack_queries<S: Isa, T: Element>(isa: S, op: &MlaDecode, q: &[T]) 
     let even_width = width.next_multiple_of(2);
     let mut packed = Scratch::new(rows.next_multiple_of(S::LANES) * even_width);
     let mut widened = [[0.0; WIDTH]; 4];
-    for panel in panels::<S>(op) {
+    for panel in Panel::all(op, S::LANES) {
         let target = &mut packed[panel.first_row * even_width..][..panel.rows * even_width];
         // Four rows at a time make each scattered store 16 bytes.
         for lane in (0..panel.rows).step_by(widened.len()) {

@@ -16,6 +16,11 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+use super::bf16::Amx;
+#[cfg(target_arch = "x86_64")]
+use super::bf16::Avx512Bf16;
+use super::bf16::{Bf16Unit, Pair, Portable};
 pub(super) use element::Element;
 pub(super) use intrinsics::{E4M3_FACTOR, MAX_LANES};
 pub(super) use vector::{Isa, Vector};
@@ -73,44 +78,67 @@ impl Lookahead {
 #[allow(missing_docs, reason = "the variants are named after their instruction sets")]
 pub enum InstructionSet {
     #[cfg(target_arch = "x86_64")]
-    Avx512(pulp::x86::V4),
+    Avx512(pulp::x86::V4, Option<&'static dyn Bf16Unit>),
     #[cfg(target_arch = "x86_64")]
     Avx2(x86::Avx2),
     #[cfg(target_arch = "aarch64")]
     Neon(pulp::aarch64::Neon),
-    Portable(pulp::Scalar128b),
+    Portable(pulp::Scalar128b, Option<&'static dyn Bf16Unit>),
 }
 
 impl InstructionSet {
     /// All that this CPU has, the fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
+        #[cfg(target_arch = "x86_64")]
+        let avx512 =
+            |unit: Option<&'static dyn Bf16Unit>| Some(Self::Avx512(pulp::x86::V4::try_new()?, unit));
+        #[cfg(target_arch = "x86_64")]
+        let dot_products = Avx512Bf16::detect().and_then(|unit| avx512(Some(unit)));
         let levels = [
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            Amx::detect().and_then(|unit| avx512(Some(unit))),
             #[cfg(target_arch = "x86_64")]
-            pulp::x86::V4::try_new().map(Self::Avx512),
+            dot_products.filter(|_| Avx512Bf16::outruns_float32()),
+            #[cfg(target_arch = "x86_64")]
+            avx512(None),
+            #[cfg(target_arch = "x86_64")]
+            dot_products.filter(|_| !Avx512Bf16::outruns_float32()),
             #[cfg(target_arch = "x86_64")]
             x86::Avx2::detect().map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]
             pulp::aarch64::Neon::try_new().map(Self::Neon),
-            Some(Self::Portable(pulp::Scalar128b)),
+            Some(Self::Portable(pulp::Scalar128b, None)),
+            Some(Self::Portable(pulp::Scalar128b, Some(&Portable))),
         ];
         levels.into_iter().flatten()
     }
 
     pub(super) fn best() -> Self {
-        Self::available().next().unwrap_or(Self::Portable(pulp::Scalar128b))
+        Self::available().next().unwrap_or(Self::Portable(pulp::Scalar128b, None))
     }
 
-    /// `AVX-512`, `AVX2`, `NEON` or `portable`.
-    pub fn name(self) -> &'static str {
+    pub(super) fn bf16_unit(self) -> Option<&'static dyn Bf16Unit> {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => "AVX-512",
+            Self::Avx512(_, unit) => unit,
+            Self::Portable(_, unit) => unit,
+            #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+            _ => None,
+        }
+    }
+
+    /// `AMX`, `AVX-512 BF16`, `AVX-512`, `AVX2`, `NEON`, `portable` or `portable BF16`.
+    pub fn name(self) -> &'static str {
+        let vectors = match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(..) => "AVX-512",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "AVX2",
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "NEON",
-            Self::Portable(_) => "portable",
-        }
+            Self::Portable(..) => "portable",
+        };
+        self.bf16_unit().map_or(vectors, Bf16Unit::name)
     }
 }
 
@@ -119,12 +147,12 @@ macro_rules! with_isa {
     ($set:expr, |$isa:ident| $body:expr) => {
         match $set {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512($isa) => $body,
+            InstructionSet::Avx512($isa, _) => $body,
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2($isa) => $body,
             #[cfg(target_arch = "aarch64")]
             InstructionSet::Neon($isa) => $body,
-            InstructionSet::Portable($isa) => $body,
+            InstructionSet::Portable($isa, _) => $body,
         }
     };
 }
@@ -141,6 +169,15 @@ impl Scratch {
     /// Room for `len` values, rounded up to a multiple of [`MAX_LANES`].
     pub fn new(len: usize) -> Self {
         Self(vec![CacheLine::zeroed(); len.div_ceil(MAX_LANES)])
+    }
+
+    /// The same memory, with a pair of bf16 values in place of each float32.
+    pub fn pairs(&self) -> &[Pair] {
+        cast_slice(&self.0)
+    }
+
+    pub fn pairs_mut(&mut self) -> &mut [Pair] {
+        cast_slice_mut(&mut self.0)
     }
 }
 
