@@ -8,6 +8,8 @@
 //             pipeline in their storage format, and are converted to 16 bits in registers. A warp converts its 32
 //             weight rows once per K block, and skips the 16-row blocks of activations that the group lacks. It holds
 //             both the gate and the up row of each of its outputs, so SwiGLU needs no shuffle.
+//             Where a dense product has too few tiles for the GPU, several blocks split each one's K, and
+//             `matmul_sum` adds their float32 results in order.
 
 #include "gemm.cuh"
 #include "gemm_operands.cuh"
@@ -19,7 +21,13 @@ static_assert(BLOCK_M % 16 == 0, "a tile's rows are whole m16 blocks");
 static_assert(HALF_N % 16 == 0, "each warp takes two n8 blocks of each half");
 static_assert(STAGES >= 2, "the main loop fills one stage while it reads another");
 
-// The pipeline's stages, and then one word for each K block of each row that has its own scales.
+struct Params : GemmParams {
+    u32 splits;        // of K; with more than one, `out` is float32 [rows, groups, splits, columns]
+    u32 split_blocks;  // the K blocks of each split but the last
+};
+
+// The pipeline's stages that K has blocks for, and then one word for each K block of each row that has its own
+// scales.
 extern __shared__ __align__(128) char s_dynamic[];
 
 template <class T, class X, class W> struct Matmul {
@@ -30,11 +38,12 @@ template <class T, class X, class W> struct Matmul {
                   "the swizzle assumes that each operand starts at bank 0");
     static_assert(STAGES * STAGE_BYTES <= SM80_SHARED_BYTES, "the pipeline exceeds an SM's shared memory");
 
-    const GemmParams& p;
+    const Params& p;
     const u32 group;
-    const TileRows rows;
+    const TileRows rows, out_rows;
+    const u32 first_block, end_block = min(first_block + p.split_blocks, p.k_blocks);
     const u32 pitch = p.k_blocks | 1;  // odd, so that the scales of eight rows lie in eight banks
-    u32* const s_x_scales = reinterpret_cast<u32*>(s_dynamic + STAGES * STAGE_BYTES);
+    u32* const s_x_scales = reinterpret_cast<u32*>(s_dynamic + min(STAGES, p.k_blocks) * STAGE_BYTES);
     u32* const s_w_scales = s_x_scales + BLOCK_M * pitch;
 
     Floats<4> acc[BLOCK_M / 16][4] = {};
@@ -62,7 +71,7 @@ template <class T, class X, class W> struct Matmul {
     // Always commits one group, so that the same number of groups is in flight in every iteration.
     DEVICE void fetch_k_block(u32 k_block) const {
         const u32 s_stage = shared_address(s_dynamic) + k_block % STAGES * STAGE_BYTES;
-        if (k_block < p.k_blocks) {
+        if (k_block < end_block) {
             fetch<X, BLOCK_M>(s_stage, k_block, [&](u32 row, bool& exists) {
                 exists = row < rows.count;
                 return p.x + (rows.first + row * rows.step) * p.x_row_bytes;
@@ -89,15 +98,19 @@ template <class T, class X, class W> struct Matmul {
         }
     }
 
-    DEVICE void accumulate(u32 k_block) {
+    // The weights' scale in each half of the tile.
+    DEVICE Floats<2> block_scales(u32 k_block) const {
+        if (!W::HAS_BLOCK_SCALES) return {{1.0f, 1.0f}};
+        return {{p.block_scales(group, blockIdx.x, 0)[k_block], p.block_scales(group, blockIdx.x, 1)[k_block]}};
+    }
+
+    DEVICE void accumulate(u32 k_block, const Floats<2>& w_scales) {
         const char* const s_stage = s_dynamic + k_block % STAGES * STAGE_BYTES;
         Fragment weights[4];
-        float w_scales[2] = {1.0f, 1.0f};
 #pragma unroll
         for (int block = 0; block < 4; ++block) {
             const u32 row = block / 2 * HALF_N + warp_index() * 16 + block % 2 * 8 + lane_index() / 4;
             weights[block] = W::read(s_stage + X_BYTES, row, W::HAS_ROW_SCALES ? s_w_scales[row * pitch + k_block] : 0);
-            if (W::HAS_BLOCK_SCALES && block < 2) w_scales[block] = p.block_scales(group, blockIdx.x, block)[k_block];
         }
 #pragma unroll
         for (int m_block = 0; m_block < BLOCK_M / 16; ++m_block) {
@@ -134,37 +147,66 @@ template <class T, class X, class W> struct Matmul {
                                      [&](u32 row, bool& exists) { return weight_row(row, exists); });
         }
 #pragma unroll 1
-        for (u32 k_block = 0; k_block < STAGES - 1; ++k_block) fetch_k_block(k_block);
+        for (u32 stage = 0; stage < STAGES - 1; ++stage) fetch_k_block(first_block + stage);
 #pragma unroll 1
-        for (u32 k_block = 0; k_block < p.k_blocks; ++k_block) {
+        for (u32 k_block = first_block; k_block < end_block; ++k_block) {
+            const Floats<2> w_scales = block_scales(k_block);
             // After the barrier this K block has landed, and the previous one's stage is free.
             wait_for_copies<STAGES - 2>();
             __syncthreads();
             fetch_k_block(k_block + STAGES - 1);
-            accumulate(k_block);
+            accumulate(k_block, w_scales);
         }
 #pragma unroll
         for (int m_block = 0; m_block < BLOCK_M / 16; ++m_block) {
             if (m_block * 16 >= rows.count) break;
-            epilogue<2>(p, rows, m_block * 16, blockIdx.x, warp_index() * 16, acc[m_block]);
+            epilogue<2>(p, out_rows, m_block * 16, blockIdx.x, warp_index() * 16, acc[m_block]);
         }
     }
 };
 
-template <class T, class X, class W> DEVICE void matmul(const GemmParams& p) {
+// The grid is [column tiles, row tiles, groups * splits], or [column tiles, all groups' row tiles] with `offsets`.
+template <class T, class X, class W> DEVICE void matmul(const Params& p) {
+    const u32 dense_group = blockIdx.z / p.splits, dense_groups = gridDim.z / p.splits;
     const SegmentTile tile = p.offsets ? find_tile<BLOCK_M>(p.offsets, p.groups, blockIdx.y)
-                                       : SegmentTile{blockIdx.z, 0, p.rows, blockIdx.y * BLOCK_M};
+                                       : SegmentTile{dense_group, 0, p.rows, blockIdx.y * BLOCK_M};
     if (!tile.exists()) return;
-    const u32 step = gridDim.z;
-    const TileRows rows = {u64(tile.start + tile.first) * step + blockIdx.z, step, tile.size - tile.first};
-    Matmul<T, X, W>{p, tile.segment, rows}.run();
+    const u64 row = tile.start + tile.first;
+    const u32 count = tile.size - tile.first;
+    const TileRows rows = {row * dense_groups + dense_group, dense_groups, count};
+    const TileRows out_rows = {row * gridDim.z + blockIdx.z, gridDim.z, count};
+    Matmul<T, X, W>{p, tile.segment, rows, out_rows, blockIdx.z % p.splits * p.split_blocks}.run();
 }
 
 #define ENTRY(NAME, T, X, W) \
-    extern "C" __global__ void __launch_bounds__(THREADS) matmul_##NAME(const GemmParams p) { matmul<T, X, W>(p); }
+    extern "C" __global__ void __launch_bounds__(THREADS) matmul_##NAME(const Params p) { matmul<T, X, W>(p); }
 #define ENTRIES(T)                                    \
     ENTRY(T##_##T, T, HalfOperand<T>, HalfOperand<T>) \
     ENTRY(T##_e4m3, T, HalfOperand<T>, Fp8Operand<T>)
 FOR_HALF_TYPES(ENTRIES)
 ENTRY(e4m3_e4m3, bf16, Fp8Operand<bf16>, Fp8Operand<bf16>)
 ENTRY(e4m3_e2m1, bf16, Fp8Operand<bf16>, Fp4Operand)
+
+template <class T> struct SumParams {
+    const float* partials;  // [rows, splits, columns]
+    T* out;                 // [rows, columns]
+    u64 out_stride;
+    u32 splits, columns;
+};
+
+// The grid is [rows, column tiles], and a thread takes 8 columns.
+template <class T> DEVICE void matmul_sum(const SumParams<T>& p) {
+    const u64 row = blockIdx.x;
+    const u32 column = (blockIdx.y * blockDim.x + threadIdx.x) * 8;
+    if (column >= p.columns) return;
+    Floats<8> sum = {};
+#pragma unroll 4
+    for (u32 split = 0; split < p.splits; ++split) {
+        add_scaled(sum, 1.0f, load<8>(p.partials + (row * p.splits + split) * p.columns + column));
+    }
+    store(p.out + row * p.out_stride + column, sum);
+}
+
+#define SUM_ENTRY(T) \
+    extern "C" __global__ void __launch_bounds__(THREADS) matmul_sum_##T(const SumParams<T> p) { matmul_sum(p); }
+FOR_ALL_TYPES(SUM_ENTRY)

@@ -13,6 +13,8 @@
 constexpr int CHUNK = 128;
 constexpr int MAX_EXPERTS = 1024;
 constexpr int SCATTER_THREADS = 256;
+// The counts that a thread of `moe_scan` has in flight. One at a time, their latency would exceed the whole copy's time.
+constexpr int SCAN_BATCH = 16;
 static_assert(CHUNK % 4 == 0, "moe_rank reads four ids with each 16-byte load");
 static_assert(is_whole_warps(MAX_EXPERTS), "moe_rank and moe_scan give each expert a thread of one block");
 static_assert(CHUNK <= MAX_EXPERTS, "moe_rank gives each pair of a chunk a thread, within its launch bounds");
@@ -66,12 +68,18 @@ extern "C" __global__ void __launch_bounds__(MAX_EXPERTS) moe_scan(const Params 
     __shared__ u32 s_warp_totals[MAX_EXPERTS / WARP];
     u32 total = 0;
     if (threadIdx.x < p.experts) {
+        const u32 chunks = ceil_div(p.pairs, CHUNK);
 #pragma unroll 1
-        for (u32 chunk = 0; chunk * CHUNK < p.pairs; ++chunk) {
-            u32& count = p.counts[u64(chunk) * p.experts + threadIdx.x];
-            const u32 own = count;
-            count = total;
-            total += own;
+        for (u32 first = 0; first < chunks; first += SCAN_BATCH) {
+            u32* const g_counts = p.counts + u64(first) * p.experts + threadIdx.x;
+            u32 counts[SCAN_BATCH];
+#pragma unroll
+            for (u32 i = 0; i < SCAN_BATCH; ++i) counts[i] = first + i < chunks ? g_counts[i * p.experts] : 0;
+#pragma unroll
+            for (u32 i = 0; i < SCAN_BATCH; ++i) {
+                if (first + i < chunks) g_counts[i * p.experts] = total;
+                total += counts[i];
+            }
         }
     }
     const u32 within_warp = warp_inclusive_sum(total);

@@ -308,6 +308,8 @@ impl Op for Matmul {
                     Case::table(self.name(), &DTYPES, &Vec::from_iter(widths)),
                     family("fp8", &HALF_DTYPES, true, Format::Fp8),
                     table(&[DType::F32], &[("fp8-short-last-slab", short_last_slab)]),
+                    // A full tile of rows, and more K blocks than a pipeline has stages.
+                    table(&[DType::BF16], &[("fp8-tall-and-deep", self.gemm(&[250], 136, 768))]),
                     family("fp4", &HALF_DTYPES, true, Format::Fp4),
                     family("fp8-weights", &HALF_DTYPES, false, Format::Fp8),
                     family("plain", &HALF_DTYPES, false, Format::Plain),
@@ -321,13 +323,16 @@ impl Op for Matmul {
                     ("576-rows", Gemm { spread: 1.5, ..self.gemm(&[3], 576, 208) }),
                 ];
                 let two_tiles = Gemm { row_gap: 16, ..self.gemm(&[77], 40, 48) };
-                [table(&DTYPES, &shapes), table(&HALF_DTYPES, &[("two-tiles", two_tiles)])].concat()
+                // Few tiles and 17 K blocks, which a split-K kernel divides unevenly.
+                let halves = [("two-tiles", two_tiles), ("long-k", self.gemm(&[2], 1040, 2064))];
+                [table(&DTYPES, &shapes), table(&HALF_DTYPES, &halves)].concat()
             }
             Self::Linear => {
                 let shapes = [
                     ("absorb", self.gemm(&[3; 4], 512, 128)),
                     ("router", Gemm { fp32_output: true, ..self.gemm(&[5], 40, 1024) }),
                     ("two-tiles", Gemm { row_gap: 16, ..self.gemm(&[70; 2], 136, 80) }),
+                    ("long-k", Gemm { row_gap: 16, fp32_output: true, ..self.gemm(&[2; 2], 40, 2064) }),
                 ];
                 table(&HALF_DTYPES, &shapes)
             }

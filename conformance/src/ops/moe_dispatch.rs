@@ -149,6 +149,7 @@ impl Op for Dispatch {
                 Assignments { own: 64..128, padding: Padding::EveryThird, row_gap: 8, ..plain.clone() },
             ),
             ("crowded", Assignments { tokens: 90, top_k: 3, experts: 5, own: 0..5, ..plain.clone() }),
+            ("many-pairs", Assignments { tokens: 140, top_k: 16, experts: 20, own: 0..20, ..plain.clone() }),
             (
                 "1024-experts-top-32",
                 Assignments { tokens: 8, top_k: 32, experts: 1024, own: 0..1024, ..plain.clone() },

@@ -5,6 +5,7 @@ use dsconform_tensor::DType;
 use super::hyper::projection_splits;
 use super::indexer::row_parts;
 use super::launch::threads_for;
+use super::matmul::split_blocks;
 use super::split_attention::Problem;
 use super::{Architecture, kernels_for};
 
@@ -48,6 +49,13 @@ fn the_projection_is_split_into_full_waves() {
     assert_eq!([0, 1, 1024, 8192, 132 * 128, 264 * 128].map(splits), [1, 112, 16, 2, 1, 4]);
     // 67 blocks of tokens: two splits would leave a second wave for two blocks.
     assert!(splits(67 * 128) > 2);
+}
+
+#[test]
+fn k_is_split_only_where_it_is_long_and_the_tiles_are_few() {
+    let blocks =
+        [(128, 56), (128, 133), (15, 1), (17, 1), (1, 0)].map(|(k, tiles)| split_blocks(k, tiles, 132));
+    assert_eq!(blocks, [32, 128, 15, 9, 1]);
 }
 
 #[test]
