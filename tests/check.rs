@@ -202,4 +202,6 @@ fn a_peer_runs_when_it_is_named_and_built() {
     assert_eq!(dsconform(&["check", "hc/head", "--backend", "candle"]).code, 0);
     let torch = dsconform(&["check", "hc/head", "--backend", "torch"]);
     assert_eq!(torch.code, if cfg!(feature = "torch") { 0 } else { 2 });
+    let ggml = dsconform(&["check", "indexer/scores", "--backend", "ggml"]);
+    assert_eq!(ggml.code, if cfg!(feature = "ggml") { 0 } else { 2 });
 }

@@ -64,7 +64,11 @@ impl Plan {
     ) -> Result<Self> {
         let mut plan = Self::default();
         plan.targets.push(Box::new(Cpu(Box::new(kernels))));
-        for (backend, library) in [(Backend::Torch, Library::Torch), (Backend::Candle, Library::Candle)] {
+        for (backend, library) in [
+            (Backend::Torch, Library::Torch),
+            (Backend::Candle, Library::Candle),
+            (Backend::Ggml, Library::Ggml),
+        ] {
             plan.try_open(selection, backend, || Ok(vec![Box::new(Peer::open(library, tier)?)]))?;
         }
         plan.try_open(selection, Backend::Gpu, || {

@@ -27,7 +27,7 @@ impl Selection {
         if let Some(backend) = backends.iter().find(|own| matches!(own, Backend::Golden | Backend::Reference))
         {
             bail!(
-                "{backend} has no benchmarks; the backends are cpu, gpu, emulator, torch, candle and candidate"
+                "{backend} has no benchmarks; the backends are cpu, gpu, emulator, torch, candle, ggml and candidate"
             );
         }
         let filters =
@@ -55,7 +55,7 @@ impl Selection {
         self.allows(backend) && self.filters.selects(&[&format!("{case}/{backend}")])
     }
 
-    /// This selection without libtorch and candle, which are not gated.
+    /// This selection without the peers, which are not gated.
     pub(crate) fn without_peers(&self) -> Self {
         Self { skips_peers: true, ..self.clone() }
     }

@@ -48,12 +48,14 @@ pub enum Backend {
     Torch,
     /// The same operations in candle, on the CPU.
     Candle,
+    /// Attention, the experts' GEMM and the indexer's scores in ggml, on the CPU. It needs the cargo feature `ggml`.
+    Ggml,
     /// The kernels of your own that are named in `CheckOptions::candidates`.
     Candidate,
 }
 
 impl Backend {
-    pub(crate) const ALL: [Self; 8] = [
+    pub(crate) const ALL: [Self; 9] = [
         Self::Golden,
         Self::Reference,
         Self::Gpu,
@@ -61,12 +63,14 @@ impl Backend {
         Self::Cpu,
         Self::Torch,
         Self::Candle,
+        Self::Ggml,
         Self::Candidate,
     ];
 
     /// The name on the command line and in reports.
     pub fn name(self) -> &'static str {
-        ["golden", "reference", "gpu", "emulator", "cpu", "torch", "candle", "candidate"][self as usize]
+        ["golden", "reference", "gpu", "emulator", "cpu", "torch", "candle", "ggml", "candidate"]
+            [self as usize]
     }
 
     pub(crate) fn runs_cuda(self) -> bool {
@@ -76,7 +80,16 @@ impl Backend {
     /// Whether it is another library, which runs only when it is named.
     #[doc(hidden)]
     pub fn is_peer(self) -> bool {
-        matches!(self, Self::Torch | Self::Candle)
+        self.library().is_some()
+    }
+
+    fn library(self) -> Option<Library> {
+        match self {
+            Self::Torch => Some(Library::Torch),
+            Self::Candle => Some(Library::Candle),
+            Self::Ggml => Some(Library::Ggml),
+            _ => None,
+        }
     }
 
     /// The kernels that it has for `op`: `None` for the default one, and the others by their architecture.
@@ -92,7 +105,10 @@ impl Backend {
                     .chain(cuda::KERNELS.iter().any(has_hopper).then_some(Some(Architecture::Sm90a)))
                     .collect()
             }
-            Self::Cpu | Self::Torch | Self::Candle => Vec::from_iter(cpu::kernel(op).is_ok().then_some(None)),
+            Self::Cpu => Vec::from_iter(cpu::kernel(op).is_ok().then_some(None)),
+            Self::Torch | Self::Candle | Self::Ggml => {
+                Vec::from_iter(self.library().filter(|library| library.has(op)).map(|_| None))
+            }
         }
     }
 
@@ -111,12 +127,12 @@ impl Backend {
                 Box::new(Unanimous((0..runs).map(cuda).collect::<Result<_, KernelError>>()?))
             }
             Self::Cpu => Box::new(CpuKernels),
-            Self::Torch | Self::Candle => {
-                let library = if self == Self::Torch { Library::Torch } else { Library::Candle }.require()?;
+            _ => {
+                let library = self
+                    .library()
+                    .ok_or_else(|| KernelError::Unavailable(format!("{self} has no kernels")))?;
+                library.require()?;
                 Box::new(move |op: &str, call: &mut Call| library.run(op, call, Form::CHECKED))
-            }
-            Self::Golden | Self::Reference | Self::Candidate => {
-                return Err(KernelError::Unavailable(format!("{self} has no kernels")));
             }
         })
     }

@@ -94,7 +94,7 @@ impl Display for Revision {
 /// Where a kernel ran. Timings can be compared only if all of this is equal.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Platform {
-    /// `cpu`, `gpu`, `torch`, `candle` or `candidate`.
+    /// `cpu`, `gpu`, `torch`, `candle`, `ggml` or `candidate`.
     pub backend: String,
     /// The CPU and its instruction set, or the GPU.
     pub hardware: String,
@@ -109,7 +109,7 @@ pub struct Platform {
 impl Platform {
     /// Whether the kernel is another library's. Those are there to be compared with, and are not gated.
     pub fn is_peer(&self) -> bool {
-        ["torch", "candle"].contains(&self.backend.as_str())
+        ["torch", "candle", "ggml"].contains(&self.backend.as_str())
     }
 }
 

@@ -89,7 +89,7 @@ impl Default for Shards {
 pub struct CaseResult {
     /// The case, starting with its area.
     pub name: String,
-    /// What was judged: `golden`, `reference`, `emulator`, `gpu`, `cpu`, `torch`, `candle` or `candidate`.
+    /// What was judged: `golden`, `reference`, `emulator`, `gpu`, `cpu`, `torch`, `candle`, `ggml` or `candidate`.
     pub backend: String,
     /// The verdict.
     pub verdict: Verdict,

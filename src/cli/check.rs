@@ -24,7 +24,7 @@ pub struct Check {
     /// An area (`mla`), an op (`hc/pre`), a case, or any part of a name (`.bf16`)
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
-    /// Run only these: golden, reference, gpu, emulator, cpu, torch, candle [default: the first five, if this machine has them]
+    /// Run only these: golden, reference, gpu, emulator, cpu, torch, candle, ggml [default: the first five, if this machine has them]
     #[arg(long = "backend", value_name = "BACKEND", value_delimiter = ',')]
     backends: Vec<Backend>,
     #[command(flatten)]

@@ -143,12 +143,14 @@ fn only_an_estimate_says_that_a_counted_kernel_is_slower_or_faster() {
 
 #[test]
 fn a_peer_is_not_gated() {
-    let [old, new] = [1.0, 9.0].map(|seconds| {
-        let mut run = run(seconds, 0.0);
-        run.timings[0].platform.backend = "torch".into();
-        run
-    });
-    assert_eq!(judged(&old, &new), (Verdict::Pass, Vec::new()));
+    for peer in ["torch", "candle", "ggml"] {
+        let [old, new] = [1.0, 9.0].map(|seconds| {
+            let mut run = run(seconds, 0.0);
+            run.timings[0].platform.backend = peer.into();
+            run
+        });
+        assert_eq!(judged(&old, &new), (Verdict::Pass, Vec::new()), "{peer}");
+    }
 }
 
 #[test]

@@ -15,11 +15,6 @@ use crate::target::{Target, Timed, Timer, platform_of};
 /// The CPU kernels on rayon's global pool.
 pub(crate) struct Cpu(pub Box<dyn Candidate + Send>);
 
-/// The benchmarks of `op`, if it has a CPU kernel.
-pub(super) fn benchmarks(op: &dyn Op) -> Vec<Case> {
-    if cpu::kernel(op.name()).is_ok() { op.benchmarks() } else { Vec::new() }
-}
-
 impl Target for Cpu {
     fn backend(&self) -> Backend {
         Backend::Cpu
@@ -31,7 +26,7 @@ impl Target for Cpu {
     }
 
     fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
-        benchmarks(op)
+        if cpu::kernel(op.name()).is_ok() { op.benchmarks() } else { Vec::new() }
     }
 
     fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {

@@ -1,4 +1,4 @@
-//! Times libtorch and candle, each in the dtype and formulation that is fastest on the case.
+//! Times libtorch, candle and ggml, each in the dtype and formulation that is fastest on the case.
 
 use std::time::{Duration, Instant};
 
@@ -17,16 +17,15 @@ const TRIAL: Duration = Duration::from_millis(100);
 /// A tensor library, on as many threads as the SIMD kernels have.
 pub(crate) struct Peer {
     library: Library,
-    forms: Vec<Form>,
+    tries_all_types: bool,
     chosen: Option<Form>,
 }
 
 impl Peer {
     pub fn open(library: Library, tier: Tier) -> Result<Self, KernelError> {
         // On x86 candle's 16-bit forms are its slowest, and trying them would take a third of the quick tier.
-        let tries_all = tier != Tier::Quick || library != Library::Candle;
-        let forms = Form::timed().filter(|form| tries_all || form.dtype == DType::F32).collect();
-        Ok(Self { library: library.require()?, forms, chosen: None })
+        let tries_all_types = tier != Tier::Quick || library != Library::Candle;
+        Ok(Self { library: library.require()?, tries_all_types, chosen: None })
     }
 }
 
@@ -35,18 +34,18 @@ impl Target for Peer {
         match self.library {
             Library::Torch => Backend::Torch,
             Library::Candle => Backend::Candle,
+            Library::Ggml => Backend::Ggml,
         }
     }
 
     fn platform(&self) -> Platform {
-        Platform {
-            threads: Some(rayon::current_num_threads()),
-            ..platform_of(self.backend(), cpu::processor())
-        }
+        let mut hardware = cpu::processor();
+        hardware.extend(self.library.instruction_set().map(|name| format!(", {name}")));
+        Platform { threads: Some(rayon::current_num_threads()), ..platform_of(self.backend(), hardware) }
     }
 
     fn benchmarks(&self, op: &dyn Op) -> Vec<Case> {
-        cpu::benchmarks(op)
+        if self.library.has(op.name()) { op.benchmarks() } else { Vec::new() }
     }
 
     fn describe(&mut self, _: &dyn Op, timing: &mut Timing) {
@@ -54,8 +53,10 @@ impl Target for Peer {
     }
 
     fn timer(&mut self, op: &'static dyn Op, call: Call) -> Result<Timer<'_>, KernelError> {
+        let mut forms = self.library.timed_forms(op.name());
+        forms.retain(|form| self.tries_all_types || form.dtype == DType::F32);
         // A library may lack an operator in one type, as candle lacks a bf16 matmul.
-        let tried = self.forms.iter().filter_map(|&form| {
+        let tried = forms.into_iter().filter_map(|form| {
             let mut prepared = self.library.prepare(op.name(), &call, form).ok()?;
             Some((shortest_call(&mut *prepared).ok()?, form, prepared))
         });

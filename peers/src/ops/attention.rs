@@ -1,10 +1,10 @@
-//! `mla/decode`. Neighbouring sequences of one length form a batch, whose KV entries are gathered beforehand.
+//! `mla/decode`.
 
 use anyhow::Result;
 use dsconform_tensor::Call;
 
+use super::operands::Attention;
 use super::plan::Plan;
-use super::tensors::{counts, floats, paged_slots, write};
 use crate::Form;
 use crate::array::{Array, Function};
 
@@ -36,37 +36,14 @@ impl<A: Array> Batch<A> {
 }
 
 pub(super) fn decode<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
-    let [_, queries, heads, width] = call.inputs.dims("q")?;
-    let [_, page_size, _] = call.inputs.dims("cache")?;
-    let q = floats(call.inputs.require("q")?);
-    let cache = call.inputs.require("cache")?;
-    let cache_scale =
-        call.settings.number("k_scale").ok().filter(|_| cache.dtype().size() == 1).unwrap_or(1.0) as f32;
-    let cache = floats(cache);
-    let lengths = counts(call, "lengths")?;
-    let rows = queries * heads;
-    let kv_lora_rank = call.outputs.require("out")?.row_len();
-    let scale = call.settings.number("softmax_scale")?;
-    let seen = move |length: usize, row: usize| (length + row / heads + 1).saturating_sub(queries);
-
+    let attention = Attention::of(call)?;
+    let Attention { rows, width, kv_lora_rank, scale, .. } = attention;
     let mut batches = Vec::new();
-    let mut first = 0;
-    for run in paged_slots(call, &lengths, page_size)?.chunk_by(|a, b| a.len() == b.len()) {
-        let sequences = run.len();
-        let keys = run[0].len();
-        let own = &q[first * rows * width..];
-        first += sequences;
-        if keys == 0 {
-            continue;
-        }
-        let stored = run.iter().flatten().flat_map(|slot| &cache[slot * width..][..width]);
-        let entries = stored.map(|value| value * cache_scale);
-        let bias = |at: usize| if at % keys < seen(keys, at / keys) { 0.0 } else { f32::NEG_INFINITY };
-        let mask = || A::new(&Vec::from_iter((0..rows * keys).map(bias)), &[rows, keys], form.dtype);
+    for batch in attention.batches(call)? {
         batches.push(Batch {
-            q: A::new(&own[..sequences * rows * width], &[sequences, rows, width], form.dtype)?,
-            entries: A::new(&Vec::from_iter(entries), &[sequences, keys, width], form.dtype)?,
-            mask: (queries > 1).then(mask).transpose()?,
+            q: A::new(&batch.q, &[batch.sequences, rows, width], form.dtype)?,
+            entries: A::new(&batch.entries, &[batch.sequences, batch.keys, width], form.dtype)?,
+            mask: batch.mask.map(|mask| A::new(&mask, &[rows, batch.keys], form.dtype)).transpose()?,
         });
     }
     let compute = move || {
@@ -74,17 +51,7 @@ pub(super) fn decode<A: Array>(call: &Call, form: Form) -> Result<Plan<A>> {
         Ok(results.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
     };
     Plan::new(compute, move |results, call| {
-        // A row that sees no key is padding, of which the libraries know nothing.
-        let outputs = [("out", kv_lora_rank, 0.0), ("lse", 1, f32::NEG_INFINITY)];
-        for (index, (name, width, padding)) in outputs.into_iter().enumerate() {
-            let mut computed = results.iter().skip(index).step_by(2).flat_map(|values| values.chunks(width));
-            let all_rows = lengths.iter().flat_map(|&length| (0..rows).map(move |row| (length, row)));
-            let values = all_rows.flat_map(|(length, row)| {
-                let own = if length > 0 { computed.next() } else { None };
-                own.filter(|_| seen(length, row) > 0).map_or(vec![padding; width], <[f32]>::to_vec)
-            });
-            write(call, name, 0.., &Vec::from_iter(values))?;
-        }
-        Ok(())
+        attention.store_out(results.iter().step_by(2), call)?;
+        attention.store_lse(results.iter().skip(1).step_by(2), call)
     })
 }

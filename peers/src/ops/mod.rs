@@ -1,10 +1,15 @@
 //! Each operation, written once for any [`Array`] as a user of the library would write it.
+//!
+//! ggml builds a graph ahead of time instead, so `graphs` has its operations.
 
 mod attention;
 mod experts;
+#[cfg(feature = "ggml")]
+pub(crate) mod graphs;
 mod hyper;
 mod indexer;
 mod norms;
+mod operands;
 mod plan;
 mod routing;
 mod tensors;

@@ -18,7 +18,7 @@ pub trait Prepared {
 /// The timed part of an operation.
 type Compute<A> = Box<dyn Fn() -> Result<Vec<A>>>;
 /// Writes the values of its results into a call's outputs.
-type Store = Box<dyn Fn(Vec<Vec<f32>>, &mut Call) -> Result<()>>;
+pub(super) type Store = Box<dyn Fn(Vec<Vec<f32>>, &mut Call) -> Result<()>>;
 
 pub(super) struct Plan<A> {
     compute: Compute<A>,

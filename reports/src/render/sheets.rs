@@ -156,6 +156,7 @@ fn timings(runs: &[BenchReport]) -> Table {
                 ("speedup_torch", &|timing| Cell::exact(timing.figures.speedups.get("torch").copied())),
                 ("speedup_candle", &|timing| Cell::exact(timing.figures.speedups.get("candle").copied())),
                 ("throttled", &|timing| Cell::exact(timing.throttled)),
+                ("speedup_ggml", &|timing| Cell::exact(timing.figures.speedups.get("ggml").copied())),
             ],
         )
     })

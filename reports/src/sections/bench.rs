@@ -81,6 +81,7 @@ fn timings(timings: &[&Timing]) -> Table {
             ("Roofline", &|timing| Cell::shown(timing.figures.roofline_share, percent)),
             ("vs libtorch", &|timing| speedup(timing, "torch")),
             ("vs candle", &|timing| speedup(timing, "candle")),
+            ("vs ggml", &|timing| speedup(timing, "ggml")),
             ("Throttled", &|timing| Cell::shown(timing.throttled.filter(|&share| share > 0.0), percent)),
             ("Form", &|timing| Cell::optional(timing.form.as_ref())),
         ],

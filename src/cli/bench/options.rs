@@ -23,7 +23,7 @@ pub struct SelectionFlags {
     /// Each filter is a whole name
     #[arg(long)]
     exact: bool,
-    /// Only these: cpu, gpu, torch, candle, or emulator for the counters [default: all that this machine has]
+    /// Only these: cpu, gpu, torch, candle, ggml, or emulator for the counters [default: all that this machine has]
     #[arg(long = "backend", value_name = "BACKEND", value_delimiter = ',')]
     backends: Vec<Backend>,
 }
