@@ -205,3 +205,19 @@ fn a_peer_runs_when_it_is_named_and_built() {
     let ggml = dsconform(&["check", "indexer/scores", "--backend", "ggml"]);
     assert_eq!(ggml.code, if cfg!(feature = "ggml") { 0 } else { 2 });
 }
+
+#[test]
+fn the_environment_picks_an_instruction_set_that_the_processor_has() {
+    let check = |set: &str, filters: &[&str]| {
+        let mut command = assert_cmd::cargo::cargo_bin_cmd!();
+        command
+            .env("DSCONFORM_INSTRUCTION_SET", set)
+            .args(["check", "--backend", "cpu"])
+            .args(filters)
+            .assert()
+    };
+    check("Portable BF16", &["mla/decode", "moe/matmul", "indexer/scores"]).success();
+    let refused = check("AVX-9", &["hc/post"]).code(2);
+    let text = String::from_utf8_lossy(&refused.get_output().stdout);
+    assert!(text.contains("DSCONFORM_INSTRUCTION_SET is \"AVX-9\"") && text.contains("portable"), "{text}");
+}

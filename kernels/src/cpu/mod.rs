@@ -19,6 +19,8 @@ mod simd;
 #[cfg(test)]
 mod tests;
 
+use std::sync::LazyLock;
+
 use dsconform_tensor::{Call, DType};
 
 use crate::KernelError;
@@ -37,7 +39,7 @@ pub struct CpuKernel {
     pub check: fn(&Call) -> Result<(), KernelError>,
     /// Computes the call's outputs on the current rayon pool.
     pub run: fn(&mut Call) -> Result<(), KernelError>,
-    /// The same with the given instruction set in place of the fastest.
+    /// The same with the given instruction set in place of the chosen one.
     pub run_with: fn(InstructionSet, &mut Call) -> Result<(), KernelError>,
 }
 
@@ -46,7 +48,7 @@ impl CpuKernel {
         Self {
             op,
             check: |call| K::prepare(call).map(drop),
-            run: |call| run_with::<K>(InstructionSet::best(), call),
+            run: |call| run_with::<K>(chosen_set()?, call),
             run_with: run_with::<K>,
         }
     }
@@ -80,7 +82,22 @@ pub fn rotation(call: &Call) -> Result<(Vec<f32>, f32), KernelError> {
 
 /// The name of the instruction set that the kernels use on this CPU.
 pub fn instruction_set() -> &'static str {
-    InstructionSet::best().name()
+    chosen_set().map_or("no instruction set", InstructionSet::name)
+}
+
+/// The fastest instruction set, unless the environment names another.
+fn chosen_set() -> Result<InstructionSet, KernelError> {
+    const VARIABLE: &str = "DSCONFORM_INSTRUCTION_SET";
+    static CHOSEN: LazyLock<Result<InstructionSet, String>> = LazyLock::new(|| {
+        let Some(name) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) else {
+            return Ok(InstructionSet::best());
+        };
+        InstructionSet::available().find(|set| name.eq_ignore_ascii_case(set.name())).ok_or_else(|| {
+            let names = Vec::from_iter(InstructionSet::available().map(InstructionSet::name));
+            format!("{VARIABLE} is {name:?}, but this processor has only {}", names.join(", "))
+        })
+    });
+    CHOSEN.clone().map_err(KernelError::Unavailable)
 }
 
 /// A checked call that the CPU can compute.
