@@ -1,11 +1,14 @@
 """Gets the model's estimates of rows from `dsconform emulate`."""
 
+import argparse
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,8 @@ from rows import Row
 
 # How the emulated driver words the error of a launch.
 FAULTED = "the kernel faulted"
+# A process reports only when it ends.
+ROWS_PER_PROCESS = 24
 CACHE_VARIABLES = ("TRITON_HOME", "TILELANG_CACHE_DIR", "DG_JIT_CACHE_DIR")
 
 
@@ -87,3 +92,34 @@ def estimate(dsconform: str, releases: Path, rows: list[Row]) -> list[Estimated 
         Estimated(row, launches) if launches and not failure else Skipped(row, skip_reason(failure, report["faults"]))
         for row, launches, failure in zip(rows, launches_by_row(report["estimates"]), failures, strict=True)
     ]
+
+
+def by_process(rows: list[Row]) -> Iterator[list[Row]]:
+    for setting in dict.fromkeys((row.card, row.release) for row in rows):
+        alike = [row for row in rows if (row.card, row.release) == setting]
+        for first in range(0, len(alike), ROWS_PER_PROCESS):
+            yield alike[first : first + ROWS_PER_PROCESS]
+
+
+def estimate_all(options: argparse.Namespace, rows: list[Row]) -> Iterator[Estimated | Skipped]:
+    """Prints each result too. They come by card and release, and not in the order of `rows`."""
+    for together in by_process(rows):
+        for own in estimate(options.dsconform, options.releases.resolve(), together):
+            row = own.row
+            outcome = f"skipped: {own.reason}" if isinstance(own, Skipped) else f"{own.seconds * 1e6:.1f} ({own.limit})"
+            times = f"measured {row.measured_seconds * 1e6:.1f} µs, estimated {outcome}"
+            print(f"{row.kernel}/{row.card} {row.release} {row.shape_text}: {times}", flush=True)
+            yield own
+
+
+def parse_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds the options that both evaluations have, and finds the program."""
+    parser.add_argument("--releases", type=Path, default=Path(sys.prefix, "releases"), help="the unpacked packages")
+    parser.add_argument("--output", type=Path, default=Path(__file__).resolve().parents[2] / "reports/results")
+    options = parser.parse_args()
+    options.dsconform = shutil.which(os.environ.get("DSCONFORM", "dsconform"))
+    if options.dsconform is None:
+        parser.error("set DSCONFORM to the program, or put `dsconform` on the path")
+    if not options.releases.is_dir():
+        parser.error(f"there is no {options.releases}; `.ci/upstream estimates` makes it")
+    return options

@@ -6,15 +6,12 @@
 import argparse
 import csv
 import json
-import os
-import shutil
-import sys
 from pathlib import Path
 from statistics import median
 
-from emulation import Estimated, Skipped, estimate
+from emulation import Estimated, Skipped, estimate_all, parse_options
 from plot import draw
-from rows import CARDS, chosen_rows
+from rows import CARDS, SOURCE, chosen_rows
 
 COLUMNS = ["kernel", "card", "shape", "measured_seconds", "estimated_seconds", "roofline_seconds", "limit", "source"]
 
@@ -30,8 +27,7 @@ def write_table(results: list[Estimated | Skipped], path: Path) -> None:
             else:
                 seconds, limit = "", f"skipped: {own.reason}"
             times = f"{row.measured_seconds:.4e}", seconds, f"{row.roofline_seconds:.4e}"
-            source = f"NVIDIA aiconfigurator-core 0.12.0 (Apache-2.0): {row.release}"
-            table.writerow([row.kernel, row.card, row.shape_text, *times, limit, source])
+            table.writerow([row.kernel, row.card, row.shape_text, *times, limit, f"{SOURCE}: {row.release}"])
 
 
 def print_errors(results: list[Estimated]) -> None:
@@ -51,29 +47,14 @@ def print_errors(results: list[Estimated]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--releases", type=Path, default=Path(sys.prefix, "releases"), help="the unpacked packages")
-    parser.add_argument("--output", type=Path, default=Path(__file__).resolve().parents[2] / "reports/results")
     parser.add_argument("--only", default="", help="run rows whose `KERNEL/CARD` contains this, and keep the outputs")
     parser.add_argument("--launches", type=Path, help="also write each launch's estimate to this JSON file")
-    options = parser.parse_args()
-    dsconform = shutil.which(os.environ.get("DSCONFORM", "dsconform"))
-    if dsconform is None:
-        parser.error("set DSCONFORM to the program, or put `dsconform` on the path")
-    if not options.releases.is_dir():
-        parser.error(f"there is no {options.releases}; `.ci/upstream estimates` makes it")
+    options = parse_options(parser)
     rows = [row for row in chosen_rows(options.releases) if options.only in f"{row.kernel}/{row.card}"]
     if not rows:
         parser.error(f"no `KERNEL/CARD` contains `{options.only}`")
 
-    results: list[Estimated | Skipped] = []
-    for process in dict.fromkeys((row.card, row.release) for row in rows):
-        together = [row for row in rows if (row.card, row.release) == process]
-        for own in estimate(dsconform, options.releases.resolve(), together):
-            results.append(own)
-            row = own.row
-            outcome = f"skipped: {own.reason}" if isinstance(own, Skipped) else f"{own.seconds * 1e6:.1f} ({own.limit})"
-            times = f"measured {row.measured_seconds * 1e6:.1f} µs, estimated {outcome}"
-            print(f"{row.kernel}/{row.card} {row.shape_text}: {times}", flush=True)
+    results = list(estimate_all(options, rows))
     estimated = [own for own in results if isinstance(own, Estimated)]
     print(f"\n{len(estimated)} rows ran, and {len(results) - len(estimated)} were skipped.")
     if not estimated:

@@ -21,6 +21,7 @@ PACKAGES = {
     "sglang-0.5.14": "sglang.srt.layers.moe.moe_runner.triton_utils",
 }
 FP8_BLOCK = 128
+MIXTRAL_EXPERTS = 8
 
 
 def unwritten_fp8(values: Any, group: int) -> tuple[Any, Any]:
@@ -57,8 +58,8 @@ def balanced_experts(tokens: int, experts: int, topk: int) -> list[int]:
     return [(first + choice * stride) % experts for first in firsts for choice in range(topk)]
 
 
-def sorted_by_expert(chosen: list[int], experts: int, tile: int) -> list[Any]:
-    """What `moe_align_block_size` returns. The size of its first result sets the GEMMs' grids."""
+def sorted_by_expert(chosen: list[int], experts: int, tile: int, room: int) -> list[Any]:
+    """What `moe_align_block_size` returns. `room` is the size of its first result, which sets the GEMMs' grids."""
     pairs = len(chosen)
     by_expert: list[list[int]] = [[] for _ in range(experts)]
     for pair, expert in enumerate(chosen):
@@ -68,15 +69,14 @@ def sorted_by_expert(chosen: list[int], experts: int, tile: int) -> list[Any]:
     for expert, own in enumerate(by_expert):
         order += own + [pairs] * (-len(own) % tile)
         owners += [expert] * math.ceil(len(own) / tile)
-    room = pairs + min(pairs, experts + 1) * (tile - 1)
     results = order + [pairs] * (room - len(order)), owners + [0] * (math.ceil(room / tile) - len(owners)), [len(order)]
     return [torch.tensor(own, dtype=torch.int32) for own in results]
 
 
-def prepare(release: Path, row: Row) -> Callable[[], object]:
+def prepare(release: Path, row: Row, only_gemms: bool = False) -> Callable[[], object]:
     kernels, tiles = load_kernels_and_tiles(release, row)
     tokens, hidden, width, experts, topk = row.shape.values()
-    is_fp8 = row.kernel == "moe-fp8"
+    is_fp8 = row.kernel.endswith("-fp8")
     block_shape = [FP8_BLOCK, FP8_BLOCK] if is_fp8 else None
     weight_type = torch.float8_e4m3fn if is_fp8 else torch.bfloat16
     up = torch.empty(experts, 2 * width, hidden, dtype=weight_type)
@@ -86,9 +86,11 @@ def prepare(release: Path, row: Row) -> Callable[[], object]:
     )
     chosen = balanced_experts(tokens, experts, topk)
     ids = torch.tensor(chosen, dtype=torch.int32).view(tokens, topk)
-    routing = torch.empty(tokens, topk), ids, *sorted_by_expert(chosen, experts, config["BLOCK_SIZE_M"])
-    # The collector runs Qwen3 through `FusedMoE`, which knows that no expert is on another rank.
-    is_whole_layer = row.release == "sglang-0.5.14" and experts == 128
+    pairs, tile = len(chosen), config["BLOCK_SIZE_M"]
+    room = pairs + min(pairs, experts + 1) * (tile - 1)
+    routing = torch.empty(tokens, topk), ids, *sorted_by_expert(chosen, experts, tile, room)
+    # The collector runs the Qwen models through `FusedMoE`, which knows that no expert is on another rank.
+    is_whole_layer = row.release == "sglang-0.5.14" and experts != MIXTRAL_EXPERTS
 
     def gemm(inputs: Any, weights: Any, outputs: Any) -> None:
         scales = torch.empty(experts, *(size // FP8_BLOCK for size in weights.shape[1:])) if is_fp8 else None
@@ -114,8 +116,10 @@ def prepare(release: Path, row: Row) -> Callable[[], object]:
         activated = states.new_empty(tokens * topk, width)
         outputs = states.new_empty(tokens, topk, hidden)
         gemm(states, up, gate_up)
-        kernels.act_and_mul_triton(gate_up, activated, config, ids)
+        if not only_gemms:
+            kernels.act_and_mul_triton(gate_up, activated, config, ids)
         gemm(activated, down, outputs)
-        kernels.moe_sum_reduce_triton(outputs, states, 1.0)
+        if not only_gemms:
+            kernels.moe_sum_reduce_triton(outputs, states, 1.0)
 
     return layer

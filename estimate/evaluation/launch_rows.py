@@ -6,16 +6,30 @@ An empty kernel before and after each row's launches tells them from those of it
 import json
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import launch_attention
 import launch_mhc
 import launch_moe
+import launch_vllm_moe
 import torch
 import triton
 from rows import Row
 
-FAMILIES = {"decode": launch_attention.prepare, "mhc": launch_mhc.prepare, "moe": launch_moe.prepare}
+
+def prepare_gemms(release: Path, row: Row) -> Callable[[], object]:
+    if row.release.startswith("vllm"):
+        return launch_vllm_moe.prepare(release, row)
+    return launch_moe.prepare(release, row, only_gemms=True)
+
+
+FAMILIES: dict[str, Callable[[Path, Row], Callable[[], object]]] = {
+    "decode": launch_attention.prepare,
+    "gemms": prepare_gemms,
+    "mhc": launch_mhc.prepare,
+    "moe": launch_moe.prepare,
+}
 
 
 @triton.jit

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+DATA = "aiconfigurator-core-0.12.0/aiconfigurator_core/systems/data"
+SOURCE = "NVIDIA aiconfigurator-core 0.12.0 (Apache-2.0)"
 ROWS_PER_KERNEL_AND_CARD = 4
 # These two bound the time and the memory that the emulation takes.
 MAX_TOKENS = 16384
@@ -18,6 +20,11 @@ MAX_BYTES = 4 << 30
 # Hidden size, an expert's width, experts and top-k of Mixtral-8x7B and Qwen3-235B. One has few experts and one has
 # many. Both have a plain SwiGLU, and one tile configuration for both GEMMs.
 MOE_MODELS = {(4096, 14336, 8, 2), (4096, 1536, 128, 8)}
+TRITON_MOE_SOURCES = {
+    "sglang_fused_moe_triton",
+    "vllm_unquantizedfusedmoe_triton_tritonexperts",
+    "vllm_fp8moe_triton_tritonexperts",
+}
 MHC_STREAMS = 4
 MHC_MIXES = MHC_STREAMS * (MHC_STREAMS + 2)
 
@@ -90,12 +97,10 @@ def attention_rows(data: Path, card: str) -> Iterator[Row]:
         )
 
 
-def moe_rows(data: Path, card: str) -> Iterator[Row]:
-    release = "sglang-0.5.10" if card == "a100" else "sglang-0.5.14"
-    wanted = {"kernel_source": "sglang_fused_moe_triton", "distribution": "balanced", "moe_ep_size": 1}
-    for own in read(data, card, "moe", release, "moe", **wanted):
+def triton_moe_rows(data: Path, card: str, release: str, models: set[tuple[int, int, int, int]]) -> Iterator[Row]:
+    for own in read(data, card, "moe", release, "moe", distribution="balanced", moe_ep_size=1):
         tokens, hidden, experts, topk = own["num_tokens"], own["hidden_size"], own["num_experts"], own["topk"]
-        if (hidden, own["inter_size"], experts, topk) not in MOE_MODELS:
+        if own["kernel_source"] not in TRITON_MOE_SOURCES or (hidden, own["inter_size"], experts, topk) not in models:
             continue
         kernel, weight_bytes = {"bfloat16": ("moe-bf16", 2), "fp8_block": ("moe-fp8", 1)}[own["moe_dtype"]]
         width = own["inter_size"] // own["moe_tp_size"]
@@ -109,6 +114,10 @@ def moe_rows(data: Path, card: str) -> Iterator[Row]:
             min(experts, tokens * topk) * weights * weight_bytes + 2 * 2 * tokens * hidden,
             tokens * topk * weights * weight_bytes,
         )
+
+
+def moe_rows(data: Path, card: str) -> Iterator[Row]:
+    return triton_moe_rows(data, card, "sglang-0.5.10" if card == "a100" else "sglang-0.5.14", MOE_MODELS)
 
 
 def mhc_rows(data: Path, card: str) -> Iterator[Row]:
@@ -129,7 +138,7 @@ def mhc_rows(data: Path, card: str) -> Iterator[Row]:
 
 
 def chosen_rows(releases: Path) -> list[Row]:
-    data = releases / "aiconfigurator-core-0.12.0/aiconfigurator_core/systems/data"
+    data = releases / DATA
     eligible: dict[tuple[str, str], list[Row]] = {}
     for card in CARDS:
         # The A100's tables have neither Triton's attention nor mHC.
