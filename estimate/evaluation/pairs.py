@@ -62,11 +62,17 @@ def gemms_decide(row: Row) -> bool:
     return row.roofline_seconds >= max(MIN_ROOFLINE_SECONDS, other_seconds / MAX_OTHER_SHARE)
 
 
+def is_balanced(row: Row) -> bool:
+    """With few tokens the routing has a division. vLLM's collector does it in bf16, and so selects fewer experts."""
+    tokens, _, _, experts, topk = row.shape.values()
+    return not (row.release.startswith("vllm") and 1 < tokens < experts / topk)
+
+
 def rows_by_problem(data: Path, release: str) -> dict[tuple[str, str], Row]:
     return {
         (row.kernel, row.shape_text): replace(row, kernel=row.kernel.replace("moe", "gemms"))
         for row in triton_moe_rows(data, CARD, release, MODELS)
-        if row.shape["tokens"] <= MAX_TOKENS and row.min_bytes <= MAX_BYTES and gemms_decide(row)
+        if row.shape["tokens"] <= MAX_TOKENS and row.min_bytes <= MAX_BYTES and gemms_decide(row) and is_balanced(row)
     }
 
 

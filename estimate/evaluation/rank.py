@@ -13,6 +13,8 @@ from emulation import Estimated, Skipped, estimate_all, parse_options
 from pairs import Pair, chosen_pairs
 from rows import SOURCE, Row
 
+# The default threshold of `dsconform bench --against`.
+CLOSE_RATIO = 1.05
 SIDES = ("faster", "slower")
 COLUMNS = [
     *("kernel", "card", "shape", *SIDES),
@@ -26,6 +28,12 @@ class Ranked:
     pair: Pair
     # Of the faster row, and then of the slower.
     results: tuple[Estimated | Skipped, Estimated | Skipped]
+
+    @property
+    def is_close(self) -> bool:
+        """Whether the model sees little difference."""
+        seconds = [own.seconds for own in self.results if isinstance(own, Estimated)]
+        return max(seconds) <= CLOSE_RATIO * min(seconds)
 
     @property
     def order(self) -> str:
@@ -67,6 +75,8 @@ def print_shares(ranked: list[Ranked]) -> None:
     groups = {"all": ranked}
     for own in ranked:
         groups.setdefault("{} beats {}, {}".format(*own.pair.group), []).append(own)
+    for own in sorted(ranked, key=lambda own: own.is_close):
+        groups.setdefault(f"estimates {'within' if own.is_close else 'beyond'} {CLOSE_RATIO - 1:.0%}", []).append(own)
     winners = usual_winners([own.pair for own in ranked])
     print("Pairs in the right order, by the model and by always picking the release that usually wins")
     print(f"{'':48}{'pairs':>6}{'layers':>8}{'model':>12}{'usual winner':>14}")
