@@ -20,6 +20,10 @@ BLACKWELL = [
     ("tokenspeed_mla_decode", "batch=2,length=200,queries=2,heads=128,page_size=64"),
     ("tokenspeed_mla_decode", "batch=2,length=200,heads=16,page_size=64,cache=e4m3"),
 ]
+HOPPER = [
+    ("deep_gemm_grouped", "rows=300,experts=2,columns=256,depth=384"),
+    ("deep_gemm_paged_scores", "batch=3,length=700,heads=64"),
+]
 TOO_NOISY = {"sglang_mla_decode": ["mla/decode/length-1025-with-features-3.bf16"]}
 
 
@@ -40,12 +44,14 @@ def test_an_example_shows_what_the_manual_says(example, monkeypatch):
     assert report.verdict == ("inconclusive" if unjudged else "pass") and len(report.cases) > 30, report
 
 
-@pytest.mark.parametrize(("name", "shape"), BLACKWELL)
-def test_a_kernel_for_blackwell_passes(name, shape, monkeypatch):
+@pytest.mark.parametrize(
+    ("folder", "name", "shape"), [*(("blackwell", *own) for own in BLACKWELL), *(("hopper", *own) for own in HOPPER)]
+)
+def test_a_kernel_for_one_architecture_passes(folder, name, shape, monkeypatch):
     if importlib.util.find_spec("vllm") is None:
         pytest.skip("vllm is not installed")
     monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
-    report = check(EXAMPLES[0].parent / "blackwell" / f"{name}.toml", flags=["--shape", f"{shape},dtype=bf16"])
+    report = check(EXAMPLES[0].parent / folder / f"{name}.toml", flags=["--shape", f"{shape},dtype=bf16"])
     assert [case.verdict for case in report.cases] == ["pass"], report
 
 
