@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "pulp has neither BF16 nor VBMI")]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::sync::LazyLock;
 
@@ -73,8 +74,9 @@ unsafe fn tile<const IS_WIDE: bool>(
     upcoming: &mut Upcoming,
 ) {
     let (a_stride, b_stride, c_stride) = (product.a.stride, product.b.stride, product.c.stride);
-    let a = product.a.values[row * a_stride..].as_ptr();
-    let b = product.b.values[column..].as_ptr();
+    // A pair travels as the bits of one float32.
+    let a = product.a.values[row * a_stride..].as_ptr().cast::<f32>();
+    let b = product.b.values[column..].as_ptr().cast::<f32>();
     let c = product.c.values[row * c_stride + column..].as_mut_ptr();
     // How far the second sum is from the first, in pairs and in columns.
     let (pair_gap, column_gap) = if IS_WIDE { (0, TILE) } else { (1, 0) };
@@ -84,15 +86,14 @@ unsafe fn tile<const IS_WIDE: bool>(
         for step in 0..product.pairs / UNROLL {
             prefetch(upcoming.take(2 * LINE_BYTES));
             for index in 0..UNROLL / (1 + pair_gap) {
-                for side in 0..2 {
-                    let pair = step * UNROLL + index * (1 + pair_gap) + side * pair_gap;
-                    let right =
-                        b.add(pair * b_stride + side * column_gap).cast::<__m512bh>().read_unaligned();
-                    for (row, sums) in sums.iter_mut().enumerate() {
-                        let left = _mm512_set1_epi32(cast(*a.add(row * a_stride + pair)));
-                        let left = std::mem::transmute::<__m512i, __m512bh>(left);
-                        sums[side] = _mm512_dpbf16_ps(sums[side], right, left);
-                    }
+                let pair = step * UNROLL + index * (1 + pair_gap);
+                let b = b.add(pair * b_stride);
+                let right = [_mm512_loadu_ps(b), _mm512_loadu_ps(b.add(pair_gap * b_stride + column_gap))];
+                for (row, [first, second]) in sums.iter_mut().enumerate() {
+                    let a = a.add(row * a_stride + pair);
+                    let left = [a.read_unaligned(), a.add(pair_gap).read_unaligned()];
+                    add_dot_products(first, _mm512_set1_ps(left[0]), right[0]);
+                    add_dot_products(second, _mm512_set1_ps(left[1]), right[1]);
                 }
             }
         }
@@ -111,6 +112,23 @@ unsafe fn tile<const IS_WIDE: bool>(
                 store(0, _mm512_add_ps(first, second));
             }
         }
+    }
+}
+
+/// Each lane of `left` and `right` holds a pair. With the intrinsic, LLVM loads all of an unrolled loop's operands first,
+/// and spills the sums.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bf16")]
+fn add_dot_products(sums: &mut __m512, left: __m512, right: __m512) {
+    // SAFETY: the instruction changes only its first register.
+    unsafe {
+        asm!(
+            "vdpbf16ps {}, {}, {}",
+            inout(zmm_reg) *sums,
+            in(zmm_reg) left,
+            in(zmm_reg) right,
+            options(nostack, preserves_flags),
+        );
     }
 }
 
