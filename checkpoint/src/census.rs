@@ -2,15 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use dsconform_reference::WeightSpec;
+use dsconform_reference::{Family, WeightSpec};
 
 use crate::layout::Layout;
 use crate::module::Extent;
 use crate::names::{Part, split_module};
 
 /// The first segments of names in the image part of a multimodal model.
-const VISION: &[&str] =
-    &["vision", "visual", "mm_projector", "multi_modal_projector", "patch_merger", "pre_mm_projector"];
+const VISION: &[&str] = &[
+    "vision",
+    "visual",
+    "mm_projector",
+    "multi_modal_projector",
+    "patch_merger",
+    "pre_mm_projector",
+    "aligner",
+    "image_",
+];
 
 /// The one kind of extra that a copy cannot do without.
 pub(crate) const IMAGE_ENCODER: &str = "the image encoder";
@@ -54,6 +62,9 @@ impl<'a> Census<'a> {
                 _ if parts.iter().all(|(part, _)| *part == Part::CacheScale) => "scales of a quantised cache",
                 _ if name.ends_with("inv_freq") => "rotary frequencies, which engines compute afresh",
                 _ if VISION.iter().any(|start| name.starts_with(start)) => IMAGE_ENCODER,
+                None if name.ends_with("bias_vl") && layout.settings.family == Family::V41 => {
+                    "the routing bias of image tokens"
+                }
                 Some(_) if is_drafter => "a drafter that is not the usual prediction module",
                 Some((_, "embed" | "head")) => "a prediction module's copies of the embedding and the head",
                 Some((depth, _)) if depth >= declared && is_module(depth) => {

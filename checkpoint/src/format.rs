@@ -35,6 +35,8 @@ impl WeightFormat {
     pub const BF16: Self = Self::Plain(DType::BF16);
     /// FP8 as V3 publishes it.
     pub const FP8: Self = Self::Fp8 { block: [128, 128], power_of_two: false };
+    /// FP8 as V4.1 publishes its Engram tables, whose rows are read one at a time.
+    pub const FP8_ROWS: Self = Self::Fp8 { block: [1, 32], power_of_two: true };
     /// NVFP4 for both weights and activations.
     pub const NVFP4: Self = Self::Nvfp4 { activations: true };
 

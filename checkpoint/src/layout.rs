@@ -1,7 +1,7 @@
 //! Where each of the reference's weights sits among a checkpoint's tensors.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use dsconform_reference::{ModelSettings, WeightSpec, weight_specs};
 
@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::module::Extent;
 use crate::names::{FUSIONS, Part, parse_stored_name, split_expert, split_module};
 use crate::store::{Located, Store};
+use crate::token_classes;
 
 /// Item `index` of `count`.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +45,7 @@ pub(crate) struct Layout {
     pub groups: HashMap<String, Vec<(Part, usize)>>,
     /// The indices of the MTP modules that have any tensor.
     pub modules: HashSet<usize>,
+    token_classes: OnceLock<Result<Vec<usize>>>,
 }
 
 impl Layout {
@@ -67,7 +69,17 @@ impl Layout {
             spec_numbers,
             groups,
             modules,
+            token_classes: OnceLock::new(),
         }
+    }
+
+    /// Engram's class of each token id, unless the model has no Engram.
+    pub fn token_classes(&self) -> Result<Option<&[usize]>> {
+        let Some(engram) = self.settings.layers.iter().find_map(|layer| layer.engram.as_ref()) else {
+            return Ok(None);
+        };
+        let read = || token_classes::read(&self.store.folder, &engram.hash, self.settings.vocabulary);
+        self.token_classes.get_or_init(read).as_deref().map(Some).map_err(Clone::clone)
     }
 
     pub fn groups_in(&self, extent: Extent) -> impl Iterator<Item = (&String, &Vec<(Part, usize)>)> {

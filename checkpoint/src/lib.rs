@@ -25,6 +25,7 @@ mod seeded;
 mod sketch;
 mod store;
 mod stored;
+mod token_classes;
 mod tokenizer;
 mod weights;
 pub mod writer;

@@ -6,8 +6,19 @@ use serde_json::{Value, json};
 use crate::{ConfigError, parse_config};
 
 /// The published models that [`published`] knows.
-pub const PUBLISHED: [&str; 10] =
-    ["moe-16b", "v2-lite", "v2", "v3", "v3.2", "kimi-k2", "glm-5", "mistral-large-3", "v4-flash", "v4-pro"];
+pub const PUBLISHED: [&str; 11] = [
+    "moe-16b",
+    "v2-lite",
+    "v2",
+    "v3",
+    "v3.2",
+    "kimi-k2",
+    "glm-5",
+    "mistral-large-3",
+    "v4-flash",
+    "v4-pro",
+    "v4.1-flash",
+];
 
 /// A model with the dimensions of a published one, by a name from [`PUBLISHED`].
 pub fn published(name: &str) -> Option<ModelSettings> {
@@ -109,6 +120,20 @@ pub fn published_keys(name: &str) -> Option<Value> {
                 "moe_intermediate_size": 3072, "routed_scaling_factor": 2.5,
             }),
         ),
+        "v4.1-flash" => (
+            "v4-flash",
+            json!({
+                "model_type": "deepseek_v41", "hidden_size": 5120, "num_hidden_layers": 40, "q_lora_rank": 1280,
+                "n_routed_experts": 384, "moe_intermediate_size": 2304, "num_hash_layers": 0, "rms_norm_eps": 1e-20,
+                "compress_ratios": ([&[0; 2][..], &[2; 18], &[1; 20]].concat()), "index_n_heads": 32,
+                "kv_source_layer_ids": [2, 8, 14, 20], "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+                "candidate_source_layer_id": 20, "candidate_topk_blocks": 2048, "candidate_block_size": 8,
+                "engram_layer_ids": [1, 14], "engram_num_embeddings": [384_006_168, 384_016_682],
+                "engram_max_ngram_size": 4, "engram_vocab_size": 16_000_000, "engram_n_heads": 8, "engram_head_dim": 256,
+                "engram_pad_token_id": 2, "engram_compressed_vocab_size": 99_092,
+                "image_token_id": 129_264, "vision_config": {"num_hidden_layers": 32},
+            }),
+        ),
         _ => return None,
     };
     Some(merged([published_keys(base)?, changes]))
@@ -144,12 +169,17 @@ pub fn small_keys(family: Family, changes: Value) -> Value {
     let queries = json!({"q_lora_rank": 14, "qk_rope_head_dim": 8});
     let latent = json!({"kv_lora_rank": 18, "qk_nope_head_dim": 10, "v_head_dim": 6});
     let indexer = json!({"index_n_heads": 9, "index_head_dim": 16, "index_topk": 5});
+    let compressed = json!({
+        "scoring_func": "sqrtsoftplus", "n_group": 1, "topk_group": 1, "swiglu_limit": 1.5,
+        "head_dim": 20, "sliding_window": 5, "o_groups": 2, "o_lora_rank": 11, "num_key_value_heads": 1,
+        "compress_rope_theta": 4000, "hc_mult": 4, "hc_sinkhorn_iters": 5, "hc_eps": 1e-4,
+    });
     // A key that the family does not read is a problem of the config.
     let blocks = match family.attention {
         AttentionKind::MultiHead => dense,
         AttentionKind::Latent => merged([dense, queries, latent]),
         AttentionKind::SparseLatent => merged([dense, queries, latent, indexer]),
-        AttentionKind::Compressed => merged([queries, indexer]),
+        AttentionKind::Compressed | AttentionKind::SharedCompressed => merged([queries, indexer, compressed]),
     };
     let own = match family {
         Family::V1 => json!({
@@ -159,11 +189,16 @@ pub fn small_keys(family: Family, changes: Value) -> Value {
         Family::V3 => json!({"model_type": "deepseek_v3", "num_nextn_predict_layers": 1}),
         Family::V32 => json!({"model_type": "deepseek_v32", "num_nextn_predict_layers": 1}),
         Family::V4 => json!({
-            "model_type": "deepseek_v4", "num_nextn_predict_layers": 1,
-            "scoring_func": "sqrtsoftplus", "n_group": 1, "topk_group": 1, "num_hash_layers": 1, "swiglu_limit": 1.5,
-            "head_dim": 20, "sliding_window": 5, "o_groups": 2, "o_lora_rank": 11, "index_topk": 2,
-            "compress_ratios": [0, 4, 7, 0], "num_key_value_heads": 1, "compress_rope_theta": 4000,
-            "hc_mult": 4, "hc_sinkhorn_iters": 5, "hc_eps": 1e-4,
+            "model_type": "deepseek_v4", "num_nextn_predict_layers": 1, "num_hash_layers": 1, "index_topk": 2,
+            "compress_ratios": [0, 4, 7, 0],
+        }),
+        Family::V41 => json!({
+            "model_type": "deepseek_v41", "num_hidden_layers": 6, "compress_ratios": [0, 2, 2, 1, 1, 1], "index_topk": 3,
+            "kv_source_layer_ids": [1, 3], "index_source_layer_ids": [1, 3, 4],
+            "candidate_source_layer_id": 3, "candidate_topk_blocks": 2, "candidate_block_size": 3,
+            "engram_layer_ids": [1, 3], "engram_num_embeddings": [112, 252], "engram_vocab_size": 11,
+            "engram_max_ngram_size": 4, "engram_n_heads": 2, "engram_head_dim": 6, "engram_pad_token_id": 2,
+            "engram_compressed_vocab_size": 29, "image_token_id": 36, "vision_config": {"num_hidden_layers": 1},
         }),
         _ => panic!("{} has no small preset", family.name),
     };

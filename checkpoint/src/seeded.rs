@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use dsconform_reference::blocks::ngram_hash::{NgramHash, TOKEN_CLASSES};
 use dsconform_reference::math::tensor;
 use dsconform_reference::{Error, ModelSettings, Result, Role, Tensor, WeightSpec, Weights, weight_specs};
 use dsconform_tensor::{FloatFormat, Generator};
 use serde::Deserialize;
 
-use crate::published_name;
+use crate::{published_name, token_classes};
 
 /// A seed, and how the values of each tensor are distributed.
 #[derive(Clone, Debug, Deserialize)]
@@ -46,6 +47,7 @@ impl Recipe {
             rule("attn_sink", 0.0, 1.0),
             rule(".ape", 0.0, 1.0),
             rule("embed", 0.0, 1.0),
+            rule("_weight", 1.0, 0.3),
             Rule { gain: Some(1.0), ..Rule::default() },
         ];
         Self { seed, rules }
@@ -73,13 +75,37 @@ impl Recipe {
 pub struct SeededWeights(pub BTreeMap<String, Tensor>);
 
 impl SeededWeights {
-    /// Follows `recipe` for each weight of the model.
+    /// Follows `recipe` for each weight of the model. Engram's class of a token is its id, modulo the classes.
     pub fn new(settings: &ModelSettings, recipe: &Recipe) -> Result<Self> {
         let generate = |spec: WeightSpec| {
             let values = recipe.values(&published_name(settings, &spec.name), &spec)?;
             Ok((spec.name, tensor(values, spec.shape)?))
         };
-        Ok(Self(weight_specs(settings).into_iter().map(generate).collect::<Result<_>>()?))
+        let weights = Self(weight_specs(settings).into_iter().map(generate).collect::<Result<_>>()?);
+        weights
+            .with_classes(settings, |hash| Ok((0..settings.vocabulary).map(|id| id % hash.classes).collect()))
+    }
+
+    /// The same with the classes that the text of a `tokenizer.json` gives.
+    pub fn with_tokenizer(self, settings: &ModelSettings, text: &str) -> Result<Self> {
+        let classes = |hash: &NgramHash| token_classes::classes(&text.parse()?, hash, settings.vocabulary);
+        self.with_classes(settings, |hash| classes(hash).map_err(|cause| Error::Msg(cause.to_string())))
+    }
+
+    fn with_classes(
+        mut self,
+        settings: &ModelSettings,
+        classes: impl Fn(&NgramHash) -> Result<Vec<usize>>,
+    ) -> Result<Self> {
+        for (index, layer) in settings.layers.iter().enumerate() {
+            let Some(engram) = &layer.engram else { continue };
+            let classes = classes(&engram.hash)?.into_iter().map(|class| class as f64).collect();
+            self.0.insert(
+                format!("layers.{index}.engram.{TOKEN_CLASSES}"),
+                tensor(classes, settings.vocabulary)?,
+            );
+        }
+        Ok(self)
     }
 }
 

@@ -9,7 +9,7 @@ use crate::declared::refusal;
 use crate::error::{CheckpointError, Result};
 use crate::layout::{Layout, Placement, rows_and_columns};
 use crate::matrix::{Matrix, Scales};
-use crate::names::Part;
+use crate::names::{Part, is_engram_table};
 use crate::store::Located;
 use crate::{WeightFormat, published_name};
 
@@ -99,6 +99,7 @@ impl<'a> StoredWeight<'a> {
                 let cause = format!("has the type {scale}, but a scale must be floating-point");
                 return Err(scales.defect(cause));
             }
+            (DType::F8E4M3, DType::F8E8M0) if is_engram_table(&self.spec.name) => WeightFormat::FP8_ROWS,
             (DType::F8E4M3, scale) => {
                 let is_blockwise = declared.block.is_some() || !scales.name.ends_with("weight_scale");
                 match scales.entry.element_count() / self.placement.expert.map_or(1, |expert| expert.count) {
@@ -181,10 +182,19 @@ impl<'a> StoredWeight<'a> {
 
     /// Maps the weight's own rows, and their scales.
     pub fn matrix(&self) -> Result<Matrix> {
-        let Placement { expert, first_row, .. } = self.placement;
-        let (rows, columns) = rows_and_columns(&self.spec.shape);
+        self.slab(0..rows_and_columns(&self.spec.shape).0)
+    }
+
+    /// Maps some of those rows, as a matrix of their own.
+    pub fn slab(&self, rows: Range<usize>) -> Result<Matrix> {
+        let Placement { expert, mut first_row, .. } = self.placement;
+        let columns = rows_and_columns(&self.spec.shape).1;
         let slice = expert.map_or(0, |expert| expert.index);
-        let codes = self.values.map(self.code_bytes())?;
+        let [start, end] =
+            [rows.start, rows.end].map(|row| self.code_bytes().start + row * self.format.row_bytes(columns));
+        let codes = self.values.map(start..end)?;
+        first_row.index += rows.start;
+        let rows = rows.len();
         let scales = self.scales.zip(self.format.block()).map(|(tensor, block @ [height, width])| {
             let dtype = scale_type(tensor);
             let per_row = columns.div_ceil(width);

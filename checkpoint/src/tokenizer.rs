@@ -9,15 +9,16 @@ use tokenizers::Tokenizer;
 use crate::error::Result;
 use crate::store::Folder;
 
-const FILE: &str = "tokenizer.json";
+pub(crate) const FILE: &str = "tokenizer.json";
+const NO_TEXT: &str = "text cannot be tokenized; give token ids instead";
 const SETTINGS_FILE: &str = "tokenizer_config.json";
 /// The largest published tokenizers have about 35 MB.
 const MAX_BYTES: u64 = 256 << 20;
 
-fn load(folder: &Folder) -> Result<Tokenizer> {
+/// `loss` says what follows if the file is missing.
+pub(crate) fn load(folder: &Folder, loss: &str) -> Result<Tokenizer> {
     if folder.find(&[FILE])?.is_none() {
-        let cause = "the file is missing, so text cannot be tokenized; give token ids instead";
-        return Err(folder.unusable(FILE, cause));
+        return Err(folder.unusable(FILE, format_args!("the file is missing, so {loss}")));
     }
     let mut tokenizer: Tokenizer = (read_text(&folder.fetch(FILE)?, MAX_BYTES)?.parse())
         .map_err(|cause| folder.unusable(FILE, format_args!("not a valid tokenizer: {cause}")))?;
@@ -27,7 +28,7 @@ fn load(folder: &Folder) -> Result<Tokenizer> {
 
 /// The token that decodes to each text; `None` where several do, as with the bytes of a multi-byte character.
 pub(crate) fn ids_by_text(folder: &Folder) -> Result<HashMap<String, Option<usize>>> {
-    let tokenizer = load(folder)?;
+    let tokenizer = load(folder, NO_TEXT)?;
     let mut ids = HashMap::new();
     for id in tokenizer.get_vocab(true).into_values() {
         if let Ok(text) = tokenizer.decode(&[id], false) {
@@ -39,7 +40,7 @@ pub(crate) fn ids_by_text(folder: &Folder) -> Result<HashMap<String, Option<usiz
 
 /// The ids that transformers gives for `text`, with no chat template. Each is below `vocabulary`.
 pub(crate) fn tokenize(folder: &Folder, text: &str, vocabulary: usize) -> Result<Vec<usize>> {
-    let tokenizer = load(folder)?;
+    let tokenizer = load(folder, NO_TEXT)?;
     let mut ids =
         tokenizer.encode(text, true).map_err(|cause| folder.unusable(FILE, cause))?.get_ids().to_vec();
     let start = bos_token(folder)?.and_then(|token| tokenizer.token_to_id(&token));

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use dsconform_reference::blocks::ngram_hash::TOKEN_CLASSES;
+use dsconform_reference::math::tensor;
+use dsconform_reference::stage::has_ending;
 use dsconform_reference::{Linear, Tensor, Weights};
 use sha2::{Digest, Sha256};
 
@@ -59,6 +62,14 @@ impl CheckpointWeights {
         Ok(hexadecimal(&hash.finalize()[..16]))
     }
 
+    /// A hash of Engram's token classes, which are part of the model but of no tensor.
+    pub fn token_class_fingerprint(&self) -> Result<Option<String>> {
+        let bytes = |classes: &[usize]| {
+            Vec::from_iter(classes.iter().flat_map(|&class| (class as u32).to_le_bytes()))
+        };
+        Ok(self.layout()?.token_classes()?.map(|classes| hexadecimal(&Sha256::digest(bytes(classes))[..16])))
+    }
+
     /// A hash of each shard that is on this machine, one of the list of `tensors`, and the hub's `commit`. Two copies of
     /// a checkpoint agree in every key that both have, wherever they are stored. The folder `cache` keeps the hashes.
     pub fn file_fingerprints(&self, cache: &Path) -> Result<BTreeMap<String, String>> {
@@ -96,6 +107,11 @@ fn sample(hash: &mut Sha256, bytes: &[u8]) {
 
 impl Weights for CheckpointWeights {
     fn tensor(&self, name: &str) -> dsconform_reference::Result<Tensor> {
+        if has_ending(name, TOKEN_CLASSES)
+            && let Some(classes) = self.layout()?.token_classes()?
+        {
+            return tensor(classes.iter().map(|&class| class as f64).collect(), classes.len());
+        }
         let weight = self.layout()?.named(name)?;
         let matrix = weight.matrix()?;
         matrix.rows(0..matrix.rows)?.reshape(weight.spec.shape.as_slice())

@@ -42,7 +42,7 @@ pub(crate) enum Edit {
     Rotary(fn(&mut Rotary)),
     Router(fn(&mut Router)),
     HyperConnections(fn(&mut HyperConnections)),
-    /// Changes the compressor state that a layer starts a forward call with.
+    /// Changes the compressor state or the token history that a layer starts a forward call with.
     State(fn(&mut LayerState, &PreviousCall) -> dsconform_reference::Result<()>),
     /// Replaces each value whose name has this ending. See [`crate::site`] for the names.
     Value(&'static str, fn(&Site, Tensor) -> Result<Tensor>),
@@ -101,7 +101,9 @@ impl Fault {
     pub fn edits_any_of(&self, seen: &Seen) -> bool {
         self.edits.iter().any(|edit| match edit {
             Edit::Value(name, _) | Edit::Choice(name, _) => seen.has(name),
-            Edit::State(_) => seen.has("layers.attn.compressor.logits"),
+            Edit::State(_) => {
+                ["compressor.logits", "compressor.wgate", "engram.classes"].iter().any(|name| seen.has(name))
+            }
             _ => false,
         })
     }

@@ -230,20 +230,14 @@ impl SelectionRow {
         if self.groups().is_empty() {
             return may_compete(0..self.options);
         }
-        let competes = Vec::from_iter(self.groups().map(|group| may_compete(self.members(group))));
-        // It is enough to try each group's highest possible score as the threshold between kept and rejected groups.
-        self.groups().map(high).any(|bar| {
-            let mut must = 0;
-            let mut may = 0;
-            for (group, &competes) in self.groups().zip(&competes) {
-                let must_keep = low(group) > bar || is_chosen[self.members(group)].contains(&true);
-                let may_keep = high(group) >= bar && competes;
-                if must_keep && !may_keep {
-                    return false;
-                }
-                (must, may) = (must + usize::from(must_keep), may + usize::from(may_keep));
-            }
-            (must..=may).contains(&self.kept_groups)
-        })
+        let competes = |group: usize| may_compete(self.members(group));
+        let is_used = |&group: &usize| is_chosen[self.members(group)].contains(&true);
+        // The best threshold between kept and rejected groups is the highest that keeps enough, and all the used ones.
+        let mut highs = Vec::from_iter(self.groups().filter(|&group| competes(group)).map(high));
+        highs.sort_by(|a, b| b.total_cmp(a));
+        let Some(&last_kept) = highs.get(self.kept_groups - 1) else { return false };
+        let bar = self.groups().filter(is_used).map(high).fold(last_kept, f64::min);
+        let must_keep = Vec::from_iter(self.groups().filter(|group| low(*group) > bar || is_used(group)));
+        must_keep.len() <= self.kept_groups && must_keep.into_iter().all(competes)
     }
 }

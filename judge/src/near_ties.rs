@@ -59,9 +59,12 @@ impl SelectionRow {
 
     /// The options' scores, with those outside the `kept` groups masked.
     fn within(&self, kept: &[usize]) -> Vec<f64> {
-        let mut eligible = self.scores[..self.options].to_vec();
-        for rejected in self.groups().filter(|index| !kept.contains(&(index - self.options))) {
-            eligible[self.members(rejected)].fill(f64::NEG_INFINITY);
+        if self.groups().is_empty() {
+            return self.scores.clone();
+        }
+        let mut eligible = vec![f64::NEG_INFINITY; self.options];
+        for members in kept.iter().map(|group| self.members(self.options + group)) {
+            eligible[members.clone()].copy_from_slice(&self.scores[members]);
         }
         eligible
     }

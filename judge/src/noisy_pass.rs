@@ -151,9 +151,14 @@ impl Hook for ReplicaHook<'_> {
         let recorded = replica.score_errors.entry(top_k.name.to_owned()).or_default();
         let exact = &exact.choices[top_k.name][recorded.len()..][..chosen.len()];
         let noisy = SelectionRow::all(top_k, chosen)?;
-        recorded.extend(
-            noisy.iter().zip(exact).map(|(noisy, exact)| errors(&noisy.scores, &exact.scores).collect()),
-        );
+        // A replica that takes its queries in shorter chunks has fewer masked options, and fewer groups of them.
+        recorded.extend(noisy.iter().zip(exact).map(|(noisy, exact)| {
+            let mut row =
+                Vec::from_iter(errors(&noisy.scores[..noisy.options], &exact.scores[..exact.options]));
+            row.resize(exact.options, 0.0);
+            row.extend(errors(&noisy.scores[noisy.groups()], &exact.scores[exact.groups()]));
+            row
+        }));
         Ok(exact.iter().map(|row| row.followed.clone()).collect())
     }
 }

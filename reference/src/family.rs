@@ -17,8 +17,8 @@ pub struct Family {
     pub router: RouterKind,
     /// Whether experts may clamp their SwiGLU inputs.
     pub clamps_swiglu: bool,
-    /// Whether hyper-connections replace the residual sum.
-    pub has_hyper_connections: bool,
+    /// How a sublayer's output joins the residual stream.
+    pub residual: Residual,
     /// Whether the prediction modules take the embedding at position 0 as zero.
     pub blanks_first_embedding: bool,
     /// The KV cache that DeepSeek's code keeps.
@@ -40,6 +40,19 @@ pub enum AttentionKind {
     SparseLatent,
     /// A sliding window and compressed KV entries.
     Compressed,
+    /// The same, with entries and top-k selections that layers share, and with Engram.
+    SharedCompressed,
+}
+
+/// A kind of residual stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Residual {
+    /// One stream, to which each sublayer adds.
+    Sum,
+    /// Hyper-connections.
+    Streams,
+    /// Hyper-connections that are one step late.
+    LateStreams,
 }
 
 /// A family's default routing.
@@ -64,6 +77,8 @@ pub enum KvCache {
     QuantizedLatents,
     /// A quantised window, compressed KV entries and indexer keys.
     QuantizedEntries,
+    /// The same, in formats that are part of the model.
+    RoundedEntries,
 }
 
 /// The format of a published checkpoint's large matrices.
@@ -91,7 +106,7 @@ impl Family {
             hashes_leading_layers: false,
         },
         clamps_swiglu: false,
-        has_hyper_connections: false,
+        residual: Residual::Sum,
         blanks_first_embedding: true,
         cache: KvCache::Unquantized,
         weights: PublishedWeights::Plain,
@@ -125,11 +140,20 @@ impl Family {
         attention: AttentionKind::Compressed,
         router: RouterKind { scoring: Scoring::SqrtSoftplus, hashes_leading_layers: true, ..Self::V3.router },
         clamps_swiglu: true,
-        has_hyper_connections: true,
+        residual: Residual::Streams,
         blanks_first_embedding: false,
         cache: KvCache::QuantizedEntries,
         weights: PublishedWeights::Fp4Experts,
         has_native_names: true,
+    };
+    /// DeepSeek-V4.1.
+    pub const V41: Self = Self {
+        name: "V4.1",
+        attention: AttentionKind::SharedCompressed,
+        router: RouterKind { hashes_leading_layers: false, ..Self::V4.router },
+        residual: Residual::LateStreams,
+        cache: KvCache::RoundedEntries,
+        ..Self::V4
     };
 }
 

@@ -2,7 +2,9 @@
 
 use crate::blocks::compressed_attention::CompressedAttention;
 use crate::blocks::compressor::Compressor;
+use crate::blocks::engram::Engram;
 use crate::blocks::mla::{LatentAttention, Sparsity};
+use crate::stage::Owner;
 use crate::{Attention, FeedForward, LayerSettings, ModelSettings};
 
 /// What a weight is for.
@@ -85,7 +87,9 @@ impl List<'_> {
     }
 
     fn head(&mut self, at: &str) {
-        self.hyper(&format!("{at}head_hc."), |streams| streams, 1);
+        if !self.settings.has_late_streams() {
+            self.hyper(&format!("{at}head_hc."), |streams| streams, 1);
+        }
         self.norm(at, "norm", self.settings.hidden);
     }
 
@@ -100,6 +104,9 @@ impl List<'_> {
 
     fn layer(&mut self, at: &str, layer: &LayerSettings) {
         let d = self.settings.hidden;
+        if let Some(engram) = &layer.engram {
+            self.engram(&format!("{at}engram."), engram);
+        }
         for sublayer in ["attn", "ffn"] {
             self.norm(at, &format!("{sublayer}_norm"), d);
             self.hyper(&format!("{at}{sublayer}_hc."), |streams| (2 + streams) * streams, 3);
@@ -123,6 +130,9 @@ impl List<'_> {
                     self.add(at, "router.tid2eid", &shape, Role::ExpertIds(moe.routed));
                 } else if moe.biased {
                     self.add(at, "router.bias", &[moe.routed], Role::Wide);
+                    if moe.image_token.is_some() {
+                        self.add(at, "router.bias_vl", &[moe.routed], Role::Wide);
+                    }
                 }
                 for expert in 0..moe.routed {
                     self.swiglu(&format!("{at}ffn.experts.{expert}."), moe.width);
@@ -132,6 +142,15 @@ impl List<'_> {
                 }
             }
         }
+    }
+
+    fn engram(&mut self, at: &str, engram: &Engram) {
+        let d = self.settings.hidden;
+        let n = self.settings.hyper_connections.as_ref().map_or(1, |hyper| hyper.streams);
+        self.matrix(at, "embed", engram.rows, engram.row_width);
+        self.matrix(at, "wkv", (n + 1) * d, engram.hash.lookups() * engram.row_width);
+        self.add(at, "q", &[n, d], Role::Norm);
+        self.add(at, "k", &[n, d], Role::Norm);
     }
 
     fn swiglu(&mut self, at: &str, width: usize) {
@@ -176,14 +195,28 @@ impl List<'_> {
         self.add(at, "attn.attn_sink", &[attention.heads], Role::Wide);
         self.matrix(at, "attn.wo_a", low_rank, attention.heads * width / attention.output_groups);
         self.matrix(at, "attn.wo_b", d, low_rank);
-        if let Some(compressor) = attention.compressor(width) {
+        let own_compressor = |width| attention.compressor(width).filter(|_| attention.sharing.is_none());
+        if let Some(compressor) = own_compressor(width) {
             self.compressor(&format!("{at}attn.compressor."), &compressor);
+        }
+        let is_source =
+            attention.sharing.as_ref().is_some_and(|shared| Owner::layer_of(at) == Some(shared.source));
+        if is_source {
+            self.matrix(at, "attn.compressor.wkv", width, d);
+            if attention.ratio > 1 {
+                self.matrix(at, "attn.compressor.wgate", width, d);
+            }
+            self.norm(at, "attn.compressor.norm", width);
         }
         if let Some(indexer) = &attention.indexer {
             self.matrix(at, "indexer.wq_b", indexer.heads * indexer.width, rank);
             self.matrix(at, "indexer.weights_proj", indexer.heads, d);
-            if let Some(compressor) = attention.compressor(indexer.width) {
+            if let Some(compressor) = own_compressor(indexer.width) {
                 self.compressor(&format!("{at}indexer.compressor."), &compressor);
+            }
+            if is_source {
+                self.matrix(at, "indexer.wk", indexer.width, width);
+                self.norm(at, "indexer.k_norm", indexer.width);
             }
         }
     }

@@ -3,6 +3,7 @@
 //! Internal to `dsconform`: this API may change in any release.
 
 pub mod blocks;
+mod draft;
 mod family;
 mod layout;
 mod linear;
@@ -17,7 +18,7 @@ mod state;
 mod weights;
 
 pub use candle_core::{Error, Result, Tensor};
-pub use family::{AttentionKind, Family, KvCache, PublishedWeights, RouterKind};
+pub use family::{AttentionKind, Family, KvCache, PublishedWeights, Residual, RouterKind};
 pub use layout::{Role, WeightSpec, weight_specs};
 pub use linear::Linear;
 pub use model::{Model, Output};

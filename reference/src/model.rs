@@ -1,12 +1,12 @@
-//! Whole models: the embedding, the layers, the head, and multi-token prediction.
+//! Whole models: the embedding, the layers and the head.
 
 use candle_core::{Result, Tensor};
 
 use crate::blocks::hyper::{HyperConnections, HyperWeights};
+use crate::blocks::late_hyper::LateStreams;
 use crate::blocks::norm::learned_norm;
 use crate::blocks::overflow::OverflowScaling;
 use crate::blocks::swiglu::swiglu;
-use crate::math::{join, matrix};
 use crate::{
     Attention, Chunk, FeedForward, LayerSettings, LayerState, ModelSettings, Probe, Scope, State, Weights,
 };
@@ -22,20 +22,12 @@ pub struct Model<'a> {
 
 /// The outputs of a forward call.
 pub struct Output {
-    /// `[T, d]`, or V4's `[T, n, d]`: the residual stream after the last layer.
+    /// `[T, d]`, V4's `[T, n, d]` or V4.1's `[T, n, d + 1]`: the residual stream after the last layer.
     pub stream: Tensor,
     /// `[T, d]`: the input of the output matrix.
     pub final_norm: Tensor,
     /// `[T, vocabulary]`.
     pub logits: Tensor,
-}
-
-impl Output {
-    fn leading(&self, tokens: usize) -> Result<Self> {
-        let [stream, final_norm, logits] =
-            [&self.stream, &self.final_norm, &self.logits].map(|rows| rows.narrow(0, 0, tokens));
-        Ok(Self { stream: stream?, final_norm: final_norm?, logits: logits? })
-    }
 }
 
 impl Model<'_> {
@@ -51,16 +43,28 @@ impl Model<'_> {
 
     /// The residual stream ahead of the first layer.
     pub fn embed(&self, tokens: &[usize], probe: &Probe) -> Result<Tensor> {
+        self.embed_with_images(tokens, |_| None, probe)
+    }
+
+    /// The same, if `image` gives the embedding `[1, d]` of some of the tokens, by their indices.
+    pub fn embed_with_images(
+        &self,
+        tokens: &[usize],
+        image: impl Fn(usize) -> Option<Tensor>,
+        probe: &Probe,
+    ) -> Result<Tensor> {
         let at = Scope::new(self.weights, probe);
-        self.to_stream(at.given("embed", at.look_up("embed", tokens)?)?)
+        let table = at.matrix("embed")?;
+        let row = |(index, &id): (usize, &usize)| image(index).map_or_else(|| table.rows(id..id + 1), Ok);
+        let rows = tokens.iter().enumerate().map(row).collect::<Result<Vec<_>>>()?;
+        self.to_stream(at.given("embed", Tensor::cat(&rows, 0)?)?)
     }
 
     /// The stream that embeddings `[T, d]` start: V4 copies them into each of its streams.
     pub fn to_stream(&self, embeddings: Tensor) -> Result<Tensor> {
-        match &self.settings.hyper_connections {
-            Some(hyper) => Tensor::stack(&vec![embeddings; hyper.streams], 1)?.contiguous(),
-            None => Ok(embeddings),
-        }
+        let Some(hyper) = &self.settings.hyper_connections else { return Ok(embeddings) };
+        let streams = Tensor::stack(&vec![embeddings; hyper.streams], 1)?.contiguous()?;
+        if hyper.is_late { LateStreams::first(streams)?.pack() } else { Ok(streams) }
     }
 
     /// One main layer. The stream goes in and comes out in the model's true scale.
@@ -86,13 +90,26 @@ impl Model<'_> {
         probe: &Probe,
     ) -> Result<Tensor> {
         let at = Scope::new(self.weights, probe).enter(format_args!("layers.{index}"));
-        self.attention_of(&at, &self.settings.layers[index], index == 0, stream, chunk, state)
+        let stream = self.after_engram(&at, index, stream, chunk, state)?;
+        self.cache_tokens(chunk, state);
+        let mid = self.attention_of(&at, &self.settings.layers[index], Some(index), &stream, chunk, state)?;
+        chunk.inputs.retain(|&layer, _| self.settings.sources_from(index + 1).any(|source| source == layer));
+        Ok(mid)
     }
 
     /// The normalised input that [`Self::attention`] makes of `stream`.
-    pub fn attention_input(&self, index: usize, stream: &Tensor, probe: &Probe) -> Result<Tensor> {
+    pub fn attention_input(
+        &self,
+        index: usize,
+        stream: &Tensor,
+        chunk: &Chunk,
+        state: &LayerState,
+        probe: &Probe,
+    ) -> Result<Tensor> {
         let at = Scope::new(self.weights, probe).enter(format_args!("layers.{index}"));
+        let stream = &self.after_engram(&at, index, stream, chunk, state)?;
         let input = match &self.settings.hyper_connections {
+            Some(hyper) if hyper.is_late => LateStreams::unpack(stream)?.collapse(&at.enter("attn_hc"))?,
             Some(hyper) => {
                 let at = at.enter("attn_hc");
                 hyper.pre(&at, &HyperWeights::load(&at)?, stream, None)?.mixed
@@ -114,6 +131,9 @@ impl Model<'_> {
     ) -> Result<()> {
         let at = Scope::new(self.weights, probe).enter(format_args!("layers.{index}"));
         let x = at.given("attn_in", x)?;
+        let chunk = &mut chunk.clone();
+        chunk.inputs.insert(index, x.clone());
+        self.cache_tokens(chunk, state);
         match &self.settings.layers[index].attention {
             Attention::MultiHead(attention) => attention.fill_cache(&at, &x, chunk, state),
             Attention::Latent(attention) => attention.fill_cache(&at, &x, chunk, state),
@@ -139,74 +159,10 @@ impl Model<'_> {
         self.head_of(&at, &at, stream)
     }
 
-    /// Runs MTP module `depth`. From the state at each position and the next token, it predicts the token after that.
-    ///
-    /// `chunk` holds those following tokens at the positions of `previous`, which is the main model's output or
-    /// that of the module before.
-    pub fn predict(
-        &self,
-        depth: usize,
-        previous: &Output,
-        chunk: &Chunk,
-        state: &mut State,
-        probe: &Probe,
-    ) -> Result<Output> {
-        let root = Scope::new(self.weights, probe);
-        let at = root.enter(format_args!("mtp.{depth}"));
-        let epsilon = self.settings.epsilon;
-        let is_kept = |token: usize| chunk.positions[token] > 0 || !self.settings.blanks_first_embedding;
-        let kept = matrix(chunk.tokens.len(), 1, |token, _| f64::from(is_kept(token)))?;
-        let embeddings = root.look_up("embed", &chunk.tokens)?.broadcast_mul(&kept)?;
-        let token = learned_norm(&at, "enorm", &embeddings, epsilon)?;
-        let stream = if self.settings.hyper_connections.is_some() {
-            // X'_i = W_e N(e; w_e) + W_h N(X_i; w_h)
-            let token = at.linear("e_proj", &token)?;
-            let streams = learned_norm(&at, "hnorm", &previous.stream, epsilon)?;
-            let projected = at.linear("h_proj", &streams.flatten_to(1)?)?.reshape(streams.shape())?;
-            at.add("in", &projected, &token.unsqueeze(1)?)?
-        } else {
-            // h' = W_eh [N(e; w_e); N(h; w_h)]
-            let hidden = learned_norm(&at, "hnorm", &previous.final_norm, epsilon)?;
-            at.given("in", at.linear("eh_proj", &join(&token, &hidden)?)?)?
-        };
-        let layer = &self.settings.prediction_layers[depth];
-        let state = state.layer(self.settings.layers.len() + depth);
-        let mid = self.attention_of(&at, layer, false, &stream, &mut chunk.clone(), state)?;
-        self.head_of(&root, &at, self.feed_forward_of(&at, layer, &mid, &chunk.tokens)?)
-    }
-
-    /// The first `modules` prediction modules in turn, after the main model's `output` at `positions`.
-    ///
-    /// `following` is the sequence from the chunk's second token on. A module stops where that runs out.
-    pub fn predictions(
-        &self,
-        modules: usize,
-        output: &Output,
-        positions: &[usize],
-        following: &[usize],
-        state: &mut State,
-        probe: &Probe,
-    ) -> Result<Vec<Output>> {
-        let mut outputs: Vec<Output> = Vec::new();
-        for depth in 0..modules.min(following.len()) {
-            let rows = positions.len().min(following.len() - depth);
-            let tokens = following[depth..][..rows].to_vec();
-            let positions = positions[..rows].to_vec();
-            let previous = outputs.last().unwrap_or(output).leading(rows)?;
-            outputs.push(self.predict(
-                depth,
-                &previous,
-                &Chunk { tokens, positions, ..Chunk::default() },
-                state,
-                probe,
-            )?);
-        }
-        Ok(outputs)
-    }
-
     /// The head with the norms of `at` and the output matrix of `root`.
-    fn head_of(&self, root: &Scope, at: &Scope, stream: Tensor) -> Result<Output> {
+    pub(crate) fn head_of(&self, root: &Scope, at: &Scope, stream: Tensor) -> Result<Output> {
         let hidden = match &self.settings.hyper_connections {
+            Some(hyper) if hyper.is_late => LateStreams::unpack(&stream)?.collapse(&at.enter("head_hc"))?,
             Some(hyper) => {
                 let at = at.enter("head_hc");
                 hyper.head(&at, &HyperWeights::load(&at)?, &stream)?
@@ -218,27 +174,48 @@ impl Model<'_> {
         Ok(Output { logits: at.project("logits", &*matrix, &final_norm)?, final_norm, stream })
     }
 
-    fn attention_of(
+    /// `stream` with what the Engram of layer `index` adds, if it has one.
+    fn after_engram(
+        &self,
+        at: &Scope,
+        index: usize,
+        stream: &Tensor,
+        chunk: &Chunk,
+        state: &LayerState,
+    ) -> Result<Tensor> {
+        let Some(engram) = &self.settings.layers[index].engram else { return Ok(stream.clone()) };
+        let before = LateStreams::unpack(stream)?;
+        LateStreams { streams: engram.forward(at, &before.streams, chunk, &state.tokens)?, ..before }.pack()
+    }
+
+    fn cache_tokens(&self, chunk: &Chunk, state: &mut LayerState) {
+        if chunk.followers.is_none() && self.settings.layers.iter().any(|layer| layer.engram.is_some()) {
+            state.tokens.extend(&chunk.tokens);
+        }
+    }
+
+    /// `index` is that of a main layer.
+    pub(crate) fn attention_of(
         &self,
         at: &Scope,
         layer: &LayerSettings,
-        is_first: bool,
+        index: Option<usize>,
         stream: &Tensor,
         chunk: &mut Chunk,
         state: &mut LayerState,
     ) -> Result<Tensor> {
-        let mid = self.residual(at, "attn", is_first, stream, |x| {
+        self.residual(at, ["attn", "mid"], index == Some(0), stream, |x| {
+            chunk.inputs.extend(index.map(|index| (index, x.clone())));
             let y = match &layer.attention {
                 Attention::MultiHead(attention) => attention.forward(at, x, chunk, state)?,
                 Attention::Latent(attention) => attention.forward(at, x, chunk, state)?,
                 Attention::Compressed(attention) => attention.forward(at, x, chunk, state)?,
             };
             self.settings.overflow_scaling.shrink(at, "attn.scaled", y)
-        })?;
-        at.given("mid", mid)
+        })
     }
 
-    fn feed_forward_of(
+    pub(crate) fn feed_forward_of(
         &self,
         at: &Scope,
         layer: &LayerSettings,
@@ -246,18 +223,18 @@ impl Model<'_> {
         tokens: &[usize],
     ) -> Result<Tensor> {
         let scaling = self.settings.overflow_scaling;
-        let out = self.residual(at, "ffn", false, mid, |x| match &layer.feed_forward {
+        self.residual(at, ["ffn", "out"], false, mid, |x| match &layer.feed_forward {
             FeedForward::Dense { .. } => scaling.shrink(at, "ffn.scaled", swiglu(&at.enter("ffn"), x, None)?),
             FeedForward::Experts(experts) => experts.forward(at, x, tokens, scaling),
-        })?;
-        at.given("out", out)
+        })
     }
 
-    /// `h + Sublayer(N(h; w))`, or V4's pre and post steps around the same body.
+    /// `h + Sublayer(N(h; w))`, or hyper-connections around the same body. The sublayer is called `name`, and the
+    /// stream after it `result`.
     fn residual(
         &self,
         at: &Scope,
-        name: &str,
+        [name, result]: [&str; 2],
         reads_embedding: bool,
         stream: &Tensor,
         sublayer: impl FnOnce(&Tensor) -> Result<Tensor>,
@@ -269,13 +246,19 @@ impl Model<'_> {
             scaling.stored(&at.given(&format!("{name}_out"), scaling.true_scale(&y)?)?)
         };
         if let Some(hyper) = &self.settings.hyper_connections {
-            let at = at.enter(format_args!("{name}_hc"));
-            let read = hyper.pre(&at, &HyperWeights::load(&at)?, stream, None)?;
-            return HyperConnections::post(&at, stream, &body(&read.mixed)?, &read.post, &read.comb);
+            let own = at.enter(format_args!("{name}_hc"));
+            if hyper.is_late {
+                let next = LateStreams::unpack(stream)?.step(&own, hyper, body)?;
+                let pre = at.wide().given(&format!("{result}_pre"), next.pre)?;
+                return LateStreams { pre, streams: at.given(result, next.streams)? }.pack();
+            }
+            let read = hyper.pre(&own, &HyperWeights::load(&own)?, stream, None)?;
+            let y = body(&read.mixed)?;
+            return at.given(result, HyperConnections::post(&own, stream, &y, &read.post, &read.comb)?);
         }
         // The embedding is normalised as it is, and only then scaled.
         let stored = scaling.stored(stream)?;
         let y = body(if reads_embedding { stream } else { &stored })?;
-        scaling.true_scale(&at.add(&format!("{name}_residual"), &stored, &y)?)
+        at.given(result, scaling.true_scale(&at.add(&format!("{name}_residual"), &stored, &y)?)?)
     }
 }

@@ -109,6 +109,11 @@ impl<'a> Probe<'a> {
         Self { prefix: format!("{}{part}.", self.prefix), ..*self }
     }
 
+    /// The probe of the whole model.
+    pub fn root(&self) -> Self {
+        Self { hook: self.hook, ..Self::default() }
+    }
+
     /// The same block, with its values marked [`Point::wide`].
     pub fn wide(&self) -> Self {
         Self { wide: true, ..self.clone() }

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use crate::Family;
 use crate::blocks::compressed_attention::CompressedAttention;
+use crate::blocks::engram::Engram;
 use crate::blocks::hyper::HyperConnections;
 use crate::blocks::indexer::Indexer;
 use crate::blocks::mha::MultiHeadAttention;
@@ -11,6 +12,7 @@ use crate::blocks::mla::{LatentAttention, Sparsity};
 use crate::blocks::moe::Experts;
 use crate::blocks::overflow::OverflowScaling;
 use crate::blocks::rope::Rotary;
+use crate::blocks::shared_entries::SharedEntries;
 
 /// A layer's attention.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -20,7 +22,7 @@ pub enum Attention {
     MultiHead(MultiHeadAttention),
     /// V2 to V3.2.
     Latent(LatentAttention),
-    /// V4.
+    /// V4 and V4.1.
     Compressed(CompressedAttention),
 }
 
@@ -61,6 +63,17 @@ impl Attention {
         }
     }
 
+    /// V4.1's source of compressed KV entries, if this layer has one.
+    pub fn sharing(&self) -> Option<&SharedEntries> {
+        if let Self::Compressed(attention) = self { attention.sharing.as_ref() } else { None }
+    }
+
+    /// The layers whose normalised input this one reads through [`crate::Chunk::inputs`].
+    pub fn sources(&self) -> impl Iterator<Item = usize> {
+        let candidates = self.sharing().and_then(|sharing| Some(sharing.candidates.as_ref()?.source));
+        self.sharing().map(|sharing| sharing.source).into_iter().chain(candidates)
+    }
+
     /// `τ`, the factor of the attention logits.
     pub fn softmax_scale(&self) -> f64 {
         self.rotary().softmax_scale(match self {
@@ -87,6 +100,8 @@ pub enum FeedForward {
 /// One layer.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct LayerSettings {
+    /// What V4.1 adds to the streams ahead of some layers.
+    pub engram: Option<Engram>,
     /// The first sublayer.
     pub attention: Attention,
     /// The second sublayer.
@@ -112,6 +127,8 @@ pub struct ModelSettings {
     pub prediction_layers: Vec<LayerSettings>,
     /// Whether those modules take the embedding at position 0 as zero.
     pub blanks_first_embedding: bool,
+    /// The id of the tokens whose embeddings come from an image encoder.
+    pub image_token: Option<usize>,
     /// V4's streams, in place of the plain residual.
     pub hyper_connections: Option<HyperConnections>,
     /// The factor by which the residual stream is divided when it is stored.
@@ -119,6 +136,26 @@ pub struct ModelSettings {
 }
 
 impl ModelSettings {
+    /// Whether the residual stream carries [a late `pre`](crate::blocks::late_hyper).
+    pub fn has_late_streams(&self) -> bool {
+        self.hyper_connections.as_ref().is_some_and(|hyper| hyper.is_late)
+    }
+
+    /// The [`Attention::sources`] of the main layers from `first` on.
+    pub fn sources_from(&self, first: usize) -> impl Iterator<Item = usize> {
+        self.layers.iter().skip(first).flat_map(|layer| layer.attention.sources())
+    }
+
+    /// The last layer up to `layer` from which on the model needs nothing of earlier layers but the residual stream.
+    pub fn independent_layer(&self, layer: usize) -> usize {
+        let shares_selection = |layer: &LayerSettings| matches!(&layer.attention, Attention::Latent(mla) if mla.sparsity == Sparsity::Shared);
+        let is_independent = |&first: &usize| {
+            !self.layers.get(first).is_some_and(shares_selection)
+                && self.sources_from(first).all(|source| source >= first)
+        };
+        (0..=layer).rev().find(is_independent).unwrap_or(0)
+    }
+
     /// The main layers, then those of the prediction modules.
     pub fn all_layers_mut(&mut self) -> impl Iterator<Item = &mut LayerSettings> {
         self.layers.iter_mut().chain(&mut self.prediction_layers)

@@ -12,7 +12,7 @@ pub enum Owner {
     Model,
     /// `layers.L.`
     Layer(usize),
-    /// `mtp.K.`, a multi-token prediction module.
+    /// `mtp.K.`: draft step `K`, or in a weight's name the multi-token prediction module `K`.
     Prediction(usize),
 }
 
@@ -39,6 +39,7 @@ pub enum Block {
     FeedForward,
     Residual,
     HyperConnections,
+    Engram,
     Head,
 }
 
@@ -53,6 +54,8 @@ pub enum Kind {
     SublayerOutput,
     /// `[T, d]`, or `[T, streams, d]`: the whole residual stream.
     Stream,
+    /// `[T, streams]`: the coefficients with which V4.1's next sublayer reads the streams.
+    LatePre,
     /// `[T, d]`: the input of the output matrix.
     FinalNorm,
     /// `[T, vocabulary]`: logits or log-probabilities. A trace may hold them for some tokens only.
@@ -78,12 +81,15 @@ pub enum Kind {
 /// Each name without its owner's prefix. A name that is not listed is an intermediate of its first dotted part's row.
 const TABLE: &[(&str, Part, Block, Kind)] = &[
     ("embed", Part::Embedding, Block::Embedding, Kind::Embedding),
+    ("previous", Part::Embedding, Block::Embedding, Kind::Intermediate),
     ("enorm", Part::Embedding, Block::Norm, Kind::Intermediate),
     ("hnorm", Part::Embedding, Block::Norm, Kind::Intermediate),
     ("e_proj", Part::Embedding, Block::Embedding, Kind::Intermediate),
     ("h_proj", Part::Embedding, Block::Embedding, Kind::Intermediate),
     ("eh_proj", Part::Embedding, Block::Embedding, Kind::Intermediate),
     ("in", Part::Embedding, Block::Embedding, Kind::Intermediate),
+    ("engram", Part::Attention, Block::Engram, Kind::Intermediate),
+    ("engram.streams", Part::Attention, Block::Engram, Kind::Stream),
     ("attn_hc", Part::Attention, Block::HyperConnections, Kind::Intermediate),
     ("attn_norm", Part::Attention, Block::Norm, Kind::Intermediate),
     ("attn_in", Part::Attention, Block::Norm, Kind::SublayerInput),
@@ -102,6 +108,7 @@ const TABLE: &[(&str, Part, Block, Kind)] = &[
     ("attn.heads", Part::Attention, Block::Attention, Kind::Heads),
     ("attn_out", Part::Attention, Block::Attention, Kind::SublayerOutput),
     ("attn_residual", Part::Attention, Block::Residual, Kind::Intermediate),
+    ("mid_pre", Part::Attention, Block::HyperConnections, Kind::LatePre),
     ("mid", Part::Attention, Block::Residual, Kind::Stream),
     ("ffn_hc", Part::FeedForward, Block::HyperConnections, Kind::Intermediate),
     ("ffn_norm", Part::FeedForward, Block::Norm, Kind::Intermediate),
@@ -112,6 +119,7 @@ const TABLE: &[(&str, Part, Block, Kind)] = &[
     ("ffn", Part::FeedForward, Block::FeedForward, Kind::Intermediate),
     ("ffn_out", Part::FeedForward, Block::FeedForward, Kind::SublayerOutput),
     ("ffn_residual", Part::FeedForward, Block::Residual, Kind::Intermediate),
+    ("out_pre", Part::FeedForward, Block::HyperConnections, Kind::LatePre),
     ("out", Part::FeedForward, Block::Residual, Kind::Stream),
     ("head_hc", Part::Head, Block::HyperConnections, Kind::Intermediate),
     ("norm", Part::Head, Block::Norm, Kind::Intermediate),
@@ -157,7 +165,7 @@ impl<'a> Stage<'a> {
     pub fn is_at_module_boundary(&self) -> bool {
         match self.kind {
             Kind::Embedding | Kind::SublayerInput | Kind::SublayerOutput | Kind::FinalNorm => true,
-            Kind::Stream => self.part == Part::FeedForward,
+            Kind::Stream | Kind::LatePre => self.part == Part::FeedForward || self.block == Block::Engram,
             Kind::Logits => self.leaf != LOG_PROBABILITIES,
             _ => false,
         }

@@ -1,6 +1,8 @@
 //! What a sequence carries from one forward call to the next.
 
-use candle_core::{Result, Tensor};
+use std::collections::BTreeMap;
+
+use candle_core::{Error, Result, Tensor};
 
 /// The tokens of one sequence in one forward call: a whole prompt, a piece of one, or a decode step.
 #[derive(Clone, Debug, Default)]
@@ -11,6 +13,8 @@ pub struct Chunk {
     pub positions: Vec<usize>,
     /// The keys that the last layer with an indexer selected for each token; later layers may share them.
     pub selection: Option<Vec<Vec<usize>>>,
+    /// `[T, d]`, by layer: the normalised input of attention in the V4.1 layers whose results later ones share.
+    pub inputs: BTreeMap<usize, Tensor>,
     /// For tokens that are in the KV cache already, and so need not be consecutive: how many cached tokens follow each.
     pub followers: Option<Vec<usize>>,
 }
@@ -28,6 +32,13 @@ impl Chunk {
     /// The index of its token number `token` in a KV cache of `length` tokens, which includes this chunk.
     pub fn index(&self, token: usize, length: usize) -> usize {
         length - 1 - self.followers.as_ref().map_or(self.positions.len() - 1 - token, |counts| counts[token])
+    }
+
+    /// The entry of `layer` in [`Self::inputs`].
+    pub fn input_of(&self, layer: usize) -> Result<&Tensor> {
+        self.inputs
+            .get(&layer)
+            .ok_or_else(|| Error::Msg(format!("layer {layer} is a source, but has not run")))
     }
 
     /// Every row of `cache`, after this chunk's `entries` are added unless it has them already.
@@ -81,6 +92,28 @@ pub struct CompressorState {
     pub overlap: Option<Tensor>,
 }
 
+impl CompressorState {
+    /// Adds the tokens' `values` and `logits` to the incomplete block. Returns the blocks of `m` that they complete, as
+    /// `[blocks, m, 2, width]`, and the position at which each starts.
+    pub fn complete_blocks(
+        &mut self,
+        m: usize,
+        values: &Tensor,
+        logits: &Tensor,
+        positions: &[usize],
+    ) -> Result<Option<(Tensor, Vec<usize>)>> {
+        let pending = self.open.append(&Tensor::stack(&[values, logits], 1)?)?;
+        self.open_positions.extend(positions);
+        let blocks = self.open_positions.len() / m;
+        if blocks == 0 {
+            return Ok(None);
+        }
+        let starts = self.open_positions.drain(..blocks * m).step_by(m).collect();
+        self.open.keep_last(self.open_positions.len())?;
+        Ok(Some((pending.narrow(0, 0, blocks * m)?.reshape((blocks, m, 2, ()))?, starts)))
+    }
+}
+
 /// One layer's caches. Each kind of attention uses only its own.
 #[derive(Clone, Debug, Default)]
 pub struct LayerState {
@@ -92,6 +125,8 @@ pub struct LayerState {
     pub compressor: CompressorState,
     /// The same for V4's indexer.
     pub index_compressor: CompressorState,
+    /// The ids of the sequence's tokens, in a model with Engram.
+    pub tokens: Vec<usize>,
 }
 
 /// Every layer's caches. The default is a new sequence.

@@ -43,6 +43,11 @@ impl<'a> Scope<'a> {
         Self { probe: self.probe.enter(part), ..*self }
     }
 
+    /// The scope of the main layer `index`, from anywhere in the model.
+    pub fn of_layer(&self, index: usize) -> Self {
+        Self { probe: self.probe.root().enter(format_args!("layers.{index}")), ..*self }
+    }
+
     /// The same block, with its values marked [`crate::Point::wide`].
     pub fn wide(&self) -> Self {
         Self { probe: self.probe.wide(), ..*self }

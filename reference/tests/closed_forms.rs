@@ -58,7 +58,8 @@ fn each_layout_turns_its_own_pairs() {
 
 #[test]
 fn one_sinkhorn_step_is_a_row_softmax_and_then_columns() {
-    let hyper = HyperConnections { streams: 2, norm_epsilon: 1e-6, epsilon: 1e-6, iterations: 1 };
+    let hyper =
+        HyperConnections { streams: 2, norm_epsilon: 1e-6, epsilon: 1e-6, iterations: 1, is_late: false };
     let comb =
         hyper.sinkhorn(&Probe::default(), &tensor(vec![0.0, 1.0, 2.0, 0.0], (1, 2, 2)).unwrap()).unwrap();
     for (got, expected) in

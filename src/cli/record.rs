@@ -30,6 +30,9 @@ pub struct Record {
     /// Text for the checkpoint's tokenizer; no chat template is applied
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// Also record this many chained draft steps of the MTP modules
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    draft_steps: usize,
     /// Where to write the trace
     #[arg(short, long, value_name = "TRACE")]
     output: PathBuf,
@@ -51,7 +54,7 @@ impl Record {
             Some(tokens) => Prompt::Ids(parse_ids(&tokens)?),
             None => Prompt::Text(self.prompt.unwrap_or_default()),
         };
-        let ids = record(&self.checkpoint, &prompt, &self.output, &Job::new(&show_event))?;
+        let ids = record(&self.checkpoint, &prompt, self.draft_steps, &self.output, &Job::new(&show_event))?;
         let path = self.output.display().to_string();
         let text = format!("{} tokens recorded in {path}", ids.len());
         Ok(Answer { verdict: Verdict::Pass, text, json: json!({"trace": path, "input_ids": ids}) })

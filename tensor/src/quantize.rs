@@ -16,6 +16,8 @@ pub enum ScaleRule {
     Reciprocal,
     /// The reciprocal form, rounded up to a power of two (ue8m0).
     PowerOfTwo,
+    /// The quotient, rounded to the nearest e4m3 value.
+    E4m3,
 }
 
 /// Per-group quantisation: each group of channels has one scale. The last group of a row may be shorter.
@@ -43,9 +45,18 @@ impl Quantizer {
         Self { format: FloatFormat::E2M1, group: 32, scale_rule: ScaleRule::PowerOfTwo, floor }
     }
 
+    /// V4.1's e2m1 quantiser for compressed KV entries, with an e4m3 scale for each 16 channels.
+    pub const fn fp4_by_16() -> Self {
+        Self { group: 16, scale_rule: ScaleRule::E4m3, floor: 6.0 / 512.0, ..Self::fp4() }
+    }
+
     /// The narrowest type that holds its scales exactly.
     pub fn scale_dtype(&self) -> DType {
-        if self.scale_rule == ScaleRule::PowerOfTwo { DType::F8E8M0 } else { DType::F32 }
+        match self.scale_rule {
+            ScaleRule::Quotient | ScaleRule::Reciprocal => DType::F32,
+            ScaleRule::PowerOfTwo => DType::F8E8M0,
+            ScaleRule::E4m3 => DType::F8E4M3,
+        }
     }
 
     /// The scale of one group or block.
@@ -55,6 +66,9 @@ impl Quantizer {
         match self.scale_rule {
             ScaleRule::Quotient => amax / largest,
             ScaleRule::Reciprocal => amax * largest.recip(),
+            ScaleRule::E4m3 => {
+                FloatFormat::E4M3.round(f64::from(amax / largest).min(FloatFormat::E4M3.largest())) as f32
+            }
             // Any mantissa bit carries into the exponent.
             ScaleRule::PowerOfTwo => {
                 f32::from_bits(((amax * largest.recip()).to_bits() + 0x7f_ffff) & !0x7f_ffff)

@@ -16,7 +16,7 @@ fn equal_runs_neither_share_nor_remove_each_others_state() {
     let path = |name: &str| folder.path().join(name);
     let model = path("model").display().to_string();
     let recording =
-        |job: &Job| record(&model, &Prompt::Ids(vec![3, 1, 4]), &path("trace"), job).map(drop).unwrap();
+        |job: &Job| record(&model, &Prompt::Ids(vec![3, 1, 4]), 0, &path("trace"), job).map(drop).unwrap();
     let validating = |job: &Job| {
         let report = validate(&model, &path("golden"), &ValidateOptions::default(), job).unwrap();
         assert_eq!(report.verdict, Verdict::Pass, "{report}");

@@ -120,6 +120,15 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     if report.stages.iter().all(|stage| Kind::of(&stage.name) == Kind::TopLogits) {
         notes.push(LOG_PROBABILITIES_HINT.to_owned());
     }
+    if !tokens.images.is_empty() {
+        let count = tokens.images.len();
+        notes.push(format!(
+            "The image encoder is not judged: the `embed` of {count} image tokens is taken as given."
+        ));
+    }
+    if checkpoint.config().has_dspark() {
+        notes.push("The DSpark drafter is not judged: its weights are scanned, but never run.".to_owned());
+    }
     report.notes = notes;
     Ok(report)
 }

@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::Result;
 use dsconform_judge::Evidence;
 use dsconform_reference::stage::Kind;
-use dsconform_reference::{LayerState, Model, Probe, Tensor};
+use dsconform_reference::{Chunk, LayerState, Model, Probe, Tensor};
 
 use crate::plan::stream_before;
 use crate::stages::Stages;
 use crate::steps::Step;
+use crate::tokens::renumbered;
 
 /// One layer's caches, and the token that they reach up to.
 #[derive(Default)]
@@ -38,7 +39,8 @@ pub(crate) struct Context<'a> {
 pub(crate) struct Filler {
     pub(crate) evidence: Evidence,
     layer: usize,
-    ids: Vec<usize>,
+    /// The embeddings of the tokens of images, by their indices in the chunk.
+    images: BTreeMap<usize, Tensor>,
     /// The recorded input of attention, if there is one.
     normalised: Option<Tensor>,
     /// Otherwise the stream ahead of the layer, unless the embedding makes it.
@@ -66,21 +68,31 @@ impl Context<'_> {
         };
         let leads_to_cache = |name: &str| match Kind::of(name) {
             Kind::Embedding => layer == 0 && normalised.is_none(),
-            Kind::SublayerOutput | Kind::Stream | Kind::Ids | Kind::Heads => false,
+            Kind::SublayerOutput | Kind::Stream | Kind::LatePre | Kind::Ids | Kind::Heads => false,
             _ => Step::Attention(layer).owns(name),
         };
         let evidence = self.whole.evidence_of(&Vec::from_iter(tokens.clone()), leads_to_cache)?;
-        Ok(Filler { evidence, layer, ids: self.whole.tokens.ids[tokens].to_vec(), normalised, stream })
+        let images = renumbered(&self.whole.tokens.images, &Vec::from_iter(tokens));
+        Ok(Filler { evidence, layer, images, normalised, stream })
     }
 }
 
 impl Filler {
-    /// The normalised input of attention.
-    pub(crate) fn input(&self, model: Model, probe: &Probe) -> dsconform_reference::Result<Tensor> {
-        match (&self.normalised, &self.stream) {
-            (Some(x), _) => Ok(x.clone()),
-            (None, Some(stream)) => model.attention_input(self.layer, stream, probe),
-            (None, None) => model.attention_input(self.layer, &model.embed(&self.ids, probe)?, probe),
-        }
+    /// The normalised input of attention for the tokens of `chunk`, which follow those in `caches`.
+    pub(crate) fn input(
+        &self,
+        model: Model,
+        chunk: &Chunk,
+        caches: &LayerState,
+        probe: &Probe,
+    ) -> dsconform_reference::Result<Tensor> {
+        let stream = match (&self.normalised, &self.stream) {
+            (Some(x), _) => return Ok(x.clone()),
+            (None, Some(stream)) => stream.clone(),
+            (None, None) => {
+                model.embed_with_images(&chunk.tokens, |index| self.images.get(&index).cloned(), probe)?
+            }
+        };
+        model.attention_input(self.layer, &stream, chunk, caches, probe)
     }
 }

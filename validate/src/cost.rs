@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use dsconform_reference::blocks::compressed_attention::CompressedAttention;
 use dsconform_reference::math::matrix;
 use dsconform_reference::{Attention, FeedForward, LayerSettings, ModelSettings};
 
@@ -35,11 +36,16 @@ fn attention(layer: &LayerSettings, d: usize, keys: usize) -> (usize, usize) {
             let low_rank = v4.output_groups * v4.output_rank;
             (
                 (d + heads) * v4.query_rank + heads * v4.output_rank + d * (low_rank + v4.head_width),
-                2 * heads / v4.ratio.max(4),
+                2 * heads / tokens_per_entry(v4),
             )
         }
     };
     (weights + per_key * keys / 2, weights)
+}
+
+/// A layer without compressed KV entries still passes over the keys that its window masks.
+fn tokens_per_entry(attention: &CompressedAttention) -> usize {
+    if attention.ratio == 0 { 4 } else { attention.ratio }
 }
 
 fn feed_forward(layer: &LayerSettings, d: usize) -> (usize, usize) {
@@ -60,14 +66,16 @@ fn size(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> (usize, usize
         Step::Attention(layer) => attention(&settings.layers[layer], d, keys),
         Step::FeedForward(layer) => feed_forward(&settings.layers[layer], d),
         Step::Head(_) => head,
-        Step::Predict => {
+        Step::Predict(depth) => {
             let parts = [
                 attention(&settings.prediction_layers[0], d, keys),
                 feed_forward(&settings.prediction_layers[0], d),
                 head,
                 head,
             ];
-            parts.into_iter().fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1))
+            parts
+                .into_iter()
+                .fold((0, 0), |sum, part| (sum.0 + (depth + 1) * part.0, sum.1 + (depth + 1) * part.1))
         }
     }
 }
@@ -85,7 +93,7 @@ fn probed_values(settings: &ModelSettings, tokens: &Tokens, step: &Step) -> usiz
             FeedForward::Dense { width } => 8 * d + 6 * width,
             FeedForward::Experts(moe) => 8 * d + (moe.router.top_k + moe.shared) * (4 * d + 6 * moe.width),
         },
-        Step::Head(_) | Step::Predict => 4 * settings.vocabulary,
+        Step::Head(_) | Step::Predict(_) => 4 * settings.vocabulary,
         Step::Embed => d,
     }
 }
@@ -145,7 +153,7 @@ fn cache_size(attention: &Attention, tokens: usize) -> (usize, usize) {
     match attention {
         Attention::MultiHead(mha) => (2 * mha.key_heads * mha.head_width, tokens),
         Attention::Latent(mla) => (mla.kv_lora_rank + mla.rotary.width, tokens),
-        Attention::Compressed(v4) => (v4.head_width, v4.window + tokens / v4.ratio.max(4)),
+        Attention::Compressed(v4) => (v4.head_width, v4.window + tokens / tokens_per_entry(v4)),
     }
 }
 

@@ -148,7 +148,7 @@ impl<'a> Driver<'a> {
     pub(crate) fn start(&self) -> Result<Activations> {
         let model = Model { settings: &self.settings, weights: self.weights };
         Ok(match plan::stream_before(model, &self.stages, self.layers.start, 0..self.tokens().len())? {
-            Some(stream) => Activations { stream, selection: None },
+            Some(stream) => Activations::of(stream),
             None => Activations::empty(self.tokens().len())?,
         })
     }

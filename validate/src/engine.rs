@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use dsconform_checkpoint::WeightFormat;
 use dsconform_golden::TraceFile;
 use dsconform_judge::Precision;
-use dsconform_reference::profile::{GENERIC, PROFILES, Profile};
+use dsconform_reference::profile::{GENERIC, PROFILES, Profile, UNROUNDED};
 use dsconform_reference::stage::{Stage, TOP_LOG_PROBABILITIES};
 use dsconform_reference::{Attention, AttentionKind, Family, ModelSettings, NumberFormat, Role};
 use dsconform_tensor::{DType, FloatFormat, Quantizer, ScaleRule};
@@ -68,7 +68,7 @@ impl Engine {
                     PROFILES.map(|profile| profile.name).join(", ")
                 )
             })?,
-            (None, Some(REFERENCE_ENGINE)) => &GENERIC,
+            (None, Some(REFERENCE_ENGINE)) => &UNROUNDED,
             (None, engine) => engine
                 .and_then(|name| Profile::of(name, stated("engine_version").unwrap_or("")))
                 .unwrap_or_else(|| {
@@ -156,7 +156,10 @@ impl Engine {
                     mla.cache_quantizer = self.cache_quantizer(Quantizer::fp8(128, ScaleRule::Reciprocal))
                 }
                 Attention::Compressed(v4) => {
-                    v4.cache_quantizer = self.cache_quantizer(Quantizer::fp8(64, ScaleRule::PowerOfTwo))
+                    v4.cache_quantizer = self.cache_quantizer(Quantizer::fp8(64, ScaleRule::PowerOfTwo));
+                    if let Some(shared) = &mut v4.sharing {
+                        shared.quantizer = shared.quantizer.or(v4.cache_quantizer);
+                    }
                 }
                 Attention::MultiHead(_) => {}
             }

@@ -3,13 +3,13 @@
 use anyhow::{Context, Result};
 use dsconform_faults::{Cause, FailedStage, Failure, Fault, MODEL, Seen, diagnose};
 use dsconform_judge::{Contribution, Evidence, Exact};
-use dsconform_reference::math::{matrix, values};
+use dsconform_reference::math::matrix;
 use dsconform_reference::stage::Kind;
 use dsconform_reference::{Attention, ModelSettings, Probe, Scope};
 use dsconform_reports::{Breach, Explanation, Verdict};
 
 use crate::driver::Driver;
-use crate::plan::recorded_input;
+use crate::plan::missing_input;
 use crate::steps::{Activations, MAX_CHUNK, Step};
 
 /// Each head's part of the output is computed for this many tokens.
@@ -92,9 +92,7 @@ impl Failure for FailedSpan<'_> {
                 let input = changed.map_or_else(|| Ok(own.input.clone()), |flow| flow.gather(&own.rows))?;
                 let (exact, output) =
                     faulty.exact(&own.step, &own.rows, &input, &own.evidence, &|_, _, _| None)?;
-                let is_same = output.selection == own.output.selection
-                    && values(&output.stream)? == values(&own.output.stream)?;
-                changed = (!is_same).then_some(output);
+                changed = (!output.equals(&own.output)?).then_some(output);
                 last = Some(exact);
             }
         }
@@ -128,15 +126,18 @@ impl Driver<'_> {
         let (last, token) = found.context("no step has the failed stage")?;
         let precedes_recorded_input = |&index: &usize| match steps[index] {
             Step::FeedForward(layer) => {
-                recorded_input(layer + 1).is_some_and(|name| self.stages.has(&name))
-                    && !self.shares_selection(layer + 1)
+                missing_input(&self.settings, &self.stages, layer + 1).is_none()
+                    && self.settings.independent_layer(layer + 1) > layer
             }
             _ => false,
         };
         let first = (0..last).rev().find(precedes_recorded_input).map_or(0, |index| index + 1);
         let before = steps[first..last].iter().filter(|step| step.advances());
         let span = self.of_steps(&Vec::from_iter(before.chain([&steps[last]]).cloned()));
-        if !self.is_sampled(false) || self.tokens().len() <= MAX_CHUNK || steps[last] == Step::Predict {
+        if !self.is_sampled(false)
+            || self.tokens().len() <= MAX_CHUNK
+            || matches!(steps[last], Step::Predict(_))
+        {
             return Ok(span);
         }
         let window = match &steps[last] {
@@ -171,9 +172,12 @@ fn correct_steps(driver: &Driver) -> Result<Vec<CorrectStep>> {
 
 fn have_same_settings(step: &Step, a: &ModelSettings, b: &ModelSettings) -> bool {
     let in_step = match *step {
-        Step::Attention(layer) => a.layers[layer].attention == b.layers[layer].attention,
+        Step::Attention(layer) => {
+            let [a, b] = [a, b].map(|model| (&model.layers[layer].engram, &model.layers[layer].attention));
+            a == b
+        }
         Step::FeedForward(layer) => a.layers[layer].feed_forward == b.layers[layer].feed_forward,
-        Step::Predict => a.prediction_layers == b.prediction_layers,
+        Step::Predict(_) => a.prediction_layers == b.prediction_layers,
         Step::Embed | Step::Head(_) => true,
     };
     in_step

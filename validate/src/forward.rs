@@ -1,5 +1,6 @@
 //! Runs one step of a model. Every pass over a whole model goes through here: exact, noisy, recorded or faulty.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use dsconform_faults::{Fault, Nudge, Scene, Seen};
@@ -77,7 +78,11 @@ impl<'a> Forward<'a> {
     fn step(&self, step: &Step, rows: &[usize], flow: &Activations, probe: &Probe) -> Result<Activations> {
         let ids = Vec::from_iter(rows.iter().map(|&row| self.tokens.ids[row]));
         let stream = match *step {
-            Step::Embed => self.model.embed(&ids, probe)?,
+            Step::Embed => self.model.embed_with_images(
+                &ids,
+                |index| self.tokens.images.get(&rows[index]).cloned(),
+                probe,
+            )?,
             Step::Attention(layer) => return self.attention(layer, flow, probe),
             Step::FeedForward(layer) => {
                 let chunk = |(index, ids): (usize, &[usize])| {
@@ -87,9 +92,9 @@ impl<'a> Forward<'a> {
                 Tensor::cat(&ids.chunks(MAX_CHUNK).enumerate().map(chunk).collect::<Result<Vec<_>>>()?, 0)?
             }
             Step::Head(_) => self.head(rows, &flow.stream, probe)?,
-            Step::Predict => self.predict(&flow.stream, probe)?,
+            Step::Predict(depth) => self.predict(depth, &flow.stream, probe)?,
         };
-        Ok(Activations { stream, selection: flow.selection.clone() })
+        Ok(Activations { stream, ..flow.clone() })
     }
 
     /// Cuts `range` of `tokens` into chunks of at most `length`.
@@ -116,11 +121,15 @@ impl<'a> Forward<'a> {
         let context = self.surroundings.map(|around| around.context);
         let mut streams = Vec::new();
         let mut selection = Selection::None;
+        let mut inputs = BTreeMap::<usize, Vec<Tensor>>::new();
         let mut filled = context.and_then(|context| context.take_caches(layer)).unwrap_or_default();
         for sequence in &self.tokens.sequences {
             for rows in self.chunks(self.tokens, sequence.clone(), self.most_queries) {
                 let mut chunk = self.tokens.chunk(rows.clone());
                 chunk.selection = flow.selection.as_ref().map(|all| all[rows.clone()].to_vec());
+                for (&source, input) in &flow.inputs {
+                    chunk.inputs.insert(source, input.narrow(0, rows.start, rows.len())?);
+                }
                 let own = Vec::from_iter(
                     rows.clone().map(|row| context.map_or(row, |context| context.tokens[row])),
                 );
@@ -141,10 +150,19 @@ impl<'a> Forward<'a> {
                     .selection
                     .into_iter()
                     .for_each(|chosen| selection.get_or_insert_default().extend(chosen));
+                chunk
+                    .inputs
+                    .into_iter()
+                    .for_each(|(source, input)| inputs.entry(source).or_default().push(input));
             }
         }
         context.into_iter().zip([filled]).for_each(|(context, filled)| context.keep_caches(layer, filled));
-        Ok(Activations { stream: Tensor::cat(&streams, 0)?, selection })
+        let inputs = inputs.into_iter().map(|(source, chunks)| Ok((source, Tensor::cat(&chunks, 0)?)));
+        Ok(Activations {
+            stream: Tensor::cat(&streams, 0)?,
+            selection,
+            inputs: inputs.collect::<Result<_>>()?,
+        })
     }
 
     /// If one of the engine's forward calls starts at `token`, makes `caches` what that call finds.
@@ -162,14 +180,23 @@ impl<'a> Forward<'a> {
         let all = self.all_tokens();
         for tokens in self.chunks(all, filled.end.max(all.sequence_start(token))..end, MAX_CHUNK) {
             self.enter_call(tokens.start, &mut filled.caches)?;
-            let filler = context
-                .filler(self.model, layer, tokens.clone())
-                .map_err(|error| Error::Msg(format!("{error:#}")))?;
+            let filler_of = |layer| {
+                context
+                    .filler(self.model, layer, tokens.clone())
+                    .map_err(|error| Error::Msg(format!("{error:#}")))
+            };
+            let filler = filler_of(layer)?;
+            let source = self.model.settings.layers[layer].attention.sharing().map(|shared| shared.source);
+            let of_source = source.filter(|&source| source != layer).map(filler_of).transpose()?;
             let noise =
                 noise.map(|seed| Generator::new(seed, &format!("cache of layer {layer} for {tokens:?}")));
             let fill = |probe: &Probe| {
-                let x = filler.input(self.model, probe)?;
-                self.model.fill_cache(layer, x, &all.chunk(tokens.clone()), &mut filled.caches, probe)
+                let mut chunk = all.chunk(tokens.clone());
+                if let Some((source, filler)) = source.zip(of_source) {
+                    chunk.inputs.insert(source, filler.input(self.model, &chunk, &filled.caches, probe)?);
+                }
+                let x = filler.input(self.model, &chunk, &filled.caches, probe)?;
+                self.model.fill_cache(layer, x, &chunk, &mut filled.caches, probe)
             };
             Judge { evidence: &filler.evidence, precision }.follow(noise, |probe| {
                 self.injected(probe, |probe| {
@@ -194,17 +221,19 @@ impl<'a> Forward<'a> {
         Ok(logits)
     }
 
-    /// Returns the prediction module's stream. `stream` is the main model's, for every token that has a next one.
-    fn predict(&self, stream: &Tensor, probe: &Probe) -> Result<Tensor> {
+    /// Returns the stream of draft step `depth`. `stream` is the main model's, for the tokens of that step.
+    fn predict(&self, depth: usize, stream: &Tensor, probe: &Probe) -> Result<Tensor> {
         let mut streams = Vec::new();
         let mut done = 0;
-        for sequence in &self.tokens.sequences {
+        for sequence in self.tokens.shortened(depth + 1) {
             let mut state = State::default();
-            for range in self.chunks(self.tokens, sequence.start..sequence.end - 1, self.most_queries) {
-                let previous = self.model.head(stream.narrow(0, done, range.len())?, probe)?;
-                let mut chunk = self.tokens.chunk(range.clone());
-                chunk.tokens = self.tokens.ids[range.start + 1..range.end + 1].to_vec();
-                streams.push(self.model.predict(0, &previous, &chunk, &mut state, probe)?.stream);
+            for range in self.chunks(self.tokens, sequence, self.most_queries) {
+                let main = self.model.head(stream.narrow(0, done, range.len())?, probe)?;
+                let positions = &self.tokens.positions[range.clone()];
+                let following = &self.tokens.ids[range.start + 1..range.end + 1 + depth];
+                let steps =
+                    self.model.predictions(depth + 1, &main, positions, following, &mut state, probe)?;
+                streams.push(steps[depth].stream.clone());
                 done += range.len();
             }
         }

@@ -58,7 +58,7 @@ impl FreeRun {
         judged: &Judged,
         tally: &mut AgreementTally,
     ) -> Result<()> {
-        if *step == Step::Predict {
+        if matches!(step, Step::Predict(_)) {
             return Ok(());
         }
         let Judged { evidence, exact, findings } = *judged;

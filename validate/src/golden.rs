@@ -4,10 +4,10 @@ use anyhow::{Context, Result, bail};
 use dsconform_checkpoint::{Config, SeededWeights};
 use dsconform_faults::Fault;
 use dsconform_golden::{Golden, TraceFile};
-use dsconform_reference::ModelSettings;
 use dsconform_reference::blocks::mla::Form;
 use dsconform_reference::profile::Quantization;
 use dsconform_reference::stage::{Block, Kind, Stage};
+use dsconform_reference::{KvCache, ModelSettings};
 use dsconform_reports::StageResult;
 use dsconform_tensor::DType;
 
@@ -30,7 +30,8 @@ pub struct GoldenModel<'a> {
 }
 
 impl<'a> GoldenModel<'a> {
-    /// Rebuilds the model from the golden's config and weight recipe. Goldens are captured with quantisation off.
+    /// Rebuilds the model from the golden's config and weight recipe. Goldens are captured with all quantisation off
+    /// that is no part of the model.
     pub fn new(golden: &'a Golden) -> Result<Self> {
         let trace = &golden.trace;
         let file = TraceFile::from(trace.clone());
@@ -42,8 +43,13 @@ impl<'a> GoldenModel<'a> {
         let config =
             Config::parse(trace.text("config")?).with_context(|| format!("{}: `config`", trace.name))?;
         let mut settings = engine.adapt(&config.settings(Some(engine.profile))?);
-        Quantization::NONE.apply(&mut settings);
-        let weights = SeededWeights::new(&settings, &trace.json("weights")?)?;
+        if settings.family.cache != KvCache::RoundedEntries {
+            Quantization::NONE.apply(&mut settings);
+        }
+        let mut weights = SeededWeights::new(&settings, &trace.json("weights")?)?;
+        if let Some(tokenizer) = trace.metadata.get("tokenizer") {
+            weights = weights.with_tokenizer(&settings, tokenizer)?;
+        }
         Ok(Self { golden, settings, plain: config.settings(None)?, file, engine, weights })
     }
 

@@ -3,12 +3,16 @@
 use std::ops::Range;
 
 use anyhow::{Result, bail};
+use dsconform_reference::blocks::late_hyper::LateStreams;
 use dsconform_reference::blocks::mla::Form;
-use dsconform_reference::{FeedForward, Model, ModelSettings, Tensor};
+use dsconform_reference::{FeedForward, LayerSettings, Model, ModelSettings, Tensor};
 
 use crate::stages::Stages;
 use crate::steps::{MAX_CHUNK, Step};
 use crate::tokens::Tokens;
+
+/// The most draft steps that are judged or recorded.
+pub(crate) const MAX_DRAFT_STEPS: usize = 64;
 
 /// The steps of `layers`, with the embedding if they include the first and the head if the last.
 pub(crate) fn steps(settings: &ModelSettings, stages: &Stages, layers: &Range<usize>) -> Vec<Step> {
@@ -18,30 +22,46 @@ pub(crate) fn steps(settings: &ModelSettings, stages: &Stages, layers: &Range<us
     if layers.end == settings.layers.len() {
         let is_recorded = |step: &Step| stages.names().any(|name| step.owns(name));
         steps.extend(stages.head_steps().into_iter().filter(is_recorded));
-        let can_predict =
-            tokens.has_ids && !settings.prediction_layers.is_empty() && tokens.longest_sequence() > 1;
-        steps.extend(Some(Step::Predict).filter(|step| can_predict && is_recorded(step)));
+        if tokens.has_ids && !settings.prediction_layers.is_empty() {
+            let depths = 0..tokens.longest_sequence().saturating_sub(1).min(MAX_DRAFT_STEPS);
+            steps.extend(depths.map(Step::Predict).filter(is_recorded));
+        }
     }
     steps
 }
 
 /// Checks that the trace has what the first of `layers` starts from.
 pub(crate) fn check_start(settings: &ModelSettings, stages: &Stages, layers: &Range<usize>) -> Result<()> {
-    let is_hashed = |&layer: &usize| matches!(&settings.layers[layer].feed_forward, FeedForward::Experts(moe) if moe.hashed);
-    if let Some(layer) = layers.clone().find(is_hashed).filter(|_| !stages.tokens.has_ids) {
-        bail!("layer {layer} routes by token id, and there are no `input_ids`");
+    let reads_ids = |&layer: &usize| {
+        let LayerSettings { engram, feed_forward, .. } = &settings.layers[layer];
+        engram.is_some()
+            || matches!(feed_forward, FeedForward::Experts(moe) if moe.hashed || moe.image_token.is_some())
+    };
+    if let Some(layer) = layers.clone().find(reads_ids).filter(|_| !stages.tokens.has_ids) {
+        let verb = if settings.layers[layer].engram.is_some() { "looks up Engram's rows" } else { "routes" };
+        bail!("layer {layer} {verb} by token id, and there are no `input_ids`");
     }
-    match recorded_input(layers.start) {
-        Some(name) if !stages.has(&name) => {
-            bail!("to start at layer {}, the trace needs `{name}`", layers.start)
-        }
-        _ => Ok(()),
+    let (start, earlier) = (layers.start, settings.independent_layer(layers.start));
+    if earlier != start {
+        bail!(
+            "from layer {start} on, the model shares the KV entries or the top-k of layer {earlier}, so start there"
+        );
+    }
+    match missing_input(settings, stages, start) {
+        Some(name) => bail!("to start at layer {start}, the trace needs `{name}`"),
+        None => Ok(()),
     }
 }
 
-/// The stage that holds the stream ahead of `layer`, for all but the first.
-pub(crate) fn recorded_input(layer: usize) -> Option<String> {
-    layer.checked_sub(1).map(|previous| format!("layers.{previous}.out"))
+/// The stages that hold the stream ahead of `layer`. The first layer needs none.
+fn recorded_input(settings: &ModelSettings, layer: usize) -> Vec<String> {
+    let leaves: &[&str] = if settings.has_late_streams() { &["out", "out_pre"] } else { &["out"] };
+    leaves.iter().filter_map(|leaf| Some(format!("layers.{}.{leaf}", layer.checked_sub(1)?))).collect()
+}
+
+/// The first of those that the trace lacks.
+pub(crate) fn missing_input(settings: &ModelSettings, stages: &Stages, layer: usize) -> Option<String> {
+    recorded_input(settings, layer).into_iter().find(|name| !stages.has(name))
 }
 
 /// The stream of `tokens` ahead of `layer`, unless the embedding step makes it.
@@ -51,10 +71,12 @@ pub(crate) fn stream_before(
     layer: usize,
     tokens: Range<usize>,
 ) -> Result<Option<Tensor>> {
-    Ok(match recorded_input(layer) {
-        Some(name) => Some(stages.read(&name, tokens)?),
-        None if stages.tokens.has_ids => None,
-        None => Some(model.to_stream(stages.read("embed", tokens)?)?),
+    let read = |name: &str| stages.read(name, tokens.clone());
+    Ok(match &recorded_input(model.settings, layer)[..] {
+        [streams, pre] => Some(LateStreams { streams: read(streams)?, pre: read(pre)? }.pack()?),
+        [stream] => Some(read(stream)?),
+        _ if stages.tokens.has_ids => None,
+        _ => Some(model.to_stream(read("embed")?)?),
     })
 }
 

@@ -14,7 +14,7 @@ use crate::job::{Event, Job, checkpoint_folder};
 use crate::recorder::Recorder;
 use crate::steps::{Activations, Step};
 use crate::tokens::Tokens;
-use crate::weight_check::{SETTINGS_KEY, modules};
+use crate::weight_check::{CLASSES_KEY, SETTINGS_KEY, modules};
 use crate::{cost, plan};
 
 const STATE_FILE: &str = "state.safetensors";
@@ -31,7 +31,14 @@ pub enum Prompt {
 }
 
 /// Runs `prompt` through the checkpoint at `source` in float64, writes the trace to `output`, and returns the ids.
-pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result<Vec<usize>> {
+/// The trace also has that many `draft_steps` of the MTP modules.
+pub fn record(
+    source: &str,
+    prompt: &Prompt,
+    draft_steps: usize,
+    output: &Path,
+    job: &Job,
+) -> Result<Vec<usize>> {
     let checkpoint = Checkpoint::open(source)?;
     let ids = match prompt {
         Prompt::Ids(ids) => ids.clone(),
@@ -46,18 +53,20 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
     tokens.check_ids(settings.vocabulary).with_context(|| checkpoint.config_file().to_owned())?;
     let weights = checkpoint.weights(&settings);
     refuse(source, checkpoint.inspect(Depth::Headers, &|_, _| {})?.findings.problems)?;
+    check_draft_steps(draft_steps, &ids, &weights, settings.prediction_layers.len())
+        .context(source.to_owned())?;
     let fingerprint = weights.fingerprint("")?;
     plan::absorb_if_chunked(&mut settings, &tokens);
 
-    // Each part is one file of the job: the embedding, a layer, or the head.
+    // Each part is one file of the job: the embedding, a layer, or the head with the draft steps.
     let all = Vec::from_iter(0..ids.len());
     let mut parts = vec![vec![Step::Embed]];
     parts.extend((0..settings.layers.len()).map(|layer| Step::of_layers(layer..layer + 1).collect()));
-    parts.push(
-        all.chunks((MAX_LOGITS / settings.vocabulary).max(1)).map(|rows| Step::Head(rows.to_vec())).collect(),
-    );
+    let head = all.chunks((MAX_LOGITS / settings.vocabulary).max(1)).map(|rows| Step::Head(rows.to_vec()));
+    parts.push(head.chain((0..draft_steps).map(Step::Predict)).collect());
     let modules = modules(&(0..settings.layers.len()), settings.layers.len());
-    let folder = job.folder(&[&checkpoint_folder(source)], ("record", source, &ids, &fingerprint));
+    let folder =
+        job.folder(&[&checkpoint_folder(source)], ("record", source, &ids, draft_steps, &fingerprint));
     let paths = Vec::from_iter((0..parts.len()).map(|part| folder.path(&format!("{part}.safetensors"))));
     folder.create()?;
 
@@ -100,6 +109,7 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
     }
 
     let resolved = serde_json::to_string(&ResolvedSettings::new(checkpoint.config())?)?;
+    let classes = weights.token_class_fingerprint()?;
     let metadata = [
         ("format", TRACE_FORMAT),
         ("engine", REFERENCE_ENGINE),
@@ -110,11 +120,25 @@ pub fn record(source: &str, prompt: &Prompt, output: &Path, job: &Job) -> Result
     ];
     merge_parts(
         &paths,
-        &metadata.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect(),
+        &metadata
+            .into_iter()
+            .chain(classes.as_deref().map(|classes| (CLASSES_KEY, classes)))
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .collect(),
         output,
     )?;
     folder.remove();
     Ok(ids)
+}
+
+fn check_draft_steps(steps: usize, ids: &[usize], weights: &CheckpointWeights, modules: usize) -> Result<()> {
+    ensure!(steps <= plan::MAX_DRAFT_STEPS, "at most {} draft steps can be recorded", plan::MAX_DRAFT_STEPS);
+    ensure!(steps < ids.len(), "{steps} draft steps need more than {steps} tokens");
+    ensure!(steps == 0 || modules > 0, "it has no multi-token prediction (MTP) module to draft with");
+    match (0..steps.min(modules)).find(|module| !weights.contains(&format!("mtp.{module}.enorm"))) {
+        Some(module) => bail!("the weights of multi-token prediction (MTP) module {module} are absent"),
+        None => Ok(()),
+    }
 }
 
 /// A golden vouches for its checkpoint, so a checkpoint with `problems` gets none.

@@ -9,7 +9,7 @@ use dsconform_golden::Trace;
 use dsconform_judge::Precision;
 use dsconform_reference::blocks::overflow::OverflowScaling;
 use dsconform_reference::math::narrow;
-use dsconform_reference::stage::Stage;
+use dsconform_reference::stage::{Kind, Stage};
 use dsconform_reference::{Chosen, Hook, Model, Point, Probe, Tensor, TopK};
 use dsconform_tensor::{DType, TensorFile};
 
@@ -24,18 +24,27 @@ pub(crate) struct Recorder<'a> {
     precision: Option<&'a Precision>,
     /// The type of the recorded stages.
     dtype: DType,
+    /// The step that is running. A draft step passes through stages that others have recorded.
+    step: RefCell<Step>,
     values: RefCell<BTreeMap<String, Vec<Tensor>>>,
     choices: RefCell<BTreeMap<String, Vec<Vec<usize>>>>,
 }
 
 impl<'a> Recorder<'a> {
     pub(crate) fn new(precision: Option<&'a Precision>, dtype: DType) -> Self {
-        Self { precision, dtype, values: RefCell::default(), choices: RefCell::default() }
+        Self {
+            precision,
+            dtype,
+            step: Step::Embed.into(),
+            values: RefCell::default(),
+            choices: RefCell::default(),
+        }
     }
 
     /// Advances `flow` through `steps`, and returns what a fault saw in each.
     pub(crate) fn run(&self, forward: &Forward, steps: &[Step], flow: &mut Activations) -> Result<Vec<Seen>> {
         let take = |step: &Step| {
+            self.step.replace(step.clone());
             let rows = step.rows(forward.tokens);
             let (out, seen) = forward.run(step, &rows, &flow.gather(&rows)?, &Probe::new(self))?;
             if step.advances() {
@@ -46,10 +55,15 @@ impl<'a> Recorder<'a> {
         steps.iter().map(take).collect()
     }
 
+    /// Engines hand the late coefficients on in float32.
+    fn dtype_of(&self, name: &str) -> DType {
+        if Kind::of(name) == Kind::LatePre { DType::F32 } else { self.dtype }
+    }
+
     pub(crate) fn into_file(self) -> Result<TensorFile> {
         let mut file = TensorFile::default();
-        for (name, chunks) in self.values.into_inner() {
-            put(&mut file, &name, self.dtype, &Tensor::cat(&chunks, 0)?)?;
+        for (name, chunks) in self.values.take() {
+            put(&mut file, &name, self.dtype_of(&name), &Tensor::cat(&chunks, 0)?)?;
         }
         for (name, rows) in self.choices.into_inner() {
             let width = rows.iter().map(Vec::len).max().unwrap_or(0).max(1);
@@ -65,22 +79,33 @@ impl Hook for Recorder<'_> {
     fn value(&self, point: Point<'_>, mut value: Tensor) -> dsconform_reference::Result<Tensor> {
         let is_kept = Stage::parse(point.name).is_some_and(|stage| stage.is_at_module_boundary());
         if let Some(precision) = self.precision {
-            value = precision.round(point, self.dtype.float_format().filter(|_| is_kept), value)?;
+            value = precision.round(
+                point,
+                self.dtype_of(point.name).float_format().filter(|_| is_kept),
+                value,
+            )?;
         }
-        if is_kept {
+        if is_kept && self.step.borrow().owns(point.name) {
             self.values.borrow_mut().entry(point.name.to_owned()).or_default().push(narrow(&value)?);
         }
         Ok(value)
     }
 
     fn choice(&self, top_k: TopK<'_>, chosen: Chosen) -> dsconform_reference::Result<Chosen> {
-        self.choices.borrow_mut().entry(top_k.name.to_owned()).or_default().extend(chosen.iter().cloned());
+        if self.step.borrow().owns(top_k.name) {
+            self.choices
+                .borrow_mut()
+                .entry(top_k.name.to_owned())
+                .or_default()
+                .extend(chosen.iter().cloned());
+        }
         Ok(chosen)
     }
 }
 
 /// The trace that an engine with `fault` would record for the tokens and forward calls of `request`, and what the
-/// fault saw in each step. The engine rounds as `precision` says, or not at all.
+/// fault saw in each step. The engine rounds as `precision` says, or not at all. It drafts as many steps as the
+/// request's metadata has in `draft_steps`.
 pub fn simulate(
     model: Model,
     request: &Trace,
@@ -99,8 +124,14 @@ pub fn simulate(
     let is_scaled = model.settings.overflow_scaling != OverflowScaling::NONE;
     let recorder = Recorder::new(precision, if is_scaled { DType::F32 } else { dtype });
     let head = Step::Head((0..tokens.len()).collect());
+    let drafts =
+        (0..request.metadata.get("draft_steps").map_or(Ok(0), |count| count.parse())?).map(Step::Predict);
     let steps = Vec::from_iter(
-        [Step::Embed].into_iter().chain(Step::of_layers(0..settings.layers.len())).chain([head]),
+        [Step::Embed]
+            .into_iter()
+            .chain(Step::of_layers(0..settings.layers.len()))
+            .chain([head])
+            .chain(drafts),
     );
     let seen = recorder.run(&forward, &steps, &mut Activations::empty(tokens.len())?)?;
     Ok((Trace { stages: recorder.into_file()?.tensors, ..request.clone() }, seen))

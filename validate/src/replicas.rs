@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use dsconform_faults::{Nudge, Reach, Setting};
 use dsconform_judge::{Evidence, Exact, REPLICAS, Replica, Sensitivity};
-use dsconform_reference::math::narrow;
 use dsconform_reference::{FeedForward, Tensor, Weights};
 use dsconform_reports::Phase;
 use dsconform_tensor::Generator;
@@ -66,20 +65,17 @@ impl Driver<'_> {
                 let heads = self.settings.layers[0].attention.heads();
                 forward.most_queries = forward.most_queries.min((MOST_QUERY_HEADS / heads).max(1));
             }
-            let mut start = flow.clone();
-            if let Some(deviation) = deviations.get(&pass) {
-                start.stream = (&flow.stream + deviation.to_dtype(flow.stream.dtype())?)?;
-            }
-            let start = start.gather(&rows)?;
+            let start = match deviations.get(&pass) {
+                Some(deviation) => flow.deviated(deviation)?.gather(&rows)?,
+                None => flow.gather(&rows)?,
+            };
             let mut deviation = None;
             let generator = noise.map(|seed| Generator::new(seed, &format!("{step:?}")));
             let replica = self.judge(evidence).replica(exact, generator, |probe| {
                 let (out, _) = forward.run(step, &rows, &start, probe)?;
                 drop(start);
                 if step.advances() {
-                    let difference = narrow(&(out.stream - &exact_out.stream)?)?;
-                    deviation =
-                        (difference.abs()?.max_all()?.to_scalar::<f32>()? != 0.0).then_some(difference);
+                    deviation = out.deviation_from(exact_out)?;
                 }
                 Ok(())
             })?;
@@ -116,7 +112,7 @@ impl Driver<'_> {
             (Setting::RoutedScale, &Step::FeedForward(layer)) => {
                 matches!(self.settings.layers[layer].feed_forward, FeedForward::Experts(_))
             }
-            (Setting::RoutedScale, _) => *step == Step::Predict,
+            (Setting::RoutedScale, _) => matches!(step, Step::Predict(_)),
             (Setting::Position, Step::Attention(_)) => self.tokens().phases.contains(&Phase::Decode),
             (Setting::Position, _) => false,
             _ => step.mixes_tokens(),

@@ -24,6 +24,9 @@ pub(crate) fn put(file: &mut TensorFile, name: &str, dtype: DType, tensor: &Tens
 impl Activations {
     pub(crate) fn store(&self, file: &mut TensorFile, name: &str) -> Result<()> {
         file.metadata.insert(name.to_owned(), serde_json::to_string(&self.selection)?);
+        for (layer, input) in &self.inputs {
+            put(file, &format!("{name}.input.{layer}"), DType::F64, input)?;
+        }
         put(file, name, DType::F64, &self.stream)
     }
 
@@ -31,7 +34,15 @@ impl Activations {
         let Some((stream, selection)) = file.tensors.get(name).zip(file.metadata.get(name)) else {
             return Ok(None);
         };
-        Ok(Some(Self { stream: widen(stream)?, selection: serde_json::from_str(selection)? }))
+        let prefix = format!("{name}.input.");
+        let inputs = file.tensors.iter().filter_map(|(own, input)| Some((own.strip_prefix(&prefix)?, input)));
+        Ok(Some(Self {
+            stream: widen(stream)?,
+            selection: serde_json::from_str(selection)?,
+            inputs: inputs
+                .map(|(layer, input)| Ok((layer.parse()?, widen(input)?)))
+                .collect::<Result<_>>()?,
+        }))
     }
 }
 

@@ -8,15 +8,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use dsconform_judge::Screening;
-use dsconform_reference::Attention;
-use dsconform_reference::blocks::mla::Sparsity;
 use dsconform_reference::stage::{Kind, has_part};
 use dsconform_reports::{Phase, Verdict};
 use dsconform_tensor::Generator;
 
 use crate::context::KeptCaches;
 use crate::driver::{Driver, Replicas};
-use crate::plan::recorded_input;
+use crate::plan::missing_input;
 use crate::replicas::Deviations;
 use crate::steps::{MAX_CHUNK, Step};
 use crate::walk::{Progress, Walk};
@@ -35,10 +33,10 @@ impl Driver<'_> {
         let has_input = |step: &Step| {
             let layer = match *step {
                 Step::Attention(layer) => layer,
-                Step::Head(_) | Step::Predict => self.layers.end,
+                Step::Head(_) | Step::Predict(_) => self.layers.end,
                 Step::Embed | Step::FeedForward(_) => return true,
             };
-            recorded_input(layer).is_none_or(|name| self.stages.has(&name))
+            missing_input(&self.settings, &self.stages, layer).is_none()
         };
         // These are computed for the whole cache, and not for the queries.
         let is_of_cache = |name: &String| Kind::of(name) == Kind::ExpandedKv || has_part(name, "compressor");
@@ -53,25 +51,19 @@ impl Driver<'_> {
     pub(crate) fn segment(&self, first: usize) -> &[Step] {
         let continues = |pair: &[Step]| match (&pair[0], &pair[1]) {
             (Step::Embed, _) | (_, Step::FeedForward(_)) | (Step::Head(_), Step::Head(_)) => true,
-            (_, &Step::Attention(layer)) => self.shares_selection(layer),
+            (_, &Step::Attention(layer)) => self.settings.independent_layer(layer) != layer,
             _ => false,
         };
         let steps = &self.steps[first..];
         &steps[..=steps.windows(2).take_while(|pair| continues(pair)).count()]
-    }
-
-    /// Whether `layer` attends to the keys that an earlier layer's indexer selected, which are no part of the stream.
-    pub(crate) fn shares_selection(&self, layer: usize) -> bool {
-        let attention = self.settings.layers.get(layer).map(|layer| &layer.attention);
-        matches!(attention, Some(Attention::Latent(mla)) if mla.sparsity == Sparsity::Shared)
     }
 }
 
 /// Judges one segment, which is all that `driver` has steps for. `tick` is called between batches.
 pub(crate) fn judge_in_batches(driver: &Driver, tick: &mut dyn FnMut() -> Result<()>) -> Result<Progress> {
     let tokens = match driver.steps[0] {
-        // The prediction module's inputs are not recorded, so it needs all tokens at once.
-        Step::Predict => return walk_through(driver),
+        // A draft step's inputs are not recorded, so it needs all tokens at once.
+        Step::Predict(_) => return walk_through(driver),
         Step::Head(_) => driver.stages.tokens_with_logits(),
         _ => Vec::from_iter(0..driver.tokens().len()),
     };

@@ -35,8 +35,9 @@ fn is_logits(name: &str) -> bool {
     Stage::parse(name).is_some_and(|stage| stage.owner == Owner::Model && stage.block == Block::Head)
 }
 
-fn is_of_prediction(name: &str) -> bool {
-    matches!(Owner::split(name).0, Owner::Prediction(_))
+/// For the stage of a draft step, the tokens at the end of each sequence that have no row.
+fn lookahead(name: &str) -> Option<usize> {
+    if let Owner::Prediction(depth) = Owner::split(name).0 { Some(depth.saturating_add(1)) } else { None }
 }
 
 /// Whether it only says what a stage is of.
@@ -101,6 +102,7 @@ impl<'a> Stages<'a> {
                 stages.unusable.insert(name.clone(), "it does not have one row for each token");
             }
         }
+        settings.image_token.map(|id| stages.tokens.read_images(file, id)).transpose()?;
         Ok(stages)
     }
 
@@ -119,8 +121,7 @@ impl<'a> Stages<'a> {
     fn row_count(&self, name: &str) -> usize {
         match &self.logit_rows {
             Some(rows) if is_logits(name) => rows.len(),
-            _ if is_of_prediction(name) => self.tokens.len() - self.tokens.sequences.len(),
-            _ => self.tokens.len(),
+            _ => self.tokens.shortened(lookahead(name).unwrap_or(0)).map(|sequence| sequence.len()).sum(),
         }
     }
 
@@ -131,6 +132,7 @@ impl<'a> Stages<'a> {
         let streams = self.settings.hyper_connections.as_ref().map(|hyper| hyper.streams);
         match Kind::of(name) {
             Kind::Stream => Some([rows].into_iter().chain(streams).chain([d]).collect()),
+            Kind::LatePre => Some([rows].into_iter().chain(streams).collect()),
             Kind::Embedding | Kind::SublayerInput | Kind::SublayerOutput | Kind::FinalNorm => {
                 Some(vec![rows, d])
             }
@@ -167,9 +169,9 @@ impl<'a> Stages<'a> {
     pub(crate) fn stored_rows(&self, name: &str, tokens: &[usize]) -> Vec<usize> {
         match &self.logit_rows {
             Some(rows) if is_logits(name) => tokens.iter().map(|token| rows[token]).collect(),
-            _ if is_of_prediction(name) => {
+            _ if let Some(count) = lookahead(name) => {
                 let mut kept = Vec::from_iter(
-                    self.tokens.all_but_last().into_iter().map(|token| self.tokens.trace_rows[token]),
+                    self.tokens.all_but_last(count).into_iter().map(|token| self.tokens.trace_rows[token]),
                 );
                 kept.sort_unstable();
                 tokens
@@ -188,7 +190,7 @@ impl<'a> Stages<'a> {
 
     /// The stages that `step` reaches, for `tokens`.
     pub(crate) fn evidence(&self, step: &Step, tokens: &[usize]) -> Result<Evidence> {
-        self.evidence_of(tokens, |name| step.owns(name) || (*step == Step::Predict && name == "final_norm"))
+        self.evidence_of(tokens, |name| step.reaches(name))
     }
 
     /// The stages whose names are `wanted`, for `tokens`.

@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use dsconform_golden::{Pass, Trace, TraceFile};
-use dsconform_reference::Chunk;
+use dsconform_reference::math::widen;
 use dsconform_reference::stage::TOP_LOG_PROBABILITIES;
+use dsconform_reference::{Chunk, Tensor};
 use dsconform_reports::{Phase, Place};
 
 /// The optional list of the tokens that `logits` has rows for.
@@ -27,6 +28,8 @@ pub(crate) struct Tokens {
     pub(crate) phases: Vec<Phase>,
     /// The successors whose log-probabilities the trace gives, for the tokens that have such.
     pub(crate) top_ids: BTreeMap<usize, Vec<usize>>,
+    /// The embeddings `[1, d]` of the tokens of images, which the trace gives in place of the image encoder.
+    pub(crate) images: BTreeMap<usize, Tensor>,
 }
 
 impl Tokens {
@@ -42,6 +45,7 @@ impl Tokens {
             phases: vec![Phase::Prefill; ids.len()],
             trace_rows: counting,
             top_ids: BTreeMap::new(),
+            images: BTreeMap::new(),
         }
     }
 
@@ -75,6 +79,7 @@ impl Tokens {
             places,
             phases,
             top_ids: BTreeMap::new(),
+            images: BTreeMap::new(),
         }
     }
 
@@ -94,6 +99,7 @@ impl Tokens {
             places: pick(&self.places, tokens),
             phases: pick(&self.phases, tokens),
             top_ids: renumbered(&self.top_ids, tokens),
+            images: renumbered(&self.images, tokens),
         }
     }
 
@@ -127,6 +133,19 @@ impl Tokens {
         Ok(())
     }
 
+    /// Reads [`Self::images`], for the tokens whose id is `image_token`.
+    pub(crate) fn read_images(&mut self, file: &TraceFile, image_token: usize) -> Result<()> {
+        for token in (0..self.len()).filter(|&token| self.has_ids && self.ids[token] == image_token) {
+            let row = self.trace_rows[token];
+            ensure!(
+                file.stages.contains_key("embed"),
+                "token {row} is of an image, so the trace needs `embed`"
+            );
+            self.images.insert(token, widen(&file.read("embed", Some(&[row]))?)?);
+        }
+        Ok(())
+    }
+
     pub(crate) fn check_ids(&self, vocabulary: usize) -> Result<()> {
         if let Some(token) = self.ids.iter().position(|&id| id >= vocabulary) {
             let row = self.trace_rows[token];
@@ -154,9 +173,14 @@ impl Tokens {
         token == self.sequence_start(token) || self.places[token].step != self.places[token - 1].step
     }
 
-    /// The tokens that have a next one, for the prediction module.
-    pub(crate) fn all_but_last(&self) -> Vec<usize> {
-        self.sequences.iter().flat_map(|sequence| sequence.start..sequence.end - 1).collect()
+    /// Each sequence without its last `count` tokens, which a draft step looks ahead to.
+    pub(crate) fn shortened(&self, count: usize) -> impl Iterator<Item = Range<usize>> {
+        self.sequences.iter().map(move |sequence| sequence.start..sequence.end.saturating_sub(count))
+    }
+
+    /// The tokens of those sequences.
+    pub(crate) fn all_but_last(&self, count: usize) -> Vec<usize> {
+        self.shortened(count).flatten().collect()
     }
 
     pub(crate) fn chunk(&self, tokens: Range<usize>) -> Chunk {

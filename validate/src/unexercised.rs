@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use dsconform_reference::blocks::candidates::Candidates;
 use dsconform_reference::blocks::mla::Sparsity;
 use dsconform_reference::stage::Owner;
 use dsconform_reference::{Attention, weight_specs};
@@ -24,7 +25,8 @@ pub(crate) fn gaps(driver: &Driver, judged: &[StageResult], check: &WeightCheck)
         let has = |leaf: &str| judged.iter().any(|stage| stage.name == format!("layers.{layer}.{leaf}"));
         let attention = &driver.settings.layers[layer].attention;
         let of_weights = unsketched.contains(&layer).then(|| idle_weights(driver, attention, has));
-        let of_settings = idle_setting(driver, attention).filter(|_| !has_settings);
+        let of_settings = [idle_setting(driver, attention), idle_candidates(driver, attention)];
+        let of_settings = of_settings.into_iter().flatten().filter(|_| !has_settings);
         for gap in of_weights.into_iter().flatten().chain(of_settings) {
             layers_of.entry(gap).or_default().push(layer.to_string());
         }
@@ -89,6 +91,17 @@ fn idle_setting(driver: &Driver, attention: &Attention) -> Option<Gap> {
         }
         Attention::Compressed(v4) => needing(driver, "the sliding window", v4.window.saturating_add(1)),
     }
+}
+
+/// The first blocks to be dropped hardly ever hold a selected entry, so a fifth of them must be.
+fn idle_candidates(driver: &Driver, attention: &Attention) -> Option<Gap> {
+    let Attention::Compressed(attention) = attention else { return None };
+    let Candidates { block, kept, .. } = *attention.sharing.as_ref()?.candidates.as_ref()?;
+    needing(
+        driver,
+        "the candidate blocks",
+        ((kept + kept.div_ceil(4)) * block).saturating_mul(attention.ratio),
+    )
 }
 
 /// An indexer, and what a trace shows of it.

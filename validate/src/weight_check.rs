@@ -17,6 +17,8 @@ use crate::input_scales::WatchedWeights;
 
 /// The key of a golden's metadata that holds its [`ResolvedSettings`].
 pub(crate) const SETTINGS_KEY: &str = "resolved_settings";
+/// The key that holds the fingerprint of its model's token classes, if it has Engram.
+pub(crate) const CLASSES_KEY: &str = "token_class_fingerprint";
 /// The most problems that a report lists. One wrong format can give one for each of 45,000 matrices.
 const MAX_PROBLEMS: usize = 200;
 
@@ -88,6 +90,13 @@ impl WeightCheck<'_> {
             return Ok(());
         }
         let mut problems = self.weights.defects(module)?;
+        if let Some(recorded) = self.file.trace.metadata.get(CLASSES_KEY).filter(|_| module == Module::Head)
+            && self.weights.token_class_fingerprint().is_ok_and(|own| own.as_ref() != Some(recorded))
+        {
+            problems.push(
+                "tokenizer.json gives Engram other token classes than the golden's model has".to_owned(),
+            );
+        }
         // A damaged weight departs from its sketch too, which would only say the same less clearly.
         if problems.is_empty() {
             let sketches = self.sketches(module)?;

@@ -9,6 +9,7 @@ use dsconform_reference::{Attention, AttentionKind};
 
 use super::keys::{EPSILON, HEADS, Keys, LAYERS, LENGTH, Layer, WIDTH};
 use super::rotary::{compressed_rotary, query_growth, rotary, rotated_share};
+use super::sharing::sharing;
 use super::values::{Flag, OneOf};
 use super::{ConfigError, Result, require, require_divisor};
 
@@ -23,7 +24,9 @@ const COMPRESSIONS: &[(&str, usize)] =
 pub(super) fn attention(keys: Keys, layer: Layer) -> Result<Attention> {
     Ok(match keys.family().attention {
         AttentionKind::MultiHead => Attention::MultiHead(multi_head(keys)?),
-        AttentionKind::Compressed => Attention::Compressed(compressed(keys, layer)?),
+        AttentionKind::Compressed | AttentionKind::SharedCompressed => {
+            Attention::Compressed(compressed(keys, layer)?)
+        }
         AttentionKind::Latent | AttentionKind::SparseLatent => Attention::Latent(latent(keys, layer)?),
     })
 }
@@ -97,7 +100,11 @@ fn sparsity(keys: Keys, layer: Layer, rotated: usize) -> Result<Sparsity> {
 fn compressed(keys: Keys, layer: Layer) -> Result<CompressedAttention> {
     let heads = keys.need("num_attention_heads", HEADS)?;
     let head_width = keys.need("head_dim", WIDTH)?;
-    let ratio = ratio(keys, layer)?;
+    let ratio_of = |index| ratio(keys, Layer { index, ..layer });
+    let ratio = ratio_of(layer.index)?;
+    let is_shared = keys.family().attention == AttentionKind::SharedCompressed;
+    let (sharing, has_indexer) =
+        if is_shared { sharing(keys, layer, ratio_of)? } else { (None, ratio == INDEXED_RATIO) };
     let rotated = rotated_width(keys, head_width)?;
     let output_groups = keys.need("o_groups", HEADS)?;
     require!(
@@ -124,8 +131,11 @@ fn compressed(keys: Keys, layer: Layer) -> Result<CompressedAttention> {
         output_groups,
         output_rank: keys.need("o_lora_rank", WIDTH)?,
         epsilon: epsilon(keys)?,
-        indexer: (ratio == INDEXED_RATIO).then(|| indexer(keys, rotated, Layout::Interleaved)).transpose()?,
+        normalizes_heads: !is_shared,
+        indexer: has_indexer.then(|| indexer(keys, rotated, Layout::Interleaved)).transpose()?,
+        sharing,
         cache_quantizer: None,
+        quantizes_rotated: is_shared,
     })
 }
 

@@ -22,15 +22,19 @@ const LATENT: &str = "q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim
 const INDEXER: &str = "index_n_heads index_head_dim index_topk";
 const V32: &str = "indexer_rope_interleave indexer_types index_topk_pattern index_topk_freq index_skip_topk_offset \
     index_share_for_mtp_iteration";
-const V4: &str = "q_lora_rank qk_rope_head_dim partial_rotary_factor sliding_window compress_ratios compress_rates \
-    layer_types compress_rope_theta o_groups o_lora_rank num_hash_layers swiglu_limit hc_mult hc_eps \
-    hc_sinkhorn_iters dspark_* qk_nope_head_dim rope_interleave compress_rope_parameters";
+const COMPRESSED: &str = "q_lora_rank qk_rope_head_dim partial_rotary_factor sliding_window compress_ratios \
+    compress_rope_theta o_groups o_lora_rank swiglu_limit hc_mult hc_eps hc_sinkhorn_iters dspark_* qk_nope_head_dim \
+    rope_interleave compress_rope_parameters";
+const V4: &str = "compress_rates layer_types num_hash_layers";
+const V41: &str = "kv_source_layer_ids index_source_layer_ids candidate_source_layer_id candidate_topk_blocks \
+    candidate_block_size engram_layer_ids engram_num_embeddings engram_vocab_size engram_n_heads engram_head_dim \
+    engram_compressed_vocab_size vision_*";
 const NATIVE: &str = "original_seq_len rope_factor beta_fast beta_slow mscale";
 const MISTRAL: &str =
     "yarn moe.expert_parallel moe.expert_model_parallel moe.renorm_strategy vision_encoder multimodal";
 
 /// Training, sampling, tokenising, precision and bookkeeping: none changes what a forward pass computes.
-const HARMLESS: &str = "_* *_token_id *_dropout *_version auto_map name_or_path initializer_range use_cache \
+const HARMLESS: &str = "_* *_token_id *_dropout *_version auto_map name_or_path *initializer_range use_cache \
     pretraining_tp ep_size max_position_embeddings max_seq_len max_batch_size aux_loss_alpha seq_aux \
     router_aux_loss_coef router_jitter_noise moe_router_dtype output_* return_dict* id2label label2id \
     attn_implementation tokenizer_class prefix problem_type finetuning_task task_specific_params is_decoder \
@@ -52,7 +56,8 @@ pub(super) fn unknown_keys(model: &Normalized, remarks: &Remarks) {
         AttentionKind::MultiHead => &[BEFORE_V4],
         AttentionKind::Latent => &[BEFORE_V4, LATENT],
         AttentionKind::SparseLatent => &[BEFORE_V4, LATENT, INDEXER, V32],
-        AttentionKind::Compressed => &[INDEXER, V4],
+        AttentionKind::Compressed => &[INDEXER, COMPRESSED, V4],
+        AttentionKind::SharedCompressed => &[INDEXER, COMPRESSED, V41],
     });
     known.extend(match model.dialect {
         Dialect::Hub => None,
@@ -103,6 +108,7 @@ fn is_inert(key: &str, value: &Value) -> bool {
         Value::Array(list) if key == "layer_types" => {
             list.iter().all(|kind| USUAL_LAYERS.iter().any(|usual| kind == usual))
         }
-        _ => key.ends_with("_factor") && number(value) == Some(1.0),
+        _ if key == "num_hash_layers" => number(value) == Some(0.0),
+        _ => (key.ends_with("_factor") || key == "gate_temp") && number(value) == Some(1.0),
     }
 }

@@ -25,6 +25,8 @@ type Renames = &'static [(&'static str, &'static str)];
 const HUB: Renames = &[
     ("num_local_experts", "n_routed_experts"),
     ("num_experts", "n_routed_experts"),
+    ("num_shared_experts", "n_shared_experts"),
+    ("q_head_dim", "qk_head_dim"),
     ("num_mtp_layers", "num_nextn_predict_layers"),
     ("compression_config", "quantization_config"),
 ];
@@ -46,6 +48,10 @@ const NATIVE: Renames = &[
     ("rope_head_dim", "qk_rope_head_dim"),
     ("n_hash_layers", "num_hash_layers"),
     ("n_mtp_layers", "num_nextn_predict_layers"),
+    ("kv_source_layers", "kv_source_layer_ids"),
+    ("index_source_layers", "index_source_layer_ids"),
+    ("candidate_source_layer", "candidate_source_layer_id"),
+    ("engram_pad_id", "engram_pad_token_id"),
 ];
 
 const MISTRAL: Renames = &[
@@ -75,22 +81,47 @@ const MODEL_TYPES: OneOf<Family> = OneOf(&[
     ("deepseek_v3", Family::V3),
     ("kimi_k2", Family::V3),
     ("mistral4", Family::V3),
+    ("glm4_moe_lite", Family::V3),
+    ("sarvam_mla", Family::V3),
+    ("youtu", Family::V3),
     ("deepseek_v32", Family::V32),
     ("glm_moe_dsa", Family::V32),
     ("deepseek_v4", Family::V4),
+    ("deepseek_v41", Family::V41),
+    ("deepseek_v41_text", Family::V41),
 ]);
+
+/// Relatives that the reference cannot run, each with the blocks that it lacks.
+const OTHER_BLOCKS: OneOf<&str> = OneOf(&[
+    ("kimi_linear", KDA),
+    ("kimi_k3", KDA),
+    ("bailing_hybrid", KDA),
+    ("glm5_next", KDA),
+    ("glm5_next_text", KDA),
+    ("longcat_flash", "identity experts, and layers with two attention blocks around one MoE"),
+    ("mistral_large4", "MLA layers that read an earlier layer's latent, or have no RoPE"),
+    ("hy_v4", "an output gate on attention, and hyper-connections without Sinkhorn"),
+    ("axk1", "a norm on the output of each MoE block"),
+    ("axk2", "gated norms"),
+]);
+const KDA: &str = "Kimi Delta Attention (KDA), a linear attention";
 
 const ARCHITECTURES: OneOf<Family> = OneOf(&[
     ("DeepseekForCausalLM", Family::V1),
     ("DeepseekV2ForCausalLM", Family::V2),
     ("DeepseekV3ForCausalLM", Family::V3),
+    ("Glm4MoeLiteForCausalLM", Family::V3),
+    ("SarvamMLAForCausalLM", Family::V3),
+    ("YoutuForCausalLM", Family::V3),
     ("DeepseekV32ForCausalLM", Family::V32),
     ("GlmMoeDsaForCausalLM", Family::V32),
     ("DeepseekV4ForCausalLM", Family::V4),
+    ("DeepseekV41ForCausalLM", Family::V41),
 ]);
 
 /// What a multimodal wrapper may state on behalf of its language model.
-const INHERITED: [&str; 4] = ["quantization_config", "dtype", "torch_dtype", "tie_word_embeddings"];
+const INHERITED: [&str; 6] =
+    ["quantization_config", "dtype", "torch_dtype", "tie_word_embeddings", "vision_config", "image_token_id"];
 
 /// A config's keys in the hub's spelling.
 #[derive(Clone, Debug)]
@@ -147,7 +178,9 @@ impl Normalized {
         };
         let mut model = Self { keys, dialect, family };
         for (key, value) in model.implied().as_object().into_iter().flatten() {
-            model.keys.entry(key).or_insert(value.clone());
+            if key != "first_k_dense_replace" || !model.keys.contains_key("mlp_layer_types") {
+                model.keys.entry(key).or_insert(value.clone());
+            }
         }
         Ok(model)
     }
@@ -166,7 +199,7 @@ impl Normalized {
             (Dialect::Mistral, ..) => json!({
                 "scoring_func": "softmax", "topk_method": "group_limited_greedy", "norm_topk_prob": true,
             }),
-            (Dialect::Native, Family::V4, _) => json!({
+            (Dialect::Native, Family::V4 | Family::V41, _) => json!({
                 "norm_topk_prob": true, "num_nextn_predict_layers": 1, "n_group": 1, "topk_group": 1,
             }),
             (Dialect::Native, family, _) => json!({
@@ -174,8 +207,20 @@ impl Normalized {
                 "norm_topk_prob": family.router.normalizes, "n_group": 1, "topk_group": 1,
             }),
             (_, Family::V1, _) => json!({"routed_scaling_factor": 1, "n_group": 1, "topk_group": 1}),
-            (_, Family::V4, _) => json!({"n_group": 1, "topk_group": 1}),
+            (_, Family::V4 | Family::V41, _) => json!({"n_group": 1, "topk_group": 1}),
             (.., Some("mistral4")) => softmax,
+            // The engines' defaults in the profiles are those of DeepSeek's own config classes.
+            (.., Some("glm4_moe_lite")) => json!({
+                "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.8,
+                "n_shared_experts": 1, "rms_norm_eps": 1e-5, "q_lora_rank": 768,
+            }),
+            (.., Some("sarvam_mla")) => json!({
+                "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5,
+                "n_shared_experts": 1, "q_lora_rank": 0,
+            }),
+            (.., Some("youtu")) => {
+                json!({"n_routed_experts": 0, "tie_word_embeddings": true, "q_lora_rank": 1536})
+            }
             (.., Some("glm_moe_dsa")) => json!({"indexer_rope_interleave": true}),
             _ => Value::Null,
         }
@@ -211,6 +256,12 @@ fn hub_family(keys: &Object, remarks: &Remarks) -> Result<Family> {
         remarks.note("`model_type` is missing; the family is taken from `architectures`");
         return Ok(family);
     };
+    if let Ok(blocks) = OTHER_BLOCKS.read(model_type) {
+        let name = excerpt(model_type);
+        return Err(ConfigError(format!(
+            "`model_type` is {name}, which needs what the reference lacks: {blocks}"
+        )));
+    }
     match (MODEL_TYPES.read(model_type), architecture) {
         // V3.2 is often relabelled as V3 for loaders that do not know it.
         (Ok(Family::V3), Some(Family::V32)) => Ok(Family::V32),
@@ -235,6 +286,9 @@ fn hub_family(keys: &Object, remarks: &Remarks) -> Result<Family> {
 /// Native configs name no family, so it follows from the blocks that they describe.
 fn native_family(keys: &Object) -> Result<Family> {
     let has = |names: &[&str]| names.iter().any(|name| keys.contains_key(*name));
+    if has(&["kv_source_layer_ids", "engram_layer_ids"]) {
+        return Ok(Family::V41);
+    }
     if has(&["hc_mult", "compress_ratios", "o_groups"]) {
         return Ok(Family::V4);
     }

@@ -1,8 +1,8 @@
 //! The settings of a layer's feed-forward part.
 
-use dsconform_reference::FeedForward;
 use dsconform_reference::blocks::moe::Experts;
 use dsconform_reference::blocks::routing::{Method, Router, Scoring};
+use dsconform_reference::{Family, FeedForward};
 
 use super::dialect::Dialect;
 use super::keys::{Keys, LAYERS, Layer, WIDTH};
@@ -59,6 +59,7 @@ pub(super) fn feed_forward(keys: Keys, layer: Layer) -> Result<FeedForward> {
         router,
         biased,
         hashed: kind == Kind::Hashed,
+        image_token: keys.image_token()?,
         limit: Some(limit).filter(|&limit| limit > 0.0),
     }))
 }
@@ -77,6 +78,9 @@ fn routed_experts(keys: Keys) -> Result<usize> {
 /// transformers 5 lists the kinds; older configs, and other engines, count the leading layers.
 fn kind(keys: Keys, layer: Layer) -> Result<Kind> {
     let hashes = keys.family().router.hashes_leading_layers;
+    if keys.family() == Family::V41 {
+        return Ok(Kind::Scored);
+    }
     let key = if hashes { "num_hash_layers" } else { "first_k_dense_replace" };
     let counted = || {
         let is_leading = layer.index < keys.assume(key, 0..=LAYERS, 0)?;
@@ -99,7 +103,7 @@ fn router(keys: Keys, routed: usize) -> Result<Router> {
     let groups = keys.assume("n_group", 1..=routed, 1)?;
     require_divisor(&keys.name("n_group"), groups, routed, "experts")?;
     let kept_groups = keys.assume("topk_group", 1..=groups, groups)?;
-    let router = Router {
+    let mut router = Router {
         scoring: keys.or("scoring_func", SCORINGS, default.scoring)?,
         method: keys.or("topk_method", METHODS, default.method)?,
         groups,
@@ -108,6 +112,8 @@ fn router(keys: Keys, routed: usize) -> Result<Router> {
         normalize: keys.assume("norm_topk_prob", Flag, default.normalizes)?,
         scale: keys.assume("routed_scaling_factor", 1e-6..=1e6, 1.0)?,
     };
+    // V4.1 keeps the score of a lone expert.
+    router.normalize &= router.top_k > 1 || keys.family() != Family::V41;
     if router.method == Method::Greedy && kept_groups < groups {
         keys.remarks.note("routing is `greedy` but has groups: vLLM applies them, and other engines do not");
     }

@@ -3,8 +3,8 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use dsconform_reference::Family;
 use dsconform_reference::profile::Profile;
+use dsconform_reference::{AttentionKind, Family};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -88,6 +88,43 @@ impl<'a> Keys<'a> {
         self.or(key, kind, default)
     }
 
+    /// The items of a list. One that is absent has none.
+    pub(super) fn list<K: Kind>(self, key: &str, kind: K) -> Result<Vec<K::Value>> {
+        match self.object.get(key) {
+            None | Some(Value::Null) => Ok(Vec::new()),
+            Some(Value::Array(list)) if list.len() <= LAYERS => {
+                let read = |(index, value)| {
+                    kind.read(value)
+                        .map_err(|expected| self.wrong(&format!("{key}[{index}]"), value, &expected))
+                };
+                list.iter().enumerate().map(read).collect()
+            }
+            Some(other) => Err(self.wrong(key, other, &format!("a list of at most {LAYERS} items"))),
+        }
+    }
+
+    /// A list of main layers of the model that has `layer`, in ascending order.
+    pub(super) fn layers(self, key: &str, layer: Layer) -> Result<Vec<usize>> {
+        let layers = self.list(key, 0..=layer.main - 1)?;
+        match layers.is_sorted_by(|a, b| a < b) {
+            true => Ok(layers),
+            false => Err(self.wrong(key, &self.object[key], "in ascending order, without repeats")),
+        }
+    }
+
+    /// The id of the tokens of an image, in a model that treats them apart.
+    pub(super) fn image_token(self) -> Result<Option<usize>> {
+        if self.family().attention != AttentionKind::SharedCompressed {
+            return Ok(None);
+        }
+        let encoder_layers = match self.section("vision_config", "vision_config.")? {
+            Some(vision) => vision.or("num_hidden_layers", 0..=LAYERS, 0)?,
+            None => self.or("vision_n_layers", 0..=LAYERS, 0)?,
+        };
+        let ids = 0..=self.need("vocab_size", VOCABULARY)? - 1;
+        (encoder_layers > 0).then(|| self.need("image_token_id", ids)).transpose()
+    }
+
     /// The entry of `layer` in a list with one for each main layer. Prediction modules may lack theirs.
     pub(super) fn of_layer<K: Kind>(self, key: &str, layer: Layer, kind: K) -> Result<Option<K::Value>> {
         match self.object.get(key) {
@@ -122,5 +159,6 @@ impl Layer {
 pub(super) const LAYERS: usize = 1 << 10;
 pub(super) const HEADS: RangeInclusive<usize> = 1..=1 << 12;
 pub(super) const WIDTH: RangeInclusive<usize> = 1..=1 << 18;
+pub(super) const VOCABULARY: RangeInclusive<usize> = 1..=1 << 24;
 pub(super) const LENGTH: RangeInclusive<usize> = 1..=1 << 30;
 pub(super) const EPSILON: RangeInclusive<f64> = 0.0..=1.0;

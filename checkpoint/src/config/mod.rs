@@ -1,16 +1,19 @@
 //! Model configs as people have them, and the reference's settings that they describe.
 //!
-//! `dialect` rewrites every spelling into the hub's. `model`, `attention`, `rotary` and `experts` read that through
+//! `dialect` rewrites every spelling into the hub's. `model` and the files of its blocks read that through
 //! `keys`, which checks types and limits. `audit` reports what nothing read.
 
 mod attention;
 mod audit;
 mod dialect;
+mod engram;
 mod experts;
 mod keys;
 mod model;
+mod numpy_random;
 mod remarks;
 mod rotary;
+mod sharing;
 mod storage;
 mod values;
 
@@ -68,7 +71,7 @@ impl Config {
     fn new(keys: Object, sidecar: Option<Object>) -> Result<Self> {
         let remarks = Remarks::default();
         let model = Normalized::new(keys, &remarks)?;
-        let quantization = storage::quantization(&model.keys, sidecar, &remarks);
+        let quantization = storage::quantization(&model, sidecar, &remarks);
         let stored_dtype = storage::dtype(&model.keys, &remarks);
         audit::unknown_keys(&model, &remarks);
         // Read here for its remarks. An error is left to `settings`, since a profile may supply what is missing.
@@ -102,6 +105,11 @@ impl Config {
     /// What was assumed in reading the config without a profile.
     pub fn notes(&self) -> &[String] {
         &self.notes
+    }
+
+    /// Whether it describes a DSpark drafter, which the reference lacks.
+    pub fn has_dspark(&self) -> bool {
+        self.model.keys.get("dspark_block_size").and_then(number).is_some_and(|size| size > 0.0)
     }
 
     /// Unknown keys that could change the numbers, conflicts between keys, and known traps.

@@ -2,11 +2,12 @@
 
 use dsconform_reference::blocks::hyper::HyperConnections;
 use dsconform_reference::blocks::overflow::OverflowScaling;
-use dsconform_reference::{FeedForward, LayerSettings, ModelSettings};
+use dsconform_reference::{AttentionKind, FeedForward, LayerSettings, ModelSettings, Residual};
 
 use super::attention::{attention, epsilon};
+use super::engram::engram;
 use super::experts::feed_forward;
-use super::keys::{EPSILON, Keys, LAYERS, Layer, WIDTH};
+use super::keys::{EPSILON, Keys, LAYERS, Layer, VOCABULARY, WIDTH};
 use super::values::{Flag, OneOf};
 use super::{Result, require};
 
@@ -19,9 +20,14 @@ pub(super) fn settings(keys: Keys) -> Result<ModelSettings> {
     require!(!is_biased, "`mlp_bias` is set, but no DeepSeek-family model has that bias");
 
     let main = keys.need("num_hidden_layers", 1..=LAYERS)?;
+    let has_engram = keys.family().attention == AttentionKind::SharedCompressed;
     let layer = |index| {
         let layer = Layer { index, main };
-        Ok(LayerSettings { attention: attention(keys, layer)?, feed_forward: feed_forward(keys, layer)? })
+        Ok(LayerSettings {
+            engram: if has_engram { engram(keys, layer)? } else { None },
+            attention: attention(keys, layer)?,
+            feed_forward: feed_forward(keys, layer)?,
+        })
     };
     let mut layers: Vec<_> = (0..main + prediction_modules(keys)?).map(layer).collect::<Result<_>>()?;
     let experts = layers.iter().map(|layer| match &layer.feed_forward {
@@ -34,7 +40,7 @@ pub(super) fn settings(keys: Keys) -> Result<ModelSettings> {
     let family = keys.family();
     Ok(ModelSettings {
         family,
-        vocabulary: keys.need("vocab_size", 1..=1usize << 24)?,
+        vocabulary: keys.need("vocab_size", VOCABULARY)?,
         hidden: keys.need("hidden_size", WIDTH)?,
         epsilon: epsilon(keys)?,
         tied_embeddings: keys.or("tie_word_embeddings", Flag, false)?,
@@ -42,7 +48,8 @@ pub(super) fn settings(keys: Keys) -> Result<ModelSettings> {
         layers,
         // Before V4, DeepSeek publishes no code for the modules, and the reference follows vLLM's.
         blanks_first_embedding: family.blanks_first_embedding,
-        hyper_connections: family.has_hyper_connections.then(|| hyper_connections(keys)).transpose()?,
+        image_token: keys.image_token()?,
+        hyper_connections: (family.residual != Residual::Sum).then(|| hyper_connections(keys)).transpose()?,
         overflow_scaling: OverflowScaling::NONE,
     })
 }
@@ -52,7 +59,9 @@ fn prediction_modules(keys: Keys) -> Result<usize> {
         keys.remarks.note("the DSpark drafter under `mtp.` is left out; the main model does not use it");
         return Ok(0);
     }
-    keys.or("num_nextn_predict_layers", 0..=64usize, 0)
+    // V4.1 has no other kind of drafter.
+    let declared = keys.or("num_nextn_predict_layers", 0..=64usize, 0)?;
+    Ok(if keys.family().residual == Residual::LateStreams { 0 } else { declared })
 }
 
 fn hyper_connections(keys: Keys) -> Result<HyperConnections> {
@@ -61,5 +70,6 @@ fn hyper_connections(keys: Keys) -> Result<HyperConnections> {
         norm_epsilon: epsilon(keys)?,
         epsilon: keys.assume("hc_eps", EPSILON, 1e-6)?,
         iterations: keys.need("hc_sinkhorn_iters", 1..=1000usize)?,
+        is_late: keys.family().residual == Residual::LateStreams,
     })
 }

@@ -155,7 +155,7 @@ fn hub_yarn(section: Keys) -> Result<Yarn> {
 
 /// DeepSeek's code has YaRN on by default, with one `mscale` for both of the hub's.
 fn native_yarn(keys: Keys) -> Result<Option<Yarn>> {
-    let is_v4 = keys.family() == Family::V4;
+    let is_v4 = matches!(keys.family(), Family::V4 | Family::V41);
     let lengths = 0..=*LENGTH.end();
     let original_length = if is_v4 {
         keys.need("original_seq_len", lengths)?
@@ -182,7 +182,7 @@ fn native_yarn(keys: Keys) -> Result<Option<Yarn>> {
             );
             0.707
         }
-        (None, Family::V4) => 1.0,
+        (None, Family::V4 | Family::V41) => 1.0,
         (None, _) => keys.assume("mscale", MSCALE, 1.0)?,
     };
     Ok(Some(Yarn {

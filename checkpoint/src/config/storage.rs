@@ -1,10 +1,11 @@
 //! What a config says about how its weights are stored.
 
+use dsconform_reference::Family;
 use dsconform_tensor::DType;
 use serde_json::{Value, json};
 
 use super::Object;
-use super::dialect::same;
+use super::dialect::{Normalized, same};
 use super::remarks::Remarks;
 use super::values::excerpt;
 
@@ -29,7 +30,8 @@ fn is_stale(section: &Value, algorithm: &str) -> bool {
 }
 
 /// One block with everything that the config and its sidecar say about quantisation.
-pub(super) fn quantization(keys: &Object, sidecar: Option<Object>, remarks: &Remarks) -> Option<Value> {
+pub(super) fn quantization(model: &Normalized, sidecar: Option<Object>, remarks: &Remarks) -> Option<Value> {
+    let keys = &model.keys;
     let mut block = match keys.get("quantization_config") {
         Some(Value::Object(block)) => block.clone(),
         None | Some(Value::Null) => Object::new(),
@@ -40,8 +42,9 @@ pub(super) fn quantization(keys: &Object, sidecar: Option<Object>, remarks: &Rem
     };
     let stated = Some(Value::Object(block.clone())).filter(|_| !block.is_empty());
     if block.is_empty() && is_native_fp8(keys) {
+        let side = if model.family == Family::V41 { 32 } else { 128 };
         let fp8 = json!({
-            "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
+            "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [side, side],
         });
         block.extend(fp8.as_object().cloned().unwrap_or_default());
     }

@@ -19,7 +19,7 @@ use crate::module::Extent;
 use crate::names::{Part, split_module};
 use crate::progress::{MEGA, Meter, Progress};
 use crate::stored::StoredWeight;
-use crate::{Checkpoint, WeightFormat};
+use crate::{Checkpoint, WeightFormat, tokenizer};
 pub use settings::ResolvedSettings;
 use values::{BLOCK, Difference, Violation};
 
@@ -75,12 +75,28 @@ impl Checkpoint {
         }
         let (groups, differs_in_calibration) = match &layouts[..] {
             [a, b] => {
+                compare_token_classes([a, b], &mut found)?;
                 (compare_layouts([a, b], &mut found, progress)?, compare_calibration([a, b], &mut found)?)
             }
             _ => Default::default(),
         };
         Ok(Comparison { groups, findings: found.finish(), differs_in_calibration })
     }
+}
+
+/// Engram hashes the classes, so another tokenizer makes another model.
+fn compare_token_classes([a, b]: [&Layout; 2], found: &mut Collector) -> Result<()> {
+    let [first, second] = [a, b].map(|layout| found.check("defects", layout.token_classes()));
+    let Some((first, second)) = first?.flatten().zip(second?.flatten()) else { return Ok(()) };
+    if let Some(id) = first.iter().zip(second).position(|(first, second)| first != second) {
+        let [own, other] = [a, b].map(|layout| layout.store.folder.describe(tokenizer::FILE));
+        let message = format!(
+            "{own} and {other}: Engram's class of token {id} is {} against {}",
+            first[id], second[id]
+        );
+        found.problem("differing settings", message);
+    }
+    Ok(())
 }
 
 fn compare_layouts(

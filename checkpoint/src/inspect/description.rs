@@ -1,17 +1,18 @@
 //! A model's settings in words and counts.
 
+use dsconform_reference::blocks::engram::Engram;
 use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::blocks::mla::Sparsity;
 use dsconform_reference::blocks::rope::{Layout, Rotary};
 use dsconform_reference::{Attention, FeedForward, LayerSettings, ModelSettings, WeightSpec, weight_specs};
 use serde_json::json;
 
-use crate::names::split_expert;
+use crate::names::{is_engram_table, split_expert};
 
 /// One way in which some layers are set up.
 #[derive(Clone, Debug)]
 pub struct LayerKind {
-    /// The part of the layer: `attention`, `rotation`, `feed-forward` or `routing`.
+    /// The part of the layer: `engram`, `attention`, `rotation`, `feed-forward` or `routing`.
     pub part: &'static str,
     /// Its settings.
     pub description: String,
@@ -24,7 +25,7 @@ pub struct LayerKind {
 pub struct Parameters {
     /// The parameters of the main model.
     pub total: u64,
-    /// The activated parameters: only the top-k routed experts count.
+    /// The activated parameters: only the top-k routed experts count, and no Engram table.
     pub active: u64,
     /// The parameters of the MTP modules.
     pub prediction: u64,
@@ -40,8 +41,9 @@ impl Parameters {
         for spec in weight_specs(settings) {
             let is_main = !spec.name.starts_with("mtp.");
             let count = element_count(&spec);
-            let is_active =
-                is_main && split_expert(&spec.name).is_none_or(|(_, expert, _)| Some(expert) < top_k);
+            let is_active = is_main
+                && !is_engram_table(&spec.name)
+                && split_expert(&spec.name).is_none_or(|(_, expert, _)| Some(expert) < top_k);
             let sum = if is_main { &mut counts.total } else { &mut counts.prediction };
             *sum = sum.saturating_add(count);
             counts.active = counts.active.saturating_add(if is_active { count } else { 0 });
@@ -56,7 +58,8 @@ pub(crate) fn element_count(spec: &WeightSpec) -> u64 {
 
 pub(super) fn layer_kinds(settings: &ModelSettings) -> Vec<LayerKind> {
     type Describe = fn(&LayerSettings) -> Option<String>;
-    let parts: [(&str, Describe); 4] = [
+    let parts: [(&str, Describe); 5] = [
+        ("engram", |layer| layer.engram.as_ref().map(engram)),
         ("attention", |LayerSettings { attention: own, .. }| {
             Some(format!("{}; softmax scale {:.7}", attention(own), own.softmax_scale()))
         }),
@@ -75,6 +78,14 @@ pub(super) fn layer_kinds(settings: &ModelSettings) -> Vec<LayerKind> {
         }
     }
     kinds
+}
+
+fn engram(Engram { hash, rows, row_width, .. }: &Engram) -> String {
+    let (lookups, longest) = (hash.lookups(), hash.multipliers.len());
+    format!(
+        "{lookups} of {rows} rows of {row_width}, by n-grams of up to {longest} among {} classes",
+        hash.classes
+    )
 }
 
 fn attention(attention: &Attention) -> String {
@@ -97,8 +108,18 @@ fn attention(attention: &Attention) -> String {
         }
         Attention::Compressed(own) => {
             let ratio = if own.ratio > 0 { format!(", compressed {}:1", own.ratio) } else { String::new() };
-            let indexer = own.indexer.as_ref().map(indexer).unwrap_or_default();
-            format!("{} heads of {}, window {}{ratio}{indexer}", own.heads, own.head_width, own.window)
+            let source =
+                own.sharing.as_ref().map(|shared| format!(" by layer {}", shared.source)).unwrap_or_default();
+            let earlier = if own.sharing.is_some() { ", an earlier layer's top-k indices" } else { "" };
+            let indexer = own.indexer.as_ref().map_or(earlier.to_owned(), indexer);
+            let candidates = own.sharing.as_ref().and_then(|shared| shared.candidates.as_ref());
+            let within = candidates.map_or(String::new(), |own| {
+                format!(" within layer {}'s {} blocks of {}", own.source, own.kept, own.block)
+            });
+            format!(
+                "{} heads of {}, window {}{ratio}{source}{indexer}{within}",
+                own.heads, own.head_width, own.window
+            )
         }
     }
 }

@@ -102,6 +102,13 @@ pub(crate) fn examine(
     let mut inventory = files::reconcile(layout, extent, found, progress)?;
     let weights = tensors::reconcile(layout, extent, found)?;
     quantization::check(layout, &weights, extent, found);
+    if extent.has_remainder() {
+        match layout.token_classes() {
+            Err(error) if error.is_defect() => found.problem("damaged files", error),
+            Err(error) => found.warn("absent tokenizers", error),
+            Ok(_) => {}
+        }
+    }
     for weight in &weights {
         *inventory.formats.entry(weight.format).or_default() += element_count(weight.spec);
     }

@@ -33,13 +33,16 @@ const NATIVE: &[(&str, &str)] = &[
     ("attn_hc.", "hc_attn_"),
     ("ffn_hc.", "hc_ffn_"),
     ("head_hc.", "hc_head_"),
+    ("engram.q", "engram.q_weight"),
+    ("engram.k", "engram.k_weight"),
 ];
 
 const HUB_ENDINGS: &[(&str, &str)] = &[(".w1", ".gate_proj"), (".w2", ".down_proj"), (".w3", ".up_proj")];
 const NATIVE_ENDINGS: &[(&str, &str)] = &[("_projection", "_fn"), ("_alpha", "_scale")];
 
 /// Tensors that are plain parameters; every other name ends in `.weight`.
-const BARE_ENDINGS: &[&str] = &["bias", "_fn", "_base", "_scale", "attn_sink", ".ape", "tid2eid"];
+const BARE_ENDINGS: &[&str] =
+    &["bias", "bias_vl", "_weight", "_fn", "_base", "_scale", "attn_sink", ".ape", "tid2eid"];
 
 /// The name under which a published checkpoint of this model stores the reference's weight `name`.
 pub fn published_name(settings: &ModelSettings, name: &str) -> String {

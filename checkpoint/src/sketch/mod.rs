@@ -3,22 +3,28 @@
 //! A sketch has two parts. The sum of the magnitudes in each band of 128 rows, and of 128 columns, shows a wrong
 //! scale on the matrix or on one block. Seeded projections show values that have moved, changed sign or been replaced.
 //! A V3 expert's matrix takes 107 numbers.
+//!
+//! An Engram table has a sketch for each slab of its rows: `NAME`, `NAME#1` and so on.
 
 mod departure;
 mod sums;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use dsconform_reference::Role;
+use dsconform_reference::{Role, WeightSpec};
 use rayon::prelude::*;
 
 use crate::error::Result;
 use crate::findings::Collector;
-use crate::layout::Layout;
-use crate::names::split_module;
+use crate::layout::{Layout, rows_and_columns};
+use crate::names::{is_engram_table, split_module};
 use crate::stored::StoredWeight;
 use crate::{CheckpointWeights, Module, WeightFormat};
 use sums::{BAND, PROJECTIONS, Rounding, Sums};
+
+/// The rows in a slab of an Engram table, which are 256 MiB of V4.1's.
+const SLAB_ROWS: usize = 1 << 20;
 
 /// The sketch of one weight. Goldens store its numbers, so their meaning must never change.
 #[derive(Clone, Debug)]
@@ -33,8 +39,8 @@ pub struct Sketch {
 }
 
 impl Sketch {
-    fn new(weight: &StoredWeight) -> Result<Self> {
-        let matrix = weight.matrix()?;
+    fn new(weight: &StoredWeight, rows: Range<usize>) -> Result<Self> {
+        let matrix = weight.slab(rows)?;
         let sums = Sums::of(&matrix, Rounding::None);
         Ok(Self {
             epsilon: epsilon(weight.format),
@@ -75,8 +81,9 @@ impl Sketch {
     }
 
     /// Why `copy` is no rounding of the original, if it is not.
-    fn objection(&self, copy: &StoredWeight, is_quantized: bool) -> Result<Option<String>> {
-        let matrix = copy.matrix()?;
+    fn objection(&self, copy: &StoredWeight, slab: usize, is_quantized: bool) -> Result<Option<String>> {
+        let Some(rows) = slabs(copy.spec).nth(slab) else { return Ok(Some("it has fewer rows".to_owned())) };
+        let matrix = copy.slab(rows)?;
         let shape = [matrix.rows, matrix.columns];
         if shape != self.shape {
             return Ok(Some(format!("its shape is {shape:?} against {:?}", self.shape)));
@@ -95,6 +102,13 @@ fn epsilon(format: WeightFormat) -> f32 {
     format.code_format().map_or(0.0, |codes| codes.epsilon() as f32)
 }
 
+/// The rows of each sketch of a weight.
+fn slabs(spec: &WeightSpec) -> impl Iterator<Item = Range<usize>> + use<> {
+    let rows = rows_and_columns(&spec.shape).0;
+    let height = if is_engram_table(&spec.name) { SLAB_ROWS } else { rows };
+    (0..rows).step_by(height).map(move |start| start..rows.min(start + height))
+}
+
 /// The weight that serves as `name`.
 fn untied<'a>(layout: &Layout, name: &'a str) -> &'a str {
     if name == "head" && layout.settings.tied_embeddings { "embed" } else { name }
@@ -108,8 +122,13 @@ impl CheckpointWeights {
         let tied_head = layout.settings.tied_embeddings.then_some("head");
         let names = stored.map(|spec| spec.name.as_str()).chain(tied_head);
         let names = Vec::from_iter(names.filter(|name| Module::of(name) == module));
-        let sketch = |&name: &&str| Ok((name.to_owned(), Sketch::new(&layout.named(untied(layout, name))?)?));
-        names.par_iter().map(sketch).collect()
+        let sketch = |&name: &&str| {
+            let weight = layout.named(untied(layout, name))?;
+            let label = |slab| if slab == 0 { name.to_owned() } else { format!("{name}#{slab}") };
+            let of_slab = |(slab, rows)| Ok((label(slab), Sketch::new(&weight, rows)?));
+            slabs(weight.spec).enumerate().map(of_slab).collect::<Result<Vec<_>>>()
+        };
+        Ok(names.par_iter().map(sketch).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
     }
 
     /// Names each weight that departs from the sketch of its original. Unless this `is_quantized` copy, only a change
@@ -118,22 +137,31 @@ impl CheckpointWeights {
         let layout = self.layout()?;
         let mut found = Collector::default();
         let mut pairs = Vec::new();
-        for (name, sketch) in sketches {
+        for (label, sketch) in sketches {
+            let numbered = label.split_once('#').and_then(|(name, slab)| Some((name, slab.parse().ok()?)));
+            let (name, slab) = numbered.unwrap_or((label, 0));
             let Some(spec) = layout.spec(untied(layout, name)) else { continue };
             match split_module(name).filter(|(depth, _)| !layout.modules.contains(depth)) {
                 Some((depth, _)) => found.problem("lost modules", layout.lost_module(depth)),
                 None => pairs.extend(
                     found
                         .check("missing or malformed tensors", layout.weight(spec))?
-                        .map(|own| (own, sketch)),
+                        .map(|own| (own, slab, sketch)),
                 ),
             }
         }
-        let objections = pairs.par_iter().map(|(weight, sketch)| sketch.objection(weight, is_quantized));
-        for ((weight, _), objection) in pairs.iter().zip(objections.collect::<Result<Vec<_>>>()?) {
+        let objections =
+            pairs.par_iter().map(|(weight, slab, sketch)| sketch.objection(weight, *slab, is_quantized));
+        for ((weight, slab, _), objection) in pairs.iter().zip(objections.collect::<Result<Vec<_>>>()?) {
             if let Some(objection) = objection {
                 let name = &weight.spec.name;
-                let cause = format!("(`{name}`, {}) is not the golden's weight: {objection}", weight.format);
+                let place = if *slab > 0 {
+                    format!(", counting from row {}", slab * SLAB_ROWS)
+                } else {
+                    String::new()
+                };
+                let cause =
+                    format!("(`{name}`, {}) is not the golden's weight: {objection}{place}", weight.format);
                 found.problem("differing tensors", weight.values.defect(cause));
             }
         }

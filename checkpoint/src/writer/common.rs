@@ -42,7 +42,19 @@ pub(super) fn write_config(folder: &Path, text: &str, format: WeightFormat) -> R
     std::fs::create_dir_all(folder)
         .and_then(|()| write_atomically(&folder.join("config.json"), text.as_bytes()))
         .map_err(|error| unwritable(folder, error))?;
+    if let Some(engram) = settings.layers.iter().find_map(|layer| layer.engram.as_ref()) {
+        let tokenizer = tokenizer(settings.vocabulary, engram.hash.classes).to_string();
+        write_atomically(&folder.join("tokenizer.json"), tokenizer.as_bytes())
+            .map_err(|error| unwritable(folder, error))?;
+    }
     Ok(settings)
+}
+
+/// A tokenizer in which token `id` has the class `id % classes`, as in seeded weights.
+fn tokenizer(vocabulary: usize, classes: usize) -> Value {
+    let word = |id: usize| (format!("t{}{}", id % classes, " ".repeat(id / classes)), json!(id));
+    let words = serde_json::Map::from_iter((0..vocabulary).map(word));
+    json!({"version": "1.0", "added_tokens": [], "model": {"type": "WordLevel", "vocab": words, "unk_token": "t0"}})
 }
 
 pub(super) fn unwritable(folder: &Path, cause: impl Display) -> CheckpointError {

@@ -28,6 +28,7 @@ fn concerns(area: &str, stage: Stage) -> bool {
         "moe" => is_output_of(Part::FeedForward),
         "indexer" => block == Block::Indexer || kind == Kind::Heads || is_output_of(Part::Attention),
         "v4" => matches!(block, Block::Attention | Block::Indexer),
+        "v4.1" => matches!(block, Block::Attention | Block::Indexer | Block::Engram),
         "hc" => block == Block::HyperConnections || kind == Kind::Stream,
         "mtp" => matches!(owner, Owner::Prediction(_)),
         _ => true,

@@ -47,7 +47,8 @@ pub fn layouts_agree(probe: &Probe, rotary: &Rotary, seed: u64) -> Result<Outcom
 
 /// A pre step that gets `ν` from the preceding post step equals one that normalises the streams itself.
 pub fn handed_norm_factor(probe: &Probe, n: usize, hidden: usize, seed: u64) -> Result<Outcome> {
-    let hyper = HyperConnections { streams: n, norm_epsilon: 1e-2, epsilon: 1e-4, iterations: 3 };
+    let hyper =
+        HyperConnections { streams: n, norm_epsilon: 1e-2, epsilon: 1e-4, iterations: 3, is_late: false };
     let weights = HyperWeights {
         projection: (random(seed, "projection", &[(2 + n) * n, n * hidden])? / ((n * hidden) as f64).sqrt())?,
         base: random(seed, "base", &[(2 + n) * n])?,

@@ -114,6 +114,8 @@ pub fn expert_shards_recombine(subject: &Subject, ranks: usize, replicas: usize)
 
 /// Pipeline parallelism: each stage has the weights and KV caches of `layers_per_stage` layers, and receives only the
 /// residual stream, the tokens and the last top-k selection. It finishes all micro-batches before the next starts.
+///
+/// In V4.1 a stage also gets the weights and the inputs of the earlier layers whose KV entries it shares.
 pub fn pipeline_stages_recombine(
     subject: &Subject,
     layers_per_stage: usize,
@@ -130,7 +132,10 @@ pub fn pipeline_stages_recombine(
     let mut batches = subject.chunks(lengths).into_iter().map(embedded).collect::<Result<Vec<_>>>()?;
     for stage in Vec::from_iter(0..settings.layers.len()).chunks(layers_per_stage) {
         let mut weights = subject.weights.0.clone();
-        weights.retain(|name, _| Owner::layer_of(name).is_some_and(|layer| stage.contains(&layer)));
+        let sources =
+            Vec::from_iter(stage.iter().flat_map(|&layer| settings.layers[layer].attention.sources()));
+        let is_held = |layer| stage.contains(&layer) || sources.contains(&layer);
+        weights.retain(|name, _| Owner::layer_of(name).is_some_and(is_held));
         let model = Model { settings, weights: &weights };
         let mut state = State::default();
         for (stream, chunk) in &mut batches {

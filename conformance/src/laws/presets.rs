@@ -19,7 +19,7 @@ pub(crate) struct Law {
 
 /// With this many tokens, every top-k drops some keys, and each of V4's compressors completes several blocks.
 const TOKENS: usize = 23;
-/// A prefill, a chunk and some decode steps.
+/// A prefill, a chunk and some decode steps. Of those, some complete a block of each compressor and some do not.
 const STEPS: &[usize] = &[6, 5, 1, 1, 1, 3];
 
 type ModelLaw = fn(&Subject) -> Result<Outcome>;
@@ -38,13 +38,14 @@ const OF_EVERY_MODEL: [(&str, ModelLaw); 7] = [
 ];
 
 /// Each family's preset, listed under the area that distinguishes the family.
-fn families() -> [(&'static str, Family, Value); 5] {
+fn families() -> [(&'static str, Family, Value); 6] {
     [
         ("mha", Family::V1, json!({"attention_bias": true})),
         ("routing", Family::V2, json!({})),
         ("mla", Family::V3, json!({"attention_bias": true})),
         ("indexer", Family::V32, json!({"indexer_types": ["full", "full", "shared"]})),
         ("v4", Family::V4, json!({})),
+        ("v4.1", Family::V41, json!({})),
     ]
 }
 
@@ -89,6 +90,9 @@ pub(crate) fn laws() -> Vec<Law> {
         }),
         law("v4/law/quantized-decode-equals-prefill", |seed| {
             CHUNKS(&Subject::new(quantized(Family::V4)?, TOKENS, seed)?)
+        }),
+        law("v4.1/law/quantized-decode-equals-prefill", |seed| {
+            CHUNKS(&Subject::new(quantized(Family::V41)?, TOKENS, seed)?)
         }),
         law("indexer/law/hadamard-keeps-products", |seed| {
             hadamard_keeps_products(&Probe::default(), 128, seed)

@@ -206,19 +206,21 @@ impl Op for Step {
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
-        let shapes =
-            model.hyper_connections.iter().filter(|hyper| hyper.streams == STREAMS).flat_map(|hyper| {
-                let own = Streams {
-                    epsilons: (hyper.norm_epsilon, hyper.epsilon),
-                    iterations: hyper.iterations,
-                    ..self.v4(3, model.hidden)
-                };
-                [
-                    ("usual", own.clone()),
-                    ("small-streams", Streams { magnitude: 3e-3, ..own }),
-                    ("unconverged-sinkhorn", Streams { spread: 5.0, ..own }),
-                ]
-            });
+        // Of these contracts, late hyper-connections keep only the post step's.
+        let fits =
+            |hyper: &&HyperConnections| hyper.streams == STREAMS && (!hyper.is_late || *self == Self::Post);
+        let shapes = model.hyper_connections.iter().filter(fits).flat_map(|hyper| {
+            let own = Streams {
+                epsilons: (hyper.norm_epsilon, hyper.epsilon),
+                iterations: hyper.iterations,
+                ..self.v4(3, model.hidden)
+            };
+            [
+                ("usual", own.clone()),
+                ("small-streams", Streams { magnitude: 3e-3, ..own }),
+                ("unconverged-sinkhorn", Streams { spread: 5.0, ..own }),
+            ]
+        });
         Case::of_model(self.name(), &DTYPES, shapes)
     }
 
@@ -262,6 +264,7 @@ impl Op for Step {
             norm_epsilon,
             epsilon: call.settings.number("hc_epsilon")?,
             iterations: if *self == Self::Head { 0 } else { call.settings.count("iterations")? },
+            is_late: false,
         };
         fault.edit_hyper_connections(&mut hyper);
         if *self == Self::Head {

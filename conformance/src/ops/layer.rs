@@ -12,7 +12,7 @@ use dsconform_judge::{Accumulator, Storage};
 use dsconform_reference::blocks::quantize::quantized;
 use dsconform_reference::stage::{has_ending, has_part};
 use dsconform_reference::{
-    Attention, Chunk, Family, Linear, Model, Probe, PublishedWeights, State, Tensor, Weights,
+    Attention, Chunk, Family, Linear, Model, Probe, PublishedWeights, Residual, State, Tensor, Weights,
 };
 use dsconform_tensor::Quantizer;
 use serde_json::{Value, json};
@@ -113,7 +113,7 @@ impl Shape for Preset {
         let is_ue8m0 =
             matches!(self.family.weights, PublishedWeights::Fp8PowerOfTwo | PublishedWeights::Fp4Experts);
         call.set("power_of_two", is_ue8m0);
-        let scales_stream = !self.family.has_hyper_connections && call.dtype == DType::F16;
+        let scales_stream = self.family.residual == Residual::Sum && call.dtype == DType::F16;
         let routed_scale = self.config()["routed_scaling_factor"].as_f64();
         call.set("overflow_scaling", routed_scale.filter(|_| scales_stream).unwrap_or(1.0));
         let mut settings = model_settings(&call.call).ok().flatten().expect("a preset is a model");

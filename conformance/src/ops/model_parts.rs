@@ -20,9 +20,10 @@ pub(super) fn latent_attention(model: &ModelSettings) -> impl Iterator<Item = &L
     })
 }
 
+/// V4's attention. V4.1's has other contracts, for which there are no operations.
 pub(super) fn compressed_attention(model: &ModelSettings) -> impl Iterator<Item = &CompressedAttention> {
     layers(model).filter_map(|layer| match &layer.attention {
-        Attention::Compressed(attention) => Some(attention),
+        Attention::Compressed(attention) if attention.normalizes_heads => Some(attention),
         _ => None,
     })
 }

@@ -1,5 +1,6 @@
 //! Small models whose faulty traces are judged as a user's trace is, under the profile of an unknown engine.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
@@ -22,6 +23,8 @@ use super::usual_rules::{PlainTest, root_mean_square};
 
 /// The sequence and the number of tokens of each forward call. The second prompt is shorter than any block.
 const CALLS: [(usize, usize); 5] = [(0, 19), (0, 1), (0, 3), (1, 2), (1, 7)];
+/// The tokens that are of an image, in a model that takes images.
+const IMAGE: Range<usize> = 7..11;
 
 struct Preset {
     family: Family,
@@ -30,19 +33,22 @@ struct Preset {
     overflow_scaling: f64,
     /// The weights with this in their names are multiplied by that.
     resized: Option<(&'static str, f64)>,
+    draft_steps: usize,
 }
 
 fn preset(family: Family, mut changes: Value) -> Preset {
     changes["num_nextn_predict_layers"] = json!(0);
-    Preset { family, changes, overflow_scaling: 1.0, resized: None }
+    Preset { family, changes, overflow_scaling: 1.0, resized: None, draft_steps: 0 }
 }
 
-fn presets() -> [(&'static str, Preset); 10] {
+fn presets() -> [(&'static str, Preset); 12] {
     let one_layer = |family, mut changes: Value| {
         changes["num_hidden_layers"] = json!(1);
         changes["first_k_dense_replace"] = json!(0);
         preset(family, changes)
     };
+    let mut drafting = Preset { draft_steps: 2, ..one_layer(Family::V3, json!({})) };
+    drafting.changes["num_nextn_predict_layers"] = json!(1);
     let scaled = |factor: f64, preset| Preset { overflow_scaling: factor, ..preset };
     // YaRN slows every frequency but the first, and those are fast enough to show within two dozen tokens.
     let short_yarn = json!({
@@ -61,6 +67,8 @@ fn presets() -> [(&'static str, Preset); 10] {
         ("v3.2", one_layer(Family::V32, json!({}))),
         ("v4", preset(Family::V4, json!({}))),
         ("v4-short-yarn", preset(Family::V4, short_yarn)),
+        ("v4.1", preset(Family::V41, json!({}))),
+        ("v3-drafts", drafting),
         ("v2-scaled", scaled(2.5, preset(Family::V2, json!({"first_k_dense_replace": 2})))),
         ("v2-scaled-unshared", scaled(2.5, one_layer(Family::V2, json!({"n_shared_experts": 0})))),
         ("v1-scaled", scaled(2.5, one_layer(Family::V1, json!({"routed_scaling_factor": 2.5})))),
@@ -108,7 +116,7 @@ impl ModelCase {
     fn new(label: &str, preset: &Preset, dtype: DType, seed: u64) -> Result<Self> {
         let name = format!("{MODEL}/{label}.{}", dtype.short_name());
         let mut random = Generator::new(seed, &name);
-        let mut settings = small(preset.family, preset.changes.clone())?;
+        let mut settings = GENERIC.adapt(&small(preset.family, preset.changes.clone())?, dtype);
         settings.overflow_scaling = OverflowScaling(preset.overflow_scaling);
         let mut weights = SeededWeights::new(&settings, &Recipe::exposing(random.word()))?;
         for (name, weight) in &mut weights.0 {
@@ -124,8 +132,15 @@ impl ModelCase {
         };
         let mut request = TensorFile::default();
         request.metadata.insert("dtype".to_owned(), dtype.to_string());
+        request.metadata.insert("draft_steps".to_owned(), preset.draft_steps.to_string());
+        let mut id = |token| {
+            settings
+                .image_token
+                .filter(|_| IMAGE.contains(&token))
+                .unwrap_or_else(|| random.below(settings.vocabulary))
+        };
         request.tensors.extend([
-            ("input_ids".to_owned(), column(&mut |_| random.below(settings.vocabulary))),
+            ("input_ids".to_owned(), column(&mut id)),
             ("sequence_ids".to_owned(), column(&mut |token| calls[token][0])),
             ("step".to_owned(), column(&mut |token| calls[token][1])),
         ]);

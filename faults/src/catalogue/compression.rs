@@ -184,7 +184,7 @@ pub(super) const FAULTS: &[Fault] = &[
         "The left padding of a short prompt is pooled into its first block.",
         "Leave padding out of the compressor's blocks.",
     )
-    .from(&["huggingface/transformers/issues/45938"])
+    .from(&["huggingface/transformers/issues/45938", "huggingface/transformers/pull/48721"])
     .in_each_call()
     .by(&[Edit::State(|start, previous| {
         let left = [&previous.left.compressor, &previous.left.index_compressor];
@@ -208,7 +208,7 @@ fn kind(v4: &CompressedAttention) -> Layers {
     if v4.ratio == 0 { Layers::Window } else { Layers::Compressed }
 }
 
-fn each_layer(model: &mut ModelSettings, edit: impl Fn(&mut CompressedAttention)) {
+pub(super) fn each_layer(model: &mut ModelSettings, edit: impl Fn(&mut CompressedAttention)) {
     for layer in model.all_layers_mut() {
         if let Attention::Compressed(v4) = &mut layer.attention {
             edit(v4);

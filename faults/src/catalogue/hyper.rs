@@ -1,4 +1,4 @@
-//! Faults in V4's hyper-connections.
+//! Faults in V4's and V4.1's hyper-connections.
 
 use super::edits::*;
 
@@ -80,6 +80,13 @@ pub(super) const FAULTS: &[Fault] = &[
         call.inputs.remove("norm_factor");
         Ok(())
     })]),
+    fault(
+        "pre-not-late",
+        MODEL,
+        "A V4.1 sublayer reads the streams with its own pre coefficients, as V4's does.",
+        "Use those of the previous sublayer, and `(1, 0, 0, 0)` in the first.",
+    )
+    .by(&[Edit::Value("hc.earlier_pre", |site, _| Ok(site.latest("hc.pre")?.clone()))]),
 ];
 
 fn transposed(_: &Site, matrices: Tensor) -> Result<Tensor> {

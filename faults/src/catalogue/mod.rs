@@ -2,7 +2,9 @@
 
 mod attention;
 mod compression;
+mod drafts;
 mod edits;
+mod engram;
 mod experts;
 mod formats;
 mod hyper;
@@ -10,6 +12,7 @@ mod indexer;
 mod norms;
 mod rope;
 mod routing;
+mod sharing;
 mod splits;
 
 use anyhow::{Context, Result};
@@ -27,6 +30,9 @@ const GROUPS: &[&[Fault]] = &[
     indexer::FAULTS,
     hyper::FAULTS,
     compression::FAULTS,
+    sharing::FAULTS,
+    engram::FAULTS,
+    drafts::FAULTS,
 ];
 
 impl Fault {

@@ -221,6 +221,14 @@ pub(super) const FAULTS: &[Fault] = &[
     )
     .from(&["sgl-project/sglang/pull/34459"])
     .by(&[Edit::Value("router.scores", |site, scores| with_softplus(site, &scores, |x| in_f32(x.exp()).ln_1p()))]),
+    fault(
+        "image-bias-unused",
+        MODEL,
+        "The tokens of an image are routed with the correction bias of text.",
+        "Rank their experts with `gate.bias_vl`.",
+    )
+    .from(&["MiaAI-Lab/DeepSeek-v4-Flash-DSpark-2x-DGX-Spark/issues/175"])
+    .by(&[Edit::Model(|model| model.experts_mut().for_each(|experts| experts.image_token = None))]),
 ];
 
 /// Gathers the entry of `table` for each selected expert, in the shape of `like`.

@@ -6,8 +6,11 @@
 //! o_h = T_t⁻¹ Σ_{v ∈ M} E_v · v / (exp(sink_h) + Σ_{v ∈ M} E_v),   E_v = exp(q_h · v / sqrt(D))
 //! y   = W_ob [A_0 ō_0; …; A_{G−1} ō_{G−1}]          ō_g: a run of heads; A_g: its rows of W_oa
 //! ```
+//!
+//! V4.1 has no `N` in `q_h`, and takes [another layer's](super::shared_entries) `g_j`. Its layers without an indexer
+//! use the latest top-k.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Error, Result, Tensor};
 use dsconform_tensor::Quantizer;
 use serde::Serialize;
 
@@ -17,10 +20,11 @@ use super::indexer::{Indexer, IndexerInputs};
 use super::norm::{learned_norm, rms_norm};
 use super::quantize::quantized;
 use super::rope::{Rotary, Rotation};
+use super::shared_entries::SharedEntries;
 use crate::math::{join, split};
-use crate::{Chunk, LayerState, Probe, Scope};
+use crate::{Chosen, Chunk, LayerState, Probe, Scope};
 
-/// The settings of V4's attention in one layer.
+/// The settings of V4's or V4.1's attention in one layer.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct CompressedAttention {
     /// `H`.
@@ -41,11 +45,18 @@ pub struct CompressedAttention {
     pub output_rank: usize,
     /// `ε` of the norms inside.
     pub epsilon: f64,
-    /// The indexer. Without one, a query sees every complete compressed KV entry.
+    /// Whether each query head is normalised.
+    pub normalizes_heads: bool,
+    /// The indexer. In V4, a query without one sees every complete compressed KV entry.
     pub indexer: Option<Indexer>,
-    /// How the KV cache quantises the NoPE channels of `v_t` and `g_j`.
+    /// V4.1's source of `g_j`, in place of V4's compressor.
+    pub sharing: Option<SharedEntries>,
+    /// How the KV cache quantises `v_t`, and V4's `g_j`.
     #[serde(skip)]
     pub cache_quantizer: Option<Quantizer>,
+    /// Whether that covers the RoPE channels too.
+    #[serde(skip)]
+    pub quantizes_rotated: bool,
 }
 
 impl CompressedAttention {
@@ -64,26 +75,24 @@ impl CompressedAttention {
         &self,
         layer: &Scope,
         x: &Tensor,
-        chunk: &Chunk,
+        chunk: &mut Chunk,
         state: &mut LayerState,
     ) -> Result<Tensor> {
         let at = layer.enter("attn");
         let tokens = x.dim(0)?;
         let rotation = self.rotary.at(layer, &chunk.positions)?;
 
-        let q_latent =
-            at.given("q_latent", learned_norm(&at, "q_norm", &at.linear("wq_a", x)?, self.epsilon)?)?;
-        let q = at.linear("wq_b", &q_latent)?.reshape((tokens, self.heads, ()))?;
-        let q = rotation.apply_to_last(
-            &at,
-            "q_rope",
-            &rms_norm(&at.enter("head_norm"), &q, None, self.epsilon)?,
-        )?;
+        let q_latent = self.query_latent(&at, x)?;
+        let mut q = at.linear("wq_b", &q_latent)?.reshape((tokens, self.heads, ()))?;
+        if self.normalizes_heads {
+            q = rms_norm(&at.enter("head_norm"), &q, None, self.epsilon)?;
+        }
+        let q = rotation.apply_to_last(&at, "q_rope", &q)?;
 
         let mut keys = chunk.cached(&mut state.entries, &self.window_entries(&at, x, &rotation)?)?;
         if chunk.followers.is_none() {
             state.entries.keep_last(self.window - 1)?;
-            self.compress(layer, x, &chunk.positions, state)?;
+            self.compress(layer, x, chunk, state)?;
         }
         let length = keys.dim(0)?;
         let mut visible =
@@ -111,7 +120,12 @@ impl CompressedAttention {
     pub fn fill_cache(&self, layer: &Scope, x: &Tensor, chunk: &Chunk, state: &mut LayerState) -> Result<()> {
         let rotation = self.rotary.at(layer, &chunk.positions)?;
         state.entries.append(&self.window_entries(&layer.enter("attn"), x, &rotation)?)?;
-        self.compress(layer, x, &chunk.positions, state)
+        self.compress(layer, x, chunk, state)
+    }
+
+    /// `c^Q`.
+    fn query_latent(&self, at: &Scope, x: &Tensor) -> Result<Tensor> {
+        at.given("q_latent", learned_norm(at, "q_norm", &at.linear("wq_a", x)?, self.epsilon)?)
     }
 
     /// `v_t` for each token.
@@ -121,8 +135,12 @@ impl CompressedAttention {
     }
 
     /// Caches the `g_j` that the tokens `x` complete, and the indexer's keys for them.
-    fn compress(&self, layer: &Scope, x: &Tensor, positions: &[usize], state: &mut LayerState) -> Result<()> {
+    fn compress(&self, layer: &Scope, x: &Tensor, chunk: &Chunk, state: &mut LayerState) -> Result<()> {
         let Some(compressor) = self.compressor(self.head_width) else { return Ok(()) };
+        if let Some(sharing) = &self.sharing {
+            return sharing.compress(layer, &compressor, self.indexer.as_ref(), chunk, state);
+        }
+        let positions = &chunk.positions;
         let at = layer.enter("attn.compressor");
         if let Some(new) = compressor.forward(&at, x, positions, &mut state.compressor)? {
             state.compressor.entries.append(&self.cached(&at, "cached", &new)?)?;
@@ -143,7 +161,7 @@ impl CompressedAttention {
         &self,
         layer: &Scope,
         inputs: &IndexerInputs,
-        chunk: &Chunk,
+        chunk: &mut Chunk,
         state: &LayerState,
     ) -> Result<Option<(Tensor, Tensor)>> {
         if self.ratio == 0 {
@@ -156,16 +174,52 @@ impl CompressedAttention {
             mask(chunk.positions.len(), count, |t, j| j < (chunk.index(t, length) + 1) / self.ratio)?;
         let mut visible = layer.enter("attn.compressor").given("visible", closed)?;
         if let Some(indexer) = &self.indexer {
-            let keys = state.index_compressor.entries.all();
-            visible = selection_mask(
-                &indexer.select_entries(&layer.enter("indexer"), inputs, keys, &visible)?,
-                count,
-            )?;
+            let chosen = match state.index_compressor.entries.all() {
+                Some(keys) => self.select(layer, indexer, inputs, chunk, keys, &visible)?,
+                None => layer.enter("indexer").choose(
+                    "ids",
+                    &visible,
+                    None,
+                    vec![Vec::new(); inputs.x.dim(0)?],
+                )?,
+            };
+            visible = selection_mask(&chosen, count)?;
+            chunk.selection = self.sharing.is_some().then_some(chosen);
+        } else if self.sharing.is_some() {
+            let chosen =
+                chunk.selection.as_ref().ok_or_else(|| Error::Msg("no earlier indexer has run".into()))?;
+            visible = layer.enter("attn").given("shared_selection", selection_mask(chosen, count)?)?;
         }
         Ok(own.entries.all().map(|entries| (entries.clone(), visible)))
     }
 
+    /// The indexer's top-k among the `visible` of its `keys`.
+    fn select(
+        &self,
+        layer: &Scope,
+        indexer: &Indexer,
+        inputs: &IndexerInputs,
+        chunk: &Chunk,
+        keys: &Tensor,
+        visible: &Tensor,
+    ) -> Result<Chosen> {
+        let at = layer.enter("indexer");
+        let own = indexer.rank_entries(&at, inputs, keys, visible)?;
+        let entries = keys.dim(0)?;
+        let candidates = self.sharing.as_ref().and_then(|sharing| sharing.candidates.as_ref());
+        let Some(candidates) = candidates.filter(|candidates| candidates.drops_any(entries)) else {
+            return indexer.select(&at, &own);
+        };
+        let (source, x) = (layer.of_layer(candidates.source), chunk.input_of(candidates.source)?);
+        let inputs = IndexerInputs { x, q_latent: &self.query_latent(&source.enter("attn"), x)?, ..*inputs };
+        let of_source = indexer.rank_entries(&source.enter("indexer"), &inputs, keys, visible)?;
+        candidates.select(&at, &own, &of_source, indexer.top_k)
+    }
+
     fn cached(&self, at: &Probe, leaf: &str, entries: &Tensor) -> Result<Tensor> {
+        if self.quantizes_rotated {
+            return at.given("cache_entries", quantized(at, leaf, entries.clone(), self.cache_quantizer)?);
+        }
         let (plain, rotated) = split(entries, self.head_width - self.rotary.width)?;
         at.given("cache_entries", join(&quantized(at, leaf, plain, self.cache_quantizer)?, &rotated)?)
     }

@@ -65,19 +65,13 @@ impl Compressor<'_> {
         let slots: Vec<usize> =
             (0..positions.len()).map(|token| (state.open_positions.len() + token) % m).collect();
         let logits = wide.add("logits", gates, &at.look_up("ape", &slots)?)?;
-        let pending = state.open.append(&Tensor::stack(&[values, logits], 1)?)?;
-        state.open_positions.extend(positions);
-
-        let blocks = state.open_positions.len() / m;
-        if blocks == 0 {
+        let Some((blocks, starts)) = state.complete_blocks(m, &values, &logits, positions)? else {
             return Ok(None);
-        }
-        let starts: Vec<usize> = state.open_positions.drain(..blocks * m).step_by(m).collect();
-        state.open.keep_last(state.open_positions.len())?;
+        };
 
         let mut pooled = Vec::new();
-        for block in 0..blocks {
-            let members = self.members(pending.narrow(0, block * m, m)?, &mut state.overlap)?;
+        for block in 0..starts.len() {
+            let members = self.members(blocks.get(block)?, &mut state.overlap)?;
             let [values, logits] = [0, 1].map(|part| members.get_on_dim(1, part)?.t()); // [e, members]
             let weights = softmax(&wide.enter("softmax"), &logits?, None)?.probabilities;
             pooled.push(wide.total("pooled", &wide.value("weighted", (weights * values?)?)?)?.t()?);

@@ -30,6 +30,8 @@ pub struct HyperConnections {
     pub epsilon: f64,
     /// The number of column steps in Sinkhorn.
     pub iterations: usize,
+    /// Whether they are [one step late](super::late_hyper).
+    pub is_late: bool,
 }
 
 /// The weights of one pre step, or of the head.
@@ -67,6 +69,16 @@ impl HyperWeights {
     }
 }
 
+/// What a sublayer computes from its streams.
+pub struct Coefficients {
+    /// `[T, n]`.
+    pub pre: Tensor,
+    /// `[T, n]`.
+    pub post: Tensor,
+    /// `C`: `[T, n, n]`.
+    pub comb: Tensor,
+}
+
 /// The outputs of the pre step.
 pub struct Read {
     /// `u`: `[T, d]`.
@@ -91,6 +103,18 @@ impl HyperConnections {
         streams: &Tensor,
         handed: Option<&Tensor>,
     ) -> Result<Read> {
+        let Coefficients { pre, post, comb } = self.coefficients(at, weights, streams, handed)?;
+        Ok(Read { mixed: Self::collapse(at, &pre, streams)?, post, comb })
+    }
+
+    /// The part of the pre step that does not read `u`.
+    pub fn coefficients(
+        &self,
+        at: &Probe,
+        weights: &HyperWeights,
+        streams: &Tensor,
+        handed: Option<&Tensor>,
+    ) -> Result<Coefficients> {
         let wide = at.wide();
         let n = self.streams;
         let mixes = self.mixes(&wide, weights, streams, handed)?;
@@ -100,7 +124,7 @@ impl HyperConnections {
         let comb_logits =
             weights.logits(&wide, "comb_logits", &mixes, 2, 2 * n, n * n)?.reshape(((), n, n))?;
         let comb = wide.given("comb", self.sinkhorn(&wide.enter("sinkhorn"), &comb_logits)?)?;
-        Ok(Read { mixed: self.collapse(at, weights, &mixes, streams)?, post, comb })
+        Ok(Coefficients { pre: self.pre_coefficients(&wide, weights, &mixes)?, post, comb })
     }
 
     /// The post step: the streams `[T, n, d]` after the sublayer's output `y`.
@@ -111,7 +135,8 @@ impl HyperConnections {
 
     /// The head: `[T, n, d]` to `[T, d]`.
     pub fn head(&self, at: &Probe, weights: &HyperWeights, streams: &Tensor) -> Result<Tensor> {
-        self.collapse(at, weights, &self.mixes(&at.wide(), weights, streams, None)?, streams)
+        let mixes = self.mixes(&at.wide(), weights, streams, None)?;
+        Self::collapse(at, &self.pre_coefficients(&at.wide(), weights, &mixes)?, streams)
     }
 
     /// Balances logits `[T, n, n]`. Columns come last and sum to about 1; rows need not have converged.
@@ -148,16 +173,13 @@ impl HyperConnections {
         at.value("mixes", projected.broadcast_mul(&factor)?)
     }
 
+    fn pre_coefficients(&self, at: &Probe, weights: &HyperWeights, mixes: &Tensor) -> Result<Tensor> {
+        let logits = weights.logits(at, "pre_logits", mixes, 0, 0, self.streams)?;
+        at.function("pre", &logits, |z| sigmoid(z) + self.epsilon)
+    }
+
     /// `Σ_i pre_i · X_i`.
-    fn collapse(
-        &self,
-        at: &Probe,
-        weights: &HyperWeights,
-        mixes: &Tensor,
-        streams: &Tensor,
-    ) -> Result<Tensor> {
-        let logits = weights.logits(&at.wide(), "pre_logits", mixes, 0, 0, self.streams)?;
-        let pre = at.wide().function("pre", &logits, |z| sigmoid(z) + self.epsilon)?;
+    pub fn collapse(at: &Probe, pre: &Tensor, streams: &Tensor) -> Result<Tensor> {
         at.product("mixed", &pre.unsqueeze(1)?, &streams.contiguous()?)?.squeeze(1)
     }
 }

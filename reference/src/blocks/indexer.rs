@@ -1,4 +1,4 @@
-//! The indexer of V3.2 and V4, which picks the `K` keys that a query attends to.
+//! The indexer of V3.2, V4 and V4.1, which picks the `K` keys that a query attends to.
 //!
 //! ```text
 //! q^I_h = Q(Had · Rot (W_Iq c^Q)_h),   γ = W_Iw x / sqrt(H_I · d_I)
@@ -6,6 +6,7 @@
 //!
 //! V3.2:   k^I_t = Q(Had · Rot LN(W_Ik x; w, b))        Rot: RoPE on the first d_r channels
 //! V4:     k^I_j = Q(Had · g_j)                         Rot: RoPE on the last; g_j is from its own compressor
+//! V4.1:   k^I_j is a shared one, and there is no Had
 //! ```
 
 use candle_core::{Result, Tensor};
@@ -64,7 +65,7 @@ impl Indexer {
         let rotation = inputs.rotation.with_layout(self.layout);
         let q = rotation.apply_to_first(at, "q_rope", &self.queries(at, inputs)?)?;
         let keys = chunk.cached(cache, &self.token_keys(at, inputs.x, &rotation)?)?;
-        self.select(at, inputs.x, q, &keys, &chunk_mask(chunk, keys.dim(0)?)?)
+        self.select(at, &self.rank(at, inputs.x, q, &keys, &chunk_mask(chunk, keys.dim(0)?)?)?)
     }
 
     /// V3.2: `k^I_t` for each token of `x`.
@@ -74,23 +75,25 @@ impl Indexer {
         self.encode(at, "k", k.squeeze(1)?)
     }
 
-    /// V4: `S_t` among the encoded entries `keys` that `mask` leaves visible.
-    pub fn select_entries(
+    /// V4 and V4.1: `I` for the encoded entries `keys`, with `-∞` where `mask` has it.
+    pub fn rank_entries(
         &self,
         at: &Scope,
         inputs: &IndexerInputs,
-        keys: Option<&Tensor>,
+        keys: &Tensor,
         mask: &Tensor,
-    ) -> Result<Vec<Vec<usize>>> {
-        let Some(keys) = keys else {
-            return at.choose("ids", mask, None, vec![Vec::new(); inputs.x.dim(0)?]);
-        };
+    ) -> Result<Tensor> {
         let q = inputs.rotation.with_layout(self.layout).apply_to_last(
             at,
             "q_rope",
             &self.queries(at, inputs)?,
         )?;
-        self.select(at, inputs.x, q, keys, mask)
+        self.rank(at, inputs.x, q, keys, mask)
+    }
+
+    /// `S_t`, from the masked scores `[T, S]`.
+    pub fn select(&self, at: &Probe, ranking: &Tensor) -> Result<Vec<Vec<usize>>> {
+        at.choose("ids", ranking, None, top_k_rows(ranking, self.top_k)?)
     }
 
     /// `Q(Had · x)`.
@@ -103,22 +106,13 @@ impl Indexer {
         at.linear("wq_b", inputs.q_latent)?.reshape(((), self.heads, self.width))
     }
 
-    fn select(
-        &self,
-        at: &Scope,
-        x: &Tensor,
-        q: Tensor,
-        keys: &Tensor,
-        mask: &Tensor,
-    ) -> Result<Vec<Vec<usize>>> {
+    fn rank(&self, at: &Scope, x: &Tensor, q: Tensor, keys: &Tensor, mask: &Tensor) -> Result<Tensor> {
         let q = self.encode(at, "q", q)?;
         let gamma = (at.linear("weights_proj", x)? / ((self.heads * self.width) as f64).sqrt())?;
         let blocks = (x.dim(0)? * self.heads * keys.dim(0)?).div_ceil(BLOCK_DOTS);
         let block = |(q, gamma): (Tensor, Tensor)| index_scores(at, &q, gamma, keys);
         let scores = q.chunk(blocks, 0)?.into_iter().zip(gamma.chunk(blocks, 0)?).map(block);
-        let ranking =
-            (Tensor::cat(&scores.collect::<Result<Vec<_>>>()?, 0)? + at.given("mask", mask.clone())?)?;
-        at.choose("ids", &ranking, None, top_k_rows(&ranking, self.top_k)?)
+        Tensor::cat(&scores.collect::<Result<Vec<_>>>()?, 0)? + at.given("mask", mask.clone())?
     }
 }
 

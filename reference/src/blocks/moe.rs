@@ -4,7 +4,8 @@
 //! MoE(x) = Σ_{e ∈ S} w_e · FFN_e(x) + FFN_shared(x)          S and w from the router's logits W_r x
 //! ```
 //!
-//! V4's first layers take `S` from a table of token ids, and still weight it by the scores.
+//! V4's first layers take `S` from a table of token ids, and still weight it by the scores. In V4.1 the
+//! tokens of an image rank the experts with a bias of their own.
 
 use std::collections::BTreeMap;
 
@@ -32,6 +33,8 @@ pub struct Experts {
     pub biased: bool,
     /// Whether the layer uses hash routing, in which the token id picks the experts.
     pub hashed: bool,
+    /// The id of the tokens that take `bias_vl` as their correction bias.
+    pub image_token: Option<usize>,
     /// The SwiGLU limit of every expert, shared ones too.
     pub limit: Option<f64>,
 }
@@ -76,10 +79,25 @@ impl Experts {
         let chosen = if self.hashed {
             self.look_up_experts(at, tokens)?
         } else {
-            self.router.select(at, &scores, self.biased.then(|| at.weight("bias")).transpose()?.as_ref())?
+            self.router.select(
+                at,
+                &scores,
+                self.biased.then(|| self.bias(at, tokens)).transpose()?.as_ref(),
+            )?
         };
         let weights = self.router.weights(at, &scores, &chosen)?;
         Ok((chosen, weights))
+    }
+
+    /// The correction bias: `[E]`, or `[T, E]` if some of the tokens are of an image.
+    fn bias(&self, at: &Scope, tokens: &[usize]) -> Result<Tensor> {
+        let of_text = at.weight("bias")?;
+        let Some(image) = self.image_token.filter(|image| tokens.contains(image)) else { return Ok(of_text) };
+        let of_images = at.weight("bias_vl")?;
+        Tensor::stack(
+            &Vec::from_iter(tokens.iter().map(|&id| if id == image { &of_images } else { &of_text })),
+            0,
+        )
     }
 
     /// Looks `S` up in the table, and probes it as a top-k selection in which only those experts are eligible.

@@ -6,7 +6,7 @@ use super::{Defaults, Profile, Quantization};
 use crate::Family;
 
 /// Every profile.
-pub const PROFILES: [&Profile; 12] = [
+pub const PROFILES: [&Profile; 14] = [
     &DEEPSEEK,
     &DEEPSEEK_HF,
     &TRANSFORMERS,
@@ -16,12 +16,15 @@ pub const PROFILES: [&Profile; 12] = [
     &VLLM_DSA,
     &SGLANG,
     &MISTRAL_RS,
+    &MLX,
+    &LLAMA_CPP,
     &XLLM,
     &VLLM_MLU,
     &GENERIC,
 ];
 
-const ALL: &[Family] = &[Family::V1, Family::V2, Family::V3, Family::V32, Family::V4];
+const ALL: &[Family] = &[Family::V1, Family::V2, Family::V3, Family::V32, Family::V4, Family::V41];
+const UP_TO_V4: &[Family] = &[Family::V1, Family::V2, Family::V3, Family::V32, Family::V4];
 const LATENT: &[Family] = &[Family::V2, Family::V3, Family::V32];
 
 const FP8_BY_128: Option<Quantizer> = Some(Quantizer::fp8(128, ScaleRule::PowerOfTwo));
@@ -39,9 +42,10 @@ const PLAIN: Profile = Profile {
     always_groups: false,
     always_normalizes: &[],
     normalizes_or_scales: &[],
-    blanks_first_embedding: false,
+    blanks_first_embedding: None,
     latents: Quantization::NONE,
     entries: Quantization::NONE,
+    rounded: Quantization::V41,
     needs_both_mscales: false,
     unit_factor_unscales: false,
     defaults: &[],
@@ -76,15 +80,20 @@ const PUBLISHED_HEADS: Defaults = Defaults {
     ],
 };
 
-/// The `inference/` code that DeepSeek publishes with V3, V3.2 and V4. The profile comes from reading it.
+/// The `inference/` code that DeepSeek publishes with V3, V3.2, V4 and V4.1. The profile comes from reading it.
 pub const DEEPSEEK: Profile = Profile {
     name: "deepseek",
     narrow_router: &[Family::V2, Family::V3],
     narrow_values: &["head_norm.squares", "head_norm.norm_factor"],
     always_groups: true,
-    always_normalizes: ALL,
-    latents: Quantization { hadamard: true, indexer: FP8_BY_128, cache: FP8_BY_128 },
-    entries: Quantization { hadamard: true, indexer: Some(Quantizer::fp4()), cache: FP8_BY_64 },
+    always_normalizes: UP_TO_V4,
+    latents: Quantization { hadamard: true, indexer: FP8_BY_128, cache: FP8_BY_128, shared_entries: None },
+    entries: Quantization {
+        hadamard: true,
+        indexer: Some(Quantizer::fp4()),
+        cache: FP8_BY_64,
+        shared_entries: None,
+    },
     defaults: &[V2_LITE, PUBLISHED_HEADS, Defaults { families: LATENT, keys: &[("mscale", "1")] }],
     ..PLAIN
 };
@@ -105,6 +114,7 @@ pub const TRANSFORMERS: Profile = Profile {
     narrow_router: &[Family::V4],
     latent_epsilon: Some(1e-6),
     always_normalizes: &[Family::V4],
+    blanks_first_embedding: Some(false),
     needs_both_mscales: true,
     defaults: &[
         PUBLISHED_HEADS,
@@ -161,10 +171,10 @@ pub const VLLM_0_15: Profile = Profile {
     was_run: true,
     narrow_router: &[Family::V1, Family::V2, Family::V3, Family::V32],
     scales_fp16: true,
-    blanks_first_embedding: true,
+    blanks_first_embedding: Some(true),
     always_groups: true,
-    latents: Quantization { hadamard: false, indexer: FP8_BY_128, cache: None },
-    entries: Quantization { hadamard: false, indexer: FP8_BY_128, cache: FP8_BY_64 },
+    latents: Quantization { hadamard: false, indexer: FP8_BY_128, ..Quantization::NONE },
+    entries: Quantization { hadamard: false, indexer: FP8_BY_128, cache: FP8_BY_64, shared_entries: None },
     defaults: &[Defaults { families: ALL, keys: &[("q_lora_rank", "0"), ("routed_scaling_factor", "1")] }],
     ..PLAIN
 };
@@ -178,7 +188,7 @@ pub const VLLM_DSA: Profile = Profile { name: "vllm-dsa", was_run: false, scales
 /// SGLang. What it quantises comes from reading its source, and it may round wherever an unknown engine may.
 pub const SGLANG: Profile = Profile {
     name: "sglang",
-    latents: Quantization { hadamard: true, indexer: FP8_BY_128, cache: None },
+    latents: Quantization { hadamard: true, indexer: FP8_BY_128, ..Quantization::NONE },
     ..GENERIC
 };
 
@@ -194,6 +204,12 @@ pub const MISTRAL_RS: Profile = Profile {
     }],
     ..PLAIN
 };
+
+/// mlx-lm. Only its V4.1 was run, so it may round wherever an unknown engine may, but for V4.1's router.
+pub const MLX: Profile = Profile { name: "mlx", was_run: true, narrow_router: UP_TO_V4, ..GENERIC };
+
+/// llama.cpp, of which the same holds. It leaves out the rounding of V4.1's caches.
+pub const LLAMA_CPP: Profile = Profile { name: "llama.cpp", rounded: Quantization::NONE, ..MLX };
 
 /// xLLM on Cambricon's MLUs. The profile comes from reading its source.
 pub const XLLM: Profile = Profile {
@@ -219,7 +235,8 @@ pub const VLLM_MLU: Profile = Profile { name: "vllm-mlu", entries: HADAMARD_ONLY
 
 /// An unknown engine, which may round to the model's type any value that some correct engine does.
 ///
-/// It may not round the correction bias, since that changes the selected experts, and it quantises nothing.
+/// It may not round the correction bias, since that changes the selected experts, and it quantises only what
+/// is part of the model.
 pub const GENERIC: Profile = Profile {
     name: "generic",
     narrow_router: ALL,
@@ -242,6 +259,9 @@ pub const GENERIC: Profile = Profile {
     ..PLAIN
 };
 
+/// The reference itself, as `record` runs it. It quantises nothing, so that its traces set the tightest budgets.
+pub const UNROUNDED: Profile = Profile { rounded: Quantization::NONE, ..GENERIC };
+
 impl Profile {
     /// The profile of an engine in any common spelling, with or without a version: `HF`, `mistral.rs`, `vllm==0.9.0`.
     pub fn named(engine: &str) -> Option<&'static Self> {
@@ -262,6 +282,8 @@ impl Profile {
             "vllmdsa" => &VLLM_DSA,
             "sglang" => &SGLANG,
             "mistralrs" => &MISTRAL_RS,
+            "mlx" | "mlxlm" => &MLX,
+            "llamacpp" | "llamacpppython" => &LLAMA_CPP,
             "xllm" => &XLLM,
             "vllmmlu" => &VLLM_MLU,
             "generic" => &GENERIC,

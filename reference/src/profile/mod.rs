@@ -2,7 +2,7 @@
 
 mod engines;
 
-use dsconform_tensor::{DType, Quantizer};
+use dsconform_tensor::{DType, Quantizer, ScaleRule};
 
 pub use engines::*;
 
@@ -32,12 +32,14 @@ pub struct Profile {
     pub always_normalizes: &'static [Family],
     /// The families in which routing weights are either normalised or scaled, never both.
     pub normalizes_or_scales: &'static [Family],
-    /// Whether V4's prediction module takes the embedding at position 0 as zero, as V3's does.
-    pub blanks_first_embedding: bool,
+    /// Whether its MTP modules take the embedding at position 0 as zero, if that is the same in every family.
+    pub blanks_first_embedding: Option<bool>,
     /// What it quantises in a family with [`KvCache::QuantizedLatents`].
     pub latents: Quantization,
     /// What it quantises in a family with [`KvCache::QuantizedEntries`].
     pub entries: Quantization,
+    /// What it quantises in a family with [`KvCache::RoundedEntries`].
+    pub rounded: Quantization,
     /// Whether YaRN's amplitude is `G(1)` unless both mscale keys are given and neither is 0.
     pub needs_both_mscales: bool,
     /// Whether `attention_factor = 1` also takes `G²` out of the softmax scale.
@@ -53,8 +55,10 @@ pub struct Quantization {
     pub hadamard: bool,
     /// How they are quantised.
     pub indexer: Option<Quantizer>,
-    /// How the KV cache's NoPE channels are quantised.
+    /// How the KV cache is quantised. Before V4.1, that leaves out the RoPE channels.
     pub cache: Option<Quantizer>,
+    /// How V4.1's compressed KV entries are.
+    pub shared_entries: Option<Quantizer>,
 }
 
 /// Config keys in the hub's spelling, each with its value as JSON. YaRN's keys start with `rope.`.
@@ -88,13 +92,15 @@ impl Profile {
             KvCache::Unquantized => Quantization::NONE,
             KvCache::QuantizedLatents => self.latents,
             KvCache::QuantizedEntries => self.entries,
+            KvCache::RoundedEntries => self.rounded,
         }
     }
 
     /// The model that this engine computes from `settings` in `dtype`.
     pub fn adapt(&self, settings: &ModelSettings, dtype: DType) -> ModelSettings {
         let mut adapted = settings.clone();
-        adapted.blanks_first_embedding |= self.blanks_first_embedding;
+        adapted.blanks_first_embedding =
+            self.blanks_first_embedding.unwrap_or(settings.blanks_first_embedding);
         let mut routed_scale = 1.0;
         for layer in adapted.all_layers_mut() {
             if let (Attention::Latent(mla), Some(epsilon)) = (&mut layer.attention, self.latent_epsilon) {
@@ -128,7 +134,14 @@ impl Profile {
 
 impl Quantization {
     /// Nothing is quantised.
-    pub const NONE: Self = Self { hadamard: false, indexer: None, cache: None };
+    pub const NONE: Self = Self { hadamard: false, indexer: None, cache: None, shared_entries: None };
+    /// The rounding that V4.1 was trained with.
+    pub const V41: Self = Self {
+        hadamard: false,
+        indexer: Some(Quantizer::fp4()),
+        cache: Some(Quantizer::fp8(32, ScaleRule::PowerOfTwo)),
+        shared_entries: Some(Quantizer::fp4_by_16()),
+    };
 
     /// Makes every layer of `settings` quantise in this way, and in no other.
     pub fn apply(&self, settings: &mut ModelSettings) {
@@ -141,7 +154,10 @@ impl Quantization {
             match &mut layer.attention {
                 Attention::MultiHead(_) => {}
                 Attention::Latent(attention) => attention.cache_quantizer = self.cache,
-                Attention::Compressed(attention) => attention.cache_quantizer = self.cache,
+                Attention::Compressed(attention) => {
+                    attention.cache_quantizer = self.cache;
+                    attention.sharing.iter_mut().for_each(|sharing| sharing.quantizer = self.shared_entries);
+                }
             }
         }
     }

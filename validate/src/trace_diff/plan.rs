@@ -59,7 +59,7 @@ fn main_stage(name: &str) -> Option<Stage<'_>> {
 
 /// The depth of `name` in a model of `layers`, its rank among the stages at that depth, and its role.
 fn place(name: &str, layers: usize) -> ((usize, usize), Role) {
-    let Some(Stage { owner, part, kind, .. }) = main_stage(name) else {
+    let Some(Stage { owner, part, block, kind, .. }) = main_stage(name) else {
         // A prediction module is one more layer.
         return ((2 * layers + 2, 0), Role::Detail);
     };
@@ -70,7 +70,8 @@ fn place(name: &str, layers: usize) -> ((usize, usize), Role) {
     };
     match kind {
         Kind::Embedding => ((0, 0), Role::Boundary),
-        Kind::SublayerInput => ((before, 4), Role::Boundary),
+        Kind::Stream if block == Block::Engram => ((before, 4), Role::Boundary),
+        Kind::SublayerInput => ((before, 5), Role::Boundary),
         Kind::Ids => ((before + 1, 0), Role::Selection),
         Kind::SublayerOutput => ((before + 1, 2), Role::Boundary),
         Kind::Stream => ((before + 1, 3), Role::Boundary),

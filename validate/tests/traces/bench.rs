@@ -110,7 +110,7 @@ impl Bench {
         observer: &dyn Fn(Event) -> ControlFlow<()>,
     ) -> anyhow::Result<TensorFile> {
         let prompt = Prompt::Ids((0..tokens).map(|token| token * 7 % 48).collect());
-        record(&self.checkpoint(), &prompt, &self.path(name), &self.job(observer))?;
+        record(&self.checkpoint(), &prompt, 0, &self.path(name), &self.job(observer))?;
         Ok(TensorFile::read(&self.path(name))?)
     }
 

@@ -7,7 +7,9 @@ use super::{Bf16Unit, Matrix, Pair, Product, Upcoming};
 use crate::cpu::InstructionSet;
 
 fn units() -> impl Iterator<Item = &'static dyn Bf16Unit> {
-    InstructionSet::available().filter_map(InstructionSet::bf16_unit)
+    InstructionSet::available()
+        .filter_map(InstructionSet::bf16_unit)
+        .inspect(|unit| println!("testing {}", unit.name()))
 }
 
 /// Small integers, whose sums are exact in any order.

@@ -1,0 +1,90 @@
+//! V4.1's compressed KV entries and indexer keys. Only a *source* layer has their weights, and the layers after it
+//! attend to its entries. Below, `x` is the normalised input of the source.
+//!
+//! ```text
+//! m = 1:   c_j = N(W_kv x_j; w)
+//! m > 1:   c_j = N(Σ_{t in block j} softmax(W_gate x_t) ⊙ W_kv x_t; w)        one softmax for each channel
+//! g_j = Q(T_{jm} c_j),   k^I_j = Q^I(T_{jm} N(W_Ik c_j; w_k))                 T: RoPE on the last d_r
+//! ```
+//!
+//! Engines store the entries once. Here each layer computes them again, so that its caches depend on no other's.
+
+use candle_core::{Result, Tensor};
+use dsconform_tensor::Quantizer;
+use serde::Serialize;
+
+use super::candidates::Candidates;
+use super::compressor::Compressor;
+use super::indexer::Indexer;
+use super::norm::learned_norm;
+use super::quantize::quantized;
+use super::softmax::softmax;
+use crate::{Chunk, CompressorState, LayerState, Scope};
+
+/// Where a V4.1 layer's compressed KV entries come from.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct SharedEntries {
+    /// The latest of the config's `kv_source_layer_ids`, which may be this layer.
+    pub source: usize,
+    /// The blocks to which this layer's indexer is confined.
+    pub candidates: Option<Candidates>,
+    /// `Q`.
+    #[serde(skip)]
+    pub quantizer: Option<Quantizer>,
+}
+
+impl SharedEntries {
+    /// Caches the `g_j` that `chunk` completes, and their keys if this layer has an `indexer`.
+    pub fn compress(
+        &self,
+        layer: &Scope,
+        compressor: &Compressor,
+        indexer: Option<&Indexer>,
+        chunk: &Chunk,
+        state: &mut LayerState,
+    ) -> Result<()> {
+        let source = layer.of_layer(self.source);
+        let at = source.enter("attn.compressor");
+        let x = chunk.input_of(self.source)?;
+        let Some((pooled, starts)) = pool(&at, compressor.ratio, x, &chunk.positions, &mut state.compressor)?
+        else {
+            return Ok(());
+        };
+        let latents = at.given("latents", learned_norm(&at, "norm", &pooled, compressor.epsilon)?)?;
+        let rotation = compressor.rotary.at(&at, &starts)?;
+        let rotated =
+            |at: &Scope, leaf, x: &Tensor| rotation.apply_to_last(at, leaf, &x.unsqueeze(1)?)?.squeeze(1);
+
+        let entries = at.given("entries", rotated(&at, "rotated", &latents)?)?;
+        let entries = at.given("cache_entries", quantized(&at, "cached", entries, self.quantizer)?)?;
+        state.compressor.entries.append(&entries)?;
+
+        let Some(indexer) = indexer else { return Ok(()) };
+        let at = source.enter("indexer");
+        let keys = learned_norm(&at, "k_norm", &at.linear("wk", &latents)?, compressor.epsilon)?;
+        let keys = indexer.encode(&at, "k", rotated(&at, "k_rope", &keys)?)?;
+        state.index_compressor.entries.append(&keys).map(drop)
+    }
+}
+
+/// The argument of `N` in `c_j`, and the position `jm`, for the blocks that the tokens `x` complete.
+fn pool(
+    at: &Scope,
+    m: usize,
+    x: &Tensor,
+    positions: &[usize],
+    state: &mut CompressorState,
+) -> Result<Option<(Tensor, Vec<usize>)>> {
+    if m == 1 {
+        return Ok(Some((at.linear("wkv", x)?, positions.to_vec())));
+    }
+    let wide = at.wide();
+    let (values, logits) = (wide.linear("wkv", x)?, wide.linear("wgate", x)?);
+    let Some((blocks, starts)) = state.complete_blocks(m, &values, &logits, positions)? else {
+        return Ok(None);
+    };
+    let [values, logits] = [0, 1].map(|part| blocks.get_on_dim(2, part)?.t()?.contiguous()); // [blocks, e, m]
+    let weights = softmax(&wide.enter("softmax"), &logits?, None)?.probabilities;
+    let pooled = wide.total("pooled", &wide.value("weighted", (weights * values?)?)?)?;
+    Ok(Some((at.value("narrowed", pooled.squeeze(2)?)?, starts)))
+}
