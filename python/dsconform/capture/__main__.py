@@ -1,4 +1,4 @@
-"""Traces a model in transformers, vLLM or SGLang, through a chunked prefill and teacher-forced decode steps."""
+"""Traces a model in transformers, vLLM, SGLang or mlx-lm, through a chunked prefill and forced decode steps."""
 
 import argparse
 import json
@@ -10,14 +10,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from dsconform.capture.plan import CaptureError, Encoder, Plan, indexer_keys, long_chunk, standard_sequences
+from dsconform.capture.plan import TRACE, CaptureError, Encoder, Plan, indexer_keys, long_chunk, standard_sequences
 
 _EXAMPLES = """examples:
   dsconform-capture ./model --engine vllm --ranks 8 -o capture
   dsconform-capture ./model --engine transformers --set dtype=float32 -o capture
   dsconform validate ./model --golden capture"""
-_CHUNKS = {"transformers": 32, "vllm": 32, "sglang": 64}
+_CHUNKS = {"transformers": 32, "vllm": 32, "sglang": 64, "mlx": 32}
 """The default chunk in each engine. SGLang's must be whole pages, and it forces pages of 64 for V3.2."""
+_UNBATCHED = ("transformers", "mlx")
+"""These run one sequence at a time, so no budget would make two share a step."""
 _FOLDER = "DSCONFORM_CAPTURE_FOLDER"
 """Set for the processes of a capture in transformers on several ranks."""
 
@@ -45,7 +47,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", help="a folder or a hub id")
     add("--engine", required=True, choices=list(_CHUNKS))
-    add("-o", "--output", required=True, type=Path, metavar="DIR", help="a new folder")
+    add(
+        "-o", "--output", required=True, type=Path, metavar="DIR", help="a new folder, or with --draft-steps a new file"
+    )
     add("--ranks", type=_positive, default=1, metavar="N", help="tensor-parallel processes (default: 1)")
     prompts = parser.add_mutually_exclusive_group().add_argument
     prompts(
@@ -56,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     prompts("--prompt", action="append", metavar="TEXT", help="in place of the standard ones; its end is decoded")
     add("--chunk", type=_positive, metavar="N", help="the most tokens in a prefill step (default: 32; 64 in SGLang)")
     add("--decode-steps", type=_positive, default=16, metavar="N", help="for each sequence (default: 16)")
+    add("--draft-steps", type=_positive, default=0, metavar="N", help="chain N steps of MTP (transformers only)")
     add("--set", type=_option, action="append", default=[], metavar="KEY=VALUE", help="an argument of the engine")
     return parser
 
@@ -64,6 +69,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     import transformers
 
     config, _ = transformers.PretrainedConfig.get_config_dict(arguments.model)
+    config |= config.get("text_config") or {}
     encode, steps = (
         _encoder(arguments.model, dict(arguments.set).get("trust_remote_code", False)),
         arguments.decode_steps,
@@ -74,20 +80,19 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         is_long = bool(config.get("index_topk")) if arguments.long is None else arguments.long
         sequences = standard_sequences(config, encode, steps, is_long)
         keys = indexer_keys(config) if is_long else None
-        # transformers runs one sequence at a time, so no budget would make two share a step.
-        if keys is not None and arguments.engine != "transformers":
+        if keys is not None and arguments.engine not in _UNBATCHED:
             chunk = arguments.chunk or long_chunk(keys)
             if chunk <= keys:
                 raise CaptureError(
                     f"with --chunk {chunk}, two long prompts cannot share a step; use {long_chunk(keys)}"
                 )
-        return Plan(sequences, chunk, steps, keys)
+        return Plan(sequences, chunk, steps, keys, arguments.draft_steps)
     if encode is None:
         raise CaptureError(f"{arguments.model} has no tokenizer, which --prompt needs")
     sequences = [encode(prompt) for prompt in arguments.prompt]
     if min(map(len, sequences)) <= steps:
         raise CaptureError(f"each prompt needs more than {steps} tokens, since so many are decoded; see --decode-steps")
-    return Plan(sequences, chunk, steps)
+    return Plan(sequences, chunk, steps, draft_steps=arguments.draft_steps)
 
 
 def _encoder(model: str, trust_remote_code: bool) -> Encoder | None:
@@ -116,6 +121,8 @@ def _capture(arguments: argparse.Namespace) -> None:
     output = arguments.output.absolute()
     if output.exists():
         raise CaptureError(f"{arguments.output} exists already")
+    if arguments.draft_steps and (arguments.engine, arguments.ranks) != ("transformers", 1):
+        raise CaptureError("--draft-steps needs --engine transformers, on one rank")
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as scratch:
         folder = Path(scratch, "capture")
@@ -123,7 +130,7 @@ def _capture(arguments: argparse.Namespace) -> None:
         _run(arguments, folder)
         if not any(folder.glob("rank0/step*")):
             raise CaptureError("the engine ran no hook, so nothing was captured")
-        folder.rename(output)
+        (folder / TRACE if arguments.draft_steps else folder).rename(output)
     print(f"Captured. Next: dsconform validate {arguments.model} --golden {arguments.output}")
 
 

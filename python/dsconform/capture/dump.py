@@ -18,6 +18,12 @@ def first(result: Any) -> Any:
     return result[0] if isinstance(result, tuple | list) else result
 
 
+def chosen_experts(result: Any) -> Any:
+    """The one tensor of integers among a router's results. Its index differs between releases."""
+    parts = result if isinstance(result, tuple) else ()
+    return next((part for part in parts if isinstance(part, torch.Tensor) and not part.is_floating_point()), None)
+
+
 def leading(args: tuple[Any, ...], _keywords: dict[str, Any]) -> Any:
     """A module's first argument."""
     return args[0]
@@ -75,6 +81,13 @@ class Dump:
         if hasattr(attention, "o_proj") and hasattr(attention, "v_head_dim"):
             width = attention.v_head_dim
             self.input(prefix + "attn.heads", attention.o_proj, lambda args, _: _by_head(args[0], width), optional=True)
+
+    def tokens(self, plan: Plan, index: int, positions: range) -> None:
+        """Says that this step computes these `positions` of one sequence."""
+        ids = torch.tensor([plan.sequences[index][positions.start : positions.stop]])
+        self.add("input_ids", ids)
+        self.add("positions", torch.tensor([positions]))
+        self.add("sequence_ids", torch.full_like(ids, index))
 
     def end_step(self) -> None:
         """Writes what has been added since the last step."""

@@ -4,20 +4,24 @@ import inspect
 import os
 from functools import partial
 from importlib import import_module
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from dsconform.capture.dump import Dump
+from dsconform.capture import drafts
+from dsconform.capture.dump import Dump, chosen_experts
 from dsconform.capture.plan import Plan
 
 
 def capture(model: str, plan: Plan, folder: Path, ranks: int, options: dict[str, Any]) -> None:
     """Loads the model and traces it. With several `ranks`, this is one process of those that torchrun starts."""
-    trace(load(model, ranks, options), plan, folder)
+    network = load(model, ranks, options)
+    drafter = drafts.load(network, plan.draft_steps) if plan.draft_steps else None
+    trace(network, plan, folder)
+    if drafter is not None:
+        drafts.write_trace(drafter, folder)
 
 
 def load(model: str, ranks: int, options: dict[str, Any]) -> Any:
@@ -37,19 +41,14 @@ def trace(network: Any, plan: Plan, folder: Path) -> None:
     _watch(dump, network)
     cache_key = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
     caches: list[Any] = [None] * len(plan.sequences)
-    for turn in zip_longest(*(plan.pieces(index) for index in range(len(caches)))):
-        for index, positions in enumerate(turn):
-            if positions is None:
-                continue
-            ids = torch.tensor([plan.sequences[index][positions.start : positions.stop]], device=network.device)
-            with torch.no_grad():
-                output = network(input_ids=ids, use_cache=True, **{cache_key: caches[index]})
-            caches[index] = getattr(output, cache_key)
-            dump.add("input_ids", ids)
-            dump.add("positions", torch.tensor([positions]))
-            dump.add("sequence_ids", torch.full_like(ids, index))
-            dump.add("logits", output.logits[:, -1:])
-            dump.end_step()
+    for index, positions in plan.turns():
+        ids = torch.tensor([plan.sequences[index][positions.start : positions.stop]], device=network.device)
+        with torch.no_grad():
+            output = network(input_ids=ids, use_cache=True, **{cache_key: caches[index]})
+        caches[index] = getattr(output, cache_key)
+        dump.tokens(plan, index, positions)
+        dump.add("logits", output.logits[:, -1:])
+        dump.end_step()
     dump.unhook()
 
 
@@ -65,16 +64,10 @@ def _watch(dump: Dump, network: Any) -> None:
         dump.output(prefix + "ffn_out", layer.mlp)
         dump.output(prefix + "out", layer)
         if hasattr(layer.mlp, "gate"):
-            dump.output(prefix + "router.ids", layer.mlp.gate, _chosen, optional=True)
+            dump.output(prefix + "router.ids", layer.mlp.gate, chosen_experts, optional=True)
         for name, module in layer.named_modules():
             if name.endswith(".indexer"):
                 dump.output(prefix + "indexer.ids", module, partial(_padded, network.config.index_topk), optional=True)
-
-
-def _chosen(result: Any) -> Any:
-    """The one tensor of integers among a router's results. Its index differs between releases."""
-    parts = result if isinstance(result, tuple) else ()
-    return next((part for part in parts if isinstance(part, torch.Tensor) and not part.is_floating_point()), None)
 
 
 def _padded(width: int, ids: torch.Tensor) -> torch.Tensor:

@@ -6,12 +6,15 @@ import random
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib.resources import files
+from itertools import zip_longest
 from typing import Any
 
 Encoder = Callable[[str], list[int]]
 
 STANDARD = (("prose.txt", 21), ("mixed.txt", 70))
 """The text of each standard prompt, and the tokens in its prefill. Neither is a multiple of a page or a chunk."""
+TRACE = "trace.safetensors"
+"""What a capture with draft steps leaves in its folder."""
 _SELECTING_TOKENS = 67
 """At least so many tokens of each long prompt see more keys than the indexer keeps."""
 _LARGEST_PAGE = 128
@@ -34,6 +37,8 @@ class Plan:
     decode_steps: int
     indexer_keys: int | None = None
     """For a long plan, the most tokens that a sequence can have before the indexer drops some."""
+    draft_steps: int = 0
+    """How many chained steps of multi-token prediction follow the main model."""
 
     def rounds(self) -> list[list[int]]:
         """The sequences to submit together. Short prompts go alone, since engines have a dense prefill for them."""
@@ -50,6 +55,11 @@ class Plan:
         prefill, length = len(self.prompt(index)), len(self.sequences[index])
         starts = [*range(0, prefill, self.chunk), *range(prefill, length)]
         return [range(start, end) for start, end in zip(starts, [*starts[1:], length], strict=True)]
+
+    def turns(self) -> list[tuple[int, range]]:
+        """Each forward call's sequence and positions, in an engine where the sequences take turns."""
+        rounds = zip_longest(*map(self.pieces, range(len(self.sequences))))
+        return [(index, positions) for turn in rounds for index, positions in enumerate(turn) if positions is not None]
 
     @property
     def tokens(self) -> int:
@@ -70,8 +80,18 @@ def indexer_keys(config: dict[str, Any]) -> int | None:
     """The most tokens that a sequence can have before the indexer drops some, if the model has one."""
     if not config.get("index_topk"):
         return None
+    if "v41" in config["model_type"]:
+        return _shared_indexer_keys(config)
     # V4's indexer selects among compressed KV entries of four tokens each.
     return int(config["index_topk"]) * (4 if "v4" in config["model_type"] else 1)
+
+
+def _shared_indexer_keys(config: dict[str, Any]) -> int:
+    """V4.1 selects in two levels. The first shows only once a fifth of the candidate blocks are dropped."""
+    ratios, source = config["compress_ratios"], config.get("candidate_source_layer_id", -1)
+    blocks = math.ceil(1.25 * config.get("candidate_topk_blocks", 0)) if source >= 0 else 0
+    candidates = blocks * config.get("candidate_block_size", 0) * ratios[source]
+    return int(max(config["index_topk"] * max(ratios), candidates))
 
 
 def long_chunk(keys: int) -> int:
