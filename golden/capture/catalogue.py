@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import bugs
 import models
 from cross_check import Bug, Check, agrees, shows_changed_epsilon, survives_overflow
-from environments import MISTRAL_RS, TRANSFORMERS, VLLM_0_9, VLLM_0_15, VLLM_0_35, Environment
+from environments import LLAMA_CPP, MISTRAL_RS, MLX, TRANSFORMERS, VLLM_0_9, VLLM_0_15, VLLM_0_35, Environment
 from tiny_model import TinyModel
 
 TRANSFORMERS_DRIVER = "engines.transformers_models"
@@ -50,7 +50,8 @@ SUITES: dict[Environment, dict[str, list[Golden]]] = {
         TRANSFORMERS_DRIVER: [
             *_unwitnessed(models.V2_LITE, models.V2, models.V3, models.V32, dtypes=("float32", "bfloat16", "float16")),
             *_unwitnessed(models.V3_HALF_SPLIT, models.V3_PUBLISHED, models.V3_384_EXPERTS, models.V3_TIED),
-            *_unwitnessed(models.MISTRAL, models.GLM),
+            *_unwitnessed(models.MISTRAL, models.GLM, models.GLM_LITE, models.SARVAM, models.YOUTU),
+            *_unwitnessed(models.V3_DRAFTS),
             *_unwitnessed(models.V4, dtypes=("float32", "bfloat16", "float16")),
             *_unwitnessed(models.V4_COMPRESSED, dtypes=("float32", "bfloat16")),  # Its compressor fails in float16.
         ]
@@ -83,6 +84,8 @@ SUITES: dict[Environment, dict[str, list[Golden]]] = {
         "engines.vllm_hyper_connections": [Golden(models.V4, "bfloat16")],
         "engines.vllm_v4": [Golden(models.V4_PUBLISHED_HEADS), Golden(models.V4_MTP)],
     },
+    MLX: {"engines.mlx_models": _unwitnessed(models.V41, dtypes=("float32", "bfloat16"))},
+    LLAMA_CPP: {"engines.llama_cpp_graph": _unwitnessed(models.V41_ENGRAM)},
     MISTRAL_RS: {
         "engines.mistral_rs": [
             Golden(models.V2_LITE_SERVED),

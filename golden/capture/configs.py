@@ -1,5 +1,6 @@
 """The settings of the tiny models, in the hub's spelling. They expose faults that the published ones hide."""
 
+import vocabulary
 from layouts import Config
 
 _COMMON: Config = {
@@ -222,3 +223,59 @@ V4_PUBLISHED_HEADS: Config = V4_COMPRESSED | {
     "n_routed_experts": 12,
     "num_experts_per_tok": 6,
 }
+
+# mlx-lm rounds a cache only if its width is a multiple of 32, and llama.cpp takes only four streams.
+V41: Config = {key: value for key, value in V4.items() if key != "num_hash_layers"} | {
+    "architectures": ["DeepseekV41ForCausalLM"],
+    "model_type": "deepseek_v41",
+    "hidden_size": 24,
+    "num_hidden_layers": 6,
+    "compress_ratios": [0, 2, 2, 1, 1, 1],
+    "kv_source_layer_ids": [1, 3],
+    "index_source_layer_ids": [1, 3, 4],
+    "candidate_source_layer_id": 3,
+    "candidate_topk_blocks": 3,
+    "candidate_block_size": 2,
+    "head_dim": 64,
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 28,
+    "n_routed_experts": 8,
+    "index_n_heads": 12,
+    "index_head_dim": 96,
+    "index_topk": 4,
+}
+
+V41_ENGRAM: Config = V41 | {
+    "engram_layer_ids": [1, 4],
+    "engram_max_ngram_size": 4,
+    "engram_n_heads": 2,
+    "engram_head_dim": 10,
+    "engram_vocab_size": 50,
+    "engram_num_embeddings": [384, 552],  # The sums of the primes from 53 to 73, and from 79 to 103.
+    "engram_pad_token_id": 2,
+    "engram_compressed_vocab_size": vocabulary.CLASSES,
+    "vocab_size": vocabulary.SIZE,
+    "image_token_id": vocabulary.IMAGE_TOKEN,
+    "vision_config": {"num_hidden_layers": 1},
+}
+
+
+def _relative(model_type: str, architecture: str, left_out: tuple[str, ...]) -> Config:
+    """V3's settings without those that this model's code fixes, or whose defaults are to be tested."""
+    unread = ("scoring_func", "topk_method", "moe_layer_freq", "first_k_dense_replace", "n_group", "topk_group")
+    kept = {key: value for key, value in V3.items() if key not in (*unread, "rope_interleave", *left_out)}
+    return kept | {"model_type": model_type, "architectures": [architecture], "num_hidden_layers": 2}
+
+
+GLM_LITE: Config = _relative("glm4_moe_lite", "Glm4MoeLiteForCausalLM", ("norm_topk_prob",)) | {
+    "partial_rotary_factor": 1.0,
+    "rope_scaling": None,
+    "rms_norm_eps": 4e-3,
+}
+
+SARVAM: Config = _relative(
+    "sarvam_mla", "SarvamMLAForCausalLM", ("norm_topk_prob", "q_lora_rank", "n_routed_experts", "n_shared_experts")
+) | {"num_experts": 16, "num_shared_experts": 2, "rope_scaling": V3["rope_scaling"] | {"type": "deepseek_yarn"}}
+
+_EXPERT_KEYS = (*(key for key in V3 if "expert" in key), "moe_intermediate_size", "routed_scaling_factor")
+YOUTU: Config = _relative("youtu", "YoutuForCausalLM", (*_EXPERT_KEYS, "norm_topk_prob", "tie_word_embeddings"))

@@ -35,7 +35,7 @@ class Witness:
 Check = Callable[[Stages, Witness], list[str]]
 
 
-def _row_errors(stage: str, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+def row_errors(stage: str, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """The relative L2 error of each token; a stage with one axis is one row."""
     if stage.endswith(_UNORDERED):
         got, expected = got.sort().values, expected.sort().values
@@ -60,7 +60,7 @@ def agrees(stages: Stages, witness: Witness) -> list[str]:
     dtype = witness.dtype
     summarize, token = (torch.max, "worst") if dtype == torch.float32 else (torch.median, "median")
     error, stage = max(
-        (float(summarize(_row_errors(stage, stages[stage], witness.float32[stage]))), stage)
+        (float(summarize(row_errors(stage, stages[stage], witness.float32[stage]))), stage)
         for stage in stages.keys() & witness.float32.keys()
     )
     seen = f"Against {_WITNESS} in float32, the {token} token's relative error is largest in {stage}: {error:.1e}."
@@ -86,7 +86,7 @@ def shows_changed_epsilon(stages: Stages, witness: Witness) -> list[str]:
     """The logits are far from the plain model's, and float16 alone is not the reason."""
     require_finite(stages)
     moved, rounded = (
-        float(_row_errors("logits", trace["logits"], witness.float32["logits"]).median())
+        float(row_errors("logits", trace["logits"], witness.float32["logits"]).median())
         for trace in (stages, witness.same_format)
     )
     seen = (
@@ -108,7 +108,7 @@ class Bug:
     def __call__(self, stages: Stages, witness: Witness) -> list[str]:
         require_finite(stages)
         stage = self.divergence.stage
-        error = float(_row_errors(stage, stages[stage], witness.float32[stage]).median())
+        error = float(row_errors(stage, stages[stage], witness.float32[stage]).median())
         seen = f"Against {_WITNESS} in float32, the median token's relative error in {stage} is {error:.2f}."
         _require(error > 10 * _LIMITS[witness.dtype], seen)
         if self.acts_like is None:

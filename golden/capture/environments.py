@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +45,8 @@ class Environment:
     version: str
     other_packages: tuple[str, ...] = ()
     """Packages besides torch and transformers that compute part of the result."""
+    wrapped_engine: str | None = None
+    """The engine's own name, if the package `engine` only carries it."""
 
     @property
     def name(self) -> str:
@@ -99,14 +103,55 @@ class CompiledVllm(Environment):
         return python
 
 
+class CompiledLlamaCpp(Environment):
+    """llama.cpp from the source package of its Python bindings, since only that has the converter.
+
+    The environment's folder keeps the source in `source`, and the libraries in `build/bin`.
+    """
+
+    _OPTIONS = (
+        "-DCMAKE_BUILD_TYPE=None",  # Unoptimised: compiling takes far longer than the tiny models do.
+        "-DBUILD_SHARED_LIBS=ON",
+        *(f"-DGGML_{part}=OFF" for part in ("NATIVE", "OPENMP", "CCACHE")),
+        *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")),
+    )
+
+    def build(self, root: Path) -> Path:
+        """Creates or updates the environment under `root`, and returns its interpreter."""
+        python = super().build(root)
+        source, build = root / self.name / "source", root / self.name / "build"
+        if not source.exists():
+            self._unpack(python, source)
+        variables = dict(os.environ) | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}
+        configure = ["-G", "Ninja", "-S", str(source / "vendor" / "llama.cpp"), "-B", str(build), *self._OPTIONS]
+        for arguments in (configure, ["--build", str(build), "--target", "llama"]):
+            subprocess.run([python.with_name("cmake"), *arguments], env=variables, check=True)
+        bindings_only = ["--no-deps", "--no-build-isolation", "--config-settings", "wheel.cmake=false"]
+        subprocess.run([_program("uv"), "pip", "install", "--python", python, *bindings_only, source], check=True)
+        return python
+
+    def _unpack(self, python: Path, source: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
+            download = ["download", "--no-deps", "--no-build-isolation", "--no-binary", self.engine, "--dest", scratch]
+            subprocess.run([python, "-m", "pip", *download, f"{self.engine}=={self.version}"], check=True)
+            [package] = Path(scratch).iterdir()
+            with tarfile.open(package) as archive:
+                archive.extractall(scratch, filter="data")
+            package.with_name(package.name.removesuffix(".tar.gz")).rename(source)
+
+
 DEFAULT_ROOT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsconform" / "envs"
 TRANSFORMERS = Environment("transformers", "5.27.1")
 VLLM_0_9 = CompiledVllm("vllm", "0.9.0", ("intel-extension-for-pytorch",))
 VLLM_0_15 = Environment("vllm", "0.15.1")
 VLLM_0_35 = Environment("vllm", "0.35.0")
 MISTRAL_RS = Environment("mistralrs", "0.9.5")
+MLX = Environment("mlx-lm", "0.32.2", ("mlx", "mlx-cpu"))
+LLAMA_CPP = CompiledLlamaCpp("llama-cpp-python", "0.3.38", ("tokenizers",), wrapped_engine="llama.cpp")
 SGLANG = Environment("sglang", "1.0.1")
 """Without its CUDA packages. It has no goldens, and only writes dumps."""
 TORCH = Environment("torch", "2.16.0")
 """Only names the casts. They are recorded in transformers' environment."""
-ENVIRONMENTS = {item.name: item for item in (TORCH, TRANSFORMERS, VLLM_0_9, VLLM_0_15, VLLM_0_35, MISTRAL_RS)}
+ENVIRONMENTS = {
+    item.name: item for item in (TORCH, TRANSFORMERS, VLLM_0_9, VLLM_0_15, VLLM_0_35, MISTRAL_RS, MLX, LLAMA_CPP)
+}

@@ -8,22 +8,23 @@ Shapes = dict[str, tuple[int, ...]]
 
 def tensor_shapes(config: Config) -> Shapes:
     """Every tensor of the model that `config` describes, apart from copies."""
-    return _v4_model(config) if config["model_type"] == "deepseek_v4" else _hub_model(config)
+    return {"deepseek_v4": _v4_model, "deepseek_v41": _v41_model}.get(config["model_type"], _hub_model)(config)
 
 
 def copied_tensors(config: Config) -> dict[str, str]:
     """Before V4, each prediction module stores the embedding and the head again. Maps each copy to its original."""
-    if config["model_type"] == "deepseek_v4":
+    if config["model_type"].startswith("deepseek_v4"):
         return {}
     originals = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
     return {
         f"model.layers.{layer}.{copy}": original
-        for layer in _prediction_layers(config)
+        for layer in prediction_layers(config)
         for copy, original in originals.items()
     }
 
 
-def _prediction_layers(config: Config) -> range:
+def prediction_layers(config: Config) -> range:
+    """The numbers that the prediction modules have as layers."""
     return range(config["num_hidden_layers"], config["num_hidden_layers"] + config["num_nextn_predict_layers"])
 
 
@@ -107,16 +108,31 @@ def _hub_ffn(config: Config, layer: int) -> Shapes:
     return shapes
 
 
+def _implied(config: Config) -> Config:
+    """What the config of one of V3's relatives leaves out or spells otherwise."""
+    routed = {"first_k_dense_replace": 1, "moe_layer_freq": 1, "topk_method": "noaux_tc"}
+    match config["model_type"]:
+        case "glm4_moe_lite":
+            return routed
+        case "sarvam_mla":
+            experts = {"n_routed_experts": config["num_experts"], "n_shared_experts": config["num_shared_experts"]}
+            return routed | experts | {"q_lora_rank": None}
+        case "youtu":
+            return {"first_k_dense_replace": config["num_hidden_layers"], "tie_word_embeddings": True}
+    return {}
+
+
 def _hub_model(config: Config) -> Shapes:
+    config = _implied(config) | config
     hidden = config["hidden_size"]
     table = (config["vocab_size"], hidden)
     shapes: Shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (hidden,)}
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = table
-    for layer in range(_prediction_layers(config).stop):
+    for layer in range(prediction_layers(config).stop):
         parts = _norms(config, "input_layernorm", "post_attention_layernorm")
         parts |= _under("self_attn.", _hub_attention(config, layer)) | _under("mlp.", _hub_ffn(config, layer))
-        if layer in _prediction_layers(config):
+        if layer in prediction_layers(config):
             parts |= _norms(config, "enorm", "hnorm", "shared_head.norm") | {"eh_proj.weight": (hidden, 2 * hidden)}
         shapes |= _under(f"model.layers.{layer}.", parts)
     return shapes
@@ -156,13 +172,16 @@ def _v4_ffn(config: Config, layer: int) -> Shapes:
     return shapes | {"gate.bias": (config["n_routed_experts"],)}
 
 
-def _v4_layer(config: Config, layer: int) -> Shapes:
+def _hyper_connected(config: Config, attention: Shapes, ffn: Shapes) -> Shapes:
     streams = config["hc_mult"]
     mixes = (2 + streams) * streams
     connection: Shapes = {"fn": (mixes, streams * config["hidden_size"]), "base": (mixes,), "scale": (3,)}
-    shapes = _norms(config, "attn_norm", "ffn_norm")
-    shapes |= _under("hc_attn_", connection) | _under("attn.", _v4_attention(config, config["compress_ratios"][layer]))
-    return shapes | _under("hc_ffn_", connection) | _under("ffn.", _v4_ffn(config, layer))
+    shapes = _norms(config, "attn_norm", "ffn_norm") | _under("hc_attn_", connection) | _under("attn.", attention)
+    return shapes | _under("hc_ffn_", connection) | _under("ffn.", ffn)
+
+
+def _v4_layer(config: Config, layer: int) -> Shapes:
+    return _hyper_connected(config, _v4_attention(config, config["compress_ratios"][layer]), _v4_ffn(config, layer))
 
 
 def _v4_model(config: Config) -> Shapes:
@@ -172,7 +191,43 @@ def _v4_model(config: Config) -> Shapes:
     shapes = head | _norms(config, "norm") | {"embed.weight": table, "head.weight": table}
     for layer in range(config["num_hidden_layers"]):
         shapes |= _under(f"layers.{layer}.", _v4_layer(config, layer))
-    for depth, layer in enumerate(_prediction_layers(config)):
+    for depth, layer in enumerate(prediction_layers(config)):
         parts = head | _norms(config, "enorm", "hnorm", "norm") | {"e_proj.weight": square, "h_proj.weight": square}
         shapes |= _under(f"mtp.{depth}.", parts | _v4_layer(config, layer))
+    return shapes
+
+
+def _v41_attention(config: Config, layer: int) -> Shapes:
+    width, key_width = config["head_dim"], config["index_head_dim"]
+    shapes = _v4_attention(config, 0)
+    if layer in config["index_source_layer_ids"]:
+        shapes |= _under("indexer.", _index_queries(config))
+    if layer in config["kv_source_layer_ids"]:
+        matrices = ("wkv", "wgate") if config["compress_ratios"][layer] > 1 else ("wkv",)
+        shapes |= {f"compressor.{name}.weight": (width, config["hidden_size"]) for name in matrices}
+        shapes["compressor.norm.weight"] = (width,)
+        shapes |= _under("indexer.", {"wk.weight": (key_width, width), "k_norm.weight": (key_width,)})
+    return shapes
+
+
+def _engram(config: Config, rows: int) -> Shapes:
+    hidden, streams, width = config["hidden_size"], config["hc_mult"], config["engram_head_dim"]
+    lookups = (config["engram_max_ngram_size"] - 1) * config["engram_n_heads"]
+    return {
+        "embed.weight": (rows, width),
+        "wkv.weight": ((streams + 1) * hidden, lookups * width),
+        "q_weight": (streams, hidden),
+        "k_weight": (streams, hidden),
+    }
+
+
+def _v41_model(config: Config) -> Shapes:
+    table = (config["vocab_size"], config["hidden_size"])
+    shapes = _norms(config, "norm") | {"embed.weight": table, "head.weight": table}
+    biases = ("gate.bias", "gate.bias_vl") if "vision_config" in config else ("gate.bias",)
+    ffn = _moe(config, ("w1", "w3", "w2")) | dict.fromkeys(biases, (config["n_routed_experts"],))
+    for layer in range(config["num_hidden_layers"]):
+        shapes |= _under(f"layers.{layer}.", _hyper_connected(config, _v41_attention(config, layer), ffn))
+    for layer, rows in zip(config.get("engram_layer_ids", ()), config.get("engram_num_embeddings", ()), strict=True):
+        shapes |= _under(f"layers.{layer}.engram.", _engram(config, rows))
     return shapes

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import configs
+import vocabulary
 from recipe import Recipe, Rule
 from tiny_model import TinyModel
 
@@ -221,6 +222,40 @@ V3_MTP = TinyModel(
     positions=tuple(range(12)),
 )
 
+V3_DRAFTS = replace(
+    V3_MTP,
+    name="v3-drafts",
+    description="A model like V3 with two modules for multi-token prediction, and a draft step through each.",
+    config=V3_MTP.config | {"num_nextn_predict_layers": 2},
+    recipe=_recipe(32, _NEGATIVE_BIAS),
+)
+
+GLM_LITE = TinyModel(
+    name="glm-lite",
+    description="A model like GLM-4.7-Flash, whose config leaves its routing and its dense layer to the defaults.",
+    areas=("mla", "routing", "moe"),
+    config=configs.GLM_LITE,
+    recipe=_recipe(33, _NEGATIVE_BIAS, Rule("_a_proj", gain=0.25)),
+    positions=_NEAR[6:],
+)
+
+SARVAM = replace(
+    GLM_LITE,
+    name="sarvam",
+    description="A model like Sarvam 105B, with its own names for the experts' keys and for YaRN, and no query rank.",
+    config=configs.SARVAM,
+    recipe=_recipe(34, _NEGATIVE_BIAS),
+)
+
+YOUTU = replace(
+    GLM_LITE,
+    name="youtu",
+    description="A model like Youtu, with dense layers only and embeddings that are tied by default.",
+    areas=("mla",),
+    config=configs.YOUTU,
+    recipe=_recipe(35),
+)
+
 V1 = TinyModel(
     name="v1",
     description="A model like deepseek-moe-16b, with multi-head attention and greedy softmax routing.",
@@ -321,4 +356,29 @@ V4_MTP = TinyModel(
     | {"num_hidden_layers": 1, "compress_ratios": [0, 0], "num_nextn_predict_layers": 1},
     recipe=_recipe(26, *_V4_RULES),
     positions=tuple(range(12)),
+)
+
+V41 = TinyModel(
+    name="v41",
+    description="A model like V4.1 without Engram: shared entries of ratios 2 and 1, and selection in two levels.",
+    areas=("v4.1", "indexer", "routing", "moe", "hc"),
+    config=configs.V41,
+    recipe=_recipe(30, *_V4_RULES),
+    positions=tuple(range(26)),
+    chunk_ends=(9,),  # Both chunks end inside a pair.
+    decode_steps=5,
+)
+
+V41_ENGRAM = TinyModel(
+    name="v41-engram",
+    description="A model like V4.1 with Engram before two layers, and three image tokens in its prompt.",
+    areas=V41.areas,
+    config=configs.V41_ENGRAM,
+    recipe=_recipe(31, Rule("_weight", mean=1.0, deviation=0.5), *_V4_RULES),
+    positions=tuple(range(len(vocabulary.PROMPT))),
+    chunk_ends=(7, 12, 15),  # The third chunk is the image.
+    decode_steps=5,
+    left_out=("*.attn.heads",),
+    tokens=vocabulary.PROMPT,
+    tokenizer=vocabulary.tokenizer_text(),
 )

@@ -61,7 +61,7 @@ def provenance(environment: Environment) -> dict[str, Any]:
     if versions[environment.engine].partition("+")[0] != environment.version:
         raise RuntimeError(f"{environment.name} is wanted, but {versions[environment.engine]} is installed")
     return {
-        "engine": environment.engine,
+        "engine": environment.wrapped_engine or environment.engine,
         "engine_version": environment.version,
         "versions": versions,
         "command": f"python golden/capture/run.py {environment.engine}",
@@ -87,6 +87,7 @@ def serialize(trace: Trace, model: TinyModel, dtype: str, environment: Environme
     }
     optional = {
         "rotated_layout": any(name.endswith("k_rope") for name in stages) and trace.rotated_layout,
+        "tokenizer": model.tokenizer,
         "conversions": trace.conversions,
         "observed": trace.observed,
         "adaptations": trace.adaptations,

@@ -26,7 +26,8 @@ from tiny_model import TinyModel
 from traces import Trace, serialize, write_atomically
 
 
-def _trace(driver: str, model: TinyModel, dtype: str, witness: Stages) -> Trace:
+def traced(driver: str, model: TinyModel, dtype: str, witness: Stages) -> Trace:
+    """What the engine of `driver` computes for `model`."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         checkpoint = Checkpoint(model, Path(folder))
         trace: Trace = import_module(driver).capture(Job(model, checkpoint, getattr(torch, dtype), witness))
@@ -44,19 +45,19 @@ def _witness_runs(golden: Golden) -> dict[str, tuple[TinyModel, str]]:
 
 def _write_witnesses(golden: Golden, witnesses: Path) -> None:
     for field, (model, dtype) in _witness_runs(golden).items():
-        stages = _trace(TRANSFORMERS_DRIVER, model, dtype, {}).stages
+        stages = traced(TRANSFORMERS_DRIVER, model, dtype, {}).stages
         stages["log_probabilities"] = stages["logits"].log_softmax(-1)
         save_file(stages, witnesses / f"{golden.name}.{field}")
 
 
 def _checked_trace(driver: str, golden: Golden, witnesses: Path) -> Trace:
     if golden.check is None:
-        trace = _trace(driver, golden.model, golden.dtype, {})
+        trace = traced(driver, golden.model, golden.dtype, {})
         require_finite(trace.stages)
         return trace
     traces = {field: load_file(witnesses / f"{golden.name}.{field}") for field in _witness_runs(golden)}
     witness = Witness(getattr(torch, golden.dtype), **traces)
-    trace = _trace(driver, golden.model, golden.dtype, witness.same_format)
+    trace = traced(driver, golden.model, golden.dtype, witness.same_format)
     trace.observed = golden.check(trace.engine_stages(), witness)
     trace.known_divergence = golden.bug.divergence if golden.bug else None
     return trace

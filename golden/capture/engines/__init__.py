@@ -20,10 +20,14 @@ class Checkpoint:
         self.weights = model.weights()
         self.adaptations: list[str] = []
         """A sentence for each change."""
+        self._tokenizer = model.tokenizer
         self._folder = folder
 
     def write(self) -> Path:
-        """Writes `config.json` and `model.safetensors`, and returns their folder."""
+        """Writes `config.json`, `model.safetensors` and any tokenizer, and returns their folder."""
+        if self._tokenizer:
+            (self._folder / "tokenizer.json").write_text(self._tokenizer, encoding="utf-8")
+            (self._folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
         (self._folder / "config.json").write_text(json.dumps(self.config))
         save_file(self.weights, self._folder / "model.safetensors", metadata={"format": "pt"})
         return self._folder

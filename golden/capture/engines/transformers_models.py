@@ -8,7 +8,9 @@ from typing import Any
 import torch
 import transformers
 
+from dsconform.capture import drafts
 from engines import Checkpoint, Job
+from layouts import prediction_layers
 from recording import Recorder, first, observing
 from traces import Trace
 
@@ -34,7 +36,14 @@ def capture(job: Job) -> Trace:
             watch(recorder, prefix, layer, body.rotary_emb, rotations)
         _run(network, job, recorder)
     layout = "interleaved" if is_v4 or network.config.model_type == "deepseek_v2" else "half_split"
-    return Trace(recorder.stages(), rotated_layout=layout)
+    trace = Trace(recorder.stages(), rotated_layout=layout)
+    if steps := job.model.config["num_nextn_predict_layers"]:
+        trace.stages |= drafts.stages(drafts.load(network, steps), job.model.input_ids(), trace.stages["final_norm"])
+        trace.adaptations.append(
+            "MtpModel is told the layers that hold the modules, since it expects them at layer 61."
+        )
+        trace.conversions = ("The second draft step's last row is dropped, since it reads a drafted token.",)
+    return trace
 
 
 def _adapt_mistral(checkpoint: Checkpoint) -> None:
@@ -70,15 +79,19 @@ def _load(job: Job) -> Any:
     config = job.model.config
     if config["model_type"] == "mistral4":
         _adapt_mistral(job.checkpoint)
-    if not config["n_shared_experts"]:
+    if not config.get("n_shared_experts", 1):
         _add_empty_shared_experts(job.checkpoint)
-    network, report = getattr(transformers, config["architectures"][0]).from_pretrained(
+    network, report = getattr(
+        transformers, config["architectures"][0], transformers.AutoModelForCausalLM
+    ).from_pretrained(
         job.checkpoint.write(),
         dtype=job.dtype,
         attn_implementation="eager",
         experts_implementation="eager",
         output_loading_info=True,
     )
+    modules = tuple(f"model.layers.{layer}." for layer in prediction_layers(config))
+    report["unexpected_keys"] = [name for name in report["unexpected_keys"] if not name.startswith(modules)]
     if problems := {kind: names for kind, names in report.items() if names}:
         raise RuntimeError(f"transformers did not load {job.model.name} whole: {problems}")
     return network.eval()
