@@ -14,7 +14,7 @@ use dsconform_reference::{
 use dsconform_tensor::DType;
 use serde_json::{Value, json};
 
-const FAMILIES: [Family; 5] = [Family::V1, Family::V2, Family::V3, Family::V32, Family::V4];
+const FAMILIES: [Family; 6] = [Family::V1, Family::V2, Family::V3, Family::V32, Family::V4, Family::V41];
 
 fn config(keys: &Value) -> Config {
     Config::parse(&keys.to_string()).unwrap()
@@ -57,6 +57,7 @@ fn published_models_have_their_parameter_counts_and_softmax_scales() {
         (673.0, 0.072168783649),
         (284.0, 0.044194173824),
         (1573.0, 0.044194173824),
+        (552.0 + 196.0, 0.044194173824),
     ];
     for (name, (billions, scale)) in PUBLISHED.into_iter().zip(expected) {
         let settings = published(name).unwrap();
@@ -316,5 +317,78 @@ fn whatever_is_accepted_runs() {
             let result = model.forward(&Chunk::at(0, &[0; 8]), &mut State::default(), &Probe::default());
             assert!(result.is_ok(), "{family:?} with {key} = {value}: {:?}", result.err());
         }
+    }
+}
+
+#[test]
+fn engram_has_the_primes_and_the_multipliers_of_the_published_model() {
+    let settings = published("v4.1-flash").unwrap();
+    // From NumPy 2.4.6.
+    let multipliers = [
+        [76_632_096_046_245, 4_839_876_093_313, 35_959_672_319_349, 73_987_337_458_391],
+        [67_716_810_739_261, 51_510_806_800_915, 30_921_347_202_721, 82_619_226_485_591],
+    ];
+    for (layer, expected) in [1, 14].into_iter().zip(multipliers) {
+        let engram = settings.layers[layer].engram.as_ref().unwrap();
+        assert_eq!(engram.hash.multipliers, expected);
+        assert_eq!(engram.hash.primes.iter().flatten().sum::<usize>(), engram.rows);
+    }
+}
+
+#[test]
+fn deepseeks_own_spelling_of_v41_gives_the_same_model() {
+    let mut native =
+        small_keys(Family::V41, json!({"rope_scaling": null, "original_seq_len": 0, "vision_n_layers": 1}));
+    let keys = native.as_object_mut().unwrap();
+    keys.retain(|key, _| !["model_type", "vision_config"].contains(&key.as_str()));
+    for (hub, own) in [
+        ("hidden_size", "dim"),
+        ("kv_source_layer_ids", "kv_source_layers"),
+        ("index_source_layer_ids", "index_source_layers"),
+        ("candidate_source_layer_id", "candidate_source_layer"),
+        ("engram_pad_token_id", "engram_pad_id"),
+    ] {
+        let value = keys.remove(hub).unwrap();
+        keys.insert(own.to_owned(), value);
+    }
+    keys.insert("dtype".to_owned(), "fp8".into());
+    let native = config(&native);
+    assert_eq!(native.settings(None).unwrap(), small(Family::V41, json!({"rope_scaling": null})).unwrap());
+    assert_eq!(native.quantization().unwrap()["weight_block_size"], json!([32, 32]));
+    assert!(native.problems().is_empty(), "{:?}", native.problems());
+}
+
+#[test]
+fn a_v41_config_that_no_engine_can_run_names_its_key() {
+    for (changes, cause) in [
+        (json!({"kv_source_layer_ids": [3]}), "layer 1 is compressed, but no layer up to it"),
+        (json!({"kv_source_layer_ids": [1]}), "whose ratio is not 1"),
+        (json!({"kv_source_layer_ids": [3, 1]}), "in ascending order"),
+        (json!({"index_source_layer_ids": [1, 4]}), "but not in `index_source_layer_ids`"),
+        (json!({"index_source_layer_ids": [0, 1, 3]}), "its compression ratio is 0"),
+        (json!({"candidate_source_layer_id": 2}), "is not in `index_source_layer_ids`"),
+        (json!({"candidate_topk_blocks": 1}), "may hold only 1 entries"),
+        (json!({"engram_layer_ids": [1, 6]}), "`engram_layer_ids[1]` is 6"),
+        (json!({"engram_num_embeddings": [112]}), "a size for each"),
+        (json!({"engram_num_embeddings": [111, 252]}), "its hash reaches 112"),
+        (json!({"image_token_id": null}), "`image_token_id` is missing"),
+    ] {
+        let error = small(Family::V41, changes).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    let without =
+        small(Family::V41, json!({"candidate_source_layer_id": -1, "engram_layer_ids": []})).unwrap();
+    assert!(
+        without.layers.iter().all(|layer| layer.engram.is_none() && layer.attention.sources().count() <= 1)
+    );
+}
+
+#[test]
+fn a_relative_with_other_blocks_is_refused_by_their_names() {
+    for (model_type, block) in
+        [("kimi_linear", "KDA"), ("longcat_flash", "identity experts"), ("axk1", "a norm")]
+    {
+        let error = small(Family::V3, json!({"model_type": model_type})).unwrap_err().to_string();
+        assert!(error.contains(block), "{error}");
     }
 }

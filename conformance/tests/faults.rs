@@ -101,7 +101,9 @@ fn errors_outside_the_catalogue_are_described() {
     const CASE: &str = "mla/decode/16-heads-ragged.bf16";
     let head = |index: usize| index / 512 % 16;
     let scaled = described(CASE, |values, index| values[index] * if head(index) == 5 { 1.25 } else { 1.0 });
-    assert!(scaled.starts_with("The error lies in head 5. It is a scale of 1.25"), "{scaled}");
+    // The CPU kernel's rounding, which differs among instruction sets, reaches the last printed digit.
+    let scale = scaled.strip_prefix("The error lies in head 5. It is a scale of ").expect(&scaled);
+    assert!((scale.trim_end_matches('.').parse::<f64>().unwrap() - 1.25).abs() < 1e-3, "{scaled}");
 
     let swapped = described(CASE, |values, index| match head(index) {
         2 => values[index + 7 * 512],

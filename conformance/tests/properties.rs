@@ -43,9 +43,10 @@ prop_compose! {
         (interleaved, biased, tied, quantized) in any::<(bool, bool, bool, bool)>(),
         (window, top_k, period, streams) in (1..7usize, 1..6usize, 1..3usize, 1..5usize),
         ratios in vec(select(&[0, 4, 4, 2, 7][..]), 5),
+        (shared_ratio, block, longest_ngram) in (1..5usize, 1..5usize, 2..5usize),
     ) -> ModelSettings {
-        let is_v4 = family == Family::V4;
-        let changes = json!({
+        let is_v4 = [Family::V4, Family::V41].contains(&family);
+        let mut changes = json!({
             "num_attention_heads": heads, "num_key_value_heads": if is_v4 { 1 } else { key_heads },
             "num_hidden_layers": layers, "num_nextn_predict_layers": modules, "tie_word_embeddings": tied,
             "kv_lora_rank": latent, "q_lora_rank": query_rank.or(is_v4.then_some(7)),
@@ -59,14 +60,21 @@ prop_compose! {
                 "mscale": mscale, "mscale_all_dim": mscale_all_dim,
             },
         });
+        if family == Family::V41 {
+            changes["num_hidden_layers"] = json!(6);
+            changes["compress_ratios"] = json!([0, 2, 2, shared_ratio, shared_ratio, shared_ratio]);
+            changes["candidate_block_size"] = json!(block);
+            changes["candidate_topk_blocks"] = json!(top_k.div_ceil(block) + 1);
+            changes["engram_max_ngram_size"] = json!(longest_ngram);
+        }
         let mut settings = small(family, changes).unwrap();
-        // Rounding after RoPE would depend on the absolute position, so only the cache is quantised.
-        Quantization { cache: DEEPSEEK.entries.cache.filter(|_| quantized), ..Quantization::NONE }.apply(&mut settings);
+        // Rounding after RoPE would depend on the absolute position, so only a cache's other channels are quantised.
+        Quantization { cache: DEEPSEEK.entries.cache.filter(|_| quantized && family != Family::V41), ..Quantization::NONE }.apply(&mut settings);
         settings
     }
 }
 
-const ALL: &[Family] = &[Family::V1, Family::V2, Family::V3, Family::V32, Family::V4];
+const ALL: &[Family] = &[Family::V1, Family::V2, Family::V3, Family::V32, Family::V4, Family::V41];
 const LATENT: &[Family] = &[Family::V2, Family::V3, Family::V32];
 const BEFORE_V4: &[Family] = &[Family::V1, Family::V2, Family::V3, Family::V32];
 

@@ -17,7 +17,9 @@ fn file(columns: &[(&str, &[i64])]) -> TensorFile {
 fn every_golden_records_its_provenance() {
     for Golden { trace, .. } in Golden::all().unwrap() {
         assert_eq!(trace.text("format").unwrap(), TRACE_FORMAT);
-        let folder = format!("{}-{}/", trace.text("engine").unwrap(), trace.text("engine_version").unwrap());
+        // A folder is named after the package that was installed, which for llama.cpp is its Python bindings.
+        let engine = trace.text("engine").unwrap().replace("llama.cpp", "llama-cpp-python");
+        let folder = format!("{engine}-{}/", trace.text("engine_version").unwrap());
         assert!(trace.name.starts_with(&folder), "{}", trace.name);
         assert!(trace.text("command").unwrap().contains("golden/capture/"));
         assert!(trace.json::<serde_json::Value>("versions").unwrap()["python"].is_string());

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dsconform_reference::math::with_values;
+use dsconform_reference::math::{values, with_values};
 use dsconform_reference::stage::{Block, Kind, Stage};
 use dsconform_reference::{Error, Origin, Result};
 use dsconform_tensor::{DType, FloatFormat, Tensor};
@@ -144,13 +144,22 @@ impl Observation {
         ))
     }
 
-    /// Where `origin` allows two results and the other one was observed, replaces `computed` with it.
+    /// Where `origin` allows several results, replaces `computed` with the one that is nearest to the observed one.
     pub(crate) fn break_ties(
         &self,
         origin: Origin<'_>,
         visit: Range<usize>,
         computed: &mut [f64],
     ) -> Result<()> {
+        if let Origin::Rounded { input, reach } = origin {
+            let bounds = values(input)?.into_iter().zip(values(reach)?);
+            for ((own, got), (input, reach)) in computed.iter_mut().zip(&self.values[visit]).zip(bounds) {
+                if got.is_finite() && input.is_finite() {
+                    *own = got.max(input - reach).min(input + reach);
+                }
+            }
+            return Ok(());
+        }
         let Origin::Either(others) = origin else { return Ok(()) };
         with_values(others, |others| {
             let outcomes = computed.iter_mut().zip(others).zip(&self.values[visit]);

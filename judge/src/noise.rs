@@ -244,7 +244,7 @@ fn with_errors(
             )
         }
         // A slightly different input can round the other way, so either side may be off by the whole rounding.
-        Origin::Quantized(input) => with_values(input, |input| {
+        Origin::Quantized(input) | Origin::Rounded { input, .. } => with_values(input, |input| {
             let noisy = |(&value, input): (&f64, &f64)| {
                 noise.apply(value, 2.0 * (value - input) * (value - input), 0.0)
             };

@@ -115,12 +115,15 @@ impl Hook for ReplicaHook<'_> {
         let mut reached = self.reached.borrow_mut();
         let reached = reached.entry(&observation.name).or_default();
         let visit = observation.next_visit(*reached, value.elem_count())?;
-        if matches!(point.origin, Origin::Either(_)) {
+        if matches!(point.origin, Origin::Either(_) | Origin::Rounded { .. }) {
             let mut computed = values(&value)?;
             observation.break_ties(point.origin, visit.clone(), &mut computed)?;
             value = tensor(computed, value.shape())?;
         }
-        let value = self.perturbed(point, value)?;
+        // The observed value has settled which way the coarse rounding went.
+        let origin =
+            if let Origin::Rounded { .. } = point.origin { Origin::Arithmetic } else { point.origin };
+        let value = self.perturbed(Point { origin, ..point }, value)?;
         let is_new = visit.start == std::mem::replace(reached, visit.end);
         if let Some(exact) = self.exact.filter(|_| is_new) {
             let exact = &exact.values[point.name];

@@ -1,12 +1,14 @@
 """`dsconform-capture` on engines that really run: draft steps and V3's relatives in transformers, V4.1 in mlx-lm."""
 
 import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import dsconform
+from published_formats import quantize
 from safetensors.torch import load_file, save_file
 
 from dsconform.capture.__main__ import main
@@ -18,9 +20,11 @@ def write(monkeypatch):
     """Writes one of the goldens' tiny models to the folder `model`."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "golden" / "capture")
 
-    def run(name, adapt=lambda checkpoint: None):
+    def run(name, adapt=lambda checkpoint: None, settings=None):
         Path("model").mkdir()
-        checkpoint = import_module("engines").Checkpoint(getattr(import_module("models"), name), Path("model"))
+        model = getattr(import_module("models"), name)
+        model = replace(model, config=model.config | (settings or {}), tokenizer=None)
+        checkpoint = import_module("engines").Checkpoint(model, Path("model"))
         adapt(checkpoint)
         checkpoint.write()
 
@@ -93,11 +97,17 @@ def test_the_long_prompts_of_v41_reach_both_levels_of_its_selection(source, keys
     assert all(len(tokens) > keys for tokens in standard_sequences(config, None, 1, True)[2:])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_v41_in_mlx_passes(dtype, write, capture):
+    """The float32 run has the published FP8 and MXFP4 weights, whose products mlx computes poorly in bfloat16."""
     pytest.importorskip("mlx_lm")
-    write("V41", lambda checkpoint: import_module("engines.mlx_models").widen(checkpoint, torch.bfloat16))
-    capture("--engine mlx" + " --set dtype=float32" * (dtype == "float32"))
+    if dtype == "bfloat16":
+        write("V41", lambda checkpoint: import_module("engines.mlx_models").widen(checkpoint, torch.bfloat16))
+        capture("--engine mlx")
+    else:
+        whole_blocks = dict.fromkeys(("q_lora_rank", "o_lora_rank", "moe_intermediate_size", "hidden_size"), 32)
+        write("V41", quantize, whole_blocks)
+        capture("--engine mlx --set dtype=float32")
     assert load_file("capture/rank0/step0.safetensors")["layers.5.out"].dtype == getattr(torch, dtype)
     report, passed = validate()
     assert report["verdict"] == "pass"
@@ -114,7 +124,7 @@ def test_v41_in_mlx_passes(dtype, write, capture):
 )
 def test_what_mlx_cannot_run_is_refused(model, flags, cause, write, capture, capsys):
     pytest.importorskip("mlx_lm")
-    write(model, lambda checkpoint: setattr(checkpoint, "_tokenizer", None))
+    write(model)
     with pytest.raises(SystemExit, match="2"):
         capture(f"--engine mlx {flags}")
     assert cause in capsys.readouterr().err

@@ -40,6 +40,13 @@ pub enum Origin<'a> {
     Product(usize),
     /// This tensor, quantised and dequantised.
     Quantized(&'a Tensor),
+    /// The same, for a value that a trace may hold. Any result within `reach` of `input` is as right as this one.
+    Rounded {
+        /// The value before the rounding.
+        input: &'a Tensor,
+        /// The most that the rounding can move each element.
+        reach: &'a Tensor,
+    },
     /// The result of a coarse rounding. Where float32 error can tip the rounding, this tensor has the other result,
     /// which is equally right. Elsewhere the two are equal.
     Either(&'a Tensor),

@@ -56,6 +56,8 @@ pub enum Kind {
     Stream,
     /// `[T, streams]`: the coefficients with which V4.1's next sublayer reads the streams.
     LatePre,
+    /// What V4.1 caches or scores, after the rounding that is part of the model.
+    Rounded,
     /// `[T, d]`: the input of the output matrix.
     FinalNorm,
     /// `[T, vocabulary]`: logits or log-probabilities. A trace may hold them for some tokens only.
@@ -97,6 +99,8 @@ const TABLE: &[(&str, Part, Block, Kind)] = &[
     ("rope.frequencies", Part::Attention, Block::Rope, Kind::Constant),
     ("indexer", Part::Attention, Block::Indexer, Kind::Intermediate),
     ("indexer.ids", Part::Attention, Block::Indexer, Kind::Ids),
+    ("indexer.queries", Part::Attention, Block::Indexer, Kind::Rounded),
+    ("indexer.shared_keys", Part::Attention, Block::Indexer, Kind::Rounded),
     ("attn", Part::Attention, Block::Attention, Kind::Intermediate),
     ("attn.compressor.rope.frequencies", Part::Attention, Block::Rope, Kind::Constant),
     ("indexer.compressor.rope.frequencies", Part::Attention, Block::Rope, Kind::Constant),
@@ -105,6 +109,8 @@ const TABLE: &[(&str, Part, Block, Kind)] = &[
     ("attn.k_rope", Part::Attention, Block::Attention, Kind::Rotated),
     ("attn.k_nope", Part::Attention, Block::Attention, Kind::ExpandedKv),
     ("attn.values", Part::Attention, Block::Attention, Kind::ExpandedKv),
+    ("attn.window_entries", Part::Attention, Block::Attention, Kind::Rounded),
+    ("attn.shared_entries", Part::Attention, Block::Attention, Kind::Rounded),
     ("attn.heads", Part::Attention, Block::Attention, Kind::Heads),
     ("attn_out", Part::Attention, Block::Attention, Kind::SublayerOutput),
     ("attn_residual", Part::Attention, Block::Residual, Kind::Intermediate),
@@ -161,10 +167,14 @@ impl<'a> Stage<'a> {
         has_part.then_some(Self { owner, leaf, part, block, kind })
     }
 
-    /// Whether every engine can record it, because it lies between two modules of the model.
+    /// Whether every engine can record it, because it lies between two modules of the model or in a cache.
     pub fn is_at_module_boundary(&self) -> bool {
         match self.kind {
-            Kind::Embedding | Kind::SublayerInput | Kind::SublayerOutput | Kind::FinalNorm => true,
+            Kind::Embedding
+            | Kind::SublayerInput
+            | Kind::SublayerOutput
+            | Kind::FinalNorm
+            | Kind::Rounded => true,
             Kind::Stream | Kind::LatePre => self.part == Part::FeedForward || self.block == Block::Engram,
             Kind::Logits => self.leaf != LOG_PROBABILITIES,
             _ => false,

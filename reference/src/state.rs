@@ -69,6 +69,11 @@ impl Rows {
         self.0.as_ref()
     }
 
+    /// The number of rows.
+    pub fn count(&self) -> Result<usize> {
+        self.all().map_or(Ok(0), |rows| rows.dim(0))
+    }
+
     /// Forgets all but the last `count` rows.
     pub fn keep_last(&mut self, count: usize) -> Result<()> {
         if let Some(rows) = self.0.take().filter(|_| count > 0) {
@@ -84,6 +89,8 @@ impl Rows {
 pub struct CompressorState {
     /// The complete compressed KV entries, as the KV cache stores them.
     pub entries: Rows,
+    /// V4.1: the same before their rounding.
+    pub computed: Rows,
     /// `[tokens, 2, width]`: `u` and `z` of the incomplete block, which is never attended to.
     pub open: Rows,
     /// The positions of those tokens.

@@ -82,6 +82,19 @@ impl Quantizer {
         self.format.encode(f64::from(value as f32 / scale).clamp(-largest, largest)) as u8
     }
 
+    /// Replaces each value of a row by the most that quantising can move it, also under the next scale that a slightly
+    /// different row would get.
+    pub fn reach_of_row(&self, row: &mut [f64]) {
+        const SLIGHTLY: f64 = 1.0 + 1.0 / 16.0;
+        // The tie above a power of two is furthest from its codes, for its size.
+        let relative = self.format.epsilon() / (2.0 + self.format.epsilon());
+        for group in row.chunks_mut(self.group) {
+            let scale = self.scale(group.iter().map(|value| SLIGHTLY * value));
+            let absolute = f64::from(scale) * self.format.ulp(0.0) / 2.0;
+            group.iter_mut().for_each(|value| *value = absolute.max(relative * value.abs()));
+        }
+    }
+
     /// Quantises and dequantises a row in place.
     pub fn round_row(&self, row: &mut [f64]) {
         for group in row.chunks_mut(self.group) {

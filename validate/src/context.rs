@@ -69,7 +69,9 @@ impl Context<'_> {
         let leads_to_cache = |name: &str| match Kind::of(name) {
             Kind::Embedding => layer == 0 && normalised.is_none(),
             Kind::SublayerOutput | Kind::Stream | Kind::LatePre | Kind::Ids | Kind::Heads => false,
-            _ => Step::Attention(layer).owns(name),
+            _ => {
+                Step::Attention(layer).owns(name) || self.whole.is_shared_with(&Step::Attention(layer), name)
+            }
         };
         let evidence = self.whole.evidence_of(&Vec::from_iter(tokens.clone()), leads_to_cache)?;
         let images = renumbered(&self.whole.tokens.images, &Vec::from_iter(tokens));

@@ -5,7 +5,7 @@ use dsconform_checkpoint::WeightFormat;
 use dsconform_golden::TraceFile;
 use dsconform_judge::Precision;
 use dsconform_reference::profile::{GENERIC, PROFILES, Profile, UNROUNDED};
-use dsconform_reference::stage::{Stage, TOP_LOG_PROBABILITIES};
+use dsconform_reference::stage::{Kind, Stage, TOP_LOG_PROBABILITIES};
 use dsconform_reference::{Attention, AttentionKind, Family, ModelSettings, NumberFormat, Role};
 use dsconform_tensor::{DType, FloatFormat, Quantizer, ScaleRule};
 
@@ -197,8 +197,11 @@ impl Engine {
 
 /// The narrowest type that holds the computed stages exactly. People often widen a trace before saving it.
 pub(crate) fn inferred_dtype(file: &TraceFile) -> Result<DType> {
-    let is_computed =
-        |name: &str| name != "embed" && Stage::parse(name).is_some_and(|stage| stage.is_at_module_boundary());
+    let is_computed = |name: &str| {
+        Stage::parse(name).is_some_and(|stage| {
+            stage.is_at_module_boundary() && !matches!(stage.kind, Kind::Embedding | Kind::Rounded)
+        })
+    };
     let computed = file
         .stages
         .iter()

@@ -137,7 +137,7 @@ fn screen(
             let evidence = part.stages.evidence(step, &rows)?;
             let (exact, out) = part.exact(step, &rows, &flow.gather(&rows)?, &evidence, &|_, _, _| None)?;
             let own = Vec::from_iter(rows.iter().map(|&row| chunk[row]));
-            for name in &exact.order {
+            for name in exact.order.iter().filter(|name| step.owns(name)) {
                 screenings.entry(name.clone()).or_default().add(part.judge(&evidence), name, &exact, &own);
             }
             progress.count_experts(step, &exact);
@@ -187,7 +187,7 @@ fn clear_doubts(
             let mut judged = part.exact(step, &rows, &flow.gather(&rows)?, &evidence, &|_, _, _| None)?;
             let (replicas, after) = noisy.run_replicas(step, (&flow, &deviations), &evidence, &mut judged)?;
             let (exact, out) = judged;
-            for name in &exact.order {
+            for name in exact.order.iter().filter(|name| step.owns(name)) {
                 let found = part.judge(&evidence).near_budget(name, &exact, &replicas[0]);
                 let found = found.into_iter().map(|(row, used)| (chunk[rows[row]], used));
                 let is_doubtful = |(token, _): &(usize, f64)| doubtful[name].contains(token);

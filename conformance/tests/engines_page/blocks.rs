@@ -7,6 +7,7 @@ use dsconform_reference::blocks::compressed_attention::CompressedAttention;
 use dsconform_reference::blocks::mla::{LatentAttention, Sparsity};
 use dsconform_reference::blocks::moe::Experts;
 use dsconform_reference::blocks::routing::{Method, Scoring};
+use dsconform_reference::blocks::shared_entries::SharedEntries;
 use dsconform_reference::profile::PROFILES;
 use dsconform_reference::stage::{LOG_PROBABILITIES, Owner};
 use dsconform_reference::{Attention, AttentionKind, FeedForward, ModelSettings};
@@ -127,7 +128,27 @@ const BLOCKS: &[Block] = &[
     block("V4: compressor at ratio 128", ENTRIES, |model| any_v4(model, |attention| attention.ratio == 128)),
     block("V4: indexer", SELECTION, |model| any_v4(model, |attention| attention.indexer.is_some())),
     block("V4: grouped output", &["attn.wo_a", "attn_out"], |model| any_v4(model, |_| true)),
-    block("V3: multi-token prediction", &["logits"], |model| predicts(model) && !any_v4(model, |_| true)),
+    block("V4.1: late hyper-connections", &["out_pre", "out"], |model| model.plain.has_late_streams()),
+    block("V4.1: shared compressed entries", HEADS, |model| any_shared(model, |_| true)),
+    block("V4.1: two-level selection", SELECTION, |model| any_shared(model, |own| own.candidates.is_some())),
+    block("V4.1: FP8 and FP4 rounding", HEADS, |model| any_shared(model, |own| own.quantizer.is_some())),
+    block("V4.1: Engram", &["engram.streams", "attn_in"], |model| {
+        model.plain.layers.iter().any(|layer| layer.engram.is_some())
+    }),
+    block("V4.1: image tokens", CHOICE, |model| {
+        let ids = model.golden.trace.input_ids.as_ref();
+        model.plain.image_token.zip(ids).is_some_and(|(image, ids)| ids.contains(&image))
+    }),
+    Block {
+        convention: Some(Convention {
+            summary: "The embedding at position 0 is kept, where vLLM takes it as zero.",
+            undo: |settings, plain| settings.blanks_first_embedding = plain.blanks_first_embedding,
+        }),
+        ..block("V3: multi-token prediction", &["logits"], |model| {
+            predicts(model) && !any_v4(model, |_| true)
+        })
+    },
+    block("A second draft step", &["in"], |model| model.golden.trace.stages.contains_key("mtp.1.in")),
     Block {
         convention: Some(Convention {
             summary: "The embedding at position 0 is taken as zero, which DeepSeek's code does not do.",
@@ -135,7 +156,7 @@ const BLOCKS: &[Block] = &[
         }),
         ..block("V4: multi-token prediction", &["in"], |model| predicts(model) && any_v4(model, |_| true))
     },
-    // Goldens are captured with quantisation off.
+    // Before V4.1, goldens are captured with quantisation off.
     block("Hadamard transform and quantised activations", &[], |_| false),
     block("FP4, block scales and FP8 cache layouts", &[], |_| false),
 ];
@@ -219,6 +240,11 @@ fn any_mla(model: &GoldenModel, test: impl Fn(&LatentAttention) -> bool) -> bool
 
 fn any_v4(model: &GoldenModel, test: impl Fn(&CompressedAttention) -> bool) -> bool {
     model.plain.layers.iter().any(|layer| matches!(&layer.attention, Attention::Compressed(own) if test(own)))
+        && !model.plain.has_late_streams()
+}
+
+fn any_shared(model: &GoldenModel, test: impl Fn(&SharedEntries) -> bool) -> bool {
+    model.settings.layers.iter().filter_map(|layer| layer.attention.sharing()).any(test)
 }
 
 fn any_moe(model: &GoldenModel, test: impl Fn(&Experts) -> bool) -> bool {

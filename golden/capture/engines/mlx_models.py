@@ -9,6 +9,8 @@ from engines import Checkpoint, Job
 from recording import Recorder
 from traces import Trace
 
+_ROUNDED = (".window_entries", ".shared_entries", ".shared_keys", ".queries")
+
 
 def capture(job: Job) -> Trace:
     """Loads the checkpoint and traces it."""
@@ -19,7 +21,9 @@ def capture(job: Job) -> Trace:
         for step, rows in enumerate(job.model.steps()):
             network(mx.array([tokens[rows].tolist()]), cache)
             recorder.add("step", torch.full_like(tokens[rows], step))
-    return Trace(recorder.stages())
+    # The heads are left out to save space, and bfloat16 holds the rounded values exactly.
+    stages = {name: rows for name, rows in recorder.stages().items() if not name.endswith(".heads")}
+    return Trace({name: rows.bfloat16() if name.endswith(_ROUNDED) else rows for name, rows in stages.items()})
 
 
 def widen(checkpoint: Checkpoint, dtype: torch.dtype) -> None:

@@ -29,7 +29,7 @@ const PRESETS: [(&str, &str); 3] = [
 
 /// Stage names, which need no entry in a map.
 static STAGE: LazyLock<Regex> = LazyLock::new(|| {
-    let in_layer = r"(attn|ffn)_(in|out)|mid|out|(attn|router|indexer|attn_hc|ffn_hc)\.\w+|rope\.(cos|sin)";
+    let in_layer = r"(attn|ffn)_(in|out)|(mid|out)(_pre)?|(engram|attn|router|indexer|attn_hc|ffn_hc)\.\w+|rope\.(cos|sin)";
     let stages =
         format!(r"embed|final_norm|logits|log_probabilities|head_hc\.mixed|layers\.[0-9]+\.({in_layer})");
     Regex::new(&format!("^({stages}|{})$", COLUMNS.join("|"))).expect("it is valid")

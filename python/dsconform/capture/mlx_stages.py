@@ -1,12 +1,16 @@
 """Where the stages of V4.1 are in mlx-lm. Its modules have no hooks, so each gets a subclass that reports its calls."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import torch
+from mlx_lm.models import deepseek_v41
+
+from dsconform.capture.plan import CaptureError
 
 Add = Callable[[str, torch.Tensor], None]
 """Takes a stage's rows of one forward call on one sequence, with the token axis first."""
@@ -23,6 +27,7 @@ def watching(network: Any, add: Add) -> Iterator[None]:
         for index, layer in enumerate(network.model.layers):
             for module, pick in _layer(layer):
                 watches.enter_context(_reporting(module, f"layers.{index}.", pick, add))
+            watches.enter_context(_reporting_roundings(layer.self_attn, f"layers.{index}.", add))
         yield
 
 
@@ -54,15 +59,63 @@ def _padded(ids: Any, width: int) -> Any:
     return mx.concatenate([ids, mx.full((ids.shape[0], width - ids.shape[1]), -1, ids.dtype)], axis=1)
 
 
+def _reporting(module: Any, prefix: str, pick: _Pick, add: Add) -> AbstractContextManager[None]:
+    def call(run: Callable[[], Any], x: Any, _: dict[str, Any]) -> Any:
+        result = run()
+        for stage, value in pick(x, result).items():
+            add(prefix + stage, _tensor(value))
+        return result
+
+    return _wrapping(module, call)
+
+
+def _reporting_roundings(attention: Any, prefix: str, add: Add) -> AbstractContextManager[None]:
+    """Reports what attention has rounded. The compressed entries and their keys are read back from its cache."""
+
+    def call(run: Callable[[], Any], x: Any, keywords: dict[str, Any]) -> Any:
+        with _results_of("_fake_quant_fp8") as in_fp8, _results_of("_fake_quant_fp4") as in_fp4:
+            result = run()
+        stages = {"attn.window_entries": in_fp8[0][0]}
+        cache, positions = keywords["cache"], keywords["start_pos"] + mx.arange(x.shape[1])
+        if attention.is_kv_source:
+            if cache.compress_kv is None:
+                raise CaptureError(f"mlx-lm skips the indexer unless a prompt has at least {attention.ratio} tokens")
+            stages["attn.shared_entries"] = _by_token(cache.compress_kv[0], positions, attention.ratio)
+            stages["indexer.shared_keys"] = _by_token(cache.index_k[0], positions, attention.ratio)
+        if attention.is_index_source:
+            stages["indexer.queries"] = in_fp4[-1][0]
+        for stage, value in stages.items():
+            add(prefix + stage, _tensor(value))
+        return result
+
+    return _wrapping(attention, call)
+
+
+def _by_token(entries: Any, positions: Any, ratio: int) -> Any:
+    """For each position, the entry that it completes, or zeros."""
+    completes = (positions + 1) % ratio == 0
+    return mx.where(completes[:, None], entries[mx.where(completes, positions // ratio, 0)], 0)
+
+
 @contextmanager
-def _reporting(module: Any, prefix: str, pick: _Pick, add: Add) -> Iterator[None]:
+def _results_of(function: str) -> Iterator[list[Any]]:
+    own, results = getattr(deepseek_v41, function), []
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        results.append(own(*args, **keywords))
+        return results[-1]
+
+    with mock.patch.object(deepseek_v41, function, call):
+        yield results
+
+
+@contextmanager
+def _wrapping(module: Any, wrapper: Callable[[Callable[[], Any], Any, dict[str, Any]], Any]) -> Iterator[None]:
+    """Gives `wrapper` each call of `module` to make, with its first argument and its keywords."""
     own = type(module)
 
     def call(self: Any, *args: Any, **keywords: Any) -> Any:
-        result = own.__call__(self, *args, **keywords)
-        for stage, value in pick(args[0], result).items():
-            add(prefix + stage, _tensor(value))
-        return result
+        return wrapper(lambda: own.__call__(self, *args, **keywords), args[0], keywords)
 
     module.__class__ = type(own.__name__, (own,), {"__call__": call})
     try:

@@ -15,10 +15,11 @@ use dsconform_tensor::Quantizer;
 use serde::Serialize;
 
 use super::attention::{Context, attend_in_blocks, mask, selection_mask};
+use super::candidates::Candidates;
 use super::compressor::Compressor;
 use super::indexer::{Indexer, IndexerInputs};
 use super::norm::{learned_norm, rms_norm};
-use super::quantize::quantized;
+use super::quantize::{quantized, rounded};
 use super::rope::{Rotary, Rotation};
 use super::shared_entries::SharedEntries;
 use crate::math::{join, split};
@@ -92,8 +93,8 @@ impl CompressedAttention {
         let mut keys = chunk.cached(&mut state.entries, &self.window_entries(&at, x, &rotation)?)?;
         if chunk.followers.is_none() {
             state.entries.keep_last(self.window - 1)?;
-            self.compress(layer, x, chunk, state)?;
         }
+        self.compress(layer, x, chunk, state)?;
         let length = keys.dim(0)?;
         let mut visible =
             mask(tokens, length, |t, j| (j..j + self.window).contains(&chunk.index(t, length)))?;
@@ -140,6 +141,9 @@ impl CompressedAttention {
         if let Some(sharing) = &self.sharing {
             return sharing.compress(layer, &compressor, self.indexer.as_ref(), chunk, state);
         }
+        if chunk.followers.is_some() {
+            return Ok(());
+        }
         let positions = &chunk.positions;
         let at = layer.enter("attn.compressor");
         if let Some(new) = compressor.forward(&at, x, positions, &mut state.compressor)? {
@@ -168,21 +172,14 @@ impl CompressedAttention {
             return Ok(None);
         }
         let own = &state.compressor;
-        let count = own.entries.all().map_or(Ok(0), |entries| entries.dim(0))?;
+        let count = own.entries.count()?;
         let length = count * self.ratio + own.open_positions.len();
         let closed =
             mask(chunk.positions.len(), count, |t, j| j < (chunk.index(t, length) + 1) / self.ratio)?;
         let mut visible = layer.enter("attn.compressor").given("visible", closed)?;
         if let Some(indexer) = &self.indexer {
-            let chosen = match state.index_compressor.entries.all() {
-                Some(keys) => self.select(layer, indexer, inputs, chunk, keys, &visible)?,
-                None => layer.enter("indexer").choose(
-                    "ids",
-                    &visible,
-                    None,
-                    vec![Vec::new(); inputs.x.dim(0)?],
-                )?,
-            };
+            let chosen =
+                self.select(layer, indexer, inputs, chunk, state.index_compressor.entries.all(), &visible)?;
             visible = selection_mask(&chosen, count)?;
             chunk.selection = self.sharing.is_some().then_some(chosen);
         } else if self.sharing.is_some() {
@@ -200,25 +197,48 @@ impl CompressedAttention {
         indexer: &Indexer,
         inputs: &IndexerInputs,
         chunk: &Chunk,
-        keys: &Tensor,
+        keys: Option<&Tensor>,
         visible: &Tensor,
     ) -> Result<Chosen> {
         let at = layer.enter("indexer");
-        let own = indexer.rank_entries(&at, inputs, keys, visible)?;
-        let entries = keys.dim(0)?;
-        let candidates = self.sharing.as_ref().and_then(|sharing| sharing.candidates.as_ref());
-        let Some(candidates) = candidates.filter(|candidates| candidates.drops_any(entries)) else {
-            return indexer.select(&at, &own);
+        let nothing = || at.choose("ids", visible, None, vec![Vec::new(); inputs.x.dim(0)?]);
+        // V4.1's queries are a stage, so they are computed even while there are no keys.
+        if keys.is_none() && self.sharing.is_none() {
+            return nothing();
+        }
+        let queries = |at: &Scope, inputs: &IndexerInputs| match indexer.entry_queries(at, inputs)? {
+            q if self.sharing.is_some() => rounded(at, "queries", q, indexer.quantizer),
+            q => indexer.encode(at, "q", q),
         };
-        let (source, x) = (layer.of_layer(candidates.source), chunk.input_of(candidates.source)?);
-        let inputs = IndexerInputs { x, q_latent: &self.query_latent(&source.enter("attn"), x)?, ..*inputs };
-        let of_source = indexer.rank_entries(&source.enter("indexer"), &inputs, keys, visible)?;
-        candidates.select(&at, &own, &of_source, indexer.top_k)
+        let q = queries(&at, inputs)?;
+        let first_level = |candidates: &Candidates| {
+            let (source, x) = (layer.of_layer(candidates.source), chunk.input_of(candidates.source)?);
+            let inputs =
+                IndexerInputs { x, q_latent: &self.query_latent(&source.enter("attn"), x)?, ..*inputs };
+            let at = source.enter("indexer");
+            Result::Ok((queries(&at, &inputs)?, at, x))
+        };
+        let candidates = self.sharing.as_ref().and_then(|sharing| sharing.candidates.as_ref());
+        let of_source = candidates.map(first_level).transpose()?;
+
+        let Some(keys) = keys else { return nothing() };
+        let own = indexer.rank(&at, inputs.x, q, keys, visible)?;
+        match candidates.zip(of_source) {
+            Some((candidates, (q, source, x))) if candidates.drops_any(keys.dim(0)?) => {
+                candidates.select(&at, &own, &indexer.rank(&source, x, q, keys, visible)?, indexer.top_k)
+            }
+            _ => indexer.select(&at, &own),
+        }
     }
 
     fn cached(&self, at: &Probe, leaf: &str, entries: &Tensor) -> Result<Tensor> {
         if self.quantizes_rotated {
-            return at.given("cache_entries", quantized(at, leaf, entries.clone(), self.cache_quantizer)?);
+            return rounded(
+                at,
+                "window_entries",
+                at.given("cache_entries", entries.clone())?,
+                self.cache_quantizer,
+            );
         }
         let (plain, rotated) = split(entries, self.head_width - self.rotary.width)?;
         at.given("cache_entries", join(&quantized(at, leaf, plain, self.cache_quantizer)?, &rotated)?)

@@ -65,7 +65,10 @@ impl Indexer {
         let rotation = inputs.rotation.with_layout(self.layout);
         let q = rotation.apply_to_first(at, "q_rope", &self.queries(at, inputs)?)?;
         let keys = chunk.cached(cache, &self.token_keys(at, inputs.x, &rotation)?)?;
-        self.select(at, &self.rank(at, inputs.x, q, &keys, &chunk_mask(chunk, keys.dim(0)?)?)?)
+        self.select(
+            at,
+            &self.rank(at, inputs.x, self.encode(at, "q", q)?, &keys, &chunk_mask(chunk, keys.dim(0)?)?)?,
+        )
     }
 
     /// V3.2: `k^I_t` for each token of `x`.
@@ -75,20 +78,10 @@ impl Indexer {
         self.encode(at, "k", k.squeeze(1)?)
     }
 
-    /// V4 and V4.1: `I` for the encoded entries `keys`, with `-∞` where `mask` has it.
-    pub fn rank_entries(
-        &self,
-        at: &Scope,
-        inputs: &IndexerInputs,
-        keys: &Tensor,
-        mask: &Tensor,
-    ) -> Result<Tensor> {
-        let q = inputs.rotation.with_layout(self.layout).apply_to_last(
-            at,
-            "q_rope",
-            &self.queries(at, inputs)?,
-        )?;
-        self.rank(at, inputs.x, q, keys, mask)
+    /// V4 and V4.1: `q^I` before `Had` and `Q`.
+    pub fn entry_queries(&self, at: &Scope, inputs: &IndexerInputs) -> Result<Tensor> {
+        let rotation = inputs.rotation.with_layout(self.layout);
+        rotation.apply_to_last(at, "q_rope", &self.queries(at, inputs)?)
     }
 
     /// `S_t`, from the masked scores `[T, S]`.
@@ -106,8 +99,8 @@ impl Indexer {
         at.linear("wq_b", inputs.q_latent)?.reshape(((), self.heads, self.width))
     }
 
-    fn rank(&self, at: &Scope, x: &Tensor, q: Tensor, keys: &Tensor, mask: &Tensor) -> Result<Tensor> {
-        let q = self.encode(at, "q", q)?;
+    /// `I` for `q^I` and `k^I`, with `-∞` where `mask` has it.
+    pub fn rank(&self, at: &Scope, x: &Tensor, q: Tensor, keys: &Tensor, mask: &Tensor) -> Result<Tensor> {
         let gamma = (at.linear("weights_proj", x)? / ((self.heads * self.width) as f64).sqrt())?;
         let blocks = (x.dim(0)? * self.heads * keys.dim(0)?).div_ceil(BLOCK_DOTS);
         let block = |(q, gamma): (Tensor, Tensor)| index_scores(at, &q, gamma, keys);

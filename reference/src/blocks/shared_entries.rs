@@ -8,6 +8,9 @@
 //! ```
 //!
 //! Engines store the entries once. Here each layer computes them again, so that its caches depend on no other's.
+//!
+//! FP4 is so coarse that it would hide most faults in what follows, unless a trace holds the rounded values. They are
+//! therefore probed with one row for each token, as a trace has them: the entry that the token completes, or zeros.
 
 use candle_core::{Result, Tensor};
 use dsconform_tensor::Quantizer;
@@ -17,9 +20,10 @@ use super::candidates::Candidates;
 use super::compressor::Compressor;
 use super::indexer::Indexer;
 use super::norm::learned_norm;
-use super::quantize::quantized;
+use super::quantize::rounded;
 use super::softmax::softmax;
-use crate::{Chunk, CompressorState, LayerState, Scope};
+use crate::math::matrix;
+use crate::{Chunk, CompressorState, LayerState, Rows, Scope};
 
 /// Where a V4.1 layer's compressed KV entries come from.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -44,6 +48,40 @@ impl SharedEntries {
         state: &mut LayerState,
     ) -> Result<()> {
         let source = layer.of_layer(self.source);
+        if chunk.followers.is_none() {
+            self.compute(&source, compressor, indexer.is_some(), chunk, state)?;
+        }
+        let m = compressor.ratio;
+        let length = m * state.compressor.computed.count()? + state.compressor.open_positions.len();
+        let ends = (0..chunk.positions.len()).map(|t| chunk.index(t, length) + 1);
+        let completed = Vec::from_iter(ends.map(|end| end.is_multiple_of(m).then(|| end / m - 1)));
+        let mut caches =
+            vec![("attn.shared_entries", compressor.width, self.quantizer, &mut state.compressor)];
+        caches.extend(
+            indexer.map(|own| ("indexer.shared_keys", own.width, own.quantizer, &mut state.index_compressor)),
+        );
+        for (leaf, width, quantizer, cache) in caches {
+            let rows = rounded(&source, leaf, by_token(&cache.computed, width, &completed)?, quantizer)?;
+            let tokens =
+                Vec::from_iter((0..completed.len() as u32).filter(|&t| completed[t as usize].is_some()));
+            if chunk.followers.is_none() && !tokens.is_empty() {
+                cache
+                    .entries
+                    .append(&rows.contiguous()?.index_select(&Tensor::new(tokens, rows.device())?, 0)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds `g_j` and `k^I_j`, not yet rounded, to [`CompressorState::computed`].
+    fn compute(
+        &self,
+        source: &Scope,
+        compressor: &Compressor,
+        needs_keys: bool,
+        chunk: &Chunk,
+        state: &mut LayerState,
+    ) -> Result<()> {
         let at = source.enter("attn.compressor");
         let x = chunk.input_of(self.source)?;
         let Some((pooled, starts)) = pool(&at, compressor.ratio, x, &chunk.positions, &mut state.compressor)?
@@ -56,15 +94,21 @@ impl SharedEntries {
             |at: &Scope, leaf, x: &Tensor| rotation.apply_to_last(at, leaf, &x.unsqueeze(1)?)?.squeeze(1);
 
         let entries = at.given("entries", rotated(&at, "rotated", &latents)?)?;
-        let entries = at.given("cache_entries", quantized(&at, "cached", entries, self.quantizer)?)?;
-        state.compressor.entries.append(&entries)?;
-
-        let Some(indexer) = indexer else { return Ok(()) };
-        let at = source.enter("indexer");
-        let keys = learned_norm(&at, "k_norm", &at.linear("wk", &latents)?, compressor.epsilon)?;
-        let keys = indexer.encode(&at, "k", rotated(&at, "k_rope", &keys)?)?;
-        state.index_compressor.entries.append(&keys).map(drop)
+        state.compressor.computed.append(&at.given("cache_entries", entries)?)?;
+        if needs_keys {
+            let at = source.enter("indexer");
+            let keys = learned_norm(&at, "k_norm", &at.linear("wk", &latents)?, compressor.epsilon)?;
+            state.index_compressor.computed.append(&rotated(&at, "k_rope", &keys)?)?;
+        }
+        Ok(())
     }
+}
+
+/// For each token, the row of `entries` that it has `completed`, or zeros.
+fn by_token(entries: &Rows, width: usize, completed: &[Option<usize>]) -> Result<Tensor> {
+    let zeros = matrix(1, width, |_, _| 0.0)?;
+    let row = |&entry| entries.all().zip(entry).map_or(Ok(zeros.clone()), |(all, j)| all.narrow(0, j, 1));
+    Tensor::cat(&completed.iter().map(row).collect::<Result<Vec<_>>>()?, 0)
 }
 
 /// The argument of `N` in `c_j`, and the position `jm`, for the blocks that the tokens `x` complete.

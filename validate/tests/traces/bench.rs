@@ -109,7 +109,8 @@ impl Bench {
         tokens: usize,
         observer: &dyn Fn(Event) -> ControlFlow<()>,
     ) -> anyhow::Result<TensorFile> {
-        let prompt = Prompt::Ids((0..tokens).map(|token| token * 7 % 48).collect());
+        let ids = parse_config(&self.config)?.vocabulary.min(48);
+        let prompt = Prompt::Ids((0..tokens).map(|token| token * 7 % ids).collect());
         record(&self.checkpoint(), &prompt, 0, &self.path(name), &self.job(observer))?;
         Ok(TensorFile::read(&self.path(name))?)
     }

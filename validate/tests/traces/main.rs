@@ -3,6 +3,7 @@
 mod bench;
 mod copies;
 mod diagnosis;
+mod drafts;
 mod dumps;
 mod goldens;
 mod long;
@@ -11,6 +12,7 @@ mod settings;
 mod short;
 mod simulated;
 mod stage_table;
+mod v41;
 
 use std::cell::RefCell;
 use std::ops::ControlFlow;

@@ -1,6 +1,6 @@
 //! An engine for traces of any length and with any bug: the reference, rounded, with edits of its values.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use dsconform_checkpoint::presets::small_keys;
@@ -8,7 +8,7 @@ use dsconform_checkpoint::{Checkpoint, Config, Recipe, SeededWeights, WeightForm
 use dsconform_judge::Precision;
 use dsconform_reference::math::{map, values};
 use dsconform_reference::profile::GENERIC;
-use dsconform_reference::stage::{Stage, has_ending};
+use dsconform_reference::stage::{Kind, Owner, Stage, has_ending};
 use dsconform_reference::{
     Chosen, Chunk, Family, Hook, Model, ModelSettings, Point, Probe, Result, State, Tensor, TopK,
 };
@@ -36,7 +36,7 @@ pub struct Simulated<'a> {
 
 impl<'a> Simulated<'a> {
     pub fn new(family: Family, dtype: DType, tokens: usize) -> Self {
-        let changes = json!({"hidden_size": 64, "num_nextn_predict_layers": 0, "compress_ratios": [0, 4, 7]});
+        let changes = json!({"hidden_size": 64, "num_nextn_predict_layers": 0});
         let mut config = small_keys(family, changes);
         let unused = Config::parse(&config.to_string()).unwrap().problems().join(" ");
         config.as_object_mut().unwrap().retain(|key, _| !unused.contains(&format!("`{key}`")));
@@ -69,7 +69,12 @@ impl<'a> Simulated<'a> {
         (self.misread)(&mut settings);
         let ids = Vec::from_iter((0..self.tokens).map(|token| token * token * 5 % 31));
         let prefill = self.tokens - DECODE_STEPS;
-        let recorder = Recorder { engine: self, values: RefCell::default(), choices: RefCell::default() };
+        let recorder = Recorder {
+            engine: self,
+            layer: Cell::default(),
+            values: RefCell::default(),
+            choices: RefCell::default(),
+        };
         let mut state = State::default();
         for range in std::iter::once(0..prefill).chain((prefill..self.tokens).map(|token| token..token + 1)) {
             let model = Model { settings: &settings, weights: &weights };
@@ -102,6 +107,8 @@ impl<'a> Simulated<'a> {
 
 struct Recorder<'a> {
     engine: &'a Simulated<'a>,
+    /// The layer that is running. In V4.1 it passes through some stages of earlier layers again.
+    layer: Cell<Option<usize>>,
     values: RefCell<BTreeMap<String, Vec<Tensor>>>,
     choices: RefCell<BTreeMap<String, Chosen>>,
 }
@@ -115,7 +122,10 @@ impl Hook for Recorder<'_> {
         let is_kept = Stage::parse(point.name).is_some_and(|stage| stage.is_at_module_boundary());
         let precision = &self.engine.precision;
         let value = precision.round(point, precision.dtype.float_format().filter(|_| is_kept), value)?;
-        if is_kept {
+        if Kind::of(point.name) != Kind::Rounded && is_kept {
+            self.layer.set(Owner::layer_of(point.name));
+        }
+        if is_kept && Owner::layer_of(point.name) == self.layer.get() {
             self.values.borrow_mut().entry(point.name.to_owned()).or_default().push(value.clone());
         }
         Ok(value)

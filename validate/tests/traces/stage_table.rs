@@ -19,7 +19,7 @@ impl Hook for Names {
 
 #[test]
 fn every_probed_value_is_a_stage_of_the_part_that_computes_it() {
-    for family in [Family::V1, Family::V2, Family::V3, Family::V32, Family::V4] {
+    for family in [Family::V1, Family::V2, Family::V3, Family::V32, Family::V4, Family::V41] {
         let settings = small(family, serde_json::json!({})).unwrap();
         let model = Model {
             settings: &settings,
@@ -35,6 +35,15 @@ fn every_probed_value_is_a_stage_of_the_part_that_computes_it() {
 
         let part = |name: &String| Stage::parse(name).map(|stage| (stage.owner, stage.part)).expect(name);
         let mut parts = Vec::from_iter(names.0.borrow().iter().map(part));
+        // A V4.1 layer computes what it shares under the names of its source.
+        let mut reached = 0;
+        parts.retain(|(owner, _)| match *owner {
+            Owner::Layer(layer) => {
+                reached = layer.max(reached);
+                layer == reached
+            }
+            _ => true,
+        });
         parts.dedup();
         let mut expected = vec![(Owner::Model, Part::Embedding)];
         for layer in 0..settings.layers.len() {

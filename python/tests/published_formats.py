@@ -2,14 +2,12 @@
 
 import torch
 
-from engines import Checkpoint
-
 _BLOCK = 32
 _IN_FP8 = (".wq_a.", ".wq_b.", ".attn.wkv.", ".wo_a.", ".wo_b.", ".shared_experts.")
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
-def quantize(checkpoint: Checkpoint) -> None:
+def quantize(checkpoint) -> None:
     """Replaces those matrices with codes and scales. Their widths must be multiples of 32."""
     for name, weight in list(checkpoint.weights.items()):
         if ".experts." in name:
