@@ -12,8 +12,11 @@ use crate::ops::{model_settings, router};
 /// The name prefix of the model block that the operation `op` belongs to.
 pub(crate) fn scope(op: &str) -> &'static str {
     match op.split('/').next().unwrap_or_default() {
-        _ if op == "v4/compress" => "attn.compressor.",
-        "mla" | "rope" | "v4" => "attn.",
+        _ if op.ends_with("/compress") => "attn.compressor.",
+        _ if ["v41/scores", "v41/blocks", "v41/topk"].contains(&op) => "indexer.",
+        _ if ["v41/cache", "v41/matmul"].contains(&op) => "",
+        "mla" | "rope" | "v4" | "v41" => "attn.",
+        "engram" => "engram.",
         "moe" => "ffn.experts.",
         "fp16" => "norm.",
         "routing" => "router.",

@@ -14,7 +14,7 @@ static_assert(BLOCK_K % HALF_N == 0, "half a tile must lie within one 128x128 bl
 
 struct GemmParams {
     const char* x;          // [rows, K]; without `offsets`, [rows, groups, K]
-    const float* x_scales;  // [rows, k_blocks], if x is FP8
+    const float* x_scales;  // [rows, k_blocks], if x is FP8; ue8m0 [rows, K / 32] in v41/matmul
     const char* w;          // [groups, weight rows, K]
     const void* w_scales;   // float [groups, weight rows / 128, k_blocks]; FP4: ue8m0 [groups, weight rows, K / 32]
     const int* offsets;     // [groups + 1]: where each group's rows start; null if every group has all rows

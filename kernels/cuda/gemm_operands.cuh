@@ -13,6 +13,7 @@ struct Fragment { u32 pairs[16]; };
 // One K block of an operand's rows in shared memory, with LANE_CHUNKS chunks of 16 bytes for each lane.
 template <int LANE_CHUNKS> struct OperandTile {
     static constexpr int CHUNKS = 4 * LANE_CHUNKS, ROW_BYTES = 16 * CHUNKS;
+    static constexpr bool IS_MX = false;
     static_assert(LANE_CHUNKS == 1 || LANE_CHUNKS == 2 || LANE_CHUNKS == 4, "the swizzle covers 4, 8 and 16-bit types");
 
     // The swizzle: a quarter warp reads from two rows, and its eight 16-byte loads must hit different banks.
@@ -64,6 +65,19 @@ struct Fp4Operand : OperandTile<1> {
         for (int i = 0; i < 16; ++i) {
             fragment.pairs[i] = multiply_pairs<bf16>(widen_e2m1(chunk.words[i / 4], i % 4), scale);
         }
+        return fragment;
+    }
+};
+
+// e4m3 with a ue8m0 scale for each 32 channels, which is as exact in bfloat16.
+struct MxFp8Operand : OperandTile<2> {
+    static constexpr bool HAS_BLOCK_SCALES = false, HAS_ROW_SCALES = false, IS_MX = true;
+
+    DEVICE static Fragment read(const char* s_rows, u32 row, u32 exponents) {
+        const u32 scale = (exponents >> threadIdx.x % 4 * 8 & 0xff) * (0x10001u << MANTISSA_BITS<bf16>);
+        Fragment fragment = Fp8Operand<bf16>::read(s_rows, row, 0);
+#pragma unroll
+        for (u32& pair : fragment.pairs) pair = multiply_pairs<bf16>(pair, scale);
         return fragment;
     }
 };

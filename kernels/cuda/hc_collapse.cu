@@ -108,3 +108,18 @@ template <class T> DEVICE void hc_collapse(const Params<T>& p) {
     extern "C" __global__ void __launch_bounds__((WARPS + 1) * WARP) \
         hc_collapse_##T(const Params<T> p) { hc_collapse(p); }
 FOR_ALL_TYPES(ENTRY)
+
+struct LateParams {
+    Params<float> common;  // without streams or out
+    float* pre;            // [tokens, 4]
+};
+
+// The second launch of the late operations, which have summed the streams already. It takes a block for each token.
+extern "C" __global__ void __launch_bounds__(WARPS * WARP) hc_late_coefficients(const LateParams late) {
+    const Params<float>& p = late.common;
+    const u64 token = blockIdx.x;
+    const float logit = logit_of_lane(p, token);
+    if (warp_index() != 0) return;
+    if (lane_index() < STREAMS) late.pre[token * STREAMS + lane_index()] = sigmoid(logit) + p.hc_epsilon;
+    write_coefficients(p, token, logit);
+}

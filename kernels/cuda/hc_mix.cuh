@@ -17,6 +17,20 @@ template <class T, int N> struct StreamVectors {
     }
 };
 
+// A token's streams as they are in memory.
+template <class T> struct StoredStreams {
+    using Fetched = StreamVectors<T, 8>;
+
+    const T* const& g_streams;
+    const u64 token;
+    const u32 hidden;
+
+    DEVICE Fetched fetch(u32 channel) const {
+        return Fetched::load(g_streams + token * STREAMS * hidden + channel, hidden);
+    }
+    DEVICE Fetched finish(const Fetched& fetched, u32, bool) const { return fetched; }
+};
+
 template <class T> struct MixParams {
     const T* streams;   // [tokens, 4, hidden]
     const T* update;    // [tokens, hidden]

@@ -12,20 +12,6 @@ template <class T> struct Params {
     ProjectParams project;
 };
 
-// A token's streams as they are in memory.
-template <class T> struct StoredStreams {
-    using Fetched = StreamVectors<T, 8>;
-
-    const T* const& g_streams;
-    const u64 token;
-    const u32 hidden;
-
-    DEVICE Fetched fetch(u32 channel) const {
-        return Fetched::load(g_streams + token * STREAMS * hidden + channel, hidden);
-    }
-    DEVICE Fetched finish(const Fetched& fetched, u32, bool) const { return fetched; }
-};
-
 #define ENTRY(NAME, ROWS, T)                                                                  \
     extern "C" __global__ void __launch_bounds__(THREADS, 1) NAME##_##T(const Params<T> p) { \
         project<T, ROWS, StoredStreams<T>>(p.project, p.streams);                             \

@@ -1,9 +1,9 @@
-// indexer/scores: the weighted sum over heads of ReLU(q . k), for each key of the indexer's FP8 cache.
+// indexer/scores and v41/scores: the weighted sum over heads of ReLU(q . k), for each key of an FP8 or FP4 cache.
 //
-//   Bytes     136 per query and key; the queries of one sequence share the keys in L2.
-//   FLOPs     259 per head and key, which is 122 per byte with 64 heads.
+//   Bytes     136 per query and key, or 72 in FP4; the queries of one sequence share the keys in L2.
+//   FLOPs     259 per head and key, which is about 120 per byte in V3.2 and in V4.1.
 //   Limit     Memory and the tensor cores about equally.
-//   Schedule  A warp keeps one query's heads in registers as fp16, and takes every n-th page, so the warps share any
+//   Schedule  A warp keeps one query's heads in registers in 16 bits, and takes every n-th page, so the warps share any
 //             length evenly. Keys go straight from global memory to registers, 16 at a time and one step ahead. A lane
 //             holds the same channels of the keys and of the heads, and the order along K does not matter.
 
@@ -28,11 +28,13 @@ struct Codes {
     DEVICE u32 pair(int step, int index) const { return widen_e4m3<fp16>(halves[step / 4].words[step % 4], index); }
 };
 
-struct KeyTile {
+struct Fp8Keys {
+    using Operand = fp16;
     Codes top, bottom;
     float scale;
 
-    DEVICE static KeyTile at(const ScoreParams& p, u32 sequence, u32 first_key) {
+    DEVICE static Codes head(const ScoreParams& p, u64 index) { return Codes::at(p.q + index * WIDTH); }
+    DEVICE static Fp8Keys at(const ScoreParams& p, u32 sequence, u32 first_key) {
         const char* g_page = p.cache + p.page(sequence, first_key / PAGE_KEYS) * PAGE_BYTES;
         const char* g_row = g_page + (first_key % PAGE_KEYS + lane_index() / 4) * WIDTH;
         const float* g_scales = reinterpret_cast<const float*>(g_page + PAGE_CODES) + first_key % PAGE_KEYS;
@@ -40,7 +42,41 @@ struct KeyTile {
     }
 };
 
-template <int BLOCKS> DEVICE void indexer_scores(const ScoreParams& p) {
+struct Fp4Params : ScoreParams {
+    const unsigned char* q_exponents;  // ue8m0 [batch * queries, heads, 4]
+};
+
+// A lane's 32 e2m1 values of one row. They share a power of two, so bfloat16 holds the scaled values exactly.
+struct Fp4Codes {
+    Words<4> codes;
+    u32 scale;
+
+    DEVICE static Fp4Codes at(const char* g_rows, const unsigned char* g_exponents, u64 row) {
+        const u64 group = row * 4 + threadIdx.x % 4;
+        return {load_words<4>(g_rows + group * 16), g_exponents[group] * (0x10001u << MANTISSA_BITS<bf16>)};
+    }
+    DEVICE u32 pair(int step, int index) const {
+        return multiply_pairs<bf16>(widen_e2m1(codes.words[step / 2], step % 2 * 2 + index), scale);
+    }
+};
+
+// A page holds its keys in e2m1, and then their ue8m0 scales.
+struct Fp4Keys {
+    using Operand = bf16;
+    static constexpr int CODES = PAGE_KEYS * WIDTH / 2, BYTES = CODES + PAGE_KEYS * 4;
+    Fp4Codes top, bottom;
+    float scale = 1.0f;
+
+    DEVICE static Fp4Codes head(const Fp4Params& p, u64 index) { return Fp4Codes::at(p.q, p.q_exponents, index); }
+    DEVICE static Fp4Keys at(const ScoreParams& p, u32 sequence, u32 first_key) {
+        const char* g_page = p.cache + p.page(sequence, first_key / PAGE_KEYS) * BYTES;
+        const auto g_exponents = reinterpret_cast<const unsigned char*>(g_page + CODES);
+        const u32 key = first_key % PAGE_KEYS + lane_index() / 4;
+        return {Fp4Codes::at(g_page, g_exponents, key), Fp4Codes::at(g_page, g_exponents, key + 8)};
+    }
+};
+
+template <int BLOCKS, class KeyTile, class Params> DEVICE void indexer_scores(const Params& p) {
     constexpr int STEPS = WIDTH / 16;
     const u32 query = blockIdx.x, sequence = query / p.queries;
     const u32 warp = blockIdx.y * WARPS + warp_index(), warps = gridDim.y * WARPS;
@@ -55,7 +91,7 @@ template <int BLOCKS> DEVICE void indexer_scores(const ScoreParams& p) {
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
         const u32 head = block * 8 + lane_index() / 4;
-        const Codes codes = head < p.heads ? Codes::at(p.q + (u64(query) * p.heads + head) * WIDTH) : Codes{};
+        const auto codes = head < p.heads ? KeyTile::head(p, u64(query) * p.heads + head) : decltype(next.top){};
 #pragma unroll
         for (int i = 0; i < 2 * STEPS; ++i) q[block][i / 2][i % 2] = codes.pair(i / 2, i % 2);
     }
@@ -75,7 +111,7 @@ template <int BLOCKS> DEVICE void indexer_scores(const ScoreParams& p) {
                                     tile.top.pair(step, 1), tile.bottom.pair(step, 1)}};
 #pragma unroll
             for (int block = 0; block < BLOCKS; ++block) {
-                mma<fp16>(dots[block], keys, q[block][step][0], q[block][step][1]);
+                mma<typename KeyTile::Operand>(dots[block], keys, q[block][step][0], q[block][step][1]);
             }
         }
         const float score = heads.score(dots) * tile.scale;
@@ -83,8 +119,10 @@ template <int BLOCKS> DEVICE void indexer_scores(const ScoreParams& p) {
     }
 }
 
-#define ENTRY(HEADS)                                           \
+#define ENTRY(NAME, HEADS, KEYS, PARAMS)                       \
     extern "C" __global__ void __launch_bounds__(WARPS * WARP) \
-        indexer_scores_heads##HEADS(const ScoreParams p) { indexer_scores<HEADS / 8>(p); }
-ENTRY(32)
-ENTRY(64)
+        NAME##_heads##HEADS(const PARAMS p) { indexer_scores<HEADS / 8, KEYS>(p); }
+ENTRY(indexer_scores, 32, Fp8Keys, ScoreParams)
+ENTRY(indexer_scores, 64, Fp8Keys, ScoreParams)
+ENTRY(v41_scores, 32, Fp4Keys, Fp4Params)
+ENTRY(v41_scores, 64, Fp4Keys, Fp4Params)

@@ -7,16 +7,5 @@
 
 #include "radix_select.cuh"
 
-struct OneBlock {
-    static constexpr int MAX_PARTS = 1;
-
-    DEVICE static u32 part() { return 0; }
-    DEVICE static u32 parts() { return 1; }
-    DEVICE static void start() {}
-    DEVICE static void await_start() {}
-    DEVICE static void publish(u32& s_target, u32 value) { s_target = value; }
-    DEVICE static void sync() { __syncthreads(); }
-};
-
 #define ENTRY(T) SELECTION_ENTRY(indexer_topk, T, OneBlock)
 FOR_ALL_TYPES(ENTRY)

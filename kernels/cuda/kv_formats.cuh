@@ -117,13 +117,16 @@ struct PackedV4 {
 };
 
 // Eight threads dequantise a staged entry. `put` receives each group's number and this thread's 8 values of it.
-template <class T, class Format, class Put> DEVICE void dequantize_staged(const char* s_entry, Put put) {
-    const auto scales = Format::staged_scales(s_entry);
+template <class Format> struct Staged {
+    template <class T, class Put> DEVICE static void dequantize(const char* s_entry, Put put) {
+        const auto scales = Format::staged_scales(s_entry);
 #pragma unroll
-    for (int group = 0; group < Format::CODE_GROUPS; ++group) {
-        put(group, Format::template convert<T>(own_codes(s_entry + group * 64), scales, group));
+        for (int group = 0; group < Format::CODE_GROUPS; ++group) {
+            put(group, Format::template convert<T>(own_codes(s_entry + group * 64), scales, group));
+        }
+        if constexpr (Format::CODE_GROUPS * 64 < Format::WIDTH) {
+            const char* const s_rope = s_entry + Format::ROPE_OFFSET + threadIdx.x % 8 * 16;
+            put(Format::CODE_GROUPS, convert_rope<T>(load_words<4>(s_rope)));
+        }
     }
-    if constexpr (Format::CODE_GROUPS * 64 < Format::WIDTH) {
-        put(Format::CODE_GROUPS, convert_rope<T>(load_words<4>(s_entry + Format::ROPE_OFFSET + threadIdx.x % 8 * 16)));
-    }
-}
+};

@@ -62,9 +62,9 @@ template <class T, class Format, class Keys, int WARPS_M, int WARPS_N> struct At
     DEVICE bool is_deep() const { return stages == MAX_STAGES; }
     DEVICE u32 stage_of(u32 count) const { return is_deep() ? count % MAX_STAGES : count % 2; }
 
-    DEVICE Slot locate(u32 count, u32 entry) const {
+    DEVICE auto locate(u32 count, u32 entry) const {
         const typename Keys::Locator locator{keys, split.sequence, split.end_key};
-        const Slot at = locator.slot_of(first_key(count) + entry, locator.look_up(first_key(count) + entry));
+        const auto at = locator.slot_of(first_key(count) + entry, locator.look_up(first_key(count) + entry));
         if (Keys::HAS_GAPS) shared.masks[stage_of(count)][entry] = at.slot >= 0 ? 0.0f : minus_infinity();
         return at;
     }
@@ -96,8 +96,8 @@ template <class T, class Format, class Keys, int WARPS_M, int WARPS_N> struct At
 #pragma unroll 1
             for (u32 entry = threadIdx.x / 8; entry < TILE_KEYS; entry += THREADS / 8) {
                 char* const s_chunk = s_buffers + dequantized + swizzled<ENTRY_BYTES>(entry, threadIdx.x % 8);
-                dequantize_staged<T, Format>(s_buffers + stage * STAGE_BYTES + entry * STAGED_BYTES,
-                                             [&](int i, Words<4> chunk) { store_words(s_chunk + i * 128, chunk); });
+                Staged<Format>::template dequantize<T>(s_buffers + stage * STAGE_BYTES + entry * STAGED_BYTES,
+                    [&](int i, Words<4> chunk) { store_words(s_chunk + i * 128, chunk); });
             }
             __syncthreads();
         }

@@ -1,4 +1,4 @@
-// moe/matmul, fp8/matmul and layer/linear: grouped GEMMs of activations and weights in 16, 8 or 4 bits.
+// moe/matmul, fp8/matmul, v41/matmul and layer/linear: grouped GEMMs of activations and weights in 16, 8 or 4 bits.
 //
 //   Bytes     Each used weight once, and the activations from L2 for every 128 weight rows.
 //   FLOPs     2 per row, weight row and channel.
@@ -16,6 +16,7 @@
 
 constexpr int BLOCK_M = 64;
 constexpr int STAGES = 3;
+constexpr int MX_BLOCK = 32;  // the side of a block of V4.1's weights
 constexpr int THREADS = HALF_N / 16 * WARP;
 static_assert(BLOCK_M % 16 == 0, "a tile's rows are whole m16 blocks");
 static_assert(HALF_N % 16 == 0, "each warp takes two n8 blocks of each half");
@@ -98,6 +99,22 @@ template <class T, class X, class W> struct Matmul {
         }
     }
 
+    // The same for rows of ue8m0 scales, which are whole words only if K is whole K blocks.
+    template <int ROWS, class Locate>
+    DEVICE void fetch_exponents(u32* s_scales, const void* g_scales, Locate locate) const {
+        if (p.k % BLOCK_K == 0) return fetch_scales<ROWS>(s_scales, g_scales, locate);
+        const u32 groups = p.k / MX_BLOCK;
+#pragma unroll 1
+        for (u32 row = warp_index(); row < ROWS; row += THREADS / WARP) {
+            bool exists;
+            const char* g_row = static_cast<const char*>(g_scales) + locate(row, exists) * groups;
+#pragma unroll 1
+            for (u32 own = lane_index(); own < p.k_blocks * (BLOCK_K / MX_BLOCK); own += WARP) {
+                reinterpret_cast<char*>(s_scales + row * pitch)[own] = exists && own < groups ? g_row[own] : 0;
+            }
+        }
+    }
+
     // The weights' scale in each half of the tile.
     DEVICE Floats<2> block_scales(u32 k_block) const {
         if (!W::HAS_BLOCK_SCALES) return {{1.0f, 1.0f}};
@@ -110,13 +127,15 @@ template <class T, class X, class W> struct Matmul {
 #pragma unroll
         for (int block = 0; block < 4; ++block) {
             const u32 row = block / 2 * HALF_N + warp_index() * 16 + block % 2 * 8 + lane_index() / 4;
-            weights[block] = W::read(s_stage + X_BYTES, row, W::HAS_ROW_SCALES ? s_w_scales[row * pitch + k_block] : 0);
+            const u32* const s_scales = s_w_scales + (W::IS_MX ? row / MX_BLOCK : row) * pitch;
+            weights[block] = W::read(s_stage + X_BYTES, row, W::HAS_ROW_SCALES || W::IS_MX ? s_scales[k_block] : 0);
         }
 #pragma unroll
         for (int m_block = 0; m_block < BLOCK_M / 16; ++m_block) {
             if (m_block * 16 >= rows.count) break;
             const u32 row = m_block * 16 + lane_index() / 4;
-            const Fragment top = X::read(s_stage, row, 0), bottom = X::read(s_stage, row + 8, 0);
+            const Fragment top = X::read(s_stage, row, X::IS_MX ? s_x_scales[row * pitch + k_block] : 0);
+            const Fragment bottom = X::read(s_stage, row + 8, X::IS_MX ? s_x_scales[(row + 8) * pitch + k_block] : 0);
             Floats<4> partial[4] = {};
 #pragma unroll
             for (int pair = 0; pair < 16; pair += 2) {
@@ -136,10 +155,15 @@ template <class T, class X, class W> struct Matmul {
     }
 
     DEVICE void run() {
-        if (X_HAS_SCALES) {
-            fetch_scales<BLOCK_M>(s_x_scales, p.x_scales, [&](u32 row, bool& exists) {
-                exists = row < rows.count;
-                return rows.first + row;
+        const auto x_row = [&](u32 row, bool& exists) {
+            exists = row < rows.count;
+            return rows.first + row;
+        };
+        if (X_HAS_SCALES) fetch_scales<BLOCK_M>(s_x_scales, p.x_scales, x_row);
+        if constexpr (X::IS_MX) fetch_exponents<BLOCK_M>(s_x_scales, p.x_scales, x_row);
+        if constexpr (W::IS_MX) {
+            fetch_exponents<2 * HALF_N / MX_BLOCK>(s_w_scales, p.w_scales, [&](u32 block, bool& exists) {
+                return weight_row(block * MX_BLOCK, exists) / MX_BLOCK;
             });
         }
         if (W::HAS_ROW_SCALES) {
@@ -210,3 +234,5 @@ template <class T> DEVICE void matmul_sum(const SumParams<T>& p) {
 #define SUM_ENTRY(T) \
     extern "C" __global__ void __launch_bounds__(THREADS) matmul_sum_##T(const SumParams<T> p) { matmul_sum(p); }
 FOR_ALL_TYPES(SUM_ENTRY)
+
+ENTRY(mx_mx, bf16, MxFp8Operand, MxFp8Operand)

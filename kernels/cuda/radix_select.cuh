@@ -49,21 +49,40 @@ template <class T> constexpr int KEY_BYTES = 4;
 template <> constexpr int KEY_BYTES<fp16> = 3;
 template <> constexpr int KEY_BYTES<bf16> = 2;
 
+// The team of a row that one block takes.
+struct OneBlock {
+    static constexpr int MAX_PARTS = 1;
+
+    DEVICE static u32 part() { return 0; }
+    DEVICE static u32 parts() { return 1; }
+    DEVICE static void start() {}
+    DEVICE static void await_start() {}
+    DEVICE static void publish(u32& s_target, u32 value) { s_target = value; }
+    DEVICE static void sync() { __syncthreads(); }
+};
+
 template <class T, class Team> struct Selection {
     static constexpr int N = VECTOR<T>;
 
     const Params<T>& p;
+    const u32 start = p.row_starts ? p.row_starts[blockIdx.x] : 0, length = p.lengths[blockIdx.x];
     Scratch<Team::MAX_PARTS>& scratch = *reinterpret_cast<Scratch<Team::MAX_PARTS>*>(s_dynamic);
     T* const s_cached = reinterpret_cast<T*>(&scratch + 1);
     // Vectors are aligned, so the first one has `skipped` scores from before the row's start.
-    const u32 start = p.row_starts ? p.row_starts[blockIdx.x] : 0, skipped = start % N;
+    const u32 skipped = start % N, vectors = ceil_div(skipped + length, N);
     const T* const g_row = p.scores + blockIdx.x * p.scores_stride + (start - skipped);
-    const u32 length = p.lengths[blockIdx.x], vectors = ceil_div(skipped + length, N);
     const u32 part_vectors = ceil_div(vectors, Team::parts());
     const u32 first_vector = min(vectors, Team::part() * part_vectors);
     const u32 end_vector = min(vectors, first_vector + part_vectors);
     // Shared memory caches the part's tail, because only cp.async can stop in the middle of a vector.
     const u32 first_cached = end_vector - min(end_vector - first_vector, p.capacity);
+
+    DEVICE void clear_counters() const {
+#pragma unroll
+        for (int first = 0; first < BINS * WARP; first += 4 * THREADS) {
+            store_words<4>(scratch.counters[0] + first + 4 * threadIdx.x, {});
+        }
+    }
 
     DEVICE void fetch() const {
 #pragma unroll 1
@@ -72,10 +91,7 @@ template <class T, class Team> struct Selection {
             copy_async(shared_address(s_cached + (vector - first_cached) * N), g_row + vector * N, present);
         }
         commit_copies();
-#pragma unroll
-        for (int first = 0; first < BINS * WARP; first += 4 * THREADS) {
-            store_words<4>(scratch.counters[0] + first + 4 * threadIdx.x, {});
-        }
+        clear_counters();
         wait_for_copies<0>();
         __syncthreads();
     }
@@ -182,6 +198,11 @@ template <class T, class Team> struct Selection {
         Team::start();
         fetch();
         Team::await_start();
+        select([](u32 index) { return index; });
+    }
+
+    // Writes `id_of` each selected index. The scores must be in place, and the counters clear.
+    template <class Id> DEVICE void select(Id id_of) const {
         u32 wanted = p.top_k;
         const u32 threshold = find_threshold(wanted), ties = threshold ? wanted : 0;
 
@@ -221,7 +242,7 @@ template <class T, class Team> struct Selection {
         __syncthreads();
 #pragma unroll 1
         for (u32 position = begin + threadIdx.x; position < end; position += THREADS) {
-            p.ids[u64(blockIdx.x) * p.top_k + position] = position < selected ? int(s_ids[position]) : -1;
+            p.ids[u64(blockIdx.x) * p.top_k + position] = position < selected ? int(id_of(s_ids[position])) : -1;
         }
     }
 };

@@ -10,6 +10,7 @@
 //             `v4_keep` runs afterwards, so the ring buffer can be updated in place.
 
 #include "online_softmax.cuh"
+#include "rings.cuh"
 #include "rope.cuh"
 
 constexpr int MAX_WIDTH = 512;
@@ -18,20 +19,6 @@ constexpr int KEEP_THREADS = 256;
 static_assert(SETS == 4, "`width` threads of 4 channels each make four sets");
 static_assert(is_whole_warps(MAX_WIDTH), "the block has a thread for each channel, and reduces over whole warps");
 static_assert(ROPE_DIM == 2 * 8 * 4, "the half-split layout pairs threads that are 8 lanes apart");
-
-struct Tokens {
-    const float* values;   // [tokens, projected]
-    const float* gates;    // [tokens, projected]
-    const i64* positions;  // [tokens]
-    const int* sequences;  // [tokens]: each one's ring buffer; a sequence's tokens are consecutive
-    u32 count, projected;
-    u64 ring_slots;        // a position's slot is its remainder by this
-
-    // The offset of a position's values in rings [sequences, slots, 2, projected]. Its gates follow.
-    DEVICE u64 in_ring(u32 sequence, u32 position) const {
-        return (sequence * ring_slots + position % u32(ring_slots)) * 2 * projected;
-    }
-};
 
 template <class T> struct Params {
     Tokens tokens;

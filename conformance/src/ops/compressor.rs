@@ -1,6 +1,6 @@
 //! `v4/compress`: V4's compressor, with the state that it carries from call to call.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use dsconform_reference::CompressorState;
@@ -10,9 +10,8 @@ use dsconform_reference::math::split;
 use dsconform_reference::{Scope, Tensor};
 
 use super::prelude::*;
+use super::rings::{self, GATES, Tokens};
 use super::rope::{self, ROPE_HEAD_DIM, rotary, set_rotary, v4_rotary};
-use super::slices::take_along;
-use super::store::write_rows;
 
 pub(super) struct Compress;
 
@@ -20,12 +19,7 @@ pub(super) struct Compress;
 struct Chunks {
     ratio: usize,
     width: usize,
-    /// Each sequence's positions in this call.
-    positions: Vec<Range<usize>>,
-    /// The mean and the standard deviation of the gates.
-    gates: (f64, f64),
-    /// The magnitude of the values. At 1e-3, epsilon matters.
-    magnitude: f64,
+    tokens: Tokens,
     rotary: Rotary,
     epsilon: f64,
 }
@@ -34,11 +28,15 @@ fn chunks(ratio: usize, width: usize, positions: &[Range<usize>]) -> Chunks {
     Chunks {
         ratio,
         width,
-        positions: positions.to_vec(),
-        gates: (0.0, 1.0),
-        magnitude: 1.0,
+        tokens: Tokens::at(positions),
         rotary: v4_rotary(Layout::Interleaved),
         epsilon: 1e-6,
+    }
+}
+
+impl Chunks {
+    fn drawn(self, gates: (f64, f64), magnitude: f64) -> Self {
+        Self { tokens: Tokens { gates, magnitude, ..self.tokens }, ..self }
     }
 }
 
@@ -47,55 +45,17 @@ impl Shape for Chunks {
         let overlap = if self.ratio == 4 { 2 } else { 1 };
         let slots = overlap * self.ratio;
         let projected = overlap * self.width;
-        // One ring buffer belongs to no sequence.
-        let rings = call.random.permutation(self.positions.len() + 1);
-        let sequences = Vec::from_iter(
-            self.positions.iter().zip(&rings).flat_map(|(own, &ring)| own.clone().map(move |_| ring)),
-        );
-        let tokens = sequences.len();
-        let positions = Vec::from_iter(self.positions.iter().cloned().flatten().map(|at| at as i64));
-        call.counts("sequences", &[tokens], &sequences);
-        call.integers("positions", DType::I64, &[tokens], &positions);
-        let draw = |is_gate: bool, z: f64| {
-            if is_gate { self.gates.0 + self.gates.1 * z } else { self.magnitude * z }
-        };
-        call.draw("values", DType::F32, &[tokens, projected], 0, |_, z| draw(false, z));
-        call.draw("gates", DType::F32, &[tokens, projected], 0, |_, z| draw(true, z));
-        // A slot that its sequence has not reached yet holds stale data, which the kernel must not read.
-        let mut reached = vec![0; rings.len()];
-        self.positions.iter().zip(&rings).for_each(|(own, &ring)| reached[ring] = own.start);
-        let shape = [rings.len(), slots, 2, projected];
-        call.draw("state", DType::F32, &shape, 0, |index, z| {
-            let row = index / projected;
-            if row / 2 % slots < reached[row / 2 / slots] { draw(row % 2 == 1, z) } else { f64::NAN }
-        });
+        self.tokens.draw(call, slots, projected);
         call.draw("ape", DType::F32, &[self.ratio, projected], 0, |_, z| z);
         call.draw("norm_weight", call.dtype, &[self.width], 0, |_, z| 1.0 + 0.3 * z);
         set_rotary(&mut call.call, &self.rotary);
         call.set("epsilon", self.epsilon);
-        call.output("entries", call.dtype, &[tokens, self.width], 0);
-        call.output("state_out", DType::F32, &shape, 0);
+        call.output("entries", call.dtype, &[self.tokens.count(), self.width], 0);
     }
 }
 
-/// The tokens that complete a block.
-fn closing(call: &Call) -> Result<Vec<usize>> {
-    let [ratio, _] = call.inputs.dims("ape")?;
-    let positions = counts(call, "positions")?;
-    Ok((0..positions.len()).filter(|&token| (positions[token] + 1).is_multiple_of(ratio)).collect())
-}
-
-/// The tokens that remain in a ring buffer after the call, each with its slot counted over all ring buffers.
-fn kept(call: &Call) -> Result<Vec<(usize, usize)>> {
-    let [_, slots, _, _] = call.inputs.dims("state")?;
-    let sequences = counts(call, "sequences")?;
-    let positions = counts(call, "positions")?;
-    let last = (0..sequences.len()).filter(|&token| sequences.get(token + slots) != Some(&sequences[token]));
-    Ok(last.map(|token| (token, sequences[token] * slots + positions[token] % slots)).collect())
-}
-
-fn kept_rows(call: &Call) -> Result<impl Iterator<Item = usize>> {
-    Ok(kept(call)?.into_iter().flat_map(|(_, slot)| [2 * slot, 2 * slot + 1]))
+fn ratio(call: &Call) -> Result<usize> {
+    Ok(call.inputs.dims::<2>("ape")?[0])
 }
 
 /// Rebuilds the state of `compressor` before position `next` from a ring buffer `[slots, 2, projected]`.
@@ -145,11 +105,7 @@ impl Op for Compress {
             Axis::width("width", 128, [&[128, 256], &[128, 512]], 512),
             rope::CONTEXT,
         ];
-        let own = [
-            EPSILON,
-            Feature::one_of("phase", &["chunk", "prefill"]),
-            Feature::of_values("gates", &["usual", "near-100", "below-0"]),
-        ];
+        let own = [EPSILON, Feature::one_of("phase", &["chunk", "prefill"]), GATES];
         Domain {
             main_outputs: &["entries"],
             published_cases: &["ratio-4", "ratio-128"],
@@ -169,58 +125,23 @@ impl Op for Compress {
             start..context.min(start + 1 + sequence % tokens.min(6))
         });
         let positions = Vec::from_iter(others.chain(Some(end - tokens..end)));
-        let gates = at.pick("gates", &[(0.0, 1.0), (100.0, 8.0), (-200.0, 1.0)]);
+        let tokens = Tokens { gates: Tokens::gates_at(at), ..Tokens::at(&positions) };
         let reach = rope::last_position(at.number("factor"), at.number("original_length") as usize);
-        (end <= reach + 1)
-            .then(|| Case::at(at, Chunks { gates, ..chunks(ratio, at.size("width"), &positions) }))?
+        (end <= reach + 1).then(|| Case::at(at, Chunks { tokens, ..chunks(ratio, at.size("width"), &[]) }))?
     }
 
-    /// Each picked token becomes a sequence of its own, with the ring buffer that the tokens before it leave.
     fn excerpt(&self, call: &Call, picker: &RowPicker) -> Result<Call> {
-        let [_, slots, _, projected] = call.inputs.dims("state")?;
-        let [tokens, _] = call.inputs.dims("values")?;
-        let closing = closing(call)?;
-        let kept = BTreeMap::from_iter(kept(call)?);
-        let defined = Vec::from_iter(BTreeSet::from_iter(closing.iter().chain(kept.keys()).copied()));
-        let picked = picker.among(defined.len(), 2 * slots * projected, BTreeSet::new());
-        if picked.len() == defined.len() && tokens <= 2 * slots * picked.len() {
-            return Ok(call.clone());
-        }
-        let picked = Vec::from_iter(picked.into_iter().map(|index| defined[index]));
-        let sequences = counts(call, "sequences")?;
-        let positions = counts(call, "positions")?;
-        let rings = Vec::from_iter(picked.iter().map(|&token| sequences[token]));
-        let by_token = ["values", "gates", "sequences", "positions", "entries"].map(|name| (name, 0));
-        let mut part =
-            take_along(&take_along(call, &by_token, &picked), &[("state", 0), ("state_out", 0)], &rings);
-        part.inputs.require_mut(["sequences"])?[0].rewrite(|ring, _| ring as f64);
-        let [values, gates] = [call.inputs.require("values")?, call.inputs.require("gates")?];
-        for (ring, &token) in picked.iter().enumerate() {
-            let put = |target: &mut dsconform_tensor::Tensor, token: usize| {
-                let rows = Vec::from_iter(row_values(values, token).chain(row_values(gates, token)));
-                write_rows(target, 2 * (ring * slots + positions[token] % slots).., &rows);
-            };
-            let before =
-                (token.saturating_sub(slots)..token).filter(|&other| sequences[other] == sequences[token]);
-            for other in before {
-                put(part.inputs.require_mut(["state"])?[0], other);
-            }
-            // A later token overwrote its slot in the real ring buffer, so fill in the expected value.
-            if !kept.contains_key(&token) {
-                put(part.outputs.require_mut(["state_out"])?[0], token);
-            }
-        }
-        Ok(part)
+        rings::excerpt(call, ratio(call)?, picker)
     }
 
     fn cases(&self) -> Vec<Case> {
         let decode = [3..4, 7..8, 0..1, 65_535..65_536, 9..10, 2..12];
         let shapes = [
             ("ratio-4", chunks(4, 512, &[0..13, 6..9])),
-            ("ratio-4-decode", Chunks { magnitude: 1e-3, ..chunks(4, 128, &decode) }),
+            ("ratio-4-decode", chunks(4, 128, &decode).drawn((0.0, 1.0), 1e-3)),
             ("ratio-128", chunks(128, 128, &[0..129, 250..257])),
-            ("gates-near-100", Chunks { gates: (100.0, 8.0), ..chunks(4, 256, &[5..17]) }),
-            ("ratio-3-gates-below-0", Chunks { gates: (-200.0, 1.0), ..chunks(3, 384, &[1..7, 0..3]) }),
+            ("gates-near-100", chunks(4, 256, &[5..17]).drawn((100.0, 8.0), 1.0)),
+            ("ratio-3-gates-below-0", chunks(3, 384, &[1..7, 0..3]).drawn((-200.0, 1.0), 1.0)),
         ];
         Case::table(self.name(), &DTYPES, &shapes)
     }
@@ -251,18 +172,16 @@ impl Op for Compress {
         let ape = exact_input(call, "ape")?;
         let mut rotary = rotary(call)?;
         fault.edit_rotary(&mut rotary);
-        let [ratio, _] = call.inputs.dims("ape")?;
+        let ratio = ratio(call)?;
         let [width] = call.inputs.dims("norm_weight")?;
         let epsilon = call.settings.number("epsilon")?;
-        let sequences = counts(call, "sequences")?;
         let positions = counts(call, "positions")?;
-        let kept = kept(call)?;
+        let kept = rings::kept(call)?;
         let mut runs = Vec::new();
-        let mut first = 0;
-        for run in sequences.chunk_by(usize::eq) {
+        for (ring, tokens) in rings::sequence_runs(call)? {
             let compressor = Compressor { ratio, width, rotary: &rotary, epsilon };
-            runs.push((first, run.len(), resume(&compressor, &rings.get(run[0])?, &ape, positions[first])?));
-            first += run.len();
+            let state = resume(&compressor, &rings.get(ring)?, &ape, positions[tokens.start])?;
+            runs.push((tokens.start, tokens.len(), state));
         }
         let weights =
             BTreeMap::from([("ape".to_owned(), ape), ("norm".to_owned(), exact_input(call, "norm_weight")?)]);
@@ -274,8 +193,7 @@ impl Op for Compress {
                 let gates = gates.narrow(0, first, tokens)?;
                 compressor.pool(&at, values, &gates, &positions[first..first + tokens], &mut state)?;
             }
-            let mut rows = kept.iter().flat_map(|&(token, _)| [values.get(token), gates.get(token)]);
-            rows.try_for_each(|row| probe.given("state_out", row?).map(drop))
+            rings::show_kept(probe, &kept, [&values, &gates])
         }))
     }
 
@@ -284,25 +202,14 @@ impl Op for Compress {
     }
 
     fn evidence(&self, call: &Call) -> Result<Evidence> {
-        let stages = [
-            observed(call, "entries")?.of_rows(closing(call)?),
-            observed(call, "state_out")?.of_rows(kept_rows(call)?),
-        ];
-        Ok(stages.into_iter().filter(|stage| !stage.values.is_empty()).collect())
+        rings::evidence(call, ratio(call)?)
     }
 
     fn written(&self, call: &Call, output: &str) -> Result<Vec<Range<usize>>> {
-        if output == "entries" {
-            whole_rows(call, output, closing(call)?)
-        } else {
-            whole_rows(call, output, kept_rows(call)?)
-        }
+        rings::written(call, ratio(call)?, output)
     }
 
-    /// Assumes that every sequence starts in this call.
     fn work(&self, call: &Call) -> Result<Work> {
-        let [tokens, projected] = call.inputs.dims("values")?;
-        let written = written_bytes(self, call, "entries")? + written_bytes(self, call, "state_out")?;
-        Ok(streaming_work(call, &["state", "state_out", "entries"], written, 6 * tokens * projected, tokens))
+        rings::work(self, call)
     }
 }

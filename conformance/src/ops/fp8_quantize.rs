@@ -68,6 +68,8 @@ impl Shape for Groups {
 
 /// A GPU's fast division is within 2 ulp, and so is multiplying by a rounded reciprocal.
 const DIVISION_ERROR: f64 = 2.0 * f32::EPSILON as f64;
+/// The errors of the division that gave a scale, of the one that inverts it, and of the multiplication by that.
+pub(super) const CODE_REACH: f64 = 2.0 * DIVISION_ERROR + f32::EPSILON as f64 / 2.0;
 /// The error of `lg2.approx`: relative, or absolute for results within ±1.
 const LOGARITHM_ERROR: f64 = 2.0 * f32::EPSILON as f64;
 
@@ -109,8 +111,6 @@ pub(super) fn show_codes(
     is_exact: bool,
 ) -> dsconform_reference::Result<Tensor> {
     const CODE: FloatFormat = FloatFormat::E4M3;
-    // The errors of the division that gave the scale, of the one that inverts it, and of the multiplication.
-    const REACH: f64 = 2.0 * DIVISION_ERROR + f32::EPSILON as f64 / 2.0;
     let largest = CODE.largest();
     let quotients =
         probe.given("quotients", map(&x.broadcast_div(scales)?, |q| q.clamp(-largest, largest))?)?;
@@ -119,7 +119,7 @@ pub(super) fn show_codes(
     }
     let on_side = |side: f64| {
         map(&quotients, |q| {
-            let [near, far] = [side, -side].map(|side| CODE.round(q * (1.0 + side * REACH)));
+            let [near, far] = [side, -side].map(|side| CODE.round(q * (1.0 + side * CODE_REACH)));
             if near == far { q } else { near }
         })
     };

@@ -1,20 +1,23 @@
-//! `hc/pre`, `hc/post`, `hc/post_pre` and `hc/head`: V4's hyper-connection steps.
+//! The hyper-connection steps: V4's `hc/pre`, `hc/post`, `hc/post_pre` and `hc/head`, and V4.1's late ones.
 
 use dsconform_reference::Probe;
 use dsconform_reference::blocks::hyper::{HyperConnections, HyperWeights};
+use dsconform_reference::blocks::late_hyper::LateStreams;
 use dsconform_reference::blocks::norm::norm_factor;
 
 use super::prelude::*;
 
 const STREAMS: usize = 4;
 
-/// The four operations, which share their inputs.
+/// The operations, which share their inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
     Pre,
     Post,
     PostPre,
     Head,
+    LatePre,
+    LatePostPre,
 }
 
 #[derive(Clone, Debug)]
@@ -33,6 +36,8 @@ struct Streams {
     handed: bool,
     /// The second token is all zeros, and the third has channels 300 times the size of the others.
     extreme_rows: bool,
+    /// Whether a late step is the model's first, which reads only the first stream.
+    is_first: bool,
     /// The SMs to plan for, or 0 for all. With one, a block loops over all the channels.
     sms: usize,
 }
@@ -78,6 +83,12 @@ impl Shape for Streams {
             if self.handed && self.step == Step::Pre {
                 call.draw("norm_factor", DType::F32, &[tokens], 0, |_, z| (1.5 + 0.1 * z) / self.magnitude);
             }
+            if self.step.is_late() {
+                call.draw("earlier_pre", DType::F32, &[tokens, n], 0, |index, z| {
+                    if self.is_first { f64::from(index % n == 0) } else { 0.5 + 0.14 * z }
+                });
+                call.output(self.step.name_of("pre", "next_pre"), DType::F32, &[tokens, n], 0);
+            }
             call.set("iterations", self.iterations);
             call.output(self.step.name_of("post", "next_post"), DType::F32, &[tokens, n], 0);
             call.output(self.step.name_of("comb", "next_comb"), DType::F32, &[tokens, n, n], 0);
@@ -88,12 +99,21 @@ impl Shape for Streams {
 impl Step {
     /// Whether it starts with the post step.
     fn mixes(self) -> bool {
-        matches!(self, Self::Post | Self::PostPre)
+        matches!(self, Self::Post | Self::PostPre | Self::LatePostPre)
+    }
+
+    /// Whether it computes `post` and `comb`.
+    fn has_sinkhorn(self) -> bool {
+        !matches!(self, Self::Post | Self::Head)
+    }
+
+    fn is_late(self) -> bool {
+        matches!(self, Self::LatePre | Self::LatePostPre)
     }
 
     /// An output's name. The fused step renames those that would clash with its inputs or other outputs.
     fn name_of(self, apart: &'static str, fused: &'static str) -> &'static str {
-        if self == Self::PostPre { fused } else { apart }
+        if self.mixes() && self.has_sinkhorn() { fused } else { apart }
     }
 
     fn v4(self, tokens: usize, hidden: usize) -> Streams {
@@ -102,11 +122,12 @@ impl Step {
             tokens,
             hidden,
             magnitude: 1.0,
-            epsilons: (1e-6, 1e-6),
+            epsilons: (if self.is_late() { 1e-20 } else { 1e-6 }, 1e-6),
             spread: 1.0,
             iterations: 20,
             handed: false,
             extreme_rows: false,
+            is_first: false,
             sms: 0,
         }
     }
@@ -119,6 +140,8 @@ impl Op for Step {
             Self::Post => "hc/post",
             Self::PostPre => "hc/post_pre",
             Self::Head => "hc/head",
+            Self::LatePre => "hc/late_pre",
+            Self::LatePostPre => "hc/late_post_pre",
         }
     }
 
@@ -141,26 +164,38 @@ impl Op for Step {
                 [&mixing[..], &weights, &outputs].concat()
             }
             Self::Head => [&weights[..], &[("out", hidden)]].concat(),
+            Self::LatePre => {
+                let rest =
+                    [("earlier_pre", post), ("out", hidden), ("pre", post), ("post", post), ("comb", comb)];
+                [&weights[..], &rest].concat()
+            }
+            Self::LatePostPre => {
+                let next = [("next_pre", post), ("next_post", post), ("next_comb", comb)];
+                let rest = [("earlier_pre", post), ("streams_out", streams), ("out", hidden)];
+                [&mixing[..], &weights, &rest, &next].concat()
+            }
         };
         let tensors =
             [("streams", streams)].into_iter().chain(rest).map(|(name, dimensions)| dense(name, dimensions));
         let features = [
-            (true, Feature::setting("norm_epsilon", &["1e-6", "1e-2"])),
+            (!self.is_late(), Feature::setting("norm_epsilon", &["1e-6", "1e-2"])),
+            (self.is_late(), Feature::setting("norm_epsilon", &["1e-20", "1e-2"])),
             (true, Feature::of_values("values", &["usual", "small", "large", "zero-and-outlier-rows"])),
             (*self != Self::Post, Feature::setting("hc_epsilon", &["1e-6", "2e-2"])),
             (*self != Self::Post, Feature::of_values("logits", &["usual", "wide", "extreme"])),
-            (matches!(self, Self::Pre | Self::PostPre), Feature::setting("iterations", &["20", "1", "7"])),
+            (self.has_sinkhorn(), Feature::setting("iterations", &["20", "1", "7"])),
             (*self == Self::Pre, Feature::flag("norm_factor")),
         ];
         let features = features.into_iter().filter_map(|(applies, feature)| applies.then_some(feature));
-        let axes = vec![TOKENS, Axis::width("hidden", 8, [&[8, 264, 776], &[4096, 7168]], 8192)];
+        let published: &[_] = if self.is_late() { &[5120] } else { &[4096, 7168] };
+        let axes = vec![TOKENS, Axis::width("hidden", 8, [&[8, 264, 776], published], 8192)];
         Domain {
             far: vec![Far::TOKENS],
             independent: &["tokens"],
             // Any subset of the projection's columns is a valid projection.
             reducible: &[&["hidden", "all_channels"]],
             rounded: &["out", "streams_out"],
-            published_cases: &["v4-flash"],
+            published_cases: if self.is_late() { &["v4.1"] } else { &["v4-flash"] },
             resident: &["projection", "base", "alpha"],
             ..Domain::new(tensors.collect(), axes, features.collect())
         }
@@ -179,19 +214,26 @@ impl Op for Step {
 
     fn cases(&self) -> Vec<Case> {
         let small = self.v4(9, 520);
-        let mut shapes = vec![
-            ("v4-flash", self.v4(5, 4096)),
-            ("v4-pro", self.v4(3, 7168)),
+        let mut shapes = match self.is_late() {
+            true => vec![
+                ("v4.1", self.v4(5, 5120)),
+                ("first-sublayer", Streams { is_first: true, ..small }),
+                // V4.1's `rms_norm_eps` is so small that V4's would show here.
+                ("small-streams", Streams { magnitude: 1e-3, ..small }),
+            ],
+            false => vec![("v4-flash", self.v4(5, 4096)), ("v4-pro", self.v4(3, 7168))],
+        };
+        shapes.extend([
             ("narrow", self.v4(35, 8)),
             ("unequal-epsilons", Streams { magnitude: 3e-3, epsilons: (1e-5, 2e-2), ..small }),
             ("large-streams", Streams { magnitude: 1000.0, ..small }),
             ("zero-and-outlier-rows", Streams { extreme_rows: true, ..self.v4(6, 264) }),
-        ];
+        ]);
         if *self != Self::Post {
             shapes.push(("extreme-logits", Streams { spread: 40.0, ..small }));
             shapes.push(("one-sm", Streams { sms: 1, ..self.v4(10, 2088) }));
         }
-        if matches!(self, Self::Pre | Self::PostPre) {
+        if self.has_sinkhorn() {
             shapes.push(("unconverged-sinkhorn", Streams { spread: 5.0, ..small }));
             shapes.push(("one-iteration", Streams { spread: 2.0, iterations: 1, ..small }));
         }
@@ -206,9 +248,9 @@ impl Op for Step {
     }
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
-        // Of these contracts, late hyper-connections keep only the post step's.
-        let fits =
-            |hyper: &&HyperConnections| hyper.streams == STREAMS && (!hyper.is_late || *self == Self::Post);
+        let fits = |hyper: &&HyperConnections| {
+            hyper.streams == STREAMS && (hyper.is_late == self.is_late() || *self == Self::Post)
+        };
         let shapes = model.hyper_connections.iter().filter(fits).flat_map(|hyper| {
             let own = Streams {
                 epsilons: (hyper.norm_epsilon, hyper.epsilon),
@@ -225,7 +267,14 @@ impl Op for Step {
     }
 
     fn workloads(&self) -> Workloads {
-        Workloads::new(self.name(), DType::BF16)
+        let workloads = Workloads::new(self.name(), DType::BF16);
+        if self.is_late() {
+            return workloads
+                .gpu_benchmark("prefill-8192-tokens", self.v4(8192, 5120))
+                .gpu_benchmark("1-token", self.v4(1, 5120))
+                .memory_bound("v4.1", Streams { sms: 4, ..self.v4(4, 5120) });
+        }
+        workloads
             .benchmark("v4-pro-decode-32-tokens", self.v4(32, 7168))
             .benchmark("v4-pro-prefill-1024-tokens", self.v4(1024, 7168))
             .benchmark("v4-flash-prefill-1024-tokens", self.v4(1024, 4096))
@@ -264,12 +313,22 @@ impl Op for Step {
             norm_epsilon,
             epsilon: call.settings.number("hc_epsilon")?,
             iterations: if *self == Self::Head { 0 } else { call.settings.count("iterations")? },
-            is_late: false,
+            is_late: self.is_late(),
         };
         fault.edit_hyper_connections(&mut hyper);
         if *self == Self::Head {
             return Ok(Box::new(move |probe| {
                 probe.given("out", hyper.head(probe, &weights, &streams(probe)?)?).map(drop)
+            }));
+        }
+        if let Some(pre) = optional_input(call, "earlier_pre")? {
+            return Ok(Box::new(move |probe| {
+                let state = LateStreams { streams: streams(probe)?, pre: pre.clone() };
+                let own = hyper.coefficients(probe, &weights, &state.streams, None)?;
+                probe.given("next_pre", own.pre)?;
+                probe.given("next_post", own.post)?;
+                probe.given("next_comb", own.comb)?;
+                probe.given("out", state.collapse(probe)?).map(drop)
             }));
         }
         let handed = optional_input(call, "norm_factor")?.map(|factor| factor.unsqueeze(1)).transpose()?;
@@ -294,6 +353,13 @@ impl Op for Step {
                 [output("streams_out")?.follow(), post, comb, output("out")?].into()
             }
             Self::Head => [output("out")?].into(),
+            Self::LatePre | Self::LatePostPre => {
+                let names = [("pre", "next_pre"), ("post", "next_post"), ("comb", "next_comb")];
+                let coefficients =
+                    names.map(|(apart, fused)| Ok(output(self.name_of(apart, fused))?.elementwise()));
+                let streams = self.mixes().then(|| Ok(output("streams_out")?.follow()));
+                streams.into_iter().chain(coefficients).chain([output("out")]).collect::<Result<_>>()?
+            }
         })
     }
 
@@ -301,9 +367,9 @@ impl Op for Step {
         let [tokens, n, hidden] = call.inputs.dims("streams")?;
         // Multiply-adds for each element of the streams: one for its square, and one for each of its matmul terms.
         let products = 1 + match self {
-            Self::Pre => (2 + n) * n + 1,
+            Self::Pre | Self::LatePre => (2 + n) * n + 1,
             Self::Post | Self::Head => n + 1,
-            Self::PostPre => (3 + n) * n + 2,
+            Self::PostPre | Self::LatePostPre => (3 + n) * n + 2,
         };
         Ok(streaming_work(call, &[], 0, 2 * products * tokens * n * hidden, tokens))
     }

@@ -1,4 +1,5 @@
-//! The GEMMs: `moe/matmul` is grouped by expert, `fp8/matmul` has one FP8 weight, `layer/linear` is batched by head.
+//! The GEMMs: `moe/matmul` is grouped by expert, `fp8/matmul` and `v41/matmul` have one FP8 weight, and `layer/linear`
+//! is batched by head.
 
 use std::ops::Range;
 
@@ -9,15 +10,16 @@ use dsconform_reference::blocks::swiglu::gated;
 use dsconform_reference::math::tensor;
 
 use super::fp8_quantize::GROUP;
-use super::matrices::{Format, exact_matrix};
+use super::matrices::{Format, MX_GROUP, exact_matrix};
 use super::prelude::*;
 
-/// The three operations.
+/// The four operations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Matmul {
     #[default]
     Grouped,
     Fp8,
+    V41,
     Linear,
 }
 
@@ -52,7 +54,7 @@ impl Shape for Gemm {
         let used = self.rows.iter().sum::<usize>();
         let (rows, weight_groups) = match self.op {
             Matmul::Grouped => (vec![used + self.spare_rows], vec![groups]),
-            Matmul::Fp8 => (vec![used], vec![]),
+            Matmul::Fp8 | Matmul::V41 => (vec![used], vec![]),
             Matmul::Linear => (vec![self.rows[0], groups], vec![groups]),
         };
         let (stored, size) = if self.fp8_activations { (DType::F8E4M3, 100.0) } else { (call.dtype, 1.0) };
@@ -62,7 +64,10 @@ impl Shape for Gemm {
             row if self.leaves_fp16 => [1e5, 1e-8][row % 2] * z,
             _ => size * z,
         });
-        if self.fp8_activations {
+        if self.weights == Format::Mx {
+            let scale = |_, z: f64| (self.spread * z - size.log2()).round().exp2();
+            call.draw("x_scales", DType::F8E8M0, &shape(self.k / MX_GROUP), 0, scale);
+        } else if self.fp8_activations {
             call.draw("x_scales", DType::F32, &shape(self.k.div_ceil(GROUP)), 0, |_, z| {
                 (self.spread * z).exp2() / size
             });
@@ -77,9 +82,11 @@ impl Shape for Gemm {
         match self.op {
             Matmul::Grouped => call.starts("offsets", &self.rows),
             Matmul::Fp8 => ["block_rows", "block_columns"].into_iter().for_each(|side| call.set(side, GROUP)),
-            Matmul::Linear => {}
+            Matmul::V41 | Matmul::Linear => {}
         }
-        call.set("swiglu", self.swiglu.is_some());
+        if self.op != Matmul::V41 {
+            call.set("swiglu", self.swiglu.is_some());
+        }
         self.swiglu.filter(|limit| limit.is_finite()).into_iter().for_each(|limit| call.set("limit", limit));
         call.limit_sms(self.sms);
         let out_dtype = if self.fp32_output { DType::F32 } else { call.dtype };
@@ -89,7 +96,7 @@ impl Shape for Gemm {
 
 impl Matmul {
     fn weight_names(self) -> [&'static str; 2] {
-        if self == Self::Fp8 { ["codes", "scales"] } else { ["w", "w_scales"] }
+        if matches!(self, Self::Fp8 | Self::V41) { ["codes", "scales"] } else { ["w", "w_scales"] }
     }
 
     fn gemm(self, rows: &[usize], columns: usize, k: usize) -> Gemm {
@@ -98,9 +105,14 @@ impl Matmul {
             rows: rows.to_vec(),
             columns,
             k,
-            fp8_activations: self == Self::Grouped,
-            weights: if self == Self::Linear { Format::Plain } else { Format::Fp8 },
-            spread: 0.5,
+            fp8_activations: matches!(self, Self::Grouped | Self::V41),
+            weights: match self {
+                Self::Grouped | Self::Fp8 => Format::Fp8,
+                Self::V41 => Format::Mx,
+                Self::Linear => Format::Plain,
+            },
+            // Scales that are rounded to powers of two must still differ from their neighbours.
+            spread: if self == Self::V41 { 1.0 } else { 0.5 },
             ..Gemm::default()
         }
     }
@@ -127,14 +139,16 @@ impl Matmul {
         let mut x = exact_input(call, "x")?;
         if let Some(scales) = call.inputs.get("x_scales") {
             let (rows, k) = x.dims2()?;
-            let spread = |row| row_values(scales, row).flat_map(|scale| [scale; GROUP]).take(k);
+            let group = if self == Self::V41 { MX_GROUP } else { GROUP };
+            let spread =
+                |row| row_values(scales, row).flat_map(|scale| std::iter::repeat_n(scale, group)).take(k);
             x = (x * tensor((0..rows).flat_map(spread).collect(), (rows, k))?)?;
         }
         let parts = match self {
             Self::Grouped => {
                 runs(call, "offsets")?.into_iter().map(|run| x.narrow(0, run.start, run.len())).collect()
             }
-            Self::Fp8 => vec![Ok(x)],
+            Self::Fp8 | Self::V41 => vec![Ok(x)],
             Self::Linear => (0..x.dim(1)?).map(|group| x.get_on_dim(1, group)).collect(),
         };
         let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
@@ -152,6 +166,7 @@ impl Op for Matmul {
         match self {
             Self::Grouped => "moe/matmul",
             Self::Fp8 => "fp8/matmul",
+            Self::V41 => "v41/matmul",
             Self::Linear => "layer/linear",
         }
     }
@@ -218,6 +233,28 @@ impl Op for Matmul {
                     ..Domain::new(tensors, axes, vec![fp32_output, spread, values])
                 }
             }
+            Self::V41 => {
+                let tensors = vec![
+                    strided("x", "rows depth"),
+                    dense("x_scales", "rows depth_groups"),
+                    dense("codes", "columns depth"),
+                    dense("scales", "scale_rows depth_groups"),
+                    strided("out", "rows columns"),
+                ];
+                let axes = vec![
+                    rows(LONGEST_CONTEXT),
+                    columns(&[512, 1280, 2304, 5120], 32_768),
+                    // Eight ranks have 288 channels each of the shared expert.
+                    Axis::width("depth", MX_GROUP, [&[128, 96, 384], &[288, 1280, 2304, 5120]], 8192),
+                ];
+                Domain {
+                    far: vec![far],
+                    independent: &["rows"],
+                    published_cases: &["whole-tiles", "288-channels"],
+                    arithmetic: RooflinePeak::Tensor8,
+                    ..Domain::new(tensors, axes, vec![fp32_output])
+                }
+            }
             Self::Linear => {
                 let tensors = vec![
                     strided("x", "rows heads depth"),
@@ -247,6 +284,9 @@ impl Op for Matmul {
         let groups = if *self == Self::Linear { at.size("heads") } else { 1 };
         let mut shape =
             Gemm { fp32_output: at.has("fp32_output"), ..self.gemm(&vec![rows; groups], columns, k) };
+        if *self == Self::V41 {
+            return Case::at(at, shape);
+        }
         if *self != Self::Linear {
             (shape.spread, shape.powers_of_two) =
                 at.pick("scales", &[(0.5, false), (2.0, false), (0.5, true)]);
@@ -327,6 +367,17 @@ impl Op for Matmul {
                 let halves = [("two-tiles", two_tiles), ("long-k", self.gemm(&[2], 1040, 2064))];
                 [table(&DTYPES, &shapes), table(&HALF_DTYPES, &halves)].concat()
             }
+            Self::V41 => {
+                let shapes = [
+                    ("whole-tiles", self.gemm(&[3], 256, 384)),
+                    ("288-channels", self.gemm(&[5], 168, 288)),
+                    ("two-tiles", Gemm { row_gap: 16, ..self.gemm(&[77], 40, 96) }),
+                    ("full-tile-wide-output", Gemm { fp32_output: true, ..self.gemm(&[64], 136, 640) }),
+                    // Few tiles and 17 K blocks, which a split-K kernel divides unevenly.
+                    ("long-k", self.gemm(&[2], 72, 2080)),
+                ];
+                table(&DTYPES, &shapes)
+            }
             Self::Linear => {
                 let shapes = [
                     ("absorb", self.gemm(&[3; 4], 512, 128)),
@@ -341,6 +392,13 @@ impl Op for Matmul {
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         // K decides the error, while a larger N only repeats a tile.
+        if *self == Self::V41 {
+            let depths = model_parts::shared_attention(model)
+                .flat_map(|own| [model.hidden, own.query_rank, own.output_groups * own.output_rank]);
+            let shapes =
+                depths.filter(|k| k.is_multiple_of(MX_GROUP)).map(|k| ("dense", self.gemm(&[3], GROUP, k)));
+            return Case::of_model(self.name(), &[DType::BF16], shapes);
+        }
         let shapes = model_parts::experts(model).filter(|_| *self == Self::Grouped).flat_map(|experts| {
             let gate_up = self.gemm(&[3, 0, 18], experts.width.min(GROUP), model.hidden);
             [
@@ -370,6 +428,10 @@ impl Op for Matmul {
             Self::Fp8 => workloads
                 .gpu_benchmark("v3-output-32-tokens", self.gemm(&[32], 7168, 16_384))
                 .memory_bound("2-rows", self.gemm(&[2], 256, 7168)),
+            Self::V41 => workloads
+                .gpu_benchmark("output-32-tokens", self.gemm(&[32], 5120, 8192))
+                .gpu_benchmark("queries-4096-tokens", self.gemm(&[4096], 32_768, 1280))
+                .memory_bound("2-rows", self.gemm(&[2], 256, 5120)),
             Self::Linear => workloads
                 .gpu_benchmark("v3-absorb-128-tokens", self.gemm(&[128; 128], 512, 128))
                 .memory_bound("2-rows", self.gemm(&[2], 256, 7168)),
@@ -394,8 +456,11 @@ impl Op for Matmul {
 
     fn precision(&self, call: &Call) -> Result<Precision> {
         let is_fp8 = |name| call.inputs.get(name).is_some_and(|operand| operand.dtype() == DType::F8E4M3);
-        let accumulator =
-            if is_fp8("x") && is_fp8("w") { fp8_accumulator(call) } else { Accumulator::TensorCore };
+        let accumulator = if is_fp8("x") && is_fp8(self.weight_names()[0]) {
+            fp8_accumulator(call)
+        } else {
+            Accumulator::TensorCore
+        };
         Ok(Precision { accumulator, ..Precision::fused(call.outputs.require("out")?.dtype(), &["out"]) })
     }
 

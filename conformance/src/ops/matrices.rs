@@ -9,8 +9,8 @@ use super::builder::CallBuilder;
 use super::fp8_quantize::GROUP;
 use super::slices::row_values;
 
-/// The channels that share an FP4 scale.
-const FP4_GROUP: usize = 32;
+/// The channels that share a ue8m0 scale.
+pub(super) const MX_GROUP: usize = 32;
 
 /// How a weight is stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub(super) enum Format {
     Plain,
     /// As e4m3, with a float32 scale for each block.
     Fp8,
+    /// As e4m3, with a ue8m0 scale for each block of 32 by 32.
+    Mx,
     /// As e2m1, with a ue8m0 scale for each 32 channels of a row.
     Fp4,
 }
@@ -44,12 +46,19 @@ impl Format {
                 let grid = shape([rows.div_ceil(GROUP), k.div_ceil(GROUP)]);
                 call.draw(scales, DType::F32, &grid, 0, |_, z| size / 100.0 * (spread * z).exp2());
             }
+            Self::Mx => {
+                call.draw(name, DType::F8E4M3, &shape([rows, k]), 0, |_, z| 100.0 * z);
+                let grid = shape([rows.div_ceil(MX_GROUP), k / MX_GROUP]);
+                call.draw(scales, DType::F8E8M0, &grid, 0, |_, z| {
+                    ((size / 100.0).log2() + spread * z).round().exp2()
+                });
+            }
             Self::Fp4 => {
                 let pairs = shape([rows, k / 2]);
                 call.filled((name, DType::U8), &pairs, 0, |random| {
                     dsconform_tensor::Tensor::from_fn(DType::U8, &pairs, |_| random.below(256) as f64)
                 });
-                call.draw(scales, DType::F8E8M0, &shape([rows, k / FP4_GROUP]), 0, |_, z| {
+                call.draw(scales, DType::F8E8M0, &shape([rows, k / MX_GROUP]), 0, |_, z| {
                     size / 4.0 * (spread * z).exp2()
                 });
             }
@@ -63,7 +72,9 @@ pub(super) fn exact_matrix(call: &Call, [name, scales]: [&str; 2], group: usize)
     let rows = stored.shape()[stored.shape().len() - 2];
     let side = |name| call.settings.count(name).unwrap_or(GROUP);
     let (height, width) = if stored.dtype() == DType::U8 {
-        (1, FP4_GROUP)
+        (1, MX_GROUP)
+    } else if call.inputs.get(scales).is_some_and(|scales| scales.dtype() == DType::F8E8M0) {
+        (MX_GROUP, MX_GROUP)
     } else {
         (side("block_rows"), side("block_columns"))
     };

@@ -8,6 +8,9 @@ mod attention;
 mod builder;
 mod case;
 mod compressor;
+mod engram_gate;
+mod engram_hash;
+mod engram_lookup;
 mod fp8_cache;
 mod fp8_quantize;
 mod hadamard;
@@ -29,14 +32,20 @@ mod paging;
 mod picker;
 mod prelude;
 mod reading;
+mod rings;
 mod rope;
 mod rope_append;
 mod rope_heads;
 mod routing;
+mod scaled_rows;
+mod score_rows;
 pub(crate) mod slices;
 mod slot_lists;
 mod sparse_attention;
 mod store;
+mod two_levels;
+mod v41_cache;
+mod v41_compressor;
 mod workloads;
 
 pub(crate) use builder::{GUARD, run_starts};
@@ -73,10 +82,22 @@ pub const OPS: &[&dyn Op] = &[
     &matmul::Matmul::Grouped,
     &moe_combine::Combine,
     &hadamard::Hadamard,
-    &indexer_scores::Scores,
+    &indexer_scores::Scores::Fp8,
     &indexer_topk::TopK,
     &compressor::Compress,
     &slot_lists::SparseAttention::V4,
+    &v41_cache::CacheWrite,
+    &slot_lists::SparseAttention::V41,
+    &v41_compressor::Compress,
+    &indexer_scores::Scores::Fp4,
+    &two_levels::Level::Blocks,
+    &two_levels::Level::Within,
+    &matmul::Matmul::V41,
+    &hyper::Step::LatePre,
+    &hyper::Step::LatePostPre,
+    &engram_hash::Hash,
+    &engram_lookup::Lookup,
+    &engram_gate::Gate,
     &matmul::Matmul::Linear,
     &layer::Layers,
 ];

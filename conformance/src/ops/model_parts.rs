@@ -1,6 +1,7 @@
 //! What the operations take from a user's model, for `check --config`.
 
 use dsconform_reference::blocks::compressed_attention::CompressedAttention;
+use dsconform_reference::blocks::engram::Engram;
 use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::blocks::mla::{LatentAttention, Sparsity};
 use dsconform_reference::blocks::moe::Experts;
@@ -20,12 +21,25 @@ pub(super) fn latent_attention(model: &ModelSettings) -> impl Iterator<Item = &L
     })
 }
 
-/// V4's attention. V4.1's has other contracts, for which there are no operations.
-pub(super) fn compressed_attention(model: &ModelSettings) -> impl Iterator<Item = &CompressedAttention> {
+fn windowed_attention(model: &ModelSettings) -> impl Iterator<Item = &CompressedAttention> {
     layers(model).filter_map(|layer| match &layer.attention {
-        Attention::Compressed(attention) if attention.normalizes_heads => Some(attention),
+        Attention::Compressed(attention) => Some(attention),
         _ => None,
     })
+}
+
+/// V4's attention.
+pub(super) fn compressed_attention(model: &ModelSettings) -> impl Iterator<Item = &CompressedAttention> {
+    windowed_attention(model).filter(|attention| attention.normalizes_heads)
+}
+
+/// V4.1's attention.
+pub(super) fn shared_attention(model: &ModelSettings) -> impl Iterator<Item = &CompressedAttention> {
+    windowed_attention(model).filter(|attention| !attention.normalizes_heads)
+}
+
+pub(super) fn engrams(model: &ModelSettings) -> impl Iterator<Item = &Engram> {
+    layers(model).filter_map(|layer| layer.engram.as_ref())
 }
 
 /// Lists each indexer with the attention block that it selects keys for.

@@ -1,4 +1,4 @@
-//! Draws the calls of `mla/sparse` and `v4/attention`: KV caches, and lists of their slots.
+//! Draws the calls of `mla/sparse`, `v4/attention` and `v41/attention`: KV caches, and lists of their slots.
 
 use dsconform_tensor::{DType, Fp8Cache, Tensor};
 
@@ -6,22 +6,24 @@ use super::attention::{CARRIER, ENTRY, LATENT, carried};
 use super::builder::{CallBuilder, far_page};
 use super::case::Shape;
 use super::fp8_quantize::scale_rule;
+use super::scaled_rows::ScaledRows;
 
-/// The two operations.
+/// The three operations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum SparseAttention {
     #[default]
     Sparse,
     V4,
+    V41,
 }
 
 impl SparseAttention {
     fn width(self) -> usize {
-        if self == Self::V4 { LATENT } else { ENTRY }
+        if self == Self::Sparse { ENTRY } else { LATENT }
     }
 
     pub(super) fn prefixes(self) -> &'static [&'static str] {
-        if self == Self::V4 { &["window_", "compressed_"] } else { &[""] }
+        if self == Self::Sparse { &[""] } else { &["window_", "compressed_"] }
     }
 
     pub(super) fn layout(self, power_of_two: bool) -> Fp8Cache {
@@ -36,6 +38,8 @@ pub(super) enum Format {
     E4m3,
     /// The model's own FP8 layout, and whether its scales are powers of two.
     Packed(bool),
+    /// V4.1's FP8 sliding window, with the compressed KV entries in this layout.
+    Scaled(ScaledRows),
 }
 
 /// Where a list has -1.
@@ -130,11 +134,24 @@ impl Lists {
         if self.has_lengths {
             call.counts(&format!("{prefix}lengths"), &[lengths.len()], lengths);
         }
-        if self.op == SparseAttention::V4 {
+        if self.op != SparseAttention::Sparse {
             call.set(&format!("{prefix}page_size"), page_size);
         }
 
         let name = format!("{prefix}cache");
+        if let Format::Scaled(compressed) = self.format {
+            let layout = if prefix == "compressed_" { compressed } else { ScaledRows::Fp8 };
+            let shape = [pages, page_size, layout.row_bytes()];
+            return call.filled((&name, DType::U8), &shape, 0, |random| {
+                let mut cache = Tensor::poisoned(DType::U8, &shape);
+                for slot in usize::from(self.has_lengths)..pages * page_size {
+                    let mut entry = layout.draw(random, slot);
+                    entry[width - 1] = self.key(width - 1, entry[width - 1]);
+                    layout.write(cache.storage_mut(), page_size, slot, &entry);
+                }
+                cache
+            });
+        }
         let Format::Packed(power_of_two) = self.format else {
             let (stored, scale) =
                 if self.format == Format::E4m3 { (DType::F8E4M3, self.scales.0) } else { (call.dtype, 1.0) };
@@ -171,7 +188,8 @@ impl Shape for Lists {
         let dtype = call.dtype;
         let width = self.op.width();
         let gap = self.row_gap;
-        let least_page = self.caches.iter().map(|(page_size, _)| page_size * width).min().unwrap_or(width);
+        let entry = if let Format::Scaled(layout) = self.format { layout.row_bytes() } else { width };
+        let least_page = self.caches.iter().map(|(page_size, _)| page_size * entry).min().unwrap_or(entry);
         let first_page = if self.far { far_page(least_page) } else { 0 };
         for (prefix, (page_size, lengths)) in self.op.prefixes().iter().zip(&self.caches) {
             self.add_cache(call, prefix, *page_size, lengths, first_page);
@@ -188,8 +206,10 @@ impl Shape for Lists {
             });
         }
         call.set("softmax_scale", self.softmax_scale);
-        call.set("k_scale", self.scales.0);
-        call.set("v_scale", self.scales.1);
+        if self.op != SparseAttention::V41 {
+            call.set("k_scale", self.scales.0);
+            call.set("v_scale", self.scales.1);
+        }
         call.set("first_page", first_page);
         call.set("splits", self.splits);
         call.set("dirty_workspace", self.row_gap > 0);

@@ -1,17 +1,18 @@
-//! `mla/sparse` and `v4/attention`: sparse attention over lists of KV cache slots, with optional sinks.
+//! `mla/sparse`, `v4/attention` and `v41/attention`: attention over lists of KV cache slots, with optional sinks.
 
 use dsconform_judge::Storage;
 use dsconform_kernels::cuda::RooflinePeak;
 use dsconform_reference::Attention;
 use dsconform_reference::blocks::attention::{Context, attend, mask};
+use dsconform_reference::blocks::compressed_attention::CompressedAttention;
 use dsconform_reference::math::{split, tensor};
-use dsconform_tensor::Tensor;
 
 use super::attention::{
     CACHE_SCALES, ENTRY, HEADS, LATENT, LOGITS, SOFTMAX_SCALE, SOFTMAX_SCALES, attention_evidence,
     attention_precision, cache_scale, lengths_in_every_run, logits_at, many_short_lengths, show_attention,
 };
 use super::prelude::*;
+use super::scaled_rows::ScaledRows;
 use super::slot_lists::{Format, Holes, Lists, SparseAttention};
 
 impl SparseAttention {
@@ -20,13 +21,13 @@ impl SparseAttention {
         let part = |part: &dyn Fn(usize) -> usize| lengths.iter().copied().map(part).collect();
         let caches = match self {
             Self::Sparse => vec![(1, lengths.to_vec())],
-            Self::V4 => vec![
+            Self::V4 | Self::V41 => vec![
                 (64, part(&|length| length.min(window))),
                 (2, part(&|length| length.saturating_sub(window))),
             ],
         };
         let scales = if format == Format::E4m3 { (0.037, 0.037) } else { (1.0, 1.0) };
-        let sinks = self == Self::V4;
+        let sinks = self != Self::Sparse;
         Lists {
             op: self,
             heads,
@@ -43,7 +44,32 @@ impl SparseAttention {
 
     fn formats(self) -> &'static [(&'static str, Format)] {
         let all = &[("plain", Format::Plain), ("packed", Format::Packed(true)), ("e4m3", Format::E4m3)];
-        if self == Self::V4 { &all[..2] } else { all }
+        match self {
+            Self::Sparse => all,
+            Self::V4 => &all[..2],
+            Self::V41 => {
+                &[("fp4", Format::Scaled(ScaledRows::Fp4)), ("fp8", Format::Scaled(ScaledRows::Fp8))]
+            }
+        }
+    }
+
+    /// The format that its model is served with.
+    fn published_format(self) -> Format {
+        if self == Self::V41 { Format::Scaled(ScaledRows::Fp4) } else { Format::Packed(true) }
+    }
+
+    /// The features and the labels of the published cases of an operation with a sliding window.
+    fn windowed_features(self) -> (Vec<Feature>, &'static [&'static str]) {
+        let pages = [
+            Feature::one_of("window_page_size", &["64", "16", "256"]),
+            Feature::one_of("compressed_page_size", &["2", "64"]),
+        ];
+        if self == Self::V41 {
+            return ([&[Feature::one_of("cache", &["fp4", "fp8"])], &pages[..]].concat(), &["v4.1"]);
+        }
+        // No KV cache of V4 uses this scale, so a kernel must ignore it.
+        let scale = Feature::setting("k_scale", &["1.0", "0.75"]);
+        ([&[Feature::one_of("cache", &["plain", "packed"])], &pages[..], &[scale]].concat(), &["v4-flash"])
     }
 
     /// Gathers each token's KV entries in list order, with `None` where its list has -1 or has ended.
@@ -54,9 +80,13 @@ impl SparseAttention {
             let input = |name: &str| call.inputs.get(&format!("{prefix}{name}"));
             let Some((cache, indices)) = input("cache").zip(input("indices")) else { continue };
             let page_size =
-                if self == Self::V4 { call.settings.count(&format!("{prefix}page_size"))? } else { 1 };
+                if self == Self::Sparse { 1 } else { call.settings.count(&format!("{prefix}page_size"))? };
+            let bytes = &cache.storage()[cache.byte_offset()..];
             let entry = |slot: usize| match cache.dtype() {
-                DType::U8 => self.layout(true).read(&cache.storage()[cache.byte_offset()..], page_size, slot),
+                DType::U8 if self == Self::V41 => {
+                    ScaledRows::of_entry(cache.row_len()).read(bytes, page_size, slot)
+                }
+                DType::U8 => self.layout(true).read(bytes, page_size, slot),
                 _ => row_values(cache, slot).map(|value| scale * value).collect(),
             };
             let lengths = counts(call, &format!("{prefix}lengths"))
@@ -77,7 +107,7 @@ impl SparseAttention {
 
 impl Op for SparseAttention {
     fn name(&self) -> &'static str {
-        if *self == Self::V4 { "v4/attention" } else { "mla/sparse" }
+        ["mla/sparse", "v4/attention", "v41/attention"][*self as usize]
     }
 
     fn domain(&self) -> Domain {
@@ -98,34 +128,42 @@ impl Op for SparseAttention {
                 ],
                 &["sinks", "fp8"],
             ),
-            Self::V4 => (
-                vec![
-                    strided("q", "tokens heads width"),
-                    dense("window_cache", "window_pages window_page_rows width"),
-                    dense("window_cache", "window_pages window_page_bytes"),
+            Self::V4 | Self::V41 => {
+                let caches: [&[_]; 2] = match self {
+                    Self::V41 => [
+                        &["window_pages window_page_rows window_bytes"],
+                        &["compressed_pages compressed_page_rows compressed_bytes"],
+                    ],
+                    _ => [
+                        &["window_pages window_page_rows width", "window_pages window_page_bytes"],
+                        &[
+                            "compressed_pages compressed_page_rows width",
+                            "compressed_pages compressed_page_bytes",
+                        ],
+                    ],
+                };
+                let mut tensors = vec![strided("q", "tokens heads width")];
+                tensors.extend(caches[0].iter().map(|&axes| dense("window_cache", axes)));
+                tensors.extend([
                     dense("window_indices", "tokens window_listed"),
                     dense("window_lengths", "tokens"),
-                    dense("compressed_cache", "compressed_pages compressed_page_rows width"),
-                    dense("compressed_cache", "compressed_pages compressed_page_bytes"),
+                ]);
+                tensors.extend(caches[1].iter().map(|&axes| dense("compressed_cache", axes)));
+                tensors.extend([
                     dense("compressed_indices", "tokens compressed_listed"),
                     dense("compressed_lengths", "tokens"),
                     dense("sinks", "heads"),
                     strided("out", "tokens heads width"),
-                ],
-                vec![
+                ]);
+                // At V4's ratio of 128 a token lists every compressed KV entry of the longest context.
+                let most = if *self == Self::V4 { 8192 } else { 2048 };
+                let lists = vec![
                     Axis::width("window_listed", 1, [&[21, 64], &[128]], 128),
-                    // At ratio 128 a token lists every compressed KV entry of the longest context.
-                    Axis::width("compressed_listed", 1, [&[3, 0, 70], &[512, 1024]], 8192),
-                ],
-                vec![
-                    Feature::one_of("cache", &["plain", "packed"]),
-                    Feature::one_of("window_page_size", &["64", "16", "256"]),
-                    Feature::one_of("compressed_page_size", &["2", "64"]),
-                    // No KV cache of V4 uses this scale, so a kernel must ignore it.
-                    Feature::setting("k_scale", &["1.0", "0.75"]),
-                ],
-                &["v4-flash"],
-            ),
+                    Axis::width("compressed_listed", 1, [&[3, 0, 70], &[512, 1024]], most),
+                ];
+                let (features, published_cases) = self.windowed_features();
+                (tensors, lists, features, published_cases)
+            }
         };
         let common = [
             Feature::flag("sinks"),
@@ -158,15 +196,19 @@ impl Op for SparseAttention {
         };
         let mut caches = match self {
             Self::Sparse => vec![(1, counts("listed"))],
-            Self::V4 => vec![
+            Self::V4 | Self::V41 => vec![
                 (at.number("window_page_size") as usize, counts("window_listed")),
                 (at.number("compressed_page_size") as usize, counts("compressed_listed")),
             ],
         };
         caches.retain(|(_, counts)| counts[tokens - 1] > 0);
-        let format =
-            at.pick("cache", &[Format::Plain, Format::Packed(true), Format::E4m3, Format::Packed(false)]);
-        let scale = at.number("k_scale");
+        let (format, scale) = match self {
+            Self::V41 => (at.pick("cache", self.formats()).1, 1.0),
+            _ => {
+                let formats = [Format::Plain, Format::Packed(true), Format::E4m3, Format::Packed(false)];
+                (at.pick("cache", &formats), at.number("k_scale"))
+            }
+        };
         let holes = [Holes::None, Holes::Scattered, Holes::Leading, Holes::WholeTiles, Holes::WholeRows];
         let shape = Lists {
             caches,
@@ -187,7 +229,7 @@ impl Op for SparseAttention {
     }
 
     fn cases(&self) -> Vec<Case> {
-        let full = self.lists(16, &[40; 2], 16, Format::Plain);
+        let full = self.lists(16, &[40; 2], 16, self.formats()[0].1);
         let exposing = match self {
             Self::Sparse => vec![
                 ("sinks", Lists { sinks: true, ..full.clone() }),
@@ -200,8 +242,8 @@ impl Op for SparseAttention {
                 ("unused-scales", Lists { scales: (0.75, 0.5), ..full.clone() }),
                 ("packed-any-scales", Lists { format: Format::Packed(false), ..full }),
             ],
-            Self::V4 => vec![
-                ("v4-flash", self.lists(64, &[150], 128, Format::Packed(true))),
+            Self::V4 | Self::V41 => vec![
+                (self.windowed_features().1[0], self.lists(64, &[150], 128, self.published_format())),
                 ("window-alone", Lists { caches: vec![(16, vec![1, 40])], sinks: false, ..full }),
             ],
         };
@@ -226,7 +268,7 @@ impl Op for SparseAttention {
             ];
             by_kernel.extend(variants.map(|(label, shape)| (format!("{name}-{heads}-heads-{label}"), shape)));
         }
-        let packed = |heads, lengths: &[usize]| self.lists(heads, lengths, 21, Format::Packed(true));
+        let packed = |heads, lengths: &[usize]| self.lists(heads, lengths, 21, self.published_format());
         by_kernel.push(("35-tokens".to_owned(), Lists { sms: 30, ..packed(2, &many_short_lengths()) }));
         by_kernel.push(("75-heads".to_owned(), Lists { splits: 3, sinks: true, ..packed(75, &[70]) }));
         let exposing_types = if *self == Self::Sparse { &DTYPES[..] } else { &HALF_DTYPES };
@@ -239,6 +281,12 @@ impl Op for SparseAttention {
 
     fn model_cases(&self, model: &ModelSettings) -> Vec<Case> {
         // The head count, window and top-k of each layer whose KV entries have the published width.
+        let windowed = |layers: &mut dyn Iterator<Item = &CompressedAttention>| {
+            let layers = layers.filter(|own| own.head_width == LATENT);
+            layers
+                .map(|own| (own.heads, own.window, own.indexer.as_ref().map_or(0, |indexer| indexer.top_k)))
+                .collect()
+        };
         let sizes = match self {
             Self::Sparse => Vec::from_iter(model_parts::indexers(model).filter_map(
                 |(indexer, attention)| match attention {
@@ -250,11 +298,8 @@ impl Op for SparseAttention {
                     _ => None,
                 },
             )),
-            Self::V4 => Vec::from_iter(
-                model_parts::compressed_attention(model).filter(|own| own.head_width == LATENT).map(|own| {
-                    (own.heads, own.window, own.indexer.as_ref().map_or(0, |indexer| indexer.top_k))
-                }),
-            ),
+            Self::V4 => windowed(&mut model_parts::compressed_attention(model)),
+            Self::V41 => windowed(&mut model_parts::shared_attention(model)),
         };
         let shapes = sizes.into_iter().flat_map(|(heads, window, selected)| {
             let heads = model_parts::rank_heads(heads);
@@ -267,8 +312,9 @@ impl Op for SparseAttention {
     }
 
     fn workloads(&self) -> Workloads {
-        let (model, keys) = if *self == Self::V4 { ("v4-pro", 128 + 1024) } else { ("v3.2", 2048) };
-        let batch = |tokens| self.lists(128, &vec![keys; tokens], 128, Format::Packed(true));
+        let (model, heads, keys) =
+            [("v3.2", 128, 2048), ("v4-pro", 128, 128 + 1024), ("v4.1", 64, 128 + 512)][*self as usize];
+        let batch = |tokens| self.lists(heads, &vec![keys; tokens], 128, self.published_format());
         let on_one_sm = |heads, format| Lists { sms: 1, ..self.lists(heads, &[keys], 128, format) };
         let timed = Workloads::new(self.name(), DType::BF16)
             .gpu_benchmark(&format!("{model}-decode-128-tokens"), batch(128))
@@ -321,15 +367,20 @@ impl Op for SparseAttention {
     /// Assumes that every list is full, and that no two lists share a KV entry.
     fn work(&self, call: &Call) -> Result<Work> {
         let [tokens, heads, width] = call.inputs.dims("q")?;
-        let first = self.prefixes()[0];
-        let lists = self.prefixes().iter().filter_map(|prefix| call.inputs.get(&format!("{prefix}indices")));
-        let keys: usize = lists.map(Tensor::element_count).sum();
-        let entry_bytes = match call.inputs.require(&format!("{first}cache"))?.dtype() {
-            // A page this large has no padding.
-            DType::U8 => self.layout(true).page_bytes(ENTRY) / ENTRY,
-            dtype => width * dtype.size(),
-        };
+        let (mut keys, mut bytes) = (0, 0);
+        for prefix in self.prefixes() {
+            let input = |name: &str| call.inputs.get(&format!("{prefix}{name}"));
+            let Some((cache, indices)) = input("cache").zip(input("indices")) else { continue };
+            let entry_bytes = match cache.dtype() {
+                DType::U8 if *self == Self::V41 => cache.row_len(),
+                // A page this large has no padding.
+                DType::U8 => self.layout(true).page_bytes(ENTRY) / ENTRY,
+                dtype => width * dtype.size(),
+            };
+            keys += indices.element_count();
+            bytes += indices.element_count() * entry_bytes;
+        }
         let caches = ["cache", "window_cache", "compressed_cache"];
-        Ok(streaming_work(call, &caches, keys * entry_bytes, 2 * heads * keys * (width + LATENT), tokens))
+        Ok(streaming_work(call, &caches, bytes, 2 * heads * keys * (width + LATENT), tokens))
     }
 }

@@ -1,4 +1,4 @@
-//! `mla/prefill`, `mla/merge`, `mla/sparse` and `v4/attention`.
+//! `mla/prefill`, `mla/merge`, `mla/sparse`, `v4/attention` and `v41/attention`.
 
 use dsconform_tensor::Fp8Cache;
 
@@ -129,7 +129,7 @@ impl SlotList {
     }
 }
 
-/// A valid `mla/sparse` or `v4/attention` call.
+/// A valid `mla/sparse`, `v4/attention` or `v41/attention` call.
 #[derive(Clone, Debug)]
 pub(crate) struct ListedAttention {
     pub dtype: DType,
@@ -167,6 +167,27 @@ impl ListedAttention {
     pub fn check_v4(call: &Call) -> Result<Self, CallError> {
         let is_packed = call.inputs.require("window_cache")?.dtype() == DType::U8;
         let format = if is_packed { CacheFormat::Packed } else { CacheFormat::Plain };
+        Self::check_two_lists(call, format, |op, _, page_size| match is_packed {
+            true => (DType::U8, vec![Fp8Cache::V4.page_bytes(page_size)]),
+            false => (op.dtype, vec![page_size, Self::V_HEAD_DIM]),
+        })
+    }
+
+    /// The sliding window is in FP8, and the compressed KV entries in FP8 or FP4.
+    pub fn check_v41(call: &Call) -> Result<Self, CallError> {
+        Self::check_two_lists(call, CacheFormat::Packed, |op, cache, page_size| {
+            let is_fp4 = !op.lists.is_empty() && cache.row_len() == V41Layout::FP4.row_bytes;
+            (DType::U8, vec![page_size, if is_fp4 { V41Layout::FP4 } else { V41Layout::FP8 }.row_bytes])
+        })
+    }
+
+    /// `page` gives the type and the shape that a page of a cache must have, from the lists so far and its page size.
+    fn check_two_lists(
+        call: &Call,
+        format: CacheFormat,
+        page: impl Fn(&Self, &Tensor, usize) -> (DType, Vec<usize>),
+    ) -> Result<Self, CallError> {
+        call.inputs.require("window_cache")?;
         let mut op = Self::check_queries(call, Self::V_HEAD_DIM, format)?;
         let lists = [
             (["window_cache", "window_indices", "window_lengths"], "window_page_size"),
@@ -175,12 +196,10 @@ impl ListedAttention {
         for (names, page_size) in lists.into_iter().filter(|(names, _)| call.inputs.contains_key(names[0])) {
             let page_size = call.settings.count(page_size)?;
             check_page_size(page_size)?;
-            let pages = call.inputs.require(names[0])?.shape().first().copied().unwrap_or(0);
-            let (stored, shape) = match is_packed {
-                true => (DType::U8, &[pages, Fp8Cache::V4.page_bytes(page_size)][..]),
-                false => (op.dtype, &[pages, page_size, Self::V_HEAD_DIM][..]),
-            };
-            contiguous(&call.inputs, names[0], stored, shape)?;
+            let cache = call.inputs.require(names[0])?;
+            let (stored, mut shape) = page(&op, cache, page_size);
+            shape.insert(0, cache.shape().first().copied().unwrap_or(0));
+            contiguous(&call.inputs, names[0], stored, &shape)?;
             op.lists.push(SlotList::check(call, names, op.tokens, page_size)?);
         }
         Ok(op)

@@ -1,4 +1,4 @@
-//! `v4/compress`.
+//! `v4/compress` and `v41/compress`.
 
 use super::rope::{layout, positions};
 use super::*;
@@ -26,29 +26,14 @@ pub(crate) struct Compress {
 impl Compress {
     pub fn check(call: &Call) -> Result<Self, CallError> {
         let inputs = &call.inputs;
-        let dtype = activation(call, "norm_weight")?;
-        let [tokens, _] = inputs.dims("values")?;
+        let (dtype, tokens, width) = check_entries(call)?;
         let [ratio, _] = inputs.dims("ape")?;
-        let [width] = inputs.dims("norm_weight")?;
         check_count("the ratio", ratio, 1024)?;
-        check_count("the width of a compressed KV entry", width, 512)?;
-        ensure!(width.is_multiple_of(128), "a compressed KV entry is {width} wide, not a multiple of 128");
         let overlap = if ratio == OVERLAPPING_RATIO { 2 } else { 1 };
-        let [rings, ..] = inputs.dims::<4>("state")?;
         let projected = overlap * width;
-        let state = [rings, overlap * ratio, 2, projected];
-        for (name, shape) in [
-            ("values", &[tokens, projected][..]),
-            ("gates", &[tokens, projected]),
-            ("ape", &[ratio, projected]),
-            ("state", &state),
-        ] {
-            contiguous(inputs, name, DType::F32, shape)?;
-        }
-        contiguous(inputs, "norm_weight", dtype, &[width])?;
-        contiguous(&call.outputs, "state_out", DType::F32, &state)?;
-        contiguous(&call.outputs, "entries", dtype, &[tokens, width])?;
-        check_sequences(integers(call, "sequences", &[tokens])?, positions(call, tokens)?, rings)?;
+        contiguous(inputs, "values", DType::F32, &[tokens, projected])?;
+        contiguous(inputs, "ape", DType::F32, &[ratio, projected])?;
+        check_rings(call, tokens, overlap * ratio, projected)?;
         Ok(Self {
             dtype,
             tokens,
@@ -61,6 +46,52 @@ impl Compress {
             layout: layout(call)?,
         })
     }
+}
+
+/// A valid `v41/compress` call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PairCompress {
+    pub dtype: DType,
+    pub tokens: usize,
+    /// 1 or 2.
+    pub ratio: usize,
+    pub width: usize,
+    pub epsilon: f32,
+}
+
+impl PairCompress {
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        let (dtype, tokens, width) = check_entries(call)?;
+        let ratio = call.settings.count("ratio")?;
+        check_count("`ratio`", ratio, 2)?;
+        contiguous(&call.inputs, "values", DType::F32, &[tokens, width])?;
+        if ratio > 1 {
+            check_rings(call, tokens, ratio, width)?;
+        }
+        Ok(Self { dtype, tokens, ratio, width, epsilon: epsilon(call, "epsilon")? })
+    }
+}
+
+/// Checks `norm_weight` and `entries`, and returns the type, the tokens and the width of an entry.
+fn check_entries(call: &Call) -> Result<(DType, usize, usize), CallError> {
+    let dtype = activation(call, "norm_weight")?;
+    let [tokens, _] = call.inputs.dims("values")?;
+    let [width] = call.inputs.dims("norm_weight")?;
+    check_count("the width of a compressed KV entry", width, 512)?;
+    ensure!(width.is_multiple_of(128), "a compressed KV entry is {width} wide, not a multiple of 128");
+    contiguous(&call.inputs, "norm_weight", dtype, &[width])?;
+    contiguous(&call.outputs, "entries", dtype, &[tokens, width])?;
+    Ok((dtype, tokens, width))
+}
+
+/// Checks the gates, the ring buffers of `slots` positions each, and where the tokens belong in them.
+fn check_rings(call: &Call, tokens: usize, slots: usize, projected: usize) -> Result<(), CallError> {
+    let [rings, ..] = call.inputs.dims::<4>("state")?;
+    let state = [rings, slots, 2, projected];
+    contiguous(&call.inputs, "gates", DType::F32, &[tokens, projected])?;
+    contiguous(&call.inputs, "state", DType::F32, &state)?;
+    contiguous(&call.outputs, "state_out", DType::F32, &state)?;
+    check_sequences(integers(call, "sequences", &[tokens])?, positions(call, tokens)?, rings)
 }
 
 /// Each sequence's tokens must be contiguous in the call, and have consecutive positions.

@@ -1,4 +1,4 @@
-//! `fp8/quantize` and `fp8/cache`.
+//! `fp8/quantize`, `fp8/cache` and `v41/cache`.
 
 use dsconform_tensor::{Fp8Cache, ScaleRule};
 
@@ -6,6 +6,8 @@ use super::*;
 
 /// The channels that share a scale, and the side of a block of weights.
 pub(crate) const GROUP: usize = 128;
+/// The same where the scales are ue8m0: in MXFP4, and in V4.1.
+pub(crate) const MX_GROUP: usize = 32;
 
 /// A valid `fp8/quantize` call.
 #[derive(Clone, Copy, Debug)]
@@ -84,16 +86,7 @@ impl CacheWrite {
             parse_option(call, "layout", &[("e4m3", E4m3), ("v3.2", V32), ("v4", V4), ("indexer", Indexer)])?;
         let dtype = activation(call, "entries")?;
         let [tokens, _] = call.inputs.dims("entries")?;
-        let [pages, _] = call.outputs.dims("cache")?;
-        let page_size = call.settings.count("page_size")?;
-        check_page_size(page_size)?;
-        let page_bytes = layout.page_bytes(page_size);
-        ensure!(
-            page_bytes.is_multiple_of(ALIGNMENT),
-            "a page has {page_bytes} bytes, not a multiple of {ALIGNMENT}"
-        );
-        contiguous(&call.outputs, "cache", DType::U8, &[pages, page_bytes])?;
-        check_slots(call, tokens, held_slots(call, pages, page_size)?)?;
+        let page_size = check_written_cache(call, tokens, |page_size| layout.page_bytes(page_size))?;
         let scale = finite_or(call, "k_scale", 1.0)?;
         ensure!(scale > 0.0, "`k_scale` is {scale}, but must be positive");
         Ok(Self {
@@ -105,6 +98,69 @@ impl CacheWrite {
             first_page: first_page(call)?,
             is_power_of_two: layout == V4 || call.settings.flag("power_of_two")?,
             scale,
+        })
+    }
+}
+
+/// Checks the output `cache` and the `slots` that `tokens` tokens write, and returns the page size.
+fn check_written_cache(
+    call: &Call,
+    tokens: usize,
+    page_bytes: impl Fn(usize) -> usize,
+) -> Result<usize, CallError> {
+    let [pages, _] = call.outputs.dims("cache")?;
+    let page_size = call.settings.count("page_size")?;
+    check_page_size(page_size)?;
+    let page_bytes = page_bytes(page_size);
+    ensure!(
+        page_bytes.is_multiple_of(ALIGNMENT),
+        "a page has {page_bytes} bytes, not a multiple of {ALIGNMENT}"
+    );
+    contiguous(&call.outputs, "cache", DType::U8, &[pages, page_bytes])?;
+    check_slots(call, tokens, held_slots(call, pages, page_size)?)?;
+    Ok(page_size)
+}
+
+/// The layout of one of V4.1's caches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct V41Layout {
+    pub name: &'static str,
+    /// The channels of a row.
+    pub width: usize,
+    /// The bytes of its codes and scales.
+    pub row_bytes: usize,
+}
+
+impl V41Layout {
+    pub const FP8: Self = Self { name: "fp8", width: 512, row_bytes: 528 };
+    pub const FP4: Self = Self { name: "fp4", width: 512, row_bytes: 288 };
+    pub const INDEXER: Self = Self { name: "indexer", width: 128, row_bytes: 68 };
+}
+
+/// A valid `v41/cache` call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct V41CacheWrite {
+    pub dtype: DType,
+    pub tokens: usize,
+    pub layout: V41Layout,
+    pub entries_stride: usize,
+    pub page_size: usize,
+    pub first_page: usize,
+}
+
+impl V41CacheWrite {
+    pub fn check(call: &Call) -> Result<Self, CallError> {
+        let layouts = [V41Layout::FP8, V41Layout::FP4, V41Layout::INDEXER].map(|own| (own.name, own));
+        let layout = parse_option(call, "layout", &layouts)?;
+        let dtype = activation(call, "entries")?;
+        let [tokens, _] = call.inputs.dims("entries")?;
+        Ok(Self {
+            dtype,
+            tokens,
+            layout,
+            entries_stride: strided(&call.inputs, "entries", dtype, &[tokens, layout.width])?,
+            page_size: check_written_cache(call, tokens, |page_size| page_size * layout.row_bytes)?,
+            first_page: first_page(call)?,
         })
     }
 }

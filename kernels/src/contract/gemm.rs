@@ -1,15 +1,14 @@
-//! The GEMMs: `moe/matmul`, `fp8/matmul` and `layer/linear`.
+//! The GEMMs: `moe/matmul`, `fp8/matmul`, `v41/matmul` and `layer/linear`.
 
 use super::*;
-
-/// The channels that share an FP4 scale.
-const FP4_GROUP: usize = 32;
 
 /// The format of a GEMM's activations or weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operand {
     Plain(DType),
     E4m3,
+    /// e4m3, with a ue8m0 scale for each 32 channels of a row, or of a weight's 32 rows.
+    Mx,
     /// Two codes to a byte.
     E2m1,
 }
@@ -19,7 +18,7 @@ impl Operand {
     pub fn bytes(self, channels: usize) -> usize {
         match self {
             Self::Plain(dtype) => channels * dtype.size(),
-            Self::E4m3 => channels,
+            Self::E4m3 | Self::Mx => channels,
             Self::E2m1 => channels / 2,
         }
     }
@@ -28,12 +27,13 @@ impl Operand {
         match self {
             Self::Plain(dtype) => dtype.short_name(),
             Self::E4m3 => "e4m3",
+            Self::Mx => "mx",
             Self::E2m1 => "e2m1",
         }
     }
 }
 
-/// A valid call of any of the three.
+/// A valid call of any of them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Gemm {
     pub x: Operand,
@@ -67,7 +67,7 @@ impl Gemm {
         let [rows, k] = call.inputs.dims("x")?;
         let [groups, _, _] = call.inputs.dims("w")?;
         starts(call, "offsets", groups, rows)?;
-        let op = Self::check_with(call, &[rows], &[groups], ["w", "w_scales"])?;
+        let op = Self::check_with(call, &[rows], &[groups], ["w", "w_scales"], Operand::E4m3)?;
         if op.x == Operand::E4m3 {
             contiguous(&call.inputs, "x_scales", DType::F32, &[rows, k.div_ceil(GROUP)])?;
         }
@@ -81,21 +81,32 @@ impl Gemm {
             ensure!(call.settings.count(side)? == GROUP, "`{side}` must be {GROUP}");
         }
         ensure!(call.inputs.require("codes")?.dtype() == DType::F8E4M3, "`codes` must be F8_E4M3");
-        Self::check_with(call, &[rows], &[], ["codes", "scales"])
+        Self::check_with(call, &[rows], &[], ["codes", "scales"], Operand::E4m3)
+    }
+
+    pub fn check_v41(call: &Call) -> Result<Self, CallError> {
+        let [rows, k] = call.inputs.dims("x")?;
+        let op = Self::check_with(call, &[rows], &[], ["codes", "scales"], Operand::Mx)?;
+        ensure!([op.x, op.w] == [Operand::Mx; 2], "`x` and `codes` must be F8_E4M3");
+        ensure!(op.swiglu_limit.is_none(), "there is no SwiGLU in this GEMM");
+        contiguous(&call.inputs, "x_scales", DType::F8E8M0, &[rows, k / MX_GROUP])?;
+        Ok(op)
     }
 
     pub fn check_linear(call: &Call) -> Result<Self, CallError> {
         let [rows, groups, _] = call.inputs.dims("x")?;
         ensure!(activation(call, "x")? == activation(call, "w")?, "`x` and `w` must have one type");
-        Self::check_with(call, &[rows, groups], &[groups], ["w", "w_scales"])
+        Self::check_with(call, &[rows, groups], &[groups], ["w", "w_scales"], Operand::E4m3)
     }
 
-    /// `rows` are the leading axes of `x` and `out`, and `groups` those of the weight and its scales.
+    /// `rows` are the leading axes of `x` and `out`, and `groups` those of the weight and its scales. `fp8` is
+    /// what an e4m3 tensor stands for.
     fn check_with(
         call: &Call,
         rows: &[usize],
         groups: &[usize],
         w_names @ [w, w_scales]: [&'static str; 2],
+        fp8: Operand,
     ) -> Result<Self, CallError> {
         let inputs = &call.inputs;
         let out_type = activation_among(&call.outputs, "out")?;
@@ -105,9 +116,9 @@ impl Gemm {
         let columns = call.outputs.require("out")?.row_len();
         let is_gated = call.settings.flag("swiglu").unwrap_or(false);
         let op = Self {
-            x: if x_type == DType::F8E4M3 { Operand::E4m3 } else { Operand::Plain(activation(call, "x")?) },
+            x: if x_type == DType::F8E4M3 { fp8 } else { Operand::Plain(activation(call, "x")?) },
             w: match w_type {
-                DType::F8E4M3 => Operand::E4m3,
+                DType::F8E4M3 => fp8,
                 DType::U8 => Operand::E2m1,
                 _ => Operand::Plain(activation(call, w)?),
             },
@@ -131,7 +142,10 @@ impl Gemm {
             Operand::E4m3 => {
                 _ = weight(w_scales, DType::F32, [op.weight_rows().div_ceil(GROUP), op.k_blocks()])?
             }
-            Operand::E2m1 => _ = weight(w_scales, DType::F8E8M0, [op.weight_rows(), k / FP4_GROUP])?,
+            Operand::E2m1 => _ = weight(w_scales, DType::F8E8M0, [op.weight_rows(), k / MX_GROUP])?,
+            Operand::Mx => {
+                _ = weight(w_scales, DType::F8E8M0, [op.weight_rows().div_ceil(MX_GROUP), k / MX_GROUP])?
+            }
         }
         Ok(op)
     }
@@ -144,7 +158,11 @@ impl Gemm {
             (_, w) => !matches!(w, Operand::Plain(_)),
         };
         ensure!(is_pair, "{} activations cannot be multiplied by {} weights", x.name(), w.name());
-        let unit = if w == Operand::E2m1 { GROUP } else { 16 };
+        let unit = match w {
+            Operand::E2m1 => GROUP,
+            Operand::Mx => MX_GROUP,
+            _ => 16,
+        };
         ensure!(k > 0 && k.is_multiple_of(unit), "`x` has {k} channels, not a multiple of {unit}");
         // Under SwiGLU the up rows follow the gate rows, and must start at a multiple of half a scale block.
         let unit = if self.swiglu_limit.is_some() && w == Operand::E4m3 { GROUP / 2 } else { 8 };

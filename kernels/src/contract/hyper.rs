@@ -1,4 +1,4 @@
-//! `hc/pre`, `hc/post`, `hc/post_pre` and `hc/head`. All of their tensors are contiguous.
+//! `hc/pre`, `hc/post`, `hc/post_pre`, `hc/head` and the late steps. All of their tensors are contiguous.
 
 use dsconform_tensor::{Call, CallError, DType};
 
@@ -11,7 +11,7 @@ pub(crate) const MIXES: usize = (2 + STREAMS) * STREAMS;
 const MAX_HIDDEN: usize = 8192;
 
 /// Checks `streams`, and returns its type, tokens and hidden size.
-fn check_streams(call: &Call) -> Result<(DType, usize, usize), CallError> {
+pub(super) fn check_streams(call: &Call) -> Result<(DType, usize, usize), CallError> {
     let dtype = activation(call, "streams")?;
     let [tokens, _, hidden] = call.inputs.dims("streams")?;
     check_hidden(hidden, MAX_HIDDEN)?;
@@ -106,5 +106,30 @@ impl HcPostPre {
         let pre = HcPre::check_with(call, ["next_post", "next_comb"])?;
         ensure!(!call.inputs.contains_key("norm_factor"), "the fused step takes no `norm_factor`");
         Ok(Self(pre))
+    }
+}
+
+/// A valid `hc/late_pre` or `hc/late_post_pre` call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HcLate {
+    pub pre: HcPre,
+    /// The names of the outputs `pre`, `post` and `comb`.
+    pub coefficients: [&'static str; 3],
+}
+
+impl HcLate {
+    pub fn check_pre(call: &Call) -> Result<Self, CallError> {
+        ensure!(!call.inputs.contains_key("norm_factor"), "the late step takes no `norm_factor`");
+        Self::check_with(call, HcPre::check(call)?, ["pre", "post", "comb"])
+    }
+
+    pub fn check_post_pre(call: &Call) -> Result<Self, CallError> {
+        Self::check_with(call, HcPostPre::check(call)?.0, ["next_pre", "next_post", "next_comb"])
+    }
+
+    fn check_with(call: &Call, pre: HcPre, coefficients: [&'static str; 3]) -> Result<Self, CallError> {
+        contiguous(&call.inputs, "earlier_pre", DType::F32, &[pre.read.tokens, STREAMS])?;
+        contiguous(&call.outputs, coefficients[0], DType::F32, &[pre.read.tokens, STREAMS])?;
+        Ok(Self { pre, coefficients })
     }
 }

@@ -1,8 +1,8 @@
-//! `indexer/scores`, `indexer/topk` and `indexer/hadamard`.
+//! `indexer/scores`, `indexer/topk`, `indexer/hadamard`, and V4.1's scores and selections.
 
 use super::*;
 
-/// A valid `indexer/scores` call.
+/// A valid `indexer/scores` or `v41/scores` call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct IndexerScores {
     /// The type of the heads' weights.
@@ -21,9 +21,30 @@ impl IndexerScores {
     pub const WIDTH: usize = 128;
     pub const PAGE_KEYS: usize = 64;
     pub const PAGE_BYTES: usize = Self::PAGE_KEYS * (Self::WIDTH + size_of::<f32>());
+    pub const FP4_PAGE_BYTES: usize = Self::PAGE_KEYS * V41Layout::INDEXER.row_bytes;
     pub const MAX_HEADS: usize = 64;
 
     pub fn check(call: &Call) -> Result<Self, CallError> {
+        let op @ Self { batch, queries, heads, .. } = Self::check_with(call, Self::PAGE_BYTES)?;
+        contiguous(&call.inputs, "q", DType::F8E4M3, &[batch, queries, heads, Self::WIDTH])?;
+        optional(&call.inputs, "q_scales", DType::F32, &[batch, queries, heads])?;
+        Ok(op)
+    }
+
+    pub fn check_fp4(call: &Call) -> Result<Self, CallError> {
+        let op @ Self { batch, queries, heads, .. } = Self::check_with(call, Self::FP4_PAGE_BYTES)?;
+        contiguous(&call.inputs, "q", DType::U8, &[batch, queries, heads, Self::WIDTH / 2])?;
+        contiguous(
+            &call.inputs,
+            "q_scales",
+            DType::F8E8M0,
+            &[batch, queries, heads, Self::WIDTH / MX_GROUP],
+        )?;
+        Ok(op)
+    }
+
+    /// Checks all but the queries.
+    fn check_with(call: &Call, page_bytes: usize) -> Result<Self, CallError> {
         let inputs = &call.inputs;
         let dtype = activation(call, "weights")?;
         let [batch, queries, heads, _] = inputs.dims("q")?;
@@ -31,10 +52,8 @@ impl IndexerScores {
         let [_, max_pages] = inputs.dims("page_table")?;
         let first_page = first_page(call)?;
         check_count("the number of heads", heads, Self::MAX_HEADS)?;
-        contiguous(inputs, "q", DType::F8E4M3, &[batch, queries, heads, Self::WIDTH])?;
         contiguous(inputs, "weights", dtype, &[batch, queries, heads])?;
-        optional(inputs, "q_scales", DType::F32, &[batch, queries, heads])?;
-        contiguous(inputs, "cache", DType::U8, &[pages, Self::PAGE_BYTES])?;
+        contiguous(inputs, "cache", DType::U8, &[pages, page_bytes])?;
         let capacity = max_pages * Self::PAGE_KEYS;
         contiguous(&call.outputs, "scores", DType::F32, &[batch, queries, capacity])?;
         let lengths = lengths(call, "lengths", &[batch, queries], capacity)?;
@@ -78,6 +97,40 @@ impl IndexerTopK {
         }
         contiguous(&call.outputs, "ids", DType::I32, &[rows, top_k])?;
         Ok(Self { dtype, rows, width, scores_stride, top_k })
+    }
+}
+
+/// A valid `v41/blocks` or `v41/topk` call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LevelTopK {
+    pub top_k: IndexerTopK,
+    pub block_size: usize,
+    /// The length of each row's list of blocks, in `v41/topk`.
+    pub listed: usize,
+}
+
+impl LevelTopK {
+    const MAX_BLOCK_SIZE: usize = 128;
+
+    pub fn check_blocks(call: &Call) -> Result<Self, CallError> {
+        let block_size = call.settings.count("block_size")?;
+        check_count("`block_size`", block_size, Self::MAX_BLOCK_SIZE)?;
+        Ok(Self { top_k: IndexerTopK::check(call)?, block_size, listed: 0 })
+    }
+
+    pub fn check_within(call: &Call) -> Result<Self, CallError> {
+        let op = Self::check_blocks(call)?;
+        let [_, listed] = call.inputs.dims("blocks")?;
+        ensure!(listed > 0, "`blocks` has no columns");
+        let count = op.top_k.width.div_ceil(op.block_size);
+        let lists = integers::<i32>(call, "blocks", &[op.top_k.rows, listed])?;
+        for &block in lists {
+            ensure!(
+                block == -1 || is_within(block, &(0..count)),
+                "`blocks` has {block}, but a row has {count}"
+            );
+        }
+        Ok(Self { listed, ..op })
     }
 }
 

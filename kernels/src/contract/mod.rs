@@ -6,6 +6,7 @@
 mod add_norm;
 mod attention;
 mod compressor;
+mod engram;
 mod fp8;
 mod gemm;
 mod hyper;
@@ -21,11 +22,12 @@ use dsconform_tensor::{Call, CallError, DType, Tensor, Tensors};
 
 pub(crate) use add_norm::AddNorm;
 pub(crate) use attention::{CacheFormat, ListedAttention, MlaMerge, MlaPrefill, SlotList};
-pub(crate) use compressor::Compress;
-pub(crate) use fp8::{CacheLayout, CacheWrite, GROUP, Quantize};
+pub(crate) use compressor::{Compress, PairCompress};
+pub(crate) use engram::{EngramGate, EngramHash, EngramLookup};
+pub(crate) use fp8::{CacheLayout, CacheWrite, GROUP, MX_GROUP, Quantize, V41CacheWrite, V41Layout};
 pub(crate) use gemm::{Gemm, Operand};
-pub(crate) use hyper::{HcHead, HcPost, HcPostPre, HcPre, MIXES, STREAMS};
-pub(crate) use indexer::{Hadamard, IndexerScores, IndexerTopK};
+pub(crate) use hyper::{HcHead, HcLate, HcPost, HcPostPre, HcPre, MIXES, STREAMS};
+pub(crate) use indexer::{Hadamard, IndexerScores, IndexerTopK, LevelTopK};
 pub(crate) use mla::MlaDecode;
 pub(crate) use moe::{Combine, Dispatch};
 pub(crate) use rope::{Rope, RopeAppend, RopeHeads, RopeLayout};

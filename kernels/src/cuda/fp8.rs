@@ -1,10 +1,10 @@
-//! Launches `fp8_quantize.cu` and `fp8_cache.cu`.
+//! Launches `fp8_quantize.cu`, `fp8_cache.cu` and `v41_cache.cu`.
 
 use dsconform_tensor::Call;
 
 use super::Memory;
 use super::launch::{Launches, count, params, pool_start};
-use crate::contract::{CacheLayout, CacheWrite, GROUP, Quantize};
+use crate::contract::{CacheLayout, CacheWrite, GROUP, Quantize, V41CacheWrite};
 use crate::device::{Address, Launch};
 
 const THREADS: usize = 256;
@@ -57,4 +57,20 @@ pub(super) fn write_cache(call: &Call, memory: &mut Memory) -> Launches {
     };
     let blocks = (op.tokens * tiles).div_ceil(BLOCK_TILES);
     Ok(vec![Launch::simple("fp8_cache", op.dtype, blocks, THREADS, &params)?])
+}
+
+pub(super) fn write_v41_cache(call: &Call, memory: &mut Memory) -> Launches {
+    const LANE_CHANNELS: usize = 16;
+    let op = V41CacheWrite::check(call)?;
+    let params = params! {
+        entries: Address = memory.input(call, "entries")?,
+        slots: Address = memory.input(call, "slots")?,
+        cache: Address = pool_start(memory.output(call, "cache")?, op.first_page, op.page_size * op.layout.row_bytes),
+        entries_stride: u64 = op.entries_stride as u64,
+        tokens: u32 = count("tokens", op.tokens)?,
+        log2_page_size: u32 = op.page_size.ilog2(),
+    };
+    let entry = format!("v41_cache_{}_{}", op.layout.name, op.dtype.short_name());
+    let blocks = (op.tokens * op.layout.width / LANE_CHANNELS).div_ceil(THREADS);
+    Ok(vec![Launch::new("v41_cache", entry, [blocks, 1, 1], THREADS, &params)?])
 }

@@ -1,11 +1,11 @@
-//! Launches `hc_pre.cu`, `hc_post_pre.cu`, `hc_collapse.cu` and `hc_post.cu`.
+//! Launches `hc_pre.cu`, `hc_post_pre.cu`, `hc_late.cu`, `hc_collapse.cu` and `hc_post.cu`.
 
 use dsconform_tensor::Call;
 
 use super::Memory;
 use super::launch::{Launches, WARP, count, params, threads_for};
 use crate::KernelError;
-use crate::contract::{HcHead, HcPost, HcPostPre, HcPre, STREAMS};
+use crate::contract::{HcHead, HcLate, HcPost, HcPostPre, HcPre, STREAMS};
 use crate::device::{Address, Launch};
 
 const PROJECT_THREADS: usize = 8 * WARP;
@@ -38,6 +38,8 @@ struct Reading<'a> {
     streams: Address,
     /// Unless it is `hc/head`: the rest of the call, and its names for `post` and `comb`.
     pre: Option<(&'a HcPre, [&'a str; 2])>,
+    /// For a late step, whose first launch collapses the streams: its name for the output `pre`.
+    late: Option<&'a str>,
 }
 
 impl Reading<'_> {
@@ -74,15 +76,28 @@ impl Reading<'_> {
         let grid = [op.tokens.div_ceil(BLOCK_TOKENS), splits, 1];
         let passes = (op.hidden * op.dtype.size() / 16).div_ceil(COLLAPSE_THREADS);
         let slices = (4 * multiprocessors).div_ceil(op.tokens.max(1)).min(passes);
-        Ok(vec![
-            Launch::new(self.module, entry, grid, PROJECT_THREADS, &[self.source, project].concat())?,
-            Launch::typed(
+        let second = match self.late {
+            Some(pre) => {
+                let params = [&collapse[..], &memory.output(call, pre)?.to_le_bytes()].concat();
+                Launch::new(
+                    "hc_collapse",
+                    "hc_late_coefficients",
+                    [op.tokens, 1, 1],
+                    COLLAPSE_THREADS,
+                    &params,
+                )
+            }
+            None => Launch::typed(
                 "hc_collapse",
                 op.dtype,
                 [op.tokens, slices, 1],
                 COLLAPSE_THREADS + WARP,
                 &collapse,
-            )?,
+            ),
+        };
+        Ok(vec![
+            Launch::new(self.module, entry, grid, PROJECT_THREADS, &[self.source, project].concat())?,
+            second?,
         ])
     }
 }
@@ -102,7 +117,8 @@ pub(super) fn pre(call: &Call, memory: &mut Memory) -> Launches {
     let streams = memory.input(call, "streams")?;
     let source = streams.to_le_bytes().to_vec();
     let pre = Some((&op, ["post", "comb"]));
-    Reading { module: "hc_pre", entry: "hc_pre", source, streams, pre }.launches(&op.read, call, memory)
+    Reading { module: "hc_pre", entry: "hc_pre", source, streams, pre, late: None }
+        .launches(&op.read, call, memory)
 }
 
 pub(super) fn post_pre(call: &Call, memory: &mut Memory) -> Launches {
@@ -110,15 +126,41 @@ pub(super) fn post_pre(call: &Call, memory: &mut Memory) -> Launches {
     let source = mix_params(call, memory, "streams_out")?;
     let streams = memory.output(call, "streams_out")?;
     let pre = Some((&op, ["next_post", "next_comb"]));
-    Reading { module: "hc_post_pre", entry: "hc_post_pre", source, streams, pre }
+    Reading { module: "hc_post_pre", entry: "hc_post_pre", source, streams, pre, late: None }
         .launches(&op.read, call, memory)
+}
+
+/// The launches of a late step, whose `source` gives it its streams.
+fn late(op: &HcLate, entry: &'static str, mut source: Vec<u8>, call: &Call, memory: &mut Memory) -> Launches {
+    source.extend(params! {
+        earlier_pre: Address = memory.input(call, "earlier_pre")?,
+        out: Address = memory.output(call, "out")?,
+    });
+    let [own, post, comb] = op.coefficients;
+    let pre = Some((&op.pre, [post, comb]));
+    Reading { module: "hc_late", entry, source, streams: 0, pre, late: Some(own) }.launches(
+        &op.pre.read,
+        call,
+        memory,
+    )
+}
+
+pub(super) fn late_pre(call: &Call, memory: &mut Memory) -> Launches {
+    let op = HcLate::check_pre(call)?;
+    late(&op, "hc_late_pre", memory.input(call, "streams")?.to_le_bytes().to_vec(), call, memory)
+}
+
+pub(super) fn late_post_pre(call: &Call, memory: &mut Memory) -> Launches {
+    let op = HcLate::check_post_pre(call)?;
+    late(&op, "hc_late_post_pre", mix_params(call, memory, "streams_out")?, call, memory)
 }
 
 pub(super) fn head(call: &Call, memory: &mut Memory) -> Launches {
     let op = HcHead::check(call)?;
     let streams = memory.input(call, "streams")?;
     let source = streams.to_le_bytes().to_vec();
-    Reading { module: "hc_pre", entry: "hc_head", source, streams, pre: None }.launches(&op, call, memory)
+    Reading { module: "hc_pre", entry: "hc_head", source, streams, pre: None, late: None }
+        .launches(&op, call, memory)
 }
 
 pub(super) fn post(call: &Call, memory: &mut Memory) -> Launches {

@@ -1,11 +1,11 @@
-//! Launches the `indexer_*.cu` files.
+//! Launches the `indexer_*.cu` files and `v41_select.cu`.
 
 use dsconform_tensor::{Call, DType};
 
 use super::Memory;
 use super::launch::{Launches, SPECIALIZED_THREADS, WARP, count, element, params, pool_start};
 use crate::KernelError;
-use crate::contract::{Hadamard, IndexerScores, IndexerTopK};
+use crate::contract::{Hadamard, IndexerScores, IndexerTopK, LevelTopK};
 use crate::device::{Address, Launch};
 
 const WIDTH: usize = IndexerScores::WIDTH;
@@ -13,6 +13,9 @@ const PAGE_KEYS: usize = IndexerScores::PAGE_KEYS;
 const PAGE_BYTES: usize = IndexerScores::PAGE_BYTES;
 /// Loading a query's heads costs as much as a page, so a block should have at least this many pages.
 const BLOCK_PAGES: usize = 8;
+const SELECTION_THREADS: usize = 16 * WARP;
+/// At least the size of `Scratch`, where one block takes a row.
+const SCRATCH_BYTES: usize = 35 * 1024;
 
 fn score_params(
     op: &IndexerScores,
@@ -22,11 +25,12 @@ fn score_params(
 ) -> Result<Vec<u8>, KernelError> {
     count("queries", op.batch * op.queries)?;
     count("keys in a sequence", op.max_pages * PAGE_KEYS)?;
+    let [_, page_bytes] = call.inputs.dims("cache")?;
     Ok(params! {
         q: Address = memory.input(call, "q")?,
-        q_scales: Address = memory.optional_input(call, "q_scales")?,
+        q_scales: Address = if page_bytes == PAGE_BYTES { memory.optional_input(call, "q_scales")? } else { 0 },
         weights: Address = memory.input(call, "weights")?,
-        cache: Address = pool_start(memory.input(call, "cache")?, op.first_page, PAGE_BYTES),
+        cache: Address = pool_start(memory.input(call, "cache")?, op.first_page, page_bytes),
         page_table: Address = memory.input(call, "page_table")?,
         lengths: Address = memory.input(call, "lengths")?,
         scores: Address = memory.output(call, "scores")?,
@@ -46,12 +50,22 @@ fn score_grid(op: &IndexerScores, block_queries: usize, multiprocessors: usize) 
     [rows, (4 * multiprocessors).div_ceil(rows.max(1)).min(op.max_pages.div_ceil(BLOCK_PAGES)), 1]
 }
 
+fn scores_on_sm80(op: &IndexerScores, name: &str, params: &[u8], memory: &Memory) -> Launches {
+    let entry = format!("{name}_heads{}", op.heads.next_multiple_of(32));
+    let grid = score_grid(op, 1, memory.card.multiprocessors);
+    Ok(vec![Launch::new("indexer_scores", entry, grid, 4 * WARP, params)?])
+}
+
 pub(super) fn scores(call: &Call, memory: &mut Memory) -> Launches {
     let op = IndexerScores::check(call)?;
-    let params = score_params(&op, 1, call, memory)?;
-    let entry = format!("indexer_scores_heads{}", op.heads.next_multiple_of(32));
-    let grid = score_grid(&op, 1, memory.card.multiprocessors);
-    Ok(vec![Launch::new("indexer_scores", entry, grid, 4 * WARP, &params)?])
+    scores_on_sm80(&op, "indexer_scores", &score_params(&op, 1, call, memory)?, memory)
+}
+
+pub(super) fn fp4_scores(call: &Call, memory: &mut Memory) -> Launches {
+    let op = IndexerScores::check_fp4(call)?;
+    let mut params = score_params(&op, 1, call, memory)?;
+    params.extend(memory.input(call, "q_scales")?.to_le_bytes());
+    scores_on_sm80(&op, "v41_scores", &params, memory)
 }
 
 pub(super) fn scores_sm90a(call: &Call, memory: &mut Memory) -> Launches {
@@ -86,7 +100,6 @@ fn selection(
     call: &Call,
     memory: &mut Memory,
 ) -> Result<Launch, KernelError> {
-    const THREADS: usize = 16 * WARP;
     let row_bytes = count("bytes in a row", op.width * op.dtype.size())? as usize;
     let room = memory.card.shared_bytes_per_block.saturating_sub(scratch_bytes);
     let capacity = row_bytes.div_ceil(16 * parts).min(room / 16);
@@ -99,12 +112,54 @@ fn selection(
         top_k: u32 = op.top_k as u32,
         capacity: u32 = capacity as u32,
     };
-    let launch = Launch::typed(module, op.dtype, [op.rows, parts, 1], THREADS, &params)?;
+    let launch = Launch::typed(module, op.dtype, [op.rows, parts, 1], SELECTION_THREADS, &params)?;
     Ok(launch.with_shared(scratch_bytes + 16 * capacity))
 }
 
 pub(super) fn top_k(call: &Call, memory: &mut Memory) -> Launches {
-    Ok(vec![selection("indexer_topk", &IndexerTopK::check(call)?, 1, 35 * 1024, call, memory)?])
+    Ok(vec![selection("indexer_topk", &IndexerTopK::check(call)?, 1, SCRATCH_BYTES, call, memory)?])
+}
+
+/// One level of V4.1's selection, which selects among `options` float32 scores in each row.
+fn level(op: &LevelTopK, entry: &str, options: usize, call: &Call, memory: &mut Memory) -> Launches {
+    let IndexerTopK { dtype, rows, width, scores_stride, top_k } = op.top_k;
+    count("bytes in a row", (width + op.block_size) * dtype.size())?;
+    let vectors = count("options", options)?.div_ceil(4) as usize;
+    let capacity = vectors.min(memory.card.shared_bytes_per_block.saturating_sub(SCRATCH_BYTES) / 16);
+    let uncached = 4 * (vectors - capacity);
+    let own = params! {
+        scores: Address = memory.input(call, "scores")?,
+        lengths: Address = memory.input(call, "lengths")?,
+        row_starts: Address = memory.optional_input(call, "row_starts")?,
+        blocks: Address = memory.optional_input(call, "blocks")?,
+        row_bytes: u64 = (scores_stride * dtype.size()) as u64,
+        block_size: u32 = op.block_size as u32,
+        listed: u32 = op.listed as u32,
+        element: u32 = element(dtype),
+        element_bytes: u32 = dtype.size() as u32,
+    };
+    let selection = params! {
+        scores: Address = memory.workspace(call, "uncached", rows * uncached * size_of::<f32>())?,
+        lengths: Address = 0,
+        row_starts: Address = 0,
+        ids: Address = memory.output(call, "ids")?,
+        scores_stride: u64 = uncached as u64,
+        top_k: u32 = top_k as u32,
+        capacity: u32 = capacity as u32,
+    };
+    let launch =
+        Launch::new("v41_select", entry, [rows, 1, 1], SELECTION_THREADS, &[own, selection].concat())?;
+    Ok(vec![launch.with_shared(SCRATCH_BYTES + 16 * capacity)])
+}
+
+pub(super) fn blocks(call: &Call, memory: &mut Memory) -> Launches {
+    let op = LevelTopK::check_blocks(call)?;
+    level(&op, "v41_blocks", op.top_k.width.div_ceil(op.block_size), call, memory)
+}
+
+pub(super) fn top_k_within(call: &Call, memory: &mut Memory) -> Launches {
+    let op = LevelTopK::check_within(call)?;
+    level(&op, "v41_topk", op.listed * op.block_size, call, memory)
 }
 
 /// The blocks that share a row on Hopper: enough to fill the GPU, while each has a pass's worth of scores.

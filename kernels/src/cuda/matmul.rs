@@ -5,7 +5,7 @@ use dsconform_tensor::{Call, DType};
 use super::Memory;
 use super::launch::{Launches, SPECIALIZED_THREADS, count, element, params, require_16_bits};
 use crate::KernelError;
-use crate::contract::{GROUP, Gemm, Operand};
+use crate::contract::{GROUP, Gemm, MX_GROUP, Operand};
 use crate::device::{Address, Launch};
 
 /// Half of a tile's N, in weight rows.
@@ -56,6 +56,7 @@ fn on_sm80(op: &Gemm, call: &Call, memory: &mut Memory) -> Launches {
     };
     let scaled_rows = match (op.x, op.w) {
         (_, Operand::E2m1) => BLOCK_M + 2 * HALF_N,
+        (_, Operand::Mx) => BLOCK_M + 2 * HALF_N / MX_GROUP,
         (Operand::E4m3, _) => BLOCK_M,
         _ => 0,
     };
@@ -107,6 +108,10 @@ pub(super) fn grouped(call: &Call, memory: &mut Memory) -> Launches {
 
 pub(super) fn fp8(call: &Call, memory: &mut Memory) -> Launches {
     on_sm80(&Gemm::check_fp8(call)?, call, memory)
+}
+
+pub(super) fn v41(call: &Call, memory: &mut Memory) -> Launches {
+    on_sm80(&Gemm::check_v41(call)?, call, memory)
 }
 
 pub(super) fn linear(call: &Call, memory: &mut Memory) -> Launches {

@@ -5,6 +5,7 @@
 
 mod add_norm;
 mod compressor;
+mod engram;
 mod fp8;
 mod hyper;
 mod indexer;

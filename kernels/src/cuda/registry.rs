@@ -106,6 +106,18 @@ pub const KERNELS: &[CudaKernel] = &[
     sm80("v4/compress", compressor::compress),
     sm80("v4/attention", split_attention::v4),
     sm90a("v4/attention", split_attention::v4_sm90a),
+    sm80("v41/cache", fp8::write_v41_cache),
+    sm80("v41/attention", split_attention::v41),
+    sm80("v41/compress", compressor::compress_pairs),
+    sm80("v41/scores", indexer::fp4_scores),
+    sm80("v41/blocks", indexer::blocks),
+    sm80("v41/topk", indexer::top_k_within),
+    sm80("v41/matmul", matmul::v41),
+    sm80("hc/late_pre", hyper::late_pre),
+    sm80("hc/late_post_pre", hyper::late_post_pre),
+    sm80("engram/hash", engram::hash),
+    sm80("engram/lookup", engram::lookup),
+    sm80("engram/gate", engram::gate),
     sm80("layer/linear", matmul::linear),
 ];
 

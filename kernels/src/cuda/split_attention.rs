@@ -1,4 +1,4 @@
-//! Launches the kernels of `split_attention.cuh`: dense and sparse MLA decode, and V4's attention.
+//! Launches the kernels of `split_attention.cuh`: dense and sparse MLA decode, and the attention of V4 and V4.1.
 
 use std::f64::consts::LOG2_E;
 
@@ -10,7 +10,7 @@ use super::launch::{
     require_head_dims,
 };
 use crate::KernelError;
-use crate::contract::{CacheFormat, ListedAttention, MlaDecode, SlotList};
+use crate::contract::{CacheFormat, ListedAttention, MlaDecode, SlotList, V41Layout};
 use crate::device::{Address, Launch};
 
 const QK_HEAD_DIM: usize = 576;
@@ -215,6 +215,15 @@ pub(super) fn v4(call: &Call, memory: &mut Memory) -> Launches {
 pub(super) fn v4_sm90a(call: &Call, memory: &mut Memory) -> Launches {
     let (problem, variant, keys) = listed(&ListedAttention::check_v4(call)?, call, memory)?;
     problem.on_sm90a(("v4_attention_sm90a", variant), &keys, (V_HEAD_DIM, None), call, memory)
+}
+
+pub(super) fn v41(call: &Call, memory: &mut Memory) -> Launches {
+    let op = ListedAttention::check_v41(call)?;
+    let (problem, _, keys) = listed(&op, call, memory)?;
+    let is_fp4 = |list: &SlotList| list.page_bytes == list.page_size * V41Layout::FP4.row_bytes;
+    let format =
+        params! { second_is_fp4: u32 = op.lists.get(1).is_some_and(is_fp4).into(), padding: u32 = 0, };
+    problem.on_sm80(("v41_attention", ""), &[keys, format].concat(), call, memory)
 }
 
 /// The problem, the variant of the kernel, and `ListedKeys`.

@@ -31,26 +31,43 @@ impl Candidates {
 
     /// `S_t`, from this layer's scores and the source's. Both are `[T, S]`, with `-∞` where an entry is not visible.
     pub fn select(&self, at: &Probe, own: &Tensor, of_source: &Tensor, top_k: usize) -> Result<Chosen> {
-        let (tokens, entries) = own.dims2()?;
-        let blocks = entries.div_ceil(self.block);
-        let padding = matrix(tokens, blocks * self.block - entries, |_, _| f64::NEG_INFINITY)?;
-        let (own, of_source) = (join(own, &padding)?, join(of_source, &padding)?);
+        let scores = self.block_scores(at, of_source)?;
+        let own = self.padded(own)?;
+        let within = self.within(&own, &top_k_rows(&scores, self.kept)?)?;
+        let groups = GroupSelection { group_scores: &scores, kept: self.kept };
+        at.choose("ids", &own, Some(groups), top_k_rows(&within, top_k)?)
+    }
 
-        let maxima = of_source.reshape((tokens, blocks, self.block))?.max(D::Minus1)?;
+    /// `J`, as `[T, blocks]`.
+    pub fn block_scores(&self, at: &Probe, of_source: &Tensor) -> Result<Tensor> {
+        let maxima = self.padded(of_source)?.reshape((of_source.dim(0)?, (), self.block))?.max(D::Minus1)?;
+        let (tokens, blocks) = maxima.dims2()?;
         let maxima = at.given("block_maxima", maxima)?.to_vec2::<f64>()?;
         let is_visible =
             |t: usize, b: usize| maxima[t].get(b).is_some_and(|&score| score > f64::NEG_INFINITY);
         let is_newest = |t, b| is_visible(t, b) && !is_visible(t, b + 1);
         let scores =
             matrix(tokens, blocks, |t, b| if is_newest(t, b) { f64::INFINITY } else { maxima[t][b] })?;
-        let scores = at.given("block_scores", scores)?;
+        at.given("block_scores", scores)
+    }
 
+    /// `scores`, with `-∞` outside each row's `kept` blocks.
+    pub fn within(&self, scores: &Tensor, kept: &Chosen) -> Result<Tensor> {
+        let (tokens, entries) = scores.dims2()?;
+        let blocks = entries.div_ceil(self.block);
         let mut eligible = vec![f64::NEG_INFINITY; tokens * blocks];
-        for (t, kept) in top_k_rows(&scores, self.kept)?.into_iter().enumerate() {
-            kept.into_iter().for_each(|b| eligible[t * blocks + b] = 0.0);
+        for (t, kept) in kept.iter().enumerate() {
+            kept.iter().for_each(|b| eligible[t * blocks + b] = 0.0);
         }
-        let mask = matrix(tokens, blocks * self.block, |t, j| eligible[t * blocks + j / self.block])?;
-        let groups = GroupSelection { group_scores: &scores, kept: self.kept };
-        at.choose("ids", &own, Some(groups), top_k_rows(&(&own + mask)?, top_k)?)
+        scores + matrix(tokens, entries, |t, j| eligible[t * blocks + j / self.block])?
+    }
+
+    /// `scores`, with `-∞` up to a whole number of blocks.
+    fn padded(&self, scores: &Tensor) -> Result<Tensor> {
+        let (tokens, entries) = scores.dims2()?;
+        join(
+            scores,
+            &matrix(tokens, entries.next_multiple_of(self.block) - entries, |_, _| f64::NEG_INFINITY)?,
+        )
     }
 }

@@ -41,25 +41,29 @@ impl Engram {
         cached: &[usize],
     ) -> Result<Tensor> {
         let at = layer.enter("engram");
-        let wide = at.wide();
-        let (tokens, n, d) = streams.dims3()?;
-
+        let tokens = streams.dim(0)?;
         let e = at.given(
             "rows",
             at.look_up("embed", &self.hash.rows(&at, chunk, cached)?)?.reshape((tokens, ()))?,
         )?;
-        let (keys, value) = split(&at.linear("wkv", &e)?, n * d)?;
-
-        let unit = |leaf, x: &Tensor| rms_norm(&wide.enter(leaf), x, None, self.epsilon);
-        let terms = (unit("stream_norm", streams)? * unit("key_norm", &keys.reshape((tokens, n, d))?)?)?;
-        let terms = wide.value("terms", terms.broadcast_mul(&(at.weight("q")? * at.weight("k")?)?)?)?;
-        let dots = wide.value("dots", (wide.total("total", &terms)? / (d as f64).sqrt())?)?;
-        let opening =
-            wide.function("opening", &dots, |dot| sigmoid(dot.abs().max(LEAST_DOT).sqrt().copysign(dot)))?;
-
         let is_text = matrix(tokens, 1, |t, _| f64::from(Some(chunk.tokens[t]) != self.hash.image_token))?;
-        let value = value.broadcast_mul(&at.given("is_text", is_text)?)?;
-        let added = wide.value("added", opening.broadcast_mul(&value.unsqueeze(1)?)?)?;
-        at.given("streams", at.add("sum", streams, &added)?)
+        at.given("streams", add_gated(&at, streams, &at.linear("wkv", &e)?, is_text, self.epsilon)?)
     }
+}
+
+/// `X'`, from `kv`, which is `W_kv e`. `is_text` is `[T, 1]`, with 0 for an image token and 1 for others.
+pub fn add_gated(at: &Scope, streams: &Tensor, kv: &Tensor, is_text: Tensor, epsilon: f64) -> Result<Tensor> {
+    let wide = at.wide();
+    let (tokens, n, d) = streams.dims3()?;
+    let (keys, value) = split(kv, n * d)?;
+
+    let unit = |leaf, x: &Tensor| rms_norm(&wide.enter(leaf), x, None, epsilon);
+    let terms = (unit("stream_norm", streams)? * unit("key_norm", &keys.reshape((tokens, n, d))?)?)?;
+    let terms = wide.value("terms", terms.broadcast_mul(&(at.weight("q")? * at.weight("k")?)?)?)?;
+    let dots = wide.value("dots", (wide.total("total", &terms)? / (d as f64).sqrt())?)?;
+    let opening =
+        wide.function("opening", &dots, |dot| sigmoid(dot.abs().max(LEAST_DOT).sqrt().copysign(dot)))?;
+
+    let value = value.broadcast_mul(&at.given("is_text", is_text)?)?;
+    at.add("sum", streams, &wide.value("added", opening.broadcast_mul(&value.unsqueeze(1)?)?)?)
 }

@@ -11,8 +11,8 @@
 use candle_core::{Result, Tensor};
 
 use super::hyper::{HyperConnections, HyperWeights};
-use crate::Scope;
 use crate::math::{join, matrix, split};
+use crate::{Probe, Scope};
 
 /// What one sublayer hands to the next.
 pub struct LateStreams {
@@ -40,7 +40,7 @@ impl LateStreams {
     }
 
     /// `u`, or the head's `h`.
-    pub fn collapse(&self, at: &Scope) -> Result<Tensor> {
+    pub fn collapse(&self, at: &Probe) -> Result<Tensor> {
         HyperConnections::collapse(at, &at.wide().given("earlier_pre", self.pre.clone())?, &self.streams)
     }
 

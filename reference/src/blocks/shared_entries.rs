@@ -23,7 +23,7 @@ use super::norm::learned_norm;
 use super::quantize::rounded;
 use super::softmax::softmax;
 use crate::math::matrix;
-use crate::{Chunk, CompressorState, LayerState, Rows, Scope};
+use crate::{Chunk, CompressorState, LayerState, Probe, Rows, Scope};
 
 /// Where a V4.1 layer's compressed KV entries come from.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -123,8 +123,20 @@ fn pool(
         return Ok(Some((at.linear("wkv", x)?, positions.to_vec())));
     }
     let wide = at.wide();
-    let (values, logits) = (wide.linear("wkv", x)?, wide.linear("wgate", x)?);
-    let Some((blocks, starts)) = state.complete_blocks(m, &values, &logits, positions)? else {
+    pool_blocks(at, m, &wide.linear("wkv", x)?, &wide.linear("wgate", x)?, positions, state)
+}
+
+/// The same for `m > 1`, from each token's two projections.
+pub fn pool_blocks(
+    at: &Probe,
+    m: usize,
+    values: &Tensor,
+    logits: &Tensor,
+    positions: &[usize],
+    state: &mut CompressorState,
+) -> Result<Option<(Tensor, Vec<usize>)>> {
+    let wide = at.wide();
+    let Some((blocks, starts)) = state.complete_blocks(m, values, logits, positions)? else {
         return Ok(None);
     };
     let [values, logits] = [0, 1].map(|part| blocks.get_on_dim(2, part)?.t()?.contiguous()); // [blocks, e, m]
