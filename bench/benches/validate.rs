@@ -1,13 +1,12 @@
 //! `cargo bench --bench validate`: the time and memory of `validate`, on generated files. See `docs/validate.md`.
-//!
-//! Each validation runs in a child process, so that its memory is its own. Memory is read from Linux's `/proc`.
+
+mod child;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 use std::path::Path;
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use dsconform_checkpoint::presets::published_keys;
@@ -29,12 +28,10 @@ const MAX_TIMES_FORWARD: f64 = 25.0;
 const CHUNK: usize = 128;
 
 fn main() -> Result<()> {
-    let arguments = Vec::from_iter(std::env::args().skip(1));
-    if let [flag, folder, layers] = arguments.as_slice()
-        && flag == "--child"
-    {
-        return child(Path::new(folder), layers);
+    if let Some((folder, layers)) = child::task() {
+        return validate_layers(&folder, &layers);
     }
+    let arguments = Vec::from_iter(std::env::args().skip(1));
     // Only `cargo bench` passes this flag; `cargo test --all-targets` starts this program too.
     if !arguments.iter().any(|argument| argument == "--bench") {
         return Ok(());
@@ -166,7 +163,7 @@ fn write_trace(folder: &Path, layers: Range<usize>, tokens: usize) -> Result<()>
     Ok(file.write(&folder.join("trace"))?)
 }
 
-fn child(folder: &Path, layers: &str) -> Result<()> {
+fn validate_layers(folder: &Path, layers: &str) -> Result<()> {
     let options =
         ValidateOptions { layers: layers.parse().map_err(anyhow::Error::msg)?, ..Default::default() };
     let observer = |event| {
@@ -181,34 +178,13 @@ fn child(folder: &Path, layers: &str) -> Result<()> {
     Ok(())
 }
 
-/// Seconds, and the peak of anonymous memory in GB. Mapped weights are the page cache's, and do not count.
+/// Seconds, and private memory in GB.
 fn measure(name: &str, config: &Value, layers: Range<usize>, tokens: usize) -> Result<(f64, f64)> {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     write_synthetic(folder.path(), &config.to_string(), layers.clone(), WeightFormat::FP8)?;
     write_trace(folder.path(), layers.clone(), tokens)?;
 
-    let start = Instant::now();
-    let mut peak_kb = 0.0f64;
-    let mut child = Command::new(std::env::current_exe()?)
-        .arg("--child")
-        .arg(folder.path())
-        .arg(format!("{layers:?}"))
-        .spawn()?;
-    let status = loop {
-        let text = std::fs::read_to_string(format!("/proc/{}/status", child.id()))
-            .context("memory is read from /proc")?;
-        let anonymous = text
-            .lines()
-            .find_map(|line| line.strip_prefix("RssAnon:")?.trim().trim_end_matches(" kB").parse().ok());
-        peak_kb = peak_kb.max(anonymous.unwrap_or(0.0));
-        match child.try_wait()? {
-            Some(status) => break status,
-            None => std::thread::sleep(Duration::from_millis(10)),
-        }
-    };
-    ensure!(status.success(), "{name}: the validation did not pass");
-    let seconds = start.elapsed().as_secs_f64();
-    let memory = peak_kb * 1.024e-6;
+    let (seconds, memory) = child::measure(folder.path(), &format!("{layers:?}")).context(name.to_owned())?;
     println!("{name}, {} layers, {tokens} tokens: {seconds:.1} s, {memory:.2} GB", layers.len());
     Ok((seconds, memory))
 }

@@ -53,6 +53,9 @@ pub struct Allowances {
     pub omits: Vec<String>,
     /// The float32 inputs that it is given in other units, and so rounded once more.
     pub rescaled: Vec<String>,
+    /// For each output that it writes in place, the input whose values that output starts with.
+    #[serde(default)]
+    pub in_place: BTreeMap<String, String>,
     dtype: Option<String>,
 }
 

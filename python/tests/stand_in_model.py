@@ -5,8 +5,10 @@ the engine's are, so a capture is right only if it gives those values back.
 """
 
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import transformers
@@ -19,6 +21,7 @@ TOP_K = 80
 """More than a standard prompt has, as the published 2,048 is."""
 HEAD_WIDTH = 16
 CONFIG = {
+    "model_type": "deepseek_v32",
     "vocab_size": 128,
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -43,20 +46,46 @@ CONFIG = {
     "num_nextn_predict_layers": 0,
 }
 
+V4_CONFIG = {
+    "model_type": "deepseek_v4",
+    "vocab_size": 128,
+    "hidden_size": 32,
+    "moe_intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_hash_layers": 0,
+    "compress_ratios": [0, 4],
+    "num_attention_heads": 2,
+    "head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "q_lora_rank": 16,
+    "o_groups": 2,
+    "o_lora_rank": 16,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "index_topk": TOP_K // 4,
+    "index_n_heads": 8,
+    "index_head_dim": 16,
+    "num_nextn_predict_layers": 0,
+}
+
 
 class Truth:
-    """A tiny V3.2 checkpoint, and each stage of each sequence of the long plan."""
+    """A tiny checkpoint, and each stage of each sequence of the long plan."""
 
-    def __init__(self, folder):
-        self.model = folder / "model"
+    def __init__(self, folder, settings=CONFIG):
+        self.model, self.settings = folder / "model", settings
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model("deepseek_v32", initializer_range=0.2, **CONFIG)
+        config = transformers.AutoConfig.for_model(initializer_range=0.2, **settings)
         network = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         network.save_pretrained(self.model)
         self.head = network.lm_head.weight.detach()
         self.sequences = standard_sequences(config.to_dict(), None, 16, True)
+        connections = _watch_connections(network)
         in_transformers.trace(network, Plan(self.sequences, 1024, 0), folder)
-        self.stages = [self._load(folder / f"rank0/step{index}.safetensors") for index in range(len(self.sequences))]
+        self.stages = [
+            self._load(folder / f"rank0/step{index}.safetensors") | {name: own[index] for name, own in connections.items()}
+            for index in range(len(self.sequences))
+        ]
 
     def _load(self, path):
         stages = {name: value if "router" in name else value[0] for name, value in load_file(path).items()}
@@ -69,6 +98,20 @@ class Truth:
 
     def sequence_of(self, prompt):
         return next(index for index, tokens in enumerate(self.sequences) if tokens[: len(prompt)] == prompt)
+
+
+def _watch_connections(network):
+    """What V4's last post step of each layer is given, in each forward call."""
+    calls = defaultdict(list)
+
+    def keep(prefix, _module, args, result):
+        for stage, value in {"mid": args[0], "ffn_hc.post": result[0], "ffn_hc.comb": result[1]}.items():
+            calls[prefix + stage].append(value[0])
+
+    for index, layer in enumerate(network.model.layers):
+        if hasattr(layer, "ffn_hc"):
+            layer.ffn_hc.register_forward_hook(partial(keep, f"layers.{index}."))
+    return calls
 
 
 @dataclass

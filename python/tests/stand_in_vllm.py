@@ -4,7 +4,7 @@ from importlib import import_module
 from types import SimpleNamespace
 
 import torch
-from stand_in_model import CONFIG, HEAD_WIDTH, TOP_K, Gives, Ranks, Step, schedule
+from stand_in_model import CONFIG, HEAD_WIDTH, Gives, Ranks, Step, schedule
 
 SHARDING_TOKENS = 256
 """From so many tokens on, the ranks share out the residual stream and the indexer's rows. vLLM's figure is 1,024."""
@@ -76,7 +76,7 @@ class DeepseekV32DecoderLayer(DeepseekV2DecoderLayer):
 class Network(torch.nn.Module):
     def __init__(self, truth, layer, budget, cache_dtype):
         super().__init__()
-        buffer = torch.zeros(budget, TOP_K, dtype=torch.int32)
+        buffer = torch.zeros(budget, truth.settings["index_topk"], dtype=torch.int32)
         self.model = Gives()
         self.model.embed_tokens, self.model.norm = Gives(), Gives()
         self.model.layers = torch.nn.ModuleList(layer(index, buffer, cache_dtype) for index in range(2))
@@ -94,7 +94,7 @@ class Network(torch.nn.Module):
         return (hidden.float() @ self.head.T).to(hidden.dtype) if RANKS.local.rank == 0 else None
 
 
-def modules(truth, layer=DeepseekV32DecoderLayer, batches=True):
+def modules(truth, layer=DeepseekV32DecoderLayer, batches=True, network=Network):
     """The entries for `sys.modules`."""
 
     class LLM:
@@ -104,9 +104,9 @@ def modules(truth, layer=DeepseekV32DecoderLayer, batches=True):
             module, _, name = worker_extension_cls.rpartition(".")
             self.workers = [getattr(import_module(module), name)() for _ in range(tensor_parallel_size)]
             for worker in self.workers:
-                worker.model_runner = SimpleNamespace(model=Network(truth, layer, self.budget, cache_dtype))
+                worker.model_runner = SimpleNamespace(model=network(truth, layer, self.budget, cache_dtype))
                 worker.vllm_config = SimpleNamespace(
-                    model_config=SimpleNamespace(dtype=self.dtype, hf_text_config=SimpleNamespace(**CONFIG)),
+                    model_config=SimpleNamespace(dtype=self.dtype, hf_text_config=SimpleNamespace(**truth.settings)),
                     cache_config=SimpleNamespace(cache_dtype="auto"),
                     parallel_config=SimpleNamespace(pipeline_parallel_size=1),
                 )

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import pytest
 import stand_in_sglang
 import stand_in_vllm
+import stand_in_vllm_v4
 import torch
 from conftest import dsconform
 from safetensors import safe_open
 from safetensors.torch import load_file
-from stand_in_model import Truth, schedule
+from stand_in_model import V4_CONFIG, Truth, schedule
 
 from dsconform.capture.__main__ import main
 from dsconform.capture.plan import Plan, indexer_keys, long_chunk, standard_sequences
@@ -166,3 +167,30 @@ def test_steps_that_ran_no_hook_are_noticed(capture, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         capture("sglang")
     assert "saw 638 of the 702 planned tokens" in capsys.readouterr().err
+
+
+class TestV4:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def truth(cls, tmp_path_factory):
+        return Truth(tmp_path_factory.mktemp("truth"), V4_CONFIG)
+
+    @pytest.mark.parametrize(
+        ("layer", "ranks", "absent"),
+        [
+            (stand_in_vllm_v4.FusedLayer, 1, ()),
+            (stand_in_vllm_v4.ShardedLayer, 2, ()),
+            (stand_in_vllm_v4.UnfusedLayer, 2, ("mid", "ffn_hc.post", "ffn_hc.comb")),
+        ],
+    )
+    def test_vllm_gives_every_stage(self, layer, ranks, absent, capture, truth):
+        capture("vllm", f"--ranks {ranks}", layer=layer, network=stand_in_vllm_v4.Network)
+        assert_holds_the_truth(truth, absent)
+        report = dsconform("validate", truth.model, "--golden", "capture", "--profile", "transformers")
+        assert report["verdict"] == "pass"
+
+    def test_a_model_whose_stages_are_unknown_is_refused(self, capture, truth, capsys, monkeypatch):
+        monkeypatch.setitem(truth.settings, "model_type", "deepseek_v41")
+        with pytest.raises(SystemExit, match="2"):
+            capture("vllm", layer=stand_in_vllm_v4.FusedLayer, network=stand_in_vllm_v4.Network)
+        assert "are not known" in capsys.readouterr().err

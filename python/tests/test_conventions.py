@@ -1,7 +1,7 @@
 """Triton kernels that work in place, need aligned tensors, print and assert."""
 
 import pytest
-from conftest import dsconform, written
+from conftest import dsconform, starter, written
 
 from dsconform.testing import assert_conforms, check
 
@@ -76,3 +76,10 @@ def test_a_hazard_in_a_launch_fails_unless_it_is_waived():
     assert "is waived: Nothing reads it." in str(
         assert_conforms(written(OP, "triton", source, IN_PLACE + waiver), CASE)
     )
+
+
+@pytest.mark.parametrize(("edit", "verdict"), [("", "pass"), ("; state.zero_()", "fail")])
+def test_an_output_in_place_keeps_the_input_where_nothing_is_written(edit, verdict):
+    edits = [("rings = state.clone()", "rings = state.clone()" + edit)]
+    manifest = starter("v41/compress", "python", edits, "conventions.in_place = { state_out = 'state' }")
+    assert check(manifest, "v41/compress/ratio-2.bf16").verdict == verdict

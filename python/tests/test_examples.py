@@ -17,6 +17,7 @@ BLACKWELL = [
     ("deep_gemm_matmul", "rows=600,experts=2,columns=512,depth=1024,operands=fp4,scales=powers-of-two"),
     ("deep_gemm_scores", "batch=3,length=1500,queries=3,heads=64"),
     ("deep_gemm_hc_pre", "tokens=5,hidden=4096"),
+    ("deep_gemm_hc_late_pre", "tokens=5,hidden=5120"),
     ("tokenspeed_mla_decode", "batch=2,length=200,queries=2,heads=128,page_size=64"),
     ("tokenspeed_mla_decode", "batch=2,length=200,heads=16,page_size=64,cache=e4m3"),
 ]

@@ -39,3 +39,27 @@ def test_a_missing_barrier_is_a_race_at_its_source_line():
     report = check(starter("hc/post", "cuda", [("__syncthreads();", "")]), "v4-flash.bf16")
     assert report.verdict == "fail"
     assert "race" in str(report) and "hc_post_cuda.cu:" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("op", "case", "correct", "injected"),
+    [
+        ("v41/cache", "fp4", "below % 2 == 0, below, above", "below % 2 == 0, above, above"),
+        ("v41/attention", "v4.1", "[pairs & 15, pairs >> 4]", "[pairs >> 4, pairs & 15]"),
+        ("v41/compress", "ratio-2", "logits.softmax(0)", "logits.sigmoid()"),
+        ("v41/scores", "4-heads", ".relu()", ""),
+        ("v41/blocks", "ragged", "maxima[-1] = torch.inf", "pass"),
+        ("v41/blocks", "ragged", ".amax(1)", ".logsumexp(1)"),
+        ("v41/topk", "every-tail", "keys >= lengths[:, None]", "keys >= lengths[:, None] - 1"),
+        ("v41/matmul", "whole-tiles", "scales.float().repeat_interleave(32, 0)[", "scales.float().roll(1, 0).repeat_interleave(32, 0)["),
+        ("hc/late_pre", "narrow", "earlier_pre[..., None] * x", "pre[..., None] * x"),
+        ("hc/late_post_pre", "narrow", "earlier_pre[..., None] * x", "own[0][..., None] * x"),
+        ("engram/hash", "images", ".flatten(1) + offsets", ".flatten(1) + offsets + 1"),
+        ("engram/hash", "images", ".cumsum(1) > 0", ""),
+        ("engram/lookup", "one-shard-of-three", "own < len(table)", "own < len(table) - 1"),
+        ("engram/gate", "narrow", ".copysign(dots)", ""),
+    ],
+)
+def test_a_bug_in_an_operation_of_v41_fails(op, case, correct, injected):
+    report = check(starter(op, "python", [(correct, injected)]), f"{op}/{case}.bf16")
+    assert report.verdict == "fail" and "Traceback" not in str(report), report

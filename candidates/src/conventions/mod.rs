@@ -98,6 +98,7 @@ impl Conventions {
         let mut allowances = Allowances::new(&self.rounds.plain, self.sums, &self.omits);
         allowances.formats.clone_from(&self.rounds.formats);
         allowances.operands = self.operands;
+        allowances.in_place.clone_from(&self.in_place);
         allowances.rescaled.extend((self.lse_base == Some(Base::Two)).then(|| "part_lse".to_owned()));
         allowances
     }

@@ -17,14 +17,18 @@ pub(super) fn encode(dtype: DType, values: &[f64]) -> Vec<u8> {
     Tensor::from_fn(dtype, &[values.len()], |index| values[index]).to_bytes()
 }
 
-pub(super) fn write_config(folder: &Path, text: &str, format: WeightFormat) -> Result<ModelSettings> {
+pub(super) fn write_config(
+    folder: &Path,
+    text: &str,
+    [format, experts]: [WeightFormat; 2],
+) -> Result<ModelSettings> {
     let settings = parse_config(text).map_err(|error| unwritable(folder, error))?;
     let mut config: serde_json::Map<String, Value> =
         serde_json::from_str(text).map_err(|error| unwritable(folder, error))?;
     config.remove("quantization_config");
     config.remove("expert_dtype");
     if settings.family.weights == PublishedWeights::Fp4Experts && matches!(format, WeightFormat::Fp8 { .. }) {
-        config.insert("expert_dtype".to_owned(), "fp8".into());
+        config.insert("expert_dtype".to_owned(), if experts.is_packed() { "fp4" } else { "fp8" }.into());
     }
     let section = match format {
         WeightFormat::Plain(_) => None,

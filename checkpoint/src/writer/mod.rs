@@ -22,10 +22,10 @@ pub use synthetic::write_synthetic;
 
 /// Writes a small model, which must fit in memory. The config gains the section that declares the format.
 pub fn write(folder: &Path, config_text: &str, weights: &dyn Weights, options: &WriteOptions) -> Result<()> {
-    let settings = write_config(folder, config_text, options.format)?;
+    let settings = write_config(folder, config_text, [options.format; 2])?;
     let mut specs = weight_specs(&settings);
     specs.retain(|spec| options.prediction_modules || !spec.name.starts_with("mtp."));
-    let units = plan(&settings, &specs, options.naming, options.format);
+    let units = plan(&settings, &specs, options.naming, [options.format; 2]);
     let mut data = Vec::new();
     for unit in &units {
         data.extend(contents(unit, weights).map_err(|error| unwritable(folder, error))?);

@@ -36,11 +36,12 @@ pub(super) struct Unit<'a> {
     pub tensors: Vec<Planned>,
 }
 
+/// `experts` is the format of the routed experts.
 pub(super) fn plan<'a>(
     settings: &ModelSettings,
     specs: &'a [WeightSpec],
     naming: Naming,
-    format: WeightFormat,
+    [format, experts]: [WeightFormat; 2],
 ) -> Vec<Unit<'a>> {
     let by_name: HashMap<&str, &WeightSpec> = specs.iter().map(|spec| (spec.name.as_str(), spec)).collect();
     let mut units = Vec::new();
@@ -78,6 +79,7 @@ pub(super) fn plan<'a>(
             (Some((whole, _)), None, _) => format!("{}.{whole}.weight", above(2)),
             (None, None, _) => own.clone(),
         };
+        let format = if split_expert(&spec.name).is_some() { experts } else { format };
         let format = slices[0].iter().map(|member| format_for(member, format)).min().unwrap_or(format);
         let tensors = tensors(name, &slices, stack.is_some(), format, is_native);
         units.push(Unit { slices, format, tensors });

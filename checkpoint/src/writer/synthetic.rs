@@ -6,36 +6,42 @@ use std::io::{self, Seek, Write};
 use std::ops::Range;
 use std::path::Path;
 
-use dsconform_reference::{Role, WeightSpec, weight_specs};
+use dsconform_reference::{PublishedWeights, Role, WeightSpec, weight_specs};
 use dsconform_tensor::{DType, FloatFormat, Generator};
 
 use super::common::{UNCALIBRATED_INPUT_SCALE, encode, unwritable, write_config};
 use super::options::Naming;
 use super::plan::{Planned, Unit, plan};
 use super::shards::write_shards;
-use crate::WeightFormat;
 use crate::error::Result;
-use crate::names::Part;
+use crate::names::{Part, is_engram_table};
+use crate::{WeightFormat, parse_config};
 
 /// Gives V3 in FP8 its published 163 shards.
 const SHARD_BYTES: usize = 4_250_000_000;
 /// The elements drawn for each distribution. Tensors are pieced together from runs of these.
 const POOL: usize = 1 << 20;
+/// An Engram table's codes are written in one run of so many.
+const TABLE_SPARSITY: usize = 256;
 /// NVFP4's block scales lie around this.
 const TYPICAL_BLOCK_SCALE: f64 = 256.0;
 
 /// Writes a checkpoint with every tensor of the config, and random values in those of `layers`. The embedding goes
 /// with the first layer and the head with the last. All else is a hole in a sparse file: it reads as zeros and takes
-/// no disk.
+/// no disk. So is most of an Engram table. With ue8m0 scales, the families that publish FP4 experts get those.
 pub fn write_synthetic(
     folder: &Path,
     config_text: &str,
     layers: Range<usize>,
     format: WeightFormat,
 ) -> Result<()> {
-    let settings = write_config(folder, config_text, format)?;
+    let family = parse_config(config_text).map_err(|error| unwritable(folder, error))?.family;
+    let has_fp4_experts = family.weights == PublishedWeights::Fp4Experts
+        && matches!(format, WeightFormat::Fp8 { power_of_two: true, .. });
+    let formats = [format, if has_fp4_experts { WeightFormat::Mxfp4 } else { format }];
+    let settings = write_config(folder, config_text, formats)?;
     let specs = weight_specs(&settings);
-    let units = plan(&settings, &specs, Naming::Published, format);
+    let units = plan(&settings, &specs, Naming::Published, formats);
     let layer_of = |name: &str| match name.split('.').collect::<Vec<_>>()[..] {
         ["layers", index, ..] => index.parse().ok(),
         ["mtp", depth, ..] => depth.parse::<usize>().ok().map(|depth| settings.layers.len() + depth),
@@ -92,10 +98,13 @@ impl Pools {
             }
         });
         let mut left = tensor.byte_size() / dtype.size();
+        let is_sparse = is_engram_table(&spec.name) && tensor.part == Part::Values;
         while left > 0 {
             let run = left.min(POOL / 2);
             file.write_all(&pool[random.below(POOL - run) * dtype.size()..][..run * dtype.size()])?;
-            left -= run;
+            let hole = if is_sparse { (left - run).min((TABLE_SPARSITY - 1) * run) } else { 0 };
+            file.seek_relative((hole * dtype.size()) as i64)?;
+            left -= run + hole;
         }
         Ok(())
     }

@@ -227,17 +227,16 @@ impl Op for Scores {
     fn workloads(&self) -> Workloads {
         let on_one_sm = |heads| Keys { sms: 1, ..self.keys(heads, 1, &[32_768; 4]) };
         let workloads = Workloads::new(self.name(), DType::F32);
-        if *self == Self::Fp4 {
-            return workloads
-                .gpu_benchmark("decode-batch-64-context-32768", self.keys(32, 1, &[32_768; 64]))
-                .memory_bound("32-heads", on_one_sm(32));
-        }
-        workloads
-            .benchmark("v3.2-decode-batch-4-context-16384", self.keys(64, 1, &[16_384; 4]))
-            .benchmark("v3.2-prefill-16-queries-context-4096", self.keys(64, 16, &[4096]))
-            .gpu_benchmark("v3.2-decode-batch-64-context-32768", self.keys(64, 1, &[32_768; 64]))
-            .memory_bound("64-heads", on_one_sm(64))
-            .memory_bound("32-heads", on_one_sm(32))
+        let timed = match self {
+            Self::Fp4 => {
+                workloads.gpu_benchmark("decode-batch-64-context-32768", self.keys(32, 1, &[32_768; 64]))
+            }
+            Self::Fp8 => workloads
+                .benchmark("v3.2-decode-batch-4-context-16384", self.keys(64, 1, &[16_384; 4]))
+                .benchmark("v3.2-prefill-16-queries-context-4096", self.keys(64, 16, &[4096]))
+                .gpu_benchmark("v3.2-decode-batch-64-context-32768", self.keys(64, 1, &[32_768; 64])),
+        };
+        timed.memory_bound("64-heads", on_one_sm(64)).memory_bound("32-heads", on_one_sm(32))
     }
 
     fn reference(&self, call: &Call, _: &'static Fault) -> Result<Computation<'static>> {

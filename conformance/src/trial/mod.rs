@@ -2,6 +2,7 @@
 
 mod generated;
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -137,8 +138,15 @@ fn first_stray_write(op: &dyn Op, call: &Call, finished: &Call) -> Result<Option
             return Ok(Some(format!("input `{name}` {damage}")));
         }
     }
+    let in_place = Allowances::of(&finished.settings).in_place;
     for (name, before) in call.outputs.iter() {
-        if let Some(damage) = stray_write(before, finished.outputs.get(name), &op.writable(call, name)?) {
+        // Where a kernel in place writes nothing, the input's values remain.
+        let mut before = Cow::Borrowed(before);
+        let input = in_place.get(name).and_then(|input| call.inputs.get(input));
+        if let Some(input) = input.filter(|input| input.shape() == before.shape()) {
+            before.to_mut().set_bytes(&input.to_bytes());
+        }
+        if let Some(damage) = stray_write(&before, finished.outputs.get(name), &op.writable(call, name)?) {
             return Ok(Some(format!("output `{name}` {damage}")));
         }
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 import vllm
 
-from dsconform.capture import vllm_stages
+from dsconform.capture import vllm_stages, vllm_v4_stages
 from dsconform.capture.audit import audit
 from dsconform.capture.dump import Dump, first
 from dsconform.capture.plan import CaptureError, Plan
@@ -76,7 +76,9 @@ class Worker:
         rank = get_tensor_model_parallel_rank()
         dump = Dump(Path(folder), rank, get_tensor_model_parallel_world_size(), plan, metadata)
         teacher = Teacher(plan, dump)
-        vllm_stages.watch(dump, network.model, self.vllm_config, teacher)
+        # V4.1's layers have the same class name as V4's, but not the same stages.
+        is_v4 = self.vllm_config.model_config.hf_text_config.model_type == "deepseek_v4"
+        (vllm_v4_stages if is_v4 else vllm_stages).watch(dump, network.model, self.vllm_config, teacher)
         _teach(dump, network, teacher)
 
 

@@ -1,4 +1,4 @@
-"""Where vLLM's models show each stage.
+"""Where vLLM's models up to V3.2 show each stage.
 
 Norms and the embedding are often fused into other kernels, and their modules then never run. So a stage is taken where
 the next block receives it.
@@ -46,7 +46,7 @@ def watch(dump: Dump, body: Any, config: Any, teacher: Teacher) -> None:
             _watch_partial_sums(dump, prefix, layer, teacher)
         else:
             _watch_reduced_outputs(dump, prefix, layer)
-        _watch_router(dump, prefix, layer.mlp, config)
+        watch_router(dump, prefix, layer.mlp, config)
         indexer = getattr(layer.self_attn, "indexer", None)
         # Under decode context parallelism a rank holds only some of the keys.
         if indexer is not None and getattr(config.parallel_config, "decode_context_parallel_size", 1) == 1:
@@ -80,14 +80,15 @@ def _watch_partial_sums(dump: Dump, prefix: str, layer: Any, teacher: Teacher) -
 def _all_rows(rows: torch.Tensor, teacher: Teacher) -> torch.Tensor:
     """In a step of many tokens, each rank holds only an equal, padded share of the residual stream's rows."""
     tokens = len(teacher.positions)
-    return _all_gather(rows)[:tokens] if len(rows) < tokens else rows
+    return all_gather(rows)[:tokens] if len(rows) < tokens else rows
 
 
-def _all_gather(rows: torch.Tensor) -> torch.Tensor:
+def all_gather(rows: torch.Tensor) -> torch.Tensor:
+    """The rows of all ranks, in their order."""
     return import_module("vllm.distributed").tensor_model_parallel_all_gather(rows, 0)
 
 
-def _watch_router(dump: Dump, prefix: str, mlp: Any, config: Any) -> None:
+def watch_router(dump: Dump, prefix: str, mlp: Any, config: Any) -> None:
     """The ids, where this release and backend let them be seen. The load balancer would give ids of its replicas."""
     router = getattr(getattr(mlp, "experts", None), "router", None)
     if router is not None and not getattr(config.parallel_config, "enable_eplb", False):
@@ -105,17 +106,20 @@ def _watch_router(dump: Dump, prefix: str, mlp: Any, config: Any) -> None:
 
 
 def _selected_keys(indexer: Any, teacher: Teacher, _result: Any) -> torch.Tensor:
-    buffer = indexer.topk_indices_buffer
     # A dense prefill leaves the buffer at -1, or as an earlier step left it.
-    if (every_key := dense_prefill(teacher, buffer.shape[1])) is not None:
-        return every_key
-    tokens = len(teacher.positions)
+    every_key = dense_prefill(teacher, indexer.topk_indices_buffer.shape[1])
+    return buffered_keys(indexer, teacher) if every_key is None else every_key
+
+
+def buffered_keys(indexer: Any, teacher: Teacher) -> torch.Tensor:
+    """What the indexer has selected for each token of the latest batch."""
+    buffer, tokens = indexer.topk_indices_buffer, len(teacher.positions)
     own_tokens = _own_tokens(indexer)
     if own_tokens is None:
         return buffer[:tokens].int()
     own = buffer.new_full((tokens, buffer.shape[1]), -1)
     own[own_tokens.long()] = buffer[: len(own_tokens)]
-    by_rank = _all_gather(own).unflatten(0, (-1, tokens))
+    by_rank = all_gather(own).unflatten(0, (-1, tokens))
     owners = (by_rank >= 0).any(-1).int().argmax(0)
     return by_rank[owners, torch.arange(tokens, device=owners.device)].int()
 
