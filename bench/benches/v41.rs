@@ -31,6 +31,8 @@ fn main() -> Result<()> {
     let (whole, first) = (scratch.path().join("whole"), scratch.path().join("first"));
     let mut config = published_keys("v4.1-flash").context("V4.1 is a preset")?;
     config["num_nextn_predict_layers"] = json!(0);
+    let of_v3 = ["first_k_dense_replace", "kv_lora_rank", "v_head_dim", "qk_nope_head_dim"];
+    config.as_object_mut().context("a config is an object")?.retain(|key, _| !of_v3.contains(&key.as_str()));
     write_synthetic(&whole, &config.to_string(), 0..0, PUBLISHED)?;
     // The other commands refuse weights that are holes, and all the layers would take 300 GB of disk.
     let changes = [

@@ -83,7 +83,8 @@ class Truth:
         connections = _watch_connections(network)
         in_transformers.trace(network, Plan(self.sequences, 1024, 0), folder)
         self.stages = [
-            self._load(folder / f"rank0/step{index}.safetensors") | {name: own[index] for name, own in connections.items()}
+            self._load(folder / f"rank0/step{index}.safetensors")
+            | {name: own[index] for name, own in connections.items()}
             for index in range(len(self.sequences))
         ]
 

@@ -51,7 +51,12 @@ def test_a_missing_barrier_is_a_race_at_its_source_line():
         ("v41/blocks", "ragged", "maxima[-1] = torch.inf", "pass"),
         ("v41/blocks", "ragged", ".amax(1)", ".logsumexp(1)"),
         ("v41/topk", "every-tail", "keys >= lengths[:, None]", "keys >= lengths[:, None] - 1"),
-        ("v41/matmul", "whole-tiles", "scales.float().repeat_interleave(32, 0)[", "scales.float().roll(1, 0).repeat_interleave(32, 0)["),
+        (
+            "v41/matmul",
+            "whole-tiles",
+            "scales.float().repeat_interleave(32, 0)[",
+            "scales.float().roll(1, 0).repeat_interleave(32, 0)[",
+        ),
         ("hc/late_pre", "narrow", "earlier_pre[..., None] * x", "pre[..., None] * x"),
         ("hc/late_post_pre", "narrow", "earlier_pre[..., None] * x", "own[0][..., None] * x"),
         ("engram/hash", "images", ".flatten(1) + offsets", ".flatten(1) + offsets + 1"),

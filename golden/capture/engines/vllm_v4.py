@@ -61,7 +61,8 @@ def _route(router_logits: Any, e_score_correction_bias: Any, routed_scaling_fact
 
 
 @contextmanager
-def _without_compiled_ops() -> Iterator[None]:
+def without_compiled_ops() -> Iterator[None]:
+    """The CUDA wheel lacks the compiled CPU ops that these layers would pick."""
     with (
         patch.object(deepseek_v4, "DeepseekV4CPUAttention", InterpretedAttention),
         patch.object(mtp, "DeepseekV4DecoderLayer", _PredictionBlock),
@@ -80,7 +81,7 @@ def capture(job: Job) -> Trace:
     tokens, positions = job.model.input_ids(), torch.tensor(job.model.positions)
     with (
         vllm_runtime.configured(job, deepseek_v4.DeepseekV4ForCausalLM) as settings,
-        _without_compiled_ops(),
+        without_compiled_ops(),
         running_experts(routings.append) as stand_ins,
         set_forward_context({}, settings),
     ):

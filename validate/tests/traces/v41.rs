@@ -110,12 +110,8 @@ fn a_recorded_golden_holds_a_copy_to_its_tables_and_its_tokenizer() {
     assert!(bench.validate().to_string().contains("other token classes"));
 
     bench.scale("layers.3.engram.embed", 1.25);
-    assert!(
-        bench
-            .validate()
-            .to_string()
-            .contains("(`layers.3.engram.embed`, bfloat16) is not the golden's weight")
-    );
+    let report = bench.validate().to_string();
+    assert!(report.contains("(`layers.3.engram.embed`, BF16) is not the golden's weight"), "{report}");
 }
 
 #[test]
