@@ -9,7 +9,7 @@ use crate::declared::refusal;
 use crate::error::{CheckpointError, Result};
 use crate::layout::{Layout, Placement, rows_and_columns};
 use crate::matrix::{Matrix, Scales};
-use crate::names::{Part, is_engram_table};
+use crate::names::Part;
 use crate::store::Located;
 use crate::{WeightFormat, published_name};
 
@@ -79,7 +79,9 @@ impl<'a> StoredWeight<'a> {
                     Ok(WeightFormat::Plain(dtype))
                 }
 
-                DType::F8E4M3 | DType::I8 | DType::U8 if self.spec.role == Role::Matrix => {
+                DType::F8E4M3 | DType::I8 | DType::U8
+                    if matches!(self.spec.role, Role::Matrix | Role::Table) =>
+                {
                     Err(values.defect(format_args!("holds {dtype} codes, but its scale tensor is missing")))
                 }
                 DType::F8E5M2 => unsupported("FP8 e5m2"),
@@ -99,7 +101,7 @@ impl<'a> StoredWeight<'a> {
                 let cause = format!("has the type {scale}, but a scale must be floating-point");
                 return Err(scales.defect(cause));
             }
-            (DType::F8E4M3, DType::F8E8M0) if is_engram_table(&self.spec.name) => WeightFormat::FP8_ROWS,
+            (DType::F8E4M3, DType::F8E8M0) if self.spec.role == Role::Table => WeightFormat::FP8_ROWS,
             (DType::F8E4M3, scale) => {
                 let is_blockwise = declared.block.is_some() || !scales.name.ends_with("weight_scale");
                 match scales.entry.element_count() / self.placement.expert.map_or(1, |expert| expert.count) {

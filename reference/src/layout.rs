@@ -12,6 +12,8 @@ use crate::{Attention, FeedForward, LayerSettings, ModelSettings};
 pub enum Role {
     /// A matrix `[out, in]` or an embedding table.
     Matrix,
+    /// A table too large to hold, of which a token reads a few rows.
+    Table,
     /// The weight of a norm.
     Norm,
     /// A bias in the model's type.
@@ -147,7 +149,7 @@ impl List<'_> {
     fn engram(&mut self, at: &str, engram: &Engram) {
         let d = self.settings.hidden;
         let n = self.settings.hyper_connections.as_ref().map_or(1, |hyper| hyper.streams);
-        self.matrix(at, "embed", engram.rows, engram.row_width);
+        self.add(at, "embed", &[engram.rows, engram.row_width], Role::Table);
         self.matrix(at, "wkv", (n + 1) * d, engram.hash.lookups() * engram.row_width);
         self.add(at, "q", &[n, d], Role::Norm);
         self.add(at, "k", &[n, d], Role::Norm);

@@ -108,6 +108,14 @@ pub struct LayerSettings {
     pub feed_forward: FeedForward,
 }
 
+impl LayerSettings {
+    /// What it does by token id, as a verb, if it needs more than the residual stream.
+    pub fn use_of_token_ids(&self) -> Option<&'static str> {
+        let routes_by_id = matches!(&self.feed_forward, FeedForward::Experts(moe) if moe.hashed || moe.image_token.is_some());
+        self.engram.as_ref().map(|_| "looks up Engram's rows").or(routes_by_id.then_some("routes"))
+    }
+}
+
 /// Everything but the weights.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ModelSettings {

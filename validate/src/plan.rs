@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, bail};
 use dsconform_reference::blocks::late_hyper::LateStreams;
 use dsconform_reference::blocks::mla::Form;
-use dsconform_reference::{FeedForward, LayerSettings, Model, ModelSettings, Tensor};
+use dsconform_reference::{Model, ModelSettings, Tensor};
 
 use crate::stages::Stages;
 use crate::steps::{MAX_CHUNK, Step};
@@ -32,13 +32,8 @@ pub(crate) fn steps(settings: &ModelSettings, stages: &Stages, layers: &Range<us
 
 /// Checks that the trace has what the first of `layers` starts from.
 pub(crate) fn check_start(settings: &ModelSettings, stages: &Stages, layers: &Range<usize>) -> Result<()> {
-    let reads_ids = |&layer: &usize| {
-        let LayerSettings { engram, feed_forward, .. } = &settings.layers[layer];
-        engram.is_some()
-            || matches!(feed_forward, FeedForward::Experts(moe) if moe.hashed || moe.image_token.is_some())
-    };
-    if let Some(layer) = layers.clone().find(reads_ids).filter(|_| !stages.tokens.has_ids) {
-        let verb = if settings.layers[layer].engram.is_some() { "looks up Engram's rows" } else { "routes" };
+    let reader = layers.clone().find_map(|layer| Some((layer, settings.layers[layer].use_of_token_ids()?)));
+    if let Some((layer, verb)) = reader.filter(|_| !stages.tokens.has_ids) {
         bail!("layer {layer} {verb} by token id, and there are no `input_ids`");
     }
     let (start, earlier) = (layers.start, settings.independent_layer(layers.start));

@@ -4,10 +4,12 @@ use dsconform_reference::blocks::engram::Engram;
 use dsconform_reference::blocks::indexer::Indexer;
 use dsconform_reference::blocks::mla::Sparsity;
 use dsconform_reference::blocks::rope::{Layout, Rotary};
-use dsconform_reference::{Attention, FeedForward, LayerSettings, ModelSettings, WeightSpec, weight_specs};
+use dsconform_reference::{
+    Attention, FeedForward, LayerSettings, ModelSettings, Role, WeightSpec, weight_specs,
+};
 use serde_json::json;
 
-use crate::names::{is_engram_table, split_expert};
+use crate::names::split_expert;
 
 /// One way in which some layers are set up.
 #[derive(Clone, Debug)]
@@ -42,7 +44,7 @@ impl Parameters {
             let is_main = !spec.name.starts_with("mtp.");
             let count = element_count(&spec);
             let is_active = is_main
-                && !is_engram_table(&spec.name)
+                && spec.role != Role::Table
                 && split_expert(&spec.name).is_none_or(|(_, expert, _)| Some(expert) < top_k);
             let sum = if is_main { &mut counts.total } else { &mut counts.prediction };
             *sum = sum.saturating_add(count);

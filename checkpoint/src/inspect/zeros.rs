@@ -32,7 +32,9 @@ pub(super) fn check<'a>(
     found: &mut Collector,
 ) -> Result<HashSet<&'a str>> {
     let mut by_shard: BTreeMap<&str, Vec<Weight>> = BTreeMap::new();
-    for weight in weights.iter().filter(|weight| matches!(weight.spec.role, Role::Matrix | Role::Norm)) {
+    for weight in
+        weights.iter().filter(|weight| matches!(weight.spec.role, Role::Matrix | Role::Table | Role::Norm))
+    {
         let is_zero = is_zero(weight, summaries[weight.values.name])?;
         by_shard.entry(&weight.values.shard.file).or_default().push((weight, is_zero));
     }

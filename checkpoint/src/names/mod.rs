@@ -24,11 +24,6 @@ pub(crate) fn split_expert(name: &str) -> Option<(&str, usize, &str)> {
     Some((experts, index.parse().ok()?, leaf))
 }
 
-/// Whether the reference's weight `name` is an Engram table.
-pub(crate) fn is_engram_table(name: &str) -> bool {
-    name.ends_with(".engram.embed")
-}
-
 /// Applies the first of `starts` that begins the name, and then the first of `endings` that ends it.
 fn rename(name: &str, starts: &[(&str, &str)], endings: &[(&str, &str)]) -> String {
     let started = starts.iter().find_map(|(old, new)| Some(format!("{new}{}", name.strip_prefix(old)?)));

@@ -18,7 +18,7 @@ use rayon::prelude::*;
 use crate::error::Result;
 use crate::findings::Collector;
 use crate::layout::{Layout, rows_and_columns};
-use crate::names::{is_engram_table, split_module};
+use crate::names::split_module;
 use crate::stored::StoredWeight;
 use crate::{CheckpointWeights, Module, WeightFormat};
 use sums::{BAND, PROJECTIONS, Rounding, Sums};
@@ -105,7 +105,7 @@ fn epsilon(format: WeightFormat) -> f32 {
 /// The rows of each sketch of a weight.
 fn slabs(spec: &WeightSpec) -> impl Iterator<Item = Range<usize>> + use<> {
     let rows = rows_and_columns(&spec.shape).0;
-    let height = if is_engram_table(&spec.name) { SLAB_ROWS } else { rows };
+    let height = if spec.role == Role::Table { SLAB_ROWS } else { rows };
     (0..rows).step_by(height).map(move |start| start..rows.min(start + height))
 }
 

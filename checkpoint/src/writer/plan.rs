@@ -7,7 +7,7 @@ use dsconform_tensor::DType;
 
 use super::options::Naming;
 use crate::layout::rows_and_columns;
-use crate::names::{FUSIONS, Part, is_engram_table, native_name, split_expert};
+use crate::names::{FUSIONS, Part, native_name, split_expert};
 use crate::{WeightFormat, published_name};
 
 /// Matrices that published checkpoints leave unquantised.
@@ -94,7 +94,7 @@ fn format_for(spec: &WeightSpec, format: WeightFormat) -> WeightFormat {
         (Role::ExpertIds(_), _) => WeightFormat::Plain(DType::I64),
         (Role::Wide, _) => WeightFormat::Plain(DType::F32),
         (_, WeightFormat::Plain(_)) => format,
-        (_, WeightFormat::Fp8 { .. }) if is_engram_table(&spec.name) => WeightFormat::FP8_ROWS,
+        (Role::Table, WeightFormat::Fp8 { .. }) => WeightFormat::FP8_ROWS,
         (Role::Matrix, _) if is_unquantized => WeightFormat::BF16,
         (Role::Matrix, _) if !format.is_packed() || spec.name.contains(".ffn.") => format,
         _ => WeightFormat::BF16,

@@ -14,7 +14,7 @@ use super::options::Naming;
 use super::plan::{Planned, Unit, plan};
 use super::shards::write_shards;
 use crate::error::Result;
-use crate::names::{Part, is_engram_table};
+use crate::names::Part;
 use crate::{WeightFormat, parse_config};
 
 /// Gives V3 in FP8 its published 163 shards.
@@ -98,7 +98,7 @@ impl Pools {
             }
         });
         let mut left = tensor.byte_size() / dtype.size();
-        let is_sparse = is_engram_table(&spec.name) && tensor.part == Part::Values;
+        let is_sparse = spec.role == Role::Table && tensor.part == Part::Values;
         while left > 0 {
             let run = left.min(POOL / 2);
             file.write_all(&pool[random.below(POOL - run) * dtype.size()..][..run * dtype.size()])?;

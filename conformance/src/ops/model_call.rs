@@ -25,7 +25,7 @@ pub(super) fn seeded_weights(
         let dtype = match spec.role {
             Role::ExpertIds(_) => DType::I64,
             Role::Wide => DType::F32,
-            Role::Matrix | Role::Norm | Role::Bias => dtype,
+            Role::Matrix | Role::Table | Role::Norm | Role::Bias => dtype,
         };
         let elements = values(&weights.0[&spec.name]).expect("the weight is in memory");
         (spec.name, Tensor::from_fn(dtype, &spec.shape, |index| elements[index]))
