@@ -10,7 +10,7 @@ use crate::declared::Declared;
 use crate::error::{CheckpointError, Result};
 use crate::hub::Repository;
 use crate::layout::Layout;
-use crate::store::{Folder, INDEX_ENDING, SHARD_ENDING, Store};
+use crate::store::{Folder, GGUF_REFUSAL, INDEX_ENDING, SHARD_ENDING, Store};
 use crate::{CheckpointWeights, Config};
 
 /// A config, and the weights and tokenizer that go with it. Opening one reads only the config.
@@ -38,7 +38,13 @@ impl Checkpoint {
                 None => return Err(CheckpointError::unusable(source, error)),
             },
         };
-        let no_config = || folder.unusable("", "there is no config.json, so this is not a checkpoint");
+        if let Some(file) = named.as_deref().filter(|file| is_gguf(file)) {
+            return Err(folder.unusable(file, GGUF_REFUSAL));
+        }
+        let no_config = || match folder.list().into_iter().find(|file| is_gguf(file)) {
+            Some(file) => folder.unusable(&file, GGUF_REFUSAL),
+            None => folder.unusable("", "there is no config.json, so this is not a checkpoint"),
+        };
         let config_file = match named.as_deref().filter(|file| !holds_weights(file)) {
             Some(file) => file,
             None => folder.find(CONFIG_FILES)?.ok_or_else(no_config)?,
@@ -98,6 +104,10 @@ impl Checkpoint {
     pub fn is_named_by_config(&self) -> bool {
         self.named.as_deref().is_some_and(|file| !holds_weights(file))
     }
+}
+
+fn is_gguf(file: &str) -> bool {
+    file.to_lowercase().ends_with(".gguf")
 }
 
 fn holds_weights(file: &str) -> bool {

@@ -6,6 +6,7 @@ use std::fmt;
 use serde_json::Value;
 
 use crate::config::number;
+use crate::format::{PER_CHANNEL, PER_TENSOR, USUAL_BLOCK, describe_block};
 use crate::{CheckpointError, WeightFormat};
 
 /// The methods under which FP8 blocks, MXFP4 and NVFP4 are published.
@@ -48,10 +49,11 @@ impl Scheme {
     }
 
     /// The scheme of the `weights` of one of compressed-tensors' groups.
-    fn of_group(weights: &Value) -> Option<Self> {
+    fn of_group(weights: &Value, has_w4a8_nvfp4: bool) -> Option<Self> {
         match (number(&weights["num_bits"])?, number(&weights["group_size"])) {
             (8.0, _) => Some(Self::Fp8),
-            (4.0, Some(32.0)) => Some(Self::Mxfp4),
+            // ModelOpt's W4A8 NVFP4 has groups of 32 too, so its algorithm's name decides.
+            (4.0, Some(32.0)) => (!has_w4a8_nvfp4).then_some(Self::Mxfp4),
             _ => Some(Self::Nvfp4),
         }
     }
@@ -78,8 +80,10 @@ pub(crate) enum Coverage {
 /// A config's quantisation section.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Declared {
-    /// The rows and columns of an FP8 block.
-    pub block: Option<[usize; 2]>,
+    /// The rows and columns of each kind of FP8 block that it names.
+    pub blocks: Vec<[usize; 2]>,
+    /// Whether it names ModelOpt's NVFP4 with FP8 activations.
+    pub has_w4a8_nvfp4: bool,
     /// Whether float32 scales hold powers of two.
     pub power_of_two: bool,
     /// The method's name, if there is a section.
@@ -105,20 +109,27 @@ impl Declared {
         let text = |key: &str| section[key].as_str().map(str::to_lowercase);
         let groups = section["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
         let schemes: Vec<&Value> = groups.map(|group| &group["weights"]).collect();
-        let block =
-            schemes.iter().map(|scheme| &scheme["block_structure"]).chain([&section["weight_block_size"]]);
 
         let method = text("quant_method");
         let algorithm = text("quant_algo");
         let foreign_method =
             method.clone().filter(|method| !KNOWN_METHODS.iter().any(|known| method.starts_with(known)));
-        let foreign_algorithm = algorithm.clone().filter(|name| name.contains("int") || name.contains("awq"));
-        let integers = schemes.iter().find(|scheme| scheme["type"] == "int");
-        let integers = integers.map(|scheme| format!("compressed-tensors INT{}", scheme["num_bits"]));
+        let foreign_algorithm =
+            algorithm.clone().filter(|name| ["int", "awq", "fp6"].iter().any(|word| name.contains(word)));
+        let foreign_group = schemes.iter().find_map(|weights| match number(&weights["num_bits"]) {
+            _ if weights["type"] == "int" => Some(format!("compressed-tensors INT{}", weights["num_bits"])),
+            Some(4.0 | 8.0) | None => None,
+            Some(bits) => Some(format!("compressed-tensors FP{bits}")),
+        });
         let layers = section["quantized_layers"].as_object().into_iter().flat_map(|layers| layers.values());
         let algorithms = [section].into_iter().chain(layers).map(|section| &section["quant_algo"]);
         let names = algorithms.chain([&section["quant_method"], &section["moe_quant_algo"]]);
-        let named = names.filter_map(|name| Scheme::named(name.as_str()?));
+        let names = Vec::from_iter(names.filter_map(|name| Some(name.as_str()?.to_lowercase())));
+        let named = names.iter().filter_map(|name| Scheme::named(name));
+        let has_w4a8_nvfp4 = names.iter().any(|name| name.starts_with("w4a8_nvfp4"));
+        let blocks = (schemes.iter().filter_map(|weights| block_of_group(weights)))
+            .chain(block_size(&section["weight_block_size"]))
+            .chain(names.iter().filter_map(|name| block_named(name)));
         let excluded = EXCLUSION_KEYS.iter().filter_map(|key| section[key].as_array()).flatten();
         let groups = section["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
         let is_linear =
@@ -126,7 +137,9 @@ impl Declared {
         let has_own_targets = !section["quantized_layers"].is_null()
             || (!schemes.is_empty() && !groups.into_iter().any(is_linear));
         Self {
-            schemes: named.chain(schemes.iter().filter_map(|weights| Scheme::of_group(weights))).collect(),
+            schemes: named
+                .chain(schemes.iter().filter_map(|weights| Scheme::of_group(weights, has_w4a8_nvfp4)))
+                .collect(),
             group: number(&section["group_size"]).map(|size| size as usize),
             coverage: match method.as_deref() {
                 _ if has_own_targets => Coverage::Unknown,
@@ -134,9 +147,10 @@ impl Declared {
                 _ => Coverage::Experts,
             },
             excluded: excluded.filter_map(|name| Some(name.as_str()?.to_owned())).collect(),
-            block: block.filter_map(block_size).next(),
+            blocks: blocks.collect(),
+            has_w4a8_nvfp4,
             power_of_two: text("scale_fmt").is_some_and(|format| format == "ue8m0"),
-            refused: foreign_method.or(foreign_algorithm).map(|name| format!("`{name}`")).or(integers),
+            refused: foreign_method.or(foreign_algorithm).map(|name| format!("`{name}`")).or(foreign_group),
             method: method.or(algorithm.clone()),
             expert_dtype: text("expert_dtype"),
             algorithm: text("moe_quant_algo").or(algorithm),
@@ -167,7 +181,10 @@ impl Declared {
         let words = [
             self.method.clone(),
             self.algorithm.clone().filter(|_| self.algorithm != self.method),
-            self.block.map(|[rows, columns]| format!("blocks of {rows}x{columns}")),
+            self.blocks.first().map(|&block| match block {
+                PER_TENSOR | PER_CHANNEL => describe_block(block),
+                _ => format!("blocks of {}", describe_block(block)),
+            }),
             self.power_of_two.then(|| "ue8m0 scales".to_owned()),
             self.expert_dtype.as_ref().map(|dtype| format!("{dtype} experts")),
         ];
@@ -175,15 +192,32 @@ impl Declared {
     }
 }
 
+/// What shares a scale in the `weights` of one of compressed-tensors' groups, if they are FP8.
+fn block_of_group(weights: &Value) -> Option<[usize; 2]> {
+    match (number(&weights["num_bits"]), weights["strategy"].as_str()) {
+        (Some(8.0), Some("tensor")) => Some(PER_TENSOR),
+        (Some(8.0), Some("channel")) => Some(PER_CHANNEL),
+        (Some(8.0), Some("group")) => Some([1, side(&weights["group_size"])?]),
+        _ => block_size(&weights["block_structure"]),
+    }
+}
+
+/// The same for a method or an algorithm, in lower case.
+fn block_named(name: &str) -> Option<[usize; 2]> {
+    let words = [("mxfp8", [1, 32]), ("fp8_pb", USUAL_BLOCK), ("fp8_per_channel", PER_CHANNEL)];
+    words.into_iter().find(|(word, _)| name.starts_with(word)).map(|(_, block)| block)
+}
+
+fn side(value: &Value) -> Option<usize> {
+    number(value).filter(|side| (1.0..1e9).contains(side)).map(|side| side as usize)
+}
+
 fn block_size(value: &Value) -> Option<[usize; 2]> {
     let [rows, columns] = value.as_array()?.as_slice() else { return None };
-    let side = |side| number(side).filter(|side| (1.0..1e9).contains(side)).map(|side| side as usize);
     Some([side(rows)?, side(columns)?])
 }
 
 /// Why a checkpoint that is quantised with `name` cannot be read.
 pub(crate) fn refusal(name: &str) -> String {
-    format!(
-        "{name} quantisation is not supported; weights must be F32, BF16, F16, FP8 blocks, MXFP4 or NVFP4"
-    )
+    format!("{name} quantisation is not supported; weights must be F32, BF16, F16, FP8, MXFP4 or NVFP4")
 }

@@ -5,15 +5,14 @@ use std::ops::Range;
 use dsconform_reference::{Role, WeightSpec};
 use dsconform_tensor::DType;
 
-use crate::declared::refusal;
+use crate::declared::{Coverage, Declared, refusal};
 use crate::error::{CheckpointError, Result};
+use crate::format::{PER_CHANNEL, PER_TENSOR, USUAL_BLOCK, describe_block};
 use crate::layout::{Layout, Placement, rows_and_columns};
 use crate::matrix::{Matrix, Scales};
 use crate::names::Part;
 use crate::store::Located;
 use crate::{WeightFormat, published_name};
-
-const DEFAULT_BLOCK: [usize; 2] = [128, 128];
 
 pub(crate) struct StoredWeight<'a> {
     pub spec: &'a WeightSpec,
@@ -101,25 +100,21 @@ impl<'a> StoredWeight<'a> {
                 let cause = format!("has the type {scale}, but a scale must be floating-point");
                 return Err(scales.defect(cause));
             }
-            (DType::F8E4M3, DType::F8E8M0) if self.spec.role == Role::Table => WeightFormat::FP8_ROWS,
-            (DType::F8E4M3, scale) => {
-                let is_blockwise = declared.block.is_some() || !scales.name.ends_with("weight_scale");
-                match scales.entry.element_count() / self.placement.expert.map_or(1, |expert| expert.count) {
-                    1 if !is_blockwise && scales.entry.shape.len() < values.entry.shape.len() => {
-                        return unsupported("per-tensor FP8");
-                    }
-                    count if !is_blockwise && count == self.placement.first_row.count => {
-                        return unsupported("per-channel FP8");
-                    }
-                    _ => WeightFormat::Fp8 {
-                        block: declared.block.unwrap_or(DEFAULT_BLOCK),
-                        power_of_two: declared.power_of_two || scale == DType::F8E8M0,
-                    },
-                }
-            }
+            (DType::F8E4M3, DType::F8E8M0) if self.spec.role == Role::Table => WeightFormat::MXFP8,
+            (DType::F8E4M3, scale) => WeightFormat::Fp8 {
+                block: self.fp8_block(scales, declared)?,
+                power_of_two: declared.power_of_two || scale == DType::F8E8M0,
+            },
             (DType::I8 | DType::U8, DType::F8E8M0) => WeightFormat::Mxfp4,
             (DType::I8 | DType::U8, DType::F8E4M3) if self.global.is_some() => {
-                WeightFormat::Nvfp4 { activations }
+                let fits = |group| self.scale_shapes([1, group]).contains(&scales.entry.shape);
+                match declared.group.filter(|&group| group > 0 && fits(group) && !fits(16)) {
+                    _ if declared.has_w4a8_nvfp4 && fits(32) => {
+                        WeightFormat::Nvfp4 { group: 32, activations }
+                    }
+                    Some(group) => return unsupported(&format!("NVFP4 in groups of {group}")),
+                    None => WeightFormat::Nvfp4 { group: 16, activations },
+                }
             }
             (DType::I8 | DType::U8, DType::F8E4M3) => {
                 let cause =
@@ -140,10 +135,43 @@ impl<'a> StoredWeight<'a> {
         }
     }
 
+    /// The block that gives `scales` their shape, among those that the config allows. If none does, the likeliest.
+    fn fp8_block(&self, scales: Located, declared: &Declared) -> Result<[usize; 2]> {
+        let mut blocks = if declared.blocks.is_empty() { vec![USUAL_BLOCK] } else { declared.blocks.clone() };
+        let may_be_unnamed = declared.blocks.is_empty() || matches!(declared.coverage, Coverage::Unknown);
+        if may_be_unnamed && scales.name.ends_with("weight_scale") {
+            blocks.extend([PER_TENSOR, PER_CHANNEL]);
+        }
+        let Placement { expert, member, .. } = self.placement;
+        let matrices = expert.map_or(1, |expert| expert.count) * member.count;
+        match blocks.iter().find(|&&block| self.scale_shapes(block).contains(&scales.entry.shape)) {
+            None if blocks.contains(&PER_TENSOR) && scales.entry.element_count() == matrices => {
+                Err(refuse(self.values, "fused per-tensor FP8"))
+            }
+            found => Ok(*found.unwrap_or(&blocks[0])),
+        }
+    }
+
+    /// The shapes that quantisers give to the scales of such blocks, the plainest first.
+    fn scale_shapes(&self, block @ [height, width]: [usize; 2]) -> Vec<Vec<usize>> {
+        let rows = self.placement.first_row.count.div_ceil(height);
+        let columns = rows_and_columns(&self.spec.shape).1.div_ceil(width);
+        let shapes: &[&[usize]] = match block {
+            PER_TENSOR => &[&[], &[1]],
+            PER_CHANNEL => &[&[rows, 1], &[rows]],
+            // ModelOpt keeps the two axes of a block.
+            _ if height > 1 => &[&[rows, columns], &[rows, 1, columns, 1]],
+            _ => &[&[rows, columns]],
+        };
+        shapes.iter().map(|shape| self.stacked(shape)).collect()
+    }
+
+    fn stacked(&self, shape: &[usize]) -> Vec<usize> {
+        self.placement.expert.iter().map(|expert| expert.count).chain(shape.iter().copied()).collect()
+    }
+
     fn check_shapes(&self) -> Result<()> {
         let Placement { expert, member, first_row, .. } = self.placement;
-        let stacked =
-            |shape: &[usize]| expert.iter().map(|expert| expert.count).chain(shape.iter().copied()).collect();
         let check = |tensor: Located, expected: Vec<usize>, source: &str| match &tensor.entry.shape {
             shape if *shape == expected => Ok(()),
             shape => Err(tensor.defect(format_args!("has shape {shape:?}, but {source} {expected:?}"))),
@@ -151,16 +179,22 @@ impl<'a> StoredWeight<'a> {
         let rows = first_row.count;
         let columns = rows_and_columns(&self.spec.shape).1;
         if self.format.is_packed() {
-            let packed = stacked(&[rows, columns.div_ceil(2)]);
+            let packed = self.stacked(&[rows, columns.div_ceil(2)]);
             check(self.values, packed, "the config, at two codes per byte, gives")?;
         } else if self.spec.shape.len() == 2 {
-            check(self.values, stacked(&[rows, columns]), "the config gives")?;
+            check(self.values, self.stacked(&[rows, columns]), "the config gives")?;
         } else {
             check(self.values, self.spec.shape.clone(), "the config gives")?;
         }
-        if let (Some(scales), Some([height, width])) = (self.scales, self.format.block()) {
-            let grid = stacked(&[rows.div_ceil(height), columns.div_ceil(width)]);
-            check(scales, grid, &format!("blocks of {height}x{width} need"))?;
+        if let (Some(scales), Some(block)) = (self.scales, self.format.block()) {
+            let mut shapes = self.scale_shapes(block);
+            if !shapes.contains(&scales.entry.shape) {
+                let source = match block {
+                    PER_TENSOR | PER_CHANNEL => format!("{} scales need", describe_block(block)),
+                    _ => format!("blocks of {} need", describe_block(block)),
+                };
+                check(scales, shapes.swap_remove(0), &source)?;
+            }
         }
         let experts = expert.map_or(1, |expert| expert.count);
         if let Some((global, _)) = self.global

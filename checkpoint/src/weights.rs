@@ -21,8 +21,10 @@ pub struct CheckpointWeights(pub(crate) Result<Layout>);
 
 /// A calibrated scale of a matrix's input.
 pub struct InputScale {
-    /// The factor of the block scales.
+    /// The factor of the codes in FP8, or of the block scales in NVFP4.
     pub value: f64,
+    /// Whether the input becomes NVFP4, and not FP8.
+    pub is_nvfp4: bool,
     /// The file and the tensor, for a message.
     pub source: String,
 }
@@ -76,18 +78,22 @@ impl CheckpointWeights {
         Ok(self.layout()?.store.fingerprints(cache))
     }
 
-    /// The scale under which engines quantise the input of the NVFP4 matrix `name`, if they do.
+    /// The scale under which engines quantise the input of the matrix `name`, if it is a calibrated one.
     pub fn input_scale(&self, name: &str) -> Result<Option<InputScale>> {
         let layout = self.layout()?;
         let weight = layout.named(name)?;
         let stored = layout.part(weight.placement.group, Part::InputScale)?;
-        let Some(tensor) = stored.filter(|_| matches!(weight.format, WeightFormat::Nvfp4 { .. })) else {
-            return Ok(None);
-        };
+        // With blocks of FP8, engines scale each token's groups as they come, whatever is stored.
+        let is_used = !matches!(
+            weight.format,
+            WeightFormat::Plain(_) | WeightFormat::Fp8 { block: [_, ..WeightFormat::WHOLE], .. }
+        );
+        let Some(tensor) = stored.filter(|_| is_used) else { return Ok(None) };
         let value = weight.own_element(tensor)?;
         Ok(Some(InputScale {
             // compressed-tensors stores a divisor, as it does for the weights.
             value: if tensor.name.ends_with("input_global_scale") { value.recip() } else { value },
+            is_nvfp4: weight.format == WeightFormat::NVFP4,
             source: format!("{}: tensor `{}`", tensor.shard.describe(), tensor.name),
         }))
     }

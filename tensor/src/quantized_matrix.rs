@@ -29,8 +29,8 @@ impl QuantizedMatrix {
     }
 
     /// Quantises to NVFP4 as ModelOpt does. The global scale maps the largest block scale to e4m3's largest value.
-    pub fn nvfp4(values: &[f64], columns: usize) -> Self {
-        let quantizer = Quantizer { group: 16, scale_rule: ScaleRule::Quotient, ..Quantizer::fp4() };
+    pub fn nvfp4(values: &[f64], columns: usize, group: usize) -> Self {
+        let quantizer = Quantizer { group, scale_rule: ScaleRule::Quotient, ..Quantizer::fp4() };
         let global_scale = f64::from(quantizer.scale(values.iter().copied())) / FloatFormat::E4M3.largest();
         Self::quantize(values, columns, quantizer, 1, Some(FloatFormat::F32.round(global_scale)))
     }

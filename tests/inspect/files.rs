@@ -156,5 +156,7 @@ fn other_quantisations_and_files_are_refused_by_name() {
         name = new;
     }
     fs::remove_file(model.path("config.json")).unwrap();
+    model.inspect(&[]).refuses(&[name, "GGUF"]);
+    fs::remove_file(model.path(name)).unwrap();
     model.inspect(&[]).refuses(&["no config.json"]);
 }

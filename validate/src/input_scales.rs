@@ -1,13 +1,14 @@
-//! Whether the calibrated input scales of NVFP4 matrices fit the inputs that those matrices get.
+//! Whether the calibrated input scales of matrices fit the inputs that those matrices get.
 //!
-//! The reference multiplies by exact inputs, so no stage depends on these scales. An engine quantises each group of 16
-//! channels under the matrix's scale `s`:
+//! The reference multiplies by exact inputs, so no stage depends on these scales. An engine quantises a token to FP8, or each
+//! of its groups of 16 channels to NVFP4, under the matrix's scale `s`:
 //!
 //! ```text
+//! x̂ = s · e4m3(clamp(x / s, ±448))
 //! b = e4m3(min(max|x| / (6 s), 448)),   x̂ = b s · e2m1(clamp(x / (b s), ±6))
 //! ```
 //!
-//! Any `s` within about four orders of magnitude gives the same error. A smaller one clips, and a larger one takes `b`
+//! Any `s` within about four orders of magnitude gives the same error. A smaller one clips, and a larger one takes `x / s` or `b`
 //! below e4m3's range.
 
 use std::collections::BTreeMap;
@@ -55,29 +56,48 @@ fn amax(row: &[f64]) -> f64 {
     row.iter().fold(0.0, |largest, value| value.abs().max(largest))
 }
 
-/// The largest input that `scale` does not clip.
-fn range(scale: f64) -> f64 {
-    scale * FloatFormat::E4M3.largest() * FloatFormat::E2M1.largest()
+/// The format that a matrix's inputs are quantised to.
+#[derive(Clone, Copy)]
+enum Codes {
+    Fp8,
+    Nvfp4,
 }
 
-/// The L2 error of quantising `row` under `scale`, relative to the row. It is 0 for a row of zeros.
-fn error(row: &[f64], scale: f64) -> f64 {
-    let rounded =
-        |format: FloatFormat, value: f64| format.round(value.clamp(-format.largest(), format.largest()));
-    let squares = |group: &[f64]| {
-        let step = scale * rounded(FloatFormat::E4M3, amax(group) / (FloatFormat::E2M1.largest() * scale));
-        let kept =
-            |value: f64| if step > 0.0 { step * rounded(FloatFormat::E2M1, value / step) } else { 0.0 };
-        group.iter().map(|&value| (value - kept(value)).powi(2)).sum::<f64>()
-    };
-    let energy = row.iter().map(|value| value * value).sum::<f64>();
-    (row.chunks(GROUP).map(squares).sum::<f64>() / energy.max(f64::MIN_POSITIVE)).sqrt()
-}
+impl Codes {
+    /// The largest input that `scale` does not clip.
+    fn range(self, scale: f64) -> f64 {
+        let top_code = if let Self::Nvfp4 = self { FloatFormat::E2M1.largest() } else { 1.0 };
+        scale * FloatFormat::E4M3.largest() * top_code
+    }
 
-/// That error over the one under a scale that fits. A token that one element dominates can have almost none.
-fn excess(row: &[f64], scale: f64) -> f64 {
-    let usual = WeightFormat::NVFP4.relative_error();
-    error(row, scale) / error(row, amax(row) / range(1.0)).max(usual)
+    /// The L2 error of quantising `row` under `scale`, relative to the row. It is 0 for a row of zeros.
+    fn error(self, row: &[f64], scale: f64) -> f64 {
+        let rounded =
+            |format: FloatFormat, value: f64| format.round(value.clamp(-format.largest(), format.largest()));
+        let squares = |group: &[f64]| {
+            let (format, step) = match self {
+                Self::Fp8 => (FloatFormat::E4M3, scale),
+                Self::Nvfp4 => {
+                    let block_scale = amax(group) / (FloatFormat::E2M1.largest() * scale);
+                    (FloatFormat::E2M1, scale * rounded(FloatFormat::E4M3, block_scale))
+                }
+            };
+            let kept = |value: f64| if step > 0.0 { step * rounded(format, value / step) } else { 0.0 };
+            group.iter().map(|&value| (value - kept(value)).powi(2)).sum::<f64>()
+        };
+        let energy = row.iter().map(|value| value * value).sum::<f64>();
+        (row.chunks(GROUP).map(squares).sum::<f64>() / energy.max(f64::MIN_POSITIVE)).sqrt()
+    }
+
+    /// That error over the one under a scale that fits. A token that one element dominates can have almost none.
+    fn excess(self, row: &[f64], scale: f64) -> f64 {
+        let (format, fitting) = match self {
+            // A shift by a power of two keeps each element's rounding, so that only the range makes a difference.
+            Self::Fp8 => (WeightFormat::FP8, scale * (amax(row) / self.range(scale)).log2().ceil().exp2()),
+            Self::Nvfp4 => (WeightFormat::NVFP4, amax(row) / self.range(1.0)),
+        };
+        self.error(row, scale) / self.error(row, fitting).max(format.relative_error())
+    }
 }
 
 /// A checkpoint's weights, which keep some inputs of each matrix that has an input scale.
@@ -115,14 +135,16 @@ impl<'a> WatchedWeights<'a> {
         }
         let misfit = |(name, scale): (&&String, &InputScale)| {
             let Inputs { sample, largest } = &inputs[*name];
-            let is_clipped = |row: &Vec<f64>| amax(row) > range(scale.value);
-            let clipping = |row: &Vec<f64>| if is_clipped(row) { excess(row, scale.value) } else { 0.0 };
+            let codes = if scale.is_nvfp4 { Codes::Nvfp4 } else { Codes::Fp8 };
+            let is_clipped = |row: &Vec<f64>| amax(row) > codes.range(scale.value);
+            let clipping =
+                |row: &Vec<f64>| if is_clipped(row) { codes.excess(row, scale.value) } else { 0.0 };
             let peak = sample.iter().chain([largest]).max_by(|a, b| amax(a).total_cmp(&amax(b)))?;
             let cause = if median(sample.iter().map(clipping)) > EXCESS {
                 "clips most tokens"
-            } else if is_clipped(largest) && error(largest, widest[&without_expert(name)]) > LOST {
+            } else if is_clipped(largest) && codes.error(largest, widest[&without_expert(name)]) > LOST {
                 "clips most of a token away"
-            } else if !is_clipped(peak) && excess(peak, scale.value) > EXCESS {
+            } else if !is_clipped(peak) && codes.excess(peak, scale.value) > EXCESS {
                 "is so wide that the inputs underflow"
             } else {
                 return None;
@@ -130,7 +152,7 @@ impl<'a> WatchedWeights<'a> {
             Some(format!(
                 "{} gives `{name}` an input range of {:.2e}, which {cause}: its inputs reach {:.2e}",
                 scale.source,
-                range(scale.value),
+                codes.range(scale.value),
                 amax(peak)
             ))
         };
@@ -161,7 +183,7 @@ impl<'a> WatchedWeights<'a> {
 
     /// A weight that cannot be read has none, and fails when it is used.
     fn has_input_scale(&self, name: &str) -> bool {
-        self.weights.format_of(name).is_ok_and(|format| format == WeightFormat::Nvfp4 { activations: true })
+        matches!(self.weights.input_scale(name), Ok(Some(_)))
     }
 }
 

@@ -6,6 +6,7 @@ use dsconform_reference::{PublishedWeights, Role};
 use crate::declared::{Coverage, Scheme};
 use crate::exclusions::Exclusions;
 use crate::findings::Collector;
+use crate::format::PER_TENSOR;
 use crate::layout::Layout;
 use crate::module::Extent;
 use crate::names::{Part, split_expert};
@@ -72,11 +73,13 @@ fn contradicted_claim(layout: &Layout, exclusions: &Exclusions, weight: &StoredW
         _ if !declared.schemes.is_empty() && !declared.schemes.contains(&scheme) => {
             Some(format!("the declared quantisation is `{}`", declared.describe()?))
         }
-        WeightFormat::Fp8 { .. } if declared.is_fp8() && declared.block.is_none() => {
+        WeightFormat::Fp8 { block, .. }
+            if declared.is_fp8() && declared.blocks.is_empty() && block != PER_TENSOR =>
+        {
             Some(format!("`{method}` without `weight_block_size` has one scale for each tensor"))
         }
-        WeightFormat::Nvfp4 { .. }
-            if declared.schemes.len() == 1 && declared.group.is_some_and(|size| size != 16) =>
+        WeightFormat::Nvfp4 { group, .. }
+            if declared.schemes.len() == 1 && declared.group.is_some_and(|size| size != group) =>
         {
             Some(format!("`group_size` is {}", declared.group?))
         }

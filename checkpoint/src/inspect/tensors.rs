@@ -67,7 +67,7 @@ fn check_type(weight: &StoredWeight, found: &mut Collector) {
 fn check_input_scales(weights: &[StoredWeight], found: &mut Collector) {
     let experts_in = |activations| {
         let in_format =
-            weights.iter().filter(move |weight| weight.format == WeightFormat::Nvfp4 { activations });
+            weights.iter().filter(move |weight| matches!(weight.format, WeightFormat::Nvfp4 { activations: own, .. } if own == activations));
         in_format.filter_map(|weight| Some((split_expert(&weight.spec.name)?.0, weight)))
     };
     let calibrated: HashSet<&str> = experts_in(true).map(|(layer, _)| layer).collect();

@@ -13,6 +13,7 @@ use crate::error::Result;
 const MAX_INDEX_BYTES: u64 = 256 << 20;
 pub(crate) const INDEX_ENDING: &str = ".safetensors.index.json";
 pub(crate) const SHARD_ENDING: &str = ".safetensors";
+pub(crate) const GGUF_REFUSAL: &str = "GGUF is not supported; weights must be in safetensors files";
 const USUAL_FILES: &[&str] = &[
     "model.safetensors.index.json",
     "model.safetensors",
@@ -67,7 +68,7 @@ fn loose(folder: &Folder, shards: Vec<String>) -> Result<Listing> {
     }
     for file in folder.list() {
         let cause = match file.rsplit_once('.') {
-            Some((_, "gguf")) => "GGUF is not supported; weights must be in safetensors files",
+            Some((_, "gguf")) => GGUF_REFUSAL,
             Some((_, "bin" | "pt" | "pth")) => "pickles are never loaded; convert the weights to safetensors",
             _ => continue,
         };

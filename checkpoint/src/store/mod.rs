@@ -18,7 +18,7 @@ use rayon::prelude::*;
 use crate::error::{CheckpointError, Result};
 use fingerprints::{listing_fingerprint, shard_fingerprint};
 pub(crate) use folder::Folder;
-pub(crate) use listing::{INDEX_ENDING, SHARD_ENDING};
+pub(crate) use listing::{GGUF_REFUSAL, INDEX_ENDING, SHARD_ENDING};
 use listing::{Listing, list_shards, read_index};
 
 /// The tensors that a header lists.

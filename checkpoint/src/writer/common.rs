@@ -37,8 +37,9 @@ pub(super) fn write_config(
             "scale_fmt": power_of_two.then_some("ue8m0"),
         })),
         WeightFormat::Mxfp4 => Some(json!({"quant_method": "mxfp4"})),
-        WeightFormat::Nvfp4 { .. } => {
-            Some(json!({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}))
+        WeightFormat::Nvfp4 { group, .. } => {
+            let algorithm = if group == 32 { "W4A8_NVFP4_FP8" } else { "NVFP4" };
+            Some(json!({"quant_method": "modelopt", "quant_algo": algorithm, "group_size": group}))
         }
     };
     config.extend(section.map(|section| ("quantization_config".to_owned(), section)));

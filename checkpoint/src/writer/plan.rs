@@ -94,7 +94,7 @@ fn format_for(spec: &WeightSpec, format: WeightFormat) -> WeightFormat {
         (Role::ExpertIds(_), _) => WeightFormat::Plain(DType::I64),
         (Role::Wide, _) => WeightFormat::Plain(DType::F32),
         (_, WeightFormat::Plain(_)) => format,
-        (Role::Table, WeightFormat::Fp8 { .. }) => WeightFormat::FP8_ROWS,
+        (Role::Table, WeightFormat::Fp8 { .. }) => WeightFormat::MXFP8,
         (Role::Matrix, _) if is_unquantized => WeightFormat::BF16,
         (Role::Matrix, _) if !format.is_packed() || spec.name.contains(".ffn.") => format,
         _ => WeightFormat::BF16,
@@ -131,7 +131,7 @@ fn tensors(
             vec![codes(DType::F8E4M3), tensor(scale_name, Part::Scales, dtype, &grid)]
         }
         WeightFormat::Mxfp4 => vec![codes(DType::I8), tensor(scale_name, Part::Scales, DType::F8E8M0, &grid)],
-        WeightFormat::Nvfp4 { activations } => {
+        WeightFormat::Nvfp4 { activations, .. } => {
             let mut tensors = vec![
                 codes(DType::U8),
                 tensor(format!("{prefix}weight_scale"), Part::Scales, DType::F8E4M3, &grid),

@@ -141,7 +141,7 @@ fn a_sound_fp4_copy_passes_when_small_columns_meet_large_activations() {
     }
     bench.store(WeightFormat::BF16);
     let bench = bench.with_recorded_trace(24);
-    bench.store(WeightFormat::Nvfp4 { activations: false });
+    bench.store(WeightFormat::Nvfp4 { group: 16, activations: false });
     let report = bench.try_validate(&quantized()).unwrap();
     assert_passes(&report);
     // Normal weights would give each of the MLP's three matrices the format's usual error.
@@ -181,6 +181,21 @@ fn input_scales_must_fit_the_inputs() {
     assert_passes(&bench.validate());
     bench.set_input_scales("layers.0.", "input_scale", 1e-5);
     assert_problem(&bench.validate(), "clips most tokens");
+}
+
+#[test]
+fn static_scales_of_fp8_activations_must_fit_too() {
+    let bench = Bench::new(V3).with_recorded_trace(3);
+    let with = |range: f64| {
+        bench.store(WeightFormat::Nvfp4 { group: 32, activations: true });
+        bench.set_input_scales("", "input_scale", range / 448.0);
+        bench.try_validate(&quantized()).unwrap()
+    };
+    for range in [16.0, 1e3] {
+        assert_passes(&with(range));
+    }
+    assert_problem(&with(0.5), "an input range of 5.00e-1, which clips most tokens");
+    assert_problem(&with(1e6), "underflow");
 }
 
 #[test]
