@@ -44,7 +44,7 @@ def test_a_missing_barrier_is_a_race_at_its_source_line():
 @pytest.mark.parametrize(
     ("op", "case", "correct", "injected"),
     [
-        ("v41/cache", "fp4", "below % 2 == 0, below, above", "below % 2 == 0, above, above"),
+        ("v41/cache", "indexer", "below % 2 == 0, below, above", "below % 2 == 0, above, above"),
         ("v41/attention", "v4.1", "[pairs & 15, pairs >> 4]", "[pairs >> 4, pairs & 15]"),
         ("v41/compress", "ratio-2", "logits.softmax(0)", "logits.sigmoid()"),
         ("v41/scores", "4-heads", ".relu()", ""),
