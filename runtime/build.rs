@@ -19,6 +19,8 @@ fn main() {
     if env::var("CARGO_CFG_TARGET_OS").as_deref() != Ok("linux") {
         return;
     }
+    // With this name the stand-ins bind to the copy that is loaded, and not to another on the library path.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libdsconform_runtime.so");
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
     let link = |name: &str, source: String, flags: &[String]| {
         fs::write(out.join("source.c"), source).unwrap();
