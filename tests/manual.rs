@@ -44,10 +44,7 @@ fn models() -> TempDir {
     keys.as_object_mut().unwrap().retain(|key, _| !key.starts_with("index_"));
     let config = keys.to_string();
     let weights = SeededWeights::new(&parse_config(&config).unwrap(), &Recipe::exposing(1)).unwrap();
-    let fp8 = WriteOptions {
-        format: WeightFormat::Fp8 { block: [128; 2], power_of_two: false },
-        ..Default::default()
-    };
+    let fp8 = WriteOptions { format: WeightFormat::fp8([128; 2], false), ..Default::default() };
     for (name, options) in [("model", WriteOptions::default()), ("model-fp8", fp8)] {
         fs::create_dir(folder.path().join(name)).unwrap();
         write(&folder.path().join(name), &config, &weights, &options).unwrap();

@@ -9,7 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use cpu_time::ProcessTime;
 use dsconform_checkpoint::presets::published_keys;
-use dsconform_checkpoint::writer::write_synthetic;
+use dsconform_checkpoint::writer::{write_synthetic, write_synthetic_gguf};
 use dsconform_checkpoint::{Checkpoint, Depth, Inventory, WeightFormat};
 use dsconform_reference::math::matrix;
 use dsconform_reference::{Role, WeightSpec, Weights, weight_specs};
@@ -23,6 +23,9 @@ const V3_EXPERTS: usize = 256;
 
 const MAX_INSPECT_SECONDS: f64 = 2.0;
 const LEAST_SCAN_SHARE: f64 = 0.7;
+/// The scales of a GGUF lie within its blocks, and have to be gathered.
+const LEAST_GGUF_SCAN_SHARE: f64 = 0.5;
+const GGUF_SPLITS: usize = 9;
 const MAX_LAYER_SECONDS: f64 = 60.0;
 
 fn main() -> Result<()> {
@@ -35,6 +38,8 @@ fn main() -> Result<()> {
     let layer = scratch.path().join("layer");
     let mut config = published_keys("v3").context("V3 is a preset")?;
     write_synthetic(&whole, &config.to_string(), 0..0, WeightFormat::FP8)?;
+    let whole_gguf =
+        write_synthetic_gguf(&scratch.path().join("whole"), &config.to_string(), GGUF_SPLITS, false)?;
     let changes = [
         ("num_hidden_layers", 1),
         ("first_k_dense_replace", 0),
@@ -45,9 +50,16 @@ fn main() -> Result<()> {
     changes.into_iter().for_each(|(key, value)| config[key] = json!(value));
     write_synthetic(&layer, &config.to_string(), 0..1, WeightFormat::FP8)?;
 
+    config["n_routed_experts"] = json!(2 * STORED_EXPERTS);
+    let layer_gguf = write_synthetic_gguf(&scratch.path().join("layer"), &config.to_string(), 1, true)?;
+
     println!("{} threads; files in the page cache", rayon::current_num_threads());
-    let met = [headers(&whole)?, scan(&layer)?, matmuls(&layer)?];
-    ensure!(met == [true; 3], "a target was missed");
+    println!("FP8 in safetensors");
+    let of_safetensors =
+        [headers(&whole)?, scan(&layer.join("model.safetensors"), LEAST_SCAN_SHARE)?, matmuls(&layer)?];
+    println!("Q4_K_M in GGUF");
+    let of_gguf = [headers(&whole_gguf)?, scan(&layer_gguf, LEAST_GGUF_SCAN_SHARE)?];
+    ensure!(of_safetensors.iter().chain(&of_gguf).all(|&is_met| is_met), "a target was missed");
     Ok(())
 }
 
@@ -68,14 +80,10 @@ fn headers(folder: &Path) -> Result<bool> {
     Ok(time.wall < MAX_INSPECT_SECONDS)
 }
 
-fn scan(folder: &Path) -> Result<bool> {
-    let gigabytes = inspect(folder, Depth::Values)?.bytes as f64 / 1e9;
-    let rounds = (0..ROUNDS).map(|_| {
-        (
-            Time::of(|| read_all(&folder.join("model.safetensors"))),
-            Time::of(|| inspect(folder, Depth::Values)),
-        )
-    });
+fn scan(file: &Path, least_share: f64) -> Result<bool> {
+    let gigabytes = inspect(file, Depth::Values)?.bytes as f64 / 1e9;
+    let rounds =
+        (0..ROUNDS).map(|_| (Time::of(|| read_all(file)), Time::of(|| inspect(file, Depth::Values))));
     let (reads, scans): (Vec<_>, Vec<_>) = rounds.unzip();
     let read = Time::median(reads)?;
     let scan = Time::median(scans)?;
@@ -84,9 +92,9 @@ fn scan(folder: &Path) -> Result<bool> {
     println!(
         "the scan has {:.0}% of the speed of reading; the target is {:.0}%",
         100.0 * share,
-        100.0 * LEAST_SCAN_SHARE
+        100.0 * least_share
     );
-    Ok(share >= LEAST_SCAN_SHARE)
+    Ok(share >= least_share)
 }
 
 /// The baseline has every thread too, and a buffer that stays in cache.

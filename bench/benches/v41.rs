@@ -14,7 +14,7 @@ use dsconform_validate::{Job, Prompt, ValidateOptions, record, validate};
 use serde_json::json;
 
 const MAX_PRIVATE_GB: f64 = 4.0;
-const PUBLISHED: WeightFormat = WeightFormat::Fp8 { block: [32, 32], power_of_two: true };
+const PUBLISHED: WeightFormat = WeightFormat::fp8([32, 32], true);
 /// A plain layer, one with Engram, and one with a compressor and an indexer.
 const LAYERS: usize = 3;
 const TOKENS: usize = 16;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use dsconform_reference::{Family, WeightSpec};
+use dsconform_reference::WeightSpec;
 
 use crate::layout::Layout;
 use crate::module::Extent;
@@ -50,8 +50,11 @@ impl<'a> Census<'a> {
         };
         let expected: Vec<_> =
             layout.specs.iter().filter(|spec| extent.has(&spec.name)).filter(is_expected).collect();
-        let used: HashSet<&str> =
-            expected.iter().filter_map(|spec| Some(layout.place(spec)?.group)).collect();
+        let used: HashSet<&str> = expected
+            .iter()
+            .flat_map(|spec| layout.pieces(spec).1)
+            .filter_map(|piece| Some(layout.place(piece)?.group))
+            .collect();
         let declared = layout.settings.prediction_layers.len();
         let absent_modules =
             (0..declared).filter(|depth| extent.has_remainder() && !stored.contains(depth)).collect();
@@ -62,9 +65,7 @@ impl<'a> Census<'a> {
                 _ if parts.iter().all(|(part, _)| *part == Part::CacheScale) => "scales of a quantised cache",
                 _ if name.ends_with("inv_freq") => "rotary frequencies, which engines compute afresh",
                 _ if VISION.iter().any(|start| name.starts_with(start)) => IMAGE_ENCODER,
-                None if name.ends_with("bias_vl") && layout.settings.family == Family::V41 => {
-                    "the routing bias of image tokens"
-                }
+                None if name.ends_with("router.bias_vl") => "the routing bias of image tokens",
                 Some(_) if is_drafter => "a drafter that is not the usual prediction module",
                 Some((_, "embed" | "head")) => "a prediction module's copies of the embedding and the head",
                 Some((depth, _)) if depth >= declared && is_module(depth) => {

@@ -39,5 +39,8 @@ impl<'a> Exclusions<'a> {
 }
 
 fn module(tensor: &str) -> &str {
-    [".weight", ".weight_packed"].iter().find_map(|ending| tensor.strip_suffix(ending)).unwrap_or(tensor)
+    [".weight", ".weight_packed", ".qweight"]
+        .iter()
+        .find_map(|ending| tensor.strip_suffix(ending))
+        .unwrap_or(tensor)
 }

@@ -47,6 +47,11 @@ impl Collector {
         }
     }
 
+    /// Takes over the warnings of one `kind` from `other`.
+    pub fn adopt_warning(&mut self, other: &Self, kind: &'static str) {
+        self.warnings.extend(other.warnings.get(kind).map(|warning| (kind, warning.clone())));
+    }
+
     /// Records a defect and carries on. Any other error means that there can be no verdict, and is passed up.
     pub fn check<T>(&mut self, kind: &'static str, result: Result<T>) -> Result<Option<T>> {
         match result {

@@ -2,7 +2,9 @@
 //!
 //! Internal to `dsconform`: this API may change in any release.
 
+mod arrangement;
 mod census;
+mod channels;
 mod checkpoint;
 mod config;
 mod declared;
@@ -10,7 +12,9 @@ mod diff;
 mod error;
 mod exclusions;
 mod findings;
-mod format;
+mod formats;
+mod ggml;
+mod gguf;
 mod hexadecimal;
 mod hub;
 mod inspect;
@@ -21,6 +25,7 @@ mod names;
 pub mod presets;
 mod progress;
 mod rounding;
+mod search;
 mod seeded;
 mod sketch;
 mod store;
@@ -35,11 +40,13 @@ pub use config::{Config, ConfigError, parse_config};
 pub use diff::{Agreement, Comparison, ResolvedSettings};
 pub use error::CheckpointError;
 pub use findings::Findings;
-pub use format::WeightFormat;
+pub use formats::{Activations, Calibrated, WeightFormat};
+pub use ggml::BlockType;
+pub use gguf::GgufError;
 pub use inspect::{Depth, Inspection, Inventory, LayerKind, Parameters};
 pub use module::Module;
 pub use names::published_name;
 pub use progress::Progress;
 pub use seeded::{Recipe, SeededWeights};
-pub use sketch::Sketch;
+pub use sketch::{Derivation, Sketch};
 pub use weights::{CheckpointWeights, InputScale};

@@ -1,13 +1,11 @@
 //! How far quantisation can have moved a stored matrix's values, read from its own codes and scales.
 //!
-//! FP8 keeps each value's relative precision. In FP4, an outlier coarsens the step of its whole group, so a trained
+//! FP8 keeps each value's relative precision. In FP4 and in integers, an outlier coarsens the step of its whole group, so a trained
 //! matrix's small columns can have several times the error that normal weights do.
 
-use dsconform_tensor::FloatFormat;
-
+use crate::CheckpointWeights;
 use crate::error::Result;
-use crate::matrix::Matrix;
-use crate::{CheckpointWeights, WeightFormat};
+use crate::matrix::{Matrix, Nearest, Plane};
 
 /// The rows that estimate each column's error, to within about a tenth.
 const SAMPLED_ROWS: usize = 256;
@@ -23,22 +21,23 @@ impl Row {
         Self { codes: vec![0.0; matrix.columns], scales: vec![1.0; matrix.columns] }
     }
 
-    #[inline(always)]
     pub fn read(&mut self, matrix: &Matrix, row: usize) {
-        matrix.decode_codes(row, 0, &mut self.codes);
-        matrix.scales.iter().for_each(|scales| scales.spread(row, &mut self.scales));
+        if matrix.nearest.is_some_and(|nearest| nearest.group.is_some()) {
+            matrix.decoder.read(Plane::Codes, row, &mut self.codes);
+            matrix.decoder.read(Plane::Scales, row, &mut self.scales);
+        } else {
+            matrix.decode_rows(row, &mut self.codes);
+        }
     }
 
     /// Lowers each scale to the largest that a sound quantiser would give its group, so that a scale that is too large
     /// excuses no error. A group of zeros may have any scale, often 1, and gets 0.
     #[inline(always)]
-    pub fn limit_scales(&mut self, matrix: &Matrix) {
-        let Some(width) = matrix.scales.as_ref().map(|scales| scales.block[1]) else { return };
-        // MXFP4's scale may be twice too large, as it is a power of two. Some NVFP4 quantisers map the amax to 4.
-        let least_top_code = if matrix.format == WeightFormat::Mxfp4 { 3.0 } else { 4.0 };
+    pub fn limit_scales(&mut self, nearest: Nearest) {
+        let Nearest { group: Some(width), least_top_code, .. } = nearest else { return };
         for (codes, scales) in self.codes.chunks(width).zip(self.scales.chunks_mut(width)) {
             let reaches = |least: f64| codes.iter().any(|code| code.abs() >= least);
-            if matrix.format.is_packed() && !reaches(least_top_code) {
+            if !reaches(least_top_code) {
                 let top_code = codes.iter().fold(0.0, |top, code| code.abs().max(top));
                 scales.fill(scales[0] * top_code / least_top_code);
             } else if !reaches(f64::MIN_POSITIVE) {
@@ -53,11 +52,12 @@ impl CheckpointWeights {
     /// `None` for a format in which all columns have the same.
     pub fn column_errors(&self, name: &str) -> Result<Option<Vec<f64>>> {
         let weight = self.layout()?.named(name)?;
-        if !weight.format.is_packed() {
+        if weight.format().kind().usual().group == 1 {
             return Ok(None);
         }
         let matrix = weight.matrix()?;
         let mut row = Row::new(&matrix);
+        let mut errors = vec![0.0; matrix.columns];
         let mut sums = vec![[0.0; 2]; matrix.columns];
         // An odd stride meets every row of a head.
         for index in (0..matrix.rows).step_by((matrix.rows / SAMPLED_ROWS) | 1) {
@@ -65,11 +65,16 @@ impl CheckpointWeights {
             for ((code, scale), [_, square]) in row.codes.iter().zip(&row.scales).zip(&mut sums) {
                 *square += (code * scale).powi(2);
             }
-            row.limit_scales(&matrix);
-            for ((code, scale), [variance, _]) in row.codes.iter().zip(&row.scales).zip(&mut sums) {
-                // The errors are uniform within a step. Most of the values of a code lie in the step below it.
-                *variance += (FloatFormat::E2M1.ulp(0.9 * code) * scale).powi(2) / 12.0;
+            if let Some(nearest) = matrix.nearest {
+                row.limit_scales(nearest);
+                for ((code, scale), error) in row.codes.iter().zip(&row.scales).zip(&mut errors) {
+                    // The errors are uniform within a step. Most of the values of a code lie in the step below it.
+                    *error = nearest.codes.ulp(0.9 * code) * scale / 12f64.sqrt();
+                }
+            } else {
+                matrix.decoder.read(Plane::Errors, index, &mut errors);
             }
+            sums.iter_mut().zip(&errors).for_each(|([variance, _], error)| *variance += error * error);
         }
         let error =
             |[variance, square]: [f64; 2]| if square > 0.0 { (variance / square).sqrt() } else { 0.0 };

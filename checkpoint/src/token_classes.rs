@@ -7,11 +7,24 @@ use tokenizers::normalizers::{Lowercase, NFD, NFKC, Sequence, StripAccents};
 use tokenizers::{NormalizedString, Normalizer, Tokenizer};
 
 use crate::error::{CheckpointError, Result};
-use crate::store::Folder;
+use crate::store::Store;
 use crate::tokenizer::{FILE, load};
 
-/// The class of each of the `vocabulary` ids under the tokenizer in `folder`.
-pub(crate) fn read(folder: &Folder, hash: &NgramHash, vocabulary: usize) -> Result<Vec<usize>> {
+/// The class of each of the `vocabulary` ids. A GGUF lists them.
+pub(crate) fn read(store: &Store, hash: &NgramHash, vocabulary: usize) -> Result<Vec<usize>> {
+    let folder = &store.folder;
+    if store.container.conventions().is_self_contained {
+        const KEY: &str = "deepseek41.engram.token_map";
+        let listed =
+            store.metadata()?.get(KEY).and_then(|map| serde_json::from_value::<Vec<usize>>(map.clone()).ok());
+        let wrong = || {
+            folder.defect(
+                &store.shards[0].file,
+                format_args!("`{KEY}` does not list a class for each of {vocabulary} tokens"),
+            )
+        };
+        return listed.filter(|classes| classes.len() == vocabulary).ok_or_else(wrong);
+    }
     let tokenizer = load(folder, "Engram's token classes are unknown")?;
     classes(&tokenizer, hash, vocabulary)
         .map_err(|cause| CheckpointError::defect(folder.describe(FILE), cause))

@@ -1,4 +1,4 @@
-//! Text to token ids, through a checkpoint's `tokenizer.json`.
+//! Text to token ids, through a checkpoint's `tokenizer.json` or a GGUF's metadata.
 
 use std::collections::HashMap;
 
@@ -6,8 +6,9 @@ use dsconform_tensor::read_text;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use crate::error::Result;
-use crate::store::Folder;
+use crate::error::{CheckpointError, Result};
+use crate::gguf;
+use crate::store::{Folder, Metadata};
 
 pub(crate) const FILE: &str = "tokenizer.json";
 const NO_TEXT: &str = "text cannot be tokenized; give token ids instead";
@@ -26,9 +27,36 @@ pub(crate) fn load(folder: &Folder, loss: &str) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
+/// Where a checkpoint keeps its tokenizer.
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a> {
+    pub folder: &'a Folder,
+    /// A GGUF's name, as messages give it, and its metadata.
+    pub gguf: Option<(&'a str, &'a Metadata)>,
+}
+
+impl Source<'_> {
+    /// A GGUF's own tokenizer comes first, since a `tokenizer.json` beside it may be another model's.
+    fn load(self) -> Result<Tokenizer> {
+        let Some((file, metadata)) = self.gguf else { return load(self.folder, NO_TEXT) };
+        gguf::tokenizer(metadata).map_err(|cause| {
+            CheckpointError::unusable(file, format_args!("its tokenizer {cause}, so {NO_TEXT}"))
+        })
+    }
+
+    /// The token that starts every text, if there is one.
+    pub fn start_token(self) -> Result<Option<usize>> {
+        match self.gguf {
+            Some((_, metadata)) => Ok(gguf::bos_token(metadata).map(|id| id as usize)),
+            None if self.folder.find(&[FILE])?.is_none() => Ok(None),
+            None => Ok(tokenize(self, "", usize::MAX)?.first().copied()),
+        }
+    }
+}
+
 /// The token that decodes to each text; `None` where several do, as with the bytes of a multi-byte character.
-pub(crate) fn ids_by_text(folder: &Folder) -> Result<HashMap<String, Option<usize>>> {
-    let tokenizer = load(folder, NO_TEXT)?;
+pub(crate) fn ids_by_text(source: Source) -> Result<HashMap<String, Option<usize>>> {
+    let tokenizer = source.load()?;
     let mut ids = HashMap::new();
     for id in tokenizer.get_vocab(true).into_values() {
         if let Ok(text) = tokenizer.decode(&[id], false) {
@@ -39,12 +67,16 @@ pub(crate) fn ids_by_text(folder: &Folder) -> Result<HashMap<String, Option<usiz
 }
 
 /// The ids that transformers gives for `text`, with no chat template. Each is below `vocabulary`.
-pub(crate) fn tokenize(folder: &Folder, text: &str, vocabulary: usize) -> Result<Vec<usize>> {
-    let tokenizer = load(folder, NO_TEXT)?;
+pub(crate) fn tokenize(source: Source, text: &str, vocabulary: usize) -> Result<Vec<usize>> {
+    let (folder, tokenizer) = (source.folder, source.load()?);
     let mut ids =
         tokenizer.encode(text, true).map_err(|cause| folder.unusable(FILE, cause))?.get_ids().to_vec();
-    let start = bos_token(folder)?.and_then(|token| tokenizer.token_to_id(&token));
-    if let Some(start) = start.filter(|start| ids.first() != Some(start)) {
+    let start = match source.gguf {
+        Some((_, metadata)) => gguf::bos_token(metadata),
+        None => bos_token(folder)?.and_then(|token| tokenizer.token_to_id(&token)),
+    };
+    // llama.cpp adds it even to a text that has it.
+    if let Some(start) = start.filter(|start| source.gguf.is_some() || ids.first() != Some(start)) {
         ids.insert(0, start);
     }
     if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {

@@ -10,11 +10,10 @@ use dsconform_reference::stage::has_ending;
 use dsconform_reference::{Linear, Tensor, Weights};
 use sha2::{Digest, Sha256};
 
-use crate::WeightFormat;
 use crate::error::Result;
+use crate::formats::{Calibrated, WeightFormat};
 use crate::hexadecimal::hexadecimal;
 use crate::layout::Layout;
-use crate::names::Part;
 
 /// Weights that are read from their files when they are used.
 pub struct CheckpointWeights(pub(crate) Result<Layout>);
@@ -23,8 +22,8 @@ pub struct CheckpointWeights(pub(crate) Result<Layout>);
 pub struct InputScale {
     /// The factor of the codes in FP8, or of the block scales in NVFP4.
     pub value: f64,
-    /// Whether the input becomes NVFP4, and not FP8.
-    pub is_nvfp4: bool,
+    /// What the input becomes.
+    pub format: Calibrated,
     /// The file and the tensor, for a message.
     pub source: String,
 }
@@ -36,12 +35,12 @@ impl CheckpointWeights {
 
     /// How the reference's weight `name` is stored. Reads headers only.
     pub fn format_of(&self, name: &str) -> Result<WeightFormat> {
-        Ok(self.layout()?.named(name)?.format)
+        Ok(self.layout()?.named(name)?.format())
     }
 
     /// Whether the checkpoint lists the reference's weight `name`. MTP modules are often left out.
     pub fn contains(&self, name: &str) -> bool {
-        self.layout().is_ok_and(|layout| layout.spec(name).is_some_and(|spec| layout.place(spec).is_some()))
+        self.layout().is_ok_and(|layout| layout.spec(name).is_some_and(|spec| layout.has(spec)))
     }
 
     /// A hash of the weights whose reference names start with `prefix`, from their shapes, formats and a sample of
@@ -50,15 +49,18 @@ impl CheckpointWeights {
         let layout = self.layout()?;
         let mut hash = Sha256::new();
         for spec in layout.specs.iter().filter(|spec| spec.name.starts_with(prefix)) {
-            if spec.name.starts_with("mtp.") && layout.place(spec).is_none() {
+            if spec.name.starts_with("mtp.") && !layout.has(spec) {
                 continue;
             }
-            let matrix = layout.weight(spec)?.matrix()?;
-            hash.update(format!("{} {:?} {}\n", spec.name, spec.shape, matrix.format));
-            sample(&mut hash, &matrix.codes);
-            if let Some(scales) = &matrix.scales {
-                sample(&mut hash, &scales.bytes);
-                hash.update(scales.factor.to_le_bytes());
+            for piece in layout.weight(spec)?.pieces {
+                hash.update(format!("{} {:?} {}\n", spec.name, spec.shape, piece.format));
+                let matrix = piece.matrix()?;
+                matrix
+                    .decoder
+                    .stored()
+                    .into_iter()
+                    .flat_map(|(runs, _)| runs)
+                    .for_each(|bytes| sample(&mut hash, bytes));
             }
         }
         Ok(hexadecimal(&hash.finalize()[..16]))
@@ -78,22 +80,23 @@ impl CheckpointWeights {
         Ok(self.layout()?.store.fingerprints(cache))
     }
 
+    /// Whether the checkpoint says that its quantiser moved scales between neighbouring weights, as AWQ does.
+    pub fn has_moved_scales(&self) -> bool {
+        self.layout().is_ok_and(|layout| layout.declared.moves_scales)
+    }
+
     /// The scale under which engines quantise the input of the matrix `name`, if it is a calibrated one.
     pub fn input_scale(&self, name: &str) -> Result<Option<InputScale>> {
-        let layout = self.layout()?;
-        let weight = layout.named(name)?;
-        let stored = layout.part(weight.placement.group, Part::InputScale)?;
-        // With blocks of FP8, engines scale each token's groups as they come, whatever is stored.
-        let is_used = !matches!(
-            weight.format,
-            WeightFormat::Plain(_) | WeightFormat::Fp8 { block: [_, ..WeightFormat::WHOLE], .. }
-        );
-        let Some(tensor) = stored.filter(|_| is_used) else { return Ok(None) };
+        let weight = self.layout()?.named(name)?;
+        let weight = weight.coarsest();
+        let Some((tensor, format)) = weight.input_scale.zip(weight.format.kind().calibrated()) else {
+            return Ok(None);
+        };
         let value = weight.own_element(tensor)?;
         Ok(Some(InputScale {
             // compressed-tensors stores a divisor, as it does for the weights.
             value: if tensor.name.ends_with("input_global_scale") { value.recip() } else { value },
-            is_nvfp4: weight.format == WeightFormat::NVFP4,
+            format,
             source: format!("{}: tensor `{}`", tensor.shard.describe(), tensor.name),
         }))
     }

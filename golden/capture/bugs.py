@@ -13,6 +13,16 @@ ROUTED_WEIGHTS_ZERO = Bug(
     acts_like={"routed_scaling_factor": 0.0},
 )
 
+BEST_TWO_IN_V2 = Bug(
+    Divergence(
+        "groups-ranked-by-best-two",
+        "Every model's expert groups are ranked by the sum of their best two scores, though V2's go by the best one.",
+        "layers.1.router.ids",
+    ),
+    acts_like=None,
+    spares_most_tokens=True,
+)
+
 SOFTMAX_SCALE = Bug(
     Divergence(
         "softmax-scale-without-mscale",

@@ -85,7 +85,13 @@ SUITES: dict[Environment, dict[str, list[Golden]]] = {
         "engines.vllm_v4": [Golden(models.V4_PUBLISHED_HEADS), Golden(models.V4_MTP)],
     },
     MLX: {"engines.mlx_models": _unwitnessed(models.V41, dtypes=("float32", "bfloat16"))},
-    LLAMA_CPP: {"engines.llama_cpp_graph": _unwitnessed(models.V41_ENGRAM)},
+    LLAMA_CPP: {
+        "engines.llama_cpp_graph": [
+            *map(Golden, (models.V2_LITE_GGUF, models.V3_GGUF, models.V32_GGUF, models.V4_GGUF)),
+            Golden(models.V2_GGUF, check=bugs.BEST_TWO_IN_V2),
+            *_unwitnessed(models.V1_GGUF, models.V41_ENGRAM),
+        ]
+    },
     MISTRAL_RS: {
         "engines.mistral_rs": [
             Golden(models.V2_LITE_SERVED),

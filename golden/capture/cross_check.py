@@ -104,12 +104,14 @@ class Bug:
     divergence: Divergence
     acts_like: Config | None
     """`None` if no setting imitates the bug."""
+    spares_most_tokens: bool = False
 
     def __call__(self, stages: Stages, witness: Witness) -> list[str]:
         require_finite(stages)
         stage = self.divergence.stage
-        error = float(row_errors(stage, stages[stage], witness.float32[stage]).median())
-        seen = f"Against {_WITNESS} in float32, the median token's relative error in {stage} is {error:.2f}."
+        summarize, token = (torch.max, "worst") if self.spares_most_tokens else (torch.median, "median")
+        error = float(summarize(row_errors(stage, stages[stage], witness.float32[stage])))
+        seen = f"Against {_WITNESS} in float32, the {token} token's relative error in {stage} is {error:.2f}."
         _require(error > 10 * _LIMITS[witness.dtype], seen)
         if self.acts_like is None:
             return [seen]

@@ -19,7 +19,6 @@ _VARIABLES = {
     "VLLM_HOST_IP": "127.0.0.1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
     # Eager code on one CPU thread, so that sums keep their order.
     "TORCHDYNAMO_DISABLE": "1",
     "CUDA_VISIBLE_DEVICES": "",
@@ -28,6 +27,7 @@ _VARIABLES = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "VLLM_LOGGING_LEVEL": "ERROR",
     "RUST_LOG": "error",
+    "GPTQMODEL_CPU_WORKERS": "2",  # It does not start with fewer, which is its default on two cores.
 }
 
 
@@ -66,10 +66,14 @@ class Environment:
         subprocess.run([_program("uv"), "pip", "sync", "--python", python, self._requirements], check=True)
         return python
 
-    def run(self, root: Path, script: str, *arguments: str | Path) -> None:
-        """Runs a script of this folder in the environment, offline."""
-        variables = dict(os.environ) | _VARIABLES | {"PYTHONPATH": str(_HERE.parent.parent / "python")}
+    def _variables(self, _folder: Path) -> dict[str, str]:
+        return {}
+
+    def run(self, root: Path, script: str, *arguments: str | Path, is_online: bool = False) -> None:
+        """Runs a script of this folder in the environment. It may download models only if it `is_online`."""
+        variables = dict(os.environ) | _VARIABLES | {"PYTHONPATH": f"{_HERE.parent.parent / 'python'}{os.pathsep}{_HERE}"}
         variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Without bytecode, every import of an engine takes minutes.
+        variables |= self._variables(root / self.name) | {"HF_HUB_OFFLINE": str(int(not is_online))}
         subprocess.run([self.build(root), _HERE / script, *arguments], env=variables, check=True)
 
 
@@ -130,6 +134,20 @@ class CompiledLlamaCpp(Environment):
         subprocess.run([_program("uv"), "pip", "install", "--python", python, *bindings_only, source], check=True)
         return python
 
+    def fast_kernels(self, root: Path) -> Path:
+        """Builds ggml as users do, optimised for this CPU. Returns the folder to put on the library path."""
+        python, folder = self.build(root), root / self.name
+        variables = dict(os.environ) | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}
+        options = [*self._OPTIONS, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
+        source = folder / "source" / "vendor" / "llama.cpp"
+        configure = ["-G", "Ninja", "-S", str(source), "-B", str(folder / "fast"), *options]
+        for arguments in (configure, ["--build", str(folder / "fast"), "--target", "ggml"]):
+            subprocess.run([python.with_name("cmake"), *arguments], env=variables, check=True)
+        return folder / "fast" / "bin"
+
+    def _variables(self, folder: Path) -> dict[str, str]:
+        return {"LLAMA_CPP_LIB_PATH": str(folder / "build" / "bin")}
+
     def _unpack(self, python: Path, source: Path) -> None:
         with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
             download = ["download", "--no-deps", "--no-build-isolation", "--no-binary", self.engine, "--dest", scratch]
@@ -138,6 +156,19 @@ class CompiledLlamaCpp(Environment):
             with tarfile.open(package) as archive:
                 archive.extractall(scratch, filter="data")
             package.with_name(package.name.removesuffix(".tar.gz")).rename(source)
+
+
+LLAMA_TOOLS_BUILD = 9222
+
+
+def llama_tools(root: Path) -> Path:
+    """The folder of llama.cpp's programs, such as `llama-quantize`, from conda-forge."""
+    folder = root / f"llama.cpp-{LLAMA_TOOLS_BUILD}"
+    if not folder.exists():
+        create = [_program("micromamba"), "create", "--yes", "--quiet", "--prefix", str(folder)]
+        package = f"llama.cpp={LLAMA_TOOLS_BUILD}=cpu*"
+        subprocess.run([*create, "--override-channels", "--channel", "conda-forge", package], check=True)
+    return folder / "bin"
 
 
 DEFAULT_ROOT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsconform" / "envs"
@@ -152,6 +183,10 @@ SGLANG = Environment("sglang", "1.0.1")
 """Without its CUDA packages. It has no goldens, and only writes dumps."""
 TORCH = Environment("torch", "2.16.0")
 """Only names the casts. They are recorded in transformers' environment."""
+LLM_COMPRESSOR = Environment("llmcompressor", "0.15.0", ("compressed-tensors",))
+GPTQ_MODEL = Environment("gptqmodel", "7.7.0")
+AUTO_AWQ = Environment("autoawq", "0.2.9")
+"""These three have no goldens, and only write quantised copies."""
 ENVIRONMENTS = {
     item.name: item for item in (TORCH, TRANSFORMERS, VLLM_0_9, VLLM_0_15, VLLM_0_35, MISTRAL_RS, MLX, LLAMA_CPP)
 }

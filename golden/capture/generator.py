@@ -26,18 +26,19 @@ class Generator:
     def __init__(self, seed: int, name: str) -> None:
         self._state = int(_mix(np.array([seed ^ _fnv1a(name)], dtype=np.uint64))[0])
 
-    def _words(self, count: int) -> NDArray[np.uint64]:
+    def words(self, count: int) -> NDArray[np.uint64]:
+        """The next `count` random words."""
         states = np.uint64(self._state) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_STRIDE)
         self._state = (self._state + count * _STRIDE) & _MASK
         return _mix(states)
 
     def below(self, bound: int) -> int:
         """Uniform on `range(bound)`."""
-        return (int(self._words(1)[0]) * bound) >> 64
+        return (int(self.words(1)[0]) * bound) >> 64
 
     def bells(self, count: int) -> NDArray[np.float64]:
         """Nearly normal values, with mean 0 and deviation 1: each is the sum of a word's four 16-bit fields."""
-        sums = self._words(count).view(np.uint16).reshape(count, 4).sum(axis=1, dtype=np.float64)
+        sums = self.words(count).view(np.uint16).reshape(count, 4).sum(axis=1, dtype=np.float64)
         return (sums - 131_070.0) / 37_837.0
 
     def permutation(self, length: int) -> list[int]:

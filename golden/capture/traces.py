@@ -47,6 +47,8 @@ class Trace:
     observed: list[str] = field(default_factory=list)
     adaptations: list[str] = field(default_factory=list)
     known_divergence: Divergence | None = None
+    cache_dtype: str | None = None
+    """For an engine that keeps its KV cache in another type than it computes in, unless it is told otherwise."""
 
     def engine_stages(self) -> Stages:
         """The stages that the engine itself computed."""
@@ -87,6 +89,7 @@ def serialize(trace: Trace, model: TinyModel, dtype: str, environment: Environme
     }
     optional = {
         "rotated_layout": any(name.endswith("k_rope") for name in stages) and trace.rotated_layout,
+        "cache_dtype": trace.cache_dtype,
         "tokenizer": model.tokenizer,
         "conversions": trace.conversions,
         "observed": trace.observed,

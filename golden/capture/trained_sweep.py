@@ -10,7 +10,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -18,7 +18,6 @@ from functools import lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
 from pydoc_data.topics import topics
-from tempfile import TemporaryDirectory
 from typing import Any
 
 os.environ.update(TQDM_DISABLE="1", TRANSFORMERS_VERBOSITY="error")
@@ -29,6 +28,7 @@ from transformers import AutoTokenizer
 from dsconform.capture import in_transformers
 from dsconform.capture.plan import STANDARD, Plan, standard_sequences
 from trained.conversion import convert, fidelity
+from trained.folders import kept
 from trained.planted import BUGS, PlantedBug
 from trained.source import ConversionError, Source
 
@@ -90,18 +90,6 @@ def _capture(model: Path, run: _Run, folder: Path) -> None:
         in_transformers.trace(network, _plan(model, network.config.to_dict(), run), folder)
 
 
-def _kept(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """`folder`, which is filled unless it exists. An interrupted run leaves none of it."""
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder.parent) as scratch:
-            unfinished = Path(scratch, folder.name)
-            unfinished.mkdir()
-            fill(unfinished)
-            unfinished.rename(folder)
-    return folder
-
-
 def _convert(source: Source, layers: int, rotary_pairs: int, folder: Path) -> None:
     convert(source, folder, layers, rotary_pairs)
     print(fidelity(source, folder, layers, files("dsconform.capture").joinpath("prose.txt").read_text()))
@@ -157,7 +145,7 @@ def main() -> None:
         source = Source(arguments.source)
         layers = source.config["num_hidden_layers"] if arguments.layers is None else arguments.layers
         home = arguments.folder / f"{Path(arguments.source).name}-{layers}-layers-{arguments.rotary_pairs}-pairs"
-        model = _kept(home / "model", partial(_convert, source, layers, arguments.rotary_pairs))
+        model = kept(home / "model", partial(_convert, source, layers, arguments.rotary_pairs))
     except (ConversionError, OSError) as error:
         parser.error(str(error))
     possible = {name: bug for name, bug in BUGS.items() if source.has_experts or not bug.needs_experts}
@@ -167,7 +155,7 @@ def main() -> None:
     _print_row("Dtype", "Run", "Verdict", "Budget used", "Found")
     right = []
     for run in _runs(arguments.dtypes, arguments.texts, bugs):
-        capture = _kept(home / run.dtype / run.name, partial(_capture, model, run))
+        capture = kept(home / run.dtype / run.name, partial(_capture, model, run))
         right.append(_has_right_verdict(arguments.program, model, capture, run))
     print(f"{sum(right)} of {len(right)} verdicts are right.")
     sys.exit(0 if all(right) else 1)

@@ -1,16 +1,11 @@
 //! Builds a trace from saved OpenAI-style responses, whose top log-probabilities are all that a server shows.
 
-use std::collections::BTreeMap;
-
-use dsconform_tensor::{DType, Tensor, TensorFile};
+use dsconform_tensor::TensorFile;
 use serde_json::Value;
 
-use crate::TRACE_FORMAT;
 use crate::cause::{Cause, bail, ensure};
+use crate::predictions::{Sequence, TopLogprobs, Vocabulary, trace};
 use crate::trace_file::MAX_TOKENS;
-
-/// A step's top-k tokens, with their log-probabilities.
-type TopLogprobs = Vec<(usize, f64)>;
 
 /// OpenAI's placeholder for a log-probability that it does not report.
 const WITHHELD: f64 = -9999.0;
@@ -24,23 +19,6 @@ const NEUTRAL: [(&str, &[f64]); 7] = [
     ("frequency_penalty", &[0.0]),
     ("repetition_penalty", &[1.0]),
 ];
-
-/// A model's tokenizer, for responses that give tokens as text.
-pub trait Vocabulary {
-    /// The ids of a prompt.
-    fn encode(&self, text: &str) -> Result<Vec<usize>, String>;
-
-    /// The one token that decodes to `text`, if there is exactly one.
-    fn id_of(&self, text: &str) -> Result<Option<usize>, String>;
-}
-
-#[derive(Default)]
-struct Sequence {
-    ids: Vec<usize>,
-    prompt_length: usize,
-    /// Keyed by the index of the token that they follow.
-    tops: BTreeMap<usize, TopLogprobs>,
-}
 
 /// The trace of `text`: responses, each by itself or as `{"request", "response"}`, in a list or one after another.
 pub fn responses_trace(text: &str, vocabulary: &dyn Vocabulary) -> Result<TensorFile, Cause> {
@@ -183,40 +161,4 @@ impl Choice<'_> {
         let text = self.request["prompt"].as_str().filter(|_| given.is_none());
         Ok(given.or(text.map(|text| self.vocabulary.encode(text)).transpose()?))
     }
-}
-
-fn trace(sequences: &[Sequence]) -> Result<TensorFile, Cause> {
-    let mut tokens = Vec::new();
-    for (number, own) in sequences.iter().enumerate() {
-        tokens.extend((0..own.ids.len()).map(|index| (own, number, index)));
-    }
-    let tops =
-        tokens.iter().enumerate().filter_map(|(row, (own, _, index))| Some((row, own.tops.get(index)?)));
-    let tops = Vec::from_iter(tops);
-    let mut lengths = Vec::from_iter(tops.iter().map(|(_, top)| top.len()));
-    lengths.sort_unstable();
-    // One short list should not truncate all the others, so up to a tenth of them are left out.
-    let width = *lengths
-        .get(lengths.len() / 10)
-        .ok_or("it has no top log-probabilities; ask for `logprobs`, and in a chat for `top_logprobs`")?;
-    let tops = Vec::from_iter(tops.into_iter().filter(|(_, top)| top.len() >= width));
-
-    let column = |value: &dyn Fn(&Sequence, usize, usize) -> usize| {
-        Tensor::from_fn(DType::I64, &[tokens.len()], |row| {
-            value(tokens[row].0, tokens[row].1, tokens[row].2) as f64
-        })
-    };
-    let table = |dtype, value: fn((usize, f64)) -> f64| {
-        Tensor::from_fn(dtype, &[tops.len(), width], |at| value(tops[at / width].1[at % width]))
-    };
-    let tensors = [
-        ("input_ids", column(&|own, _, index| own.ids[index])),
-        ("sequence_ids", column(&|_, number, _| number)),
-        ("step", column(&|own, _, index| (index + 1).saturating_sub(own.prompt_length))),
-        ("logit_rows", Tensor::from_fn(DType::I64, &[tops.len()], |at| tops[at].0 as f64)),
-        ("top_tokens", table(DType::I64, |(id, _)| id as f64)),
-        ("top_log_probabilities", table(DType::F32, |(_, number)| number)),
-    ];
-    let metadata = [("format".to_owned(), TRACE_FORMAT.to_owned())].into();
-    Ok(TensorFile { tensors: tensors.map(|(name, tensor)| (name.to_owned(), tensor)).into(), metadata })
 }

@@ -9,6 +9,18 @@ use dsconform_tensor::{DType, FloatFormat};
 use crate::Finding;
 use crate::statistics::ROW_SIGMAS;
 
+/// What attention and the indexer multiply, besides a token's own KV entry.
+const ATTENTION_OPERANDS: &[&str] = &[
+    "attn.queries",
+    "attn.k_nope",
+    "attn.values",
+    "attn.softmax.probabilities",
+    "attn.mix",
+    "indexer.queries",
+    "indexer.keys",
+    "compressor.entries",
+];
+
 /// Which values are rounded to the activation type. All others are float32.
 #[derive(Clone, Debug)]
 pub enum Storage {
@@ -58,6 +70,8 @@ pub struct Precision {
     pub quantization: Option<f64>,
     /// The format that an engine casts whole KV cache entries to, if it is not that of the activations.
     pub cache: Option<FloatFormat>,
+    /// Whether attention's kernels compute in that format too.
+    pub attends_in_cache_format: bool,
     /// Whether a value may be NaN or infinite where the reference's is. Only an injected fault predicts that.
     pub predicts_nan: bool,
 }
@@ -74,13 +88,18 @@ impl Precision {
             accumulator: Accumulator::Float32,
             quantization: None,
             cache: None,
+            attends_in_cache_format: false,
             predicts_nan: false,
         }
     }
 
     /// An engine of `profile`, running a model of `family`.
     pub fn of_engine(profile: &Profile, family: Family, dtype: DType) -> Self {
-        Self { storage: Storage::Eager { narrowed: profile.narrowed(family) }, ..Self::fused(dtype, &[]) }
+        Self {
+            storage: Storage::Eager { narrowed: profile.narrowed(family) },
+            attends_in_cache_format: profile.runs_on_ggml,
+            ..Self::fused(dtype, &[])
+        }
     }
 
     /// The format of the activation type, at best float32.
@@ -93,7 +112,12 @@ impl Precision {
         if let Some(cache) = self.cache {
             // Attention kernels that read an FP8 cache take FP8 queries too.
             let is_fp8 = cache.epsilon() > FloatFormat::BF16.epsilon();
-            if has_ending(point.name, "cache_entries") || (is_fp8 && has_ending(point.name, "attn.queries")) {
+            let is_operand = self.attends_in_cache_format
+                && ATTENTION_OPERANDS.iter().any(|own| has_ending(point.name, own));
+            if has_ending(point.name, "cache_entries")
+                || (is_fp8 && has_ending(point.name, "attn.queries"))
+                || is_operand
+            {
                 return Some(cache);
             }
         }

@@ -67,6 +67,14 @@ impl Model<'_> {
         if hyper.is_late { LateStreams::first(streams)?.pack() } else { Ok(streams) }
     }
 
+    /// The stream that the values of [`ModelSettings::stream_stages`] make up.
+    pub fn joined_stream(&self, stages: &[Tensor]) -> Result<Tensor> {
+        match stages {
+            [streams, pre] => LateStreams { streams: streams.clone(), pre: pre.clone() }.pack(),
+            _ => Ok(stages[0].clone()),
+        }
+    }
+
     /// One main layer. The stream goes in and comes out in the model's true scale.
     pub fn layer(
         &self,

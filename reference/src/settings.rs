@@ -1,5 +1,6 @@
 //! A whole model's settings, resolved layer by layer. Each block's own settings sit beside its equations.
 
+use dsconform_tensor::{Quantizer, ScaleRule};
 use serde::Serialize;
 
 use crate::Family;
@@ -74,6 +75,61 @@ impl Attention {
         self.sharing().map(|sharing| sharing.source).into_iter().chain(candidates)
     }
 
+    /// The layer whose input makes the compressed KV entries that this one attends to, if that need not be its own.
+    pub fn cache_source(&self) -> Option<usize> {
+        self.sharing().map(|sharing| sharing.source)
+    }
+
+    /// The stages of its [`Self::sources`] that it computes again, each as a layer and a name within that.
+    pub fn borrowed_stages(&self) -> Vec<(usize, &'static str)> {
+        let Some(shared) = self.sharing() else { return Vec::new() };
+        let of_candidates = shared.candidates.iter().map(|candidates| (candidates.source, "indexer.queries"));
+        [(shared.source, "attn.shared_entries"), (shared.source, "indexer.shared_keys")]
+            .into_iter()
+            .chain(of_candidates)
+            .collect()
+    }
+
+    /// The stages that the attention of `layer` reads after they were rounded to FP4 as a part of the model.
+    pub fn fp4_stages(&self, layer: usize) -> Vec<(usize, &'static str)> {
+        let Self::Compressed(CompressedAttention { sharing: Some(shared), indexer, .. }) = self else {
+            return Vec::new();
+        };
+        let mut stages = vec![(shared.source, "attn.shared_entries")];
+        if indexer.as_ref().is_some_and(|indexer| indexer.quantizer.is_some()) {
+            stages.extend([(shared.source, "indexer.shared_keys"), (layer, "indexer.queries")]);
+        }
+        stages.retain(|_| shared.quantizer.is_some());
+        stages
+    }
+
+    /// The parts that change no value of a short sequence, each with the length from which it does.
+    pub fn late_parts(&self) -> Vec<(&'static str, usize)> {
+        let Self::Compressed(attention) = self else { return Vec::new() };
+        let candidates = attention.sharing.iter().filter_map(|shared| shared.candidates.as_ref());
+        // The first blocks to be dropped hardly ever hold a selected entry, so a fifth of them must be.
+        let tokens = candidates
+            .map(|own| ((own.kept + own.kept.div_ceil(4)) * own.block).saturating_mul(attention.ratio));
+        let window = ("the sliding window", attention.window.saturating_add(1));
+        [window].into_iter().chain(tokens.map(|tokens| ("the candidate blocks", tokens))).collect()
+    }
+
+    /// Makes it keep its KV cache in groups. `quantizer` is given what DeepSeek's code does for this block in FP8.
+    pub fn quantize_cache(&mut self, quantizer: impl Fn(Quantizer) -> Quantizer) {
+        match self {
+            Self::Latent(mla) => {
+                mla.cache_quantizer = Some(quantizer(Quantizer::fp8(128, ScaleRule::Reciprocal)))
+            }
+            Self::Compressed(v4) => {
+                v4.cache_quantizer = Some(quantizer(Quantizer::fp8(64, ScaleRule::PowerOfTwo)));
+                v4.sharing
+                    .iter_mut()
+                    .for_each(|shared| shared.quantizer = shared.quantizer.or(v4.cache_quantizer));
+            }
+            Self::MultiHead(_) => {}
+        }
+    }
+
     /// `τ`, the factor of the attention logits.
     pub fn softmax_scale(&self) -> f64 {
         self.rotary().softmax_scale(match self {
@@ -109,6 +165,11 @@ pub struct LayerSettings {
 }
 
 impl LayerSettings {
+    /// Whether all that comes before its feed-forward part is as in `other`.
+    pub fn attends_as(&self, other: &Self) -> bool {
+        (&self.engram, &self.attention) == (&other.engram, &other.attention)
+    }
+
     /// What it does by token id, as a verb, if it needs more than the residual stream.
     pub fn use_of_token_ids(&self) -> Option<&'static str> {
         let routes_by_id = matches!(&self.feed_forward, FeedForward::Experts(moe) if moe.hashed || moe.image_token.is_some());
@@ -147,6 +208,11 @@ impl ModelSettings {
     /// Whether the residual stream carries [a late `pre`](crate::blocks::late_hyper).
     pub fn has_late_streams(&self) -> bool {
         self.hyper_connections.as_ref().is_some_and(|hyper| hyper.is_late)
+    }
+
+    /// The stages of a layer that together hold what it hands to the next.
+    pub fn stream_stages(&self) -> &'static [&'static str] {
+        if self.has_late_streams() { &["out", "out_pre"] } else { &["out"] }
     }
 
     /// The [`Attention::sources`] of the main layers from `first` on.

@@ -14,9 +14,10 @@ use super::output::Answer;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   dsconform diff before.safetensors after.safetensors
-  dsconform diff ./model ./model-fp8")]
+  dsconform diff ./model ./model-fp8
+  dsconform diff ./model model-Q4_K_M.gguf")]
 pub struct Diff {
-    /// A trace or a dump, or a checkpoint's folder or hub id
+    /// A trace or a dump, or a checkpoint's folder, GGUF file or hub id
     first: String,
     /// Another of the same kind
     second: String,
@@ -24,13 +25,14 @@ pub struct Diff {
     dump: DumpFlags,
 }
 
-/// A folder is a dump unless it has a config. A file is a trace, unless it lies beside a config and holds no tokens.
+/// A folder is a dump unless it has a config or a GGUF. A file is a trace, unless it lies beside a config and holds no tokens.
 /// A broken file then gets a trace's error.
 fn is_trace(source: &str) -> bool {
     let path = Path::new(source);
     let has_ending = |ending: &str| path.extension().is_some_and(|extension| extension == ending);
     match path.metadata() {
-        Ok(metadata) if metadata.is_dir() => !Checkpoint::has_config(path),
+        Ok(_) if Checkpoint::is_at(path) => false,
+        Ok(metadata) if metadata.is_dir() => true,
         Ok(_) if has_ending("json") => false,
         Ok(_) => !path.with_file_name("config.json").is_file() || TraceFile::open(path).is_ok(),
         Err(_) => has_ending("safetensors"),

@@ -67,7 +67,7 @@ impl Inputs {
         let folder = folder_of(output).canonicalize().unwrap_or_default();
         let is_in_hub_cache = |own: &&Path| own.file_name().is_some_and(|name| starts_with(name, "models--"));
         let checkpoint =
-            folder.ancestors().find(is_in_hub_cache).or(Checkpoint::has_config(&folder).then_some(&*folder));
+            folder.ancestors().find(is_in_hub_cache).or(Checkpoint::is_at(&folder).then_some(&*folder));
         self.and(checkpoint).spare(output, |entry| {
             let is_trace =
                 TraceFile::open(entry).is_ok_and(|file| file.trace.metadata.contains_key("format"));
@@ -99,7 +99,7 @@ fn joins_checkpoint(folder: &Path, name: &OsStr) -> bool {
     let name = name.to_string_lossy();
     let is_settings =
         name.ends_with("config.json") || name == "params.json" || name.starts_with("tokenizer.");
-    let is_model = || Checkpoint::has_config(folder) && Checkpoint::open(&folder.to_string_lossy()).is_ok();
+    let is_model = || Checkpoint::is_at(folder) && Checkpoint::open(&folder.to_string_lossy()).is_ok();
     (is_settings || is_usual_shard(&name) || (name.ends_with(".safetensors") && takes_any())) && is_model()
 }
 

@@ -13,7 +13,7 @@ use super::output::{Answer, show_progress};
   dsconform inspect models/DeepSeek-V3 --scan
   dsconform inspect deepseek-ai/DeepSeek-V3@main --json")]
 pub struct Inspect {
-    /// A checkpoint's folder, one of its safetensors files, a hub id, or a config alone
+    /// A checkpoint's folder, one of its safetensors files, a GGUF file, a hub id, or a config alone
     #[arg(value_name = "CHECKPOINT|CONFIG")]
     source: String,
     /// Read every value too: NaN, infinity, zeroed data, bad scales, expert ids, lost precision, fp16 overflow

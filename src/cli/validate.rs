@@ -18,9 +18,9 @@ use super::results::ReportFlag;
   dsconform validate ./model-fp8 --golden bf16.safetensors --quantized
   dsconform validate ./model --golden engine.safetensors --layers 8..16")]
 pub struct Validate {
-    /// A folder or a hub id
+    /// A folder, a GGUF file or a hub id
     checkpoint: String,
-    /// A trace, a folder of dumped tensors, or saved responses with log-probabilities
+    /// A trace, a folder of dumped tensors, saved responses with log-probabilities, or llama-perplexity's logits
     #[arg(long, value_name = "TRACE")]
     golden: PathBuf,
     /// The engine's conventions, such as transformers or vllm [default: the trace's engine]
@@ -32,13 +32,16 @@ pub struct Validate {
     /// The checkpoint is a quantised copy of the traced one: allow what its formats should cost
     #[arg(long, alias = "quantised")]
     quantized: bool,
+    /// The quantiser moved scales between weights, as AWQ does [default: what the checkpoint says]
+    #[arg(long, requires = "quantized")]
+    moved_scales: bool,
     /// Fail if the mean KL divergence from the trace's next-token distributions is larger
     #[arg(long, value_name = "NATS", value_parser = nats)]
     max_kl: Option<f64>,
     /// Fail if a smaller fraction of the tokens has the trace's likeliest successor
     #[arg(long, value_name = "FRACTION", value_parser = fraction)]
     min_top_1: Option<f64>,
-    /// The weights were changed on purpose, as by AWQ or training: do not hold them to the golden's sketches
+    /// The weights were changed on purpose, as by training: do not hold them to the golden's sketches
     #[arg(long)]
     no_sketches: bool,
     /// The engine rounded the inputs of quantised matrices to FP8
@@ -94,6 +97,7 @@ impl Validate {
             fp8_activations,
             fp8_cache,
             cache_dtype,
+            moved_scales: self.moved_scales,
             skips_diagnosis: no_diagnosis,
             skips_sketches: self.no_sketches,
             skips_hashes: !is_stored,

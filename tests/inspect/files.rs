@@ -139,24 +139,19 @@ fn a_cache_scale_must_keep_the_latent_within_fp8() {
 #[test]
 fn other_quantisations_and_files_are_refused_by_name() {
     let model = v3(WeightFormat::BF16);
-    model.remove(EXPERT);
-    model.add(&EXPERT.replace("weight", "qweight"), Tensor::zeros(DType::I32, &[8, 7]));
-    model.inspect(&[]).refuses(&["AWQ or GPTQ"]);
-    model.edit_json("config.json", |config| config["quantization_config"] = json!({"quant_method": "awq"}));
-    model.inspect(&[]).refuses(&["config.json", "`awq`"]);
-    inspect(model.0.path(), &["config.json"], &[]).warns(&["`awq`"]);
+    model.add(&EXPERT.replace("weight", "trellis"), Tensor::zeros(DType::I16, &[8, 7]));
+    model.inspect(&[]).refuses(&["EXL3"]);
+    model.edit_json("config.json", |config| config["quantization_config"] = json!({"quant_method": "hqq"}));
+    model.inspect(&[]).refuses(&["config.json", "`hqq`"]);
+    inspect(model.0.path(), &["config.json"], &[]).warns(&["`hqq`"]);
 
     let model = Model::with(Family::V2, &WriteOptions { naming: Naming::Native, ..Default::default() });
     let mut name = "model.safetensors";
-    for (new, cause) in
-        [("model0-mp8.safetensors", "tensor-parallel"), ("pytorch_model.bin", "pickles"), ("q4.gguf", "GGUF")]
-    {
+    for (new, cause) in [("model0-mp8.safetensors", "tensor-parallel"), ("pytorch_model.bin", "pickles")] {
         fs::rename(model.path(name), model.path(new)).unwrap();
         model.inspect(&[]).refuses(&[new, cause]);
         name = new;
     }
     fs::remove_file(model.path("config.json")).unwrap();
-    model.inspect(&[]).refuses(&[name, "GGUF"]);
-    fs::remove_file(model.path(name)).unwrap();
     model.inspect(&[]).refuses(&["no config.json"]);
 }

@@ -230,6 +230,22 @@ fn headers_come_by_range_and_shards_only_for_their_values() {
 }
 
 #[test]
+fn a_gguf_is_named_by_its_file_and_its_headers_come_by_range() {
+    const SOURCE: &str = "org/tiny/q-00001-of-00002.gguf";
+    let hub = Hub::new(Quirk::None);
+    let mut file = crate::gguf::parsed("v3");
+    file.metadata
+        .insert("general.description".to_owned(), json!("longer than the first read ".repeat(10_000)));
+    file.write(&hub.model.path("q"), 2).unwrap();
+    hub.inspect(&[SOURCE]).passes_cleanly();
+    assert!(!repository(hub.home.path()).join("blobs").exists());
+    hub.inspect(&[SOURCE, "--scan"]).passes_cleanly();
+    assert_eq!(hub.cached_files(), ["q-00001-of-00002.gguf", "q-00002-of-00002.gguf"]);
+    inspect(hub.home.path(), &[SOURCE, "--scan"], &[]).passes_cleanly();
+    hub.inspect(&["org/tiny/other.gguf"]).refuses(&["with that file"]);
+}
+
+#[test]
 fn revisions_work_and_so_does_a_server_without_ranges() {
     let hub = Hub::new(Quirk::IgnoresRanges);
     hub.inspect(&["org/tiny@refs/pr/1"]).passes_cleanly();

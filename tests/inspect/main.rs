@@ -2,7 +2,12 @@
 
 mod contradictions;
 mod files;
+mod gguf;
+mod gguf_files;
+mod gguf_traps;
 mod hub;
+mod integers;
+mod llama_cpp;
 mod values;
 mod zeros;
 
@@ -76,20 +81,29 @@ impl Model {
         inspect(self.0.path(), &[&["."], options].concat(), &[])
     }
 
+    fn run(&self, arguments: &[&str]) -> Run {
+        run(self.0.path(), arguments, &[("XDG_CACHE_HOME", self.path("cache").to_str().unwrap())])
+    }
+
     fn record(&self) -> Run {
-        let cache = self.path("cache");
-        let variables = [("XDG_CACHE_HOME", cache.to_str().unwrap())];
-        run(self.0.path(), &["record", ".", "--tokens", "1,2", "-o", "golden"], &variables)
+        self.run(&["record", ".", "--tokens", "1,2", "-o", "golden"])
+    }
+
+    /// Records enough tokens for the test of drift.
+    fn record_longer(&self) {
+        assert_eq!(
+            self.run(&["record", ".", "--tokens", "3,1,4,15,9,2,6,5,13,8,7,12", "-o", "golden"]).code,
+            0
+        );
     }
 
     /// Needs the golden that [`Self::record`] wrote while the checkpoint was sound.
     #[track_caller]
     fn fails_everywhere(&self, words: &[&str]) {
-        let cache = self.path("cache");
         for arguments in
             [&["inspect", ".", "--scan"][..], &["diff", ".", "."], &["validate", ".", "--golden", "golden"]]
         {
-            let run = run(self.0.path(), arguments, &[("XDG_CACHE_HOME", cache.to_str().unwrap())]);
+            let run = self.run(arguments);
             run.expect(1, &run.json["problems"][0]["message"], words);
         }
         self.record().refuses(words);
@@ -136,6 +150,20 @@ impl Run {
     fn fails(&self, words: &[&str]) {
         self.expect(1, &self.json["problems"][0]["message"], words);
         assert!(self.json["problems"][1].is_null(), "{:#}", self.json["problems"]);
+    }
+
+    #[track_caller]
+    fn passes(&self) {
+        assert!(self.code == 0, "{:#}", self.json);
+    }
+
+    /// Expects a problem with these `words`, among any others.
+    #[track_caller]
+    fn finds(&self, words: &[&str]) {
+        let messages =
+            self.json["problems"].as_array().into_iter().flatten().map(|problem| &problem["message"]);
+        let is_it = |message: &&Value| words.iter().all(|word| message.as_str().unwrap().contains(word));
+        self.expect(1, messages.clone().find(is_it).unwrap_or(&Value::Null), words);
     }
 
     #[track_caller]

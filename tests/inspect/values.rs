@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::Model;
 
-const FP8: WeightFormat = WeightFormat::Fp8 { block: [4, 16], power_of_two: false };
+const FP8: WeightFormat = WeightFormat::fp8([4, 16], false);
 
 /// A V4 checkpoint whose tensor `name` has `value` as its last element.
 fn with_value(format: WeightFormat, name: &str, value: f64) -> Model {

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use dsconform_checkpoint::{Checkpoint, Module, WeightFormat};
+use dsconform_checkpoint::{Checkpoint, Derivation, Module};
 use dsconform_golden::TraceFile;
-use dsconform_reference::stage::{Kind, LOG_PROBABILITIES};
+use dsconform_reference::stage::{Block, Kind, LOG_PROBABILITIES, Part, Stage};
 use dsconform_reference::{FeedForward, ModelSettings};
 use dsconform_reports::{Explanation, UnreachedExperts, ValidateReport, Verdict};
 
@@ -26,12 +26,22 @@ const WEIGHTS_FILE: &str = "weights.json";
 /// Judges each stage of the trace, dump or responses at `golden` against the checkpoint at `source`.
 pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Job) -> Result<ValidateReport> {
     let checkpoint = Checkpoint::open(source)?;
-    let file = TraceFile::import(golden, &options.import, &CheckpointVocabulary::of(Some(&checkpoint)))?;
-    let in_trace = || file.trace.name.clone();
+    let mut file = TraceFile::import(golden, &options.import, &CheckpointVocabulary::of(Some(&checkpoint)))?;
+    let trace_name = file.trace.name.clone();
+    let in_trace = || trace_name.clone();
     let mut notes = file.trace.notes();
     let engine = Engine::of(&file, options, &mut notes).with_context(in_trace)?;
     let stored_settings = checkpoint.config().settings(Some(engine.profile))?;
     let weights = checkpoint.weights(&stored_settings);
+    let derivation = match options.quantized {
+        false => Derivation::Converted,
+        true if options.moved_scales || weights.has_moved_scales() => Derivation::MovedScales,
+        true => Derivation::Quantized,
+    };
+    if derivation == Derivation::MovedScales {
+        file.stages.retain(|name, _| Stage::parse(name).is_none_or(|stage| !has_channel_scales(stage)));
+        notes.push(MOVED_SCALES_NOTE.to_owned());
+    }
     let stored = StoredModel::new(&stored_settings, &weights);
     let driver = stored.driver(&file, &engine, options.layers).with_context(in_trace)?;
     let Driver { settings, layers, .. } = &driver;
@@ -47,7 +57,7 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
         false => weights.file_fingerprints(&job.state_folder.with_file_name("hashes"))?,
     };
     let folder = job.folder(&[&checkpoint_folder(source), file.path()], (source, options));
-    let check = WeightCheck { weights: &weights, watched: &stored.watched, file: &file, options };
+    let check = WeightCheck { weights: &weights, watched: &stored.watched, file: &file, options, derivation };
     let (progress, weight_findings) = run(&driver, &engine, &check, job, &folder, &mut notes)
         .with_context(|| format!("validating {}", in_trace()))?;
     let (stages, skipped) = driver.conclude(progress.stages);
@@ -100,12 +110,14 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     report.add_findings(problems, gaps);
 
     if report.verdict == Verdict::Fail {
-        let is_quantized = stored
-            .formats(&driver.steps)?
-            .iter()
-            .any(|(_, format)| !matches!(format, WeightFormat::Plain(_)));
+        let is_quantized = stored.formats(&driver.steps)?.iter().any(|(_, format)| format.is_quantized());
         if is_quantized && !engine.declares_quantization() {
             notes.push(QUANTIZATION_HINT.to_owned());
+        }
+        let starts_at_norm =
+            report.first_divergence.as_ref().is_some_and(|stage| Kind::of(stage) == Kind::SublayerInput);
+        if derivation == Derivation::Quantized && starts_at_norm {
+            notes.push(MOVED_SCALES_HINT.to_owned());
         }
         let is_whole = layers.len() == settings.layers.len();
         if let Some(traced) =
@@ -143,6 +155,7 @@ fn subject(
     // The engine and the trace show the effect of `profile` and `import`. Only a whole run has `limits`.
     let ValidateOptions {
         quantized,
+        moved_scales,
         fp8_activations,
         fp8_cache,
         cache_dtype,
@@ -154,10 +167,18 @@ fn subject(
         layers: _,
         skips_diagnosis: _,
     } = options;
-    let options = (quantized, fp8_activations, fp8_cache, cache_dtype, skips_sketches);
+    let options = (quantized, moved_scales, fp8_activations, fp8_cache, cache_dtype, skips_sketches);
     let engine = (engine.profile.name, engine.dtype.short_name());
     let trace = (!skips_hashes).then(|| trace_fingerprint(file)).transpose()?;
     fingerprint(&(env!("CARGO_PKG_VERSION"), settings, engine, options, trace))
+}
+
+/// Whether a stage may lie between a weight that has given up a scale and those that have taken it.
+fn has_channel_scales(stage: Stage) -> bool {
+    let is_kept = matches!(stage.kind, Kind::Stream | Kind::SublayerOutput | Kind::Ids);
+    matches!(stage.part, Part::Attention | Part::FeedForward)
+        && !is_kept
+        && !matches!(stage.block, Block::Router | Block::HyperConnections)
 }
 
 fn runs_freely(options: &ValidateOptions) -> bool {
@@ -184,6 +205,11 @@ fn checkpoint_name(source: &str) -> String {
 const LOG_PROBABILITIES_HINT: &str = "Log-probabilities alone cannot show a small fault, or say where one is. \
     `dsconform-capture` records each layer and the router's ids.";
 
+const MOVED_SCALES_NOTE: &str = "The quantiser moved scales between neighbouring weights, which changes the values within \
+    a sublayer. Only each sublayer's output and its top-k selections are judged.";
+
+const MOVED_SCALES_HINT: &str = "If the quantiser moved scales from the norms into the matrices, as AWQ and SmoothQuant do, add --moved-scales.";
+
 const QUANTIZATION_HINT: &str =
     "The checkpoint is quantised. If the trace is of the unquantised model, add --quantized.";
 
@@ -199,7 +225,7 @@ fn run(
     // State that cannot be read is only work lost.
     let mut walk =
         Walk::load(&folder.path(STATE_FILE)).or_else(|_| driver.new_walk(runs_freely(check.options)))?;
-    walk.free.iter_mut().for_each(|free| free.has_quantized_activations = engine.activations.is_some());
+    walk.free.iter_mut().for_each(|free| free.has_quantized_activations = engine.rounds_inputs());
     let mut findings = WeightFindings::load(&folder.path(WEIGHTS_FILE));
     let (done, remaining) = driver.steps.split_at(walk.progress.steps_done.min(driver.steps.len()));
     if let Some(layer) = done.iter().rev().find_map(Step::layer) {

@@ -1,4 +1,4 @@
-//! The quantisation error of each column of an FP4 matrix, kept while the replicas of one layer ask for it.
+//! The quantisation error of each column of a matrix in FP4 or integers, kept while the replicas of one layer ask for it.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};

@@ -1,6 +1,5 @@
 //! What a user asked about and no stage judged. A result with such a gap is inconclusive at best.
 
-use dsconform_reference::Attention;
 use dsconform_reference::stage::{Kind, Owner, Part, Stage};
 use dsconform_reports::{SkippedStage, StageResult, ValidateReport};
 
@@ -45,23 +44,10 @@ pub(crate) fn gaps(driver: &Driver, report: &ValidateReport, is_whole: bool) -> 
 
 /// FP4 moves a value by a tenth of its size, and a budget that allows for that lets even a wrong mask pass.
 fn hidden_by_rounding(driver: &Driver) -> Option<String> {
-    let needed = driver.layers.clone().flat_map(|layer| {
-        let Attention::Compressed(attention) = &driver.settings.layers[layer].attention else {
-            return Vec::new();
-        };
-        let Some(shared) = attention.sharing.as_ref().filter(|shared| shared.quantizer.is_some()) else {
-            return Vec::new();
-        };
-        let mut stages = vec![format!("layers.{}.attn.shared_entries", shared.source)];
-        if attention.indexer.as_ref().is_some_and(|indexer| indexer.quantizer.is_some()) {
-            stages.extend([
-                format!("layers.{}.indexer.shared_keys", shared.source),
-                format!("layers.{layer}.indexer.queries"),
-            ]);
-        }
-        stages
-    });
-    let missing = needed.into_iter().find(|name| !driver.stages.has(name))?;
+    let needed =
+        driver.layers.clone().flat_map(|layer| driver.settings.layers[layer].attention.fp4_stages(layer));
+    let missing =
+        needed.map(|(layer, leaf)| format!("layers.{layer}.{leaf}")).find(|name| !driver.stages.has(name))?;
     Some(format!(
         "The model's FP4 rounding could hide almost any fault in attention, unless the trace holds the rounded values. \
          It lacks `{missing}`."

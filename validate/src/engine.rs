@@ -1,12 +1,12 @@
 //! The engine behind a trace: its profile, its precision, and what it quantised.
 
 use anyhow::{Context, Result, bail};
-use dsconform_checkpoint::WeightFormat;
+use dsconform_checkpoint::{Activations, WeightFormat};
 use dsconform_golden::TraceFile;
 use dsconform_judge::Precision;
 use dsconform_reference::profile::{GENERIC, PROFILES, Profile, UNROUNDED};
 use dsconform_reference::stage::{Kind, Stage, TOP_LOG_PROBABILITIES};
-use dsconform_reference::{Attention, AttentionKind, Family, ModelSettings, NumberFormat, Role};
+use dsconform_reference::{AttentionKind, Family, ModelSettings, NumberFormat, Role};
 use dsconform_tensor::{DType, FloatFormat, Quantizer, ScaleRule};
 
 use crate::ValidateOptions;
@@ -83,6 +83,7 @@ impl Engine {
         };
         let dtype = match stated("dtype") {
             Some(_) => file.trace.dtype()?,
+            None if profile.runs_on_ggml => DType::F32,
             None => inferred_dtype(file).inspect(|dtype| {
                 notes.push(format!(
                     "The trace states no `dtype`, so {} is assumed; --dtype says otherwise.",
@@ -107,7 +108,7 @@ impl Engine {
             NumberFormat::Mxfp4 => Some(WeightFormat::Mxfp4),
             NumberFormat::Nvfp4 => Some(WeightFormat::NVFP4),
         };
-        let cache = match options.cache_dtype.as_deref().or(stated("cache_dtype")) {
+        let cache = match options.cache_dtype.as_deref().or(stated("cache_dtype")).or(profile.usual_cache) {
             Some(name) => Cache::named(name).with_context(|| {
                 format!("`cache_dtype` is `{name}`; write a 16-bit type, fp8, fp8_per_tensor, fp8_e5m2, mxfp4, nvfp4 or none")
             })?,
@@ -117,18 +118,6 @@ impl Engine {
             matches!(cache, Cache::Grouped(_) | Cache::Cast(FloatFormat::E4M3 | FloatFormat::E5M2));
         let cache = if options.fp8_cache && !is_8_bit { Cache::Grouped(NumberFormat::E4m3) } else { cache };
         Ok(Self { profile, dtype, quantized_copy: options.quantized, activations, cache })
-    }
-
-    /// How it rounds its KV cache, if `fp8` is what DeepSeek's code does for e4m3.
-    fn cache_quantizer(&self, fp8: Quantizer) -> Option<Quantizer> {
-        match self.cache {
-            Cache::Exact | Cache::Cast(_) => None,
-            Cache::Grouped(NumberFormat::Mxfp4) => Some(Quantizer::fp4()),
-            Cache::Grouped(NumberFormat::Nvfp4) => {
-                Some(Quantizer { group: 16, scale_rule: ScaleRule::Quotient, ..Quantizer::fp4() })
-            }
-            Cache::Grouped(_) => Some(fp8),
-        }
     }
 
     /// The format of its activations, at best float32.
@@ -150,19 +139,15 @@ impl Engine {
     /// The model that this engine computes.
     pub(crate) fn adapt(&self, settings: &ModelSettings) -> ModelSettings {
         let mut adapted = self.profile.adapt(settings, self.dtype);
-        for layer in adapted.all_layers_mut().filter(|_| matches!(self.cache, Cache::Grouped(_))) {
-            match &mut layer.attention {
-                Attention::Latent(mla) => {
-                    mla.cache_quantizer = self.cache_quantizer(Quantizer::fp8(128, ScaleRule::Reciprocal))
+        if let Cache::Grouped(format) = self.cache {
+            let quantizer = |fp8| match format {
+                NumberFormat::Mxfp4 => Quantizer::fp4(),
+                NumberFormat::Nvfp4 => {
+                    Quantizer { group: 16, scale_rule: ScaleRule::Quotient, ..Quantizer::fp4() }
                 }
-                Attention::Compressed(v4) => {
-                    v4.cache_quantizer = self.cache_quantizer(Quantizer::fp8(64, ScaleRule::PowerOfTwo));
-                    if let Some(shared) = &mut v4.sharing {
-                        shared.quantizer = shared.quantizer.or(v4.cache_quantizer);
-                    }
-                }
-                Attention::MultiHead(_) => {}
-            }
+                _ => fp8,
+            };
+            adapted.all_layers_mut().for_each(|layer| layer.attention.quantize_cache(quantizer));
         }
         adapted
     }
@@ -172,24 +157,31 @@ impl Engine {
         self.quantized_copy || self.activations.is_some()
     }
 
+    /// Whether it is known to have rounded the inputs of some GEMMs further than to its own type.
+    pub(crate) fn rounds_inputs(&self) -> bool {
+        self.activations.is_some() || self.profile.runs_on_ggml
+    }
+
     /// How far a weight that is stored in `format`, and its input, were from what the checkpoint gives exactly.
     pub(crate) fn format_error(&self, format: WeightFormat, role: Role) -> FormatError {
         let own_rounding = WeightFormat::Plain(self.dtype).relative_error();
-        let (on_loading, activations) = match format {
+        let on_loading = match format {
             WeightFormat::Plain(dtype) if !dtype.is_float() => return FormatError::default(),
             // Published checkpoints keep in float32 what engines keep so.
-            WeightFormat::Plain(_) if role == Role::Wide || format.relative_error() >= own_rounding => {
-                (0.0, None)
-            }
-            WeightFormat::Plain(_) => (own_rounding, None),
-            _ => (
-                own_rounding,
-                self.activations.or(format.activation_format().filter(|_| self.quantized_copy)),
-            ),
+            WeightFormat::Plain(_) if role == Role::Wide || format.relative_error() >= own_rounding => 0.0,
+            _ => own_rounding,
+        };
+        let declared = self
+            .activations
+            .filter(|_| format.is_quantized())
+            .map(|own| Activations::Float(own.relative_error()));
+        let usual = match self.profile.runs_on_ggml {
+            true => format.activations_in_ggml(),
+            false => format.activations().filter(|_| self.quantized_copy),
         };
         FormatError {
             weight: on_loading.hypot(if self.quantized_copy { format.relative_error() } else { 0.0 }),
-            input: activations.map_or(0.0, WeightFormat::relative_error),
+            input: declared.or(usual),
             columns: None,
         }
     }

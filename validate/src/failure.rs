@@ -172,10 +172,7 @@ fn correct_steps(driver: &Driver) -> Result<Vec<CorrectStep>> {
 
 fn have_same_settings(step: &Step, a: &ModelSettings, b: &ModelSettings) -> bool {
     let in_step = match *step {
-        Step::Attention(layer) => {
-            let [a, b] = [a, b].map(|model| (&model.layers[layer].engram, &model.layers[layer].attention));
-            a == b
-        }
+        Step::Attention(layer) => a.layers[layer].attends_as(&b.layers[layer]),
         Step::FeedForward(layer) => a.layers[layer].feed_forward == b.layers[layer].feed_forward,
         Step::Predict(_) => a.prediction_layers == b.prediction_layers,
         Step::Embed | Step::Head(_) => true,

@@ -186,7 +186,7 @@ impl<'a> Forward<'a> {
                     .map_err(|error| Error::Msg(format!("{error:#}")))
             };
             let filler = filler_of(layer)?;
-            let source = self.model.settings.layers[layer].attention.sharing().map(|shared| shared.source);
+            let source = self.model.settings.layers[layer].attention.cache_source();
             let of_source = source.filter(|&source| source != layer).map(filler_of).transpose()?;
             let noise =
                 noise.map(|seed| Generator::new(seed, &format!("cache of layer {layer} for {tokens:?}")));

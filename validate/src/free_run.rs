@@ -80,7 +80,7 @@ impl FreeRun {
         let copy = copy.values.into_inner();
         let format_error = |name: &str| match (driver.format_error)(name) {
             error if self.has_quantized_activations => error,
-            error => FormatError { input: 0.0, ..error },
+            error => FormatError { input: None, ..error },
         };
         let mut explained: BTreeMap<String, Vec<Vec<f64>>> = BTreeMap::new();
         for (seed, stream) in (0..).zip(&mut self.steered[1..]) {

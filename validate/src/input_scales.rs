@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use dsconform_checkpoint::{CheckpointWeights, InputScale, WeightFormat};
+use dsconform_checkpoint::{Calibrated, CheckpointWeights, InputScale, WeightFormat};
 use dsconform_reference::blocks::swiglu::gated;
 use dsconform_reference::math::{tensor, values};
 use dsconform_reference::{FeedForward, Linear, ModelSettings, Probe, Result, Tensor, Weights};
@@ -135,7 +135,7 @@ impl<'a> WatchedWeights<'a> {
         }
         let misfit = |(name, scale): (&&String, &InputScale)| {
             let Inputs { sample, largest } = &inputs[*name];
-            let codes = if scale.is_nvfp4 { Codes::Nvfp4 } else { Codes::Fp8 };
+            let codes = if scale.format == Calibrated::Nvfp4 { Codes::Nvfp4 } else { Codes::Fp8 };
             let is_clipped = |row: &Vec<f64>| amax(row) > codes.range(scale.value);
             let clipping =
                 |row: &Vec<f64>| if is_clipped(row) { codes.excess(row, scale.value) } else { 0.0 };

@@ -62,7 +62,9 @@ impl<'a> Job<'a> {
 }
 
 fn is_model_file(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension == "safetensors" || extension == "json")
+    path.extension().is_some_and(|extension| {
+        ["safetensors", "json", "gguf", "yaml"].iter().any(|own| extension.eq_ignore_ascii_case(own))
+    })
 }
 
 fn stamp(path: &Path) -> (PathBuf, Option<(u64, Option<SystemTime>)>) {

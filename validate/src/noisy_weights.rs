@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use dsconform_reference::math::map;
+use dsconform_checkpoint::Activations;
+use dsconform_reference::math::{map, tensor, values};
 use dsconform_reference::{Linear, Result, Tensor, Weights};
 use dsconform_tensor::Generator;
 
@@ -12,10 +13,36 @@ use dsconform_tensor::Generator;
 pub(crate) struct FormatError {
     /// Of each element of a weight.
     pub(crate) weight: f64,
-    /// Of each element of the input that a matrix is applied to.
-    pub(crate) input: f64,
+    /// How the input that a matrix is applied to is rounded.
+    pub(crate) input: Option<Activations>,
     /// Of the elements of each column, if some have more than `weight`.
     pub(crate) columns: Option<Arc<[f64]>>,
+}
+
+impl FormatError {
+    /// Of each term of a GEMM, for inputs without outliers.
+    pub(crate) fn of_terms(&self) -> f64 {
+        self.weight.hypot(match self.input {
+            None => 0.0,
+            Some(Activations::Float(error)) => error,
+            // The largest of a group is about 3σ.
+            Some(Activations::Int8(_)) => 3.0 / INT8_TOP / 12f64.sqrt(),
+        })
+    }
+}
+
+const INT8_TOP: f64 = 127.0;
+
+/// An outlier takes its group's small values to zero, which no independent noise would do. So this really rounds, under a
+/// step that is a little larger at random.
+fn round_to_int8(x: &Tensor, group: usize, generator: &mut Generator) -> Result<Tensor> {
+    let mut all = values(x)?;
+    for run in all.chunks_mut(x.dim(1)?).flat_map(|row| row.chunks_mut(group)) {
+        let step = run.iter().fold(0.0, |top, value| value.abs().max(top)) / INT8_TOP
+            * (1.0 + generator.uniform() / 8.0);
+        run.iter_mut().filter(|_| step > 0.0).for_each(|value| *value = (*value / step).round() * step);
+    }
+    tensor(all, x.dims2()?)
 }
 
 /// The weights with errors of the size that `format_error` gives each name.
@@ -41,7 +68,7 @@ impl Weights for NoisyWeights<'_> {
     fn linear(&self, name: &str) -> Result<Arc<dyn Linear + '_>> {
         let matrix = self.weights.linear(name)?;
         let format_error = (self.format_error)(name);
-        if format_error.weight == 0.0 && format_error.input == 0.0 {
+        if format_error.weight == 0.0 && format_error.input.is_none() {
             return Ok(matrix);
         }
         let fixed = Generator::new(self.seed, name);
@@ -63,18 +90,23 @@ impl Linear for NoisyMatrix<'_> {
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
         let mut fixed = self.fixed.clone();
         let mut fresh = self.fresh.lock().unwrap_or_else(PoisonError::into_inner);
-        let FormatError { weight, columns, .. } = &self.format_error;
+        let FormatError { weight, columns, input } = &self.format_error;
         let error = |column: usize| columns.as_ref().map_or(*weight, |errors| weight.max(errors[column]));
         let columns = Vec::from_iter((0..x.dim(1)?).map(|column| factor(&mut fixed, error(column))));
         let mut columns = columns.iter().cycle();
-        self.matrix.apply(&map(x, |value| {
-            value * columns.next().unwrap_or(&1.0) * factor(&mut fresh, self.format_error.input)
+        let (x, input_error) = match *input {
+            Some(Activations::Int8(group)) => (round_to_int8(x, group, &mut fresh)?, 0.0),
+            Some(Activations::Float(error)) => (x.clone(), error),
+            None => (x.clone(), 0.0),
+        };
+        self.matrix.apply(&map(&x, |value| {
+            value * columns.next().unwrap_or(&1.0) * factor(&mut fresh, input_error)
         })?)
     }
 
     fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
         let mut generator = Generator::new(self.fixed.clone().word() ^ rows.start as u64, "rows");
-        let error = self.format_error.weight.hypot(self.format_error.input);
+        let error = self.format_error.of_terms();
         map(&self.matrix.rows(rows)?, |value| value * factor(&mut generator, error))
     }
 }

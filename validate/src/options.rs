@@ -19,6 +19,8 @@ pub struct ValidateOptions {
     pub layers: LayerRange,
     /// The checkpoint is a quantised copy of the one that was traced.
     pub quantized: bool,
+    /// Its quantiser moved scales between neighbouring weights, though the checkpoint does not say so.
+    pub moved_scales: bool,
     /// The engine rounded the inputs of quantised GEMMs to FP8, though the trace does not say so.
     pub fp8_activations: bool,
     /// The same for its KV cache.

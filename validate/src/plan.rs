@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use anyhow::{Result, bail};
-use dsconform_reference::blocks::late_hyper::LateStreams;
 use dsconform_reference::blocks::mla::Form;
 use dsconform_reference::{Model, ModelSettings, Tensor};
 
@@ -50,8 +49,11 @@ pub(crate) fn check_start(settings: &ModelSettings, stages: &Stages, layers: &Ra
 
 /// The stages that hold the stream ahead of `layer`. The first layer needs none.
 fn recorded_input(settings: &ModelSettings, layer: usize) -> Vec<String> {
-    let leaves: &[&str] = if settings.has_late_streams() { &["out", "out_pre"] } else { &["out"] };
-    leaves.iter().filter_map(|leaf| Some(format!("layers.{}.{leaf}", layer.checked_sub(1)?))).collect()
+    settings
+        .stream_stages()
+        .iter()
+        .filter_map(|leaf| Some(format!("layers.{}.{leaf}", layer.checked_sub(1)?)))
+        .collect()
 }
 
 /// The first of those that the trace lacks.
@@ -67,11 +69,12 @@ pub(crate) fn stream_before(
     tokens: Range<usize>,
 ) -> Result<Option<Tensor>> {
     let read = |name: &str| stages.read(name, tokens.clone());
-    Ok(match &recorded_input(model.settings, layer)[..] {
-        [streams, pre] => Some(LateStreams { streams: read(streams)?, pre: read(pre)? }.pack()?),
-        [stream] => Some(read(stream)?),
-        _ if stages.tokens.has_ids => None,
-        _ => Some(model.to_stream(read("embed")?)?),
+    let recorded =
+        recorded_input(model.settings, layer).iter().map(|name| read(name)).collect::<Result<Vec<_>>>()?;
+    Ok(match recorded[..] {
+        [] if stages.tokens.has_ids => None,
+        [] => Some(model.to_stream(read("embed")?)?),
+        _ => Some(model.joined_stream(&recorded)?),
     })
 }
 

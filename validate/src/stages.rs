@@ -9,7 +9,7 @@ use dsconform_judge::{Evidence, Observation};
 use dsconform_reference::blocks::rope::Layout;
 use dsconform_reference::math::{tensor, values, widen};
 use dsconform_reference::stage::{Block, Kind, Owner, Stage};
-use dsconform_reference::{Attention, ModelSettings, Tensor};
+use dsconform_reference::{ModelSettings, Tensor};
 use dsconform_reports::{SkippedStage, StageResult};
 
 use crate::ranks::rank_facts;
@@ -198,14 +198,7 @@ impl<'a> Stages<'a> {
         let (&Step::Attention(layer), (Owner::Layer(source), leaf)) = (step, Owner::split(name)) else {
             return false;
         };
-        let Attention::Compressed(attention) = &self.settings.layers[layer].attention else { return false };
-        attention.sharing.as_ref().is_some_and(|shared| match leaf {
-            "attn.shared_entries" | "indexer.shared_keys" => source == shared.source,
-            "indexer.queries" => {
-                shared.candidates.as_ref().is_some_and(|candidates| source == candidates.source)
-            }
-            _ => false,
-        })
+        self.settings.layers[layer].attention.borrowed_stages().contains(&(source, leaf))
     }
 
     /// The stages whose names are `wanted`, for `tokens`.

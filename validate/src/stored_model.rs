@@ -48,11 +48,15 @@ impl<'a> StoredModel<'a> {
         let mut driver = Driver::new(file, engine, self.settings, &self.watched, layers)?;
         // A weight that cannot be read fails when it is used, with a better message.
         let format_error = move |name: &str| match (self.weights.format_of(name), self.roles.get(name)) {
-            (Ok(format), Some(&role)) => engine.format_error(format, role),
+            (Ok(format), Some(&role)) => match engine.format_error(format, role) {
+                // These are only looked up.
+                error if name == "embed" || role == Role::Table => FormatError { input: None, ..error },
+                error => error,
+            },
             _ => FormatError::default(),
         };
         let errors = self.formats(&driver.steps)?.into_iter().map(|(name, _)| format_error(name));
-        let coarsest = errors.map(|error| error.weight.hypot(error.input)).fold(0.0, f64::max);
+        let coarsest = errors.map(|error| error.of_terms()).fold(0.0, f64::max);
         driver.precision.quantization = engine.declares_quantization().then_some(coarsest);
         driver.format_error = Arc::new(move |name| FormatError {
             columns: engine.quantized_copy.then(|| self.column_errors.of(name)).flatten(),

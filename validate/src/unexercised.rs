@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use dsconform_reference::blocks::candidates::Candidates;
 use dsconform_reference::blocks::mla::Sparsity;
 use dsconform_reference::stage::Owner;
 use dsconform_reference::{Attention, weight_specs};
@@ -25,8 +24,10 @@ pub(crate) fn gaps(driver: &Driver, judged: &[StageResult], check: &WeightCheck)
         let has = |leaf: &str| judged.iter().any(|stage| stage.name == format!("layers.{layer}.{leaf}"));
         let attention = &driver.settings.layers[layer].attention;
         let of_weights = unsketched.contains(&layer).then(|| idle_weights(driver, attention, has));
-        let of_settings = [idle_setting(driver, attention), idle_candidates(driver, attention)];
-        let of_settings = of_settings.into_iter().flatten().filter(|_| !has_settings);
+        let of_settings =
+            attention.late_parts().into_iter().map(|(part, tokens)| needing(driver, part, tokens));
+        let of_settings = of_settings.chain([idle_setting(driver, attention)]);
+        let of_settings = of_settings.flatten().filter(|_| !has_settings);
         for gap in of_weights.into_iter().flatten().chain(of_settings) {
             layers_of.entry(gap).or_default().push(layer.to_string());
         }
@@ -83,25 +84,13 @@ fn idle_weights(driver: &Driver, attention: &Attention, has: impl Fn(&str) -> bo
 
 fn idle_setting(driver: &Driver, attention: &Attention) -> Option<Gap> {
     match attention {
-        Attention::MultiHead(_) => None,
+        Attention::MultiHead(_) | Attention::Compressed(_) => None,
         Attention::Latent(mla) => {
             let first = mla.query_growth.as_ref().filter(|growth| growth.beta != 0.0)?.length;
             let is_reached = driver.tokens().positions.iter().any(|&position| position >= first);
             (!is_reached).then(|| ("the Llama 4 scaling", format!("a token at position {first} or later")))
         }
-        Attention::Compressed(v4) => needing(driver, "the sliding window", v4.window.saturating_add(1)),
     }
-}
-
-/// The first blocks to be dropped hardly ever hold a selected entry, so a fifth of them must be.
-fn idle_candidates(driver: &Driver, attention: &Attention) -> Option<Gap> {
-    let Attention::Compressed(attention) = attention else { return None };
-    let Candidates { block, kept, .. } = *attention.sharing.as_ref()?.candidates.as_ref()?;
-    needing(
-        driver,
-        "the candidate blocks",
-        ((kept + kept.div_ceil(4)) * block).saturating_mul(attention.ratio),
-    )
 }
 
 /// An indexer, and what a trace shows of it.

@@ -1,4 +1,4 @@
-//! A checkpoint's tokenizer, for the responses that give tokens as text.
+//! A checkpoint's tokenizer, for the files that do not give every token as an id.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -26,6 +26,11 @@ impl<'a> CheckpointVocabulary<'a> {
 impl Vocabulary for CheckpointVocabulary<'_> {
     fn encode(&self, text: &str) -> Result<Vec<usize>, String> {
         self.checkpoint()?.tokenize(text).map_err(|error| error.to_string())
+    }
+
+    fn start_token(&self) -> Result<Option<usize>, String> {
+        let checkpoint = self.checkpoint.ok_or("its first tokens depend on the model's tokenizer: `dsconform import --checkpoint` makes a trace of it")?;
+        checkpoint.start_token().map_err(|error| error.to_string())
     }
 
     fn id_of(&self, text: &str) -> Result<Option<usize>, String> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use dsconform_checkpoint::{Checkpoint, CheckpointWeights, Module, ResolvedSettings, Sketch};
+use dsconform_checkpoint::{Checkpoint, CheckpointWeights, Derivation, Module, ResolvedSettings, Sketch};
 use dsconform_golden::TraceFile;
 use dsconform_reference::ModelSettings;
 use serde::{Deserialize, Serialize};
@@ -81,6 +81,7 @@ pub(crate) struct WeightCheck<'a> {
     pub(crate) watched: &'a WatchedWeights<'a>,
     pub(crate) file: &'a TraceFile,
     pub(crate) options: &'a ValidateOptions,
+    pub(crate) derivation: Derivation,
 }
 
 impl WeightCheck<'_> {
@@ -94,14 +95,14 @@ impl WeightCheck<'_> {
             && self.weights.token_class_fingerprint().is_ok_and(|own| own.as_ref() != Some(recorded))
         {
             problems.push(
-                "tokenizer.json gives Engram other token classes than the golden's model has".to_owned(),
+                "The tokenizer gives Engram other token classes than the golden's model has".to_owned(),
             );
         }
         // A damaged weight departs from its sketch too, which would only say the same less clearly.
         if problems.is_empty() {
             let sketches = self.sketches(module)?;
-            findings.sketched += sketches.len();
-            problems = self.weights.departures(&sketches, self.options.quantized)?;
+            findings.sketched += sketches.keys().filter(|label| !Sketch::is_folded(label)).count();
+            problems = self.weights.departures(&sketches, self.derivation)?;
         }
         for problem in problems {
             match findings.problems.len() {

@@ -15,7 +15,7 @@ const EVERY_FAMILY: &str = "model_type architectures vocab_size hidden_size inte
     mlp_bias rope_theta rope_scaling rope_parameters num_nextn_predict_layers n_routed_experts n_shared_experts \
     moe_intermediate_size num_experts_per_tok moe_layer_freq mlp_layer_types n_group topk_group topk_method \
     scoring_func norm_topk_prob routed_scaling_factor moe.use_load_balancing_bias \
-    dtype torch_dtype quantization_config scale_fmt scale_dtype expert_dtype";
+    dtype torch_dtype quantization_config quantization scale_fmt scale_dtype expert_dtype";
 const BEFORE_V4: &str = "first_k_dense_replace";
 const LATENT: &str = "q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim qk_head_dim v_head_dim \
     rope_interleave llama_4_scaling";

@@ -120,8 +120,15 @@ const ARCHITECTURES: OneOf<Family> = OneOf(&[
 ]);
 
 /// What a multimodal wrapper may state on behalf of its language model.
-const INHERITED: [&str; 6] =
-    ["quantization_config", "dtype", "torch_dtype", "tie_word_embeddings", "vision_config", "image_token_id"];
+const INHERITED: [&str; 7] = [
+    "quantization_config",
+    "quantization",
+    "dtype",
+    "torch_dtype",
+    "tie_word_embeddings",
+    "vision_config",
+    "image_token_id",
+];
 
 /// A config's keys in the hub's spelling.
 #[derive(Clone, Debug)]

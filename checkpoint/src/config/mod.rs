@@ -1,6 +1,6 @@
 //! Model configs as people have them, and the reference's settings that they describe.
 //!
-//! `dialect` rewrites every spelling into the hub's. `model` and the files of its blocks read that through
+//! `dialect` and `gguf` rewrite every spelling into the hub's. `model` and the files of its blocks read that through
 //! `keys`, which checks types and limits. `audit` reports what nothing read.
 
 mod attention;
@@ -8,6 +8,7 @@ mod audit;
 mod dialect;
 mod engram;
 mod experts;
+mod gguf;
 mod keys;
 mod model;
 mod numpy_random;
@@ -25,6 +26,7 @@ use dsconform_tensor::{DType, read_text};
 use serde_json::Value;
 
 use dialect::{Dialect, Normalized};
+use gguf::{HasTensor, Translation};
 use keys::Keys;
 pub use remarks::ConfigError;
 use remarks::{Remarks, Result, require, require_divisor};
@@ -43,6 +45,7 @@ pub struct Config {
     /// The file, for messages.
     file: Option<String>,
     model: Normalized,
+    is_from_gguf: bool,
     quantization: Option<Value>,
     stored_dtype: Option<DType>,
     notes: Vec<String>,
@@ -59,17 +62,31 @@ impl Config {
         let keys = read(path)?;
         let sidecar = path.with_file_name(SIDECAR);
         let sidecar = sidecar.exists().then(|| read(&sidecar)).transpose()?;
-        let config = Self::new(keys, sidecar).map_err(|error| error.within(path.display()))?;
+        let config =
+            Self::new(keys, sidecar, Remarks::default()).map_err(|error| error.within(path.display()))?;
         Ok(Self { file: Some(path.display().to_string()), ..config })
     }
 
     /// Reads the text of a config.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::new(object(text)?, None)
+        Self::new(object(text)?, None, Remarks::default())
     }
 
-    fn new(keys: Object, sidecar: Option<Object>) -> Result<Self> {
-        let remarks = Remarks::default();
+    /// The model that llama.cpp makes of the GGUF `file` with this `metadata`.
+    pub(crate) fn from_gguf(file: &str, metadata: &Object, has_tensor: HasTensor) -> Result<Self> {
+        let read = || {
+            let remarks = Remarks::default();
+            let translation = Translation::new(metadata, has_tensor, &remarks)?;
+            let keys = translation.translate()?;
+            translation.check_hashes(&Self::new(keys.clone(), None, Remarks::default())?.settings(None)?)?;
+            Self::new(keys, None, remarks)
+        };
+        let mut config = read().map_err(|error| error.within(file))?;
+        config.notes.retain(|note| !note.contains("transformers") && !note.contains("DeepSeek's V2 code"));
+        Ok(Self { file: Some(file.to_owned()), is_from_gguf: true, ..config })
+    }
+
+    fn new(keys: Object, sidecar: Option<Object>, remarks: Remarks) -> Result<Self> {
         let model = Normalized::new(keys, &remarks)?;
         let quantization = storage::quantization(&model, sidecar, &remarks);
         let stored_dtype = storage::dtype(&model.keys, &remarks);
@@ -77,11 +94,13 @@ impl Config {
         // Read here for its remarks. An error is left to `settings`, since a profile may supply what is missing.
         drop(model::settings(Keys::new(&model, None, &remarks)));
         let (notes, problems) = remarks.into_lists();
-        Ok(Self { file: None, model, quantization, stored_dtype, notes, problems })
+        Ok(Self { file: None, model, is_from_gguf: false, quantization, stored_dtype, notes, problems })
     }
 
     /// The model. Missing keys take the defaults of `profile`, or else the values that [`Self::notes`] states.
     pub fn settings(&self, profile: Option<&Profile>) -> Result<ModelSettings> {
+        // No other engine's defaults bear on a GGUF.
+        let profile = profile.filter(|_| !self.is_from_gguf);
         let settings = model::settings(Keys::new(&self.model, profile, &Remarks::default()));
         let Some(file) = &self.file else { return settings };
         settings.map_err(|error| error.within(file))
@@ -94,7 +113,12 @@ impl Config {
 
     /// Whether it is in the hub's dialect, which transformers reads.
     pub(crate) fn is_for_transformers(&self) -> bool {
-        self.model.dialect == Dialect::Hub
+        self.model.dialect == Dialect::Hub && !self.is_from_gguf
+    }
+
+    /// Whether it was read from a GGUF's metadata.
+    pub(crate) fn is_from_gguf(&self) -> bool {
+        self.is_from_gguf
     }
 
     /// The type of the weights that are not quantised.

@@ -32,6 +32,12 @@ fn is_stale(section: &Value, algorithm: &str) -> bool {
 /// One block with everything that the config and its sidecar say about quantisation.
 pub(super) fn quantization(model: &Normalized, sidecar: Option<Object>, remarks: &Remarks) -> Option<Value> {
     let keys = &model.keys;
+    // mlx-lm names no method, and goes by its own key even where the original's `quantization_config` is left over.
+    if let Some(Value::Object(mlx)) = keys.get("quantization") {
+        return Some(Value::Object(
+            mlx.clone().into_iter().chain([("quant_method".to_owned(), "mlx".into())]).collect(),
+        ));
+    }
     let mut block = match keys.get("quantization_config") {
         Some(Value::Object(block)) => block.clone(),
         None | Some(Value::Null) => Object::new(),

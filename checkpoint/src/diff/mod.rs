@@ -1,7 +1,13 @@
 //! Whether two checkpoints hold the same model, up to their formats' quantisation error.
 
+mod difference;
+mod gguf_settings;
+mod intervals;
+mod mixups;
+mod moved_scales;
+mod pair;
+mod searched;
 mod settings;
-mod values;
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -12,16 +18,19 @@ use rayon::prelude::*;
 use crate::census::{Census, IMAGE_ENCODER};
 use crate::error::Result;
 use crate::findings::{Collector, Findings};
-use crate::inspect::{Depth, element_count, examine};
+use crate::inspect::{Depth, QUANTIZED_ROUTERS, element_count, examine};
 use crate::layout::Layout;
-use crate::matrix::Matrix;
 use crate::module::Extent;
 use crate::names::{Part, split_module};
 use crate::progress::{MEGA, Meter, Progress};
-use crate::stored::StoredWeight;
+use crate::stored::Weight;
 use crate::{Checkpoint, WeightFormat, tokenizer};
+use difference::Difference;
+use pair::{Pair, Piece};
 pub use settings::ResolvedSettings;
-use values::{BLOCK, Difference, Violation};
+
+/// The failed weights for which a mix-up is looked for. Each search may read a little of every expert of a layer.
+const MOST_EXPLAINED: usize = 16;
 
 /// What [`Checkpoint::compare`] found.
 #[derive(Clone, Debug)]
@@ -69,6 +78,7 @@ impl Checkpoint {
             if let Some(layout) = found.check("damaged files", checkpoint.layout(settings))? {
                 let mut own = Collector::default();
                 examine(&layout, Depth::Values, Extent::WHOLE, &mut own, progress)?;
+                found.adopt_warning(&own, QUANTIZED_ROUTERS);
                 own.finish().problems.iter().for_each(|problem| found.problem("defects", problem));
                 layouts.push(layout);
             }
@@ -89,7 +99,11 @@ fn compare_token_classes([a, b]: [&Layout; 2], found: &mut Collector) -> Result<
     let [first, second] = [a, b].map(|layout| found.check("defects", layout.token_classes()));
     let Some((first, second)) = first?.flatten().zip(second?.flatten()) else { return Ok(()) };
     if let Some(id) = first.iter().zip(second).position(|(first, second)| first != second) {
-        let [own, other] = [a, b].map(|layout| layout.store.folder.describe(tokenizer::FILE));
+        let [own, other] =
+            [a, b].map(|layout| match layout.store.container.conventions().is_self_contained {
+                true => layout.config_file.clone(),
+                false => layout.store.folder.describe(tokenizer::FILE),
+            });
         let message = format!(
             "{own} and {other}: Engram's class of token {id} is {} against {}",
             first[id], second[id]
@@ -106,35 +120,53 @@ fn compare_layouts(
 ) -> Result<BTreeMap<[WeightFormat; 2], Agreement>> {
     let mut weights = Vec::new();
     let mut pairs = Vec::new();
-    layouts.into_iter().for_each(|layout| list_weights(layout, &mut weights));
+    let keeps_images = !layouts.iter().any(|layout| layout.is_main_model_only);
+    layouts.into_iter().for_each(|layout| list_weights(layout, keeps_images, &mut weights));
     // A name that one side expects and the other holds as an extra is judged as expected.
     weights.sort_by_key(|expected| expected.is_optional);
     let mut seen = HashSet::new();
     for expected in weights.iter().filter(|expected| seen.insert(&expected.spec.name)) {
-        pairs.extend(pair(layouts, expected, found)?);
+        let Some(weights) = both_sides(layouts, expected, found)? else { continue };
+        for piece in Piece::all_of(&weights) {
+            pairs.push(Pair { layouts, weights: weights.clone(), piece });
+        }
     }
 
-    let meter = Meter::new(progress, pairs.iter().map(|[a, _]| element_count(a.spec)).sum(), MEGA);
-    let differences: Vec<Difference> = pairs
+    let size = |pair: &Pair| element_count(pair.stored(1).spec);
+    let meter = Meter::new(progress, pairs.iter().map(size).sum(), MEGA);
+    let mut differences: Vec<Difference> = pairs
         .par_iter()
-        .map(|pair| meter.count(element_count(pair[0].spec), measure(pair)))
+        .map(|pair| meter.count(size(pair), pair.measure(None, None)))
         .collect::<Result<_>>()?;
+    if pairs.iter().flat_map(Pair::formats).any(WeightFormat::is_quantized)
+        && let count @ 1.. = moved_scales::allow_for(&pairs, &mut differences)?
+    {
+        let note = format!(
+            "{count} weights have passed channel scales on to the matrices that follow them, as AWQ and SmoothQuant do"
+        );
+        found.findings.notes.push(note);
+    }
     let mut groups: BTreeMap<_, Agreement> = BTreeMap::new();
-    for (pair @ [a, b], difference) in pairs.iter().zip(differences) {
-        let formats = [a.format, b.format];
+    let mut failed = 0;
+    for (pair, difference) in pairs.iter().zip(differences) {
+        let formats = pair.formats();
         let error = difference.squares.relative_error();
         let group = groups.entry(formats).or_insert_with(|| Agreement {
-            usual_error: values::usual_error(formats),
+            usual_error: intervals::usual_error(formats),
             ..Agreement::default()
         });
         group.weights += 1;
         group.equal += usize::from(error == 0.0);
         if error > group.worst.as_ref().map_or(0.0, |(_, worst)| *worst) && error.is_finite() {
-            group.worst = Some((a.spec.name.clone(), error));
+            group.worst = Some((pair.name().to_owned(), error));
         }
         if let Some(violation) = difference.violation {
-            group.failed += 1;
-            found.problem("differing tensors", describe(pair, &difference, violation));
+            (group.failed, failed) = (group.failed + 1, failed + 1);
+            let mixup = if failed <= MOST_EXPLAINED { mixups::explain(pair)? } else { None };
+            found.problem(
+                "differing tensors",
+                pair.describe(&mixup.into_iter().fold(violation, |text, end| format!("{text}; {end}"))),
+            );
         }
     }
     Ok(groups)
@@ -148,30 +180,37 @@ struct Expected {
 }
 
 /// The model's weights, and the known extras in the shapes that they are stored in.
-fn list_weights(layout: &Layout, weights: &mut Vec<Expected>) {
+fn list_weights(layout: &Layout, keeps_images: bool, weights: &mut Vec<Expected>) {
     let census = Census::new(layout, Extent::WHOLE);
     weights.extend(census.expected.iter().map(|&spec| Expected { spec: spec.clone(), is_optional: false }));
     let extras = census.extras.iter().flat_map(|(&kind, names)| names.iter().map(move |&name| (name, kind)));
     for (name, kind) in extras {
-        let is_optional = kind != IMAGE_ENCODER;
+        let is_optional = kind != IMAGE_ENCODER || !keeps_images;
         let Ok(Some(values)) = layout.part(name, Part::Values) else { continue };
         let dtype = values.entry.dtype;
         let mut shape = values.entry.shape.clone();
         let has_scales = matches!(layout.part(name, Part::Scales), Ok(Some(_)));
-        if let (Some(columns), DType::I8 | DType::U8, true) = (shape.last_mut(), dtype, has_scales) {
-            *columns *= 2;
+        match (shape.last_mut(), dtype, has_scales) {
+            (Some(columns), DType::I8 | DType::U8, true) => *columns *= 2,
+            // Packed words do not show their matrix's shape. The other side may know it.
+            (_, DType::I32 | DType::U32, true) => continue,
+            _ => {}
         }
-        let role = if dtype.is_float() || has_scales { Role::Matrix } else { Role::ExpertIds(usize::MAX) };
+        let role = if dtype.is_float() || has_scales || values.entry.blocks.is_some() {
+            Role::Matrix
+        } else {
+            Role::ExpertIds(usize::MAX)
+        };
         weights.push(Expected { spec: WeightSpec { name: name.to_owned(), shape, role }, is_optional });
     }
 }
 
 /// A weight as each checkpoint stores it. If the two cannot be compared, this records why.
-fn pair<'a>(
+fn both_sides<'a>(
     layouts: [&'a Layout; 2],
     expected: &'a Expected,
     found: &mut Collector,
-) -> Result<Option<[StoredWeight<'a>; 2]>> {
+) -> Result<Option<[Weight<'a>; 2]>> {
     let mut sides = Vec::new();
     for layout in layouts {
         let is_tied = layout.settings.tied_embeddings && !layout.groups.contains_key("head");
@@ -179,12 +218,14 @@ fn pair<'a>(
         let spec = layout.spec(name).unwrap_or(&expected.spec);
         let lacked_module =
             split_module(name).map(|(depth, _)| depth).filter(|depth| !layout.modules.contains(depth));
-        if let Some(depth) = lacked_module.filter(|&depth| depth < layout.settings.prediction_layers.len()) {
+        if let Some(depth) = lacked_module.filter(|&depth| layout.needs_module(depth)) {
             found.problem("lost modules", layout.lost_module(depth));
             continue;
         }
-        let may_lack = expected.is_optional || lacked_module.is_some();
-        if may_lack && layout.place(spec).is_none() {
+        let may_lack = expected.is_optional
+            || lacked_module.is_some()
+            || (layout.is_main_model_only && name.ends_with("bias_vl"));
+        if may_lack && !layout.has(spec) {
             let folder = layout.store.folder.describe("");
             let message = format!("{folder}: `{name}` is absent; the main model does not need it");
             found.warn("tensors that one side lacks", message);
@@ -192,11 +233,11 @@ fn pair<'a>(
         }
         sides.extend(found.check("missing or malformed tensors", layout.weight(spec))?);
     }
-    match <[StoredWeight; 2]>::try_from(sides) {
+    match <[Weight; 2]>::try_from(sides) {
         Ok([a, b]) if a.spec.shape != b.spec.shape => {
-            let other = a.values.shard.describe();
+            let other = a.coarsest().values.shard.describe();
             let cause = format!("has shape {:?}, against {:?} in {other}", b.spec.shape, a.spec.shape);
-            found.problem("missing or malformed tensors", b.values.defect(cause));
+            found.problem("missing or malformed tensors", b.coarsest().values.defect(cause));
             Ok(None)
         }
         sides => Ok(sides.ok()),
@@ -220,36 +261,4 @@ fn compare_calibration([a, b]: [&Layout; 2], found: &mut Collector) -> Result<bo
         }
     }
     Ok(differs)
-}
-
-fn measure([a, b]: &[StoredWeight; 2]) -> Result<Difference> {
-    let matrices = [a.matrix()?, b.matrix()?];
-    if have_same_bytes(matrices.each_ref()) {
-        return Ok(Difference::default());
-    }
-    Ok(values::compare(matrices.each_ref()))
-}
-
-fn have_same_bytes([a, b]: [&Matrix; 2]) -> bool {
-    let same_scales = a.scales.iter().zip(&b.scales).all(|(a, b)| {
-        (a.dtype, a.first_row, a.factor) == (b.dtype, b.first_row, b.factor) && a.bytes[..] == b.bytes[..]
-    });
-    a.format == b.format && same_scales && a.codes[..] == b.codes[..]
-}
-
-fn describe([a, b]: &[StoredWeight; 2], difference: &Difference, violation: Violation) -> String {
-    let detail = match violation {
-        Violation::Element { at, values: [x, y], allowed } => {
-            format!("element {at:?} is {y:.4e} against {x:.4e}, and rounding explains {allowed:.1e}")
-        }
-        Violation::Block { at, error, allowed } => format!(
-            "the block at {at:?} has a relative error of {error:.3}, and the formats allow {allowed:.3}"
-        ),
-    };
-    let formats = format!("{} against {}", b.format, a.format);
-    let blocks = format!("{} of {} blocks of {BLOCK}x{BLOCK}", difference.bad_blocks, difference.blocks);
-    let name = &a.spec.name;
-    let other = a.values.shard.describe();
-    let cause = format!("(`{name}`, {formats}) differs from {other} in {blocks}: {detail}");
-    b.values.defect(cause).to_string()
 }

@@ -7,6 +7,7 @@ use dsconform_reference::profile::TRANSFORMERS;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::gguf_settings as gguf;
 use crate::Config;
 use crate::config::ConfigError;
 
@@ -17,6 +18,9 @@ pub struct ResolvedSettings {
     /// The same with the defaults of transformers, through which vLLM and SGLang read a config too. A copy that lost
     /// a key may differ only in these.
     in_transformers: Option<Model>,
+    /// A GGUF does not keep the settings that have no effect.
+    #[serde(default)]
+    is_from_gguf: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,11 +38,19 @@ impl ResolvedSettings {
             |settings| serde_json::from_value(json!(settings)).expect("settings have lists of layers");
         let in_transformers =
             config.settings(Some(&TRANSFORMERS)).ok().filter(|_| config.is_for_transformers());
-        Ok(Self { model: model(config.settings(None)?), in_transformers: in_transformers.map(model) })
+        Ok(Self {
+            model: model(config.settings(None)?),
+            in_transformers: in_transformers.map(model),
+            is_from_gguf: config.is_from_gguf(),
+        })
     }
 
     /// One line for each difference of the whole model or of `layers`. The MTP modules go with the last layer.
     pub fn differences(&self, other: &Self, layers: Range<usize>) -> Vec<String> {
+        if self.is_from_gguf || other.is_from_gguf {
+            let models = [self, other].map(|own| own.model.clone().by_effect());
+            return differences(models.each_ref(), &layers).into_iter().map(gguf::with_cause).collect();
+        }
         let lines = differences([&self.model, &other.model], &layers);
         match (&self.in_transformers, &other.in_transformers) {
             (Some(own), Some(other)) if lines.is_empty() => {
@@ -47,6 +59,14 @@ impl ResolvedSettings {
             }
             _ => lines,
         }
+    }
+}
+
+impl Model {
+    fn by_effect(mut self) -> Self {
+        gguf::NOT_STORED.iter().for_each(|key| drop(self.rest.remove(*key)));
+        self.layers.iter_mut().chain(&mut self.prediction_layers).for_each(gguf::keep_effects);
+        self
     }
 }
 
@@ -93,6 +113,9 @@ fn walk(path: &str, [a, b]: [&Value; 2], lines: &mut Vec<String>) {
                 walk(format!("{path}.{key}").trim_start_matches('.'), [&a[key], &b[key]], lines);
             }
         }
+        // A GGUF has float32 numbers.
+        (Value::Number(x), Value::Number(y))
+            if x.is_f64() && x.as_f64().map(|x| x as f32) == y.as_f64().map(|y| y as f32) => {}
         _ if a != b => lines.push(format!("`{path}` is {a} against {b}")),
         _ => {}
     }

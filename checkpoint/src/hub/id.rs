@@ -6,16 +6,23 @@ use std::path::Path;
 const SCHEME: &str = "hf://";
 const FILE_ENDINGS: &[&str] = &[".json", ".safetensors", ".bin", ".gguf", ".pt"];
 
-/// The repository and revision of `org/model` or `org/model@revision`, which is not a local path.
-pub(super) fn parse(source: &str) -> Option<(&str, &str)> {
+/// The repository, revision and file of `org/model`, `org/model@revision` or `org/model/file.gguf@revision`, which is not a
+/// local path.
+pub(super) fn parse(source: &str) -> Option<(&str, &str, Option<&str>)> {
     let marked = source.strip_prefix(SCHEME);
     let bare = marked.unwrap_or(source);
-    let (id, revision) = bare.split_once('@').unwrap_or((bare, "main"));
-    let (owner, model) = id.split_once('/')?;
+    let (path, revision) = bare.split_once('@').unwrap_or((bare, "main"));
+    let (owner, rest) = path.split_once('/')?;
+    let (model, file) = rest.split_once('/').map_or((rest, None), |(model, file)| (model, Some(file)));
     let is_meant_as_path =
         Path::new(owner).exists() || FILE_ENDINGS.iter().any(|ending| model.ends_with(ending));
-    let is_valid = [owner, model].into_iter().chain(revision.split('/')).all(is_name);
-    (is_valid && (marked.is_some() || !is_meant_as_path)).then_some((id, revision))
+    let is_valid = path.split('/').chain(revision.split('/')).all(is_name)
+        && file.is_none_or(|file| file.to_lowercase().ends_with(".gguf"));
+    (is_valid && (marked.is_some() || !is_meant_as_path)).then_some((
+        &path[..owner.len() + 1 + model.len()],
+        revision,
+        file,
+    ))
 }
 
 /// Whether `text` is safe as one segment of a URL and of a path in the cache.
@@ -35,9 +42,10 @@ mod tests {
 
     #[test]
     fn only_what_cannot_be_a_path_is_an_id() {
-        assert_eq!(parse("deepseek-ai/DeepSeek-V3.2"), Some(("deepseek-ai/DeepSeek-V3.2", "main")));
-        assert_eq!(parse("org/model@refs/pr/3"), Some(("org/model", "refs/pr/3")));
-        assert_eq!(parse("hf://src/model"), Some(("src/model", "main")));
+        assert_eq!(parse("deepseek-ai/DeepSeek-V3.2"), Some(("deepseek-ai/DeepSeek-V3.2", "main", None)));
+        assert_eq!(parse("org/model@refs/pr/3"), Some(("org/model", "refs/pr/3", None)));
+        assert_eq!(parse("org/model/Q4/a.gguf@v1"), Some(("org/model", "v1", Some("Q4/a.gguf"))));
+        assert_eq!(parse("hf://src/model"), Some(("src/model", "main", None)));
         // Tests run in the package's folder, where `src` exists.
         for path in [
             "src/model",
@@ -48,6 +56,7 @@ mod tests {
             "~/v3",
             "a/b/c",
             "a/b/",
+            "a/b/../c.gguf",
             "a/config.json",
             "a/b@../c",
         ] {

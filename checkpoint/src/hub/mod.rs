@@ -36,9 +36,10 @@ pub(crate) struct Repository {
 }
 
 impl Repository {
-    /// `None` if `source` is not a hub id. A branch or tag may have moved, so the hub is asked about it every time.
-    pub fn open(source: &str) -> Result<Option<Self>> {
-        let Some((id, revision)) = id::parse(source) else { return Ok(None) };
+    /// The repository, and the GGUF file in it that `source` names. `None` if `source` is not a hub id. A branch or tag may
+    /// have moved, so the hub is asked about it every time.
+    pub fn open(source: &str) -> Result<Option<(Self, Option<String>)>> {
+        let Some((id, revision, gguf)) = id::parse(source) else { return Ok(None) };
         let cache = settings::cache();
         let repo = Repo::with_revision(id.to_owned(), RepoType::Model, revision.to_owned());
         let folder = cache.path().join(repo.folder_name());
@@ -53,12 +54,13 @@ impl Repository {
             client: (!settings::is_offline()).then(Client::from_environment),
             downloading: Mutex::new(()),
         };
-        let is_cached = CONFIG_FILES.iter().any(|file| repository.snapshot().join(file).exists());
+        let configs = gguf.as_ref().map_or(CONFIG_FILES, std::slice::from_ref);
+        let is_cached = configs.iter().any(|file| repository.snapshot().join(file).exists());
         if is_cached && (repository.client.is_none() || id::is_commit(revision)) {
-            return Ok(Some(repository));
+            return Ok(Some((repository, gguf.map(str::to_owned))));
         }
         // A verdict on a stale commit could be a false pass, so the user has to ask for the cached one.
-        repository.refresh(revision, is_cached).map_err(|cause| {
+        repository.refresh(revision, gguf, is_cached).map_err(|cause| {
             let cause = match is_cached {
                 true => format!(
                     "{cause}; the cached commit {cached} may be stale, so set HF_HUB_OFFLINE=1 to use it"
@@ -67,15 +69,15 @@ impl Repository {
             };
             CheckpointError::unusable(source, cause)
         })?;
-        Ok(Some(repository))
+        Ok(Some((repository, gguf.map(str::to_owned))))
     }
 
-    /// Moves to the commit that `revision` now names, and fetches its config.
-    fn refresh(&mut self, revision: &str, is_cached: bool) -> Result<()> {
+    /// Moves to the commit that `revision` now names, and fetches its config unless a `gguf` file has that.
+    fn refresh(&mut self, revision: &str, gguf: Option<&str>, is_cached: bool) -> Result<()> {
         let client = self.client("")?;
         // Someone who has no network, or has mistyped a path, should not have to wait for retries.
         let is_busy = |failure: &Failure| matches!(failure, Failure::Transient(_));
-        for file in CONFIG_FILES {
+        for file in gguf.as_ref().map_or(CONFIG_FILES, std::slice::from_ref) {
             let reply = match retry(is_busy, || client.get(&self.url_path(revision, file), 0..1)) {
                 Err(Failure::NotFound) => continue,
                 reply => reply.map_err(|failure| self.unusable(file, failure))?,
@@ -88,16 +90,20 @@ impl Repository {
             announce(format_args!("reading {} at {commit} from {}\n", self.id, client.endpoint));
             let previous = std::mem::replace(&mut self.commit, commit.to_owned());
             // The config comes last, so that a snapshot with a config also has its sidecar.
-            if !self.snapshot().join(SIDECAR).exists() && self.has(SIDECAR)? {
-                self.download(SIDECAR)?;
+            if gguf.is_none() {
+                if !self.snapshot().join(SIDECAR).exists() && self.has(SIDECAR)? {
+                    self.download(SIDECAR)?;
+                }
+                self.download(file)?;
             }
-            self.download(file)?;
             if commit != previous {
                 self.cache.create_ref(commit).map_err(|error| self.unusable("", error))?;
             }
             return Ok(());
         }
-        Err(self.unusable("", format_args!("{} has no such model or revision", client.endpoint)))
+        let hint =
+            if gguf.is_some() { "that file" } else { "a config; name a GGUF as `org/model/file.gguf`" };
+        Err(self.unusable("", format_args!("{} has no such model or revision with {hint}", client.endpoint)))
     }
 
     pub fn id(&self) -> &str {

@@ -9,7 +9,6 @@ use crate::error::{CheckpointError, Result};
 use crate::findings::Collector;
 use crate::layout::Layout;
 use crate::module::Extent;
-use crate::names::parse_stored_name;
 use crate::progress::{Meter, Progress};
 
 /// The readable part of a checkpoint.
@@ -71,7 +70,7 @@ pub(super) fn reconcile(
 /// Engines that load every safetensors file of a folder would take stale weights from a shard that is left over.
 fn check_unlisted_shards(layout: &Layout, found: &mut Collector) {
     let is_weight = |stored: &&String| {
-        let name = parse_stored_name(stored, layout.settings.layers.len()).0;
+        let name = layout.store.container.parse_name(stored, layout.settings.layers.len()).0;
         // A trace has a stage called `embed`.
         *stored != "embed" && (layout.groups.contains_key(&name) || layout.spec(&name).is_some())
     };

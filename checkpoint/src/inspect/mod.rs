@@ -9,6 +9,7 @@ mod tensors;
 mod zeros;
 
 pub use files::Inventory;
+pub(crate) use tensors::QUANTIZED_ROUTERS;
 
 use dsconform_reference::ModelSettings;
 
@@ -101,7 +102,9 @@ pub(crate) fn examine(
 ) -> Result<Inventory> {
     let mut inventory = files::reconcile(layout, extent, found, progress)?;
     let weights = tensors::reconcile(layout, extent, found)?;
-    quantization::check(layout, &weights, extent, found);
+    if !layout.store.container.conventions().is_self_contained {
+        quantization::check(layout, &weights, extent, found);
+    }
     if extent.has_remainder() {
         match layout.token_classes() {
             Err(error) if error.is_defect() => found.problem("damaged files", error),

@@ -6,12 +6,11 @@ use dsconform_reference::{PublishedWeights, Role};
 use crate::declared::{Coverage, Scheme};
 use crate::exclusions::Exclusions;
 use crate::findings::Collector;
-use crate::format::PER_TENSOR;
 use crate::layout::Layout;
 use crate::module::Extent;
 use crate::names::{Part, split_expert};
+use crate::published_name;
 use crate::stored::StoredWeight;
-use crate::{WeightFormat, published_name};
 
 /// The attention matrices that every engine expects to be quantised under the method `fp8`.
 const ATTENTION: &[&str] = &["attn.wq", "attn.wq_a", "attn.wq_b", "attn.wkv_a", "attn.wo", "attn.wo_b"];
@@ -42,7 +41,7 @@ fn contradicted_claim(layout: &Layout, exclusions: &Exclusions, weight: &StoredW
     let declared = &layout.declared;
     let name = &weight.spec.name;
     let is_expert = split_expert(name).is_some();
-    let Some(scheme) = Scheme::of(weight.format) else {
+    let Some(scheme) = weight.format.kind().scheme() else {
         let is_covered = match declared.coverage {
             Coverage::Linear => has_part(name, "ffn") || ATTENTION.iter().any(|own| has_ending(name, own)),
             Coverage::Experts => is_expert,
@@ -57,7 +56,9 @@ fn contradicted_claim(layout: &Layout, exclusions: &Exclusions, weight: &StoredW
         let method = declared.method.as_ref().filter(|_| is_claimed)?;
         return Some(format!("`{method}` quantisation is declared with no exception for it"));
     };
-    let Some(method) = &declared.method else { return Some("no quantisation is declared".to_owned()) };
+    if declared.method.is_none() {
+        return Some("no quantisation is declared".to_owned());
+    }
     let has_expert_dtype =
         declared.expert_dtype.is_some() || layout.settings.family.weights == PublishedWeights::Fp4Experts;
     // Quantisers leave the MTP module as V4 publishes it.
@@ -69,24 +70,10 @@ fn contradicted_claim(layout: &Layout, exclusions: &Exclusions, weight: &StoredW
         return (scheme != expected)
             .then(|| format!("by `expert_dtype` and `moe_quant_algo`, the experts are {expected}"));
     }
-    match weight.format {
-        _ if !declared.schemes.is_empty() && !declared.schemes.contains(&scheme) => {
-            Some(format!("the declared quantisation is `{}`", declared.describe()?))
-        }
-        WeightFormat::Fp8 { block, .. }
-            if declared.is_fp8() && declared.blocks.is_empty() && block != PER_TENSOR =>
-        {
-            Some(format!("`{method}` without `weight_block_size` has one scale for each tensor"))
-        }
-        WeightFormat::Nvfp4 { group, .. }
-            if declared.schemes.len() == 1 && declared.group.is_some_and(|size| size != group) =>
-        {
-            Some(format!("`group_size` is {}", declared.group?))
-        }
-        // Where formats are mixed, the list speaks of only one of them.
-        _ if declared.schemes.len() == 1 && exclusions.has(weight.values.name) => {
-            Some("it is listed as unquantised".to_owned())
-        }
-        _ => None,
+    if !declared.schemes.is_empty() && !declared.schemes.contains(&scheme) {
+        return Some(format!("the declared quantisation is `{}`", declared.describe()?));
     }
+    // Where formats are mixed, the list speaks of only one of them.
+    let is_listed = declared.schemes.len() == 1 && exclusions.has(weight.values.name);
+    weight.format.kind().contradicts(weight).or(is_listed.then(|| "it is listed as unquantised".to_owned()))
 }

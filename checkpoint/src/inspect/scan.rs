@@ -7,9 +7,8 @@ use dsconform_reference::{Role, WeightSpec};
 use dsconform_tensor::{DType, FloatFormat};
 use rayon::prelude::*;
 
-use super::summary::Summary;
+use super::summary::{Summary, granule};
 use super::zeros;
-use crate::WeightFormat;
 use crate::error::{CheckpointError, Result};
 use crate::findings::Collector;
 use crate::layout::Layout;
@@ -17,12 +16,12 @@ use crate::module::Extent;
 use crate::names::Part;
 use crate::progress::{MEGA, Meter, Progress};
 use crate::store::Located;
-use crate::stored::{StoredWeight, scale_type};
+use crate::stored::StoredWeight;
 
 /// The most that one thread reads of a tensor before it takes new work.
 const PIECE_BYTES: u64 = 64 << 20;
 
-/// A tensor, its part, and the type of its elements.
+/// A tensor, its part, and the type of its elements or of its blocks' scales.
 type Scanned<'a> = (Located<'a>, Part, DType);
 
 pub(super) fn scan(
@@ -34,11 +33,13 @@ pub(super) fn scan(
 ) -> Result<()> {
     let to_scan = |&(part, id): &(Part, usize)| {
         let tensor = layout.store.locate(id).ok()?;
-        Some((tensor, part, if part == Part::Scales { scale_type(tensor) } else { tensor.entry.dtype }))
+        let dtype = if part == Part::Scales { tensor.scale_type() } else { tensor.entry.dtype };
+        Some((tensor, part, tensor.entry.blocks.map_or(dtype, |blocks| blocks.scale_type())))
     };
     let mut scanned: Vec<Scanned> =
         layout.groups_in(extent).flat_map(|(_, parts)| parts).filter_map(to_scan).collect();
     scanned.sort_by_key(|(tensor, ..)| (&tensor.shard.file, tensor.entry.bytes.start));
+    scanned.dedup_by_key(|(tensor, ..)| (&tensor.shard.file, tensor.name));
     let summaries = summarize(&scanned, progress)?;
     let summaries: HashMap<&str, Summary> =
         scanned.iter().map(|(tensor, ..)| tensor.name).zip(summaries).collect();
@@ -48,9 +49,27 @@ pub(super) fn scan(
     let empty = weights.iter().filter(|weight| summaries[weight.values.name].is_all_zero());
     let idle_scales =
         empty.flat_map(|weight| [weight.scales, weight.global.filter(|own| !own.1).map(|own| own.0)]);
+    // Quantisers of integers may negate a group's scale, so that its largest value gets the outermost code.
+    let is_integer = |parts: &&Vec<(Part, usize)>| {
+        let has_words = |&(part, id): &(Part, usize)| {
+            part == Part::Values
+                && layout.store.locate(id).is_ok_and(|own| matches!(own.entry.dtype, DType::I32 | DType::U32))
+        };
+        parts.iter().any(has_words)
+    };
+    let signed_scales = layout.groups_in(extent).map(|(_, parts)| parts).filter(is_integer).flatten();
+    let signed_scales: HashSet<&str> =
+        signed_scales.map(|&(_, id)| layout.store.tensors[id].0.as_str()).collect();
     let idle_scales: HashSet<&str> = idle_scales.flatten().map(|tensor| tensor.name).collect();
-    for &subject @ (tensor, ..) in scanned.iter().filter(|(tensor, ..)| is_intact(*tensor)) {
-        check_tensor(subject, &summaries[tensor.name], idle_scales.contains(tensor.name), found)?;
+    for &subject @ (tensor, part, dtype) in scanned.iter().filter(|(tensor, ..)| is_intact(*tensor)) {
+        let summary = &summaries[tensor.name];
+        if dtype.is_float() && !summary.largest().is_finite() {
+            report(subject, "tensors with NaN or infinity", "NaN", &f64::is_nan, found)?;
+            report(subject, "tensors with NaN or infinity", "infinity", &f64::is_infinite, found)?;
+        }
+        if part.is_scale() && !signed_scales.contains(tensor.name) {
+            check_scales(subject, summary, idle_scales.contains(tensor.name), found)?;
+        }
     }
     for weight in weights.iter().filter(|weight| is_intact(weight.values)) {
         check_weight(weight, &summaries, found)?;
@@ -73,9 +92,7 @@ fn check_cache_scales(layout: &Layout, extent: Extent, found: &mut Collector) ->
         let (Some(Ok(norm)), Ok(Some(tensor))) = (norm, layout.part(name, Part::CacheScale)) else {
             continue;
         };
-        let matrix = norm.matrix()?;
-        let mut gains = vec![0.0; matrix.columns];
-        matrix.decode_rows(0, &mut gains);
+        let gains = norm.matrix()?.values();
         let typical = (gains.iter().map(|gain| gain * gain).sum::<f64>() / gains.len() as f64).sqrt();
         // 1 is what an engine takes if there is no scale.
         let is_misfit = |scale: f64| {
@@ -96,11 +113,11 @@ fn check_tied_head(layout: &Layout, found: &mut Collector) -> Result<()> {
     let Ok(embedding) = layout.named("embed") else { return Ok(()) };
     let spec = WeightSpec { name: "head".to_owned(), ..embedding.spec.clone() };
     let stored =
-        layout.place(&spec).map(|_| found.check("missing or malformed tensors", layout.weight(&spec)));
-    let Some(head) = stored.transpose()?.flatten().filter(|head| head.format == embedding.format) else {
+        layout.place(&spec).map(|_| found.check("missing or malformed tensors", layout.stored(&spec)));
+    let Some(head) = stored.transpose()?.flatten().filter(|head| head.format == embedding.format()) else {
         return Ok(());
     };
-    if head.matrix()?.codes[..] != embedding.matrix()?.codes[..] {
+    if !head.matrix()?.has_bytes_of(&embedding.matrix()?) {
         let cause = "differs from the embedding, though `tie_word_embeddings` is set";
         found.problem("contradictions", head.values.defect(cause));
     }
@@ -112,43 +129,41 @@ fn summarize(scanned: &[Scanned], progress: Progress) -> Result<Vec<Summary>> {
         Meter::new(progress, scanned.iter().map(|(tensor, ..)| tensor.entry.byte_count()).sum(), MEGA);
     let summarize = |&(tensor, _, dtype): &Scanned| {
         let size = tensor.entry.byte_count();
+        let piece_bytes = PIECE_BYTES - PIECE_BYTES % granule(tensor) as u64;
         let piece = |number: u64| {
-            let bytes = number * PIECE_BYTES..size.min((number + 1) * PIECE_BYTES);
+            let bytes = number * piece_bytes..size.min((number + 1) * piece_bytes);
             meter.count(bytes.end - bytes.start, Summary::read(tensor, dtype, bytes))
         };
-        let pieces = (0..size.div_ceil(PIECE_BYTES)).into_par_iter().map(piece);
+        let pieces = (0..size.div_ceil(piece_bytes)).into_par_iter().map(piece);
         pieces.try_reduce(|| Summary::empty(dtype), |a, b| Ok(a.merge(b)))
     };
     scanned.par_iter().map(summarize).collect()
 }
 
-/// The checks that apply to any tensor, whether the model uses it or not.
-fn check_tensor(
+fn report(
+    subject: Scanned,
+    kind: &'static str,
+    what: &str,
+    is_bad: &dyn Fn(f64) -> bool,
+    found: &mut Collector,
+) -> Result<()> {
+    find(subject, what, is_bad).map(|error| error.into_iter().for_each(|error| found.problem(kind, error)))
+}
+
+/// The checks that apply to any tensor of scales, whether the model uses it or not.
+fn check_scales(
     subject @ (tensor, part, dtype): Scanned,
     summary: &Summary,
     may_be_zero: bool,
     found: &mut Collector,
 ) -> Result<()> {
-    let mut report = |kind, what: &str, is_bad: &dyn Fn(f64) -> bool| {
-        find(subject, what, is_bad)
-            .map(|error| error.into_iter().for_each(|error| found.problem(kind, error)))
-    };
-    if dtype.is_float() && !summary.largest().is_finite() {
-        report("tensors with NaN or infinity", "NaN", &f64::is_nan)?;
-        report("tensors with NaN or infinity", "infinity", &f64::is_infinite)?;
-    }
-    if part != Part::Values && summary.has_negative() {
-        report("bad scales", "a negative scale", &|scale| scale < 0.0)?;
+    if summary.has_negative() {
+        report(subject, "bad scales", "a negative scale", &|scale| scale < 0.0, found)?;
     }
     // A zero among other block scales can be correct; `check_weight` tells.
     let is_one_of_many = part == Part::Scales && (!summary.is_all_zero() || dtype == DType::F8E8M0);
-    if part != Part::Values
-        && summary.has_zero()
-        && !is_one_of_many
-        && !may_be_zero
-        && tensor.entry.element_count() > 0
-    {
-        report("bad scales", "a zero scale", &|scale| scale == 0.0)?;
+    if summary.has_zero() && !is_one_of_many && !may_be_zero && tensor.entry.element_count() > 0 {
+        report(subject, "bad scales", "a zero scale", &|scale| scale == 0.0, found)?;
     }
     Ok(())
 }
@@ -171,11 +186,14 @@ fn check_weight(
         _ => {}
     }
 
-    let mut peak = if weight.format.is_packed() { FloatFormat::E2M1.largest() } else { summary.largest() };
+    let reach = weight.format.kind().reach();
+    // The summary of a tensor in blocks is that of their scales.
+    let of_blocks = if values.entry.blocks.is_some() { summary.largest() } else { 1.0 };
+    let mut peak = reach.map_or(summary.largest(), |reach| reach * of_blocks) * weight.global_factor()?.abs();
     if let Some(scales) = weight.scales {
-        peak *= summaries[scales.name].largest() * weight.global_factor()?.abs();
+        peak *= summaries[scales.name].largest();
         if summaries[scales.name].has_zero() {
-            check_zero_scales(weight, scales, found)?;
+            check_zero_scales(weight, scales, summaries[scales.name], found)?;
         }
     }
     // A normalised row can put all of its norm, √width, into one channel.
@@ -192,29 +210,27 @@ fn check_weight(
 }
 
 /// Quantisers give a scale of zero to a block of zeros. Any other block has been erased by it.
-fn check_zero_scales(weight: &StoredWeight, tensor: Located, found: &mut Collector) -> Result<()> {
-    let matrix = weight.matrix()?;
-    let Some(scales) = &matrix.scales else { return Ok(()) };
-    // Where NVFP4's scale underflows e4m3, the division by it saturates every code.
-    let saturated =
-        if matches!(weight.format, WeightFormat::Nvfp4 { .. }) { FloatFormat::E2M1.largest() } else { 0.0 };
-    let mut codes = vec![0.0; matrix.columns];
-    for row in 0..matrix.rows {
-        matrix.decode_codes(row, 0, &mut codes);
-        for (block, run) in codes.chunks(scales.block[1]).enumerate() {
-            if scales.is_zero(row, block) && run.iter().any(|code| ![0.0, saturated].contains(&code.abs())) {
-                let column = block * scales.block[1];
-                let name = &weight.spec.name;
-                let cause =
-                    format!("has a zero scale, which erases the block of `{name}` at [{row}, {column}]");
-                found.problem("bad scales", tensor.defect(cause));
-                return Ok(());
-            }
+fn check_zero_scales(
+    weight: &StoredWeight,
+    tensor: Located,
+    summary: Summary,
+    found: &mut Collector,
+) -> Result<()> {
+    let Some(matrix) = found.check("missing or malformed tensors", weight.matrix())? else { return Ok(()) };
+    let dtype = tensor.scale_type();
+    // The scale of a nearly dead row underflows in float16.
+    let may_have_underflowed = dtype == DType::F16 && !summary.has_zero_run && !summary.is_all_zero();
+    match matrix.decoder.erased().filter(|_| !may_have_underflowed) {
+        Some(place) => {
+            let cause =
+                format!("has a zero scale, which erases the block of `{}` at {place:?}", weight.spec.name);
+            found.problem("bad scales", tensor.defect(cause));
         }
-    }
-    if scales.dtype != DType::F8E8M0 {
-        let cause = "has zero scales, over blocks that hold nothing";
-        found.warn("tensors with zero scales", tensor.defect(cause));
+        None if dtype == DType::F8E8M0 => {}
+        None => found.warn(
+            "tensors with zero scales",
+            tensor.defect("has zero scales, over blocks that hold nothing"),
+        ),
     }
     Ok(())
 }
@@ -251,16 +267,21 @@ fn find(
     what: &str,
     is_bad: &dyn Fn(f64) -> bool,
 ) -> Result<Option<CheckpointError>> {
-    let bytes = tensor.map_all()?;
+    let stored = tensor.map_all()?;
+    let scales = tensor.entry.blocks.map(|blocks| blocks.scales_of(&stored));
+    let bytes = scales.as_deref().unwrap_or(&stored);
+    let all = bytes.len() / dtype.size();
     let values = bytes.chunks(dtype.size()).map(|element| dtype.decode(element));
     let mut bad = values.enumerate().filter(|&(_, value)| is_bad(value));
     let Some((mut flat, value)) = bad.next() else { return Ok(None) };
     let mut index = tensor.entry.shape.clone();
+    // A scale is placed at an element of its block.
+    flat *= index.iter().product::<usize>() / all;
     for extent in index.iter_mut().rev() {
         (*extent, flat) = (flat % *extent, flat / *extent);
     }
     let count = 1 + bad.count();
-    let all = tensor.entry.element_count();
-    let cause = format!("has {what} in {count} of {all} elements: the first is {value} at {index:?}");
+    let things = if scales.is_some() { "block scales" } else { "elements" };
+    let cause = format!("has {what} in {count} of {all} {things}: the first is {value} at {index:?}");
     Ok(Some(tensor.defect(cause)))
 }

@@ -36,16 +36,22 @@ impl Summary {
         Arch::new().dispatch(Pass { dtype, bytes })
     }
 
-    /// Summarises `bytes` of the tensor. Plain reads keep the disk's read-ahead busier than a map does.
+    /// Summarises `bytes` of the tensor, or the scales of the blocks in them. Plain reads keep the disk's read-ahead busier than a map does.
     pub fn read(tensor: Located, dtype: DType, bytes: Range<u64>) -> Result<Self> {
         let mut left = (bytes.end - bytes.start) as usize;
         let mut file = tensor.open(bytes.start)?;
         let mut summary = Self::empty(dtype);
-        let mut buffer = vec![0; left.min(BUFFER_BYTES)];
+        let buffer_bytes = BUFFER_BYTES - BUFFER_BYTES % granule(tensor);
+        let mut buffer = vec![0; left.min(buffer_bytes)];
         while left > 0 {
-            let chunk = &mut buffer[..left.min(BUFFER_BYTES)];
+            let chunk = &mut buffer[..left.min(buffer_bytes)];
             file.read_exact(chunk).map_err(|error| tensor.unreadable(error))?;
-            summary = summary.merge(Self::of(dtype, chunk));
+            summary = summary.merge(match tensor.entry.blocks {
+                Some(blocks) => {
+                    Self { has_zero_run: has_zero_run(chunk), ..Self::of(dtype, &blocks.scales_of(chunk)) }
+                }
+                None => Self::of(dtype, chunk),
+            });
             left -= chunk.len();
         }
         Ok(summary)
@@ -85,6 +91,20 @@ impl Summary {
     pub fn is_constant(&self) -> bool {
         self.least >= self.greatest
     }
+}
+
+/// A piece of `tensor` must start at a multiple of so many bytes, to hold whole blocks and aligned runs.
+pub(super) fn granule(tensor: Located) -> usize {
+    ZERO_RUN_BYTES * tensor.entry.blocks.map_or(1, |blocks| blocks.bytes)
+}
+
+#[inline(always)]
+fn has_zero_run(bytes: &[u8]) -> bool {
+    bytes
+        .as_chunks::<ZERO_RUN_BYTES>()
+        .0
+        .iter()
+        .any(|run| run.as_chunks().0.iter().all(|word| *word == [0; 8]))
 }
 
 fn magnitude_mask(dtype: DType) -> u64 {
@@ -128,14 +148,12 @@ impl Pass<'_> {
             greatest = greatest.max(element & mask);
             bits = bits | element;
         }
-        let is_zero = |run: &[u8; ZERO_RUN_BYTES]| run.as_chunks().0.iter().all(|word| *word == [0; 8]);
-        let has_zero_run = self.bytes.as_chunks().0.iter().any(is_zero);
         Summary {
             dtype: self.dtype,
             least: least.into(),
             greatest: greatest.into(),
             bits: bits.into(),
-            has_zero_run,
+            has_zero_run: has_zero_run(self.bytes),
         }
     }
 }

@@ -3,16 +3,20 @@
 use std::collections::HashSet;
 
 use dsconform_reference::Role;
+use dsconform_reference::stage::has_ending;
 use dsconform_tensor::DType;
 
-use crate::WeightFormat;
 use crate::census::Census;
+use crate::declared::Scheme;
 use crate::error::Result;
 use crate::findings::Collector;
 use crate::layout::Layout;
 use crate::module::Extent;
 use crate::names::split_expert;
 use crate::stored::StoredWeight;
+
+/// The kind of warning that `diff` passes on.
+pub(crate) const QUANTIZED_ROUTERS: &str = "quantised routers";
 
 /// Returns the weights that are in order.
 pub(super) fn reconcile<'a>(
@@ -22,8 +26,10 @@ pub(super) fn reconcile<'a>(
 ) -> Result<Vec<StoredWeight<'a>>> {
     let census = Census::new(layout, extent);
     let mut weights = Vec::new();
-    for spec in &census.expected {
-        weights.extend(found.check("missing or malformed tensors", layout.weight(spec))?);
+    let mut pieces = Vec::from_iter(census.expected.iter().flat_map(|spec| layout.pieces(spec).1));
+    pieces.dedup();
+    for piece in pieces {
+        weights.extend(found.check("missing or malformed tensors", layout.stored(piece))?);
     }
     for &(_, id) in census.strays.iter().flat_map(|&group| &layout.groups[group]) {
         if let Ok(tensor) = layout.store.locate(id) {
@@ -50,6 +56,18 @@ fn check_type(weight: &StoredWeight, found: &mut Collector) {
     let tensor = weight.values;
     let dtype = weight.values.entry.dtype;
     match (weight.spec.role, dtype.float_format()) {
+        (Role::Wide | Role::Norm | Role::ExpertIds(_), _) if weight.format.is_quantized() => {
+            let cause =
+                format!("is {}, but is too sensitive to quantise; keep it unquantised", weight.format);
+            found.problem("sensitive tensors", tensor.defect(cause));
+        }
+        _ if weight.format.is_quantized() && has_ending(&weight.spec.name, "router.gate") => {
+            let cause = format!(
+                "is {}, though a small error in a router changes which experts a token gets",
+                weight.format
+            );
+            found.warn(QUANTIZED_ROUTERS, tensor.defect(cause));
+        }
         (Role::Wide, _) if dtype.size() < DType::F32.size() => {
             let cause = format!("is {dtype}, where published checkpoints have float32");
             found.warn("narrowed tensors", tensor.defect(cause));
@@ -66,8 +84,10 @@ fn check_type(weight: &StoredWeight, found: &mut Collector) {
 /// Calibration leaves out the experts that it never reached, and engines then give NaN on the prompts that do.
 fn check_input_scales(weights: &[StoredWeight], found: &mut Collector) {
     let experts_in = |activations| {
-        let in_format =
-            weights.iter().filter(move |weight| matches!(weight.format, WeightFormat::Nvfp4 { activations: own, .. } if own == activations));
+        let in_format = weights.iter().filter(move |weight| {
+            weight.format.kind().scheme() == Some(Scheme::Nvfp4)
+                && weight.input_scale.is_some() == activations
+        });
         in_format.filter_map(|weight| Some((split_expert(&weight.spec.name)?.0, weight)))
     };
     let calibrated: HashSet<&str> = experts_in(true).map(|(layer, _)| layer).collect();

@@ -12,7 +12,7 @@ use dsconform_reference::stage::has_part;
 use super::summary::{Summary, ZERO_RUN_BYTES};
 use crate::error::{CheckpointError, Result};
 use crate::findings::Collector;
-use crate::layout::{Layout, rows_and_columns};
+use crate::layout::Layout;
 use crate::names::split_expert;
 use crate::store::{Located, Shard};
 use crate::stored::StoredWeight;
@@ -35,12 +35,18 @@ pub(super) fn check<'a>(
     for weight in
         weights.iter().filter(|weight| matches!(weight.spec.role, Role::Matrix | Role::Table | Role::Norm))
     {
-        let is_zero = is_zero(weight, summaries[weight.values.name])?;
+        let Some(is_zero) =
+            found.check("missing or malformed tensors", is_zero(weight, summaries[weight.values.name]))?
+        else {
+            continue;
+        };
         by_shard.entry(&weight.values.shard.file).or_default().push((weight, is_zero));
     }
     let mut damaged = HashSet::new();
     for (&file, weights) in &mut by_shard {
-        weights.sort_by_key(|(weight, _)| (weight.values.entry.bytes.start, weight.code_bytes().start));
+        weights.sort_by_key(|(weight, _)| {
+            (weight.values.entry.bytes.start, weight.slice(), weight.placement.first_row.index)
+        });
         if let Some(hole) = hole(weights, summaries)? {
             found.problem("files with holes", hole);
             damaged.insert(file);
@@ -64,7 +70,14 @@ pub(super) fn check<'a>(
 
 /// `summary` is that of the whole tensor, which may hold other weights too.
 fn is_zero(weight: &StoredWeight, summary: Summary) -> Result<bool> {
-    let bytes = weight.code_bytes();
+    if weight.format.is_quantized() && weight.format.kind().codes().is_none() {
+        // Zero need not be the code 0.
+        let matrix = weight.matrix()?;
+        return Ok(
+            (0..matrix.rows).all(|row| matrix.row(row).iter().all(|value| value.abs() <= matrix.underflow))
+        );
+    }
+    let bytes = weight.bytes_of(weight.values, weight.rows());
     if summary.is_all_zero() || (!summary.has_zero_run && bytes.len() >= 2 * ZERO_RUN_BYTES) {
         return Ok(summary.is_all_zero());
     }
@@ -87,7 +100,7 @@ fn hole(weights: &[Weight], summaries: &HashMap<&str, Summary>) -> Result<Option
     let partly_zero = |(weight, is_zero): &&Weight| !is_zero && summaries[weight.values.name].has_zero_run;
     for (weight, _) in weights.iter().filter(partly_zero).filter(|(own, _)| seen.insert(own.values.name)) {
         let bytes = weight.values.map_all()?;
-        let row_bytes = weight.format.row_bytes(rows_and_columns(&weight.spec.shape).1);
+        let row_bytes = weight.values.entry.row_bytes();
         let is_hole =
             |run: &Range<usize>| weight.spec.role == Role::Norm || is_ragged(&bytes, row_bytes, run);
         if let Some(run) = zero_runs(&bytes).find(is_hole) {

@@ -92,7 +92,7 @@ impl WithSimd for Panel<'_> {
             for (row_tile, accumulators) in accumulators.chunks_mut(inputs).enumerate() {
                 for (row, run) in (first_row + row_tile * TILE_N..matrix.rows).zip(tile.iter_mut()) {
                     let (decoded, padding) = run.0[..vectors * S::F64_LANES].split_at_mut(width);
-                    matrix.decode(row, first_column, decoded);
+                    matrix.decoder.decode(row, first_column, decoded);
                     padding.fill(0.0);
                 }
                 // 6 by 4 accumulators take 24 of 32 registers, and 6 by 2 take 12 of 16.

@@ -7,6 +7,9 @@ pub(crate) use published::native_name;
 pub use published::published_name;
 pub(crate) use stored::{Part, parse_stored_name};
 
+/// The tensor in which a GGUF keeps the rows of all of Engram's tables.
+pub(crate) const JOINED_TABLES: &str = "engram_tables";
+
 /// Matrices that engines join by rows: the name of the whole, and its members from first row to last.
 pub(crate) const FUSIONS: &[(&str, &[&str])] = &[
     ("w13", &["w1", "w3"]),

@@ -13,12 +13,30 @@ pub(crate) enum Part {
     GlobalFactor,
     /// compressed-tensors' divisor of all the block scales.
     GlobalDivisor,
+    /// The integer code that stands for zero in each group.
+    ZeroPoints,
+    /// What MLX adds to each group's values.
+    Offsets,
+    /// The group of each input, which GPTQ may have reordered.
+    GroupIndex,
+    /// The shape before packing.
+    Shape,
     /// The calibrated scale of the matrix's input.
     InputScale,
     /// The calibrated scale of a quantised attention cache.
     CacheScale,
     /// A piece of the named quantisation, which is not supported.
     Foreign(&'static str),
+}
+
+impl Part {
+    /// Whether it is a factor of some kind.
+    pub fn is_scale(self) -> bool {
+        matches!(
+            self,
+            Self::Scales | Self::GlobalFactor | Self::GlobalDivisor | Self::InputScale | Self::CacheScale
+        )
+    }
 }
 
 /// The first that ends a name applies. Stacked experts join these with `_` in place of the dot.
@@ -40,15 +58,19 @@ const SUFFIXES: &[(&str, Part)] = &[
     ("k_scale", Part::CacheScale),
     ("v_scale", Part::CacheScale),
     ("kv_scale", Part::CacheScale),
-    ("qweight", Part::Foreign("AWQ or GPTQ")),
-    ("qzeros", Part::Foreign("AWQ or GPTQ")),
-    ("g_idx", Part::Foreign("GPTQ")),
-    ("pre_quant_scale", Part::Foreign("AWQ or SmoothQuant")),
-    ("weight_shape", Part::Foreign("compressed-tensors' packed integer")),
-    ("weight_zero_point", Part::Foreign("asymmetric")),
+    ("qweight", Part::Values),
+    ("scales", Part::Scales),
+    ("qzeros", Part::ZeroPoints),
+    ("weight_zero_point", Part::ZeroPoints),
+    ("biases", Part::Offsets),
+    ("weight_g_idx", Part::GroupIndex),
+    ("g_idx", Part::GroupIndex),
+    ("weight_shape", Part::Shape),
+    ("global_scale", Part::Foreign("MLX's NVFP4 with a global scale")),
+    ("input_zero_point", Part::Foreign("asymmetric activation")),
+    ("pre_quant_scale", Part::Foreign("ModelOpt's AWQ or SmoothQuant")),
     ("weight.absmax", Part::Foreign("bitsandbytes")),
     ("SCB", Part::Foreign("bitsandbytes")),
-    ("biases", Part::Foreign("MLX affine")),
     ("trellis", Part::Foreign("EXL3")),
 ];
 
@@ -75,6 +97,8 @@ fn translate(segment: &str) -> &str {
         "kv_proj" => "wkv",
         "kv_a_proj_with_mqa" | "wkv_a_with_mqa" => "wkv_a",
         "kv_b_proj" => "wkv_b",
+        "embed_q" => "wk_b",
+        "unembed_out" => "wv_b",
         "q_a_layernorm" | "q_a_norm" => "q_norm",
         "kv_a_layernorm" | "kv_a_norm" => "kv_norm",
         "gate_proj" => "w1",
@@ -95,6 +119,8 @@ const MOVES: &[(&str, &str)] = &[
     ("attn.compressor.indexer.", "indexer.compressor."),
     ("attn.indexer.", "indexer."),
     ("attn.norm.", "attn.kv_norm."),
+    ("ffn.switch_mlp.", "ffn.experts."),
+    ("ffn.experts.switch_mlp.", "ffn.experts."),
     ("ffn.gate.", "router."),
     ("gate.", "router."),
     ("experts.", "ffn.experts."),

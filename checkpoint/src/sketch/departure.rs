@@ -1,7 +1,8 @@
 //! Whether a copy's sums are further from its original's than rounding can take them.
 
 use super::sums::{BAND, PROJECTIONS, Patch, Rounding, Sums};
-use crate::format::QUANTIZER_ARITHMETIC;
+use crate::formats::QUANTIZER_ARITHMETIC;
+use crate::search::{error_margin, gain_slack};
 
 /// V3 has three million bands, and each exceeds 6σ with a chance of 2e-9.
 const SIGMAS: f64 = 6.0;
@@ -66,6 +67,11 @@ impl Original<'_> {
                 let of_tiles = shared * patch.magnitude.min(SIGMAS * (patch.tile_squares / 6.0).sqrt());
                 of_elements.hypot(of_tiles)
             }
+            Rounding::Searched => {
+                let typical = patch.typical_error();
+                SIGMAS * error_margin(typical) * (patch.step_squares / 4.0).sqrt()
+                    + gain_slack(typical) * original
+            }
         };
         Magnitude { own: patch.magnitude, original, allowed: patch.bias + noise + STORAGE * original }
     }
@@ -93,6 +99,9 @@ impl Original<'_> {
         // Laurent and Massart's bound on χ², for the chance exp(−SIGMAS² / 2).
         let count = PROJECTIONS as f64;
         let limit = count + SIGMAS * (2.0 * count).sqrt() + SIGMAS * SIGMAS;
+        let whole: Patch = copy.tiles.iter().flatten().copied().sum();
+        let margin =
+            if copy.rounding == Rounding::Searched { error_margin(whole.typical_error()) } else { 1.0 };
         let mut chi_square = 0.0;
         let mut error = 0.0;
         let mut size = 0.0;
@@ -100,7 +109,7 @@ impl Original<'_> {
         {
             let square = (own.value - original).powi(2);
             if square > 0.0 {
-                chi_square += square / (own.variance + (STORAGE * original).powi(2));
+                chi_square += square / (margin * margin * own.variance + (STORAGE * original).powi(2));
             }
             error += square;
             size += original * original;

@@ -3,12 +3,12 @@
 //! The bounds come from the step `h` between each stored code and the next, times its scale. They therefore hold for
 //! trained weights, whose outliers coarsen the steps of their blocks, as they do for normal ones.
 
-use dsconform_tensor::{FloatFormat, Generator};
+use dsconform_tensor::Generator;
 use pulp::Arch;
 use rayon::prelude::*;
 
-use crate::WeightFormat;
-use crate::matrix::Matrix;
+use crate::formats::QUANTIZER_ARITHMETIC;
+use crate::matrix::{Matrix, Nearest, Plane};
 use crate::rounding::Row;
 
 /// The side of a tile, which is FP8's usual block.
@@ -25,6 +25,8 @@ pub(super) enum Rounding {
     Coherent,
     /// The original's values were spread over each step.
     Scattered,
+    /// Only the typical error `σ` of each value is known. The step `h` then stands for `2σ`.
+    Searched,
 }
 
 /// Sums over some elements of the matrix.
@@ -34,10 +36,19 @@ pub(super) struct Patch {
     pub magnitude: f64,
     /// The sum of the squares of the tiles' magnitudes.
     pub tile_squares: f64,
+    /// `Σ x²`, if the rounding is [`Rounding::Searched`].
+    pub squares: f64,
     /// `Σ h²`.
     pub step_squares: f64,
     /// How far rounding can move `magnitude` by favouring one direction.
     pub bias: f64,
+}
+
+impl Patch {
+    /// The typical relative error of a [`Rounding::Searched`] matrix.
+    pub fn typical_error(self) -> f64 {
+        (self.step_squares / 4.0 / self.squares.max(f64::MIN_POSITIVE)).sqrt()
+    }
 }
 
 impl std::iter::Sum for Patch {
@@ -45,6 +56,7 @@ impl std::iter::Sum for Patch {
         patches.fold(Self::default(), |sum, patch| Self {
             magnitude: sum.magnitude + patch.magnitude,
             tile_squares: sum.tile_squares + patch.tile_squares,
+            squares: sum.squares + patch.squares,
             step_squares: sum.step_squares + patch.step_squares,
             bias: sum.bias + patch.bias,
         })
@@ -105,6 +117,7 @@ impl Sums {
 struct Columns {
     magnitudes: Vec<f64>,
     projected: Vec<f64>,
+    squares: Vec<f64>,
     step_squares: Vec<f64>,
     biases: Vec<f64>,
 }
@@ -113,9 +126,14 @@ impl Columns {
     #[inline(always)]
     fn of(matrix: &Matrix, rounding: Rounding, first_row: usize, row_factors: &[f64]) -> Self {
         let zeros = || vec![0.0; matrix.columns];
-        let mut sums =
-            Self { magnitudes: zeros(), projected: zeros(), step_squares: zeros(), biases: zeros() };
-        let mut row = Row::new(matrix);
+        let mut sums = Self {
+            magnitudes: zeros(),
+            projected: zeros(),
+            squares: zeros(),
+            step_squares: zeros(),
+            biases: zeros(),
+        };
+        let (mut row, mut errors) = (Row::new(matrix), zeros());
         for (index, &factor) in (first_row..).zip(row_factors) {
             row.read(matrix, index);
             let outputs = sums.magnitudes.iter_mut().zip(&mut sums.projected);
@@ -123,19 +141,54 @@ impl Columns {
                 *magnitude += (code * scale).abs();
                 *projected += factor * (code * scale);
             }
-            if let Some(format) = matrix.format.code_format().filter(|_| rounding != Rounding::None) {
-                row.limit_scales(matrix);
-                sums.add_steps(matrix, format, rounding, &row);
+            match (rounding, matrix.nearest) {
+                (Rounding::Searched, _) => {
+                    matrix.decoder.read(Plane::Errors, index, &mut errors);
+                    sums.add_errors(&row, &errors, matrix.underflow);
+                }
+                (Rounding::Coherent | Rounding::Scattered, Some(nearest)) => {
+                    row.limit_scales(nearest);
+                    sums.add_steps(nearest, matrix.underflow, rounding, &row);
+                }
+                _ => {}
             }
         }
         sums
     }
 
+    /// Only the values near zero can favour one direction: those that become zero, whose mean is at most a quarter of a step,
+    /// and those that a format without a zero pushes outwards.
     #[inline(always)]
-    fn add_steps(&mut self, matrix: &Matrix, format: FloatFormat, rounding: Rounding, row: &Row) {
-        let underflow = matrix.format.underflow(matrix.scales.as_ref().map_or(1.0, |scales| scales.factor));
+    fn add_errors(&mut self, row: &Row, errors: &[f64], underflow: f64) {
+        let outputs = self.squares.iter_mut().zip(&mut self.step_squares).zip(&mut self.biases);
+        for (((code, scale), error), ((square, step_square), bias)) in
+            row.codes.iter().zip(&row.scales).zip(errors).zip(outputs)
+        {
+            let magnitude = (code * scale).abs();
+            let error = error + underflow + QUANTIZER_ARITHMETIC / 4.0 * magnitude;
+            *square += magnitude * magnitude;
+            *step_square += 4.0 * error * error;
+            *bias += error
+                * if magnitude == 0.0 {
+                    0.75f64.sqrt()
+                } else if magnitude < 2.0 * error {
+                    0.5
+                } else {
+                    0.0
+                };
+        }
+    }
+
+    #[inline(always)]
+    fn add_steps(
+        &mut self,
+        Nearest { codes: format, clips, .. }: Nearest,
+        underflow: f64,
+        rounding: Rounding,
+        row: &Row,
+    ) {
         // The MX standard rounds its scale down and clips values of up to 8, so its last step counts double.
-        let clipped = if matrix.format == WeightFormat::Mxfp4 { format.largest() } else { f64::INFINITY };
+        let clipped = if clips { format.largest() } else { f64::INFINITY };
         let outputs = self.step_squares.iter_mut().zip(&mut self.biases);
         for ((code, scale), (square, bias)) in row.codes.iter().zip(&row.scales).zip(outputs) {
             let step = format.ulp(*code) * if code.abs() < clipped { 1.0 } else { 2.0 };
@@ -159,6 +212,7 @@ impl Columns {
             Patch {
                 magnitude,
                 tile_squares: magnitude * magnitude,
+                squares: sum(&self.squares),
                 step_squares: sum(&self.step_squares),
                 bias: sum(&self.biases),
             }

@@ -35,6 +35,10 @@ impl Folder {
         self.path.join(file).exists()
     }
 
+    pub fn is_local(&self) -> bool {
+        self.repository.is_none()
+    }
+
     /// The hub's commit, if it is a repository.
     pub fn commit(&self) -> Option<&str> {
         self.repository.as_ref().map(Repository::commit)

@@ -1,55 +1,43 @@
 //! A checkpoint's files, as a set of named tensors. A shard is touched only when one of its tensors is needed.
 
+mod container;
 mod fingerprints;
 mod folder;
-mod listing;
+mod safetensors;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use dsconform_tensor::{Header, HeaderEntry, HeaderError};
+use dsconform_tensor::DType;
 use memmap2::{Mmap, MmapOptions};
 use rayon::prelude::*;
 
 use crate::error::{CheckpointError, Result};
+pub(crate) use container::{Container, Conventions, Entries, Entry, Header, Listing, Metadata, series};
 use fingerprints::{listing_fingerprint, shard_fingerprint};
 pub(crate) use folder::Folder;
-pub(crate) use listing::{GGUF_REFUSAL, INDEX_ENDING, SHARD_ENDING};
-use listing::{Listing, list_shards, read_index};
+pub(crate) use safetensors::Safetensors;
 
-/// The tensors that a header lists.
-type Entries = BTreeMap<String, HeaderEntry>;
-
-/// One safetensors file.
+/// One file of weights.
 pub(crate) struct Shard {
     pub file: String,
     folder: Arc<Folder>,
-    header: OnceLock<Result<Entries>>,
+    container: &'static dyn Container,
+    header: OnceLock<Result<Header>>,
 }
 
 impl Shard {
-    fn new(folder: &Arc<Folder>, file: String) -> Self {
-        Self { file, folder: folder.clone(), header: OnceLock::new() }
+    fn read(&self) -> Result<&Header> {
+        let header = self.header.get_or_init(|| self.container.read_header(&self.folder, &self.file));
+        header.as_ref().map_err(Clone::clone)
     }
 
     pub fn header(&self) -> Result<&Entries> {
-        self.header.get_or_init(|| self.read_header()).as_ref().map_err(Clone::clone)
-    }
-
-    /// Takes two ranged reads, so a shard on the hub is not downloaded.
-    fn read_header(&self) -> Result<Entries> {
-        let in_file = |error| match error {
-            HeaderError::Malformed(_) => CheckpointError::defect(self.describe(), error),
-            _ => CheckpointError::unusable(self.describe(), error),
-        };
-        let (prefix, file_bytes) = self.folder.read_range(&self.file, 0..Header::PREFIX_BYTES)?;
-        let end = Header::PREFIX_BYTES + Header::json_length(&prefix, file_bytes).map_err(in_file)?;
-        let (json, _) = self.folder.read_range(&self.file, Header::PREFIX_BYTES..end)?;
-        Ok(Header::parse(&json, file_bytes).map_err(in_file)?.tensors)
+        self.read()?.entries.as_ref().map_err(Clone::clone)
     }
 
     pub fn describe(&self) -> String {
@@ -61,7 +49,7 @@ impl Shard {
 #[derive(Clone, Copy)]
 pub(crate) struct Located<'a> {
     pub name: &'a str,
-    pub entry: &'a HeaderEntry,
+    pub entry: &'a Entry,
     pub shard: &'a Shard,
 }
 
@@ -69,6 +57,19 @@ impl Located<'_> {
     /// An error that names the file and the tensor; `cause` completes the sentence.
     pub fn defect(&self, cause: impl std::fmt::Display) -> CheckpointError {
         CheckpointError::defect(self.shard.describe(), format_args!("tensor `{}` {cause}", self.name))
+    }
+
+    pub fn has_shape(&self, expected: &[usize]) -> bool {
+        let without_units =
+            |shape: &[usize]| Vec::from_iter(shape.iter().copied().skip_while(|&extent| extent == 1));
+        self.entry.shape == expected
+            || (self.shard.container.conventions().drops_unit_axes
+                && without_units(&self.entry.shape) == without_units(expected))
+    }
+
+    /// The type of a tensor of scales. Writers that predate the E8M0 type store its exponents as bytes.
+    pub fn scale_type(&self) -> DType {
+        if self.entry.dtype == DType::U8 { DType::F8E8M0 } else { self.entry.dtype }
     }
 
     pub fn unreadable(&self, error: io::Error) -> CheckpointError {
@@ -102,6 +103,7 @@ impl Located<'_> {
 /// The tensors of a checkpoint.
 pub(crate) struct Store {
     pub folder: Arc<Folder>,
+    pub container: &'static dyn Container,
     /// The index file, if there is one.
     pub index: Option<String>,
     is_chosen: bool,
@@ -112,44 +114,63 @@ pub(crate) struct Store {
 
 impl Store {
     /// Reads the index, or else every header. `chosen` is the shard or index that the user named.
-    pub fn open(folder: &Arc<Folder>, chosen: Option<&str>) -> Result<Self> {
-        let mut shards = Vec::new();
-        let mut tensors = Vec::new();
-        let index = match list_shards(folder, chosen)? {
+    pub fn open(
+        folder: &Arc<Folder>,
+        container: &'static dyn Container,
+        chosen: Option<&str>,
+    ) -> Result<Self> {
+        let (shards, tensors) = Default::default();
+        let mut store = Self {
+            folder: folder.clone(),
+            container,
+            index: None,
+            is_chosen: chosen.is_some(),
+            shards,
+            tensors,
+        };
+        match container.list(folder, chosen)? {
             Listing::Indexed(index, shard_of) => {
                 let files = Vec::from_iter(BTreeSet::from_iter(shard_of.values()));
-                shards.extend(files.iter().map(|&file| Shard::new(folder, file.clone())));
+                store.shards = files.iter().map(|&file| store.shard(file.clone())).collect();
                 let number = |file: &String| files.partition_point(|&other| other < file);
-                tensors.extend(shard_of.iter().map(|(name, file)| (name.clone(), number(file))));
-                Some(index)
+                store.tensors = shard_of.iter().map(|(name, file)| (name.clone(), number(file))).collect();
+                store.index = Some(index);
             }
             Listing::Loose(files) => {
-                shards.extend(files.into_iter().map(|file| Shard::new(folder, file)));
-                for (number, shard) in shards.iter().enumerate() {
-                    let names = shard.header().into_iter().flat_map(Entries::keys);
-                    tensors.extend(names.map(|name| (name.clone(), number)));
+                store.shards = files.into_iter().map(|file| store.shard(file)).collect();
+                let headers: Vec<_> = store.shards.par_iter().map(Shard::header).collect();
+                for (number, header) in headers.into_iter().enumerate() {
+                    store.tensors.extend(
+                        header.into_iter().flat_map(Entries::keys).map(|name| (name.clone(), number)),
+                    );
                 }
-                None
             }
-        };
-        Ok(Self { folder: folder.clone(), index, is_chosen: chosen.is_some(), shards, tensors })
+        }
+        Ok(store)
     }
 
-    /// The folder's safetensors files that belong neither to this checkpoint nor to another layout of it. There
-    /// are none if the user named a single file.
+    fn shard(&self, file: String) -> Shard {
+        Shard { file, folder: self.folder.clone(), container: self.container, header: OnceLock::new() }
+    }
+
+    /// The metadata of the whole checkpoint, which is in its first file.
+    pub fn metadata(&self) -> Result<&Metadata> {
+        Ok(&self
+            .shards
+            .first()
+            .ok_or_else(|| self.folder.defect("", "the weights are missing"))?
+            .read()?
+            .metadata)
+    }
+
+    /// The folder's files that belong neither to this checkpoint nor to another layout of it. There are none if the user
+    /// named a single file.
     pub fn unlisted_shards(&self) -> Vec<Shard> {
-        let files = if self.is_chosen && self.index.is_none() { Vec::new() } else { self.folder.list() };
-        let other_indexes =
-            files.iter().filter(|&file| file.ends_with(INDEX_ENDING) && Some(file) != self.index.as_ref());
-        let mut known: HashSet<String> = self.shards.iter().map(|shard| shard.file.clone()).collect();
-        known.extend(
-            other_indexes.flat_map(|index| read_index(&self.folder, index).unwrap_or_default().into_values()),
-        );
-        // Mistral publishes its own layout beside the hub's.
-        let is_unlisted = |file: &String| {
-            file.ends_with(SHARD_ENDING) && !known.contains(file) && !file.starts_with("consolidated")
-        };
-        files.into_iter().filter(is_unlisted).map(|file| Shard::new(&self.folder, file)).collect()
+        if self.is_chosen && self.index.is_none() {
+            return Vec::new();
+        }
+        let own = Vec::from_iter(self.shards.iter().map(|shard| shard.file.as_str()));
+        self.container.strays(&self.folder, &own).into_iter().map(|file| self.shard(file)).collect()
     }
 
     /// See [`crate::CheckpointWeights::file_fingerprints`].

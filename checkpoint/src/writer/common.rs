@@ -4,18 +4,16 @@ use std::fmt::Display;
 use std::path::Path;
 
 use dsconform_reference::{ModelSettings, PublishedWeights};
-use dsconform_tensor::{DType, Tensor, write_atomically};
+use dsconform_tensor::write_atomically;
 use serde_json::{Value, json};
 
+use super::encoding::is_fp4;
 use crate::error::{CheckpointError, Result};
+use crate::formats::{Fp8, Nvfp4};
 use crate::{WeightFormat, parse_config};
 
 /// NVFP4's input scale for activations of up to 16: their bound over the largest code and the largest block scale.
 pub(super) const UNCALIBRATED_INPUT_SCALE: f64 = 16.0 / (6.0 * 448.0);
-
-pub(super) fn encode(dtype: DType, values: &[f64]) -> Vec<u8> {
-    Tensor::from_fn(dtype, &[values.len()], |index| values[index]).to_bytes()
-}
 
 pub(super) fn write_config(
     folder: &Path,
@@ -27,20 +25,21 @@ pub(super) fn write_config(
         serde_json::from_str(text).map_err(|error| unwritable(folder, error))?;
     config.remove("quantization_config");
     config.remove("expert_dtype");
-    if settings.family.weights == PublishedWeights::Fp4Experts && matches!(format, WeightFormat::Fp8 { .. }) {
-        config.insert("expert_dtype".to_owned(), if experts.is_packed() { "fp4" } else { "fp8" }.into());
+    if settings.family.weights == PublishedWeights::Fp4Experts && matches!(format, WeightFormat::Fp8(_)) {
+        config.insert("expert_dtype".to_owned(), if is_fp4(experts) { "fp4" } else { "fp8" }.into());
     }
     let section = match format {
         WeightFormat::Plain(_) => None,
-        WeightFormat::Fp8 { block, power_of_two } => Some(json!({
+        WeightFormat::Fp8(Fp8 { block, power_of_two }) => Some(json!({
             "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block,
             "scale_fmt": power_of_two.then_some("ue8m0"),
         })),
         WeightFormat::Mxfp4 => Some(json!({"quant_method": "mxfp4"})),
-        WeightFormat::Nvfp4 { group, .. } => {
+        WeightFormat::Nvfp4(Nvfp4 { group, .. }) => {
             let algorithm = if group == 32 { "W4A8_NVFP4_FP8" } else { "NVFP4" };
             Some(json!({"quant_method": "modelopt", "quant_algo": algorithm, "group_size": group}))
         }
+        _ => return Err(unwritable(folder, format_args!("{format} is read, but not written"))),
     };
     config.extend(section.map(|section| ("quantization_config".to_owned(), section)));
     let text = format!("{:#}\n", Value::Object(config));

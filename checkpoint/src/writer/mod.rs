@@ -1,10 +1,13 @@
 //! Writes checkpoints for tests and benchmarks, in the layouts and formats that are read.
 
 mod common;
+mod encoding;
+mod gguf;
 mod options;
 mod plan;
 mod shards;
 mod synthetic;
+mod synthetic_gguf;
 
 use std::io::Write;
 use std::path::Path;
@@ -15,10 +18,13 @@ use dsconform_reference::{Weights, weight_specs};
 use crate::error::Result;
 use crate::layout::rows_and_columns;
 use crate::names::Part;
-use common::{UNCALIBRATED_INPUT_SCALE, encode, unwritable, write_config};
+use common::{UNCALIBRATED_INPUT_SCALE, unwritable, write_config};
+use encoding::{encode, quantize};
+pub use gguf::{GgufFile, GgufTensor};
 pub use options::{Naming, WriteOptions};
 use plan::{Unit, plan};
 pub use synthetic::write_synthetic;
+pub use synthetic_gguf::write_synthetic_gguf;
 
 /// Writes a small model, which must fit in memory. The config gains the section that declares the format.
 pub fn write(folder: &Path, config_text: &str, weights: &dyn Weights, options: &WriteOptions) -> Result<()> {
@@ -44,7 +50,7 @@ fn contents(unit: &Unit, weights: &dyn Weights) -> dsconform_reference::Result<V
         for member in members {
             exact.extend(values(&weights.tensor(&member.name)?.reshape(member.shape.as_slice())?)?);
         }
-        let quantized = unit.format.quantize(&exact, columns);
+        let quantized = quantize(unit.format, &exact, columns);
         for (tensor, bytes) in unit.tensors.iter().zip(&mut contents) {
             bytes.extend(match (&quantized, tensor.part) {
                 (None, _) => encode(tensor.dtype, &exact),

@@ -5,7 +5,9 @@ use std::collections::{HashMap, HashSet};
 use dsconform_reference::{ModelSettings, Role, WeightSpec};
 use dsconform_tensor::DType;
 
+use super::encoding::{block, is_fp4};
 use super::options::Naming;
+use crate::formats::{Fp8, Nvfp4};
 use crate::layout::rows_and_columns;
 use crate::names::{FUSIONS, Part, native_name, split_expert};
 use crate::{WeightFormat, published_name};
@@ -94,9 +96,9 @@ fn format_for(spec: &WeightSpec, format: WeightFormat) -> WeightFormat {
         (Role::ExpertIds(_), _) => WeightFormat::Plain(DType::I64),
         (Role::Wide, _) => WeightFormat::Plain(DType::F32),
         (_, WeightFormat::Plain(_)) => format,
-        (Role::Table, WeightFormat::Fp8 { .. }) => WeightFormat::MXFP8,
+        (Role::Table, WeightFormat::Fp8(_)) => WeightFormat::MXFP8,
         (Role::Matrix, _) if is_unquantized => WeightFormat::BF16,
-        (Role::Matrix, _) if !format.is_packed() || spec.name.contains(".ffn.") => format,
+        (Role::Matrix, _) if !is_fp4(format) || spec.name.contains(".ffn.") => format,
         _ => WeightFormat::BF16,
     }
 }
@@ -119,19 +121,27 @@ fn tensors(
     let scale_name =
         if is_native && !is_stacked { format!("{prefix}scale") } else { format!("{name}_scale_inv") };
     let grid =
-        format.block().map_or([0, 0], |[height, width]| [rows.div_ceil(height), columns.div_ceil(width)]);
-    let codes = |dtype| tensor(name.clone(), Part::Values, dtype, &[rows, format.row_bytes(columns)]);
+        block(format).map_or([0, 0], |[height, width]| [rows.div_ceil(height), columns.div_ceil(width)]);
+    let codes = |dtype| {
+        tensor(
+            name.clone(),
+            Part::Values,
+            dtype,
+            &[rows, if is_fp4(format) { columns.div_ceil(2) } else { columns }],
+        )
+    };
     match format {
         WeightFormat::Plain(dtype) if members[0].shape.len() == 1 => {
             vec![tensor(name, Part::Values, dtype, &[columns])]
         }
         WeightFormat::Plain(dtype) => vec![tensor(name, Part::Values, dtype, &[rows, columns])],
-        WeightFormat::Fp8 { power_of_two, .. } => {
+        WeightFormat::Integer(_) | WeightFormat::Blocks(_) => Vec::new(),
+        WeightFormat::Fp8(Fp8 { power_of_two, .. }) => {
             let dtype = if power_of_two && is_native { DType::F8E8M0 } else { DType::F32 };
             vec![codes(DType::F8E4M3), tensor(scale_name, Part::Scales, dtype, &grid)]
         }
         WeightFormat::Mxfp4 => vec![codes(DType::I8), tensor(scale_name, Part::Scales, DType::F8E8M0, &grid)],
-        WeightFormat::Nvfp4 { activations, .. } => {
+        WeightFormat::Nvfp4(Nvfp4 { activations, .. }) => {
             let mut tensors = vec![
                 codes(DType::U8),
                 tensor(format!("{prefix}weight_scale"), Part::Scales, DType::F8E4M3, &grid),

@@ -9,7 +9,8 @@ use std::path::Path;
 use dsconform_reference::{PublishedWeights, Role, WeightSpec, weight_specs};
 use dsconform_tensor::{DType, FloatFormat, Generator};
 
-use super::common::{UNCALIBRATED_INPUT_SCALE, encode, unwritable, write_config};
+use super::common::{UNCALIBRATED_INPUT_SCALE, unwritable, write_config};
+use super::encoding::{block, encode, is_fp4, is_ue8m0_fp8};
 use super::options::Naming;
 use super::plan::{Planned, Unit, plan};
 use super::shards::write_shards;
@@ -36,8 +37,7 @@ pub fn write_synthetic(
     format: WeightFormat,
 ) -> Result<()> {
     let family = parse_config(config_text).map_err(|error| unwritable(folder, error))?.family;
-    let has_fp4_experts = family.weights == PublishedWeights::Fp4Experts
-        && matches!(format, WeightFormat::Fp8 { power_of_two: true, .. });
+    let has_fp4_experts = family.weights == PublishedWeights::Fp4Experts && is_ue8m0_fp8(format);
     let formats = [format, if has_fp4_experts { WeightFormat::Mxfp4 } else { format }];
     let settings = write_config(folder, config_text, formats)?;
     let specs = weight_specs(&settings);
@@ -87,11 +87,11 @@ impl Pools {
         let (mean, deviation) = distribution(spec, format, tensor.part);
         let pool = drawn.entry((dtype, mean.to_bits(), deviation.to_bits())).or_insert_with(|| {
             let mut draw = || mean + deviation * random.bell();
-            if format.is_packed() && tensor.part == Part::Values {
+            if is_fp4(format) && tensor.part == Part::Values {
                 let mut code = || FloatFormat::E2M1.encode(draw()) as u8;
                 (0..POOL).map(|_| code() | code() << 4).collect()
             } else {
-                let is_ue8m0 = matches!(format, WeightFormat::Fp8 { power_of_two: true, .. });
+                let is_ue8m0 = is_ue8m0_fp8(format);
                 let is_exponent = is_ue8m0 && tensor.part == Part::Scales;
                 let value = |_| if is_exponent { draw().log2().round().exp2() } else { draw() };
                 encode(dtype, &(0..POOL).map(value).collect::<Vec<_>>())
@@ -119,13 +119,13 @@ fn distribution(spec: &WeightSpec, format: WeightFormat, part: Part) -> (f64, f6
         (_, [_, inputs]) => (0.0, (*inputs as f64).sqrt().recip()),
         _ => (0.0, 0.01),
     };
-    let Some(codes) = format.block().and(format.code_format()) else { return (mean, deviation) };
+    let Some(codes) = block(format).and(format.kind().codes()) else { return (mean, deviation) };
     // The generator stays within 3.47 deviations, so no code overflows.
     let code_deviation = codes.largest() / 3.5;
     let scale = deviation / code_deviation;
     match (part, format) {
         (Part::Values, _) => (0.0, code_deviation),
-        (Part::Scales, WeightFormat::Nvfp4 { .. }) => (TYPICAL_BLOCK_SCALE, 0.1 * TYPICAL_BLOCK_SCALE),
+        (Part::Scales, WeightFormat::Nvfp4(_)) => (TYPICAL_BLOCK_SCALE, 0.1 * TYPICAL_BLOCK_SCALE),
         (Part::Scales, _) => (scale, 0.1 * scale),
         (Part::GlobalFactor, _) => (scale / TYPICAL_BLOCK_SCALE, 0.0),
         _ => (UNCALIBRATED_INPUT_SCALE, 0.0),

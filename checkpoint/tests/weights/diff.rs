@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::Written;
 
 const EXPERT: &str = "model.layers.1.mlp.experts.7.up_proj.weight";
-const SMALL_BLOCKS: WeightFormat = WeightFormat::Fp8 { block: [8, 32], power_of_two: true };
+const SMALL_BLOCKS: WeightFormat = WeightFormat::fp8([8, 32], true);
 const FORMATS: [WeightFormat; 6] = [
     WeightFormat::Plain(DType::F16),
     WeightFormat::BF16,

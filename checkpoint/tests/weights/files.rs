@@ -100,14 +100,3 @@ fn text_gets_its_start_token_and_ids_are_in_range() {
     assert_eq!(written.open().tokenize("seek deep").unwrap(), [0, 3, 2]);
     assert!(written.open().tokenize("far").unwrap_err().to_string().contains("token id 37 is out of range"));
 }
-
-#[test]
-fn gguf_is_refused_by_name() {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("model.GGUF");
-    std::fs::write(&file, b"GGUF\x03\0\0\0\xff").unwrap();
-    for source in [folder.path(), &file] {
-        let error = dsconform_checkpoint::Checkpoint::open(source.to_str().unwrap()).err().unwrap();
-        assert!(error.to_string().contains("model.GGUF: GGUF is not supported"), "{error}");
-    }
-}

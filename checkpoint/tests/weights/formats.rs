@@ -12,8 +12,8 @@ use crate::{Written, read, relative_error};
 const FAMILIES: [Family; 5] = [Family::V1, Family::V2, Family::V3, Family::V32, Family::V4];
 const NAMINGS: [Naming; 4] = [Naming::Published, Naming::Native, Naming::Stacked, Naming::Fused];
 const QUANTIZED: [WeightFormat; 4] = [
-    WeightFormat::Fp8 { block: [5, 9], power_of_two: false },
-    WeightFormat::Fp8 { block: [128, 128], power_of_two: true },
+    WeightFormat::fp8([5, 9], false),
+    WeightFormat::fp8([128, 128], true),
     WeightFormat::Mxfp4,
     WeightFormat::NVFP4,
 ];

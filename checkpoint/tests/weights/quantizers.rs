@@ -12,12 +12,12 @@ const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/quantizers");
 const MATRIX: &str = "layers.0.ffn.w2";
 
 const fn fp8(block: [usize; 2]) -> WeightFormat {
-    WeightFormat::Fp8 { block, power_of_two: false }
+    WeightFormat::fp8(block, false)
 }
 
 const COPIES: [(&str, WeightFormat); 12] = [
     ("modelopt-nvfp4", WeightFormat::NVFP4),
-    ("modelopt-w4a8_nvfp4", WeightFormat::Nvfp4 { group: 32, activations: true }),
+    ("modelopt-w4a8_nvfp4", WeightFormat::nvfp4(32, true)),
     ("modelopt-mxfp8", WeightFormat::MXFP8),
     ("modelopt-fp8", fp8([WeightFormat::WHOLE; 2])),
     ("modelopt-fp8_per_channel", fp8([1, WeightFormat::WHOLE])),

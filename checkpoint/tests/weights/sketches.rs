@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use dsconform_checkpoint::writer::{Naming, WriteOptions, write};
-use dsconform_checkpoint::{Checkpoint, CheckpointWeights, Module, Sketch, WeightFormat};
+use dsconform_checkpoint::{Checkpoint, CheckpointWeights, Derivation, Module, Sketch, WeightFormat};
 use dsconform_reference::Family;
 use dsconform_reference::math::{tensor, values};
 use dsconform_tensor::{DType, TensorFile};
@@ -17,7 +17,7 @@ const SIDE: usize = 384;
 const FORMATS: [WeightFormat; 5] = [
     WeightFormat::Plain(DType::F16),
     WeightFormat::FP8,
-    WeightFormat::Fp8 { block: [128, 128], power_of_two: true },
+    WeightFormat::fp8([128, 128], true),
     WeightFormat::Mxfp4,
     WeightFormat::NVFP4,
 ];
@@ -69,13 +69,17 @@ fn sound_copies_pass_with_outliers_and_zeros_and_after_requantisation() {
         model.store(source, Naming::Published);
         let weights = model.weights();
         let sketches = sketches(&weights);
-        assert_eq!(weights.departures(&sketches, false).unwrap(), [""; 0]);
+        assert_eq!(weights.departures(&sketches, Derivation::Converted).unwrap(), [""; 0]);
         for (name, own) in &mut model.exact.0 {
             *own = dsconform_reference::Weights::tensor(&weights, name).unwrap();
         }
         for format in FORMATS {
             model.store(format, Naming::Fused);
-            assert_eq!(model.weights().departures(&sketches, true).unwrap(), [""; 0], "{source} to {format}");
+            assert_eq!(
+                model.weights().departures(&sketches, Derivation::Quantized).unwrap(),
+                [""; 0],
+                "{source} to {format}"
+            );
         }
     }
 }
@@ -94,9 +98,9 @@ fn the_output_of_real_quantisers_passes() {
         "compressed-tensors-mxfp4a16",
         "compressed-tensors-fp8_block",
     ] {
-        assert_eq!(weights(name).departures(&sketches, true).unwrap(), [""; 0], "{name}");
+        assert_eq!(weights(name).departures(&sketches, Derivation::Quantized).unwrap(), [""; 0], "{name}");
         assert_eq!(weights(name).defects(Module::Layer(0)).unwrap(), [""; 0], "{name}");
-        assert!(!weights(name).departures(&sketches, false).unwrap().is_empty(), "{name}");
+        assert!(!weights(name).departures(&sketches, Derivation::Converted).unwrap().is_empty(), "{name}");
     }
 }
 
@@ -123,7 +127,7 @@ fn wrong_scales_and_moved_values_are_named_in_every_format() {
         model.change(UP, change);
         for format in FORMATS {
             model.store(format, Naming::Published);
-            let problems = model.weights().departures(&sketches, true).unwrap();
+            let problems = model.weights().departures(&sketches, Derivation::Quantized).unwrap();
             assert!(
                 matches!(&problems[..], [only] if only.contains(STORED_UP) && only.contains(cause)),
                 "{format}: {problems:#?}"
@@ -140,7 +144,7 @@ fn one_element_of_a_lossless_copy_counts_and_a_huge_scale_excuses_nothing() {
         old[row * SIDE + column] * if (row, column) == (200, 9) { 1.02 } else { 1.0 }
     });
     model.store(WeightFormat::BF16, Naming::Native);
-    assert_eq!(model.weights().departures(&sketches, true).unwrap().len(), 1);
+    assert_eq!(model.weights().departures(&sketches, Derivation::Quantized).unwrap().len(), 1);
 
     model.store(WeightFormat::FP8, Naming::Published);
     let path = model.folder.path().join("model.safetensors");
@@ -148,7 +152,9 @@ fn one_element_of_a_lossless_copy_counts_and_a_huge_scale_excuses_nothing() {
     file.tensors.get_mut(STORED_UP).unwrap().storage_mut().fill(0);
     file.tensors.get_mut(&format!("{STORED_UP}_scale_inv")).unwrap().elements_mut::<f32>().fill(1e6);
     file.write(&path).unwrap();
-    assert!(model.weights().departures(&sketches, true).unwrap()[0].contains("0.0000 times"));
+    assert!(
+        model.weights().departures(&sketches, Derivation::Quantized).unwrap()[0].contains("0.0000 times")
+    );
 }
 
 /// Goldens store these numbers.

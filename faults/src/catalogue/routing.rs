@@ -31,6 +31,17 @@ pub(super) const FAULTS: &[Fault] = &[
         }
     })]),
     fault(
+        "groups-ranked-by-best-two",
+        TOPK,
+        "Under `group_limited_greedy`, a group's score is the sum of its best two experts' scores, as in V3.",
+        "Take each group's largest score.",
+    )
+    .by(&[Edit::Router(|router| {
+        if router.method == Method::GroupLimitedGreedy {
+            router.method = Method::NoauxTc;
+        }
+    })]),
+    fault(
         "groups-ignored",
         TOPK,
         "The router selects experts from all groups.",

@@ -1,4 +1,4 @@
-"""Traces a model in transformers, vLLM, SGLang or mlx-lm, through a chunked prefill and forced decode steps."""
+"""Traces a model in transformers, vLLM, SGLang, mlx-lm or llama.cpp, through a chunked prefill and forced decode."""
 
 import argparse
 import json
@@ -15,10 +15,11 @@ from dsconform.capture.plan import TRACE, CaptureError, Encoder, Plan, indexer_k
 _EXAMPLES = """examples:
   dsconform-capture ./model --engine vllm --ranks 8 -o capture
   dsconform-capture ./model --engine transformers --set dtype=float32 -o capture
+  dsconform-capture model.gguf --engine llama.cpp -o capture
   dsconform validate ./model --golden capture"""
-_CHUNKS = {"transformers": 32, "vllm": 32, "sglang": 64, "mlx": 32}
+_CHUNKS = {"transformers": 32, "vllm": 32, "sglang": 64, "mlx": 32, "llama.cpp": 32}
 """The default chunk in each engine. SGLang's must be whole pages, and it forces pages of 64 for V3.2."""
-_UNBATCHED = ("transformers", "mlx")
+_UNBATCHED = ("transformers", "mlx", "llama.cpp")
 """These run one sequence at a time, so no budget would make two share a step."""
 _FOLDER = "DSCONFORM_CAPTURE_FOLDER"
 """Set for the processes of a capture in transformers on several ranks."""
@@ -45,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         "dsconform-capture", description=__doc__, epilog=_EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("model", help="a folder or a hub id")
+    add("model", help="a folder or a hub id; for llama.cpp, a GGUF file")
     add("--engine", required=True, choices=list(_CHUNKS))
     add(
         "-o", "--output", required=True, type=Path, metavar="DIR", help="a new folder, or with --draft-steps a new file"
@@ -65,15 +66,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _plan(arguments: argparse.Namespace) -> Plan:
-    import transformers
+def _engine(arguments: argparse.Namespace) -> Any:
+    return import_module(f"dsconform.capture.in_{arguments.engine.replace('.', '_')}")
 
-    config, _ = transformers.PretrainedConfig.get_config_dict(arguments.model)
-    config |= config.get("text_config") or {}
-    encode, steps = (
-        _encoder(arguments.model, dict(arguments.set).get("trust_remote_code", False)),
-        arguments.decode_steps,
-    )
+
+def _plan(arguments: argparse.Namespace) -> Plan:
+    describe = _engine(arguments).describe if arguments.engine == "llama.cpp" else _describe
+    config, encode = describe(arguments.model, dict(arguments.set))
+    steps = arguments.decode_steps
     chunk = arguments.chunk or _CHUNKS[arguments.engine]
     if not arguments.prompt:
         # An indexer keeps every key of the standard prompts, so those alone would pass any fault of it.
@@ -95,13 +95,18 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     return Plan(sequences, chunk, steps, draft_steps=arguments.draft_steps)
 
 
-def _encoder(model: str, trust_remote_code: bool) -> Encoder | None:
+def _describe(model: str, options: dict[str, Any]) -> tuple[dict[str, Any], Encoder | None]:
+    """The language model's config, and its tokenizer."""
+    if model.lower().endswith(".gguf"):
+        raise CaptureError(f"{model} is a GGUF, which needs --engine llama.cpp")
     import transformers
 
+    config, _ = transformers.PretrainedConfig.get_config_dict(model)
+    config |= config.get("text_config") or {}
     if Path(model).is_dir() and not any(Path(model).glob("tokenizer*")):
-        return None
-    encode: Encoder = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code).encode
-    return encode
+        return config, None
+    is_trusted = options.get("trust_remote_code", False)
+    return config, transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=is_trusted).encode
 
 
 def _run(arguments: argparse.Namespace, folder: Path) -> None:
@@ -112,8 +117,7 @@ def _run(arguments: argparse.Namespace, folder: Path) -> None:
         if subprocess.run(command, env=os.environ | {_FOLDER: str(folder)}, check=False).returncode:
             raise CaptureError("a rank failed")
         return
-    engine = import_module(f"dsconform.capture.in_{arguments.engine}")
-    engine.capture(arguments.model, _plan(arguments), folder, arguments.ranks, dict(arguments.set))
+    _engine(arguments).capture(arguments.model, _plan(arguments), folder, arguments.ranks, dict(arguments.set))
 
 
 def _capture(arguments: argparse.Namespace) -> None:

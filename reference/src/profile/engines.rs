@@ -48,6 +48,8 @@ const PLAIN: Profile = Profile {
     rounded: Quantization::V41,
     needs_both_mscales: false,
     unit_factor_unscales: false,
+    runs_on_ggml: false,
+    usual_cache: None,
     defaults: &[],
 };
 
@@ -208,8 +210,15 @@ pub const MISTRAL_RS: Profile = Profile {
 /// mlx-lm. Only its V4.1 was run, so it may round wherever an unknown engine may, but for V4.1's router.
 pub const MLX: Profile = Profile { name: "mlx", was_run: true, narrow_router: UP_TO_V4, ..GENERIC };
 
-/// llama.cpp, of which the same holds. It leaves out the rounding of V4.1's caches.
-pub const LLAMA_CPP: Profile = Profile { name: "llama.cpp", rounded: Quantization::NONE, ..MLX };
+/// llama.cpp. It leaves out the rounding of V4.1's caches.
+pub const LLAMA_CPP: Profile = Profile {
+    name: "llama.cpp",
+    was_run: true,
+    rounded: Quantization::NONE,
+    runs_on_ggml: true,
+    usual_cache: Some("float16"),
+    ..PLAIN
+};
 
 /// xLLM on Cambricon's MLUs. The profile comes from reading its source.
 pub const XLLM: Profile = Profile {

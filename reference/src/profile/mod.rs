@@ -44,6 +44,11 @@ pub struct Profile {
     pub needs_both_mscales: bool,
     /// Whether `attention_factor = 1` also takes `G²` out of the softmax scale.
     pub unit_factor_unscales: bool,
+    /// Whether it computes in float32, but rounds each GEMM's input to a type that suits the weight's, and attention's
+    /// operands to that of the KV cache.
+    pub runs_on_ggml: bool,
+    /// The `cache_dtype` of a trace that states none.
+    pub usual_cache: Option<&'static str>,
     /// The values that it uses for keys that a config lacks. The first entry that applies is used.
     pub defaults: &'static [Defaults],
 }

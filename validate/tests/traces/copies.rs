@@ -141,7 +141,7 @@ fn a_sound_fp4_copy_passes_when_small_columns_meet_large_activations() {
     }
     bench.store(WeightFormat::BF16);
     let bench = bench.with_recorded_trace(24);
-    bench.store(WeightFormat::Nvfp4 { group: 16, activations: false });
+    bench.store(WeightFormat::nvfp4(16, false));
     let report = bench.try_validate(&quantized()).unwrap();
     assert_passes(&report);
     // Normal weights would give each of the MLP's three matrices the format's usual error.
@@ -187,7 +187,7 @@ fn input_scales_must_fit_the_inputs() {
 fn static_scales_of_fp8_activations_must_fit_too() {
     let bench = Bench::new(V3).with_recorded_trace(3);
     let with = |range: f64| {
-        bench.store(WeightFormat::Nvfp4 { group: 32, activations: true });
+        bench.store(WeightFormat::nvfp4(32, true));
         bench.set_input_scales("", "input_scale", range / 448.0);
         bench.try_validate(&quantized()).unwrap()
     };

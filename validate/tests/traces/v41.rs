@@ -97,7 +97,7 @@ fn a_recorded_golden_holds_a_copy_to_its_tables_and_its_tokenizer() {
         a.compare(&b, &|_, _| {}).unwrap().findings.problems.join("\n")
     };
 
-    bench.store(WeightFormat::Fp8 { block: [32, 32], power_of_two: true });
+    bench.store(WeightFormat::fp8([32, 32], true));
     assert_eq!(problems_of_diff(&bench), "");
     assert_passes(&bench.try_validate(&ValidateOptions { quantized: true, ..Default::default() }).unwrap());
 

@@ -1,19 +1,21 @@
-//! Which files hold a checkpoint's tensors: what its index says, or else what their names suggest.
+//! Safetensors shards. Which ones hold a checkpoint is what its index says, or else what their names suggest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Component, Path};
 
-use dsconform_tensor::read_text;
+use dsconform_reference::ModelSettings;
+use dsconform_tensor::{HeaderEntry, HeaderError, read_text};
 use serde::Deserialize;
 
-use super::Folder;
+use super::container::{Container, Entry, Header, Listing, series};
+use super::folder::Folder;
 use crate::error::Result;
+use crate::names::{Part, parse_stored_name, published_name};
 
 /// Kimi-K2's index, the largest published, has 14 MB.
 const MAX_INDEX_BYTES: u64 = 256 << 20;
-pub(crate) const INDEX_ENDING: &str = ".safetensors.index.json";
-pub(crate) const SHARD_ENDING: &str = ".safetensors";
-pub(crate) const GGUF_REFUSAL: &str = "GGUF is not supported; weights must be in safetensors files";
+const INDEX_ENDING: &str = ".safetensors.index.json";
+const SHARD_ENDING: &str = ".safetensors";
 const USUAL_FILES: &[&str] = &[
     "model.safetensors.index.json",
     "model.safetensors",
@@ -21,15 +23,55 @@ const USUAL_FILES: &[&str] = &[
     "consolidated.safetensors",
 ];
 
-pub(super) enum Listing {
-    /// The index file, and the shard of each tensor.
-    Indexed(String, BTreeMap<String, String>),
-    /// Files whose headers must be read to learn what they hold.
-    Loose(Vec<String>),
+pub(crate) struct Safetensors;
+
+impl Container for Safetensors {
+    fn holds_weights(&self, file: &str) -> bool {
+        file.ends_with(SHARD_ENDING) || file.ends_with(INDEX_ENDING)
+    }
+
+    fn list(&self, folder: &Folder, chosen: Option<&str>) -> Result<Listing> {
+        list_shards(folder, chosen)
+    }
+
+    fn strays(&self, folder: &Folder, shards: &[&str]) -> Vec<String> {
+        let mut files = folder.list();
+        let indexes = files.iter().filter(|file| file.ends_with(INDEX_ENDING));
+        let indexed = indexes.flat_map(|index| read_index(folder, index).unwrap_or_default().into_values());
+        let known: HashSet<String> = indexed.chain(shards.iter().map(|&shard| shard.to_owned())).collect();
+        // Mistral publishes its own layout beside the hub's.
+        files.retain(|file| {
+            file.ends_with(SHARD_ENDING) && !known.contains(file) && !file.starts_with("consolidated")
+        });
+        files
+    }
+
+    fn read_header(&self, folder: &Folder, file: &str) -> Result<Header> {
+        use dsconform_tensor::Header as Json;
+        let in_file = |error| match error {
+            HeaderError::Malformed(_) => folder.defect(file, error),
+            _ => folder.unusable(file, error),
+        };
+        let (prefix, file_bytes) = folder.read_range(file, 0..Json::PREFIX_BYTES)?;
+        let end = Json::PREFIX_BYTES + Json::json_length(&prefix, file_bytes).map_err(in_file)?;
+        let (json, _) = folder.read_range(file, Json::PREFIX_BYTES..end)?;
+        let tensors = Json::parse(&json, file_bytes).map_err(in_file)?.tensors.into_iter();
+        let entries = tensors.map(|(name, HeaderEntry { dtype, shape, bytes })| {
+            (name, Entry { dtype, blocks: None, shape, bytes })
+        });
+        Ok(Header { metadata: Default::default(), entries: Ok(entries.collect()) })
+    }
+
+    fn parse_name(&self, stored: &str, main_layers: usize) -> (String, Part) {
+        parse_stored_name(stored, main_layers)
+    }
+
+    fn usual_name(&self, settings: &ModelSettings, name: &str) -> String {
+        published_name(settings, name)
+    }
 }
 
-/// `chosen` is the shard or index that the user named, if any.
-pub(super) fn list_shards(folder: &Folder, chosen: Option<&str>) -> Result<Listing> {
+fn list_shards(folder: &Folder, chosen: Option<&str>) -> Result<Listing> {
     let usual = if chosen.is_some() { chosen } else { folder.find(USUAL_FILES)? };
     let files = folder.list();
     let ending_in = |ending: &'static str| files.iter().filter(move |file| file.ends_with(ending));
@@ -66,29 +108,14 @@ fn loose(folder: &Folder, shards: Vec<String>) -> Result<Listing> {
     if !shards.is_empty() {
         return Ok(Listing::Loose(shards));
     }
-    for file in folder.list() {
-        let cause = match file.rsplit_once('.') {
-            Some((_, "gguf")) => GGUF_REFUSAL,
-            Some((_, "bin" | "pt" | "pth")) => "pickles are never loaded; convert the weights to safetensors",
-            _ => continue,
-        };
-        return Err(folder.unusable(&file, cause));
+    let is_pickle = |file: &String| matches!(file.rsplit_once('.'), Some((_, "bin" | "pt" | "pth")));
+    if let Some(file) = folder.list().into_iter().find(is_pickle) {
+        return Err(folder.unusable(&file, "pickles are never loaded; convert the weights to safetensors"));
     }
     Err(folder.defect("", "the weights are missing: there is no safetensors file"))
 }
 
-/// Every file of the series that a name such as `model-00002-of-00163.safetensors` belongs to.
-fn series(shard: &str) -> Option<Vec<String>> {
-    let (numbered, total) = shard.strip_suffix(SHARD_ENDING)?.rsplit_once("-of-")?;
-    let (stem, number) = numbered.rsplit_once('-')?;
-    let count = total.parse::<u16>().ok()?;
-    let digits = number.len();
-    let files: Vec<_> =
-        (1..=count).map(|index| format!("{stem}-{index:0digits$}-of-{total}{SHARD_ENDING}")).collect();
-    files.iter().any(|file| file == shard).then_some(files)
-}
-
-pub(super) fn read_index(folder: &Folder, file: &str) -> Result<BTreeMap<String, String>> {
+fn read_index(folder: &Folder, file: &str) -> Result<BTreeMap<String, String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,

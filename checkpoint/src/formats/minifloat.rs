@@ -3,28 +3,44 @@
 
 use dsconform_tensor::DType;
 
-use crate::WeightFormat;
+/// The type of a matrix's codes.
+#[derive(Clone, Copy)]
+pub(super) enum Codes {
+    Of(DType),
+    /// Two in a byte, the earlier in its low half.
+    E2M1,
+}
 
-/// Decodes `out.len()` elements, before any scale.
-#[inline(always)]
-pub(super) fn codes(format: WeightFormat, bytes: &[u8], out: &mut [f64]) {
-    match format {
-        WeightFormat::Plain(DType::F32) => each(bytes, out, f32::from_le_bytes),
-        WeightFormat::Plain(DType::BF16) => each(bytes, out, bfloat16),
-        WeightFormat::Plain(DType::F16) => each(bytes, out, float16),
-        WeightFormat::Plain(dtype) => {
-            for (value, element) in out.iter_mut().zip(bytes.chunks_exact(dtype.size())) {
-                *value = dtype.decode(element);
-            }
+impl Codes {
+    /// The bytes that `count` codes take.
+    pub fn bytes(self, count: usize) -> usize {
+        match self {
+            Self::Of(dtype) => count * dtype.size(),
+            Self::E2M1 => count.div_ceil(2),
         }
-        WeightFormat::Fp8 { .. } => each(bytes, out, e4m3),
-        WeightFormat::Mxfp4 | WeightFormat::Nvfp4 { .. } => {
-            let (pairs, odd) = out.as_chunks_mut::<2>();
-            for (pair, &byte) in pairs.iter_mut().zip(bytes) {
-                *pair = [e2m1(byte & 0xf).into(), e2m1(byte >> 4).into()];
+    }
+
+    /// Decodes `out.len()` elements, before any scale.
+    #[inline(always)]
+    pub fn decode(self, bytes: &[u8], out: &mut [f64]) {
+        match self {
+            Self::Of(DType::F32) => each(bytes, out, f32::from_le_bytes),
+            Self::Of(DType::BF16) => each(bytes, out, bfloat16),
+            Self::Of(DType::F16) => each(bytes, out, float16),
+            Self::Of(DType::F8E4M3) => each(bytes, out, e4m3),
+            Self::Of(dtype) => {
+                for (value, element) in out.iter_mut().zip(bytes.chunks_exact(dtype.size())) {
+                    *value = dtype.decode(element);
+                }
             }
-            if let ([value], Some(byte)) = (odd, bytes.last()) {
-                *value = e2m1(byte & 0xf).into();
+            Self::E2M1 => {
+                let (pairs, odd) = out.as_chunks_mut::<2>();
+                for (pair, &byte) in pairs.iter_mut().zip(bytes) {
+                    *pair = [e2m1(byte & 0xf).into(), e2m1(byte >> 4).into()];
+                }
+                if let ([value], Some(byte)) = (odd, bytes.last()) {
+                    *value = e2m1(byte & 0xf).into();
+                }
             }
         }
     }
@@ -35,6 +51,8 @@ pub(super) fn codes(format: WeightFormat, bytes: &[u8], out: &mut [f64]) {
 pub(super) fn scale(dtype: DType, bytes: &[u8], index: usize) -> f64 {
     match dtype {
         DType::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]).into(),
+        DType::BF16 => bfloat16(bytes.as_chunks().0[index]).into(),
+        DType::F16 => float16(bytes.as_chunks().0[index]).into(),
         DType::F8E4M3 => e4m3([bytes[index]]).into(),
         DType::F8E8M0 if bytes[index] < 255 => f64::from_bits((u64::from(bytes[index]) + 1023 - 127) << 52),
         _ => dtype.decode(&bytes[index * dtype.size()..][..dtype.size()]),

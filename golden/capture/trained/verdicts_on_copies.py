@@ -1,0 +1,114 @@
+"""The rows of `copies_sweep.py`. This runs in llama.cpp's environment."""
+
+import ctypes
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
+
+from dsconform.capture import in_llama_cpp
+from dsconform.capture.llama_cpp_library import Node, function
+from dsconform.capture.llama_cpp_stages import Observer
+from dsconform.capture.plan import Plan, standard_sequences
+from trained.conversion import convert
+from trained.copies import COPIES, GGUF_FILE, copy
+from trained.damage import DAMAGES, EXPERT, LAYER
+from trained.folders import kept
+from trained.source import Source
+
+_SOURCE, _LAYERS, _ROTARY_PAIRS = "ibm-granite/granite-3.1-1b-a400m-instruct", 2, 16
+_PROMPT = files("dsconform.capture").joinpath("prose.txt").read_text()[:330]
+_TOO_COARSE = "IQ2_XS"
+"""Its sublayers' outputs are off by most of their size, so `validate` must not vouch for them."""
+_CHUNK, _DECODE_STEPS = 32, 16
+_copy_in = function("ggml_backend_tensor_set", None, *[ctypes.c_void_p] * 2, *[ctypes.c_size_t] * 2)
+
+
+@dataclass(frozen=True)
+class _Row:
+    name: str
+    report: Callable[[], Any]
+    verdict: str
+    named: str = ""
+    """What the first divergence or a problem must name."""
+
+
+def _report(*arguments: str | Path) -> Any:
+    result = subprocess.run([sys.argv[1], *arguments, "--json"], capture_output=True, text=True, check=False)
+    return json.loads(result.stdout)
+
+
+def _judge_copy(model: Path, name: str, damage: Callable[[Path], None] | None, command: str) -> Any:
+    golden = kept(model.with_name("golden"), lambda folder: _report("record", model, "--prompt", _PROMPT, "-o", folder / "trace"))
+    with TemporaryDirectory(dir=model.parent) as scratch:
+        folder = shutil.copytree(copy(model, name), Path(scratch, name))
+        if damage:
+            damage(folder)
+        if command == "diff":
+            return _report("diff", model, folder)
+        return _report("validate", folder, "--golden", golden / "trace", "--quantized", "--no-diagnosis")
+
+
+class _FaultyKernel(Observer):
+    """Makes the routed experts of one layer 3% too strong in decode steps, as a faulty kernel for single tokens would."""
+
+    def watch(self, node: Node) -> Callable[[], None] | None:
+        def spoil() -> None:
+            spoiled = 1.03 * node.value(3)
+            _copy_in(ctypes.addressof(node), spoiled.data_ptr(), 0, spoiled.nbytes)
+
+        return spoil if (node.name, node.sizes[2]) == (f"ffn_moe_down-{LAYER}", 1) else super().watch(node)
+
+
+def _judge_run(model: Path, name: str, options: dict[str, Any], observer: type = Observer) -> Any:
+    path = str(copy(model, name) / GGUF_FILE)
+    plan = Plan(standard_sequences(*in_llama_cpp.describe(path, {}), _DECODE_STEPS, False), _CHUNK, _DECODE_STEPS)
+    with TemporaryDirectory(dir=model.parent) as scratch, mock.patch.object(in_llama_cpp, "Observer", observer):
+        in_llama_cpp.capture(path, plan, Path(scratch), 1, dict(options))
+        return _report("validate", path, "--golden", scratch, "--no-diagnosis")
+
+
+def _rows(model: Path) -> Iterator[_Row]:
+    expert = f"layers.{LAYER}.ffn.experts.{EXPERT}.w2"
+    for name in COPIES:
+        for command in ("diff", "validate"):
+            verdict = "inconclusive" if (name, command) == (_TOO_COARSE, "validate") else "pass"
+            yield _Row(f"{command} {name}", partial(_judge_copy, model, name, None, command), verdict)
+            for fault, damage in DAMAGES.items() if name != "BF16" else ():
+                yield _Row(f"{command} {name}, {fault}", partial(_judge_copy, model, name, damage, command), "fail", expert)
+    for name in ("BF16", "Q8_0", "Q4_K_M", "IQ4_XS"):
+        run = partial(_judge_run, model, name)
+        yield _Row(f"run {name}", partial(run, {}), "pass")
+        yield _Row(f"run {name}, no flash attention", partial(run, {"flash_attn_type": 0}), "pass")
+        yield _Row(f"run {name}, faulty kernel", partial(run, {}, _FaultyKernel), "fail", f"layers.{LAYER}.ffn_out")
+        yield _Row(f"run {name}, wrong RoPE base", partial(run, {"rope_freq_base": 1250.0}), "fail", "layers.0.attn_out")
+
+
+def main() -> None:
+    """Prints each row's verdict, and the largest share of a budget that a stage used."""
+    folder, pattern = Path(sys.argv[2]).resolve(), (*sys.argv[3:], "*")[0]
+    model = kept(folder / "model", lambda output: convert(Source(_SOURCE), output, _LAYERS, _ROTARY_PAIRS))
+    right = []
+    for row in (row for row in _rows(model) if fnmatchcase(row.name, pattern)):
+        report = row.report()
+        found = [report.get("first_divergence"), *(own["message"] for own in report.get("problems", [])), report.get("error")]
+        found = [text for text in found if text]
+        right.append(report.get("verdict") == row.verdict and row.named in " ".join(found))
+        used = max((float(stage["budget_used"] or 0) for stage in report.get("stages", [])), default=None)
+        cells = (row.name, report.get("verdict", "error"), "" if used is None else f"{used:.0%}")
+        print("{:44}{:14}{:7}".format(*cells), "" if right[-1] else f"WRONG {found[:3]}", flush=True)
+    print(f"{sum(right)} of {len(right)} verdicts are right.")
+    sys.exit(0 if all(right) else 1)
+
+
+if __name__ == "__main__":
+    main()
