@@ -47,6 +47,7 @@ pub use inspect::{Depth, Inspection, Inventory, LayerKind, Parameters};
 pub use module::Module;
 pub use names::published_name;
 pub use progress::Progress;
+pub use rounding::ColumnError;
 pub use seeded::{Recipe, SeededWeights};
 pub use sketch::{Derivation, Sketch};
 pub use weights::{CheckpointWeights, InputScale};

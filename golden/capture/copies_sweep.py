@@ -2,8 +2,8 @@
 
     python golden/capture/copies_sweep.py target/release/dsconform FOLDER [PATTERN]
 
-Sound copies and runs must pass. Damaged ones must fail, and be named. The model and its copies are kept in FOLDER and used
-again. PATTERN selects rows by their names, as in a shell. The exit code is 1 if a verdict is wrong.
+Sound copies and runs must pass. Damaged ones must fail, and be named. The model and its copies are kept in FOLDER and
+used again. PATTERN selects rows by their names, as in a shell. The exit code is 1 if a verdict is wrong.
 """
 
 import os

@@ -71,7 +71,9 @@ class Environment:
 
     def run(self, root: Path, script: str, *arguments: str | Path, is_online: bool = False) -> None:
         """Runs a script of this folder in the environment. It may download models only if it `is_online`."""
-        variables = dict(os.environ) | _VARIABLES | {"PYTHONPATH": f"{_HERE.parent.parent / 'python'}{os.pathsep}{_HERE}"}
+        variables = (
+            dict(os.environ) | _VARIABLES | {"PYTHONPATH": f"{_HERE.parent.parent / 'python'}{os.pathsep}{_HERE}"}
+        )
         variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Without bytecode, every import of an engine takes minutes.
         variables |= self._variables(root / self.name) | {"HF_HUB_OFFLINE": str(int(not is_online))}
         subprocess.run([self.build(root), _HERE / script, *arguments], env=variables, check=True)

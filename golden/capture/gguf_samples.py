@@ -2,8 +2,8 @@
 
     python golden/capture/gguf_samples.py
 
-Each `NAME.gguf` in `tests/inspect/samples/gguf` has a trace with llama.cpp's default settings, and an entry in `index.json` with the
-config and the weight recipe of its original.
+Each `NAME.gguf` in `tests/inspect/samples/gguf` has a trace with llama.cpp's default settings, and an entry in
+`index.json` with the config and the weight recipe of its original.
 """
 
 from environments import DEFAULT_ROOT, LLAMA_CPP, llama_tools

@@ -1,6 +1,7 @@
 """The tiny models: settings, a recipe for the weights, and the positions of the tokens."""
 
 from dataclasses import replace
+from typing import Any
 
 import configs
 import vocabulary
@@ -384,29 +385,38 @@ V41_ENGRAM = TinyModel(
 )
 
 
-def _for_llama_cpp(model: TinyModel, likeness: str, seed: int, **changes: object) -> TinyModel:
-    """llama.cpp takes no gaps in the positions, and a GGUF keeps only one mscale: any for V2 and V3, and 1 for others."""
-    config = model.config | changes
+def _for_llama_cpp(model: TinyModel, likeness: str, seed: int, **changes: Any) -> TinyModel:
+    """llama.cpp takes no gaps in the positions, and a GGUF keeps one mscale: any for V2 and V3, and otherwise 1."""
+    config = model.config | {"hidden_size": min(model.config["hidden_size"], 32)} | changes
     if (yarn := config["rope_scaling"]) and "mscale" in yarn:
         mscale = yarn["mscale_all_dim"] if config["model_type"] in ("deepseek_v2", "deepseek_v3") else 1.0
         config["rope_scaling"] = yarn | {"mscale": mscale, "mscale_all_dim": mscale}
+    length = 24 if "hc_mult" in config else 16 if "index_topk" in config else 10
     return replace(
         model,
         name=f"{model.name}-gguf",
         description=f"A model like {likeness}, with only the settings that a GGUF can hold.",
         config=config,
         recipe=replace(model.recipe, seed=seed),
-        positions=tuple(range(22 if "index_topk" in config else 14)),
+        positions=tuple(range(length)),
         decode_steps=4,
-        chunk_ends=(5,),
+        chunk_ends=(length // 2 - 1,),
+        left_out=("*_in", "*.router.logits", "final_norm"),
     )
 
 
 V1_GGUF = _for_llama_cpp(V1, "deepseek-moe-16b", 40)
 V2_LITE_GGUF = _for_llama_cpp(V2_LITE, "V2-Lite", 41, num_hidden_layers=2)
-V2_GGUF = _for_llama_cpp(V2, "V2", 42, num_hidden_layers=2)
+V2_GGUF = _for_llama_cpp(V2, "V2", 46, num_hidden_layers=2)
 V3_GGUF = _for_llama_cpp(V3, "V3", 43, num_hidden_layers=2)
 V32_GGUF = _for_llama_cpp(V32, "V3.2", 44, index_head_dim=64)
 V4_GGUF = _for_llama_cpp(
-    V4_COMPRESSED, "V4 with ratios 0 and 4", 45, num_hidden_layers=2, compress_ratios=[0, 4], hc_mult=4, index_head_dim=64, index_topk=2
+    V4_COMPRESSED,
+    "V4 with ratios 0 and 4",
+    45,
+    num_hidden_layers=2,
+    compress_ratios=[0, 4],
+    hc_mult=4,
+    index_head_dim=64,
+    index_topk=2,
 )

@@ -23,7 +23,7 @@ pub fn run(first: &str, second: &str) -> Result<Answer> {
     });
     let mut report =
         CheckpointDiffReport::new([first, second], groups.collect(), remarks(comparison.findings));
-    if comparison.differs_in_calibration {
+    if comparison.is_inconclusive {
         report.verdict = report.verdict.max(Verdict::Inconclusive);
     }
     Answer::of(report.verdict, &report)

@@ -136,9 +136,12 @@ fn every_type_passes_when_it_is_sound_and_fails_when_it_is_not() {
         println!("{}", quantized.name);
         let is_coarse = quantized.format.relative_error() > 0.5;
         *tensor(&mut file, TENSOR) = GgufTensor { name: TENSOR.to_owned(), ..quantized };
-        original.diff_with(&file).passes();
         shuffled.diff_with(&file).fails(&[TENSOR]);
-        if !is_coarse {
+        let sound = original.diff_with(&file);
+        if is_coarse {
+            sound.expect(2, &sound.json["warnings"][0]["message"], &["too little"]);
+        } else {
+            sound.passes();
             smaller.diff_with(&file).fails(&[TENSOR, "times as large"]);
         }
     }

@@ -118,7 +118,7 @@ fn an_expert_whose_scales_were_raised_is_named() {
             println!("{name} {matrix}");
             let copy = copy_of(name);
             copy.edit_shard("model.safetensors", |file| raise_scales(file, matrix));
-            judge(&original, &copy).iter().for_each(|run| run.fails(&["ffn.experts.1.", matrix]));
+            judge(&original, &copy).iter().for_each(|run| run.finds(&["ffn.experts.1.", matrix]));
         }
     }
 }

@@ -92,7 +92,7 @@ impl Model {
     /// Records enough tokens for the test of drift.
     fn record_longer(&self) {
         assert_eq!(
-            self.run(&["record", ".", "--tokens", "3,1,4,15,9,2,6,5,13,8,7,12", "-o", "golden"]).code,
+            self.run(&["record", ".", "--tokens", "10,1,4,15,9,2,6,5,13,8,7,12", "-o", "golden"]).code,
             0
         );
     }

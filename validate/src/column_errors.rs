@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use dsconform_checkpoint::{CheckpointWeights, Module};
+use dsconform_checkpoint::{CheckpointWeights, ColumnError, Module};
 
 /// By the name of the matrix.
-type Known = HashMap<String, Option<Arc<[f64]>>>;
+type Known = HashMap<String, Option<Arc<[ColumnError]>>>;
 
 pub(crate) struct ColumnErrors<'a> {
     weights: &'a CheckpointWeights,
@@ -20,7 +20,7 @@ impl<'a> ColumnErrors<'a> {
     }
 
     /// A weight that cannot be read has none, and fails when it is used.
-    pub(crate) fn of(&self, name: &str) -> Option<Arc<[f64]>> {
+    pub(crate) fn of(&self, name: &str) -> Option<Arc<[ColumnError]>> {
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         if latest.0 != Module::of(name) {
             *latest = (Module::of(name), Known::new());

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use dsconform_checkpoint::Activations;
+use dsconform_checkpoint::{Activations, ColumnError};
 use dsconform_reference::math::{map, tensor, values};
 use dsconform_reference::{Linear, Result, Tensor, Weights};
 use dsconform_tensor::Generator;
@@ -16,7 +16,7 @@ pub(crate) struct FormatError {
     /// How the input that a matrix is applied to is rounded.
     pub(crate) input: Option<Activations>,
     /// Of the elements of each column, if some have more than `weight`.
-    pub(crate) columns: Option<Arc<[f64]>>,
+    pub(crate) columns: Option<Arc<[ColumnError]>>,
 }
 
 impl FormatError {
@@ -91,17 +91,23 @@ impl Linear for NoisyMatrix<'_> {
         let mut fixed = self.fixed.clone();
         let mut fresh = self.fresh.lock().unwrap_or_else(PoisonError::into_inner);
         let FormatError { weight, columns, input } = &self.format_error;
-        let error = |column: usize| columns.as_ref().map_or(*weight, |errors| weight.max(errors[column]));
-        let columns = Vec::from_iter((0..x.dim(1)?).map(|column| factor(&mut fixed, error(column))));
-        let mut columns = columns.iter().cycle();
-        let (x, input_error) = match *input {
-            Some(Activations::Int8(group)) => (round_to_int8(x, group, &mut fresh)?, 0.0),
-            Some(Activations::Float(error)) => (x.clone(), error),
-            None => (x.clone(), 0.0),
+        let error = |column: usize| {
+            let own = columns.as_ref().map(|errors| errors[column]);
+            let ColumnError { carrier, size } = own.unwrap_or(ColumnError { carrier: column, size: 0.0 });
+            (carrier, weight.max(size) * fixed.bell())
         };
-        self.matrix.apply(&map(&x, |value| {
-            value * columns.next().unwrap_or(&1.0) * factor(&mut fresh, input_error)
-        })?)
+        let errors = Vec::from_iter((0..x.dim(1)?).map(error));
+        let rounded = match *input {
+            Some(Activations::Int8(group)) => round_to_int8(x, group, &mut fresh)?,
+            Some(Activations::Float(error)) => map(x, |value| value * factor(&mut fresh, error))?,
+            None => x.clone(),
+        };
+        let rounded = values(&rounded)?;
+        let mut noisy = rounded.clone();
+        for (noisy, rounded) in noisy.chunks_mut(errors.len()).zip(rounded.chunks(errors.len())) {
+            errors.iter().zip(rounded).for_each(|(&(carrier, error), value)| noisy[carrier] += error * value);
+        }
+        self.matrix.apply(&tensor(noisy, x.dims2()?)?)
     }
 
     fn rows(&self, rows: Range<usize>) -> Result<Tensor> {

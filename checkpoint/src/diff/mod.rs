@@ -9,7 +9,7 @@ mod pair;
 mod searched;
 mod settings;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use dsconform_reference::{Role, WeightSpec};
 use dsconform_tensor::DType;
@@ -31,6 +31,8 @@ pub use settings::ResolvedSettings;
 
 /// The failed weights for which a mix-up is looked for. Each search may read a little of every expert of a layer.
 const MOST_EXPLAINED: usize = 16;
+/// The largest relative error of a format in which a copy can pass. IQ1_S has 0.49.
+const COARSEST_ERROR: f64 = 0.5;
 
 /// What [`Checkpoint::compare`] found.
 #[derive(Clone, Debug)]
@@ -39,8 +41,8 @@ pub struct Comparison {
     pub groups: BTreeMap<[WeightFormat; 2], Agreement>,
     /// The differences that the formats do not explain, and what else there is to know.
     pub findings: Findings,
-    /// Whether calibrated scales differ. Only running the model can show that both are right.
-    pub differs_in_calibration: bool,
+    /// Whether something differs that could be neither passed nor failed. A warning says what.
+    pub is_inconclusive: bool,
 }
 
 /// How the weights in one pair of formats agree.
@@ -90,8 +92,20 @@ impl Checkpoint {
             }
             _ => Default::default(),
         };
-        Ok(Comparison { groups, findings: found.finish(), differs_in_calibration })
+        let is_inconclusive = has_coarse_weights(&groups, &mut found) || differs_in_calibration;
+        Ok(Comparison { groups, findings: found.finish(), is_inconclusive })
     }
+}
+
+/// Says whether weights differ in a format whose own error would hide a scale that is 25% off.
+fn has_coarse_weights(groups: &BTreeMap<[WeightFormat; 2], Agreement>, found: &mut Collector) -> bool {
+    let inexact =
+        groups.iter().filter(|(_, group)| group.equal < group.weights).flat_map(|(formats, _)| formats);
+    let coarse = BTreeSet::from_iter(inexact.filter(|format| format.relative_error() > COARSEST_ERROR));
+    for format in &coarse {
+        found.warn("coarse formats", format!("{format} keeps too little of a weight to show a wrong scale"));
+    }
+    !coarse.is_empty()
 }
 
 /// Engram hashes the classes, so another tokenizer makes another model.
@@ -231,7 +245,10 @@ fn both_sides<'a>(
             found.warn("tensors that one side lacks", message);
             continue;
         }
-        sides.extend(found.check("missing or malformed tensors", layout.weight(spec))?);
+        sides.extend(found.check(
+            "missing or malformed tensors",
+            layout.weight(spec).and_then(|own| own.matrix().and(Ok(own))),
+        )?);
     }
     match <[Weight; 2]>::try_from(sides) {
         Ok([a, b]) if a.spec.shape != b.spec.shape => {

@@ -36,7 +36,9 @@ pub(super) fn allow_for(pairs: &[Pair], differences: &mut [Difference]) -> Resul
         }
         let [a, b] = [pairs[norm].matrix(0)?.values(), pairs[norm].matrix(1)?.values()];
         let factors = Vec::from_iter(a.iter().zip(&b).map(|(a, b)| if a == b { 1.0 } else { a / b }));
-        if !factors.iter().all(|factor| factor.is_normal()) {
+        // A quantiser moves nearly every channel.
+        let moved = factors.iter().filter(|&&factor| factor != 1.0).count();
+        if 2 * moved < factors.len() || !factors.iter().all(|factor| factor.is_normal()) {
             continue;
         }
         let measure = |&taker: &usize| Ok((taker, pairs[taker].measure(None, Some(factors.clone()))?));
@@ -54,9 +56,7 @@ pub(super) fn allow_for(pairs: &[Pair], differences: &mut [Difference]) -> Resul
         }
     }
 
-    let is_suspect = |&(source, takers): &(usize, &[usize])| {
-        [source, takers[0]].iter().any(|&own| differences[own].violation.is_some())
-    };
+    let is_suspect = |&(source, _): &(usize, &[usize])| differences[source].violation.is_some();
     let measure = |(source, takers): (usize, &[usize])| {
         let pair = &pairs[source];
         let of_columns =
@@ -73,12 +73,12 @@ pub(super) fn allow_for(pairs: &[Pair], differences: &mut [Difference]) -> Resul
     let again: Vec<_> =
         sources(Role::Matrix).into_par_iter().filter(is_suspect).map(measure).collect::<Result<_>>()?;
     let mut count = of_norms.len();
-    for both in again {
-        // Where one of the two is sound as it is, the other is damaged, unless the factors make both sound.
-        let were_both_off = both.iter().all(|(number, _)| differences[*number].violation.is_some());
-        if were_both_off || both.iter().all(|(_, own)| own.violation.is_none()) {
-            count += usize::from(both.iter().all(|(_, own)| own.violation.is_none()));
-            both.into_iter().for_each(|(number, own)| differences[number] = own);
+    for [(source, of_source), (taker, of_taker)] in again {
+        // If the source alone is damaged, its factors make the taker fit worse.
+        let fits_better = of_taker.squares.relative_error() < differences[taker].squares.relative_error();
+        if fits_better {
+            count += 1;
+            (differences[source], differences[taker]) = (of_source, of_taker);
         }
     }
     Ok(count)

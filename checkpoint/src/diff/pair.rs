@@ -70,7 +70,7 @@ impl<'a> Pair<'a> {
 
     /// The difference once the first side's rows and columns have these factors.
     pub fn measure(&self, of_rows: Option<Vec<f64>>, of_columns: Option<Vec<f64>>) -> Result<Difference> {
-        let is_as_stored = of_rows.is_none() && of_columns.is_none() && self.piece != Piece::GateProduct;
+        let is_as_stored = of_rows.is_none() && of_columns.is_none();
         let (a, b) = (self.matrix(0)?.rescaled(of_rows, of_columns), self.matrix(1)?);
         let formats = self.formats();
         let is_rounded =

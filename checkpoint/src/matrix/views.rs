@@ -56,7 +56,7 @@ impl Matrix {
         }
     }
 
-    /// Multiplies each element by that of `other`.
+    /// Multiplies each element by that of `other`, in float32.
     pub fn times(self, other: Self) -> Self {
         let (rows, columns) = (self.rows, self.columns);
         Self { rows, columns, nearest: None, underflow: 0.0, decoder: Box::new(Product([self, other])) }
@@ -149,7 +149,9 @@ struct Product([Matrix; 2]);
 impl Decoder for Product {
     fn decode(&self, row: usize, first_column: usize, out: &mut [f64]) {
         self.0[0].decoder.decode(row, first_column, out);
-        out.iter_mut().zip(&self.0[1].row(row)[first_column..]).for_each(|(value, factor)| *value *= factor);
+        out.iter_mut()
+            .zip(&self.0[1].row(row)[first_column..])
+            .for_each(|(value, factor)| *value = f64::from((*value * factor) as f32));
     }
 
     fn read(&self, plane: Plane, row: usize, out: &mut [f64]) {

@@ -32,7 +32,7 @@ class _AnyVocabulary:
 
 
 class _Unquantized:
-    """For V4 and V4.1, the converter takes only quantised experts and tables, and keeps bfloat16 matrices as they are."""
+    """For V4 and V4.1, the converter takes only quantised experts and tables, and keeps bfloat16 matrices."""
 
     def _write_mxfp4_experts(self: Any, layer: int, matrix: str, key: Any) -> list[str]:
         experts = range(self.hparams["n_routed_experts"])
@@ -67,7 +67,9 @@ def convert(checkpoint: Checkpoint, file_type: str = "ALL_F32", overrides: Seque
     if checkpoint.config["model_type"] == "deepseek_v41":
         outer = {key: checkpoint.config.pop(key) for key in _OUTER_KEYS if key in checkpoint.config}
         checkpoint.config = outer | {"text_config": checkpoint.config | {"model_type": "deepseek_v41_text"}}
-        checkpoint.adaptations.append("The language model's settings are under text_config, as in the published config.")
+        checkpoint.adaptations.append(
+            "The language model's settings are under text_config, as in the published config."
+        )
     elif checkpoint.config.get("q_lora_rank", 0) is None:
         checkpoint.config["q_lora_rank"] = 0
         checkpoint.adaptations.append("q_lora_rank is 0 in place of null, or llama.cpp would not load the file.")

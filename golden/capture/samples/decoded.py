@@ -1,7 +1,7 @@
 """Decodes one matrix of a quantised copy with its writer's own package: `decoded.py TOOL FOLDER`.
 
-The scales are widened to float32 first, so that no product is rounded. The folder gains `decoded.json`, with the SHA-256 of
-the float32 values, in which zero has no sign.
+The scales are widened to float32 first, so that no product is rounded. The folder gains `decoded.json`, with the
+SHA-256 of the float32 values, in which zero has no sign.
 """
 
 import hashlib
@@ -32,7 +32,9 @@ def _gptq_model(parts: Parts, section: Any) -> Any:
     tool, bits = import_module("gptqmodel.utils.model_dequant"), section["bits"]
     zeros = tool._correct_gptq_v1_qzeros(parts["qzeros"], bits) if section["format"] == "gptq" else parts["qzeros"]
     groups = parts["g_idx"].long()
-    return ((tool.unpack_rows(parts["qweight"], bits) - tool.unpack_cols(zeros, bits)[groups]) * parts["scales"][groups]).T
+    return (
+        (tool.unpack_rows(parts["qweight"], bits) - tool.unpack_cols(zeros, bits)[groups]) * parts["scales"][groups]
+    ).T
 
 
 def _auto_awq(parts: Parts, section: Any) -> Any:

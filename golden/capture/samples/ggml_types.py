@@ -1,7 +1,7 @@
 """What llama.cpp's `gguf` package and ggml's quantisers make of every quantised type.
 
-`decoded.json` has the SHA-256 of the float32 values that the package decodes from seeded random blocks, with every NaN made
-the same. `types.gguf` has one matrix of the sample `v3-q4_k_m` in each type, from ggml's quantiser.
+`decoded.json` has the SHA-256 of the float32 values that the package decodes from seeded random blocks, with every NaN
+made the same. `types.gguf` has one matrix of the sample `v3-q4_k_m` in each type, from ggml's quantiser.
 """
 
 import ctypes
@@ -42,7 +42,9 @@ def _quantized(matrix: Any, kind: Any) -> Any:
 def main() -> None:
     """Writes both files."""
     kinds = [kind for kind in GGUF.quants._type_traits if kind.name != "BF16"]
-    (FOLDER / "decoded.json").write_text(json.dumps({kind.name: _hash_of_decoded(kind) for kind in kinds}, indent=1) + "\n")
+    (FOLDER / "decoded.json").write_text(
+        json.dumps({kind.name: _hash_of_decoded(kind) for kind in kinds}, indent=1) + "\n"
+    )
     matrix = SAMPLES["v3-q4_k_m"].model.weights()[_MATRIX].float().numpy()
     writer = GGUF.GGUFWriter(FOLDER / "types.gguf", "none")
     for kind in kinds:

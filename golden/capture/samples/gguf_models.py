@@ -47,7 +47,7 @@ def _sample(model: TinyModel, **changes: Any) -> TinyModel:
     config = model.config | changes
     if yarn := config["rope_scaling"]:
         config["rope_scaling"] = yarn | {"beta_fast": 32.0, "beta_slow": 1.0}
-    return replace(model, config=config)
+    return replace(model, config=config, positions=model.positions if model.tokens else tuple(range(24)))
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ SAMPLES = {
     "v3": _Sample(replace(_sample(_V3, vocab_size=384, bos_token_id=0), tokenizer=_tokenizer())),
     "v3-q4_k_m": _Sample(_sample(_WIDE, num_key_value_heads=2), "Q4_K_M"),
     "v32": _Sample(_sample(models.V32_GGUF, **_FEW_EXPERTS, num_nextn_predict_layers=1)),
-    "glm": _Sample(_sample(replace(models.GLM, positions=tuple(range(22))), **_FEW_EXPERTS, index_head_dim=64)),
+    "glm": _Sample(_sample(models.GLM, **_FEW_EXPERTS, index_head_dim=64)),
     "v4": _Sample(_sample(models.V4_GGUF, **_IN_BLOCKS, q_lora_rank=32)),
     "v41": _Sample(_sample(_V41, **_IN_BLOCKS, engram_head_dim=32, index_n_heads=4, num_attention_heads=2)),
 }

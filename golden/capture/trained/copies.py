@@ -17,7 +17,7 @@ from quantizers import quantize
 from trained.folders import kept
 
 GGUF_FILE = "model.gguf"
-_TEXTS = sorted({text for text in topics.values() if len(text) > 2000})[:8]  # noqa: PLR2004
+_TEXTS = sorted({text for text in topics.values() if len(text) > 2000})[:8]
 """Some longer topics of Python's manual, to calibrate on."""
 
 
@@ -33,7 +33,15 @@ def _converted(model: Path, output: Path) -> None:
     config = json.loads((model / "config.json").read_text())
     (source / "config.json").write_text(json.dumps(config | {"q_lora_rank": config["q_lora_rank"] or 0}))
     converter = Path(sys.prefix, "source", "vendor", "llama.cpp", "convert_hf_to_gguf.py")
-    command: list[str | Path] = [sys.executable, converter, source, "--outtype", "bf16", "--outfile", output / GGUF_FILE]
+    command: list[str | Path] = [
+        sys.executable,
+        converter,
+        source,
+        "--outtype",
+        "bf16",
+        "--outfile",
+        output / GGUF_FILE,
+    ]
     subprocess.run(command, check=True, capture_output=True)
     shutil.rmtree(source)
 
@@ -41,7 +49,16 @@ def _converted(model: Path, output: Path) -> None:
 def _importance(model: Path, output: Path) -> None:
     (output / "text").write_text("\n".join(_TEXTS))
     chunks = ("--ctx-size", "256", "--chunks", "8")
-    _llama("llama-imatrix", "-m", copy(model, "BF16") / GGUF_FILE, "-f", output / "text", "-o", output / "imatrix.gguf", *chunks)
+    _llama(
+        "llama-imatrix",
+        "-m",
+        copy(model, "BF16") / GGUF_FILE,
+        "-f",
+        output / "text",
+        "-o",
+        output / "imatrix.gguf",
+        *chunks,
+    )
 
 
 def _in_ggml(kind: str, model: Path, output: Path) -> None:

@@ -48,7 +48,9 @@ def _report(*arguments: str | Path) -> Any:
 
 
 def _judge_copy(model: Path, name: str, damage: Callable[[Path], None] | None, command: str) -> Any:
-    golden = kept(model.with_name("golden"), lambda folder: _report("record", model, "--prompt", _PROMPT, "-o", folder / "trace"))
+    golden = kept(
+        model.with_name("golden"), lambda folder: _report("record", model, "--prompt", _PROMPT, "-o", folder / "trace")
+    )
     with TemporaryDirectory(dir=model.parent) as scratch:
         folder = shutil.copytree(copy(model, name), Path(scratch, name))
         if damage:
@@ -59,7 +61,7 @@ def _judge_copy(model: Path, name: str, damage: Callable[[Path], None] | None, c
 
 
 class _FaultyKernel(Observer):
-    """Makes the routed experts of one layer 3% too strong in decode steps, as a faulty kernel for single tokens would."""
+    """Makes the routed experts of one layer 3% too strong in decode steps, as a faulty kernel for one token would."""
 
     def watch(self, node: Node) -> Callable[[], None] | None:
         def spoil() -> None:
@@ -84,13 +86,18 @@ def _rows(model: Path) -> Iterator[_Row]:
             verdict = "inconclusive" if (name, command) == (_TOO_COARSE, "validate") else "pass"
             yield _Row(f"{command} {name}", partial(_judge_copy, model, name, None, command), verdict)
             for fault, damage in DAMAGES.items() if name != "BF16" else ():
-                yield _Row(f"{command} {name}, {fault}", partial(_judge_copy, model, name, damage, command), "fail", expert)
+                yield _Row(
+                    f"{command} {name}, {fault}", partial(_judge_copy, model, name, damage, command), "fail", expert
+                )
     for name in ("BF16", "Q8_0", "Q4_K_M", "IQ4_XS"):
         run = partial(_judge_run, model, name)
         yield _Row(f"run {name}", partial(run, {}), "pass")
         yield _Row(f"run {name}, no flash attention", partial(run, {"flash_attn_type": 0}), "pass")
         yield _Row(f"run {name}, faulty kernel", partial(run, {}, _FaultyKernel), "fail", f"layers.{LAYER}.ffn_out")
-        yield _Row(f"run {name}, wrong RoPE base", partial(run, {"rope_freq_base": 1250.0}), "fail", "layers.0.attn_out")
+        yield _Row(f"run {name}, default RoPE base", partial(run, {"rope_freq_base": 1e4}), "fail", "layers.0.attn_out")
+    # With quantised weights this bug passes: it moves attention by a quarter of what rounding the activations does.
+    subtle = partial(_judge_run, model, "BF16", {"rope_freq_base": 1250.0})
+    yield _Row("run BF16, RoPE base 2% too large", subtle, "fail", "attn_out")
 
 
 def main() -> None:
@@ -100,7 +107,11 @@ def main() -> None:
     right = []
     for row in (row for row in _rows(model) if fnmatchcase(row.name, pattern)):
         report = row.report()
-        found = [report.get("first_divergence"), *(own["message"] for own in report.get("problems", [])), report.get("error")]
+        found = [
+            report.get("first_divergence"),
+            *(own["message"] for own in report.get("problems", [])),
+            report.get("error"),
+        ]
         found = [text for text in found if text]
         right.append(report.get("verdict") == row.verdict and row.named in " ".join(found))
         used = max((float(stage["budget_used"] or 0) for stage in report.get("stages", [])), default=None)

@@ -1,5 +1,6 @@
 """A capture of a GGUF in llama.cpp. Each sequence has a KV cache of its own, and they take turns."""
 
+import math
 import os
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +14,8 @@ from dsconform.capture.settings import engine_arguments
 
 _CACHE_TYPES = {"f32": (0, "float32"), "f16": (1, "float16"), "bf16": (30, "bfloat16")}
 """llama.cpp's name of each, with ggml's number and a trace's `cache_dtype`."""
+_CACHE_PADDING = 256
+"""llama.cpp gives each sequence a multiple of this many positions, and warns if it has to round."""
 
 
 @lru_cache(maxsize=1)
@@ -44,7 +47,7 @@ def _settings(plan: Plan, cache_type: int, options: dict[str, Any]) -> Any:
     """Any other option is a field of `llama_context_params`."""
     settings = LLAMA.llama_context_default_params()
     threads = os.cpu_count() or 1
-    length = max(map(len, plan.sequences)) + plan.chunk
+    length = math.ceil((max(map(len, plan.sequences)) + plan.chunk) / _CACHE_PADDING) * _CACHE_PADDING
     defaults = {"n_threads": threads, "n_threads_batch": threads, "n_ctx": len(plan.sequences) * length}
     fixed = {"n_batch": plan.chunk, "n_ubatch": plan.chunk, "n_seq_max": len(plan.sequences), "kv_unified": False}
     for key, value in engine_arguments(defaults, options, fixed | {"type_k": cache_type, "type_v": cache_type}).items():
@@ -75,7 +78,9 @@ def capture(model: str, plan: Plan, folder: Path, ranks: int, options: dict[str,
             context.decode(plan.sequences[index][positions.start : positions.stop], positions, index)
             for stage, rows in observer.take(positions).items():
                 if len(rows) != len(positions):
-                    raise CaptureError(f"llama.cpp computed `{stage}` for {len(rows)} of a step's {len(positions)} tokens")
+                    raise CaptureError(
+                        f"llama.cpp computed `{stage}` for {len(rows)} of a step's {len(positions)} tokens"
+                    )
                 dump.add(stage, (rows[-1:] if stage == "logits" else rows)[None])
             dump.tokens(plan, index, positions)
             dump.end_step()

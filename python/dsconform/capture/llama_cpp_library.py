@@ -1,4 +1,4 @@
-"""llama.cpp's library, through the bindings of llama-cpp-python. Its evaluation callback shows the nodes of each graph."""
+"""llama.cpp's library, through the bindings of llama-cpp-python. Its evaluation callback shows each graph's nodes."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
@@ -95,7 +95,9 @@ class Model:
 
         pointer, index = ctypes.c_void_p, ctypes.c_int64
         header = function("gguf_init_from_file", pointer, ctypes.c_char_p, Settings)(bytes(self._path), Settings(True))
-        found = function("gguf_find_key", index, pointer, ctypes.c_char_p)(header, f"{self.architecture}.{key}".encode())
+        found = function("gguf_find_key", index, pointer, ctypes.c_char_p)(
+            header, f"{self.architecture}.{key}".encode()
+        )
         numbers = []
         if found >= 0:
             data = function("gguf_get_arr_data", ctypes.POINTER(ctypes.c_int32), pointer, index)(header, found)
@@ -147,7 +149,7 @@ class Context:
                 return self._pending is not None
             if self._pending:
                 self._pending()
-        except Exception as error:  # noqa: BLE001 ctypes would only print it.
+        except Exception as error:  # ctypes would only print it.
             self._errors.append(error)
         return True
 

@@ -67,7 +67,7 @@ class Observer:
     def take(self, positions: Sequence[int]) -> dict[str, torch.Tensor]:
         """The stages of the call that has just computed these `positions`."""
         stages, self._stages = self._stages, {}
-        if stages["embed"].ndim == 3:  # noqa: PLR2004 Each stream starts as the embedding.
+        if stages["embed"].ndim == 3:  # Each stream starts as the embedding.
             stages["embed"] = stages["embed"][:, 0]
         for name in [name for name in stages if name.endswith("indexer.ids")]:
             # llama.cpp fills a short selection with entries that are not visible yet, and then masks them.

@@ -126,11 +126,11 @@ fn a_wrong_rotary_base_drifts_further_than_fp8_explains() {
     }
 }
 
-#[test]
-fn a_sound_fp4_copy_passes_when_small_columns_meet_large_activations() {
-    // A trained norm has a few large gains, and the matrices after it are small in those columns.
+/// A trained norm has a few large gains, and the matrices after it are small in those columns. This validates an FP4 copy of
+/// such a model, in which one channel of each `period` has the `gain`.
+fn with_small_columns(period: usize, gain: f64) -> ValidateReport {
     let mut bench = Bench::new(V3);
-    let gains = Vec::from_iter((0..64).map(|channel| if channel % 16 == 3 { 16.0 } else { 1.0 }));
+    let gains = Vec::from_iter((0..64).map(|channel| if channel % period == 3 { gain } else { 1.0 }));
     let gains = dsconform_reference::math::tensor(gains, 64).unwrap();
     for (name, weight) in &mut bench.weights.0 {
         match name.as_str() {
@@ -142,7 +142,12 @@ fn a_sound_fp4_copy_passes_when_small_columns_meet_large_activations() {
     bench.store(WeightFormat::BF16);
     let bench = bench.with_recorded_trace(24);
     bench.store(WeightFormat::nvfp4(16, false));
-    let report = bench.try_validate(&quantized()).unwrap();
+    bench.try_validate(&quantized()).unwrap()
+}
+
+#[test]
+fn a_sound_fp4_copy_passes_when_small_columns_meet_large_activations() {
+    let report = with_small_columns(16, 16.0);
     assert_passes(&report);
     // Normal weights would give each of the MLP's three matrices the format's usual error.
     let output = report.stages.iter().find(|stage| stage.name == "layers.0.ffn_out").unwrap();
@@ -150,6 +155,12 @@ fn a_sound_fp4_copy_passes_when_small_columns_meet_large_activations() {
         output.measure.relative_error > 2.0 * 3f64.sqrt() * WeightFormat::NVFP4.relative_error(),
         "{output:?}"
     );
+}
+
+#[test]
+fn a_column_that_rounding_wipes_out_is_no_fault() {
+    let report = with_small_columns(4, 64.0);
+    assert_ne!(report.verdict, Verdict::Fail, "{report:#?}");
 }
 
 #[test]
