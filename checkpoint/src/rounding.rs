@@ -9,14 +9,11 @@ use crate::matrix::{Matrix, Nearest, Plane};
 
 /// The rows that estimate each column's error, to within about a tenth.
 const SAMPLED_ROWS: usize = 256;
-/// A column that rounding has wiped out is missed as a whole, and the layers after it were trained to respond to just that
-/// column. In a trained MLA, that moved the output 1.7 times as far as a random error of the step's size does.
-const LOST_COLUMN_GAIN: f64 = 2.0;
 
 /// The quantisation error of one column of a matrix, as a multiple of a stored column.
 #[derive(Clone, Copy, Debug)]
 pub struct ColumnError {
-    /// That column: the same one, unless too little of it is left.
+    /// That column: the same one, unless rounding has left less of it than its error.
     pub carrier: usize,
     /// The root mean square of the error, over that of the carrier.
     pub size: f64,
@@ -93,8 +90,7 @@ impl CheckpointWeights {
         }
         let error = |column: usize| {
             let carrier = kept[kept.partition_point(|&own| own < column) % kept.len()];
-            let gain = if carrier == column { 1.0 } else { LOST_COLUMN_GAIN };
-            ColumnError { carrier, size: gain * (sums[column][0] / sums[carrier][1]).sqrt() }
+            ColumnError { carrier, size: (sums[column][0] / sums[carrier][1]).sqrt() }
         };
         Ok(Some((0..sums.len()).map(error).collect()))
     }

@@ -131,9 +131,13 @@ impl AgreementTally {
         LayerCost::ranked(self.costs.iter().map(|(&layer, square)| LayerCost { layer, error: square.sqrt() }))
     }
 
-    /// Names the first stage where the copy is further from the trace than its formats explain.
+    /// The first stage where the copy is further from the trace than its formats explain, and its drift.
+    pub(crate) fn first_adrift(&self) -> Option<(&String, f64)> {
+        self.drifts().find(|&(stage, drift)| drift > drift_limit(stage))
+    }
+
     pub(crate) fn unexplained_drift(&self) -> Option<String> {
-        let (stage, drift) = self.drifts().find(|&(stage, drift)| drift > drift_limit(stage))?;
+        let (stage, drift) = self.first_adrift()?;
         let limit = drift_limit(stage);
         Some(format!(
             "Running on its own, the copy is at least {drift:.1} times as far from the trace at `{stage}` as its \

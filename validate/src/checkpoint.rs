@@ -90,7 +90,7 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     report.sketched_weights = weight_findings.sketched;
     problems.extend(weight_findings.problems());
     if report.first_divergence.is_none() {
-        problems.extend(weight_findings.misfits);
+        problems.extend_from_slice(&weight_findings.misfits);
     }
     if runs_freely(options) {
         let figures = progress.agreement.figures();
@@ -118,6 +118,12 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
             report.first_divergence.as_ref().is_some_and(|stage| Kind::of(stage) == Kind::SublayerInput);
         if derivation == Derivation::Quantized && starts_at_norm {
             notes.push(MOVED_SCALES_HINT.to_owned());
+        }
+        if options.quantized && weight_findings.problems().next().is_none() {
+            let adrift = progress.agreement.first_adrift().map(|(stage, _)| stage);
+            notes.extend(
+                report.first_divergence.as_ref().or(adrift).and_then(|stage| stored.lost_columns(stage)),
+            );
         }
         let is_whole = layers.len() == settings.layers.len();
         if let Some(traced) =

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use dsconform_checkpoint::{CheckpointWeights, WeightFormat};
 use dsconform_golden::TraceFile;
-use dsconform_reference::stage::Owner;
+use dsconform_reference::stage::{Owner, Part, Stage};
 use dsconform_reference::{ModelSettings, Role, weight_specs};
 
 use crate::column_errors::ColumnErrors;
@@ -14,6 +14,9 @@ use crate::input_scales::WatchedWeights;
 use crate::noisy_weights::FormatError;
 use crate::steps::Step;
 use crate::{Driver, Engine, LayerRange};
+
+/// As many matrices as MLA has.
+const MOST_NAMED: usize = 5;
 
 pub(crate) struct StoredModel<'a> {
     settings: &'a ModelSettings,
@@ -63,6 +66,25 @@ impl<'a> StoredModel<'a> {
             ..format_error(name)
         });
         Ok(driver)
+    }
+
+    /// Names the matrices of `stage`'s sublayer that have lost columns to rounding. The replicas have an error of the right
+    /// size for those, but a trained model can miss the columns themselves far more.
+    pub(crate) fn lost_columns(&self, stage: &str) -> Option<String> {
+        let sublayer = if Stage::parse(stage)?.part == Part::Attention { "attn" } else { "ffn" };
+        let prefix = format!("layers.{}.{sublayer}.", Owner::layer_of(stage)?);
+        let lost = |name: &String| {
+            let errors = self.column_errors.of(name)?;
+            let count = errors.iter().enumerate().filter(|(column, error)| error.carrier != *column).count();
+            (count > 0).then(|| format!("{count} columns of `{name}`"))
+        };
+        let names = self.names.iter().filter(|name| name.starts_with(&prefix));
+        let listed =
+            names.filter_map(lost).take(MOST_NAMED).reduce(|list, own| format!("{list} and {own}"))?;
+        Some(format!(
+            "Rounding has wiped out {listed}, which are far smaller than their neighbours. If `diff` passes, that is \
+             the likely cause: use a wider format there, or a quantiser that calibrates."
+        ))
     }
 
     /// The format of every weight of the layers in `steps`. This finds a missing shard or tensor before any work.

@@ -20,7 +20,7 @@ from dsconform.capture.llama_cpp_library import Node, function
 from dsconform.capture.llama_cpp_stages import Observer
 from dsconform.capture.plan import Plan, standard_sequences
 from trained.conversion import convert
-from trained.copies import COPIES, GGUF_FILE, copy
+from trained.copies import COPIES, GGUF_FILE, RUINED, copy
 from trained.damage import DAMAGES, EXPERT, LAYER
 from trained.folders import kept
 from trained.source import Source
@@ -39,7 +39,7 @@ class _Row:
     report: Callable[[], Any]
     verdict: str
     named: str = ""
-    """What the first divergence or a problem must name."""
+    """What the first divergence, a problem or a note must name."""
 
 
 def _report(*arguments: str | Path) -> Any:
@@ -89,6 +89,10 @@ def _rows(model: Path) -> Iterator[_Row]:
                 yield _Row(
                     f"{command} {name}, {fault}", partial(_judge_copy, model, name, damage, command), "fail", expert
                 )
+    for name in RUINED:
+        judge = partial(_judge_copy, model, name, None)
+        yield _Row(f"diff {name}", partial(judge, "diff"), "pass")
+        yield _Row(f"validate {name}", partial(judge, "validate"), "fail", "columns of `layers.0.attn.wkv_a`")
     for name in ("BF16", "Q8_0", "Q4_K_M", "IQ4_XS"):
         run = partial(_judge_run, model, name)
         yield _Row(f"run {name}", partial(run, {}), "pass")
@@ -112,7 +116,7 @@ def main() -> None:
             *(own["message"] for own in report.get("problems", [])),
             report.get("error"),
         ]
-        found = [text for text in found if text]
+        found = [text for text in (*found, *report.get("notes", [])) if isinstance(text, str)]
         right.append(report.get("verdict") == row.verdict and row.named in " ".join(found))
         used = max((float(stage["budget_used"] or 0) for stage in report.get("stages", [])), default=None)
         cells = (row.name, report.get("verdict", "error"), "" if used is None else f"{used:.0%}")
