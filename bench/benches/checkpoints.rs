@@ -54,11 +54,11 @@ fn main() -> Result<()> {
     let layer_gguf = write_synthetic_gguf(&scratch.path().join("layer"), &config.to_string(), 1, true)?;
 
     println!("{} threads; files in the page cache", rayon::current_num_threads());
+    println!("Q4_K_M in GGUF");
+    let of_gguf = [headers(&whole_gguf)?, scan(&layer_gguf, LEAST_GGUF_SCAN_SHARE)?];
     println!("FP8 in safetensors");
     let of_safetensors =
         [headers(&whole)?, scan(&layer.join("model.safetensors"), LEAST_SCAN_SHARE)?, matmuls(&layer)?];
-    println!("Q4_K_M in GGUF");
-    let of_gguf = [headers(&whole_gguf)?, scan(&layer_gguf, LEAST_GGUF_SCAN_SHARE)?];
     ensure!(of_safetensors.iter().chain(&of_gguf).all(|&is_met| is_met), "a target was missed");
     Ok(())
 }

@@ -27,7 +27,6 @@ const KEYS: &[(&str, &str)] = &[
     ("intermediate_size", "feed_forward_length"),
     ("first_k_dense_replace", "leading_dense_block_count"),
     ("num_attention_heads", "attention.head_count"),
-    ("rms_norm_eps", "attention.layer_norm_rms_epsilon"),
     ("q_lora_rank", "attention.q_lora_rank"),
     ("kv_lora_rank", "attention.kv_lora_rank"),
     ("kv_lora_rank", "attention.value_length"),
@@ -57,6 +56,7 @@ pub fn write_synthetic_gguf(
         ("attention.key_length", with_rope("kv_lora_rank")),
         ("attention.key_length_mla", with_rope("qk_nope_head_dim")),
         ("attention.head_count_kv", json!(1)),
+        ("attention.layer_norm_rms_epsilon", json!(settings.epsilon)),
         ("expert_gating_func", json!(2)),
     ];
     let keys = KEYS.iter().map(|&(hub, own)| (own, config[hub].clone())).chain(derived);

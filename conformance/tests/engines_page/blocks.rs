@@ -197,7 +197,7 @@ fn credits(golden: &Golden) -> Result<Vec<Option<Standing>>> {
         (Outcome::WithinBudget(_), None) => BLOCKS.iter().map(|block| credit(&model, block)).collect(),
         (Outcome::KnownDivergence(..), Some(known)) => {
             let name = match known.fault.as_str() {
-                "routed-weights-zero" => GROUP_LIMITED,
+                "routed-weights-zero" | "groups-ranked-by-best-two" => GROUP_LIMITED,
                 "softmax-scale-without-mscale" => ATTENTION_OVER_LATENTS,
                 "float16-routed-scale-kept" => FLOAT16,
                 "query-rotated-by-row" => ROTATION,
