@@ -55,6 +55,12 @@ impl Checkpoint {
             Some(file) => file,
             None => folder.find(CONFIG_FILES)?.ok_or_else(no_config)?,
         };
+        // Ollama's blobs and those of the hub's cache have no extension.
+        if path.is_file() && folder.read_range(config_file, 0..4).is_ok_and(|(start, _)| start == b"GGUF") {
+            return Err(
+                folder.unusable(config_file, "this is a GGUF; name a link to it that ends in `.gguf`")
+            );
+        }
         let config = Config::read(&folder.fetch(config_file)?)?;
         let config_file = folder.describe(config_file);
         Ok(Self { folder, config, config_file, named, store: OnceLock::new() })

@@ -387,7 +387,7 @@ V41_ENGRAM = TinyModel(
 
 def _for_llama_cpp(model: TinyModel, likeness: str, seed: int, **changes: Any) -> TinyModel:
     """llama.cpp takes no gaps in the positions, and a GGUF keeps one mscale: any for V2 and V3, and otherwise 1."""
-    config = model.config | {"hidden_size": min(model.config["hidden_size"], 32)} | changes
+    config: dict[str, Any] = model.config | {"hidden_size": min(model.config["hidden_size"], 32)} | changes
     if (yarn := config["rope_scaling"]) and "mscale" in yarn:
         mscale = yarn["mscale_all_dim"] if config["model_type"] in ("deepseek_v2", "deepseek_v3") else 1.0
         config["rope_scaling"] = yarn | {"mscale": mscale, "mscale_all_dim": mscale}

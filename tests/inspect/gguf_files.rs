@@ -61,6 +61,13 @@ fn a_split_that_is_missing_cut_or_misplaced_is_named() {
 }
 
 #[test]
+fn a_file_without_the_extension_is_recognised() {
+    let model = Model(tempfile::tempdir().unwrap());
+    fs::copy(sample("v3.gguf"), model.path("sha256-ab")).unwrap();
+    model.run(&["inspect", "sha256-ab"]).refuses(&["sha256-ab", "ends in `.gguf`"]);
+}
+
+#[test]
 fn a_broken_header_is_refused_with_its_cause() {
     let bytes = fs::read(sample("v3.gguf")).unwrap();
     let with = |offset: usize, new: &[u8]| {

@@ -82,8 +82,8 @@ impl<'a> StoredModel<'a> {
         let listed =
             names.filter_map(lost).take(MOST_NAMED).reduce(|list, own| format!("{list} and {own}"))?;
         Some(format!(
-            "Rounding has wiped out {listed}, which are far smaller than their neighbours. If `diff` passes, that is \
-             the likely cause: use a wider format there, or a quantiser that calibrates."
+            "Rounding has wiped out {listed}, which are far smaller than their neighbours. If `diff` passes, such \
+             columns are the likely cause: give this sublayer a wider format, or use a quantiser that calibrates."
         ))
     }
 

@@ -92,7 +92,7 @@ def _rows(model: Path) -> Iterator[_Row]:
     for name in RUINED:
         judge = partial(_judge_copy, model, name, None)
         yield _Row(f"diff {name}", partial(judge, "diff"), "pass")
-        yield _Row(f"validate {name}", partial(judge, "validate"), "fail", "columns of `layers.0.attn.wkv_a`")
+        yield _Row(f"validate {name}", partial(judge, "validate"), "fail", "Rounding has wiped out")
     for name in ("BF16", "Q8_0", "Q4_K_M", "IQ4_XS"):
         run = partial(_judge_run, model, name)
         yield _Row(f"run {name}", partial(run, {}), "pass")
