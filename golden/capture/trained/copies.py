@@ -79,7 +79,7 @@ _ROUNDED = {
     # The converted model's heads have only 32 channels without RoPE.
     "MLX": partial(_with_tool, "mlx_convert", "4bit", 32),
 }
-RUINED = {f"{name}-whole": make for name, make in _ROUNDED.items()}
+WHOLLY_ROUNDED = {f"{name}-whole": make for name, make in _ROUNDED.items()}
 """The conversion makes `kv_a` tiny in the columns of the largest activations. Rounding to 4 bits wipes those out."""
 COPIES: dict[str, Callable[[Path, Path], None]] = {
     "BF16": _converted,
@@ -92,5 +92,5 @@ COPIES: dict[str, Callable[[Path, Path], None]] = {
 
 
 def copy(model: Path, name: str) -> Path:
-    """The folder of one of `COPIES` or `RUINED`, which lies beside that of the `model`."""
-    return kept(model.with_name(name), partial((COPIES | RUINED)[name], model))
+    """The folder of one of `COPIES` or `WHOLLY_ROUNDED`, which lies beside that of the `model`."""
+    return kept(model.with_name(name), partial((COPIES | WHOLLY_ROUNDED)[name], model))

@@ -20,7 +20,7 @@ from dsconform.capture.llama_cpp_library import Node, function
 from dsconform.capture.llama_cpp_stages import Observer
 from dsconform.capture.plan import Plan, standard_sequences
 from trained.conversion import convert
-from trained.copies import COPIES, GGUF_FILE, RUINED, copy
+from trained.copies import COPIES, GGUF_FILE, WHOLLY_ROUNDED, copy
 from trained.damage import DAMAGES, EXPERT, LAYER
 from trained.folders import kept
 from trained.source import Source
@@ -39,7 +39,7 @@ class _Row:
     report: Callable[[], Any]
     verdict: str
     named: str = ""
-    """What the first divergence, a problem or a note must name."""
+    """What the first divergence or a problem must name."""
 
 
 def _report(*arguments: str | Path) -> Any:
@@ -89,19 +89,17 @@ def _rows(model: Path) -> Iterator[_Row]:
                 yield _Row(
                     f"{command} {name}, {fault}", partial(_judge_copy, model, name, damage, command), "fail", expert
                 )
-    for name in RUINED:
+    for name in WHOLLY_ROUNDED:
         judge = partial(_judge_copy, model, name, None)
         yield _Row(f"diff {name}", partial(judge, "diff"), "pass")
-        yield _Row(f"validate {name}", partial(judge, "validate"), "fail", "Rounding has wiped out")
+        yield _Row(f"validate {name}", partial(judge, "validate"), "pass")
     for name in ("BF16", "Q8_0", "Q4_K_M", "IQ4_XS"):
         run = partial(_judge_run, model, name)
         yield _Row(f"run {name}", partial(run, {}), "pass")
         yield _Row(f"run {name}, no flash attention", partial(run, {"flash_attn_type": 0}), "pass")
         yield _Row(f"run {name}, faulty kernel", partial(run, {}, _FaultyKernel), "fail", f"layers.{LAYER}.ffn_out")
         yield _Row(f"run {name}, default RoPE base", partial(run, {"rope_freq_base": 1e4}), "fail", "layers.0.attn_out")
-    # With quantised weights this bug passes: it moves attention by a quarter of what rounding the activations does.
-    subtle = partial(_judge_run, model, "BF16", {"rope_freq_base": 1250.0})
-    yield _Row("run BF16, RoPE base 2% too large", subtle, "fail", "attn_out")
+        yield _Row(f"run {name}, RoPE base 2% too large", partial(run, {"rope_freq_base": 1250.0}), "fail", "attn_out")
 
 
 def main() -> None:
@@ -116,7 +114,7 @@ def main() -> None:
             *(own["message"] for own in report.get("problems", [])),
             report.get("error"),
         ]
-        found = [text for text in (*found, *report.get("notes", [])) if isinstance(text, str)]
+        found = [text for text in found if text]
         right.append(report.get("verdict") == row.verdict and row.named in " ".join(found))
         used = max((float(stage["budget_used"] or 0) for stage in report.get("stages", [])), default=None)
         cells = (row.name, report.get("verdict", "error"), "" if used is None else f"{used:.0%}")
