@@ -3,6 +3,8 @@
 //! FP8 keeps each value's relative precision. In FP4 and in integers, an outlier coarsens the step of its whole group, so a trained
 //! matrix's small columns can have several times the error that normal weights do.
 
+use std::ops::Range;
+
 use crate::CheckpointWeights;
 use crate::error::Result;
 use crate::matrix::{Matrix, Nearest, Plane};
@@ -57,8 +59,8 @@ impl Row {
 }
 
 impl CheckpointWeights {
-    /// The error of each column of the matrix `name`. `None` for a format in which all columns have the same.
-    pub fn column_errors(&self, name: &str) -> Result<Option<Vec<ColumnError>>> {
+    /// The error of each column in some `rows` of the matrix `name`. `None` for a format in which all columns have the same.
+    pub fn column_errors(&self, name: &str, rows: Range<usize>) -> Result<Option<Vec<ColumnError>>> {
         let weight = self.layout()?.named(name)?;
         if weight.format().kind().usual().group == 1 {
             return Ok(None);
@@ -68,7 +70,7 @@ impl CheckpointWeights {
         let mut errors = vec![0.0; matrix.columns];
         let mut sums = vec![[0.0; 2]; matrix.columns];
         // An odd stride meets every row of a head.
-        for index in (0..matrix.rows).step_by((matrix.rows / SAMPLED_ROWS) | 1) {
+        for index in rows.clone().step_by((rows.len() / SAMPLED_ROWS) | 1) {
             row.read(&matrix, index);
             for ((code, scale), [_, square]) in row.codes.iter().zip(&row.scales).zip(&mut sums) {
                 *square += (code * scale).powi(2);

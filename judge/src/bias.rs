@@ -10,7 +10,7 @@ use crate::{Precision, student};
 
 /// A slope may be this many times the replicas' own.
 const BIAS_SIGMAS: f64 = 5.0;
-/// The same for one expert's contribution, in units of the σ pooled over all experts.
+/// The same for one expert's contribution or one head, of which a model has thousands.
 const SHARE_SIGMAS: f64 = 6.0;
 /// A derivative with less than this fraction of its energy left is the same as those before it, but for its rounding.
 const LEAST_LEFT: f64 = 1e-6;
@@ -98,9 +98,9 @@ impl Regression {
 impl ValueStage<'_> {
     /// Tests the bias of the whole stage, and of each head.
     pub(crate) fn bias_trials(&self, rows: &[RowSums], precision: &Precision) -> Vec<TestResult> {
-        let trial = |scope: &str, members: &[usize], sums: &Sums| {
+        let trial = |scope: &str, members: &[usize], sums: &Sums, sigmas: f64| {
             let regression = sums.slopes();
-            regression.trial(scope, rows, members, regression.budget(0.0, precision))
+            regression.trial(scope, rows, members, self.slope_budget(&regression, sigmas, precision))
         };
         let heads = self.observation.heads().max(1);
         let members = |first, step| {
@@ -108,9 +108,22 @@ impl ValueStage<'_> {
         };
         let of_heads = Vec::from_iter((0..heads).map(|head| self.sums_on_exact(rows, &members(head, heads))));
         let whole = of_heads.iter().fold(Sums::default(), Sums::add);
-        let by_head = (of_heads.iter().enumerate().filter(|_| heads > 1))
-            .filter_map(|(head, sums)| trial(&format!("head {head}"), &members(head, heads), sums));
-        trial("the whole stage", &members(0, 1), &whole).into_iter().chain(by_head).collect()
+        let by_head = (of_heads.iter().enumerate().filter(|_| heads > 1)).filter_map(|(head, sums)| {
+            trial(&format!("head {head}"), &members(head, heads), sums, SHARE_SIGMAS)
+        });
+        trial("the whole stage", &members(0, 1), &whole, BIAS_SIGMAS).into_iter().chain(by_head).collect()
+    }
+
+    /// The largest slope of a stage or a head that passes.
+    ///
+    /// All outputs of a matrix share the rounding of its input, so only the replicas show such a slope's spread, and
+    /// they are few. That matters for an engine that rounds inputs or its cache more coarsely than its stream.
+    fn slope_budget(&self, regression: &Regression, sigmas: f64, precision: &Precision) -> f64 {
+        let budget = regression.budget(0.0, precision);
+        match precision.cache.is_some() || precision.runs_on_ggml {
+            true => budget.max(student(sigmas, self.replica_errors.len() as f64) * regression.replicas),
+            false => budget,
+        }
     }
 
     /// Tests the bias of each expert's contribution. Each test comes with its rows.
@@ -189,7 +202,7 @@ impl ValueStage<'_> {
     /// The largest bias of the whole stage that would pass.
     pub(crate) fn bias_budget(&self, rows: &[RowSums], precision: &Precision) -> f64 {
         let members = Vec::from_iter((0..rows.len()).filter(|&row| rows[row].energy > 0.0));
-        let budget = self.sums_on_exact(rows, &members).slopes().budget(0.0, precision);
+        let budget = self.slope_budget(&self.sums_on_exact(rows, &members).slopes(), BIAS_SIGMAS, precision);
         if budget.is_nan() { f64::INFINITY } else { budget }
     }
 

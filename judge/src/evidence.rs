@@ -130,7 +130,7 @@ impl Observation {
     }
 
     /// The offsets that a visit of `count` elements covers after `seen` others, if the stage has that many.
-    pub(crate) fn next_visit(&self, seen: usize, count: usize) -> Result<Range<usize>> {
+    pub fn next_visit(&self, seen: usize, count: usize) -> Result<Range<usize>> {
         // A constant, such as a table of frequencies, comes whole at every visit.
         let start = if self.shape.len() == 1 && count == self.values.len() { 0 } else { seen };
         if start + count <= self.values.len() { Ok(start..start + count) } else { Err(self.misfit("more")) }

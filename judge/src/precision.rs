@@ -70,8 +70,8 @@ pub struct Precision {
     pub quantization: Option<f64>,
     /// The format that an engine casts whole KV cache entries to, if it is not that of the activations.
     pub cache: Option<FloatFormat>,
-    /// Whether attention's kernels compute in that format too.
-    pub attends_in_cache_format: bool,
+    /// Whether attention's kernels compute in that format too, and GEMMs round their inputs to suit their weights.
+    pub runs_on_ggml: bool,
     /// Whether a value may be NaN or infinite where the reference's is. Only an injected fault predicts that.
     pub predicts_nan: bool,
 }
@@ -88,7 +88,7 @@ impl Precision {
             accumulator: Accumulator::Float32,
             quantization: None,
             cache: None,
-            attends_in_cache_format: false,
+            runs_on_ggml: false,
             predicts_nan: false,
         }
     }
@@ -97,7 +97,7 @@ impl Precision {
     pub fn of_engine(profile: &Profile, family: Family, dtype: DType) -> Self {
         Self {
             storage: Storage::Eager { narrowed: profile.narrowed(family) },
-            attends_in_cache_format: profile.runs_on_ggml,
+            runs_on_ggml: profile.runs_on_ggml,
             ..Self::fused(dtype, &[])
         }
     }
@@ -112,8 +112,8 @@ impl Precision {
         if let Some(cache) = self.cache {
             // Attention kernels that read an FP8 cache take FP8 queries too.
             let is_fp8 = cache.epsilon() > FloatFormat::BF16.epsilon();
-            let is_operand = self.attends_in_cache_format
-                && ATTENTION_OPERANDS.iter().any(|own| has_ending(point.name, own));
+            let is_operand =
+                self.runs_on_ggml && ATTENTION_OPERANDS.iter().any(|own| has_ending(point.name, own));
             if has_ending(point.name, "cache_entries")
                 || (is_fp8 && has_ending(point.name, "attn.queries"))
                 || is_operand

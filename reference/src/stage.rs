@@ -70,6 +70,8 @@ pub enum Kind {
     RouterWeights,
     /// A table or a scalar that does not depend on the tokens.
     Constant,
+    /// `[T, rank]`: the normalised output of a down-projection of attention, which only the next matrix reads.
+    Latent,
     /// Queries or keys after RoPE, which engines may write in another layout.
     Rotated,
     /// Keys or values that only the expanded form of MLA computes.
@@ -105,6 +107,8 @@ const TABLE: &[(&str, Part, Block, Kind)] = &[
     ("attn.compressor.rope.frequencies", Part::Attention, Block::Rope, Kind::Constant),
     ("indexer.compressor.rope.frequencies", Part::Attention, Block::Rope, Kind::Constant),
     ("attn.softmax_scale", Part::Attention, Block::Attention, Kind::Constant),
+    ("attn.q_latent", Part::Attention, Block::Attention, Kind::Latent),
+    ("attn.latent", Part::Attention, Block::Attention, Kind::Latent),
     ("attn.q_rope", Part::Attention, Block::Attention, Kind::Rotated),
     ("attn.k_rope", Part::Attention, Block::Attention, Kind::Rotated),
     ("attn.k_nope", Part::Attention, Block::Attention, Kind::ExpandedKv),

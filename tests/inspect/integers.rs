@@ -34,7 +34,7 @@ const COPIES: [(&str, &str); 15] = [
     ("mlx_convert-nvfp4", "NVFP4 weight-only"),
 ];
 
-fn copy_of(name: &str) -> Model {
+pub fn copy_of(name: &str) -> Model {
     let model = Model(tempfile::tempdir().unwrap());
     for file in fs::read_dir(format!("{SAMPLES}/{name}")).unwrap().map(Result::unwrap) {
         fs::copy(file.path(), model.0.path().join(file.file_name())).unwrap();
@@ -49,7 +49,7 @@ fn recorded_original() -> Model {
 }
 
 /// `diff`, and `validate --quantized`.
-fn judge(original: &Model, copy: &Model) -> [Run; 2] {
+pub fn judge(original: &Model, copy: &Model) -> [Run; 2] {
     let copy = copy.0.path().to_str().unwrap();
     [
         original.run(&["diff", ".", copy]),

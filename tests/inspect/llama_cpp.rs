@@ -37,6 +37,17 @@ fn the_allowance_for_quantised_activations_hides_no_small_fault() {
 }
 
 #[test]
+fn nor_does_it_hide_a_rotary_base_that_is_2_percent_off() {
+    let scratch = tempfile::tempdir().unwrap();
+    let mut file = parsed("v3-q4_k_m");
+    let base = file.metadata.get_mut("deepseek2.rope.freq_base").unwrap();
+    *base = (1.02 * base.as_f64().unwrap()).into();
+    let changed = file.write(&scratch.path().join("changed"), 1).unwrap();
+    let run = validate(changed.to_str().unwrap(), &sample("v3-q4_k_m.safetensors"));
+    run.expect(1, &run.json["first_divergence"], &["layers.0.attn.q_rope"]);
+}
+
+#[test]
 fn the_logits_of_llama_perplexity_are_a_golden() {
     let (model, base) = (Model::original_of("v3"), sample("v3.kld"));
     let run = validate(&sample("v3.gguf"), &base);

@@ -8,6 +8,7 @@ mod gguf_traps;
 mod hub;
 mod integers;
 mod llama_cpp;
+mod lost_columns;
 mod values;
 mod zeros;
 

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use dsconform_judge::SelectionRow;
 use dsconform_reference::math::top_k;
 use dsconform_reference::stage::Owner;
-use dsconform_reports::{Agreement, LayerCost};
+use dsconform_reports::{Agreement, LayerCost, Verdict};
 use serde::{Deserialize, Serialize};
 
+use crate::lost_columns::LostColumns;
 use crate::options::Limits;
 
 /// As in the stages' own tests, a format's error is known to within this factor for any one matrix.
@@ -33,6 +34,8 @@ pub(crate) struct AgreementTally {
     drifts: Vec<(String, f64)>,
     /// The tokens' ratios in the stages of the head, which runs in batches.
     head_ratios: BTreeMap<String, Vec<Ratio>>,
+    /// The first lost columns that the replicas cannot stand in for, and the number of drifts before them.
+    doubt: Option<(usize, LostColumns)>,
 }
 
 /// NaN counts as the largest value.
@@ -109,6 +112,11 @@ impl AgreementTally {
         }
     }
 
+    /// Says that `lost` columns may cause the drift of every later stage.
+    pub(crate) fn doubt_from_here(&mut self, lost: &LostColumns) {
+        self.doubt.get_or_insert_with(|| (self.drifts.len(), lost.clone()));
+    }
+
     fn drifts(&self) -> impl Iterator<Item = (&String, f64)> {
         let of_head =
             self.head_ratios.iter().filter_map(|(stage, ratios)| Some((stage, drift(ratios.clone())?)));
@@ -131,18 +139,21 @@ impl AgreementTally {
         LayerCost::ranked(self.costs.iter().map(|(&layer, square)| LayerCost { layer, error: square.sqrt() }))
     }
 
-    /// The first stage where the copy is further from the trace than its formats explain, and its drift.
-    pub(crate) fn first_adrift(&self) -> Option<(&String, f64)> {
-        self.drifts().find(|&(stage, drift)| drift > drift_limit(stage))
-    }
-
-    pub(crate) fn unexplained_drift(&self) -> Option<String> {
-        let (stage, drift) = self.first_adrift()?;
+    /// The verdict on the first stage where the copy is further from the trace than its formats explain, and its reason.
+    pub(crate) fn unexplained_drift(&self) -> Option<(Verdict, String)> {
+        let (place, (stage, drift)) =
+            self.drifts().enumerate().find(|&(_, (stage, drift))| drift > drift_limit(stage))?;
         let limit = drift_limit(stage);
-        Some(format!(
+        let found = format!(
             "Running on its own, the copy is at least {drift:.1} times as far from the trace at `{stage}` as its \
-             formats explain, and the limit is {limit}. Compare its config and weights with the original's."
-        ))
+             formats explain, and the limit is {limit}"
+        );
+        Some(match &self.doubt {
+            Some((start, lost)) if *start <= place => {
+                (Verdict::Inconclusive, format!("{found}. But {}.", lost.message))
+            }
+            _ => (Verdict::Fail, format!("{found}. Compare its config and weights with the original's.")),
+        })
     }
 }
 

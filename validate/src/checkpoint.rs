@@ -92,9 +92,13 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     if report.first_divergence.is_none() {
         problems.extend_from_slice(&weight_findings.misfits);
     }
+    let mut gaps = Vec::new();
     if runs_freely(options) {
         let figures = progress.agreement.figures();
-        problems.extend(progress.agreement.unexplained_drift().filter(|_| options.quantized));
+        match progress.agreement.unexplained_drift().filter(|_| options.quantized) {
+            Some((Verdict::Fail, message)) => problems.push(message),
+            doubt => gaps.extend(doubt.map(|(_, message)| message)),
+        }
         problems.extend(options.limits.broken_by(&figures));
         report.agreement = Some(figures);
         report.layer_costs = progress.agreement.layer_costs();
@@ -105,7 +109,7 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
         .filter_map(|(&layer, reached)| unreached(settings, layer, reached))
         .collect();
     report.skipped = skipped;
-    let mut gaps = coverage::gaps(&driver, &report, options.layers == LayerRange::default());
+    gaps.extend(coverage::gaps(&driver, &report, options.layers == LayerRange::default()));
     gaps.extend(unexercised::gaps(&driver, &report.stages, &check));
     report.add_findings(problems, gaps);
 
@@ -118,12 +122,6 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
             report.first_divergence.as_ref().is_some_and(|stage| Kind::of(stage) == Kind::SublayerInput);
         if derivation == Derivation::Quantized && starts_at_norm {
             notes.push(MOVED_SCALES_HINT.to_owned());
-        }
-        if options.quantized && weight_findings.problems().next().is_none() {
-            let adrift = progress.agreement.first_adrift().map(|(stage, _)| stage);
-            notes.extend(
-                report.first_divergence.as_ref().or(adrift).and_then(|stage| stored.lost_columns(stage)),
-            );
         }
         let is_whole = layers.len() == settings.layers.len();
         if let Some(traced) =

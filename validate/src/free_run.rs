@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use dsconform_checkpoint::WeightFormat;
 use dsconform_judge::{Evidence, Exact, Finding, Precision, SelectionRow};
-use dsconform_reference::math::values;
+use dsconform_reference::math::{tensor, values};
 use dsconform_reference::stage::Kind;
 use dsconform_reference::{Chosen, Hook, Model, Point, Probe, Tensor, TopK, Weights};
 
@@ -28,7 +28,8 @@ pub(crate) struct FreeRun {
     /// The copy, wholly on its own. KL divergence and top-1 agreement are of this pass.
     pub(crate) own: Activations,
     /// The copy with the top-k selections that the trace records, and then its replicas with the same. A flipped
-    /// near-tie moves a token further than all rounding does, and would hide what is looked for.
+    /// near-tie moves a token further than all rounding does, and would hide what is looked for. These passes also go on
+    /// from the trace's latents, once their own have been compared: see `lost_columns.rs`.
     pub(crate) steered: Vec<Activations>,
     /// Whether the trace's engine quantised the inputs of its GEMMs. The copy here never does.
     pub(crate) has_quantized_activations: bool,
@@ -139,6 +140,7 @@ struct Watcher<'a> {
     precision: Option<&'a Precision>,
     /// The selections to make in place of the pass's own.
     steering: BTreeMap<&'a str, &'a [SelectionRow]>,
+    is_steered: bool,
     values: RefCell<BTreeMap<String, Vec<f64>>>,
     chosen: RefCell<BTreeMap<String, Chosen>>,
 }
@@ -148,7 +150,14 @@ impl<'a> Watcher<'a> {
         let Judged { evidence, exact, .. } = *judged;
         let recorded = exact.choices.iter().filter(|(name, _)| is_steered && evidence.choice(name).is_some());
         let steering = recorded.map(|(name, rows)| (name.as_str(), &rows[..])).collect();
-        Self { evidence, precision, steering, values: RefCell::default(), chosen: RefCell::default() }
+        Self {
+            evidence,
+            precision,
+            steering,
+            is_steered,
+            values: RefCell::default(),
+            chosen: RefCell::default(),
+        }
     }
 
     /// Advances `flow`, and returns the step's output.
@@ -175,16 +184,28 @@ impl Hook for Watcher<'_> {
     fn value(&self, point: Point<'_>, mut value: Tensor) -> dsconform_reference::Result<Tensor> {
         let is_compared = matches!(
             Kind::of(point.name),
-            Kind::SublayerOutput | Kind::Stream | Kind::FinalNorm | Kind::Logits | Kind::TopLogits
+            Kind::Latent
+                | Kind::SublayerOutput
+                | Kind::Stream
+                | Kind::FinalNorm
+                | Kind::Logits
+                | Kind::TopLogits
         );
         let recorded = self.evidence.value(point.name).filter(|_| is_compared);
         if let Some(precision) = self.precision {
             value = precision.round(point, recorded.map(|stage| stage.format()), value)?;
         }
-        if recorded.is_some() {
-            self.values.borrow_mut().entry(point.name.to_owned()).or_default().extend(values(&value)?);
+        let Some(recorded) = recorded else { return Ok(value) };
+        let mut all = self.values.borrow_mut();
+        let earlier = all.entry(point.name.to_owned()).or_default();
+        let visit = recorded.next_visit(earlier.len(), value.elem_count())?;
+        if visit.start == earlier.len() {
+            earlier.extend(values(&value)?);
         }
-        Ok(value)
+        match self.is_steered && Kind::of(point.name) == Kind::Latent {
+            true => tensor(recorded.values[visit].to_vec(), value.shape()),
+            false => Ok(value),
+        }
     }
 
     fn choice(&self, top_k: TopK<'_>, mut chosen: Chosen) -> dsconform_reference::Result<Chosen> {

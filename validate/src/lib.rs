@@ -19,6 +19,7 @@ mod golden;
 mod input_scales;
 mod job;
 mod lockstep;
+mod lost_columns;
 mod near_ties;
 mod noisy_weights;
 mod options;

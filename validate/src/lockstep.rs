@@ -122,8 +122,15 @@ struct SharedMatrix<'a> {
 
 impl Linear for SharedMatrix<'_> {
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        self.replica.meet(Some(x.clone()), |inputs, replicas| {
-            self.matrix.apply(&Tensor::cat(&inputs, 0)?)?.chunk(replicas, 0)
+        self.replica.meet(Some(x.clone()), |inputs, _| {
+            let all = self.matrix.apply(&Tensor::cat(&inputs, 0)?)?;
+            let mut end = 0;
+            let own_rows = |input: &Tensor| {
+                let count = input.dim(0)?;
+                end += count;
+                all.narrow(0, end - count, count)
+            };
+            inputs.iter().map(own_rows).collect()
         })
     }
 
@@ -152,10 +159,10 @@ mod tests {
     fn each_replica_gets_its_own_rows_back() {
         let results = in_lockstep(&doubling(), 5, |index, weights| {
             let matrix = weights.linear("w")?;
-            let x = tensor(vec![index as f64, 10.0], (2, 1))?;
+            let x = tensor(vec![index as f64; 1 + index], (1 + index, 1))?;
             Ok(values(&matrix.apply(&matrix.apply(&x)?)?)?)
         });
-        assert_eq!(results.unwrap(), Vec::from_iter((0..5).map(|index| vec![4.0 * f64::from(index), 40.0])));
+        assert_eq!(results.unwrap(), Vec::from_iter((0..5).map(|index| vec![4.0 * index as f64; 1 + index])));
     }
 
     #[test]

@@ -85,7 +85,7 @@ pub fn record(
     let forward = Forward::new(model, &tokens);
     for (index, steps) in parts.iter().enumerate().skip(done) {
         refuse(source, weights.defects(modules[index])?)?;
-        let recorder = Recorder::new(None, DType::F32);
+        let recorder = Recorder::of_golden();
         recorder.run(&forward, steps, &mut flow)?;
         let mut part = recorder.into_file()?;
         for (name, stage) in part.tensors.iter().filter(|(_, stage)| stage.dtype().is_float()) {

@@ -24,6 +24,8 @@ pub(crate) struct Recorder<'a> {
     precision: Option<&'a Precision>,
     /// The type of the recorded stages.
     dtype: DType,
+    /// Whether attention's latents are kept too.
+    keeps_latents: bool,
     /// The step that is running. A draft step passes through stages that others have recorded.
     step: RefCell<Step>,
     values: RefCell<BTreeMap<String, Vec<Tensor>>>,
@@ -31,10 +33,16 @@ pub(crate) struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    pub(crate) fn new(precision: Option<&'a Precision>, dtype: DType) -> Self {
+    /// For `record`. A quantised copy needs the latents: see `lost_columns.rs`.
+    pub(crate) fn of_golden() -> Self {
+        Self { keeps_latents: true, ..Self::new(None, DType::F32) }
+    }
+
+    fn new(precision: Option<&'a Precision>, dtype: DType) -> Self {
         Self {
             precision,
             dtype,
+            keeps_latents: false,
             step: Step::Embed.into(),
             values: RefCell::default(),
             choices: RefCell::default(),
@@ -77,7 +85,9 @@ impl<'a> Recorder<'a> {
 
 impl Hook for Recorder<'_> {
     fn value(&self, point: Point<'_>, mut value: Tensor) -> dsconform_reference::Result<Tensor> {
-        let is_kept = Stage::parse(point.name).is_some_and(|stage| stage.is_at_module_boundary());
+        let is_kept = Stage::parse(point.name).is_some_and(|stage| {
+            stage.is_at_module_boundary() || (self.keeps_latents && stage.kind == Kind::Latent)
+        });
         if let Some(precision) = self.precision {
             value = precision.round(
                 point,

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::agreement::AgreementTally;
 use crate::driver::Driver;
 use crate::free_run::{FreeRun, Judged};
+use crate::lost_columns::LostColumns;
 use crate::near_ties::{RecordedStage, Search, UnrecordedSpan};
 use crate::phases::PhaseFindings;
 use crate::ranks::blame_parts;
@@ -33,6 +34,8 @@ pub(crate) struct Progress {
     pub(crate) span: UnrecordedSpan,
     /// An inconclusive stage whose flipped near-tie may still be in the residual stream.
     doubt: Option<String>,
+    /// Lost columns whose effect the trace has not shown yet.
+    lost: Option<LostColumns>,
 }
 
 pub(crate) struct Walk {
@@ -76,6 +79,10 @@ impl Walk {
         let rows = step.rows(driver.tokens());
         let evidence = driver.stages.evidence(step, &rows)?;
         let input = self.flow.gather(&rows)?;
+        if let Some(lost) = LostColumns::of(driver, step, &input)? {
+            self.progress.agreement.doubt_from_here(&lost);
+            self.progress.lost = Some(lost);
+        }
         let mut judged = driver.exact(step, &rows, &input, &evidence, &|_, _, _| None)?;
         let (replicas, deviations) =
             driver.run_replicas(step, (&self.flow, &self.deviations), &evidence, &mut judged)?;
@@ -150,7 +157,10 @@ impl Walk {
         let is_typical = !driver.is_picked && exact.undetermined.is_empty();
         // A flipped near-tie cannot explain a NaN.
         let is_excusable = finding.breach.as_ref().is_some_and(|breach| breach.error.is_finite());
+        let parsed = Stage::parse(stage);
+        let lost = self.progress.lost.as_ref().filter(|_| parsed.as_ref().is_some_and(LostColumns::reach));
         let doubt = match &self.progress.doubt {
+            _ if is_excusable && let Some(lost) = lost => Some(lost.message.clone()),
             Some(earlier) if is_excusable => {
                 Some(format!("it builds on `{earlier}`, which could not be decided"))
             }
@@ -169,6 +179,7 @@ impl Walk {
         if doubt.is_some() {
             (result.verdict, result.message) = (Verdict::Inconclusive, doubt);
         }
+        self.progress.lost.take_if(|_| parsed.as_ref().is_some_and(LostColumns::end_at));
         // Later stages start from the recorded stream, so an earlier flip no longer affects them.
         if Kind::of(stage) == Kind::Stream {
             self.progress.doubt = None;

@@ -18,12 +18,12 @@ _FINER_IN_V41: Table = _FINER | {
     "hc_post": (("attn_hc.post", "ffn_hc.post"), 2),
     "hc_comb": (("attn_hc.comb", "ffn_hc.comb"), 3),
     "hc_attn_pre": (("attn_hc.mixed",), 2),
-    "qr_norm": (("attn.q_latent",), 2),
-    "attn_derope": (("attn.heads",), 3),
     "hc_attn_post": (("mid",), 3),
     "hc_ffn_pre": (("ffn_hc.mixed",), 2),
     "hc_out": (("head_hc.mixed",), 2),
 }
+_IN_V41S_ATTENTION = ("attn.q_latent", "attn.heads")
+"""The only stages within attention that the goldens keep. Float32 hides no fault between them, and goldens are embedded."""
 
 
 def capture(job: Job) -> Trace:
@@ -35,7 +35,10 @@ def capture(job: Job) -> Trace:
         for step, rows in enumerate(model.steps()):
             inputs = _image(model, rows) if _is_image(model, rows) else model.input_ids()[rows].tolist()
             context.decode(inputs, model.positions[rows])
-            stages = _as_in_a_trace(observer.take(model.positions[rows]), model, rows)
+            kept = _IN_V41S_ATTENTION if loaded.architecture == "deepseek41" else ()
+            nodes = observer.take(model.positions[rows])
+            nodes = {name: value for name, value in nodes.items() if ".attn." not in name or name.endswith(kept)}
+            stages = _as_in_a_trace(nodes, model, rows)
             for stage, value in (stages | {"step": torch.full((len(inputs),), step)}).items():
                 recorder.add(stage, value)
 

@@ -18,8 +18,6 @@ class Arguments:
     """The inputs that share a scale, where the recipe leaves that open."""
     texts: list[list[int]]
     """The token ids to calibrate on."""
-    spared: list[str]
-    """The ends of the names of modules to leave unquantised. Only rounding recipes take them."""
 
 
 def parse(recipes: Iterable[str]) -> Arguments:
@@ -30,5 +28,4 @@ def parse(recipes: Iterable[str]) -> Arguments:
     parser.add_argument("recipe", choices=list(recipes))
     parser.add_argument("group", type=int)
     parser.add_argument("texts", type=lambda path: json.loads(Path(path).read_text()), help="a JSON file of token ids")
-    parser.add_argument("spared", nargs="*")
     return Arguments(**vars(parser.parse_args()))

@@ -42,8 +42,7 @@ def main() -> None:
     arguments = parse([*_ROUNDED, "GPTQ", "AWQ"])
     if arguments.recipe in _ROUNDED:
         scheme = _scheme(arguments.recipe, arguments.group)
-        ignored = [*_IGNORED, *(f"re:.*{ending}$" for ending in arguments.spared)]
-        model_free_ptq(arguments.source, arguments.output, scheme, ignore=ignored, max_workers=1, device="cpu")
+        model_free_ptq(arguments.source, arguments.output, scheme, ignore=_IGNORED, max_workers=1, device="cpu")
     else:
         _calibrate(arguments)
 

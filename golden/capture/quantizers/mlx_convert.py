@@ -17,8 +17,6 @@ def main() -> None:
     """Writes the copy."""
     arguments = parse(_RECIPES)
     settings = {"quantize": True, "q_group_size": arguments.group} | _RECIPES[arguments.recipe]
-    if arguments.spared:
-        settings["quant_predicate"] = lambda path, _: not path.endswith(tuple(arguments.spared))
     mlx_lm.convert(str(arguments.source), str(arguments.output), **settings)
 
 

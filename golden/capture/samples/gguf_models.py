@@ -16,7 +16,7 @@ import torch
 import models
 import vocabulary
 from dsconform.capture.llama_cpp_library import LLAMA, Model
-from dsconform.capture.llama_cpp_stages import Observer
+from dsconform.capture.llama_cpp_stages import ROTATED_LAYOUT, Observer
 from engines import Checkpoint
 from engines.llama_cpp_conversion import convert
 from environments import LLAMA_CPP, LLAMA_TOOLS_BUILD
@@ -135,6 +135,7 @@ def _trace(model: TinyModel, path: Path) -> bytes:
             for stage, value in stages.items():
                 recorder.add(stage, value)
     metadata = provenance(LLAMA_CPP) | {"format": "dsconform-trace-1", "command": "golden/capture/gguf_samples.py"}
+    metadata["rotated_layout"] = ROTATED_LAYOUT
     return file_content({"input_ids": model.input_ids()} | recorder.stages(), metadata)
 
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -66,31 +66,26 @@ def _in_ggml(kind: str, model: Path, output: Path) -> None:
     _llama("llama-quantize", "--imatrix", importance, copy(model, "BF16") / GGUF_FILE, output / GGUF_FILE, kind)
 
 
-def _with_tool(tool: str, recipe: str, group: int, model: Path, output: Path, spared: Sequence[str] = ()) -> None:
+def _with_tool(tool: str, recipe: str, group: int, model: Path, output: Path) -> None:
     encode = AutoTokenizer.from_pretrained(model).encode
     texts = output.with_suffix(".json")
     texts.write_text(json.dumps([encode(text)[:128] for text in _TEXTS]))
     output.rmdir()
-    quantize(tool, recipe, group, *spared, source=model, texts=texts, output=output)
+    quantize(tool, recipe, group, source=model, texts=texts, output=output)
 
 
-_ROUNDED = {
-    "W4A16": partial(_with_tool, "llm_compressor", "W4A16", 128),
-    # The converted model's heads have only 32 channels without RoPE.
-    "MLX": partial(_with_tool, "mlx_convert", "4bit", 32),
-}
-WHOLLY_ROUNDED = {f"{name}-whole": make for name, make in _ROUNDED.items()}
-"""The conversion makes `kv_a` tiny in the columns of the largest activations. Rounding to 4 bits wipes those out."""
 COPIES: dict[str, Callable[[Path, Path], None]] = {
     "BF16": _converted,
     **{kind: partial(_in_ggml, kind) for kind in ("Q8_0", "Q4_K_M", "IQ4_XS", "IQ2_XS")},
     "FP8_DYNAMIC": partial(_with_tool, "llm_compressor", "FP8_DYNAMIC", 128),
     "GPTQ": partial(_with_tool, "gptq_model", "gptq", 128),
     "AWQ": partial(_with_tool, "auto_awq", "awq-with-router", 128),
-    **{name: partial(make, spared=["kv_a_proj_with_mqa"]) for name, make in _ROUNDED.items()},
+    "W4A16": partial(_with_tool, "llm_compressor", "W4A16", 128),
+    # The converted model's heads have only 32 channels without RoPE.
+    "MLX": partial(_with_tool, "mlx_convert", "4bit", 32),
 }
 
 
 def copy(model: Path, name: str) -> Path:
-    """The folder of one of `COPIES` or `WHOLLY_ROUNDED`, which lies beside that of the `model`."""
-    return kept(model.with_name(name), partial((COPIES | WHOLLY_ROUNDED)[name], model))
+    """The folder of one of `COPIES`, which lies beside that of the `model`."""
+    return kept(model.with_name(name), partial(COPIES[name], model))

@@ -16,11 +16,11 @@ from typing import Any
 from unittest import mock
 
 from dsconform.capture import in_llama_cpp
-from dsconform.capture.llama_cpp_library import Node, function
+from dsconform.capture.llama_cpp_library import Model, Node, function
 from dsconform.capture.llama_cpp_stages import Observer
 from dsconform.capture.plan import Plan, standard_sequences
 from trained.conversion import convert
-from trained.copies import COPIES, GGUF_FILE, WHOLLY_ROUNDED, copy
+from trained.copies import COPIES, GGUF_FILE, copy
 from trained.damage import DAMAGES, EXPERT, LAYER
 from trained.folders import kept
 from trained.source import Source
@@ -61,17 +61,26 @@ def _judge_copy(model: Path, name: str, damage: Callable[[Path], None] | None, c
 
 
 class _FaultyKernel(Observer):
-    """Makes the routed experts of one layer 3% too strong in decode steps, as a faulty kernel for one token would."""
+    """Makes the `node` of one layer too large by a `factor`, in every step or in those of one token."""
+
+    def __init__(self, model: Model, node: str, factor: float, is_in_decode_only: bool = False) -> None:
+        super().__init__(model)
+        self._node, self._factor, self._is_in_decode_only = f"{node}-{LAYER}", factor, is_in_decode_only
 
     def watch(self, node: Node) -> Callable[[], None] | None:
         def spoil() -> None:
-            spoiled = 1.03 * node.value(3)
+            spoiled = self._factor * node.value(3)
             _copy_in(ctypes.addressof(node), spoiled.data_ptr(), 0, spoiled.nbytes)
 
-        return spoil if (node.name, node.sizes[2]) == (f"ffn_moe_down-{LAYER}", 1) else super().watch(node)
+        is_faulty = node.name == self._node and (node.sizes[2] == 1 or not self._is_in_decode_only)
+        return spoil if is_faulty else super().watch(node)
 
 
-def _judge_run(model: Path, name: str, options: dict[str, Any], observer: type = Observer) -> Any:
+_STRONG_EXPERTS = partial(_FaultyKernel, node="ffn_moe_down", factor=1.03, is_in_decode_only=True)
+_SHARP_SOFTMAX = partial(_FaultyKernel, node="Qcur", factor=1.01)
+
+
+def _judge_run(model: Path, name: str, options: dict[str, Any], observer: Callable[[Model], Observer] = Observer) -> Any:
     path = str(copy(model, name) / GGUF_FILE)
     plan = Plan(standard_sequences(*in_llama_cpp.describe(path, {}), _DECODE_STEPS, False), _CHUNK, _DECODE_STEPS)
     with TemporaryDirectory(dir=model.parent) as scratch, mock.patch.object(in_llama_cpp, "Observer", observer):
@@ -89,17 +98,18 @@ def _rows(model: Path) -> Iterator[_Row]:
                 yield _Row(
                     f"{command} {name}, {fault}", partial(_judge_copy, model, name, damage, command), "fail", expert
                 )
-    for name in WHOLLY_ROUNDED:
-        judge = partial(_judge_copy, model, name, None)
-        yield _Row(f"diff {name}", partial(judge, "diff"), "pass")
-        yield _Row(f"validate {name}", partial(judge, "validate"), "pass")
     for name in ("BF16", "Q8_0", "Q4_K_M", "IQ4_XS"):
         run = partial(_judge_run, model, name)
         yield _Row(f"run {name}", partial(run, {}), "pass")
         yield _Row(f"run {name}, no flash attention", partial(run, {"flash_attn_type": 0}), "pass")
-        yield _Row(f"run {name}, faulty kernel", partial(run, {}, _FaultyKernel), "fail", f"layers.{LAYER}.ffn_out")
-        yield _Row(f"run {name}, default RoPE base", partial(run, {"rope_freq_base": 1e4}), "fail", "layers.0.attn_out")
-        yield _Row(f"run {name}, RoPE base 2% too large", partial(run, {"rope_freq_base": 1250.0}), "fail", "attn_out")
+        faults = {
+            "experts 3% too strong in decode": (partial(run, {}, _STRONG_EXPERTS), f"layers.{LAYER}.ffn_out"),
+            "softmax scale 1% too large": (partial(run, {}, _SHARP_SOFTMAX), f"layers.{LAYER}.attn.heads"),
+            "default RoPE base": (partial(run, {"rope_freq_base": 1e4}), "layers.0.attn.q_rope"),
+            "RoPE base 2% too large": (partial(run, {"rope_freq_base": 1250.0}), "layers.0.attn.q_rope"),
+        }
+        for fault, (report, stage) in faults.items():
+            yield _Row(f"run {name}, {fault}", report, "fail", stage)
 
 
 def main() -> None:
@@ -118,7 +128,7 @@ def main() -> None:
         right.append(report.get("verdict") == row.verdict and row.named in " ".join(found))
         used = max((float(stage["budget_used"] or 0) for stage in report.get("stages", [])), default=None)
         cells = (row.name, report.get("verdict", "error"), "" if used is None else f"{used:.0%}")
-        print("{:44}{:14}{:7}".format(*cells), "" if right[-1] else f"WRONG {found[:3]}", flush=True)
+        print("{:48}{:14}{:7}".format(*cells), "" if right[-1] else f"WRONG {found[:3]}", flush=True)
     print(f"{sum(right)} of {len(right)} verdicts are right.")
     sys.exit(0 if all(right) else 1)
 

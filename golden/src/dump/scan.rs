@@ -18,7 +18,8 @@ const MAX_FILES: usize = 1 << 21;
 const MAX_DEPTH: usize = 8;
 const MAX_RANKS: usize = 4096;
 /// The keys of a trace's metadata that a dump's files may state.
-const METADATA: [&str; 5] = ["engine", "engine_version", "dtype", "activation_dtype", "cache_dtype"];
+const METADATA: [&str; 6] =
+    ["engine", "engine_version", "dtype", "activation_dtype", "cache_dtype", "rotated_layout"];
 /// The key under which a capture's files state how many tokens it ran.
 const PLANNED_TOKENS: &str = "planned_tokens";
 /// Extensions of files that hold tensors in a format that has no reader here.

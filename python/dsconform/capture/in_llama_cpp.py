@@ -8,7 +8,7 @@ from typing import Any
 
 from dsconform.capture.dump import Dump
 from dsconform.capture.llama_cpp_library import LLAMA, Model
-from dsconform.capture.llama_cpp_stages import ARCHITECTURES, Observer
+from dsconform.capture.llama_cpp_stages import ARCHITECTURES, ROTATED_LAYOUT, Observer
 from dsconform.capture.plan import CaptureError, Encoder, Plan
 from dsconform.capture.settings import engine_arguments
 
@@ -70,7 +70,7 @@ def capture(model: str, plan: Plan, folder: Path, ranks: int, options: dict[str,
         raise CaptureError(f"`cache_type={cache}` cannot be judged; it must be one of {', '.join(_CACHE_TYPES)}")
     cache_type, cache_dtype = _CACHE_TYPES[cache]
     metadata = {"engine": "llama.cpp", "engine_version": LLAMA.__version__, "dtype": "float32"}
-    dump = Dump(folder, 0, 1, plan, metadata | {"cache_dtype": cache_dtype})
+    dump = Dump(folder, 0, 1, plan, metadata | {"cache_dtype": cache_dtype, "rotated_layout": ROTATED_LAYOUT})
     dump.write_map({})
     observer = Observer(loaded)
     with loaded.running(_settings(plan, cache_type, options), observer.watch) as context:

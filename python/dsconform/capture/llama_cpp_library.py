@@ -24,6 +24,7 @@ def function(name: str, result: Any, *arguments: Any) -> Any:
 
 
 _name_of = function("ggml_get_name", ctypes.c_char_p, ctypes.c_void_p)
+_operation_of = function("ggml_op_desc", ctypes.c_char_p, ctypes.c_void_p)
 _size_of = function("ggml_nbytes", ctypes.c_size_t, ctypes.c_void_p)
 _copy_out = function("ggml_backend_tensor_get", None, *[ctypes.c_void_p] * 2, *[ctypes.c_size_t] * 2)
 
@@ -36,7 +37,9 @@ class Node(ctypes.Structure):
         ("buffer", ctypes.c_void_p),
         ("sizes", ctypes.c_int64 * 4),
         ("strides", ctypes.c_size_t * 4),
-        ("operation", ctypes.c_int32 * 18),
+        ("operation", ctypes.c_int),
+        ("parameters", ctypes.c_int32 * 16),
+        ("flags", ctypes.c_int32),
         ("sources", ctypes.c_void_p * 2),
     )
 
@@ -44,6 +47,11 @@ class Node(ctypes.Structure):
     def name(self) -> str:
         """Such as `ffn_out-3`, for layer 3."""
         return str(_name_of(ctypes.addressof(self)).decode())
+
+    @property
+    def rotated_channels(self) -> int:
+        """How many channels of each head it rotates, which is 0 unless it applies RoPE."""
+        return int(self.parameters[1]) if _operation_of(ctypes.addressof(self)) == b"ROPE" else 0
 
     def source_names(self) -> list[str]:
         """Those of its first two operands."""
