@@ -38,6 +38,11 @@ impl CheckpointWeights {
         Ok(self.layout()?.named(name)?.format())
     }
 
+    /// The format of each tensor that it is put together from.
+    pub fn formats_of(&self, name: &str) -> Result<Vec<WeightFormat>> {
+        Ok(self.layout()?.named(name)?.pieces.iter().map(|piece| piece.format).collect())
+    }
+
     /// Whether the checkpoint lists the reference's weight `name`. MTP modules are often left out.
     pub fn contains(&self, name: &str) -> bool {
         self.layout().is_ok_and(|layout| layout.spec(name).is_some_and(|spec| layout.has(spec)))

@@ -106,7 +106,9 @@ impl ValueStage<'_> {
         let members = |first, step| {
             Vec::from_iter((first..rows.len()).step_by(step).filter(|&row| rows[row].energy > 0.0))
         };
-        let of_heads = Vec::from_iter((0..heads).map(|head| self.sums_on_exact(rows, &members(head, heads))));
+        let of_heads = Vec::from_iter(
+            (0..heads).map(|head| self.sums_on_signal(rows, &members(head, heads), precision)),
+        );
         let whole = of_heads.iter().fold(Sums::default(), Sums::add);
         let by_head = (of_heads.iter().enumerate().filter(|_| heads > 1)).filter_map(|(head, sums)| {
             trial(&format!("head {head}"), &members(head, heads), sums, SHARE_SIGMAS)
@@ -202,12 +204,18 @@ impl ValueStage<'_> {
     /// The largest bias of the whole stage that would pass.
     pub(crate) fn bias_budget(&self, rows: &[RowSums], precision: &Precision) -> f64 {
         let members = Vec::from_iter((0..rows.len()).filter(|&row| rows[row].energy > 0.0));
-        let budget = self.slope_budget(&self.sums_on_exact(rows, &members).slopes(), BIAS_SIGMAS, precision);
+        let budget = self.slope_budget(
+            &self.sums_on_signal(rows, &members, precision).slopes(),
+            BIAS_SIGMAS,
+            precision,
+        );
         if budget.is_nan() { f64::INFINITY } else { budget }
     }
 
-    fn sums_on_exact(&self, rows: &[RowSums], members: &[usize]) -> Sums {
-        self.sums(rows, members.iter().map(|&row| (row, self.exact[self.offsets(row)].iter().copied())))
+    /// Regresses on the side that is free of the error. The other side holds it, and would seem too large by its variance.
+    fn sums_on_signal(&self, rows: &[RowSums], members: &[usize], precision: &Precision) -> Sums {
+        let signal = if precision.is_of_quantized_copy { &self.observation.values } else { self.exact };
+        self.sums(rows, members.iter().map(|&row| (row, signal[self.offsets(row)].iter().copied())))
     }
 
     /// `direction` yields some rows, each with the elements to regress on.

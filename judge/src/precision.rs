@@ -68,6 +68,8 @@ pub struct Precision {
     pub accumulator: Accumulator,
     /// The relative error of the coarsest quantised format of weights or activations, if there is one.
     pub quantization: Option<f64>,
+    /// Whether the exact values come from a quantised copy of the weights that gave the observed ones.
+    pub is_of_quantized_copy: bool,
     /// The format that an engine casts whole KV cache entries to, if it is not that of the activations.
     pub cache: Option<FloatFormat>,
     /// Whether attention's kernels compute in that format too, and GEMMs round their inputs to suit their weights.
@@ -87,6 +89,7 @@ impl Precision {
             rescaled: Vec::new(),
             accumulator: Accumulator::Float32,
             quantization: None,
+            is_of_quantized_copy: false,
             cache: None,
             runs_on_ggml: false,
             predicts_nan: false,

@@ -182,7 +182,7 @@ impl Engine {
         FormatError {
             weight: on_loading.hypot(if self.quantized_copy { format.relative_error() } else { 0.0 }),
             input: declared.or(usual),
-            bands: None,
+            ..FormatError::default()
         }
     }
 }

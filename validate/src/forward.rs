@@ -11,6 +11,8 @@ use dsconform_reference::{Error, LayerState, Model, Probe, Result, State, Tensor
 use dsconform_tensor::{DType, Generator};
 
 use crate::context::{Context, Filled};
+use crate::noisy_weights::NoisyWeights;
+use crate::operands::RoundedOperands;
 use crate::steps::{Activations, MAX_CHUNK, Selection, Step};
 use crate::tokens::Tokens;
 
@@ -22,6 +24,8 @@ pub(crate) struct Forward<'a> {
     /// A fault to inject, and the activation type that it sees. The model's settings are edited already.
     pub(crate) fault: Option<(&'static Fault, DType)>,
     pub(crate) nudges: &'a [Nudge],
+    /// The model's weights, in a replica.
+    pub(crate) noisy: Option<&'a NoisyWeights<'a>>,
     /// Whether attention is cut into the engine's own forward calls. Correct code gives the same values either way,
     /// and long chunks read the weights less often.
     pub(crate) follows_calls: bool,
@@ -47,6 +51,7 @@ impl<'a> Forward<'a> {
             tokens,
             fault: None,
             nudges: &[],
+            noisy: None,
             follows_calls: false,
             most_queries: MAX_CHUNK,
             surroundings: None,
@@ -69,6 +74,9 @@ impl<'a> Forward<'a> {
     }
 
     fn injected<T>(&self, probe: &Probe, run: impl FnOnce(&Probe) -> Result<T>) -> Result<(T, Seen)> {
+        let modules = self.model.settings.prediction_layers.len();
+        let operands = self.noisy.map(|weights| RoundedOperands { weights, modules, probe });
+        let probe = &operands.as_ref().map_or(probe.clone(), |operands| Probe::new(operands));
         match self.fault {
             Some((fault, dtype)) => fault.injected(&Scene::of_model(self.model.settings, dtype), probe, run),
             None => Ok((run(probe)?, Seen::default())),

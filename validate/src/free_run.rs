@@ -12,7 +12,7 @@ use dsconform_checkpoint::WeightFormat;
 use dsconform_judge::{Evidence, Exact, Finding, Precision, SelectionRow};
 use dsconform_reference::math::{tensor, values};
 use dsconform_reference::stage::Kind;
-use dsconform_reference::{Chosen, Hook, Model, Point, Probe, Tensor, TopK, Weights};
+use dsconform_reference::{Chosen, Hook, Model, Point, Probe, Tensor, TopK};
 
 use crate::agreement::{AgreementTally, median};
 use crate::driver::Driver;
@@ -65,7 +65,7 @@ impl FreeRun {
         let Judged { evidence, exact, findings } = *judged;
         let watcher = |precision, is_steered| Watcher::new(judged, precision, is_steered);
         let own = watcher(None, false);
-        let out = own.run(driver, driver.weights, step, &mut self.own)?;
+        let out = own.run(driver, None, step, &mut self.own)?;
         for (name, chosen) in own.chosen.borrow().iter().filter(|(name, _)| name.ends_with("router.ids")) {
             tally.add_routing(&exact.choices[name], chosen);
         }
@@ -77,7 +77,7 @@ impl FreeRun {
         }
 
         let copy = watcher(None, true);
-        copy.run(driver, driver.weights, step, &mut self.steered[0])?;
+        copy.run(driver, None, step, &mut self.steered[0])?;
         let copy = copy.values.into_inner();
         let format_error = |name: &str| match (driver.format_error)(name) {
             error if self.has_quantized_activations => error,
@@ -87,7 +87,7 @@ impl FreeRun {
         for (seed, stream) in (0..).zip(&mut self.steered[1..]) {
             let weights = NoisyWeights { weights: driver.weights, format_error: &format_error, seed };
             let replica = watcher(Some(&driver.precision), true);
-            replica.run(driver, &weights, step, stream)?;
+            replica.run(driver, Some(&weights), step, stream)?;
             for (name, values) in replica.values.into_inner() {
                 let distances = distances(&name, &copy[&name], &values, out.dim(0)?);
                 explained.entry(name).or_default().push(distances);
@@ -164,12 +164,13 @@ impl<'a> Watcher<'a> {
     fn run(
         &self,
         driver: &Driver,
-        weights: &dyn Weights,
+        noisy: Option<&NoisyWeights>,
         step: &Step,
         flow: &mut Activations,
     ) -> Result<Tensor> {
-        let model = Model { settings: &driver.settings, weights };
-        let forward = Forward::new(model, driver.tokens());
+        let model =
+            Model { settings: &driver.settings, weights: noisy.map_or(driver.weights, |noisy| noisy) };
+        let forward = Forward { noisy, ..Forward::new(model, driver.tokens()) };
         let rows = step.rows(driver.tokens());
         let (out, _) = forward.run(step, &rows, &flow.gather(&rows)?, &Probe::new(self))?;
         let output = out.stream.clone();

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 
 use anyhow::Result;
 use dsconform_reference::math::values;
-use dsconform_reference::stage::{Block, Kind, Part, Stage};
+use dsconform_reference::stage::{Block, Kind, Part, Stage, has_ending};
 use dsconform_reference::{Hook, Model, Point, Probe, Tensor};
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +18,12 @@ use crate::steps::{Activations, Step};
 
 /// Each down-projection, and the latent that its first rows make.
 const PROJECTIONS: [(&str, &str); 3] = [("wkv_a", "latent"), ("wkv", "latent"), ("wq_a", "q_latent")];
+
+/// The latent that the weight `name` makes, if it is a down-projection.
+pub(crate) fn latent_of(name: &str) -> Option<String> {
+    let (at, matrix) = name.rsplit_once('.').filter(|(at, _)| has_ending(at, "attn"))?;
+    PROJECTIONS.iter().find(|(own, _)| *own == matrix).map(|(_, latent)| format!("{at}.{latent}"))
+}
 
 /// Says that the trace lacks a latent to which lost columns matter. An error beyond the replicas' then proves no fault.
 #[derive(Clone, Serialize, Deserialize)]

@@ -59,8 +59,11 @@ impl Driver<'_> {
             let seed = self.seed.wrapping_mul(REPLICAS as u64).wrapping_add(pass as u64);
             let noisy = NoisyWeights { weights, format_error: &*self.format_error, seed };
             let noise = nudge.is_none().then_some(seed);
-            let mut forward =
-                Forward { nudges: &nudges, ..self.forward(noise.map_or(weights, |_| &noisy), noise) };
+            let mut forward = Forward {
+                nudges: &nudges,
+                noisy: noise.and(Some(&noisy)),
+                ..self.forward(noise.map_or(weights, |_| &noisy), noise)
+            };
             if passes.len() > 1 && (self.context.is_some() || self.tokens().longest_sequence() > MAX_CHUNK) {
                 let heads = self.settings.layers[0].attention.heads();
                 forward.most_queries = forward.most_queries.min((MOST_QUERY_HEADS / heads).max(1));

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use anyhow::Result;
 use dsconform_checkpoint::{CheckpointWeights, WeightFormat};
 use dsconform_golden::TraceFile;
-use dsconform_reference::stage::Owner;
+use dsconform_reference::blocks::mla::Form;
+use dsconform_reference::stage::{Kind, Owner, has_ending};
 use dsconform_reference::{ModelSettings, Role, WeightSpec, weight_specs};
 
 use crate::column_errors::ColumnErrors;
 use crate::input_scales::WatchedWeights;
+use crate::lost_columns::latent_of;
 use crate::noisy_weights::FormatError;
 use crate::steps::Step;
 use crate::{Driver, Engine, LayerRange};
@@ -46,27 +48,54 @@ impl<'a> StoredModel<'a> {
         layers: LayerRange,
     ) -> Result<Driver<'d>> {
         let mut driver = Driver::new(file, engine, self.settings, &self.watched, layers)?;
-        // A weight that cannot be read fails when it is used, with a better message.
-        let format_error = move |name: &str| match (self.weights.format_of(name), self.specs.get(name)) {
-            (Ok(format), Some(&WeightSpec { role, .. })) => match engine.format_error(format, role) {
-                // These are only looked up.
-                error if name == "embed" || role == Role::Table => FormatError { input: None, ..error },
-                error => error,
-            },
-            _ => FormatError::default(),
-        };
-        let errors = self.formats(&driver.steps)?.into_iter().map(|(name, _)| format_error(name));
+        let errors =
+            self.formats(&driver.steps)?.into_iter().map(|(name, _)| self.format_error(name, engine));
         let coarsest = errors.map(|error| error.of_terms()).fold(0.0, f64::max);
         driver.precision.quantization = engine.declares_quantization().then_some(coarsest);
-        driver.format_error = Arc::new(move |name| FormatError {
-            bands: self
-                .specs
-                .get(name)
-                .filter(|_| engine.quantized_copy)
-                .and_then(|spec| self.column_errors.of(spec)),
-            ..format_error(name)
+        driver.precision.is_of_quantized_copy = engine.quantized_copy;
+        // llama.cpp absorbs `W_kvb` in prefill too, and so rounds other values than the expanded form has.
+        let absorbs = engine.profile.runs_on_ggml
+            && !driver.stages.names().any(|name| Kind::of(name) == Kind::ExpandedKv);
+        driver.settings.latent_attention_mut().filter(|_| absorbs).for_each(|mla| mla.form = Form::Absorbed);
+        driver.format_error = Arc::new(move |name| {
+            let of_copy = self.specs.get(name).filter(|_| engine.quantized_copy);
+            FormatError {
+                bands: of_copy.and_then(|spec| self.column_errors.of(spec)),
+                is_normalised: of_copy
+                    .and_then(|_| latent_of(name))
+                    .is_some_and(|latent| file.stages.contains_key(&latent)),
+                may_be_expanded: absorbs
+                    && has_ending(name, "wkv_b")
+                    && self.weights.formats_of(name).is_ok_and(|all| all.len() == 1),
+                ..self.format_error(name, engine)
+            }
         });
         Ok(driver)
+    }
+
+    /// The errors that the weight `name` has from its formats alone. One that cannot be read fails when it is used.
+    fn format_error(&self, name: &str, engine: &Engine) -> FormatError {
+        let (Ok(formats), Some(&WeightSpec { role, .. })) =
+            (self.weights.formats_of(name), self.specs.get(name))
+        else {
+            return FormatError::default();
+        };
+        let is_looked_up = name == "embed" || role == Role::Table;
+        let coarser = |a: FormatError, b: FormatError| FormatError {
+            weight: a.weight.max(b.weight),
+            input: if is_looked_up {
+                None
+            } else if a.input < b.input {
+                b.input
+            } else {
+                a.input
+            },
+            ..a
+        };
+        formats
+            .into_iter()
+            .map(|format| engine.format_error(format, role))
+            .fold(FormatError::default(), coarser)
     }
 
     /// The format of every weight of the layers in `steps`. This finds a missing shard or tensor before any work.

@@ -13,8 +13,8 @@ use crate::matrix::{Matrix, Usual};
 /// Quantisers may divide in bfloat16, and store the scale in it: two roundings of up to 2^-8.
 pub(crate) const QUANTIZER_ARITHMETIC: f64 = 1.0 / 128.0;
 
-/// How an engine rounds the input of a GEMM.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// How an engine rounds the input of a GEMM. Of ggml's ways, the greater is the coarser.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Activations {
     /// To a floating-point format with this relative error.
     Float(f64),
