@@ -249,3 +249,33 @@ impl ValueStage<'_> {
         sums
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use dsconform_tensor::{DType, Generator};
+
+    use super::*;
+    use crate::Observation;
+
+    const SHAPE: [usize; 2] = [32, 64];
+
+    /// Whether the bias test passes a copy whose values are `gain` times the original's, with as much noise as signal.
+    fn passes(gain: f64, is_of_quantized_copy: bool) -> bool {
+        let mut generator = Generator::new(0, "values");
+        let mut normal = || Vec::from_iter((0..SHAPE[0] * SHAPE[1]).map(|_| generator.bell()));
+        let original = normal();
+        let copy = Vec::from_iter(original.iter().zip(normal()).map(|(signal, noise)| gain * signal + noise));
+        let errors =
+            Vec::from_iter((0..8).map(|_| Vec::from_iter(normal().into_iter().map(|own| own as f32))));
+        let observation = Observation::gathered("stage", original, &SHAPE, DType::F32);
+        let stage = ValueStage::new(&observation, &copy, errors.iter().map(Vec::as_slice).collect());
+        let precision = Precision { is_of_quantized_copy, ..Precision::fused(DType::F32, &[]) };
+        stage.bias_trials(&stage.row_sums(), &precision).iter().all(|trial| trial.budget_used() <= 1.0)
+    }
+
+    #[test]
+    fn a_copys_own_noise_is_no_bias() {
+        assert!(passes(1.0, true) && !passes(1.0, false));
+        assert!(!passes(1.25, true) && !passes(0.75, true));
+    }
+}

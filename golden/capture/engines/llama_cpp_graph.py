@@ -23,7 +23,7 @@ _FINER_IN_V41: Table = _FINER | {
     "hc_out": (("head_hc.mixed",), 2),
 }
 _IN_V41S_ATTENTION = ("attn.q_latent", "attn.heads")
-"""The only stages within attention that the goldens keep. Float32 hides no fault between them, and goldens are embedded."""
+"""Goldens keep no other stage within attention: they are embedded, and float32 hides no fault between those."""
 
 
 def capture(job: Job) -> Trace:

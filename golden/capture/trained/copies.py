@@ -1,6 +1,7 @@
 """Quantised copies of a trained model, each from its real tool."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -71,6 +72,7 @@ def _with_tool(tool: str, recipe: str, group: int, model: Path, output: Path) ->
     texts = output.with_suffix(".json")
     texts.write_text(json.dumps([encode(text)[:128] for text in _TEXTS]))
     output.rmdir()
+    group = math.gcd(group, json.loads((model / "config.json").read_text())["hidden_size"])
     quantize(tool, recipe, group, source=model, texts=texts, output=output)
 
 

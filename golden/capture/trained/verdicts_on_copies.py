@@ -26,6 +26,8 @@ from trained.folders import kept
 from trained.source import Source
 
 _SOURCE, _LAYERS, _ROTARY_PAIRS = "ibm-granite/granite-3.1-1b-a400m-instruct", 2, 16
+_DEEP_SOURCE, _DEEP_LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 30
+"""It is dense, but has attention sinks and massive activations, which arise only after the first layers."""
 _PROMPT = files("dsconform.capture").joinpath("prose.txt").read_text()[:330]
 _TOO_COARSE = "IQ2_XS"
 """Its sublayers' outputs are off by most of their size, so `validate` must not vouch for them."""
@@ -80,9 +82,13 @@ _STRONG_EXPERTS = partial(_FaultyKernel, node="ffn_moe_down", factor=1.03, is_in
 _SHARP_SOFTMAX = partial(_FaultyKernel, node="Qcur", factor=1.01)
 
 
-def _judge_run(model: Path, name: str, options: dict[str, Any], observer: Callable[[Model], Observer] = Observer) -> Any:
+def _judge_run(
+    model: Path, name: str, options: dict[str, Any], observer: Callable[[Model], Observer] = Observer, text: str = ""
+) -> Any:
     path = str(copy(model, name) / GGUF_FILE)
-    plan = Plan(standard_sequences(*in_llama_cpp.describe(path, {}), _DECODE_STEPS, False), _CHUNK, _DECODE_STEPS)
+    config, encode = in_llama_cpp.describe(path, {})
+    sequences = [encode(text)] if text and encode else standard_sequences(config, encode, _DECODE_STEPS, False)
+    plan = Plan(sequences, _CHUNK, _DECODE_STEPS)
     with TemporaryDirectory(dir=model.parent) as scratch, mock.patch.object(in_llama_cpp, "Observer", observer):
         in_llama_cpp.capture(path, plan, Path(scratch), 1, dict(options))
         return _report("validate", path, "--golden", scratch, "--no-diagnosis")
@@ -102,6 +108,7 @@ def _rows(model: Path) -> Iterator[_Row]:
         run = partial(_judge_run, model, name)
         yield _Row(f"run {name}", partial(run, {}), "pass")
         yield _Row(f"run {name}, no flash attention", partial(run, {"flash_attn_type": 0}), "pass")
+        yield _Row(f"run {name}, float32 cache", partial(run, {"cache_type": "f32"}), "pass")
         faults = {
             "experts 3% too strong in decode": (partial(run, {}, _STRONG_EXPERTS), f"layers.{LAYER}.ffn_out"),
             "softmax scale 1% too large": (partial(run, {}, _SHARP_SOFTMAX), f"layers.{LAYER}.attn.heads"),
@@ -112,12 +119,32 @@ def _rows(model: Path) -> Iterator[_Row]:
             yield _Row(f"run {name}, {fault}", report, "fail", stage)
 
 
+def _deep_rows(model: Path) -> Iterator[_Row]:
+    for name in ("Q8_0", "Q4_K_M", "IQ4_XS", "FP8_DYNAMIC", "W4A16", "MLX"):
+        for command in ("diff", "validate"):
+            yield _Row(f"deep {command} {name}", partial(_judge_copy, model, name, None, command), "pass")
+    for name in ("BF16", "Q8_0", "Q4_K_M"):
+        run = partial(_judge_run, model, name)
+        yield _Row(f"deep run {name}", partial(run, {}), "pass")
+        yield _Row(f"deep run {name}, one word repeated", partial(run, {}, text="no " * 48), "pass")
+        yield _Row(
+            f"deep run {name}, softmax scale 1% too large",
+            partial(run, {}, _SHARP_SOFTMAX),
+            "fail",
+            f"layers.{LAYER}.attn.heads",
+        )
+
+
 def main() -> None:
     """Prints each row's verdict, and the largest share of a budget that a stage used."""
     folder, pattern = Path(sys.argv[2]).resolve(), (*sys.argv[3:], "*")[0]
     model = kept(folder / "model", lambda output: convert(Source(_SOURCE), output, _LAYERS, _ROTARY_PAIRS))
+    (folder / "deep").mkdir(exist_ok=True)
+    deep = kept(
+        folder / "deep" / "model", lambda output: convert(Source(_DEEP_SOURCE), output, _DEEP_LAYERS, _ROTARY_PAIRS)
+    )
     right = []
-    for row in (row for row in _rows(model) if fnmatchcase(row.name, pattern)):
+    for row in (row for row in (*_rows(model), *_deep_rows(deep)) if fnmatchcase(row.name, pattern)):
         report = row.report()
         found = [
             report.get("first_divergence"),

@@ -69,11 +69,14 @@ def capture(model: str, plan: Plan, folder: Path, ranks: int, options: dict[str,
     if cache not in _CACHE_TYPES:
         raise CaptureError(f"`cache_type={cache}` cannot be judged; it must be one of {', '.join(_CACHE_TYPES)}")
     cache_type, cache_dtype = _CACHE_TYPES[cache]
+    settings = _settings(plan, cache_type, options)
+    if cache == "f32" and settings.flash_attn_type != LLAMA.LLAMA_FLASH_ATTN_TYPE_DISABLED:
+        cache_dtype = "float16"  # Flash attention casts a float32 cache to this before it reads it.
     metadata = {"engine": "llama.cpp", "engine_version": LLAMA.__version__, "dtype": "float32"}
     dump = Dump(folder, 0, 1, plan, metadata | {"cache_dtype": cache_dtype, "rotated_layout": ROTATED_LAYOUT})
     dump.write_map({})
     observer = Observer(loaded)
-    with loaded.running(_settings(plan, cache_type, options), observer.watch) as context:
+    with loaded.running(settings, observer.watch) as context:
         for index, positions in plan.turns():
             context.decode(plan.sequences[index][positions.start : positions.stop], positions, index)
             for stage, rows in observer.take(positions).items():

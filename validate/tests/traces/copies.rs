@@ -164,6 +164,24 @@ fn a_column_that_rounding_wipes_out_is_no_fault() {
 }
 
 #[test]
+fn a_massive_activation_ahead_of_a_latents_norm_is_no_fault() {
+    let mut bench = Bench::new(V3);
+    let gains = (0..64).map(|channel| if channel == 3 { 256.0 } else { 1.0 }).collect();
+    bench
+        .weights
+        .0
+        .insert("layers.0.attn_norm".to_owned(), dsconform_reference::math::tensor(gains, 64).unwrap());
+    bench.store(WeightFormat::BF16);
+    let bench = bench.with_recorded_trace(24);
+    bench.store(WeightFormat::FP8);
+    let report = bench.try_validate(&quantized()).unwrap();
+    for name in ["layers.0.attn.q_latent", "layers.0.attn.latent"] {
+        let latent = report.stages.iter().find(|stage| stage.name == name).unwrap();
+        assert_eq!(latent.verdict, Verdict::Pass, "{report}");
+    }
+}
+
+#[test]
 fn input_scales_must_fit_the_inputs() {
     let bench = Bench::new(V3).with_recorded_trace(3);
     let unreached = bench.unreached_expert();
