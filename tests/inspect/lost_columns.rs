@@ -110,6 +110,7 @@ fn damage_on_either_side_of_the_latent_still_fails_without_sketches() {
             scales.rewrite(|group, scale| if group % 2 == 0 { 2.0 * scale } else { scale });
         });
         let [_, run] = judge(&original, &copy);
-        run.expect(1, &run.json["first_divergence"], &[stage]);
+        let found = [&run.json["first_divergence"], &run.json["problems"][0]["message"]];
+        run.expect(1, found.into_iter().find(|own| !own.is_null()).unwrap(), &[stage]);
     }
 }

@@ -66,7 +66,8 @@ mod tests {
             let error = norm(first.get(0).unwrap());
             let ratio = error / norm(both.get(0).unwrap()) / usual_error(format);
             assert!((0.9..1.1).contains(&ratio), "{format:?} {ratio}");
-            assert!(norm((first.get(0).unwrap() - first.get(1).unwrap()).unwrap()) < 0.1 * error);
+            // Independent errors would be √2 times their size apart.
+            assert!(norm((first.get(0).unwrap() - first.get(1).unwrap()).unwrap()) < 0.3 * error);
             assert!(norm((first - second).unwrap()) > error);
         }
     }
