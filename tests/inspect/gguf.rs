@@ -4,7 +4,7 @@ use std::fs;
 
 use dsconform_checkpoint::writer::{GgufFile, GgufTensor, WriteOptions, write};
 use dsconform_checkpoint::{BlockType, Checkpoint, SeededWeights, WeightFormat, parse_config};
-use dsconform_tensor::{DType, Generator, QuantizedMatrix, Quantizer, ScaleRule};
+use dsconform_tensor::{DType, FloatFormat, Generator, QuantizedMatrix, Quantizer, ScaleRule};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -145,6 +145,26 @@ fn every_type_passes_when_it_is_sound_and_fails_when_it_is_not() {
             smaller.diff_with(&file).fails(&[TENSOR, "times as large"]);
         }
     }
+}
+
+#[test]
+fn scales_that_an_importance_matrix_has_fitted_pass() {
+    // Q5_0, with one block in each row. A block starts with its float16 scale.
+    const KEYS: &str = "blk.1.attn_k_b.weight";
+    let original = Model::original_of("v3-q4_k_m");
+    let with_factors = |factor: fn(usize) -> f64| {
+        let mut file = parsed("v3-q4_k_m");
+        for (index, block) in tensor(&mut file, KEYS).bytes.chunks_mut(22).enumerate() {
+            let scale = FloatFormat::F16.decode(u16::from_le_bytes([block[0], block[1]]).into());
+            block[..2]
+                .copy_from_slice(&(FloatFormat::F16.encode(factor(index) * scale) as u16).to_le_bytes());
+        }
+        original.diff_with(&file)
+    };
+    with_factors(|block| if block == 5 { 0.82 } else { 1.0 }).passes();
+    with_factors(|block| if block % 2 == 0 { 0.9 } else { 1.02 }).passes();
+    with_factors(|block| if block == 5 { 0.5 } else { 1.0 }).fails(&[KEYS]);
+    with_factors(|_| 0.9).fails(&[KEYS, "times as large"]);
 }
 
 #[test]

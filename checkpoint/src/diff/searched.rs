@@ -13,6 +13,10 @@ use crate::search::{error_margin, gain_slack};
 
 /// The columns of a run, which is ggml's largest block.
 const RUN: usize = 256;
+/// The columns that share a scale, in most formats.
+const GROUP: usize = 32;
+/// The most that fitted scales shrink a copy on average. ggml's do by 3% where small weights meet the largest activations.
+const MOST_SHRINKAGE: f64 = 0.04;
 /// A whole matrix and one run may have so many times the error that `error_margin` gives.
 const WHOLE_MARGIN: f64 = 1.25;
 const RUN_MARGIN: f64 = 3.0;
@@ -27,6 +31,8 @@ struct Sums {
     typical: f64,
     /// `Σ x² σ²`, which sets the variance of the slope.
     weighted: f64,
+    /// The largest `‖x‖ ‖σ‖` of a group.
+    largest_group: f64,
 }
 
 impl Sums {
@@ -34,6 +40,7 @@ impl Sums {
         self.squares.add(other.squares);
         self.typical += other.typical;
         self.weighted += other.weighted;
+        self.largest_group = self.largest_group.max(other.largest_group);
     }
 
     fn margin(self) -> f64 {
@@ -49,14 +56,18 @@ impl Sums {
     }
 
     /// The best multiple of a copy is shorter than its original, by the square of the sine between them.
+    ///
+    /// An importance matrix can fit a group's scale to one small element, which moves all the others with it. So one group's
+    /// whole error may lie along the original. If many do, the scales scatter, and their mean falls by less than that.
     fn wrong_slope(self) -> Option<String> {
         let SumsOfSquares { error, values: [of_original, of_copy] } = self.squares;
         let product = (of_original + of_copy - error) / 2.0;
         let slope = product / of_original;
         let sine_squared = (1.0 - product * product / (of_original * of_copy)).max(0.0);
-        let slack =
-            gain_slack(sine_squared.sqrt()) + SIGMAS * self.margin() * self.weighted.sqrt() / of_original;
-        let (least, most) = (1.0 - sine_squared - slack, 1.0 + slack);
+        let noise = (SIGMAS * self.weighted.sqrt()).hypot(RUN_MARGIN * self.largest_group);
+        let slack = gain_slack(sine_squared.sqrt()) + self.margin() * noise / of_original;
+        let scatter = (sine_squared - self.typical / of_copy).max(0.0).sqrt();
+        let (least, most) = (1.0 - sine_squared - slack - scatter.min(MOST_SHRINKAGE), 1.0 + slack);
         (slope < least || slope > most)
             .then(|| format!("{slope:.3} times as large, and the formats allow {least:.3} to {most:.3}"))
     }
@@ -117,17 +128,20 @@ fn compare_panel(original: &Matrix, copy: &Matrix, first_row: usize) -> Panel {
         let (mut of_row, mut violation) = (Sums::default(), None);
         for (first, band) in (0..).step_by(RUN).zip(&mut panel.bands) {
             let mut run = Sums::default();
-            for column in first..original.columns.min(first + RUN) {
-                let arithmetic = QUANTIZER_ARITHMETIC / 4.0 * x[column];
-                let typical = errors_x[column].powi(2)
-                    + errors_y[column].powi(2)
-                    + arithmetic * arithmetic
-                    + floor * floor;
-                run.add(Sums {
-                    squares: SumsOfSquares::of(x[column], y[column]),
-                    typical,
-                    weighted: typical * x[column].powi(2),
-                });
+            let end = original.columns.min(first + RUN);
+            for start in (first..end).step_by(GROUP) {
+                let mut group = Sums::default();
+                for column in start..end.min(start + GROUP) {
+                    let arithmetic = QUANTIZER_ARITHMETIC / 4.0 * x[column];
+                    let typical = errors_x[column].powi(2)
+                        + errors_y[column].powi(2)
+                        + arithmetic * arithmetic
+                        + floor * floor;
+                    group.squares.add(SumsOfSquares::of(x[column], y[column]));
+                    group.typical += typical;
+                    group.weighted += typical * x[column].powi(2);
+                }
+                run.add(Sums { largest_group: (group.squares.values[0] * group.typical).sqrt(), ..group });
             }
             let fault = || {
                 Some(format!(

@@ -126,7 +126,8 @@ def _deep_rows(model: Path) -> Iterator[_Row]:
     for name in ("BF16", "Q8_0", "Q4_K_M"):
         run = partial(_judge_run, model, name)
         yield _Row(f"deep run {name}", partial(run, {}), "pass")
-        yield _Row(f"deep run {name}, one word repeated", partial(run, {}, text="no " * 48), "pass")
+        # Every token then has a massive activation, beside which 8 bits can leave too little of the other channels.
+        yield _Row(f"deep run {name}, one word repeated", partial(run, {}, text="no " * 48), "pass or inconclusive")
         yield _Row(
             f"deep run {name}, softmax scale 1% too large",
             partial(run, {}, _SHARP_SOFTMAX),
@@ -152,7 +153,7 @@ def main() -> None:
             report.get("error"),
         ]
         found = [text for text in found if text]
-        right.append(report.get("verdict") == row.verdict and row.named in " ".join(found))
+        right.append(report.get("verdict") in row.verdict.split(" or ") and row.named in " ".join(found))
         used = max((float(stage["budget_used"] or 0) for stage in report.get("stages", [])), default=None)
         cells = (row.name, report.get("verdict", "error"), "" if used is None else f"{used:.0%}")
         print("{:48}{:14}{:7}".format(*cells), "" if right[-1] else f"WRONG {found[:3]}", flush=True)
