@@ -14,7 +14,7 @@ const LARGE_CHANNEL: usize = 3;
 
 /// The latent's direction that only the large channel writes. It has the length √`RANK`.
 fn direction(channel: usize) -> f64 {
-    if channel % 3 == 0 { -1.0 } else { 1.0 }
+    if channel.is_multiple_of(3) { -1.0 } else { 1.0 }
 }
 
 /// Makes one channel of attention's input large. The latent's rows are tiny in that column, the rotary rows are not, and

@@ -37,6 +37,7 @@ pub(crate) struct FreeRun {
 
 /// What the walk found in a step, starting from the trace's own values.
 pub(crate) struct Judged<'a> {
+    pub(crate) input: &'a Activations,
     pub(crate) evidence: &'a Evidence,
     pub(crate) exact: &'a Exact,
     pub(crate) findings: &'a [Finding],
@@ -62,7 +63,7 @@ impl FreeRun {
         if matches!(step, Step::Predict(_)) {
             return Ok(());
         }
-        let Judged { evidence, exact, findings } = *judged;
+        let Judged { evidence, exact, findings, .. } = *judged;
         let watcher = |precision, is_steered| Watcher::new(judged, precision, is_steered);
         let own = watcher(None, false);
         let out = own.run(driver, None, step, &mut self.own)?;
@@ -73,7 +74,8 @@ impl FreeRun {
             tally.add_logits(&golden.values, &values(&out)?, driver.settings.vocabulary);
         }
         if let Some(layer) = step.layer() {
-            tally.add_cost(layer, added_error(findings, &out)?);
+            let across = findings_across_attention(driver, step, judged)?;
+            tally.add_cost(layer, added_error(across.as_deref().unwrap_or(findings), &out)?);
         }
 
         let copy = watcher(None, true);
@@ -121,6 +123,21 @@ fn distances(name: &str, a: &[f64], b: &[f64], tokens: usize) -> Vec<f64> {
         differences().map(|difference| (difference - shift).powi(2)).sum::<f64>().sqrt()
     };
     a.chunks(width).zip(b.chunks(width)).map(distance).collect()
+}
+
+/// The walk goes on from each recorded stage within attention, so its findings show only the last matrices' errors. If
+/// `step` has such stages, this computes it again without them.
+fn findings_across_attention(driver: &Driver, step: &Step, judged: &Judged) -> Result<Option<Vec<Finding>>> {
+    let is_within =
+        |name: &str| matches!(Kind::of(name), Kind::Latent | Kind::Rotated | Kind::ExpandedKv | Kind::Heads);
+    if !judged.evidence.names().any(is_within) {
+        return Ok(None);
+    }
+    let rows = step.rows(driver.tokens());
+    let is_kept = |name: &str| judged.evidence.names().any(|own| own == name) && !is_within(name);
+    let evidence = driver.stages.evidence_of(&rows, is_kept)?;
+    let (exact, _) = driver.exact(step, &rows, judged.input, &evidence, &|_, _, _| None)?;
+    Ok(Some(driver.judge(&evidence).findings_within(&exact, f64::INFINITY)))
 }
 
 /// The square of the error that a sublayer adds to the median token, over that token's residual `stream`.

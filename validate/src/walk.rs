@@ -125,7 +125,7 @@ impl Walk {
         self.progress.span.leave(&self.flow);
         self.progress.count_experts(step, &exact);
         if let Some(free) = &mut self.free {
-            let judged = Judged { evidence: &evidence, exact: &exact, findings: &findings };
+            let judged = Judged { input: &input, evidence: &evidence, exact: &exact, findings: &findings };
             free.take(driver, step, &judged, &mut self.progress.agreement)?;
         }
         if step.advances() {

@@ -273,3 +273,13 @@ fn layers_are_ranked_by_the_error_that_they_add() {
         assert!((0.01..0.06).contains(&costs[0].error) && costs[2].error < costs[1].error / 8.0, "{costs:?}");
     }
 }
+
+#[test]
+fn a_layers_error_includes_what_arises_before_its_latents() {
+    let bench = Bench::new(V3).with_recorded_trace(12);
+    bench.store(WeightFormat::FP8);
+    let costs =
+        |bench: &Bench| serde_json::to_value(bench.try_validate(&quantized()).unwrap().layer_costs).unwrap();
+    let with_latents = costs(&bench);
+    assert_eq!(with_latents, costs(&bench.keep(&["embed", "_in", "_out", ".out", "ids", "logits"])));
+}
