@@ -111,6 +111,7 @@ pub fn validate(source: &str, golden: &Path, options: &ValidateOptions, job: &Jo
     report.skipped = skipped;
     gaps.extend(coverage::gaps(&driver, &report, options.layers == LayerRange::default()));
     gaps.extend(unexercised::gaps(&driver, &report.stages, &check));
+    gaps.extend(check.unsketched(&stored.formats(&driver.steps)?));
     report.add_findings(problems, gaps);
 
     if report.verdict == Verdict::Fail {

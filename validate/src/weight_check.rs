@@ -7,7 +7,9 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use dsconform_checkpoint::{Checkpoint, CheckpointWeights, Derivation, Module, ResolvedSettings, Sketch};
+use dsconform_checkpoint::{
+    Checkpoint, CheckpointWeights, Derivation, Module, ResolvedSettings, Sketch, WeightFormat,
+};
 use dsconform_golden::TraceFile;
 use dsconform_reference::ModelSettings;
 use serde::{Deserialize, Serialize};
@@ -128,6 +130,22 @@ impl WeightCheck<'_> {
     /// Whether the weight `name` is held to a sketch.
     pub(crate) fn has_sketch(&self, name: &str) -> bool {
         !self.options.skips_sketches && self.file.sketches.contains_key(name)
+    }
+
+    /// Says so if some of these weights of a quantised copy have no sketch, and so coarse a format that their rounding
+    /// hides a wrong scale from the stages. `--no-sketches` asks for the stages alone.
+    pub(crate) fn unsketched(&self, formats: &[(&str, WeightFormat)]) -> Option<String> {
+        let is_unjudged = |(name, format): &&(&str, WeightFormat)| {
+            format.relative_error() > WeightFormat::FP8.relative_error() && !self.has_sketch(name)
+        };
+        let (name, format) = formats
+            .iter()
+            .find(is_unjudged)
+            .filter(|_| self.options.quantized && !self.options.skips_sketches)?;
+        Some(format!(
+            "The trace has no sketch of `{name}`, and the rounding of {format} can hide a wrong scale from the stages. Use a \
+             golden from `dsconform record`, or run `dsconform diff` and then pass --no-sketches."
+        ))
     }
 
     fn sketches(&self, module: Module) -> Result<BTreeMap<String, Sketch>> {

@@ -84,6 +84,19 @@ fn without_sketches_it_is_still_scanned() {
 }
 
 #[test]
+fn without_sketches_a_4_bit_copy_never_passes_unasked() {
+    let mut bench = Bench::new(V3).with_recorded_trace(2).without_sketches();
+    bench.scale(&bench.unreached_expert(), 1.25);
+    bench.store(WeightFormat::NVFP4);
+    let report = bench.try_validate(&quantized()).unwrap();
+    assert!(
+        report.verdict == Verdict::Inconclusive && report.gaps[0].message.contains("no sketch"),
+        "{report}"
+    );
+    assert_passes(&bench.try_validate(&ValidateOptions { skips_sketches: true, ..quantized() }).unwrap());
+}
+
+#[test]
 fn a_prediction_module_is_sketched_and_may_not_be_lost_silently() {
     let mut bench = Bench::new("vllm-0.15.1/v3-mtp.float32").with_recorded_trace(2);
     bench.scale("mtp.0.eh_proj", 1.02);
